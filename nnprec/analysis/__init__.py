@@ -1,0 +1,1 @@
+"""Digits, variance, findings, budgets and plans. These return data and never print."""

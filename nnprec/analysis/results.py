@@ -1,0 +1,151 @@
+"""The report, as plain data. Its fields are those of the JSON; None is a figure not computed."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Source = Literal["noise", "input", "weights", "operands", "compute", "accumulate", "result"]
+Severity = Literal["error", "warning", "info"]
+Code = Literal[
+    "overflow",
+    "underflow",
+    "invalid",
+    "constant_out_of_range",
+    "cancellation",
+    "stagnation",
+    "saturation",
+    "low_headroom",
+    "feature_lost",
+    "model_mismatch",
+    "vanishing_gradient",
+    "exploding_gradient",
+    "lost_updates",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Magnitudes:
+    """The reference's nonzero magnitudes in a layer, beside the limits of its storage format."""
+
+    low: float  # 1st percentile of the result, in the first samples
+    median: float
+    high: float  # the largest in the result, over all samples
+    format_smallest: float
+    format_smallest_normal: float
+    format_largest: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerResult:
+    name: str
+    type: str
+    module: str = ""  # the user's dotted module name, where the model has one
+    moves_only: bool = False  # pure data movement
+    storage: str = ""
+    digits: float | None = None
+    digits_interval: tuple[float, float] | None = None
+    digits_stderr: float | None = None
+    worst_sample_digits: float | None = None
+    lost_digits: float | None = None
+    added_lost_digits: float | None = None  # lost_digits less that of the layer's worst input
+    predicted_digits: float | None = None
+    noise_gain: float | None = None
+    error_share: float | None = None
+    nonfinite_samples: int | None = None
+    magnitudes: Magnitudes | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tolerance:
+    """For numpy.allclose(actual, reference, atol=atol, rtol=rtol)."""
+
+    atol: float
+    rtol: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputResult(LayerResult):
+    """`name` is the layer's; `tensor` is what the model calls this output."""
+
+    tensor: str = ""
+    worst_sample: int | None = None  # counted from 0
+    worst_feature_digits: float | None = None
+    agreement: float | None = None
+    agreement_interval: tuple[float, float] | None = None
+    agreement_stderr: float | None = None
+    tolerance: Tolerance | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceShare:
+    layer: str
+    source: Source
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """A remedy that was run: the values to give `--set`, and the output digits that they gave."""
+
+    settings: tuple[str, ...]
+    digits: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    code: Code
+    severity: Severity
+    layer: str
+    message: str
+    remedy: str
+    trial: Trial | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    dtype: str
+    label: str  # the dtype, with any other keys that were set
+    precision: dict[str, str | bool]
+    layer_precision: dict[str, dict[str, str | bool]] = field(default_factory=dict)  # by glob
+    format_digits: float
+    bytes: int
+    layers: list[LayerResult]
+    output: OutputResult  # the worst of `outputs`
+    outputs: list[OutputResult]
+    sources: list[SourceShare]  # largest first
+    findings: list[Finding]  # root causes first
+
+
+@dataclass(frozen=True, kw_only=True)
+class FanInRule:
+    variance_gain: float | None  # None past float64's range
+    lost_digits: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceCheck:
+    kind: str
+    verified_digits: float
+    method: str = ""  # how mpmath checked it, as a phrase
+
+
+@dataclass(frozen=True, kw_only=True)
+class Violation:
+    dtype: str
+    layer: str
+    rule: str  # a `budget:` key, "max_drop", "no_digits" or a finding's code
+    value: float | None
+    limit: float | None
+    blame: str | None  # the layer to look at
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    schema: int = 1
+    name: str = ""
+    samples: int = 0
+    seed: int = 0
+    assumptions: list[str] = field(default_factory=list)
+    fan_in_rule: FanInRule | None
+    reference: ReferenceCheck
+    runs: list[Run]

@@ -1,0 +1,38 @@
+"""The arithmetics of the reference, and the step that runs a node in any of them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from nnprec.graph.movement import INDEXED, MOVEMENT
+from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import IDENTITIES
+from nnprec.numerics import float64
+from nnprec.numerics.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic:
+    name: str
+    digits: float
+    lift: Callable[[Array | float | Fraction], Array]  # into this arithmetic
+    lower: Callable[[Array], Array]  # out of it, to float64 or double-double
+    functions: Mapping[str, Callable[..., Array]]
+
+    def step(self, node: Node, args: list[Array]) -> Array:
+        if node.op == "constant":
+            return self.lift(node.attrs["value"])
+        if node.op in IDENTITIES:
+            return args[0]
+        if node.op in INDEXED:
+            args = [args[0], self.lower(args[1]).real]
+        if node.op in MOVEMENT:
+            return MOVEMENT[node.op](node, *args)
+        if node.op == "per":
+            return np.asarray(self.functions["div"](args[0], args[2]))
+        return np.asarray(self.functions[node.op](*args))
+
+
+FLOAT64 = Arithmetic("float64", 16.0, float64.lift, np.asarray, float64.FUNCTIONS)

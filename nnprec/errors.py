@@ -1,0 +1,25 @@
+"""The one error that is the user's to fix. Any other exception is a fault in nnprec."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """Bad input or usage: what is wrong, where, and what to try."""
+
+    def __init__(self, cause: str, *, place: str | None = None, hint: str | None = None) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.place = place
+        self.hint = hint
+
+    def __str__(self) -> str:
+        message = f"{self.place}: {self.cause}" if self.place else self.cause
+        return f"{message} ({self.hint})" if self.hint else message
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """A hint that names the known word closest to a mistyped one, if any is close."""
+    by_lowercase = {name.lower(): name for name in known}
+    close = get_close_matches(word.lower(), by_lowercase, n=1)
+    return f"did you mean '{by_lowercase[close[0]]}'?" if close else None

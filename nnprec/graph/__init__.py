@@ -1,0 +1,1 @@
+"""A network as a flat list of primitive steps, and the derivatives of those steps."""

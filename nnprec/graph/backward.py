@@ -1,0 +1,81 @@
+"""Reverse-mode differentiation. The backward pass is more nodes, so any arithmetic can run it."""
+
+from collections.abc import Collection, Mapping
+
+from nnprec.graph.builder import Builder
+from nnprec.graph.primitives import ELEMENTWISE, IDENTITIES, STAIRCASES
+from nnprec.graph.tensor import Tensor, dot
+from nnprec.numerics.arrays import Shape
+
+_TRANSPOSES = {"slice": "unslice", "windows": "overlap_add", "take": "scatter_add"}
+
+
+def backward(
+    builder: Builder, seeds: Mapping[int, Tensor], wanted: Collection[int]
+) -> dict[int, Tensor]:
+    """Gradients of the `wanted` nodes, given those of the seeds. Nodes with none are left out.
+
+    Each step belongs to the layer that it differentiates, and so takes that layer's precision.
+    """
+    forward = builder.nodes[: max(seeds) + 1]
+    reaches = set(wanted)
+    for node in forward:
+        if not node.integer and reaches.intersection(node.args):
+            reaches.add(node.index)
+
+    gradients = dict(seeds)
+    for node in reversed(forward):
+        if node.index not in gradients:
+            continue
+        builder.current = node.layer
+        for position, arg in enumerate(node.args):
+            if arg not in reaches or builder.nodes[arg].integer:
+                continue
+            part = _pull(builder.tensor(node.index), gradients[node.index], position)
+            if part is not None:
+                part = _sum_to(part, builder.nodes[arg].shape)
+                gradients[arg] = gradients[arg] + part if arg in gradients else part
+    builder.current = 0
+    return {index: gradients[index] for index in wanted if index in gradients}
+
+
+def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:
+    """The gradient of one operand, before its broadcast axes are summed."""
+    builder, op, attrs = y.builder, y.node.op, y.node.attrs
+    args = [builder.tensor(arg) for arg in y.node.args]
+    x = args[position]
+    if op in IDENTITIES or op in STAIRCASES:  # on average, a staircase has the slope 1
+        return gradient if attrs.get("role") != "read" else builder.cast(gradient, "result")
+    if op in ELEMENTWISE:
+        partial = ELEMENTWISE[op].partials[position]
+        if partial is None or isinstance(partial, float):
+            return None if partial is None else gradient if partial > 0 else -gradient
+        return gradient * partial(builder.elementwise, y, *args)
+    match op:
+        case "dot" if position == 0:
+            return dot(builder.operand(gradient, -1), args[1].mT)
+        case "dot" if position == 1:
+            return dot(args[0].mT, builder.operand(gradient, -2))
+        case "dot" | "broadcast":
+            return gradient
+        case "sum":
+            return gradient.broadcast_to(x.shape)
+        case "max":
+            winners = x.apply("equal", y)
+            return gradient * (winners / winners.sum())
+        case "reshape":
+            return gradient.reshape(*x.shape)
+        case "transpose":
+            return gradient.transpose(*map(attrs["axes"].index, range(x.ndim)))
+        case "concat":
+            axis = attrs["axis"]
+            start = sum(part.shape[axis] for part in args[:position])
+            return gradient[*(slice(None),) * axis, slice(start, start + x.shape[axis])]
+    geometry = {key: value for key, value in attrs.items() if key != "rank"}
+    return builder.move(_TRANSPOSES[op], (gradient, *args[1:]), x.shape, **geometry)
+
+
+def _sum_to(gradient: Tensor, shape: Shape) -> Tensor:
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    axes = [axis for axis, length in enumerate(padded) if length != gradient.shape[axis]]
+    return (gradient.sum(axes) if axes else gradient).reshape(*shape)

@@ -1,0 +1,167 @@
+"""Records steps into a graph, with a cast wherever a real kernel would load or store a value."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from nnprec.graph.movement import INDEXED
+from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, Node, Noise, Role
+from nnprec.graph.primitives import COMPARISONS
+from nnprec.graph.tensor import Operand, Tensor
+from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.formats import Format
+
+_CLOSED_ON_INTEGERS = frozenset(
+    {"add", "sub", "mul", "pow", "neg", "abs", "maximum", "select", "floor", "rint"}
+)
+
+
+class Builder:
+    """
+    builder = Builder()
+    x = builder.input("x", (1, 64))
+    with builder.layer("fc", "dense"):
+        y = builder.result(dense(x, builder.parameter("fc.weight", weight)))
+    graph = builder.finish({"y": y})
+    """
+
+    def __init__(self, rows: int = 1) -> None:
+        self.rows = rows
+        self.nodes: list[Node] = []
+        self.layers = [Layer(INPUT_LAYER, "input")]
+        self.inputs: dict[str, int] = {}
+        self.current = 0
+        self._loaded: dict[tuple[int, int], Tensor] = {}
+        # Parameters are rounded where they are first used, once it is known what they are for.
+        self._unrounded: set[int] = set()
+
+    @classmethod
+    def extending(cls, graph: Graph) -> "Builder":
+        builder = cls(graph.rows)
+        builder.nodes, builder.layers = list(graph.nodes), list(graph.layers)
+        builder.inputs = dict(graph.inputs)
+        return builder
+
+    def finish(self, outputs: Mapping[str, Tensor]) -> Graph:
+        indices = {name: tensor.node.index for name, tensor in outputs.items()}
+        return Graph(tuple(self.nodes), tuple(self.layers), self.inputs, indices, self.rows)
+
+    def tensor(self, index: int) -> Tensor:
+        return Tensor(self, self.nodes[index])
+
+    @contextmanager
+    def layer(
+        self, name: str, type: str, *, module: str = "", declared: Format | None = None
+    ) -> Iterator[None]:
+        self.layers.append(Layer(name, type, module, declared))
+        self.current = len(self.layers) - 1
+        try:
+            yield
+        finally:
+            self.current = 0
+
+    def result(self, x: Tensor) -> Tensor:
+        """Stores a result of the current layer."""
+        if x.integer:
+            return x
+        stored = self.cast(self.load(x), "result")
+        self.layers[self.current].results.append(stored.node.index)
+        return stored
+
+    def input(
+        self,
+        name: str,
+        shape: Shape,
+        *,
+        integer: bool = False,
+        noise: Noise | None = None,
+        declared: Format | None = None,
+    ) -> Tensor:
+        x = self.emit("input", (), shape, integer=integer)
+        self.inputs[name] = x.node.index
+        if integer:
+            return x
+        if noise:
+            x = self.emit("noise", (x,), shape, noise=noise)
+        stored = self.emit("cast", (x,), shape, role="input", declared=declared)
+        self.layers[0].results.append(stored.node.index)
+        return stored
+
+    def parameter(self, name: str, value: Array) -> Tensor:
+        """Weights or any other stored floating-point tensor, exact as given."""
+        leaf = self.emit("constant", (), value.shape, value=value, name=name)
+        self._unrounded.add(leaf.node.index)
+        return leaf
+
+    def scalar(self, value: float | Fraction, name: str = "") -> Tensor:
+        """One of a layer's own constants, such as eps. The reference takes a Fraction exactly."""
+        leaf = self.emit("constant", (), (), value=value, name=name)
+        return self.cast(leaf, "constant")
+
+    def literal(self, value: Array | float, *, integer: bool = False) -> Tensor:
+        """A constant that no format rounds: indices, booleans, or the filling of a padded edge."""
+        value = np.asarray(value, np.float64)
+        return self.emit("constant", (), value.shape, integer=integer, value=value, name="")
+
+    def cast(self, x: Tensor, role: Role, **attrs: Any) -> Tensor:
+        return self.emit("cast", (x,), x.shape, role=role, **attrs)
+
+    def load(self, x: Tensor) -> Tensor:
+        """x as the current layer sees it: in its own storage format, if x comes from outside."""
+        unrounded = x.node.index in self._unrounded
+        if x.integer or (x.node.layer == self.current and not unrounded):
+            return x
+        key = (self.current, x.node.index)
+        if key not in self._loaded:
+            self._loaded[key] = self.cast(x, "parameter" if unrounded else "read")
+        return self._loaded[key]
+
+    def operand(self, x: Tensor, summed_axis: int) -> Tensor:
+        """x as a dot product takes it. Scales are shared along the (negative) summed axis."""
+        if x.integer:
+            return x
+        x = x if x.constant and x.node.index in self._unrounded else self.load(x)
+        return self.cast(x, "weights" if x.constant else "operands", axis=summed_axis)
+
+    def elementwise(self, op: str, *operands: Operand) -> Tensor:
+        numbers = operands[1:] if op == "select" else operands
+        whole = all(x.integer if isinstance(x, Tensor) else isinstance(x, int) for x in numbers)
+        args = [self.load(x) if isinstance(x, Tensor) else self._number(x, whole) for x in operands]
+        shape = np.broadcast_shapes(*(x.shape for x in args))
+        # Equal ranks keep the engine's leading axes in line.
+        args = [x if _is_number(x.node) else x.with_rank(len(shape)) for x in args]
+        integer = op in COMPARISONS or (whole and op in _CLOSED_ON_INTEGERS)
+        return self.emit(op, args, shape, integer=integer)
+
+    def move(self, op: str, args: Sequence[Tensor], shape: Shape, **attrs: Any) -> Tensor:
+        values = args[:1] if op in INDEXED else args
+        unrounded = all(x.node.index in self._unrounded for x in values)
+        args = args if unrounded else [self.load(x) for x in args]
+        integer = all(x.integer for x in values)
+        moved = self.emit(op, args, shape, integer=integer, rank=args[0].ndim, **attrs)
+        if unrounded:
+            self._unrounded.add(moved.node.index)
+        return moved
+
+    def emit(
+        self, op: str, args: Sequence[Tensor], shape: Shape, *, integer: bool = False, **attrs: Any
+    ) -> Tensor:
+        """Appends one node as given, with no casts."""
+        constant = op != "input" and all(x.constant for x in args)
+        indices = tuple(x.node.index for x in args)
+        shape = tuple(map(int, shape))
+        node = Node(len(self.nodes), op, indices, shape, self.current, integer, constant, attrs)
+        self.nodes.append(node)
+        return Tensor(self, node)
+
+    def _number(self, value: float | Fraction, integer: bool) -> Tensor:
+        if integer or value == 0:
+            return self.literal(float(value), integer=integer)
+        return self.scalar(value)
+
+
+def _is_number(node: Node) -> bool:
+    return node.shape == () and (node.op == "constant" or node.attrs.get("role") == "constant")

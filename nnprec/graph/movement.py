@@ -1,0 +1,110 @@
+"""Primitives that only move values, as views where NumPy allows, on any kind of array.
+
+Each takes its node and its operands. `attrs["rank"]` is the rank of the first operand's node:
+any axes before those belong to the engine.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from nnprec.graph.nodes import Node
+from nnprec.numerics.arrays import Array, Shape
+
+
+def _lead(node: Node, x: Array) -> Shape:
+    return x.shape[: x.ndim - node.attrs["rank"]]
+
+
+def _reshape(node: Node, x: Array) -> Array:
+    return x.reshape(_lead(node, x) + node.shape)
+
+
+def _transpose(node: Node, x: Array) -> Array:
+    lead = len(_lead(node, x))
+    return x.transpose(*range(lead), *(lead + axis for axis in node.attrs["axes"]))
+
+
+def _broadcast(node: Node, x: Array) -> Array:
+    return np.broadcast_to(x, _lead(node, x) + node.shape)
+
+
+def _slice(node: Node, x: Array) -> Array:
+    return x[..., *node.attrs["slices"]]
+
+
+def _unslice(node: Node, x: Array) -> Array:
+    whole = np.zeros(_lead(node, x) + node.shape, x.dtype)
+    whole[..., *node.attrs["slices"]] = x
+    return whole
+
+
+def _concat(node: Node, *parts: Array) -> Array:
+    lead = np.broadcast_shapes(*(_lead(node, part) for part in parts))
+    rank = len(node.shape)
+    spread = [np.broadcast_to(part, lead + part.shape[-rank:]) for part in parts]
+    return np.concatenate(spread, axis=node.attrs["axis"] - rank)
+
+
+def _rows(lead: Shape, indices: Array) -> tuple[Array, ...]:
+    """An index that picks each evaluation's own rows of a (*lead, rows, columns) array."""
+    evaluations = (axis[..., None] for axis in np.indices(lead, sparse=True))
+    return (*evaluations, indices.astype(np.intp))
+
+
+def _take(node: Node, table: Array, indices: Array) -> Array:
+    return table[_rows(table.shape[:-2], indices)]
+
+
+def _scatter_add(node: Node, rows: Array, indices: Array) -> Array:
+    lead = np.broadcast_shapes(rows.shape[:-2], indices.shape[:-1])
+    table = np.zeros(lead + node.shape, rows.dtype)
+    np.add.at(table, _rows(lead, indices), rows)
+    return table
+
+
+def _windows(node: Node, x: Array) -> Array:
+    """(..., *space, channels) to (..., *positions, channels, *kernel)."""
+    kernel, strides, dilations = (node.attrs[key] for key in ("kernel", "strides", "dilations"))
+    spans = tuple((size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True))
+    axes: Any = tuple(range(-len(kernel) - 1, -1))
+    every = (slice(None, None, step) for step in (*strides, 1, *dilations))
+    return sliding_window_view(x, spans, axes)[..., *every]
+
+
+def _overlap_add(node: Node, windows: Array) -> Array:
+    kernel, strides, dilations = (node.attrs[key] for key in ("kernel", "strides", "dilations"))
+    total = np.zeros(_lead(node, windows) + node.shape, windows.dtype)
+    positions = windows.shape[-2 * len(kernel) - 1 : -len(kernel) - 1]
+    for tap in range(math.prod(kernel)):
+        offsets = np.unravel_index(tap, kernel)
+        reach = (
+            slice(offset * dilation, offset * dilation + count * stride, stride)
+            for offset, dilation, count, stride in zip(
+                offsets, dilations, positions, strides, strict=True
+            )
+        )
+        total[..., *reach, :] += windows[..., *offsets]
+    return total
+
+
+MOVEMENT: dict[str, Callable[..., Array]] = {
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "broadcast": _broadcast,
+    "slice": _slice,
+    "unslice": _unslice,
+    "concat": _concat,
+    "take": _take,
+    "scatter_add": _scatter_add,
+    "windows": _windows,
+    "overlap_add": _overlap_add,
+}
+
+# These two add where they overlap. Only backward graphs hold them.
+OVERLAPPING = frozenset({"scatter_add", "overlap_add"})
+# The second operand of these holds row numbers.
+INDEXED = frozenset({"take", "scatter_add"})

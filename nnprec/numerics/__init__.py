@@ -1,0 +1,1 @@
+"""Number formats and the arithmetic on them. Nothing here knows about graphs."""

@@ -1,0 +1,66 @@
+"""The primitives in float64. Booleans are 0.0 and 1.0."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.jit import kernel
+
+
+def lift(value: Array | float | Fraction) -> Array:
+    return np.asarray(value.real, np.float64)
+
+
+@kernel
+def _erf_into(out: Array, x: Array) -> None:
+    for i in range(len(x)):
+        out[i] = math.erf(x[i])
+
+
+def _erf(x: Array) -> Array:
+    out = np.array(x, np.float64, order="C")
+    _erf_into(out.reshape(-1), out.reshape(-1))
+    return out
+
+
+def _dot(a: Array, b: Array, bias: Array | None = None) -> Array:
+    product: Array
+    if math.prod(b.shape[:-2]) == 1 and a.ndim >= b.ndim:  # one large product beats many small
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        product = (rows @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
+    else:
+        product = a @ b
+    return product if bias is None else product + bias
+
+
+FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
+    "neg": np.negative,
+    "abs": np.abs,
+    "maximum": np.maximum,
+    "select": lambda condition, a, b: np.where(condition != 0, a, b),
+    "floor": np.floor,
+    "rint": np.rint,
+    "less": lambda a, b: np.less(a, b).astype(np.float64),
+    "equal": lambda a, b: np.equal(a, b).astype(np.float64),
+    "sum": lambda x: x.sum(-1, keepdims=True),
+    "max": lambda x: x.max(-1, keepdims=True, initial=-np.inf),
+    "dot": _dot,
+}

@@ -1,0 +1,194 @@
+"""Number formats as frozen values. Importing this loads neither NumPy nor numba."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from nnprec.errors import UserError, nearest
+
+# One rounding of log-uniform values has a relative RMS error of 2^-p / 10^0.37.
+_TYPICAL_GAIN = 0.37
+
+
+@dataclass(frozen=True)
+class Format:
+    """The values m * 2^(max(e, min_exponent) - precision + 1) from `lowest` to `largest`.
+
+    Fixed point is the case in which every value is subnormal.
+    """
+
+    name: str
+    bits: int
+    precision: int
+    min_exponent: int
+    largest: float
+    beyond: Literal["infinity", "nan", "saturate"] = "infinity"
+    signed_zero: bool = True
+    fixed: bool = False
+
+    @property
+    def digits(self) -> float:
+        """What one rounding leaves of typical values."""
+        return self.precision * math.log10(2) + _TYPICAL_GAIN
+
+    @property
+    def smallest(self) -> float:
+        return math.ldexp(1, self.min_exponent - self.precision + 1)
+
+    @property
+    def smallest_normal(self) -> float:
+        return math.ldexp(1, self.min_exponent)
+
+    @property
+    def lowest(self) -> float:
+        return -self.largest - self.smallest if self.fixed else -self.largest
+
+    def holds(self, other: "Format") -> bool:
+        """Whether every finite value of `other` is one of ours."""
+        return (
+            self.precision >= other.precision
+            and self.largest >= other.largest
+            and self.lowest <= other.lowest
+            and self.smallest <= other.smallest
+        )
+
+
+@dataclass(frozen=True)
+class ScaledFormat:
+    """Narrow elements times a scale that a tensor, a channel or a block of values shares."""
+
+    name: str
+    element: Format
+    tensor_scale: bool = False
+    channel_scale: bool = False  # for weights; other operands fall back on one scale per tensor
+    block: int = 0  # values along the summed axis that share a `block_scale`
+    block_scale: Format | None = None  # None: a power of two, as in the MX formats
+
+    @property
+    def digits(self) -> float:
+        return self.element.digits
+
+    @property
+    def bits(self) -> float:
+        """Per value, with its part of the block's scale."""
+        scale_bits = self.block_scale.bits if self.block_scale else 8
+        return self.element.bits + (scale_bits / self.block if self.block else 0)
+
+
+def ieee(exponent_bits: int, mantissa_bits: int, name: str | None = None) -> Format:
+    bias = 2 ** (exponent_bits - 1) - 1
+    return Format(
+        name or f"e{exponent_bits}m{mantissa_bits}",
+        bits=1 + exponent_bits + mantissa_bits,
+        precision=mantissa_bits + 1,
+        min_exponent=1 - bias,
+        largest=math.ldexp(2 - 2.0**-mantissa_bits, bias),
+    )
+
+
+def fixed_point(integer_bits: int, fraction_bits: int, name: str | None = None) -> Format:
+    return Format(
+        name or f"q{integer_bits}.{fraction_bits}",
+        bits=integer_bits + fraction_bits,
+        precision=integer_bits + fraction_bits - 1,
+        min_exponent=integer_bits - 2,
+        largest=2.0 ** (integer_bits - 1) - 2.0**-fraction_bits,
+        beyond="saturate",
+        signed_zero=False,
+        fixed=True,
+    )
+
+
+FLOAT64 = ieee(11, 52, "float64")
+FLOAT32 = ieee(8, 23, "float32")
+FLOAT16 = ieee(5, 10, "float16")
+BFLOAT16 = ieee(8, 7, "bfloat16")
+TF32 = replace(ieee(8, 10, "tf32"), bits=32)  # it lives in float32's words
+INT32 = fixed_point(32, 0, "int32")
+_E4M3 = Format("float8_e4m3fn", 8, 4, -6, 448.0, "nan")
+_E2M3 = Format("float6_e2m3fn", 6, 4, 0, 7.5, "saturate")
+_E2M1 = Format("float4_e2m1fn", 4, 2, 0, 6.0, "saturate")
+
+FORMATS = {
+    format.name: format
+    for format in (
+        FLOAT64,
+        FLOAT32,
+        FLOAT16,
+        BFLOAT16,
+        _E4M3,
+        ieee(5, 2, "float8_e5m2"),
+        Format("float8_e4m3fnuz", 8, 4, -7, 240.0, "nan", signed_zero=False),
+        Format("float8_e5m2fnuz", 8, 3, -15, 57344.0, "nan", signed_zero=False),
+        _E2M3,
+        Format("float6_e3m2fn", 6, 3, -2, 28.0, "saturate"),
+        _E2M1,
+    )
+}
+
+SCALED_FORMATS = {
+    format.name: format
+    for format in (
+        ScaledFormat("fp8", _E4M3, tensor_scale=True),
+        ScaledFormat("mxfp8", _E4M3, block=32),
+        ScaledFormat("mxfp6", _E2M3, block=32),
+        ScaledFormat("mxfp4", _E2M1, block=32),
+        ScaledFormat("nvfp4", _E2M1, tensor_scale=True, block=16, block_scale=_E4M3),
+        ScaledFormat("int8", fixed_point(8, 0), tensor_scale=True, channel_scale=True),
+        ScaledFormat("int4", fixed_point(4, 0), block=128, block_scale=FLOAT16),
+    )
+}
+
+_ALIASES = {
+    alias: name
+    for name, aliases in {
+        "float64": "fp64 f64 double",
+        "float32": "fp32 f32 float single",
+        "float16": "fp16 f16 half",
+        "bfloat16": "bf16",
+        "tf32": "tensorfloat32",
+        "float8_e4m3fn": "e4m3fn fp8_e4m3 fp8_e4m3fn",
+        "float8_e5m2": "fp8_e5m2",
+        "float8_e4m3fnuz": "e4m3fnuz",
+        "float8_e5m2fnuz": "e5m2fnuz",
+        "float6_e2m3fn": "e2m3fn fp6_e2m3",
+        "float6_e3m2fn": "e3m2fn fp6_e3m2",
+        "float4_e2m1fn": "e2m1fn fp4_e2m1 fp4",
+    }.items()
+    for alias in aliases.split()
+}
+
+
+def canonical(name: str) -> str:
+    """The spelling that reports use for a format or recipe."""
+    name = name.strip().lower().removeprefix("torch.")
+    return _ALIASES.get(name, name)
+
+
+def parse_format(text: str) -> Format:
+    """A format without scales, by any of its names."""
+    name = canonical(text)
+    if name in FORMATS:
+        return FORMATS[name]
+    if name == TF32.name:
+        return TF32
+    if match := re.fullmatch(r"e(\d{1,4})m(\d{1,4})", name):
+        exponent_bits, mantissa_bits = map(int, match.groups())
+        if not (2 <= exponent_bits <= 11 and 1 <= mantissa_bits <= 52):
+            raise UserError(f"'{text}' needs 2 to 11 exponent bits and 1 to 52 mantissa bits")
+        return ieee(exponent_bits, mantissa_bits)
+    if match := re.fullmatch(r"q(\d{1,4})\.(\d{1,4})", name):
+        integer_bits, fraction_bits = map(int, match.groups())
+        if integer_bits < 1 or not 2 <= integer_bits + fraction_bits <= 53:
+            raise UserError(f"'{text}' needs an integer bit for the sign, and 2 to 53 bits in all")
+        return fixed_point(integer_bits, fraction_bits)
+    if name in SCALED_FORMATS:
+        raise UserError(f"'{text}' has scales, so only `weights` and `operands` can take it")
+    hint = nearest(name, [*FORMATS, *SCALED_FORMATS, *_ALIASES, "tf32", "w4a16"])
+    raise UserError(f"unknown format '{text}'", hint=hint or "`nnprec formats` lists them")
+
+
+def parse_operand_format(text: str) -> Format | ScaledFormat:
+    """A format for the operands of a dot product, where scales are allowed."""
+    return SCALED_FORMATS.get(canonical(text)) or parse_format(text)

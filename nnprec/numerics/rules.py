@@ -1,0 +1,55 @@
+"""How to round and in which order to add, as frozen values."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from nnprec.errors import UserError
+from nnprec.numerics.formats import Format
+
+Mode = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"]
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A format, and what becomes of values between, above and below its own."""
+
+    format: Format
+    mode: Mode = "nearest_even"
+    saturate: bool = False
+    flush: bool = False
+
+    @property
+    def directed(self) -> bool:
+        return self.mode in ("toward_zero", "up", "down")
+
+    @property
+    def saturates(self) -> bool:
+        return self.saturate or self.format.beyond == "saturate"
+
+
+@dataclass(frozen=True)
+class Order:
+    """Terms are added one by one in runs, and then the runs in sequence or as a tree."""
+
+    name: str
+    run: int
+    tree: bool = False
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    rounding: Rounding
+    order: Order
+    fused: bool = True
+
+
+def parse_order(text: str) -> Order:
+    name = text.lower().replace(" ", "")
+    if name == "sequential":
+        return Order(name, run=2**62)
+    if name == "pairwise":
+        return Order(name, run=2, tree=True)
+    if match := re.fullmatch(r"blocked:([1-9]\d{0,11})", name):
+        return Order(name, run=int(match[1]))
+    raise UserError(f"unknown order '{text}'", hint="use blocked:N, sequential or pairwise")

@@ -1,0 +1,1 @@
+"""Each layer's mathematics, written once as steps of the graph."""

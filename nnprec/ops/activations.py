@@ -1,0 +1,50 @@
+"""Elementwise activations, in the forms that careful kernels use unless marked naive."""
+
+from fractions import Fraction
+
+from nnprec.graph.tensor import Tensor
+from nnprec.ops.constants import SQRT_2_OVER_PI, SQRT_HALF
+
+
+def relu(x: Tensor) -> Tensor:
+    return x.apply("maximum", 0.0)
+
+
+def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+    return (x > 0.0).select(x, x * slope)
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    positive = x > 0.0
+    # The branch that is not taken must not overflow.
+    return positive.select(x, positive.select(0.0, x).apply("expm1") * alpha)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    negative = x < 0.0
+    decay = negative.select(x, -x).apply("exp")
+    return negative.select(decay, 1.0) / (1.0 + decay)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return x.apply("tanh")
+
+
+def gelu(x: Tensor) -> Tensor:
+    return x * 0.5 * (1.0 + (x * SQRT_HALF).apply("erf"))
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    inner = (x + x * x * x * Fraction("0.044715")) * SQRT_2_OVER_PI
+    return x * 0.5 * (1.0 + tanh(inner))
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+def softplus(x: Tensor, *, naive: bool = False) -> Tensor:
+    if naive:
+        return (1.0 + x.apply("exp")).apply("log")
+    positive = x > 0.0
+    return positive.select(x, 0.0) + positive.select(-x, x).apply("exp").apply("log1p")

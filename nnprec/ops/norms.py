@@ -1,0 +1,33 @@
+"""Normalisations. `affine` adds the learned scale and shift to any of them."""
+
+from nnprec.graph.tensor import Axes, Tensor
+
+
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    scaled = x if weight is None else x * weight
+    return scaled if bias is None else scaled + bias
+
+
+def layer_norm(x: Tensor, eps: float, axes: Axes = -1, *, one_pass: bool = False) -> Tensor:
+    mean = x.mean(axes)
+    centred = x - mean
+    variance = (x * x).mean(axes) - mean * mean if one_pass else (centred * centred).mean(axes)
+    return centred / _deviation(variance, eps)
+
+
+def rms_norm(x: Tensor, eps: float, axes: Axes = -1) -> Tensor:
+    return x / _deviation((x * x).mean(axes), eps)
+
+
+def batch_norm(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+    """At inference, with stored statistics that are shaped to broadcast against x."""
+    return (x - mean) / _deviation(variance, eps)
+
+
+def l2_normalize(x: Tensor, eps: float, axes: Axes = -1) -> Tensor:
+    norm = (x * x).sum(axes).apply("sqrt")
+    return x / norm.apply("maximum", x.builder.scalar(eps, "eps"))
+
+
+def _deviation(variance: Tensor, eps: float) -> Tensor:
+    return (variance + variance.builder.scalar(eps, "eps")).apply("sqrt")
