@@ -1,0 +1,68 @@
+"""Scaled dot-product attention, on (batch, heads, length, width)."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from nnprec.graph.tensor import Tensor
+from nnprec.ops.constants import square_root
+from nnprec.ops.linear import matmul
+from nnprec.ops.softmax import softmax
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """A boolean mask keeps the scores where it is true; any other is added to them.
+
+    Keys and values may have fewer heads than the queries, which then share them in groups.
+    """
+    scores = attention_scores(q, k, scale)
+    if causal:
+        scores = masked(scores, q.builder.literal(np.tri(*scores.shape[-2:]), integer=True))
+    if mask is not None:
+        scores = masked(scores, mask)
+    return weighted_values(softmax(scores), v)
+
+
+def attention_scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
+    factor = square_root(Fraction(1, q.shape[-1])) if scale is None else scale
+    return matmul(q, _share_heads(k, q.shape[1]).mT) * q.builder.scalar(factor, "scale")
+
+
+def masked(scores: Tensor, mask: Tensor) -> Tensor:
+    return mask.select(scores, scores.builder.literal(-math.inf)) if mask.integer else scores + mask
+
+
+def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
+    return matmul(weights, _share_heads(v, weights.shape[1]))
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """(batch, length, heads x width) to (batch, heads, length, width)."""
+    batch, length, features = x.shape
+    if heads < 1 or features % heads:
+        raise ValueError(f"{features} features do not split into {heads} heads")
+    return x.reshape(batch, length, heads, features // heads).moveaxis(2, 1)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    batch, heads, length, width = x.shape
+    return x.moveaxis(1, 2).reshape(batch, length, heads * width)
+
+
+def _share_heads(x: Tensor, heads: int) -> Tensor:
+    batch, own, *rest = x.shape
+    if own == heads:
+        return x
+    if heads % own:
+        raise ValueError(f"{heads} query heads cannot share {own} key and value heads")
+    repeated = x.reshape(batch, own, 1, *rest).broadcast_to((batch, own, heads // own, *rest))
+    return repeated.reshape(batch, heads, *rest)

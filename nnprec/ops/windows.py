@@ -1,0 +1,47 @@
+"""Padding and sliding windows, which convolution and pooling share."""
+
+from collections.abc import Sequence
+
+from nnprec.graph.tensor import Tensor, concat
+
+Pads = Sequence[tuple[int, int]]  # (before, after) for each axis
+
+
+def pad(x: Tensor, pads: Pads, fill: Tensor | float = 0.0, *, first_axis: int = 0) -> Tensor:
+    """Pads the axes from `first_axis` on. A negative amount crops."""
+    if not isinstance(fill, Tensor):
+        fill = x.builder.literal(fill, integer=x.integer)
+    for axis, (before, after) in enumerate(pads, first_axis):
+        head, tail = x.shape[:axis], x.shape[axis + 1 :]
+        left = [fill.broadcast_to((*head, before, *tail))] if before > 0 else []
+        right = [fill.broadcast_to((*head, after, *tail))] if after > 0 else []
+        x = concat([*left, x, *right], axis)
+        if min(before, after) < 0:
+            x = x[*(slice(None),) * axis, slice(max(-before, 0), after if after < 0 else None)]
+    return x
+
+
+def channels_last(x: Tensor, kernel: Sequence[int]) -> Tensor:
+    if x.ndim != len(kernel) + 2 or not kernel:
+        raise ValueError(
+            f"a window of {list(kernel)} needs channels and {len(kernel)} spatial axes, "
+            f"but a sample has the shape {list(x.shape[1:])}"
+        )
+    return x.moveaxis(1, -1)
+
+
+def slide(
+    x: Tensor,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    pads: Pads,
+    dilations: Sequence[int],
+    fill: float = 0.0,
+) -> Tensor:
+    """(batch, *space, channels) to (batch, *positions, channels, *kernel)."""
+    if not len(kernel) == len(strides) == len(pads) == len(dilations):
+        raise ValueError(f"strides, pads and dilations must cover {len(kernel)} spatial axes")
+    if min(*kernel, *strides, *dilations) < 1:
+        raise ValueError("kernel sizes, strides and dilations must be at least 1")
+    padded = pad(x, pads, fill, first_axis=1)
+    return padded.windows(tuple(kernel), tuple(strides), tuple(dilations))
