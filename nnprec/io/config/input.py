@@ -1,0 +1,107 @@
+"""The `input:` block."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import Field, PlainValidator, ValidationInfo, model_validator
+
+from nnprec.graph.nodes import Noise
+from nnprec.io.config.section import Section
+from nnprec.io.config.values import WHOLE, Counts, Magnitude, Names, Number, Word, file_name
+from nnprec.io.limits import MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
+from nnprec.numerics.arrays import Array
+
+Data = Path | Array | Mapping[str, Array]
+
+
+def _data(value: Any, info: ValidationInfo) -> Data:
+    """Python callers may give arrays in place of a file."""
+    if isinstance(value, Mapping) and all(hasattr(v, "__array__") for v in value.values()):
+        return {str(name): np.asarray(array) for name, array in value.items()}
+    return np.asarray(value) if hasattr(value, "__array__") else file_name(value, info)
+
+
+class Spread(Section):
+    """The parameters of a normal or uniform distribution."""
+
+    shorthand = "type"
+
+    type: str
+    mean: Number = Field(0.0, description="Of a normal distribution.")
+    std: Magnitude = Field(1.0, description="Standard deviation of a normal distribution.")
+    low: Number = Field(0.0, description="Lower end of a uniform distribution.")
+    high: Number = Field(1.0, description="Upper end of a uniform distribution.")
+
+    @model_validator(mode="after")
+    def _fits_type(self) -> Self:
+        own = {"normal": {"mean", "std"}, "uniform": {"low", "high"}}.get(self.type, set())
+        if stray := sorted(self.model_fields_set - own - {"type"}):
+            hint = f"it takes {' and '.join(sorted(own, reverse=True))}" if own else None
+            raise self.mistake(stray[0], f"'{self.type}' has no `{stray[0]}`", hint)
+        if self.low > self.high:
+            raise self.mistake("low", f"`low` ({self.low:g}) is above `high` ({self.high:g})")
+        return self
+
+    def __str__(self) -> str:
+        if self.type == "uniform":
+            return f"a uniform distribution from {self.low:g} to {self.high:g}"
+        return f"a normal distribution with mean {self.mean:g} and std {self.std:g}"
+
+
+class Distribution(Spread):
+    """What inputs are drawn from."""
+
+    type: Word[Literal["normal", "uniform"]] = Field(description="normal or uniform")
+
+
+class NoiseConfig(Section):
+    """Gaussian measurement noise on the input."""
+
+    shorthand = "std"
+
+    std: Magnitude = Field(0.0, description="Its standard deviation.")
+    relative: Magnitude = Field(0.0, description="Its standard deviation as a part of each value.")
+
+
+class InputConfig(Section):
+    """The samples to run: from a file, or drawn."""
+
+    shorthand = "shape"
+    spellings: ClassVar = {"exclude": "exclude_columns"}
+
+    shape: Counts | None = Field(None, description="One sample's shape, with no batch axis.")
+    data: Annotated[Data, PlainValidator(_data, json_schema_input_type=str)] | None = Field(
+        None, description="An .npy, .npz, .safetensors or .csv file, relative to this one."
+    )
+    distribution: Distribution | None = Field(
+        None, description="Draws the inputs where there is no data. Default: standard normal."
+    )
+    samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES), WHOLE] | None = Field(
+        None, description="Default: the whole data file, or 256 drawn."
+    )
+    noise: NoiseConfig | None = Field(None, description="Measurement noise.")
+    exclude_columns: Names = Field((), description="CSV columns to leave out, such as labels.")
+    header: bool | None = Field(
+        None, description="Whether a CSV file names its columns, where that is ambiguous."
+    )
+    decimal: Word[Literal["point", "comma"]] | None = Field(
+        None, description="A CSV file's decimal mark, where that is ambiguous."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.data is not None and self.distribution:
+            raise self.mistake("distribution", "give `data` or `distribution`, not both")
+        if (size := math.prod(self.shape or ())) > MAX_VALUES_PER_SAMPLE:
+            cause = f"a sample of {size:,} values is past the limit of {MAX_VALUES_PER_SAMPLE:,}"
+            raise self.mistake("shape", cause)
+        return self
+
+    @property
+    def measurement_noise(self) -> Noise | None:
+        """As `Builder.input` takes it."""
+        noise = self.noise
+        return Noise(noise.std, noise.relative) if noise and (noise.std or noise.relative) else None

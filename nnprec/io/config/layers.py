@@ -1,0 +1,316 @@
+"""The layer types and their keys. Axes count as in PyTorch: 0 is the batch, and -1 the last."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import BeforeValidator, Field
+
+from nnprec.errors import UserError, nearest
+from nnprec.io.config.document import Block, place_of
+from nnprec.io.config.input import Spread
+from nnprec.io.config.section import Section, shown, spelled
+from nnprec.io.config.values import (
+    Count,
+    Counts,
+    Magnitude,
+    Name,
+    Names,
+    Number,
+    Numbers,
+    Word,
+    one_or_more,
+)
+from nnprec.io.limits import MAX_AXES, MAX_VALUES_PER_SAMPLE
+
+
+def _layer(given: Any) -> "Layer":
+    """Picks the class by `type`, so that a mistake is explained for that type alone."""
+    if isinstance(given, Layer):
+        return given
+    place = place_of(given)
+    keys = given if isinstance(given, Mapping) else {"type": given}
+    key = next((key for key in keys if spelled(key) == "type"), "type")
+    if not isinstance(written := keys.get(key), str):
+        hint = "write a layer as `relu` or as `{type: dense, units: 8}`"
+        raise UserError("a layer needs a `type`", place=place, hint=hint)
+    kind = _BY_SPELLING.get(re.sub(r"^(torch\.)?nn\.|_", "", spelled(written)))
+    if kind is None:
+        hint = nearest(written, TYPES) or f"the types are {', '.join(TYPES)}"
+        raise UserError(f"unknown layer type {shown(written)}", place=place_of(written), hint=hint)
+    if kind == "dense" and isinstance(keys.get("bias"), list):
+        keys = {"bias_values" if name == "bias" else name: value for name, value in keys.items()}
+    return TYPES[kind].model_validate(Block({**keys, key: kind}).at(place))
+
+
+def _activation(given: Any) -> "Layer | None":
+    if spelled(given) in (None, "none", "linear", "identity"):
+        return None
+    layer, hint = _layer(given), "write it as a layer of its own"
+    if not isinstance(layer, Activation):
+        raise UserError(f"'{layer.type}' is not an activation", hint=hint)
+    if own := layer.model_fields_set & {"name", "inputs", "activation"}:
+        raise UserError(f"an `activation` has no `{min(own)}`", hint=hint)
+    return layer
+
+
+def _padding(given: Any) -> Any:
+    return 0 if spelled(given) == "valid" else spelled(given)
+
+
+Axis = Annotated[int, Field(ge=-MAX_AXES, le=MAX_AXES)]
+Axes = Annotated[tuple[Axis, ...], Field(min_length=1), one_or_more(int)]
+Pad = Annotated[int, Field(ge=0, le=MAX_VALUES_PER_SAMPLE)]
+Padding = Annotated[
+    Annotated[tuple[Pad, ...], one_or_more(int)] | Literal["same"],
+    BeforeValidator(_padding, json_schema_input_type=int | list[int] | Literal["same", "valid"]),
+]
+Variant = Word[Literal["stable", "naive"]]
+
+# PyTorch's and Keras's names for our keys. Each holds for the types that have that key.
+_KEY_SPELLINGS = {
+    "inputs": "input from",
+    "units": "out_features",
+    "channels": "out_channels filters",
+    "bias": "use_bias",
+    "axis": "dim axes",
+    "eps": "epsilon",
+    "affine": "elementwise_affine",
+    "slope": "negative_slope alpha",
+    "kernel": "kernel_size pool_size",
+    "stride": "strides",
+    "dilation": "dilation_rate",
+    "heads": "num_heads",
+    "causal": "is_causal",
+    "rate": "p",
+    "vocabulary": "num_embeddings vocab_size vocab",
+    "width": "embedding_dim units",
+    "in_features": "in_channels num_features embed_dim",
+    "times": "count repeat repeats",
+    "keepdims": "keepdim",
+}
+
+
+class Init(Spread):
+    """How a layer's weights are drawn."""
+
+    type: Word[Literal["lecun", "xavier", "he", "sign", "normal", "uniform"]] = Field(
+        description="lecun, xavier, he, sign, normal or uniform"
+    )
+
+
+class Layer(Section):
+    shorthand = "type"
+    arity: ClassVar[tuple[int, int | None]] = (1, 1)  # fewest and most inputs
+
+    type: str
+    name: Name | None = Field(None, description="Default: the type and a number.")
+    inputs: Names | None = Field(None, description="Earlier layers. Default: the one before.")
+    activation: Annotated["Activation | None", BeforeValidator(_activation)] = Field(
+        None, description="Short for a following layer named NAME.TYPE."
+    )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        cls.spellings = {
+            other: key for key in cls.model_fields for other in _KEY_SPELLINGS.get(key, "").split()
+        }
+
+
+class Plain(Layer):
+    """A layer with no keys of its own."""
+
+    type: Literal[
+        "relu", "sigmoid", "tanh", "gelu_tanh", "silu",
+        "identity", "flatten", "global_avg_pool", "global_max_pool",
+    ]  # fmt: skip
+
+
+class LeakyRelu(Layer):
+    type: Literal["leaky_relu"]
+    slope: Number = Field(0.01, description="The slope below zero.")
+
+
+class Elu(Layer):
+    type: Literal["elu"]
+    alpha: Number = Field(1.0, description="Minus the limit far below zero.")
+
+
+class Gelu(Layer):
+    type: Literal["gelu"]
+    approximate: Word[Literal["none", "tanh"]] = Field("none", description="tanh is gelu_tanh.")
+
+
+class Softplus(Layer):
+    type: Literal["softplus"]
+    variant: Variant = Field("stable", description="naive is log(1 + exp(x)) as written.")
+
+
+class Softmax(Layer):
+    type: Literal["softmax", "log_softmax", "logsumexp"]
+    variant: Variant = Field("stable", description="naive does not subtract the largest value.")
+    axis: Axis = Field(-1, description="The axis to sum over.")
+
+
+class Weighted(Layer):
+    init: Init | None = Field(None, description="How weights are drawn, without a weights file.")
+
+
+class Projection(Weighted):
+    bias: bool = Field(True, description="Whether the layer has bias units.")
+    in_features: Count | None = Field(None, description="Checked against the input, if given.")
+
+
+class Dense(Projection):
+    type: Literal["dense"]
+    units: Count = Field(description="the number of outputs")
+    weight: Numbers | None = Field(None, description="The weights themselves, as [out, in].")
+    bias_values: Numbers | None = Field(None, description="The biases themselves.")
+
+
+class Conv(Projection):
+    type: Literal["conv1d", "conv2d"]
+    channels: Count = Field(description="the number of output channels")
+    kernel: Counts = Field(description="the window's size: one number, or one per axis")
+    stride: Counts = Field((1,), description="The step between windows.")
+    padding: Padding = Field((0,), description="Zeros on each side, or same, or valid.")
+    dilation: Counts = Field((1,), description="The step within a window.")
+    groups: Count = Field(1, description="Separate groups of channels.")
+
+
+class Attention(Projection):
+    """Multi-head attention. Inputs: one; or queries and keys; or queries, keys and values."""
+
+    arity = (1, 3)
+
+    type: Literal["attention"]
+    heads: Count = Field(1, description="The number of heads.")
+    causal: bool = Field(False, description="Whether a position sees no later ones.")
+
+
+class Embedding(Weighted):
+    type: Literal["embedding"]
+    vocabulary: Count = Field(description="the number of rows in the table")
+    width: Count = Field(description="the length of each row")
+
+
+class Pool(Layer):
+    type: Literal["max_pool", "avg_pool"]
+    kernel: Counts = Field(description="the window's size: one number, or one per axis")
+    stride: Counts | None = Field(None, description="Default: the kernel.")
+    padding: Padding = Field((0,), description="Padding on each side, or same, or valid.")
+
+
+class Norm(Layer):
+    eps: Magnitude = Field(1e-5, description="Added to the variance.")
+    affine: bool = Field(True, description="Whether there is a learned scale and shift.")
+
+
+class BatchNorm(Norm):
+    """At inference, with running statistics for each channel (axis 1)."""
+
+    type: Literal["batch_norm"]
+    in_features: Count | None = Field(None, description="Checked against the input, if given.")
+
+
+class RmsNorm(Norm):
+    type: Literal["rms_norm"]
+    eps: Magnitude = Field(1e-6, description="Added to the mean square.")
+    normalized_shape: Counts | None = Field(None, description="Default: the last axis.")
+
+
+class LayerNorm(Norm):
+    type: Literal["layer_norm"]
+    bias: bool = Field(True, description="Whether an affine norm has a shift.")
+    variant: Word[Literal["two_pass", "one_pass"]] = Field(
+        "two_pass", description="one_pass takes the variance as mean(x^2) - mean(x)^2."
+    )
+    normalized_shape: Counts | None = Field(None, description="Default: the last axis.")
+
+
+class L2Normalize(Layer):
+    type: Literal["l2_normalize"]
+    eps: Magnitude = Field(1e-12, description="The least norm to divide by.")
+    axis: Axis = Field(-1, description="The axis to normalise.")
+
+
+class Arithmetic(Layer):
+    arity = (1, None)
+
+    type: Literal["add", "mul"]
+    constant: Numbers | None = Field(None, description="One more operand: a number or a list.")
+
+
+class Concat(Layer):
+    arity = (2, None)
+
+    type: Literal["concat"]
+    axis: Axis = Field(-1, description="The axis to join on.")
+
+
+class Mean(Layer):
+    type: Literal["mean"]
+    axis: Axes = Field((-1,), description="The axis or axes to average over.")
+    keepdims: bool = Field(False, description="Whether those axes stay, with length 1.")
+
+
+class Reshape(Layer):
+    type: Literal["reshape"]
+    shape: Annotated[
+        tuple[Annotated[int, Field(ge=-1, le=MAX_VALUES_PER_SAMPLE)], ...],
+        Field(min_length=1, max_length=MAX_AXES),
+        one_or_more(int),
+    ] = Field(description="one sample's new shape, where -1 takes what is left")
+
+
+class Transpose(Layer):
+    type: Literal["transpose"]
+    axis: tuple[Axis, Axis] = Field((-2, -1), description="The two axes to swap.")
+
+
+class Dropout(Layer):
+    """The identity, as at inference."""
+
+    type: Literal["dropout"]
+    rate: Annotated[float, Field(ge=0, le=1)] = Field(0.5, description="Has no effect.")
+
+
+class Repeat(Layer):
+    """Copies of a block, each with its own weights, named NAME.0.LAYER, NAME.1.LAYER and so on."""
+
+    type: Literal["repeat"]
+    times: Count = Field(description="the number of copies")
+    layers: "Layers" = Field(description="the block's layers")
+
+
+Activation = Plain | LeakyRelu | Elu | Gelu | Softplus | Softmax
+AnyLayer = (
+    Activation | Dense | Conv | Attention | Embedding | Pool | BatchNorm | RmsNorm | LayerNorm
+    | L2Normalize | Arithmetic | Concat | Mean | Reshape | Transpose | Dropout | Repeat
+)  # fmt: skip
+Layers = Annotated[tuple[Annotated[AnyLayer, BeforeValidator(_layer)], ...], Field(min_length=1)]
+
+TYPES: dict[str, type[Layer]] = {
+    name: kind
+    for kind in get_args(AnyLayer)
+    for name in get_args(kind.model_fields["type"].annotation)
+}
+
+_BY_SPELLING = {name.replace("_", ""): name for name in TYPES} | {
+    other: name
+    for name, others in {
+        "dense": "linear fc",
+        "silu": "swish",
+        "layer_norm": "layernormalization",
+        "batch_norm": "batchnorm1d batchnorm2d batchnormalization",
+        "l2_normalize": "l2norm",
+        "mul": "multiply",
+        "concat": "concatenate cat",
+        "attention": "multiheadattention selfattention mha",
+        "max_pool": "maxpool1d maxpool2d maxpooling",
+        "avg_pool": "avgpool1d avgpool2d averagepool averagepool1d averagepool2d averagepooling",
+        "global_avg_pool": "globalaveragepool globalaveragepooling",
+        "global_max_pool": "globalmaxpooling",
+    }.items()
+    for other in others.split()
+}

@@ -1,0 +1,119 @@
+"""The `precision:` block, and the `--set` options that change it."""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from nnprec.engine.precision import Keys, parse_dtype
+from nnprec.errors import UserError
+from nnprec.io.config.document import from_option
+from nnprec.io.config.section import Section, spelled
+from nnprec.io.config.values import Word
+from nnprec.numerics.formats import Format, ScaledFormat, parse_format, parse_operand_format
+from nnprec.numerics.rules import Mode, parse_order
+
+
+def _or_storage(parse: Callable[[str], Format | ScaledFormat]) -> AfterValidator:
+    return AfterValidator(
+        lambda text: "storage" if spelled(text) == "storage" else parse(text).name
+    )
+
+
+def _split(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError("a format or recipe, or a list of them")
+    return [name for item in items for name in item.split(",") if name.strip()]
+
+
+Dtype = Annotated[str, AfterValidator(parse_dtype)]
+Dtypes = Annotated[
+    tuple[Dtype, ...],
+    Field(min_length=1),
+    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+    BeforeValidator(_split, json_schema_input_type=str | list[str]),
+]
+FormatName = Annotated[str, AfterValidator(lambda text: parse_format(text).name)]
+StepFormat = Annotated[str, _or_storage(parse_format)]
+OperandFormat = Annotated[str, _or_storage(parse_operand_format)]
+OrderName = Annotated[str, AfterValidator(lambda text: parse_order(text).name)]
+
+
+class _Keys(Section):
+    shorthand = "dtype"
+
+    storage: FormatName | None = Field(
+        None, description="Format of inputs, parameters and each layer's result."
+    )
+    weights: OperandFormat | None = Field(
+        None, description="Format of a dense, conv or matmul's constant operand."
+    )
+    operands: OperandFormat | None = Field(
+        None, description="Format of a dense, conv or matmul's other operands."
+    )
+    compute: StepFormat | None = Field(None, description="Format of every step inside a layer.")
+    accumulate: StepFormat | None = Field(
+        None, description="Format of the running sum in dot products and reductions."
+    )
+    order: OrderName | None = Field(
+        None, description="Order of summation: blocked:N, sequential or pairwise."
+    )
+    fma: bool | None = Field(None, description="false rounds each product before adding it.")
+    rounding: Word[Mode] | None = Field(None, description="The rounding mode.")
+    overflow: Word[Literal["ieee", "saturate"]] | None = Field(
+        None, description="What becomes of values past the format's range."
+    )
+    subnormals: Word[Literal["keep", "flush"]] | None = Field(
+        None, description="Whether subnormal values are flushed to zero."
+    )
+    clamp_constants: bool | None = Field(
+        None, description="Clamp out-of-range constants to the format's range."
+    )
+
+    def given(self) -> Keys:
+        """The keys that were set, besides `dtype` and `layers`."""
+        return {k: v for k in _Keys.model_fields if (v := getattr(self, k)) is not None}
+
+
+class LayerPrecision(_Keys):
+    """The keys for the layers that one glob matches."""
+
+    dtype: Dtype | None = Field(None, description="A format or recipe.")
+
+    def given(self) -> Keys:
+        return {"dtype": self.dtype, **super().given()} if self.dtype else super().given()
+
+
+class PrecisionConfig(_Keys):
+    """The arithmetic to simulate."""
+
+    dtype: Dtypes | None = Field(None, description="A format or recipe, or a list: one run each.")
+    layers: dict[str, LayerPrecision] | None = Field(
+        None, description="For layers by glob: a dtype, or these keys. The last match wins."
+    )
+
+    def with_settings(self, settings: Iterable[str]) -> Self:
+        """Each setting is KEY=VALUE, layers.GLOB=DTYPE or layers.GLOB.KEY=VALUE."""
+        config = self
+        for setting in settings:
+            place = f"--set {setting}"
+            key, _, value = (part.strip() for part in setting.rpartition("="))
+            key = key.removeprefix("precision.")
+            if not key or not value:
+                raise UserError("expected KEY=VALUE", place=place, hint="as in accumulate=float16")
+            if spelled(key).startswith("layers."):
+                config = config._with_rule(key.partition(".")[2], value, place)
+            else:
+                config = config.overridden(self.model_validate(from_option(place, key, value)))
+        return config
+
+    def _with_rule(self, target: str, value: str, place: str) -> Self:
+        glob, _, key = target.rpartition(".")
+        if not glob or spelled(key) not in LayerPrecision.model_fields:
+            glob, key = target, "dtype"
+        rule = LayerPrecision.model_validate(from_option(place, key, value))
+        rules = dict(self.layers or {})
+        earlier = rules.pop(glob, None)
+        rules[glob] = earlier.overridden(rule) if earlier else rule
+        return self.model_copy(update={"layers": rules})

@@ -1,0 +1,62 @@
+"""Opening users' files, and writing files so that nothing is ever lost."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from nnprec.errors import UserError
+
+
+@contextmanager
+def _explaining(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = (error.strerror or str(error)).lower()
+        raise UserError(f"cannot {action} the file: {cause}", place=str(path)) from None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
+    with _explaining("read", path), path.open("rb") as file:
+        yield file
+
+
+def check_writable(path: Path, protected: Iterable[Path] = ()) -> None:
+    """Refuses now, before any long work, what `write_atomically` would refuse."""
+    with _explaining("write", path):
+        target = Path(os.path.realpath(path))
+        if target.exists() and any(file.exists() and target.samefile(file) for file in protected):
+            cause = "this file is an input, and would be overwritten"
+        elif os.path.lexists(target) and not target.is_file():
+            cause = "this is a folder" if target.is_dir() else "this is not a regular file"
+        elif not target.parent.is_dir():
+            cause = "its folder does not exist"
+        elif not all(os.access(p, os.W_OK) for p in (target.parent, target) if p.exists()):
+            cause = "permission denied"
+        else:
+            return
+    raise UserError(f"cannot write here: {cause}", place=str(path))
+
+
+def write_atomically(path: Path, content: bytes | str, protected: Iterable[Path] = ()) -> None:
+    """The file is either as it was or complete. A link keeps pointing at it."""
+    check_writable(path, protected)
+    target = path.resolve()
+    partial = target.with_name(f".nnprec-{os.urandom(8).hex()}.partial")
+    with _explaining("write", path):
+        try:
+            with partial.open("xb") as file:
+                file.write(
+                    content.encode(errors="replace") if isinstance(content, str) else content
+                )
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, partial)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
