@@ -9,8 +9,9 @@ import numpy as np
 from nnprec.graph.movement import INDEXED, MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import IDENTITIES
-from nnprec.numerics import float64
+from nnprec.numerics import double_double, float64
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.multiprecision import Multiprecision
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,3 +37,13 @@ class Arithmetic:
 
 
 FLOAT64 = Arithmetic("float64", 16.0, float64.lift, np.asarray, float64.FUNCTIONS)
+DOUBLE_DOUBLE = Arithmetic(
+    "double-double", 32.0, double_double.lift, np.asarray, double_double.FUNCTIONS
+)
+
+
+def multiprecision(dps: int) -> Arithmetic:
+    """Its results are compared as double-doubles, so they count for no more digits than those."""
+    numbers = Multiprecision(dps)
+    digits = min(dps, DOUBLE_DOUBLE.digits)
+    return Arithmetic("mpmath", digits, numbers.lift, numbers.lower, numbers.functions)

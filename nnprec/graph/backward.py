@@ -50,7 +50,7 @@ def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:
         partial = ELEMENTWISE[op].partials[position]
         if partial is None or isinstance(partial, float):
             return None if partial is None else gradient if partial > 0 else -gradient
-        return gradient * partial(builder.elementwise, y, *args)
+        return gradient.apply("mul", partial(builder.elementwise, y, *args))
     match op:
         case "dot" if position == 0:
             return dot(builder.operand(gradient, -1), args[1].mT)

@@ -71,7 +71,7 @@ def _windows(node: Node, x: Array) -> Array:
     kernel, strides, dilations = (node.attrs[key] for key in ("kernel", "strides", "dilations"))
     spans = tuple((size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True))
     axes: Any = tuple(range(-len(kernel) - 1, -1))
-    every = (slice(None, None, step) for step in (*strides, 1, *dilations))
+    every: Any = (slice(None, None, step) for step in (*strides, 1, *dilations))
     return sliding_window_view(x, spans, axes)[..., *every]
 
 
@@ -80,8 +80,8 @@ def _overlap_add(node: Node, windows: Array) -> Array:
     total = np.zeros(_lead(node, windows) + node.shape, windows.dtype)
     positions = windows.shape[-2 * len(kernel) - 1 : -len(kernel) - 1]
     for tap in range(math.prod(kernel)):
-        offsets = np.unravel_index(tap, kernel)
-        reach = (
+        offsets: Any = np.unravel_index(tap, kernel)
+        reach: Any = (
             slice(offset * dilation, offset * dilation + count * stride, stride)
             for offset, dilation, count, stride in zip(
                 offsets, dilations, positions, strides, strict=True

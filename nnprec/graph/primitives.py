@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # A partial derivative, from (f, result, *operands). `f(name, *operands)` applies a primitive, so
-# one rule serves arrays, when errors are pushed forward, and tensors, when a backward graph is built.
+# one rule serves both arrays, to push errors forward, and tensors, to build a backward graph.
 Partial = Callable[..., Any]
 
 

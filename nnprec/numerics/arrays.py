@@ -20,6 +20,11 @@ def pair(high: Array | float, low: Array | float = 0.0) -> Array:
     return value
 
 
+def flat(value: Array, dtype: type = np.float64) -> Array:
+    """The contiguous, writable vector that kernels take, so that each is compiled only once."""
+    return np.require(value, dtype, "CW").reshape(-1)
+
+
 def difference(value: Array, reference: Array) -> Array:
     """value - reference in float64, where the reference may be a double-double."""
     error: Array = value - reference.real

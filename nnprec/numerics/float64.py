@@ -26,6 +26,10 @@ def _erf(x: Array) -> Array:
     return out
 
 
+def _select(condition: Array, a: Array, b: Array) -> Array:
+    return np.where(condition != 0, a, b)
+
+
 def _dot(a: Array, b: Array, bias: Array | None = None) -> Array:
     product: Array
     if math.prod(b.shape[:-2]) == 1 and a.ndim >= b.ndim:  # one large product beats many small
@@ -55,7 +59,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "neg": np.negative,
     "abs": np.abs,
     "maximum": np.maximum,
-    "select": lambda condition, a, b: np.where(condition != 0, a, b),
+    "select": _select,
     "floor": np.floor,
     "rint": np.rint,
     "less": lambda a, b: np.less(a, b).astype(np.float64),

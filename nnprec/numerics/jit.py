@@ -4,20 +4,31 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_AVX512 = binding.get_host_cpu_features().get("avx512f", False)
+_NEON = binding.get_process_triple().startswith(("aarch64", "arm64"))
+VECTOR_BYTES = 64 if _AVX512 else 16 if _NEON else 32
+VECTOR_REGISTERS = 32 if _AVX512 or _NEON else 16
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
-def kernel(function: Function) -> Function:
-    """A loop that Python calls."""
+def kernel(function: Function, **options: Any) -> Function:
+    """A loop that Python calls. It may not allocate: the caller passes in any room that it needs."""
+    options = {"nogil": True, **_OPTIONS, **options}
     try:
-        return cast(Function, numba.njit(function, cache=True, nogil=True, **_OPTIONS))
+        return cast(Function, numba.njit(function, cache=True, **options))
     except RuntimeError:  # no folder is writable, as in a read-only container
-        return cast(Function, numba.njit(function, nogil=True, **_OPTIONS))
+        return cast(Function, numba.njit(function, **options))
+
+
+def statistic(function: Function) -> Function:
+    """A kernel whose sums may be reordered, because no simulated bit depends on them."""
+    return kernel(function, fastmath={"reassoc", "contract"})
 
 
 def inline(function: Function) -> Function:

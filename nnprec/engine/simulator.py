@@ -1,0 +1,114 @@
+"""The simulation's step: compute exactly enough, then round as the table says."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+
+from nnprec.engine.table import Accumulate, Quantize, Round, Rule
+from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import ACCUMULATIONS
+from nnprec.numerics import double_double, float64, pairs
+from nnprec.numerics.accumulation import accumulate
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.draws import Stream, gaussian, stream_key
+from nnprec.numerics.formats import FLOAT32, INT32
+from nnprec.numerics.native_product import native_product
+from nnprec.numerics.rounding import round_array
+from nnprec.numerics.rules import Rounding
+from nnprec.numerics.scaling import block_scales, quantize
+from nnprec.numerics.stacks import as_product
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """Values are float64 arrays; stored constants may stay float32, and exact inputs paired."""
+
+    rules: Mapping[int, Rule]
+    seed: int = 0
+    first: int = 0  # the number of the batch's first evaluation, which places its random draws
+
+    def starting_at(self, first: int) -> "Simulator":
+        return replace(self, first=first)
+
+    def step(self, node: Node, args: list[Array]) -> Array:
+        rule = self.rules.get(node.index)
+        if isinstance(rule, Accumulate):
+            return self._accumulate(node, rule, args)
+        paired = isinstance(rule, Round) and rule.needs_pairs
+        return self.round(node, self.unrounded(node, args, paired))
+
+    def constant_step(self, node: Node, args: list[Array]) -> Array:
+        """Keeps weights in float32 where that is exact, as the float32 kernel wants them."""
+        value, rule = self.step(node, args), self.rules.get(node.index)
+        if node.attrs.get("role") != "weights":
+            return value
+        narrow = isinstance(rule, Quantize) or (rule and FLOAT32.holds(rule.rounding.format))
+        return np.require(value, np.float32 if narrow else None, "CW")
+
+    def unrounded(self, node: Node, args: list[Array], paired: bool = False) -> Array:
+        """A step's result before its rounding, in float64 or, if `paired`, in double-double."""
+        if node.op == "constant":
+            value = node.attrs["value"]
+            return double_double.lift(value) if isinstance(value, Fraction) else np.asarray(value)
+        if node.op == "cast":
+            return args[0]
+        if node.op == "noise":
+            draws = gaussian(self.stream(node), args[0].shape)
+            return pairs.add(args[0], noise_std(node, args[0]) * draws)
+        if node.op in MOVEMENT:
+            return MOVEMENT[node.op](node, *args)
+        op, args = ("mul", args[:2]) if node.op == "per" else (node.op, args)
+        numbers = double_double if paired else float64
+        return np.asarray(numbers.FUNCTIONS[op](*map(numbers.lift, args)))
+
+    def round(self, node: Node, exact: Array) -> Array:
+        rule = self.rules.get(node.index)
+        if rule is None:
+            return exact
+        stream = self.stream(node) if rule.rounding.mode == "stochastic" else None
+        if isinstance(rule, Quantize):
+            exact = float64.lift(exact)
+            scales = block_scales(exact, rule.format, node.attrs["axis"], np.asarray(rule.scale))
+            return quantize(exact, rule.rounding, scales, stream)
+        return round_array(exact, rule.rounding, stream)
+
+    def stream(self, node: Node, *purpose: int) -> Stream:
+        start = 0 if node.constant else self.first * node.size
+        return Stream(stream_key(self.seed, node.index, *purpose), start)
+
+    def _accumulate(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
+        a, b = factors(node, args)
+        if rule.scales:
+            left, right = rule.scales
+            whole = float64.FUNCTIONS["dot"](np.rint(a / left), np.rint(b / right))
+            scaled: Array = round_array(whole, Rounding(INT32)) * (left * right)
+            return scaled + args[2] if len(args) > 2 else scaled
+        if rule.native:
+            dtype = np.float32 if rule.rounding.format == FLOAT32 else np.float64
+            total = native_product(a, b, rule.accumulator.order.run, dtype)
+            bias = args[2].astype(dtype) if len(args) > 2 else dtype(0)
+            return np.add(total, bias, out=np.empty(total.shape), dtype=dtype)
+        total = accumulate(a, b, rule.accumulator, self.stream(node)).total
+        if len(args) > 2:
+            return round_array(pairs.add(total, args[2]), rule.rounding, self.stream(node, 1))
+        return total
+
+
+def factors(node: Node, args: list[Array]) -> tuple[Array, Array]:
+    """A sum or a dot as the product of two matrices."""
+    assert node.op in ACCUMULATIONS
+    return as_product(args[0]) if node.op == "sum" else (args[0], args[1])
+
+
+def noise_std(node: Node, clean: Array) -> Array:
+    noise = node.attrs["noise"]
+    std: Array = np.hypot(noise.std, noise.relative * clean.real)
+    return std
+
+
+def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:
+    """Inputs as the simulation takes them, with all the digits that they have."""
+    return {i: x if np.iscomplexobj(x) else float64.lift(x) for i, x in feed.items()}

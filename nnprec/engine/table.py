@@ -1,0 +1,210 @@
+"""A precision table: for each node of a graph, the rounding that it suffers, if any."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from nnprec.engine.precision import Precision, Resolved, resolve
+from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
+from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat
+from nnprec.numerics.rules import Accumulator, Rounding
+from nnprec.numerics.scaling import outer_scale
+
+_BASIC = frozenset({"add", "sub", "mul", "div", "per", "sqrt"})
+
+
+@dataclass(frozen=True)
+class Round:
+    """Rounds a cast's operand, or an elementwise step's exact result."""
+
+    rounding: Rounding
+    needs_pairs: bool = False  # rounding the float64 result might differ from rounding the true one
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize:
+    rounding: Rounding  # of the elements
+    format: ScaledFormat
+    scale: Array | float  # the tensor's, or each channel's
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulate:
+    accumulator: Accumulator
+    native: bool = False  # the CPU's own fused multiply-add does exactly this
+    scales: tuple[Array | float, ...] = ()  # both operands', where integers are summed exactly
+
+    @property
+    def rounding(self) -> Rounding:
+        return self.accumulator.rounding
+
+
+Rule = Round | Quantize | Accumulate
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    graph: Graph
+    precision: Precision
+    layers: list[Resolved]
+    rules: dict[int, Rule] = field(default_factory=dict)
+
+    @property
+    def formats(self) -> set[Format]:
+        return {rule.rounding.format for rule in self.rules.values()} | {
+            keys.storage for keys in self.layers
+        }
+
+
+def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
+    known = [layer.declared for layer in graph.layers]
+    known += [node.attrs.get("declared") for node in graph.nodes if node.layer == 0]
+    usual = next(filter(None, known), None)
+    return [
+        resolve(precision.keys_for(layer.name), layer.declared or usual) for layer in graph.layers
+    ]
+
+
+def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
+    by_role = {"weights": keys.weights, "operands": keys.operands, "constant": keys.compute}
+    return by_role.get(node.attrs["role"], keys.storage)
+
+
+def origin(graph: Graph, index: int) -> Node:
+    """The step that made a value, looking through data movement and padding."""
+    node = graph.nodes[index]
+    while node.op in MOVEMENT:
+        parts = [graph.nodes[arg] for arg in _values_of(node)]
+        node = max(parts, key=lambda part: (not part.constant, part.size))
+    return node
+
+
+def calibrated_nodes(graph: Graph, precision: Precision) -> set[int]:
+    """The casts whose scale depends on the largest magnitude that the reference run gives them."""
+    layers = resolve_layers(graph, precision)
+    formats = {n.index: cast_format(n, layers[n.layer]) for n in graph.nodes if n.op == "cast"}
+    return {i for i, f in formats.items() if isinstance(f, ScaledFormat) and f.tensor_scale}
+
+
+def build_table(
+    graph: Graph, precision: Precision, peaks: Mapping[int, Array] | None = None
+) -> Table:
+    """`peaks` holds the largest magnitudes of the `calibrated_nodes`."""
+    table = Table(graph, precision, resolve_layers(graph, precision))
+    grids: list[frozenset[Rounding] | None] = []
+    for node in graph.nodes:
+        keys = table.layers[node.layer]
+        if declared := node.attrs.get("declared"):  # inputs may differ in type
+            keys = resolve(precision.keys_for(graph.layers[0].name), declared)
+        values = _values_of(node)
+        # Whole numbers, such as a ReLU's slope of 0 or 1, add no digits to a product.
+        whole = node.op == "mul" and not node.integer
+        operands = [grids[i] for i in values if not (whole and graph.nodes[i].integer)]
+        rule = None if node.integer else _rule(node, keys, operands, table, peaks or {})
+        if rule:
+            table.rules[node.index] = rule
+        grids.append(_grid(node, rule, operands))
+    return table
+
+
+# A value's grid is the roundings that its elements are known to come from. None: it may be
+# anything. Knowing it spares casts that would change nothing.
+_Grid = frozenset[Rounding] | None
+
+
+def _values_of(node: Node) -> tuple[int, ...]:
+    if node.op == "select":
+        return node.args[1:]
+    return node.args[:1] if node.op in INDEXED else node.args[: 2 if node.op == "per" else None]
+
+
+def _grid(node: Node, rule: Rule | None, operands: list[_Grid]) -> _Grid:
+    if node.op == "constant":
+        value = node.attrs["value"]
+        if not hasattr(value, "dtype"):
+            return None
+        if value.size == 1 and not value.any():
+            return frozenset()
+        return frozenset({Rounding(FLOAT32 if value.dtype == "float32" else FLOAT64)})
+    if node.integer or node.op in ("input", "noise"):
+        return frozenset({Rounding(FLOAT64)}) if node.integer else None
+    if isinstance(rule, Quantize):
+        return frozenset({Rounding(FLOAT32)})
+    if isinstance(rule, Accumulate) and rule.scales:
+        return frozenset({Rounding(FLOAT64)})
+    if rule:
+        return frozenset({rule.rounding})
+    known = [grid for grid in operands if grid is not None]
+    return frozenset().union(*known) if len(known) == len(operands) else None
+
+
+def _fits(grid: _Grid, format: Format) -> bool:
+    return grid is not None and all(format.holds(source.format) for source in grid)
+
+
+def _changes_nothing(rounding: Rounding, grid: _Grid) -> bool:
+    if grid is not None and grid <= {rounding}:
+        return True
+    keeps_extremes = rounding.format.beyond == "infinity" and not rounding.saturate
+    return keeps_extremes and not rounding.flush and _fits(grid, rounding.format)
+
+
+def _rule(
+    node: Node, keys: Resolved, operands: list[_Grid], table: Table, peaks: Mapping[int, Array]
+) -> Rule | None:
+    if node.op == "cast":
+        return _cast_rule(node, keys, operands[0], peaks)
+    if node.op in ACCUMULATIONS:
+        return _accumulation_rule(node, keys, operands, table)
+    if node.op in OVERLAPPING:
+        return Round(keys.computing(keys.accumulate))
+    if node.op in MOVEMENT or node.op not in ELEMENTWISE or ELEMENTWISE[node.op].exact:
+        return None
+    rounding = keys.computing(keys.compute)
+    format = rounding.format
+    if format == FLOAT64:
+        harmless = node.op in _BASIC
+    else:  # rounding twice is harmless from 2p + 2 bits, for operands of p bits
+        harmless = 2 * format.precision + 2 <= FLOAT64.precision and all(
+            grid is not None and all(r.format.precision <= format.precision for r in grid)
+            for grid in operands
+        )
+    return Round(rounding, needs_pairs=not (harmless and rounding.mode == "nearest_even"))
+
+
+def _cast_rule(node: Node, keys: Resolved, grid: _Grid, peaks: Mapping[int, Array]) -> Rule | None:
+    format, role = cast_format(node, keys), node.attrs["role"]
+    if isinstance(format, ScaledFormat):
+        scale: Array | float = 1.0
+        if format.tensor_scale:
+            by_channel = format.channel_scale and role == "weights"
+            scale = outer_scale(
+                format, peaks[node.index] if by_channel else peaks[node.index].max()
+            )
+        return Quantize(replace(keys.storing(format.element), saturate=True), format, scale)
+    rounding = keys.computing(format) if role == "constant" else keys.storing(format)
+    if format == TF32 and rounding.mode == "nearest_even" and format != keys.storage:
+        rounding = replace(rounding, mode="nearest_away")  # as the GPU's conversion does
+    if keys.clamp_constants and (node.constant or role == "parameter"):
+        rounding = replace(rounding, saturate=True)
+    return None if _changes_nothing(rounding, grid) else Round(rounding)
+
+
+def _accumulation_rule(node: Node, keys: Resolved, operands: list[_Grid], table: Table) -> Rule:
+    if node.op == "sum":
+        return Accumulate(Accumulator(keys.computing(keys.accumulate), keys.sum_order))
+    if keys.dot_accumulate == INT32:
+        casts = [table.rules.get(origin(table.graph, arg).index) for arg in node.args[:2]]
+        scales = tuple(cast.scale for cast in casts if isinstance(cast, Quantize))
+        if len(scales) == 2:
+            return Accumulate(Accumulator(Rounding(FLOAT64), keys.dot_order), True, scales)
+    rounding = keys.computing(keys.accumulate)
+    native = (
+        rounding in (Rounding(FLOAT32), Rounding(FLOAT64))
+        and keys.fma
+        and not keys.dot_order.tree
+        and all(_fits(grid, rounding.format) for grid in operands)
+    )
+    return Accumulate(Accumulator(rounding, keys.dot_order, keys.fma), native)
