@@ -1,1 +1,50 @@
-"""The commands: parse, call, render, exit."""
+"""The commands: parse, call, render, exit. Each imports what it needs only when it runs."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from nnprec.cli.analyze import analyze
+from nnprec.cli.check import check
+from nnprec.cli.compare import compare
+from nnprec.cli.failures import guarded
+from nnprec.cli.formats import formats
+from nnprec.cli.init import init
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (init, analyze, compare, check, formats):
+    app.command()(guarded(command))
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"nnprec {version('nnprec')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _nnprec(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """How many significant digits a neural network loses in a number format, where, and why.
+
+    Start with: nnprec init > net.yaml && nnprec analyze net.yaml
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Ends in SystemExit, with the command's exit status."""
+    # Given its arguments, typer leaves layer globs alone; on Windows it would expand them.
+    typer.main.get_command(app)(sys.argv[1:] if arguments is None else arguments, "nnprec")

@@ -1,0 +1,211 @@
+"""The gate: what a run must meet, and each way in which it does not. Nothing passes by default."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from nnprec.analysis.results import LayerResult, OutputResult, Report, Run, Violation
+from nnprec.engine.precision import matches
+from nnprec.errors import UserError, nearest
+from nnprec.graph.nodes import Graph
+from nnprec.io.baseline import Baseline, BaselineRun
+from nnprec.io.config.budget import BudgetConfig, Limits
+
+MAX_DROP = 0.1
+
+
+def output_layers(graph: Graph) -> dict[str, str]:
+    """The layer that makes each floating-point output."""
+    nodes = {tensor: graph.nodes[index] for tensor, index in graph.outputs.items()}
+    return {tensor: graph.layers[n.layer].name for tensor, n in nodes.items() if not n.integer}
+
+
+def limits_of(limits: Limits) -> dict[str, float]:
+    return {key: x for key in Limits.model_fields if (x := getattr(limits, key)) is not None}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits that suit this graph: any that could never be judged is refused on creation."""
+
+    graph: Graph
+    config: BudgetConfig
+    baseline: Baseline | None = None
+    max_drop: float = MAX_DROP
+
+    def __post_init__(self) -> None:
+        names = [layer.name for layer in self.graph.layers if layer.results]
+        if self.config.min_agreement is not None:
+            self._require_agreement(self.config, output_layers(self.graph).values())
+        for glob, limits in self.config.layers.items():
+            matched = [name for name in names if matches(name, glob)]
+            if not matched:
+                hint = nearest(glob, names) or "`nnprec analyze --all` lists them"
+                cause = f"the budget's glob '{glob}' matches no layer"
+                raise UserError(cause, place=limits.place() or self.config.place(), hint=hint)
+            if not limits_of(limits):
+                raise limits.mistake(None, f"the budget for '{glob}' sets no limit")
+            if limits.min_agreement is not None:
+                self._require_agreement(limits, matched)
+
+    def __bool__(self) -> bool:
+        return bool(limits_of(self.config) or self.config.layers or self.baseline)
+
+    def terms(self) -> list[str]:
+        """Each limit in words."""
+        scopes = {"every output": self.config, **self.config.layers}
+        terms = [
+            f"{key} {limit:g} for {scope}"
+            for scope, limits in scopes.items()
+            for key, limit in limits_of(limits).items()
+        ]
+        if self.baseline:
+            terms.append(f"a drop of at most {self.max_drop:g} from {self.baseline.path.name}")
+        return terms
+
+    def violations(self, report: Report, run: Run) -> list[Violation]:
+        """Root causes first. Every glob that matches a layer applies to it."""
+        found = [
+            Violation(
+                dtype=run.dtype,
+                layer=finding.layer,
+                rule=finding.code,
+                value=None,
+                limit=None,
+                blame=finding.layer,
+                message=finding.message,
+            )
+            for finding in run.findings
+            if finding.severity == "error"
+        ]
+        for output in run.outputs:
+            if not _known(output.digits, "digits", output) > 0:
+                message = f"{_called(output)} keeps no digits"
+                found.append(self._violation(run, output, "no_digits", 0, None, message))
+            found += self._missed(run, output, self.config)
+            if self.baseline:
+                found += self._dropped(report, run, output, self.baseline.runs[run.dtype])
+        outputs = {output.name for output in run.outputs}
+        layers = [*(layer for layer in run.layers if layer.name not in outputs), *run.outputs]
+        for glob, limits in self.config.layers.items():
+            matched = [layer for layer in layers if matches(layer.name, glob)]
+            if not matched:
+                raise limits.mistake(None, f"the budget's glob '{glob}' matches no measured layer")
+            found += [each for layer in matched for each in self._missed(run, layer, limits)]
+        return list(dict.fromkeys(found))
+
+    def _require_agreement(self, limits: Limits, layers: Iterable[str]) -> None:
+        shapes: dict[str, list[tuple[int, ...]]] = {}
+        for tensor, layer in output_layers(self.graph).items():
+            shapes.setdefault(layer, []).append(self.graph.nodes[self.graph.outputs[tensor]].shape)
+        for layer in layers:
+            if layer not in shapes:
+                cause = f"only outputs have an agreement, and '{layer}' is not one"
+                raise limits.mistake("min_agreement", cause)
+            if any(shape[-1:] in ((), (1,)) for shape in shapes[layer]):
+                cause = f"'{layer}' has no agreement, since its last axis has one element"
+                raise limits.mistake("min_agreement", cause)
+
+    def _missed(self, run: Run, layer: LayerResult, limits: Limits) -> Iterator[Violation]:
+        for key, limit in limits_of(limits).items():
+            figure, wording = _held_against(key, layer)
+            value = _known(figure, key, layer)
+            if not (value <= limit if key.startswith("max") else value >= limit):
+                said = wording.format(_apart(value, limit))
+                message = f"{_called(layer)} {said}, and {key} is {limit:g}"
+                yield self._violation(run, layer, key, value, limit, message)
+
+    def _dropped(
+        self, report: Report, run: Run, output: OutputResult, before: BaselineRun
+    ) -> Iterator[Violation]:
+        # An exact output has the digits of its reference, which may have been another one then.
+        earlier = min(before.digits[output.tensor], report.reference.verified_digits)
+        now = _known(output.digits, "max_drop", output)
+        if not (drop := earlier - now) <= self.max_drop:
+            message = (
+                f"{_called(output)} fell by {_apart(drop, self.max_drop)} digits, from "
+                f"{earlier:.2f} to {now:.2f}, and max_drop is {self.max_drop:g}"
+            )
+            # The layer to blame is the one whose part of the error's variance grew most.
+            then = {name: share * 100**-drop for name, share in before.shares.items()}
+            yield self._violation(run, output, "max_drop", drop, self.max_drop, message, then)
+
+    def _violation(
+        self,
+        run: Run,
+        layer: LayerResult,
+        rule: str,
+        value: float,
+        limit: float | None,
+        message: str,
+        earlier_shares: Mapping[str, float] | None = None,
+    ) -> Violation:
+        return Violation(
+            dtype=run.dtype,
+            layer=layer.name,
+            rule=rule,
+            value=value,
+            limit=limit,
+            blame=self._blame(run, layer, earlier_shares or {}),
+            message=message,
+        )
+
+    def _blame(self, run: Run, layer: LayerResult, earlier_shares: Mapping[str, float]) -> str:
+        """Of the layers that feed this one: a root cause, or else the one that costs it most."""
+        feeds = self._feeds.get(layer.name, 0)
+        upstream = [x for x in run.layers if feeds & self._bits.get(x.name, 0)] or [layer]
+        errors = (finding.layer for finding in run.findings if finding.severity == "error")
+        if cause := next((name for name in errors if feeds & self._bits.get(name, 0)), None):
+            return cause
+        if isinstance(layer, OutputResult):
+            costs = {x.name: (x.error_share or 0) - earlier_shares.get(x.name, 0) for x in upstream}
+        else:  # shares are the output's, and say nothing of an inner layer
+            costs = {x.name: x.added_lost_digits or 0 for x in upstream}
+        return max(reversed(costs), key=costs.__getitem__)
+
+    @cached_property
+    def _bits(self) -> dict[str, int]:
+        return {layer.name: 1 << index for index, layer in enumerate(self.graph.layers)}
+
+    @cached_property
+    def _feeds(self) -> dict[str, int]:
+        """For each layer, the bits of those that it depends on, and its own."""
+        nodes, feeds = self.graph.nodes, list(self._bits.values())
+        for node in nodes:
+            for argument in node.args:
+                feeds[node.layer] |= feeds[nodes[argument].layer]
+        return dict(zip(self._bits, feeds, strict=True))
+
+
+def cheapest(runs: Iterable[Run], violations: Iterable[Violation]) -> Run | None:
+    """The run with the fewest bytes that meets the budget; of equals, the most accurate."""
+    failed = {violation.dtype for violation in violations}
+    passing = (run for run in runs if run.dtype not in failed)
+    return min(passing, key=lambda run: (run.bytes, -(run.output.digits or 0)), default=None)
+
+
+def _held_against(key: str, layer: LayerResult) -> tuple[float | None, str]:
+    """The figure that a key limits, and how to say it."""
+    if key == "min_digits" and layer.digits_interval:
+        return layer.digits_interval[0], "keeps {} digits at the low end of its interval"
+    if key in ("min_digits", "min_worst_sample_digits"):
+        return layer.worst_sample_digits, "keeps {} digits in its worst sample"
+    if key == "max_lost_digits":
+        return layer.lost_digits, "loses {} digits"
+    return layer.agreement if isinstance(layer, OutputResult) else None, "has an agreement of {}"
+
+
+def _known(figure: float | None, key: str, layer: LayerResult) -> float:
+    if figure is None:
+        raise UserError(f"`{key}` cannot be judged: '{layer.name}' has no such figure")
+    return figure
+
+
+def _called(layer: LayerResult) -> str:
+    return (isinstance(layer, OutputResult) and layer.tensor) or layer.name
+
+
+def _apart(value: float, limit: float) -> str:
+    """With enough decimals to show on which side of the limit it is."""
+    sided = (n for n in range(2, 17) if (round(value, n) - limit) * (value - limit) > 0)
+    return f"{value:.{next(sided, 2)}f}"

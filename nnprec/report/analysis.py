@@ -1,0 +1,139 @@
+"""The report of `analyze`. Other reports of runs extend it, and say something else."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nnprec.analysis.results import LayerResult, Report, Run
+from nnprec.report.assumptions import assumptions
+from nnprec.report.document import (
+    Abridged,
+    Document,
+    Gallery,
+    Heading,
+    Paragraph,
+    Picture,
+)
+from nnprec.report.findings import fold, notice, sentence
+from nnprec.report.junit import Case
+from nnprec.report.layers import choose_rows, is_abridged, layer_table
+from nnprec.report.phrases import answer, best_digits, figure, percent, size, trouble
+from nnprec.report.presentable import Presentable
+from nnprec.report.spreadsheet import Record
+
+_ROWS = 15  # that the runs of a large model share
+_LEAST_ROWS = 5
+_NOTICES = 4  # besides the errors, which are all shown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis(Report, Presentable):
+    """The digits that each layer keeps in each dtype, and why."""
+
+    def document(self, everything: bool = False) -> Document:
+        document: Document = [answer(self, run) for run in self.runs]
+        limit = None if everything else max(_ROWS // len(self.runs), _LEAST_ROWS)
+        abridged = False
+        for run in self.runs:
+            rows = choose_rows([run], limit)
+            abridged |= is_abridged(run, rows)
+            document += [Heading(run.label, _summary(run)), layer_table(self, run, rows)]
+        document += self._fan_in()
+        folds = fold(self.runs, everything)
+        errors = sum(each.findings[0].severity == "error" for each in folds)
+        shown = folds if everything else folds[: max(errors, _NOTICES)]
+        document += [notice(self, each) for each in shown]
+        abridged |= len(shown) < sum(len(run.findings) for run in self.runs)
+        return document + self.closing(everything, abridged)
+
+    def closing(self, everything: bool, abridged: bool) -> Document:
+        """How every report of runs ends."""
+        hint = [Abridged()] if abridged else []
+        return [Gallery(self._pictures), *assumptions(self, everything), *hint]
+
+    def records(self) -> Sequence[Record]:
+        return [record for run in self.runs for record in self._records(run)]
+
+    def suites(self) -> Mapping[str, Sequence[Case]]:
+        suites = {}
+        for run in self.runs:
+            failures = self.failures(run)
+            suites[run.label] = [
+                Case(x.name, failures.get(x.name, ()), f"{figure(best_digits(x))} digits")
+                for x in run.layers
+            ]
+        return suites
+
+    def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
+        """What a CI service should show in red, by layer."""
+        failures: dict[str, list[str]] = {}
+        for finding in run.findings:
+            if finding.severity == "error":
+                text = f"{trouble(finding)}: {sentence(finding.message)} {finding.remedy}"
+                failures.setdefault(finding.layer, []).append(text)
+        return failures
+
+    def _records(self, run: Run) -> list[Record]:
+        outputs = {output.name: output for output in run.outputs}
+        failures = self.failures(run)
+        codes: dict[str, list[str]] = {}
+        for finding in run.findings:
+            codes.setdefault(finding.layer, []).append(f"{finding.severity}:{finding.code}")
+        return [
+            {
+                "dtype": run.dtype,
+                **_figures(layer),
+                "output": outputs[layer.name].tensor if layer.name in outputs else None,
+                "agreement": outputs[layer.name].agreement if layer.name in outputs else None,
+                "findings": " ".join(codes.get(layer.name, ())),
+                "failures": " ".join(failures.get(layer.name, ())),
+                "label": run.label,
+                "bytes": run.bytes,
+            }
+            for layer in run.layers
+        ]
+
+    def _fan_in(self) -> Document:
+        rule = self.fan_in_rule
+        if rule is None:
+            return []
+        small = rule.variance_gain is not None and rule.variance_gain < 1e6
+        gain = f"{rule.variance_gain:,.0f}" if small else f"10^{rule.lost_digits:.1f}"
+        text = f"Fan-in rule of thumb: variance x{gain}, {rule.lost_digits:.1f} digits lost."
+        lost = sorted(x for run in self.runs if (x := run.output.lost_digits) is not None)
+        if lost:
+            ends = dict.fromkeys((figure(lost[0], 1), figure(lost[-1], 1)))
+            text += f" Measured: {' to '.join(ends)}."
+        return [Paragraph(text)]
+
+    def _pictures(self) -> Sequence[Picture]:
+        from nnprec.report.pictures import draw
+
+        return draw(self)
+
+
+def _summary(run: Run) -> str:
+    parts = [f"one rounding leaves {run.format_digits:.2f} digits", size(run.bytes)]
+    if run.output.agreement is not None:
+        parts.append(f"agreement {percent(run.output.agreement, 1)}")
+    return "; ".join(parts)
+
+
+def _figures(layer: LayerResult) -> Record:
+    low, high = layer.digits_interval or (None, None)
+    return {
+        "layer": layer.name,
+        "type": layer.type,
+        "module": layer.module,
+        "storage": layer.storage,
+        "digits": layer.digits,
+        "digits_low": low,
+        "digits_high": high,
+        "digits_stderr": layer.digits_stderr,
+        "worst_sample_digits": layer.worst_sample_digits,
+        "lost_digits": layer.lost_digits,
+        "added_lost_digits": layer.added_lost_digits,
+        "predicted_digits": layer.predicted_digits,
+        "noise_gain": layer.noise_gain,
+        "error_share": layer.error_share,
+        "nonfinite_samples": layer.nonfinite_samples,
+    }

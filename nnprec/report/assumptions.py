@@ -1,0 +1,59 @@
+"""What a report's figures rest on: the resolved keys, the reference, and whatever was drawn."""
+
+from collections.abc import Mapping, Sequence
+
+from nnprec.analysis.results import Report, Run
+from nnprec.report.document import Bullets, Document, Heading
+from nnprec.report.findings import sentence
+from nnprec.report.phrases import counted, listed
+
+Keys = Mapping[str, str | bool]
+_FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
+_FEW_RULES = 4
+
+
+def assumptions(report: Report, everything: bool) -> Document:
+    first, *others = report.runs
+    shared = {
+        key: value
+        for key, value in first.precision.items()
+        if others and key not in _FORMAT_KEYS and all(r.precision[key] == value for r in others)
+    }
+    items = []
+    for run in report.runs:
+        items.append(f"{run.dtype}: {spell(_changes(run.precision, shared))}.")
+        items.extend(_layer_rules(run, everything))
+    if shared:
+        items.append(f"Every dtype: {spell(shared)}.")
+    reference = report.reference
+    method = f" ({reference.method})" if reference.method else ""
+    items.append(
+        f"{counted(report.samples, 'sample')}; {reference.kind} reference, "
+        f"good to {reference.verified_digits:.1f} digits{method}."
+    )
+    return [Heading("Assumptions"), Bullets([*items, *map(sentence, report.assumptions)])]
+
+
+def spell(keys: Keys) -> str:
+    """Each key with its value. Formats that are the same are named once."""
+    formats: dict[str | bool, list[str]] = {}
+    for key in _FORMAT_KEYS:
+        if key in keys:
+            formats.setdefault(keys[key], []).append(key)
+    parts = [f"{'/'.join(names)}={value}" for value, names in formats.items()]
+    parts += [f"{k}={str(v).lower()}" for k, v in keys.items() if k not in _FORMAT_KEYS]
+    return ", ".join(parts)
+
+
+def _changes(keys: Keys, base: Keys) -> Keys:
+    return {key: value for key, value in keys.items() if base.get(key) != value}
+
+
+def _layer_rules(run: Run, everything: bool) -> Sequence[str]:
+    globs: dict[str, list[str]] = {}
+    for glob, keys in run.layer_precision.items():
+        globs.setdefault(spell(_changes(keys, run.precision)) or "the same", []).append(glob)
+    return [
+        f"{run.dtype}, in {listed(names, None if everything else _FEW_RULES)}: {keys}."
+        for keys, names in globs.items()
+    ]

@@ -1,0 +1,96 @@
+"""What a report says, apart from how it looks. The terminal, Markdown and HTML all draw these.
+
+Every string is plain text. Each renderer escapes it, so nothing here needs to.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Tone = Literal["plain", "quiet", "good", "warning", "bad"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A sentence that the report opens with."""
+
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A finding or a violation, with any options to paste, each already quoted for a shell."""
+
+    tag: str
+    tone: Tone
+    title: str
+    lines: Sequence[str]
+    options: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Column:
+    """Only a `name` is ever shortened. A narrow terminal leaves out `optional` columns first."""
+
+    title: str
+    kind: Literal["name", "text", "number"] = "number"
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    tone: Tone = "plain"
+    bar: float | None = None  # from 0 to 1
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Cell]]
+
+
+@dataclass(frozen=True)
+class Picture:
+    caption: str
+    svg: bytes
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """Pictures, which are drawn only for a page."""
+
+    draw: Callable[[], Sequence[Picture]]
+
+
+@dataclass(frozen=True)
+class Abridged:
+    """Marks a document that leaves out some layers or findings."""
+
+
+Block = Answer | Heading | Paragraph | Bullets | Notice | Table | Gallery | Abridged
+Document = list[Block]
+
+
+def visible(text: str) -> str:
+    """The text with control characters, and others that do not print, spelt as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,93 @@
+"""The report of `formats`. It loads neither NumPy nor numba."""
+
+from typing import Any
+
+from nnprec.engine.precision import RECIPES, resolve
+from nnprec.numerics.formats import FORMATS, Format, ScaledFormat, parse_format
+from nnprec.report.document import Bullets, Cell, Column, Document, Heading, Table
+
+_KEYS = ("storage", "weights", "operands", "accumulate")
+
+
+def catalogue(names: list[str]) -> dict[str, list[dict[str, Any]]]:
+    """The formats and recipes with these canonical names, or else all of them."""
+    names = names or [*FORMATS, *RECIPES]
+    return {
+        "formats": [_format(parse_format(name)) for name in names if name not in RECIPES],
+        "recipes": [_recipe(name) for name in names if name in RECIPES],
+    }
+
+
+def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
+    blocks: Document = []
+    if formats := catalogue["formats"]:
+        styles = {"name": "", "bits": "", "digits": ".2f", "smallest": ".3g"}
+        styles |= {"smallest_normal": ".3g", "largest": ".5g", "overflow": ""}
+        blocks += [
+            Heading("Formats", "digits are what one rounding leaves of typical values"),
+            _table(formats, styles),
+            Bullets(
+                [
+                    "eXmY is any IEEE-style format with X exponent and Y mantissa bits.",
+                    "qI.F is fixed point with I integer bits, the sign among them, and F more.",
+                ]
+            ),
+        ]
+    if recipes := catalogue["recipes"]:
+        styles = {"name": "", "bits": "g", "digits": ".2f", **dict.fromkeys(_KEYS, "")}
+        blocks += [
+            Heading(
+                "Recipes", "they narrow dot products' operands; bits and digits are a weight's"
+            ),
+            _table([recipe | recipe["precision"] for recipe in recipes], styles),
+            Bullets([f"{recipe['name']}: {recipe['description']}." for recipe in recipes]),
+        ]
+    return blocks
+
+
+def _table(entries: list[dict[str, Any]], styles: dict[str, str]) -> Table:
+    columns = [
+        Column(key.removeprefix("smallest_"), "text" if isinstance(value, str) else "number")
+        for key, value in ((key, entries[0][key]) for key in styles)
+    ]
+    rows = [[Cell(format(entry[key], style)) for key, style in styles.items()] for entry in entries]
+    return Table(columns, rows)
+
+
+def _format(format: Format) -> dict[str, Any]:
+    return {
+        "name": format.name,
+        "bits": format.bits,
+        "digits": format.digits,
+        "smallest": format.smallest,
+        "smallest_normal": format.smallest_normal,
+        "largest": format.largest,
+        "overflow": format.beyond,
+    }
+
+
+def _recipe(name: str) -> dict[str, Any]:
+    resolved = resolve({"dtype": name})
+    return {
+        "name": name,
+        "bits": resolved.weights.bits,
+        "digits": resolved.weights.digits,
+        "description": _describe(resolved.weights),
+        "precision": resolved.keys(),
+    }
+
+
+def _describe(format: Format | ScaledFormat) -> str:
+    if isinstance(format, Format):
+        return f"{format.precision} significand bits, ties to even, and no scale"
+    scales = []
+    if format.block:
+        kind = format.block_scale.name if format.block_scale else "power-of-two"
+        scales.append(f"a {kind} scale per {format.block} values")
+    if format.channel_scale:
+        scales.append("a scale per channel of weights")
+    if format.tensor_scale:
+        scales.append("one per tensor" if scales else "a scale per tensor")
+    element = format.element
+    name = f"{element.bits}-bit integers" if element.fixed else element.name
+    return f"{name} with {', and '.join(scales)}"

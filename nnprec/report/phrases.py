@@ -1,0 +1,149 @@
+"""Figures and layers in words, spelt the same way in every report."""
+
+from collections.abc import Sequence
+
+from nnprec.analysis.results import Finding, LayerResult, Report, Run
+from nnprec.report.document import Answer, Cell, Tone
+
+MISSING = "-"
+_MOST = 0.5  # of the error, for one cause to be blamed
+_SOURCES = {
+    "noise": ("the measurement noise", "the measurement noise"),
+    "input": ("rounding the input", "rounding the input"),
+    "weights": ("rounding {}'s weights", "rounding the weights"),
+    "operands": ("rounding {}'s operands", "rounding the operands"),
+    "compute": ("the steps inside {}", "the steps inside layers"),
+    "accumulate": ("{}'s accumulator", "the accumulators"),
+    "result": ("rounding {}'s result", "rounding layers' results"),
+}
+
+
+def figure(value: float | None, places: int = 2) -> str:
+    return MISSING if value is None else f"{value:z.{places}f}"
+
+
+def percent(fraction: float | None, places: int = 0) -> str:
+    """Only all is 100%, and only none is 0%."""
+    if fraction is None:
+        return MISSING
+    step = 0.01 / 10**places
+    if 0 < fraction < step / 2:
+        return f"<{step:.{places}%}"
+    if 1 - step / 2 <= fraction < 1 - 1e-12:
+        return f">{1 - step:.{places}%}"
+    return f"{fraction:.{places}%}"
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(words: Sequence[str], limit: int | None = None) -> str:
+    """`a, b and c`, or `a, b and 5 more`."""
+    if limit is not None and len(words) > limit + 1:
+        words = [*words[:limit], f"{len(words) - limit} more"]
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def is_exact(report: Report, digits: float | None) -> bool:
+    return digits is not None and digits >= report.reference.verified_digits
+
+
+def digits_cell(report: Report, digits: float | None, places: int = 2) -> Cell:
+    if is_exact(report, digits):
+        return Cell("exact")
+    return Cell(figure(digits, places), "bad" if digits is not None and digits < 1 else "plain")
+
+
+def interval_cell(report: Report, layer: LayerResult) -> Cell:
+    if layer.digits_interval is None or is_exact(report, layer.digits):
+        return Cell("")
+    return Cell("-".join(map(figure, layer.digits_interval)), "quiet")
+
+
+def best_digits(layer: LayerResult) -> float | None:
+    """Measured or, failing that, predicted."""
+    return layer.predicted_digits if layer.digits is None else layer.digits
+
+
+def owner(run: Run, name: str) -> str:
+    """A layer by the user's own name for its module, where there is one."""
+    return next((layer.module for layer in run.layers if layer.name == name), "") or name
+
+
+def place(run: Run, name: str) -> str:
+    """The module, and the layer in it."""
+    module = owner(run, name)
+    return name if name.startswith(module) else f"{module} ({name})"
+
+
+def trouble(finding: Finding) -> str:
+    return "a NaN born" if finding.code == "invalid" else finding.code.replace("_", " ")
+
+
+def root_cause(run: Run) -> Finding | None:
+    return next((finding for finding in run.findings if finding.severity == "error"), None)
+
+
+def module_shares(run: Run) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    for layer in run.layers:
+        module = layer.module or layer.name
+        shares[module] = shares.get(module, 0) + (layer.error_share or 0)
+    return shares
+
+
+def answer(report: Report, run: Run) -> Answer:
+    """What a run keeps and why, in a sentence. A root cause leads."""
+    kept = _kept(report, run)
+    if cause := root_cause(run):
+        where = f"{trouble(cause)} in {owner(run, cause.layer)}"
+        return Answer(f"{run.label} breaks: {where}. It {kept}{_worst(run)}.", "bad")
+    digits = best_digits(run.output)
+    tone: Tone = "bad" if digits is not None and digits < 1 else "plain"
+    if not is_exact(report, digits):
+        if run.output.lost_digits is not None:
+            kept += f", {run.output.lost_digits:.1f} lost"
+        if run.sources:
+            kept += f"; {_blame(run)}"
+    return Answer(f"{run.label} {kept}.", tone)
+
+
+def _kept(report: Report, run: Run) -> str:
+    digits = best_digits(run.output)
+    measured = run.output.digits is not None
+    if is_exact(report, digits):
+        return "is exact on these inputs" if measured else "is predicted to be exact"
+    verb = "keeps" if measured else "is predicted to keep"
+    output = f" of {run.output.tensor or run.output.name}" if len(run.outputs) > 1 else ""
+    return f"{verb} {figure(digits, 1)} digits{output}"
+
+
+def _worst(run: Run) -> str:
+    """One broken sample among many hardly moves `digits`."""
+    digits, worst = run.output.digits, run.output.worst_sample_digits
+    if digits is None or worst is None or worst > digits - 1:
+        return ""
+    return f", and {worst:.1f} in the worst sample"
+
+
+def _blame(run: Run) -> str:
+    top = run.sources[0]
+    if top.share >= _MOST:
+        cause = _SOURCES[top.source][0].format(owner(run, top.layer))
+        return f"{percent(top.share)} of the error comes from {cause}"
+    module, share = max(module_shares(run).items(), key=lambda item: item[1])
+    if share >= _MOST:
+        return f"{percent(share)} of the error arises in {module}"
+    for source, (_, cause) in _SOURCES.items():
+        total = sum(part.share for part in run.sources if part.source == source)
+        if total >= _MOST:
+            return f"no single layer is to blame: {percent(total)} comes from {cause}"
+    return f"no single layer is to blame: the largest share is {percent(share)}, in {module}"

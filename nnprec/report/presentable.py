@@ -1,0 +1,110 @@
+"""What every kind of report can do: print itself, become JSON, and save itself in any format."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import is_dataclass
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from nnprec.errors import UserError
+from nnprec.io.files import write_atomically
+from nnprec.report import junit, markdown, spreadsheet
+from nnprec.report.document import Document
+
+
+class Presentable(ABC):
+    """A dataclass whose fields are its JSON. It gives the three views that the formats draw."""
+
+    name: str
+
+    @abstractmethod
+    def document(self, everything: bool = False) -> Document:
+        """For people. With `everything`, no layer or finding is left out."""
+
+    @abstractmethod
+    def records(self) -> Sequence[spreadsheet.Record]:
+        """For a spreadsheet."""
+
+    @abstractmethod
+    def suites(self) -> Mapping[str, Sequence[junit.Case]]:
+        """For a CI service."""
+
+    @property
+    def title(self) -> str:
+        return f"Precision of {self.name or 'the model'}"
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = _plain(self)
+        return data
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+    def to_text(self, *, everything: bool = False, width: int = 80) -> str:
+        from nnprec.report.terminal import Screen
+
+        return Screen(width).render(self.document(everything)).plain
+
+    def to_markdown(self) -> str:
+        return markdown.render(self.title, self.document())
+
+    def to_csv(self) -> str:
+        return spreadsheet.render(self.records())
+
+    def to_junit(self) -> str:
+        return junit.render(self.title, self.suites())
+
+    def to_html(self) -> str:
+        _require_plot_extra()
+        from nnprec.report import page
+
+        return page.render(self.title, self.document(), self.document(everything=True))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes the format that the path's ending names."""
+        path = Path(path)
+        write_atomically(path, writer_for(path)(self).encode())
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+
+_WRITERS = {
+    ".json": Presentable.to_json,
+    ".md": Presentable.to_markdown,
+    ".csv": Presentable.to_csv,
+    ".html": Presentable.to_html,
+    ".xml": Presentable.to_junit,
+}
+
+
+def writer_for(path: Path) -> Callable[[Presentable], str]:
+    """Refuses an ending that names no format, or one whose libraries are missing."""
+    ending = path.suffix.lower()
+    if ending not in _WRITERS:
+        raise UserError(f"a report's name must end in {', '.join(_WRITERS)}", place=str(path))
+    if ending == ".html":
+        _require_plot_extra()
+    return _WRITERS[ending]
+
+
+def _require_plot_extra() -> None:
+    if not (find_spec("matplotlib") and find_spec("jinja2")):
+        raise UserError(
+            "an HTML report needs nnprec's `plot` extra", hint="pip install matplotlib jinja2"
+        )
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON has no infinity and no NaN, so they become null."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return _plain(vars(value)) if is_dataclass(value) else value

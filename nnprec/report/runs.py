@@ -1,0 +1,42 @@
+"""The table with a row for each dtype."""
+
+from collections.abc import Container
+
+from nnprec.analysis.results import Report, Run
+from nnprec.report.document import Cell, Column, Table
+from nnprec.report.phrases import digits_cell, module_shares, owner, percent, root_cause, size
+
+
+def run_table(report: Report, missed: Container[str] | None) -> Table:
+    """`missed` has the dtypes that miss the budget, if there is one."""
+    runs = report.runs
+    columns = {
+        Column("dtype", "text"): [Cell(run.dtype) for run in runs],
+        Column("digits"): [digits_cell(report, run.output.digits) for run in runs],
+        Column("worst"): [digits_cell(report, _least(run, "worst_sample_digits")) for run in runs],
+        Column("agree"): [Cell(percent(_least(run, "agreement"), 1)) for run in runs],
+        Column("bytes"): [Cell(size(run.bytes)) for run in runs],
+    }
+    if missed is not None:
+        columns[Column("budget", "text")] = [
+            Cell("missed", "bad") if run.dtype in missed else Cell("met", "good") for run in runs
+        ]
+    columns[Column("share")], columns[Column("most to blame", "name")] = map(
+        list, zip(*map(_blame, runs), strict=True)
+    )
+    return Table(list(columns), list(zip(*columns.values(), strict=True)))
+
+
+def _least(run: Run, figure: str) -> float | None:
+    """Over the outputs, as a budget holds each of them."""
+    values = (getattr(output, figure) for output in run.outputs)
+    return min((value for value in values if value is not None), default=None)
+
+
+def _blame(run: Run) -> tuple[Cell, Cell]:
+    shares = module_shares(run)
+    cause = root_cause(run)
+    module = owner(run, cause.layer) if cause else max(shares, key=shares.__getitem__)
+    if not cause and not shares[module]:
+        return Cell(""), Cell("")
+    return Cell(percent(shares.get(module))), Cell(module, "bad" if cause else "plain")

@@ -1,0 +1,47 @@
+"""JSON Schemas, generated from the types. `make schemas` writes them into docs/schemas/."""
+
+import json
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from nnprec.analysis.results import Report
+from nnprec.io.config import Config
+from nnprec.report.analysis import Analysis
+from nnprec.report.comparison import Comparison
+from nnprec.report.verdict import Verdict
+
+_DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+_REPORTS: dict[str, type[Report]] = {"analyze": Analysis, "compare": Comparison, "check": Verdict}
+
+
+def schemas() -> dict[str, str]:
+    """Each file's name and text."""
+    documents = {"config": Config.model_json_schema(), "report": _report_schema()}
+    return {
+        f"{name}.schema.json": json.dumps(_DIALECT | schema, indent=1) + "\n"
+        for name, schema in documents.items()
+    }
+
+
+def _report_schema() -> dict[str, Any]:
+    """One shape, in which the fields that only some commands add are optional."""
+    schema = TypeAdapter(Report).json_schema()
+    shared = {field.name for field in fields(Report)}
+    commands: dict[str, list[str]] = {}
+    for command, kind in _REPORTS.items():
+        own = TypeAdapter(kind).json_schema()
+        schema["$defs"] |= own["$defs"]
+        for name in (field.name for field in fields(kind) if field.name not in shared):
+            commands.setdefault(name, []).append(command)
+            description = f"Added by {' and '.join(commands[name])}."
+            schema["properties"][name] = own["properties"][name] | {"description": description}
+    return schema
+
+
+if __name__ == "__main__":
+    for name, text in schemas().items():
+        Path(sys.argv[1], name).write_text(text, encoding="utf-8")
