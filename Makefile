@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: schemas demo test lint
 
 demo: .venv/ready
 	$(BIN)/nnprec init > .venv/net.yaml
@@ -15,6 +15,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+schemas: .venv/ready
+	$(BIN)/python -m nnprec.report.schemas docs/schemas
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
