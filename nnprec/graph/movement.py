@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from nnprec.errors import UserError
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array, Shape
 
@@ -56,6 +57,14 @@ def _rows(lead: Shape, indices: Array) -> tuple[Array, ...]:
 
 
 def _take(node: Node, table: Array, indices: Array) -> Array:
+    rows = table.shape[-2]
+    outside = indices[~((indices >= -rows) & (indices < rows))]
+    if outside.size:
+        raise UserError(
+            f"the index {outside[0]:.0f} is out of range for an axis of length {rows}",
+            place=f"layer '{node.attrs['place']}'",
+            hint="the model computes it from the data",
+        )
     return table[_rows(table.shape[:-2], indices)]
 
 

@@ -136,7 +136,8 @@ class Tensor:
         before, after = self.shape[:axis], self.shape[axis + 1 :]
         table = self.moveaxis(axis, 0).reshape(self.shape[axis], math.prod(before + after))
         flat = indices.reshape(indices.node.size)
-        rows = self.builder.move("take", (table, flat), (*flat.shape, table.shape[1]))
+        place = self.builder.layers[self.builder.current].name
+        rows = self.builder.move("take", (table, flat), (*flat.shape, table.shape[1]), place=place)
         picked = rows.reshape(*flat.shape, *before, *after).moveaxis(0, axis)
         return picked.reshape(*before, *indices.shape, *after)
 
