@@ -23,3 +23,12 @@ schemas: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
+
+.PHONY: models
+models: .venv-validate/ready
+	.venv-validate/bin/python -m benchmarks.models
+
+.venv-validate/ready: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-validate
+	.venv-validate/bin/pip install --quiet --editable ".[all]" -r benchmarks/requirements.txt
+	touch $@
