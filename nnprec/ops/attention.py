@@ -26,7 +26,8 @@ def attention(
     """
     scores = attention_scores(q, k, scale)
     if causal:
-        scores = masked(scores, q.builder.literal(np.tri(*scores.shape[-2:]), integer=True))
+        earlier = np.tri(q.shape[-2], k.shape[-2])
+        scores = masked(scores, q.builder.literal(earlier, integer=True))
     if mask is not None:
         scores = masked(scores, mask)
     return weighted_values(softmax(scores), v)

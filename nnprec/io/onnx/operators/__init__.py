@@ -1,0 +1,22 @@
+"""The supported operators. Importing a family's module enters its functions in `OPERATORS`."""
+
+from nnprec.io.onnx.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    casts,
+    constants,
+    indexing,
+    linear,
+    logic,
+    ml,
+    movement,
+    norms,
+    reductions,
+    resize,
+    transcendental,
+    windows,
+)
+from nnprec.io.onnx.operators.registry import OPERATORS
+
+__all__ = ["OPERATORS"]

@@ -1,0 +1,94 @@
+"""Conversions between types.
+
+Rounding to a floating-point type is what nnprec measures, so it is not in the graph: the layer
+only declares the type. Rounding to an integer type is part of the function, and so is saturation.
+"""
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from nnprec.graph.tensor import Tensor
+from nnprec.io.onnx.operators.arithmetic import clip
+from nnprec.io.onnx.operators.registry import Call, operator, positions
+from nnprec.io.onnx.types import BOOL, integer_range, is_float
+from nnprec.numerics.formats import FORMATS
+from nnprec.ops.integers import truncate
+
+
+@operator()
+def Cast(
+    x: Tensor, *, to: int = 0, saturate: int = 1, round_mode: str = "up", call: Call
+) -> Tensor:
+    if call.dtype == BOOL:
+        return 1 - x.apply("equal", 0)
+    if not is_float(call.dtype):
+        return truncate(x)
+    return _saturated(_unread(x), call) if saturate and call.dtype.itemsize == 1 else x
+
+
+@operator(returns=1)
+def CastLike(
+    x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up", call: Call
+) -> Tensor:
+    return Cast(x, saturate=saturate, call=call)
+
+
+@operator(returns=2)
+def QuantizeLinear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+    call: Call,
+) -> Tensor:
+    """Integer codes stay a floating-point tensor, so that errors are followed through them."""
+    if is_float(call.dtype):
+        y = _unread(x) / _spread(_unread(scale), x, axis, block_size)
+    else:
+        y = (x / _spread(scale, x, axis, block_size)).apply("rint")
+    if zero_point is not None:
+        y = y + _spread(zero_point, x, axis, block_size)
+    if not is_float(call.dtype):
+        return clip(y, *map(call.indices, integer_range(call.dtype)))
+    return _saturated(y, call) if saturate else y
+
+
+@operator(returns=1)
+def DequantizeLinear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    codes = x if zero_point is None else x - _spread(zero_point, x, axis, block_size)
+    return codes * _spread(scale, x, axis, block_size)
+
+
+def _unread(x: Tensor) -> Tensor:
+    """x inside this layer, without the rounding on entry that the declared 8 bits would bring."""
+    return x.builder.emit("reshape", (x,), x.shape, integer=x.integer, rank=x.ndim)
+
+
+def _saturated(x: Tensor, call: Call) -> Tensor:
+    largest = call.builder.literal(FORMATS[call.dtype.name].largest)
+    return clip(x, -largest, largest)
+
+
+def _spread(factors: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    """A tensor's, an axis's or a block's scales or zero points, shaped to broadcast against x."""
+    if factors.node.size == 1:
+        return factors.reshape()
+    axis = normalize_axis_index(axis, x.ndim)
+    if not block_size:
+        return factors.reshape(x.shape[axis], *(1,) * (x.ndim - 1 - axis))
+    if block_size < 0 or factors.shape[axis] != -(-x.shape[axis] // block_size):
+        raise ValueError(f"scales of shape {list(factors.shape)} do not fit blocks of {block_size}")
+    blocks = x.builder.literal(positions(x.shape[axis]) // block_size, integer=True)
+    return factors.take(blocks, axis).broadcast_to(x.shape)

@@ -1,0 +1,41 @@
+"""Operators whose results depend on shapes alone."""
+
+import math
+
+import numpy as np
+
+from nnprec.graph.tensor import Tensor
+from nnprec.io.onnx.operators.registry import Call, Ints, operator, positions
+from nnprec.io.onnx.types import INT64, Constant, is_float
+from nnprec.numerics.arrays import Array
+
+
+@operator(returns=INT64)
+def Shape(x: Tensor, *, start: int = 0, end: int | None = None, call: Call) -> Tensor:
+    return call.indices(x.shape[start:end])
+
+
+@operator(returns=INT64)
+def Size(x: Tensor, *, call: Call) -> Tensor:
+    return call.indices(x.node.size)
+
+
+@operator()
+def ConstantOfShape(shape: Ints, *, value: Constant | None = None, call: Call) -> Tensor:
+    number = np.zeros(()) if value is None else value.values.reshape(())
+    if not is_float(call.dtype):
+        return call.indices(number).broadcast_to(tuple(shape))
+    return call.builder.load(call.builder.parameter("", number)).broadcast_to(tuple(shape))
+
+
+@operator()
+def Range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1, call: Call) -> Tensor:
+    first, step = start.item(), delta.item()
+    values = first + positions(max(math.ceil((limit.item() - first) / step), 0)) * step
+    return call.builder.literal(values, integer=not is_float(call.dtype))
+
+
+@operator()
+def EyeLike(x: Tensor, *, dtype: int = 0, k: int = 0, call: Call) -> Tensor:
+    rows, columns = x.shape
+    return call.indices(positions(columns)).apply("equal", call.indices(positions(rows, 1) + k))
