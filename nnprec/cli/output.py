@@ -38,7 +38,7 @@ def show_document(document: "Document") -> None:
     # What goes into a pipe or a file does not depend on the window that it was run from.
     width = console.width if sys.stdout.isatty() or "COLUMNS" in os.environ else Screen.width
     text = Screen(width, console.encoding).render(document)
-    if console.color_system is None or console.legacy_windows:
+    if console.color_system is None or console.no_color or console.legacy_windows:
         return write(text.plain + "\n", sys.stdout)
     with console.capture() as capture:
         console.print(text, soft_wrap=True)

@@ -25,8 +25,8 @@ _LEAST_ROWS = 5
 _NOTICES = 4  # besides the errors, which are all shown
 
 
-@dataclass(frozen=True, kw_only=True)
-class Analysis(Report, Presentable):
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Analysis(Presentable, Report):
     """The digits that each layer keeps in each dtype, and why."""
 
     def document(self, everything: bool = False) -> Document:

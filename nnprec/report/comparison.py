@@ -13,7 +13,7 @@ from nnprec.report.runs import run_table
 _ROWS = 8
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Comparison(Analysis):
     """What each dtype keeps and costs. `cheapest` is None where no dtype meets a budget."""
 

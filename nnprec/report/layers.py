@@ -12,6 +12,7 @@ from nnprec.report.phrases import (
     interval_cell,
     is_exact,
     percent,
+    root_cause,
 )
 
 _FITS = 20  # layers that are shown one by one
@@ -38,7 +39,7 @@ def choose_rows(runs: Sequence[Run], limit: int | None) -> list[Row]:
     if limit is None or len(rows) <= _FITS:
         return rows
     notable = {output.name for run in runs for output in run.outputs}
-    notable |= {f.layer for run in runs for f in run.findings if f.severity == "error"}
+    notable |= {cause.layer for run in runs if (cause := root_cause(run))}
 
     def importance(row: Row) -> tuple[bool, float]:
         named = any(layers[index].name in notable for index in row.members)

@@ -13,7 +13,7 @@ from typing import Any
 from nnprec.errors import UserError
 from nnprec.io.files import write_atomically
 from nnprec.report import junit, markdown, spreadsheet
-from nnprec.report.document import Document
+from nnprec.report.document import Answer, Document, visible
 
 
 class Presentable(ABC):
@@ -72,6 +72,11 @@ class Presentable(ABC):
     def __str__(self) -> str:
         return self.to_text()
 
+    def __repr__(self) -> str:
+        """The answer, where a dataclass would give every layer's every figure."""
+        answers = (block.text for block in self.document() if isinstance(block, Answer))
+        return f"<{type(self).__name__}: {visible(' '.join(answers))}>"
+
 
 _WRITERS = {
     ".json": Presentable.to_json,
@@ -94,9 +99,8 @@ def writer_for(path: Path) -> Callable[[Presentable], str]:
 
 def _require_plot_extra() -> None:
     if not (find_spec("matplotlib") and find_spec("jinja2")):
-        raise UserError(
-            "an HTML report needs nnprec's `plot` extra", hint="pip install matplotlib jinja2"
-        )
+        hint = 'in a clone, run: pip install ".[plot]"; or run: pip install matplotlib jinja2'
+        raise UserError("an HTML report needs the plot extra", hint=hint)
 
 
 def _plain(value: Any) -> Any:

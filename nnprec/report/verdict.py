@@ -13,7 +13,7 @@ from nnprec.report.runs import run_table
 _SHOWN = 3  # violations of one rule in one run
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Verdict(Analysis):
     """True, as a condition, only if every run meets the budget."""
 

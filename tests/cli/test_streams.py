@@ -1,0 +1,78 @@
+import os
+import subprocess
+import sys
+from threading import Event
+
+import pytest
+
+from nnprec.cli import progress
+
+HEAVY = {"numba", "onnx", "numpy", "pydantic", "matplotlib", "mpmath"}
+
+
+def imported(*arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {line.rpartition("|")[2].strip() for line in log.splitlines()}
+
+
+@pytest.mark.parametrize("line", ["--help", "analyze --help", "--version", "init", "formats"])
+def test_quick_commands_import_nothing_heavy(line):
+    modules = imported("-m", "nnprec", *line.split())
+    assert "typer" in modules
+    assert not modules & HEAVY
+
+
+def test_importing_the_package_imports_nothing_heavy():
+    assert not imported("-c", "import nnprec") & {*HEAVY, "typer", "rich"}
+
+
+def test_analyze_imports_only_what_it_needs_and_suits_a_legacy_code_page(net):
+    command = [sys.executable, "-X", "importtime", "-m", "nnprec", "analyze", "net.yaml"]
+    environment = {**os.environ, "PYTHONIOENCODING": "cp1252"}
+    result = subprocess.run(command, capture_output=True, env=environment, check=True)
+    assert result.stdout.isascii()
+    assert b"#" in result.stdout
+    for module in (b"onnx", b"matplotlib", b"jinja2", b"clevercsv"):
+        assert b" " + module + b"\n" not in result.stderr
+
+
+def test_colour_only_where_it_is_wanted(cli, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    line = "check net.yaml --dtype float16 --min-digits 9"
+    assert "\x1b[1;31mFailed" in cli(line).out
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "\x1b" not in cli(line).out
+
+
+class Stream:
+    def __init__(self, terminal):
+        self.text, self.half_done = "", Event()
+        self.isatty = lambda: terminal
+
+    def write(self, text):
+        self.text += text
+        if "simulating: 50%" in text:
+            self.half_done.set()
+
+    def flush(self):
+        pass
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_only_for_long_work(monkeypatch, terminal):
+    monkeypatch.setattr(sys, "stderr", stream := Stream(terminal))
+    monkeypatch.setattr(progress, "DELAY", 60)
+    with progress.progress() as update:
+        update("simulating", 1, 2)
+    assert stream.text == ""
+
+    monkeypatch.setattr(progress, "DELAY", 0.001)
+    monkeypatch.setattr(progress, "LOG_PERIOD", 0.001)
+    with progress.progress() as update:
+        update("simulating", 1, 2)
+        assert stream.half_done.wait(60)
+    assert stream.text.endswith(" \r" if terminal else "s)\n")
+    assert ("\r" in stream.text) == terminal
