@@ -79,9 +79,9 @@ def owner(run: Run, name: str) -> str:
 
 
 def place(run: Run, name: str) -> str:
-    """The module, and the layer in it."""
+    """The module, and the layer in it, without a path that only repeats the module."""
     module = owner(run, name)
-    return name if name.startswith(module) else f"{module} ({name})"
+    return name if name.startswith(module) else f"{module} ({name.rpartition('/')[2] or name})"
 
 
 def trouble(finding: Finding) -> str:
