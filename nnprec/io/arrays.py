@@ -181,7 +181,8 @@ def _named_type(name: str, place: str) -> np.dtype[Any]:
     if name in _SAFETENSORS_NARROW_TYPES:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, _SAFETENSORS_NARROW_TYPES[name]))
+        narrow: type[np.generic] = getattr(ml_dtypes, _SAFETENSORS_NARROW_TYPES[name])
+        return np.dtype(narrow)
     if name not in _SAFETENSORS_TYPES:
         raise UserError(f"cannot read values of the type {name}", place=place)
     return np.dtype(_SAFETENSORS_TYPES[name])

@@ -47,7 +47,7 @@ class Parameters:
         return initialisers(init, fan_in, fan_out)
 
     def projection(
-        self, layer: layers.Projection, shape: Shape, prefix: str = ""
+        self, layer: layers.Conv | layers.Attention, shape: Shape, prefix: str = ""
     ) -> tuple[Tensor, Tensor | None]:
         """A weight of the shape [out, in, *kernel], and its bias."""
         weight, bias = self.fills(layer, math.prod(shape[1:]), shape[0] * math.prod(shape[2:]))
@@ -64,7 +64,7 @@ class Parameters:
 def lower(layer: layers.AnyLayer, inputs: Sequence[Tensor], parameters: Parameters) -> Tensor:
     x = inputs[0]
     match layer:
-        case layers.Plain():
+        case layers.Plain() | layers.Collapse():
             return _PLAIN[layer.type](x)
         case layers.LeakyRelu():
             return activations.leaky_relu(x, layer.slope)
@@ -191,8 +191,8 @@ def _dense(layer: layers.Dense, x: Tensor, parameters: Parameters) -> Tensor:
     shape = (layer.units, _features(layer, x, -1))
     weight, bias = parameters.fills(layer, shape[1], shape[0])
 
-    def tensor(name: str, value: Array | None, shape: Shape, fill: Fill) -> Tensor:
-        if value is None:
+    def tensor(name: str, value: Array | bool | None, shape: Shape, fill: Fill) -> Tensor:
+        if not isinstance(value, np.ndarray):
             return parameters.take(name, shape, fill, _NO_BIAS if name == "bias" else None)
         if value.shape != shape or not np.isfinite(value).all():
             raise ValueError(f"its {name} must be finite numbers in the shape {list(shape)}")
@@ -201,7 +201,7 @@ def _dense(layer: layers.Dense, x: Tensor, parameters: Parameters) -> Tensor:
     weights = tensor("weight", layer.weight, shape, weight)
     if layer.bias is False:
         return dense(x, weights)
-    return dense(x, weights, tensor("bias", layer.bias_values, shape[:1], bias))
+    return dense(x, weights, tensor("bias", layer.bias, shape[:1], bias))
 
 
 def _per_axis(values: Shape, x: Tensor, key: str) -> Shape:

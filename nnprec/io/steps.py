@@ -83,7 +83,7 @@ class _Flattener:
         return previous
 
     def _inputs(self, layer: Layer, previous: str) -> tuple[str, ...]:
-        inputs = (previous,)
+        inputs: tuple[str, ...] = (previous,)
         if layer.inputs is not None:
             inputs = tuple(_find(name, self.names, layer, "inputs") for name in layer.inputs)
         fewest, most = layer.arity

@@ -11,14 +11,14 @@ from nnprec.io.config.input import InputConfig
 from nnprec.io.config.layers import Layers
 from nnprec.io.config.precision import PrecisionConfig
 from nnprec.io.config.section import Section
-from nnprec.io.config.values import WHOLE, File, Name, Names
+from nnprec.io.config.values import File, Name, Names
 
 
 class Config(Section):
     """A network for nnprec, with its inputs, precision and budget."""
 
     name: Name | None = Field(None, description="The report's title. Default: the file's name.")
-    seed: Annotated[int, Field(ge=0, le=2**64 - 1), WHOLE] = Field(
+    seed: Annotated[int, Field(ge=0, le=2**64 - 1)] = Field(
         0, description="The same file and seed give the same report."
     )
     input: InputConfig = Field(default_factory=lambda: InputConfig.model_validate({}))

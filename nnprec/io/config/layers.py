@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from nnprec.errors import UserError, nearest
 from nnprec.io.config.document import Block, place_of
@@ -19,6 +19,7 @@ from nnprec.io.config.values import (
     Number,
     Numbers,
     Word,
+    numbers,
     one_or_more,
 )
 from nnprec.io.limits import MAX_AXES, MAX_VALUES_PER_SAMPLE
@@ -38,8 +39,6 @@ def _layer(given: Any) -> "Layer":
     if kind is None:
         hint = nearest(written, TYPES) or f"the types are {', '.join(TYPES)}"
         raise UserError(f"unknown layer type {shown(written)}", place=place_of(written), hint=hint)
-    if kind == "dense" and isinstance(keys.get("bias"), list):
-        keys = {"bias_values" if name == "bias" else name: value for name, value in keys.items()}
     return TYPES[kind].model_validate(Block({**keys, key: kind}).at(place))
 
 
@@ -55,7 +54,14 @@ def _activation(given: Any) -> "Layer | None":
 
 
 def _padding(given: Any) -> Any:
-    return 0 if spelled(given) == "valid" else spelled(given)
+    word = spelled(given)
+    if isinstance(word, str) and word.isalpha() and word not in ("same", "valid"):
+        raise ValueError("a number, a list, same or valid")
+    return 0 if word == "valid" else word if word == "same" else given
+
+
+def _bias(given: Any) -> Any:
+    return numbers(given) if isinstance(given, list) else TypeAdapter(bool).validate_python(given)
 
 
 Axis = Annotated[int, Field(ge=-MAX_AXES, le=MAX_AXES)]
@@ -118,12 +124,15 @@ class Layer(Section):
 
 
 class Plain(Layer):
-    """A layer with no keys of its own."""
+    """An activation with no keys of its own."""
 
-    type: Literal[
-        "relu", "sigmoid", "tanh", "gelu_tanh", "silu",
-        "identity", "flatten", "global_avg_pool", "global_max_pool",
-    ]  # fmt: skip
+    type: Literal["relu", "sigmoid", "tanh", "gelu_tanh", "silu", "identity"]
+
+
+class Collapse(Layer):
+    """Leaves a sample with one axis."""
+
+    type: Literal["flatten", "global_avg_pool", "global_max_pool"]
 
 
 class LeakyRelu(Layer):
@@ -157,7 +166,6 @@ class Weighted(Layer):
 
 
 class Projection(Weighted):
-    bias: bool = Field(True, description="Whether the layer has bias units.")
     in_features: Count | None = Field(None, description="Checked against the input, if given.")
 
 
@@ -165,7 +173,9 @@ class Dense(Projection):
     type: Literal["dense"]
     units: Count = Field(description="the number of outputs")
     weight: Numbers | None = Field(None, description="The weights themselves, as [out, in].")
-    bias_values: Numbers | None = Field(None, description="The biases themselves.")
+    bias: Annotated[
+        bool | Numbers, PlainValidator(_bias, json_schema_input_type=bool | list[float])
+    ] = Field(True, description="Whether the layer has bias units, or the biases themselves.")
 
 
 class Conv(Projection):
@@ -176,6 +186,7 @@ class Conv(Projection):
     padding: Padding = Field((0,), description="Zeros on each side, or same, or valid.")
     dilation: Counts = Field((1,), description="The step within a window.")
     groups: Count = Field(1, description="Separate groups of channels.")
+    bias: bool = Field(True, description="Whether each output channel has a bias.")
 
 
 class Attention(Projection):
@@ -186,6 +197,7 @@ class Attention(Projection):
     type: Literal["attention"]
     heads: Count = Field(1, description="The number of heads.")
     causal: bool = Field(False, description="Whether a position sees no later ones.")
+    bias: bool = Field(True, description="Whether the projections have biases.")
 
 
 class Embedding(Weighted):
@@ -286,7 +298,7 @@ class Repeat(Layer):
 Activation = Plain | LeakyRelu | Elu | Gelu | Softplus | Softmax
 AnyLayer = (
     Activation | Dense | Conv | Attention | Embedding | Pool | BatchNorm | RmsNorm | LayerNorm
-    | L2Normalize | Arithmetic | Concat | Mean | Reshape | Transpose | Dropout | Repeat
+    | L2Normalize | Arithmetic | Concat | Mean | Reshape | Transpose | Collapse | Dropout | Repeat
 )  # fmt: skip
 Layers = Annotated[tuple[Annotated[AnyLayer, BeforeValidator(_layer)], ...], Field(min_length=1)]
 

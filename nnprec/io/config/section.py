@@ -81,6 +81,7 @@ class Section(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _read(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        places: dict[str | None, str | None]
         if cls.shorthand and not isinstance(given, Mapping | Section | None):
             places, values = {None: place_of(given)}, {cls.shorthand: given}
         elif isinstance(given, Mapping):

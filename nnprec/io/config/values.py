@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 def _whole(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"0\d\d|\d+\.000", value):  # 1,024 or 1.000
+        raise ValueError("written with no thousands separator")
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
         return float(value)
     return value.item() if isinstance(value, np.integer) else value
@@ -24,7 +26,7 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple | None) else [value]
 
 
-def _numbers(value: Any) -> Array:
+def numbers(value: Any) -> Array:
     def number(item: Any) -> Any:
         if isinstance(item, list | tuple):
             return [number(part) for part in item]
@@ -61,5 +63,5 @@ Count = Annotated[int, Field(ge=1, le=MAX_VALUES_PER_SAMPLE), WHOLE]
 Counts = Annotated[tuple[Count, ...], Field(min_length=1, max_length=MAX_AXES), one_or_more(int)]
 Number = Annotated[float, Field(ge=-1e300, le=1e300)]
 Magnitude = Annotated[float, Field(ge=0, le=1e300)]
-Numbers = Annotated[Array, PlainValidator(_numbers, json_schema_input_type=float | list[Any])]
+Numbers = Annotated[Array, PlainValidator(numbers, json_schema_input_type=float | list[Any])]
 File = Annotated[Path, PlainValidator(file_name, json_schema_input_type=str)]

@@ -13,8 +13,6 @@ from nnprec.errors import UserError
 from nnprec.io.files import reading
 from nnprec.io.limits import MAX_CSV_BYTES
 
-_NO_DELIMITER = "\x1f"
-
 
 class Row(NamedTuple):
     line: int
@@ -75,4 +73,4 @@ def _delimiter(lines: list[str], decimal_comma: bool) -> str:
     if len(candidates) > 1:
         dialect = clevercsv.Detector().detect("\n".join(sample), delimiters=candidates)
         candidates = [dialect.delimiter] if dialect and dialect.delimiter else candidates
-    return candidates[0] if candidates else _NO_DELIMITER
+    return next(iter(candidates), ";" if decimal_comma else ",")
