@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from contextlib import AbstractContextManager
+from functools import cache, cached_property
 from typing import TypeVar
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from nnprec.engine.evaluate import evaluate
 from nnprec.graph.movement import MOVEMENT
@@ -51,7 +52,7 @@ class Program:
     def values(self) -> int:
         """How many one evaluation holds, if none is freed."""
         copies = (n for n in self.live if n.op not in _VIEWS and not self._is_free_reshape(n))
-        return max(1, sum(node.size for node in copies if not node.constant))
+        return max(1, sum(node.size for node in copies))
 
     @cached_property
     def terms(self) -> int:
@@ -85,12 +86,20 @@ def thread_count() -> int:
     return max(1, int(wanted)) if wanted.isdecimal() else min(cores or 1, _MOST_THREADS)
 
 
+_blas = cache(ThreadpoolController)
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """BLAS's own threads would change the reference's last bits, and fight ours for the cores."""
+    limit: AbstractContextManager[object] = _blas().limit(limits=1)
+    return limit
+
+
 def in_parallel(function: Callable[[range], Result], batches: Sequence[range]) -> Iterator[Result]:
     """Results in order. Threads take whole batches, so their number changes no bit."""
-    threads = min(thread_count(), len(batches))
-    with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
-        ahead: Iterable[range] = batches[: 2 * threads]
-        running = [pool.submit(function, batch) for batch in ahead]
+    threads = max(1, min(thread_count(), len(batches)))
+    with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
+        running = [pool.submit(function, batch) for batch in batches[: 2 * threads]]
         try:
             for position in range(2 * threads, 2 * threads + len(batches)):
                 yield running.pop(0).result()

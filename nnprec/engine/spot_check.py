@@ -33,7 +33,7 @@ def spot_check(reference: Reference, values: Mapping[int, Array], seed: int) -> 
             wanted = exact.lower(exact.step(node, [exact.lift(x) for x in args])).reshape(())
             error = abs(float(difference(result[place].real, wanted) + result[place].imag))
             if error > 0:  # an infinity or a NaN has no digits to check
-                scale = max(abs(wanted.real), peak(result), _term_size(node, args))
+                scale = max(abs(float(wanted.real)), peak(result), _term_size(node, args))
                 worst = max(worst, error / scale)
     return worst
 

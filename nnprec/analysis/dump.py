@@ -1,0 +1,64 @@
+"""Every layer's simulated and reference values, for users who want to look for themselves."""
+
+import numpy as np
+
+from nnprec.engine.arithmetic import DOUBLE_DOUBLE, FLOAT64, multiprecision
+from nnprec.engine.calibration import build_tables
+from nnprec.engine.model import Model
+from nnprec.engine.precision import Precision
+from nnprec.engine.program import Program, in_parallel
+from nnprec.engine.reference import DEFAULT_DPS, Reference
+from nnprec.engine.simulation import Simulation
+from nnprec.graph.nodes import Graph
+from nnprec.numerics.arrays import Array
+
+
+def named_values(graph: Graph) -> dict[str, int]:
+    """Layers' results by name. A further result, or a further input, is `name:1` and so on."""
+    names = {}
+    for number, layer in enumerate(graph.layers):
+        results = layer.results or (list(graph.inputs.values()) if number == 0 else [])
+        for position, index in enumerate(results):
+            names[f"{layer.name}:{position}" if position else layer.name] = index
+    return names
+
+
+def by_sample(model: Model, index: int, value: Array) -> Array:
+    """All evaluations' values of a node, with the samples along its own batch axis."""
+    node = model.graph.nodes[index]
+    if node.constant or node.shape[:1] != (model.graph.rows,):
+        return value
+    return value.reshape(len(value) * node.shape[0], *node.shape[1:])[: model.samples.count]
+
+
+def dump_arrays(
+    model: Model, precision: Precision, reference_kind: str, dps: int = DEFAULT_DPS
+) -> dict[str, Array]:
+    program, names = Program(model.graph), named_values(model.graph)
+    arithmetics = {arithmetic.name: arithmetic for arithmetic in (FLOAT64, DOUBLE_DOUBLE)}
+    reference = Reference(program, arithmetics.get(reference_kind) or multiprecision(dps), dps)
+    simulation = Simulation(program, build_tables(model, program, [precision])[0][0], model.seed)
+    nodes = {f"{side}/{name}": index for side in _SIDES for name, index in names.items()}
+
+    def run(batch: range) -> dict[str, Array]:
+        feed = model.feed(batch)
+        values = simulation.run(feed, batch.start, set(names.values())), reference.run(feed).of
+        return {
+            f"{side}/{name}": found[index].real
+            for side, found in zip(_SIDES, values, strict=True)
+            for name, index in names.items()
+        }
+
+    arrays = {}
+    for key, index in nodes.items():
+        node = model.graph.nodes[index]
+        arrays[key] = np.empty(node.shape if node.constant else (model.evaluations, *node.shape))
+    batches = program.batches(model.evaluations)
+    for batch, found in zip(batches, in_parallel(run, batches), strict=True):
+        for key, value in found.items():
+            constant = model.graph.nodes[nodes[key]].constant
+            arrays[key][... if constant else slice(batch.start, batch.stop)] = value
+    return {key: by_sample(model, nodes[key], array) for key, array in arrays.items()}
+
+
+_SIDES = ("simulated", "reference")

@@ -1,0 +1,1 @@
+"""What went wrong, where first, and what to do about it."""

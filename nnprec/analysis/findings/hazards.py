@@ -1,0 +1,91 @@
+"""Something that happened at one step, and the words for it."""
+
+from dataclasses import dataclass
+
+from nnprec.analysis.results import Code
+from nnprec.engine.table import Quantize, Table, origin
+from nnprec.graph.nodes import Graph, Node
+from nnprec.numerics.formats import FLOAT64, Format
+
+_STEPS = {
+    "add": "a sum",
+    "sub": "a difference",
+    "mul": "a product",
+    "div": "a quotient",
+    "per": "the mean",
+    "pow": "a power",
+    "sqrt": "the square root",
+    "sum": "the running sum",
+    "dot": "the dot product's sum",
+    "input": "the input",
+    "read": "a value that it reads",
+    "operands": "an operand",
+    "result": "the result",
+}
+
+
+@dataclass(frozen=True)
+class Hazard:
+    code: Code
+    node: Node
+    size: float  # the magnitude that did not fit, the factor of a cancellation, or the part lost
+    too_large: bool = False
+
+
+def format_at(table: Table, node: Node) -> Format:
+    rule = table.rules.get(node.index)
+    return rule.rounding.format if rule else FLOAT64
+
+
+def is_stored_constant(node: Node) -> bool:
+    return node.attrs.get("role") in ("constant", "parameter", "weights")
+
+
+def number(value: float) -> str:
+    if 1000 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+
+
+def step_name(graph: Graph, node: Node) -> str:
+    if is_stored_constant(node):
+        name = origin(graph, node.args[0]).attrs.get("name")
+        return f"the constant {name}" if name else "a constant"
+    if node.attrs.get("role") == "result" and _is_square(origin(graph, node.args[0])):
+        return "the square"
+    return (
+        "the square" if _is_square(node) else _STEPS.get(node.attrs.get("role", node.op), node.op)
+    )
+
+
+def _is_square(node: Node) -> bool:
+    return node.op == "mul" and node.args[0] == node.args[1]
+
+
+def evidence(table: Table, hazard: Hazard) -> str:
+    step, format = step_name(table.graph, hazard.node), format_at(table, hazard.node)
+    size = number(hazard.size)
+    if hazard.code == "cancellation":
+        return f"{step} cancels: its terms are {size} times its value, and their errors remain"
+    if hazard.code == "stagnation":
+        return (
+            f"{step} stops growing in {format.name}: terms too small to change it "
+            f"make up {hazard.size:.0%} of the true total"
+        )
+    if hazard.code == "invalid":
+        return f"{step} makes a NaN or an infinity from finite values"
+    if hazard.too_large:
+        reach = f"reaches {size}" if 0 < hazard.size < float("inf") else "overflows"
+        verb = "is clamped to" if hazard.code == "saturation" else "past"
+        joint = " and" if hazard.code == "saturation" else ","
+        return (
+            f"{step} {reach}{joint} {verb} {format.name}'s largest value, {number(format.largest)}"
+        )
+    rule = table.rules.get(hazard.node.index)
+    if isinstance(rule, Quantize):
+        return f"values of {step} up to {size} round to zero beside {rule.format.name}'s scale"
+    falls = f"falls to {size}" if hazard.size else "vanishes"
+    if hazard.size < format.smallest:
+        return f"{step} {falls}, below {format.name}'s smallest value, {number(format.smallest)}"
+    normal = number(format.smallest_normal)
+    return f"{step} {falls}, below {format.name}'s smallest normal value, {normal}"

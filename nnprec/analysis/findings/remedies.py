@@ -1,0 +1,145 @@
+"""What to do about a hazard: in words and, where it is only a setting, tried out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nnprec.analysis.digits import digits_of
+from nnprec.analysis.findings.experiment import Cause, Experiment, Laboratory
+from nnprec.analysis.findings.hazards import Hazard, format_at
+from nnprec.analysis.findings.ranges import layers_out_of_range
+from nnprec.analysis.globs import short_globs
+from nnprec.analysis.results import Trial
+from nnprec.analysis.subject import Subject
+from nnprec.analysis.sweep import Progress, sweep
+from nnprec.engine.calibration import build_tables
+from nnprec.engine.precision import Precision
+from nnprec.engine.simulation import Simulation
+from nnprec.engine.table import Table
+from nnprec.graph.primitives import ACCUMULATIONS
+from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
+
+_SOFTMAXES = frozenset({"softmax", "log_softmax", "logsumexp", "softplus"})
+_ROUNDS = 3  # a cure may uncover the next cause
+_CURED = 30  # roundings' worth of error
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    value: str | bool
+    glob: str | None = None
+
+    def __str__(self) -> str:
+        key = self.key if self.glob is None else f"layers.{self.glob}"
+        return f"{key}={str(self.value).lower()}"
+
+
+def _wider(format: Format) -> Format | None:
+    if format.holds(FLOAT64):
+        return None
+    return FLOAT32 if FLOAT32.holds(format) and not format.holds(FLOAT32) else FLOAT64
+
+
+def advice(table: Table, hazard: Hazard) -> str:
+    node, layer = hazard.node, table.graph.layers[hazard.node.layer]
+    wider = _wider(format_at(table, node))
+    inner = node.op != "cast" or node.attrs["role"] == "constant"
+    where = f"{'compute' if inner else 'keep'} this layer in {wider.name}" if wider else ""
+    match hazard.code:
+        case "stagnation":
+            options = [f"accumulate in {(wider or FLOAT64).name}", "sum pairwise"]
+        case "cancellation" if layer.type == "layer_norm" and node.shape[-1] == 1:
+            options = ["use the two-pass variance (variant: two_pass)"]
+        case "cancellation":
+            options = ["centre or scale the values first", "keep them in a wider format up to here"]
+        case "invalid":
+            options = ["keep its operands in its domain, as with an epsilon or a clamp"]
+        case "constant_out_of_range" if hazard.too_large:
+            options = ["clamp constants to the format's range, as converters do", where]
+        case "constant_out_of_range":
+            options = [where, "use a larger constant"]
+        case _ if layer.type in _SOFTMAXES and inner and _is_naive(table, node.layer):
+            options = ["use the stable form (variant: stable)"]
+        case _:
+            up = "down" if hazard.too_large or hazard.code == "low_headroom" else "up"
+            options = [where, f"scale {'the data' if node.layer == 0 else 'its values'} {up}"]
+    text = ", or ".join(filter(None, options))
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _is_naive(table: Table, layer: int) -> bool:
+    return not any(n.op in ("max", "log1p") and n.layer == layer for n in table.graph.nodes)
+
+
+def _settings(
+    subject: Subject, table: Table, peaks: Mapping[int, float], hazard: Hazard
+) -> list[Setting]:
+    node, keys = hazard.node, table.layers[hazard.node.layer]
+    format = format_at(table, node)
+    wider = _wider(format)
+    is_mask = hazard.too_large and node.constant and node.index in subject.maskable
+    if is_mask and not keys.clamp_constants:
+        return [Setting("clamp_constants", True)]
+    if wider is None or hazard.code == "invalid":
+        return []
+    if hazard.code != "cancellation" and node.op in ACCUMULATIONS and format != keys.compute:
+        return [Setting("accumulate", wider.name)]
+    if hazard.code == "stagnation":
+        return [Setting("accumulate", wider.name)]
+    inner = node.op != "cast" or node.attrs["role"] == "constant"
+    if inner and wider == FLOAT32:
+        return [Setting("compute", wider.name)]
+    graph = subject.graph
+    layers = {node.layer}
+    if hazard.code == "cancellation":  # the errors that it lays bare were made before it
+        layers |= {before.layer for before in graph.ancestors([node.index])}
+    elif hazard.too_large:
+        layers |= set(layers_out_of_range(subject, table, peaks))
+    if not hazard.too_large and not inner:  # a value that is too small is so for its readers too
+        results = set(graph.layers[node.layer].results)
+        layers |= {reader.layer for reader in graph.nodes if not results.isdisjoint(reader.args)}
+    names = [graph.layers[index].name for index in sorted(layers)]
+    globs = short_globs(names, [layer.name for layer in graph.layers], slack=1.0)
+    return [Setting("dtype", wider.name, glob) for glob in globs]
+
+
+def _applied(precision: Precision, settings: Sequence[Setting]) -> Precision:
+    keys = {s.key: s.value for s in settings if s.glob is None}
+    rules = {s.glob: {s.key: s.value} for s in settings if s.glob is not None}
+    kept = {glob: rule for glob, rule in precision.layers.items() if glob not in rules}
+    return Precision({**precision.keys, **keys}, kept | rules)
+
+
+def try_remedies(
+    subject: Subject,
+    table: Table,
+    peaks: Mapping[int, float],
+    causes: Sequence[Cause],
+    progress: Progress | None,
+) -> Trial | None:
+    """Applies the causes' settings, then those of any that this uncovers, and measures again."""
+    model, original = subject.model, table.precision
+    settings: list[Setting] = []
+    trial = None
+    for _ in range(_ROUNDS):
+        more = [s for cause in causes for s in _settings(subject, table, peaks, cause.hazard)]
+        if not (more := [s for s in dict.fromkeys(more) if s not in settings]):
+            break
+        settings += more
+        (table,), _ = build_tables(model, subject.program, [_applied(original, settings)])
+        simulation = Simulation(subject.program, table, model.seed)
+        found = sweep(
+            subject, [simulation], predict=False, progress=progress, stage="Trying a remedy"
+        )
+        tally, count = found.readings[0].tally, len(subject.layers)
+        kept = digits_of(
+            tally.relative_errors()[count:].max(), 1.0, subject.reference.arithmetic.digits
+        )
+        trial = Trial(settings=tuple(map(str, settings)), digits=float(kept))
+        laboratory = Laboratory(subject, simulation, tally.medians[count:])
+        errors, samples = (x[count:, 0] for x in tally.worst_samples())
+        if errors.max() < _CURED * laboratory.unit:
+            break
+        experiment = Experiment(laboratory, int(samples[errors.argmax()]), float(errors.max()))
+        causes = [cause for cause in experiment.causes() if cause.severity == "error"]
+    return trial

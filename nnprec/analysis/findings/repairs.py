@@ -1,0 +1,128 @@
+"""A simulation with its hazards taken away, against which their cost can be measured.
+
+It keeps every format's digits but has no limits of range, no sum in it stagnates, and no
+cancellation magnifies errors.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from nnprec.analysis.findings.hazards import Hazard, is_stored_constant
+from nnprec.analysis.measure.gauge import deviation
+from nnprec.analysis.results import Code
+from nnprec.engine.simulator import Simulator, factors
+from nnprec.engine.table import Accumulate, Quantize, Rule
+from nnprec.graph.nodes import Node
+from nnprec.numerics.accumulation import accumulate
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.float64 import FUNCTIONS
+from nnprec.numerics.formats import FLOAT64, Format
+from nnprec.numerics.norms import norms, peak
+from nnprec.numerics.rules import Rounding
+
+_REACH = 2.0**960
+_SAFE = 1e15  # products of magnitudes within this factor of 1 cannot leave float32's range
+_CANCELLATION = 10  # the least factor that is looked into
+
+
+@cache
+def _without_limits(rounding: Rounding) -> Rounding:
+    format = rounding.format
+    if format.largest > _REACH:
+        return Rounding(format, rounding.mode)
+    precision = 50 if format.fixed else format.precision
+    exponent = format.min_exponent - format.precision + precision if format.fixed else -960
+    return Rounding(Format(format.name, 64, precision, exponent, _REACH), rounding.mode)
+
+
+class Unlimited:
+    """The simulation's step in formats that have the same digits and all of float64's range."""
+
+    def __init__(self, actual: Simulator) -> None:
+        self.actual = actual
+        self.wide = replace(actual, rules={i: self._widen(r) for i, r in actual.rules.items()})
+
+    @staticmethod
+    def _widen(rule: Rule) -> Rule:
+        if isinstance(rule, Quantize) or rule.rounding == Rounding(FLOAT64):
+            return rule
+        rounding = _without_limits(rule.rounding)
+        if isinstance(rule, Accumulate):
+            return Accumulate(replace(rule.accumulator, rounding=rounding))
+        return replace(rule, rounding=rounding)
+
+    def step(self, node: Node, args: list[Array]) -> Array:
+        rule = self.actual.rules.get(node.index)
+        if isinstance(rule, Accumulate):
+            fast = rule.native and all(1 / _SAFE < (peak(x) or 1) < _SAFE for x in args)
+            return (self.actual if fast else self.wide).step(node, args)
+        value = self.wide.step(node, args)
+        if rule and (isinstance(rule, Quantize) or rule.rounding.format.fixed):
+            return np.where(value == 0, self.actual.unrounded(node, args).real, value)
+        return value
+
+
+def range_hazard(node: Node, rule: Rule, actual: Array, unlimited: Array) -> Hazard | None:
+    """What the limits did to a step, from its results on the same operands with and without."""
+    changed = (actual != unlimited) & ~np.isnan(unlimited)
+    if not changed.any():
+        return None
+    actual, unlimited = actual[changed], unlimited[changed]
+    format = rule.rounding.format
+    slight = np.abs(actual - unlimited) <= format.largest * 2.0 ** (-format.precision - 2)
+    over = ~slight & (actual != 0)
+    code: Code = "underflow"
+    if over.any():
+        code = "saturation" if np.isfinite(actual[over]).all() else "overflow"
+        unlimited = unlimited[over]
+    if is_stored_constant(node) and not isinstance(rule, Quantize):
+        code = "constant_out_of_range"
+    return Hazard(code, node, float(np.abs(unlimited).max()), too_large=bool(over.any()))
+
+
+def mend_stagnation(
+    simulator: Simulator, node: Node, args: list[Array], value: Array
+) -> tuple[Array, Hazard | None]:
+    rule = simulator.rules.get(node.index)
+    if not isinstance(rule, Accumulate) or rule.scales:
+        return value, None
+    unit = 2.0**-rule.rounding.format.precision
+    terms, order = args[0].shape[-1], rule.accumulator.order
+    longest = 0 if order.tree else max(min(terms, order.run), terms // order.run)
+    if longest * unit < 1e-3:
+        return value, None
+    exact = simulator.unrounded(node, args)
+    error, size = norms(value - exact)[0], norms(exact)[0]
+    if not 4 * unit * size < error < np.inf:
+        return value, None
+    absorbed = accumulate(*factors(node, args), rule.accumulator, simulator.stream(node)).absorbed
+    lost = norms(absorbed)[0]
+    if lost < error / 2 or rule.rounding.mode == "stochastic":
+        return value, None
+    return exact, Hazard("stagnation", node, min(lost / size, 1.0))
+
+
+def mend_cancellation(
+    node: Node, value: Array, reference: Mapping[int, Array], typical: float
+) -> tuple[Array, Hazard | None]:
+    """One value that chances to be near zero is no cancellation, hence the `typical` peak."""
+    if node.op not in ("add", "sub", "sum", "dot", "log") or node.integer:
+        return value, None
+    y, xs = reference[node.index], [reference[arg].real for arg in node.args]
+    size = max(peak(y), typical)
+    if node.op == "dot":
+        terms = peak(xs[0]) * peak(xs[1]) * xs[0].shape[-1] ** 0.5
+        if terms >= _CANCELLATION * size:
+            terms = peak(FUNCTIONS["dot"](xs[0] ** 2, xs[1] ** 2)) ** 0.5
+        terms = max(terms, 0.0, *map(peak, xs[2:]))
+    else:  # a logarithm near 1 is in effect a difference from 1
+        terms = 1.0 if node.op == "log" else max(map(peak, xs))
+    if not terms >= _CANCELLATION * size > 0:
+        return value, None
+    error = deviation(value, y)
+    if not error.any():
+        return value, None
+    return y.real + error * (size / terms), Hazard("cancellation", node, terms / size)

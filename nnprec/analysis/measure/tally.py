@@ -1,0 +1,120 @@
+"""Per-sample errors of every layer, merged batch by batch in bounded memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.analysis.digits import digits_of, relative_error
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
+
+_MOST_GROUPS = 10_000
+_GROUPS = 9_973  # prime, so that no period in the data's order fills a group with one kind
+_RESAMPLES = 200
+_FEWEST_TO_RESAMPLE = 8
+
+
+class Groups:
+    """Each sample is a group of its own, or past 10,000 they are dealt into groups in turn."""
+
+    def __init__(self, samples: int, seed: int) -> None:
+        self.samples = samples
+        self.count = samples if samples <= _MOST_GROUPS else _GROUPS
+        self.seed = seed
+
+    def chunks(self, first: int, count: int) -> list[tuple[slice, Array]]:
+        """A batch's samples, in stretches that meet no group twice, with their numbers."""
+        starts = range(0, count, self.count)
+        stops = (min(start + self.count, count) for start in starts)
+        return [(slice(a, b), first + np.arange(a, b)) for a, b in zip(starts, stops, strict=True)]
+
+    def resample(self, sums: Array) -> Array | None:
+        """Bootstrap totals of (figures, groups), as (figures, resamples)."""
+        if self.samples < _FEWEST_TO_RESAMPLE:
+            return None
+        random = np.random.default_rng(self.seed)
+        counts = (
+            np.bincount(random.integers(self.count, size=self.count), minlength=self.count)
+            for _ in range(_RESAMPLES)
+        )
+        totals: Array = sums @ np.array(list(counts), float).T
+        return totals
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None = None
+    stderr: float | None = None
+
+    @classmethod
+    def of(cls, value: float, resampled: Array | None) -> "Estimate":
+        if resampled is None:
+            return cls(value)
+        low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
+        return cls(value, (min(low, value), max(high, value)), float(resampled.std(ddof=1)))
+
+
+class Tally:
+    """Norms are (points, groups): a point is a layer or an output."""
+
+    def __init__(self, points: int, groups: Groups) -> None:
+        self.groups = groups
+        self.error, self.reference = np.zeros((2, points, groups.count))
+        self.nonfinite = np.zeros(points, int)
+        # One sample of each group stands for it in the median, and its worst is kept whole.
+        self._typical, self._worst_error, self._worst_reference = np.zeros((3, *self.error.shape))
+        self._worst_sample = np.tile(np.arange(groups.count), (points, 1))
+
+    def add(self, first: int, errors: Array, references: Array) -> None:
+        self.nonfinite += np.isinf(errors).sum(1)
+        full_rounds = self.groups.samples // self.groups.count
+        for part, samples in self.groups.chunks(first, errors.shape[1]):
+            error, reference = errors[:, part], references[:, part]
+            rounds, slots = np.divmod(samples, self.groups.count)
+            self.error[:, slots] = np.hypot(self.error[:, slots], error)
+            self.reference[:, slots] = np.hypot(self.reference[:, slots], reference)
+            stands = rounds == slots % full_rounds
+            self._typical[:, slots[stands]] = reference[:, stands]
+
+            floor = np.median(reference, axis=1, keepdims=True)
+            kept = self._worst_error[:, slots], self._worst_reference[:, slots]
+            worse = (rounds == 0) | (
+                relative_error(error, np.maximum(reference, floor))
+                > relative_error(kept[0], np.maximum(kept[1], floor))
+            )
+            self._worst_error[:, slots] = np.where(worse, error, kept[0])
+            self._worst_reference[:, slots] = np.where(worse, reference, kept[1])
+            self._worst_sample[:, slots] = np.where(worse, samples, self._worst_sample[:, slots])
+
+    @property
+    def medians(self) -> Array:
+        """The median sample's reference norm."""
+        return np.asarray(np.median(self._typical, axis=1))
+
+    def worst_samples(self) -> tuple[Array, Array]:
+        """Relative errors and the numbers of their samples, the worst first."""
+        floor = np.maximum(self._worst_reference, self.medians[:, None])
+        errors = relative_error(self._worst_error, floor)
+        order = np.argsort(-errors, axis=1, kind="stable")
+        return (
+            np.take_along_axis(errors, order, 1),
+            np.take_along_axis(self._worst_sample, order, 1),
+        )
+
+    def relative_errors(self) -> Array:
+        points = len(self.error)
+        return relative_error(norms(self.error, points), norms(self.reference, points))
+
+    def digits(self, caps: Array) -> list[Estimate]:
+        values = np.minimum(digits_of(self.relative_errors(), 1.0, np.inf), caps)
+        broken = np.isinf(self.error)
+        parts = np.stack([np.where(broken, 0.0, self.error), self.reference])
+        scales = np.maximum(parts.max(axis=2, keepdims=True), np.finfo(float).tiny)
+        sums = self.groups.resample(np.concatenate([(parts / scales) ** 2, [broken]]))
+        if sums is None:
+            return [Estimate(float(value)) for value in values]
+        error, reference = np.sqrt(sums[:2]) * scales
+        draws = digits_of(np.where(sums[2] > 0, np.inf, error), reference, np.inf)
+        draws = np.minimum(draws, caps[:, None])
+        return [Estimate.of(float(v), row) for v, row in zip(values, draws, strict=True)]

@@ -1,0 +1,1 @@
+"""First-order variance summation, from the reference run alone."""

@@ -1,0 +1,171 @@
+"""Variance summation over one batch: every rounding's error, carried to each layer.
+
+A rounding's variance is ulp^2 / 12 only for values with digits to spare. It is 0 for a product
+with 0.5, more for the sum of two stored values, and no noise at all where tanh saturates. So each
+step is tried once on stand-ins for its operands, reference values put on the format's grid, and
+the square of the error that it makes there is its variance. Stand-ins start afresh from the
+reference at every dot product. They only size the steps' own errors and show where the range gives
+out; what each layer inherits is carried by the probes, through the derivatives.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from nnprec.analysis.measure.gauge import Gauge, deviation
+from nnprec.analysis.predict.probes import disturb, output_variance, with_random_signs
+from nnprec.analysis.predict.tangents import push
+from nnprec.engine.evaluate import evaluate
+from nnprec.engine.simulation import Simulation
+from nnprec.engine.simulator import exact_inputs, noise_std
+from nnprec.engine.table import Accumulate, Round, origin
+from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import STAIRCASES
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import all_finite
+from nnprec.numerics.rounding import round_array
+from nnprec.numerics.rules import Rounding
+
+_NEEDS_PAIRS = 36  # bits, past which float64 cannot show a rounding's error
+_NEGLIGIBLE = 12  # an accumulator with this many more bits than its result adds nothing
+
+
+class State(NamedTuple):
+    stand_in: Array
+    error: Array | None = None  # by probe, or without that axis while all of it is known
+    echo: Array | None = None  # the same, of the input's noise alone
+
+
+@dataclass
+class Propagated:
+    errors: dict[int, Array] = field(default_factory=dict)  # norms by sample, of each gauged node
+    echoes: dict[int, Array] = field(default_factory=dict)
+    variances: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # by origin
+
+
+@dataclass
+class Propagation:
+    simulation: Simulation  # for its rules and rounded constants; it is not run
+    values: Mapping[int, Array]
+    gauges: Mapping[int, Gauge]
+    sensitivities: Mapping[int, Array]
+    probes: int
+    first: int
+
+    def run(self, feed: Mapping[int, Array]) -> Propagated:
+        self._program = program = self.simulation.program
+        self._simulator = self.simulation.simulator.starting_at(self.first)
+        self._found = Propagated()
+        given = {i: State(x) for i, x in (self.simulation.constants | exact_inputs(feed)).items()}
+        evaluate(program.live, self._step, given, keep=())
+        with np.errstate(all="ignore"):
+            for index in self.gauges.keys() & given.keys():
+                self._record(index, State(given[index].stand_in, self._constant_error(index)))
+        return self._found
+
+    def _step(self, node: Node, args: list[State]) -> State:
+        y, xs = self.values[node.index].real, [self.values[arg].real for arg in node.args]
+        stand_in, own = self._try(node, [arg.stand_in for arg in args])
+        if node.integer:
+            return State(stand_in)
+        error = push(node, y, xs, [arg.error for arg in args])
+        echo = push(node, y, xs, [arg.echo for arg in args])
+        if node.op in STAIRCASES and error is not None:
+            self._price(node, node, _first_probe(error - args[0].error, y), known=False)
+        for position, arg in enumerate(node.args):
+            if arg in self._program.frozen and (known := self._constant_error(arg)) is not None:
+                alone = [known if i == position else None for i in range(len(args))]
+                if (effect := push(node, y, xs, alone)) is not None:
+                    self._price(node, self._maker(arg), effect, known=True)
+                    error = effect if error is None else error + effect
+        if node.op == "noise":
+            own = noise_std(node, y)
+            self._price(node, node, own, known=False)
+            error = echo = with_random_signs(own, self.probes, self._simulator.stream(node, 2))
+        elif own is not None:
+            if node.attrs.get("role") == "input":
+                sizes = own if echo is None else np.hypot(own, echo[0])
+                echo = with_random_signs(sizes, self.probes, self._simulator.stream(node, 4))
+            error = self._add(node, error, own)
+        if error is not None and node.op not in MOVEMENT and (own is not None or node.op != "cast"):
+            error = self._where_linear(node, error, stand_in)
+        return self._record(node.index, State(stand_in, error, echo))
+
+    def _try(self, node: Node, args: list[Array]) -> tuple[Array, Array | None]:
+        """The step's stand-in result, and the error that the step itself makes."""
+        simulator = self._simulator
+        rule = simulator.rules.get(node.index)
+        if rule is None:
+            return simulator.step(node, args), None
+        wide = rule.rounding.format.precision > _NEEDS_PAIRS
+        if not isinstance(rule, Accumulate):
+            paired = wide or (isinstance(rule, Round) and rule.needs_pairs)
+            exact = simulator.unrounded(node, args, paired)
+            rounded = simulator.round(node, exact)
+            return rounded, deviation(rounded, exact)
+        if node.op == "sum" or node.constant:
+            rounded = simulator.step(node, args)
+            return rounded, deviation(rounded, simulator.unrounded(node, args, wide))
+        reference, format = self.values[node.index], rule.rounding.format
+        stored = self.simulation.table.layers[node.layer].storage
+        if format.precision >= stored.precision + _NEGLIGIBLE and format.holds(stored):
+            return reference, None
+        rounded = simulator.step(node, args)
+        own = deviation(rounded, simulator.unrounded(node, args, wide))
+        fresh = round_array(reference, Rounding(format, saturate=rule.rounding.saturate))
+        return fresh if all_finite(rounded) else np.where(np.isfinite(rounded), fresh, rounded), own
+
+    def _add(self, node: Node, error: Array | None, own: Array) -> Array:
+        biased = self._simulator.rules[node.index].rounding.directed
+        known = biased or node.constant or error is None
+        self._price(node, node, own, known)
+        if error is None:
+            return own
+        if known or node.size == 0:
+            return np.asarray(error + own)
+        return disturb(error, own, self.probes, self._simulator.stream(node, 2))
+
+    def _where_linear(self, node: Node, error: Array, stand_in: Array) -> Array:
+        """Past the format's range no derivative holds: x / inf is 0, and exp(-inf) is harmless."""
+        if all_finite(stand_in) and all_finite(error):
+            return error
+        if node.op == "dot":  # its stand-in is fresh, and so knows nothing of a NaN operand
+            return error
+        linear = np.isfinite(error) & np.isfinite(stand_in)
+        return np.where(linear, error, deviation(stand_in, self.values[node.index]))
+
+    def _constant_error(self, index: int) -> Array | None:
+        """Weights' errors are known exactly. Keeping them would double the memory."""
+        if index not in self._program.frozen or self._program.graph.nodes[index].integer:
+            return None
+        if self._maker(index).index not in self._simulator.rules:
+            return None
+        return deviation(self.simulation.constants[index], self.values[index])
+
+    def _maker(self, index: int) -> Node:
+        """The last step that rounded a constant, or its leaf."""
+        node = origin(self._program.graph, index)
+        while node.args and node.index not in self._simulator.rules:
+            largest = max(node.args, key=lambda arg: self._program.graph.nodes[arg].size)
+            node = origin(self._program.graph, largest)
+        return node
+
+    def _price(self, node: Node, maker: Node, error: Array, known: bool) -> None:
+        if node.index in self.sensitivities:
+            variance = output_variance(node, self.sensitivities[node.index], error, known)
+            self._found.variances[maker.index] += variance
+
+    def _record(self, index: int, state: State) -> State:
+        if gauge := self.gauges.get(index):
+            error = None if state.error is None else gauge.without_masked(state.error)
+            self._found.errors[index] = gauge.sample_norms(error)
+            self._found.echoes[index] = gauge.sample_norms(state.echo)
+        return state
+
+
+def _first_probe(error: Array, y: Array) -> Array:
+    return np.asarray(error[0] if error.ndim > y.ndim else error)

@@ -1,0 +1,101 @@
+"""A model under study: its reference, the points at which it is measured, and a first look."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.analysis.measure.gauge import Gauge
+from nnprec.analysis.measure.masks import maskable_nodes
+from nnprec.engine.arithmetic import Arithmetic
+from nnprec.engine.model import Model
+from nnprec.engine.program import Program
+from nnprec.engine.reference import Reference
+from nnprec.engine.spot_check import spot_check
+from nnprec.numerics.arrays import Array
+
+_PILOT_WORK = 1e7
+_PILOT_EVALUATIONS = 64
+_QUANTILE_VALUES = 1024
+
+
+@dataclass(frozen=True)
+class Point:
+    """A layer's results, or one of the model's outputs."""
+
+    layer: int
+    nodes: tuple[int, ...]
+    tensor: str | None = None
+
+
+class Subject:
+    def __init__(self, model: Model, program: Program, arithmetic: Arithmetic, dps: int) -> None:
+        self.model, self.program, self.graph = model, program, model.graph
+        self.reference = Reference(program, arithmetic, dps)
+        self.maskable = maskable_nodes(program)
+        self.layers = [
+            Point(index, tuple(layer.results))
+            for index, layer in enumerate(self.graph.layers)
+            if layer.results or index == 0
+        ]
+        self.outputs = [
+            Point(self.graph.nodes[index].layer, (index,), name)
+            for name, index in self.graph.outputs.items()
+            if not self.graph.nodes[index].integer and self.graph.nodes[index].size
+        ]
+        self.points = self.layers + self.outputs
+        self.output_nodes = {point.nodes[0] for point in self.outputs}
+        self._pilot()
+
+    def _pilot(self) -> None:
+        """The first few samples set the scales that all batches must share."""
+        count = min(max(int(_PILOT_WORK / self.program.work), 1), _PILOT_EVALUATIONS)
+        count = min(count, self.model.evaluations)
+        values = self.reference.run(self.model.feed(range(count)))
+        gauges = self.gauges(values.of, count)
+        self.typical_peaks = {i: float(np.sort(x)[len(x) // 2]) for i, x in values.peaks.items()}
+        self.scales = {i: float(np.median(gauges[i].norms)) or 1.0 for i in self.output_nodes}
+        self.quantiles = {i: _quantiles(gauge.live_reference) for i, gauge in gauges.items()}
+        self.step_error = spot_check(self.reference, values.of, self.model.seed)
+
+    def gauges(self, values: Mapping[int, Array], evaluations: int) -> dict[int, Gauge]:
+        samples = evaluations * self.graph.rows
+        return {index: self.gauge(index, values[index], samples) for index in self._gauged}
+
+    def gauge(self, index: int, reference: Array, samples: int) -> Gauge:
+        node = self.graph.nodes[index]
+        return Gauge.of(
+            node, reference, samples, index in self.maskable, index in self.output_nodes
+        )
+
+    @property
+    def _gauged(self) -> set[int]:
+        return self.program.results | self.output_nodes
+
+    def by_point(self, norms: Mapping[int, Array], samples: int) -> Array:
+        """Nodes' norms as (points, samples)."""
+        table = np.zeros((len(self.points), samples))
+        for row, point in zip(table, self.points, strict=True):
+            for position, index in enumerate(point.nodes):
+                row[:] = (
+                    np.hypot(row, norms[index][:samples]) if position else norms[index][:samples]
+                )
+        return table
+
+    def size(self, point: Point) -> int:
+        return sum(self.graph.nodes[index].size for index in point.nodes)
+
+    def typical_value(self, output: int) -> float:
+        return self.scales[output] / math.sqrt(self.graph.nodes[output].size / self.graph.rows)
+
+    def samples_in(self, batch: range) -> range:
+        rows = self.graph.rows
+        return range(batch.start * rows, min(batch.stop * rows, self.model.samples.count))
+
+
+def _quantiles(values: Array) -> tuple[float, float] | None:
+    """The 1st percentile and the median of the nonzero magnitudes."""
+    some = np.abs(values.flat[:: values.size // _QUANTILE_VALUES | 1])
+    some = np.sort(some[some > 0])
+    return (float(some[len(some) // 100]), float(some[len(some) // 2])) if len(some) else None

@@ -1,0 +1,179 @@
+"""One pass over the samples: the reference, and each precision's measurement and prediction."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.analysis.measure.gauge import Gauge
+from nnprec.analysis.measure.outputs import OutputBatch, OutputTally, measure_output
+from nnprec.analysis.measure.tally import Groups, Tally
+from nnprec.analysis.predict.propagation import Propagated, Propagation
+from nnprec.analysis.predict.sensitivity import Sensitivity
+from nnprec.analysis.subject import Subject
+from nnprec.engine.evaluate import evaluate
+from nnprec.engine.program import in_parallel
+from nnprec.engine.simulation import Simulation
+from nnprec.engine.simulator import exact_inputs
+from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import STAIRCASES
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
+
+Progress = Callable[[str, int, int], None]
+
+_DRAWS = 2048  # of samples times probes, which leaves about 0.007 digits of noise
+_MOST_PROBES = 64
+_PROBE_WORK = 3e8
+
+
+class Reading:
+    """All that a sweep learns about one precision. Norms are by point."""
+
+    def __init__(self, subject: Subject, simulation: Simulation, groups: Groups) -> None:
+        self.simulation = simulation
+        self.tally = Tally(len(subject.points), groups)
+        self.outputs = [OutputTally(groups) for _ in subject.outputs]
+        self.predicted, self.echoes = np.zeros((2, len(subject.points)))
+        self.variances: Counter[int] = Counter()  # at the outputs, by the node of origin
+
+
+@dataclass(frozen=True)
+class Sweep:
+    readings: list[Reading]
+    norms: Array  # of the reference, by point
+    peaks: dict[int, float]  # each live node's largest finite magnitude in the reference
+    rescued: int  # evaluations whose reference needed mpmath
+    measured: bool
+
+
+@dataclass(frozen=True)
+class _Measured:
+    errors: Array
+    outputs: list[OutputBatch]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    samples: range
+    norms: Array
+    peaks: Array
+    rescued: int
+    measured: list[_Measured]
+    predicted: list[Propagated]
+
+
+def sweep(
+    subject: Subject,
+    simulations: Sequence[Simulation],
+    *,
+    measure: bool = True,
+    predict: bool = True,
+    evaluations: range | None = None,
+    progress: Progress | None = None,
+    stage: str = "Analysing",
+) -> Sweep:
+    model, program = subject.model, subject.program
+    evaluations = evaluations or range(model.evaluations)
+    probes = _probe_count(subject, len(evaluations)) if predict else 0
+    sensitivity = _sensitivity(subject, simulations, probes) if predict else None
+
+    def run(part: range) -> _Batch:
+        batch = evaluations[part.start : part.stop]
+        feed, samples = model.feed(batch), subject.samples_in(batch)
+        values = subject.reference.run(feed)
+        with np.errstate(all="ignore"):
+            gauges = subject.gauges(values.of, len(batch))
+            measured = [_measure(subject, s, feed, gauges, batch) for s in simulations if measure]
+            predicted = []
+            if sensitivity:
+                slopes = sensitivity.run(values.of, gauges, model.seed, batch.start)
+                predicted = [
+                    Propagation(simulation, values.of, gauges, slopes, probes, batch.start).run(
+                        feed
+                    )
+                    for simulation in simulations
+                ]
+        sizes = subject.by_point({i: gauge.norms for i, gauge in gauges.items()}, len(samples))
+        peaks = np.array([values.peaks[node.index].max() for node in program.live])
+        return _Batch(samples, sizes, peaks, values.rescued, measured, predicted)
+
+    everything = subject.samples_in(evaluations)
+    groups = Groups(len(everything), model.seed)
+    readings = [Reading(subject, simulation, groups) for simulation in simulations]
+    total, peaks, rescued = np.zeros(len(subject.points)), np.zeros(len(program.live)), 0
+    report = progress or (lambda stage, done, total: None)
+    report(stage, 0, len(everything))
+    for batch in in_parallel(run, program.batches(len(evaluations), copies=1 + probes)):
+        total = np.hypot(total, norms(batch.norms, len(total)))
+        peaks, rescued = np.maximum(peaks, batch.peaks), rescued + batch.rescued
+        _merge(subject, readings, batch, batch.samples.start - everything.start)
+        report(stage, batch.samples.stop - everything.start, len(everything))
+    by_node = {node.index: peak for node, peak in zip(program.live, peaks.tolist(), strict=True)}
+    return Sweep(readings, total, by_node, rescued, measure)
+
+
+def _probe_count(subject: Subject, evaluations: int) -> int:
+    wanted = min(math.ceil(_DRAWS / evaluations), _MOST_PROBES)
+    affordable = int(_PROBE_WORK / (evaluations * subject.program.work))
+    return min(wanted, max(affordable, 2))
+
+
+def _sensitivity(subject: Subject, simulations: Sequence[Simulation], probes: int) -> Sensitivity:
+    program = subject.program
+    rounded = set().union(*(simulation.table.rules for simulation in simulations))
+    wanted = [
+        node.index
+        for node in program.live
+        if not node.integer
+        and (
+            node.index in rounded
+            or node.op in ("noise", *STAIRCASES)
+            or not program.frozen.isdisjoint(node.args)
+        )
+    ]
+    return Sensitivity(program, wanted, subject.scales, probes)
+
+
+def _measure(
+    subject: Subject,
+    simulation: Simulation,
+    feed: Mapping[int, Array],
+    gauges: Mapping[int, Gauge],
+    batch: range,
+) -> _Measured:
+    simulator = simulation.simulator.starting_at(batch.start)
+    errors: dict[int, Array] = {}
+
+    def gauged(index: int, value: Array) -> Array:
+        if gauge := gauges.get(index):
+            errors[index] = gauge.sample_norms(gauge.error(value))
+        return value
+
+    def step(node: Node, args: list[Array]) -> Array:
+        return gauged(node.index, simulator.step(node, args))
+
+    given = {i: gauged(i, x) for i, x in (simulation.constants | exact_inputs(feed)).items()}
+    values = evaluate(subject.program.live, step, given, keep=subject.output_nodes)
+    samples = len(subject.samples_in(batch))
+    outputs = [
+        measure_output(gauges[index], values[index], samples, subject.typical_value(index))
+        for index in (point.nodes[0] for point in subject.outputs)
+    ]
+    return _Measured(subject.by_point(errors, samples), outputs)
+
+
+def _merge(subject: Subject, readings: list[Reading], batch: _Batch, first: int) -> None:
+    def total(by_node: Mapping[int, Array]) -> Array:
+        return norms(subject.by_point(by_node, len(batch.samples)), len(subject.points))
+
+    for reading, measured in zip(readings, batch.measured, strict=False):
+        reading.tally.add(first, measured.errors, batch.norms)
+        for tally, output in zip(reading.outputs, measured.outputs, strict=True):
+            tally.add(first, output)
+    for reading, predicted in zip(readings, batch.predicted, strict=False):
+        reading.predicted = np.hypot(reading.predicted, total(predicted.errors))
+        reading.echoes = np.hypot(reading.echoes, total(predicted.echoes))
+        reading.variances.update(predicted.variances)
