@@ -174,8 +174,9 @@ class Tensor:
         others = [axis for axis in range(self.ndim) if axis not in axes]
         kept = [self.shape[axis] for axis in others]
         count = math.prod(self.shape[axis] for axis in axes)
-        terms = self.builder.load(self.transpose(*others, *axes).reshape(*kept, count))
-        total = self.builder.emit(op, (terms,), (*kept, 1), integer=self.integer)
+        rows = kept or [1]  # sums run as matrix products, and a constant has no leading axis
+        terms = self.builder.load(self.transpose(*others, *axes).reshape(*rows, count))
+        total = self.builder.emit(op, (terms,), (*rows, 1), integer=self.integer)
         ones = [1 if axis in axes else length for axis, length in enumerate(self.shape)]
         return total.reshape(*(ones if keepdims else kept))
 
