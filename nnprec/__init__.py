@@ -5,9 +5,19 @@ from typing import TYPE_CHECKING, Any
 from nnprec.errors import UserError
 
 if TYPE_CHECKING:
-    from nnprec.api import Analysis, Comparison, Verdict, analyze, check, compare
+    from nnprec.api import Analysis, Comparison, Training, Verdict, analyze, check, compare, train
 
-__all__ = ["Analysis", "Comparison", "UserError", "Verdict", "analyze", "check", "compare"]
+__all__ = [
+    "Analysis",
+    "Comparison",
+    "Training",
+    "UserError",
+    "Verdict",
+    "analyze",
+    "check",
+    "compare",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -22,9 +22,20 @@ from nnprec.io.job import Job, load_job
 from nnprec.report.analysis import Analysis
 from nnprec.report.comparison import Comparison
 from nnprec.report.presentable import Presentable, writer_for
+from nnprec.report.training import Training
 from nnprec.report.verdict import Verdict
 
-__all__ = ["Analysis", "Comparison", "Options", "Verdict", "analyze", "check", "compare"]
+__all__ = [
+    "Analysis",
+    "Comparison",
+    "Options",
+    "Training",
+    "Verdict",
+    "analyze",
+    "check",
+    "compare",
+    "train",
+]
 
 File = str | PathLike[str]
 R = TypeVar("R", bound=Presentable)
@@ -125,6 +136,40 @@ def check(
     return task.finish(
         Verdict(**vars(report), passed=not violations, violations=violations, budget=budget.terms())
     )
+
+
+def train(
+    model: File,
+    *,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+    master_weights: str | None = None,
+    loss_scale: float | None = None,
+    save: File | None = None,
+    **options: Unpack[Options],
+) -> Training:
+    """Whether the network still learns in each dtype. Divergence is a result, not an exception."""
+    from nnprec.training.problem import load_problem
+
+    if save is not None and Path(save).suffix.lower() != ".safetensors":
+        raise UserError("the weights' name must end in .safetensors", place=str(save))
+    task = _Task.load(model, options, writes=_paths(save))
+    precisions = task.job.precisions(["float32"])
+    if save is not None and len(precisions) > 1:
+        raise UserError("a file holds one dtype", place="--save", hint="choose it with --dtype")
+    problem = load_problem(
+        task.job,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        master_weights=master_weights,
+        loss_scale=loss_scale,
+    )
+    for path in (*task.reports, *_paths(save)):
+        check_writable(path, _paths(problem.train.targets.file))
+    from nnprec.training.experiment import experiment
+
+    report = experiment(problem, precisions, task.progress, None if save is None else Path(save))
+    return task.finish(Training(**vars(report)))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from nnprec.cli.compare import compare
 from nnprec.cli.failures import guarded
 from nnprec.cli.formats import formats
 from nnprec.cli.init import init
+from nnprec.cli.train import train
 
 app = typer.Typer(
     add_completion=False,
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (init, analyze, compare, check, formats):
+for command in (init, analyze, compare, check, train, formats):
     app.command()(guarded(command))
 
 

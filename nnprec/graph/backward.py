@@ -1,5 +1,6 @@
 """Reverse-mode differentiation. The backward pass is more nodes, so any arithmetic can run it."""
 
+import math
 from collections.abc import Collection, Mapping
 
 from nnprec.graph.builder import Builder
@@ -55,6 +56,10 @@ def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:
         case "dot" if position == 0:
             return dot(builder.operand(gradient, -1), args[1].mT)
         case "dot" if position == 1:
+            if math.prod(x.shape[:-2]) == 1 and x.ndim > 2:
+                # A shared matrix has one long sum, as in real kernels, not a product per stack.
+                rows, terms = (part.reshape(-1, part.shape[-1]) for part in (args[0], gradient))
+                return dot(rows.mT, builder.operand(terms, -2)).reshape(*x.shape)
             return dot(args[0].mT, builder.operand(gradient, -2))
         case "dot" | "broadcast":
             return gradient

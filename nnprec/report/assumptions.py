@@ -6,25 +6,32 @@ from nnprec.analysis.results import Report, Run
 from nnprec.report.document import Bullets, Document, Heading
 from nnprec.report.findings import sentence
 from nnprec.report.phrases import counted, listed
+from nnprec.training.results import TrainingRun
 
 Keys = Mapping[str, str | bool]
 _FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
 _FEW_RULES = 4
 
 
-def assumptions(report: Report, everything: bool) -> Document:
-    first, *others = report.runs
+def precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str]:
+    """The resolved keys of each run."""
+    first, *others = runs
     shared = {
         key: value
         for key, value in first.precision.items()
         if others and key not in _FORMAT_KEYS and all(r.precision[key] == value for r in others)
     }
     items = []
-    for run in report.runs:
+    for run in runs:
         items.append(f"{run.dtype}: {spell(_changes(run.precision, shared))}.")
         items.extend(_layer_rules(run, everything))
     if shared:
         items.append(f"Every dtype: {spell(shared)}.")
+    return items
+
+
+def assumptions(report: Report, everything: bool) -> Document:
+    items = precisions(report.runs, everything)
     reference = report.reference
     method = f" ({reference.method})" if reference.method else ""
     items.append(
@@ -49,7 +56,7 @@ def _changes(keys: Keys, base: Keys) -> Keys:
     return {key: value for key, value in keys.items() if base.get(key) != value}
 
 
-def _layer_rules(run: Run, everything: bool) -> Sequence[str]:
+def _layer_rules(run: Run | TrainingRun, everything: bool) -> Sequence[str]:
     globs: dict[str, list[str]] = {}
     for glob, keys in run.layer_precision.items():
         globs.setdefault(spell(_changes(keys, run.precision)) or "the same", []).append(glob)

@@ -11,6 +11,7 @@ from nnprec.io.config.input import InputConfig
 from nnprec.io.config.layers import Layers
 from nnprec.io.config.precision import PrecisionConfig
 from nnprec.io.config.section import Section
+from nnprec.io.config.train import TrainConfig
 from nnprec.io.config.values import File, Name, Names
 
 
@@ -30,6 +31,7 @@ class Config(Section):
     onnx: File | None = Field(None, description="An ONNX model, instead of layers.")
     precision: PrecisionConfig | None = None
     budget: BudgetConfig | None = None
+    train: TrainConfig | None = None
 
     @model_validator(mode="after")
     def _one_network(self) -> Self:

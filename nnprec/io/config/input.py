@@ -10,7 +10,16 @@ from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 
 from nnprec.graph.nodes import Noise
 from nnprec.io.config.section import Section
-from nnprec.io.config.values import WHOLE, Counts, Magnitude, Names, Number, Word, file_name
+from nnprec.io.config.values import (
+    WHOLE,
+    Counts,
+    Magnitude,
+    Names,
+    Number,
+    Word,
+    file_name,
+    numbers,
+)
 from nnprec.io.limits import MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array
 
@@ -18,10 +27,15 @@ Data = Path | Array | Mapping[str, Array]
 
 
 def _data(value: Any, info: ValidationInfo) -> Data:
-    """Python callers may give arrays in place of a file."""
+    """A few samples may be written out, and Python callers may give arrays."""
+    if isinstance(value, list):
+        return numbers(value)
     if isinstance(value, Mapping) and all(hasattr(v, "__array__") for v in value.values()):
         return {str(name): np.asarray(array) for name, array in value.items()}
     return np.asarray(value) if hasattr(value, "__array__") else file_name(value, info)
+
+
+DataOrFile = Annotated[Data, PlainValidator(_data, json_schema_input_type=str | list[Any])]
 
 
 class Spread(Section):
@@ -73,8 +87,9 @@ class InputConfig(Section):
     spellings: ClassVar = {"exclude": "exclude_columns"}
 
     shape: Counts | None = Field(None, description="One sample's shape, with no batch axis.")
-    data: Annotated[Data, PlainValidator(_data, json_schema_input_type=str)] | None = Field(
-        None, description="An .npy, .npz, .safetensors or .csv file, relative to this one."
+    data: DataOrFile | None = Field(
+        None,
+        description="An .npy, .npz, .safetensors or .csv file, relative to this one; or a list.",
     )
     distribution: Distribution | None = Field(
         None, description="Draws the inputs where there is no data. Default: standard normal."

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from nnprec.io.config.document import from_option
 from nnprec.io.config.input import DataOrFile
 from nnprec.io.config.precision import StepFormat
 from nnprec.io.config.section import Section, spelled
@@ -145,6 +146,22 @@ class TrainConfig(Section):
         Bootstrap | None,
         BeforeValidator(lambda given: {"true": {}, "false": None}.get(_word(given), given)),
     ] = None
+
+    def with_options(self, **options: object) -> Self:
+        """Options by their keys' names, `learning_rate` among them. None leaves a key alone."""
+        config = self
+        for key, value in options.items():
+            if value is None:
+                continue
+            option = from_option(f"--{key.replace('_', '-')}", key, value)
+            if key == "learning_rate":
+                option["type"] = config.optimizer.type
+                optimizer = config.optimizer.overridden(Optimizer.model_validate(option))
+                config = config.model_copy(update={"optimizer": optimizer})
+            else:
+                option["targets"] = config.targets
+                config = config.overridden(self.model_validate(option))
+        return config
 
 
 def _word(given: Any) -> str:

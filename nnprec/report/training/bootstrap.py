@@ -1,0 +1,77 @@
+"""What bootstrap training found: which sampling learns best, and whether the dtypes differ."""
+
+from collections.abc import Callable, Iterator
+
+from nnprec.report.document import Bullets, Cell, Column, Document, Heading, Table
+from nnprec.report.phrases import MISSING
+from nnprec.report.training.tables import number
+from nnprec.training.results import Estimate, Resampling, TrainingReport, TrainingRun
+
+
+def bootstrap_blocks(report: TrainingReport) -> Document:
+    if not report.runs[0].bootstrap:
+        return []
+    replicates = report.runs[0].bootstrap[0].replicates
+    about = f"mean +- standard error of {replicates:,} replicates, on the original set"
+    document: Document = [Heading("Bootstrap", about), *map(_table, report.runs)]
+    remarks = [*(text for run in report.runs for text in _best(run)), *_differences(report)]
+    return document + [Bullets(remarks)] * bool(remarks)
+
+
+def _sampling(proportions: tuple[float, ...] | None) -> str:
+    if proportions is None:
+        return "as given"
+    if len(proportions) > 2 and len(set(proportions)) == 1:
+        return "balanced"
+    return ":".join(f"{100 * share:.3g}" for share in proportions)
+
+
+def _table(run: TrainingRun) -> Table:
+    """A column for each sampling, because there may be many classes."""
+    ways = run.bootstrap
+
+    def row(name: str, pick: Callable[[Resampling], str]) -> list[Cell]:
+        return [Cell(name), *(Cell(pick(way)) for way in ways)]
+
+    rows = [row("loss", lambda way: _loss(way.loss))]
+    if ways[0].recall:
+        rows.append(row("accuracy", lambda way: _percent(way.accuracy)))
+        for label, recalls in enumerate(zip(*(way.recall for way in ways), strict=True)):
+            rows.append([Cell(f"recall of class {label}"), *(Cell(_percent(r)) for r in recalls)])
+        rows.append(row("mean recall", lambda way: _percent(way.mean_recall)))
+    if any(way.diverged for way in ways):
+        rows.append(row("diverged, left out", lambda way: f"{way.diverged:,}"))
+    titles = [Column(_sampling(way.proportions)) for way in ways]
+    return Table([Column(run.dtype, "text"), *titles], rows)
+
+
+def _loss(loss: Estimate | None) -> str:
+    return f"{number(loss.mean)} +- {number(loss.stderr, 2)}" if loss else MISSING
+
+
+def _percent(share: Estimate | None) -> str:
+    return f"{share.mean:.1%} +- {share.stderr:.1%}" if share else MISSING
+
+
+def _best(run: TrainingRun) -> Iterator[str]:
+    recalls = [(way.mean_recall, way.proportions) for way in run.bootstrap if way.mean_recall]
+    if len(recalls) > 1:
+        (best, shares), (second, _), *_ = sorted(recalls, key=lambda each: -each[0].mean)
+        clear = best.mean - second.mean > max(best.stderr, second.stderr)
+        yield (
+            f"In {run.dtype}, sampling {_sampling(shares)} gives the best mean recall, "
+            f"by {'more' if clear else 'no more'} than the standard error."
+        )
+
+
+def _differences(report: TrainingReport) -> Iterator[str]:
+    parts: dict[str, list[str]] = {}
+    several = len(report.runs[0].bootstrap) > 1
+    for each in report.differences:
+        sampling = f", sampling {_sampling(each.proportions)}" * several
+        size = f"{each.difference:+z.2g}" if each.figure == "loss" else f"{each.difference:+z.2%}"
+        verdict = "larger than" if each.exceeds_stderr else "within"
+        lead = f"{each.dtype} against {each.against}{sampling}"
+        parts.setdefault(lead, []).append(f"{each.figure} {size}, {verdict} the standard error")
+    for lead, texts in parts.items():
+        yield f"{lead}: {'; '.join(texts)}."

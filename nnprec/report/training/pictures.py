@@ -1,0 +1,40 @@
+"""The loss curves, as SVG."""
+
+import math
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from nnprec.report.document import Picture
+from nnprec.report.pictures import picture
+from nnprec.report.training.tables import curves
+from nnprec.training.results import TrainingReport
+
+
+def draw(report: TrainingReport) -> list[Picture]:
+    caption = (
+        "The loss on the whole training set, beside the float64 run (dashed). "
+        "A cross marks the last finite loss of a run that diverges."
+    )
+    return [picture(caption, lambda figure: _losses(figure, report))]
+
+
+def _losses(figure: Figure, report: TrainingReport) -> None:
+    """On a linear axis of exponents, which holds even a loss that is about to overflow."""
+    axes = figure.subplots()
+    for index, (name, curve) in enumerate(curves(report)):
+        exponents = [math.log10(x) if x else math.nan for x in (*curve.losses, curve.final_loss)]
+        color = f"C{index - 1}" if index else "#1c2430"
+        axes.plot(
+            exponents, "-" if index else "--", color=color, label=name, zorder=2 + (not index)
+        )
+        if epoch := curve.diverged_in_epoch:
+            axes.plot(epoch - 1, exponents[epoch - 1], "x", color=color, markersize=9)
+    low, high = axes.get_ylim()
+    digits = max(2, 1 - math.floor(math.log10(high - low)))
+    axes.yaxis.set_major_locator(MaxNLocator(8, integer=True))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{10 ** min(x, 308):.{digits}g}"))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="epochs", ylabel=f"loss ({report.loss})")
+    axes.grid(axis="y")
+    figure.legend(loc="outside right upper")

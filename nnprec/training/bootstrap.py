@@ -1,0 +1,129 @@
+"""Bootstrap training, after Dupret and Koda: train on resamples, and judge on the original set."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nnprec.io.draws import generator
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.draws import stream_key
+from nnprec.training.loop import steps, steps_in_epoch
+from nnprec.training.objective import VALUES_AT_ONCE, Objective
+from nnprec.training.optimizers import make_optimizer
+from nnprec.training.problem import Problem
+from nnprec.training.results import Difference, Estimate, Resampling, TrainingRun
+
+_SUM_TOLERANCE = 0.02  # thirds are written 0.33
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A way to resample the training set, with replacement and at its own size."""
+
+    problem: Problem
+    proportions: tuple[float, ...] | None = None
+
+    def draw(self, replicate: int) -> Array:
+        problem = self.problem
+        random = generator(problem.config.seed, f"bootstrap {self.proportions}", replicate)
+        if self.proportions is None:
+            return random.integers(problem.count, size=problem.count)
+        assert problem.labels is not None
+        ends = np.rint(np.cumsum(self.proportions) * problem.count).astype(int)
+        parts = [
+            random.choice(np.flatnonzero(problem.labels == label), count)
+            for label, count in enumerate(np.diff(ends, prepend=0))
+        ]
+        return random.permutation(np.concatenate(parts))
+
+
+def samplings(problem: Problem) -> list[Sampling]:
+    """The set as it is, and then with each of the user's class shares."""
+    if not (config := problem.train.bootstrap):
+        return []
+    found = [Sampling(problem)]
+    for given in config.proportions:
+        if problem.labels is None or problem.labels.ndim > 1:
+            raise config.mistake("proportions", "these need targets with one class for each sample")
+        present = np.bincount(problem.labels, minlength=problem.classes) > 0
+        shares = present / present.sum() if given == "balanced" else np.array(given)
+        if len(shares) != problem.classes:
+            cause = f"{len(shares)} proportions are given for {problem.classes} classes"
+            raise config.mistake("proportions", cause)
+        if abs(shares.sum() - 1) > _SUM_TOLERANCE:
+            raise config.mistake("proportions", f"they must add up to 1, not {shares.sum():g}")
+        if (absent := np.flatnonzero((shares > 0) & ~present)).size:
+            raise config.mistake("proportions", f"no sample is of class {absent[0]}")
+        found.append(Sampling(problem, tuple((shares / shares.sum()).tolist())))
+    return found
+
+
+def resample(
+    objective: Objective, sampling: Sampling, progress: Callable[[int, int], None]
+) -> Resampling:
+    """Every replicate starts from the same weights. Small ones advance side by side."""
+    problem = objective.problem
+    assert problem.train.bootstrap
+    replicates, length = problem.train.bootstrap.replicates, steps_in_epoch(problem)
+    length *= problem.train.epochs
+    at_once = max(1, VALUES_AT_ONCE // (problem.graph(problem.rows).values + problem.count))
+    if problem.train.optimizer.type == "conjugate_gradient":  # each has its own line search
+        at_once = 1
+    losses: list[float] = []
+    rights: list[Array] = []
+    for first in range(0, replicates, at_once):
+        samples = np.stack([*map(sampling.draw, range(replicates)[first : first + at_once])])
+        for step in steps(
+            make_optimizer(objective), samples, stream_key(problem.config.seed, first)
+        ):
+            progress(first * length + step.number * len(samples), replicates * length)
+        score = objective.score(step.moved.weights, (len(samples),))
+        sound = np.isfinite(score.loss)
+        losses.extend(score.loss[sound])
+        if score.classes is not None:
+            rights.extend(_rights(problem, classes) for classes in score.classes[sound])
+    counts = np.zeros(0) if problem.labels is None else _rights(problem, problem.labels)
+    right = np.reshape(rights, (len(rights), len(counts)))
+    recalls = right / counts
+    return Resampling(
+        proportions=sampling.proportions,
+        replicates=replicates,
+        diverged=replicates - len(losses),
+        loss=_estimate(np.array(losses)),
+        accuracy=_estimate(right.sum(1) / counts.sum()),
+        recall=[*map(_estimate, recalls.T)],
+        mean_recall=_estimate(recalls[:, counts > 0].sum(1) / np.count_nonzero(counts)),
+    )
+
+
+def differences(runs: Sequence[TrainingRun]) -> Iterator[Difference]:
+    """Of each later dtype from the first. All were trained on the same resamples."""
+    figures: tuple[Literal["loss", "accuracy"], ...] = ("loss", "accuracy")
+    for run in runs[1:]:
+        for own, other in zip(run.bootstrap, runs[0].bootstrap, strict=True):
+            for figure in figures:
+                if (a := getattr(own, figure)) and (b := getattr(other, figure)):
+                    gap, stderr = a.mean - b.mean, max(a.stderr, b.stderr)
+                    yield Difference(
+                        dtype=run.dtype,
+                        against=runs[0].dtype,
+                        proportions=own.proportions,
+                        figure=figure,
+                        difference=gap,
+                        stderr=stderr,
+                        exceeds_stderr=abs(gap) > stderr,
+                    )
+
+
+def _rights(problem: Problem, classes: Array) -> Array:
+    """How many samples of each class are picked rightly."""
+    assert problem.labels is not None
+    return np.bincount(problem.labels[classes == problem.labels], minlength=problem.classes)
+
+
+def _estimate(values: Array) -> Estimate | None:
+    if len(values) < 2 or not np.isfinite(values).all():
+        return None
+    return Estimate(mean=float(values.mean()), stderr=float(values.std(ddof=1)))

@@ -1,0 +1,173 @@
+"""The whole experiment: a float64 run and one in each precision, on the same batches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from nnprec.engine.precision import Precision, resolve
+from nnprec.numerics.norms import all_finite
+from nnprec.training.bootstrap import Sampling, differences, resample, samplings
+from nnprec.training.examination import Examination
+from nnprec.training.findings import NOTABLE, Diagnosis
+from nnprec.training.loop import Step, steps, steps_in_epoch
+from nnprec.training.loss_scale import try_loss_scales
+from nnprec.training.objective import Objective
+from nnprec.training.optimizers import make_optimizer
+from nnprec.training.problem import Problem, Weights
+from nnprec.training.results import Curve, Outcome, TrainedLayer, TrainingReport, TrainingRun
+from nnprec.training.saving import save_weights
+
+Progress = Callable[[str, int, int], None]  # (stage, done, total)
+
+EXAMINED_STEPS = 20
+
+_BLOW_UP = 100.0  # times the first loss
+_LEARNING = 1e-4  # of the first loss: a smaller fall is none
+_KEEPING_UP = 0.9  # of float64's fall
+_CONVERGED = 1e-8  # of the first loss: a smaller excess is none
+
+
+@dataclass(frozen=True)
+class Trained:
+    curve: Curve
+    last: Step
+
+
+def experiment(
+    problem: Problem,
+    precisions: Sequence[Precision],
+    progress: Progress | None = None,
+    save: Path | None = None,
+) -> TrainingReport:
+    """`save` gets the first precision's last weights, as its optimiser holds them."""
+    progress = progress or (lambda stage, done, total: None)
+    objectives = [Objective(problem, precision) for precision in precisions]
+    ways = samplings(problem)
+    # One thread keeps float64's bits the same everywhere. Divergence is a result, not an accident.
+    with threadpool_limits(1), np.errstate(all="ignore"):
+        reference = train(Objective(problem), partial(progress, "training in float64"))
+        runs, weights = zip(*(_run(o, reference, ways, progress) for o in objectives), strict=True)
+    saved = [save_weights(save, problem, weights[0])] if save else []
+    return TrainingReport(
+        name=problem.name,
+        samples=problem.count,
+        seed=problem.config.seed,
+        loss=problem.train.loss,
+        epochs=problem.train.epochs,
+        batch_size=problem.rows,
+        optimizer=str(problem.train.optimizer),
+        assumptions=[*problem.assumptions, *saved],
+        reference=reference.curve,
+        runs=list(runs),
+        differences=list(differences(runs)),
+    )
+
+
+def train(
+    objective: Objective,
+    progress: Callable[[int, int], None],
+    examination: Examination | None = None,
+) -> Trained:
+    """Stops at the first step that leaves a weight that is not finite."""
+    problem = objective.problem
+    epochs = problem.train.epochs
+    total = epochs * steps_in_epoch(problem)
+    examined = set(np.linspace(1, total, EXAMINED_STEPS).round())
+    losses: list[float | None] = []
+    for step in steps(make_optimizer(objective), np.arange(problem.count), problem.config.seed):
+        if step.epoch > len(losses):
+            losses.append(_finite(objective.score(step.weights).loss.item()))
+        sound = all(map(all_finite, step.moved.weights.values()))
+        if examination and (step.number in examined or not sound):
+            examination.examine(step)
+        if not sound:
+            break
+        progress(step.number, total)
+    score = objective.score(step.moved.weights)
+    final = _finite(score.loss.item()) if sound else None
+    judged = final is not None and score.classes is not None
+    curve = Curve(
+        losses=losses + [None] * (epochs - len(losses)),
+        final_loss=final,
+        accuracy=float(np.mean(score.classes == problem.labels)) if judged else None,
+        diverged_in_epoch=step.epoch if final is None else None,
+    )
+    return Trained(curve, step)
+
+
+def _run(
+    objective: Objective, reference: Trained, ways: Sequence[Sampling], progress: Progress
+) -> tuple[TrainingRun, Weights]:
+    problem, precision = objective.problem, objective.precision
+    assert precision
+    examination = Examination(objective)
+    trained = train(objective, partial(progress, f"training in {precision.dtype}"), examination)
+    outcome = _outcome(trained.curve)
+    if outcome != "diverges" and _outcome(reference.curve) == "learns":
+        held = objective.held(reference.last.moved.weights, problem.config.seed)
+        if _falls_behind(trained.curve, reference.curve, objective.score(held).loss.item()):
+            outcome = "falls_behind"
+    underflows = any(tally.underflow.value >= NOTABLE for tally in examination.tallies.values())
+    trial = try_loss_scales(examination) if underflows and outcome != "diverges" else None
+    diagnosis = Diagnosis(examination, trained.last, outcome, _outcome(reference.curve), trial)
+    helps = trial if trial and trial.scale != objective.loss_scale else None
+    layers = [
+        TrainedLayer(
+            name=problem.layers[layer].name,
+            type=problem.layers[layer].type,
+            gradient_rms=_finite(tally.rms),
+            gradient_digits=tally.digits if math.isfinite(tally.size) else None,
+            gradient_underflow=tally.underflow.value,
+            lost_updates=tally.lost.value,
+            scaled_gradient_digits=helps.after[layer] if helps else None,
+        )
+        for layer, tally in examination.tallies.items()
+    ]
+    stage = f"bootstrap in {precision.dtype}"
+    run = TrainingRun(
+        **vars(trained.curve),
+        dtype=precision.dtype,
+        label=precision.label,
+        precision=resolve(precision.keys).keys(),
+        layer_precision={
+            glob: resolve(precision.keys_for(glob)).keys() for glob in precision.layers
+        },
+        master_weights=problem.train.master_weights,
+        loss_scale=objective.loss_scale,
+        outcome=outcome,
+        layers=layers,
+        tried_loss_scale=helps.scale if helps else None,
+        findings=diagnosis.findings(),
+        bootstrap=[
+            resample(objective, way, partial(progress, f"{stage}, {number} of {len(ways)}"))
+            for number, way in enumerate(ways, 1)
+        ],
+    )
+    return run, trained.last.moved.weights
+
+
+def _outcome(curve: Curve) -> Outcome:
+    """Of one curve by itself."""
+    first, final = curve.losses[0], curve.final_loss
+    if first is None or final is None or final > _BLOW_UP * first > 0:
+        return "diverges"
+    return "learns" if first - final > _LEARNING * first else "does_not_learn"
+
+
+def _falls_behind(curve: Curve, reference: Curve, floor: float) -> bool:
+    """`floor` is the loss of float64's last weights in this precision, which no step can mend."""
+    first, final, start, goal = (
+        x or 0.0 for c in (curve, reference) for x in (c.losses[0], c.final_loss)
+    )
+    if first - final < _KEEPING_UP * (start - goal):
+        return True
+    return final - goal > max(goal / 2, 10 * abs(floor - goal), _CONVERGED * start)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
