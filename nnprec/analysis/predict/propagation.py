@@ -3,9 +3,9 @@
 A rounding's variance is ulp^2 / 12 only for values with digits to spare. It is 0 for a product
 with 0.5, more for the sum of two stored values, and no noise at all where tanh saturates. So each
 step is tried once on stand-ins for its operands, reference values put on the format's grid, and
-the square of the error that it makes there is its variance. Stand-ins start afresh from the
-reference at every dot product. They only size the steps' own errors and show where the range gives
-out; what each layer inherits is carried by the probes, through the derivatives.
+the square of the error that it makes there is its variance. At every dot product stand-ins start
+afresh from the reference and the mean error. They only size the steps' own errors and show where
+the range gives out; what each layer inherits is carried by the probes, through the derivatives.
 """
 
 from collections import defaultdict
@@ -25,13 +25,17 @@ from nnprec.engine.table import Accumulate, Round, origin
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import STAIRCASES
+from nnprec.numerics import pairs
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import all_finite
+from nnprec.numerics.formats import FLOAT64
+from nnprec.numerics.norms import all_finite, norms
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 
 _NEEDS_PAIRS = 36  # bits, past which float64 cannot show a rounding's error
 _NEGLIGIBLE = 12  # an accumulator with this many more bits than its result adds nothing
+_COARSE = 2.6  # digits, under which errors are too large for a slope to carry them
+_FLAT = 8  # times a rounding's typical error, which is about two last places
 
 
 class State(NamedTuple):
@@ -60,6 +64,9 @@ class Propagation:
         self._program = program = self.simulation.program
         self._simulator = self.simulation.simulator.starting_at(self.first)
         self._found = Propagated()
+        digits = [keys.storage.digits for keys in self.simulation.table.layers]
+        narrowest = min(format.digits for format in self.simulation.table.formats)
+        self._coarse = narrowest < _COARSE and max(digits) < FLOAT64.digits
         given = {i: State(x) for i, x in (self.simulation.constants | exact_inputs(feed)).items()}
         evaluate(program.live, self._step, given, keep=())
         with np.errstate(all="ignore"):
@@ -72,7 +79,7 @@ class Propagation:
         stand_in, own = self._try(node, [arg.stand_in for arg in args])
         if node.integer:
             return State(stand_in)
-        error = push(node, y, xs, [arg.error for arg in args])
+        error = push(node, y, xs, [arg.error for arg in args], secant=self._coarse)
         echo = push(node, y, xs, [arg.echo for arg in args])
         if node.op in STAIRCASES and error is not None:
             self._price(node, node, _first_probe(error - args[0].error, y), known=False)
@@ -91,7 +98,11 @@ class Propagation:
                 sizes = own if echo is None else np.hypot(own, echo[0])
                 echo = with_random_signs(sizes, self.probes, self._simulator.stream(node, 4))
             error = self._add(node, error, own)
-        if error is not None and node.op not in MOVEMENT and (own is not None or node.op != "cast"):
+        if node.op == "dot" and not node.constant:
+            stand_in = self._afresh(node, error)
+        elif (
+            error is not None and node.op not in MOVEMENT and (own is not None or node.op != "cast")
+        ):
             error = self._where_linear(node, error, stand_in)
         return self._record(node.index, State(stand_in, error, echo))
 
@@ -107,17 +118,19 @@ class Propagation:
             exact = simulator.unrounded(node, args, paired)
             rounded = simulator.round(node, exact)
             return rounded, deviation(rounded, exact)
-        if node.op == "sum" or node.constant:
-            rounded = simulator.step(node, args)
-            return rounded, deviation(rounded, simulator.unrounded(node, args, wide))
-        reference, format = self.values[node.index], rule.rounding.format
-        stored = self.simulation.table.layers[node.layer].storage
-        if format.precision >= stored.precision + _NEGLIGIBLE and format.holds(stored):
-            return reference, None
+        format, stored = rule.rounding.format, self.simulation.table.layers[node.layer].storage
+        roomy = format.precision >= stored.precision + _NEGLIGIBLE and format.holds(stored)
+        if roomy and node.op == "dot" and not node.constant:
+            return self.values[node.index], None
         rounded = simulator.step(node, args)
-        own = deviation(rounded, simulator.unrounded(node, args, wide))
-        fresh = round_array(reference, Rounding(format, saturate=rule.rounding.saturate))
-        return fresh if all_finite(rounded) else np.where(np.isfinite(rounded), fresh, rounded), own
+        return rounded, deviation(rounded, simulator.unrounded(node, args, wide))
+
+    def _afresh(self, node: Node, error: Array | None) -> Array:
+        value, rounding = self.values[node.index], self._simulator.rules[node.index].rounding
+        if error is not None:
+            mean = error.mean(0) if error.ndim > value.ndim else error
+            value = pairs.add(value, mean) if np.iscomplexobj(value) else value + mean
+        return round_array(value, Rounding(rounding.format, saturate=rounding.saturate))
 
     def _add(self, node: Node, error: Array | None, own: Array) -> Array:
         biased = self._simulator.rules[node.index].rounding.directed
@@ -125,15 +138,13 @@ class Propagation:
         self._price(node, node, own, known)
         if error is None:
             return own
-        if known or node.size == 0:
+        if known or node.size == 0 or _is_flat(self.values[node.index].real, own):
             return np.asarray(error + own)
         return disturb(error, own, self.probes, self._simulator.stream(node, 2))
 
     def _where_linear(self, node: Node, error: Array, stand_in: Array) -> Array:
         """Past the format's range no derivative holds: x / inf is 0, and exp(-inf) is harmless."""
         if all_finite(stand_in) and all_finite(error):
-            return error
-        if node.op == "dot":  # its stand-in is fresh, and so knows nothing of a NaN operand
             return error
         linear = np.isfinite(error) & np.isfinite(stand_in)
         return np.where(linear, error, deviation(stand_in, self.values[node.index]))
@@ -165,6 +176,11 @@ class Propagation:
             self._found.errors[index] = gauge.sample_norms(error)
             self._found.echoes[index] = gauge.sample_norms(state.echo)
         return state
+
+
+def _is_flat(y: Array, own: Array) -> bool:
+    """Samples that differ by less than a last place all round alike, so their error is no noise."""
+    return len(y) > 1 and norms(y[0] - y[-1])[0] < _FLAT * norms(own[0])[0]
 
 
 def _first_probe(error: Array, y: Array) -> Array:

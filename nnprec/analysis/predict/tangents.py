@@ -12,9 +12,16 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.norms import all_finite
 
+_CURVED = {"max", *ELEMENTWISE} - {"add", "sub", "neg", "per", "select"}
 
-def push(node: Node, y: Array, xs: Sequence[Array], errors: Sequence[Array | None]) -> Array | None:
-    """The first-order error of y = op(*xs). Errors may have a leading axis of probes."""
+
+def push(
+    node: Node, y: Array, xs: Sequence[Array], errors: Sequence[Array | None], secant: bool = False
+) -> Array | None:
+    """The error of y = op(*xs), where errors may have a leading axis of probes.
+
+    It is to first order or, with `secant`, by the slope between a value and its erring self.
+    """
     if node.integer or all(error is None for error in errors):
         return None
     if node.op in IDENTITIES:
@@ -22,6 +29,10 @@ def push(node: Node, y: Array, xs: Sequence[Array], errors: Sequence[Array | Non
     if node.op in MOVEMENT:
         moved = [np.zeros(x.shape) if e is None else e for x, e in zip(xs, errors, strict=True)]
         return MOVEMENT[node.op](node, *((moved[0], xs[1]) if node.op in INDEXED else moved))
+    # All of a staircase's error is in the few values that cross a step.
+    if node.op in STAIRCASES or (secant and node.op in _CURVED):
+        erring = (x if e is None else x + e for x, e in zip(xs, errors, strict=True))
+        return np.asarray(FUNCTIONS[node.op](*erring) - y)
     parts = [_through(node, y, xs, i, error) for i, error in enumerate(errors) if error is not None]
     present = [part for part in parts if part is not None]
     if not present:
@@ -47,8 +58,6 @@ def _through(
             winners = xs[0] == y
             chosen = FUNCTIONS["sum"](np.where(winners, error, 0.0))
             return np.asarray(chosen / np.maximum(FUNCTIONS["sum"](winners), 1))
-    if node.op in STAIRCASES:  # all of the error is in the few values that cross a step
-        return np.asarray(FUNCTIONS[node.op](xs[0] + error) - y)
     partial = ELEMENTWISE[node.op].partials[position]
     if partial is None or isinstance(partial, float):
         return None if partial is None else error if partial > 0 else -error
