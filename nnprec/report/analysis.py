@@ -13,7 +13,7 @@ from nnprec.report.document import (
     Paragraph,
     Picture,
 )
-from nnprec.report.findings import fold, notice, sentence
+from nnprec.report.findings import fold, mention, notice, sentence
 from nnprec.report.junit import Case
 from nnprec.report.layers import choose_rows, is_abridged, layer_table
 from nnprec.report.phrases import answer, best_digits, figure, percent, size, trouble
@@ -40,8 +40,10 @@ class Analysis(Presentable, Report):
         document += self._fan_in()
         folds = fold(self.runs, everything)
         errors = sum(each.findings[0].severity == "error" for each in folds)
-        shown = folds if everything else folds[: max(errors, _NOTICES)]
+        grave = [each for each in folds if each.findings[0].severity != "info"]
+        shown = folds if everything else grave[: max(errors, _NOTICES)]
         document += [notice(self, each) for each in shown]
+        document += mention(folds[len(shown) :])
         abridged |= len(shown) < sum(len(run.findings) for run in self.runs)
         return document + self.closing(everything, abridged)
 
@@ -98,7 +100,7 @@ class Analysis(Presentable, Report):
             return []
         small = rule.variance_gain is not None and rule.variance_gain < 1e6
         gain = f"{rule.variance_gain:,.0f}" if small else f"10^{rule.lost_digits:.1f}"
-        text = f"Fan-in rule of thumb: variance x{gain}, {rule.lost_digits:.1f} digits lost."
+        text = f"Fan-in rule: variance x{gain}, {rule.lost_digits:.1f} digits lost."
         lost = sorted(x for run in self.runs if (x := run.output.lost_digits) is not None)
         if lost:
             ends = dict.fromkeys((figure(lost[0], 1), figure(lost[-1], 1)))

@@ -1,11 +1,11 @@
 """The report of `compare`: every dtype on one screen, and the cheapest that meets a budget."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nnprec.analysis.results import Run, Violation
 from nnprec.report.analysis import Analysis
-from nnprec.report.document import Answer, Bullets, Document, Heading
-from nnprec.report.findings import fold, notice
+from nnprec.report.document import Answer, Document, Heading, Notice
+from nnprec.report.findings import Fold, fold, notice
 from nnprec.report.layers import choose_rows, digits_table, is_abridged
 from nnprec.report.phrases import figure, is_exact, listed, owner, root_cause, size, trouble
 from nnprec.report.runs import run_table
@@ -26,8 +26,8 @@ class Comparison(Analysis):
         document: Document = [self._answer(), run_table(self, missed)]
         if everything:
             document += [notice(self, each) for each in fold(self.runs, everything)]
-        elif causes := self._root_causes():
-            document.append(Bullets(causes))
+        else:
+            document += self._root_causes()
         rows = choose_rows(self.runs, None if everything else _ROWS)
         document += [Heading("Digits by layer"), digits_table(self, rows)]
         abridged = is_abridged(self.runs[0], rows) or any(run.findings for run in self.runs)
@@ -55,13 +55,16 @@ class Comparison(Analysis):
         kept = "is exact" if is_exact(self, digits) else f"keeps {figure(digits, 1)} digits"
         return f"{kept} in {size(run.bytes)}"
 
-    def _root_causes(self) -> list[str]:
-        dtypes: dict[str, list[str]] = {}
+    def _root_causes(self) -> list[Notice]:
+        """One short notice for the dtypes that break in the same way, with the first's cure."""
+        folds: dict[str, list[Fold]] = {}
         for run in self.runs:
             if cause := root_cause(run):
                 where = f"{trouble(cause)} in {owner(run, cause.layer)}"
-                dtypes.setdefault(where, []).append(run.dtype)
-        return [
-            f"{listed(names)} break{'s' * (len(names) == 1)}: {where}."
-            for where, names in dtypes.items()
-        ]
+                folds.setdefault(where, []).append(Fold(run, [cause]))
+        notices = []
+        for where, alike in folds.items():
+            first = notice(self, alike[0])
+            title = f"{where} breaks {listed([each.run.dtype for each in alike])}"
+            notices.append(replace(first, title=title, lines=first.lines[-1:]))
+        return notices

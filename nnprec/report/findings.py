@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnprec.analysis.results import Finding, Report, Run, Severity
-from nnprec.report.document import Notice, Tone
+from nnprec.report.document import Document, Notice, Paragraph, Tone
 from nnprec.report.phrases import counted, is_exact, listed, owner, place, trouble
 
 TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "quiet"}
@@ -42,6 +42,22 @@ def notice(report: Report, fold: Fold) -> Notice:
         options = [f"--dtype {run.dtype}", *(f"--set {shlex.quote(s)}" for s in trial.settings)]
     title = f"{trouble(first)} in {place(run, first.layer)}, {run.dtype}"
     return Notice(first.severity, TONES[first.severity], title, lines, options)
+
+
+def mention(folds: Sequence[Fold]) -> Document:
+    """Findings that get no notice of their own, in a line for each severity."""
+    kinds: dict[Severity, dict[str, list[str]]] = {}
+    for each in folds:
+        first = each.findings[0]
+        kinds.setdefault(first.severity, {}).setdefault(trouble(first), []).append(each.run.dtype)
+    return [
+        Paragraph(
+            ("Harmless here: " if severity == "info" else f"More {severity}s: ")
+            + "; ".join(f"{kind} in {listed(dtypes)}" for kind, dtypes in troubles.items())
+            + "."
+        )
+        for severity, troubles in kinds.items()
+    ]
 
 
 def sentence(text: str) -> str:

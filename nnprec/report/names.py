@@ -4,26 +4,27 @@ import re
 
 from rich.cells import cell_len
 
-_KEPT_IN_FRONT = 3  # enough to tell an encoder from a decoder
-
 
 def shorten(name: str, width: int, mark: str = "…") -> str:
-    """Cuts from the middle, first what comes before the number that tells like blocks apart."""
+    """Keeps the end and the numbers that tell like blocks apart, and cuts what precedes each."""
     if cell_len(name) <= width:
         return name
-    head = 0
     number = re.search(r"\d+\W?", name)
-    if number and number.start() > _KEPT_IN_FRONT + len(mark):
-        cut = min(number.start(), _KEPT_IN_FRONT + len(mark) + cell_len(name) - width)
-        name = name[:_KEPT_IN_FRONT] + mark + name[cut:]
-        head = _KEPT_IN_FRONT + len(mark) + number.end() - cut
-    elif number:
-        head = number.end()
-    if cell_len(name) <= width:
-        return name
+    head = number.end() if number else 0
+    if number and number.start() > len(mark):
+        rest = mark + name[number.start() :]
+        kept = _fitting(name, width - cell_len(rest))
+        name, head = kept + rest, len(mark) + len(number[0])
+        if cell_len(name) <= width:
+            return name
     room = width - len(mark)
-    start = name[: min(max(head, room // 3), room // 2)]
-    end = name[len(start) :][-room:]
-    while end and cell_len(start + end) > room:
-        end = end[1:]
-    return start + mark + end
+    start = _fitting(name[: head or room // 3], room // 2)
+    return start + mark + _fitting(name[::-1], room - cell_len(start))[::-1]
+
+
+def _fitting(text: str, width: int) -> str:
+    """As much of its start as fits."""
+    text = text[: max(width, 0)]
+    while cell_len(text) > max(width, 0):
+        text = text[:-1]
+    return text

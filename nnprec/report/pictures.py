@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from nnprec.analysis.results import LayerResult, Report, Source
@@ -19,7 +20,10 @@ from nnprec.report.layers import choose_rows
 from nnprec.report.names import shorten
 from nnprec.report.phrases import is_exact
 
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
+_COLORS = "0072b2 e69f00 009e73 cc79a7 d55e00 56b4e9 999999 000000 d4c520 7b4fa3"
 _STYLE: dict[Any, Any] = {
+    "axes.prop_cycle": cycler(color=[f"#{color}" for color in _COLORS.split()]),
     "text.parse_math": False,  # a $ in a layer's name is only a $
     "svg.fonttype": "none",
     "svg.hashsalt": "nnprec",
@@ -32,17 +36,17 @@ _STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
 }
 _WIDTH = 9.6  # inches
-_TICKS = 24
+_TICKS = 20
 _MARKED = 60  # layers; more are drawn as plain lines
 _BARS = 12
 _PANELS = 5  # side by side
-_DECADES = 6  # how far from the values a format's limit is still drawn
+_DECADES = 8  # beyond the medians; a mask of 1e38 would otherwise flatten the picture
 
 
 def draw(report: Report) -> list[Picture]:
     return [
         picture(
-            "Digits by layer: measured (solid, with the 95% interval) and predicted (dashed). "
+            "Digits by layer, predicted and measured, with the 95% interval shaded. "
             "Exact layers are left out.",
             lambda figure: _digits(figure, report),
         ),
@@ -84,6 +88,8 @@ def _digits(figure: Figure, report: Report) -> None:
         ends = [[*map(inexact, layer.digits_interval or (None, None))] for layer in layers]
         lows, highs = zip(*ends, strict=True)
         axes.fill_between(range(len(shown)), lows, highs, color=color, alpha=0.2, linewidth=0)
+    axes.plot([], color="gray", label="measured", **solid)
+    axes.plot([], "--", color="gray", label="predicted", fillstyle="none", **dashed)
     figure.legend(loc="outside right upper")
 
 
@@ -127,8 +133,8 @@ def _magnitudes(figure: Figure, report: Report) -> None:
     few = len(shown) <= _MARKED
     axes.vlines(range(len(shown)), lows, highs, color="#9db4cf", linewidth=6 if few else 1.2)
     axes.plot(medians, "o", color="#1c2430", markersize=4 if few else 1)
-    finite = [x for x in lows + highs if math.isfinite(x)] or [0]
-    bottom, top = min(finite), max(finite)
+    finite = [x for x in medians if math.isfinite(x)] or [0]
+    bottom, top = min(finite) - _DECADES, max(finite) + _DECADES
     keys = {"median": Line2D([], [], color="#1c2430", marker="o", markersize=4, linestyle="")}
     for index, run in enumerate(report.runs):
         layers = [run.layers[i] for i in shown]
@@ -138,14 +144,13 @@ def _magnitudes(figure: Figure, report: Report) -> None:
             continue
         drawn = False
         for name, style in (("format_largest", "-"), ("format_smallest_normal", "--")):
-            limits = [
-                x if bottom - _DECADES < x < top + _DECADES else math.nan
-                for x in _exponents(layers, name)
-            ]
+            limits = [x if bottom < x < top else math.nan for x in _exponents(layers, name)]
             edges = [x - 0.5 for x in range(len(shown) + 1)]
             axes.step(edges, [*limits, limits[-1]], style, color=f"C{index}", where="post")
             drawn |= any(map(math.isfinite, limits))
         keys[label if drawn else f"{label}: off the scale"] = Line2D([], [], color=f"C{index}")
+    low, high = axes.get_ylim()
+    axes.set_ylim(max(low, bottom), min(high, top))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda x, _: f"1e{x:g}" if x else "1"))
     figure.legend(keys.values(), keys, loc="outside right upper")
@@ -164,8 +169,11 @@ def _by_layer(figure: Figure, report: Report, quantity: str) -> tuple[Axes, list
     many = len(shown) > _MARKED
     names = [_label((many and layers[shown[x]].module) or layers[shown[x]].name, 28) for x in ticks]
     axes = figure.subplots()
-    slanted: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(ticks, names, **(slanted if len(names) * max(map(len, names)) > 90 else {}))
+    if len(names) * max(map(len, names)) > 90:
+        axes.set_xticks(ticks, names, rotation=40, ha="right", rotation_mode="anchor")
+        figure.set_figheight(5)
+    else:
+        axes.set_xticks(ticks, names)
     axes.set(xlim=(-0.5, len(shown) - 0.5), ylabel=quantity)
     axes.grid(axis="y")
     return axes, shown

@@ -26,7 +26,7 @@ from nnprec.report.names import shorten
 
 _STYLES = {"plain": "", "quiet": "dim", "good": "green", "warning": "yellow", "bad": "red"}
 _GAP = "  "
-_BAR = 6
+_BAR = 5
 _PROSE = 100  # longer lines are hard to read, however wide the terminal
 _ROOMY_NAME = 24  # optional columns give way until names have this much
 _TIGHT_NAME = 11  # with less than this, the table is split

@@ -80,6 +80,15 @@ def test_a_trial_pastes_into_a_shell():
     assert words == ["--dtype", "float16", *(word for s in tried for word in ("--set", s))]
 
 
+def test_harmless_findings_are_only_named():
+    report = analysis(
+        small(findings=[finding("fc1", "warning"), finding("out", "info", "underflow")])
+    )
+    assert "warning: overflow in fc1" in prose(report)
+    assert "Harmless here: underflow in float16." in prose(report)
+    assert "info: underflow in out" in prose(report, everything=True)
+
+
 def test_600_layers_fit_one_screen():
     report = analysis(large(broken=True))
     lines = report.to_text().splitlines()
