@@ -6,7 +6,7 @@ from functools import cached_property
 
 from nnprec.analysis.results import LayerResult, OutputResult, Report, Run, Violation
 from nnprec.engine.precision import matches
-from nnprec.errors import UserError, nearest
+from nnprec.errors import UserError
 from nnprec.graph.nodes import Graph
 from nnprec.io.baseline import Baseline, BaselineRun
 from nnprec.io.config.budget import BudgetConfig, Limits
@@ -40,9 +40,7 @@ class Budget:
         for glob, limits in self.config.layers.items():
             matched = [name for name in names if matches(name, glob)]
             if not matched:
-                hint = nearest(glob, names) or "`nnprec analyze --all` lists them"
-                cause = f"the budget's glob '{glob}' matches no layer"
-                raise UserError(cause, place=limits.place() or self.config.place(), hint=hint)
+                raise limits.mistake(None, f"no layer with digits to judge matches '{glob}'")
             if not limits_of(limits):
                 raise limits.mistake(None, f"the budget for '{glob}' sets no limit")
             if limits.min_agreement is not None:

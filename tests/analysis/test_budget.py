@@ -115,7 +115,7 @@ def test_an_empty_budget_is_no_budget(budget):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"layers": {"rigth": {"min_digits": 1}}}, "did you mean 'right'"),
+        ({"layers": {"rigth": {"min_digits": 1}}}, r"no layer .* matches 'rigth'"),
         ({"layers": {"left": {}}}, "sets no limit"),
         ({"layers": {"left": {"min_agreement": 1}}}, "only outputs"),
         ({"units": 1, "min_agreement": 1}, "last axis has one element"),
