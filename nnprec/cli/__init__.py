@@ -1,5 +1,7 @@
 """The commands: parse, call, render, exit. Each imports what it needs only when it runs."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -47,5 +49,6 @@ def _nnprec(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Ends in SystemExit, with the command's exit status."""
+    atexit.register(gc.freeze)  # collecting numba's objects on the way out takes 0.3 s
     # Given its arguments, typer leaves layer globs alone; on Windows it would expand them.
     typer.main.get_command(app)(sys.argv[1:] if arguments is None else arguments, "nnprec")
