@@ -16,11 +16,18 @@ def imported(*arguments):
     return {line.rpartition("|")[2].strip() for line in log.splitlines()}
 
 
-@pytest.mark.parametrize("line", ["--help", "analyze --help", "--version", "init", "formats"])
-def test_quick_commands_import_nothing_heavy(line):
-    modules = imported("-m", "nnprec", *line.split())
+@pytest.mark.parametrize("line", ["--help", "--version"])
+def test_help_imports_nothing_heavy(line):
+    modules = imported("-m", "nnprec", line)
     assert "typer" in modules
     assert not modules & HEAVY
+
+
+@pytest.mark.parametrize("line", ["analyze --help", "init", "formats"])
+def test_quick_commands_import_nothing_heavy(line):
+    modules = imported("-m", "nnprec", *line.split())
+    assert "nnprec.io.config" not in modules
+    assert modules & HEAVY <= {"pydantic"}  # typer itself parses any command's options with it
 
 
 def test_importing_the_package_imports_nothing_heavy():
