@@ -82,7 +82,8 @@ class Lowering:
     @contextmanager
     def _blaming(self, step: Step | None) -> Iterator[None]:
         try:
-            yield
+            with np.errstate(all="ignore"):
+                yield
         except _MISFITS as error:
             raise self.network.mistake(str(error) or "it needs too much memory", step) from error
 
@@ -143,7 +144,8 @@ class Lowering:
             own = dtype if alike else INT64 if y.integer else FLOAT
             if y.integer and y.constant:
                 # Models do cast an infinity and then discard it. It becomes what it does on x86.
-                values = np.nan_to_num(self._known(y), True, *[-(2.0**63)] * 3)
+                values = self._known(y)
+                values = np.where(np.isfinite(values), values, -(2.0**63))
                 self._add_constant(name, Constant(values, own))
             else:
                 self._values[name] = _Value(y, own)

@@ -87,9 +87,10 @@ def _moved(node: Node, args: list[Array], graph: Graph, indices: Mapping[int, Ar
 
 
 def _squeezed(marks: Array) -> Array:
-    for axis in range(marks.ndim):
+    marks = marks[tuple(slice(None if stride else 1) for stride in marks.strides)]
+    for axis in np.argsort(marks.strides)[::-1]:  # the outer axes are the quickest to compare
         first = marks[*(slice(None),) * axis, :1]
-        if not marks.strides[axis] or (marks == first).all():
+        if (marks == first).all():
             marks = first
     return marks
 

@@ -4,9 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, inliner
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    defs,
+    inliner,
+)
 from onnx.checker import ValidationError
 
 from nnprec.errors import UserError
@@ -14,13 +24,13 @@ from nnprec.io.files import reading
 from nnprec.io.onnx.names import layer_names, module_path
 from nnprec.io.onnx.network import Input, Network, Step
 from nnprec.io.onnx.operators import OPERATORS
+from nnprec.io.onnx.operators.guarded import DOMAIN, guarded_squeeze
 from nnprec.io.onnx.operators.registry import qualified
 from nnprec.io.onnx.tensors import TensorReader
 from nnprec.io.onnx.types import element_type
 
 MAX_NODES = 200_000
 MAX_FILE_BYTES = 2**31  # protobuf's own limit
-OLDEST_OPSET = 7  # broadcasting worked differently before it
 
 
 def read_network(path: Path) -> Network:
@@ -81,6 +91,7 @@ def _nested(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
 
 def _network(model: ModelProto, path: Path) -> Network:
     graph, reader, opsets = model.graph, TensorReader(path), _opsets(model)
+    _check_names(graph)
     # A ZipMap only turns its input's rows into dictionaries.
     zipped = {n.output[0]: n.input[0] for n in graph.node if _is_zip_map(n)}
     texts = [o.name for o in graph.output if o.type.tensor_type.elem_type == TensorProto.STRING]
@@ -90,7 +101,7 @@ def _network(model: ModelProto, path: Path) -> Network:
     for name, node in reversed(list(zip(layer_names(graph.node), graph.node, strict=True))):
         if needed.intersection(node.output):
             needed.update(name for inner in _nested([node]) for name in inner.input if name)
-            live.append((name, node))
+            live.append((name, guarded_squeeze(node) or node))
 
     stored = {tensor.name: tensor for tensor in graph.initializer}
     inputs = {value.name: _input(value) for value in graph.input if value.name not in stored}
@@ -111,11 +122,18 @@ def _network(model: ModelProto, path: Path) -> Network:
             steps.append(_step(name, node, needed, opsets, reader))
     for unknown in set(outputs.values()) - (defined - {""}):
         raise ValueError(f"no node provides the output '{unknown}'")
-    if not all(isinstance(name, str) for name in (*defined, *outputs, *(s.name for s in steps))):
-        raise ValueError("a name in the model is not valid text")
 
     notes = [f"The output '{name}' is text, and is left out." for name in texts]
     return Network(reader.files, opsets, inputs, constants, steps, outputs, notes)
+
+
+def _check_names(graph: GraphProto) -> None:
+    """Protobuf hands over invalid UTF-8 as bytes."""
+    names = [value.name for value in (*graph.input, *graph.output)]
+    for node in graph.node:
+        names += [node.name, node.domain, node.op_type, *node.input, *node.output]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("a name in the model is not valid text")
 
 
 def _only_input(node: NodeProto) -> str | None:
@@ -132,8 +150,6 @@ def _opsets(model: ModelProto) -> dict[str, int]:
     version = opsets.setdefault("", newest)
     if version > newest:
         raise ValueError(f"opset {version} is newer than the installed onnx package's {newest}")
-    if version < OLDEST_OPSET:
-        raise ValueError(f"opset {version} is too old; onnx.version_converter can raise it")
     return opsets
 
 
@@ -170,9 +186,11 @@ def _step(
 
 @cache
 def _attribute_kinds(operator: str, domain: str, opset: int) -> dict[str, int]:
+    if domain == DOMAIN:
+        return {"axes": AttributeProto.INTS}
     # ONNX Runtime's optimiser writes some operators into opsets that predate them.
     for version in (min(max(opset, 1), 999), 999):
         if defs.has(operator, version, domain):
-            attributes = defs.get_schema(operator, version, domain).attributes
+            attributes: Any = defs.get_schema(operator, version, domain).attributes
             return {name: int(attribute.type) for name, attribute in attributes.items()}
     return {}

@@ -6,6 +6,7 @@ from nnprec.io.onnx.operators import (  # noqa: F401
     attention,
     casts,
     constants,
+    guarded,
     indexing,
     linear,
     logic,

@@ -21,7 +21,9 @@ def LeakyRelu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 
 @operator()
-def PRelu(x: Tensor, slope: Tensor) -> Tensor:
+def PRelu(x: Tensor, slope: Tensor, *, call: Call) -> Tensor:
+    if call.opset < 7:
+        raise ValueError("it is supported from opset 7")
     return (x > 0).select(x, x * slope)
 
 

@@ -8,7 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.io.onnx.operators.registry import Call, Ints, choose, operator, positions
 from nnprec.numerics.arrays import Array
-from nnprec.ops.integers import truncate
+from nnprec.ops.integers import argmax, truncate
+
+_MAX_K = 1000
 
 
 @operator()
@@ -69,6 +71,25 @@ def OneHot(indices: Tensor, depth: Ints, values: Tensor, *, axis: int = -1, call
     indices = truncate(indices).reshape(*indices.shape, 1)
     hot = (indices + (indices < 0) * classes).apply("equal", call.indices(positions(classes)))
     return hot.select(values.reshape(2)[1:], values[:1]).moveaxis(-1, axis)
+
+
+@operator()
+def TopK(
+    x: Tensor, k: Ints, *, axis: int = -1, largest: int = 1, sorted: int = 1, call: Call
+) -> list[Tensor]:
+    """Picks one winner after another."""
+    keys = (x if largest else -x).moveaxis(axis, -1)
+    (count,), length = k, keys.shape[-1]
+    if not 0 < count <= min(length, _MAX_K):
+        raise ValueError(f"k must be from 1 to {min(length, _MAX_K):,}, not {count}")
+    places, floor = call.indices(positions(length)), -(-keys).max()
+    left, winners = call.indices(1), []
+    for _ in range(count):
+        best = left.select(keys, floor).max()
+        winners.append(argmax(keys.apply("equal", best) * left, -1))
+        left = left * (1 - places.apply("equal", winners[-1]))
+    indices = concat(winners, -1).moveaxis(-1, axis)
+    return [GatherElements(x, indices, axis=axis, call=call), indices]
 
 
 def _check_range(indices: Array, length: int) -> None:

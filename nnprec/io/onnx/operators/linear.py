@@ -32,9 +32,9 @@ def Gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError(f"it multiplies matrices, not {list(a.shape)} and {list(b.shape)}")
-    a, b = a.mT if transA else a, b.mT if transB else b
+    if a.ndim < 1 or b.ndim != 2:
+        raise ValueError(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
+    a, b = a.mT if transA and a.ndim > 1 else a, b.mT if transB else b
     bias = None if c is None or beta == 0 else c if beta == 1 else c * beta
     if alpha == 1:
         return matmul(a, b, bias)

@@ -10,7 +10,7 @@ from nnprec.io.onnx.operators.norms import scaled_down
 from nnprec.io.onnx.operators.registry import Call, Ints, choose, operator
 from nnprec.io.onnx.types import FLOAT, INT64
 from nnprec.ops.activations import sigmoid
-from nnprec.ops.integers import argmax
+from nnprec.ops.integers import argmax, truncate
 from nnprec.ops.linear import dense
 from nnprec.ops.softmax import softmax
 
@@ -45,6 +45,11 @@ def Imputer(
     if np.isnan(replaced_value_float):
         return x.apply("equal", x).select(x, imputed)
     return x.apply("equal", replaced_value_float).select(imputed, x)
+
+
+@operator(domain=_ML, returns=FLOAT)
+def OneHotEncoder(x: Tensor, *, cats_int64s: Ints, zeros: int = 1, call: Call) -> Tensor:
+    return truncate(x).reshape(*x.shape, 1).apply("equal", call.indices(cats_int64s))
 
 
 @operator(domain=_ML)

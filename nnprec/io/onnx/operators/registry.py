@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, TypeVar, get_args
 
 import numpy as np
@@ -60,16 +61,32 @@ class Operator:
     def __call__(
         self, call: Call, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
     ) -> Sequence[Tensor]:
+        self._check_signature(inputs, attributes)
         arguments: list[Any] = list(inputs)
         for position, (parameter, x) in enumerate(zip(self.inputs, inputs, strict=False)):
-            if x is None and parameter.default is parameter.empty:
-                raise ValueError(f"its input '{parameter.name}' is missing")
             if x is not None and position in self.static:
                 value = call.known(x)
                 arguments[position] = value if _takes(parameter, Array) else [*map(int, value.flat)]
         extra = {"call": call} if "call" in self.parameters else {}
         results = self.function(*arguments, **attributes, **extra)
         return [results] if isinstance(results, Tensor) else results
+
+    def _check_signature(
+        self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> None:
+        for name in attributes.keys() - self.parameters.keys():
+            raise ValueError(f"its attribute '{name}' is not supported")
+        variadic = self.inputs[0].kind == inspect.Parameter.VAR_POSITIONAL
+        expected = self.inputs * len(inputs) if variadic else self.inputs
+        for parameter, x in zip_longest(expected, inputs):
+            if parameter is None:
+                raise ValueError(f"it has {len(inputs)} inputs, but takes {len(expected)} at most")
+            if (
+                x is None
+                and parameter.default is parameter.empty
+                and parameter.name not in attributes
+            ):
+                raise ValueError(f"its input '{parameter.name}' is missing")
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -131,7 +131,8 @@ def _tent(distance: Array) -> Array:
 def _cubic(a: float, distance: Array) -> Array:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (distance - 1) * (distance - 2) ** 2
-    return np.select([distance <= 1, distance < 2], [near, far])
+    weights: Array = np.select([distance <= 1, distance < 2], [near, far])
+    return weights
 
 
 def _taps(at: Array, reach: int) -> Array:
@@ -143,7 +144,7 @@ def _taps(at: Array, reach: int) -> Array:
 
 
 def _along(x: Tensor, axis: _Axis, values: Array) -> Array:
-    return values.reshape(-1, *(1,) * (x.ndim - 1 - axis.index))
+    return np.expand_dims(values, tuple(range(1, x.ndim - axis.index)))
 
 
 def _blend(x: Tensor, axis: _Axis, taps: Array, weights: Array) -> Tensor:

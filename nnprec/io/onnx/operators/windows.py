@@ -87,6 +87,8 @@ def AveragePool(
     strides: Ints = (),
 ) -> Tensor:
     strides, dilations = _or_ones(x, strides), _or_ones(x, dilations)
+    if ceil_mode and count_include_pad and max(dilations) > 1:
+        raise ValueError("runtimes disagree on dilations with ceil_mode and count_include_pad")
     return average_pool(
         x,
         kernel_shape,
