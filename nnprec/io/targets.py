@@ -84,7 +84,7 @@ def _read_columns(path: Path, targets: Targets, input: InputConfig) -> Array:
     from nnprec.io.table.rows import read_sheet
 
     # A file of its own need not have a header just because the inputs' file has one.
-    header = input.header if path == input.data else None
+    header = input.header if isinstance(input.data, Path) and path == input.data else None
     config = input.model_copy(update={"exclude_columns": (), "header": header})
     if not targets.columns:
         return read_table(path, config)

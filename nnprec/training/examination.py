@@ -10,11 +10,14 @@ from nnprec.analysis.digits import digits
 from nnprec.engine.arithmetic import FLOAT64
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import all_finite, norms
+from nnprec.numerics.formats import Format
+from nnprec.numerics.norms import all_finite, norms, peak
 from nnprec.training.loop import Step
 from nnprec.training.objective import Objective
 from nnprec.training.problem import Weights
 
+_SINGULAR = ("div", "log", "log1p", "sqrt", "pow")  # can fail on values that are in range
+_FEW_ZEROS, _MANY_ZEROS = 0.05, 0.25
 _DAMAGED = 0.3  # digits, under which a gradient's steps are searched for an overflow
 
 
@@ -58,6 +61,11 @@ class Tally:
     def digits(self) -> float:
         return digits(self.error, self.size, FLOAT64.digits)
 
+    @property
+    def vanishes(self) -> bool:
+        """A few zeros among gradients that keep their digits are harmless."""
+        return self.underflow.value >= (_FEW_ZEROS if self.digits < 1 else _MANY_ZEROS)
+
 
 @dataclass(frozen=True)
 class Birth:
@@ -66,7 +74,9 @@ class Birth:
     step: int
     node: Node
     backward: bool
+    format: Format
     peak: float  # the largest magnitude that float64 has there
+    excess: float  # how many times too large the step's values get, there or later
     overflow: bool  # and not a division by zero, or the like
 
 
@@ -81,6 +91,7 @@ class Examined:
 class Examination:
     def __init__(self, objective: Objective) -> None:
         self.objective, self.problem = objective, objective.problem
+        self._floorless = Objective(self.problem, objective.precision, underflow=False)
         self.tallies = self._empty_tallies()
         self.sizes: list[float] = []  # of the whole float64 gradient, at each examined step
         self.birth: Birth | None = None
@@ -117,15 +128,16 @@ class Examination:
         return {layer: Tally() for layer in self.problem.layer_of.values()}
 
     def _underflows(self, step: Step, reference: Weights) -> Weights:
-        """Zeros that the backward pass makes: not a ReLU that tipped over, nor an exact fit."""
+        """Zeros for want of range: not from cancellation, an exact fit or a ReLU that tipped."""
         zeros = {name: (step.gradient[name] == 0) & (reference[name] != 0) for name in reference}
         if not any(each.any() for each in zeros.values()):
             return zeros
-        graph, batch = self.problem.graph(step.batch.rows), step.batch
-        simulated = self.objective.backpropagate(step.weights, batch, 1.0, keep_all=True)
-        given = {i: FLOAT64.lift(value) for i, value in simulated.items() if i <= graph.loss}
-        exact = self.objective.float64.runner(batch.rows).run(given, graph.gradients.values(), 0)
-        return {name: zeros[name] & (exact[i] != 0) for name, i in graph.gradients.items()}
+        scale = self.objective.loss_scale
+        spared = self._floorless.gradient(step.weights, step.batch, scale)
+        for name, rounding in self.objective.storage.items():
+            too_small = np.abs(reference[name]) * scale < rounding.format.smallest
+            zeros[name] &= too_small | (spared[name] != 0)
+        return zeros
 
     def _tally_update(self, tally: Tally, step: Step, name: str) -> None:
         fall, state = step.moved.falls[name], step.moved.state[name]
@@ -149,7 +161,6 @@ class Examination:
         bad = {i for i, x in simulated.items() if (~np.isfinite(x) & np.isfinite(exact[i])).any()}
         # An infinite constant may be a harmless mask, so it is blamed last.
         harmed = not bad.isdisjoint(graph.gradients.values())
-        masks = {index for index in bad if graph.graph.nodes[index].constant}
         births = [
             node
             for node in graph.graph.nodes
@@ -157,14 +168,21 @@ class Examination:
         ]
         if not births:
             return None
-        node = min(births, key=lambda node: node.index in masks)
-        peak = float(np.abs(exact[node.index]).max())
-        rule = (table := self.objective.runner(step.batch.rows).table) and table.rules.get(
-            node.index
+        node = min(births, key=lambda node: node.constant)
+        table = self.objective.runner(step.batch.rows).table
+        assert table
+        formats = {index: rule.rounding.format for index, rule in table.rules.items()}
+        format = formats.get(node.index, table.layers[node.layer].compute)
+        peaks = {index: peak(exact[index]) for index in bad}
+        return Birth(
+            step=step.number,
+            node=node,
+            backward=node.index > graph.loss,
+            format=format,
+            peak=peaks[node.index],
+            excess=max([1.0, *(peaks[i] / formats[i].largest for i in bad if i in formats)]),
+            overflow=node.op not in _SINGULAR or peaks[node.index] > format.largest,
         )
-        singular = node.op in ("div", "log", "log1p", "sqrt", "pow")
-        overflow = not singular or (rule is not None and peak > rule.rounding.format.largest)
-        return Birth(step.number, node, node.index > graph.loss, peak, overflow)
 
 
 def norm(arrays: Iterable[Array]) -> float:

@@ -13,9 +13,9 @@ from nnprec.engine.precision import Precision, resolve
 from nnprec.numerics.norms import all_finite
 from nnprec.training.bootstrap import Sampling, differences, resample, samplings
 from nnprec.training.examination import Examination
-from nnprec.training.findings import NOTABLE, Diagnosis
+from nnprec.training.findings import Diagnosis, ScaleTrial
 from nnprec.training.loop import Step, steps, steps_in_epoch
-from nnprec.training.loss_scale import try_loss_scales
+from nnprec.training.loss_scale import best_loss_scale
 from nnprec.training.objective import Objective
 from nnprec.training.optimizers import make_optimizer
 from nnprec.training.problem import Problem, Weights
@@ -46,7 +46,9 @@ def experiment(
 ) -> TrainingReport:
     """`save` gets the first precision's last weights, as its optimiser holds them."""
     progress = progress or (lambda stage, done, total: None)
-    objectives = [Objective(problem, precision) for precision in precisions]
+    objectives = [
+        Objective(problem, precision, problem.train.loss_scale) for precision in precisions
+    ]
     ways = samplings(problem)
     # One thread keeps float64's bits the same everywhere. Divergence is a result, not an accident.
     with threadpool_limits(1), np.errstate(all="ignore"):
@@ -112,10 +114,8 @@ def _run(
         held = objective.held(reference.last.moved.weights, problem.config.seed)
         if _falls_behind(trained.curve, reference.curve, objective.score(held).loss.item()):
             outcome = "falls_behind"
-    underflows = any(tally.underflow.value >= NOTABLE for tally in examination.tallies.values())
-    trial = try_loss_scales(examination) if underflows and outcome != "diverges" else None
+    trial = None if outcome == "diverges" else _try_loss_scale(examination, progress)
     diagnosis = Diagnosis(examination, trained.last, outcome, _outcome(reference.curve), trial)
-    helps = trial if trial and trial.scale != objective.loss_scale else None
     layers = [
         TrainedLayer(
             name=problem.layers[layer].name,
@@ -124,7 +124,7 @@ def _run(
             gradient_digits=tally.digits if math.isfinite(tally.size) else None,
             gradient_underflow=tally.underflow.value,
             lost_updates=tally.lost.value,
-            scaled_gradient_digits=helps.after[layer] if helps else None,
+            scaled_gradient_digits=trial.digits[layer] if trial else None,
         )
         for layer, tally in examination.tallies.items()
     ]
@@ -141,7 +141,7 @@ def _run(
         loss_scale=objective.loss_scale,
         outcome=outcome,
         layers=layers,
-        tried_loss_scale=helps.scale if helps else None,
+        tried_loss_scale=trial.scale if trial else None,
         findings=diagnosis.findings(),
         bootstrap=[
             resample(objective, way, partial(progress, f"{stage}, {number} of {len(ways)}"))
@@ -149,6 +149,19 @@ def _run(
         ],
     )
     return run, trained.last.moved.weights
+
+
+def _try_loss_scale(examination: Examination, progress: Progress) -> ScaleTrial | None:
+    """Trains again with the most promising scale, if gradients vanish and one promises anything."""
+    own = examination.objective
+    if not any(tally.vanishes for tally in examination.tallies.values()):
+        return None
+    if (scale := best_loss_scale(examination)) == own.loss_scale:
+        return None
+    scaled = Examination(Objective(own.problem, own.precision, scale))
+    trained = train(scaled.objective, partial(progress, "trying a loss scale"), scaled)
+    digits = {layer: tally.digits for layer, tally in scaled.tallies.items()}
+    return ScaleTrial(scale, digits, trained.curve.final_loss)
 
 
 def _outcome(curve: Curve) -> Outcome:

@@ -6,20 +6,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nnprec.analysis.results import Code, Severity
+from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.norms import all_finite
 from nnprec.training.examination import Birth, Examination
 from nnprec.training.loop import Step
-from nnprec.training.loss_scale import ScaleTrial
 from nnprec.training.problem import LOSS
 from nnprec.training.results import Advice, Outcome
 
-NOTABLE = 0.05  # of a layer's gradients
-_MOST = 0.5
+_NOTABLE = 0.05  # of a layer's weights
 _STALLING = 0.2  # of a layer's updates, in a run that falls behind
 _DRAGGING = 0.1  # of the distance that a layer's weights should have moved
 _FAINT = 1e-6  # of the largest layer's gradient
 _EXPLOSION = 100.0  # times the first step's gradient
+
+
+@dataclass(frozen=True)
+class ScaleTrial:
+    """The same run again, with another loss scale."""
+
+    scale: float
+    digits: dict[int, float]  # of each layer's gradient
+    final_loss: float | None
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,9 @@ class Diagnosis:
             causes.append(self._birth(birth))
         if self.outcome == "diverges" and not any(c.severity == "error" for c in causes):
             causes.append(self._unexplained())
-        found = [*causes, *self._vanishing(), *self._lost_updates()]
-        return sorted(found, key=lambda each: ("error", "warning", "info").index(each.severity))
+        if self.outcome != "diverges":  # after which small gradients and steps are beside the point
+            causes += [*self._vanishing(), *self._lost_updates()]
+        return sorted(causes, key=lambda each: ("error", "warning", "info").index(each.severity))
 
     def _advice(
         self, code: Code, severity: Severity, layer: int, message: str, remedy: str, *options: str
@@ -79,7 +88,7 @@ class Diagnosis:
             format, option = self._master(layer).name, self._wider_master(layer)
             remedy = f"Keep the optimiser's state in a wider format, with {option}"
             if tally.vanished_squares.part and (
-                tally.vanished_squares.value >= NOTABLE or self._harm == "error"
+                tally.vanished_squares.value >= _NOTABLE or self._harm == "error"
             ):
                 message = (
                     f"Adam's second moment underflows {format} for "
@@ -129,63 +138,78 @@ class Diagnosis:
         return self._advice("invalid", "error", layer, message, remedy)
 
     def _birth(self, birth: Birth) -> Advice:
-        objective, node = self.examination.objective, birth.node
-        keys, layer = objective.keys[node.layer], self.examination.problem.layers[node.layer]
-        stored = node.op == "cast" and node.attrs["role"] != "constant"
-        format = keys.storage if stored else keys.compute
-        key = "compute"
-        if node.op in ("sum", "dot"):
-            format, key = keys.accumulate, "accumulate"
-        what = "a stored value" if stored else "a constant" if node.op == "cast" else f"a {node.op}"
+        node, format = birth.node, birth.format
+        what = f"a step ({node.op})"
+        if node.op == "cast":
+            what = "a constant" if node.attrs["role"] == "constant" else "a stored value"
         where = "the backward pass" if birth.backward else "the forward pass"
-        where += " of the loss" * (layer.type == LOSS)
+        where += " of the loss" * (self.examination.problem.layers[node.layer].type == LOSS)
         message = f"At step {birth.step:,}, {what} in {where} " + (
             f"reaches {birth.peak:.3g}, and {format.name} ends at {format.largest:.5g}"
             if birth.overflow
             else f"meets a zero or a negative value in {format.name}, but not in float64"
         )
-        options: tuple[str, ...] = ()
-        scale = objective.loss_scale
-        if birth.backward and birth.overflow and scale > 1:
-            excess = max(birth.peak / format.largest, 1)
-            lower = max(2.0 ** math.floor(math.log2(scale / excess) - 2), 1)
-            options = (f"--loss-scale {lower:.0f}",)
-            remedy = f"The loss scale is too large: try {options[0]}"
-        elif not stored and not format.holds(FLOAT32):
-            options = (f"--set {shlex.quote(f'layers.{layer.name}.{key}=float32')}",)
-            remedy = f"Widen this layer's arithmetic, with {options[0]}"
-        else:
-            wider = "bfloat16" if format.largest < 1e38 else FLOAT64.name
-            options = (f"--dtype {wider}",)
-            remedy = f"Scale the inputs and targets down, or use more range, with {options[0]}"
         code: Code = "exploding_gradient" if birth.backward else "overflow"
         ruined = min(tally.digits for tally in self.examination.tallies.values()) < 1
         severity: Severity = "error" if ruined else "warning"
+        advice, option = self._more_room(birth)
+        remedy = f"{advice}, with {option}"
         return self._advice(
-            code if birth.overflow else "invalid", severity, node.layer, message, remedy, *options
+            code if birth.overflow else "invalid", severity, node.layer, message, remedy, option
         )
+
+    def _more_room(self, birth: Birth) -> tuple[str, str]:
+        """What would have kept a value finite, and the option for it."""
+        node, format, scale = birth.node, birth.format, self.examination.objective.loss_scale
+        if birth.backward and birth.overflow and scale > birth.excess:
+            lower = max(2.0 ** math.floor(math.log2(scale / birth.excess) - 2), 1)
+            return "Lower the loss scale", f"--loss-scale {lower:.0f}"
+        if format.largest > FLOAT32.largest / 2:
+            return "Scale the data down, or use more range", f"--dtype {FLOAT64.name}"
+        if node.op == "cast" and node.attrs["role"] != "constant":
+            return "Scale the data down, or use more range", "--dtype bfloat16"
+        key = "accumulate" if node.op in ACCUMULATIONS else "compute"
+        setting = f"layers.{self.examination.problem.layers[node.layer].name}.{key}=float32"
+        return "Widen this layer's arithmetic", f"--set {shlex.quote(setting)}"
 
     def _vanishing(self) -> Iterator[Advice]:
         tallies = self.examination.tallies
         largest = max(tally.rms for tally in tallies.values())
         for layer, tally in tallies.items():
-            if self.trial and tally.underflow.value >= NOTABLE:
-                storage = self.examination.objective.keys[layer].storage
+            if tally.vanishes:
+                keys = self.examination.objective.keys[layer]
+                limit = f"the least {keys.storage.name} value is {keys.storage.smallest:.2g}"
+                if keys.operands != keys.storage:
+                    limit = f"they come from {keys.operands.name} operands"
                 message = (
-                    f"{_percent(tally.underflow.value)} of its gradients underflow to zero: their "
-                    f"RMS is {tally.rms:.2g}, and {storage.name} ends at {storage.smallest:.2g}"
+                    f"{_percent(tally.underflow.value)} of its gradients underflow to zero: "
+                    f"their RMS is {tally.rms:.2g}, and {limit}"
                 )
-                severity: Severity = "error" if tally.digits < 1 else "warning"
-                if severity == "error" or tally.underflow.value >= _MOST or self._harm == "error":
-                    remedy = _scaling(self.trial, self.examination.objective.loss_scale)
-                    yield self._advice("vanishing_gradient", severity, layer, message, *remedy)
-            elif tally.rms < _FAINT * largest < math.inf and self.outcome != "diverges":
+                severity: Severity = "error" if tally.digits < 1 else self._harm
+                yield self._advice("vanishing_gradient", severity, layer, message, *self._scaling())
+            elif tally.rms < _FAINT * largest:
                 message = f"Its gradient's RMS is {tally.rms:.2g}, against up to {largest:.2g}"
                 remedy = (
-                    "The network does this in float64 too: residual connections, norms or "
-                    "activations that do not saturate keep gradients alive",
+                    "The network does this in float64 too. Residual connections, norms or "
+                    "activations that do not saturate keep gradients alive"
                 )
-                yield self._advice("vanishing_gradient", "info", layer, message, *remedy)
+                yield self._advice("vanishing_gradient", "info", layer, message, remedy)
+
+    def _scaling(self) -> tuple[str, ...]:
+        """A remedy for underflow, and its options."""
+        rest = "a format with more range, or a network that keeps its gradients alive"
+        if not (trial := self.trial):
+            return (f"No larger --loss-scale helps: it takes {rest}",)
+        option = f"--loss-scale {trial.scale:.0f}"
+        if trial.final_loss is None:
+            return (f"Tried: with {option} the run diverges. Try a smaller scale, or {rest}",)
+        before = sum(tally.digits >= 1 for tally in self.examination.tallies.values())
+        after = sum(digits >= 1 for digits in trial.digits.values())
+        remedy = (
+            f"Tried: with {option}, {after} of {len(trial.digits)} layers' gradients keep a digit "
+            f"or more, against {before} now, and the loss ends at {trial.final_loss:.4g}"
+        )
+        return remedy + f". The others need {rest}" * (after < len(trial.digits)), option
 
     def _lost_updates(self) -> Iterator[Advice]:
         objective = self.examination.objective
@@ -205,20 +229,6 @@ class Diagnosis:
                 remedy += ", or try --set rounding=stochastic"
             severity: Severity = "error" if stalls else "warning"
             yield self._advice("lost_updates", severity, layer, message, remedy, option)
-
-
-def _scaling(trial: ScaleTrial, own: float) -> tuple[str, ...]:
-    """A remedy for underflow, and its options."""
-    before, after = (sum(d >= 1 for d in each.values()) for each in (trial.before, trial.after))
-    rest = "a format with more range, such as bfloat16, or a network that keeps its gradients alive"
-    if trial.scale == own:
-        return (f"No larger loss scale helps: it takes {rest}",)
-    option = f"--loss-scale {trial.scale:.0f}"
-    remedy = (
-        f"Tried at one step: with {option}, {after} of {len(trial.after)} layers' gradients "
-        f"keep a digit or more, against {before} now"
-    )
-    return remedy + f". The others need {rest}" * (after < len(trial.after)), option
 
 
 def _percent(fraction: float) -> str:

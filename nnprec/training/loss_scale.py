@@ -1,24 +1,13 @@
-"""How far loss scaling can help a run whose gradients underflow."""
-
-from dataclasses import dataclass
+"""The loss scale to try on a run whose gradients underflow."""
 
 from nnprec.training.examination import Examination, Examined
 
 _SCALES = [4.0**power for power in range(21)]
 _HEADROOM = 4.0  # gradients may grow between the steps that were examined
-_HARM = 0.5  # digits
+_NOTICEABLE = 0.5  # digits
 
 
-@dataclass(frozen=True)
-class ScaleTrial:
-    """Each layer's gradient digits at the examined step with the most underflow."""
-
-    scale: float
-    before: dict[int, float]
-    after: dict[int, float]
-
-
-def try_loss_scales(examination: Examination) -> ScaleTrial:
+def best_loss_scale(examination: Examination) -> float:
     """The least scale that gains about as much as any that leaves the largest gradient whole."""
     objective, faintest, loudest = examination.objective, examination.faintest, examination.loudest
     assert faintest and loudest
@@ -27,13 +16,14 @@ def try_loss_scales(examination: Examination) -> ScaleTrial:
         gradient = objective.gradient(seen.step.weights, seen.step.batch, scale)
         return examination.digits(seen, gradient, scale)
 
+    def total(scale: float) -> float:
+        return sum(sum(digits(seen, scale).values()) for seen in (faintest, loudest))
+
     own = objective.loss_scale
-    loud, tried = digits(loudest, own), {own: digits(faintest, own)}
+    unharmed, totals = digits(loudest, own), {own: total(own)}
     for scale in (scale for scale in _SCALES if scale > own):
         stressed = digits(loudest, scale * _HEADROOM)
-        if any(stressed[layer] < loud[layer] - _HARM for layer in loud):
+        if any(stressed[layer] < unharmed[layer] - _NOTICEABLE for layer in unharmed):
             break
-        tried[scale] = digits(faintest, scale)
-    totals = {scale: sum(by_layer.values()) for scale, by_layer in tried.items()}
-    best = min(scale for scale in totals if totals[scale] > max(totals.values()) - _HARM)
-    return ScaleTrial(best, tried[own], tried[best])
+        totals[scale] = total(scale)
+    return min(scale for scale in totals if totals[scale] > max(totals.values()) - _NOTICEABLE)

@@ -29,9 +29,15 @@ class Score:
 class Objective:
     """With no precision it computes in plain float64."""
 
-    def __init__(self, problem: Problem, precision: Precision | None = None) -> None:
-        self.problem, self.precision = problem, precision
-        self.loss_scale = problem.train.loss_scale if precision else 1.0
+    def __init__(
+        self,
+        problem: Problem,
+        precision: Precision | None = None,
+        loss_scale: float = 1.0,
+        underflow: bool = True,
+    ) -> None:
+        self.problem, self.precision, self.loss_scale = problem, precision, loss_scale
+        self.underflow = underflow
         graph = problem.graph(problem.rows).graph
         self.keys = resolve_layers(graph, precision or Precision({"dtype": FLOAT64.name}))
         master = problem.train.master_weights if precision else "storage"
@@ -60,7 +66,8 @@ class Objective:
             for name, index in step.weights.items():
                 value = stand_in(self.master[name].format, nodes[index].shape)
                 nodes[index] = replace(nodes[index], attrs={"name": name, "value": value})
-            self._runners[rows] = Runner(replace(step.graph, nodes=tuple(nodes)), self.precision)
+            graph = replace(step.graph, nodes=tuple(nodes))
+            self._runners[rows] = Runner(graph, self.precision, self.underflow)
         return self._runners[rows]
 
     def loss(self, weights: Weights, batch: Batch) -> Array:

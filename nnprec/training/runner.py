@@ -1,6 +1,5 @@
 """A graph that runs again and again, with new values in some of its nodes."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,13 +10,15 @@ from nnprec.engine.arithmetic import FLOAT64
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.precision import Precision
 from nnprec.engine.simulator import Simulator
-from nnprec.engine.table import Quantize, build_table
+from nnprec.engine.table import Accumulate, Quantize, Round, Rule, build_table, calibrated_nodes
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics import formats
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.scaling import outer_scale
 
 Values = dict[int, Array]
+
+_NO_FLOOR = -900  # as a least exponent
 
 
 def stand_in(format: formats.Format, shape: Shape = ()) -> Array:
@@ -27,18 +28,16 @@ def stand_in(format: formats.Format, shape: Shape = ()) -> Array:
 
 
 class Runner:
-    """With no precision it computes in plain float64."""
+    """No precision means plain float64. Without `underflow`, formats have no least value."""
 
-    def __init__(self, graph: Graph, precision: Precision | None) -> None:
+    def __init__(self, graph: Graph, precision: Precision | None, underflow: bool = True) -> None:
         self.graph = graph
-        unknown_peaks: Values = defaultdict(partial(np.ones, ()))
+        self._rescaled = calibrated_nodes(graph, precision) if precision else set()
+        unknown_peaks = dict.fromkeys(self._rescaled, np.ones(()))
         self.table = build_table(graph, precision, unknown_peaks) if precision else None
-        rules = self.table.rules if self.table else {}
-        self._rescaled = {
-            index: rule
-            for index, rule in rules.items()
-            if isinstance(rule, Quantize) and rule.format.tensor_scale
-        }
+        if self.table and not underflow:
+            rules = {index: _without_underflow(rule) for index, rule in self.table.rules.items()}
+            self.table = replace(self.table, rules=rules)
         self._plans: dict[tuple[tuple[int, ...], ...], tuple[list[Node], Values]] = {}
 
     def run(
@@ -74,9 +73,19 @@ class Runner:
 
     def _rescaling(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
         """Nothing stays still long enough to calibrate, so scales follow the tensors in hand."""
-        if rule := self._rescaled.get(node.index):
+        rule = simulator.rules.get(node.index)
+        if node.index in self._rescaled and isinstance(rule, Quantize):
             by_channel = rule.format.channel_scale and node.attrs["role"] == "weights"
             axes = node.attrs["axis"] if by_channel else tuple(range(-len(node.shape), 0))
             scale = outer_scale(rule.format, np.abs(args[0]).max(axes, keepdims=True))
             simulator = replace(simulator, rules={node.index: replace(rule, scale=scale)})
         return simulator.step(node, args)
+
+
+def _without_underflow(rule: Rule) -> Rule:
+    format = rule.rounding.format
+    floorless = replace(format, min_exponent=min(format.min_exponent, _NO_FLOOR))
+    rounding = replace(rule.rounding, format=floorless)
+    if isinstance(rule, Accumulate) and not rule.native:
+        return replace(rule, accumulator=replace(rule.accumulator, rounding=rounding))
+    return replace(rule, rounding=rounding) if isinstance(rule, Round) else rule

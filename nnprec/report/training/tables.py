@@ -9,6 +9,7 @@ from nnprec.training.results import Curve, TrainedLayer, TrainingReport, Trainin
 LAYER_ROWS = 20
 _CURVE_STEPS = 8
 _SHORTEST_BAR = 0.05
+_LEAST_SPAN = math.log(10)  # of the bars, so that a flat curve looks flat
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -28,12 +29,13 @@ def loss_table(report: TrainingReport) -> Table:
     even = (round(max(ends) * step / _CURVE_STEPS) for step in range(_CURVE_STEPS))
     epochs = sorted({*even, *ends})
     logs = [math.log(loss) for line in lines for epoch in epochs if (loss := line[epoch])]
-    low, high = min(logs, default=0.0), max(logs, default=0.0)
+    high = max(logs, default=0.0)
+    low = min([*logs, high - _LEAST_SPAN])
 
     def cell(loss: float | None) -> Cell:
         if loss is None:
             return Cell("diverged", "bad", 0.0)
-        height = (math.log(loss) - low) / (high - low) if loss and high > low else 0.0
+        height = (math.log(loss) - low) / (high - low) if loss else 0.0
         return Cell(number(loss), bar=max(height, _SHORTEST_BAR * bool(loss)))
 
     return Table(
@@ -50,7 +52,7 @@ def layer_table(run: TrainingRun, everything: bool) -> Table:
     columns = [Column("layer", "name")]
     columns += map(Column, ("gradient RMS", "digits", "underflow", "lost updates"))
     if run.tried_loss_scale:
-        columns.append(Column(f"digits x{run.tried_loss_scale:.0f}"))
+        columns.append(Column("digits if scaled"))
     return Table(columns, [_row(layer)[: len(columns)] for layer in layers])
 
 

@@ -1,0 +1,101 @@
+"""A simulated float32 epoch on a 784-256-10 network, beside one written by hand in NumPy.
+
+Both run on one thread, from the same weights and on the same batches, and are timed in CPU seconds.
+Alone: `python -m benchmarks.training`.
+"""
+
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from nnprec.io.job import load_job
+from nnprec.numerics.arrays import Array
+from nnprec.training.loop import steps
+from nnprec.training.objective import Objective
+from nnprec.training.optimizers import make_optimizer
+from nnprec.training.problem import load_problem
+
+SAMPLES, BATCH, RATE, MOMENTUM = 6400, 128, 0.01, 0.9
+GOAL = 4.0  # at most this many times the peer's time
+REPEATS = 5
+
+NETWORK = f"""
+input: {{data: set.npz}}
+layers:
+  - {{type: dense, name: fc1, units: 256, activation: relu}}
+  - {{type: dense, name: fc2, units: 10}}
+train:
+  targets: set.npz
+  loss: cross_entropy
+  epochs: 1
+  batch_size: {BATCH}
+  shuffle: false
+  optimizer: {{type: sgd, learning_rate: {RATE}, momentum: {MOMENTUM}}}
+"""
+
+Weights = Mapping[str, Array]
+
+
+def rows() -> list[tuple[str, float, str, float, float]]:
+    """(work, our seconds, peer, its seconds, the most that ours may be of the peer's)."""
+    random = np.random.default_rng(0)
+    x, y = random.random((SAMPLES, 784), np.float32), random.integers(10, size=SAMPLES)
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "set.npz"), x=x, y=y)
+        Path(folder, "net.yaml").write_text(NETWORK)
+        job = load_job(Path(folder, "net.yaml"))
+        problem = load_problem(job)
+    optimizer = make_optimizer(Objective(problem, job.precisions(["float32"])[0]))
+
+    def simulated() -> Weights:
+        return deque(steps(optimizer, np.arange(SAMPLES), 0), maxlen=1)[0].moved.weights
+
+    with threadpool_limits(1):
+        ours, our_weights = _fastest(simulated)
+        peer, peer_weights = _fastest(lambda: _by_hand(problem.start, x, y))
+    for name, start in problem.start.items():
+        gap = np.linalg.norm(our_weights[name] - peer_weights[name])
+        assert gap < 0.01 * np.linalg.norm(peer_weights[name] - start), name
+    return [("A float32 epoch, 784-256-10", ours, "NumPy float32, by hand", peer, GOAL)]
+
+
+def _by_hand(start: Weights, x: Array, y: Array) -> Weights:
+    weights = {name: value.astype(np.float32) for name, value in start.items()}
+    velocities = [np.zeros_like(value) for value in weights.values()]
+    w1, b1, w2, b2 = weights.values()
+    for first in range(0, len(x), BATCH):
+        inputs, labels = x[first : first + BATCH], y[first : first + BATCH]
+        hidden = np.maximum(inputs @ w1.T + b1, 0)
+        logits = hidden @ w2.T + b2
+        outer = np.exp(logits - logits.max(1, keepdims=True))
+        outer /= outer.sum(1, keepdims=True)
+        outer[np.arange(len(labels)), labels] -= 1
+        outer /= len(labels)
+        inner = (outer @ w2) * (hidden > 0)
+        gradients = (inner.T @ inputs, inner.sum(0), outer.T @ hidden, outer.sum(0))
+        for weight, velocity, gradient in zip(weights.values(), velocities, gradients, strict=True):
+            velocity *= MOMENTUM
+            velocity += gradient
+            weight -= RATE * velocity
+    return weights
+
+
+def _fastest(epoch: Callable[[], Weights]) -> tuple[float, Weights]:
+    seconds = []
+    for _ in range(REPEATS):
+        started = time.process_time()
+        weights = epoch()
+        seconds.append(time.process_time() - started)
+    return min(seconds), weights
+
+
+if __name__ == "__main__":
+    for work, ours, peer, theirs, goal in rows():
+        print(
+            f"{work}: {ours:.3f} s; {peer}: {theirs:.3f} s; {ours / theirs:.1f}x (goal {goal:g}x)"
+        )
