@@ -1,4 +1,4 @@
-# 100 inputs, 10 hidden units, 1 output: the fan-in rule says that it loses 3 digits.
+# The fan-in rule says that this network loses 3 digits.
 #
 # The rule multiplies the fan-ins, 100 x 10 = 1,000, and counts log10 of that as digits lost.
 # It assumes weights of size 1. Add `init: sign` to both layers and drop the tanh to see that

@@ -1,4 +1,4 @@
-# A small classifier with a norm and a softmax: the place to start.
+# A small classifier with a norm and a softmax. Start here.
 #
 #   nnprec analyze net.yaml                    digits kept and lost in each layer
 #   nnprec analyze net.yaml --dtype bfloat16   the same in another format

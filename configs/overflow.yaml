@@ -1,6 +1,7 @@
-# A float16 failure with no NaN in sight: a norm's squares overflow, and its output is zero.
+# A float16 failure with no NaN: a norm's squares overflow.
 #
-# Every value here fits float16, but the square of one above 256 does not. To cure it:
+# Every value here fits float16, but the square of one above 256 does not, and the norm then turns
+# that whole sample to zeros. To cure it:
 #
 #   nnprec analyze net.yaml --set layers.norm.compute=float32
 name: overflow

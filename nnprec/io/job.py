@@ -9,7 +9,7 @@ from typing import TypeVar
 from nnprec.engine.model import Model
 from nnprec.engine.precision import Precision, matches
 from nnprec.errors import UserError, nearest
-from nnprec.io.config import BudgetConfig, Config, InputConfig, PrecisionConfig, read_config
+from nnprec.io.config import BudgetConfig, Config, PrecisionConfig, read_config
 from nnprec.io.config.document import from_option
 from nnprec.io.config.input import Data
 from nnprec.io.config.section import Section
@@ -64,7 +64,9 @@ def load_job(
         raise UserError("an ONNX model has its own weights", place="--weights")
     config = _with_options(config, weights=weights, seed=seed).model_copy(
         update={
-            "input": _input(config.input, data, samples, exclude_columns),
+            "input": _with_options(
+                config.input, data=data, samples=samples, exclude_columns=exclude_columns or None
+            ),
             "precision": _precision(config, precision, settings, dtypes),
         }
     )
@@ -83,14 +85,6 @@ def _with_options(section: S, **options: object) -> S:
             option = from_option("--" + key.replace("_", "-"), key, value)
             section = section.overridden(section.model_validate(option))
     return section
-
-
-def _input(
-    config: InputConfig, data: object, samples: int | None, exclude_columns: Sequence[str]
-) -> InputConfig:
-    return _with_options(
-        config, data=data, samples=samples, exclude_columns=exclude_columns or None
-    )
 
 
 def _precision(
@@ -124,7 +118,12 @@ def _check_globs(rules: Mapping[str, Section], model: Model) -> None:
     names = dict.fromkeys(layer.name for layer in model.graph.layers)
     for glob, rule in rules.items():
         if glob not in names and not any(matches(name, glob) for name in names):
-            hint = nearest(glob, names) or f"the first layers are {', '.join([*names][:6])}"
+            # `--set layers.GLOB.KEY=VALUE` with a mistyped key looks like a longer glob.
+            stem = glob.rpartition(".")[0]
+            keys = [f"{stem}.{key}" for key in type(rule).model_fields if stem]
+            hint = (
+                nearest(glob, [*names, *keys]) or f"the first layers are {', '.join([*names][:6])}"
+            )
             if any(name.startswith(f"{glob}.") for name in names):
                 hint = f"did you mean '{glob}.*'?"
             raise rule.mistake(None, f"no layer matches '{glob}'", hint)

@@ -70,6 +70,7 @@ MISTAKES = [
     ("input: 4\nlayers: []", 2, "`layers` is empty"),
     ("input: 4", 1, "there is no network"),
     ("input:\n\tshape: 4", 2, "not tabs"),
+    ("name: a\ninput:\N{NO-BREAK SPACE}\n  shape: 4", 3, "no-break space"),
     ("input: [4\nlayers: [relu]", 2, "not valid YAML"),
     (NET + "---\n" + NET, 4, "not valid YAML"),
     (NET + "name: !!python/object/apply:os.getcwd []", 4, "tag"),

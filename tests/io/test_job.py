@@ -60,6 +60,10 @@ def test_a_precision_file_replaces_the_block(tmp_path):
         ({"settings": ["fma"]}, "--set fma: expected KEY=VALUE"),
         ({"settings": ["ordre=pairwise"]}, "--set ordre=pairwise: unknown key 'ordre' (did you"),
         ({"settings": ["layers.fx=half"]}, "--set layers.fx=half: no layer matches 'fx'"),
+        (
+            {"settings": ["layers.fc.compte=half"]},
+            "--set layers.fc.compte=half: no layer matches 'fc.compte' (did you mean 'fc.compute'",
+        ),
         ({"samples": 0}, "--samples: `samples` must be at least 1"),
         ({"samples": 4, "data": np.ones((3, 2))}, "--samples: 4 samples are asked for"),
         ({"seed": -1}, "--seed: `seed` must be at least 0"),

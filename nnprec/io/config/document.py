@@ -84,6 +84,8 @@ def _compose(content: bytes, path: Path) -> Node | None:
             hint = "YAML is indented with spaces, not tabs"
         elif "alias" in cause:
             hint = 'put quotes round a glob that starts with a star, as in "*.norm"'
+        elif "\N{NO-BREAK SPACE}".encode() in content:
+            hint = "the file has a no-break space, which YAML does not take for a space"
         raise UserError(cause, place=f"{path}:{error.problem_mark.line + 1}", hint=hint) from None
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         cause = "not valid YAML: " + str(error).partition("\n")[0]

@@ -110,7 +110,7 @@ class PrecisionConfig(_Keys):
 
     def _with_rule(self, target: str, value: str, place: str) -> Self:
         glob, _, key = target.rpartition(".")
-        if not glob or spelled(key) not in LayerPrecision.model_fields:
+        if not glob or spelled(key) not in LayerPrecision.model_fields:  # part of a dotted name
             glob, key = target, "dtype"
         rule = LayerPrecision.model_validate(from_option(place, key, value))
         rules = dict(self.layers or {})

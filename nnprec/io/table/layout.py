@@ -13,8 +13,8 @@ from nnprec.io.table.rows import Row, Sheet
 _ROWS_LOOKED_AT = 200
 
 # Also what stands where a number is missing, so that a broken first row is not taken for a header.
-_VALUE = re.compile(
-    r"[\W_]*\d[\W\d_e]*|[-+]?(nan|inf|infinity)|true|false|n/?a|null|none|[-?]|#\S+[!?a]", re.I
+VALUE = re.compile(
+    r"[\W_]*\d[\W\d_e]*|[-+]?(nan|inf|infinity)|true|false|n/?a|null|none|#\S+[!?a]", re.I
 )
 _PANDAS_INDEX = ("", "Unnamed: 0")
 
@@ -54,7 +54,7 @@ def find_layout(sheet: Sheet, config: InputConfig) -> Layout:
 
 
 def _values_in(row: Row) -> int:
-    return 0 if row.comment else sum(bool(_VALUE.fullmatch(cell)) for cell in row.cells)
+    return 0 if row.comment else sum(bool(VALUE.fullmatch(cell)) for cell in row.cells)
 
 
 def _names_any(row: Row, names: Sequence[str]) -> bool:
@@ -69,7 +69,8 @@ def _split(sheet: Sheet, rows: list[Row], config: InputConfig) -> tuple[list[Row
         raise sheet.mistake(None, "there are no rows of numbers")
     tally = Counter(counts)
     usual = max(tally, key=lambda count: count * tally[count])
-    start = next(i for i, count in enumerate(counts) if count >= usual)
+    full = [i for i, count in enumerate(counts) if count >= usual]
+    start = next(i for i in full if not _ends_in_title(rows[: i + 1], rows[full[-1]]))
     while start and counts[start - 1] and not _ends_in_title(rows[:start], rows[start]):
         start -= 1
     if config.header is False:
@@ -84,10 +85,14 @@ def _split(sheet: Sheet, rows: list[Row], config: InputConfig) -> tuple[list[Row
 
 def _ends_in_title(above: Sequence[Row], below: Row) -> bool:
     """Such as `Exported, 2024`: words where the data has a number, with no header above them."""
-    opening = above[-1].cells[0]
-    return bool(
-        opening and not _VALUE.fullmatch(opening) and _VALUE.fullmatch(below.cells[0])
-    ) and all(len(row.cells) != len(below.cells) for row in above)
+    last = above[-1]
+    wordy = bool(last.cells[0]) and 2 * _values_in(last) <= len(last.cells)
+    return (
+        wordy
+        and not VALUE.fullmatch(last.cells[0])
+        and bool(VALUE.fullmatch(below.cells[0]))
+        and all(len(row.cells) != len(below.cells) for row in above)
+    )
 
 
 def _names_columns(sheet: Sheet, rows: list[Row], start: int, config: InputConfig) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from nnprec.errors import UserError
 from nnprec.io.config import InputConfig
 from nnprec.io.config.section import shown
-from nnprec.io.table.layout import Layout, find_layout, listed
+from nnprec.io.table.layout import VALUE, Layout, find_layout, listed
 from nnprec.io.table.rows import Row, Sheet, read_sheet
 from nnprec.numerics.arrays import Array
 
@@ -23,6 +23,7 @@ _NUMBER = {
     for mark, other in (".,", ",.")
 }
 _MARKS = {"point": ".", "comma": ","}
+_TOTALS = ("total", "totals", "grand total", "sum")
 _LEAVE_OUT = "leave a column out with --exclude-columns, or `input.exclude_columns`"
 
 
@@ -54,6 +55,9 @@ def read_table(path: Path, config: InputConfig, width: int | None = None) -> Arr
         readings = {mark: readings[mark] for mark in fitting}
         for mark in fitting:
             readings[mark].extend(numbers[mark])
+    # The word would stand in a column that is left out, such as an id.
+    if any(cell.lower().rstrip(":") in _TOTALS for cell in row.cells):
+        raise sheet.mistake(row.line, "the last row is a total, not a sample", "delete it")
     if doubt and len(readings) > 1:
         raise doubt
     return np.frombuffer(next(iter(readings.values()))).reshape(-1, count)
@@ -104,5 +108,5 @@ def _not_a_number(sheet: Sheet, layout: Layout, row: Row, marks: list[str]) -> U
         return sheet.mistake(row.line, f"{column} has no value")
     if any(math.isfinite(_number(cell, mark)) for mark in _NUMBER):
         return sheet.mistake(row.line, f"{column} has '{cell}', with another decimal mark")
-    hint = _LEAVE_OUT if row.line == layout.first_line else None
+    hint = _LEAVE_OUT if row.line == layout.first_line and not VALUE.fullmatch(cell) else None
     return sheet.mistake(row.line, f"{column} has {shown(cell)}, not a finite number", hint)
