@@ -9,6 +9,7 @@ from nnprec.engine.table import Quantize, Table, origin
 from nnprec.graph.nodes import Node
 from nnprec.numerics.float64 import lift
 from nnprec.numerics.norms import peak
+from nnprec.numerics.rules import Rounding
 
 HEADROOM = 4  # inputs only this many times larger should not overflow
 
@@ -23,34 +24,40 @@ def peak_at(subject: Subject, peaks: Mapping[int, float], node: Node) -> float:
 
 
 def range_hazards(subject: Subject, table: Table, peaks: Mapping[int, float]) -> list[Hazard]:
-    """In order. A value that is out of range only because its operand was gets none."""
+    """In order. A value that is too large only because its operand already was gets none."""
     hazards: list[Hazard] = []
-    spilled: set[int] = set()
-    crowded: set[int] = set()
+    fullness: dict[int, float] = {}  # a large value's size, at the step that reported it
     for node in subject.program.nodes:
         rule = table.rules.get(node.index)
-        inherited = not spilled.isdisjoint(node.args)
+        before = max((fullness.get(arg, 0.0) for arg in node.args), default=0.0)
         if rule is None or isinstance(rule, Quantize):
-            spilled.update([node.index] if inherited else [])
-            crowded.update([] if crowded.isdisjoint(node.args) else [node.index])
+            fullness[node.index] = before
             continue
-        format, size = rule.rounding.format, peak_at(subject, peaks, node)
-        stored = is_stored_constant(node)
-        code: Code
-        if size > format.largest * (1 + 2.0 ** -(format.precision + 1)):
-            spilled.add(node.index)
-            clamps = rule.rounding.saturates or rule.rounding.mode == "toward_zero"
-            code = "saturation" if clamps else "overflow"
-            code = "constant_out_of_range" if stored else code
-            hazards += [] if inherited else [Hazard(code, node, size, too_large=True)]
-        elif size * HEADROOM > format.largest and not rule.rounding.saturates:
-            crowded.add(node.index)
-            exempt = node.constant or node.index in subject.maskable
-            if not exempt and not inherited and crowded.isdisjoint(node.args):
-                hazards.append(Hazard("low_headroom", node, size))
-        elif 0 < size < format.smallest / 2:
-            hazards.append(Hazard("constant_out_of_range" if stored else "underflow", node, size))
+        size = peak_at(subject, peaks, node)
+        hazard = _hazard(node, rule.rounding, size, node.index in subject.maskable)
+        if size * HEADROOM > before > 0:
+            fullness[node.index] = before
+        if hazard is None or (hazard.code == "low_headroom" and before):
+            continue
+        if hazard.too_large and before > rule.rounding.format.largest:
+            continue
+        hazards.append(hazard)
+        if hazard.too_large or hazard.code == "low_headroom":
+            fullness[node.index] = size
     return hazards
+
+
+def _hazard(node: Node, rounding: Rounding, size: float, maskable: bool) -> Hazard | None:
+    format, stored = rounding.format, is_stored_constant(node)
+    if size > format.largest * (1 + 2.0 ** -(format.precision + 1)):
+        clamps = rounding.saturates or rounding.mode == "toward_zero"
+        code: Code = "constant_out_of_range" if stored else "saturation" if clamps else "overflow"
+        return Hazard(code, node, size, too_large=True)
+    if size * HEADROOM > format.largest and not (rounding.saturates or node.constant or maskable):
+        return Hazard("low_headroom", node, size)
+    if 0 < size < format.smallest / 2:
+        return Hazard("constant_out_of_range" if stored else "underflow", node, size)
+    return None
 
 
 def layers_out_of_range(subject: Subject, table: Table, peaks: Mapping[int, float]) -> list[int]:
