@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, aligned, contiguous
 from nnprec.numerics.draws import Stream
 from nnprec.numerics.exact import normalized, two_product, two_sum
 from nnprec.numerics.jit import inline, kernel
 from nnprec.numerics.rounding import Draws, Grid, grid_of, round_into
 from nnprec.numerics.rules import Accumulator
-from nnprec.numerics.stacks import stacked_product
+from nnprec.numerics.stacks import result_shape, stacked_product
 
 _COLUMNS = 256  # accumulators that advance together
 _LEVELS = 40  # of a pairwise tree
@@ -59,7 +59,8 @@ def _accumulate_into(
     (run, tree, fused), (key, start, row_stride, column_stride) = order, stream
     (rows, terms), columns = a.shape[1:], b.shape[2]
     scratch, levels = room[:4], room[4:]
-    for stack in range(len(a)):
+    for stack in range(out.shape[1]):
+        of_a, of_b = stack % len(a), stack % len(b)
         for left in range(0, columns, _COLUMNS):
             width = min(_COLUMNS, columns - left)
             for row in range(rows):
@@ -77,7 +78,7 @@ def _accumulate_into(
                             depth += k > 0
                             for j in range(width):
                                 levels[depth, j] = 0.0
-                        factor, addends = a[stack, row, k], b[stack, k][left:]
+                        factor, addends = a[of_a, row, k], b[of_b, k][left:]
                     sums = levels[depth][:width]
                     _add_terms(sums, factor, addends, scratch, grid, fused or merges > 0, draws)
                     for j in range(width):
@@ -109,13 +110,14 @@ def accumulate(
 ) -> Accumulated:
     """a @ b, rounding at every addition."""
     order = (accumulator.order.run, accumulator.order.tree, accumulator.fused)
+    key, start = stream or Stream()
 
     def product(a: Array, b: Array, swapped: bool) -> Array:
-        out = np.zeros((2, *a.shape[:2], b.shape[2]))
+        out = np.zeros((2, *result_shape(a, b)))
         strides = (1, a.shape[1]) if swapped else (b.shape[2], 1)
-        a, b = (np.require(x, np.float64, "CW") for x in (a, b))
-        room, grid = np.zeros((4 + _LEVELS, _COLUMNS)), grid_of(accumulator.rounding)
-        _accumulate_into(out, a, b, room, grid, order, (*(stream or Stream()), *strides))
+        a, b = contiguous(a), contiguous(b)
+        room, grid = aligned((4 + _LEVELS, _COLUMNS), np.zeros), grid_of(accumulator.rounding)
+        _accumulate_into(out, a, b, room, grid, order, (key, start, *strides))
         return out
 
     return Accumulated(*stacked_product(product, a, b))

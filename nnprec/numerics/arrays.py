@@ -4,13 +4,20 @@ Values are float64, or double-double, or mpmath numbers in an object array. A do
 as a complex number (high part real, low part imaginary), so NumPy can move all three alike.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+
+_LINE_BYTES = 64
+_FAR_BYTES = 512
+_SLAB = 32
+_SLAB_VALUES = 2**14
 
 
 def pair(high: Array | float, low: Array | float = 0.0) -> Array:
@@ -20,9 +27,32 @@ def pair(high: Array | float, low: Array | float = 0.0) -> Array:
     return value
 
 
+def aligned(
+    shape: Shape, new: Callable[..., Array] = np.empty, dtype: DTypeLike = np.float64
+) -> Array:
+    """An array that starts on a cache line, so that no vector of a kernel straddles two."""
+    size = math.prod(shape)
+    if size < _LINE_BYTES:
+        return new(shape, dtype)
+    room = new(size + _LINE_BYTES, dtype)
+    skip = -room.ctypes.data % _LINE_BYTES // room.itemsize
+    return room[skip : skip + size].reshape(shape)
+
+
+def contiguous(value: Array, dtype: DTypeLike = np.float64) -> Array:
+    """The C-ordered, writable array that kernels take, so that each is compiled only once."""
+    if value.ndim < 2 or value.strides[-1] < _FAR_BYTES or value.size < _SLAB * value.shape[-1]:
+        return np.require(value, dtype, ("C", "W"))
+    # NumPy would transpose a whole row at a time, and miss the cache at every value.
+    copy = np.empty(value.shape, dtype)
+    slab = max(_SLAB, _SLAB_VALUES * value.shape[-1] // (value.size + 1))
+    for left in range(0, value.shape[-1], slab):
+        copy[..., left : left + slab] = value[..., left : left + slab]
+    return copy
+
+
 def flat(value: Array, dtype: type = np.float64) -> Array:
-    """The contiguous, writable vector that kernels take, so that each is compiled only once."""
-    return np.require(value, dtype, "CW").reshape(-1)
+    return contiguous(np.asarray(value), dtype).reshape(-1)
 
 
 def difference(value: Array, reference: Array) -> Array:

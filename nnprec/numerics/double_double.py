@@ -37,6 +37,10 @@ def _sin_term(n: int) -> Fraction:
     return Fraction((-1) ** n, math.factorial(2 * n + 1))
 
 
+def _cos_term(n: int) -> Fraction:
+    return Fraction((-1) ** n, math.factorial(2 * n))
+
+
 def _erf_term(n: int) -> Fraction:
     """Of a series in x^2 / 64, which keeps the coefficients in range."""
     return Fraction(128**n, math.prod(range(1, 2 * n + 2, 2)))
@@ -99,7 +103,11 @@ def _times_sign(value: Array, x: Array) -> Array:
 
 
 def _pow(x: Array, exponent: Array) -> Array:
-    size = _exp(mul(exponent, _log(_abs(x))))
+    logarithm = mul(exponent, _log(_abs(x)))
+    size = _exp(logarithm)
+    # A low part within the formula's own error is dropped, so that 3^2 rounds up to 9.
+    noise = 2.0**-102 * np.abs(logarithm.real) * size.real
+    size = np.where(np.abs(size.imag) < noise, size.real, size)
     return mul(size, np.power(np.sign(x.real), exponent.real))
 
 
@@ -119,15 +127,17 @@ def _erf(x: Array) -> Array:
             square = mul(x[chosen], x[chosen])
             series = polynomial(_series(_erf_term, terms), mul(square, 1 / 64))
             result[chosen] = mul(mul(x[chosen], _TWO_OVER_ROOT_PI), mul(_exp(-square), series))
-    return result
+    return _times_sign(np.minimum(_abs(result), 1), x)  # the series' own error must not pass 1
 
 
 def _sin(x: Array, quarter_turns: int = 0) -> Array:
-    half_turns = np.rint(x.real / np.pi + quarter_turns / 2)
-    rest = _reduce(x, _HALF_PI, 2 * half_turns - quarter_turns)
-    sine = mul(rest, polynomial(_series(_sin_term, 18), mul(rest, rest)))
+    count = np.rint(x.real / _HALF_PI[0])
+    rest, quadrant = _reduce(x, _HALF_PI, count), (count + quarter_turns) % 4
+    square = mul(rest, rest)
+    sine = mul(rest, polynomial(_series(_sin_term, 16), square))
+    value = np.where(quadrant % 2, polynomial(_series(_cos_term, 17), square), sine)
     # Past 2^51 turns the count itself is inexact; NaN hands those over to float64.
-    return mul(sine, np.where(np.abs(half_turns) < 2**51, 1 - 2 * (half_turns % 2), np.nan))
+    return mul(value, np.where(np.abs(count) < 2**51, np.where(quadrant < 2, 1, -1), np.nan))
 
 
 def _cos(x: Array) -> Array:
@@ -147,7 +157,8 @@ def _floor(x: Array) -> Array:
 
 def _rint(x: Array) -> Array:
     broken_tie = (x.real % 1 == 0.5) & (x.imag != 0)
-    return pair(np.rint(x.real + np.where(broken_tie, np.copysign(0.5, x.imag), 0)))
+    whole = np.rint(np.where(broken_tie, x.real + np.copysign(0.5, x.imag), x.real))
+    return pair(whole, np.rint(x.imag))
 
 
 def _dot(a: Array, b: Array, bias: Array | None = None) -> Array:

@@ -7,23 +7,11 @@ from fractions import Fraction
 import numpy as np
 
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.jit import kernel
+from nnprec.numerics.erf import erf
 
 
 def lift(value: Array | float | Fraction) -> Array:
     return np.asarray(value.real, np.float64)
-
-
-@kernel
-def _erf_into(out: Array, x: Array) -> None:
-    for i in range(len(x)):
-        out[i] = math.erf(x[i])
-
-
-def _erf(x: Array) -> Array:
-    out = np.array(x, np.float64, order="C")
-    _erf_into(out.reshape(-1), out.reshape(-1))
-    return out
 
 
 def _select(condition: Array, a: Array, b: Array) -> Array:
@@ -52,7 +40,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "log": np.log,
     "log1p": np.log1p,
     "tanh": np.tanh,
-    "erf": _erf,
+    "erf": erf,
     "sin": np.sin,
     "cos": np.cos,
     "atan": np.arctan,

@@ -18,7 +18,7 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def kernel(function: Function, **options: Any) -> Function:
-    """A loop that Python calls. It may not allocate: the caller passes in any room that it needs."""
+    """A loop that Python calls. It may not allocate: the caller passes in the room it needs."""
     options = {"nogil": True, **_OPTIONS, **options}
     try:
         return cast(Function, numba.njit(function, cache=True, **options))

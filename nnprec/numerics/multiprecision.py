@@ -35,7 +35,7 @@ class Multiprecision:
             "sub": np.subtract,
             "mul": np.multiply,
             "div": _each(self._real("div", operator.truediv), 2),
-            "pow": _each(self._real("pow", operator.pow), 2),
+            "pow": _each(self._real("pow", self._pow), 2),
             "neg": np.negative,
             "abs": np.abs,
             "rint": _each(self._real("rint", context.nint)),
@@ -80,6 +80,11 @@ class Multiprecision:
     def _periodic(self, name: str) -> Callable[..., Any]:
         function = getattr(self.context, name)
         return lambda x: function(x) if np.isfinite(float(x)) else self.context.nan
+
+    def _pow(self, x: Any, exponent: Any) -> Any:
+        if x == 0 or not (self.context.isfinite(x) and self.context.isfinite(exponent)):
+            raise ValueError("IEEE has its own rules here")
+        return x**exponent
 
     def _maximum(self, a: Any, b: Any) -> Any:
         return a if a > b or self.context.isnan(a) else b

@@ -1,4 +1,4 @@
-"""Matrix products that accumulate in the CPU's own float32 or float64, in a fixed order.
+"""Sums and matrix products that accumulate in the CPU's own float32 or float64, in a fixed order.
 
 BLAS chooses its order by machine, thread count and shape. Here every element is the same fused
 sum of runs everywhere; only the tile of elements that is computed at once depends on the CPU.
@@ -12,9 +12,11 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, aligned, contiguous
 from nnprec.numerics.jit import VECTOR_BYTES, VECTOR_REGISTERS, kernel
-from nnprec.numerics.stacks import stacked_product
+from nnprec.numerics.stacks import result_shape, stacked_product
+
+Native = type[np.floating[Any]]
 
 # A tile's sums fill three quarters of the vector registers.
 _TILE_VECTORS = 2
@@ -23,7 +25,10 @@ _CACHED_ROWS = 32 * _TILE_ROWS
 
 
 def _tile(typing: Any, out: Any, a: Any, panel: Any, count: Any) -> Any:
-    """out[:rows, :width] += a[:rows, :count] @ panel[:count], as explicit vector instructions."""
+    """out = a[:rows, :count] @ panel[:count, :width], as explicit vector instructions.
+
+    Where `a` has too few rows, its last one repeats.
+    """
 
     def generate(context: Any, code: Any, signature: Any, args: Any) -> Any:
         bits = out.dtype.bitwidth
@@ -49,52 +54,71 @@ def _tile(typing: Any, out: Any, a: Any, panel: Any, count: Any) -> Any:
             return code.bitcast(address(which, row, part * lanes), vector.as_pointer())
 
         parts, rows = range(_TILE_VECTORS), range(_TILE_ROWS)
+        last = code.sub(code.extract_value(arrays[1].shape, 0), cgutils.intp_t(1))
+        clamped = [
+            code.select(code.icmp_signed("<", last.type(i), last), last.type(i), last) for i in rows
+        ]
         sums = {(i, j): cgutils.alloca_once_value(code, zero) for i in rows for j in parts}
         with cgutils.for_range(code, args[3]) as loop:
             right = [code.load(vector_at(2, loop.index, j), align=1) for j in parts]
             for i in rows:
-                value = code.load(address(1, i, loop.index))
+                value = code.load(address(1, clamped[i], loop.index))
                 left = code.insert_element(zero, value, cgutils.int32_t(0))
                 left = code.shuffle_vector(left, zero, first_lane)
                 for j in parts:
                     code.store(code.call(fma, [left, right[j], code.load(sums[i, j])]), sums[i, j])
         for (i, j), total in sums.items():
-            target = vector_at(0, i, j)
-            code.store(code.fadd(code.load(target, align=1), code.load(total)), target, align=1)
+            code.store(code.load(total), vector_at(0, i, j), align=1)
 
     return numba.void(out, a, panel, numba.intp), generate
 
 
-_add_tile = intrinsic(_tile)
+_fill_tile = intrinsic(_tile)
 
 
 @kernel
-def _multiply_into(out: Array, a: Array, b: Array, panel: Array) -> None:
-    (run, width), (terms, columns) = panel.shape, b.shape[1:]
+def _multiply_into(out: Array, a: Array, b: Array, panel: Array, tile: Array) -> None:
+    (run, width), (rows, columns), terms = panel.shape, out.shape[1:], a.shape[2]
     for stack in range(len(out)):
-        for top in range(0, out.shape[1], _CACHED_ROWS):
+        left_matrix, right_matrix = a[stack % len(a)], b[stack % len(b)]
+        for top in range(0, rows, _CACHED_ROWS):
             for start in range(0, terms, run):
-                count = min(run, terms - start)
                 for left in range(0, columns, width):
-                    for k in range(count):
-                        source = b[stack, start + k][left:]
-                        for j in range(min(width, columns - left)):
-                            panel[k, j] = source[j]
-                    for row in range(top, min(top + _CACHED_ROWS, out.shape[1]), _TILE_ROWS):
-                        _add_tile(out[stack, row:, left:], a[stack, row:, start:], panel, count)
+                    count, used = min(run, terms - start), min(width, columns - left)
+                    right = right_matrix[start:, left:]
+                    if rows > _TILE_ROWS or used < width:  # else one tile reads b where it lies
+                        for k in range(count):
+                            source = right_matrix[start + k][left:]
+                            for j in range(used):
+                                panel[k, j] = source[j]
+                        right = panel[:, 0:]
+                    for row in range(top, min(top + _CACHED_ROWS, rows), _TILE_ROWS):
+                        _fill_tile(tile, left_matrix[row:, start:], right, count)
+                        for i in range(min(_TILE_ROWS, rows - row)):
+                            sums = out[stack, row + i][left:]
+                            for j in range(used):
+                                sums[j] = sums[j] + tile[i, j] if start else tile[i, j]
 
 
-def native_product(a: Array, b: Array, run: int, dtype: type[np.floating[Any]]) -> Array:
+def native_product(a: Array, b: Array, run: int, dtype: Native) -> Array:
     """Fused sums of `run` terms each, added in sequence. `dtype` must hold both operands."""
     width = _TILE_VECTORS * VECTOR_BYTES // np.dtype(dtype).itemsize
 
     def product(a: Array, b: Array, swapped: bool) -> Array:
-        (count, rows, terms), columns = a.shape, b.shape[-1]
-        padded = np.empty((count, rows + -rows % _TILE_ROWS, terms), dtype)
-        padded[:, :rows], padded[:, rows:] = a, 0
-        out = np.zeros((*padded.shape[:2], columns + -columns % width), dtype)
-        panel = np.zeros((max(1, min(run, terms)), width), dtype)
-        _multiply_into(out, padded, np.require(b, dtype, "CW"), panel)
-        return out[:, :rows, :columns]
+        terms = a.shape[2]
+        out = (np.empty if terms else np.zeros)(result_shape(a, b), dtype)
+        panel = aligned((max(1, min(run, terms)), width), np.zeros, dtype)
+        tile = aligned((_TILE_ROWS, width), np.empty, dtype)
+        _multiply_into(out, contiguous(a, dtype), contiguous(b, dtype), panel, tile)
+        return out
 
-    return stacked_product(product, a, b)
+    return stacked_product(product, a, b, columns_wanted=0)  # idle lanes cost less than a transpose
+
+
+def pairwise_sum(terms: Array, dtype: Native) -> Array:
+    """Over the last axis, which stays with length 1. `dtype` must hold the terms."""
+    level = terms.astype(dtype)
+    while (count := level.shape[-1]) > 1:
+        sums = level[..., : count - 1 : 2] + level[..., 1::2]
+        level = np.concatenate((sums, level[..., -1:]), axis=-1) if count % 2 else sums
+    return np.asarray(level.sum(-1, keepdims=True, initial=0.0))  # from +0, as accumulators start

@@ -5,7 +5,7 @@ import numpy as np
 from nnprec.numerics.arrays import Array, flat, pair
 from nnprec.numerics.exact import normalized, two_product, two_sum
 from nnprec.numerics.jit import fma, inline, kernel
-from nnprec.numerics.stacks import stacked_product
+from nnprec.numerics.stacks import result_shape, stacked_product
 
 _ADD, _MUL, _DIV = range(3)
 _COLUMNS = 256
@@ -91,14 +91,15 @@ def polynomial(coefficients: Array, x: Array) -> Array:
 def _dot_into(high: Array, low: Array, a: Array, b: Array) -> None:
     """`a` and `b` hold their high and low parts along a first axis; terms come in twos."""
     for stack in range(len(high)):
+        of_a, of_b = stack % a.shape[1], stack % b.shape[1]
         for left in range(0, high.shape[2], _COLUMNS):
             for row in range(high.shape[1]):
                 sums, sums_low = high[stack, row][left : left + _COLUMNS], low[stack, row][left:]
                 for k in range(0, a.shape[3], 2):
-                    x, x_low = a[0, stack, row, k], a[1, stack, row, k]
-                    z, z_low = a[0, stack, row, k + 1], a[1, stack, row, k + 1]
-                    u, u_low = b[0, stack, k][left:], b[1, stack, k][left:]
-                    v, v_low = b[0, stack, k + 1][left:], b[1, stack, k + 1][left:]
+                    x, x_low = a[0, of_a, row, k], a[1, of_a, row, k]
+                    z, z_low = a[0, of_a, row, k + 1], a[1, of_a, row, k + 1]
+                    u, u_low = b[0, of_b, k][left:], b[1, of_b, k][left:]
+                    v, v_low = b[0, of_b, k + 1][left:], b[1, of_b, k + 1][left:]
                     for j in range(len(sums)):
                         first, first_low = _times(x, x_low, u[j], u_low[j])
                         second, second_low = _times(z, z_low, v[j], v_low[j])
@@ -110,12 +111,12 @@ def _dot_into(high: Array, low: Array, a: Array, b: Array) -> None:
 
 def dot(a: Array, b: Array) -> Array:
     def product(a: Array, b: Array, swapped: bool) -> Array:
-        (count, rows, terms), columns = a.shape, b.shape[2]
+        terms = a.shape[2]
         padded = terms + terms % 2
-        left, right = np.zeros((2, count, rows, padded)), np.zeros((2, count, padded, columns))
+        left, right = np.zeros((2, *a.shape[:2], padded)), np.zeros((2, len(b), padded, b.shape[2]))
         left[0, ..., :terms], left[1, ..., :terms] = a.real, a.imag
         right[0, :, :terms], right[1, :, :terms] = b.real, b.imag
-        high, low = np.zeros((count, rows, columns)), np.zeros((count, rows, columns))
+        high, low = np.zeros((2, *result_shape(a, b)))
         _dot_into(high, low, left, right)
         return pair(high, low)
 

@@ -12,11 +12,11 @@ import numpy as np
 from nnprec.numerics.arrays import Array, flat
 from nnprec.numerics.draws import Stream, uniform_at
 from nnprec.numerics.formats import FLOAT64
-from nnprec.numerics.jit import bits, from_bits, inline, kernel
+from nnprec.numerics.jit import bits, fma, from_bits, inline, kernel
 from nnprec.numerics.rules import Mode, Rounding
 
 NEAREST_EVEN, NEAREST_AWAY, TOWARD_ZERO, UP, DOWN, STOCHASTIC = range(6)
-_EXPONENT_BITS = 0x7FF << 52
+EXPONENT_BITS = 0x7FF << 52
 _MAGIC_REACH = 2.0**960
 _NO_LOW_PARTS = np.empty(0)
 _FLOAT64 = Rounding(FLOAT64)
@@ -28,9 +28,9 @@ class Grid(NamedTuple):
     """A `Rounding` as kernels take it."""
 
     mode: float
-    quick: float  # whether `round_to_even` serves
+    quick: float  # whether `snap` serves
     epsilon: float  # the spacing of the values in [1, 2)
-    smallest: float
+    smallest_normal: float
     largest: float
     lowest: float
     above: float  # what a finite value above `largest` becomes
@@ -49,10 +49,10 @@ def grid_of(rounding: Rounding) -> Grid:
     return Grid(
         mode=float(get_args(Mode).index(mode)),
         quick=float(
-            mode == "nearest_even" and format.precision <= 50 and format.largest <= _MAGIC_REACH
+            mode == "nearest_even" and format.precision <= 50 and format.largest < _MAGIC_REACH
         ),
         epsilon=2.0 ** (1 - format.precision),
-        smallest=format.smallest,
+        smallest_normal=format.smallest_normal,
         largest=format.largest,
         lowest=format.lowest,
         above=format.largest if mode in ("toward_zero", "down") else top,
@@ -65,9 +65,9 @@ def grid_of(rounding: Rounding) -> Grid:
 
 
 @inline
-def _spacing(binade: float, grid: Grid) -> float:
-    spacing = binade * grid.epsilon
-    return spacing if spacing > grid.smallest else grid.smallest
+def _binade(value: float, grid: Grid) -> float:
+    """The power of two at or below |value|, and no less than the smallest normal value."""
+    return from_bits(max(bits(value) & EXPONENT_BITS, bits(grid.smallest_normal)))
 
 
 @inline
@@ -79,22 +79,24 @@ def _within_range(rounded: float, grid: Grid) -> float:
 
 
 @inline
-def round_to_even(value: float, grid: Grid) -> float:
-    """Adding a number whose last place is the format's makes the CPU do the rounding."""
-    binade = from_bits(bits(value) & _EXPONENT_BITS)
-    magic = _spacing(binade if binade < _MAGIC_REACH else _MAGIC_REACH, grid) * (1.5 * 2**52)
-    return _within_range(math.copysign((value + magic) - magic, value), grid)
+def snap(value: float, grid: Grid) -> float:
+    """Rounds to nearest even, as if the format had no largest value and no negative zero.
+
+    Adding a number whose last place is the format's makes the CPU do the rounding.
+    """
+    binade, magic = _binade(value, grid), grid.epsilon * (1.5 * 2**52)
+    return fma(binade, -magic, fma(binade, magic, value))
 
 
 @inline
 def _round_pair(high: float, low: float, grid: Grid, chance: float) -> float:
     size, tail = abs(high), low if high > 0 else -low
-    binade = from_bits(bits(high) & _EXPONENT_BITS)
-    spacing = _spacing(binade * 0.5 if (size == binade) & (tail < 0) else binade, grid)
+    spacing = _binade(from_bits(bits(size) - (tail < 0)), grid) * grid.epsilon
     steps = size / spacing
     whole = np.floor(steps)
     whole = whole - 1.0 if (whole == steps) & (tail < 0) else whole
-    past_half = (steps - whole - 0.5) + (tail / spacing if tail != 0 else 0.0)
+    tail_steps = tail / spacing if tail != 0 else 0.0
+    past_half = (steps - whole - 0.5) + (tail_steps if tail_steps != 0 else tail)  # on underflow
 
     if grid.mode <= NEAREST_AWAY:
         odd = np.floor(whole * 0.5) * 2.0 != whole
@@ -114,7 +116,8 @@ def round_into(out: Array, high: Array, low: Array, grid: Grid, draws: Draws) ->
     """Rounds high + low. `low` may be empty, and `out` must be another array than either."""
     if grid.quick and len(low) == 0:
         for i in range(len(out)):
-            out[i] = round_to_even(high[i], grid)
+            near = snap(high[i], grid) if abs(high[i]) < _MAGIC_REACH else high[i]
+            out[i] = _within_range(math.copysign(near, high[i]), grid)
     else:
         key, start, stride = draws
         for i in range(len(out)):
@@ -126,6 +129,13 @@ def round_array(values: Array, rounding: Rounding, stream: Stream | None = None)
     """The float64 array of `values` (float64 or double-double) rounded once."""
     if rounding == _FLOAT64:
         return np.asarray(values.real, np.float64)
+    if not values.flags.c_contiguous and rounding.mode != "stochastic":  # spare a transposition
+        axes = np.argsort(-np.abs(values.strides), kind="stable")
+        return _round(values.transpose(axes), rounding, stream).transpose(np.argsort(axes))
+    return _round(values, rounding, stream)
+
+
+def _round(values: Array, rounding: Rounding, stream: Stream | None) -> Array:
     out = np.empty(values.shape)
     low = flat(values.imag) if np.iscomplexobj(values) else _NO_LOW_PARTS
     draws = (*(stream or Stream()), 1)
