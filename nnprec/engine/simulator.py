@@ -12,10 +12,11 @@ from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics import double_double, float64, pairs
 from nnprec.numerics.accumulation import accumulate
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.formats import FLOAT32, INT32
-from nnprec.numerics.native_product import native_product
+from nnprec.numerics.narrow_product import narrow_product
+from nnprec.numerics.native_product import native_product, pairwise_sum
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaling import block_scales, quantize
@@ -46,7 +47,7 @@ class Simulator:
         if node.attrs.get("role") != "weights":
             return value
         narrow = isinstance(rule, Quantize) or (rule and FLOAT32.holds(rule.rounding.format))
-        return np.require(value, np.float32 if narrow else None, "CW")
+        return contiguous(value, np.float32 if narrow else value.dtype)
 
     def unrounded(self, node: Node, args: list[Array], paired: bool = False) -> Array:
         """A step's result before its rounding, in float64 or, if `paired`, in double-double."""
@@ -80,21 +81,27 @@ class Simulator:
         return Stream(stream_key(self.seed, node.index, *purpose), start)
 
     def _accumulate(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
-        a, b = factors(node, args)
+        total = self._total(node, rule, args)
+        if len(args) == 3 and rule.native:
+            total += args[2].astype(total.dtype)
+        elif len(args) == 3:
+            total = round_array(pairs.add(total, args[2]), rule.rounding, self.stream(node, 1))
+        return np.asarray(total, np.float64)
+
+    def _total(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
+        """Before any bias, from the quickest kernel that gives the rule's bits."""
+        (a, b), accumulator = factors(node, args), rule.accumulator
         if rule.scales:
             left, right = rule.scales
             whole = float64.FUNCTIONS["dot"](np.rint(a / left), np.rint(b / right))
-            scaled: Array = round_array(whole, Rounding(INT32)) * (left * right)
-            return scaled + args[2] if len(args) > 2 else scaled
+            return np.asarray(round_array(whole, Rounding(INT32)) * (left * right))
         if rule.native:
             dtype = np.float32 if rule.rounding.format == FLOAT32 else np.float64
-            total = native_product(a, b, rule.accumulator.order.run, dtype)
-            bias = args[2].astype(dtype) if len(args) > 2 else dtype(0)
-            return np.add(total, bias, out=np.empty(total.shape), dtype=dtype)
-        total = accumulate(a, b, rule.accumulator, self.stream(node)).total
-        if len(args) > 2:
-            return round_array(pairs.add(total, args[2]), rule.rounding, self.stream(node, 1))
-        return total
+            if accumulator.order.tree:
+                return pairwise_sum(a, dtype)
+            return native_product(a, b, accumulator.order.run, dtype)
+        total = narrow_product(a, b, accumulator)
+        return accumulate(a, b, accumulator, self.stream(node)).total if total is None else total
 
 
 def factors(node: Node, args: list[Array]) -> tuple[Array, Array]:

@@ -1,18 +1,23 @@
 """A precision table: for each node of a graph, the rounding that it suffers, if any."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from nnprec.engine.precision import Precision, Resolved, resolve
 from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat
+from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat, ieee
 from nnprec.numerics.rules import Accumulator, Rounding
 from nnprec.numerics.scaling import outer_scale
 
 _BASIC = frozenset({"add", "sub", "mul", "div", "per", "sqrt"})
+_EDGE_CROSSING = frozenset({"neg", "abs", "floor", "rint"})  # exact, but for a format's edges
+_INFINITIES = Rounding(ieee(2, 1))  # the least format that has them
 
 
 @dataclass(frozen=True)
@@ -122,12 +127,7 @@ def _values_of(node: Node) -> tuple[int, ...]:
 
 def _grid(node: Node, rule: Rule | None, operands: list[_Grid]) -> _Grid:
     if node.op == "constant":
-        value = node.attrs["value"]
-        if not hasattr(value, "dtype"):
-            return None
-        if value.size == 1 and not value.any():
-            return frozenset()
-        return frozenset({Rounding(FLOAT32 if value.dtype == "float32" else FLOAT64)})
+        return _constant_grid(node.attrs["value"])
     if node.integer or node.op in ("input", "noise"):
         return frozenset({Rounding(FLOAT64)}) if node.integer else None
     if isinstance(rule, Quantize):
@@ -137,7 +137,24 @@ def _grid(node: Node, rule: Rule | None, operands: list[_Grid]) -> _Grid:
     if rule:
         return frozenset({rule.rounding})
     known = [grid for grid in operands if grid is not None]
-    return frozenset().union(*known) if len(known) == len(operands) else None
+    if len(known) < len(operands):
+        return None
+    grid = frozenset().union(*known)
+    leaves = node.op in _EDGE_CROSSING and not all(_is_roomy(source.format) for source in grid)
+    return frozenset({Rounding(FLOAT64)}) if leaves else grid
+
+
+def _constant_grid(value: object) -> _Grid:
+    if not isinstance(value, np.ndarray) or np.iscomplexobj(value):
+        return None
+    if value.size == 1 and value.item() in (0, math.inf, -math.inf):  # padding and masks
+        return frozenset({_INFINITIES} if value.any() else ())
+    return frozenset({Rounding(FLOAT32 if value.dtype == np.float32 else FLOAT64)})
+
+
+def _is_roomy(format: Format) -> bool:
+    """Fixed point does not hold -(-128), nor float6_e2m3fn rint(7.5), nor fnuz -(0)."""
+    return format.signed_zero and format.largest.is_integer()
 
 
 def _fits(grid: _Grid, format: Format) -> bool:
@@ -160,17 +177,17 @@ def _rule(
         return _accumulation_rule(node, keys, operands, table)
     if node.op in OVERLAPPING:
         return Round(keys.computing(keys.accumulate))
-    if node.op in MOVEMENT or node.op not in ELEMENTWISE or ELEMENTWISE[node.op].exact:
+    if node.op not in ELEMENTWISE:
         return None
     rounding = keys.computing(keys.compute)
+    if ELEMENTWISE[node.op].exact:
+        return None if _changes_nothing(rounding, _grid(node, None, operands)) else Round(rounding)
     format = rounding.format
     if format == FLOAT64:
         harmless = node.op in _BASIC
-    else:  # rounding twice is harmless from 2p + 2 bits, for operands of p bits
-        harmless = 2 * format.precision + 2 <= FLOAT64.precision and all(
-            grid is not None and all(r.format.precision <= format.precision for r in grid)
-            for grid in operands
-        )
+    else:  # rounding twice is harmless from 2p + 2 bits, for operands that the format holds
+        narrow = 2 * format.precision + 2 <= FLOAT64.precision
+        harmless = narrow and all(_fits(grid, format) for grid in operands)
     return Round(rounding, needs_pairs=not (harmless and rounding.mode == "nearest_even"))
 
 
@@ -193,18 +210,27 @@ def _cast_rule(node: Node, keys: Resolved, grid: _Grid, peaks: Mapping[int, Arra
 
 
 def _accumulation_rule(node: Node, keys: Resolved, operands: list[_Grid], table: Table) -> Rule:
-    if node.op == "sum":
-        return Accumulate(Accumulator(keys.computing(keys.accumulate), keys.sum_order))
-    if keys.dot_accumulate == INT32:
-        casts = [table.rules.get(origin(table.graph, arg).index) for arg in node.args[:2]]
-        scales = tuple(cast.scale for cast in casts if isinstance(cast, Quantize))
-        if len(scales) == 2:
-            return Accumulate(Accumulator(Rounding(FLOAT64), keys.dot_order), True, scales)
     rounding = keys.computing(keys.accumulate)
-    native = (
-        rounding in (Rounding(FLOAT32), Rounding(FLOAT64))
-        and keys.fma
-        and not keys.dot_order.tree
-        and all(_fits(grid, rounding.format) for grid in operands)
+    native = rounding in (Rounding(FLOAT32), Rounding(FLOAT64)) and all(
+        _fits(grid, rounding.format) for grid in operands
     )
+    if node.op == "sum":
+        return Accumulate(Accumulator(rounding, keys.sum_order), native)
+    if keys.dot_accumulate == INT32:
+        left, right = _shared_scale(table, node.args[0], -1), _shared_scale(table, node.args[1], -2)
+        if left is not None and right is not None:
+            return Accumulate(Accumulator(Rounding(FLOAT64), keys.dot_order), True, (left, right))
+    native = native and keys.fma and not keys.dot_order.tree
     return Accumulate(Accumulator(rounding, keys.dot_order, keys.fma), native)
+
+
+def _shared_scale(table: Table, operand: int, summed_axis: int) -> Array | float | None:
+    """The operand's scale, if all the terms of each sum share it, so that it can wait till last."""
+    node, cast = table.graph.nodes[operand], origin(table.graph, operand)
+    rule = table.rules.get(cast.index)
+    if not isinstance(rule, Quantize):
+        return None
+    while node.op == "reshape" and node.shape[-len(cast.shape) :] == cast.shape:
+        node = table.graph.nodes[node.args[0]]
+    unmoved = node is cast and cast.attrs["axis"] == summed_axis
+    return rule.scale if unmoved or np.ndim(rule.scale) == 0 else None

@@ -1,0 +1,36 @@
+"""Builds and simulates small graphs."""
+
+import numpy as np
+
+from nnprec.engine.calibration import build_tables
+from nnprec.engine.model import Model, StoredSamples
+from nnprec.engine.precision import Precision
+from nnprec.engine.program import Program
+from nnprec.engine.simulation import Simulation
+from nnprec.graph.builder import Builder
+
+
+def chain(samples, **layers):
+    """A model of functions from a tensor to a tensor, each a layer named by its keyword."""
+    builder = Builder()
+    x = builder.input("x", (1, *samples.shape[1:]))
+    for name, function in layers.items():
+        with builder.layer(name, name):
+            x = builder.result(function(x))
+    return Model("chain", builder.finish({"y": x}), StoredSamples({"x": samples}))
+
+
+def simulation_of(model, keys, layers=None, seed=0):
+    program = Program(model.graph)
+    (table,), _ = build_tables(model, program, [Precision(keys, layers or {})])
+    return Simulation(program, table, seed)
+
+
+def simulate(model, keys, layers=None, seed=0, batches=None):
+    """Each layer's result, by sample."""
+    simulation = simulation_of(model, keys, layers, seed)
+    runs = [simulation.run(model.feed(b), b.start) for b in batches or [range(model.evaluations)]]
+    return {
+        layer.name: np.concatenate([run[layer.results[0]][:, 0] for run in runs])
+        for layer in model.graph.layers
+    }
