@@ -5,17 +5,30 @@ from typing import TYPE_CHECKING, Any
 from nnprec.errors import UserError
 
 if TYPE_CHECKING:
-    from nnprec.api import Analysis, Comparison, Training, Verdict, analyze, check, compare, train
+    from nnprec.api import (
+        Analysis,
+        Comparison,
+        Planning,
+        Training,
+        Verdict,
+        analyze,
+        check,
+        compare,
+        plan,
+        train,
+    )
 
 __all__ = [
     "Analysis",
     "Comparison",
+    "Planning",
     "Training",
     "UserError",
     "Verdict",
     "analyze",
     "check",
     "compare",
+    "plan",
     "train",
 ]
 

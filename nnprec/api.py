@@ -12,15 +12,17 @@ import numpy as np
 
 from nnprec.analysis.budget import MAX_DROP, Budget, cheapest, output_layers
 from nnprec.analysis.results import Report
-from nnprec.engine.precision import Precision
+from nnprec.engine.precision import DECLARED, Precision
 from nnprec.errors import UserError, nearest
 from nnprec.io.baseline import read_baseline
 from nnprec.io.config import BudgetConfig
 from nnprec.io.config.input import Data
 from nnprec.io.files import check_writable, write_atomically
 from nnprec.io.job import Job, load_job
+from nnprec.io.plan_file import precision_yaml
 from nnprec.report.analysis import Analysis
 from nnprec.report.comparison import Comparison
+from nnprec.report.planning import Planning
 from nnprec.report.presentable import Presentable, writer_for
 from nnprec.report.training import Training
 from nnprec.report.verdict import Verdict
@@ -29,11 +31,13 @@ __all__ = [
     "Analysis",
     "Comparison",
     "Options",
+    "Planning",
     "Training",
     "Verdict",
     "analyze",
     "check",
     "compare",
+    "plan",
     "train",
 ]
 
@@ -43,6 +47,8 @@ R = TypeVar("R", bound=Presentable)
 YAML_DTYPES = ("float32", "float64")
 ONNX_DTYPES = ("float32", "bfloat16", "float16")
 LADDER = ("float64", "float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
+PLAN_DTYPES = ("float16", "float32")
+EXPORT_DTYPES = ("float32", "float16", "bfloat16")
 REFERENCES = ("auto", "float64", "double-double", "mpmath")
 DPS = 50
 DPS_RANGE = range(20, 1001)
@@ -69,8 +75,7 @@ def analyze(
     model: File, *, measure: bool = True, dump: File | None = None, **options: Unpack[Options]
 ) -> Analysis:
     """How many digits each layer keeps and loses, and why."""
-    if dump is not None and Path(dump).suffix.lower() != ".npz":
-        raise UserError("a dump's name must end in .npz", place=str(dump))
+    _require_ending(dump, ".npz")
     task = _Task.load(model, options, writes=_paths(dump))
     precisions = task.job.precisions(ONNX_DTYPES if task.job.onnx else YAML_DTYPES)
     if dump is not None and len(precisions) > 1:
@@ -138,6 +143,70 @@ def check(
     )
 
 
+def plan(
+    model: File,
+    *,
+    min_digits: float | None = None,
+    out: File | None = None,
+    export: File | None = None,
+    **options: Unpack[Options],
+) -> Planning:
+    """The mix of dtypes with the fewest bytes that meets the budget; `.plan` is None if none does."""
+    _require_ending(out, ".yaml", ".yml")
+    _require_ending(export, ".onnx")
+    task = _Task.load(model, options, writes=[*_paths(out), *_paths(export)])
+    budget = task.budget(min_digits)
+    if budget.config.min_digits is None:
+        raise UserError("there is no budget to plan for", hint="give --min-digits")
+    candidates = _candidates(task, bool(options.get("dtype")), export is not None)
+    from nnprec.analysis.planning.plan import find_plan
+
+    found = find_plan(
+        task.job.model,
+        candidates,
+        budget,
+        reference=task.reference,
+        dps=task.dps,
+        progress=task.progress,
+    )
+    if found.plan and export is not None and task.job.onnx:
+        from nnprec.io.onnx.export import export_mixed
+
+        clamp = found.precision.keys.get("clamp_constants", False)
+        export_mixed(
+            task.job.onnx, found.plan.layers, Path(export), task.job.files, clamp_constants=clamp
+        )
+    if found.plan and out is not None:
+        comment = f"From `nnprec plan`, for min_digits {budget.config.min_digits:g}."
+        write_atomically(Path(out), precision_yaml(found.precision, comment))
+    extras: dict[str, Any] = {"plan": found.plan, "violations": found.violations}
+    return task.finish(Planning(**vars(found.report), **extras, budget=budget.terms()))
+
+
+def _candidates(task: "_Task", chosen: bool, exporting: bool) -> list[Precision]:
+    """A plan takes the place of the file's layer rules, and of its dtype if it has only one."""
+    precisions = task.job.precisions(PLAN_DTYPES)
+    if len(precisions) == 1 and not chosen:
+        dtypes = dict.fromkeys([precisions[0].dtype, *PLAN_DTYPES])
+        precisions = [Precision({**precisions[0].keys, "dtype": dtype}) for dtype in dtypes]
+    if "storage" in precisions[0].keys or any(p.dtype == DECLARED for p in precisions):
+        raise UserError(
+            "a plan chooses the formats, so `storage` and `declared` have no place in it"
+        )
+    if exporting and not task.job.onnx:
+        raise UserError("only an ONNX model can be exported", place="--export")
+    for precision in precisions if exporting else ():
+        if precision.dtype not in EXPORT_DTYPES:
+            hint = f"choose among {', '.join(EXPORT_DTYPES)}"
+            raise UserError(f"cannot export {precision.dtype}", place="--export", hint=hint)
+    return [Precision(precision.keys) for precision in precisions]
+
+
+def _require_ending(path: File | None, *endings: str) -> None:
+    if path is not None and Path(path).suffix.lower() not in endings:
+        raise UserError(f"the file's name must end in {endings[0]}", place=str(path))
+
+
 def train(
     model: File,
     *,
@@ -151,8 +220,7 @@ def train(
     """Whether the network still learns in each dtype. Divergence is a result, not an exception."""
     from nnprec.training.problem import load_problem
 
-    if save is not None and Path(save).suffix.lower() != ".safetensors":
-        raise UserError("the weights' name must end in .safetensors", place=str(save))
+    _require_ending(save, ".safetensors")
     task = _Task.load(model, options, writes=_paths(save))
     precisions = task.job.precisions(["float32"])
     if save is not None and len(precisions) > 1:

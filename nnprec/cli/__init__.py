@@ -14,6 +14,7 @@ from nnprec.cli.compare import compare
 from nnprec.cli.failures import guarded
 from nnprec.cli.formats import formats
 from nnprec.cli.init import init
+from nnprec.cli.plan import plan
 from nnprec.cli.train import train
 
 app = typer.Typer(
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (init, analyze, compare, check, train, formats):
+for command in (init, analyze, compare, check, plan, train, formats):
     app.command()(guarded(command))
 
 

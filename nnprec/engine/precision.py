@@ -33,7 +33,7 @@ RECIPES: dict[str, Keys] = {
     "w4a16": {"storage": "float16", "weights": "int4"},
 }
 
-_FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
+FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
 
 
 def parse_dtype(text: str) -> str:
@@ -115,7 +115,7 @@ class Precision:
         shared = {
             key: value
             for key, value in self.keys.items()
-            if not ("dtype" in own and key in _FORMAT_KEYS and value != "storage")
+            if not ("dtype" in own and key in FORMAT_KEYS and value != "storage")
         }
         return {**shared, **own}
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from nnprec.analysis.results import Report, Run
+from nnprec.engine.precision import FORMAT_KEYS
 from nnprec.report.document import Bullets, Document, Heading
 from nnprec.report.findings import sentence
 from nnprec.report.phrases import counted, listed
 from nnprec.training.results import TrainingRun
 
 Keys = Mapping[str, str | bool]
-_FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
 _FEW_RULES = 4
 
 
@@ -19,7 +19,7 @@ def precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str]
     shared = {
         key: value
         for key, value in first.precision.items()
-        if others and key not in _FORMAT_KEYS and all(r.precision[key] == value for r in others)
+        if others and key not in FORMAT_KEYS and all(r.precision[key] == value for r in others)
     }
     items = []
     for run in runs:
@@ -44,11 +44,11 @@ def assumptions(report: Report, everything: bool) -> Document:
 def spell(keys: Keys) -> str:
     """Each key with its value. Formats that are the same are named once."""
     formats: dict[str | bool, list[str]] = {}
-    for key in _FORMAT_KEYS:
+    for key in FORMAT_KEYS:
         if key in keys:
             formats.setdefault(keys[key], []).append(key)
     parts = [f"{'/'.join(names)}={value}" for value, names in formats.items()]
-    parts += [f"{k}={str(v).lower()}" for k, v in keys.items() if k not in _FORMAT_KEYS]
+    parts += [f"{k}={str(v).lower()}" for k, v in keys.items() if k not in FORMAT_KEYS]
     return ", ".join(parts)
 
 

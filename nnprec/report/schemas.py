@@ -12,10 +12,16 @@ from nnprec.analysis.results import Report
 from nnprec.io.config import Config
 from nnprec.report.analysis import Analysis
 from nnprec.report.comparison import Comparison
+from nnprec.report.planning import Planning
 from nnprec.report.verdict import Verdict
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-_REPORTS: dict[str, type[Report]] = {"analyze": Analysis, "compare": Comparison, "check": Verdict}
+_REPORTS: dict[str, type[Report]] = {
+    "analyze": Analysis,
+    "compare": Comparison,
+    "check": Verdict,
+    "plan": Planning,
+}
 
 
 def schemas() -> dict[str, str]:

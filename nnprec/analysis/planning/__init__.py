@@ -1,0 +1,1 @@
+"""The cheapest mix of dtypes that meets a budget: priced, solved for, and confirmed."""

@@ -1,0 +1,117 @@
+"""What each layer costs in each dtype, in bytes and in error, from one set of sensitivities."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nnprec.analysis.cost import layer_bytes
+from nnprec.analysis.findings.ranges import peak_at
+from nnprec.analysis.findings.repairs import without_ceiling
+from nnprec.analysis.subject import Subject
+from nnprec.analysis.sweep import Progress, sweep
+from nnprec.engine.simulation import Simulation
+from nnprec.engine.table import Quantize, Table
+from nnprec.graph.nodes import Node
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.formats import Format
+
+Choice = tuple[int, ...]  # a dtype's number for each layer
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Arrays are (layers, dtypes). Variances are relative to the outputs' own, and add."""
+
+    bytes: Array
+    variances: Array
+    reads: Mapping[tuple[int, int], Array]  # by (writer, reader): rounding what a wider one wrote
+    holds: Array  # (a, b): whether dtype a has all the digits of dtype b
+    barred: dict[tuple[int, int], float]  # (layer, dtype) -> the magnitude that rules it out
+
+    def cost(self, choice: Choice) -> float:
+        return float(self.bytes[np.arange(len(choice)), choice].sum())
+
+    def variance(self, choice: Choice) -> float:
+        own = self.variances[np.arange(len(choice)), choice].sum()
+        narrowed = (
+            prices[choice[reader]]
+            for (writer, reader), prices in self.reads.items()
+            if not self.holds[choice[reader], choice[writer]]
+        )
+        return float(own + sum(narrowed))
+
+    def allows(self, choice: Choice) -> bool:
+        return self.barred.keys().isdisjoint(enumerate(choice))
+
+
+def price(
+    subject: Subject, tables: Sequence[Table], evaluations: range, progress: Progress | None
+) -> Prices:
+    """Overflows are ruled out, not priced: one would spoil the price of all that follows it."""
+    graph, program = subject.graph, subject.program
+    roomy = (replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables)
+    simulations = [Simulation(program, table, subject.model.seed) for table in roomy]
+    found = sweep(
+        subject,
+        simulations,
+        measure=False,
+        reads=True,
+        evaluations=evaluations,
+        progress=progress,
+        stage="Pricing layers",
+    )
+    scales = [subject.scales[point.nodes[0]] for point in subject.outputs]
+    signal = float(np.mean((found.norms[len(subject.layers) :] / scales) ** 2)) or 1.0
+
+    variances = np.zeros((len(graph.layers), len(tables)))
+    reads: dict[tuple[int, int], Array] = {}
+    for dtype, reading in enumerate(found.readings):
+        for index, variance in reading.variances.items():
+            variances[graph.nodes[index].layer, dtype] += variance / signal
+        for index, variance in reading.reads.items():
+            node = graph.nodes[index]
+            edge = graph.nodes[node.args[0]].layer, node.layer
+            reads.setdefault(edge, np.zeros(len(tables)))[dtype] += variance / signal
+    storages = [table.layers[0].storage for table in tables]
+    return Prices(
+        bytes=np.array([layer_bytes(program, table.layers) for table in tables]).T,
+        variances=variances,
+        reads=reads,
+        holds=np.array([[_keeps_digits(a, b) for b in storages] for a in storages]),
+        barred=overflows(subject, tables, found.peaks),
+    )
+
+
+def _keeps_digits(reader: Format, writer: Format) -> bool:
+    return reader.holds(writer) or (not reader.fixed and reader.precision >= writer.precision)
+
+
+def overflows(
+    subject: Subject, tables: Sequence[Table], peaks: Mapping[int, float]
+) -> dict[tuple[int, int], float]:
+    """An infinite mask is harmless until something multiplies it by zero."""
+    multiplied = {arg for node in subject.program.live if node.op == "mul" for arg in node.args}
+    for node in reversed(subject.program.nodes):
+        if node.index in multiplied and node.constant:
+            multiplied.update(node.args)
+
+    def matters(node: Node) -> bool:
+        return node.index not in subject.maskable or (node.constant and node.index in multiplied)
+
+    barred: dict[tuple[int, int], float] = {}
+    for node in subject.program.nodes:
+        rules = [table.rules.get(node.index) for table in tables]
+        is_read = node.attrs.get("role") in ("read", "result")
+        if not (is_read or any(rules)) or not matters(node):
+            continue
+        size = peak_at(subject, peaks, node)
+        for dtype, (table, rule) in enumerate(zip(tables, rules, strict=True)):
+            keys = table.layers[node.layer]
+            if isinstance(rule, Quantize) or (node.constant and keys.clamp_constants):
+                continue
+            if (rule or is_read) and size > (
+                rule.rounding.format if rule else keys.storage
+            ).largest:
+                barred[node.layer, dtype] = max(barred.get((node.layer, dtype), 0.0), size)
+    return barred

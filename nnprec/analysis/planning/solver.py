@@ -1,0 +1,71 @@
+"""Chooses a dtype for each layer, as a mixed-integer linear programme."""
+
+import highspy
+import numpy as np
+
+from nnprec.analysis.planning.prices import Choice, Prices
+
+_GAP = 1e-3
+_NODES = 2000  # a limit in work, not in time, so that the answer is the same everywhere
+_TIDINESS = 1e-2  # of the least cost, spread over the layers: worth paying for a shorter plan
+_HOPELESS = 1e6
+
+
+def cheapest(prices: Prices, limit: float) -> Choice | None:
+    """The fewest bytes whose variance is within the limit."""
+    layers, dtypes = prices.bytes.shape
+    least = prices.bytes.min(1).sum()
+    usual = prices.bytes.sum(0).argmin()
+    untidy = (np.arange(dtypes) != usual) * _TIDINESS / max(layers, 100)
+    return _solve(prices, prices.bytes / max(least, 1) + untidy, limit)
+
+
+def most_accurate(prices: Prices) -> Choice:
+    """A layer in which every dtype overflows takes the one that it does best in."""
+    penalty = np.zeros(prices.variances.shape)
+    for place in prices.barred:
+        penalty[place] = np.inf
+    ranks = np.argsort(np.argsort(prices.variances.sum(0)))
+    return tuple(np.lexsort(np.broadcast_arrays(ranks, penalty), axis=1)[:, 0].tolist())
+
+
+def _solve(prices: Prices, costs: np.ndarray, limit: float) -> Choice | None:
+    layers, dtypes = costs.shape
+    loads = np.minimum(prices.variances / limit, _HOPELESS)
+    allowed = loads <= 1
+    for place in prices.barred:
+        allowed[place] = False
+    if not allowed.any(1).all():
+        return None
+
+    solver = highspy.Highs()
+    for option, value in {
+        "output_flag": False,
+        "threads": 1,
+        "mip_rel_gap": _GAP,
+        "mip_max_nodes": _NODES,
+    }.items():
+        solver.setOptionValue(option, value)
+    picks = [
+        [
+            solver.addIntegral(ub=int(allowed[layer, dtype]), obj=costs[layer, dtype])
+            for dtype in range(dtypes)
+        ]
+        for layer in range(layers)
+    ]
+    for row in picks:
+        solver.addConstr(solver.qsum(row) == 1)
+    terms = [(loads[place], picks[place[0]][place[1]]) for place in np.ndindex(loads.shape)]
+    for (writer, reader), variances in prices.reads.items():
+        for dtype in np.flatnonzero(~prices.holds.all(1) & (variances > 0)):
+            # At least 1 if the reader takes this dtype and the writer one that it does not hold.
+            narrows = solver.addVariable(ub=1)
+            held = (picks[writer][other] for other in np.flatnonzero(prices.holds[dtype]))
+            solver.addConstr(narrows + solver.qsum(held) >= picks[reader][dtype])
+            terms.append((min(variances[dtype] / limit, _HOPELESS), narrows))
+    solver.addConstr(solver.qsum(load * pick for load, pick in terms if load > 1e-8) <= 1)
+    solver.run()
+    if not solver.getSolution().value_valid:
+        return None
+    values = np.array(solver.getSolution().col_value[: layers * dtypes])
+    return tuple(values.reshape(layers, dtypes).argmax(1).tolist())

@@ -1,0 +1,87 @@
+"""The report of `plan`."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nnprec.analysis.planning.results import Plan
+from nnprec.analysis.results import Run, Violation
+from nnprec.report.analysis import Analysis
+from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, Table
+from nnprec.report.findings import fold, notice, sentence
+from nnprec.report.phrases import answer, counted, figure, listed, percent, size
+
+_ROWS = 12
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Planning(Analysis):
+    """The cheapest mix of dtypes that meets the budget. With no plan, the run is the best mix."""
+
+    plan: Plan | None
+    budget: list[str]
+    violations: list[Violation]
+
+    def document(self, everything: bool = False) -> Document:
+        (run,), plan = self.runs, self.plan
+        grave = [each for each in fold([run], everything) if each.findings[0].severity != "info"]
+        notices = [notice(self, each) for each in grave[: None if everything else 3]]
+        if plan is None:
+            missed = [Paragraph(sentence(miss.message)) for miss in self.violations if miss.value]
+            verdict = Answer(f"No mix of these dtypes meets {listed(self.budget)}.", "bad")
+            best = Paragraph(f"The best that was reached: {answer(self, run).text}")
+            return [verdict, best, *missed, *notices, *self.closing(everything, False)]
+        document: Document = [Answer(_verdict(run, plan), "good"), Paragraph(self._proof(plan))]
+        shown = plan.wide[: None if everything else _ROWS]
+        if shown:
+            document += [Heading("Kept wide"), _table(plan, len(shown))]
+        return document + notices + self.closing(everything, len(shown) < len(plan.wide))
+
+    def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
+        failures: dict[str, list[str]] = {}
+        for violation in self.violations:
+            failures.setdefault(violation.layer, []).append(violation.message)
+        return failures
+
+    def _proof(self, plan: Plan) -> str:
+        unseen = f", {plan.unseen_samples:,} of them not used for planning" * bool(
+            plan.unseen_samples
+        )
+        return (
+            f"It meets {listed(self.budget)}, as confirmed on {counted(self.samples, 'sample')}"
+            f"{unseen}. The search took {counted(plan.simulations, 'simulation')}."
+        )
+
+
+def _verdict(run: Run, plan: Plan) -> str:
+    counts = Counter(plan.layers.values()).most_common()
+    kept = f"{figure(run.output.digits)} digits in {size(run.bytes)}"
+    if len(counts) == 1:
+        return f"{run.dtype} in every layer is the cheapest plan: it keeps {kept}."
+    mix = listed([f"{counted(count, 'layer')} in {dtype}" for dtype, count in counts])
+    if plan.uniform is None:
+        return f"A plan with {mix} keeps {kept}. No single dtype passed."
+    saving = percent(1 - run.bytes / plan.uniform.bytes)
+    return (
+        f"A plan with {mix} keeps {kept}: {saving} less than {plan.uniform.dtype} "
+        f"({size(plan.uniform.bytes)}), the cheapest single dtype that passes."
+    )
+
+
+def _table(plan: Plan, count: int) -> Table:
+    columns = [
+        Column("layer", "name"),
+        Column("dtype", "text"),
+        Column("extra", optional=True),
+        Column("why", "text"),
+    ]
+    rows = [
+        [Cell(x.layer), Cell(x.dtype), Cell(size(x.extra_bytes)), Cell(x.reason)]
+        for x in plan.wide[:count]
+    ]
+    if rest := plan.wide[count:]:
+        extra = size(sum(layer.extra_bytes for layer in rest))
+        rows.append(
+            [Cell(counted(len(rest), "other layer"), "quiet"), Cell(""), Cell(extra), Cell("")]
+        )
+    return Table(columns, rows)
