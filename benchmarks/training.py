@@ -20,7 +20,8 @@ from nnprec.training.objective import Objective
 from nnprec.training.optimizers import make_optimizer
 from nnprec.training.problem import load_problem
 
-SAMPLES, BATCH, RATE, MOMENTUM = 6400, 128, 0.01, 0.9
+SAMPLES, RATE, MOMENTUM = 6400, 0.01, 0.9
+BATCHES = (128, 32)  # in small ones, the optimiser's step outweighs the products
 GOAL = 4.0  # at most this many times the peer's time
 REPEATS = 5
 
@@ -33,23 +34,27 @@ train:
   targets: set.npz
   loss: cross_entropy
   epochs: 1
-  batch_size: {BATCH}
   shuffle: false
   optimizer: {{type: sgd, learning_rate: {RATE}, momentum: {MOMENTUM}}}
 """
 
 Weights = Mapping[str, Array]
+Row = tuple[str, float, str, float, float]
 
 
-def rows() -> list[tuple[str, float, str, float, float]]:
+def rows() -> list[Row]:
     """(work, our seconds, peer, its seconds, the most that ours may be of the peer's)."""
+    return [_row(batch) for batch in BATCHES]
+
+
+def _row(batch: int) -> Row:
     random = np.random.default_rng(0)
     x, y = random.random((SAMPLES, 784), np.float32), random.integers(10, size=SAMPLES)
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "set.npz"), x=x, y=y)
         Path(folder, "net.yaml").write_text(NETWORK)
         job = load_job(Path(folder, "net.yaml"))
-        problem = load_problem(job)
+        problem = load_problem(job, batch_size=batch)
     optimizer = make_optimizer(Objective(problem, job.precisions(["float32"])[0]))
 
     def simulated() -> Weights:
@@ -57,19 +62,19 @@ def rows() -> list[tuple[str, float, str, float, float]]:
 
     with threadpool_limits(1):
         ours, our_weights = _fastest(simulated)
-        peer, peer_weights = _fastest(lambda: _by_hand(problem.start, x, y))
+        peer, peer_weights = _fastest(lambda: _by_hand(problem.start, x, y, batch))
     for name, start in problem.start.items():
         gap = np.linalg.norm(our_weights[name] - peer_weights[name])
         assert gap < 0.01 * np.linalg.norm(peer_weights[name] - start), name
-    return [("A float32 epoch, 784-256-10", ours, "NumPy float32, by hand", peer, GOAL)]
+    return f"A float32 epoch of 784-256-10, in batches of {batch}", ours, "NumPy", peer, GOAL
 
 
-def _by_hand(start: Weights, x: Array, y: Array) -> Weights:
+def _by_hand(start: Weights, x: Array, y: Array, batch: int) -> Weights:
     weights = {name: value.astype(np.float32) for name, value in start.items()}
     velocities = [np.zeros_like(value) for value in weights.values()]
     w1, b1, w2, b2 = weights.values()
-    for first in range(0, len(x), BATCH):
-        inputs, labels = x[first : first + BATCH], y[first : first + BATCH]
+    for first in range(0, len(x), batch):
+        inputs, labels = x[first : first + batch], y[first : first + batch]
         hidden = np.maximum(inputs @ w1.T + b1, 0)
         logits = hidden @ w2.T + b2
         outer = np.exp(logits - logits.max(1, keepdims=True))

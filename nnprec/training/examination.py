@@ -48,10 +48,10 @@ class Tally:
     vanished_squares: Share = field(default_factory=Share)  # in Adam's second moment
     state_overflows: bool = False
 
-    def compare(self, gradient: Array, reference: Array) -> None:
+    def compare(self, gradient: Array, scale: float, reference: Array) -> None:
         self.values += reference.size
         self.size = math.hypot(self.size, norm([reference]))
-        self.error = math.hypot(self.error, norm([gradient - reference]))
+        self.error = math.hypot(self.error, norm([FLOAT64.lift(gradient) / scale - reference]))
 
     @property
     def rms(self) -> float:
@@ -106,7 +106,7 @@ class Examination:
         underflows = self._underflows(step, reference)
         for name, layer in self.problem.layer_of.items():
             tally = self.tallies[layer]
-            tally.compare(step.gradient[name] / scale, reference[name])
+            tally.compare(step.gradient[name], scale, reference[name])
             tally.underflow.add(underflows[name], reference[name] != 0)
             self._tally_update(tally, step, name)
         count = sum(int(zeros.sum()) for zeros in underflows.values())
@@ -121,7 +121,7 @@ class Examination:
         """By layer, of a gradient at one examined step."""
         tallies = self._empty_tallies()
         for name, layer in self.problem.layer_of.items():
-            tallies[layer].compare(gradient[name] / scale, seen.reference[name])
+            tallies[layer].compare(gradient[name], scale, seen.reference[name])
         return {layer: tally.digits for layer, tally in tallies.items()}
 
     def _empty_tallies(self) -> dict[int, Tally]:

@@ -2,12 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from nnprec.graph.tensor import Tensor
 from nnprec.io.config import train
+from nnprec.numerics.arrays import Array
 from nnprec.training.line_search import line_search
 from nnprec.training.objective import Objective
 from nnprec.training.problem import Batch, Weights
@@ -84,7 +85,7 @@ class ConjugateGradient(Optimizer):
     def step(
         self, weights: Weights, gradient: Weights, state: State, batch: Batch, number: int
     ) -> Moved:
-        slope = np.concatenate([gradient[name].ravel() for name in weights])
+        slope = _vector(gradient[name] for name in weights)
         if number == 1:
             self.previous, self.length = slope, 1.0
         gamma = float((slope - self.previous) @ slope / (self.previous @ self.previous))
@@ -93,13 +94,17 @@ class ConjugateGradient(Optimizer):
             return self.update(weights, gradient, state, (gamma, length), batch.seed)
 
         uphill = moved(0.0).state
-        if not 0 < sum(np.vdot(uphill[name][0], gradient[name]) for name in weights) < math.inf:
+        if not 0 < _vector(uphill[name][0] for name in weights) @ slope < math.inf:
             gamma = 0.0  # not a direction of descent: restart
         length = line_search(
             lambda length: self.objective.loss(moved(length).weights, batch).item(), self.length
         )
         self.previous, self.length = slope, length or self.length
         return moved(length)
+
+
+def _vector(arrays: Iterable[Array]) -> Array:
+    return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
 
 
 def _stored(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -56,7 +57,7 @@ class StepGraph:
     weights: dict[str, int]
     gradients: dict[str, int]  # times the scale
 
-    @property
+    @cached_property
     def values(self) -> int:
         """How many a step computes."""
         return sum(node.size for node in self.graph.nodes if node.op not in MOVEMENT)
@@ -73,7 +74,7 @@ class Problem:
             text.replace("Weights were", "The first weights were").replace(", not trained", "")
             for text in model.assumptions
         ]
-        self.output = self._output_layer()
+        self.output = self._output_layer(model.graph)
         self.shape = model.graph.nodes[model.graph.inputs[INPUT_LAYER]].shape[1:]
         self.output_shape = _result(model.graph, self.output).shape[1:]
         if train.loss == "cross_entropy" and self.output_shape[-1] == 1:
@@ -136,14 +137,16 @@ class Problem:
         random = generator(self.config.seed, "measurement noise")
         return random.normal(inputs, np.hypot(noise.std, noise.relative * inputs))
 
-    def _output_layer(self) -> str:
+    def _output_layer(self, graph: Graph) -> str:
         steps, outputs = flatten(self.config)
         if len(outputs) > 1:
             raise self.config.mistake("outputs", f"training takes one output, not {len(outputs)}")
         last = next(step for step in steps if step.name == outputs[0])
-        softmax = isinstance(last.layer, Softmax) and last.layer.type == "softmax"
-        if not softmax or self.train.loss != "cross_entropy":
+        layer = last.layer
+        if self.train.loss == "mse" or not isinstance(layer, Softmax) or layer.type == "logsumexp":
             return last.name
+        if layer.axis not in (-1, len(_result(graph, last.name).shape) - 1):
+            raise layer.mistake("axis", "cross_entropy takes the classes along the last axis")
         self.assumptions.append(f"cross_entropy takes the logits that go into {last.name}.")
         return last.inputs[0]
 

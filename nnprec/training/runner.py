@@ -66,7 +66,8 @@ class Runner:
         self, nodes: list[Node], given: Values, keep: Collection[int] | None, seed: int
     ) -> Values:
         if not self.table:
-            return evaluate(nodes, FLOAT64.step, given, keep)
+            lifted = {index: FLOAT64.lift(value) for index, value in given.items()}
+            return evaluate(nodes, FLOAT64.step, lifted, keep)
         simulator = Simulator(self.table.rules, seed)
         step = partial(self._rescaling, simulator) if self._rescaled else simulator.step
         return evaluate(nodes, step, given, keep)

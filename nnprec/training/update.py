@@ -45,10 +45,16 @@ class Update:
         new_weights, new_state, falls = {}, {}, {}
         scalars = [np.asarray(number) for number in numbers]
         for position, (name, kernel) in enumerate(self._kernels.items()):
-            arrays = [weights[name], gradient[name], *state[name], *scalars]
-            given = dict(zip(kernel.leaves, arrays, strict=True))
+            # A dense layer's gradient comes transposed. Weights and state that follow it in
+            # memory spare a slow copy here, and another in the forward pass.
+            axes = np.argsort(gradient[name].strides)[::-1]
+            arrays = [x.transpose(axes) for x in (weights[name], gradient[name], *state[name])]
+            given = dict(zip(kernel.leaves, [*arrays, *scalars], strict=True))
             values = kernel.runner.run(given, kernel.results, stream_key(seed, position))
-            new_weights[name], falls[name], *rest = (values[i] for i in kernel.results)
+            back = np.argsort(axes)
+            new_weights[name], falls[name], *rest = (
+                values[i].transpose(back) for i in kernel.results
+            )
             new_state[name] = rest
         return Moved(new_weights, new_state, falls)
 

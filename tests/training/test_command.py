@@ -169,6 +169,11 @@ def test_mistakes_get_their_place_and_cause(cli, keys, options, message):
         ("input: 2\nlayers: [relu]", "there is no `train:` block"),
         ("input: {data: [1]}\nlayers: [relu]\ntrain: {targets: [1]}", "no weights to train"),
         (NETWORK.replace("units: 2", "units: 1") + CLASSES, "two classes take 2 units"),
+        (
+            "input: {data: [[[1, 2], [3, 4]]]}\nlayers: [{type: softmax, axis: 1}]\n"
+            "train: {targets: [[0, 1]], loss: cross_entropy}",
+            "classes along the last axis",
+        ),
     ],
 )
 def test_networks_that_cannot_be_trained_are_refused(cli, text, message):
