@@ -13,6 +13,7 @@ from nnprec.io.config import Config
 from nnprec.report.analysis import Analysis
 from nnprec.report.comparison import Comparison
 from nnprec.report.planning import Planning
+from nnprec.report.training import Training
 from nnprec.report.verdict import Verdict
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
@@ -27,6 +28,7 @@ _REPORTS: dict[str, type[Report]] = {
 def schemas() -> dict[str, str]:
     """Each file's name and text."""
     documents = {"config": Config.model_json_schema(), "report": _report_schema()}
+    documents["training"] = TypeAdapter(Training).json_schema()
     return {
         f"{name}.schema.json": json.dumps(_DIALECT | schema, indent=1) + "\n"
         for name, schema in documents.items()

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from jsonschema import validate
 from safetensors.numpy import load_file
 
 import nnprec
@@ -34,6 +35,8 @@ def cli(tmp_path, monkeypatch, capsys):
 def test_json_has_the_promised_fields(cli, write):
     path = write(*small_problem(), epochs=9)
     status, out, _ = cli("train", path, "--dtype", "BF16", "--epochs", 3, "--json")
+    schema = Path(__file__).parents[2] / "docs/schemas/training.schema.json"
+    validate(json.loads(out), json.loads(schema.read_text()))
     [run] = json.loads(out)["runs"]
     assert (status, run["dtype"], len(run["losses"])) == (0, "bfloat16", 3)
     assert {"final_loss", "findings"} <= run.keys()
