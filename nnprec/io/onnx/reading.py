@@ -1,6 +1,6 @@
 """Parses an ONNX file into a `Network`, which keeps none of the file's own copy of the weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -23,10 +23,11 @@ from nnprec.errors import UserError
 from nnprec.io.files import reading
 from nnprec.io.onnx.names import layer_names, module_path
 from nnprec.io.onnx.network import Input, Network, Step
+from nnprec.io.onnx.nodes import live_nodes, nested
 from nnprec.io.onnx.operators import OPERATORS
 from nnprec.io.onnx.operators.guarded import DOMAIN, guarded_squeeze
 from nnprec.io.onnx.operators.registry import qualified
-from nnprec.io.onnx.tensors import TensorReader
+from nnprec.io.onnx.tensors import TensorReader, constant_tensor
 from nnprec.io.onnx.types import element_type
 
 MAX_NODES = 200_000
@@ -69,7 +70,7 @@ def read_model(path: Path) -> ModelProto:
 
 def _inlined_size(model: ModelProto) -> int:
     def calls(nodes: Sequence[NodeProto]) -> list[tuple[str, str, str]]:
-        return [(node.domain, node.op_type, node.overload) for node in _nested(nodes)]
+        return [(node.domain, node.op_type, node.overload) for node in nested(nodes)]
 
     bodies = {(f.domain, f.name, f.overload): calls(f.node) for f in model.functions}
     sizes: dict[tuple[str, str, str], int] = {}
@@ -81,33 +82,23 @@ def _inlined_size(model: ModelProto) -> int:
     return sum(sizes.get(call, 1) for call in calls(model.graph.node))
 
 
-def _nested(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nested(attribute.g.node)
-
-
 def _network(model: ModelProto, path: Path) -> Network:
-    graph, reader, opsets = model.graph, TensorReader(path), _opsets(model)
+    graph, reader, opsets = model.graph, TensorReader(path), read_opsets(model)
     _check_names(graph)
     # A ZipMap only turns its input's rows into dictionaries.
     zipped = {n.output[0]: n.input[0] for n in graph.node if _is_zip_map(n)}
     texts = [o.name for o in graph.output if o.type.tensor_type.elem_type == TensorProto.STRING]
     outputs = {o.name: zipped.get(o.name, o.name) for o in graph.output if o.name not in texts}
 
-    needed, live = set(outputs.values()), []
-    for name, node in reversed(list(zip(layer_names(graph.node), graph.node, strict=True))):
-        if needed.intersection(node.output):
-            needed.update(name for inner in _nested([node]) for name in inner.input if name)
-            live.append((name, guarded_squeeze(node) or node))
+    live, needed = live_nodes(graph.node, outputs.values())
+    names = layer_names(graph.node)
 
     stored = {tensor.name: tensor for tensor in graph.initializer}
     inputs = {value.name: _input(value) for value in graph.input if value.name not in stored}
     constants = {name: reader.tensor(tensor) for name, tensor in stored.items() if name in needed}
     defined, steps = {"", *inputs, *constants}, []
-    for name, node in reversed(live):
+    for position in live:
+        name, node = names[position], guarded_squeeze(graph.node[position]) or graph.node[position]
         for unknown in set(node.input) - defined:
             raise ValueError(f"node '{name}' reads '{unknown}', which nothing before it provides")
         for repeated in defined.intersection(filter(None, node.output)):
@@ -115,7 +106,11 @@ def _network(model: ModelProto, path: Path) -> Network:
         defined.update(node.output)
         operator = qualified(node.domain, node.op_type)
         if operator == "Constant" and len(node.output) == 1:
-            constants[node.output[0]] = reader.constant(node)
+            if (tensor := constant_tensor(node)) is None:
+                raise ValueError(
+                    f"the constant '{node.output[0]}' is not a dense tensor of numbers"
+                )
+            constants[node.output[0]] = reader.tensor(tensor)
         elif operator == "Identity" and len(node.output) == 1 and _only_input(node) in constants:
             constants[node.output[0]] = constants[node.input[0]]
         else:
@@ -144,7 +139,7 @@ def _is_zip_map(node: NodeProto) -> bool:
     return node.op_type == "ZipMap" and len(node.input) == len(node.output) == 1
 
 
-def _opsets(model: ModelProto) -> dict[str, int]:
+def read_opsets(model: ModelProto) -> dict[str, int]:
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
     newest = defs.onnx_opset_version()
     version = opsets.setdefault("", newest)

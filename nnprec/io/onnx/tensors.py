@@ -9,6 +9,7 @@ from onnx.checker import ValidationError
 
 from nnprec.errors import UserError
 from nnprec.io.onnx.types import Constant, element_type
+from nnprec.numerics.arrays import Array
 
 _LITERALS = {
     "value_float": np.float32,
@@ -23,6 +24,9 @@ class TensorReader:
         self.files = [model]
 
     def tensor(self, tensor: TensorProto) -> Constant:
+        return Constant.of(self.array(tensor))
+
+    def array(self, tensor: TensorProto) -> Array:
         model = self.files[0]
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -31,7 +35,7 @@ class TensorReader:
             element_type(tensor.data_type)
             if min(tensor.dims, default=0) < 0:
                 raise ValueError(f"{list(tensor.dims)} is not a shape")
-            return Constant.of(numpy_helper.to_array(tensor, str(model.parent)))
+            return numpy_helper.to_array(tensor, str(model.parent))
         except (ValueError, OSError, ValidationError) as error:
             cause = f"cannot read the tensor '{tensor.name}': {error}"
             raise UserError(cause, place=str(model)) from error
@@ -41,15 +45,6 @@ class TensorReader:
             return self.tensor(attribute.t)
         value = helper.get_attribute_value(attribute)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-    def constant(self, node: NodeProto) -> Constant:
-        """The value of a Constant node."""
-        match [(each.name, self.attribute(each)) for each in node.attribute]:
-            case [("value", Constant() as constant)]:
-                return constant
-            case [(name, value)] if name in _LITERALS:
-                return Constant.of(np.array(value, _LITERALS[name]))
-        raise ValueError(f"the constant '{node.output[0]}' is not a dense tensor of numbers")
 
     def _note_file(self, location: str) -> None:
         folder = self.files[0].parent
@@ -69,3 +64,13 @@ class TensorReader:
         raise UserError(
             f"the external data file '{location}' {cause}", place=str(self.files[0]), hint=hint
         )
+
+
+def constant_tensor(node: NodeProto) -> TensorProto | None:
+    """The value of a Constant node, unless it is sparse or a list of strings."""
+    match [(each.name, helper.get_attribute_value(each)) for each in node.attribute]:
+        case [("value", TensorProto() as tensor)]:
+            return tensor
+        case [(name, value)] if name in _LITERALS:
+            return numpy_helper.from_array(np.array(value, _LITERALS[name]))
+    return None

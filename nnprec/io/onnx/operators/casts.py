@@ -49,7 +49,7 @@ def QuantizeLinear(
     if is_float(call.dtype):
         y = _unread(x) / _spread(_unread(scale), x, axis, block_size)
     else:
-        y = (x / _spread(scale, x, axis, block_size)).apply("rint")
+        y = (x / _spread(_own(scale), x, axis, block_size)).apply("rint")
     if zero_point is not None:
         y = y + _spread(zero_point, x, axis, block_size)
     if not is_float(call.dtype):
@@ -68,7 +68,12 @@ def DequantizeLinear(
     output_dtype: int = 0,
 ) -> Tensor:
     codes = x if zero_point is None else x - _spread(zero_point, x, axis, block_size)
-    return codes * _spread(scale, x, axis, block_size)
+    return codes * _spread(_own(scale), x, axis, block_size)
+
+
+def _own(scale: Tensor) -> Tensor:
+    """A stored scale defines the codes, so it is a constant of the layer and not a weight."""
+    return scale.builder.cast(scale, "constant") if scale.node.op == "constant" else scale
 
 
 def _unread(x: Tensor) -> Tensor:
