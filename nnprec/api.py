@@ -151,7 +151,7 @@ def plan(
     export: File | None = None,
     **options: Unpack[Options],
 ) -> Planning:
-    """The mix of dtypes with the fewest bytes that meets the budget; `.plan` is None if none does."""
+    """The mix of dtypes with the fewest bytes that meets the budget. `.plan` is None if none."""
     _require_ending(out, ".yaml", ".yml")
     _require_ending(export, ".onnx")
     task = _Task.load(model, options, writes=[*_paths(out), *_paths(export)])

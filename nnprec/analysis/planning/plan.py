@@ -8,7 +8,7 @@ from nnprec.analysis.budget import Budget
 from nnprec.analysis.findings.hazards import number
 from nnprec.analysis.planning.results import Plan, Uniform, WideLayer
 from nnprec.analysis.planning.search import Attempt, Search
-from nnprec.analysis.results import Report, Violation
+from nnprec.analysis.results import Report, Run, Violation
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.summary import kept_digits
 from nnprec.analysis.sweep import Progress
@@ -64,12 +64,13 @@ def _plan(search: Search, attempt: Attempt) -> Plan:
         },
         simulations=len(search.attempts),
         unseen_samples=max(subject.model.samples.count - search.planned_on * subject.graph.rows, 0),
-        uniform=uniform
-        and Uniform(
-            dtype=uniform.run.dtype, bytes=uniform.run.bytes, digits=kept_digits(uniform.run.output)
-        ),
+        uniform=_uniform(uniform.run) if uniform else None,
         wide=sorted(wide, key=lambda layer: (not layer.out_of_range, -layer.extra_bytes)),
     )
+
+
+def _uniform(run: Run) -> Uniform:
+    return Uniform(dtype=run.dtype, bytes=run.bytes, digits=kept_digits(run.output))
 
 
 def _wide(search: Search, attempt: Attempt, layer: int) -> WideLayer | None:

@@ -16,14 +16,14 @@ from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import Progress, sweep
 from nnprec.analysis.trust import assess
 from nnprec.engine.calibration import build_tables
-from nnprec.engine.precision import FORMAT_KEYS, Precision
+from nnprec.engine.precision import FORMAT_KEYS, Keys, Precision
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Table
 from nnprec.numerics.norms import norms
 
 _SIMULATIONS = 6
 _MOST_SIMULATIONS = 12  # while no plan has passed
-_HOPE = (0.04, 0.02, 0.01, 0.0, -0.02, -0.05, -0.1, -0.2, -0.4)  # digits, by failures so far
+_HOPE = (0.04, 0.04, 0.02, 0.01, 0.0, -0.02, -0.05, -0.1, -0.2, -0.4)  # digits, by failures so far
 _WORTH_TRYING = 0.995  # of the best plan's bytes
 _FEWEST_TO_SPLIT = 32
 _MOST_TO_PLAN_ON = 1024
@@ -72,21 +72,11 @@ class Search:
 
     def run(self) -> None:
         self._try_uniform()
-        limit = self._limit_from(self.attempts[-1]) if self.attempts else 100.0**-self.min_digits
-        ceiling, failures = math.inf, 0
         while len(self.attempts) < (_SIMULATIONS if self.best else _MOST_SIMULATIONS):
-            last_chance = len(self.attempts) >= _SIMULATIONS - 1
-            hope = _HOPE[min(max(failures, 4 * last_chance), len(_HOPE) - 1)]
-            choice = cheapest(self.prices, min(limit * 100**hope, ceiling))
+            choice = cheapest(self.prices, self._limit())
             if choice is None or not self._worth_trying(choice):
                 break
-            barred = len(self.prices.barred)
-            attempt = self._simulate(choice)
-            if len(self.prices.barred) > barred:  # an overflow says nothing of the prices' level
-                continue
-            limit = self._limit_from(attempt)
-            if not attempt.passed:
-                ceiling, failures = 0.99 * self.prices.variance(choice), failures + 1
+            self._simulate(choice)
         safest = most_accurate(self.prices)
         if not self.best and all(attempt.choice != safest for attempt in self.attempts):
             self._simulate(safest)
@@ -105,18 +95,25 @@ class Search:
         best = self.best
         return not best or self.prices.cost(choice) < _WORTH_TRYING * self.prices.cost(best.choice)
 
-    def _limit_from(self, attempt: Attempt) -> float:
-        """The priced variance at which this attempt would just have met the budget."""
-        variance, priced = self.prices.variance(attempt.choice), 100.0**-self.min_digits
-        limit = variance * 100 ** min(attempt.spare, 20)
-        # A plan with many digits to spare, or with none, says little of the others.
-        return min(max(limit, priced / 100), priced * 2) if variance else priced
+    def _limit(self) -> float:
+        """The priced variance to allow next: hopeful at first, since a miss costs only a run."""
+        # An overflow says nothing of the prices' level.
+        telling = [attempt for attempt in self.attempts if self.prices.allows(attempt.choice)]
+        failed = [self.prices.variance(attempt.choice) for attempt in telling if not attempt.passed]
+        limit = priced = math.pow(100, -self.min_digits)
+        nearest = min(telling, key=lambda attempt: abs(attempt.spare), default=None)
+        if nearest and (variance := self.prices.variance(nearest.choice)):
+            reached = variance * math.pow(100, min(nearest.spare, 20))
+            limit = min(max(reached, priced / 100), priced * 2)
+        last_chance = len(self.attempts) >= _SIMULATIONS - 1
+        hope = _HOPE[min(max(len(failed), 5 * last_chance), len(_HOPE) - 1)]
+        return max(min([limit * math.pow(100, hope), *(0.99 * x for x in failed)]), 1e-300)
 
     def precision_of(self, choice: Choice) -> Precision:
         """The commonest dtype, and globs for the rest."""
         names = [layer.name for layer in self.subject.graph.layers]
         usual, *others = (dtype for dtype, _ in Counter(choice).most_common())
-        rules = {}
+        rules: dict[str, Keys] = {}
         for dtype in others:
             keys = self.tables[dtype].precision.keys
             own = {k: v for k, v in keys.items() if k == "dtype" or k in FORMAT_KEYS}

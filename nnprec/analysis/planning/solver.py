@@ -4,6 +4,7 @@ import highspy
 import numpy as np
 
 from nnprec.analysis.planning.prices import Choice, Prices
+from nnprec.numerics.arrays import Array
 
 _GAP = 1e-3
 _NODES = 2000  # a limit in work, not in time, so that the answer is the same everywhere
@@ -29,7 +30,7 @@ def most_accurate(prices: Prices) -> Choice:
     return tuple(np.lexsort(np.broadcast_arrays(ranks, penalty), axis=1)[:, 0].tolist())
 
 
-def _solve(prices: Prices, costs: np.ndarray, limit: float) -> Choice | None:
+def _solve(prices: Prices, costs: Array, limit: float) -> Choice | None:
     layers, dtypes = costs.shape
     loads = np.minimum(prices.variances / limit, _HOPELESS)
     allowed = loads <= 1
@@ -62,7 +63,7 @@ def _solve(prices: Prices, costs: np.ndarray, limit: float) -> Choice | None:
             narrows = solver.addVariable(ub=1)
             held = (picks[writer][other] for other in np.flatnonzero(prices.holds[dtype]))
             solver.addConstr(narrows + solver.qsum(held) >= picks[reader][dtype])
-            terms.append((min(variances[dtype] / limit, _HOPELESS), narrows))
+            terms.append((np.minimum(variances[dtype] / limit, _HOPELESS), narrows))
     solver.addConstr(solver.qsum(load * pick for load, pick in terms if load > 1e-8) <= 1)
     solver.run()
     if not solver.getSolution().value_valid:
