@@ -114,10 +114,10 @@ def accumulate(
 
     def product(a: Array, b: Array, swapped: bool) -> Array:
         out = np.zeros((2, *result_shape(a, b)))
-        strides = (1, a.shape[1]) if swapped else (b.shape[2], 1)
+        row_step, column_step = (1, a.shape[1]) if swapped else (b.shape[2], 1)
         a, b = contiguous(a), contiguous(b)
         room, grid = aligned((4 + _LEVELS, _COLUMNS), np.zeros), grid_of(accumulator.rounding)
-        _accumulate_into(out, a, b, room, grid, order, (key, start, *strides))
+        _accumulate_into(out, a, b, room, grid, order, (key, start, row_step, column_step))
         return out
 
     return Accumulated(*stacked_product(product, a, b))

@@ -18,6 +18,7 @@ from nnprec.numerics.rules import Mode, Rounding
 NEAREST_EVEN, NEAREST_AWAY, TOWARD_ZERO, UP, DOWN, STOCHASTIC = range(6)
 EXPONENT_BITS = 0x7FF << 52
 _MAGIC_REACH = 2.0**960
+_UNDER_HALF = 0.5 - 2.0**-54  # adding 0.5 to this very number would give 1
 _NO_LOW_PARTS = np.empty(0)
 _FLOAT64 = Rounding(FLOAT64)
 
@@ -72,10 +73,10 @@ def _binade(value: float, grid: Grid) -> float:
 
 @inline
 def _within_range(rounded: float, grid: Grid) -> float:
-    rounded = rounded * 0.0 if abs(rounded) < grid.flush_under else rounded
-    rounded = grid.above if rounded > grid.largest else rounded
-    rounded = grid.below if rounded < grid.lowest else rounded
-    return rounded + grid.zero
+    """No test waits for another's result."""
+    kept = math.copysign(0.0, rounded) if abs(rounded) < grid.flush_under else rounded
+    kept = grid.above if rounded > grid.largest else kept
+    return (grid.below if rounded < grid.lowest else kept) + grid.zero
 
 
 @inline
@@ -86,6 +87,23 @@ def snap(value: float, grid: Grid) -> float:
     """
     binade, magic = _binade(value, grid), grid.epsilon * (1.5 * 2**52)
     return fma(binade, -magic, fma(binade, magic, value))
+
+
+@inline
+def _as_value(steps: float, spacing: float, unrounded: float, grid: Grid) -> float:
+    rounded = _within_range(math.copysign(steps * spacing, unrounded), grid)
+    infinite = grid.infinity if unrounded > 0 else grid.minus_infinity
+    return infinite if abs(unrounded) == math.inf else rounded
+
+
+@inline
+def _round_to_side(value: float, grid: Grid) -> float:
+    """For the modes that are a floor or a ceiling, where no low part can tip the balance."""
+    spacing = _binade(value, grid) * grid.epsilon
+    steps = value / spacing
+    steps = -steps if grid.mode == UP else steps if grid.mode == DOWN else abs(steps)
+    nudge = _UNDER_HALF if grid.mode == NEAREST_AWAY else 0.0
+    return _as_value(np.floor(steps + nudge), spacing, value, grid)
 
 
 @inline
@@ -106,9 +124,7 @@ def _round_pair(high: float, low: float, grid: Grid, chance: float) -> float:
     else:
         outward = grid.mode == (UP if high > 0 else DOWN)
         away = outward & ((whole != steps) | (tail != 0))
-    rounded = _within_range(math.copysign((whole + away) * spacing, high), grid)
-    infinite = grid.infinity if high > 0 else grid.minus_infinity
-    return infinite if size == math.inf else rounded
+    return _as_value(whole + away, spacing, high, grid)
 
 
 @kernel
@@ -118,6 +134,9 @@ def round_into(out: Array, high: Array, low: Array, grid: Grid, draws: Draws) ->
         for i in range(len(out)):
             near = snap(high[i], grid) if abs(high[i]) < _MAGIC_REACH else high[i]
             out[i] = _within_range(math.copysign(near, high[i]), grid)
+    elif NEAREST_EVEN < grid.mode < STOCHASTIC and len(low) == 0:
+        for i in range(len(out)):
+            out[i] = _round_to_side(high[i], grid)
     else:
         key, start, stride = draws
         for i in range(len(out)):

@@ -76,6 +76,8 @@ def test_floats_round_as_gfloat_does(name):
         for saturate in (False, True):
             rounded = round_array(values, Rounding(parse_format(name), mode, saturate))
             assert_same_bits(rounded, by_gfloat(values, name, mode, saturate))
+            paired = round_array(pair(values), Rounding(parse_format(name), mode, saturate))
+            assert_same_bits(paired, rounded)
 
 
 @pytest.mark.parametrize("name", FIXED)
