@@ -15,8 +15,8 @@ def relative_error(error_norm: Array | float, reference_norm: Array | float) -> 
 def digits_of(error_norm: Array | float, reference_norm: Array | float, cap: float) -> Array:
     """-log10(|error| / |reference|), kept between 0 and the reference's own digits."""
     with np.errstate(divide="ignore"):
-        kept = np.clip(-np.log10(relative_error(error_norm, reference_norm)), 0, cap)
-    return np.abs(kept)  # never -0.0
+        kept: Array = np.clip(-np.log10(relative_error(error_norm, reference_norm)), 0, cap)
+    return kept + 0.0  # never -0.0
 
 
 def digits(error_norm: float, reference_norm: float, cap: float) -> float:

@@ -17,7 +17,6 @@ from nnprec.engine.precision import Precision
 from nnprec.engine.program import Program, one_blas_thread
 from nnprec.engine.reference import DEFAULT_DPS
 from nnprec.engine.simulation import Simulation
-from nnprec.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -65,11 +64,8 @@ def survey(
         subject = Subject(model, program, arithmetic, dps)
         found = sweep(subject, simulations, measure=measure, progress=progress)
         trust = assess(subject, found)
-        if trust.enough or not (better := better_arithmetic(subject)):
+        if trust.enough or not (better := better_arithmetic(subject, reference)):
             return Survey(subject, found, trust)
-        if reference != "auto":
-            cause = f"{reference} loses too many digits on this network to serve as its reference"
-            raise UserError(cause, place="--reference", hint="use auto or mpmath")
         arithmetic = better
 
 

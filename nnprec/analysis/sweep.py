@@ -38,6 +38,7 @@ class Reading:
         self.outputs = [OutputTally(groups) for _ in subject.outputs]
         self.predicted, self.echoes = np.zeros((2, len(subject.points)))
         self.variances: Counter[int] = Counter()  # at the outputs, by the node of origin
+        self.reads: Counter[int] = Counter()  # what each read would add, were its source wider
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ def sweep(
     *,
     measure: bool = True,
     predict: bool = True,
+    reads: bool = False,
     evaluations: range | None = None,
     progress: Progress | None = None,
     stage: str = "Analysing",
@@ -78,7 +80,7 @@ def sweep(
     model, program = subject.model, subject.program
     evaluations = evaluations or range(model.evaluations)
     probes = _probe_count(subject, len(evaluations)) if predict else 0
-    sensitivity = _sensitivity(subject, simulations, probes) if predict else None
+    sensitivity = _sensitivity(subject, simulations, probes, reads) if predict else None
 
     def run(part: range) -> _Batch:
         batch = evaluations[part.start : part.stop]
@@ -121,7 +123,9 @@ def _probe_count(subject: Subject, evaluations: int) -> int:
     return min(wanted, max(affordable, 2))
 
 
-def _sensitivity(subject: Subject, simulations: Sequence[Simulation], probes: int) -> Sensitivity:
+def _sensitivity(
+    subject: Subject, simulations: Sequence[Simulation], probes: int, reads: bool
+) -> Sensitivity:
     program = subject.program
     rounded = set().union(*(simulation.table.rules for simulation in simulations))
     wanted = [
@@ -130,6 +134,7 @@ def _sensitivity(subject: Subject, simulations: Sequence[Simulation], probes: in
         if not node.integer
         and (
             node.index in rounded
+            or (reads and node.attrs.get("role") == "read")
             or node.op in ("noise", *STAIRCASES)
             or not program.frozen.isdisjoint(node.args)
         )
@@ -177,3 +182,4 @@ def _merge(subject: Subject, readings: list[Reading], batch: _Batch, first: int)
         reading.predicted = np.hypot(reading.predicted, total(predicted.errors))
         reading.echoes = np.hypot(reading.echoes, total(predicted.echoes))
         reading.variances.update(predicted.variances)
+        reading.reads.update(predicted.reads)

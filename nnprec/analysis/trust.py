@@ -46,14 +46,16 @@ def first_arithmetic(kind: str, dps: int, tables: Sequence[Table]) -> Arithmetic
     return DOUBLE_DOUBLE if wide or kind == "double-double" else FLOAT64
 
 
-def better_arithmetic(subject: Subject) -> Arithmetic | None:
+def better_arithmetic(subject: Subject, kind: str) -> Arithmetic | None:
+    """The next to try, if there is one that can be afforded and the user left the choice to us."""
     current = subject.reference.arithmetic
-    if current is FLOAT64:
-        return DOUBLE_DOUBLE
     affordable = mpmath_seconds(subject.program) * subject.model.evaluations <= _MPMATH_SECONDS
-    return (
-        multiprecision(subject.reference.dps) if current is DOUBLE_DOUBLE and affordable else None
-    )
+    if current is not FLOAT64 and not (current is DOUBLE_DOUBLE and affordable):
+        return None
+    if kind != "auto":
+        cause = f"{kind} loses too many digits on this network to serve as its reference"
+        raise UserError(cause, place="--reference", hint="use auto or mpmath")
+    return DOUBLE_DOUBLE if current is FLOAT64 else multiprecision(subject.reference.dps)
 
 
 def assess(subject: Subject, found: Sweep) -> Trust:

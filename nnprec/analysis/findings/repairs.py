@@ -29,13 +29,29 @@ _CANCELLATION = 10  # the least factor that is looked into
 
 
 @cache
-def _without_limits(rounding: Rounding) -> Rounding:
+def _widened(rounding: Rounding, downwards: bool) -> Rounding:
     format = rounding.format
     if format.largest > _REACH:
         return Rounding(format, rounding.mode)
     precision = 50 if format.fixed else format.precision
-    exponent = format.min_exponent - format.precision + precision if format.fixed else -960
-    return Rounding(Format(format.name, 64, precision, exponent, _REACH), rounding.mode)
+    exponent = format.min_exponent - format.precision + precision
+    exponent = -960 if downwards and not format.fixed else exponent
+    wide = Format(format.name, 64, precision, exponent, _REACH)
+    return Rounding(wide, rounding.mode, flush=rounding.flush and not (downwards or format.fixed))
+
+
+def _with_range(rule: Rule, downwards: bool) -> Rule:
+    if isinstance(rule, Quantize) or rule.rounding == Rounding(FLOAT64):
+        return rule
+    rounding = _widened(rule.rounding, downwards)
+    if isinstance(rule, Accumulate):
+        return Accumulate(replace(rule.accumulator, rounding=rounding))
+    return replace(rule, rounding=rounding)
+
+
+def without_ceiling(rule: Rule) -> Rule:
+    """A rule under which nothing overflows, the CPU's own accumulators aside."""
+    return rule if isinstance(rule, Accumulate) and rule.native else _with_range(rule, False)
 
 
 class Unlimited:
@@ -43,16 +59,9 @@ class Unlimited:
 
     def __init__(self, actual: Simulator) -> None:
         self.actual = actual
-        self.wide = replace(actual, rules={i: self._widen(r) for i, r in actual.rules.items()})
-
-    @staticmethod
-    def _widen(rule: Rule) -> Rule:
-        if isinstance(rule, Quantize) or rule.rounding == Rounding(FLOAT64):
-            return rule
-        rounding = _without_limits(rule.rounding)
-        if isinstance(rule, Accumulate):
-            return Accumulate(replace(rule.accumulator, rounding=rounding))
-        return replace(rule, rounding=rounding)
+        self.wide = replace(
+            actual, rules={i: _with_range(r, True) for i, r in actual.rules.items()}
+        )
 
     def step(self, node: Node, args: list[Array]) -> Array:
         rule = self.actual.rules.get(node.index)

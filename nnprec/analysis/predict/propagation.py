@@ -49,6 +49,7 @@ class Propagated:
     errors: dict[int, Array] = field(default_factory=dict)  # norms by sample, of each gauged node
     echoes: dict[int, Array] = field(default_factory=dict)
     variances: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # by origin
+    reads: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -89,6 +90,8 @@ class Propagation:
                 if (effect := push(node, y, xs, alone)) is not None:
                     self._price(node, self._maker(arg), effect, known=True)
                     error = effect if error is None else error + effect
+        if own is None and node.attrs.get("role") == "read" and node.index in self.sensitivities:
+            self._price_read(node)
         if node.op == "noise":
             own = noise_std(node, y)
             self._price(node, node, own, known=False)
@@ -169,6 +172,13 @@ class Propagation:
         if node.index in self.sensitivities:
             variance = output_variance(node, self.sensitivities[node.index], error, known)
             self._found.variances[maker.index] += variance
+
+    def _price_read(self, node: Node) -> None:
+        """For plans: this read is exact here, but would round what a wider layer wrote."""
+        keys, value = self.simulation.table.layers[node.layer], self.values[node.index]
+        error = deviation(round_array(value, keys.storing(keys.storage)), value)
+        slopes = self.sensitivities[node.index]
+        self._found.reads[node.index] = output_variance(node, slopes, error, node.constant)
 
     def _record(self, index: int, state: State) -> State:
         if gauge := self.gauges.get(index):
