@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from onnx import TensorProto
-from onnx.checker import ValidationError
-from onnx.shape_inference import InferenceError
 from onnx.version_converter import ConvertError
 
 from nnprec.errors import UserError
@@ -40,12 +38,13 @@ def export_mixed(
     check_writable(target, protected)
     try:
         original = Draft.of(model, reader)
+        original.check()
         opset = original.opsets[""]
         if TensorProto.BFLOAT16 in types.values():
             opset = max(opset, _FIRST_BFLOAT16_OPSET)
         mixed = rewritten(original, types, opset, clamp_constants).at_opset(opset)
         mixed.check()
-    except (ValueError, RuntimeError, ValidationError, InferenceError, ConvertError) as error:
+    except (ValueError, RuntimeError, ConvertError) as error:
         cause = f"cannot export the model: {str(error).strip()}"
         raise UserError(cause, place=str(source)) from error
     save(mixed, target, [*protected, *original.files])

@@ -12,9 +12,9 @@ from onnx import (
     ValueInfoProto,
     checker,
     helper,
-    shape_inference,
     version_converter,
 )
+from onnx.shape_inference import InferenceError
 
 from nnprec.io.onnx.export.weights import Weight
 from nnprec.io.onnx.names import layer_names
@@ -86,30 +86,21 @@ class Draft:
             model.graph.initializer.add().CopyFrom(tensor)
         return model
 
-    def types(self) -> dict[str, int]:
-        """Each value's element type: UNDEFINED for one that is no tensor."""
-        graph = shape_inference.infer_shapes(self._outline()).graph
-        values = (*graph.input, *graph.value_info, *graph.output)
-        types = {value.name: value.type.tensor_type.elem_type for value in values}
-        types |= {name: weight.type for name, weight in self.weights.items()}
-        for node in self.nodes:
-            if not all(name in types for name in node.output if name):
-                self.check()  # its message has the cause
-                raise ValueError(f"ONNX cannot tell the type of the node '{node.name}'")
-        return types
-
     def check(self) -> None:
-        checker.check_model(self._outline(), full_check=True)
+        try:
+            checker.check_model(self.outline(), full_check=True)
+        except (checker.ValidationError, InferenceError) as error:
+            raise ValueError(f"it fails ONNX's checker: {error}") from error
 
     def at_opset(self, opset: int) -> Self:
         if opset == self.opsets[""]:
             return self
-        graph = version_converter.convert_version(self._outline(), opset).graph
+        graph = version_converter.convert_version(self.outline(), opset).graph
         added = {x.name: Weight(x, self.reader, x.data_type) for x in graph.initializer}
         upgraded = replace(self, opsets={**self.opsets, "": opset})
         return upgraded.holding(graph.node, {**added, **self.weights})
 
-    def _outline(self) -> ModelProto:
+    def outline(self) -> ModelProto:
         """With inputs in place of the large weights."""
         model = self.model(w.tensor(name) for name, w in self.weights.items() if not w.large)
         model.graph.input.extend(

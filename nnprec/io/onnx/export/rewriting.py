@@ -14,6 +14,7 @@ from nnprec.io.onnx.export.draft import Draft
 from nnprec.io.onnx.export.schemas import allows, retype, round_attributes
 from nnprec.io.onnx.export.values import Recorder, Value
 from nnprec.io.onnx.export.weights import FORMAT_OF, Weight
+from nnprec.io.onnx.inference import element_types
 from nnprec.io.onnx.nodes import reads, rename
 from nnprec.io.onnx.operators import OPERATORS
 from nnprec.io.onnx.operators.registry import qualified
@@ -39,10 +40,16 @@ class _Rewriting:
         self, original: Draft, layers: Mapping[str, int], opsets: Mapping[str, int], clamp: bool
     ) -> None:
         self._original, self._layers, self._opsets, self._clamp = original, layers, opsets, clamp
-        self._declared = original.types()
+        self._declared = element_types(original.outline())
         self._new = Recorder(original)
         self._exact = {name: Value(name, w.type) for name, w in original.weights.items()}
         self._rounded: dict[str, Value] = {}  # what varies, and the results of layers
+        self._half_factors = {
+            name
+            for node in original.nodes
+            if node.op_type == "MatMul" and layers.get(node.name) == TensorProto.FLOAT16
+            for name in node.input
+        }
 
     def draft(self) -> Draft:
         for value in self._original.inputs:
@@ -70,6 +77,8 @@ class _Rewriting:
         return node
 
     def _add(self, node: NodeProto) -> None:
+        if not all(name in self._declared for name in node.output if name):
+            raise ValueError(f"ONNX cannot tell the type of the node '{node.name}'")
         names = [name for name in reads(node) if name]
         constant = node.op_type in _SHAPE_READERS or all(name in self._exact for name in names)
         source = self._exact.get(names[0]) if node.op_type == "Identity" else None
@@ -132,12 +141,20 @@ class _Rewriting:
         """The type that the node computes in: its layer's own, wherever that is possible."""
         if node.op_type == "Range":  # its limits are shape arithmetic
             return self._declared[node.output[0]]
+        if type == TensorProto.FLOAT16 and self._crashes_runtime(node):
+            return TensorProto.FLOAT
         if not allows(node, self._opsets, operands, results, type):
             if type == TensorProto.DOUBLE:
                 raise ValueError(f"node '{node.name}': ONNX has no {node.op_type} in float64")
             return TensorProto.FLOAT
         other_scale = node.op_type in _QUANTISERS and self._declared[node.input[1]] != type
         return TensorProto.FLOAT if (clamp or other_scale) and type != TensorProto.DOUBLE else type
+
+    def _crashes_runtime(self, node: NodeProto) -> bool:
+        """ONNX Runtime 1.32 dies on a float16 MatMul whose Transpose moves the first axis back."""
+        perm = next((list(each.ints) for each in node.attribute if each.name == "perm"), [])
+        moves_batch = len(perm) > 2 and perm[:-2] == list(range(1, len(perm) - 1))
+        return moves_batch and node.output[0] in self._half_factors
 
     def _is_operand(self, node: NodeProto, position: int, name: str) -> bool:
         """Whether the layer rounds this input."""
