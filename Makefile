@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: schemas demo test lint
+.PHONY: accuracy schemas demo test lint
 
 demo: .venv/ready
 	$(BIN)/nnprec init > .venv/net.yaml
@@ -15,6 +15,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+accuracy: .venv/ready
+	$(BIN)/python -m benchmarks.accuracy
 
 schemas: .venv/ready
 	$(BIN)/python -m nnprec.report.schemas docs/schemas

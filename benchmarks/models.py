@@ -129,11 +129,15 @@ def photographs() -> np.ndarray:
     return ((small - mean) / deviation).contiguous().numpy()
 
 
-def resnet18(path: Path) -> Inputs:
+def trained_resnet18() -> ResNet18:
     model = ResNet18()
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    return model
+
+
+def resnet18(path: Path) -> Inputs:
     inputs = {"image": photographs()}
-    export(model, inputs, "logits", ["batch"], path)
+    export(trained_resnet18(), inputs, "logits", ["batch"], path)
     return inputs
 
 

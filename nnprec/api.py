@@ -18,7 +18,9 @@ from nnprec.io.baseline import read_baseline
 from nnprec.io.config import BudgetConfig
 from nnprec.io.config.input import Data
 from nnprec.io.files import check_writable, write_atomically
+from nnprec.io.inputs import TABLE_ENDINGS
 from nnprec.io.job import Job, load_job
+from nnprec.io.observed import Outputs, load_observed
 from nnprec.io.plan_file import precision_yaml
 from nnprec.report.analysis import Analysis
 from nnprec.report.comparison import Comparison
@@ -26,6 +28,7 @@ from nnprec.report.planning import Planning
 from nnprec.report.presentable import Presentable, writer_for
 from nnprec.report.training import Training
 from nnprec.report.verdict import Verdict
+from nnprec.report.verification import Verification, hints
 
 __all__ = [
     "Analysis",
@@ -34,11 +37,13 @@ __all__ = [
     "Planning",
     "Training",
     "Verdict",
+    "Verification",
     "analyze",
     "check",
     "compare",
     "plan",
     "train",
+    "verify",
 ]
 
 File = str | PathLike[str]
@@ -207,6 +212,29 @@ def _require_ending(path: File | None, *endings: str) -> None:
         raise UserError(f"the file's name must end in {endings[0]}", place=str(path))
 
 
+def verify(model: File, *, outputs: Outputs, **options: Unpack[Options]) -> Verification:
+    """Whether a runtime's outputs are those of a correct implementation. A bug is a result."""
+    files = _paths(outputs) if isinstance(outputs, str | PathLike) else []
+    task = _Task.load(model, options, reads=files)
+    job, (precision, *others) = task.job, task.chosen_precisions()
+    if others:
+        raise UserError("outputs come from one dtype", hint="choose it with --dtype")
+    from nnprec.analysis.dump import named_values
+    from nnprec.analysis.verification.verify import verify
+
+    observed, not_judged = load_observed(outputs, job, named_values(job.model.graph))
+    report, arrays = verify(
+        job.model,
+        precision,
+        observed,
+        reference=task.reference,
+        dps=task.dps,
+        progress=task.progress,
+    )
+    text = any(file.suffix.lower() in TABLE_ENDINGS for file in files)
+    return task.finish(Verification.of(report, arrays, not_judged, hints(report, arrays, text)))
+
+
 def train(
     model: File,
     *,
@@ -232,8 +260,6 @@ def train(
         master_weights=master_weights,
         loss_scale=loss_scale,
     )
-    for path in (*task.reports, *_paths(save)):
-        check_writable(path, _paths(problem.train.targets.file))
     from nnprec.training.experiment import experiment
 
     report = experiment(problem, precisions, task.progress, None if save is None else Path(save))

@@ -57,7 +57,7 @@ class Subject:
         self.typical_peaks = {i: float(np.sort(x)[len(x) // 2]) for i, x in values.peaks.items()}
         self.scales = {i: float(np.median(gauges[i].norms)) or 1.0 for i in self.output_nodes}
         self.quantiles = {i: _quantiles(gauge.live_reference) for i, gauge in gauges.items()}
-        self.step_error = spot_check(self.reference, values.of, self.model.seed)
+        self.step_error = spot_check(self.reference, values, self.model.seed)
 
     def gauges(self, values: Mapping[int, Array], evaluations: int) -> dict[int, Gauge]:
         samples = evaluations * self.graph.rows

@@ -24,9 +24,12 @@ class Arithmetic:
 
     def step(self, node: Node, args: list[Array]) -> Array:
         if node.op == "constant":
-            return self.lift(node.attrs["value"])
+            value = node.attrs["value"]
+            # A parameter is lifted by its cast, so only the rows taken from a table ever are.
+            stored = node.attrs["name"] and isinstance(value, np.ndarray)
+            return value if stored else self.lift(value)
         if node.op in IDENTITIES:
-            return args[0]
+            return self.lift(args[0])
         if node.op in INDEXED:
             args = [args[0], self.lower(args[1]).real]
         if node.op in MOVEMENT:

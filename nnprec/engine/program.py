@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 
 _SMALL = 2**16  # a computed constant up to this size runs with each batch, and so is attributed
 _VIEWS = IDENTITIES | {"transpose", "broadcast", "slice", "windows"}
-_BATCH_VALUES = 2**24
+_BATCH_VALUES = 2**26
+_STEP_VALUES = 2**14
 _MOST_EVALUATIONS = 2048
 _MOST_THREADS = 8
 _WORTH_A_THREAD = 2e7
@@ -64,8 +65,14 @@ class Program:
         return self.terms + _STEP_COST * self.values
 
     def batches(self, evaluations: int, copies: int = 1) -> list[range]:
-        """Even batches that leave room for `copies` of every value, whatever the thread count."""
-        most = min(max(_BATCH_VALUES // (copies * self.values), 1), _MOST_EVALUATIONS)
+        """Even batches, whatever the thread count, with room for `copies` of every value.
+
+        They are as small as is efficient, to stay in the cache: large enough to outweigh Python's
+        cost for each step, and that of reading the weights.
+        """
+        weights = sum(self.graph.nodes[n.args[1]].size for n in self.live if n.op == "dot")
+        efficient = max(_STEP_VALUES * len(self.live), weights) // self.values + 1
+        most = min(efficient, max(_BATCH_VALUES // (copies * self.values), 1), _MOST_EVALUATIONS)
         count = math.ceil(evaluations / most)
         if self.work * evaluations > _WORTH_A_THREAD:
             count = min(count + count % 2, evaluations)

@@ -12,7 +12,7 @@ from nnprec.engine.program import Program
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import IDENTITIES
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.norms import peaks
 
 DEFAULT_DPS = 50
@@ -38,8 +38,9 @@ class Reference:
         self.constants = {i: arithmetic.lower(x) for i, x in self._constants.items()}
 
     def _constant_step(self, node: Node, args: list[Array]) -> Array:
-        value = self.arithmetic.step(node, args)
-        return np.require(value, None, "C") if node.attrs.get("role") == "weights" else value
+        if node.attrs.get("role") == "weights":  # laid out once as the kernels read them
+            args = [contiguous(args[0], args[0].dtype)]
+        return self.arithmetic.step(node, args)
 
     @cached_property
     def in_mpmath(self) -> "Reference":
@@ -64,7 +65,7 @@ class Reference:
             return Values(values, largest, 0)
         again = self.in_mpmath.compute({i: x[lost] for i, x in feed.items()})
         for node in self.program.live:
-            if not node.constant:
+            if not node.constant and np.iscomplexobj(again[node.index]):
                 values[node.index] = patched = np.array(values[node.index])
                 patched[lost] = self.arithmetic.lift(again[node.index])
         return Values(values, self._survey(values, count)[0], int(lost.sum()))
@@ -97,5 +98,5 @@ _PARTS = frozenset({"slice", "concat", "take"})  # movement that changes which v
 
 def mpmath_seconds(program: Program) -> float:
     """Roughly what one evaluation costs in mpmath. A count, not a clock, so results repeat."""
-    stored = sum(node.size for node in program.nodes if node.op == "constant")
+    stored = sum(node.size for node in program.nodes if node.op == "cast" and node.constant)
     return 1e-6 * (0.6 * program.terms + 1.5 * stored + 8 * program.values)

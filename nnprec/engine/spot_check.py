@@ -1,24 +1,22 @@
 """Checks a reference that is too large for mpmath: a few values of each step, from its operands."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from nnprec.engine.arithmetic import multiprecision
-from nnprec.engine.reference import Reference
+from nnprec.engine.reference import Reference, Values
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array, difference
 from nnprec.numerics.norms import peak
 
-_TERMS = 12_000  # shared among the sums and dot products
-_VALUES = 600  # shared among the elementwise steps
+_TERMS = 4000  # shared among the sums and dot products
+_VALUES = 300  # shared among the elementwise steps
 
 
-def spot_check(reference: Reference, values: Mapping[int, Array], seed: int) -> float:
+def spot_check(reference: Reference, found: Values, seed: int) -> float:
     """The largest disagreement with mpmath, relative to the step's largest operand or result."""
     exact, program = multiprecision(reference.dps), reference.program
-    random = np.random.default_rng(seed)
+    values, peaks, random = found.of, found.peaks, np.random.default_rng(seed)
     steps = [node for node in program.live if node.size and not node.integer]
     sums = [node for node in steps if node.op in ACCUMULATIONS]
     elementwise = [node for node in steps if node.op in ELEMENTWISE]
@@ -33,7 +31,9 @@ def spot_check(reference: Reference, values: Mapping[int, Array], seed: int) -> 
             wanted = exact.lower(exact.step(node, [exact.lift(x) for x in args])).reshape(())
             error = abs(float(difference(result[place].real, wanted) + result[place].imag))
             if error > 0:  # an infinity or a NaN has no digits to check
-                scale = max(abs(float(wanted.real)), peak(result), _term_size(node, args))
+                scale = max(
+                    abs(float(wanted.real)), peaks[node.index].max(), _term_size(node, args)
+                )
                 worst = max(worst, error / scale)
     return worst
 

@@ -192,7 +192,8 @@ def _dense(layer: layers.Dense, x: Tensor, parameters: Parameters) -> Tensor:
     weight, bias = parameters.fills(layer, shape[1], shape[0])
 
     def tensor(name: str, value: Array | bool | None, shape: Shape, fill: Fill) -> Tensor:
-        if not isinstance(value, np.ndarray):
+        in_file = f"{parameters.layer}.{name}" in parameters.weights.stored
+        if in_file or not isinstance(value, np.ndarray):
             return parameters.take(name, shape, fill, _NO_BIAS if name == "bias" else None)
         if value.shape != shape or not np.isfinite(value).all():
             raise ValueError(f"its {name} must be finite numbers in the shape {list(shape)}")

@@ -41,8 +41,10 @@ def aligned(
 
 def contiguous(value: Array, dtype: DTypeLike = np.float64) -> Array:
     """The C-ordered, writable array that kernels take, so that each is compiled only once."""
+    if value.flags.carray and value.dtype == dtype:
+        return value
     if value.ndim < 2 or value.strides[-1] < _FAR_BYTES or value.size < _SLAB * value.shape[-1]:
-        return np.require(value, dtype, ("C", "W"))
+        return np.array(value, dtype, order="C")
     # NumPy would transpose a whole row at a time, and miss the cache at every value.
     copy = np.empty(value.shape, dtype)
     slab = max(_SLAB, _SLAB_VALUES * value.shape[-1] // (value.size + 1))

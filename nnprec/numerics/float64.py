@@ -8,6 +8,9 @@ import numpy as np
 
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.erf import erf
+from nnprec.numerics.native_product import native_product
+
+_RUN = 256
 
 
 def lift(value: Array | float | Fraction) -> Array:
@@ -20,11 +23,11 @@ def _select(condition: Array, a: Array, b: Array) -> Array:
 
 def _dot(a: Array, b: Array, bias: Array | None = None) -> Array:
     product: Array
-    if math.prod(b.shape[:-2]) == 1 and a.ndim >= b.ndim:  # one large product beats many small
+    if b.flags.c_contiguous or math.prod(b.shape[:-2]) != 1 or a.ndim < b.ndim:
+        product = native_product(a, b, _RUN, np.float64)
+    else:  # BLAS reads transposed weights where they lie
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         product = (rows @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
-    else:
-        product = a @ b
     return product if bias is None else product + bias
 
 

@@ -52,6 +52,8 @@ class Multiprecision:
         number = self.context.mpf
         if isinstance(value, Fraction):
             return np.asarray(number(value.numerator) / value.denominator, object)
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return value
         high = _each(number)(np.asarray(value.real, np.float64))
         return np.asarray(high + value.imag if np.iscomplexobj(value) else high, object)
 
@@ -60,7 +62,7 @@ class Multiprecision:
             high = float(x)
             return complex(high, float(x - high) if np.isfinite(high) else 0.0)
 
-        return _each(to_pair)(value).astype(np.complex128)
+        return _each(to_pair)(value).astype(np.complex128) if value.dtype == object else value
 
     def _real(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def real(*args: Any) -> Any:

@@ -116,3 +116,16 @@ def test_examples_load_nothing_heavy():
         "sys.exit(bool({'numpy', 'numba', 'pydantic'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_weights_file_wins_over_values_in_the_yaml_and_targets_are_protected(tmp_path):
+    np.savez(tmp_path / "trained.npz", **{"fc.weight": [[5.0]]})
+    (tmp_path / "net.yaml").write_text(
+        "input: {shape: 1}\n"
+        "layers: [{type: dense, name: fc, units: 1, weight: [[2]], bias: false}]\n"
+        "train: {targets: y.csv}\n"
+    )
+    job = load_job(tmp_path / "net.yaml", weights=tmp_path / "trained.npz")
+    (weight,) = (n for n in job.model.graph.nodes if n.attrs.get("name") == "fc.weight")
+    assert weight.attrs["value"] == 5
+    assert tmp_path / "y.csv" in job.files

@@ -1,0 +1,148 @@
+"""Simulated passes, attribution and threads, each beside its yardstick in one process."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+import nnprec
+from benchmarks.kernels import Row
+from benchmarks.models import fetch, trained_resnet18
+from nnprec.analysis.subject import Subject
+from nnprec.analysis.sweep import sweep
+from nnprec.engine.arithmetic import FLOAT64
+from nnprec.engine.calibration import build_tables
+from nnprec.engine.precision import Precision
+from nnprec.engine.program import Program, one_blas_thread
+from nnprec.engine.simulation import Simulation
+from nnprec.io.job import load_job
+
+WIDTHS = (1024, 2048, 2048, 1024)
+LAYERS_TIMED = 6  # rounding each of MiniLM's layers in turn takes minutes, so a few stand for all
+
+
+def fastest(work, repeats=7):
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds), result
+
+
+@contextmanager
+def threads(count):
+    os.environ["NNPREC_THREADS"] = str(count)
+    torch.set_num_threads(count)
+    with one_blas_thread():
+        yield
+    del os.environ["NNPREC_THREADS"]
+
+
+def simulation_of(model, program, dtype, layers=None):
+    precision = Precision({"dtype": dtype, "clamp_constants": True}, layers or {})
+    (table,), _ = build_tables(model, program, [precision])
+    return Simulation(program, table, model.seed)
+
+
+def bfloat16_pass(model):
+    simulation = simulation_of(model, Program(model.graph), "bfloat16")
+    feed, (output,) = model.feed(range(model.evaluations)), model.graph.outputs.values()
+    return lambda: simulation.run(feed, 0, {output})[output].squeeze(1)
+
+
+def beside(name, ours, peer, theirs, goal):
+    with threads(1):
+        (seconds, found), (peer_seconds, wanted) = fastest(ours), fastest(theirs)
+    assert np.linalg.norm(found - wanted) < 0.02 * np.linalg.norm(wanted), name
+    return Row(name, seconds, peer, peer_seconds, goal)
+
+
+def wide_mlp(folder, samples):
+    random = np.random.default_rng(0)
+    weights = {}
+    for i, (fan_in, units) in enumerate(zip(WIDTHS, WIDTHS[1:], strict=False)):
+        weights[f"fc{i}.weight"] = random.normal(0, fan_in**-0.5, (units, fan_in)).astype("f4")
+        weights[f"fc{i}.bias"] = random.normal(0, 0.1, units).astype("f4")
+    x = random.normal(size=(samples, WIDTHS[0])).astype("f4")
+    np.savez(folder / "weights.npz", **weights)
+    np.save(folder / "x.npy", x)
+    layers = "".join(
+        f"- {{type: dense, name: fc{i}, units: {units}, activation: relu}}\n"
+        for i, units in enumerate(WIDTHS[1:])
+    )
+    path = folder / "net.yaml"
+    path.write_text(f"input: {{data: x.npy}}\nweights: weights.npz\nlayers:\n{layers}")
+    return path, weights, x
+
+
+def mlp_row(folder):
+    path, weights, x = wide_mlp(folder, 512)
+
+    def plain():
+        y = x
+        for i in range(len(WIDTHS) - 1):
+            y = np.maximum(y @ weights[f"fc{i}.weight"].T + weights[f"fc{i}.bias"], 0)
+        return y
+
+    ours = bfloat16_pass(load_job(path).model)
+    return beside("A bfloat16 pass of a wide MLP", ours, "NumPy float32", plain, 1 / 3)
+
+
+def resnet_row():
+    path, data = fetch("resnet18")
+    module, (images,) = trained_resnet18().eval(), np.load(data).values()
+
+    def plain():
+        with torch.inference_mode():
+            return module(torch.from_numpy(images)).numpy()
+
+    ours = bfloat16_pass(load_job(path, data=data).model)
+    return beside("A bfloat16 pass of ResNet-18", ours, "PyTorch float32", plain, 1 / 8)
+
+
+def shares_row():
+    path, data = fetch("minilm")
+    model = load_job(path, data=data).model
+    program = Program(model.graph)
+    subject = Subject(model, program, FLOAT64, 50)
+    names = [model.graph.layers[point.layer].name for point in subject.layers]
+    feed, keep = model.feed(range(model.evaluations)), subject.output_nodes
+
+    def attribute():
+        return sweep(subject, [simulation_of(model, program, "bfloat16")], measure=False)
+
+    def round_one(name):
+        return simulation_of(model, program, "float32", {name: {"dtype": "bfloat16"}}).run(
+            feed, 0, keep
+        )
+
+    with threads(1):
+        seconds, _ = fastest(attribute, 3)
+        some = names[:: len(names) // LAYERS_TIMED]
+        each = np.mean([fastest(lambda name=name: round_one(name), 2)[0] for name in some])
+    return Row("Every layer's share, MiniLM", seconds, "one layer at a time", each * len(names), 20)
+
+
+def cores_row(folder):
+    path, _, _ = wide_mlp(folder, 8192)
+    found = []
+    for count in (2, 1):
+        with threads(count):
+            found.append(fastest(lambda: nnprec.analyze(path, dtype="bfloat16"), 3))
+    (two, report), (one, same) = found
+    assert report == same
+    return Row("analyze on two cores, 8,192 samples", two, "one core", one, 1.7)
+
+
+def rows() -> Iterator[Row]:
+    with TemporaryDirectory() as folder:
+        yield mlp_row(Path(folder))
+        yield resnet_row()
+        yield shares_row()
+        yield cores_row(Path(folder))
