@@ -31,6 +31,10 @@ schemas: .venv/ready
 models: .venv-validate/ready
 	.venv-validate/bin/python -m benchmarks.models
 
+.PHONY: bench
+bench: .venv-validate/ready
+	.venv-validate/bin/python -m benchmarks
+
 .venv-validate/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-validate
 	.venv-validate/bin/pip install --quiet --editable ".[all]" -r benchmarks/requirements.txt

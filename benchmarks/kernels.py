@@ -1,13 +1,11 @@
 """Rounding and matrix products beside their peers, in one process and on one thread.
 
 Each side gets its operands in its own type, converted beforehand, and must give the same answer.
-Alone: `python -m benchmarks.kernels`.
 """
 
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import apytypes
 import flint
@@ -20,6 +18,7 @@ from apytypes import APyFloatAccumulatorContext, APyFloatArray, QuantizationMode
 from gfloat import Domain, FormatInfo, RoundMode
 from threadpoolctl import threadpool_limits
 
+from benchmarks.timing import Row, Work
 from nnprec.numerics import pairs
 from nnprec.numerics.arrays import Array, pair
 from nnprec.numerics.formats import FLOAT16, FORMATS, Format
@@ -40,16 +39,6 @@ MODES: dict[Mode, tuple[RoundMode, QuantizationMode, int]] = {
     "down": (RoundMode.TowardNegative, QuantizationMode.TO_NEG, 3),
     "stochastic": (RoundMode.Stochastic, QuantizationMode.STOCH_WEIGHTED, 5),
 }
-
-Work = Callable[[], Any]
-
-
-class Row(NamedTuple):
-    name: str
-    seconds: float
-    peer: str
-    peer_seconds: float
-    goal: float  # the least that the peer's time over ours should be
 
 
 def _seconds(work: Work) -> float:
@@ -177,13 +166,3 @@ def _midpoints(rows: list[list[Any]]) -> Any:
 
 def rows() -> list[Row]:
     return [*rounding_rows(), *accumulator_rows(), *double_double_rows()]
-
-
-if __name__ == "__main__":
-    for row in rows():
-        ratio = row.peer_seconds / row.seconds
-        print(
-            f"{row.name:44} {row.seconds * 1e3:6.2f} ms  {row.peer:13} "
-            f"{row.peer_seconds * 1e3:7.2f} ms {ratio:7.1f}x  goal {row.goal:g}x"
-            f"{'' if ratio >= row.goal else ': missed'}"
-        )

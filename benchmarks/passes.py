@@ -1,9 +1,9 @@
 """Simulated passes, attribution and threads, each beside its yardstick in one process."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import nnprec
-from benchmarks.kernels import Row
 from benchmarks.models import fetch, trained_resnet18
+from benchmarks.timing import Row, fastest
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import sweep
 from nnprec.engine.arithmetic import FLOAT64
@@ -24,15 +24,6 @@ from nnprec.io.job import load_job
 
 WIDTHS = (1024, 2048, 2048, 1024)
 LAYERS_TIMED = 6  # rounding each of MiniLM's layers in turn takes minutes, so a few stand for all
-
-
-def fastest(work, repeats=7):
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = work()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds), result
 
 
 @contextmanager
@@ -66,7 +57,7 @@ def beside(name, ours, peer, theirs, goal):
 def wide_mlp(folder, samples):
     random = np.random.default_rng(0)
     weights = {}
-    for i, (fan_in, units) in enumerate(zip(WIDTHS, WIDTHS[1:], strict=False)):
+    for i, (fan_in, units) in enumerate(pairwise(WIDTHS)):
         weights[f"fc{i}.weight"] = random.normal(0, fan_in**-0.5, (units, fan_in)).astype("f4")
         weights[f"fc{i}.bias"] = random.normal(0, 0.1, units).astype("f4")
     x = random.normal(size=(samples, WIDTHS[0])).astype("f4")

@@ -1,18 +1,17 @@
 """A simulated float32 epoch on a 784-256-10 network, beside one written by hand in NumPy.
 
-Both run on one thread, from the same weights and on the same batches, and are timed in CPU seconds.
-Alone: `python -m benchmarks.training`.
+Both run on one thread, from the same weights and on the same batches.
 """
 
 import tempfile
-import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from benchmarks.timing import Row, fastest
 from nnprec.io.job import load_job
 from nnprec.numerics.arrays import Array
 from nnprec.training.loop import steps
@@ -23,7 +22,6 @@ from nnprec.training.problem import load_problem
 SAMPLES, RATE, MOMENTUM = 6400, 0.01, 0.9
 BATCHES = (128, 32)  # in small ones, the optimiser's step outweighs the products
 GOAL = 4.0  # at most this many times the peer's time
-REPEATS = 5
 
 NETWORK = f"""
 input: {{data: set.npz}}
@@ -39,11 +37,9 @@ train:
 """
 
 Weights = Mapping[str, Array]
-Row = tuple[str, float, str, float, float]
 
 
 def rows() -> list[Row]:
-    """(work, our seconds, peer, its seconds, the most that ours may be of the peer's)."""
     return [_row(batch) for batch in BATCHES]
 
 
@@ -61,12 +57,12 @@ def _row(batch: int) -> Row:
         return deque(steps(optimizer, np.arange(SAMPLES), 0), maxlen=1)[0].moved.weights
 
     with threadpool_limits(1):
-        ours, our_weights = _fastest(simulated)
-        peer, peer_weights = _fastest(lambda: _by_hand(problem.start, x, y, batch))
+        ours, our_weights = fastest(simulated)
+        peer, peer_weights = fastest(lambda: _by_hand(problem.start, x, y, batch))
     for name, start in problem.start.items():
         gap = np.linalg.norm(our_weights[name] - peer_weights[name])
         assert gap < 0.01 * np.linalg.norm(peer_weights[name] - start), name
-    return f"A float32 epoch of 784-256-10, in batches of {batch}", ours, "NumPy", peer, GOAL
+    return Row(f"A float32 epoch of 784-256-10, batches of {batch}", ours, "NumPy", peer, 1 / GOAL)
 
 
 def _by_hand(start: Weights, x: Array, y: Array, batch: int) -> Weights:
@@ -88,19 +84,3 @@ def _by_hand(start: Weights, x: Array, y: Array, batch: int) -> Weights:
             velocity += gradient
             weight -= RATE * velocity
     return weights
-
-
-def _fastest(epoch: Callable[[], Weights]) -> tuple[float, Weights]:
-    seconds = []
-    for _ in range(REPEATS):
-        started = time.process_time()
-        weights = epoch()
-        seconds.append(time.process_time() - started)
-    return min(seconds), weights
-
-
-if __name__ == "__main__":
-    for work, ours, peer, theirs, goal in rows():
-        print(
-            f"{work}: {ours:.3f} s; {peer}: {theirs:.3f} s; {ours / theirs:.1f}x (goal {goal:g}x)"
-        )

@@ -80,7 +80,7 @@ def _recipe(name: str) -> dict[str, Any]:
 
 def _describe(format: Format | ScaledFormat) -> str:
     if isinstance(format, Format):
-        return f"{format.precision} significand bits, ties to even, and no scale"
+        return f"{format.precision} significand bits, ties away from zero, and no scale"
     scales = []
     if format.block:
         kind = format.block_scale.name if format.block_scale else "power-of-two"

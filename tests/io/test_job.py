@@ -7,6 +7,7 @@ import pytest
 from nnprec.engine.precision import Precision
 from nnprec.errors import UserError
 from nnprec.io.examples import example_names, example_text
+from nnprec.io.job import load_job
 from tests.io.helpers import load, output, refusal, samples
 
 NET = "input: 2\nlayers: [{type: dense, name: fc, units: 2, activation: relu}]\n"

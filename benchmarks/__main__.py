@@ -1,0 +1,10 @@
+"""`python -m benchmarks [PART...]`: each ratio is the peer's time over ours."""
+
+import sys
+from importlib import import_module
+
+PARTS = ("kernels", "passes", "training", "startup", "peers")
+
+for part in sys.argv[1:] or PARTS:
+    for row in import_module(f"benchmarks.{part}").rows():
+        print(row, flush=True)

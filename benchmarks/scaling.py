@@ -1,0 +1,58 @@
+"""Time and peak memory of whole commands as each dimension grows tenfold.
+
+`python -m benchmarks.scaling [WORD]` runs the cases whose names hold the word.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tests.analysis.networks import dense, mlp, repeat, skip, write
+
+DEPTHWISE = {"type": "conv2d", "channels": 32, "kernel": 3, "groups": 32, "activation": "relu"}
+CONV = {"type": "conv2d", "channels": 16, "kernel": 3, "activation": "relu"}
+ATTENTION = {"type": "attention", "heads": 4, "causal": True}
+USUAL = mlp(101, 101, 1, activation="tanh")
+
+
+def blocks(times):
+    return [repeat(times, "rms_norm", dense(32, "gelu", name="out"), skip("out"))]
+
+
+# The sizes, and for one of them the network's shape and layers and the command's options.
+CASES = {
+    "samples": ((1, 10_000, 100_000, 1_000_000), lambda n: (64, USUAL, f"analyze --samples {n}")),
+    "width": ((101, 1001, 10_001), lambda n: (777, mlp(n, 333, 1), "analyze --dtype float16")),
+    "depth": ((10, 100, 1000), lambda n: (32, blocks(n), "analyze --dtype float16")),
+    "depthwise images": ((8, 80), lambda n: ([32, 56, 56], [DEPTHWISE] * 3, f"analyze --dtype float16 --samples {n}")),
+    "float64 CNN images": ((8, 80), lambda n: ([3, 32, 32], [CONV] * 3, f"analyze --dtype float64 --samples {n}")),
+    "tokens": ((100, 1000), lambda n: ([n, 64], [ATTENTION], "analyze --dtype bfloat16 --samples 4")),
+    "compare samples": ((256, 2560, 25_600), lambda n: (64, USUAL, f"compare --samples {n}")),
+    "check samples": ((2560, 25_600), lambda n: (64, USUAL, f"check --dtype float16 --min-digits 2 --samples {n}")),
+    "plan depth": ((10, 100), lambda n: (32, blocks(n), "plan --min-digits 3.4")),
+}  # fmt: skip
+
+
+def measured(arguments):
+    """Seconds and megabytes."""
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "nnprec", *arguments], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, arguments
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as folder:
+        for name, (sizes, case) in CASES.items():
+            for size in sizes if "".join(sys.argv[1:]) in name else ():
+                shape, layers, command = case(size)
+                seconds, memory = measured(
+                    [*command.split(), write(Path(folder), layers, shape=shape)]
+                )
+                print(f"{name:20} {size:9,} {seconds:7.2f} s {memory:6.0f} MB", flush=True)
