@@ -136,7 +136,8 @@ class Lowering:
             if len(results) < used:
                 raise ValueError(f"its output '{step.outputs[used - 1]}' is not supported")
             results[0] = _as_type(results[0], dtype, step, given)
-            stored = [self._builder.result(y) for y in results]
+            codes = step.operator == "QuantizeLinear" and not is_float(dtype)
+            stored = [self._codes(y) if codes else self._builder.result(y) for y in results]
         for position, (name, y) in enumerate(zip(step.outputs, stored, strict=False)):
             if not name:
                 continue
@@ -149,6 +150,12 @@ class Lowering:
                 self._add_constant(name, Constant(values, own))
             else:
                 self._values[name] = _Value(y, own)
+
+    def _codes(self, y: Tensor) -> Tensor:
+        """A result that carries errors, but is stored as integers: no format rounds it."""
+        if not y.integer:
+            self._builder.layers[self._builder.current].results.append(y.node.index)
+        return y
 
 
 def _result_type(step: Step, operator: Operator, inputs: list[_Value | None]) -> DType:

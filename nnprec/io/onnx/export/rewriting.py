@@ -11,10 +11,10 @@ from onnx import NodeProto, TensorProto, helper
 
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.io.onnx.export.draft import Draft
+from nnprec.io.onnx.export.inference import element_types
 from nnprec.io.onnx.export.schemas import allows, retype, round_attributes
 from nnprec.io.onnx.export.values import Recorder, Value
 from nnprec.io.onnx.export.weights import FORMAT_OF, Weight
-from nnprec.io.onnx.inference import element_types
 from nnprec.io.onnx.nodes import reads, rename
 from nnprec.io.onnx.operators import OPERATORS
 from nnprec.io.onnx.operators.registry import qualified
@@ -44,11 +44,8 @@ class _Rewriting:
         self._new = Recorder(original)
         self._exact = {name: Value(name, w.type) for name, w in original.weights.items()}
         self._rounded: dict[str, Value] = {}  # what varies, and the results of layers
-        self._half_factors = {
-            name
-            for node in original.nodes
-            if node.op_type == "MatMul" and layers.get(node.name) == TensorProto.FLOAT16
-            for name in node.input
+        self._factors = {
+            x for node in original.nodes if node.op_type == "MatMul" for x in node.input
         }
 
     def draft(self) -> Draft:
@@ -151,10 +148,10 @@ class _Rewriting:
         return TensorProto.FLOAT if (clamp or other_scale) and type != TensorProto.DOUBLE else type
 
     def _crashes_runtime(self, node: NodeProto) -> bool:
-        """ONNX Runtime 1.32 dies on a float16 MatMul whose Transpose moves the first axis back."""
+        """ONNX Runtime 1.32 dies on a MatMul after a float16 Transpose of the batch axis."""
         perm = next((list(each.ints) for each in node.attribute if each.name == "perm"), [])
         moves_batch = len(perm) > 2 and perm[:-2] == list(range(1, len(perm) - 1))
-        return moves_batch and node.output[0] in self._half_factors
+        return moves_batch and node.output[0] in self._factors
 
     def _is_operand(self, node: NodeProto, position: int, name: str) -> bool:
         """Whether the layer rounds this input."""

@@ -67,7 +67,9 @@ def DequantizeLinear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    codes = x if zero_point is None else x - _spread(zero_point, x, axis, block_size)
+    codes = _unread(x) if x.builder.layers[x.node.layer].type == "QuantizeLinear" else x
+    if zero_point is not None:
+        codes = codes - _spread(zero_point, x, axis, block_size)
     return codes * _spread(_own(scale), x, axis, block_size)
 
 
