@@ -11,11 +11,13 @@ if TYPE_CHECKING:
         Planning,
         Training,
         Verdict,
+        Verification,
         analyze,
         check,
         compare,
         plan,
         train,
+        verify,
     )
 
 __all__ = [
@@ -25,11 +27,13 @@ __all__ = [
     "Training",
     "UserError",
     "Verdict",
+    "Verification",
     "analyze",
     "check",
     "compare",
     "plan",
     "train",
+    "verify",
 ]
 
 

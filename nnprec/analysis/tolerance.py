@@ -1,4 +1,8 @@
-"""The atol and rtol within which a correct implementation stays."""
+"""The atol and rtol within which a correct implementation stays of the exact result.
+
+numpy.allclose allows atol + rtol |reference|, and Polygraphy the larger of the two. These hold
+under both.
+"""
 
 import math
 from collections.abc import Mapping
@@ -6,54 +10,89 @@ from statistics import NormalDist
 
 import numpy as np
 
-from nnprec.analysis.measure.outputs import ABSOLUTE_PARTS
+from nnprec.analysis.measure.outputs import SHAPES, shaped_errors
 from nnprec.analysis.results import Tolerance
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import Reading
+from nnprec.analysis.verification.variants import Loose, goes_via_one, lost_bits, order_is_open
+from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Accumulate, Table
+from nnprec.numerics.arrays import Array
 
 _MISS_RATE = 1e-3  # of Gaussian errors, for all of an output's values together
-_OTHER_DRAW = 2.0  # how much the largest error may grow when the same roundings fall otherwise
-
-
-def order_slack(subject: Subject, table: Table, variances: Mapping[int, float]) -> float:
-    """How much the error grows if every sum is one sequential run, the worst order in use."""
-    total, worst = sum(variances.values()), 0.0
-    for index, variance in variances.items():
-        rule, growth = table.rules.get(index), 1.0
-        if isinstance(rule, Accumulate):
-            terms, order = (
-                subject.program.fan_in(subject.graph.nodes[index]),
-                rule.accumulator.order,
-            )
-            runs = math.ceil(terms / order.run)
-            growth = (
-                terms / (2 * math.log2(terms + 1)) if order.tree else terms / (order.run + runs)
-            )
-        worst += variance * max(growth, 1.0)
-    return math.sqrt(worst / total) if total > 0 else 1.0
+_OTHER_KERNELS = 1.5  # how much larger their errors may be, besides the order of their sums
+_OTHER_PEAK = 1.8  # how much the largest of many errors may grow when the roundings fall otherwise
+_LONE_PEAK = 3.0  # and how much more, if it stands alone
+_FEW_VALUES = 64
+_DRAWS = 16
+_DRAW_WORK = 3e7  # at most, for one
+_NODE_WORK = 1e5
 
 
 def tolerance(subject: Subject, reading: Reading, output: int) -> Tolerance:
-    """Of several splits between atol and rtol, the one that allows least on average."""
+    """Of several shapes, the one that allows least on average."""
     point, tally, table = subject.outputs[output], reading.outputs[output], reading.simulation.table
-    count = subject.size(point) * subject.model.samples.count / subject.graph.rows
+    count = max(subject.size(point) * subject.model.samples.count / subject.graph.rows, 1)
     position = len(subject.layers) + output
-    # A few values may be lucky, so the predicted error is a floor under the measured one.
+    reach = -NormalDist().inv_cdf(_MISS_RATE / (2 * count)) * _OTHER_KERNELS
+
+    # The measured errors may have been lucky, so the predicted ones are a floor under them.
     measured = float(np.hypot.reduce(reading.tally.error[position]))
     predicted = float(reading.predicted[position])
-    typical = tally.shaped_norms / math.sqrt(count)
-    if math.isfinite(predicted) and predicted > measured:
-        typical = typical * (predicted / measured) if measured else typical + predicted
-    reach = NormalDist().inv_cdf(1 - _MISS_RATE / (2 * max(count, 1)))
-    largest = np.maximum(tally.shaped_peaks * _OTHER_DRAW, typical * reach * math.sqrt(_OTHER_DRAW))
-    largest *= order_slack(subject, table, reading.variances)
+    luck = predicted / measured if 0 < measured < predicted < math.inf else 1.0
+    alone = tally.shaped_peaks / np.maximum(tally.shaped_norms, np.finfo(float).tiny)
+    largest = np.maximum(
+        tally.shaped_peaks * (_OTHER_PEAK + _LONE_PEAK * alone),
+        tally.shaped_norms / math.sqrt(count) * reach,
+    )
+    largest *= luck * _kernel_slack(subject, table, reading.variances)
+    if count < _FEW_VALUES and (redrawn := _redrawn(subject, reading, point.nodes[0])) is not None:
+        largest = redrawn * reach
 
-    atol = largest * ABSOLUTE_PARTS
-    rtol = largest * (1 - ABSOLUTE_PARTS) / subject.typical_value(point.nodes[0])
-    best = np.argmin(atol + largest * (1 - ABSOLUTE_PARTS) * tally.magnitude / count)
-    last_place = 2.0 ** -table.layers[point.layer].storage.precision
-    return Tolerance(atol=_rounded_up(atol[best]), rtol=_rounded_up(max(rtol[best], last_place)))
+    absolute, relative = SHAPES.T * largest
+    best = np.argmin(absolute + relative * tally.magnitude / count)
+    keys = table.layers[point.layer]
+    last_place = 2.0 ** (1 - keys.storage.precision)
+    finest = 4 * 2.0**-keys.compute.precision if goes_via_one(table, point.layer) else 0.0
+    return Tolerance(
+        atol=_rounded_up(max(absolute[best], finest, keys.storage.smallest)),
+        rtol=_rounded_up(max(relative[best] / subject.typical_value(point.nodes[0]), last_place)),
+    )
+
+
+def _kernel_slack(subject: Subject, table: Table, variances: Mapping[int, float]) -> float:
+    """How much the error grows with sequential sums, the worst order, and a library's functions."""
+    total, worst = sum(variances.values()), 0.0
+    for index, variance in variances.items():
+        rule, node = table.rules.get(index), subject.graph.nodes[index]
+        growth = 4.0 ** lost_bits(node, rule)
+        if isinstance(rule, Accumulate) and order_is_open(table, node.layer):
+            terms, order = subject.program.fan_in(node), rule.accumulator.order
+            steps = 2 * math.log2(terms + 2) if order.tree else order.run + terms // order.run
+            growth = terms / steps
+        worst += variance * max(growth, 1.0)
+    return math.sqrt(worst / total) if 0 < total < math.inf else 1.0
+
+
+def _redrawn(subject: Subject, reading: Reading, index: int) -> Array | None:
+    """A few errors say little of their spread. If it is cheap, other kernels are simulated."""
+    program, evaluations = subject.program, subject.model.evaluations
+    if program.work * evaluations + _NODE_WORK * len(program.live) > _DRAW_WORK:
+        return None
+    feed = subject.model.feed(range(evaluations))
+    reference = subject.reference.run(feed).of[index]
+    with np.errstate(all="ignore"):
+        gauge = subject.gauge(index, reference, evaluations * subject.graph.rows)
+        variants: list[Simulation | Loose] = [
+            reading.simulation,
+            *Loose.draws(reading.simulation, _DRAWS),
+        ]
+        errors = np.array([gauge.error(each.run(feed, 0, {index})[index]) for each in variants])
+        if not np.isfinite(errors).all():
+            return None
+        spread = np.hypot.reduce(errors) / math.sqrt(len(errors))
+    sizes = np.abs(gauge.live_reference) / subject.typical_value(index)
+    return np.array([shaped.max() for shaped in shaped_errors(spread, sizes)])
 
 
 def _rounded_up(value: float) -> float:

@@ -16,6 +16,7 @@ from nnprec.cli.formats import formats
 from nnprec.cli.init import init
 from nnprec.cli.plan import plan
 from nnprec.cli.train import train
+from nnprec.cli.verify import verify
 
 app = typer.Typer(
     add_completion=False,
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (init, analyze, compare, check, plan, train, formats):
+for command in (init, analyze, compare, check, plan, verify, train, formats):
     app.command()(guarded(command))
 
 

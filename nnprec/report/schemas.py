@@ -15,6 +15,7 @@ from nnprec.report.comparison import Comparison
 from nnprec.report.planning import Planning
 from nnprec.report.training import Training
 from nnprec.report.verdict import Verdict
+from nnprec.report.verification import Verification
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _REPORTS: dict[str, type[Report]] = {
@@ -22,6 +23,7 @@ _REPORTS: dict[str, type[Report]] = {
     "compare": Comparison,
     "check": Verdict,
     "plan": Planning,
+    "verify": Verification,
 }
 
 

@@ -1,5 +1,6 @@
 """What is measured only of a model's outputs: each feature, the largest one, and the extremes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,8 @@ from nnprec.analysis.measure.tally import Estimate, Groups
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
 
-# Shapes of a tolerance: the part of it that is absolute, for a value of the output's typical size.
-ABSOLUTE_PARTS = np.array([1.0, 0.5, 0.1, 0.01, 0.001])
+# Shapes of a tolerance: its absolute and its relative part, at a value of the typical size.
+SHAPES = np.array([(1.0, 0.0), (1.0, 1.0), (0.1, 1.0), (0.01, 1.0)])
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ def measure_output(gauge: Gauge, value: Array, samples: int, typical: float) -> 
     by_sample = len(same) % samples == 0 and not node.constant
     agreement = same.reshape(samples, -1).mean(1) if by_sample else np.full(samples, same.mean())
 
-    size, sizes = np.abs(error), np.abs(reference) / typical
-    shaped = (size / (part + (1 - part) * sizes) for part in ABSOLUTE_PARTS)
+    sizes = np.abs(reference) / typical
+    shaped = shaped_errors(np.abs(error), sizes)
     peaks, totals = zip(*((x.max(), norms(x)[0]) for x in shaped), strict=True)
     return OutputBatch(
         _column_norms(error),
@@ -53,6 +54,12 @@ def measure_output(gauge: Gauge, value: Array, samples: int, typical: float) -> 
         np.array(peaks),
         np.array(totals),
     )
+
+
+def shaped_errors(errors: Array, sizes: Array) -> Iterator[Array]:
+    """As multiples of each shape of tolerance. `sizes` is |reference| / its typical value."""
+    for absolute, relative in SHAPES:
+        yield errors / (np.maximum(absolute, sizes) if relative else absolute)
 
 
 def _column_norms(x: Array) -> Array:
@@ -72,7 +79,7 @@ class OutputTally:
         self.feature_errors = self.feature_references = np.zeros(1)
         self.probabilities = True
         self.magnitude = 0.0
-        self.shaped_peaks = self.shaped_norms = np.zeros(len(ABSOLUTE_PARTS))
+        self.shaped_peaks = self.shaped_norms = np.zeros(len(SHAPES))
         self._agreeing = np.zeros((2, groups.count))  # and how many there are
 
     def add(self, first: int, batch: OutputBatch) -> None:

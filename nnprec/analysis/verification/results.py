@@ -1,0 +1,21 @@
+"""What `verify` adds to a report, as plain data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Outcome = Literal["ok", "nonfinite", "too_large", "bad_sample", "too_accurate", "no_digits"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement:
+    """One of the runtime's arrays, beside what a correct implementation gives."""
+
+    name: str  # as the runtime's file has it
+    layer: str
+    output: bool
+    outcome: Outcome
+    message: str
+    digits: float  # of the runtime
+    expected_digits: float  # of the simulation
+    min_digits: float  # the fewest that pass
+    sample: int | None = None  # the one to look at, counted from 0

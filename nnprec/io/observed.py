@@ -1,0 +1,209 @@
+"""What a runtime produced: its arrays, each matched to a node and checked against its shape."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnprec.engine.model import Model
+from nnprec.errors import UserError, nearest
+from nnprec.graph.nodes import Graph, Node
+from nnprec.io.arrays import Stored, open_arrays
+from nnprec.io.config import InputConfig
+from nnprec.io.inputs import TABLE_ENDINGS
+from nnprec.io.job import Job
+from nnprec.numerics.arrays import Array, Shape
+
+Outputs = str | PathLike[str] | ArrayLike | Mapping[str, ArrayLike]
+
+_USUAL_NAME = re.compile(r"|y|out|arr_0|(output|result|prediction)(s|_?0)?", re.I)
+_OURS, _REFERENCE = "simulated/", "reference/"  # as --dump writes them
+
+
+@dataclass(frozen=True)
+class Observed:
+    name: str
+    node: int
+    output: bool
+    stored: Stored
+    shape: Shape  # the node's
+    axis: int | None  # of the node's, on which the samples lie; None if it has no such axis
+
+    def read(self, batch: range) -> Array:
+        """As the engine lays a value out. The last sample fills what is left of a fixed batch."""
+        if self.axis is None:
+            constant = self.stored.shape == self.shape
+            return self.stored.read(None if constant else slice(batch.start, batch.stop)).astype(
+                float
+            )
+        length = self.shape[self.axis]
+        last = self.stored.shape[self.axis] - 1
+        rows = np.minimum(np.arange(batch.start * length, batch.stop * length), last)
+        part = self.stored.open()[(slice(None),) * self.axis + (rows,)]
+        values = Stored.holding(part, self.stored.place).read().astype(float)
+        split = (*self.shape[: self.axis], len(batch), *self.shape[self.axis :])
+        return np.ascontiguousarray(np.moveaxis(values.reshape(split), self.axis, 0))
+
+
+def load_observed(
+    given: Outputs, job: Job, layers: Mapping[str, int]
+) -> tuple[list[Observed], list[str]]:
+    """The arrays in the order of their nodes, and the names of those that cannot be judged."""
+    graph = job.model.graph
+    origin = str(given) if isinstance(given, str | PathLike) else "the outputs"
+    wanted = {name: i for name, i in graph.outputs.items() if _has_digits(graph.nodes[i])}
+    arrays = _open(given, origin)
+    arrays = {
+        name: stored
+        for name, stored in arrays.items()
+        if not (name.startswith(_REFERENCE) and _OURS + name.removeprefix(_REFERENCE) in arrays)
+    }
+    nodes = _nodes(arrays, job, layers, wanted, origin)
+    if missing := [name for name, index in wanted.items() if index not in nodes.values()]:
+        cause = f"the output '{missing[0]}' is missing; it has {_listed([*arrays]) or 'no arrays'}"
+        raise UserError(cause, place=origin, hint=f"the model's outputs are {_listed([*wanted])}")
+
+    observed, skipped = [], []
+    for name, index in nodes.items():
+        output, shown = index in wanted.values(), name.removeprefix(_OURS) or next(iter(wanted))
+        node = None if index is None else graph.nodes[index]
+        if node is None or not _has_digits(node) or (node.constant and not output):
+            skipped.append(shown)
+        elif laid := _laid_out(arrays[name], node, job, output):
+            stored, axis = laid
+            stored.read(slice(0, 1) if stored.shape else None)  # refuses what is not numbers
+            observed.append(Observed(shown, node.index, output, stored, node.shape, axis))
+        else:
+            skipped.append(shown)
+    return sorted(observed, key=lambda each: each.node), skipped
+
+
+def _has_digits(node: Node) -> bool:
+    return not node.integer and node.size > 0
+
+
+def _open(given: Outputs, origin: str) -> dict[str, Stored]:
+    if isinstance(given, Mapping):
+        return {str(key): _held(x, f"{origin}: '{key}'") for key, x in given.items()}
+    if not isinstance(given, str | PathLike):
+        return {"": _held(given, origin)}
+    if Path(given).suffix.lower() in TABLE_ENDINGS:
+        return {"": Stored.holding(_read_table(Path(given)), origin)}
+    return open_arrays(Path(given), ".npy, .npz, .safetensors or .csv")
+
+
+def _held(values: ArrayLike, place: str) -> Stored:
+    try:
+        return Stored.holding(np.asarray(values), place)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"not an array: {error}", place=place) from None
+
+
+def _read_table(path: Path) -> Array:
+    """A NaN is a mistake in data, but here it is what the runtime computed."""
+    from nnprec.io.table import read_table
+    from nnprec.io.table.layout import find_layout
+    from nnprec.io.table.rows import read_sheet
+
+    config = InputConfig.model_validate({})
+    try:
+        return read_table(path, config)
+    except UserError as refusal:
+        sheet = read_sheet(path, decimal_comma=False)
+        layout = find_layout(sheet, config)
+        rows = [row for row in sheet.rows() if row.line >= layout.first_line and not row.comment]
+        try:
+            values = np.array(
+                [[float(row.cells[i].replace(",", ".")) for i in layout.names] for row in rows]
+            )
+        except (ValueError, IndexError):
+            raise refusal from None
+        if np.isfinite(values).all():
+            raise
+        return values
+
+
+def _nodes(
+    arrays: Mapping[str, Stored],
+    job: Job,
+    layers: Mapping[str, int],
+    wanted: Mapping[str, int],
+    origin: str,
+) -> dict[str, int | None]:
+    """A tensor's name wins over a layer's, since runtimes know only those."""
+    graph = job.model.graph
+    named: dict[str, int | None] = {layer.name: None for layer in graph.layers} | dict(layers)
+    known = named | {_OURS + name: index for name, index in named.items()}
+    if job.onnx and any(x and x not in graph.outputs and not x.startswith(_OURS) for x in arrays):
+        from nnprec.io.onnx.tensor_names import tensor_nodes
+
+        known |= tensor_nodes(job.onnx, graph) | _stored_inputs(graph)
+    known |= graph.outputs
+    strangers = [name for name in arrays if name not in known]
+    absent = set(wanted.values()) - {known.get(name) for name in arrays}
+    if len(wanted) == len(absent) == len(strangers) == 1 and _USUAL_NAME.fullmatch(strangers[0]):
+        known[strangers.pop()] = absent.pop()
+    if "" in strangers:
+        cause = f"the model has the outputs {_listed([*wanted])}"
+        raise UserError(cause, place=origin, hint="give them by name, in an .npz file")
+    if strangers:
+        hint = nearest(strangers[0], known) or f"the model's outputs are {_listed([*wanted])}"
+        cause = f"'{strangers[0]}' names no output or layer of the model"
+        raise UserError(cause, place=origin, hint=hint)
+    return {name: known[name] for name in arrays}
+
+
+def _stored_inputs(graph: Graph) -> dict[str, int]:
+    floats = [name for name, index in graph.inputs.items() if not graph.nodes[index].integer]
+    return dict(zip(floats, graph.layers[0].results, strict=True))
+
+
+def _laid_out(
+    stored: Stored, node: Node, job: Job, output: bool
+) -> tuple[Stored, int | None] | None:
+    """The array and its axis of samples, or None if they cannot be told apart."""
+    model, shape, own = job.model, stored.shape, node.shape
+    count, rows = model.samples.count, model.graph.rows
+    if node.constant and _squeezed(shape) == _squeezed(own):
+        return stored.reshaped(own), None
+    if own[:1] == (rows,):
+        if job.config.input.samples and job.config.input.data is not None and shape:
+            count = max(count, shape[0])  # the runtime may have had the whole data file
+        whole = (count, *own[1:])
+        flat = shape == (count, math.prod(own[1:]))
+        leads = shape[:1] == (count,) or count == 1
+        if flat or (leads and _squeezed(shape) == _squeezed(whole)):
+            return stored.reshaped(whole), 0
+    if shape == (model.evaluations, *own):
+        return stored, None
+    for axis, length in enumerate(own):
+        if shape == (*own[:axis], length * model.samples.count // rows, *own[axis + 1 :]):
+            # An axis that merges the samples with another may have either of them outside.
+            apart = length == rows or model.evaluations == 1 or output
+            return (stored, axis) if apart else None
+    raise _misshapen(stored, node, model, drawn=job.config.input.data is None)
+
+
+def _misshapen(stored: Stored, node: Node, model: Model, drawn: bool) -> UserError:
+    count, own = model.samples.count, node.shape
+    expected = (count, *own[1:]) if own[:1] == (model.graph.rows,) else (model.evaluations, *own)
+    hint = None
+    if _squeezed(stored.shape[1:]) == _squeezed(expected[1:]):
+        hint = "it needs one row for each sample of the data"
+        if drawn:
+            hint = f"{count:,} inputs were drawn: give those that the runtime had with --data"
+    cause = f"the shape is {list(stored.shape)}, but the model gives {list(expected)}"
+    return UserError(cause, place=stored.place, hint=hint)
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names[:12]) + ", ..." * (len(names) > 12)

@@ -1,0 +1,166 @@
+"""The report of `verify`: whether a runtime's error is ordinary rounding, and if not, why."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from nnprec.analysis.results import OutputResult, Report
+from nnprec.analysis.verification.results import Judgement, Outcome
+from nnprec.report.analysis import Analysis
+from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, Table
+from nnprec.report.findings import fold, notice, sentence
+from nnprec.report.junit import Case
+from nnprec.report.phrases import counted, digits_cell, figure, listed
+from nnprec.report.spreadsheet import Record
+
+_ROWS = 12
+_VERDICTS: dict[Outcome, str] = {
+    "ok": "ok",
+    "nonfinite": "not finite",
+    "too_large": "error too large",
+    "bad_sample": "bad sample",
+    "too_accurate": "too accurate",
+    "no_digits": "dtype breaks",
+}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Verification(Analysis):
+    """True, as a condition, only if every array is as a correct implementation would give it."""
+
+    passed: bool
+    reason: str
+    arrays: list[Judgement]  # in the order of the layers
+    first_departure: str | None  # the layer of the first array that is rejected
+    not_judged: list[str]  # integers, constants, and tensors whose samples cannot be told apart
+    hints: list[str]  # what besides a bug could explain a rejection
+
+    @classmethod
+    def of(
+        cls, report: Report, arrays: list[Judgement], not_judged: list[str], hints: list[str]
+    ) -> Self:
+        first = next((each.layer for each in arrays if each.outcome != "ok"), None)
+        return cls(
+            **vars(report),
+            passed=first is None,
+            reason=_reason(report.runs[0].label, arrays),
+            arrays=arrays,
+            first_departure=first,
+            not_judged=not_judged,
+            hints=hints,
+        )
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def assert_passed(self) -> None:
+        """For a test: fails it with the report as the message."""
+        __tracebackhide__ = True
+        if not self.passed:
+            raise AssertionError(self.to_text())
+
+    def document(self, everything: bool = False) -> Document:
+        document: Document = [Answer(self.reason, "good" if self.passed else "bad")]
+        first = next((each for each in self.arrays if each.outcome != "ok"), None)
+        if first and not first.output:
+            lines = [sentence(first.message), *self._last_sound(first)]
+            document.append(Notice("departs", "bad", f"first in {first.layer}", lines))
+        if everything or any(each.outcome == "no_digits" for each in self.arrays):
+            folds = fold(self.runs, everything)
+            grave = [each for each in folds if each.findings[0].severity == "error"]
+            document += [notice(self, each) for each in (folds if everything else grave)]
+        shown = self.arrays if everything else self._around(first)
+        document.append(self._table(shown))
+        document += [Paragraph(hint) for hint in self.hints]
+        document += [Paragraph(_tolerance(y)) for y in self.runs[0].outputs if y.tolerance]
+        if self.not_judged:
+            names = listed(self.not_judged, None if everything else 3)
+            document.append(Paragraph(f"Not judged: {names}."))
+        return document + self.closing(everything, len(shown) < len(self.arrays))
+
+    def records(self) -> Sequence[Record]:
+        return [{"dtype": self.runs[0].dtype, **vars(each)} for each in self.arrays]
+
+    def suites(self) -> Mapping[str, Sequence[Case]]:
+        cases = [
+            Case(
+                each.name, [each.message] * (each.outcome != "ok"), f"{figure(each.digits)} digits"
+            )
+            for each in self.arrays
+        ]
+        return {self.runs[0].label: cases}
+
+    def _last_sound(self, first: Judgement) -> list[str]:
+        before = self.arrays[: self.arrays.index(first)]
+        if not before:
+            return []
+        return [f"{counted(len(before), 'array')} before it passed, up to {before[-1].name}."]
+
+    def _around(self, first: Judgement | None) -> list[Judgement]:
+        """The outputs, and the inner layers that lead up to the first departure or to the end."""
+        stop = self.arrays.index(first) + _ROWS // 3 if first else len(self.arrays)
+        near = range(stop - _ROWS, stop) if len(self.arrays) > _ROWS else range(_ROWS)
+        return [each for i, each in enumerate(self.arrays) if each.output or i in near]
+
+    def _table(self, shown: Sequence[Judgement]) -> Table:
+        numbers = map(Column, ("digits", "expected", "at least"))
+        rows = [
+            [
+                Cell(each.name),
+                digits_cell(self, each.digits),
+                digits_cell(self, each.expected_digits),
+                digits_cell(self, each.min_digits),
+                Cell(_VERDICTS[each.outcome], "good" if each.outcome == "ok" else "bad"),
+            ]
+            for each in shown
+        ]
+        return Table([Column("array", "name"), *numbers, Column("verdict", "text")], rows)
+
+
+def _reason(label: str, arrays: Sequence[Judgement]) -> str:
+    rejected = [each for each in arrays if each.outcome != "ok"]
+    if not rejected:
+        worst = min((each for each in arrays if each.output), key=lambda each: each.digits)
+        return f"Passed: the error is ordinary {label} rounding. {sentence(worst.message)}"
+    main = next((each for each in rejected if each.output), rejected[0])
+    if main.outcome == "no_digits":
+        return f"Rejected: in {label}, {sentence(main.message)}"
+    if main.outcome == "too_accurate":
+        return f"Rejected: the runtime did not compute in {label}. {sentence(main.message)}"
+    return f"Rejected: this is not {label} rounding. {sentence(main.message)}"
+
+
+def _tolerance(output: OutputResult) -> str:
+    assert output.tolerance
+    limits = f"atol={output.tolerance.atol:.1e}, rtol={output.tolerance.rtol:.1e}"
+    return f"Tolerance for {output.tensor}, against an exact reference: {limits}."
+
+
+def hints(report: Report, arrays: Sequence[Judgement], text: bool) -> list[str]:
+    """`text` says that the values were read from a CSV file."""
+    outcomes = {each.outcome for each in arrays}
+    if "no_digits" in outcomes:
+        return []
+    if "too_accurate" in outcomes:
+        return [
+            "Runtimes fall back on a wider type where they lack a kernel, as ONNX Runtime does "
+            "for float16 on a CPU. Verify these outputs with that --dtype."
+        ]
+    if "too_large" not in outcomes:
+        return []
+    narrow = report.runs[0].precision["compute"] != report.runs[0].precision["storage"]
+    unrelated = any(each.digits < 1 for each in arrays)
+    drawn = [note for note in report.assumptions if unrelated and " were drawn " in note]
+    drawn_weights = any(note.startswith("Weights") for note in drawn)
+    drawn_inputs = len(drawn) > drawn_weights
+    close = all(each.digits > each.min_digits - 1 for each in arrays)
+    possible = {
+        "The inputs were drawn here, and a runtime has them only if it read `reference/input` "
+        "from `analyze --dump`. Otherwise give its inputs with --data.": drawn_inputs,
+        "The weights were drawn here, and no runtime has them. Give its weights with "
+        "--weights.": drawn_weights,
+        "If the runtime is meant to round every step or its running sums, say so with "
+        "--set compute=storage, or --set accumulate=storage.": narrow and close,
+        "Numbers written with few digits add an error of their own: %.17g keeps them all.": text,
+    }
+    return [hint for hint, applies in possible.items() if applies]
