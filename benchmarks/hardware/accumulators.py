@@ -39,6 +39,7 @@ def narrow(x: Tensor, weight: Tensor) -> Tensor:
 class Accumulator:
     operands: torch.dtype
     multiply: Callable[[Tensor, Tensor], Tensor]  # x @ weight.mT
+    keys: tuple[str, ...] = ()  # what a user would set to simulate it
 
 
 ACCUMULATORS = {
@@ -48,7 +49,7 @@ ACCUMULATORS = {
     "bfloat16": Accumulator(torch.bfloat16, widening),
     "fp8": Accumulator(torch.float8_e4m3fn, partial(fp8, fast=False)),
     "fp8, fast": Accumulator(torch.float8_e4m3fn, partial(fp8, fast=True)),
-    "float16, float16 sums": Accumulator(torch.float16, narrow),
+    "float16, float16 sums": Accumulator(torch.float16, narrow, ("accumulate=float16",)),
 }
 
 

@@ -112,3 +112,28 @@ def compare_networks(record: Record, keys: Keys | None = None) -> list[Gap]:
 def compare_cpu() -> list[Gap]:
     """Measures PyTorch on this CPU, and prints and returns the comparison."""
     return compare_networks(measure("cpu"))
+
+
+def compare_sums(record: Record, keys: Keys | None = None) -> None:
+    """Prints a large product's digits, a small one's, and the simulation's."""
+    cells: dict[tuple[str, str], list[str]] = {}
+    for row in record["sums"]:
+        own = accumulators.ACCUMULATORS[row["kernel"]].keys
+        figures = row["large"], row["small"], simulated_sums(row, [*own, *(keys or [])])
+        cell = " / ".join(f"{figure:.2f}" for figure in figures)
+        cells.setdefault((row["kernel"], row["signs"]), []).append(cell)
+    print("Digits of the sums alone, by fan-in: large product / small product / simulated\n")
+    header = ["Kernel", "Signs", *(f"{fan_in:,}" for fan_in in accumulators.FAN_INS)]
+    print_table(header, [[*case, *row] for case, row in cells.items()])
+
+
+def print_probes(record: Record) -> None:
+    sides = next(iter(record["tf32"].values()))
+    print_table(
+        ["float32 to tf32", *(f"{side} x {side}" for side in sides)],
+        [[route, *rules.values()] for route, rules in record["tf32"].items()],
+    )
+    print_table(
+        ["Kernel", "Bits kept in a sum", "Truncates"],
+        [[name, *map(str, found.values())] for name, found in record["bits"].items()],
+    )
