@@ -59,6 +59,14 @@ def test_independent_samples_go_one_by_one(tmp_path, body):
     assert agreeing(tmp_path, on_rows(body), x=normal(5, 4)).graph.rows == 1
 
 
+@pytest.mark.parametrize("shape", [(1, 3, 3), (3, 3)])
+@pytest.mark.parametrize("last", ["Softmax<axis=1>(s)", "Gather<axis=1>(s, zero)"])
+def test_a_squeeze_of_every_axis_keeps_the_batch(tmp_path, shape, last):
+    sizes = ",".join(map(str, shape))
+    proto = parse(f"(float[N,{sizes}] x) => (float[] y) {{ s = Squeeze(x) y = {last} }}", zero=[0])
+    assert agreeing(tmp_path, proto, x=normal(5, *shape)).graph.rows == 1
+
+
 def test_mixing_is_seen_even_if_the_first_samples_hide_it(tmp_path):
     x = np.ones((40, 4), np.float32)
     x[-1] = 7

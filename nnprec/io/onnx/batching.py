@@ -1,6 +1,8 @@
 """Decides what a sample is, and how many of them go through the graph at once."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from nnprec.io.config.input import InputConfig
 from nnprec.io.inputs import InputSpec, load_samples
 from nnprec.io.onnx.lowering import Lowering
 from nnprec.io.onnx.mixing import TRIAL_ROWS, mixes_samples
-from nnprec.io.onnx.network import Input, Network
+from nnprec.io.onnx.network import Input, Network, Step
 from nnprec.io.onnx.operators import OPERATORS
 from nnprec.io.onnx.types import BOOL, is_float
 
@@ -29,13 +31,13 @@ def build_model(network: Network, config: InputConfig, seed: int) -> Model:
     loaded = load_samples(_specs(network, config, batched), config, seed)
     samples, notes = loaded.samples, [*loaded.assumptions, *network.assumptions]
 
-    def build(rows: int) -> Lowering:
+    def build(network: Network, rows: int) -> Lowering:
         shapes = {name: (rows,) * batched + loaded.shapes[name] for name in network.inputs}
         return Lowering(network, shapes, rows, config.measurement_noise)
 
-    graph = build(rows).graph if rows else _one_by_one(build, samples)
+    graph = build(network, rows).graph if rows else _one_by_one(build, network, samples)
     if graph is None:
-        graph = _all_at_once(build(samples.count).graph, network)
+        graph = _all_at_once(build(network, samples.count).graph, network)
         notes.append(f"The model mixes its samples, so all {samples.count:,} form one batch.")
     elif spare := -samples.count % graph.rows:
         notes.append(f"The last sample fills {spare:,} place(s) in the fixed batch of {rows:,}.")
@@ -91,19 +93,30 @@ def _table_sizes(network: Network) -> dict[str, int]:
     return sizes
 
 
-def _one_by_one(build: Callable[[int], Lowering], samples: Samples) -> Graph | None:
+def _one_by_one(
+    build: Callable[[Network, int], Lowering], network: Network, samples: Samples
+) -> Graph | None:
     """The graph for a batch of one, if that gives each sample the result that any batch would."""
     if samples.count == 1:
-        return build(1).graph
+        return build(network, 1).graph
+    trial = None
+    with suppress(UserError):  # exporters often leave a batch size of 1 inside
+        trial = build(network, TRIAL_ROWS)
+        network = replace(network, steps=[_keeping_batch(step, trial) for step in network.steps])
     try:
-        single = build(1)
+        single = build(network, 1)
     except UserError:  # if the fault is not in the batch size, the next attempt reports it
         return None
-    try:
-        trial = build(TRIAL_ROWS)
-    except UserError:  # exporters often leave a batch size of 1 inside
-        return single.graph
-    return None if mixes_samples(single, trial, samples) else single.graph
+    return None if trial and mixes_samples(single, trial, samples) else single.graph
+
+
+def _keeping_batch(step: Step, trial: Lowering) -> Step:
+    """A Squeeze that names no axes would take a batch axis of 1 too, and shift all the others."""
+    if step.operator != "Squeeze" or step.attributes or any(step.inputs[1:]):
+        return step
+    axes = [axis for axis, length in enumerate(trial.shape(step.inputs[0])) if length == 1]
+    step = replace(step, inputs=step.inputs[:1])
+    return replace(step, attributes={"axes": axes}) if axes else replace(step, operator="Identity")
 
 
 def _all_at_once(graph: Graph, network: Network) -> Graph:

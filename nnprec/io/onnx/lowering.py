@@ -73,6 +73,9 @@ class Lowering:
             raise network.mistake("the model has no floating-point output", hint=hint)
         self.graph = pruned(self._builder.finish(outputs))
 
+    def shape(self, name: str) -> Shape:
+        return self._values[name].tensor.shape
+
     def float_constant(self, name: str) -> Array:
         """The constant's values, or none if they are integers."""
         x = self._values[name].tensor

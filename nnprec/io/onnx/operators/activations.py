@@ -33,6 +33,11 @@ def ThresholdedRelu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 
 @operator()
+def Shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    return (x < -lambd).select(x + bias, (x > lambd).select(x - bias, 0.0))
+
+
+@operator()
 def Elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return activations.elu(x, alpha)
 

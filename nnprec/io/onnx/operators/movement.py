@@ -18,6 +18,8 @@ from nnprec.io.onnx.operators.registry import (
 from nnprec.numerics.arrays import Array
 from nnprec.ops.windows import pad
 
+_ENDS = (2**31 - 1, 2**63)  # INT_MAX, as float64 holds it, is the end in either direction
+
 
 @operator()
 def Identity(x: Tensor) -> Tensor:
@@ -105,7 +107,7 @@ def Slice(
     slices = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
         # Going backwards from before the first value, ONNX still takes that one.
-        slices[axis] = slice(max(start, -x.shape[axis]), end, step)
+        slices[axis] = slice(max(start, -x.shape[axis]), None if end in _ENDS else end, step)
     return x[tuple(slices)]
 
 

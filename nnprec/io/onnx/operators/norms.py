@@ -3,7 +3,7 @@
 from numpy.lib.array_utils import normalize_axis_index
 
 from nnprec.graph.tensor import Tensor
-from nnprec.io.onnx.operators.registry import Call, operator
+from nnprec.io.onnx.operators.registry import Call, Ints, operator
 from nnprec.ops import norms
 from nnprec.ops.windows import slide
 
@@ -82,6 +82,15 @@ def GroupNormalization(
     # Before opset 21 there is one scale for each group, and from then on one for each channel.
     scale, bias = (factor.reshape(num_groups, -1, 1) for factor in (scale, bias))
     return norms.affine(norms.layer_norm(groups, epsilon, (2, 3)), scale, bias).reshape(*x.shape)
+
+
+@operator()
+def MeanVarianceNormalization(
+    x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    axes = axes or range(x.ndim)
+    centred = x - x.mean(axes)
+    return centred / ((centred * centred).mean(axes).apply("sqrt") + epsilon)
 
 
 @operator()
