@@ -27,13 +27,16 @@ schemas: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-.PHONY: models
+.PHONY: models validate
 models: .venv-validate/ready
 	.venv-validate/bin/python -m benchmarks.models
 
 .PHONY: bench
 bench: .venv-validate/ready
 	.venv-validate/bin/python -m benchmarks
+
+validate: .venv-validate/ready
+	.venv-validate/bin/python -m benchmarks.validate
 
 .venv-validate/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-validate
