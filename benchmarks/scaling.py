@@ -19,21 +19,32 @@ USUAL = mlp(101, 101, 1, activation="tanh")
 
 
 def blocks(times):
-    return [repeat(times, "rms_norm", dense(32, "gelu", name="out"), skip("out"))]
+    return [repeat(times, "rms_norm", dense(32, "gelu"), dense(32, name="out"), skip("out"))]
 
 
-# The sizes, and for one of them the network's shape and layers and the command's options.
+HALF = "analyze --dtype float16"
+
+# The sizes, and for one of them the network's shape and layers, and the command.
 CASES = {
     "samples": ((1, 10_000, 100_000, 1_000_000), lambda n: (64, USUAL, f"analyze --samples {n}")),
-    "width": ((101, 1001, 10_001), lambda n: (777, mlp(n, 333, 1), "analyze --dtype float16")),
-    "depth": ((10, 100, 1000), lambda n: (32, blocks(n), "analyze --dtype float16")),
-    "depthwise images": ((8, 80), lambda n: ([32, 56, 56], [DEPTHWISE] * 3, f"analyze --dtype float16 --samples {n}")),
-    "float64 CNN images": ((8, 80), lambda n: ([3, 32, 32], [CONV] * 3, f"analyze --dtype float64 --samples {n}")),
-    "tokens": ((100, 1000), lambda n: ([n, 64], [ATTENTION], "analyze --dtype bfloat16 --samples 4")),
+    "width": ((101, 1001, 10_001), lambda n: (777, mlp(n, 333, 1), HALF)),
+    "depth": ((10, 100, 1000), lambda n: (32, blocks(n), HALF)),
+    "depthwise images": (
+        (8, 80),
+        lambda n: ([32, 56, 56], [DEPTHWISE] * 3, f"{HALF} --samples {n}"),
+    ),
+    "float64 CNN images": (
+        (8, 80),
+        lambda n: ([3, 32, 32], [CONV] * 3, f"analyze --dtype float64 --samples {n}"),
+    ),
+    "tokens": ((100, 1000), lambda n: ([n, 64], [ATTENTION], f"{HALF} --samples 4")),
     "compare samples": ((256, 2560, 25_600), lambda n: (64, USUAL, f"compare --samples {n}")),
-    "check samples": ((2560, 25_600), lambda n: (64, USUAL, f"check --dtype float16 --min-digits 2 --samples {n}")),
+    "check samples": (
+        (2560, 25_600),
+        lambda n: (64, USUAL, f"check --dtype float16 --min-digits 2 --samples {n}"),
+    ),
     "plan depth": ((10, 100), lambda n: (32, blocks(n), "plan --min-digits 3.4")),
-}  # fmt: skip
+}
 
 
 def measured(arguments):

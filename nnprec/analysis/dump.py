@@ -5,12 +5,15 @@ import numpy as np
 from nnprec.engine.arithmetic import DOUBLE_DOUBLE, FLOAT64, multiprecision
 from nnprec.engine.calibration import build_tables
 from nnprec.engine.model import Model
+from nnprec.engine.owners import sample_orders
 from nnprec.engine.precision import Precision
 from nnprec.engine.program import Program, in_parallel
 from nnprec.engine.reference import DEFAULT_DPS, Reference
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
+
+_SIDES = ("simulated", "reference")
 
 
 def named_values(graph: Graph) -> dict[str, int]:
@@ -23,10 +26,10 @@ def named_values(graph: Graph) -> dict[str, int]:
     return names
 
 
-def by_sample(model: Model, index: int, value: Array) -> Array:
-    """All evaluations' values of a node, with the samples along its own batch axis."""
+def _by_sample(model: Model, index: int, value: Array, batch_first: bool) -> Array:
+    """All evaluations' values of a node, along its own batch axis if that is its first."""
     node = model.graph.nodes[index]
-    if node.constant or node.shape[:1] != (model.graph.rows,):
+    if node.constant or not batch_first or node.shape[:1] != (model.graph.rows,):
         return value
     return value.reshape(len(value) * node.shape[0], *node.shape[1:])[: model.samples.count]
 
@@ -58,7 +61,8 @@ def dump_arrays(
         for key, value in found.items():
             constant = model.graph.nodes[nodes[key]].constant
             arrays[key][... if constant else slice(batch.start, batch.stop)] = value
-    return {key: by_sample(model, nodes[key], array) for key, array in arrays.items()}
-
-
-_SIDES = ("simulated", "reference")
+    orders = sample_orders(model, set(names.values()))
+    return {
+        key: _by_sample(model, index, arrays[key], isinstance(orders.get(index), slice))
+        for key, index in nodes.items()
+    }

@@ -124,7 +124,8 @@ class FanInRule:
 @dataclass(frozen=True, kw_only=True)
 class ReferenceCheck:
     kind: str
-    verified_digits: float
+    verified_digits: float  # at the outputs
+    exact_digits: float = 0.0  # what a layer with no error is given, where that is more
     method: str = ""  # how mpmath checked it, as a phrase
 
 

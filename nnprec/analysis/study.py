@@ -6,11 +6,18 @@ from dataclasses import dataclass, replace
 from nnprec.analysis.findings.diagnosis import diagnose
 from nnprec.analysis.predict.fan_in import fan_in_rule
 from nnprec.analysis.predict.shares import shares
-from nnprec.analysis.results import Report, Run
+from nnprec.analysis.results import Report, Run, SourceShare
 from nnprec.analysis.subject import Subject
-from nnprec.analysis.summary import summarize, with_shares
+from nnprec.analysis.summary import kept_digits, summarize, with_shares
 from nnprec.analysis.sweep import Progress, Reading, Sweep, sweep
-from nnprec.analysis.trust import Trust, assess, better_arithmetic, first_arithmetic
+from nnprec.analysis.trust import (
+    Trust,
+    assess,
+    better_arithmetic,
+    first_arithmetic,
+    is_better_in_mpmath,
+)
+from nnprec.engine.arithmetic import multiprecision
 from nnprec.engine.calibration import build_tables
 from nnprec.engine.model import Model
 from nnprec.engine.precision import Precision
@@ -31,6 +38,10 @@ class Survey:
         run = summarize(self.subject, self.sweep, reading, self.trust.caps)
         findings, overflow = diagnose(self.subject, self.sweep, reading, run, progress, trials)
         sources = shares(self.subject.graph, reading.variances, overflow)
+        if not sources and reading.tally.error[len(self.subject.layers) :].any():
+            # No slope reaches the output, as behind a saturated tanh: blame the first worst layer.
+            worst = min(run.layers, key=lambda layer: round(kept_digits(layer), 1))
+            sources = [SourceShare(layer=worst.name, source="result", share=1.0)]
         return replace(with_shares(run, sources), findings=findings)
 
     def report(self, runs: list[Run]) -> Report:
@@ -63,6 +74,9 @@ def survey(
     while True:
         subject = Subject(model, program, arithmetic, dps)
         found = sweep(subject, simulations, measure=measure, progress=progress)
+        if reference == "auto" and is_better_in_mpmath(subject, found):
+            arithmetic = multiprecision(dps)
+            continue
         trust = assess(subject, found)
         if trust.enough or not (better := better_arithmetic(subject, reference)):
             return Survey(subject, found, trust)

@@ -10,6 +10,7 @@ from nnprec.analysis.measure.gauge import Gauge
 from nnprec.analysis.measure.masks import maskable_nodes
 from nnprec.engine.arithmetic import Arithmetic
 from nnprec.engine.model import Model
+from nnprec.engine.owners import sample_orders
 from nnprec.engine.program import Program
 from nnprec.engine.reference import Reference
 from nnprec.engine.spot_check import spot_check
@@ -33,7 +34,6 @@ class Subject:
     def __init__(self, model: Model, program: Program, arithmetic: Arithmetic, dps: int) -> None:
         self.model, self.program, self.graph = model, program, model.graph
         self.reference = Reference(program, arithmetic, dps)
-        self.maskable = maskable_nodes(program)
         self.layers = [
             Point(index, tuple(layer.results))
             for index, layer in enumerate(self.graph.layers)
@@ -46,6 +46,8 @@ class Subject:
         ]
         self.points = self.layers + self.outputs
         self.output_nodes = {point.nodes[0] for point in self.outputs}
+        self.gauged = program.results | self.output_nodes
+        self.orders = sample_orders(model, self.gauged)
         self._pilot()
 
     def _pilot(self) -> None:
@@ -53,6 +55,7 @@ class Subject:
         count = min(max(int(_PILOT_WORK / self.program.work), 1), _PILOT_EVALUATIONS)
         count = min(count, self.model.evaluations)
         values = self.reference.run(self.model.feed(range(count)))
+        self.maskable = maskable_nodes(self.program, values.of)
         gauges = self.gauges(values.of, count)
         self.typical_peaks = {i: float(np.sort(x)[len(x) // 2]) for i, x in values.peaks.items()}
         self.scales = {i: float(np.median(gauges[i].norms)) or 1.0 for i in self.output_nodes}
@@ -61,17 +64,11 @@ class Subject:
 
     def gauges(self, values: Mapping[int, Array], evaluations: int) -> dict[int, Gauge]:
         samples = evaluations * self.graph.rows
-        return {index: self.gauge(index, values[index], samples) for index in self._gauged}
+        return {index: self.gauge(index, values[index], samples) for index in self.gauged}
 
     def gauge(self, index: int, reference: Array, samples: int) -> Gauge:
-        node = self.graph.nodes[index]
-        return Gauge.of(
-            node, reference, samples, index in self.maskable, index in self.output_nodes
-        )
-
-    @property
-    def _gauged(self) -> set[int]:
-        return self.program.results | self.output_nodes
+        gauge = Gauge(self.graph.nodes[index], reference, samples, self.orders.get(index))
+        return gauge.leaving_out(index in self.maskable, index in self.output_nodes)
 
     def by_point(self, norms: Mapping[int, Array], samples: int) -> Array:
         """Nodes' norms as (points, samples)."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnprec.analysis.digits import relative_error
 from nnprec.analysis.measure.gauge import Gauge
 from nnprec.analysis.measure.outputs import OutputBatch, OutputTally, measure_output
 from nnprec.analysis.measure.tally import Groups, Tally
@@ -17,6 +18,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import in_parallel
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.simulator import exact_inputs
+from nnprec.engine.table import Quantize
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import STAIRCASES
 from nnprec.numerics.arrays import Array
@@ -34,7 +36,10 @@ class Reading:
 
     def __init__(self, subject: Subject, simulation: Simulation, groups: Groups) -> None:
         self.simulation = simulation
-        self.tally = Tally(len(subject.points), groups)
+        self.tally = Tally(len(subject.points), groups)  # of predicted errors, if none are measured
+        self.limits = np.array([_limit(simulation, node) for node in subject.program.live])
+        # For each node that passes its format's limit, the worst sample that it does so in.
+        self.offenders: dict[int, tuple[float, int]] = {}
         self.outputs = [OutputTally(groups) for _ in subject.outputs]
         self.predicted, self.echoes = np.zeros((2, len(subject.points)))
         self.variances: Counter[int] = Counter()  # at the outputs, by the node of origin
@@ -60,7 +65,7 @@ class _Measured:
 class _Batch:
     samples: range
     norms: Array
-    peaks: Array
+    peaks: Array  # by live node and evaluation
     rescued: int
     measured: list[_Measured]
     predicted: list[Propagated]
@@ -99,7 +104,9 @@ def sweep(
                     for simulation in simulations
                 ]
         sizes = subject.by_point({i: gauge.norms for i, gauge in gauges.items()}, len(samples))
-        peaks = np.array([values.peaks[node.index].max() for node in program.live])
+        peaks = np.empty((len(program.live), len(batch)))
+        for row, node in zip(peaks, program.live, strict=True):
+            row[:] = values.peaks[node.index]
         return _Batch(samples, sizes, peaks, values.rescued, measured, predicted)
 
     everything = subject.samples_in(evaluations)
@@ -110,7 +117,7 @@ def sweep(
     report(stage, 0, len(everything))
     for batch in in_parallel(run, program.batches(len(evaluations), copies=1 + probes)):
         total = np.hypot(total, norms(batch.norms, len(total)))
-        peaks, rescued = np.maximum(peaks, batch.peaks), rescued + batch.rescued
+        peaks, rescued = np.maximum(peaks, batch.peaks.max(1)), rescued + batch.rescued
         _merge(subject, readings, batch, batch.samples.start - everything.start)
         report(stage, batch.samples.stop - everything.start, len(everything))
     by_node = {node.index: peak for node, peak in zip(program.live, peaks.tolist(), strict=True)}
@@ -174,12 +181,35 @@ def _merge(subject: Subject, readings: list[Reading], batch: _Batch, first: int)
     def total(by_node: Mapping[int, Array]) -> Array:
         return norms(subject.by_point(by_node, len(batch.samples)), len(subject.points))
 
-    for reading, measured in zip(readings, batch.measured, strict=False):
-        reading.tally.add(first, measured.errors, batch.norms)
-        for tally, output in zip(reading.outputs, measured.outputs, strict=True):
-            tally.add(first, output)
+    for number, reading in enumerate(readings):
+        if batch.measured:
+            errors = batch.measured[number].errors
+            for tally, output in zip(reading.outputs, batch.measured[number].outputs, strict=True):
+                tally.add(first, output)
+        else:
+            errors = subject.by_point(batch.predicted[number].errors, len(batch.samples))
+        reading.tally.add(first, errors, batch.norms)
+        _note_offenders(subject, reading, batch, errors)
     for reading, predicted in zip(readings, batch.predicted, strict=False):
         reading.predicted = np.hypot(reading.predicted, total(predicted.errors))
         reading.echoes = np.hypot(reading.echoes, total(predicted.echoes))
         reading.variances.update(predicted.variances)
         reading.reads.update(predicted.reads)
+
+
+def _limit(simulation: Simulation, node: Node) -> float:
+    rule = simulation.table.rules.get(node.index)
+    limited = not node.constant and not isinstance(rule, Quantize)
+    return rule.rounding.format.largest if rule and limited else math.inf
+
+
+def _note_offenders(subject: Subject, reading: Reading, batch: _Batch, errors: Array) -> None:
+    passed = batch.peaks > reading.limits[:, None]
+    count, scales = len(subject.layers), [[subject.scales[p.nodes[0]]] for p in subject.outputs]
+    worst = relative_error(errors[count:], np.maximum(batch.norms[count:], scales)).max(0)
+    for row in np.flatnonzero(passed.any(1)):
+        index = subject.program.live[row].index
+        among = np.where(np.repeat(passed[row], subject.graph.rows)[: len(worst)], worst, -1.0)
+        found = float(among.max()), batch.samples[among.argmax()]
+        if index not in subject.maskable:
+            reading.offenders[index] = max(reading.offenders.get(index, found), found)

@@ -58,6 +58,11 @@ def better_arithmetic(subject: Subject, kind: str) -> Arithmetic | None:
     return DOUBLE_DOUBLE if current is FLOAT64 else multiprecision(subject.reference.dps)
 
 
+def is_better_in_mpmath(subject: Subject, found: Sweep) -> bool:
+    """Where mpmath has had to help, and can do it all at little cost."""
+    return found.rescued > 0 and mpmath_seconds(subject.program) * subject.model.evaluations < 1
+
+
 def assess(subject: Subject, found: Sweep) -> Trust:
     arithmetic = subject.reference.arithmetic
     in_mpmath = arithmetic.name == "mpmath"
@@ -74,11 +79,14 @@ def assess(subject: Subject, found: Sweep) -> Trust:
         method = "values of single steps recomputed in mpmath"
         enough = arithmetic is not FLOAT64 or not _cancels(subject, found)
     verified = float(caps[len(subject.layers) :].min())
-    kind = "mpmath" if found.rescued == subject.model.evaluations else arithmetic.name
-    if found.rescued and kind != "mpmath":
-        method += f"; mpmath also replaced {found.rescued} that left float64's range"
-    check = ReferenceCheck(kind=kind, verified_digits=verified, method=method)
-    return Trust(check, np.minimum(caps, verified), enough)
+    if found.rescued:
+        method += f"; in {found.rescued:,} it also carried values beyond float64's range"
+    # An ill-conditioned output is no reason to doubt the layers before it.
+    exact = max(verified, arithmetic.digits - _AS_GOOD_AS_EVER)
+    check = ReferenceCheck(
+        kind=arithmetic.name, verified_digits=verified, exact_digits=exact, method=method
+    )
+    return Trust(check, np.minimum(caps, exact), enough)
 
 
 def _hardest_evaluations(subject: Subject, found: Sweep) -> list[int]:
@@ -86,7 +94,6 @@ def _hardest_evaluations(subject: Subject, found: Sweep) -> list[int]:
     worst = [
         int(sample) // subject.graph.rows
         for reading in found.readings
-        if found.measured
         for sample in reading.tally.worst_samples()[1][len(subject.layers) :, 0]
     ]
     return list(dict.fromkeys([*worst[:1], 0, *worst[1:]]))[:3]
@@ -103,7 +110,7 @@ def _agreement(subject: Subject, found: Sweep, evaluations: list[int]) -> Array:
         feed = subject.model.feed(range(evaluation, evaluation + 1))
         ours = reference.run(feed).of
         with np.errstate(all="ignore"):
-            gauges = subject.gauges(judge.compute(feed), 1)
+            gauges = subject.gauges(judge.compute(feed, subject.gauged), 1)
             errors = {
                 i: g.sample_norms(np.where(np.isnan(g.reference), 0.0, g.error(ours[i])))
                 for i, g in gauges.items()
@@ -115,11 +122,12 @@ def _agreement(subject: Subject, found: Sweep, evaluations: list[int]) -> Array:
 
 
 def _suffices(caps: Array, found: Sweep, arithmetic: Arithmetic) -> bool:
+    """Where the true value is zero no reference has any digits, and none is needed."""
     sound = caps >= arithmetic.digits - _AS_GOOD_AS_EVER
-    if arithmetic is not FLOAT64 or not found.measured:
-        return bool(sound.all())
-    best = np.max([digits_of(r.tally.relative_errors(), 1.0, 99) for r in found.readings], axis=0)
-    return bool((sound | (caps >= best + _MARGIN)).all())
+    with np.errstate(divide="ignore"):
+        best = np.max([-np.log10(r.tally.relative_errors()) for r in found.readings], axis=0)
+    beaten = (caps >= best + _MARGIN) & ((best < 1) | (arithmetic is FLOAT64))
+    return bool((sound | (beaten & (found.measured | (best < 1)))).all())
 
 
 def _cancels(subject: Subject, found: Sweep) -> bool:

@@ -1,4 +1,4 @@
-"""The reference run. Samples that leave float64's range are computed again in mpmath."""
+"""The reference run. Samples that leave float64's range are computed again, with mpmath's help."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from nnprec.engine.arithmetic import Arithmetic, multiprecision
+from nnprec.engine.arithmetic import FLOAT64, Arithmetic, multiprecision
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import Program
+from nnprec.engine.rescue import Rescue, misses_tiny_values, overflowed
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import IDENTITIES
@@ -17,9 +18,8 @@ from nnprec.numerics.norms import peaks
 
 DEFAULT_DPS = 50
 
-_TINY = 1e-290  # below this, a double-double's low part underflows
-_GROWING = frozenset({"exp", "expm1", "pow", "mul", "div", "add", "sub", "sum", "dot"})
-_RESCUE_SECONDS = 5.0  # for one sample; a larger network keeps its infinities, and is told so
+_PARTS = frozenset({"slice", "concat", "take"})  # movement that changes which values there are
+_ABSORBING = -1e30  # a mask this low stands for minus infinity
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Reference:
     def __init__(self, program: Program, arithmetic: Arithmetic, dps: int = DEFAULT_DPS) -> None:
         self.program, self.arithmetic, self.dps = program, arithmetic, dps
         self._constants = program.constants(self._constant_step)
-        self.constants = {i: arithmetic.lower(x) for i, x in self._constants.items()}
+        self._lowered: dict[int, Array] = {}
 
     def _constant_step(self, node: Node, args: list[Array]) -> Array:
         if node.attrs.get("role") == "weights":  # laid out once as the kernels read them
@@ -49,26 +49,46 @@ class Reference:
     def compute(
         self, feed: Mapping[int, Array], keep: Collection[int] | None = None
     ) -> dict[int, Array]:
+        """Every value, or only those to `keep`, in float64 or double-double."""
         arithmetic = self.arithmetic
         given = self._constants | {i: arithmetic.lift(x) for i, x in feed.items()}
-        values = evaluate(self.program.live, arithmetic.step, given, keep)
-        lowered = {id(x): x for i, x in values.items() if i not in self.constants}
-        lowered = {key: arithmetic.lower(x) for key, x in lowered.items()}
-        return {i: lowered.get(id(x), x) for i, x in values.items()} | self.constants
+        values = evaluate(self.program.live, self._step, given, keep)
+        wanted = {i: values[i] for i in (values if keep is None else keep)}
+        for index in wanted.keys() & self._constants.keys() - self._lowered.keys():
+            self._lowered[index] = arithmetic.lower(wanted[index])
+        return {
+            i: self._lowered[i] if i in self._constants else arithmetic.lower(x)
+            for i, x in wanted.items()
+        }
 
     def run(self, feed: Mapping[int, Array]) -> Values:
         count = len(next(iter(feed.values())))
         values = self.compute(feed)
         largest, lost = self._survey(values, count)
-        affordable = mpmath_seconds(self.program) <= _RESCUE_SECONDS
-        if self.arithmetic.name == "mpmath" or not affordable or not lost.any():
+        if self.arithmetic.name == "mpmath" or not lost.any():
             return Values(values, largest, 0)
-        again = self.in_mpmath.compute({i: x[lost] for i, x in feed.items()})
+        rescue = Rescue(self.program.graph, self.arithmetic, multiprecision(self.dps))
+        given = self._constants | {i: self.arithmetic.lift(x[lost]) for i, x in feed.items()}
+        again = evaluate(self.program.live, rescue.step, given)
         for node in self.program.live:
-            if not node.constant and np.iscomplexobj(again[node.index]):
+            if not node.constant:
                 values[node.index] = patched = np.array(values[node.index])
-                patched[lost] = self.arithmetic.lift(again[node.index])
+                patched[lost] = rescue.lower(again[node.index])
         return Values(values, self._survey(values, count)[0], int(lost.sum()))
+
+    def _step(self, node: Node, args: list[Array]) -> Array:
+        """A mask of float32's lowest value swallows what it is added to, as its author meant."""
+        arithmetic, value = self.arithmetic, self.arithmetic.step(node, args)
+        if node.op != "add" or arithmetic is FLOAT64 or not self._has_absorbing_mask:
+            return value
+        rounded = arithmetic.lower(value).real
+        return np.where(rounded < _ABSORBING, arithmetic.lift(rounded), value)
+
+    @cached_property
+    def _has_absorbing_mask(self) -> bool:
+        stored = (np.asarray(n.attrs["value"]) for n in self.program.nodes if n.op == "constant")
+        masks = (x for x in stored if x.size and -np.inf < x.min() < _ABSORBING)
+        return len(self.program.graph.inputs) > 1 or next(masks, None) is not None
 
     def _survey(self, values: Mapping[int, Array], count: int) -> tuple[dict[int, Array], Array]:
         """Each node's peaks, and the evaluations in which float64's range gave out."""
@@ -79,21 +99,16 @@ class Reference:
             if copied and node.args[0] in largest:
                 largest[node.index] = largest[node.args[0]]
                 continue
-            largest[node.index], finite = peaks(values[node.index], 1 if node.constant else count)
+            value = values[node.index]
+            largest[node.index], finite = peaks(value, 1 if node.constant else count)
             if node.constant or node.integer:
                 continue
-            args = [values[arg].real for arg in node.args]
-            if node.op in _GROWING and not finite.all():
-                born = np.isinf(values[node.index].real)
-                if node.op not in ("sum", "dot"):
-                    born &= np.isfinite(args[0]) & np.isfinite(args[-1])
+            if not finite.all():
+                born = overflowed(node, value, [values[arg] for arg in node.args])
                 lost |= born.reshape(count, -1).any(1)
-            if node.op in ("div", "log") and not self.program.graph.nodes[node.args[-1]].constant:
-                lost |= (np.abs(args[-1]) < _TINY).reshape(count, -1).any(1)
+            if (missed := misses_tiny_values(self.program.graph, node, values)) is not None:
+                lost |= missed
         return largest, lost
-
-
-_PARTS = frozenset({"slice", "concat", "take"})  # movement that changes which values there are
 
 
 def mpmath_seconds(program: Program) -> float:

@@ -75,7 +75,8 @@ def load_job(
         _check_globs(config.precision.layers or {}, model)
     if config.budget:
         _check_globs(config.budget.layers, model)
-    files += [config.weights, config.input.data, config.train and config.train.targets.file, *read]
+    targets = config.train.targets.file if config.train else None
+    files += [config.weights, config.input.data, targets, *read]
     return Job(model, config, tuple(dict.fromkeys(f for f in files if isinstance(f, Path))))
 
 

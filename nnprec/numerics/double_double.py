@@ -99,7 +99,8 @@ def _abs(x: Array) -> Array:
 
 
 def _times_sign(value: Array, x: Array) -> Array:
-    return np.where(x.real < 0, -value, value)
+    sign = np.copysign(1.0, x.real)
+    return pair(value.real * sign, value.imag * sign)
 
 
 def _pow(x: Array, exponent: Array) -> Array:

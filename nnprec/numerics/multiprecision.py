@@ -58,8 +58,11 @@ class Multiprecision:
         return np.asarray(high + value.imag if np.iscomplexobj(value) else high, object)
 
     def lower(self, value: Array) -> Array:
+        """What is finite but too large becomes NaN, lest a simulated infinity seem to match it."""
+
         def to_pair(x: Any) -> complex:
             high = float(x)
+            high = np.nan if np.isinf(high) and x != high else high
             return complex(high, float(x - high) if np.isfinite(high) else 0.0)
 
         return _each(to_pair)(value).astype(np.complex128) if value.dtype == object else value

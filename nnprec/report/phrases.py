@@ -53,7 +53,8 @@ def listed(words: Sequence[str], limit: int | None = None) -> str:
 
 
 def is_exact(report: Report, digits: float | None) -> bool:
-    return digits is not None and digits >= report.reference.verified_digits
+    check = report.reference
+    return digits is not None and digits >= max(check.verified_digits, check.exact_digits)
 
 
 def digits_cell(report: Report, digits: float | None, places: int = 2) -> Cell:

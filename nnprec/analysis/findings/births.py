@@ -9,10 +9,9 @@ import numpy as np
 
 from nnprec.analysis.findings.hazards import Hazard
 from nnprec.analysis.subject import Subject
+from nnprec.engine.rescue import underflowed
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
-
-_SHRINKING = ("exp", "mul", "pow")
 
 
 def birth_of_nonfinite(
@@ -38,15 +37,15 @@ def birth_of_nonfinite(
     if at_zero and right and (vanished := _first_to_vanish(subject, node, values)):
         return Hazard("underflow", vanished, 0.0)
     if at_zero or np.isnan(values[node.index]).any():
-        return Hazard("invalid", node, 0.0)
+        masked = node.op == "sub" and (args[-1] == -np.inf).any()
+        return Hazard("invalid", node, -np.inf if masked else 0.0)
     return Hazard("overflow", node, float(np.abs(reference[node.index].real).max()), too_large=True)
 
 
 def _first_to_vanish(subject: Subject, birth: Node, values: Mapping[int, Array]) -> Node | None:
     for node in subject.graph.ancestors(birth.args[-1:]):
-        if node.op in _SHRINKING and node.index in values:
-            first, last = values[node.args[0]], values[node.args[-1]]
-            nonzero = (first != 0) & (last != 0) & np.isfinite(first)
-            if (nonzero & (values[node.index] == 0)).any():
+        if node.index in values and not node.constant and node.args:
+            args = [values[arg].real for arg in node.args]
+            if underflowed(node, values[node.index], args).any():
                 return node
     return None

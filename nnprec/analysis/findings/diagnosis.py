@@ -12,13 +12,13 @@ from nnprec.analysis.findings.remedies import advice, try_remedies
 from nnprec.analysis.findings.symptoms import lost_feature, mismatch
 from nnprec.analysis.results import Finding, Run, Severity
 from nnprec.analysis.subject import Subject
-from nnprec.analysis.summary import kept_digits
 from nnprec.analysis.sweep import Progress, Reading, Sweep
 from nnprec.engine.table import Table
 
 _RANK = {"error": 0, "warning": 1, "info": 2}
 _EXPERIMENT_WORK = 2e8
 _MOST_SUSPECTS = 4
+_MOST_OFFENDERS = 8
 _MOST_OF_A_KIND = 3
 _SUSPICIOUS = 3  # roundings' worth of error
 
@@ -33,21 +33,16 @@ def diagnose(
 ) -> tuple[list[Finding], tuple[int, float] | None]:
     """The findings; and if a limit of range ruins the output, its node and share of the error."""
     table = reading.simulation.table
-    hazards = range_hazards(subject, table, found.peaks)
-    if found.measured:
-        causes = _causes(subject, reading)
-        findings = [_explained(subject, table, run, cause) for cause in causes]
-        culprits = [cause.hazard for cause in causes if cause.severity == "error"]
-    else:
-        causes, culprits = [], _foreseen(subject, hazards, run)
-        findings = [
-            _finding(table, h, "error", "The output is predicted to be lost.") for h in culprits
-        ]
-    trial = trials and causes and try_remedies(subject, table, found.peaks, causes, progress)
-    if trial and (trial.digits > kept_digits(run.output) or not run.output.nonfinite_samples):
+    causes = _causes(subject, reading)
+    findings = [_explained(subject, table, run, cause) for cause in causes]
+    culprits = [cause.hazard for cause in causes if cause.severity == "error"]
+    if causes and trials and found.measured:
+        trial = try_remedies(subject, table, found.peaks, causes, progress)
         findings[0] = replace(findings[0], trial=trial)
-
-    findings += _latent(table, hazards, [*culprits, *(cause.hazard for cause in causes)])
+    if not culprits:  # beside real harm, limits that are passed with none are noise
+        named = {cause.hazard.code for cause in causes}
+        hazards = range_hazards(subject, table, found.peaks)
+        findings += _latent(table, [hazard for hazard in hazards if hazard.code not in named])
     if found.measured:
         findings += filter(None, map(lost_feature, run.outputs, reading.outputs))
         findings += filter(None, [mismatch(run)])
@@ -56,32 +51,21 @@ def diagnose(
 
 
 def _causes(subject: Subject, reading: Reading) -> list[Cause]:
-    """Of the worst samples' errors. A hazard that does harm puts its samples among those."""
+    """Of the errors of the worst samples, and of the worst in which each limit is passed."""
     count = len(subject.layers)
     laboratory = Laboratory(subject, reading.simulation, reading.tally.medians[count:])
     errors, samples = (x[count:, :_MOST_SUSPECTS].ravel() for x in reading.tally.worst_samples())
-    suspects: dict[int, float] = {}
-    for position in np.argsort(-errors, kind="stable"):
-        if errors[position] > min(_SUSPICIOUS * laboratory.unit, 0.3):
-            suspects.setdefault(int(samples[position]), float(errors[position]))
     affordable = min(max(int(_EXPERIMENT_WORK / subject.program.work), 1), _MOST_SUSPECTS)
-    causes = [
-        cause
-        for sample, error in list(suspects.items())[:affordable]
-        for cause in Experiment(laboratory, sample, error).causes()
-    ]
-    causes.sort(key=lambda cause: (_RANK[cause.severity], cause.hazard.node.index))
-    first_of_each: dict[tuple[str, int], Cause] = {}
-    for cause in causes:
-        first_of_each.setdefault((cause.hazard.code, cause.hazard.node.layer), cause)
-    return list(first_of_each.values())
-
-
-def _foreseen(subject: Subject, hazards: list[Hazard], run: Run) -> list[Hazard]:
-    """Without a measurement, the likeliest cause of an output that is predicted to be lost."""
-    real = [hazard for hazard in hazards if hazard.code != "low_headroom"]
-    real.sort(key=lambda hazard: hazard.node.index in subject.maskable)
-    return real[:1] if kept_digits(run.output) < 0.5 else []
+    worst = sorted(zip(errors.tolist(), samples.tolist(), strict=True), key=lambda x: -x[0])
+    offenders = sorted(set(reading.offenders.values()), reverse=True)
+    threshold = min(_SUSPICIOUS * laboratory.unit, 0.3)
+    suspects = [*worst[:affordable], *offenders[:_MOST_OFFENDERS]]
+    chosen = dict.fromkeys(sample for error, sample in suspects if error > threshold)
+    costliest: dict[tuple[str, int], Cause] = {}
+    causes = [cause for sample in chosen for cause in Experiment(laboratory, sample).causes()]
+    for cause in sorted(causes, key=lambda cause: (_RANK[cause.severity], -cause.error)):
+        costliest.setdefault((cause.hazard.code, cause.hazard.node.layer), cause)
+    return sorted(costliest.values(), key=lambda c: (_RANK[c.severity], c.hazard.node.index))
 
 
 def _finding(table: Table, hazard: Hazard, severity: Severity, consequence: str) -> Finding:
@@ -102,8 +86,8 @@ def _explained(subject: Subject, table: Table, run: Run, cause: Cause) -> Findin
 
     samples = subject.model.samples.count
     broken = max(output.nonfinite_samples or 0 for output in run.outputs)
-    if math.isinf(cause.error) and broken:
-        which = f" in {broken:,} of {samples:,} samples" if samples > 1 else ""
+    if math.isinf(cause.error):
+        which = f" in {broken:,} of {samples:,} samples" if samples > 1 and broken else ""
         consequence = f"The output is NaN or infinite{which}."
     else:
         whose = f"The output of sample {cause.sample}" if samples > 1 else "The output"
@@ -114,10 +98,8 @@ def _explained(subject: Subject, table: Table, run: Run, cause: Cause) -> Findin
     return _finding(table, cause.hazard, cause.severity, consequence)
 
 
-def _latent(table: Table, hazards: list[Hazard], harmful: list[Hazard]) -> list[Finding]:
-    """Limits that are passed with no harm, or nearly reached. Beside real harm, they are noise."""
-    if harmful:
-        return []
+def _latent(table: Table, hazards: list[Hazard]) -> list[Finding]:
+    """Limits that are passed with no harm, or nearly reached."""
     findings: dict[tuple[str, int], Finding] = {}
     for hazard in hazards:
         if sum(code == hazard.code for code, _ in findings) < _MOST_OF_A_KIND:
@@ -148,4 +130,4 @@ def _overflow_share(
     with np.errstate(over="ignore"):
         total = float(((reading.predicted[len(subject.layers) :] / scales) ** 2).sum())
     linear = sum(reading.variances.values())
-    return ranged[0].node.index, max(1 - linear / total, 0.0) if total else 1.0
+    return ranged[0].node.index, max(1 - linear / total, 0.0) if 0 < total < math.inf else 1.0

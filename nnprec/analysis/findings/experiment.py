@@ -16,6 +16,7 @@ from nnprec.analysis.findings.repairs import (
     mend_cancellation,
     mend_stagnation,
     range_hazard,
+    relative_matters,
 )
 from nnprec.analysis.results import Severity
 from nnprec.analysis.subject import Subject
@@ -32,7 +33,8 @@ _WARNING, _ERROR = 0.5, 1.0  # digits beyond ordinary rounding
 _ORDINARY_LOSS = 10  # in roundings: what any network may lose to sums and differences
 _SEVERE_CANCELLATION = 30
 _RUINED = 0.3  # relative error
-_MOST_TRIED = 4
+_ZEROED = 0.9
+_MOST_TRIED = 6
 _FEW_VALUES = 16
 
 
@@ -55,6 +57,8 @@ class Laboratory:
         formats = {r.rounding.format for r in table.rules.values() if not isinstance(r, Accumulate)}
         formats |= {keys.storage for keys in table.layers}
         self.unit = 10 ** -min(format.digits for format in formats)
+        exempt = relative_matters(subject.program) | subject.maskable
+        self.typical_peaks = {i: x for i, x in subject.typical_peaks.items() if i not in exempt}
 
     @cached_property
     def unlimited_constants(self) -> dict[int, Array]:
@@ -89,14 +93,17 @@ def _watching(simulator: Simulator, found: list[Hazard]) -> Step:
 
 
 class Experiment:
-    def __init__(self, laboratory: Laboratory, sample: int, error: float) -> None:
-        self.laboratory, self.sample, self.error = laboratory, sample, error
+    def __init__(self, laboratory: Laboratory, sample: int) -> None:
+        self.laboratory, self.sample = laboratory, sample
         self.subject = subject = laboratory.subject
         self.evaluation, self._row = divmod(sample, subject.graph.rows)
         self.feed = subject.model.feed(range(self.evaluation, self.evaluation + 1))
         self.reference = subject.reference.run(self.feed).of
         self.simulator = laboratory.simulation.simulator.starting_at(self.evaluation)
         self._mended: dict[int, Hazard] = {}
+        self.error = self.error_of(
+            laboratory.simulation.run(self.feed, self.evaluation, subject.output_nodes)
+        )
 
     def causes(self) -> list[Cause]:
         repaired = self.error_with()
@@ -149,7 +156,7 @@ class Experiment:
             value = unlimited.step(node, args)
             value, hazard = mend_stagnation(unlimited.wide, node, args, value)
             if not hazard:
-                typical = self.subject.typical_peaks[node.index]
+                typical = self.laboratory.typical_peaks.get(node.index, 0.0)
                 value, hazard = mend_cancellation(node, value, self.reference, typical)
             if hazard:
                 self._mended.setdefault(node.index, hazard)
@@ -172,15 +179,18 @@ class Experiment:
 
     def _first_to_harm(self, hazards: list[Hazard], ordinary: float) -> Cause | None:
         nodes = [hazard.node.index for hazard in hazards]
-        error = self.error_with(nodes)
-        if _cost(error, ordinary) < _WARNING:
+
+        def cost(count: int) -> tuple[float, float]:
+            """In a coarse format, an output of zeros is not a whole digit worse than any other."""
+            error = self.error_with(nodes[:count])
+            wiped = hazards[0].too_large and error > _ZEROED and error > 1.3 * ordinary
+            return max(_cost(error, ordinary), _ERROR * wiped), error
+
+        total, error = cost(len(nodes))
+        if total < _WARNING:
             return None
-        level = _ERROR if _cost(error, ordinary) >= _ERROR else _WARNING
-        first = bisect_left(
-            range(1, len(nodes)),
-            True,
-            key=lambda count: _cost(self.error_with(nodes[:count]), ordinary) >= level,
-        )
+        level = _ERROR if total >= _ERROR else _WARNING
+        first = bisect_left(range(1, len(nodes)), True, key=lambda count: cost(count)[0] >= level)
         others = len({hazard.node.layer for hazard in hazards[first:]}) - 1
         severity: Severity = "error" if level == _ERROR else "warning"
         return Cause(hazards[first], severity, self.sample, error, ordinary, others)

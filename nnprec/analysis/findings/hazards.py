@@ -1,5 +1,6 @@
 """Something that happened at one step, and the words for it."""
 
+import math
 from dataclasses import dataclass
 
 from nnprec.analysis.results import Code
@@ -72,15 +73,15 @@ def evidence(table: Table, hazard: Hazard) -> str:
             f"{step} stops growing in {format.name}: terms too small to change it "
             f"make up {hazard.size:.0%} of the true total"
         )
+    if hazard.code == "invalid" and hazard.size == -math.inf:
+        return "every value of a row is masked by minus infinity, which leaves only NaN"
     if hazard.code == "invalid":
         return f"{step} makes a NaN or an infinity from finite values"
     if hazard.too_large:
-        reach = f"reaches {size}" if 0 < hazard.size < float("inf") else "overflows"
-        verb = "is clamped to" if hazard.code == "saturation" else "past"
-        joint = " and" if hazard.code == "saturation" else ","
-        return (
-            f"{step} {reach}{joint} {verb} {format.name}'s largest value, {number(format.largest)}"
-        )
+        reach = f"reaches {size}" if format.largest < hazard.size < math.inf else "goes"
+        limit = f"{format.name}'s largest value, {number(format.largest)}"
+        clamped = ", and is clamped" * (hazard.code == "saturation")
+        return f"{step} {reach}{',' * (reach != 'goes')} past {limit}{clamped}"
     rule = table.rules.get(hazard.node.index)
     if isinstance(rule, Quantize):
         return f"values of {step} up to {size} round to zero beside {rule.format.name}'s scale"

@@ -12,7 +12,7 @@ from nnprec.analysis.results import Trial
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import Progress, sweep
 from nnprec.engine.calibration import build_tables
-from nnprec.engine.precision import Precision
+from nnprec.engine.precision import Precision, matches
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Table
 from nnprec.graph.primitives import ACCUMULATIONS
@@ -30,22 +30,30 @@ class Setting:
     glob: str | None = None
 
     def __str__(self) -> str:
-        key = self.key if self.glob is None else f"layers.{self.glob}"
-        return f"{key}={str(self.value).lower()}"
+        scope = "" if self.glob is None else f"layers.{self.glob}."
+        return f"{scope}{self.key}".removesuffix(".dtype") + f"={str(self.value).lower()}"
 
 
-def _wider(format: Format) -> Format | None:
+def _wider(table: Table, hazard: Hazard) -> Format | None:
+    format = format_at(table, hazard.node)
     if format.holds(FLOAT64):
         return None
-    return FLOAT32 if FLOAT32.holds(format) and not format.holds(FLOAT32) else FLOAT64
+    ranged = hazard.code not in ("cancellation", "stagnation", "invalid")
+    fits = not ranged or FLOAT32.smallest_normal < hazard.size < FLOAT32.largest
+    return FLOAT32 if fits and FLOAT32.holds(format) and not format.holds(FLOAT32) else FLOAT64
 
 
 def advice(table: Table, hazard: Hazard) -> str:
     node, layer = hazard.node, table.graph.layers[hazard.node.layer]
-    wider = _wider(format_at(table, node))
+    wider = _wider(table, hazard)
     inner = node.op != "cast" or node.attrs["role"] == "constant"
     where = f"{'compute' if inner else 'keep'} this layer in {wider.name}" if wider else ""
+    where = f"accumulate in {wider.name}" if wider and node.op in ACCUMULATIONS else where
     match hazard.code:
+        case "invalid" if hazard.size:
+            options = [
+                "mask with a large finite constant, or leave a position of each row unmasked"
+            ]
         case "stagnation":
             options = [f"accumulate in {(wider or FLOAT64).name}", "sum pairwise"]
         case "cancellation" if layer.type == "layer_norm" and node.shape[-1] == 1:
@@ -76,19 +84,22 @@ def _settings(
 ) -> list[Setting]:
     node, keys = hazard.node, table.layers[hazard.node.layer]
     format = format_at(table, node)
-    wider = _wider(format)
+    wider = _wider(table, hazard)
+    # A layer's own rule overrides the keys that are set for all.
+    name = subject.graph.layers[node.layer].name
+    rule = next((glob for glob in reversed([*table.precision.layers]) if matches(name, glob)), None)
     is_mask = hazard.too_large and node.constant and node.index in subject.maskable
     if is_mask and not keys.clamp_constants:
-        return [Setting("clamp_constants", True)]
+        return [Setting("clamp_constants", True, rule)]
     if wider is None or hazard.code == "invalid":
         return []
     if hazard.code != "cancellation" and node.op in ACCUMULATIONS and format != keys.compute:
-        return [Setting("accumulate", wider.name)]
+        return [Setting("accumulate", wider.name, rule)]
     if hazard.code == "stagnation":
-        return [Setting("accumulate", wider.name)]
+        return [Setting("accumulate", wider.name, rule)]
     inner = node.op != "cast" or node.attrs["role"] == "constant"
     if inner and wider == FLOAT32:
-        return [Setting("compute", wider.name)]
+        return [Setting("compute", wider.name, rule)]
     graph = subject.graph
     layers = {node.layer}
     if hazard.code == "cancellation":  # the errors that it lays bare were made before it
@@ -105,9 +116,11 @@ def _settings(
 
 def _applied(precision: Precision, settings: Sequence[Setting]) -> Precision:
     keys = {s.key: s.value for s in settings if s.glob is None}
-    rules = {s.glob: {s.key: s.value} for s in settings if s.glob is not None}
-    kept = {glob: rule for glob, rule in precision.layers.items() if glob not in rules}
-    return Precision({**precision.keys, **keys}, kept | rules)
+    rules = dict(precision.layers)
+    for setting in settings:
+        if setting.glob is not None:  # as `--set` does: merged into the rule, which moves last
+            rules[setting.glob] = {**rules.pop(setting.glob, {}), setting.key: setting.value}
+    return Precision({**precision.keys, **keys}, rules)
 
 
 def try_remedies(
@@ -117,10 +130,13 @@ def try_remedies(
     causes: Sequence[Cause],
     progress: Progress | None,
 ) -> Trial | None:
-    """Applies the causes' settings, then those of any that this uncovers, and measures again."""
+    """Applies the causes' settings, then those of any that this uncovers, and measures again.
+
+    Settings that do not help are not offered.
+    """
     model, original = subject.model, table.precision
     settings: list[Setting] = []
-    trial = None
+    trial, before = None, max(cause.error for cause in causes)
     for _ in range(_ROUNDS):
         more = [s for cause in causes for s in _settings(subject, table, peaks, cause.hazard)]
         if not (more := [s for s in dict.fromkeys(more) if s not in settings]):
@@ -135,11 +151,12 @@ def try_remedies(
         kept = digits_of(
             tally.relative_errors()[count:].max(), 1.0, subject.reference.arithmetic.digits
         )
-        trial = Trial(settings=tuple(map(str, settings)), digits=float(kept))
         laboratory = Laboratory(subject, simulation, tally.medians[count:])
         errors, samples = (x[count:, 0] for x in tally.worst_samples())
+        if errors.max() < min(before / 2, 1):
+            trial = Trial(settings=tuple(map(str, settings)), digits=float(kept))
         if errors.max() < _CURED * laboratory.unit:
             break
-        experiment = Experiment(laboratory, int(samples[errors.argmax()]), float(errors.max()))
+        experiment = Experiment(laboratory, int(samples[errors.argmax()]))
         causes = [cause for cause in experiment.causes() if cause.severity == "error"]
     return trial

@@ -6,21 +6,23 @@ cancellation magnifies errors.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
 from nnprec.analysis.findings.hazards import Hazard, is_stored_constant
 from nnprec.analysis.measure.gauge import deviation
 from nnprec.analysis.results import Code
+from nnprec.engine.program import Program
 from nnprec.engine.simulator import Simulator, factors
 from nnprec.engine.table import Accumulate, Quantize, Rule
+from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.numerics.accumulation import accumulate
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.formats import FLOAT64, Format
-from nnprec.numerics.norms import norms, peak
+from nnprec.numerics.norms import norms, peak, peaks
 from nnprec.numerics.rules import Rounding
 
 _REACH = 2.0**960
@@ -114,24 +116,49 @@ def mend_stagnation(
     return exact, Hazard("stagnation", node, min(lost / size, 1.0))
 
 
+def relative_matters(program: Program) -> set[int]:
+    """Values on their way to a root, a logarithm or a denominator, such as a variance."""
+    found: set[int] = set()
+    for node in reversed(program.live):
+        varying = [arg for arg in node.args if not program.graph.nodes[arg].constant]
+        if node.op in ("sqrt", "log", "div", "pow"):
+            found.add(node.args[-1] if node.op == "div" else node.args[0])
+        scales = node.op in ("cast", "mul", "per", "sum", "abs", "maximum", *MOVEMENT)
+        if node.index in found and (scales or (node.op == "add" and len(varying) == 1)):
+            found.update(varying)
+    return found
+
+
 def mend_cancellation(
     node: Node, value: Array, reference: Mapping[int, Array], typical: float
 ) -> tuple[Array, Hazard | None]:
-    """One value that chances to be near zero is no cancellation, hence the `typical` peak."""
-    if node.op not in ("add", "sub", "sum", "dot", "log") or node.integer:
+    """Row by row, so that one token cannot hide behind another.
+
+    A value that only chances to be near zero is no cancellation, hence the `typical` peak.
+    """
+    if node.op not in ("add", "sub", "sum", "dot", "log") or node.integer or not node.size:
         return value, None
     y, xs = reference[node.index], [reference[arg].real for arg in node.args]
-    size = max(peak(y), typical)
+    size = np.maximum(_row_peaks(y), typical)
     if node.op == "dot":
-        terms = peak(xs[0]) * peak(xs[1]) * xs[0].shape[-1] ** 0.5
-        if terms >= _CANCELLATION * size:
-            terms = peak(FUNCTIONS["dot"](xs[0] ** 2, xs[1] ** 2)) ** 0.5
-        terms = max(terms, 0.0, *map(peak, xs[2:]))
+        terms = _row_peaks(xs[0]) * peak(xs[1]) * xs[0].shape[-1] ** 0.5
+        if (terms >= _CANCELLATION * size).any():
+            terms = _row_peaks(FUNCTIONS["dot"](xs[0] ** 2, xs[1] ** 2)) ** 0.5
+        terms = reduce(np.maximum, map(_row_peaks, xs[2:]), terms)
     else:  # a logarithm near 1 is in effect a difference from 1
-        terms = 1.0 if node.op == "log" else max(map(peak, xs))
-    if not terms >= _CANCELLATION * size > 0:
+        terms = np.ones(()) if node.op == "log" else reduce(np.maximum, map(_row_peaks, xs))
+    factor = np.where(size > 0, terms / size, 0.0)
+    if not (factor >= _CANCELLATION).any():
         return value, None
     error = deviation(value, y)
-    if not error.any():
+    cancelled = (factor >= _CANCELLATION) & (_row_peaks(error) > 0)
+    if not cancelled.any():
         return value, None
-    return y.real + error * (size / terms), Hazard("cancellation", node, terms / size)
+    mended = np.where(cancelled, y.real + error / factor, value)
+    return mended, Hazard("cancellation", node, float(np.where(cancelled, factor, 0).max()))
+
+
+def _row_peaks(x: Array) -> Array:
+    if not x.ndim or not x.size:
+        return np.asarray(peak(x))
+    return peaks(x, x.size // x.shape[-1])[0].reshape(*x.shape[:-1], 1)

@@ -7,6 +7,8 @@ from nnprec.analysis.measure.outputs import OutputTally
 from nnprec.analysis.results import Finding, OutputResult, Run
 
 _NARROW = 16  # features; in wider outputs, such as embeddings, tiny ones are normal
+_FEW = 8
+_TINY = 1e-3
 _GAP = 0.15
 _LINEAR = 1.0  # digits under which no first-order prediction is expected to hold
 
@@ -20,10 +22,13 @@ def lost_feature(output: OutputResult, tally: OutputTally) -> Finding | None:
         return None
     worst, count = int(kept.argmin()), int(lost.sum())
     matters = len(kept) <= _NARROW and not tally.probabilities
+    # Among a few samples, a feature of ordinary size may just happen to be near zero.
+    sizes = tally.feature_references
+    by_chance = tally.groups.samples < _FEW and sizes[lost].min() > _TINY * sizes.max()
     others = f", as do {count - 1} more of its {len(kept)} features" if count > 1 else ""
     return Finding(
         code="feature_lost",
-        severity="error" if matters else "info",
+        severity=("warning" if by_chance else "error") if matters else "info",
         layer=output.name,
         message=f"Feature {worst} keeps under a digit ({kept[worst]:.1f}){others}, "
         f"while the output as a whole keeps {output.digits:.1f}.",

@@ -1,7 +1,7 @@
 """Compares one node's values with the reference, sample by sample."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,22 +26,23 @@ class Gauge:
     node: Node
     reference: Array
     samples: int  # in the batch, with those that pad a fixed batch size
-    hidden: Array | None  # the masked and the infinite values
-    norms: Array  # of each sample's reference
+    order: Array | slice | None  # of one evaluation's flat values by sample, if there is one
+    hidden: Array | None = None  # the masked and the infinite values
+    norms: Array = field(default_factory=lambda: np.zeros(0))  # of each sample's reference
 
-    @classmethod
-    def of(
-        cls, node: Node, reference: Array, samples: int, maskable: bool, output: bool = False
-    ) -> "Gauge":
+    def leaving_out(self, maskable: bool, output: bool) -> "Gauge":
+        """The gauge, ready for use. An output with nothing left to measure cannot pass."""
+        reference = self.reference
         hidden = reference.real < MASKED_BELOW if maskable else None
         if hidden is not None and (not hidden.any() or (output and hidden.all())):
             hidden = None
-        live = reference if hidden is None else np.where(hidden, 0.0, reference)
-        sizes = _sample_norms(node, live, samples)
+        sizes = self.sample_norms(reference if hidden is None else np.where(hidden, 0.0, reference))
         if np.isinf(sizes).any():
             hidden = ~np.isfinite(reference) if hidden is None else hidden | ~np.isfinite(reference)
-            sizes = _sample_norms(node, np.where(hidden, 0.0, reference), samples)
-        return cls(node, reference, samples, hidden, sizes)
+            sizes = self.sample_norms(np.where(hidden, 0.0, reference))
+            if output and not sizes.any() and np.isinf(reference).all():
+                reference = np.full_like(reference, np.nan)
+        return replace(self, reference=reference, hidden=hidden, norms=sizes)
 
     @property
     def live_reference(self) -> Array:
@@ -59,20 +60,28 @@ class Gauge:
             value = self.reference.real + error * (1 - 1e-9)
         return np.where(self.hidden & (value.real < MASKED_BELOW), 0.0, error)
 
+    def by_sample(self, values: Array) -> Array:
+        """A row for each sample or, where they cannot be told apart, for each evaluation.
+
+        A constant has a single row. Any probes come first.
+        """
+        lead = values.shape[: values.ndim - len(self.node.shape)]
+        rows = values.reshape(math.prod(lead), self.node.size)
+        if not lead or self.order is None:
+            return rows
+        parts = self.samples // lead[-1]
+        return rows[:, self.order].reshape(len(rows) * parts, self.node.size // parts)
+
     def sample_norms(self, error: Array | None) -> Array:
         """With several probes along a first axis, their root mean square."""
         if error is None:
             return np.zeros(self.samples)
-        return _sample_norms(self.node, error, self.samples)
-
-
-def _sample_norms(node: Node, values: Array, samples: int) -> Array:
-    lead = values.shape[: values.ndim - len(node.shape)]
-    if not lead:
-        return np.full(samples, norms(values)[0])
-    probes, evaluations = math.prod(lead[:-1]), lead[-1]
-    rows = samples // evaluations
-    parts = rows if node.size % rows == 0 else 1
-    sizes = norms(values, probes * evaluations * parts).reshape(probes, -1)
-    merged: Array = sizes[0] if probes == 1 else norms(sizes.T, sizes.shape[1]) / math.sqrt(probes)
-    return merged if parts == rows else np.repeat(merged, rows) / math.sqrt(rows)
+        rows = self.by_sample(error)
+        sizes = norms(rows, len(rows))
+        if error.ndim > len(self.node.shape) + 1:
+            by_probe = sizes.reshape(len(error), -1)
+            sizes = norms(by_probe.T, by_probe.shape[1]) / math.sqrt(len(error))
+        share = self.samples // len(sizes)
+        if share == 1 or self.node.constant:
+            return np.repeat(sizes, share) if share > 1 else sizes
+        return np.repeat(sizes / math.sqrt(share), share)

@@ -23,7 +23,7 @@ from nnprec.numerics.norms import norms
 
 _SIMULATIONS = 6
 _MOST_SIMULATIONS = 12  # while no plan has passed
-_HOPE = (0.04, 0.04, 0.02, 0.01, 0.0, -0.02, -0.05, -0.1, -0.2, -0.4)  # digits, by failures so far
+_HOPE = (0.04, 0.01, -0.02, -0.07, -0.15, -0.3, -0.6)  # digits, by the mixes that have failed
 _WORTH_TRYING = 0.995  # of the best plan's bytes
 _FEWEST_TO_SPLIT = 32
 _MOST_TO_PLAN_ON = 1024
@@ -105,8 +105,8 @@ class Search:
         if nearest and (variance := self.prices.variance(nearest.choice)):
             reached = variance * math.pow(100, min(nearest.spare, 20))
             limit = min(max(reached, priced / 100), priced * 2)
-        last_chance = len(self.attempts) >= _SIMULATIONS - 1
-        hope = _HOPE[min(max(len(failed), 5 * last_chance), len(_HOPE) - 1)]
+        mixes = [attempt.passed for attempt in telling if len(set(attempt.choice)) > 1]
+        hope = _HOPE[1 if any(mixes) else min(len(mixes), len(_HOPE) - 1)]
         return max(min([limit * math.pow(100, hope), *(0.99 * x for x in failed)]), 1e-300)
 
     def precision_of(self, choice: Choice) -> Precision:

@@ -30,8 +30,11 @@ def shares(
     graph: Graph, variances: Mapping[int, float], overflow: tuple[int, float] | None = None
 ) -> list[SourceShare]:
     """`overflow` is the node where one arises, and the share of the error that is its doing."""
+    variances = {
+        index: min(variance, 1e300) for index, variance in variances.items() if variance > 0
+    }
     total = sum(variances.values())
-    parts = {index: variance / total for index, variance in variances.items() if variance > 0}
+    parts = {index: variance / total for index, variance in variances.items()}
     if overflow:
         culprit, share = overflow
         share = share if parts else 1.0
