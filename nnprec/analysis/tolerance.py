@@ -10,6 +10,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from nnprec.analysis.digits import digits
 from nnprec.analysis.measure.outputs import SHAPES, shaped_errors
 from nnprec.analysis.results import Tolerance
 from nnprec.analysis.subject import Subject
@@ -18,6 +19,7 @@ from nnprec.analysis.verification.variants import Loose, goes_via_one, lost_bits
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Accumulate, Table
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
 
 _MISS_RATE = 1e-3  # of Gaussian errors, for all of an output's values together
 _OTHER_KERNELS = 1.5  # how much larger their errors may be, besides the order of their sums
@@ -88,9 +90,9 @@ def _redrawn(subject: Subject, reading: Reading, index: int) -> Array | None:
             *Loose.draws(reading.simulation, _DRAWS),
         ]
         errors = np.array([gauge.error(each.run(feed, 0, {index})[index]) for each in variants])
-        if not np.isfinite(errors).all():
-            return None
         spread = np.hypot.reduce(errors) / math.sqrt(len(errors))
+    if digits(norms(spread)[0], norms(gauge.norms)[0], math.inf) < 1:
+        return None  # they overflow or stagnate, and so are not correct
     sizes = np.abs(gauge.live_reference) / subject.typical_value(index)
     return np.array([shaped.max() for shaped in shaped_errors(spread, sizes)])
 

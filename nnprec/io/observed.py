@@ -179,8 +179,8 @@ def _laid_out(
         leads = shape[:1] == (count,) or count == 1
         if flat or (leads and _squeezed(shape) == _squeezed(whole)):
             return stored.reshaped(whole), 0
-    if shape == (model.evaluations, *own):
-        return stored, None
+    if shape == (model.evaluations, *own) or (shape == own and model.evaluations == 1):
+        return stored.reshaped((model.evaluations, *own)), None
     for axis, length in enumerate(own):
         if shape == (*own[:axis], length * model.samples.count // rows, *own[axis + 1 :]):
             # An axis that merges the samples with another may have either of them outside.

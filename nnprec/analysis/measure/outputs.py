@@ -31,10 +31,9 @@ def measure_output(gauge: Gauge, value: Array, samples: int, typical: float) -> 
     features = node.shape[-1] if node.shape else 1
 
     def vectors(x: Array) -> Array:
-        if node.constant:
+        if node.constant or gauge.order is None or node.size < features * gauge.samples // len(x):
             return x.reshape(-1, features)
-        rows = x.reshape(-1, features)
-        return rows[: -(-len(rows) * samples // gauge.samples)]
+        return gauge.by_sample(x)[:samples].reshape(-1, features)
 
     error, reference = vectors(gauge.error(value)), vectors(gauge.live_reference)
     truth, found = vectors(gauge.reference.real), vectors(value.real)

@@ -17,14 +17,19 @@ from nnprec.numerics.norms import peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 
+NORM, PEAK, EVEN = range(3)  # the even norm takes each probability's error relative to it
+
+_PROBABILITIES = ("softmax", "sigmoid")
+_LEAST_PROBABILITY = 1e-3
+
 
 @dataclass(frozen=True)
 class Evidence:
     """Each array's last axis is the samples. A value that is not finite has infinite error."""
 
     reference: Array  # norms
-    runtime: Array  # (2, samples): the error's norm, and its largest value
-    loose: Array  # (draws, 2, samples), likewise
+    runtime: Array  # (3, samples): the error's NORM, PEAK and EVEN norm
+    loose: Array  # (draws, 3, samples), likewise
     tight: Array  # (2, samples): the error's norm before its last rounding, and after
     strays: Array  # (2, samples): the runtime's and the tight values that are not round(reference)
 
@@ -33,21 +38,24 @@ def gather(
     subject: Subject,
     simulation: Simulation,
     observed: Sequence[Observed],
-    draws: int,
+    loose: Sequence[Loose],
     batches: Sequence[range],
     progress: Progress | None = None,
 ) -> list[Evidence]:
-    loose, tight = Loose.draws(simulation, draws), Tight(simulation)
-    nodes = {each.node for each in observed}
+    tight = Tight(simulation)
+    graph, nodes = subject.graph, {each.node for each in observed}
+    chances = {
+        i for i in nodes if graph.layers[graph.nodes[i].layer].type.lower() in _PROBABILITIES
+    }
 
     def run(batch: range) -> list[Evidence]:
         feed, count = subject.model.feed(batch), len(subject.samples_in(batch))
-        values, padded = subject.reference.run(feed).of, len(batch) * subject.graph.rows
+        values, padded = subject.reference.run(feed).of, len(batch) * graph.rows
         with np.errstate(all="ignore"):
             gauges = {index: subject.gauge(index, values[index], padded) for index in nodes}
             del values
             sizes = [
-                {index: _sizes(gauges[index], found[index]) for index in nodes}
+                {index: _sizes(gauges[index], found[index], index in chances) for index in nodes}
                 for found in (variant.run(feed, batch.start, nodes) for variant in loose)
             ]
             fused = tight.run(feed, batch.start, nodes)
@@ -59,7 +67,7 @@ def gather(
                 best = round_array(fused[each.node], storing)
                 figures = (
                     gauge.norms,
-                    _sizes(gauge, value),
+                    _sizes(gauge, value, each.node in chances),
                     np.array([size[each.node] for size in sizes]),
                     np.array(
                         [gauge.sample_norms(gauge.error(x)) for x in (fused[each.node], best)]
@@ -83,11 +91,14 @@ def _joined(pieces: Sequence[Evidence]) -> Evidence:
     return Evidence(*(np.concatenate(figure, -1) for figure in figures))
 
 
-def _sizes(gauge: Gauge, value: Array) -> Array:
+def _sizes(gauge: Gauge, value: Array, probabilities: bool) -> Array:
     error = gauge.error(value)
     rows = _by_sample(gauge, error)
     largest = np.repeat(peaks(rows, len(rows))[0], gauge.samples // len(rows))
-    return np.array([gauge.sample_norms(error), largest])
+    even = norm = gauge.sample_norms(error)
+    if probabilities:
+        even = gauge.sample_norms(error / np.maximum(gauge.live_reference, _LEAST_PROBABILITY))
+    return np.array([norm, largest, even])
 
 
 def _strays(gauge: Gauge, value: Array, storing: Rounding) -> Array:

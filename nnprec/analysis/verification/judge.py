@@ -9,14 +9,13 @@ import numpy as np
 from nnprec.analysis.digits import digits, relative_error
 from nnprec.analysis.results import LayerResult
 from nnprec.analysis.verification import limits
-from nnprec.analysis.verification.evidence import Evidence
-from nnprec.analysis.verification.limits import Excess, positive_median
+from nnprec.analysis.verification.evidence import EVEN, NORM, PEAK, Evidence
+from nnprec.analysis.verification.limits import Excess, positive_median, usual
 from nnprec.analysis.verification.results import Judgement, Outcome
 from nnprec.io.observed import Observed
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
 
-_ONE_DIGIT = 0.1
 _SUSPECTS = 16  # samples that get a closer look; any more condemn the array as they are
 _BEYOND_DOUBT = 8.0  # times the limit
 # Of the tightest implementation's error, before and after a last rounding that runtimes may skip.
@@ -42,33 +41,26 @@ class Case:
         found = self.evidence
         # In units of the reference's norm, squares neither overflow nor vanish.
         self._norm = float(norms(found.reference)[0])
-        self._unit = self._norm or 1.0
-        self._reference = found.reference / self._unit
-        self._errors, self._draws = found.runtime / self._unit, self._usable(found.loose)
+        self._units = np.full((3, 1), self._norm or 1.0)
+        self._units[EVEN] = positive_median(found.loose[:, EVEN].ravel()) or self._units[NORM]
+        self._reference = found.reference / self._units[NORM]
+        self._errors, self._draws = found.runtime / self._units, self._usable(found.loose)
         if not self.observed.output:  # where correct implementations overflow, so may this one
-            self._errors[:, ~np.isfinite(found.loose[:, 0]).all(0)] = 0.0
-        self._floors = self.rounding * self._reference
+            self._errors[:, ~np.isfinite(found.loose[:, NORM]).all(0)] = 0.0
         self._total = self.values * len(self._reference)
+        self._kept, self._expected = self._digits(found.runtime[NORM]), self.simulated.digits or 0.0
 
     def judgement(self) -> Judgement:
-        kept = self._digits(self.evidence.runtime[0])
-        expected = self.simulated.digits or 0.0
         with np.errstate(all="ignore"):
-            figures = self._errors[0], self._draws[:, 0], self._floors, self._total, self.chance
-            whole = limits.overall(*figures)
-            usual = math.sqrt(np.maximum((self._draws[:, 0] ** 2).mean(0), self._floors**2).sum())
-            allowed = usual * whole.limit
-            if self.observed.output:  # a sum that stagnates in one order excuses nothing
-                allowed = min(allowed, max(_ONE_DIGIT, limits.SLACK * 10**-expected))
-            least = digits(allowed * self._unit, self._norm, self.cap)
-            keeps = f"keeps {kept:.2f} digits"
+            allowed = self._allowed()
+            least = self._digits(allowed * self._units[NORM])
             outcome, message, sample = (
                 self._nonfinite()
-                or self._too_large(allowed, keeps, expected, least)
-                or self._typically_large(limits.evenly(*figures))
+                or self._too_large(allowed, least)
                 or self._bad_sample()
-                or self._too_accurate(keeps, expected)
-                or ("ok", f"{keeps}, and a correct implementation about {expected:.2f}", None)
+                or self._evenly_large()
+                or self._too_accurate()
+                or ("ok", self._comparison(), None)
             )
         return Judgement(
             name=self.observed.name,
@@ -76,51 +68,60 @@ class Case:
             output=self.observed.output,
             outcome=outcome,
             message=f"{self.observed.name} {message}",
-            digits=kept,
-            expected_digits=expected,
+            digits=self._kept,
+            expected_digits=self._expected,
             min_digits=least,
             sample=sample,
         )
 
     def _usable(self, loose: Array) -> Array:
         """A draw that overflows, where the simulation itself does not, allows nothing."""
-        return np.where(np.isfinite(loose[:, :1]), loose, 0.0) / self._unit
+        return np.asarray(np.where(np.isfinite(loose[:, NORM, None]), loose, 0.0) / self._units)
 
     def _digits(self, errors: Array) -> float:
         return digits(float(norms(errors)[0]), self._norm, self.cap)
 
+    def _comparison(self) -> str:
+        correct = f"a correct implementation keeps about {self._expected:.2f}"
+        return f"keeps {self._kept:.2f} digits, where {correct}"
+
+    def _allowed(self) -> float:
+        """The largest relative error that passes."""
+        draws, floors = self._draws[:, NORM], self.rounding * self._reference
+        limit = limits.overall_limit(draws, self._total, self.chance)
+        return limit * float(norms(usual(draws, floors))[0])
+
     def _nonfinite(self) -> _Reason | None:
-        broken = np.flatnonzero(~np.isfinite(self._errors[0]))
+        broken = np.flatnonzero(~np.isfinite(self._errors[NORM]))
         if not len(broken):
             return None
         where = f"{len(broken):,} samples, the first being sample" if len(broken) > 1 else "sample"
         return "nonfinite", f"has a NaN or an infinity in {where} {broken[0]}", int(broken[0])
 
-    def _too_large(
-        self, allowed: float, keeps: str, expected: float, least: float
-    ) -> _Reason | None:
-        errors = self._errors[0]
+    def _too_large(self, allowed: float, least: float) -> _Reason | None:
+        errors = np.sort(self._errors[NORM])
         if norms(errors)[0] <= allowed:
             return None
-        worst = int(errors.argmax())
-        alone = len(errors) > 2 and np.hypot.reduce(np.delete(errors, worst)) <= allowed
-        if alone and (reason := self._bad_sample()):
+        most = max(len(errors) * 9 // 10, 1)
+        few_to_blame = len(errors) > 2 and norms(errors[:most])[0] <= allowed
+        if few_to_blame and (reason := self._bad_sample()):
             return reason
-        correct = f"a correct implementation keeps about {expected:.2f}, and at least {least:.2f}"
-        return "too_large", f"{keeps}, where {correct}", None
+        return "too_large", f"{self._comparison()}, and at least {least:.2f}", None
 
-    def _typically_large(self, excess: Excess) -> _Reason | None:
-        if not excess:
-            return None
-        message = f"has an error that, counting every sample alike, is {_times(excess)}"
-        return self._bad_sample() or ("too_large", message, None)
+    def _evenly_large(self) -> _Reason | None:
+        """A few sensitive samples, or large probabilities, can hide an error in all the rest."""
+        floors = self.rounding * self.evidence.reference / self._units[EVEN]
+        errors, draws = self._errors[EVEN], self._draws[:, EVEN]
+        if excess := limits.evenly(errors, draws, floors, self._total, self.chance):
+            message = f"has an error that, with small and large counted alike, is {_times(excess)}"
+            return "too_large", message, None
+        return None
 
     def _bad_sample(self) -> _Reason | None:
         """By each sample's norm, and then by its largest error, which one bad value decides."""
         chance = self.chance / len(self._reference)
-        for kind, what in enumerate(("an error", "one value's error")):
-            errors, draws = self._errors[kind], self._draws[:, kind]
-            floors = self._sample_floors(draws) if kind == 0 else self._peak_floors(draws)
+        for kind, what in ((NORM, "an error"), (PEAK, "a value's error")):
+            errors, draws, floors = self._errors[kind], self._draws[:, kind], self._floors(kind)
             ratios, bounds = limits.by_sample(errors, draws, floors, self.values, chance)
             suspects = np.flatnonzero(ratios > bounds)
             suspects = suspects[np.argsort(-(ratios / bounds)[suspects], kind="stable")]
@@ -138,38 +139,35 @@ class Case:
                     return "bad_sample", message, sample
         return None
 
-    def _sample_floors(self, draws: Array) -> Array:
+    def _floors(self, kind: int) -> Array:
         """A saturated sample that no draw disturbed is still allowed the others' error."""
-        usual = np.sqrt((draws**2).mean(0))
-        relative = float(relative_error(norms(usual)[0], norms(self._reference)[0]))
+        errors = usual(self._draws[:, NORM], 0.0)
+        total = float(norms(errors)[0])
+        relative = float(relative_error(total, norms(self._reference)[0]))
         sizes = np.maximum(self._reference, positive_median(self._reference))
-        floors = sizes * max(min(relative, 1.0), self.rounding)
-        return np.asarray(np.maximum(floors, positive_median(usual)))
+        floors = np.maximum(sizes * max(min(relative, 1), self.rounding), positive_median(errors))
+        part = norms(usual(self._draws[:, kind], 0.0))[0] / total if total else 1.0
+        return np.asarray(floors * part)
 
-    def _peak_floors(self, draws: Array) -> Array:
-        spread = self._sample_floors(self._draws[:, 0])
-        squares = (self._draws[:, 0] ** 2).sum()
-        return spread * (math.sqrt((draws**2).sum() / squares) if squares else 1.0)
-
-    def _too_accurate(self, keeps: str, expected: float) -> _Reason | None:
+    def _too_accurate(self) -> _Reason | None:
         if not self.observed.output:
             return None
-        found, draws = self.evidence, self._draws[:, 0]
+        found, draws = self.evidence, self._draws[:, NORM]
         best = self._digits(found.tight[1])
-        correct = f"a correct implementation keeps about {expected:.2f}"
-        correct += f", and {best:.2f} with every layer fused"
         ratios = np.minimum(limits.least_ratio(draws, self._total, self.chance), _FAR_BELOW)
         least = (ratios * norms(found.tight, 2)).max()
-        if norms(found.runtime[0])[0] < least and best < self.cap - 1:
-            return "too_accurate", f"{keeps}, where {correct}", None
+        if norms(found.runtime[NORM])[0] < least and best < self.cap - 1:
+            message = f"{self._comparison()}, and {best:.2f} with every layer fused"
+            return "too_accurate", message, None
         # One rounding at the end hides any accuracy, but leaves nearly every value exactly right.
         strays, fewest = found.strays.sum(1)
-        independent = float(limits.freedom((draws**2).sum(1), self._total)) / self._total
-        if fewest * min(4 * independent, 1) >= _TELLING_STRAYS and strays < _FEW_STRAYS * fewest:
-            share = f"{strays:,.0f} of its {self._total:,} values"
+        # Values that rise and fall together, as those of equal samples do, are one piece of luck.
+        independent = min(4 * limits.overall_freedom(draws, self._total) / self._total, 1)
+        if fewest * independent >= _TELLING_STRAYS and strays < _FEW_STRAYS * fewest:
             message = (
-                f"is the exact result rounded once in all but {share}, where a correct "
-                f"implementation misses {fewest:,.0f} even with every layer fused"
+                f"differs from the exact result, rounded once, in {strays:,.0f} of "
+                f"{self._total:,} values, where a correct implementation does in {fewest:,.0f} "
+                "even with every layer fused"
             )
             return "too_accurate", message, None
         return None

@@ -11,7 +11,7 @@ from nnprec.engine.simulator import Simulator, exact_inputs
 from nnprec.engine.table import Accumulate, Round, Rule, Table
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import FLOAT32, FLOAT64
+from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding, parse_order
 
@@ -22,7 +22,6 @@ _LIBRARY_LOSS = {"tanh": 2, "erf": 2} | dict.fromkeys(
 )
 # Kernels get these by adding or subtracting 1, so that their small values are no finer than 1 is.
 _VIA_ONE = frozenset({"sigmoid", "softplus", "elu"})
-_STILL_ROUNDED = ("input", "weights", "operands")
 
 
 def order_is_open(table: Table, layer: int) -> bool:
@@ -52,7 +51,7 @@ class _Variant:
         simulator = self.simulator.starting_at(first)
 
         def step(node: Node, args: list[Array]) -> Array:
-            if node.constant or node.integer:
+            if node.integer or (node.constant and node.op == "cast"):  # the same everywhere
                 return self.simulation.simulator.step(node, args)
             return self.step(simulator, node, args)
 
@@ -74,9 +73,9 @@ class Loose(_Variant):
         self._factors = 1 - _SHIFT * random.random((len(self.table.graph.nodes), 2))
 
     @classmethod
-    def draws(cls, simulation: Simulation, count: int) -> list["Loose"]:
+    def draws(cls, simulation: Simulation, count: int, any_order: bool = True) -> list["Loose"]:
         table = simulation.table
-        rules = {index: _loosened(table, index, rule) for index, rule in table.rules.items()}
+        rules = {i: _loosened(table, i, rule, any_order) for i, rule in table.rules.items()}
         return [cls(simulation, rules, draw) for draw in range(count)]
 
     def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
@@ -108,15 +107,16 @@ class Loose(_Variant):
 
 
 class Tight(_Variant):
-    """One fused kernel, which rounds only inputs, weights, operands and each finished product."""
+    """Fuses all that can be: it rounds only inputs, and each product's operands and exact sum."""
 
     def __init__(self, simulation: Simulation) -> None:
-        nodes = simulation.table.graph.nodes
-        rules = {
-            index: rule
-            for index, rule in simulation.table.rules.items()
-            if nodes[index].op == "dot" or nodes[index].attrs.get("role") in _STILL_ROUNDED
-        }
+        table, rules = simulation.table, {}
+        for node in simulation.program.live:
+            role, keys = node.attrs.get("role"), table.layers[node.layer]
+            if node.index in table.rules and (node.op == "dot" or role in ("input", "operands")):
+                rules[node.index] = table.rules[node.index]
+            elif role == "operands" and isinstance(keys.operands, Format):
+                rules[node.index] = Round(keys.storing(keys.operands))
         super().__init__(simulation, rules)
 
     def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
@@ -127,13 +127,13 @@ class Tight(_Variant):
         return round_array(exact, Rounding(rule.rounding.format))
 
 
-def _loosened(table: Table, index: int, rule: Rule) -> Rule:
+def _loosened(table: Table, index: int, rule: Rule, any_order: bool) -> Rule:
     if isinstance(rule, Round):
         return Round(rule.rounding)
     if not isinstance(rule, Accumulate):
         return rule
     node, accumulator = table.graph.nodes[index], rule.accumulator
-    if order_is_open(table, node.layer):
+    if any_order and order_is_open(table, node.layer):
         accumulator = replace(accumulator, order=parse_order("sequential"))
     # The native kernel is fused, but rounding its stretched operand costs as much as unfusing.
     native = rule.rounding in (Rounding(FLOAT32), Rounding(FLOAT64)) and not accumulator.order.tree

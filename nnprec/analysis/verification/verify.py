@@ -1,24 +1,28 @@
 """The whole verification of one runtime's arrays."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from nnprec.analysis.digits import digits
 from nnprec.analysis.results import OutputResult, Report, Run
 from nnprec.analysis.study import Survey, survey
 from nnprec.analysis.sweep import Progress
-from nnprec.analysis.verification.evidence import gather
+from nnprec.analysis.verification.evidence import NORM, Evidence, gather
 from nnprec.analysis.verification.judge import Case
 from nnprec.analysis.verification.results import Judgement
+from nnprec.analysis.verification.variants import Loose
 from nnprec.engine.model import Model
 from nnprec.engine.precision import Precision
 from nnprec.engine.program import one_blas_thread
 from nnprec.graph.nodes import Noise
 from nnprec.io.observed import Observed
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
 
-_CHANCE = 5e-4  # of a false rejection by each of four tests, for all outputs and for all layers
-_FEWEST_DRAWS, _MOST_DRAWS = 6, 64
+_CHANCE = 2e-3  # of a false rejection by each test, for all outputs and for all layers
+_FEWEST_DRAWS, _MOST_DRAWS = 6, 48
 _DRAW_WORK = 1e9
 _NODE_WORK = 3e5  # what Python spends on a step, in terms of a dot product
 
@@ -63,19 +67,24 @@ def _judge(
     work = program.work * evaluations + _NODE_WORK * len(program.live)
     draws = min(max(int(_DRAW_WORK / work), _FEWEST_DRAWS), _MOST_DRAWS)
     batches = program.batches(evaluations, copies=2)
-    evidence = gather(subject, simulation, observed, draws, batches, progress)
+    outputs = {graph.outputs[output.tensor]: output for output in run.outputs}
+    for any_order in (True, False):  # an order in which sums stagnate is not a correct one
+        loose = Loose.draws(simulation, _MOST_DRAWS, any_order)
+        evidence = gather(subject, simulation, observed, loose[:draws], batches, progress)
+        by_node = {each.node: found for each, found in zip(observed, evidence, strict=True)}
+        if not any(_stagnates(by_node[index], output) for index, output in outputs.items()):
+            break
 
     @cache
     def closer_look(evaluation: int) -> list[Array]:
         batch = [range(evaluation, evaluation + 1)]
-        return [each.loose for each in gather(subject, simulation, observed, _MOST_DRAWS, batch)]
+        return [each.loose for each in gather(subject, simulation, observed, loose, batch)]
 
     def more_draws(position: int, sample: int) -> Array:
         evaluation, row = divmod(sample, graph.rows)
         return closer_look(evaluation)[position][..., row : row + 1]
 
     layers = {layer.name: layer for layer in run.layers}
-    outputs = {graph.outputs[output.tensor]: output for output in run.outputs}
     inner = sum(not each.output for each in observed)
     judgements = []
     for position, (each, found) in enumerate(zip(observed, evidence, strict=True)):
@@ -94,6 +103,12 @@ def _judge(
             _unless_hopeless(judgement, outputs[each.node], run) if each.output else judgement
         )
     return judgements
+
+
+def _stagnates(evidence: Evidence, output: OutputResult) -> bool:
+    """Whether a loose implementation keeps under a digit, where the simulation does far better."""
+    error, size = norms(evidence.loose[0, NORM]), norms(evidence.reference)
+    return digits(error[0], size[0], math.inf) < min(1, (output.digits or 0) - 0.5)
 
 
 def _unless_hopeless(judgement: Judgement, output: OutputResult, run: Run) -> Judgement:
