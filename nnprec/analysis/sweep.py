@@ -27,6 +27,7 @@ from nnprec.numerics.norms import norms
 Progress = Callable[[str, int, int], None]
 
 _DRAWS = 2048  # of samples times probes, which leaves about 0.007 digits of noise
+_FEWEST_PROBES = 4
 _MOST_PROBES = 64
 _PROBE_WORK = 3e8
 
@@ -84,8 +85,8 @@ def sweep(
 ) -> Sweep:
     model, program = subject.model, subject.program
     evaluations = evaluations or range(model.evaluations)
-    probes = _probe_count(subject, len(evaluations)) if predict else 0
-    sensitivity = _sensitivity(subject, simulations, probes, reads) if predict else None
+    probes, backward = _probe_counts(subject, len(evaluations)) if predict else (0, 0)
+    sensitivity = _sensitivity(subject, simulations, backward, reads) if predict else None
 
     def run(part: range) -> _Batch:
         batch = evaluations[part.start : part.stop]
@@ -115,7 +116,7 @@ def sweep(
     total, peaks, rescued = np.zeros(len(subject.points)), np.zeros(len(program.live)), 0
     report = progress or (lambda stage, done, total: None)
     report(stage, 0, len(everything))
-    for batch in in_parallel(run, program.batches(len(evaluations), copies=1 + probes)):
+    for batch in in_parallel(run, program.batches(len(evaluations), copies=1 + backward)):
         total = np.hypot(total, norms(batch.norms, len(total)))
         peaks, rescued = np.maximum(peaks, batch.peaks.max(1)), rescued + batch.rescued
         _merge(subject, readings, batch, batch.samples.start - everything.start)
@@ -124,10 +125,12 @@ def sweep(
     return Sweep(readings, total, by_node, rescued, measure)
 
 
-def _probe_count(subject: Subject, evaluations: int) -> int:
+def _probe_counts(subject: Subject, evaluations: int) -> tuple[int, int]:
+    """Forward and backward. Where only a few can be afforded, no random signs do better."""
     wanted = min(math.ceil(_DRAWS / evaluations), _MOST_PROBES)
     affordable = int(_PROBE_WORK / (evaluations * subject.program.work))
-    return min(wanted, max(affordable, 2))
+    backward = min(wanted, max(affordable, 2))
+    return backward if affordable >= min(wanted, _FEWEST_PROBES) else 0, backward
 
 
 def _sensitivity(

@@ -35,7 +35,8 @@ def maskable_nodes(program: Program, values: Mapping[int, Array]) -> set[int]:
         if source.integer or not source.size:
             return False
         if not source.constant:  # a mask that comes as an input has two levels
-            alone = source.attrs.get("role") == "input" and len(program.graph.inputs) > 1
+            first = program.graph.nodes[_stored(program, index)[-1]]
+            alone = first.attrs.get("role") == "input" and len(program.graph.inputs) > 1
             levels = alone and ((value == 0) | (value < MASKED_BELOW)).all()
             return bool(levels and user.index in before_exp)
         lowest = -value.max() if user.op == "sub" and index == user.args[1] else value.min()
@@ -50,9 +51,8 @@ def maskable_nodes(program: Program, values: Mapping[int, Array]) -> set[int]:
     for node in program.live:
         if node.op in ("add", "sub", "mul", "select", "dot"):
             for arg in _carried(node):
-                stored = _stored(program, arg)
-                if is_mask(arg if program.graph.nodes[arg].constant else stored[-1], node):
-                    masks.update(stored)
+                if is_mask(arg, node):
+                    masks.update(_stored(program, arg))
                     reached.add(node.index)
         if not node.integer and not reached.isdisjoint(_carried(node)):
             reached.add(node.index)

@@ -1,42 +1,73 @@
 """The two loops of variance summation: adding a rounding's error to the probes, and pricing it."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array, flat
-from nnprec.numerics.draws import Stream, uniform_at
-from nnprec.numerics.jit import kernel, statistic
+from nnprec.numerics.draws import Stream, stream_key, uniform, uniform_at
+from nnprec.numerics.formats import Format
+from nnprec.numerics.jit import bits, from_bits, kernel, statistic
 
 _ENOUGH_DRAWS = 256
+_EXPONENT_BITS = 0x7FF << 52
+_NEARLY_EXACT = 1 / 32  # ulps
+_GENERIC_ERROR = math.sqrt(1 / 12 * 16 / 15)  # ulps, with the nearly exact sixteenth set aside
+_SLIGHT = 1 / 4  # ulps
+
+
+class Trial(NamedTuple):
+    """One rounding, tried on stand-ins."""
+
+    error: Array
+    rounded: Array
+    offset: Array  # of the rounded value from the reference
 
 
 @kernel
-def _disturb_into(out: Array, errors: Array, step: Array, key: int, start: int) -> None:
+def _disturb_into(
+    out: Array, sizes: Array, errors: Array, trial: Trial, ulps: tuple[float, float], draws: Stream
+) -> None:
+    (step, rounded, offset), (epsilon, smallest) = trial, ulps
     for probe in range(len(out)):
-        row, before = out[probe], errors[probe % len(errors)]
+        row, before, key = out[probe], errors[probe % len(errors)], draws.key + probe * 0x9E3779B9
         for i in range(len(step)):
-            known = 2 * abs(before[i]) < abs(step[i])
-            flipped = uniform_at(key + probe * 0x9E3779B9, start + i) < 0.5
-            row[i] = before[i] + (-step[i] if flipped and not known else step[i])
+            ulp = max(from_bits(bits(rounded[i]) & _EXPONENT_BITS) * epsilon, smallest)
+            own, arriving = abs(step[i]), before[i]
+            generic = (own > ulp * _NEARLY_EXACT) & (own < ulp / 2) & (own != ulp / 4)
+            slight = abs(arriving) < ulp * _SLIGHT
+            sizes[i] = size = ulp * _GENERIC_ERROR if generic & (not slight) else own
+            noise = math.copysign(size, uniform_at(key, draws.start + i) - 0.5)
+            snapped = offset[i] + np.rint((arriving - offset[i]) / ulp) * ulp
+            added = arriving + (step[i] if 2 * abs(arriving) < own else noise)
+            row[i] = snapped if generic & slight else added
 
 
-def disturb(errors: Array, step: Array, probes: int, stream: Stream) -> Array:
+def disturb(
+    errors: Array, trial: Trial, nearest: Format | None, probes: int, stream: Stream
+) -> tuple[Array, Array]:
     """Adds a step's own error to each probe, with a random sign, so that the variances add.
 
-    Where the error that arrives is too small to change which way the value rounds, as when tanh
-    saturates, the step's error is no noise but known, and keeps its sign.
+    Rounding to the `nearest` value of a format has the size ulp / sqrt(12), unless the trial shows
+    few digits to lose: it was nearly exact, or half or a quarter of an ulp off, as sums of stored
+    values are. Other steps have the size of their trial. Where the arriving error is too slight to
+    change which way the value rounds, as when tanh saturates, the result is known, and no noise.
+    Returns the probes and the sizes.
     """
-    out = np.empty((probes, *step.shape))
-    before = flat(errors).reshape(-1, step.size)
-    _disturb_into(out.reshape(probes, -1), before, flat(step), *stream)
-    return out
+    shape = trial.error.shape
+    out, sizes = np.empty((probes, *shape)), np.empty(shape)
+    before = flat(errors).reshape(-1, sizes.size)
+    ulps = (2.0 ** (1 - nearest.precision), nearest.smallest) if nearest else (0.0, math.inf)
+    flats = Trial(*map(flat, trial))
+    _disturb_into(out.reshape(probes, -1), sizes.reshape(-1), before, flats, ulps, stream)
+    return out, sizes
 
 
 def with_random_signs(sizes: Array, probes: int, stream: Stream) -> Array:
-    sizes = np.abs(sizes)
-    return disturb(sizes, sizes, probes, stream) - sizes
+    streams = (Stream(stream_key(stream.key, probe), stream.start) for probe in range(probes))
+    return np.array([np.copysign(sizes, uniform(each, sizes.shape) - 0.5) for each in streams])
 
 
 @statistic

@@ -2,10 +2,10 @@
 
 A rounding's variance is ulp^2 / 12 only for values with digits to spare. It is 0 for a product
 with 0.5, more for the sum of two stored values, and no noise at all where tanh saturates. So each
-step is tried once on stand-ins for its operands, reference values put on the format's grid, and
-the square of the error that it makes there is its variance. At every dot product stand-ins start
-afresh from the reference and the mean error. They only size the steps' own errors and show where
-the range gives out; what each layer inherits is carried by the probes, through the derivatives.
+step is tried once on stand-ins for its operands, reference values put on the format's grid, to see
+which of these it is. At every dot product stand-ins start afresh from the reference and the mean
+error. They only size the steps' own errors and show where the range gives out; what each layer
+inherits is carried by the probes, through the derivatives.
 """
 
 from collections import defaultdict
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnprec.analysis.measure.gauge import Gauge, deviation
-from nnprec.analysis.predict.probes import disturb, output_variance, with_random_signs
+from nnprec.analysis.predict.probes import Trial, disturb, output_variance, with_random_signs
 from nnprec.analysis.predict.tangents import push
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.simulation import Simulation
@@ -26,7 +26,7 @@ from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import STAIRCASES
 from nnprec.numerics import pairs
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, difference
 from nnprec.numerics.formats import FLOAT64
 from nnprec.numerics.norms import all_finite, norms
 from nnprec.numerics.rounding import round_array
@@ -58,7 +58,7 @@ class Propagation:
     values: Mapping[int, Array]
     gauges: Mapping[int, Gauge]
     sensitivities: Mapping[int, Array]
-    probes: int
+    probes: int  # with random signs; with none, each trial's error keeps its own
     first: int
 
     def run(self, feed: Mapping[int, Array]) -> Propagated:
@@ -68,6 +68,7 @@ class Propagation:
         digits = [keys.storage.digits for keys in self.simulation.table.layers]
         narrowest = min(format.digits for format in self.simulation.table.formats)
         self._coarse = narrowest < _COARSE and max(digits) < FLOAT64.digits
+        self._signed = self._coarse or not self.probes
         given = {i: State(x) for i, x in (self.simulation.constants | exact_inputs(feed)).items()}
         evaluate(program.live, self._step, given, keep=())
         with np.errstate(all="ignore"):
@@ -95,12 +96,12 @@ class Propagation:
         if node.op == "noise":
             own = noise_std(node, y)
             self._price(node, node, own, known=False)
-            error = echo = with_random_signs(own, self.probes, self._simulator.stream(node, 2))
+            error = echo = with_random_signs(own, self.probes or 1, self._simulator.stream(node, 2))
         elif own is not None:
             if node.attrs.get("role") == "input":
                 sizes = own if echo is None else np.hypot(own, echo[0])
-                echo = with_random_signs(sizes, self.probes, self._simulator.stream(node, 4))
-            error = self._add(node, error, own)
+                echo = with_random_signs(sizes, self.probes or 1, self._simulator.stream(node, 4))
+            error = self._add(node, error, own, stand_in)
         if node.op == "dot" and not node.constant:
             stand_in = self._afresh(node, error)
         elif (
@@ -135,15 +136,18 @@ class Propagation:
             value = pairs.add(value, mean) if np.iscomplexobj(value) else value + mean
         return round_array(value, Rounding(rounding.format, saturate=rounding.saturate))
 
-    def _add(self, node: Node, error: Array | None, own: Array) -> Array:
-        biased = self._simulator.rules[node.index].rounding.directed
-        known = biased or node.constant or error is None
-        self._price(node, node, own, known)
-        if error is None:
-            return own
-        if known or node.size == 0 or _is_flat(self.values[node.index].real, own):
-            return np.asarray(error + own)
-        return disturb(error, own, self.probes, self._simulator.stream(node, 2))
+    def _add(self, node: Node, error: Array | None, own: Array, rounded: Array) -> Array:
+        rule = self._simulator.rules[node.index]
+        known = rule.rounding.directed or node.constant or node.size == 0
+        if error is None or known or self._signed or _is_flat(self.values[node.index].real, own):
+            self._price(node, node, own, known=known or error is None)
+            return own if error is None else np.asarray(error + own)
+        nearest = isinstance(rule, Round) and rule.rounding.mode != "stochastic"
+        trial = Trial(own, rounded, difference(rounded, self.values[node.index]))
+        format, stream = rule.rounding.format if nearest else None, self._simulator.stream(node, 2)
+        error, sizes = disturb(error, trial, format, self.probes, stream)
+        self._price(node, node, sizes, known=False)
+        return error
 
     def _where_linear(self, node: Node, error: Array, stand_in: Array) -> Array:
         """Past the format's range no derivative holds: x / inf is 0, and exp(-inf) is harmless."""

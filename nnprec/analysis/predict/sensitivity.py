@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from nnprec.analysis.measure.gauge import Gauge
+from nnprec.analysis.predict.probes import with_random_signs
 from nnprec.engine.arithmetic import FLOAT64
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import Program
@@ -13,7 +14,7 @@ from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.draws import Stream, stream_key, uniform
+from nnprec.numerics.draws import Stream, stream_key
 from nnprec.numerics.norms import all_finite
 
 
@@ -55,9 +56,8 @@ class Sensitivity:
         if self.probes == self._width:  # narrow outputs get their exact Jacobian
             basis = np.eye(self._width)[:, offset : offset + node.size] * math.sqrt(self._width)
             return np.broadcast_to(basis.reshape(-1, 1, *node.shape), (self.probes, *shape))
-        keys = (stream_key(seed, node.index, probe, 3) for probe in range(self.probes))
-        draws = np.array([uniform(Stream(key, first * node.size), shape) for key in keys])
-        return np.where(draws < 0.5, -1.0, 1.0)
+        stream = Stream(stream_key(seed, node.index, 3), first * node.size)
+        return with_random_signs(np.ones(shape), self.probes, stream)
 
 
 def _step(node: Node, args: list[Array]) -> Array:
