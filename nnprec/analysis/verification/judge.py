@@ -60,7 +60,7 @@ class Case:
                 or self._bad_sample()
                 or self._evenly_large()
                 or self._too_accurate()
-                or ("ok", self._comparison(), None)
+                or ("ok", f"{self._comparison()}, and at least {least:.2f}", None)
             )
         return Judgement(
             name=self.observed.name,
