@@ -85,6 +85,8 @@ class Propagation:
         echo = push(node, y, xs, [arg.echo for arg in args])
         if node.op in STAIRCASES and error is not None:
             self._price(node, node, _first_probe(error - args[0].error, y), known=False)
+        if self._coarse and node.op == "dot" and (moved := args[0].error) is not None:
+            xs[0] = xs[0] + _first_probe(moved, xs[0])  # errors this large have a product too
         for position, arg in enumerate(node.args):
             if arg in self._program.frozen and (known := self._constant_error(arg)) is not None:
                 alone = [known if i == position else None for i in range(len(args))]
