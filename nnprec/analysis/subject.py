@@ -12,7 +12,7 @@ from nnprec.engine.arithmetic import Arithmetic
 from nnprec.engine.model import Model
 from nnprec.engine.owners import sample_orders
 from nnprec.engine.program import Program
-from nnprec.engine.reference import Reference
+from nnprec.engine.reference import WHOLE_SECONDS, Reference, mpmath_seconds
 from nnprec.engine.spot_check import spot_check
 from nnprec.numerics.arrays import Array
 
@@ -60,7 +60,8 @@ class Subject:
         self.typical_peaks = {i: float(np.sort(x)[len(x) // 2]) for i, x in values.peaks.items()}
         self.scales = {i: float(np.median(gauges[i].norms)) or 1.0 for i in self.output_nodes}
         self.quantiles = {i: _quantiles(gauge.live_reference) for i, gauge in gauges.items()}
-        self.step_error = spot_check(self.reference, values, self.model.seed)
+        large = mpmath_seconds(self.program) > WHOLE_SECONDS
+        self.step_error = spot_check(self.reference, values, self.model.seed) if large else 0.0
 
     def gauges(self, values: Mapping[int, Array], evaluations: int) -> dict[int, Gauge]:
         samples = evaluations * self.graph.rows

@@ -10,14 +10,13 @@ from nnprec.analysis.results import ReferenceCheck
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import Sweep
 from nnprec.engine.arithmetic import DOUBLE_DOUBLE, FLOAT64, Arithmetic, multiprecision
-from nnprec.engine.reference import Reference, mpmath_seconds
+from nnprec.engine.reference import WHOLE_SECONDS, Reference, mpmath_seconds
 from nnprec.engine.table import Table
 from nnprec.errors import UserError
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
 
 _FLOAT64_SERVES = 36  # significand bits of storage
-_WHOLE_SECONDS = 0.25  # to spend on whole samples in mpmath
 _MPMATH_SECONDS = 120.0  # to spend on a reference that was not asked for
 _MARGIN = 2  # digits by which the reference must beat what it measures
 _AS_GOOD_AS_EVER = 4  # digits that an arithmetic may lose before a better one is tried
@@ -66,7 +65,7 @@ def is_better_in_mpmath(subject: Subject, found: Sweep) -> bool:
 def assess(subject: Subject, found: Sweep) -> Trust:
     arithmetic = subject.reference.arithmetic
     in_mpmath = arithmetic.name == "mpmath"
-    count = max(int(_WHOLE_SECONDS / mpmath_seconds(subject.program)), in_mpmath)
+    count = max(int(WHOLE_SECONDS / mpmath_seconds(subject.program)), in_mpmath)
     if count:
         evaluations = _hardest_evaluations(subject, found)[:count]
         caps = _agreement(subject, found, evaluations)

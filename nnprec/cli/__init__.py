@@ -51,6 +51,7 @@ def _nnprec(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Ends in SystemExit, with the command's exit status."""
+    gc.set_threshold(500_000)  # imports make many objects and no garbage
     atexit.register(gc.freeze)  # collecting numba's objects on the way out takes 0.3 s
     # Given its arguments, typer leaves layer globs alone; on Windows it would expand them.
     typer.main.get_command(app)(sys.argv[1:] if arguments is None else arguments, "nnprec")

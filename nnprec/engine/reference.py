@@ -17,6 +17,7 @@ from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.norms import peaks
 
 DEFAULT_DPS = 50
+WHOLE_SECONDS = 0.2  # to spend on checking whole samples in mpmath
 
 _PARTS = frozenset({"slice", "concat", "take"})  # movement that changes which values there are
 _ABSORBING = -1e30  # a mask this low stands for minus infinity

@@ -7,6 +7,7 @@ from typing import Any
 
 import mpmath
 import numpy as np
+from mpmath.libmp import from_float
 
 from nnprec.numerics import float64
 from nnprec.numerics.arrays import Array
@@ -54,7 +55,8 @@ class Multiprecision:
             return np.asarray(number(value.numerator) / value.denominator, object)
         if isinstance(value, np.ndarray) and value.dtype == object:
             return value
-        high = _each(number)(np.asarray(value.real, np.float64))
+        make = self.context.make_mpf  # a third of the constructor's time, for every weight
+        high = _each(lambda x: make(from_float(x)))(np.asarray(value.real, np.float64))
         return np.asarray(high + value.imag if np.iscomplexobj(value) else high, object)
 
     def lower(self, value: Array) -> Array:
