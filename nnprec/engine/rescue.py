@@ -28,7 +28,7 @@ def underflowed(node: Node, value: Array, args: list[Array]) -> Array:
     if node.op not in _SHRINKING:
         return np.zeros(value.shape, bool)
     regular = [np.isfinite(x) & ((x != 0) | (node.op == "exp")) for x in (args[0], args[-1])]
-    return np.asarray((np.abs(value.real) < _TINY) & regular[0] & regular[1])
+    return np.asarray((np.abs(value.real) < np.float64(_TINY)) & regular[0] & regular[1])
 
 
 def misses_tiny_values(graph: Graph, node: Node, values: Mapping[int, Array]) -> Array | None:

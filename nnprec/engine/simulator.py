@@ -22,10 +22,13 @@ from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaling import block_scales, quantize
 from nnprec.numerics.stacks import as_product
 
+_NATIVE = frozenset({"add", "sub", "mul", "div", "sqrt"})  # which the CPU rounds correctly
+_FLOAT32 = Rounding(FLOAT32)
+
 
 @dataclass(frozen=True)
 class Simulator:
-    """Values are float64 arrays; stored constants may stay float32, and exact inputs paired."""
+    """Values are float64 arrays, or float32 where that is their format; exact inputs are paired."""
 
     rules: Mapping[int, Rule]
     seed: int = 0
@@ -38,6 +41,8 @@ class Simulator:
         rule = self.rules.get(node.index)
         if isinstance(rule, Accumulate):
             return self._accumulate(node, rule, args)
+        if node.op in _NATIVE and _is_float32(rule) and all(x.dtype == np.float32 for x in args):
+            return np.asarray(float64.FUNCTIONS[node.op](*args))
         paired = isinstance(rule, Round) and rule.needs_pairs
         return self.round(node, self.unrounded(node, args, paired))
 
@@ -69,6 +74,8 @@ class Simulator:
         rule = self.rules.get(node.index)
         if rule is None:
             return exact
+        if _is_float32(rule) and not np.iscomplexobj(exact):
+            return exact.astype(np.float32)
         stream = self.stream(node) if rule.rounding.mode == "stochastic" else None
         if isinstance(rule, Quantize):
             exact = float64.lift(exact)
@@ -86,7 +93,7 @@ class Simulator:
             total += args[2].astype(total.dtype)
         elif len(args) == 3:
             total = round_array(pairs.add(total, args[2]), rule.rounding, self.stream(node, 1))
-        return np.asarray(total, np.float64)
+        return total
 
     def _total(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
         """Before any bias, from the quickest kernel that gives the rule's bits."""
@@ -102,6 +109,10 @@ class Simulator:
             return native_product(a, b, accumulator.order.run, dtype)
         total = narrow_product(a, b, accumulator)
         return accumulate(a, b, accumulator, self.stream(node)).total if total is None else total
+
+
+def _is_float32(rule: Rule | None) -> bool:
+    return isinstance(rule, Round) and rule.rounding == _FLOAT32
 
 
 def factors(node: Node, args: list[Array]) -> tuple[Array, Array]:
