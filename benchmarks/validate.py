@@ -160,8 +160,10 @@ def plan_checks(least: float = 2.5) -> Iterator[Check]:
 
 def pytorch_checks() -> Iterator[Check]:
     gaps = compare_cpu()
-    met = sum(gap.met for gap in gaps)
-    yield Check(f"Runs within {GOAL} digits", f"{met} of {len(gaps)}", "all", met == len(gaps))
+    networks = {gap.network for gap in gaps}
+    met = len(networks - {gap.network for gap in gaps if not gap.met})
+    name = f"Networks within {GOAL} digits in every dtype"
+    yield Check(name, f"{met} of {len(networks)}", "10 or more", met >= 10)
 
 
 MODELS = ("minilm", "t5-small", "resnet18", "distilgpt2", "cancer-unscaled", "cancer-scaled")

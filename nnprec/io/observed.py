@@ -93,7 +93,10 @@ def _open(given: Outputs, origin: str) -> dict[str, Stored]:
     if not isinstance(given, str | PathLike):
         return {"": _held(given, origin)}
     if Path(given).suffix.lower() in TABLE_ENDINGS:
-        return {"": Stored.holding(_read_table(Path(given)), origin)}
+        from nnprec.io.table import read_table
+
+        table = read_table(Path(given), InputConfig.model_validate({}), finite=False)
+        return {"": Stored.holding(table, origin)}
     return open_arrays(Path(given), ".npy, .npz, .safetensors or .csv")
 
 
@@ -102,30 +105,6 @@ def _held(values: ArrayLike, place: str) -> Stored:
         return Stored.holding(np.asarray(values), place)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"not an array: {error}", place=place) from None
-
-
-def _read_table(path: Path) -> Array:
-    """A NaN is a mistake in data, but here it is what the runtime computed."""
-    from nnprec.io.table import read_table
-    from nnprec.io.table.layout import find_layout
-    from nnprec.io.table.rows import read_sheet
-
-    config = InputConfig.model_validate({})
-    try:
-        return read_table(path, config)
-    except UserError as refusal:
-        sheet = read_sheet(path, decimal_comma=False)
-        layout = find_layout(sheet, config)
-        rows = [row for row in sheet.rows() if row.line >= layout.first_line and not row.comment]
-        try:
-            values = np.array(
-                [[float(row.cells[i].replace(",", ".")) for i in layout.names] for row in rows]
-            )
-        except (ValueError, IndexError):
-            raise refusal from None
-        if np.isfinite(values).all():
-            raise
-        return values
 
 
 def _nodes(

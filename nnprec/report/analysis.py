@@ -113,6 +113,22 @@ class Analysis(Presentable, Report):
         return draw(self)
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Ruling(Analysis):
+    """A report that passes or fails."""
+
+    passed: bool
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def assert_passed(self) -> None:
+        """For a test: fails it with the report as the message."""
+        __tracebackhide__ = True  # pytest then points at the caller
+        if not self.passed:
+            raise AssertionError(self.to_text())
+
+
 def _summary(run: Run) -> str:
     parts = [f"one rounding leaves {run.format_digits:.2f} digits", size(run.bytes)]
     if run.output.agreement is not None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnprec.analysis.results import Run, Violation
-from nnprec.report.analysis import Analysis
+from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Document, Notice, Paragraph
 from nnprec.report.findings import fold, notice, sentence
 from nnprec.report.phrases import counted, listed, place
@@ -14,21 +14,11 @@ _SHOWN = 3  # violations of one rule in one run
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Verdict(Analysis):
+class Verdict(Ruling):
     """True, as a condition, only if every run meets the budget."""
 
-    passed: bool
     violations: list[Violation]
     budget: list[str]  # its limits, in words
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def assert_passed(self) -> None:
-        """For a test: fails it with the report as the message."""
-        __tracebackhide__ = True  # pytest then points at the caller
-        if not self.passed:
-            raise AssertionError(self.to_text())
 
     def document(self, everything: bool = False) -> Document:
         missed = [*dict.fromkeys(violation.dtype for violation in self.violations)]

@@ -6,7 +6,7 @@ from typing import Self
 
 from nnprec.analysis.results import OutputResult, Report
 from nnprec.analysis.verification.results import Judgement, Outcome
-from nnprec.report.analysis import Analysis
+from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, Table
 from nnprec.report.findings import fold, notice, sentence
 from nnprec.report.junit import Case
@@ -25,10 +25,9 @@ _VERDICTS: dict[Outcome, str] = {
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Verification(Analysis):
+class Verification(Ruling):
     """True, as a condition, only if every array is as a correct implementation would give it."""
 
-    passed: bool
     reason: str
     arrays: list[Judgement]  # in the order of the layers
     first_departure: str | None  # the layer of the first array that is rejected
@@ -49,15 +48,6 @@ class Verification(Analysis):
             not_judged=not_judged,
             hints=hints,
         )
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def assert_passed(self) -> None:
-        """For a test: fails it with the report as the message."""
-        __tracebackhide__ = True
-        if not self.passed:
-            raise AssertionError(self.to_text())
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [Answer(self.reason, "good" if self.passed else "bad")]

@@ -93,7 +93,7 @@ def _joined(pieces: Sequence[Evidence]) -> Evidence:
 
 def _sizes(gauge: Gauge, value: Array, probabilities: bool) -> Array:
     error = gauge.error(value)
-    rows = _by_sample(gauge, error)
+    rows = gauge.by_sample(error)
     largest = np.repeat(peaks(rows, len(rows))[0], gauge.samples // len(rows))
     even = norm = gauge.sample_norms(error)
     if probabilities:
@@ -105,13 +105,6 @@ def _strays(gauge: Gauge, value: Array, storing: Rounding) -> Array:
     differing = round_array(value, storing) != round_array(gauge.reference, storing)
     if gauge.hidden is not None:
         differing &= ~gauge.hidden
-    rows = _by_sample(gauge, differing)
+    rows = gauge.by_sample(differing)
     share = gauge.samples // len(rows)
     return np.repeat(rows.sum(1) / share, share)
-
-
-def _by_sample(gauge: Gauge, x: Array) -> Array:
-    """A row for each sample or, where they cannot be told apart, for each evaluation."""
-    evaluations = len(x) if x.ndim > len(gauge.node.shape) else 1
-    apart = not gauge.node.constant and x.size % gauge.samples == 0
-    return x.reshape(gauge.samples if apart else evaluations, -1)

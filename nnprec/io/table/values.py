@@ -22,13 +22,20 @@ _NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
+_NONFINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
+_TRUTHS = {"true": 1.0, "false": 0.0}
 _MARKS = {"point": ".", "comma": ","}
 _TOTALS = ("total", "totals", "grand total", "sum")
 _LEAVE_OUT = "leave a column out with --exclude-columns, or `input.exclude_columns`"
 
 
-def read_table(path: Path, config: InputConfig, width: int | None = None) -> Array:
-    """As float64 [rows, columns]. `width` is the number of columns that the caller needs."""
+def read_table(
+    path: Path, config: InputConfig, width: int | None = None, *, finite: bool = True
+) -> Array:
+    """As float64 [rows, columns]. `width` is the number of columns that the caller needs.
+
+    A NaN is a mistake in data, but may be what a runtime computed: then `finite` is False.
+    """
     sheet = read_sheet(path, decimal_comma=config.decimal == "comma")
     layout = find_layout(sheet, config)
     count = len(layout.names)
@@ -46,6 +53,8 @@ def read_table(path: Path, config: InputConfig, width: int | None = None) -> Arr
         cells = _cells(sheet, layout, row)
         numbers = {mark: _numbers(cells, mark) for mark in readings}
         fitting = [mark for mark in numbers if all(map(math.isfinite, numbers[mark]))]
+        if not fitting and not finite:
+            fitting = [mark for mark in numbers if all(map(_is_value, cells, numbers[mark]))]
         if not fitting:
             raise _not_a_number(sheet, layout, row, [*readings])
         if len(fitting) > 1 and not doubt and numbers["."] != numbers[","]:
@@ -93,7 +102,11 @@ def _number(cell: str, mark: str) -> float:
         whole, fraction, exponent = match.groups("")
         with suppress(ValueError):
             return float(f"{re.sub(f'[.,{_GROUP}]', '', whole)}.{fraction}{exponent}")
-    return {"true": 1.0, "false": 0.0}.get(cell, math.nan)
+    return float(cell) if _NONFINITE.fullmatch(cell) else _TRUTHS.get(cell, math.nan)
+
+
+def _is_value(cell: str, number: float) -> bool:
+    return math.isfinite(number) or _NONFINITE.fullmatch(cell) is not None
 
 
 def _not_a_number(sheet: Sheet, layout: Layout, row: Row, marks: list[str]) -> UserError:
