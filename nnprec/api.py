@@ -200,6 +200,9 @@ def _candidates(task: "_Task", chosen: bool, exporting: bool) -> list[Precision]
         )
     if exporting and not task.job.onnx:
         raise UserError("only an ONNX model can be exported", place="--export")
+    if exporting and (own := precisions[0].keys.keys() & {"weights", "operands"}):
+        cause = f"an exported layer has one dtype, so `{min(own)}` cannot be set apart"
+        raise UserError(cause, place="--export")
     for precision in precisions if exporting else ():
         if precision.dtype not in EXPORT_DTYPES:
             hint = f"choose among {', '.join(EXPORT_DTYPES)}"

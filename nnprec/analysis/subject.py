@@ -58,7 +58,8 @@ class Subject:
         self.maskable = maskable_nodes(self.program, values.of)
         gauges = self.gauges(values.of, count)
         self.typical_peaks = {i: float(np.sort(x)[len(x) // 2]) for i, x in values.peaks.items()}
-        self.scales = {i: float(np.median(gauges[i].norms)) or 1.0 for i in self.output_nodes}
+        self._typical = {i: float(np.median(gauge.norms)) or 1.0 for i, gauge in gauges.items()}
+        self.scales = {index: self._typical[index] for index in self.output_nodes}
         self.quantiles = {i: _quantiles(gauge.live_reference) for i, gauge in gauges.items()}
         large = mpmath_seconds(self.program) > WHOLE_SECONDS
         self.step_error = spot_check(self.reference, values, self.model.seed) if large else 0.0
@@ -80,6 +81,10 @@ class Subject:
                     np.hypot(row, norms[index][:samples]) if position else norms[index][:samples]
                 )
         return table
+
+    def scale(self, point: Point) -> float:
+        """The typical norm of one sample."""
+        return math.hypot(*(self._typical[index] for index in point.nodes))
 
     def size(self, point: Point) -> int:
         return sum(self.graph.nodes[index].size for index in point.nodes)

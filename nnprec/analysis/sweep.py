@@ -13,7 +13,7 @@ from nnprec.analysis.measure.outputs import OutputBatch, OutputTally, measure_ou
 from nnprec.analysis.measure.tally import Groups, Tally
 from nnprec.analysis.predict.propagation import Propagated, Propagation
 from nnprec.analysis.predict.sensitivity import Sensitivity
-from nnprec.analysis.subject import Subject
+from nnprec.analysis.subject import Point, Subject
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import in_parallel
 from nnprec.engine.simulation import Simulation
@@ -78,15 +78,16 @@ def sweep(
     *,
     measure: bool = True,
     predict: bool = True,
-    reads: bool = False,
+    pricing: Point | None = None,
     evaluations: range | None = None,
     progress: Progress | None = None,
     stage: str = "Analysing",
 ) -> Sweep:
+    """With `pricing`, variances are those at that point and not the outputs, and reads have one."""
     model, program = subject.model, subject.program
     evaluations = evaluations or range(model.evaluations)
     probes, backward = _probe_counts(subject, len(evaluations)) if predict else (0, 0)
-    sensitivity = _sensitivity(subject, simulations, backward, reads) if predict else None
+    sensitivity = _sensitivity(subject, simulations, backward, pricing) if predict else None
 
     def run(part: range) -> _Batch:
         batch = evaluations[part.start : part.stop]
@@ -134,7 +135,7 @@ def _probe_counts(subject: Subject, evaluations: int) -> tuple[int, int]:
 
 
 def _sensitivity(
-    subject: Subject, simulations: Sequence[Simulation], probes: int, reads: bool
+    subject: Subject, simulations: Sequence[Simulation], probes: int, pricing: Point | None
 ) -> Sensitivity:
     program = subject.program
     rounded = set().union(*(simulation.table.rules for simulation in simulations))
@@ -144,12 +145,13 @@ def _sensitivity(
         if not node.integer
         and (
             node.index in rounded
-            or (reads and node.attrs.get("role") == "read")
+            or (pricing and node.attrs.get("role") == "read")
             or node.op in ("noise", *STAIRCASES)
             or not program.frozen.isdisjoint(node.args)
         )
     ]
-    return Sensitivity(program, wanted, subject.scales, probes)
+    scales = dict.fromkeys(pricing.nodes, subject.scale(pricing)) if pricing else subject.scales
+    return Sensitivity(program, wanted, scales, probes)
 
 
 def _measure(

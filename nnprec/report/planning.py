@@ -57,7 +57,7 @@ def _verdict(run: Run, plan: Plan) -> str:
     counts = Counter(plan.layers.values()).most_common()
     kept = f"{figure(run.output.digits)} digits in {size(run.bytes)}"
     if len(counts) == 1:
-        return f"{run.dtype} in every layer is the cheapest plan: it keeps {kept}."
+        return f"{run.dtype} in every layer is the cheapest plan found: it keeps {kept}."
     mix = listed([f"{counted(count, 'layer')} in {dtype}" for dtype, count in counts])
     if plan.uniform is None:
         return f"A plan with {mix} keeps {kept}. No single dtype passed."

@@ -83,3 +83,17 @@ def test_globs_match_the_chosen_layers_and_no_others(seed):
     chosen = [name for name in names if random.random() < 0.6]
     globs = short_globs(chosen, names)
     assert [name for name in names if any(matches(name, glob) for glob in globs)] == chosen
+
+
+def test_each_of_several_outputs_is_priced_on_its_own(tmp_path):
+    heads = [dense(8, name=f"head{i}", inputs=["input"]) for i in range(6)]
+    path = write(tmp_path, heads, shape=16, outputs=[head["name"] for head in heads])
+    budget = run_of(path, "float16").output.digits - 0.05
+    assert set(nnprec.plan(path, min_digits=budget).plan.layers.values()) == {"float16"}
+
+
+def test_a_layer_s_own_budget_widens_only_what_feeds_it(tmp_path):
+    layers = [dense(8, name="first"), dense(64, name="second"), dense(8, name="third")]
+    path = write(tmp_path, layers, shape=8, budget={"layers": {"first": {"min_digits": 5}}})
+    report = nnprec.plan(path, min_digits=3)
+    assert {layer.layer for layer in report.plan.wide} == {"input", "first"}

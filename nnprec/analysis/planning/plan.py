@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from nnprec.analysis.budget import Budget
 from nnprec.analysis.findings.hazards import number
 from nnprec.analysis.planning.results import Plan, Uniform, WideLayer
@@ -36,14 +38,13 @@ def find_plan(
     dps: int,
     progress: Progress | None = None,
 ) -> Outcome:
-    assert budget.config.min_digits is not None
     program = Program(model.graph)
     with one_blas_thread():
         tables, _ = build_tables(model, program, candidates)
         arithmetic = first_arithmetic(reference, dps, tables)
         while True:
             subject = Subject(model, program, arithmetic, dps)
-            search = Search(subject, tables, budget, budget.config.min_digits, progress)
+            search = Search(subject, tables, budget, progress)
             search.run()
             attempt = search.best or max(search.attempts, key=lambda attempt: attempt.spare)
             if attempt.survey.trust.enough or not (better := better_arithmetic(subject, reference)):
@@ -80,11 +81,12 @@ def _wide(search: Search, attempt: Attempt, layer: int) -> WideLayer | None:
     cheaper = [dtype for dtype, cost in enumerate(costs) if cost < costs[own]]
     if not cheaper:
         return None
-    other = max(cheaper, key=lambda dtype: (costs[dtype], -prices.variances[layer, dtype]))
+    other = max(cheaper, key=lambda dtype: (costs[dtype], -prices.variances[layer, dtype].sum()))
     name, size = search.tables[other].precision.dtype, prices.barred.get((layer, other))
     if size is None:
         changed = (*choice[:layer], other, *choice[layer + 1 :])
-        growth = prices.variance(changed) / (prices.variance(choice) or math.inf)
+        before = prices.variance(choice)
+        growth = (prices.variance(changed) / np.where(before > 0, before, np.inf)).max()
         drop = math.log10(max(growth, 1)) / 2
         reason = f"{name} would cost {f'{drop:.2f}' if drop >= 0.005 else 'under 0.01'} digits"
     else:

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from nnprec.analysis.cost import layer_bytes
+from nnprec.analysis.digits import relative_error
 from nnprec.analysis.findings.ranges import peak_at
 from nnprec.analysis.findings.repairs import without_ceiling
+from nnprec.analysis.planning.goals import Goal
 from nnprec.analysis.subject import Subject
-from nnprec.analysis.sweep import Progress, sweep
+from nnprec.analysis.sweep import Progress, Sweep, sweep
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Quantize, Table
 from nnprec.graph.nodes import Node
@@ -19,67 +22,83 @@ from nnprec.numerics.formats import Format
 Choice = tuple[int, ...]  # a dtype's number for each layer
 
 
+_MOST_GOALS = 8  # each takes a pass of its own; the rest are only confirmed
+
+
 @dataclass(frozen=True)
 class Prices:
-    """Arrays are (layers, dtypes). Variances are relative to the outputs' own, and add."""
+    """Variances are relative to each goal's own values, and add."""
 
-    bytes: Array
-    variances: Array
-    reads: Mapping[tuple[int, int], Array]  # by (writer, reader): rounding what a wider one wrote
+    goals: list[Goal]
+    bytes: Array  # (layers, dtypes)
+    variances: Array  # (layers, dtypes, goals)
+    # By (writer, reader), as (dtypes, goals): of rounding what a wider layer wrote.
+    reads: Mapping[tuple[int, int], Array]
     holds: Array  # (a, b): whether dtype a has all the digits of dtype b
     barred: dict[tuple[int, int], float]  # (layer, dtype) -> the magnitude that rules it out
 
     def cost(self, choice: Choice) -> float:
         return float(self.bytes[np.arange(len(choice)), choice].sum())
 
-    def variance(self, choice: Choice) -> float:
-        own = self.variances[np.arange(len(choice)), choice].sum()
-        narrowed = (
-            prices[choice[reader]]
-            for (writer, reader), prices in self.reads.items()
-            if not self.holds[choice[reader], choice[writer]]
-        )
-        return float(own + sum(narrowed))
+    def variance(self, choice: Choice) -> Array:
+        """At each goal."""
+        total: Array = self.variances[np.arange(len(choice)), choice].sum(0)
+        for (writer, reader), prices in self.reads.items():
+            if not self.holds[choice[reader], choice[writer]]:
+                total += prices[choice[reader]]
+        return total
 
     def allows(self, choice: Choice) -> bool:
         return self.barred.keys().isdisjoint(enumerate(choice))
 
 
 def price(
-    subject: Subject, tables: Sequence[Table], evaluations: range, progress: Progress | None
+    subject: Subject,
+    tables: Sequence[Table],
+    goals: list[Goal],
+    evaluations: range,
+    progress: Progress | None,
 ) -> Prices:
     """Overflows are ruled out, not priced: one would spoil the price of all that follows it."""
     graph, program = subject.graph, subject.program
     roomy = (replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables)
     simulations = [Simulation(program, table, subject.model.seed) for table in roomy]
-    found = sweep(
-        subject,
-        simulations,
-        measure=False,
-        reads=True,
-        evaluations=evaluations,
-        progress=progress,
-        stage="Pricing layers",
-    )
-    scales = [subject.scales[point.nodes[0]] for point in subject.outputs]
-    signal = float(np.mean((found.norms[len(subject.layers) :] / scales) ** 2)) or 1.0
 
-    variances = np.zeros((len(graph.layers), len(tables)))
+    @cache
+    def priced(point: int) -> Sweep:
+        return sweep(
+            subject,
+            simulations,
+            measure=False,
+            pricing=subject.points[point],
+            evaluations=evaluations,
+            progress=progress,
+            stage="Pricing layers",
+        )
+
+    first = priced(goals[0].point)
+    worst = np.max([relative_error(r.predicted, first.norms) for r in first.readings], axis=0)
+    goals = sorted(goals, key=lambda goal: -worst[goal.point] * 10**goal.digits)[:_MOST_GOALS]
+    variances = np.zeros((len(graph.layers), len(tables), len(goals)))
     reads: dict[tuple[int, int], Array] = {}
-    for dtype, reading in enumerate(found.readings):
-        for index, variance in reading.variances.items():
-            variances[graph.nodes[index].layer, dtype] += variance / signal
-        for index, variance in reading.reads.items():
-            node = graph.nodes[index]
-            edge = graph.nodes[node.args[0]].layer, node.layer
-            reads.setdefault(edge, np.zeros(len(tables)))[dtype] += variance / signal
+    for number, goal in enumerate(goals):
+        signal = (first.norms[goal.point] / subject.scale(subject.points[goal.point])) ** 2 or 1.0
+        for dtype, reading in enumerate(priced(goal.point).readings):
+            for index, variance in reading.variances.items():
+                variances[graph.nodes[index].layer, dtype, number] += variance / signal
+            for index, variance in reading.reads.items():
+                node = graph.nodes[index]
+                edge = graph.nodes[node.args[0]].layer, node.layer
+                prices = reads.setdefault(edge, np.zeros(variances.shape[1:]))
+                prices[dtype, number] += variance / signal
     storages = [table.layers[0].storage for table in tables]
     return Prices(
+        goals=goals,
         bytes=np.array([layer_bytes(program, table.layers) for table in tables]).T,
         variances=variances,
         reads=reads,
         holds=np.array([[_keeps_digits(a, b) for b in storages] for a in storages]),
-        barred=overflows(subject, tables, found.peaks),
+        barred=overflows(subject, tables, first.peaks),
     )
 
 

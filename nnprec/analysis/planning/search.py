@@ -2,12 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from nnprec.analysis.budget import Budget
 from nnprec.analysis.digits import digits
 from nnprec.analysis.globs import short_globs
+from nnprec.analysis.measure.tally import Tally
+from nnprec.analysis.planning.goals import goals_of
 from nnprec.analysis.planning.prices import Choice, overflows, price
 from nnprec.analysis.planning.solver import cheapest, most_accurate
 from nnprec.analysis.results import Report, Run, Violation
@@ -19,12 +23,15 @@ from nnprec.engine.calibration import build_tables
 from nnprec.engine.precision import FORMAT_KEYS, Keys, Precision
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Table
+from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
 
 _SIMULATIONS = 6
 _MOST_SIMULATIONS = 12  # while no plan has passed
 _HOPE = (0.04, 0.01, -0.02, -0.07, -0.15, -0.3, -0.6)  # digits, by the mixes that have failed
-_WORTH_TRYING = 0.995  # of the best plan's bytes
+_WORTH_TRYING = 0.985  # of the best plan's bytes
+_TELLING = 1.0  # digits to spare, past which a run says little of the cheaper ones
+_UNPRICED = 0.2
 _FEWEST_TO_SPLIT = 32
 _MOST_TO_PLAN_ON = 1024
 
@@ -36,7 +43,11 @@ class Attempt:
     survey: Survey
     run: Run
     violations: list[Violation]
-    spare: float  # digits above the budget; negative if below
+    spares: Array  # digits above the budget at each priced goal; negative if below
+
+    @property
+    def spare(self) -> float:
+        return float(self.spares.min())
 
     @property
     def passed(self) -> bool:
@@ -49,14 +60,19 @@ class Search:
         subject: Subject,
         tables: Sequence[Table],
         budget: Budget,
-        min_digits: float,
         progress: Progress | None,
     ) -> None:
         self.subject, self.tables, self.budget = subject, tables, budget
-        self.min_digits, self.progress = min_digits, progress
+        self.progress = progress
         count = subject.model.evaluations
         self.planned_on = count if count < _FEWEST_TO_SPLIT else min(count // 2, _MOST_TO_PLAN_ON)
-        self.prices = price(subject, tables, range(self.planned_on), progress)
+        self.prices = price(
+            subject, tables, goals_of(subject, budget), range(self.planned_on), progress
+        )
+        self._budgeted = np.array([100.0**-goal.digits for goal in self.prices.goals])
+        # How far a price may be off, in digits: more with few samples, and in coarse formats.
+        coarse = any(format.digits < 2.6 for table in tables for format in table.formats)
+        self._doubt = _HOPE[0] + 0.3 / math.sqrt(count) + 0.05 * coarse
         self.attempts: list[Attempt] = []
 
     @property
@@ -73,41 +89,49 @@ class Search:
     def run(self) -> None:
         self._try_uniform()
         while len(self.attempts) < (_SIMULATIONS if self.best else _MOST_SIMULATIONS):
-            choice = cheapest(self.prices, self._limit())
-            if choice is None or not self._worth_trying(choice):
+            proposals = (cheapest(self.prices, x, self._tried()) for x in self._limits())
+            choice = next(filter(self._is_worth_trying, proposals), None)
+            if choice is None:
                 break
             self._simulate(choice)
         safest = most_accurate(self.prices)
-        if not self.best and all(attempt.choice != safest for attempt in self.attempts):
+        if not self.best and safest not in self._tried():
             self._simulate(safest)
+
+    def _tried(self) -> list[Choice]:
+        return [attempt.choice for attempt in self.attempts]
 
     def _try_uniform(self) -> None:
         """The yardstick for the saving, and the plan to fall back on."""
         layers, dtypes = self.prices.bytes.shape
         for choice in sorted(((dtype,) * layers for dtype in range(dtypes)), key=self.prices.cost):
-            hopeful = self.prices.variance(choice) <= 100 ** (_HOPE[0] - self.min_digits)
+            hopeful = (self.prices.variance(choice) <= self._budgeted * 100**self._doubt).all()
             if hopeful and self.prices.allows(choice) and self._simulate(choice).passed:
                 return
 
-    def _worth_trying(self, choice: Choice) -> bool:
-        if any(attempt.choice == choice for attempt in self.attempts):
-            return False
-        best = self.best
-        return not best or self.prices.cost(choice) < _WORTH_TRYING * self.prices.cost(best.choice)
+    def _is_worth_trying(self, choice: Choice | None) -> bool:
+        if choice is None or self.best is None:
+            return choice is not None
+        return self.prices.cost(choice) < _WORTH_TRYING * self.prices.cost(self.best.choice)
 
-    def _limit(self) -> float:
-        """The priced variance to allow next: hopeful at first, since a miss costs only a run."""
+    def _limits(self) -> Iterator[Array]:
+        """The priced variances to allow next, and then bolder ones in case those save nothing.
+
+        The first mix is hopeful, since a miss costs only a run. Each miss makes the next safer.
+        """
         # An overflow says nothing of the prices' level.
         telling = [attempt for attempt in self.attempts if self.prices.allows(attempt.choice)]
-        failed = [self.prices.variance(attempt.choice) for attempt in telling if not attempt.passed]
-        limit = priced = math.pow(100, -self.min_digits)
-        nearest = min(telling, key=lambda attempt: abs(attempt.spare), default=None)
-        if nearest and (variance := self.prices.variance(nearest.choice)):
-            reached = variance * math.pow(100, min(nearest.spare, 20))
-            limit = min(max(reached, priced / 100), priced * 2)
+        level = self._budgeted.copy()
+        for goal in range(len(level) * bool(telling)):
+            nearest = telling[np.argmin([abs(attempt.spares[goal]) for attempt in telling])]
+            spare, variance = nearest.spares[goal], self.prices.variance(nearest.choice)[goal]
+            if variance and (spare < _TELLING or self.prices.goals[goal].digits):
+                reach = (1e-4, 10) if spare < _TELLING else (0.1, 2)
+                level[goal] *= np.clip(variance * 100 ** min(spare, 20) / level[goal], *reach)
         mixes = [attempt.passed for attempt in telling if len(set(attempt.choice)) > 1]
-        hope = _HOPE[1 if any(mixes) else min(len(mixes), len(_HOPE) - 1)]
-        return max(min([limit * math.pow(100, hope), *(0.99 * x for x in failed)]), 1e-300)
+        first = _HOPE[1 if any(mixes) else min(len(mixes), len(_HOPE) - 1)]
+        bolder = [hope for hope in (0.0, _HOPE[0], self._doubt) if hope > first]
+        return (level * 100**hope for hope in (first, *bolder))
 
     def precision_of(self, choice: Choice) -> Precision:
         """The commonest dtype, and globs for the rest."""
@@ -130,8 +154,8 @@ class Search:
         survey = Survey(subject, found, assess(subject, found))
         run = survey.run(found.readings[0], trials=False)
         violations = self.budget.violations(survey.report([run]), run)
-        attempt = Attempt(choice, precision, survey, run, violations, 0.0)
-        attempt = replace(attempt, spare=self._spare(attempt))
+        spares = self._spares(found.readings[0].tally, run, violations)
+        attempt = Attempt(choice, precision, survey, run, violations, spares)
         self.attempts.append(attempt)
 
         self.prices.barred.update(overflows(subject, self.tables, found.peaks))
@@ -143,25 +167,17 @@ class Search:
                 self.prices.barred[layer, choice[layer]] = math.nan
         return attempt
 
-    def _spare(self, attempt: Attempt) -> float:
+    def _spares(self, tally: Tally, run: Run, violations: list[Violation]) -> Array:
         """As `check` would judge all the samples, and on the unseen ones alone."""
-        kept = [
-            output.digits_interval[0] if output.digits_interval else output.worst_sample_digits or 0
-            for output in attempt.run.outputs
-        ]
-        tally, first = attempt.survey.sweep.readings[0].tally, len(self.subject.layers)
         unseen = slice(self.planned_on * self.subject.graph.rows, None)
-        for error, size in zip(tally.error[first:], tally.reference[first:], strict=True):
-            if len(error[unseen]):
-                kept.append(digits(norms(error[unseen])[0], norms(size[unseen])[0], math.inf))
-        spare = min(kept) - self.min_digits
-        shortfalls = [
-            -abs(violation.value - violation.limit)
-            if violation.value is not None and violation.limit is not None
-            else -_HOPE[0] * 5
-            for violation in attempt.violations
-        ]
-        return min([spare, *shortfalls])
+        spares = np.array([goal.spare(run) for goal in self.prices.goals])
+        for number, goal in enumerate(self.prices.goals):
+            error, size = tally.error[goal.point, unseen], tally.reference[goal.point, unseen]
+            if len(error):
+                kept = digits(norms(error)[0], norms(size)[0], math.inf)
+                spares[number] = min(spares[number], kept - (goal.limits.min_digits or 0))
+        # A miss that no price speaks of, such as one of agreement, asks for more digits everywhere.
+        return np.full_like(spares, -_UNPRICED) if violations and spares.min() >= 0 else spares
 
     def report(self, attempt: Attempt) -> Report:
         """With the prediction and the shares, which the search itself had no need of."""

@@ -1,5 +1,7 @@
 """Chooses a dtype for each layer, as a mixed-integer linear programme."""
 
+from collections.abc import Iterable
+
 import highspy
 import numpy as np
 
@@ -12,28 +14,23 @@ _TIDINESS = 1e-2  # of the least cost, spread over the layers: worth paying for 
 _HOPELESS = 1e6
 
 
-def cheapest(prices: Prices, limit: float) -> Choice | None:
-    """The fewest bytes whose variance is within the limit."""
-    layers, dtypes = prices.bytes.shape
-    least = prices.bytes.min(1).sum()
-    usual = prices.bytes.sum(0).argmin()
-    untidy = (np.arange(dtypes) != usual) * _TIDINESS / max(layers, 100)
-    return _solve(prices, prices.bytes / max(least, 1) + untidy, limit)
-
-
 def most_accurate(prices: Prices) -> Choice:
     """A layer in which every dtype overflows takes the one that it does best in."""
-    penalty = np.zeros(prices.variances.shape)
+    penalty = np.zeros(prices.bytes.shape)
     for place in prices.barred:
         penalty[place] = np.inf
-    ranks = np.argsort(np.argsort(prices.variances.sum(0)))
+    ranks = np.argsort(np.argsort(prices.variances.sum((0, 2))))
     return tuple(np.lexsort(np.broadcast_arrays(ranks, penalty), axis=1)[:, 0].tolist())
 
 
-def _solve(prices: Prices, costs: Array, limit: float) -> Choice | None:
-    layers, dtypes = costs.shape
-    loads = np.minimum(prices.variances / limit, _HOPELESS)
-    allowed = loads <= 1
+def cheapest(prices: Prices, limits: Array, tried: Iterable[Choice]) -> Choice | None:
+    """Of the choices not yet tried, that with the fewest bytes within each goal's limit."""
+    layers, dtypes = prices.bytes.shape
+    usual = prices.bytes.sum(0).argmin()
+    untidy = (np.arange(dtypes) != usual) * _TIDINESS / max(layers, 100)
+    costs = prices.bytes / max(prices.bytes.min(1).sum(), 1) + untidy
+    loads = np.minimum(prices.variances / limits, _HOPELESS)
+    allowed = (loads <= 1).all(2)
     for place in prices.barred:
         allowed[place] = False
     if not allowed.any(1).all():
@@ -56,15 +53,19 @@ def _solve(prices: Prices, costs: Array, limit: float) -> Choice | None:
     ]
     for row in picks:
         solver.addConstr(solver.qsum(row) == 1)
-    terms = [(loads[place], picks[place[0]][place[1]]) for place in np.ndindex(loads.shape)]
+    terms = [(loads[place], picks[place[0]][place[1]]) for place in np.ndindex(costs.shape)]
     for (writer, reader), variances in prices.reads.items():
-        for dtype in np.flatnonzero(~prices.holds.all(1) & (variances > 0)):
+        for dtype in np.flatnonzero(~prices.holds.all(1) & variances.any(1)):
             # At least 1 if the reader takes this dtype and the writer one that it does not hold.
             narrows = solver.addVariable(ub=1)
             held = (picks[writer][other] for other in np.flatnonzero(prices.holds[dtype]))
             solver.addConstr(narrows + solver.qsum(held) >= picks[reader][dtype])
-            terms.append((np.minimum(variances[dtype] / limit, _HOPELESS), narrows))
-    solver.addConstr(solver.qsum(load * pick for load, pick in terms if load > 1e-8) <= 1)
+            terms.append((np.minimum(variances[dtype] / limits, _HOPELESS), narrows))
+    for goal in range(len(limits)):
+        felt = (load[goal] * pick for load, pick in terms if load[goal] > 1e-8)
+        solver.addConstr(solver.qsum(felt) <= 1)
+    for choice in tried:
+        solver.addConstr(solver.qsum(map(list.__getitem__, picks, choice)) <= layers - 1)
     solver.run()
     if not solver.getSolution().value_valid:
         return None
