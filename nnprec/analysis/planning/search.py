@@ -27,9 +27,10 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
 
 _SIMULATIONS = 6
-_MOST_SIMULATIONS = 12  # while no plan has passed
+_MOST_SIMULATIONS = 12  # while no mix has passed
 _HOPE = (0.04, 0.01, -0.02, -0.07, -0.15, -0.3, -0.6)  # digits, by the mixes that have failed
 _WORTH_TRYING = 0.985  # of the best plan's bytes
+_WORTH_MORE_RUNS = 0.9
 _TELLING = 1.0  # digits to spare, past which a run says little of the cheaper ones
 _UNPRICED = 0.2
 _FEWEST_TO_SPLIT = 32
@@ -88,7 +89,7 @@ class Search:
 
     def run(self) -> None:
         self._try_uniform()
-        while len(self.attempts) < (_SIMULATIONS if self.best else _MOST_SIMULATIONS):
+        while len(self.attempts) < _MOST_SIMULATIONS:
             proposals = (cheapest(self.prices, x, self._tried()) for x in self._limits())
             choice = next(filter(self._is_worth_trying, proposals), None)
             if choice is None:
@@ -112,7 +113,10 @@ class Search:
     def _is_worth_trying(self, choice: Choice | None) -> bool:
         if choice is None or self.best is None:
             return choice is not None
-        return self.prices.cost(choice) < _WORTH_TRYING * self.prices.cost(self.best.choice)
+        cost = self.prices.cost(choice) / self.prices.cost(self.best.choice)
+        if len(self.attempts) >= _SIMULATIONS:
+            return self.best is self.uniform and cost < _WORTH_MORE_RUNS
+        return cost < _WORTH_TRYING
 
     def _limits(self) -> Iterator[Array]:
         """The priced variances to allow next, and then bolder ones in case those save nothing.
@@ -131,7 +135,11 @@ class Search:
         mixes = [attempt.passed for attempt in telling if len(set(attempt.choice)) > 1]
         first = _HOPE[1 if any(mixes) else min(len(mixes), len(_HOPE) - 1)]
         bolder = [hope for hope in (0.0, _HOPE[0], self._doubt) if hope > first]
-        return (level * 100**hope for hope in (first, *bolder))
+        # What costs as much error as a miss did is likely the same miss again.
+        missed = (np.where(a.spares < 0, self.prices.variance(a.choice), np.inf) for a in telling)
+        ceiling = np.maximum(0.97 * np.min([np.full_like(level, np.inf), *missed], 0), 1e-300)
+        yield np.minimum(level * 100**first, ceiling)
+        yield from (level * 100**hope for hope in bolder)
 
     def precision_of(self, choice: Choice) -> Precision:
         """The commonest dtype, and globs for the rest."""

@@ -1,6 +1,7 @@
 """Chooses a dtype for each layer, as a mixed-integer linear programme."""
 
 from collections.abc import Iterable
+from itertools import combinations
 
 import highspy
 import numpy as np
@@ -30,9 +31,14 @@ def cheapest(prices: Prices, limits: Array, tried: Iterable[Choice]) -> Choice |
     untidy = (np.arange(dtypes) != usual) * _TIDINESS / max(layers, 100)
     costs = prices.bytes / max(prices.bytes.min(1).sum(), 1) + untidy
     loads = np.minimum(prices.variances / limits, _HOPELESS)
-    allowed = (loads <= 1).all(2)
+    allowed: Array = np.asarray((loads <= 1).all(2))
     for place in prices.barred:
         allowed[place] = False
+    # A recipe and its storage format are the same thing in a layer with no product.
+    for one, other in combinations(np.argsort(prices.bytes.sum(0)), 2):
+        same = (prices.bytes[:, one] == prices.bytes[:, other]) & prices.holds[one, other]
+        same &= np.isclose(loads[:, one], loads[:, other], rtol=0.1, atol=1e-4).all(1)
+        allowed[:, other] &= ~(same & allowed[:, one] & prices.holds[other, one])
     if not allowed.any(1).all():
         return None
 
