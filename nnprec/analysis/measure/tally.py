@@ -12,6 +12,7 @@ _MOST_GROUPS = 10_000
 _GROUPS = 9_973  # prime, so that no period in the data's order fills a group with one kind
 _RESAMPLES = 200
 _FEWEST_TO_RESAMPLE = 8
+_NORMAL_ENDS = np.array([-1.96, 1.96])
 
 
 class Groups:
@@ -51,8 +52,11 @@ class Estimate:
     def of(cls, value: float, resampled: Array | None) -> "Estimate":
         if resampled is None:
             return cls(value)
-        low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
-        return cls(value, (min(low, value), max(high, value)), float(resampled.std(ddof=1)))
+        # Percentiles of so few resamples cover too little, so the normal interval may widen them.
+        stderr = float(resampled.std(ddof=1))
+        ends = [*np.percentile(resampled, [2.5, 97.5], method="weibull"), value]
+        ends += [*np.clip(value + _NORMAL_ENDS * stderr, resampled.min(), resampled.max())]
+        return cls(value, (float(min(ends)), float(max(ends))), stderr)
 
 
 class Tally:
