@@ -8,6 +8,7 @@ from nnprec.graph.primitives import ELEMENTWISE, IDENTITIES, STAIRCASES
 from nnprec.graph.tensor import Tensor, dot
 from nnprec.numerics.arrays import Shape
 
+_BRANCHES = ("maximum", "select")
 _TRANSPOSES = {"slice": "unslice", "windows": "overlap_add", "take": "scatter_add"}
 
 
@@ -51,7 +52,13 @@ def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:
         partial = ELEMENTWISE[op].partials[position]
         if partial is None or isinstance(partial, float):
             return None if partial is None else gradient if partial > 0 else -gradient
-        return gradient.apply("mul", partial(builder.elementwise, y, *args))
+        # As in PyTorch, a zero on either side of a branch stays zero, where 0 x inf would be NaN.
+        slope: Tensor = partial(builder.elementwise, y, *args)
+        if op in _BRANCHES and slope.integer:
+            return slope.select(gradient, 0.0)
+        if op == "sqrt":  # the norm of a zero vector, under the maximum with an epsilon
+            slope = gradient.apply("equal", 0.0).select(0.0, slope)
+        return gradient.apply("mul", slope)
     match op:
         case "dot" if position == 0:
             return dot(builder.operand(gradient, -1), args[1].mT)
