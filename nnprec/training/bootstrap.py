@@ -1,11 +1,14 @@
 """Bootstrap training, after Dupret and Koda: train on resamples, and judge on the original set."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from nnprec.errors import UserError
+from nnprec.io.config import train
+from nnprec.io.config.section import shown
 from nnprec.io.draws import generator
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import stream_key
@@ -14,8 +17,6 @@ from nnprec.training.objective import VALUES_AT_ONCE, Objective
 from nnprec.training.optimizers import make_optimizer
 from nnprec.training.problem import Problem
 from nnprec.training.results import Difference, Estimate, Resampling, TrainingRun
-
-_SUM_TOLERANCE = 0.02  # thirds are written 0.33
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,37 @@ def samplings(problem: Problem) -> list[Sampling]:
     found = [Sampling(problem)]
     for given in config.proportions:
         if problem.labels is None or problem.labels.ndim > 1:
-            raise config.mistake("proportions", "these need targets with one class for each sample")
+            raise config.mistake(
+                "proportions", "`proportions` needs targets with one class for each sample"
+            )
         present = np.bincount(problem.labels, minlength=problem.classes) > 0
-        shares = present / present.sum() if given == "balanced" else np.array(given)
-        if len(shares) != problem.classes:
-            cause = f"{len(shares)} proportions are given for {problem.classes} classes"
-            raise config.mistake("proportions", cause)
-        if abs(shares.sum() - 1) > _SUM_TOLERANCE:
-            raise config.mistake("proportions", f"they must add up to 1, not {shares.sum():g}")
-        if (absent := np.flatnonzero((shares > 0) & ~present)).size:
-            raise config.mistake("proportions", f"no sample is of class {absent[0]}")
+        shares = _shares(config, given, present)
         found.append(Sampling(problem, tuple((shares / shares.sum()).tolist())))
     return found
+
+
+def _shares(config: train.Bootstrap, given: train.Sampling, present: Array) -> Array:
+    """A weight for each class. They need not add up to 1."""
+
+    def mistake(cause: str, hint: str | None = None) -> UserError:
+        return config.mistake("proportions", f"`proportions` {cause}", hint)
+
+    if isinstance(given, Mapping):
+        classes = [*map(str, range(len(present)))]
+        if strangers := [name for name in given if name not in classes]:
+            hint = f"classes are numbered from 0 to {classes[-1]}"
+            raise mistake(f"names {shown(strangers[0])}, which is no class", hint)
+        if missing := [str(label) for label in np.flatnonzero(present) if str(label) not in given]:
+            raise mistake(f"has no share for class {missing[0]}", "a share of 0 leaves it out")
+        given = tuple(given.get(name, 0.0) for name in classes)
+    shares = np.array(present if given == "balanced" else given, float)
+    if len(shares) != len(present):
+        raise mistake(f"needs a share for each of {len(present)} classes, not {len(shares)}")
+    if not shares.any():
+        raise mistake("needs a share above 0")
+    if (absent := np.flatnonzero((shares > 0) & ~present)).size:
+        raise mistake(f"has a share for class {absent[0]}, but no sample is of that class")
+    return shares
 
 
 def resample(

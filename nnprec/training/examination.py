@@ -27,8 +27,8 @@ class Share:
     whole: float = 0.0
 
     def add(self, part: Array, whole: Array) -> None:
-        self.part += float(part.sum())
-        self.whole += float(whole.sum())
+        self.part += float(part.sum(dtype=float))
+        self.whole += float(whole.sum(dtype=float))
 
     @property
     def value(self) -> float:
@@ -100,9 +100,9 @@ class Examination:
         self.faintest: Examined | None = None
 
     def examine(self, step: Step) -> None:
-        scale, gradients = self.objective.loss_scale, self.problem.graph(step.batch.rows).gradients
-        values = self.objective.float64.backpropagate(step.weights, step.batch, 1.0)
-        reference = {name: values[index] for name, index in gradients.items()}
+        scale = self.objective.loss_scale
+        # With `snr` it has the same draws, so the estimator's own noise is no error.
+        reference = self.objective.float64.gradient(step.weights, step.batch, 1.0)
         underflows = self._underflows(step, reference)
         for name, layer in self.problem.layer_of.items():
             tally = self.tallies[layer]
@@ -161,6 +161,8 @@ class Examination:
         bad = {i for i, x in simulated.items() if (~np.isfinite(x) & np.isfinite(exact[i])).any()}
         # An infinite constant may be a harmless mask, so it is blamed last.
         harmed = not bad.isdisjoint(graph.gradients.values())
+        if self.problem.train.gradient.type == "snr":  # which has no backward pass
+            bad = {index for index in bad if index <= graph.loss}
         births = [
             node
             for node in graph.graph.nodes

@@ -9,6 +9,7 @@ from nnprec.engine.table import resolve_layers
 from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import Stream, gaussian, stream_key
+from nnprec.numerics.float64 import lift
 from nnprec.numerics.formats import FLOAT64, INT32, parse_format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
@@ -73,7 +74,7 @@ class Objective:
     def loss(self, weights: Weights, batch: Batch) -> Array:
         loss = self.problem.graph(batch.rows).loss
         values = self.runner(batch.rows).run(self._feed(weights, batch), [loss], batch.seed)
-        return values[loss][..., 0]
+        return lift(values[loss][..., 0])
 
     def gradient(self, weights: Weights, batch: Batch, scale: float) -> Weights:
         """Of the loss times `scale`, in each layer's storage format."""

@@ -95,9 +95,10 @@ class Problem:
         }
         types = {layer.type for layer in layers}
         self.assumptions += [text for type, text in _UNTRAINED.items() if type in types]
-        self.targets = load_targets(train, config.input, self.count, self.output_shape)
-        self.inputs = self._measured(model.samples.read(0, self.count)[INPUT_LAYER].real)
-        self.labels = self._labels()
+        with np.errstate(all="ignore"):  # values near float64's limit are the run's to report
+            self.targets = load_targets(train, config.input, self.count, self.output_shape)
+            self.inputs = self._measured(model.samples.read(0, self.count)[INPUT_LAYER].real)
+            self.labels = self._labels()
 
     def graph(self, rows: int) -> StepGraph:
         if rows not in self._graphs:

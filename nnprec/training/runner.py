@@ -11,6 +11,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.precision import Precision
 from nnprec.engine.simulator import Simulator
 from nnprec.engine.table import Accumulate, Quantize, Round, Rule, build_table, calibrated_nodes
+from nnprec.graph.movement import OVERLAPPING
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics import formats
 from nnprec.numerics.arrays import Array, Shape
@@ -68,17 +69,18 @@ class Runner:
         if not self.table:
             lifted = {index: FLOAT64.lift(value) for index, value in given.items()}
             return evaluate(nodes, FLOAT64.step, lifted, keep)
-        simulator = Simulator(self.table.rules, seed)
-        step = partial(self._rescaling, simulator) if self._rescaled else simulator.step
-        return evaluate(nodes, step, given, keep)
+        return evaluate(nodes, partial(self._step, Simulator(self.table.rules, seed)), given, keep)
 
-    def _rescaling(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
-        """Nothing stays still long enough to calibrate, so scales follow the tensors in hand."""
-        rule = simulator.rules.get(node.index)
-        if node.index in self._rescaled and isinstance(rule, Quantize):
+    def _step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
+        if node.op in OVERLAPPING:  # summed in float64, and rounded once
+            args = [FLOAT64.lift(args[0]), *args[1:]]
+        # Nothing stays still long enough to calibrate, so scales follow the tensors in hand.
+        if node.index in self._rescaled and isinstance(
+            rule := simulator.rules.get(node.index), Quantize
+        ):
             by_channel = rule.format.channel_scale and node.attrs["role"] == "weights"
             axes = node.attrs["axis"] if by_channel else tuple(range(-len(node.shape), 0))
-            scale = outer_scale(rule.format, np.abs(args[0]).max(axes, keepdims=True))
+            scale = outer_scale(rule.format, FLOAT64.lift(np.abs(args[0]).max(axes, keepdims=True)))
             simulator = replace(simulator, rules={node.index: replace(rule, scale=scale)})
         return simulator.step(node, args)
 

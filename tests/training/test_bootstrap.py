@@ -72,3 +72,11 @@ def test_replicates_that_diverge_are_counted(write):
     [found] = report.runs[0].bootstrap
     assert (found.replicates, found.diverged, found.loss, found.accuracy) == (50, 50, None, None)
     assert "diverged, left out" in report.to_text()
+
+
+@pytest.mark.parametrize("shares", [[3, 1], [75, 25], {1: 0.25, 0: 0.75}, [{0: 6, 1: 2}]], ids=str)
+def test_proportions_may_be_any_weights_in_a_list_or_by_class(write, shares):
+    y = np.repeat([0, 1], [95, 5])
+    path = write([dense("w", 1)], np.arange(100.0), y, bootstrap={"proportions": shares})
+    _, tilted = samplings(load_problem(load_job(path)))
+    assert [*np.bincount(y[tilted.draw(0)])] == [75, 25]

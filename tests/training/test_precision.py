@@ -159,3 +159,53 @@ def test_stochastic_rounding_draws_afresh_at_each_step(write, tmp_path):
     moves = (1 - load_file(saved)["w.weight"]) * 256
     assert moves.mean() == pytest.approx(8, abs=0.6)
     assert moves.std() == pytest.approx(np.sqrt(64 * 7 / 64), abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rel"), [("float64", 1e-12), ("float32", 1e-5), ("bfloat16", 0.02), ("float16", 3e-3)]
+)
+def test_a_row_that_relu_zeroes_has_no_gradient_through_l2_normalize(write, dtype, rel):
+    random = np.random.default_rng(0)
+    x, y, w = random.normal(size=(32, 4)), random.normal(size=(32, 3)), random.normal(size=(3, 4))
+    assert (x @ w.T <= 0).all(1).any()
+    layers = [dense("a", 3, bias=False, activation="relu"), "l2_normalize"]
+    path = write(layers, x, y, {"a.weight": w}, optimizer=sgd(0.5), epochs=4)
+    expected = []
+    for _ in range(4):
+        hidden = np.maximum(x @ w.T, 0)
+        norm = np.maximum(np.linalg.norm(hidden, axis=1, keepdims=True), 1e-12)
+        out = hidden / norm
+        expected.append(np.mean((out - y) ** 2))
+        outer = 2 * (out - y) / y.size
+        inner = (outer - out * (outer * out).sum(1, keepdims=True)) / norm
+        w = w - 0.5 * (inner * (hidden > 0)).T @ x
+    assert nnprec.train(path, dtype=dtype).runs[0].losses == pytest.approx(expected, rel=rel)
+
+
+def test_an_all_zero_sample_trains_through_l2_normalize(write):
+    _, x, y, _ = small_problem()
+    x[3] = 0
+    path = write([dense("a", 3, bias=False), "l2_normalize"], x, y, optimizer=sgd(0.1), epochs=5)
+    assert [run.outcome for run in nnprec.train(path, dtype="fp64,fp32").runs] == ["learns"] * 2
+
+
+def test_noise_reaction_digits_are_the_dtypes_and_not_the_estimators(write):
+    path = write(*small_problem(), optimizer=sgd(0.1), gradient="snr", epochs=3)
+    runs = nnprec.train(path, dtype="float64,float32,bfloat16").runs
+    double, single, brain = (run.layers[0].gradient_digits for run in runs)
+    assert (double > 12, 4 < single < 7, brain < 2) == (True, True, True)
+
+
+def test_a_shared_rows_gradient_is_summed_in_float64(write):
+    """In float32, 1 would swallow each of the small terms after it."""
+    y = np.array([1, *[2.0**-25] * 255], np.float32).reshape(1, 256, 1) * -128
+    layers = [{"type": "embedding", "name": "e", "vocabulary": 2, "width": 1}]
+    path = write(layers, np.zeros((1, 256), int), y, {"e.weight": np.zeros((2, 1))}, epochs=1)
+    assert nnprec.train(path, dtype="float32").runs[0].layers[0].gradient_digits > 7
+
+
+@pytest.mark.filterwarnings("error")
+def test_targets_near_the_limit_of_float64_diverge_with_no_warning(write):
+    layers, x, y, start = small_problem()
+    path = write(layers, x, np.full_like(y, 1.7e308), start, epochs=2)
+    assert nnprec.train(path, dtype="float64").runs[0].outcome == "diverges"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from nnprec.io.config.document import from_option
 from nnprec.io.config.input import DataOrFile
@@ -25,14 +25,28 @@ _OWN_KEYS = {
 
 Positive = Annotated[float, Field(gt=0, le=1e300)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Sampling = Literal["balanced"] | tuple[Magnitude, ...]
+
+
+def _form(given: Any) -> str:
+    return "mapping" if isinstance(given, Mapping) else "word" if isinstance(given, str) else "list"
+
+
+# Told apart by form, so that a mistake is explained in terms of the form that was meant.
+Sampling = Annotated[
+    Annotated[Literal["balanced"], Tag("word")]
+    | Annotated[tuple[Magnitude, ...], Tag("list")]
+    | Annotated[dict[str, Magnitude], Tag("mapping")],
+    Discriminator(_form),
+]
 
 
 def _samplings(given: Any) -> Any:
     """One list of shares stands for a list of one such list."""
     if not isinstance(given, list | tuple):
         return [spelled(given)]
-    several = any(isinstance(item, list | tuple) or spelled(item) == "balanced" for item in given)
+    several = any(
+        isinstance(item, list | tuple | Mapping) or spelled(item) == "balanced" for item in given
+    )
     return [spelled(item) for item in given] if several else [given]
 
 
@@ -117,7 +131,10 @@ class Bootstrap(Section):
         tuple[Sampling, ...],
         Field(max_length=MAX_SAMPLINGS),
         BeforeValidator(_samplings, json_schema_input_type=Sampling | list[Sampling]),
-    ] = Field((), description="Also resample to these class shares: a list, balanced, or several.")
+    ] = Field(
+        (),
+        description="Also resample to these class shares: a list, a mapping, balanced, or several.",
+    )
 
 
 class TrainConfig(Section):
