@@ -5,7 +5,7 @@ under both.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -15,10 +15,18 @@ from nnprec.analysis.measure.outputs import SHAPES, shaped_errors
 from nnprec.analysis.results import Tolerance
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import Reading
-from nnprec.analysis.verification.variants import Loose, goes_via_one, lost_bits, order_is_open
+from nnprec.analysis.verification.variants import (
+    Loose,
+    goes_via_one,
+    lost_bits,
+    order_is_open,
+    saturates,
+)
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Accumulate, Table
+from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.formats import FLOAT32
 from nnprec.numerics.norms import norms
 
 _MISS_RATE = 1e-3  # of Gaussian errors, for all of an output's values together
@@ -27,6 +35,8 @@ _OTHER_PEAK = 1.8  # how much the largest of many errors may grow when the round
 _LONE_PEAK = 3.0  # and how much more, if it stands alone
 _FEW_VALUES = 64
 _DRAWS = 16
+_LIBRARY_DRAWS = 4
+_LIBRARY_WORK = 3e6  # for one, unless a single evaluation takes more
 _DRAW_WORK = 3e7  # at most, for one
 _NODE_WORK = 1e5
 
@@ -50,6 +60,8 @@ def tolerance(subject: Subject, reading: Reading, output: int) -> Tolerance:
     largest *= luck * _kernel_slack(subject, table, reading.variances)
     if count < _FEW_VALUES and (redrawn := _redrawn(subject, reading, point.nodes[0])) is not None:
         largest = redrawn * reach
+    elif (library := _library_errors(subject, reading.simulation, point.nodes[0])) is not None:
+        largest = np.maximum(largest, library * reach / _OTHER_KERNELS)
 
     absolute, relative = SHAPES.T * largest
     best = np.argmin(absolute + relative * tally.magnitude / count)
@@ -81,14 +93,38 @@ def _redrawn(subject: Subject, reading: Reading, index: int) -> Array | None:
     program, evaluations = subject.program, subject.model.evaluations
     if program.work * evaluations + _NODE_WORK * len(program.live) > _DRAW_WORK:
         return None
+    draws = Loose.draws(reading.simulation, _DRAWS)
+    return _spread(subject, [reading.simulation, *draws], index, evaluations)
+
+
+def _library_errors(subject: Subject, simulation: Simulation, index: int) -> Array | None:
+    """In 1 + erf or a sigmoid they are absolute, so they fall on other values than rounding's."""
+    table, graph = simulation.table, subject.graph
+    absolute = any(_errs_absolutely(table, node) for node in subject.program.live)
+    if not absolute or not table.layers[graph.nodes[index].layer].storage.holds(FLOAT32):
+        return None
+    evaluations = min(math.ceil(_LIBRARY_WORK / subject.program.work), subject.model.evaluations)
+    return _spread(subject, Loose.libraries(simulation, _LIBRARY_DRAWS), index, evaluations)
+
+
+def _errs_absolutely(table: Table, node: Node) -> bool:
+    nodes = table.graph.nodes
+    for term in (nodes[arg] for arg in node.args if node.op in ("add", "sub")):
+        while term.op == "cast":
+            term = nodes[term.args[0]]
+        if saturates(term) and lost_bits(term, table.rules.get(term.index)):
+            return True
+    return goes_via_one(table, node.layer)
+
+
+def _spread(
+    subject: Subject, variants: Sequence[Simulation | Loose], index: int, evaluations: int
+) -> Array | None:
+    """For each shape of tolerance, the largest of the values' RMS errors over the variants."""
     feed = subject.model.feed(range(evaluations))
     reference = subject.reference.run(feed).of[index]
     with np.errstate(all="ignore"):
         gauge = subject.gauge(index, reference, evaluations * subject.graph.rows)
-        variants: list[Simulation | Loose] = [
-            reading.simulation,
-            *Loose.draws(reading.simulation, _DRAWS),
-        ]
         errors = np.array([gauge.error(each.run(feed, 0, {index})[index]) for each in variants])
         spread = np.hypot.reduce(errors) / math.sqrt(len(errors))
     if digits(norms(spread)[0], norms(gauge.norms)[0], math.inf) < 1:

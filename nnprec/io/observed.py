@@ -72,7 +72,9 @@ def load_observed(
     for name, index in nodes.items():
         output, shown = index in wanted.values(), name.removeprefix(_OURS) or next(iter(wanted))
         node = None if index is None else graph.nodes[index]
-        if node is None or not _has_digits(node) or (node.constant and not output):
+        if node and _holds_labels(graph, node, arrays[name]):
+            output = True
+        if node is None or not (output or (_has_digits(node) and not node.constant)):
             skipped.append(shown)
         elif laid := _laid_out(arrays[name], node, job, output):
             stored, axis = laid
@@ -85,6 +87,12 @@ def load_observed(
 
 def _has_digits(node: Node) -> bool:
     return not node.integer and node.size > 0
+
+
+def _holds_labels(graph: Graph, node: Node, stored: Stored) -> bool:
+    """An integer or boolean output that depends on the data, unless it is given as words."""
+    varies = node.integer and node.size > 0 and not node.constant
+    return varies and node.index in graph.outputs.values() and stored.open().dtype.kind not in "OSU"
 
 
 def _open(given: Outputs, origin: str) -> dict[str, Stored]:

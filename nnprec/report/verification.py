@@ -19,6 +19,8 @@ _VERDICTS: dict[Outcome, str] = {
     "nonfinite": "not finite",
     "too_large": "error too large",
     "bad_sample": "bad sample",
+    "bad_feature": "bad feature",
+    "wrong_integers": "wrong integers",
     "too_accurate": "too accurate",
     "no_digits": "dtype breaks",
 }
@@ -31,7 +33,9 @@ class Verification(Ruling):
     reason: str
     arrays: list[Judgement]  # in the order of the layers
     first_departure: str | None  # the layer of the first array that is rejected
-    not_judged: list[str]  # integers, constants, and tensors whose samples cannot be told apart
+    not_judged: list[
+        str
+    ]  # inner integers, constants, and tensors whose samples cannot be told apart
     hints: list[str]  # what besides a bug could explain a rejection
 
     @classmethod
@@ -61,6 +65,8 @@ class Verification(Ruling):
             document += [notice(self, each) for each in (folds if everything else grave)]
         shown = self.arrays if everything else self._around(first)
         document.append(self._table(shown))
+        integers = (each for each in shown if each.digits is None and each.outcome == "ok")
+        document += [Paragraph(sentence(each.message)) for each in integers]
         document += [Paragraph(hint) for hint in self.hints]
         document += [Paragraph(_tolerance(y)) for y in self.runs[0].outputs if y.tolerance]
         if self.not_judged:
@@ -74,7 +80,9 @@ class Verification(Ruling):
     def suites(self) -> Mapping[str, Sequence[Case]]:
         cases = [
             Case(
-                each.name, [each.message] * (each.outcome != "ok"), f"{figure(each.digits)} digits"
+                each.name,
+                [each.message] * (each.outcome != "ok"),
+                each.message if each.digits is None else f"{figure(each.digits)} digits",
             )
             for each in self.arrays
         ]
@@ -110,7 +118,8 @@ class Verification(Ruling):
 def _reason(label: str, arrays: Sequence[Judgement]) -> str:
     rejected = [each for each in arrays if each.outcome != "ok"]
     if not rejected:
-        worst = min((each for each in arrays if each.output), key=lambda each: each.digits)
+        outputs = (each for each in arrays if each.output and each.digits is not None)
+        worst = min(outputs, key=lambda each: each.digits or 0.0)
         return f"Passed: the error is ordinary {label} rounding. {sentence(worst.message)}"
     main = next((each for each in rejected if each.output), rejected[0])
     if main.outcome == "no_digits":
@@ -136,14 +145,15 @@ def hints(report: Report, arrays: Sequence[Judgement], text: bool) -> list[str]:
             "Runtimes fall back on a wider type where they lack a kernel, as ONNX Runtime does "
             "for float16 on a CPU. Verify these outputs with that --dtype."
         ]
-    if "too_large" not in outcomes:
+    if outcomes.isdisjoint(("too_large", "bad_feature")):
         return []
     narrow = report.runs[0].precision["compute"] != report.runs[0].precision["storage"]
-    unrelated = any(each.digits < 1 for each in arrays)
+    floats = [(each.digits, each.min_digits or 0.0) for each in arrays if each.digits is not None]
+    unrelated = any(kept < 1 for kept, _ in floats)
     drawn = [note for note in report.assumptions if unrelated and " were drawn " in note]
     drawn_weights = any(note.startswith("Weights") for note in drawn)
     drawn_inputs = len(drawn) > drawn_weights
-    close = all(each.digits > each.min_digits - 1 for each in arrays)
+    close = all(kept > least - 1 for kept, least in floats)
     possible = {
         "The inputs were drawn here, and a runtime has them only if it read `reference/input` "
         "from `analyze --dump`. Otherwise give its inputs with --data.": drawn_inputs,

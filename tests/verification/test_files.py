@@ -130,8 +130,8 @@ def test_onnx_tensors_go_by_their_own_names_and_layouts(tmp_path, operator, depa
     arrays = runtime(save(tmp_path, tapped), data)
     path = save(tmp_path, parse(GRAPH.format("N", "Tanh"), w=w))
     report = nnprec.verify(path, dtype="float32", data=data, outputs=arrays | data)
-    assert [array.name for array in report.arrays] == ["x", "hidden", "squashed", "y"]
-    assert (report.first_departure, report.not_judged) == (departure, ["best"])
+    assert [array.name for array in report.arrays] == ["x", "hidden", "squashed", "y", "best"]
+    assert (report.first_departure, report.not_judged) == (departure, [])
 
 
 def test_a_fixed_batch_that_the_data_does_not_fill(tmp_path):

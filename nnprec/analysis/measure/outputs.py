@@ -37,7 +37,7 @@ def measure_output(gauge: Gauge, value: Array, samples: int, typical: float) -> 
 
     error, reference = vectors(gauge.error(value)), vectors(gauge.live_reference)
     truth, found = vectors(gauge.reference.real), vectors(value.real)
-    same = (truth.argmax(1) == found.argmax(1)) & ~np.isnan(found.sum(1))
+    same = (truth.argmax(1) == found.argmax(1)) & ~np.isnan(found.sum(1, dtype=float))
     by_sample = len(same) % samples == 0 and not node.constant
     agreement = same.reshape(samples, -1).mean(1) if by_sample else np.full(samples, same.mean())
 

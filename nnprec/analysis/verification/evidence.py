@@ -1,19 +1,21 @@
-"""The runtime's errors, sample by sample, beside those of the simulated variants."""
+"""The runtime's errors, by sample and by feature, beside those of the simulated variants."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from nnprec.analysis.measure.gauge import Gauge
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import Progress
-from nnprec.analysis.verification.variants import Loose, Tight
+from nnprec.analysis.verification.variants import Loose, Tight, saturates
 from nnprec.engine.program import in_parallel
 from nnprec.engine.simulation import Simulation
+from nnprec.graph.nodes import Graph, Node
 from nnprec.io.observed import Observed
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import peaks
+from nnprec.numerics.norms import norms, peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 
@@ -24,14 +26,32 @@ _LEAST_PROBABILITY = 1e-3
 
 
 @dataclass(frozen=True)
+class Features:
+    """Norms over all samples, of each position on each of the `feature_axes` in turn."""
+
+    reference: Array
+    operand: Array
+    runtime: Array
+    loose: Array  # (draws, positions)
+
+
+@dataclass(frozen=True)
 class Evidence:
     """Each array's last axis is the samples. A value that is not finite has infinite error."""
 
     reference: Array  # norms
+    operand: Array  # norms of what a saturating layer reads, or else of the reference
     runtime: Array  # (3, samples): the error's NORM, PEAK and EVEN norm
     loose: Array  # (draws, 3, samples), likewise
     tight: Array  # (2, samples): the error's norm before its last rounding, and after
     strays: Array  # (2, samples): the runtime's and the tight values that are not round(reference)
+    features: Features
+
+
+def feature_axes(node: Node, rows: int) -> dict[int, int]:
+    """The lengths of the axes that have several positions, less a leading one for the batch."""
+    lengths = dict(enumerate(node.shape))
+    return {axis: n for axis, n in lengths.items() if n > 1 and (axis, n) != (0, rows)}
 
 
 def gather(
@@ -47,15 +67,23 @@ def gather(
     chances = {
         i for i in nodes if graph.layers[graph.nodes[i].layer].type.lower() in _PROBABILITIES
     }
+    operands = _saturating_operands(graph, nodes)
 
-    def run(batch: range) -> list[Evidence]:
+    def run(batch: range) -> list[tuple[list[Array], Features]]:
         feed, count = subject.model.feed(batch), len(subject.samples_in(batch))
         values, padded = subject.reference.run(feed).of, len(batch) * graph.rows
         with np.errstate(all="ignore"):
             gauges = {index: subject.gauge(index, values[index], padded) for index in nodes}
+            read = {i: values[x].real.reshape(values[i].shape) for i, x in operands.items()}
             del values
-            sizes = [
-                {index: _sizes(gauges[index], found[index], index in chances) for index in nodes}
+
+            def measured(index: int, value: Array) -> tuple[Array, Array]:
+                gauge, error = gauges[index], gauges[index].error(value)
+                return _sizes(gauge, error, index in chances), by_feature(gauge, error)
+
+            by_feature = partial(_feature_norms, rows=graph.rows, count=count)
+            draws = [
+                {index: measured(index, found[index]) for index in nodes}
                 for found in (variant.run(feed, batch.start, nodes) for variant in loose)
             ]
             fused = tight.run(feed, batch.start, nodes)
@@ -65,34 +93,83 @@ def gather(
                 keys = simulation.table.layers[gauge.node.layer]
                 storing = Rounding(keys.storage, saturate=keys.saturate)
                 best = round_array(fused[each.node], storing)
+                own = measured(each.node, value)
+                others = [np.array(x) for x in zip(*(d[each.node] for d in draws), strict=True)]
+                operand = read.get(each.node, gauge.live_reference)
+                features = Features(
+                    by_feature(gauge, gauge.live_reference),
+                    by_feature(gauge, operand),
+                    own[1],
+                    others[1],
+                )
                 figures = (
                     gauge.norms,
-                    _sizes(gauge, value, each.node in chances),
-                    np.array([size[each.node] for size in sizes]),
+                    gauge.sample_norms(operand),
+                    own[0],
+                    others[0],
                     np.array(
                         [gauge.sample_norms(gauge.error(x)) for x in (fused[each.node], best)]
                     ),
                     np.array([_strays(gauge, x, storing) for x in (value, best)]),
                 )
-                found.append(Evidence(*(figure[..., :count] for figure in figures)))
+                found.append(([figure[..., :count] for figure in figures], features))
         return found
 
     report = progress or (lambda stage, done, total: None)
     parts, total = [], subject.model.samples.count
+    features: list[Features] = []
     report("Verifying", 0, total)
     for batch, part in zip(batches, in_parallel(run, batches), strict=True):
-        parts.append(part)
+        parts.append([figures for figures, _ in part])
+        more = [each for _, each in part]
+        features = list(map(_merged, features, more)) if features else more
         report("Verifying", subject.samples_in(batch).stop, total)
-    return [_joined(pieces) for pieces in zip(*parts, strict=True)]
+    return list(map(_joined, zip(*parts, strict=True), features))
 
 
-def _joined(pieces: Sequence[Evidence]) -> Evidence:
-    figures = zip(*(vars(piece).values() for piece in pieces), strict=True)
-    return Evidence(*(np.concatenate(figure, -1) for figure in figures))
+def _joined(pieces: Sequence[list[Array]], features: Features) -> Evidence:
+    figures = (np.concatenate(figure, -1) for figure in zip(*pieces, strict=True))
+    reference, operand, runtime, loose, tight, strays = figures
+    return Evidence(reference, operand, runtime, loose, tight, strays, features)
 
 
-def _sizes(gauge: Gauge, value: Array, probabilities: bool) -> Array:
-    error = gauge.error(value)
+def _merged(one: Features, other: Features) -> Features:
+    return Features(*map(np.hypot, vars(one).values(), vars(other).values()))
+
+
+def _saturating_operands(graph: Graph, nodes: Collection[int]) -> dict[int, int]:
+    """For each value that an activation or a softmax gave, perhaps since reshaped, its operand."""
+    saturating = {node.layer for node in graph.nodes if saturates(node)}
+    reads = {
+        node.layer: node
+        for node in graph.nodes
+        if node.layer in saturating and node.attrs.get("role") == "read" and not node.constant
+    }
+    found = {}
+    for index in nodes:
+        node = graph.nodes[index]
+        while node.op in ("cast", "reshape"):
+            node = graph.nodes[node.args[0]]
+        if (read := reads.get(node.layer)) and read.size == graph.nodes[index].size:
+            found[index] = read.index
+    return found
+
+
+def _feature_norms(gauge: Gauge, values: Array, rows: int, count: int) -> Array:
+    """Of the first `count` samples, since any others only pad a fixed batch."""
+    node = gauge.node
+    if count < gauge.samples and gauge.order is not None and not node.constant:
+        padding = gauge.by_sample(np.arange(values.size).reshape(values.shape))[count:]
+        values = values.copy()
+        values.flat[padding] = 0.0
+    found = [
+        norms(np.moveaxis(values, axis - len(node.shape), 0), length)
+        for axis, length in feature_axes(node, rows).items()
+    ]
+    return np.concatenate([np.zeros(0), *found])
+
+
+def _sizes(gauge: Gauge, error: Array, probabilities: bool) -> Array:
     rows = gauge.by_sample(error)
     largest = np.repeat(peaks(rows, len(rows))[0], gauge.samples // len(rows))
     even = norm = gauge.sample_norms(error)

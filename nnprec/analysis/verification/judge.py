@@ -1,12 +1,12 @@
 """From the evidence on one array to its outcome, with the reason in words."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.analysis.digits import digits, relative_error
+from nnprec.analysis.digits import digits
 from nnprec.analysis.results import LayerResult
 from nnprec.analysis.verification import limits
 from nnprec.analysis.verification.evidence import EVEN, NORM, PEAK, Evidence
@@ -20,6 +20,9 @@ _SUSPECTS = 16  # samples that get a closer look; any more condemn the array as 
 _BEYOND_DOUBT = 8.0  # times the limit
 # Of the tightest implementation's error, before and after a last rounding that runtimes may skip.
 _FAR_BELOW = (0.4, 0.1)
+_FLUSHED = 2.0**-126  # libraries' functions give 0 for what is under float32's normal range
+# A feature's samples share errors that no draw varies, as of weights with a norm folded into them.
+_SHARED_ERRORS = 2.0
 _TELLING_STRAYS = 30  # values that the tightest implementation must get wrong, to go by them
 _FEW_STRAYS = 0.1  # of those
 
@@ -33,6 +36,7 @@ class Case:
     simulated: LayerResult
     rounding: float  # the relative error of one rounding to the layer's storage
     values: int  # in one sample
+    axes: Mapping[int, int]  # the lengths of those that have features
     chance: float  # of a false rejection, by each test
     cap: float  # the reference's digits
     more_draws: Callable[[int], Array] | None  # as `Evidence.loose`, for one sample
@@ -59,6 +63,7 @@ class Case:
                 or self._too_large(allowed, least)
                 or self._bad_sample()
                 or self._evenly_large()
+                or self._bad_feature()
                 or self._too_accurate()
                 or ("ok", f"{self._comparison()}, and at least {least:.2f}", None)
             )
@@ -122,7 +127,7 @@ class Case:
         chance = self.chance / len(self._reference)
         for kind, what in ((NORM, "an error"), (PEAK, "a value's error")):
             errors, draws, floors = self._errors[kind], self._draws[:, kind], self._floors(kind)
-            ratios, bounds = limits.by_sample(errors, draws, floors, self.values, chance)
+            ratios, bounds = limits.by_part(errors, draws, floors, self.values, chance)
             suspects = np.flatnonzero(ratios > bounds)
             suspects = suspects[np.argsort(-(ratios / bounds)[suspects], kind="stable")]
             for rank, sample in enumerate(suspects.tolist()):
@@ -130,24 +135,48 @@ class Case:
                 doubtful = rank < _SUSPECTS and excess.ratio < _BEYOND_DOUBT * excess.limit
                 if doubtful and self.more_draws:  # a few draws may all have been lucky
                     more, part = self._usable(self.more_draws(sample))[:, kind], [sample]
-                    closer = limits.by_sample(errors[part], more, floors[part], self.values, chance)
+                    closer = limits.by_part(errors[part], more, floors[part], self.values, chance)
                     excess = Excess(closer[0][0], closer[1][0])
                 if excess:
-                    others = len(suspects) - rank - 1
-                    likewise = f"; {others:,} more look{'s' * (others == 1)} wrong" * (others > 0)
+                    likewise = _likewise(len(suspects) - rank - 1)
                     message = f"has {what} in sample {sample} that is {_times(excess)}{likewise}"
                     return "bad_sample", message, sample
         return None
 
     def _floors(self, kind: int) -> Array:
-        """A saturated sample that no draw disturbed is still allowed the others' error."""
-        errors = usual(self._draws[:, NORM], 0.0)
-        total = float(norms(errors)[0])
-        relative = float(relative_error(total, norms(self._reference)[0]))
-        sizes = np.maximum(self._reference, positive_median(self._reference))
-        floors = np.maximum(sizes * max(min(relative, 1), self.rounding), positive_median(errors))
+        finest = self._finest(self.evidence.operand, self.values)
+        floors = limits.part_floors(self._draws[:, NORM], self._reference, finest, self.rounding)
+        total = float(norms(usual(self._draws[:, NORM], 0.0))[0])
         part = norms(usual(self._draws[:, kind], 0.0))[0] / total if total else 1.0
         return np.asarray(floors * part)
+
+    def _finest(self, operand: Array, values: float) -> Array:
+        """A saturated result is no finer than the operand it came from, as in x (1 + erf)."""
+        finest = np.maximum(self.rounding * operand, _FLUSHED * math.sqrt(values))
+        return np.asarray(finest / self._units[NORM])
+
+    def _bad_feature(self) -> _Reason | None:
+        """A large feature hides any error in the small ones beside it from every sample's norm."""
+        found, unit, stop = self.evidence.features, self._units[NORM], 0
+        for axis, length in self.axes.items():
+            part, stop = slice(stop, stop + length), stop + length
+            errors, draws = found.runtime[part] / unit, found.loose[:, part] / unit
+            errors[~np.isfinite(draws).all(0)] = 0.0  # where correct implementations overflow
+            draws[~np.isfinite(draws)] = 0.0
+            values = max(self._total // length, 1)
+            finest = self._finest(found.operand[part], values)
+            floors = limits.part_floors(draws, found.reference[part] / unit, finest, self.rounding)
+            floors = np.maximum(floors, usual(draws, 0.0) * _SHARED_ERRORS)
+            chance = self.chance / sum(self.axes.values())
+            ratios, bounds = limits.by_part(errors, draws, floors, values, chance)
+            if count := int((ratios > bounds).sum()):
+                worst = int((ratios / bounds).argmax())
+                last = axis == len(self.observed.shape) - 1
+                where = f"feature {worst}" if last else f"position {worst} of axis {axis}"
+                excess = _times(Excess(ratios[worst], bounds[worst]))
+                message = f"has an error in {where} that is {excess}{_likewise(count - 1)}"
+                return "bad_feature", message, None
+        return None
 
     def _too_accurate(self) -> _Reason | None:
         if not self.observed.output:
@@ -171,6 +200,10 @@ class Case:
             )
             return "too_accurate", message, None
         return None
+
+
+def _likewise(others: int) -> str:
+    return f"; {others:,} more look{'s' * (others == 1)} wrong" * (others > 0)
 
 
 def _times(excess: Excess) -> str:

@@ -16,6 +16,7 @@ from nnprec.numerics.arrays import Array
 
 _SLACK = 2.0  # for what no variant models, such as unfused steps inside a layer; 0.3 digits
 _SLACK_BESIDE_CHANCE = 1.15  # both are seldom at their worst together
+_MOST_LIFT = 4.0  # times a part's own usual error, which a few draws may understate
 _LEAST_FREEDOM = 0.5  # under 1, for the tails of a sample at the edge of saturation
 
 
@@ -53,10 +54,24 @@ def evenly(errors: Array, draws: Array, floors: Array, values: int, chance: floa
     return Excess(float(ratio), overall_limit(draws / scales, values, chance))
 
 
-def by_sample(
+def part_floors(draws: Array, sizes: Array, finest: Array, rounding: float) -> Array:
+    """The least error that each sample or feature is allowed, given the norms of their references.
+
+    A small part is lifted towards the median's error only as far as its own draws may mislead: by
+    chance, or below `finest`. If they keep under a digit of it, as of a dead ReLU, all the way.
+    """
+    errors = usual(draws, 0.0)
+    relative = float(relative_error(np.hypot.reduce(errors), np.hypot.reduce(sizes)))
+    typical = np.maximum(sizes, positive_median(sizes)) * max(min(relative, 1), rounding)
+    typical = np.maximum(typical, positive_median(errors))
+    own = np.maximum(_MOST_LIFT * errors, np.maximum(finest, rounding * sizes))
+    return np.where(errors < sizes / 10, np.minimum(own, typical), typical)
+
+
+def by_part(
     errors: Array, draws: Array, floors: Array, values: int, chance: float
 ) -> tuple[Array, Array]:
-    """Each sample's ratio and limit. `values` is the number in one sample."""
+    """Each sample's or feature's ratio and limit. `values` is the number in one of them."""
     limits = _SLACK * _reach(_freedom(draws**2, values), chance)
     return relative_error(errors, usual(draws, floors)), limits
 

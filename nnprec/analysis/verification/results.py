@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Outcome = Literal["ok", "nonfinite", "too_large", "bad_sample", "too_accurate", "no_digits"]
+Outcome = Literal[
+    "ok",
+    "nonfinite",
+    "too_large",
+    "bad_sample",
+    "bad_feature",
+    "wrong_integers",
+    "too_accurate",
+    "no_digits",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +24,7 @@ class Judgement:
     output: bool
     outcome: Outcome
     message: str
-    digits: float  # of the runtime
-    expected_digits: float  # of the simulation
-    min_digits: float  # the fewest that pass
+    digits: float | None = None  # of the runtime; integers have none
+    expected_digits: float | None = None  # of the simulation
+    min_digits: float | None = None  # the fewest that pass
     sample: int | None = None  # the one to look at, counted from 0

@@ -11,13 +11,14 @@ from nnprec.engine.simulator import Simulator, exact_inputs
 from nnprec.engine.table import Accumulate, Round, Rule, Table
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.float64 import lift
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding, parse_order
 
 _SHIFT = 1 / 8  # the most by which a grid is stretched
 # The bits that libraries' float32 and float64 functions lack of a correctly rounded result.
-_LIBRARY_LOSS = {"tanh": 2, "erf": 2} | dict.fromkeys(
+_LIBRARY_LOSS = {"tanh": 2, "erf": 3} | dict.fromkeys(
     ("exp", "expm1", "log", "log1p", "sin", "cos", "atan", "pow"), 1
 )
 # Kernels get these by adding or subtracting 1, so that their small values are no finer than 1 is.
@@ -37,6 +38,11 @@ def lost_bits(node: Node, rule: Rule | None) -> int:
 def goes_via_one(table: Table, layer: int) -> bool:
     wide = table.layers[layer].compute.holds(FLOAT32)
     return wide and table.graph.layers[layer].type.lower() in _VIA_ONE
+
+
+def saturates(node: Node) -> bool:
+    """A step whose layer can give a tiny result for a large input."""
+    return node.op in ("exp", "expm1", "tanh", "erf")
 
 
 class _Variant:
@@ -78,32 +84,42 @@ class Loose(_Variant):
         rules = {i: _loosened(table, i, rule, any_order) for i, rule in table.rules.items()}
         return [cls(simulation, rules, draw) for draw in range(count)]
 
+    @classmethod
+    def libraries(cls, simulation: Simulation, count: int) -> list["Loose"]:
+        """Draws that err in a library's functions alone."""
+        nodes, rules = simulation.table.graph.nodes, simulation.table.rules
+        rules = {i: Round(rule.rounding) for i, rule in rules.items() if lost_bits(nodes[i], rule)}
+        return [cls(simulation, rules, draw) for draw in range(count)]
+
     def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
+        """The simulator's values may be float32 arrays: each is lifted before any arithmetic."""
         rule, keys = simulator.rules.get(node.index), self.table.layers[node.layer]
         factor, other = self._factors[node.index].tolist()
         if isinstance(rule, Accumulate):
             if rule.scales:  # integers are summed exactly
                 return simulator.unrounded(node, args)
-            total: Array = simulator.step(node, [args[0] * factor, *args[1:2]]) / factor
+            stretched = simulator.step(node, [lift(args[0]) * factor, *args[1:2]])
+            total: Array = lift(stretched) / factor
             if len(args) < 3:
                 return total
             stored = _redrawn(total, keys.storing(keys.storage), other)
             stored = np.where(np.isfinite(stored), stored, total)  # the bias may bring it back
             return _redrawn(stored + args[2], rule.rounding, factor)
         if node.attrs.get("role") == "result" and goes_via_one(self.table, node.layer):
-            coarse = _redrawn(args[0] + 1, Rounding(keys.compute), other)
-            args = [args[0] + np.nan_to_num(coarse - (args[0] + 1))]
+            value = lift(args[0])
+            coarse = round_array((value + 1) / other, Rounding(keys.compute)) * other
+            args = [value + np.nan_to_num(coarse - (value + 1), posinf=0.0)]
         if rule is None:
             return simulator.step(node, args)
         exact = simulator.unrounded(node, args)
-        rounded, real = simulator.round(node, exact), np.asarray(exact.real, np.float64)
+        rounded, real = simulator.round(node, exact), lift(exact)
         if lost := lost_bits(node, rule):
             format = rule.rounding.format
             coarser = replace(format, precision=format.precision - lost)
             return _redrawn(real, Rounding(coarser), factor)
         if rule.rounding.format == FLOAT64:
             return rounded
-        return _unless_settled(real, rounded, simulator.round(node, real * factor) / factor)
+        return _unless_settled(real, rounded, lift(simulator.round(node, real * factor)) / factor)
 
 
 class Tight(_Variant):

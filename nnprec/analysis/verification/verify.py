@@ -9,7 +9,8 @@ from nnprec.analysis.digits import digits
 from nnprec.analysis.results import OutputResult, Report, Run
 from nnprec.analysis.study import Survey, survey
 from nnprec.analysis.sweep import Progress
-from nnprec.analysis.verification.evidence import NORM, Evidence, gather
+from nnprec.analysis.verification.evidence import NORM, Evidence, feature_axes, gather
+from nnprec.analysis.verification.integers import judge_integers
 from nnprec.analysis.verification.judge import Case
 from nnprec.analysis.verification.results import Judgement
 from nnprec.analysis.verification.variants import Loose
@@ -60,10 +61,11 @@ def _noiseless(model: Model) -> Model:
 
 
 def _judge(
-    done: Survey, run: Run, observed: Sequence[Observed], progress: Progress | None
+    done: Survey, run: Run, arrays: Sequence[Observed], progress: Progress | None
 ) -> list[Judgement]:
     subject, simulation = done.subject, done.sweep.readings[0].simulation
     graph, program, evaluations = subject.graph, subject.program, subject.model.evaluations
+    observed = [each for each in arrays if not graph.nodes[each.node].integer]
     work = program.work * evaluations + _NODE_WORK * len(program.live)
     draws = min(max(int(_DRAW_WORK / work), _FEWEST_DRAWS), _MOST_DRAWS)
     batches = program.batches(evaluations, copies=2)
@@ -95,6 +97,7 @@ def _judge(
             outputs[each.node] if each.output else layers[graph.layers[node.layer].name],
             rounding=10 ** -simulation.table.layers[node.layer].storage.digits,
             values=max(node.size // graph.rows, 1),
+            axes=feature_axes(node, graph.rows),
             chance=_CHANCE / (len(observed) - inner if each.output else inner),
             cap=done.trust.check.verified_digits,
             more_draws=partial(more_draws, position) if draws < _MOST_DRAWS else None,
@@ -102,7 +105,12 @@ def _judge(
         judgements.append(
             _unless_hopeless(judgement, outputs[each.node], run) if each.output else judgement
         )
-    return judgements
+    return [
+        judge_integers(subject, simulation, each, loose[:draws], batches)
+        if graph.nodes[each.node].integer
+        else judgements.pop(0)
+        for each in arrays
+    ]
 
 
 def _stagnates(evidence: Evidence, output: OutputResult) -> bool:
@@ -115,8 +123,8 @@ def _unless_hopeless(judgement: Judgement, output: OutputResult, run: Run) -> Ju
     """Where the dtype itself destroys the output, right and wrong kernels look alike."""
     breaks = any(f.severity == "error" and f.code != "feature_lost" for f in run.findings)
     worst, sample = output.worst_sample_digits or 0.0, None
-    if judgement.expected_digits < 1:
-        kept = f"{judgement.expected_digits:.2f} digits of {judgement.name}"
+    if (expected := output.digits or 0.0) < 1:
+        kept = f"{expected:.2f} digits of {judgement.name}"
     elif breaks and worst < 1:
         sample = output.worst_sample
         kept = f"{worst:.2f} digits of {judgement.name} in sample {sample}"

@@ -1,0 +1,100 @@
+"""Integer outputs, such as labels: they must be the reference's wherever no tie is near."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from nnprec.analysis.measure.gauge import Gauge
+from nnprec.analysis.subject import Subject
+from nnprec.analysis.verification.results import Judgement
+from nnprec.analysis.verification.variants import Loose
+from nnprec.engine.arithmetic import FLOAT64
+from nnprec.engine.evaluate import evaluate
+from nnprec.engine.owners import sample_orders
+from nnprec.engine.program import in_parallel
+from nnprec.engine.simulation import Simulation
+from nnprec.errors import UserError
+from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import ELEMENTWISE
+from nnprec.io.observed import Observed
+from nnprec.numerics.arrays import Array
+
+_REACH = 6.0  # a tie is near if this many times a draw's errors, in either direction, cross it
+_UNSEEN_TIES = 100  # of every so many near ties, one more may have escaped the draws
+
+
+def judge_integers(
+    subject: Subject,
+    simulation: Simulation,
+    observed: Observed,
+    loose: Sequence[Loose],
+    batches: Sequence[range],
+) -> Judgement:
+    graph, index = subject.graph, observed.node
+    steps, sources = _exact_steps(simulation, index)
+    order = sample_orders(subject.model, {index}).get(index)
+
+    def decided(values: Mapping[int, Array]) -> Array:
+        given = {i: FLOAT64.lift(values[i]) for i in sources}
+        try:
+            return evaluate(steps, FLOAT64.step, given, {index})[index]
+        except UserError:  # the errors took an index out of range, so this run tells nothing
+            return np.asarray(np.nan)
+
+    def run(batch: range) -> Array:
+        """For each sample, its wrong values and its near ties."""
+        feed, padded = subject.model.feed(batch), len(batch) * graph.rows
+        values = subject.reference.run(feed).of
+        right = values[index].real
+        tied = np.zeros(right.shape, bool)
+        with np.errstate(all="ignore"):
+            gauges = {i: subject.gauge(i, values[i], padded) for i in sources}
+            variants: list[Simulation | Loose] = [simulation, *loose]
+            for variant in variants:
+                for erring in _magnified(variant.run(feed, batch.start, sources), gauges):
+                    found = decided(erring)
+                    tied |= (found != right) & ~np.isnan(found)
+        wrong = (observed.read(batch) != right) & ~tied
+        rows = Gauge(graph.nodes[index], right, padded, order).by_sample
+        counts = np.zeros((2, padded), int)
+        counts[:, :: padded // len(rows(tied))] = [rows(wrong).sum(1), rows(tied).sum(1)]
+        return counts[:, : len(subject.samples_in(batch))]
+
+    wrong, ties = np.concatenate(list(in_parallel(run, batches)), 1)
+    clear = max(len(wrong) * graph.nodes[index].size // graph.rows - ties.sum(), wrong.sum())
+    sample = int(np.flatnonzero(wrong)[0]) if wrong.sum() > ties.sum() // _UNSEEN_TIES else None
+    message = f"{observed.name} is wrong in {wrong.sum():,} of the {clear:,} values"
+    message += " that are clear of a tie"
+    return Judgement(
+        name=observed.name,
+        layer=graph.layers[graph.nodes[index].layer].name,
+        output=True,
+        outcome="ok" if sample is None else "wrong_integers",
+        message=message if sample is None else f"{message}, first in sample {sample}",
+        sample=sample,
+    )
+
+
+def _exact_steps(simulation: Simulation, index: int) -> tuple[list[Node], set[int]]:
+    """The steps that lead to a node without rounding, and the values that they start from."""
+    program, rules = simulation.program, simulation.table.rules
+    steps, sources = [], {index}
+    for node in reversed(program.live):
+        exact = node.op in ELEMENTWISE and ELEMENTWISE[node.op].exact
+        if node.index in sources and node.args and (exact or node.index not in rules):
+            steps.append(node)
+            sources = sources - {node.index} | set(node.args)
+    return steps[::-1], sources
+
+
+def _magnified(
+    values: Mapping[int, Array], gauges: Mapping[int, Gauge]
+) -> Iterator[Mapping[int, Array]]:
+    """A draw as it is, and then with larger errors."""
+    yield values
+    errors = {
+        i: np.nan_to_num(gauge.error(values[i]), posinf=0.0, neginf=0.0)
+        for i, gauge in gauges.items()
+    }
+    for times in (_REACH, -_REACH):
+        yield {i: gauge.reference.real + times * errors[i] for i, gauge in gauges.items()}
