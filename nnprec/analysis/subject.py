@@ -14,8 +14,10 @@ from nnprec.engine.owners import sample_orders
 from nnprec.engine.program import Program
 from nnprec.engine.reference import WHOLE_SECONDS, Reference, mpmath_seconds
 from nnprec.engine.spot_check import spot_check
+from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 
+_MOST_MPMATH_HOURS = 2
 _PILOT_WORK = 1e7
 _PILOT_EVALUATIONS = 64
 _QUANTILE_VALUES = 1024
@@ -33,6 +35,12 @@ class Point:
 class Subject:
     def __init__(self, model: Model, program: Program, arithmetic: Arithmetic, dps: int) -> None:
         self.model, self.program, self.graph = model, program, model.graph
+        hours = mpmath_seconds(program) * model.evaluations / 3600
+        if arithmetic.name == "mpmath" and hours > _MOST_MPMATH_HOURS:
+            hint = "use fewer --samples, or double-double, which mpmath checks"
+            raise UserError(
+                f"mpmath would take about {hours:,.0f} hours", place="--reference", hint=hint
+            )
         self.reference = Reference(program, arithmetic, dps)
         self.layers = [
             Point(index, tuple(layer.results))

@@ -1,8 +1,10 @@
 """The reference run. Samples that leave float64's range are computed again, with mpmath's help."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from threading import Lock
 
 import numpy as np
 
@@ -37,6 +39,8 @@ class Reference:
         self.program, self.arithmetic, self.dps = program, arithmetic, dps
         self._constants = program.constants(self._constant_step)
         self._lowered: dict[int, Array] = {}
+        # mpmath's functions change their context's precision as they work, so threads take turns.
+        self._turn = Lock() if arithmetic.name == "mpmath" else nullcontext()
 
     def _constant_step(self, node: Node, args: list[Array]) -> Array:
         if node.attrs.get("role") == "weights":  # laid out once as the kernels read them
@@ -53,7 +57,8 @@ class Reference:
         """Every value, or only those to `keep`, in float64 or double-double."""
         arithmetic = self.arithmetic
         given = self._constants | {i: arithmetic.lift(x) for i, x in feed.items()}
-        values = evaluate(self.program.live, self._step, given, keep)
+        with self._turn:
+            values = evaluate(self.program.live, self._step, given, keep)
         wanted = {i: values[i] for i in (values if keep is None else keep)}
         for index in wanted.keys() & self._constants.keys() - self._lowered.keys():
             self._lowered[index] = arithmetic.lower(wanted[index])

@@ -97,3 +97,13 @@ def test_bytes_count_parameters_and_one_sample_s_results(tmp_path):
     assert run_of(path, "float32").bytes == 4 * (1010 + 11 + 111)
     assert run_of(path, "float32", "layers.a=float16").bytes == 2 * 1020 + 4 * (11 + 101)
     assert run_of(path, "int8").bytes == 1010 + 4 * (11 + 11 + 111)  # a scale and a bias per unit
+
+
+def test_a_job_that_mpmath_would_not_finish_is_refused(tmp_path):
+    with pytest.raises(UserError, match="hours"):
+        run_of(
+            write(tmp_path, mlp(1000, 1000), shape=1000),
+            "float32",
+            reference="mpmath",
+            samples=10**5,
+        )
