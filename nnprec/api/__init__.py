@@ -1,0 +1,31 @@
+"""What the commands call. Bad input raises UserError, and does so before any long work."""
+
+from nnprec.api.analysis import analyze
+from nnprec.api.comparison import compare
+from nnprec.api.options import Options
+from nnprec.api.planning import plan
+from nnprec.api.training import train
+from nnprec.api.verdict import check
+from nnprec.api.verification import verify
+from nnprec.report.analysis import Analysis
+from nnprec.report.comparison import Comparison
+from nnprec.report.planning import Planning
+from nnprec.report.training import Training
+from nnprec.report.verdict import Verdict
+from nnprec.report.verification import Verification
+
+__all__ = [
+    "Analysis",
+    "Comparison",
+    "Options",
+    "Planning",
+    "Training",
+    "Verdict",
+    "Verification",
+    "analyze",
+    "check",
+    "compare",
+    "plan",
+    "train",
+    "verify",
+]

@@ -1,0 +1,47 @@
+"""`nnprec.analyze`."""
+
+import io
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from nnprec.analysis.results import Report
+from nnprec.api.options import (
+    File,
+    Options,
+    paths,
+    require_ending,
+)
+from nnprec.api.task import Task
+from nnprec.engine.precision import Precision
+from nnprec.errors import UserError
+from nnprec.io.files import write_atomically
+from nnprec.report.analysis import Analysis
+
+YAML_DTYPES = ("float32", "float64")
+ONNX_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def analyze(
+    model: File, *, measure: bool = True, dump: File | None = None, **options: Unpack[Options]
+) -> Analysis:
+    """How many digits each layer keeps and loses, and why."""
+    require_ending(dump, ".npz")
+    task = Task.load(model, options, writes=paths(dump))
+    precisions = task.job.precisions(ONNX_DTYPES if task.job.onnx else YAML_DTYPES)
+    if dump is not None and len(precisions) > 1:
+        raise UserError("a dump holds one dtype", place="--dump", hint="choose it with --dtype")
+    report = task.study(precisions, measure=measure)
+    if dump is not None:
+        _dump(task, precisions[0], report, Path(dump))
+    return task.finish(Analysis(**vars(report)))
+
+
+def _dump(task: Task, precision: Precision, report: Report, path: Path) -> None:
+    from nnprec.analysis.dump import dump_arrays
+
+    arrays: dict[str, Any] = dump_arrays(task.job.model, precision, report.reference.kind, task.dps)
+    content = io.BytesIO()
+    np.savez(content, **arrays)
+    write_atomically(path, content.getvalue())

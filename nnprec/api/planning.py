@@ -1,0 +1,77 @@
+"""`nnprec.plan`."""
+
+from pathlib import Path
+from typing import Any, Unpack
+
+from nnprec.api.options import File, Options, paths, require_ending
+from nnprec.api.task import Task
+from nnprec.engine.precision import DECLARED, Precision
+from nnprec.errors import UserError
+from nnprec.io.files import write_atomically
+from nnprec.io.plan_file import precision_yaml
+from nnprec.report.planning import Planning
+
+PLAN_DTYPES = ("float16", "float32")
+EXPORT_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def plan(
+    model: File,
+    *,
+    min_digits: float | None = None,
+    out: File | None = None,
+    export: File | None = None,
+    **options: Unpack[Options],
+) -> Planning:
+    """The mix of dtypes with the fewest bytes that meets the budget. `.plan` is None if none."""
+    require_ending(out, ".yaml", ".yml")
+    require_ending(export, ".onnx")
+    task = Task.load(model, options, writes=[*paths(out), *paths(export)])
+    budget = task.budget(min_digits)
+    if budget.config.min_digits is None:
+        raise UserError("there is no budget to plan for", hint="give --min-digits")
+    candidates = _candidates(task, bool(options.get("dtype")), export is not None)
+    from nnprec.analysis.planning.plan import find_plan
+
+    found = find_plan(
+        task.job.model,
+        candidates,
+        budget,
+        reference=task.reference,
+        dps=task.dps,
+        progress=task.progress,
+    )
+    if found.plan and export is not None and task.job.onnx:
+        from nnprec.io.onnx.export import export_mixed
+
+        clamp = found.precision.keys.get("clamp_constants", False)
+        export_mixed(
+            task.job.onnx, found.plan.layers, Path(export), task.job.files, clamp_constants=clamp
+        )
+    if found.plan and out is not None:
+        comment = f"From `nnprec plan`, for min_digits {budget.config.min_digits:g}."
+        write_atomically(Path(out), precision_yaml(found.precision, comment))
+    extras: dict[str, Any] = {"plan": found.plan, "violations": found.violations}
+    return task.finish(Planning(**vars(found.report), **extras, budget=budget.terms()))
+
+
+def _candidates(task: Task, chosen: bool, exporting: bool) -> list[Precision]:
+    """A plan takes the place of the file's layer rules, and of its dtype if it has only one."""
+    precisions = task.job.precisions(PLAN_DTYPES)
+    if len(precisions) == 1 and not chosen:
+        dtypes = dict.fromkeys([precisions[0].dtype, *PLAN_DTYPES])
+        precisions = [Precision({**precisions[0].keys, "dtype": dtype}) for dtype in dtypes]
+    if "storage" in precisions[0].keys or any(p.dtype == DECLARED for p in precisions):
+        raise UserError(
+            "a plan chooses the formats, so `storage` and `declared` have no place in it"
+        )
+    if exporting and not task.job.onnx:
+        raise UserError("only an ONNX model can be exported", place="--export")
+    if exporting and (own := precisions[0].keys.keys() & {"weights", "operands"}):
+        cause = f"an exported layer has one dtype, so `{min(own)}` cannot be set apart"
+        raise UserError(cause, place="--export")
+    for precision in precisions if exporting else ():
+        if precision.dtype not in EXPORT_DTYPES:
+            hint = f"choose among {', '.join(EXPORT_DTYPES)}"
+            raise UserError(f"cannot export {precision.dtype}", place="--export", hint=hint)
+    return [Precision(precision.keys) for precision in precisions]

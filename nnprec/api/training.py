@@ -1,0 +1,44 @@
+"""`nnprec.train`."""
+
+from pathlib import Path
+from typing import Unpack
+
+from nnprec.api.options import File, Options, paths, require_ending
+from nnprec.api.task import Task
+from nnprec.errors import UserError
+from nnprec.report.training import Training
+
+
+def train(
+    model: File,
+    *,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+    master_weights: str | None = None,
+    loss_scale: float | None = None,
+    save: File | None = None,
+    **options: Unpack[Options],
+) -> Training:
+    """Whether the network still learns in each dtype. Divergence is a result, not an exception."""
+    from nnprec.training.problem import load_problem
+
+    for key in ("reference", "dps"):
+        if options.get(key) is not None:
+            cause = "train has no such option: its reference is always the float64 run"
+            raise UserError(cause, place=key)
+    require_ending(save, ".safetensors")
+    task = Task.load(model, options, writes=paths(save))
+    precisions = task.job.precisions(["float32"])
+    if save is not None and len(precisions) > 1:
+        raise UserError("a file holds one dtype", place="--save", hint="choose it with --dtype")
+    problem = load_problem(
+        task.job,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        master_weights=master_weights,
+        loss_scale=loss_scale,
+    )
+    from nnprec.training.experiment import experiment
+
+    report = experiment(problem, precisions, task.progress, None if save is None else Path(save))
+    return task.finish(Training(**vars(report)))
