@@ -37,7 +37,7 @@ def threads(count):
 
 def simulation_of(model, program, dtype, layers=None):
     precision = Precision({"dtype": dtype, "clamp_constants": True}, layers or {})
-    (table,), _ = build_tables(model, program, [precision])
+    (table,) = build_tables(model, program, [precision])
     return Simulation(program, table, model.seed)
 
 

@@ -40,7 +40,7 @@ def dump_arrays(
     program, names = Program(model.graph), named_values(model.graph)
     arithmetics = {arithmetic.name: arithmetic for arithmetic in (FLOAT64, DOUBLE_DOUBLE)}
     reference = Reference(program, arithmetics.get(reference_kind) or multiprecision(dps), dps)
-    simulation = Simulation(program, build_tables(model, program, [precision])[0][0], model.seed)
+    simulation = Simulation(program, build_tables(model, program, [precision])[0], model.seed)
     nodes = {f"{side}/{name}": index for side in _SIDES for name, index in names.items()}
 
     def run(batch: range) -> dict[str, Array]:

@@ -68,7 +68,7 @@ def survey(
 ) -> Survey:
     """Starts again with a better reference for as long as mpmath finds this one wanting."""
     program = Program(model.graph)
-    tables, _ = build_tables(model, program, precisions)
+    tables = build_tables(model, program, precisions)
     arithmetic = first_arithmetic(reference, dps, tables)
     simulations = [Simulation(program, table, model.seed) for table in tables]
     while True:

@@ -44,10 +44,8 @@ def calibrate(model: Model, program: Program, nodes: set[int]) -> dict[int, Arra
     return found
 
 
-def build_tables(
-    model: Model, program: Program, precisions: Sequence[Precision]
-) -> tuple[list[Table], dict[int, Array]]:
-    """The tables, and the peaks that calibrated them."""
+def build_tables(model: Model, program: Program, precisions: Sequence[Precision]) -> list[Table]:
+    """One calibration serves all the precisions."""
     nodes = set().union(*(calibrated_nodes(model.graph, precision) for precision in precisions))
     peaks = calibrate(model, program, nodes)
-    return [build_table(model.graph, precision, peaks) for precision in precisions], peaks
+    return [build_table(model.graph, precision, peaks) for precision in precisions]

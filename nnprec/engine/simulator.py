@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from nnprec.engine.table import Accumulate, Quantize, Round, Rule
-from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.movement import MOVEMENT, OVERLAPPING
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics import double_double, float64, pairs
@@ -64,6 +64,8 @@ class Simulator:
         if node.op == "noise":
             draws = gaussian(self.stream(node), args[0].shape)
             return pairs.add(args[0], noise_std(node, args[0]) * draws)
+        if node.op in OVERLAPPING:  # summed in float64, and rounded once
+            args = [float64.lift(args[0]), *args[1:]]
         if node.op in MOVEMENT:
             return MOVEMENT[node.op](node, *args)
         op, args = ("mul", args[:2]) if node.op == "per" else (node.op, args)

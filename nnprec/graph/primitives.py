@@ -63,6 +63,5 @@ ELEMENTWISE = {
 
 COMPARISONS = frozenset({"less", "equal"})
 STAIRCASES = frozenset({"floor", "rint"})
-LEAVES = frozenset({"input", "constant"})
 IDENTITIES = frozenset({"cast", "noise"})
 ACCUMULATIONS = frozenset({"sum", "dot"})

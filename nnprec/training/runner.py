@@ -11,7 +11,6 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.precision import Precision
 from nnprec.engine.simulator import Simulator
 from nnprec.engine.table import Accumulate, Quantize, Round, Rule, build_table, calibrated_nodes
-from nnprec.graph.movement import OVERLAPPING
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics import formats
 from nnprec.numerics.arrays import Array, Shape
@@ -72,8 +71,6 @@ class Runner:
         return evaluate(nodes, partial(self._step, Simulator(self.table.rules, seed)), given, keep)
 
     def _step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
-        if node.op in OVERLAPPING:  # summed in float64, and rounded once
-            args = [FLOAT64.lift(args[0]), *args[1:]]
         # Nothing stays still long enough to calibrate, so scales follow the tensors in hand.
         if node.index in self._rescaled and isinstance(
             rule := simulator.rules.get(node.index), Quantize

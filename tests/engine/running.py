@@ -22,7 +22,7 @@ def chain(samples, **layers):
 
 def simulation_of(model, keys, layers=None, seed=0):
     program = Program(model.graph)
-    (table,), _ = build_tables(model, program, [Precision(keys, layers or {})])
+    (table,) = build_tables(model, program, [Precision(keys, layers or {})])
     return Simulation(program, table, seed)
 
 

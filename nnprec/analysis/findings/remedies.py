@@ -142,7 +142,7 @@ def try_remedies(
         if not (more := [s for s in dict.fromkeys(more) if s not in settings]):
             break
         settings += more
-        (table,), _ = build_tables(model, subject.program, [_applied(original, settings)])
+        (table,) = build_tables(model, subject.program, [_applied(original, settings)])
         simulation = Simulation(subject.program, table, model.seed)
         found = sweep(
             subject, [simulation], predict=False, progress=progress, stage="Trying a remedy"

@@ -40,7 +40,7 @@ def find_plan(
 ) -> Outcome:
     program = Program(model.graph)
     with one_blas_thread():
-        tables, _ = build_tables(model, program, candidates)
+        tables = build_tables(model, program, candidates)
         arithmetic = first_arithmetic(reference, dps, tables)
         while True:
             subject = Subject(model, program, arithmetic, dps)

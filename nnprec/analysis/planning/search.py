@@ -155,7 +155,7 @@ class Search:
 
     def _simulate(self, choice: Choice) -> Attempt:
         subject, model, precision = self.subject, self.subject.model, self.precision_of(choice)
-        (table,), _ = build_tables(model, subject.program, [precision])
+        (table,) = build_tables(model, subject.program, [precision])
         stage = f"Simulating plan {len(self.attempts) + 1}"
         simulation = Simulation(subject.program, table, model.seed)
         found = sweep(subject, [simulation], predict=False, progress=self.progress, stage=stage)
