@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnprec.errors import UserError, nearest
+from nnprec.errors import UserError
 from nnprec.io.arrays import Stored, first_index, open_arrays
 from nnprec.io.config import InputConfig
 from nnprec.io.config.train import Targets, TrainConfig
@@ -80,7 +80,7 @@ def _open(targets: Targets, input: InputConfig) -> Stored:
 
 def _read_columns(path: Path, targets: Targets, input: InputConfig) -> Array:
     from nnprec.io.table import read_table
-    from nnprec.io.table.layout import find_layout, listed
+    from nnprec.io.table.layout import columns_named, find_layout
     from nnprec.io.table.rows import read_sheet
 
     # A file of its own need not have a header just because the inputs' file has one.
@@ -89,13 +89,9 @@ def _read_columns(path: Path, targets: Targets, input: InputConfig) -> Array:
     if not targets.columns:
         return read_table(path, config)
     sheet = read_sheet(path, decimal_comma=config.decimal == "comma")
-    names = {name.casefold(): name for name in find_layout(sheet, config).names.values()}
-    wanted = [column.casefold() for column in targets.columns]
-    for column in targets.columns:
-        if column.casefold() not in names:
-            hint = nearest(column, names.values()) or f"they are {listed([*names.values()])}"
-            raise targets.mistake("columns", f"{path} has no column named '{column}'", hint)
-    others = tuple(name for key, name in names.items() if key not in wanted)
+    names = find_layout(sheet, config).names
+    wanted = [i for column in targets.columns for i in columns_named(sheet, names, column)]
+    others = tuple(name for i, name in names.items() if i not in wanted)
     table = read_table(path, config.model_copy(update={"exclude_columns": others}))
-    in_file = [key for key in names if key in wanted]
-    return table[:, [in_file.index(key) for key in wanted]]
+    in_file = sorted(set(wanted))
+    return table[:, [in_file.index(i) for i in wanted]]

@@ -98,6 +98,7 @@ def test_an_interrupt_leaves_files_as_they_were(write, tmp_path):
         ("y.csv", {"y.csv": "1;0\n0;1\n0;1\n"}),
         ("{data: t.csv, column: LABEL}", {"t.csv": "id,x,label\na,5,0\nb,6,1\nc,7,1\n"}),
         ("{data: t.csv, columns: [no, yes]}", {"t.csv": "yes,x,no\n0,5,1\n1,6,0\n1,7,0\n"}),
+        ("{data: t.csv, columns: [y, Y]}", {"t.csv": "Y,x,y\n0,5,1\n1,6,0\n1,7,0\n"}),
     ],
 )
 def test_targets_may_be_given_in_many_ways(cli, targets, files):

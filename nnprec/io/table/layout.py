@@ -120,17 +120,23 @@ def _names_columns(sheet: Sheet, rows: list[Row], start: int, config: InputConfi
 
 
 def _excluded(sheet: Sheet, names: dict[int, str], unwanted: Sequence[str]) -> set[int]:
-    excluded = set()
-    for item in unwanted:
-        for name in [item] if item in names.values() else item.split(","):
-            found = [i for i in names if names[i] == name] or [
-                i for i in names if names[i].casefold() == name.strip().casefold()
-            ]
-            if not found:
-                hint = nearest(name, names.values()) or f"they are {listed([*names.values()])}"
-                raise sheet.mistake(None, f"no column is named '{name}'", hint)
-            excluded.update(found)
-    return excluded
+    return {
+        position
+        for item in unwanted
+        for name in ([item] if item in names.values() else item.split(","))
+        for position in columns_named(sheet, names, name)
+    }
+
+
+def columns_named(sheet: Sheet, names: dict[int, str], name: str) -> list[int]:
+    """Their positions. Letter case counts only where it tells columns apart."""
+    found = [i for i in names if names[i] == name] or [
+        i for i in names if names[i].casefold() == name.strip().casefold()
+    ]
+    if not found:
+        hint = nearest(name, names.values()) or f"they are {listed([*names.values()])}"
+        raise sheet.mistake(None, f"no column is named '{name}'", hint)
+    return found
 
 
 def listed(names: Sequence[str]) -> str:
