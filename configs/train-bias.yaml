@@ -1,4 +1,4 @@
-# Training: a line that misses the origin is fitted only with a bias.
+# A line that misses the origin is fitted only with a bias.
 #
 #   nnprec train net.yaml --save line.safetensors
 #   nnprec analyze net.yaml --weights line.safetensors

@@ -1,4 +1,4 @@
-# Training: momentum gets past a local minimum where plain descent stops.
+# Momentum passes a local minimum where plain descent stops.
 #
 #   nnprec train net.yaml
 #

@@ -1,4 +1,4 @@
-# Training: bfloat16 stalls, because small updates round away. Two remedies cure it.
+# bfloat16 training stalls, because small updates round away.
 #
 #   nnprec train net.yaml
 #   nnprec train net.yaml --master-weights float32

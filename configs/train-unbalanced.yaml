@@ -1,4 +1,4 @@
-# Bootstrap training on a 95:5 data set: balanced resampling raises the rare class's recall.
+# On 95:5 data, balanced resampling helps the rare class.
 #
 #   nnprec train net.yaml                            which sampling learns best?
 #   nnprec train net.yaml --dtype float32,bfloat16   do the dtypes differ by more than chance?

@@ -1,4 +1,4 @@
-# Training: a 16-layer sigmoid network's gradients vanish in float16. Loss scaling saves some.
+# The gradients of 16 sigmoid layers vanish in float16.
 #
 #   nnprec train net.yaml                    the last column shows how far loss scaling helps
 #   nnprec train net.yaml --dtype bfloat16   fewer digits, but enough range

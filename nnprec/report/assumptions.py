@@ -27,6 +27,8 @@ def precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str]
         items.extend(_layer_rules(run, everything))
     if shared:
         items.append(f"Every dtype: {spell(shared)}.")
+    if any(_ties_away(keys) for r in runs for keys in (r.precision, *r.layer_precision.values())):
+        items.append("tf32 weights and operands round ties away from zero, not to even.")
     return items
 
 
@@ -50,6 +52,12 @@ def spell(keys: Keys) -> str:
     parts = [f"{'/'.join(names)}={value}" for value, names in formats.items()]
     parts += [f"{k}={str(v).lower()}" for k, v in keys.items() if k not in FORMAT_KEYS]
     return ", ".join(parts)
+
+
+def _ties_away(keys: Keys) -> bool:
+    """The one rounding that the `rounding` key does not describe."""
+    converted = "tf32" in (keys["weights"], keys["operands"]) and keys["storage"] != "tf32"
+    return converted and keys["rounding"] == "nearest_even"
 
 
 def _changes(keys: Keys, base: Keys) -> Keys:

@@ -1,11 +1,14 @@
 """The report of `plan`."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nnprec.analysis.planning.results import Plan
+from nnprec.analysis.globs import short_globs
+from nnprec.analysis.planning.results import Plan, WideLayer
 from nnprec.analysis.results import Run, Violation
+from nnprec.engine.precision import matches
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, Table
 from nnprec.report.findings import fold, notice, sentence
@@ -32,10 +35,10 @@ class Planning(Analysis):
             best = Paragraph(f"The best that was reached: {answer(self, run).text}")
             return [verdict, best, *missed, *notices, *self.closing(everything, False)]
         document: Document = [Answer(_verdict(run, plan), "good"), Paragraph(self._proof(plan))]
-        shown = plan.wide[: None if everything else _ROWS]
-        if shown:
-            document += [Heading("Kept wide"), _table(plan, len(shown))]
-        return document + notices + self.closing(everything, len(shown) < len(plan.wide))
+        abridged = not everything and len(plan.wide) > _ROWS
+        if plan.wide:
+            document += [Heading("Kept wide"), _table(plan, abridged)]
+        return document + notices + self.closing(everything, abridged)
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         failures: dict[str, list[str]] = {}
@@ -68,20 +71,41 @@ def _verdict(run: Run, plan: Plan) -> str:
     )
 
 
-def _table(plan: Plan, count: int) -> Table:
+def _table(plan: Plan, abridged: bool) -> Table:
     columns = [
         Column("layer", "name"),
         Column("dtype", "text"),
         Column("extra", optional=True),
         Column("why", "text"),
     ]
-    rows = [
-        [Cell(x.layer), Cell(x.dtype), Cell(size(x.extra_bytes)), Cell(x.reason)]
-        for x in plan.wide[:count]
-    ]
-    if rest := plan.wide[count:]:
-        extra = size(sum(layer.extra_bytes for layer in rest))
-        rows.append(
-            [Cell(counted(len(rest), "other layer"), "quiet"), Cell(""), Cell(extra), Cell("")]
-        )
+    groups = _alike(plan) if abridged else [(layer.layer, [layer]) for layer in plan.wide]
+    count = _ROWS if abridged else len(groups)
+    rows = [_row(glob, layers) for glob, layers in groups[:count]]
+    if rest := [layer for _, layers in groups[count:] for layer in layers]:
+        others = Cell(counted(len(rest), "other layer"), "quiet")
+        rows.append([others, Cell(""), _extra(rest), Cell("")])
     return Table(columns, rows)
+
+
+def _alike(plan: Plan) -> list[tuple[str, list[WideLayer]]]:
+    """By glob, the layers that differ only in their numbers and are wide for one kind of reason."""
+    kinds: dict[tuple[str, str, bool], list[WideLayer]] = {}
+    for x in plan.wide:
+        kinds.setdefault((re.sub(r"\d+", "", x.layer), x.dtype, x.out_of_range), []).append(x)
+    groups = []
+    for left in kinds.values():
+        for glob in short_globs([x.layer for x in left], plan.layers):
+            groups.append((glob, [x for x in left if matches(x.layer, glob)]))
+            left = [x for x in left if not matches(x.layer, glob)]
+    return groups
+
+
+def _row(glob: str, layers: Sequence[WideLayer]) -> list[Cell]:
+    first, *others = layers
+    why = f"e.g. {first.reason}" if any(x.reason != first.reason for x in others) else first.reason
+    dtype = f"{len(layers)} x {first.dtype}" if others else first.dtype
+    return [Cell(glob if others else first.layer), Cell(dtype), _extra(layers), Cell(why)]
+
+
+def _extra(layers: Sequence[WideLayer]) -> Cell:
+    return Cell(size(sum(layer.extra_bytes for layer in layers)))

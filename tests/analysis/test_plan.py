@@ -51,6 +51,19 @@ def test_a_layer_that_underflows_is_kept_wide(tmp_path):
     assert report.plan.layers["dense1"] == "float16"
 
 
+def test_many_like_wide_layers_share_a_row(tmp_path):
+    block = [
+        {"type": "mul", "name": "up", "constant": 2.0**20},
+        {"type": "l2_normalize", "name": "down"},
+    ]
+    layers = [{"type": "repeat", "name": "block", "times": 13, "layers": block}]
+    report = nnprec.plan(write(tmp_path, layers, shape=32), min_digits=2)
+    [row] = [line for line in report.to_text().splitlines() if line.startswith("block.*.up ")]
+    assert row.split()[1:4] == ["13", "x", "float32"]
+    assert "block.7.up " not in report.to_text()
+    assert "block.7.up " in report.to_text(everything=True)
+
+
 def test_without_a_plan_the_exit_status_is_1_and_nothing_is_written(tmp_path, capsys):
     path, out = write(tmp_path, mlp(8, 2), shape=8), tmp_path / "plan.yaml"
     with pytest.raises(SystemExit) as stop:

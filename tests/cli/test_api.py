@@ -44,3 +44,22 @@ def test_mistakes_raise(net):
         nnprec.check("net.yaml", dtype="float16")
     with pytest.raises(TypeError, match="min_digit"):
         nnprec.check("net.yaml", dtype="float16", min_digit=3)
+
+
+@pytest.mark.parametrize("option", [{"reference": "mpmath"}, {"dps": 60}])
+def test_train_refuses_the_options_of_a_reference(net, option):
+    with pytest.raises(nnprec.UserError, match="always the float64 run"):
+        nnprec.train("net.yaml", **option)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keys", "said"),
+    [
+        ("tf32", {}, True),
+        ("float16", {"layers.out": "tf32"}, True),
+        ("tf32", {"rounding": "up"}, False),
+        ("float32", {}, False),
+    ],
+)
+def test_the_assumptions_say_where_tf32_rounds_ties_away(net, dtype, keys, said):
+    assert ("ties away" in str(nnprec.analyze("net.yaml", dtype=dtype, set=keys))) == said

@@ -25,6 +25,7 @@ def test_init_prints_a_file_that_analyze_runs(cli):
 def test_init_lists_examples_that_it_can_print(cli):
     names = [line.split()[0] for line in cli("init --list").out.splitlines()]
     assert "100-10-1" in names
+    assert max(map(len, cli("init --list").out.splitlines())) <= 80
     assert all("layers:" in cli(f"init {name}").out for name in names)
 
 
