@@ -15,6 +15,7 @@ from tests.analysis.networks import dense, mlp, repeat, skip, write
 DEPTHWISE = {"type": "conv2d", "channels": 32, "kernel": 3, "groups": 32, "activation": "relu"}
 CONV = {"type": "conv2d", "channels": 16, "kernel": 3, "activation": "relu"}
 ATTENTION = {"type": "attention", "heads": 4, "causal": True}
+FAN_IN = mlp(100, 100, 1, activation="tanh")
 USUAL = mlp(101, 101, 1, activation="tanh")
 
 
@@ -26,7 +27,11 @@ HALF = "analyze --dtype float16"
 
 # The sizes, and for one of them the network's shape and layers, and the command.
 CASES = {
-    "samples": ((1, 10_000, 100_000, 1_000_000), lambda n: (64, USUAL, f"analyze --samples {n}")),
+    "1024-100-100-1 samples": (
+        (256, 10_000, 1_000_000),
+        lambda n: (1024, FAN_IN, f"analyze --samples {n}"),
+    ),
+    "samples": ((1, 10_000, 100_000), lambda n: (64, USUAL, f"analyze --samples {n}")),
     "width": ((101, 1001, 10_001), lambda n: (777, mlp(n, 333, 1), HALF)),
     "depth": ((10, 100, 1000), lambda n: (32, blocks(n), HALF)),
     "depthwise images": (
@@ -66,4 +71,4 @@ if __name__ == "__main__":
                 seconds, memory = measured(
                     [*command.split(), write(Path(folder), layers, shape=shape)]
                 )
-                print(f"{name:20} {size:9,} {seconds:7.2f} s {memory:6.0f} MB", flush=True)
+                print(f"{name:24} {size:9,} {seconds:7.2f} s {memory:6.0f} MB", flush=True)

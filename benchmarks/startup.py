@@ -1,5 +1,6 @@
 """The whole default command beside merely importing PyTorch."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
+import nnprec
 from benchmarks.timing import Row, fastest
 from nnprec.io.examples import example_text
 
@@ -16,6 +18,7 @@ def _python(*arguments: str, **environment: str) -> bytes:
 
 
 def rows() -> Iterator[Row]:
+    compileall.compile_dir(Path(nnprec.__file__).parent, quiet=1)  # as pip has done for PyTorch
     with TemporaryDirectory() as folder:
         path = Path(folder, "net.yaml")
         path.write_text(example_text(None))
