@@ -106,7 +106,7 @@ class Budget:
 
     def _missed(self, run: Run, layer: LayerResult, limits: Limits) -> Iterator[Violation]:
         for key, limit in limits_of(limits).items():
-            figure, wording = _held_against(key, layer)
+            figure, wording = held_against(key, layer)
             value = _known(figure, key, layer)
             if not (value <= limit if key.startswith("max") else value >= limit):
                 said = wording.format(_apart(value, limit))
@@ -182,7 +182,7 @@ def cheapest(runs: Iterable[Run], violations: Iterable[Violation]) -> Run | None
     return min(passing, key=lambda run: (run.bytes, -(run.output.digits or 0)), default=None)
 
 
-def _held_against(key: str, layer: LayerResult) -> tuple[float | None, str]:
+def held_against(key: str, layer: LayerResult) -> tuple[float | None, str]:
     """The figure that a key limits, and how to say it."""
     if key == "min_digits" and layer.digits_interval:
         return layer.digits_interval[0], "keeps {} digits at the low end of its interval"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from nnprec.engine.precision import Resolved
 from nnprec.engine.program import Program
-from nnprec.engine.table import cast_format, origin
+from nnprec.engine.table import cast_format
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.formats import Format, ScaledFormat
@@ -42,7 +42,7 @@ def _leaves(graph: Graph, index: int) -> list[Node]:
         return [leaf for arg in node.args for leaf in _leaves(graph, arg)]
     if node.op in MOVEMENT:
         return _leaves(graph, node.args[0])
-    return [node] if origin(graph, index).op == "constant" else []
+    return [node] if node.op == "constant" else []
 
 
 def _scale_bits(node: Node, format: Format | ScaledFormat) -> float:

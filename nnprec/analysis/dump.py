@@ -6,9 +6,9 @@ from nnprec.engine.arithmetic import DOUBLE_DOUBLE, FLOAT64, multiprecision
 from nnprec.engine.calibration import build_tables
 from nnprec.engine.model import Model
 from nnprec.engine.owners import sample_orders
-from nnprec.engine.precision import Precision
+from nnprec.engine.precision import DEFAULT_DPS, Precision
 from nnprec.engine.program import Program, in_parallel
-from nnprec.engine.reference import DEFAULT_DPS, Reference
+from nnprec.engine.reference import Reference
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array

@@ -9,7 +9,7 @@ from nnprec.analysis.predict.shares import shares
 from nnprec.analysis.results import Report, Run, SourceShare
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.summary import kept_digits, summarize, with_shares
-from nnprec.analysis.sweep import Progress, Reading, Sweep, sweep
+from nnprec.analysis.sweep import Reading, Sweep, sweep
 from nnprec.analysis.trust import (
     Trust,
     assess,
@@ -20,9 +20,9 @@ from nnprec.analysis.trust import (
 from nnprec.engine.arithmetic import multiprecision
 from nnprec.engine.calibration import build_tables
 from nnprec.engine.model import Model
-from nnprec.engine.precision import Precision
+from nnprec.engine.precision import DEFAULT_DPS, Precision
 from nnprec.engine.program import Program, one_blas_thread
-from nnprec.engine.reference import DEFAULT_DPS
+from nnprec.engine.progress import Progress
 from nnprec.engine.simulation import Simulation
 
 

@@ -12,7 +12,7 @@ from nnprec.analysis.results import LayerResult, Magnitudes, OutputResult, Run, 
 from nnprec.analysis.subject import Point, Subject
 from nnprec.analysis.sweep import Reading, Sweep
 from nnprec.analysis.tolerance import tolerance
-from nnprec.engine.precision import matches, resolve
+from nnprec.engine.precision import resolve
 from nnprec.engine.table import Table
 from nnprec.graph.movement import MOVEMENT
 from nnprec.numerics.arrays import Array
@@ -89,7 +89,7 @@ def _measured(
     subject: Subject, reading: Reading, results: list[LayerResult], caps: Array, ideal: float
 ) -> list[LayerResult]:
     estimates = reading.tally.digits(caps)
-    worst = np.minimum(digits_of(reading.tally.worst_samples()[0][:, 0], 1.0, np.inf), caps)
+    worst = np.minimum(digits_of(reading.tally.worst_samples[0][:, 0], 1.0, np.inf), caps)
     lost = [max(ideal - estimate.value, 0.0) for estimate in estimates]
     lost_in = {point.layer: loss for point, loss in zip(subject.layers, lost, strict=False)}
     inherited = dict.fromkeys(range(len(subject.graph.layers)), 0.0)
@@ -125,7 +125,7 @@ def _output(
     agreement = tally.agreement()
     return replace(
         output,
-        worst_sample=int(reading.tally.worst_samples()[1][len(subject.layers) + position, 0]),
+        worst_sample=int(reading.tally.worst_samples[1][len(subject.layers) + position, 0]),
         worst_feature_digits=float(features.min()),
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
@@ -150,10 +150,9 @@ def _magnitudes(subject: Subject, found: Sweep, table: Table, point: Point) -> M
 
 def _keys_by_glob(table: Table) -> dict[str, dict[str, str | bool]]:
     """What each layer rule resolves to, in the first layer where it wins."""
-    globs = list(table.precision.layers)[::-1]
     found: dict[str, dict[str, str | bool]] = {}
     for layer, keys in zip(table.graph.layers, table.layers, strict=True):
-        glob = next((glob for glob in globs if matches(layer.name, glob)), None)
+        glob = table.precision.rule_for(layer.name)
         if glob is not None and glob not in found:
             found[glob] = keys.keys()
     return found

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from nnprec.analysis.predict.sensitivity import Sensitivity
 from nnprec.analysis.subject import Point, Subject
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import in_parallel
+from nnprec.engine.progress import Progress, silent
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.simulator import exact_inputs
 from nnprec.engine.table import Quantize
@@ -23,8 +24,6 @@ from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import STAIRCASES
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
-
-Progress = Callable[[str, int, int], None]
 
 _DRAWS = 2048  # of samples times probes, which leaves about 0.007 digits of noise
 _FEWEST_PROBES = 4
@@ -115,7 +114,7 @@ def sweep(
     groups = Groups(len(everything), model.seed)
     readings = [Reading(subject, simulation, groups) for simulation in simulations]
     total, peaks, rescued = np.zeros(len(subject.points)), np.zeros(len(program.live)), 0
-    report = progress or (lambda stage, done, total: None)
+    report = progress or silent
     report(stage, 0, len(everything))
     for batch in in_parallel(run, program.batches(len(evaluations), copies=1 + backward)):
         total = np.hypot(total, norms(batch.norms, len(total)))

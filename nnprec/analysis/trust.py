@@ -16,7 +16,6 @@ from nnprec.errors import UserError
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
 
-_FLOAT64_SERVES = 36  # significand bits of storage
 _MPMATH_SECONDS = 120.0  # to spend on a reference that was not asked for
 _MARGIN = 2  # digits by which the reference must beat what it measures
 _AS_GOOD_AS_EVER = 4  # digits that an arithmetic may lose before a better one is tried
@@ -32,10 +31,7 @@ class Trust:
 
 def first_arithmetic(kind: str, dps: int, tables: Sequence[Table]) -> Arithmetic:
     wide = [
-        keys.storage.name
-        for table in tables
-        for keys in table.layers
-        if keys.storage.precision > _FLOAT64_SERVES
+        keys.storage.name for table in tables for keys in table.layers if keys.storage.needs_pairs
     ]
     if kind == "float64" and wide:
         hint = "use auto, double-double or mpmath"
@@ -93,7 +89,7 @@ def _hardest_evaluations(subject: Subject, found: Sweep) -> list[int]:
     worst = [
         int(sample) // subject.graph.rows
         for reading in found.readings
-        for sample in reading.tally.worst_samples()[1][len(subject.layers) :, 0]
+        for sample in reading.tally.worst_samples[1][len(subject.layers) :, 0]
     ]
     return list(dict.fromkeys([*worst[:1], 0, *worst[1:]]))[:3]
 

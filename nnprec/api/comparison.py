@@ -1,6 +1,5 @@
 """`nnprec.compare`."""
 
-from dataclasses import replace
 from typing import Unpack
 
 from nnprec.analysis.budget import cheapest
@@ -21,9 +20,7 @@ def compare(
     ladder = LADDER[1:] if task.job.onnx else LADDER
     precisions = task.job.precisions(ladder)
     if len(precisions) == 1 and not options.get("dtype"):  # the file's dtype is one candidate
-        [own] = precisions
-        dtypes = dict.fromkeys([*ladder, own.dtype])
-        precisions = [replace(own, keys={**own.keys, "dtype": dtype}) for dtype in dtypes]
+        precisions = precisions[0].in_dtypes([*ladder, precisions[0].dtype])
     report = task.study(precisions)
     if not budget:
         return task.finish(Comparison(**vars(report)))

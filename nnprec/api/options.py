@@ -1,17 +1,18 @@
 """The options that the commands share, and the checks on their values."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypedDict
 
+from nnprec.engine.precision import DEFAULT_DPS
+from nnprec.engine.progress import Progress
 from nnprec.errors import UserError, nearest
 from nnprec.io.config.input import Data
 
 File = str | PathLike[str]
 REFERENCES = ("auto", "float64", "double-double", "mpmath")
-DPS = 50
 DPS_RANGE = range(20, 1001)
 
 
@@ -29,7 +30,7 @@ class Options(TypedDict, total=False):
     reference: str | None
     dps: int | None
     report: File | Sequence[File] | None
-    progress: Callable[[str, int, int], None] | None  # (stage, done, total)
+    progress: Progress | None
 
 
 def several(given: Any) -> list[Any]:
@@ -59,7 +60,7 @@ def checked_dps(given: int | None) -> int:
     if given is not None and given not in DPS_RANGE:
         cause = f"must be from {DPS_RANGE[0]} to {DPS_RANGE[-1]:,}, not {given}"
         raise UserError(cause, place="--dps")
-    return int(given or DPS)
+    return int(given or DEFAULT_DPS)
 
 
 def checked_digits(given: float, option: str) -> float:

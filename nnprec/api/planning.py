@@ -59,8 +59,7 @@ def _candidates(task: Task, chosen: bool, exporting: bool) -> list[Precision]:
     """A plan takes the place of the file's layer rules, and of its dtype if it has only one."""
     precisions = task.job.precisions(PLAN_DTYPES)
     if len(precisions) == 1 and not chosen:
-        dtypes = dict.fromkeys([precisions[0].dtype, *PLAN_DTYPES])
-        precisions = [Precision({**precisions[0].keys, "dtype": dtype}) for dtype in dtypes]
+        precisions = precisions[0].in_dtypes([precisions[0].dtype, *PLAN_DTYPES])
     if "storage" in precisions[0].keys or any(p.dtype == DECLARED for p in precisions):
         raise UserError(
             "a plan chooses the formats, so `storage` and `declared` have no place in it"

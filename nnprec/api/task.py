@@ -1,6 +1,6 @@
 """What every command does first and last: load the job, and write the reports."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
@@ -17,6 +17,7 @@ from nnprec.api.options import (
     several,
 )
 from nnprec.engine.precision import Precision
+from nnprec.engine.progress import Progress
 from nnprec.errors import UserError
 from nnprec.io.config import BudgetConfig
 from nnprec.io.files import check_writable
@@ -34,7 +35,7 @@ class Task:
     reference: str
     dps: int
     reports: Sequence[Path]
-    progress: Callable[[str, int, int], None] | None
+    progress: Progress | None
 
     @classmethod
     def load(

@@ -1,7 +1,7 @@
 """The `precision:` keys, and what they resolve to for a layer. Loads neither NumPy nor numba."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -20,6 +20,7 @@ from nnprec.numerics.rules import Mode, Order, Rounding, parse_order
 
 Keys = Mapping[str, Any]
 
+DEFAULT_DPS = 50  # mpmath's digits
 DECLARED = "declared"  # the dtype that takes each layer's format from the model's own file
 
 RECIPES: dict[str, Keys] = {
@@ -109,9 +110,18 @@ class Precision:
             extras.append(f"{len(self.layers)} layer rule{'s' * (len(self.layers) > 1)}")
         return f"{self.dtype} ({', '.join(extras)})" if extras else self.dtype
 
+    def in_dtypes(self, dtypes: Iterable[str]) -> list["Precision"]:
+        """The same keys and rules under each dtype, once."""
+        return [replace(self, keys={**self.keys, "dtype": x}) for x in dict.fromkeys(dtypes)]
+
+    def rule_for(self, layer: str) -> str | None:
+        """The last glob that matches wins."""
+        return next((glob for glob in reversed([*self.layers]) if matches(layer, glob)), None)
+
     def keys_for(self, layer: str) -> Keys:
-        """The last glob that matches wins. Its own dtype replaces the formats set for all."""
-        own = next((v for glob, v in reversed([*self.layers.items()]) if matches(layer, glob)), {})
+        """A rule's own dtype replaces the formats set for all."""
+        rule = self.rule_for(layer)
+        own = {} if rule is None else self.layers[rule]
         shared = {
             key: value
             for key, value in self.keys.items()

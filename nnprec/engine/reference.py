@@ -10,6 +10,7 @@ import numpy as np
 
 from nnprec.engine.arithmetic import FLOAT64, Arithmetic, multiprecision
 from nnprec.engine.evaluate import evaluate
+from nnprec.engine.precision import DEFAULT_DPS
 from nnprec.engine.program import Program
 from nnprec.engine.rescue import Rescue, misses_tiny_values, overflowed
 from nnprec.graph.movement import MOVEMENT
@@ -18,7 +19,6 @@ from nnprec.graph.primitives import IDENTITIES
 from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.norms import peaks
 
-DEFAULT_DPS = 50
 WHOLE_SECONDS = 0.2  # to spend on checking whole samples in mpmath
 
 _PARTS = frozenset({"slice", "concat", "take"})  # movement that changes which values there are

@@ -63,7 +63,7 @@ class Simulator:
             return args[0]
         if node.op == "noise":
             draws = gaussian(self.stream(node), args[0].shape)
-            return pairs.add(args[0], noise_std(node, args[0]) * draws)
+            return pairs.add(args[0], node.attrs["noise"].std_at(args[0]) * draws)
         if node.op in OVERLAPPING:  # summed in float64, and rounded once
             args = [float64.lift(args[0]), *args[1:]]
         if node.op in MOVEMENT:
@@ -121,12 +121,6 @@ def factors(node: Node, args: list[Array]) -> tuple[Array, Array]:
     """A sum or a dot as the product of two matrices."""
     assert node.op in ACCUMULATIONS
     return as_product(args[0]) if node.op == "sum" else (args[0], args[1])
-
-
-def noise_std(node: Node, clean: Array) -> Array:
-    noise = node.attrs["noise"]
-    std: Array = np.hypot(noise.std, noise.relative * clean.real)
-    return std
 
 
 def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from nnprec.numerics.arrays import Shape
+import numpy as np
+
+from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import Format
 
 INPUT_LAYER = "input"
@@ -51,6 +53,10 @@ class Noise:
 
     std: float = 0.0
     relative: float = 0.0
+
+    def std_at(self, clean: Array) -> Array:
+        std: Array = np.hypot(self.std, self.relative * clean.real)
+        return std
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,6 +44,16 @@ class Format:
     def lowest(self) -> float:
         return -self.largest - self.smallest if self.fixed else -self.largest
 
+    @property
+    def is_coarse(self) -> bool:
+        """Its errors are too large for a slope to carry them."""
+        return self.digits < 2.6
+
+    @property
+    def needs_pairs(self) -> bool:
+        """Its errors are too small for float64 to show them."""
+        return self.precision > 36
+
     def holds(self, other: "Format") -> bool:
         """Whether every finite value of `other` is one of ours."""
         return (

@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from nnprec.engine.precision import Precision, resolve
+from nnprec.engine.program import one_blas_thread
+from nnprec.engine.progress import Progress, silent
 from nnprec.numerics.norms import all_finite
 from nnprec.training.bootstrap import Sampling, differences, resample, samplings
 from nnprec.training.examination import Examination
@@ -21,8 +22,6 @@ from nnprec.training.optimizers import make_optimizer
 from nnprec.training.problem import Problem, Weights
 from nnprec.training.results import Curve, Outcome, TrainedLayer, TrainingReport, TrainingRun
 from nnprec.training.saving import save_weights
-
-Progress = Callable[[str, int, int], None]  # (stage, done, total)
 
 EXAMINED_STEPS = 20
 
@@ -45,13 +44,13 @@ def experiment(
     save: Path | None = None,
 ) -> TrainingReport:
     """`save` gets the first precision's last weights, as its optimiser holds them."""
-    progress = progress or (lambda stage, done, total: None)
+    progress = progress or silent
     objectives = [
         Objective(problem, precision, problem.train.loss_scale) for precision in precisions
     ]
     ways = samplings(problem)
     # One thread keeps float64's bits the same everywhere. Divergence is a result, not an accident.
-    with threadpool_limits(1), np.errstate(all="ignore"):
+    with one_blas_thread(), np.errstate(all="ignore"):
         reference = train(Objective(problem), partial(progress, "training in float64"))
         runs, weights = zip(*(_run(o, reference, ways, progress) for o in objectives), strict=True)
     saved = [save_weights(save, problem, weights[0])] if save else []

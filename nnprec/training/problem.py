@@ -136,7 +136,7 @@ class Problem:
             return inputs
         self.assumptions.append("Measurement noise was added to the inputs once.")
         random = generator(self.config.seed, "measurement noise")
-        return random.normal(inputs, np.hypot(noise.std, noise.relative * inputs))
+        return random.normal(inputs, noise.std_at(inputs))
 
     def _output_layer(self, graph: Graph) -> str:
         steps, outputs = flatten(self.config)

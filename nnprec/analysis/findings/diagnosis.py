@@ -12,7 +12,8 @@ from nnprec.analysis.findings.remedies import advice, try_remedies
 from nnprec.analysis.findings.symptoms import lost_feature, mismatch
 from nnprec.analysis.results import Finding, Run, Severity
 from nnprec.analysis.subject import Subject
-from nnprec.analysis.sweep import Progress, Reading, Sweep
+from nnprec.analysis.sweep import Reading, Sweep
+from nnprec.engine.progress import Progress
 from nnprec.engine.table import Table
 
 _RANK = {"error": 0, "warning": 1, "info": 2}
@@ -47,14 +48,14 @@ def diagnose(
         findings += filter(None, map(lost_feature, run.outputs, reading.outputs))
         findings += filter(None, [mismatch(run)])
     findings.sort(key=lambda finding: _RANK[finding.severity])
-    return findings, _overflow_share(subject, found, reading, culprits)
+    return findings, _overflow_share(subject, reading, culprits)
 
 
 def _causes(subject: Subject, reading: Reading) -> list[Cause]:
     """Of the errors of the worst samples, and of the worst in which each limit is passed."""
     count = len(subject.layers)
     laboratory = Laboratory(subject, reading.simulation, reading.tally.medians[count:])
-    errors, samples = (x[count:, :_MOST_SUSPECTS].ravel() for x in reading.tally.worst_samples())
+    errors, samples = (x[count:, :_MOST_SUSPECTS].ravel() for x in reading.tally.worst_samples)
     affordable = min(max(int(_EXPERIMENT_WORK / subject.program.work), 1), _MOST_SUSPECTS)
     worst = sorted(zip(errors.tolist(), samples.tolist(), strict=True), key=lambda x: -x[0])
     offenders = sorted(set(reading.offenders.values()), reverse=True)
@@ -120,7 +121,7 @@ def _harmless(table: Table, hazard: Hazard) -> Finding:
 
 
 def _overflow_share(
-    subject: Subject, found: Sweep, reading: Reading, culprits: list[Hazard]
+    subject: Subject, reading: Reading, culprits: list[Hazard]
 ) -> tuple[int, float] | None:
     """The part of the error that the first-order sum does not account for."""
     ranged = [hazard for hazard in culprits if hazard.code not in ("cancellation", "stagnation")]

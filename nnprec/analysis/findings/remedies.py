@@ -10,11 +10,13 @@ from nnprec.analysis.findings.ranges import layers_out_of_range
 from nnprec.analysis.globs import short_globs
 from nnprec.analysis.results import Trial
 from nnprec.analysis.subject import Subject
-from nnprec.analysis.sweep import Progress, sweep
+from nnprec.analysis.sweep import sweep
 from nnprec.engine.calibration import build_tables
-from nnprec.engine.precision import Precision, matches
+from nnprec.engine.precision import Precision
+from nnprec.engine.progress import Progress
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Table
+from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 
@@ -46,7 +48,7 @@ def _wider(table: Table, hazard: Hazard) -> Format | None:
 def advice(table: Table, hazard: Hazard) -> str:
     node, layer = hazard.node, table.graph.layers[hazard.node.layer]
     wider = _wider(table, hazard)
-    inner = node.op != "cast" or node.attrs["role"] == "constant"
+    inner = _is_inner(node)
     where = f"{'compute' if inner else 'keep'} this layer in {wider.name}" if wider else ""
     where = f"accumulate in {wider.name}" if wider and node.op in ACCUMULATIONS else where
     match hazard.code:
@@ -75,6 +77,11 @@ def advice(table: Table, hazard: Hazard) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
+def _is_inner(node: Node) -> bool:
+    """A step or a constant inside a layer, and not a value that it loads or stores."""
+    return node.op != "cast" or node.attrs["role"] == "constant"
+
+
 def _is_naive(table: Table, layer: int) -> bool:
     return not any(n.op in ("max", "log1p") and n.layer == layer for n in table.graph.nodes)
 
@@ -86,18 +93,16 @@ def _settings(
     format = format_at(table, node)
     wider = _wider(table, hazard)
     # A layer's own rule overrides the keys that are set for all.
-    name = subject.graph.layers[node.layer].name
-    rule = next((glob for glob in reversed([*table.precision.layers]) if matches(name, glob)), None)
+    rule = table.precision.rule_for(subject.graph.layers[node.layer].name)
     is_mask = hazard.too_large and node.constant and node.index in subject.maskable
     if is_mask and not keys.clamp_constants:
         return [Setting("clamp_constants", True, rule)]
     if wider is None or hazard.code == "invalid":
         return []
-    if hazard.code != "cancellation" and node.op in ACCUMULATIONS and format != keys.compute:
+    own_accumulator = node.op in ACCUMULATIONS and format != keys.compute
+    if hazard.code == "stagnation" or (own_accumulator and hazard.code != "cancellation"):
         return [Setting("accumulate", wider.name, rule)]
-    if hazard.code == "stagnation":
-        return [Setting("accumulate", wider.name, rule)]
-    inner = node.op != "cast" or node.attrs["role"] == "constant"
+    inner = _is_inner(node)
     if inner and wider == FLOAT32:
         return [Setting("compute", wider.name, rule)]
     graph = subject.graph
@@ -152,7 +157,7 @@ def try_remedies(
             tally.relative_errors()[count:].max(), 1.0, subject.reference.arithmetic.digits
         )
         laboratory = Laboratory(subject, simulation, tally.medians[count:])
-        errors, samples = (x[count:, 0] for x in tally.worst_samples())
+        errors, samples = (x[count:, 0] for x in tally.worst_samples)
         if errors.max() < min(before / 2, 1):
             trial = Trial(settings=tuple(map(str, settings)), digits=float(kept))
         if errors.max() < _CURED * laboratory.unit:

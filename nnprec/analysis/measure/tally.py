@@ -1,6 +1,7 @@
 """Per-sample errors of every layer, merged batch by batch in bounded memory."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,13 +34,15 @@ class Groups:
         """Bootstrap totals of (figures, groups), as (figures, resamples)."""
         if self.samples < _FEWEST_TO_RESAMPLE:
             return None
-        random = np.random.default_rng(self.seed)
-        counts = (
-            np.bincount(random.integers(self.count, size=self.count), minlength=self.count)
-            for _ in range(_RESAMPLES)
-        )
-        totals: Array = sums @ np.array(list(counts), float).T
+        totals: Array = sums @ self._counts.T
         return totals
+
+    @cached_property
+    def _counts(self) -> Array:
+        """How often each resample draws each group. Every figure of every dtype shares them."""
+        random = np.random.default_rng(self.seed)
+        draws = (random.integers(self.count, size=self.count) for _ in range(_RESAMPLES))
+        return np.array([np.bincount(each, minlength=self.count) for each in draws], float)
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,9 @@ class Tally:
         """The median sample's reference norm."""
         return np.asarray(np.median(self._typical, axis=1))
 
+    @cached_property
     def worst_samples(self) -> tuple[Array, Array]:
-        """Relative errors and the numbers of their samples, the worst first."""
+        """Relative errors and the numbers of their samples, the worst first, once all are added."""
         floor = np.maximum(self._worst_reference, self.medians[:, None])
         errors = relative_error(self._worst_error, floor)
         order = np.argsort(-errors, axis=1, kind="stable")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from nnprec.analysis.budget import Budget
+from nnprec.analysis.budget import Budget, held_against
 from nnprec.analysis.results import Run
 from nnprec.analysis.subject import Subject
 from nnprec.engine.precision import matches
@@ -23,7 +23,7 @@ class Goal:
         """Negative where a limit is missed."""
         layer, limits = [*run.layers, *run.outputs][self.point], self.limits
         worst = layer.worst_sample_digits or 0.0
-        kept = layer.digits_interval[0] if layer.digits_interval else worst
+        kept = held_against("min_digits", layer)[0] or 0.0
         most_lost = math.inf if limits.max_lost_digits is None else limits.max_lost_digits
         return min(
             kept - (limits.min_digits or 0),

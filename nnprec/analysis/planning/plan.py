@@ -13,12 +13,12 @@ from nnprec.analysis.planning.search import Attempt, Search
 from nnprec.analysis.results import Report, Run, Violation
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.summary import kept_digits
-from nnprec.analysis.sweep import Progress
 from nnprec.analysis.trust import better_arithmetic, first_arithmetic
 from nnprec.engine.calibration import build_tables
 from nnprec.engine.model import Model
 from nnprec.engine.precision import Precision
 from nnprec.engine.program import Program, one_blas_thread
+from nnprec.engine.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from nnprec.analysis.findings.ranges import peak_at
 from nnprec.analysis.findings.repairs import without_ceiling
 from nnprec.analysis.planning.goals import Goal
 from nnprec.analysis.subject import Subject
-from nnprec.analysis.sweep import Progress, Sweep, sweep
+from nnprec.analysis.sweep import Sweep, sweep
+from nnprec.engine.progress import Progress
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Quantize, Table
 from nnprec.graph.nodes import Node

@@ -17,10 +17,11 @@ from nnprec.analysis.planning.solver import cheapest, most_accurate
 from nnprec.analysis.results import Report, Run, Violation
 from nnprec.analysis.study import Survey
 from nnprec.analysis.subject import Subject
-from nnprec.analysis.sweep import Progress, sweep
+from nnprec.analysis.sweep import sweep
 from nnprec.analysis.trust import assess
 from nnprec.engine.calibration import build_tables
 from nnprec.engine.precision import FORMAT_KEYS, Keys, Precision
+from nnprec.engine.progress import Progress
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.table import Table
 from nnprec.numerics.arrays import Array
@@ -72,7 +73,7 @@ class Search:
         )
         self._budgeted = np.array([100.0**-goal.digits for goal in self.prices.goals])
         # How far a price may be off, in digits: more with few samples, and in coarse formats.
-        coarse = any(format.digits < 2.6 for table in tables for format in table.formats)
+        coarse = any(format.is_coarse for table in tables for format in table.formats)
         self._doubt = _HOPE[0] + 0.3 / math.sqrt(count) + 0.05 * coarse
         self.attempts: list[Attempt] = []
 
@@ -166,7 +167,8 @@ class Search:
         attempt = Attempt(choice, precision, survey, run, violations, spares)
         self.attempts.append(attempt)
 
-        self.prices.barred.update(overflows(subject, self.tables, found.peaks))
+        if len(self.attempts) == 1:  # pricing saw only some samples; every attempt sees them all
+            self.prices.barred.update(overflows(subject, self.tables, found.peaks))
         numbers = {layer.name: number for number, layer in enumerate(subject.graph.layers)}
         for finding in run.findings:
             ranged = finding.code not in ("cancellation", "feature_lost", "invalid")

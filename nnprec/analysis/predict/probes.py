@@ -10,9 +10,9 @@ from nnprec.numerics.arrays import Array, flat
 from nnprec.numerics.draws import Stream, stream_key, uniform, uniform_at
 from nnprec.numerics.formats import Format
 from nnprec.numerics.jit import bits, from_bits, kernel, statistic
+from nnprec.numerics.rounding import EXPONENT_BITS
 
 _ENOUGH_DRAWS = 256
-_EXPONENT_BITS = 0x7FF << 52
 _NEARLY_EXACT = 1 / 32  # ulps
 _GENERIC_ERROR = math.sqrt(1 / 12 * 16 / 15)  # ulps, with the nearly exact sixteenth set aside
 _SLIGHT = 1 / 4  # ulps
@@ -34,7 +34,7 @@ def _disturb_into(
     for probe in range(len(out)):
         row, before, key = out[probe], errors[probe % len(errors)], draws.key + probe * 0x9E3779B9
         for i in range(len(step)):
-            ulp = max(from_bits(bits(rounded[i]) & _EXPONENT_BITS) * epsilon, smallest)
+            ulp = max(from_bits(bits(rounded[i]) & EXPONENT_BITS) * epsilon, smallest)
             own, arriving = abs(step[i]), before[i]
             generic = (own > ulp * _NEARLY_EXACT) & (own < ulp / 2) & (own != ulp / 4)
             slight = abs(arriving) < ulp * _SLIGHT

@@ -20,7 +20,7 @@ from nnprec.analysis.predict.probes import Trial, disturb, output_variance, with
 from nnprec.analysis.predict.tangents import push
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.simulator import exact_inputs, noise_std
+from nnprec.engine.simulator import exact_inputs
 from nnprec.engine.table import Accumulate, Round, origin
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
@@ -32,9 +32,7 @@ from nnprec.numerics.norms import all_finite, norms
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 
-_NEEDS_PAIRS = 36  # bits, past which float64 cannot show a rounding's error
 _NEGLIGIBLE = 12  # an accumulator with this many more bits than its result adds nothing
-_COARSE = 2.6  # digits, under which errors are too large for a slope to carry them
 _FLAT = 8  # times a rounding's typical error, which is about two last places
 
 
@@ -66,8 +64,8 @@ class Propagation:
         self._simulator = self.simulation.simulator.starting_at(self.first)
         self._found = Propagated()
         digits = [keys.storage.digits for keys in self.simulation.table.layers]
-        narrowest = min(format.digits for format in self.simulation.table.formats)
-        self._coarse = narrowest < _COARSE and max(digits) < FLOAT64.digits
+        coarse = any(format.is_coarse for format in self.simulation.table.formats)
+        self._coarse = coarse and max(digits) < FLOAT64.digits
         self._signed = self._coarse or not self.probes
         given = {i: State(x) for i, x in (self.simulation.constants | exact_inputs(feed)).items()}
         evaluate(program.live, self._step, given, keep=())
@@ -96,7 +94,7 @@ class Propagation:
         if own is None and node.attrs.get("role") == "read" and node.index in self.sensitivities:
             self._price_read(node)
         if node.op == "noise":
-            own = noise_std(node, y)
+            own = node.attrs["noise"].std_at(y)
             self._price(node, node, own, known=False)
             error = echo = with_random_signs(own, self.probes or 1, self._simulator.stream(node, 2))
         elif own is not None:
@@ -118,7 +116,7 @@ class Propagation:
         rule = simulator.rules.get(node.index)
         if rule is None:
             return simulator.step(node, args), None
-        wide = rule.rounding.format.precision > _NEEDS_PAIRS
+        wide = rule.rounding.format.needs_pairs
         if not isinstance(rule, Accumulate):
             paired = wide or (isinstance(rule, Round) and rule.needs_pairs)
             exact = simulator.unrounded(node, args, paired)

@@ -8,9 +8,9 @@ import numpy as np
 
 from nnprec.analysis.measure.gauge import Gauge
 from nnprec.analysis.subject import Subject
-from nnprec.analysis.sweep import Progress
 from nnprec.analysis.verification.variants import Loose, Tight, saturates
 from nnprec.engine.program import in_parallel
+from nnprec.engine.progress import Progress, silent
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Graph, Node
 from nnprec.io.observed import Observed
@@ -115,7 +115,7 @@ def gather(
                 found.append(([figure[..., :count] for figure in figures], features))
         return found
 
-    report = progress or (lambda stage, done, total: None)
+    report = progress or silent
     parts, total = [], subject.model.samples.count
     features: list[Features] = []
     report("Verifying", 0, total)

@@ -8,7 +8,6 @@ from functools import cache, partial
 from nnprec.analysis.digits import digits
 from nnprec.analysis.results import OutputResult, Report, Run
 from nnprec.analysis.study import Survey, survey
-from nnprec.analysis.sweep import Progress
 from nnprec.analysis.verification.evidence import NORM, Evidence, feature_axes, gather
 from nnprec.analysis.verification.integers import judge_integers
 from nnprec.analysis.verification.judge import Case
@@ -17,6 +16,7 @@ from nnprec.analysis.verification.variants import Loose
 from nnprec.engine.model import Model
 from nnprec.engine.precision import Precision
 from nnprec.engine.program import one_blas_thread
+from nnprec.engine.progress import Progress
 from nnprec.graph.nodes import Noise
 from nnprec.io.observed import Observed
 from nnprec.numerics.arrays import Array
