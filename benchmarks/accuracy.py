@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import nnprec
+from benchmarks.shares import MLPS, share_gap
 from tests.analysis.exhaustive import SMALL, optimum
 from tests.analysis.networks import SUITE, dense, gaps, run_of, write
 
@@ -51,6 +52,16 @@ def coverage(folder):
         print(f"{dtype}: {np.mean([a <= truth <= b for a, b in ranges]):.1%} of intervals cover")
 
 
+def shares(folder):
+    for by_setting in (False, True):
+        found = [
+            share_gap(write(folder, **SUITE[name]()), dtype, by_setting)
+            for name in MLPS
+            for dtype in ("float16", "bfloat16")
+        ]
+        print(f"Shares, one layer at a time{' by --set' * by_setting}: worst gap {max(found):.3f}")
+
+
 def plans(folder):
     ratios, simulations = [], []
     for network in SMALL.values():
@@ -68,5 +79,5 @@ def plans(folder):
 
 if __name__ == "__main__":
     with TemporaryDirectory() as temporary:
-        for part in (prediction, coverage, plans):
+        for part in (prediction, coverage, shares, plans):
             part(Path(temporary))
