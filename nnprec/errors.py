@@ -1,6 +1,6 @@
 """The one error that is the user's to fix. Any other exception is a fault in nnprec."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -23,3 +23,8 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     by_lowercase = {name.lower(): name for name in known}
     close = get_close_matches(word.lower(), by_lowercase, n=1)
     return f"did you mean '{by_lowercase[close[0]]}'?" if close else None
+
+
+def quoted(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(f"'{name}'" for name in names[:12]) + ", ..." * (len(names) > 12)

@@ -6,7 +6,7 @@ from typing import Unpack
 from nnprec.api.options import File, Options, paths
 from nnprec.api.task import Task
 from nnprec.errors import UserError
-from nnprec.io.inputs import TABLE_ENDINGS
+from nnprec.io.inputs import is_table
 from nnprec.io.observed import Outputs, load_observed
 from nnprec.report.verification import Verification, hints
 
@@ -30,5 +30,5 @@ def verify(model: File, *, outputs: Outputs, **options: Unpack[Options]) -> Veri
         dps=task.dps,
         progress=task.progress,
     )
-    text = any(file.suffix.lower() in TABLE_ENDINGS for file in files)
+    text = any(map(is_table, files))
     return task.finish(Verification.of(report, arrays, not_judged, hints(report, arrays, text)))

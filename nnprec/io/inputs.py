@@ -8,15 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from nnprec.engine.model import Samples
-from nnprec.errors import UserError, nearest
+from nnprec.errors import UserError, nearest, quoted
 from nnprec.io.arrays import Stored, first_index, open_arrays
 from nnprec.io.config.input import Distribution, InputConfig
 from nnprec.io.draws import DrawnInput
 from nnprec.io.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
-from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.arrays import Array, Shape, squeezed
 
 DEFAULT_SAMPLES = 256
-TABLE_ENDINGS = (".csv", ".tsv", ".txt")
+DATA_ENDINGS = ".npy, .npz, .safetensors or .csv"
+_TABLE_ENDINGS = (".csv", ".tsv", ".txt")
 
 _USUAL_NAMES = ("input", "inputs", "x", "data")
 _CHECKED_AT_ONCE = 2**20  # values
@@ -50,7 +51,7 @@ class _Sources:
 
 
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
-    if config.exclude_columns and not _is_table(config.data):
+    if config.exclude_columns and not is_table(config.data):
         raise config.mistake("exclude_columns", "only a CSV file has columns to leave out")
     if config.measurement_noise and all(spec.integer for spec in specs):
         raise config.mistake("noise", "the inputs are integers, which take no noise")
@@ -134,8 +135,8 @@ def _from_data(
     )
 
 
-def _is_table(data: object) -> bool:
-    return isinstance(data, Path) and data.suffix.lower() in TABLE_ENDINGS
+def is_table(data: object) -> bool:
+    return isinstance(data, Path) and data.suffix.lower() in _TABLE_ENDINGS
 
 
 def _open(config: InputConfig, origin: str, wanted: OpenShape | None) -> dict[str, Stored]:
@@ -144,8 +145,8 @@ def _open(config: InputConfig, origin: str, wanted: OpenShape | None) -> dict[st
         return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
     if not isinstance(data, Path):
         return {"": Stored.holding(np.asarray(data), origin)}
-    if not _is_table(data):
-        return open_arrays(data, ".npy, .npz, .safetensors or .csv")
+    if not is_table(data):
+        return open_arrays(data, DATA_ENDINGS)
     from nnprec.io.table import read_table
 
     shape = None if wanted is None or None in wanted else [length or 0 for length in wanted]
@@ -163,9 +164,9 @@ def _pick(
         if len(usual) == 1:
             return arrays[usual[0]]
     if "" in arrays:
-        cause = f"the model has the inputs {_listed([spec.name for spec in specs])}"
+        cause = f"the model has the inputs {quoted([spec.name for spec in specs])}"
         raise UserError(cause, place=origin, hint="give them by name, in an .npz file")
-    cause = f"no array is named '{spec.name}'; it has {_listed([*arrays]) or 'none at all'}"
+    cause = f"no array is named '{spec.name}'; it has {quoted([*arrays]) or 'none at all'}"
     spare = set(arrays) - {spec.name for spec in specs}
     raise UserError(cause, place=origin, hint=nearest(spec.name, sorted(spare)))
 
@@ -179,7 +180,7 @@ def _as_samples(stored: Stored, wanted: OpenShape | None) -> Stored:
         known = tuple(length or 0 for length in wanted)
         if _fits(shape, wanted):
             shape = (1, *shape)
-        elif shape and [n for n in shape[1:] if n != 1] == [n for n in wanted if n != 1]:
+        elif shape and squeezed(shape[1:]) == squeezed(wanted):
             shape = (shape[0], *known)
         else:
             cause = (
@@ -233,7 +234,3 @@ def _fits(shape: Shape, wanted: OpenShape | None) -> bool:
 
 def _shown(shape: Sequence[int | str | None] | None) -> str:
     return f"[{', '.join('any' if length is None else str(length) for length in shape or ())}]"
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names[:12]) + ", ..." * (len(names) > 12)

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnprec.engine.model import Model
-from nnprec.errors import UserError, nearest
+from nnprec.errors import UserError, nearest, quoted
 from nnprec.graph.nodes import Graph, Node
 from nnprec.io.arrays import Stored, open_arrays
 from nnprec.io.config import InputConfig
-from nnprec.io.inputs import TABLE_ENDINGS
+from nnprec.io.inputs import DATA_ENDINGS, is_table
 from nnprec.io.job import Job
-from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.arrays import Array, Shape, squeezed
 
 Outputs = str | PathLike[str] | ArrayLike | Mapping[str, ArrayLike]
 
@@ -65,8 +65,8 @@ def load_observed(
     }
     nodes = _nodes(arrays, job, layers, wanted, origin)
     if missing := [name for name, index in wanted.items() if index not in nodes.values()]:
-        cause = f"the output '{missing[0]}' is missing; it has {_listed([*arrays]) or 'no arrays'}"
-        raise UserError(cause, place=origin, hint=f"the model's outputs are {_listed([*wanted])}")
+        cause = f"the output '{missing[0]}' is missing; it has {quoted([*arrays]) or 'no arrays'}"
+        raise UserError(cause, place=origin, hint=f"the model's outputs are {quoted([*wanted])}")
 
     observed, skipped = [], []
     for name, index in nodes.items():
@@ -100,12 +100,12 @@ def _open(given: Outputs, origin: str) -> dict[str, Stored]:
         return {str(key): _held(x, f"{origin}: '{key}'") for key, x in given.items()}
     if not isinstance(given, str | PathLike):
         return {"": _held(given, origin)}
-    if Path(given).suffix.lower() in TABLE_ENDINGS:
+    if is_table(Path(given)):
         from nnprec.io.table import read_table
 
         table = read_table(Path(given), InputConfig.model_validate({}), finite=False)
         return {"": Stored.holding(table, origin)}
-    return open_arrays(Path(given), ".npy, .npz, .safetensors or .csv")
+    return open_arrays(Path(given), DATA_ENDINGS)
 
 
 def _held(values: ArrayLike, place: str) -> Stored:
@@ -136,10 +136,10 @@ def _nodes(
     if len(wanted) == len(absent) == len(strangers) == 1 and _USUAL_NAME.fullmatch(strangers[0]):
         known[strangers.pop()] = absent.pop()
     if "" in strangers:
-        cause = f"the model has the outputs {_listed([*wanted])}"
+        cause = f"the model has the outputs {quoted([*wanted])}"
         raise UserError(cause, place=origin, hint="give them by name, in an .npz file")
     if strangers:
-        hint = nearest(strangers[0], known) or f"the model's outputs are {_listed([*wanted])}"
+        hint = nearest(strangers[0], known) or f"the model's outputs are {quoted([*wanted])}"
         cause = f"'{strangers[0]}' names no output or layer of the model"
         raise UserError(cause, place=origin, hint=hint)
     return {name: known[name] for name in arrays}
@@ -156,7 +156,7 @@ def _laid_out(
     """The array and its axis of samples, or None if they cannot be told apart."""
     model, shape, own = job.model, stored.shape, node.shape
     count, rows = model.samples.count, model.graph.rows
-    if node.constant and _squeezed(shape) == _squeezed(own):
+    if node.constant and squeezed(shape) == squeezed(own):
         return stored.reshaped(own), None
     if own[:1] == (rows,):
         if job.config.input.samples and job.config.input.data is not None and shape:
@@ -164,7 +164,7 @@ def _laid_out(
         whole = (count, *own[1:])
         flat = shape == (count, math.prod(own[1:]))
         leads = shape[:1] == (count,) or count == 1
-        if flat or (leads and _squeezed(shape) == _squeezed(whole)):
+        if flat or (leads and squeezed(shape) == squeezed(whole)):
             return stored.reshaped(whole), 0
     if shape == (model.evaluations, *own) or (shape == own and model.evaluations == 1):
         return stored.reshaped((model.evaluations, *own)), None
@@ -180,17 +180,9 @@ def _misshapen(stored: Stored, node: Node, model: Model, drawn: bool) -> UserErr
     count, own = model.samples.count, node.shape
     expected = (count, *own[1:]) if own[:1] == (model.graph.rows,) else (model.evaluations, *own)
     hint = None
-    if _squeezed(stored.shape[1:]) == _squeezed(expected[1:]):
+    if squeezed(stored.shape[1:]) == squeezed(expected[1:]):
         hint = "it needs one row for each sample of the data"
         if drawn:
             hint = f"{count:,} inputs were drawn: give those that the runtime had with --data"
     cause = f"the shape is {list(stored.shape)}, but the model gives {list(expected)}"
     return UserError(cause, place=stored.place, hint=hint)
-
-
-def _squeezed(shape: Shape) -> list[int]:
-    return [length for length in shape if length != 1]
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names[:12]) + ", ..." * (len(names) > 12)

@@ -10,8 +10,8 @@ from nnprec.errors import UserError
 from nnprec.io.arrays import Stored, first_index, open_arrays
 from nnprec.io.config import InputConfig
 from nnprec.io.config.train import Targets, TrainConfig
-from nnprec.io.inputs import TABLE_ENDINGS
-from nnprec.numerics.arrays import Array, Shape
+from nnprec.io.inputs import DATA_ENDINGS, is_table
+from nnprec.numerics.arrays import Array, Shape, squeezed
 
 _USUAL_NAMES = ("targets", "target", "y", "labels", "label")
 _SUM_TOLERANCE = 0.01  # probabilities may have been saved with few digits
@@ -48,7 +48,7 @@ def load_targets(train: TrainConfig, input: InputConfig, count: int, shape: Shap
 def _fits(values: Array, shape: Shape) -> bool:
     """Axes of length 1 do not count, and a table's row may hold any shape."""
     flat = values.ndim == 2 and values.shape[1] == math.prod(shape)
-    return flat or [n for n in values.shape[1:] if n != 1] == [n for n in shape if n != 1]
+    return flat or squeezed(values.shape[1:]) == squeezed(shape)
 
 
 def _require(holds: Array, values: Array, rule: str, place: str, what: str = "") -> None:
@@ -62,12 +62,12 @@ def _require(holds: Array, values: Array, rule: str, place: str, what: str = "")
 def _open(targets: Targets, input: InputConfig) -> Stored:
     data = targets.data
     place = str(targets.file or targets.place() or "the targets")
-    if isinstance(data, Path) and data.suffix.lower() in TABLE_ENDINGS:
+    if isinstance(data, Path) and is_table(data):
         return Stored.holding(_read_columns(data, targets, input), place)
     if targets.columns:
         raise targets.mistake("columns", "only a CSV file has columns")
     if isinstance(data, Path):
-        arrays = open_arrays(data, ".npy, .npz, .safetensors or .csv")
+        arrays = open_arrays(data, DATA_ENDINGS)
     else:
         named = data if isinstance(data, Mapping) else {"": data}
         arrays = {name: Stored.holding(array, place) for name, array in named.items()}

@@ -5,7 +5,7 @@ as a complex number (high part real, low part imaginary), so NumPy can move all 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -61,3 +61,8 @@ def difference(value: Array, reference: Array) -> Array:
     """value - reference in float64, where the reference may be a double-double."""
     error: Array = value - reference.real
     return error - reference.imag if np.iscomplexobj(reference) else error
+
+
+def squeezed(shape: Iterable[int | None]) -> list[int | None]:
+    """Without the axes of length 1."""
+    return [length for length in shape if length != 1]

@@ -13,10 +13,10 @@ from nnprec.report.document import (
     Paragraph,
     Picture,
 )
-from nnprec.report.findings import fold, mention, notice, sentence
+from nnprec.report.findings import errors_by_layer, fold, mention, notice
 from nnprec.report.junit import Case
 from nnprec.report.layers import choose_rows, is_abridged, layer_table
-from nnprec.report.phrases import answer, best_digits, figure, percent, size, trouble
+from nnprec.report.phrases import answer, best_digits, figure, percent, size
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
 
@@ -67,12 +67,7 @@ class Analysis(Presentable, Report):
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         """What a CI service should show in red, by layer."""
-        failures: dict[str, list[str]] = {}
-        for finding in run.findings:
-            if finding.severity == "error":
-                text = f"{trouble(finding)}: {sentence(finding.message)} {finding.remedy}"
-                failures.setdefault(finding.layer, []).append(text)
-        return failures
+        return errors_by_layer(run.findings)
 
     def _records(self, run: Run) -> list[Record]:
         outputs = {output.name: output for output in run.outputs}

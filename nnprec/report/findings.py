@@ -60,6 +60,16 @@ def mention(folds: Sequence[Fold]) -> Document:
     ]
 
 
+def errors_by_layer(findings: Sequence[Finding]) -> dict[str, list[str]]:
+    """Each error with its remedy, as a CI service shows it."""
+    errors: dict[str, list[str]] = {}
+    for finding in findings:
+        if finding.severity == "error":
+            text = f"{trouble(finding)}: {sentence(finding.message)} {finding.remedy}"
+            errors.setdefault(finding.layer, []).append(text)
+    return errors
+
+
 def sentence(text: str) -> str:
     """Ends with a full stop. It is not capitalised, as it may begin with a user's name."""
     return text if text.endswith((".", "?", "!")) else f"{text}."

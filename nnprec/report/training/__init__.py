@@ -15,7 +15,7 @@ from nnprec.report.document import (
     Picture,
     Tone,
 )
-from nnprec.report.findings import TONES, sentence
+from nnprec.report.findings import TONES, errors_by_layer, sentence
 from nnprec.report.junit import Case
 from nnprec.report.phrases import counted, figure, listed, percent, trouble
 from nnprec.report.presentable import Presentable
@@ -77,10 +77,7 @@ class Training(Presentable, TrainingReport):
 
     def _cases(self, run: TrainingRun) -> list[Case]:
         failures: dict[str, list[str]] = {layer.name: [] for layer in run.layers}
-        for finding in run.findings:
-            if finding.severity == "error":
-                text = f"{trouble(finding)}: {sentence(finding.message)} {finding.remedy}"
-                failures.setdefault(finding.layer, []).append(text)
+        failures |= errors_by_layer(run.findings)
         digits = {x.name: f"{figure(x.gradient_digits)} gradient digits" for x in run.layers}
         answer = self._answer(run).text
         return [
