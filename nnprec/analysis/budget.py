@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nnprec.analysis.results import LayerResult, OutputResult, Report, Run, Violation
-from nnprec.engine.precision import matches
+from nnprec.engine.globs import matches
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Graph
 from nnprec.io.baseline import Baseline, BaselineRun
@@ -34,11 +34,11 @@ class Budget:
     max_drop: float = MAX_DROP
 
     def __post_init__(self) -> None:
-        names = [layer.name for layer in self.graph.layers if layer.results]
+        judged = [layer for layer in self.graph.layers if layer.results]
         if self.config.min_agreement is not None:
             self._require_agreement(self.config, output_layers(self.graph).values())
         for glob, limits in self.config.layers.items():
-            matched = [name for name in names if matches(name, glob)]
+            matched = [x.name for x in judged if matches(x.name, glob, x.module)]
             if not matched:
                 raise limits.mistake(None, f"no layer with digits to judge matches '{glob}'")
             if not limits_of(limits):
@@ -86,7 +86,7 @@ class Budget:
         outputs = {output.name for output in run.outputs}
         layers = [*(layer for layer in run.layers if layer.name not in outputs), *run.outputs]
         for glob, limits in self.config.layers.items():
-            matched = [layer for layer in layers if matches(layer.name, glob)]
+            matched = [layer for layer in layers if matches(layer.name, glob, layer.module)]
             if not matched:
                 raise limits.mistake(None, f"the budget's glob '{glob}' matches no measured layer")
             found += [each for layer in matched for each in self._missed(run, layer, limits)]

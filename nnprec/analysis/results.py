@@ -146,6 +146,7 @@ class Report:
     name: str = ""
     samples: int = 0
     seed: int = 0
+    fingerprint: str = ""  # of the samples
     assumptions: list[str] = field(default_factory=list)
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck

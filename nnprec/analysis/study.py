@@ -50,6 +50,7 @@ class Survey:
             name=model.name,
             samples=model.samples.count,
             seed=model.seed,
+            fingerprint=model.fingerprint,
             assumptions=list(model.assumptions),
             fan_in_rule=fan_in_rule(self.subject.program),
             reference=self.trust.check,

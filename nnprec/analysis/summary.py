@@ -152,7 +152,7 @@ def _keys_by_glob(table: Table) -> dict[str, dict[str, str | bool]]:
     """What each layer rule resolves to, in the first layer where it wins."""
     found: dict[str, dict[str, str | bool]] = {}
     for layer, keys in zip(table.graph.layers, table.layers, strict=True):
-        glob = table.precision.rule_for(layer.name)
+        glob = table.precision.rule_for(layer.name, layer.module)
         if glob is not None and glob not in found:
             found[glob] = keys.keys()
     return found

@@ -1,13 +1,15 @@
 """What the engine runs: a graph, and the samples to feed it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
 import numpy as np
 
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
+
+OutputKind = Literal["values", "logits", "embedding"]
 
 
 class Samples(Protocol):
@@ -41,6 +43,11 @@ class Model:
     samples: Samples
     seed: int = 0
     assumptions: tuple[str, ...] = ()  # sentences for the report: what was drawn, what was folded
+    fingerprint: str = ""  # of the samples
+    calibration: Samples | None = None  # for static scales, if the user gave any
+    output_kinds: Mapping[str, OutputKind] = field(default_factory=dict)  # "values" if not named
+    levels: frozenset[str] = frozenset()  # integer outputs that are quantities, such as pixels
+    quantised: bool = False  # the file holds quantised weights or activations
 
     @property
     def evaluations(self) -> int:

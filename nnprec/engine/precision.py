@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
+from nnprec.engine.globs import matches
 from nnprec.errors import UserError
 from nnprec.numerics.formats import (
     FLOAT32,
@@ -41,11 +41,6 @@ def parse_dtype(text: str) -> str:
     """The canonical name of a format or recipe."""
     name = canonical(text)
     return name if name in RECIPES or name == DECLARED else parse_format(text).name
-
-
-def matches(name: str, glob: str) -> bool:
-    """A layer's own name always matches, even if it has brackets in it."""
-    return name == glob or fnmatchcase(name, glob)
 
 
 @dataclass(frozen=True)
@@ -114,13 +109,14 @@ class Precision:
         """The same keys and rules under each dtype, once."""
         return [replace(self, keys={**self.keys, "dtype": x}) for x in dict.fromkeys(dtypes)]
 
-    def rule_for(self, layer: str) -> str | None:
+    def rule_for(self, layer: str, module: str = "") -> str | None:
         """The last glob that matches wins."""
-        return next((glob for glob in reversed([*self.layers]) if matches(layer, glob)), None)
+        globs = reversed([*self.layers])
+        return next((glob for glob in globs if matches(layer, glob, module)), None)
 
-    def keys_for(self, layer: str) -> Keys:
+    def keys_for(self, layer: str, module: str = "") -> Keys:
         """A rule's own dtype replaces the formats set for all."""
-        rule = self.rule_for(layer)
+        rule = self.rule_for(layer, module)
         own = {} if rule is None else self.layers[rule]
         shared = {
             key: value

@@ -68,7 +68,8 @@ def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
     known += [node.attrs.get("declared") for node in graph.nodes if node.layer == 0]
     usual = next(filter(None, known), None)
     return [
-        resolve(precision.keys_for(layer.name), layer.declared or usual) for layer in graph.layers
+        resolve(precision.keys_for(layer.name, layer.module), layer.declared or usual)
+        for layer in graph.layers
     ]
 
 

@@ -67,6 +67,11 @@ class Graph:
     outputs: Mapping[str, int]
     rows: int = 1  # samples in one evaluation
 
+    @property
+    def modules(self) -> dict[str, str]:
+        """Each layer's module, by the layer's name."""
+        return {layer.name: layer.module for layer in self.layers}
+
     def ancestors(self, targets: Iterable[int]) -> list[Node]:
         """The targets and every node that they depend on, in order."""
         needed = set(targets)

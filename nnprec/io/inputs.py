@@ -38,6 +38,8 @@ class LoadedSamples:
     samples: Samples
     shapes: dict[str, Shape]
     assumptions: list[str]
+    fingerprint: str = ""
+    calibration: Samples | None = None
 
 
 @dataclass(frozen=True)

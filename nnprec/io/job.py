@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
+from nnprec.engine.globs import matches
 from nnprec.engine.model import Model
-from nnprec.engine.precision import Precision, matches
+from nnprec.engine.precision import Precision
 from nnprec.errors import UserError, nearest
 from nnprec.io.config import BudgetConfig, Config, PrecisionConfig, read_config
 from nnprec.io.config.document import from_option
@@ -116,14 +117,15 @@ def _load_model(config: Config, path: Path) -> tuple[Model, list[Path]]:
 
 
 def _check_globs(rules: Mapping[str, Section], model: Model) -> None:
-    names = dict.fromkeys(layer.name for layer in model.graph.layers)
+    names = model.graph.modules
     for glob, rule in rules.items():
-        if glob not in names and not any(matches(name, glob) for name in names):
+        if glob not in names and not any(matches(x, glob, module) for x, module in names.items()):
             # `--set layers.GLOB.KEY=VALUE` with a mistyped key looks like a longer glob.
             stem = glob.rpartition(".")[0]
             keys = [f"{stem}.{key}" for key in type(rule).model_fields if stem]
             hint = (
-                nearest(glob, [*names, *keys]) or f"the first layers are {', '.join([*names][:6])}"
+                nearest(glob, [*names, *names.values(), *keys])
+                or f"the first layers are {', '.join([*names][:6])}"
             )
             if any(name.startswith(f"{glob}.") for name in names):
                 hint = f"did you mean '{glob}.*'?"

@@ -32,7 +32,15 @@ def load_network(config: Config, name: str) -> Model:
     loaded = load_samples([_input_spec(steps)], config.input, config.seed)
     network = build_network(config, loaded.shapes[INPUT_LAYER])
     assumptions = (*network.assumptions, *loaded.assumptions)
-    return Model(name, network.graph, loaded.samples, config.seed, assumptions)
+    return Model(
+        name,
+        network.graph,
+        loaded.samples,
+        config.seed,
+        assumptions,
+        loaded.fingerprint,
+        loaded.calibration,
+    )
 
 
 def build_network(config: Config, shape: Shape, rows: int = 1) -> Network:

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nnprec.analysis.globs import short_globs
+from nnprec.analysis.globs import GlobWriter
 from nnprec.analysis.planning.results import Plan, WideLayer
 from nnprec.analysis.results import Run, Violation
-from nnprec.engine.precision import matches
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, Table
 from nnprec.report.findings import fold, notice, sentence
@@ -37,7 +36,7 @@ class Planning(Analysis):
         document: Document = [Answer(_verdict(run, plan), "good"), Paragraph(self._proof(plan))]
         abridged = not everything and len(plan.wide) > _ROWS
         if plan.wide:
-            document += [Heading("Kept wide"), _table(plan, abridged)]
+            document += [Heading("Kept wide"), _table(run, plan, abridged)]
         return document + notices + self.closing(everything, abridged)
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
@@ -71,14 +70,14 @@ def _verdict(run: Run, plan: Plan) -> str:
     )
 
 
-def _table(plan: Plan, abridged: bool) -> Table:
+def _table(run: Run, plan: Plan, abridged: bool) -> Table:
     columns = [
         Column("layer", "name"),
         Column("dtype", "text"),
         Column("extra", optional=True),
         Column("why", "text"),
     ]
-    groups = _alike(plan) if abridged else [(layer.layer, [layer]) for layer in plan.wide]
+    groups = _alike(run, plan) if abridged else [(layer.layer, [layer]) for layer in plan.wide]
     count = _ROWS if abridged else len(groups)
     rows = [_row(glob, layers) for glob, layers in groups[:count]]
     if rest := [layer for _, layers in groups[count:] for layer in layers]:
@@ -87,16 +86,17 @@ def _table(plan: Plan, abridged: bool) -> Table:
     return Table(columns, rows)
 
 
-def _alike(plan: Plan) -> list[tuple[str, list[WideLayer]]]:
+def _alike(run: Run, plan: Plan) -> list[tuple[str, list[WideLayer]]]:
     """By glob, the layers that differ only in their numbers and are wide for one kind of reason."""
     kinds: dict[tuple[str, str, bool], list[WideLayer]] = {}
     for x in plan.wide:
         kinds.setdefault((re.sub(r"\d+", "", x.layer), x.dtype, x.out_of_range), []).append(x)
     groups = []
+    writer = GlobWriter(dict.fromkeys(plan.layers, "") | {x.name: x.module for x in run.layers})
     for left in kinds.values():
-        for glob in short_globs([x.layer for x in left], plan.layers):
-            groups.append((glob, [x for x in left if matches(x.layer, glob)]))
-            left = [x for x in left if not matches(x.layer, glob)]
+        for glob in writer.cover(x.layer for x in left):
+            groups.append((glob, [x for x in left if x.layer in writer.matched(glob)]))
+            left = [x for x in left if x.layer not in writer.matched(glob)]
     return groups
 
 

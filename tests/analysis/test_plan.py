@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import nnprec
-from nnprec.analysis.globs import short_globs
+from nnprec.analysis.globs import GlobWriter
 from nnprec.cli import main
-from nnprec.engine.precision import matches
+from nnprec.engine.globs import matches
 from tests.analysis.exhaustive import SMALL, optimum
 from tests.analysis.networks import SUITE, dense, mlp, run_of, write
 
@@ -94,7 +94,7 @@ def test_globs_match_the_chosen_layers_and_no_others(seed):
     names = [f"/block.{number}/{part}" for number in (0, 1, 10) for part in parts]
     random = np.random.default_rng(seed)
     chosen = [name for name in names if random.random() < 0.6]
-    globs = short_globs(chosen, names)
+    globs = GlobWriter(dict.fromkeys(names, "")).cover(chosen)
     assert [name for name in names if any(matches(name, glob) for glob in globs)] == chosen
 
 

@@ -7,7 +7,7 @@ from nnprec.analysis.digits import digits_of
 from nnprec.analysis.findings.experiment import Cause, Experiment, Laboratory
 from nnprec.analysis.findings.hazards import Hazard, format_at
 from nnprec.analysis.findings.ranges import layers_out_of_range
-from nnprec.analysis.globs import short_globs
+from nnprec.analysis.globs import GlobWriter
 from nnprec.analysis.results import Trial
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import sweep
@@ -93,7 +93,8 @@ def _settings(
     format = format_at(table, node)
     wider = _wider(table, hazard)
     # A layer's own rule overrides the keys that are set for all.
-    rule = table.precision.rule_for(subject.graph.layers[node.layer].name)
+    own = subject.graph.layers[node.layer]
+    rule = table.precision.rule_for(own.name, own.module)
     is_mask = hazard.too_large and node.constant and node.index in subject.maskable
     if is_mask and not keys.clamp_constants:
         return [Setting("clamp_constants", True, rule)]
@@ -115,7 +116,7 @@ def _settings(
         results = set(graph.layers[node.layer].results)
         layers |= {reader.layer for reader in graph.nodes if not results.isdisjoint(reader.args)}
     names = [graph.layers[index].name for index in sorted(layers)]
-    globs = short_globs(names, [layer.name for layer in graph.layers], slack=1.0)
+    globs = GlobWriter(graph.modules).cover(names, slack=1.0)
     return [Setting("dtype", wider.name, glob) for glob in globs]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nnprec.analysis.budget import Budget, held_against
 from nnprec.analysis.results import Run
 from nnprec.analysis.subject import Subject
-from nnprec.engine.precision import matches
+from nnprec.engine.globs import matches
 from nnprec.io.config.budget import Limits
 
 
@@ -33,11 +33,11 @@ class Goal:
 
 
 def goals_of(subject: Subject, budget: Budget) -> list[Goal]:
-    names = [subject.graph.layers[point.layer].name for point in subject.layers]
-    outputs = [Goal(point, budget.config) for point in range(len(names), len(subject.points))]
+    layers = [subject.graph.layers[point.layer] for point in subject.layers]
+    outputs = [Goal(point, budget.config) for point in range(len(layers), len(subject.points))]
     return outputs + [
         Goal(point, limits)
         for glob, limits in budget.config.layers.items()
-        for point, name in enumerate(names)
-        if matches(name, glob) and subject.points[point].nodes
+        for point, layer in enumerate(layers)
+        if matches(layer.name, glob, layer.module) and subject.points[point].nodes
     ]

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnprec.analysis.budget import Budget
 from nnprec.analysis.digits import digits
-from nnprec.analysis.globs import short_globs
+from nnprec.analysis.globs import GlobWriter
 from nnprec.analysis.measure.tally import Tally
 from nnprec.analysis.planning.goals import goals_of
 from nnprec.analysis.planning.prices import Choice, overflows, price
@@ -65,7 +65,7 @@ class Search:
         progress: Progress | None,
     ) -> None:
         self.subject, self.tables, self.budget = subject, tables, budget
-        self.progress = progress
+        self.progress, self._globs = progress, GlobWriter(subject.graph.modules)
         count = subject.model.evaluations
         self.planned_on = count if count < _FEWEST_TO_SPLIT else min(count // 2, _MOST_TO_PLAN_ON)
         self.prices = price(
@@ -151,7 +151,7 @@ class Search:
             keys = self.tables[dtype].precision.keys
             own = {k: v for k, v in keys.items() if k == "dtype" or k in FORMAT_KEYS}
             chosen = [name for name, pick in zip(names, choice, strict=True) if pick == dtype]
-            rules |= dict.fromkeys(short_globs(chosen, names), own)
+            rules |= dict.fromkeys(self._globs.cover(chosen), own)
         return Precision(self.tables[usual].precision.keys, rules)
 
     def _simulate(self, choice: Choice) -> Attempt:

@@ -27,7 +27,8 @@ _VIA_ONE = frozenset({"sigmoid", "softplus", "elu"})
 
 def order_is_open(table: Table, layer: int) -> bool:
     """An `order` that the user has set is the runtime's. Otherwise it may have any."""
-    return "order" not in table.precision.keys_for(table.graph.layers[layer].name)
+    own = table.graph.layers[layer]
+    return "order" not in table.precision.keys_for(own.name, own.module)
 
 
 def lost_bits(node: Node, rule: Rule | None) -> int:

@@ -5,8 +5,10 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from nnprec.io.config.section import Section
+from nnprec.io.config.values import Magnitude, one_or_more
 
 Digits = Annotated[float, Field(ge=0)]
+Errors = Annotated[tuple[Magnitude, ...], Field(min_length=1), one_or_more(float)]
 
 
 class Limits(Section):
@@ -25,6 +27,9 @@ class Limits(Section):
     )
     min_agreement: Annotated[float, Field(ge=0, le=1)] | None = Field(
         None, description="Least fraction of vectors whose largest element stays the same one."
+    )
+    max_abs_error: Errors | None = Field(
+        None, description="Largest error of any value: one number, or one for each feature."
     )
 
     @model_validator(mode="after")

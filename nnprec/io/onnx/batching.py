@@ -45,7 +45,8 @@ def build_model(network: Network, config: InputConfig, seed: int) -> Model:
         notes.append("The inputs share no batch axis, so a sample is one whole tensor of each.")
     if folded := sorted({step.operator for step in network.steps} - OPERATORS.keys()):
         notes.append(f"Constants from {', '.join(folded)} come from onnx.reference, not simulated.")
-    return Model(network.files[0].stem, graph, samples, seed, tuple(notes))
+    name = network.files[0].stem
+    return Model(name, graph, samples, seed, tuple(notes), loaded.fingerprint, loaded.calibration)
 
 
 def _batch_axis(inputs: list[Input]) -> tuple[bool, int | None]:
