@@ -33,6 +33,13 @@ class DrawnInput:
     shape: Shape
     values: Spread | range
 
+    @property
+    def identity(self) -> str:
+        """All that determines the values."""
+        values = self.values
+        source = values if isinstance(values, range) else values.model_dump(exclude_defaults=True)
+        return f"{self.seed}/{self.name}/{math.prod(self.shape)}/{source}"
+
     def read(self, rows: slice) -> Array:
         length = max(1, _CHUNK_VALUES // math.prod(self.shape))
         chunks = range(rows.start // length, -(-rows.stop // length))

@@ -1,8 +1,10 @@
 """The samples that a model is fed: read from the user's data and checked, or drawn."""
 
+import hashlib
 import math
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from nnprec.engine.model import Samples
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.io.arrays import Stored, first_index, open_arrays
-from nnprec.io.config.input import Distribution, InputConfig
+from nnprec.io.config.input import Data, Distribution, InputConfig
 from nnprec.io.draws import DrawnInput
 from nnprec.io.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array, Shape, squeezed
@@ -38,7 +40,7 @@ class LoadedSamples:
     samples: Samples
     shapes: dict[str, Shape]
     assumptions: list[str]
-    fingerprint: str = ""
+    fingerprint: str  # of the samples that are run
     calibration: Samples | None = None
 
 
@@ -53,14 +55,20 @@ class _Sources:
 
 
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
-    if config.exclude_columns and not is_table(config.data):
+    if config.exclude_columns and not (is_table(config.data) or is_table(config.calibration)):
         raise config.mistake("exclude_columns", "only a CSV file has columns to leave out")
     if config.measurement_noise and all(spec.integer for spec in specs):
         raise config.mistake("noise", "the inputs are integers, which take no noise")
     shapes = {spec.name: _wanted_shape(spec, config, alone=len(specs) == 1) for spec in specs}
     if config.data is None:
-        return _drawn(specs, shapes, config, seed)
-    return _from_data(specs, shapes, config)
+        loaded = _drawn(specs, shapes, config, seed)
+    else:
+        loaded = _from_data(config.data, "the data", specs, shapes, config)
+    if config.calibration is None:
+        return loaded
+    whole = config.model_copy(update={"samples": None})
+    other = _from_data(config.calibration, "the calibration data", specs, loaded.shapes, whole)
+    return replace(loaded, calibration=other.samples)
 
 
 def _wanted_shape(spec: InputSpec, config: InputConfig, *, alone: bool) -> OpenShape | None:
@@ -105,14 +113,23 @@ def _drawn(
         subject = "Inputs" if len(specs) == 1 else f"The values of '{spec.name}'"
         assumptions.append(f"{subject} were {how}.")
     samples = _Sources(config.samples or DEFAULT_SAMPLES, sources)
-    return LoadedSamples(samples, {name: s.shape for name, s in sources.items()}, assumptions)
+    return LoadedSamples(
+        samples,
+        {name: source.shape for name, source in sources.items()},
+        assumptions,
+        _fingerprint(samples.count, {name: source.identity for name, source in sources.items()}),
+    )
 
 
 def _from_data(
-    specs: Sequence[InputSpec], shapes: Mapping[str, OpenShape | None], config: InputConfig
+    data: Data,
+    role: str,
+    specs: Sequence[InputSpec],
+    shapes: Mapping[str, OpenShape | None],
+    config: InputConfig,
 ) -> LoadedSamples:
-    origin = str(config.data) if isinstance(config.data, Path) else "the data"
-    arrays = _open(config, origin, shapes[specs[0].name] if len(specs) == 1 else None)
+    origin = str(data) if isinstance(data, Path) else role
+    arrays = _open(data, config, origin, shapes[specs[0].name] if len(specs) == 1 else None)
     sources = {
         spec.name: _as_samples(_pick(arrays, spec, specs, origin), shapes[spec.name])
         for spec in specs
@@ -126,23 +143,30 @@ def _from_data(
     if count > MAX_SAMPLES:
         cause = f"{count:,} samples are past the limit of {MAX_SAMPLES:,}"
         raise UserError(cause, place=origin, hint="take fewer with --samples")
-    for spec in specs:
-        _check_values(sources[spec.name], spec, count)
+    checksums = {spec.name: _check_values(sources[spec.name], spec, count) for spec in specs}
     part = f"the first {count:,} of the {held:,} samples in " * (count < held)
-    name = config.data.name if isinstance(config.data, Path) else "the arrays given"
+    name = data.name if isinstance(data, Path) else "the arrays given"
     return LoadedSamples(
         _Sources(count, sources),
         {name: source.shape[1:] for name, source in sources.items()},
         [f"Inputs were read from {part}{name}."],
+        _fingerprint(count, checksums),
     )
+
+
+def _fingerprint(count: int, inputs: Mapping[str, object]) -> str:
+    """Baselines store it, so it must not change. Names only put the inputs in order."""
+    text = " ".join(map(str, [count, *(inputs[name] for name in sorted(inputs))]))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def is_table(data: object) -> bool:
     return isinstance(data, Path) and data.suffix.lower() in _TABLE_ENDINGS
 
 
-def _open(config: InputConfig, origin: str, wanted: OpenShape | None) -> dict[str, Stored]:
-    data = config.data
+def _open(
+    data: Data, config: InputConfig, origin: str, wanted: OpenShape | None
+) -> dict[str, Stored]:
     if isinstance(data, Mapping):
         return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
     if not isinstance(data, Path):
@@ -209,7 +233,9 @@ def _check_size(shape: Shape, place: str) -> None:
         raise UserError(f"a sample cannot have the shape {list(shape)}", place=place, hint=hint)
 
 
-def _check_values(stored: Stored, spec: InputSpec, count: int) -> None:
+def _check_values(stored: Stored, spec: InputSpec, count: int) -> int:
+    """Gives their checksum, in the same pass. A CRC tells files apart at a third of SHA's cost."""
+    checksum = 0
     step = max(1, _CHECKED_AT_ONCE // math.prod(stored.shape[1:]))
     for start in range(0, count, step):
         values = stored.read(slice(start, min(start + step, count)))
@@ -225,6 +251,9 @@ def _check_values(stored: Stored, spec: InputSpec, count: int) -> None:
                 value = str(values[sample, *position]).replace("nan", "NaN")
                 cause = f"sample {start + sample} has {value} at {position}, but {rule}"
                 raise UserError(cause, place=stored.place, hint="counted from 0")
+        # Equal values have equal bytes in float64, once adding 0 has turned -0 into 0.
+        checksum = zlib.crc32(np.add(values, 0.0, dtype=np.float64).data, checksum)
+    return checksum
 
 
 def _fits(shape: Shape, wanted: OpenShape | None) -> bool:

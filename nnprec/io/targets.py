@@ -19,7 +19,7 @@ _SUM_TOLERANCE = 0.01  # probabilities may have been saved with few digits
 
 def load_targets(train: TrainConfig, input: InputConfig, count: int, shape: Shape) -> Array:
     """A row for each of `count` samples: of the output's shape or, for class numbers, one less."""
-    stored = _open(train.targets, input)
+    stored = _open(train, input)
     values = np.atleast_1d(stored.read())
     if len(values) < count or (len(values) > count and input.samples is None):
         cause = f"there are {len(values):,} targets for {count:,} samples"
@@ -59,8 +59,11 @@ def _require(holds: Array, values: Array, rule: str, place: str, what: str = "")
         raise UserError(cause, place=place, hint="counted from 0")
 
 
-def _open(targets: Targets, input: InputConfig) -> Stored:
-    data = targets.data
+def _open(train: TrainConfig, input: InputConfig) -> Stored:
+    targets = train.targets
+    if (data := targets.data) is None:
+        hint = "a file, or a list with a row for each sample"
+        raise train.mistake("targets", "`targets` is missing", hint)
     place = str(targets.file or targets.place() or "the targets")
     if isinstance(data, Path) and is_table(data):
         return Stored.holding(_read_columns(data, targets, input), place)

@@ -197,14 +197,15 @@ class Problem:
 
 
 def load_problem(job: Job, **options: object) -> Problem:
-    """The options win over the keys of the `train:` block."""
+    """The options win over the keys of the `train:` block. With `targets`, there may be none."""
     if job.onnx:
         hint = "write its layers in a YAML file, and give the weights with `weights:`"
         raise UserError("an ONNX model cannot be trained", place=str(job.onnx), hint=hint)
-    if job.config.train is None:
+    if job.config.train is None and options.get("targets") is None:
         hint = "`nnprec init train-stall` prints an example"
         raise UserError("there is no `train:` block", place=str(job.files[0]), hint=hint)
-    return Problem(job.model, job.config, job.config.train.with_options(**options))
+    train = job.config.train or TrainConfig.model_validate({})
+    return Problem(job.model, job.config, train.with_options(**options))
 
 
 def _result(graph: Graph, name: str) -> Node:

@@ -11,6 +11,7 @@ from safetensors.numpy import save, save_file
 from nnprec.errors import UserError
 from nnprec.io.config import InputConfig
 from nnprec.io.inputs import InputSpec, load_samples
+from nnprec.io.tensors import as_array
 
 X = InputSpec("x", (3,))
 IDS = InputSpec("ids", (None,), integer=True, limit=10)
@@ -165,3 +166,74 @@ print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
         return int(subprocess.check_output([sys.executable, "-c", code, path]))
 
     assert peak_kilobytes(1_000_000) < peak_kilobytes(10_000) + 30_000  # the file has 250,000
+
+
+def test_the_same_values_have_the_same_fingerprint(tmp_path):
+    np.savetxt(tmp_path / "a.csv", TABLE, delimiter=";")
+    np.save(tmp_path / "b.npy", np.asfortranarray(TABLE.astype(">f2")))
+    save_file({"x": TABLE.astype(ml_dtypes.bfloat16)}, tmp_path / "c.safetensors")
+    forms = [*tmp_path.iterdir(), TABLE.astype("u1"), np.where(TABLE, TABLE, -0.0), TABLE[:, None]]
+    found = {loaded(data=data).fingerprint for data in forms}
+    found.add(loaded(data=np.vstack([TABLE, TABLE]), samples=4).fingerprint)
+    found.add(loaded([InputSpec("renamed", (3,))], data=TABLE, calibration=-TABLE).fingerprint)
+    assert found == {loaded(data=TABLE).fingerprint}
+
+
+def test_other_values_have_another_fingerprint():
+    long = np.zeros((400_000, 3))  # several pieces
+    first, last = long.copy(), long.copy()
+    first[0, 0] = last[-1, -1] = 5e-324
+    tables = [TABLE, TABLE[:3], TABLE[:, ::-1], -TABLE, np.nextafter(TABLE, 99), long, first, last]
+    found = [loaded(data=data).fingerprint for data in tables]
+    found.append(loaded([InputSpec("x", (4,))], data=TABLE.reshape(3, 4)).fingerprint)
+    for a, b in [(TABLE, -TABLE), (-TABLE, TABLE)]:
+        found.append(loaded([X, InputSpec("y", (3,))], data={"x": a, "y": b}).fingerprint)
+    assert len(set(found)) == len(found)
+
+
+def test_drawn_samples_are_fingerprinted_without_drawing_them(monkeypatch):
+    monkeypatch.delattr("nnprec.io.draws.generator")
+    spelt_out = loaded(samples=256, distribution={"type": "normal", "std": 1})
+    assert spelt_out.fingerprint == loaded().fingerprint
+    others = [
+        loaded(),
+        loaded(seed=1),
+        loaded(samples=10**8),
+        loaded(distribution="uniform"),
+        loaded(distribution={"type": "normal", "mean": 1e-9}),
+        loaded([InputSpec("x", (4,))]),
+        loaded([InputSpec("x", (3,), integer=True, limit=5)]),
+    ]
+    assert len({each.fingerprint for each in others}) == len(others)
+
+
+@pytest.mark.parametrize("data", [None, TABLE])
+def test_calibration_is_read_whole(tmp_path, data):
+    (path := tmp_path / "c.csv").write_text("id,a,b,c\n7,1,2,3\n8,4,5,6\n9,7,8,9\n")
+    result = loaded(data=data, samples=2, calibration=path, exclude_columns="id")
+    assert (result.samples.count, result.calibration.count) == (2, 3)
+    assert result.calibration.read(1, 9)["x"].tolist() == [[4, 5, 6], [7, 8, 9]]
+    assert loaded(data=data).calibration is None
+
+
+@pytest.mark.parametrize(
+    ("calibration", "message"),
+    [(TABLE.T, "the model takes [samples, 3]"), (TABLE + np.inf, "sample 0 has inf")],
+)
+def test_calibration_is_checked_as_data_is(calibration, message):
+    with pytest.raises(UserError) as caught:
+        loaded([InputSpec("x", None)], data=TABLE, calibration=calibration)
+    assert message in str(caught.value)
+    assert caught.value.place == "the calibration data"
+
+
+@pytest.mark.parametrize("name", ["float64", "float16", "bfloat16", "float8_e4m3fn"])
+def test_tensors_stand_for_arrays(name):
+    torch = pytest.importorskip("torch")
+    tensor = torch.tensor(TABLE.T, requires_grad=True).to(getattr(torch, name)).T
+    assert np.array_equal(read(data=tensor), TABLE)
+    assert np.array_equal(loaded(calibration={"x": tensor}).calibration.read(0, 4)["x"], TABLE)
+    assert as_array(tensor).dtype.name == name
+    for unreadable in (torch.eye(3).to_sparse(), torch.empty(3, device="meta")):
+        with pytest.raises(UserError, match="not an array"):
+            loaded(data=unreadable)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import numpy as np
 from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 
 from nnprec.graph.nodes import Noise
@@ -21,21 +20,22 @@ from nnprec.io.config.values import (
     numbers,
 )
 from nnprec.io.limits import MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
+from nnprec.io.tensors import as_array, is_array
 from nnprec.numerics.arrays import Array
 
 Data = Path | Array | Mapping[str, Array]
 
 
-def _data(value: Any, info: ValidationInfo) -> Data:
-    """A few samples may be written out, and Python callers may give arrays."""
+def data_or_file(value: Any, info: ValidationInfo) -> Data:
+    """A few samples may be written out, and Python callers may give arrays or tensors."""
     if isinstance(value, list):
         return numbers(value)
-    if isinstance(value, Mapping) and all(hasattr(v, "__array__") for v in value.values()):
-        return {str(name): np.asarray(array) for name, array in value.items()}
-    return np.asarray(value) if hasattr(value, "__array__") else file_name(value, info)
+    if isinstance(value, Mapping) and all(map(is_array, value.values())):
+        return {str(name): as_array(array) for name, array in value.items()}
+    return as_array(value) if is_array(value) else file_name(value, info)
 
 
-DataOrFile = Annotated[Data, PlainValidator(_data, json_schema_input_type=str | list[Any])]
+DataOrFile = Annotated[Data, PlainValidator(data_or_file, json_schema_input_type=str | list[Any])]
 
 
 class Spread(Section):
@@ -90,6 +90,9 @@ class InputConfig(Section):
     data: DataOrFile | None = Field(
         None,
         description="An .npy, .npz, .safetensors or .csv file, relative to this one; or a list.",
+    )
+    calibration: DataOrFile | None = Field(
+        None, description="Other samples, read as `data` is, that static scales are taken from."
     )
     distribution: Distribution | None = Field(
         None, description="Draws the inputs where there is no data. Default: standard normal."

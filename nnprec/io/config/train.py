@@ -11,6 +11,7 @@ from nnprec.io.config.input import DataOrFile
 from nnprec.io.config.precision import StepFormat
 from nnprec.io.config.section import Section, spelled
 from nnprec.io.config.values import WHOLE, Count, Magnitude, Names, Word
+from nnprec.io.tensors import is_array
 
 MAX_EPOCHS = 1_000_000
 MAX_REPLICATES = 10_000
@@ -56,14 +57,21 @@ class Targets(Section):
     shorthand = "data"
     spellings: ClassVar = {"column": "columns", "file": "data"}
 
-    data: DataOrFile = Field(
-        description="an .npy, .npz, .safetensors or .csv file, or a list with a row for each sample"
+    data: DataOrFile | None = Field(
+        None,
+        description="An .npy, .npz, .safetensors or .csv file, or a list with a row a sample.",
     )
     columns: Names = Field((), description="The CSV columns that hold them. Default: all.")
 
     @property
     def file(self) -> Path | None:
         return self.data if isinstance(self.data, Path) else None
+
+
+def _named_arrays(given: Any) -> Any:
+    """A mapping of arrays is the data itself, not the keys of the block."""
+    named = isinstance(given, Mapping) and given and all(map(is_array, given.values()))
+    return {"data": given} if named else given
 
 
 class Optimizer(Section):
@@ -142,7 +150,10 @@ class TrainConfig(Section):
 
     spellings: ClassVar = {"optimiser": "optimizer", "labels": "targets"}
 
-    targets: Targets = Field(description="a file, or a list with a row for each sample")
+    targets: Annotated[Targets, BeforeValidator(_named_arrays)] = Field(
+        default_factory=lambda: Targets.model_validate({}),
+        description="A file, or a list with a row for each sample.",
+    )
     loss: Word[Literal["mse", "cross_entropy"]] = Field(
         "mse", description="mse is the mean over all elements; cross_entropy takes logits."
     )
@@ -170,13 +181,13 @@ class TrainConfig(Section):
         for key, value in options.items():
             if value is None:
                 continue
-            option = from_option(f"--{key.replace('_', '-')}", key, value)
+            place = key if key == "targets" else f"--{key.replace('_', '-')}"
+            option = from_option(place, key, value)
             if key == "learning_rate":
                 option["type"] = config.optimizer.type
                 optimizer = config.optimizer.overridden(Optimizer.model_validate(option))
                 config = config.model_copy(update={"optimizer": optimizer})
             else:
-                option["targets"] = config.targets
                 config = config.overridden(self.model_validate(option))
         return config
 
