@@ -14,6 +14,7 @@ from nnprec.numerics import double_double, float64, pairs
 from nnprec.numerics.accumulation import accumulate
 from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.draws import Stream, gaussian, stream_key
+from nnprec.numerics.extremes import with_extremes_of
 from nnprec.numerics.formats import FLOAT32, INT32
 from nnprec.numerics.narrow_product import narrow_product
 from nnprec.numerics.native_product import native_product, pairwise_sum
@@ -76,6 +77,8 @@ class Simulator:
         rule = self.rules.get(node.index)
         if rule is None:
             return exact
+        if isinstance(rule, Round) and rule.extreme:
+            exact = with_extremes_of(rule.rounding.format, exact, rule.extreme)
         if _is_float32(rule) and not np.iscomplexobj(exact):
             return exact.astype(np.float32)
         stream = self.stream(node) if rule.rounding.mode == "stochastic" else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nnprec.engine.precision import Precision, Resolved, resolve
+from nnprec.engine.precision import DECLARED, Precision, Resolved, parse_dtype, resolve
 from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
@@ -26,6 +26,7 @@ class Round:
 
     rounding: Rounding
     needs_pairs: bool = False  # rounding the float64 result might differ from rounding the true one
+    extreme: float = 0.0  # a constant of this magnitude becomes the format's lowest or largest
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,9 @@ def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
 
 
 def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
+    if node.attrs["role"] == "codes":
+        codes: Format = node.attrs["format"]
+        return codes
     by_role = {"weights": keys.weights, "operands": keys.operands, "constant": keys.compute}
     return by_role.get(node.attrs["role"], keys.storage)
 
@@ -100,6 +104,7 @@ def build_table(
     """`peaks` holds the largest magnitudes of the `calibrated_nodes`."""
     table = Table(graph, precision, resolve_layers(graph, precision))
     grids: list[frozenset[Rounding] | None] = []
+    extremes: dict[int, float] = {}
     for node in graph.nodes:
         keys = table.layers[node.layer]
         if declared := node.attrs.get("declared"):  # inputs may differ in type
@@ -109,10 +114,32 @@ def build_table(
         whole = node.op == "mul" and not node.integer
         operands = [grids[i] for i in values if not (whole and graph.nodes[i].integer)]
         rule = None if node.integer else _rule(node, keys, operands, table, peaks or {})
+        if extreme := _unrounded_extreme(node, extremes):
+            if rule is None and node.attrs.get("role") != "result":
+                extremes[node.index] = extreme
+            elif isinstance(rule, Round) and _stands_in(table, node, rule, extreme):
+                rule = replace(rule, extreme=extreme)
         if rule:
             table.rules[node.index] = rule
         grids.append(_grid(node, rule, operands))
     return table
+
+
+def _unrounded_extreme(node: Node, extremes: Mapping[int, float]) -> float:
+    """The largest value of the file's type, if a stored one has come here by movement alone."""
+    if node.op == "constant":
+        return float(node.attrs.get("extreme", 0.0))
+    moved = node.op == "cast" or node.op in MOVEMENT
+    return max(extremes.get(arg, 0.0) for arg in _values_of(node)) if moved else 0.0
+
+
+def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
+    """Where the file's own types narrow such a constant, it does overflow."""
+    if extreme <= rule.rounding.format.largest:
+        return False
+    layer = table.graph.layers[node.layer]
+    keys = table.precision.keys_for(layer.name, layer.module)
+    return parse_dtype(keys.get("dtype", "float32")) != DECLARED or "storage" in keys
 
 
 # A value's grid is the roundings that its elements are known to come from. None: it may be
@@ -202,6 +229,8 @@ def _cast_rule(node: Node, keys: Resolved, grid: _Grid, peaks: Mapping[int, Arra
                 format, peaks[node.index] if by_channel else peaks[node.index].max()
             )
         return Quantize(replace(keys.storing(format.element), saturate=True), format, scale)
+    if role == "codes":  # the file fixes how, whatever the keys say
+        return Round(Rounding(format))
     rounding = keys.computing(format) if role == "constant" else keys.storing(format)
     if format == TF32 and rounding.mode == "nearest_even" and format != keys.storage:
         rounding = replace(rounding, mode="nearest_away")  # as the GPU's conversion does

@@ -12,7 +12,8 @@ from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, Node, Noise, Role
 from nnprec.graph.primitives import COMPARISONS
 from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.arrays import Array, Shape
-from nnprec.numerics.formats import Format
+from nnprec.numerics.extremes import extreme_in
+from nnprec.numerics.formats import FLOAT32, Format
 
 _CLOSED_ON_INTEGERS = frozenset(
     {"add", "sub", "mul", "pow", "neg", "abs", "maximum", "select", "floor", "rint"}
@@ -90,21 +91,29 @@ class Builder:
         self.layers[0].results.append(stored.node.index)
         return stored
 
-    def parameter(self, name: str, value: Array) -> Tensor:
-        """Weights or any other stored floating-point tensor, exact as given."""
-        leaf = self.emit("constant", (), value.shape, value=value, name=name)
+    def parameter(self, name: str, value: Array, extreme: float | None = None) -> Tensor:
+        """Weights or any other stored floating-point tensor, exact as given.
+
+        `extreme` is what `extreme_in` gives for the file's type, by default the array's own.
+        """
+        extreme = extreme_in(value, value.dtype) if extreme is None else extreme
+        leaf = self.emit("constant", (), value.shape, value=value, name=name, extreme=extreme)
         self._unrounded.add(leaf.node.index)
         return leaf
 
     def scalar(self, value: float | Fraction, name: str = "") -> Tensor:
         """One of a layer's own constants, such as eps. The reference takes a Fraction exactly."""
-        leaf = self.emit("constant", (), (), value=value, name=name)
+        extreme = _attribute_extreme(value)
+        leaf = self.emit("constant", (), (), value=value, name=name, extreme=extreme)
         return self.cast(leaf, "constant")
 
     def literal(self, value: Array | float, *, integer: bool = False) -> Tensor:
         """A constant that no format rounds: indices, booleans, or the filling of a padded edge."""
+        extreme = _attribute_extreme(value) if isinstance(value, float) else 0.0
         value = np.asarray(value, np.float64)
-        return self.emit("constant", (), value.shape, integer=integer, value=value, name="")
+        return self.emit(
+            "constant", (), value.shape, integer=integer, value=value, name="", extreme=extreme
+        )
 
     def cast(self, x: Tensor, role: Role, **attrs: Any) -> Tensor:
         return self.emit("cast", (x,), x.shape, role=role, **attrs)
@@ -161,6 +170,11 @@ class Builder:
         if integer or value == 0:
             return self.literal(float(value), integer=integer)
         return self.scalar(value)
+
+
+def _attribute_extreme(value: float | Fraction) -> float:
+    """A number among a layer's attributes is a float32 in the file."""
+    return FLOAT32.largest if abs(value) == FLOAT32.largest else 0.0
 
 
 def _is_number(node: Node) -> bool:

@@ -18,8 +18,8 @@ from nnprec.numerics.formats import Format
 INPUT_LAYER = "input"
 
 # Why a `cast` node is there. Casts change nothing in the reference; a precision table says
-# what each rounds to.
-Role = Literal["input", "read", "parameter", "constant", "weights", "operands", "result"]
+# what each rounds to, but for "codes", which a quantised file rounds to its own `format`.
+Role = Literal["input", "read", "parameter", "constant", "weights", "operands", "result", "codes"]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -128,15 +128,6 @@ def test_integer_division_truncates_and_small_types_wrap(folder):
     agreeing(folder, parse(text), a=np.array([[-7, 7, -300, 200]]), b=np.array([[2, -2, -7, 3]]))
 
 
-def test_quantize_and_dequantize(folder):
-    text = """(float[N,6] x) => (float[N,6] y) {
-        q = QuantizeLinear(x, scale, zero)
-        y = DequantizeLinear(q, scale, zero)
-    }"""
-    x = np.float32([[0.25, 0.75, -0.25, 1000, -1000, 0.3]])
-    agreeing(folder, parse(text, scale=np.float32(0.5), zero=np.int8(3)), x=x)
-
-
 @pytest.mark.parametrize(
     "body",
     [

@@ -15,6 +15,7 @@ _BY_ROLE: dict[str, Source] = {
     "weights": "weights",
     "constant": "compute",
     "result": "result",
+    "codes": "result",
 }
 
 

@@ -23,6 +23,7 @@ _LIBRARY_LOSS = {"tanh": 2, "erf": 3} | dict.fromkeys(
 )
 # Kernels get these by adding or subtracting 1, so that their small values are no finer than 1 is.
 _VIA_ONE = frozenset({"sigmoid", "softplus", "elu"})
+_UNAVOIDABLE = ("input", "operands", "codes")  # the roundings that no fusion removes
 
 
 def order_is_open(table: Table, layer: int) -> bool:
@@ -130,7 +131,7 @@ class Tight(_Variant):
         table, rules = simulation.table, {}
         for node in simulation.program.live:
             role, keys = node.attrs.get("role"), table.layers[node.layer]
-            if node.index in table.rules and (node.op == "dot" or role in ("input", "operands")):
+            if node.index in table.rules and (node.op == "dot" or role in _UNAVOIDABLE):
                 rules[node.index] = table.rules[node.index]
             elif role == "operands" and isinstance(keys.operands, Format):
                 rules[node.index] = Round(keys.storing(keys.operands))
@@ -146,7 +147,7 @@ class Tight(_Variant):
 
 def _loosened(table: Table, index: int, rule: Rule, any_order: bool) -> Rule:
     if isinstance(rule, Round):
-        return Round(rule.rounding)
+        return replace(rule, needs_pairs=False)
     if not isinstance(rule, Accumulate):
         return rule
     node, accumulator = table.graph.nodes[index], rule.accumulator

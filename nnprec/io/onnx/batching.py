@@ -8,13 +8,13 @@ import numpy as np
 
 from nnprec.engine.model import Model, Samples
 from nnprec.errors import UserError
-from nnprec.graph.nodes import Graph
 from nnprec.io.config.input import InputConfig
 from nnprec.io.inputs import InputSpec, load_samples
 from nnprec.io.onnx.lowering import Lowering
 from nnprec.io.onnx.mixing import TRIAL_ROWS, mixes_samples
 from nnprec.io.onnx.network import Input, Network, Step
 from nnprec.io.onnx.operators import OPERATORS
+from nnprec.io.onnx.quantisation import is_quantised, with_purposes
 from nnprec.io.onnx.types import BOOL, is_float
 
 MAX_MIXED_VALUES = 2**30  # in all the layers of a model that must take every sample at once
@@ -27,6 +27,7 @@ _KEEP_INDICES = frozenset(
 def build_model(network: Network, config: InputConfig, seed: int) -> Model:
     if not network.inputs:
         raise network.mistake("the model has no input")
+    network = with_purposes(network)
     batched, rows = _batch_axis(list(network.inputs.values()))
     loaded = load_samples(_specs(network, config, batched), config, seed)
     samples, notes = loaded.samples, [*loaded.assumptions, *network.assumptions]
@@ -35,18 +36,28 @@ def build_model(network: Network, config: InputConfig, seed: int) -> Model:
         shapes = {name: (rows,) * batched + loaded.shapes[name] for name in network.inputs}
         return Lowering(network, shapes, rows, config.measurement_noise)
 
-    graph = build(network, rows).graph if rows else _one_by_one(build, network, samples)
-    if graph is None:
-        graph = _all_at_once(build(network, samples.count).graph, network)
+    built = build(network, rows) if rows else _one_by_one(build, network, samples)
+    if built is None:
+        built = _all_at_once(build(network, samples.count))
         notes.append(f"The model mixes its samples, so all {samples.count:,} form one batch.")
-    elif spare := -samples.count % graph.rows:
+    elif spare := -samples.count % built.graph.rows:
         notes.append(f"The last sample fills {spare:,} place(s) in the fixed batch of {rows:,}.")
     if not batched:
         notes.append("The inputs share no batch axis, so a sample is one whole tensor of each.")
     if folded := sorted({step.operator for step in network.steps} - OPERATORS.keys()):
         notes.append(f"Constants from {', '.join(folded)} come from onnx.reference, not simulated.")
     name = network.files[0].stem
-    return Model(name, graph, samples, seed, tuple(notes), loaded.fingerprint, loaded.calibration)
+    return Model(
+        name,
+        built.graph,
+        samples,
+        seed,
+        tuple(notes),
+        loaded.fingerprint,
+        loaded.calibration,
+        levels=built.levels(),
+        quantised=is_quantised(network),
+    )
 
 
 def _batch_axis(inputs: list[Input]) -> tuple[bool, int | None]:
@@ -96,10 +107,10 @@ def _table_sizes(network: Network) -> dict[str, int]:
 
 def _one_by_one(
     build: Callable[[Network, int], Lowering], network: Network, samples: Samples
-) -> Graph | None:
+) -> Lowering | None:
     """The graph for a batch of one, if that gives each sample the result that any batch would."""
     if samples.count == 1:
-        return build(network, 1).graph
+        return build(network, 1)
     trial = None
     with suppress(UserError):  # exporters often leave a batch size of 1 inside
         trial = build(network, TRIAL_ROWS)
@@ -108,7 +119,7 @@ def _one_by_one(
         single = build(network, 1)
     except UserError:  # if the fault is not in the batch size, the next attempt reports it
         return None
-    return None if trial and mixes_samples(single, trial, samples) else single.graph
+    return None if trial and mixes_samples(single, trial, samples) else single
 
 
 def _keeping_batch(step: Step, trial: Lowering) -> Step:
@@ -120,8 +131,9 @@ def _keeping_batch(step: Step, trial: Lowering) -> Step:
     return replace(step, attributes={"axes": axes}) if axes else replace(step, operator="Identity")
 
 
-def _all_at_once(graph: Graph, network: Network) -> Graph:
+def _all_at_once(built: Lowering) -> Lowering:
+    graph, network = built.graph, built.network
     if sum(graph.nodes[i].size for layer in graph.layers for i in layer.results) > MAX_MIXED_VALUES:
         cause = f"the model mixes its samples, and {graph.rows:,} are too many for one batch"
         raise network.mistake(cause, hint="take fewer with --samples")
-    return graph
+    return built

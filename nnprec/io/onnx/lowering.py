@@ -15,6 +15,7 @@ from nnprec.io.onnx.folding import Folder, pruned
 from nnprec.io.onnx.network import Network, Step
 from nnprec.io.onnx.operators import OPERATORS
 from nnprec.io.onnx.operators.registry import Call, Operator
+from nnprec.io.onnx.quantisation import from_rounding
 from nnprec.io.onnx.support import fold
 from nnprec.io.onnx.types import (
     BOOL,
@@ -73,6 +74,15 @@ class Lowering:
             raise network.mistake("the model has no floating-point output", hint=hint)
         self.graph = pruned(self._builder.finish(outputs))
 
+    def levels(self) -> frozenset[str]:
+        """The integer outputs that are quantities, such as pixels, and not labels or indices."""
+        rounded = from_rounding(self.graph)
+        return frozenset(
+            name
+            for name, value in self.network.outputs.items()
+            if self.graph.outputs[name] in rounded and self._values[value].dtype.itemsize <= 2
+        )
+
     def shape(self, name: str) -> Shape:
         return self._values[name].tensor.shape
 
@@ -108,6 +118,8 @@ class Lowering:
     def _output(self, name: str, value: str) -> Tensor:
         """A constant that is an output needs a layer to round it."""
         y, dtype = self._values[value].tensor, self._values[value].dtype
+        if not (y.integer or is_float(dtype) or self._only_codes):
+            return self._as_integers(y)
         if y.integer or y.node.op != "constant":
             return y
         taken = {layer.name for layer in self._builder.layers}
@@ -116,10 +128,22 @@ class Lowering:
         with self._builder.layer(name, "Constant", declared=_declared(dtype)):
             return self._builder.result(y)
 
+    @property
+    def _only_codes(self) -> bool:
+        """Digits are measured on floating-point values, so codes must serve if nothing else can."""
+        return not any(is_float(self._values[name].dtype) for name in self.network.outputs.values())
+
+    def _as_integers(self, codes: Tensor) -> Tensor:
+        """Codes that are dequantised too, so that the graph holds them as floating-point values."""
+        self._builder.current = codes.node.layer
+        whole = codes.to_integer()
+        self._builder.current = 0
+        return whole
+
     def _add_constant(self, name: str, constant: Constant) -> None:
         values = constant.values
         if is_float(constant.dtype):
-            x = self._builder.parameter(name, values)
+            x = self._builder.parameter(name, values, constant.extreme)
         else:
             x = self._builder.emit(
                 "constant", (), values.shape, integer=True, value=values, name=""
@@ -139,7 +163,10 @@ class Lowering:
             if len(results) < used:
                 raise ValueError(f"its output '{step.outputs[used - 1]}' is not supported")
             results[0] = _as_type(results[0], dtype, step, given)
-            codes = step.operator == "QuantizeLinear" and not is_float(dtype)
+            # Codes of float8 that vary have been rounded to it already.
+            codes = step.operator == "QuantizeLinear" and (
+                not is_float(dtype) or results[0].node.attrs.get("role") == "codes"
+            )
             stored = [self._codes(y) if codes else self._builder.result(y) for y in results]
         for position, (name, y) in enumerate(zip(step.outputs, stored, strict=False)):
             if not name:
@@ -155,7 +182,7 @@ class Lowering:
                 self._values[name] = _Value(y, own)
 
     def _codes(self, y: Tensor) -> Tensor:
-        """A result that carries errors, but is stored as integers: no format rounds it."""
+        """A result that carries errors, but is stored as codes: no dtype rounds it."""
         if not y.integer:
             self._builder.layers[self._builder.current].results.append(y.node.index)
         return y

@@ -1,6 +1,7 @@
 """ONNX's element types, as NumPy dtypes, and the formats that they declare."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.extremes import extreme_in
 
 DType = np.dtype[Any]
 
@@ -28,6 +30,10 @@ class Constant:
         dtype = _real(array.dtype)
         narrow = dtype == FLOAT or dtype.itemsize < FLOAT.itemsize
         return cls(np.asarray(array, np.float32 if narrow else np.float64), dtype)
+
+    @cached_property
+    def extreme(self) -> float:
+        return extreme_in(self.values, self.dtype)
 
 
 def element_type(code: int) -> DType:

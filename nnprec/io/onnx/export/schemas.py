@@ -1,6 +1,6 @@
 """What ONNX lets each operator do in a given type."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import NodeProto, TensorProto, defs, helper, numpy_helper
@@ -8,6 +8,7 @@ from onnx import NodeProto, TensorProto, defs, helper, numpy_helper
 from nnprec.io.onnx.export.weights import converted
 from nnprec.io.onnx.tensors import TensorReader
 from nnprec.io.onnx.types import element_type
+from nnprec.numerics.arrays import Array
 
 _TYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype"})
 _ML_PARAMETERS = frozenset(
@@ -40,10 +41,16 @@ def round_attributes(
     node: NodeProto, reader: TensorReader, type: int, carrier: int, clamp: bool
 ) -> None:
     """Rounds the weights that the node keeps in its attributes."""
+
+    def rounded(floats: Sequence[float]) -> Array:
+        return converted(np.array(floats, np.float32), type, clamp).astype(float)
+
     if node.op_type == "ConstantOfShape":
         value = reader.array(node.attribute.pop().t) if node.attribute else np.zeros(1)
         value = converted(value, type, clamp).astype(element_type(carrier))
         node.attribute.append(helper.make_attribute("value", numpy_helper.from_array(value)))
     for attribute in node.attribute:
         if node.domain == "ai.onnx.ml" and attribute.name in _ML_PARAMETERS:
-            attribute.floats[:] = converted(np.array(attribute.floats), type, clamp).astype(float)
+            attribute.floats[:] = rounded(attribute.floats)
+        elif node.op_type == "Pad" and attribute.name == "value":
+            (attribute.f,) = rounded([attribute.f])

@@ -8,6 +8,7 @@ from onnx import TensorProto, numpy_helper
 from nnprec.io.onnx.tensors import TensorReader
 from nnprec.io.onnx.types import element_type
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.extremes import extreme_in, with_extremes_of
 from nnprec.numerics.formats import FORMATS
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
@@ -51,5 +52,7 @@ class Weight:
 
 def converted(values: Array, type: int, clamp: bool) -> Array:
     """Rounded once: NumPy's own conversions may go through float32."""
-    rounded = round_array(values.astype(float), Rounding(FORMAT_OF[type], saturate=clamp))
+    format, extreme = FORMAT_OF[type], extreme_in(values, values.dtype)
+    fitting = with_extremes_of(format, values.astype(float), extreme)
+    rounded = round_array(fitting, Rounding(format, saturate=clamp))
     return rounded.astype(element_type(type))

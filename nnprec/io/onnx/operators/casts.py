@@ -2,6 +2,7 @@
 
 Rounding to a floating-point type is what nnprec measures, so it is not in the graph: the layer
 only declares the type. Rounding to an integer type is part of the function, and so is saturation.
+But codes that are only dequantised again are a way of storing a value: their rounding is an error.
 """
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -10,7 +11,7 @@ from nnprec.graph.tensor import Tensor
 from nnprec.io.onnx.operators.arithmetic import clip
 from nnprec.io.onnx.operators.registry import Call, operator, positions
 from nnprec.io.onnx.types import BOOL, integer_range, is_float
-from nnprec.numerics.formats import FORMATS
+from nnprec.numerics.formats import FORMATS, Format, fixed_point
 from nnprec.ops.integers import truncate
 
 
@@ -43,18 +44,27 @@ def QuantizeLinear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
+    purpose: str = "both",  # ours, from `with_purposes`
     call: Call,
 ) -> Tensor:
-    """Integer codes stay a floating-point tensor, so that errors are followed through them."""
+    """Codes that are dequantised stay a floating-point tensor, so that errors pass through them."""
+    stored = purpose == "storage" and not x.constant
+    zero = None if zero_point is None else _spread(zero_point, x, axis, block_size)
     if is_float(call.dtype):
         y = _unread(x) / _spread(_unread(scale), x, axis, block_size)
+        y = y if zero is None else y + zero
+        y = _saturated(y, call) if saturate else y
+        return call.builder.cast(y, "codes", format=FORMATS[call.dtype.name]) if stored else y
+    y = x / _spread(_own(scale), x, axis, block_size)
+    low, high = map(call.indices, integer_range(call.dtype))
+    if zero is not None:
+        low, high = low - zero, high - zero
+    y = clip(y, low, high)  # part of the function, since quantisers fold a ReLU into it
+    if stored:
+        y = call.builder.cast(y, "codes", format=_whole_numbers(low, high, call))
     else:
-        y = (x / _spread(_own(scale), x, axis, block_size)).apply("rint")
-    if zero_point is not None:
-        y = y + _spread(zero_point, x, axis, block_size)
-    if not is_float(call.dtype):
-        return clip(y, *map(call.indices, integer_range(call.dtype)))
-    return _saturated(y, call) if saturate else y
+        y = call.builder.emit("rint", (y,), y.shape, integer=purpose == "result")
+    return y if zero is None else y + zero
 
 
 @operator(returns=1)
@@ -71,6 +81,16 @@ def DequantizeLinear(
     if zero_point is not None:
         codes = codes - _spread(zero_point, x, axis, block_size)
     return codes * _spread(_own(scale), x, axis, block_size)
+
+
+def _whole_numbers(low: Tensor, high: Tensor, call: Call) -> Format:
+    """The narrowest fixed-point format that holds all from low to high."""
+    if low.constant:
+        reach = max(-call.known(low).min(), call.known(high).max() + 1)
+    else:  # the zero point is computed, and may be anything of its type
+        lowest, highest = integer_range(call.dtype)
+        reach = highest - lowest + 1
+    return fixed_point(int(reach - 1).bit_length() + 1, 0)
 
 
 def _own(scale: Tensor) -> Tensor:

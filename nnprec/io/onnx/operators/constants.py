@@ -25,7 +25,8 @@ def ConstantOfShape(shape: Ints, *, value: Constant | None = None, call: Call) -
     number = np.zeros(()) if value is None else value.values.reshape(())
     if not is_float(call.dtype):
         return call.indices(number).broadcast_to(tuple(shape))
-    return call.builder.load(call.builder.parameter("", number)).broadcast_to(tuple(shape))
+    filling = call.builder.parameter("", number, value.extreme if value else 0.0)
+    return call.builder.load(filling).broadcast_to(tuple(shape))
 
 
 @operator()
