@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nnprec.analysis.globs import GlobWriter
 from nnprec.analysis.planning.results import Plan, WideLayer
@@ -11,6 +11,7 @@ from nnprec.analysis.results import Run, Violation
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, Table
 from nnprec.report.findings import fold, notice, sentence
+from nnprec.report.junit import Suite
 from nnprec.report.phrases import answer, counted, figure, listed, percent, size
 
 _ROWS = 12
@@ -38,6 +39,10 @@ class Planning(Analysis):
         if plan.wide:
             document += [Heading("Kept wide"), _table(run, plan, abridged)]
         return document + notices + self.closing(everything, abridged)
+
+    def suites(self) -> Sequence[Suite]:
+        """The dtype is this command's result, so it cannot be the suite's name."""
+        return [replace(suite, name="plan") for suite in super().suites()]
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         failures: dict[str, list[str]] = {}

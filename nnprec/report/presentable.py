@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from importlib.util import find_spec
 from os import PathLike
@@ -30,7 +30,7 @@ class Presentable(ABC):
         """For a spreadsheet."""
 
     @abstractmethod
-    def suites(self) -> Mapping[str, Sequence[junit.Case]]:
+    def suites(self) -> Sequence[junit.Suite]:
         """For a CI service."""
 
     @property

@@ -1,6 +1,6 @@
 """The report of `verify`: whether a runtime's error is ordinary rounding, and if not, why."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +9,7 @@ from nnprec.analysis.verification.results import Judgement, Outcome
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, Table
 from nnprec.report.findings import fold, notice, sentence
-from nnprec.report.junit import Case
+from nnprec.report.junit import Case, Suite
 from nnprec.report.phrases import counted, digits_cell, figure, listed
 from nnprec.report.spreadsheet import Record
 
@@ -77,7 +77,7 @@ class Verification(Ruling):
     def records(self) -> Sequence[Record]:
         return [{"dtype": self.runs[0].dtype, **vars(each)} for each in self.arrays]
 
-    def suites(self) -> Mapping[str, Sequence[Case]]:
+    def suites(self) -> Sequence[Suite]:
         cases = [
             Case(
                 each.name,
@@ -86,7 +86,7 @@ class Verification(Ruling):
             )
             for each in self.arrays
         ]
-        return {self.runs[0].label: cases}
+        return [Suite(self.runs[0].dtype, cases, self.runs[0].label)]
 
     def _last_sound(self, first: Judgement) -> list[str]:
         before = self.arrays[: self.arrays.index(first)]

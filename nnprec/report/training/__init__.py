@@ -1,6 +1,6 @@
 """The report of `train`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnprec.report.assumptions import precisions
@@ -16,7 +16,7 @@ from nnprec.report.document import (
     Tone,
 )
 from nnprec.report.findings import TONES, errors_by_layer, sentence
-from nnprec.report.junit import Case
+from nnprec.report.junit import Case, Suite
 from nnprec.report.phrases import counted, figure, listed, percent, trouble
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
@@ -72,8 +72,8 @@ class Training(Presentable, TrainingReport):
             for layer in run.layers
         ]
 
-    def suites(self) -> Mapping[str, Sequence[Case]]:
-        return {_label(run): self._cases(run) for run in self.runs}
+    def suites(self) -> Sequence[Suite]:
+        return [Suite(run.dtype, self._cases(run), _label(run)) for run in self.runs]
 
     def _cases(self, run: TrainingRun) -> list[Case]:
         failures: dict[str, list[str]] = {layer.name: [] for layer in run.layers}
