@@ -7,12 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from nnprec.analysis.results import Report
-from nnprec.api.options import (
-    File,
-    Options,
-    paths,
-    require_ending,
-)
+from nnprec.api.options import File, ModelSource, Options, output_path
 from nnprec.api.task import Task
 from nnprec.engine.precision import Precision
 from nnprec.errors import UserError
@@ -24,17 +19,21 @@ ONNX_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def analyze(
-    model: File, *, measure: bool = True, dump: File | None = None, **options: Unpack[Options]
+    model: ModelSource,
+    *,
+    measure: bool = True,
+    dump: File | None = None,
+    **options: Unpack[Options],
 ) -> Analysis:
     """How many digits each layer keeps and loses, and why."""
-    require_ending(dump, ".npz")
-    task = Task.load(model, options, writes=paths(dump))
+    dump = output_path(dump, "--dump", ".npz")
+    task = Task.load(model, options, writes=[dump])
     precisions = task.job.precisions(ONNX_DTYPES if task.job.onnx else YAML_DTYPES)
     if dump is not None and len(precisions) > 1:
         raise UserError("a dump holds one dtype", place="--dump", hint="choose it with --dtype")
     report = task.study(precisions, measure=measure)
     if dump is not None:
-        _dump(task, precisions[0], report, Path(dump))
+        _dump(task, precisions[0], report, dump)
     return task.finish(Analysis(**vars(report)))
 
 

@@ -1,17 +1,27 @@
 """The options that the commands share, and the checks on their values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypedDict
 
+from numpy.typing import ArrayLike
+
 from nnprec.engine.precision import DEFAULT_DPS
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError, nearest
+from nnprec.io.config.document import as_path
 from nnprec.io.config.input import Data
+from nnprec.io.config.settings import Settings
+from nnprec.io.tensors import as_array, is_array
+from nnprec.numerics.arrays import Array
+from nnprec.report.planning import Planning
 
 File = str | PathLike[str]
+ModelSource = File | Mapping[str, Any]  # a mapping has the YAML file's form
+Arrays = File | ArrayLike | Mapping[str, ArrayLike]  # PyTorch's tensors are arrays too
 REFERENCES = ("auto", "float64", "double-double", "mpmath")
 DPS_RANGE = range(20, 1001)
 
@@ -19,12 +29,14 @@ DPS_RANGE = range(20, 1001)
 class Options(TypedDict, total=False):
     """The options that the commands share, under the same names. None is the default."""
 
-    dtype: str | Sequence[str] | None
-    set: Mapping[str, object] | str | Sequence[str] | None  # {key: value}, or "key=value"
-    precision: File | None
-    data: Data | str | None  # a file, an array, or arrays by input name
+    dtype: object  # a name, a dtype of NumPy's or PyTorch's, or a list of them
+    set: Settings | None
+    precision: File | Mapping[str, Any] | Planning | None
+    data: Arrays | None
+    calibration: Arrays | None
     exclude_columns: str | Sequence[str] | None
-    weights: File | None
+    weights: File | Mapping[str, ArrayLike] | None
+    output_kind: Settings | None
     samples: int | None
     seed: int | None
     reference: str | None
@@ -34,22 +46,57 @@ class Options(TypedDict, total=False):
 
 
 def several(given: Any) -> list[Any]:
-    if isinstance(given, str | PathLike):
-        return [given]
-    return [] if given is None else list(given)
+    if isinstance(given, Iterable) and not (
+        isinstance(given, str | bytes | Mapping) or getattr(given, "ndim", None) == 0
+    ):
+        return list(given)
+    return [] if given is None else [given]
 
 
-def paths(given: File | Sequence[File] | None) -> list[Path]:
-    return [Path(path) for path in several(given)]
+def settings(given: Any) -> Settings:
+    return given if isinstance(given, Mapping) else several(given)
 
 
-def require_ending(path: File | None, *endings: str) -> None:
-    if path is not None and Path(path).suffix.lower() not in endings:
+def paths(given: object, option: str) -> list[Path]:
+    return [as_path(path, option) for path in several(given)]
+
+
+def output_path(given: File | None, option: str, *endings: str) -> Path | None:
+    path = None if given is None else as_path(given, option)
+    if path is not None and path.suffix.lower() not in endings:
         raise UserError(f"the file's name must end in {endings[0]}", place=str(path))
+    return path
+
+
+def file_or_mapping(given: object, place: str, wanted: str) -> Path | Mapping[str, Any]:
+    if isinstance(given, str | PathLike):
+        return as_path(given, place)
+    if isinstance(given, Mapping):
+        return given
+    raise UserError(f"expected {wanted}, not {type(given).__name__}", place=place)
+
+
+def file_or_arrays(given: object, place: str) -> Data | None:
+    if given is None:
+        return None
+    if isinstance(given, list | tuple) or is_array(given):
+        return _array(given, place)
+    source = file_or_mapping(given, place, "a file's name, an array, or arrays by name")
+    if isinstance(source, Path):
+        return source
+    return {str(name): _array(x, f"{place}: '{name}'") for name, x in source.items()}
+
+
+def _array(given: object, place: str) -> Array:
+    if isinstance(given, list | tuple):  # NumPy cannot read every tensor in a list by itself
+        given = [as_array(item, place) if is_array(item) else item for item in given]
+    elif not (is_array(given) or isinstance(given, Real)):
+        raise UserError(f"expected an array, not {type(given).__name__}", place=place)
+    return as_array(given, place)
 
 
 def checked_reference(given: str | None) -> str:
-    name = "auto" if given is None else given.strip().lower().replace("_", "-")
+    name = "auto" if given is None else str(given).strip().lower().replace("_", "-")
     if name not in REFERENCES:
         hint = nearest(name, REFERENCES) or f"use {', '.join(REFERENCES)}"
         raise UserError(f"unknown reference '{given}'", place="--reference", hint=hint)
@@ -57,13 +104,13 @@ def checked_reference(given: str | None) -> str:
 
 
 def checked_dps(given: int | None) -> int:
-    if given is not None and given not in DPS_RANGE:
+    if given is not None and (not isinstance(given, Real) or given not in DPS_RANGE):
         cause = f"must be from {DPS_RANGE[0]} to {DPS_RANGE[-1]:,}, not {given}"
         raise UserError(cause, place="--dps")
     return int(given or DEFAULT_DPS)
 
 
 def checked_digits(given: float, option: str) -> float:
-    if not 0 <= given < math.inf:
+    if not isinstance(given, Real) or not 0 <= given < math.inf:
         raise UserError(f"must be a finite number, 0 or more, not {given}", place=option)
     return float(given)

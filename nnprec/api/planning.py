@@ -1,14 +1,15 @@
 """`nnprec.plan`."""
 
-from pathlib import Path
 from typing import Any, Unpack
 
-from nnprec.api.options import File, Options, paths, require_ending
+from nnprec.api.options import File, ModelSource, Options, output_path
 from nnprec.api.task import Task
 from nnprec.engine.precision import DECLARED, Precision
 from nnprec.errors import UserError
+from nnprec.io.config.settings import Settings
 from nnprec.io.files import write_atomically
 from nnprec.io.plan_file import precision_yaml
+from nnprec.report.document import visible
 from nnprec.report.planning import Planning
 
 PLAN_DTYPES = ("float16", "float32")
@@ -16,27 +17,27 @@ EXPORT_DTYPES = ("float32", "float16", "bfloat16")
 
 
 def plan(
-    model: File,
+    model: ModelSource,
     *,
     min_digits: float | None = None,
+    budget: Settings | None = None,
     out: File | None = None,
     export: File | None = None,
     **options: Unpack[Options],
 ) -> Planning:
     """The mix of dtypes with the fewest bytes that meets the budget. `.plan` is None if none."""
-    require_ending(out, ".yaml", ".yml")
-    require_ending(export, ".onnx")
-    task = Task.load(model, options, writes=[*paths(out), *paths(export)])
-    budget = task.budget(min_digits)
-    if budget.config.min_digits is None:
-        raise UserError("there is no budget to plan for", hint="give --min-digits")
-    candidates = _candidates(task, bool(options.get("dtype")), export is not None)
+    out = output_path(out, "--out", ".yaml", ".yml")
+    export = output_path(export, "--export", ".onnx")
+    task = Task.load(model, options, writes=[out, export], budget=budget)
+    if not (gate := task.budget(min_digits)):
+        raise UserError("there is no budget to plan for", hint="give --min-digits or --budget")
+    candidates = _candidates(task, export is not None)
     from nnprec.analysis.planning.plan import find_plan
 
     found = find_plan(
         task.job.model,
         candidates,
-        budget,
+        gate,
         reference=task.reference,
         dps=task.dps,
         progress=task.progress,
@@ -46,19 +47,19 @@ def plan(
 
         clamp = found.precision.keys.get("clamp_constants", False)
         export_mixed(
-            task.job.onnx, found.plan.layers, Path(export), task.job.files, clamp_constants=clamp
+            task.job.onnx, found.plan.layers, export, task.job.files, clamp_constants=clamp
         )
     if found.plan and out is not None:
-        comment = f"From `nnprec plan`, for min_digits {budget.config.min_digits:g}."
-        write_atomically(Path(out), precision_yaml(found.precision, comment))
+        comment = f"From `nnprec plan`, for {', '.join(gate.terms())}."
+        write_atomically(out, precision_yaml(found.precision, visible(comment)))
     extras: dict[str, Any] = {"plan": found.plan, "violations": found.violations}
-    return task.finish(Planning(**vars(found.report), **extras, budget=budget.terms()))
+    return task.finish(Planning(**vars(found.report), **extras, budget=gate.terms()))
 
 
-def _candidates(task: Task, chosen: bool, exporting: bool) -> list[Precision]:
+def _candidates(task: Task, exporting: bool) -> list[Precision]:
     """A plan takes the place of the file's layer rules, and of its dtype if it has only one."""
     precisions = task.job.precisions(PLAN_DTYPES)
-    if len(precisions) == 1 and not chosen:
+    if len(precisions) == 1 and not task.dtype_given:
         precisions = precisions[0].in_dtypes([precisions[0].dtype, *PLAN_DTYPES])
     if "storage" in precisions[0].keys or any(p.dtype == DECLARED for p in precisions):
         raise UserError(

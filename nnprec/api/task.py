@@ -3,23 +3,27 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from nnprec.analysis.budget import Budget
 from nnprec.analysis.results import Report
 from nnprec.api.options import (
-    File,
+    ModelSource,
     Options,
     checked_digits,
     checked_dps,
     checked_reference,
+    file_or_arrays,
+    file_or_mapping,
     paths,
+    settings,
     several,
 )
 from nnprec.engine.precision import Precision
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError
 from nnprec.io.config import BudgetConfig
+from nnprec.io.config.settings import Settings
 from nnprec.io.files import check_writable
 from nnprec.io.job import Job, load_job
 from nnprec.report.presentable import Presentable, writer_for
@@ -36,38 +40,51 @@ class Task:
     dps: int
     reports: Sequence[Path]
     progress: Progress | None
+    dtype_given: bool  # as an option, rather than in a file
 
     @classmethod
     def load(
-        cls, model: File, options: Options, reads: Sequence[Path] = (), writes: Sequence[Path] = ()
+        cls,
+        model: ModelSource,
+        options: Options,
+        *,
+        reads: Sequence[object] = (),
+        writes: Sequence[Path | None] = (),
+        budget: Settings | None = None,
+        targets: object = None,
     ) -> Self:
-        """`reads` and `writes` are the files of a command's own options."""
+        """`reads` and `writes` are the values of a command's own options, which may be files."""
         if unknown := sorted(options.keys() - Options.__optional_keys__):
             raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
         reference, dps = (
             checked_reference(options.get("reference")),
             checked_dps(options.get("dps")),
         )
-        reports = paths(options.get("report"))
+        reports, progress = paths(options.get("report"), "--report"), options.get("progress")
         for path in reports:
             writer_for(path)
-        settings = options.get("set")
-        if isinstance(settings, Mapping):
-            settings = [f"{key}={value}" for key, value in settings.items()]
+        if progress is not None and not callable(progress):
+            raise UserError("expected a function of (stage, done, total)", place="progress")
+        dtypes = several(options.get("dtype"))
         job = load_job(
-            Path(model),
-            dtypes=several(options.get("dtype")),
-            settings=several(settings),
-            precision=next(iter(paths(options.get("precision"))), None),
-            data=options.get("data"),
-            weights=next(iter(paths(options.get("weights"))), None),
+            file_or_mapping(model, "model", "a YAML or .onnx file, or a mapping"),
+            dtypes=dtypes,
+            settings=settings(options.get("set")),
+            precision=_precision(options.get("precision")),
+            budget=settings(budget),
+            output_kind=settings(options.get("output_kind")),
+            data=file_or_arrays(options.get("data"), "data"),
+            calibration=file_or_arrays(options.get("calibration"), "calibration"),
+            weights=file_or_arrays(options.get("weights"), "weights"),
             samples=options.get("samples"),
             seed=options.get("seed"),
             exclude_columns=several(options.get("exclude_columns")),
+            targets=targets,
         )
-        for path in (*reports, *writes):
-            check_writable(path, (*job.files, *reads))
-        return cls(job, reference, dps, reports, options.get("progress"))
+        protected = [*job.files, *(path for path in reads if isinstance(path, Path))]
+        for path in filter(None, (*reports, *writes)):
+            check_writable(path, protected)
+        return cls(job, reference, dps, reports, progress, bool(dtypes))
 
     def chosen_precisions(self) -> list[Precision]:
         """For a verdict, which no default dtype may stand in for."""
@@ -99,3 +116,9 @@ class Task:
         for path in self.reports:
             report.save(path)
         return report
+
+
+def _precision(given: object) -> Path | Mapping[str, Any] | None:
+    if given is None:
+        return None
+    return file_or_mapping(given, "precision", "a YAML file, a mapping, or the report of `plan`")

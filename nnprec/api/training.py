@@ -1,17 +1,17 @@
 """`nnprec.train`."""
 
-from pathlib import Path
 from typing import Unpack
 
-from nnprec.api.options import File, Options, paths, require_ending
+from nnprec.api.options import Arrays, File, ModelSource, Options, output_path
 from nnprec.api.task import Task
 from nnprec.errors import UserError
 from nnprec.report.training import Training
 
 
 def train(
-    model: File,
+    model: ModelSource,
     *,
+    targets: Arrays | None = None,
     epochs: int | None = None,
     learning_rate: float | None = None,
     master_weights: str | None = None,
@@ -26,8 +26,13 @@ def train(
         if options.get(key) is not None:
             cause = "train has no such option: its reference is always the float64 run"
             raise UserError(cause, place=key)
-    require_ending(save, ".safetensors")
-    task = Task.load(model, options, writes=paths(save))
+    for key in ("calibration", "output_kind"):
+        if options.get(key) is not None:
+            raise UserError("train has no such option", place=key)
+    save = output_path(save, "--save", ".safetensors")
+    task = Task.load(model, options, writes=[save], targets=targets)
+    if not (task.job.config.train or task.job.files):
+        raise UserError("there is no `train` key", place="model", hint="or give `targets`")
     precisions = task.job.precisions(["float32"])
     if save is not None and len(precisions) > 1:
         raise UserError("a file holds one dtype", place="--save", hint="choose it with --dtype")
@@ -40,5 +45,5 @@ def train(
     )
     from nnprec.training.experiment import experiment
 
-    report = experiment(problem, precisions, task.progress, None if save is None else Path(save))
+    report = experiment(problem, precisions, task.progress, save)
     return task.finish(Training(**vars(report)))

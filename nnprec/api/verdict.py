@@ -5,17 +5,19 @@ from pathlib import Path
 from typing import Unpack
 
 from nnprec.analysis.budget import MAX_DROP, output_layers
-from nnprec.api.options import File, Options, checked_digits, paths
+from nnprec.api.options import File, ModelSource, Options, checked_digits, paths
 from nnprec.api.task import Task
 from nnprec.errors import UserError
 from nnprec.io.baseline import read_baseline
+from nnprec.io.config.settings import Settings
 from nnprec.report.verdict import Verdict
 
 
 def check(
-    model: File,
+    model: ModelSource,
     *,
     min_digits: float | None = None,
+    budget: Settings | None = None,
     baseline: File | None = None,
     max_drop: float | None = None,
     **options: Unpack[Options],
@@ -24,18 +26,18 @@ def check(
     if max_drop is not None and baseline is None:
         raise UserError("there is no --baseline to drop from", place="--max-drop")
     drop = MAX_DROP if max_drop is None else checked_digits(max_drop, "--max-drop")
-    task = Task.load(model, options, reads=paths(baseline))
+    task = Task.load(model, options, reads=paths(baseline, "--baseline"), budget=budget)
     precisions = task.chosen_precisions()
-    budget = task.budget(min_digits)
+    gate = task.budget(min_digits)
     if baseline is not None:
         dtypes = [precision.dtype for precision in precisions]
-        earlier = read_baseline(Path(baseline), dtypes, output_layers(budget.graph))
-        budget = replace(budget, baseline=earlier, max_drop=drop)
-    if not budget:
-        hint = "give --min-digits or --baseline, or add a `budget:` block"
-        raise UserError("there is no budget to check", place=str(model), hint=hint)
+        earlier = read_baseline(Path(baseline), dtypes, output_layers(gate.graph))
+        gate = replace(gate, baseline=earlier, max_drop=drop)
+    if not gate:
+        hint = "give --min-digits, --budget or --baseline, or add a `budget:` block"
+        raise UserError("there is no budget to check", place=task.job.place, hint=hint)
     report = task.study(precisions)
-    violations = [each for run in report.runs for each in budget.violations(report, run)]
+    violations = [each for run in report.runs for each in gate.violations(report, run)]
     return task.finish(
-        Verdict(**vars(report), passed=not violations, violations=violations, budget=budget.terms())
+        Verdict(**vars(report), passed=not violations, violations=violations, budget=gate.terms())
     )

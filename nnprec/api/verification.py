@@ -1,27 +1,27 @@
 """`nnprec.verify`."""
 
-from os import PathLike
 from typing import Unpack
 
-from nnprec.api.options import File, Options, paths
+from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays
 from nnprec.api.task import Task
 from nnprec.errors import UserError
 from nnprec.io.inputs import is_table
-from nnprec.io.observed import Outputs, load_observed
+from nnprec.io.observed import load_observed
 from nnprec.report.verification import Verification, hints
 
 
-def verify(model: File, *, outputs: Outputs, **options: Unpack[Options]) -> Verification:
+def verify(model: ModelSource, *, outputs: Arrays, **options: Unpack[Options]) -> Verification:
     """Whether a runtime's outputs are those of a correct implementation. A bug is a result."""
-    files = paths(outputs) if isinstance(outputs, str | PathLike) else []
-    task = Task.load(model, options, reads=files)
+    if (given := file_or_arrays(outputs, "outputs")) is None:
+        raise UserError("there is nothing to verify", place="outputs")
+    task = Task.load(model, options, reads=[given])
     job, (precision, *others) = task.job, task.chosen_precisions()
     if others:
         raise UserError("outputs come from one dtype", hint="choose it with --dtype")
     from nnprec.analysis.dump import named_values
     from nnprec.analysis.verification.verify import verify
 
-    observed, not_judged = load_observed(outputs, job, named_values(job.model.graph))
+    observed, not_judged = load_observed(given, job, named_values(job.model.graph))
     report, arrays = verify(
         job.model,
         precision,
@@ -30,5 +30,5 @@ def verify(model: File, *, outputs: Outputs, **options: Unpack[Options]) -> Veri
         dps=task.dps,
         progress=task.progress,
     )
-    text = any(map(is_table, files))
+    text = is_table(given)
     return task.finish(Verification.of(report, arrays, not_judged, hints(report, arrays, text)))

@@ -7,7 +7,7 @@ from typer import Exit, Option
 
 import nnprec
 from nnprec.cli.failures import FAILED
-from nnprec.cli.options import Everything, Json, MinDigits, Model, shared_options
+from nnprec.cli.options import Budget, Everything, Json, MinDigits, Model, shared_options
 from nnprec.cli.output import show
 from nnprec.cli.progress import progress
 
@@ -18,6 +18,7 @@ def check(
     json: Json = False,
     everything: Everything = False,
     min_digits: MinDigits = None,
+    budget: Budget = None,
     baseline: Annotated[
         Path | None, Option(metavar="REPORT.json", help="An earlier report to compare with.")
     ] = None,
@@ -35,6 +36,7 @@ def check(
         report = nnprec.check(
             model,
             min_digits=min_digits,
+            budget=budget,
             baseline=baseline,
             max_drop=max_drop,
             progress=update,

@@ -17,6 +17,10 @@ Everything = Annotated[bool, Option("--all", help="Show every layer and finding.
 MinDigits = Annotated[
     float | None, Option(metavar="D", help="The least digits that every output must keep.")
 ]
+Budget = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="A `budget:` key, or layers.GLOB.KEY=VALUE; repeatable."),
+]
 
 
 def _option(kind: Any, metavar: str, help: str) -> Any:
@@ -28,8 +32,10 @@ _SHARED = {
     "set": _option(list[str], "KEY=VALUE", "A `precision:` key, or layers.GLOB=DTYPE; repeatable."),
     "precision": _option(Path, "FILE", "A YAML file whose `precision:` block is used."),
     "data": _option(Path, "FILE", "The samples: .npy, .npz, .safetensors or .csv."),
+    "calibration": _option(Path, "FILE", "Other samples, from which static scales are taken."),
     "exclude_columns": _option(list[str], "NAME", "A CSV column to leave out; repeatable."),
     "weights": _option(Path, "FILE", "The weights: .safetensors or .npz."),
+    "output_kind": _option(list[str], "KIND", "values, logits or embedding; or NAME=KIND."),
     "samples": _option(int, "N", "How many samples to run."),
     "seed": _option(int, "N", "Seeds all that is drawn."),
     "reference": _option(str, "KIND", "auto (the default), float64, double-double or mpmath."),

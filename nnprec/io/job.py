@@ -4,17 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nnprec.engine.globs import matches
 from nnprec.engine.model import Model
 from nnprec.engine.precision import Precision
 from nnprec.errors import UserError, nearest
-from nnprec.io.config import BudgetConfig, Config, PrecisionConfig, read_config
-from nnprec.io.config.document import from_option
+from nnprec.io.config import BudgetConfig, Config, Limits, PrecisionConfig, read_config
+from nnprec.io.config.document import from_option, from_python
 from nnprec.io.config.input import Data
+from nnprec.io.config.precision import LayerPrecision
 from nnprec.io.config.section import Section
+from nnprec.io.config.settings import Settings, with_settings
+from nnprec.io.config.train import TrainConfig
 from nnprec.io.network import load_network
+from nnprec.io.output_kinds import output_kinds
 
 S = TypeVar("S", bound=Section)
 
@@ -24,6 +28,7 @@ class Job:
     model: Model
     config: Config  # with the options applied
     files: tuple[Path, ...]  # all that were read, so that nothing overwrites them
+    place: str = "model"  # the model's file, for messages
 
     @property
     def budget(self) -> BudgetConfig | None:
@@ -44,41 +49,63 @@ class Job:
 
 
 def load_job(
-    path: Path | str,
+    source: Path | str | Mapping[str, Any],
     *,
-    dtypes: Sequence[str] = (),
-    settings: Sequence[str] = (),
-    precision: Path | str | None = None,
+    dtypes: Sequence[object] = (),
+    settings: Settings = (),
+    precision: Path | Mapping[str, Any] | None = None,
+    budget: Settings = (),
+    output_kind: Settings = (),
     data: Data | str | None = None,
-    weights: Path | str | None = None,
+    calibration: Data | str | None = None,
+    weights: Data | str | None = None,
     samples: int | None = None,
     seed: int | None = None,
     exclude_columns: Sequence[str] = (),
+    targets: object = None,
 ) -> Job:
-    """`path` is a YAML or .onnx file. The other arguments are the options, which win over it."""
-    path = Path(path)
-    is_onnx = path.suffix.lower() == ".onnx"
-    config = Config.model_validate({"onnx": path}) if is_onnx else read_config(path)
-    # What an option replaces is still the user's file, and still protected.
-    files = [path, config.weights, config.input.data, precision and Path(precision)]
-    if config.onnx and weights is not None:
+    """`source` is a YAML or .onnx file, or a mapping. The rest are options, which win over it."""
+    source = Path(source) if isinstance(source, str) else source
+    path = source if isinstance(source, Path) else None
+    is_onnx = path is not None and path.suffix.lower() == ".onnx"
+    own = Config.model_validate({"onnx": source}) if is_onnx else read_config(source)
+    if own.onnx and weights is not None:
         raise UserError("an ONNX model has its own weights", place="--weights")
-    config = _with_options(config, weights=weights, seed=seed).model_copy(
+    config = _with_options(own, weights=weights, seed=seed).model_copy(
         update={
             "input": _with_options(
-                config.input, data=data, samples=samples, exclude_columns=exclude_columns or None
+                own.input,
+                data=data,
+                calibration=calibration,
+                samples=samples,
+                exclude_columns=exclude_columns or None,
             ),
-            "precision": _precision(config, precision, settings, dtypes),
+            "precision": _precision(own, precision, settings, dtypes),
+            "budget": with_settings(
+                own.budget or BudgetConfig.model_validate({}), Limits, "--budget", budget
+            ),
+            "train": own.train if targets is None else _with_targets(own.train, targets),
         }
     )
     model, read = _load_model(config, path)
+    model = replace(model, output_kinds=output_kinds(config, output_kind, model.graph))
     if config.precision:
         _check_globs(config.precision.layers or {}, model)
     if config.budget:
         _check_globs(config.budget.layers, model)
-    targets = config.train.targets.file if config.train else None
-    files += [config.weights, config.input.data, targets, *read]
-    return Job(model, config, tuple(dict.fromkeys(f for f in files if isinstance(f, Path))))
+    # What an option replaces is still the user's file, and still protected.
+    files = [path, precision, *_named_files(own), *_named_files(config), *read]
+    paths = tuple(dict.fromkeys(file for file in files if isinstance(file, Path)))
+    return Job(model, config, paths, str(path or "model"))
+
+
+def _named_files(config: Config) -> list[object]:
+    targets = config.train and config.train.targets.file
+    return [config.weights, config.input.data, config.input.calibration, targets]
+
+
+def _with_targets(train: TrainConfig | None, targets: object) -> TrainConfig:
+    return (train or TrainConfig.model_validate({})).with_options(targets=targets)
 
 
 def _with_options(section: S, **options: object) -> S:
@@ -90,26 +117,33 @@ def _with_options(section: S, **options: object) -> S:
 
 
 def _precision(
-    config: Config, file: Path | str | None, settings: Sequence[str], dtypes: Sequence[str]
-) -> PrecisionConfig | None:
-    block = config.precision
-    if file is not None and (block := read_config(Path(file)).precision) is None:
-        raise UserError("the file has no `precision:` block", place=str(file))
-    if not settings and not dtypes:
-        return block
-    block = (block or PrecisionConfig.model_validate({})).with_settings(settings)
+    config: Config,
+    source: Path | Mapping[str, Any] | None,
+    settings: Settings,
+    dtypes: Sequence[object],
+) -> PrecisionConfig:
+    block = config.precision or PrecisionConfig.model_validate({})
+    if isinstance(source, Mapping):
+        keys = from_python(source, "precision", keyed=True)
+        block = PrecisionConfig.model_validate(keys.get("precision", keys))
+    elif source is not None:
+        if (in_file := read_config(source).precision) is None:
+            raise UserError("the file has no `precision:` block", place=str(source))
+        block = in_file
+    block = with_settings(block, LayerPrecision, "--set", settings)
     return _with_options(block, dtype=dtypes or None)
 
 
-def _load_model(config: Config, path: Path) -> tuple[Model, list[Path]]:
+def _load_model(config: Config, path: Path | None) -> tuple[Model, list[Path]]:
     if config.onnx is None:
-        return load_network(config, config.name or path.stem), []
+        return load_network(config, config.name or (path.stem if path else "")), []
     if find_spec("onnx") is None:
         hint = (
             'in a clone, run: pip install ".[onnx]"; '
             'or run: pip install "nnprec[onnx] @ git+URL", with the repository\'s URL'
         )
-        raise UserError("reading ONNX models needs the onnx extra", place=str(path), hint=hint)
+        cause = "reading ONNX models needs the onnx extra"
+        raise UserError(cause, place=str(path or config.onnx), hint=hint)
     from nnprec.io.onnx import load_onnx
 
     model, files = load_onnx(config.onnx, config.input, config.seed)

@@ -4,22 +4,19 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.graph.nodes import Graph, Node
 from nnprec.io.arrays import Stored, open_arrays
 from nnprec.io.config import InputConfig
+from nnprec.io.config.input import Data
 from nnprec.io.inputs import DATA_ENDINGS, is_table
 from nnprec.io.job import Job
 from nnprec.numerics.arrays import Array, Shape, squeezed
-
-Outputs = str | PathLike[str] | ArrayLike | Mapping[str, ArrayLike]
 
 _USUAL_NAME = re.compile(r"|y|out|arr_0|(output|result|prediction)(s|_?0)?", re.I)
 _OURS, _REFERENCE = "simulated/", "reference/"  # as --dump writes them
@@ -51,11 +48,11 @@ class Observed:
 
 
 def load_observed(
-    given: Outputs, job: Job, layers: Mapping[str, int]
+    given: Data, job: Job, layers: Mapping[str, int]
 ) -> tuple[list[Observed], list[str]]:
     """The arrays in the order of their nodes, and the names of those that cannot be judged."""
     graph = job.model.graph
-    origin = str(given) if isinstance(given, str | PathLike) else "the outputs"
+    origin = str(given) if isinstance(given, Path) else "the outputs"
     wanted = {name: i for name, i in graph.outputs.items() if _has_digits(graph.nodes[i])}
     arrays = _open(given, origin)
     arrays = {
@@ -95,24 +92,17 @@ def _holds_labels(graph: Graph, node: Node, stored: Stored) -> bool:
     return varies and node.index in graph.outputs.values() and stored.open().dtype.kind not in "OSU"
 
 
-def _open(given: Outputs, origin: str) -> dict[str, Stored]:
+def _open(given: Data, origin: str) -> dict[str, Stored]:
     if isinstance(given, Mapping):
-        return {str(key): _held(x, f"{origin}: '{key}'") for key, x in given.items()}
-    if not isinstance(given, str | PathLike):
-        return {"": _held(given, origin)}
-    if is_table(Path(given)):
+        return {name: Stored.holding(x, f"{origin}: '{name}'") for name, x in given.items()}
+    if not isinstance(given, Path):
+        return {"": Stored.holding(given, origin)}
+    if is_table(given):
         from nnprec.io.table import read_table
 
-        table = read_table(Path(given), InputConfig.model_validate({}), finite=False)
+        table = read_table(given, InputConfig.model_validate({}), finite=False)
         return {"": Stored.holding(table, origin)}
-    return open_arrays(Path(given), DATA_ENDINGS)
-
-
-def _held(values: ArrayLike, place: str) -> Stored:
-    try:
-        return Stored.holding(np.asarray(values), place)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"not an array: {error}", place=place) from None
+    return open_arrays(given, DATA_ENDINGS)
 
 
 def _nodes(

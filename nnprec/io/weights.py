@@ -1,13 +1,13 @@
 """A YAML network's parameters: read from a file by PyTorch's names, or drawn."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from nnprec.errors import UserError, nearest
-from nnprec.io.arrays import first_index, open_arrays
+from nnprec.io.arrays import Stored, first_index, open_arrays
 from nnprec.io.config.layers import Init
 from nnprec.io.draws import draw, generator
 from nnprec.io.limits import MAX_PARAMETERS
@@ -47,11 +47,13 @@ def initialisers(init: Init, fan_in: int, fan_out: int) -> tuple[Fill, Fill]:
 class Weights:
     """Drawn arrays stay empty until `finish`, so that a mistake further down is refused quickly."""
 
-    def __init__(self, path: Path | None, seed: int) -> None:
-        self.path, self.seed = path, seed
-        self.stored = open_arrays(path, _ENDINGS) if path else {}
+    def __init__(self, source: Path | Mapping[str, Array] | None, seed: int) -> None:
+        self.path, self.seed = source, seed
+        self.stored = open_arrays(source, _ENDINGS) if isinstance(source, Path) else {}
         if "" in self.stored:
-            raise UserError("weights need names", place=str(path), hint=f"use {_ENDINGS}")
+            raise UserError("weights need names", place=str(source), hint=f"use {_ENDINGS}")
+        if isinstance(source, Mapping):
+            self.stored = {k: Stored.holding(x, f"the weights: '{k}'") for k, x in source.items()}
         self.unused = dict.fromkeys(self.stored)
         self.count = 0
         self.pending: list[tuple[str, Array, Fill]] = []
@@ -61,7 +63,7 @@ class Weights:
         self.count += math.prod(shape)
         if self.count > MAX_PARAMETERS:
             raise ValueError(f"{self.count:,} parameters are past the limit of {MAX_PARAMETERS:,}")
-        if self.path:
+        if self.path is not None:
             return self._read(name, shape, absent)
         array = np.empty(shape)
         self.pending.append((name, array, fill))
@@ -71,9 +73,9 @@ class Weights:
         """Draws what is pending, and returns the assumptions for the report."""
         for name, array, fill in self.pending:
             array[...] = fill(generator(self.seed, name), array.shape)
-        if not self.path:
+        if self.path is None:
             return ["Weights were drawn at random, not trained."] if self.pending else []
-        read = f"Weights were read from {self.path.name}"
+        read = f"Weights were read from {getattr(self.path, 'name', 'the arrays given')}"
         if unused := [name for name in self.unused if not name.endswith("num_batches_tracked")]:
             more = f" and {len(unused) - 5:,} more" * (len(unused) > 5)
             return [f"{read}, where no layer uses {', '.join(unused[:5])}{more}."]

@@ -1,14 +1,22 @@
 """The `budget:` block."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from nnprec.io.config.section import Section
 from nnprec.io.config.values import Magnitude, one_or_more
 
+
+def _split(value: Any) -> Any:
+    """An option writes a list as 0.1,0.5 or as [0.1, 0.5]."""
+    return value.strip("[]").split(",") if isinstance(value, str) else value
+
+
 Digits = Annotated[float, Field(ge=0)]
-Errors = Annotated[tuple[Magnitude, ...], Field(min_length=1), one_or_more(float)]
+Errors = Annotated[
+    tuple[Magnitude, ...], Field(min_length=1), one_or_more(float), BeforeValidator(_split)
+]
 
 
 class Limits(Section):

@@ -5,11 +5,15 @@ say, and an option's value takes the same road as the file's.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import count
+from numbers import Number
+from os import PathLike, fsdecode
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -17,6 +21,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from nnprec.errors import UserError
 from nnprec.io.files import reading
+from nnprec.io.tensors import as_array, is_array
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -51,7 +56,58 @@ def place_of(value: object) -> str | None:
 
 def from_option(option: str, key: str, value: object) -> Block:
     """One key as a command-line option sets it."""
-    return Block({Text(key).at(option): value}).at(option)
+    block: Block = from_python({key: value}, option)
+    return block
+
+
+def from_python(value: Any, place: str, *, keyed: bool = False, depth: int = 0) -> Any:
+    """A caller's value as if it were read from a file. With `keyed`, places name their keys."""
+
+    def part(item: Any, step: str) -> Any:
+        return from_python(item, place + step * keyed, keyed=keyed, depth=depth + 1)
+
+    if depth > MAX_DEPTH:
+        raise UserError(f"the value is nested more than {MAX_DEPTH} levels deep", place=place)
+    if isinstance(value, Mapping):
+        pairs = [[part(x, f"[{pair[0]!r}]") for x in pair] for pair in value.items()]
+        return _block(pairs, place)
+    if isinstance(value, list | tuple):
+        return Items(part(item, f"[{i}]") for i, item in enumerate(value)).at(place)
+    if value is None:
+        return None
+    if isinstance(value, PathLike):
+        return as_path(value, place)
+    if is_array(value) and not isinstance(value, np.generic | type):
+        return as_array(value, place)
+    return _text(_written(value, place), place)
+
+
+def as_path(value: object, place: str) -> Path:
+    if not isinstance(value, str | PathLike):
+        raise UserError(f"expected a file's name, not {type(value).__name__}", place=place)
+    if "\0" in (name := fsdecode(value)):
+        raise UserError("a file's name cannot hold a null character", place=place)
+    return Path(name)
+
+
+def _written(value: object, place: str) -> str:
+    """As YAML would spell it. A dtype is its name."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str | Number):
+        return str(value)
+    if repr(type(value)) == "<class 'torch.dtype'>":
+        return str(value).removeprefix("torch.")
+    if isinstance(value, np.dtype | type):
+        with suppress(TypeError):
+            return np.dtype(value).name
+    raise UserError(f"cannot take a value of the type {type(value).__name__}", place=place)
+
+
+def _text(text: str, place: str) -> Text:
+    if any("\ud800" <= character <= "\udfff" or character == "\0" for character in text):
+        raise UserError("an escape here is not a character of text", place=place)
+    return Text(text).at(place)
 
 
 def read_document(path: Path) -> Block:
@@ -107,11 +163,7 @@ def _convert(node: Node, path: Path, seen: Iterator[int], depth: int) -> Any:
     if isinstance(node, MappingNode):
         pairs = [[_convert(part, path, seen, depth + 1) for part in pair] for pair in node.value]
         return _block(pairs, place)
-    if tag == _TAG + "null":
-        return None
-    if any("\ud800" <= character <= "\udfff" or character == "\0" for character in node.value):
-        raise UserError("an escape here is not a character of text", place=place)
-    return Text(node.value).at(place)
+    return None if tag == _TAG + "null" else _text(node.value, place)
 
 
 def _block(pairs: list[list[Any]], place: str) -> Block:

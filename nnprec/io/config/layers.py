@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
+import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from nnprec.errors import UserError, nearest
@@ -43,7 +44,7 @@ def _layer(given: Any) -> "Layer":
 
 
 def _activation(given: Any) -> "Layer | None":
-    if spelled(given) in (None, "none", "linear", "identity"):
+    if given is None or spelled(str(given)) in ("none", "linear", "identity"):
         return None
     layer, hint = _layer(given), "write it as a layer of its own"
     if not isinstance(layer, Activation):
@@ -54,14 +55,18 @@ def _activation(given: Any) -> "Layer | None":
 
 
 def _padding(given: Any) -> Any:
-    word = spelled(given)
-    if isinstance(word, str) and word.isalpha() and word not in ("same", "valid"):
+    word = spelled(given) if isinstance(given, str) else ""
+    if word.isalpha() and word not in ("same", "valid"):
         raise ValueError("a number, a list, same or valid")
     return 0 if word == "valid" else word if word == "same" else given
 
 
 def _bias(given: Any) -> Any:
-    return numbers(given) if isinstance(given, list) else TypeAdapter(bool).validate_python(given)
+    return (
+        numbers(given)
+        if isinstance(given, list | np.ndarray)
+        else TypeAdapter(bool).validate_python(given)
+    )
 
 
 Axis = Annotated[int, Field(ge=-MAX_AXES, le=MAX_AXES)]

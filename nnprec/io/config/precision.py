@@ -1,13 +1,11 @@
-"""The `precision:` block, and the `--set` options that change it."""
+"""The `precision:` block."""
 
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from nnprec.engine.precision import Keys, parse_dtype
-from nnprec.errors import UserError
-from nnprec.io.config.document import from_option
 from nnprec.io.config.section import Section, spelled
 from nnprec.io.config.values import Word
 from nnprec.numerics.formats import Format, ScaledFormat, parse_format, parse_operand_format
@@ -92,28 +90,3 @@ class PrecisionConfig(_Keys):
     layers: dict[str, LayerPrecision] | None = Field(
         None, description="For layers by glob: a dtype, or these keys. The last match wins."
     )
-
-    def with_settings(self, settings: Iterable[str]) -> Self:
-        """Each setting is KEY=VALUE, layers.GLOB=DTYPE or layers.GLOB.KEY=VALUE."""
-        config = self
-        for setting in settings:
-            place = f"--set {setting}"
-            key, _, value = (part.strip() for part in setting.rpartition("="))
-            key = key.removeprefix("precision.")
-            if not key or not value:
-                raise UserError("expected KEY=VALUE", place=place, hint="as in accumulate=float16")
-            if spelled(key).startswith("layers."):
-                config = config._with_rule(key.partition(".")[2], value, place)
-            else:
-                config = config.overridden(self.model_validate(from_option(place, key, value)))
-        return config
-
-    def _with_rule(self, target: str, value: str, place: str) -> Self:
-        glob, _, key = target.rpartition(".")
-        if not glob or spelled(key) not in LayerPrecision.model_fields:  # part of a dotted name
-            glob, key = target, "dtype"
-        rule = LayerPrecision.model_validate(from_option(place, key, value))
-        rules = dict(self.layers or {})
-        earlier = rules.pop(glob, None)
-        rules[glob] = earlier.overridden(rule) if earlier else rule
-        return self.model_copy(update={"layers": rules})

@@ -38,6 +38,8 @@ def shown(value: Any) -> str:
     """A user's value as a message quotes it."""
     if isinstance(value, Mapping | list | tuple):
         return "a mapping" if isinstance(value, Mapping) else "a list"
+    if hasattr(value, "shape"):
+        return "an array"
     text = "" if value is None else str(value)
     return f"'{text[:60]}{'...' * (len(text) > 60)}'" if text else "empty"
 

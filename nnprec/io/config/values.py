@@ -19,10 +19,12 @@ def _whole(value: Any) -> Any:
         raise ValueError("written with no thousands separator")
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
         return float(value)
-    return value.item() if isinstance(value, np.integer) else value
+    return value
 
 
 def _listed(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
     return value if isinstance(value, list | tuple | None) else [value]
 
 
@@ -30,6 +32,8 @@ def numbers(value: Any) -> Array:
     def number(item: Any) -> Any:
         if isinstance(item, list | tuple):
             return [number(part) for part in item]
+        if isinstance(item, np.ndarray) and np.can_cast(item.dtype, np.float64):
+            return item
         return float(str(item).lower().replace(".inf", "inf"))
 
     try:
