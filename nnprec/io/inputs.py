@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from nnprec.io.config.input import Data, Distribution, InputConfig
 from nnprec.io.draws import DrawnInput
 from nnprec.io.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array, Shape, squeezed
+
+if TYPE_CHECKING:
+    from nnprec.io.table import Table
 
 DEFAULT_SAMPLES = 256
 DATA_ENDINGS = ".npy, .npz, .safetensors or .csv"
@@ -42,6 +46,7 @@ class LoadedSamples:
     assumptions: list[str]
     fingerprint: str  # of the samples that are run
     calibration: Samples | None = None
+    header: tuple[str, ...] = ()  # the names of the CSV columns that were read, if they have any
 
 
 @dataclass(frozen=True)
@@ -55,8 +60,10 @@ class _Sources:
 
 
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
-    if config.exclude_columns and not (is_table(config.data) or is_table(config.calibration)):
-        raise config.mistake("exclude_columns", "only a CSV file has columns to leave out")
+    if not (is_table(config.data) or is_table(config.calibration)):
+        for key, verb in (("columns", "choose"), ("exclude_columns", "leave out")):
+            if getattr(config, key):
+                raise config.mistake(key, f"only a CSV file has columns to {verb}")
     if config.measurement_noise and all(spec.integer for spec in specs):
         raise config.mistake("noise", "the inputs are integers, which take no noise")
     shapes = {spec.name: _wanted_shape(spec, config, alone=len(specs) == 1) for spec in specs}
@@ -68,7 +75,15 @@ def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> 
         return loaded
     whole = config.model_copy(update={"samples": None})
     other = _from_data(config.calibration, "the calibration data", specs, loaded.shapes, whole)
+    _check_same_header(loaded.header, other.header, str(config.calibration))
     return replace(loaded, calibration=other.samples)
+
+
+def _check_same_header(own: Sequence[str], other: Sequence[str], place: str) -> None:
+    for number, (wanted, found) in enumerate(zip(own, other, strict=False), 1):
+        if wanted.casefold() != found.casefold():
+            cause = f"input {number} is the column '{found}' here, but '{wanted}' in the data"
+            raise UserError(cause, place=place, hint="`input.columns` picks both files' by name")
 
 
 def _wanted_shape(spec: InputSpec, config: InputConfig, *, alone: bool) -> OpenShape | None:
@@ -129,7 +144,20 @@ def _from_data(
     config: InputConfig,
 ) -> LoadedSamples:
     origin = str(data) if isinstance(data, Path) else role
-    arrays = _open(data, config, origin, shapes[specs[0].name] if len(specs) == 1 else None)
+    header: tuple[str, ...] = ()
+    notes = []
+    if is_table(data):
+        from nnprec.io.table import Table
+
+        table = Table.open(Path(origin), config)
+        arrays = {
+            "": Stored.holding(
+                _filled(table, shapes[specs[0].name] if len(specs) == 1 else None), origin
+            )
+        }
+        header, notes = table.header, [f"The inputs are {table.described}."]
+    else:
+        arrays = open_data(data, origin)
     sources = {
         spec.name: _as_samples(_pick(arrays, spec, specs, origin), shapes[spec.name])
         for spec in specs
@@ -149,8 +177,9 @@ def _from_data(
     return LoadedSamples(
         _Sources(count, sources),
         {name: source.shape[1:] for name, source in sources.items()},
-        [f"Inputs were read from {part}{name}."],
+        [f"Inputs were read from {part}{name}.", *notes],
         _fingerprint(count, checksums),
+        header=header,
     )
 
 
@@ -164,20 +193,21 @@ def is_table(data: object) -> bool:
     return isinstance(data, Path) and data.suffix.lower() in _TABLE_ENDINGS
 
 
-def _open(
-    data: Data, config: InputConfig, origin: str, wanted: OpenShape | None
-) -> dict[str, Stored]:
+def open_data(data: Data, origin: str) -> dict[str, Stored]:
+    """Any but a CSV file. An array with no name has the name ''."""
+    if isinstance(data, Path):
+        return open_arrays(data, DATA_ENDINGS)
     if isinstance(data, Mapping):
         return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
-    if not isinstance(data, Path):
-        return {"": Stored.holding(np.asarray(data), origin)}
-    if not is_table(data):
-        return open_arrays(data, DATA_ENDINGS)
-    from nnprec.io.table import read_table
+    return {"": Stored.holding(data, origin)}
 
-    shape = None if wanted is None or None in wanted else [length or 0 for length in wanted]
-    table = read_table(data, config, None if shape is None else math.prod(shape))
-    return {"": Stored.holding(table if shape is None else table.reshape(-1, *shape), origin)}
+
+def _filled(table: "Table", wanted: OpenShape | None) -> Array:
+    """A row fills a sample of any shape."""
+    if wanted is None or None in wanted:
+        return table.numbers()
+    shape = [length or 0 for length in wanted]
+    return table.numbers(math.prod(shape)).reshape(-1, *shape)
 
 
 def _pick(

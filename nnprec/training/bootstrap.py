@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnprec.errors import UserError
+from nnprec.errors import UserError, nearest
 from nnprec.io.config import train
 from nnprec.io.config.section import shown
 from nnprec.io.draws import generator
@@ -51,12 +51,14 @@ def samplings(problem: Problem) -> list[Sampling]:
                 "proportions", "`proportions` needs targets with one class for each sample"
             )
         present = np.bincount(problem.labels, minlength=problem.classes) > 0
-        shares = _shares(config, given, present)
+        shares = _shares(config, given, present, problem.class_names)
         found.append(Sampling(problem, tuple((shares / shares.sum()).tolist())))
     return found
 
 
-def _shares(config: train.Bootstrap, given: train.Sampling, present: Array) -> Array:
+def _shares(
+    config: train.Bootstrap, given: train.Sampling, present: Array, names: Sequence[str]
+) -> Array:
     """A weight for each class. They need not add up to 1."""
 
     def mistake(cause: str, hint: str | None = None) -> UserError:
@@ -64,8 +66,11 @@ def _shares(config: train.Bootstrap, given: train.Sampling, present: Array) -> A
 
     if isinstance(given, Mapping):
         classes = [*map(str, range(len(present)))]
+        numbers = dict(zip(names, classes, strict=False))
+        given = {numbers.get(key, key): share for key, share in given.items()}
         if strangers := [name for name in given if name not in classes]:
             hint = f"classes are numbered from 0 to {classes[-1]}"
+            hint = nearest(strangers[0], names) or hint
             raise mistake(f"names {shown(strangers[0])}, which is no class", hint)
         if missing := [str(label) for label in np.flatnonzero(present) if str(label) not in given]:
             raise mistake(f"has no share for class {missing[0]}", "a share of 0 leaves it out")

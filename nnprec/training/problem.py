@@ -17,7 +17,7 @@ from nnprec.io.config.layers import Softmax
 from nnprec.io.config.train import TrainConfig
 from nnprec.io.draws import generator
 from nnprec.io.job import Job
-from nnprec.io.network import build_network
+from nnprec.io.network import build_network, load_network
 from nnprec.io.steps import flatten
 from nnprec.io.targets import load_targets
 from nnprec.numerics.arrays import Array
@@ -96,7 +96,9 @@ class Problem:
         types = {layer.type for layer in layers}
         self.assumptions += [text for type, text in _UNTRAINED.items() if type in types]
         with np.errstate(all="ignore"):  # values near float64's limit are the run's to report
-            self.targets = load_targets(train, config.input, self.count, self.output_shape)
+            targets = load_targets(train, config.input, self.count, self.output_shape)
+            self.targets, self.class_names = targets.values, targets.class_names
+            self.assumptions += targets.assumptions
             self.inputs = self._measured(model.samples.read(0, self.count)[INPUT_LAYER].real)
             self.labels = self._labels()
 
@@ -204,8 +206,12 @@ def load_problem(job: Job, **options: object) -> Problem:
     if job.config.train is None and options.get("targets") is None:
         hint = "`nnprec init train-stall` prints an example"
         raise UserError("there is no `train:` block", place=str(job.files[0]), hint=hint)
-    train = job.config.train or TrainConfig.model_validate({})
-    return Problem(job.model, job.config, train.with_options(**options))
+    train = (job.config.train or TrainConfig.model_validate({})).with_options(**options)
+    model, config = job.model, job.config
+    if (input := train.targets.withheld_from(config.input)) is not config.input:
+        config = config.model_copy(update={"input": input})
+        model = load_network(config, model.name)
+    return Problem(model, config, train)
 
 
 def _result(graph: Graph, name: str) -> Node:

@@ -1,11 +1,12 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from nnprec.errors import UserError
 from nnprec.io.config import InputConfig
 from nnprec.io.table import read_table
-from tests.io.helpers import load, samples
+from tests.io.helpers import load, refusal, samples
 
 SAVED = sorted((Path(__file__).parent / "csv").glob("*.csv"))
 CLEAN = [[1.5, 2.25, -3.5], [4.5, 5.125, 6.5], [0.001, 1200.5, -0.75], [7.0, -8.5, 9.25]]
@@ -112,3 +113,114 @@ def test_what_is_wrong_or_ambiguous_is_refused(tmp_path, text, keys, message):
     with pytest.raises(UserError) as caught:
         table(tmp_path, text, **keys)
     assert message in str(caught.value)
+
+
+MOTOR = "id,rpm,Volts,note,amps\n1,1500,24.5,cold,-2\n2,900,12,,0.5\n"
+
+
+@pytest.mark.parametrize("columns", [["amps", "rpm", "volts"], "amps, rpm, Volts"])
+def test_columns_are_read_by_name_and_in_order(tmp_path, columns):
+    assert table(tmp_path, MOTOR, columns=columns) == [[-2, 1500, 24.5], [0.5, 900, 12]]
+
+
+def test_columns_without_a_header_go_by_number(tmp_path):
+    assert table(tmp_path, "5,cat,7\n8,dog,6\n", columns=["3", "1"]) == [[7, 5], [6, 8]]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "message"),
+    [
+        (MOTOR, {"columns": ["rpm", "amp"]}, "no column is named 'amp' (did you mean 'amps'?)"),
+        (MOTOR, {"columns": ["rpm", "RPM"]}, "names 'rpm' twice"),
+        (MOTOR, {"columns": ["rpm", "id"], "exclude_columns": "id"}, "names 'id', which is"),
+        (MOTOR, {"columns": ["amps", "note"]}, ":2: column 'note' has 'cold'"),
+        (MOTOR, {"columns": ["amps", "id"], "width": 3}, "2 columns (amps, id), but a sample"),
+        ("a,b,a\n1,2,3\n", {"columns": "a"}, "2 columns are named 'a'"),
+    ],
+)
+def test_columns_that_cannot_be_read(tmp_path, text, keys, message):
+    with pytest.raises(UserError) as caught:
+        table(tmp_path, text, **keys)
+    assert message in str(caught.value)
+
+
+def test_only_a_table_has_columns(tmp_path):
+    text = "input: {data: [[1, 2]], columns: [b, a]}\nlayers: [relu]"
+    assert refusal(tmp_path, text) == "net.yaml:1: only a CSV file has columns to choose"
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "sentence"),
+    [
+        (MOTOR, "columns: [amps, rpm]", "columns amps, rpm, in this order."),
+        (MOTOR, "exclude_columns: note", "columns id, rpm, Volts, amps, in this order."),
+        ("5,1\n2,7\n", "exclude_columns: 1", "column 2; the file has no header."),
+    ],
+)
+def test_the_report_names_the_columns(tmp_path, text, keys, sentence):
+    (tmp_path / "x.csv").write_text(text)
+    job = load(tmp_path, f"input: {{data: x.csv, {keys}}}\nlayers: [relu]")
+    said = ("Inputs were read from x.csv.", f"The inputs are the {sentence}")
+    assert job.model.assumptions[-2:] == said
+
+
+def test_calibration_has_the_datas_columns(tmp_path):
+    (tmp_path / "x.csv").write_text("a,b\n1,2\n")
+    (tmp_path / "c.csv").write_text("b,a\n4,3\n")
+    text = "input: {data: x.csv, calibration: c.csv%s}\nlayers: [relu]"
+    assert "c.csv: input 1 is the column 'b' here, but 'a'" in refusal(tmp_path, text % "")
+    calibration = load(tmp_path, text % ", columns: [a, b]").model.calibration
+    assert calibration.read(0, 1)["input"].tolist() == [[3, 4]]
+
+
+def as_text(rows, delimiter=","):
+    return "".join(delimiter.join(f"{value:.12g}" for value in row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("rows", [3, 8, 300])
+@pytest.mark.parametrize("size", [0.5, 30, 4e6], ids=str)
+@pytest.mark.parametrize(
+    "header",
+    [
+        [2019, 2020],
+        [2024, 2023, 2022],
+        [443, 482, 561, 655, 865, 1609],
+        [450.5, 532.1, 632.8],
+        np.linspace(400, 700, 32),
+        np.geomspace(4000, 600, 20),
+    ],
+    ids=range(6),
+)
+def test_a_header_of_numbers_is_a_doubt(tmp_path, header, size, rows):
+    values = np.random.default_rng(rows).uniform(size / 3, size, (rows, len(header))).round(4)
+    text = as_text([header, *values])
+    for form in (text, text.replace(",", ";").replace(".", ","), "Spectra\n\n" + text):
+        with pytest.raises(UserError, match=r"could be a sample, or a header.*`input.header`"):
+            table(tmp_path, form)
+    assert table(tmp_path, text, header=True) == values.tolist()
+    assert len(table(tmp_path, text, header=False)) == rows + 1
+
+
+def headerless(random, rows, width):
+    normal = random.normal(size=(rows, width))
+    yield from (normal, np.exp(3 * normal), normal * 10.0 ** np.arange(width))
+    yield random.integers(0, 256, (rows, width))
+    for table in (normal, np.exp(normal), np.arange(1, rows * width + 1).reshape(rows, width)):
+        yield from (np.sort(table, 0), np.sort(table, 0)[::-1], table[table[:, 0].argsort()])
+    yield np.outer(10.0 ** np.arange(rows), np.arange(2, width + 2))
+    yield np.outer(np.arange(1, rows + 1), np.arange(1, width + 1))
+    for outlier in (np.eye(1, width)[0] * 5000 + 1, np.full(width, 1000)):
+        yield np.vstack([normal[0] * outlier, normal[1:]])
+    yield np.vstack([np.full(width, 9999), normal[1:]])
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 16])
+@pytest.mark.parametrize("rows", [3, 6, 50])
+def test_sorted_rows_and_outliers_are_samples(tmp_path, rows, width):
+    for values in headerless(np.random.default_rng([rows, width]), rows, width):
+        np.testing.assert_allclose(table(tmp_path, as_text(values)), values, rtol=1e-9)
+
+
+def test_a_runtimes_first_row_is_never_doubted(tmp_path):
+    (path := tmp_path / "y.csv").write_text("2019,2020\n0.5,0.25\n0.75,0.5\n")
+    assert len(read_table(path, InputConfig(), finite=False)) == 3

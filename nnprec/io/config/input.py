@@ -84,7 +84,7 @@ class InputConfig(Section):
     """The samples to run: from a file, or drawn."""
 
     shorthand = "shape"
-    spellings: ClassVar = {"exclude": "exclude_columns"}
+    spellings: ClassVar = {"exclude": "exclude_columns", "column": "columns"}
 
     shape: Counts | None = Field(None, description="One sample's shape, with no batch axis.")
     data: DataOrFile | None = Field(
@@ -101,6 +101,7 @@ class InputConfig(Section):
         None, description="Default: the whole data file, or 256 drawn."
     )
     noise: NoiseConfig | None = Field(None, description="Measurement noise.")
+    columns: Names = Field((), description="The CSV columns to read, in this order. Default: all.")
     exclude_columns: Names = Field((), description="CSV columns to leave out, such as labels.")
     header: bool | None = Field(
         None, description="Whether a CSV file names its columns, where that is ambiguous."

@@ -1,13 +1,16 @@
 """The `train:` block."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from nnprec.io.config.document import from_option
-from nnprec.io.config.input import DataOrFile
+from nnprec.io.config.input import DataOrFile, InputConfig
 from nnprec.io.config.precision import StepFormat
 from nnprec.io.config.section import Section, spelled
 from nnprec.io.config.values import WHOLE, Count, Magnitude, Names, Word
@@ -23,6 +26,7 @@ _OWN_KEYS = {
     "adam": ("learning_rate", "betas", "eps"),
     "conjugate_gradient": (),
 }
+_NUMBER = re.compile(r"|[-+]?([\d.]+(e[-+]?\d+)?|\.?(inf|nan))", re.IGNORECASE)
 
 Positive = Annotated[float, Field(gt=0, le=1e300)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -51,21 +55,43 @@ def _samplings(given: Any) -> Any:
     return [spelled(item) for item in given] if several else [given]
 
 
+def _class_names(given: Any) -> Any:
+    """A list of words, with no number among them."""
+    words = isinstance(given, list) and given and all(isinstance(item, str) for item in given)
+    return np.array(given) if words and not any(map(_NUMBER.fullmatch, given)) else given
+
+
 class Targets(Section):
     """What the network should answer to each sample."""
 
     shorthand = "data"
     spellings: ClassVar = {"column": "columns", "file": "data"}
 
-    data: DataOrFile | None = Field(
+    data: Annotated[DataOrFile | None, BeforeValidator(_class_names)] = Field(
         None,
         description="An .npy, .npz, .safetensors or .csv file, or a list with a row a sample.",
     )
     columns: Names = Field((), description="The CSV columns that hold them. Default: all.")
+    header: bool | None = Field(
+        None, description="Whether a CSV file of their own names its columns, if that is ambiguous."
+    )
 
     @property
     def file(self) -> Path | None:
         return self.data if isinstance(self.data, Path) else None
+
+    def share_file(self, input: InputConfig) -> bool:
+        with suppress(OSError):  # which is reported where the file is read
+            if self.file and isinstance(input.data, Path):
+                return self.file.samefile(input.data)
+        return False
+
+    def withheld_from(self, input: InputConfig) -> InputConfig:
+        """A column of the inputs' own file that is a target is never an input."""
+        new = tuple(name for name in self.columns if name not in input.exclude_columns)
+        if not (new and self.share_file(input)):
+            return input
+        return input.model_copy(update={"exclude_columns": input.exclude_columns + new})
 
 
 def _named_arrays(given: Any) -> Any:
