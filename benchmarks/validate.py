@@ -1,4 +1,4 @@
-"""Holds nnprec against ONNX Runtime, PyTorch and known figures, on real models.
+"""Holds nnprec against ONNX Runtime, PyTorch, NumPy and known figures, on real models.
 
 Usage: python -m benchmarks.validate [PART ...]. Exits with 1 if any check misses.
 """
@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -18,6 +19,7 @@ from onnx.reference import ReferenceEvaluator
 import nnprec
 from benchmarks.hardware.comparison import GOAL, compare_cpu, print_table
 from benchmarks.models import fetch
+from benchmarks.perceptron import probabilities
 from nnprec.analysis.results import Run
 from nnprec.engine.arithmetic import FLOAT64
 from nnprec.engine.evaluate import evaluate
@@ -25,17 +27,14 @@ from nnprec.io.job import load_job
 
 RUNTIME_GAP = 0.5  # digits that ONNX Runtime's float32 may fall below the simulated one
 FIGURE_GAP = 0.15
+NUMPY_GAP = 0.02  # the same weights and roundings: only the order of float32 sums differs
 PREDICTION_GAP = 0.1
 
-NAN = None
-# Output digits in float16 and bfloat16, as an independent node-by-node rounding measured them.
-KNOWN: Mapping[tuple[str, bool], tuple[float | None, float | None]] = {
-    ("t5-small", False): (0.0, 1.9),
-    ("minilm", False): (NAN, NAN),
-    ("minilm", True): (2.6, 1.7),  # with clamp_constants
-    ("resnet18", False): (3.4, 2.3),
-    ("cancer-unscaled", False): (2.2, 1.3),
-}
+HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+# Output digits in each of them, as an independent node-by-node rounding measured them.
+KNOWN = {"t5-small": (0.0, 1.9), "minilm": (2.6, 1.7), "resnet18": (3.4, 2.3)}
+# These are trained here, and their digits vary with the training, so no constant can be known.
+PERCEPTRONS = ("cancer-unscaled", "cancer-scaled")
 
 
 class Check(NamedTuple):
@@ -53,8 +52,21 @@ def at_least(what: str, got: float, least: float) -> Check:
     return Check(what, f"{got:.2f}", f"{least:.2f} or more", got >= least)
 
 
-def digits(values: np.ndarray, exact: np.ndarray) -> float:
-    return float(-np.log10(np.linalg.norm(values.ravel() - exact.ravel()) / np.linalg.norm(exact)))
+def digits(values: np.ndarray, exact: np.ndarray, data: Path) -> float:
+    """Without the padded positions, as in nnprec's figures."""
+    error, inputs = values.reshape(exact.shape) - exact, np.load(data)
+    if "attention_mask" in inputs:
+        live = inputs["attention_mask"].ravel() != 0
+        error, exact = (x.reshape(len(live), -1)[live] for x in (error, exact))
+    return float(-np.log10(np.linalg.norm(error) / np.linalg.norm(exact)))
+
+
+def numpy_digits(name: str, dtype: str) -> float:
+    path, data = fetch(name)
+    values, exact = (
+        probabilities(path, np.load(data)["X"], each) for each in (HALVES[dtype], np.float64)
+    )
+    return digits(values, exact, data)
 
 
 def reference_output(path: Path, data: Path) -> np.ndarray:
@@ -73,16 +85,13 @@ def runtime_output(path: Path, data: Path) -> np.ndarray:
 
 def model_checks(name: str) -> Iterator[Check]:
     path, data = fetch(name)
-    single, *halves = nnprec.analyze(path, data=data, dtype="float32,float16,bfloat16").runs
-    real = digits(runtime_output(path, data), reference_output(path, data))
+    single, *halves = nnprec.analyze(path, data=data, dtype=["float32", *HALVES]).runs
+    real = digits(runtime_output(path, data), reference_output(path, data), data)
     yield at_least("ONNX Runtime against the reference", real, single.output.digits - RUNTIME_GAP)
-    yield prediction(single)
-    yield from figures(halves, KNOWN.get((name, False)))
-    if (name, True) in KNOWN:
-        clamped = nnprec.analyze(path, data=data, dtype="fp16,bf16", set="clamp_constants=true")
-        yield from figures(clamped.runs, KNOWN[name, True])
+    yield from measurements(name, halves)
+    yield from map(prediction, [single, *halves])
     if name in CAUSES:
-        yield from CAUSES[name](halves[0], path)
+        yield from CAUSES[name](halves, path)
 
 
 def prediction(run: Run) -> Check:
@@ -90,45 +99,59 @@ def prediction(run: Run) -> Check:
     return near(f"{run.label}, predicted", output.predicted_digits, output.digits, PREDICTION_GAP)
 
 
-def figures(runs: list[Run], known: tuple[float | None, ...] | None) -> Iterator[Check]:
-    for run, wanted in zip(runs, known or (), strict=False):
-        if wanted is NAN:
-            broken = run.output.nonfinite_samples
-            yield Check(f"{run.label}, samples with NaN", str(broken), "some", broken > 0)
-        else:
+def measurements(name: str, halves: list[Run]) -> Iterator[Check]:
+    if name in KNOWN:
+        for run, wanted in zip(halves, KNOWN[name], strict=True):
             yield near(f"{run.label}, measured", run.output.digits, wanted, FIGURE_GAP)
-    yield from map(prediction, runs)
+    if name in PERCEPTRONS:
+        for run in halves:
+            wanted = numpy_digits(name, run.dtype)
+            yield near(f"{run.label}, against NumPy", run.output.digits, wanted, NUMPY_GAP)
 
 
-def first_square(half: Run, path: Path) -> Iterator[Check]:
+def first_square(halves: list[Run], path: Path) -> Iterator[Check]:
     square = next(node.name for node in onnx.load(path).graph.node if node.op_type == "Pow")
-    got = [f"{each.code} {each.severity} in {each.layer}" for each in half.findings[:1]]
+    got = [f"{each.code} {each.severity} in {each.layer}" for each in halves[0].findings[:1]]
     wanted = f"overflow error in {square}"
     yield Check("float16, first finding", "".join(got), wanted, got == [wanted])
 
 
-def mask_constant(half: Run, path: Path) -> Iterator[Check]:
-    got, wanted = [each.code for each in half.findings[:1]], "constant_out_of_range"
-    yield Check("float16, first finding", "".join(got), wanted, got == [wanted])
+def lowest_constant(halves: list[Run], path: Path) -> Iterator[Check]:
+    """The mask's constant is `finfo(float32).min`, which stands for the lowest of any dtype."""
+    for run in halves:
+        got = sorted(
+            {
+                f"{each.code} {each.severity}"
+                for each in run.findings
+                if each.severity == "error" or each.code == "constant_out_of_range"
+            }
+        )
+        wanted = "constant_out_of_range info"
+        yield Check(
+            f"{run.label}, the mask and any errors", ", ".join(got), wanted, got == [wanted]
+        )
+        broken = run.output.nonfinite_samples
+        yield Check(f"{run.label}, samples with NaN", str(broken), "0", broken == 0)
 
 
-def weights_share(half: Run, path: Path) -> Iterator[Check]:
-    share = sum(each.share for each in half.sources if each.source == "weights")
-    yield near("float16, the weights' share", share, 0.75, 0.1)
+def parameters_share(halves: list[Run], path: Path) -> Iterator[Check]:
+    """Kernels are the source `weights`, and biases the source `storage`."""
+    share = sum(each.share for each in halves[0].sources if each.source in {"weights", "storage"})
+    yield near("float16, the parameters' share", share, 0.75, 0.1)
 
 
-def gain_from_scaling(half: Run, path: Path) -> Iterator[Check]:
-    unscaled, data = fetch("cancer-unscaled")
-    gain = (
-        half.output.digits - nnprec.analyze(unscaled, data=data, dtype="fp16").runs[0].output.digits
-    )
-    yield near("float16, gained by scaling", gain, 1.6, FIGURE_GAP)
+def gain_from_scaling(halves: list[Run], path: Path) -> Iterator[Check]:
+    model, data = fetch("cancer-unscaled")
+    (unscaled,) = nnprec.analyze(model, data=data, dtype="float16").runs
+    gain = halves[0].output.digits - unscaled.output.digits
+    wanted = numpy_digits("cancer-scaled", "float16") - numpy_digits("cancer-unscaled", "float16")
+    yield near("float16, gained by scaling, against NumPy", gain, wanted, NUMPY_GAP)
 
 
 CAUSES = {
     "t5-small": first_square,
-    "minilm": mask_constant,
-    "resnet18": weights_share,
+    "minilm": lowest_constant,
+    "resnet18": parameters_share,
     "cancer-scaled": gain_from_scaling,
 }
 
@@ -152,9 +175,9 @@ def plan_checks(least: float = 2.5) -> Iterator[Check]:
         exact = reference_output(path, data)
         with np.errstate(all="ignore"):  # T5 takes the log of a distance of 0, and discards it
             (output,) = ReferenceEvaluator(str(mixed)).run(None, dict(np.load(data)))
-        yield at_least("Exported, in onnx.reference", digits(output, exact), least)
+        yield at_least("Exported, in onnx.reference", digits(output, exact, data), least)
         yield at_least(
-            "Exported, in ONNX Runtime", digits(runtime_output(mixed, data), exact), least
+            "Exported, in ONNX Runtime", digits(runtime_output(mixed, data), exact, data), least
         )
 
 
@@ -166,7 +189,7 @@ def pytorch_checks() -> Iterator[Check]:
     yield Check(name, f"{met} of {len(networks)}", "10 or more", met >= 10)
 
 
-MODELS = ("minilm", "t5-small", "resnet18", "distilgpt2", "cancer-unscaled", "cancer-scaled")
+MODELS = ("minilm", "t5-small", "resnet18", "distilgpt2", *PERCEPTRONS)
 PARTS: Mapping[str, Callable[[], Iterator[Check]]] = {
     **{name: partial(model_checks, name) for name in MODELS},
     "t5-plan": plan_checks,
