@@ -1,11 +1,14 @@
 """How kernels are compiled: strict IEEE arithmetic, no lock held, cached between runs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import binding, ir
 from numba.extending import intrinsic
+
+from nnprec.numerics.kernel_cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,11 +22,11 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 def kernel(function: Function, **options: Any) -> Function:
     """A loop that Python calls. It may not allocate: the caller passes in the room it needs."""
-    options = {"nogil": True, **_OPTIONS, **options}
-    try:
-        return cast(Function, numba.njit(function, cache=True, **options))
-    except RuntimeError:  # no folder is writable, as in a read-only container
-        return cast(Function, numba.njit(function, **options))
+    compiled = numba.njit(function, **{"nogil": True, **_OPTIONS, **options})
+    with suppress(RuntimeError):  # no folder is writable, as in a read-only container
+        # With NUMBA_CPU_NAME set, hosts with different vectors would otherwise share an entry.
+        compiled._cache = KernelCache(function, target=(VECTOR_BYTES, VECTOR_REGISTERS))
+    return cast(Function, compiled)
 
 
 def statistic(function: Function) -> Function:
