@@ -5,11 +5,10 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TypeVar
 
-from threadpoolctl import ThreadpoolController
-
+from nnprec.engine import blas
 from nnprec.engine.evaluate import evaluate
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Graph, Node
@@ -93,24 +92,21 @@ def thread_count() -> int:
     return max(1, int(wanted)) if wanted.isdecimal() else min(cores or 1, _MOST_THREADS)
 
 
-_blas = cache(ThreadpoolController)
-
-
 def one_blas_thread() -> AbstractContextManager[object]:
     """BLAS's own threads would change the reference's last bits, and fight ours for the cores."""
-    limit: AbstractContextManager[object] = _blas().limit(limits=1)
-    return limit
+    return blas.single_threaded()
 
 
 def in_parallel(function: Callable[[range], Result], batches: Sequence[range]) -> Iterator[Result]:
     """Results in order. Threads take whole batches, so their number changes no bit."""
     threads = max(1, min(thread_count(), len(batches)))
-    with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
-        running = [pool.submit(function, batch) for batch in batches[: 2 * threads]]
+    with one_blas_thread():
+        pool = ThreadPoolExecutor(threads, initializer=blas.limit_this_thread)
         try:
+            running = [pool.submit(function, batch) for batch in batches[: 2 * threads]]
             for position in range(2 * threads, 2 * threads + len(batches)):
                 yield running.pop(0).result()
                 if position < len(batches):
                     running.append(pool.submit(function, batches[position]))
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a batch

@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from threading import Lock
 from typing import Any, get_args
 
 import matplotlib.style
@@ -41,6 +42,7 @@ _MARKED = 60  # layers; more are drawn as plain lines
 _BARS = 12
 _PANELS = 5  # side by side
 _DECADES = 8  # beyond the medians; a mask of 1e38 would otherwise flatten the picture
+_DRAWING = Lock()  # matplotlib's style belongs to the whole process, so threads take turns
 
 
 def draw(report: Report) -> list[Picture]:
@@ -63,7 +65,7 @@ def draw(report: Report) -> list[Picture]:
 
 
 def picture(caption: str, paint: Callable[[Figure], None]) -> Picture:
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+    with _DRAWING, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
         figure = Figure((_WIDTH, 4))
         paint(figure)
