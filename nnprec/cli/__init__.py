@@ -11,9 +11,10 @@ import typer
 from nnprec.cli.analyze import analyze
 from nnprec.cli.check import check
 from nnprec.cli.compare import compare
-from nnprec.cli.failures import guarded
+from nnprec.cli.failures import exit_status, guarded
 from nnprec.cli.formats import formats
 from nnprec.cli.init import init
+from nnprec.cli.output import replace_closed_streams, write
 from nnprec.cli.plan import plan
 from nnprec.cli.train import train
 from nnprec.cli.verify import verify
@@ -33,7 +34,7 @@ def _version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"nnprec {version('nnprec')}")
+        guarded(write)(f"nnprec {version('nnprec')}\n", sys.stdout)
         raise typer.Exit
 
 
@@ -53,5 +54,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Ends in SystemExit, with the command's exit status."""
     gc.set_threshold(500_000)  # imports make many objects and no garbage
     atexit.register(gc.freeze)  # collecting numba's objects on the way out takes 0.3 s
-    # Given its arguments, typer leaves layer globs alone; on Windows it would expand them.
-    typer.main.get_command(app)(sys.argv[1:] if arguments is None else arguments, "nnprec")
+    replace_closed_streams()
+    sys.exit(exit_status(app, sys.argv[1:] if arguments is None else arguments))

@@ -2,18 +2,27 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from nnprec.errors import UserError
+from nnprec.report.logs import inert
 
 if TYPE_CHECKING:
     from nnprec.report.document import Document
     from nnprec.report.presentable import Presentable
 
 
+def replace_closed_streams() -> None:
+    """Python gives None for a stream that was closed before it started, as by `>&-`."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+
+
 def write(text: str, stream: TextIO) -> None:
     try:
-        stream.write(text)
+        stream.write(inert(text))
         stream.flush()
     except OSError as error:
         # Python flushes the stream again on its way out, which must not fail too.

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nnprec.errors import UserError
+from nnprec.signals import uninterrupted
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def write_atomically(path: Path, content: bytes | str, protected: Iterable[Path]
     check_writable(path, protected)
     target = path.resolve()
     partial = target.with_name(f".nnprec-{os.urandom(8).hex()}.partial")
-    with _explaining("write", path):
+    with uninterrupted(), _explaining("write", path):
         try:
             with partial.open("xb") as file:
                 file.write(

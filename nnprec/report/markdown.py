@@ -14,6 +14,7 @@ from nnprec.report.document import (
     Table,
     visible,
 )
+from nnprec.report.logs import inert
 
 _PIECE = re.compile(r"(?P<word>[\w:@+/.-]+)|[\\`*\[\]<>|&~#$]")
 # GitHub finds emoji, mentions and links even in escaped text, but not in code.
@@ -22,7 +23,7 @@ _LIVE = re.compile(r":[\w+/-]|@|www\.")
 
 def render(title: str, document: Document) -> str:
     blocks = [f"## {_escape(title)}", *map(_block, document)]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return inert("\n\n".join(filter(None, blocks)) + "\n")
 
 
 def _block(block: Block) -> str:

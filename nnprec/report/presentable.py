@@ -14,6 +14,7 @@ from nnprec.errors import UserError
 from nnprec.io.files import write_atomically
 from nnprec.report import junit, markdown, spreadsheet
 from nnprec.report.document import Answer, Document, visible
+from nnprec.report.logs import inert, inert_json
 
 
 class Presentable(ABC):
@@ -42,7 +43,7 @@ class Presentable(ABC):
         return data
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+        return inert_json(json.dumps(self.to_dict(), indent=2, allow_nan=False)) + "\n"
 
     def to_text(self, *, everything: bool = False, width: int = 80) -> str:
         from nnprec.report.terminal import Screen
@@ -75,7 +76,7 @@ class Presentable(ABC):
     def __repr__(self) -> str:
         """The answer, where a dataclass would give every layer's every figure."""
         answers = (block.text for block in self.document() if isinstance(block, Answer))
-        return f"<{type(self).__name__}: {visible(' '.join(answers))}>"
+        return f"<{type(self).__name__}: {inert(visible(' '.join(answers)))}>"
 
 
 _WRITERS = {

@@ -22,6 +22,7 @@ from nnprec.report.document import (
     Table,
     visible,
 )
+from nnprec.report.logs import inert
 from nnprec.report.names import shorten
 
 _STYLES = {"plain": "", "quiet": "dim", "good": "green", "warning": "yellow", "bad": "red"}
@@ -46,6 +47,7 @@ class Screen:
             lines.extend(self._lines(block))
         for line in lines:
             line.rstrip()
+            line.plain = inert(line.plain)  # wrapping can bring any part of a name to the front
         return Text("\n").join(lines)
 
     @property
@@ -53,7 +55,7 @@ class Screen:
         return self.encoding.lower().startswith("utf")
 
     def _safe(self, text: str) -> str:
-        return visible(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
+        return inert(visible(text)).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
     def _lines(self, block: Block) -> Iterator[Text]:
         match block:

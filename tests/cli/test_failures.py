@@ -1,4 +1,6 @@
+import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +8,7 @@ from pathlib import Path
 import pytest
 
 CHECK = "check net.yaml --dtype float16"
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX shell and signals")
 
 
 @pytest.mark.parametrize(
@@ -98,3 +101,57 @@ def test_a_closed_pipe_is_quiet_and_keeps_the_status(net, line, status):
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (status, b"")
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("line", "closed", "status"),
+    [
+        ("init", ">&-", 0),
+        ("--version", ">&-", 0),
+        (f"{CHECK} --min-digits 9 --report r.json", ">&- 2>&-", 1),
+        (f"{CHECK} --min-digits 1 --report r.json --json", "<&- >&-", 0),
+        (CHECK, "2>&-", 2),
+    ],
+)
+def test_a_closed_stream_keeps_the_status_and_the_reports(net, line, closed, status):
+    command = f"{shlex.quote(sys.executable)} -m nnprec {line} {closed}"
+    result = subprocess.run(command, shell=True, capture_output=True)
+    assert (result.returncode, result.stdout, result.stderr) == (status, b"", b"")
+    if "--report" in line:
+        assert json.loads(Path("r.json").read_text())["passed"] == (status == 0)
+
+
+def signalled(line, function, name, then):
+    """The command, in a process that signals itself when `function` is called."""
+    script = f"""
+import os, signal, sys, time, {function.partition(":")[0]} as module
+from nnprec.cli import main
+
+def signalling(*_):
+    os.kill(os.getpid(), signal.{name})
+    {then}
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+module.{function.partition(":")[2]} = signalling
+main(sys.argv[1:])
+"""
+    command = [sys.executable, "-c", script, *line.split()]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+@posix_only
+def test_ctrl_c_does_not_wait_for_mpmath(net):
+    product = "nnprec.numerics.multiprecision:Multiprecision._dot"
+    result = signalled("analyze net.yaml --reference mpmath", product, "SIGINT", "time.sleep(600)")
+    assert (result.returncode, result.stderr) == (130, "interrupted\n")
+
+
+@posix_only
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", -15), ("SIGHUP", -1), ("SIGINT", 130)])
+def test_a_signal_in_mid_write_leaves_no_partial_file(net, name, status):
+    line = f"{CHECK} --min-digits 1 --report r.json"
+    assert signalled(line, "os:fsync", name, "time.sleep(0.1)").returncode == status
+    assert sorted(path.name for path in Path().iterdir()) == ["net.yaml", "r.json"]
+    assert json.loads(Path("r.json").read_text())["passed"]

@@ -1,0 +1,20 @@
+"""CI services obey commands that they find in a job's output. A model's names must never be one."""
+
+import re
+
+# The place for a backslash that breaks each: after the first group.
+_COMMAND = re.compile(
+    r"(^ *(?=::)"  # GitHub Actions: ::error::
+    r"|^(?=(?:---|\+\+\+|~~~|\^\^\^) )"  # Buildkite: --- a group
+    r"|##\w*(?=\[))",  # anywhere in a line: ##[error], Azure's ##vso[, ##teamcity[
+    re.MULTILINE,
+)
+
+
+def inert(text: str) -> str:
+    return _COMMAND.sub(r"\1\\", text)
+
+
+def inert_json(text: str) -> str:
+    """Parses to the same values. In JSON a name never starts a line."""
+    return text.replace("##", r"#\u0023")
