@@ -19,12 +19,27 @@ lint: .venv/ready
 accuracy: .venv/ready
 	$(BIN)/python -m benchmarks.accuracy
 
+.PHONY: differential
+differential: .venv/ready
+	$(BIN)/python -m benchmarks.differential
+
 schemas: .venv/ready
 	$(BIN)/python -m nnprec.report.schemas docs/schemas
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.PHONY: test-lowest
+test-lowest: .venv-lowest/ready
+	NUMBA_CACHE_DIR="$(CURDIR)/.venv-lowest/kernels" .venv-lowest/bin/pytest -q -n auto
+
+# Each `name>=version` of pyproject.toml becomes `name==version`.
+.venv-lowest/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	grep -oE '[[:alnum:]_.-]+>=[0-9.]+' $< | sed 's/>=/==/' > $(@D)/floors.txt
+	.venv-lowest/bin/pip install --quiet --constraint $(@D)/floors.txt --editable ".[dev]"
 	touch $@
 
 .PHONY: models validate
