@@ -33,6 +33,8 @@ def owners(graph: Graph, samples: Samples, nodes: Collection[int]) -> dict[int, 
             return np.zeros((1,) * len(node.shape), numbers.dtype)
         if node.op == "input":
             return np.reshape(first_marks, (-1, *(1,) * len(node.shape[1:])))
+        if node.op == "cumsum":
+            return np.bitwise_or.accumulate(args[0], -1)
         if node.op in ("sum", "max", "dot"):
             args = [
                 _any_sample(x, axis) if axis else x

@@ -7,10 +7,11 @@ import numpy as np
 from nnprec.engine.arithmetic import Arithmetic
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics.arrays import Array
 
 _TINY = 1e-290  # below this, a double-double's low part underflows
-_GROWING = frozenset({"exp", "expm1", "pow", "mul", "div", "add", "sub", "sum", "dot"})
+_GROWING = frozenset({"exp", "expm1", "pow", "mul", "div", "add", "sub"}) | ACCUMULATIONS
 _SHRINKING = frozenset({"exp", "pow", "mul", "div"})
 _MOST_TERMS = 2e7  # of a dot product in mpmath, for one evaluation
 
@@ -18,7 +19,7 @@ _MOST_TERMS = 2e7  # of a dot product in mpmath, for one evaluation
 def overflowed(node: Node, value: Array, args: list[Array]) -> Array:
     if node.op not in _GROWING:
         return np.zeros(value.shape, bool)
-    if node.op in ("sum", "dot"):
+    if node.op in ACCUMULATIONS:
         return ~np.isfinite(value) & all(np.isfinite(x).all() for x in args)
     regular = np.isfinite(args[0]) & np.isfinite(args[-1]) & ((args[-1] != 0) | (node.op != "div"))
     return np.asarray(np.isinf(value) & regular)

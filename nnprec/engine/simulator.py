@@ -20,6 +20,7 @@ from nnprec.numerics.narrow_product import narrow_product
 from nnprec.numerics.native_product import native_product, pairwise_sum
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
+from nnprec.numerics.running_sums import running_sums
 from nnprec.numerics.scaling import block_scales, quantize
 from nnprec.numerics.stacks import as_product
 
@@ -93,6 +94,8 @@ class Simulator:
         return Stream(stream_key(self.seed, node.index, *purpose), start)
 
     def _accumulate(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
+        if node.op == "cumsum":
+            return running_sums(args[0], rule.accumulator, self.stream(node), rule.native)
         total = self._total(node, rule, args)
         if len(args) == 3 and rule.native:
             total += args[2].astype(total.dtype)
@@ -121,9 +124,9 @@ def _is_float32(rule: Rule | None) -> bool:
 
 
 def factors(node: Node, args: list[Array]) -> tuple[Array, Array]:
-    """A sum or a dot as the product of two matrices."""
+    """A sum or a dot as the product of two matrices, or the last of the running totals."""
     assert node.op in ACCUMULATIONS
-    return as_product(args[0]) if node.op == "sum" else (args[0], args[1])
+    return (args[0], args[1]) if node.op == "dot" else as_product(args[0])
 
 
 def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:

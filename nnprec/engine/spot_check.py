@@ -1,5 +1,7 @@
 """Checks a reference that is too large for mpmath: a few values of each step, from its operands."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from nnprec.engine.arithmetic import multiprecision
@@ -28,7 +30,8 @@ def spot_check(reference: Reference, found: Values, seed: int) -> float:
             result = values[node.index]
             place = tuple(random.integers(result.shape))
             args = _operands_at(node, [values[arg] for arg in node.args], place, result.shape)
-            wanted = exact.lower(exact.step(node, [exact.lift(x) for x in args])).reshape(())
+            step = replace(node, op="sum") if node.op == "cumsum" else node
+            wanted = exact.lower(exact.step(step, [exact.lift(x) for x in args])).reshape(())
             error = abs(float(difference(result[place].real, wanted) + result[place].imag))
             if error > 0:  # an infinity or a NaN has no digits to check
                 scale = max(
@@ -52,6 +55,8 @@ def _operands_at(
 ) -> list[Array]:
     if node.op == "sum":
         return [args[0][place[:-1]]]
+    if node.op == "cumsum":
+        return [args[0][place[:-1]][: place[-1] + 1]]
     picked = [np.asarray(np.broadcast_to(x, shape)[place]) for x in args[2 * (node.op == "dot") :]]
     if node.op != "dot":
         return picked

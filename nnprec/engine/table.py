@@ -6,18 +6,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nnprec.engine.precision import DECLARED, Precision, Resolved, parse_dtype, resolve
+from nnprec.engine.precision import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
 from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat, ieee
-from nnprec.numerics.rules import Accumulator, Rounding
+from nnprec.numerics.rules import Accumulator, Rounding, parse_order
 from nnprec.numerics.scaling import outer_scale
 
 _BASIC = frozenset({"add", "sub", "mul", "div", "per", "sqrt"})
 _EDGE_CROSSING = frozenset({"neg", "abs", "floor", "rint"})  # exact, but for a format's edges
 _INFINITIES = Rounding(ieee(2, 1))  # the least format that has them
+_IN_SEQUENCE = parse_order("sequential")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Table:
         return {rule.rounding.format for rule in self.rules.values()} | {
             keys.storage for keys in self.layers
         }
+
+    def given_keys(self, index: int) -> Keys:
+        """What the user set for a layer, without the defaults."""
+        layer = self.graph.layers[index]
+        return self.precision.keys_for(layer.name, layer.module)
 
 
 def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
@@ -137,8 +143,7 @@ def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
     """Where the file's own types narrow such a constant, it does overflow."""
     if extreme <= rule.rounding.format.largest:
         return False
-    layer = table.graph.layers[node.layer]
-    keys = table.precision.keys_for(layer.name, layer.module)
+    keys = table.given_keys(node.layer)
     return parse_dtype(keys.get("dtype", "float32")) != DECLARED or "storage" in keys
 
 
@@ -246,6 +251,9 @@ def _accumulation_rule(node: Node, keys: Resolved, operands: list[_Grid], table:
     )
     if node.op == "sum":
         return Accumulate(Accumulator(rounding, keys.sum_order), native)
+    if node.op == "cumsum":
+        order = keys.sum_order if "order" in table.given_keys(node.layer) else _IN_SEQUENCE
+        return Accumulate(Accumulator(rounding, order), native)
     if keys.dot_accumulate == INT32:
         left, right = _shared_scale(table, node.args[0], -1), _shared_scale(table, node.args[1], -2)
         if left is not None and right is not None:

@@ -72,6 +72,8 @@ def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:
             return gradient
         case "sum":
             return gradient.broadcast_to(x.shape)
+        case "cumsum":
+            return gradient.flip().cumsum().flip()
         case "max":
             winners = x.apply("equal", y)
             return gradient * (winners / winners.sum())

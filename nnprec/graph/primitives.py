@@ -5,6 +5,7 @@ Besides the elementwise ones here and those of `movement`, there are:
     input, constant   leaves
     cast, noise       the identity, until a simulation rounds or disturbs it
     sum, max          over the last axis, which stays with length 1
+    cumsum            the running totals along the last axis
     dot               a matrix product, with an optional bias added last in the accumulator
 """
 
@@ -64,4 +65,4 @@ ELEMENTWISE = {
 COMPARISONS = frozenset({"less", "equal"})
 STAIRCASES = frozenset({"floor", "rint"})
 IDENTITIES = frozenset({"cast", "noise"})
-ACCUMULATIONS = frozenset({"sum", "dot"})
+ACCUMULATIONS = frozenset({"sum", "cumsum", "dot"})

@@ -159,6 +159,16 @@ class Tensor:
     def sum(self, axes: Axes = -1, *, keepdims: bool = True) -> Tensor:
         return self._reduce("sum", axes, keepdims)
 
+    def cumsum(self) -> Tensor:
+        """Along the last axis."""
+        return self.builder.emit(
+            "cumsum", (self.builder.load(self),), self.shape, integer=self.integer
+        )
+
+    def flip(self) -> Tensor:
+        """Reverses the last axis."""
+        return self[*(slice(None),) * (self.ndim - 1), ::-1]
+
     def max(self, axes: Axes = -1, *, keepdims: bool = True) -> Tensor:
         return self._reduce("max", axes, keepdims)
 

@@ -279,9 +279,8 @@ def _batch_norm(layer: layers.BatchNorm, x: Tensor, parameters: Parameters) -> T
         parameters.take("running_var", shape, filled(1.0)),
         *(parameters.affine(shape, shift=True) if layer.affine else []),
     ]
-    mean, variance, *affine = (t.reshape(*shape, *[1] * (x.ndim - 2)) for t in tensors)
-    y = norms.batch_norm(x, mean, variance, layer.eps)
-    return norms.affine(y, *affine) if affine else y
+    by_channel = (t.reshape(*shape, *[1] * (x.ndim - 2)) for t in tensors)
+    return norms.batch_norm(x, layer.eps, *by_channel)
 
 
 def _norm(layer: layers.LayerNorm | layers.RmsNorm, x: Tensor, parameters: Parameters) -> Tensor:

@@ -192,6 +192,7 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "cos": _cos,
     "atan": _atan,
     "sum": lambda x: pairs.dot(*as_product(x)),
+    "cumsum": pairs.cumsum,
     "dot": _dot,
 }
 

@@ -56,6 +56,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "less": lambda a, b: np.less(a, b).astype(np.float64),
     "equal": lambda a, b: np.equal(a, b).astype(np.float64),
     "sum": lambda x: x.sum(-1, keepdims=True),
+    "cumsum": lambda x: x.cumsum(-1),
     "max": lambda x: x.max(-1, keepdims=True, initial=-np.inf),
     "dot": _dot,
 }

@@ -45,6 +45,7 @@ class Multiprecision:
             "less": _each(lambda a, b: context.mpf(a < b), 2),
             "equal": _each(lambda a, b: context.mpf(a == b), 2),
             "sum": lambda x: self._along_rows(context.fsum, x),
+            "cumsum": float64.FUNCTIONS["cumsum"],
             "max": lambda x: self._along_rows(self._max, x),
             "dot": self._dot,
         }

@@ -69,6 +69,22 @@ def div(a: Array | complex, b: Array | complex) -> Array:
 
 
 @kernel
+def _cumsum_into(out: Array, terms: Array, length: int) -> None:
+    high = low = 0.0
+    for i in range(len(out) // 2):
+        if i % length == 0:
+            high = low = 0.0
+        high, low = _plus(high, low, terms[2 * i], terms[2 * i + 1])
+        out[2 * i], out[2 * i + 1] = high, low
+
+
+def cumsum(x: Array) -> Array:
+    out = np.empty(x.shape, np.complex128)
+    _cumsum_into(_parts(out), _parts(x), x.shape[-1])
+    return out
+
+
+@kernel
 def _horner_into(high: Array, low: Array, x: Array, coefficients: Array) -> None:
     for start in range(0, len(high), _COLUMNS):
         block, block_low, at = high[start : start + _COLUMNS], low[start:], x[2 * start :]

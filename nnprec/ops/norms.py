@@ -1,4 +1,4 @@
-"""Normalisations. `affine` adds the learned scale and shift to any of them."""
+"""Normalisations. `affine` adds the learned scale and shift to those that lack them."""
 
 from nnprec.graph.tensor import Axes, Tensor
 
@@ -19,9 +19,20 @@ def rms_norm(x: Tensor, eps: float, axes: Axes = -1) -> Tensor:
     return x / _deviation((x * x).mean(axes), eps)
 
 
-def batch_norm(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
-    """At inference, with stored statistics that are shaped to broadcast against x."""
-    return (x - mean) / _deviation(variance, eps)
+def batch_norm(
+    x: Tensor,
+    eps: float,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """At inference, with stored tensors that are shaped to broadcast against x.
+
+    CPU kernels compute x a + b, which loses to a large mean what (x - mean) a + bias would keep.
+    """
+    gain = affine(1.0 / _deviation(variance, eps), weight)
+    return x * gain + affine(-mean, gain, bias)
 
 
 def l2_normalize(x: Tensor, eps: float, axes: Axes = -1) -> Tensor:

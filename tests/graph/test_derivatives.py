@@ -42,6 +42,7 @@ CASES = {
     "select": (lambda x, y: (x < y).select(x * y, y), (2, 3), (3,)),
     "equal": (lambda x: x * x.apply("equal", x), (3,)),
     "sum": (lambda x: x.sum((0, 2), keepdims=False), (2, 3, 4)),
+    "cumsum": (lambda x: x.cumsum(), (2, 5)),
     "mean": (lambda x: x.mean(1), (2, 3, 4)),
     "max": (lambda x: x.max(0), (3, 4)),
     "tied max": (lambda x: concat([x, x], 0).max(), (3,)),

@@ -99,7 +99,7 @@ def worst_error(name, result, operands):
 def test_no_primitive_is_left_out():
     assert set(CASES) == set(ELEMENTWISE) - {"per"}  # each arithmetic lowers `per` to mul or div
     for functions in (float64.FUNCTIONS, double_double.FUNCTIONS, Multiprecision(30).functions):
-        assert set(functions) == {*CASES, "sum", "max", "dot"}
+        assert set(functions) == {*CASES, "sum", "cumsum", "max", "dot"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -202,6 +202,7 @@ def test_products_and_sums_keep_30_digits_of_their_terms(shapes):
     for name, operands, expected in [
         ("dot", (a, b, bias), exact_a @ exact_b + exact_bias),
         ("sum", (a,), exact_a.sum(-1, keepdims=True)),
+        ("cumsum", (a,), exact_a.cumsum(-1)),
         ("max", (b.mT,), exact_b.mT.max(-1, keepdims=True, initial=-mp.inf)),
     ]:
         in_mpmath = numbers.lower(numbers.functions[name](*map(numbers.lift, operands)))

@@ -41,6 +41,9 @@ def test_a_statically_quantised_model_is_not_exact(tmp_path):
     assert digits < 2.5
     assert run.outputs[0].digits == pytest.approx(digits, abs=0.05)
     assert run.outputs[0].predicted_digits == pytest.approx(digits, abs=0.15)
+    for y, outcome in ((got, "ok"), (got * np.float32(1.2), "too_large")):
+        (found,) = nnprec.verify(target, data=x, dtype="declared", outputs={"y": y}).arrays
+        assert found.outcome == outcome
 
 
 @pytest.mark.parametrize("keys", [{"dtype": "declared"}, {"dtype": "float64", "rounding": "up"}])

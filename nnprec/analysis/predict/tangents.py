@@ -52,8 +52,8 @@ def _through(
             return FUNCTIONS["dot"](xs[0], error)
         case "dot", _:
             return error
-        case "sum", _:
-            return FUNCTIONS["sum"](error)
+        case "sum" | "cumsum", _:
+            return FUNCTIONS[node.op](error)
         case "max", _:
             winners = xs[0] == y
             chosen = FUNCTIONS["sum"](np.where(winners, error, 0.0))

@@ -23,13 +23,12 @@ _LIBRARY_LOSS = {"tanh": 2, "erf": 3} | dict.fromkeys(
 )
 # Kernels get these by adding or subtracting 1, so that their small values are no finer than 1 is.
 _VIA_ONE = frozenset({"sigmoid", "softplus", "elu"})
-_UNAVOIDABLE = ("input", "operands", "codes")  # the roundings that no fusion removes
+_UNAVOIDABLE = ("input", "operands", "codes", "dot", "cumsum")  # roundings that no fusion removes
 
 
 def order_is_open(table: Table, layer: int) -> bool:
     """An `order` that the user has set is the runtime's. Otherwise it may have any."""
-    own = table.graph.layers[layer]
-    return "order" not in table.precision.keys_for(own.name, own.module)
+    return "order" not in table.given_keys(layer)
 
 
 def lost_bits(node: Node, rule: Rule | None) -> int:
@@ -131,7 +130,7 @@ class Tight(_Variant):
         table, rules = simulation.table, {}
         for node in simulation.program.live:
             role, keys = node.attrs.get("role"), table.layers[node.layer]
-            if node.index in table.rules and (node.op == "dot" or role in _UNAVOIDABLE):
+            if node.index in table.rules and (role or node.op) in _UNAVOIDABLE:
                 rules[node.index] = table.rules[node.index]
             elif role == "operands" and isinstance(keys.operands, Format):
                 rules[node.index] = Round(keys.storing(keys.operands))

@@ -32,8 +32,10 @@ def ConstantOfShape(shape: Ints, *, value: Constant | None = None, call: Call) -
 @operator()
 def Range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1, call: Call) -> Tensor:
     first, step = start.item(), delta.item()
-    values = first + positions(max(math.ceil((limit.item() - first) / step), 0)) * step
-    return call.builder.literal(values, integer=not is_float(call.dtype))
+    at = positions(max(math.ceil((limit.item() - first) / step), 0))
+    if first % 1 or step % 1:  # ONNX adds the step again and again, and fractions round each time
+        return call.builder.literal(np.where(at, step, first)).cumsum()
+    return call.builder.literal(first + at * step, integer=not is_float(call.dtype))
 
 
 @operator()

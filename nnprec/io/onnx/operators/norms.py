@@ -1,11 +1,13 @@
 """Normalisations. The `compute` key, and not `stash_type`, sets their inner precision."""
 
+from fractions import Fraction
+
 from numpy.lib.array_utils import normalize_axis_index
 
-from nnprec.graph.tensor import Tensor
+from nnprec.graph.tensor import Tensor, concat
 from nnprec.io.onnx.operators.registry import Call, Ints, operator
 from nnprec.ops import norms
-from nnprec.ops.windows import slide
+from nnprec.ops.windows import pad
 
 
 @operator()
@@ -26,8 +28,7 @@ def BatchNormalization(
         raise ValueError("it is in training mode; export the model for inference")
     if not spatial:
         raise ValueError("spatial=0 is not supported")
-    y = norms.batch_norm(x, _by_channel(x, mean), _by_channel(x, variance), epsilon)
-    return norms.affine(y, _by_channel(x, scale), _by_channel(x, bias))
+    return norms.batch_norm(x, epsilon, *(_by_channel(x, t) for t in (mean, variance, scale, bias)))
 
 
 @operator()
@@ -81,7 +82,9 @@ def GroupNormalization(
     groups = x.reshape(batch, num_groups, channels // num_groups, -1)
     # Before opset 21 there is one scale for each group, and from then on one for each channel.
     scale, bias = (factor.reshape(num_groups, -1, 1) for factor in (scale, bias))
-    return norms.affine(norms.layer_norm(groups, epsilon, (2, 3)), scale, bias).reshape(*x.shape)
+    # ONNX defines the variance as E[x^2] - E[x]^2, and ONNX Runtime computes it so.
+    y = norms.layer_norm(groups, epsilon, (2, 3), one_pass=True)
+    return norms.affine(y, scale, bias).reshape(*x.shape)
 
 
 @operator()
@@ -104,9 +107,18 @@ def LpNormalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def LRN(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    squares = (x * x).reshape(*x.shape[:2], -1)
-    nearby = slide(squares, [size], [1], [((size - 1) // 2, size // 2)], [1]).mean()
-    return x / (nearby.reshape(*x.shape) * alpha + bias).apply("pow", beta)
+    """CPU kernels keep one running sum: at each channel a square enters it, and another leaves."""
+    if size < 1 or x.ndim < 2:
+        raise ValueError(f"a window of {size} channels does not fit the shape {list(x.shape)}")
+    channels = x.shape[1]
+    squares = (x * x * (Fraction(alpha) / size)).moveaxis(1, 0).reshape(channels, 1, -1)
+    squares = pad(squares, [((size - 1) // 2, size // 2)])
+    places = squares.shape[-1]
+    start = x.builder.scalar(bias).broadcast_to((1, places))
+    changes = concat([squares[size:], -squares[: channels - 1]], 1).reshape(-1, places)
+    terms = concat([start, squares[:size].reshape(size, places), changes], 0)
+    totals = terms.mT.cumsum().mT[size::2].reshape(channels, x.shape[0], *x.shape[2:])
+    return x / totals.moveaxis(0, 1).apply("pow", beta)
 
 
 def scaled_down(x: Tensor, norm: Tensor) -> Tensor:

@@ -107,12 +107,12 @@ def ArgMin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: in
 
 @operator()
 def CumSum(x: Tensor, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return _scan("add", 0, x, axis, exclusive, reverse)
+    return _scan(Tensor.cumsum, 0, x, axis, exclusive, reverse)
 
 
 @operator()
 def CumProd(x: Tensor, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return _scan("mul", 1, x, axis, exclusive, reverse)
+    return _scan(_running_products, 1, x, axis, exclusive, reverse)
 
 
 def _padded(x: Tensor, identity: float) -> Tensor:
@@ -126,15 +126,26 @@ def _extremes(x: Tensor, call: Call) -> tuple[float, float]:
     return (0, 1) if call.dtype == BOOL else integer_range(call.dtype)
 
 
-def _scan(op: str, identity: int, x: Tensor, axes: Ints, exclusive: int, reverse: int) -> Tensor:
-    """In doubling strides, as parallel kernels do it."""
+def _scan(
+    running: Callable[[Tensor], Tensor],
+    identity: int,
+    x: Tensor,
+    axes: Ints,
+    exclusive: int,
+    reverse: int,
+) -> Tensor:
+    """`running` works along the last axis."""
     (axis,) = axes
-    order = slice(None, None, -1 if reverse else 1)
-    x = x.moveaxis(axis, 0)[order]
-    if exclusive:
-        x = pad(x, [(1, -1)], identity)
-    stride = 1
+    x = x.moveaxis(axis, -1)
+    x = x.flip() if reverse else x
+    y = running(pad(x, [(1, -1)], identity, first_axis=x.ndim - 1) if exclusive else x)
+    return (y.flip() if reverse else y).moveaxis(-1, axis)
+
+
+def _running_products(x: Tensor) -> Tensor:
+    """In doubling strides. Each product has as many roundings in any order."""
+    x, stride = x.moveaxis(-1, 0), 1
     while stride < x.shape[0]:
-        x = concat([x[:stride], x[stride:].apply(op, x[:-stride])], 0)
+        x = concat([x[:stride], x[stride:] * x[:-stride]], 0)
         stride *= 2
-    return x[order].moveaxis(0, axis)
+    return x.moveaxis(0, -1)

@@ -1,8 +1,13 @@
-"""Resize, one axis after another. Its weights are constants of the layer."""
+"""Resize, one axis after another.
+
+Kernels compute the coordinates in floating point, and on a long axis their rounding costs far more
+than the blending does. So they are steps of the layer.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial, reduce
 
 import numpy as np
@@ -34,22 +39,26 @@ class _Axis:
     index: int
     length: int
     resized: int
-    scale: float
+    ratio: Fraction  # the scale, which the rounding of `resized` to a whole number does not change
 
-    def sources(self, mode: str, start: float, end: float) -> Array:
+    def scale(self, call: Call) -> Tensor:
+        return _quotient(*self.ratio.as_integer_ratio(), call)
+
+    def sources(self, mode: str, start: float, end: float, call: Call) -> Tensor:
         """Where each new position lies on the old axis."""
-        at, last = positions(self.resized), self.length - 1
-        centres = (at + 0.5) / self.scale - 0.5
-        steps = max(self.resized - 1, 1)
-        modes: dict[str, Array] = {
+        at, scale = call.builder.literal(positions(self.resized)), self.scale(call)
+        last, steps = self.length - 1, max(self.resized - 1, 1)
+        centres = (at + 0.5) / scale - 0.5
+        first = call.builder.literal(start)
+        modes = {
             "half_pixel": centres,
-            "half_pixel_symmetric": centres + (self.length - self.resized / self.scale) / 2,
-            "pytorch_half_pixel": centres * (self.resized > 1),
-            "tf_half_pixel_for_nn": centres + 0.5,
-            "align_corners": at * last / steps,
-            "asymmetric": at / self.scale,
-            "tf_crop_and_resize": start * last
-            + (at if self.resized > 1 else at + 0.5) * (end - start) * last / steps,
+            "half_pixel_symmetric": centres + (self.length - self.resized / scale) / 2,
+            "pytorch_half_pixel": centres if self.resized > 1 else at,
+            "tf_half_pixel_for_nn": (at + 0.5) / scale,
+            "align_corners": at * _quotient(last, steps, call),
+            "asymmetric": at / scale,
+            "tf_crop_and_resize": first * last
+            + (at if self.resized > 1 else at + 0.5) * (end - first) * last / steps,
         }
         return modes[choose("coordinate_transformation_mode", mode, *modes)]
 
@@ -78,30 +87,33 @@ def Resize(
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = roi.reshape(2, -1).T.tolist() if crops and roi is not None else [(0, 1)] * len(axes)
     outside = []
-    for axis, region in zip(
+    for axis, (start, end) in zip(
         _targets(x, axes, scales, sizes, keep_aspect_ratio_policy), regions, strict=True
     ):
-        at = axis.sources(coordinate_transformation_mode, *region)
-        if np.array_equal(at, positions(axis.length)):
+        at = axis.sources(coordinate_transformation_mode, start, end, call)
+        exact = call.known(at)
+        if np.array_equal(exact, positions(axis.length)):
             continue
         if choose("mode", mode, "nearest", "linear", "cubic") == "nearest":
             # Runtimes place the points in float32, and that decides ties.
             nearest = _NEAREST[choose("nearest_mode", nearest_mode, *_NEAREST)](
-                at.astype(np.float32)
+                exact.astype(np.float32)
             )
             x = x.take(call.indices(nearest.clip(0, axis.length - 1)), axis.index)
         else:
             kernel, reach = (_tent, 1) if mode == "linear" else (partial(_cubic, cubic_coeff_a), 2)
-            squeeze = min(axis.scale, 1) if antialias else 1
-            taps = _taps(at, math.ceil(reach / squeeze))
-            weights = kernel(abs(taps - at) * squeeze)
+            widens = antialias and axis.ratio < 1
+            taps = _taps(at, math.ceil(reach / axis.ratio) if widens else reach, call)
+            weights = kernel(abs(taps - at) * axis.scale(call) if widens else abs(taps - at))
             if exclude_outside:
-                weights *= (taps >= 0) & (taps < axis.length)
-            x = _blend(x, axis, taps, weights / weights.sum(0))
+                weights = ((taps > -1) * (taps < axis.length)).select(weights, 0.0)
+            if widens or exclude_outside:
+                weights = weights / weights.sum(0)
+            x = _blend(x, axis, taps, weights)
         if crops:
-            outside.append(_along(x, axis, (at < 0) | (at > axis.length - 1)))
+            outside.append(_along(x, axis, call.indices((exact < 0) | (exact > axis.length - 1))))
     for beyond in outside:
-        x = call.indices(beyond).select(extrapolation_value, x)
+        x = beyond.select(extrapolation_value, x)
     return x
 
 
@@ -110,12 +122,12 @@ def _targets(
 ) -> list[_Axis]:
     lengths = [x.shape[axis] for axis in axes]
     if sizes:
-        ratios = [size / length for size, length in zip(sizes, lengths, strict=True)]
+        ratios = [Fraction(size, length) for size, length in zip(sizes, lengths, strict=True)]
         if choose("the policy", policy, "stretch", "not_larger", "not_smaller") != "stretch":
             ratios = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
             sizes = [math.floor(length * ratios[0] + 0.5) for length in lengths]
     elif scales is not None and scales.size:
-        ratios = scales.tolist()
+        ratios = [*map(Fraction, scales.tolist())]
         sizes = [*map(int, np.array(lengths, np.float32) * scales.astype(np.float32))]
     else:
         raise ValueError("it has neither scales nor sizes")
@@ -124,34 +136,37 @@ def _targets(
     return [_Axis(*fields) for fields in zip(axes, lengths, sizes, ratios, strict=True)]
 
 
-def _tent(distance: Array) -> Array:
-    return np.where(distance < 1, 1 - distance, 0)
+def _quotient(a: int, b: int, call: Call) -> Tensor:
+    """A step and not a stored constant, since kernels round a scale in more than one way."""
+    return call.builder.literal(a) / call.builder.literal(b)
 
 
-def _cubic(a: float, distance: Array) -> Array:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (distance - 1) * (distance - 2) ** 2
-    weights: Array = np.select([distance <= 1, distance < 2], [near, far])
-    return weights
+def _tent(distance: Tensor) -> Tensor:
+    return (1 - distance).apply("maximum", 0.0)
 
 
-def _taps(at: Array, reach: int) -> Array:
+def _cubic(a: float, distance: Tensor) -> Tensor:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return (distance < 1).select(near, (distance < 2).select(far, 0.0))
+
+
+def _taps(at: Tensor, reach: int, call: Call) -> Tensor:
+    """The old positions around each point, as (taps, points)."""
     if 2 * reach > _MAX_TAPS:
         raise ValueError(f"its filter has {2 * reach:,} taps, and the limit is {_MAX_TAPS:,}")
-    check_foldable(2 * reach, len(at))
-    taps: Array = np.floor(at) + np.arange(1 - reach, 1 + reach)[:, None]
-    return taps
+    check_foldable(2 * reach, *at.shape)
+    return at.to_integer() + call.indices(np.arange(1 - reach, 1 + reach)[:, None])
 
 
-def _along(x: Tensor, axis: _Axis, values: Array) -> Array:
-    return np.expand_dims(values, tuple(range(1, x.ndim - axis.index)))
+def _along(x: Tensor, axis: _Axis, values: Tensor) -> Tensor:
+    return values.reshape(-1, *(1,) * (x.ndim - axis.index - 1))
 
 
-def _blend(x: Tensor, axis: _Axis, taps: Array, weights: Array) -> Tensor:
-    builder = x.builder
+def _blend(x: Tensor, axis: _Axis, taps: Tensor, weights: Tensor) -> Tensor:
+    taps = (taps < axis.length).select(taps.apply("maximum", 0), axis.length - 1)  # a NaN too
     terms = (
-        x.take(builder.literal(tap.clip(0, axis.length - 1), integer=True), axis.index)
-        * builder.cast(builder.literal(_along(x, axis, weight)), "constant")
-        for tap, weight in zip(taps, weights, strict=True)
+        x.take(taps[i : i + 1].reshape(-1), axis.index) * _along(x, axis, weights[i : i + 1])
+        for i in range(taps.shape[0])
     )
     return reduce(Tensor.__add__, terms)
