@@ -15,6 +15,7 @@ from nnprec.io.config import layers
 from nnprec.io.limits import MAX_VALUES_PER_SAMPLE
 from nnprec.io.weights import Fill, Weights, filled, initialisers
 from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.ops import activations, norms, softmax
 from nnprec.ops.attention import attention, merge_heads, split_heads
 from nnprec.ops.convolution import conv
@@ -23,6 +24,13 @@ from nnprec.ops.pooling import average_pool, max_pool
 
 _NO_BIAS = "a layer that has none takes `bias: false`"
 _NO_AFFINE = "a norm that has none takes `affine: false`"
+
+# finfo(dtype).max as programs print it: from PyTorch's 3.4028e+38 to all 17 digits.
+_TYPED_EXTREMES = sorted(
+    {float(f"{x.largest:.{digits}g}") for x in (FLOAT32, FLOAT64) for digits in range(5, 18)}
+    - {math.inf},
+    reverse=True,
+)
 
 
 @dataclass(frozen=True)
@@ -35,12 +43,13 @@ class Parameters:
     default_init: str
 
     def given(self, name: str, value: Array) -> Tensor:
-        return self.builder.parameter(f"{self.layer}.{name}", value)
+        """Typed in the YAML file, which has no type of its own."""
+        extreme = next((x for x in _TYPED_EXTREMES if (abs(value) == x).any()), 0.0)
+        return self.builder.parameter(f"{self.layer}.{name}", value, extreme)
 
     def take(self, name: str, shape: Shape, fill: Fill, absent: str | None = None) -> Tensor:
-        return self.given(
-            name, self.weights.take(f"{self.layer}.{name}", shape, fill, absent=absent)
-        )
+        name = f"{self.layer}.{name}"
+        return self.builder.parameter(name, *self.weights.take(name, shape, fill, absent=absent))
 
     def fills(self, layer: layers.Weighted, fan_in: int, fan_out: int) -> tuple[Fill, Fill]:
         init = layer.init or layers.Init.model_validate(self.default_init)
@@ -63,6 +72,7 @@ class Parameters:
 
 def lower(layer: layers.AnyLayer, inputs: Sequence[Tensor], parameters: Parameters) -> Tensor:
     x = inputs[0]
+    layer.check_axes(x.shape[1:])
     match layer:
         case layers.Plain() | layers.Collapse():
             return _PLAIN[layer.type](x)

@@ -13,6 +13,7 @@ from nnprec.io.config.layers import Embedding
 from nnprec.io.inputs import InputSpec, load_samples
 from nnprec.io.limits import MAX_AXES
 from nnprec.io.lowering import Parameters, check_size, lower
+from nnprec.io.state_dict import by_module
 from nnprec.io.steps import Step, flatten
 from nnprec.io.weights import Weights
 from nnprec.numerics.arrays import Shape
@@ -46,7 +47,24 @@ def load_network(config: Config, name: str) -> Model:
 def build_network(config: Config, shape: Shape, rows: int = 1) -> Network:
     """For `rows` samples of this shape at once. The weights do not depend on `rows`."""
     steps, outputs = flatten(config)
-    builder, weights = Builder(rows), Weights(config.weights, config.seed)
+    weights = Weights(config.weights, config.seed)
+    if weights.stored and not weights.has_any_of(step.name for step in steps):
+        blank = Weights(None, config.seed)  # a dry run finds each layer's tensors
+        _graph(config, steps, outputs, blank, shape, rows)
+        layers = by_module({name: array.shape for name, array, _ in blank.pending})
+        weights.match(layers, named=any(s.layer.name and s.name in layers for s in steps))
+    return Network(_graph(config, steps, outputs, weights, shape, rows), weights.finish())
+
+
+def _graph(
+    config: Config,
+    steps: Sequence[Step],
+    outputs: Sequence[str],
+    weights: Weights,
+    shape: Shape,
+    rows: int,
+) -> Graph:
+    builder = Builder(rows)
     integer, noise = _input_spec(steps).integer, config.input.measurement_noise
     results = {
         INPUT_LAYER: builder.input(INPUT_LAYER, (rows, *shape), integer=integer, noise=noise)
@@ -58,8 +76,7 @@ def build_network(config: Config, shape: Shape, rows: int = 1) -> Network:
         )
         with builder.layer(step.name, step.layer.type, module=step.module):
             results[step.name] = _build(step, [results[name] for name in step.inputs], parameters)
-    assumptions = weights.finish()
-    return Network(builder.finish({name: results[name] for name in outputs}), assumptions)
+    return builder.finish({name: results[name] for name in outputs})
 
 
 def _input_spec(steps: Sequence[Step]) -> InputSpec:

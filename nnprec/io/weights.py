@@ -1,7 +1,7 @@
 """A YAML network's parameters: read from a file by PyTorch's names, or drawn."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,14 @@ from nnprec.io.arrays import Stored, first_index, open_arrays
 from nnprec.io.config.layers import Init
 from nnprec.io.draws import draw, generator
 from nnprec.io.limits import MAX_PARAMETERS
+from nnprec.io.quantised_weights import dequantised, describes_codes
+from nnprec.io.state_dict import Modules, by_module, is_numbered, match, split
 from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.extremes import extreme_in
 
 _BIAS_SCALE = 0.1  # of the weights' RMS: enough to be rounded and added like a trained bias
 _ENDINGS = ".safetensors or .npz"
+_BOOKKEEPING = "num_batches_tracked"
 
 Fill = Callable[[np.random.Generator, Shape], Array]
 
@@ -48,43 +52,74 @@ class Weights:
     """Drawn arrays stay empty until `finish`, so that a mistake further down is refused quickly."""
 
     def __init__(self, source: Path | Mapping[str, Array] | None, seed: int) -> None:
-        self.path, self.seed = source, seed
+        self.source, self.seed = source, seed
+        self.origin = str(source) if isinstance(source, Path) else "the state dict"
         self.stored = open_arrays(source, _ENDINGS) if isinstance(source, Path) else {}
-        if "" in self.stored:
-            raise UserError("weights need names", place=str(source), hint=f"use {_ENDINGS}")
         if isinstance(source, Mapping):
-            self.stored = {k: Stored.holding(x, f"the weights: '{k}'") for k, x in source.items()}
+            self.stored = {k: Stored.holding(x, f"{self.origin}: '{k}'") for k, x in source.items()}
+        if "" in self.stored:
+            raise UserError("weights need names", place=self.origin, hint=f"use {_ENDINGS}")
+        self.stored = {k: x for k, x in self.stored.items() if not k.endswith(_BOOKKEEPING)}
+        self.scales = {name: x for name, x in self.stored.items() if describes_codes(name)}
         self.unused = dict.fromkeys(self.stored)
         self.count = 0
         self.pending: list[tuple[str, Array, Fill]] = []
+        self.modules: dict[str, str] = {}  # by layer, where the names differ
+        self.doubt: str | None = None  # why they could not be matched
+        self.scaled = False
 
-    def take(self, name: str, shape: Shape, fill: Fill, *, absent: str | None = None) -> Array:
-        """`absent` says how to tell nnprec that the layer has no such tensor."""
+    def has_any_of(self, layers: Iterable[str]) -> bool:
+        return not {name.rpartition(".")[0] for name in self.stored}.isdisjoint(layers)
+
+    def match(self, layers: Modules, *, named: bool) -> None:
+        """By order and shape. Where the user `named` the layers, only numbered modules match."""
+        modules = by_module({k: x.shape for k, x in self.stored.items() if k not in self.scales})
+        try:
+            if not named or all(map(is_numbered, modules)):
+                self.modules = match(layers, modules)
+        except ValueError as doubt:
+            self.doubt = f"nor do the tensors match in order, since {doubt}"
+
+    def take(
+        self, name: str, shape: Shape, fill: Fill, *, absent: str | None = None
+    ) -> tuple[Array, float]:
+        """The values, and the largest of their type in the file if they reach it, or else 0.
+
+        `absent` says how to tell nnprec that the layer has no such tensor.
+        """
         self.count += math.prod(shape)
         if self.count > MAX_PARAMETERS:
             raise ValueError(f"{self.count:,} parameters are past the limit of {MAX_PARAMETERS:,}")
-        if self.path is not None:
+        if self.source is not None:
+            layer, tensor = split(name)
+            if layer in self.modules:
+                name = f"{self.modules[layer]}.{tensor}".removeprefix(".")
             return self._read(name, shape, absent)
         array = np.empty(shape)
         self.pending.append((name, array, fill))
-        return array
+        return array, 0.0
 
     def finish(self) -> list[str]:
         """Draws what is pending, and returns the assumptions for the report."""
         for name, array, fill in self.pending:
             array[...] = fill(generator(self.seed, name), array.shape)
-        if self.path is None:
+        if self.source is None:
             return ["Weights were drawn at random, not trained."] if self.pending else []
-        read = f"Weights were read from {getattr(self.path, 'name', 'the arrays given')}"
-        if unused := [name for name in self.unused if not name.endswith("num_batches_tracked")]:
-            more = f" and {len(unused) - 5:,} more" * (len(unused) > 5)
-            return [f"{read}, where no layer uses {', '.join(unused[:5])}{more}."]
-        return [f"{read}."]
+        origin = self.source.name if isinstance(self.source, Path) else "the arrays given"
+        unused = f", where no layer uses {_some([*self.unused])}" * bool(self.unused)
+        notes = [f"Weights were read from {origin}{unused}."]
+        if self.modules:
+            pairs = _some([f"{layer} is '{module}'" for layer, module in self.modules.items()])
+            notes.append(f"Tensors were matched to layers in order, by their shapes: {pairs}.")
+        if self.scaled:
+            notes.append("Quantised weights were multiplied by their scales, and count as exact.")
+        return notes
 
-    def _read(self, name: str, shape: Shape, absent: str | None) -> Array:
+    def _read(self, name: str, shape: Shape, absent: str | None) -> tuple[Array, float]:
         if name not in self.stored:
-            hint = absent or nearest(name, self.unused) or f"it has {', '.join([*self.stored][:8])}"
-            raise UserError(f"{self.path} has no tensor '{name}'", hint=hint)
+            hint = self.doubt or absent or nearest(name, self.unused)
+            hint = hint or f"it has {', '.join([*self.stored][:8]) or 'none'}"
+            raise UserError(f"{self.origin} has no tensor '{name}'", hint=hint)
         stored = self.stored[name]
         if stored.shape != shape:
             cause = f"{stored.place} has the shape {list(stored.shape)}, not {list(shape)}"
@@ -92,7 +127,8 @@ class Weights:
             raise UserError(
                 cause, hint="the layout is PyTorch's: [out, in]" if transposed else None
             )
-        values = stored.read()
+        with np.errstate(all="ignore"):  # what is not finite is refused below
+            values, scales = dequantised(name, {**self.scales, name: stored})
         values = values if values.dtype.kind == "f" else values.astype(np.float64)
         rules = {"weights must be finite": np.isfinite(values)}
         if name.endswith(".running_var"):
@@ -102,5 +138,11 @@ class Weights:
                 position = first_index(~holds)
                 value = str(values[*position]).replace("nan", "NaN")
                 raise UserError(f"{stored.place} has {value} at {position}, but {rule}")
-        self.unused.pop(name, None)
-        return values
+        for used in (name, *scales):
+            self.unused.pop(used, None)
+        self.scaled |= bool(scales)
+        return values, extreme_in(values, stored.open().dtype)
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:5]) + f" and {len(items) - 5:,} more" * (len(items) > 5)

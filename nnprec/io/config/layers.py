@@ -1,14 +1,14 @@
 """The layer types and their keys. Axes count as in PyTorch: 0 is the batch, and -1 the last."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
+from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr, TypeAdapter
 
 from nnprec.errors import UserError, nearest
 from nnprec.io.config.document import Block, place_of
+from nnprec.io.config.foreign import KEY_SPELLINGS, Meaning, meaning_of
 from nnprec.io.config.input import Spread
 from nnprec.io.config.section import Section, shown, spelled
 from nnprec.io.config.values import (
@@ -24,6 +24,7 @@ from nnprec.io.config.values import (
     one_or_more,
 )
 from nnprec.io.limits import MAX_AXES, MAX_VALUES_PER_SAMPLE
+from nnprec.numerics.arrays import Shape
 
 
 def _layer(given: Any) -> "Layer":
@@ -36,11 +37,14 @@ def _layer(given: Any) -> "Layer":
     if not isinstance(written := keys.get(key), str):
         hint = "write a layer as `relu` or as `{type: dense, units: 8}`"
         raise UserError("a layer needs a `type`", place=place, hint=hint)
-    kind = _BY_SPELLING.get(re.sub(r"^(torch\.)?nn\.|_", "", spelled(written)))
-    if kind is None:
+    if (meaning := meaning_of(written, keys, TYPES)) is None:
         hint = nearest(written, TYPES) or f"the types are {', '.join(TYPES)}"
         raise UserError(f"unknown layer type {shown(written)}", place=place_of(written), hint=hint)
-    return TYPES[kind].model_validate(Block({**keys, key: kind}).at(place))
+    layer = TYPES[meaning.type].model_validate(Block({**keys, key: meaning.type}).at(place))
+    unset = {k: x for k, x in meaning.defaults.items() if k not in layer.model_fields_set}
+    layer = layer.model_copy(update=unset)
+    layer._written = written, meaning
+    return layer
 
 
 def _activation(given: Any) -> "Layer | None":
@@ -78,29 +82,6 @@ Padding = Annotated[
 ]
 Variant = Word[Literal["stable", "naive"]]
 
-# PyTorch's and Keras's names for our keys. Each holds for the types that have that key.
-_KEY_SPELLINGS = {
-    "inputs": "input from",
-    "units": "out_features",
-    "channels": "out_channels filters",
-    "bias": "use_bias",
-    "axis": "dim axes",
-    "eps": "epsilon",
-    "affine": "elementwise_affine",
-    "slope": "negative_slope alpha",
-    "kernel": "kernel_size pool_size",
-    "stride": "strides",
-    "dilation": "dilation_rate",
-    "heads": "num_heads",
-    "causal": "is_causal",
-    "rate": "p",
-    "vocabulary": "num_embeddings vocab_size vocab",
-    "width": "embedding_dim units",
-    "in_features": "in_channels num_features embed_dim",
-    "times": "count repeat repeats",
-    "keepdims": "keepdim",
-}
-
 
 class Init(Spread):
     """How a layer's weights are drawn."""
@@ -121,10 +102,19 @@ class Layer(Section):
         None, description="Short for a following layer named NAME.TYPE."
     )
 
+    _written: tuple[str, Meaning] = PrivateAttr(("", Meaning("")))
+
+    def check_axes(self, shape: Shape) -> None:
+        """Refuses samples on which the type, as it was written, means something else."""
+        written, meaning = self._written
+        if meaning.axes not in (None, len(shape)) and "axis" not in self.model_fields_set:
+            cause = f"{shown(written)} is not {self.type} on samples of shape {list(shape)}"
+            raise self.mistake(None, cause, meaning.otherwise)
+
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
         cls.spellings = {
-            other: key for key in cls.model_fields for other in _KEY_SPELLINGS.get(key, "").split()
+            other: key for key in cls.model_fields for other in KEY_SPELLINGS.get(key, "").split()
         }
 
 
@@ -311,23 +301,4 @@ TYPES: dict[str, type[Layer]] = {
     name: kind
     for kind in get_args(AnyLayer)
     for name in get_args(kind.model_fields["type"].annotation)
-}
-
-_BY_SPELLING = {name.replace("_", ""): name for name in TYPES} | {
-    other: name
-    for name, others in {
-        "dense": "linear fc",
-        "silu": "swish",
-        "layer_norm": "layernormalization",
-        "batch_norm": "batchnorm1d batchnorm2d batchnormalization",
-        "l2_normalize": "l2norm",
-        "mul": "multiply",
-        "concat": "concatenate cat",
-        "attention": "multiheadattention selfattention mha",
-        "max_pool": "maxpool1d maxpool2d maxpooling",
-        "avg_pool": "avgpool1d avgpool2d averagepool averagepool1d averagepool2d averagepooling",
-        "global_avg_pool": "globalaveragepool globalaveragepooling",
-        "global_max_pool": "globalmaxpooling",
-    }.items()
-    for other in others.split()
 }
