@@ -6,6 +6,7 @@ from nnprec.analysis.budget import cheapest
 from nnprec.api.options import ModelSource, Options
 from nnprec.api.task import Task
 from nnprec.io.config.settings import Settings
+from nnprec.io.recipes import is_idle
 from nnprec.report.comparison import Comparison
 
 LADDER = ("float64", "float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
@@ -22,7 +23,7 @@ def compare(
     task = Task.load(model, options, budget=budget)
     gate = task.budget(min_digits)
     # float64 needs a double-double reference, which is slow on a model of real size.
-    ladder = LADDER[1:] if task.job.onnx else LADDER
+    ladder = [x for x in LADDER[bool(task.job.onnx) :] if not is_idle(x, task.job.model.graph)]
     precisions = task.job.precisions(ladder)
     if len(precisions) == 1 and not task.dtype_given:  # the file's dtype is one candidate
         precisions = precisions[0].in_dtypes([*ladder, precisions[0].dtype])

@@ -1,6 +1,6 @@
 """The options that the commands share, and the checks on their values."""
 
-import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from os import PathLike
@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 from numpy.typing import ArrayLike
 
+from nnprec.api.planned import Planning
 from nnprec.engine.precision import DEFAULT_DPS
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError, nearest
@@ -17,7 +18,6 @@ from nnprec.io.config.input import Data
 from nnprec.io.config.settings import Settings
 from nnprec.io.tensors import as_array, is_array
 from nnprec.numerics.arrays import Array
-from nnprec.report.planning import Planning
 
 File = str | PathLike[str]
 ModelSource = File | Mapping[str, Any]  # a mapping has the YAML file's form
@@ -111,6 +111,6 @@ def checked_dps(given: int | None) -> int:
 
 
 def checked_digits(given: float, option: str) -> float:
-    if not isinstance(given, Real) or not 0 <= given < math.inf:
+    if not isinstance(given, Real) or not 0 <= given <= sys.float_info.max:
         raise UserError(f"must be a finite number, 0 or more, not {given}", place=option)
     return float(given)

@@ -3,14 +3,15 @@
 from typing import Any, Unpack
 
 from nnprec.api.options import File, ModelSource, Options, output_path
+from nnprec.api.planned import Planning
 from nnprec.api.task import Task
 from nnprec.engine.precision import DECLARED, Precision
 from nnprec.errors import UserError
 from nnprec.io.config.settings import Settings
 from nnprec.io.files import write_atomically
 from nnprec.io.plan_file import precision_yaml
+from nnprec.io.recipes import PLAN_MARK
 from nnprec.report.document import visible
-from nnprec.report.planning import Planning
 
 PLAN_DTYPES = ("float16", "float32")
 EXPORT_DTYPES = ("float32", "float16", "bfloat16")
@@ -50,9 +51,13 @@ def plan(
             task.job.onnx, found.plan.layers, export, task.job.files, clamp_constants=clamp
         )
     if found.plan and out is not None:
-        comment = f"From `nnprec plan`, for {', '.join(gate.terms())}."
+        comment = f"{PLAN_MARK}, for {', '.join(gate.terms())}."
         write_atomically(out, precision_yaml(found.precision, visible(comment)))
-    extras: dict[str, Any] = {"plan": found.plan, "violations": found.violations}
+    extras: dict[str, Any] = {
+        "plan": found.plan,
+        "violations": found.violations,
+        "precision": found.precision,
+    }
     return task.finish(Planning(**vars(found.report), **extras, budget=gate.terms()))
 
 

@@ -19,6 +19,7 @@ from nnprec.api.options import (
     settings,
     several,
 )
+from nnprec.api.planned import Planning
 from nnprec.engine.precision import Precision
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError
@@ -118,7 +119,11 @@ class Task:
         return report
 
 
-def _precision(given: object) -> Path | Mapping[str, Any] | None:
+def _precision(given: object) -> Path | Mapping[str, Any] | Precision | None:
     if given is None:
         return None
+    if isinstance(given, Planning):
+        if given.plan is None:
+            raise UserError("this report has no plan: no mix met its budget", place="precision")
+        return given.precision
     return file_or_mapping(given, "precision", "a YAML file, a mapping, or the report of `plan`")

@@ -1,15 +1,16 @@
 """`nnprec.check`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from nnprec.analysis.budget import MAX_DROP, output_layers
-from nnprec.api.options import File, ModelSource, Options, checked_digits, paths
+from nnprec.api.options import File, ModelSource, Options, checked_digits, file_or_mapping
 from nnprec.api.task import Task
 from nnprec.errors import UserError
 from nnprec.io.baseline import read_baseline
 from nnprec.io.config.settings import Settings
+from nnprec.report.presentable import Presentable
 from nnprec.report.verdict import Verdict
 
 
@@ -18,7 +19,7 @@ def check(
     *,
     min_digits: float | None = None,
     budget: Settings | None = None,
-    baseline: File | None = None,
+    baseline: File | Presentable | Mapping[str, Any] | None = None,
     max_drop: float | None = None,
     **options: Unpack[Options],
 ) -> Verdict:
@@ -26,12 +27,16 @@ def check(
     if max_drop is not None and baseline is None:
         raise UserError("there is no --baseline to drop from", place="--max-drop")
     drop = MAX_DROP if max_drop is None else checked_digits(max_drop, "--max-drop")
-    task = Task.load(model, options, reads=paths(baseline, "--baseline"), budget=budget)
+    if isinstance(baseline, Presentable):
+        baseline = baseline.to_dict()
+    if baseline is not None:
+        baseline = file_or_mapping(baseline, "baseline", "a report, or its JSON file")
+    task = Task.load(model, options, reads=[baseline], budget=budget)
     precisions = task.chosen_precisions()
     gate = task.budget(min_digits)
     if baseline is not None:
         dtypes = [precision.dtype for precision in precisions]
-        earlier = read_baseline(Path(baseline), dtypes, output_layers(gate.graph))
+        earlier = read_baseline(baseline, dtypes, output_layers(gate.graph), task.job.model)
         gate = replace(gate, baseline=earlier, max_drop=drop)
     if not gate:
         hint = "give --min-digits, --budget or --baseline, or add a `budget:` block"

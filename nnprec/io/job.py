@@ -19,6 +19,7 @@ from nnprec.io.config.settings import Settings, with_settings
 from nnprec.io.config.train import TrainConfig
 from nnprec.io.network import load_network
 from nnprec.io.output_kinds import output_kinds
+from nnprec.io.recipes import check_recipes, holds_plan
 
 S = TypeVar("S", bound=Section)
 
@@ -53,7 +54,7 @@ def load_job(
     *,
     dtypes: Sequence[object] = (),
     settings: Settings = (),
-    precision: Path | Mapping[str, Any] | None = None,
+    precision: Path | Mapping[str, Any] | Precision | None = None,
     budget: Settings = (),
     output_kind: Settings = (),
     data: Data | str | None = None,
@@ -91,6 +92,9 @@ def load_job(
     model = replace(model, output_kinds=output_kinds(config, output_kind, model.graph))
     if config.precision:
         _check_globs(config.precision.layers or {}, model)
+        origin = precision if precision is not None else None if is_onnx else path
+        planned = isinstance(origin, Precision) or (isinstance(origin, Path) and holds_plan(origin))
+        check_recipes(config.precision, model.graph, planned=planned)
     if config.budget:
         _check_globs(config.budget.layers, model)
     # What an option replaces is still the user's file, and still protected.
@@ -118,11 +122,13 @@ def _with_options(section: S, **options: object) -> S:
 
 def _precision(
     config: Config,
-    source: Path | Mapping[str, Any] | None,
+    source: Path | Mapping[str, Any] | Precision | None,
     settings: Settings,
     dtypes: Sequence[object],
 ) -> PrecisionConfig:
     block = config.precision or PrecisionConfig.model_validate({})
+    if isinstance(source, Precision):
+        source = {**source.keys, "layers": source.layers}
     if isinstance(source, Mapping):
         keys = from_python(source, "precision", keyed=True)
         block = PrecisionConfig.model_validate(keys.get("precision", keys))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nnprec.engine.globs import labels
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.graph.nodes import Graph, Node
@@ -112,10 +113,10 @@ def _nodes(
     wanted: Mapping[str, int],
     origin: str,
 ) -> dict[str, int | None]:
-    """A tensor's name wins over a layer's, since runtimes know only those."""
+    """A tensor's name wins over a layer's, since runtimes know only those. A module's is last."""
     graph = job.model.graph
     named: dict[str, int | None] = {layer.name: None for layer in graph.layers} | dict(layers)
-    known = named | {_OURS + name: index for name, index in named.items()}
+    known = _module_results(graph) | named | {_OURS + name: index for name, index in named.items()}
     if job.onnx and any(x and x not in graph.outputs and not x.startswith(_OURS) for x in arrays):
         from nnprec.io.onnx.tensor_names import tensor_nodes
 
@@ -133,6 +134,17 @@ def _nodes(
         cause = f"'{strangers[0]}' names no output or layer of the model"
         raise UserError(cause, place=origin, hint=hint)
     return {name: known[name] for name in arrays}
+
+
+def _module_results(graph: Graph) -> dict[str, int]:
+    """Each module's last result that depends on the data."""
+    return {
+        module: index
+        for layer in graph.layers
+        for index in layer.results[:1]
+        if not graph.nodes[index].constant
+        for module in labels(layer.name, layer.module)[1:]
+    }
 
 
 def _stored_inputs(graph: Graph) -> dict[str, int]:
