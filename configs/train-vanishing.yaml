@@ -4,6 +4,7 @@
 #   nnprec train net.yaml --dtype bfloat16   fewer digits, but enough range
 #
 # A sigmoid's slope is at most 1/4, so each layer passes back about a quarter of its gradient.
+# This network does not learn in any dtype, but in float16 its first layers get no gradient at all.
 name: train-vanishing
 input: {shape: 8, samples: 16}  # drawn
 layers:

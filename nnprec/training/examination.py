@@ -46,6 +46,7 @@ class Tally:
     lost: Share = field(default_factory=Share)  # by count
     lost_distance: Share = field(default_factory=Share)
     vanished_squares: Share = field(default_factory=Share)  # in Adam's second moment
+    zero_denominators: int = 0  # in Adam's step
     state_overflows: bool = False
 
     def compare(self, gradient: Array, scale: float, reference: Array) -> None:
@@ -151,6 +152,7 @@ class Examination:
             tally.state_overflows |= not all(map(all_finite, state))
         if optimizer.type == "adam":
             tally.vanished_squares.add((state[0] != 0) & (state[1] == 0), state[0] != 0)
+            tally.zero_denominators += int(((state[1] == 0) & ~np.isfinite(fall)).sum())
 
     def _find_birth(self, step: Step) -> Birth | None:
         graph, scale = self.problem.graph(step.batch.rows), self.objective.loss_scale

@@ -19,16 +19,12 @@ from nnprec.training.loop import Step, steps, steps_in_epoch
 from nnprec.training.loss_scale import best_loss_scale
 from nnprec.training.objective import Objective
 from nnprec.training.optimizers import make_optimizer
+from nnprec.training.outcome import constant_loss, falls_behind, outcome
 from nnprec.training.problem import Problem, Weights
-from nnprec.training.results import Curve, Outcome, TrainedLayer, TrainingReport, TrainingRun
+from nnprec.training.results import Curve, TrainedLayer, TrainingReport, TrainingRun
 from nnprec.training.saving import save_weights
 
 EXAMINED_STEPS = 20
-
-_BLOW_UP = 100.0  # times the first loss
-_LEARNING = 1e-4  # of the first loss: a smaller fall is none
-_KEEPING_UP = 0.9  # of float64's fall
-_CONVERGED = 1e-8  # of the first loss: a smaller excess is none
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,9 @@ def experiment(
     # One thread keeps float64's bits the same everywhere. Divergence is a result, not an accident.
     with one_blas_thread(), np.errstate(all="ignore"):
         reference = train(Objective(problem), partial(progress, "training in float64"))
-        runs, weights = zip(*(_run(o, reference, ways, progress) for o in objectives), strict=True)
+        constant = constant_loss(problem)
+        results = [_run(each, reference, constant, ways, progress) for each in objectives]
+    runs, weights = zip(*results, strict=True)
     saved = [save_weights(save, problem, weights[0])] if save else []
     return TrainingReport(
         name=problem.name,
@@ -63,6 +61,7 @@ def experiment(
         batch_size=problem.rows,
         optimizer=str(problem.train.optimizer),
         assumptions=[*problem.assumptions, *saved],
+        constant_loss=None if constant is None else _finite(constant),
         reference=reference.curve,
         runs=list(runs),
         differences=list(differences(runs)),
@@ -102,19 +101,23 @@ def train(
 
 
 def _run(
-    objective: Objective, reference: Trained, ways: Sequence[Sampling], progress: Progress
+    objective: Objective,
+    reference: Trained,
+    constant: float | None,
+    ways: Sequence[Sampling],
+    progress: Progress,
 ) -> tuple[TrainingRun, Weights]:
     problem, precision = objective.problem, objective.precision
     assert precision
     examination = Examination(objective)
     trained = train(objective, partial(progress, f"training in {precision.dtype}"), examination)
-    outcome = _outcome(trained.curve)
-    if outcome != "diverges" and _outcome(reference.curve) == "learns":
-        held = objective.held(reference.last.moved.weights, problem.config.seed)
-        if _falls_behind(trained.curve, reference.curve, objective.score(held).loss.item()):
-            outcome = "falls_behind"
-    trial = None if outcome == "diverges" else _try_loss_scale(examination, progress)
-    diagnosis = Diagnosis(examination, trained.last, outcome, _outcome(reference.curve), trial)
+    held = objective.held(reference.last.moved.weights, problem.config.seed)
+    behind = falls_behind(trained.curve, reference.curve, objective.score(held).loss.item())
+    verdict = outcome(trained.curve, constant, behind)
+    trial = None if verdict == "diverges" else _try_loss_scale(examination, progress)
+    diagnosis = Diagnosis(
+        examination, trained.last, verdict, behind, outcome(reference.curve, constant), trial
+    )
     layers = [
         TrainedLayer(
             name=problem.layers[layer].name,
@@ -138,7 +141,7 @@ def _run(
         },
         master_weights=problem.train.master_weights,
         loss_scale=objective.loss_scale,
-        outcome=outcome,
+        outcome=verdict,
         layers=layers,
         tried_loss_scale=trial.scale if trial else None,
         findings=diagnosis.findings(),
@@ -161,24 +164,6 @@ def _try_loss_scale(examination: Examination, progress: Progress) -> ScaleTrial 
     trained = train(scaled.objective, partial(progress, "trying a loss scale"), scaled)
     digits = {layer: tally.digits for layer, tally in scaled.tallies.items()}
     return ScaleTrial(scale, digits, trained.curve.final_loss)
-
-
-def _outcome(curve: Curve) -> Outcome:
-    """Of one curve by itself."""
-    first, final = curve.losses[0], curve.final_loss
-    if first is None or final is None or final > _BLOW_UP * first > 0:
-        return "diverges"
-    return "learns" if first - final > _LEARNING * first else "does_not_learn"
-
-
-def _falls_behind(curve: Curve, reference: Curve, floor: float) -> bool:
-    """`floor` is the loss of float64's last weights in this precision, which no step can mend."""
-    first, final, start, goal = (
-        x or 0.0 for c in (curve, reference) for x in (c.losses[0], c.final_loss)
-    )
-    if first - final < _KEEPING_UP * (start - goal):
-        return True
-    return final - goal > max(goal / 2, 10 * abs(floor - goal), _CONVERGED * start)
 
 
 def _finite(value: float) -> float | None:

@@ -35,6 +35,7 @@ class Diagnosis:
     examination: Examination
     last: Step
     outcome: Outcome
+    behind: bool  # float64, whether or not either has learnt
     reference_outcome: Outcome
     trial: ScaleTrial | None
 
@@ -73,7 +74,7 @@ class Diagnosis:
 
     @property
     def _harm(self) -> Severity:
-        return "error" if self.outcome in ("falls_behind", "diverges") else "warning"
+        return "error" if self.behind or self.outcome == "diverges" else "warning"
 
     def _unfit_start(self) -> Iterator[Advice]:
         for name, layer in self.examination.problem.layer_of.items():
@@ -87,7 +88,15 @@ class Diagnosis:
         for layer, tally in self.examination.tallies.items():
             format, option = self._master(layer).name, self._wider_master(layer)
             remedy = f"Keep the optimiser's state in a wider format, with {option}"
-            if tally.vanished_squares.part and (
+            if tally.zero_denominators:
+                eps = self.examination.problem.train.optimizer.eps
+                message = (
+                    f"Adam divides by zero at step {self.last.number:,}: in {format}, "
+                    f"a weight's second moment is 0, and so is an eps of {eps:g}"
+                )
+                advice = (remedy, option) if eps else ("Give the optimiser an eps above 0",)
+                yield self._advice("underflow", "error", layer, message, *advice)
+            elif tally.vanished_squares.part and (
                 tally.vanished_squares.value >= _NOTABLE or self._harm == "error"
             ):
                 message = (
@@ -214,7 +223,7 @@ class Diagnosis:
     def _lost_updates(self) -> Iterator[Advice]:
         objective = self.examination.objective
         for layer, tally in self.examination.tallies.items():
-            stalls = self.outcome == "falls_behind" and tally.lost.value >= _STALLING
+            stalls = self.behind and tally.lost.value >= _STALLING
             # Stochastic rounding drops most small updates too, but makes up for them.
             stochastic = objective.keys[layer].rounding == "stochastic"
             if stochastic or not (stalls or tally.lost_distance.value >= _DRAGGING):

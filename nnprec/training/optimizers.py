@@ -52,13 +52,17 @@ class Momentum(Optimizer):
 
 
 class Adam(Optimizer):
+    """PyTorch's default: a chain of tensor operations, each stored in the weights' format."""
+
     states = numbers = 2
 
     def rule(self, gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
         (first, second), (rate, correction) = self.config.betas, numbers
-        mean = _stored(state[0] * first + gradient * (1 - first))
-        square = _stored(state[1] * second + gradient * gradient * (1 - second))
-        return mean / (square.apply("sqrt") / correction + self.config.eps) * rate, [mean, square]
+        mean = _stored(state[0] + (gradient - state[0]) * (1 - first))
+        square = _stored(_stored(state[1] * second) + gradient * (1 - second) * gradient)
+        root = _stored(_stored(square.apply("sqrt")) / correction)
+        denominator = _stored(root + self.config.eps)  # in float16, 0 + 1e-8 is 0
+        return mean / denominator * rate, [mean, square]
 
     def step(
         self, weights: Weights, gradient: Weights, state: State, batch: Batch, number: int

@@ -96,6 +96,7 @@ class TrainingReport:
     batch_size: int
     optimizer: str
     assumptions: list[str]
+    constant_loss: float | None = None  # the least that an answer that ignores the input can have
     reference: Curve  # the float64 run
     runs: list[TrainingRun]
     differences: list[Difference]

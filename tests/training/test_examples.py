@@ -25,7 +25,8 @@ def test_momentum_gets_past_a_local_minimum(example):
     loss = np.mean((np.tanh(w * [1, 1, 1, 8]) - [0.9, 0.9, 0.9, -0.05]) ** 2, 1)
     local, lowest = loss[1:-1][(loss[1:-1] < loss[:-2]) & (loss[1:-1] < loss[2:])]
     assert (round(local, 2), round(lowest, 2)) == (0.59, 0.28)
-    assert nnprec.train(example("momentum")).runs[0].final_loss == pytest.approx(lowest, rel=1e-4)
+    run = nnprec.train(example("momentum")).runs[0]
+    assert (run.final_loss, run.outcome) == (pytest.approx(lowest, rel=1e-4), "learns")
     plain = nnprec.train(example("momentum", "momentum: 0.8", "momentum: 0")).runs[0]
     assert plain.final_loss == pytest.approx(local, rel=1e-4)
 

@@ -52,15 +52,28 @@ def test_500_adam_steps_leave_a_bfloat16_weight_at_1(write, tmp_path):
 
 def test_adams_second_moment_underflows_float16(write):
     layers, x, y, weights = small_problem()
-    path = write([*layers, {"type": "mul", "constant": 0.05}], x, y * 0.05, weights, epochs=10)
+    path = write([*layers, {"type": "mul", "constant": 0.05}], x, y * 0.05, weights, epochs=300)
     run = nnprec.train(path, dtype="float16").runs[0]
     assert run.outcome != "learns"
     assert (run.findings[0].code, run.findings[0].severity) == ("underflow", "error")
     assert remedied(path, run.findings[0], dtype="float16").outcome == "learns"
 
 
+def test_float16_adam_divides_by_zero_on_a_dead_input(write):
+    x = np.c_[np.linspace(-2, 2, 9), np.zeros(9)]
+    layers = [dense("fit", 1, weight=[[0.5, 0.5]], bias=False)]
+    path = write(layers, x, 3 * x[:, 0], optimizer={"type": "adam", "lr": 0.1}, epochs=20)
+    half, *others = nnprec.train(path, dtype="float16,bfloat16,float32").runs
+    assert (half.outcome, half.diverged_in_epoch) == ("diverges", 1)
+    [finding] = half.findings
+    assert (finding.code, finding.severity, finding.layer) == ("underflow", "error", "fit")
+    assert "eps of 1e-08" in finding.message
+    others.append(remedied(path, finding, dtype="float16"))
+    assert [(run.outcome, codes(run, "error")) for run in others] == [("learns", [])] * 3
+
+
 def test_too_large_a_loss_scale_overflows_the_backward_pass(write):
-    path = write(*small_problem(), optimizer=sgd(0.1), epochs=5, loss_scale=2**24)
+    path = write(*small_problem(), optimizer=sgd(0.1), epochs=30, loss_scale=2**24)
     run = nnprec.train(path, dtype="float16").runs[0]
     assert (run.outcome, codes(run)) == ("diverges", ["exploding_gradient"])
     assert remedied(path, run.findings[0], dtype="float16").outcome == "learns"

@@ -1,11 +1,16 @@
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import nnprec
+from nnprec.io.job import load_job
 from nnprec.training.line_search import line_search
+from nnprec.training.objective import Objective
+from nnprec.training.optimizers import make_optimizer
+from nnprec.training.problem import load_problem
 from tests.training import by_hand
 from tests.training.by_hand import dense, sgd, small_problem
 
@@ -96,3 +101,62 @@ def test_noise_reaction_trains_with_every_optimizer(write, optimizer):
     path = write(*small_problem(), optimizer=optimizer, gradient="snr", epochs=25)
     run = nnprec.train(path).runs[0]
     assert run.final_loss < run.losses[0] / 2
+
+
+def adam_steps(write, dtype, eps, start, gradients):
+    """nnprec's last weights, after these gradients."""
+    layers, adam = [dense("w", len(start), bias=False)], {**ADAM, "eps": eps}
+    job = load_job(write(layers, [[1]], start.T, optimizer=adam), dtypes=[dtype])
+    problem = load_problem(job)
+    optimizer = make_optimizer(Objective(problem, *job.precisions([])))
+    weights, batch = {"w.weight": start}, problem.batch(np.arange(1))
+    state = optimizer.update.at_rest(weights)
+    for number, gradient in enumerate(gradients, 1):
+        with np.errstate(all="ignore"):
+            moved = optimizer.step(weights, {"w.weight": gradient}, state, batch, number)
+        weights, state = moved.weights, moved.state
+    return weights["w.weight"]
+
+
+def adam_in_numpy(dtype, eps, w, gradients):
+    """PyTorch's operations: each computes in float32, and stores in the dtype."""
+
+    def stored(x):
+        return x.astype(getattr(ml_dtypes, dtype, dtype)).astype(np.float32)
+
+    m = v = np.zeros_like(w)
+    for t, g in enumerate(gradients, 1):
+        m = stored(m + (1 - 0.9) * (g - m))  # lerp_
+        v = stored(stored(v * 0.999) + (1 - 0.999) * g * g)  # mul_, addcmul_
+        size = stored(stored(stored(np.sqrt(v)) / math.sqrt(1 - 0.999**t)) + eps)
+        with np.errstate(all="ignore"):
+            w = stored(w - 0.01 / (1 - 0.9**t) * (m / size))  # addcdiv_
+    return w
+
+
+def adam_in_pytorch(dtype, eps, w, gradients):
+    torch = pytest.importorskip("torch")
+    weight = torch.tensor(w).to(getattr(torch, dtype))
+    adam = torch.optim.Adam([weight], lr=0.01, eps=eps)
+    for gradient in gradients:
+        weight.grad = torch.tensor(gradient).to(weight.dtype)
+        adam.step()
+    return weight.float().numpy()
+
+
+@pytest.mark.parametrize(("oracle", "share"), [(adam_in_numpy, 1), (adam_in_pytorch, 0.99)])
+@pytest.mark.parametrize("eps", [1e-8, 1e-4])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_adam_rounds_where_pytorch_does(write, dtype, eps, oracle, share):
+    """PyTorch may fuse a multiply and an add, which changes a last bit now and then."""
+    random = np.random.default_rng(0)
+    sizes = np.r_[0, np.geomspace(1e-4, 10, 499)][:, None]
+    start, gradients = (
+        x.astype(getattr(ml_dtypes, dtype, dtype)).astype(np.float32)
+        for x in (random.normal(size=(500, 1)), random.normal(size=(30, 500, 1)) * sizes)
+    )
+    expected = oracle(dtype, eps, start, gradients)
+    found = adam_steps(write, dtype, eps, start, gradients)
+    assert np.isnan(expected[0]) == ((dtype, eps) == ("float16", 1e-8))
+    assert np.array_equal(np.isfinite(found), np.isfinite(expected))
+    assert np.isclose(found, expected, 0, 0, equal_nan=True).mean() >= share

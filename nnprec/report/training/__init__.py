@@ -27,7 +27,7 @@ from nnprec.training.results import Advice, TrainingReport, TrainingRun
 _OUTCOMES: dict[str, tuple[str, Tone]] = {
     "learns": ("learns", "good"),
     "falls_behind": ("falls behind", "bad"),
-    "does_not_learn": ("does not learn", "warning"),
+    "does_not_learn": ("does not learn", "bad"),
     "diverges": ("diverges", "bad"),
 }
 
@@ -93,6 +93,8 @@ class Training(Presentable, TrainingReport):
             text = f"{verb}: the loss goes from {number(run.losses[0])} to {number(run.final_loss)}"
             if run.accuracy is not None:
                 text += f", with {percent(run.accuracy, 1)} accuracy"
+            if run.outcome == "does_not_learn" and self.constant_loss is not None:
+                text += f"; the best constant answer has {number(self.constant_loss)}"
         if reference.diverged_in_epoch:
             text += f"; float64 diverges in epoch {reference.diverged_in_epoch:,}."
         else:
