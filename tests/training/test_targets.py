@@ -63,6 +63,19 @@ def test_two_names_are_0_and_1_for_one_output(tmp_path):
     assert flowers(tmp_path, "targets: y.csv", 1).targets.tolist() == [[1], [0], [0], [1]]
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["type 1", "type 2", "type 2", "type 1"],
+        ["caf\xe9", "th\xe9  vert", "the\u0301\xa0vert", "cafe\u0301"],
+    ],
+)
+def test_names_may_have_digits_spaces_and_accents(tmp_path, names):
+    (tmp_path / "y.csv").write_text("\n".join(["kind", *names]), encoding="utf-8-sig")
+    problem = flowers(tmp_path, "targets: y.csv, loss: cross_entropy")
+    assert problem.targets.tolist() == [0, 1, 1, 0]
+
+
 def test_proportions_take_class_names(tmp_path):
     train = "bootstrap: {proportions: {virginica: 2, none: 1, setosa: 1}}"
     assert samplings(flowers(tmp_path, train, targets=NAMES))[1].proportions == (0.25, 0.25, 0.5)

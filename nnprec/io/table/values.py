@@ -34,6 +34,10 @@ class Table:
     @classmethod
     def open(cls, path: Path, config: InputConfig, role: Role = "input") -> Self:
         sheet = read_sheet(path, decimal_comma=config.decimal == "comma")
+        if role == "targets" and sheet.delimiter == " " and not config.columns:
+            *_, last = sheet.rows()
+            if not all(map(VALUE.fullmatch, last.cells)):  # `type 2` is one class name
+                sheet = replace(sheet, delimiter=",")
         return cls(sheet, find_layout(sheet, config, role), config.decimal, role)
 
     def targets(self, columns: Sequence[str]) -> Self:
