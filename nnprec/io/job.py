@@ -19,7 +19,7 @@ from nnprec.io.config.settings import Settings, with_settings
 from nnprec.io.config.train import TrainConfig
 from nnprec.io.network import load_network
 from nnprec.io.output_kinds import output_kinds
-from nnprec.io.recipes import check_recipes, holds_plan
+from nnprec.io.recipes import check_recipes, is_plan
 
 S = TypeVar("S", bound=Section)
 
@@ -88,12 +88,15 @@ def load_job(
             "train": own.train if targets is None else _with_targets(own.train, targets),
         }
     )
+    if config.train:  # before the inputs are read, since class names are no numbers
+        config = config.model_copy(
+            update={"input": config.train.targets.withheld_from(config.input)}
+        )
     model, read = _load_model(config, path)
     model = replace(model, output_kinds=output_kinds(config, output_kind, model.graph))
     if config.precision:
         _check_globs(config.precision.layers or {}, model)
-        origin = precision if precision is not None else None if is_onnx else path
-        planned = isinstance(origin, Precision) or (isinstance(origin, Path) and holds_plan(origin))
+        planned = is_plan(path if precision is None and not is_onnx else precision)
         check_recipes(config.precision, model.graph, planned=planned)
     if config.budget:
         _check_globs(config.budget.layers, model)

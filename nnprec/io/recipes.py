@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nnprec.engine.globs import matches
-from nnprec.engine.precision import RECIPES
+from nnprec.engine.precision import RECIPES, Precision
 from nnprec.graph.nodes import Graph
 from nnprec.io.config import PrecisionConfig
 from nnprec.io.files import reading
@@ -21,10 +21,11 @@ def is_idle(dtype: str, graph: Graph, glob: str = "*") -> bool:
     return not any(matches(layer.name, glob, layer.module) for layer in layers)
 
 
-def holds_plan(path: Path) -> bool:
-    if not path.is_file():  # a pipe cannot be read again
-        return False
-    with reading(path) as file:
+def is_plan(source: object) -> bool:
+    """Whether a `precision:` block's source is a plan's own result, or a file with its comment."""
+    if not isinstance(source, Path) or not source.is_file():  # a pipe cannot be read again
+        return isinstance(source, Precision)
+    with reading(source) as file:
         return PLAN_MARK.encode() in file.read()
 
 

@@ -62,6 +62,15 @@ def test_targets_need_no_train_block():
         nnprec.train(MODEL)
 
 
+def test_a_target_column_is_no_input_to_any_command(net):
+    Path("t.csv").write_text("a,b,kind\n" + "".join(f"{i},1,{'xy'[i % 2]}\n" for i in range(8)))
+    targets = {"data": "t.csv", "columns": "kind"}
+    train = {"loss": "cross_entropy", "epochs": 1}
+    model = {**MODEL, "input": {"shape": 2, "data": "t.csv"}, "train": train}
+    assert nnprec.train(model, targets=targets).runs[0].final_loss > 0
+    assert nnprec.analyze({**model, "train": {"targets": targets}}, dtype="float32").samples == 8
+
+
 def test_verify_takes_a_module_for_its_last_result():
     block = {"type": "repeat", "name": "block", "times": 2, "layers": ["tanh", "sigmoid"]}
     model = {"layers": [block, {"type": "relu", "name": "out"}]}
