@@ -205,7 +205,7 @@ def load_problem(job: Job, **options: object) -> Problem:
         raise UserError("an ONNX model cannot be trained", place=str(job.onnx), hint=hint)
     if job.config.train is None and options.get("targets") is None:
         hint = "`nnprec init train-stall` prints an example"
-        raise UserError("there is no `train:` block", place=str(job.files[0]), hint=hint)
+        raise UserError("there is no `train:` block", place=job.place, hint=hint)
     train = (job.config.train or TrainConfig.model_validate({})).with_options(**options)
     model, config = job.model, job.config
     if (input := train.targets.withheld_from(config.input)) is not config.input:
