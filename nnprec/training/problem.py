@@ -17,7 +17,7 @@ from nnprec.io.config.layers import Softmax
 from nnprec.io.config.train import TrainConfig
 from nnprec.io.draws import generator
 from nnprec.io.job import Job
-from nnprec.io.network import build_network, load_network
+from nnprec.io.network import build_network
 from nnprec.io.steps import flatten
 from nnprec.io.targets import load_targets
 from nnprec.numerics.arrays import Array
@@ -207,11 +207,7 @@ def load_problem(job: Job, **options: object) -> Problem:
         hint = "`nnprec init train-stall` prints an example"
         raise UserError("there is no `train:` block", place=job.place, hint=hint)
     train = (job.config.train or TrainConfig.model_validate({})).with_options(**options)
-    model, config = job.model, job.config
-    if (input := train.targets.withheld_from(config.input)) is not config.input:
-        config = config.model_copy(update={"input": input})
-        model = load_network(config, model.name)
-    return Problem(model, config, train)
+    return Problem(job.model, job.config, train)
 
 
 def _result(graph: Graph, name: str) -> Node:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import nnprec
 from nnprec.errors import UserError
 from nnprec.training.bootstrap import samplings
 from nnprec.training.problem import load_problem
@@ -119,3 +120,16 @@ def test_a_target_column_cannot_be_asked_for_as_an_input(tmp_path):
 def test_an_autoencoders_targets_are_its_whole_file(tmp_path):
     problem = flowers(tmp_path, "targets: iris.csv", 3, WEATHER, "")
     assert problem.inputs.tolist() == problem.targets.tolist() == [[3, 21.5, 0], [7, 14, 2.5]]
+
+
+@pytest.mark.parametrize("shape", ["", ", shape: 2"])
+def test_every_command_leaves_a_column_of_class_names_out(tmp_path, shape):
+    (tmp_path / "iris.csv").write_text(FLOWERS)
+    (path := tmp_path / "net.yaml").write_text(
+        f"input: {{data: iris.csv{shape}}}\nlayers: [{{type: dense, units: 3}}]\n"
+        "train: {targets: {data: iris.csv, columns: species}, loss: cross_entropy, epochs: 2}"
+    )
+    saved = tmp_path / "saved.safetensors"
+    reports = [nnprec.train(path, save=saved), nnprec.analyze(path, weights=saved, dtype="float32")]
+    for report in reports:
+        assert "The inputs are the columns length, width, in this order." in report.assumptions
