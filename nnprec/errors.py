@@ -28,3 +28,10 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 def quoted(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     return ", ".join(f"'{name}'" for name in names[:12]) + ", ..." * (len(names) > 12)
+
+
+def listed(words: Sequence[str], limit: int | None = None) -> str:
+    """`a, b and c`, or `a, b and 5 more`."""
+    if limit is not None and len(words) > limit + 1:
+        words = [*words[:limit], f"{len(words) - limit} more"]
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))

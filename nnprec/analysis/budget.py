@@ -3,8 +3,19 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
-from nnprec.analysis.results import LayerResult, OutputResult, Report, Run, Violation
+from nnprec.analysis.results import (
+    MOST_LISTED_FEATURES,
+    Finding,
+    IntegerOutput,
+    LayerResult,
+    OutputResult,
+    Report,
+    Run,
+    Violation,
+)
 from nnprec.engine.globs import matches
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Graph
@@ -20,7 +31,7 @@ def output_layers(graph: Graph) -> dict[str, str]:
     return {tensor: graph.layers[n.layer].name for tensor, n in nodes.items() if not n.integer}
 
 
-def limits_of(limits: Limits) -> dict[str, float]:
+def limits_of(limits: Limits) -> dict[str, Any]:
     return {key: x for key in Limits.model_fields if (x := getattr(limits, key)) is not None}
 
 
@@ -35,8 +46,10 @@ class Budget:
 
     def __post_init__(self) -> None:
         judged = [layer for layer in self.graph.layers if layer.results]
-        if self.config.min_agreement is not None:
-            self._require_agreement(self.config, output_layers(self.graph).values())
+        outputs = output_layers(self.graph).values()
+        if self.config.min_agreement is not None and not self._has_labels:
+            self._require_agreement(self.config, outputs)
+        self._require_features(self.config, outputs)
         for glob, limits in self.config.layers.items():
             matched = [x.name for x in judged if matches(x.name, glob, x.module)]
             if not matched:
@@ -45,6 +58,7 @@ class Budget:
                 raise limits.mistake(None, f"the budget for '{glob}' sets no limit")
             if limits.min_agreement is not None:
                 self._require_agreement(limits, matched)
+            self._require_features(limits, matched)
 
     def __bool__(self) -> bool:
         return bool(limits_of(self.config) or self.config.layers or self.baseline)
@@ -53,7 +67,7 @@ class Budget:
         """Each limit in words."""
         scopes = {"every output": self.config, **self.config.layers}
         terms = [
-            f"{key} {limit:g} for {scope}"
+            f"{key} {_shown(limit)} for {scope}"
             for scope, limits in scopes.items()
             for key, limit in limits_of(limits).items()
         ]
@@ -74,7 +88,7 @@ class Budget:
                 message=finding.message,
             )
             for finding in run.findings
-            if finding.severity == "error"
+            if finding.severity == "error" and self._is_missed_by(finding)
         ]
         for output in run.outputs:
             if not _known(output.digits, "digits", output) > 0:
@@ -83,6 +97,7 @@ class Budget:
             found += self._missed(run, output, self.config)
             if self.baseline:
                 found += self._dropped(report, run, output, self.baseline.runs[run.dtype])
+        found += [each for y in run.integer_outputs for each in self._changed(run, y)]
         outputs = {output.name for output in run.outputs}
         layers = [*(layer for layer in run.layers if layer.name not in outputs), *run.outputs]
         for glob, limits in self.config.layers.items():
@@ -92,26 +107,74 @@ class Budget:
             found += [each for layer in matched for each in self._missed(run, layer, limits)]
         return list(dict.fromkeys(found))
 
+    def _is_missed_by(self, finding: Finding) -> bool:
+        """An error fails if what it harms is below the budget, or else below one digit."""
+        harm, config = finding.harm, self.config
+        if harm is None:
+            return True
+        if harm.digits is None:  # labels, which a limit on their agreement takes over
+            return config.min_agreement is None
+        limits = (
+            config.min_worst_sample_digits if harm.part == "sample" else None,
+            config.min_digits,
+            1,
+        )
+        return harm.digits < next(limit for limit in limits if limit is not None)
+
+    @property
+    def _has_labels(self) -> bool:
+        nodes = (self.graph.nodes[index] for index in self.graph.outputs.values())
+        return any(node.integer and not node.constant for node in nodes)
+
+    def _widths(self, layer: str) -> list[int]:
+        """The last axis of each output that the layer makes."""
+        tensors = (tensor for tensor, name in output_layers(self.graph).items() if name == layer)
+        return [(1, *self.graph.nodes[self.graph.outputs[x]].shape)[-1] for x in tensors]
+
     def _require_agreement(self, limits: Limits, layers: Iterable[str]) -> None:
-        shapes: dict[str, list[tuple[int, ...]]] = {}
-        for tensor, layer in output_layers(self.graph).items():
-            shapes.setdefault(layer, []).append(self.graph.nodes[self.graph.outputs[tensor]].shape)
         for layer in layers:
-            if layer not in shapes:
+            if not (widths := self._widths(layer)):
                 cause = f"only outputs have an agreement, and '{layer}' is not one"
                 raise limits.mistake("min_agreement", cause)
-            if any(shape[-1:] in ((), (1,)) for shape in shapes[layer]):
+            if 1 in widths:
                 cause = f"'{layer}' has no agreement, since its last axis has one element"
                 raise limits.mistake("min_agreement", cause)
 
+    def _require_features(self, limits: Limits, layers: Iterable[str]) -> None:
+        count = len(limits.max_abs_error or ())
+        for layer in layers if count > 1 else ():
+            widths = self._widths(layer)
+            if not widths:
+                cause = f"only outputs take a list by feature, and '{layer}' is not one"
+            elif set(widths) != {count}:
+                cause = (
+                    f"{count:,} limits are given, but the last axis of '{layer}' has {widths[0]:,}"
+                )
+            elif count > MOST_LISTED_FEATURES:
+                cause = f"a list may have at most {MOST_LISTED_FEATURES:,} limits"
+            else:
+                continue
+            raise limits.mistake("max_abs_error", cause)
+
     def _missed(self, run: Run, layer: LayerResult, limits: Limits) -> Iterator[Violation]:
-        for key, limit in limits_of(limits).items():
-            figure, wording = held_against(key, layer)
+        for key, limit, figure, wording in held_against(limits, layer):
+            if key == "min_agreement" and figure is None and self._has_labels:
+                continue
             value = _known(figure, key, layer)
             if not (value <= limit if key.startswith("max") else value >= limit):
                 said = wording.format(_apart(value, limit))
                 message = f"{_called(layer)} {said}, and {key} is {limit:g}"
                 yield self._violation(run, layer, key, value, limit, message)
+
+    def _changed(self, run: Run, output: IntegerOutput) -> Iterator[Violation]:
+        """Labels are held to `min_agreement`, and quantities such as pixels to `min_digits`."""
+        key, value, said = "min_agreement", output.agreement, "has an agreement of {}"
+        if output.digits is not None:
+            key, value, said = "min_digits", output.digits, "keeps {} digits"
+        if (limit := getattr(self.config, key)) is not None and value < limit:
+            message = f"{output.tensor} {said.format(_apart(value, limit))}, and {key} is {limit:g}"
+            layer = OutputResult(name=output.name, type="", tensor=output.tensor)
+            yield self._violation(run, layer, key, value, limit, message)
 
     def _dropped(
         self, report: Report, run: Run, output: OutputResult, before: BaselineRun
@@ -182,15 +245,37 @@ def cheapest(runs: Iterable[Run], violations: Iterable[Violation]) -> Run | None
     return min(passing, key=lambda run: (run.bytes, -(run.output.digits or 0)), default=None)
 
 
-def held_against(key: str, layer: LayerResult) -> tuple[float | None, str]:
-    """The figure that a key limits, and how to say it."""
-    if key == "min_digits" and layer.digits_interval:
-        return layer.digits_interval[0], "keeps {} digits at the low end of its interval"
-    if key in ("min_digits", "min_worst_sample_digits"):
-        return layer.worst_sample_digits, "keeps {} digits in its worst sample"
-    if key == "max_lost_digits":
-        return layer.lost_digits, "loses {} digits"
-    return layer.agreement if isinstance(layer, OutputResult) else None, "has an agreement of {}"
+class Held(NamedTuple):
+    key: str
+    limit: float
+    figure: float | None
+    wording: str  # with a place for the figure
+
+
+def held_against(limits: Limits, layer: LayerResult) -> Iterator[Held]:
+    """Each limit beside the figure that it applies to."""
+    output = layer if isinstance(layer, OutputResult) else None
+    for key, limit in limits_of(limits).items():
+        if key == "min_digits" and layer.digits_interval:
+            wording = "keeps {} digits at the low end of its interval"
+            yield Held(key, limit, layer.digits_interval[0], wording)
+        elif key in ("min_digits", "min_worst_sample_digits"):
+            yield Held(key, limit, layer.worst_sample_digits, "keeps {} digits in its worst sample")
+        elif key == "max_lost_digits":
+            yield Held(key, limit, layer.lost_digits, "loses {} digits")
+        elif key == "min_agreement":
+            yield Held(key, limit, output.agreement if output else None, "has an agreement of {}")
+        elif len(limit) == 1:
+            yield Held(key, limit[0], layer.max_abs_error, "is off by up to {}")
+        else:
+            errors = (output.feature_max_abs_errors if output else None) or ()
+            for feature, (own, error) in enumerate(zip_longest(limit, errors)):
+                yield Held(key, own, error, f"is off by up to {{}} in feature {feature}")
+
+
+def _shown(limit: float | tuple[float, ...]) -> str:
+    numbers = ", ".join(f"{x:g}" for x in (limit if isinstance(limit, tuple) else (limit,)))
+    return f"[{numbers}]" if ", " in numbers else numbers
 
 
 def _known(figure: float | None, key: str, layer: LayerResult) -> float:
@@ -205,5 +290,6 @@ def _called(layer: LayerResult) -> str:
 
 def _apart(value: float, limit: float) -> str:
     """With enough decimals to show on which side of the limit it is."""
-    sided = (n for n in range(2, 17) if (round(value, n) - limit) * (value - limit) > 0)
-    return f"{value:.{next(sided, 2)}f}"
+    form = "f" if value == 0 or 0.1 <= abs(value) < 1e4 else "g"
+    texts = [f"{value:.{places}{form}}" for places in range(2, 17)]
+    return next((text for text in texts if (float(text) - limit) * (value - limit) > 0), texts[0])

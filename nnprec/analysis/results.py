@@ -3,7 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Source = Literal["noise", "input", "weights", "operands", "compute", "accumulate", "result"]
+MOST_LISTED_FEATURES = 4096
+
+Source = Literal[
+    "noise", "input", "weights", "storage", "operands", "compute", "accumulate", "result"
+]
+Omission = Literal["masked", "padding", "improbable", "infinite"]  # why a value is left out
 Severity = Literal["error", "warning", "info"]
 Code = Literal[
     "overflow",
@@ -13,6 +18,8 @@ Code = Literal[
     "cancellation",
     "stagnation",
     "saturation",
+    "decision_flip",
+    "amplification",
     "low_headroom",
     "feature_lost",
     "model_mismatch",
@@ -45,12 +52,15 @@ class LayerResult:
     digits_interval: tuple[float, float] | None = None
     digits_stderr: float | None = None
     worst_sample_digits: float | None = None
+    max_abs_error: float | None = None
+    rms_error: float | None = None
     lost_digits: float | None = None
     added_lost_digits: float | None = None  # lost_digits less that of the layer's worst input
     predicted_digits: float | None = None
     noise_gain: float | None = None
     error_share: float | None = None
     nonfinite_samples: int | None = None
+    left_out: dict[Omission, int] = field(default_factory=dict)  # values, over all samples
     magnitudes: Magnitudes | None = None
 
 
@@ -69,10 +79,19 @@ class OutputResult(LayerResult):
     tensor: str = ""
     worst_sample: int | None = None  # counted from 0
     worst_feature_digits: float | None = None
+    feature_max_abs_errors: list[float] | None = None  # along the last axis, unless that is long
     agreement: float | None = None
     agreement_interval: tuple[float, float] | None = None
     agreement_stderr: float | None = None
     tolerance: Tolerance | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntegerOutput:
+    name: str  # of the layer
+    tensor: str
+    agreement: float  # the part of its values that equal the reference's
+    digits: float | None = None  # of a quantity, such as pixels; labels and indices have none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +110,14 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Harm:
+    """The worst that a finding does to the outputs, which is what the gate goes by."""
+
+    part: Literal["output", "sample", "feature", "labels"]
+    digits: float | None  # that the part keeps; labels have none
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     code: Code
     severity: Severity
@@ -98,6 +125,8 @@ class Finding:
     message: str
     remedy: str
     trial: Trial | None = None
+    harm: Harm | None = None
+    blamed: list[str] = field(default_factory=list)  # layers whose widening was seen to cure it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +140,8 @@ class Run:
     layers: list[LayerResult]
     output: OutputResult  # the worst of `outputs`
     outputs: list[OutputResult]
-    sources: list[SourceShare]  # largest first
+    integer_outputs: list[IntegerOutput] = field(default_factory=list)
+    sources: list[SourceShare]  # largest first; none if the error cannot be attributed
     findings: list[Finding]  # root causes first
 
 
@@ -148,6 +178,7 @@ class Report:
     seed: int = 0
     fingerprint: str = ""  # of the samples
     assumptions: list[str] = field(default_factory=list)
+    quantised: bool = False  # the file is, so its weights count as exact
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck
     runs: list[Run]

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 from nnprec.analysis.findings.diagnosis import diagnose
 from nnprec.analysis.predict.fan_in import fan_in_rule
-from nnprec.analysis.predict.shares import shares
-from nnprec.analysis.results import Report, Run, SourceShare
+from nnprec.analysis.results import Report, Run
 from nnprec.analysis.subject import Subject
-from nnprec.analysis.summary import kept_digits, summarize, with_shares
+from nnprec.analysis.summary import summarize, with_shares
 from nnprec.analysis.sweep import Reading, Sweep, sweep
 from nnprec.analysis.trust import (
     Trust,
@@ -18,12 +17,13 @@ from nnprec.analysis.trust import (
     is_better_in_mpmath,
 )
 from nnprec.engine.arithmetic import multiprecision
-from nnprec.engine.calibration import build_tables
+from nnprec.engine.calibration import build_tables, calibration_note
 from nnprec.engine.model import Model
 from nnprec.engine.precision import DEFAULT_DPS, Precision
 from nnprec.engine.program import Program, one_blas_thread
 from nnprec.engine.progress import Progress
 from nnprec.engine.simulation import Simulation
+from nnprec.engine.table import Quantize
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,7 @@ class Survey:
 
     def run(self, reading: Reading, progress: Progress | None = None, trials: bool = True) -> Run:
         run = summarize(self.subject, self.sweep, reading, self.trust.caps)
-        findings, overflow = diagnose(self.subject, self.sweep, reading, run, progress, trials)
-        sources = shares(self.subject.graph, reading.variances, overflow)
-        if not sources and reading.tally.error[len(self.subject.layers) :].any():
-            # No slope reaches the output, as behind a saturated tanh: blame the first worst layer.
-            worst = min(run.layers, key=lambda layer: round(kept_digits(layer), 1))
-            sources = [SourceShare(layer=worst.name, source="result", share=1.0)]
+        findings, sources = diagnose(self.subject, self.sweep, reading, run, progress, trials)
         return replace(with_shares(run, sources), findings=findings)
 
     def report(self, runs: list[Run]) -> Report:
@@ -51,11 +46,21 @@ class Survey:
             samples=model.samples.count,
             seed=model.seed,
             fingerprint=model.fingerprint,
-            assumptions=list(model.assumptions),
+            assumptions=[*model.assumptions, *self._calibration()],
+            quantised=model.quantised,
             fan_in_rule=fan_in_rule(self.subject.program),
             reference=self.trust.check,
             runs=runs,
         )
+
+    def _calibration(self) -> list[str]:
+        rules = (rule for x in self.sweep.readings for rule in x.simulation.table.rules.items())
+        nodes = self.subject.graph.nodes
+        static = any(
+            isinstance(r, Quantize) and r.format.tensor_scale and not nodes[i].constant
+            for i, r in rules
+        )
+        return [calibration_note(self.subject.model)] * static
 
 
 def survey(

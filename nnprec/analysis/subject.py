@@ -1,15 +1,18 @@
 """A model under study: its reference, the points at which it is measured, and a first look."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnprec.analysis.measure.gauge import Gauge
-from nnprec.analysis.measure.masks import maskable_nodes
+from nnprec.analysis.measure.masks import Masks, improbable
+from nnprec.analysis.measure.padding import Padding
+from nnprec.analysis.measure.sizes import Sizes
+from nnprec.analysis.results import Omission
 from nnprec.engine.arithmetic import Arithmetic
-from nnprec.engine.model import Model
+from nnprec.engine.model import Model, OutputKind
 from nnprec.engine.owners import sample_orders
 from nnprec.engine.program import Program
 from nnprec.engine.reference import WHOLE_SECONDS, Reference, mpmath_seconds
@@ -47,15 +50,24 @@ class Subject:
             for index, layer in enumerate(self.graph.layers)
             if layer.results or index == 0
         ]
+        ends = [(self.graph.nodes[index], name) for name, index in self.graph.outputs.items()]
         self.outputs = [
-            Point(self.graph.nodes[index].layer, (index,), name)
-            for name, index in self.graph.outputs.items()
-            if not self.graph.nodes[index].integer and self.graph.nodes[index].size
+            Point(n.layer, (n.index,), name) for n, name in ends if not n.integer and n.size
+        ]
+        self.integer_outputs = [
+            Point(n.layer, (n.index,), name)
+            for n, name in ends
+            if n.integer and n.size and not n.constant
         ]
         self.points = self.layers + self.outputs
         self.output_nodes = {point.nodes[0] for point in self.outputs}
-        self.gauged = program.results | self.output_nodes
+        self.all_output_nodes = self.output_nodes | {p.nodes[0] for p in self.integer_outputs}
+        self.gauged = program.results | self.all_output_nodes
         self.orders = sample_orders(model, self.gauged)
+        self._logits = {p.nodes[0] for p in self.outputs if self.kind(p) == "logits"}
+        self._logits -= {p.nodes[0] for p in self.outputs if self.kind(p) != "logits"}
+        self._masks, self._padding = Masks(program, self._logits), Padding(self.graph)
+        self.sizes = [Sizes(self.graph, point.nodes[0]) for point in self.outputs]
         self._pilot()
 
     def _pilot(self) -> None:
@@ -63,7 +75,6 @@ class Subject:
         count = min(max(int(_PILOT_WORK / self.program.work), 1), _PILOT_EVALUATIONS)
         count = min(count, self.model.evaluations)
         values = self.reference.run(self.model.feed(range(count)))
-        self.maskable = maskable_nodes(self.program, values.of)
         gauges = self.gauges(values.of, count)
         self.typical_peaks = {i: float(np.sort(x)[len(x) // 2]) for i, x in values.peaks.items()}
         self._typical = {i: float(np.median(gauge.norms)) or 1.0 for i, gauge in gauges.items()}
@@ -72,13 +83,49 @@ class Subject:
         large = mpmath_seconds(self.program) > WHOLE_SECONDS
         self.step_error = spot_check(self.reference, values, self.model.seed) if large else 0.0
 
-    def gauges(self, values: Mapping[int, Array], evaluations: int) -> dict[int, Gauge]:
-        samples = evaluations * self.graph.rows
-        return {index: self.gauge(index, values[index], samples) for index in self.gauged}
+    def kind(self, output: Point) -> OutputKind:
+        return self.model.output_kinds.get(output.tensor or "", "values")
 
-    def gauge(self, index: int, reference: Array, samples: int) -> Gauge:
-        gauge = Gauge(self.graph.nodes[index], reference, samples, self.orders.get(index))
-        return gauge.leaving_out(index in self.maskable, index in self.output_nodes)
+    def left_out(self, values: Mapping[int, Array]) -> dict[Omission, dict[int, Array]]:
+        """Where, by reason and node, going by all the reference's values for one batch."""
+        with np.errstate(invalid="ignore"):
+            classes = {i: x for i in self._logits if (x := improbable(values[i].real)).any()}
+            masked = self._masks.find(values, classes)
+        inner = {index: where for index, where in masked.items() if index not in self.output_nodes}
+        padding = self._padding.find(values)
+        classes = {i: x & ~padding[i] if i in padding else x for i, x in classes.items()}
+        return {"masked": inner, "padding": padding, "improbable": classes}
+
+    def gauges(
+        self,
+        values: Mapping[int, Array],
+        evaluations: int,
+        nodes: Collection[int] | None = None,
+        left_out: Mapping[Omission, Mapping[int, Array]] | None = None,
+    ) -> dict[int, Gauge]:
+        """Of all layers and outputs, unless `nodes` are given."""
+        samples = evaluations * self.graph.rows
+        left_out = self.left_out(values) if left_out is None else left_out
+        return {
+            i: Gauge(self.graph.nodes[i], values[i], samples, self.orders.get(i)).leaving_out(
+                {reason: where[i] for reason, where in left_out.items() if i in where},
+                output=i in self.output_nodes,
+            )
+            for i in (self.gauged if nodes is None else nodes)
+        }
+
+    def output_sizes(
+        self, values: Mapping[int, Array], gauges: Mapping[int, Gauge]
+    ) -> list[tuple[Gauge, list[Array]]]:
+        """Each output's gauge, and what `Sizes.find` gives for the values that it judges."""
+        own = (gauges[point.nodes[0]] for point in self.outputs)
+        return [
+            (
+                gauge,
+                [gauge.live(np.broadcast_to(x, gauge.reference.shape)) for x in sizes.find(values)],
+            )
+            for gauge, sizes in zip(own, self.sizes, strict=True)
+        ]
 
     def by_point(self, norms: Mapping[int, Array], samples: int) -> Array:
         """Nodes' norms as (points, samples)."""

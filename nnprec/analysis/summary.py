@@ -3,12 +3,23 @@
 import math
 from collections import Counter
 from dataclasses import fields, replace
+from typing import get_args
 
 import numpy as np
 
 from nnprec.analysis.cost import total_bytes
 from nnprec.analysis.digits import digits, digits_of
-from nnprec.analysis.results import LayerResult, Magnitudes, OutputResult, Run, SourceShare
+from nnprec.analysis.measure.features import feature_axes, unless_switched_off_by_axis
+from nnprec.analysis.results import (
+    MOST_LISTED_FEATURES,
+    IntegerOutput,
+    LayerResult,
+    Magnitudes,
+    Omission,
+    OutputResult,
+    Run,
+    SourceShare,
+)
 from nnprec.analysis.subject import Point, Subject
 from nnprec.analysis.sweep import Reading, Sweep
 from nnprec.analysis.tolerance import tolerance
@@ -16,6 +27,7 @@ from nnprec.engine.precision import resolve
 from nnprec.engine.table import Table
 from nnprec.graph.movement import MOVEMENT
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
 
 _MOVING = {"cast", *MOVEMENT}
 
@@ -42,6 +54,7 @@ def summarize(subject: Subject, found: Sweep, reading: Reading, caps: Array) -> 
         layers=results[:count],
         output=min(outputs, key=kept_digits),
         outputs=outputs,
+        integer_outputs=_integer_outputs(subject, reading) if found.measured else [],
         sources=[],
         findings=[],
     )
@@ -77,6 +90,7 @@ def _predicted(subject: Subject, found: Sweep, reading: Reading, caps: Array) ->
             storage=table.layers[point.layer].storage.name,
             predicted_digits=digits(error, norm, cap),
             noise_gain=float(gain) if math.isfinite(gain) else None,
+            left_out=_left_out(found, point),
             magnitudes=_magnitudes(subject, found, table, point),
         )
         for point, error, norm, cap, gain in zip(
@@ -91,6 +105,11 @@ def _measured(
     estimates = reading.tally.digits(caps)
     worst = np.minimum(digits_of(reading.tally.worst_samples[0][:, 0], 1.0, np.inf), caps)
     lost = [max(ideal - estimate.value, 0.0) for estimate in estimates]
+    largest = np.where(reading.tally.nonfinite, np.inf, reading.largest_errors)
+    per_sample = np.array([subject.size(point) for point in subject.points]) / subject.graph.rows
+    left_out = [sum(result.left_out.values()) for result in results]
+    judged = np.maximum(per_sample * subject.model.samples.count - left_out, 1)
+    rms = norms(reading.tally.error, len(results)) / np.sqrt(judged)
     lost_in = {point.layer: loss for point, loss in zip(subject.layers, lost, strict=False)}
     inherited = dict.fromkeys(range(len(subject.graph.layers)), 0.0)
     for node in subject.program.nodes:
@@ -105,6 +124,8 @@ def _measured(
             digits_interval=estimate.interval,
             digits_stderr=estimate.stderr,
             worst_sample_digits=float(worst[i]),
+            max_abs_error=float(largest[i]),
+            rms_error=float(rms[i]),
             lost_digits=lost[i],
             added_lost_digits=lost[i] - inherited[subject.points[i].layer],
             nonfinite_samples=int(reading.tally.nonfinite[i]),
@@ -121,17 +142,41 @@ def _output(
     if not found.measured:
         return output
     tally = reading.outputs[position]
-    features = digits_of(tally.feature_errors, tally.feature_references, cap)
+    axes = feature_axes(subject.graph.nodes[subject.outputs[position].nodes[0]], subject.graph.rows)
+    against = unless_switched_off_by_axis(axes, found.features[position])
+    features = digits_of(tally.feature_errors, against, cap)
+    listed = len(tally.column_peaks) <= MOST_LISTED_FEATURES
     agreement = tally.agreement()
     return replace(
         output,
         worst_sample=int(reading.tally.worst_samples[1][len(subject.layers) + position, 0]),
-        worst_feature_digits=float(features.min()),
+        worst_feature_digits=float(features.min()) if axes else layer.digits,
+        feature_max_abs_errors=tally.column_peaks.tolist() if listed else None,
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
         agreement_stderr=agreement.stderr if agreement else None,
         tolerance=tolerance(subject, reading, position) if kept_digits(layer) >= 1 else None,
     )
+
+
+def _integer_outputs(subject: Subject, reading: Reading) -> list[IntegerOutput]:
+    cap = subject.reference.arithmetic.digits
+    return [
+        IntegerOutput(
+            name=subject.graph.layers[point.layer].name,
+            tensor=point.tensor or "",
+            agreement=1 - tally.harm(quantity=False),
+            digits=digits(tally.error, tally.reference, cap)
+            if point.tensor in subject.model.levels
+            else None,
+        )
+        for point, tally in zip(subject.integer_outputs, reading.labels, strict=True)
+    ]
+
+
+def _left_out(found: Sweep, point: Point) -> dict[Omission, int]:
+    counts = {x: sum(found.left_out[index, x] for index in point.nodes) for x in get_args(Omission)}
+    return {reason: round(count) for reason, count in counts.items() if count}
 
 
 def _magnitudes(subject: Subject, found: Sweep, table: Table, point: Point) -> Magnitudes | None:

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnprec.analysis.digits import relative_error
+from nnprec.analysis.measure.features import feature_norms
 from nnprec.analysis.measure.gauge import Gauge
+from nnprec.analysis.measure.labels import LabelTally
 from nnprec.analysis.measure.outputs import OutputBatch, OutputTally, measure_output
 from nnprec.analysis.measure.tally import Groups, Tally
 from nnprec.analysis.predict.propagation import Propagated, Propagation
 from nnprec.analysis.predict.sensitivity import Sensitivity
+from nnprec.analysis.results import Omission
 from nnprec.analysis.subject import Point, Subject
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import in_parallel
@@ -23,7 +26,7 @@ from nnprec.engine.table import Quantize
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import STAIRCASES
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import norms
+from nnprec.numerics.norms import norms, peak
 
 _DRAWS = 2048  # of samples times probes, which leaves about 0.007 digits of noise
 _FEWEST_PROBES = 4
@@ -36,12 +39,14 @@ class Reading:
 
     def __init__(self, subject: Subject, simulation: Simulation, groups: Groups) -> None:
         self.simulation = simulation
-        self.tally = Tally(len(subject.points), groups)  # of predicted errors, if none are measured
+        # Of predicted errors, if none are measured.
+        self.tally = Tally(len(subject.points), len(subject.outputs), groups)
         self.limits = np.array([_limit(simulation, node) for node in subject.program.live])
         # For each node that passes its format's limit, the worst sample that it does so in.
         self.offenders: dict[int, tuple[float, int]] = {}
         self.outputs = [OutputTally(groups) for _ in subject.outputs]
-        self.predicted, self.echoes = np.zeros((2, len(subject.points)))
+        self.labels = [LabelTally() for _ in subject.integer_outputs]
+        self.largest_errors, self.predicted, self.echoes = np.zeros((3, len(subject.points)))
         self.variances: Counter[int] = Counter()  # at the outputs, by the node of origin
         self.reads: Counter[int] = Counter()  # what each read would add, were its source wider
 
@@ -51,6 +56,9 @@ class Sweep:
     readings: list[Reading]
     norms: Array  # of the reference, by point
     peaks: dict[int, float]  # each live node's largest finite magnitude in the reference
+    masked: set[int]  # the nodes that hold masked values
+    left_out: Counter[tuple[int, Omission]]  # how many values, by node and reason
+    features: list[Array]  # by output: (3, features), norms of the reference and of its two `Sizes`
     rescued: int  # evaluations whose reference needed mpmath
     measured: bool
 
@@ -58,14 +66,20 @@ class Sweep:
 @dataclass(frozen=True)
 class _Measured:
     errors: Array
+    largest: Array  # |error|, by point
     outputs: list[OutputBatch]
+    labels: list[LabelTally]
 
 
 @dataclass(frozen=True)
 class _Batch:
     samples: range
     norms: Array
+    sizes: Array  # as `Yardstick` takes them
+    features: list[Array]
     peaks: Array  # by live node and evaluation
+    masked: set[int]
+    left_out: dict[tuple[int, Omission], float]
     rescued: int
     measured: list[_Measured]
     predicted: list[Propagated]
@@ -93,7 +107,9 @@ def sweep(
         feed, samples = model.feed(batch), subject.samples_in(batch)
         values = subject.reference.run(feed)
         with np.errstate(all="ignore"):
-            gauges = subject.gauges(values.of, len(batch))
+            left_out = subject.left_out(values.of)
+            gauges = subject.gauges(values.of, len(batch), left_out=left_out)
+            sizes, features = _output_norms(subject, values.of, gauges, len(samples))
             measured = [_measure(subject, s, feed, gauges, batch) for s in simulations if measure]
             predicted = []
             if sensitivity:
@@ -104,25 +120,61 @@ def sweep(
                     )
                     for simulation in simulations
                 ]
-        sizes = subject.by_point({i: gauge.norms for i, gauge in gauges.items()}, len(samples))
+        own = subject.by_point({i: gauge.norms for i, gauge in gauges.items()}, len(samples))
         peaks = np.empty((len(program.live), len(batch)))
         for row, node in zip(peaks, program.live, strict=True):
             row[:] = values.peaks[node.index]
-        return _Batch(samples, sizes, peaks, values.rescued, measured, predicted)
+        counts = {
+            (index, reason): gauge.count(where, len(samples))
+            for index, gauge in gauges.items()
+            for reason, where in gauge.left_out.items()
+        }
+        masked = set(left_out["masked"])
+        return _Batch(
+            samples,
+            own,
+            sizes,
+            features,
+            peaks,
+            masked,
+            counts,
+            values.rescued,
+            measured,
+            predicted,
+        )
 
     everything = subject.samples_in(evaluations)
     groups = Groups(len(everything), model.seed)
     readings = [Reading(subject, simulation, groups) for simulation in simulations]
     total, peaks, rescued = np.zeros(len(subject.points)), np.zeros(len(program.live)), 0
+    masked: set[int] = set()
+    left_out: Counter[tuple[int, Omission]] = Counter()
+    features = [np.zeros(1) for _ in subject.outputs]
     report = progress or silent
     report(stage, 0, len(everything))
     for batch in in_parallel(run, program.batches(len(evaluations), copies=1 + backward)):
         total = np.hypot(total, norms(batch.norms, len(total)))
         peaks, rescued = np.maximum(peaks, batch.peaks.max(1)), rescued + batch.rescued
+        masked |= batch.masked
+        left_out.update(batch.left_out)
+        features = list(map(np.hypot, features, batch.features))
         _merge(subject, readings, batch, batch.samples.start - everything.start)
         report(stage, batch.samples.stop - everything.start, len(everything))
     by_node = {node.index: peak for node, peak in zip(program.live, peaks.tolist(), strict=True)}
-    return Sweep(readings, total, by_node, rescued, measure)
+    return Sweep(readings, total, by_node, masked, left_out, features, rescued, measure)
+
+
+def _output_norms(
+    subject: Subject, values: Mapping[int, Array], gauges: Mapping[int, Gauge], samples: int
+) -> tuple[Array, list[Array]]:
+    """By sample, and by feature."""
+    found, rows = subject.output_sizes(values, gauges), subject.graph.rows
+    by_sample = [[gauge.sample_norms(x)[:samples] for x in sizes] for gauge, sizes in found]
+    by_feature = [
+        np.array([feature_norms(gauge, x, rows, samples) for x in (gauge.live_reference, *sizes)])
+        for gauge, sizes in found
+    ]
+    return np.swapaxes(by_sample, 0, 1), by_feature
 
 
 def _probe_counts(subject: Subject, evaluations: int) -> tuple[int, int]:
@@ -162,23 +214,30 @@ def _measure(
 ) -> _Measured:
     simulator = simulation.simulator.starting_at(batch.start)
     errors: dict[int, Array] = {}
+    largest: dict[int, float] = {}
 
     def gauged(index: int, value: Array) -> Array:
         if gauge := gauges.get(index):
-            errors[index] = gauge.sample_norms(gauge.error(value))
+            error = gauge.error(value)
+            errors[index], largest[index] = gauge.sample_norms(error), peak(error)
         return value
 
     def step(node: Node, args: list[Array]) -> Array:
         return gauged(node.index, simulator.step(node, args))
 
     given = {i: gauged(i, x) for i, x in (simulation.constants | exact_inputs(feed)).items()}
-    values = evaluate(subject.program.live, step, given, keep=subject.output_nodes)
-    samples = len(subject.samples_in(batch))
+    values = evaluate(subject.program.live, step, given, keep=subject.all_output_nodes)
+    samples, rows = len(subject.samples_in(batch)), subject.graph.rows
     outputs = [
-        measure_output(gauges[index], values[index], samples, subject.typical_value(index))
+        measure_output(gauges[index], values[index], rows, samples, subject.typical_value(index))
         for index in (point.nodes[0] for point in subject.outputs)
     ]
-    return _Measured(subject.by_point(errors, samples), outputs)
+    integers = (point.nodes[0] for point in subject.integer_outputs)
+    labels = [LabelTally.of(gauges[index], values[index], samples) for index in integers]
+    peaks = [
+        max((largest[index] for index in point.nodes), default=0.0) for point in subject.points
+    ]
+    return _Measured(subject.by_point(errors, samples), np.array(peaks), outputs, labels)
 
 
 def _merge(subject: Subject, readings: list[Reading], batch: _Batch, first: int) -> None:
@@ -187,12 +246,15 @@ def _merge(subject: Subject, readings: list[Reading], batch: _Batch, first: int)
 
     for number, reading in enumerate(readings):
         if batch.measured:
-            errors = batch.measured[number].errors
-            for tally, output in zip(reading.outputs, batch.measured[number].outputs, strict=True):
+            measured = batch.measured[number]
+            errors = measured.errors
+            reading.largest_errors = np.maximum(reading.largest_errors, measured.largest)
+            reading.labels = list(map(LabelTally.__add__, reading.labels, measured.labels))
+            for tally, output in zip(reading.outputs, measured.outputs, strict=True):
                 tally.add(first, output)
         else:
             errors = subject.by_point(batch.predicted[number].errors, len(batch.samples))
-        reading.tally.add(first, errors, batch.norms)
+        reading.tally.add(first, errors, batch.norms, batch.sizes)
         _note_offenders(subject, reading, batch, errors)
     for reading, predicted in zip(readings, batch.predicted, strict=False):
         reading.predicted = np.hypot(reading.predicted, total(predicted.errors))
@@ -215,5 +277,5 @@ def _note_offenders(subject: Subject, reading: Reading, batch: _Batch, errors: A
         index = subject.program.live[row].index
         among = np.where(np.repeat(passed[row], subject.graph.rows)[: len(worst)], worst, -1.0)
         found = float(among.max()), batch.samples[among.argmax()]
-        if index not in subject.maskable:
+        if index not in batch.masked:
             reading.offenders[index] = max(reading.offenders.get(index, found), found)

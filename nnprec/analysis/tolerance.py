@@ -122,9 +122,9 @@ def _spread(
 ) -> Array | None:
     """For each shape of tolerance, the largest of the values' RMS errors over the variants."""
     feed = subject.model.feed(range(evaluations))
-    reference = subject.reference.run(feed).of[index]
+    values = subject.reference.run(feed).of
     with np.errstate(all="ignore"):
-        gauge = subject.gauge(index, reference, evaluations * subject.graph.rows)
+        gauge = subject.gauges(values, evaluations, [index])[index]
         errors = np.array([gauge.error(each.run(feed, 0, {index})[index]) for each in variants])
         spread = np.hypot.reduce(errors) / math.sqrt(len(errors))
     if digits(norms(spread)[0], norms(gauge.norms)[0], math.inf) < 1:

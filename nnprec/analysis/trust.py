@@ -105,7 +105,9 @@ def _agreement(subject: Subject, found: Sweep, evaluations: list[int]) -> Array:
         feed = subject.model.feed(range(evaluation, evaluation + 1))
         ours = reference.run(feed).of
         with np.errstate(all="ignore"):
-            gauges = subject.gauges(judge.compute(feed, subject.gauged), 1)
+            gauges = subject.gauges(
+                judge.compute(feed, subject.gauged), 1, None, subject.left_out(ours)
+            )
             errors = {
                 i: g.sample_norms(np.where(np.isnan(g.reference), 0.0, g.error(ours[i])))
                 for i, g in gauges.items()

@@ -1,13 +1,16 @@
 """`nnprec.compare`."""
 
+from collections.abc import Sequence
 from typing import Unpack
 
-from nnprec.analysis.budget import cheapest
+from nnprec.analysis.budget import Budget, cheapest
+from nnprec.analysis.results import Run
 from nnprec.api.options import ModelSource, Options
 from nnprec.api.task import Task
 from nnprec.io.config.settings import Settings
 from nnprec.io.recipes import is_idle
-from nnprec.report.comparison import Comparison
+from nnprec.report.comparison import Comparison, Remedied
+from nnprec.report.phrases import root_cause
 
 LADDER = ("float64", "float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
 
@@ -28,15 +31,34 @@ def compare(
     if len(precisions) == 1 and not task.dtype_given:  # the file's dtype is one candidate
         precisions = precisions[0].in_dtypes([*ladder, precisions[0].dtype])
     report = task.study(precisions)
-    if not gate:
-        return task.finish(Comparison(**vars(report)))
-    misses = [miss for run in report.runs for miss in gate.violations(report, run)]
-    best = cheapest(report.runs, misses)
+    misses = [miss for run in report.runs for miss in gate.violations(report, run)] if gate else []
+    best = cheapest(report.runs, misses) if gate else None
     return task.finish(
         Comparison(
             **vars(report),
             budget=gate.terms(),
             cheapest=best.dtype if best else None,
             misses=misses,
+            remedied=_remedied(task, report.runs, gate),
         )
     )
+
+
+def _remedied(task: Task, runs: Sequence[Run], gate: Budget) -> list[Remedied]:
+    """Each dtype that breaks, run again with the settings of its remedy."""
+    cures = {
+        run.dtype: trial.settings
+        for run in runs
+        if (cause := root_cause(run)) and (trial := cause.trial)
+    }
+    precisions = [
+        task.with_settings(settings).job.precisions([dtype])[0].in_dtypes([dtype])[0]
+        for dtype, settings in cures.items()
+    ]
+    if not precisions:
+        return []
+    report = task.study(precisions)
+    return [
+        Remedied(settings=settings, run=run, misses=gate.violations(report, run) if gate else [])
+        for settings, run in zip(cures.values(), report.runs, strict=True)
+    ]

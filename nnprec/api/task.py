@@ -1,7 +1,7 @@
 """What every command does first and last: load the job, and write the reports."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -23,8 +23,9 @@ from nnprec.api.planned import Planning
 from nnprec.engine.precision import Precision
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError
-from nnprec.io.config import BudgetConfig
-from nnprec.io.config.settings import Settings
+from nnprec.io.config import BudgetConfig, PrecisionConfig
+from nnprec.io.config.precision import LayerPrecision
+from nnprec.io.config.settings import Settings, with_settings
 from nnprec.io.files import check_writable
 from nnprec.io.job import Job, load_job
 from nnprec.report.presentable import Presentable, writer_for
@@ -92,6 +93,24 @@ class Task:
         if precisions := self.job.precisions(()):
             return precisions
         raise UserError("no dtype is chosen", hint="give --dtype, or `dtype` under `precision:`")
+
+    def refuse_quantised(self) -> None:
+        """For a verdict, which would leave out all that the weights have lost."""
+        if self.job.model.quantised:
+            cause = "this model is quantised, so a verdict needs the original that it was made from"
+            hint = (
+                "there is no --original yet: give the floating-point model with a recipe such as "
+                "--dtype int8, or run analyze on this one for its activations' error alone"
+            )
+            raise UserError(cause, place=self.job.place, hint=hint)
+
+    def with_settings(self, settings: Settings) -> Self:
+        """As if they followed the other `--set` options."""
+        config = self.job.config
+        block = config.precision or PrecisionConfig.model_validate({})
+        precision = with_settings(block, LayerPrecision, "--set", settings)
+        job = replace(self.job, config=config.model_copy(update={"precision": precision}))
+        return replace(self, job=job)
 
     def budget(self, min_digits: float | None) -> Budget:
         config = self.job.budget or BudgetConfig.model_validate({})

@@ -31,8 +31,6 @@ def train(
             raise UserError("train has no such option", place=key)
     save = output_path(save, "--save", ".safetensors")
     task = Task.load(model, options, writes=[save], targets=targets)
-    if not (task.job.config.train or task.job.files):
-        raise UserError("there is no `train` key", place="model", hint="or give `targets`")
     precisions = task.job.precisions(["float32"])
     if save is not None and len(precisions) > 1:
         raise UserError("a file holds one dtype", place="--save", hint="choose it with --dtype")

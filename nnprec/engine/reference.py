@@ -8,7 +8,7 @@ from threading import Lock
 
 import numpy as np
 
-from nnprec.engine.arithmetic import FLOAT64, Arithmetic, multiprecision
+from nnprec.engine.arithmetic import Arithmetic, multiprecision
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.precision import DEFAULT_DPS
 from nnprec.engine.program import Program
@@ -22,7 +22,6 @@ from nnprec.numerics.norms import peaks
 WHOLE_SECONDS = 0.2  # to spend on checking whole samples in mpmath
 
 _PARTS = frozenset({"slice", "concat", "take"})  # movement that changes which values there are
-_ABSORBING = -1e30  # a mask this low stands for minus infinity
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Reference:
         arithmetic = self.arithmetic
         given = self._constants | {i: arithmetic.lift(x) for i, x in feed.items()}
         with self._turn:
-            values = evaluate(self.program.live, self._step, given, keep)
+            values = evaluate(self.program.live, arithmetic.step, given, keep)
         wanted = {i: values[i] for i in (values if keep is None else keep)}
         for index in wanted.keys() & self._constants.keys() - self._lowered.keys():
             self._lowered[index] = arithmetic.lower(wanted[index])
@@ -81,20 +80,6 @@ class Reference:
                 values[node.index] = patched = np.array(values[node.index])
                 patched[lost] = rescue.lower(again[node.index])
         return Values(values, self._survey(values, count)[0], int(lost.sum()))
-
-    def _step(self, node: Node, args: list[Array]) -> Array:
-        """A mask of float32's lowest value swallows what it is added to, as its author meant."""
-        arithmetic, value = self.arithmetic, self.arithmetic.step(node, args)
-        if node.op != "add" or arithmetic is FLOAT64 or not self._has_absorbing_mask:
-            return value
-        rounded = arithmetic.lower(value).real
-        return np.where(rounded < _ABSORBING, arithmetic.lift(rounded), value)
-
-    @cached_property
-    def _has_absorbing_mask(self) -> bool:
-        stored = (np.asarray(n.attrs["value"]) for n in self.program.nodes if n.op == "constant")
-        masks = (x for x in stored if x.size and -np.inf < x.min() < _ABSORBING)
-        return len(self.program.graph.inputs) > 1 or next(masks, None) is not None
 
     def _survey(self, values: Mapping[int, Array], count: int) -> tuple[dict[int, Array], Array]:
         """Each node's peaks, and the evaluations in which float64's range gave out."""

@@ -68,6 +68,8 @@ class Simulator:
             return pairs.add(args[0], node.attrs["noise"].std_at(args[0]) * draws)
         if node.op in OVERLAPPING:  # summed in float64, and rounded once
             args = [float64.lift(args[0]), *args[1:]]
+        if node.op == "take":
+            return _take(node, *args)
         if node.op in MOVEMENT:
             return MOVEMENT[node.op](node, *args)
         op, args = ("mul", args[:2]) if node.op == "per" else (node.op, args)
@@ -117,6 +119,13 @@ class Simulator:
             return native_product(a, b, accumulator.order.run, dtype)
         total = narrow_product(a, b, accumulator)
         return accumulate(a, b, accumulator, self.stream(node)).total if total is None else total
+
+
+def _take(node: Node, table: Array, indices: Array) -> Array:
+    """An index that rounding takes out of range would crash a runtime, so it gives NaN."""
+    inside = (indices >= -table.shape[-2]) & (indices < table.shape[-2])
+    rows = MOVEMENT["take"](node, table, np.where(inside, indices, 0))
+    return rows if inside.all() else np.where(inside[..., None], rows, np.nan)
 
 
 def _is_float32(rule: Rule | None) -> bool:

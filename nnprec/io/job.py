@@ -88,10 +88,8 @@ def load_job(
             "train": own.train if targets is None else _with_targets(own.train, targets),
         }
     )
-    if config.train:  # before the inputs are read, since class names are no numbers
-        config = config.model_copy(
-            update={"input": config.train.targets.withheld_from(config.input)}
-        )
+    for train in filter(None, (own.train, config.train)):  # class names are no numbers to read
+        config = config.model_copy(update={"input": train.targets.withheld_from(config.input)})
     model, read = _load_model(config, path)
     model = replace(model, output_kinds=output_kinds(config, output_kind, model.graph))
     if config.precision:

@@ -86,6 +86,8 @@ class Analysis(Presentable, Report):
                 "failures": " ".join(failures.get(layer.name, ())),
                 "label": run.label,
                 "bytes": run.bytes,
+                "max_abs_error": layer.max_abs_error,
+                "rms_error": layer.rms_error,
             }
             for layer in run.layers
         ]
@@ -129,6 +131,7 @@ def _summary(run: Run) -> str:
     parts = [f"one rounding leaves {run.format_digits:.2f} digits", size(run.bytes)]
     if run.output.agreement is not None:
         parts.append(f"agreement {percent(run.output.agreement, 1)}")
+    parts += [f"{percent(y.agreement, 1)} of {y.tensor} unchanged" for y in run.integer_outputs]
     return "; ".join(parts)
 
 

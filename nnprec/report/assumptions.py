@@ -1,16 +1,23 @@
 """What a report's figures rest on: the resolved keys, the reference, and whatever was drawn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from nnprec.analysis.results import Report, Run
+from nnprec.analysis.results import Omission, Report, Run
 from nnprec.engine.precision import FORMAT_KEYS
+from nnprec.errors import listed
 from nnprec.report.document import Bullets, Document, Heading
 from nnprec.report.findings import sentence
-from nnprec.report.phrases import counted, listed
+from nnprec.report.phrases import counted
 from nnprec.training.results import TrainingRun
 
 Keys = Mapping[str, str | bool]
 _FEW_RULES = 4
+_OMISSIONS: dict[Omission, str] = {
+    "masked": "masked so that an exponential makes them 0",
+    "padding": "at output positions where attention_mask is 0",
+    "improbable": "logits whose probability is 0",
+    "infinite": "infinite in the reference too",
+}
 
 
 def precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str]:
@@ -40,7 +47,16 @@ def assumptions(report: Report, everything: bool) -> Document:
         f"{counted(report.samples, 'sample')}; {reference.kind} reference, "
         f"good to {reference.verified_digits:.1f} digits{method}."
     )
-    return [Heading("Assumptions"), Bullets([*items, *map(sentence, report.assumptions)])]
+    items += [*_left_out(report.runs[0]), *map(sentence, report.assumptions)]
+    return [Heading("Assumptions"), Bullets(items)]
+
+
+def _left_out(run: Run) -> Iterator[str]:
+    """They follow from the reference, so every run has the same."""
+    for reason, why in _OMISSIONS.items():
+        if counts := [layer.left_out[reason] for layer in run.layers if reason in layer.left_out]:
+            where = f"{counted(sum(counts), 'value')} in {counted(len(counts), 'layer')}"
+            yield f"Left out of the figures: {where}, {why}."
 
 
 def spell(keys: Keys) -> str:

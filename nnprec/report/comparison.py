@@ -3,14 +3,24 @@
 from dataclasses import dataclass, field, replace
 
 from nnprec.analysis.results import Run, Violation
+from nnprec.errors import listed
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Document, Heading, Notice
 from nnprec.report.findings import Fold, fold, notice
 from nnprec.report.layers import choose_rows, digits_table, is_abridged
-from nnprec.report.phrases import figure, is_exact, listed, owner, root_cause, size, trouble
-from nnprec.report.runs import run_table
+from nnprec.report.phrases import breakage, figure, is_exact, owner, root_cause, size, trouble
+from nnprec.report.runs import RunRow, run_table
 
 _ROWS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remedied:
+    """A dtype that breaks, run again with the values to give `--set`."""
+
+    settings: tuple[str, ...]
+    run: Run
+    misses: list[Violation]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -20,10 +30,14 @@ class Comparison(Analysis):
     budget: list[str] = field(default_factory=list)  # its limits, in words
     cheapest: str | None = None
     misses: list[Violation] = field(default_factory=list)
+    remedied: list[Remedied] = field(default_factory=list)
 
     def document(self, everything: bool = False) -> Document:
-        missed = {miss.dtype for miss in self.misses} if self.budget else None
-        document: Document = [self._answer(), run_table(self, missed)]
+        document: Document = [
+            self._answer(),
+            *self._cheaper_with_remedy(),
+            run_table(self, self._rows()),
+        ]
         if everything:
             document += [notice(self, each) for each in fold(self.runs, everything)]
         else:
@@ -33,7 +47,36 @@ class Comparison(Analysis):
         abridged = is_abridged(self.runs[0], rows) or any(run.findings for run in self.runs)
         return document + self.closing(everything, abridged and not everything)
 
+    def _rows(self) -> list[RunRow]:
+        missed, rows = {miss.dtype for miss in self.misses}, []
+        for run in self.runs:
+            rows.append(RunRow(run.dtype, run, run.dtype not in missed if self.budget else None))
+            rows += [
+                RunRow(f"{run.dtype} + remedy", each.run, not each.misses if self.budget else None)
+                for each in self.remedied
+                if each.run.dtype == run.dtype
+            ]
+        return rows
+
+    def _cheaper_with_remedy(self) -> list[Answer]:
+        good = [row for row in self._rows() if (_is_sound(row.run) if row.met is None else row.met)]
+        best = min(
+            good, key=lambda row: (row.run.bytes, -(row.run.output.digits or 0)), default=None
+        )
+        if best is None or best.name == best.run.dtype:
+            return []
+        return [
+            Answer(
+                f"With its remedy below, {best.run.dtype} does better: it {self._offer(best.run)}."
+            )
+        ]
+
     def _answer(self) -> Answer:
+        note = " The quantised weights are taken as exact." * self.quantised
+        answer = self._cheapest()
+        return replace(answer, text=answer.text + note)
+
+    def _cheapest(self) -> Answer:
         best = max(self.runs, key=lambda run: run.output.digits or 0)
         terms = listed(self.budget, limit=2) if self.budget else ""
         for run in self.runs:
@@ -43,7 +86,7 @@ class Comparison(Analysis):
         if self.budget:
             text = f"No dtype meets the budget ({terms})."
             return Answer(f"{text} The best, {best.label}, {self._offer(best)}.", "bad")
-        sound = [run for run in self.runs if not root_cause(run) and (run.output.digits or 0) >= 1]
+        sound = list(filter(_is_sound, self.runs))
         if not sound:
             return Answer("Every dtype breaks, or keeps under one digit.", "bad")
         run = min(sound, key=lambda run: (run.bytes, -(run.output.digits or 0)))
@@ -65,6 +108,11 @@ class Comparison(Analysis):
         notices = []
         for where, alike in folds.items():
             first = notice(self, alike[0])
-            title = f"{where} breaks {listed([each.run.dtype for each in alike])}"
+            verb = "breaks" if all(breakage(each.run) for each in alike) else "harms"
+            title = f"{where} {verb} {listed([each.run.dtype for each in alike])}"
             notices.append(replace(first, title=title, lines=first.lines[-1:]))
         return notices
+
+
+def _is_sound(run: Run) -> bool:
+    return not breakage(run) and (run.output.digits or 0) >= 1

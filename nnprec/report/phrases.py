@@ -1,7 +1,5 @@
 """Figures and layers in words, spelt the same way in every report."""
 
-from collections.abc import Sequence
-
 from nnprec.analysis.results import Finding, LayerResult, Report, Run
 from nnprec.report.document import Answer, Cell, Tone
 
@@ -11,6 +9,7 @@ _SOURCES = {
     "noise": ("the measurement noise", "the measurement noise"),
     "input": ("rounding the input", "rounding the input"),
     "weights": ("rounding {}'s weights", "rounding the weights"),
+    "storage": ("rounding {}'s constants to `storage`", "rounding constants to `storage`"),
     "operands": ("rounding {}'s operands", "rounding the operands"),
     "compute": ("the steps inside {}", "the steps inside layers"),
     "accumulate": ("{}'s accumulator", "the accumulators"),
@@ -43,13 +42,6 @@ def size(count: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def listed(words: Sequence[str], limit: int | None = None) -> str:
-    """`a, b and c`, or `a, b and 5 more`."""
-    if limit is not None and len(words) > limit + 1:
-        words = [*words[:limit], f"{len(words) - limit} more"]
-    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
 def is_exact(report: Report, digits: float | None) -> bool:
@@ -93,6 +85,12 @@ def root_cause(run: Run) -> Finding | None:
     return next((finding for finding in run.findings if finding.severity == "error"), None)
 
 
+def breakage(run: Run) -> Finding | None:
+    """The root cause, if some error leaves a part of an output under one digit."""
+    errors = (finding.harm for finding in run.findings if finding.severity == "error")
+    return root_cause(run) if any(not harm or (harm.digits or 0) < 1 for harm in errors) else None
+
+
 def module_shares(run: Run) -> dict[str, float]:
     shares: dict[str, float] = {}
     for layer in run.layers:
@@ -104,17 +102,20 @@ def module_shares(run: Run) -> dict[str, float]:
 def answer(report: Report, run: Run) -> Answer:
     """What a run keeps and why, in a sentence. A root cause leads."""
     kept = _kept(report, run)
-    if cause := root_cause(run):
+    label = run.label + " with the quantised weights taken as exact" * report.quantised
+    if cause := breakage(run):
         where = f"{trouble(cause)} in {owner(run, cause.layer)}"
-        return Answer(f"{run.label} breaks: {where}. It {kept}{_worst(run)}.", "bad")
+        return Answer(f"{label} breaks: {where}. It {kept}{_worst(run)}.", "bad")
     digits = best_digits(run.output)
     tone: Tone = "bad" if digits is not None and digits < 1 else "plain"
     if not is_exact(report, digits):
         if run.output.lost_digits is not None:
             kept += f", {run.output.lost_digits:.1f} lost"
-        if run.sources:
-            kept += f"; {_blame(run)}"
-    return Answer(f"{run.label} {kept}.", tone)
+        kept += f"; {_blame(run)}"
+    if cause := root_cause(run):
+        where = f"{trouble(cause)} in {owner(run, cause.layer)}"
+        return Answer(f"{label} {kept}. Look first at {where}.", "warning")
+    return Answer(f"{label} {kept}.", tone)
 
 
 def _kept(report: Report, run: Run) -> str:
@@ -136,6 +137,8 @@ def _worst(run: Run) -> str:
 
 
 def _blame(run: Run) -> str:
+    if not run.sources:
+        return "the error could not be attributed to any layer"
     top = run.sources[0]
     if top.share >= _MOST:
         cause = _SOURCES[top.source][0].format(owner(run, top.layer))

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from nnprec.analysis.globs import GlobWriter
 from nnprec.analysis.planning.results import Plan, WideLayer
 from nnprec.analysis.results import Run, Violation
+from nnprec.errors import listed
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, Table
 from nnprec.report.findings import fold, notice, sentence
 from nnprec.report.junit import Suite
-from nnprec.report.phrases import answer, counted, figure, listed, percent, size
+from nnprec.report.phrases import answer, counted, figure, percent, size
 
 _ROWS = 12
 

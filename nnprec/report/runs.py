@@ -1,25 +1,31 @@
 """The table with a row for each dtype."""
 
-from collections.abc import Container
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from nnprec.analysis.results import Report, Run
 from nnprec.report.document import Cell, Column, Table
 from nnprec.report.phrases import digits_cell, module_shares, owner, percent, root_cause, size
 
 
-def run_table(report: Report, missed: Container[str] | None) -> Table:
-    """`missed` has the dtypes that miss the budget, if there is one."""
-    runs = report.runs
+class RunRow(NamedTuple):
+    name: str
+    run: Run
+    met: bool | None  # the budget, if there is one
+
+
+def run_table(report: Report, rows: Sequence[RunRow]) -> Table:
+    runs = [row.run for row in rows]
     columns = {
-        Column("dtype", "text"): [Cell(run.dtype) for run in runs],
+        Column("dtype", "text"): [Cell(row.name) for row in rows],
         Column("digits"): [digits_cell(report, run.output.digits) for run in runs],
         Column("worst"): [digits_cell(report, _least(run, "worst_sample_digits")) for run in runs],
         Column("agree"): [Cell(percent(_least(run, "agreement"), 1)) for run in runs],
         Column("bytes"): [Cell(size(run.bytes)) for run in runs],
     }
-    if missed is not None:
+    if rows[0].met is not None:
         columns[Column("budget", "text")] = [
-            Cell("missed", "bad") if run.dtype in missed else Cell("met", "good") for run in runs
+            Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows
         ]
     columns[Column("share")], columns[Column("most to blame", "name")] = map(
         list, zip(*map(_blame, runs), strict=True)

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnprec.analysis.results import Run, Violation
+from nnprec.errors import listed
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Document, Notice, Paragraph
 from nnprec.report.findings import fold, notice, sentence
-from nnprec.report.phrases import counted, listed, place
-from nnprec.report.runs import run_table
+from nnprec.report.phrases import counted, place, root_cause
+from nnprec.report.runs import RunRow, run_table
 
 _SHOWN = 3  # violations of one rule in one run
 
@@ -30,7 +31,7 @@ class Verdict(Ruling):
         document: Document = [
             self._answer(missed),
             *notices,
-            run_table(self, missed),
+            run_table(self, [RunRow(x.dtype, x, x.dtype not in missed) for x in self.runs]),
             Paragraph(f"Budget: {terms}."),
         ]
         findings = sum(len(run.findings) for run in self.runs)
@@ -49,7 +50,9 @@ class Verdict(Ruling):
         labels = [run.label for run in self.runs if self.passed or run.dtype in missed]
         one = len(labels) == 1
         if self.passed:
-            return Answer(f"Passed: {listed(labels)} meet{'s' * one} the budget.", "good")
+            harmful = any(map(root_cause, self.runs))
+            despite = ", even where the error below costs digits" * harmful
+            return Answer(f"Passed: {listed(labels)} meet{'s' * one} the budget{despite}.", "good")
         count = counted(len(self.violations), "violation")
         return Answer(f"Failed: {listed(labels)} miss{'es' * one} the budget, with {count}.", "bad")
 

@@ -6,11 +6,12 @@ from typing import Self
 
 from nnprec.analysis.results import OutputResult, Report
 from nnprec.analysis.verification.results import Judgement, Outcome
+from nnprec.errors import listed
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, Table
 from nnprec.report.findings import fold, notice, sentence
 from nnprec.report.junit import Case, Suite
-from nnprec.report.phrases import counted, digits_cell, figure, listed
+from nnprec.report.phrases import counted, digits_cell, figure
 from nnprec.report.spreadsheet import Record
 
 _ROWS = 12

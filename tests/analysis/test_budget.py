@@ -81,7 +81,7 @@ def test_no_digits_fails_any_budget(budget):
     assert [v.rule for v in judged(budget(min_digits=0), measured(0.0))] == ["no_digits"]
 
 
-def test_an_error_finding_fails_any_budget_and_takes_the_blame(budget):
+def test_an_error_of_unknown_harm_fails_any_budget_and_takes_the_blame(budget):
     findings = [finding("right"), finding("left", "warning"), finding("sum", "info")]
     assert [v.rule for v in judged(budget(min_digits=1), measured(findings=findings))] == [
         "overflow"

@@ -80,14 +80,21 @@ def test_a_zeroed_row_is_an_error_in_a_coarse_format_too(tmp_path):
     assert errors(run) == [("overflow", "it")]
 
 
-def test_a_fully_masked_row_counts_the_same_wherever_it_is(tmp_path):
+def test_a_fully_masked_row_loses_its_scores_against_every_reference_that_can_tell(tmp_path):
+    """Exactly, a constant shift leaves a softmax as it is. In float32 it makes the row uniform."""
     lowest = float(np.finfo(np.float32).min)
     layers = [{"type": "add", "constant": [[0, 0, lowest], [lowest] * 3]}, "softmax"]
-    path = write(tmp_path, layers, data=normal(8, 2, 3))
-    kinds = ["float64", "double-double", "mpmath"]
-    digits = [run_of(path, "float32", reference=kind).output.digits for kind in kinds]
-    assert digits == pytest.approx([digits[0]] * 3)
-    assert digits[0] > 7
+    data = normal(8, 2, 3)
+    path = write(tmp_path, layers, data=data)
+    powers = np.exp(data) * [[1, 1, 0], [1, 1, 1]]
+    exact = powers / powers.sum(-1, keepdims=True)
+    expected = -np.log10(np.linalg.norm(exact[:, 1] - 1 / 3) / np.linalg.norm(exact))
+    for kind in ["auto", "double-double", "mpmath"]:
+        assert run_of(path, "float32", reference=kind).output.digits == pytest.approx(
+            expected, 1e-5
+        )
+    with pytest.raises(nnprec.UserError, match="float64 loses too many digits"):
+        run_of(path, "float32", reference="float64")
 
 
 def test_an_output_that_is_truly_zero_leaves_the_other_layers_their_digits(tmp_path):
@@ -110,8 +117,9 @@ def test_one_zeroed_row_is_found_without_measuring(tmp_path):
     assert errors(run) == [("overflow", "it")]
 
 
-def test_shares_sum_to_one_where_no_slope_reaches_the_output(tmp_path):
+def test_no_share_is_invented_where_no_slope_reaches_the_output(tmp_path):
     layers = [dense(8, init={"type": "normal", "std": 1e4}), "tanh"]
-    run = run_of(write(tmp_path, layers, data=normal(8, 32)), "nvfp4")
-    assert run.output.digits < 2
-    assert sum(layer.error_share for layer in run.layers) == pytest.approx(1)
+    report = nnprec.analyze(write(tmp_path, layers, data=normal(8, 32)), dtype="nvfp4")
+    assert report.runs[0].output.digits < 2
+    assert not report.runs[0].sources
+    assert "could not be attributed" in " ".join(str(report).split())

@@ -131,7 +131,7 @@ def test_a_mask_constant_that_does_not_fit(tmp_path):
     assert run.findings[0].trial.digits > 3
 
 
-@pytest.mark.parametrize("last", ["softmax", "log_softmax"])
+@pytest.mark.parametrize(("last", "kind"), [("softmax", "values"), ("log_softmax", "logits")])
 @pytest.mark.parametrize(
     "mask",
     [
@@ -139,8 +139,8 @@ def test_a_mask_constant_that_does_not_fit(tmp_path):
         {"type": "dense", "units": 3, "weight": np.eye(3).tolist(), "bias": [0, 0, -1e9]},
     ],
 )
-def test_a_harmless_mask_passes_and_hides_no_live_value(tmp_path, mask, last):
-    path = write(tmp_path, [mask, last], data=[[1.1, 2.2, 3.3]])
+def test_a_harmless_mask_passes_and_hides_no_live_value(tmp_path, mask, last, kind):
+    path = write(tmp_path, [mask, last], data=[[1.1, 2.2, 3.3]], output_kind=kind)
     run = run_of(path, "float16")
     assert {finding.severity for finding in run.findings} == {"info"}
     assert all(3 < layer.digits < 4.5 for layer in run.layers)
@@ -205,11 +205,14 @@ def test_low_headroom(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("width", "severity"), [(2, "error"), (32, "info")])
-def test_a_small_feature_beside_a_large_one_is_lost(tmp_path, width, severity):
+@pytest.mark.parametrize(
+    ("width", "kind", "severity"),
+    [(2, "values", "error"), (32, "values", "error"), (32, "embedding", "info")],
+)
+def test_a_small_feature_beside_a_large_one_is_lost(tmp_path, width, kind, severity):
     data = np.random.default_rng(0).uniform(1, 2, size=(32, width)) * 100
     data[:, 1] *= 1e-10
-    run = run_of(write(tmp_path, ["relu"], data=data), "float16")
+    run = run_of(write(tmp_path, ["relu"], data=data), "float16", output_kind=kind)
     assert run.output.digits > 3
     assert run.output.worst_feature_digits == 0
     assert ("feature_lost", severity) in [(f.code, f.severity) for f in run.findings]

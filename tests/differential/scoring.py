@@ -63,7 +63,7 @@ def score(case: Case) -> Score:
         result.misses["false alarm"] = report.violations[0].message
 
     harmed, lost = oracle.harm
-    if blamed := {layer for each in causes for layer in getattr(each, "blamed", [each.layer])}:
+    if blamed := {layer for each in causes for layer in each.blamed}:
         result.blamed_share = len(blamed) / (len(case.network.nodes) + 1)
         if (back := oracle.recovered(blamed)) < lost / 2:
             evidence = f"{harmed} loses {lost:.2f} digits, and {sorted(blamed)} recover {back:.2f}"

@@ -99,7 +99,7 @@ def test_operands_are_quantized_as_the_recipe_says(dtype):
     storage, quantized = RECIPES[dtype]
     x, w = operands_of(dense_model(), dtype)
     np.testing.assert_array_equal(
-        x, float32(quantized(by_gfloat(X, storage), np.abs(X).max(), False))
+        x, float32(quantized(by_gfloat(X, storage), np.abs(X[: -(-len(X) // 2)]).max(), False))
     )
     np.testing.assert_array_equal(w, float32(quantized(W, np.abs(W).max(), True)))
 

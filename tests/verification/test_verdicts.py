@@ -194,9 +194,14 @@ def test_the_first_layer_that_departs_is_named(verify):
     assert "first in act" in str(report)
 
 
-def test_masked_values_may_be_anything_that_masks(tmp_path):
+def test_an_impossible_class_s_logit_may_be_anything_that_rules_it_out(tmp_path):
     x = np.random.default_rng(0).normal(size=(32, 3)).astype(np.float16)
-    path = write(tmp_path, [{"type": "add", "name": "y", "constant": [0, 0, -1e9]}], data=x)
+    path = write(
+        tmp_path,
+        [{"type": "add", "name": "y", "constant": [0, 0, -1e9]}],
+        data=x,
+        output_kind="logits",
+    )
     for masked, scale, passes in [
         (-np.inf, 1, True),
         (-65504, 1, True),

@@ -15,11 +15,11 @@ from nnprec.numerics.arrays import Array
 
 
 def birth_of_nonfinite(
-    subject: Subject, values: Mapping[int, Array], reference: Mapping[int, Array]
+    subject: Subject, values: Mapping[int, Array], reference: Mapping[int, Array], masked: set[int]
 ) -> Hazard | None:
     def broken(index: int) -> bool:
         value, truth = values[index].real, reference[index].real
-        mask = (value == -np.inf) & ((truth == -np.inf) | (index in subject.maskable))
+        mask = (value == -np.inf) & ((truth == -np.inf) | (index in masked))
         return bool((~np.isfinite(value) & ~mask).any())
 
     graph = subject.graph
@@ -37,8 +37,8 @@ def birth_of_nonfinite(
     if at_zero and right and (vanished := _first_to_vanish(subject, node, values)):
         return Hazard("underflow", vanished, 0.0)
     if at_zero or np.isnan(values[node.index]).any():
-        masked = node.op == "sub" and (args[-1] == -np.inf).any()
-        return Hazard("invalid", node, -np.inf if masked else 0.0)
+        whole_row = node.op == "sub" and (args[-1] == -np.inf).any()
+        return Hazard("invalid", node, -np.inf if whole_row else 0.0)
     return Hazard("overflow", node, float(np.abs(reference[node.index].real).max()), too_large=True)
 
 

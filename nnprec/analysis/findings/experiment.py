@@ -8,16 +8,18 @@ from functools import cached_property
 
 import numpy as np
 
-from nnprec.analysis.digits import relative_error
 from nnprec.analysis.findings.births import birth_of_nonfinite
+from nnprec.analysis.findings.excerpt import Excerpt
 from nnprec.analysis.findings.hazards import Hazard
 from nnprec.analysis.findings.repairs import (
     Unlimited,
-    mend_cancellation,
+    mend_magnification,
     mend_stagnation,
     range_hazard,
     relative_matters,
 )
+from nnprec.analysis.measure.sizes import FEW_VALUES
+from nnprec.analysis.measure.yardstick import Yardstick
 from nnprec.analysis.results import Severity
 from nnprec.analysis.subject import Subject
 from nnprec.engine.evaluate import evaluate
@@ -25,17 +27,17 @@ from nnprec.engine.simulation import Simulation
 from nnprec.engine.simulator import Simulator, exact_inputs
 from nnprec.engine.table import Accumulate
 from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import COMPARISONS, STAIRCASES
 from nnprec.numerics.arrays import Array
 
 Step = Callable[[Node, list[Array]], Array]
 
 _WARNING, _ERROR = 0.5, 1.0  # digits beyond ordinary rounding
 _ORDINARY_LOSS = 10  # in roundings: what any network may lose to sums and differences
-_SEVERE_CANCELLATION = 30
+_SEVERE_FACTOR = 30
 _RUINED = 0.3  # relative error
 _ZEROED = 0.9
 _MOST_TRIED = 6
-_FEW_VALUES = 16
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,19 @@ class Cause:
 class Laboratory:
     """What the experiments on one precision share."""
 
-    def __init__(self, subject: Subject, simulation: Simulation, medians: Array) -> None:
-        self.subject, self.simulation, self.medians = subject, simulation, medians
-        table = simulation.table
-        formats = {r.rounding.format for r in table.rules.values() if not isinstance(r, Accumulate)}
-        formats |= {keys.storage for keys in table.layers}
-        self.unit = 10 ** -min(format.digits for format in formats)
-        exempt = relative_matters(subject.program) | subject.maskable
+    def __init__(
+        self, subject: Subject, simulation: Simulation, yardstick: Yardstick, masked: set[int]
+    ) -> None:
+        self.subject, self.simulation, self.yardstick = subject, simulation, yardstick
+        self.unit, self.masked = simulation.unit_error, masked
+        exempt = relative_matters(subject.program) | masked
         self.typical_peaks = {i: x for i, x in subject.typical_peaks.items() if i not in exempt}
+        self.decisions = [
+            node.index
+            for node in subject.program.live
+            if node.op in COMPARISONS | STAIRCASES
+            and not all(subject.graph.nodes[arg].integer for arg in node.args)
+        ]
 
     @cached_property
     def unlimited_constants(self) -> dict[int, Array]:
@@ -97,8 +104,8 @@ class Experiment:
         self.laboratory, self.sample = laboratory, sample
         self.subject = subject = laboratory.subject
         self.evaluation, self._row = divmod(sample, subject.graph.rows)
-        self.feed = subject.model.feed(range(self.evaluation, self.evaluation + 1))
-        self.reference = subject.reference.run(self.feed).of
+        self.excerpt = Excerpt(subject, laboratory.yardstick, [self.evaluation])
+        self.feed, self.reference = self.excerpt.feed, self.excerpt.reference
         self.simulator = laboratory.simulation.simulator.starting_at(self.evaluation)
         self._mended: dict[int, Hazard] = {}
         self.error = self.error_of(
@@ -106,58 +113,70 @@ class Experiment:
         )
 
     def causes(self) -> list[Cause]:
-        repaired = self.error_with()
+        laboratory, decisions = self.laboratory, self.laboratory.decisions
+        repaired = self.error_with(dictated=decisions)
         mended = list(self._mended.values())
-        ordinary = max(repaired, self.laboratory.unit)
+        ordinary = max(repaired, laboratory.unit)
         ruined = self.error > _RUINED
         if not ruined and _cost(self.error, ordinary) < _WARNING:
             return []
         outputs = sum(map(self.subject.size, self.subject.outputs)) / self.subject.graph.rows
-        if outputs < _FEW_VALUES and math.isfinite(ordinary):
+        if outputs < FEW_VALUES and math.isfinite(ordinary):
             ordinary = max(ordinary, self._usual_error())
-
-        hazards = list(self.laboratory.constant_hazards)
-        given = self.laboratory.simulation.constants | exact_inputs(self.feed)
+        hazards = list(laboratory.constant_hazards)
+        given = laboratory.simulation.constants | exact_inputs(self.feed)
         values = evaluate(self.subject.program.live, _watching(self.simulator, hazards), given)
+        flipped = any((values[i] != self.reference[i].real).any() for i in decisions)
+        # An overflow may do its harm through a decision, so decisions run free beside it.
+        free = (
+            max(min(self.error_with(), self.error), ordinary) if flipped and hazards else ordinary
+        )
         hazards.sort(key=lambda hazard: hazard.node.index)
         kinds = dict.fromkeys((hazard.code, hazard.too_large) for hazard in hazards)
         groups = ([h for h in hazards if (h.code, h.too_large) == kind] for kind in kinds)
-        found = [self._first_to_harm(group, ordinary) for group in groups]
+        found = [self._first_to_harm(group, free) for group in groups]
         mended.sort(key=lambda hazard: (hazard.code != "stagnation", -hazard.size))
         found += [self._alone(hazard, ordinary) for hazard in mended[:_MOST_TRIED]]
+        if flipped:
+            found.append(self._first_to_flip({hazard.node.index for hazard in mended}, ordinary))
         causes = [cause for cause in found if cause]
-
         unexplained = ruined and all(cause.severity != "error" for cause in causes)
         if unexplained and (math.isinf(self.error) or repaired > _RUINED):
-            birth = birth_of_nonfinite(self.subject, values, self.reference)
+            birth = birth_of_nonfinite(self.subject, values, self.reference, laboratory.masked)
             causes += [Cause(birth, "error", self.sample, self.error, math.inf)] if birth else []
-        return causes
+        # The gate goes by the harm that was done, whichever cause had the larger part in it.
+        return [replace(cause, error=self.error) for cause in causes]
 
     def error_of(self, values: Mapping[int, Array]) -> float:
-        """As in `worst_sample_digits`, for the worst of the outputs."""
-        errors = []
-        for point, median in zip(self.subject.outputs, self.laboratory.medians, strict=True):
-            (index,) = point.nodes
-            with np.errstate(all="ignore"):
-                gauge = self.subject.gauge(index, self.reference[index], self.subject.graph.rows)
-                error = gauge.sample_norms(gauge.error(values[index]))[self._row]
-            errors.append(float(relative_error(error, max(gauge.norms[self._row], median))))
-        return max(errors)
+        return float(self.excerpt.sample_errors(values)[self._row])
 
     def error_with(
-        self, left_in: Collection[int] = (), simulator: Simulator | None = None
+        self,
+        left_in: Collection[int] = (),
+        dictated: Collection[int] = (),
+        unmended: Collection[int] = (),
+        simulator: Simulator | None = None,
     ) -> float:
-        """The sample's error when all hazards are repaired but those at the given nodes."""
+        """The sample's error when all hazards are repaired but the limits of range `left_in`.
+
+        The `dictated` decisions fall as in the reference, and `unmended` steps still stagnate or
+        magnify errors.
+        """
         unlimited = Unlimited(simulator or self.simulator)
+        left_in, dictated = set(left_in), set(dictated)
 
         def step(node: Node, args: list[Array]) -> Array:
+            if node.index in dictated:
+                return np.asarray(self.reference[node.index].real)
             if node.index in left_in:
                 return self.simulator.step(node, args)
             value = unlimited.step(node, args)
+            if node.index in unmended:
+                return value
             value, hazard = mend_stagnation(unlimited.wide, node, args, value)
             if not hazard:
                 typical = self.laboratory.typical_peaks.get(node.index, 0.0)
-                value, hazard = mend_cancellation(node, value, self.reference, typical)
+                value, hazard = mend_magnification(node, value, self.reference, typical)
             if hazard:
                 self._mended.setdefault(node.index, hazard)
             return value
@@ -174,7 +193,8 @@ class Experiment:
             else replace(rule, rounding=replace(rule.rounding, mode="stochastic"))
             for index, rule in self.simulator.rules.items()
         }
-        errors = [self.error_with((), Simulator(rules, seed)) for seed in range(4)]
+        decisions = self.laboratory.decisions
+        errors = [self.error_with((), decisions, (), Simulator(rules, seed)) for seed in range(4)]
         return math.hypot(*errors) / 2
 
     def _first_to_harm(self, hazards: list[Hazard], ordinary: float) -> Cause | None:
@@ -195,14 +215,29 @@ class Experiment:
         severity: Severity = "error" if level == _ERROR else "warning"
         return Cause(hazards[first], severity, self.sample, error, ordinary, others)
 
+    def _first_to_flip(self, unmended: set[int], ordinary: float) -> Cause | None:
+        decisions = self.laboratory.decisions
+        ordinary = max(self.error_with((), decisions, unmended), ordinary)
+
+        def cost(free: int) -> float:
+            return _cost(min(self.error_with((), decisions[free:], unmended), self.error), ordinary)
+
+        if (total := cost(len(decisions))) < _WARNING:
+            return None
+        level = _ERROR if total >= _ERROR else _WARNING
+        first = bisect_left(range(1, len(decisions)), True, key=lambda free: cost(free) >= level)
+        hazard = Hazard("decision_flip", self.subject.graph.nodes[decisions[first]], 0.0)
+        severity: Severity = "error" if level == _ERROR else "warning"
+        return Cause(hazard, severity, self.sample, self.error, ordinary)
+
     def _alone(self, hazard: Hazard, ordinary: float) -> Cause | None:
-        error = self.error_with([hazard.node.index])
-        cancelled = hazard.code == "cancellation"
-        floor = _ORDINARY_LOSS * self.laboratory.unit if cancelled else 0.0
+        error = self.error_with((), self.laboratory.decisions, [hazard.node.index])
+        magnified = hazard.code != "stagnation"
+        floor = _ORDINARY_LOSS * self.laboratory.unit if magnified else 0.0
         cost = _cost(min(error, self.error), max(ordinary, floor))
         if cost < _WARNING:
             return None
-        severe = cost >= _ERROR and not (cancelled and hazard.size < _SEVERE_CANCELLATION)
+        severe = cost >= _ERROR and not (magnified and hazard.size < _SEVERE_FACTOR)
         return Cause(hazard, "error" if severe else "warning", self.sample, error, ordinary)
 
 

@@ -8,6 +8,8 @@ from nnprec.engine.table import Quantize, Table, origin
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.formats import FLOAT64, Format
 
+RANGE_CODES = frozenset({"overflow", "underflow", "saturation", "constant_out_of_range", "invalid"})
+
 _STEPS = {
     "add": "a sum",
     "sub": "a difference",
@@ -17,7 +19,13 @@ _STEPS = {
     "pow": "a power",
     "sqrt": "the square root",
     "sum": "the running sum",
+    "cumsum": "the running total",
     "dot": "the dot product's sum",
+    "less": "a comparison",
+    "equal": "a choice",
+    "floor": "a rounding down",
+    "rint": "a rounding to a whole number",
+    "codes": "a quantised value",
     "input": "the input",
     "read": "a value that it reads",
     "operands": "an operand",
@@ -29,7 +37,7 @@ _STEPS = {
 class Hazard:
     code: Code
     node: Node
-    size: float  # the magnitude that did not fit, the factor of a cancellation, or the part lost
+    size: float  # the magnitude that did not fit, the factor by which errors grow, or the part lost
     too_large: bool = False
 
 
@@ -64,10 +72,21 @@ def _is_square(node: Node) -> bool:
 
 
 def evidence(table: Table, hazard: Hazard) -> str:
+    """A sentence, without its full stop. A function's name, such as sin, keeps its small letter."""
+    words = _evidence(table, hazard)
+    return words if words.startswith(hazard.node.op) else words[0].upper() + words[1:]
+
+
+def _evidence(table: Table, hazard: Hazard) -> str:
     step, format = step_name(table.graph, hazard.node), format_at(table, hazard.node)
     size = number(hazard.size)
     if hazard.code == "cancellation":
         return f"{step} cancels: its terms are {size} times its value, and their errors remain"
+    if hazard.code == "amplification":
+        return f"{step} magnifies its operand's relative error {size} times"
+    if hazard.code == "decision_flip":
+        layer = table.graph.layers[hazard.node.layer]
+        return f"{step} in {layer.name} ({layer.type}) comes out differently from the reference's"
     if hazard.code == "stagnation":
         return (
             f"{step} stops growing in {format.name}: terms too small to change it "
@@ -77,12 +96,14 @@ def evidence(table: Table, hazard: Hazard) -> str:
         return "every value of a row is masked by minus infinity, which leaves only NaN"
     if hazard.code == "invalid":
         return f"{step} makes a NaN or an infinity from finite values"
+    rule = table.rules.get(hazard.node.index)
+    if hazard.too_large and isinstance(rule, Quantize):
+        return f"{step} reaches {size}, past what {rule.format.name}'s scale was calibrated for"
     if hazard.too_large:
         reach = f"reaches {size}" if format.largest < hazard.size < math.inf else "goes"
         limit = f"{format.name}'s largest value, {number(format.largest)}"
         clamped = ", and is clamped" * (hazard.code == "saturation")
         return f"{step} {reach}{',' * (reach != 'goes')} past {limit}{clamped}"
-    rule = table.rules.get(hazard.node.index)
     if isinstance(rule, Quantize):
         return f"values of {step} up to {size} round to zero beside {rule.format.name}'s scale"
     falls = f"falls to {size}" if hazard.size else "vanishes"

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from nnprec.analysis.findings.hazards import Hazard, is_stored_constant
 from nnprec.analysis.results import Code
 from nnprec.analysis.subject import Subject
-from nnprec.engine.table import Quantize, Table, origin
+from nnprec.analysis.sweep import Sweep
+from nnprec.engine.table import Quantize, Round, Table, origin
 from nnprec.graph.nodes import Node
 from nnprec.numerics.float64 import lift
 from nnprec.numerics.norms import peak
@@ -23,18 +24,18 @@ def peak_at(subject: Subject, peaks: Mapping[int, float], node: Node) -> float:
     return peak(lift(source.attrs["value"])) if source.op == "constant" else 0.0
 
 
-def range_hazards(subject: Subject, table: Table, peaks: Mapping[int, float]) -> list[Hazard]:
+def range_hazards(subject: Subject, table: Table, found: Sweep) -> list[Hazard]:
     """In order. A value that is too large only because its operand already was gets none."""
     hazards: list[Hazard] = []
     fullness: dict[int, float] = {}  # a large value's size, at the step that reported it
     for node in subject.program.nodes:
         rule = table.rules.get(node.index)
         before = max((fullness.get(arg, 0.0) for arg in node.args), default=0.0)
-        if rule is None or isinstance(rule, Quantize):
-            fullness[node.index] = before
+        if rule is None or isinstance(rule, Quantize) or (isinstance(rule, Round) and rule.extreme):
+            fullness[node.index] = max(before, getattr(rule, "extreme", 0.0))
             continue
-        size = peak_at(subject, peaks, node)
-        hazard = _hazard(node, rule.rounding, size, node.index in subject.maskable)
+        size = peak_at(subject, found.peaks, node)
+        hazard = _hazard(node, rule.rounding, size, node.index in found.masked)
         if size * HEADROOM > before > 0:
             fullness[node.index] = before
         if hazard is None or (hazard.code == "low_headroom" and before):
@@ -47,26 +48,14 @@ def range_hazards(subject: Subject, table: Table, peaks: Mapping[int, float]) ->
     return hazards
 
 
-def _hazard(node: Node, rounding: Rounding, size: float, maskable: bool) -> Hazard | None:
+def _hazard(node: Node, rounding: Rounding, size: float, masked: bool) -> Hazard | None:
     format, stored = rounding.format, is_stored_constant(node)
     if size > format.largest * (1 + 2.0 ** -(format.precision + 1)):
         clamps = rounding.saturates or rounding.mode == "toward_zero"
         code: Code = "constant_out_of_range" if stored else "saturation" if clamps else "overflow"
         return Hazard(code, node, size, too_large=True)
-    if size * HEADROOM > format.largest and not (rounding.saturates or node.constant or maskable):
+    if size * HEADROOM > format.largest and not (rounding.saturates or node.constant or masked):
         return Hazard("low_headroom", node, size)
     if 0 < size < format.smallest / 2:
         return Hazard("constant_out_of_range" if stored else "underflow", node, size)
     return None
-
-
-def layers_out_of_range(subject: Subject, table: Table, peaks: Mapping[int, float]) -> list[int]:
-    """Those that store or read a value too large for their format, masks aside."""
-    found = {
-        node.layer
-        for node in subject.program.live
-        if node.op == "cast"
-        and node.index not in subject.maskable
-        and peaks[node.index] > table.layers[node.layer].storage.largest
-    }
-    return sorted(found)

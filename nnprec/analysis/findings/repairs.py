@@ -1,7 +1,7 @@
 """A simulation with its hazards taken away, against which their cost can be measured.
 
 It keeps every format's digits but has no limits of range, no sum in it stagnates, and no
-cancellation magnifies errors.
+step magnifies errors.
 """
 
 from collections.abc import Mapping
@@ -18,6 +18,7 @@ from nnprec.engine.simulator import Simulator, factors
 from nnprec.engine.table import Accumulate, Quantize, Rule
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.accumulation import accumulate
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
@@ -27,7 +28,9 @@ from nnprec.numerics.rules import Rounding
 
 _REACH = 2.0**960
 _SAFE = 1e15  # products of magnitudes within this factor of 1 cannot leave float32's range
-_CANCELLATION = 10  # the least factor that is looked into
+_MAGNIFYING = 10  # the least factor that is looked into
+_CANCELLING = frozenset({"add", "sub", "sum", "dot", "log"})
+_AMPLIFYING = frozenset({"sin", "cos", "exp", "expm1", "pow"})
 
 
 @cache
@@ -71,6 +74,9 @@ class Unlimited:
             fast = rule.native and all(1 / _SAFE < (peak(x) or 1) < _SAFE for x in args)
             return (self.actual if fast else self.wide).step(node, args)
         value = self.wide.step(node, args)
+        if isinstance(rule, Quantize) and not rule.format.block:
+            clipped = np.abs(args[0].real) > rule.rounding.format.largest * np.asarray(rule.scale)
+            value = np.where(clipped, args[0].real, value)
         if rule and (isinstance(rule, Quantize) or rule.rounding.format.fixed):
             return np.where(value == 0, self.actual.unrounded(node, args).real, value)
         return value
@@ -83,7 +89,8 @@ def range_hazard(node: Node, rule: Rule, actual: Array, unlimited: Array) -> Haz
         return None
     actual, unlimited = actual[changed], unlimited[changed]
     format = rule.rounding.format
-    slight = np.abs(actual - unlimited) <= format.largest * 2.0 ** (-format.precision - 2)
+    largest = format.largest * (np.max(rule.scale) if isinstance(rule, Quantize) else 1)
+    slight = np.abs(actual - unlimited) <= largest * 2.0 ** (-format.precision - 2)
     over = ~slight & (actual != 0)
     code: Code = "underflow"
     if over.any():
@@ -106,7 +113,8 @@ def mend_stagnation(
     if longest * unit < 1e-3:
         return value, None
     exact = simulator.unrounded(node, args)
-    error, size = norms(value - exact)[0], norms(exact)[0]
+    totals = slice(-1 if node.op == "cumsum" else 0, None)
+    error, size = norms((value - exact)[..., totals])[0], norms(exact[..., totals])[0]
     if not 4 * unit * size < error < np.inf:
         return value, None
     absorbed = accumulate(*factors(node, args), rule.accumulator, simulator.stream(node)).absorbed
@@ -129,33 +137,42 @@ def relative_matters(program: Program) -> set[int]:
     return found
 
 
-def mend_cancellation(
+def mend_magnification(
     node: Node, value: Array, reference: Mapping[int, Array], typical: float
 ) -> tuple[Array, Hazard | None]:
-    """Row by row, so that one token cannot hide behind another.
+    """Divides a step's error by its condition number: terms / |y| for a sum, else |x f'(x) / y|.
 
-    A value that only chances to be near zero is no cancellation, hence the `typical` peak.
+    Row by row, so that one token cannot hide behind another. A value that only chances to be near
+    zero magnifies nothing, hence the `typical` peak.
     """
-    if node.op not in ("add", "sub", "sum", "dot", "log") or node.integer or not node.size:
+    if node.op not in _CANCELLING | _AMPLIFYING or node.integer or not node.size:
         return value, None
     y, xs = reference[node.index], [reference[arg].real for arg in node.args]
     size = np.maximum(_row_peaks(y), typical)
-    if node.op == "dot":
-        terms = _row_peaks(xs[0]) * peak(xs[1]) * xs[0].shape[-1] ** 0.5
-        if (terms >= _CANCELLATION * size).any():
-            terms = _row_peaks(FUNCTIONS["dot"](xs[0] ** 2, xs[1] ** 2)) ** 0.5
-        terms = reduce(np.maximum, map(_row_peaks, xs[2:]), terms)
-    else:  # a logarithm near 1 is in effect a difference from 1
-        terms = np.ones(()) if node.op == "log" else reduce(np.maximum, map(_row_peaks, xs))
-    factor = np.where(size > 0, terms / size, 0.0)
-    if not (factor >= _CANCELLATION).any():
+    factor = np.where(size > 0, _sensitivity(node, y.real, xs, size) / size, 0.0)
+    if not (factor >= _MAGNIFYING).any():
         return value, None
     error = deviation(value, y)
-    cancelled = (factor >= _CANCELLATION) & (_row_peaks(error) > 0)
-    if not cancelled.any():
+    magnified = (factor >= _MAGNIFYING) & (_row_peaks(error) > 0)
+    if not magnified.any():
         return value, None
-    mended = np.where(cancelled, y.real + error / factor, value)
-    return mended, Hazard("cancellation", node, float(np.where(cancelled, factor, 0).max()))
+    code: Code = "cancellation" if node.op in _CANCELLING else "amplification"
+    hazard = Hazard(code, node, float(np.where(magnified, factor, 0).max()))
+    return np.where(magnified, y.real + error / factor, value), hazard
+
+
+def _sensitivity(node: Node, y: Array, xs: list[Array], size: Array) -> Array:
+    """By row, how far the result moves if its operands change by their own size."""
+    if node.op in _AMPLIFYING:
+        slope = ELEMENTWISE[node.op].partials[0]
+        assert callable(slope)
+        return _row_peaks(xs[0] * slope(lambda op, *args: FUNCTIONS[op](*args), y, *xs))
+    if node.op != "dot":  # a logarithm near 1 is in effect a difference from 1
+        return np.ones(()) if node.op == "log" else reduce(np.maximum, map(_row_peaks, xs))
+    terms = _row_peaks(xs[0]) * peak(xs[1]) * xs[0].shape[-1] ** 0.5  # a bound, which is cheap
+    if (terms >= _MAGNIFYING * size).any():
+        terms = _row_peaks(FUNCTIONS["dot"](xs[0] ** 2, xs[1] ** 2)) ** 0.5
+    return np.asarray(reduce(np.maximum, map(_row_peaks, xs[2:]), terms))
 
 
 def _row_peaks(x: Array) -> Array:

@@ -1,41 +1,43 @@
-"""Findings that the figures alone show: a lost feature, and a prediction that missed."""
+"""Findings that the figures alone show: changed labels, a large loss, a prediction that missed."""
 
-import numpy as np
+from collections.abc import Iterator
 
-from nnprec.analysis.digits import digits_of
-from nnprec.analysis.measure.outputs import OutputTally
-from nnprec.analysis.results import Finding, OutputResult, Run
+from nnprec.analysis.measure.labels import MOST_CHANGED
+from nnprec.analysis.results import Finding, Harm, Run
 
-_NARROW = 16  # features; in wider outputs, such as embeddings, tiny ones are normal
-_FEW = 8
-_TINY = 1e-3
 _GAP = 0.15
 _LINEAR = 1.0  # digits under which no first-order prediction is expected to hold
 
 
-def lost_feature(output: OutputResult, tally: OutputTally) -> Finding | None:
-    if output.digits is None or output.nonfinite_samples:
+def changed_integers(run: Run) -> Iterator[Finding]:
+    for output in run.integer_outputs:
+        if output.digits is None and 1 - output.agreement > MOST_CHANGED:
+            harm = Harm(part="labels", digits=None)
+            message = f"{1 - output.agreement:.0%} of the values of {output.tensor} change."
+        elif output.digits is not None and output.digits < 1:
+            harm = Harm(part="output", digits=output.digits)
+            message = f"The whole numbers of {output.tensor} keep {output.digits:.1f} digits."
+        else:
+            continue
+        yield Finding(
+            code="decision_flip",
+            severity="error",
+            layer=output.name,
+            message=message,
+            remedy="",
+            harm=harm,
+        )
+
+
+def large_loss(run: Run, ordinary: float) -> Harm | None:
+    """Two digits fewer than the `ordinary` ones, or one fewer and under a digit left."""
+    whole = run.output.digits
+    if whole is None:
         return None
-    kept = digits_of(tally.feature_errors, tally.feature_references, np.inf)
-    lost = (kept < 1) & (kept <= output.digits - 1)
-    if not lost.any():
-        return None
-    worst, count = int(kept.argmin()), int(lost.sum())
-    matters = len(kept) <= _NARROW and not tally.probabilities
-    # Among a few samples, a feature of ordinary size may just happen to be near zero.
-    sizes = tally.feature_references
-    by_chance = tally.groups.samples < _FEW and sizes[lost].min() > _TINY * sizes.max()
-    others = f", as do {count - 1} more of its {len(kept)} features" if count > 1 else ""
-    return Finding(
-        code="feature_lost",
-        severity=("warning" if by_chance else "error") if matters else "info",
-        layer=output.name,
-        message=f"Feature {worst} keeps under a digit ({kept[worst]:.1f}){others}, "
-        f"while the output as a whole keeps {output.digits:.1f}.",
-        remedy="Bring the features to like sizes, or keep the last layers in a wider format."
-        if matters
-        else "None is needed, unless something depends on these small values.",
-    )
+    worst = min(output.worst_sample_digits or 0.0 for output in run.outputs)
+    if whole <= ordinary - 2 or whole < min(1, ordinary - 1):
+        return Harm(part="output", digits=whole)
+    return Harm(part="sample", digits=worst) if worst <= ordinary - 2 else None
 
 
 def mismatch(run: Run) -> Finding | None:

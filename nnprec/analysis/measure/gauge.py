@@ -1,11 +1,14 @@
 """Compares one node's values with the reference, sample by sample."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 
-from nnprec.analysis.measure.masks import MASKED_BELOW
+from nnprec.analysis.measure.masks import VANISHING, improbable
+from nnprec.analysis.results import Omission
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array, difference
 from nnprec.numerics.norms import norms
@@ -27,38 +30,62 @@ class Gauge:
     reference: Array
     samples: int  # in the batch, with those that pad a fixed batch size
     order: Array | slice | None  # of one evaluation's flat values by sample, if there is one
-    hidden: Array | None = None  # the masked and the infinite values
+    left_out: Mapping[Omission, Array] = field(default_factory=dict)  # where, for each reason
+    hidden: Array | None = None  # where, for any reason
     norms: Array = field(default_factory=lambda: np.zeros(0))  # of each sample's reference
 
-    def leaving_out(self, maskable: bool, output: bool) -> "Gauge":
-        """The gauge, ready for use. An output with nothing left to measure cannot pass."""
-        reference = self.reference
-        hidden = reference.real < MASKED_BELOW if maskable else None
-        if hidden is not None and (not hidden.any() or (output and hidden.all())):
-            hidden = None
+    def leaving_out(self, left_out: Mapping[Omission, Array], output: bool) -> "Gauge":
+        """The gauge, ready for use. An output with nothing but infinities cannot pass."""
+        shape, reference = self.reference.shape, self.reference
+        left_out = {reason: np.broadcast_to(where, shape) for reason, where in left_out.items()}
+        hidden = reduce(np.logical_or, left_out.values()) if left_out else None
         sizes = self.sample_norms(reference if hidden is None else np.where(hidden, 0.0, reference))
-        if np.isinf(sizes).any():
-            hidden = ~np.isfinite(reference) if hidden is None else hidden | ~np.isfinite(reference)
+        if np.isinf(sizes).any() and not np.isfinite(reference).all():
+            hidden = np.zeros(shape, bool) if hidden is None else hidden
+            left_out["infinite"] = np.isinf(reference) & ~hidden
+            hidden = hidden | ~np.isfinite(reference)
             sizes = self.sample_norms(np.where(hidden, 0.0, reference))
-            if output and not sizes.any() and np.isinf(reference).all():
+            if output and np.isinf(reference).all():
                 reference = np.full_like(reference, np.nan)
-        return replace(self, reference=reference, hidden=hidden, norms=sizes)
+        return replace(self, reference=reference, left_out=left_out, hidden=hidden, norms=sizes)
 
     @property
     def live_reference(self) -> Array:
-        real: Array = self.reference.real
-        return real if self.hidden is None else np.where(self.hidden, 0.0, real)
+        return self.live(self.reference.real)
+
+    def live(self, values: Array) -> Array:
+        return values if self.hidden is None else np.where(self.hidden, 0.0, values)
 
     def error(self, value: Array) -> Array:
-        return self.without_masked(deviation(value, self.reference), value)
+        return self.without_left_out(deviation(value, self.reference), value)
 
-    def without_masked(self, error: Array, value: Array | None = None) -> Array:
-        """A masked value has no error for as long as it stays masked."""
-        if self.hidden is None:
+    def without_left_out(self, error: Array, value: Array | None = None) -> Array:
+        """A value is left out only if the reason for it holds in the simulation too."""
+        if not self.left_out:
             return error
         if value is None:  # a predicted error: near a huge mask it is no finer than this
             value = self.reference.real + error * (1 - 1e-9)
-        return np.where(self.hidden & (value.real < MASKED_BELOW), 0.0, error)
+        for reason, where in self.left_out.items():
+            error = np.where(where & self._holds(reason, value.real), 0.0, error)
+        return error
+
+    def _holds(self, reason: Omission, value: Array) -> Array:
+        match reason:
+            case "masked":
+                return np.asarray(value * np.sign(self.reference.real) > VANISHING)
+            case "padding":  # pooling multiplies it by 0, and 0 x inf is NaN
+                return np.asarray(np.isfinite(value))
+            case "improbable":
+                return improbable(value)
+            case "infinite":
+                return np.asarray(value == self.reference.real)
+
+    def count(self, where: Array, samples: int) -> float:
+        """In the batch's first samples, since any others only fill a fixed batch size."""
+        rows = self.by_sample(where)
+        share = 1 if self.node.constant else self.samples // len(rows)
+        counts = np.repeat(np.count_nonzero(rows, 1) / share, self.samples // len(rows))
+        return float(counts[:samples].sum())
 
     def by_sample(self, values: Array) -> Array:
         """A row for each sample or, where they cannot be told apart, for each evaluation.

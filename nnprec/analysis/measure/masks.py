@@ -1,71 +1,129 @@
-"""Finds the values that an attention mask can drive far below zero.
+"""Finds masked values: those that reach an output only through exponentials that make them 0.
 
-One mask of -1e9 would dwarf every live value beside it, so masked values are not measured.
+An attention score of -1e9 would dwarf every live value beside it, and its own digits are of no
+account. A backward pass gives each value the best fate that any of its paths has.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from nnprec.engine.program import Program
-from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.movement import INDEXED, MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import IDENTITIES
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, Shape
 
-MASKED_BELOW = -1000.0
+VANISHING = 1075 * math.log(2)  # exp(-x) is 0 in float64 from this x on
 
-_SURELY_A_MASK = -1e8
-_COPIES = {*IDENTITIES, *MOVEMENT}
-_CARRIERS = {*_COPIES, "add", "sub", "mul", "div", "neg", "select", "maximum", "max"}
+_UNUSED, _ZEROED, _LIVE = map(np.int8, range(3))
+_CARRIERS = {*IDENTITIES, *MOVEMENT, "add", "sub", "mul", "div", "neg", "maximum", "max"}
 
 
-def maskable_nodes(program: Program, values: Mapping[int, Array]) -> set[int]:
-    """What a mask reaches, going by the reference's `values` for a few samples.
+class Masks:
+    """`logits` are the outputs that the user takes a softmax of."""
 
-    A bias of -5,000 that no exponential follows is no mask, and nor is a factor of 2,000.
-    """
-    before_exp = {node.args[0] for node in program.nodes if node.op == "exp"}
-    for node in reversed(program.nodes):
-        if node.index in before_exp:
-            before_exp.update(_carried(node))
+    def __init__(self, program: Program, logits: set[int]) -> None:
+        self._graph = program.graph
+        self._exponentials = [node for node in program.nodes if node.op == "exp"]
+        carrying = {node.args[0] for node in self._exponentials} | logits
+        self._live = set(self._graph.outputs.values()) - logits
+        for node in reversed(program.nodes):
+            carried = _carried(node) if node.index in carrying else ()
+            carrying.update(carried)
+            if node.op != "exp":
+                self._live.update(set(node.args).difference(carried))
+        self._nodes = [node for node in reversed(program.nodes) if node.index in carrying]
+        self._logits = logits
 
-    def is_mask(index: int, user: Node) -> bool:
-        source, value = program.graph.nodes[index], values[index].real
-        if source.integer or not source.size:
-            return False
-        if not source.constant:  # a mask that comes as an input has two levels
-            first = program.graph.nodes[_stored(program, index)[-1]]
-            alone = first.attrs.get("role") == "input" and len(program.graph.inputs) > 1
-            levels = alone and ((value == 0) | (value < MASKED_BELOW)).all()
-            return bool(levels and user.index in before_exp)
-        lowest = -value.max() if user.op == "sub" and index == user.args[1] else value.min()
-        if user.op == "mul":
-            flags = values[user.args[0] + user.args[1] - index].real
-            lowest = -np.abs(value).max() if np.isin(flags, (-1, 0, 1)).all() else 0
-        masking = lowest < MASKED_BELOW and user.index in before_exp
-        return bool(masking or -np.inf < lowest <= _SURELY_A_MASK)
+    def find(
+        self, values: Mapping[int, Array], improbable: Mapping[int, Array]
+    ) -> dict[int, Array]:
+        """By node, of one batch of the reference. `improbable` has the logits that count as 0.
 
-    masks: set[int] = set()
-    reached: set[int] = set()
-    for node in program.live:
-        if node.op in ("add", "sub", "mul", "select", "dot"):
-            for arg in _carried(node):
-                if is_mask(arg, node):
-                    masks.update(_stored(program, arg))
-                    reached.add(node.index)
-        if not node.integer and not reached.isdisjoint(_carried(node)):
-            reached.add(node.index)
-    return reached | masks
+        Values too small to zero an exponential by themselves dwarf nothing, and are measured.
+        """
+        zeros = [
+            (n.args[0], values[n.index].real == 0) for n in self._exponentials if n.index in values
+        ]
+        zeros += [(index, improbable.get(index, np.array(False))) for index in self._logits]
+        if not any(where.any() for _, where in zeros):
+            return {}
+        fates: dict[int, Array] = dict.fromkeys(self._live, np.array(_LIVE))
+        for index, where in zeros:
+            fates[index] = np.maximum(fates.get(index, _UNUSED), np.where(where, _ZEROED, _LIVE))
+        lead = values[next(iter(self._graph.inputs.values()))].shape[:1]
+        masked = {}
+        for node in self._nodes:
+            fate = fates.pop(node.index, np.array(_LIVE))
+            if fate.min(initial=_LIVE) == _LIVE:
+                fate = np.array(_LIVE)
+            else:  # a batch that needs no masking leaves the mask's constant unused
+                found = fate != _LIVE if node.constant else fate == _ZEROED
+                if node.index in values:
+                    found = found & (np.abs(values[node.index].real) > VANISHING)
+                if found.any():
+                    masked[node.index] = found
+            for arg in set(_carried(node)) - self._live:
+                shape = lead * (not self._graph.nodes[arg].constant) + self._graph.nodes[arg].shape
+                part = self._pull(node, arg, shape, fate, values)
+                fates[arg] = np.maximum(fates.get(arg, _UNUSED), part)
+        return masked
+
+    def _pull(
+        self, node: Node, arg: int, shape: Shape, fate: Array, values: Mapping[int, Array]
+    ) -> Array:
+        """The fate that one step gives to the values of its operand, which has this shape."""
+        if node.op == "max" and {arg, node.index} <= values.keys():
+            fate = np.where(values[arg] == values[node.index], fate, _UNUSED)
+        elif node.op == "select" and node.args[0] in values and node.args.count(arg) == 1:
+            chosen = (values[node.args[0]].real != 0) == (arg == node.args[1])
+            fate = np.where(chosen, fate, _UNUSED)
+        if not fate.ndim:
+            return fate
+        if node.op in MOVEMENT:
+            return self._move_back(node, arg, shape, fate, values)
+        fate = np.broadcast_to(fate, np.broadcast_shapes(fate.shape, shape))
+        padded = (1,) * (fate.ndim - len(shape)) + shape
+        shared = tuple(axis for axis, length in enumerate(padded) if length == 1)
+        return np.asarray(fate.max(shared, initial=_UNUSED)).reshape(shape)
+
+    def _move_back(
+        self, node: Node, arg: int, shape: Shape, fate: Array, values: Mapping[int, Array]
+    ) -> Array:
+        """Moves the operand's positions forward, to see where each of its values went."""
+        if node.op in INDEXED and node.args[1] not in values:
+            return np.array(_LIVE)
+        count = math.prod(shape)
+        operands = [
+            np.arange(count).reshape(shape)
+            if i == arg
+            else np.full(self._graph.nodes[i].shape, count)
+            for i in node.args
+        ]
+        if node.op in INDEXED:
+            operands[1] = values[node.args[1]].real
+        sources, fate = np.broadcast_arrays(MOVEMENT[node.op](node, *operands), fate)
+        found = np.full(count + 1, _UNUSED)
+        for level in (_ZEROED, _LIVE):
+            found[sources[fate == level]] = level
+        return found[:count].reshape(shape)
 
 
 def _carried(node: Node) -> tuple[int, ...]:
-    return node.args if node.op in _CARRIERS else node.args[2:] if node.op == "dot" else ()
+    """The operands whose values a step passes on one by one."""
+    if node.integer:
+        return ()
+    if node.op in INDEXED:
+        return node.args[:1]
+    if node.op == "select":
+        return node.args[1:]
+    if node.op == "dot":  # its bias
+        return node.args[2:]
+    return node.args if node.op in _CARRIERS else ()
 
 
-def _stored(program: Program, index: int) -> list[int]:
-    """A value and the casts and moves that led to it, back to the first cast."""
-    chain = [program.graph.nodes[index]]
-    while chain[-1].op in _COPIES and chain[-1].attrs.get("role") != "input":
-        chain.append(program.graph.nodes[chain[-1].args[0]])
-    return [node.index for node in chain]
+def improbable(logits: Array) -> Array:
+    """The classes whose probability is 0."""
+    return np.asarray(logits < logits.max(-1, keepdims=True, initial=-np.inf) - VANISHING)

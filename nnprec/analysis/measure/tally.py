@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from nnprec.analysis.digits import digits_of, relative_error
+from nnprec.analysis.measure.yardstick import Yardstick
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
 
@@ -63,17 +64,19 @@ class Estimate:
 
 
 class Tally:
-    """Norms are (points, groups): a point is a layer or an output."""
+    """Norms are (points, groups): the layers, and then the outputs."""
 
-    def __init__(self, points: int, groups: Groups) -> None:
+    def __init__(self, points: int, outputs: int, groups: Groups) -> None:
         self.groups = groups
         self.error, self.reference = np.zeros((2, points, groups.count))
         self.nonfinite = np.zeros(points, int)
         # One sample of each group stands for it in the median, and its worst is kept whole.
         self._typical, self._worst_error, self._worst_reference = np.zeros((3, *self.error.shape))
+        self._typical_sizes, self._worst_sizes = np.zeros((2, 2, outputs, groups.count))
         self._worst_sample = np.tile(np.arange(groups.count), (points, 1))
 
-    def add(self, first: int, errors: Array, references: Array) -> None:
+    def add(self, first: int, errors: Array, references: Array, sizes: Array) -> None:
+        """`sizes` are the outputs', as `Yardstick` takes them."""
         self.nonfinite += np.isinf(errors).sum(1)
         full_rounds = self.groups.samples // self.groups.count
         for part, samples in self.groups.chunks(first, errors.shape[1]):
@@ -84,26 +87,32 @@ class Tally:
             stands = rounds == slots % full_rounds
             self._typical[:, slots[stands]] = reference[:, stands]
 
-            floor = np.median(reference, axis=1, keepdims=True)
+            self._typical_sizes[..., slots[stands]] = sizes[..., part][..., stands]
             kept = self._worst_error[:, slots], self._worst_reference[:, slots]
-            worse = (rounds == 0) | (
-                relative_error(error, np.maximum(reference, floor))
-                > relative_error(kept[0], np.maximum(kept[1], floor))
-            )
+            worse = np.broadcast_to(rounds == 0, error.shape)
+            if rounds.any():
+                against = Yardstick(reference, sizes[..., part]).of_points
+                worse = worse | (
+                    relative_error(error, against(reference, sizes[..., part]))
+                    > relative_error(kept[0], against(kept[1], self._worst_sizes[..., slots]))
+                )
             self._worst_error[:, slots] = np.where(worse, error, kept[0])
             self._worst_reference[:, slots] = np.where(worse, reference, kept[1])
             self._worst_sample[:, slots] = np.where(worse, samples, self._worst_sample[:, slots])
+            self._worst_sizes[..., slots] = np.where(
+                worse[-sizes.shape[1] :], sizes[..., part], self._worst_sizes[..., slots]
+            )
 
-    @property
-    def medians(self) -> Array:
-        """The median sample's reference norm."""
-        return np.asarray(np.median(self._typical, axis=1))
+    @cached_property
+    def yardstick(self) -> Yardstick:
+        """Once all samples are added."""
+        return Yardstick(self._typical, self._typical_sizes)
 
     @cached_property
     def worst_samples(self) -> tuple[Array, Array]:
         """Relative errors and the numbers of their samples, the worst first, once all are added."""
-        floor = np.maximum(self._worst_reference, self.medians[:, None])
-        errors = relative_error(self._worst_error, floor)
+        against = self.yardstick.of_points(self._worst_reference, self._worst_sizes)
+        errors = relative_error(self._worst_error, against)
         order = np.argsort(-errors, axis=1, kind="stable")
         return (
             np.take_along_axis(errors, order, 1),

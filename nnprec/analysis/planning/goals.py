@@ -1,43 +1,69 @@
 """The places at which a budget wants digits, and how many a run has to spare there."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnprec.analysis.budget import Budget, held_against
 from nnprec.analysis.results import Run
 from nnprec.analysis.subject import Subject
 from nnprec.engine.globs import matches
+from nnprec.engine.table import Table
 from nnprec.io.config.budget import Limits
+
+_PEAK_TO_RMS = 4  # of a few thousand errors
+_FINEST_DISAGREEMENT = 1e-4
 
 
 @dataclass(frozen=True)
 class Goal:
     point: int  # among the subject's: a layer or an output
     limits: Limits
-
-    @property
-    def digits(self) -> float:
-        return max(self.limits.min_digits or 0, self.limits.min_worst_sample_digits or 0)
+    digits: float  # that the limits ask for, roughly: the search corrects it by what it measures
 
     def spare(self, run: Run) -> float:
-        """Negative where a limit is missed."""
-        layer, limits = [*run.layers, *run.outputs][self.point], self.limits
-        worst = layer.worst_sample_digits or 0.0
-        kept = held_against("min_digits", layer)[0] or 0.0
-        most_lost = math.inf if limits.max_lost_digits is None else limits.max_lost_digits
-        return min(
-            kept - (limits.min_digits or 0),
-            worst - (limits.min_worst_sample_digits or 0),
-            most_lost - (layer.lost_digits or 0),
-        )
+        """In digits, and negative where a limit is missed."""
+        layer = [*run.layers, *run.outputs][self.point]
+        spares = [layer.worst_sample_digits or 0.0]
+        for key, limit, figure, _ in held_against(self.limits, layer):
+            if figure is None:
+                continue
+            if key == "max_abs_error":
+                spares.append(_digits_between(figure, limit, math.ulp(0)))
+            elif key == "min_agreement":
+                spares.append(_digits_between(1 - figure, 1 - limit, _FINEST_DISAGREEMENT))
+            else:
+                spares.append(limit - figure if key == "max_lost_digits" else figure - limit)
+        return min(spares)
 
 
-def goals_of(subject: Subject, budget: Budget) -> list[Goal]:
+def goals_of(subject: Subject, budget: Budget, tables: Sequence[Table]) -> list[Goal]:
+    narrowest = min(table.layers[0].storage.digits for table in tables)
+
+    def goal(number: int, limits: Limits) -> Goal:
+        point = subject.points[number]
+        wanted = [limits.min_digits or 0, limits.min_worst_sample_digits or 0]
+        if limits.max_lost_digits is not None:
+            wanted.append(narrowest - limits.max_lost_digits)
+        if (
+            limits.min_agreement is not None
+        ):  # decisions change about as often as the error is large
+            wanted.append(_digits_between(1 - limits.min_agreement, 1, _FINEST_DISAGREEMENT))
+        if limits.max_abs_error is not None:
+            typical = subject.scale(point) / math.sqrt(subject.size(point) / subject.graph.rows)
+            error = min(limits.max_abs_error) / _PEAK_TO_RMS
+            wanted.append(_digits_between(error, typical, typical * 1e-20))
+        return Goal(number, limits, max(wanted))
+
     layers = [subject.graph.layers[point.layer] for point in subject.layers]
-    outputs = [Goal(point, budget.config) for point in range(len(layers), len(subject.points))]
+    outputs = [goal(point, budget.config) for point in range(len(layers), len(subject.points))]
     return outputs + [
-        Goal(point, limits)
+        goal(point, limits)
         for glob, limits in budget.config.layers.items()
         for point, layer in enumerate(layers)
         if matches(layer.name, glob, layer.module) and subject.points[point].nodes
     ]
+
+
+def _digits_between(small: float, large: float, finest: float) -> float:
+    return max(math.log10(large + finest) - math.log10(small + finest), -20)

@@ -15,8 +15,7 @@ from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import Sweep, sweep
 from nnprec.engine.progress import Progress
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.table import Quantize, Table
-from nnprec.graph.nodes import Node
+from nnprec.engine.table import Quantize, Round, Table
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format
 
@@ -99,7 +98,7 @@ def price(
         variances=variances,
         reads=reads,
         holds=np.array([[_keeps_digits(a, b) for b in storages] for a in storages]),
-        barred=overflows(subject, tables, first.peaks),
+        barred=overflows(subject, tables, first),
     )
 
 
@@ -108,27 +107,20 @@ def _keeps_digits(reader: Format, writer: Format) -> bool:
 
 
 def overflows(
-    subject: Subject, tables: Sequence[Table], peaks: Mapping[int, float]
+    subject: Subject, tables: Sequence[Table], found: Sweep
 ) -> dict[tuple[int, int], float]:
-    """An infinite mask is harmless until something multiplies it by zero."""
-    multiplied = {arg for node in subject.program.live if node.op == "mul" for arg in node.args}
-    for node in reversed(subject.program.nodes):
-        if node.index in multiplied and node.constant:
-            multiplied.update(node.args)
-
-    def matters(node: Node) -> bool:
-        return node.index not in subject.maskable or (node.constant and node.index in multiplied)
-
+    """Masked values may overflow, and a constant that is clamped cannot."""
     barred: dict[tuple[int, int], float] = {}
     for node in subject.program.nodes:
         rules = [table.rules.get(node.index) for table in tables]
         is_read = node.attrs.get("role") in ("read", "result")
-        if not (is_read or any(rules)) or not matters(node):
+        if not (is_read or any(rules)) or node.index in found.masked:
             continue
-        size = peak_at(subject, peaks, node)
+        size = peak_at(subject, found.peaks, node)
         for dtype, (table, rule) in enumerate(zip(tables, rules, strict=True)):
             keys = table.layers[node.layer]
-            if isinstance(rule, Quantize) or (node.constant and keys.clamp_constants):
+            lowest = isinstance(rule, Round) and rule.extreme
+            if isinstance(rule, Quantize) or lowest or (node.constant and keys.clamp_constants):
                 continue
             if (rule or is_read) and size > (
                 rule.rounding.format if rule else keys.storage

@@ -69,7 +69,7 @@ class Search:
         count = subject.model.evaluations
         self.planned_on = count if count < _FEWEST_TO_SPLIT else min(count // 2, _MOST_TO_PLAN_ON)
         self.prices = price(
-            subject, tables, goals_of(subject, budget), range(self.planned_on), progress
+            subject, tables, goals_of(subject, budget, tables), range(self.planned_on), progress
         )
         self._budgeted = np.array([100.0**-goal.digits for goal in self.prices.goals])
         # How far a price may be off, in digits: more with few samples, and in coarse formats.
@@ -168,14 +168,21 @@ class Search:
         self.attempts.append(attempt)
 
         if len(self.attempts) == 1:  # pricing saw only some samples; every attempt sees them all
-            self.prices.barred.update(overflows(subject, self.tables, found.peaks))
-        numbers = {layer.name: number for number, layer in enumerate(subject.graph.layers)}
-        for finding in run.findings:
-            ranged = finding.code not in ("cancellation", "feature_lost", "invalid")
-            if finding.severity == "error" and ranged and self.prices.allows(choice):
-                layer = numbers[finding.layer]
-                self.prices.barred[layer, choice[layer]] = math.nan
+            self.prices.barred.update(overflows(subject, self.tables, found))
+        if not attempt.passed:
+            self._bar_causes(attempt)
         return attempt
+
+    def _bar_causes(self, attempt: Attempt) -> None:
+        """Prices are first order, so they never learn of a flipped decision or an underflow."""
+        numbers = {layer.name: number for number, layer in enumerate(self.subject.graph.layers)}
+        failed = {violation.rule for violation in attempt.violations}
+        if not self.prices.allows(attempt.choice):  # a known overflow explains the miss
+            return
+        for finding in attempt.run.findings:
+            if finding.code in failed or (finding.code == "decision_flip" and finding.blamed):
+                for layer in map(numbers.__getitem__, finding.blamed):
+                    self.prices.barred[layer, attempt.choice[layer]] = math.nan
 
     def _spares(self, tally: Tally, run: Run, violations: list[Violation]) -> Array:
         """As `check` would judge all the samples, and on the unseen ones alone."""

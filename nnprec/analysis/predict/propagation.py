@@ -8,6 +8,7 @@ error. They only size the steps' own errors and show where the range gives out; 
 inherits is carried by the probes, through the derivatives.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -186,7 +187,7 @@ class Propagation:
 
     def _record(self, index: int, state: State) -> State:
         if gauge := self.gauges.get(index):
-            error = None if state.error is None else gauge.without_masked(state.error)
+            error = None if state.error is None else gauge.without_left_out(state.error)
             self._found.errors[index] = gauge.sample_norms(error)
             self._found.echoes[index] = gauge.sample_norms(state.echo)
         return state
@@ -194,7 +195,10 @@ class Propagation:
 
 def _is_flat(y: Array, own: Array) -> bool:
     """Samples that differ by less than a last place all round alike, so their error is no noise."""
-    return len(y) > 1 and norms(y[0] - y[-1])[0] < _FLAT * norms(own[0])[0]
+    if len(y) < 2:
+        return False
+    spread = norms(y - y.mean(0))[0] * math.sqrt(2 * len(y) / (len(y) - 1))  # of pairs of samples
+    return bool(spread < _FLAT * norms(own)[0])
 
 
 def _first_probe(error: Array, y: Array) -> Array:

@@ -1,17 +1,18 @@
 """Where the output's error arises, by layer and source."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from nnprec.analysis.results import Source, SourceShare
-from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.nodes import INPUT_LAYER, Graph, Node
 from nnprec.graph.primitives import ACCUMULATIONS
 
 _BY_ROLE: dict[str, Source] = {
     "input": "input",
     "read": "operands",
     "operands": "operands",
-    "parameter": "weights",
+    "parameter": "storage",
     "weights": "weights",
     "constant": "compute",
     "result": "result",
@@ -51,3 +52,28 @@ def shares(
         for (layer, source), share in ranked
         if share > 0
     ]
+
+
+def with_measured(
+    linear: Sequence[SourceShare], measured: Mapping[str, float]
+) -> list[SourceShare]:
+    """The `measured` layers get those shares, and the others split the rest as to first order."""
+    totals: dict[str | None, float] = defaultdict(float)
+    for each in linear:
+        totals[each.layer if each.layer in measured else None] += each.share
+    rest = max(1 - sum(measured.values()), 0.0)
+    found = [
+        replace(
+            x,
+            share=x.share * measured[x.layer] / totals[x.layer]
+            if x.layer in measured
+            else x.share * rest / totals[None],
+        )
+        for x in linear
+    ]
+    found += [
+        SourceShare(layer=layer, source="input" if layer == INPUT_LAYER else "result", share=share)
+        for layer, share in measured.items()
+        if layer not in totals
+    ]
+    return sorted((x for x in found if x.share > 0), key=lambda x: -x.share)

@@ -6,16 +6,17 @@ from functools import partial
 
 import numpy as np
 
+from nnprec.analysis.measure.features import feature_norms
 from nnprec.analysis.measure.gauge import Gauge
 from nnprec.analysis.subject import Subject
 from nnprec.analysis.verification.variants import Loose, Tight, saturates
 from nnprec.engine.program import in_parallel
 from nnprec.engine.progress import Progress, silent
 from nnprec.engine.simulation import Simulation
-from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.nodes import Graph
 from nnprec.io.observed import Observed
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import norms, peaks
+from nnprec.numerics.norms import peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 
@@ -48,12 +49,6 @@ class Evidence:
     features: Features
 
 
-def feature_axes(node: Node, rows: int) -> dict[int, int]:
-    """The lengths of the axes that have several positions, less a leading one for the batch."""
-    lengths = dict(enumerate(node.shape))
-    return {axis: n for axis, n in lengths.items() if n > 1 and (axis, n) != (0, rows)}
-
-
 def gather(
     subject: Subject,
     simulation: Simulation,
@@ -71,9 +66,9 @@ def gather(
 
     def run(batch: range) -> list[tuple[list[Array], Features]]:
         feed, count = subject.model.feed(batch), len(subject.samples_in(batch))
-        values, padded = subject.reference.run(feed).of, len(batch) * graph.rows
+        values = subject.reference.run(feed).of
         with np.errstate(all="ignore"):
-            gauges = {index: subject.gauge(index, values[index], padded) for index in nodes}
+            gauges = subject.gauges(values, len(batch), nodes)
             read = {i: values[x].real.reshape(values[i].shape) for i, x in operands.items()}
             del values
 
@@ -81,7 +76,7 @@ def gather(
                 gauge, error = gauges[index], gauges[index].error(value)
                 return _sizes(gauge, error, index in chances), by_feature(gauge, error)
 
-            by_feature = partial(_feature_norms, rows=graph.rows, count=count)
+            by_feature = partial(feature_norms, rows=graph.rows, count=count)
             draws = [
                 {index: measured(index, found[index]) for index in nodes}
                 for found in (variant.run(feed, batch.start, nodes) for variant in loose)
@@ -153,20 +148,6 @@ def _saturating_operands(graph: Graph, nodes: Collection[int]) -> dict[int, int]
         if (read := reads.get(node.layer)) and read.size == graph.nodes[index].size:
             found[index] = read.index
     return found
-
-
-def _feature_norms(gauge: Gauge, values: Array, rows: int, count: int) -> Array:
-    """Of the first `count` samples, since any others only pad a fixed batch."""
-    node = gauge.node
-    if count < gauge.samples and gauge.order is not None and not node.constant:
-        padding = gauge.by_sample(np.arange(values.size).reshape(values.shape))[count:]
-        values = values.copy()
-        values.flat[padding] = 0.0
-    found = [
-        norms(np.moveaxis(values, axis - len(node.shape), 0), length)
-        for axis, length in feature_axes(node, rows).items()
-    ]
-    return np.concatenate([np.zeros(0), *found])
 
 
 def _sizes(gauge: Gauge, error: Array, probabilities: bool) -> Array:

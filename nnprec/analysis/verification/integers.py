@@ -1,4 +1,4 @@
-"""Integer outputs, such as labels: they must be the reference's wherever no tie is near."""
+"""Integer outputs, such as labels: each must be one that a correct implementation could give."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -15,7 +15,7 @@ from nnprec.engine.program import in_parallel
 from nnprec.engine.simulation import Simulation
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Node
-from nnprec.graph.primitives import ELEMENTWISE
+from nnprec.graph.primitives import ELEMENTWISE, STAIRCASES
 from nnprec.io.observed import Observed
 from nnprec.numerics.arrays import Array
 
@@ -34,6 +34,9 @@ def judge_integers(
     steps, sources = _exact_steps(simulation, index)
     order = sample_orders(subject.model, {index}).get(index)
 
+    # A cast may give any number between two that it gives, but class 4 is not between 3 and 5.
+    ordered = any(n.op in STAIRCASES for n in steps) and all(n.op != "max" for n in steps)
+
     def decided(values: Mapping[int, Array]) -> Array:
         given = {i: FLOAT64.lift(values[i]) for i in sources}
         try:
@@ -46,25 +49,30 @@ def judge_integers(
         feed, padded = subject.model.feed(batch), len(batch) * graph.rows
         values = subject.reference.run(feed).of
         right = values[index].real
-        tied = np.zeros(right.shape, bool)
+        given = observed.read(batch)
+        lowest, highest, possible = right, right, given == right
         with np.errstate(all="ignore"):
-            gauges = {i: subject.gauge(i, values[i], padded) for i in sources}
+            gauges = subject.gauges(values, len(batch), sources, {})
             variants: list[Simulation | Loose] = [simulation, *loose]
             for variant in variants:
                 for erring in _magnified(variant.run(feed, batch.start, sources), gauges):
                     found = decided(erring)
-                    tied |= (found != right) & ~np.isnan(found)
-        wrong = (observed.read(batch) != right) & ~tied
+                    lowest, highest = np.fmin(lowest, found), np.fmax(highest, found)
+                    possible = possible | (given == found)
+        if ordered:
+            possible = (lowest <= given) & (given <= highest)
+        padding = subject.left_out(values)["padding"].get(index, np.False_)
+        wrong, tied = ~possible & ~padding, (lowest != highest) & ~padding
         rows = Gauge(graph.nodes[index], right, padded, order).by_sample
         counts = np.zeros((2, padded), int)
         counts[:, :: padded // len(rows(tied))] = [rows(wrong).sum(1), rows(tied).sum(1)]
         return counts[:, : len(subject.samples_in(batch))]
 
     wrong, ties = np.concatenate(list(in_parallel(run, batches)), 1)
-    clear = max(len(wrong) * graph.nodes[index].size // graph.rows - ties.sum(), wrong.sum())
+    total = len(wrong) * graph.nodes[index].size // graph.rows
     sample = int(np.flatnonzero(wrong)[0]) if wrong.sum() > ties.sum() // _UNSEEN_TIES else None
-    message = f"{observed.name} is wrong in {wrong.sum():,} of the {clear:,} values"
-    message += " that are clear of a tie"
+    message = f"{observed.name} is wrong in {wrong.sum():,} of its {total:,} values"
+    message += f", of which {ties.sum():,} are near a tie" * bool(ties.sum())
     return Judgement(
         name=observed.name,
         layer=graph.layers[graph.nodes[index].layer].name,

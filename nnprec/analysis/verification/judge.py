@@ -1,12 +1,13 @@
 """From the evidence on one array to its outcome, with the reason in words."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnprec.analysis.digits import digits
+from nnprec.analysis.measure.features import FeatureAxis
 from nnprec.analysis.results import LayerResult
 from nnprec.analysis.verification import limits
 from nnprec.analysis.verification.evidence import EVEN, NORM, PEAK, Evidence
@@ -36,7 +37,7 @@ class Case:
     simulated: LayerResult
     rounding: float  # the relative error of one rounding to the layer's storage
     values: int  # in one sample
-    axes: Mapping[int, int]  # the lengths of those that have features
+    axes: Sequence[FeatureAxis]
     chance: float  # of a false rejection, by each test
     cap: float  # the reference's digits
     more_draws: Callable[[int], Array] | None  # as `Evidence.loose`, for one sample
@@ -157,22 +158,21 @@ class Case:
 
     def _bad_feature(self) -> _Reason | None:
         """A large feature hides any error in the small ones beside it from every sample's norm."""
-        found, unit, stop = self.evidence.features, self._units[NORM], 0
-        for axis, length in self.axes.items():
-            part, stop = slice(stop, stop + length), stop + length
+        found, unit = self.evidence.features, self._units[NORM]
+        for axis in self.axes:
+            part = axis.part
             errors, draws = found.runtime[part] / unit, found.loose[:, part] / unit
             errors[~np.isfinite(draws).all(0)] = 0.0  # where correct implementations overflow
             draws[~np.isfinite(draws)] = 0.0
-            values = max(self._total // length, 1)
+            values = max(self._total // axis.length, 1)
             finest = self._finest(found.operand[part], values)
             floors = limits.part_floors(draws, found.reference[part] / unit, finest, self.rounding)
             floors = np.maximum(floors, usual(draws, 0.0) * _SHARED_ERRORS)
-            chance = self.chance / sum(self.axes.values())
+            chance = self.chance / len(found.runtime)
             ratios, bounds = limits.by_part(errors, draws, floors, values, chance)
             if count := int((ratios > bounds).sum()):
                 worst = int((ratios / bounds).argmax())
-                last = axis == len(self.observed.shape) - 1
-                where = f"feature {worst}" if last else f"position {worst} of axis {axis}"
+                where = axis.name(worst)
                 excess = _times(Excess(ratios[worst], bounds[worst]))
                 message = f"has an error in {where} that is {excess}{_likewise(count - 1)}"
                 return "bad_feature", message, None

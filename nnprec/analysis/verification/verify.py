@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import cache, partial
 
 from nnprec.analysis.digits import digits
+from nnprec.analysis.measure.features import feature_axes
 from nnprec.analysis.results import OutputResult, Report, Run
 from nnprec.analysis.study import Survey, survey
-from nnprec.analysis.verification.evidence import NORM, Evidence, feature_axes, gather
+from nnprec.analysis.verification.evidence import NORM, Evidence, gather
 from nnprec.analysis.verification.integers import judge_integers
 from nnprec.analysis.verification.judge import Case
 from nnprec.analysis.verification.results import Judgement

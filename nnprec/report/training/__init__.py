@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nnprec.errors import listed
 from nnprec.report.assumptions import precisions
 from nnprec.report.document import (
     Abridged,
@@ -17,7 +18,7 @@ from nnprec.report.document import (
 )
 from nnprec.report.findings import TONES, errors_by_layer, sentence
 from nnprec.report.junit import Case, Suite
-from nnprec.report.phrases import counted, figure, listed, percent, trouble
+from nnprec.report.phrases import counted, figure, percent, trouble
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
 from nnprec.report.training.bootstrap import bootstrap_blocks

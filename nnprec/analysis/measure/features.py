@@ -1,0 +1,58 @@
+"""A feature is one position on any axis but the batch's: a column, a channel, a pixel's row."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.analysis.measure.gauge import Gauge
+from nnprec.analysis.measure.yardstick import unless_switched_off
+from nnprec.graph.nodes import Node
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
+
+
+@dataclass(frozen=True)
+class FeatureAxis:
+    axis: int
+    length: int
+    last: bool
+    part: slice  # of an array with a figure for every feature, axis after axis
+
+    def name(self, position: int) -> str:
+        return f"feature {position}" if self.last else f"position {position} of axis {self.axis}"
+
+
+def feature_axes(node: Node, rows: int) -> list[FeatureAxis]:
+    """Those that have several positions, less a leading one for the batch."""
+
+    def axes() -> Iterator[FeatureAxis]:
+        stop = 0
+        for axis, length in enumerate(node.shape):
+            if length > 1 and (axis, length) != (0, rows):
+                stop += length
+                last = axis == len(node.shape) - 1
+                yield FeatureAxis(axis, length, last, slice(stop - length, stop))
+
+    return list(axes())
+
+
+def feature_norms(gauge: Gauge, values: Array, rows: int, count: int) -> Array:
+    """Over the first `count` samples, since any others only fill a fixed batch size."""
+    node = gauge.node
+    if count < gauge.samples and gauge.order is not None and not node.constant:
+        filling = gauge.by_sample(np.arange(values.size).reshape(values.shape))[count:]
+        values = values.copy()
+        values.flat[filling] = 0.0
+    found = [
+        norms(np.moveaxis(values, each.axis - len(node.shape), 0), each.length)
+        for each in feature_axes(node, rows)
+    ]
+    return np.concatenate([np.zeros(0), *found])
+
+
+def unless_switched_off_by_axis(axes: Sequence[FeatureAxis], sizes: Array) -> Array:
+    """What each feature's error is held against. `sizes` is as in `Sweep.features`."""
+    own, unswitched, _ = sizes
+    typical = [np.full(x.length, norms(own[x.part])[0] / np.sqrt(x.length)) for x in axes]
+    return unless_switched_off(own, unswitched, np.concatenate([np.zeros(0), *typical]))

@@ -1,0 +1,46 @@
+"""Integer outputs: how many labels or indices change, and how many digits a quantity keeps."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.analysis.digits import relative_error
+from nnprec.analysis.measure.gauge import Gauge
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
+
+MOST_CHANGED = 0.1  # of an output's labels, where the budget has no `min_agreement`
+
+
+@dataclass(frozen=True)
+class LabelTally:
+    values: float = 0.0
+    changed: float = 0.0
+    error: float = 0.0  # the norm of the differences, each less the one level that a cast may tip
+    reference: float = 0.0
+
+    @classmethod
+    def of(cls, gauge: Gauge, value: Array, samples: int) -> "LabelTally":
+        error = gauge.error(value)
+        beyond = np.maximum(np.abs(error) - 1, 0)
+        return cls(
+            gauge.count(gauge.live(np.ones(error.shape)), samples),
+            gauge.count(error != 0, samples),
+            float(norms(gauge.sample_norms(beyond)[:samples])[0]),
+            float(norms(gauge.norms[:samples])[0]),
+        )
+
+    def __add__(self, other: "LabelTally") -> "LabelTally":
+        return LabelTally(
+            self.values + other.values,
+            self.changed + other.changed,
+            math.hypot(self.error, other.error),
+            math.hypot(self.reference, other.reference),
+        )
+
+    def harm(self, quantity: bool) -> float:
+        """A quantity's relative error, or the part of the labels that changed."""
+        if quantity:
+            return float(relative_error(self.error, self.reference))
+        return self.changed / max(self.values, 1)

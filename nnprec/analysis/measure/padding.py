@@ -1,0 +1,94 @@
+"""Finds the positions of each output that only pad a sequence, where `attention_mask` is 0.
+
+Shapes cannot tell: an embedding may be as wide as the sequence is long. So the sequence's axis is
+followed through the graph. It is kept as a stride s, which no reshape changes: the value with the
+flat index i lies at the position (i // s) % length.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from nnprec.graph.nodes import Graph, Node
+from nnprec.numerics.arrays import Array, Shape
+
+MASK_INPUT = "attention_mask"
+
+
+class Padding:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._strides = graph, {}
+        if MASK_INPUT in graph.inputs:
+            self._mask = mask = graph.nodes[graph.inputs[MASK_INPUT]]
+            if mask.shape and mask.size == graph.rows * mask.shape[-1]:
+                self._strides = _output_strides(graph, mask.shape)
+
+    def find(self, values: Mapping[int, Array]) -> dict[int, Array]:
+        """By output node, of one batch."""
+        if not self._strides:
+            return {}
+        rows, length = self._graph.rows, self._mask.shape[-1]
+        mask = values[self._mask.index].real.reshape(-1, rows, 1, length, 1)
+        # In an additive mask, of 0 and -1e9, the zeros are the real tokens.
+        padded = (mask == 0) & (mask > 0).any(-2, keepdims=True)
+        found = {}
+        for index, stride in self._strides.items() if padded.any() else ():
+            node = self._graph.nodes[index]
+            shape = (len(mask), rows, node.size // (rows * length * stride), length, stride)
+            found[index] = np.broadcast_to(padded, shape).reshape(-1, *node.shape)
+        return found
+
+
+def _output_strides(graph: Graph, mask: Shape) -> dict[int, int]:
+    length = mask[-1]
+    strides: list[set[int]] = []
+    for node in graph.nodes:
+        if node.op == "input":
+            aligned = node.size and node.shape[: len(mask)] == mask
+            strides.append({math.prod(node.shape[len(mask) :])} if aligned else set())
+        elif node.op == "reshape":
+            strides.append(strides[node.args[0]])
+        else:
+            operands = ((place, s) for place, arg in enumerate(node.args) for s in strides[arg])
+            strides.append({x for each in operands for x in _moved(graph, node, *each, length)})
+    # Of an attention map's two axes, the queries' comes first. The batch must lie outside it.
+    found = {index: max(strides[index]) for index in graph.outputs.values() if strides[index]}
+    return {
+        index: stride
+        for index, stride in found.items()
+        if (node := graph.nodes[index]).size
+        and node.size % (graph.rows * length * stride) == 0
+        and (graph.rows == 1 or node.shape[0] % graph.rows == 0 < stride * length < node.size)
+    }
+
+
+def _moved(graph: Graph, node: Node, place: int, stride: int, length: int) -> Iterator[int]:
+    """The stride in a step's result, if the sequence's axis in one operand survives the step."""
+    shape = graph.nodes[node.args[place]].shape
+    for axis in range(-len(shape), 0):
+        inner, rest = divmod(stride, _stride(shape, axis) or 1)
+        if rest or not inner or shape[axis] % (inner * length):
+            continue
+        target = _target_axis(node, place, axis)
+        if target is not None and node.shape[target] == shape[axis]:
+            yield _stride(node.shape, target) * inner
+
+
+def _target_axis(node: Node, place: int, axis: int) -> int | None:
+    """Axes count from the right."""
+    match node.op, place, axis:
+        case "transpose", _, _:
+            rank = len(node.shape)
+            return int(node.attrs["axes"].index(axis + rank)) - rank
+        case "take", 1, _:
+            return -2
+        case ("dot", 0, -1) | ("dot", 1, -2) | ("take", 0, -2) | ("windows", _, _):
+            return None
+        case "slice", _, _ if (node.attrs["slices"][axis].step or 1) < 0:
+            return None
+    return axis
+
+
+def _stride(shape: Shape, axis: int) -> int:
+    return math.prod(shape[len(shape) + axis + 1 :])

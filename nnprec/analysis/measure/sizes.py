@@ -1,0 +1,165 @@
+"""Why an output's value is small, which decides what its error is held against.
+
+Two sizes are carried through the last steps before an output. Both are at least |y|.
+
+    unswitched   What the value would be, had no activation switched it off: |x| for relu(x) and
+                 gelu(x), and 1 for a sigmoid or a softmax.
+    terms        The same, had the terms of its sums not cancelled either: sqrt(sum of terms^2).
+
+A sigmoid's 1e-9 has the unswitched size 1, so nothing is lost if it becomes 0. A product of small
+weights has the size 1e-9 on both counts, so it is lost.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from nnprec.engine.evaluate import evaluate
+from nnprec.graph.movement import INDEXED, MOVEMENT
+from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.primitives import IDENTITIES
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.float64 import FUNCTIONS
+
+SMALL = 0.1  # a value is small beside another if it is a digit below it
+FEW_VALUES = 16  # so few may all be near zero by chance
+
+_COPIES = {*IDENTITIES, *MOVEMENT}
+_SUMS = {"add", "sub", "sum", "cumsum", "dot"}
+_LINEAR_AT_ZERO = {"tanh", "erf", "sin", "atan", "expm1", "log1p"}
+
+
+class Sizes:
+    """For one output."""
+
+    def __init__(self, graph: Graph, output: int) -> None:
+        self._graph, self._output = graph, output
+        steps = [node for node in graph.ancestors([output]) if not (node.constant or node.integer)]
+        self._exponential: set[int] = set()  # an exponential, or a sum that holds one
+        self._saturating: set[int] = set()  # a sigmoid, softmax, softplus, tanh or erf
+        self._root: set[int] = set()  # a square root, perhaps with a floor or an epsilon
+        for node in steps:
+            self._classify(node)
+        self._tail = self._last_steps(steps)
+        switched = {node.index for node in self._tail if self._switches(node)}
+        for node in self._tail:
+            if not switched.isdisjoint(node.args):
+                switched.add(node.index)
+        self._switched = [node for node in self._tail if node.index in switched]
+
+    def find(self, values: Mapping[int, Array]) -> tuple[Array, Array]:
+        """The unswitched size and the terms' size of each value, in one batch of the reference."""
+        return self._carry(self._switched, values, False), self._carry(self._tail, values, True)
+
+    @property
+    def normalised(self) -> bool:
+        """Whether the output is a norm's result, perhaps since scaled, shifted or pooled."""
+        nodes, todo = self._graph.nodes, [self._output]
+        while todo:
+            node = nodes[todo.pop()]
+            if self._normalises(node):
+                return True
+            varying = [i for i in node.args if not (nodes[i].constant or nodes[i].integer)]
+            if node.op in _COPIES | {"sum", "per", "mul", "div"} or len(varying) < len(node.args):
+                todo += varying[: 0 if node.op == "dot" else 1]
+        return False
+
+    def _classify(self, node: Node) -> None:
+        def inherits(kind: set[int], *ops: str) -> bool:
+            return (node.op in _COPIES or node.op in ops) and not kind.isdisjoint(node.args)
+
+        if node.op == "exp" or inherits(self._exponential, "add", "sum", "select"):
+            self._exponential.add(node.index)
+        if node.op == "sqrt" or inherits(self._root, "add", "maximum", "select"):
+            self._root.add(node.index)
+        if node.op in ("tanh", "erf") or self._squashes(node) or inherits(self._saturating):
+            self._saturating.add(node.index)
+
+    def _squashes(self, node: Node) -> bool:
+        """a / (1 + exp x), exp x / sum exp x, or log(1 + exp x)."""
+        return node.op in ("div", "log", "log1p") and node.args[-1] in self._exponential
+
+    def _normalises(self, node: Node) -> bool:
+        return node.op == "div" and node.args[1] in self._root
+
+    def _switches(self, node: Node) -> bool:
+        """A step that can give far less than it was given, by design."""
+        operands = node.args[node.op == "select" :]
+        with_constant = any(self._graph.nodes[arg].constant for arg in operands)
+        if node.op in ("add", "sub"):  # 1 + erf x, or 1 - p
+            return with_constant and not self._saturating.isdisjoint(operands)
+        return self._squashes(node) or (node.op in ("maximum", "select") and with_constant)
+
+    def _last_steps(self, steps: list[Node]) -> list[Node]:
+        """Back to a norm, or to the last wide product but one: further ones would cost a pass."""
+        products = {self._output: 0}  # between a node and the output
+        tail = []
+        for node in reversed(steps):
+            if node.index not in products or not node.args:
+                continue
+            behind = products[node.index] + (node.op == "dot")
+            if node.op == "dot" and behind > 1 and node.size > FEW_VALUES * self._graph.rows:
+                continue
+            if self._normalises(node) and node.shape[-1] > FEW_VALUES:
+                continue
+            tail.append(node)
+            for arg in node.args:
+                products[arg] = min(products.get(arg, behind), behind)
+        return tail[::-1]
+
+    def _carry(self, nodes: list[Node], values: Mapping[int, Array], terms: bool) -> Array:
+        read = {self._output}.union(*(node.args for node in nodes)) - {n.index for n in nodes}
+        given = {index: np.abs(values[index].real) for index in read}
+        step = partial(self._step, values, terms)
+        return np.asarray(evaluate(nodes, step, given, keep={self._output})[self._output])
+
+    def _step(
+        self, values: Mapping[int, Array], terms: bool, node: Node, sizes: list[Array]
+    ) -> Array:
+        if node.op in IDENTITIES or node.op in ("neg", "abs"):
+            return sizes[0]
+        xs = [values[arg].real for arg in node.args]
+        if node.op in MOVEMENT:
+            return MOVEMENT[node.op](node, *((sizes[0], xs[1]) if node.op in INDEXED else sizes))
+        y = np.abs(values[node.index].real)
+        if self._squashes(node):
+            whole = node.op != "div" or node.args[0] in self._exponential
+            size = np.ones(()) if whole else sizes[0]
+        elif node.op in _SUMS and (terms or self._switches(node)):
+            size = _terms(node, sizes)
+        elif node.op in _SUMS:  # as far switched off as its terms are, taken together
+            full, actual = _terms(node, sizes), _terms(node, xs)
+            size = np.where(actual > 0, y * (full / actual), full)
+        elif self._switches(node):
+            varying = (not self._graph.nodes[arg].constant for arg in node.args)
+            parts = [x for x, varies in zip(sizes, varying, strict=True) if varies]
+            size = parts[-1] if len(parts) > (node.op == "select") else y
+        else:
+            size = _passed_on(node, sizes, xs, terms)
+        return np.asarray(np.fmax(size, y))
+
+
+def _terms(node: Node, xs: list[Array]) -> Array:
+    squares = [x * x for x in xs]
+    return np.asarray(np.sqrt(FUNCTIONS["add" if node.op == "sub" else node.op](*squares)))
+
+
+def _passed_on(node: Node, sizes: list[Array], xs: list[Array], terms: bool) -> Array:
+    """0 where the step passes nothing on."""
+    match node.op:
+        case "mul" | "per":
+            return np.asarray(sizes[0] * sizes[1])
+        case "div":
+            return np.asarray(sizes[0] / np.abs(xs[1]))
+        case "pow":
+            return np.where(xs[1] > 0, sizes[0] ** xs[1], 0.0)
+        case "sqrt" | "max":
+            return FUNCTIONS[node.op](sizes[0])
+        case "select":
+            return np.where(xs[0] != 0, sizes[1], sizes[2])
+        case "maximum":
+            return np.where(xs[0] > xs[1], sizes[0], sizes[1])
+        case "log" | "cos":  # near zero by chance, as a sum may be
+            return np.asarray(float(terms))
+    return np.minimum(sizes[0], 1.0) if node.op in _LINEAR_AT_ZERO else np.zeros(())
