@@ -161,20 +161,39 @@ class Budget:
             if key == "min_agreement" and figure is None and self._has_labels:
                 continue
             value = _known(figure, key, layer)
-            if not (value <= limit if key.startswith("max") else value >= limit):
+            if not _meets(key, value, limit):
                 said = wording.format(_apart(value, limit))
                 message = f"{_called(layer)} {said}, and {key} is {limit:g}"
                 yield self._violation(run, layer, key, value, limit, message)
 
     def _changed(self, run: Run, output: IntegerOutput) -> Iterator[Violation]:
-        """Labels are held to `min_agreement`, and quantities such as pixels to `min_digits`."""
-        key, value, said = "min_agreement", output.agreement, "has an agreement of {}"
-        if output.digits is not None:
-            key, value, said = "min_digits", output.digits, "keeps {} digits"
-        if (limit := getattr(self.config, key)) is not None and value < limit:
-            message = f"{output.tensor} {said.format(_apart(value, limit))}, and {key} is {limit:g}"
-            layer = OutputResult(name=output.name, type="", tensor=output.tensor)
-            yield self._violation(run, layer, key, value, limit, message)
+        """Labels are held to `min_agreement`, and quantities such as pixels to the other limits."""
+        config, kept = self.config, output.digits
+        held = [("min_agreement", config.min_agreement, output.agreement, "has an agreement of {}")]
+        if kept is not None:
+            largest = config.max_abs_error and max(config.max_abs_error)
+            held = [
+                ("min_digits", config.min_digits, kept, "keeps {} digits"),
+                (
+                    "min_worst_sample_digits",
+                    config.min_worst_sample_digits,
+                    kept,
+                    "keeps {} digits",
+                ),
+                (
+                    "max_lost_digits",
+                    config.max_lost_digits,
+                    run.format_digits - kept,
+                    "loses {} digits",
+                ),
+                ("max_abs_error", largest or None, output.max_abs_error or 0, "is off by over {}"),
+            ]
+        for key, limit, value, wording in held:
+            if limit is not None and not _meets(key, value, limit):
+                said = wording.format(_apart(value, limit))
+                message = f"{output.tensor} {said}, and {key} is {limit:g}"
+                layer = LayerResult(name=output.name, type="")  # shares say nothing of integers
+                yield self._violation(run, layer, key, value, limit, message)
 
     def _dropped(
         self, report: Report, run: Run, output: OutputResult, before: BaselineRun
@@ -271,6 +290,10 @@ def held_against(limits: Limits, layer: LayerResult) -> Iterator[Held]:
             errors = (output.feature_max_abs_errors if output else None) or ()
             for feature, (own, error) in enumerate(zip_longest(limit, errors)):
                 yield Held(key, own, error, f"is off by up to {{}} in feature {feature}")
+
+
+def _meets(key: str, figure: float, limit: float) -> bool:
+    return figure <= limit if key.startswith("max") else figure >= limit
 
 
 def _shown(limit: float | tuple[float, ...]) -> str:

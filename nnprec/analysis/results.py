@@ -92,6 +92,7 @@ class IntegerOutput:
     tensor: str
     agreement: float  # the part of its values that equal the reference's
     digits: float | None = None  # of a quantity, such as pixels; labels and indices have none
+    max_abs_error: float | None = None  # likewise, and less the one level that a cast may tip
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -150,7 +150,7 @@ def _output(
     return replace(
         output,
         worst_sample=int(reading.tally.worst_samples[1][len(subject.layers) + position, 0]),
-        worst_feature_digits=float(features.min()) if axes else layer.digits,
+        worst_feature_digits=float(features[:-1].min()) if axes else layer.digits,
         feature_max_abs_errors=tally.column_peaks.tolist() if listed else None,
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
@@ -161,17 +161,19 @@ def _output(
 
 def _integer_outputs(subject: Subject, reading: Reading) -> list[IntegerOutput]:
     cap = subject.reference.arithmetic.digits
-    return [
-        IntegerOutput(
-            name=subject.graph.layers[point.layer].name,
-            tensor=point.tensor or "",
-            agreement=1 - tally.harm(quantity=False),
-            digits=digits(tally.error, tally.reference, cap)
-            if point.tensor in subject.model.levels
-            else None,
+    found = []
+    for point, tally in zip(subject.integer_outputs, reading.labels, strict=True):
+        quantity = point.tensor in subject.model.levels and tally.has_digits
+        found.append(
+            IntegerOutput(
+                name=subject.graph.layers[point.layer].name,
+                tensor=point.tensor or "",
+                agreement=1 - tally.harm(quantity=False),
+                digits=digits(tally.error, tally.reference, cap) if quantity else None,
+                max_abs_error=tally.largest if quantity else None,
+            )
         )
-        for point, tally in zip(subject.integer_outputs, reading.labels, strict=True)
-    ]
+    return found
 
 
 def _left_out(found: Sweep, point: Point) -> dict[Omission, int]:

@@ -58,7 +58,8 @@ class Sweep:
     peaks: dict[int, float]  # each live node's largest finite magnitude in the reference
     masked: set[int]  # the nodes that hold masked values
     left_out: Counter[tuple[int, Omission]]  # how many values, by node and reason
-    features: list[Array]  # by output: (3, features), norms of the reference and of its two `Sizes`
+    # By output, as (5, features): norms of the reference, its two `Sizes`, `dwarfing` and ones.
+    features: list[Array]
     rescued: int  # evaluations whose reference needed mpmath
     measured: bool
 
@@ -170,10 +171,10 @@ def _output_norms(
     """By sample, and by feature."""
     found, rows = subject.output_sizes(values, gauges), subject.graph.rows
     by_sample = [[gauge.sample_norms(x)[:samples] for x in sizes] for gauge, sizes in found]
-    by_feature = [
-        np.array([feature_norms(gauge, x, rows, samples) for x in (gauge.live_reference, *sizes)])
-        for gauge, sizes in found
-    ]
+    by_feature = []
+    for gauge, sizes in found:
+        arrays = gauge.live_reference, *sizes, gauge.dwarfing, np.sign(gauge.dwarfing)
+        by_feature.append(np.array([feature_norms(gauge, x, rows, samples) for x in arrays]))
     return np.swapaxes(by_sample, 0, 1), by_feature
 
 

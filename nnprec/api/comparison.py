@@ -24,7 +24,8 @@ def compare(
 ) -> Comparison:
     """What each dtype keeps and costs and, given a budget, the cheapest that meets it."""
     task = Task.load(model, options, budget=budget)
-    gate = task.budget(min_digits)
+    if gate := task.budget(min_digits):
+        task.refuse_quantised()
     # float64 needs a double-double reference, which is slow on a model of real size.
     ladder = [x for x in LADDER[bool(task.job.onnx) :] if not is_idle(x, task.job.model.graph)]
     precisions = task.job.precisions(ladder)

@@ -8,7 +8,7 @@ from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Document, Heading, Notice
 from nnprec.report.findings import Fold, fold, notice
 from nnprec.report.layers import choose_rows, digits_table, is_abridged
-from nnprec.report.phrases import breakage, figure, is_exact, owner, root_cause, size, trouble
+from nnprec.report.phrases import breakage, figure, is_exact_run, owner, root_cause, size, trouble
 from nnprec.report.runs import RunRow, run_table
 
 _ROWS = 8
@@ -95,7 +95,7 @@ class Comparison(Analysis):
 
     def _offer(self, run: Run) -> str:
         digits = run.output.digits
-        kept = "is exact" if is_exact(self, digits) else f"keeps {figure(digits, 1)} digits"
+        kept = "is exact" if is_exact_run(self, run) else f"keeps {figure(digits, 1)} digits"
         return f"{kept} in {size(run.bytes)}"
 
     def _root_causes(self) -> list[Notice]:

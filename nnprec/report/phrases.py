@@ -49,6 +49,13 @@ def is_exact(report: Report, digits: float | None) -> bool:
     return digits is not None and digits >= max(check.verified_digits, check.exact_digits)
 
 
+def is_exact_run(report: Report, run: Run) -> bool:
+    """One huge, exact value can make an output's digits exact while the rest of it errs."""
+    output = run.output
+    parts = best_digits(output), output.worst_sample_digits, output.worst_feature_digits
+    return all(is_exact(report, digits) for digits in parts if digits is not None)
+
+
 def digits_cell(report: Report, digits: float | None, places: int = 2) -> Cell:
     if is_exact(report, digits):
         return Cell("exact")
@@ -108,7 +115,7 @@ def answer(report: Report, run: Run) -> Answer:
         return Answer(f"{label} breaks: {where}. It {kept}{_worst(run)}.", "bad")
     digits = best_digits(run.output)
     tone: Tone = "bad" if digits is not None and digits < 1 else "plain"
-    if not is_exact(report, digits):
+    if not is_exact_run(report, run):
         if run.output.lost_digits is not None:
             kept += f", {run.output.lost_digits:.1f} lost"
         kept += f"; {_blame(run)}"
@@ -121,7 +128,7 @@ def answer(report: Report, run: Run) -> Answer:
 def _kept(report: Report, run: Run) -> str:
     digits = best_digits(run.output)
     measured = run.output.digits is not None
-    if is_exact(report, digits):
+    if is_exact_run(report, run):
         return "is exact on these inputs" if measured else "is predicted to be exact"
     verb = "keeps" if measured else "is predicted to keep"
     output = f" of {run.output.tensor or run.output.name}" if len(run.outputs) > 1 else ""

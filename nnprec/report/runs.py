@@ -42,7 +42,9 @@ def _least(run: Run, figure: str) -> float | None:
 def _blame(run: Run) -> tuple[Cell, Cell]:
     shares = module_shares(run)
     cause = root_cause(run)
-    module = owner(run, cause.layer) if cause else max(shares, key=shares.__getitem__)
-    if not cause and not shares[module]:
-        return Cell(""), Cell("")
-    return Cell(percent(shares.get(module))), Cell(module, "bad" if cause else "plain")
+    if cause:  # the step at which an error shows may have made none of it
+        suspects = [owner(run, name) for name in cause.blamed or [cause.layer]]
+        shares = {module: shares.get(module, 0.0) for module in suspects}
+    module = max(shares, key=shares.__getitem__)
+    share = percent(shares[module]) if shares[module] else ""
+    return Cell(share), Cell(module if cause or share else "", "bad" if cause else "plain")

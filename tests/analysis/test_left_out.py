@@ -167,3 +167,22 @@ def test_a_mask_of_only_zeros_leaves_nothing_out(sequences):
     path, x, mask = sequences
     run = nnprec.analyze(path, data={"x": x, "attention_mask": mask * 0}, dtype="fp16").runs[0]
     assert run.outputs[0].left_out == {}
+
+
+def test_an_encoder_s_mask_does_not_pad_a_decoder_as_long(tmp_path):
+    text = """(float[N,6,8] x, int64[N,6] attention_mask, float[N,6,8] decoded)
+    => (float[N,6,8] y, float[N,6,8] encoded) {
+        encoded = Tanh(x)
+        keys = Transpose <perm = [0, 2, 1]> (encoded)
+        scores = MatMul(decoded, keys)
+        real = Cast <to = 9> (attention_mask)
+        by_key = Unsqueeze(real, one)
+        masked = Where(by_key, scores, fill)
+        weights = Softmax(masked)
+        y = MatMul(weights, encoded)
+    }"""
+    path = save(tmp_path, parse(text, one=[1], fill=np.float32(-np.inf)))
+    mask = np.tile([1, 1, 1, 1, 0, 0], (4, 1))
+    data = {"x": normal(4, 6, 8), "attention_mask": mask, "decoded": normal(4, 6, 8, seed=1)}
+    y, encoded = nnprec.analyze(path, data=data, dtype="fp16").runs[0].outputs
+    assert (y.left_out, encoded.left_out) == ({}, {"padding": 4 * 2 * 8})

@@ -249,3 +249,67 @@ def test_a_quantised_file_does_not_pass_as_exact(tmp_path):
     assert "quantised weights taken as exact" in str(report).splitlines()[0]
     with pytest.raises(nnprec.UserError, match="--original"):
         nnprec.check(path, data=data, dtype="declared", min_digits=5)
+
+
+MASKED = """(float[N,6] x, bool[N,6] m) => (float[N,6] y) {
+    up = Add(x, offset)
+    down = Sub(up, offset)
+    y = Where(m, fill, down)
+}"""
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_live_values_beside_a_mask_that_moves(tmp_path, fill):
+    data = {"x": normal(128, 6), "m": np.array([np.roll(np.arange(6) < 2, i) for i in range(128)])}
+    lossy = save(tmp_path, parse(MASKED, offset=np.float32(3000), fill=np.float32(fill)))
+    assert rules(nnprec.check(lossy, data=data, dtype="bfloat16", min_digits=2)) == {"feature_lost"}
+    path = save(tmp_path, parse(MASKED, offset=np.float32(0), fill=np.float32(fill)))
+    assert nnprec.check(path, data=data, dtype="bfloat16", min_digits=2).passed
+    fill = max(fill, float(ml_dtypes.finfo(ml_dtypes.bfloat16).min))
+    for sign in (1, -1):
+        y = np.where(data["m"], fill, sign * data["x"]).astype(ml_dtypes.bfloat16)
+        assert nnprec.verify(path, data=data, dtype="bfloat16", outputs=y).passed == (sign == 1)
+
+
+LEVELS = """(float[N,6] x) => (float[N,6] a, uint8[N,6] y) {
+    a = Identity(x)
+    up = Add(a, offset)
+    down = Sub(up, offset)
+    squashed = Sigmoid(down)
+    scaled = Mul(squashed, top)
+    whole = Round(scaled)
+    y = Cast <to = 2> (whole)
+}"""
+
+
+def levels(folder, offset, top):
+    return save(folder, parse(LEVELS, offset=np.float32(offset), top=np.float32(top)))
+
+
+def test_a_mask_of_zeros_and_ones_is_not_forgiven_a_level(tmp_path):
+    verdict = nnprec.check(levels(tmp_path, 3000, 1), dtype="bfloat16", min_digits=2)
+    assert rules(verdict) == {"decision_flip"}
+
+
+@pytest.mark.parametrize(
+    "budget", [{"max_abs_error": 2}, {"max_lost_digits": 0.5}, {"min_worst_sample_digits": 2}]
+)
+def test_pixels_are_held_to_every_limit(tmp_path, budget):
+    assert nnprec.check(levels(tmp_path, 0, 255), dtype="bfloat16", budget=budget).passed
+    verdict = nnprec.check(levels(tmp_path, 100, 255), dtype="bfloat16", budget=budget)
+    assert [(each.rule, each.blame in ("up", "down")) for each in verdict.violations] == [
+        (*budget, True)
+    ]
+
+
+def test_many_ties_excuse_no_impossible_label(tmp_path):
+    text = """(float[N,10] x) => (float[N,10] y, int64[N] label) {
+        y = Add(x, offset)
+        label = ArgMax <axis = 1, keepdims = 0> (y)
+    }"""
+    path, x = save(tmp_path, parse(text, offset=np.float32(200))), normal(256, 10)
+    y = x.astype(ml_dtypes.bfloat16) + ml_dtypes.bfloat16(200)
+    outputs = {"y": y, "label": y.astype(float).argmax(1)}
+    assert nnprec.verify(path, data=x, dtype="bfloat16", outputs=outputs).passed
+    outputs["label"][5] = -7
+    assert nnprec.verify(path, data=x, dtype="bfloat16", outputs=outputs).arrays[-1].sample == 5

@@ -20,11 +20,13 @@ from nnprec.analysis.subject import Subject
 from nnprec.analysis.sweep import Reading, Sweep
 from nnprec.engine.progress import Progress
 from nnprec.engine.table import Table
+from nnprec.graph.primitives import ACCUMULATIONS
 
 _RANK = {"error": 0, "warning": 1, "info": 2}
 _EXPERIMENT_WORK = 2e8
 _MOST_SUSPECTS = 4
 _MOST_OFFENDERS = 8
+_LONG_SUM = 100  # n roundings add up to sqrt(n) times one, so this many cost a digit
 _SUSPICIOUS = 3  # roundings' worth of error
 
 
@@ -53,7 +55,8 @@ def diagnose(
     findings = [_explained(subject, table, run, cause, cure) for cause in causes]
     findings += [_with_cure(symptom, cure) for symptom in symptoms]
     if loss and cure and all(each.severity != "error" for each in findings):
-        findings += [_unexplained(loss, ordinary, cure, sources)] * (not findings or _is_ruin(loss))
+        unexplained = _unexplained(subject, loss, ordinary, cure, sources)
+        findings += [unexplained] * (not findings or _is_ruin(loss))
     findings.sort(key=lambda finding: _RANK[finding.severity])
     if findings and cure:
         findings[0] = replace(findings[0], trial=cure.trial)
@@ -80,7 +83,7 @@ def _causes(subject: Subject, found: Sweep, reading: Reading) -> list[Cause]:
     chosen = dict.fromkeys(sample for error, sample in suspects if error > threshold)
     costliest: dict[tuple[str, int], Cause] = {}
     causes = [cause for sample in chosen for cause in Experiment(laboratory, sample).causes()]
-    for cause in sorted(causes, key=lambda cause: (_RANK[cause.severity], -cause.error)):
+    for cause in sorted(causes, key=lambda cause: (_RANK[cause.severity], -cause.harm)):
         costliest.setdefault((cause.hazard.code, cause.hazard.node.layer), cause)
     return sorted(costliest.values(), key=lambda c: (_RANK[c.severity], c.hazard.node.index))
 
@@ -119,7 +122,7 @@ def _explained(
         layer=table.graph.layers[hazard.node.layer].name,
         message=f"{evidence(table, hazard)}. {consequence}",
         remedy="",
-        harm=Harm(part="sample", digits=kept(cause.error)),
+        harm=Harm(part="sample", digits=kept(cause.harm)),
     )
     return _with_cure(finding, cure, untried_advice(table, hazard))
 
@@ -143,12 +146,15 @@ def _is_ruin(loss: Harm) -> bool:
 
 
 def _unexplained(
-    loss: Harm, ordinary: float, cure: Cure, sources: Sequence[SourceShare]
+    subject: Subject, loss: Harm, ordinary: float, cure: Cure, sources: Sequence[SourceShare]
 ) -> Finding:
     """No single step is a hazard, but widening has found where the error starts."""
     layer = cure.blame.first
     source = next((each.source for each in sources if each.layer == layer), None)
-    code: Code = "stagnation" if source == "accumulate" else "amplification"
+    sums = (n for n in subject.program.live if n.op in ACCUMULATIONS)
+    terms = (subject.program.fan_in(n) for n in sums if subject.graph.layers[n.layer].name == layer)
+    long = source == "accumulate" and max(terms, default=0) >= _LONG_SUM
+    code: Code = "stagnation" if long else "amplification"
     growth = (
         "add up over its long sums" if code == "stagnation" else "grow on the way to the output"
     )

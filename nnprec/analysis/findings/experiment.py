@@ -45,9 +45,10 @@ class Cause:
     hazard: Hazard
     severity: Severity
     sample: int
-    error: float  # the sample's relative error at the output
+    error: float  # the sample's relative error at the output, from this cause
     ordinary: float  # and what it would be without any hazard
     others: int = 0  # later layers with a hazard of the same kind
+    harm: float = 0.0  # the sample's error from all causes together, which the gate goes by
 
 
 class Laboratory:
@@ -144,8 +145,8 @@ class Experiment:
         if unexplained and (math.isinf(self.error) or repaired > _RUINED):
             birth = birth_of_nonfinite(self.subject, values, self.reference, laboratory.masked)
             causes += [Cause(birth, "error", self.sample, self.error, math.inf)] if birth else []
-        # The gate goes by the harm that was done, whichever cause had the larger part in it.
-        return [replace(cause, error=self.error) for cause in causes]
+        alone = len(causes) == 1
+        return [replace(x, error=self.error if alone else x.error, harm=self.error) for x in causes]
 
     def error_of(self, values: Mapping[int, Array]) -> float:
         return float(self.excerpt.sample_errors(values)[self._row])

@@ -6,8 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnprec.analysis.digits import digits_of
-from nnprec.analysis.measure.features import FeatureAxis, feature_axes, unless_switched_off_by_axis
-from nnprec.analysis.measure.sizes import FEW_VALUES
+from nnprec.analysis.measure.features import (
+    DWARFED,
+    FeatureAxis,
+    feature_axes,
+    unless_switched_off_by_axis,
+)
+from nnprec.analysis.measure.sizes import FEW_VALUES, SMALL
 from nnprec.analysis.results import Finding, Harm, OutputResult
 from nnprec.analysis.subject import Subject
 from nnprec.numerics.arrays import Array
@@ -38,7 +43,7 @@ def lost_features(
     axes = feature_axes(node, subject.graph.rows)
     if not axes or result.digits is None or result.nonfinite_samples:
         return None
-    (own, _, terms), against = sizes, unless_switched_off_by_axis(axes, sizes)
+    (own, _, terms, dwarfing, ones), against = sizes, unless_switched_off_by_axis(axes, sizes)
     values = node.size * subject.model.samples.count / subject.graph.rows
     for axis in axes:
         part = axis.part
@@ -50,14 +55,17 @@ def lost_features(
     # Terms that cancel cost any feature a digit now and then. Two, or all, are too many.
     uncancelled = digits_of(errors, np.maximum(terms, against), np.inf)
     lost = (kept <= whole - 1) & ((kept < 1) | (kept <= whole - 2) | (uncancelled <= whole - 1))
+    # Values that scatter about zero fill the range up to their limit. A separate kind leaves a gap.
+    lost[-1] &= own[-1] < SMALL * dwarfing[-1] and ones[-1] ** 2 > FEW_VALUES
     matters = lost.copy()
     if axes[-1].last and _is_direction(subject, output, axes[-1]):
         matters[axes[-1].part] = False
+        matters[-1] &= subject.kind(subject.outputs[output]) == "logits"
     chosen = matters if matters.any() else lost
     if not chosen.any():
         return None
-    worst = int(np.where(chosen, kept, np.inf).argmin())
-    axis = next(axis for axis in axes if worst < axis.part.stop)
+    worst = int(np.where(chosen, kept, np.inf)[: -1 if chosen[:-1].any() else None].argmin())
+    axis = next((axis for axis in axes if worst < axis.part.stop), DWARFED)
     name = axis.name(worst - axis.part.start).capitalize()
     count = int(chosen[axis.part].sum())
     others = f", and {count - 1:,} more of the {axis.length:,} fall short too" * (count > 1)

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
 from nnprec.analysis.measure.masks import VANISHING, improbable
+from nnprec.analysis.measure.sizes import SMALL
 from nnprec.analysis.results import Omission
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array, difference
-from nnprec.numerics.norms import norms
+from nnprec.numerics.norms import norms, peaks
 
 
 def deviation(value: Array, reference: Array) -> Array:
@@ -52,6 +53,14 @@ class Gauge:
     @property
     def live_reference(self) -> Array:
         return self.live(self.reference.real)
+
+    @cached_property
+    def dwarfing(self) -> Array:
+        """A tenth of its sample's largest value, for each nonzero value below that; else 0."""
+        sizes = np.abs(self.live_reference)
+        count = 1 if self.node.constant else len(sizes)
+        limits = SMALL * peaks(sizes, count)[0].reshape(-1, *[1] * (sizes.ndim - 1))
+        return np.where((sizes > 0) & (sizes < limits), limits, 0.0).reshape(sizes.shape)
 
     def live(self, values: Array) -> Array:
         return values if self.hidden is None else np.where(self.hidden, 0.0, values)

@@ -7,6 +7,7 @@ import numpy as np
 
 from nnprec.analysis.digits import relative_error
 from nnprec.analysis.measure.gauge import Gauge
+from nnprec.analysis.measure.sizes import SMALL
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
 
@@ -19,6 +20,7 @@ class LabelTally:
     changed: float = 0.0
     error: float = 0.0  # the norm of the differences, each less the one level that a cast may tip
     reference: float = 0.0
+    largest: float = 0.0  # of those differences
 
     @classmethod
     def of(cls, gauge: Gauge, value: Array, samples: int) -> "LabelTally":
@@ -29,6 +31,7 @@ class LabelTally:
             gauge.count(error != 0, samples),
             float(norms(gauge.sample_norms(beyond)[:samples])[0]),
             float(norms(gauge.norms[:samples])[0]),
+            float(np.nan_to_num(beyond, nan=np.inf).max()),
         )
 
     def __add__(self, other: "LabelTally") -> "LabelTally":
@@ -37,10 +40,16 @@ class LabelTally:
             self.changed + other.changed,
             math.hypot(self.error, other.error),
             math.hypot(self.reference, other.reference),
+            max(self.largest, other.largest),
         )
+
+    @property
+    def has_digits(self) -> bool:
+        """Whether one level is small beside the values. Those of a 0/1 mask are labels."""
+        return SMALL * self.reference > math.sqrt(self.values)
 
     def harm(self, quantity: bool) -> float:
         """A quantity's relative error, or the part of the labels that changed."""
-        if quantity:
+        if quantity and self.has_digits:
             return float(relative_error(self.error, self.reference))
         return self.changed / max(self.values, 1)

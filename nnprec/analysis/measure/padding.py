@@ -21,8 +21,8 @@ class Padding:
         self._graph, self._strides = graph, {}
         if MASK_INPUT in graph.inputs:
             self._mask = mask = graph.nodes[graph.inputs[MASK_INPUT]]
-            if mask.shape and mask.size == graph.rows * mask.shape[-1]:
-                self._strides = _output_strides(graph, mask.shape)
+            if mask.size and mask.shape and mask.size == graph.rows * mask.shape[-1]:
+                self._strides = _output_strides(graph, mask)
 
     def find(self, values: Mapping[int, Array]) -> dict[int, Array]:
         """By output node, of one batch."""
@@ -40,18 +40,14 @@ class Padding:
         return found
 
 
-def _output_strides(graph: Graph, mask: Shape) -> dict[int, int]:
-    length = mask[-1]
-    strides: list[set[int]] = []
-    for node in graph.nodes:
-        if node.op == "input":
-            aligned = node.size and node.shape[: len(mask)] == mask
-            strides.append({math.prod(node.shape[len(mask) :])} if aligned else set())
-        elif node.op == "reshape":
-            strides.append(strides[node.args[0]])
-        else:
-            operands = ((place, s) for place, arg in enumerate(node.args) for s in strides[arg])
-            strides.append({x for each in operands for x in _moved(graph, node, *each, length)})
+def _output_strides(graph: Graph, mask: Node) -> dict[int, int]:
+    length = mask.shape[-1]
+    inputs = (graph.nodes[index] for index in graph.inputs.values())
+    aligned = {x.index for x in inputs if x.size and x.shape[: len(mask.shape)] == mask.shape}
+    paths = {index: _strides(graph, {index}, mask.shape) for index in aligned}
+    # A decoder's tokens may be as many as the encoder's, but the mask never lies along them.
+    meeting = {i for i in aligned if any(map(set.intersection, paths[i], paths[mask.index]))}
+    strides = _strides(graph, meeting if len(meeting) > 1 else aligned, mask.shape)
     # Of an attention map's two axes, the queries' comes first. The batch must lie outside it.
     found = {index: max(strides[index]) for index in graph.outputs.values() if strides[index]}
     return {
@@ -61,6 +57,20 @@ def _output_strides(graph: Graph, mask: Shape) -> dict[int, int]:
         and node.size % (graph.rows * length * stride) == 0
         and (graph.rows == 1 or node.shape[0] % graph.rows == 0 < stride * length < node.size)
     }
+
+
+def _strides(graph: Graph, inputs: set[int], mask: Shape) -> list[set[int]]:
+    """For each node, where the sequence's axis of these inputs lies in it."""
+    strides: list[set[int]] = []
+    for node in graph.nodes:
+        if node.index in inputs:
+            strides.append({math.prod(node.shape[len(mask) :])})
+        elif node.op == "reshape":
+            strides.append(strides[node.args[0]])
+        else:
+            operands = ((place, s) for place, arg in enumerate(node.args) for s in strides[arg])
+            strides.append({x for each in operands for x in _moved(graph, node, *each, mask[-1])})
+    return strides
 
 
 def _moved(graph: Graph, node: Node, place: int, stride: int, length: int) -> Iterator[int]:

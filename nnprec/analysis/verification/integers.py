@@ -45,7 +45,7 @@ def judge_integers(
             return np.asarray(np.nan)
 
     def run(batch: range) -> Array:
-        """For each sample, its wrong values and its near ties."""
+        """For each sample: its wrong values, those that no tie can excuse, and its near ties."""
         feed, padded = subject.model.feed(batch), len(batch) * graph.rows
         values = subject.reference.run(feed).of
         right = values[index].real
@@ -59,18 +59,22 @@ def judge_integers(
                     found = decided(erring)
                     lowest, highest = np.fmin(lowest, found), np.fmax(highest, found)
                     possible = possible | (given == found)
+        near = (lowest != highest) & (lowest.min() <= given) & (given <= highest.max())
         if ordered:
             possible = (lowest <= given) & (given <= highest)
+            near = (lowest - 1 <= given) & (given <= highest + 1)
         padding = subject.left_out(values)["padding"].get(index, np.False_)
         wrong, tied = ~possible & ~padding, (lowest != highest) & ~padding
         rows = Gauge(graph.nodes[index], right, padded, order).by_sample
-        counts = np.zeros((2, padded), int)
-        counts[:, :: padded // len(rows(tied))] = [rows(wrong).sum(1), rows(tied).sum(1)]
+        counts = np.zeros((3, padded), int)
+        kinds = wrong, wrong & ~near, tied
+        counts[:, :: padded // len(rows(tied))] = [rows(kind).sum(1) for kind in kinds]
         return counts[:, : len(subject.samples_in(batch))]
 
-    wrong, ties = np.concatenate(list(in_parallel(run, batches)), 1)
+    wrong, far, ties = np.concatenate(list(in_parallel(run, batches)), 1)
     total = len(wrong) * graph.nodes[index].size // graph.rows
-    sample = int(np.flatnonzero(wrong)[0]) if wrong.sum() > ties.sum() // _UNSEEN_TIES else None
+    rejected = wrong if wrong.sum() > ties.sum() // _UNSEEN_TIES else far
+    sample = int(np.flatnonzero(rejected)[0]) if rejected.any() else None
     message = f"{observed.name} is wrong in {wrong.sum():,} of its {total:,} values"
     message += f", of which {ties.sum():,} are near a tie" * bool(ties.sum())
     return Judgement(

@@ -22,7 +22,7 @@ _LIBRARY_LOSS = {"tanh": 2, "erf": 3} | dict.fromkeys(
     ("exp", "expm1", "log", "log1p", "sin", "cos", "atan", "pow"), 1
 )
 # Kernels get these by adding or subtracting 1, so that their small values are no finer than 1 is.
-_VIA_ONE = frozenset({"sigmoid", "softplus", "elu"})
+_VIA_ONE = frozenset({"sigmoid", "softplus", "elu", "selu", "celu"})
 _UNAVOIDABLE = ("input", "operands", "codes", "dot", "cumsum")  # roundings that no fusion removes
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from nnprec.analysis.digits import digits
-from nnprec.analysis.measure.features import feature_axes
+from nnprec.analysis.measure.features import DWARFED, feature_axes
 from nnprec.analysis.results import OutputResult, Report, Run
 from nnprec.analysis.study import Survey, survey
 from nnprec.analysis.verification.evidence import NORM, Evidence, gather
@@ -98,7 +98,7 @@ def _judge(
             outputs[each.node] if each.output else layers[graph.layers[node.layer].name],
             rounding=10 ** -simulation.table.layers[node.layer].storage.digits,
             values=max(node.size // graph.rows, 1),
-            axes=feature_axes(node, graph.rows),
+            axes=[*feature_axes(node, graph.rows), DWARFED],
             chance=_CHANCE / (len(observed) - inner if each.output else inner),
             cap=done.trust.check.verified_digits,
             more_draws=partial(more_draws, position) if draws < _MOST_DRAWS else None,
