@@ -69,10 +69,23 @@ class FirstOutput(nn.Module):
 
 
 def language_model(kind: str, repository: str, output: str, path: Path) -> Inputs:
-    model = getattr(transformers, kind).from_pretrained(repository, attn_implementation="eager")
+    load = getattr(transformers, kind).from_pretrained
+    model = load(repository, attn_implementation="eager", dtype=torch.float32)
     model.config.use_cache = False
     inputs = tokens(repository, ["input_ids", "attention_mask"])
     export(FirstOutput(model), inputs, output, ["batch", "length"], path)
+    return inputs
+
+
+def whisper_encoder(path: Path) -> Inputs:
+    """The clip is a rising tone, as the model's own front end hears it."""
+    repository = "openai/whisper-tiny"
+    model = transformers.WhisperModel.from_pretrained(repository, attn_implementation="eager")
+    seconds = np.arange(30 * 16_000) / 16_000
+    hear = transformers.WhisperFeatureExtractor.from_pretrained(repository)
+    clip = hear(np.sin(200 * seconds**2), sampling_rate=16_000, return_tensors="np")
+    inputs = {"input_features": clip["input_features"]}
+    export(model.encoder, inputs, "hidden", ["batch"], path)
     return inputs
 
 
@@ -158,8 +171,12 @@ MODELS: dict[str, Callable[[Path], Inputs]] = {
     "cancer-unscaled": partial(breast_cancer, scaled=False),
     "cancer-scaled": partial(breast_cancer, scaled=True),
     "bert-base": partial(language_model, "BertModel", "google-bert/bert-base-uncased", "hidden"),
+    "smollm2": partial(
+        language_model, "LlamaForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", "logits"
+    ),
+    "whisper-tiny": whisper_encoder,
 }
-ON_REQUEST = {"bert-base"}
+ON_REQUEST = {"bert-base", "smollm2", "whisper-tiny"}
 
 
 def fetch(name: str) -> tuple[Path, Path]:
