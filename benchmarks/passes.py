@@ -13,14 +13,14 @@ import torch
 import nnprec
 from benchmarks.models import fetch, trained_resnet18
 from benchmarks.timing import Row, fastest
-from nnprec.analysis.subject import Subject
-from nnprec.analysis.sweep import sweep
-from nnprec.engine.arithmetic import FLOAT64
-from nnprec.engine.calibration import build_tables
-from nnprec.engine.precision import Precision
 from nnprec.engine.program import Program, one_blas_thread
 from nnprec.engine.simulation import Simulation
-from nnprec.io.job import load_job
+from nnprec.frontends.job import load_job
+from nnprec.measure.batches import sweep
+from nnprec.precision.keys import Precision
+from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.calibration import build_tables
+from nnprec.reference.model import ReferenceModel
 
 WIDTHS = (1024, 2048, 2048, 1024)
 LAYERS_TIMED = 6  # rounding each of MiniLM's layers in turn takes minutes, so a few stand for all
@@ -101,7 +101,7 @@ def shares_row():
     path, data = fetch("minilm")
     model = load_job(path, data=data).model
     program = Program(model.graph)
-    subject = Subject(model, program, FLOAT64, 50)
+    subject = ReferenceModel(model, program, FLOAT64, 50)
     names = [model.graph.layers[point.layer].name for point in subject.layers]
     feed, keep = model.feed(range(model.evaluations)), subject.output_nodes
 

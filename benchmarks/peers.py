@@ -23,8 +23,8 @@ import nnprec
 from benchmarks.models import fetch
 from benchmarks.timing import Row, fastest
 from benchmarks.validate import digits, runtime_output
-from nnprec.analysis.results import OutputResult
-from nnprec.io.job import load_job
+from nnprec.frontends.job import load_job
+from nnprec.results import OutputResult
 
 ROUNDS = 3
 SEARCH_DIGITS = 3.7  # more than float16 alone keeps, so that there is something to search for

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnprec.engine.arithmetic import FLOAT64
-from nnprec.engine.precision import Precision
 from nnprec.engine.program import Program
-from nnprec.engine.reference import Reference
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.table import build_table
-from nnprec.io.job import load_job
+from nnprec.frontends.job import load_job
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import build_table
+from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.run import Reference
 from tests.analysis.networks import run_of
 
 MLPS = ["linear", "positive inputs", "leaky", "gelu", "trained classifier", "trained regressor"]

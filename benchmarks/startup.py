@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 import nnprec
 from benchmarks.timing import Row, fastest
-from nnprec.io.examples import example_text
+from nnprec.examples import example_text
 
 
 def _python(*arguments: str, **environment: str) -> bytes:

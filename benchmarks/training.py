@@ -12,12 +12,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import Row, fastest
-from nnprec.io.job import load_job
+from nnprec.frontends.job import load_job
 from nnprec.numerics.arrays import Array
-from nnprec.training.loop import steps
-from nnprec.training.objective import Objective
-from nnprec.training.optimizers import make_optimizer
-from nnprec.training.problem import load_problem
+from nnprec.questions.train.loop import steps
+from nnprec.questions.train.objective import Objective
+from nnprec.questions.train.optimizers import make_optimizer
+from nnprec.questions.train.problem import load_problem
 
 SAMPLES, RATE, MOMENTUM = 6400, 0.01, 0.9
 BATCHES = (128, 32)  # in small ones, the optimiser's step outweighs the products

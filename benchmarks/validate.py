@@ -20,10 +20,10 @@ import nnprec
 from benchmarks.hardware.comparison import GOAL, compare_cpu, print_table
 from benchmarks.models import fetch
 from benchmarks.perceptron import probabilities
-from nnprec.analysis.results import Run
-from nnprec.engine.arithmetic import FLOAT64
 from nnprec.engine.evaluate import evaluate
-from nnprec.io.job import load_job
+from nnprec.frontends.job import load_job
+from nnprec.reference.arithmetic import FLOAT64
+from nnprec.results import Run
 
 RUNTIME_GAP = 0.5  # digits that ONNX Runtime's float32 may fall below the simulated one
 FIGURE_GAP = 0.15

@@ -6,13 +6,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from nnprec.analysis.results import Report
 from nnprec.api.options import File, ModelSource, Options, output_path
 from nnprec.api.task import Task
-from nnprec.engine.precision import Precision
 from nnprec.errors import UserError
-from nnprec.io.files import write_atomically
+from nnprec.files import write_atomically
+from nnprec.precision.keys import Precision
 from nnprec.report.analysis import Analysis
+from nnprec.results import Report
 
 YAML_DTYPES = ("float32", "float64")
 ONNX_DTYPES = ("float32", "bfloat16", "float16")
@@ -38,7 +38,7 @@ def analyze(
 
 
 def _dump(task: Task, precision: Precision, report: Report, path: Path) -> None:
-    from nnprec.analysis.dump import dump_arrays
+    from nnprec.questions.analyze.dump import dump_arrays
 
     arrays: dict[str, Any] = dump_arrays(task.job.model, precision, report.reference.kind, task.dps)
     content = io.BytesIO()

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from nnprec.analysis.budget import Budget, cheapest
-from nnprec.analysis.results import Run
 from nnprec.api.options import ModelSource, Options
 from nnprec.api.task import Task
-from nnprec.io.config.settings import Settings
-from nnprec.io.recipes import is_idle
+from nnprec.config.settings import Settings
+from nnprec.frontends.recipes import is_idle
+from nnprec.questions.budget.gate import Budget, cheapest
 from nnprec.report.comparison import Comparison, Remedied
 from nnprec.report.phrases import root_cause
+from nnprec.results import Run
 
 LADDER = ("float64", "float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
 

@@ -10,14 +10,14 @@ from typing import Any, TypedDict
 from numpy.typing import ArrayLike
 
 from nnprec.api.planned import Planning
-from nnprec.engine.precision import DEFAULT_DPS
+from nnprec.config.document import as_path
+from nnprec.config.in_memory import as_array, is_array
+from nnprec.config.input import Data
+from nnprec.config.settings import Settings
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError, nearest
-from nnprec.io.config.document import as_path
-from nnprec.io.config.input import Data
-from nnprec.io.config.settings import Settings
-from nnprec.io.tensors import as_array, is_array
 from nnprec.numerics.arrays import Array
+from nnprec.precision.keys import DEFAULT_DPS
 
 File = str | PathLike[str]
 ModelSource = File | Mapping[str, Any]  # a mapping has the YAML file's form

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nnprec.engine.precision import Precision
+from nnprec.precision.keys import Precision
 from nnprec.report import planning
 
 

@@ -5,12 +5,12 @@ from typing import Any, Unpack
 from nnprec.api.options import File, ModelSource, Options, output_path
 from nnprec.api.planned import Planning
 from nnprec.api.task import Task
-from nnprec.engine.precision import DECLARED, Precision
+from nnprec.config.settings import Settings
 from nnprec.errors import UserError
-from nnprec.io.config.settings import Settings
-from nnprec.io.files import write_atomically
-from nnprec.io.plan_file import precision_yaml
-from nnprec.io.recipes import PLAN_MARK
+from nnprec.files import write_atomically
+from nnprec.frontends.recipes import PLAN_MARK
+from nnprec.precision.keys import DECLARED, Precision
+from nnprec.questions.plan.file import precision_yaml
 from nnprec.report.document import visible
 
 PLAN_DTYPES = ("float16", "float32")
@@ -34,7 +34,7 @@ def plan(
         raise UserError("there is no budget to plan for", hint="give --min-digits or --budget")
     task.refuse_quantised()
     candidates = _candidates(task, export is not None)
-    from nnprec.analysis.planning.plan import find_plan
+    from nnprec.questions.plan.plan import find_plan
 
     found = find_plan(
         task.job.model,
@@ -45,7 +45,7 @@ def plan(
         progress=task.progress,
     )
     if found.plan and export is not None and task.job.onnx:
-        from nnprec.io.onnx.export import export_mixed
+        from nnprec.frontends.onnx.export import export_mixed
 
         clamp = found.precision.keys.get("clamp_constants", False)
         export_mixed(

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from nnprec.analysis.budget import Budget
-from nnprec.analysis.results import Report
 from nnprec.api.options import (
     ModelSource,
     Options,
@@ -20,15 +18,17 @@ from nnprec.api.options import (
     several,
 )
 from nnprec.api.planned import Planning
-from nnprec.engine.precision import Precision
+from nnprec.config import BudgetConfig, PrecisionConfig
+from nnprec.config.precision import LayerPrecision
+from nnprec.config.settings import Settings, with_settings
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError
-from nnprec.io.config import BudgetConfig, PrecisionConfig
-from nnprec.io.config.precision import LayerPrecision
-from nnprec.io.config.settings import Settings, with_settings
-from nnprec.io.files import check_writable
-from nnprec.io.job import Job, load_job
+from nnprec.files import check_writable
+from nnprec.frontends.job import Job, load_job
+from nnprec.precision.keys import Precision
+from nnprec.questions.budget.gate import Budget
 from nnprec.report.presentable import Presentable, writer_for
+from nnprec.results import Report
 
 R = TypeVar("R", bound=Presentable)
 
@@ -121,7 +121,9 @@ class Task:
         return Budget(self.job.model.graph, config)
 
     def study(self, precisions: Sequence[Precision], measure: bool = True) -> Report:
-        from nnprec.analysis.study import study  # numba loads only once the input is known good
+        from nnprec.questions.analyze.analysis import (
+            study,
+        )  # numba loads only once the input is known good
 
         return study(
             self.job.model,

@@ -20,7 +20,7 @@ def train(
     **options: Unpack[Options],
 ) -> Training:
     """Whether the network still learns in each dtype. Divergence is a result, not an exception."""
-    from nnprec.training.problem import load_problem
+    from nnprec.questions.train.problem import load_problem
 
     for key in ("reference", "dps"):
         if options.get(key) is not None:
@@ -41,7 +41,7 @@ def train(
         master_weights=master_weights,
         loss_scale=loss_scale,
     )
-    from nnprec.training.experiment import experiment
+    from nnprec.questions.train.experiment import experiment
 
     report = experiment(problem, precisions, task.progress, save)
     return task.finish(Training(**vars(report)))

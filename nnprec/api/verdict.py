@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
-from nnprec.analysis.budget import MAX_DROP, output_layers
 from nnprec.api.options import File, ModelSource, Options, checked_digits, file_or_mapping
 from nnprec.api.task import Task
+from nnprec.config.settings import Settings
 from nnprec.errors import UserError
-from nnprec.io.baseline import read_baseline
-from nnprec.io.config.settings import Settings
+from nnprec.questions.budget.baseline import read_baseline
+from nnprec.questions.budget.gate import MAX_DROP, output_layers
 from nnprec.report.presentable import Presentable
 from nnprec.report.verdict import Verdict
 

@@ -4,9 +4,9 @@ from typing import Unpack
 
 from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays
 from nnprec.api.task import Task
+from nnprec.data.inputs import is_table
 from nnprec.errors import UserError
-from nnprec.io.inputs import is_table
-from nnprec.io.observed import load_observed
+from nnprec.questions.verify.observed import load_observed
 from nnprec.report.verification import Verification, hints
 
 
@@ -18,8 +18,8 @@ def verify(model: ModelSource, *, outputs: Arrays, **options: Unpack[Options]) -
     job, (precision, *others) = task.job, task.chosen_precisions()
     if others:
         raise UserError("outputs come from one dtype", hint="choose it with --dtype")
-    from nnprec.analysis.dump import named_values
-    from nnprec.analysis.verification.verify import verify
+    from nnprec.questions.analyze.dump import named_values
+    from nnprec.questions.verify.verify import verify
 
     observed, not_judged = load_observed(given, job, named_values(job.model.graph))
     report, arrays = verify(

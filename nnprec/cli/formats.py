@@ -17,7 +17,7 @@ def formats(
     json: Json = False,
 ) -> None:
     """Which formats and recipes exist, with their digits and range?"""
-    from nnprec.engine.precision import parse_dtype
+    from nnprec.precision.keys import parse_dtype
     from nnprec.report.formats import catalogue, document
 
     entries = catalogue([parse_dtype(name) for name in names or ()])

@@ -15,7 +15,7 @@ def init(
     list_examples: Annotated[bool, Option("--list", help="Name the bundled examples.")] = False,
 ) -> None:
     """Print a commented, runnable YAML file."""
-    from nnprec.io.examples import example_names, example_text
+    from nnprec.examples import example_names, example_text
 
     if not list_examples:
         return write(example_text(example), sys.stdout)

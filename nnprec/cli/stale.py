@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nnprec.errors import UserError
-from nnprec.io.files import check_writable, write_atomically
+from nnprec.files import check_writable, write_atomically
 
 _TITLE = "(Precision|Training) of "
 # How each format of ours begins. Any other file is the user's.

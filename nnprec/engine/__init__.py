@@ -1,1 +1,1 @@
-"""Running a graph: exactly for the reference, or rounding where a precision table says."""
+"""Evaluating and simulating a graph, in batches that an executor spreads out."""

@@ -7,8 +7,8 @@ from functools import cached_property
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import Program
 from nnprec.engine.simulator import Simulator, exact_inputs
-from nnprec.engine.table import Accumulate, Table
 from nnprec.numerics.arrays import Array
+from nnprec.precision.table import Accumulate, Table
 
 
 class Simulation:

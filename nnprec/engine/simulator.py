@@ -6,9 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from nnprec.engine.table import Accumulate, Quantize, Round, Rule
 from nnprec.graph.movement import MOVEMENT, OVERLAPPING
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics import double_double, float64, pairs
 from nnprec.numerics.accumulation import accumulate
@@ -23,6 +22,7 @@ from nnprec.numerics.rules import Rounding
 from nnprec.numerics.running_sums import running_sums
 from nnprec.numerics.scaling import block_scales, quantize
 from nnprec.numerics.stacks import as_product
+from nnprec.precision.table import Accumulate, Quantize, Round, Rule
 
 _NATIVE = frozenset({"add", "sub", "mul", "div", "sqrt"})  # which the CPU rounds correctly
 _FLOAT32 = Rounding(FLOAT32)
@@ -51,7 +51,7 @@ class Simulator:
     def constant_step(self, node: Node, args: list[Array]) -> Array:
         """Keeps weights in float32 where that is exact, as the float32 kernel wants them."""
         value, rule = self.step(node, args), self.rules.get(node.index)
-        if node.attrs.get("role") != "weights":
+        if node.role != Role.WEIGHTS:
             return value
         narrow = isinstance(rule, Quantize) or (rule and FLOAT32.holds(rule.rounding.format))
         return contiguous(value, np.float32 if narrow else value.dtype)
@@ -59,7 +59,7 @@ class Simulator:
     def unrounded(self, node: Node, args: list[Array], paired: bool = False) -> Array:
         """A step's result before its rounding, in float64 or, if `paired`, in double-double."""
         if node.op == "constant":
-            value = node.attrs["value"]
+            value = node.value
             return double_double.lift(value) if isinstance(value, Fraction) else np.asarray(value)
         if node.op == "cast":
             return args[0]

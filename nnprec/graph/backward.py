@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 
 from nnprec.graph.builder import Builder
+from nnprec.graph.nodes import Role
 from nnprec.graph.primitives import ELEMENTWISE, IDENTITIES, STAIRCASES
 from nnprec.graph.tensor import Tensor, dot
 from nnprec.numerics.arrays import Shape
@@ -47,7 +48,7 @@ def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:
     args = [builder.tensor(arg) for arg in y.node.args]
     x = args[position]
     if op in IDENTITIES or op in STAIRCASES:  # on average, a staircase has the slope 1
-        return gradient if attrs.get("role") != "read" else builder.cast(gradient, "result")
+        return gradient if y.node.role != Role.READ else builder.cast(gradient, Role.RESULT)
     if op in ELEMENTWISE:
         partial = ELEMENTWISE[op].partials[position]
         if partial is None or isinstance(partial, float):

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from nnprec.graph.movement import INDEXED
-from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, Node, Noise, Role
+from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, LazyArray, Node, Noise, Role, Trait
 from nnprec.graph.primitives import COMPARISONS
 from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.arrays import Array, Shape
@@ -68,7 +69,7 @@ class Builder:
         """Stores a result of the current layer."""
         if x.integer:
             return x
-        stored = self.cast(self.load(x), "result")
+        stored = self.cast(self.load(x), Role.RESULT)
         self.layers[self.current].results.append(stored.node.index)
         return stored
 
@@ -87,16 +88,21 @@ class Builder:
             return x
         if noise:
             x = self.emit("noise", (x,), shape, noise=noise)
-        stored = self.emit("cast", (x,), shape, role="input", declared=declared)
+        stored = self.emit("cast", (x,), shape, role=Role.INPUT, declared=declared)
         self.layers[0].results.append(stored.node.index)
         return stored
 
-    def parameter(self, name: str, value: Array, extreme: float | None = None) -> Tensor:
+    def parameter(
+        self, name: str, value: Array | LazyArray, extreme: float | None = None
+    ) -> Tensor:
         """Weights or any other stored floating-point tensor, exact as given.
 
         `extreme` is what `extreme_in` gives for the file's type, by default the array's own.
         """
-        extreme = extreme_in(value, value.dtype) if extreme is None else extreme
+        if extreme is None:
+            extreme = extreme_in(
+                value.read() if isinstance(value, LazyArray) else value, value.dtype
+            )
         leaf = self.emit("constant", (), value.shape, value=value, name=name, extreme=extreme)
         self._unrounded.add(leaf.node.index)
         return leaf
@@ -105,7 +111,7 @@ class Builder:
         """One of a layer's own constants, such as eps. The reference takes a Fraction exactly."""
         extreme = _attribute_extreme(value)
         leaf = self.emit("constant", (), (), value=value, name=name, extreme=extreme)
-        return self.cast(leaf, "constant")
+        return self.cast(leaf, Role.CONSTANT)
 
     def literal(self, value: Array | float, *, integer: bool = False) -> Tensor:
         """A constant that no format rounds: indices, booleans, or the filling of a padded edge."""
@@ -118,6 +124,10 @@ class Builder:
     def cast(self, x: Tensor, role: Role, **attrs: Any) -> Tensor:
         return self.emit("cast", (x,), x.shape, role=role, **attrs)
 
+    def mark(self, x: Tensor, traits: Trait) -> Tensor:
+        self.nodes[x.node.index] = replace(x.node, traits=x.node.traits | traits)
+        return self.tensor(x.node.index)
+
     def load(self, x: Tensor) -> Tensor:
         """x as the current layer sees it: in its own storage format, if x comes from outside."""
         unrounded = x.node.index in self._unrounded
@@ -125,7 +135,7 @@ class Builder:
             return x
         key = (self.current, x.node.index)
         if key not in self._loaded:
-            self._loaded[key] = self.cast(x, "parameter" if unrounded else "read")
+            self._loaded[key] = self.cast(x, Role.PARAMETER if unrounded else Role.READ)
         return self._loaded[key]
 
     def operand(self, x: Tensor, summed_axis: int) -> Tensor:
@@ -133,7 +143,7 @@ class Builder:
         if x.integer:
             return x
         x = x if x.constant and x.node.index in self._unrounded else self.load(x)
-        return self.cast(x, "weights" if x.constant else "operands", axis=summed_axis)
+        return self.cast(x, Role.WEIGHTS if x.constant else Role.OPERANDS, axis=summed_axis)
 
     def elementwise(self, op: str, *operands: Operand) -> Tensor:
         numbers = operands[1:] if op == "select" else operands
@@ -156,13 +166,22 @@ class Builder:
         return moved
 
     def emit(
-        self, op: str, args: Sequence[Tensor], shape: Shape, *, integer: bool = False, **attrs: Any
+        self,
+        op: str,
+        args: Sequence[Tensor],
+        shape: Shape,
+        *,
+        integer: bool = False,
+        role: Role | None = None,
+        **attrs: Any,
     ) -> Tensor:
         """Appends one node as given, with no casts."""
         constant = op != "input" and all(x.constant for x in args)
         indices = tuple(x.node.index for x in args)
         shape = tuple(map(int, shape))
-        node = Node(len(self.nodes), op, indices, shape, self.current, integer, constant, attrs)
+        node = Node(
+            len(self.nodes), op, indices, shape, self.current, integer, constant, attrs, role
+        )
         self.nodes.append(node)
         return Tensor(self, node)
 
@@ -178,4 +197,4 @@ def _attribute_extreme(value: float | Fraction) -> float:
 
 
 def _is_number(node: Node) -> bool:
-    return node.shape == () and (node.op == "constant" or node.attrs.get("role") == "constant")
+    return node.shape == () and (node.op == "constant" or node.role == Role.CONSTANT)

@@ -6,9 +6,11 @@ ends with its node's, and primitives count their axes from the right.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from enum import Flag, StrEnum, auto
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +19,38 @@ from nnprec.numerics.formats import Format
 
 INPUT_LAYER = "input"
 
-# Why a `cast` node is there. Casts change nothing in the reference; a precision table says
-# what each rounds to, but for "codes", which a quantised file rounds to its own `format`.
-Role = Literal["input", "read", "parameter", "constant", "weights", "operands", "result", "codes"]
+
+class Role(StrEnum):
+    """Why a `cast` is there. The reference ignores it, and a table says how it rounds."""
+
+    INPUT = auto()
+    READ = auto()  # a layer loads another's result
+    PARAMETER = auto()  # a stored tensor, such as a bias
+    CONSTANT = auto()  # a layer's own number, such as eps
+    WEIGHTS = auto()  # a product's constant operand
+    OPERANDS = auto()  # and one that varies
+    RESULT = auto()
+    CODES = auto()  # a quantised file rounds these to its own `format`
+
+
+class Trait(Flag):
+    """What `ops/` knows of a value and its steps do not show. Analyses ask this, never a name."""
+
+    NONE = 0
+    PROBABILITY = auto()
+    VIA_ONE = auto()  # kernels get it by adding or subtracting 1, so it is no finer than 1 is
+    NAIVE = auto()  # the layer has a stable form
+    ONE_PASS = auto()  # a variance as mean(x^2) - mean(x)^2
+
+
+class LazyArray(ABC):
+    """A parameter whose values are read, or drawn, anew for each use. It can be pickled."""
+
+    shape: Shape
+    dtype: np.dtype[Any]  # of what `read` gives: float32 or float64
+
+    @abstractmethod
+    def read(self) -> Array: ...
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -32,10 +63,24 @@ class Node:
     integer: bool  # indices, counts and booleans: never rounded
     constant: bool  # the same for every sample
     attrs: Mapping[str, Any]
+    role: Role | None = None
+    traits: Trait = Trait.NONE
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def value(self) -> Any:
+        """Of a `constant`: an array, a float or a Fraction."""
+        value = self.attrs["value"]
+        return value.read() if isinstance(value, LazyArray) else value
+
+    @property
+    def is_parameter(self) -> bool:
+        """A stored tensor. A layer's own constants have names too, but are plain numbers."""
+        array = isinstance(self.attrs.get("value"), np.ndarray | LazyArray)
+        return array and bool(self.attrs["name"])
 
 
 @dataclass
@@ -72,6 +117,16 @@ class Graph:
         """Each layer's module, by the layer's name."""
         return {layer.name: layer.module for layer in self.layers}
 
+    def traits_of_result(self, index: int) -> Trait:
+        """Those of the step that made a value, which its layer may since have moved or scaled."""
+        node = self.nodes[index]
+        while not node.traits and node.op in ("cast", "reshape", "transpose", "mul"):
+            varying = [self.nodes[arg] for arg in node.args if not self.nodes[arg].constant]
+            if len(varying) != 1 or varying[0].layer != node.layer:
+                break
+            node = varying[0]
+        return node.traits
+
     def ancestors(self, targets: Iterable[int]) -> list[Node]:
         """The targets and every node that they depend on, in order."""
         needed = set(targets)
@@ -84,6 +139,6 @@ class Graph:
         return "\n".join(
             f"{self.layers[node.layer].name}: %{node.index} = {node.op}"
             f"({', '.join(f'%{arg}' for arg in node.args)}) {list(node.shape)} "
-            f"{node.attrs.get('role', '')}".rstrip()
+            f"{node.role or ''}".rstrip()
             for node in self.nodes
         )

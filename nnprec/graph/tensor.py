@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.arrays import Shape
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Tensor:
 
     def to_float(self) -> Tensor:
         """Integers that feed floating-point arithmetic are rounded like any input."""
-        return self.builder.cast(self, "read") if self.integer else self
+        return self.builder.cast(self, Role.READ) if self.integer else self
 
     def to_integer(self) -> Tensor:
         """Rounds down."""

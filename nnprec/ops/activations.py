@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 
+from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.constants import SQRT_2_OVER_PI, SQRT_HALF
 
@@ -17,13 +18,15 @@ def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     positive = x > 0.0
     # The branch that is not taken must not overflow.
-    return positive.select(x, positive.select(0.0, x).apply("expm1") * alpha)
+    y = positive.select(x, positive.select(0.0, x).apply("expm1") * alpha)
+    return x.builder.mark(y, Trait.VIA_ONE)
 
 
 def sigmoid(x: Tensor) -> Tensor:
     negative = x < 0.0
     decay = negative.select(x, -x).apply("exp")
-    return negative.select(decay, 1.0) / (1.0 + decay)
+    y = negative.select(decay, 1.0) / (1.0 + decay)
+    return x.builder.mark(y, Trait.PROBABILITY | Trait.VIA_ONE)
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -45,6 +48,7 @@ def silu(x: Tensor) -> Tensor:
 
 def softplus(x: Tensor, *, naive: bool = False) -> Tensor:
     if naive:
-        return (1.0 + x.apply("exp")).apply("log")
+        return x.builder.mark((1.0 + x.apply("exp")).apply("log"), Trait.NAIVE | Trait.VIA_ONE)
     positive = x > 0.0
-    return positive.select(x, 0.0) + positive.select(-x, x).apply("exp").apply("log1p")
+    y = positive.select(x, 0.0) + positive.select(-x, x).apply("exp").apply("log1p")
+    return x.builder.mark(y, Trait.VIA_ONE)

@@ -1,5 +1,6 @@
 """Normalisations. `affine` adds the learned scale and shift to those that lack them."""
 
+from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Axes, Tensor
 
 
@@ -11,7 +12,10 @@ def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tens
 def layer_norm(x: Tensor, eps: float, axes: Axes = -1, *, one_pass: bool = False) -> Tensor:
     mean = x.mean(axes)
     centred = x - mean
-    variance = (x * x).mean(axes) - mean * mean if one_pass else (centred * centred).mean(axes)
+    if one_pass:
+        variance = x.builder.mark((x * x).mean(axes) - mean * mean, Trait.ONE_PASS)
+    else:
+        variance = (centred * centred).mean(axes)
     return centred / _deviation(variance, eps)
 
 

@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.windows import Pads, channels_last, slide
 
@@ -46,7 +47,7 @@ def average_pool(
         return windows.mean(axes, keepdims=False).moveaxis(-1, 1)
     if not counts.all():
         raise ValueError("a window holds nothing but padding")
-    inverses = x.builder.cast(x.builder.literal(1 / counts), "constant")
+    inverses = x.builder.cast(x.builder.literal(1 / counts), Role.CONSTANT)
     sums = windows.sum(axes, keepdims=False)
     return sums.apply("per", inverses, x.builder.literal(counts)).moveaxis(-1, 1)
 

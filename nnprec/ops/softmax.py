@@ -1,23 +1,29 @@
 """The softmax family. The stable forms first subtract the largest value; the naive ones do not."""
 
+from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Axes, Tensor
 
 
 def softmax(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:
     powers = (x if naive else x - x.max(axes)).apply("exp")
-    return powers / powers.sum(axes)
+    traits = Trait.PROBABILITY | (Trait.NAIVE if naive else Trait.NONE)
+    return x.builder.mark(powers / powers.sum(axes), traits)
 
 
 def log_softmax(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:
     if naive:
         return softmax(x, axes, naive=True).apply("log")
     shifted = x - x.max(axes)
-    return shifted - logsumexp(shifted, axes, naive=True)
+    return shifted - _log_of_sum(shifted, axes)
 
 
 def logsumexp(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:
     """The reduced axes stay, with length 1."""
     if naive:
-        return x.apply("exp").sum(axes).apply("log")
+        return x.builder.mark(_log_of_sum(x, axes), Trait.NAIVE)
     largest = x.max(axes)
-    return largest + logsumexp(x - largest, axes, naive=True)
+    return largest + _log_of_sum(x - largest, axes)
+
+
+def _log_of_sum(x: Tensor, axes: Axes) -> Tensor:
+    return x.apply("exp").sum(axes).apply("log")

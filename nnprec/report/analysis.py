@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nnprec.analysis.results import LayerResult, Report, Run
 from nnprec.report.assumptions import assumptions
 from nnprec.report.document import (
     Abridged,
@@ -19,6 +18,7 @@ from nnprec.report.layers import choose_rows, is_abridged, layer_table
 from nnprec.report.phrases import answer, best_digits, figure, percent, size
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
+from nnprec.results import LayerResult, Report, Run
 
 _ROWS = 15  # that the runs of a large model share
 _LEAST_ROWS = 5

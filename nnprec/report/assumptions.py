@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from nnprec.analysis.results import Omission, Report, Run
-from nnprec.engine.precision import FORMAT_KEYS
 from nnprec.errors import listed
+from nnprec.precision.keys import FORMAT_KEYS
+from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Bullets, Document, Heading
 from nnprec.report.findings import sentence
 from nnprec.report.phrases import counted
-from nnprec.training.results import TrainingRun
+from nnprec.results import Omission, Report, Run
 
 Keys = Mapping[str, str | bool]
 _FEW_RULES = 4

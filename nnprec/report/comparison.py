@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 
-from nnprec.analysis.results import Run, Violation
 from nnprec.errors import listed
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Document, Heading, Notice
@@ -10,6 +9,7 @@ from nnprec.report.findings import Fold, fold, notice
 from nnprec.report.layers import choose_rows, digits_table, is_abridged
 from nnprec.report.phrases import breakage, figure, is_exact_run, owner, root_cause, size, trouble
 from nnprec.report.runs import RunRow, run_table
+from nnprec.results import Run, Violation
 
 _ROWS = 8
 

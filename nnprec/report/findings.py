@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnprec.analysis.results import Finding, Report, Run, Severity
 from nnprec.errors import listed
 from nnprec.report.document import Document, Notice, Paragraph, Tone
 from nnprec.report.phrases import counted, is_exact, owner, place, trouble
+from nnprec.results import Finding, Report, Run, Severity
 
 TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "quiet"}
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nnprec.engine.precision import RECIPES, resolve
 from nnprec.numerics.formats import FORMATS, Format, ScaledFormat, parse_format
+from nnprec.precision.keys import RECIPES, resolve
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, Table
 
 _KEYS = ("storage", "weights", "operands", "accumulate")

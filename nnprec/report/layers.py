@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnprec.analysis.results import LayerResult, Report, Run
 from nnprec.report.document import Cell, Column, Table
 from nnprec.report.phrases import (
     counted,
@@ -14,6 +13,7 @@ from nnprec.report.phrases import (
     percent,
     root_cause,
 )
+from nnprec.results import LayerResult, Report, Run
 
 _FITS = 20  # layers that are shown one by one
 

@@ -1,7 +1,7 @@
 """Figures and layers in words, spelt the same way in every report."""
 
-from nnprec.analysis.results import Finding, LayerResult, Report, Run
 from nnprec.report.document import Answer, Cell, Tone
+from nnprec.results import Finding, LayerResult, Report, Run
 
 MISSING = "-"
 _MOST = 0.5  # of the error, for one cause to be blamed

@@ -15,11 +15,11 @@ from matplotlib.patches import Patch
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from nnprec.analysis.results import LayerResult, Report, Source
 from nnprec.report.document import Picture, visible
 from nnprec.report.layers import choose_rows
 from nnprec.report.names import shorten
 from nnprec.report.phrases import is_exact
+from nnprec.results import LayerResult, Report, Source
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
 _COLORS = "0072b2 e69f00 009e73 cc79a7 d55e00 56b4e9 999999 000000 d4c520 7b4fa3"

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from nnprec.analysis.globs import GlobWriter
-from nnprec.analysis.planning.results import Plan, WideLayer
-from nnprec.analysis.results import Run, Violation
 from nnprec.errors import listed
+from nnprec.precision.glob_writer import GlobWriter
+from nnprec.questions.plan.results import Plan, WideLayer
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, Table
 from nnprec.report.findings import fold, notice, sentence
 from nnprec.report.junit import Suite
 from nnprec.report.phrases import answer, counted, figure, percent, size
+from nnprec.results import Run, Violation
 
 _ROWS = 12
 

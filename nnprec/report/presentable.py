@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nnprec.errors import UserError
-from nnprec.io.files import write_atomically
+from nnprec.files import write_atomically
 from nnprec.report import junit, markdown, spreadsheet
 from nnprec.report.document import Answer, Document, visible
 from nnprec.report.logs import inert, inert_json

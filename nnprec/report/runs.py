@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnprec.analysis.results import Report, Run
 from nnprec.report.document import Cell, Column, Table
 from nnprec.report.phrases import digits_cell, module_shares, owner, percent, root_cause, size
+from nnprec.results import Report, Run
 
 
 class RunRow(NamedTuple):

@@ -8,14 +8,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from nnprec.analysis.results import Report
-from nnprec.io.config import Config
+from nnprec.config import Config
 from nnprec.report.analysis import Analysis
 from nnprec.report.comparison import Comparison
 from nnprec.report.planning import Planning
 from nnprec.report.training import Training
 from nnprec.report.verdict import Verdict
 from nnprec.report.verification import Verification
+from nnprec.results import Report
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _REPORTS: dict[str, type[Report]] = {

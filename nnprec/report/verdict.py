@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nnprec.analysis.results import Run, Violation
 from nnprec.errors import listed
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Document, Notice, Paragraph
 from nnprec.report.findings import fold, notice, sentence
 from nnprec.report.phrases import counted, place, root_cause
 from nnprec.report.runs import RunRow, run_table
+from nnprec.results import Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run
 

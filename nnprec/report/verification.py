@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from nnprec.analysis.results import OutputResult, Report
-from nnprec.analysis.verification.results import Judgement, Outcome
 from nnprec.errors import listed
+from nnprec.questions.verify.results import Judgement, Outcome
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, Table
 from nnprec.report.findings import fold, notice, sentence
 from nnprec.report.junit import Case, Suite
 from nnprec.report.phrases import counted, digits_cell, figure
 from nnprec.report.spreadsheet import Record
+from nnprec.results import OutputResult, Report
 
 _ROWS = 12
 _VERDICTS: dict[Outcome, str] = {

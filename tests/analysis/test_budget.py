@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from nnprec.analysis.budget import Budget, cheapest
+from nnprec.config import BudgetConfig
 from nnprec.errors import UserError
-from nnprec.io.baseline import read_baseline
-from nnprec.io.config import BudgetConfig
-from nnprec.io.job import load_job
+from nnprec.frontends.job import load_job
+from nnprec.questions.budget.baseline import read_baseline
+from nnprec.questions.budget.gate import Budget, cheapest
 from tests.report.samples import VERIFIED, analysis, finding, layer, run
 
 NETWORK = """

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import nnprec
-from nnprec.analysis.globs import GlobWriter
 from nnprec.cli import main
-from nnprec.engine.globs import matches
+from nnprec.precision.glob_writer import GlobWriter
+from nnprec.precision.globs import matches
 from tests.analysis.exhaustive import SMALL, optimum
 from tests.analysis.networks import SUITE, dense, mlp, run_of, write
 

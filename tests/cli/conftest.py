@@ -54,6 +54,6 @@ def study_raises(monkeypatch):
         def study(*arguments, **options):
             raise error
 
-        monkeypatch.setattr("nnprec.analysis.study.study", study)
+        monkeypatch.setattr("nnprec.questions.analyze.analysis.study", study)
 
     return patch

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnprec
-from nnprec.io.job import load_job
+from nnprec.frontends.job import load_job
 
 HEADS = {
     "input": 4,

@@ -26,7 +26,7 @@ def test_help_imports_nothing_heavy(line):
 @pytest.mark.parametrize("line", ["analyze --help", "init", "formats"])
 def test_quick_commands_import_nothing_heavy(line):
     modules = imported("-m", "nnprec", *line.split())
-    assert "nnprec.io.config" not in modules
+    assert "nnprec.config" not in modules
     assert modules & HEAVY <= {"pydantic"}  # typer itself parses any command's options with it
 
 

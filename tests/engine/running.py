@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from nnprec.engine.calibration import build_tables
 from nnprec.engine.model import Model, StoredSamples
-from nnprec.engine.precision import Precision
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.builder import Builder
+from nnprec.precision.keys import Precision
+from nnprec.reference.calibration import build_tables
 
 
 def chain(samples, **layers):

@@ -1,9 +1,9 @@
 import pytest
 
-from nnprec.engine.precision import Precision, resolve
 from nnprec.errors import UserError
 from nnprec.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
 from nnprec.numerics.rules import Rounding
+from nnprec.precision.keys import Precision, resolve
 
 FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
 

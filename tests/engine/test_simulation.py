@@ -5,7 +5,6 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from nnprec.engine.table import Accumulate, Round
 from nnprec.graph.tensor import concat
 from nnprec.numerics.arrays import pair
 from nnprec.ops.activations import relu
@@ -14,6 +13,7 @@ from nnprec.ops.linear import dense
 from nnprec.ops.norms import layer_norm
 from nnprec.ops.pooling import max_pool
 from nnprec.ops.softmax import softmax
+from nnprec.precision.table import Accumulate, Round
 from tests.engine.by_hand import Arithmetic
 from tests.engine.running import chain, simulate, simulation_of
 from tests.numerics.oracles import assert_same_bits, by_gfloat
@@ -205,7 +205,7 @@ def test_the_usual_dtypes_round_nothing_twice_and_take_the_native_kernels():
     model = _convolutional(np.ones((1, 4, 6)))
     for dtype in ("float32", "float16", "bfloat16"):
         rules = simulation_of(model, {"dtype": dtype}).table.rules
-        roles = [model.graph.nodes[i].attrs.get("role") for i in rules]
+        roles = [model.graph.nodes[i].role for i in rules]
         assert "read" not in roles and "operands" not in roles
         assert model.graph.layers[2].results[0] not in rules
         assert all(rule.native for rule in rules.values() if isinstance(rule, Accumulate))

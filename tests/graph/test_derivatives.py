@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from nnprec.engine.arithmetic import FLOAT64
 from nnprec.engine.evaluate import evaluate
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
@@ -12,6 +11,7 @@ from nnprec.graph.nodes import Noise
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE, IDENTITIES, STAIRCASES
 from nnprec.graph.tensor import concat
 from nnprec.ops.linear import matmul
+from nnprec.reference.arithmetic import FLOAT64
 
 EVALUATIONS = 2
 

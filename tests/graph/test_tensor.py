@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from nnprec.engine.arithmetic import DOUBLE_DOUBLE, FLOAT64, multiprecision
 from nnprec.engine.evaluate import evaluate
 from nnprec.graph.builder import Builder
 from nnprec.graph.tensor import concat, dot
 from nnprec.ops.linear import dense, matmul
+from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64, multiprecision
 
 TABLE = np.arange(8.0).reshape(4, 2)
 PICKS = np.array([[2, -1], [0, 0]])
@@ -89,5 +89,5 @@ def test_a_layer_casts_where_a_kernel_loads_and_stores():
     with builder.layer("fc", "dense"):
         y = dense(x, builder.parameter("w", TABLE), builder.parameter("b", np.ones(4)))
         builder.result(y * 0.1 + x.sum())
-    roles = [node.attrs["role"] for node in builder.nodes if node.op == "cast"]
+    roles = [node.role for node in builder.nodes if node.op == "cast"]
     assert roles == ["input", "read", "operands", "weights", "parameter", "constant", "result"]

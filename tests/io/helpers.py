@@ -2,10 +2,10 @@
 
 import pytest
 
-from nnprec.engine.arithmetic import FLOAT64
 from nnprec.engine.evaluate import evaluate
 from nnprec.errors import UserError
-from nnprec.io.job import load_job
+from nnprec.frontends.job import load_job
+from nnprec.reference.arithmetic import FLOAT64
 
 
 def load(folder, text, **options):
@@ -27,7 +27,7 @@ def samples(job):
 
 def parameters(graph):
     return {
-        node.attrs["name"]: node.attrs["value"]
+        node.attrs["name"]: node.value
         for node in graph.nodes
         if node.op == "constant" and "." in node.attrs["name"]
     }

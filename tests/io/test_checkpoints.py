@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 import nnprec
 from nnprec.errors import UserError
-from nnprec.io.job import load_job
+from nnprec.frontends.job import load_job
 from tests.io.helpers import output
 
 FP8 = ml_dtypes.float8_e4m3fn

@@ -4,8 +4,8 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from nnprec.io.config import Config
-from nnprec.io.examples import example_names, example_text
+from nnprec.config import Config
+from nnprec.examples import example_names, example_text
 from tests.io.helpers import load, parameters, refusal
 
 HEAD = "input: 4\nlayers:\n"

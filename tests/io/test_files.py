@@ -3,7 +3,7 @@ import os
 import pytest
 
 from nnprec.errors import UserError
-from nnprec.io.files import write_atomically
+from nnprec.files import write_atomically
 
 
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])

@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save
 
+from nnprec.config.layers import TYPES
 from nnprec.errors import UserError
-from nnprec.io.config.layers import TYPES
-from nnprec.io.examples import example_names, example_text
+from nnprec.examples import example_names, example_text
 from tests.io.helpers import load, output, samples
 from tests.io.test_table import SAVED
 

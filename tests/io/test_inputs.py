@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save, save_file
 
+from nnprec.config import InputConfig
+from nnprec.config.in_memory import as_array
+from nnprec.data.inputs import InputSpec, load_samples
 from nnprec.errors import UserError
-from nnprec.io.config import InputConfig
-from nnprec.io.inputs import InputSpec, load_samples
-from nnprec.io.tensors import as_array
 
 X = InputSpec("x", (3,))
 IDS = InputSpec("ids", (None,), integer=True, limit=10)
@@ -153,8 +153,8 @@ def test_a_large_file_is_streamed(tmp_path):
     code = """
 import sys
 from pathlib import Path
-from nnprec.io.config import InputConfig
-from nnprec.io.inputs import InputSpec, load_samples
+from nnprec.config import InputConfig
+from nnprec.data.inputs import InputSpec, load_samples
 samples = load_samples([InputSpec("x", (64,))], InputConfig(data=sys.argv[1]), 0).samples
 for start in range(0, samples.count, 4096):
     samples.read(start, start + 4096)
@@ -192,7 +192,7 @@ def test_other_values_have_another_fingerprint():
 
 
 def test_drawn_samples_are_fingerprinted_without_drawing_them(monkeypatch):
-    monkeypatch.delattr("nnprec.io.draws.generator")
+    monkeypatch.delattr("nnprec.data.draws.generator")
     spelt_out = loaded(samples=256, distribution={"type": "normal", "std": 1})
     assert spelt_out.fingerprint == loaded().fingerprint
     others = [

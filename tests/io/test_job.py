@@ -4,10 +4,10 @@ import sys
 import numpy as np
 import pytest
 
-from nnprec.engine.precision import Precision
 from nnprec.errors import UserError
-from nnprec.io.examples import example_names, example_text
-from nnprec.io.job import load_job
+from nnprec.examples import example_names, example_text
+from nnprec.frontends.job import load_job
+from nnprec.precision.keys import Precision
 from tests.io.helpers import load, output, refusal, samples
 
 NET = "input: 2\nlayers: [{type: dense, name: fc, units: 2, activation: relu}]\n"
@@ -113,7 +113,7 @@ def test_an_unknown_example():
 
 def test_examples_load_nothing_heavy():
     code = (
-        "import sys, nnprec.io.examples as e; e.example_names();"
+        "import sys, nnprec.examples as e; e.example_names();"
         "sys.exit(bool({'numpy', 'numba', 'pydantic'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -128,5 +128,5 @@ def test_a_weights_file_wins_over_values_in_the_yaml_and_targets_are_protected(t
     )
     job = load_job(tmp_path / "net.yaml", weights=tmp_path / "trained.npz")
     (weight,) = (n for n in job.model.graph.nodes if n.attrs.get("name") == "fc.weight")
-    assert weight.attrs["value"] == 5
+    assert weight.value == 5
     assert tmp_path / "y.csv" in job.files

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from nnprec.io.network import build_network
+from nnprec.frontends.yaml.network import build_network
 from tests.io.helpers import load, output, parameters, refusal
 
 FROM_FILE = "input: 3\nweights: {}\nlayers:\n- {{type: dense, name: fc, units: 2}}"

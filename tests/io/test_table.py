@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from nnprec.config import InputConfig
+from nnprec.data.table import read_table
 from nnprec.errors import UserError
-from nnprec.io.config import InputConfig
-from nnprec.io.table import read_table
 from tests.io.helpers import load, refusal, samples
 
 SAVED = sorted((Path(__file__).parent / "csv").glob("*.csv"))

@@ -5,10 +5,10 @@ import onnx
 import onnxruntime
 from onnx import numpy_helper
 
-from nnprec.engine.arithmetic import FLOAT64
+from nnprec.config.input import InputConfig
 from nnprec.engine.evaluate import evaluate
-from nnprec.io.config.input import InputConfig
-from nnprec.io.onnx import load_onnx
+from nnprec.frontends.onnx import load_onnx
+from nnprec.reference.arithmetic import FLOAT64
 
 
 def normal(*shape, seed=0):

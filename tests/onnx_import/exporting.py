@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 
 from nnprec.engine.evaluate import evaluate
-from nnprec.engine.precision import Precision
 from nnprec.engine.simulator import Simulator, exact_inputs
-from nnprec.engine.table import build_table
-from nnprec.io.onnx.export import export_mixed
+from nnprec.frontends.onnx.export import export_mixed
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import build_table
 from tests.onnx_import.building import layer_names, load
 
 

@@ -8,16 +8,20 @@ import ml_dtypes
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
-from nnprec.engine.arithmetic import DOUBLE_DOUBLE, FLOAT64
 from nnprec.engine.evaluate import evaluate
 from nnprec.errors import UserError
-from nnprec.io.onnx.lowering import Lowering
-from nnprec.io.onnx.operators import OPERATORS
-from nnprec.io.onnx.operators.registry import qualified
-from nnprec.io.onnx.reading import read_network
-from nnprec.io.onnx.support import check_support
+from nnprec.frontends.onnx.lowering import Lowering
+from nnprec.frontends.onnx.operators import OPERATORS
+from nnprec.frontends.onnx.operators.registry import qualified
+from nnprec.frontends.onnx.reading import read_network
+from nnprec.frontends.onnx.support import check_support
+from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64
+
+# Later releases corrected what these cases expect: 1.19 tiles grouped heads, and 1.24 repeats them.
+REVISED = {"Attention", "LpNormalization", "Resize", "RotaryEmbedding"}
+OLD_ONNX = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
 
 
 def operator_of(case):
@@ -29,13 +33,13 @@ def supported_cases():
     """Those of one supported operator. The others spell an operator out in simpler ones."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = load_model_tests(kind="node")
+        cases = collect_testcases(None)
     return [
         case
         for case in cases
         if len(case.model.graph.node) == 1
         and "_expanded" not in case.name
-        and operator_of(case) in {*OPERATORS, "Constant"}
+        and operator_of(case) in {*OPERATORS, "Constant"} - (REVISED if OLD_ONNX else set())
     ]
 
 

@@ -9,9 +9,9 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from nnprec.engine.precision import Precision
 from nnprec.errors import UserError
-from nnprec.io.onnx.export import export_mixed, saving
+from nnprec.frontends.onnx.export import export_mixed, saving
+from nnprec.precision.keys import Precision
 from tests.onnx_import.building import layer_names, load, normal, parse, runtime, save
 from tests.onnx_import.exporting import exported, random_dtypes, simulated
 

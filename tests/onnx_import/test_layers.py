@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from nnprec.config.input import InputConfig
+from nnprec.frontends.onnx import load_onnx
+from nnprec.frontends.onnx.names import layer_names as unique_names
+from nnprec.frontends.onnx.names import module_path
 from nnprec.graph.nodes import Noise
-from nnprec.io.config.input import InputConfig
-from nnprec.io.onnx import load_onnx
-from nnprec.io.onnx.names import layer_names as unique_names
-from nnprec.io.onnx.names import module_path
 from tests.onnx_import.building import agreeing, layer_names, load, normal, parse, reference, save
 
 

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nnprec.engine.precision import Precision
-from nnprec.engine.table import Round, build_table
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import Round, build_table
 from tests.onnx_import.building import load, normal, parse, reference, save
 from tests.onnx_import.exporting import exported, simulated
 

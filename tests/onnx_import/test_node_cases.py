@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from nnprec.io.onnx.operators import OPERATORS
+from nnprec.frontends.onnx.operators import OPERATORS
 from tests.onnx_import.node_cases import outcomes
 
 PAGE = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()

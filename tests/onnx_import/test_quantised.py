@@ -6,8 +6,8 @@ import pytest
 from onnxruntime import quantization
 
 import nnprec
-from nnprec.engine.precision import Precision
-from nnprec.engine.table import build_table
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import build_table
 from tests.onnx_import.building import load, normal, parse, reference, runtime, save
 from tests.onnx_import.exporting import simulated
 

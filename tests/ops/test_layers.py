@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nnprec.io.config.layers import TYPES
-from nnprec.io.network import build_network
+from nnprec.config.layers import TYPES
+from nnprec.frontends.yaml.network import build_network
 from tests.io.helpers import load, output
 from tests.ops import oracle
 

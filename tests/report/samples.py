@@ -1,6 +1,10 @@
 """Reports built by hand, so that the formats are tested apart from the analysis."""
 
-from nnprec.analysis.results import (
+from nnprec.precision.keys import resolve
+from nnprec.report.analysis import Analysis
+from nnprec.report.comparison import Comparison
+from nnprec.report.verdict import Verdict
+from nnprec.results import (
     FanInRule,
     Finding,
     LayerResult,
@@ -12,10 +16,6 @@ from nnprec.analysis.results import (
     Trial,
     Violation,
 )
-from nnprec.engine.precision import resolve
-from nnprec.report.analysis import Analysis
-from nnprec.report.comparison import Comparison
-from nnprec.report.verdict import Verdict
 
 AWKWARD_NAMES = [
     "[/x]",

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from nnprec.analysis.results import FanInRule
 from nnprec.report.comparison import Comparison
 from nnprec.report.names import shorten
 from nnprec.report.phrases import percent
 from nnprec.report.terminal import Screen
+from nnprec.results import FanInRule
 from tests.report.samples import VERIFIED, analysis, finding, large, layer, run, small
 
 

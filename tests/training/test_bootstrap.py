@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import nnprec
-from nnprec.io.job import load_job
-from nnprec.training.bootstrap import samplings
-from nnprec.training.problem import load_problem
+from nnprec.frontends.job import load_job
+from nnprec.questions.train.bootstrap import samplings
+from nnprec.questions.train.problem import load_problem
 from tests.training import by_hand
 from tests.training.by_hand import dense, sgd, small_problem
 

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import nnprec
-from nnprec.io.examples import example_text
+from nnprec.examples import example_text
 from tests.training.by_hand import codes
 
 

@@ -6,11 +6,11 @@ import pytest
 from safetensors.numpy import load_file
 
 import nnprec
-from nnprec.io.job import load_job
-from nnprec.training.line_search import line_search
-from nnprec.training.objective import Objective
-from nnprec.training.optimizers import make_optimizer
-from nnprec.training.problem import load_problem
+from nnprec.frontends.job import load_job
+from nnprec.questions.train.line_search import line_search
+from nnprec.questions.train.objective import Objective
+from nnprec.questions.train.optimizers import make_optimizer
+from nnprec.questions.train.problem import load_problem
 from tests.training import by_hand
 from tests.training.by_hand import dense, sgd, small_problem
 

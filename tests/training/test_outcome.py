@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnprec
-from nnprec.io.examples import example_text
+from nnprec.examples import example_text
 from tests.training.by_hand import codes, dense, sgd, small_problem
 
 

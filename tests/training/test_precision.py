@@ -7,9 +7,9 @@ from gfloat.formats import format_info_bfloat16, format_info_binary16
 from safetensors.numpy import load_file
 
 import nnprec
-from nnprec.io.job import load_job
-from nnprec.training.objective import Objective
-from nnprec.training.problem import load_problem
+from nnprec.frontends.job import load_job
+from nnprec.questions.train.objective import Objective
+from nnprec.questions.train.problem import load_problem
 from tests.training import by_hand
 from tests.training.by_hand import codes, dense, sgd, small_problem
 

@@ -3,8 +3,8 @@ import pytest
 
 import nnprec
 from nnprec.errors import UserError
-from nnprec.training.bootstrap import samplings
-from nnprec.training.problem import load_problem
+from nnprec.questions.train.bootstrap import samplings
+from nnprec.questions.train.problem import load_problem
 from tests.io.helpers import load
 
 NETWORK = "input: {shape: 2, samples: 3}\nlayers: [{type: dense, units: 1}]\n"

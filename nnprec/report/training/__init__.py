@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnprec.errors import listed
+from nnprec.questions.train.results import Advice, TrainingReport, TrainingRun
 from nnprec.report.assumptions import precisions
 from nnprec.report.document import (
     Abridged,
@@ -23,7 +24,6 @@ from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
 from nnprec.report.training.bootstrap import bootstrap_blocks
 from nnprec.report.training.tables import LAYER_ROWS, layer_table, loss_table, number
-from nnprec.training.results import Advice, TrainingReport, TrainingRun
 
 _OUTCOMES: dict[str, tuple[str, Tone]] = {
     "learns": ("learns", "good"),

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
+from nnprec.questions.train.results import Estimate, Resampling, TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, Table
 from nnprec.report.phrases import MISSING
 from nnprec.report.training.tables import number
-from nnprec.training.results import Estimate, Resampling, TrainingReport, TrainingRun
 
 
 def bootstrap_blocks(report: TrainingReport) -> Document:

@@ -5,10 +5,10 @@ import math
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from nnprec.questions.train.results import TrainingReport
 from nnprec.report.document import Picture
 from nnprec.report.pictures import picture
 from nnprec.report.training.tables import curves
-from nnprec.training.results import TrainingReport
 
 
 def draw(report: TrainingReport) -> list[Picture]:

@@ -2,9 +2,9 @@
 
 import math
 
+from nnprec.questions.train.results import Curve, TrainedLayer, TrainingReport, TrainingRun
 from nnprec.report.document import Cell, Column, Table
 from nnprec.report.phrases import MISSING, figure, percent
-from nnprec.training.results import Curve, TrainedLayer, TrainingReport, TrainingRun
 
 LAYER_ROWS = 20
 _CURVE_STEPS = 8

@@ -1,1 +1,0 @@
-"""Digits, variance, findings, budgets and plans. These return data and never print."""

@@ -1,0 +1,77 @@
+"""The whole YAML file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
+
+from nnprec.config.budget import BudgetConfig
+from nnprec.config.document import from_python, read_document
+from nnprec.config.input import InputConfig
+from nnprec.config.layers import Layers
+from nnprec.config.precision import PrecisionConfig
+from nnprec.config.section import Section
+from nnprec.config.train import TrainConfig
+from nnprec.config.values import File, Name, Names, Word, file_name
+from nnprec.engine.model import OutputKind
+from nnprec.numerics.arrays import Array
+
+EVERY_OUTPUT = "*"
+
+
+def _weights(value: Any, info: ValidationInfo) -> Path | dict[str, Array]:
+    """Python callers may give a state dict."""
+    if isinstance(value, Mapping) and all(isinstance(x, np.ndarray) for x in value.values()):
+        return dict(value)
+    return file_name(value, info)
+
+
+def _by_output(value: Any) -> Any:
+    return value if isinstance(value, Mapping) else {EVERY_OUTPUT: value}
+
+
+WeightsOrFile = Annotated[
+    Path | dict[str, Array], PlainValidator(_weights, json_schema_input_type=str)
+]
+OutputKinds = Annotated[
+    dict[str, Word[OutputKind]],
+    BeforeValidator(_by_output, json_schema_input_type=OutputKind | dict[str, OutputKind]),
+]
+
+
+class Config(Section):
+    """A network for nnprec, with its inputs, precision and budget."""
+
+    name: Name | None = Field(None, description="The report's title. Default: the file's name.")
+    seed: Annotated[int, Field(ge=0, le=2**64 - 1)] = Field(
+        0, description="The same file and seed give the same report."
+    )
+    input: InputConfig = Field(default_factory=lambda: InputConfig.model_validate({}))
+    weights: WeightsOrFile | None = Field(
+        None, description="A .safetensors or .npz file with PyTorch's names. Default: drawn."
+    )
+    layers: Layers | None = Field(None, description="The network, in order.")
+    outputs: Names | None = Field(None, description="The output layers. Default: the last.")
+    output_kind: OutputKinds | None = Field(
+        None, description="values (the default), logits or embedding; for all outputs, or by name."
+    )
+    onnx: File | None = Field(None, description="An ONNX model, instead of layers.")
+    precision: PrecisionConfig | None = None
+    budget: BudgetConfig | None = None
+    train: TrainConfig | None = None
+
+    @model_validator(mode="after")
+    def _one_network(self) -> Self:
+        for key in ("layers", "weights", "outputs"):
+            if self.onnx and getattr(self, key):
+                raise self.mistake(key, f"an ONNX model has its own {key}")
+        return self
+
+
+def read_config(source: Path | Mapping[str, Any]) -> Config:
+    """A YAML file, or a mapping in its form, whose paths are relative to the current folder."""
+    if isinstance(source, Mapping):
+        return Config.model_validate(from_python(source, "model", keyed=True))
+    return Config.model_validate(read_document(source), context={"folder": source.parent})

@@ -1,0 +1,92 @@
+"""The `precision:` block."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from nnprec.config.section import Section, spelled
+from nnprec.config.values import Word
+from nnprec.numerics.formats import Format, ScaledFormat, parse_format, parse_operand_format
+from nnprec.numerics.rules import Mode, parse_order
+from nnprec.precision.keys import Keys, parse_dtype
+
+
+def _or_storage(parse: Callable[[str], Format | ScaledFormat]) -> AfterValidator:
+    return AfterValidator(
+        lambda text: "storage" if spelled(text) == "storage" else parse(text).name
+    )
+
+
+def _split(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError("a format or recipe, or a list of them")
+    return [name for item in items for name in item.split(",") if name.strip()]
+
+
+Dtype = Annotated[str, AfterValidator(parse_dtype)]
+Dtypes = Annotated[
+    tuple[Dtype, ...],
+    Field(min_length=1),
+    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+    BeforeValidator(_split, json_schema_input_type=str | list[str]),
+]
+FormatName = Annotated[str, AfterValidator(lambda text: parse_format(text).name)]
+StepFormat = Annotated[str, _or_storage(parse_format)]
+OperandFormat = Annotated[str, _or_storage(parse_operand_format)]
+OrderName = Annotated[str, AfterValidator(lambda text: parse_order(text).name)]
+
+
+class _Keys(Section):
+    shorthand = "dtype"
+
+    storage: FormatName | None = Field(
+        None, description="Format of inputs, parameters and each layer's result."
+    )
+    weights: OperandFormat | None = Field(
+        None, description="Format of a dense, conv or matmul's constant operand."
+    )
+    operands: OperandFormat | None = Field(
+        None, description="Format of a dense, conv or matmul's other operands."
+    )
+    compute: StepFormat | None = Field(None, description="Format of every step inside a layer.")
+    accumulate: StepFormat | None = Field(
+        None, description="Format of the running sum in dot products and reductions."
+    )
+    order: OrderName | None = Field(
+        None, description="Order of summation: blocked:N, sequential or pairwise."
+    )
+    fma: bool | None = Field(None, description="false rounds each product before adding it.")
+    rounding: Word[Mode] | None = Field(None, description="The rounding mode.")
+    overflow: Word[Literal["ieee", "saturate"]] | None = Field(
+        None, description="What becomes of values past the format's range."
+    )
+    subnormals: Word[Literal["keep", "flush"]] | None = Field(
+        None, description="Whether subnormal values are flushed to zero."
+    )
+    clamp_constants: bool | None = Field(
+        None, description="Clamp out-of-range constants to the format's range."
+    )
+
+    def given(self) -> Keys:
+        """The keys that were set, besides `dtype` and `layers`."""
+        return {k: v for k in _Keys.model_fields if (v := getattr(self, k)) is not None}
+
+
+class LayerPrecision(_Keys):
+    """The keys for the layers that one glob matches."""
+
+    dtype: Dtype | None = Field(None, description="A format or recipe.")
+
+    def given(self) -> Keys:
+        return {"dtype": self.dtype, **super().given()} if self.dtype else super().given()
+
+
+class PrecisionConfig(_Keys):
+    """The arithmetic to simulate."""
+
+    dtype: Dtypes | None = Field(None, description="A format or recipe, or a list: one run each.")
+    layers: dict[str, LayerPrecision] | None = Field(
+        None, description="For layers by glob: a dtype, or these keys. The last match wins."
+    )

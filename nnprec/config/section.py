@@ -1,0 +1,157 @@
+"""The base of every block of keys: lenient about spelling, and exact about where a mistake is."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from nnprec.config.document import place_of
+from nnprec.errors import UserError, nearest
+
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "a name",
+    "tuple": "a list",
+    "dict": "keys and values",
+    "model": "keys and values",
+}
+
+
+def spelled(text: Any) -> Any:
+    """`Nearest-Even` is `nearest_even`."""
+    return re.sub(r"[-\s]+", "_", text.strip().lower()) if isinstance(text, str) else text
+
+
+def shown(value: Any) -> str:
+    """A user's value as a message quotes it."""
+    if isinstance(value, Mapping | list | tuple):
+        return "a mapping" if isinstance(value, Mapping) else "a list"
+    if hasattr(value, "shape"):
+        return "an array"
+    text = "" if value is None else str(value)
+    return f"'{text[:60]}{'...' * (len(text) > 60)}'" if text else "empty"
+
+
+def _allow_shorthand(schema: dict[str, Any], section: Any) -> None:
+    if section.shorthand:
+        keys = {k: schema.pop(k) for k in [*schema] if k not in ("title", "description")}
+        schema["anyOf"] = [keys, keys["properties"][section.shorthand]]
+
+
+class Section(BaseModel):
+    """Validation raises UserError, with the line of the key or value at fault."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        defer_build=True,
+        json_schema_extra=_allow_shorthand,
+    )
+
+    shorthand: ClassVar[str | None] = None  # the key that a bare value stands for
+    spellings: ClassVar[Mapping[str, str]] = {}  # other names for keys
+
+    _places: dict[str | None, str | None] = PrivateAttr(default_factory=dict)
+
+    def place(self, key: str | None = None) -> str | None:
+        """`file:line` of a key or of the whole block, or the option that set it."""
+        return self._places.get(key) or self._places.get(None)
+
+    def mistake(self, key: str | None, cause: str, hint: str | None = None) -> UserError:
+        return UserError(cause, place=self.place(key), hint=hint)
+
+    def overridden(self, other: Self) -> Self:
+        """With the keys that `other` was given."""
+        copy = self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
+        copy._places = {**self._places, **other._places, None: self.place()}
+        return copy
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        places: dict[str | None, str | None]
+        if cls.shorthand and not isinstance(given, Mapping | Section | None):
+            places, values = {None: place_of(given)}, {cls.shorthand: given}
+        elif isinstance(given, Mapping):
+            places, values = cls._known_keys(given)
+        else:
+            return validate(given)
+        for key, field in cls.model_fields.items():
+            if field.is_required() and key not in values:
+                raise UserError(f"`{key}` is missing", place=places[None], hint=field.description)
+        try:
+            section = validate(values)
+        except _BadValue as bad:
+            bad.error.place = bad.error.place or places.get(bad.key) or places[None]
+            raise bad.error from None
+        section._places = places
+        return section
+
+    @classmethod
+    def _known_keys(
+        cls, given: Mapping[str, Any]
+    ) -> tuple[dict[str | None, str | None], dict[str, Any]]:
+        places: dict[str | None, str | None] = {None: place_of(given)}
+        values = {}
+        for written, value in given.items():
+            key = cls.spellings.get(spelled(written), spelled(written))
+            if key not in cls.model_fields:
+                hint = nearest(key, [*cls.model_fields, *cls.spellings])
+                if ":" in key:
+                    hint = "put a space after the colon"
+                hint = hint or f"the keys here are {', '.join(cls.model_fields)}"
+                raise UserError(f"unknown key {shown(written)}", place=place_of(written), hint=hint)
+            if key in values:
+                raise UserError(f"the key '{key}' is given twice", place=place_of(written))
+            places[key], values[key] = place_of(written), value
+        return places, values
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _read_value(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        key = str(info.field_name)
+        try:
+            return validate(value)
+        except UserError as error:
+            raise _BadValue(key, error) from None
+        except ValidationError as error:
+            raise _BadValue(key, _explained(key, error)) from None
+
+
+class _BadValue(Exception):
+    """Carries a mistake past pydantic, to the section that knows where its key is."""
+
+    def __init__(self, key: str, error: UserError) -> None:
+        self.key, self.error = key, error
+
+
+def _explained(key: str, error: ValidationError) -> UserError:
+    first = error.errors()[0]
+    kind, given, context = first["type"], first["input"], first.get("ctx", {})
+    if kind in ("too_short", "string_too_short"):
+        cause = f"`{key}` is empty"
+    elif kind in ("too_long", "string_too_long"):
+        cause = f"`{key}` is longer than the limit of {context['max_length']}"
+    else:
+        expected = _EXPECTED.get(kind.partition("_")[0]) or str(
+            context.get("error", first["msg"].removeprefix("Input should be "))
+        )
+        for bound, words in (("ge", "at least"), ("le", "at most"), ("gt", "above")):
+            if bound in context:
+                expected = f"{words} {context[bound]:,.10g}"
+        cause = f"`{key}` must be {expected}, not {shown(given)}"
+    return UserError(cause, place=place_of(given))

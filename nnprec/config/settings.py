@@ -1,0 +1,60 @@
+"""`--set` and `--budget`: single keys of a block, for all layers or for those of a glob."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from nnprec.config.document import from_option, from_python
+from nnprec.config.section import Section, shown, spelled
+from nnprec.errors import UserError
+
+S = TypeVar("S", bound=Section)
+
+Settings = Mapping[str, object] | str | Sequence[str]  # {key: value}, or "key=value"
+
+
+def with_settings(block: S, rule: type[Section], option: str, settings: Settings) -> S:
+    """A key is one of the block's, layers.GLOB, or layers.GLOB.KEY for a key of a `rule`."""
+    for place, key, value in _each(option, settings):
+        if spelled(key).startswith("layers."):
+            block = _with_rule(block, rule, place, key.partition(".")[2], value)
+        else:
+            block = block.overridden(block.model_validate(from_option(place, key, value)))
+    return block
+
+
+def _each(option: str, settings: Settings) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(settings, Mapping):
+        for key, value in settings.items():
+            if spelled(key) == "layers" and isinstance(value, Mapping):
+                yield from _each(option, {f"layers.{glob}": x for glob, x in value.items()})
+            else:
+                written = f"={value}" if isinstance(value, str | int | float) else ""
+                yield f"{option} {key}{written}", _own(str(key)), value
+        return
+    for setting in settings if isinstance(settings, list | tuple) else [settings]:
+        if not isinstance(setting, str):
+            cause = f"expected KEY=VALUE or a mapping, not {shown(setting)}"
+            raise UserError(cause, place=option)
+        key, _, value = (part.strip() for part in setting.rpartition("="))
+        if not key or not value:
+            example = "min_digits=3" if option == "--budget" else "accumulate=float16"
+            hint = f"as in {example}"
+            raise UserError("expected KEY=VALUE", place=f"{option} {setting}", hint=hint)
+        yield f"{option} {setting}", _own(key), value
+
+
+def _own(key: str) -> str:
+    return key.strip().removeprefix("precision.").removeprefix("budget.")
+
+
+def _with_rule(block: S, kind: type[Section], place: str, target: str, value: Any) -> S:
+    glob, _, key = target.rpartition(".")
+    if glob and spelled(key) in kind.model_fields:
+        value = {key: value}
+    else:  # what follows the last dot is part of the layer's name
+        glob, value = target, value if isinstance(value, Mapping) else {kind.shorthand: value}
+    rule = kind.model_validate(from_python(value, place))
+    rules = dict(vars(block)["layers"] or {})
+    earlier = rules.pop(glob, None)
+    rules[glob] = earlier.overridden(rule) if earlier else rule
+    return block.model_copy(update={"layers": rules})

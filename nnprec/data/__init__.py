@@ -1,0 +1,1 @@
+"""Users' arrays, tables and weights, and those that are drawn in their place."""

@@ -1,0 +1,59 @@
+"""Seeded random values, which depend only on the seed and on what they are for."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.config.input import Spread
+from nnprec.numerics.arrays import Array, Shape, pair
+
+_CHUNK_VALUES = 16_384
+_EXPONENT_BITS = 0x7FF0_0000_0000_0000
+
+
+def generator(seed: int, name: str, chunk: int = 0) -> np.random.Generator:
+    digest = hashlib.sha256(f"{seed}/{chunk}/{name}".encode()).digest()
+    return np.random.default_rng(int.from_bytes(digest))
+
+
+def draw(random: np.random.Generator, spread: Spread, shape: Shape) -> Array:
+    if spread.type == "uniform":
+        return random.uniform(spread.low, spread.high, shape)
+    return random.normal(spread.mean, spread.std, shape)
+
+
+@dataclass(frozen=True)
+class DrawnInput:
+    """Drawn in fixed chunks, so that a sample is the same in whatever range it is read."""
+
+    seed: int
+    name: str
+    shape: Shape
+    values: Spread | range
+
+    @property
+    def identity(self) -> str:
+        """All that determines the values."""
+        values = self.values
+        source = values if isinstance(values, range) else values.model_dump(exclude_defaults=True)
+        return f"{self.seed}/{self.name}/{math.prod(self.shape)}/{source}"
+
+    def read(self, rows: slice) -> Array:
+        length = max(1, _CHUNK_VALUES // math.prod(self.shape))
+        chunks = range(rows.start // length, -(-rows.stop // length))
+        drawn = [self._chunk(chunk, (length, *self.shape)) for chunk in chunks]
+        skipped = chunks.start * length
+        return np.concatenate(drawn)[rows.start - skipped : rows.stop - skipped]
+
+    def _chunk(self, chunk: int, shape: Shape) -> Array:
+        random, values = generator(self.seed, self.name, chunk), self.values
+        if isinstance(values, range):
+            return random.integers(values.start, values.stop, shape)
+        high = draw(random, values, shape)
+        if values.std == 0 or values.low == values.high:
+            return pair(high)
+        # Digits past float64's, so that rounding an input to float64 is an error like any other.
+        binade = (high.view(np.int64) & _EXPONENT_BITS).view(np.float64)
+        return pair(high, random.uniform(-(2.0**-53), 2.0**-53, shape) * binade)

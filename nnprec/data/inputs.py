@@ -1,0 +1,297 @@
+"""The samples that a model is fed: read from the user's data and checked, or drawn."""
+
+import hashlib
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nnprec.config.input import Data, Distribution, InputConfig
+from nnprec.data.arrays import Stored, first_index, open_arrays
+from nnprec.data.draws import DrawnInput
+from nnprec.engine.model import Samples
+from nnprec.errors import UserError, nearest, quoted
+from nnprec.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
+from nnprec.numerics.arrays import Array, Shape, squeezed
+
+if TYPE_CHECKING:
+    from nnprec.data.table import Table
+
+DEFAULT_SAMPLES = 256
+DATA_ENDINGS = ".npy, .npz, .safetensors or .csv"
+_TABLE_ENDINGS = (".csv", ".tsv", ".txt")
+
+_USUAL_NAMES = ("input", "inputs", "x", "data")
+_CHECKED_AT_ONCE = 2**20  # values
+
+OpenShape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    name: str
+    shape: OpenShape | None  # one sample's; None, for an axis or for all, where the data decides
+    integer: bool = False
+    limit: int | None = None  # the values are indices into a table of this many rows
+
+
+@dataclass(frozen=True)
+class LoadedSamples:
+    samples: Samples
+    shapes: dict[str, Shape]
+    assumptions: list[str]
+    fingerprint: str  # of the samples that are run
+    calibration: Samples | None = None
+    header: tuple[str, ...] = ()  # the names of the CSV columns that were read, if they have any
+
+
+@dataclass(frozen=True)
+class _Sources:
+    count: int
+    sources: Mapping[str, Stored | DrawnInput]
+
+    def read(self, start: int, stop: int) -> Mapping[str, Array]:
+        rows = slice(start, min(stop, self.count))
+        return {name: source.read(rows) for name, source in self.sources.items()}
+
+
+def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
+    if not (is_table(config.data) or is_table(config.calibration)):
+        for key, verb in (("columns", "choose"), ("exclude_columns", "leave out")):
+            if getattr(config, key):
+                raise config.mistake(key, f"only a CSV file has columns to {verb}")
+    if config.measurement_noise and all(spec.integer for spec in specs):
+        raise config.mistake("noise", "the inputs are integers, which take no noise")
+    shapes = {spec.name: _wanted_shape(spec, config, alone=len(specs) == 1) for spec in specs}
+    if config.data is None:
+        loaded = _drawn(specs, shapes, config, seed)
+    else:
+        loaded = _from_data(config.data, "the data", specs, shapes, config)
+    if config.calibration is None:
+        return loaded
+    whole = config.model_copy(update={"samples": None})
+    other = _from_data(config.calibration, "the calibration data", specs, loaded.shapes, whole)
+    _check_same_header(loaded.header, other.header, str(config.calibration))
+    return replace(loaded, calibration=other.samples)
+
+
+def _check_same_header(own: Sequence[str], other: Sequence[str], place: str) -> None:
+    for number, (wanted, found) in enumerate(zip(own, other, strict=False), 1):
+        if wanted.casefold() != found.casefold():
+            cause = f"input {number} is the column '{found}' here, but '{wanted}' in the data"
+            raise UserError(cause, place=place, hint="`input.columns` picks both files' by name")
+
+
+def _wanted_shape(spec: InputSpec, config: InputConfig, *, alone: bool) -> OpenShape | None:
+    """`input.shape` settles the axes that the model leaves open."""
+    if config.shape is None:
+        return spec.shape
+    if _fits(config.shape, spec.shape):
+        return config.shape
+    if alone:
+        cause = f"the model takes samples of shape {_shown(spec.shape)}, not {list(config.shape)}"
+        raise config.mistake("shape", cause, "leave out the batch axis")
+    return spec.shape
+
+
+def _drawn(
+    specs: Sequence[InputSpec],
+    shapes: Mapping[str, OpenShape | None],
+    config: InputConfig,
+    seed: int,
+) -> LoadedSamples:
+    if config.distribution and all(spec.integer for spec in specs):
+        raise config.mistake("distribution", "the inputs are integers, which take no distribution")
+    spread = config.distribution or Distribution.model_validate("normal")
+    sources, assumptions = {}, []
+    for spec in specs:
+        wanted = shapes[spec.name]
+        if wanted is None or None in wanted:
+            cause = f"the shape of '{spec.name}' is not known" + f": {_shown(wanted)}" * bool(
+                wanted
+            )
+            raise config.mistake(None, cause, "give --data, or `input.shape` in a YAML file")
+        shape = tuple(length or 0 for length in wanted)
+        _check_size(shape, config.place("shape") or spec.name)
+        values: Distribution | range
+        if spec.limit is not None:
+            values, how = range(spec.limit), f"drawn as random indices below {spec.limit:,}"
+        elif spec.integer:
+            values, how = range(1, 2), "all set to 1"
+        else:
+            values, how = spread, f"drawn from {spread}"
+        sources[spec.name] = DrawnInput(seed, spec.name, shape, values)
+        subject = "Inputs" if len(specs) == 1 else f"The values of '{spec.name}'"
+        assumptions.append(f"{subject} were {how}.")
+    samples = _Sources(config.samples or DEFAULT_SAMPLES, sources)
+    return LoadedSamples(
+        samples,
+        {name: source.shape for name, source in sources.items()},
+        assumptions,
+        _fingerprint(samples.count, {name: source.identity for name, source in sources.items()}),
+    )
+
+
+def _from_data(
+    data: Data,
+    role: str,
+    specs: Sequence[InputSpec],
+    shapes: Mapping[str, OpenShape | None],
+    config: InputConfig,
+) -> LoadedSamples:
+    origin = str(data) if isinstance(data, Path) else role
+    header: tuple[str, ...] = ()
+    notes = []
+    if is_table(data):
+        from nnprec.data.table import Table
+
+        table = Table.open(Path(origin), config)
+        arrays = {
+            "": Stored.holding(
+                _filled(table, shapes[specs[0].name] if len(specs) == 1 else None), origin
+            )
+        }
+        header, notes = table.header, [f"The inputs are {table.described}."]
+    else:
+        arrays = open_data(data, origin)
+    sources = {
+        spec.name: _as_samples(_pick(arrays, spec, specs, origin), shapes[spec.name])
+        for spec in specs
+    }
+    held = _common_count(sources, origin)
+    count = config.samples or held
+    if count > held:
+        raise config.mistake(
+            "samples", f"{count:,} samples are asked for, but {origin} has {held:,}"
+        )
+    if count > MAX_SAMPLES:
+        cause = f"{count:,} samples are past the limit of {MAX_SAMPLES:,}"
+        raise UserError(cause, place=origin, hint="take fewer with --samples")
+    checksums = {spec.name: _check_values(sources[spec.name], spec, count) for spec in specs}
+    part = f"the first {count:,} of the {held:,} samples in " * (count < held)
+    name = data.name if isinstance(data, Path) else "the arrays given"
+    return LoadedSamples(
+        _Sources(count, sources),
+        {name: source.shape[1:] for name, source in sources.items()},
+        [f"Inputs were read from {part}{name}.", *notes],
+        _fingerprint(count, checksums),
+        header=header,
+    )
+
+
+def _fingerprint(count: int, inputs: Mapping[str, object]) -> str:
+    """Baselines store it, so it must not change. Names only put the inputs in order."""
+    text = " ".join(map(str, [count, *(inputs[name] for name in sorted(inputs))]))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def is_table(data: object) -> bool:
+    return isinstance(data, Path) and data.suffix.lower() in _TABLE_ENDINGS
+
+
+def open_data(data: Data, origin: str) -> dict[str, Stored]:
+    """Any but a CSV file. An array with no name has the name ''."""
+    if isinstance(data, Path):
+        return open_arrays(data, DATA_ENDINGS)
+    if isinstance(data, Mapping):
+        return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
+    return {"": Stored.holding(data, origin)}
+
+
+def _filled(table: "Table", wanted: OpenShape | None) -> Array:
+    """A row fills a sample of any shape."""
+    if wanted is None or None in wanted:
+        return table.numbers()
+    shape = [length or 0 for length in wanted]
+    return table.numbers(math.prod(shape)).reshape(-1, *shape)
+
+
+def _pick(
+    arrays: Mapping[str, Stored], spec: InputSpec, specs: Sequence[InputSpec], origin: str
+) -> Stored:
+    if spec.name in arrays:
+        return arrays[spec.name]
+    if len(specs) == 1:
+        usual = [name for name in arrays if len(arrays) == 1 or name.lower() in _USUAL_NAMES]
+        if len(usual) == 1:
+            return arrays[usual[0]]
+    if "" in arrays:
+        cause = f"the model has the inputs {quoted([spec.name for spec in specs])}"
+        raise UserError(cause, place=origin, hint="give them by name, in an .npz file")
+    cause = f"no array is named '{spec.name}'; it has {quoted([*arrays]) or 'none at all'}"
+    spare = set(arrays) - {spec.name for spec in specs}
+    raise UserError(cause, place=origin, hint=nearest(spec.name, sorted(spare)))
+
+
+def _as_samples(stored: Stored, wanted: OpenShape | None) -> Stored:
+    """With samples along the first axis. Only axes of length 1 may be added or dropped."""
+    shape = stored.shape
+    if wanted is None:
+        shape = shape if len(shape) > 1 else (math.prod(shape), 1)
+    elif not (shape and _fits(shape[1:], wanted)):
+        known = tuple(length or 0 for length in wanted)
+        if _fits(shape, wanted):
+            shape = (1, *shape)
+        elif shape and squeezed(shape[1:]) == squeezed(wanted):
+            shape = (shape[0], *known)
+        else:
+            cause = (
+                f"the shape is {list(shape)}, but the model takes {_shown(('samples', *wanted))}"
+            )
+            raise UserError(cause, place=stored.place)
+    if not shape[0]:
+        raise UserError("there are no samples", place=stored.place)
+    _check_size(shape[1:], stored.place)
+    return stored.reshaped(shape)
+
+
+def _common_count(sources: Mapping[str, Stored], origin: str) -> int:
+    counts = {name: source.shape[0] for name, source in sources.items()}
+    if len(set(counts.values())) > 1:
+        each = ", ".join(f"'{name}' has {count:,}" for name, count in counts.items())
+        raise UserError(f"the inputs differ in their numbers of samples: {each}", place=origin)
+    return min(counts.values())
+
+
+def _check_size(shape: Shape, place: str) -> None:
+    if not 0 < math.prod(shape) <= MAX_VALUES_PER_SAMPLE or len(shape) > MAX_AXES:
+        hint = f"it may have 1 to {MAX_VALUES_PER_SAMPLE:,} values, on up to {MAX_AXES} axes"
+        raise UserError(f"a sample cannot have the shape {list(shape)}", place=place, hint=hint)
+
+
+def _check_values(stored: Stored, spec: InputSpec, count: int) -> int:
+    """Gives their checksum, in the same pass. A CRC tells files apart at a third of SHA's cost."""
+    checksum = 0
+    step = max(1, _CHECKED_AT_ONCE // math.prod(stored.shape[1:]))
+    for start in range(0, count, step):
+        values = stored.read(slice(start, min(start + step, count)))
+        rules = {"values must be finite": np.isfinite(values)}
+        if spec.integer and values.dtype.kind == "f":
+            rules[f"'{spec.name}' takes whole numbers"] = values == np.floor(values)
+        if spec.limit is not None:
+            rule = f"'{spec.name}' takes indices from 0 to {spec.limit - 1}"
+            rules[rule] = (values >= 0) & (values < spec.limit)
+        for rule, holds in rules.items():
+            if not holds.all():
+                sample, *position = first_index(~holds)
+                value = str(values[sample, *position]).replace("nan", "NaN")
+                cause = f"sample {start + sample} has {value} at {position}, but {rule}"
+                raise UserError(cause, place=stored.place, hint="counted from 0")
+        # Equal values have equal bytes in float64, once adding 0 has turned -0 into 0.
+        checksum = zlib.crc32(np.add(values, 0.0, dtype=np.float64).data, checksum)
+    return checksum
+
+
+def _fits(shape: Shape, wanted: OpenShape | None) -> bool:
+    return wanted is None or (
+        len(shape) == len(wanted)
+        and all(want in (None, length) for length, want in zip(shape, wanted, strict=True))
+    )
+
+
+def _shown(shape: Sequence[int | str | None] | None) -> str:
+    return f"[{', '.join('any' if length is None else str(length) for length in shape or ())}]"

@@ -1,0 +1,80 @@
+"""A quantised checkpoint holds codes, which are weights only once scaled: (code - zero) x scale."""
+
+import re
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+
+from nnprec.data.arrays import Stored
+from nnprec.errors import UserError
+from nnprec.numerics.arrays import Array
+
+_SCALES = ("_scale", "_scale_inv")  # both multiply: "inv" undoes the scaling that made the codes
+_ZERO = "_zero_point"
+_QUANTISERS = re.compile(r"scale|zero|offset|absmax|quant|g_idx|scb", re.I)
+_OF_ACTIVATIONS = re.compile(r"(^|[._])(input|output|act|activation|q|k|v|kv)_(scale|zero_point)$")
+_ADVICE = "save the weights' own values, as floating-point numbers of 16 bits or more"
+
+
+def describes_codes(name: str) -> bool:
+    """Whether a tensor is, by its name, a scale or the like."""
+    return bool(_QUANTISERS.search(name)) and not name.endswith(
+        (".weight", ".bias", "in_proj_weight", "in_proj_bias", ".running_mean", ".running_var")
+    )
+
+
+def dequantised(name: str, tensors: Mapping[str, Stored]) -> tuple[Array, list[str]]:
+    """A tensor's values, and the names of the scale and zero point that went into them.
+
+    `tensors` needs to hold only that one and those that describe codes.
+    """
+    stored = tensors[name]
+    values, dtype = stored.read(), stored.open().dtype
+    is_codes = dtype.kind in "iu" or (dtype.itemsize == 1 and dtype.kind != "b")
+    module, _, own = name.rpartition(".")
+    others = [x for x in tensors if x != name and not _OF_ACTIVATIONS.search(x)]
+    beside = [x for x in others if x.startswith(f"{module}." * bool(module))]
+    scale = next((name + ending for ending in _SCALES if name + ending in tensors), None)
+    if is_codes and scale:
+        parts = [x for x in (scale, name + _ZERO) if x in tensors]
+        # A sibling's, such as bias_scale, is not this tensor's concern.
+        _refuse(stored, [x for x in beside if x not in parts and not _is_siblings(x, own)])
+        zero = _along_rows(tensors[parts[1]], stored) if parts[1:] else 0.0
+        if tensors[scale].read().dtype.kind != "f":
+            _refuse(stored, [scale])  # exponents, as in MX formats
+        return (values.astype(np.float64) - zero) * _along_rows(tensors[scale], stored), parts
+    if not is_codes:  # with a scale, they may be widened codes, or weights yet to be quantised
+        _refuse(stored, [x for x in beside if re.search(rf"\b{own}|_{own}$", x[len(module) :])])
+        return values, []
+    _refuse(stored, beside or [x for x in others if dtype.itemsize == 1])
+    if dtype.itemsize == 1 and (dtype.kind in "iu" or _fills_range(values, dtype)):
+        cause = f"{stored.place} holds {dtype} codes, but there is no '{name}_scale'"
+        raise UserError(cause, hint=_ADVICE)
+    return values, []
+
+
+def _is_siblings(name: str, own: str) -> bool:
+    owner = re.search(r"([\w]*(?:weight|bias))_(scale|scale_inv|zero_point)$", name)
+    return owner is not None and owner[1] != own
+
+
+def _fills_range(values: Array, dtype: np.dtype[np.generic]) -> bool:
+    """A scale is chosen to make fp8 codes reach the largest value, which trained weights do not."""
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return bool(np.any(np.abs(values) == largest))
+
+
+def _along_rows(stored: Stored, codes: Stored) -> Array:
+    """One number, or one for each output channel. No file records the size of its blocks."""
+    values = stored.read().astype(np.float64)
+    if values.size != 1 and not (values.size,) == stored.shape[:1] == codes.shape[:1]:
+        cause = f"{stored.place} has the shape {list(stored.shape)}"
+        raise UserError(f"{cause}, not one value or one for each output channel", hint=_ADVICE)
+    return values.reshape(-1, *[1] * (len(codes.shape) - 1))
+
+
+def _refuse(stored: Stored, unknown: list[str]) -> None:
+    if unknown:
+        cause = f"{stored.place} is quantised, and nnprec cannot tell how '{unknown[0]}' applies"
+        raise UserError(cause, hint=_ADVICE)

@@ -1,0 +1,76 @@
+"""A CSV file's text, split into rows of cells."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import clevercsv
+from clevercsv.encoding import get_encoding
+
+from nnprec.errors import UserError
+from nnprec.files import reading
+from nnprec.limits import MAX_CSV_BYTES
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # stripped, and with no empty ones at the end
+    comment: bool  # as numpy.savetxt writes its header
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    lines: list[str]
+    delimiter: str
+
+    def rows(self) -> Iterator[Row]:
+        """Those that are not empty."""
+        lines = (line.rstrip(" \n") + "\n" for line in self.lines)
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        try:
+            for cells in reader:
+                cells = list(map(str.strip, cells))
+                comment = self.lines[reader.line_num - 1].startswith("# ")
+                if comment:
+                    first = cells[0].removeprefix("#").strip()
+                    cells[:1] = [first] if first or self.delimiter != " " else []
+                while cells and not cells[-1]:
+                    cells.pop()
+                if cells:
+                    yield Row(reader.line_num, cells, comment)
+        except csv.Error as error:
+            raise self.mistake(reader.line_num, f"not valid CSV: {error}") from None
+
+    def mistake(self, line: int | None, cause: str, hint: str | None = None) -> UserError:
+        return UserError(cause, place=f"{self.path}:{line}" if line else str(self.path), hint=hint)
+
+
+def read_sheet(path: Path, *, decimal_comma: bool) -> Sheet:
+    with reading(path):
+        if path.stat().st_size > MAX_CSV_BYTES:
+            cause = f"a CSV file may have at most {MAX_CSV_BYTES:,} bytes"
+            raise UserError(cause, place=str(path), hint="an .npy file may have any size")
+        try:
+            with path.open(encoding=get_encoding(path)) as file:
+                lines = file.readlines()
+        except (UnicodeError, LookupError):
+            raise UserError("this is not text", place=str(path), hint="save it as UTF-8") from None
+    return Sheet(path, lines, _delimiter(lines, decimal_comma))
+
+
+def _delimiter(lines: list[str], decimal_comma: bool) -> str:
+    """Judged on lines from the middle, away from titles, and among marks that most of them have."""
+    numeric = [line for line in lines[:400] if line[:2] != "# " and any(map(str.isdigit, line))]
+    sample = [line.strip(" \n")[:400] for line in numeric[len(numeric) // 3 :][:9]]
+    common = [mark for mark in "\t;|, " if 2 * sum(mark in s for s in sample) > len(sample)]
+    if decimal_comma and not any('"' in line for line in sample):
+        common = [mark for mark in common if mark != ","]
+    # Commas and spaces also occur inside numbers.
+    candidates = [mark for mark in common if mark not in ", "] or common
+    if len(candidates) > 1:
+        dialect = clevercsv.Detector().detect("\n".join(sample), delimiters=candidates)
+        candidates = [dialect.delimiter] if dialect and dialect.delimiter else candidates
+    return next(iter(candidates), ";" if decimal_comma else ",")

@@ -1,0 +1,148 @@
+"""A YAML network's parameters: read from a file by PyTorch's names, or drawn."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from nnprec.config.layers import Init
+from nnprec.data.arrays import Stored, first_index, open_arrays
+from nnprec.data.draws import draw, generator
+from nnprec.data.quantised_weights import dequantised, describes_codes
+from nnprec.data.state_dict import Modules, by_module, is_numbered, match, split
+from nnprec.errors import UserError, nearest
+from nnprec.limits import MAX_PARAMETERS
+from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.extremes import extreme_in
+
+_BIAS_SCALE = 0.1  # of the weights' RMS: enough to be rounded and added like a trained bias
+_ENDINGS = ".safetensors or .npz"
+_BOOKKEEPING = "num_batches_tracked"
+
+Fill = Callable[[np.random.Generator, Shape], Array]
+
+
+def filled(value: float) -> Fill:
+    return lambda _, shape: np.full(shape, value)
+
+
+def initialisers(init: Init, fan_in: int, fan_out: int) -> tuple[Fill, Fill]:
+    """For a layer's weights and for its biases."""
+    rms = {
+        "lecun": math.sqrt(1 / fan_in),
+        "he": math.sqrt(2 / fan_in),
+        "xavier": math.sqrt(2 / (fan_in + fan_out)),
+        "sign": 1.0,
+        "normal": math.hypot(init.mean, init.std),
+        "uniform": math.hypot((init.low + init.high) / 2, (init.high - init.low) / math.sqrt(12)),
+    }[init.type]
+
+    def weights(random: np.random.Generator, shape: Shape) -> Array:
+        if init.type == "sign":
+            return random.choice([-1.0, 1.0], shape)
+        if init.type in ("normal", "uniform"):
+            return draw(random, init, shape)
+        return random.normal(0, rms, shape)
+
+    return weights, lambda random, shape: random.normal(0, _BIAS_SCALE * rms, shape)
+
+
+class Weights:
+    """Drawn arrays stay empty until `finish`, so that a mistake further down is refused quickly."""
+
+    def __init__(self, source: Path | Mapping[str, Array] | None, seed: int) -> None:
+        self.source, self.seed = source, seed
+        self.origin = str(source) if isinstance(source, Path) else "the state dict"
+        self.stored = open_arrays(source, _ENDINGS) if isinstance(source, Path) else {}
+        if isinstance(source, Mapping):
+            self.stored = {k: Stored.holding(x, f"{self.origin}: '{k}'") for k, x in source.items()}
+        if "" in self.stored:
+            raise UserError("weights need names", place=self.origin, hint=f"use {_ENDINGS}")
+        self.stored = {k: x for k, x in self.stored.items() if not k.endswith(_BOOKKEEPING)}
+        self.scales = {name: x for name, x in self.stored.items() if describes_codes(name)}
+        self.unused = dict.fromkeys(self.stored)
+        self.count = 0
+        self.pending: list[tuple[str, Array, Fill]] = []
+        self.modules: dict[str, str] = {}  # by layer, where the names differ
+        self.doubt: str | None = None  # why they could not be matched
+        self.scaled = False
+
+    def has_any_of(self, layers: Iterable[str]) -> bool:
+        return not {name.rpartition(".")[0] for name in self.stored}.isdisjoint(layers)
+
+    def match(self, layers: Modules, *, named: bool) -> None:
+        """By order and shape. Where the user `named` the layers, only numbered modules match."""
+        modules = by_module({k: x.shape for k, x in self.stored.items() if k not in self.scales})
+        try:
+            if not named or all(map(is_numbered, modules)):
+                self.modules = match(layers, modules)
+        except ValueError as doubt:
+            self.doubt = f"nor do the tensors match in order, since {doubt}"
+
+    def take(
+        self, name: str, shape: Shape, fill: Fill, *, absent: str | None = None
+    ) -> tuple[Array, float]:
+        """The values, and the largest of their type in the file if they reach it, or else 0.
+
+        `absent` says how to tell nnprec that the layer has no such tensor.
+        """
+        self.count += math.prod(shape)
+        if self.count > MAX_PARAMETERS:
+            raise ValueError(f"{self.count:,} parameters are past the limit of {MAX_PARAMETERS:,}")
+        if self.source is not None:
+            layer, tensor = split(name)
+            if layer in self.modules:
+                name = f"{self.modules[layer]}.{tensor}".removeprefix(".")
+            return self._read(name, shape, absent)
+        array = np.empty(shape)
+        self.pending.append((name, array, fill))
+        return array, 0.0
+
+    def finish(self) -> list[str]:
+        """Draws what is pending, and returns the assumptions for the report."""
+        for name, array, fill in self.pending:
+            array[...] = fill(generator(self.seed, name), array.shape)
+        if self.source is None:
+            return ["Weights were drawn at random, not trained."] if self.pending else []
+        origin = self.source.name if isinstance(self.source, Path) else "the arrays given"
+        unused = f", where no layer uses {_some([*self.unused])}" * bool(self.unused)
+        notes = [f"Weights were read from {origin}{unused}."]
+        if self.modules:
+            pairs = _some([f"{layer} is '{module}'" for layer, module in self.modules.items()])
+            notes.append(f"Tensors were matched to layers in order, by their shapes: {pairs}.")
+        if self.scaled:
+            notes.append("Quantised weights were multiplied by their scales, and count as exact.")
+        return notes
+
+    def _read(self, name: str, shape: Shape, absent: str | None) -> tuple[Array, float]:
+        if name not in self.stored:
+            hint = self.doubt or absent or nearest(name, self.unused)
+            hint = hint or f"it has {', '.join([*self.stored][:8]) or 'none'}"
+            raise UserError(f"{self.origin} has no tensor '{name}'", hint=hint)
+        stored = self.stored[name]
+        if stored.shape != shape:
+            cause = f"{stored.place} has the shape {list(stored.shape)}, not {list(shape)}"
+            transposed = stored.shape == shape[::-1]
+            raise UserError(
+                cause, hint="the layout is PyTorch's: [out, in]" if transposed else None
+            )
+        with np.errstate(all="ignore"):  # what is not finite is refused below
+            values, scales = dequantised(name, {**self.scales, name: stored})
+        values = values if values.dtype.kind == "f" else values.astype(np.float64)
+        rules = {"weights must be finite": np.isfinite(values)}
+        if name.endswith(".running_var"):
+            rules["a variance cannot be negative"] = values >= 0
+        for rule, holds in rules.items():
+            if not holds.all():
+                position = first_index(~holds)
+                value = str(values[*position]).replace("nan", "NaN")
+                raise UserError(f"{stored.place} has {value} at {position}, but {rule}")
+        for used in (name, *scales):
+            self.unused.pop(used, None)
+        self.scaled |= bool(scales)
+        return values, extreme_in(values, stored.open().dtype)
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:5]) + f" and {len(items) - 5:,} more" * (len(items) > 5)

@@ -1,0 +1,187 @@
+"""Blame by experiment: the fewest layers whose widening is measured to cure a run.
+
+First order cannot see across a discrete decision or an overflow, and this can.
+"""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from nnprec.diagnose.excerpt import Excerpt
+from nnprec.diagnose.features import LostFeatures
+from nnprec.diagnose.variations import Variations
+from nnprec.engine.simulation import Simulation
+from nnprec.measure.features import feature_norms
+from nnprec.measure.labels import LabelStats
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.digits import relative_error
+from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
+from nnprec.numerics.norms import norms
+from nnprec.precision.keys import Precision, Resolved
+
+ABLATION_WORK = 1e7  # in one simulation of an excerpt, unless a single evaluation takes more
+
+# What any network may lose: in roundings, of a whole output and of its worst part; and of labels.
+_USUAL_WHOLE, _USUAL_PART, _USUAL_LABELS = 3, 10, 0.01
+_MOST_USUAL = 0.25  # so that an output of zeros is harmed in the coarsest format too
+_HARMED = 3  # times the usual error: half a digit
+_RECOVERED = 0.8  # of the lost digits, for a cure
+_ONE_BY_ONE = 48  # more layers are tried in kinds, such as every block's norm
+_SEARCH_WORK, _NODE_WORK = 1e10, 3e5
+_FEWEST_RUNS, _MOST_RUNS = 40, 300
+
+Group = Sequence[str]  # layers that are widened together
+
+
+@dataclass(frozen=True)
+class Blame:
+    wider: Format
+    groups: Sequence[Group]  # in the model's order
+    shares: Mapping[str, float]  # of the outputs' error variance, by layer; empty if that is usual
+    first: str  # the layer whose rounding does the most harm
+
+    @property
+    def layers(self) -> list[str]:
+        return [name for group in self.groups for name in group]
+
+
+class Ablation:
+    """A run's harms are the relative errors of each whole output, and then of their parts."""
+
+    def __init__(
+        self,
+        simulation: Simulation,
+        variations: Variations,
+        excerpt: Excerpt,
+        features: Sequence[LostFeatures],
+        unit: float,
+        ordinary: float,
+    ) -> None:
+        """`unit` is one rounding's error, and `ordinary` a sample's with no hazard, if known."""
+        self._table, self._variations = simulation.table, variations
+        self._excerpt, self._features, self._subject = excerpt, features, excerpt.subject
+        outputs, model = len(self._subject.outputs), self._subject.model
+        whole, part = (max(usual * unit, ordinary) for usual in (_USUAL_WHOLE, _USUAL_PART))
+        labels = [
+            part if p.tensor in model.levels else _USUAL_LABELS
+            for p in self._subject.integer_outputs
+        ]
+        usual = [whole] * outputs + [part] * (outputs + len(features)) + labels
+        self._usual = np.minimum(usual, _MOST_USUAL)
+        self._before = self._harms(simulation)
+        self._goal = self._before
+        self._tried: dict[tuple[Format, frozenset[str]], Array] = {}
+        self._wider = FLOAT32
+
+    def blame(self) -> Blame | None:
+        """None if no widening helps, as where the fault is in the data or the formula."""
+        narrow = self._choose_wider_format()
+        floor = np.maximum(self._widened([narrow]), self._usual)
+        harmed = self._before > _HARMED * floor
+        if not harmed.any():
+            return None
+        cured = floor**_RECOVERED * self._before ** (1 - _RECOVERED)
+        self._goal = np.where(harmed, cured, _HARMED * floor)
+        groups = self._search(narrow)
+        return Blame(self._wider, groups, *self._shares(groups, harmed))
+
+    def is_cured_by(self, precision: Precision) -> bool:
+        """Once `blame` has found what a cure can reach."""
+        return bool((self._harms(self._variations.simulation(precision)) <= self._goal).all())
+
+    def _choose_wider_format(self) -> list[str]:
+        """float32, unless float64 cures more. Returns the layers that are narrower."""
+
+        def narrower() -> list[str]:
+            pairs = zip(self._table.graph.layers, self._table.layers, strict=True)
+            return [layer.name for layer, keys in pairs if not _holds(keys, self._wider)]
+
+        single = self._widened([narrower()])
+        if (single > _HARMED * self._usual).any():
+            self._wider = FLOAT64
+            if not (single > _HARMED * np.maximum(self._widened([narrower()]), self._usual)).any():
+                self._wider = FLOAT32
+        return narrower()
+
+    def _search(self, layers: Group) -> list[Group]:
+        """Among kinds of layer first, in a large model; then one by one, if that ends in time."""
+        program = self._subject.program
+        work = program.work * self._excerpt.norms.shape[1] / program.graph.rows
+        runs = int(_SEARCH_WORK / (work + _NODE_WORK * len(program.live)))
+        self._last_run = len(self._tried) + min(max(runs, _FEWEST_RUNS), _MOST_RUNS)
+        if len(layers) <= _ONE_BY_ONE:
+            return self._fewest([], [[name] for name in layers])
+        modules, kinds = program.graph.modules, dict[str, list[str]]()
+        for name in layers:
+            kinds.setdefault(re.sub(r"\d+", "", modules[name] or name), []).append(name)
+        coarse = self._fewest([], list(kinds.values()))
+        members = {name for kind in coarse for name in kind}
+        fine = self._fewest([], [[name] for name in layers if name in members])
+        return fine if len(self._tried) < self._last_run else coarse
+
+    def _fewest(self, settled: list[Group], candidates: list[Group]) -> list[Group]:
+        """Of candidates that cure the run together with the settled groups, those that it needs."""
+        if len(candidates) == 1 or len(self._tried) >= self._last_run:
+            return candidates
+        early, late = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
+        for half in (early, late):
+            if (self._widened(settled + half) <= self._goal).all():
+                return self._fewest(settled, half)
+        late = self._fewest(settled + early, late)
+        return self._fewest(settled + late, early) + late
+
+    def _shares(self, groups: list[Group], harmed: Array) -> tuple[dict[str, float], str]:
+        """Narrows the groups again in the model's order, and credits each with what it adds.
+
+        So of a writer and a reader that would round a value alike, the writer is blamed.
+        """
+        steps = min(len(groups), _FEWEST_RUNS // 4)
+        cuts = [len(groups) * step // steps for step in range(steps + 1)]
+        squares = np.array([self._widened(groups[cut:]) for cut in cuts]) ** 2
+        members = [[name for group in groups[a:b] for name in group] for a, b in pairwise(cuts)]
+        parts = squares[:, harmed] / self._before[harmed] ** 2
+        first = members[int(np.diff(parts.sum(1)).argmax())][0]
+        outputs = len(self._subject.outputs)
+        if not harmed[:outputs].any():
+            return {}, first
+        variances = squares[:, :outputs].sum(1)
+        added = np.diff(np.maximum.accumulate(np.minimum(variances, variances[-1]))) / variances[-1]
+        pairs = zip(members, added.tolist(), strict=True)
+        return {name: share / len(names) for names, share in pairs for name in names}, first
+
+    def _widened(self, groups: Collection[Group]) -> Array:
+        layers = frozenset(name for group in groups for name in group)
+        if not layers:
+            return self._before
+        if (self._wider, layers) not in self._tried:
+            simulation = self._variations.widened(layers, self._wider)
+            self._tried[self._wider, layers] = self._harms(simulation)
+        return self._tried[self._wider, layers]
+
+    def _harms(self, simulation: Simulation) -> Array:
+        excerpt, subject, rows = self._excerpt, self._subject, self._subject.graph.rows
+        values = simulation.run(excerpt.feed, excerpt.first, subject.all_output_nodes)
+        errors = excerpt.errors(values)
+        by_sample, (outputs, samples) = excerpt.error_norms(errors), excerpt.norms.shape
+        harms = [
+            *relative_error(norms(by_sample, outputs), norms(excerpt.against, outputs)),
+            *relative_error(by_sample, excerpt.against).max(1),
+        ]
+        for lost in self._features:
+            gauge = excerpt.gauges[subject.outputs[lost.output].nodes[0]]
+            found = feature_norms(gauge, errors[lost.output], rows, samples)
+            against = lost.against * math.sqrt(samples / subject.model.samples.count)
+            harms.append(relative_error(found, against).max())
+        for point in subject.integer_outputs:
+            tally = LabelStats.of(excerpt.gauges[point.nodes[0]], values[point.nodes[0]], samples)
+            harms.append(tally.harm(point.tensor in subject.model.levels))
+        return np.minimum(harms, 1.0)
+
+
+def _holds(keys: Resolved, format: Format) -> bool:
+    own = (keys.storage, keys.weights, keys.operands, keys.compute, keys.accumulate)
+    return all(isinstance(each, Format) and each.holds(format) for each in own)

@@ -1,0 +1,195 @@
+"""Gathers one run's findings, root causes first, and says where its error arises."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nnprec.diagnose.advice import untried_advice
+from nnprec.diagnose.cure import Cure, find_cure
+from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
+from nnprec.diagnose.features import LostFeatures, lost_features
+from nnprec.diagnose.hazards import RANGE_CODES, evidence
+from nnprec.diagnose.latent import harmless, lowest_constants
+from nnprec.diagnose.ranges import range_hazards
+from nnprec.diagnose.symptoms import changed_integers, large_loss, mismatch
+from nnprec.engine.progress import Progress
+from nnprec.graph.primitives import ACCUMULATIONS
+from nnprec.measure.batches import Reading, Sweep
+from nnprec.precision.table import Table
+from nnprec.predict.shares import shares, with_measured
+from nnprec.reference.model import ReferenceModel
+from nnprec.results import Code, Finding, Harm, Run, SourceShare
+
+_RANK = {"error": 0, "warning": 1, "info": 2}
+_EXPERIMENT_WORK = 2e8
+_MOST_SUSPECTS = 4
+_MOST_OFFENDERS = 8
+_LONG_SUM = 100  # n roundings add up to sqrt(n) times one, so this many cost a digit
+_SUSPICIOUS = 3  # roundings' worth of error
+
+
+def diagnose(
+    subject: ReferenceModel,
+    found: Sweep,
+    reading: Reading,
+    run: Run,
+    progress: Progress | None,
+    trials: bool,
+) -> tuple[list[Finding], list[SourceShare]]:
+    table = reading.simulation.table
+    ordinary = -math.log10(reading.simulation.unit_error)
+    causes = _causes(subject, found, reading)
+    features = _lost_features(subject, found, reading, run, ordinary)
+    harmed = [each for each in features if each.finding.harm]
+    symptoms = [*changed_integers(run), *(each.finding for each in harmed)]
+    # The digits that fixed point leaves go by the values' size, so only a ruin there is a loss.
+    fixed = any(keys.storage.fixed for keys in table.layers)
+    loss = large_loss(run, min(ordinary, 2) if fixed else ordinary)
+    cure = None
+    if causes or symptoms or loss:
+        cure = find_cure(subject, reading, causes, harmed, progress, trials and found.measured)
+    sources = _sources(subject, reading, run, causes, cure)
+
+    findings = [_explained(subject, table, run, cause, cure) for cause in causes]
+    findings += [_with_cure(symptom, cure) for symptom in symptoms]
+    if loss and cure and all(each.severity != "error" for each in findings):
+        unexplained = _unexplained(subject, loss, ordinary, cure, sources)
+        findings += [unexplained] * (not findings or _is_ruin(loss))
+    findings.sort(key=lambda finding: _RANK[finding.severity])
+    if findings and cure:
+        findings[0] = replace(findings[0], trial=cure.trial)
+
+    if all(cause.severity != "error" for cause in causes):  # beside real harm these are noise
+        named = {cause.hazard.code for cause in causes}
+        hazards = range_hazards(subject, table, found)
+        findings += harmless(table, (hazard for hazard in hazards if hazard.code not in named))
+    findings += [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
+    findings += filter(None, [mismatch(run)])
+    return sorted(findings, key=lambda finding: _RANK[finding.severity]), sources
+
+
+def _causes(subject: ReferenceModel, found: Sweep, reading: Reading) -> list[Cause]:
+    """Of the errors of the worst samples, and of the worst in which each limit is passed."""
+    count = len(subject.layers)
+    laboratory = Laboratory(subject, reading.simulation, reading.tally.yardstick, found.masked)
+    errors, samples = (x[count:, :_MOST_SUSPECTS].ravel() for x in reading.tally.worst_samples)
+    affordable = min(max(int(_EXPERIMENT_WORK / subject.program.work), 1), _MOST_SUSPECTS)
+    worst = sorted(zip(errors.tolist(), samples.tolist(), strict=True), key=lambda x: -x[0])
+    offenders = sorted(set(reading.offenders.values()), reverse=True)
+    threshold = min(_SUSPICIOUS * laboratory.unit, 0.3)
+    suspects = [*worst[:affordable], *offenders[:_MOST_OFFENDERS]]
+    chosen = dict.fromkeys(sample for error, sample in suspects if error > threshold)
+    costliest: dict[tuple[str, int], Cause] = {}
+    causes = [cause for sample in chosen for cause in Experiment(laboratory, sample).causes()]
+    for cause in sorted(causes, key=lambda cause: (_RANK[cause.severity], -cause.harm)):
+        costliest.setdefault((cause.hazard.code, cause.hazard.node.layer), cause)
+    return sorted(costliest.values(), key=lambda c: (_RANK[c.severity], c.hazard.node.index))
+
+
+def _lost_features(
+    subject: ReferenceModel, found: Sweep, reading: Reading, run: Run, ordinary: float
+) -> list[LostFeatures]:
+    each = enumerate(zip(run.outputs, reading.outputs, found.features, strict=True))
+    lost = (
+        lost_features(subject, position, output, ordinary, tally.feature_errors, sizes)
+        for position, (output, tally, sizes) in each
+    )
+    return list(filter(None, lost))
+
+
+def _explained(
+    subject: ReferenceModel, table: Table, run: Run, cause: Cause, cure: Cure | None
+) -> Finding:
+    def kept(error: float) -> float:
+        return max(-math.log10(error), 0) + 0.0
+
+    samples, hazard = subject.model.samples.count, cause.hazard
+    broken = max(output.nonfinite_samples or 0 for output in run.outputs)
+    if math.isinf(cause.error):
+        which = f" in {broken:,} of {samples:,} samples" if samples > 1 and broken else ""
+        consequence = f"The output is NaN or infinite{which}."
+    else:
+        whose = f"The output of sample {cause.sample}" if samples > 1 else "The output"
+        instead = f" instead of {kept(cause.ordinary):.1f}" if cause.ordinary < 1 else ""
+        consequence = f"{whose} keeps {kept(cause.error):.1f} digits{instead}."
+    if cause.others and hazard.too_large:
+        consequence += f" It happens again in {cause.others} later layer{'s' * (cause.others > 1)}."
+    finding = Finding(
+        code=hazard.code,
+        severity=cause.severity,
+        layer=table.graph.layers[hazard.node.layer].name,
+        message=f"{evidence(table, hazard)}. {consequence}",
+        remedy="",
+        harm=Harm(part="sample", digits=kept(cause.harm)),
+    )
+    return _with_cure(finding, cure, untried_advice(table, hazard))
+
+
+def _with_cure(finding: Finding, cure: Cure | None, untried: str = "") -> Finding:
+    """A decision only shows an error, so its finding goes to the layer that made the error."""
+    if cure is None:
+        return replace(finding, remedy=f"No wider format helps. {untried}".strip())
+    finding = replace(
+        finding, remedy=f"{cure.remedy.words} {untried}".strip(), blamed=cure.blame.layers
+    )
+    if finding.code not in ("decision_flip", "feature_lost") or cure.blame.first == finding.layer:
+        return finding
+    message = f"{finding.message} Rounding in {cure.blame.first} does most of it."
+    layer = cure.blame.first if finding.code == "decision_flip" else finding.layer
+    return replace(finding, message=message, layer=layer)
+
+
+def _is_ruin(loss: Harm) -> bool:
+    return (loss.digits or 0) < 1
+
+
+def _unexplained(
+    subject: ReferenceModel, loss: Harm, ordinary: float, cure: Cure, sources: Sequence[SourceShare]
+) -> Finding:
+    """No single step is a hazard, but widening has found where the error starts."""
+    layer = cure.blame.first
+    source = next((each.source for each in sources if each.layer == layer), None)
+    sums = (n for n in subject.program.live if n.op in ACCUMULATIONS)
+    terms = (subject.program.fan_in(n) for n in sums if subject.graph.layers[n.layer].name == layer)
+    long = source == "accumulate" and max(terms, default=0) >= _LONG_SUM
+    code: Code = "stagnation" if long else "amplification"
+    growth = (
+        "add up over its long sums" if code == "stagnation" else "grow on the way to the output"
+    )
+    whose = "The output" if loss.part == "output" else "The worst sample"
+    finding = Finding(
+        code=code,
+        severity="error" if _is_ruin(loss) else "warning",
+        layer=layer,
+        message=f"This layer's rounding errors {growth}. {whose} keeps {loss.digits:.1f} digits, "
+        f"where one rounding leaves {ordinary:.1f}.",
+        remedy="",
+        harm=loss,
+    )
+    return _with_cure(finding, cure)
+
+
+def _sources(
+    subject: ReferenceModel, reading: Reading, run: Run, causes: Sequence[Cause], cure: Cure | None
+) -> list[SourceShare]:
+    """To first order where that holds, and otherwise as the experiments found."""
+    grave = [cause.hazard for cause in causes if cause.severity == "error"]
+    if ranged := [hazard for hazard in grave if hazard.code in RANGE_CODES]:
+        overflow = ranged[0].node.index, _beyond_first_order(subject, reading)
+        return shares(subject.graph, reading.variances, overflow)
+    linear = shares(subject.graph, reading.variances)
+    nonlinear = any(cause.hazard.code in ("decision_flip", "amplification") for cause in causes)
+    if cure and (nonlinear or not linear or (run.output.digits or 0) < 1):
+        return with_measured(linear, cure.blame.shares)
+    return linear
+
+
+def _beyond_first_order(subject: ReferenceModel, reading: Reading) -> float:
+    """The part of the error that the first-order sum does not account for."""
+    scales = np.array([subject.scales[point.nodes[0]] for point in subject.outputs])
+    with np.errstate(over="ignore"):
+        total = float(((reading.predicted[len(subject.layers) :] / scales) ** 2).sum())
+    linear = sum(reading.variances.values())
+    return max(1 - linear / total, 0.0) if 0 < total < math.inf else 1.0

@@ -1,0 +1,251 @@
+"""Finds the causes of one sample's error by experiment: which hazards, left in, do the damage?"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from nnprec.diagnose.births import birth_of_nonfinite
+from nnprec.diagnose.excerpt import Excerpt
+from nnprec.diagnose.hazards import Hazard
+from nnprec.diagnose.repairs import (
+    Unlimited,
+    mend_magnification,
+    mend_stagnation,
+    range_hazard,
+    relative_matters,
+)
+from nnprec.engine.evaluate import evaluate
+from nnprec.engine.simulation import Simulation
+from nnprec.engine.simulator import Simulator, exact_inputs
+from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import COMPARISONS, STAIRCASES
+from nnprec.measure.yardstick import Yardstick
+from nnprec.numerics.arrays import Array
+from nnprec.precision.table import Accumulate
+from nnprec.reference.model import ReferenceModel
+from nnprec.reference.sizes import FEW_VALUES
+from nnprec.results import Severity
+
+Step = Callable[[Node, list[Array]], Array]
+
+_WARNING, _ERROR = 0.5, 1.0  # digits beyond ordinary rounding
+_ORDINARY_LOSS = 10  # in roundings: what any network may lose to sums and differences
+_SEVERE_FACTOR = 30
+_RUINED = 0.3  # relative error
+_ZEROED = 0.9
+_MOST_TRIED = 6
+
+
+@dataclass(frozen=True)
+class Cause:
+    hazard: Hazard
+    severity: Severity
+    sample: int
+    error: float  # the sample's relative error at the output, from this cause
+    ordinary: float  # and what it would be without any hazard
+    others: int = 0  # later layers with a hazard of the same kind
+    harm: float = 0.0  # the sample's error from all causes together, which the gate goes by
+
+
+class Laboratory:
+    """What the experiments on one precision share."""
+
+    def __init__(
+        self,
+        subject: ReferenceModel,
+        simulation: Simulation,
+        yardstick: Yardstick,
+        masked: set[int],
+    ) -> None:
+        self.subject, self.simulation, self.yardstick = subject, simulation, yardstick
+        self.unit, self.masked = simulation.unit_error, masked
+        exempt = relative_matters(subject.program) | masked
+        self.typical_peaks = {i: x for i, x in subject.typical_peaks.items() if i not in exempt}
+        self.decisions = [
+            node.index
+            for node in subject.program.live
+            if node.op in COMPARISONS | STAIRCASES
+            and not all(subject.graph.nodes[arg].integer for arg in node.args)
+        ]
+
+    @cached_property
+    def unlimited_constants(self) -> dict[int, Array]:
+        return self.subject.program.constants(Unlimited(self.simulation.simulator).step)
+
+    @cached_property
+    def constant_hazards(self) -> list[Hazard]:
+        found: list[Hazard] = []
+        self.subject.program.constants(_watching(self.simulation.simulator, found))
+        return found
+
+    def constants(self, left_in: Collection[int]) -> dict[int, Array]:
+        spoiled = set(left_in) & self.subject.program.frozen
+        for node in self.subject.program.nodes if spoiled else ():
+            if node.constant and not spoiled.isdisjoint(node.args):
+                spoiled.add(node.index)
+        actual = self.simulation.constants
+        return {i: actual[i] if i in spoiled else x for i, x in self.unlimited_constants.items()}
+
+
+def _watching(simulator: Simulator, found: list[Hazard]) -> Step:
+    """The simulation's step, which also notes where the limits of a format change a result."""
+    unlimited = Unlimited(simulator)
+
+    def step(node: Node, args: list[Array]) -> Array:
+        value, rule = simulator.step(node, args), simulator.rules.get(node.index)
+        if rule and (hazard := range_hazard(node, rule, value, unlimited.step(node, args))):
+            found.append(hazard)
+        return value
+
+    return step
+
+
+class Experiment:
+    def __init__(self, laboratory: Laboratory, sample: int) -> None:
+        self.laboratory, self.sample = laboratory, sample
+        self.subject = subject = laboratory.subject
+        self.evaluation, self._row = divmod(sample, subject.graph.rows)
+        self.excerpt = Excerpt(subject, laboratory.yardstick, [self.evaluation])
+        self.feed, self.reference = self.excerpt.feed, self.excerpt.reference
+        self.simulator = laboratory.simulation.simulator.starting_at(self.evaluation)
+        self._mended: dict[int, Hazard] = {}
+        self.error = self.error_of(
+            laboratory.simulation.run(self.feed, self.evaluation, subject.output_nodes)
+        )
+
+    def causes(self) -> list[Cause]:
+        laboratory, decisions = self.laboratory, self.laboratory.decisions
+        repaired = self.error_with(dictated=decisions)
+        mended = list(self._mended.values())
+        ordinary = max(repaired, laboratory.unit)
+        ruined = self.error > _RUINED
+        if not ruined and _cost(self.error, ordinary) < _WARNING:
+            return []
+        outputs = sum(map(self.subject.size, self.subject.outputs)) / self.subject.graph.rows
+        if outputs < FEW_VALUES and math.isfinite(ordinary):
+            ordinary = max(ordinary, self._usual_error())
+        hazards = list(laboratory.constant_hazards)
+        given = laboratory.simulation.constants | exact_inputs(self.feed)
+        values = evaluate(self.subject.program.live, _watching(self.simulator, hazards), given)
+        flipped = any((values[i] != self.reference[i].real).any() for i in decisions)
+        # An overflow may do its harm through a decision, so decisions run free beside it.
+        free = (
+            max(min(self.error_with(), self.error), ordinary) if flipped and hazards else ordinary
+        )
+        hazards.sort(key=lambda hazard: hazard.node.index)
+        kinds = dict.fromkeys((hazard.code, hazard.too_large) for hazard in hazards)
+        groups = ([h for h in hazards if (h.code, h.too_large) == kind] for kind in kinds)
+        found = [self._first_to_harm(group, free) for group in groups]
+        mended.sort(key=lambda hazard: (hazard.code != "stagnation", -hazard.size))
+        found += [self._alone(hazard, ordinary) for hazard in mended[:_MOST_TRIED]]
+        if flipped:
+            found.append(self._first_to_flip({hazard.node.index for hazard in mended}, ordinary))
+        causes = [cause for cause in found if cause]
+        unexplained = ruined and all(cause.severity != "error" for cause in causes)
+        if unexplained and (math.isinf(self.error) or repaired > _RUINED):
+            birth = birth_of_nonfinite(self.subject, values, self.reference, laboratory.masked)
+            causes += [Cause(birth, "error", self.sample, self.error, math.inf)] if birth else []
+        alone = len(causes) == 1
+        return [replace(x, error=self.error if alone else x.error, harm=self.error) for x in causes]
+
+    def error_of(self, values: Mapping[int, Array]) -> float:
+        return float(self.excerpt.sample_errors(values)[self._row])
+
+    def error_with(
+        self,
+        left_in: Collection[int] = (),
+        dictated: Collection[int] = (),
+        unmended: Collection[int] = (),
+        simulator: Simulator | None = None,
+    ) -> float:
+        """The sample's error when all hazards are repaired but the limits of range `left_in`.
+
+        The `dictated` decisions fall as in the reference, and `unmended` steps still stagnate or
+        magnify errors.
+        """
+        unlimited = Unlimited(simulator or self.simulator)
+        left_in, dictated = set(left_in), set(dictated)
+
+        def step(node: Node, args: list[Array]) -> Array:
+            if node.index in dictated:
+                return np.asarray(self.reference[node.index].real)
+            if node.index in left_in:
+                return self.simulator.step(node, args)
+            value = unlimited.step(node, args)
+            if node.index in unmended:
+                return value
+            value, hazard = mend_stagnation(unlimited.wide, node, args, value)
+            if not hazard:
+                typical = self.laboratory.typical_peaks.get(node.index, 0.0)
+                value, hazard = mend_magnification(node, value, self.reference, typical)
+            if hazard:
+                self._mended.setdefault(node.index, hazard)
+            return value
+
+        given = self.laboratory.constants(left_in) | exact_inputs(self.feed)
+        keep = self.subject.output_nodes
+        return self.error_of(evaluate(self.subject.program.live, step, given, keep))
+
+    def _usual_error(self) -> float:
+        """A few values may have been lucky; other ways for the roundings to fall show it."""
+        rules = {
+            index: rule
+            if isinstance(rule, Accumulate)
+            else replace(rule, rounding=replace(rule.rounding, mode="stochastic"))
+            for index, rule in self.simulator.rules.items()
+        }
+        decisions = self.laboratory.decisions
+        errors = [self.error_with((), decisions, (), Simulator(rules, seed)) for seed in range(4)]
+        return math.hypot(*errors) / 2
+
+    def _first_to_harm(self, hazards: list[Hazard], ordinary: float) -> Cause | None:
+        nodes = [hazard.node.index for hazard in hazards]
+
+        def cost(count: int) -> tuple[float, float]:
+            """In a coarse format, an output of zeros is not a whole digit worse than any other."""
+            error = self.error_with(nodes[:count])
+            wiped = hazards[0].too_large and error > _ZEROED and error > 1.3 * ordinary
+            return max(_cost(error, ordinary), _ERROR * wiped), error
+
+        total, error = cost(len(nodes))
+        if total < _WARNING:
+            return None
+        level = _ERROR if total >= _ERROR else _WARNING
+        first = bisect_left(range(1, len(nodes)), True, key=lambda count: cost(count)[0] >= level)
+        others = len({hazard.node.layer for hazard in hazards[first:]}) - 1
+        severity: Severity = "error" if level == _ERROR else "warning"
+        return Cause(hazards[first], severity, self.sample, error, ordinary, others)
+
+    def _first_to_flip(self, unmended: set[int], ordinary: float) -> Cause | None:
+        decisions = self.laboratory.decisions
+        ordinary = max(self.error_with((), decisions, unmended), ordinary)
+
+        def cost(free: int) -> float:
+            return _cost(min(self.error_with((), decisions[free:], unmended), self.error), ordinary)
+
+        if (total := cost(len(decisions))) < _WARNING:
+            return None
+        level = _ERROR if total >= _ERROR else _WARNING
+        first = bisect_left(range(1, len(decisions)), True, key=lambda free: cost(free) >= level)
+        hazard = Hazard("decision_flip", self.subject.graph.nodes[decisions[first]], 0.0)
+        severity: Severity = "error" if level == _ERROR else "warning"
+        return Cause(hazard, severity, self.sample, self.error, ordinary)
+
+    def _alone(self, hazard: Hazard, ordinary: float) -> Cause | None:
+        error = self.error_with((), self.laboratory.decisions, [hazard.node.index])
+        magnified = hazard.code != "stagnation"
+        floor = _ORDINARY_LOSS * self.laboratory.unit if magnified else 0.0
+        cost = _cost(min(error, self.error), max(ordinary, floor))
+        if cost < _WARNING:
+            return None
+        severe = cost >= _ERROR and not (magnified and hazard.size < _SEVERE_FACTOR)
+        return Cause(hazard, "error" if severe else "warning", self.sample, error, ordinary)
+
+
+def _cost(error: float, ordinary: float) -> float:
+    """In digits."""
+    return math.log10(error / ordinary) if error > ordinary else 0.0

@@ -1,0 +1,68 @@
+"""Findings that cost these inputs nothing: limits that are passed harmlessly, or nearly reached."""
+
+from collections.abc import Iterable, Iterator
+
+from nnprec.diagnose.hazards import Hazard, evidence, format_at, number, step_name
+from nnprec.numerics.formats import FLOAT32, FLOAT64
+from nnprec.precision.table import Round, Table
+from nnprec.results import Finding
+
+_MOST_OF_A_KIND = 3
+
+
+def harmless(table: Table, hazards: Iterable[Hazard]) -> list[Finding]:
+    findings: dict[tuple[str, int], Finding] = {}
+    for hazard in hazards:
+        if sum(code == hazard.code for code, _ in findings) < _MOST_OF_A_KIND:
+            findings.setdefault((hazard.code, hazard.node.layer), _finding(table, hazard))
+    return list(findings.values())
+
+
+def lowest_constants(table: Table) -> Iterator[Finding]:
+    """One finding for them all, since an exporter may write the same mask in every block."""
+    nodes = [
+        (table.graph.nodes[index], rule)
+        for index, rule in table.rules.items()
+        if isinstance(rule, Round) and rule.extreme > rule.rounding.format.largest
+    ]
+    for node, rule in nodes[:1]:
+        format, others = rule.rounding.format, len({n.layer for n, _ in nodes}) - 1
+        yield Finding(
+            code="constant_out_of_range",
+            severity="info",
+            layer=table.graph.layers[node.layer].name,
+            message=f"{_sentence(step_name(table.graph, node))} holds the limit of the file's "
+            f"type, {number(rule.extreme)}, which stands for finfo(dtype).min or max. It was taken "
+            f"as {format.name}'s, {number(format.largest)}"
+            + f", here and in {others:,} more layer{'s' * (others > 1)}" * bool(others)
+            + ".",
+            remedy="None is needed, unless a converter casts this constant without clamping it.",
+        )
+
+
+def _finding(table: Table, hazard: Hazard) -> Finding:
+    layer = table.graph.layers[hazard.node.layer].name
+    if hazard.code != "low_headroom":
+        message = f"{evidence(table, hazard)}. With these inputs it costs the output little."
+        return Finding(
+            code=hazard.code,
+            severity="info",
+            layer=layer,
+            message=message,
+            remedy="None is needed.",
+        )
+    format, step = format_at(table, hazard.node), step_name(table.graph, hazard.node)
+    roomy = next((f for f in (FLOAT32, FLOAT64) if f.largest > 4 * format.largest), None)
+    return Finding(
+        code="low_headroom",
+        severity="warning",
+        layer=layer,
+        message=f"Only a factor of {format.largest / hazard.size:.1f} is left before {step}, "
+        f"now {number(hazard.size)}, overflows {format.name}.",
+        remedy="If larger inputs can occur, scale its values down"
+        + (f" or keep this layer in {roomy.name}." if roomy else "."),
+    )
+
+
+def _sentence(words: str) -> str:
+    return words[0].upper() + words[1:]

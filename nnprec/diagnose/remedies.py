@@ -1,0 +1,94 @@
+"""Turns blame into at most three settings, and tries them on all the samples."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nnprec.diagnose.ablation import Ablation, Blame
+from nnprec.diagnose.hazards import Hazard
+from nnprec.errors import listed
+from nnprec.numerics.formats import Format
+from nnprec.precision.glob_writer import GlobWriter
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import Table
+
+MOST_SETTINGS = 3
+_SLACKS = (0.0, 1.0)  # layers that a glob may widen needlessly, for each that needs it
+_MOST_ALTERNATIVES = 12
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    value: str | bool
+    glob: str | None = None
+
+    def __str__(self) -> str:
+        scope = "" if self.glob is None else f"layers.{self.glob}."
+        return f"{scope}{self.key}".removesuffix(".dtype") + f"={str(self.value).lower()}"
+
+
+@dataclass(frozen=True)
+class Remedy:
+    settings: Sequence[Setting]
+    words: str
+
+    def applied(self, precision: Precision) -> Precision:
+        """As `--set` does it: a setting is merged into its glob's rule, which moves last."""
+        keys = {s.key: s.value for s in self.settings if s.glob is None}
+        rules = dict(precision.layers)
+        for setting in self.settings:
+            if setting.glob is not None:
+                rules[setting.glob] = {**rules.pop(setting.glob, {}), setting.key: setting.value}
+        return Precision({**precision.keys, **keys}, rules)
+
+
+def choose_remedy(
+    table: Table, ablation: Ablation, blame: Blame, hazards: Sequence[Hazard]
+) -> Remedy:
+    """A key that leaves every layer's storage alone if one is a cure, or else wider layers."""
+    for remedy in _keys(table, blame, hazards):
+        if ablation.is_cured_by(remedy.applied(table.precision)):
+            return remedy
+    modules = table.graph.modules
+    globs = _few_globs(GlobWriter(modules), blame.layers, len(modules))
+    places = [*dict.fromkeys(modules[name] or name for name in blame.layers)]
+    where = listed(places) if len(", ".join(places)) < 60 else f"{len(blame.layers):,} layers"
+    where = "every layer" if len(blame.layers) == len(modules) else where
+    settings = [Setting("dtype", blame.wider.name, glob) for glob in globs]
+    return Remedy(settings, f"Keep {where} in {blame.wider.name}.")
+
+
+def _keys(table: Table, blame: Blame, hazards: Sequence[Hazard]) -> Iterator[Remedy]:
+    blamed = set(blame.layers)
+    layers = [x for x in zip(table.graph.layers, table.layers, strict=True) if x[0].name in blamed]
+    # A layer's own rule overrides the keys that are set for all.
+    scopes = dict.fromkeys(table.precision.rule_for(x.name, x.module) for x, _ in layers)
+    if len(scopes) > MOST_SETTINGS:
+        return
+
+    def narrow(formats: Iterator[Format]) -> bool:
+        return not all(format.holds(blame.wider) for format in formats)
+
+    unclamped = not all(keys.clamp_constants for _, keys in layers)
+    if unclamped and any(h.too_large and h.code == "constant_out_of_range" for h in hazards):
+        words = "Clamp constants to the format's range, as converters do."
+        yield Remedy([Setting("clamp_constants", True, scope) for scope in scopes], words)
+    wider = blame.wider.name
+    if narrow(keys.accumulate for _, keys in layers):
+        yield Remedy([Setting("accumulate", wider, x) for x in scopes], f"Accumulate in {wider}.")
+    if narrow(keys.compute for _, keys in layers):
+        yield Remedy([Setting("compute", wider, x) for x in scopes], f"Compute in {wider}.")
+
+
+def _few_globs(writer: GlobWriter, layers: Sequence[str], total: int) -> list[str]:
+    """Plain globs if three will do; then a list of alternatives; then ever wider globs."""
+    if len(layers) == total:
+        return ["*"]
+    covers = [writer.cover(layers, slack) for slack in _SLACKS]
+    if found := next((globs for globs in covers if len(globs) <= MOST_SETTINGS), None):
+        return found
+    for globs in covers:
+        if len(globs) <= _MOST_ALTERNATIVES and not any(c in glob for glob in globs for c in "{,}"):
+            return ["{" + ",".join(globs) + "}"]
+    globs = writer.cover(layers, slack=total)
+    return globs if len(globs) <= MOST_SETTINGS else ["*"]

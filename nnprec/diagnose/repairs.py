@@ -1,0 +1,181 @@
+"""A simulation with its hazards taken away, against which their cost can be measured.
+
+It keeps every format's digits but has no limits of range, no sum in it stagnates, and no
+step magnifies errors.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, reduce
+
+import numpy as np
+
+from nnprec.diagnose.hazards import Hazard, is_stored_constant
+from nnprec.engine.program import Program
+from nnprec.engine.simulator import Simulator, factors
+from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import ELEMENTWISE
+from nnprec.numerics.accumulation import accumulate
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.float64 import FUNCTIONS
+from nnprec.numerics.formats import FLOAT64, Format
+from nnprec.numerics.norms import norms, peak, peaks
+from nnprec.numerics.rules import Rounding
+from nnprec.precision.table import Accumulate, Quantize, Rule
+from nnprec.reference.judged import deviation
+from nnprec.results import Code
+
+_REACH = 2.0**960
+_SAFE = 1e15  # products of magnitudes within this factor of 1 cannot leave float32's range
+_MAGNIFYING = 10  # the least factor that is looked into
+_CANCELLING = frozenset({"add", "sub", "sum", "dot", "log"})
+_AMPLIFYING = frozenset({"sin", "cos", "exp", "expm1", "pow"})
+
+
+@cache
+def _widened(rounding: Rounding, downwards: bool) -> Rounding:
+    format = rounding.format
+    if format.largest > _REACH:
+        return Rounding(format, rounding.mode)
+    precision = 50 if format.fixed else format.precision
+    exponent = format.min_exponent - format.precision + precision
+    exponent = -960 if downwards and not format.fixed else exponent
+    wide = Format(format.name, 64, precision, exponent, _REACH)
+    return Rounding(wide, rounding.mode, flush=rounding.flush and not (downwards or format.fixed))
+
+
+def _with_range(rule: Rule, downwards: bool) -> Rule:
+    if isinstance(rule, Quantize) or rule.rounding == Rounding(FLOAT64):
+        return rule
+    rounding = _widened(rule.rounding, downwards)
+    if isinstance(rule, Accumulate):
+        return Accumulate(replace(rule.accumulator, rounding=rounding))
+    return replace(rule, rounding=rounding)
+
+
+def without_ceiling(rule: Rule) -> Rule:
+    """A rule under which nothing overflows, the CPU's own accumulators aside."""
+    return rule if isinstance(rule, Accumulate) and rule.native else _with_range(rule, False)
+
+
+class Unlimited:
+    """The simulation's step in formats that have the same digits and all of float64's range."""
+
+    def __init__(self, actual: Simulator) -> None:
+        self.actual = actual
+        self.wide = replace(
+            actual, rules={i: _with_range(r, True) for i, r in actual.rules.items()}
+        )
+
+    def step(self, node: Node, args: list[Array]) -> Array:
+        rule = self.actual.rules.get(node.index)
+        if isinstance(rule, Accumulate):
+            fast = rule.native and all(1 / _SAFE < (peak(x) or 1) < _SAFE for x in args)
+            return (self.actual if fast else self.wide).step(node, args)
+        value = self.wide.step(node, args)
+        if isinstance(rule, Quantize) and not rule.format.block:
+            clipped = np.abs(args[0].real) > rule.rounding.format.largest * np.asarray(rule.scale)
+            value = np.where(clipped, args[0].real, value)
+        if rule and (isinstance(rule, Quantize) or rule.rounding.format.fixed):
+            return np.where(value == 0, self.actual.unrounded(node, args).real, value)
+        return value
+
+
+def range_hazard(node: Node, rule: Rule, actual: Array, unlimited: Array) -> Hazard | None:
+    """What the limits did to a step, from its results on the same operands with and without."""
+    changed = (actual != unlimited) & ~np.isnan(unlimited)
+    if not changed.any():
+        return None
+    actual, unlimited = actual[changed], unlimited[changed]
+    format = rule.rounding.format
+    largest = format.largest * (np.max(rule.scale) if isinstance(rule, Quantize) else 1)
+    slight = np.abs(actual - unlimited) <= largest * 2.0 ** (-format.precision - 2)
+    over = ~slight & (actual != 0)
+    code: Code = "underflow"
+    if over.any():
+        code = "saturation" if np.isfinite(actual[over]).all() else "overflow"
+        unlimited = unlimited[over]
+    if is_stored_constant(node) and not isinstance(rule, Quantize):
+        code = "constant_out_of_range"
+    return Hazard(code, node, float(np.abs(unlimited).max()), too_large=bool(over.any()))
+
+
+def mend_stagnation(
+    simulator: Simulator, node: Node, args: list[Array], value: Array
+) -> tuple[Array, Hazard | None]:
+    rule = simulator.rules.get(node.index)
+    if not isinstance(rule, Accumulate) or rule.scales:
+        return value, None
+    unit = 2.0**-rule.rounding.format.precision
+    terms, order = args[0].shape[-1], rule.accumulator.order
+    longest = 0 if order.tree else max(min(terms, order.run), terms // order.run)
+    if longest * unit < 1e-3:
+        return value, None
+    exact = simulator.unrounded(node, args)
+    totals = slice(-1 if node.op == "cumsum" else 0, None)
+    error, size = norms((value - exact)[..., totals])[0], norms(exact[..., totals])[0]
+    if not 4 * unit * size < error < np.inf:
+        return value, None
+    absorbed = accumulate(*factors(node, args), rule.accumulator, simulator.stream(node)).absorbed
+    lost = norms(absorbed)[0]
+    if lost < error / 2 or rule.rounding.mode == "stochastic":
+        return value, None
+    return exact, Hazard("stagnation", node, min(lost / size, 1.0))
+
+
+def relative_matters(program: Program) -> set[int]:
+    """Values on their way to a root, a logarithm or a denominator, such as a variance."""
+    found: set[int] = set()
+    for node in reversed(program.live):
+        varying = [arg for arg in node.args if not program.graph.nodes[arg].constant]
+        if node.op in ("sqrt", "log", "div", "pow"):
+            found.add(node.args[-1] if node.op == "div" else node.args[0])
+        scales = node.op in ("cast", "mul", "per", "sum", "abs", "maximum", *MOVEMENT)
+        if node.index in found and (scales or (node.op == "add" and len(varying) == 1)):
+            found.update(varying)
+    return found
+
+
+def mend_magnification(
+    node: Node, value: Array, reference: Mapping[int, Array], typical: float
+) -> tuple[Array, Hazard | None]:
+    """Divides a step's error by its condition number: terms / |y| for a sum, else |x f'(x) / y|.
+
+    Row by row, so that one token cannot hide behind another. A value that only chances to be near
+    zero magnifies nothing, hence the `typical` peak.
+    """
+    if node.op not in _CANCELLING | _AMPLIFYING or node.integer or not node.size:
+        return value, None
+    y, xs = reference[node.index], [reference[arg].real for arg in node.args]
+    size = np.maximum(_row_peaks(y), typical)
+    factor = np.where(size > 0, _sensitivity(node, y.real, xs, size) / size, 0.0)
+    if not (factor >= _MAGNIFYING).any():
+        return value, None
+    error = deviation(value, y)
+    magnified = (factor >= _MAGNIFYING) & (_row_peaks(error) > 0)
+    if not magnified.any():
+        return value, None
+    code: Code = "cancellation" if node.op in _CANCELLING else "amplification"
+    hazard = Hazard(code, node, float(np.where(magnified, factor, 0).max()))
+    return np.where(magnified, y.real + error / factor, value), hazard
+
+
+def _sensitivity(node: Node, y: Array, xs: list[Array], size: Array) -> Array:
+    """By row, how far the result moves if its operands change by their own size."""
+    if node.op in _AMPLIFYING:
+        slope = ELEMENTWISE[node.op].partials[0]
+        assert callable(slope)
+        return _row_peaks(xs[0] * slope(lambda op, *args: FUNCTIONS[op](*args), y, *xs))
+    if node.op != "dot":  # a logarithm near 1 is in effect a difference from 1
+        return np.ones(()) if node.op == "log" else reduce(np.maximum, map(_row_peaks, xs))
+    terms = _row_peaks(xs[0]) * peak(xs[1]) * xs[0].shape[-1] ** 0.5  # a bound, which is cheap
+    if (terms >= _MAGNIFYING * size).any():
+        terms = _row_peaks(FUNCTIONS["dot"](xs[0] ** 2, xs[1] ** 2)) ** 0.5
+    return np.asarray(reduce(np.maximum, map(_row_peaks, xs[2:]), terms))
+
+
+def _row_peaks(x: Array) -> Array:
+    if not x.ndim or not x.size:
+        return np.asarray(peak(x))
+    return peaks(x, x.size // x.shape[-1])[0].reshape(*x.shape[:-1], 1)

@@ -1,0 +1,64 @@
+"""Findings that the figures alone show: changed labels, a large loss, a prediction that missed."""
+
+from collections.abc import Iterator
+
+from nnprec.measure.labels import MOST_CHANGED
+from nnprec.results import Finding, Harm, Run
+
+_GAP = 0.15
+_LINEAR = 1.0  # digits under which no first-order prediction is expected to hold
+
+
+def changed_integers(run: Run) -> Iterator[Finding]:
+    for output in run.integer_outputs:
+        if output.digits is None and 1 - output.agreement > MOST_CHANGED:
+            harm = Harm(part="labels", digits=None)
+            message = f"{1 - output.agreement:.0%} of the values of {output.tensor} change."
+        elif output.digits is not None and output.digits < 1:
+            harm = Harm(part="output", digits=output.digits)
+            message = f"The whole numbers of {output.tensor} keep {output.digits:.1f} digits."
+        else:
+            continue
+        yield Finding(
+            code="decision_flip",
+            severity="error",
+            layer=output.name,
+            message=message,
+            remedy="",
+            harm=harm,
+        )
+
+
+def large_loss(run: Run, ordinary: float) -> Harm | None:
+    """Two digits fewer than the `ordinary` ones, or one fewer and under a digit left."""
+    whole = run.output.digits
+    if whole is None:
+        return None
+    worst = min(output.worst_sample_digits or 0.0 for output in run.outputs)
+    if whole <= ordinary - 2 or whole < min(1, ordinary - 1):
+        return Harm(part="output", digits=whole)
+    return Harm(part="sample", digits=worst) if worst <= ordinary - 2 else None
+
+
+def mismatch(run: Run) -> Finding | None:
+    missed = [
+        (layer, layer.digits, layer.predicted_digits)
+        for layer in run.layers
+        if layer.digits is not None
+        and layer.predicted_digits is not None
+        and abs(layer.digits - layer.predicted_digits) > _GAP
+        and max(layer.digits, layer.predicted_digits) >= _LINEAR
+    ]
+    if not missed:
+        return None
+    first, measured, predicted = missed[0]
+    later = f"; {len(missed) - 1} later layers differ too" if len(missed) > 2 else ""
+    overrated = (run.output.predicted_digits or 0) - (run.output.digits or 0) > 0.5
+    return Finding(
+        code="model_mismatch",
+        severity="warning" if overrated else "info",
+        layer=first.name,
+        message=f"{predicted:.2f} digits were predicted and {measured:.2f} measured{later}.",
+        remedy="Go by the measurement. The prediction is an average to first order: it misses "
+        "when a few values carry the error, or when errors are large.",
+    )

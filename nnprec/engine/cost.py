@@ -1,0 +1,53 @@
+"""The bytes that a precision needs: the parameters, and one sample's layer results."""
+
+import math
+from collections.abc import Sequence
+
+from nnprec.engine.program import Program
+from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.nodes import Graph, Node, Role
+from nnprec.numerics.formats import Format, ScaledFormat
+from nnprec.precision.keys import Resolved
+from nnprec.precision.table import cast_format
+
+_SCALE_BITS = 32
+
+
+def layer_bytes(program: Program, keys: Sequence[Resolved]) -> list[float]:
+    """A parameter that layers share counts in the first that uses it in a given format."""
+    graph = program.graph
+    bits = [0.0] * len(graph.layers)
+    counted: set[tuple[int, str]] = set()
+    for node in program.nodes:
+        if node.op != "cast":
+            continue
+        format = cast_format(node, keys[node.layer])
+        if node.index in program.results:
+            bits[node.layer] += node.size * format.bits / (1 if node.constant else graph.rows)
+        elif node.role in (Role.PARAMETER, Role.WEIGHTS):
+            for leaf in _leaves(graph, node.args[0]):
+                if (leaf.index, format.name) not in counted:
+                    counted.add((leaf.index, format.name))
+                    bits[node.layer] += leaf.size * format.bits + _scale_bits(node, format)
+    return [count / 8 for count in bits]
+
+
+def total_bytes(program: Program, keys: Sequence[Resolved]) -> int:
+    return math.ceil(sum(layer_bytes(program, keys)))
+
+
+def _leaves(graph: Graph, index: int) -> list[Node]:
+    node = graph.nodes[index]
+    if node.op == "concat":
+        return [leaf for arg in node.args for leaf in _leaves(graph, arg)]
+    if node.op in MOVEMENT:
+        return _leaves(graph, node.args[0])
+    return [node] if node.op == "constant" else []
+
+
+def _scale_bits(node: Node, format: Format | ScaledFormat) -> float:
+    """Of the scales that `format.bits` leaves out: the tensor's, or each channel's."""
+    if isinstance(format, Format) or not format.tensor_scale:
+        return 0
+    summed = max(node.shape[node.attrs["axis"]], 1)
+    return _SCALE_BITS * (node.size // summed if format.channel_scale else 1)

@@ -1,0 +1,168 @@
+"""Other correct implementations of one precision: the loosest ones, and the tightest."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from nnprec.engine.evaluate import evaluate
+from nnprec.engine.simulation import Simulation
+from nnprec.engine.simulator import Simulator, exact_inputs
+from nnprec.graph.nodes import Node, Role, Trait
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.float64 import lift
+from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
+from nnprec.numerics.rounding import round_array
+from nnprec.numerics.rules import Rounding, parse_order
+from nnprec.precision.table import Accumulate, Round, Rule, Table
+
+_SHIFT = 1 / 8  # the most by which a grid is stretched
+# The bits that libraries' float32 and float64 functions lack of a correctly rounded result.
+_LIBRARY_LOSS = {"tanh": 2, "erf": 3} | dict.fromkeys(
+    ("exp", "expm1", "log", "log1p", "sin", "cos", "atan", "pow"), 1
+)
+# Roundings that no fusion removes.
+_UNAVOIDABLE = (Role.INPUT, Role.OPERANDS, Role.CODES, "dot", "cumsum")
+
+
+def order_is_open(table: Table, layer: int) -> bool:
+    """An `order` that the user has set is the runtime's. Otherwise it may have any."""
+    return "order" not in table.given_keys(layer)
+
+
+def lost_bits(node: Node, rule: Rule | None) -> int:
+    """Narrower formats get their functions from float32, correctly rounded."""
+    return _LIBRARY_LOSS.get(node.op, 0) if rule and rule.rounding.format.holds(FLOAT32) else 0
+
+
+def goes_via_one(table: Table, layer: int) -> bool:
+    traits = map(table.graph.traits_of_result, table.graph.layers[layer].results)
+    return table.layers[layer].compute.holds(FLOAT32) and any(Trait.VIA_ONE in x for x in traits)
+
+
+def saturates(node: Node) -> bool:
+    """A step whose layer can give a tiny result for a large input."""
+    return node.op in ("exp", "expm1", "tanh", "erf")
+
+
+class _Variant:
+    def __init__(self, simulation: Simulation, rules: Mapping[int, Rule]) -> None:
+        self.simulation, self.table = simulation, simulation.table
+        self.simulator = replace(simulation.simulator, rules=rules)
+
+    def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
+        raise NotImplementedError
+
+    def run(self, feed: Mapping[int, Array], first: int, keep: Collection[int]) -> dict[int, Array]:
+        simulator = self.simulator.starting_at(first)
+
+        def step(node: Node, args: list[Array]) -> Array:
+            if node.integer or (node.constant and node.op == "cast"):  # the same everywhere
+                return self.simulation.simulator.step(node, args)
+            return self.step(simulator, node, args)
+
+        given = self.simulation.constants | exact_inputs(feed)
+        return evaluate(self.simulation.program.live, step, given, keep)
+
+
+class Loose(_Variant):
+    """Sums in sequence and unfused, rounds before a bias, and has a library's functions.
+
+    Each step rounds to a grid of its own, stretched by a random factor: round(c x) / c. That is
+    another draw of the same errors. Unlike added noise it leaves exact steps exact, keeps the bias
+    of directed rounding, and gives equal samples equal errors, as a real runtime does.
+    """
+
+    def __init__(self, simulation: Simulation, rules: Mapping[int, Rule], draw: int) -> None:
+        super().__init__(simulation, rules)
+        random = np.random.default_rng([simulation.simulator.seed, draw])
+        self._factors = 1 - _SHIFT * random.random((len(self.table.graph.nodes), 2))
+
+    @classmethod
+    def draws(cls, simulation: Simulation, count: int, any_order: bool = True) -> list["Loose"]:
+        table = simulation.table
+        rules = {i: _loosened(table, i, rule, any_order) for i, rule in table.rules.items()}
+        return [cls(simulation, rules, draw) for draw in range(count)]
+
+    @classmethod
+    def libraries(cls, simulation: Simulation, count: int) -> list["Loose"]:
+        """Draws that err in a library's functions alone."""
+        nodes, rules = simulation.table.graph.nodes, simulation.table.rules
+        rules = {i: Round(rule.rounding) for i, rule in rules.items() if lost_bits(nodes[i], rule)}
+        return [cls(simulation, rules, draw) for draw in range(count)]
+
+    def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
+        """The simulator's values may be float32 arrays: each is lifted before any arithmetic."""
+        rule, keys = simulator.rules.get(node.index), self.table.layers[node.layer]
+        factor, other = self._factors[node.index].tolist()
+        if isinstance(rule, Accumulate):
+            if rule.scales:  # integers are summed exactly
+                return simulator.unrounded(node, args)
+            stretched = simulator.step(node, [lift(args[0]) * factor, *args[1:2]])
+            total: Array = lift(stretched) / factor
+            if len(args) < 3:
+                return total
+            stored = _redrawn(total, keys.storing(keys.storage), other)
+            stored = np.where(np.isfinite(stored), stored, total)  # the bias may bring it back
+            return _redrawn(stored + args[2], rule.rounding, factor)
+        if node.role == Role.RESULT and goes_via_one(self.table, node.layer):
+            value = lift(args[0])
+            coarse = round_array((value + 1) / other, Rounding(keys.compute)) * other
+            args = [value + np.nan_to_num(coarse - (value + 1), posinf=0.0)]
+        if rule is None:
+            return simulator.step(node, args)
+        exact = simulator.unrounded(node, args)
+        rounded, real = simulator.round(node, exact), lift(exact)
+        if lost := lost_bits(node, rule):
+            format = rule.rounding.format
+            coarser = replace(format, precision=format.precision - lost)
+            return _redrawn(real, Rounding(coarser), factor)
+        if rule.rounding.format == FLOAT64:
+            return rounded
+        return _unless_settled(real, rounded, lift(simulator.round(node, real * factor)) / factor)
+
+
+class Tight(_Variant):
+    """Fuses all that can be: it rounds only inputs, and each product's operands and exact sum."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        table, rules = simulation.table, {}
+        for node in simulation.program.live:
+            role, keys = node.role, table.layers[node.layer]
+            if node.index in table.rules and (role or node.op) in _UNAVOIDABLE:
+                rules[node.index] = table.rules[node.index]
+            elif role == Role.OPERANDS and isinstance(keys.operands, Format):
+                rules[node.index] = Round(keys.storing(keys.operands))
+        super().__init__(simulation, rules)
+
+    def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
+        rule = simulator.rules.get(node.index)
+        if not isinstance(rule, Accumulate) or rule.scales:
+            return simulator.step(node, args)
+        exact = simulator.unrounded(node, args, paired=rule.rounding.format == FLOAT64)
+        return round_array(exact, Rounding(rule.rounding.format))
+
+
+def _loosened(table: Table, index: int, rule: Rule, any_order: bool) -> Rule:
+    if isinstance(rule, Round):
+        return replace(rule, needs_pairs=False)
+    if not isinstance(rule, Accumulate):
+        return rule
+    node, accumulator = table.graph.nodes[index], rule.accumulator
+    if any_order and order_is_open(table, node.layer):
+        accumulator = replace(accumulator, order=parse_order("sequential"))
+    # The native kernel is fused, but rounding its stretched operand costs as much as unfusing.
+    native = rule.rounding in (Rounding(FLOAT32), Rounding(FLOAT64)) and not accumulator.order.tree
+    native &= rule.rounding.format.holds(table.layers[node.layer].storage)
+    return replace(rule, accumulator=replace(accumulator, fused=native), native=native)
+
+
+def _redrawn(x: Array, rounding: Rounding, factor: float) -> Array:
+    if rounding.mode == "stochastic":
+        rounding = replace(rounding, mode="nearest_even")
+    return _unless_settled(x, round_array(x, rounding), round_array(x * factor, rounding) / factor)
+
+
+def _unless_settled(exact: Array, rounded: Array, redrawn: Array) -> Array:
+    """What is exact, or past the format's range, is so in every implementation."""
+    return np.where((rounded == exact) | ~np.isfinite(rounded), rounded, redrawn)

@@ -1,0 +1,23 @@
+"""The supported operators. Importing a family's module enters its functions in `OPERATORS`."""
+
+from nnprec.frontends.onnx.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    casts,
+    constants,
+    guarded,
+    indexing,
+    linear,
+    logic,
+    ml,
+    movement,
+    norms,
+    reductions,
+    resize,
+    transcendental,
+    windows,
+)
+from nnprec.frontends.onnx.operators.registry import OPERATORS
+
+__all__ = ["OPERATORS"]

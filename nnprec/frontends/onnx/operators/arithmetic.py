@@ -1,0 +1,127 @@
+"""Elementwise arithmetic."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from functools import reduce
+
+from nnprec.frontends.onnx.operators.registry import Call, operator
+from nnprec.frontends.onnx.types import is_float
+from nnprec.graph.tensor import Tensor
+from nnprec.ops.integers import floor_divide, truncate, truncated_divide
+
+# Kernels compute these powers without calling pow.
+_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.apply("sqrt"),
+    -0.5: lambda x: 1.0 / x.apply("sqrt"),
+    -1: lambda x: 1.0 / x,
+    -2: lambda x: 1.0 / (x * x),
+}
+
+
+@operator()
+def Add(a: Tensor, b: Tensor) -> Tensor:
+    return a + b
+
+
+@operator()
+def Sub(a: Tensor, b: Tensor) -> Tensor:
+    return a - b
+
+
+@operator()
+def Mul(a: Tensor, b: Tensor) -> Tensor:
+    return a * b
+
+
+@operator()
+def Div(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
+    return a / b if is_float(call.dtype) else truncated_divide(truncate(a), truncate(b))
+
+
+@operator()
+def Mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    if not (a.integer and b.integer):
+        raise ValueError("it is supported only on integers")
+    return a - (truncated_divide(a, b) if fmod else floor_divide(a, b)) * b
+
+
+@operator()
+def Pow(x: Tensor, exponent: Tensor, *, call: Call) -> Tensor:
+    if exponent.constant and exponent.node.size == 1:
+        power = _POWERS.get(call.known(exponent).item())
+        if power:
+            return power(x.with_rank(exponent.ndim))
+    return x.apply("pow", exponent)
+
+
+@operator()
+def Neg(x: Tensor) -> Tensor:
+    return -x
+
+
+@operator()
+def Abs(x: Tensor) -> Tensor:
+    return abs(x)
+
+
+@operator()
+def Sign(x: Tensor) -> Tensor:
+    return x.apply("equal", x).select((x > 0) - (x < 0), x)
+
+
+@operator()
+def Reciprocal(x: Tensor) -> Tensor:
+    return 1.0 / x
+
+
+@operator()
+def Sqrt(x: Tensor) -> Tensor:
+    return x.apply("sqrt")
+
+
+@operator()
+def Floor(x: Tensor) -> Tensor:
+    return x.apply("floor")
+
+
+@operator()
+def Ceil(x: Tensor) -> Tensor:
+    return -(-x).apply("floor")
+
+
+@operator()
+def Round(x: Tensor) -> Tensor:
+    return x.apply("rint")
+
+
+@operator()
+def Max(*terms: Tensor) -> Tensor:
+    return reduce(lambda a, b: a.apply("maximum", b), terms)
+
+
+@operator()
+def Min(*terms: Tensor) -> Tensor:
+    return -Max(*(-x for x in terms))
+
+
+@operator()
+def Sum(*terms: Tensor) -> Tensor:
+    return reduce(Add, terms)
+
+
+@operator()
+def Mean(*terms: Tensor) -> Tensor:
+    return Sum(*terms) / Fraction(len(terms))
+
+
+@operator()
+def Clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    return clip(x, min, max)
+
+
+def clip(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) -> Tensor:
+    x = x if low is None else (x < low).select(low, x)
+    return x if high is None else (x > high).select(high, x)

@@ -1,0 +1,172 @@
+"""Resize, one axis after another.
+
+Kernels compute the coordinates in floating point, and on a long axis their rounding costs far more
+than the blending does. So they are steps of the layer.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial, reduce
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from nnprec.frontends.onnx.operators.registry import (
+    Call,
+    Ints,
+    check_foldable,
+    choose,
+    operator,
+    positions,
+)
+from nnprec.graph.tensor import Tensor
+from nnprec.numerics.arrays import Array
+
+_MAX_TAPS = 4096
+
+_NEAREST: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    index: int
+    length: int
+    resized: int
+    ratio: Fraction  # the scale, which the rounding of `resized` to a whole number does not change
+
+    def scale(self, call: Call) -> Tensor:
+        return _quotient(*self.ratio.as_integer_ratio(), call)
+
+    def sources(self, mode: str, start: float, end: float, call: Call) -> Tensor:
+        """Where each new position lies on the old axis."""
+        at, scale = call.builder.literal(positions(self.resized)), self.scale(call)
+        last, steps = self.length - 1, max(self.resized - 1, 1)
+        centres = (at + 0.5) / scale - 0.5
+        first = call.builder.literal(start)
+        modes = {
+            "half_pixel": centres,
+            "half_pixel_symmetric": centres + (self.length - self.resized / scale) / 2,
+            "pytorch_half_pixel": centres if self.resized > 1 else at,
+            "tf_half_pixel_for_nn": (at + 0.5) / scale,
+            "align_corners": at * _quotient(last, steps, call),
+            "asymmetric": at / scale,
+            "tf_crop_and_resize": first * last
+            + (at if self.resized > 1 else at + 0.5) * (end - first) * last / steps,
+        }
+        return modes[choose("coordinate_transformation_mode", mode, *modes)]
+
+
+@operator()
+def Resize(
+    x: Tensor,
+    roi: Array | None = None,
+    scales: Array | None = None,
+    sizes: Ints | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    call: Call,
+) -> Tensor:
+    if call.opset < 11:
+        raise ValueError("it is supported from opset 11")
+    axes = normalize_axis_tuple(axes or range(x.ndim), x.ndim)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    regions = roi.reshape(2, -1).T.tolist() if crops and roi is not None else [(0, 1)] * len(axes)
+    outside = []
+    for axis, (start, end) in zip(
+        _targets(x, axes, scales, sizes, keep_aspect_ratio_policy), regions, strict=True
+    ):
+        at = axis.sources(coordinate_transformation_mode, start, end, call)
+        exact = call.known(at)
+        if np.array_equal(exact, positions(axis.length)):
+            continue
+        if choose("mode", mode, "nearest", "linear", "cubic") == "nearest":
+            # Runtimes place the points in float32, and that decides ties.
+            nearest = _NEAREST[choose("nearest_mode", nearest_mode, *_NEAREST)](
+                exact.astype(np.float32)
+            )
+            x = x.take(call.indices(nearest.clip(0, axis.length - 1)), axis.index)
+        else:
+            kernel, reach = (_tent, 1) if mode == "linear" else (partial(_cubic, cubic_coeff_a), 2)
+            widens = antialias and axis.ratio < 1
+            taps = _taps(at, math.ceil(reach / axis.ratio) if widens else reach, call)
+            weights = kernel(abs(taps - at) * axis.scale(call) if widens else abs(taps - at))
+            if exclude_outside:
+                weights = ((taps > -1) * (taps < axis.length)).select(weights, 0.0)
+            if widens or exclude_outside:
+                weights = weights / weights.sum(0)
+            x = _blend(x, axis, taps, weights)
+        if crops:
+            outside.append(_along(x, axis, call.indices((exact < 0) | (exact > axis.length - 1))))
+    for beyond in outside:
+        x = beyond.select(extrapolation_value, x)
+    return x
+
+
+def _targets(
+    x: Tensor, axes: Ints, scales: Array | None, sizes: Ints | None, policy: str
+) -> list[_Axis]:
+    lengths = [x.shape[axis] for axis in axes]
+    if sizes:
+        ratios = [Fraction(size, length) for size, length in zip(sizes, lengths, strict=True)]
+        if choose("the policy", policy, "stretch", "not_larger", "not_smaller") != "stretch":
+            ratios = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
+            sizes = [math.floor(length * ratios[0] + 0.5) for length in lengths]
+    elif scales is not None and scales.size:
+        ratios = [*map(Fraction, scales.tolist())]
+        sizes = [*map(int, np.array(lengths, np.float32) * scales.astype(np.float32))]
+    else:
+        raise ValueError("it has neither scales nor sizes")
+    if min(sizes) < 1:
+        raise ValueError(f"cannot resize to {list(sizes)}")
+    return [_Axis(*fields) for fields in zip(axes, lengths, sizes, ratios, strict=True)]
+
+
+def _quotient(a: int, b: int, call: Call) -> Tensor:
+    """A step and not a stored constant, since kernels round a scale in more than one way."""
+    return call.builder.literal(a) / call.builder.literal(b)
+
+
+def _tent(distance: Tensor) -> Tensor:
+    return (1 - distance).apply("maximum", 0.0)
+
+
+def _cubic(a: float, distance: Tensor) -> Tensor:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return (distance < 1).select(near, (distance < 2).select(far, 0.0))
+
+
+def _taps(at: Tensor, reach: int, call: Call) -> Tensor:
+    """The old positions around each point, as (taps, points)."""
+    if 2 * reach > _MAX_TAPS:
+        raise ValueError(f"its filter has {2 * reach:,} taps, and the limit is {_MAX_TAPS:,}")
+    check_foldable(2 * reach, *at.shape)
+    return at.to_integer() + call.indices(np.arange(1 - reach, 1 + reach)[:, None])
+
+
+def _along(x: Tensor, axis: _Axis, values: Tensor) -> Tensor:
+    return values.reshape(-1, *(1,) * (x.ndim - axis.index - 1))
+
+
+def _blend(x: Tensor, axis: _Axis, taps: Tensor, weights: Tensor) -> Tensor:
+    taps = (taps < axis.length).select(taps.apply("maximum", 0), axis.length - 1)  # a NaN too
+    terms = (
+        x.take(taps[i : i + 1].reshape(-1), axis.index) * _along(x, axis, weights[i : i + 1])
+        for i in range(taps.shape[0])
+    )
+    return reduce(Tensor.__add__, terms)

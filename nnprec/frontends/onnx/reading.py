@@ -1,0 +1,191 @@
+"""Parses an ONNX file into a `Network`, which keeps none of the file's own copy of the weights."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    defs,
+    inliner,
+)
+from onnx.checker import ValidationError
+
+from nnprec.errors import UserError
+from nnprec.files import reading
+from nnprec.frontends.onnx.names import layer_names, module_path
+from nnprec.frontends.onnx.network import Input, Network, Step
+from nnprec.frontends.onnx.nodes import live_nodes, nested
+from nnprec.frontends.onnx.operators import OPERATORS
+from nnprec.frontends.onnx.operators.guarded import DOMAIN, guarded_squeeze
+from nnprec.frontends.onnx.operators.registry import qualified
+from nnprec.frontends.onnx.tensors import TensorReader, constant_tensor
+from nnprec.frontends.onnx.types import element_type
+
+MAX_NODES = 200_000
+MAX_FILE_BYTES = 2**31  # protobuf's own limit
+
+
+def read_network(path: Path) -> Network:
+    model = read_model(path)
+    try:
+        return _network(model, path)
+    except (ValueError, TypeError, OSError) as error:
+        raise UserError(str(error), place=str(path)) from error
+
+
+def read_model(path: Path) -> ModelProto:
+    """With its own functions inlined, and without its external data."""
+    with reading(path) as file:
+        if path.stat().st_size >= MAX_FILE_BYTES:
+            raise UserError("an ONNX file cannot be 2 GB or larger", place=str(path))
+        content = file.read(path.stat().st_size)
+    if not content:
+        raise UserError("the file is empty", place=str(path))
+    if content.startswith(b"version https://git-lfs"):
+        cause = "this is a Git LFS pointer, and not the model itself"
+        raise UserError(cause, place=str(path), hint="run git lfs pull")
+    try:
+        model = ModelProto.FromString(content)
+    except DecodeError as error:
+        raise UserError("this is not an ONNX model, or it is cut short", place=str(path)) from error
+    if not (model.graph.output and model.opset_import):
+        missing = "names no opset" if model.graph.output else "has no graph with outputs"
+        raise UserError(f"the model {missing}", place=str(path), hint="is the file cut short?")
+    try:
+        if _inlined_size(model) > MAX_NODES:
+            raise ValueError(f"the model has more than {MAX_NODES:,} nodes, which is the limit")
+        return inliner.inline_local_functions(model) if model.functions else model
+    except (ValueError, RuntimeError, ValidationError) as error:
+        raise UserError(str(error), place=str(path)) from error
+
+
+def _inlined_size(model: ModelProto) -> int:
+    def calls(nodes: Sequence[NodeProto]) -> list[tuple[str, str, str]]:
+        return [(node.domain, node.op_type, node.overload) for node in nested(nodes)]
+
+    bodies = {(f.domain, f.name, f.overload): calls(f.node) for f in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+    try:
+        for key in TopologicalSorter(bodies).static_order():
+            sizes[key] = 1 + sum(sizes[call] for call in bodies.get(key, ()))
+    except CycleError as error:
+        raise ValueError("the model's functions call themselves") from error
+    return sum(sizes.get(call, 1) for call in calls(model.graph.node))
+
+
+def _network(model: ModelProto, path: Path) -> Network:
+    graph, reader, opsets = model.graph, TensorReader(path), read_opsets(model)
+    _check_names(graph)
+    # A ZipMap only turns its input's rows into dictionaries.
+    zipped = {n.output[0]: n.input[0] for n in graph.node if _is_zip_map(n)}
+    texts = [o.name for o in graph.output if o.type.tensor_type.elem_type == TensorProto.STRING]
+    outputs = {o.name: zipped.get(o.name, o.name) for o in graph.output if o.name not in texts}
+
+    live, needed = live_nodes(graph.node, outputs.values())
+    names = layer_names(graph.node)
+
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    inputs = {value.name: _input(value) for value in graph.input if value.name not in stored}
+    constants = {name: reader.tensor(tensor) for name, tensor in stored.items() if name in needed}
+    defined, steps = {"", *inputs, *constants}, []
+    for position in live:
+        name, node = names[position], guarded_squeeze(graph.node[position]) or graph.node[position]
+        for unknown in set(node.input) - defined:
+            raise ValueError(f"node '{name}' reads '{unknown}', which nothing before it provides")
+        for repeated in defined.intersection(filter(None, node.output)):
+            raise ValueError(f"node '{name}' defines '{repeated}' a second time")
+        defined.update(node.output)
+        operator = qualified(node.domain, node.op_type)
+        if operator == "Constant" and len(node.output) == 1:
+            if (tensor := constant_tensor(node)) is None:
+                raise ValueError(
+                    f"the constant '{node.output[0]}' is not a dense tensor of numbers"
+                )
+            constants[node.output[0]] = reader.tensor(tensor)
+        elif operator == "Identity" and len(node.output) == 1 and _only_input(node) in constants:
+            constants[node.output[0]] = constants[node.input[0]]
+        else:
+            steps.append(_step(name, node, needed, opsets, reader))
+    for unknown in set(outputs.values()) - (defined - {""}):
+        raise ValueError(f"no node provides the output '{unknown}'")
+
+    notes = [f"The output '{name}' is text, and is left out." for name in texts]
+    return Network(reader.files, opsets, inputs, constants, steps, outputs, notes)
+
+
+def _check_names(graph: GraphProto) -> None:
+    """Protobuf hands over invalid UTF-8 as bytes."""
+    names = [value.name for value in (*graph.input, *graph.output)]
+    for node in graph.node:
+        names += [node.name, node.domain, node.op_type, *node.input, *node.output]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("a name in the model is not valid text")
+
+
+def _only_input(node: NodeProto) -> str | None:
+    return node.input[0] if len(node.input) == 1 else None
+
+
+def _is_zip_map(node: NodeProto) -> bool:
+    return node.op_type == "ZipMap" and len(node.input) == len(node.output) == 1
+
+
+def read_opsets(model: ModelProto) -> dict[str, int]:
+    opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
+    newest = defs.onnx_opset_version()
+    version = opsets.setdefault("", newest)
+    if version > newest:
+        raise ValueError(f"opset {version} is newer than the installed onnx package's {newest}")
+    return opsets
+
+
+def _input(value: ValueInfoProto) -> Input:
+    if not value.type.HasField("tensor_type"):
+        raise ValueError(f"the input '{value.name}' is not a tensor")
+    tensor = value.type.tensor_type
+    try:
+        dtype = element_type(tensor.elem_type)
+    except ValueError as error:
+        raise ValueError(f"the input '{value.name}': {error}") from error
+    shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
+    return Input(dtype, shape if tensor.HasField("shape") else None)
+
+
+def _step(
+    name: str, node: NodeProto, needed: set[str], opsets: Mapping[str, int], reader: TensorReader
+) -> Step:
+    operator = qualified(node.domain, node.op_type)
+    outputs = [output if output in needed else "" for output in node.output]
+    head = name, module_path(node), operator, list(node.input), outputs
+    if operator not in OPERATORS:
+        return Step(*head, {}, node.SerializeToString())
+    domain = OPERATORS[operator].domain
+    kinds = _attribute_kinds(node.op_type, domain, opsets.get(domain, 1))
+    for attribute in node.attribute:
+        if attribute.type != kinds.get(attribute.name):
+            fault = "has the wrong type" if attribute.name in kinds else "is unknown in this opset"
+            raise ValueError(
+                f"node '{name}' ({operator}): the attribute '{attribute.name}' {fault}"
+            )
+    return Step(*head, {each.name: reader.attribute(each) for each in node.attribute})
+
+
+@cache
+def _attribute_kinds(operator: str, domain: str, opset: int) -> dict[str, int]:
+    if domain == DOMAIN:
+        return {"axes": AttributeProto.INTS}
+    # ONNX Runtime's optimiser writes some operators into opsets that predate them.
+    for version in (min(max(opset, 1), 999), 999):
+        if defs.has(operator, version, domain):
+            attributes: Any = defs.get_schema(operator, version, domain).attributes
+            return {name: int(attribute.type) for name, attribute in attributes.items()}
+    return {}

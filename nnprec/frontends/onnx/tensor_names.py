@@ -1,0 +1,23 @@
+"""The names that an ONNX file gives its tensors, which runtimes use for inner results."""
+
+from pathlib import Path
+
+from nnprec.frontends.onnx.names import layer_names
+from nnprec.frontends.onnx.reading import read_model
+from nnprec.graph.nodes import Graph
+
+
+def tensor_nodes(path: Path, graph: Graph) -> dict[str, int | None]:
+    """Each tensor's node; None for one that is no floating-point result of a layer."""
+    file = read_model(path).graph
+    used = {name for node in file.node for name in node.input} | {y.name for y in file.output}
+    results = {layer.name: layer.results for layer in graph.layers}
+    found: dict[str, int | None] = {
+        tensor.name: None for tensor in (*file.initializer, *file.input)
+    }
+    for name, node in zip(layer_names(file.node), file.node, strict=True):
+        found |= dict.fromkeys(node.output)
+        tensors = [tensor for tensor in node.output if tensor and tensor in used]
+        if len(tensors) == len(results.get(name, ())):
+            found |= zip(tensors, results[name], strict=True) if tensors else ()
+    return found

@@ -1,0 +1,33 @@
+"""What each output holds, from `output_kind` in the file and in the options."""
+
+from nnprec.config import Config
+from nnprec.config.document import from_option
+from nnprec.config.file import EVERY_OUTPUT
+from nnprec.config.settings import Settings
+from nnprec.engine.model import OutputKind
+from nnprec.errors import nearest, quoted
+from nnprec.graph.nodes import Graph
+
+
+def output_kinds(config: Config, option: Settings, graph: Graph) -> dict[str, OutputKind]:
+    """Each item of the option is KIND, NAME=KIND or a mapping. Later ones win."""
+    items = option if isinstance(option, list | tuple) else [option]
+    names = [name for name, index in graph.outputs.items() if not graph.nodes[index].integer]
+    kinds: dict[str, OutputKind] = {}
+    for source in (config, *map(_as_config, items)):
+        given = dict(source.output_kind or {})
+        if every := given.pop(EVERY_OUTPUT, None):
+            kinds = dict.fromkeys(names, every)
+        if stray := next((name for name in given if name not in names), None):
+            cause = f"no floating-point output is named '{stray}'"
+            hint = nearest(stray, names) or f"they are {quoted(names)}"
+            raise source.mistake("output_kind", cause, hint)
+        kinds |= given
+    return kinds
+
+
+def _as_config(item: object) -> Config:
+    if isinstance(item, str):
+        name, _, kind = item.rpartition("=")
+        item = {name.strip() or EVERY_OUTPUT: kind}
+    return Config.model_validate(from_option("--output-kind", "output_kind", item))

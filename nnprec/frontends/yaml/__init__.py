@@ -1,0 +1,1 @@
+"""A network that a YAML file describes layer by layer."""

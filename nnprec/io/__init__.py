@@ -1,1 +1,0 @@
-"""Users' files in, plans and models out."""

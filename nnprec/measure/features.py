@@ -1,0 +1,68 @@
+"""A feature is one position on any axis but the batch's: a column, a channel, a pixel's row.
+
+Huge values, such as a mask's, may also move from sample to sample. So the values that are dwarfed
+by others in their own sample count as one more feature, which comes last.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.graph.nodes import Node
+from nnprec.measure.yardstick import unless_switched_off
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
+from nnprec.reference.judged import JudgedValues
+
+
+@dataclass(frozen=True)
+class FeatureAxis:
+    axis: int | None  # None for the dwarfed values
+    length: int
+    last: bool
+    part: slice  # of an array with a figure for every feature, axis after axis
+
+    def name(self, position: int) -> str:
+        if self.axis is None:
+            return "the part that far larger values dwarf"
+        return f"feature {position}" if self.last else f"position {position} of axis {self.axis}"
+
+
+def feature_axes(node: Node, rows: int) -> list[FeatureAxis]:
+    """Those that have several positions, less a leading one for the batch."""
+
+    def axes() -> Iterator[FeatureAxis]:
+        stop = 0
+        for axis, length in enumerate(node.shape):
+            if length > 1 and (axis, length) != (0, rows):
+                stop += length
+                last = axis == len(node.shape) - 1
+                yield FeatureAxis(axis, length, last, slice(stop - length, stop))
+
+    return list(axes())
+
+
+DWARFED = FeatureAxis(None, 1, False, slice(-1, None))
+
+
+def feature_norms(gauge: JudgedValues, values: Array, rows: int, count: int) -> Array:
+    """Over the first `count` samples, since any others only fill a fixed batch size."""
+    node = gauge.node
+    if count < gauge.samples and gauge.order is not None and not node.constant:
+        filling = gauge.by_sample(np.arange(values.size).reshape(values.shape))[count:]
+        values = values.copy()
+        values.flat[filling] = 0.0
+    found = [
+        norms(np.moveaxis(values, each.axis - len(node.shape), 0), each.length)
+        for each in feature_axes(node, rows)
+        if each.axis is not None
+    ]
+    return np.concatenate([*found, norms(np.where(gauge.dwarfing, values, 0.0))])
+
+
+def unless_switched_off_by_axis(axes: Sequence[FeatureAxis], sizes: Array) -> Array:
+    """What each feature's error is held against. `sizes` is as in `Sweep.features`."""
+    own, unswitched, *_ = sizes
+    typical = [np.full(x.length, norms(own[x.part])[0] / np.sqrt(x.length)) for x in axes]
+    return unless_switched_off(own, unswitched, np.concatenate([*typical, [np.inf]]))

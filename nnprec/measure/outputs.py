@@ -1,0 +1,88 @@
+"""What is measured only of a model's outputs: each feature, the largest one, and the extremes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.measure.errors import Estimate, Groups
+from nnprec.measure.features import feature_norms
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
+from nnprec.reference.judged import JudgedValues
+
+# Shapes of a tolerance: its absolute and its relative part, at a value of the typical size.
+SHAPES = np.array([(1.0, 0.0), (1.0, 1.0), (0.1, 1.0), (0.01, 1.0)])
+
+
+@dataclass(frozen=True)
+class OutputBatch:
+    feature_errors: Array  # norms
+    column_peaks: Array  # the largest |error| at each position of the last axis
+    agreement: Array  # (2, samples): the vectors that keep their largest element, and all vectors
+    magnitude: float  # the sum of |reference| / typical
+    shaped_peaks: Array  # for each shape of tolerance, the largest |error| / shape
+    shaped_norms: Array
+
+
+def measure_output(
+    gauge: JudgedValues, value: Array, rows: int, samples: int, typical: float
+) -> OutputBatch:
+    """`samples` leaves out any that fill a fixed batch size."""
+    node = gauge.node
+    features = node.shape[-1] if node.shape else 1
+
+    def vectors(x: Array) -> Array:
+        if node.constant or gauge.order is None or node.size < features * rows:
+            return x.reshape(-1, features)
+        return gauge.by_sample(x)[:samples].reshape(-1, features)
+
+    error = gauge.error(value)
+    truth, found = vectors(gauge.reference.real), vectors(value.real)
+    same = (truth.argmax(1) == found.argmax(1)) & ~np.isnan(found.sum(1, dtype=float))
+    padding = gauge.left_out.get("padding")
+    judged = np.ones(len(same), bool) if padding is None else ~vectors(padding).all(1)
+    parts = samples if len(same) % samples == 0 and not node.constant else 1
+    agreeing, count = (x.reshape(parts, -1).sum(1) for x in (same & judged, judged))
+    sizes, distances = np.abs(vectors(gauge.live_reference)) / typical, np.abs(vectors(error))
+    shaped = shaped_errors(distances, sizes)
+    peaks, totals = zip(*((x.max(), norms(x)[0]) for x in shaped), strict=True)
+    return OutputBatch(
+        feature_norms(gauge, error, rows, samples),
+        np.nan_to_num(distances.max(0), nan=np.inf, posinf=np.inf),
+        np.repeat(np.array([agreeing, count]) * (parts / samples), samples // parts, 1),
+        float(sizes.sum()),
+        np.array(peaks),
+        np.array(totals),
+    )
+
+
+def shaped_errors(errors: Array, sizes: Array) -> Iterator[Array]:
+    """As multiples of each shape of tolerance. `sizes` is |reference| / its typical value."""
+    for absolute, relative in SHAPES:
+        yield errors / (np.maximum(absolute, sizes) if relative else absolute)
+
+
+class OutputStats:
+    def __init__(self, groups: Groups) -> None:
+        self.groups = groups
+        self.feature_errors = self.column_peaks = np.zeros(1)
+        self.magnitude = 0.0
+        self.shaped_peaks = self.shaped_norms = np.zeros(len(SHAPES))
+        self._agreeing = np.zeros((2, groups.count))  # and how many there are
+
+    def add(self, first: int, batch: OutputBatch) -> None:
+        self.feature_errors = np.hypot(self.feature_errors, batch.feature_errors)
+        self.column_peaks = np.maximum(self.column_peaks, batch.column_peaks)
+        self.magnitude += batch.magnitude
+        self.shaped_peaks = np.maximum(self.shaped_peaks, batch.shaped_peaks)
+        self.shaped_norms = np.hypot(self.shaped_norms, batch.shaped_norms)
+        slots = (first + np.arange(batch.agreement.shape[1])) % self.groups.count
+        np.add.at(self._agreeing.T, slots, batch.agreement.T)
+
+    def agreement(self) -> Estimate | None:
+        if len(self.column_peaks) == 1:
+            return None
+        agreeing, count = self._agreeing.sum(1)
+        sums = self.groups.resample(self._agreeing)
+        return Estimate.of(float(agreeing / count), None if sums is None else sums[0] / sums[1])

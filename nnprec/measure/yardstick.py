@@ -1,0 +1,53 @@
+"""What a sample's error is held against: its own size, unless that is small by chance or design."""
+
+import numpy as np
+
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import norms
+from nnprec.reference.sizes import SMALL
+
+_UPPER = 0.9  # the quantile that stands for the large samples, and that no few outliers move
+
+
+class Yardstick:
+    """Norms are (points, samples), and the last points are the outputs.
+
+    `sizes` are (2, outputs, samples): the norms of what `Sizes.find` gives.
+    """
+
+    def __init__(self, references: Array, sizes: Array) -> None:
+        self._medians = np.median(references, axis=1, keepdims=True)
+        self._outputs = slice(len(references) - sizes.shape[1], None)
+        own = references[self._outputs]
+        self._rms = norms(own, len(own))[:, None] / np.sqrt(own.shape[1])
+        self._upper = _positive_quantile(own, _UPPER)
+        with np.errstate(all="ignore"):
+            self._part_of_terms = _positive_quantile(own / sizes[1], 0.5)
+
+    def of_points(self, references: Array, sizes: Array) -> Array:
+        found: Array = np.maximum(references, self._medians)
+        found[self._outputs] = self.of_outputs(references[self._outputs], sizes)
+        return found
+
+    def of_outputs(self, references: Array, sizes: Array) -> Array:
+        """A sample that is near zero by chance is held against the median one.
+
+        If its terms are a digit smaller or larger than the median sample's, they say what size
+        to expect of it. One that is switched off is held against the size that it would have had.
+        """
+        (unswitched, terms), median = sizes, self._medians[self._outputs]
+        with np.errstate(all="ignore"):
+            expected = terms * self._part_of_terms
+        unusual = (expected < SMALL * median) | (SMALL * expected > median)
+        usual = np.where(unusual, np.minimum(expected, self._upper), median)
+        return np.asarray(np.maximum(unless_switched_off(references, unswitched, self._rms), usual))
+
+
+def unless_switched_off(own: Array, unswitched: Array, typical: Array | float) -> Array:
+    """A part's own norm or, if it is switched off, what it would have been, up to the typical."""
+    return np.where(own < SMALL * unswitched, np.maximum(own, np.minimum(unswitched, typical)), own)
+
+
+def _positive_quantile(rows: Array, level: float) -> Array:
+    chosen = (row[(row > 0) & (row < np.inf)] for row in rows)
+    return np.array([[np.quantile(row, level) if len(row) else 0.0] for row in chosen])

@@ -1,0 +1,1 @@
+"""The `precision:` keys, the recipes, and the table of roundings that they resolve to."""

@@ -1,0 +1,164 @@
+"""The `precision:` keys, and what they resolve to for a layer. Loads neither NumPy nor numba."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from nnprec.errors import UserError
+from nnprec.numerics.formats import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    Format,
+    ScaledFormat,
+    canonical,
+    parse_format,
+    parse_operand_format,
+)
+from nnprec.numerics.rules import Mode, Order, Rounding, parse_order
+from nnprec.precision.globs import matches
+
+Keys = Mapping[str, Any]
+
+DEFAULT_DPS = 50  # mpmath's digits
+DECLARED = "declared"  # the dtype that takes each layer's format from the model's own file
+
+RECIPES: dict[str, Keys] = {
+    "tf32": {"storage": "float32", "weights": "tf32", "operands": "tf32"},
+    "fp8": {"storage": "bfloat16", "weights": "fp8", "operands": "fp8"},
+    "mxfp8": {"storage": "bfloat16", "weights": "mxfp8", "operands": "mxfp8"},
+    "mxfp6": {"storage": "bfloat16", "weights": "mxfp6", "operands": "mxfp6"},
+    "mxfp4": {"storage": "bfloat16", "weights": "mxfp4", "operands": "mxfp4"},
+    "nvfp4": {"storage": "bfloat16", "weights": "nvfp4", "operands": "nvfp4"},
+    "int8": {"storage": "float32", "weights": "int8", "operands": "int8"},
+    "w4a16": {"storage": "float16", "weights": "int4"},
+}
+
+FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
+
+
+def parse_dtype(text: str) -> str:
+    """The canonical name of a format or recipe."""
+    name = canonical(text)
+    return name if name in RECIPES or name == DECLARED else parse_format(text).name
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """Every key's value in one layer."""
+
+    storage: Format
+    weights: Format | ScaledFormat
+    operands: Format | ScaledFormat
+    compute: Format
+    accumulate: Format
+    dot_accumulate: Format  # int32 where both operands are scaled integers
+    dot_order: Order
+    sum_order: Order
+    fma: bool
+    rounding: Mode
+    saturate: bool
+    flush: bool
+    clamp_constants: bool
+
+    def storing(self, format: Format) -> Rounding:
+        return Rounding(format, self.rounding, self.saturate, self.flush)
+
+    def computing(self, format: Format) -> Rounding:
+        """The modes leave alone a compute or accumulate format that is wider than storage."""
+        wider = format.holds(self.storage) and not self.storage.holds(format)
+        return Rounding(format) if wider else self.storing(format)
+
+    def keys(self) -> dict[str, str | bool]:
+        """As reports print them."""
+        return {
+            "storage": self.storage.name,
+            "weights": self.weights.name,
+            "operands": self.operands.name,
+            "compute": self.compute.name,
+            "accumulate": self.dot_accumulate.name,
+            "order": self.dot_order.name,
+            "fma": self.fma,
+            "rounding": self.rounding,
+            "overflow": "saturate" if self.storing(self.storage).saturates else "ieee",
+            "subnormals": "flush" if self.flush else "keep",
+            "clamp_constants": self.clamp_constants,
+        }
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The keys that the user gave, already validated, and other keys for layers by glob."""
+
+    keys: Keys
+    layers: Mapping[str, Keys] = field(default_factory=dict)
+
+    @property
+    def dtype(self) -> str:
+        return parse_dtype(self.keys.get("dtype") or self.keys.get("storage", "float32"))
+
+    @property
+    def label(self) -> str:
+        """The dtype, and whatever else was set: `float16 (accumulate=float16)`."""
+        extras = [f"{k}={str(v).lower()}" for k, v in self.keys.items() if k != "dtype"]
+        if self.layers:
+            extras.append(f"{len(self.layers)} layer rule{'s' * (len(self.layers) > 1)}")
+        return f"{self.dtype} ({', '.join(extras)})" if extras else self.dtype
+
+    def in_dtypes(self, dtypes: Iterable[str]) -> list["Precision"]:
+        """The same keys and rules under each dtype, once."""
+        return [replace(self, keys={**self.keys, "dtype": x}) for x in dict.fromkeys(dtypes)]
+
+    def rule_for(self, layer: str, module: str = "") -> str | None:
+        """The last glob that matches wins."""
+        globs = reversed([*self.layers])
+        return next((glob for glob in globs if matches(layer, glob, module)), None)
+
+    def keys_for(self, layer: str, module: str = "") -> Keys:
+        """A rule's own dtype replaces the formats set for all."""
+        rule = self.rule_for(layer, module)
+        own = {} if rule is None else self.layers[rule]
+        shared = {
+            key: value
+            for key, value in self.keys.items()
+            if not ("dtype" in own and key in FORMAT_KEYS and value != "storage")
+        }
+        return {**shared, **own}
+
+
+def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
+    dtype = parse_dtype(keys.get("dtype", "float32"))
+    if dtype == DECLARED:
+        if declared is None:
+            raise UserError("the dtype 'declared' needs an ONNX model, which declares its types")
+        dtype = declared.name
+    keys = {"storage": dtype, **RECIPES.get(dtype, {}), **keys}
+    storage = parse_format(keys["storage"])
+
+    def named(key: str, default: Format) -> str:
+        name: str = keys.get(key, default.name)
+        return storage.name if name == "storage" else name
+
+    weights = parse_operand_format(named("weights", storage))
+    operands = parse_operand_format(named("operands", storage))
+    compute = parse_format(named("compute", FLOAT32 if FLOAT32.holds(storage) else FLOAT64))
+    accumulate = parse_format(named("accumulate", compute))
+    integers = "accumulate" not in keys and all(
+        isinstance(format, ScaledFormat) and format.element.fixed and not format.block
+        for format in (weights, operands)
+    )
+    return Resolved(
+        storage,
+        weights,
+        operands,
+        compute,
+        accumulate,
+        dot_accumulate=INT32 if integers else accumulate,
+        dot_order=parse_order(keys.get("order", "blocked:256")),
+        sum_order=parse_order(keys.get("order", "pairwise")),
+        fma=keys.get("fma", True),
+        rounding=keys.get("rounding", "nearest_even"),
+        saturate=keys.get("overflow") == "saturate",
+        flush=keys.get("subnormals") == "flush",
+        clamp_constants=keys.get("clamp_constants", False),
+    )

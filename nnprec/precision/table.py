@@ -1,0 +1,282 @@
+"""A precision table: for each node of a graph, the rounding that it suffers, if any."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
+from nnprec.graph.nodes import Graph, LazyArray, Node, Role
+from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat, ieee
+from nnprec.numerics.rules import Accumulator, Rounding, parse_order
+from nnprec.numerics.scaling import outer_scale
+from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
+
+_BASIC = frozenset({"add", "sub", "mul", "div", "per", "sqrt"})
+_EDGE_CROSSING = frozenset({"neg", "abs", "floor", "rint"})  # exact, but for a format's edges
+_INFINITIES = Rounding(ieee(2, 1))  # the least format that has them
+_IN_SEQUENCE = parse_order("sequential")
+
+
+@dataclass(frozen=True)
+class Round:
+    """Rounds a cast's operand, or an elementwise step's exact result."""
+
+    rounding: Rounding
+    needs_pairs: bool = False  # rounding the float64 result might differ from rounding the true one
+    extreme: float = 0.0  # a constant of this magnitude becomes the format's lowest or largest
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize:
+    rounding: Rounding  # of the elements
+    format: ScaledFormat
+    scale: Array | float  # the tensor's, or each channel's
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulate:
+    accumulator: Accumulator
+    native: bool = False  # the CPU's own fused multiply-add does exactly this
+    scales: tuple[Array | float, ...] = ()  # both operands', where integers are summed exactly
+
+    @property
+    def rounding(self) -> Rounding:
+        return self.accumulator.rounding
+
+
+Rule = Round | Quantize | Accumulate
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    graph: Graph
+    precision: Precision
+    layers: list[Resolved]
+    rules: dict[int, Rule] = field(default_factory=dict)
+
+    @property
+    def formats(self) -> set[Format]:
+        return {rule.rounding.format for rule in self.rules.values()} | {
+            keys.storage for keys in self.layers
+        }
+
+    def given_keys(self, index: int) -> Keys:
+        """What the user set for a layer, without the defaults."""
+        layer = self.graph.layers[index]
+        return self.precision.keys_for(layer.name, layer.module)
+
+
+def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
+    known = [layer.declared for layer in graph.layers]
+    known += [node.attrs.get("declared") for node in graph.nodes if node.layer == 0]
+    usual = next(filter(None, known), None)
+    return [
+        resolve(precision.keys_for(layer.name, layer.module), layer.declared or usual)
+        for layer in graph.layers
+    ]
+
+
+def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
+    if node.role == Role.CODES:
+        codes: Format = node.attrs["format"]
+        return codes
+    by_role = {
+        Role.WEIGHTS: keys.weights,
+        Role.OPERANDS: keys.operands,
+        Role.CONSTANT: keys.compute,
+    }
+    return by_role.get(node.role or Role.RESULT, keys.storage)
+
+
+def origin(graph: Graph, index: int) -> Node:
+    """The step that made a value, looking through data movement and padding."""
+    node = graph.nodes[index]
+    while node.op in MOVEMENT:
+        parts = [graph.nodes[arg] for arg in _values_of(node)]
+        node = max(parts, key=lambda part: (not part.constant, part.size))
+    return node
+
+
+def calibrated_nodes(graph: Graph, precision: Precision) -> set[int]:
+    """The casts whose scale depends on the largest magnitude that the reference run gives them."""
+    layers = resolve_layers(graph, precision)
+    formats = {n.index: cast_format(n, layers[n.layer]) for n in graph.nodes if n.op == "cast"}
+    return {i for i, f in formats.items() if isinstance(f, ScaledFormat) and f.tensor_scale}
+
+
+def build_table(
+    graph: Graph, precision: Precision, peaks: Mapping[int, Array] | None = None
+) -> Table:
+    """`peaks` holds the largest magnitudes of the `calibrated_nodes`."""
+    table = Table(graph, precision, resolve_layers(graph, precision))
+    grids: list[frozenset[Rounding] | None] = []
+    extremes: dict[int, float] = {}
+    for node in graph.nodes:
+        keys = table.layers[node.layer]
+        if declared := node.attrs.get("declared"):  # inputs may differ in type
+            keys = resolve(precision.keys_for(graph.layers[0].name), declared)
+        values = _values_of(node)
+        # Whole numbers, such as a ReLU's slope of 0 or 1, add no digits to a product.
+        whole = node.op == "mul" and not node.integer
+        operands = [grids[i] for i in values if not (whole and graph.nodes[i].integer)]
+        rule = None if node.integer else _rule(node, keys, operands, table, peaks or {})
+        if extreme := _unrounded_extreme(node, extremes):
+            if rule is None and node.role != Role.RESULT:
+                extremes[node.index] = extreme
+            elif isinstance(rule, Round) and _stands_in(table, node, rule, extreme):
+                rule = replace(rule, extreme=extreme)
+        if rule:
+            table.rules[node.index] = rule
+        grids.append(_grid(node, rule, operands))
+    return table
+
+
+def _unrounded_extreme(node: Node, extremes: Mapping[int, float]) -> float:
+    """The largest value of the file's type, if a stored one has come here by movement alone."""
+    if node.op == "constant":
+        return float(node.attrs.get("extreme", 0.0))
+    moved = node.op == "cast" or node.op in MOVEMENT
+    return max(extremes.get(arg, 0.0) for arg in _values_of(node)) if moved else 0.0
+
+
+def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
+    """Where the file's own types narrow such a constant, it does overflow."""
+    if extreme <= rule.rounding.format.largest:
+        return False
+    keys = table.given_keys(node.layer)
+    return parse_dtype(keys.get("dtype", "float32")) != DECLARED or "storage" in keys
+
+
+# A value's grid is the roundings that its elements are known to come from. None: it may be
+# anything. Knowing it spares casts that would change nothing.
+_Grid = frozenset[Rounding] | None
+
+
+def _values_of(node: Node) -> tuple[int, ...]:
+    if node.op == "select":
+        return node.args[1:]
+    return node.args[:1] if node.op in INDEXED else node.args[: 2 if node.op == "per" else None]
+
+
+def _grid(node: Node, rule: Rule | None, operands: list[_Grid]) -> _Grid:
+    if node.op == "constant":
+        return _constant_grid(node.attrs["value"])
+    if node.integer or node.op in ("input", "noise"):
+        return frozenset({Rounding(FLOAT64)}) if node.integer else None
+    if isinstance(rule, Quantize):
+        return frozenset({Rounding(FLOAT32)})
+    if isinstance(rule, Accumulate) and rule.scales:
+        return frozenset({Rounding(FLOAT64)})
+    if rule:
+        return frozenset({rule.rounding})
+    known = [grid for grid in operands if grid is not None]
+    if len(known) < len(operands):
+        return None
+    grid = frozenset().union(*known)
+    leaves = node.op in _EDGE_CROSSING and not all(_is_roomy(source.format) for source in grid)
+    return frozenset({Rounding(FLOAT64)}) if leaves else grid
+
+
+def _constant_grid(value: object) -> _Grid:
+    if not isinstance(value, np.ndarray | LazyArray) or value.dtype.kind == "c":
+        return None
+    if (
+        isinstance(value, np.ndarray)
+        and value.size == 1
+        and value.item() in (0, math.inf, -math.inf)
+    ):  # padding and masks
+        return frozenset({_INFINITIES} if value.any() else ())
+    return frozenset({Rounding(FLOAT32 if value.dtype == np.float32 else FLOAT64)})
+
+
+def _is_roomy(format: Format) -> bool:
+    """Fixed point does not hold -(-128), nor float6_e2m3fn rint(7.5), nor fnuz -(0)."""
+    return format.signed_zero and format.largest.is_integer()
+
+
+def _fits(grid: _Grid, format: Format) -> bool:
+    return grid is not None and all(format.holds(source.format) for source in grid)
+
+
+def _changes_nothing(rounding: Rounding, grid: _Grid) -> bool:
+    if grid is not None and grid <= {rounding}:
+        return True
+    keeps_extremes = rounding.format.beyond == "infinity" and not rounding.saturate
+    return keeps_extremes and not rounding.flush and _fits(grid, rounding.format)
+
+
+def _rule(
+    node: Node, keys: Resolved, operands: list[_Grid], table: Table, peaks: Mapping[int, Array]
+) -> Rule | None:
+    if node.op == "cast":
+        return _cast_rule(node, keys, operands[0], peaks)
+    if node.op in ACCUMULATIONS:
+        return _accumulation_rule(node, keys, operands, table)
+    if node.op in OVERLAPPING:
+        return Round(keys.computing(keys.accumulate))
+    if node.op not in ELEMENTWISE:
+        return None
+    rounding = keys.computing(keys.compute)
+    if ELEMENTWISE[node.op].exact:
+        return None if _changes_nothing(rounding, _grid(node, None, operands)) else Round(rounding)
+    format = rounding.format
+    if format == FLOAT64:
+        harmless = node.op in _BASIC
+    else:  # rounding twice is harmless from 2p + 2 bits, for operands that the format holds
+        narrow = 2 * format.precision + 2 <= FLOAT64.precision
+        harmless = narrow and all(_fits(grid, format) for grid in operands)
+    return Round(rounding, needs_pairs=not (harmless and rounding.mode == "nearest_even"))
+
+
+def _cast_rule(node: Node, keys: Resolved, grid: _Grid, peaks: Mapping[int, Array]) -> Rule | None:
+    format, role = cast_format(node, keys), node.role
+    if isinstance(format, ScaledFormat):
+        scale: Array | float = 1.0
+        if format.tensor_scale:
+            by_channel = format.channel_scale and role == Role.WEIGHTS
+            scale = outer_scale(
+                format, peaks[node.index] if by_channel else peaks[node.index].max()
+            )
+        return Quantize(replace(keys.storing(format.element), saturate=True), format, scale)
+    if role == Role.CODES:  # the file fixes how, whatever the keys say
+        return Round(Rounding(format))
+    rounding = keys.computing(format) if role == Role.CONSTANT else keys.storing(format)
+    if format == TF32 and rounding.mode == "nearest_even" and format != keys.storage:
+        rounding = replace(rounding, mode="nearest_away")  # as the GPU's conversion does
+    if keys.clamp_constants and (node.constant or role == Role.PARAMETER):
+        rounding = replace(rounding, saturate=True)
+    return None if _changes_nothing(rounding, grid) else Round(rounding)
+
+
+def _accumulation_rule(node: Node, keys: Resolved, operands: list[_Grid], table: Table) -> Rule:
+    rounding = keys.computing(keys.accumulate)
+    native = rounding in (Rounding(FLOAT32), Rounding(FLOAT64)) and all(
+        _fits(grid, rounding.format) for grid in operands
+    )
+    if node.op == "sum":
+        return Accumulate(Accumulator(rounding, keys.sum_order), native)
+    if node.op == "cumsum":
+        order = keys.sum_order if "order" in table.given_keys(node.layer) else _IN_SEQUENCE
+        return Accumulate(Accumulator(rounding, order), native)
+    if keys.dot_accumulate == INT32:
+        left, right = _shared_scale(table, node.args[0], -1), _shared_scale(table, node.args[1], -2)
+        if left is not None and right is not None:
+            return Accumulate(Accumulator(Rounding(FLOAT64), keys.dot_order), True, (left, right))
+    native = native and keys.fma and not keys.dot_order.tree
+    return Accumulate(Accumulator(rounding, keys.dot_order, keys.fma), native)
+
+
+def _shared_scale(table: Table, operand: int, summed_axis: int) -> Array | float | None:
+    """The operand's scale, if all the terms of each sum share it, so that it can wait till last."""
+    node, cast = table.graph.nodes[operand], origin(table.graph, operand)
+    rule = table.rules.get(cast.index)
+    if not isinstance(rule, Quantize):
+        return None
+    while node.op == "reshape" and node.shape[-len(cast.shape) :] == cast.shape:
+        node = table.graph.nodes[node.args[0]]
+    unmoved = node is cast and cast.attrs["axis"] == summed_axis
+    return rule.scale if unmoved or np.ndim(rule.scale) == 0 else None

@@ -1,0 +1,1 @@
+"""One folder for each question that a user asks. They return data and never print."""

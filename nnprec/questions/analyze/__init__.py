@@ -1,0 +1,1 @@
+"""How many digits does each layer keep and lose, and why?"""

@@ -1,0 +1,1 @@
+"""Does a run meet its budget, and its baseline?"""

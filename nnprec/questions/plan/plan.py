@@ -1,0 +1,100 @@
+"""A confirmed plan, with the reason for each layer that it keeps wide."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.diagnose.hazards import number
+from nnprec.engine.model import Model
+from nnprec.engine.program import Program, one_blas_thread
+from nnprec.engine.progress import Progress
+from nnprec.precision.keys import Precision
+from nnprec.questions.analyze.summary import kept_digits
+from nnprec.questions.analyze.trust import better_arithmetic, first_arithmetic
+from nnprec.questions.budget.gate import Budget
+from nnprec.questions.plan.results import Plan, Uniform, WideLayer
+from nnprec.questions.plan.search import Attempt, Search
+from nnprec.reference.calibration import build_tables
+from nnprec.reference.model import ReferenceModel
+from nnprec.results import Report, Run, Violation
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report  # of the plan or, if there is none, of the best that was reached
+    precision: Precision
+    plan: Plan | None
+    violations: list[Violation]
+
+
+def find_plan(
+    model: Model,
+    candidates: Sequence[Precision],
+    budget: Budget,
+    *,
+    reference: str,
+    dps: int,
+    progress: Progress | None = None,
+) -> Outcome:
+    program = Program(model.graph)
+    with one_blas_thread():
+        tables = build_tables(model, program, candidates)
+        arithmetic = first_arithmetic(reference, dps, tables)
+        while True:
+            subject = ReferenceModel(model, program, arithmetic, dps)
+            search = Search(subject, tables, budget, progress)
+            search.run()
+            attempt = search.best or max(search.attempts, key=lambda attempt: attempt.spare)
+            if attempt.survey.trust.enough or not (better := better_arithmetic(subject, reference)):
+                break
+            arithmetic = better
+        plan = _plan(search, attempt) if attempt.passed else None
+        return Outcome(search.report(attempt), attempt.precision, plan, attempt.violations)
+
+
+def _plan(search: Search, attempt: Attempt) -> Plan:
+    subject, uniform = search.subject, search.uniform
+    dtypes = [table.precision.dtype for table in search.tables]
+    wide = filter(None, (_wide(search, attempt, layer) for layer in range(len(attempt.choice))))
+    return Plan(
+        layers={
+            layer.name: dtypes[dtype]
+            for layer, dtype in zip(subject.graph.layers, attempt.choice, strict=True)
+        },
+        simulations=len(search.attempts),
+        unseen_samples=max(subject.model.samples.count - search.planned_on * subject.graph.rows, 0),
+        uniform=_uniform(uniform.run) if uniform else None,
+        wide=sorted(wide, key=lambda layer: (not layer.out_of_range, -layer.extra_bytes)),
+    )
+
+
+def _uniform(run: Run) -> Uniform:
+    return Uniform(dtype=run.dtype, bytes=run.bytes, digits=kept_digits(run.output))
+
+
+def _wide(search: Search, attempt: Attempt, layer: int) -> WideLayer | None:
+    """Why the layer does not take the next cheaper dtype."""
+    prices, choice = search.prices, attempt.choice
+    costs, own = prices.bytes[layer], choice[layer]
+    cheaper = [dtype for dtype, cost in enumerate(costs) if cost < costs[own]]
+    if not cheaper:
+        return None
+    other = max(cheaper, key=lambda dtype: (costs[dtype], -prices.variances[layer, dtype].sum()))
+    name, size = search.tables[other].precision.dtype, prices.barred.get((layer, other))
+    if size is None:
+        changed = (*choice[:layer], other, *choice[layer + 1 :])
+        before = prices.variance(choice)
+        growth = (prices.variance(changed) / np.where(before > 0, before, np.inf)).max()
+        drop = math.log10(max(growth, 1)) / 2
+        reason = f"{name} would cost {f'{drop:.2f}' if drop >= 0.005 else 'under 0.01'} digits"
+    else:
+        reason = f"{name} failed here" if math.isnan(size) else f"{number(size)} overflows {name}"
+    return WideLayer(
+        layer=search.subject.graph.layers[layer].name,
+        dtype=search.tables[own].precision.dtype,
+        extra_bytes=round(costs[own] - costs.min()),
+        out_of_range=size is not None,
+        reason=reason,
+    )

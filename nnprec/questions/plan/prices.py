@@ -1,0 +1,130 @@
+"""What each layer costs in each dtype, in bytes and in error, from one set of sensitivities."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from nnprec.diagnose.ranges import peak_at
+from nnprec.diagnose.repairs import without_ceiling
+from nnprec.engine.cost import layer_bytes
+from nnprec.engine.progress import Progress
+from nnprec.engine.simulation import Simulation
+from nnprec.graph.nodes import Role
+from nnprec.measure.batches import Sweep, sweep
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.digits import relative_error
+from nnprec.numerics.formats import Format
+from nnprec.precision.table import Quantize, Round, Table
+from nnprec.questions.plan.goals import Goal
+from nnprec.reference.model import ReferenceModel
+
+Choice = tuple[int, ...]  # a dtype's number for each layer
+
+
+_MOST_GOALS = 8  # each takes a pass of its own; the rest are only confirmed
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Variances are relative to each goal's own values, and add."""
+
+    goals: list[Goal]
+    bytes: Array  # (layers, dtypes)
+    variances: Array  # (layers, dtypes, goals)
+    # By (writer, reader), as (dtypes, goals): of rounding what a wider layer wrote.
+    reads: Mapping[tuple[int, int], Array]
+    holds: Array  # (a, b): whether dtype a has all the digits of dtype b
+    barred: dict[tuple[int, int], float]  # (layer, dtype) -> the magnitude that rules it out
+
+    def cost(self, choice: Choice) -> float:
+        return float(self.bytes[np.arange(len(choice)), choice].sum())
+
+    def variance(self, choice: Choice) -> Array:
+        """At each goal."""
+        total: Array = self.variances[np.arange(len(choice)), choice].sum(0)
+        for (writer, reader), prices in self.reads.items():
+            if not self.holds[choice[reader], choice[writer]]:
+                total += prices[choice[reader]]
+        return total
+
+    def allows(self, choice: Choice) -> bool:
+        return self.barred.keys().isdisjoint(enumerate(choice))
+
+
+def price(
+    subject: ReferenceModel,
+    tables: Sequence[Table],
+    goals: list[Goal],
+    evaluations: range,
+    progress: Progress | None,
+) -> Prices:
+    """Overflows are ruled out, not priced: one would spoil the price of all that follows it."""
+    graph, program = subject.graph, subject.program
+    roomy = (replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables)
+    simulations = [Simulation(program, table, subject.model.seed) for table in roomy]
+
+    @cache
+    def priced(point: int) -> Sweep:
+        return sweep(
+            subject,
+            simulations,
+            measure=False,
+            pricing=subject.points[point],
+            evaluations=evaluations,
+            progress=progress,
+            stage="Pricing layers",
+        )
+
+    first = priced(goals[0].point)
+    worst = np.max([relative_error(r.predicted, first.norms) for r in first.readings], axis=0)
+    goals = sorted(goals, key=lambda goal: -worst[goal.point] * 10**goal.digits)[:_MOST_GOALS]
+    variances = np.zeros((len(graph.layers), len(tables), len(goals)))
+    reads: dict[tuple[int, int], Array] = {}
+    for number, goal in enumerate(goals):
+        signal = (first.norms[goal.point] / subject.scale(subject.points[goal.point])) ** 2 or 1.0
+        for dtype, reading in enumerate(priced(goal.point).readings):
+            for index, variance in reading.variances.items():
+                variances[graph.nodes[index].layer, dtype, number] += variance / signal
+            for index, variance in reading.reads.items():
+                node = graph.nodes[index]
+                edge = graph.nodes[node.args[0]].layer, node.layer
+                prices = reads.setdefault(edge, np.zeros(variances.shape[1:]))
+                prices[dtype, number] += variance / signal
+    storages = [table.layers[0].storage for table in tables]
+    return Prices(
+        goals=goals,
+        bytes=np.array([layer_bytes(program, table.layers) for table in tables]).T,
+        variances=variances,
+        reads=reads,
+        holds=np.array([[_keeps_digits(a, b) for b in storages] for a in storages]),
+        barred=overflows(subject, tables, first),
+    )
+
+
+def _keeps_digits(reader: Format, writer: Format) -> bool:
+    return reader.holds(writer) or (not reader.fixed and reader.precision >= writer.precision)
+
+
+def overflows(
+    subject: ReferenceModel, tables: Sequence[Table], found: Sweep
+) -> dict[tuple[int, int], float]:
+    """Masked values may overflow, and a constant that is clamped cannot."""
+    barred: dict[tuple[int, int], float] = {}
+    for node in subject.program.nodes:
+        rules = [table.rules.get(node.index) for table in tables]
+        is_read = node.role in (Role.READ, Role.RESULT)
+        if not (is_read or any(rules)) or node.index in found.masked:
+            continue
+        size = peak_at(subject, found.peaks, node)
+        for dtype, (table, rule) in enumerate(zip(tables, rules, strict=True)):
+            keys = table.layers[node.layer]
+            lowest = isinstance(rule, Round) and rule.extreme
+            if isinstance(rule, Quantize) or lowest or (node.constant and keys.clamp_constants):
+                continue
+            if (rule or is_read) and size > (
+                rule.rounding.format if rule else keys.storage
+            ).largest:
+                barred[node.layer, dtype] = max(barred.get((node.layer, dtype), 0.0), size)
+    return barred

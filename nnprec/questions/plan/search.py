@@ -1,0 +1,206 @@
+"""Solves for a plan, simulates it, corrects the prices' level by what it kept, and repeats."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.engine.progress import Progress
+from nnprec.engine.simulation import Simulation
+from nnprec.measure.batches import sweep
+from nnprec.measure.errors import ErrorStats
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.digits import digits
+from nnprec.numerics.norms import norms
+from nnprec.precision.glob_writer import GlobWriter
+from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision
+from nnprec.precision.table import Table
+from nnprec.questions.analyze.analysis import Survey
+from nnprec.questions.analyze.trust import assess
+from nnprec.questions.budget.gate import Budget
+from nnprec.questions.plan.goals import goals_of
+from nnprec.questions.plan.prices import Choice, overflows, price
+from nnprec.questions.plan.solver import cheapest, most_accurate
+from nnprec.reference.calibration import build_tables
+from nnprec.reference.model import ReferenceModel
+from nnprec.results import Report, Run, Violation
+
+_SIMULATIONS = 6
+_MOST_SIMULATIONS = 12  # while no mix has passed
+_HOPE = (0.04, 0.01, -0.02, -0.07, -0.15, -0.3, -0.6)  # digits, by the mixes that have failed
+_WORTH_TRYING = 0.985  # of the best plan's bytes
+_WORTH_MORE_RUNS = 0.9
+_TELLING = 1.0  # digits to spare, past which a run says little of the cheaper ones
+_UNPRICED = 0.2
+_FEWEST_TO_SPLIT = 32
+_MOST_TO_PLAN_ON = 1024
+
+
+@dataclass(frozen=True)
+class Attempt:
+    choice: Choice
+    precision: Precision
+    survey: Survey
+    run: Run
+    violations: list[Violation]
+    spares: Array  # digits above the budget at each priced goal; negative if below
+
+    @property
+    def spare(self) -> float:
+        return float(self.spares.min())
+
+    @property
+    def passed(self) -> bool:
+        return not self.violations and self.spare >= 0
+
+
+class Search:
+    def __init__(
+        self,
+        subject: ReferenceModel,
+        tables: Sequence[Table],
+        budget: Budget,
+        progress: Progress | None,
+    ) -> None:
+        self.subject, self.tables, self.budget = subject, tables, budget
+        self.progress, self._globs = progress, GlobWriter(subject.graph.modules)
+        count = subject.model.evaluations
+        self.planned_on = count if count < _FEWEST_TO_SPLIT else min(count // 2, _MOST_TO_PLAN_ON)
+        self.prices = price(
+            subject, tables, goals_of(subject, budget, tables), range(self.planned_on), progress
+        )
+        self._budgeted = np.array([100.0**-goal.digits for goal in self.prices.goals])
+        # How far a price may be off, in digits: more with few samples, and in coarse formats.
+        coarse = any(format.is_coarse for table in tables for format in table.formats)
+        self._doubt = _HOPE[0] + 0.3 / math.sqrt(count) + 0.05 * coarse
+        self.attempts: list[Attempt] = []
+
+    @property
+    def best(self) -> Attempt | None:
+        passed = (attempt for attempt in self.attempts if attempt.passed)
+        return min(passed, key=lambda attempt: attempt.run.bytes, default=None)
+
+    @property
+    def uniform(self) -> Attempt | None:
+        """The cheapest single dtype that passed."""
+        passed = (a for a in self.attempts if a.passed and len(set(a.choice)) == 1)
+        return min(passed, key=lambda attempt: attempt.run.bytes, default=None)
+
+    def run(self) -> None:
+        self._try_uniform()
+        while len(self.attempts) < _MOST_SIMULATIONS:
+            proposals = (cheapest(self.prices, x, self._tried()) for x in self._limits())
+            choice = next(filter(self._is_worth_trying, proposals), None)
+            if choice is None:
+                break
+            self._simulate(choice)
+        safest = most_accurate(self.prices)
+        if not self.best and safest not in self._tried():
+            self._simulate(safest)
+
+    def _tried(self) -> list[Choice]:
+        return [attempt.choice for attempt in self.attempts]
+
+    def _try_uniform(self) -> None:
+        """The yardstick for the saving, and the plan to fall back on."""
+        layers, dtypes = self.prices.bytes.shape
+        for choice in sorted(((dtype,) * layers for dtype in range(dtypes)), key=self.prices.cost):
+            hopeful = (self.prices.variance(choice) <= self._budgeted * 100**self._doubt).all()
+            if hopeful and self.prices.allows(choice) and self._simulate(choice).passed:
+                return
+
+    def _is_worth_trying(self, choice: Choice | None) -> bool:
+        if choice is None or self.best is None:
+            return choice is not None
+        cost = self.prices.cost(choice) / self.prices.cost(self.best.choice)
+        if len(self.attempts) >= _SIMULATIONS:
+            return self.best is self.uniform and cost < _WORTH_MORE_RUNS
+        return cost < _WORTH_TRYING
+
+    def _limits(self) -> Iterator[Array]:
+        """The priced variances to allow next, and then bolder ones in case those save nothing.
+
+        The first mix is hopeful, since a miss costs only a run. Each miss makes the next safer.
+        """
+        # An overflow says nothing of the prices' level.
+        telling = [attempt for attempt in self.attempts if self.prices.allows(attempt.choice)]
+        level = self._budgeted.copy()
+        for goal in range(len(level) * bool(telling)):
+            nearest = telling[np.argmin([abs(attempt.spares[goal]) for attempt in telling])]
+            spare, variance = nearest.spares[goal], self.prices.variance(nearest.choice)[goal]
+            if variance and (spare < _TELLING or self.prices.goals[goal].digits):
+                reach = (1e-4, 10) if spare < _TELLING else (0.1, 2)
+                level[goal] *= np.clip(variance * 100 ** min(spare, 20) / level[goal], *reach)
+        mixes = [attempt.passed for attempt in telling if len(set(attempt.choice)) > 1]
+        first = _HOPE[1 if any(mixes) else min(len(mixes), len(_HOPE) - 1)]
+        bolder = [hope for hope in (0.0, _HOPE[0], self._doubt) if hope > first]
+        # What costs as much error as a miss did is likely the same miss again.
+        missed = (np.where(a.spares < 0, self.prices.variance(a.choice), np.inf) for a in telling)
+        ceiling = np.maximum(0.97 * np.min([np.full_like(level, np.inf), *missed], 0), 1e-300)
+        yield np.minimum(level * 100**first, ceiling)
+        yield from (level * 100**hope for hope in bolder)
+
+    def precision_of(self, choice: Choice) -> Precision:
+        """The commonest dtype, and globs for the rest."""
+        names = [layer.name for layer in self.subject.graph.layers]
+        usual, *others = (dtype for dtype, _ in Counter(choice).most_common())
+        rules: dict[str, Keys] = {}
+        for dtype in others:
+            keys = self.tables[dtype].precision.keys
+            own = {k: v for k, v in keys.items() if k == "dtype" or k in FORMAT_KEYS}
+            chosen = [name for name, pick in zip(names, choice, strict=True) if pick == dtype]
+            rules |= dict.fromkeys(self._globs.cover(chosen), own)
+        return Precision(self.tables[usual].precision.keys, rules)
+
+    def _simulate(self, choice: Choice) -> Attempt:
+        subject, model, precision = self.subject, self.subject.model, self.precision_of(choice)
+        (table,) = build_tables(model, subject.program, [precision])
+        stage = f"Simulating plan {len(self.attempts) + 1}"
+        simulation = Simulation(subject.program, table, model.seed)
+        found = sweep(subject, [simulation], predict=False, progress=self.progress, stage=stage)
+        survey = Survey(subject, found, assess(subject, found))
+        run = survey.run(found.readings[0], trials=False)
+        violations = self.budget.violations(survey.report([run]), run)
+        spares = self._spares(found.readings[0].tally, run, violations)
+        attempt = Attempt(choice, precision, survey, run, violations, spares)
+        self.attempts.append(attempt)
+
+        if len(self.attempts) == 1:  # pricing saw only some samples; every attempt sees them all
+            self.prices.barred.update(overflows(subject, self.tables, found))
+        if not attempt.passed:
+            self._bar_causes(attempt)
+        return attempt
+
+    def _bar_causes(self, attempt: Attempt) -> None:
+        """Prices are first order, so they never learn of a flipped decision or an underflow."""
+        numbers = {layer.name: number for number, layer in enumerate(self.subject.graph.layers)}
+        failed = {violation.rule for violation in attempt.violations}
+        if not self.prices.allows(attempt.choice):  # a known overflow explains the miss
+            return
+        for finding in attempt.run.findings:
+            if finding.code in failed or (finding.code == "decision_flip" and finding.blamed):
+                for layer in map(numbers.__getitem__, finding.blamed):
+                    self.prices.barred[layer, attempt.choice[layer]] = math.nan
+
+    def _spares(self, tally: ErrorStats, run: Run, violations: list[Violation]) -> Array:
+        """As `check` would judge all the samples, and on the unseen ones alone."""
+        unseen = slice(self.planned_on * self.subject.graph.rows, None)
+        spares = np.array([goal.spare(run) for goal in self.prices.goals])
+        for number, goal in enumerate(self.prices.goals):
+            error, size = tally.error[goal.point, unseen], tally.reference[goal.point, unseen]
+            if len(error):
+                kept = digits(norms(error)[0], norms(size)[0], math.inf)
+                spares[number] = min(spares[number], kept - (goal.limits.min_digits or 0))
+        # A miss that no price speaks of, such as one of agreement, asks for more digits everywhere.
+        return np.full_like(spares, -_UNPRICED) if violations and spares.min() >= 0 else spares
+
+    def report(self, attempt: Attempt) -> Report:
+        """With the prediction and the shares, which the search itself had no need of."""
+        (reading,) = attempt.survey.sweep.readings
+        found = sweep(self.subject, [reading.simulation], measure=False, progress=self.progress)
+        (predicted,) = found.readings
+        reading.predicted, reading.echoes = predicted.predicted, predicted.echoes
+        reading.variances = predicted.variances
+        return attempt.survey.report([attempt.survey.run(reading, trials=False)])

@@ -1,0 +1,170 @@
+"""The whole experiment: a float64 run and one in each precision, on the same batches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from nnprec.engine.program import one_blas_thread
+from nnprec.engine.progress import Progress, silent
+from nnprec.numerics.norms import all_finite
+from nnprec.precision.keys import Precision, resolve
+from nnprec.questions.train.bootstrap import Sampling, differences, resample, samplings
+from nnprec.questions.train.examination import Examination
+from nnprec.questions.train.findings import Diagnosis, ScaleTrial
+from nnprec.questions.train.loop import Step, steps, steps_in_epoch
+from nnprec.questions.train.loss_scale import best_loss_scale
+from nnprec.questions.train.objective import Objective
+from nnprec.questions.train.optimizers import make_optimizer
+from nnprec.questions.train.outcome import constant_loss, falls_behind, outcome
+from nnprec.questions.train.problem import Problem, Weights
+from nnprec.questions.train.results import Curve, TrainedLayer, TrainingReport, TrainingRun
+from nnprec.questions.train.saving import save_weights
+
+EXAMINED_STEPS = 20
+
+
+@dataclass(frozen=True)
+class Trained:
+    curve: Curve
+    last: Step
+
+
+def experiment(
+    problem: Problem,
+    precisions: Sequence[Precision],
+    progress: Progress | None = None,
+    save: Path | None = None,
+) -> TrainingReport:
+    """`save` gets the first precision's last weights, as its optimiser holds them."""
+    progress = progress or silent
+    objectives = [
+        Objective(problem, precision, problem.train.loss_scale) for precision in precisions
+    ]
+    ways = samplings(problem)
+    # One thread keeps float64's bits the same everywhere. Divergence is a result, not an accident.
+    with one_blas_thread(), np.errstate(all="ignore"):
+        reference = train(Objective(problem), partial(progress, "training in float64"))
+        constant = constant_loss(problem)
+        results = [_run(each, reference, constant, ways, progress) for each in objectives]
+    runs, weights = zip(*results, strict=True)
+    saved = [save_weights(save, problem, weights[0])] if save else []
+    return TrainingReport(
+        name=problem.name,
+        samples=problem.count,
+        seed=problem.config.seed,
+        loss=problem.train.loss,
+        epochs=problem.train.epochs,
+        batch_size=problem.rows,
+        optimizer=str(problem.train.optimizer),
+        assumptions=[*problem.assumptions, *saved],
+        constant_loss=None if constant is None else _finite(constant),
+        reference=reference.curve,
+        runs=list(runs),
+        differences=list(differences(runs)),
+    )
+
+
+def train(
+    objective: Objective,
+    progress: Callable[[int, int], None],
+    examination: Examination | None = None,
+) -> Trained:
+    """Stops at the first step that leaves a weight that is not finite."""
+    problem = objective.problem
+    epochs = problem.train.epochs
+    total = epochs * steps_in_epoch(problem)
+    examined = set(np.linspace(1, total, EXAMINED_STEPS).round())
+    losses: list[float | None] = []
+    for step in steps(make_optimizer(objective), np.arange(problem.count), problem.config.seed):
+        if step.epoch > len(losses):
+            losses.append(_finite(objective.score(step.weights).loss.item()))
+        sound = all(map(all_finite, step.moved.weights.values()))
+        if examination and (step.number in examined or not sound):
+            examination.examine(step)
+        if not sound:
+            break
+        progress(step.number, total)
+    score = objective.score(step.moved.weights)
+    final = _finite(score.loss.item()) if sound else None
+    judged = final is not None and score.classes is not None
+    curve = Curve(
+        losses=losses + [None] * (epochs - len(losses)),
+        final_loss=final,
+        accuracy=float(np.mean(score.classes == problem.labels)) if judged else None,
+        diverged_in_epoch=step.epoch if final is None else None,
+    )
+    return Trained(curve, step)
+
+
+def _run(
+    objective: Objective,
+    reference: Trained,
+    constant: float | None,
+    ways: Sequence[Sampling],
+    progress: Progress,
+) -> tuple[TrainingRun, Weights]:
+    problem, precision = objective.problem, objective.precision
+    assert precision
+    examination = Examination(objective)
+    trained = train(objective, partial(progress, f"training in {precision.dtype}"), examination)
+    held = objective.held(reference.last.moved.weights, problem.config.seed)
+    behind = falls_behind(trained.curve, reference.curve, objective.score(held).loss.item())
+    verdict = outcome(trained.curve, constant, behind)
+    trial = None if verdict == "diverges" else _try_loss_scale(examination, progress)
+    diagnosis = Diagnosis(
+        examination, trained.last, verdict, behind, outcome(reference.curve, constant), trial
+    )
+    layers = [
+        TrainedLayer(
+            name=problem.layers[layer].name,
+            type=problem.layers[layer].type,
+            gradient_rms=_finite(tally.rms),
+            gradient_digits=tally.digits if math.isfinite(tally.size) else None,
+            gradient_underflow=tally.underflow.value,
+            lost_updates=tally.lost.value,
+            scaled_gradient_digits=trial.digits[layer] if trial else None,
+        )
+        for layer, tally in examination.tallies.items()
+    ]
+    stage = f"bootstrap in {precision.dtype}"
+    run = TrainingRun(
+        **vars(trained.curve),
+        dtype=precision.dtype,
+        label=precision.label,
+        precision=resolve(precision.keys).keys(),
+        layer_precision={
+            glob: resolve(precision.keys_for(glob)).keys() for glob in precision.layers
+        },
+        master_weights=problem.train.master_weights,
+        loss_scale=objective.loss_scale,
+        outcome=verdict,
+        layers=layers,
+        tried_loss_scale=trial.scale if trial else None,
+        findings=diagnosis.findings(),
+        bootstrap=[
+            resample(objective, way, partial(progress, f"{stage}, {number} of {len(ways)}"))
+            for number, way in enumerate(ways, 1)
+        ],
+    )
+    return run, trained.last.moved.weights
+
+
+def _try_loss_scale(examination: Examination, progress: Progress) -> ScaleTrial | None:
+    """Trains again with the most promising scale, if gradients vanish and one promises anything."""
+    own = examination.objective
+    if not any(tally.vanishes for tally in examination.tallies.values()):
+        return None
+    if (scale := best_loss_scale(examination)) == own.loss_scale:
+        return None
+    scaled = Examination(Objective(own.problem, own.precision, scale))
+    trained = train(scaled.objective, partial(progress, "trying a loss scale"), scaled)
+    digits = {layer: tally.digits for layer, tally in scaled.tallies.items()}
+    return ScaleTrial(scale, digits, trained.curve.final_loss)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

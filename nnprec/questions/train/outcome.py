@@ -1,0 +1,54 @@
+"""Whether a run has learnt, and whether it keeps up with float64."""
+
+import numpy as np
+
+from nnprec.questions.train.problem import Problem
+from nnprec.questions.train.results import Curve, Outcome
+
+_BLOW_UP = 100.0  # times the first loss
+_LEARNING = 1e-4  # of a loss: a smaller gain on it is none
+_KEEPING_UP = 0.9  # of float64's fall
+_CONVERGED = 1e-8  # of the first loss: a smaller excess is none
+
+
+def constant_loss(problem: Problem) -> float | None:
+    """The least loss of an answer that ignores the input. That answer is the targets' mean.
+
+    None where all samples have one target, since then a constant is all there is to learn.
+    """
+    targets = problem.targets
+    if (targets == targets[0]).all():
+        return None
+    if problem.train.loss == "mse":
+        return float(targets.var(0).mean())
+    if targets.shape[1:] == problem.output_shape:
+        shares = targets.mean(0).reshape(-1, problem.classes)
+    else:
+        positions = targets.reshape(problem.count, -1).T.astype(int)
+        shares = np.array([np.bincount(x, minlength=problem.classes) for x in positions])
+        shares = shares / problem.count
+    return float(-(shares * np.log(np.where(shares > 0, shares, 1))).sum(-1).mean())  # the entropy
+
+
+def outcome(curve: Curve, constant: float | None, behind: bool = False) -> Outcome:
+    """To learn is to beat both the first weights and the best constant."""
+    first, final = curve.losses[0], curve.final_loss
+    if first is None or final is None or final > _BLOW_UP * first > 0:
+        return "diverges"
+    if not _beats(final, first) or (constant is not None and not _beats(final, constant)):
+        return "does_not_learn"
+    return "falls_behind" if behind else "learns"
+
+
+def falls_behind(curve: Curve, reference: Curve, floor: float) -> bool:
+    """`floor` is the loss of float64's last weights in this precision, which no step can mend."""
+    first, final, start, goal = (x for c in (curve, reference) for x in (c.losses[0], c.final_loss))
+    if first is None or final is None or start is None or goal is None or not _beats(goal, start):
+        return False
+    if first - final < _KEEPING_UP * (start - goal):
+        return True
+    return final - goal > max(goal / 2, 10 * abs(floor - goal), _CONVERGED * start)
+
+
+def _beats(loss: float, other: float) -> bool:
+    return loss < (1 - _LEARNING) * other

@@ -1,0 +1,102 @@
+"""The report of training, as plain data. Its fields are those of the JSON."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nnprec.results import Finding
+
+Outcome = Literal["learns", "falls_behind", "does_not_learn", "diverges"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Curve:
+    """Losses over the whole training set. None once the run has diverged."""
+
+    losses: list[float | None]  # before each epoch
+    final_loss: float | None
+    accuracy: float | None = None  # at the end, where the targets are classes
+    diverged_in_epoch: int | None = None  # counted from 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedLayer:
+    """A layer with parameters, over the steps that were examined."""
+
+    name: str
+    type: str
+    gradient_rms: float | None  # of the float64 gradient at the run's own weights
+    gradient_digits: float | None
+    gradient_underflow: float
+    lost_updates: float
+    scaled_gradient_digits: float | None = None  # with the run's `tried_loss_scale`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advice(Finding):
+    options: tuple[str, ...] = ()  # to add to the command, to try the remedy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """`stderr` is the bootstrap's: the standard deviation over the replicates."""
+
+    mean: float
+    stderr: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resampling:
+    """Over the replicates that did not diverge, each evaluated on the whole original set."""
+
+    proportions: tuple[float, ...] | None  # None: the set as it is
+    replicates: int
+    diverged: int
+    loss: Estimate | None
+    accuracy: Estimate | None
+    recall: list[Estimate | None]  # by class; empty unless the targets are classes
+    mean_recall: Estimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """One dtype's bootstrap mean less another's, beside the larger of their standard errors."""
+
+    dtype: str
+    against: str
+    proportions: tuple[float, ...] | None
+    figure: Literal["loss", "accuracy"]
+    difference: float
+    stderr: float
+    exceeds_stderr: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRun(Curve):
+    dtype: str
+    label: str
+    precision: dict[str, str | bool]
+    layer_precision: dict[str, dict[str, str | bool]]  # by glob
+    master_weights: str
+    loss_scale: float
+    outcome: Outcome
+    layers: list[TrainedLayer]
+    tried_loss_scale: float | None
+    findings: list[Advice]  # root causes first
+    bootstrap: list[Resampling] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingReport:
+    schema: int = 1
+    name: str
+    samples: int
+    seed: int
+    loss: str
+    epochs: int
+    batch_size: int
+    optimizer: str
+    assumptions: list[str]
+    constant_loss: float | None = None  # the least that an answer that ignores the input can have
+    reference: Curve  # the float64 run
+    runs: list[TrainingRun]
+    differences: list[Difference]

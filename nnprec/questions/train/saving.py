@@ -1,0 +1,26 @@
+"""Trained weights as a file that `--weights` reads."""
+
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save
+
+from nnprec.files import write_atomically
+from nnprec.numerics.arrays import Array
+from nnprec.questions.train.problem import Problem, Weights
+
+
+def save_weights(path: Path, problem: Problem, trained: Weights) -> str:
+    """Returns what the report should say of it."""
+    if not all(np.isfinite(value).all() for value in trained.values()):
+        return f"Nothing was written to {path.name}, because the last weights are not finite."
+    tensors = {name: _exact(value) for name, value in {**problem.statistics, **trained}.items()}
+    write_atomically(path, save(tensors))
+    return f"The last weights were written to {path.name}."
+
+
+def _exact(value: Array) -> Array:
+    """In float32 if that changes nothing. safetensors would scramble any order but C's."""
+    with np.errstate(over="ignore"):
+        narrow = value.astype(np.float32, order="C")
+    return narrow if (narrow == value).all() else value.astype(np.float64, order="C")

@@ -1,0 +1,101 @@
+"""How far an error may lie from those of a few simulated implementations, by chance and by design.
+
+A squared error norm is a weighted sum of squared Gaussians. It is treated as a chi-squared variable
+with the simulated draws' mean and variance: one output has about one degree of freedom, a
+saturated softmax hardly more, and a million independent values leave chance no room at all.
+"""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.digits import relative_error
+
+_SLACK = 2.0  # for what no variant models, such as unfused steps inside a layer; 0.3 digits
+_SLACK_BESIDE_CHANCE = 1.15  # both are seldom at their worst together
+_MOST_LIFT = 4.0  # times a part's own usual error, which a few draws may understate
+_LEAST_FREEDOM = 0.5  # under 1, for the tails of a sample at the edge of saturation
+
+
+@dataclass(frozen=True)
+class Excess:
+    """An error as a multiple of the loosest correct implementations' usual one."""
+
+    ratio: float
+    limit: float
+
+    def __bool__(self) -> bool:
+        return bool(self.ratio > self.limit)
+
+
+def usual(draws: Array, floors: Array | float) -> Array:
+    """Each sample's RMS error. `draws` is (draws, samples), of error norms, here and below."""
+    return np.asarray(np.maximum(np.sqrt((draws**2).mean(0)), floors))
+
+
+def overall_freedom(draws: Array, values: int) -> float:
+    return max(float(_freedom((draws**2).sum(1), values)), 1.0)
+
+
+def overall_limit(draws: Array, values: int, chance: float) -> float:
+    """For all samples together, as a multiple of their usual error."""
+    degrees = np.asarray(overall_freedom(draws, values))
+    return max(_SLACK, _SLACK_BESIDE_CHANCE * float(_reach(degrees, chance)))
+
+
+def evenly(errors: Array, draws: Array, floors: Array, values: int, chance: float) -> Excess:
+    """Of all samples together, each in units of its usual error, or of the median one's."""
+    sizes = usual(draws, floors)
+    scales = np.hypot(sizes, positive_median(sizes)) + np.finfo(float).tiny
+    ratio = relative_error(np.hypot.reduce(errors / scales), np.hypot.reduce(sizes / scales))
+    return Excess(float(ratio), overall_limit(draws / scales, values, chance))
+
+
+def part_floors(draws: Array, sizes: Array, finest: Array, rounding: float) -> Array:
+    """The least error that each sample or feature is allowed, given the norms of their references.
+
+    A small part is lifted towards the median's error only as far as its own draws may mislead: by
+    chance, or below `finest`. If they keep under a digit of it, as of a dead ReLU, all the way.
+    """
+    errors = usual(draws, 0.0)
+    relative = float(relative_error(np.hypot.reduce(errors), np.hypot.reduce(sizes)))
+    typical = np.maximum(sizes, positive_median(sizes)) * max(min(relative, 1), rounding)
+    typical = np.maximum(typical, positive_median(errors))
+    own = np.maximum(_MOST_LIFT * errors, np.maximum(finest, rounding * sizes))
+    return np.where(errors < sizes / 10, np.minimum(own, typical), typical)
+
+
+def by_part(
+    errors: Array, draws: Array, floors: Array, values: int, chance: float
+) -> tuple[Array, Array]:
+    """Each sample's or feature's ratio and limit. `values` is the number in one of them."""
+    limits = _SLACK * _reach(_freedom(draws**2, values), chance)
+    return relative_error(errors, usual(draws, floors)), limits
+
+
+def least_ratio(draws: Array, values: int, chance: float) -> float:
+    """The part of its usual size that an error falls below with this chance (Chernoff's bound)."""
+    return math.pow(chance, 1 / overall_freedom(draws, values)) / math.sqrt(math.e)
+
+
+def positive_median(x: Array) -> float:
+    some = x[(x > 0) & (x < math.inf)]
+    return float(np.median(some)) if len(some) else 0.0
+
+
+def _freedom(squares: Array, values: float) -> Array:
+    """Degrees of freedom, from draws along the first axis, and on the low side if they are few."""
+    draws, mean = len(squares), squares.mean(0)
+    with np.errstate(all="ignore"):
+        spread = np.nan_to_num((squares / mean).var(0, ddof=1), nan=2.0)
+        spread = np.maximum(spread, spread.mean()) * (1 + 3 * math.sqrt(2 / (draws - 1)))
+        return np.asarray(np.clip(2 / spread, _LEAST_FREEDOM, values))
+
+
+def _reach(degrees: Array, chance: float) -> Array:
+    """The multiple of its RMS that a norm passes with this chance, by Wilson and Hilferty."""
+    variance = 2 / (9 * degrees)
+    return np.asarray((1 - variance - NormalDist().inv_cdf(chance) * np.sqrt(variance)) ** 1.5)

@@ -1,0 +1,123 @@
+"""Compares one node's values with the reference, sample by sample."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+
+import numpy as np
+
+from nnprec.graph.nodes import Node
+from nnprec.numerics.arrays import Array, difference
+from nnprec.numerics.norms import norms, peaks
+from nnprec.reference.masks import VANISHING, improbable
+from nnprec.reference.sizes import SMALL
+from nnprec.results import Omission
+
+
+def deviation(value: Array, reference: Array) -> Array:
+    """value - reference, which is 0 where both are the same infinity."""
+    error = difference(value.real, reference)
+    if np.iscomplexobj(value):
+        error = error + value.imag
+    if math.isnan(error.sum()):
+        return np.where(value.real == reference.real, 0.0, error)
+    return np.asarray(error)
+
+
+@dataclass(frozen=True)
+class JudgedValues:
+    node: Node
+    reference: Array
+    samples: int  # in the batch, with those that pad a fixed batch size
+    order: Array | slice | None  # of one evaluation's flat values by sample, if there is one
+    left_out: Mapping[Omission, Array] = field(default_factory=dict)  # where, for each reason
+    hidden: Array | None = None  # where, for any reason
+    norms: Array = field(default_factory=lambda: np.zeros(0))  # of each sample's reference
+
+    def leaving_out(self, left_out: Mapping[Omission, Array], output: bool) -> "JudgedValues":
+        """The gauge, ready for use. An output with nothing but infinities cannot pass."""
+        shape, reference = self.reference.shape, self.reference
+        left_out = {reason: np.broadcast_to(where, shape) for reason, where in left_out.items()}
+        hidden = reduce(np.logical_or, left_out.values()) if left_out else None
+        sizes = self.sample_norms(reference if hidden is None else np.where(hidden, 0.0, reference))
+        if np.isinf(sizes).any() and not np.isfinite(reference).all():
+            hidden = np.zeros(shape, bool) if hidden is None else hidden
+            left_out["infinite"] = np.isinf(reference) & ~hidden
+            hidden = hidden | ~np.isfinite(reference)
+            sizes = self.sample_norms(np.where(hidden, 0.0, reference))
+            if output and np.isinf(reference).all():
+                reference = np.full_like(reference, np.nan)
+        return replace(self, reference=reference, left_out=left_out, hidden=hidden, norms=sizes)
+
+    @property
+    def live_reference(self) -> Array:
+        return self.live(self.reference.real)
+
+    @cached_property
+    def dwarfing(self) -> Array:
+        """A tenth of its sample's largest value, for each nonzero value below that; else 0."""
+        sizes = np.abs(self.live_reference)
+        count = 1 if self.node.constant else len(sizes)
+        limits = SMALL * peaks(sizes, count)[0].reshape(-1, *[1] * (sizes.ndim - 1))
+        return np.where((sizes > 0) & (sizes < limits), limits, 0.0).reshape(sizes.shape)
+
+    def live(self, values: Array) -> Array:
+        return values if self.hidden is None else np.where(self.hidden, 0.0, values)
+
+    def error(self, value: Array) -> Array:
+        return self.without_left_out(deviation(value, self.reference), value)
+
+    def without_left_out(self, error: Array, value: Array | None = None) -> Array:
+        """A value is left out only if the reason for it holds in the simulation too."""
+        if not self.left_out:
+            return error
+        if value is None:  # a predicted error: near a huge mask it is no finer than this
+            value = self.reference.real + error * (1 - 1e-9)
+        for reason, where in self.left_out.items():
+            error = np.where(where & self._holds(reason, value.real), 0.0, error)
+        return error
+
+    def _holds(self, reason: Omission, value: Array) -> Array:
+        match reason:
+            case "masked":
+                return np.asarray(value * np.sign(self.reference.real) > VANISHING)
+            case "padding":  # pooling multiplies it by 0, and 0 x inf is NaN
+                return np.asarray(np.isfinite(value))
+            case "improbable":
+                return improbable(value)
+            case "infinite":
+                return np.asarray(value == self.reference.real)
+
+    def count(self, where: Array, samples: int) -> float:
+        """In the batch's first samples, since any others only fill a fixed batch size."""
+        rows = self.by_sample(where)
+        share = 1 if self.node.constant else self.samples // len(rows)
+        counts = np.repeat(np.count_nonzero(rows, 1) / share, self.samples // len(rows))
+        return float(counts[:samples].sum())
+
+    def by_sample(self, values: Array) -> Array:
+        """A row for each sample or, where they cannot be told apart, for each evaluation.
+
+        A constant has a single row. Any probes come first.
+        """
+        lead = values.shape[: values.ndim - len(self.node.shape)]
+        rows = values.reshape(math.prod(lead), self.node.size)
+        if not lead or self.order is None:
+            return rows
+        parts = self.samples // lead[-1]
+        return rows[:, self.order].reshape(len(rows) * parts, self.node.size // parts)
+
+    def sample_norms(self, error: Array | None) -> Array:
+        """With several probes along a first axis, their root mean square."""
+        if error is None:
+            return np.zeros(self.samples)
+        rows = self.by_sample(error)
+        sizes = norms(rows, len(rows))
+        if error.ndim > len(self.node.shape) + 1:
+            by_probe = sizes.reshape(len(error), -1)
+            sizes = norms(by_probe.T, by_probe.shape[1]) / math.sqrt(len(error))
+        share = self.samples // len(sizes)
+        if share == 1 or self.node.constant:
+            return np.repeat(sizes, share) if share > 1 else sizes
+        return np.repeat(sizes / math.sqrt(share), share)

@@ -1,0 +1,71 @@
+"""Checks a reference that is too large for mpmath: a few values of each step, from its operands."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
+from nnprec.numerics.arrays import Array, difference
+from nnprec.numerics.norms import peak
+from nnprec.reference.arithmetic import multiprecision
+from nnprec.reference.run import Reference, Values
+
+_TERMS = 4000  # shared among the sums and dot products
+_VALUES = 300  # shared among the elementwise steps
+
+
+def spot_check(reference: Reference, found: Values, seed: int) -> float:
+    """The largest disagreement with mpmath, relative to the step's largest operand or result."""
+    exact, program = multiprecision(reference.dps), reference.program
+    values, peaks, random = found.of, found.peaks, np.random.default_rng(seed)
+    steps = [node for node in program.live if node.size and not node.integer]
+    sums = [node for node in steps if node.op in ACCUMULATIONS]
+    elementwise = [node for node in steps if node.op in ELEMENTWISE]
+    chosen = _spread(elementwise, [1] * len(elementwise), _VALUES, random)
+    chosen += _spread(sums, [program.fan_in(node) for node in sums], _TERMS, random)
+    worst = 0.0
+    with np.errstate(all="ignore"):
+        for node in chosen:
+            result = values[node.index]
+            place = tuple(random.integers(result.shape))
+            args = _operands_at(node, [values[arg] for arg in node.args], place, result.shape)
+            step = replace(node, op="sum") if node.op == "cumsum" else node
+            wanted = exact.lower(exact.step(step, [exact.lift(x) for x in args])).reshape(())
+            error = abs(float(difference(result[place].real, wanted) + result[place].imag))
+            if error > 0:  # an infinity or a NaN has no digits to check
+                scale = max(
+                    abs(float(wanted.real)), peaks[node.index].max(), _term_size(node, args)
+                )
+                worst = max(worst, error / scale)
+    return worst
+
+
+def _spread(
+    nodes: list[Node], costs: list[int], budget: int, random: np.random.Generator
+) -> list[Node]:
+    """Nodes in random order, up to eight times each, until the budget is spent."""
+    order = np.tile(random.permutation(len(nodes)), 8)
+    count = np.searchsorted(np.cumsum(np.array(costs)[order]), budget) + 1
+    return [nodes[i] for i in order[:count]]
+
+
+def _operands_at(
+    node: Node, args: list[Array], place: tuple[int, ...], shape: tuple[int, ...]
+) -> list[Array]:
+    if node.op == "sum":
+        return [args[0][place[:-1]]]
+    if node.op == "cumsum":
+        return [args[0][place[:-1]][: place[-1] + 1]]
+    picked = [np.asarray(np.broadcast_to(x, shape)[place]) for x in args[2 * (node.op == "dot") :]]
+    if node.op != "dot":
+        return picked
+    a, b = (np.broadcast_to(x, shape[:-2] + x.shape[-2:])[place[:-2]] for x in args[:2])
+    return [a[place[-2]][None, :], b[:, place[-1]][:, None], *picked]
+
+
+def _term_size(node: Node, args: list[Array]) -> float:
+    """Cancellation in a sum is the network's doing, and no fault of the arithmetic."""
+    if node.op not in ACCUMULATIONS:
+        return 0.0
+    return peak(args[0].real * args[1].real.T if node.op == "dot" else args[0])
