@@ -9,7 +9,6 @@ from typing import Any, TypedDict
 
 from numpy.typing import ArrayLike
 
-from nnprec.api.planned import Planning
 from nnprec.config.document import as_path
 from nnprec.config.in_memory import as_array, is_array
 from nnprec.config.input import Data
@@ -18,6 +17,7 @@ from nnprec.engine.progress import Progress
 from nnprec.errors import UserError, nearest
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import DEFAULT_DPS
+from nnprec.report.planning import Planning
 
 File = str | PathLike[str]
 ModelSource = File | Mapping[str, Any]  # a mapping has the YAML file's form

@@ -3,7 +3,6 @@
 from typing import Any, Unpack
 
 from nnprec.api.options import File, ModelSource, Options, output_path
-from nnprec.api.planned import Planning
 from nnprec.api.task import Task
 from nnprec.config.settings import Settings
 from nnprec.errors import UserError
@@ -12,6 +11,7 @@ from nnprec.frontends.recipes import PLAN_MARK
 from nnprec.precision.keys import DECLARED, Precision
 from nnprec.questions.plan.file import precision_yaml
 from nnprec.report.document import visible
+from nnprec.report.planning import Planning
 
 PLAN_DTYPES = ("float16", "float32")
 EXPORT_DTYPES = ("float32", "float16", "bfloat16")

@@ -17,7 +17,6 @@ from nnprec.api.options import (
     settings,
     several,
 )
-from nnprec.api.planned import Planning
 from nnprec.config import BudgetConfig, PrecisionConfig
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import Settings, with_settings
@@ -27,6 +26,7 @@ from nnprec.files import check_writable
 from nnprec.frontends.job import Job, load_job
 from nnprec.precision.keys import Precision
 from nnprec.questions.budget.gate import Budget
+from nnprec.report.planning import Planning
 from nnprec.report.presentable import Presentable, writer_for
 from nnprec.results import Report
 

@@ -33,14 +33,14 @@ class Reports:
 
     def withdraw(self, why: Sequence[str]) -> None:
         """JUnit files say why there is no answer, and earlier reports in other formats go."""
-        from nnprec.report.junit import Case, Suite, render
+        from nnprec.report.junit import JunitCase, JunitSuite, render
 
         for path, version in self._before.items():
             with suppress(OSError, UserError):  # the first error is the one to tell
                 if path.exists() and (not _is_report(path) or self._may_be_input(path)):
                     continue
                 if path.suffix.lower() == ".xml":
-                    suite = Suite("nnprec", [Case("(runs)", errors=why)])
+                    suite = JunitSuite("nnprec", [JunitCase("(runs)", errors=why)])
                     write_atomically(path, render("Precision of the model", [suite]))
                 elif version and version == _version(path):
                     check_writable(path)

@@ -13,7 +13,7 @@ from nnprec.report.document import (
     Picture,
 )
 from nnprec.report.findings import errors_by_layer, fold, mention, notice
-from nnprec.report.junit import Case, Suite
+from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.layers import choose_rows, is_abridged, layer_table
 from nnprec.report.phrases import answer, best_digits, figure, percent, size
 from nnprec.report.presentable import Presentable
@@ -55,15 +55,15 @@ class Analysis(Presentable, Report):
     def records(self) -> Sequence[Record]:
         return [record for run in self.runs for record in self._records(run)]
 
-    def suites(self) -> Sequence[Suite]:
+    def suites(self) -> Sequence[JunitSuite]:
         suites = []
         for run in self.runs:
             failures = self.failures(run)
             cases = [
-                Case(x.name, failures.get(x.name, ()), f"{figure(best_digits(x))} digits")
+                JunitCase(x.name, failures.get(x.name, ()), f"{figure(best_digits(x))} digits")
                 for x in run.layers
             ]
-            suites.append(Suite(run.dtype, cases, run.label))
+            suites.append(JunitSuite(run.dtype, cases, run.label))
         return suites
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:

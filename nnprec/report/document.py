@@ -62,7 +62,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Table:
+class Grid:
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell]]
 
@@ -85,7 +85,7 @@ class Abridged:
     """Marks a document that leaves out some layers or findings."""
 
 
-Block = Answer | Heading | Paragraph | Bullets | Notice | Table | Gallery | Abridged
+Block = Answer | Heading | Paragraph | Bullets | Notice | Grid | Gallery | Abridged
 Document = list[Block]
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from nnprec.numerics.formats import FORMATS, Format, ScaledFormat, parse_format
 from nnprec.precision.keys import RECIPES, resolve
-from nnprec.report.document import Bullets, Cell, Column, Document, Heading, Table
+from nnprec.report.document import Bullets, Cell, Column, Document, Grid, Heading
 
 _KEYS = ("storage", "weights", "operands", "accumulate")
 
@@ -46,13 +46,13 @@ def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
     return blocks
 
 
-def _table(entries: list[dict[str, Any]], styles: dict[str, str]) -> Table:
+def _table(entries: list[dict[str, Any]], styles: dict[str, str]) -> Grid:
     columns = [
         Column(key.removeprefix("smallest_"), "text" if isinstance(value, str) else "number")
         for key, value in ((key, entries[0][key]) for key in styles)
     ]
     rows = [[Cell(format(entry[key], style)) for key, style in styles.items()] for entry in entries]
-    return Table(columns, rows)
+    return Grid(columns, rows)
 
 
 def _format(format: Format) -> dict[str, Any]:

@@ -11,7 +11,7 @@ _TIME = "0.000"
 
 
 @dataclass(frozen=True)
-class Case:
+class JunitCase:
     name: str
     failures: Sequence[str] = ()
     output: str = ""
@@ -19,15 +19,15 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Suite:
+class JunitSuite:
     """A service follows a case from run to run by name, so `settings` are no part of it."""
 
     name: str
-    cases: Sequence[Case]
+    cases: Sequence[JunitCase]
     settings: str = ""
 
 
-def render(title: str, suites: Sequence[Suite]) -> str:
+def render(title: str, suites: Sequence[JunitSuite]) -> str:
     from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
     root = Element("testsuites", _totals(title, [case for x in suites for case in x.cases]))
@@ -48,7 +48,7 @@ def render(title: str, suites: Sequence[Suite]) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'
 
 
-def _distinct_names(suites: Sequence[Suite]) -> list[str]:
+def _distinct_names(suites: Sequence[JunitSuite]) -> list[str]:
     """A second run of float16 is `float16 (2)`."""
     seen: Counter[str] = Counter()
     names = []
@@ -58,7 +58,7 @@ def _distinct_names(suites: Sequence[Suite]) -> list[str]:
     return names
 
 
-def _totals(name: str, cases: Sequence[Case]) -> dict[str, str]:
+def _totals(name: str, cases: Sequence[JunitCase]) -> dict[str, str]:
     return {
         "name": visible(name),
         "tests": f"{len(cases)}",

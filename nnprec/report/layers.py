@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnprec.report.document import Cell, Column, Table
+from nnprec.report.document import Cell, Column, Grid
 from nnprec.report.phrases import (
     counted,
     digits_cell,
@@ -19,7 +19,7 @@ _FITS = 20  # layers that are shown one by one
 
 
 @dataclass(frozen=True)
-class Row:
+class LayerRow:
     """Layers by their index, which is the same in every run. The last gives the figures."""
 
     name: str
@@ -32,16 +32,16 @@ class Row:
         return sum(run.layers[index].error_share or 0 for index in self.members)
 
 
-def choose_rows(runs: Sequence[Run], limit: int | None) -> list[Row]:
+def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
     """At most `limit` rows if the model is large; every layer if there is no limit."""
     layers = runs[0].layers
-    rows = [Row(layer.name, (index,)) for index, layer in enumerate(layers)]
+    rows = [LayerRow(layer.name, (index,)) for index, layer in enumerate(layers)]
     if limit is None or len(rows) <= _FITS:
         return rows
     notable = {output.name for run in runs for output in run.outputs}
     notable |= {cause.layer for run in runs if (cause := root_cause(run))}
 
-    def importance(row: Row) -> tuple[bool, float]:
+    def importance(row: LayerRow) -> tuple[bool, float]:
         named = any(layers[index].name in notable for index in row.members)
         return named, sum(row.share(run) for run in runs)
 
@@ -51,12 +51,14 @@ def choose_rows(runs: Sequence[Run], limit: int | None) -> list[Row]:
     modules: dict[str, list[int]] = {}
     for row in rows:
         modules.setdefault(row.layer(runs[0]).module or row.name, []).extend(row.members)
-    rows = sorted((Row(name, tuple(m)) for name, m in modules.items()), key=lambda r: r.members[-1])
+    rows = sorted(
+        (LayerRow(name, tuple(m)) for name, m in modules.items()), key=lambda r: r.members[-1]
+    )
     chosen = {rows[-1], *sorted(rows[:-1], key=importance, reverse=True)[: limit - 1]}
     return [row for row in rows if row in chosen]
 
 
-def layer_table(report: Report, run: Run, rows: Sequence[Row]) -> Table:
+def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> Grid:
     """One run's predicted and measured digits, and where its error arises."""
     grouped = any(row.name != row.layer(run).name for row in rows)
     measured = run.output.digits is not None
@@ -82,12 +84,12 @@ def layer_table(report: Report, run: Run, rows: Sequence[Row]) -> Table:
         rest = sum(x.error_share or 0 for index, x in enumerate(run.layers) if index not in shown)
         blanks = [Cell("")] * (len(columns) - 2)
         body.append([Cell(counted(hidden, "other layer"), "quiet"), *blanks, _share(rest)])
-    return Table(list(columns), body)
+    return Grid(list(columns), body)
 
 
-def digits_table(report: Report, rows: Sequence[Row]) -> Table:
+def digits_table(report: Report, rows: Sequence[LayerRow]) -> Grid:
     """Measured digits by layer and dtype."""
-    return Table(
+    return Grid(
         [Column("layer", "name"), *(Column(run.dtype) for run in report.runs)],
         [
             [Cell(row.name), *(digits_cell(report, row.layer(r).digits, 1) for r in report.runs)]
@@ -96,7 +98,7 @@ def digits_table(report: Report, rows: Sequence[Row]) -> Table:
     )
 
 
-def is_abridged(run: Run, rows: Sequence[Row]) -> bool:
+def is_abridged(run: Run, rows: Sequence[LayerRow]) -> bool:
     return len(rows) < len(run.layers)
 
 

@@ -5,13 +5,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from pydantic.json_schema import SkipJsonSchema
+
 from nnprec.errors import listed
 from nnprec.precision.glob_writer import GlobWriter
+from nnprec.precision.keys import Precision
 from nnprec.questions.plan.results import Plan, WideLayer
 from nnprec.report.analysis import Analysis
-from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, Table
+from nnprec.report.document import Answer, Cell, Column, Document, Grid, Heading, Paragraph
 from nnprec.report.findings import fold, notice, sentence
-from nnprec.report.junit import Suite
+from nnprec.report.junit import JunitSuite
 from nnprec.report.phrases import answer, counted, figure, percent, size
 from nnprec.results import Run, Violation
 
@@ -25,6 +28,7 @@ class Planning(Analysis):
     plan: Plan | None
     budget: list[str]
     violations: list[Violation]
+    precision: SkipJsonSchema[Precision]  # the rules that `out` writes, for use as `precision=`
 
     def document(self, everything: bool = False) -> Document:
         (run,), plan = self.runs, self.plan
@@ -41,7 +45,7 @@ class Planning(Analysis):
             document += [Heading("Kept wide"), _table(run, plan, abridged)]
         return document + notices + self.closing(everything, abridged)
 
-    def suites(self) -> Sequence[Suite]:
+    def suites(self) -> Sequence[JunitSuite]:
         """The dtype is this command's result, so it cannot be the suite's name."""
         return [replace(suite, name="plan") for suite in super().suites()]
 
@@ -76,7 +80,7 @@ def _verdict(run: Run, plan: Plan) -> str:
     )
 
 
-def _table(run: Run, plan: Plan, abridged: bool) -> Table:
+def _table(run: Run, plan: Plan, abridged: bool) -> Grid:
     columns = [
         Column("layer", "name"),
         Column("dtype", "text"),
@@ -89,7 +93,7 @@ def _table(run: Run, plan: Plan, abridged: bool) -> Table:
     if rest := [layer for _, layers in groups[count:] for layer in layers]:
         others = Cell(counted(len(rest), "other layer"), "quiet")
         rows.append([others, Cell(""), _extra(rest), Cell("")])
-    return Table(columns, rows)
+    return Grid(columns, rows)
 
 
 def _alike(run: Run, plan: Plan) -> list[tuple[str, list[WideLayer]]]:

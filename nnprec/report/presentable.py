@@ -1,10 +1,8 @@
 """What every kind of report can do: print itself, become JSON, and save itself in any format."""
 
 import json
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -31,7 +29,7 @@ class Presentable(ABC):
         """For a spreadsheet."""
 
     @abstractmethod
-    def suites(self) -> Sequence[junit.Suite]:
+    def suites(self) -> Sequence[junit.JunitSuite]:
         """For a CI service."""
 
     @property
@@ -39,7 +37,12 @@ class Presentable(ABC):
         return f"Precision of {self.name or 'the model'}"
 
     def to_dict(self) -> dict[str, Any]:
-        data: dict[str, Any] = _plain(self)
+        """Strict JSON has no infinity and no NaN, so they become None."""
+        # A plan's `precision` is left out, as its run lists the same rules, resolved.
+        fields = {key: value for key, value in vars(self).items() if key != "precision"}
+        # pydantic's serialiser would refuse a glob from an argument that is not UTF-8.
+        text = json.dumps(fields, default=vars)
+        data: dict[str, Any] = json.loads(text, parse_constant=lambda _: None)
         return data
 
     def to_json(self) -> str:
@@ -102,14 +105,3 @@ def _require_plot_extra() -> None:
     if not (find_spec("matplotlib") and find_spec("jinja2")):
         hint = 'in a clone, run: pip install ".[plot]"; or run: pip install matplotlib jinja2'
         raise UserError("an HTML report needs the plot extra", hint=hint)
-
-
-def _plain(value: Any) -> Any:
-    """Strict JSON has no infinity and no NaN, so they become null."""
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return _plain(vars(value)) if is_dataclass(value) else value

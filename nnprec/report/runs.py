@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnprec.report.document import Cell, Column, Table
+from nnprec.report.document import Cell, Column, Grid
 from nnprec.report.phrases import digits_cell, module_shares, owner, percent, root_cause, size
 from nnprec.results import Report, Run
 
@@ -14,7 +14,7 @@ class RunRow(NamedTuple):
     met: bool | None  # the budget, if there is one
 
 
-def run_table(report: Report, rows: Sequence[RunRow]) -> Table:
+def run_table(report: Report, rows: Sequence[RunRow]) -> Grid:
     runs = [row.run for row in rows]
     columns = {
         Column("dtype", "text"): [Cell(row.name) for row in rows],
@@ -30,7 +30,7 @@ def run_table(report: Report, rows: Sequence[RunRow]) -> Table:
     columns[Column("share")], columns[Column("most to blame", "name")] = map(
         list, zip(*map(_blame, runs), strict=True)
     )
-    return Table(list(columns), list(zip(*columns.values(), strict=True)))
+    return Grid(list(columns), list(zip(*columns.values(), strict=True)))
 
 
 def _least(run: Run, figure: str) -> float | None:

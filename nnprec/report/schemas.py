@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +39,12 @@ def schemas() -> dict[str, str]:
 def _report_schema() -> dict[str, Any]:
     """One shape, in which the fields that only some commands add are optional."""
     schema = TypeAdapter(Report).json_schema()
-    shared = {field.name for field in fields(Report)}
+    shared = set(schema["properties"])
     commands: dict[str, list[str]] = {}
     for command, kind in _REPORTS.items():
         own = TypeAdapter(kind).json_schema()
         schema["$defs"] |= own["$defs"]
-        for name in (field.name for field in fields(kind) if field.name not in shared):
+        for name in (name for name in own["properties"] if name not in shared):
             commands.setdefault(name, []).append(command)
             description = f"Added by {' and '.join(commands[name])}."
             schema["properties"][name] = own["properties"][name] | {"description": description}

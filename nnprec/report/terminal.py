@@ -16,10 +16,10 @@ from nnprec.report.document import (
     Column,
     Document,
     Gallery,
+    Grid,
     Heading,
     Notice,
     Paragraph,
-    Table,
     visible,
 )
 from nnprec.report.logs import inert
@@ -72,7 +72,7 @@ class Screen:
                     yield from self._wrap(item, first="- ", rest="  ")
             case Notice():
                 yield from self._notice(block)
-            case Table():
+            case Grid():
                 yield from self._table(block)
             case Abridged():
                 yield from self._wrap("--all shows every layer and finding.", "dim")
@@ -95,7 +95,7 @@ class Screen:
         for index, line in enumerate(options, 1):
             yield Text(line + " \\" * (index < len(options)), "cyan")
 
-    def _table(self, table: Table) -> Iterator[Text]:
+    def _table(self, table: Grid) -> Iterator[Text]:
         columns = list(zip(table.columns, zip(*table.rows, strict=True), strict=True))
         while self._excess(columns, _ROOMY_NAME) > 0 and any(c.optional for c, _ in columns):
             del columns[next(i for i, (column, _) in enumerate(columns) if column.optional)]

@@ -7,9 +7,9 @@ from typing import Self
 from nnprec.errors import listed
 from nnprec.questions.verify.results import Judgement, Outcome
 from nnprec.report.analysis import Ruling
-from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, Table
+from nnprec.report.document import Answer, Cell, Column, Document, Grid, Notice, Paragraph
 from nnprec.report.findings import fold, notice, sentence
-from nnprec.report.junit import Case, Suite
+from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.phrases import counted, digits_cell, figure
 from nnprec.report.spreadsheet import Record
 from nnprec.results import OutputResult, Report
@@ -78,16 +78,16 @@ class Verification(Ruling):
     def records(self) -> Sequence[Record]:
         return [{"dtype": self.runs[0].dtype, **vars(each)} for each in self.arrays]
 
-    def suites(self) -> Sequence[Suite]:
+    def suites(self) -> Sequence[JunitSuite]:
         cases = [
-            Case(
+            JunitCase(
                 each.name,
                 [each.message] * (each.outcome != "ok"),
                 each.message if each.digits is None else f"{figure(each.digits)} digits",
             )
             for each in self.arrays
         ]
-        return [Suite(self.runs[0].dtype, cases, self.runs[0].label)]
+        return [JunitSuite(self.runs[0].dtype, cases, self.runs[0].label)]
 
     def _last_sound(self, first: Judgement) -> list[str]:
         before = self.arrays[: self.arrays.index(first)]
@@ -101,7 +101,7 @@ class Verification(Ruling):
         near = range(stop - _ROWS, stop) if len(self.arrays) > _ROWS else range(_ROWS)
         return [each for i, each in enumerate(self.arrays) if each.output or i in near]
 
-    def _table(self, shown: Sequence[Judgement]) -> Table:
+    def _table(self, shown: Sequence[Judgement]) -> Grid:
         numbers = map(Column, ("digits", "expected", "at least"))
         rows = [
             [
@@ -113,7 +113,7 @@ class Verification(Ruling):
             ]
             for each in shown
         ]
-        return Table([Column("array", "name"), *numbers, Column("verdict", "text")], rows)
+        return Grid([Column("array", "name"), *numbers, Column("verdict", "text")], rows)
 
 
 def _reason(label: str, arrays: Sequence[Judgement]) -> str:

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import math
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -153,3 +154,9 @@ def test_html_names_the_missing_extra(tmp_path, monkeypatch):
     monkeypatch.setattr(presentable, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"\.\[plot\]"):
         analysis(small()).save(tmp_path / "report.html")
+
+
+def test_json_keeps_a_glob_that_is_not_utf8():
+    rules = {"[!\udcff]*": small().precision}
+    report = analysis(replace(small(), layer_precision=rules))
+    assert json.loads(report.to_json())["runs"][0]["layer_precision"] == rules

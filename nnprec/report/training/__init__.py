@@ -18,7 +18,7 @@ from nnprec.report.document import (
     Tone,
 )
 from nnprec.report.findings import TONES, errors_by_layer, sentence
-from nnprec.report.junit import Case, Suite
+from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.phrases import counted, figure, percent, trouble
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
@@ -73,17 +73,17 @@ class Training(Presentable, TrainingReport):
             for layer in run.layers
         ]
 
-    def suites(self) -> Sequence[Suite]:
-        return [Suite(run.dtype, self._cases(run), _label(run)) for run in self.runs]
+    def suites(self) -> Sequence[JunitSuite]:
+        return [JunitSuite(run.dtype, self._cases(run), _label(run)) for run in self.runs]
 
-    def _cases(self, run: TrainingRun) -> list[Case]:
+    def _cases(self, run: TrainingRun) -> list[JunitCase]:
         failures: dict[str, list[str]] = {layer.name: [] for layer in run.layers}
         failures |= errors_by_layer(run.findings)
         digits = {x.name: f"{figure(x.gradient_digits)} gradient digits" for x in run.layers}
         answer = self._answer(run).text
         return [
-            Case("(learns)", [answer] * (run.outcome != "learns"), answer),
-            *(Case(name, texts, digits.get(name, "")) for name, texts in failures.items()),
+            JunitCase("(learns)", [answer] * (run.outcome != "learns"), answer),
+            *(JunitCase(name, texts, digits.get(name, "")) for name, texts in failures.items()),
         ]
 
     def _answer(self, run: TrainingRun) -> Answer:

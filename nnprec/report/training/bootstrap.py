@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from nnprec.questions.train.results import Estimate, Resampling, TrainingReport, TrainingRun
-from nnprec.report.document import Bullets, Cell, Column, Document, Heading, Table
+from nnprec.report.document import Bullets, Cell, Column, Document, Grid, Heading
 from nnprec.report.phrases import MISSING
 from nnprec.report.training.tables import number
 
@@ -26,7 +26,7 @@ def _sampling(proportions: tuple[float, ...] | None) -> str:
     return ":".join(f"{100 * share:.3g}" for share in proportions)
 
 
-def _table(run: TrainingRun) -> Table:
+def _table(run: TrainingRun) -> Grid:
     """A column for each sampling, because there may be many classes."""
     ways = run.bootstrap
 
@@ -42,7 +42,7 @@ def _table(run: TrainingRun) -> Table:
     if any(way.diverged for way in ways):
         rows.append(row("diverged, left out", lambda way: f"{way.diverged:,}"))
     titles = [Column(_sampling(way.proportions)) for way in ways]
-    return Table([Column(run.dtype, "text"), *titles], rows)
+    return Grid([Column(run.dtype, "text"), *titles], rows)
 
 
 def _loss(loss: Estimate | None) -> str:

@@ -3,7 +3,7 @@
 import math
 
 from nnprec.questions.train.results import Curve, TrainedLayer, TrainingReport, TrainingRun
-from nnprec.report.document import Cell, Column, Table
+from nnprec.report.document import Cell, Column, Grid
 from nnprec.report.phrases import MISSING, figure, percent
 
 LAYER_ROWS = 20
@@ -22,7 +22,7 @@ def curves(report: TrainingReport) -> list[tuple[str, Curve]]:
     return [(reference, report.reference), *((run.dtype, run) for run in report.runs)]
 
 
-def loss_table(report: TrainingReport) -> Table:
+def loss_table(report: TrainingReport) -> Grid:
     """The bars share one logarithmic scale."""
     lines = [[*curve.losses, curve.final_loss] for _, curve in curves(report)]
     ends = [curve.diverged_in_epoch or report.epochs for _, curve in curves(report)]
@@ -38,13 +38,13 @@ def loss_table(report: TrainingReport) -> Table:
         height = (math.log(loss) - low) / (high - low) if loss else 0.0
         return Cell(number(loss), bar=max(height, _SHORTEST_BAR * bool(loss)))
 
-    return Table(
+    return Grid(
         [Column("epochs"), *(Column(name) for name, _ in curves(report))],
         [[Cell(f"{epoch:,}"), *(cell(line[epoch]) for line in lines)] for epoch in epochs],
     )
 
 
-def layer_table(run: TrainingRun, everything: bool) -> Table:
+def layer_table(run: TrainingRun, everything: bool) -> Grid:
     """A long one shows layers spread evenly from the first to the last."""
     layers, last = run.layers, len(run.layers) - 1
     if len(layers) > LAYER_ROWS and not everything:
@@ -53,7 +53,7 @@ def layer_table(run: TrainingRun, everything: bool) -> Table:
     columns += map(Column, ("gradient RMS", "digits", "underflow", "lost updates"))
     if run.tried_loss_scale:
         columns.append(Column("digits if scaled"))
-    return Table(columns, [_row(layer)[: len(columns)] for layer in layers])
+    return Grid(columns, [_row(layer)[: len(columns)] for layer in layers])
 
 
 def _row(layer: TrainedLayer) -> list[Cell]:
