@@ -50,7 +50,9 @@ class Config(Section):
     )
     input: InputConfig = Field(default_factory=lambda: InputConfig.model_validate({}))
     weights: WeightsOrFile | None = Field(
-        None, description="A .safetensors or .npz file with PyTorch's names. Default: drawn."
+        None,
+        description="A .safetensors or .npz file with PyTorch's names, an index of shards, "
+        "or a model's folder. Default: drawn.",
     )
     layers: Layers | None = Field(None, description="The network, in order.")
     outputs: Names | None = Field(None, description="The output layers. Default: the last.")

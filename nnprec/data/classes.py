@@ -4,7 +4,7 @@ import unicodedata
 
 import numpy as np
 
-from nnprec.data.arrays import Stored
+from nnprec.data.stored import Stored
 from nnprec.errors import UserError, quoted
 from nnprec.numerics.arrays import Array, Shape
 

@@ -3,10 +3,12 @@
 import hashlib
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from nnprec.config.input import Spread
+from nnprec.graph.nodes import LazyArray
 from nnprec.numerics.arrays import Array, Shape, pair
 
 _CHUNK_VALUES = 16_384
@@ -18,10 +20,36 @@ def generator(seed: int, name: str, chunk: int = 0) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(digest))
 
 
-def draw(random: np.random.Generator, spread: Spread, shape: Shape) -> Array:
-    if spread.type == "uniform":
-        return random.uniform(spread.low, spread.high, shape)
-    return random.normal(spread.mean, spread.std, shape)
+@dataclass(frozen=True)
+class Fill:
+    """How values are drawn: normal(mean, std), uniform(low, high), a choice, or one constant."""
+
+    kind: Literal["normal", "uniform", "choice", "constant"]
+    numbers: tuple[float, ...]
+
+    @classmethod
+    def of(cls, spread: Spread) -> "Fill":
+        if spread.type == "uniform":
+            return cls("uniform", (spread.low, spread.high))
+        return cls("normal", (spread.mean, spread.std))
+
+    def draw(self, random: np.random.Generator, shape: Shape) -> Array:
+        if self.kind == "constant":
+            return np.full(shape, self.numbers[0])
+        if self.kind == "choice":
+            return random.choice(self.numbers, shape)
+        first, second = self.numbers
+        return (random.uniform if self.kind == "uniform" else random.normal)(first, second, shape)
+
+
+class DrawnParameter(LazyArray):
+    dtype = np.dtype(np.float64)
+
+    def __init__(self, seed: int, name: str, shape: Shape, fill: Fill) -> None:
+        self.seed, self.name, self.shape, self.fill = seed, name, shape, fill
+
+    def read(self) -> Array:
+        return self.fill.draw(generator(self.seed, self.name), self.shape)
 
 
 @dataclass(frozen=True)
@@ -51,7 +79,7 @@ class DrawnInput:
         random, values = generator(self.seed, self.name, chunk), self.values
         if isinstance(values, range):
             return random.integers(values.start, values.stop, shape)
-        high = draw(random, values, shape)
+        high = Fill.of(values).draw(random, shape)
         if values.std == 0 or values.low == values.high:
             return pair(high)
         # Digits past float64's, so that rounding an input to float64 is an error like any other.

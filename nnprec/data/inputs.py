@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnprec.config.input import Data, Distribution, InputConfig
-from nnprec.data.arrays import Stored, first_index, open_arrays
+from nnprec.data.arrays import open_arrays
 from nnprec.data.draws import DrawnInput
+from nnprec.data.stored import Stored, first_index
 from nnprec.engine.model import Samples
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
-from nnprec.data.arrays import Stored
+from nnprec.data.parameters import ScaledCodes, StoredParameter
+from nnprec.data.stored import Stored, exact_type
 from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 
@@ -24,13 +25,15 @@ def describes_codes(name: str) -> bool:
     )
 
 
-def dequantised(name: str, tensors: Mapping[str, Stored]) -> tuple[Array, list[str]]:
+def dequantised(name: str, tensors: Mapping[str, Stored]) -> tuple[StoredParameter, list[str]]:
     """A tensor's values, and the names of the scale and zero point that went into them.
 
     `tensors` needs to hold only that one and those that describe codes.
     """
     stored = tensors[name]
-    values, dtype = stored.read(), stored.open().dtype
+    dtype = stored.dtype
+    exact = exact_type(dtype, stored.place)
+    values = StoredParameter(stored, exact if exact.kind == "f" else np.dtype(np.float64))
     is_codes = dtype.kind in "iu" or (dtype.itemsize == 1 and dtype.kind != "b")
     module, _, own = name.rpartition(".")
     others = [x for x in tensors if x != name and not _OF_ACTIVATIONS.search(x)]
@@ -43,12 +46,12 @@ def dequantised(name: str, tensors: Mapping[str, Stored]) -> tuple[Array, list[s
         zero = _along_rows(tensors[parts[1]], stored) if parts[1:] else 0.0
         if tensors[scale].read().dtype.kind != "f":
             _refuse(stored, [scale])  # exponents, as in MX formats
-        return (values.astype(np.float64) - zero) * _along_rows(tensors[scale], stored), parts
+        return ScaledCodes(stored, _along_rows(tensors[scale], stored), zero), parts
     if not is_codes:  # with a scale, they may be widened codes, or weights yet to be quantised
         _refuse(stored, [x for x in beside if re.search(rf"\b{own}|_{own}$", x[len(module) :])])
         return values, []
     _refuse(stored, beside or [x for x in others if dtype.itemsize == 1])
-    if dtype.itemsize == 1 and (dtype.kind in "iu" or _fills_range(values, dtype)):
+    if dtype.itemsize == 1 and (dtype.kind in "iu" or _fills_range(values.read(), dtype)):
         cause = f"{stored.place} holds {dtype} codes, but there is no '{name}_scale'"
         raise UserError(cause, hint=_ADVICE)
     return values, []

@@ -8,9 +8,9 @@ import numpy as np
 
 from nnprec.config import InputConfig
 from nnprec.config.train import Targets, TrainConfig
-from nnprec.data.arrays import Stored, first_index
 from nnprec.data.classes import holds_names, number_classes
 from nnprec.data.inputs import is_table, open_data
+from nnprec.data.stored import Stored, first_index
 from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array, Shape, squeezed
 

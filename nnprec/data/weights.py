@@ -7,24 +7,24 @@ from pathlib import Path
 import numpy as np
 
 from nnprec.config.layers import Init
-from nnprec.data.arrays import Stored, first_index, open_arrays
-from nnprec.data.draws import draw, generator
+from nnprec.data.checkpoints import ENDINGS, main_file, open_checkpoint
+from nnprec.data.draws import DrawnParameter, Fill
+from nnprec.data.parameters import plain_if_small
 from nnprec.data.quantised_weights import dequantised, describes_codes
 from nnprec.data.state_dict import Modules, by_module, is_numbered, match, split
+from nnprec.data.stored import Stored, first_index
 from nnprec.errors import UserError, nearest
-from nnprec.limits import MAX_PARAMETERS
+from nnprec.graph.nodes import LazyArray
+from nnprec.limits import MAX_PARAMETERS, MAX_TENSOR_VALUES
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.extremes import extreme_in
 
 _BIAS_SCALE = 0.1  # of the weights' RMS: enough to be rounded and added like a trained bias
-_ENDINGS = ".safetensors or .npz"
 _BOOKKEEPING = "num_batches_tracked"
-
-Fill = Callable[[np.random.Generator, Shape], Array]
 
 
 def filled(value: float) -> Fill:
-    return lambda _, shape: np.full(shape, value)
+    return Fill("constant", (value,))
 
 
 def initialisers(init: Init, fan_in: int, fan_out: int) -> tuple[Fill, Fill]:
@@ -37,33 +37,31 @@ def initialisers(init: Init, fan_in: int, fan_out: int) -> tuple[Fill, Fill]:
         "normal": math.hypot(init.mean, init.std),
         "uniform": math.hypot((init.low + init.high) / 2, (init.high - init.low) / math.sqrt(12)),
     }[init.type]
-
-    def weights(random: np.random.Generator, shape: Shape) -> Array:
-        if init.type == "sign":
-            return random.choice([-1.0, 1.0], shape)
-        if init.type in ("normal", "uniform"):
-            return draw(random, init, shape)
-        return random.normal(0, rms, shape)
-
-    return weights, lambda random, shape: random.normal(0, _BIAS_SCALE * rms, shape)
+    weights = Fill("normal", (0.0, rms))
+    if init.type == "sign":
+        weights = Fill("choice", (-1.0, 1.0))
+    elif init.type in ("normal", "uniform"):
+        weights = Fill.of(init)
+    return weights, Fill("normal", (0.0, _BIAS_SCALE * rms))
 
 
 class Weights:
-    """Drawn arrays stay empty until `finish`, so that a mistake further down is refused quickly."""
+    """Hands out lazy parameters. A stored one is read once here, to check it."""
 
     def __init__(self, source: Path | Mapping[str, Array] | None, seed: int) -> None:
+        source = main_file(source) if isinstance(source, Path) else source
         self.source, self.seed = source, seed
         self.origin = str(source) if isinstance(source, Path) else "the state dict"
-        self.stored = open_arrays(source, _ENDINGS) if isinstance(source, Path) else {}
+        self.stored = open_checkpoint(source) if isinstance(source, Path) else {}
         if isinstance(source, Mapping):
             self.stored = {k: Stored.holding(x, f"{self.origin}: '{k}'") for k, x in source.items()}
         if "" in self.stored:
-            raise UserError("weights need names", place=self.origin, hint=f"use {_ENDINGS}")
+            raise UserError("weights need names", place=self.origin, hint=f"use {ENDINGS}")
         self.stored = {k: x for k, x in self.stored.items() if not k.endswith(_BOOKKEEPING)}
         self.scales = {name: x for name, x in self.stored.items() if describes_codes(name)}
         self.unused = dict.fromkeys(self.stored)
         self.count = 0
-        self.pending: list[tuple[str, Array, Fill]] = []
+        self.drawn: dict[str, Shape] = {}
         self.modules: dict[str, str] = {}  # by layer, where the names differ
         self.doubt: str | None = None  # why they could not be matched
         self.scaled = False
@@ -82,12 +80,15 @@ class Weights:
 
     def take(
         self, name: str, shape: Shape, fill: Fill, *, absent: str | None = None
-    ) -> tuple[Array, float]:
-        """The values, and the largest of their type in the file if they reach it, or else 0.
+    ) -> tuple[Array | LazyArray, float]:
+        """The values and their `extreme`, as `Builder.parameter` takes them.
 
         `absent` says how to tell nnprec that the layer has no such tensor.
         """
-        self.count += math.prod(shape)
+        self.count += (size := math.prod(shape))
+        if size > MAX_TENSOR_VALUES:
+            limit = f"{MAX_TENSOR_VALUES:,} for one tensor"
+            raise ValueError(f"{size:,} parameters are past the limit of {limit}")
         if self.count > MAX_PARAMETERS:
             raise ValueError(f"{self.count:,} parameters are past the limit of {MAX_PARAMETERS:,}")
         if self.source is not None:
@@ -95,16 +96,12 @@ class Weights:
             if layer in self.modules:
                 name = f"{self.modules[layer]}.{tensor}".removeprefix(".")
             return self._read(name, shape, absent)
-        array = np.empty(shape)
-        self.pending.append((name, array, fill))
-        return array, 0.0
+        self.drawn[name] = shape
+        return DrawnParameter(self.seed, name, shape, fill), 0.0
 
-    def finish(self) -> list[str]:
-        """Draws what is pending, and returns the assumptions for the report."""
-        for name, array, fill in self.pending:
-            array[...] = fill(generator(self.seed, name), array.shape)
+    def assumptions(self) -> list[str]:
         if self.source is None:
-            return ["Weights were drawn at random, not trained."] if self.pending else []
+            return ["Weights were drawn at random, not trained."] if self.drawn else []
         origin = self.source.name if isinstance(self.source, Path) else "the arrays given"
         unused = f", where no layer uses {_some([*self.unused])}" * bool(self.unused)
         notes = [f"Weights were read from {origin}{unused}."]
@@ -115,7 +112,7 @@ class Weights:
             notes.append("Quantised weights were multiplied by their scales, and count as exact.")
         return notes
 
-    def _read(self, name: str, shape: Shape, absent: str | None) -> tuple[Array, float]:
+    def _read(self, name: str, shape: Shape, absent: str | None) -> tuple[Array | LazyArray, float]:
         if name not in self.stored:
             hint = self.doubt or absent or nearest(name, self.unused)
             hint = hint or f"it has {', '.join([*self.stored][:8]) or 'none'}"
@@ -127,21 +124,22 @@ class Weights:
             raise UserError(
                 cause, hint="the layout is PyTorch's: [out, in]" if transposed else None
             )
+        parameter, scales = dequantised(name, {**self.scales, name: stored})
         with np.errstate(all="ignore"):  # what is not finite is refused below
-            values, scales = dequantised(name, {**self.scales, name: stored})
-        values = values if values.dtype.kind == "f" else values.astype(np.float64)
-        rules = {"weights must be finite": np.isfinite(values)}
+            values = parameter.read()
+            ends = np.array([values.min(), values.max()])  # both are NaN if any value is
+        rules: dict[str, Callable[[Array], Array]] = {"weights must be finite": np.isfinite}
         if name.endswith(".running_var"):
-            rules["a variance cannot be negative"] = values >= 0
+            rules["a variance cannot be negative"] = lambda x: x >= 0
         for rule, holds in rules.items():
-            if not holds.all():
-                position = first_index(~holds)
+            if not holds(ends).all():
+                position = first_index(~holds(values))
                 value = str(values[*position]).replace("nan", "NaN")
                 raise UserError(f"{stored.place} has {value} at {position}, but {rule}")
         for used in (name, *scales):
             self.unused.pop(used, None)
         self.scaled |= bool(scales)
-        return values, extreme_in(values, stored.open().dtype)
+        return plain_if_small(parameter), extreme_in(ends, stored.dtype)
 
 
 def _some(items: list[str]) -> str:

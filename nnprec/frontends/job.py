@@ -13,6 +13,7 @@ from nnprec.config.precision import LayerPrecision
 from nnprec.config.section import Section
 from nnprec.config.settings import Settings, with_settings
 from nnprec.config.train import TrainConfig
+from nnprec.data.checkpoints import checkpoint_files
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest
 from nnprec.frontends.output_kinds import output_kinds
@@ -106,7 +107,8 @@ def load_job(
 
 def _named_files(config: Config) -> list[object]:
     targets = config.train and config.train.targets.file
-    return [config.weights, config.input.data, config.input.calibration, targets]
+    weights = checkpoint_files(config.weights) if isinstance(config.weights, Path) else []
+    return [*weights, config.input.data, config.input.calibration, targets]
 
 
 def _with_targets(train: TrainConfig | None, targets: object) -> TrainConfig:

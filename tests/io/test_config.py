@@ -77,7 +77,7 @@ MISTAKES = [
     ("layers: [relu]\ninput: [100000, 100000]", 2, "past the limit"),
     ("layers: [relu]\ninput: {shape: 2, samples: 1e12}", 2, "at most 100,000,000"),
     (HEAD + "- {type: dense, units: 1e5}\n" * 2, 4, "parameters are past the limit"),
-    (HEAD + "- {type: repeat, times: 999, layers: [{type: dense, units: 4096}]}", 3, "the limit"),
+    (HEAD + "- {type: repeat, times: 999, layers: [{type: dense, units: 2e4}]}", 3, "the limit"),
     (HEAD + "- {type: repeat, times: 1e6, layers: [relu]}", 2, "1,000,000 layers"),
     (HEAD + "- {type: repeat, times: 99, layers: [{type: cat, from: [input, input]}]}", 3, "limit"),
     ("a: " + "[" * 5000, 1, "nested more than"),

@@ -94,14 +94,9 @@ def _table_sizes(network: Network) -> dict[str, int]:
         elif step.operator == "Gather" and len(step.inputs) == 2:
             table, origin = network.constants.get(step.inputs[0]), origins.get(step.inputs[1])
             axis = step.attributes.get("axis", 0)
-            if (
-                table
-                and origin
-                and table.values.size
-                and -table.values.ndim <= axis < table.values.ndim
-            ):
-                rows = table.values.shape[axis]
-                sizes[origin] = min(sizes.get(origin, rows), rows)
+            shape = table.values.shape if table else ()
+            if origin and all(shape) and -len(shape) <= axis < len(shape):
+                sizes[origin] = min(sizes.get(origin, shape[axis]), shape[axis])
     return sizes
 
 

@@ -27,11 +27,10 @@ from nnprec.frontends.onnx.types import (
 from nnprec.graph.builder import Builder
 from nnprec.graph.nodes import Noise, Role
 from nnprec.graph.tensor import Tensor
+from nnprec.limits import MAX_TENSOR_VALUES
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import FORMATS, Format
 from nnprec.ops.integers import truncate, wrap
-
-MAX_VALUES = 2**31  # in any tensor of one evaluation, a convolution's windows included
 
 _WRAPPING = frozenset({"Add", "Sub", "Mul", "Cast", "CastLike"})
 # What operators, and NumPy under them, raise on operands and attributes that make no sense.
@@ -46,7 +45,7 @@ class _Value:
 
 class _BoundedBuilder(Builder):
     def emit(self, op: str, args: Sequence[Tensor], shape: Shape, **attrs: Any) -> Tensor:
-        if math.prod(filter(None, shape)) > MAX_VALUES:
+        if math.prod(filter(None, shape)) > MAX_TENSOR_VALUES:
             raise ValueError(f"a tensor of shape {list(shape)} is past the limit of 2^31 values")
         return super().emit(op, args, shape, **attrs)
 

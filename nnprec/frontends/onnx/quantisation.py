@@ -88,9 +88,10 @@ def _sources(network: Network) -> dict[str, str]:
 def _holds_codes(network: Network, name: str) -> bool:
     """A stored matrix of 8 bits or fewer, which is not a mask."""
     stored = network.constants.get(name)
-    if not stored or stored.dtype == BOOL or stored.dtype.itemsize > 1 or stored.values.ndim < 2:
+    if not stored or stored.dtype == BOOL or stored.dtype.itemsize > 1:
         return False
-    return bool(((stored.values != 0) & (stored.values != 1)).any())
+    values = stored.read()
+    return values.ndim >= 2 and bool(((values != 0) & (values != 1)).any())
 
 
 def _varying_values(graph: Graph, node: Node) -> list[int]:

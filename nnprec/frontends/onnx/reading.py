@@ -95,7 +95,7 @@ def _network(model: ModelProto, path: Path) -> Network:
 
     stored = {tensor.name: tensor for tensor in graph.initializer}
     inputs = {value.name: _input(value) for value in graph.input if value.name not in stored}
-    constants = {name: reader.tensor(tensor) for name, tensor in stored.items() if name in needed}
+    constants = reader.tensors([tensor for name, tensor in stored.items() if name in needed])
     defined, steps = {"", *inputs, *constants}, []
     for position in live:
         name, node = names[position], guarded_squeeze(graph.node[position]) or graph.node[position]

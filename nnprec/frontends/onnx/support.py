@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 from onnx import NodeProto
 
+from nnprec.data.stored import Stored
 from nnprec.frontends.onnx.network import Network, Step
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.types import Constant
@@ -32,13 +33,13 @@ def fold(step: Step, inputs: list[Constant | None], network: Network) -> list[Co
     """The outputs of an operator that we lack, from ONNX's reference implementation."""
     node = NodeProto.FromString(step.serialized)
     feeds = {
-        name: x.values.astype(x.dtype) for name, x in zip(node.input, inputs, strict=True) if x
+        name: x.read().astype(x.dtype) for name, x in zip(node.input, inputs, strict=True) if x
     }
     try:
         from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
         results = ReferenceEvaluator(node, opsets=dict(network.opsets)).run(None, feeds)
-        return [Constant.of(np.asarray(result)) for result in results]
+        return [Constant.of(Stored.holding(np.asarray(result), step.name)) for result in results]
     except Exception as error:  # it raises whatever its operators do
         raise ValueError(f"onnx.reference could not fold it: {error}") from error
 

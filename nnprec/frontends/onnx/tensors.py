@@ -1,12 +1,17 @@
 """The tensors and attributes of a file, external data included."""
 
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.checker import ValidationError
+from onnx.external_data_helper import ExternalDataInfo
 
+from nnprec.data.stored import ArrayFile, Stored
 from nnprec.errors import UserError
 from nnprec.frontends.onnx.types import Constant, element_type
 from nnprec.numerics.arrays import Array
@@ -23,11 +28,26 @@ class TensorReader:
     def __init__(self, model: Path) -> None:
         self.files = [model]
 
+    def tensors(self, tensors: Sequence[TensorProto]) -> dict[str, Constant]:
+        """Reading one takes two copies for a moment, so the largest go while memory is emptiest."""
+        read = {x.name: self.tensor(x) for x in sorted(tensors, key=lambda x: -math.prod(x.dims))}
+        return {x.name: read[x.name] for x in tensors}
+
     def tensor(self, tensor: TensorProto) -> Constant:
-        return Constant.of(self.array(tensor))
+        """It refers to no part of the parsed file, which can then be freed."""
+        place = f"{self.files[0]}: '{tensor.name}'"
+        with self._checked(tensor):
+            stored = self._mapped(tensor, place)
+        if stored is None:  # kernels would copy a read-only array for every use
+            stored = Stored.holding(np.require(self.array(tensor), requirements="W"), place)
+        return Constant.of(stored)
 
     def array(self, tensor: TensorProto) -> Array:
-        model = self.files[0]
+        with self._checked(tensor):
+            return numpy_helper.to_array(tensor, str(self.files[0].parent))
+
+    @contextmanager
+    def _checked(self, tensor: TensorProto) -> Iterator[None]:
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
             self._note_file(entries.get("location", ""))
@@ -35,10 +55,25 @@ class TensorReader:
             element_type(tensor.data_type)
             if min(tensor.dims, default=0) < 0:
                 raise ValueError(f"{list(tensor.dims)} is not a shape")
-            return numpy_helper.to_array(tensor, str(model.parent))
+            yield
         except (ValueError, OSError, ValidationError) as error:
             cause = f"cannot read the tensor '{tensor.name}': {error}"
-            raise UserError(cause, place=str(model)) from error
+            raise UserError(cause, place=str(self.files[0])) from error
+
+    def _mapped(self, tensor: TensorProto, place: str) -> Stored | None:
+        """External data. Types of under 8 bits are packed, and left to onnx."""
+        dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+        whole_bytes = dtype.itemsize > 1 or "8" in dtype.name
+        if tensor.data_location != TensorProto.EXTERNAL or not whole_bytes:
+            return None
+        info = ExternalDataInfo(tensor)
+        file, offset = ArrayFile(self.files[0].parent / info.location), info.offset or 0
+        size, rest = math.prod(shape) * dtype.itemsize, file.path.stat().st_size - offset
+        held = rest if info.length is None else min(info.length, rest)
+        if offset < 0 or held != size:
+            cause = f"its shape takes {size:,} bytes, but '{info.location}' has {max(held, 0):,}"
+            raise ValueError(f"{cause} for it")
+        return Stored(place, shape, lambda: file.mapped(dtype, offset, shape))
 
     def attribute(self, attribute: AttributeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR:
@@ -56,6 +91,8 @@ class TensorReader:
         elif file.is_symlink() or (file.is_file() and file.stat().st_nlink > 1):
             cause = "is a link, and ONNX follows none"
             hint = "model caches use links: copy the model and its data to one folder, with cp -L"
+        elif not file.resolve().is_relative_to(folder.resolve()):
+            cause, hint = "is outside the model's folder", "a folder on its path is a link"
         elif not file.is_file():
             cause, hint = "is missing", f"the weights are kept in it, and it belongs in {folder}"
         else:

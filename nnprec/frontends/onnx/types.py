@@ -8,6 +8,9 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
+from nnprec.data.parameters import StoredParameter, plain_if_small
+from nnprec.data.stored import Stored
+from nnprec.graph.nodes import LazyArray
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.extremes import extreme_in
 
@@ -20,20 +23,24 @@ FLOAT: DType = np.dtype(np.float32)
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A constant of the file, in float32 if that holds its type and otherwise in float64."""
+    """A constant of the file. It reads as float32 if that holds its type, or else as float64."""
 
-    values: Array
+    values: Array | LazyArray
     dtype: DType
 
     @classmethod
-    def of(cls, array: Array) -> "Constant":
-        dtype = _real(array.dtype)
+    def of(cls, stored: Stored) -> "Constant":
+        dtype = _real(stored.dtype)
         narrow = dtype == FLOAT or dtype.itemsize < FLOAT.itemsize
-        return cls(np.asarray(array, np.float32 if narrow else np.float64), dtype)
+        wide = FLOAT if narrow else np.dtype(np.float64)
+        return cls(plain_if_small(StoredParameter(stored, wide)), dtype)
+
+    def read(self) -> Array:
+        return self.values.read() if isinstance(self.values, LazyArray) else self.values
 
     @cached_property
     def extreme(self) -> float:
-        return extreme_in(self.values, self.dtype)
+        return extreme_in(self.read(), self.dtype)
 
 
 def element_type(code: int) -> DType:

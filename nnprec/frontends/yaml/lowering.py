@@ -10,7 +10,8 @@ from typing import assert_never
 import numpy as np
 
 from nnprec.config import layers
-from nnprec.data.weights import Fill, Weights, filled, initialisers
+from nnprec.data.draws import Fill
+from nnprec.data.weights import Weights, filled, initialisers
 from nnprec.graph.builder import Builder
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.limits import MAX_VALUES_PER_SAMPLE

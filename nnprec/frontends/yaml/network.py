@@ -51,9 +51,9 @@ def build_network(config: Config, shape: Shape, rows: int = 1) -> Network:
     if weights.stored and not weights.has_any_of(step.name for step in steps):
         blank = Weights(None, config.seed)  # a dry run finds each layer's tensors
         _graph(config, steps, outputs, blank, shape, rows)
-        layers = by_module({name: array.shape for name, array, _ in blank.pending})
+        layers = by_module(blank.drawn)
         weights.match(layers, named=any(s.layer.name and s.name in layers for s in steps))
-    return Network(_graph(config, steps, outputs, weights, shape, rows), weights.finish())
+    return Network(_graph(config, steps, outputs, weights, shape, rows), weights.assumptions())
 
 
 def _graph(

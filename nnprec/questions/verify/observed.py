@@ -10,8 +10,9 @@ import numpy as np
 
 from nnprec.config import InputConfig
 from nnprec.config.input import Data
-from nnprec.data.arrays import Stored, open_arrays
+from nnprec.data.arrays import open_arrays
 from nnprec.data.inputs import DATA_ENDINGS, is_table
+from nnprec.data.stored import Stored
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.job import Job
@@ -90,7 +91,7 @@ def _has_digits(node: Node) -> bool:
 def _holds_labels(graph: Graph, node: Node, stored: Stored) -> bool:
     """An integer or boolean output that depends on the data, unless it is given as words."""
     varies = node.integer and node.size > 0 and not node.constant
-    return varies and node.index in graph.outputs.values() and stored.open().dtype.kind not in "OSU"
+    return varies and node.index in graph.outputs.values() and stored.dtype.kind not in "OSU"
 
 
 def _open(given: Data, origin: str) -> dict[str, Stored]:

@@ -22,7 +22,7 @@ def Size(x: Tensor, *, call: Call) -> Tensor:
 
 @operator()
 def ConstantOfShape(shape: Ints, *, value: Constant | None = None, call: Call) -> Tensor:
-    number = np.zeros(()) if value is None else value.values.reshape(())
+    number = np.zeros(()) if value is None else value.read().reshape(())
     if not is_float(call.dtype):
         return call.indices(number).broadcast_to(tuple(shape))
     filling = call.builder.parameter("", number, value.extreme if value else 0.0)
