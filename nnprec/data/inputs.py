@@ -14,7 +14,7 @@ from nnprec.config.input import Data, Distribution, InputConfig
 from nnprec.data.arrays import open_arrays
 from nnprec.data.draws import DrawnInput
 from nnprec.data.stored import Stored, first_index
-from nnprec.engine.model import Samples
+from nnprec.engine.model import Samples, StoredSamples
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array, Shape, squeezed
@@ -58,6 +58,11 @@ class _Sources:
     def read(self, start: int, stop: int) -> Mapping[str, Array]:
         rows = slice(start, min(stop, self.count))
         return {name: source.read(rows) for name, source in self.sources.items()}
+
+    def part(self, start: int, stop: int) -> Samples:
+        if all(isinstance(source, DrawnInput) for source in self.sources.values()):
+            return self
+        return StoredSamples(self.read(start, stop), start, self.count)
 
 
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:

@@ -23,17 +23,36 @@ class Samples(Protocol):
         """
         ...
 
+    def part(self, start: int, stop: int) -> "Samples":
+        """What a worker needs to read within [start, stop), with the same numbering and count.
+
+        It can be pickled, and holds only those rows of stored data.
+        """
+        ...
+
 
 @dataclass(frozen=True)
 class StoredSamples:
     arrays: Mapping[str, Array]
+    first: int = 0  # the number of the arrays' first row
+    total: int | None = None  # of samples, if the arrays hold only some
 
     @property
     def count(self) -> int:
+        return self._held if self.total is None else self.total
+
+    @property
+    def _held(self) -> int:
         return len(next(iter(self.arrays.values())))
 
     def read(self, start: int, stop: int) -> Mapping[str, Array]:
-        return {name: array[start:stop] for name, array in self.arrays.items()}
+        rows = slice(start - self.first, min(stop, self.count) - self.first)
+        if rows.start < 0 or rows.stop > self._held:
+            raise IndexError(f"samples {start} to {stop} are outside this part")
+        return {name: array[rows] for name, array in self.arrays.items()}
+
+    def part(self, start: int, stop: int) -> Samples:
+        return StoredSamples(self.read(start, stop), start, self.count)
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,9 @@ class _Head:
     def read(self, start: int, stop: int) -> Mapping[str, Array]:
         return self.samples.read(start, min(stop, self.count))
 
+    def part(self, start: int, stop: int) -> Samples:
+        return _Head(self.samples.part(start, min(stop, self.count)), self.count)
+
 
 def calibration_samples(model: Model) -> Samples:
     """Scales that had seen every sample would never clip, as they do once deployed."""

@@ -1,4 +1,5 @@
 import io
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,9 @@ from safetensors.numpy import save, save_file
 from nnprec.config import InputConfig
 from nnprec.config.in_memory import as_array
 from nnprec.data.inputs import InputSpec, load_samples
+from nnprec.engine.model import Model, StoredSamples
 from nnprec.errors import UserError
+from nnprec.reference.calibration import calibration_samples
 
 X = InputSpec("x", (3,))
 IDS = InputSpec("ids", (None,), integer=True, limit=10)
@@ -149,7 +152,8 @@ def test_damaged_files(tmp_path, name, content, message):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_a_large_file_is_streamed(tmp_path):
+@pytest.mark.parametrize("name", ["x.npy", "x.npz"])
+def test_a_large_file_is_streamed(tmp_path, name):
     code = """
 import sys
 from pathlib import Path
@@ -162,10 +166,36 @@ print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
 
     def peak_kilobytes(count):
-        np.lib.format.open_memmap(path := tmp_path / "x.npy", "w+", np.float32, (count, 64))
+        writer = np.save if name == "x.npy" else np.savez
+        writer(path := tmp_path / name, np.zeros((count, 64), np.float32))
         return int(subprocess.check_output([sys.executable, "-c", code, path]))
 
     assert peak_kilobytes(1_000_000) < peak_kilobytes(10_000) + 30_000  # the file has 250,000
+
+
+@pytest.mark.parametrize("source", ["drawn", "array", "file", "stored", "first half"])
+def test_a_part_pickles_with_only_its_rows(tmp_path, source):
+    table = np.random.default_rng(0).normal(size=(1000, 3))
+    np.savez(path := tmp_path / "x.npz", x=table)
+    data = {"drawn": None, "array": table}.get(source, path)
+    samples = loaded(data=data, samples=900).samples
+    if source == "stored":
+        samples = StoredSamples({"x": table[:900]})
+    if source == "first half":
+        samples = calibration_samples(Model("", None, samples))
+    expected = read(samples=900) if source == "drawn" else table[: samples.count]
+    start = samples.count - 20
+    sent = pickle.dumps(samples.part(start, start + 25))
+    path.unlink()
+    part = pickle.loads(sent)
+    assert len(sent) < 1500
+    assert part.count == samples.count
+    assert np.array_equal(part.read(start + 5, start + 25)["x"], expected[start + 5 :])
+    inner = part.part(start + 2, start + 4)
+    assert np.array_equal(inner.read(start + 3, start + 4)["x"], expected[start + 3, None])
+    for outside in [(start + 1, start + 4), (start + 2, start + 5)] * (source != "drawn"):
+        with pytest.raises(IndexError):
+            inner.read(*outside)
 
 
 def test_the_same_values_have_the_same_fingerprint(tmp_path):

@@ -12,7 +12,7 @@ from nnprec.config import InputConfig
 from nnprec.config.input import Data
 from nnprec.data.arrays import open_arrays
 from nnprec.data.inputs import DATA_ENDINGS, is_table
-from nnprec.data.stored import Stored
+from nnprec.data.stored import Stored, exact_type
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.job import Job
@@ -37,14 +37,12 @@ class Observed:
         """As the engine lays a value out. The last sample fills what is left of a fixed batch."""
         if self.axis is None:
             constant = self.stored.shape == self.shape
-            return self.stored.read(None if constant else slice(batch.start, batch.stop)).astype(
-                float
-            )
+            evaluations = None if constant else slice(batch.start, batch.stop)
+            return self.stored.read(evaluations).astype(float)
         length = self.shape[self.axis]
         last = self.stored.shape[self.axis] - 1
         rows = np.minimum(np.arange(batch.start * length, batch.stop * length), last)
-        part = self.stored.open()[(slice(None),) * self.axis + (rows,)]
-        values = Stored.holding(part, self.stored.place).read().astype(float)
+        values = np.asarray(self.stored.open()[(slice(None),) * self.axis + (rows,)], float)
         split = (*self.shape[: self.axis], len(batch), *self.shape[self.axis :])
         return np.ascontiguousarray(np.moveaxis(values.reshape(split), self.axis, 0))
 
@@ -77,7 +75,7 @@ def load_observed(
             skipped.append(shown)
         elif laid := _laid_out(arrays[name], node, job, output):
             stored, axis = laid
-            stored.read(slice(0, 1) if stored.shape else None)  # refuses what is not numbers
+            exact_type(stored.dtype, stored.place)  # refuses what is not numbers
             observed.append(Observed(shown, node.index, output, stored, node.shape, axis))
         else:
             skipped.append(shown)
