@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nnprec.errors import UserError
-from nnprec.frontends.onnx import batching
+from nnprec.frontends.shared import batching
 from tests.onnx_import.building import agreeing, load, normal, parse, reference, save
 
 CONSTANTS = {

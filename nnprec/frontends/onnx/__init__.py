@@ -1,16 +1,34 @@
 """ONNX models: `reading` parses the file, `support` vets it, and `lowering` builds the graph."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from nnprec.config.input import InputConfig
 from nnprec.engine.model import Model
-from nnprec.frontends.onnx.batching import build_model
+from nnprec.frontends.onnx.inputs import keeping_batch, with_limits
+from nnprec.frontends.onnx.lowering import Lowering
+from nnprec.frontends.onnx.operators import OPERATORS
+from nnprec.frontends.onnx.quantisation import is_quantised, with_purposes
 from nnprec.frontends.onnx.reading import read_network
 from nnprec.frontends.onnx.support import check_support
+from nnprec.frontends.shared.batching import batched_model
+from nnprec.numerics.arrays import Shape
 
 
 def load_onnx(path: Path, input: InputConfig, seed: int) -> tuple[Model, list[Path]]:
     """The model, and the files that it was read from."""
     network = read_network(path)
     check_support(network)
-    return build_model(network, input, seed), network.files
+    network = with_purposes(network)
+
+    def lower(shapes: Mapping[str, Shape], rows: int, trial: Lowering | None) -> Lowering:
+        source = keeping_batch(network, trial.shape) if trial else network
+        return Lowering(source, shapes, rows, input.measurement_noise)
+
+    model = batched_model(with_limits(network), lower, input, seed, str(path))
+    notes = [*model.assumptions, *network.assumptions]
+    if folded := sorted({step.operator for step in network.steps} - OPERATORS.keys()):
+        notes.append(f"Constants from {', '.join(folded)} come from onnx.reference, not simulated.")
+    model = replace(model, name=path.stem, assumptions=(*notes,), quantised=is_quantised(network))
+    return model, network.files

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nnprec.errors import UserError
-from nnprec.frontends.onnx.types import Constant, DType
+from nnprec.frontends.shared.batching import InputType
+from nnprec.frontends.shared.dtypes import Constant
 
 # How many of these operators' inputs matter for their values, and not just their shapes or types.
 _VALUE_INPUTS = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
@@ -29,17 +30,11 @@ class Step:
         return self.operator.rpartition(".")[2]
 
 
-@dataclass(frozen=True)
-class Input:
-    dtype: DType
-    shape: tuple[int | None, ...] | None  # None for a length, or a rank, that the file leaves open
-
-
 @dataclass(frozen=True, eq=False)
 class Network:
     files: list[Path]  # the model's own, then its external data
     opsets: Mapping[str, int]
-    inputs: Mapping[str, Input]
+    inputs: Mapping[str, InputType]
     constants: Mapping[str, Constant]
     steps: Sequence[Step]  # those that reach an output, in order
     outputs: Mapping[str, str]  # each output's value

@@ -4,10 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from nnprec.frontends.onnx.network import Network, Step
-from nnprec.frontends.onnx.types import BOOL
-from nnprec.graph.movement import INDEXED
-from nnprec.graph.nodes import Graph, Node
-from nnprec.graph.primitives import COMPARISONS, STAIRCASES
+from nnprec.frontends.shared.dtypes import BOOL
 
 # Their results are values of their first input, and quantisers let codes pass through them.
 _CARRIERS = frozenset(
@@ -61,20 +58,6 @@ def is_quantised(network: Network) -> bool:
     return False
 
 
-def from_rounding(graph: Graph) -> set[int]:
-    """The integer nodes that are rounded quantities, and not the outcomes of comparisons."""
-    decided: set[int] = set()
-    rounded: set[int] = set()
-    for node in graph.nodes:
-        sources = _varying_values(graph, node)
-        rounds = node.op in STAIRCASES and any(not graph.nodes[arg].integer for arg in sources)
-        if node.op in COMPARISONS or (sources and decided.issuperset(sources)):
-            decided.add(node.index)
-        elif rounds or not rounded.isdisjoint(sources):
-            rounded.add(node.index)
-    return {index for index in rounded if graph.nodes[index].integer}
-
-
 def _sources(network: Network) -> dict[str, str]:
     """For each value that was only moved, the one that it was moved from."""
     source: dict[str, str] = {}
@@ -92,10 +75,3 @@ def _holds_codes(network: Network, name: str) -> bool:
         return False
     values = stored.read()
     return values.ndim >= 2 and bool(((values != 0) & (values != 1)).any())
-
-
-def _varying_values(graph: Graph, node: Node) -> list[int]:
-    """A condition or an index counts only where it chooses among constants."""
-    varying = [arg for arg in node.args if not graph.nodes[arg].constant]
-    chooser = node.args[0] if node.op == "select" else node.args[1] if node.op in INDEXED else None
-    return [arg for arg in varying if arg != chooser] or varying

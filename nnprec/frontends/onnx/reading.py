@@ -22,13 +22,13 @@ from onnx.checker import ValidationError
 from nnprec.errors import UserError
 from nnprec.files import reading
 from nnprec.frontends.onnx.names import layer_names, module_path
-from nnprec.frontends.onnx.network import Input, Network, Step
+from nnprec.frontends.onnx.network import Network, Step
 from nnprec.frontends.onnx.nodes import live_nodes, nested
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.guarded import DOMAIN, guarded_squeeze
 from nnprec.frontends.onnx.operators.registry import qualified
-from nnprec.frontends.onnx.tensors import TensorReader, constant_tensor
-from nnprec.frontends.onnx.types import element_type
+from nnprec.frontends.onnx.tensors import TensorReader, constant_tensor, element_type
+from nnprec.frontends.shared.batching import InputType
 
 MAX_NODES = 200_000
 MAX_FILE_BYTES = 2**31  # protobuf's own limit
@@ -148,7 +148,7 @@ def read_opsets(model: ModelProto) -> dict[str, int]:
     return opsets
 
 
-def _input(value: ValueInfoProto) -> Input:
+def _input(value: ValueInfoProto) -> InputType:
     if not value.type.HasField("tensor_type"):
         raise ValueError(f"the input '{value.name}' is not a tensor")
     tensor = value.type.tensor_type
@@ -157,7 +157,7 @@ def _input(value: ValueInfoProto) -> Input:
     except ValueError as error:
         raise ValueError(f"the input '{value.name}': {error}") from error
     shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
-    return Input(dtype, shape if tensor.HasField("shape") else None)
+    return InputType(dtype, shape if tensor.HasField("shape") else None)
 
 
 def _step(
@@ -168,7 +168,7 @@ def _step(
     head = name, module_path(node), operator, list(node.input), outputs
     if operator not in OPERATORS:
         return Step(*head, {}, node.SerializeToString())
-    domain = OPERATORS[operator].domain
+    domain = OPERATORS[operator].namespace
     kinds = _attribute_kinds(node.op_type, domain, opsets.get(domain, 1))
     for attribute in node.attribute:
         if attribute.type != kinds.get(attribute.name):

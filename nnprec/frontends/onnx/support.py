@@ -8,7 +8,7 @@ from onnx import NodeProto
 from nnprec.data.stored import Stored
 from nnprec.frontends.onnx.network import Network, Step
 from nnprec.frontends.onnx.operators import OPERATORS
-from nnprec.frontends.onnx.types import Constant
+from nnprec.frontends.shared.dtypes import Constant
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _DATA_DEPENDENT = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})

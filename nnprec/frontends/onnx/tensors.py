@@ -13,7 +13,7 @@ from onnx.external_data_helper import ExternalDataInfo
 
 from nnprec.data.stored import ArrayFile, Stored
 from nnprec.errors import UserError
-from nnprec.frontends.onnx.types import Constant, element_type
+from nnprec.frontends.shared.dtypes import Constant, DType, real_type
 from nnprec.numerics.arrays import Array
 
 _LITERALS = {
@@ -22,6 +22,12 @@ _LITERALS = {
     "value_int": np.int64,
     "value_ints": np.int64,
 }
+
+
+def element_type(code: int) -> DType:
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ValueError(f"{code} is not an ONNX element type")
+    return real_type(helper.tensor_dtype_to_np_dtype(code))
 
 
 class TensorReader:

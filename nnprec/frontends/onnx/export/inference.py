@@ -25,7 +25,11 @@ def element_types(model: ModelProto) -> dict[str, int]:
 def _missed(node: NodeProto, types: Mapping[str, int]) -> ValueInfoProto | None:
     """ONNX has no rule for several of scikit-learn's operators."""
     operator = OPERATORS.get(qualified(node.domain, node.op_type))
-    if not (operator and operator.domain) or node.output[0] in types or node.input[0] not in types:
+    if (
+        not (operator and operator.namespace)
+        or node.output[0] in types
+        or node.input[0] not in types
+    ):
         return None
     if isinstance(operator.returns, int):
         code = types[node.input[0]]

@@ -17,7 +17,8 @@ from nnprec.frontends.onnx.export.weights import FORMAT_OF, Weight
 from nnprec.frontends.onnx.nodes import reads, rename
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.registry import qualified
-from nnprec.frontends.onnx.types import element_type, is_float
+from nnprec.frontends.onnx.tensors import element_type
+from nnprec.frontends.shared.dtypes import is_float
 from nnprec.graph.nodes import INPUT_LAYER
 
 _SHAPE_READERS = ("Shape", "Size")

@@ -9,7 +9,7 @@ from onnx.external_data_helper import set_external_data
 
 from nnprec.files import check_writable, write_atomically
 from nnprec.frontends.onnx.export.draft import Draft
-from nnprec.frontends.onnx.types import element_type
+from nnprec.frontends.onnx.tensors import element_type
 
 MAX_INLINE_BYTES = 2**31 - 2**28  # the rest is room for the nodes
 

@@ -6,8 +6,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, defs, helper, numpy_helper
 
 from nnprec.frontends.onnx.export.weights import converted
-from nnprec.frontends.onnx.tensors import TensorReader
-from nnprec.frontends.onnx.types import element_type
+from nnprec.frontends.onnx.tensors import TensorReader, element_type
 from nnprec.numerics.arrays import Array
 
 _TYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype"})

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from onnx import TensorProto, numpy_helper
 
-from nnprec.frontends.onnx.tensors import TensorReader
-from nnprec.frontends.onnx.types import element_type
+from nnprec.frontends.onnx.tensors import TensorReader, element_type
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.extremes import extreme_in, with_extremes_of
 from nnprec.numerics.formats import FORMATS

@@ -5,7 +5,8 @@ from fractions import Fraction
 from numpy.lib.array_utils import normalize_axis_index
 
 from nnprec.frontends.onnx.operators.arithmetic import clip
-from nnprec.frontends.onnx.operators.registry import Call, choose, operator
+from nnprec.frontends.onnx.operators.registry import VersionedCall, operator
+from nnprec.frontends.shared.registry import choose
 from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Axes, Tensor
 from nnprec.ops import activations, softmax
@@ -22,7 +23,7 @@ def LeakyRelu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 
 @operator()
-def PRelu(x: Tensor, slope: Tensor, *, call: Call) -> Tensor:
+def PRelu(x: Tensor, slope: Tensor, *, call: VersionedCall) -> Tensor:
     if call.opset < 7:
         raise ValueError("it is supported from opset 7")
     return (x > 0).select(x, x * slope)
@@ -109,12 +110,12 @@ def Mish(x: Tensor) -> Tensor:
 
 
 @operator()
-def Softmax(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
+def Softmax(x: Tensor, *, axis: int | None = None, call: VersionedCall) -> Tensor:
     return softmax.softmax(x, _softmax_axes(x, axis, call.opset))
 
 
 @operator()
-def LogSoftmax(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
+def LogSoftmax(x: Tensor, *, axis: int | None = None, call: VersionedCall) -> Tensor:
     return softmax.log_softmax(x, _softmax_axes(x, axis, call.opset))
 
 

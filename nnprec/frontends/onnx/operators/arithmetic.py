@@ -4,8 +4,9 @@ from collections.abc import Callable
 from fractions import Fraction
 from functools import reduce
 
-from nnprec.frontends.onnx.operators.registry import Call, operator
-from nnprec.frontends.onnx.types import is_float
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.dtypes import is_float
+from nnprec.frontends.shared.registry import Call
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.integers import floor_divide, truncate, truncated_divide
 

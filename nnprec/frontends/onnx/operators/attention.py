@@ -4,7 +4,9 @@ import math
 
 from nnprec.frontends.onnx.operators.indexing import Gather
 from nnprec.frontends.onnx.operators.movement import Slice
-from nnprec.frontends.onnx.operators.registry import Call, operator, positions
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.folding import positions
+from nnprec.frontends.shared.registry import Call
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops.attention import attention_scores, masked, merge_heads, split_heads, weighted_values
 from nnprec.ops.softmax import softmax

@@ -8,8 +8,10 @@ But codes that are only dequantised again are a way of storing a value: their ro
 from numpy.lib.array_utils import normalize_axis_index
 
 from nnprec.frontends.onnx.operators.arithmetic import clip
-from nnprec.frontends.onnx.operators.registry import Call, operator, positions
-from nnprec.frontends.onnx.types import BOOL, integer_range, is_float
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.dtypes import BOOL, integer_range, is_float
+from nnprec.frontends.shared.folding import positions
+from nnprec.frontends.shared.registry import Call
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.formats import FORMATS, Format, fixed_point

@@ -7,13 +7,14 @@ otherwise Identity" wherever it does not know the length.
 from onnx import NodeProto, helper, numpy_helper
 
 from nnprec.frontends.onnx.operators import movement
-from nnprec.frontends.onnx.operators.registry import Ints, operator
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.registry import Ints
 from nnprec.graph.tensor import Tensor
 
 DOMAIN = "guarded"
 
 
-@operator(domain=DOMAIN)
+@operator(namespace=DOMAIN)
 def Squeeze(x: Tensor, condition: Ints, *, axes: Ints) -> Tensor:
     return movement.Squeeze(x, axes) if all(condition) else x
 

@@ -5,7 +5,9 @@ import math
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from nnprec.frontends.onnx.operators.registry import Call, Ints, choose, operator, positions
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.folding import positions
+from nnprec.frontends.shared.registry import Call, Ints, choose
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.numerics.arrays import Array
 from nnprec.ops.integers import argmax, truncate

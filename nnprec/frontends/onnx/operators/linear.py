@@ -6,7 +6,8 @@ from collections import Counter
 
 import numpy as np
 
-from nnprec.frontends.onnx.operators.registry import operator, positions
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.folding import positions
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.linear import matmul
 

@@ -3,7 +3,7 @@
 import math
 
 from nnprec.frontends.onnx.operators.registry import operator
-from nnprec.frontends.onnx.types import BOOL
+from nnprec.frontends.shared.dtypes import BOOL
 from nnprec.graph.tensor import Tensor
 
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from nnprec.frontends.onnx.operators.indexing import Gather
 from nnprec.frontends.onnx.operators.norms import scaled_down
-from nnprec.frontends.onnx.operators.registry import Call, Ints, choose, operator
-from nnprec.frontends.onnx.types import FLOAT, INT64
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.dtypes import FLOAT, INT64
+from nnprec.frontends.shared.registry import Call, Ints, choose
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.activations import sigmoid
 from nnprec.ops.integers import argmax, truncate
@@ -19,12 +20,12 @@ _ML = "ai.onnx.ml"
 Floats = Sequence[float]
 
 
-@operator(domain=_ML, returns=FLOAT)
+@operator(namespace=_ML, returns=FLOAT)
 def Scaler(x: Tensor, *, offset: Floats = (0.0,), scale: Floats = (1.0,), call: Call) -> Tensor:
     return (x.to_float() - _parameter("offset", offset, call)) * _parameter("scale", scale, call)
 
 
-@operator(domain=_ML, returns=FLOAT)
+@operator(namespace=_ML, returns=FLOAT)
 def Normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
     x = x.to_float()
     if choose("norm", norm, "MAX", "L1", "L2") == "L2":
@@ -32,12 +33,12 @@ def Normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
     return scaled_down(x, abs(x).sum() if norm == "L1" else x.max())
 
 
-@operator(domain=_ML)
+@operator(namespace=_ML)
 def Binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
     return x > threshold
 
 
-@operator(domain=_ML)
+@operator(namespace=_ML)
 def Imputer(
     x: Tensor, *, imputed_value_floats: Floats, replaced_value_float: float = 0.0, call: Call
 ) -> Tensor:
@@ -47,17 +48,17 @@ def Imputer(
     return x.apply("equal", replaced_value_float).select(imputed, x)
 
 
-@operator(domain=_ML, returns=FLOAT)
+@operator(namespace=_ML, returns=FLOAT)
 def OneHotEncoder(x: Tensor, *, cats_int64s: Ints, zeros: int = 1, call: Call) -> Tensor:
     return truncate(x).reshape(*x.shape, 1).apply("equal", call.indices(cats_int64s))
 
 
-@operator(domain=_ML)
+@operator(namespace=_ML)
 def ArrayFeatureExtractor(x: Tensor, indices: Tensor, *, call: Call) -> Tensor:
     return Gather(x.with_rank(2), indices.reshape(indices.node.size), axis=-1, call=call)
 
 
-@operator(domain=_ML, returns=FLOAT)
+@operator(namespace=_ML, returns=FLOAT)
 def LinearRegressor(
     x: Tensor,
     *,
@@ -73,7 +74,7 @@ def LinearRegressor(
     return dense(x.to_float().with_rank(2), weight, bias)
 
 
-@operator(domain=_ML, returns=INT64)
+@operator(namespace=_ML, returns=INT64)
 def LinearClassifier(
     x: Tensor,
     *,

@@ -6,14 +6,9 @@ from itertools import accumulate
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from nnprec.frontends.onnx.operators.registry import (
-    Call,
-    Ints,
-    check_foldable,
-    choose,
-    operator,
-    positions,
-)
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.folding import check_foldable, positions
+from nnprec.frontends.shared.registry import Call, Ints, choose
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.numerics.arrays import Array
 from nnprec.ops.windows import pad

@@ -4,7 +4,8 @@ from fractions import Fraction
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from nnprec.frontends.onnx.operators.registry import Call, Ints, operator
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.registry import Call, Ints
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops import norms
 from nnprec.ops.windows import pad

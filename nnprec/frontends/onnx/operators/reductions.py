@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from nnprec.frontends.onnx.operators.registry import Call, Ints, operator
-from nnprec.frontends.onnx.types import BOOL, INT64, integer_range
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.dtypes import BOOL, INT64, integer_range
+from nnprec.frontends.shared.registry import Call, Ints
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops.integers import argmax, truncated_divide
 from nnprec.ops.softmax import logsumexp

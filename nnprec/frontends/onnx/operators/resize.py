@@ -13,14 +13,9 @@ from functools import partial, reduce
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from nnprec.frontends.onnx.operators.registry import (
-    Call,
-    Ints,
-    check_foldable,
-    choose,
-    operator,
-    positions,
-)
+from nnprec.frontends.onnx.operators.registry import VersionedCall, operator
+from nnprec.frontends.shared.folding import check_foldable, positions
+from nnprec.frontends.shared.registry import Call, Ints, choose
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 
@@ -79,7 +74,7 @@ def Resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-    call: Call,
+    call: VersionedCall,
 ) -> Tensor:
     if call.opset < 11:
         raise ValueError("it is supported from opset 11")

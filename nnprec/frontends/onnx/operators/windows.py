@@ -1,6 +1,7 @@
 """Convolution and pooling."""
 
-from nnprec.frontends.onnx.operators.registry import Ints, choose, operator
+from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.registry import Ints, choose
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.convolution import conv, conv_transpose
 from nnprec.ops.pooling import average_pool, max_pool

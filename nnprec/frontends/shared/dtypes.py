@@ -1,4 +1,4 @@
-"""ONNX's element types, as NumPy dtypes, and the formats that they declare."""
+"""Element types as NumPy dtypes, the formats that they declare, and constants that have one."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,13 +6,13 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto, helper
 
 from nnprec.data.parameters import StoredParameter, plain_if_small
 from nnprec.data.stored import Stored
 from nnprec.graph.nodes import LazyArray
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.extremes import extreme_in
+from nnprec.numerics.formats import FORMATS, Format
 
 DType = np.dtype[Any]
 
@@ -23,14 +23,14 @@ FLOAT: DType = np.dtype(np.float32)
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A constant of the file. It reads as float32 if that holds its type, or else as float64."""
+    """A model's stored tensor. It reads as float32 if that holds its type, or else as float64."""
 
     values: Array | LazyArray
     dtype: DType
 
     @classmethod
     def of(cls, stored: Stored) -> "Constant":
-        dtype = _real(stored.dtype)
+        dtype = real_type(stored.dtype)
         narrow = dtype == FLOAT or dtype.itemsize < FLOAT.itemsize
         wide = FLOAT if narrow else np.dtype(np.float64)
         return cls(plain_if_small(StoredParameter(stored, wide)), dtype)
@@ -43,12 +43,6 @@ class Constant:
         return extreme_in(self.read(), self.dtype)
 
 
-def element_type(code: int) -> DType:
-    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
-        raise ValueError(f"{code} is not an ONNX element type")
-    return _real(helper.tensor_dtype_to_np_dtype(code))
-
-
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
@@ -58,7 +52,15 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     return int(limits.min), int(limits.max)
 
 
-def _real(dtype: DType) -> DType:
+def real_type(dtype: DType) -> DType:
     if dtype.kind in "OSUc":
         raise ValueError("strings and complex numbers are not supported")
     return dtype
+
+
+def declared_format(*dtypes: DType) -> Format:
+    """The format of the first floating-point type."""
+    name = next(filter(is_float, dtypes), FLOAT).name
+    if name not in FORMATS:
+        raise ValueError(f"the type {name} is not supported")
+    return FORMATS[name]

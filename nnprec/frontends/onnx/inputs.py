@@ -1,0 +1,57 @@
+"""What a file's nodes show about its inputs: which are indices, and which axis is the batch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from nnprec.frontends.onnx.network import Network, Step
+from nnprec.frontends.onnx.operators import OPERATORS
+from nnprec.frontends.shared.batching import InputType
+from nnprec.numerics.arrays import Shape
+
+_KEEP_INDICES = frozenset(
+    {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
+)
+
+
+def with_limits(network: Network) -> dict[str, InputType]:
+    """The inputs. One that indexes stored tables is limited to the rows of the smallest."""
+    origins = {name: name for name in network.inputs}
+    sizes: dict[str, int] = {}
+    for step in network.steps:
+        if step.operator in _KEEP_INDICES and step.inputs and step.inputs[0] in origins:
+            origins[step.outputs[0]] = origins[step.inputs[0]]
+        elif step.operator == "Gather" and len(step.inputs) == 2:
+            table, origin = network.constants.get(step.inputs[0]), origins.get(step.inputs[1])
+            axis = step.attributes.get("axis", 0)
+            shape = table.values.shape if table else ()
+            if origin and all(shape) and -len(shape) <= axis < len(shape):
+                sizes[origin] = min(sizes.get(origin, shape[axis]), shape[axis])
+    return {name: replace(x, limit=sizes.get(name)) for name, x in network.inputs.items()}
+
+
+def keeping_batch(network: Network, shape_in_trial: Callable[[str], Shape]) -> Network:
+    """A Squeeze that names no axes would drop a batch axis of 1, so it is given the trial's."""
+
+    def explicit(step: Step) -> Step:
+        if step.operator != "Squeeze" or step.attributes or any(step.inputs[1:]):
+            return step
+        axes = [axis for axis, length in enumerate(shape_in_trial(step.inputs[0])) if length == 1]
+        step = replace(step, inputs=step.inputs[:1])
+        if not axes:
+            return replace(step, operator="Identity")
+        return replace(step, attributes={"axes": axes})
+
+    return replace(network, steps=[*map(explicit, network.steps)])
+
+
+def operands_from_shapes(network: Network) -> Iterator[str]:
+    """The constants that are computed from shapes and then meet the samples."""
+    varying, from_shapes = network.varying(), set[str]()
+    for step in network.steps:
+        if not varying.isdisjoint(step.outputs):
+            static = OPERATORS[step.operator].static
+            yield from (
+                x for i, x in enumerate(step.inputs) if x in from_shapes and i not in static
+            )
+        elif step.operator in ("Shape", "Size") or not from_shapes.isdisjoint(step.inputs):
+            from_shapes.update(filter(None, step.outputs))

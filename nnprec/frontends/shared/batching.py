@@ -1,0 +1,112 @@
+"""Decides what a sample is, and how many of them go through the graph at once."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from nnprec.config.input import InputConfig
+from nnprec.data.inputs import InputSpec, OpenShape, load_samples
+from nnprec.engine.model import Model, Samples
+from nnprec.errors import UserError
+from nnprec.frontends.shared.dtypes import BOOL, DType, is_float
+from nnprec.frontends.shared.mixing import TRIAL_ROWS, Lowered, mixes_samples
+from nnprec.graph.nodes import Graph
+from nnprec.numerics.arrays import Shape
+
+MAX_MIXED_VALUES = 2**30  # in all the layers of a model that must take every sample at once
+
+L = TypeVar("L", bound=Lowered)
+
+
+@dataclass(frozen=True)
+class InputType:
+    dtype: DType
+    shape: OpenShape | None  # None for a length, or a rank, that the model leaves open
+    limit: int | None = None  # the rows of the smallest table that it indexes
+
+
+def batched_model(
+    inputs: Mapping[str, InputType],
+    lower: Callable[[Mapping[str, Shape], int, L | None], L],
+    config: InputConfig,
+    seed: int,
+    place: str,
+) -> Model:
+    """A model with no name yet. `lower` takes the inputs' shapes and the rows of a batch.
+
+    For one row it may also get the result for several, which shows the batch axis from other 1s.
+    """
+    if not inputs:
+        raise UserError("the model has no input", place=place)
+    batched, rows = _batch_axis([*inputs.values()])
+    specs = [_spec(name, x, config, batched) for name, x in inputs.items()]
+    loaded = load_samples(specs, config, seed)
+    samples, notes = loaded.samples, []
+
+    def build(rows: int, trial: L | None) -> L:
+        shapes = {name: (rows,) * batched + loaded.shapes[name] for name in inputs}
+        return lower(shapes, rows, trial)
+
+    built = build(rows, None) if rows else _one_by_one(build, samples)
+    if built is None:
+        built = build(samples.count, None)
+        _check_mixed_size(built.graph, place)
+        notes.append(f"The model mixes its samples, so all {samples.count:,} form one batch.")
+    elif spare := -samples.count % built.graph.rows:
+        notes.append(f"The last sample fills {spare:,} place(s) in the fixed batch of {rows:,}.")
+    if not batched:
+        notes.append("The inputs share no batch axis, so a sample is one whole tensor of each.")
+    return Model(
+        "",
+        built.graph,
+        samples,
+        seed,
+        (*loaded.assumptions, *notes),
+        loaded.fingerprint,
+        loaded.calibration,
+        levels=built.levels,
+    )
+
+
+def _batch_axis(inputs: list[InputType]) -> tuple[bool, int | None]:
+    """Whether the first axis counts samples, and the rows of one evaluation if they are fixed."""
+    shapes = [(None,) if x.shape is None else x.shape for x in inputs]
+    firsts = {shape[0] for shape in shapes if shape}
+    if not all(shapes) or len(firsts) > 1:
+        return False, 1
+    (first,) = firsts
+    # A vector of fixed length is one sample's features.
+    return (False, 1) if first and all(len(shape) == 1 for shape in shapes) else (True, first)
+
+
+def _spec(name: str, x: InputType, config: InputConfig, batched: bool) -> InputSpec:
+    integer, limit = not is_float(x.dtype), x.limit
+    if x.dtype == np.uint8:
+        limit = min(limit or 256, 256)
+    if x.dtype == BOOL and config.data is not None:  # with no limit, a drawn mask is all 1
+        limit = 2
+    shape = None if x.shape is None else x.shape[batched:]
+    return InputSpec(name, shape, integer, limit if integer else None)
+
+
+def _one_by_one(build: Callable[[int, L | None], L], samples: Samples) -> L | None:
+    """The graph for a batch of one, if that gives each sample the result that any batch would."""
+    if samples.count == 1:
+        return build(1, None)
+    trial = None
+    with suppress(UserError):  # exporters often leave a batch size of 1 inside
+        trial = build(TRIAL_ROWS, None)
+    try:
+        single = build(1, trial)
+    except UserError:  # if the fault is not in the batch size, the next attempt reports it
+        return None
+    return None if trial and mixes_samples(single, trial, samples) else single
+
+
+def _check_mixed_size(graph: Graph, place: str) -> None:
+    if sum(graph.nodes[i].size for layer in graph.layers for i in layer.results) > MAX_MIXED_VALUES:
+        cause = f"the model mixes its samples, and {graph.rows:,} are too many for one batch"
+        raise UserError(cause, place=place, hint="take fewer with --samples")

@@ -1,0 +1,108 @@
+"""Records a model whose values have names and element types. A front end adds the operators."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nnprec.errors import UserError
+from nnprec.frontends.shared.dtypes import Constant, DType, declared_format, is_float
+from nnprec.frontends.shared.folding import ConstantFolder, pruned
+from nnprec.frontends.shared.integers import from_rounding, is_narrow
+from nnprec.graph.builder import Builder
+from nnprec.graph.nodes import Graph, Noise
+from nnprec.graph.tensor import Tensor
+from nnprec.limits import MAX_TENSOR_VALUES
+from nnprec.numerics.arrays import Shape
+
+# What operators, and NumPy under them, raise on operands and attributes that make no sense.
+_MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
+
+
+@contextmanager
+def blaming(mistake: Callable[[str], UserError]) -> Iterator[None]:
+    """Reports an operator's objection as a mistake in the user's model."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except _MISFITS as error:
+        raise mistake(str(error) or "it needs too much memory") from error
+
+
+@dataclass(frozen=True)
+class TypedTensor:
+    tensor: Tensor
+    dtype: DType
+
+
+class _BoundedBuilder(Builder):
+    def emit(self, op: str, args: Sequence[Tensor], shape: Shape, **attrs: Any) -> Tensor:
+        if math.prod(filter(None, shape)) > MAX_TENSOR_VALUES:
+            raise ValueError(f"a tensor of shape {list(shape)} is past the limit of 2^31 values")
+        return super().emit(op, args, shape, **attrs)
+
+
+class Importer:
+    def __init__(self, rows: int) -> None:
+        self.builder = _BoundedBuilder(rows)
+        self.known = ConstantFolder(self.builder).known
+        self.values: dict[str, TypedTensor] = {}
+
+    def add_input(self, name: str, shape: Shape, dtype: DType, noise: Noise | None) -> None:
+        integer, declared = not is_float(dtype), declared_format(dtype)
+        x = self.builder.input(name, shape, integer=integer, noise=noise, declared=declared)
+        self.values[name] = TypedTensor(x, dtype)
+
+    def add_constant(self, name: str, constant: Constant) -> None:
+        values = constant.values
+        if is_float(constant.dtype):
+            x = self.builder.parameter(name, values, constant.extreme)
+        else:
+            x = self.builder.emit("constant", (), values.shape, integer=True, value=values, name="")
+        self.values[name] = TypedTensor(x, constant.dtype)
+
+    def add_result(self, name: str, y: Tensor, dtype: DType) -> None:
+        """Integer constants are computed now, so shape arithmetic leaves no layer."""
+        if y.integer and y.constant:
+            # Models do cast an infinity and then discard it. On x86 it becomes -2^63.
+            values = self.known(y)
+            values = np.where(np.isfinite(values), values, -(2.0**63))
+            self.add_constant(name, Constant(values, dtype))
+        else:
+            self.values[name] = TypedTensor(y, dtype)
+
+    def finish(self, outputs: Mapping[str, str]) -> tuple[Graph, frozenset[str]]:
+        """From each output's value: the graph, and its outputs that `Model.levels` names."""
+        typed = {name: self.values[value] for name, value in outputs.items()}
+        # Digits need a floating-point output. If there is none, quantised codes stand in for one.
+        has_floats = any(is_float(y.dtype) for y in typed.values())
+        tensors = {
+            name: self._as_integers(y.tensor)
+            if has_floats and not is_float(y.dtype)
+            else self._rounded(name, y)
+            for name, y in typed.items()
+        }
+        graph = pruned(self.builder.finish(tensors))
+        rounded = from_rounding(graph)
+        levels = (name for name, index in graph.outputs.items() if index in rounded)
+        return graph, frozenset(name for name in levels if is_narrow(typed[name].dtype))
+
+    def _rounded(self, name: str, y: TypedTensor) -> Tensor:
+        """A constant that is an output needs a layer to round it."""
+        if y.tensor.integer or y.tensor.node.op != "constant":
+            return y.tensor
+        taken = {layer.name for layer in self.builder.layers}
+        while name in taken:
+            name += "_"
+        with self.builder.layer(name, "Constant", declared=declared_format(y.dtype)):
+            return self.builder.result(y.tensor)
+
+    def _as_integers(self, y: Tensor) -> Tensor:
+        """The graph holds codes as floating-point values if the model also dequantises them."""
+        self.builder.current = y.node.layer
+        whole = y.to_integer()
+        self.builder.current = 0
+        return whole

@@ -1,0 +1,109 @@
+"""How an operator's function is declared and called.
+
+A function has the operator's name. Its positional parameters are the operator's inputs, and its
+keyword parameters are the attributes. An input annotated `Ints` or `Array` instead of `Tensor` must
+be known at import. A keyword parameter named `call` receives the `Call`. Bad operands raise
+ValueError.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from typing import Any, TypeVar, get_args
+
+import numpy as np
+
+from nnprec.frontends.shared.dtypes import DType
+from nnprec.graph.builder import Builder
+from nnprec.graph.tensor import Tensor
+from nnprec.numerics.arrays import Array
+
+Ints = Sequence[int]
+Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
+
+
+@dataclass(frozen=True)
+class Call:
+    builder: Builder
+    dtype: DType  # of the first output
+    outputs: int
+    known: Callable[[Tensor], Array]  # the value of a constant tensor
+
+    def indices(self, values: Array | Ints | int) -> Tensor:
+        return self.builder.literal(np.asarray(values), integer=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    function: Callable[..., Tensor | Sequence[Tensor]]
+    namespace: str
+    returns: DType | int  # the first output's type, or the input that has it
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    @cached_property
+    def inputs(self) -> list[inspect.Parameter]:
+        return [each for each in self.parameters.values() if each.kind != each.KEYWORD_ONLY]
+
+    @cached_property
+    def static(self) -> dict[int, inspect.Parameter]:
+        """The inputs that must be known at import, by position."""
+        return {i: each for i, each in enumerate(self.inputs) if not _takes(each, Tensor)}
+
+    def __call__(
+        self, call: Call, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> Sequence[Tensor]:
+        self._check_signature(inputs, attributes)
+        arguments: list[Any] = list(inputs)
+        for position, (parameter, x) in enumerate(zip(self.inputs, inputs, strict=False)):
+            if x is not None and position in self.static:
+                value = call.known(x)
+                arguments[position] = value if _takes(parameter, Array) else [*map(int, value.flat)]
+        extra = {"call": call} if "call" in self.parameters else {}
+        results = self.function(*arguments, **attributes, **extra)
+        return [results] if isinstance(results, Tensor) else results
+
+    def _check_signature(
+        self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> None:
+        for name in attributes.keys() - self.parameters.keys():
+            raise ValueError(f"its attribute '{name}' is not supported")
+        variadic = self.inputs[0].kind == inspect.Parameter.VAR_POSITIONAL
+        expected = self.inputs * len(inputs) if variadic else self.inputs
+        for parameter, x in zip_longest(expected, inputs):
+            if parameter is None:
+                raise ValueError(f"it has {len(inputs)} inputs, but takes {len(expected)} at most")
+            if (
+                x is None
+                and parameter.default is parameter.empty
+                and parameter.name not in attributes
+            ):
+                raise ValueError(f"its input '{parameter.name}' is missing")
+
+
+class Registry(dict[str, Operator]):
+    """A front end's operators, as NAME or NAMESPACE.NAME."""
+
+    def operator(
+        self, *, namespace: str = "", returns: DType | int = 0
+    ) -> Callable[[Function], Function]:
+        def register(function: Function) -> Function:
+            name = f"{namespace}.{function.__name__}".removeprefix(".")
+            self[name] = Operator(function, namespace, returns)
+            return function
+
+        return register
+
+
+def choose(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} '{value}' is not supported, only {', '.join(choices)}")
+    return value
+
+
+def _takes(parameter: inspect.Parameter, kind: object) -> bool:
+    return kind in (parameter.annotation, *get_args(parameter.annotation))
