@@ -5,6 +5,7 @@ Every string is plain text. Each renderer escapes it, so nothing here needs to.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Literal
 
 Tone = Literal["plain", "quiet", "good", "warning", "bad"]
@@ -46,15 +47,6 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Column:
-    """Only a `name` is ever shortened. A narrow terminal leaves out `optional` columns first."""
-
-    title: str
-    kind: Literal["name", "text", "number"] = "number"
-    optional: bool = False
-
-
-@dataclass(frozen=True)
 class Cell:
     text: str
     tone: Tone = "plain"
@@ -62,9 +54,28 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Column:
+    """Only a `name` is ever shortened. A narrow terminal leaves out `optional` columns first."""
+
+    title: str
+    cells: list[Cell]
+    kind: Literal["name", "text", "number"] = "number"
+    optional: bool = False
+
+    @property
+    def has_bars(self) -> bool:
+        return any(cell.bar is not None for cell in self.cells)
+
+
+@dataclass(frozen=True)
 class Grid:
+    """A table, with at most one `name` column. A column that ends early is blank below."""
+
     columns: Sequence[Column]
-    rows: Sequence[Sequence[Cell]]
+
+    @property
+    def rows(self) -> list[tuple[Cell, ...]]:
+        return list(zip_longest(*(column.cells for column in self.columns), fillvalue=Cell("")))
 
 
 @dataclass(frozen=True)

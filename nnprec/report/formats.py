@@ -47,12 +47,13 @@ def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
 
 
 def _table(entries: list[dict[str, Any]], styles: dict[str, str]) -> Grid:
-    columns = [
-        Column(key.removeprefix("smallest_"), "text" if isinstance(value, str) else "number")
-        for key, value in ((key, entries[0][key]) for key in styles)
-    ]
-    rows = [[Cell(format(entry[key], style)) for key, style in styles.items()] for entry in entries]
-    return Grid(columns, rows)
+    """`styles` has the format specification of each column's key."""
+    columns = []
+    for key, style in styles.items():
+        cells = [Cell(format(entry[key], style)) for entry in entries]
+        text = isinstance(entries[0][key], str)
+        columns.append(Column(key.removeprefix("smallest_"), cells, "text" if text else "number"))
+    return Grid(columns)
 
 
 def _format(format: Format) -> dict[str, Any]:

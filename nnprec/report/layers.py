@@ -4,15 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnprec.report.document import Cell, Column, Grid
-from nnprec.report.phrases import (
-    counted,
-    digits_cell,
-    figure,
-    interval_cell,
-    is_exact,
-    percent,
-    root_cause,
-)
+from nnprec.report.phrases import counted, digits_cell, figure, is_exact, percent, root_cause
 from nnprec.results import LayerResult, Report, Run
 
 _FITS = 20  # layers that are shown one by one
@@ -61,45 +53,50 @@ def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
 def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> Grid:
     """One run's predicted and measured digits, and where its error arises."""
     grouped = any(row.name != row.layer(run).name for row in rows)
-    measured = run.output.digits is not None
     layers = [row.layer(run) for row in rows]
-    columns = {Column("module" if grouped else "layer", "name"): [Cell(row.name) for row in rows]}
+    names = Column("module" if grouped else "layer", [Cell(row.name) for row in rows], "name")
+    shares = Column("share", [_share(row.share(run)) for row in rows])
+    shown = {index for row in rows for index in row.members}
+    if rest := [layer for index, layer in enumerate(run.layers) if index not in shown]:
+        names.cells.append(Cell(counted(len(rest), "other layer"), "quiet"))
+        shares.cells.append(_share(sum(layer.error_share or 0 for layer in rest)))
+    columns = [names]
     if not grouped:
-        columns[Column("type", "text", optional=True)] = [Cell(x.type, "quiet") for x in layers]
+        columns.append(_remarks("type", [layer.type for layer in layers]))
     if len({layer.storage for layer in run.layers}) > 1:
-        storage = [Cell(layer.storage, "quiet") for layer in layers]
-        columns[Column("storage", "text", optional=True)] = storage
-    columns[Column("predicted")] = [digits_cell(report, x.predicted_digits) for x in layers]
-    if measured:
-        columns[Column("measured")] = [digits_cell(report, layer.digits) for layer in layers]
+        columns.append(_remarks("storage", [layer.storage for layer in layers]))
+    columns.append(Column("predicted", [digits_cell(report, x.predicted_digits) for x in layers]))
+    if run.output.digits is not None:
+        columns.append(Column("measured", [digits_cell(report, x.digits) for x in layers]))
         if run.output.digits_interval:
-            columns[Column("95% range")] = [interval_cell(report, layer) for layer in layers]
-        columns[Column("lost")] = [Cell(figure(layer.lost_digits)) for layer in layers]
+            columns.append(Column("95% range", [_interval(report, x) for x in layers]))
+        columns.append(Column("lost", [Cell(figure(x.lost_digits)) for x in layers]))
         if not grouped:
-            columns[Column("adds", optional=True)] = [_added(report, layer) for layer in layers]
-    columns[Column("share")] = [_share(row.share(run)) for row in rows]
-    body = [list(cells) for cells in zip(*columns.values(), strict=True)]
-    if hidden := len(run.layers) - sum(len(row.members) for row in rows):
-        shown = {index for row in rows for index in row.members}
-        rest = sum(x.error_share or 0 for index, x in enumerate(run.layers) if index not in shown)
-        blanks = [Cell("")] * (len(columns) - 2)
-        body.append([Cell(counted(hidden, "other layer"), "quiet"), *blanks, _share(rest)])
-    return Grid(list(columns), body)
+            columns.append(Column("adds", [_added(report, x) for x in layers], optional=True))
+    return Grid([*columns, shares])
 
 
 def digits_table(report: Report, rows: Sequence[LayerRow]) -> Grid:
     """Measured digits by layer and dtype."""
-    return Grid(
-        [Column("layer", "name"), *(Column(run.dtype) for run in report.runs)],
-        [
-            [Cell(row.name), *(digits_cell(report, row.layer(r).digits, 1) for r in report.runs)]
-            for row in rows
-        ],
+    digits = (
+        Column(run.dtype, [digits_cell(report, row.layer(run).digits, 1) for row in rows])
+        for run in report.runs
     )
+    return Grid([Column("layer", [Cell(row.name) for row in rows], "name"), *digits])
 
 
 def is_abridged(run: Run, rows: Sequence[LayerRow]) -> bool:
     return len(rows) < len(run.layers)
+
+
+def _remarks(title: str, texts: Sequence[str]) -> Column:
+    return Column(title, [Cell(text, "quiet") for text in texts], "text", optional=True)
+
+
+def _interval(report: Report, layer: LayerResult) -> Cell:
+    if layer.digits_interval is None or is_exact(report, layer.digits):
+        return Cell("")
+    return Cell("-".join(map(figure, layer.digits_interval)), "quiet")
 
 
 def _added(report: Report, layer: LayerResult) -> Cell:

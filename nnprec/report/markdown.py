@@ -39,11 +39,11 @@ def _block(block: Block) -> str:
         case Notice(tag, _, title, lines, options):
             text = " ".join([f"- **{tag}: {_escape(title)}.**", *map(_escape, lines)])
             return f"{text}\n\n      {visible(' '.join(options))}" if options else text
-        case Grid(columns, rows):
+        case Grid(columns):
             grid = [
                 [_escape(column.title) for column in columns],
                 ["--:" if column.kind == "number" else ":--" for column in columns],
-                *([_cell(cell) for cell in row] for row in rows),
+                *([_cell(cell) for cell in row] for row in block.rows),
             ]
             return "\n".join(f"| {' | '.join(row)} |" for row in grid)
     return ""

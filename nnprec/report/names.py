@@ -2,11 +2,14 @@
 
 import re
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 
 def shorten(name: str, width: int, mark: str = "…") -> str:
-    """Keeps the end and the numbers that tell like blocks apart, and cuts what precedes each."""
+    """Keeps the end and the first number, which tell like blocks apart.
+
+    In 28 cells, `encoder.layer.3.attention.output.dense` is `enc…3.attention.output.dense`.
+    """
     if cell_len(name) <= width:
         return name
     number = re.search(r"\d+\W?", name)
@@ -24,7 +27,4 @@ def shorten(name: str, width: int, mark: str = "…") -> str:
 
 def _fitting(text: str, width: int) -> str:
     """As much of its start as fits."""
-    text = text[: max(width, 0)]
-    while cell_len(text) > max(width, 0):
-        text = text[:-1]
-    return text
+    return set_cell_size(text, max(width, 0)).rstrip()

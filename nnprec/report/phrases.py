@@ -57,15 +57,11 @@ def is_exact_run(report: Report, run: Run) -> bool:
 
 
 def digits_cell(report: Report, digits: float | None, places: int = 2) -> Cell:
-    if is_exact(report, digits):
-        return Cell("exact")
+    return Cell("exact") if is_exact(report, digits) else inexact_cell(digits, places)
+
+
+def inexact_cell(digits: float | None, places: int = 2) -> Cell:
     return Cell(figure(digits, places), "bad" if digits is not None and digits < 1 else "plain")
-
-
-def interval_cell(report: Report, layer: LayerResult) -> Cell:
-    if layer.digits_interval is None or is_exact(report, layer.digits):
-        return Cell("")
-    return Cell("-".join(map(figure, layer.digits_interval)), "quiet")
 
 
 def best_digits(layer: LayerResult) -> float | None:

@@ -81,19 +81,15 @@ def _verdict(run: Run, plan: Plan) -> str:
 
 
 def _table(run: Run, plan: Plan, abridged: bool) -> Grid:
-    columns = [
-        Column("layer", "name"),
-        Column("dtype", "text"),
-        Column("extra", optional=True),
-        Column("why", "text"),
-    ]
     groups = _alike(run, plan) if abridged else [(layer.layer, [layer]) for layer in plan.wide]
     count = _ROWS if abridged else len(groups)
     rows = [_row(glob, layers) for glob, layers in groups[:count]]
+    names, dtypes, extras, reasons = map(list, zip(*rows, strict=True))
     if rest := [layer for _, layers in groups[count:] for layer in layers]:
-        others = Cell(counted(len(rest), "other layer"), "quiet")
-        rows.append([others, Cell(""), _extra(rest), Cell("")])
-    return Grid(columns, rows)
+        names.append(Cell(counted(len(rest), "other layer"), "quiet"))
+        extras.append(_extra(rest))
+    columns = [Column("layer", names, "name"), Column("dtype", dtypes, "text")]
+    return Grid([*columns, Column("extra", extras, optional=True), Column("why", reasons, "text")])
 
 
 def _alike(run: Run, plan: Plan) -> list[tuple[str, list[WideLayer]]]:

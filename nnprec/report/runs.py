@@ -16,21 +16,18 @@ class RunRow(NamedTuple):
 
 def run_table(report: Report, rows: Sequence[RunRow]) -> Grid:
     runs = [row.run for row in rows]
-    columns = {
-        Column("dtype", "text"): [Cell(row.name) for row in rows],
-        Column("digits"): [digits_cell(report, run.output.digits) for run in runs],
-        Column("worst"): [digits_cell(report, _least(run, "worst_sample_digits")) for run in runs],
-        Column("agree"): [Cell(percent(_least(run, "agreement"), 1)) for run in runs],
-        Column("bytes"): [Cell(size(run.bytes)) for run in runs],
-    }
+    columns = [
+        Column("dtype", [Cell(row.name) for row in rows], "text"),
+        Column("digits", [digits_cell(report, run.output.digits) for run in runs]),
+        Column("worst", [digits_cell(report, _least(run, "worst_sample_digits")) for run in runs]),
+        Column("agree", [Cell(percent(_least(run, "agreement"), 1)) for run in runs]),
+        Column("bytes", [Cell(size(run.bytes)) for run in runs]),
+    ]
     if rows[0].met is not None:
-        columns[Column("budget", "text")] = [
-            Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows
-        ]
-    columns[Column("share")], columns[Column("most to blame", "name")] = map(
-        list, zip(*map(_blame, runs), strict=True)
-    )
-    return Grid(list(columns), list(zip(*columns.values(), strict=True)))
+        met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
+        columns.append(Column("budget", met, "text"))
+    shares, modules = map(list, zip(*map(_blame, runs), strict=True))
+    return Grid([*columns, Column("share", shares), Column("most to blame", modules, "name")])
 
 
 def _least(run: Run, figure: str) -> float | None:

@@ -1,10 +1,14 @@
 """A document as lines for a terminal. Names may be shortened to fit; numbers never are."""
 
+import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from rich.cells import cell_len, chop_cells
+from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from nnprec.report.document import (
@@ -26,11 +30,14 @@ from nnprec.report.logs import inert
 from nnprec.report.names import shorten
 
 _STYLES = {"plain": "", "quiet": "dim", "good": "green", "warning": "yellow", "bad": "red"}
-_GAP = "  "
+_GAP = 2  # between columns
+_HANG = 2  # the indent of a wrapped line
 _BAR = 5
-_PROSE = 100  # longer lines are hard to read, however wide the terminal
+_PROSE = 26, 100  # a shorter line would cut numbers, and a longer one is hard to read
 _ROOMY_NAME = 24  # optional columns give way until names have this much
 _TIGHT_NAME = 11  # with less than this, the table is split
+_LAYOUT = Console()  # never prints
+_UNBOUNDED = _LAYOUT.options.update_width(sys.maxsize)
 
 
 @dataclass(frozen=True)
@@ -60,103 +67,85 @@ class Screen:
     def _lines(self, block: Block) -> Iterator[Text]:
         match block:
             case Answer(text, tone):
-                yield from self._wrap(text, f"bold {_STYLES[tone]}", rest="  ")
+                yield from self._wrap(text, f"bold {_STYLES[tone]}")
             case Heading(text, detail):
-                lines = list(self._wrap(f"{text}: {detail}" if detail else text, rest="  "))
+                lines = self._wrap(f"{text}: {detail}" if detail else text)
                 lines[0].stylize("bold", 0, len(self._safe(text)))
                 yield from lines
             case Paragraph(text):
-                yield from self._wrap(text, rest="  ")
+                yield from self._wrap(text)
             case Bullets(items):
-                for item in items:
-                    yield from self._wrap(item, first="- ", rest="  ")
-            case Notice():
-                yield from self._notice(block)
-            case Grid():
-                yield from self._table(block)
+                yield from (line for item in items for line in self._wrap(f"- {item}"))
+            case Notice(tag, tone, title, paragraphs, options):
+                lines = self._wrap(f"{tag}: {title}", "bold")
+                lines[0].stylize(_STYLES[tone], 0, len(tag) + 1)
+                yield from lines
+                yield from (line for text in paragraphs for line in self._wrap(f"  {text}"))
+                yield from self._options(options)
+            case Grid(columns):
+                yield from self._tables(list(columns))
             case Abridged():
                 yield from self._wrap("--all shows every layer and finding.", "dim")
 
-    def _wrap(self, text: str, style: str = "", first: str = "", rest: str = "") -> Iterator[Text]:
-        width = min(self.width, _PROSE)
-        longest = max(width - len(rest), _ROOMY_NAME)
-        words = [part for word in self._safe(text).split() for part in chop_cells(word, longest)]
-        for line in _pack(words, width, first, rest):
-            yield Text(line, style.strip())
+    def _wrap(self, text: str, style: str = "") -> list[Text]:
+        """Rich has no hanging indent, so the part of the text in the margin is wrapped apart."""
+        text = self._safe(text)
+        margin = "".join(chop_cells(text, _HANG)[:1])
+        width = min(max(self.width, _PROSE[0]), _PROSE[1])
+        lines = Text(text.removeprefix(margin)).wrap(_LAYOUT, width - _HANG)
+        return [Text((" " * _HANG if i else margin) + x.plain, style) for i, x in enumerate(lines)]
 
-    def _notice(self, notice: Notice) -> Iterator[Text]:
-        title = list(self._wrap(f"{notice.tag}: {notice.title}", "bold", rest="  "))
-        title[0].stylize(_STYLES[notice.tone], 0, len(notice.tag) + 1)
-        yield from title
-        for line in notice.lines:
-            yield from self._wrap(line, first="  ", rest="  ")
-        # An option is never broken, and a backslash carries the paste on to the next line.
-        options = _pack([*map(self._safe, notice.options)], self.width - 2, "    ", "    ")
-        for index, line in enumerate(options, 1):
-            yield Text(line + " \\" * (index < len(options)), "cyan")
+    def _options(self, options: Sequence[str]) -> Iterator[Text]:
+        """To paste into a shell: no option is broken, and a backslash continues the line."""
+        words = " ".join(self._safe(option).replace(" ", "\0") for option in options)
+        width = max(self.width - len("     \\"), 1)
+        lines = textwrap.wrap(words, width, break_long_words=False, break_on_hyphens=False)
+        for line in " \\\n".join(lines).replace("\0", " ").splitlines():
+            yield Text(f"    {line}", "cyan")
 
-    def _table(self, table: Grid) -> Iterator[Text]:
-        columns = list(zip(table.columns, zip(*table.rows, strict=True), strict=True))
-        while self._excess(columns, _ROOMY_NAME) > 0 and any(c.optional for c, _ in columns):
-            del columns[next(i for i, (column, _) in enumerate(columns) if column.optional)]
+    def _tables(self, columns: list[Column]) -> Iterator[Text]:
+        """Rich would crop numbers to fit a table, so it is given only the columns that fit."""
+        for optional in [column for column in columns if column.optional]:
+            if self._spare(columns, _ROOMY_NAME) < 0:
+                columns.remove(optional)
         # What still does not fit goes into further tables, each with the first column again.
         part = columns[:2]
         for column in columns[2:]:
-            if self._excess([*part, column], _TIGHT_NAME) > 0:
-                yield from self._rows(part)
-                yield Text()
+            if self._spare([*part, column], _TIGHT_NAME) < 0:
+                yield from (*self._table(part), Text())
                 part = columns[:1]
             part.append(column)
-        yield from self._rows(part)
+        yield from self._table(part)
 
-    def _excess(self, columns: Sequence[tuple[Column, Sequence[Cell]]], name_width: int) -> int:
-        widths = [self._width(column, cells, name_width) for column, cells in columns]
-        return sum(widths) + len(_GAP) * (len(widths) - 1) - self.width
+    def _spare(self, columns: Sequence[Column], name_width: int) -> int:
+        """The width that is left over, with names shortened to `name_width`."""
+        widths = (self._width(x, name_width) + (1 + _BAR) * x.has_bars for x in columns)
+        return self.width - sum(widths) - _GAP * (len(columns) - 1)
 
-    def _width(self, column: Column, cells: Sequence[Cell], name_width: int) -> int:
-        """Of the column, with its bars if it has any."""
-        width = max(cell_len(self._safe(cell.text)) for cell in cells)
-        if column.kind == "name":
-            width = min(width, name_width)
-        return max(width, len(column.title)) + _bar_width(cells)
+    def _width(self, column: Column, name_width: int) -> int:
+        width = max(cell_len(self._safe(cell.text)) for cell in column.cells)
+        return max(min(width, name_width) if column.kind == "name" else width, len(column.title))
 
-    def _rows(self, columns: Sequence[tuple[Column, Sequence[Cell]]]) -> Iterator[Text]:
-        name_width = max(self.width, _TIGHT_NAME)
-        while name_width > _TIGHT_NAME and (excess := self._excess(columns, name_width)) > 0:
-            name_width = max(name_width - (excess + 1) // 2, _TIGHT_NAME)
-        drawn = [self._column(column, cells, name_width) for column, cells in columns]
-        for row in zip(*drawn, strict=True):
-            yield Text(_GAP).join(row)
+    def _table(self, columns: Sequence[Column]) -> Iterator[Text]:
+        name_width = _TIGHT_NAME + max(self._spare(columns, _TIGHT_NAME), 0)
+        widths = [self._width(column, name_width) for column in columns]
+        table = Table.grid(padding=(0, _GAP))
+        for column in columns:
+            right = column.kind == "number" and not column.has_bars
+            table.add_column(justify="right" if right else "left")
+        bars = [column.has_bars for column in columns]
+        for row in ([Cell(column.title, "quiet") for column in columns], *Grid(columns).rows):
+            table.add_row(*map(self._cell, row, widths, bars))
+        for line in _LAYOUT.render_lines(table, _UNBOUNDED, pad=False):
+            yield Text.assemble(*((text, style or "") for text, style, _ in line))
 
-    def _column(self, column: Column, cells: Sequence[Cell], name_width: int) -> list[Text]:
-        bar_width = _bar_width(cells)
-        width = self._width(column, cells, name_width) - bar_width
-        drawn = []
-        for cell in (Cell(column.title, "quiet"), *cells):
-            text = shorten(self._safe(cell.text), width, "…" if self._unicode else "~")
-            padding = " " * (width - cell_len(text))
-            text = padding + text if column.kind == "number" else text + padding
-            bar = f" {self._bar(cell.bar or 0)}".ljust(bar_width) if bar_width else ""
-            drawn.append(Text.assemble((text, _STYLES[cell.tone]), (bar, "cyan")))
-        return drawn
+    def _cell(self, cell: Cell, width: int, with_bar: bool) -> Text:
+        name = shorten(self._safe(cell.text), width, "…" if self._unicode else "~")
+        text = Text.assemble((name.rjust(width * with_bar), _STYLES[cell.tone]))
+        return text.append(f" {self._bar(cell.bar or 0):{_BAR}}", "cyan") if with_bar else text
 
     def _bar(self, fraction: float) -> str:
         if not self._unicode:
             return "#" * round(fraction * _BAR)
         whole, eighths = divmod(round(fraction * _BAR * 8), 8)
         return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
-
-
-def _bar_width(cells: Sequence[Cell]) -> int:
-    return 1 + _BAR if any(cell.bar is not None for cell in cells) else 0
-
-
-def _pack(words: Sequence[str], width: int, first: str, rest: str) -> list[str]:
-    """Lines of as many whole words as fit, behind the `first` or the `rest` indent."""
-    lines: list[str] = []
-    for word in words:
-        if lines and cell_len(f"{lines[-1]} {word}") <= width:
-            lines[-1] += f" {word}"
-        else:
-            lines.append((rest if lines else first) + word)
-    return lines

@@ -43,7 +43,7 @@ class Verification(Ruling):
     def of(
         cls, report: Report, arrays: list[Judgement], not_judged: list[str], hints: list[str]
     ) -> Self:
-        first = next((each.layer for each in arrays if each.outcome != "ok"), None)
+        first = next((each.layer for each in arrays if _rejected(each)), None)
         return cls(
             **vars(report),
             passed=first is None,
@@ -56,7 +56,7 @@ class Verification(Ruling):
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [Answer(self.reason, "good" if self.passed else "bad")]
-        first = next((each for each in self.arrays if each.outcome != "ok"), None)
+        first = next(filter(_rejected, self.arrays), None)
         if first and not first.output:
             lines = [sentence(first.message), *self._last_sound(first)]
             document.append(Notice("departs", "bad", f"first in {first.layer}", lines))
@@ -82,7 +82,7 @@ class Verification(Ruling):
         cases = [
             JunitCase(
                 each.name,
-                [each.message] * (each.outcome != "ok"),
+                [each.message] * _rejected(each),
                 each.message if each.digits is None else f"{figure(each.digits)} digits",
             )
             for each in self.arrays
@@ -102,22 +102,22 @@ class Verification(Ruling):
         return [each for i, each in enumerate(self.arrays) if each.output or i in near]
 
     def _table(self, shown: Sequence[Judgement]) -> Grid:
-        numbers = map(Column, ("digits", "expected", "at least"))
-        rows = [
-            [
-                Cell(each.name),
-                digits_cell(self, each.digits),
-                digits_cell(self, each.expected_digits),
-                digits_cell(self, each.min_digits),
-                Cell(_VERDICTS[each.outcome], "good" if each.outcome == "ok" else "bad"),
-            ]
-            for each in shown
+        verdicts = [Cell(_VERDICTS[x.outcome], "bad" if _rejected(x) else "good") for x in shown]
+        columns = [
+            Column("array", [Cell(x.name) for x in shown], "name"),
+            Column("digits", [digits_cell(self, x.digits) for x in shown]),
+            Column("expected", [digits_cell(self, x.expected_digits) for x in shown]),
+            Column("at least", [digits_cell(self, x.min_digits) for x in shown]),
         ]
-        return Grid([Column("array", "name"), *numbers, Column("verdict", "text")], rows)
+        return Grid([*columns, Column("verdict", verdicts, "text")])
+
+
+def _rejected(array: Judgement) -> bool:
+    return array.outcome != "ok"
 
 
 def _reason(label: str, arrays: Sequence[Judgement]) -> str:
-    rejected = [each for each in arrays if each.outcome != "ok"]
+    rejected = list(filter(_rejected, arrays))
     if not rejected:
         outputs = (each for each in arrays if each.output and each.digits is not None)
         worst = min(outputs, key=lambda each: each.digits or 0.0)

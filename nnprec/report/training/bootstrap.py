@@ -1,6 +1,6 @@
 """What bootstrap training found: which sampling learns best, and whether the dtypes differ."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from nnprec.questions.train.results import Estimate, Resampling, TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Cell, Column, Document, Grid, Heading
@@ -28,21 +28,24 @@ def _sampling(proportions: tuple[float, ...] | None) -> str:
 
 def _table(run: TrainingRun) -> Grid:
     """A column for each sampling, because there may be many classes."""
-    ways = run.bootstrap
+    diverged = any(way.diverged for way in run.bootstrap)
+    figures = [_figures(way, diverged) for way in run.bootstrap]
+    columns = (
+        Column(_sampling(way.proportions), [*map(Cell, each.values())])
+        for way, each in zip(run.bootstrap, figures, strict=True)
+    )
+    return Grid([Column(run.dtype, [*map(Cell, figures[0])], "text"), *columns])
 
-    def row(name: str, pick: Callable[[Resampling], str]) -> list[Cell]:
-        return [Cell(name), *(Cell(pick(way)) for way in ways)]
 
-    rows = [row("loss", lambda way: _loss(way.loss))]
-    if ways[0].recall:
-        rows.append(row("accuracy", lambda way: _percent(way.accuracy)))
-        for label, recalls in enumerate(zip(*(way.recall for way in ways), strict=True)):
-            rows.append([Cell(f"recall of class {label}"), *(Cell(_percent(r)) for r in recalls)])
-        rows.append(row("mean recall", lambda way: _percent(way.mean_recall)))
-    if any(way.diverged for way in ways):
-        rows.append(row("diverged, left out", lambda way: f"{way.diverged:,}"))
-    titles = [Column(_sampling(way.proportions)) for way in ways]
-    return Grid([Column(run.dtype, "text"), *titles], rows)
+def _figures(way: Resampling, diverged: bool) -> dict[str, str]:
+    figures = {"loss": _loss(way.loss)}
+    if way.recall:
+        figures["accuracy"] = _percent(way.accuracy)
+        figures |= {f"recall of class {i}": _percent(x) for i, x in enumerate(way.recall)}
+        figures["mean recall"] = _percent(way.mean_recall)
+    if diverged:
+        figures["diverged, left out"] = f"{way.diverged:,}"
+    return figures
 
 
 def _loss(loss: Estimate | None) -> str:

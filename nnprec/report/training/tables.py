@@ -2,9 +2,9 @@
 
 import math
 
-from nnprec.questions.train.results import Curve, TrainedLayer, TrainingReport, TrainingRun
+from nnprec.questions.train.results import Curve, TrainingReport, TrainingRun
 from nnprec.report.document import Cell, Column, Grid
-from nnprec.report.phrases import MISSING, figure, percent
+from nnprec.report.phrases import MISSING, inexact_cell, percent
 
 LAYER_ROWS = 20
 _CURVE_STEPS = 8
@@ -24,11 +24,11 @@ def curves(report: TrainingReport) -> list[tuple[str, Curve]]:
 
 def loss_table(report: TrainingReport) -> Grid:
     """The bars share one logarithmic scale."""
-    lines = [[*curve.losses, curve.final_loss] for _, curve in curves(report)]
+    lines = [(name, [*curve.losses, curve.final_loss]) for name, curve in curves(report)]
     ends = [curve.diverged_in_epoch or report.epochs for _, curve in curves(report)]
     even = (round(max(ends) * step / _CURVE_STEPS) for step in range(_CURVE_STEPS))
     epochs = sorted({*even, *ends})
-    logs = [math.log(loss) for line in lines for epoch in epochs if (loss := line[epoch])]
+    logs = [math.log(loss) for _, line in lines for epoch in epochs if (loss := line[epoch])]
     high = max(logs, default=0.0)
     low = min([*logs, high - _LEAST_SPAN])
 
@@ -38,10 +38,8 @@ def loss_table(report: TrainingReport) -> Grid:
         height = (math.log(loss) - low) / (high - low) if loss else 0.0
         return Cell(number(loss), bar=max(height, _SHORTEST_BAR * bool(loss)))
 
-    return Grid(
-        [Column("epochs"), *(Column(name) for name, _ in curves(report))],
-        [[Cell(f"{epoch:,}"), *(cell(line[epoch]) for line in lines)] for epoch in epochs],
-    )
+    losses = (Column(name, [cell(line[x]) for x in epochs]) for name, line in lines)
+    return Grid([Column("epochs", [Cell(f"{epoch:,}") for epoch in epochs]), *losses])
 
 
 def layer_table(run: TrainingRun, everything: bool) -> Grid:
@@ -49,25 +47,17 @@ def layer_table(run: TrainingRun, everything: bool) -> Grid:
     layers, last = run.layers, len(run.layers) - 1
     if len(layers) > LAYER_ROWS and not everything:
         layers = [layers[round(last * row / (LAYER_ROWS - 1))] for row in range(LAYER_ROWS)]
-    columns = [Column("layer", "name")]
-    columns += map(Column, ("gradient RMS", "digits", "underflow", "lost updates"))
-    if run.tried_loss_scale:
-        columns.append(Column("digits if scaled"))
-    return Grid(columns, [_row(layer)[: len(columns)] for layer in layers])
-
-
-def _row(layer: TrainedLayer) -> list[Cell]:
-    def digits(value: float | None) -> Cell:
-        return Cell(figure(value), "bad" if value is not None and value < 1 else "plain")
-
-    def share(value: float) -> Cell:
-        return Cell(percent(value), "warning" if value >= 0.5 else "plain")
-
-    return [
-        Cell(layer.name),
-        Cell(MISSING if layer.gradient_rms is None else f"{layer.gradient_rms:.1e}"),
-        digits(layer.gradient_digits),
-        share(layer.gradient_underflow),
-        share(layer.lost_updates),
-        digits(layer.scaled_gradient_digits),
+    rms = (MISSING if x.gradient_rms is None else f"{x.gradient_rms:.1e}" for x in layers)
+    columns = [
+        Column("layer", [Cell(x.name) for x in layers], "name"),
+        Column("gradient RMS", [*map(Cell, rms)]),
+        Column("digits", [inexact_cell(x.gradient_digits) for x in layers]),
+        Column("underflow", [_share(x.gradient_underflow) for x in layers]),
+        Column("lost updates", [_share(x.lost_updates) for x in layers]),
+        Column("digits if scaled", [inexact_cell(x.scaled_gradient_digits) for x in layers]),
     ]
+    return Grid(columns if run.tried_loss_scale else columns[:-1])
+
+
+def _share(share: float) -> Cell:
+    return Cell(percent(share), "warning" if share >= 0.5 else "plain")
