@@ -52,7 +52,7 @@ def _nnprec(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Ends in SystemExit, with the command's exit status."""
-    gc.set_threshold(500_000)  # imports make many objects and no garbage
+    gc.set_threshold(500_000)  # collect seldom: imports make many objects and no garbage
     atexit.register(gc.freeze)  # collecting numba's objects on the way out takes 0.3 s
     replace_closed_streams()
     sys.exit(exit_status(app, sys.argv[1:] if arguments is None else arguments))

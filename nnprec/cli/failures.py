@@ -33,7 +33,7 @@ class _Failure(Exception):
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Left to typer, every exception would end in the status of a missed budget."""
+    """Gives each exception its status. Typer would exit with 1, which means a missed budget."""
 
     @wraps(command)
     def run(*arguments: Any, **options: Any) -> None:
@@ -59,7 +59,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def exit_status(app: typer.Typer, arguments: Sequence[str]) -> int:
-    """Runs a command line. Where it gives no answer, standard error and the reports say so."""
+    """Runs a command line. A failure is told on standard error and in the `--report` files."""
     reports = Reports(arguments)
     try:
         with handling([signal.SIGINT], _stop_at_once):

@@ -1,4 +1,4 @@
-"""Writing to the standard streams. A reader that has gone, such as `head`, changes nothing."""
+"""Writing to the standard streams. A closed pipe, as after `| head`, is not an error."""
 
 import os
 import sys

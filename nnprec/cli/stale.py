@@ -1,4 +1,4 @@
-"""A run that gives no answer must not leave an earlier run's in its place."""
+"""After a command fails, an earlier run's report files must not pass for this run's."""
 
 import re
 from argparse import ArgumentParser
@@ -32,11 +32,11 @@ class Reports:
         self._others = [Path(name) for word in others for name in (word, *word.split("=", 1)[1:])]
 
     def withdraw(self, why: Sequence[str]) -> None:
-        """JUnit files say why there is no answer, and earlier reports in other formats go."""
+        """Writes the error into each JUnit report, and removes earlier reports in other formats."""
         from nnprec.report.junit import JunitCase, JunitSuite, render
 
         for path, version in self._before.items():
-            with suppress(OSError, UserError):  # the first error is the one to tell
+            with suppress(OSError, UserError):  # must not hide the command's own error
                 if path.exists() and (not _is_report(path) or self._may_be_input(path)):
                     continue
                 if path.suffix.lower() == ".xml":

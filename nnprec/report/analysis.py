@@ -1,18 +1,12 @@
-"""The report of `analyze`. Other reports of runs extend it, and say something else."""
+"""The report of `analyze`. The reports of compare, check, plan and verify extend it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnprec.report.assumptions import assumptions
-from nnprec.report.document import (
-    Abridged,
-    Document,
-    Gallery,
-    Heading,
-    Paragraph,
-    Picture,
-)
-from nnprec.report.findings import errors_by_layer, fold, mention, notice
+from nnprec.report.document import Abridged, Document, Gallery, Heading, Paragraph, Picture
+from nnprec.report.findings import codes, errors_by_layer, fold, mention, notice
+from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.layers import choose_rows, is_abridged, layer_table
 from nnprec.report.phrases import answer, best_digits, figure, percent, size
@@ -20,9 +14,13 @@ from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
 from nnprec.results import LayerResult, Report, Run
 
-_ROWS = 15  # that the runs of a large model share
+_ROWS = 15  # of a large model, divided among the runs' tables
 _LEAST_ROWS = 5
-_NOTICES = 4  # besides the errors, which are all shown
+_NOTICES = 4  # warnings fill up to this many; errors are all shown
+_FIGURES = (  # a spreadsheet's columns that follow the digits and their interval
+    "digits_stderr worst_sample_digits lost_digits added_lost_digits predicted_digits noise_gain "
+    "error_share nonfinite_samples"
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -39,8 +37,8 @@ class Analysis(Presentable, Report):
             document += [Heading(run.label, _summary(run)), layer_table(self, run, rows)]
         document += self._fan_in()
         folds = fold(self.runs, everything)
-        errors = sum(each.findings[0].severity == "error" for each in folds)
-        grave = [each for each in folds if each.findings[0].severity != "info"]
+        errors = sum(each.severity == "error" for each in folds)
+        grave = [each for each in folds if each.severity != "info"]
         shown = folds if everything else grave[: max(errors, _NOTICES)]
         document += [notice(self, each) for each in shown]
         document += mention(folds[len(shown) :])
@@ -73,16 +71,14 @@ class Analysis(Presentable, Report):
     def _records(self, run: Run) -> list[Record]:
         outputs = {output.name: output for output in run.outputs}
         failures = self.failures(run)
-        codes: dict[str, list[str]] = {}
-        for finding in run.findings:
-            codes.setdefault(finding.layer, []).append(f"{finding.severity}:{finding.code}")
+        findings = grouped(run.findings, lambda finding: finding.layer)
         return [
             {
                 "dtype": run.dtype,
                 **_figures(layer),
                 "output": outputs[layer.name].tensor if layer.name in outputs else None,
                 "agreement": outputs[layer.name].agreement if layer.name in outputs else None,
-                "findings": " ".join(codes.get(layer.name, ())),
+                "findings": codes(findings.get(layer.name, ())),
                 "failures": " ".join(failures.get(layer.name, ())),
                 "label": run.label,
                 "bytes": run.bytes,
@@ -145,12 +141,5 @@ def _figures(layer: LayerResult) -> Record:
         "digits": layer.digits,
         "digits_low": low,
         "digits_high": high,
-        "digits_stderr": layer.digits_stderr,
-        "worst_sample_digits": layer.worst_sample_digits,
-        "lost_digits": layer.lost_digits,
-        "added_lost_digits": layer.added_lost_digits,
-        "predicted_digits": layer.predicted_digits,
-        "noise_gain": layer.noise_gain,
-        "error_share": layer.error_share,
-        "nonfinite_samples": layer.nonfinite_samples,
+        **{name: getattr(layer, name) for name in _FIGURES.split()},
     }

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nnprec.errors import listed
 from nnprec.precision.keys import FORMAT_KEYS
-from nnprec.questions.train.results import TrainingRun
+from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Document, Heading
-from nnprec.report.findings import sentence
-from nnprec.report.phrases import counted
+from nnprec.report.grouping import grouped
+from nnprec.report.phrases import counted, sentence
 from nnprec.results import Omission, Report, Run
 
 Keys = Mapping[str, str | bool]
@@ -20,8 +20,14 @@ _OMISSIONS: dict[Omission, str] = {
 }
 
 
-def precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str]:
-    """The resolved keys of each run."""
+def assumptions(report: Report | TrainingReport, everything: bool) -> Document:
+    setup = _analysis(report) if isinstance(report, Report) else _training(report)
+    items = [*_precisions(report.runs, everything), *setup, *map(sentence, report.assumptions)]
+    return [Heading("Assumptions"), Bullets(items)]
+
+
+def _precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str]:
+    """The resolved keys of each run. Those that all runs share are given once."""
     first, *others = runs
     shared = {
         key: value
@@ -30,48 +36,46 @@ def precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str]
     }
     items = []
     for run in runs:
-        items.append(f"{run.dtype}: {spell(_changes(run.precision, shared))}.")
+        items.append(f"{run.dtype}: {_spell(_changes(run.precision, shared))}.")
         items.extend(_layer_rules(run, everything))
     if shared:
-        items.append(f"Every dtype: {spell(shared)}.")
+        items.append(f"Every dtype: {_spell(shared)}.")
     if any(_ties_away(keys) for r in runs for keys in (r.precision, *r.layer_precision.values())):
         items.append("tf32 weights and operands round ties away from zero, not to even.")
     return items
 
 
-def assumptions(report: Report, everything: bool) -> Document:
-    items = precisions(report.runs, everything)
+def _analysis(report: Report) -> Iterator[str]:
     reference = report.reference
     method = f" ({reference.method})" if reference.method else ""
-    items.append(
+    yield (
         f"{counted(report.samples, 'sample')}; {reference.kind} reference, "
         f"good to {reference.verified_digits:.1f} digits{method}."
     )
-    items += [*_left_out(report.runs[0]), *map(sentence, report.assumptions)]
-    return [Heading("Assumptions"), Bullets(items)]
-
-
-def _left_out(run: Run) -> Iterator[str]:
-    """They follow from the reference, so every run has the same."""
+    layers = report.runs[0].layers  # the reference decides what is left out, so runs agree
     for reason, why in _OMISSIONS.items():
-        if counts := [layer.left_out[reason] for layer in run.layers if reason in layer.left_out]:
+        if counts := [layer.left_out[reason] for layer in layers if reason in layer.left_out]:
             where = f"{counted(sum(counts), 'value')} in {counted(len(counts), 'layer')}"
             yield f"Left out of the figures: {where}, {why}."
 
 
-def spell(keys: Keys) -> str:
-    """Each key with its value. Formats that are the same are named once."""
-    formats: dict[str | bool, list[str]] = {}
-    for key in FORMAT_KEYS:
-        if key in keys:
-            formats.setdefault(keys[key], []).append(key)
+def _training(report: TrainingReport) -> Iterator[str]:
+    yield (
+        f"{counted(report.samples, 'sample')} in batches of {report.batch_size:,}; "
+        f"{counted(report.epochs, 'epoch')} of {report.optimizer}."
+    )
+
+
+def _spell(keys: Keys) -> str:
+    """Keys that share a format are joined: `storage/weights=float16, fma=true`."""
+    formats = grouped((key for key in FORMAT_KEYS if key in keys), keys.__getitem__)
     parts = [f"{'/'.join(names)}={value}" for value, names in formats.items()]
     parts += [f"{k}={str(v).lower()}" for k, v in keys.items() if k not in FORMAT_KEYS]
     return ", ".join(parts)
 
 
 def _ties_away(keys: Keys) -> bool:
-    """The one rounding that the `rounding` key does not describe."""
+    """Conversion to tf32 rounds ties away from zero, although `rounding` is nearest_even."""
     converted = "tf32" in (keys["weights"], keys["operands"]) and keys["storage"] != "tf32"
     return converted and keys["rounding"] == "nearest_even"
 
@@ -81,9 +85,8 @@ def _changes(keys: Keys, base: Keys) -> Keys:
 
 
 def _layer_rules(run: Run | TrainingRun, everything: bool) -> Sequence[str]:
-    globs: dict[str, list[str]] = {}
-    for glob, keys in run.layer_precision.items():
-        globs.setdefault(spell(_changes(keys, run.precision)) or "the same", []).append(glob)
+    rules = run.layer_precision
+    globs = grouped(rules, lambda glob: _spell(_changes(rules[glob], run.precision)) or "the same")
     return [
         f"{run.dtype}, in {listed(names, None if everything else _FEW_RULES)}: {keys}."
         for keys, names in globs.items()

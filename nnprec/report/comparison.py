@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from nnprec.errors import listed
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Document, Heading, Notice
-from nnprec.report.findings import Fold, fold, notice
+from nnprec.report.findings import Fold, error_notices, notice
+from nnprec.report.grouping import grouped
 from nnprec.report.layers import choose_rows, digits_table, is_abridged
-from nnprec.report.phrases import breakage, figure, is_exact_run, owner, root_cause, size, trouble
+from nnprec.report.phrases import breakage, figure, is_exact_run, root_cause, size, trouble_in
 from nnprec.report.runs import RunRow, run_table
 from nnprec.results import Run, Violation
 
@@ -38,10 +39,7 @@ class Comparison(Analysis):
             *self._cheaper_with_remedy(),
             run_table(self, self._rows()),
         ]
-        if everything:
-            document += [notice(self, each) for each in fold(self.runs, everything)]
-        else:
-            document += self._root_causes()
+        document += error_notices(self, everything) if everything else self._root_causes()
         rows = choose_rows(self.runs, None if everything else _ROWS)
         document += [Heading("Digits by layer"), digits_table(self, rows)]
         abridged = is_abridged(self.runs[0], rows) or any(run.findings for run in self.runs)
@@ -60,16 +58,11 @@ class Comparison(Analysis):
 
     def _cheaper_with_remedy(self) -> list[Answer]:
         good = [row for row in self._rows() if (_is_sound(row.run) if row.met is None else row.met)]
-        best = min(
-            good, key=lambda row: (row.run.bytes, -(row.run.output.digits or 0)), default=None
-        )
+        best = min(good, key=lambda row: _cost(row.run), default=None)
         if best is None or best.name == best.run.dtype:
             return []
-        return [
-            Answer(
-                f"With its remedy below, {best.run.dtype} does better: it {self._offer(best.run)}."
-            )
-        ]
+        offer = self._offer(best.run)
+        return [Answer(f"With its remedy below, {best.run.dtype} does better: it {offer}.")]
 
     def _answer(self) -> Answer:
         note = " The quantised weights are taken as exact." * self.quantised
@@ -89,7 +82,7 @@ class Comparison(Analysis):
         sound = list(filter(_is_sound, self.runs))
         if not sound:
             return Answer("Every dtype breaks, or keeps under one digit.", "bad")
-        run = min(sound, key=lambda run: (run.bytes, -(run.output.digits or 0)))
+        run = min(sound, key=_cost)
         text = f"{run.label} is the cheapest dtype that keeps a digit: it {self._offer(run)}."
         return Answer(f"{text} Ask for more with --min-digits.")
 
@@ -99,19 +92,20 @@ class Comparison(Analysis):
         return f"{kept} in {size(run.bytes)}"
 
     def _root_causes(self) -> list[Notice]:
-        """One short notice for the dtypes that break in the same way, with the first's cure."""
-        folds: dict[str, list[Fold]] = {}
-        for run in self.runs:
-            if cause := root_cause(run):
-                where = f"{trouble(cause)} in {owner(run, cause.layer)}"
-                folds.setdefault(where, []).append(Fold(run, [cause]))
+        """Dtypes with the same root cause share a notice, which has only the first's remedy."""
+        causes = [Fold(run, [cause]) for run in self.runs if (cause := root_cause(run))]
         notices = []
-        for where, alike in folds.items():
+        for where, alike in grouped(causes, lambda x: trouble_in(x.run, x.findings[0])).items():
             first = notice(self, alike[0])
             verb = "breaks" if all(breakage(each.run) for each in alike) else "harms"
             title = f"{where} {verb} {listed([each.run.dtype for each in alike])}"
             notices.append(replace(first, title=title, lines=first.lines[-1:]))
         return notices
+
+
+def _cost(run: Run) -> tuple[int, float]:
+    """Bytes, and then more digits as the tie-break."""
+    return run.bytes, -(run.output.digits or 0)
 
 
 def _is_sound(run: Run) -> bool:

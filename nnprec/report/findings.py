@@ -1,15 +1,16 @@
 """Findings as notices: the gravest first, and repeats folded into the first of their kind."""
 
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from nnprec.errors import listed
-from nnprec.report.document import Document, Notice, Paragraph, Tone
-from nnprec.report.phrases import counted, is_exact, owner, place, trouble
+from nnprec.report.document import Notice, Paragraph, Tone
+from nnprec.report.grouping import grouped
+from nnprec.report.phrases import counted, is_exact, owner, place, sentence, trouble
 from nnprec.results import Finding, Report, Run, Severity
 
-TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "quiet"}
+_TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "quiet"}
 
 
 @dataclass(frozen=True)
@@ -19,63 +20,78 @@ class Fold:
     run: Run
     findings: list[Finding]
 
+    @property
+    def severity(self) -> Severity:
+        return self.findings[0].severity
+
 
 def fold(runs: Sequence[Run], everything: bool) -> list[Fold]:
-    folds: dict[object, Fold] = {}
-    for index, run in enumerate(runs):
-        for position, finding in enumerate(run.findings):
-            kind = (index, position if everything else (finding.code, finding.severity))
-            folds.setdefault(kind, Fold(run, [])).findings.append(finding)
-    return sorted(folds.values(), key=lambda f: list(TONES).index(f.findings[0].severity))
+    """With `everything`, each finding is a fold of its own."""
+    folds = (
+        Fold(run, alike)
+        for run in runs
+        for alike in grouped(run.findings, id if everything else _kind).values()
+    )
+    return sorted(folds, key=lambda each: list(_TONES).index(each.severity))
+
+
+def error_notices(report: Report, everything: bool) -> list[Notice]:
+    """With `everything`, the lesser findings too."""
+    folds = fold(report.runs, everything)
+    return [notice(report, each) for each in folds if everything or each.severity == "error"]
 
 
 def notice(report: Report, fold: Fold) -> Notice:
     run, first = fold.run, fold.findings[0]
-    lines = [sentence(text) for text in (first.message, first.remedy) if text]
-    others = [*dict.fromkeys(f.layer for f in fold.findings if f.layer != first.layer)]
-    if others:
-        lines.insert(1, _likewise(run, others))
-    options: list[str] = []
-    if trial := next((finding.trial for finding in fold.findings if finding.trial), None):
-        exact = is_exact(report, trial.digits)
-        result = "is exact" if exact else f"keeps {trial.digits:.1f} digits"
-        lines.append(f"Tried: the output {result} with")
-        options = [f"--dtype {run.dtype}", *(f"--set {shlex.quote(s)}" for s in trial.settings)]
-    title = f"{trouble(first)} in {place(run, first.layer)}, {run.dtype}"
-    return Notice(first.severity, TONES[first.severity], title, lines, options)
+    others = ""
+    if layers := other_layers(fold.findings):
+        names = listed([*dict.fromkeys(owner(run, layer) for layer in layers)], limit=2)
+        others = names if len(names) < 60 else counted(len(layers), "more layer")
+    plain = describe(first, f"{place(run, first.layer)}, {run.dtype}", others)
+    trial = next((finding.trial for finding in fold.findings if finding.trial), None)
+    if trial is None:
+        return plain
+    result = "is exact" if is_exact(report, trial.digits) else f"keeps {trial.digits:.1f} digits"
+    options = [f"--dtype {run.dtype}", *(f"--set {shlex.quote(s)}" for s in trial.settings)]
+    return replace(plain, lines=[*plain.lines, f"Tried: the output {result} with"], options=options)
 
 
-def mention(folds: Sequence[Fold]) -> Document:
+def describe(finding: Finding, where: str, others: str, options: Sequence[str] = ()) -> Notice:
+    """`others` names the other layers that have the same finding, if any do."""
+    lines = filter(None, (finding.message, others and f"Likewise in {others}.", finding.remedy))
+    title = f"{trouble(finding)} in {where}"
+    return Notice(
+        finding.severity, _TONES[finding.severity], title, [*map(sentence, lines)], options
+    )
+
+
+def other_layers(findings: Sequence[Finding]) -> list[str]:
+    """Those besides the first finding's, once each."""
+    return [*dict.fromkeys(finding.layer for finding in findings)][1:]
+
+
+def mention(folds: Sequence[Fold]) -> Iterator[Paragraph]:
     """Findings that get no notice of their own, in a line for each severity."""
-    kinds: dict[Severity, dict[str, list[str]]] = {}
-    for each in folds:
-        first = each.findings[0]
-        kinds.setdefault(first.severity, {}).setdefault(trouble(first), []).append(each.run.dtype)
-    return [
-        Paragraph(
-            ("Harmless here: " if severity == "info" else f"More {severity}s: ")
-            + "; ".join(f"{kind} in {listed(dtypes)}" for kind, dtypes in troubles.items())
-            + "."
-        )
-        for severity, troubles in kinds.items()
-    ]
+    for severity, alike in grouped(folds, lambda each: each.severity).items():
+        kinds = grouped(alike, lambda each: trouble(each.findings[0]))
+        parts = (f"{kind} in {listed([x.run.dtype for x in xs])}" for kind, xs in kinds.items())
+        lead = "Harmless here" if severity == "info" else f"More {severity}s"
+        yield Paragraph(f"{lead}: {'; '.join(parts)}.")
 
 
 def errors_by_layer(findings: Sequence[Finding]) -> dict[str, list[str]]:
     """Each error with its remedy, as a CI service shows it."""
-    errors: dict[str, list[str]] = {}
-    for finding in findings:
-        if finding.severity == "error":
-            text = f"{trouble(finding)}: {sentence(finding.message)} {finding.remedy}"
-            errors.setdefault(finding.layer, []).append(text)
-    return errors
+    errors = grouped((x for x in findings if x.severity == "error"), lambda x: x.layer)
+    return {
+        layer: [f"{trouble(x)}: {sentence(x.message)} {x.remedy}" for x in alike]
+        for layer, alike in errors.items()
+    }
 
 
-def sentence(text: str) -> str:
-    """Ends with a full stop. It is not capitalised, as it may begin with a user's name."""
-    return text if text.endswith((".", "?", "!")) else f"{text}."
+def codes(findings: Sequence[Finding]) -> str:
+    """For a spreadsheet: `error:overflow info:underflow`."""
+    return " ".join(f"{finding.severity}:{finding.code}" for finding in findings)
 
 
-def _likewise(run: Run, layers: Sequence[str]) -> str:
-    names = listed([*dict.fromkeys(owner(run, layer) for layer in layers)], limit=2)
-    return f"Likewise in {names if len(names) < 60 else counted(len(layers), 'more layer')}."
+def _kind(finding: Finding) -> object:
+    return finding.code, finding.severity

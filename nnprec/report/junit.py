@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nnprec.report.document import visible
 
-# Some services require a time. Layers run together and a report repeats exactly, so it is 0.
+# Some services require a time. Layers are not timed apart, and reports are reproducible: it is 0.
 _TIME = "0.000"
 
 
@@ -20,7 +20,7 @@ class JunitCase:
 
 @dataclass(frozen=True)
 class JunitSuite:
-    """A service follows a case from run to run by name, so `settings` are no part of it."""
+    """`settings` stay out of the name, because a CI service keeps a case's history by name."""
 
     name: str
     cases: Sequence[JunitCase]

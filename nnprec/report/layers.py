@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnprec.report.document import Cell, Column, Grid
+from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, digits_cell, figure, is_exact, percent, root_cause
 from nnprec.results import LayerResult, Report, Run
 
-_FITS = 20  # layers that are shown one by one
+_FITS = 20  # up to this many layers get a row each
 
 
 @dataclass(frozen=True)
 class LayerRow:
-    """Layers by their index, which is the same in every run. The last gives the figures."""
+    """A layer, or a module, which has the digits of its last layer and the sum of the shares."""
 
     name: str
-    members: tuple[int, ...]
+    members: tuple[int, ...]  # indices into any run's `layers`
 
     def layer(self, run: Run) -> LayerResult:
         return run.layers[self.members[-1]]
@@ -40,28 +41,27 @@ def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
     rows = [row for row in rows if not row.layer(runs[0]).moves_only or any(importance(row))]
     if len(rows) <= _FITS:
         return rows
-    modules: dict[str, list[int]] = {}
-    for row in rows:
-        modules.setdefault(row.layer(runs[0]).module or row.name, []).extend(row.members)
-    rows = sorted(
-        (LayerRow(name, tuple(m)) for name, m in modules.items()), key=lambda r: r.members[-1]
+    modules = grouped(
+        (row.members[0] for row in rows), lambda i: layers[i].module or layers[i].name
     )
+    rows = [LayerRow(name, tuple(members)) for name, members in modules.items()]
+    rows.sort(key=lambda row: row.members[-1])
     chosen = {rows[-1], *sorted(rows[:-1], key=importance, reverse=True)[: limit - 1]}
     return [row for row in rows if row in chosen]
 
 
 def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> Grid:
     """One run's predicted and measured digits, and where its error arises."""
-    grouped = any(row.name != row.layer(run).name for row in rows)
+    by_module = any(row.name != row.layer(run).name for row in rows)
     layers = [row.layer(run) for row in rows]
-    names = Column("module" if grouped else "layer", [Cell(row.name) for row in rows], "name")
+    names = Column("module" if by_module else "layer", [Cell(row.name) for row in rows], "name")
     shares = Column("share", [_share(row.share(run)) for row in rows])
     shown = {index for row in rows for index in row.members}
     if rest := [layer for index, layer in enumerate(run.layers) if index not in shown]:
         names.cells.append(Cell(counted(len(rest), "other layer"), "quiet"))
         shares.cells.append(_share(sum(layer.error_share or 0 for layer in rest)))
     columns = [names]
-    if not grouped:
+    if not by_module:
         columns.append(_remarks("type", [layer.type for layer in layers]))
     if len({layer.storage for layer in run.layers}) > 1:
         columns.append(_remarks("storage", [layer.storage for layer in layers]))
@@ -71,7 +71,7 @@ def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> Grid:
         if run.output.digits_interval:
             columns.append(Column("95% range", [_interval(report, x) for x in layers]))
         columns.append(Column("lost", [Cell(figure(x.lost_digits)) for x in layers]))
-        if not grouped:
+        if not by_module:
             columns.append(Column("adds", [_added(report, x) for x in layers], optional=True))
     return Grid([*columns, shares])
 

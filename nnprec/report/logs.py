@@ -2,7 +2,7 @@
 
 import re
 
-# The place for a backslash that breaks each: after the first group.
+# A backslash after group 1 defuses each command: `##[error]` becomes `##\[error]`.
 _COMMAND = re.compile(
     r"(^ *(?=::)"  # GitHub Actions: ::error::
     r"|^(?=(?:---|\+\+\+|~~~|\^\^\^) )"  # Buildkite: --- a group
@@ -16,5 +16,5 @@ def inert(text: str) -> str:
 
 
 def inert_json(text: str) -> str:
-    """Parses to the same values. In JSON a name never starts a line."""
+    """Parses to the same values. Only `##` matters, as in JSON a name never starts a line."""
     return text.replace("##", r"#\u0023")

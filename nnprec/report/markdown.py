@@ -64,4 +64,4 @@ def _escape_piece(piece: re.Match[str]) -> str:
         return f"\\{piece[0]}"
     if _LIVE.search(word):
         return f"`{word}`"
-    return re.sub(r"(?<![^\W_])_|_(?![^\W_])", r"\\_", word)  # inside a word, _ is only itself
+    return re.sub(r"(?<![^\W_])_|_(?![^\W_])", r"\\_", word)  # a_b needs no escape; _a_ does

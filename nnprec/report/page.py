@@ -1,9 +1,8 @@
 """A document as one HTML page that needs no other file and runs no script."""
 
 from base64 import b64encode
-from importlib.resources import files
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from nnprec.report.document import Document, visible
@@ -11,6 +10,7 @@ from nnprec.report.document import Document, visible
 
 def render(title: str, document: Document, unabridged: Document) -> str:
     environment = Environment(
+        loader=PackageLoader("nnprec.report", ""),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -19,7 +19,5 @@ def render(title: str, document: Document, unabridged: Document) -> str:
     )
     environment.filters["kind"] = lambda block: type(block).__name__
     environment.filters["base64"] = lambda data: b64encode(data).decode()
-    template = files(__package__).joinpath("page.html").read_text("utf-8")
-    return environment.from_string(template).render(
-        title=title, document=document, unabridged=unabridged
-    )
+    template = environment.get_template("page.html")
+    return template.render(title=title, document=document, unabridged=unabridged)

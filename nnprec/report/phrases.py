@@ -1,10 +1,12 @@
 """Figures and layers in words, spelt the same way in every report."""
 
+from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Answer, Cell, Tone
 from nnprec.results import Finding, LayerResult, Report, Run
 
 MISSING = "-"
-_MOST = 0.5  # of the error, for one cause to be blamed
+_MOST = 0.5  # a cause is blamed only if it makes this share of the error
+# Each source in words: in one layer, and in all of them.
 _SOURCES = {
     "noise": ("the measurement noise", "the measurement noise"),
     "input": ("rounding the input", "rounding the input"),
@@ -22,7 +24,7 @@ def figure(value: float | None, places: int = 2) -> str:
 
 
 def percent(fraction: float | None, places: int = 0) -> str:
-    """Only all is 100%, and only none is 0%."""
+    """Never rounds to 0% or 100%: 0.001 is `<1%`, and 0.999 is `>99%`."""
     if fraction is None:
         return MISSING
     step = 0.01 / 10**places
@@ -44,13 +46,19 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def sentence(text: str) -> str:
+    """Ends with a full stop. It is not capitalised, as it may begin with a user's name."""
+    return text if text.endswith((".", "?", "!")) else f"{text}."
+
+
 def is_exact(report: Report, digits: float | None) -> bool:
+    """Whether the error is too small for the reference to detect."""
     check = report.reference
     return digits is not None and digits >= max(check.verified_digits, check.exact_digits)
 
 
 def is_exact_run(report: Report, run: Run) -> bool:
-    """One huge, exact value can make an output's digits exact while the rest of it errs."""
+    """Asks the worst sample and feature too: an exact 1e30 hides other errors in the norm."""
     output = run.output
     parts = best_digits(output), output.worst_sample_digits, output.worst_feature_digits
     return all(is_exact(report, digits) for digits in parts if digits is not None)
@@ -75,16 +83,21 @@ def owner(run: Run, name: str) -> str:
 
 
 def place(run: Run, name: str) -> str:
-    """The module, and the layer in it, without a path that only repeats the module."""
+    """`encoder.norm (Pow)` for the layer `/encoder/norm/Pow` of the module `encoder.norm`."""
     module = owner(run, name)
     return name if name.startswith(module) else f"{module} ({name.rpartition('/')[2] or name})"
 
 
 def trouble(finding: Finding) -> str:
-    return "a NaN born" if finding.code == "invalid" else finding.code.replace("_", " ")
+    name = "a NaN born" if finding.code == "invalid" else finding.code.replace("_", " ")
+    return name + "s" * finding.code.endswith("_gradient")
 
 
-def root_cause(run: Run) -> Finding | None:
+def trouble_in(run: Run, finding: Finding) -> str:
+    return f"{trouble(finding)} in {owner(run, finding.layer)}"
+
+
+def root_cause(run: Run | TrainingRun) -> Finding | None:
     return next((finding for finding in run.findings if finding.severity == "error"), None)
 
 
@@ -103,12 +116,11 @@ def module_shares(run: Run) -> dict[str, float]:
 
 
 def answer(report: Report, run: Run) -> Answer:
-    """What a run keeps and why, in a sentence. A root cause leads."""
+    """What a run keeps and why. If it breaks, the root cause comes first."""
     kept = _kept(report, run)
     label = run.label + " with the quantised weights taken as exact" * report.quantised
     if cause := breakage(run):
-        where = f"{trouble(cause)} in {owner(run, cause.layer)}"
-        return Answer(f"{label} breaks: {where}. It {kept}{_worst(run)}.", "bad")
+        return Answer(f"{label} breaks: {trouble_in(run, cause)}. It {kept}{_worst(run)}.", "bad")
     digits = best_digits(run.output)
     tone: Tone = "bad" if digits is not None and digits < 1 else "plain"
     if not is_exact_run(report, run):
@@ -116,8 +128,7 @@ def answer(report: Report, run: Run) -> Answer:
             kept += f", {run.output.lost_digits:.1f} lost"
         kept += f"; {_blame(run)}"
     if cause := root_cause(run):
-        where = f"{trouble(cause)} in {owner(run, cause.layer)}"
-        return Answer(f"{label} {kept}. Look first at {where}.", "warning")
+        return Answer(f"{label} {kept}. Look first at {trouble_in(run, cause)}.", "warning")
     return Answer(f"{label} {kept}.", tone)
 
 
@@ -132,7 +143,7 @@ def _kept(report: Report, run: Run) -> str:
 
 
 def _worst(run: Run) -> str:
-    """One broken sample among many hardly moves `digits`."""
+    """Names a sample that is a digit or more worse, as one among many hardly moves `digits`."""
     digits, worst = run.output.digits, run.output.worst_sample_digits
     if digits is None or worst is None or worst > digits - 1:
         return ""

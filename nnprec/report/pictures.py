@@ -25,7 +25,7 @@ from nnprec.results import LayerResult, Report, Source
 _COLORS = "0072b2 e69f00 009e73 cc79a7 d55e00 56b4e9 999999 000000 d4c520 7b4fa3"
 _STYLE: dict[Any, Any] = {
     "axes.prop_cycle": cycler(color=[f"#{color}" for color in _COLORS.split()]),
-    "text.parse_math": False,  # a $ in a layer's name is only a $
+    "text.parse_math": False,  # a $ in a layer's name must not start a formula
     "svg.fonttype": "none",
     "svg.hashsalt": "nnprec",
     "font.size": 9,
@@ -38,10 +38,10 @@ _STYLE: dict[Any, Any] = {
 }
 _WIDTH = 9.6  # inches
 _TICKS = 20
-_MARKED = 60  # layers; more are drawn as plain lines
+_MARKED = 60  # up to this many layers get markers; more are drawn as plain lines
 _BARS = 12
-_PANELS = 5  # side by side
-_DECADES = 8  # beyond the medians; a mask of 1e38 would otherwise flatten the picture
+_PANELS = 5  # the most that stand side by side
+_DECADES = 8  # shown beyond the medians, so that a mask of 1e38 does not flatten the rest
 _DRAWING = Lock()  # matplotlib's style belongs to the whole process, so threads take turns
 
 
@@ -128,7 +128,7 @@ def _shares(figure: Figure, report: Report) -> None:
 
 
 def _magnitudes(figure: Figure, report: Report) -> None:
-    """On a linear axis of exponents, which holds even float64's range."""
+    """Plots log10 on a linear axis, as a log axis overflows near float64's largest value."""
     axes, shown = _by_layer(figure, report, "magnitude")
     layers = [report.runs[0].layers[index] for index in shown]
     lows, medians, highs = (_exponents(layers, name) for name in ("low", "median", "high"))
@@ -164,7 +164,7 @@ def _exponents(layers: Sequence[LayerResult], name: str) -> list[float]:
 
 
 def _by_layer(figure: Figure, report: Report, quantity: str) -> tuple[Axes, list[int]]:
-    """Axes with the layers that compute along the bottom, and those layers' indices."""
+    """Axes whose x is the layer, without those that only move data; and the indices shown."""
     layers = report.runs[0].layers
     shown = [index for index, layer in enumerate(layers) if not layer.moves_only or not index]
     ticks = range(0, len(shown), math.ceil(len(shown) / _TICKS))

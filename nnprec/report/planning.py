@@ -13,9 +13,10 @@ from nnprec.precision.keys import Precision
 from nnprec.questions.plan.results import Plan, WideLayer
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Cell, Column, Document, Grid, Heading, Paragraph
-from nnprec.report.findings import fold, notice, sentence
+from nnprec.report.findings import fold, notice
+from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitSuite
-from nnprec.report.phrases import answer, counted, figure, percent, size
+from nnprec.report.phrases import answer, counted, figure, percent, sentence, size
 from nnprec.results import Run, Violation
 
 _ROWS = 12
@@ -32,7 +33,7 @@ class Planning(Analysis):
 
     def document(self, everything: bool = False) -> Document:
         (run,), plan = self.runs, self.plan
-        grave = [each for each in fold([run], everything) if each.findings[0].severity != "info"]
+        grave = [each for each in fold([run], everything) if each.severity != "info"]
         notices = [notice(self, each) for each in grave[: None if everything else 3]]
         if plan is None:
             missed = [Paragraph(sentence(miss.message)) for miss in self.violations if miss.value]
@@ -50,15 +51,12 @@ class Planning(Analysis):
         return [replace(suite, name="plan") for suite in super().suites()]
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
-        failures: dict[str, list[str]] = {}
-        for violation in self.violations:
-            failures.setdefault(violation.layer, []).append(violation.message)
-        return failures
+        layers = grouped(self.violations, lambda violation: violation.layer)
+        return {name: [x.message for x in violations] for name, violations in layers.items()}
 
     def _proof(self, plan: Plan) -> str:
-        unseen = f", {plan.unseen_samples:,} of them not used for planning" * bool(
-            plan.unseen_samples
-        )
+        count = plan.unseen_samples
+        unseen = f", {count:,} of them not used for planning" if count else ""
         return (
             f"It meets {listed(self.budget)}, as confirmed on {counted(self.samples, 'sample')}"
             f"{unseen}. The search took {counted(plan.simulations, 'simulation')}."
@@ -93,10 +91,8 @@ def _table(run: Run, plan: Plan, abridged: bool) -> Grid:
 
 
 def _alike(run: Run, plan: Plan) -> list[tuple[str, list[WideLayer]]]:
-    """By glob, the layers that differ only in their numbers and are wide for one kind of reason."""
-    kinds: dict[tuple[str, str, bool], list[WideLayer]] = {}
-    for x in plan.wide:
-        kinds.setdefault((re.sub(r"\d+", "", x.layer), x.dtype, x.out_of_range), []).append(x)
+    """Like layers by glob: `block1.fc` and `block2.fc`, if their dtype and reason are alike."""
+    kinds = grouped(plan.wide, lambda x: (re.sub(r"\d+", "", x.layer), x.dtype, x.out_of_range))
     groups = []
     writer = GlobWriter(dict.fromkeys(plan.layers, "") | {x.name: x.module for x in run.layers})
     for left in kinds.values():

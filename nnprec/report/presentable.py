@@ -16,7 +16,7 @@ from nnprec.report.logs import inert, inert_json
 
 
 class Presentable(ABC):
-    """A dataclass whose fields are its JSON. It gives the three views that the formats draw."""
+    """A dataclass whose fields are its JSON. Other formats draw one of its three views."""
 
     name: str
 
@@ -77,7 +77,7 @@ class Presentable(ABC):
         return self.to_text()
 
     def __repr__(self) -> str:
-        """The answer, where a dataclass would give every layer's every figure."""
+        """Only the answer: a dataclass's repr would list every figure of every layer."""
         answers = (block.text for block in self.document() if isinstance(block, Answer))
         return f"<{type(self).__name__}: {inert(visible(' '.join(answers)))}>"
 

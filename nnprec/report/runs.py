@@ -11,7 +11,7 @@ from nnprec.results import Report, Run
 class RunRow(NamedTuple):
     name: str
     run: Run
-    met: bool | None  # the budget, if there is one
+    met: bool | None  # whether it meets the budget; None without a budget
 
 
 def run_table(report: Report, rows: Sequence[RunRow]) -> Grid:
@@ -31,7 +31,7 @@ def run_table(report: Report, rows: Sequence[RunRow]) -> Grid:
 
 
 def _least(run: Run, figure: str) -> float | None:
-    """Over the outputs, as a budget holds each of them."""
+    """The least over the outputs, because a budget applies to every output."""
     values = (getattr(output, figure) for output in run.outputs)
     return min((value for value in values if value is not None), default=None)
 
@@ -39,7 +39,7 @@ def _least(run: Run, figure: str) -> float | None:
 def _blame(run: Run) -> tuple[Cell, Cell]:
     shares = module_shares(run)
     cause = root_cause(run)
-    if cause:  # the step at which an error shows may have made none of it
+    if cause:  # blame the layers whose widening cures it, even if their share is 0
         suspects = [owner(run, name) for name in cause.blamed or [cause.layer]]
         shares = {module: shares.get(module, 0.0) for module in suspects}
     module = max(shares, key=shares.__getitem__)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from nnprec.errors import listed
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Document, Notice, Paragraph
-from nnprec.report.findings import fold, notice, sentence
-from nnprec.report.phrases import counted, place, root_cause
+from nnprec.report.findings import error_notices
+from nnprec.report.grouping import grouped
+from nnprec.report.phrases import counted, place, root_cause, sentence
 from nnprec.report.runs import RunRow, run_table
 from nnprec.results import Run, Violation
 
@@ -23,9 +24,7 @@ class Verdict(Ruling):
 
     def document(self, everything: bool = False) -> Document:
         missed = [*dict.fromkeys(violation.dtype for violation in self.violations)]
-        folds = fold(self.runs, everything)
-        errors = [each for each in folds if each.findings[0].severity == "error"]
-        notices = [notice(self, each) for each in (folds if everything else errors)]
+        notices = error_notices(self, everything)
         notices += [each for run in self.runs for each in self._limits_missed(run, everything)]
         terms = listed(self.budget, None if everything else 4)
         document: Document = [
@@ -39,12 +38,11 @@ class Verdict(Ruling):
         return document + self.closing(everything, abridged)
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
-        failures: dict[str, list[str]] = {}
-        for violation in self.violations:
-            if violation.dtype == run.dtype:
-                text = f"{violation.rule}: {sentence(violation.message)} {_blame(run, violation)}"
-                failures.setdefault(violation.layer, []).append(text)
-        return failures
+        layers = grouped(self._violations(run), lambda violation: violation.layer)
+        return {name: [f"{x.rule}: {_explain(run, x)}" for x in xs] for name, xs in layers.items()}
+
+    def _violations(self, run: Run) -> list[Violation]:
+        return [violation for violation in self.violations if violation.dtype == run.dtype]
 
     def _answer(self, missed: Sequence[str]) -> Answer:
         labels = [run.label for run in self.runs if self.passed or run.dtype in missed]
@@ -57,15 +55,12 @@ class Verdict(Ruling):
         return Answer(f"Failed: {listed(labels)} miss{'es' * one} the budget, with {count}.", "bad")
 
     def _limits_missed(self, run: Run, everything: bool) -> list[Notice]:
-        rules: dict[str, list[Violation]] = {}
-        for violation in filter(_is_limit, self.violations):
-            if violation.dtype == run.dtype:
-                rules.setdefault(violation.rule, []).append(violation)
+        rules = grouped(filter(_is_limit, self._violations(run)), lambda each: each.rule)
         notices = []
         for rule, violations in rules.items():
             shown = violations if everything else violations[:_SHOWN]
             for violation in shown:
-                lines = [f"{sentence(violation.message)} {_blame(run, violation)}"]
+                lines = [_explain(run, violation)]
                 if violation is shown[-1] and (hidden := len(violations) - len(shown)):
                     lines.append(f"Likewise in {counted(hidden, 'more layer')}.")
                 title = f"{rule} in {place(run, violation.layer)}, {run.dtype}"
@@ -74,9 +69,10 @@ class Verdict(Ruling):
 
 
 def _is_limit(violation: Violation) -> bool:
-    """The other violations are findings, which are shown as such, with their remedies."""
+    """A violation without a value is a finding, and gets a finding's notice instead."""
     return violation.value is not None
 
 
-def _blame(run: Run, violation: Violation) -> str:
-    return f"Most to blame: {place(run, violation.blame or violation.layer)}."
+def _explain(run: Run, violation: Violation) -> str:
+    blame = place(run, violation.blame or violation.layer)
+    return f"{sentence(violation.message)} Most to blame: {blame}."

@@ -8,9 +8,9 @@ from nnprec.errors import listed
 from nnprec.questions.verify.results import Judgement, Outcome
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Cell, Column, Document, Grid, Notice, Paragraph
-from nnprec.report.findings import fold, notice, sentence
+from nnprec.report.findings import error_notices
 from nnprec.report.junit import JunitCase, JunitSuite
-from nnprec.report.phrases import counted, digits_cell, figure
+from nnprec.report.phrases import counted, digits_cell, figure, sentence
 from nnprec.report.spreadsheet import Record
 from nnprec.results import OutputResult, Report
 
@@ -34,9 +34,7 @@ class Verification(Ruling):
     reason: str
     arrays: list[Judgement]  # in the order of the layers
     first_departure: str | None  # the layer of the first array that is rejected
-    not_judged: list[
-        str
-    ]  # inner integers, constants, and tensors whose samples cannot be told apart
+    not_judged: list[str]  # inner integers, constants, and tensors that cannot be split by sample
     hints: list[str]  # what besides a bug could explain a rejection
 
     @classmethod
@@ -61,9 +59,7 @@ class Verification(Ruling):
             lines = [sentence(first.message), *self._last_sound(first)]
             document.append(Notice("departs", "bad", f"first in {first.layer}", lines))
         if everything or any(each.outcome == "no_digits" for each in self.arrays):
-            folds = fold(self.runs, everything)
-            grave = [each for each in folds if each.findings[0].severity == "error"]
-            document += [notice(self, each) for each in (folds if everything else grave)]
+            document += error_notices(self, everything)
         shown = self.arrays if everything else self._around(first)
         document.append(self._table(shown))
         integers = (each for each in shown if each.digits is None and each.outcome == "ok")

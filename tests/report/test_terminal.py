@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from nnprec.report.comparison import Comparison
+from nnprec.report.document import Paragraph
 from nnprec.report.names import shorten
 from nnprec.report.phrases import percent
 from nnprec.report.terminal import Screen
@@ -117,6 +118,15 @@ def test_numbers_are_never_cropped(width, encoding):
     assert max(map(cell_len, text.splitlines())) <= width
     for number in ("12.35", "12.34", "12.32-12.37", "11.12", "11.09-11.14", "100%"):
         assert number in text.split()
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text("a 层", max_size=120), st.integers(26, 60))
+def test_prose_wraps_whole_and_hangs(text, width):
+    lines = Screen(width).render([Paragraph(text)]).plain.split("\n")
+    assert max(map(cell_len, lines)) <= width
+    assert all(line.startswith("  ") for line in lines[1:] if line)
+    assert "".join(lines).replace(" ", "") == text.replace(" ", "")
 
 
 def test_many_dtypes_continue_in_another_table():

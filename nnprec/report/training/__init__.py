@@ -5,32 +5,16 @@ from dataclasses import dataclass
 
 from nnprec.errors import listed
 from nnprec.questions.train.results import Advice, TrainingReport, TrainingRun
-from nnprec.report.assumptions import precisions
-from nnprec.report.document import (
-    Abridged,
-    Answer,
-    Bullets,
-    Document,
-    Gallery,
-    Heading,
-    Notice,
-    Picture,
-    Tone,
-)
-from nnprec.report.findings import TONES, errors_by_layer, sentence
+from nnprec.report.assumptions import assumptions
+from nnprec.report.document import Abridged, Answer, Document, Gallery, Heading, Notice, Picture
+from nnprec.report.findings import codes, describe, errors_by_layer, other_layers
+from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitCase, JunitSuite
-from nnprec.report.phrases import counted, figure, percent, trouble
+from nnprec.report.phrases import figure, percent, root_cause, trouble
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
 from nnprec.report.training.bootstrap import bootstrap_blocks
 from nnprec.report.training.tables import LAYER_ROWS, layer_table, loss_table, number
-
-_OUTCOMES: dict[str, tuple[str, Tone]] = {
-    "learns": ("learns", "good"),
-    "falls_behind": ("falls behind", "bad"),
-    "does_not_learn": ("does not learn", "bad"),
-    "diverges": ("diverges", "bad"),
-}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -49,10 +33,10 @@ class Training(Presentable, TrainingReport):
         for run in self.runs:
             about = "gradients against float64's at the same weights"
             document += [Heading(_label(run), about), layer_table(run, everything)]
-            folds = _fold(run.findings, everything)
+            folds = grouped(run.findings, lambda x: id(x) if everything else x.code).values()
             notices += [_notice(run, findings) for findings in folds]
             abridged |= len(folds) < len(run.findings) or len(run.layers) > LAYER_ROWS
-        document += [*bootstrap_blocks(self), *notices, *self._assumptions(everything)]
+        document += [*bootstrap_blocks(self), *notices, *assumptions(self, everything)]
         return document + [Abridged()] * (abridged and not everything)
 
     def records(self) -> Sequence[Record]:
@@ -61,9 +45,7 @@ class Training(Presentable, TrainingReport):
                 "dtype": run.dtype,
                 "layer": layer.name,
                 **{key: value for key, value in vars(layer).items() if key != "name"},
-                "findings": " ".join(
-                    f"{f.severity}:{f.code}" for f in run.findings if f.layer == layer.name
-                ),
+                "findings": codes([x for x in run.findings if x.layer == layer.name]),
                 "outcome": run.outcome,
                 "final_loss": run.final_loss,
                 "float64_final_loss": self.reference.final_loss,
@@ -87,7 +69,8 @@ class Training(Presentable, TrainingReport):
         ]
 
     def _answer(self, run: TrainingRun) -> Answer:
-        (verb, tone), reference = _OUTCOMES[run.outcome], self.reference
+        verb, reference = run.outcome.replace("_", " "), self.reference
+        learns = run.outcome == "learns"
         if run.diverged_in_epoch:
             text = f"{verb} in epoch {run.diverged_in_epoch:,}"
         else:
@@ -100,19 +83,12 @@ class Training(Presentable, TrainingReport):
             text += f"; float64 diverges in epoch {reference.diverged_in_epoch:,}."
         else:
             text += f"; float64 ends at {number(reference.final_loss)}."
-        if cause := next((each for each in run.findings if each.severity == "error"), None):
-            lead = "But it has" if run.outcome == "learns" else "Look first at"
-            text += f" {lead} {_trouble(cause)} in {cause.layer}."
-            tone = "warning" if tone == "good" else tone
-        return Answer(f"{_label(run)} {text}", tone)
-
-    def _assumptions(self, everything: bool) -> Document:
-        setup = (
-            f"{counted(self.samples, 'sample')} in batches of {self.batch_size:,}; "
-            f"{counted(self.epochs, 'epoch')} of {self.optimizer}."
+        if cause := root_cause(run):
+            lead = "But it has" if learns else "Look first at"
+            text += f" {lead} {trouble(cause)} in {cause.layer}."
+        return Answer(
+            f"{_label(run)} {text}", ("warning" if cause else "good") if learns else "bad"
         )
-        items = [*precisions(self.runs, everything), setup, *map(sentence, self.assumptions)]
-        return [Heading("Assumptions"), Bullets(items)]
 
     def _pictures(self) -> Sequence[Picture]:
         from nnprec.report.training.pictures import draw
@@ -126,22 +102,7 @@ def _label(run: TrainingRun) -> str:
     return f"{run.label} with {listed(extras)}" if extras else run.label
 
 
-def _trouble(finding: Advice) -> str:
-    return trouble(finding) + "s" * finding.code.endswith("_gradient")
-
-
-def _fold(findings: Sequence[Advice], everything: bool) -> list[list[Advice]]:
-    """Findings of one code, each behind the first and gravest."""
-    folds: dict[object, list[Advice]] = {}
-    for position, finding in enumerate(findings):
-        folds.setdefault(position if everything else finding.code, []).append(finding)
-    return list(folds.values())
-
-
 def _notice(run: TrainingRun, findings: Sequence[Advice]) -> Notice:
-    first = findings[0]
-    others = [*dict.fromkeys(each.layer for each in findings if each.layer != first.layer)]
-    likewise = [f"Likewise in {listed(others, limit=2)}."] if others else []
-    lines = [sentence(first.message), *likewise, sentence(first.remedy)]
-    title = f"{_trouble(first)} in {first.layer}, {run.dtype}"
-    return Notice(first.severity, TONES[first.severity], title, lines, first.options)
+    first, layers = findings[0], other_layers(findings)
+    others = listed(layers, limit=2) if layers else ""
+    return describe(first, f"{first.layer}, {run.dtype}", others, first.options)

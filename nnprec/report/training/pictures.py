@@ -20,7 +20,7 @@ def draw(report: TrainingReport) -> list[Picture]:
 
 
 def _losses(figure: Figure, report: TrainingReport) -> None:
-    """On a linear axis of exponents, which holds even a loss that is about to overflow."""
+    """Plots log10 on a linear axis, as a log axis overflows on a loss near 1e308."""
     axes = figure.subplots()
     for index, (name, curve) in enumerate(curves(report)):
         exponents = [math.log10(x) if x else math.nan for x in (*curve.losses, curve.final_loss)]

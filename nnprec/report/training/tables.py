@@ -9,7 +9,7 @@ from nnprec.report.phrases import MISSING, inexact_cell, percent
 LAYER_ROWS = 20
 _CURVE_STEPS = 8
 _SHORTEST_BAR = 0.05
-_LEAST_SPAN = math.log(10)  # of the bars, so that a flat curve looks flat
+_LEAST_SPAN = math.log(10)  # the bars span at least a factor of 10, so a flat curve looks flat
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -43,7 +43,7 @@ def loss_table(report: TrainingReport) -> Grid:
 
 
 def layer_table(run: TrainingRun, everything: bool) -> Grid:
-    """A long one shows layers spread evenly from the first to the last."""
+    """Of a deep network, it shows layers spread evenly from the first to the last."""
     layers, last = run.layers, len(run.layers) - 1
     if len(layers) > LAYER_ROWS and not everything:
         layers = [layers[round(last * row / (LAYER_ROWS - 1))] for row in range(LAYER_ROWS)]
