@@ -68,7 +68,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Grid:
+class TableBlock:
     """A table, with at most one `name` column. A column that ends early is blank below."""
 
     columns: Sequence[Column]
@@ -96,7 +96,7 @@ class Abridged:
     """Marks a document that leaves out some layers or findings."""
 
 
-Block = Answer | Heading | Paragraph | Bullets | Notice | Grid | Gallery | Abridged
+Block = Answer | Heading | Paragraph | Bullets | Notice | TableBlock | Gallery | Abridged
 Document = list[Block]
 
 

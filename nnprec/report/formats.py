@@ -4,7 +4,7 @@ from typing import Any
 
 from nnprec.numerics.formats import FORMATS, Format, ScaledFormat, parse_format
 from nnprec.precision.keys import RECIPES, resolve
-from nnprec.report.document import Bullets, Cell, Column, Document, Grid, Heading
+from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
 
 _KEYS = ("storage", "weights", "operands", "accumulate")
 
@@ -46,14 +46,14 @@ def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
     return blocks
 
 
-def _table(entries: list[dict[str, Any]], styles: dict[str, str]) -> Grid:
+def _table(entries: list[dict[str, Any]], styles: dict[str, str]) -> TableBlock:
     """`styles` has the format specification of each column's key."""
     columns = []
     for key, style in styles.items():
         cells = [Cell(format(entry[key], style)) for entry in entries]
         text = isinstance(entries[0][key], str)
         columns.append(Column(key.removeprefix("smallest_"), cells, "text" if text else "number"))
-    return Grid(columns)
+    return TableBlock(columns)
 
 
 def _format(format: Format) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnprec.report.document import Cell, Column, Grid
+from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, digits_cell, figure, is_exact, percent, root_cause
 from nnprec.results import LayerResult, Report, Run
@@ -50,7 +50,7 @@ def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
     return [row for row in rows if row in chosen]
 
 
-def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> Grid:
+def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> TableBlock:
     """One run's predicted and measured digits, and where its error arises."""
     by_module = any(row.name != row.layer(run).name for row in rows)
     layers = [row.layer(run) for row in rows]
@@ -73,16 +73,16 @@ def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> Grid:
         columns.append(Column("lost", [Cell(figure(x.lost_digits)) for x in layers]))
         if not by_module:
             columns.append(Column("adds", [_added(report, x) for x in layers], optional=True))
-    return Grid([*columns, shares])
+    return TableBlock([*columns, shares])
 
 
-def digits_table(report: Report, rows: Sequence[LayerRow]) -> Grid:
+def digits_table(report: Report, rows: Sequence[LayerRow]) -> TableBlock:
     """Measured digits by layer and dtype."""
     digits = (
         Column(run.dtype, [digits_cell(report, row.layer(run).digits, 1) for row in rows])
         for run in report.runs
     )
-    return Grid([Column("layer", [Cell(row.name) for row in rows], "name"), *digits])
+    return TableBlock([Column("layer", [Cell(row.name) for row in rows], "name"), *digits])
 
 
 def is_abridged(run: Run, rows: Sequence[LayerRow]) -> bool:

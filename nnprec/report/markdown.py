@@ -8,10 +8,10 @@ from nnprec.report.document import (
     Bullets,
     Cell,
     Document,
-    Grid,
     Heading,
     Notice,
     Paragraph,
+    TableBlock,
     visible,
 )
 from nnprec.report.logs import inert
@@ -39,7 +39,7 @@ def _block(block: Block) -> str:
         case Notice(tag, _, title, lines, options):
             text = " ".join([f"- **{tag}: {_escape(title)}.**", *map(_escape, lines)])
             return f"{text}\n\n      {visible(' '.join(options))}" if options else text
-        case Grid(columns):
+        case TableBlock(columns):
             grid = [
                 [_escape(column.title) for column in columns],
                 ["--:" if column.kind == "number" else ":--" for column in columns],

@@ -12,7 +12,7 @@ from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import Precision
 from nnprec.questions.plan.results import Plan, WideLayer
 from nnprec.report.analysis import Analysis
-from nnprec.report.document import Answer, Cell, Column, Document, Grid, Heading, Paragraph
+from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, TableBlock
 from nnprec.report.findings import fold, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitSuite
@@ -78,7 +78,7 @@ def _verdict(run: Run, plan: Plan) -> str:
     )
 
 
-def _table(run: Run, plan: Plan, abridged: bool) -> Grid:
+def _table(run: Run, plan: Plan, abridged: bool) -> TableBlock:
     groups = _alike(run, plan) if abridged else [(layer.layer, [layer]) for layer in plan.wide]
     count = _ROWS if abridged else len(groups)
     rows = [_row(glob, layers) for glob, layers in groups[:count]]
@@ -87,7 +87,9 @@ def _table(run: Run, plan: Plan, abridged: bool) -> Grid:
         names.append(Cell(counted(len(rest), "other layer"), "quiet"))
         extras.append(_extra(rest))
     columns = [Column("layer", names, "name"), Column("dtype", dtypes, "text")]
-    return Grid([*columns, Column("extra", extras, optional=True), Column("why", reasons, "text")])
+    return TableBlock(
+        [*columns, Column("extra", extras, optional=True), Column("why", reasons, "text")]
+    )
 
 
 def _alike(run: Run, plan: Plan) -> list[tuple[str, list[WideLayer]]]:

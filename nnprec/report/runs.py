@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnprec.report.document import Cell, Column, Grid
+from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.phrases import digits_cell, module_shares, owner, percent, root_cause, size
 from nnprec.results import Report, Run
 
@@ -14,7 +14,7 @@ class RunRow(NamedTuple):
     met: bool | None  # whether it meets the budget; None without a budget
 
 
-def run_table(report: Report, rows: Sequence[RunRow]) -> Grid:
+def run_table(report: Report, rows: Sequence[RunRow]) -> TableBlock:
     runs = [row.run for row in rows]
     columns = [
         Column("dtype", [Cell(row.name) for row in rows], "text"),
@@ -27,7 +27,7 @@ def run_table(report: Report, rows: Sequence[RunRow]) -> Grid:
         met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
         columns.append(Column("budget", met, "text"))
     shares, modules = map(list, zip(*map(_blame, runs), strict=True))
-    return Grid([*columns, Column("share", shares), Column("most to blame", modules, "name")])
+    return TableBlock([*columns, Column("share", shares), Column("most to blame", modules, "name")])
 
 
 def _least(run: Run, figure: str) -> float | None:

@@ -20,10 +20,10 @@ from nnprec.report.document import (
     Column,
     Document,
     Gallery,
-    Grid,
     Heading,
     Notice,
     Paragraph,
+    TableBlock,
     visible,
 )
 from nnprec.report.logs import inert
@@ -82,7 +82,7 @@ class Screen:
                 yield from lines
                 yield from (line for text in paragraphs for line in self._wrap(f"  {text}"))
                 yield from self._options(options)
-            case Grid(columns):
+            case TableBlock(columns):
                 yield from self._tables(list(columns))
             case Abridged():
                 yield from self._wrap("--all shows every layer and finding.", "dim")
@@ -134,7 +134,7 @@ class Screen:
             right = column.kind == "number" and not column.has_bars
             table.add_column(justify="right" if right else "left")
         bars = [column.has_bars for column in columns]
-        for row in ([Cell(column.title, "quiet") for column in columns], *Grid(columns).rows):
+        for row in ([Cell(column.title, "quiet") for column in columns], *TableBlock(columns).rows):
             table.add_row(*map(self._cell, row, widths, bars))
         for line in _LAYOUT.render_lines(table, _UNBOUNDED, pad=False):
             yield Text.assemble(*((text, style or "") for text, style, _ in line))

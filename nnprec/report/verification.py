@@ -7,7 +7,7 @@ from typing import Self
 from nnprec.errors import listed
 from nnprec.questions.verify.results import Judgement, Outcome
 from nnprec.report.analysis import Ruling
-from nnprec.report.document import Answer, Cell, Column, Document, Grid, Notice, Paragraph
+from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, TableBlock
 from nnprec.report.findings import error_notices
 from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.phrases import counted, digits_cell, figure, sentence
@@ -97,7 +97,7 @@ class Verification(Ruling):
         near = range(stop - _ROWS, stop) if len(self.arrays) > _ROWS else range(_ROWS)
         return [each for i, each in enumerate(self.arrays) if each.output or i in near]
 
-    def _table(self, shown: Sequence[Judgement]) -> Grid:
+    def _table(self, shown: Sequence[Judgement]) -> TableBlock:
         verdicts = [Cell(_VERDICTS[x.outcome], "bad" if _rejected(x) else "good") for x in shown]
         columns = [
             Column("array", [Cell(x.name) for x in shown], "name"),
@@ -105,7 +105,7 @@ class Verification(Ruling):
             Column("expected", [digits_cell(self, x.expected_digits) for x in shown]),
             Column("at least", [digits_cell(self, x.min_digits) for x in shown]),
         ]
-        return Grid([*columns, Column("verdict", verdicts, "text")])
+        return TableBlock([*columns, Column("verdict", verdicts, "text")])
 
 
 def _rejected(array: Judgement) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nnprec.questions.train.results import Estimate, Resampling, TrainingReport, TrainingRun
-from nnprec.report.document import Bullets, Cell, Column, Document, Grid, Heading
+from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
 from nnprec.report.phrases import MISSING
 from nnprec.report.training.tables import number
 
@@ -26,7 +26,7 @@ def _sampling(proportions: tuple[float, ...] | None) -> str:
     return ":".join(f"{100 * share:.3g}" for share in proportions)
 
 
-def _table(run: TrainingRun) -> Grid:
+def _table(run: TrainingRun) -> TableBlock:
     """A column for each sampling, because there may be many classes."""
     diverged = any(way.diverged for way in run.bootstrap)
     figures = [_figures(way, diverged) for way in run.bootstrap]
@@ -34,7 +34,7 @@ def _table(run: TrainingRun) -> Grid:
         Column(_sampling(way.proportions), [*map(Cell, each.values())])
         for way, each in zip(run.bootstrap, figures, strict=True)
     )
-    return Grid([Column(run.dtype, [*map(Cell, figures[0])], "text"), *columns])
+    return TableBlock([Column(run.dtype, [*map(Cell, figures[0])], "text"), *columns])
 
 
 def _figures(way: Resampling, diverged: bool) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import math
 
 from nnprec.questions.train.results import Curve, TrainingReport, TrainingRun
-from nnprec.report.document import Cell, Column, Grid
+from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.phrases import MISSING, inexact_cell, percent
 
 LAYER_ROWS = 20
@@ -22,7 +22,7 @@ def curves(report: TrainingReport) -> list[tuple[str, Curve]]:
     return [(reference, report.reference), *((run.dtype, run) for run in report.runs)]
 
 
-def loss_table(report: TrainingReport) -> Grid:
+def loss_table(report: TrainingReport) -> TableBlock:
     """The bars share one logarithmic scale."""
     lines = [(name, [*curve.losses, curve.final_loss]) for name, curve in curves(report)]
     ends = [curve.diverged_in_epoch or report.epochs for _, curve in curves(report)]
@@ -39,10 +39,10 @@ def loss_table(report: TrainingReport) -> Grid:
         return Cell(number(loss), bar=max(height, _SHORTEST_BAR * bool(loss)))
 
     losses = (Column(name, [cell(line[x]) for x in epochs]) for name, line in lines)
-    return Grid([Column("epochs", [Cell(f"{epoch:,}") for epoch in epochs]), *losses])
+    return TableBlock([Column("epochs", [Cell(f"{epoch:,}") for epoch in epochs]), *losses])
 
 
-def layer_table(run: TrainingRun, everything: bool) -> Grid:
+def layer_table(run: TrainingRun, everything: bool) -> TableBlock:
     """Of a deep network, it shows layers spread evenly from the first to the last."""
     layers, last = run.layers, len(run.layers) - 1
     if len(layers) > LAYER_ROWS and not everything:
@@ -56,7 +56,7 @@ def layer_table(run: TrainingRun, everything: bool) -> Grid:
         Column("lost updates", [_share(x.lost_updates) for x in layers]),
         Column("digits if scaled", [inexact_cell(x.scaled_gradient_digits) for x in layers]),
     ]
-    return Grid(columns if run.tried_loss_scale else columns[:-1])
+    return TableBlock(columns if run.tried_loss_scale else columns[:-1])
 
 
 def _share(share: float) -> Cell:
