@@ -27,9 +27,9 @@ from nnprec.limits import MAX_AXES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Shape
 
 
-def _layer(given: Any) -> "Layer":
+def _layer(given: Any) -> "LayerConfig":
     """Picks the class by `type`, so that a mistake is explained for that type alone."""
-    if isinstance(given, Layer):
+    if isinstance(given, LayerConfig):
         return given
     place = place_of(given)
     keys = given if isinstance(given, Mapping) else {"type": given}
@@ -47,7 +47,7 @@ def _layer(given: Any) -> "Layer":
     return layer
 
 
-def _activation(given: Any) -> "Layer | None":
+def _activation(given: Any) -> "LayerConfig | None":
     if given is None or spelled(str(given)) in ("none", "linear", "identity"):
         return None
     layer, hint = _layer(given), "write it as a layer of its own"
@@ -91,7 +91,7 @@ class Init(Spread):
     )
 
 
-class Layer(Section):
+class LayerConfig(Section):
     shorthand = "type"
     arity: ClassVar[tuple[int, int | None]] = (1, 1)  # fewest and most inputs
 
@@ -118,45 +118,45 @@ class Layer(Section):
         }
 
 
-class Plain(Layer):
+class Plain(LayerConfig):
     """An activation with no keys of its own."""
 
     type: Literal["relu", "sigmoid", "tanh", "gelu_tanh", "silu", "identity"]
 
 
-class Collapse(Layer):
+class Collapse(LayerConfig):
     """Leaves a sample with one axis."""
 
     type: Literal["flatten", "global_avg_pool", "global_max_pool"]
 
 
-class LeakyRelu(Layer):
+class LeakyRelu(LayerConfig):
     type: Literal["leaky_relu"]
     slope: Number = Field(0.01, description="The slope below zero.")
 
 
-class Elu(Layer):
+class Elu(LayerConfig):
     type: Literal["elu"]
     alpha: Number = Field(1.0, description="Minus the limit far below zero.")
 
 
-class Gelu(Layer):
+class Gelu(LayerConfig):
     type: Literal["gelu"]
     approximate: Word[Literal["none", "tanh"]] = Field("none", description="tanh is gelu_tanh.")
 
 
-class Softplus(Layer):
+class Softplus(LayerConfig):
     type: Literal["softplus"]
     variant: Variant = Field("stable", description="naive is log(1 + exp(x)) as written.")
 
 
-class Softmax(Layer):
+class Softmax(LayerConfig):
     type: Literal["softmax", "log_softmax", "logsumexp"]
     variant: Variant = Field("stable", description="naive does not subtract the largest value.")
     axis: Axis = Field(-1, description="The axis to sum over.")
 
 
-class Weighted(Layer):
+class Weighted(LayerConfig):
     init: Init | None = Field(None, description="How weights are drawn, without a weights file.")
 
 
@@ -201,14 +201,14 @@ class Embedding(Weighted):
     width: Count = Field(description="the length of each row")
 
 
-class Pool(Layer):
+class Pool(LayerConfig):
     type: Literal["max_pool", "avg_pool"]
     kernel: Counts = Field(description="the window's size: one number, or one per axis")
     stride: Counts | None = Field(None, description="Default: the kernel.")
     padding: Padding = Field((0,), description="Padding on each side, or same, or valid.")
 
 
-class Norm(Layer):
+class Norm(LayerConfig):
     eps: Magnitude = Field(1e-5, description="Added to the variance.")
     affine: bool = Field(True, description="Whether there is a learned scale and shift.")
 
@@ -235,33 +235,33 @@ class LayerNorm(Norm):
     normalized_shape: Counts | None = Field(None, description="Default: the last axis.")
 
 
-class L2Normalize(Layer):
+class L2Normalize(LayerConfig):
     type: Literal["l2_normalize"]
     eps: Magnitude = Field(1e-12, description="The least norm to divide by.")
     axis: Axis = Field(-1, description="The axis to normalise.")
 
 
-class Arithmetic(Layer):
+class AddOrMul(LayerConfig):
     arity = (1, None)
 
     type: Literal["add", "mul"]
     constant: Numbers | None = Field(None, description="One more operand: a number or a list.")
 
 
-class Concat(Layer):
+class Concat(LayerConfig):
     arity = (2, None)
 
     type: Literal["concat"]
     axis: Axis = Field(-1, description="The axis to join on.")
 
 
-class Mean(Layer):
+class Mean(LayerConfig):
     type: Literal["mean"]
     axis: Axes = Field((-1,), description="The axis or axes to average over.")
     keepdims: bool = Field(False, description="Whether those axes stay, with length 1.")
 
 
-class Reshape(Layer):
+class Reshape(LayerConfig):
     type: Literal["reshape"]
     shape: Annotated[
         tuple[Annotated[int, Field(ge=-1, le=MAX_VALUES_PER_SAMPLE)], ...],
@@ -270,19 +270,19 @@ class Reshape(Layer):
     ] = Field(description="one sample's new shape, where -1 takes what is left")
 
 
-class Transpose(Layer):
+class Transpose(LayerConfig):
     type: Literal["transpose"]
     axis: tuple[Axis, Axis] = Field((-2, -1), description="The two axes to swap.")
 
 
-class Dropout(Layer):
+class Dropout(LayerConfig):
     """The identity, as at inference."""
 
     type: Literal["dropout"]
     rate: Annotated[float, Field(ge=0, le=1)] = Field(0.5, description="Has no effect.")
 
 
-class Repeat(Layer):
+class Repeat(LayerConfig):
     """Copies of a block, each with its own weights, named NAME.0.LAYER, NAME.1.LAYER and so on."""
 
     type: Literal["repeat"]
@@ -293,11 +293,11 @@ class Repeat(Layer):
 Activation = Plain | LeakyRelu | Elu | Gelu | Softplus | Softmax
 AnyLayer = (
     Activation | Dense | Conv | Attention | Embedding | Pool | BatchNorm | RmsNorm | LayerNorm
-    | L2Normalize | Arithmetic | Concat | Mean | Reshape | Transpose | Collapse | Dropout | Repeat
+    | L2Normalize | AddOrMul | Concat | Mean | Reshape | Transpose | Collapse | Dropout | Repeat
 )  # fmt: skip
 Layers = Annotated[tuple[Annotated[AnyLayer, BeforeValidator(_layer)], ...], Field(min_length=1)]
 
-TYPES: dict[str, type[Layer]] = {
+TYPES: dict[str, type[LayerConfig]] = {
     name: kind
     for kind in get_args(AnyLayer)
     for name in get_args(kind.model_fields["type"].annotation)

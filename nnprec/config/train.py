@@ -100,7 +100,7 @@ def _named_arrays(given: Any) -> Any:
     return {"data": given} if named else given
 
 
-class Optimizer(Section):
+class OptimizerConfig(Section):
     """How a gradient becomes a step."""
 
     shorthand = "type"
@@ -188,7 +188,9 @@ class TrainConfig(Section):
     )
     batch_size: Count | None = Field(None, description="Samples in a step. Default: all.")
     shuffle: bool = Field(True, description="Whether each epoch draws its batches in a new order.")
-    optimizer: Optimizer = Field(default_factory=lambda: Optimizer.model_validate("adam"))
+    optimizer: OptimizerConfig = Field(
+        default_factory=lambda: OptimizerConfig.model_validate("adam")
+    )
     gradient: Gradient = Field(default_factory=lambda: Gradient.model_validate("backprop"))
     master_weights: StepFormat = Field(
         "storage", description="Format of the optimiser's own copy of the weights, and its state."
@@ -211,7 +213,7 @@ class TrainConfig(Section):
             option = from_option(place, key, value)
             if key == "learning_rate":
                 option["type"] = config.optimizer.type
-                optimizer = config.optimizer.overridden(Optimizer.model_validate(option))
+                optimizer = config.optimizer.overridden(OptimizerConfig.model_validate(option))
                 config = config.model_copy(update={"optimizer": optimizer})
             else:
                 config = config.overridden(self.model_validate(option))

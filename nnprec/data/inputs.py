@@ -20,7 +20,7 @@ from nnprec.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array, Shape, squeezed
 
 if TYPE_CHECKING:
-    from nnprec.data.table import Table
+    from nnprec.data.table import CsvTable
 
 DEFAULT_SAMPLES = 256
 DATA_ENDINGS = ".npy, .npz, .safetensors or .csv"
@@ -153,9 +153,9 @@ def _from_data(
     header: tuple[str, ...] = ()
     notes = []
     if is_table(data):
-        from nnprec.data.table import Table
+        from nnprec.data.table import CsvTable
 
-        table = Table.open(Path(origin), config)
+        table = CsvTable.open(Path(origin), config)
         arrays = {
             "": Stored.holding(
                 _filled(table, shapes[specs[0].name] if len(specs) == 1 else None), origin
@@ -208,7 +208,7 @@ def open_data(data: Data, origin: str) -> dict[str, Stored]:
     return {"": Stored.holding(data, origin)}
 
 
-def _filled(table: "Table", wanted: OpenShape | None) -> Array:
+def _filled(table: "CsvTable", wanted: OpenShape | None) -> Array:
     """A row fills a sample of any shape."""
     if wanted is None or None in wanted:
         return table.numbers()

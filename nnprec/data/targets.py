@@ -99,15 +99,15 @@ def _open(train: TrainConfig, input: InputConfig) -> tuple[Stored, list[str]]:
 
 
 def _read_columns(path: Path, targets: Targets, input: InputConfig) -> tuple[Stored, list[str]]:
-    from nnprec.data.table import Table
+    from nnprec.data.table import CsvTable
 
     shared = targets.share_file(input)
     if shared and targets.columns:  # laid out as for the inputs, so that the rows are the same
-        table = Table.open(path, input).targets(targets.columns)
+        table = CsvTable.open(path, input).targets(targets.columns)
     else:
         header = input.header if shared else targets.header
         keys = {"columns": targets.columns, "exclude_columns": (), "header": header}
-        table = Table.open(path, input.model_copy(update=keys), "targets")
+        table = CsvTable.open(path, input.model_copy(update=keys), "targets")
     names = table.class_names()
     stored = Stored.holding(table.numbers() if names is None else names, str(path))
     return stored, [f"The targets, in {path.name}, are {table.described}."]

@@ -10,7 +10,7 @@ from typing import Literal
 from nnprec.config import InputConfig
 from nnprec.data.table.numbers import is_number
 from nnprec.data.table.numeric_header import may_be_names
-from nnprec.data.table.rows import Row, Sheet
+from nnprec.data.table.rows import CsvRow, Sheet
 from nnprec.errors import nearest
 
 _ROWS_LOOKED_AT = 200
@@ -21,7 +21,7 @@ VALUE = re.compile(
 )
 _PANDAS_INDEX = ("", "Unnamed: 0")
 
-Role = Literal["input", "targets", "outputs"]  # of the file
+FileRole = Literal["input", "targets", "outputs"]  # of the file
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Layout:
     width: int
 
 
-def find_layout(sheet: Sheet, config: InputConfig, role: Role) -> Layout:
+def find_layout(sheet: Sheet, config: InputConfig, role: FileRole) -> Layout:
     rows = list(islice(sheet.rows(), _ROWS_LOOKED_AT))
     wordy = role == "targets" and not any(is_number(cell) for row in rows for cell in row.cells)
     start = _start_of_words(sheet, config) if wordy else _start(sheet, rows, config, role)
@@ -61,11 +61,11 @@ def find_layout(sheet: Sheet, config: InputConfig, role: Role) -> Layout:
     return Layout(data[0].line, names, chosen, bool(header), blank, max(width, len(header)))
 
 
-def _values_in(row: Row) -> int:
+def _values_in(row: CsvRow) -> int:
     return 0 if row.comment else sum(bool(VALUE.fullmatch(cell)) for cell in row.cells)
 
 
-def _names_any(row: Row, config: InputConfig) -> bool:
+def _names_any(row: CsvRow, config: InputConfig) -> bool:
     """Whether it has a column's name that the user gave. A whole number may be a position."""
     cells = {cell.casefold() for cell in row.cells}
     names = (*config.columns, *config.exclude_columns)
@@ -82,7 +82,7 @@ def _start_of_words(sheet: Sheet, config: InputConfig) -> int:
     return int(config.header or all(row.cells != rows[0].cells for row in rows[1:]))
 
 
-def _start(sheet: Sheet, rows: list[Row], config: InputConfig, role: Role) -> int:
+def _start(sheet: Sheet, rows: list[CsvRow], config: InputConfig, role: FileRole) -> int:
     """The number of rows above the data."""
     counts = [_values_in(row) for row in rows]
     if not any(counts):
@@ -98,7 +98,7 @@ def _start(sheet: Sheet, rows: list[Row], config: InputConfig, role: Role) -> in
     return start + (start + 1 < len(rows) and _names_columns(sheet, rows, start, config, role))
 
 
-def _ends_in_title(above: Sequence[Row], below: Row) -> bool:
+def _ends_in_title(above: Sequence[CsvRow], below: CsvRow) -> bool:
     """Such as `Exported, 2024`: words where the data has a number, with no header above them."""
     last = above[-1]
     wordy = bool(last.cells[0]) and 2 * _values_in(last) <= len(last.cells)
@@ -111,7 +111,7 @@ def _ends_in_title(above: Sequence[Row], below: Row) -> bool:
 
 
 def _names_columns(
-    sheet: Sheet, rows: list[Row], start: int, config: InputConfig, role: Role
+    sheet: Sheet, rows: list[CsvRow], start: int, config: InputConfig, role: FileRole
 ) -> bool:
     """Whether the first row with numbers in it is a header all the same."""
     row, below = rows[start], rows[start + 1 :]

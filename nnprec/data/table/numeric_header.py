@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnprec.data.table.numbers import MARKS, numbers
-from nnprec.data.table.rows import Row
+from nnprec.data.table.rows import CsvRow
 from nnprec.numerics.arrays import Array
 
 _LONG_RUN = 5  # of values in order: one row in 60 is so by chance
 
 
-def may_be_names(rows: Sequence[Row]) -> bool:
+def may_be_names(rows: Sequence[CsvRow]) -> bool:
     table = max((_numeric_columns(rows, mark) for mark in MARKS), key=np.size)
     if min(table.shape) < 2:
         return False
@@ -23,7 +23,7 @@ def may_be_names(rows: Sequence[Row]) -> bool:
         return _is_a_scale(table[0], table[1:]) and 2 * sum(map(_is_apart, table.T)) > len(table.T)
 
 
-def _numeric_columns(rows: Sequence[Row], mark: str) -> Array:
+def _numeric_columns(rows: Sequence[CsvRow], mark: str) -> Array:
     width = len(rows[0].cells)
     table = np.array([numbers(row.cells, mark) for row in rows if len(row.cells) == width])
     return table[:, np.isfinite(table).all(0)]

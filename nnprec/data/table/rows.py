@@ -14,7 +14,7 @@ from nnprec.files import reading
 from nnprec.limits import MAX_CSV_BYTES
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     line: int
     cells: list[str]  # stripped, and with no empty ones at the end
     comment: bool  # as numpy.savetxt writes its header
@@ -26,7 +26,7 @@ class Sheet:
     lines: list[str]
     delimiter: str
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[CsvRow]:
         """Those that are not empty."""
         lines = (line.rstrip(" \n") + "\n" for line in self.lines)
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
@@ -40,7 +40,7 @@ class Sheet:
                 while cells and not cells[-1]:
                     cells.pop()
                 if cells:
-                    yield Row(reader.line_num, cells, comment)
+                    yield CsvRow(reader.line_num, cells, comment)
         except csv.Error as error:
             raise self.mistake(reader.line_num, f"not valid CSV: {error}") from None
 

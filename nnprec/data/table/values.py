@@ -12,9 +12,9 @@ import numpy as np
 
 from nnprec.config import InputConfig
 from nnprec.config.section import shown
-from nnprec.data.table.layout import VALUE, Layout, Role, find_layout, in_order, listed
+from nnprec.data.table.layout import VALUE, FileRole, Layout, find_layout, in_order, listed
 from nnprec.data.table.numbers import MARKS, NONFINITE, is_number, number, numbers
-from nnprec.data.table.rows import Row, Sheet, read_sheet
+from nnprec.data.table.rows import CsvRow, Sheet, read_sheet
 from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 
@@ -25,14 +25,14 @@ _MISSING = re.compile(r"|[-?]|n/?a|nan|null|#\S+[!?a]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Table:
+class CsvTable:
     sheet: Sheet
     layout: Layout
     decimal: str | None
-    role: Role
+    role: FileRole
 
     @classmethod
-    def open(cls, path: Path, config: InputConfig, role: Role = "input") -> Self:
+    def open(cls, path: Path, config: InputConfig, role: FileRole = "input") -> Self:
         sheet = read_sheet(path, decimal_comma=config.decimal == "comma")
         if role == "targets" and sheet.delimiter == " " and not config.columns:
             *_, last = sheet.rows()
@@ -100,7 +100,7 @@ class Table:
             names.append(cells)
         return np.array(names)
 
-    def _rows(self) -> Iterator[tuple[Row, list[str]]]:
+    def _rows(self) -> Iterator[tuple[CsvRow, list[str]]]:
         """Each row of data, and its chosen cells."""
         layout = self.layout
         for row in self.sheet.rows():
@@ -120,7 +120,7 @@ class Table:
                 hint = f"{hint}; or, if the commas are decimal marks, set `input.decimal: comma`"
             raise self.sheet.mistake(None, f"{cause}, but a sample takes {width}", hint)
 
-    def _not_a_number(self, row: Row, cells: list[str], marks: list[str]) -> UserError:
+    def _not_a_number(self, row: CsvRow, cells: list[str], marks: list[str]) -> UserError:
         bad = [[not math.isfinite(number(cell, mark)) for cell in cells] for mark in marks]
         position = min(bad, key=sum).index(True)
         cell, column = cells[position], f"column '{self.columns[position]}'"
@@ -140,7 +140,7 @@ def read_table(
     path: Path, config: InputConfig, width: int | None = None, *, finite: bool = True
 ) -> Array:
     """A NaN is a mistake in data, but may be what a runtime computed: then `finite` is False."""
-    return Table.open(path, config, "input" if finite else "outputs").numbers(width)
+    return CsvTable.open(path, config, "input" if finite else "outputs").numbers(width)
 
 
 def _possible_marks(sheet: Sheet, decimal: str | None) -> str:

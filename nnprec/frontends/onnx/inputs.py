@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from nnprec.frontends.onnx.network import Network, Step
+from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.shared.batching import InputType
 from nnprec.numerics.arrays import Shape
@@ -13,7 +13,7 @@ _KEEP_INDICES = frozenset(
 )
 
 
-def with_limits(network: Network) -> dict[str, InputType]:
+def with_limits(network: OnnxNetwork) -> dict[str, InputType]:
     """The inputs. One that indexes stored tables is limited to the rows of the smallest."""
     origins = {name: name for name in network.inputs}
     sizes: dict[str, int] = {}
@@ -29,10 +29,10 @@ def with_limits(network: Network) -> dict[str, InputType]:
     return {name: replace(x, limit=sizes.get(name)) for name, x in network.inputs.items()}
 
 
-def keeping_batch(network: Network, shape_in_trial: Callable[[str], Shape]) -> Network:
+def keeping_batch(network: OnnxNetwork, shape_in_trial: Callable[[str], Shape]) -> OnnxNetwork:
     """A Squeeze that names no axes would drop a batch axis of 1, so it is given the trial's."""
 
-    def explicit(step: Step) -> Step:
+    def explicit(step: OnnxStep) -> OnnxStep:
         if step.operator != "Squeeze" or step.attributes or any(step.inputs[1:]):
             return step
         axes = [axis for axis, length in enumerate(shape_in_trial(step.inputs[0])) if length == 1]
@@ -44,7 +44,7 @@ def keeping_batch(network: Network, shape_in_trial: Callable[[str], Shape]) -> N
     return replace(network, steps=[*map(explicit, network.steps)])
 
 
-def operands_from_shapes(network: Network) -> Iterator[str]:
+def operands_from_shapes(network: OnnxNetwork) -> Iterator[str]:
     """The constants that are computed from shapes and then meet the samples."""
     varying, from_shapes = network.varying(), set[str]()
     for step in network.steps:

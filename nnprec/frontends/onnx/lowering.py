@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from nnprec.frontends.onnx.inputs import operands_from_shapes
-from nnprec.frontends.onnx.network import Network, Step
+from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.registry import VersionedCall
 from nnprec.frontends.onnx.support import fold
@@ -25,7 +25,7 @@ _WRAPPING = frozenset({"Add", "Sub", "Mul", "Cast", "CastLike"})
 
 class Lowering(Importer):
     def __init__(
-        self, network: Network, shapes: Mapping[str, Shape], rows: int, noise: Noise | None
+        self, network: OnnxNetwork, shapes: Mapping[str, Shape], rows: int, noise: Noise | None
     ) -> None:
         super().__init__(rows)
         self.network = network
@@ -52,7 +52,7 @@ class Lowering(Importer):
                 values = np.empty(0) if x.integer else self.known(x)
             yield values
 
-    def _add_step(self, step: Step) -> None:
+    def _add_step(self, step: OnnxStep) -> None:
         inputs = [self.values[name] if name else None for name in step.inputs]
         if step.operator in OPERATORS:
             self._add_layer(step, OPERATORS[step.operator], inputs)
@@ -61,7 +61,9 @@ class Lowering(Importer):
         for name, result in zip(step.outputs, fold(step, constants, self.network), strict=True):
             self.add_constant(name, result)
 
-    def _add_layer(self, step: Step, operator: Operator, inputs: list[TypedTensor | None]) -> None:
+    def _add_layer(
+        self, step: OnnxStep, operator: Operator, inputs: list[TypedTensor | None]
+    ) -> None:
         given = [x for x in inputs if x]
         dtype = _result_type(step, operator, inputs)
         declared = declared_format(dtype, *(x.dtype for x in given))
@@ -91,7 +93,7 @@ class Lowering(Importer):
         return y
 
 
-def _result_type(step: Step, operator: Operator, inputs: list[TypedTensor | None]) -> DType:
+def _result_type(step: OnnxStep, operator: Operator, inputs: list[TypedTensor | None]) -> DType:
     for key in ("to", "dtype", "output_dtype"):
         if step.attributes.get(key):
             return element_type(step.attributes[key])
@@ -108,7 +110,7 @@ def _result_type(step: Step, operator: Operator, inputs: list[TypedTensor | None
     return source.dtype
 
 
-def _as_type(y: Tensor, dtype: DType, step: Step, inputs: list[TypedTensor]) -> Tensor:
+def _as_type(y: Tensor, dtype: DType, step: OnnxStep, inputs: list[TypedTensor]) -> Tensor:
     if is_float(dtype):
         return y.to_float()
     if inputs[0].tensor.integer and step.operator != "Where":

@@ -14,7 +14,7 @@ _VALUE_INPUTS = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class OnnxStep:
     """One node. An omitted input, or an output that nothing uses, has the name ""."""
 
     name: str
@@ -31,12 +31,12 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
+class OnnxNetwork:
     files: list[Path]  # the model's own, then its external data
     opsets: Mapping[str, int]
     inputs: Mapping[str, InputType]
     constants: Mapping[str, Constant]
-    steps: Sequence[Step]  # those that reach an output, in order
+    steps: Sequence[OnnxStep]  # those that reach an output, in order
     outputs: Mapping[str, str]  # each output's value
     assumptions: Sequence[str]
 
@@ -48,6 +48,8 @@ class Network:
                 names.update(filter(None, step.outputs))
         return names
 
-    def mistake(self, cause: str, step: Step | None = None, hint: str | None = None) -> UserError:
+    def mistake(
+        self, cause: str, step: OnnxStep | None = None, hint: str | None = None
+    ) -> UserError:
         node = f": node '{step.name}' ({step.type})" if step else ""
         return UserError(cause, place=f"{self.files[0]}{node}", hint=hint)

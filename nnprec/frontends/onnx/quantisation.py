@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from nnprec.frontends.onnx.network import Network, Step
+from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.shared.dtypes import BOOL
 
 # Their results are values of their first input, and quantisers let codes pass through them.
@@ -14,7 +14,7 @@ _CARRIERS = frozenset(
 )
 
 
-def with_purposes(network: Network) -> Network:
+def with_purposes(network: OnnxNetwork) -> OnnxNetwork:
     """Gives each QuantizeLinear the `purpose` that its readers show."""
     source, readers = _sources(network), defaultdict(set)
     for step in network.steps:
@@ -30,7 +30,7 @@ def with_purposes(network: Network) -> Network:
         if outputs <= codes:  # digits need floating-point values, and there are no others
             readers[name].add("storage")
 
-    def marked(step: Step) -> Step:
+    def marked(step: OnnxStep) -> OnnxStep:
         if step.operator != "QuantizeLinear":
             return step
         uses = readers[step.outputs[0]]
@@ -40,7 +40,7 @@ def with_purposes(network: Network) -> Network:
     return replace(network, steps=[marked(step) for step in network.steps])
 
 
-def is_quantised(network: Network) -> bool:
+def is_quantised(network: OnnxNetwork) -> bool:
     """Whether weights or activations are restored from codes. An input's codes are just data."""
     source, varying = _sources(network), network.varying()
     widened: set[str] = set()  # stored codes that are cast, and then scaled by plain arithmetic
@@ -58,7 +58,7 @@ def is_quantised(network: Network) -> bool:
     return False
 
 
-def _sources(network: Network) -> dict[str, str]:
+def _sources(network: OnnxNetwork) -> dict[str, str]:
     """For each value that was only moved, the one that it was moved from."""
     source: dict[str, str] = {}
     for step in network.steps:
@@ -68,7 +68,7 @@ def _sources(network: Network) -> dict[str, str]:
     return source
 
 
-def _holds_codes(network: Network, name: str) -> bool:
+def _holds_codes(network: OnnxNetwork, name: str) -> bool:
     """A stored matrix of 8 bits or fewer, which is not a mask."""
     stored = network.constants.get(name)
     if not stored or stored.dtype == BOOL or stored.dtype.itemsize > 1:

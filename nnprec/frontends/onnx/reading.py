@@ -1,4 +1,4 @@
-"""Parses an ONNX file into a `Network`, which keeps none of the file's own copy of the weights."""
+"""Parses an ONNX file into an `OnnxNetwork`, which refers to no part of the parsed file."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -22,7 +22,7 @@ from onnx.checker import ValidationError
 from nnprec.errors import UserError
 from nnprec.files import reading
 from nnprec.frontends.onnx.names import layer_names, module_path
-from nnprec.frontends.onnx.network import Network, Step
+from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.nodes import live_nodes, nested
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.guarded import DOMAIN, guarded_squeeze
@@ -34,7 +34,7 @@ MAX_NODES = 200_000
 MAX_FILE_BYTES = 2**31  # protobuf's own limit
 
 
-def read_network(path: Path) -> Network:
+def read_network(path: Path) -> OnnxNetwork:
     model = read_model(path)
     try:
         return _network(model, path)
@@ -82,7 +82,7 @@ def _inlined_size(model: ModelProto) -> int:
     return sum(sizes.get(call, 1) for call in calls(model.graph.node))
 
 
-def _network(model: ModelProto, path: Path) -> Network:
+def _network(model: ModelProto, path: Path) -> OnnxNetwork:
     graph, reader, opsets = model.graph, TensorReader(path), read_opsets(model)
     _check_names(graph)
     # A ZipMap only turns its input's rows into dictionaries.
@@ -119,7 +119,7 @@ def _network(model: ModelProto, path: Path) -> Network:
         raise ValueError(f"no node provides the output '{unknown}'")
 
     notes = [f"The output '{name}' is text, and is left out." for name in texts]
-    return Network(reader.files, opsets, inputs, constants, steps, outputs, notes)
+    return OnnxNetwork(reader.files, opsets, inputs, constants, steps, outputs, notes)
 
 
 def _check_names(graph: GraphProto) -> None:
@@ -162,12 +162,12 @@ def _input(value: ValueInfoProto) -> InputType:
 
 def _step(
     name: str, node: NodeProto, needed: set[str], opsets: Mapping[str, int], reader: TensorReader
-) -> Step:
+) -> OnnxStep:
     operator = qualified(node.domain, node.op_type)
     outputs = [output if output in needed else "" for output in node.output]
     head = name, module_path(node), operator, list(node.input), outputs
     if operator not in OPERATORS:
-        return Step(*head, {}, node.SerializeToString())
+        return OnnxStep(*head, {}, node.SerializeToString())
     domain = OPERATORS[operator].namespace
     kinds = _attribute_kinds(node.op_type, domain, opsets.get(domain, 1))
     for attribute in node.attribute:
@@ -176,7 +176,7 @@ def _step(
             raise ValueError(
                 f"node '{name}' ({operator}): the attribute '{attribute.name}' {fault}"
             )
-    return Step(*head, {each.name: reader.attribute(each) for each in node.attribute})
+    return OnnxStep(*head, {each.name: reader.attribute(each) for each in node.attribute})
 
 
 @cache

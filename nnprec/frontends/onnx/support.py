@@ -6,7 +6,7 @@ import numpy as np
 from onnx import NodeProto
 
 from nnprec.data.stored import Stored
-from nnprec.frontends.onnx.network import Network, Step
+from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.shared.dtypes import Constant
 
@@ -15,7 +15,7 @@ _DATA_DEPENDENT = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
-def check_support(network: Network) -> None:
+def check_support(network: OnnxNetwork) -> None:
     varying, refused = network.varying(), defaultdict(list)
     for step in network.steps:
         if objection := _objection(step, varying, network):
@@ -29,7 +29,7 @@ def check_support(network: Network) -> None:
         raise network.mistake(f"unsupported operators: {each}", hint=hint)
 
 
-def fold(step: Step, inputs: list[Constant | None], network: Network) -> list[Constant]:
+def fold(step: OnnxStep, inputs: list[Constant | None], network: OnnxNetwork) -> list[Constant]:
     """The outputs of an operator that we lack, from ONNX's reference implementation."""
     node = NodeProto.FromString(step.serialized)
     feeds = {
@@ -44,7 +44,7 @@ def fold(step: Step, inputs: list[Constant | None], network: Network) -> list[Co
         raise ValueError(f"onnx.reference could not fold it: {error}") from error
 
 
-def _objection(step: Step, varying: set[str], network: Network) -> str | None:
+def _objection(step: OnnxStep, varying: set[str], network: OnnxNetwork) -> str | None:
     operator = OPERATORS.get(step.operator)
     if operator:
         late = [
@@ -60,7 +60,7 @@ def _objection(step: Step, varying: set[str], network: Network) -> str | None:
     return step.operator + " (data-dependent shape)" * (step.operator in _DATA_DEPENDENT)
 
 
-def _foldable(step: Step, network: Network) -> bool:
+def _foldable(step: OnnxStep, network: OnnxNetwork) -> bool:
     from onnx.reference import ReferenceEvaluator
 
     if step.operator.startswith(_RANDOM) or "Sequence" in step.operator:

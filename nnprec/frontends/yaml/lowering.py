@@ -106,7 +106,7 @@ def lower(layer: layers.AnyLayer, inputs: Sequence[Tensor], parameters: Paramete
             return _norm(layer, x, parameters)
         case layers.L2Normalize():
             return norms.l2_normalize(x, layer.eps, _axis(x, layer.axis))
-        case layers.Arithmetic():
+        case layers.AddOrMul():
             return _arithmetic(layer, inputs, parameters)
         case layers.Concat():
             return _concat(inputs, _axis(x, layer.axis))
@@ -307,9 +307,7 @@ def _norm(layer: layers.LayerNorm | layers.RmsNorm, x: Tensor, parameters: Param
     return norms.affine(y, *parameters.affine(shape, shift=shift)) if layer.affine else y
 
 
-def _arithmetic(
-    layer: layers.Arithmetic, inputs: Sequence[Tensor], parameters: Parameters
-) -> Tensor:
+def _arithmetic(layer: layers.AddOrMul, inputs: Sequence[Tensor], parameters: Parameters) -> Tensor:
     """Samples broadcast against each other from their last axes; the batch axis stays first."""
     shapes = [x.shape[1:] for x in inputs]
     if layer.constant is not None:

@@ -11,7 +11,7 @@ from nnprec.data.weights import Weights
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.frontends.yaml.lowering import Parameters, check_size, lower
-from nnprec.frontends.yaml.steps import Step, flatten
+from nnprec.frontends.yaml.steps import LayerStep, flatten
 from nnprec.graph.builder import Builder
 from nnprec.graph.nodes import INPUT_LAYER, Graph
 from nnprec.graph.tensor import Tensor
@@ -23,7 +23,7 @@ _RECTIFIERS = frozenset({"relu", "leaky_relu", "elu", "gelu", "gelu_tanh", "silu
 
 
 @dataclass(frozen=True)
-class Network:
+class YamlNetwork:
     graph: Graph
     assumptions: list[str]
 
@@ -44,7 +44,7 @@ def load_network(config: Config, name: str) -> Model:
     )
 
 
-def build_network(config: Config, shape: Shape, rows: int = 1) -> Network:
+def build_network(config: Config, shape: Shape, rows: int = 1) -> YamlNetwork:
     """For `rows` samples of this shape at once. The weights do not depend on `rows`."""
     steps, outputs = flatten(config)
     weights = Weights(config.weights, config.seed)
@@ -53,12 +53,12 @@ def build_network(config: Config, shape: Shape, rows: int = 1) -> Network:
         _graph(config, steps, outputs, blank, shape, rows)
         layers = by_module(blank.drawn)
         weights.match(layers, named=any(s.layer.name and s.name in layers for s in steps))
-    return Network(_graph(config, steps, outputs, weights, shape, rows), weights.assumptions())
+    return YamlNetwork(_graph(config, steps, outputs, weights, shape, rows), weights.assumptions())
 
 
 def _graph(
     config: Config,
-    steps: Sequence[Step],
+    steps: Sequence[LayerStep],
     outputs: Sequence[str],
     weights: Weights,
     shape: Shape,
@@ -79,7 +79,7 @@ def _graph(
     return builder.finish({name: results[name] for name in outputs})
 
 
-def _input_spec(steps: Sequence[Step]) -> InputSpec:
+def _input_spec(steps: Sequence[LayerStep]) -> InputSpec:
     limits = []
     for step in steps:
         if isinstance(step.layer, Embedding):
@@ -90,7 +90,7 @@ def _input_spec(steps: Sequence[Step]) -> InputSpec:
     return InputSpec(INPUT_LAYER, None, integer=bool(limits), limit=min(limits, default=None))
 
 
-def _build(step: Step, inputs: Sequence[Tensor], parameters: Parameters) -> Tensor:
+def _build(step: LayerStep, inputs: Sequence[Tensor], parameters: Parameters) -> Tensor:
     builder = parameters.builder
     if not isinstance(step.layer, Embedding):
         inputs = [x.to_float() for x in inputs]

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from itertools import count
 
 from nnprec.config import Config
-from nnprec.config.layers import AnyLayer, Layer, Repeat
+from nnprec.config.layers import AnyLayer, LayerConfig, Repeat
 from nnprec.errors import nearest
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.limits import MAX_LAYERS
 
 
 @dataclass(frozen=True)
-class Step:
+class LayerStep:
     name: str
     layer: AnyLayer
     inputs: tuple[str, ...]
     module: str
 
 
-def flatten(config: Config) -> tuple[list[Step], list[str]]:
+def flatten(config: Config) -> tuple[list[LayerStep], list[str]]:
     """The steps, and the names of those that are outputs."""
     if not config.layers:
         raise config.mistake("layers", "there is no network", "give `layers` or `onnx`")
@@ -39,7 +39,7 @@ def flatten(config: Config) -> tuple[list[Step], list[str]]:
     return flat.steps, outputs
 
 
-def _count(layers: Sequence[Layer]) -> int:
+def _count(layers: Sequence[LayerConfig]) -> int:
     return sum(
         (layer.times * _count(layer.layers) if isinstance(layer, Repeat) else 1)
         + bool(layer.activation)
@@ -59,7 +59,7 @@ def _named(layers: Sequence[AnyLayer]) -> Iterator[tuple[str, AnyLayer]]:
         yield name, layer
 
 
-def _find(name: str, names: Mapping[str, str], section: Layer | Config, key: str) -> str:
+def _find(name: str, names: Mapping[str, str], section: LayerConfig | Config, key: str) -> str:
     if name not in names:
         raise section.mistake(key, f"no earlier layer is named '{name}'", nearest(name, names))
     return names[name]
@@ -67,7 +67,7 @@ def _find(name: str, names: Mapping[str, str], section: Layer | Config, key: str
 
 class _Flattener:
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[LayerStep] = []
         # From each name that `inputs` may use to a step. Every open block adds a scope.
         self.names: ChainMap[str, str] = ChainMap({INPUT_LAYER: INPUT_LAYER})
 
@@ -82,7 +82,7 @@ class _Flattener:
                 previous = self._add(activation, (previous,), path, f"{name}.{activation.type}")
         return previous
 
-    def _inputs(self, layer: Layer, previous: str) -> tuple[str, ...]:
+    def _inputs(self, layer: LayerConfig, previous: str) -> tuple[str, ...]:
         inputs: tuple[str, ...] = (previous,)
         if layer.inputs is not None:
             inputs = tuple(_find(name, self.names, layer, "inputs") for name in layer.inputs)
@@ -105,12 +105,12 @@ class _Flattener:
     def _add(
         self, layer: AnyLayer, inputs: tuple[str, ...], path: tuple[str, ...], name: str
     ) -> str:
-        step = Step(".".join((*path, name)), layer, inputs, ".".join(path))
+        step = LayerStep(".".join((*path, name)), layer, inputs, ".".join(path))
         self._define(layer, path, name, step.name)
         self.steps.append(step)
         return step.name
 
-    def _define(self, layer: Layer, path: tuple[str, ...], name: str, step: str) -> None:
+    def _define(self, layer: LayerConfig, path: tuple[str, ...], name: str, step: str) -> None:
         for depth, scope in enumerate(reversed(self.names.maps)):
             relative = ".".join((*path[depth:], name))
             if relative in scope:

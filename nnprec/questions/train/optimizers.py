@@ -21,7 +21,7 @@ class Optimizer(ABC):
     states = 0  # arrays that it keeps for each parameter
     numbers = 0  # that change from step to step
 
-    def __init__(self, objective: Objective, config: train.Optimizer) -> None:
+    def __init__(self, objective: Objective, config: train.OptimizerConfig) -> None:
         self.objective, self.config = objective, config
         self.update = Update(objective, self.rule, self.states, self.numbers)
 
