@@ -1,7 +1,7 @@
 """YAML as plain texts, lists and mappings that remember where they were written.
 
 Scalars stay text until a key's type reads them, so `name: 010` and `eps: 1e-6` both mean what they
-say, and an option's value takes the same road as the file's.
+say. An option's value is converted to the same texts, and validated in the same way.
 """
 
 import warnings

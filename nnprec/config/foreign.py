@@ -16,7 +16,7 @@ class Meaning:
 
     type: str
     defaults: Mapping[str, float] = field(default_factory=dict)
-    axes: int | None = None  # the two agree only on samples with this many, or given an `axis`
+    axes: int | None = None  # the meanings agree only for samples of this rank, or with `axis` set
     otherwise: str = ""  # what to write for other samples
 
 
@@ -55,7 +55,7 @@ _TYPES = {
     },
 }
 
-# Each holds for the types that have that key.
+# Other names for our keys. Each applies to every type that has the key.
 KEY_SPELLINGS = {
     "inputs": "input from",
     "units": "out_features",

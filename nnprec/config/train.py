@@ -46,7 +46,7 @@ Sampling = Annotated[
 
 
 def _samplings(given: Any) -> Any:
-    """One list of shares stands for a list of one such list."""
+    """Always a list of samplings: [0.3, 0.7] becomes [[0.3, 0.7]]."""
     if not isinstance(given, list | tuple):
         return [spelled(given)]
     several = any(

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nnprec.data.table import CsvTable
 
 DEFAULT_SAMPLES = 256
-DATA_ENDINGS = ".npy, .npz, .safetensors or .csv"
+_ENDINGS = ".npy, .npz, .safetensors or .csv"
 _TABLE_ENDINGS = (".csv", ".tsv", ".txt")
 
 _USUAL_NAMES = ("input", "inputs", "x", "data")
@@ -117,9 +117,8 @@ def _drawn(
     for spec in specs:
         wanted = shapes[spec.name]
         if wanted is None or None in wanted:
-            cause = f"the shape of '{spec.name}' is not known" + f": {_shown(wanted)}" * bool(
-                wanted
-            )
+            partly = f": {_shown(wanted)}" if wanted else ""
+            cause = f"the shape of '{spec.name}' is not known{partly}"
             raise config.mistake(None, cause, "give --data, or `input.shape` in a YAML file")
         shape = tuple(length or 0 for length in wanted)
         _check_size(shape, config.place("shape") or spec.name)
@@ -156,11 +155,8 @@ def _from_data(
         from nnprec.data.table import CsvTable
 
         table = CsvTable.open(Path(origin), config)
-        arrays = {
-            "": Stored.holding(
-                _filled(table, shapes[specs[0].name] if len(specs) == 1 else None), origin
-            )
-        }
+        wanted = shapes[specs[0].name] if len(specs) == 1 else None
+        arrays = open_data(_filled(table, wanted), origin)
         header, notes = table.header, [f"The inputs are {table.described}."]
     else:
         arrays = open_data(data, origin)
@@ -202,14 +198,14 @@ def is_table(data: object) -> bool:
 def open_data(data: Data, origin: str) -> dict[str, Stored]:
     """Any but a CSV file. An array with no name has the name ''."""
     if isinstance(data, Path):
-        return open_arrays(data, DATA_ENDINGS)
+        return open_arrays(data, _ENDINGS)
     if isinstance(data, Mapping):
         return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
     return {"": Stored.holding(data, origin)}
 
 
 def _filled(table: "CsvTable", wanted: OpenShape | None) -> Array:
-    """A row fills a sample of any shape."""
+    """Each row as one sample: 784 columns become [28, 28] if the model takes that."""
     if wanted is None or None in wanted:
         return table.numbers()
     shape = [length or 0 for length in wanted]

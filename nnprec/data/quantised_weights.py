@@ -41,13 +41,13 @@ def dequantised(name: str, tensors: Mapping[str, Stored]) -> tuple[StoredParamet
     scale = next((name + ending for ending in _SCALES if name + ending in tensors), None)
     if is_codes and scale:
         parts = [x for x in (scale, name + _ZERO) if x in tensors]
-        # A sibling's, such as bias_scale, is not this tensor's concern.
-        _refuse(stored, [x for x in beside if x not in parts and not _is_siblings(x, own)])
+        # Another tensor's scale, such as bias_scale beside weight, is no reason to refuse.
+        _refuse(stored, [x for x in beside if x not in parts and not _scales_another(x, own)])
         zero = _along_rows(tensors[parts[1]], stored) if parts[1:] else 0.0
         if tensors[scale].read().dtype.kind != "f":
             _refuse(stored, [scale])  # exponents, as in MX formats
         return ScaledCodes(stored, _along_rows(tensors[scale], stored), zero), parts
-    if not is_codes:  # with a scale, they may be widened codes, or weights yet to be quantised
+    if not is_codes:  # floats beside a scale could be codes or weights, so they are refused
         _refuse(stored, [x for x in beside if re.search(rf"\b{own}|_{own}$", x[len(module) :])])
         return values, []
     _refuse(stored, beside or [x for x in others if dtype.itemsize == 1])
@@ -57,13 +57,13 @@ def dequantised(name: str, tensors: Mapping[str, Stored]) -> tuple[StoredParamet
     return values, []
 
 
-def _is_siblings(name: str, own: str) -> bool:
+def _scales_another(name: str, own: str) -> bool:
     owner = re.search(r"([\w]*(?:weight|bias))_(scale|scale_inv|zero_point)$", name)
     return owner is not None and owner[1] != own
 
 
 def _fills_range(values: Array, dtype: np.dtype[np.generic]) -> bool:
-    """A scale is chosen to make fp8 codes reach the largest value, which trained weights do not."""
+    """Scaled codes reach their type's largest value, such as 448. Plain weights do not."""
     largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
     return bool(np.any(np.abs(values) == largest))
 

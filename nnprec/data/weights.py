@@ -9,10 +9,11 @@ import numpy as np
 from nnprec.config.layers import Init
 from nnprec.data.checkpoints import ENDINGS, main_file, open_checkpoint
 from nnprec.data.draws import DrawnParameter, Fill
+from nnprec.data.inputs import open_data
 from nnprec.data.parameters import plain_if_small
 from nnprec.data.quantised_weights import dequantised, describes_codes
 from nnprec.data.state_dict import Modules, by_module, is_numbered, match, split
-from nnprec.data.stored import Stored, first_index
+from nnprec.data.stored import first_index
 from nnprec.errors import UserError, nearest
 from nnprec.graph.nodes import LazyArray
 from nnprec.limits import MAX_PARAMETERS, MAX_TENSOR_VALUES
@@ -52,9 +53,11 @@ class Weights:
         source = main_file(source) if isinstance(source, Path) else source
         self.source, self.seed = source, seed
         self.origin = str(source) if isinstance(source, Path) else "the state dict"
-        self.stored = open_checkpoint(source) if isinstance(source, Path) else {}
-        if isinstance(source, Mapping):
-            self.stored = {k: Stored.holding(x, f"{self.origin}: '{k}'") for k, x in source.items()}
+        self.stored = (
+            open_checkpoint(source)
+            if isinstance(source, Path)
+            else open_data(source or {}, self.origin)
+        )
         if "" in self.stored:
             raise UserError("weights need names", place=self.origin, hint=f"use {ENDINGS}")
         self.stored = {k: x for k, x in self.stored.items() if not k.endswith(_BOOKKEEPING)}

@@ -89,7 +89,7 @@ def load_job(
             "train": own.train if targets is None else _with_targets(own.train, targets),
         }
     )
-    for train in filter(None, (own.train, config.train)):  # class names are no numbers to read
+    for train in filter(None, (own.train, config.train)):  # a column of targets is never an input
         config = config.model_copy(update={"input": train.targets.withheld_from(config.input)})
     model, read = _load_model(config, path)
     model = replace(model, output_kinds=output_kinds(config, output_kind, model.graph))

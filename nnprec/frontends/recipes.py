@@ -32,8 +32,8 @@ def is_plan(source: object) -> bool:
 def check_recipes(config: PrecisionConfig, graph: Graph, *, planned: bool) -> None:
     """Refuses a recipe that would silently stand for its storage format.
 
-    A plan means just that by one. It may have been copied without its comment, so a file may
-    also name for any layer a recipe that does narrow others.
+    For example, int8 on a softmax narrows nothing. Plans do that on purpose, so they are exempt.
+    So is a file in which the recipe narrows some other layer: it may be a copied plan.
     """
     uses = [(dtype, "*", config) for dtype in config.dtype or ()]
     rules = [(rule.dtype, glob, rule) for glob, rule in (config.layers or {}).items() if rule.dtype]

@@ -15,13 +15,13 @@ from nnprec.errors import nearest
 
 _ROWS_LOOKED_AT = 200
 
-# Also what stands where a number is missing, so that a broken first row is not taken for a header.
+# A number, or a stand-in such as N/A or #DIV/0!. A first row with those is data, not a header.
 VALUE = re.compile(
     r"[\W_]*\d[\W\d_e]*|[-+]?(nan|inf|infinity)|true|false|n/?a|null|none|#\S+[!?a]", re.I
 )
 _PANDAS_INDEX = ("", "Unnamed: 0")
 
-FileRole = Literal["input", "targets", "outputs"]  # of the file
+FileRole = Literal["input", "targets", "outputs"]
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,14 @@ def _values_in(row: CsvRow) -> int:
 
 
 def _names_any(row: CsvRow, config: InputConfig) -> bool:
-    """Whether it has a column's name that the user gave. A whole number may be a position."""
+    """Whether the row has a name from `columns` or `exclude_columns`. Numbers do not count."""
     cells = {cell.casefold() for cell in row.cells}
     names = (*config.columns, *config.exclude_columns)
     return any(name.casefold() in cells and not name.isdigit() for name in names)
 
 
 def _start_of_words(sheet: Sheet, config: InputConfig) -> int:
-    """In a file of class names alone. A class comes up again, and a header does not."""
+    """The rows above the data in a file of class names. A word that never recurs is a header."""
     rows = list(sheet.rows())
     if config.header is False or not rows:
         return 0
@@ -128,7 +128,7 @@ def _names_columns(
     floats = not any(cell.lstrip("-").isdigit() for each in below for cell in each.cells)
     if counting and (indexed or (len(numbers) > 1 and floats)):
         return True
-    if role == "outputs":  # which may be as wrong as they like, and whose rows are counted
+    if role == "outputs":  # odd values are no sign of a header here, and rows are counted later
         return False
     if counting and len(numbers) > 2:
         doubt = "the names that pandas gives columns"

@@ -12,7 +12,7 @@ from nnprec.data.table.numbers import MARKS, numbers
 from nnprec.data.table.rows import CsvRow
 from nnprec.numerics.arrays import Array
 
-_LONG_RUN = 5  # of values in order: one row in 60 is so by chance
+_LONG_RUN = 5  # 5 random values rise or fall with the chance 2 / 5! = 1/60
 
 
 def may_be_names(rows: Sequence[CsvRow]) -> bool:
@@ -30,7 +30,7 @@ def _numeric_columns(rows: Sequence[CsvRow], mark: str) -> Array:
 
 
 def _is_a_scale(row: Array, below: Array) -> bool:
-    """In order; and evenly spaced, or else close together and unlikely to be so by chance."""
+    """Whether the row rises or falls as years (2021, 2022) or wavelengths (400, 412.5) do."""
     direction = np.sign(row[1] - row[0])
     steps = np.diff(row) * direction
     if not (steps > 0).all():
@@ -49,10 +49,10 @@ def _is_apart(column: Array) -> bool:
         return False
     sizes = np.log(np.abs(column))
     gap = max(sizes[0] - sizes[1:].max(), sizes[1:].min() - sizes[0])
-    # A sorted column starts at its extreme, but with a step like the next one.
+    # The first value of a sorted column is always its extreme, so its gap must be unusual too.
     steps = np.diff(column)
     is_sorted = len(steps) > 1 and ((steps >= 0).all() or (steps <= 0).all())
     if is_sorted and gap < 3 * abs(sizes[1] - sizes[2]):
         return False
-    # A factor of 2 beyond many rows; few rows show little of their range, so 200 beyond one.
+    # Apart by a factor of 2 * 100^(1/n), since a few rows (n) show little of a column's range.
     return bool(gap > math.log(2) + math.log(100) / len(steps))

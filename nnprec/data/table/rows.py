@@ -62,7 +62,7 @@ def read_sheet(path: Path, *, decimal_comma: bool) -> Sheet:
 
 
 def _delimiter(lines: list[str], decimal_comma: bool) -> str:
-    """Judged on lines from the middle, away from titles, and among marks that most of them have."""
+    """A mark that most sampled lines have. They come from the middle, away from any titles."""
     numeric = [line for line in lines[:400] if line[:2] != "# " and any(map(str.isdigit, line))]
     sample = [line.strip(" \n")[:400] for line in numeric[len(numeric) // 3 :][:9]]
     common = [mark for mark in "\t;|, " if 2 * sum(mark in s for s in sample) > len(sample)]

@@ -80,7 +80,7 @@ class CsvTable:
             readings = {mark: readings[mark] for mark in fitting}
             for mark in fitting:
                 readings[mark].extend(read[mark])
-        # The word would stand in a column that is left out, such as an id.
+        # A row of totals gets this far if "Total" stands in a column that is left out.
         if any(cell.lower().rstrip(":") in _TOTALS for cell in row.cells):
             raise self.sheet.mistake(row.line, "the last row is a total, not a sample", "delete it")
         if doubt and len(readings) > 1:
@@ -88,7 +88,7 @@ class CsvTable:
         return np.frombuffer(next(iter(readings.values()))).reshape(-1, len(cells))
 
     def class_names(self) -> Array | None:
-        """As text [rows, columns], if no cell is a number: a stray word among numbers is a slip."""
+        """As text [rows, columns], or None if any cell is a number."""
         if any(is_number(cell) for _, cells in self._rows() for cell in cells):
             return None
         names = []

@@ -15,7 +15,7 @@ _CARRIERS = frozenset(
 
 
 def with_purposes(network: OnnxNetwork) -> OnnxNetwork:
-    """Gives each QuantizeLinear the `purpose` that its readers show."""
+    """Marks each QuantizeLinear as `storage` (only dequantised again), `result`, or `both`."""
     source, readers = _sources(network), defaultdict(set)
     for step in network.steps:
         carries = step.operator in _CARRIERS or step.operator in ("Shape", "Size")
@@ -27,7 +27,7 @@ def with_purposes(network: OnnxNetwork) -> OnnxNetwork:
     outputs = {source.get(name, name) for name in network.outputs.values()}
     for name in outputs:
         readers[name].add("result")
-        if outputs <= codes:  # digits need floating-point values, and there are no others
+        if outputs <= codes:  # every output is codes, so digits are measured on them
             readers[name].add("storage")
 
     def marked(step: OnnxStep) -> OnnxStep:

@@ -34,7 +34,7 @@ def from_rounding(graph: Graph) -> set[int]:
 
 
 def _varying_values(graph: Graph, node: Node) -> list[int]:
-    """A condition or an index counts only where it chooses among constants."""
+    """The arguments that vary. A condition or an index is left out, unless it is the only one."""
     varying = [arg for arg in node.args if not graph.nodes[arg].constant]
     chooser = node.args[0] if node.op == "select" else node.args[1] if node.op in INDEXED else None
     return [arg for arg in varying if arg != chooser] or varying

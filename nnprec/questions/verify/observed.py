@@ -10,8 +10,7 @@ import numpy as np
 
 from nnprec.config import InputConfig
 from nnprec.config.input import Data
-from nnprec.data.arrays import open_arrays
-from nnprec.data.inputs import DATA_ENDINGS, is_table
+from nnprec.data.inputs import is_table, open_data
 from nnprec.data.stored import Stored, exact_type
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
@@ -31,7 +30,7 @@ class Observed:
     output: bool
     stored: Stored
     shape: Shape  # the node's
-    axis: int | None  # of the node's, on which the samples lie; None if it has no such axis
+    axis: int | None  # the node's axis of samples, if it has one
 
     def read(self, batch: range) -> Array:
         """As the engine lays a value out. The last sample fills what is left of a fixed batch."""
@@ -87,22 +86,18 @@ def _has_digits(node: Node) -> bool:
 
 
 def _holds_labels(graph: Graph, node: Node, stored: Stored) -> bool:
-    """An integer or boolean output that depends on the data, unless it is given as words."""
+    """Whether this is an integer or boolean output that varies, and is given as numbers."""
     varies = node.integer and node.size > 0 and not node.constant
     return varies and node.index in graph.outputs.values() and stored.dtype.kind not in "OSU"
 
 
 def _open(given: Data, origin: str) -> dict[str, Stored]:
-    if isinstance(given, Mapping):
-        return {name: Stored.holding(x, f"{origin}: '{name}'") for name, x in given.items()}
-    if not isinstance(given, Path):
-        return {"": Stored.holding(given, origin)}
-    if is_table(given):
-        from nnprec.data.table import read_table
+    if not (isinstance(given, Path) and is_table(given)):
+        return open_data(given, origin)
+    from nnprec.data.table import read_table
 
-        table = read_table(given, InputConfig.model_validate({}), finite=False)
-        return {"": Stored.holding(table, origin)}
-    return open_arrays(given, DATA_ENDINGS)
+    table = read_table(given, InputConfig.model_validate({}), finite=False)
+    return {"": Stored.holding(table, origin)}
 
 
 def _nodes(
@@ -112,7 +107,7 @@ def _nodes(
     wanted: Mapping[str, int],
     origin: str,
 ) -> dict[str, int | None]:
-    """A tensor's name wins over a layer's, since runtimes know only those. A module's is last."""
+    """Each array's node. A name means a tensor, or else a layer, or else a module."""
     graph = job.model.graph
     named: dict[str, int | None] = {layer.name: None for layer in graph.layers} | dict(layers)
     known = _module_results(graph) | named | {_OURS + name: index for name, index in named.items()}
@@ -171,7 +166,7 @@ def _laid_out(
         return stored.reshaped((model.evaluations, *own)), None
     for axis, length in enumerate(own):
         if shape == (*own[:axis], length * model.samples.count // rows, *own[axis + 1 :]):
-            # An axis that merges the samples with another may have either of them outside.
+            # An axis of batch x heads may be ordered by sample or by head, and we cannot tell.
             apart = length == rows or model.evaluations == 1 or output
             return (stored, axis) if apart else None
     raise _misshapen(stored, node, model, drawn=job.config.input.data is None)

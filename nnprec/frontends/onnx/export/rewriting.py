@@ -57,7 +57,7 @@ class _Rewriting:
         for node in self._original.nodes:
             self._add(self._plain(node))
         self._name_outputs()
-        for node in self._new.nodes:  # a weight's shape is no reason to keep a second copy
+        for node in self._new.nodes:  # Shape reads the converted weight, so the original can go
             if node.op_type in _SHAPE_READERS and (copy := self._new.copies.get(node.input[0])):
                 node.input[0] = copy.name
         return self._original.holding(self._new.nodes, self._new.weights)

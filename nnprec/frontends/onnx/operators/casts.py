@@ -26,7 +26,7 @@ def Cast(
         return 1 - x.apply("equal", 0)
     if not is_float(call.dtype):
         return truncate(x)
-    return _saturated(_unread(x), call) if saturate and call.dtype.itemsize == 1 else x
+    return _saturated(_uncast(x), call) if saturate and call.dtype.itemsize == 1 else x
 
 
 @operator(returns=1)
@@ -54,7 +54,7 @@ def QuantizeLinear(
     stored = purpose == "storage" and not x.constant
     zero = None if zero_point is None else _spread(zero_point, x, axis, block_size)
     if is_float(call.dtype):
-        y = _unread(x) / _spread(_unread(scale), x, axis, block_size)
+        y = _uncast(x) / _spread(_uncast(scale), x, axis, block_size)
         y = y if zero is None else y + zero
         y = _saturated(y, call) if saturate else y
         return call.builder.cast(y, Role.CODES, format=FORMATS[call.dtype.name]) if stored else y
@@ -80,7 +80,7 @@ def DequantizeLinear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    codes = _unread(x) if x.builder.layers[x.node.layer].type == "QuantizeLinear" else x
+    codes = _uncast(x) if x.builder.layers[x.node.layer].type == "QuantizeLinear" else x
     if zero_point is not None:
         codes = codes - _spread(zero_point, x, axis, block_size)
     return codes * _spread(_own(scale), x, axis, block_size)
@@ -98,11 +98,11 @@ def _whole_numbers(low: Tensor, high: Tensor, call: Call) -> Format:
 
 def _own(scale: Tensor) -> Tensor:
     """A stored scale defines the codes, so it is a constant of the layer and not a weight."""
-    return scale.builder.cast(scale, Role.CONSTANT) if scale.node.op == Role.CONSTANT else scale
+    return scale.builder.cast(scale, Role.CONSTANT) if scale.node.op == "constant" else scale
 
 
-def _unread(x: Tensor) -> Tensor:
-    """x inside this layer, without the rounding on entry that the declared 8 bits would bring."""
+def _uncast(x: Tensor) -> Tensor:
+    """x with no cast on entry, which `--dtype declared` would round to this layer's 8 bits."""
     return x.builder.emit("reshape", (x,), x.shape, integer=x.integer, rank=x.ndim)
 
 

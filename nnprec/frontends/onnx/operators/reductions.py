@@ -144,7 +144,7 @@ def _scan(
 
 
 def _running_products(x: Tensor) -> Tensor:
-    """In doubling strides. Each product has as many roundings in any order."""
+    """A scan in log2(n) steps. A product of k factors has k - 1 roundings in any order."""
     x, stride = x.moveaxis(-1, 0), 1
     while stride < x.shape[0]:
         x = concat([x[:stride], x[stride:] * x[:-stride]], 0)

@@ -132,7 +132,7 @@ def _targets(
 
 
 def _quotient(a: int, b: int, call: Call) -> Tensor:
-    """A step and not a stored constant, since kernels round a scale in more than one way."""
+    """a / b as a step of the graph, so that `verify` lets kernels round it in other ways."""
     return call.builder.literal(a) / call.builder.literal(b)
 
 
@@ -159,7 +159,7 @@ def _along(x: Tensor, axis: _Axis, values: Tensor) -> Tensor:
 
 
 def _blend(x: Tensor, axis: _Axis, taps: Tensor, weights: Tensor) -> Tensor:
-    taps = (taps < axis.length).select(taps.apply("maximum", 0), axis.length - 1)  # a NaN too
+    taps = (taps < axis.length).select(taps.apply("maximum", 0), axis.length - 1)  # NaN is clamped
     terms = (
         x.take(taps[i : i + 1].reshape(-1), axis.index) * _along(x, axis, weights[i : i + 1])
         for i in range(taps.shape[0])
