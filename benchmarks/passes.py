@@ -13,14 +13,14 @@ import torch
 import nnprec
 from benchmarks.models import fetch, trained_resnet18
 from benchmarks.timing import Row, fastest
-from nnprec.engine.program import Program, one_blas_thread
+from nnprec.engine import blas
+from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
 from nnprec.frontends.job import load_job
-from nnprec.measure.batches import sweep
 from nnprec.precision.keys import Precision
-from nnprec.reference.arithmetic import FLOAT64
-from nnprec.reference.calibration import build_tables
-from nnprec.reference.model import ReferenceModel
+from nnprec.precision.table import build_table
+from nnprec.predict.prediction import predict
+from nnprec.questions.analyze.analysis import Setup
 
 WIDTHS = (1024, 2048, 2048, 1024)
 LAYERS_TIMED = 6  # rounding each of MiniLM's layers in turn takes minutes, so a few stand for all
@@ -30,15 +30,14 @@ LAYERS_TIMED = 6  # rounding each of MiniLM's layers in turn takes minutes, so a
 def threads(count):
     os.environ["NNPREC_THREADS"] = str(count)
     torch.set_num_threads(count)
-    with one_blas_thread():
+    with blas.single_threaded():
         yield
     del os.environ["NNPREC_THREADS"]
 
 
 def simulation_of(model, program, dtype, layers=None):
     precision = Precision({"dtype": dtype, "clamp_constants": True}, layers or {})
-    (table,) = build_tables(model, program, [precision])
-    return Simulation(program, table, model.seed)
+    return Simulation(program, build_table(model.graph, precision), model.seed)
 
 
 def bfloat16_pass(model):
@@ -100,13 +99,14 @@ def resnet_row():
 def shares_row():
     path, data = fetch("minilm")
     model = load_job(path, data=data).model
-    program = Program(model.graph)
-    subject = ReferenceModel(model, program, FLOAT64, 50)
-    names = [model.graph.layers[point.layer].name for point in subject.layers]
-    feed, keep = model.feed(range(model.evaluations)), subject.output_nodes
+    with threads(1):
+        reference = Setup().reference(model, [])
+    program = reference.program
+    names = [model.graph.layers[point.layer].name for point in reference.layers]
+    feed, keep = model.feed(range(model.evaluations)), reference.output_nodes
 
     def attribute():
-        return sweep(subject, [simulation_of(model, program, "bfloat16")], measure=False)
+        return predict(reference, [simulation_of(model, program, "bfloat16").table])
 
     def round_one(name):
         return simulation_of(model, program, "float32", {name: {"dtype": "bfloat16"}}).run(

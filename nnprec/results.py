@@ -9,6 +9,7 @@ Source = Literal[
     "noise", "input", "weights", "storage", "operands", "compute", "accumulate", "result"
 ]
 Omission = Literal["masked", "padding", "improbable", "infinite"]  # why a value is left out
+Breakdown = Literal["range", "decision", "under_a_digit"]  # where first order ends
 Severity = Literal["error", "warning", "info"]
 Code = Literal[
     "overflow",
@@ -57,6 +58,8 @@ class LayerResult:
     lost_digits: float | None = None
     added_lost_digits: float | None = None  # lost_digits less that of the layer's worst input
     predicted_digits: float | None = None
+    predicted_interval: tuple[float, float] | None = None  # for 95% of measurements
+    beyond_first_order: Breakdown | None = None  # why there is no prediction
     noise_gain: float | None = None
     error_share: float | None = None
     nonfinite_samples: int | None = None
@@ -179,6 +182,7 @@ class Report:
     seed: int = 0
     fingerprint: str = ""  # of the samples
     assumptions: list[str] = field(default_factory=list)
+    shortcuts: list[str] = field(default_factory=list)  # where the budget of effort bit
     quantised: bool = False  # the file is, so its weights count as exact
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck

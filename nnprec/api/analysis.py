@@ -1,6 +1,7 @@
 """`nnprec.analyze`."""
 
 import io
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -31,7 +32,7 @@ def analyze(
     precisions = task.job.precisions(ONNX_DTYPES if task.job.onnx else YAML_DTYPES)
     if dump is not None and len(precisions) > 1:
         raise UserError("a dump holds one dtype", place="--dump", hint="choose it with --dtype")
-    report = task.study(precisions, measure=measure)
+    report = task.analyze(precisions, simulate=measure)
     if dump is not None:
         _dump(task, precisions[0], report, dump)
     return task.finish(Analysis(**vars(report)))
@@ -40,7 +41,8 @@ def analyze(
 def _dump(task: Task, precision: Precision, report: Report, path: Path) -> None:
     from nnprec.questions.analyze.dump import dump_arrays
 
-    arrays: dict[str, Any] = dump_arrays(task.job.model, precision, report.reference.kind, task.dps)
+    with replace(task, reference=report.reference.kind).setup() as setup:
+        arrays: dict[str, Any] = dump_arrays(task.job.model, precision, setup)
     content = io.BytesIO()
     np.savez(content, **arrays)
     write_atomically(path, content.getvalue())

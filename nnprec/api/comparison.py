@@ -31,7 +31,7 @@ def compare(
     precisions = task.job.precisions(ladder)
     if len(precisions) == 1 and not task.dtype_given:  # the file's dtype is one candidate
         precisions = precisions[0].in_dtypes([*ladder, precisions[0].dtype])
-    report = task.study(precisions)
+    report = task.analyze(precisions)
     misses = [miss for run in report.runs for miss in gate.violations(report, run)] if gate else []
     best = cheapest(report.runs, misses) if gate else None
     return task.finish(
@@ -58,7 +58,7 @@ def _remedied(task: Task, runs: Sequence[Run], gate: Budget) -> list[Remedied]:
     ]
     if not precisions:
         return []
-    report = task.study(precisions)
+    report = task.analyze(precisions)
     return [
         Remedied(settings=settings, run=run, misses=gate.violations(report, run) if gate else [])
         for settings, run in zip(cures.values(), report.runs, strict=True)

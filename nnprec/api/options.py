@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     reference: str | None
     dps: int | None
     report: File | Sequence[File] | None
+    scheduler: object  # a Dask scheduler's address, or a client
     progress: Progress | None
 
 

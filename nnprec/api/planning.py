@@ -36,14 +36,8 @@ def plan(
     candidates = _candidates(task, export is not None)
     from nnprec.questions.plan.plan import find_plan
 
-    found = find_plan(
-        task.job.model,
-        candidates,
-        gate,
-        reference=task.reference,
-        dps=task.dps,
-        progress=task.progress,
-    )
+    with task.setup() as setup:
+        found = find_plan(task.job.model, candidates, gate, setup)
     if found.plan and export is not None and task.job.onnx:
         from nnprec.frontends.onnx.export import export_mixed
 

@@ -1,9 +1,11 @@
 """What every command does first and last: load the job, and write the reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from nnprec.api.options import (
     ModelSource,
@@ -30,6 +32,10 @@ from nnprec.report.planning import Planning
 from nnprec.report.presentable import Presentable, writer_for
 from nnprec.results import Report
 
+if TYPE_CHECKING:
+    from nnprec.engine.executor import Executor
+    from nnprec.questions.analyze.analysis import Setup
+
 R = TypeVar("R", bound=Presentable)
 
 
@@ -42,6 +48,7 @@ class Task:
     dps: int
     reports: Sequence[Path]
     progress: Progress | None
+    scheduler: object  # an address or a Dask client, or None for this machine's threads
     dtype_given: bool  # as an option, rather than in a file
 
     @classmethod
@@ -86,7 +93,7 @@ class Task:
         protected = [*job.files, *(path for path in reads if isinstance(path, Path))]
         for path in filter(None, (*reports, *writes)):
             check_writable(path, protected)
-        return cls(job, reference, dps, reports, progress, bool(dtypes))
+        return cls(job, reference, dps, reports, progress, options.get("scheduler"), bool(dtypes))
 
     def chosen_precisions(self) -> list[Precision]:
         """For a verdict, which no default dtype may stand in for."""
@@ -120,24 +127,38 @@ class Task:
             )
         return Budget(self.job.model.graph, config)
 
-    def study(self, precisions: Sequence[Precision], measure: bool = True) -> Report:
-        from nnprec.questions.analyze.analysis import (
-            study,
-        )  # numba loads only once the input is known good
+    @contextmanager
+    def setup(self) -> Iterator["Setup"]:
+        """numba loads only here, once the input is known to be good."""
+        from nnprec.engine.executor import Executor
+        from nnprec.questions.analyze.analysis import Setup
 
-        return study(
-            self.job.model,
-            precisions,
-            reference=self.reference,
-            dps=self.dps,
-            measure=measure,
-            progress=self.progress,
-        )
+        with (
+            nullcontext(Executor(self.progress))
+            if self.scheduler is None
+            else _cluster(self.scheduler, self.progress)
+        ) as executor:
+            yield Setup(self.reference, self.dps, executor)
+
+    def analyze(self, precisions: Sequence[Precision], simulate: bool = True) -> Report:
+        from nnprec.questions.analyze.analysis import analyze_model
+
+        with self.setup() as setup:
+            return analyze_model(self.job.model, precisions, setup, simulate)
 
     def finish(self, report: R) -> R:
         for path in self.reports:
             report.save(path)
         return report
+
+
+def _cluster(scheduler: object, progress: Progress | None) -> AbstractContextManager["Executor"]:
+    if find_spec("distributed") is None:
+        hint = 'in a clone, run: pip install ".[cluster]"'
+        raise UserError("a cluster needs the cluster extra", place="--scheduler", hint=hint)
+    from nnprec.engine.cluster import connected
+
+    return connected(scheduler, progress)
 
 
 def _precision(given: object) -> Path | Mapping[str, Any] | Precision | None:

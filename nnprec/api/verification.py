@@ -14,6 +14,8 @@ def verify(model: ModelSource, *, outputs: Arrays, **options: Unpack[Options]) -
     """Whether a runtime's outputs are those of a correct implementation. A bug is a result."""
     if (given := file_or_arrays(outputs, "outputs")) is None:
         raise UserError("there is nothing to verify", place="outputs")
+    if options.get("scheduler") is not None:
+        raise UserError("verify has no such option", place="scheduler")
     task = Task.load(model, options, reads=[given])
     job, (precision, *others) = task.job, task.chosen_precisions()
     if others:
@@ -22,13 +24,7 @@ def verify(model: ModelSource, *, outputs: Arrays, **options: Unpack[Options]) -
     from nnprec.questions.verify.verify import verify
 
     observed, not_judged = load_observed(given, job, named_values(job.model.graph))
-    report, arrays = verify(
-        job.model,
-        precision,
-        observed,
-        reference=task.reference,
-        dps=task.dps,
-        progress=task.progress,
-    )
+    with task.setup() as setup:
+        report, arrays = verify(job.model, precision, observed, setup)
     text = is_table(given)
     return task.finish(Verification.of(report, arrays, not_judged, hints(report, arrays, text)))

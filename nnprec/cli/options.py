@@ -34,12 +34,13 @@ _SHARED = {
     "data": _option(Path, "FILE", "The samples: .npy, .npz, .safetensors or .csv."),
     "calibration": _option(Path, "FILE", "Other samples, from which static scales are taken."),
     "exclude_columns": _option(list[str], "NAME", "A CSV column to leave out; repeatable."),
-    "weights": _option(Path, "FILE", "The weights: .safetensors or .npz."),
+    "weights": _option(Path, "FILE", "The weights: .safetensors, their index or folder, or .npz."),
     "output_kind": _option(list[str], "KIND", "values, logits or embedding; or NAME=KIND."),
     "samples": _option(int, "N", "How many samples to run."),
     "seed": _option(int, "N", "Seeds all that is drawn."),
     "reference": _option(str, "KIND", "auto (the default), float64, double-double or mpmath."),
     "dps": _option(int, "N", "mpmath's digits; 50 by default."),
+    "scheduler": _option(str, "ADDRESS", "Run the batches on the Dask cluster at this address."),
     "report": _option(
         list[Path], "FILE", "Also write .json, .md, .csv, .html or .xml; repeatable."
     ),

@@ -11,7 +11,7 @@ from nnprec.cli.output import show
 from nnprec.cli.progress import progress
 
 
-@shared_options(without=("reference", "dps", "calibration", "output_kind"))
+@shared_options(without=("reference", "dps", "calibration", "output_kind", "scheduler"))
 def train(
     model: Model,
     json: Json = False,

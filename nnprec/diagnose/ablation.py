@@ -13,7 +13,8 @@ import numpy as np
 
 from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.features import LostFeatures
-from nnprec.diagnose.variations import Variations
+from nnprec.diagnose.variations import varied, widened
+from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
 from nnprec.measure.features import feature_norms
 from nnprec.measure.labels import LabelStats
@@ -23,15 +24,12 @@ from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.norms import norms
 from nnprec.precision.keys import Precision, Resolved
 
-ABLATION_WORK = 1e7  # in one simulation of an excerpt, unless a single evaluation takes more
-
 # What any network may lose: in roundings, of a whole output and of its worst part; and of labels.
 _USUAL_WHOLE, _USUAL_PART, _USUAL_LABELS = 3, 10, 0.01
 _MOST_USUAL = 0.25  # so that an output of zeros is harmed in the coarsest format too
 _HARMED = 3  # times the usual error: half a digit
 _RECOVERED = 0.8  # of the lost digits, for a cure
 _ONE_BY_ONE = 48  # more layers are tried in kinds, such as every block's norm
-_SEARCH_WORK, _NODE_WORK = 1e10, 3e5
 _FEWEST_RUNS, _MOST_RUNS = 40, 300
 
 Group = Sequence[str]  # layers that are widened together
@@ -55,20 +53,19 @@ class Ablation:
     def __init__(
         self,
         simulation: Simulation,
-        variations: Variations,
         excerpt: Excerpt,
         features: Sequence[LostFeatures],
         unit: float,
         ordinary: float,
     ) -> None:
         """`unit` is one rounding's error, and `ordinary` a sample's with no hazard, if known."""
-        self._table, self._variations = simulation.table, variations
-        self._excerpt, self._features, self._subject = excerpt, features, excerpt.subject
-        outputs, model = len(self._subject.outputs), self._subject.model
+        self._table = simulation.table
+        self._excerpt, self._features, self._reference = excerpt, features, excerpt.reference
+        outputs, model = len(self._reference.outputs), self._reference.model
         whole, part = (max(usual * unit, ordinary) for usual in (_USUAL_WHOLE, _USUAL_PART))
         labels = [
             part if p.tensor in model.levels else _USUAL_LABELS
-            for p in self._subject.integer_outputs
+            for p in self._reference.integer_outputs
         ]
         usual = [whole] * outputs + [part] * (outputs + len(features)) + labels
         self._usual = np.minimum(usual, _MOST_USUAL)
@@ -87,11 +84,13 @@ class Ablation:
         cured = floor**_RECOVERED * self._before ** (1 - _RECOVERED)
         self._goal = np.where(harmed, cured, _HARMED * floor)
         groups = self._search(narrow)
+        if len(self._tried) >= self._last_run:
+            self._reference.shortcuts.note(Allowance.BLAME_SEARCH, self._runs, self._runs + 1)
         return Blame(self._wider, groups, *self._shares(groups, harmed))
 
     def is_cured_by(self, precision: Precision) -> bool:
         """Once `blame` has found what a cure can reach."""
-        return bool((self._harms(self._variations.simulation(precision)) <= self._goal).all())
+        return bool((self._harms(varied(self._reference, precision)) <= self._goal).all())
 
     def _choose_wider_format(self) -> list[str]:
         """float32, unless float64 cures more. Returns the layers that are narrower."""
@@ -109,10 +108,10 @@ class Ablation:
 
     def _search(self, layers: Group) -> list[Group]:
         """Among kinds of layer first, in a large model; then one by one, if that ends in time."""
-        program = self._subject.program
-        work = program.work * self._excerpt.norms.shape[1] / program.graph.rows
-        runs = int(_SEARCH_WORK / (work + _NODE_WORK * len(program.live)))
-        self._last_run = len(self._tried) + min(max(runs, _FEWEST_RUNS), _MOST_RUNS)
+        program = self._reference.program
+        work = program.batch_work(self._excerpt.norms.shape[1] / program.graph.rows)
+        self._runs = affordable(Allowance.BLAME_SEARCH, work, _MOST_RUNS, _FEWEST_RUNS)
+        self._last_run = len(self._tried) + self._runs
         if len(layers) <= _ONE_BY_ONE:
             return self._fewest([], [[name] for name in layers])
         modules, kinds = program.graph.modules, dict[str, list[str]]()
@@ -145,7 +144,7 @@ class Ablation:
         members = [[name for group in groups[a:b] for name in group] for a, b in pairwise(cuts)]
         parts = squares[:, harmed] / self._before[harmed] ** 2
         first = members[int(np.diff(parts.sum(1)).argmax())][0]
-        outputs = len(self._subject.outputs)
+        outputs = len(self._reference.outputs)
         if not harmed[:outputs].any():
             return {}, first
         variances = squares[:, :outputs].sum(1)
@@ -158,13 +157,15 @@ class Ablation:
         if not layers:
             return self._before
         if (self._wider, layers) not in self._tried:
-            simulation = self._variations.widened(layers, self._wider)
+            simulation = varied(
+                self._reference, widened(self._table.precision, layers, self._wider)
+            )
             self._tried[self._wider, layers] = self._harms(simulation)
         return self._tried[self._wider, layers]
 
     def _harms(self, simulation: Simulation) -> Array:
-        excerpt, subject, rows = self._excerpt, self._subject, self._subject.graph.rows
-        values = simulation.run(excerpt.feed, excerpt.first, subject.all_output_nodes)
+        excerpt, reference, rows = self._excerpt, self._reference, self._reference.graph.rows
+        values = simulation.run(excerpt.feed, excerpt.first, reference.all_output_nodes)
         errors = excerpt.errors(values)
         by_sample, (outputs, samples) = excerpt.error_norms(errors), excerpt.norms.shape
         harms = [
@@ -172,13 +173,13 @@ class Ablation:
             *relative_error(by_sample, excerpt.against).max(1),
         ]
         for lost in self._features:
-            gauge = excerpt.gauges[subject.outputs[lost.output].nodes[0]]
-            found = feature_norms(gauge, errors[lost.output], rows, samples)
-            against = lost.against * math.sqrt(samples / subject.model.samples.count)
+            truth = excerpt.judged[reference.outputs[lost.output].nodes[0]]
+            found = feature_norms(truth, errors[lost.output], rows, samples)
+            against = lost.against * math.sqrt(samples / reference.model.samples.count)
             harms.append(relative_error(found, against).max())
-        for point in subject.integer_outputs:
-            tally = LabelStats.of(excerpt.gauges[point.nodes[0]], values[point.nodes[0]], samples)
-            harms.append(tally.harm(point.tensor in subject.model.levels))
+        for point in reference.integer_outputs:
+            stats = LabelStats.of(excerpt.judged[point.nodes[0]], values[point.nodes[0]], samples)
+            harms.append(stats.harm(point.tensor in reference.model.levels))
         return np.minimum(harms, 1.0)
 
 

@@ -10,20 +10,19 @@ from nnprec.diagnose.advice import untried_advice
 from nnprec.diagnose.cure import Cure, find_cure
 from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
 from nnprec.diagnose.features import LostFeatures, lost_features
+from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import RANGE_CODES, evidence
 from nnprec.diagnose.latent import harmless, lowest_constants
 from nnprec.diagnose.ranges import range_hazards
 from nnprec.diagnose.symptoms import changed_integers, large_loss, mismatch
-from nnprec.engine.progress import Progress
+from nnprec.engine.effort import Allowance, affordable
 from nnprec.graph.primitives import ACCUMULATIONS
-from nnprec.measure.batches import Reading, Sweep
 from nnprec.precision.table import Table
 from nnprec.predict.shares import shares, with_measured
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Code, Finding, Harm, Run, SourceShare
 
 _RANK = {"error": 0, "warning": 1, "info": 2}
-_EXPERIMENT_WORK = 2e8
 _MOST_SUSPECTS = 4
 _MOST_OFFENDERS = 8
 _LONG_SUM = 100  # n roundings add up to sqrt(n) times one, so this many cost a digit
@@ -31,17 +30,12 @@ _SUSPICIOUS = 3  # roundings' worth of error
 
 
 def diagnose(
-    subject: ReferenceModel,
-    found: Sweep,
-    reading: Reading,
-    run: Run,
-    progress: Progress | None,
-    trials: bool,
+    figures: RunFigures, run: Run, trials: bool
 ) -> tuple[list[Finding], list[SourceShare]]:
-    table = reading.simulation.table
-    ordinary = -math.log10(reading.simulation.unit_error)
-    causes = _causes(subject, found, reading)
-    features = _lost_features(subject, found, reading, run, ordinary)
+    reference, table = figures.reference, figures.simulation.table
+    ordinary = -math.log10(figures.simulation.unit_error)
+    causes = _causes(figures)
+    features = _lost_features(figures, run, ordinary)
     harmed = [each for each in features if each.finding.harm]
     symptoms = [*changed_integers(run), *(each.finding for each in harmed)]
     # The digits that fixed point leaves go by the values' size, so only a ruin there is a loss.
@@ -49,13 +43,13 @@ def diagnose(
     loss = large_loss(run, min(ordinary, 2) if fixed else ordinary)
     cure = None
     if causes or symptoms or loss:
-        cure = find_cure(subject, reading, causes, harmed, progress, trials and found.measured)
-    sources = _sources(subject, reading, run, causes, cure)
+        cure = find_cure(figures, causes, harmed, trials)
+    sources = _sources(figures, run, causes, cure)
 
-    findings = [_explained(subject, table, run, cause, cure) for cause in causes]
+    findings = [_explained(reference, table, run, cause, cure) for cause in causes]
     findings += [_with_cure(symptom, cure) for symptom in symptoms]
     if loss and cure and all(each.severity != "error" for each in findings):
-        unexplained = _unexplained(subject, loss, ordinary, cure, sources)
+        unexplained = _unexplained(reference, loss, ordinary, cure, sources)
         findings += [unexplained] * (not findings or _is_ruin(loss))
     findings.sort(key=lambda finding: _RANK[finding.severity])
     if findings and cure:
@@ -63,24 +57,26 @@ def diagnose(
 
     if all(cause.severity != "error" for cause in causes):  # beside real harm these are noise
         named = {cause.hazard.code for cause in causes}
-        hazards = range_hazards(subject, table, found)
+        hazards = range_hazards(reference, table, figures.measurement)
         findings += harmless(table, (hazard for hazard in hazards if hazard.code not in named))
     findings += [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
     findings += filter(None, [mismatch(run)])
     return sorted(findings, key=lambda finding: _RANK[finding.severity]), sources
 
 
-def _causes(subject: ReferenceModel, found: Sweep, reading: Reading) -> list[Cause]:
+def _causes(figures: RunFigures) -> list[Cause]:
     """Of the errors of the worst samples, and of the worst in which each limit is passed."""
-    count = len(subject.layers)
-    laboratory = Laboratory(subject, reading.simulation, reading.tally.yardstick, found.masked)
-    errors, samples = (x[count:, :_MOST_SUSPECTS].ravel() for x in reading.tally.worst_samples)
-    affordable = min(max(int(_EXPERIMENT_WORK / subject.program.work), 1), _MOST_SUSPECTS)
-    worst = sorted(zip(errors.tolist(), samples.tolist(), strict=True), key=lambda x: -x[0])
-    offenders = sorted(set(reading.offenders.values()), reverse=True)
+    reference, found = figures.reference, figures.measurement
+    laboratory = Laboratory(reference, figures.simulation, found.typical.yardstick, found.masked)
     threshold = min(_SUSPICIOUS * laboratory.unit, 0.3)
-    suspects = [*worst[:affordable], *offenders[:_MOST_OFFENDERS]]
-    chosen = dict.fromkeys(sample for error, sample in suspects if error > threshold)
+    worst, offenders = (
+        [sample for error, sample in ranked if error > threshold]
+        for ranked in (figures.worst_samples()[:_MOST_SUSPECTS], figures.offenders())
+    )
+    count = affordable(Allowance.CAUSES, reference.program.work, _MOST_SUSPECTS, 1)
+    chosen = dict.fromkeys([*worst[:count], *offenders[:_MOST_OFFENDERS]])
+    reference.shortcuts.note(Allowance.CAUSES, len(chosen), len({*worst, *chosen}))
+    reference.executor.announce("Finding causes")
     costliest: dict[tuple[str, int], Cause] = {}
     causes = [cause for sample in chosen for cause in Experiment(laboratory, sample).causes()]
     for cause in sorted(causes, key=lambda cause: (_RANK[cause.severity], -cause.harm)):
@@ -88,24 +84,23 @@ def _causes(subject: ReferenceModel, found: Sweep, reading: Reading) -> list[Cau
     return sorted(costliest.values(), key=lambda c: (_RANK[c.severity], c.hazard.node.index))
 
 
-def _lost_features(
-    subject: ReferenceModel, found: Sweep, reading: Reading, run: Run, ordinary: float
-) -> list[LostFeatures]:
-    each = enumerate(zip(run.outputs, reading.outputs, found.features, strict=True))
+def _lost_features(figures: RunFigures, run: Run, ordinary: float) -> list[LostFeatures]:
+    reference, outputs = figures.reference, figures.errors.outputs if figures.errors else []
+    each = enumerate(zip(run.outputs, outputs, figures.measurement.features, strict=False))
     lost = (
-        lost_features(subject, position, output, ordinary, tally.feature_errors, sizes)
-        for position, (output, tally, sizes) in each
+        lost_features(reference, position, output, ordinary, stats.feature_errors, sizes)
+        for position, (output, stats, sizes) in each
     )
     return list(filter(None, lost))
 
 
 def _explained(
-    subject: ReferenceModel, table: Table, run: Run, cause: Cause, cure: Cure | None
+    reference: ReferenceModel, table: Table, run: Run, cause: Cause, cure: Cure | None
 ) -> Finding:
     def kept(error: float) -> float:
         return max(-math.log10(error), 0) + 0.0
 
-    samples, hazard = subject.model.samples.count, cause.hazard
+    samples, hazard = reference.model.samples.count, cause.hazard
     broken = max(output.nonfinite_samples or 0 for output in run.outputs)
     if math.isinf(cause.error):
         which = f" in {broken:,} of {samples:,} samples" if samples > 1 and broken else ""
@@ -146,13 +141,19 @@ def _is_ruin(loss: Harm) -> bool:
 
 
 def _unexplained(
-    subject: ReferenceModel, loss: Harm, ordinary: float, cure: Cure, sources: Sequence[SourceShare]
+    reference: ReferenceModel,
+    loss: Harm,
+    ordinary: float,
+    cure: Cure,
+    sources: Sequence[SourceShare],
 ) -> Finding:
     """No single step is a hazard, but widening has found where the error starts."""
     layer = cure.blame.first
     source = next((each.source for each in sources if each.layer == layer), None)
-    sums = (n for n in subject.program.live if n.op in ACCUMULATIONS)
-    terms = (subject.program.fan_in(n) for n in sums if subject.graph.layers[n.layer].name == layer)
+    sums = (n for n in reference.program.live if n.op in ACCUMULATIONS)
+    terms = (
+        reference.program.fan_in(n) for n in sums if reference.graph.layers[n.layer].name == layer
+    )
     long = source == "accumulate" and max(terms, default=0) >= _LONG_SUM
     code: Code = "stagnation" if long else "amplification"
     growth = (
@@ -172,24 +173,30 @@ def _unexplained(
 
 
 def _sources(
-    subject: ReferenceModel, reading: Reading, run: Run, causes: Sequence[Cause], cure: Cure | None
+    figures: RunFigures, run: Run, causes: Sequence[Cause], cure: Cure | None
 ) -> list[SourceShare]:
     """To first order where that holds, and otherwise as the experiments found."""
+    graph, variances = (
+        figures.reference.graph,
+        figures.prediction.variances if figures.prediction else {},
+    )
     grave = [cause.hazard for cause in causes if cause.severity == "error"]
     if ranged := [hazard for hazard in grave if hazard.code in RANGE_CODES]:
-        overflow = ranged[0].node.index, _beyond_first_order(subject, reading)
-        return shares(subject.graph, reading.variances, overflow)
-    linear = shares(subject.graph, reading.variances)
+        share = _beyond_first_order(figures, sum(variances.values()))
+        return shares(graph, variances, (ranged[0].node.index, share))
+    linear = shares(graph, variances)
     nonlinear = any(cause.hazard.code in ("decision_flip", "amplification") for cause in causes)
     if cure and (nonlinear or not linear or (run.output.digits or 0) < 1):
         return with_measured(linear, cure.blame.shares)
     return linear
 
 
-def _beyond_first_order(subject: ReferenceModel, reading: Reading) -> float:
-    """The part of the error that the first-order sum does not account for."""
-    scales = np.array([subject.scales[point.nodes[0]] for point in subject.outputs])
-    with np.errstate(over="ignore"):
-        total = float(((reading.predicted[len(subject.layers) :] / scales) ** 2).sum())
-    linear = sum(reading.variances.values())
+def _beyond_first_order(figures: RunFigures, linear: float) -> float:
+    """The part of the measured error that the first-order sum does not account for."""
+    reference, total = figures.reference, math.inf
+    if figures.errors:
+        errors = figures.errors.stats.error[len(reference.layers) :]
+        with np.errstate(over="ignore"):
+            relative = errors / [[reference.scale(point)] for point in reference.outputs]
+            total = float((relative**2).sum()) / reference.model.samples.count
     return max(1 - linear / total, 0.0) if 0 < total < math.inf else 1.0

@@ -18,9 +18,11 @@ from nnprec.diagnose.repairs import (
     range_hazard,
     relative_matters,
 )
+from nnprec.engine.constants import Constants
 from nnprec.engine.evaluate import evaluate
-from nnprec.engine.simulation import Simulation
-from nnprec.engine.simulator import Simulator, exact_inputs
+from nnprec.engine.rounder import exact_inputs
+from nnprec.engine.simulation import Simulation, Step
+from nnprec.engine.simulator import Simulator
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import COMPARISONS, STAIRCASES
 from nnprec.measure.yardstick import Yardstick
@@ -29,8 +31,6 @@ from nnprec.precision.table import Accumulate
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.sizes import FEW_VALUES
 from nnprec.results import Severity
-
-Step = Callable[[Node, list[Array]], Array]
 
 _WARNING, _ERROR = 0.5, 1.0  # digits beyond ordinary rounding
 _ORDINARY_LOSS = 10  # in roundings: what any network may lose to sums and differences
@@ -56,39 +56,42 @@ class Laboratory:
 
     def __init__(
         self,
-        subject: ReferenceModel,
+        reference: ReferenceModel,
         simulation: Simulation,
         yardstick: Yardstick,
         masked: set[int],
     ) -> None:
-        self.subject, self.simulation, self.yardstick = subject, simulation, yardstick
+        self.reference, self.simulation, self.yardstick = reference, simulation, yardstick
         self.unit, self.masked = simulation.unit_error, masked
-        exempt = relative_matters(subject.program) | masked
-        self.typical_peaks = {i: x for i, x in subject.typical_peaks.items() if i not in exempt}
+        exempt = relative_matters(reference.program) | masked
+        self.typical_peaks = {i: x for i, x in reference.typical_peaks.items() if i not in exempt}
         self.decisions = [
             node.index
-            for node in subject.program.live
+            for node in reference.program.live
             if node.op in COMPARISONS | STAIRCASES
-            and not all(subject.graph.nodes[arg].integer for arg in node.args)
+            and not all(reference.graph.nodes[arg].integer for arg in node.args)
         ]
-
-    @cached_property
-    def unlimited_constants(self) -> dict[int, Array]:
-        return self.subject.program.constants(Unlimited(self.simulation.simulator).step)
 
     @cached_property
     def constant_hazards(self) -> list[Hazard]:
         found: list[Hazard] = []
-        self.subject.program.constants(_watching(self.simulation.simulator, found))
+        step = _watching(self.simulation.simulator, found)
+        evaluate(self.reference.program.constants, step, {}, keep=())
         return found
 
-    def constants(self, left_in: Collection[int]) -> dict[int, Array]:
-        spoiled = set(left_in) & self.subject.program.frozen
-        for node in self.subject.program.nodes if spoiled else ():
-            if node.constant and not spoiled.isdisjoint(node.args):
+    @cached_property
+    def _unlimited_constants(self) -> Constants:
+        unlimited = Unlimited(self.simulation.simulator)
+        return Constants(self.reference.program, unlimited.constant_step, unlimited.method)
+
+    def constants(self, left_in: Collection[int]) -> Callable[[int], Array]:
+        """Without limits of range, but for those `left_in` and all that follow from them."""
+        spoiled = set(left_in) & self.reference.program.frozen
+        for node in self.reference.program.constants if spoiled else ():
+            if not spoiled.isdisjoint(node.args):
                 spoiled.add(node.index)
-        actual = self.simulation.constants
-        return {i: actual[i] if i in spoiled else x for i, x in self.unlimited_constants.items()}
+        actual, unlimited = self.simulation.constants, self._unlimited_constants
+        return lambda index: (actual if index in spoiled else unlimited)(index)
 
 
 def _watching(simulator: Simulator, found: list[Hazard]) -> Step:
@@ -107,14 +110,14 @@ def _watching(simulator: Simulator, found: list[Hazard]) -> Step:
 class Experiment:
     def __init__(self, laboratory: Laboratory, sample: int) -> None:
         self.laboratory, self.sample = laboratory, sample
-        self.subject = subject = laboratory.subject
-        self.evaluation, self._row = divmod(sample, subject.graph.rows)
-        self.excerpt = Excerpt(subject, laboratory.yardstick, [self.evaluation])
-        self.feed, self.reference = self.excerpt.feed, self.excerpt.reference
+        self.reference = reference = laboratory.reference
+        self.evaluation, self._row = divmod(sample, reference.graph.rows)
+        self.excerpt = Excerpt(reference, laboratory.yardstick, [self.evaluation])
+        self.feed, self.trace = self.excerpt.feed, self.excerpt.trace
         self.simulator = laboratory.simulation.simulator.starting_at(self.evaluation)
         self._mended: dict[int, Hazard] = {}
         self.error = self.error_of(
-            laboratory.simulation.run(self.feed, self.evaluation, subject.output_nodes)
+            laboratory.simulation.run(self.feed, self.evaluation, reference.output_nodes)
         )
 
     def causes(self) -> list[Cause]:
@@ -125,13 +128,11 @@ class Experiment:
         ruined = self.error > _RUINED
         if not ruined and _cost(self.error, ordinary) < _WARNING:
             return []
-        outputs = sum(map(self.subject.size, self.subject.outputs)) / self.subject.graph.rows
+        outputs = sum(map(self.reference.size, self.reference.outputs)) / self.reference.graph.rows
         if outputs < FEW_VALUES and math.isfinite(ordinary):
             ordinary = max(ordinary, self._usual_error())
         hazards = list(laboratory.constant_hazards)
-        given = laboratory.simulation.constants | exact_inputs(self.feed)
-        values = evaluate(self.subject.program.live, _watching(self.simulator, hazards), given)
-        flipped = any((values[i] != self.reference[i].real).any() for i in decisions)
+        flipped = self._watch(hazards)
         # An overflow may do its harm through a decision, so decisions run free beside it.
         free = (
             max(min(self.error_with(), self.error), ordinary) if flipped and hazards else ordinary
@@ -147,7 +148,7 @@ class Experiment:
         causes = [cause for cause in found if cause]
         unexplained = ruined and all(cause.severity != "error" for cause in causes)
         if unexplained and (math.isinf(self.error) or repaired > _RUINED):
-            birth = birth_of_nonfinite(self.subject, values, self.reference, laboratory.masked)
+            birth = birth_of_nonfinite(laboratory.simulation, self.excerpt, laboratory.masked)
             causes += [Cause(birth, "error", self.sample, self.error, math.inf)] if birth else []
         alone = len(causes) == 1
         return [replace(x, error=self.error if alone else x.error, harm=self.error) for x in causes]
@@ -172,7 +173,7 @@ class Experiment:
 
         def step(node: Node, args: list[Array]) -> Array:
             if node.index in dictated:
-                return np.asarray(self.reference[node.index].real)
+                return np.asarray(self.trace(node.index).real)
             if node.index in left_in:
                 return self.simulator.step(node, args)
             value = unlimited.step(node, args)
@@ -181,14 +182,30 @@ class Experiment:
             value, hazard = mend_stagnation(unlimited.wide, node, args, value)
             if not hazard:
                 typical = self.laboratory.typical_peaks.get(node.index, 0.0)
-                value, hazard = mend_magnification(node, value, self.reference, typical)
+                value, hazard = mend_magnification(node, value, self.trace, typical)
             if hazard:
                 self._mended.setdefault(node.index, hazard)
             return value
 
-        given = self.laboratory.constants(left_in) | exact_inputs(self.feed)
-        keep = self.subject.output_nodes
-        return self.error_of(evaluate(self.subject.program.live, step, given, keep))
+        return self.error_of(self._run(step, self.laboratory.constants(left_in)))
+
+    def _run(self, step: Step, constants: Callable[[int], Array]) -> Mapping[int, Array]:
+        steps, outputs = self.reference.program.live, self.reference.output_nodes
+        return evaluate(steps, step, exact_inputs(self.feed), outputs, constants)
+
+    def _watch(self, hazards: list[Hazard]) -> bool:
+        """Notes where a format's limits change a result. Does some decision flip?"""
+        watching, decisions = _watching(self.simulator, hazards), set(self.laboratory.decisions)
+        flips = []
+
+        def step(node: Node, args: list[Array]) -> Array:
+            value = watching(node, args)
+            if node.index in decisions:
+                flips.append((value != self.trace(node.index).real).any())
+            return value
+
+        self._run(step, self.laboratory.simulation.constants)
+        return any(flips)
 
     def _usual_error(self) -> float:
         """A few values may have been lucky; other ways for the roundings to fall show it."""
@@ -231,7 +248,7 @@ class Experiment:
             return None
         level = _ERROR if total >= _ERROR else _WARNING
         first = bisect_left(range(1, len(decisions)), True, key=lambda free: cost(free) >= level)
-        hazard = Hazard("decision_flip", self.subject.graph.nodes[decisions[first]], 0.0)
+        hazard = Hazard("decision_flip", self.reference.graph.nodes[decisions[first]], 0.0)
         severity: Severity = "error" if level == _ERROR else "warning"
         return Cause(hazard, severity, self.sample, self.error, ordinary)
 

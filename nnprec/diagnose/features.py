@@ -25,13 +25,13 @@ _CHANCE_AMONG_MANY, _CHANCE_AMONG_FEW = 0.1, 0.002
 
 @dataclass(frozen=True)
 class LostFeatures:
-    output: int  # among the subject's
+    output: int  # among the reference's
     against: Array  # the norm that each lost feature's error is held against, and else infinity
     finding: Finding
 
 
 def lost_features(
-    subject: ReferenceModel,
+    reference: ReferenceModel,
     output: int,
     result: OutputResult,
     ordinary: float,
@@ -39,12 +39,12 @@ def lost_features(
     sizes: Array,
 ) -> LostFeatures | None:
     """`ordinary` is the digits that one rounding leaves, and `sizes` is as in `Sweep.features`."""
-    node = subject.graph.nodes[subject.outputs[output].nodes[0]]
-    axes = feature_axes(node, subject.graph.rows)
+    node = reference.graph.nodes[reference.outputs[output].nodes[0]]
+    axes = feature_axes(node, reference.graph.rows)
     if not axes or result.digits is None or result.nonfinite_samples:
         return None
     (own, _, terms, dwarfing, ones), against = sizes, unless_switched_off_by_axis(axes, sizes)
-    values = node.size * subject.model.samples.count / subject.graph.rows
+    values = node.size * reference.model.samples.count / reference.graph.rows
     for axis in axes:
         part = axis.part
         typical = norms(own[part])[0] / math.sqrt(axis.length)
@@ -58,9 +58,9 @@ def lost_features(
     # Values that scatter about zero fill the range up to their limit. A separate kind leaves a gap.
     lost[-1] &= own[-1] < SMALL * dwarfing[-1] and ones[-1] ** 2 > FEW_VALUES
     matters = lost.copy()
-    if axes[-1].last and _is_direction(subject, output, axes[-1]):
+    if axes[-1].last and _is_direction(reference, output, axes[-1]):
         matters[axes[-1].part] = False
-        matters[-1] &= subject.kind(subject.outputs[output]) == "logits"
+        matters[-1] &= reference.kind(reference.outputs[output]) == "logits"
     chosen = matters if matters.any() else lost
     if not chosen.any():
         return None
@@ -92,7 +92,7 @@ def _small_by_chance(own: Array, terms: Array, values: float) -> Array:
     return np.asarray(scattered & (parts > _CHANCE_AMONG_MANY / len(own)))
 
 
-def _is_direction(subject: ReferenceModel, output: int, axis: FeatureAxis) -> bool:
+def _is_direction(reference: ReferenceModel, output: int, axis: FeatureAxis) -> bool:
     """Embeddings and logits are used as whole vectors, and trained ones do have dead features."""
-    wide_norm = axis.length > FEW_VALUES and subject.sizes[output].normalised
-    return wide_norm or subject.kind(subject.outputs[output]) != "values"
+    wide_norm = axis.length > FEW_VALUES and reference.sizes[output].normalised
+    return wide_norm or reference.kind(reference.outputs[output]) != "values"

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 
 from nnprec.diagnose.hazards import Hazard, is_stored_constant
 from nnprec.graph.nodes import Node
-from nnprec.measure.batches import Sweep
-from nnprec.numerics.float64 import lift
-from nnprec.numerics.norms import peak
+from nnprec.measure.measurement import Measurement
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.table import Quantize, Round, Table, origin
 from nnprec.reference.model import ReferenceModel
@@ -15,26 +13,26 @@ from nnprec.results import Code
 HEADROOM = 4  # inputs only this many times larger should not overflow
 
 
-def peak_at(subject: ReferenceModel, peaks: Mapping[int, float], node: Node) -> float:
+def peak_at(reference: ReferenceModel, peaks: Mapping[int, float], node: Node) -> float:
     if node.index in peaks:
         return peaks[node.index]
-    source = origin(subject.graph, node.index)
+    source = origin(reference.graph, node.index)
     while source.op == "cast":
-        source = origin(subject.graph, source.args[0])
-    return peak(lift(source.value)) if source.op == "constant" else 0.0
+        source = origin(reference.graph, source.args[0])
+    return reference.constant_peak(source.index) if source.op == "constant" else 0.0
 
 
-def range_hazards(subject: ReferenceModel, table: Table, found: Sweep) -> list[Hazard]:
+def range_hazards(reference: ReferenceModel, table: Table, found: Measurement) -> list[Hazard]:
     """In order. A value that is too large only because its operand already was gets none."""
     hazards: list[Hazard] = []
     fullness: dict[int, float] = {}  # a large value's size, at the step that reported it
-    for node in subject.program.nodes:
+    for node in reference.program.nodes:
         rule = table.rules.get(node.index)
         before = max((fullness.get(arg, 0.0) for arg in node.args), default=0.0)
         if rule is None or isinstance(rule, Quantize) or (isinstance(rule, Round) and rule.extreme):
             fullness[node.index] = max(before, getattr(rule, "extreme", 0.0))
             continue
-        size = peak_at(subject, found.peaks, node)
+        size = peak_at(reference, found.peaks, node)
         hazard = _hazard(node, rule.rounding, size, node.index in found.masked)
         if size * HEADROOM > before > 0:
             fullness[node.index] = before

@@ -4,7 +4,7 @@ It keeps every format's digits but has no limits of range, no sum in it stagnate
 step magnifies errors.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache, reduce
 
@@ -14,10 +14,10 @@ from nnprec.diagnose.hazards import Hazard, is_stored_constant
 from nnprec.engine.program import Program
 from nnprec.engine.simulator import Simulator, factors
 from nnprec.graph.movement import MOVEMENT
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.accumulation import accumulate
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.numerics.norms import norms, peak, peaks
@@ -67,6 +67,13 @@ class Unlimited:
         self.wide = replace(
             actual, rules={i: _with_range(r, True) for i, r in actual.rules.items()}
         )
+
+    def method(self, node: Node) -> Hashable:
+        return Unlimited, self.actual.method(node)
+
+    def constant_step(self, node: Node, args: list[Array]) -> Array:
+        value = self.step(node, args)
+        return contiguous(value, value.dtype) if node.role == Role.WEIGHTS else value
 
     def step(self, node: Node, args: list[Array]) -> Array:
         rule = self.actual.rules.get(node.index)
@@ -138,7 +145,7 @@ def relative_matters(program: Program) -> set[int]:
 
 
 def mend_magnification(
-    node: Node, value: Array, reference: Mapping[int, Array], typical: float
+    node: Node, value: Array, trace: Callable[[int], Array], typical: float
 ) -> tuple[Array, Hazard | None]:
     """Divides a step's error by its condition number: terms / |y| for a sum, else |x f'(x) / y|.
 
@@ -147,7 +154,7 @@ def mend_magnification(
     """
     if node.op not in _CANCELLING | _AMPLIFYING or node.integer or not node.size:
         return value, None
-    y, xs = reference[node.index], [reference[arg].real for arg in node.args]
+    y, xs = trace(node.index), [trace(arg).real for arg in node.args]
     size = np.maximum(_row_peaks(y), typical)
     factor = np.where(size > 0, _sensitivity(node, y.real, xs, size) / size, 0.0)
     if not (factor >= _MAGNIFYING).any():

@@ -6,7 +6,6 @@ from nnprec.measure.labels import MOST_CHANGED
 from nnprec.results import Finding, Harm, Run
 
 _GAP = 0.15
-_LINEAR = 1.0  # digits under which no first-order prediction is expected to hold
 
 
 def changed_integers(run: Run) -> Iterator[Finding]:
@@ -41,13 +40,15 @@ def large_loss(run: Run, ordinary: float) -> Harm | None:
 
 
 def mismatch(run: Run) -> Finding | None:
+    """One layer in twenty falls outside its interval by chance, so a miss must also be large."""
     missed = [
         (layer, layer.digits, layer.predicted_digits)
         for layer in run.layers
         if layer.digits is not None
         and layer.predicted_digits is not None
+        and layer.predicted_interval
+        and not layer.predicted_interval[0] <= layer.digits <= layer.predicted_interval[1]
         and abs(layer.digits - layer.predicted_digits) > _GAP
-        and max(layer.digits, layer.predicted_digits) >= _LINEAR
     ]
     if not missed:
         return None
@@ -59,6 +60,6 @@ def mismatch(run: Run) -> Finding | None:
         severity="warning" if overrated else "info",
         layer=first.name,
         message=f"{predicted:.2f} digits were predicted and {measured:.2f} measured{later}.",
-        remedy="Go by the measurement. The prediction is an average to first order: it misses "
-        "when a few values carry the error, or when errors are large.",
+        remedy="Go by the measurement. The prediction takes roundings as independent, so it "
+        "misses where many values round the same way.",
     )

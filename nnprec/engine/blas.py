@@ -36,6 +36,7 @@ _SHARED_LIMIT = _SharedLimit()
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
+    """BLAS's own threads would change the reference's last bits, and fight ours for the cores."""
     with _SHARED_LIMIT, limit_this_thread():
         yield
 

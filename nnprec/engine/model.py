@@ -72,6 +72,10 @@ class Model:
     def evaluations(self) -> int:
         return -(-self.samples.count // self.graph.rows)
 
+    def samples_in(self, evaluations: range) -> range:
+        rows = self.graph.rows
+        return range(evaluations.start * rows, min(evaluations.stop * rows, self.samples.count))
+
     def feed(self, evaluations: range) -> dict[int, Array]:
         """The input nodes' values. The last sample fills what is left of a fixed batch."""
         rows = self.graph.rows

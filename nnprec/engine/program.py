@@ -1,30 +1,25 @@
-"""A graph in two parts: constants that are computed once, and the steps that run for each batch."""
+"""A graph in two parts: constants, and the steps that run for each batch, in stages."""
 
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TypeVar
+from typing import Any
 
-from nnprec.engine import blas
-from nnprec.engine.evaluate import evaluate
+from nnprec.engine.cache import Cache
+from nnprec.engine.stages import Stage, cut
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import IDENTITIES
-from nnprec.numerics.arrays import Array
 
-Result = TypeVar("Result")
-
-_SMALL = 2**16  # a computed constant up to this size runs with each batch, and so is attributed
+SMALL_CONSTANT = 2**16  # one that is computed runs with each batch, and so gets its own share
+STAGE_VALUES = 2**23
 _VIEWS = IDENTITIES | {"transpose", "broadcast", "slice", "windows"}
-_BATCH_VALUES = 2**26
-_STEP_VALUES = 2**14
+_BATCH_VALUES = 2**24  # in memory at once, unless a single evaluation takes more
+_STEP_VALUES = 2**14  # in one step, to outweigh Python's cost for it
+_STREAMED_VALUES = 4  # computed for each weight that is read anew, to outweigh reading it
 _MOST_EVALUATIONS = 2048
-_MOST_THREADS = 8
 _WORTH_A_THREAD = 2e7
-_STEP_COST = 30  # of one elementwise value, in terms of a dot product
+_VALUE_WORK = 30  # of one elementwise value, in terms of a dot product
+_NODE_WORK = 3e5  # and what Python spends on a step
 
 
 class Program:
@@ -32,27 +27,48 @@ class Program:
         self.graph = graph
         self.results = {index for layer in graph.layers for index in layer.results}
         self.nodes = graph.ancestors(self.results | set(graph.outputs.values()))
-        large = (node.index for node in self.nodes if node.constant and node.size > _SMALL)
+        large = (node.index for node in self.nodes if node.constant and node.size > SMALL_CONSTANT)
         self.frozen = {node.index for node in graph.ancestors(large)}
         for node in self.nodes:
             simple = node.integer or node.op in MOVEMENT or node.op in ("constant", "cast")
             if node.constant and simple and self.frozen.issuperset(node.args):
                 self.frozen.add(node.index)
         self.live = [node for node in self.nodes if node.index not in self.frozen]
+        self.weights = sum(self._weights(node) for node in self.live)
+        self.cache = Cache(self.weights)
+        self._stages: dict[int, list[Stage]] = {}
 
-    def constants(self, step: Callable[[Node, list[Array]], Array]) -> dict[int, Array]:
-        """The frozen values that a batch's steps or results need."""
-        needed = self.results.union(*(node.args for node in self.live), self.graph.outputs.values())
-        return evaluate([n for n in self.nodes if n.index in self.frozen], step, {}, keep=needed)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.graph,)
+
+    @cached_property
+    def constants(self) -> list[Node]:
+        """The frozen steps, with each stored tensor just before its first use."""
+        steps = [node for node in self.nodes if node.index in self.frozen]
+        leaves = {node.index: node for node in steps if not node.args}
+        ordered = []
+        for node in (node for node in steps if node.args):
+            ordered += [*(leaves.pop(arg) for arg in node.args if arg in leaves), node]
+        return [*ordered, *leaves.values()]
 
     def fan_in(self, node: Node) -> int:
         return self.graph.nodes[node.args[0]].shape[-1]
 
     @cached_property
     def values(self) -> int:
-        """How many one evaluation holds, if none is freed."""
-        copies = (n for n in self.live if n.op not in _VIEWS and not self._is_free_reshape(n))
-        return max(1, sum(node.size for node in copies))
+        """How many one evaluation computes."""
+        return max(1, sum(map(self._copied, self.live)))
+
+    @cached_property
+    def width(self) -> int:
+        """How many of them must be in memory at once."""
+        stages = cut(self.live, set(self.graph.outputs.values()), self._copied, 1, 0)
+        return max(1, *(stage.values for stage in stages))
+
+    @cached_property
+    def largest(self) -> int:
+        """The most values that one step computes."""
+        return max(1, *map(self._copied, self.live))
 
     @cached_property
     def terms(self) -> int:
@@ -61,17 +77,30 @@ class Program:
 
     @property
     def work(self) -> int:
-        return self.terms + _STEP_COST * self.values
+        """Of one evaluation, in terms of a dot product."""
+        return self.terms + _VALUE_WORK * self.values
 
-    def batches(self, evaluations: int, copies: int = 1) -> list[range]:
-        """Even batches, whatever the thread count, with room for `copies` of every value.
+    def batch_work(self, evaluations: float) -> float:
+        return self.work * evaluations + _NODE_WORK * len(self.live)
 
-        They are as small as is efficient, to stay in the cache: large enough to outweigh Python's
-        cost for each step, and that of reading the weights.
+    def stages(self, evaluations: int) -> list[Stage]:
+        def held(node: Node) -> int:
+            return self._copied(node) * (1 if node.constant else evaluations) + self._weights(node)
+
+        if evaluations not in self._stages:
+            ends = set(self.graph.outputs.values())
+            self._stages[evaluations] = cut(self.live, ends, held, evaluations, STAGE_VALUES)
+        return self._stages[evaluations]
+
+    def batches(self, evaluations: int, held: int = 0) -> list[range]:
+        """Even batches that do not depend on the executor, and so neither does any result.
+
+        They are as small as is efficient, to stay in the CPU's cache. `held` is the values that
+        the job keeps for each evaluation, besides a stage's.
         """
-        weights = sum(self.graph.nodes[n.args[1]].size for n in self.live if n.op == "dot")
+        weights = self.weights * (_STREAMED_VALUES if self.cache.streams else 1)
         efficient = max(_STEP_VALUES * len(self.live), weights) // self.values + 1
-        most = min(efficient, max(_BATCH_VALUES // (copies * self.values), 1), _MOST_EVALUATIONS)
+        most = min(efficient, max(_BATCH_VALUES // (self.width + held), 1), _MOST_EVALUATIONS)
         count = math.ceil(evaluations / most)
         if self.work * evaluations > _WORTH_A_THREAD:
             count = min(count + count % 2, evaluations)
@@ -79,34 +108,12 @@ class Program:
             range(evaluations * i // count, evaluations * (i + 1) // count) for i in range(count)
         ]
 
-    def _is_free_reshape(self, node: Node) -> bool:
-        return node.op == "reshape" and self.graph.nodes[node.args[0]].op not in (
-            "transpose",
-            "windows",
-        )
+    def _copied(self, node: Node) -> int:
+        """The values that a step writes for one evaluation. A view writes none."""
+        scattered = node.args and self.graph.nodes[node.args[0]].op in ("transpose", "windows")
+        return 0 if node.op in _VIEWS or (node.op == "reshape" and not scattered) else node.size
 
-
-def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    wanted = os.environ.get("NNPREC_THREADS", "")
-    return max(1, int(wanted)) if wanted.isdecimal() else min(cores or 1, _MOST_THREADS)
-
-
-def one_blas_thread() -> AbstractContextManager[object]:
-    """BLAS's own threads would change the reference's last bits, and fight ours for the cores."""
-    return blas.single_threaded()
-
-
-def in_parallel(function: Callable[[range], Result], batches: Sequence[range]) -> Iterator[Result]:
-    """Results in order. Threads take whole batches, so their number changes no bit."""
-    threads = max(1, min(thread_count(), len(batches)))
-    with one_blas_thread():
-        pool = ThreadPoolExecutor(threads, initializer=blas.limit_this_thread)
-        try:
-            running = [pool.submit(function, batch) for batch in batches[: 2 * threads]]
-            for position in range(2 * threads, 2 * threads + len(batches)):
-                yield running.pop(0).result()
-                if position < len(batches):
-                    running.append(pool.submit(function, batches[position]))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a batch
+    def _weights(self, node: Node) -> int:
+        """The constants that a step reads whole. A lookup reads only some rows of its table."""
+        whole = self.frozen.intersection(node.args[node.op == "take" :])
+        return sum(self.graph.nodes[arg].size for arg in whole)

@@ -1,13 +1,13 @@
 """Other correct implementations of one precision: the loosest ones, and the tightest."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from nnprec.engine.evaluate import evaluate
-from nnprec.engine.simulation import Simulation
-from nnprec.engine.simulator import Simulator, exact_inputs
+from nnprec.engine.simulation import Simulation, Step
+from nnprec.engine.simulator import Simulator
 from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import lift
@@ -45,26 +45,27 @@ def saturates(node: Node) -> bool:
     return node.op in ("exp", "expm1", "tanh", "erf")
 
 
-class _Variant:
-    def __init__(self, simulation: Simulation, rules: Mapping[int, Rule]) -> None:
-        self.simulation, self.table = simulation, simulation.table
-        self.simulator = replace(simulation.simulator, rules=rules)
+@dataclass(frozen=True, eq=False)
+class _Variant(Simulation):
+    """Integers and constants are those of the simulation, since they are the same everywhere."""
+
+    rules: Mapping[int, Rule]
 
     def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
         raise NotImplementedError
 
-    def run(self, feed: Mapping[int, Array], first: int, keep: Collection[int]) -> dict[int, Array]:
-        simulator = self.simulator.starting_at(first)
+    def step_from(self, first: int) -> Step:
+        simulator = Simulator(self.rules, self.seed, first)
 
         def step(node: Node, args: list[Array]) -> Array:
-            if node.integer or (node.constant and node.op == "cast"):  # the same everywhere
-                return self.simulation.simulator.step(node, args)
+            if node.integer or (node.constant and node.op == "cast"):
+                return self.simulator.step(node, args)
             return self.step(simulator, node, args)
 
-        given = self.simulation.constants | exact_inputs(feed)
-        return evaluate(self.simulation.program.live, step, given, keep)
+        return step
 
 
+@dataclass(frozen=True, eq=False)
 class Loose(_Variant):
     """Sums in sequence and unfused, rounds before a bias, and has a library's functions.
 
@@ -73,23 +74,31 @@ class Loose(_Variant):
     of directed rounding, and gives equal samples equal errors, as a real runtime does.
     """
 
-    def __init__(self, simulation: Simulation, rules: Mapping[int, Rule], draw: int) -> None:
-        super().__init__(simulation, rules)
-        random = np.random.default_rng([simulation.simulator.seed, draw])
-        self._factors = 1 - _SHIFT * random.random((len(self.table.graph.nodes), 2))
+    draw: int
+
+    @cached_property
+    def _factors(self) -> Array:
+        random = np.random.default_rng([self.seed, self.draw])
+        return 1 - _SHIFT * random.random((len(self.table.graph.nodes), 2))
 
     @classmethod
     def draws(cls, simulation: Simulation, count: int, any_order: bool = True) -> list["Loose"]:
         table = simulation.table
         rules = {i: _loosened(table, i, rule, any_order) for i, rule in table.rules.items()}
-        return [cls(simulation, rules, draw) for draw in range(count)]
+        return [
+            cls(simulation.program, simulation.table, simulation.seed, rules, draw)
+            for draw in range(count)
+        ]
 
     @classmethod
     def libraries(cls, simulation: Simulation, count: int) -> list["Loose"]:
         """Draws that err in a library's functions alone."""
         nodes, rules = simulation.table.graph.nodes, simulation.table.rules
         rules = {i: Round(rule.rounding) for i, rule in rules.items() if lost_bits(nodes[i], rule)}
-        return [cls(simulation, rules, draw) for draw in range(count)]
+        return [
+            cls(simulation.program, simulation.table, simulation.seed, rules, draw)
+            for draw in range(count)
+        ]
 
     def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
         """The simulator's values may be float32 arrays: each is lifted before any arithmetic."""
@@ -122,10 +131,12 @@ class Loose(_Variant):
         return _unless_settled(real, rounded, lift(simulator.round(node, real * factor)) / factor)
 
 
+@dataclass(frozen=True, eq=False)
 class Tight(_Variant):
     """Fuses all that can be: it rounds only inputs, and each product's operands and exact sum."""
 
-    def __init__(self, simulation: Simulation) -> None:
+    @classmethod
+    def of(cls, simulation: Simulation) -> "Tight":
         table, rules = simulation.table, {}
         for node in simulation.program.live:
             role, keys = node.role, table.layers[node.layer]
@@ -133,7 +144,7 @@ class Tight(_Variant):
                 rules[node.index] = table.rules[node.index]
             elif role == Role.OPERANDS and isinstance(keys.operands, Format):
                 rules[node.index] = Round(keys.storing(keys.operands))
-        super().__init__(simulation, rules)
+        return cls(simulation.program, table, simulation.seed, rules)
 
     def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
         rule = simulator.rules.get(node.index)

@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from nnprec.engine.memory import MOST_GROUPS
 from nnprec.measure.yardstick import Yardstick
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of, relative_error
 from nnprec.numerics.norms import norms
 
-_MOST_GROUPS = 10_000
 _GROUPS = 9_973  # prime, so that no period in the data's order fills a group with one kind
 _RESAMPLES = 200
 _FEWEST_TO_RESAMPLE = 8
@@ -22,7 +22,7 @@ class Groups:
 
     def __init__(self, samples: int, seed: int) -> None:
         self.samples = samples
-        self.count = samples if samples <= _MOST_GROUPS else _GROUPS
+        self.count = samples if samples <= MOST_GROUPS else _GROUPS
         self.seed = seed
 
     def chunks(self, first: int, count: int) -> list[tuple[slice, Array]]:
@@ -63,31 +63,46 @@ class Estimate:
         return cls(value, (float(min(ends)), float(max(ends))), stderr)
 
 
-class ErrorStats:
-    """Norms are (points, groups): the layers, and then the outputs."""
+class TypicalSamples:
+    """One sample of each group stands for it, in the medians that errors are held against."""
 
     def __init__(self, points: int, outputs: int, groups: Groups) -> None:
         self.groups = groups
-        self.error, self.reference = np.zeros((2, points, groups.count))
-        self.nonfinite = np.zeros(points, int)
-        # One sample of each group stands for it in the median, and its worst is kept whole.
-        self._typical, self._worst_error, self._worst_reference = np.zeros((3, *self.error.shape))
-        self._typical_sizes, self._worst_sizes = np.zeros((2, 2, outputs, groups.count))
-        self._worst_sample = np.tile(np.arange(groups.count), (points, 1))
+        self.norms = np.zeros((points, groups.count))
+        self.sizes = np.zeros((2, outputs, groups.count))
+
+    def add(self, first: int, references: Array, sizes: Array) -> None:
+        rounds, slots = np.divmod(first + np.arange(references.shape[1]), self.groups.count)
+        stands = rounds == slots % (self.groups.samples // self.groups.count)
+        self.norms[:, slots[stands]] = references[:, stands]
+        self.sizes[..., slots[stands]] = sizes[..., stands]
+
+    @cached_property
+    def yardstick(self) -> Yardstick:
+        """Once all samples are added."""
+        return Yardstick(self.norms, self.sizes)
+
+
+class ErrorStats:
+    """Norms are (points, groups): the layers, and then the outputs."""
+
+    def __init__(self, typical: TypicalSamples) -> None:
+        self.groups, self._typical, shape = typical.groups, typical, typical.norms.shape
+        self.error, self.reference = np.zeros((2, *shape))
+        self.nonfinite = np.zeros(shape[0], int)
+        # Each group's worst sample is kept whole.
+        self._worst_error, self._worst_reference = np.zeros((2, *shape))
+        self._worst_sizes = np.zeros(typical.sizes.shape)
+        self._worst_sample = np.tile(np.arange(shape[1]), (shape[0], 1))
 
     def add(self, first: int, errors: Array, references: Array, sizes: Array) -> None:
         """`sizes` are the outputs', as `Yardstick` takes them."""
         self.nonfinite += np.isinf(errors).sum(1)
-        full_rounds = self.groups.samples // self.groups.count
         for part, samples in self.groups.chunks(first, errors.shape[1]):
             error, reference = errors[:, part], references[:, part]
             rounds, slots = np.divmod(samples, self.groups.count)
             self.error[:, slots] = np.hypot(self.error[:, slots], error)
             self.reference[:, slots] = np.hypot(self.reference[:, slots], reference)
-            stands = rounds == slots % full_rounds
-            self._typical[:, slots[stands]] = reference[:, stands]
-
-            self._typical_sizes[..., slots[stands]] = sizes[..., part][..., stands]
             kept = self._worst_error[:, slots], self._worst_reference[:, slots]
             worse = np.broadcast_to(rounds == 0, error.shape)
             if rounds.any():
@@ -104,14 +119,9 @@ class ErrorStats:
             )
 
     @cached_property
-    def yardstick(self) -> Yardstick:
-        """Once all samples are added."""
-        return Yardstick(self._typical, self._typical_sizes)
-
-    @cached_property
     def worst_samples(self) -> tuple[Array, Array]:
         """Relative errors and the numbers of their samples, the worst first, once all are added."""
-        against = self.yardstick.of_points(self._worst_reference, self._worst_sizes)
+        against = self._typical.yardstick.of_points(self._worst_reference, self._worst_sizes)
         errors = relative_error(self._worst_error, against)
         order = np.argsort(-errors, axis=1, kind="stable")
         return (

@@ -46,11 +46,11 @@ def feature_axes(node: Node, rows: int) -> list[FeatureAxis]:
 DWARFED = FeatureAxis(None, 1, False, slice(-1, None))
 
 
-def feature_norms(gauge: JudgedValues, values: Array, rows: int, count: int) -> Array:
+def feature_norms(truth: JudgedValues, values: Array, rows: int, count: int) -> Array:
     """Over the first `count` samples, since any others only fill a fixed batch size."""
-    node = gauge.node
-    if count < gauge.samples and gauge.order is not None and not node.constant:
-        filling = gauge.by_sample(np.arange(values.size).reshape(values.shape))[count:]
+    node = truth.node
+    if count < truth.samples and truth.order is not None and not node.constant:
+        filling = truth.by_sample(np.arange(values.size).reshape(values.shape))[count:]
         values = values.copy()
         values.flat[filling] = 0.0
     found = [
@@ -58,7 +58,7 @@ def feature_norms(gauge: JudgedValues, values: Array, rows: int, count: int) -> 
         for each in feature_axes(node, rows)
         if each.axis is not None
     ]
-    return np.concatenate([*found, norms(np.where(gauge.dwarfing, values, 0.0))])
+    return np.concatenate([*found, norms(np.where(truth.dwarfing, values, 0.0))])
 
 
 def unless_switched_off_by_axis(axes: Sequence[FeatureAxis], sizes: Array) -> Array:

@@ -23,14 +23,14 @@ class LabelStats:
     largest: float = 0.0  # of those differences
 
     @classmethod
-    def of(cls, gauge: JudgedValues, value: Array, samples: int) -> "LabelStats":
-        error = gauge.error(value)
+    def of(cls, truth: JudgedValues, value: Array, samples: int) -> "LabelStats":
+        error = truth.error(value)
         beyond = np.maximum(np.abs(error) - 1, 0)
         return cls(
-            gauge.count(gauge.live(np.ones(error.shape)), samples),
-            gauge.count(error != 0, samples),
-            float(norms(gauge.sample_norms(beyond)[:samples])[0]),
-            float(norms(gauge.norms[:samples])[0]),
+            truth.count(truth.live(np.ones(error.shape)), samples),
+            truth.count(error != 0, samples),
+            float(norms(truth.sample_norms(beyond)[:samples])[0]),
+            float(norms(truth.norms[:samples])[0]),
             float(np.nan_to_num(beyond, nan=np.inf).max()),
         )
 

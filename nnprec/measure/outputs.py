@@ -26,29 +26,29 @@ class OutputBatch:
 
 
 def measure_output(
-    gauge: JudgedValues, value: Array, rows: int, samples: int, typical: float
+    truth: JudgedValues, value: Array, rows: int, samples: int, typical: float
 ) -> OutputBatch:
     """`samples` leaves out any that fill a fixed batch size."""
-    node = gauge.node
+    node = truth.node
     features = node.shape[-1] if node.shape else 1
 
     def vectors(x: Array) -> Array:
-        if node.constant or gauge.order is None or node.size < features * rows:
+        if node.constant or truth.order is None or node.size < features * rows:
             return x.reshape(-1, features)
-        return gauge.by_sample(x)[:samples].reshape(-1, features)
+        return truth.by_sample(x)[:samples].reshape(-1, features)
 
-    error = gauge.error(value)
-    truth, found = vectors(gauge.reference.real), vectors(value.real)
-    same = (truth.argmax(1) == found.argmax(1)) & ~np.isnan(found.sum(1, dtype=float))
-    padding = gauge.left_out.get("padding")
+    error = truth.error(value)
+    true, found = vectors(truth.reference.real), vectors(value.real)
+    same = (true.argmax(1) == found.argmax(1)) & ~np.isnan(found.sum(1, dtype=float))
+    padding = truth.left_out.get("padding")
     judged = np.ones(len(same), bool) if padding is None else ~vectors(padding).all(1)
     parts = samples if len(same) % samples == 0 and not node.constant else 1
     agreeing, count = (x.reshape(parts, -1).sum(1) for x in (same & judged, judged))
-    sizes, distances = np.abs(vectors(gauge.live_reference)) / typical, np.abs(vectors(error))
+    sizes, distances = np.abs(vectors(truth.live_reference)) / typical, np.abs(vectors(error))
     shaped = shaped_errors(distances, sizes)
     peaks, totals = zip(*((x.max(), norms(x)[0]) for x in shaped), strict=True)
     return OutputBatch(
-        feature_norms(gauge, error, rows, samples),
+        feature_norms(truth, error, rows, samples),
         np.nan_to_num(distances.max(0), nan=np.inf, posinf=np.inf),
         np.repeat(np.array([agreeing, count]) * (parts / samples), samples // parts, 1),
         float(sizes.sum()),

@@ -53,13 +53,13 @@ def contiguous(value: Array, dtype: DTypeLike = np.float64) -> Array:
     return copy
 
 
-def flat(value: Array, dtype: type = np.float64) -> Array:
+def flat(value: Array, dtype: DTypeLike = np.float64) -> Array:
     return contiguous(np.asarray(value), dtype).reshape(-1)
 
 
 def difference(value: Array, reference: Array) -> Array:
     """value - reference in float64, where the reference may be a double-double."""
-    error: Array = value - reference.real
+    error: Array = np.subtract(value, reference.real, dtype=np.float64)
     return error - reference.imag if np.iscomplexobj(reference) else error
 
 

@@ -23,12 +23,24 @@ def stream_key(*parts: int) -> int:
 
 
 @inline
-def uniform_at(key: int, position: int) -> float:
-    """In [0, 1), from the SplitMix64 generator."""
+def _mixed(key: int, position: int) -> Any:
+    """The SplitMix64 generator, before its last shift."""
     state: Any = np.uint64(key) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return float(np.int64(state >> np.uint64(11))) * 2.0**-53
+    return (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+
+
+@inline
+def word_at(key: int, position: int) -> Any:
+    """64 random bits."""
+    state = _mixed(key, position)
+    return np.int64(state ^ (state >> np.uint64(31)))
+
+
+@inline
+def uniform_at(key: int, position: int) -> float:
+    """In [0, 1)."""
+    return float(np.int64(_mixed(key, position) >> np.uint64(11))) * 2.0**-53
 
 
 @kernel

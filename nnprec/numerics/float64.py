@@ -8,7 +8,9 @@ import numpy as np
 
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.erf import erf
-from nnprec.numerics.native_product import native_product
+from nnprec.numerics.native_product import Native, native_product
+
+__all__ = ["FUNCTIONS", "Native", "lift", "product"]
 
 _RUN = 256
 
@@ -21,14 +23,18 @@ def _select(condition: Array, a: Array, b: Array) -> Array:
     return np.where(condition != 0, a, b)
 
 
-def _dot(a: Array, b: Array, bias: Array | None = None) -> Array:
-    product: Array
+def product(a: Array, b: Array, dtype: Native = np.float64) -> Array:
+    """a @ b, in whatever order is quickest."""
     if b.flags.c_contiguous or math.prod(b.shape[:-2]) != 1 or a.ndim < b.ndim:
-        product = native_product(a, b, _RUN, np.float64)
-    else:  # BLAS reads transposed weights where they lie
-        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        product = (rows @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
-    return product if bias is None else product + bias
+        return native_product(a, b, _RUN, dtype)
+    # BLAS reads transposed weights where they lie.
+    rows = np.asarray(a, dtype).reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    found: Array = rows @ np.asarray(b, dtype).reshape(b.shape[-2:])
+    return found.reshape(*a.shape[:-1], b.shape[-1])
+
+
+def _dot(a: Array, b: Array, bias: Array | None = None) -> Array:
+    return product(a, b) if bias is None else product(a, b) + bias
 
 
 FUNCTIONS: dict[str, Callable[..., Array]] = {

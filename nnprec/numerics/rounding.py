@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array, flat
+from nnprec.numerics.arrays import Array, contiguous, flat
 from nnprec.numerics.draws import Stream, uniform_at
 from nnprec.numerics.formats import FLOAT64
 from nnprec.numerics.jit import bits, fma, from_bits, inline, kernel
@@ -19,6 +19,7 @@ NEAREST_EVEN, NEAREST_AWAY, TOWARD_ZERO, UP, DOWN, STOCHASTIC = range(6)
 EXPONENT_BITS = 0x7FF << 52
 _MAGIC_REACH = 2.0**960
 _UNDER_HALF = 0.5 - 2.0**-54  # adding 0.5 to this very number would give 1
+_SLAB = 2**15
 _NO_LOW_PARTS = np.empty(0)
 _FLOAT64 = Rounding(FLOAT64)
 
@@ -152,6 +153,15 @@ def round_array(values: Array, rounding: Rounding, stream: Stream | None = None)
         axes = np.argsort(-np.abs(values.strides), kind="stable")
         return _round(values.transpose(axes), rounding, stream).transpose(np.argsort(axes))
     return _round(values, rounding, stream)
+
+
+def round_to_float32(values: Array, rounding: Rounding, stream: Stream) -> Array:
+    """For a format that float32 holds. It goes by slabs, so that no float64 copy is ever whole."""
+    source, out = contiguous(values, values.dtype).reshape(-1), np.empty(values.size, np.float32)
+    for start in range(0, values.size, _SLAB):
+        slab = slice(start, start + _SLAB)
+        out[slab] = _round(source[slab], rounding, Stream(stream.key, stream.start + start))
+    return out.reshape(values.shape)
 
 
 def _round(values: Array, rounding: Rounding, stream: Stream | None) -> Array:

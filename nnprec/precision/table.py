@@ -70,6 +70,15 @@ class Table:
         return self.precision.keys_for(layer.name, layer.module)
 
 
+def range_limits(table: Table) -> dict[int, float]:
+    """The largest value that each step's format holds, unless the step is constant or scaled."""
+    return {
+        index: rule.rounding.format.largest
+        for index, rule in table.rules.items()
+        if not table.graph.nodes[index].constant and not isinstance(rule, Quantize)
+    }
+
+
 def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
     known = [layer.declared for layer in graph.layers]
     known += [node.attrs.get("declared") for node in graph.nodes if node.layer == 0]

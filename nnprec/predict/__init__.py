@@ -1,1 +1,1 @@
-"""First-order variance summation, from the reference run alone."""
+"""The expected errors, by variance summation over the reference. Nothing here simulates."""

@@ -1,4 +1,4 @@
-"""The two loops of variance summation: adding a rounding's error to the probes, and pricing it."""
+"""Probes: errors with random signs, whose squares add up to the variances on average."""
 
 import math
 from typing import NamedTuple
@@ -6,81 +6,94 @@ from typing import NamedTuple
 import numpy as np
 
 from nnprec.graph.nodes import Node
-from nnprec.numerics.arrays import Array, flat
-from nnprec.numerics.draws import Stream, stream_key, uniform, uniform_at
-from nnprec.numerics.formats import Format
-from nnprec.numerics.jit import bits, from_bits, kernel, statistic
-from nnprec.numerics.rounding import EXPONENT_BITS
+from nnprec.numerics.arrays import Array, Shape, flat
+from nnprec.numerics.draws import stream_key, word_at
+from nnprec.numerics.float64 import Native
+from nnprec.numerics.jit import kernel, statistic
+from nnprec.predict.roundings import LocalError
 
+MOST_PROBES = 64  # each takes one bit of a random word
 _ENOUGH_DRAWS = 256
-_NEARLY_EXACT = 1 / 32  # ulps
-_GENERIC_ERROR = math.sqrt(1 / 12 * 16 / 15)  # ulps, with the nearly exact sixteenth set aside
-_SLIGHT = 1 / 4  # ulps
 
 
-class Trial(NamedTuple):
-    """One rounding, tried on stand-ins."""
+class Probes(NamedTuple):
+    """Some of a batch's probes. A sign depends on the seed, the step, the place and the probe."""
 
-    error: Array
-    rounded: Array
-    offset: Array  # of the rounded value from the reference
+    numbers: range
+    seed: int
+    first: int  # the batch's first evaluation
+    dtype: Native
+
+    def disturbed(self, node: Node, errors: Array | None, own: LocalError) -> Array:
+        """errors + mean +- std, as (probes, evaluations, *shape)."""
+        shape = np.broadcast_shapes(own.mean.shape, own.std.shape)
+        mean, std = (flat(_spread(x, shape)) for x in own)
+        out = np.empty((len(self.numbers), *shape), self.dtype)
+        before = flat(np.empty(0) if errors is None else _spread(errors, out.shape), self.dtype)
+        draws = stream_key(self.seed, node.index, 2), self.first * node.size, self.numbers.start
+        rows = out.reshape(len(out), -1)
+        _disturb_into(
+            rows,
+            before.reshape(len(before) // max(len(mean), 1), len(mean)),
+            mean,
+            std,
+            draws,
+            np.empty(len(mean), np.int64),
+        )
+        return out
+
+    def orthogonal(self, node: Node, sizes: Array, offset: int, purpose: int) -> Array:
+        """+-sizes, with signs from the columns of a Hadamard matrix, from `offset` on.
+
+        If a sample has no more values than there are probes, the mean square is exact.
+        """
+        single = self._replace(numbers=range(purpose, purpose + 1), seed=~self.seed)
+        signed = single.disturbed(node, None, LocalError(np.zeros(()), sizes))
+        columns = (np.arange(node.size) + offset) % MOST_PROBES
+        odd = (
+            np.bitwise_count(
+                np.bitwise_and.outer(np.array(self.numbers, "u1"), columns.astype("u1"))
+            )
+            % 2
+        )
+        return np.asarray(
+            signed * np.where(odd, -1, 1).astype(self.dtype).reshape(-1, 1, *node.shape)
+        )
+
+
+def _spread(x: Array, shape: Shape) -> Array:
+    """A broadcast view is read-only, and so would be copied."""
+    return x if x.shape == shape else np.broadcast_to(x, shape)
 
 
 @kernel
 def _disturb_into(
-    out: Array, sizes: Array, errors: Array, trial: Trial, ulps: tuple[float, float], draws: Stream
+    out: Array, errors: Array, mean: Array, std: Array, draws: tuple[int, int, int], words: Array
 ) -> None:
-    (step, rounded, offset), (epsilon, smallest) = trial, ulps
+    key, start, first_probe = draws
+    for i in range(len(words)):
+        words[i] = word_at(key, start + i)
     for probe in range(len(out)):
-        row, before, key = out[probe], errors[probe % len(errors)], draws.key + probe * 0x9E3779B9
-        for i in range(len(step)):
-            ulp = max(from_bits(bits(rounded[i]) & EXPONENT_BITS) * epsilon, smallest)
-            own, arriving = abs(step[i]), before[i]
-            generic = (own > ulp * _NEARLY_EXACT) & (own < ulp / 2) & (own != ulp / 4)
-            slight = abs(arriving) < ulp * _SLIGHT
-            sizes[i] = size = ulp * _GENERIC_ERROR if generic & (not slight) else own
-            noise = math.copysign(size, uniform_at(key, draws.start + i) - 0.5)
-            snapped = offset[i] + np.rint((arriving - offset[i]) / ulp) * ulp
-            added = arriving + (step[i] if 2 * abs(arriving) < own else noise)
-            row[i] = snapped if generic & slight else added
-
-
-def disturb(
-    errors: Array, trial: Trial, nearest: Format | None, probes: int, stream: Stream
-) -> tuple[Array, Array]:
-    """Adds a step's own error to each probe, with a random sign, so that the variances add.
-
-    Rounding to the `nearest` value of a format has the size ulp / sqrt(12), unless the trial shows
-    few digits to lose: it was nearly exact, or half or a quarter of an ulp off, as sums of stored
-    values are. Other steps have the size of their trial. Where the arriving error is too slight to
-    change which way the value rounds, as when tanh saturates, the result is known, and no noise.
-    Returns the probes and the sizes.
-    """
-    shape = trial.error.shape
-    out, sizes = np.empty((probes, *shape)), np.empty(shape)
-    before = flat(errors).reshape(-1, sizes.size)
-    ulps = (2.0 ** (1 - nearest.precision), nearest.smallest) if nearest else (0.0, math.inf)
-    flats = Trial(*map(flat, trial))
-    _disturb_into(out.reshape(probes, -1), sizes.reshape(-1), before, flats, ulps, stream)
-    return out, sizes
-
-
-def with_random_signs(sizes: Array, probes: int, stream: Stream) -> Array:
-    streams = (Stream(stream_key(stream.key, probe), stream.start) for probe in range(probes))
-    return np.array([np.copysign(sizes, uniform(each, sizes.shape) - 0.5) for each in streams])
+        row, bit = out[probe], 63 - first_probe - probe
+        for i in range(len(row)):
+            row[i] = mean[i] + (std[i] if (words[i] >> bit) & 1 else -std[i])
+        if len(errors):
+            before = errors[probe]
+            for i in range(len(row)):
+                row[i] += before[i]
 
 
 @statistic
-def _price(sensitivity: Array, step: Array, sums: Array, joined: bool) -> float:
+def _squares(slopes: Array, errors: Array, sums: Array, joined: bool) -> float:
     """Sums over positions before squaring, and over channels too if `joined`."""
     total = 0.0
-    for draw in range(len(sensitivity)):
-        slopes, errors = sensitivity[draw], step[draw % len(step)]
+    for draw in range(len(slopes)):
+        own_slopes, own_errors = slopes[draw], errors[draw % len(errors)]
         for j in range(len(sums)):
             sums[j] = 0.0
-        for position in range(len(errors)):
+        for position in range(len(own_errors)):
             for j in range(len(sums)):
-                effect = slopes[position, j] * errors[position, j]
+                effect = own_slopes[position, j] * own_errors[position, j]
                 sums[j] += effect if abs(effect) < math.inf else 0.0
         together = apart = 0.0
         for j in range(len(sums)):
@@ -90,18 +103,23 @@ def _price(sensitivity: Array, step: Array, sums: Array, joined: bool) -> float:
     return total
 
 
-def output_variance(node: Node, sensitivity: Array, step: Array, known: bool) -> float:
-    """The variance at the outputs that an error arising at this node causes, over a batch.
+def output_variance(node: Node, slopes: Array, error: Array, draws: int = 0) -> float:
+    """What an error at this node causes at the outputs, summed over probes and evaluations.
 
-    Noise adds value by value. A known error, such as a rounded weight's, is the same at every
-    pixel or token, and is summed before it is squared. With few samples that estimate would be
-    rough, so its channels are then taken as independent.
+    Noise adds value by value: the sum of (slope x std)^2. A known error, such as a rounded
+    weight's, is the same at every pixel or token, and is summed before it is squared. For that,
+    give the `draws`: the probes times all samples. If they are few, the estimate would be rough,
+    so the channels are then taken as independent.
     """
-    if node.size == 0:
+    if node.size == 0 or not (error.ndim or error):
         return 0.0
-    probes, draws = len(sensitivity), sensitivity.size // node.size
-    channels = node.shape[-1] if known and node.shape else node.size
+    channels = node.shape[-1] if draws and node.shape else node.size
     shape = (-1, node.size // channels, channels)
-    joined = known and draws >= _ENOUGH_DRAWS
-    slopes, errors = flat(sensitivity).reshape(shape), flat(step).reshape(shape)
-    return _price(slopes, errors, np.empty(channels), joined) / probes
+    joined = draws >= _ENOUGH_DRAWS
+    error = _spread(error, np.broadcast_shapes(error.shape, node.shape))
+    return _squares(
+        flat(slopes, slopes.dtype).reshape(shape),
+        flat(error).reshape(shape),
+        np.empty(channels),
+        joined,
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,10 @@ class Arithmetic:
     lift: Callable[[Array | float | Fraction], Array]  # into this arithmetic
     lower: Callable[[Array], Array]  # out of it, to float64 or double-double
     functions: Mapping[str, Callable[..., Array]]
+    dps: int = 0  # of mpmath
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return arithmetic_named, (self.name, self.dps)
 
     def step(self, node: Node, args: list[Array]) -> Array:
         if node.op == "constant":
@@ -47,4 +52,8 @@ def multiprecision(dps: int) -> Arithmetic:
     """Its results are compared as double-doubles, so they count for no more digits than those."""
     numbers = Multiprecision(dps)
     digits = min(dps, DOUBLE_DOUBLE.digits)
-    return Arithmetic("mpmath", digits, numbers.lift, numbers.lower, numbers.functions)
+    return Arithmetic("mpmath", digits, numbers.lift, numbers.lower, numbers.functions, dps)
+
+
+def arithmetic_named(name: str, dps: int) -> Arithmetic:
+    return {x.name: x for x in (FLOAT64, DOUBLE_DOUBLE)}.get(name) or multiprecision(dps)

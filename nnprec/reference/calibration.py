@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from nnprec.engine.evaluate import evaluate
+from nnprec.engine.executor import Batch, Executor
 from nnprec.engine.model import Model, Samples
-from nnprec.engine.program import Program, in_parallel
+from nnprec.engine.program import Program
 from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import Table, build_table, calibrated_nodes
 from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.runner import ReferenceRunner
 
 
 @dataclass(frozen=True)
@@ -45,49 +48,43 @@ def calibration_note(model: Model) -> str:
     )
 
 
-def calibrate(model: Model, program: Program, nodes: set[int]) -> dict[int, Array]:
-    """The largest finite magnitudes: of each channel of weights, or over the samples."""
-    if not nodes:
-        return {}
-    found: dict[int, Array] = {index: np.zeros(()) for index in nodes}
-
-    def recording(into: dict[int, Array], node: Node, args: list[Array]) -> Array:
-        if node.index in nodes:
-            channels = node.role == Role.WEIGHTS
-            into[node.index] = (
-                np.abs(args[0]).max(node.attrs["axis"], keepdims=True, initial=0)
-                if channels
-                else np.asarray(peak(args[0]))
-            )
-        return FLOAT64.step(node, args)
-
-    model = replace(model, samples=calibration_samples(model))
-    constants = program.constants(lambda node, args: recording(found, node, args))
-
-    def run(batch: range) -> dict[int, Array]:
-        seen: dict[int, Array] = {}
-        given = constants | {i: FLOAT64.lift(x) for i, x in model.feed(batch).items()}
-        evaluate(program.live, lambda node, args: recording(seen, node, args), given, keep=())
-        return seen
-
-    for seen in in_parallel(run, program.batches(model.evaluations)):
-        found |= {index: np.maximum(found[index], value) for index, value in seen.items()}
-    return found
-
-
 class Calibration:
-    """One calibration serves all the precisions, and each cast is measured once."""
+    """One serves all the precisions, and measures each cast once."""
 
-    def __init__(self, model: Model, program: Program) -> None:
-        self._model, self._program = model, program
+    def __init__(self, model: Model, program: Program, executor: Executor) -> None:
+        self._model, self._program, self._executor = model, program, executor
         self._peaks: dict[int, Array] = {}
 
     def tables(self, precisions: Sequence[Precision]) -> list[Table]:
-        graph = self._model.graph
+        graph, program = self._model.graph, self._program
         nodes = set().union(*(calibrated_nodes(graph, precision) for precision in precisions))
-        self._peaks |= calibrate(self._model, self._program, nodes - self._peaks.keys())
+        if nodes := nodes - self._peaks.keys():
+            self._peaks |= dict.fromkeys(nodes, np.zeros(()))
+            self._executor.announce("Calibrating")
+            evaluate(program.constants, partial(_recording, nodes, self._peaks), {}, keep=())
+            model = replace(self._model, samples=calibration_samples(self._model))
+            job = partial(_peaks_in, ReferenceRunner(program, FLOAT64), nodes)
+            batches = program.batches(model.evaluations) * (not nodes <= program.frozen)
+            for seen in self._executor.map(job, model, program, batches, "Calibrating"):
+                self._peaks |= {i: np.maximum(self._peaks[i], x) for i, x in seen.items()}
         return [build_table(graph, precision, self._peaks) for precision in precisions]
 
 
-def build_tables(model: Model, program: Program, precisions: Sequence[Precision]) -> list[Table]:
-    return Calibration(model, program).tables(precisions)
+def _peaks_in(runner: ReferenceRunner, nodes: set[int], batch: Batch) -> dict[int, Array]:
+    seen: dict[int, Array] = {}
+    given = {index: FLOAT64.lift(x) for index, x in batch.feed().items()}
+    evaluate(runner.program.live, partial(_recording, nodes, seen), given, (), runner.constants)
+    return seen
+
+
+def _recording(nodes: set[int], peaks: dict[int, Array], node: Node, args: list[Array]) -> Array:
+    if node.index in nodes:
+        peaks[node.index] = scale_peak(node, args[0])
+    return args[0] if node.role == Role.WEIGHTS else FLOAT64.step(node, args)
+
+
+def scale_peak(cast: Node, value: Array) -> Array:
+    """The largest magnitude of each channel of weights, or the largest finite one of all."""
+    if cast.role == Role.WEIGHTS:
+        return FLOAT64.lift(np.abs(value).max(cast.attrs["axis"], keepdims=True, initial=0))
+    return np.asarray(peak(value))

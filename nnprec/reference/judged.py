@@ -1,12 +1,13 @@
 """Compares one node's values with the reference, sample by sample."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 import numpy as np
 
+from nnprec.engine.evaluate import Walk
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array, difference
 from nnprec.numerics.norms import norms, peaks
@@ -36,7 +37,7 @@ class JudgedValues:
     norms: Array = field(default_factory=lambda: np.zeros(0))  # of each sample's reference
 
     def leaving_out(self, left_out: Mapping[Omission, Array], output: bool) -> "JudgedValues":
-        """The gauge, ready for use. An output with nothing but infinities cannot pass."""
+        """The truth, ready for use. An output with nothing but infinities cannot pass."""
         shape, reference = self.reference.shape, self.reference
         left_out = {reason: np.broadcast_to(where, shape) for reason, where in left_out.items()}
         hidden = reduce(np.logical_or, left_out.values()) if left_out else None
@@ -64,6 +65,11 @@ class JudgedValues:
 
     def live(self, values: Array) -> Array:
         return values if self.hidden is None else np.where(self.hidden, 0.0, values)
+
+    def live_sizes(self, walks: Sequence[Walk[Array]]) -> list[Array]:
+        """What the walks of `Sizes` found for the values that are judged."""
+        sizes = (np.abs(walk.values[self.node.index]) for walk in walks)
+        return [self.live(np.broadcast_to(size, self.reference.shape)) for size in sizes]
 
     def error(self, value: Array) -> Array:
         return self.without_left_out(deviation(value, self.reference), value)
@@ -108,16 +114,15 @@ class JudgedValues:
         parts = self.samples // lead[-1]
         return rows[:, self.order].reshape(len(rows) * parts, self.node.size // parts)
 
-    def sample_norms(self, error: Array | None) -> Array:
-        """With several probes along a first axis, their root mean square."""
-        if error is None:
-            return np.zeros(self.samples)
-        rows = self.by_sample(error)
-        sizes = norms(rows, len(rows))
-        if error.ndim > len(self.node.shape) + 1:
-            by_probe = sizes.reshape(len(error), -1)
-            sizes = norms(by_probe.T, by_probe.shape[1]) / math.sqrt(len(error))
-        share = self.samples // len(sizes)
-        if share == 1 or self.node.constant:
-            return np.repeat(sizes, share) if share > 1 else sizes
-        return np.repeat(sizes / math.sqrt(share), share)
+    def sample_norms(self, values: Array) -> Array:
+        return np.asarray(self.probe_norms(values)[0])
+
+    def probe_norms(self, values: Array) -> Array:
+        """As (probes, samples), with a single row if the values have no axis of probes."""
+        rows = self.by_sample(values)
+        probes = len(values) if values.ndim > len(self.node.shape) + 1 else 1
+        sizes = norms(rows, len(rows)).reshape(probes, -1)
+        share = self.samples // sizes.shape[1]
+        if share == 1:
+            return sizes
+        return np.repeat(sizes if self.node.constant else sizes / math.sqrt(share), share, 1)

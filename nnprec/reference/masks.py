@@ -5,11 +5,12 @@ account. A backward pass gives each value the best fate that any of its paths ha
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from nnprec.engine.program import Program
+from nnprec.engine.stages import Stage
 from nnprec.graph.movement import INDEXED, MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import IDENTITIES
@@ -25,49 +26,63 @@ class Masks:
     """`logits` are the outputs that the user takes a softmax of."""
 
     def __init__(self, program: Program, logits: set[int]) -> None:
-        self._graph = program.graph
-        self._exponentials = [node for node in program.nodes if node.op == "exp"]
-        carrying = {node.args[0] for node in self._exponentials} | logits
-        self._live = set(self._graph.outputs.values()) - logits
+        self._graph, self._frozen, self._logits = program.graph, program.frozen, logits
+        carrying = {node.args[0] for node in program.nodes if node.op == "exp"} | logits
+        self._live = set(self._graph.outputs.values()) - logits  # whatever their values are
         for node in reversed(program.nodes):
             carried = _carried(node) if node.index in carrying else ()
             carrying.update(carried)
+            if node.index in self._live and node.op not in ("select", "max"):
+                self._live.update(carried)
             if node.op != "exp":
                 self._live.update(set(node.args).difference(carried))
         self._nodes = [node for node in reversed(program.nodes) if node.index in carrying]
-        self._logits = logits
+        self._carrying = carrying
+
+    def late(self, stages: Sequence[Stage]) -> list[Node]:
+        """The nodes whose fate is known only after the last stage, such as a shared mask's."""
+        late = self._frozen.union(*(stage.kept - self._logits for stage in stages[:-1]))
+        found = []
+        for node in self._nodes:
+            if node.index in late and node.index not in self._live:
+                late.update(node.args if node.op == "exp" else _carried(node))
+                found.append(node)
+        return found[::-1]
 
     def find(
-        self, values: Mapping[int, Array], improbable: Mapping[int, Array]
+        self, nodes: Sequence[Node], values: Mapping[int, Array], fates: dict[int, Array], rows: int
     ) -> dict[int, Array]:
-        """By node, of one batch of the reference. `improbable` has the logits that count as 0.
+        """Where these nodes' values are masked, in a batch of `rows` evaluations.
 
-        Values too small to zero an exponential by themselves dwarf nothing, and are measured.
+        `fates` passes on to the `late` nodes what their readers have shown so far. Values too
+        small to zero an exponential by themselves dwarf nothing, and are measured.
         """
-        zeros = [
-            (n.args[0], values[n.index].real == 0) for n in self._exponentials if n.index in values
+        zeros = [(node.args[0], values[node.index].real == 0) for node in nodes if node.op == "exp"]
+        zeros += [
+            (n.index, improbable(values[n.index].real)) for n in nodes if n.index in self._logits
         ]
-        zeros += [(index, improbable.get(index, np.array(False))) for index in self._logits]
-        if not any(where.any() for _, where in zeros):
+        nodes = [node for node in reversed(nodes) if node.index in self._carrying]
+        open_fates = (fates[node.index] for node in nodes if node.index in fates)
+        if not any(x.any() for _, x in zeros) and not any((x == _ZEROED).any() for x in open_fates):
+            read = [*(index for index, _ in zeros), *(arg for n in nodes for arg in _carried(n))]
+            fates |= dict.fromkeys(read, np.array(_LIVE))
             return {}
-        fates: dict[int, Array] = dict.fromkeys(self._live, np.array(_LIVE))
         for index, where in zeros:
             fates[index] = np.maximum(fates.get(index, _UNUSED), np.where(where, _ZEROED, _LIVE))
-        lead = values[next(iter(self._graph.inputs.values()))].shape[:1]
         masked = {}
-        for node in self._nodes:
+        for node in nodes:
             fate = fates.pop(node.index, np.array(_LIVE))
-            if fate.min(initial=_LIVE) == _LIVE:
+            if node.index in self._live or fate.min(initial=_LIVE) == _LIVE:
                 fate = np.array(_LIVE)
             else:  # a batch that needs no masking leaves the mask's constant unused
                 found = fate != _LIVE if node.constant else fate == _ZEROED
-                if node.index in values:
-                    found = found & (np.abs(values[node.index].real) > VANISHING)
-                if found.any():
+                if (found := found & (np.abs(values[node.index].real) > VANISHING)).any():
                     masked[node.index] = found
             for arg in set(_carried(node)) - self._live:
-                shape = lead * (not self._graph.nodes[arg].constant) + self._graph.nodes[arg].shape
-                part = self._pull(node, arg, shape, fate, values)
+                source = self._graph.nodes[arg]
+                part = self._pull(
+                    node, arg, (rows,) * (not source.constant) + source.shape, fate, values
+                )
                 fates[arg] = np.maximum(fates.get(arg, _UNUSED), part)
         return masked
 
@@ -75,9 +90,9 @@ class Masks:
         self, node: Node, arg: int, shape: Shape, fate: Array, values: Mapping[int, Array]
     ) -> Array:
         """The fate that one step gives to the values of its operand, which has this shape."""
-        if node.op == "max" and {arg, node.index} <= values.keys():
+        if node.op == "max":
             fate = np.where(values[arg] == values[node.index], fate, _UNUSED)
-        elif node.op == "select" and node.args[0] in values and node.args.count(arg) == 1:
+        elif node.op == "select" and node.args.count(arg) == 1:
             chosen = (values[node.args[0]].real != 0) == (arg == node.args[1])
             fate = np.where(chosen, fate, _UNUSED)
         if not fate.ndim:
@@ -93,8 +108,6 @@ class Masks:
         self, node: Node, arg: int, shape: Shape, fate: Array, values: Mapping[int, Array]
     ) -> Array:
         """Moves the operand's positions forward, to see where each of its values went."""
-        if node.op in INDEXED and node.args[1] not in values:
-            return np.array(_LIVE)
         count = math.prod(shape)
         operands = [
             np.arange(count).reshape(shape)

@@ -1,27 +1,33 @@
-"""A model under study: its reference, the points at which it is measured, and a first look."""
+"""A model with its reference: where it is measured, and which of its values are judged."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nnprec.engine.effort import SECOND, Allowance, Shortcuts, affordable, mpmath_work
+from nnprec.engine.executor import Batch, Executor
 from nnprec.engine.model import Model, OutputKind
-from nnprec.engine.program import Program
+from nnprec.engine.program import SMALL_CONSTANT, Program
+from nnprec.engine.stages import Stage
 from nnprec.errors import UserError
+from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import peak
 from nnprec.reference.arithmetic import Arithmetic
+from nnprec.reference.calibration import Calibration
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.masks import Masks, improbable
 from nnprec.reference.owners import sample_orders
 from nnprec.reference.padding import Padding
-from nnprec.reference.run import WHOLE_SECONDS, Reference, mpmath_seconds
+from nnprec.reference.runner import ReferenceRunner, StageValues
 from nnprec.reference.sizes import Sizes
-from nnprec.reference.spot_check import spot_check
+from nnprec.reference.spot_check import SpotCheck
+from nnprec.reference.trace import Trace
 from nnprec.results import Omission
 
-_MOST_MPMATH_HOURS = 2
-_PILOT_WORK = 1e7
 _PILOT_EVALUATIONS = 64
 _QUANTILE_VALUES = 1024
 
@@ -35,16 +41,21 @@ class Point:
     tensor: str | None = None
 
 
+@dataclass(frozen=True)
+class JudgedStage(StageValues):
+    """Outputs, constants and shared masks are judged last, in stages with no steps."""
+
+    judged: dict[int, JudgedValues]
+    masked: set[int]  # the nodes that hold masked values
+
+
 class ReferenceModel:
-    def __init__(self, model: Model, program: Program, arithmetic: Arithmetic, dps: int) -> None:
-        self.model, self.program, self.graph = model, program, model.graph
-        hours = mpmath_seconds(program) * model.evaluations / 3600
-        if arithmetic.name == "mpmath" and hours > _MOST_MPMATH_HOURS:
-            hint = "use fewer --samples, or double-double, which mpmath checks"
-            raise UserError(
-                f"mpmath would take about {hours:,.0f} hours", place="--reference", hint=hint
-            )
-        self.reference = Reference(program, arithmetic, dps)
+    def __init__(
+        self, model: Model, program: Program, arithmetic: Arithmetic, dps: int, executor: Executor
+    ) -> None:
+        self.model, self.program, self.graph, self.dps = model, program, model.graph, dps
+        self.executor, self.shortcuts = executor, Shortcuts()
+        self.calibration = Calibration(model, program, executor)
         self.layers = [
             Point(index, tuple(layer.results))
             for index, layer in enumerate(self.graph.layers)
@@ -68,75 +79,66 @@ class ReferenceModel:
         self._logits -= {p.nodes[0] for p in self.outputs if self.kind(p) != "logits"}
         self._masks, self._padding = Masks(program, self._logits), Padding(self.graph)
         self.sizes = [Sizes(self.graph, point.nodes[0]) for point in self.outputs]
-        self._pilot()
+        self._plans: dict[int, tuple[list[Stage], list[Node]]] = {}
+        self._constant_peaks: dict[int, float] = {}
+        self._use(arithmetic)
 
-    def _pilot(self) -> None:
-        """The first few samples set the scales that all batches must share."""
-        count = min(max(int(_PILOT_WORK / self.program.work), 1), _PILOT_EVALUATIONS)
-        count = min(count, self.model.evaluations)
-        values = self.reference.run(self.model.feed(range(count)))
-        gauges = self.gauges(values.of, count)
-        self.typical_peaks = {i: float(np.sort(x)[len(x) // 2]) for i, x in values.peaks.items()}
-        self._typical = {i: float(np.median(gauge.norms)) or 1.0 for i, gauge in gauges.items()}
-        self.scales = {index: self._typical[index] for index in self.output_nodes}
-        self.quantiles = {i: _quantiles(gauge.live_reference) for i, gauge in gauges.items()}
-        large = mpmath_seconds(self.program) > WHOLE_SECONDS
-        self.step_error = spot_check(self.reference, values, self.model.seed) if large else 0.0
+    def in_arithmetic(self, arithmetic: Arithmetic) -> "ReferenceModel":
+        other = copy(self)
+        other._use(arithmetic)
+        return other
 
     def kind(self, output: Point) -> OutputKind:
         return self.model.output_kinds.get(output.tensor or "", "values")
 
-    def left_out(self, values: Mapping[int, Array]) -> dict[Omission, dict[int, Array]]:
-        """Where, by reason and node, going by all the reference's values for one batch."""
-        with np.errstate(invalid="ignore"):
-            classes = {i: x for i in self._logits if (x := improbable(values[i].real)).any()}
-            masked = self._masks.find(values, classes)
-        inner = {index: where for index, where in masked.items() if index not in self.output_nodes}
-        padding = self._padding.find(values)
-        classes = {i: x & ~padding[i] if i in padding else x for i, x in classes.items()}
-        return {"masked": inner, "padding": padding, "improbable": classes}
+    def trace(self, feed: Mapping[int, Array], remember: bool = False) -> Trace:
+        stages, _ = self._plan(len(next(iter(feed.values()))))
+        return Trace(self.runner, stages, feed, remember)
 
-    def gauges(
-        self,
-        values: Mapping[int, Array],
-        evaluations: int,
-        nodes: Collection[int] | None = None,
-        left_out: Mapping[Omission, Mapping[int, Array]] | None = None,
-    ) -> dict[int, JudgedValues]:
-        """Of all layers and outputs, unless `nodes` are given."""
-        samples = evaluations * self.graph.rows
-        left_out = self.left_out(values) if left_out is None else left_out
-        return {
-            i: JudgedValues(
-                self.graph.nodes[i], values[i], samples, self.orders.get(i)
-            ).leaving_out(
-                {reason: where[i] for reason, where in left_out.items() if i in where},
-                output=i in self.output_nodes,
-            )
-            for i in (self.judged_nodes if nodes is None else nodes)
-        }
+    def judge(
+        self, trace: Trace, nodes: Collection[int] | None = None, batch: Batch | None = None
+    ) -> Iterator[JudgedStage]:
+        """Runs a trace, and judges all layers and outputs unless `nodes` are given."""
+        count = len(next(iter(trace.feed.values())))
+        late, fates = self._plan(count)[1], dict[int, Array]()
+        wanted = set(self.judged_nodes if nodes is None else nodes)
+        waiting = {node.index for node in late}
+        padding = self._padding.find(trace.feed)
 
-    def output_sizes(
-        self, values: Mapping[int, Array], gauges: Mapping[int, JudgedValues]
-    ) -> list[tuple[JudgedValues, list[Array]]]:
-        """Each output's gauge, and what `Sizes.find` gives for the values that it judges."""
-        own = (gauges[point.nodes[0]] for point in self.outputs)
-        return [
-            (
-                gauge,
-                [gauge.live(np.broadcast_to(x, gauge.reference.shape)) for x in sizes.find(values)],
-            )
-            for gauge, sizes in zip(own, self.sizes, strict=True)
-        ]
+        def judged(
+            found: StageValues, steps: Sequence[Node], own: set[int]
+        ) -> Iterator[JudgedStage]:
+            masked = self._masks.find(steps, found.values, fates, count)
+            masked = {i: where for i, where in masked.items() if i not in self.output_nodes}
+            values = {i: self._judged(i, found.values[i], count, masked, padding) for i in own}
+            yield JudgedStage(**vars(found), judged=values, masked=set(masked))
+            values.clear()
+
+        for number, found in enumerate(trace):
+            steps = [node for node in found.stage.nodes if node.index not in waiting]
+            own = wanted.intersection(node.index for node in steps) - self.all_output_nodes
+            wanted -= own
+            yield from judged(found, steps, own)
+            if batch:
+                batch.done = number / len(trace.stages) / (1 + trace.remember)  # it comes back
+        found = replace(found, stage=Stage((), found.stage.kept), peaks={})
+        constants = (wanted & self.program.frozen) - waiting - self.all_output_nodes
+        for index in sorted(i for i in constants if self.graph.nodes[i].size > SMALL_CONSTANT):
+            wanted.remove(index)
+            yield from judged(found, (), {index})
+        yield from judged(found, late, wanted)
+
+    def judged_values(self, trace: Trace, nodes: Collection[int]) -> dict[int, JudgedValues]:
+        return {i: x for found in self.judge(trace, nodes) for i, x in found.judged.items()}
 
     def by_point(self, norms: Mapping[int, Array], samples: int) -> Array:
-        """Nodes' norms as (points, samples)."""
-        table = np.zeros((len(self.points), samples))
+        """Nodes' norms as (points, ..., samples)."""
+        lead = next(iter(norms.values())).shape[:-1]
+        table = np.zeros((len(self.points), *lead, samples))
         for row, point in zip(table, self.points, strict=True):
             for position, index in enumerate(point.nodes):
-                row[:] = (
-                    np.hypot(row, norms[index][:samples]) if position else norms[index][:samples]
-                )
+                own = norms[index][..., :samples]
+                row[:] = np.hypot(row, own) if position else own
         return table
 
     def scale(self, point: Point) -> float:
@@ -146,12 +148,81 @@ class ReferenceModel:
     def size(self, point: Point) -> int:
         return sum(self.graph.nodes[index].size for index in point.nodes)
 
+    def constant_peak(self, index: int) -> float:
+        """A stored tensor's largest finite magnitude."""
+        if index not in self._constant_peaks:
+            value = np.asarray(self.graph.nodes[index].value)
+            sizes = (
+                peak(x.astype(float))
+                for x in np.array_split(value.ravel("K"), value.size // 2**16 + 1)
+            )
+            self._constant_peaks[index] = max(sizes)
+        return self._constant_peaks[index]
+
     def typical_value(self, output: int) -> float:
         return self.scales[output] / math.sqrt(self.graph.nodes[output].size / self.graph.rows)
 
-    def samples_in(self, batch: range) -> range:
-        rows = self.graph.rows
-        return range(batch.start * rows, min(batch.stop * rows, self.model.samples.count))
+    def _use(self, arithmetic: Arithmetic) -> None:
+        work, evaluations = mpmath_work(self.program), self.model.evaluations
+        if arithmetic.dps and not affordable(Allowance.MPMATH_ON_REQUEST, work * evaluations, 1):
+            cause = f"mpmath would take about {work * evaluations / SECOND / 3600:,.0f} hours"
+            hint = "use fewer --samples, or double-double, which mpmath checks"
+            raise UserError(cause, place="--reference", hint=hint)
+        self.arithmetic, self.runner = (
+            arithmetic,
+            ReferenceRunner(self.program, arithmetic, self.dps),
+        )
+        self._pilot(spot_checked=not affordable(Allowance.MPMATH_CHECK, work, 1))
+
+    @np.errstate(all="ignore")
+    def _pilot(self, spot_checked: bool) -> None:
+        """The first few samples set the scales that all batches must share."""
+        self.executor.announce("Looking at the first samples")
+        most = min(_PILOT_EVALUATIONS, self.model.evaluations)
+        feed = self.model.feed(range(affordable(Allowance.PILOT, self.program.work, most, 1)))
+        check = SpotCheck(self.program, self.dps, self.model.seed) if spot_checked else None
+        self.typical_peaks: dict[int, float] = {}
+        self.quantiles: dict[int, tuple[float, float] | None] = {}
+        self._typical: dict[int, float] = {}
+        for found in self.judge(self.trace(feed)):
+            self.typical_peaks |= {
+                i: float(np.sort(x)[len(x) // 2]) for i, x in found.peaks.items()
+            }
+            self._typical |= {i: float(np.median(x.norms)) or 1.0 for i, x in found.judged.items()}
+            self.quantiles |= {i: _quantiles(x.live_reference) for i, x in found.judged.items()}
+            if check:
+                check.check(found)
+        self.scales = {index: self._typical[index] for index in self.output_nodes}
+        self.step_error = check.worst if check else 0.0
+
+    def _plan(self, evaluations: int) -> tuple[list[Stage], list[Node]]:
+        """The stages, which also keep what the late masks need; and those masks' nodes."""
+        if evaluations not in self._plans:
+            stages = self.program.stages(evaluations)
+            late = self._masks.late(stages)
+            needed = {i for node in late for i in (node.index, *node.args)} - self.program.frozen
+            stages = [
+                replace(x, kept=x.kept | {i for i in needed if i <= x.nodes[-1].index})
+                for x in stages
+            ]
+            self._plans[evaluations] = stages, late
+        return self._plans[evaluations]
+
+    def _judged(
+        self,
+        index: int,
+        value: Array,
+        evaluations: int,
+        masked: Mapping[int, Array],
+        padding: Mapping[int, Array],
+    ) -> JudgedValues:
+        reasons: dict[Omission, Mapping[int, Array]] = {"masked": masked, "padding": padding}
+        left_out = {reason: where[index] for reason, where in reasons.items() if index in where}
+        if index in self._logits and (classes := improbable(value.real)).any():
+            left_out["improbable"] = classes & ~padding[index] if index in padding else classes
+        samples, order = evaluations * self.graph.rows, self.orders.get(index)
+        judged = JudgedValues(self.graph.nodes[index], value, samples, order)
+        return judged.leaving_out(left_out, output=index in self.output_nodes)
 
 
 def _quantiles(values: Array) -> tuple[float, float] | None:

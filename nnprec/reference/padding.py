@@ -24,12 +24,12 @@ class Padding:
             if mask.size and mask.shape and mask.size == graph.rows * mask.shape[-1]:
                 self._strides = _output_strides(graph, mask)
 
-    def find(self, values: Mapping[int, Array]) -> dict[int, Array]:
-        """By output node, of one batch."""
+    def find(self, feed: Mapping[int, Array]) -> dict[int, Array]:
+        """By output node, for one batch."""
         if not self._strides:
             return {}
         rows, length = self._graph.rows, self._mask.shape[-1]
-        mask = values[self._mask.index].real.reshape(-1, rows, 1, length, 1)
+        mask = feed[self._mask.index].real.reshape(-1, rows, 1, length, 1)
         # In an additive mask, of 0 and -1e9, the zeros are the real tokens.
         padded = (mask == 0) & (mask > 0).any(-2, keepdims=True)
         found = {}

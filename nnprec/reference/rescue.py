@@ -43,6 +43,8 @@ def misses_tiny_values(graph: Graph, node: Node, values: Mapping[int, Array]) ->
     vanished = np.zeros_like(tiny)
     for step in graph.ancestors(node.args[-1:]):
         if not step.constant and step.op in _SHRINKING:
+            if not all(i in values for i in (step.index, *step.args)):  # of an earlier stage
+                return np.asarray(tiny)
             places = underflowed(step, values[step.index], [values[arg] for arg in step.args])
             vanished |= places.reshape(len(tiny), -1).any(1)
     return np.asarray(tiny & vanished)

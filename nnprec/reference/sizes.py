@@ -10,12 +10,14 @@ A sigmoid's 1e-9 has the unswitched size 1, so nothing is lost if it becomes 0. 
 weights has the size 1e-9 on both counts, so it is lost.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from nnprec.engine.evaluate import evaluate
+from nnprec.engine.evaluate import Walk
+from nnprec.engine.stages import Stage
 from nnprec.graph.movement import INDEXED, MOVEMENT
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import IDENTITIES
@@ -41,16 +43,24 @@ class Sizes:
         self._root: set[int] = set()  # a square root, perhaps with a floor or an epsilon
         for node in steps:
             self._classify(node)
-        self._tail = self._last_steps(steps)
-        switched = {node.index for node in self._tail if self._switches(node)}
-        for node in self._tail:
-            if not switched.isdisjoint(node.args):
-                switched.add(node.index)
-        self._switched = [node for node in self._tail if node.index in switched]
+        tail = self._last_steps(steps)
+        self._tail = {node.index for node in tail}
+        self._switched = {node.index for node in tail if self._switches(node)}
+        for node in tail:
+            if not self._switched.isdisjoint(node.args):
+                self._switched.add(node.index)
 
-    def find(self, values: Mapping[int, Array]) -> tuple[Array, Array]:
-        """The unswitched size and the terms' size of each value, in one batch of the reference."""
-        return self._carry(self._switched, values, False), self._carry(self._tail, values, True)
+    def walks(self, values: Callable[[int], Array]) -> list[Walk[Array]]:
+        """For the unswitched size and for the terms' size, over one batch of the reference."""
+        return [
+            Walk(partial(self._step, values, terms), {}, lambda index: values(index).real)
+            for terms in (False, True)
+        ]
+
+    def advance(self, walks: Sequence[Walk[Array]], stage: Stage) -> None:
+        for walk, steps in zip(walks, (self._switched, self._tail), strict=True):
+            own = [node for node in stage.nodes if node.index in steps]
+            walk.advance(replace(stage, nodes=own), (), lambda *_: None)
 
     @property
     def normalised(self) -> bool:
@@ -108,21 +118,17 @@ class Sizes:
                 products[arg] = min(products.get(arg, behind), behind)
         return tail[::-1]
 
-    def _carry(self, nodes: list[Node], values: Mapping[int, Array], terms: bool) -> Array:
-        read = {self._output}.union(*(node.args for node in nodes)) - {n.index for n in nodes}
-        given = {index: np.abs(values[index].real) for index in read}
-        step = partial(self._step, values, terms)
-        return np.asarray(evaluate(nodes, step, given, keep={self._output})[self._output])
-
     def _step(
-        self, values: Mapping[int, Array], terms: bool, node: Node, sizes: list[Array]
+        self, values: Callable[[int], Array], terms: bool, node: Node, sizes: list[Array]
     ) -> Array:
+        if node.op not in _COPIES and node.op != "dot":  # which need no copy without the signs
+            sizes = [np.abs(size) for size in sizes]
         if node.op in IDENTITIES or node.op in ("neg", "abs"):
             return sizes[0]
-        xs = [values[arg].real for arg in node.args]
+        xs = [values(arg).real for arg in node.args]
         if node.op in MOVEMENT:
             return MOVEMENT[node.op](node, *((sizes[0], xs[1]) if node.op in INDEXED else sizes))
-        y = np.abs(values[node.index].real)
+        y = np.abs(values(node.index).real)
         if self._squashes(node):
             whole = node.op != "div" or node.args[0] in self._exponential
             size = np.ones(()) if whole else sizes[0]

@@ -1,44 +1,50 @@
 """Checks a reference that is too large for mpmath: a few values of each step, from its operands."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
+from nnprec.engine.program import Program
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array, difference
 from nnprec.numerics.norms import peak
 from nnprec.reference.arithmetic import multiprecision
-from nnprec.reference.run import Reference, Values
+from nnprec.reference.runner import StageValues
 
 _TERMS = 4000  # shared among the sums and dot products
 _VALUES = 300  # shared among the elementwise steps
 
 
-def spot_check(reference: Reference, found: Values, seed: int) -> float:
-    """The largest disagreement with mpmath, relative to the step's largest operand or result."""
-    exact, program = multiprecision(reference.dps), reference.program
-    values, peaks, random = found.of, found.peaks, np.random.default_rng(seed)
-    steps = [node for node in program.live if node.size and not node.integer]
-    sums = [node for node in steps if node.op in ACCUMULATIONS]
-    elementwise = [node for node in steps if node.op in ELEMENTWISE]
-    chosen = _spread(elementwise, [1] * len(elementwise), _VALUES, random)
-    chosen += _spread(sums, [program.fan_in(node) for node in sums], _TERMS, random)
-    worst = 0.0
-    with np.errstate(all="ignore"):
-        for node in chosen:
-            result = values[node.index]
-            place = tuple(random.integers(result.shape))
-            args = _operands_at(node, [values[arg] for arg in node.args], place, result.shape)
-            step = replace(node, op="sum") if node.op == "cumsum" else node
-            wanted = exact.lower(exact.step(step, [exact.lift(x) for x in args])).reshape(())
-            error = abs(float(difference(result[place].real, wanted) + result[place].imag))
-            if error > 0:  # an infinity or a NaN has no digits to check
-                scale = max(
-                    abs(float(wanted.real)), peaks[node.index].max(), _term_size(node, args)
-                )
-                worst = max(worst, error / scale)
-    return worst
+class SpotCheck:
+    """`worst` is the largest disagreement with mpmath, over the step's largest term or result."""
+
+    def __init__(self, program: Program, dps: int, seed: int) -> None:
+        self._exact, self._random = multiprecision(dps), np.random.default_rng(seed)
+        steps = [node for node in program.live if node.size and not node.integer]
+        sums = [node for node in steps if node.op in ACCUMULATIONS]
+        elementwise = [node for node in steps if node.op in ELEMENTWISE]
+        chosen = _spread(elementwise, [1] * len(elementwise), _VALUES, self._random)
+        chosen += _spread(sums, [program.fan_in(node) for node in sums], _TERMS, self._random)
+        self._times, self.worst = Counter(node.index for node in chosen), 0.0
+
+    def check(self, found: StageValues) -> None:
+        for node in found.stage.nodes:
+            for _ in range(self._times[node.index]):
+                self.worst = max(self.worst, self._disagreement(node, found))
+
+    def _disagreement(self, node: Node, found: StageValues) -> float:
+        exact, result = self._exact, found.values[node.index]
+        place = tuple(self._random.integers(result.shape))
+        args = _operands_at(node, [found.values[arg] for arg in node.args], place, result.shape)
+        step = replace(node, op="sum") if node.op == "cumsum" else node
+        wanted = exact.lower(exact.step(step, [exact.lift(x) for x in args])).reshape(())
+        error = abs(float(difference(result[place].real, wanted) + result[place].imag))
+        if not error > 0:  # an infinity or a NaN has no digits to check
+            return 0.0
+        sizes = abs(float(wanted.real)), found.peaks[node.index].max(), _term_size(node, args)
+        return error / float(max(sizes))
 
 
 def _spread(

@@ -9,7 +9,7 @@ from nnprec.report.findings import codes, errors_by_layer, fold, mention, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.layers import choose_rows, is_abridged, layer_table
-from nnprec.report.phrases import answer, best_digits, figure, percent, size
+from nnprec.report.phrases import BREAKDOWNS, answer, best_digits, figure, owner, percent, size
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
 from nnprec.results import LayerResult, Report, Run
@@ -35,6 +35,7 @@ class Analysis(Presentable, Report):
             rows = choose_rows([run], limit)
             abridged |= is_abridged(run, rows)
             document += [Heading(run.label, _summary(run)), layer_table(self, run, rows)]
+            document += _unpredicted(run)
         document += self._fan_in()
         folds = fold(self.runs, everything)
         errors = sum(each.severity == "error" for each in folds)
@@ -121,6 +122,15 @@ class Ruling(Analysis):
         __tracebackhide__ = True  # pytest then points at the caller
         if not self.passed:
             raise AssertionError(self.to_text())
+
+
+def _unpredicted(run: Run) -> Document:
+    reasons = ("range", "decision")
+    first = next((layer for layer in run.layers if layer.beyond_first_order in reasons), None)
+    if first is None or first.beyond_first_order is None:
+        return []
+    why = f"in {owner(run, first.name)}, {BREAKDOWNS[first.beyond_first_order]}"
+    return [Paragraph(f"n/a: a first-order prediction does not hold, since {why}.")]
 
 
 def _summary(run: Run) -> str:

@@ -57,6 +57,8 @@ def _analysis(report: Report) -> Iterator[str]:
         if counts := [layer.left_out[reason] for layer in layers if reason in layer.left_out]:
             where = f"{counted(sum(counts), 'value')} in {counted(len(counts), 'layer')}"
             yield f"Left out of the figures: {where}, {why}."
+    if report.shortcuts:
+        yield f"To save time, {'; '.join(report.shortcuts)}."
 
 
 def _training(report: TrainingReport) -> Iterator[str]:

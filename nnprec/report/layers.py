@@ -65,11 +65,15 @@ def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> TableBloc
         columns.append(_remarks("type", [layer.type for layer in layers]))
     if len({layer.storage for layer in run.layers}) > 1:
         columns.append(_remarks("storage", [layer.storage for layer in layers]))
-    columns.append(Column("predicted", [digits_cell(report, x.predicted_digits) for x in layers]))
-    if run.output.digits is not None:
+    columns.append(Column("predicted", [_predicted(report, x) for x in layers]))
+    if run.output.digits is None:
+        ranges = [_interval(report, x.predicted_digits, x.predicted_interval) for x in layers]
+        columns.append(Column("95% range", ranges))
+    else:
         columns.append(Column("measured", [digits_cell(report, x.digits) for x in layers]))
         if run.output.digits_interval:
-            columns.append(Column("95% range", [_interval(report, x) for x in layers]))
+            ranges = [_interval(report, x.digits, x.digits_interval) for x in layers]
+            columns.append(Column("95% range", ranges))
         columns.append(Column("lost", [Cell(figure(x.lost_digits)) for x in layers]))
         if not by_module:
             columns.append(Column("adds", [_added(report, x) for x in layers], optional=True))
@@ -93,10 +97,16 @@ def _remarks(title: str, texts: Sequence[str]) -> Column:
     return Column(title, [Cell(text, "quiet") for text in texts], "text", optional=True)
 
 
-def _interval(report: Report, layer: LayerResult) -> Cell:
-    if layer.digits_interval is None or is_exact(report, layer.digits):
+def _predicted(report: Report, layer: LayerResult) -> Cell:
+    if layer.beyond_first_order:
+        return Cell("<1" if layer.beyond_first_order == "under_a_digit" else "n/a", "quiet")
+    return digits_cell(report, layer.predicted_digits)
+
+
+def _interval(report: Report, digits: float | None, ends: tuple[float, float] | None) -> Cell:
+    if ends is None or is_exact(report, digits):
         return Cell("")
-    return Cell("-".join(map(figure, layer.digits_interval)), "quiet")
+    return Cell("-".join(map(figure, ends)), "quiet")
 
 
 def _added(report: Report, layer: LayerResult) -> Cell:

@@ -2,9 +2,14 @@
 
 from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Answer, Cell, Tone
-from nnprec.results import Finding, LayerResult, Report, Run
+from nnprec.results import Breakdown, Finding, LayerResult, Report, Run
 
 MISSING = "-"
+BREAKDOWNS: dict[Breakdown, str] = {
+    "range": "values leave the format's range",
+    "decision": "rounding changes a discrete decision",
+    "under_a_digit": "under one digit is left",
+}
 _MOST = 0.5  # a cause is blamed only if it makes this share of the error
 # Each source in words: in one layer, and in all of them.
 _SOURCES = {
@@ -61,7 +66,8 @@ def is_exact_run(report: Report, run: Run) -> bool:
     """Asks the worst sample and feature too: an exact 1e30 hides other errors in the norm."""
     output = run.output
     parts = best_digits(output), output.worst_sample_digits, output.worst_feature_digits
-    return all(is_exact(report, digits) for digits in parts if digits is not None)
+    known = [digits for digits in parts if digits is not None]
+    return bool(known) and all(is_exact(report, digits) for digits in known)
 
 
 def digits_cell(report: Report, digits: float | None, places: int = 2) -> Cell:
@@ -137,6 +143,8 @@ def _kept(report: Report, run: Run) -> str:
     measured = run.output.digits is not None
     if is_exact_run(report, run):
         return "is exact on these inputs" if measured else "is predicted to be exact"
+    if digits is None and run.output.beyond_first_order:
+        return f"cannot be predicted, since {BREAKDOWNS[run.output.beyond_first_order]}"
     verb = "keeps" if measured else "is predicted to keep"
     output = f" of {run.output.tensor or run.output.name}" if len(run.outputs) > 1 else ""
     return f"{verb} {figure(digits, 1)} digits{output}"

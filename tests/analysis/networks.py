@@ -140,7 +140,7 @@ SUITE = {
 def gaps(run):
     """Between predicted and measured digits, wherever a layer keeps 1.5 digits or more."""
     return {
-        layer.name: abs(layer.predicted_digits - layer.digits)
+        layer.name: abs((layer.predicted_digits or 0) - layer.digits)
         for layer in run.layers
         if layer.digits >= 1.5
     }

@@ -102,7 +102,8 @@ def test_a_failure_is_reproduced_named_and_cured(tmp_path, name):
         np.testing.assert_allclose(reference, right, atol=1e-6)
     assert errors(run) == [(code, "it")]
     assert run.output.digits < 0.2
-    assert run.output.predicted_digits < 1
+    assert run.output.predicted_digits is None
+    assert run.output.beyond_first_order
     assert run.layers[1].error_share > 0.9
     if trial := run.findings[0].trial:
         cured = run_of(path, *precision, *trial.settings)
@@ -221,7 +222,8 @@ def test_a_small_feature_beside_a_large_one_is_lost(tmp_path, width, kind, sever
 def test_an_overflow_is_foreseen_without_measuring(tmp_path):
     path = write(tmp_path, [norm()], data=[[300, -300, 100, -100]])
     run = run_of(path, "float16", EVERY_STEP, measure=False)
-    assert (run.output.digits, run.output.predicted_digits) == (None, 0)
+    assert (run.output.digits, run.output.predicted_digits) == (None, None)
+    assert run.output.beyond_first_order in ("range", "under_a_digit")
     assert errors(run) == [("overflow", "it")]
 
 

@@ -49,15 +49,39 @@ def test_other_formats_and_modes_are_predicted_too(analysed, precision):
     assert max(gap for run in runs for gap in gaps(run).values()) <= 0.15
 
 
+def test_one_value_is_one_draw_from_a_wide_interval(tmp_path):
+    path = write(tmp_path, mlp(16, 1), shape=16)
+    outputs = [run_of(path, "float32", samples=1, seed=seed).output for seed in range(20)]
+    assert max(abs(y.digits - y.predicted_digits) for y in outputs) > 0.5
+    assert (
+        sum(y.predicted_interval[0] <= y.digits <= y.predicted_interval[1] for y in outputs) >= 17
+    )
+
+
 def test_a_miss_is_reported(tmp_path):
-    """One value is one draw, which no average can foretell."""
-    missed = 0
-    for seed in range(12):
-        run = run_of(write(tmp_path, mlp(16, 1), shape=16), "float32", samples=1, seed=seed)
-        misses = max(gaps(run).values()) > 0.15
-        assert ("model_mismatch" in [finding.code for finding in run.findings]) == misses
-        missed += misses
-    assert missed
+    """Equal terms make a dot product's roundings fall the same way, which no average foresees."""
+    layers = [dense(8, weight=np.full((8, 250), 0.1).tolist(), bias=False)]
+    data = np.random.default_rng(0).uniform(1, 2, (64, 1)).repeat(250, 1)
+    run = run_of(write(tmp_path, layers, data=data), "float32")
+    assert run.output.digits < run.output.predicted_interval[0]
+    assert "model_mismatch" in [finding.code for finding in run.findings]
+
+
+@pytest.mark.parametrize(("width", "samples"), [(8, 2), (2048, 32)])
+def test_other_rounding_errors_move_the_measurement_and_not_the_prediction(
+    tmp_path, width, samples
+):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(samples, width))
+    measured, predicted = [], []
+    for _ in range(5):
+        nudged = x * random.normal(1, 2e-3, x.shape)
+        path = write(tmp_path, mlp(width, 2, activation="tanh"), data=nudged)
+        output = run_of(path, "float16").output
+        measured.append(output.digits)
+        predicted.append(output.predicted_digits)
+    assert np.ptp(measured) > 0.03
+    assert np.ptp(predicted) < np.ptp(measured) / 5
 
 
 def test_the_prediction_does_not_depend_on_the_measurement(tmp_path):

@@ -54,6 +54,6 @@ def study_raises(monkeypatch):
         def study(*arguments, **options):
             raise error
 
-        monkeypatch.setattr("nnprec.questions.analyze.analysis.study", study)
+        monkeypatch.setattr("nnprec.questions.analyze.analysis.analyze_model", study)
 
     return patch

@@ -8,7 +8,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import nnprec
-from nnprec.engine.program import in_parallel
+from nnprec.engine.executor import Executor
 
 
 def blas_threads():
@@ -57,7 +57,7 @@ def test_an_interrupt_does_not_wait_for_running_batches(monkeypatch):
     started, released, finished = Event(), Event(), Event()
 
     def work(batch):
-        if batch.start == 0:
+        if batch.evaluations.start == 0:
             assert started.wait(60)
             raise KeyboardInterrupt
         started.set()
@@ -65,6 +65,6 @@ def test_an_interrupt_does_not_wait_for_running_batches(monkeypatch):
         finished.set()
 
     with pytest.raises(KeyboardInterrupt):
-        list(in_parallel(work, [range(1), range(1, 2)]))
+        list(Executor().map(work, None, None, [range(1), range(1, 2)], ""))
     assert not finished.is_set()
     released.set()

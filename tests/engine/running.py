@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from nnprec.engine.executor import Executor
 from nnprec.engine.model import Model, StoredSamples
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.builder import Builder
 from nnprec.precision.keys import Precision
-from nnprec.reference.calibration import build_tables
+from nnprec.reference.calibration import Calibration
 
 
 def chain(samples, **layers):
@@ -22,14 +23,17 @@ def chain(samples, **layers):
 
 def simulation_of(model, keys, layers=None, seed=0):
     program = Program(model.graph)
-    (table,) = build_tables(model, program, [Precision(keys, layers or {})])
+    (table,) = Calibration(model, program, Executor()).tables([Precision(keys, layers or {})])
     return Simulation(program, table, seed)
 
 
 def simulate(model, keys, layers=None, seed=0, batches=None):
     """Each layer's result, by sample."""
     simulation = simulation_of(model, keys, layers, seed)
-    runs = [simulation.run(model.feed(b), b.start) for b in batches or [range(model.evaluations)]]
+    keep = simulation.program.results
+    runs = [
+        simulation.run(model.feed(b), b.start, keep) for b in batches or [range(model.evaluations)]
+    ]
     return {
         layer.name: np.concatenate([run[layer.results[0]][:, 0] for run in runs])
         for layer in model.graph.layers

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 
 from nnprec.engine.evaluate import evaluate
-from nnprec.engine.simulator import Simulator, exact_inputs
+from nnprec.engine.rounder import exact_inputs
+from nnprec.engine.simulator import Simulator
 from nnprec.frontends.onnx.export import export_mixed
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import build_table

@@ -74,7 +74,9 @@ def test_the_figure_is_the_runtimes_and_a_mistake_still_shows(tmp_path, name):
     assert found.digits < 6.5
     assert found.expected_digits == pytest.approx(found.digits, abs=0.15)
     assert judged(path, x, wrong).outcome == "too_large"
-    (output,) = nnprec.analyze(path, data=x, dtype="float32").runs[0].outputs
+    # A running total's error is one draw for each row, and the prediction is an average.
+    rows = np.concatenate([np.random.default_rng(i).permuted(x, axis=-1) for i in range(8)])
+    (output,) = nnprec.analyze(path, data=rows, dtype="float32").runs[0].outputs
     assert output.predicted_digits == pytest.approx(output.digits, abs=0.1)
 
 

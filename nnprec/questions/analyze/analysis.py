@@ -1,105 +1,137 @@
-"""The whole analysis of one model in several precisions."""
+"""The whole analysis of one model in several precisions: measure, predict, and diagnose."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+
+import numpy as np
 
 from nnprec.diagnose.diagnosis import diagnose
+from nnprec.diagnose.figures import RunFigures
+from nnprec.engine import blas
+from nnprec.engine.effort import Allowance
+from nnprec.engine.executor import Executor
 from nnprec.engine.model import Model
-from nnprec.engine.program import Program, one_blas_thread
-from nnprec.engine.progress import Progress
+from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
-from nnprec.measure.batches import Reading, Sweep, sweep
+from nnprec.measure.measurement import Measurement, measure
+from nnprec.numerics.digits import digits_of
 from nnprec.precision.keys import DEFAULT_DPS, Precision
-from nnprec.precision.table import Quantize
+from nnprec.precision.table import Quantize, resolve_layers
 from nnprec.predict.fan_in import fan_in_rule
+from nnprec.predict.prediction import predict
 from nnprec.questions.analyze.summary import summarize, with_shares
-from nnprec.questions.analyze.trust import (
-    Trust,
-    assess,
-    better_arithmetic,
-    first_arithmetic,
-    is_better_in_mpmath,
-)
 from nnprec.reference.arithmetic import multiprecision
-from nnprec.reference.calibration import build_tables, calibration_note
+from nnprec.reference.calibration import calibration_note
+from nnprec.reference.check import (
+    ReferenceDigits,
+    better_arithmetic,
+    check_reference,
+    first_arithmetic,
+    is_affordable_in_mpmath,
+)
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Report, Run
 
 
 @dataclass(frozen=True)
-class Survey:
-    """A sweep whose reference has been checked."""
+class Setup:
+    """How a question is worked out, apart from the model and the precisions."""
 
-    subject: ReferenceModel
-    sweep: Sweep
-    trust: Trust
+    kind: str = "auto"  # of reference
+    dps: int = DEFAULT_DPS
+    executor: Executor = field(default_factory=Executor)
 
-    def run(self, reading: Reading, progress: Progress | None = None, trials: bool = True) -> Run:
-        run = summarize(self.subject, self.sweep, reading, self.trust.caps)
-        findings, sources = diagnose(self.subject, self.sweep, reading, run, progress, trials)
+    def reference(self, model: Model, precisions: Sequence[Precision]) -> ReferenceModel:
+        layers = [keys for each in precisions for keys in resolve_layers(model.graph, each)]
+        arithmetic, program = first_arithmetic(self.kind, self.dps, layers), Program(model.graph)
+        self.executor.fit(model, program, len(precisions), paired=arithmetic.name != "float64")
+        return ReferenceModel(model, program, arithmetic, self.dps, self.executor)
+
+
+@dataclass(frozen=True)
+class CheckedMeasurement:
+    """A pass over the samples, whose reference mpmath has checked."""
+
+    reference: ReferenceModel
+    simulations: Sequence[Simulation]
+    measurement: Measurement
+    digits: ReferenceDigits
+
+    @classmethod
+    def of(
+        cls, reference: ReferenceModel, simulations: Sequence[Simulation], found: Measurement
+    ) -> "CheckedMeasurement":
+        stats = [run.stats for run in found.runs]
+        worst = [int(i) for x in stats for i in x.worst_samples[1][len(reference.layers) :, 0]]
+        errors = np.min([x.relative_errors() for x in stats] or [np.zeros(1)], axis=0)
+        best = digits_of(errors, 1.0, np.inf)
+        digits = check_reference(reference, found.norms, found.peaks, worst, best, found.rescued)
+        return cls(reference, simulations, found, digits)
+
+    def figures(self, predicted: bool = True) -> list[RunFigures]:
+        tables, found = [each.table for each in self.simulations], self.measurement
+        overflowing = [*dict.fromkeys(i for table in tables for i in found.overflowing(table))]
+        predictions = predict(self.reference, tables, overflowing) if predicted else []
+        return [
+            RunFigures(self.reference, found, *each)
+            for each in zip_longest(self.simulations, found.runs, predictions)
+        ]
+
+    def run(self, figures: RunFigures, trials: bool = True) -> Run:
+        run = summarize(figures, self.digits.caps)
+        findings, sources = diagnose(figures, run, trials)
         return replace(with_shares(run, sources), findings=findings)
 
     def report(self, runs: list[Run]) -> Report:
-        model = self.subject.model
+        model = self.reference.model
+        static = any(
+            isinstance(rule, Quantize)
+            and rule.format.tensor_scale
+            and not model.graph.nodes[i].constant
+            for each in self.simulations
+            for i, rule in each.table.rules.items()
+        )
         return Report(
             name=model.name,
             samples=model.samples.count,
             seed=model.seed,
             fingerprint=model.fingerprint,
-            assumptions=[*model.assumptions, *self._calibration()],
+            assumptions=[*model.assumptions, *[calibration_note(model)] * static],
+            shortcuts=self.reference.shortcuts.phrases(),
             quantised=model.quantised,
-            fan_in_rule=fan_in_rule(self.subject.program),
-            reference=self.trust.check,
+            fan_in_rule=fan_in_rule(self.reference.program),
+            reference=self.digits.check,
             runs=runs,
         )
 
-    def _calibration(self) -> list[str]:
-        rules = (rule for x in self.sweep.readings for rule in x.simulation.table.rules.items())
-        nodes = self.subject.graph.nodes
-        static = any(
-            isinstance(r, Quantize) and r.format.tensor_scale and not nodes[i].constant
-            for i, r in rules
-        )
-        return [calibration_note(self.subject.model)] * static
+
+def simulations_of(reference: ReferenceModel, precisions: Sequence[Precision]) -> list[Simulation]:
+    tables = reference.calibration.tables(precisions)
+    return [Simulation(reference.program, table, reference.model.seed) for table in tables]
 
 
-def survey(
-    model: Model,
-    precisions: Sequence[Precision],
-    *,
-    reference: str = "auto",
-    dps: int = DEFAULT_DPS,
-    measure: bool = True,
-    progress: Progress | None = None,
-) -> Survey:
+def checked_measurement(
+    model: Model, precisions: Sequence[Precision], setup: Setup, simulate: bool = True
+) -> CheckedMeasurement:
     """Starts again with a better reference for as long as mpmath finds this one wanting."""
-    program = Program(model.graph)
-    tables = build_tables(model, program, precisions)
-    arithmetic = first_arithmetic(reference, dps, tables)
-    simulations = [Simulation(program, table, model.seed) for table in tables]
+    reference = setup.reference(model, precisions)
+    simulations = simulations_of(reference, precisions)
     while True:
-        subject = ReferenceModel(model, program, arithmetic, dps)
-        found = sweep(subject, simulations, measure=measure, progress=progress)
-        if reference == "auto" and is_better_in_mpmath(subject, found):
-            arithmetic = multiprecision(dps)
+        found = measure(reference, simulations, simulate=simulate)
+        helped = setup.kind == "auto" and found.rescued
+        if helped and is_affordable_in_mpmath(reference, Allowance.MPMATH_INSTEAD):
+            reference = reference.in_arithmetic(multiprecision(setup.dps))
             continue
-        trust = assess(subject, found)
-        if trust.enough or not (better := better_arithmetic(subject, reference)):
-            return Survey(subject, found, trust)
-        arithmetic = better
+        checked = CheckedMeasurement.of(reference, simulations, found)
+        if checked.digits.enough or not (better := better_arithmetic(reference, setup.kind)):
+            return checked
+        reference = reference.in_arithmetic(better)
 
 
-def study(
-    model: Model,
-    precisions: Sequence[Precision],
-    *,
-    reference: str = "auto",
-    dps: int = DEFAULT_DPS,
-    measure: bool = True,
-    progress: Progress | None = None,
+@blas.single_threaded()
+def analyze_model(
+    model: Model, precisions: Sequence[Precision], setup: Setup, simulate: bool = True
 ) -> Report:
-    with one_blas_thread():
-        done = survey(
-            model, precisions, reference=reference, dps=dps, measure=measure, progress=progress
-        )
-        return done.report([done.run(reading, progress) for reading in done.sweep.readings])
+    checked = checked_measurement(model, precisions, setup, simulate)
+    return checked.report([checked.run(figures) for figures in checked.figures()])

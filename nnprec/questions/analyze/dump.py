@@ -1,17 +1,19 @@
 """Every layer's simulated and reference values, for users who want to look for themselves."""
 
+from collections.abc import Mapping
+from functools import partial
+
 import numpy as np
 
+from nnprec.engine.executor import Batch
 from nnprec.engine.model import Model
-from nnprec.engine.program import Program, in_parallel
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
-from nnprec.precision.keys import DEFAULT_DPS, Precision
-from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64, multiprecision
-from nnprec.reference.calibration import build_tables
+from nnprec.precision.keys import Precision
+from nnprec.questions.analyze.analysis import Setup, simulations_of
+from nnprec.reference.model import ReferenceModel
 from nnprec.reference.owners import sample_orders
-from nnprec.reference.run import Reference
 
 _SIDES = ("simulated", "reference")
 
@@ -34,30 +36,34 @@ def _by_sample(model: Model, index: int, value: Array, batch_first: bool) -> Arr
     return value.reshape(len(value) * node.shape[0], *node.shape[1:])[: model.samples.count]
 
 
-def dump_arrays(
-    model: Model, precision: Precision, reference_kind: str, dps: int = DEFAULT_DPS
+def _batch_values(
+    reference: ReferenceModel, simulation: Simulation, names: Mapping[str, int], batch: Batch
 ) -> dict[str, Array]:
-    program, names = Program(model.graph), named_values(model.graph)
-    arithmetics = {arithmetic.name: arithmetic for arithmetic in (FLOAT64, DOUBLE_DOUBLE)}
-    reference = Reference(program, arithmetics.get(reference_kind) or multiprecision(dps), dps)
-    simulation = Simulation(program, build_tables(model, program, [precision])[0], model.seed)
-    nodes = {f"{side}/{name}": index for side in _SIDES for name, index in names.items()}
+    feed, wanted = batch.feed(), set(names.values())
+    simulated, true = simulation.run(feed, batch.evaluations.start, wanted), dict[int, Array]()
+    for found in reference.trace(feed):
+        true |= {index: found.values[index] for index in wanted & found.values.keys()}
+    true |= {index: reference.runner.constant(index) for index in wanted - true.keys()}
+    return {
+        f"{side}/{name}": values[index].real
+        for side, values in zip(_SIDES, (simulated, true), strict=True)
+        for name, index in names.items()
+    }
 
-    def run(batch: range) -> dict[str, Array]:
-        feed = model.feed(batch)
-        values = simulation.run(feed, batch.start, set(names.values())), reference.run(feed).of
-        return {
-            f"{side}/{name}": found[index].real
-            for side, found in zip(_SIDES, values, strict=True)
-            for name, index in names.items()
-        }
+
+def dump_arrays(model: Model, precision: Precision, setup: Setup) -> dict[str, Array]:
+    reference, names = setup.reference(model, [precision]), named_values(model.graph)
+    program, (simulation,) = reference.program, simulations_of(reference, [precision])
+    nodes = {f"{side}/{name}": index for side in _SIDES for name, index in names.items()}
 
     arrays = {}
     for key, index in nodes.items():
         node = model.graph.nodes[index]
         arrays[key] = np.empty(node.shape if node.constant else (model.evaluations, *node.shape))
-    batches = program.batches(model.evaluations)
-    for batch, found in zip(batches, in_parallel(run, batches), strict=True):
+    batches = program.batches(model.evaluations, held=program.values)
+    job = partial(_batch_values, reference, simulation, names)
+    results = setup.executor.map(job, model, program, batches, "Dumping")
+    for batch, found in zip(batches, results, strict=True):
         for key, value in found.items():
             constant = model.graph.nodes[nodes[key]].constant
             arrays[key][... if constant else slice(batch.start, batch.stop)] = value

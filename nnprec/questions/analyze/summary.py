@@ -1,4 +1,4 @@
-"""Turns what a sweep learned about one precision into the report's figures."""
+"""Turns what was measured and predicted for one precision into the report's figures."""
 
 import math
 from collections import Counter
@@ -7,19 +7,22 @@ from typing import get_args
 
 import numpy as np
 
+from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.cost import total_bytes
 from nnprec.graph.movement import MOVEMENT
-from nnprec.measure.batches import Reading, Sweep
 from nnprec.measure.features import feature_axes, unless_switched_off_by_axis
+from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits, digits_of
 from nnprec.numerics.norms import norms
 from nnprec.precision.keys import resolve
 from nnprec.precision.table import Table
+from nnprec.predict.prediction import Prediction
 from nnprec.questions.analyze.tolerance import tolerance
 from nnprec.reference.model import Point, ReferenceModel
 from nnprec.results import (
     MOST_LISTED_FEATURES,
+    Breakdown,
     IntegerOutput,
     LayerResult,
     Magnitudes,
@@ -32,16 +35,19 @@ from nnprec.results import (
 _MOVING = {"cast", *MOVEMENT}
 
 
-def summarize(subject: ReferenceModel, found: Sweep, reading: Reading, caps: Array) -> Run:
+def summarize(figures: RunFigures, caps: Array) -> Run:
     """The run without its findings and shares, which need these figures first."""
-    table, count = reading.simulation.table, len(subject.layers)
+    reference, errors, table = figures.reference, figures.errors, figures.simulation.table
+    count = len(reference.layers)
     usual = Counter(keys.storage for keys in table.layers).most_common(1)[0][0]
     shared = resolve(table.precision.keys, declared=usual)
-    results = _predicted(subject, found, reading, caps)
-    if found.measured:
-        results = _measured(subject, reading, results, caps, shared.storage.digits)
+    results = _described(reference, figures.measurement, table)
+    if figures.prediction:
+        results = _predicted(reference, figures.prediction, results, caps)
+    if errors:
+        results = _measured(reference, errors, results, caps, shared.storage.digits)
     outputs = [
-        _output(subject, found, reading, position, result, float(caps[count + position]))
+        _output(figures, position, result, float(caps[count + position]))
         for position, result in enumerate(results[count:])
     ]
     return Run(
@@ -50,11 +56,11 @@ def summarize(subject: ReferenceModel, found: Sweep, reading: Reading, caps: Arr
         precision=shared.keys(),
         layer_precision=_keys_by_glob(table),
         format_digits=shared.storage.digits,
-        bytes=total_bytes(subject.program, table.layers),
+        bytes=total_bytes(reference.program, table.layers),
         layers=results[:count],
         output=min(outputs, key=kept_digits),
         outputs=outputs,
-        integer_outputs=_integer_outputs(subject, reading) if found.measured else [],
+        integer_outputs=_integer_outputs(reference, errors) if errors else [],
         sources=[],
         findings=[],
     )
@@ -75,48 +81,80 @@ def with_shares(run: Run, sources: list[SourceShare]) -> Run:
     return replace(run, layers=layers, outputs=outputs, output=output, sources=sources)
 
 
-def _predicted(
-    subject: ReferenceModel, found: Sweep, reading: Reading, caps: Array
-) -> list[LayerResult]:
-    graph, table = subject.graph, reading.simulation.table
-    computing = {n.layer for n in subject.program.nodes if n.args and n.op not in _MOVING}
-    spreads = reading.echoes / np.sqrt([max(subject.size(point), 1) for point in subject.points])
-    with np.errstate(all="ignore"):
-        gains = (spreads / spreads[0]) ** 2
+def _described(reference: ReferenceModel, found: Measurement, table: Table) -> list[LayerResult]:
+    layers = reference.graph.layers
+    computing = {n.layer for n in reference.program.nodes if n.args and n.op not in _MOVING}
     return [
         LayerResult(
-            name=graph.layers[point.layer].name,
-            type=graph.layers[point.layer].type,
-            module=graph.layers[point.layer].module,
+            name=layers[point.layer].name,
+            type=layers[point.layer].type,
+            module=layers[point.layer].module,
             moves_only=point.layer > 0 and point.layer not in computing,
             storage=table.layers[point.layer].storage.name,
-            predicted_digits=digits(error, norm, cap),
-            noise_gain=float(gain) if math.isfinite(gain) else None,
             left_out=_left_out(found, point),
-            magnitudes=_magnitudes(subject, found, table, point),
+            magnitudes=_magnitudes(reference, found, table, point),
         )
-        for point, error, norm, cap, gain in zip(
-            subject.points, reading.predicted, found.norms, caps, gains, strict=True
-        )
+        for point in reference.points
     ]
 
 
-def _measured(
-    subject: ReferenceModel, reading: Reading, results: list[LayerResult], caps: Array, ideal: float
+def _predicted(
+    reference: ReferenceModel, prediction: Prediction, results: list[LayerResult], caps: Array
 ) -> list[LayerResult]:
-    estimates = reading.tally.digits(caps)
-    worst = np.minimum(digits_of(reading.tally.worst_samples[0][:, 0], 1.0, np.inf), caps)
+    values = np.array([max(reference.size(point), 1) for point in reference.points])
+    noise = norms(prediction.input_noise, len(values)) / np.sqrt(values)
+    with np.errstate(all="ignore"):
+        gains = (noise / noise[0]) ** 2
+    kept = digits_of(prediction.relative_errors, 1.0, np.inf)
+    below, above = prediction.offsets(reference.model.samples.count)
+    figures = np.clip([kept, kept - below, kept + above], 0, caps).T.tolist()
+    decided = set(prediction.decided)
+    for node in reference.program.live if decided else ():
+        if not decided.isdisjoint(node.args):
+            decided.add(node.index)
+
+    def with_prediction(i: int, result: LayerResult) -> LayerResult:
+        digits, low, high = figures[i]
+        breakdown: Breakdown | None = None
+        if np.isinf(prediction.errors[i]).any():
+            breakdown = "range"
+        elif not decided.isdisjoint(reference.points[i].nodes):
+            breakdown = "decision"
+        elif kept[i] + above[i] < 1:
+            breakdown = "under_a_digit"
+        return replace(
+            result,
+            predicted_digits=None if breakdown else digits,
+            predicted_interval=None if breakdown else (low, high),
+            beyond_first_order=breakdown,
+            noise_gain=float(gains[i]) if math.isfinite(gains[i]) else None,
+        )
+
+    return [with_prediction(i, result) for i, result in enumerate(results)]
+
+
+def _measured(
+    reference: ReferenceModel,
+    errors: RunErrors,
+    results: list[LayerResult],
+    caps: Array,
+    ideal: float,
+) -> list[LayerResult]:
+    estimates = errors.stats.digits(caps)
+    worst = np.minimum(digits_of(errors.stats.worst_samples[0][:, 0], 1.0, np.inf), caps)
     lost = [max(ideal - estimate.value, 0.0) for estimate in estimates]
-    largest = np.where(reading.tally.nonfinite, np.inf, reading.largest_errors)
-    per_sample = np.array([subject.size(point) for point in subject.points]) / subject.graph.rows
+    largest = np.where(errors.stats.nonfinite, np.inf, errors.largest)
+    per_sample = (
+        np.array([reference.size(point) for point in reference.points]) / reference.graph.rows
+    )
     left_out = [sum(result.left_out.values()) for result in results]
-    judged = np.maximum(per_sample * subject.model.samples.count - left_out, 1)
-    rms = norms(reading.tally.error, len(results)) / np.sqrt(judged)
-    lost_in = {point.layer: loss for point, loss in zip(subject.layers, lost, strict=False)}
-    inherited = dict.fromkeys(range(len(subject.graph.layers)), 0.0)
-    for node in subject.program.nodes:
-        for arg in subject.program.results.intersection(node.args):
-            source = subject.graph.nodes[arg].layer
+    judged = np.maximum(per_sample * reference.model.samples.count - left_out, 1)
+    rms = norms(errors.stats.error, len(results)) / np.sqrt(judged)
+    lost_in = {point.layer: loss for point, loss in zip(reference.layers, lost, strict=False)}
+    inherited = dict.fromkeys(range(len(reference.graph.layers)), 0.0)
+    for node in reference.program.nodes:
+        for arg in reference.program.results.intersection(node.args):
+            source = reference.graph.nodes[arg].layer
             if source != node.layer:
                 inherited[node.layer] = max(inherited[node.layer], lost_in[source])
     return [
@@ -129,69 +167,70 @@ def _measured(
             max_abs_error=float(largest[i]),
             rms_error=float(rms[i]),
             lost_digits=lost[i],
-            added_lost_digits=lost[i] - inherited[subject.points[i].layer],
-            nonfinite_samples=int(reading.tally.nonfinite[i]),
+            added_lost_digits=lost[i] - inherited[reference.points[i].layer],
+            nonfinite_samples=int(errors.stats.nonfinite[i]),
         )
         for i, (result, estimate) in enumerate(zip(results, estimates, strict=True))
     ]
 
 
 def _output(
-    subject: ReferenceModel,
-    found: Sweep,
-    reading: Reading,
+    figures: RunFigures,
     position: int,
     layer: LayerResult,
     cap: float,
 ) -> OutputResult:
+    reference, found, errors = figures.reference, figures.measurement, figures.errors
     inherited = {field.name: getattr(layer, field.name) for field in fields(layer)}
-    output = OutputResult(**inherited, tensor=subject.outputs[position].tensor or "")
-    if not found.measured:
+    output = OutputResult(**inherited, tensor=reference.outputs[position].tensor or "")
+    if not errors:
         return output
-    tally = reading.outputs[position]
-    axes = feature_axes(subject.graph.nodes[subject.outputs[position].nodes[0]], subject.graph.rows)
+    stats = errors.outputs[position]
+    axes = feature_axes(
+        reference.graph.nodes[reference.outputs[position].nodes[0]], reference.graph.rows
+    )
     against = unless_switched_off_by_axis(axes, found.features[position])
-    features = digits_of(tally.feature_errors, against, cap)
-    listed = len(tally.column_peaks) <= MOST_LISTED_FEATURES
-    agreement = tally.agreement()
+    features = digits_of(stats.feature_errors, against, cap)
+    listed = len(stats.column_peaks) <= MOST_LISTED_FEATURES
+    agreement = stats.agreement()
     return replace(
         output,
-        worst_sample=int(reading.tally.worst_samples[1][len(subject.layers) + position, 0]),
+        worst_sample=int(errors.stats.worst_samples[1][len(reference.layers) + position, 0]),
         worst_feature_digits=float(features[:-1].min()) if axes else layer.digits,
-        feature_max_abs_errors=tally.column_peaks.tolist() if listed else None,
+        feature_max_abs_errors=stats.column_peaks.tolist() if listed else None,
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
         agreement_stderr=agreement.stderr if agreement else None,
-        tolerance=tolerance(subject, reading, position) if kept_digits(layer) >= 1 else None,
+        tolerance=tolerance(figures, errors, position) if kept_digits(layer) >= 1 else None,
     )
 
 
-def _integer_outputs(subject: ReferenceModel, reading: Reading) -> list[IntegerOutput]:
-    cap = subject.reference.arithmetic.digits
+def _integer_outputs(reference: ReferenceModel, errors: RunErrors) -> list[IntegerOutput]:
+    cap = reference.arithmetic.digits
     found = []
-    for point, tally in zip(subject.integer_outputs, reading.labels, strict=True):
-        quantity = point.tensor in subject.model.levels and tally.has_digits
+    for point, stats in zip(reference.integer_outputs, errors.labels, strict=True):
+        quantity = point.tensor in reference.model.levels and stats.has_digits
         found.append(
             IntegerOutput(
-                name=subject.graph.layers[point.layer].name,
+                name=reference.graph.layers[point.layer].name,
                 tensor=point.tensor or "",
-                agreement=1 - tally.harm(quantity=False),
-                digits=digits(tally.error, tally.reference, cap) if quantity else None,
-                max_abs_error=tally.largest if quantity else None,
+                agreement=1 - stats.harm(quantity=False),
+                digits=digits(stats.error, stats.reference, cap) if quantity else None,
+                max_abs_error=stats.largest if quantity else None,
             )
         )
     return found
 
 
-def _left_out(found: Sweep, point: Point) -> dict[Omission, int]:
+def _left_out(found: Measurement, point: Point) -> dict[Omission, int]:
     counts = {x: sum(found.left_out[index, x] for index in point.nodes) for x in get_args(Omission)}
     return {reason: round(count) for reason, count in counts.items() if count}
 
 
 def _magnitudes(
-    subject: ReferenceModel, found: Sweep, table: Table, point: Point
+    reference: ReferenceModel, found: Measurement, table: Table, point: Point
 ) -> Magnitudes | None:
-    if not point.nodes or not (quantiles := subject.quantiles[point.nodes[0]]):
+    if not point.nodes or not (quantiles := reference.quantiles[point.nodes[0]]):
         return None
     storage = table.layers[point.layer].storage
     return Magnitudes(

@@ -17,7 +17,7 @@ _FINEST_DISAGREEMENT = 1e-4
 
 @dataclass(frozen=True)
 class Goal:
-    point: int  # among the subject's: a layer or an output
+    point: int  # among the reference's: a layer or an output
     limits: Limits
     digits: float  # that the limits ask for, roughly: the search corrects it by what it measures
 
@@ -37,11 +37,11 @@ class Goal:
         return min(spares)
 
 
-def goals_of(subject: ReferenceModel, budget: Budget, tables: Sequence[Table]) -> list[Goal]:
+def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table]) -> list[Goal]:
     narrowest = min(table.layers[0].storage.digits for table in tables)
 
     def goal(number: int, limits: Limits) -> Goal:
-        point = subject.points[number]
+        point = reference.points[number]
         wanted = [limits.min_digits or 0, limits.min_worst_sample_digits or 0]
         if limits.max_lost_digits is not None:
             wanted.append(narrowest - limits.max_lost_digits)
@@ -50,18 +50,20 @@ def goals_of(subject: ReferenceModel, budget: Budget, tables: Sequence[Table]) -
         ):  # decisions change about as often as the error is large
             wanted.append(_digits_between(1 - limits.min_agreement, 1, _FINEST_DISAGREEMENT))
         if limits.max_abs_error is not None:
-            typical = subject.scale(point) / math.sqrt(subject.size(point) / subject.graph.rows)
+            typical = reference.scale(point) / math.sqrt(
+                reference.size(point) / reference.graph.rows
+            )
             error = min(limits.max_abs_error) / _PEAK_TO_RMS
             wanted.append(_digits_between(error, typical, typical * 1e-20))
         return Goal(number, limits, max(wanted))
 
-    layers = [subject.graph.layers[point.layer] for point in subject.layers]
-    outputs = [goal(point, budget.config) for point in range(len(layers), len(subject.points))]
+    layers = [reference.graph.layers[point.layer] for point in reference.layers]
+    outputs = [goal(point, budget.config) for point in range(len(layers), len(reference.points))]
     return outputs + [
         goal(point, limits)
         for glob, limits in budget.config.layers.items()
         for point, layer in enumerate(layers)
-        if matches(layer.name, glob, layer.module) and subject.points[point].nodes
+        if matches(layer.name, glob, layer.module) and reference.points[point].nodes
     ]
 
 

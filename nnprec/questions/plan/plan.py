@@ -7,17 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnprec.diagnose.hazards import number
+from nnprec.engine import blas
 from nnprec.engine.model import Model
-from nnprec.engine.program import Program, one_blas_thread
-from nnprec.engine.progress import Progress
 from nnprec.precision.keys import Precision
+from nnprec.questions.analyze.analysis import Setup
 from nnprec.questions.analyze.summary import kept_digits
-from nnprec.questions.analyze.trust import better_arithmetic, first_arithmetic
 from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.results import Plan, Uniform, WideLayer
 from nnprec.questions.plan.search import Attempt, Search
-from nnprec.reference.calibration import build_tables
-from nnprec.reference.model import ReferenceModel
+from nnprec.reference.check import better_arithmetic
 from nnprec.results import Report, Run, Violation
 
 
@@ -29,42 +27,37 @@ class Outcome:
     violations: list[Violation]
 
 
+@blas.single_threaded()
 def find_plan(
-    model: Model,
-    candidates: Sequence[Precision],
-    budget: Budget,
-    *,
-    reference: str,
-    dps: int,
-    progress: Progress | None = None,
+    model: Model, candidates: Sequence[Precision], budget: Budget, setup: Setup
 ) -> Outcome:
-    program = Program(model.graph)
-    with one_blas_thread():
-        tables = build_tables(model, program, candidates)
-        arithmetic = first_arithmetic(reference, dps, tables)
-        while True:
-            subject = ReferenceModel(model, program, arithmetic, dps)
-            search = Search(subject, tables, budget, progress)
-            search.run()
-            attempt = search.best or max(search.attempts, key=lambda attempt: attempt.spare)
-            if attempt.survey.trust.enough or not (better := better_arithmetic(subject, reference)):
-                break
-            arithmetic = better
-        plan = _plan(search, attempt) if attempt.passed else None
-        return Outcome(search.report(attempt), attempt.precision, plan, attempt.violations)
+    reference = setup.reference(model, candidates)
+    tables = reference.calibration.tables(candidates)
+    while True:
+        search = Search(reference, tables, budget)
+        search.run()
+        attempt = search.best or max(search.attempts, key=lambda attempt: attempt.spare)
+        if attempt.checked.digits.enough or not (
+            better := better_arithmetic(reference, setup.kind)
+        ):
+            plan = _plan(search, attempt) if attempt.passed else None
+            return Outcome(search.report(attempt), attempt.precision, plan, attempt.violations)
+        reference = reference.in_arithmetic(better)
 
 
 def _plan(search: Search, attempt: Attempt) -> Plan:
-    subject, uniform = search.subject, search.uniform
+    reference, uniform = search.reference, search.uniform
     dtypes = [table.precision.dtype for table in search.tables]
     wide = filter(None, (_wide(search, attempt, layer) for layer in range(len(attempt.choice))))
     return Plan(
         layers={
             layer.name: dtypes[dtype]
-            for layer, dtype in zip(subject.graph.layers, attempt.choice, strict=True)
+            for layer, dtype in zip(reference.graph.layers, attempt.choice, strict=True)
         },
         simulations=len(search.attempts),
-        unseen_samples=max(subject.model.samples.count - search.planned_on * subject.graph.rows, 0),
+        unseen_samples=max(
+            reference.model.samples.count - search.planned_on * reference.graph.rows, 0
+        ),
         uniform=_uniform(uniform.run) if uniform else None,
         wide=sorted(wide, key=lambda layer: (not layer.out_of_range, -layer.extra_bytes)),
     )
@@ -92,7 +85,7 @@ def _wide(search: Search, attempt: Attempt, layer: int) -> WideLayer | None:
     else:
         reason = f"{name} failed here" if math.isnan(size) else f"{number(size)} overflows {name}"
     return WideLayer(
-        layer=search.subject.graph.layers[layer].name,
+        layer=search.reference.graph.layers[layer].name,
         dtype=search.tables[own].precision.dtype,
         extra_bytes=round(costs[own] - costs.min()),
         out_of_range=size is not None,

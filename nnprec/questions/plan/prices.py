@@ -9,14 +9,12 @@ import numpy as np
 from nnprec.diagnose.ranges import peak_at
 from nnprec.diagnose.repairs import without_ceiling
 from nnprec.engine.cost import layer_bytes
-from nnprec.engine.progress import Progress
-from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Role
-from nnprec.measure.batches import Sweep, sweep
+from nnprec.measure.measurement import Measurement, measure
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.digits import relative_error
 from nnprec.numerics.formats import Format
 from nnprec.precision.table import Quantize, Round, Table
+from nnprec.predict.prediction import Prediction, predict
 from nnprec.questions.plan.goals import Goal
 from nnprec.reference.model import ReferenceModel
 
@@ -54,40 +52,33 @@ class Prices:
 
 
 def price(
-    subject: ReferenceModel,
-    tables: Sequence[Table],
-    goals: list[Goal],
-    evaluations: range,
-    progress: Progress | None,
+    reference: ReferenceModel, tables: Sequence[Table], goals: list[Goal], among: int
 ) -> Prices:
-    """Overflows are ruled out, not priced: one would spoil the price of all that follows it."""
-    graph, program = subject.graph, subject.program
-    roomy = (replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables)
-    simulations = [Simulation(program, table, subject.model.seed) for table in roomy]
+    """On the first so many evaluations.
+
+    Overflows are ruled out, not priced: one would spoil the price of all that follows it.
+    """
+    graph, program = reference.graph, reference.program
+    roomy = [replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables]
 
     @cache
-    def priced(point: int) -> Sweep:
-        return sweep(
-            subject,
-            simulations,
-            measure=False,
-            pricing=subject.points[point],
-            evaluations=evaluations,
-            progress=progress,
-            stage="Pricing layers",
+    def priced(point: int) -> list[Prediction]:
+        return predict(
+            reference, roomy, pricing=reference.points[point], among=among, stage="Pricing layers"
         )
 
     first = priced(goals[0].point)
-    worst = np.max([relative_error(r.predicted, first.norms) for r in first.readings], axis=0)
+    worst = np.max([prediction.relative_errors for prediction in first], axis=0)
     goals = sorted(goals, key=lambda goal: -worst[goal.point] * 10**goal.digits)[:_MOST_GOALS]
     variances = np.zeros((len(graph.layers), len(tables), len(goals)))
     reads: dict[tuple[int, int], Array] = {}
     for number, goal in enumerate(goals):
-        signal = (first.norms[goal.point] / subject.scale(subject.points[goal.point])) ** 2 or 1.0
-        for dtype, reading in enumerate(priced(goal.point).readings):
-            for index, variance in reading.variances.items():
+        sizes = first[0].references[goal.point] / reference.scale(reference.points[goal.point])
+        signal = np.mean(sizes**2) or 1.0
+        for dtype, prediction in enumerate(priced(goal.point)):
+            for index, variance in prediction.variances.items():
                 variances[graph.nodes[index].layer, dtype, number] += variance / signal
-            for index, variance in reading.reads.items():
+            for index, variance in prediction.reads.items():
                 node = graph.nodes[index]
                 edge = graph.nodes[node.args[0]].layer, node.layer
                 prices = reads.setdefault(edge, np.zeros(variances.shape[1:]))
@@ -99,7 +90,7 @@ def price(
         variances=variances,
         reads=reads,
         holds=np.array([[_keeps_digits(a, b) for b in storages] for a in storages]),
-        barred=overflows(subject, tables, first),
+        barred=overflows(reference, tables, measure(reference, [], "Finding ranges")),
     )
 
 
@@ -108,16 +99,16 @@ def _keeps_digits(reader: Format, writer: Format) -> bool:
 
 
 def overflows(
-    subject: ReferenceModel, tables: Sequence[Table], found: Sweep
+    reference: ReferenceModel, tables: Sequence[Table], found: Measurement
 ) -> dict[tuple[int, int], float]:
     """Masked values may overflow, and a constant that is clamped cannot."""
     barred: dict[tuple[int, int], float] = {}
-    for node in subject.program.nodes:
+    for node in reference.program.nodes:
         rules = [table.rules.get(node.index) for table in tables]
         is_read = node.role in (Role.READ, Role.RESULT)
         if not (is_read or any(rules)) or node.index in found.masked:
             continue
-        size = peak_at(subject, found.peaks, node)
+        size = peak_at(reference, found.peaks, node)
         for dtype, (table, rule) in enumerate(zip(tables, rules, strict=True)):
             keys = table.layers[node.layer]
             lowest = isinstance(rule, Round) and rule.extreme

@@ -7,23 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.engine.progress import Progress
-from nnprec.engine.simulation import Simulation
-from nnprec.measure.batches import sweep
 from nnprec.measure.errors import ErrorStats
+from nnprec.measure.measurement import measure
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision
 from nnprec.precision.table import Table
-from nnprec.questions.analyze.analysis import Survey
-from nnprec.questions.analyze.trust import assess
+from nnprec.questions.analyze.analysis import CheckedMeasurement, simulations_of
 from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
-from nnprec.questions.plan.prices import Choice, overflows, price
+from nnprec.questions.plan.prices import Choice, price
 from nnprec.questions.plan.solver import cheapest, most_accurate
-from nnprec.reference.calibration import build_tables
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Report, Run, Violation
 
@@ -42,7 +38,7 @@ _MOST_TO_PLAN_ON = 1024
 class Attempt:
     choice: Choice
     precision: Precision
-    survey: Survey
+    checked: CheckedMeasurement
     run: Run
     violations: list[Violation]
     spares: Array  # digits above the budget at each priced goal; negative if below
@@ -57,20 +53,12 @@ class Attempt:
 
 
 class Search:
-    def __init__(
-        self,
-        subject: ReferenceModel,
-        tables: Sequence[Table],
-        budget: Budget,
-        progress: Progress | None,
-    ) -> None:
-        self.subject, self.tables, self.budget = subject, tables, budget
-        self.progress, self._globs = progress, GlobWriter(subject.graph.modules)
-        count = subject.model.evaluations
+    def __init__(self, reference: ReferenceModel, tables: Sequence[Table], budget: Budget) -> None:
+        self.reference, self.tables, self.budget = reference, tables, budget
+        self._globs = GlobWriter(reference.graph.modules)
+        count = reference.model.evaluations
         self.planned_on = count if count < _FEWEST_TO_SPLIT else min(count // 2, _MOST_TO_PLAN_ON)
-        self.prices = price(
-            subject, tables, goals_of(subject, budget, tables), range(self.planned_on), progress
-        )
+        self.prices = price(reference, tables, goals_of(reference, budget, tables), self.planned_on)
         self._budgeted = np.array([100.0**-goal.digits for goal in self.prices.goals])
         # How far a price may be off, in digits: more with few samples, and in coarse formats.
         coarse = any(format.is_coarse for table in tables for format in table.formats)
@@ -144,7 +132,7 @@ class Search:
 
     def precision_of(self, choice: Choice) -> Precision:
         """The commonest dtype, and globs for the rest."""
-        names = [layer.name for layer in self.subject.graph.layers]
+        names = [layer.name for layer in self.reference.graph.layers]
         usual, *others = (dtype for dtype, _ in Counter(choice).most_common())
         rules: dict[str, Keys] = {}
         for dtype in others:
@@ -155,27 +143,22 @@ class Search:
         return Precision(self.tables[usual].precision.keys, rules)
 
     def _simulate(self, choice: Choice) -> Attempt:
-        subject, model, precision = self.subject, self.subject.model, self.precision_of(choice)
-        (table,) = build_tables(model, subject.program, [precision])
-        stage = f"Simulating plan {len(self.attempts) + 1}"
-        simulation = Simulation(subject.program, table, model.seed)
-        found = sweep(subject, [simulation], predict=False, progress=self.progress, stage=stage)
-        survey = Survey(subject, found, assess(subject, found))
-        run = survey.run(found.readings[0], trials=False)
-        violations = self.budget.violations(survey.report([run]), run)
-        spares = self._spares(found.readings[0].tally, run, violations)
-        attempt = Attempt(choice, precision, survey, run, violations, spares)
+        reference, precision = self.reference, self.precision_of(choice)
+        simulations = simulations_of(reference, [precision])
+        found = measure(reference, simulations, f"Simulating plan {len(self.attempts) + 1}")
+        checked = CheckedMeasurement.of(reference, simulations, found)
+        run = checked.run(checked.figures(predicted=False)[0], trials=False)
+        violations = self.budget.violations(checked.report([run]), run)
+        spares = self._spares(found.runs[0].stats, run, violations)
+        attempt = Attempt(choice, precision, checked, run, violations, spares)
         self.attempts.append(attempt)
-
-        if len(self.attempts) == 1:  # pricing saw only some samples; every attempt sees them all
-            self.prices.barred.update(overflows(subject, self.tables, found))
         if not attempt.passed:
             self._bar_causes(attempt)
         return attempt
 
     def _bar_causes(self, attempt: Attempt) -> None:
         """Prices are first order, so they never learn of a flipped decision or an underflow."""
-        numbers = {layer.name: number for number, layer in enumerate(self.subject.graph.layers)}
+        numbers = {layer.name: number for number, layer in enumerate(self.reference.graph.layers)}
         failed = {violation.rule for violation in attempt.violations}
         if not self.prices.allows(attempt.choice):  # a known overflow explains the miss
             return
@@ -184,12 +167,12 @@ class Search:
                 for layer in map(numbers.__getitem__, finding.blamed):
                     self.prices.barred[layer, attempt.choice[layer]] = math.nan
 
-    def _spares(self, tally: ErrorStats, run: Run, violations: list[Violation]) -> Array:
+    def _spares(self, stats: ErrorStats, run: Run, violations: list[Violation]) -> Array:
         """As `check` would judge all the samples, and on the unseen ones alone."""
-        unseen = slice(self.planned_on * self.subject.graph.rows, None)
+        unseen = slice(self.planned_on * self.reference.graph.rows, None)
         spares = np.array([goal.spare(run) for goal in self.prices.goals])
         for number, goal in enumerate(self.prices.goals):
-            error, size = tally.error[goal.point, unseen], tally.reference[goal.point, unseen]
+            error, size = stats.error[goal.point, unseen], stats.reference[goal.point, unseen]
             if len(error):
                 kept = digits(norms(error)[0], norms(size)[0], math.inf)
                 spares[number] = min(spares[number], kept - (goal.limits.min_digits or 0))
@@ -198,9 +181,5 @@ class Search:
 
     def report(self, attempt: Attempt) -> Report:
         """With the prediction and the shares, which the search itself had no need of."""
-        (reading,) = attempt.survey.sweep.readings
-        found = sweep(self.subject, [reading.simulation], measure=False, progress=self.progress)
-        (predicted,) = found.readings
-        reading.predicted, reading.echoes = predicted.predicted, predicted.echoes
-        reading.variances = predicted.variances
-        return attempt.survey.report([attempt.survey.run(reading, trials=False)])
+        checked = attempt.checked
+        return checked.report([checked.run(checked.figures()[0], trials=False)])

@@ -16,7 +16,7 @@ from nnprec.questions.train.loop import steps, steps_in_epoch
 from nnprec.questions.train.objective import VALUES_AT_ONCE, Objective
 from nnprec.questions.train.optimizers import make_optimizer
 from nnprec.questions.train.problem import Problem
-from nnprec.questions.train.results import Difference, Estimate, Resampling, TrainingRun
+from nnprec.questions.train.results import Difference, ReplicateMean, Resampling, TrainingRun
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def _rights(problem: Problem, classes: Array) -> Array:
     return np.bincount(problem.labels[classes == problem.labels], minlength=problem.classes)
 
 
-def _estimate(values: Array) -> Estimate | None:
+def _estimate(values: Array) -> ReplicateMean | None:
     if len(values) < 2 or not np.isfinite(values).all():
         return None
-    return Estimate(mean=float(values.mean()), stderr=float(values.std(ddof=1)))
+    return ReplicateMean(mean=float(values.mean()), stderr=float(values.std(ddof=1)))

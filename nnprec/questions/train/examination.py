@@ -93,7 +93,7 @@ class Examination:
     def __init__(self, objective: Objective) -> None:
         self.objective, self.problem = objective, objective.problem
         self._floorless = Objective(self.problem, objective.precision, underflow=False)
-        self.tallies = self._empty_tallies()
+        self.layer_stats = self._empty_tallies()
         self.sizes: list[float] = []  # of the whole float64 gradient, at each examined step
         self.birth: Birth | None = None
         # The steps that a loss scale has to suit: the largest gradient, and the most zeros.
@@ -106,10 +106,10 @@ class Examination:
         reference = self.objective.float64.gradient(step.weights, step.batch, 1.0)
         underflows = self._underflows(step, reference)
         for name, layer in self.problem.layer_of.items():
-            tally = self.tallies[layer]
-            tally.compare(step.gradient[name], scale, reference[name])
-            tally.underflow.add(underflows[name], reference[name] != 0)
-            self._tally_update(tally, step, name)
+            stats = self.layer_stats[layer]
+            stats.compare(step.gradient[name], scale, reference[name])
+            stats.underflow.add(underflows[name], reference[name] != 0)
+            self._tally_update(stats, step, name)
         count = sum(int(zeros.sum()) for zeros in underflows.values())
         seen = Examined(step, reference, norm(reference.values()), count)
         self.sizes.append(seen.size)
@@ -120,10 +120,10 @@ class Examination:
 
     def digits(self, seen: Examined, gradient: Weights, scale: float) -> dict[int, float]:
         """By layer, of a gradient at one examined step."""
-        tallies = self._empty_tallies()
+        layer_stats = self._empty_tallies()
         for name, layer in self.problem.layer_of.items():
-            tallies[layer].compare(gradient[name], scale, seen.reference[name])
-        return {layer: tally.digits for layer, tally in tallies.items()}
+            layer_stats[layer].compare(gradient[name], scale, seen.reference[name])
+        return {layer: stats.digits for layer, stats in layer_stats.items()}
 
     def _empty_tallies(self) -> dict[int, GradientStats]:
         return {layer: GradientStats() for layer in self.problem.layer_of.values()}
@@ -140,19 +140,19 @@ class Examination:
             zeros[name] &= too_small | (spared[name] != 0)
         return zeros
 
-    def _tally_update(self, tally: GradientStats, step: Step, name: str) -> None:
+    def _tally_update(self, stats: GradientStats, step: Step, name: str) -> None:
         fall, state = step.moved.falls[name], step.moved.state[name]
         optimizer = self.problem.train.optimizer
         # A step that underflows inside the optimiser is lost too.
         meant = (fall != 0) | ((step.gradient[name] != 0) & (optimizer.rate > 0))
         unmoved = step.moved.weights[name] == step.weights[name]
-        tally.lost.add(meant & unmoved, meant)
-        tally.lost_distance.add(np.abs(fall) * unmoved, np.abs(fall))
+        stats.lost.add(meant & unmoved, meant)
+        stats.lost_distance.add(np.abs(fall) * unmoved, np.abs(fall))
         if all_finite(step.gradient[name]):
-            tally.state_overflows |= not all(map(all_finite, state))
+            stats.state_overflows |= not all(map(all_finite, state))
         if optimizer.type == "adam":
-            tally.vanished_squares.add((state[0] != 0) & (state[1] == 0), state[0] != 0)
-            tally.zero_denominators += int(((state[1] == 0) & ~np.isfinite(fall)).sum())
+            stats.vanished_squares.add((state[0] != 0) & (state[1] == 0), state[0] != 0)
+            stats.zero_denominators += int(((state[1] == 0) & ~np.isfinite(fall)).sum())
 
     def _find_birth(self, step: Step) -> Birth | None:
         graph, scale = self.problem.graph(step.batch.rows), self.objective.loss_scale

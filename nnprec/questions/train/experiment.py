@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnprec.engine.program import one_blas_thread
+from nnprec.engine import blas
 from nnprec.engine.progress import Progress, silent
 from nnprec.numerics.norms import all_finite
 from nnprec.precision.keys import Precision, resolve
@@ -46,7 +46,7 @@ def experiment(
     ]
     ways = samplings(problem)
     # One thread keeps float64's bits the same everywhere. Divergence is a result, not an accident.
-    with one_blas_thread(), np.errstate(all="ignore"):
+    with blas.single_threaded(), np.errstate(all="ignore"):
         reference = train(Objective(problem), partial(progress, "training in float64"))
         constant = constant_loss(problem)
         results = [_run(each, reference, constant, ways, progress) for each in objectives]
@@ -122,13 +122,13 @@ def _run(
         TrainedLayer(
             name=problem.layers[layer].name,
             type=problem.layers[layer].type,
-            gradient_rms=_finite(tally.rms),
-            gradient_digits=tally.digits if math.isfinite(tally.size) else None,
-            gradient_underflow=tally.underflow.value,
-            lost_updates=tally.lost.value,
+            gradient_rms=_finite(stats.rms),
+            gradient_digits=stats.digits if math.isfinite(stats.size) else None,
+            gradient_underflow=stats.underflow.value,
+            lost_updates=stats.lost.value,
             scaled_gradient_digits=trial.digits[layer] if trial else None,
         )
-        for layer, tally in examination.tallies.items()
+        for layer, stats in examination.layer_stats.items()
     ]
     stage = f"bootstrap in {precision.dtype}"
     run = TrainingRun(
@@ -156,13 +156,13 @@ def _run(
 def _try_loss_scale(examination: Examination, progress: Progress) -> ScaleTrial | None:
     """Trains again with the most promising scale, if gradients vanish and one promises anything."""
     own = examination.objective
-    if not any(tally.vanishes for tally in examination.tallies.values()):
+    if not any(stats.vanishes for stats in examination.layer_stats.values()):
         return None
     if (scale := best_loss_scale(examination)) == own.loss_scale:
         return None
     scaled = Examination(Objective(own.problem, own.precision, scale))
     trained = train(scaled.objective, partial(progress, "trying a loss scale"), scaled)
-    digits = {layer: tally.digits for layer, tally in scaled.tallies.items()}
+    digits = {layer: stats.digits for layer, stats in scaled.layer_stats.items()}
     return ScaleTrial(scale, digits, trained.curve.final_loss)
 
 

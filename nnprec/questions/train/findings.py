@@ -86,10 +86,10 @@ class Diagnosis:
                 yield self._advice("constant_out_of_range", "error", layer, message, remedy)
 
     def _optimizer_state(self) -> Iterator[Advice]:
-        for layer, tally in self.examination.tallies.items():
+        for layer, stats in self.examination.layer_stats.items():
             format, option = self._master(layer).name, self._wider_master(layer)
             remedy = f"Keep the optimiser's state in a wider format, with {option}"
-            if tally.zero_denominators:
+            if stats.zero_denominators:
                 eps = self.examination.problem.train.optimizer.eps
                 message = (
                     f"Adam divides by zero at step {self.last.number:,}: in {format}, "
@@ -97,16 +97,16 @@ class Diagnosis:
                 )
                 advice = (remedy, option) if eps else ("Give the optimiser an eps above 0",)
                 yield self._advice("underflow", "error", layer, message, *advice)
-            elif tally.vanished_squares.part and (
-                tally.vanished_squares.value >= _NOTABLE or self._harm == "error"
+            elif stats.vanished_squares.part and (
+                stats.vanished_squares.value >= _NOTABLE or self._harm == "error"
             ):
                 message = (
                     f"Adam's second moment underflows {format} for "
-                    f"{_percent(tally.vanished_squares.value)} of the weights, "
+                    f"{_percent(stats.vanished_squares.value)} of the weights, "
                     "whose steps are then divided by eps alone"
                 )
                 yield self._advice("underflow", self._harm, layer, message, remedy, option)
-            elif tally.state_overflows and not self._exploded:
+            elif stats.state_overflows and not self._exploded:
                 message = f"The optimiser's state overflows {format}, though the gradient does not"
                 yield self._advice("overflow", "error", layer, message, remedy, option)
 
@@ -118,8 +118,8 @@ class Diagnosis:
     def _explosion(self, explained: bool) -> Iterator[Advice]:
         if explained or not self._exploded:
             return
-        tallies, sizes = self.examination.tallies, self.examination.sizes
-        layer = max(tallies, key=lambda layer: tallies[layer].rms)
+        layer_stats, sizes = self.examination.layer_stats, self.examination.sizes
+        layer = max(layer_stats, key=lambda layer: layer_stats[layer].rms)
         peak = f"{max(sizes):.2g}" if math.isfinite(max(sizes)) else "past float64's range"
         message = f"The gradient's norm grows from {sizes[0]:.2g} at the first step to {peak}"
         yield self._advice("exploding_gradient", "error", layer, message, *self._calmer(layer))
@@ -160,7 +160,7 @@ class Diagnosis:
             else f"meets a zero or a negative value in {format.name}, but not in float64"
         )
         code: Code = "exploding_gradient" if birth.backward else "overflow"
-        ruined = min(tally.digits for tally in self.examination.tallies.values()) < 1
+        ruined = min(stats.digits for stats in self.examination.layer_stats.values()) < 1
         severity: Severity = "error" if ruined else "warning"
         advice, option = self._more_room(birth)
         remedy = f"{advice}, with {option}"
@@ -183,22 +183,22 @@ class Diagnosis:
         return "Widen this layer's arithmetic", f"--set {shlex.quote(setting)}"
 
     def _vanishing(self) -> Iterator[Advice]:
-        tallies = self.examination.tallies
-        largest = max(tally.rms for tally in tallies.values())
-        for layer, tally in tallies.items():
-            if tally.vanishes:
+        layer_stats = self.examination.layer_stats
+        largest = max(stats.rms for stats in layer_stats.values())
+        for layer, stats in layer_stats.items():
+            if stats.vanishes:
                 keys = self.examination.objective.keys[layer]
                 limit = f"the least {keys.storage.name} value is {keys.storage.smallest:.2g}"
                 if keys.operands != keys.storage:
                     limit = f"they come from {keys.operands.name} operands"
                 message = (
-                    f"{_percent(tally.underflow.value)} of its gradients underflow to zero: "
-                    f"their RMS is {tally.rms:.2g}, and {limit}"
+                    f"{_percent(stats.underflow.value)} of its gradients underflow to zero: "
+                    f"their RMS is {stats.rms:.2g}, and {limit}"
                 )
-                severity: Severity = "error" if tally.digits < 1 else self._harm
+                severity: Severity = "error" if stats.digits < 1 else self._harm
                 yield self._advice("vanishing_gradient", severity, layer, message, *self._scaling())
-            elif tally.rms < _FAINT * largest:
-                message = f"Its gradient's RMS is {tally.rms:.2g}, against up to {largest:.2g}"
+            elif stats.rms < _FAINT * largest:
+                message = f"Its gradient's RMS is {stats.rms:.2g}, against up to {largest:.2g}"
                 remedy = (
                     "The network does this in float64 too. Residual connections, norms or "
                     "activations that do not saturate keep gradients alive"
@@ -213,7 +213,7 @@ class Diagnosis:
         option = f"--loss-scale {trial.scale:.0f}"
         if trial.final_loss is None:
             return (f"Tried: with {option} the run diverges. Try a smaller scale, or {rest}",)
-        before = sum(tally.digits >= 1 for tally in self.examination.tallies.values())
+        before = sum(stats.digits >= 1 for stats in self.examination.layer_stats.values())
         after = sum(digits >= 1 for digits in trial.digits.values())
         remedy = (
             f"Tried: with {option}, {after} of {len(trial.digits)} layers' gradients keep a digit "
@@ -223,15 +223,15 @@ class Diagnosis:
 
     def _lost_updates(self) -> Iterator[Advice]:
         objective = self.examination.objective
-        for layer, tally in self.examination.tallies.items():
-            stalls = self.behind and tally.lost.value >= _STALLING
+        for layer, stats in self.examination.layer_stats.items():
+            stalls = self.behind and stats.lost.value >= _STALLING
             # Stochastic rounding drops most small updates too, but makes up for them.
             stochastic = objective.keys[layer].rounding == "stochastic"
-            if stochastic or not (stalls or tally.lost_distance.value >= _DRAGGING):
+            if stochastic or not (stalls or stats.lost_distance.value >= _DRAGGING):
                 continue
             format, option = self._master(layer).name, self._wider_master(layer)
             message = (
-                f"{_percent(tally.lost.value)} of its updates are too small "
+                f"{_percent(stats.lost.value)} of its updates are too small "
                 f"to change a {format} weight"
             )
             remedy = f"Keep a wider copy of the weights, with {option}"

@@ -10,7 +10,7 @@ from nnprec.data.draws import generator
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import stream_key
 from nnprec.questions.train.optimizers import Optimizer
-from nnprec.questions.train.problem import Batch, Problem, Weights
+from nnprec.questions.train.problem import Problem, TrainingBatch, Weights
 from nnprec.questions.train.update import Moved
 
 
@@ -18,7 +18,7 @@ from nnprec.questions.train.update import Moved
 class Step:
     number: int  # from 1, as is the epoch
     epoch: int
-    batch: Batch
+    batch: TrainingBatch
     weights: Weights
     gradient: Weights  # times the loss scale
     moved: Moved

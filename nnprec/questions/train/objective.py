@@ -13,7 +13,7 @@ from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import resolve_layers
-from nnprec.questions.train.problem import Batch, Problem, Weights
+from nnprec.questions.train.problem import Problem, TrainingBatch, Weights
 from nnprec.questions.train.runner import Runner, Values, stand_in
 
 VALUES_AT_ONCE = 2**22  # that evaluations side by side may compute
@@ -71,12 +71,12 @@ class Objective:
             self._runners[rows] = Runner(graph, self.precision, self.underflow)
         return self._runners[rows]
 
-    def loss(self, weights: Weights, batch: Batch) -> Array:
+    def loss(self, weights: Weights, batch: TrainingBatch) -> Array:
         loss = self.problem.graph(batch.rows).loss
         values = self.runner(batch.rows).run(self._feed(weights, batch), [loss], batch.seed)
         return lift(values[loss][..., 0])
 
-    def gradient(self, weights: Weights, batch: Batch, scale: float) -> Weights:
+    def gradient(self, weights: Weights, batch: TrainingBatch, scale: float) -> Weights:
         """Of the loss times `scale`, in each layer's storage format."""
         if self.problem.train.gradient.type == "snr":
             return self._noise_reaction(weights, batch, scale)
@@ -84,7 +84,7 @@ class Objective:
         return {name: values[i] for name, i in self.problem.graph(batch.rows).gradients.items()}
 
     def backpropagate(
-        self, weights: Weights, batch: Batch, scale: float, keep_all: bool = False
+        self, weights: Weights, batch: TrainingBatch, scale: float, keep_all: bool = False
     ) -> Values:
         step = self.problem.graph(batch.rows)
         given = self._feed(weights, batch) | {step.scale: np.asarray(scale)}
@@ -115,12 +115,12 @@ class Objective:
             classes.extend(problem.classify(values[step.output]))
         return Score(loss, None if problem.labels is None else np.concatenate(classes, len(runs)))
 
-    def _feed(self, weights: Weights, batch: Batch) -> Values:
+    def _feed(self, weights: Weights, batch: TrainingBatch) -> Values:
         step = self.problem.graph(batch.rows)
         feed = {index: weights[name] for name, index in step.weights.items()}
         return feed | {step.inputs: batch.inputs, step.targets: batch.targets}
 
-    def _noise_reaction(self, weights: Weights, batch: Batch, scale: float) -> Weights:
+    def _noise_reaction(self, weights: Weights, batch: TrainingBatch, scale: float) -> Weights:
         """The mean of z (L(w + std z) - L(w - std z)) / (2 std), over standard normal z."""
         probes, std = self.problem.train.gradient.probes, self.problem.train.gradient.std
         runs = batch.inputs.size // (batch.rows * int(np.prod(self.problem.shape)))

@@ -11,7 +11,7 @@ from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 from nnprec.questions.train.line_search import line_search
 from nnprec.questions.train.objective import Objective
-from nnprec.questions.train.problem import Batch, Weights
+from nnprec.questions.train.problem import TrainingBatch, Weights
 from nnprec.questions.train.update import Moved, State, Update
 
 Tensors = Sequence[Tensor]
@@ -30,7 +30,7 @@ class Optimizer(ABC):
         """How far a weight falls, and the new state."""
 
     def step(
-        self, weights: Weights, gradient: Weights, state: State, batch: Batch, number: int
+        self, weights: Weights, gradient: Weights, state: State, batch: TrainingBatch, number: int
     ) -> Moved:
         """`number` counts the steps from 1."""
         return self.update(weights, gradient, state, (), batch.seed)
@@ -65,7 +65,7 @@ class Adam(Optimizer):
         return mean / denominator * rate, [mean, square]
 
     def step(
-        self, weights: Weights, gradient: Weights, state: State, batch: Batch, number: int
+        self, weights: Weights, gradient: Weights, state: State, batch: TrainingBatch, number: int
     ) -> Moved:
         first, second = (1 - beta**number for beta in self.config.betas)
         numbers = (self.config.rate / first, math.sqrt(second))
@@ -87,7 +87,7 @@ class ConjugateGradient(Optimizer):
         return uphill * length, [uphill]
 
     def step(
-        self, weights: Weights, gradient: Weights, state: State, batch: Batch, number: int
+        self, weights: Weights, gradient: Weights, state: State, batch: TrainingBatch, number: int
     ) -> Moved:
         slope = _vector(gradient[name] for name in weights)
         if number == 1:

@@ -37,7 +37,7 @@ _UNTRAINED = {
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainingBatch:
     inputs: Array
     targets: Array
     rows: int
@@ -107,13 +107,13 @@ class Problem:
             self._graphs[rows] = self._build(rows)
         return self._graphs[rows]
 
-    def batch(self, samples: Array, seed: int = 0) -> Batch:
+    def batch(self, samples: Array, seed: int = 0) -> TrainingBatch:
         """`samples` holds their numbers along its last axis."""
         targets = self.targets[samples]
         if self.targets.shape[1:] != self.output_shape:
             targets = targets[..., None] == np.arange(self.output_shape[-1])
         inputs, targets = (np.asarray(x, np.float64) for x in (self.inputs[samples], targets))
-        return Batch(inputs, targets, samples.shape[-1], seed)
+        return TrainingBatch(inputs, targets, samples.shape[-1], seed)
 
     @property
     def classes(self) -> int:

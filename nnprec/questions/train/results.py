@@ -37,7 +37,7 @@ class Advice(Finding):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
+class ReplicateMean:
     """`stderr` is the bootstrap's: the standard deviation over the replicates."""
 
     mean: float
@@ -51,10 +51,10 @@ class Resampling:
     proportions: tuple[float, ...] | None  # None: the set as it is
     replicates: int
     diverged: int
-    loss: Estimate | None
-    accuracy: Estimate | None
-    recall: list[Estimate | None]  # by class; empty unless the targets are classes
-    mean_recall: Estimate | None
+    loss: ReplicateMean | None
+    accuracy: ReplicateMean | None
+    recall: list[ReplicateMean | None]  # by class; empty unless the targets are classes
+    mean_recall: ReplicateMean | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,12 @@
 """Integer outputs, such as labels: each must be one that a correct implementation could give."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nnprec.engine.evaluate import evaluate
-from nnprec.engine.program import in_parallel
+from nnprec.engine.executor import Batch
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.variants import Loose
 from nnprec.errors import UserError
@@ -17,22 +18,20 @@ from nnprec.questions.verify.results import Judgement
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
-from nnprec.reference.owners import sample_orders
 
 _REACH = 6.0  # a tie is near if this many times a draw's errors, in either direction, cross it
 _UNSEEN_TIES = 100  # of every so many near ties, one more may have escaped the draws
 
 
 def judge_integers(
-    subject: ReferenceModel,
+    reference: ReferenceModel,
     simulation: Simulation,
     observed: Observed,
     loose: Sequence[Loose],
     batches: Sequence[range],
 ) -> Judgement:
-    graph, index = subject.graph, observed.node
+    graph, index = reference.graph, observed.node
     steps, sources = _exact_steps(simulation, index)
-    order = sample_orders(subject.model, {index}).get(index)
 
     # A cast may give any number between two that it gives, but class 4 is not between 3 and 5.
     ordered = any(n.op in STAIRCASES for n in steps) and all(n.op != "max" for n in steps)
@@ -44,18 +43,18 @@ def judge_integers(
         except UserError:  # the errors took an index out of range, so this run tells nothing
             return np.asarray(np.nan)
 
-    def run(batch: range) -> Array:
+    def run(part: Batch) -> Array:
         """For each sample: its wrong values, those that no tie can excuse, and its near ties."""
-        feed, padded = subject.model.feed(batch), len(batch) * graph.rows
-        values = subject.reference.run(feed).of
-        right = values[index].real
+        batch, feed = part.evaluations, part.feed()
+        with np.errstate(all="ignore"):
+            judged = reference.judged_values(reference.trace(feed), {*sources, index})
+        output, right = judged[index], judged[index].reference.real
+        judged = {i: replace(judged[i], left_out={}) for i in sources}
         given = observed.read(batch)
         lowest, highest, possible = right, right, given == right
         with np.errstate(all="ignore"):
-            gauges = subject.gauges(values, len(batch), sources, {})
-            variants: list[Simulation | Loose] = [simulation, *loose]
-            for variant in variants:
-                for erring in _magnified(variant.run(feed, batch.start, sources), gauges):
+            for variant in (simulation, *loose):
+                for erring in _magnified(variant.run(feed, batch.start, sources), judged):
                     found = decided(erring)
                     lowest, highest = np.fmin(lowest, found), np.fmax(highest, found)
                     possible = possible | (given == found)
@@ -63,15 +62,18 @@ def judge_integers(
         if ordered:
             possible = (lowest <= given) & (given <= highest)
             near = (lowest - 1 <= given) & (given <= highest + 1)
-        padding = subject.left_out(values)["padding"].get(index, np.False_)
+        padding = output.left_out.get("padding", np.False_)
         wrong, tied = ~possible & ~padding, (lowest != highest) & ~padding
-        rows = JudgedValues(graph.nodes[index], right, padded, order).by_sample
-        counts = np.zeros((3, padded), int)
+        rows = output.by_sample
+        counts = np.zeros((3, output.samples), int)
         kinds = wrong, wrong & ~near, tied
-        counts[:, :: padded // len(rows(tied))] = [rows(kind).sum(1) for kind in kinds]
-        return counts[:, : len(subject.samples_in(batch))]
+        counts[:, :: output.samples // len(rows(tied))] = [rows(kind).sum(1) for kind in kinds]
+        return counts[:, : len(reference.model.samples_in(batch))]
 
-    wrong, far, ties = np.concatenate(list(in_parallel(run, batches)), 1)
+    counts = reference.executor.map(
+        run, reference.model, reference.program, batches, "Verifying labels"
+    )
+    wrong, far, ties = np.concatenate(list(counts), 1)
     total = len(wrong) * graph.nodes[index].size // graph.rows
     rejected = wrong if wrong.sum() > ties.sum() // _UNSEEN_TIES else far
     sample = int(np.flatnonzero(rejected)[0]) if rejected.any() else None
@@ -100,13 +102,13 @@ def _exact_steps(simulation: Simulation, index: int) -> tuple[list[Node], set[in
 
 
 def _magnified(
-    values: Mapping[int, Array], gauges: Mapping[int, JudgedValues]
+    values: Mapping[int, Array], judged: Mapping[int, JudgedValues]
 ) -> Iterator[Mapping[int, Array]]:
     """A draw as it is, and then with larger errors."""
     yield values
     errors = {
-        i: np.nan_to_num(gauge.error(values[i]), posinf=0.0, neginf=0.0)
-        for i, gauge in gauges.items()
+        i: np.nan_to_num(truth.error(values[i]), posinf=0.0, neginf=0.0)
+        for i, truth in judged.items()
     }
     for times in (_REACH, -_REACH):
-        yield {i: gauge.reference.real + times * errors[i] for i, gauge in gauges.items()}
+        yield {i: truth.reference.real + times * errors[i] for i, truth in judged.items()}

@@ -1,4 +1,4 @@
-"""From the evidence on one array to its outcome, with the reason in words."""
+"""From one array's errors to its outcome, with the reason in words."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ _Reason = tuple[Outcome, str, int | None]
 @dataclass
 class Case:
     observed: Observed
-    evidence: RuntimeErrors
+    runtime_errors: RuntimeErrors
     simulated: LayerResult
     rounding: float  # the relative error of one rounding to the layer's storage
     values: int  # in one sample
@@ -43,7 +43,7 @@ class Case:
     more_draws: Callable[[int], Array] | None  # as `RuntimeErrors.loose`, for one sample
 
     def __post_init__(self) -> None:
-        found = self.evidence
+        found = self.runtime_errors
         # In units of the reference's norm, squares neither overflow nor vanish.
         self._norm = float(norms(found.reference)[0])
         self._units = np.full((3, 1), self._norm or 1.0)
@@ -116,7 +116,7 @@ class Case:
 
     def _evenly_large(self) -> _Reason | None:
         """A few sensitive samples, or large probabilities, can hide an error in all the rest."""
-        floors = self.rounding * self.evidence.reference / self._units[EVEN]
+        floors = self.rounding * self.runtime_errors.reference / self._units[EVEN]
         errors, draws = self._errors[EVEN], self._draws[:, EVEN]
         if excess := limits.evenly(errors, draws, floors, self._total, self.chance):
             message = f"has an error that, with small and large counted alike, is {_times(excess)}"
@@ -145,7 +145,7 @@ class Case:
         return None
 
     def _floors(self, kind: int) -> Array:
-        finest = self._finest(self.evidence.operand, self.values)
+        finest = self._finest(self.runtime_errors.operand, self.values)
         floors = limits.part_floors(self._draws[:, NORM], self._reference, finest, self.rounding)
         total = float(norms(usual(self._draws[:, NORM], 0.0))[0])
         part = norms(usual(self._draws[:, kind], 0.0))[0] / total if total else 1.0
@@ -158,7 +158,7 @@ class Case:
 
     def _bad_feature(self) -> _Reason | None:
         """A large feature hides any error in the small ones beside it from every sample's norm."""
-        found, unit = self.evidence.features, self._units[NORM]
+        found, unit = self.runtime_errors.features, self._units[NORM]
         for axis in self.axes:
             part = axis.part
             errors, draws = found.runtime[part] / unit, found.loose[:, part] / unit
@@ -181,7 +181,7 @@ class Case:
     def _too_accurate(self) -> _Reason | None:
         if not self.observed.output:
             return None
-        found, draws = self.evidence, self._draws[:, NORM]
+        found, draws = self.runtime_errors, self._draws[:, NORM]
         best = self._digits(found.tight[1])
         ratios = np.minimum(limits.least_ratio(draws, self._total, self.chance), _FAR_BELOW)
         least = (ratios * norms(found.tight, 2)).max()

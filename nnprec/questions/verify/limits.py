@@ -7,11 +7,11 @@ saturated softmax hardly more, and a million independent values leave chance no 
 
 import math
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
 
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.chi_squared import rms_quantile
 from nnprec.numerics.digits import relative_error
 
 _SLACK = 2.0  # for what no variant models, such as unfused steps inside a layer; 0.3 digits
@@ -96,6 +96,5 @@ def _freedom(squares: Array, values: float) -> Array:
 
 
 def _reach(degrees: Array, chance: float) -> Array:
-    """The multiple of its RMS that a norm passes with this chance, by Wilson and Hilferty."""
-    variance = 2 / (9 * degrees)
-    return np.asarray((1 - variance - NormalDist().inv_cdf(chance) * np.sqrt(variance)) ** 1.5)
+    """The multiple of its RMS that a norm passes with this chance."""
+    return rms_quantile(degrees, 1 - chance)

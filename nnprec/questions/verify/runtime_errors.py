@@ -1,13 +1,13 @@
 """The runtime's errors, by sample and by feature, beside those of the simulated variants."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from nnprec.engine.program import in_parallel
-from nnprec.engine.progress import Progress, silent
+from nnprec.engine.executor import Batch
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.variants import Loose, Tight, saturates
 from nnprec.graph.nodes import Graph, Role, Trait
@@ -49,74 +49,81 @@ class RuntimeErrors:
 
 
 def gather(
-    subject: ReferenceModel,
+    reference: ReferenceModel,
     simulation: Simulation,
     observed: Sequence[Observed],
     loose: Sequence[Loose],
     batches: Sequence[range],
-    progress: Progress | None = None,
 ) -> list[RuntimeErrors]:
-    tight = Tight(simulation)
-    graph, nodes = subject.graph, {each.node for each in observed}
-    chances = {i for i in nodes if Trait.PROBABILITY in graph.traits_of_result(i)}
-    operands = _saturating_operands(graph, nodes)
-
-    def run(batch: range) -> list[tuple[list[Array], Features]]:
-        feed, count = subject.model.feed(batch), len(subject.samples_in(batch))
-        values = subject.reference.run(feed).of
-        with np.errstate(all="ignore"):
-            gauges = subject.gauges(values, len(batch), nodes)
-            read = {i: values[x].real.reshape(values[i].shape) for i, x in operands.items()}
-            del values
-
-            def measured(index: int, value: Array) -> tuple[Array, Array]:
-                gauge, error = gauges[index], gauges[index].error(value)
-                return _sizes(gauge, error, index in chances), by_feature(gauge, error)
-
-            by_feature = partial(feature_norms, rows=graph.rows, count=count)
-            draws = [
-                {index: measured(index, found[index]) for index in nodes}
-                for found in (variant.run(feed, batch.start, nodes) for variant in loose)
-            ]
-            fused = tight.run(feed, batch.start, nodes)
-            found = []
-            for each in observed:
-                gauge, value = gauges[each.node], each.read(batch)
-                keys = simulation.table.layers[gauge.node.layer]
-                storing = Rounding(keys.storage, saturate=keys.saturate)
-                best = round_array(fused[each.node], storing)
-                own = measured(each.node, value)
-                others = [np.array(x) for x in zip(*(d[each.node] for d in draws), strict=True)]
-                operand = read.get(each.node, gauge.live_reference)
-                features = Features(
-                    by_feature(gauge, gauge.live_reference),
-                    by_feature(gauge, operand),
-                    own[1],
-                    others[1],
-                )
-                figures = (
-                    gauge.norms,
-                    gauge.sample_norms(operand),
-                    own[0],
-                    others[0],
-                    np.array(
-                        [gauge.sample_norms(gauge.error(x)) for x in (fused[each.node], best)]
-                    ),
-                    np.array([_strays(gauge, x, storing) for x in (value, best)]),
-                )
-                found.append(([figure[..., :count] for figure in figures], features))
-        return found
-
-    report = progress or silent
-    parts, total = [], subject.model.samples.count
+    job = partial(_batch_errors, reference, Tight.of(simulation), observed, loose)
+    parts = []
     features: list[Features] = []
-    report("Verifying", 0, total)
-    for batch, part in zip(batches, in_parallel(run, batches), strict=True):
+    for part in reference.executor.map(
+        job, reference.model, reference.program, batches, "Verifying"
+    ):
         parts.append([figures for figures, _ in part])
         more = [each for _, each in part]
         features = list(map(_merged, features, more)) if features else more
-        report("Verifying", subject.samples_in(batch).stop, total)
     return list(map(_joined, zip(*parts, strict=True), features))
+
+
+@np.errstate(all="ignore")
+def _batch_errors(
+    reference: ReferenceModel,
+    tight: Tight,
+    observed: Sequence[Observed],
+    loose: Sequence[Loose],
+    batch: Batch,
+) -> list[tuple[list[Array], Features]]:
+    """For each array, the fields of `RuntimeErrors`. All the variants go in step."""
+    graph, feed, first = reference.graph, batch.feed(), batch.evaluations.start
+    count, trace = (
+        len(batch.model.samples_in(batch.evaluations)),
+        reference.trace(feed, remember=True),
+    )
+    positions = defaultdict(list)
+    for position, each in enumerate(observed):
+        positions[each.node].append(position)
+    operands = _saturating_operands(graph, positions)
+    walks, fusing = [variant.walk(feed, first) for variant in loose], tight.walk(feed, first)
+    by_feature = partial(feature_norms, rows=graph.rows, count=count)
+    draws: dict[int, list[tuple[Array, Array]]] = defaultdict(list)
+    results: dict[int, tuple[list[Array], Features]] = {}
+
+    def measured(truth: JudgedValues, value: Array) -> tuple[Array, Array]:
+        error, traits = truth.error(value), graph.traits_of_result(truth.node.index)
+        return _sizes(truth, error, Trait.PROBABILITY in traits), by_feature(truth, error)
+
+    def see_draw(index: int, value: Array) -> None:
+        draws[index].append(measured(stage.judged[index], value))
+
+    def see_fused(index: int, fused: Array) -> None:
+        truth = stage.judged[index]
+        keys, live = tight.table.layers[truth.node.layer], truth.live_reference
+        storing = Rounding(keys.storage, saturate=keys.saturate)
+        operand = trace(operands[index]).real.reshape(live.shape) if index in operands else live
+        best = round_array(fused, storing)
+        sizes, features = (np.array(x) for x in zip(*draws.pop(index), strict=True))
+        for position in positions[index]:
+            value = observed[position].read(batch.evaluations)
+            own = measured(truth, value)
+            figures = (
+                truth.norms,
+                truth.sample_norms(operand),
+                own[0],
+                sizes,
+                np.array([truth.sample_norms(truth.error(x)) for x in (fused, best)]),
+                np.array([_strays(truth, x, storing) for x in (value, best)]),
+            )
+            parts = Features(by_feature(truth, live), by_feature(truth, operand), own[1], features)
+            results[position] = [figure[..., :count] for figure in figures], parts
+
+    for stage in reference.judge(trace, positions.keys(), batch):
+        for walk in walks:
+            walk.advance(stage.stage, stage.judged, see_draw)
+        fusing.advance(stage.stage, stage.judged, see_fused)
+    trace.close()
+    return [results[position] for position in range(len(observed))]
 
 
 def _joined(pieces: Sequence[list[Array]], features: Features) -> RuntimeErrors:
@@ -147,19 +154,19 @@ def _saturating_operands(graph: Graph, nodes: Collection[int]) -> dict[int, int]
     return found
 
 
-def _sizes(gauge: JudgedValues, error: Array, probabilities: bool) -> Array:
-    rows = gauge.by_sample(error)
-    largest = np.repeat(peaks(rows, len(rows))[0], gauge.samples // len(rows))
-    even = norm = gauge.sample_norms(error)
+def _sizes(truth: JudgedValues, error: Array, probabilities: bool) -> Array:
+    rows = truth.by_sample(error)
+    largest = np.repeat(peaks(rows, len(rows))[0], truth.samples // len(rows))
+    even = norm = truth.sample_norms(error)
     if probabilities:
-        even = gauge.sample_norms(error / np.maximum(gauge.live_reference, _LEAST_PROBABILITY))
+        even = truth.sample_norms(error / np.maximum(truth.live_reference, _LEAST_PROBABILITY))
     return np.array([norm, largest, even])
 
 
-def _strays(gauge: JudgedValues, value: Array, storing: Rounding) -> Array:
-    differing = round_array(value, storing) != round_array(gauge.reference, storing)
-    if gauge.hidden is not None:
-        differing &= ~gauge.hidden
-    rows = gauge.by_sample(differing)
-    share = gauge.samples // len(rows)
+def _strays(truth: JudgedValues, value: Array, storing: Rounding) -> Array:
+    differing = round_array(value, storing) != round_array(truth.reference, storing)
+    if truth.hidden is not None:
+        differing &= ~truth.hidden
+    rows = truth.by_sample(differing)
+    share = truth.samples // len(rows)
     return np.repeat(rows.sum(1) / share, share)

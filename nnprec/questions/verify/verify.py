@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from nnprec.engine import blas
+from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.model import Model
-from nnprec.engine.program import one_blas_thread
-from nnprec.engine.progress import Progress
 from nnprec.engine.variants import Loose
 from nnprec.graph.nodes import Noise
 from nnprec.measure.features import DWARFED, feature_axes
@@ -15,7 +15,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms
 from nnprec.precision.keys import Precision
-from nnprec.questions.analyze.analysis import Survey, survey
+from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup, checked_measurement
 from nnprec.questions.verify.integers import judge_integers
 from nnprec.questions.verify.judge import Case
 from nnprec.questions.verify.observed import Observed
@@ -25,26 +25,17 @@ from nnprec.results import OutputResult, Report, Run
 
 _CHANCE = 2e-3  # of a false rejection by each test, for all outputs and for all layers
 _FEWEST_DRAWS, _MOST_DRAWS = 6, 48
-_DRAW_WORK = 1e9
-_NODE_WORK = 3e5  # what Python spends on a step, in terms of a dot product
 
 
+@blas.single_threaded()
 def verify(
-    model: Model,
-    precision: Precision,
-    observed: Sequence[Observed],
-    *,
-    reference: str,
-    dps: int,
-    progress: Progress | None = None,
+    model: Model, precision: Precision, observed: Sequence[Observed], setup: Setup
 ) -> tuple[Report, list[Judgement]]:
     """The simulation's own report, and a judgement of each array in the order of the layers."""
-    with one_blas_thread():
-        done = survey(
-            _noiseless(model), [precision], reference=reference, dps=dps, progress=progress
-        )
-        run = done.run(done.sweep.readings[0], progress)
-        return done.report([run]), _judge(done, run, observed, progress)
+    checked = checked_measurement(_noiseless(model), [precision], setup)
+    run = checked.run(checked.figures()[0])
+    judgements = _judge(checked, run, observed)
+    return checked.report([run]), judgements
 
 
 def _noiseless(model: Model) -> Model:
@@ -61,27 +52,27 @@ def _noiseless(model: Model) -> Model:
     )
 
 
-def _judge(
-    done: Survey, run: Run, arrays: Sequence[Observed], progress: Progress | None
-) -> list[Judgement]:
-    subject, simulation = done.subject, done.sweep.readings[0].simulation
-    graph, program, evaluations = subject.graph, subject.program, subject.model.evaluations
+def _judge(checked: CheckedMeasurement, run: Run, arrays: Sequence[Observed]) -> list[Judgement]:
+    reference, (simulation,) = checked.reference, checked.simulations
+    graph, program, evaluations = reference.graph, reference.program, reference.model.evaluations
     observed = [each for each in arrays if not graph.nodes[each.node].integer]
-    work = program.work * evaluations + _NODE_WORK * len(program.live)
-    draws = min(max(int(_DRAW_WORK / work), _FEWEST_DRAWS), _MOST_DRAWS)
-    batches = program.batches(evaluations, copies=2)
+    draws = affordable(
+        Allowance.VERIFY_DRAWS, program.batch_work(evaluations), _MOST_DRAWS, _FEWEST_DRAWS
+    )
+    reference.shortcuts.note(Allowance.VERIFY_DRAWS, draws, _MOST_DRAWS)
+    batches = program.batches(evaluations, held=program.values // 8 + program.width)
     outputs = {graph.outputs[output.tensor]: output for output in run.outputs}
     for any_order in (True, False):  # an order in which sums stagnate is not a correct one
         loose = Loose.draws(simulation, _MOST_DRAWS, any_order)
-        evidence = gather(subject, simulation, observed, loose[:draws], batches, progress)
-        by_node = {each.node: found for each, found in zip(observed, evidence, strict=True)}
+        runtime_errors = gather(reference, simulation, observed, loose[:draws], batches)
+        by_node = {each.node: found for each, found in zip(observed, runtime_errors, strict=True)}
         if not any(_stagnates(by_node[index], output) for index, output in outputs.items()):
             break
 
     @cache
     def closer_look(evaluation: int) -> list[Array]:
         batch = [range(evaluation, evaluation + 1)]
-        return [each.loose for each in gather(subject, simulation, observed, loose, batch)]
+        return [each.loose for each in gather(reference, simulation, observed, loose, batch)]
 
     def more_draws(position: int, sample: int) -> Array:
         evaluation, row = divmod(sample, graph.rows)
@@ -90,7 +81,7 @@ def _judge(
     layers = {layer.name: layer for layer in run.layers}
     inner = sum(not each.output for each in observed)
     judgements = []
-    for position, (each, found) in enumerate(zip(observed, evidence, strict=True)):
+    for position, (each, found) in enumerate(zip(observed, runtime_errors, strict=True)):
         node = graph.nodes[each.node]
         judgement = Case(
             each,
@@ -100,23 +91,23 @@ def _judge(
             values=max(node.size // graph.rows, 1),
             axes=[*feature_axes(node, graph.rows), DWARFED],
             chance=_CHANCE / (len(observed) - inner if each.output else inner),
-            cap=done.trust.check.verified_digits,
+            cap=checked.digits.check.verified_digits,
             more_draws=partial(more_draws, position) if draws < _MOST_DRAWS else None,
         ).judgement()
         judgements.append(
             _unless_hopeless(judgement, outputs[each.node], run) if each.output else judgement
         )
     return [
-        judge_integers(subject, simulation, each, loose[:draws], batches)
+        judge_integers(reference, simulation, each, loose[:draws], batches)
         if graph.nodes[each.node].integer
         else judgements.pop(0)
         for each in arrays
     ]
 
 
-def _stagnates(evidence: RuntimeErrors, output: OutputResult) -> bool:
+def _stagnates(runtime_errors: RuntimeErrors, output: OutputResult) -> bool:
     """Whether a loose implementation keeps under a digit, where the simulation does far better."""
-    error, size = norms(evidence.loose[0, NORM]), norms(evidence.reference)
+    error, size = norms(runtime_errors.loose[0, NORM]), norms(runtime_errors.reference)
     return digits(error[0], size[0], math.inf) < min(1, (output.digits or 0) - 0.5)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nnprec.questions.train.results import Estimate, Resampling, TrainingReport, TrainingRun
+from nnprec.questions.train.results import ReplicateMean, Resampling, TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
 from nnprec.report.phrases import MISSING
 from nnprec.report.training.tables import number
@@ -48,11 +48,11 @@ def _figures(way: Resampling, diverged: bool) -> dict[str, str]:
     return figures
 
 
-def _loss(loss: Estimate | None) -> str:
+def _loss(loss: ReplicateMean | None) -> str:
     return f"{number(loss.mean)} +- {number(loss.stderr, 2)}" if loss else MISSING
 
 
-def _percent(share: Estimate | None) -> str:
+def _percent(share: ReplicateMean | None) -> str:
     return f"{share.mean:.1%} +- {share.stderr:.1%}" if share else MISSING
 
 

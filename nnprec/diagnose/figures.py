@@ -1,0 +1,42 @@
+"""All that the passes over the samples have found for one precision."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.engine.simulation import Simulation
+from nnprec.measure.measurement import Measurement, RunErrors
+from nnprec.numerics.digits import relative_error
+from nnprec.predict.prediction import Prediction
+from nnprec.reference.model import ReferenceModel
+
+
+@dataclass(frozen=True)
+class RunFigures:
+    reference: ReferenceModel
+    measurement: Measurement
+    simulation: Simulation
+    errors: RunErrors | None  # None with --no-measure
+    prediction: Prediction | None  # None while a plan is sought
+
+    def worst_samples(self) -> list[tuple[float, int]]:
+        """Relative errors at the outputs, with their samples, the worst first."""
+        first = len(self.reference.layers)
+        if self.errors:
+            errors, samples = (x[first:] for x in self.errors.stats.worst_samples)
+        else:
+            assert self.prediction
+            scales = [[self.reference.scale(point)] for point in self.reference.outputs]
+            against = np.maximum(self.prediction.references[first:], scales)
+            errors = relative_error(self.prediction.errors[first:].mean(1), against)
+            samples = np.broadcast_to(self.prediction.samples, errors.shape)
+        order = (-errors).argsort(None, kind="stable")
+        return list(zip(errors.flat[order].tolist(), samples.flat[order].tolist(), strict=True))
+
+    def offenders(self) -> list[tuple[float, int]]:
+        """Likewise, for each step that passes its format's limit: the worst sample that does."""
+        if self.errors:
+            return sorted(set(self.errors.offenders.values()), reverse=True)
+        evaluations = self.measurement.overflowing(self.simulation.table)
+        samples = (self.reference.model.samples_in(range(i, i + 1)) for i in evaluations)
+        return [(np.inf, sample) for each in samples for sample in each]

@@ -1,0 +1,54 @@
+"""The one budget of effort: how much work each task may take, and a note wherever that bit.
+
+A large job gets fewer samples or draws, and never another method. Work is counted in terms of a
+dot product, about 1e10 to the second, and not by the clock, so that results repeat.
+"""
+
+from enum import Enum
+
+from nnprec.engine.program import Program
+
+SECOND = 1e10
+
+
+class Allowance(Enum):
+    """The work, and what the report says if it was too little."""
+
+    PILOT = 1e7, ""
+    MPMATH_CHECK = 0.2 * SECOND, ""  # the report always says how the reference was checked
+    MPMATH_INSTEAD = 1 * SECOND, ""  # as the whole reference, where it has had to help
+    MPMATH_IF_NEEDED = 120 * SECOND, ""
+    MPMATH_ON_REQUEST = 7200 * SECOND, ""
+    PREDICTION = 3e9, "the prediction and the shares rest on {:,} of the {:,} samples"
+    PROBES = 3e8, ""  # the predicted interval allows for their number
+    CAUSES = 2e8, "causes were sought in the worst {:,} of {:,} suspect samples"
+    WIDENING = 1e7, "blame was tested on the worst {:,} of the {:,} samples"
+    BLAME_SEARCH = 1e10, "the search for the layers to blame stopped after {:,} runs"
+    VERIFY_DRAWS = 1e9, "{:,} correct implementations were simulated, in place of {:,}"
+    TOLERANCE = 1e8, ""  # for one simulated kernel, where an output has only a few values
+    LIBRARY_ERRORS = 3e6, ""
+
+
+def affordable(allowance: Allowance, each: float, most: int, least: int = 0) -> int:
+    """How often work that costs `each` can be done."""
+    return min(max(int(allowance.value[0] / each), least), most)
+
+
+def mpmath_work(program: Program) -> float:
+    """Of one evaluation. mpmath takes 0.6 us for a term, 1.5 for a weight and 8 for a function."""
+    stored = sum(node.size for node in program.nodes if node.op == "cast" and node.constant)
+    return 1e-6 * SECOND * (0.6 * program.terms + 1.5 * stored + 8 * program.values)
+
+
+class Shortcuts:
+    """Where the budget bit, for the report."""
+
+    def __init__(self) -> None:
+        self._notes: dict[Allowance, str] = {}
+
+    def note(self, allowance: Allowance, got: int, wanted: int) -> None:
+        if got < wanted:
+            self._notes[allowance] = str.format(allowance.value[1], got, wanted)
+
+    def phrases(self) -> list[str]:
+        return list(self._notes.values())

@@ -1,0 +1,113 @@
+"""One pass over all the samples: figures of the reference, and the errors of each simulation."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from nnprec.engine.simulation import Simulation
+from nnprec.measure.batch import BatchErrors, BatchFigures, measure_batch
+from nnprec.measure.errors import ErrorStats, Groups, TypicalSamples
+from nnprec.measure.labels import LabelStats
+from nnprec.measure.outputs import OutputStats
+from nnprec.numerics.digits import relative_error
+from nnprec.numerics.norms import norms
+from nnprec.precision.table import Table, range_limits
+from nnprec.reference.model import ReferenceModel
+from nnprec.results import Omission
+
+
+class RunErrors:
+    """Of one simulation. Arrays are by point."""
+
+    def __init__(self, reference: ReferenceModel, table: Table, typical: TypicalSamples) -> None:
+        self._reference, self._limits = reference, range_limits(table)
+        self.stats = ErrorStats(typical)
+        self.largest = np.zeros(len(reference.points))
+        self.outputs = [OutputStats(typical.groups) for _ in reference.outputs]
+        self.labels = [LabelStats() for _ in reference.integer_outputs]
+        # For each node that passes its format's limit: the worst error there, and its sample.
+        self.offenders: dict[int, tuple[float, int]] = {}
+
+    def add(self, batch: BatchFigures, errors: BatchErrors) -> None:
+        reference, first = self._reference, batch.samples.start
+        self.stats.add(first, errors.norms, batch.norms, batch.sizes)
+        self.largest = np.maximum(self.largest, errors.largest)
+        self.labels = list(map(LabelStats.__add__, self.labels, errors.labels))
+        for stats, output in zip(self.outputs, errors.outputs, strict=True):
+            stats.add(first, output)
+        count, scales = len(reference.layers), [[reference.scale(p)] for p in reference.outputs]
+        worst = relative_error(errors.norms[count:], np.maximum(batch.norms[count:], scales)).max(0)
+        for index in batch.past_limits.keys() & self._limits.keys() - batch.masked:
+            passed = np.repeat(batch.past_limits[index] > self._limits[index], reference.graph.rows)
+            if passed.any():
+                among = np.where(passed[: len(worst)], worst, -1.0)
+                found = float(among.max()), batch.samples[among.argmax()]
+                self.offenders[index] = max(self.offenders.get(index, found), found)
+
+
+class Measurement:
+    def __init__(self, reference: ReferenceModel, simulations: Sequence[Simulation]) -> None:
+        self._rows, groups = (
+            reference.graph.rows,
+            Groups(reference.model.samples.count, reference.model.seed),
+        )
+        self.typical = TypicalSamples(len(reference.points), len(reference.outputs), groups)
+        self.runs = [RunErrors(reference, each.table, self.typical) for each in simulations]
+        self.norms = np.zeros(len(reference.points))
+        # By output, as (5, features): norms of the reference, its two `Sizes`, `dwarfing` and ones.
+        self.features = [np.zeros(1) for _ in reference.outputs]
+        self.peaks: dict[int, float] = {}  # each live node's largest finite magnitude
+        self.peak_evaluations: dict[int, int] = {}  # where that is, if it passes a format's limit
+        self.masked: set[int] = set()  # the nodes that hold masked values
+        self.left_out: Counter[tuple[int, Omission]] = Counter()  # values, by node and reason
+        self.rescued = 0  # evaluations whose reference needed mpmath
+
+    def add(self, batch: BatchFigures) -> None:
+        self.typical.add(batch.samples.start, batch.norms, batch.sizes)
+        self.norms = np.hypot(self.norms, norms(batch.norms, len(self.norms)))
+        self.features = list(map(np.hypot, self.features, batch.features))
+        for index, peaks in batch.past_limits.items():
+            if batch.peaks[index] > self.peaks.get(index, 0.0):
+                self.peak_evaluations[index] = batch.samples.start // self._rows + int(
+                    peaks.argmax()
+                )
+        self.peaks = {i: max(x, self.peaks.get(i, 0.0)) for i, x in batch.peaks.items()}
+        self.masked |= batch.masked
+        self.left_out.update(batch.left_out)
+        self.rescued += len(batch.rescued)
+        for run, errors in zip(self.runs, batch.errors, strict=True):
+            run.add(batch, errors)
+
+    def overflowing(self, table: Table) -> list[int]:
+        """The evaluations in which the reference passes a format's limit the most, node by node."""
+        limits = range_limits(table)
+        nodes = sorted(self.peak_evaluations.keys() & limits.keys() - self.masked)
+        return [
+            *dict.fromkeys(self.peak_evaluations[i] for i in nodes if self.peaks[i] > limits[i])
+        ]
+
+
+def measure(
+    reference: ReferenceModel,
+    simulations: Sequence[Simulation],
+    stage: str = "Measuring",
+    simulate: bool = True,
+) -> Measurement:
+    """Without `simulate`, only the reference runs, and is held against the formats' limits."""
+    limits: dict[int, float] = {}
+    for simulation in simulations:
+        own = range_limits(simulation.table)
+        limits |= {index: min(limit, limits.get(index, limit)) for index, limit in own.items()}
+    model, program = reference.model, reference.program
+    simulations = simulations if simulate else []
+    found, job = (
+        Measurement(reference, simulations),
+        partial(measure_batch, reference, simulations, limits),
+    )
+    batches = program.batches(model.evaluations, held=len(reference.points) * len(found.runs[:1]))
+    for batch in reference.executor.map(job, model, program, batches, stage):
+        found.add(batch)
+    reference.executor.announce("Summing up")
+    return found

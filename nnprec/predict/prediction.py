@@ -1,0 +1,220 @@
+"""Predicts each table's errors on as many samples as the budget of effort allows."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+
+import numpy as np
+
+from nnprec.engine.effort import Allowance, affordable
+from nnprec.engine.executor import Batch
+from nnprec.graph.nodes import Role
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.digits import relative_error
+from nnprec.numerics.float64 import Native
+from nnprec.numerics.norms import norms
+from nnprec.precision.table import Table
+from nnprec.predict.backward import Slopes, Variances
+from nnprec.predict.forward import ErrorProbes, InputProbes
+from nnprec.predict.interval import digit_offsets
+from nnprec.predict.probes import MOST_PROBES, Probes
+from nnprec.predict.steps import StepErrors
+from nnprec.reference.judged import JudgedValues
+from nnprec.reference.model import Point, ReferenceModel
+
+_DRAWS = 4096  # samples times probes, which leaves about 0.005 digits of noise in a single value
+_FEWEST_PROBES, _FEWEST_SLOPES = 4, 2
+_FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 2, 1024
+_STRETCHES, _STRETCH = 8, 32  # the samples come from several places, since data may be sorted
+_MOST_OVERFLOWING = 4
+_MODERATE = 1e9  # so that products of errors and slopes stay well within float32's range
+_WORTH_COMPILING = 1e8  # the work of one evaluation, for a second set of kernels
+_PROBE_VALUES = 2**26  # in one step, for the probes that go together
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For one table. Arrays have the points first and the predicted samples last."""
+
+    samples: Array  # their numbers
+    references: Array  # norms
+    errors: Array  # (points, probes, samples): norms
+    input_noise: Array  # (points, samples): of the part that the input's own error causes
+    decided: set[int]  # the steps at which a changed decision outweighs the other errors
+    variances: dict[int, float]  # at the outputs, each over its typical norm, by the node of origin
+    reads: dict[int, float]  # likewise: what each exact read would add, were its source wider
+
+    @classmethod
+    def joined(cls, parts: Sequence["Prediction"]) -> "Prediction":
+        arrays = zip(
+            *((x.samples, x.references, x.errors, x.input_noise) for x in parts), strict=True
+        )
+        samples, references, errors, noise = (np.concatenate(each, -1) for each in arrays)
+        variances = _mean((part.variances for part in parts), len(samples))
+        reads = _mean((part.reads for part in parts), len(samples))
+        decided = set().union(*(part.decided for part in parts))
+        return cls(samples, references, errors, noise, decided, variances, reads)
+
+    @cached_property
+    def relative_errors(self) -> Array:
+        points, probes = self.errors.shape[:2]
+        errors = norms(self.errors, points) / math.sqrt(probes)
+        return relative_error(errors, norms(self.references, points))
+
+    def offsets(self, samples: int) -> tuple[Array, Array]:
+        """Of the interval's ends, in digits, for a measurement on this many samples."""
+        return digit_offsets(self.errors, self.references, samples)
+
+
+@dataclass(frozen=True)
+class _Request:
+    reference: ReferenceModel
+    tables: Sequence[Table]
+    slopes: Slopes
+    evaluations: int
+    probes: int
+    input_probes: int
+    slope_probes: int
+    price_reads: bool
+    dtype: Native
+
+
+def predict(
+    reference: ReferenceModel,
+    tables: Sequence[Table],
+    overflowing: Iterable[int] = (),
+    *,
+    pricing: Point | None = None,
+    among: int | None = None,
+    stage: str = "Predicting",
+) -> list[Prediction]:
+    """The `overflowing` evaluations are among those taken, and all are `among` the first so many.
+
+    With `pricing`, the variances are those at that point, and exact reads have one too.
+    """
+    model, program = reference.model, reference.program
+    batches = _chosen(reference, among or model.evaluations, list(overflowing))
+    count = sum(map(len, batches))
+    if not pricing:
+        samples = sum(len(model.samples_in(batch)) for batch in batches)
+        reference.shortcuts.note(Allowance.PREDICTION, samples, model.samples.count)
+
+    def probes(wanted: float, least: int) -> int:
+        most = min(max(math.ceil(wanted), least), MOST_PROBES)
+        return 1 << affordable(Allowance.PROBES, count * program.work, most, least).bit_length() - 1
+
+    slopes = _slopes(reference, tables, pricing)
+    noisy = any(node.op == "noise" for node in program.live)
+    job = _Request(
+        reference,
+        tables,
+        slopes,
+        count,
+        probes(_DRAWS / count, _FEWEST_PROBES),
+        0 if pricing else probes(MOST_PROBES if noisy else _DRAWS / count, _FEWEST_SLOPES),
+        slopes.probes_for(probes(_DRAWS / count, _FEWEST_SLOPES)),
+        pricing is not None,
+        np.float32 if _float32_serves(reference, tables) else np.float64,
+    )
+    parts = reference.executor.map(partial(_predict_batch, job), model, program, batches, stage)
+    found = [Prediction.joined(each) for each in zip(*parts, strict=True)]
+    reference.executor.announce("Summing up")
+    return found
+
+
+def _mean(totals: Iterable[Mapping[int, float]], count: int) -> dict[int, float]:
+    means: dict[int, float] = {}
+    for index, total in chain.from_iterable(each.items() for each in totals):
+        means[index] = means.get(index, 0.0) + total / count
+    return means
+
+
+def _chosen(reference: ReferenceModel, evaluations: int, overflowing: list[int]) -> list[range]:
+    """Batches that are spread evenly over the data."""
+    program = reference.program
+    most, least = (min(evaluations, x) for x in (_MOST_EVALUATIONS, _FEWEST_EVALUATIONS))
+    count = affordable(Allowance.PREDICTION, program.work, most, least)
+    batches = program.batches(count, held=program.values // 8 + _FEWEST_PROBES * program.width)
+    if count == evaluations:
+        return batches
+    stretches = max(len(batches), min(_STRETCHES, count // _STRETCH))
+    starts = [evaluations * i // stretches for i in range(stretches)]
+    batches = [range(start, start + count // stretches) for start in starts]
+    others = [i for i in overflowing[:_MOST_OVERFLOWING] if not any(i in x for x in batches)]
+    return [*batches, *(range(i, i + 1) for i in others)]
+
+
+def _float32_serves(reference: ReferenceModel, tables: Sequence[Table]) -> bool:
+    """Probes need few digits, and take half the time and memory in float32."""
+    medians = (each[1] for each in reference.quantiles.values() if each)
+    paired = any(keys.storage.needs_pairs for table in tables for keys in table.layers)
+    moderate = all(1 / _MODERATE < median < _MODERATE for median in medians)
+    return reference.program.work > _WORTH_COMPILING and moderate and not paired
+
+
+def _slopes(reference: ReferenceModel, tables: Sequence[Table], pricing: Point | None) -> Slopes:
+    program = reference.program
+    rounded = set().union(*(table.rules for table in tables))
+    wanted = [
+        node.index
+        for node in program.live
+        if not node.integer
+        and (
+            node.index in rounded
+            or node.op == "noise"
+            or (pricing and node.role == Role.READ)
+            or not program.frozen.isdisjoint(node.args)
+        )
+    ]
+    scales = dict.fromkeys(pricing.nodes, reference.scale(pricing)) if pricing else reference.scales
+    return Slopes(program, wanted, scales)
+
+
+@np.errstate(all="ignore")
+def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
+    reference, program, seed = job.reference, job.reference.program, batch.model.seed
+    feed, samples = batch.feed(), batch.model.samples_in(batch.evaluations)
+    trace = reference.trace(feed, remember=True)
+    together = max(_PROBE_VALUES // (program.largest * len(batch.evaluations)), 1)
+
+    def groups(count: int) -> list[Probes]:
+        ranges = (range(start, min(start + together, count)) for start in range(0, count, together))
+        return [Probes(numbers, seed, batch.evaluations.start, job.dtype) for numbers in ranges]
+
+    steps = [StepErrors(program, table, seed, trace) for table in job.tables]
+    errors = [[ErrorProbes(each, x, feed) for x in groups(job.probes)] for each in steps]
+    noises = [[InputProbes(each, x, feed) for x in groups(job.input_probes)] for each in steps]
+    readers: list[ErrorProbes] = [*chain(*errors, *noises)]
+    sizes: dict[int, Array] = {}
+    outputs: dict[int, JudgedValues] = {}
+    for found in reference.judge(trace, batch=batch):
+        sizes |= {index: judged.norms for index, judged in found.judged.items()}
+        outputs |= {i: x for i, x in found.judged.items() if i in job.slopes.scales}
+        for reader in readers:
+            reader.advance(found)
+    for reader in readers:
+        reader.close()
+    variances = [
+        Variances(each, job.slope_probes * job.evaluations, job.price_reads) for each in steps
+    ]
+    job.slopes.run(trace, outputs, groups(job.slope_probes), variances)
+    trace.close()
+
+    def by_probe(readers: Sequence[ErrorProbes]) -> Array:
+        parts = [reference.by_point(reader.norms, len(samples)) for reader in readers]
+        return np.concatenate(parts or [np.zeros((len(reference.points), 1, len(samples)))], 1)
+
+    return [
+        Prediction(
+            np.array(samples),
+            reference.by_point(sizes, len(samples)),
+            by_probe(own),
+            np.hypot.reduce(by_probe(noise), 1) / math.sqrt(job.input_probes or 1),
+            set().union(*(reader.decided for reader in own)),
+            _mean([found.by_node], job.slope_probes),
+            _mean([found.reads], job.slope_probes),
+        )
+        for own, noise, found in zip(errors, noises, variances, strict=True)
+    ]

@@ -1,0 +1,137 @@
+"""The mean and the variance of one rounding's error, from the reference's value.
+
+In last places (ulp), a value with digits to spare errs evenly within one of them:
+
+    to nearest   mean 0, variance 1/12        stochastic   mean 0, variance 1/6
+    directed     mean +-1/2, variance 1/12
+
+Two kinds of value have no digits to spare.
+
+- A sum of two stored values lies on a grid of g last places. For g >= 1 it is exact. Otherwise its
+  ties give the variance (1 + 2 g^2) / 12 to nearest, and the directed mean is +-(1 - g) / 2.
+- A value may lie within half a last place of an anchor, which the format holds whatever the earlier
+  errors were: 0, 1 or an operand, times a power of two. A saturated tanh, a product with 0.5 and a
+  term too small to change a sum are examples. Its error is known.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnprec.numerics.arrays import Array, flat
+from nnprec.numerics.jit import bits, from_bits, inline, kernel
+from nnprec.numerics.rounding import (
+    DOWN,
+    EXPONENT_BITS,
+    NEAREST_AWAY,
+    STOCHASTIC,
+    UP,
+    Grid,
+    grid_of,
+)
+from nnprec.numerics.rules import Rounding
+
+
+class LocalError(NamedTuple):
+    """What one step adds to each value: `mean`, and noise of the size `std`."""
+
+    mean: Array
+    std: Array
+
+
+class _Kind(NamedTuple):
+    """Flags are 0 or 1."""
+
+    paired: float
+    anchored: float
+    summed: float
+    blur: float
+
+
+@inline
+def _binade(size: float, grid: Grid) -> float:
+    return from_bits(max(bits(size) & EXPONENT_BITS, bits(grid.smallest_normal)))
+
+
+@inline
+def _nearer(offset: float, other: float) -> float:
+    return other if abs(other) < abs(offset) else offset
+
+
+@inline
+def _over(size: float, binade: float) -> float:
+    """size / binade, for a power of two."""
+    return size * from_bits((2046 << 52) - bits(binade))
+
+
+@kernel
+def _moments_into(
+    mean: Array, std: Array, values: tuple[Array, Array, Array, Array], grid: Grid, kind: _Kind
+) -> None:
+    """Without branches, so that it runs on vectors. Offsets are in last places, away from zero."""
+    high, low, first, second = values
+    nearest, away, stochastic = (
+        grid.mode <= NEAREST_AWAY,
+        grid.mode == NEAREST_AWAY,
+        grid.mode == STOCHASTIC,
+    )
+    places, one = 1 / grid.epsilon, _over(1.0, _binade(1.0, grid))
+    for i in range(len(high)):
+        size, sign = abs(high[i]), math.copysign(1.0, high[i])
+        a, b = abs(first[i]) * kind.anchored, abs(second[i]) * kind.anchored
+        own, of_a, of_b = _binade(size, grid), _binade(a, grid), _binade(b, grid)
+        digits, tail = _over(size, own), _over(low[i] * sign, own) * places * kind.paired
+        past = _nearer(_nearer(digits, digits - one), digits - 2 * one) * places + tail
+        past = _nearer(past, _nearer(digits - _over(a, of_a), digits - _over(b, of_b)) * places)
+        place = digits * places - np.floor(digits * places) + tail
+        anchored = abs(past) < 0.5
+        settled = anchored | (place == 0) | (place == 0.5)
+        past = past if anchored else place
+        past = 0.0 if abs(past) < kind.blur else past
+        step = min(_over(min(of_a, of_b), own), 1.0) * kind.summed
+        fraction, even = past - np.floor(past), (1 - step * step) / 12
+
+        tie = (0.5 if past == 0.5 else 0.0) if settled else (step / 2 if step < 1 else 0.0)
+        shift = (-past if anchored else 0.0) + (tie if away else 0.0)
+        variance = tie * tie if settled else ((1 + 2 * step * step) / 12 if step < 1 else 0.0)
+        variance = variance - (tie * tie if away else 0.0)
+        outward = grid.mode == (UP if sign > 0 else DOWN)
+        known = (np.ceil(past) if outward else np.floor(past)) - past
+        directed = known if settled else (1 - step) * (0.5 if outward else -0.5)
+        shift = shift if nearest else (0.0 if stochastic else directed)
+        variance = variance if nearest else (0.0 if settled else even)
+        variance = (fraction * (1 - fraction) if settled else 2 * even) if stochastic else variance
+
+        ulp, flushed = own * grid.epsilon, size < grid.flush_under
+        beyond = (high[i] > grid.largest) | (high[i] < grid.lowest)
+        error = -high[i] if flushed else sign * shift * ulp
+        error = (grid.above if sign > 0 else grid.below) - high[i] if beyond else error
+        mean[i] = error if size < math.inf else 0.0
+        std[i] = 0.0 if flushed | beyond | (size != size) else math.sqrt(variance) * ulp
+
+
+def rounding_error(
+    exact: Array,
+    rounding: Rounding,
+    operands: Sequence[Array] = (),
+    summed: bool = False,
+    blur: float = 0.0,
+) -> LocalError:
+    """`operands` are up to two anchors, and the terms if the value is `summed`.
+
+    An earlier, finer rounding has wiped out any offset of less than `blur` last places. Past the
+    format's range the mean is what clamping costs, or is not finite.
+    """
+    high, paired = flat(exact.real), np.iscomplexobj(exact)
+    anchors = [
+        flat(x.real if x.shape == exact.shape else np.broadcast_to(x.real, exact.shape))
+        for x in operands
+    ]
+    first, second = [*anchors, *anchors, high, high][:2]
+    mean, std = np.empty(exact.shape), np.empty(exact.shape)
+    values = high, flat(exact.imag) if paired else high, first, second
+    kind = _Kind(float(paired), float(bool(anchors)), float(summed), blur)
+    _moments_into(mean.reshape(-1), std.reshape(-1), values, grid_of(rounding), kind)
+    return LocalError(mean, std)

@@ -1,0 +1,149 @@
+"""The error that each step of a graph makes by itself, under one table."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from nnprec.engine.evaluate import evaluate
+from nnprec.engine.program import Program
+from nnprec.engine.rounder import Rounder
+from nnprec.graph.nodes import Node, Role
+from nnprec.graph.primitives import ELEMENTWISE
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.rounding import round_array
+from nnprec.numerics.rules import Rounding
+from nnprec.numerics.scaling import block_scales
+from nnprec.precision.table import Accumulate, Quantize, Round, Table, origin
+from nnprec.predict.roundings import LocalError, rounding_error
+from nnprec.predict.sums import dot_error, running_errors, sum_error
+from nnprec.reference.judged import deviation
+
+_ZERO = np.zeros(())
+_NEGLIGIBLE = 12  # a step with this many more bits than its layer's result adds nothing to it
+
+
+class StepErrors:
+    """For one batch, whose reference `values` gives."""
+
+    def __init__(
+        self, program: Program, table: Table, seed: int, values: Callable[[int], Array]
+    ) -> None:
+        self.program, self.table, self.values = program, table, values
+        self._graph, self.rounder = program.graph, Rounder(table.rules, seed)
+
+    @cached_property
+    def is_coarse(self) -> bool:
+        """Some errors are too large for a slope, and none too small for a difference in float64."""
+        formats = self.table.formats
+        wide = any(keys.storage.needs_pairs for keys in self.table.layers)
+        return any(format.is_coarse for format in formats) and not wide
+
+    def of_constant(self, index: int) -> Array | None:
+        """All the error that a constant has gathered, which is known."""
+        node = self._graph.nodes[index]
+        if not node.args or (index in self.program.frozen and self.maker(index) is None):
+            return None
+        return deviation(self._constants[index], self.values(index))
+
+    def maker(self, index: int) -> int | None:
+        """The last step that rounded a frozen constant."""
+        node = origin(self._graph, index)
+        while node.args and node.index not in self.table.rules:
+            node = origin(self._graph, max(node.args, key=lambda i: self._graph.nodes[i].size))
+        return node.index if node.args else None
+
+    def own(self, node: Node, peaks: Mapping[int, Array]) -> LocalError | None:
+        """For a `cumsum`, of each addition. `peaks` are the reference's, by node."""
+        rule, y = self.table.rules.get(node.index), self.values(node.index)
+        if node.op == "noise":
+            return LocalError(_ZERO, node.attrs["noise"].std_at(y))
+        if rule is None or not node.size:
+            return None
+        if node.constant:
+            args = [self._constants[arg] for arg in node.args]
+            exact = self.rounder.unrounded(node, args, rule.rounding.format.needs_pairs)
+            return LocalError(deviation(self._constants[node.index], exact), _ZERO)
+        if isinstance(rule, Quantize):
+            return _quantised(node, rule, y.real)
+        if node.op != "cast" and self._is_negligible(node, rule.rounding, peaks[node.index]):
+            return None
+        if isinstance(rule, Accumulate):
+            return None if rule.scales else self._accumulated(node, rule, y)
+        if node.role == Role.PARAMETER or rule.extreme:  # rows of a stored table
+            return LocalError(deviation(self.rounder.round(node, y), y), _ZERO)
+        if node.role == Role.INPUT:
+            return _stored_input(y, rule.rounding, self._graph.nodes[node.args[0]].op == "noise")
+        return self._rounded(node, rule, y)
+
+    @cached_property
+    def _constants(self) -> Mapping[int, Array]:
+        steps = [node for node in self.program.live if node.constant]
+        return evaluate(steps, self._constant_step, {}, None, self.rounder.constants(self.program))
+
+    def _constant_step(self, node: Node, args: list[Array]) -> Array:
+        rule = self.table.rules.get(node.index)
+        if node.op != "cumsum" or not isinstance(rule, Accumulate):
+            return self.rounder.step(node, args)
+        drift = running_errors(args[0].real.astype(float), rule.rounding)[0].cumsum(-1)
+        return self.rounder.round(node, self.rounder.unrounded(node, args) + drift)
+
+    def _is_negligible(self, node: Node, rounding: Rounding, peaks: Array) -> bool:
+        format, stored = rounding.format, self.table.layers[node.layer].storage
+        least = format.smallest_normal * 2.0**format.precision
+        in_range = ((peaks == 0) | (peaks > least)).all() and peaks.max() < format.largest
+        return bool(format.precision >= stored.precision + _NEGLIGIBLE and in_range)
+
+    def _accumulated(self, node: Node, rule: Accumulate, y: Array) -> LocalError | None:
+        a, *others = (self.values(arg).real for arg in node.args)
+        if node.op == "dot":
+            return dot_error(a, others[0], y.real, [*others, None][1], rule.accumulator)
+        if node.op == "sum":
+            return sum_error(a, rule.accumulator)
+        mean, std = running_errors(a, rule.rounding)
+        # In runs or in a tree, a total goes through only a part of the earlier roundings.
+        order, count = rule.accumulator.order, a.shape[-1]
+        steps = 2 * np.log2(count + 1) if order.tree else order.run + count / order.run
+        part = min(steps / count, 1.0)
+        return LocalError(mean * part, std * part**0.5)
+
+    def _rounded(self, node: Node, rule: Round, y: Array) -> LocalError:
+        """Anchors are in the same format: a step's operands, or what a result's layer read."""
+        if node.role not in (None, Role.RESULT):
+            return rounding_error(y, rule.rounding)
+        step, operands, blur = node, node.args[:2], 0.0
+        if node.role:
+            step, keys = self._graph.nodes[node.args[0]], self.table.layers[node.layer]
+            operands = self._reads(step)[:2]
+            blur = 2.0 ** (keys.storage.precision - keys.compute.precision - 1)
+        summed = step.op in ("add", "sub") and set(operands) == set(step.args)
+        return rounding_error(y, rule.rounding, [*map(self.values, operands)], summed, blur)
+
+    def _reads(self, step: Node) -> tuple[int, ...]:
+        """What a layer read, and passed to a step value by value. Those that vary come first."""
+        nodes, seen, todo = self._graph.nodes, set[int](), [step.index]
+        while todo:
+            node = nodes[todo.pop()]
+            if node.index not in seen and node.op in ELEMENTWISE and not node.integer:
+                todo += node.args
+            seen.add(node.index)
+        reads = (i for i in seen if origin(self._graph, i).role in (Role.READ, Role.PARAMETER))
+        return tuple(sorted(reads, key=lambda index: (nodes[index].constant, index)))
+
+
+def _quantised(node: Node, rule: Quantize, y: Array) -> LocalError:
+    scales = block_scales(y, rule.format, node.attrs["axis"], np.asarray(rule.scale))
+    mean, std = rounding_error(y / np.where(scales == 0, 1.0, scales), rule.rounding)
+    return LocalError(mean * scales, std * scales)
+
+
+def _stored_input(x: Array, rounding: Rounding, noisy: bool) -> LocalError:
+    """Equal values err alike, so where one repeats its neighbour, its error is known."""
+    mean, std = rounding_error(x, rounding)
+    repeats = np.zeros(x.shape, bool)
+    for axis in {0, x.ndim - 1} if not noisy and rounding.mode != "stochastic" else ():
+        repeats |= (x == np.roll(x, 1, axis)) & (x.shape[axis] > 1)
+    if not repeats.any():
+        return LocalError(mean, std)
+    known = deviation(round_array(x, rounding), x)
+    return LocalError(np.where(repeats, known, mean), np.where(repeats, 0.0, std))

@@ -1,0 +1,59 @@
+"""One batch of the reference, of which only a few stages are in memory at any time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+from nnprec.engine.program import STAGE_VALUES
+from nnprec.engine.stages import Stage
+from nnprec.numerics.arrays import Array
+from nnprec.reference.runner import ReferenceRunner, StageValues
+
+_HELD_VALUES = 4 * STAGE_VALUES
+
+
+class Trace:
+    """With `remember`, it keeps each stage's checkpoint, and computes any value again from that."""
+
+    def __init__(
+        self,
+        runner: ReferenceRunner,
+        stages: Sequence[Stage],
+        feed: Mapping[int, Array],
+        remember: bool,
+    ) -> None:
+        self.stages, self.feed = stages, feed
+        self._runner, self.remember = runner, remember
+        self._checkpoints = {0: runner.start(feed)}
+        self._held: dict[int, StageValues] = {}
+
+    def __iter__(self) -> Iterator[StageValues]:
+        return map(self.stage, range(len(self.stages)))
+
+    def __call__(self, index: int) -> Array:
+        """A node's value. Ask in the stages' order, or in its reverse."""
+        for found in reversed(self._held.values()):
+            if index in found.values:
+                return found.values[index]
+        if index in self._runner.program.frozen:
+            return self._runner.constant(index)
+        return self.stage(self._numbers[index]).values[index]
+
+    def stage(self, number: int) -> StageValues:
+        """A stage that is dropped to make room is emptied, whoever still refers to it."""
+        if number not in self._held:
+            room = _HELD_VALUES * self.remember - self.stages[number].values
+            while self._held and sum(x.stage.values for x in self._held.values()) > room:
+                self._held.pop(next(iter(self._held))).values.clear()
+            start = self._checkpoints[number] if self.remember else self._checkpoints.pop(number)
+            self._held[number], end = self._runner.run(self.stages[number], start, self.feed)
+            self._checkpoints.setdefault(number + 1, end)
+        return self._held[number]
+
+    def close(self) -> None:
+        """Frees its values now, since those who read it may outlive it in a cycle."""
+        self._held.clear()
+        self._checkpoints.clear()
+
+    @cached_property
+    def _numbers(self) -> dict[int, int]:
+        return {node.index: i for i, stage in enumerate(self.stages) for node in stage.nodes}
