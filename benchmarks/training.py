@@ -54,7 +54,7 @@ def _row(batch: int) -> Row:
     optimizer = make_optimizer(Objective(problem, job.precisions(["float32"])[0]))
 
     def simulated() -> Weights:
-        return deque(steps(optimizer, np.arange(SAMPLES), 0), maxlen=1)[0].moved.weights
+        return deque(steps(optimizer, np.arange(SAMPLES), 0), maxlen=1)[0].update.weights
 
     with threadpool_limits(1):
         ours, our_weights = fastest(simulated)

@@ -1,7 +1,6 @@
-"""Traces an infinity or a NaN to the step that made it.
+"""Traces an infinity or a NaN to the step that made it."""
 
-Experiments cannot take away float64's own limits, nor a fault that the reference shares.
-"""
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,51 +8,89 @@ from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.hazards import Hazard
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.rounder import exact_inputs
-from nnprec.engine.simulation import Simulation
+from nnprec.engine.simulation import Simulation, Step
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import all_finite
+from nnprec.precision.table import origin
 from nnprec.reference.rescue import underflowed
+
+_RESTRICTED = frozenset({"log", "log1p", "sqrt", "pow"})  # undefined for some finite operands
+
+
+class Births:
+    """Watches a simulation. `found` has the step to blame for each value that is not finite."""
+
+    def __init__(
+        self,
+        simulation: Simulation,
+        truth: Callable[[int], Array],
+        excused: Callable[[int, Array], Array],
+    ) -> None:
+        """`truth` gives the reference's values, and `excused` the elements that may be anything."""
+        self._simulation, self._truth, self._excused = simulation, truth, excused
+        self.found: dict[int, Hazard] = {}
+
+    def constant(self, index: int) -> Array:
+        value = self._simulation.constants(index)
+        if index not in self.found and self._is_broken(index, value):
+            self.found[index] = self._hazard(origin(self._simulation.table.graph, index), value, [])
+        return value
+
+    def watching(self, simulate: Step) -> Step:
+        def step(node: Node, args: list[Array]) -> Array:
+            value = simulate(node, args)
+            if self._is_broken(node.index, value):
+                inherited = (self.found[arg] for arg in node.args if arg in self.found)
+                self.found[node.index] = next(inherited, None) or self._hazard(node, value, args)
+            return value
+
+        return step
+
+    def _is_broken(self, index: int, value: Array) -> bool:
+        return not (all_finite(value) or (np.isfinite(value) | self._excused(index, value)).all())
+
+    def _hazard(self, node: Node, value: Array, args: list[Array]) -> Hazard:
+        size = float(np.abs(self._truth(node.index).real).max())
+        # Overflow can give NaN too: in a format with no infinity, or as inf - inf inside a sum.
+        defined = node.op not in _RESTRICTED and all(map(all_finite, args)) and not np.isnan(size)
+        if _at_zero(node, args) or (np.isnan(value).any() and not defined):
+            whole_row = node.op == "sub" and (args[-1].real == -np.inf).any()
+            return Hazard("invalid", node, -np.inf if whole_row else 0.0)
+        return Hazard("overflow", node, size, too_large=True)
 
 
 def birth_of_nonfinite(simulation: Simulation, excerpt: Excerpt, masked: set[int]) -> Hazard | None:
-    reference, trace, nodes = excerpt.reference, excerpt.trace, excerpt.reference.graph.nodes
+    """For what experiments cannot take away: float64's limits, or a fault of the reference too."""
+    reference, trace = excerpt.reference, excerpt.trace
     simulate, live = simulation.step_from(excerpt.first), reference.program.live
-    births: dict[int, Hazard] = {}  # for each broken value, the step to blame
     vanished: set[int] = set()
+    at_zero: set[int] = set()
 
-    def is_broken(index: int, value: Array) -> bool:
-        if all_finite(value):
-            return False
-        mask = (value.real == -np.inf) & ((trace(index).real == -np.inf) | (index in masked))
-        return bool((~np.isfinite(value) & ~mask).any())
-
-    def born(node: Node, value: Array, args: list[Array]) -> Hazard:
-        truth = trace(node.index).real
-        at_zero = node.op in ("div", "log") and (args[-1] == 0).any()
-        if at_zero and np.isfinite(truth).all():
-            for earlier in reference.graph.ancestors(node.args[-1:]):
-                if earlier.index in vanished:
-                    return Hazard("underflow", earlier, 0.0)
-        if at_zero or np.isnan(value).any():
-            whole_row = node.op == "sub" and (args[-1] == -np.inf).any()
-            return Hazard("invalid", node, -np.inf if whole_row else 0.0)
-        return Hazard("overflow", node, float(np.abs(truth).max()), too_large=True)
-
-    def constant(index: int) -> Array:
-        if is_broken(index, value := simulation.constants(index)):
-            births.setdefault(index, born(nodes[index], value, []))
-        return value
+    def is_mask(index: int, value: Array) -> Array:
+        meant = (trace(index).real == -np.inf) | (index in masked)
+        return np.asarray((value.real == -np.inf) & meant)
 
     def step(node: Node, args: list[Array]) -> Array:
-        value, reals = simulate(node, args), [x.real for x in args]
-        if not node.constant and underflowed(node, value, reals).any():
+        value = simulate(node, args)
+        if not node.constant and underflowed(node, value, [x.real for x in args]).any():
             vanished.add(node.index)
-        if is_broken(node.index, value):
-            inherited = (births[arg] for arg in node.args if arg in births)
-            births[node.index] = next(inherited, None) or born(node, value, reals)
+        if _at_zero(node, args):
+            at_zero.add(node.index)
         return value
 
-    evaluate(live, step, exact_inputs(excerpt.feed), (), constant)
+    births = Births(simulation, trace, is_mask)
+    evaluate(live, births.watching(step), exact_inputs(excerpt.feed), (), births.constant)
     ends = [*reference.output_nodes, *(node.index for node in live)]
-    return next((births[index] for index in ends if index in births), None)
+    birth = next((births.found[index] for index in ends if index in births.found), None)
+    # A zero that the reference does not have comes from an earlier underflow.
+    if birth and birth.node.index in at_zero and all_finite(trace(birth.node.index)):
+        for earlier in reference.graph.ancestors(birth.node.args[-1:]):
+            if earlier.index in vanished:
+                return Hazard("underflow", earlier, 0.0)
+    return birth
+
+
+def _at_zero(node: Node, args: list[Array]) -> bool:
+    """Whether a step divides by zero, or takes its logarithm."""
+    return node.op in ("div", "log") and any((x.real == 0).any() for x in args[-1:])

@@ -56,6 +56,14 @@ def number(value: float) -> str:
     return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
+def largest_value(format: Format) -> str:
+    return f"{format.name}'s largest value, {number(format.largest)}"
+
+
+def smallest_value(format: Format) -> str:
+    return f"{format.name}'s smallest value, {number(format.smallest)}"
+
+
 def step_name(graph: Graph, node: Node) -> str:
     if is_stored_constant(node):
         name = origin(graph, node.args[0]).attrs.get("name")
@@ -99,13 +107,12 @@ def _evidence(table: Table, hazard: Hazard) -> str:
         return f"{step} reaches {size}, past what {rule.format.name}'s scale was calibrated for"
     if hazard.too_large:
         reach = f"reaches {size}" if format.largest < hazard.size < math.inf else "goes"
-        limit = f"{format.name}'s largest value, {number(format.largest)}"
         clamped = ", and is clamped" * (hazard.code == "saturation")
-        return f"{step} {reach}{',' * (reach != 'goes')} past {limit}{clamped}"
+        return f"{step} {reach}{',' * (reach != 'goes')} past {largest_value(format)}{clamped}"
     if isinstance(rule, Quantize):
         return f"values of {step} up to {size} round to zero beside {rule.format.name}'s scale"
     falls = f"falls to {size}" if hazard.size else "vanishes"
     if hazard.size < format.smallest:
-        return f"{step} {falls}, below {format.name}'s smallest value, {number(format.smallest)}"
+        return f"{step} {falls}, below {smallest_value(format)}"
     normal = number(format.smallest_normal)
     return f"{step} {falls}, below {format.name}'s smallest normal value, {normal}"

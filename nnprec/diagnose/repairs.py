@@ -22,10 +22,11 @@ from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.numerics.norms import norms, peak, peaks
 from nnprec.numerics.rules import Rounding
-from nnprec.precision.table import Accumulate, Quantize, Rule
+from nnprec.precision.table import Accumulate, Quantize, Round, Rule
 from nnprec.reference.judged import deviation
 from nnprec.results import Code
 
+_FLOOR = -960  # a least exponent that no value comes near
 _REACH = 2.0**960
 _SAFE = 1e15  # products of magnitudes within this factor of 1 cannot leave float32's range
 _MAGNIFYING = 10  # the least factor that is looked into
@@ -40,7 +41,7 @@ def _widened(rounding: Rounding, downwards: bool) -> Rounding:
         return Rounding(format, rounding.mode)
     precision = 50 if format.fixed else format.precision
     exponent = format.min_exponent - format.precision + precision
-    exponent = -960 if downwards and not format.fixed else exponent
+    exponent = _FLOOR if downwards and not format.fixed else exponent
     wide = Format(format.name, 64, precision, exponent, _REACH)
     return Rounding(wide, rounding.mode, flush=rounding.flush and not (downwards or format.fixed))
 
@@ -48,10 +49,22 @@ def _widened(rounding: Rounding, downwards: bool) -> Rounding:
 def _with_range(rule: Rule, downwards: bool) -> Rule:
     if isinstance(rule, Quantize) or rule.rounding == Rounding(FLOAT64):
         return rule
-    rounding = _widened(rule.rounding, downwards)
+    return _with_rounding(rule, _widened(rule.rounding, downwards))
+
+
+def _with_rounding(rule: Round | Accumulate, rounding: Rounding) -> Rule:
     if isinstance(rule, Accumulate):
         return Accumulate(replace(rule.accumulator, rounding=rounding))
     return replace(rule, rounding=rounding)
+
+
+def without_floor(rule: Rule) -> Rule:
+    """A rule under which nothing underflows, scaled formats and the CPU's accumulators aside."""
+    if isinstance(rule, Quantize) or (isinstance(rule, Accumulate) and rule.native):
+        return rule
+    format = rule.rounding.format
+    format = replace(format, min_exponent=min(format.min_exponent, _FLOOR))
+    return _with_rounding(rule, replace(rule.rounding, format=format))
 
 
 def without_ceiling(rule: Rule) -> Rule:
@@ -82,8 +95,8 @@ class Unlimited:
             return (self.actual if fast else self.wide).step(node, args)
         value = self.wide.step(node, args)
         if isinstance(rule, Quantize) and not rule.format.block:
-            clipped = np.abs(args[0].real) > rule.rounding.format.largest * np.asarray(rule.scale)
-            value = np.where(clipped, args[0].real, value)
+            limit = rule.rounding.format.largest * rule.tensor_scale(node, args[0].real)
+            value = np.where(np.abs(args[0].real) > limit, args[0].real, value)
         if rule and (isinstance(rule, Quantize) or rule.rounding.format.fixed):
             return np.where(value == 0, self.actual.unrounded(node, args).real, value)
         return value
@@ -94,9 +107,10 @@ def range_hazard(node: Node, rule: Rule, actual: Array, unlimited: Array) -> Haz
     changed = (actual != unlimited) & ~np.isnan(unlimited)
     if not changed.any():
         return None
+    scale = rule.tensor_scale(node, unlimited).max() if isinstance(rule, Quantize) else 1
     actual, unlimited = actual[changed], unlimited[changed]
     format = rule.rounding.format
-    largest = format.largest * (np.max(rule.scale) if isinstance(rule, Quantize) else 1)
+    largest = format.largest * scale
     slight = np.abs(actual - unlimited) <= largest * 2.0 ** (-format.precision - 2)
     over = ~slight & (actual != 0)
     code: Code = "underflow"

@@ -17,7 +17,7 @@ from nnprec.numerics.extremes import with_extremes_of
 from nnprec.numerics.formats import FLOAT32
 from nnprec.numerics.rounding import round_array, round_to_float32
 from nnprec.numerics.rules import Rounding
-from nnprec.numerics.scaling import block_scales, quantize
+from nnprec.numerics.scaling import quantize
 from nnprec.precision.table import Accumulate, Quantize, Round, Rule
 
 _NATIVE = frozenset({"add", "sub", "mul", "div", "sqrt"})  # which the CPU rounds correctly
@@ -47,7 +47,8 @@ class Rounder:
         """All that a node's value depends on, besides its operands."""
         rule = self.rules.get(node.index)
         if isinstance(rule, Quantize):
-            return self.seed, rule.rounding, rule.format, np.asarray(rule.scale).tobytes()
+            scale = None if rule.scale is None else np.asarray(rule.scale).tobytes()
+            return self.seed, rule.rounding, rule.format, scale
         if isinstance(rule, Accumulate):
             return self.seed, type(self).__name__, rule.accumulator, len(rule.scales)
         return self.seed, rule
@@ -83,8 +84,7 @@ class Rounder:
         stream = self.stream(node) if rule.rounding.mode == "stochastic" else None
         if isinstance(rule, Quantize):
             exact = float64.lift(exact)
-            scales = block_scales(exact, rule.format, node.attrs["axis"], np.asarray(rule.scale))
-            return quantize(exact, rule.rounding, scales, stream)
+            return quantize(exact, rule.rounding, rule.scales(node, exact), stream)
         return round_array(exact, rule.rounding, stream)
 
     def stream(self, node: Node, *purpose: int) -> Stream:

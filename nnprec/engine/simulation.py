@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -46,8 +46,34 @@ class Simulation:
         formats |= {keys.storage for keys in self.table.layers}
         return math.pow(10, -min(format.digits for format in formats))
 
+    @cached_property
+    def _routes(self) -> dict[tuple[tuple[int, ...], ...], list[Node]]:
+        return {}
+
     def step_from(self, first: int) -> Step:
         return self.simulator.starting_at(first).step
+
+    def step_with(self, seed: int) -> Step:
+        """Takes its random draws from another seed. Constants keep theirs, and so their values."""
+        steady, fresh = self.step_from(0), replace(self, seed=seed).step_from(0)
+        return lambda node, args: (steady if node.constant else fresh)(node, args)
+
+    def steps_between(self, given: Collection[int], wanted: Collection[int]) -> list[Node]:
+        key = tuple(given), tuple(wanted)
+        if key not in self._routes:
+            needed = set(wanted)
+            for node in reversed(self.program.live):
+                if node.index in needed and node.index not in given:
+                    needed.update(node.args)
+            self._routes[key] = [node for node in self.program.live if node.index in needed]
+        return self._routes[key]
+
+    def compute(
+        self, given: Mapping[int, Array], wanted: Collection[int], seed: int
+    ) -> Values[Array]:
+        """Runs only the steps between them. Values may be given at any node, and are not copied."""
+        steps = self.steps_between(given, wanted)
+        return evaluate(steps, self.step_with(seed), given, set(wanted), self.constants)
 
     def run(
         self, feed: Mapping[int, Array], first: int, keep: Collection[int] | None = None

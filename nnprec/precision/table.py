@@ -12,7 +12,7 @@ from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat, ieee
 from nnprec.numerics.rules import Accumulator, Rounding, parse_order
-from nnprec.numerics.scaling import outer_scale
+from nnprec.numerics.scaling import block_scales, outer_scale
 from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
 
 _BASIC = frozenset({"add", "sub", "mul", "div", "per", "sqrt"})
@@ -34,7 +34,16 @@ class Round:
 class Quantize:
     rounding: Rounding  # of the elements
     format: ScaledFormat
-    scale: Array | float  # the tensor's, or each channel's
+    scale: Array | float | None  # the tensor's, or each channel's. None: from the values in hand
+
+    def tensor_scale(self, cast: Node, value: Array) -> Array:
+        if self.scale is not None:
+            return np.asarray(self.scale)
+        return outer_scale(self.format, scale_peak(cast, value, _by_channel(cast, self.format)))
+
+    def scales(self, cast: Node, value: Array) -> Array:
+        """Each element's: its block's scale, times its tensor's or its channel's."""
+        return block_scales(value, self.format, cast.attrs["axis"], self.tensor_scale(cast, value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,10 +126,29 @@ def calibrated_nodes(graph: Graph, precision: Precision) -> set[int]:
     return {i for i, f in formats.items() if isinstance(f, ScaledFormat) and f.tensor_scale}
 
 
+def scale_peak(cast: Node, value: Array, by_channel: bool) -> Array:
+    """max |x| over each channel, or over the whole tensor. Each evaluation has its own."""
+    axes = cast.attrs["axis"] if by_channel else tuple(range(-len(cast.shape), 0))
+    return np.asarray(np.abs(value).max(axes, keepdims=True, initial=0), np.float64)
+
+
+def _by_channel(cast: Node, format: ScaledFormat) -> bool:
+    return format.channel_scale and cast.role == Role.WEIGHTS
+
+
 def build_table(
-    graph: Graph, precision: Precision, peaks: Mapping[int, Array] | None = None
+    graph: Graph,
+    precision: Precision,
+    peaks: Mapping[int, Array] | None = None,
+    *,
+    dynamic: bool = False,
+    held: Mapping[int, Rounding] | None = None,
 ) -> Table:
-    """`peaks` holds the largest magnitudes of the `calibrated_nodes`."""
+    """`peaks` holds the largest magnitudes of the `calibrated_nodes`. `dynamic` scales need none.
+
+    `held` names the inputs that come already rounded, as an optimiser's weights do.
+    """
+    peaks, held = None if dynamic else peaks or {}, held or {}
     table = Table(graph, precision, resolve_layers(graph, precision))
     grids: list[frozenset[Rounding] | None] = []
     extremes: dict[int, float] = {}
@@ -132,7 +160,7 @@ def build_table(
         # Whole numbers, such as a ReLU's slope of 0 or 1, add no digits to a product.
         whole = node.op == "mul" and not node.integer
         operands = [grids[i] for i in values if not (whole and graph.nodes[i].integer)]
-        rule = None if node.integer else _rule(node, keys, operands, table, peaks or {})
+        rule = None if node.integer else _rule(node, keys, operands, table, peaks)
         if extreme := _unrounded_extreme(node, extremes):
             if rule is None and node.role != Role.RESULT:
                 extremes[node.index] = extreme
@@ -140,7 +168,8 @@ def build_table(
                 rule = replace(rule, extreme=extreme)
         if rule:
             table.rules[node.index] = rule
-        grids.append(_grid(node, rule, operands))
+        given = held.get(node.index)
+        grids.append(frozenset({given}) if given else _grid(node, rule, operands))
     return table
 
 
@@ -163,6 +192,7 @@ def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
 # A value's grid is the roundings that its elements are known to come from. None: it may be
 # anything. Knowing it spares casts that would change nothing.
 _Grid = frozenset[Rounding] | None
+_Peaks = Mapping[int, Array] | None  # None: scales are dynamic
 
 
 def _values_of(node: Node) -> tuple[int, ...]:
@@ -219,7 +249,7 @@ def _changes_nothing(rounding: Rounding, grid: _Grid) -> bool:
 
 
 def _rule(
-    node: Node, keys: Resolved, operands: list[_Grid], table: Table, peaks: Mapping[int, Array]
+    node: Node, keys: Resolved, operands: list[_Grid], table: Table, peaks: _Peaks
 ) -> Rule | None:
     if node.op == "cast":
         return _cast_rule(node, keys, operands[0], peaks)
@@ -241,24 +271,28 @@ def _rule(
     return Round(rounding, needs_pairs=not (harmless and rounding.mode == "nearest_even"))
 
 
-def _cast_rule(node: Node, keys: Resolved, grid: _Grid, peaks: Mapping[int, Array]) -> Rule | None:
+def _cast_rule(node: Node, keys: Resolved, grid: _Grid, peaks: _Peaks) -> Rule | None:
     format, role = cast_format(node, keys), node.role
     if isinstance(format, ScaledFormat):
-        scale: Array | float = 1.0
-        if format.tensor_scale:
-            by_channel = format.channel_scale and role == Role.WEIGHTS
-            scale = outer_scale(
-                format, peaks[node.index] if by_channel else peaks[node.index].max()
-            )
+        scale = _static_scale(node, format, peaks)
         return Quantize(replace(keys.storing(format.element), saturate=True), format, scale)
     if role == Role.CODES:  # the file fixes how, whatever the keys say
         return Round(Rounding(format))
     rounding = keys.computing(format) if role == Role.CONSTANT else keys.storing(format)
     if format == TF32 and rounding.mode == "nearest_even" and format != keys.storage:
         rounding = replace(rounding, mode="nearest_away")  # as the GPU's conversion does
-    if keys.clamp_constants and (node.constant or role == Role.PARAMETER):
+    if keys.clamp_constants and (node.constant or role in (Role.PARAMETER, Role.WEIGHTS)):
         rounding = replace(rounding, saturate=True)
     return None if _changes_nothing(rounding, grid) else Round(rounding)
+
+
+def _static_scale(cast: Node, format: ScaledFormat, peaks: _Peaks) -> Array | float | None:
+    if not format.tensor_scale:
+        return 1.0
+    if peaks is None:
+        return None
+    peak = peaks[cast.index]
+    return outer_scale(format, peak if _by_channel(cast, format) else peak.max())
 
 
 def _accumulation_rule(node: Node, keys: Resolved, operands: list[_Grid], table: Table) -> Rule:
@@ -283,7 +317,7 @@ def _shared_scale(table: Table, operand: int, summed_axis: int) -> Array | float
     """The operand's scale, if all the terms of each sum share it, so that it can wait till last."""
     node, cast = table.graph.nodes[operand], origin(table.graph, operand)
     rule = table.rules.get(cast.index)
-    if not isinstance(rule, Quantize):
+    if not isinstance(rule, Quantize) or rule.scale is None:
         return None
     while node.op == "reshape" and node.shape[-len(cast.shape) :] == cast.shape:
         node = table.graph.nodes[node.args[0]]

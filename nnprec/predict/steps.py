@@ -13,7 +13,6 @@ from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
-from nnprec.numerics.scaling import block_scales
 from nnprec.precision.table import Accumulate, Quantize, Round, Table, origin
 from nnprec.predict.roundings import LocalError, rounding_error
 from nnprec.predict.sums import dot_error, running_errors, sum_error
@@ -132,7 +131,7 @@ class StepErrors:
 
 
 def _quantised(node: Node, rule: Quantize, y: Array) -> LocalError:
-    scales = block_scales(y, rule.format, node.attrs["axis"], np.asarray(rule.scale))
+    scales = rule.scales(node, y)
     mean, std = rounding_error(y / np.where(scales == 0, 1.0, scales), rule.rounding)
     return LocalError(mean * scales, std * scales)
 

@@ -12,9 +12,9 @@ from nnprec.engine.model import Model, Samples
 from nnprec.engine.program import Program
 from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import peak
+from nnprec.numerics.norms import all_finite
 from nnprec.precision.keys import Precision
-from nnprec.precision.table import Table, build_table, calibrated_nodes
+from nnprec.precision.table import Table, build_table, calibrated_nodes, scale_peak
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.runner import ReferenceRunner
 
@@ -79,12 +79,13 @@ def _peaks_in(runner: ReferenceRunner, nodes: set[int], batch: Batch) -> dict[in
 
 def _recording(nodes: set[int], peaks: dict[int, Array], node: Node, args: list[Array]) -> Array:
     if node.index in nodes:
-        peaks[node.index] = scale_peak(node, args[0])
+        peaks[node.index] = _static_peak(node, args[0])
     return args[0] if node.role == Role.WEIGHTS else FLOAT64.step(node, args)
 
 
-def scale_peak(cast: Node, value: Array) -> Array:
-    """The largest magnitude of each channel of weights, or the largest finite one of all."""
+def _static_peak(cast: Node, value: Array) -> Array:
+    """Of each channel of weights. Otherwise of all the samples, without infinite masks."""
     if cast.role == Role.WEIGHTS:
-        return FLOAT64.lift(np.abs(value).max(cast.attrs["axis"], keepdims=True, initial=0))
-    return np.asarray(peak(value))
+        return scale_peak(cast, value, by_channel=True)
+    finite = value if all_finite(value) else np.where(np.isfinite(value), value, 0)
+    return np.asarray(scale_peak(cast, finite, by_channel=False).max())

@@ -102,6 +102,34 @@ def test_an_overflow_hidden_in_a_norm_is_found(write):
     assert "overflow" not in codes(remedied(path, first))
 
 
+def test_an_overflow_to_nan_is_named_with_its_size_and_place(write):
+    """float8_e4m3fn has no infinity."""
+    path = write(one_weight(30), [[30]], [0], optimizer=sgd(0.1), epochs=1)
+    first = nnprec.train(path, dtype="float8_e4m3fn").runs[0].findings[0]
+    assert (first.code, first.layer) == ("overflow", "w")
+    assert first.message == (
+        "The result reaches 900, past float8_e4m3fn's largest value, 448, "
+        "in the forward pass at step 1"
+    )
+
+
+def test_a_division_by_a_vanished_norm_is_invalid(write):
+    layers = one_weight(1, {"type": "rms_norm", "name": "norm", "eps": 1e-9})
+    precision = {"dtype": "float16", "compute": "storage"}
+    path = write(layers, [[1e-5]], [0], precision=precision, optimizer=sgd(0.1), epochs=1)
+    first = nnprec.train(path).runs[0].findings[0]
+    assert (first.code, first.layer) == ("invalid", "norm")
+    assert "meets a zero or a negative value in float16" in first.message
+
+
+def test_a_constant_that_does_not_fit_is_named(write):
+    layers = one_weight(1, {"type": "add", "name": "shift", "constant": [1e6]})
+    path = write(layers, [[1]], [0], optimizer=sgd(0.1), epochs=1)
+    first = nnprec.train(path, dtype="float16").runs[0].findings[0]
+    assert first.message.startswith("The constant shift.constant reaches 1e6, past float16's")
+    assert first.options == ("--dtype bfloat16",)
+
+
 def test_first_weights_that_do_not_fit_are_named(write):
     path = write(one_weight(1e6), [[1]], [0], optimizer=sgd(0.1), epochs=2)
     assert codes(nnprec.train(path, dtype="float16").runs[0]) == ["constant_out_of_range"]

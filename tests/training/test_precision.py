@@ -1,15 +1,23 @@
 """The simulated steps, against gfloat's rounding and finite differences."""
 
+import json
+
 import numpy as np
 import pytest
 from gfloat import round_ndarray
 from gfloat.formats import format_info_bfloat16, format_info_binary16
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import nnprec
+from nnprec.engine.program import Program
+from nnprec.engine.simulation import Simulation
 from nnprec.frontends.job import load_job
+from nnprec.ops import linear
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import build_table
 from nnprec.questions.train.objective import Objective
 from nnprec.questions.train.problem import load_problem
+from tests.engine.running import chain, simulate
 from tests.training import by_hand
 from tests.training.by_hand import codes, dense, sgd, small_problem
 
@@ -145,6 +153,29 @@ def test_tensor_scales_follow_the_gradient(write):
     path = write(*small_problem(), optimizer=sgd(0.2), epochs=5)
     small, large = (nnprec.train(path, dtype="fp8", loss_scale=s).runs[0] for s in (2**-20, 2**20))
     assert small.losses == large.losses
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "int8", "nvfp4"])
+def test_dynamic_scales_are_those_of_calibrating_on_each_sample_alone(dtype):
+    random = np.random.default_rng(5)
+    w, x = random.normal(size=(3, 20)), random.normal(size=(2, 20)) * [[1], [1000]]
+    x = round_ndarray(format_info_bfloat16, x)  # calibration sees the inputs before they are stored
+    keys = {"dtype": dtype, "accumulate": "float32"}
+
+    def network(samples):
+        return chain(samples, fc=lambda x: linear.dense(x, x.builder.parameter("w", w)))
+
+    model = network(x)
+    table, y = build_table(model.graph, Precision(keys), dynamic=True), model.graph.outputs["y"]
+    found = Simulation(Program(model.graph), table, 0).run(model.feed(range(2)), 0)[y]
+    np.testing.assert_array_equal(found, [simulate(network(row[None]), keys)["fc"] for row in x])
+
+
+def test_first_weights_are_not_left_mapped_from_their_file(write, tmp_path):
+    path = write([dense("a", 80, bias=False)], np.ones((1, 80)), np.ones((1, 80)))
+    save_file({"a.weight": np.ones((80, 80), np.float32)}, tmp_path / "start.safetensors")
+    path.write_text(json.dumps({**json.loads(path.read_text()), "weights": "start.safetensors"}))
+    assert load_problem(load_job(path)).start["a.weight"].flags.owndata
 
 
 def test_stochastic_rounding_draws_afresh_at_each_step(write, tmp_path):

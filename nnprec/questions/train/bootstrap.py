@@ -15,7 +15,7 @@ from nnprec.numerics.draws import stream_key
 from nnprec.questions.train.loop import steps, steps_in_epoch
 from nnprec.questions.train.objective import VALUES_AT_ONCE, Objective
 from nnprec.questions.train.optimizers import make_optimizer
-from nnprec.questions.train.problem import Problem
+from nnprec.questions.train.problem import TrainingProblem
 from nnprec.questions.train.results import Difference, ReplicateMean, Resampling, TrainingRun
 
 
@@ -23,7 +23,7 @@ from nnprec.questions.train.results import Difference, ReplicateMean, Resampling
 class Sampling:
     """A way to resample the training set, with replacement and at its own size."""
 
-    problem: Problem
+    problem: TrainingProblem
     proportions: tuple[float, ...] | None = None
 
     def draw(self, replicate: int) -> Array:
@@ -40,7 +40,7 @@ class Sampling:
         return random.permutation(np.concatenate(parts))
 
 
-def samplings(problem: Problem) -> list[Sampling]:
+def samplings(problem: TrainingProblem) -> list[Sampling]:
     """The set as it is, and then with each of the user's class shares."""
     if not (config := problem.train.bootstrap):
         return []
@@ -97,20 +97,20 @@ def resample(
     if problem.train.optimizer.type == "conjugate_gradient":  # each has its own line search
         at_once = 1
     losses: list[float] = []
-    rights: list[Array] = []
+    correct: list[Array] = []
     for first in range(0, replicates, at_once):
         samples = np.stack([*map(sampling.draw, range(replicates)[first : first + at_once])])
         for step in steps(
             make_optimizer(objective), samples, stream_key(problem.config.seed, first)
         ):
             progress(first * length + step.number * len(samples), replicates * length)
-        score = objective.score(step.moved.weights, (len(samples),))
+        score = objective.score(step.update.weights, (len(samples),))
         sound = np.isfinite(score.loss)
         losses.extend(score.loss[sound])
         if score.classes is not None:
-            rights.extend(_rights(problem, classes) for classes in score.classes[sound])
-    counts = np.zeros(0) if problem.labels is None else _rights(problem, problem.labels)
-    right = np.reshape(rights, (len(rights), len(counts)))
+            correct.extend(_correct(problem, classes) for classes in score.classes[sound])
+    counts = np.zeros(0) if problem.labels is None else _correct(problem, problem.labels)
+    right = np.reshape(correct, (len(correct), len(counts)))
     recalls = right / counts
     return Resampling(
         proportions=sampling.proportions,
@@ -124,7 +124,7 @@ def resample(
 
 
 def differences(runs: Sequence[TrainingRun]) -> Iterator[Difference]:
-    """Of each later dtype from the first. All were trained on the same resamples."""
+    """Each later dtype's figures less the first's. All were trained on the same resamples."""
     figures: tuple[Literal["loss", "accuracy"], ...] = ("loss", "accuracy")
     for run in runs[1:]:
         for own, other in zip(run.bootstrap, runs[0].bootstrap, strict=True):
@@ -142,8 +142,8 @@ def differences(runs: Sequence[TrainingRun]) -> Iterator[Difference]:
                     )
 
 
-def _rights(problem: Problem, classes: Array) -> Array:
-    """How many samples of each class are picked rightly."""
+def _correct(problem: TrainingProblem, classes: Array) -> Array:
+    """How many samples of each class are classified correctly."""
     assert problem.labels is not None
     return np.bincount(problem.labels[classes == problem.labels], minlength=problem.classes)
 

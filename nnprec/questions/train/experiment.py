@@ -13,28 +13,28 @@ from nnprec.engine.progress import Progress, silent
 from nnprec.numerics.norms import all_finite
 from nnprec.precision.keys import Precision, resolve
 from nnprec.questions.train.bootstrap import Sampling, differences, resample, samplings
-from nnprec.questions.train.examination import Examination
 from nnprec.questions.train.findings import Diagnosis, ScaleTrial
-from nnprec.questions.train.loop import Step, steps, steps_in_epoch
+from nnprec.questions.train.loop import TrainingStep, steps, steps_in_epoch
 from nnprec.questions.train.loss_scale import best_loss_scale
 from nnprec.questions.train.objective import Objective
 from nnprec.questions.train.optimizers import make_optimizer
 from nnprec.questions.train.outcome import constant_loss, falls_behind, outcome
-from nnprec.questions.train.problem import Problem, Weights
+from nnprec.questions.train.problem import Params, TrainingProblem
 from nnprec.questions.train.results import Curve, TrainedLayer, TrainingReport, TrainingRun
 from nnprec.questions.train.saving import save_weights
+from nnprec.questions.train.stats import TrainingStats
 
-EXAMINED_STEPS = 20
+SAMPLED_STEPS = 20
 
 
 @dataclass(frozen=True)
-class Trained:
+class FinishedRun:
     curve: Curve
-    last: Step
+    last: TrainingStep
 
 
 def experiment(
-    problem: Problem,
+    problem: TrainingProblem,
     precisions: Sequence[Precision],
     progress: Progress | None = None,
     save: Path | None = None,
@@ -45,7 +45,7 @@ def experiment(
         Objective(problem, precision, problem.train.loss_scale) for precision in precisions
     ]
     ways = samplings(problem)
-    # One thread keeps float64's bits the same everywhere. Divergence is a result, not an accident.
+    # One BLAS thread gives the same bits on any number of cores. Overflows are reported as results.
     with blas.single_threaded(), np.errstate(all="ignore"):
         reference = train(Objective(problem), partial(progress, "training in float64"))
         constant = constant_loss(problem)
@@ -71,24 +71,24 @@ def experiment(
 def train(
     objective: Objective,
     progress: Callable[[int, int], None],
-    examination: Examination | None = None,
-) -> Trained:
+    run_stats: TrainingStats | None = None,
+) -> FinishedRun:
     """Stops at the first step that leaves a weight that is not finite."""
     problem = objective.problem
     epochs = problem.train.epochs
     total = epochs * steps_in_epoch(problem)
-    examined = set(np.linspace(1, total, EXAMINED_STEPS).round())
+    sampled = set(np.linspace(1, total, SAMPLED_STEPS).round())
     losses: list[float | None] = []
     for step in steps(make_optimizer(objective), np.arange(problem.count), problem.config.seed):
         if step.epoch > len(losses):
             losses.append(_finite(objective.score(step.weights).loss.item()))
-        sound = all(map(all_finite, step.moved.weights.values()))
-        if examination and (step.number in examined or not sound):
-            examination.examine(step)
+        sound = all(map(all_finite, step.update.weights.values()))
+        if run_stats and (step.number in sampled or not sound):
+            run_stats.add(step)
         if not sound:
             break
         progress(step.number, total)
-    score = objective.score(step.moved.weights)
+    score = objective.score(step.update.weights)
     final = _finite(score.loss.item()) if sound else None
     judged = final is not None and score.classes is not None
     curve = Curve(
@@ -97,26 +97,26 @@ def train(
         accuracy=float(np.mean(score.classes == problem.labels)) if judged else None,
         diverged_in_epoch=step.epoch if final is None else None,
     )
-    return Trained(curve, step)
+    return FinishedRun(curve, step)
 
 
 def _run(
     objective: Objective,
-    reference: Trained,
+    reference: FinishedRun,
     constant: float | None,
     ways: Sequence[Sampling],
     progress: Progress,
-) -> tuple[TrainingRun, Weights]:
+) -> tuple[TrainingRun, Params]:
     problem, precision = objective.problem, objective.precision
     assert precision
-    examination = Examination(objective)
-    trained = train(objective, partial(progress, f"training in {precision.dtype}"), examination)
-    held = objective.held(reference.last.moved.weights, problem.config.seed)
+    run_stats = TrainingStats(objective)
+    trained = train(objective, partial(progress, f"training in {precision.dtype}"), run_stats)
+    held = objective.held(reference.last.update.weights, problem.config.seed)
     behind = falls_behind(trained.curve, reference.curve, objective.score(held).loss.item())
     verdict = outcome(trained.curve, constant, behind)
-    trial = None if verdict == "diverges" else _try_loss_scale(examination, progress)
+    trial = None if verdict == "diverges" else _try_loss_scale(run_stats, progress)
     diagnosis = Diagnosis(
-        examination, trained.last, verdict, behind, outcome(reference.curve, constant), trial
+        run_stats, trained.last, verdict, behind, outcome(reference.curve, constant), trial
     )
     layers = [
         TrainedLayer(
@@ -128,7 +128,7 @@ def _run(
             lost_updates=stats.lost.value,
             scaled_gradient_digits=trial.digits[layer] if trial else None,
         )
-        for layer, stats in examination.layer_stats.items()
+        for layer, stats in run_stats.layers.items()
     ]
     stage = f"bootstrap in {precision.dtype}"
     run = TrainingRun(
@@ -150,19 +150,19 @@ def _run(
             for number, way in enumerate(ways, 1)
         ],
     )
-    return run, trained.last.moved.weights
+    return run, trained.last.update.weights
 
 
-def _try_loss_scale(examination: Examination, progress: Progress) -> ScaleTrial | None:
-    """Trains again with the most promising scale, if gradients vanish and one promises anything."""
-    own = examination.objective
-    if not any(stats.vanishes for stats in examination.layer_stats.values()):
+def _try_loss_scale(run_stats: TrainingStats, progress: Progress) -> ScaleTrial | None:
+    """Trains again with the most promising scale, if gradients vanish and a larger one helps."""
+    own = run_stats.objective
+    if not any(stats.vanishes for stats in run_stats.layers.values()):
         return None
-    if (scale := best_loss_scale(examination)) == own.loss_scale:
+    if (scale := best_loss_scale(run_stats)) == own.loss_scale:
         return None
-    scaled = Examination(Objective(own.problem, own.precision, scale))
+    scaled = TrainingStats(Objective(own.problem, own.precision, scale))
     trained = train(scaled.objective, partial(progress, "trying a loss scale"), scaled)
-    digits = {layer: stats.digits for layer, stats in scaled.layer_stats.items()}
+    digits = {layer: stats.digits for layer, stats in scaled.layers.items()}
     return ScaleTrial(scale, digits, trained.curve.final_loss)
 
 

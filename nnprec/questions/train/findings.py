@@ -5,21 +5,23 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nnprec.diagnose.hazards import evidence, format_at, largest_value, number, smallest_value
+from nnprec.diagnose.remedies import Setting
 from nnprec.graph.nodes import Role
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.norms import all_finite
-from nnprec.questions.train.examination import Birth, Examination
-from nnprec.questions.train.loop import Step
-from nnprec.questions.train.problem import LOSS
+from nnprec.questions.train.birth import Birth
+from nnprec.questions.train.loop import TrainingStep
 from nnprec.questions.train.results import Advice, Outcome
+from nnprec.questions.train.stats import TrainingStats
 from nnprec.results import Code, Severity
 
-_NOTABLE = 0.05  # of a layer's weights
-_STALLING = 0.2  # of a layer's updates, in a run that falls behind
-_DRAGGING = 0.1  # of the distance that a layer's weights should have moved
-_FAINT = 1e-6  # of the largest layer's gradient
-_EXPLOSION = 100.0  # times the first step's gradient
+_NOTABLE = 0.05  # Adam's second moment is reported if it underflows for this share of weights
+_STALLING = 0.2  # a run that falls behind is blamed on a layer that loses this share of updates
+_DRAGGING = 0.1  # any run is warned of a layer that loses this share of its updates' total size
+_FAINT = 1e-6  # a layer's gradient is noted below this share of the largest layer's
+_EXPLOSION = 100.0  # a gradient has exploded at this many times the first step's
 
 
 @dataclass(frozen=True)
@@ -33,28 +35,28 @@ class ScaleTrial:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    examination: Examination
-    last: Step
+    run_stats: TrainingStats
+    last: TrainingStep
     outcome: Outcome
-    behind: bool  # float64, whether or not either has learnt
+    behind: bool  # whether it falls behind float64, even if the outcome is a worse one
     reference_outcome: Outcome
     trial: ScaleTrial | None
 
     def findings(self) -> list[Advice]:
         causes = [*self._unfit_start(), *self._optimizer_state()]
         causes += self._explosion(explained=bool(causes))
-        if birth := self.examination.birth:
+        if birth := self.run_stats.birth:
             causes.append(self._birth(birth))
         if self.outcome == "diverges" and not any(c.severity == "error" for c in causes):
             causes.append(self._unexplained())
-        if self.outcome != "diverges":  # after which small gradients and steps are beside the point
+        if self.outcome != "diverges":  # divergence makes small gradients and updates irrelevant
             causes += [*self._vanishing(), *self._lost_updates()]
         return sorted(causes, key=lambda each: ("error", "warning", "info").index(each.severity))
 
     def _advice(
         self, code: Code, severity: Severity, layer: int, message: str, remedy: str, *options: str
     ) -> Advice:
-        name = self.examination.problem.layers[layer].name
+        name = self.run_stats.problem.layers[layer].name
         return Advice(
             code=code,
             severity=severity,
@@ -65,9 +67,9 @@ class Diagnosis:
         )
 
     def _master(self, layer: int) -> Format:
-        layer_of = self.examination.problem.layer_of
+        layer_of = self.run_stats.problem.layer_of
         name = next(name for name in layer_of if layer_of[name] == layer)
-        return self.examination.objective.master[name].format
+        return self.run_stats.objective.master[name].format
 
     def _wider_master(self, layer: int) -> str:
         wider = FLOAT64 if self._master(layer).holds(FLOAT32) else FLOAT32
@@ -78,19 +80,18 @@ class Diagnosis:
         return "error" if self.behind or self.outcome == "diverges" else "warning"
 
     def _unfit_start(self) -> Iterator[Advice]:
-        for name, layer in self.examination.problem.layer_of.items():
+        for name, layer in self.run_stats.problem.layer_of.items():
             if not all_finite(self.last.weights[name]):
-                format = self._master(layer)
-                message = f"{name} starts past {format.name}'s largest value, {format.largest:.5g}"
+                message = f"{name} starts past {largest_value(self._master(layer))}"
                 remedy = "Start from smaller weights, or use a format with more range"
                 yield self._advice("constant_out_of_range", "error", layer, message, remedy)
 
     def _optimizer_state(self) -> Iterator[Advice]:
-        for layer, stats in self.examination.layer_stats.items():
+        for layer, stats in self.run_stats.layers.items():
             format, option = self._master(layer).name, self._wider_master(layer)
             remedy = f"Keep the optimiser's state in a wider format, with {option}"
             if stats.zero_denominators:
-                eps = self.examination.problem.train.optimizer.eps
+                eps = self.run_stats.problem.train.optimizer.eps
                 message = (
                     f"Adam divides by zero at step {self.last.number:,}: in {format}, "
                     f"a weight's second moment is 0, and so is an eps of {eps:g}"
@@ -112,21 +113,21 @@ class Diagnosis:
 
     @property
     def _exploded(self) -> bool:
-        sizes = self.examination.sizes
+        sizes = self.run_stats.sizes
         return self.outcome == "diverges" and not max(sizes) <= _EXPLOSION * sizes[0]
 
     def _explosion(self, explained: bool) -> Iterator[Advice]:
         if explained or not self._exploded:
             return
-        layer_stats, sizes = self.examination.layer_stats, self.examination.sizes
-        layer = max(layer_stats, key=lambda layer: layer_stats[layer].rms)
-        peak = f"{max(sizes):.2g}" if math.isfinite(max(sizes)) else "past float64's range"
-        message = f"The gradient's norm grows from {sizes[0]:.2g} at the first step to {peak}"
+        layers, sizes = self.run_stats.layers, self.run_stats.sizes
+        layer = max(layers, key=lambda layer: layers[layer].rms)
+        peak = number(max(sizes)) if math.isfinite(max(sizes)) else "past float64's range"
+        message = f"The gradient's norm grows from {number(sizes[0])} at the first step to {peak}"
         yield self._advice("exploding_gradient", "error", layer, message, *self._calmer(layer))
 
     def _calmer(self, layer: int) -> tuple[str, ...]:
         """A remedy for divergence, and its options."""
-        optimizer = self.examination.problem.train.optimizer
+        optimizer = self.run_stats.problem.train.optimizer
         if self.reference_outcome != "diverges" or optimizer.type == "conjugate_gradient":
             option = self._wider_master(layer)
             return f"Try {option}, or a wider dtype", option
@@ -134,13 +135,13 @@ class Diagnosis:
         return f"float64 diverges too, so the format is not to blame. Try {option}", option
 
     def _unexplained(self) -> Advice:
-        layer_of, last = self.examination.problem.layer_of, self.last
-        broken = (layer_of[n] for n, value in last.moved.weights.items() if not all_finite(value))
+        layer_of, last = self.run_stats.problem.layer_of, self.last
+        broken = (layer_of[n] for n, value in last.update.weights.items() if not all_finite(value))
         layer = next(broken, None)
         if layer is None:
             layer, message = max(layer_of.values()), "The loss grows out of bounds"
             return self._advice("exploding_gradient", "error", layer, message, *self._calmer(layer))
-        if math.isfinite(self.examination.sizes[-1]):
+        if math.isfinite(self.run_stats.sizes[-1]):
             message = f"The update of step {last.number:,} leaves weights that are not finite"
             return self._advice("invalid", "error", layer, message, *self._calmer(layer))
         message = f"At step {last.number:,} the gradient is not finite, even in float64"
@@ -148,57 +149,53 @@ class Diagnosis:
         return self._advice("invalid", "error", layer, message, remedy)
 
     def _birth(self, birth: Birth) -> Advice:
-        node, format = birth.node, birth.format
-        what = f"a step ({node.op})"
-        if node.op == "cast":
-            what = "a constant" if node.role == Role.CONSTANT else "a stored value"
+        hazard = birth.hazard
         where = "the backward pass" if birth.backward else "the forward pass"
-        where += " of the loss" * (self.examination.problem.layers[node.layer].type == LOSS)
-        message = f"At step {birth.step:,}, {what} in {where} " + (
-            f"reaches {birth.peak:.3g}, and {format.name} ends at {format.largest:.5g}"
-            if birth.overflow
-            else f"meets a zero or a negative value in {format.name}, but not in float64"
-        )
-        code: Code = "exploding_gradient" if birth.backward else "overflow"
-        ruined = min(stats.digits for stats in self.examination.layer_stats.values()) < 1
+        where += " of the loss" * birth.in_loss
+        message = f"{evidence(birth.table, hazard)}, in {where} at step {birth.step:,}"
+        if not hazard.too_large:
+            format = format_at(birth.table, hazard.node).name
+            message += f". It meets a zero or a negative value in {format}, but not in float64"
+        code = "exploding_gradient" if birth.backward and hazard.too_large else hazard.code
+        ruined = min(stats.digits for stats in self.run_stats.layers.values()) < 1
         severity: Severity = "error" if ruined else "warning"
         advice, option = self._more_room(birth)
         remedy = f"{advice}, with {option}"
-        return self._advice(
-            code if birth.overflow else "invalid", severity, node.layer, message, remedy, option
-        )
+        return self._advice(code, severity, hazard.node.layer, message, remedy, option)
 
     def _more_room(self, birth: Birth) -> tuple[str, str]:
         """What would have kept a value finite, and the option for it."""
-        node, format, scale = birth.node, birth.format, self.examination.objective.loss_scale
-        if birth.backward and birth.overflow and scale > birth.excess:
+        node, scale = birth.hazard.node, self.run_stats.objective.loss_scale
+        if birth.backward and birth.hazard.too_large and scale > birth.excess:
             lower = max(2.0 ** math.floor(math.log2(scale / birth.excess) - 2), 1)
             return "Lower the loss scale", f"--loss-scale {lower:.0f}"
-        if format.largest > FLOAT32.largest / 2:
+        if format_at(birth.table, node).largest > FLOAT32.largest / 2:
             return "Scale the data down, or use more range", f"--dtype {FLOAT64.name}"
         if node.op == "cast" and node.role != Role.CONSTANT:
             return "Scale the data down, or use more range", "--dtype bfloat16"
         key = "accumulate" if node.op in ACCUMULATIONS else "compute"
-        setting = f"layers.{self.examination.problem.layers[node.layer].name}.{key}=float32"
-        return "Widen this layer's arithmetic", f"--set {shlex.quote(setting)}"
+        setting = Setting(key, FLOAT32.name, birth.table.graph.layers[node.layer].name)
+        return "Widen this layer's arithmetic", f"--set {shlex.quote(str(setting))}"
 
     def _vanishing(self) -> Iterator[Advice]:
-        layer_stats = self.examination.layer_stats
-        largest = max(stats.rms for stats in layer_stats.values())
-        for layer, stats in layer_stats.items():
+        layers = self.run_stats.layers
+        largest = max(stats.rms for stats in layers.values())
+        for layer, stats in layers.items():
             if stats.vanishes:
-                keys = self.examination.objective.keys[layer]
-                limit = f"the least {keys.storage.name} value is {keys.storage.smallest:.2g}"
+                keys = self.run_stats.objective.keys[layer]
+                limit = f"against {smallest_value(keys.storage)}"
                 if keys.operands != keys.storage:
-                    limit = f"they come from {keys.operands.name} operands"
+                    limit = f"and they come from {keys.operands.name} operands"
                 message = (
                     f"{_percent(stats.underflow.value)} of its gradients underflow to zero: "
-                    f"their RMS is {stats.rms:.2g}, and {limit}"
+                    f"their RMS is {number(stats.rms)}, {limit}"
                 )
                 severity: Severity = "error" if stats.digits < 1 else self._harm
                 yield self._advice("vanishing_gradient", severity, layer, message, *self._scaling())
             elif stats.rms < _FAINT * largest:
-                message = f"Its gradient's RMS is {stats.rms:.2g}, against up to {largest:.2g}"
+                message = (
+                    f"Its gradient's RMS is {number(stats.rms)}, against up to {number(largest)}"
+                )
                 remedy = (
                     "The network does this in float64 too. Residual connections, norms or "
                     "activations that do not saturate keep gradients alive"
@@ -213,7 +210,7 @@ class Diagnosis:
         option = f"--loss-scale {trial.scale:.0f}"
         if trial.final_loss is None:
             return (f"Tried: with {option} the run diverges. Try a smaller scale, or {rest}",)
-        before = sum(stats.digits >= 1 for stats in self.examination.layer_stats.values())
+        before = sum(stats.digits >= 1 for stats in self.run_stats.layers.values())
         after = sum(digits >= 1 for digits in trial.digits.values())
         remedy = (
             f"Tried: with {option}, {after} of {len(trial.digits)} layers' gradients keep a digit "
@@ -222,8 +219,8 @@ class Diagnosis:
         return remedy + f". The others need {rest}" * (after < len(trial.digits)), option
 
     def _lost_updates(self) -> Iterator[Advice]:
-        objective = self.examination.objective
-        for layer, stats in self.examination.layer_stats.items():
+        objective = self.run_stats.objective
+        for layer, stats in self.run_stats.layers.items():
             stalls = self.behind and stats.lost.value >= _STALLING
             # Stochastic rounding drops most small updates too, but makes up for them.
             stochastic = objective.keys[layer].rounding == "stochastic"

@@ -10,31 +10,31 @@ from nnprec.data.draws import generator
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import stream_key
 from nnprec.questions.train.optimizers import Optimizer
-from nnprec.questions.train.problem import Problem, TrainingBatch, Weights
-from nnprec.questions.train.update import Moved
+from nnprec.questions.train.problem import Params, TrainingBatch, TrainingProblem
+from nnprec.questions.train.update import UpdateResult
 
 
 @dataclass(frozen=True)
-class Step:
-    number: int  # from 1, as is the epoch
+class TrainingStep:
+    number: int  # steps and epochs count from 1
     epoch: int
     batch: TrainingBatch
-    weights: Weights
-    gradient: Weights  # times the loss scale
-    moved: Moved
+    weights: Params  # before the update
+    gradient: Params  # times the loss scale
+    update: UpdateResult
 
 
-def steps_in_epoch(problem: Problem) -> int:
+def steps_in_epoch(problem: TrainingProblem) -> int:
     return math.ceil(problem.count / problem.rows)
 
 
-def steps(optimizer: Optimizer, samples: Array, seed: int) -> Iterator[Step]:
-    """`samples` numbers each run's training set along its last axis.
+def steps(optimizer: Optimizer, samples: Array, seed: int) -> Iterator[TrainingStep]:
+    """The last axis of `samples` lists a run's training set. Any other axes stack runs.
 
     The batches depend on it and on the seed alone, so that all precisions see the same ones.
     """
     objective, problem = optimizer.objective, optimizer.objective.problem
-    weights: Weights = {
+    weights: Params = {
         name: np.broadcast_to(value, samples.shape[:-1] + value.shape)
         for name, value in objective.held(problem.start, problem.config.seed).items()
     }
@@ -49,6 +49,6 @@ def steps(optimizer: Optimizer, samples: Array, seed: int) -> Iterator[Step]:
                 order[..., first : first + problem.rows], stream_key(seed, number)
             )
             gradient = objective.gradient(weights, batch, objective.loss_scale)
-            moved = optimizer.step(weights, gradient, state, batch, number)
-            yield Step(number, epoch, batch, weights, gradient, moved)
-            weights, state = moved.weights, moved.state
+            update = optimizer.step(weights, gradient, state, batch, number)
+            yield TrainingStep(number, epoch, batch, weights, gradient, update)
+            weights, state = update.weights, update.state

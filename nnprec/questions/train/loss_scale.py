@@ -1,28 +1,29 @@
 """The loss scale to try on a run whose gradients underflow."""
 
-from nnprec.questions.train.examination import Examination, Examined
+from nnprec.questions.train.stats import SampledStep, TrainingStats
 
 _SCALES = [4.0**power for power in range(21)]
-_HEADROOM = 4.0  # gradients may grow between the steps that were examined
+_HEADROOM = 4.0  # gradients may grow between the steps that were sampled
 _NOTICEABLE = 0.5  # digits
 
 
-def best_loss_scale(examination: Examination) -> float:
-    """The least scale that gains about as much as any that leaves the largest gradient whole."""
-    objective, faintest, loudest = examination.objective, examination.faintest, examination.loudest
-    assert faintest and loudest
+def best_loss_scale(run_stats: TrainingStats) -> float:
+    """Of the scales that do not overflow, the least that is within half a digit of the best."""
+    objective = run_stats.objective
+    largest, weakest = run_stats.largest_gradient, run_stats.most_underflows
+    assert largest and weakest
 
-    def digits(seen: Examined, scale: float) -> dict[int, float]:
+    def digits(seen: SampledStep, scale: float) -> dict[int, float]:
         gradient = objective.gradient(seen.step.weights, seen.step.batch, scale)
-        return examination.digits(seen, gradient, scale)
+        return run_stats.digits(seen, gradient, scale)
 
     def total(scale: float) -> float:
-        return sum(sum(digits(seen, scale).values()) for seen in (faintest, loudest))
+        return sum(sum(digits(seen, scale).values()) for seen in (weakest, largest))
 
     own = objective.loss_scale
-    unharmed, totals = digits(loudest, own), {own: total(own)}
+    unharmed, totals = digits(largest, own), {own: total(own)}
     for scale in (scale for scale in _SCALES if scale > own):
-        stressed = digits(loudest, scale * _HEADROOM)
+        stressed = digits(largest, scale * _HEADROOM)
         if any(stressed[layer] < unharmed[layer] - _NOTICEABLE for layer in unharmed):
             break
         totals[scale] = total(scale)

@@ -4,19 +4,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nnprec.diagnose.repairs import without_floor
+from nnprec.engine.simulation import Simulation
 from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.float64 import lift
-from nnprec.numerics.formats import FLOAT64, INT32, parse_format
+from nnprec.numerics.formats import INT32, parse_format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import resolve_layers
-from nnprec.questions.train.problem import Problem, TrainingBatch, Weights
-from nnprec.questions.train.runner import Runner, Values, stand_in
+from nnprec.questions.train.problem import Params, TrainingBatch, TrainingProblem
+from nnprec.questions.train.simulations import IN_FLOAT64, simulation_of
 
-VALUES_AT_ONCE = 2**22  # that evaluations side by side may compute
+VALUES_AT_ONCE = 2**22  # the most that stacked batches, probes or runs may compute together
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,15 @@ class Score:
     """On the whole training set: the precision's own outputs, judged in float64."""
 
     loss: Array
-    classes: Array | None  # that the network picks for each sample
+    classes: Array | None  # the network's pick for each sample
 
 
 class Objective:
-    """With no precision it computes in plain float64."""
+    """With no precision it is plain float64. Without `underflow`, formats have no least value."""
 
     def __init__(
         self,
-        problem: Problem,
+        problem: TrainingProblem,
         precision: Precision | None = None,
         loss_scale: float = 1.0,
         underflow: bool = True,
@@ -40,7 +42,7 @@ class Objective:
         self.problem, self.precision, self.loss_scale = problem, precision, loss_scale
         self.underflow = underflow
         graph = problem.graph(problem.rows).graph
-        self.keys = resolve_layers(graph, precision or Precision({"dtype": FLOAT64.name}))
+        self.keys = resolve_layers(graph, precision or IN_FLOAT64)
         master = problem.train.master_weights if precision else "storage"
         self.storage: dict[str, Rounding] = {}
         self.master: dict[str, Rounding] = {}
@@ -54,43 +56,45 @@ class Objective:
             cause = f"{precision.dtype} cannot be trained with exact integer sums"
             raise UserError(cause, hint="--set accumulate=float32 trains on its rounded operands")
         self.float64: Objective = Objective(problem) if precision else self
-        self._runners: dict[int, Runner] = {}
+        self._simulations: dict[int, Simulation] = {}
 
-    def held(self, weights: Weights, seed: int) -> dict[str, Array]:
+    def held(self, weights: Params, seed: int) -> dict[str, Array]:
         """Any weights, in the format that the optimiser holds them in."""
         return _rounded(weights, self.master, seed)
 
-    def runner(self, rows: int) -> Runner:
-        if rows not in self._runners:
+    def simulation(self, rows: int) -> Simulation:
+        if rows not in self._simulations:
             step = self.problem.graph(rows)
-            nodes = list(step.graph.nodes)
-            for name, index in step.weights.items():
-                value = stand_in(self.master[name].format, nodes[index].shape)
-                nodes[index] = replace(nodes[index], attrs={"name": name, "value": value})
-            graph = replace(step.graph, nodes=tuple(nodes))
-            self._runners[rows] = Runner(graph, self.precision, self.underflow)
-        return self._runners[rows]
+            held = {index: self.master[name] for name, index in step.weights.items()}
+            simulation = simulation_of(step.program, self.precision, held)
+            if not self.underflow:
+                rules = {i: without_floor(rule) for i, rule in simulation.table.rules.items()}
+                simulation = replace(simulation, table=replace(simulation.table, rules=rules))
+            self._simulations[rows] = simulation
+        return self._simulations[rows]
 
-    def loss(self, weights: Weights, batch: TrainingBatch) -> Array:
+    def feed(self, weights: Params, batch: TrainingBatch, scale: float = 1.0) -> dict[int, Array]:
+        step = self.problem.graph(batch.rows)
+        return {
+            **{index: weights[name] for name, index in step.weights.items()},
+            step.inputs: batch.inputs,
+            step.targets: batch.targets,
+            step.scale: np.asarray(scale, np.float64),
+        }
+
+    def loss(self, weights: Params, batch: TrainingBatch) -> Array:
         loss = self.problem.graph(batch.rows).loss
-        values = self.runner(batch.rows).run(self._feed(weights, batch), [loss], batch.seed)
-        return lift(values[loss][..., 0])
+        return lift(self._value(loss, self.feed(weights, batch), batch)[..., 0])
 
-    def gradient(self, weights: Weights, batch: TrainingBatch, scale: float) -> Weights:
+    def gradient(self, weights: Params, batch: TrainingBatch, scale: float) -> Params:
         """Of the loss times `scale`, in each layer's storage format."""
         if self.problem.train.gradient.type == "snr":
             return self._noise_reaction(weights, batch, scale)
-        values = self.backpropagate(weights, batch, scale)
-        return {name: values[i] for name, i in self.problem.graph(batch.rows).gradients.items()}
+        gradients, feed = self.problem.graph(batch.rows).gradients, self.feed(weights, batch, scale)
+        values = self.simulation(batch.rows).compute(feed, gradients.values(), batch.seed)
+        return {name: values[index] for name, index in gradients.items()}
 
-    def backpropagate(
-        self, weights: Weights, batch: TrainingBatch, scale: float, keep_all: bool = False
-    ) -> Values:
-        step = self.problem.graph(batch.rows)
-        given = self._feed(weights, batch) | {step.scale: np.asarray(scale)}
-        return self.runner(batch.rows).run(given, step.gradients.values(), batch.seed, keep_all)
-
-    def score(self, weights: Weights, runs: tuple[int, ...] = ()) -> Score:
+    def score(self, weights: Params, runs: tuple[int, ...] = ()) -> Score:
         """`runs` is the shape of the weights' leading axes."""
         problem = self.problem
         whole = problem.count - problem.count % problem.rows
@@ -106,21 +110,17 @@ class Objective:
         for number, samples in enumerate(groups):
             batch = problem.batch(samples, stream_key(problem.config.seed, number))
             step = problem.graph(batch.rows)
-            values = self.runner(batch.rows).run(
-                self._feed(weights, batch), [step.output], batch.seed
-            )
-            given = {step.output: values[step.output], step.targets: batch.targets}
-            losses = self.float64.runner(batch.rows).run(given, [step.loss], 0)[step.loss]
+            output = self._value(step.output, self.feed(weights, batch), batch)
+            given = {step.output: output, step.targets: batch.targets}
+            losses = self.float64._value(step.loss, given, batch)
             loss += (losses[..., 0] * (batch.rows / problem.count)).sum(0)
-            classes.extend(problem.classify(values[step.output]))
+            classes.extend(problem.classify(output))
         return Score(loss, None if problem.labels is None else np.concatenate(classes, len(runs)))
 
-    def _feed(self, weights: Weights, batch: TrainingBatch) -> Values:
-        step = self.problem.graph(batch.rows)
-        feed = {index: weights[name] for name, index in step.weights.items()}
-        return feed | {step.inputs: batch.inputs, step.targets: batch.targets}
+    def _value(self, index: int, given: dict[int, Array], batch: TrainingBatch) -> Array:
+        return self.simulation(batch.rows).compute(given, [index], batch.seed)[index]
 
-    def _noise_reaction(self, weights: Weights, batch: TrainingBatch, scale: float) -> Weights:
+    def _noise_reaction(self, weights: Params, batch: TrainingBatch, scale: float) -> Params:
         """The mean of z (L(w + std z) - L(w - std z)) / (2 std), over standard normal z."""
         probes, std = self.problem.train.gradient.probes, self.problem.train.gradient.std
         runs = batch.inputs.size // (batch.rows * int(np.prod(self.problem.shape)))
@@ -144,7 +144,7 @@ class Objective:
         return _rounded(means, self.storage, batch.seed)
 
 
-def _rounded(arrays: Weights, roundings: dict[str, Rounding], seed: int) -> dict[str, Array]:
+def _rounded(arrays: Params, roundings: dict[str, Rounding], seed: int) -> dict[str, Array]:
     return {
         name: round_array(array, roundings[name], Stream(stream_key(seed, number)))
         for number, (name, array) in enumerate(arrays.items())

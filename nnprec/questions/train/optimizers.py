@@ -11,15 +11,15 @@ from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 from nnprec.questions.train.line_search import line_search
 from nnprec.questions.train.objective import Objective
-from nnprec.questions.train.problem import TrainingBatch, Weights
-from nnprec.questions.train.update import Moved, State, Update
+from nnprec.questions.train.problem import Params, TrainingBatch
+from nnprec.questions.train.update import State, Update, UpdateResult
 
 Tensors = Sequence[Tensor]
 
 
 class Optimizer(ABC):
-    states = 0  # arrays that it keeps for each parameter
-    numbers = 0  # that change from step to step
+    states = 0  # how many arrays it keeps for each parameter
+    numbers = 0  # how many scalars its rule takes anew at each step
 
     def __init__(self, objective: Objective, config: train.OptimizerConfig) -> None:
         self.objective, self.config = objective, config
@@ -27,11 +27,11 @@ class Optimizer(ABC):
 
     @abstractmethod
     def rule(self, gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
-        """How far a weight falls, and the new state."""
+        """What to subtract from the weight, and the new state."""
 
     def step(
-        self, weights: Weights, gradient: Weights, state: State, batch: TrainingBatch, number: int
-    ) -> Moved:
+        self, weights: Params, gradient: Params, state: State, batch: TrainingBatch, number: int
+    ) -> UpdateResult:
         """`number` counts the steps from 1."""
         return self.update(weights, gradient, state, (), batch.seed)
 
@@ -42,7 +42,7 @@ class Descent(Optimizer):
 
 
 class Momentum(Optimizer):
-    """PyTorch's form, in which the learning rate stays out of the velocity."""
+    """PyTorch's form: v = momentum v + gradient, then w = w - rate v."""
 
     states = 1
 
@@ -65,15 +65,15 @@ class Adam(Optimizer):
         return mean / denominator * rate, [mean, square]
 
     def step(
-        self, weights: Weights, gradient: Weights, state: State, batch: TrainingBatch, number: int
-    ) -> Moved:
+        self, weights: Params, gradient: Params, state: State, batch: TrainingBatch, number: int
+    ) -> UpdateResult:
         first, second = (1 - beta**number for beta in self.config.betas)
         numbers = (self.config.rate / first, math.sqrt(second))
         return self.update(weights, gradient, state, numbers, batch.seed)
 
 
 class ConjugateGradient(Optimizer):
-    """Polak and Ribière's. Its state is minus the search direction, which the weights fall along.
+    """Polak and Ribière's: u = gradient + gamma u, then w = w - length u. Its state is u.
 
     Its scalars (gamma, and the step's length) are computed in float64.
     """
@@ -87,14 +87,14 @@ class ConjugateGradient(Optimizer):
         return uphill * length, [uphill]
 
     def step(
-        self, weights: Weights, gradient: Weights, state: State, batch: TrainingBatch, number: int
-    ) -> Moved:
+        self, weights: Params, gradient: Params, state: State, batch: TrainingBatch, number: int
+    ) -> UpdateResult:
         slope = _vector(gradient[name] for name in weights)
         if number == 1:
             self.previous, self.length = slope, 1.0
         gamma = float((slope - self.previous) @ slope / (self.previous @ self.previous))
 
-        def moved(length: float) -> Moved:
+        def moved(length: float) -> UpdateResult:
             return self.update(weights, gradient, state, (gamma, length), batch.seed)
 
         uphill = moved(0.0).state

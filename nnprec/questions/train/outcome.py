@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from nnprec.questions.train.problem import Problem
+from nnprec.questions.train.problem import TrainingProblem
 from nnprec.questions.train.results import Curve, Outcome
 
 _BLOW_UP = 100.0  # times the first loss
-_LEARNING = 1e-4  # of a loss: a smaller gain on it is none
-_KEEPING_UP = 0.9  # of float64's fall
-_CONVERGED = 1e-8  # of the first loss: a smaller excess is none
+_LEARNING = 1e-4  # a loss beats another only if it is lower by this share
+_KEEPING_UP = 0.9  # the loss must fall by this share of what float64's does
+_CONVERGED = 1e-8  # an excess over float64's loss is ignored below this share of the first loss
 
 
-def constant_loss(problem: Problem) -> float | None:
+def constant_loss(problem: TrainingProblem) -> float | None:
     """The least loss of an answer that ignores the input. That answer is the targets' mean.
 
     None where all samples have one target, since then a constant is all there is to learn.
@@ -41,7 +41,7 @@ def outcome(curve: Curve, constant: float | None, behind: bool = False) -> Outco
 
 
 def falls_behind(curve: Curve, reference: Curve, floor: float) -> bool:
-    """`floor` is the loss of float64's last weights in this precision, which no step can mend."""
+    """`floor` is the loss of float64's last weights once rounded: what the format itself costs."""
     first, final, start, goal = (x for c in (curve, reference) for x in (c.losses[0], c.final_loss))
     if first is None or final is None or start is None or goal is None or not _beats(goal, start):
         return False

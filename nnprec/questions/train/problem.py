@@ -1,13 +1,12 @@
-"""What is trained on what: the samples, and a graph of the network, its loss and its gradients."""
+"""What is trained on what: the network, its first weights, the samples and their targets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from nnprec.config import Config
-from nnprec.config.layers import Softmax
+from nnprec.config.layers import Dropout, Softmax
 from nnprec.config.train import TrainConfig
 from nnprec.data.draws import generator
 from nnprec.data.targets import load_targets
@@ -16,24 +15,18 @@ from nnprec.errors import UserError
 from nnprec.frontends.job import Job
 from nnprec.frontends.yaml.network import build_network
 from nnprec.frontends.yaml.steps import flatten
-from nnprec.graph.backward import backward
-from nnprec.graph.builder import Builder
-from nnprec.graph.movement import MOVEMENT
-from nnprec.graph.nodes import INPUT_LAYER, Graph, Node, Role
+from nnprec.graph.nodes import INPUT_LAYER, Graph
 from nnprec.numerics.arrays import Array
 from nnprec.ops import losses
+from nnprec.questions.train.step_graph import StepGraph, build_step, parameters, result_of
 
-# Arrays by parameter name. Leading axes, here and in a batch, are runs that advance together.
-Weights = Mapping[str, Array]
+# An array for each parameter, by name. Extra leading axes, here and in a batch, stack several runs.
+Params = Mapping[str, Array]
 
 MAX_VALUES = 2**32  # in the training set, and in the graph of one step
-LOSS = "loss"  # the type of the layer that computes it
 
-_STATISTICS = (".running_mean", ".running_var")
-_UNTRAINED = {
-    "dropout": "Dropout is off, as at inference.",
-    "batch_norm": "batch_norm keeps its stored statistics, as at inference.",
-}
+_STATISTICS = (".running_mean", ".running_var")  # as a state dict names them
+_UNTRAINED = (*_STATISTICS, ".constant")
 
 
 @dataclass(frozen=True)
@@ -44,27 +37,8 @@ class TrainingBatch:
     seed: int = 0  # of stochastic rounding, and of the noise that `snr` injects
 
 
-@dataclass(frozen=True, eq=False)
-class StepGraph:
-    """For batches of one size. The fields are indices of nodes."""
-
-    graph: Graph
-    inputs: int
-    targets: int
-    scale: int
-    output: int
-    loss: int
-    weights: dict[str, int]
-    gradients: dict[str, int]  # times the scale
-
-    @cached_property
-    def values(self) -> int:
-        """How many a step computes."""
-        return sum(node.size for node in self.graph.nodes if node.op not in MOVEMENT)
-
-
-class Problem:
-    """Checks all that the user gave, and loads no kernel."""
+class TrainingProblem:
+    """Checks all that the user gave before any kernel is loaded, so that mistakes show at once."""
 
     def __init__(self, model: Model, config: Config, train: TrainConfig) -> None:
         self.name, self.config, self.train = model.name, config, train
@@ -76,25 +50,25 @@ class Problem:
         ]
         self.output = self._output_layer(model.graph)
         self.shape = model.graph.nodes[model.graph.inputs[INPUT_LAYER]].shape[1:]
-        self.output_shape = _result(model.graph, self.output).shape[1:]
+        self.output_shape = result_of(model.graph, self.output).shape[1:]
         if train.loss == "cross_entropy" and self.output_shape[-1] == 1:
             cause = f"cross_entropy takes a logit for each class, but '{self.output}' gives one"
             raise train.mistake("loss", cause, "two classes take 2 units")
+        stored = parameters(model.graph)
+        self.layer_of = {n: node.layer for n, node in stored.items() if not n.endswith(_UNTRAINED)}
+        if not self.layer_of:
+            raise config.mistake("layers", "the network has no weights to train")
         self._graphs: dict[int, StepGraph] = {}
         self._check_size()
 
-        step = self.graph(self.rows)
-        nodes, layers = step.graph.nodes, step.graph.layers
-        self.start = {name: nodes[index].value for name, index in step.weights.items()}
-        self.layer_of = {name: nodes[index].layer for name, index in step.weights.items()}
-        self.layers = layers
-        self.statistics = {
-            name: node.value
-            for name, node in _parameters(model.graph).items()
-            if name.endswith(_STATISTICS)
-        }
-        types = {layer.type for layer in layers}
-        self.assumptions += [text for type, text in _UNTRAINED.items() if type in types]
+        self.layers = self.graph(self.rows).graph.layers
+        # Copied, because each array that is mapped from a file holds a file descriptor.
+        self.start = {name: np.array(stored[name].value) for name in self.layer_of}
+        self.statistics = {n: np.array(stored[n].value) for n in stored if n.endswith(_STATISTICS)}
+        if any(isinstance(step.layer, Dropout) for step in flatten(config)[0]):
+            self.assumptions.append("Dropout is off, as at inference.")
+        if self.statistics:
+            self.assumptions.append("batch_norm keeps its stored statistics, as at inference.")
         with np.errstate(all="ignore"):  # values near float64's limit are the run's to report
             targets = load_targets(train, config.input, self.count, self.output_shape)
             self.targets, self.class_names = targets.values, targets.class_names
@@ -108,7 +82,7 @@ class Problem:
         return self._graphs[rows]
 
     def batch(self, samples: Array, seed: int = 0) -> TrainingBatch:
-        """`samples` holds their numbers along its last axis."""
+        """The last axis of `samples` lists the batch's samples, by their place in the set."""
         targets = self.targets[samples]
         if self.targets.shape[1:] != self.output_shape:
             targets = targets[..., None] == np.arange(self.output_shape[-1])
@@ -148,7 +122,7 @@ class Problem:
         layer = last.layer
         if self.train.loss == "mse" or not isinstance(layer, Softmax) or layer.type == "logsumexp":
             return last.name
-        if layer.axis not in (-1, len(_result(graph, last.name).shape) - 1):
+        if layer.axis not in (-1, len(result_of(graph, last.name).shape) - 1):
             raise layer.mistake("axis", "cross_entropy takes the classes along the last axis")
         self.assumptions.append(f"cross_entropy takes the logits that go into {last.name}.")
         return last.inputs[0]
@@ -165,40 +139,11 @@ class Problem:
         quiet = self.config.input.model_copy(update={"noise": None})
         config = self.config.model_copy(update={"input": quiet})
         network = build_network(config, self.shape, rows).graph
-        builder = Builder.extending(network)
-        output = builder.tensor(_result(network, self.output).index)
-        # Under the output layer's name, the loss takes that layer's precision.
-        with builder.layer(self.output, LOSS):
-            targets = builder.emit("input", (), output.shape)
-            function = losses.mse if self.train.loss == "mse" else losses.cross_entropy
-            loss = function(output, builder.cast(targets, Role.CONSTANT))
-            scale = builder.scalar(1.0, "loss_scale")
-            seeds = {loss.node.index: scale.broadcast_to(loss.shape)}
-        trainable = {
-            name: node
-            for name, node in _parameters(network).items()
-            if not name.endswith((*_STATISTICS, ".constant"))
-        }
-        if not trainable:
-            raise self.config.mistake("layers", "the network has no weights to train")
-        weights = {name: node.index for name, node in trainable.items()}
-        found, gradients = backward(builder, seeds, weights.values()), {}
-        for name, node in trainable.items():
-            builder.current = node.layer
-            gradients[name] = builder.cast(found[node.index], Role.RESULT).node.index
-        return StepGraph(
-            builder.finish({LOSS: loss}),
-            inputs=network.inputs[INPUT_LAYER],
-            targets=targets.node.index,
-            scale=scale.node.args[0],
-            output=output.node.index,
-            loss=loss.node.index,
-            weights=weights,
-            gradients=gradients,
-        )
+        loss = losses.mse if self.train.loss == "mse" else losses.cross_entropy
+        return build_step(network, self.output, loss, self.layer_of)
 
 
-def load_problem(job: Job, **options: object) -> Problem:
+def load_problem(job: Job, **options: object) -> TrainingProblem:
     """The options win over the keys of the `train:` block. With `targets`, there may be none."""
     if job.onnx:
         hint = "write its layers in a YAML file, and give the weights with `weights:`"
@@ -207,12 +152,4 @@ def load_problem(job: Job, **options: object) -> Problem:
         hint = "`nnprec init train-stall` prints an example"
         raise UserError("there is no `train:` block", place=job.place, hint=hint)
     train = (job.config.train or TrainConfig.model_validate({})).with_options(**options)
-    return Problem(job.model, job.config, train)
-
-
-def _result(graph: Graph, name: str) -> Node:
-    return graph.nodes[next(layer for layer in graph.layers if layer.name == name).results[0]]
-
-
-def _parameters(graph: Graph) -> dict[str, Node]:
-    return {node.attrs["name"]: node for node in graph.nodes if node.is_parameter}
+    return TrainingProblem(job.model, job.config, train)

@@ -20,7 +20,7 @@ class Curve:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainedLayer:
-    """A layer with parameters, over the steps that were examined."""
+    """A layer with parameters, over the steps that were sampled."""
 
     name: str
     type: str
@@ -96,7 +96,7 @@ class TrainingReport:
     batch_size: int
     optimizer: str
     assumptions: list[str]
-    constant_loss: float | None = None  # the least that an answer that ignores the input can have
+    constant_loss: float | None = None  # of the best answer that ignores the input
     reference: Curve  # the float64 run
     runs: list[TrainingRun]
     differences: list[Difference]

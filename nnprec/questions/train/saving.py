@@ -7,10 +7,10 @@ from safetensors.numpy import save
 
 from nnprec.files import write_atomically
 from nnprec.numerics.arrays import Array
-from nnprec.questions.train.problem import Problem, Weights
+from nnprec.questions.train.problem import Params, TrainingProblem
 
 
-def save_weights(path: Path, problem: Problem, trained: Weights) -> str:
+def save_weights(path: Path, problem: TrainingProblem, trained: Params) -> str:
     """Returns what the report should say of it."""
     if not all(np.isfinite(value).all() for value in trained.values()):
         return f"Nothing was written to {path.name}, because the last weights are not finite."
