@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 
-import ml_dtypes
 import numpy as np
 
 from nnprec.data.parameters import ScaledCodes, StoredParameter
 from nnprec.data.stored import Stored, exact_type
 from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.formats import FORMATS
 
 _SCALES = ("_scale", "_scale_inv")  # both multiply: "inv" undoes the scaling that made the codes
 _ZERO = "_zero_point"
@@ -64,7 +64,7 @@ def _scales_another(name: str, own: str) -> bool:
 
 def _fills_range(values: Array, dtype: np.dtype[np.generic]) -> bool:
     """Scaled codes reach their type's largest value, such as 448. Plain weights do not."""
-    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    largest = FORMATS[dtype.name].largest if dtype.name in FORMATS else np.inf
     return bool(np.any(np.abs(values) == largest))
 
 

@@ -32,10 +32,6 @@ class Cache:
         kept = self._kept.get(key)
         return self._in_use.get(key) if kept is None else kept
 
-    def share(self, key: Hashable, value: Array) -> None:
-        with self._lock:
-            self._in_use[key] = value
-
     def keep(self, key: Hashable, value: Array) -> None:
         with self._lock:
             if key not in self._kept and value.nbytes <= max(self._room, _TINY_BYTES):

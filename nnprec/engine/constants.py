@@ -47,7 +47,6 @@ class Constants:
             return given
         stored = {i for i, node in steps.items() if node.is_parameter}
         values = evaluate([steps[i] for i in sorted(steps)], self._step, given, stored | {index})
-        for i in stored:
-            self._cache.share(self._keys[i], values[i])
-        self._cache.keep(self._keys[index], np.asarray(values[index]))
+        for i in {index, *stored}:
+            self._cache.keep(self._keys[i], np.asarray(values[i]))
         return values

@@ -102,7 +102,7 @@ class Program:
         efficient = max(_STEP_VALUES * len(self.live), weights) // self.values + 1
         most = min(efficient, max(_BATCH_VALUES // (self.width + held), 1), _MOST_EVALUATIONS)
         count = math.ceil(evaluations / most)
-        if self.work * evaluations > _WORTH_A_THREAD:
+        if self.work * evaluations > max(_WORTH_A_THREAD, self.batch_work(0)):
             count = min(count + count % 2, evaluations)
         return [
             range(evaluations * i // count, evaluations * (i + 1) // count) for i in range(count)

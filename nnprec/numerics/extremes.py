@@ -1,11 +1,10 @@
 """The lowest and largest finite values of a type: how exporters spell `finfo(dtype).min`."""
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import Format
+from nnprec.numerics.formats import FORMATS, Format
 
 
 def extreme_in(values: Array, dtype: DTypeLike) -> float:
@@ -13,9 +12,9 @@ def extreme_in(values: Array, dtype: DTypeLike) -> float:
 
     Types of 8 bits have none: their values are scaled to reach the largest.
     """
-    if "float" not in np.dtype(dtype).name or np.dtype(dtype).itemsize < 2:
+    if np.dtype(dtype).name not in FORMATS or np.dtype(dtype).itemsize < 2:
         return 0.0
-    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    largest = FORMATS[np.dtype(dtype).name].largest
     return largest if (values == largest).any() or (values == -largest).any() else 0.0
 
 

@@ -24,6 +24,10 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         return super()._index_key(signature, codegen), self._target
 
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        """Without loading numba's compiler first, which takes 0.2 s. Kernels need no runtime."""
+        return self._load_overload(signature, target_context)
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError):  # as on a full disk
             super().save_overload(signature, compiled)

@@ -43,6 +43,11 @@ def peaks(values: Array, count: int = 1) -> tuple[Array, Array]:
 
 
 def peak(values: Array) -> float:
+    """The largest finite magnitude."""
+    if values.dtype == np.float32 and values.size:  # with no copy in float64, if all are finite
+        largest = float(np.maximum(values.max(), -values.min()))
+        if math.isfinite(largest):
+            return largest
     return float(peaks(values.ravel("K"))[0][0])
 
 

@@ -37,12 +37,14 @@ class Variances:
 
     def add(self, node: Node, slopes: Array, peaks: Mapping[int, Array]) -> None:
         steps = self._steps
-        y = steps.values(node.index)
+        y, dtype = steps.values(node.index), slopes.dtype.type
         for position, arg in enumerate(node.args):
             if arg in steps.program.frozen and (maker := steps.maker(arg)) is not None:
                 xs = [steps.values(i).real for i in node.args]
-                alone = [steps.of_constant(arg) if i == position else None for i in range(len(xs))]
-                if (effect := push(node, y.real, xs, alone, slopes.dtype.type)) is not None:
+                alone = [
+                    steps.of_constant(arg, dtype) if i == position else None for i in range(len(xs))
+                ]
+                if (effect := push(node, y.real, xs, alone, dtype)) is not None:
                     self.by_node[maker] += output_variance(node, slopes, effect, self._draws)
         if own := steps.own(node, peaks):
             if node.op == "cumsum":  # an addition's error is in all the later totals

@@ -43,7 +43,7 @@ class ErrorProbes:
         del self._walk
 
     def _stored(self, index: int) -> Error:
-        return self._steps.of_constant(index)
+        return self._steps.of_constant(index, self._probes.dtype)
 
     def _see(self, values: Mapping[int, JudgedValues], index: int, error: Error) -> None:
         judged, count = values[index], len(self._probes.numbers)

@@ -25,12 +25,14 @@ from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import Point, ReferenceModel
 
 _DRAWS = 4096  # samples times probes, which leaves about 0.005 digits of noise in a single value
-_FEWEST_PROBES, _FEWEST_SLOPES = 4, 2
+_INDEPENDENT_VALUES = 4  # that one sample's output counts for, at most
+_MANY_EVALUATIONS = 8
 _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 2, 1024
+_ENOUGH_VALUES = 2**16  # of an output, over the samples
 _STRETCHES, _STRETCH = 8, 32  # the samples come from several places, since data may be sorted
 _MOST_OVERFLOWING = 4
 _MODERATE = 1e9  # so that products of errors and slopes stay well within float32's range
-_WORTH_COMPILING = 1e8  # the work of one evaluation, for a second set of kernels
+_WORTH_COMPILING = 2e8  # the work that pays for a second set of kernels
 _PROBE_VALUES = 2**26  # in one step, for the probes that go together
 
 
@@ -106,17 +108,19 @@ def predict(
         return 1 << affordable(Allowance.PROBES, count * program.work, most, least).bit_length() - 1
 
     slopes = _slopes(reference, tables, pricing)
+    wanted = _DRAWS / count / min(max(slopes.width, 1), _INDEPENDENT_VALUES)
+    least = 1 if count >= _MANY_EVALUATIONS else 2  # an interval takes twice as many
     noisy = any(node.op == "noise" for node in program.live)
     job = _Request(
         reference,
         tables,
         slopes,
         count,
-        probes(_DRAWS / count, _FEWEST_PROBES),
-        0 if pricing else probes(MOST_PROBES if noisy else _DRAWS / count, _FEWEST_SLOPES),
-        slopes.probes_for(probes(_DRAWS / count, _FEWEST_SLOPES)),
+        probes(wanted, 2 * least),
+        0 if pricing else probes(MOST_PROBES if noisy else wanted / 2, least),
+        slopes.probes_for(probes(_DRAWS / 2 / count, least)),
         pricing is not None,
-        np.float32 if _float32_serves(reference, tables) else np.float64,
+        np.float32 if _float32_serves(reference, tables, count) else np.float64,
     )
     parts = reference.executor.map(partial(_predict_batch, job), model, program, batches, stage)
     found = [Prediction.joined(each) for each in zip(*parts, strict=True)]
@@ -134,24 +138,26 @@ def _mean(totals: Iterable[Mapping[int, float]], count: int) -> dict[int, float]
 def _chosen(reference: ReferenceModel, evaluations: int, overflowing: list[int]) -> list[range]:
     """Batches that are spread evenly over the data."""
     program = reference.program
-    most, least = (min(evaluations, x) for x in (_MOST_EVALUATIONS, _FEWEST_EVALUATIONS))
+    narrowest = min(map(reference.size, reference.outputs))
+    enough = min(max(_ENOUGH_VALUES // narrowest, _STRETCH), _MOST_EVALUATIONS)
+    most, least = min(evaluations, enough), min(evaluations, _FEWEST_EVALUATIONS)
     count = affordable(Allowance.PREDICTION, program.work, most, least)
-    batches = program.batches(count, held=program.values // 8 + _FEWEST_PROBES * program.width)
+    batches = program.batches(count, held=program.values // 8 + 2 * program.width)
     if count == evaluations:
         return batches
-    stretches = max(len(batches), min(_STRETCHES, count // _STRETCH))
+    stretches = max(len(batches), min(_STRETCHES, count // _STRETCHES))
     starts = [evaluations * i // stretches for i in range(stretches)]
     batches = [range(start, start + count // stretches) for start in starts]
     others = [i for i in overflowing[:_MOST_OVERFLOWING] if not any(i in x for x in batches)]
     return [*batches, *(range(i, i + 1) for i in others)]
 
 
-def _float32_serves(reference: ReferenceModel, tables: Sequence[Table]) -> bool:
+def _float32_serves(reference: ReferenceModel, tables: Sequence[Table], count: int) -> bool:
     """Probes need few digits, and take half the time and memory in float32."""
     medians = (each[1] for each in reference.quantiles.values() if each)
     paired = any(keys.storage.needs_pairs for table in tables for keys in table.layers)
     moderate = all(1 / _MODERATE < median < _MODERATE for median in medians)
-    return reference.program.work > _WORTH_COMPILING and moderate and not paired
+    return reference.program.work * count > _WORTH_COMPILING and moderate and not paired
 
 
 def _slopes(reference: ReferenceModel, tables: Sequence[Table], pricing: Point | None) -> Slopes:

@@ -6,11 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from nnprec.engine.evaluate import evaluate
-from nnprec.engine.program import Program
+from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.rounder import Rounder
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.float64 import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.table import Accumulate, Quantize, Round, Table, origin
@@ -38,12 +39,17 @@ class StepErrors:
         wide = any(keys.storage.needs_pairs for keys in self.table.layers)
         return any(format.is_coarse for format in formats) and not wide
 
-    def of_constant(self, index: int) -> Array | None:
+    def of_constant(self, index: int, dtype: Native) -> Array | None:
         """All the error that a constant has gathered, which is known."""
         node = self._graph.nodes[index]
         if not node.args or (index in self.program.frozen and self.maker(index) is None):
             return None
-        return deviation(self._constants[index], self.values(index))
+        rounded, exact = self._constants[index], self.values(index)
+        if node.size > SMALL_CONSTANT and not np.iscomplexobj(exact):  # spare a copy in float64
+            error = np.subtract(rounded, exact, out=np.empty(node.shape, dtype), dtype=np.float64)
+            if np.isfinite(error.sum()):
+                return np.asarray(error)
+        return deviation(rounded, exact)
 
     def maker(self, index: int) -> int | None:
         """The last step that rounded a frozen constant."""

@@ -1,12 +1,12 @@
 """The reference is checked, not trusted: how many digits has it, and are they enough?"""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nnprec.engine.effort import Allowance, affordable, mpmath_work
+from nnprec.engine.evaluate import evaluate
 from nnprec.errors import UserError
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
@@ -15,7 +15,6 @@ from nnprec.precision.keys import Resolved
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64, Arithmetic, multiprecision
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.runner import ReferenceRunner
-from nnprec.reference.trace import Trace
 from nnprec.results import ReferenceCheck
 
 _MARGIN = 2  # digits by which the reference must beat what it measures
@@ -105,13 +104,15 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
     caps = np.full(len(typical), reference.arithmetic.digits)
     for batch in batches:
         trace = reference.trace(reference.model.feed(batch))
-        exact = Trace(runner, trace.stages, trace.feed, remember=True)
-        deque(exact, maxlen=0)
+        given, wanted = runner.start(trace.feed).values, reference.judged_nodes
+        exact = evaluate(reference.program.live, finer.step, given, wanted, runner.constants)
         errors, sizes = {}, {}
-        for index, ours in reference.judged_values(trace, reference.judged_nodes).items():
+        for index, ours in reference.judged_values(trace, wanted).items():
             reasons = dict(ours.left_out)
             reasons.pop("infinite", None)  # which is for the exact values to say
-            true = replace(ours, reference=exact(index)).leaving_out(reasons, output=False)
+            true = replace(ours, reference=finer.lower(exact[index])).leaving_out(
+                reasons, output=False
+            )
             unjudged = np.isnan(true.reference) | (
                 np.isnan(ours.reference) & np.isinf(true.reference)
             )

@@ -151,12 +151,7 @@ class ReferenceModel:
     def constant_peak(self, index: int) -> float:
         """A stored tensor's largest finite magnitude."""
         if index not in self._constant_peaks:
-            value = np.asarray(self.graph.nodes[index].value)
-            sizes = (
-                peak(x.astype(float))
-                for x in np.array_split(value.ravel("K"), value.size // 2**16 + 1)
-            )
-            self._constant_peaks[index] = max(sizes)
+            self._constant_peaks[index] = peak(np.asarray(self.graph.nodes[index].value, float))
         return self._constant_peaks[index]
 
     def typical_value(self, output: int) -> float:
@@ -190,6 +185,9 @@ class ReferenceModel:
             }
             self._typical |= {i: float(np.median(x.norms)) or 1.0 for i, x in found.judged.items()}
             self.quantiles |= {i: _quantiles(x.live_reference) for i, x in found.judged.items()}
+            for index in found.values.keys() - self._constant_peaks.keys():
+                if self.graph.nodes[index].is_parameter:  # while it is at hand
+                    self._constant_peaks[index] = peak(found.values[index])
             if check:
                 check.check(found)
         self.scales = {index: self._typical[index] for index in self.output_nodes}

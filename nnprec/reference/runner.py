@@ -45,6 +45,7 @@ class ReferenceRunner:
         self.program, self.arithmetic, self.dps = program, arithmetic, dps
         # By identity, since mpmath's numbers belong to the context that made them.
         self.constants = Constants(program, self._constant_step, lambda node: arithmetic)
+        self._lowered: dict[int, Array] = {}
         # mpmath's functions change their context's precision as they work, so threads take turns.
         self._turn = Lock() if arithmetic.dps else nullcontext()
 
@@ -52,8 +53,12 @@ class ReferenceRunner:
         return ReferenceRunner, (self.program, self.arithmetic, self.dps)
 
     def constant(self, index: int) -> Array:
+        if not self.arithmetic.dps:
+            return self.constants(index)
         with self._turn:
-            return self.arithmetic.lower(self.constants(index))
+            if index not in self._lowered:
+                self._lowered[index] = self.arithmetic.lower(self.constants(index))
+        return self._lowered[index]
 
     def start(self, feed: Mapping[int, Array]) -> Checkpoint:
         count = len(next(iter(feed.values())))
@@ -69,7 +74,8 @@ class ReferenceRunner:
         with self._turn:
             given = {**start.values, **self.constants.holding(read)}
             own = evaluate(stage.nodes, arithmetic.step, given)
-            values = Values({i: arithmetic.lower(x) for i, x in own.items()}, self.constant)
+            lowered = own.keys() - self.program.frozen if arithmetic.dps else own
+            values = Values({i: arithmetic.lower(own[i]) for i in lowered}, self.constant)
         largest, lost = self._peaks(stage, values, count)
         lost, beyond = (lost | start.beyond) & (not arithmetic.dps), np.zeros(count, bool)
         if lost.any():

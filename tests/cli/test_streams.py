@@ -23,6 +23,13 @@ def test_help_imports_nothing_heavy(line):
     assert not modules & HEAVY
 
 
+def test_a_yaml_network_imports_no_library_that_is_slow_and_needless(tmp_path):
+    (tmp_path / "net.yaml").write_text("{input: {shape: 4}, layers: [{type: dense, units: 2}]}")
+    modules = imported("-m", "nnprec", "analyze", str(tmp_path / "net.yaml"), "--dtype", "float16")
+    assert "numba" in modules
+    assert not modules & {"ml_dtypes", "onnx", "distributed", "psutil", "matplotlib"}
+
+
 @pytest.mark.parametrize("line", ["analyze --help", "init", "formats"])
 def test_quick_commands_import_nothing_heavy(line):
     modules = imported("-m", "nnprec", *line.split())

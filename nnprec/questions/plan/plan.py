@@ -10,7 +10,7 @@ from nnprec.diagnose.hazards import number
 from nnprec.engine import blas
 from nnprec.engine.model import Model
 from nnprec.precision.keys import Precision
-from nnprec.questions.analyze.analysis import Setup
+from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup
 from nnprec.questions.analyze.summary import kept_digits
 from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.results import Plan, Uniform, WideLayer
@@ -37,11 +37,14 @@ def find_plan(
         search = Search(reference, tables, budget)
         search.run()
         attempt = search.best or max(search.attempts, key=lambda attempt: attempt.spare)
-        if attempt.checked.digits.enough or not (
-            better := better_arithmetic(reference, setup.kind)
-        ):
+        checked = attempt.checked
+        if attempt is not search.attempts[0]:
+            checked = CheckedMeasurement.of(reference, checked.simulations, checked.measurement)
+        if checked.digits.enough or not (better := better_arithmetic(reference, setup.kind)):
+            # With the prediction and the shares, which the search itself had no need of.
+            report = checked.report([checked.run(checked.figures()[0], trials=False)])
             plan = _plan(search, attempt) if attempt.passed else None
-            return Outcome(search.report(attempt), attempt.precision, plan, attempt.violations)
+            return Outcome(report, attempt.precision, plan, attempt.violations)
         reference = reference.in_arithmetic(better)
 
 

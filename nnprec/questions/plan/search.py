@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from nnprec.questions.plan.goals import goals_of
 from nnprec.questions.plan.prices import Choice, price
 from nnprec.questions.plan.solver import cheapest, most_accurate
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Report, Run, Violation
+from nnprec.results import Run, Violation
 
 _SIMULATIONS = 6
 _MOST_SIMULATIONS = 12  # while no mix has passed
@@ -146,7 +146,10 @@ class Search:
         reference, precision = self.reference, self.precision_of(choice)
         simulations = simulations_of(reference, [precision])
         found = measure(reference, simulations, f"Simulating plan {len(self.attempts) + 1}")
-        checked = CheckedMeasurement.of(reference, simulations, found)
+        if self.attempts:  # the reference is checked for the first attempt, and for the chosen one
+            checked = replace(self.attempts[0].checked, simulations=simulations, measurement=found)
+        else:
+            checked = CheckedMeasurement.of(reference, simulations, found)
         run = checked.run(checked.figures(predicted=False)[0], trials=False)
         violations = self.budget.violations(checked.report([run]), run)
         spares = self._spares(found.runs[0].stats, run, violations)
@@ -178,8 +181,3 @@ class Search:
                 spares[number] = min(spares[number], kept - (goal.limits.min_digits or 0))
         # A miss that no price speaks of, such as one of agreement, asks for more digits everywhere.
         return np.full_like(spares, -_UNPRICED) if violations and spares.min() >= 0 else spares
-
-    def report(self, attempt: Attempt) -> Report:
-        """With the prediction and the shares, which the search itself had no need of."""
-        checked = attempt.checked
-        return checked.report([checked.run(checked.figures()[0], trials=False)])
