@@ -1,6 +1,7 @@
 """Constants that were computed before: kept while there is room, and shared while in use."""
 
 from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from threading import Lock
 from weakref import WeakValueDictionary
 
@@ -21,12 +22,18 @@ class Cache:
         self._kept: dict[Hashable, Array] = {}
         self._in_use: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
         self._numbers: dict[Hashable, int] = {}
+        self._turns: dict[Hashable, Lock] = {}
         self._lock = Lock()
 
     def number(self, key: Hashable) -> int:
         """A short key that stands for a long one."""
         with self._lock:
             return self._numbers.setdefault(key, len(self._numbers))
+
+    def turn(self, key: Hashable) -> AbstractContextManager[object]:
+        """Held while a constant is computed, so that a thread close behind waits and shares it."""
+        with self._lock:
+            return self._turns.setdefault(key, Lock())
 
     def get(self, key: Hashable) -> Array | None:
         kept = self._kept.get(key)

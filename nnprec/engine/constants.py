@@ -35,6 +35,10 @@ class Constants:
         return {i: x for index in indices for i, x in self._compute(index).items()}
 
     def _compute(self, index: int) -> dict[int, Array]:
+        with self._cache.turn(self._keys[index]):
+            return self._from_cached(index)
+
+    def _from_cached(self, index: int) -> dict[int, Array]:
         steps, given, todo = {}, {}, [index]
         while todo:
             node = self._nodes[todo.pop()]

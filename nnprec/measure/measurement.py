@@ -17,6 +17,8 @@ from nnprec.precision.table import Table, range_limits
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Omission
 
+_OUTPUT_COPIES = 10  # that its sizes, errors and features take at once
+
 
 class RunErrors:
     """Of one simulation. Arrays are by point."""
@@ -106,7 +108,10 @@ def measure(
         Measurement(reference, simulations),
         partial(measure_batch, reference, simulations, limits),
     )
-    batches = program.batches(model.evaluations, held=len(reference.points) * len(found.runs[:1]))
+    outputs = sum(map(reference.size, reference.outputs))
+    batches = program.batches(
+        model.evaluations, held=len(reference.points) + _OUTPUT_COPIES * outputs
+    )
     for batch in reference.executor.map(job, model, program, batches, stage):
         found.add(batch)
     reference.executor.announce("Summing up")

@@ -109,14 +109,15 @@ def predict(
 
     slopes = _slopes(reference, tables, pricing)
     wanted = _DRAWS / count / min(max(slopes.width, 1), _INDEPENDENT_VALUES)
-    least = 1 if count >= _MANY_EVALUATIONS else 2  # an interval takes twice as many
+    many = count >= _MANY_EVALUATIONS
+    least = 1 if many or count * slopes.width >= _ENOUGH_VALUES else 2
     noisy = any(node.op == "noise" for node in program.live)
     job = _Request(
         reference,
         tables,
         slopes,
         count,
-        probes(wanted, 2 * least),
+        probes(wanted, 2 if many else 4),  # the interval comes from their spread
         0 if pricing else probes(MOST_PROBES if noisy else wanted / 2, least),
         slopes.probes_for(probes(_DRAWS / 2 / count, least)),
         pricing is not None,

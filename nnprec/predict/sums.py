@@ -26,6 +26,7 @@ from nnprec.predict.roundings import LocalError, rounding_error
 
 _ULP, _ULP_SQUARED = 1 / (2 * math.log(2)), 3 / (8 * math.log(2))
 _BLOCK, _MOST_BLOCKS = 32, 8
+_SLAB = 2**20  # values
 
 
 def running_errors(terms: Array, rounding: Rounding) -> tuple[Array, Array]:
@@ -62,15 +63,23 @@ def sum_error(terms: Array, accumulator: Accumulator) -> LocalError:
     return LocalError(mean, std)
 
 
-def dot_error(
-    a: Array, b: Array, y: Array, bias: Array | None, rule: Accumulator
-) -> LocalError | None:
-    """Of y = a b + bias."""
+def dot_error(a: Array, b: Array, y: Array, bias: Array | None, rule: Accumulator) -> LocalError:
+    """Of y = a b + bias. It goes by slabs of columns, to bound the memory."""
+    width = max(_SLAB * y.shape[-1] // max(b.size, y.size, 1), _BLOCK)
+    biases = None if bias is None else np.broadcast_to(bias, y.shape)
+    parts = [
+        _slab_error(a, b[..., x], y[..., x], None if biases is None else biases[..., x], rule)
+        for x in (slice(start, start + width) for start in range(0, y.shape[-1], width))
+    ]
+    return LocalError(*(np.concatenate(each, -1) for each in zip(*parts, strict=True)))
+
+
+def _slab_error(a: Array, b: Array, y: Array, bias: Array | None, rule: Accumulator) -> LocalError:
     n, rounding, format = a.shape[-1], rule.rounding, rule.rounding.format
     left, right = peak(a) or 1.0, peak(b) or 1.0
     unit = left * right  # in which no square overflows
     if not n or not 0 < unit < math.inf:
-        return None
+        return LocalError(*np.zeros((2, *y.shape)))
     additions = _Additions.of(n, rule.order, rule.fused, rounding.directed)
     a, b = a / left, b / right
     blocks = np.array([product(a[..., part], b[..., part, :]) for part in additions.blocks])
