@@ -99,8 +99,10 @@ def _watching(simulator: Simulator, found: list[Hazard]) -> Step:
     unlimited = Unlimited(simulator)
 
     def step(node: Node, args: list[Array]) -> Array:
-        value, rule = simulator.step(node, args), simulator.rules.get(node.index)
-        if rule and (hazard := range_hazard(node, rule, value, unlimited.step(node, args))):
+        value, rule = simulator.constant_step(node, args), simulator.rules.get(node.index)
+        if rule and (
+            hazard := range_hazard(node, rule, value, unlimited.constant_step(node, args))
+        ):
             found.append(hazard)
         return value
 

@@ -21,6 +21,7 @@ from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.numerics.norms import norms, peak, peaks
+from nnprec.numerics.rounding import round_to_float32
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.table import Accumulate, Quantize, Round, Rule
 from nnprec.reference.judged import deviation
@@ -85,8 +86,16 @@ class Unlimited:
         return Unlimited, self.actual.method(node)
 
     def constant_step(self, node: Node, args: list[Array]) -> Array:
+        if node.role != Role.WEIGHTS:
+            return self.step(node, args)
+        rule = self.actual.rules.get(node.index)
+        floating = isinstance(rule, Round) and not rule.rounding.format.fixed
+        # With fewer digits a float32 is still one, which takes half the memory.
+        if floating and args[0].dtype == np.float32 and peak(args[0]) < _SAFE:
+            rounding = self.wide.rules[node.index].rounding
+            return round_to_float32(args[0], rounding, self.wide.stream(node))
         value = self.step(node, args)
-        return contiguous(value, value.dtype) if node.role == Role.WEIGHTS else value
+        return contiguous(value, value.dtype)
 
     def step(self, node: Node, args: list[Array]) -> Array:
         rule = self.actual.rules.get(node.index)

@@ -41,7 +41,7 @@ class Rounder:
         return self.round(node, self.unrounded(node, args, paired))
 
     def constants(self, program: Program) -> Constants:
-        return Constants(program, self._constant_step, self.method)
+        return Constants(program, self.constant_step, self.method)
 
     def method(self, node: Node) -> Hashable:
         """All that a node's value depends on, besides its operands."""
@@ -91,7 +91,7 @@ class Rounder:
         start = 0 if node.constant else self.first * node.size
         return Stream(stream_key(self.seed, node.index, *purpose), start)
 
-    def _constant_step(self, node: Node, args: list[Array]) -> Array:
+    def constant_step(self, node: Node, args: list[Array]) -> Array:
         """Weights are laid out as the kernels read them, and in float32 where that is exact."""
         if node.role != Role.WEIGHTS:
             return self.step(node, args)

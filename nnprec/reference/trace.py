@@ -8,7 +8,7 @@ from nnprec.engine.stages import Stage
 from nnprec.numerics.arrays import Array
 from nnprec.reference.runner import ReferenceRunner, StageValues
 
-_HELD_VALUES = 4 * STAGE_VALUES
+_HELD_VALUES = 3 * STAGE_VALUES
 
 
 class Trace:
