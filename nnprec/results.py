@@ -60,7 +60,8 @@ class LayerResult:
     predicted_digits: float | None = None
     predicted_interval: tuple[float, float] | None = None  # for 95% of measurements
     beyond_first_order: Breakdown | None = None  # why there is no prediction
-    noise_gain: float | None = None
+    noise_gain: float | None = None  # predicted
+    measured_noise_gain: float | None = None
     error_share: float | None = None
     nonfinite_samples: int | None = None
     left_out: dict[Omission, int] = field(default_factory=dict)  # values, over all samples
@@ -134,13 +135,27 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class InputLimit:
+    """What the input's declared error leaves, whatever the arithmetic."""
+
+    digits_in: float
+    digits_out: float
+    share: float  # its part of this run's error variance
+    arithmetic_bits: int | None  # of significand, with which rounding would cost 0.05 digits
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     dtype: str
     label: str  # the dtype, with any other keys that were set
     precision: dict[str, str | bool]
     layer_precision: dict[str, dict[str, str | bool]] = field(default_factory=dict)  # by glob
     format_digits: float
+    start_digits: float = 0.0  # from which losses count
     bytes: int
+    weight_bytes: int = 0
+    input_shares: list[float] | None = None  # in the order of the report's `input_features`
+    input_limit: InputLimit | None = None
     layers: list[LayerResult]
     output: OutputResult  # the worst of `outputs`
     outputs: list[OutputResult]
@@ -184,6 +199,7 @@ class Report:
     assumptions: list[str] = field(default_factory=list)
     shortcuts: list[str] = field(default_factory=list)  # where the budget of effort bit
     quantised: bool = False  # the file is, so its weights count as exact
+    input_features: list[str] = field(default_factory=list)
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck
     runs: list[Run]

@@ -26,6 +26,7 @@ from nnprec.engine.progress import Progress
 from nnprec.errors import UserError
 from nnprec.files import check_writable
 from nnprec.frontends.job import Job, load_job
+from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import Precision
 from nnprec.questions.budget.gate import Budget
 from nnprec.report.planning import Planning
@@ -110,6 +111,12 @@ class Task:
                 "--dtype int8, or run analyze on this one for its activations' error alone"
             )
             raise UserError(cause, place=self.job.place, hint=hint)
+
+    @staticmethod
+    def refuse_exact(precisions: Sequence[Precision], command: str) -> None:
+        if any(precision.dtype == EXACT.name for precision in precisions):
+            cause = f"{command} needs a format that a machine can run, and `exact` is none"
+            raise UserError(cause, hint="float64 comes closest")
 
     def with_settings(self, settings: Settings) -> Self:
         """As if they followed the other `--set` options."""

@@ -20,6 +20,7 @@ def verify(model: ModelSource, *, outputs: Arrays, **options: Unpack[Options]) -
     job, (precision, *others) = task.job, task.chosen_precisions()
     if others:
         raise UserError("outputs come from one dtype", hint="choose it with --dtype")
+    task.refuse_exact([precision], "verify")
     from nnprec.questions.analyze.dump import named_values
     from nnprec.questions.verify.verify import verify
 

@@ -33,7 +33,7 @@ def diagnose(
     figures: RunFigures, run: Run, trials: bool
 ) -> tuple[list[Finding], list[SourceShare]]:
     reference, table = figures.reference, figures.simulation.table
-    ordinary = -math.log10(figures.simulation.unit_error)
+    ordinary = -math.log10(figures.unit)
     causes = _causes(figures)
     features = _lost_features(figures, run, ordinary)
     harmed = [each for each in features if each.finding.harm]
@@ -66,9 +66,8 @@ def diagnose(
 
 def _causes(figures: RunFigures) -> list[Cause]:
     """Of the errors of the worst samples, and of the worst in which each limit is passed."""
-    reference, found = figures.reference, figures.measurement
-    laboratory = Laboratory(reference, figures.simulation, found.typical.yardstick, found.masked)
-    threshold = min(_SUSPICIOUS * laboratory.unit, 0.3)
+    reference, laboratory = figures.reference, Laboratory(figures)
+    threshold = max(min(_SUSPICIOUS * figures.unit, 0.3), _SUSPICIOUS * figures.noise[1])
     worst, offenders = (
         [sample for error, sample in ranked if error > threshold]
         for ranked in (figures.worst_samples()[:_MOST_SUSPECTS], figures.offenders())

@@ -10,6 +10,7 @@ import numpy as np
 
 from nnprec.diagnose.births import birth_of_nonfinite
 from nnprec.diagnose.excerpt import Excerpt
+from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.repairs import (
     Unlimited,
@@ -21,14 +22,12 @@ from nnprec.diagnose.repairs import (
 from nnprec.engine.constants import Constants
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.rounder import exact_inputs
-from nnprec.engine.simulation import Simulation, Step
+from nnprec.engine.simulation import Step
 from nnprec.engine.simulator import Simulator
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import COMPARISONS, STAIRCASES
-from nnprec.measure.yardstick import Yardstick
 from nnprec.numerics.arrays import Array
 from nnprec.precision.table import Accumulate
-from nnprec.reference.model import ReferenceModel
 from nnprec.reference.sizes import FEW_VALUES
 from nnprec.results import Severity
 
@@ -54,15 +53,11 @@ class Cause:
 class Laboratory:
     """What the experiments on one precision share."""
 
-    def __init__(
-        self,
-        reference: ReferenceModel,
-        simulation: Simulation,
-        yardstick: Yardstick,
-        masked: set[int],
-    ) -> None:
-        self.reference, self.simulation, self.yardstick = reference, simulation, yardstick
-        self.unit, self.masked = simulation.unit_error, masked
+    def __init__(self, figures: RunFigures) -> None:
+        self.reference = reference = figures.reference
+        self.simulation, self.unit = figures.simulation, figures.unit
+        self.yardstick = figures.measurement.typical.yardstick
+        self.masked = masked = figures.measurement.masked
         exempt = relative_matters(reference.program) | masked
         self.typical_peaks = {i: x for i, x in reference.typical_peaks.items() if i not in exempt}
         self.decisions = [

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nnprec.engine.simulation import Simulation
+from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.formats import Format
 from nnprec.precision.keys import Keys, Precision
 from nnprec.reference.model import ReferenceModel
@@ -22,8 +23,7 @@ class _Widened(Precision):
 
 
 def varied(reference: ReferenceModel, precision: Precision) -> Simulation:
-    (table,) = reference.calibration.tables([precision])
-    return Simulation(reference.program, table, reference.model.seed)
+    return simulations_of(reference, [precision])[0]
 
 
 def widened(precision: Precision, layers: frozenset[str], wider: Format) -> Precision:

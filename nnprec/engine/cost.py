@@ -13,7 +13,7 @@ from nnprec.precision.table import cast_format
 _SCALE_BITS = 32
 
 
-def layer_bytes(program: Program, keys: Sequence[Resolved]) -> list[float]:
+def layer_bytes(program: Program, keys: Sequence[Resolved], results: bool = True) -> list[float]:
     """A parameter that layers share counts in the first that uses it in a given format."""
     graph = program.graph
     bits = [0.0] * len(graph.layers)
@@ -23,7 +23,8 @@ def layer_bytes(program: Program, keys: Sequence[Resolved]) -> list[float]:
             continue
         format = cast_format(node, keys[node.layer])
         if node.index in program.results:
-            bits[node.layer] += node.size * format.bits / (1 if node.constant else graph.rows)
+            size = node.size / (1 if node.constant else graph.rows)
+            bits[node.layer] += size * format.bits * results
         elif node.role in (Role.PARAMETER, Role.WEIGHTS):
             for leaf in _leaves(graph, node.args[0]):
                 if (leaf.index, format.name) not in counted:
@@ -32,8 +33,8 @@ def layer_bytes(program: Program, keys: Sequence[Resolved]) -> list[float]:
     return [count / 8 for count in bits]
 
 
-def total_bytes(program: Program, keys: Sequence[Resolved]) -> int:
-    return math.ceil(sum(layer_bytes(program, keys)))
+def total_bytes(program: Program, keys: Sequence[Resolved], results: bool = True) -> int:
+    return math.ceil(sum(layer_bytes(program, keys, results)))
 
 
 def _leaves(graph: Graph, index: int) -> list[Node]:

@@ -21,6 +21,8 @@ class Allowance(Enum):
     MPMATH_ON_REQUEST = 7200 * SECOND, ""
     PREDICTION = 3e9, "the prediction and the shares rest on {:,} of the {:,} samples"
     PROBES = 3e8, ""  # the predicted interval allows for their number
+    INPUT_PROBES = 1e10, ""  # where the input's error is declared, and so is the question
+    INPUT_ROUNDING = 2e8, ""  # for measuring its gain where it is not
     CAUSES = 2e8, "causes were sought in the worst {:,} of {:,} suspect samples"
     WIDENING = 1e7, "blame was tested on the worst {:,} of the {:,} samples"
     BLAME_SEARCH = 1e10, "the search for the layers to blame stopped after {:,} runs"

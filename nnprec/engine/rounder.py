@@ -8,7 +8,7 @@ import numpy as np
 
 from nnprec.engine.constants import Constants
 from nnprec.engine.program import Program
-from nnprec.graph.movement import MOVEMENT, OVERLAPPING
+from nnprec.graph.movement import MOVEMENT, OVERLAPPING, take_or_nan
 from nnprec.graph.nodes import Node, Role
 from nnprec.numerics import double_double, float64, pairs
 from nnprec.numerics.arrays import Array, contiguous
@@ -66,10 +66,12 @@ class Rounder:
         if node.op in OVERLAPPING:  # summed in float64, and rounded once
             args = [float64.lift(args[0]), *args[1:]]
         if node.op == "take":
-            return _take(node, *args)
+            return take_or_nan(node, args[0], args[1].real)
         if node.op in MOVEMENT:
             return MOVEMENT[node.op](node, *args)
-        op, args = ("mul", args[:2]) if node.op == "per" else (node.op, args)
+        op = node.op
+        if op == "per":  # kernels multiply by a rounded reciprocal
+            op, args = ("mul", args[:2]) if node.index in self.rules else ("div", args[::2])
         numbers = double_double if paired else float64
         return np.asarray(numbers.FUNCTIONS[op](*map(numbers.lift, args)))
 
@@ -106,13 +108,6 @@ class Rounder:
 def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:
     """Inputs as a simulation takes them, with all the digits that they have."""
     return {i: x if np.iscomplexobj(x) else float64.lift(x) for i, x in feed.items()}
-
-
-def _take(node: Node, table: Array, indices: Array) -> Array:
-    """An index that rounding takes out of range would crash a runtime, so it gives NaN."""
-    inside = (indices >= -table.shape[-2]) & (indices < table.shape[-2])
-    rows = MOVEMENT["take"](node, table, np.where(inside, indices, 0))
-    return rows if inside.all() else np.where(inside[..., None], rows, np.nan)
 
 
 def _is_float32(rule: Rule | None) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,14 +25,17 @@ class Simulation:
     program: Program
     table: Table
     seed: int
+    # `exact` means double-double, since the reference is finer than float64.
+    paired: bool = field(default=False, kw_only=True)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """Without its constants, which belong to this process's cache."""
-        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @cached_property
     def simulator(self) -> Simulator:
-        return Simulator(self.table.rules, self.seed)
+        paired = frozenset(self.table.exact if self.paired else ())
+        return Simulator(self.table.rules, self.seed, paired=paired)
 
     @cached_property
     def constants(self) -> Constants:
@@ -80,6 +83,12 @@ class Simulation:
     ) -> Values[Array]:
         step = self.step_from(first)
         return evaluate(self.program.live, step, exact_inputs(feed), keep, self.constants)
+
+    def run_until(
+        self, wanted: Collection[int], feed: Mapping[int, Array], first: int
+    ) -> Values[Array]:
+        steps = self.program.graph.ancestors(wanted)
+        return evaluate(steps, self.step_from(first), exact_inputs(feed), None, self.constants)
 
     def walk(self, feed: Mapping[int, Array], first: int) -> Walk[Array]:
         return Walk(self.step_from(first), exact_inputs(feed), self.constants)

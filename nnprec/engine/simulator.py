@@ -1,5 +1,6 @@
 """The simulation's step: single steps are rounded, and sums are added up as a kernel would."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,14 +23,21 @@ from nnprec.precision.table import Accumulate
 
 @dataclass(frozen=True)
 class Simulator(Rounder):
+    paired: frozenset[int] = frozenset()  # exact steps, for which float64 is not exact enough
+
     def starting_at(self, first: int) -> "Simulator":
         return replace(self, first=first)
 
     def step(self, node: Node, args: list[Array]) -> Array:
         rule = self.rules.get(node.index)
+        if node.index in self.paired:
+            return self.unrounded(node, args, paired=True)
         if isinstance(rule, Accumulate):
-            return self._accumulate(node, rule, args)
+            return self._accumulate(node, rule, [x.real for x in args])
         return super().step(node, args)
+
+    def method(self, node: Node) -> Hashable:
+        return "paired" if node.index in self.paired else super().method(node)
 
     def _accumulate(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
         if node.op == "cumsum":

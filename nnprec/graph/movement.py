@@ -68,6 +68,13 @@ def _take(node: Node, table: Array, indices: Array) -> Array:
     return table[_rows(table.shape[:-2], indices)]
 
 
+def take_or_nan(node: Node, table: Array, indices: Array) -> Array:
+    """An index that an error takes out of range would crash a runtime, so it gives NaN."""
+    inside = (indices >= -table.shape[-2]) & (indices < table.shape[-2])
+    rows = _take(node, table, np.where(inside, indices, 0))
+    return rows if inside.all() else np.where(inside[..., None], rows, np.nan)
+
+
 def _scatter_add(node: Node, rows: Array, indices: Array) -> Array:
     lead = np.broadcast_shapes(rows.shape[:-2], indices.shape[:-1])
     table = np.zeros(lead + node.shape, rows.dtype)

@@ -10,10 +10,12 @@ import numpy as np
 from nnprec.engine.executor import Batch
 from nnprec.engine.simulation import Simulation
 from nnprec.measure.features import feature_norms
+from nnprec.measure.input_walk import InputWalk
 from nnprec.measure.labels import LabelStats
 from nnprec.measure.outputs import OutputBatch, measure_output
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
+from nnprec.precision.input_error import InputError
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import JudgedStage, ReferenceModel
 from nnprec.results import Omission
@@ -58,7 +60,12 @@ def measure_batch(
     figures = BatchFigures(batch.model.samples_in(batch.evaluations))
     count, trace = len(figures.samples), reference.trace(feed)
     comparisons = [_Comparison(reference, count) for _ in simulations]
-    walks = [simulation.walk(feed, first) for simulation in simulations]
+    walks = [
+        InputWalk(reference, x, feed, first)
+        if InputError.alone_in(x.table)
+        else x.walk(feed, first)
+        for x in simulations
+    ]
     size_walks = [sizes.walks(trace) for sizes in reference.sizes]
     norms: dict[int, Array] = {}
     outputs: dict[int, JudgedValues] = {}

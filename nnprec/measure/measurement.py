@@ -6,13 +6,16 @@ from functools import partial
 
 import numpy as np
 
+from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
 from nnprec.measure.batch import BatchErrors, BatchFigures, measure_batch
 from nnprec.measure.errors import ErrorStats, Groups, TypicalSamples
 from nnprec.measure.labels import LabelStats
 from nnprec.measure.outputs import OutputStats
+from nnprec.measure.simulations import simulation_of
 from nnprec.numerics.digits import relative_error
 from nnprec.numerics.norms import norms
+from nnprec.precision.input_error import InputError, is_noisy
 from nnprec.precision.table import Table, range_limits
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Omission
@@ -50,13 +53,20 @@ class RunErrors:
 
 
 class Measurement:
-    def __init__(self, reference: ReferenceModel, simulations: Sequence[Simulation]) -> None:
-        self._rows, groups = (
-            reference.graph.rows,
-            Groups(reference.model.samples.count, reference.model.seed),
-        )
+    def __init__(
+        self, reference: ReferenceModel, simulations: Sequence[Simulation], asked: int
+    ) -> None:
+        """The simulations that follow those `asked` for have only the input's error."""
+        self._rows = reference.graph.rows
+        groups = Groups(reference.model.samples.count, reference.model.seed)
         self.typical = TypicalSamples(len(reference.points), len(reference.outputs), groups)
-        self.runs = [RunErrors(reference, each.table, self.typical) for each in simulations]
+        self._all = [RunErrors(reference, each.table, self.typical) for each in simulations]
+        self.runs = self._all[:asked]
+        self.inputs: dict[InputError | None, RunErrors] = {
+            alone: run
+            for each, run in zip(simulations, self._all, strict=True)
+            if (alone := InputError.alone_in(each.table))
+        }
         self.norms = np.zeros(len(reference.points))
         # By output, as (5, features): norms of the reference, its two `Sizes`, `dwarfing` and ones.
         self.features = [np.zeros(1) for _ in reference.outputs]
@@ -79,7 +89,7 @@ class Measurement:
         self.masked |= batch.masked
         self.left_out.update(batch.left_out)
         self.rescued += len(batch.rescued)
-        for run, errors in zip(self.runs, batch.errors, strict=True):
+        for run, errors in zip(self._all, batch.errors, strict=True):
             run.add(batch, errors)
 
     def overflowing(self, table: Table) -> list[int]:
@@ -103,11 +113,10 @@ def measure(
         own = range_limits(simulation.table)
         limits |= {index: min(limit, limits.get(index, limit)) for index, limit in own.items()}
     model, program = reference.model, reference.program
-    simulations = simulations if simulate else []
-    found, job = (
-        Measurement(reference, simulations),
-        partial(measure_batch, reference, simulations, limits),
-    )
+    asked = simulations if simulate else []
+    simulations = [*asked, *_input_simulations(reference, [each.table for each in asked])]
+    found = Measurement(reference, simulations, len(asked))
+    job = partial(measure_batch, reference, simulations, limits)
     outputs = sum(map(reference.size, reference.outputs))
     batches = program.batches(
         model.evaluations, held=len(reference.points) + _OUTPUT_COPIES * outputs
@@ -116,3 +125,14 @@ def measure(
         found.add(batch)
     reference.executor.announce("Summing up")
     return found
+
+
+def _input_simulations(reference: ReferenceModel, tables: Sequence[Table]) -> list[Simulation]:
+    """Each is another pass of the reference, which a large job spends only on a declared error."""
+    work = reference.program.batch_work(reference.model.evaluations) * len(tables)
+    small = tables and affordable(Allowance.INPUT_ROUNDING, work, 1)
+    errors = [*map(InputError.of if small else InputError.declared, tables)]
+    errors += [InputError()] * bool(tables and is_noisy(reference.graph))
+    known = {None, *map(InputError.alone_in, tables)}
+    missing = (error for error in dict.fromkeys(errors) if error and error not in known)
+    return [simulation_of(reference, error.table(reference.graph)) for error in missing]

@@ -52,7 +52,7 @@ class Format:
     @property
     def needs_pairs(self) -> bool:
         """Its errors are too small for float64 to show them."""
-        return self.precision > 36
+        return self.precision > 36 and self != EXACT
 
     def holds(self, other: "Format") -> bool:
         """Whether every finite value of `other` is one of ours."""
@@ -111,6 +111,7 @@ def fixed_point(integer_bits: int, fraction_bits: int, name: str | None = None) 
 
 
 FLOAT64 = ieee(11, 52, "float64")
+EXACT = ieee(11, 52, "exact")  # rounds nothing: a table has no rule where it is the format
 FLOAT32 = ieee(8, 23, "float32")
 FLOAT16 = ieee(5, 10, "float16")
 BFLOAT16 = ieee(8, 7, "bfloat16")
@@ -181,8 +182,8 @@ def parse_format(text: str) -> Format:
     name = canonical(text)
     if name in FORMATS:
         return FORMATS[name]
-    if name == TF32.name:
-        return TF32
+    if name in (TF32.name, EXACT.name):
+        return TF32 if name == TF32.name else EXACT
     if match := re.fullmatch(r"e(\d{1,4})m(\d{1,4})", name):
         exponent_bits, mantissa_bits = map(int, match.groups())
         if not (2 <= exponent_bits <= 11 and 1 <= mantissa_bits <= 52):
@@ -195,7 +196,7 @@ def parse_format(text: str) -> Format:
         return fixed_point(integer_bits, fraction_bits)
     if name in SCALED_FORMATS:
         raise UserError(f"'{text}' has scales, so only `weights` and `operands` can take it")
-    hint = nearest(name, [*FORMATS, *SCALED_FORMATS, *_ALIASES, "tf32", "w4a16"])
+    hint = nearest(name, [*FORMATS, *SCALED_FORMATS, *_ALIASES, "tf32", "w4a16", "exact"])
     raise UserError(f"unknown format '{text}'", hint=hint or "`nnprec formats` lists them")
 
 

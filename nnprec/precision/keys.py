@@ -6,6 +6,7 @@ from typing import Any
 
 from nnprec.errors import UserError
 from nnprec.numerics.formats import (
+    EXACT,
     FLOAT32,
     FLOAT64,
     INT32,
@@ -141,7 +142,8 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
 
     weights = parse_operand_format(named("weights", storage))
     operands = parse_operand_format(named("operands", storage))
-    compute = parse_format(named("compute", FLOAT32 if FLOAT32.holds(storage) else FLOAT64))
+    usual = EXACT if storage == EXACT else FLOAT32 if FLOAT32.holds(storage) else FLOAT64
+    compute = parse_format(named("compute", usual))
     accumulate = parse_format(named("accumulate", compute))
     integers = "accumulate" not in keys and all(
         isinstance(format, ScaledFormat) and format.element.fixed and not format.block

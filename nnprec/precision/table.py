@@ -10,7 +10,7 @@ from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
 from nnprec.graph.nodes import Graph, LazyArray, Node, Role
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat, ieee
+from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat, ieee
 from nnprec.numerics.rules import Accumulator, Rounding, parse_order
 from nnprec.numerics.scaling import block_scales, outer_scale
 from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
@@ -66,6 +66,7 @@ class Table:
     precision: Precision
     layers: list[Resolved]
     rules: dict[int, Rule] = field(default_factory=dict)
+    exact: set[int] = field(default_factory=set)  # the steps whose format is `exact`
 
     @property
     def formats(self) -> set[Format]:
@@ -161,6 +162,10 @@ def build_table(
         whole = node.op == "mul" and not node.integer
         operands = [grids[i] for i in values if not (whole and graph.nodes[i].integer)]
         rule = None if node.integer else _rule(node, keys, operands, table, peaks)
+        if rule and _rounds_nothing(rule):
+            table.exact.add(node.index)
+            grids.append(None)
+            continue
         if extreme := _unrounded_extreme(node, extremes):
             if rule is None and node.role != Role.RESULT:
                 extremes[node.index] = extreme
@@ -171,6 +176,10 @@ def build_table(
         given = held.get(node.index)
         grids.append(frozenset({given}) if given else _grid(node, rule, operands))
     return table
+
+
+def _rounds_nothing(rule: Rule) -> bool:
+    return rule.rounding.format == EXACT
 
 
 def _unrounded_extreme(node: Node, extremes: Mapping[int, float]) -> float:
@@ -276,8 +285,8 @@ def _cast_rule(node: Node, keys: Resolved, grid: _Grid, peaks: _Peaks) -> Rule |
     if isinstance(format, ScaledFormat):
         scale = _static_scale(node, format, peaks)
         return Quantize(replace(keys.storing(format.element), saturate=True), format, scale)
-    if role == Role.CODES:  # the file fixes how, whatever the keys say
-        return Round(Rounding(format))
+    if role == Role.CODES:  # the file fixes how, whatever the other keys say
+        return Round(Rounding(EXACT if keys.storage == EXACT else format))
     rounding = keys.computing(format) if role == Role.CONSTANT else keys.storing(format)
     if format == TF32 and rounding.mode == "nearest_even" and format != keys.storage:
         rounding = replace(rounding, mode="nearest_away")  # as the GPU's conversion does

@@ -1,9 +1,9 @@
 """The same sum read backwards: each step's part of the outputs' error variance."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 
@@ -24,6 +24,10 @@ from nnprec.predict.steps import StepErrors
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.judged import JudgedValues, deviation
 from nnprec.reference.trace import Trace
+
+
+class Reader(Protocol):
+    def add(self, node: Node, slopes: Array, peaks: Mapping[int, Array]) -> None: ...
 
 
 class Variances:
@@ -77,9 +81,7 @@ class Slopes:
         gradients = backward(builder, seeds, wanted) if seeds else {}
         self._seeds = {index: tensor.node.index for index, tensor in seeds.items()}
         self._gradients = {index: tensor.node.index for index, tensor in gradients.items()}
-        self._steps: dict[int, list[Node]] = defaultdict(
-            list
-        )  # by the layer that they differentiate
+        self._steps: dict[int, list[Node]] = defaultdict(list)  # by the layer differentiated
         for node in builder.finish({}).ancestors(self._gradients.values()):
             if node.index >= len(graph.nodes) and node.op != "input":
                 self._steps[node.layer].append(node)
@@ -89,7 +91,7 @@ class Slopes:
         trace: Trace,
         outputs: Mapping[int, JudgedValues],
         groups: Sequence[Probes],
-        variances: Sequence[Variances],
+        readers: Sequence[Reader],
     ) -> None:
         """Computes each stage of the reference again, from the last to the first."""
         walks = [
@@ -101,20 +103,20 @@ class Slopes:
             for probes in groups
         ]
         for number, (stage, owners) in reversed([*enumerate(self._stages(trace.stages))]):
-            see = partial(self._see, owners, variances, trace.stage(number).peaks)
+            see = partial(self._see, owners, readers, trace.stage(number).peaks)
             for walk in walks:
                 walk.advance(stage, owners, see)
 
     def _see(
         self,
         owners: Mapping[int, list[Node]],
-        variances: Sequence[Variances],
+        readers: Sequence[Reader],
         peaks: Mapping[int, Array],
         gradient: int,
         slopes: Array,
     ) -> None:
         for node in owners[gradient]:
-            for each in variances:
+            for each in readers:
                 each.add(node, slopes, peaks)
 
     def _stages(self, forward: Sequence[Stage]) -> list[tuple[Stage, dict[int, list[Node]]]]:
@@ -142,10 +144,6 @@ class Slopes:
             directions[self._seeds[index]] = probes.orthogonal(judged.node, sizes, offset, 1)
             offset += judged.node.size
         return directions
-
-    def probes_for(self, affordable: int) -> int:
-        """A narrow output gets its exact Jacobian."""
-        return min(affordable, 2 ** math.ceil(math.log2(self.width or 1)))
 
 
 def _step(dtype: Native, node: Node, args: list[Array]) -> Array:

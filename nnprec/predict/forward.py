@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from nnprec.engine.evaluate import Walk
-from nnprec.graph.nodes import Node, Role
+from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import COMPARISONS, STAIRCASES
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
@@ -56,11 +56,8 @@ class ErrorProbes:
     def _step(self, node: Node, errors: list[Error]) -> Error:
         if node.constant:
             return self._stored(node.index)
-        if (
-            node.op not in ("cast", "noise")
-            and not self._has_own(node)
-            and all(e is None for e in errors)
-        ):
+        errs = node.op in ("cast", "noise") or node.index in self._steps.table.rules
+        if not errs and all(error is None for error in errors):
             return None
         values, nodes = self._steps.values, self._steps.program.graph.nodes
         y, xs = values(node.index).real, [values(arg).real for arg in node.args]
@@ -86,9 +83,6 @@ class ErrorProbes:
         if not norms(jump)[0] <= norms(np.broadcast_to(abs(da) + abs(db), jump.shape))[0]:
             self.decided.add(node.index)
         return jump
-
-    def _has_own(self, node: Node) -> bool:
-        return node.index in self._steps.table.rules
 
     def _with_own(self, node: Node, error: Error, y: Array) -> Error:
         own = self._steps.own(node, self._peaks)
@@ -126,26 +120,6 @@ class ErrorProbes:
         return np.broadcast_to(change, (len(self._probes.numbers), *y.shape))
 
 
-class InputProbes(ErrorProbes):
-    """The input's own error alone: its noise, and its rounding."""
-
-    def __init__(self, steps: StepErrors, probes: Probes, inputs: Mapping[int, Array]) -> None:
-        super().__init__(steps, probes, inputs)
-        self._coarse = False  # a gain is that of small errors
-
-    def _stored(self, index: int) -> Error:
-        return None
-
-    def _has_own(self, node: Node) -> bool:
-        return False
-
-    def _with_own(self, node: Node, error: Error, y: Array) -> Error:
-        if node.role != Role.INPUT:
-            return error
-        sizes = input_error_sizes(self._steps, node)
-        return self._probes.orthogonal(node, sizes, node.index, 0) if sizes.any() else None
-
-
 def _steady(y: Array, std: Array, rounding: Rounding) -> Array:
     """The values that stay within a last place from sample to sample, and so round alike."""
     if len(y) < 2 or rounding.mode == "stochastic" or rounding.format.needs_pairs:
@@ -155,12 +129,3 @@ def _steady(y: Array, std: Array, rounding: Rounding) -> Array:
         return np.asarray(np.ptp(y[some], axis=0) < math.sqrt(12) * std[some].max(0))
     # Among a few samples only equality tells, as of a sentence's first token.
     return np.asarray((y == np.roll(y, 1, 0)) & (std > 0))
-
-
-def input_error_sizes(steps: StepErrors, stored: Node) -> Array:
-    """The root mean square of each value's error, once an input is `stored`."""
-    sizes = np.zeros(steps.values(stored.index).shape)
-    for node in (steps.program.graph.nodes[stored.args[0]], stored):
-        if own := steps.own(node, {}):
-            sizes = np.hypot(sizes, np.hypot(*own))
-    return sizes

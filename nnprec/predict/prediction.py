@@ -15,11 +15,14 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error
 from nnprec.numerics.float64 import Native
 from nnprec.numerics.norms import norms
-from nnprec.precision.table import Table
+from nnprec.precision.input_error import InputError
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import Table, build_table
 from nnprec.predict.backward import Slopes, Variances
-from nnprec.predict.forward import ErrorProbes, InputProbes
+from nnprec.predict.forward import ErrorProbes
+from nnprec.predict.inputs import UNIFORM, FeatureVariances, InputProbes
 from nnprec.predict.interval import digit_offsets
-from nnprec.predict.probes import MOST_PROBES, Probes
+from nnprec.predict.probes import MOST_PROBES, Probes, needed_probes
 from nnprec.predict.steps import StepErrors
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import Point, ReferenceModel
@@ -28,6 +31,7 @@ _DRAWS = 4096  # samples times probes, which leaves about 0.005 digits of noise 
 _INDEPENDENT_VALUES = 4  # that one sample's output counts for, at most
 _MANY_EVALUATIONS = 8
 _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 2, 1024
+_THOROUGH_EVALUATIONS = 8192  # which gives each input's share to about 2%
 _ENOUGH_VALUES = 2**16  # of an output, over the samples
 _STRETCHES, _STRETCH = 8, 32  # the samples come from several places, since data may be sorted
 _MOST_OVERFLOWING = 4
@@ -44,6 +48,8 @@ class Prediction:
     references: Array  # norms
     errors: Array  # (points, probes, samples): norms
     input_noise: Array  # (points, samples): of the part that the input's own error causes
+    features: Array  # that error's variance at the outputs, by input feature
+    uniform: float  # likewise, all that `UNIFORM` adds; found only if that error is declared
     decided: set[int]  # the steps at which a changed decision outweighs the other errors
     variances: dict[int, float]  # at the outputs, each over its typical norm, by the node of origin
     reads: dict[int, float]  # likewise: what each exact read would add, were its source wider
@@ -57,13 +63,20 @@ class Prediction:
         variances = _mean((part.variances for part in parts), len(samples))
         reads = _mean((part.reads for part in parts), len(samples))
         decided = set().union(*(part.decided for part in parts))
-        return cls(samples, references, errors, noise, decided, variances, reads)
+        features = np.sum([part.features for part in parts], 0) / len(samples)
+        uniform = sum(part.uniform for part in parts) / len(samples)
+        return cls(samples, references, errors, noise, features, uniform, decided, variances, reads)
 
     @cached_property
     def relative_errors(self) -> Array:
         points, probes = self.errors.shape[:2]
         errors = norms(self.errors, points) / math.sqrt(probes)
         return relative_error(errors, norms(self.references, points))
+
+    @cached_property
+    def relative_input_errors(self) -> Array:
+        points = len(self.references)
+        return relative_error(norms(self.input_noise, points), norms(self.references, points))
 
     def offsets(self, samples: int) -> tuple[Array, Array]:
         """Of the interval's ends, in digits, for a measurement on this many samples."""
@@ -74,6 +87,8 @@ class Prediction:
 class _Request:
     reference: ReferenceModel
     tables: Sequence[Table]
+    inputs: Sequence[InputError | None]  # of each table
+    uniform: Table | None
     slopes: Slopes
     evaluations: int
     probes: int
@@ -97,29 +112,35 @@ def predict(
     With `pricing`, the variances are those at that point, and exact reads have one too.
     """
     model, program = reference.model, reference.program
-    batches = _chosen(reference, among or model.evaluations, list(overflowing))
+    inputs = [None if pricing else InputError.of(table) for table in tables]
+    declared = not pricing and any(map(InputError.declared, tables))
+    uniform = build_table(model.graph, Precision(UNIFORM)) if declared else None
+    batches = _chosen(reference, among or model.evaluations, list(overflowing), declared)
     count = sum(map(len, batches))
     if not pricing:
         samples = sum(len(model.samples_in(batch)) for batch in batches)
         reference.shortcuts.note(Allowance.PREDICTION, samples, model.samples.count)
 
-    def probes(wanted: float, least: int) -> int:
+    def probes(wanted: float, least: int, allowance: Allowance = Allowance.PROBES) -> int:
         most = min(max(math.ceil(wanted), least), MOST_PROBES)
-        return 1 << affordable(Allowance.PROBES, count * program.work, most, least).bit_length() - 1
+        return 1 << affordable(allowance, count * program.work, most, least).bit_length() - 1
 
-    slopes = _slopes(reference, tables, pricing)
+    slopes = _slopes(reference, [*tables, *filter(None, [uniform])], pricing)
     wanted = _DRAWS / count / min(max(slopes.width, 1), _INDEPENDENT_VALUES)
     many = count >= _MANY_EVALUATIONS
     least = 1 if many or count * slopes.width >= _ENOUGH_VALUES else 2
-    noisy = any(node.op == "noise" for node in program.live)
+    thorough = probes(MOST_PROBES, least, Allowance.INPUT_PROBES) if declared else 0
+    input_values = sum(model.graph.nodes[index].size for index in model.graph.inputs.values())
     job = _Request(
         reference,
         tables,
+        inputs,
+        uniform,
         slopes,
         count,
         probes(wanted, 2 if many else 4),  # the interval comes from their spread
-        0 if pricing else probes(MOST_PROBES if noisy else wanted / 2, least),
-        slopes.probes_for(probes(_DRAWS / 2 / count, least)),
+        needed_probes(input_values, thorough or probes(wanted / 2, least)),
+        needed_probes(slopes.width, thorough or probes(_DRAWS / 2 / count, least)),
         pricing is not None,
         np.float32 if _float32_serves(reference, tables, count) else np.float64,
     )
@@ -136,11 +157,14 @@ def _mean(totals: Iterable[Mapping[int, float]], count: int) -> dict[int, float]
     return means
 
 
-def _chosen(reference: ReferenceModel, evaluations: int, overflowing: list[int]) -> list[range]:
+def _chosen(
+    reference: ReferenceModel, evaluations: int, overflowing: list[int], thorough: bool
+) -> list[range]:
     """Batches that are spread evenly over the data."""
     program = reference.program
     narrowest = min(map(reference.size, reference.outputs))
     enough = min(max(_ENOUGH_VALUES // narrowest, _STRETCH), _MOST_EVALUATIONS)
+    enough = _THOROUGH_EVALUATIONS if thorough else enough
     most, least = min(evaluations, enough), min(evaluations, _FEWEST_EVALUATIONS)
     count = affordable(Allowance.PREDICTION, program.work, most, least)
     batches = program.batches(count, held=program.values // 8 + 2 * program.width)
@@ -171,6 +195,7 @@ def _slopes(reference: ReferenceModel, tables: Sequence[Table], pricing: Point |
         and (
             node.index in rounded
             or node.op == "noise"
+            or node.role == Role.INPUT
             or (pricing and node.role == Role.READ)
             or not program.frozen.isdisjoint(node.args)
         )
@@ -192,8 +217,15 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
 
     steps = [StepErrors(program, table, seed, trace) for table in job.tables]
     errors = [[ErrorProbes(each, x, feed) for x in groups(job.probes)] for each in steps]
-    noises = [[InputProbes(each, x, feed) for x in groups(job.input_probes)] for each in steps]
-    readers: list[ErrorProbes] = [*chain(*errors, *noises)]
+    inputs = {
+        error: StepErrors(program, error.table(program.graph), seed, trace)
+        for error in filter(None, job.inputs)
+    }
+    noises = {
+        error: [InputProbes(each, x, feed) for x in groups(job.input_probes)]
+        for error, each in inputs.items()
+    }
+    readers: list[ErrorProbes] = [*chain(*errors, *noises.values())]
     sizes: dict[int, Array] = {}
     outputs: dict[int, JudgedValues] = {}
     for found in reference.judge(trace, batch=batch):
@@ -203,10 +235,14 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
             reader.advance(found)
     for reader in readers:
         reader.close()
+    steps += [StepErrors(program, job.uniform, seed, trace)] if job.uniform else []
     variances = [
         Variances(each, job.slope_probes * job.evaluations, job.price_reads) for each in steps
     ]
-    job.slopes.run(trace, outputs, groups(job.slope_probes), variances)
+    features = {error: FeatureVariances(each) for error, each in inputs.items()}
+    job.slopes.run(trace, outputs, groups(job.slope_probes), [*variances, *features.values()])
+    added = variances.pop().by_node if job.uniform else {}
+    uniform = sum(x for i, x in added.items() if program.graph.nodes[i].op != "noise")
     trace.close()
 
     def by_probe(readers: Sequence[ErrorProbes]) -> Array:
@@ -218,10 +254,13 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
             np.array(samples),
             reference.by_point(sizes, len(samples)),
             by_probe(own),
-            np.hypot.reduce(by_probe(noise), 1) / math.sqrt(job.input_probes or 1),
+            np.hypot.reduce(by_probe(noises[error] if error else []), 1)
+            / math.sqrt(job.input_probes),
+            features[error].joined() / job.slope_probes if error else np.zeros(0),
+            uniform / job.slope_probes,
             set().union(*(reader.decided for reader in own)),
             _mean([found.by_node], job.slope_probes),
             _mean([found.reads], job.slope_probes),
         )
-        for own, noise, found in zip(errors, noises, variances, strict=True)
+        for own, error, found in zip(errors, job.inputs, variances, strict=True)
     ]

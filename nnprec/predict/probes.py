@@ -61,6 +61,11 @@ class Probes(NamedTuple):
         )
 
 
+def needed_probes(values: int, affordable: int) -> int:
+    """Orthogonal probes give the exact Jacobian once there are as many as values."""
+    return min(affordable, 1 << max(values - 1, 0).bit_length())
+
+
 def _spread(x: Array, shape: Shape) -> Array:
     """A broadcast view is read-only, and so would be copied."""
     return x if x.shape == shape else np.broadcast_to(x, shape)

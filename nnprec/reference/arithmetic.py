@@ -23,6 +23,7 @@ class Arithmetic:
     lower: Callable[[Array], Array]  # out of it, to float64 or double-double
     functions: Mapping[str, Callable[..., Array]]
     dps: int = 0  # of mpmath
+    take: Callable[..., Array] = MOVEMENT["take"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return arithmetic_named, (self.name, self.dps)
@@ -35,6 +36,8 @@ class Arithmetic:
             return self.lift(args[0])
         if node.op in INDEXED:
             args = [args[0], self.lower(args[1]).real]
+        if node.op == "take":
+            return self.take(node, *args)
         if node.op in MOVEMENT:
             return MOVEMENT[node.op](node, *args)
         if node.op == "per":

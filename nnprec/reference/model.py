@@ -91,9 +91,12 @@ class ReferenceModel:
     def kind(self, output: Point) -> OutputKind:
         return self.model.output_kinds.get(output.tensor or "", "values")
 
-    def trace(self, feed: Mapping[int, Array], remember: bool = False) -> Trace:
+    def trace(
+        self, feed: Mapping[int, Array], remember: bool = False, erring: bool = False
+    ) -> Trace:
         stages, _ = self._plan(len(next(iter(feed.values()))))
-        return Trace(self.runner, stages, feed, remember)
+        runner = self.runner.for_erring_input() if erring else self.runner
+        return Trace(runner, stages, feed, remember)
 
     def judge(
         self, trace: Trace, nodes: Collection[int] | None = None, batch: Batch | None = None

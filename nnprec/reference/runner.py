@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Lock
 from typing import Any
 
@@ -12,7 +12,7 @@ from nnprec.engine.constants import Constants
 from nnprec.engine.evaluate import Values, evaluate
 from nnprec.engine.program import Program
 from nnprec.engine.stages import Stage
-from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.movement import MOVEMENT, take_or_nan
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import IDENTITIES
 from nnprec.numerics.arrays import Array, contiguous
@@ -51,6 +51,12 @@ class ReferenceRunner:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReferenceRunner, (self.program, self.arithmetic, self.dps)
+
+    def for_erring_input(self) -> "ReferenceRunner":
+        """With the same constants. An index out of range is then a result, and not bad input."""
+        other = object.__new__(ReferenceRunner)
+        vars(other).update(vars(self), arithmetic=replace(self.arithmetic, take=take_or_nan))
+        return other
 
     def constant(self, index: int) -> Array:
         if not self.arithmetic.dps:

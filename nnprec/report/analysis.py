@@ -7,9 +7,19 @@ from nnprec.report.assumptions import assumptions
 from nnprec.report.document import Abridged, Document, Gallery, Heading, Paragraph, Picture
 from nnprec.report.findings import codes, errors_by_layer, fold, mention, notice
 from nnprec.report.grouping import grouped
+from nnprec.report.inputs import about_input, fan_in
 from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.layers import choose_rows, is_abridged, layer_table
-from nnprec.report.phrases import BREAKDOWNS, answer, best_digits, figure, owner, percent, size
+from nnprec.report.phrases import (
+    BREAKDOWNS,
+    answer,
+    best_digits,
+    figure,
+    owner,
+    percent,
+    rounds_nothing,
+    size,
+)
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
 from nnprec.results import LayerResult, Report, Run
@@ -29,6 +39,7 @@ class Analysis(Presentable, Report):
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [answer(self, run) for run in self.runs]
+        document += about_input(self)
         limit = None if everything else max(_ROWS // len(self.runs), _LEAST_ROWS)
         abridged = False
         for run in self.runs:
@@ -36,7 +47,7 @@ class Analysis(Presentable, Report):
             abridged |= is_abridged(run, rows)
             document += [Heading(run.label, _summary(run)), layer_table(self, run, rows)]
             document += _unpredicted(run)
-        document += self._fan_in()
+        document += fan_in(self)
         folds = fold(self.runs, everything)
         errors = sum(each.severity == "error" for each in folds)
         grave = [each for each in folds if each.severity != "info"]
@@ -85,22 +96,10 @@ class Analysis(Presentable, Report):
                 "bytes": run.bytes,
                 "max_abs_error": layer.max_abs_error,
                 "rms_error": layer.rms_error,
+                "measured_noise_gain": layer.measured_noise_gain,
             }
             for layer in run.layers
         ]
-
-    def _fan_in(self) -> Document:
-        rule = self.fan_in_rule
-        if rule is None:
-            return []
-        small = rule.variance_gain is not None and rule.variance_gain < 1e6
-        gain = f"{rule.variance_gain:,.0f}" if small else f"10^{rule.lost_digits:.1f}"
-        text = f"Fan-in rule: variance x{gain}, {rule.lost_digits:.1f} digits lost."
-        lost = sorted(x for run in self.runs if (x := run.output.lost_digits) is not None)
-        if lost:
-            ends = dict.fromkeys((figure(lost[0], 1), figure(lost[-1], 1)))
-            text += f" Measured: {' to '.join(ends)}."
-        return [Paragraph(text)]
 
     def _pictures(self) -> Sequence[Picture]:
         from nnprec.report.pictures import draw
@@ -135,6 +134,8 @@ def _unpredicted(run: Run) -> Document:
 
 def _summary(run: Run) -> str:
     parts = [f"one rounding leaves {run.format_digits:.2f} digits", size(run.bytes)]
+    if rounds_nothing(run):
+        parts = ["no rounding" + " but what is set" * (run.label != run.dtype)]
     if run.output.agreement is not None:
         parts.append(f"agreement {percent(run.output.agreement, 1)}")
     parts += [f"{percent(y.agreement, 1)} of {y.tensor} unchanged" for y in run.integer_outputs]

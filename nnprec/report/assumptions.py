@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from nnprec.errors import listed
+from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import FORMAT_KEYS
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Document, Heading
@@ -36,7 +37,8 @@ def _precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str
     }
     items = []
     for run in runs:
-        items.append(f"{run.dtype}: {_spell(_changes(run.precision, shared))}.")
+        if any(run.precision[key] != EXACT.name for key in FORMAT_KEYS) or run.layer_precision:
+            items.append(f"{run.dtype}: {_spell(_changes(run.precision, shared))}.")
         items.extend(_layer_rules(run, everything))
     if shared:
         items.append(f"Every dtype: {_spell(shared)}.")

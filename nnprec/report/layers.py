@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import counted, digits_cell, figure, is_exact, percent, root_cause
+from nnprec.report.phrases import (
+    counted,
+    digits_cell,
+    factor,
+    figure,
+    is_exact,
+    percent,
+    root_cause,
+)
 from nnprec.results import LayerResult, Report, Run
 
 _FITS = 20  # up to this many layers get a row each
@@ -66,11 +74,14 @@ def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> TableBloc
     if len({layer.storage for layer in run.layers}) > 1:
         columns.append(_remarks("storage", [layer.storage for layer in layers]))
     columns.append(Column("predicted", [_predicted(report, x) for x in layers]))
+    if run.input_limit:
+        alone = run.input_limit.share == 1
+        return TableBlock([*columns, *_input_columns(report, layers), *[shares] * (not alone)])
     if run.output.digits is None:
         ranges = [_interval(report, x.predicted_digits, x.predicted_interval) for x in layers]
         columns.append(Column("95% range", ranges))
     else:
-        columns.append(Column("measured", [digits_cell(report, x.digits) for x in layers]))
+        columns.append(Column("measured", [_measured(report, x) for x in layers]))
         if run.output.digits_interval:
             ranges = [_interval(report, x.digits, x.digits_interval) for x in layers]
             columns.append(Column("95% range", ranges))
@@ -93,6 +104,19 @@ def is_abridged(run: Run, rows: Sequence[LayerRow]) -> bool:
     return len(rows) < len(run.layers)
 
 
+def _input_columns(report: Report, layers: Sequence[LayerResult]) -> list[Column]:
+    """After the predicted digits, where the question is about the input's error."""
+    predicted = Column("noise gain", [Cell(factor(x.noise_gain)) for x in layers])
+    if layers[0].digits is None:
+        return [predicted]
+    return [
+        Column("measured", [_measured(report, x) for x in layers]),
+        Column("lost", [Cell(figure(x.lost_digits)) for x in layers]),
+        predicted,
+        Column("measured gain", [Cell(factor(x.measured_noise_gain)) for x in layers]),
+    ]
+
+
 def _remarks(title: str, texts: Sequence[str]) -> Column:
     return Column(title, [Cell(text, "quiet") for text in texts], "text", optional=True)
 
@@ -100,11 +124,17 @@ def _remarks(title: str, texts: Sequence[str]) -> Column:
 def _predicted(report: Report, layer: LayerResult) -> Cell:
     if layer.beyond_first_order:
         return Cell("<1" if layer.beyond_first_order == "under_a_digit" else "n/a", "quiet")
-    return digits_cell(report, layer.predicted_digits)
+    low, high = layer.predicted_interval or (0.0, 0.0)
+    return Cell("exact") if 0 < low == high else digits_cell(report, layer.predicted_digits)
+
+
+def _measured(report: Report, layer: LayerResult) -> Cell:
+    """The reference may have fewer digits in this layer than at the outputs."""
+    return Cell("exact") if layer.max_abs_error == 0 else digits_cell(report, layer.digits)
 
 
 def _interval(report: Report, digits: float | None, ends: tuple[float, float] | None) -> Cell:
-    if ends is None or is_exact(report, digits):
+    if ends is None or is_exact(report, digits) or 0 < ends[0] == ends[1]:
         return Cell("")
     return Cell("-".join(map(figure, ends)), "quiet")
 

@@ -1,8 +1,9 @@
 """Figures and layers in words, spelt the same way in every report."""
 
+from nnprec.numerics.formats import EXACT
 from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Answer, Cell, Tone
-from nnprec.results import Breakdown, Finding, LayerResult, Report, Run
+from nnprec.results import Breakdown, Finding, InputLimit, LayerResult, Report, Run
 
 MISSING = "-"
 BREAKDOWNS: dict[Breakdown, str] = {
@@ -13,7 +14,7 @@ BREAKDOWNS: dict[Breakdown, str] = {
 _MOST = 0.5  # a cause is blamed only if it makes this share of the error
 # Each source in words: in one layer, and in all of them.
 _SOURCES = {
-    "noise": ("the measurement noise", "the measurement noise"),
+    "noise": ("the input's own error", "the input's own error"),
     "input": ("rounding the input", "rounding the input"),
     "weights": ("rounding {}'s weights", "rounding the weights"),
     "storage": ("rounding {}'s constants to `storage`", "rounding constants to `storage`"),
@@ -40,6 +41,13 @@ def percent(fraction: float | None, places: int = 0) -> str:
     return f"{fraction:.{places}%}"
 
 
+def factor(value: float | None) -> str:
+    """To three digits: 0.0123, 1.00, 1,230, 1.23e+08."""
+    if value is None:
+        return MISSING
+    return f"{float(f'{value:.3g}'):,.0f}" if 99.95 <= value < 1e6 else f"{value:#.3g}"
+
+
 def size(count: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
@@ -60,6 +68,11 @@ def is_exact(report: Report, digits: float | None) -> bool:
     """Whether the error is too small for the reference to detect."""
     check = report.reference
     return digits is not None and digits >= max(check.verified_digits, check.exact_digits)
+
+
+def rounds_nothing(run: Run) -> bool:
+    """Unless other keys or layer rules say so."""
+    return run.precision["storage"] == EXACT.name
 
 
 def is_exact_run(report: Report, run: Run) -> bool:
@@ -129,8 +142,10 @@ def answer(report: Report, run: Run) -> Answer:
         return Answer(f"{label} breaks: {trouble_in(run, cause)}. It {kept}{_worst(run)}.", "bad")
     digits = best_digits(run.output)
     tone: Tone = "bad" if digits is not None and digits < 1 else "plain"
-    if not is_exact_run(report, run):
-        if run.output.lost_digits is not None:
+    if run.input_limit and digits is not None:
+        label, kept = f"{label}:", _in_and_out(run, run.input_limit, digits)
+    elif not is_exact_run(report, run):
+        if run.output.lost_digits is not None and not rounds_nothing(run):
             kept += f", {run.output.lost_digits:.1f} lost"
         kept += f"; {_blame(run)}"
     if cause := root_cause(run):
@@ -156,6 +171,19 @@ def _worst(run: Run) -> str:
     if digits is None or worst is None or worst > digits - 1:
         return ""
     return f", and {worst:.1f} in the worst sample"
+
+
+def _in_and_out(run: Run, limit: InputLimit, digits: float) -> str:
+    """And whether the input or the arithmetic limits the result."""
+    output = f" in {run.output.tensor or run.output.name}" * (len(run.outputs) > 1)
+    text = f"{limit.digits_in:.1f} digits in, {digits:.1f} out{output}"
+    text += " as predicted" * (run.output.digits is None)
+    if limit.share == 1:
+        return text
+    if limit.share >= _MOST:
+        return f"{text}. The input limits the result: it causes {percent(limit.share)} of the error"
+    alone = f"the input alone would leave {limit.digits_out:.1f}"
+    return f"{text}. The arithmetic limits the result: {alone}"
 
 
 def _blame(run: Run) -> str:

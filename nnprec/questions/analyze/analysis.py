@@ -15,11 +15,13 @@ from nnprec.engine.model import Model
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
 from nnprec.measure.measurement import Measurement, measure
+from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.digits import digits_of
 from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.table import Quantize, resolve_layers
 from nnprec.predict.fan_in import fan_in_rule
 from nnprec.predict.prediction import predict
+from nnprec.questions.analyze.inputs import feature_names
 from nnprec.questions.analyze.summary import summarize, with_shares
 from nnprec.reference.arithmetic import multiprecision
 from nnprec.reference.calibration import calibration_note
@@ -100,15 +102,11 @@ class CheckedMeasurement:
             assumptions=[*model.assumptions, *[calibration_note(model)] * static],
             shortcuts=self.reference.shortcuts.phrases(),
             quantised=model.quantised,
+            input_features=feature_names(self.reference),
             fan_in_rule=fan_in_rule(self.reference.program),
             reference=self.digits.check,
             runs=runs,
         )
-
-
-def simulations_of(reference: ReferenceModel, precisions: Sequence[Precision]) -> list[Simulation]:
-    tables = reference.calibration.tables(precisions)
-    return [Simulation(reference.program, table, reference.model.seed) for table in tables]
 
 
 def checked_measurement(
@@ -116,8 +114,8 @@ def checked_measurement(
 ) -> CheckedMeasurement:
     """Starts again with a better reference for as long as mpmath finds this one wanting."""
     reference = setup.reference(model, precisions)
-    simulations = simulations_of(reference, precisions)
     while True:
+        simulations = simulations_of(reference, precisions)
         found = measure(reference, simulations, simulate=simulate)
         helped = setup.kind == "auto" and found.rescued
         if helped and is_affordable_in_mpmath(reference, Allowance.MPMATH_INSTEAD):

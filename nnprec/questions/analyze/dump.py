@@ -9,9 +9,10 @@ from nnprec.engine.executor import Batch
 from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Graph
+from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import Precision
-from nnprec.questions.analyze.analysis import Setup, simulations_of
+from nnprec.questions.analyze.analysis import Setup
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.owners import sample_orders
 

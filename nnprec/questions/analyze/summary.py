@@ -1,6 +1,5 @@
 """Turns what was measured and predicted for one precision into the report's figures."""
 
-import math
 from collections import Counter
 from dataclasses import fields, replace
 from typing import get_args
@@ -14,10 +13,12 @@ from nnprec.measure.features import feature_axes, unless_switched_off_by_axis
 from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits, digits_of
+from nnprec.numerics.formats import EXACT
 from nnprec.numerics.norms import norms
 from nnprec.precision.keys import resolve
 from nnprec.precision.table import Table
 from nnprec.predict.prediction import Prediction
+from nnprec.questions.analyze.inputs import declared_digits, input_limit, input_shares, with_gains
 from nnprec.questions.analyze.tolerance import tolerance
 from nnprec.reference.model import Point, ReferenceModel
 from nnprec.results import (
@@ -42,23 +43,33 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
     usual = Counter(keys.storage for keys in table.layers).most_common(1)[0][0]
     shared = resolve(table.precision.keys, declared=usual)
     results = _described(reference, figures.measurement, table)
+    ideal = float(caps[count:].min()) if shared.storage == EXACT else shared.storage.digits
+    start = min(ideal, float(declared_digits(figures, caps)[0]))
     if figures.prediction:
         results = _predicted(reference, figures.prediction, results, caps)
     if errors:
-        results = _measured(reference, errors, results, caps, shared.storage.digits)
+        # An exact layer has the reference's digits, which differ from layer to layer.
+        starts = np.minimum(start, caps if shared.storage == EXACT else np.full_like(caps, start))
+        results = _measured(reference, errors, results, caps, starts)
+    results = with_gains(figures, results)
     outputs = [
         _output(figures, position, result, float(caps[count + position]))
         for position, result in enumerate(results[count:])
     ]
+    worst = min(outputs, key=kept_digits)
     return Run(
         dtype=table.precision.dtype,
         label=table.precision.label,
         precision=shared.keys(),
         layer_precision=_keys_by_glob(table),
-        format_digits=shared.storage.digits,
+        format_digits=ideal,
+        start_digits=start,
         bytes=total_bytes(reference.program, table.layers),
+        weight_bytes=total_bytes(reference.program, table.layers, results=False),
+        input_shares=input_shares(figures),
+        input_limit=input_limit(figures, caps, count + outputs.index(worst), kept_digits(worst)),
         layers=results[:count],
-        output=min(outputs, key=kept_digits),
+        output=worst,
         outputs=outputs,
         integer_outputs=_integer_outputs(reference, errors) if errors else [],
         sources=[],
@@ -101,10 +112,6 @@ def _described(reference: ReferenceModel, found: Measurement, table: Table) -> l
 def _predicted(
     reference: ReferenceModel, prediction: Prediction, results: list[LayerResult], caps: Array
 ) -> list[LayerResult]:
-    values = np.array([max(reference.size(point), 1) for point in reference.points])
-    noise = norms(prediction.input_noise, len(values)) / np.sqrt(values)
-    with np.errstate(all="ignore"):
-        gains = (noise / noise[0]) ** 2
     kept = digits_of(prediction.relative_errors, 1.0, np.inf)
     below, above = prediction.offsets(reference.model.samples.count)
     figures = np.clip([kept, kept - below, kept + above], 0, caps).T.tolist()
@@ -127,7 +134,6 @@ def _predicted(
             predicted_digits=None if breakdown else digits,
             predicted_interval=None if breakdown else (low, high),
             beyond_first_order=breakdown,
-            noise_gain=float(gains[i]) if math.isfinite(gains[i]) else None,
         )
 
     return [with_prediction(i, result) for i, result in enumerate(results)]
@@ -138,11 +144,11 @@ def _measured(
     errors: RunErrors,
     results: list[LayerResult],
     caps: Array,
-    ideal: float,
+    starts: Array,
 ) -> list[LayerResult]:
     estimates = errors.stats.digits(caps)
     worst = np.minimum(digits_of(errors.stats.worst_samples[0][:, 0], 1.0, np.inf), caps)
-    lost = [max(ideal - estimate.value, 0.0) for estimate in estimates]
+    lost = np.maximum(starts - [estimate.value for estimate in estimates], 0.0).tolist()
     largest = np.where(errors.stats.nonfinite, np.inf, errors.largest)
     per_sample = (
         np.array([reference.size(point) for point in reference.points]) / reference.graph.rows
@@ -191,6 +197,7 @@ def _output(
     )
     against = unless_switched_off_by_axis(axes, found.features[position])
     features = digits_of(stats.feature_errors, against, cap)
+    rounded = figures.simulation.table.layers[reference.outputs[position].layer].storage != EXACT
     listed = len(stats.column_peaks) <= MOST_LISTED_FEATURES
     agreement = stats.agreement()
     return replace(
@@ -201,7 +208,9 @@ def _output(
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
         agreement_stderr=agreement.stderr if agreement else None,
-        tolerance=tolerance(figures, errors, position) if kept_digits(layer) >= 1 else None,
+        tolerance=tolerance(figures, errors, position)
+        if rounded and kept_digits(layer) >= 1
+        else None,
     )
 
 

@@ -183,7 +183,7 @@ class Budget:
                 (
                     "max_lost_digits",
                     config.max_lost_digits,
-                    run.format_digits - kept,
+                    run.start_digits - kept,
                     "loses {} digits",
                 ),
                 ("max_abs_error", largest or None, output.max_abs_error or 0, "is off by over {}"),

@@ -9,13 +9,14 @@ import numpy as np
 
 from nnprec.measure.errors import ErrorStats
 from nnprec.measure.measurement import measure
+from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision
 from nnprec.precision.table import Table
-from nnprec.questions.analyze.analysis import CheckedMeasurement, simulations_of
+from nnprec.questions.analyze.analysis import CheckedMeasurement
 from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
 from nnprec.questions.plan.prices import Choice, price

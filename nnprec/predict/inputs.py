@@ -1,0 +1,70 @@
+"""The input's own error: how it grows from layer to layer, and each feature's part in it."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from nnprec.engine.program import Program
+from nnprec.graph.nodes import Node, Role
+from nnprec.numerics.arrays import Array
+from nnprec.predict.forward import Error, ErrorProbes
+from nnprec.predict.probes import Probes
+from nnprec.predict.steps import StepErrors
+
+# Every step in one format of ample range. Each further bit leaves a quarter of its variance.
+UNIFORM_BITS = 16
+UNIFORM = {"dtype": f"e11m{UNIFORM_BITS - 1}", "compute": "storage", "accumulate": "storage"}
+
+
+class InputProbes(ErrorProbes):
+    """J e, for input errors e with orthogonal signs. The table rounds nothing but the input."""
+
+    def __init__(self, steps: StepErrors, probes: Probes, inputs: Mapping[int, Array]) -> None:
+        super().__init__(steps, probes, inputs)
+        self._coarse = False  # a gain is that of small errors
+
+    def _stored(self, index: int) -> Error:
+        return None
+
+    def _with_own(self, node: Node, error: Error, y: Array) -> Error:
+        if node.role != Role.INPUT:
+            return error
+        sizes = _error_sizes(self._steps, node)
+        return self._probes.orthogonal(node, sizes, node.index, 0) if sizes.any() else None
+
+
+class FeatureVariances:
+    """At the outputs, from each feature j: the sum over i of (dy_i / dx_j)^2 var(x_j)."""
+
+    def __init__(self, steps: StepErrors) -> None:
+        self._steps = steps
+        self._sums = {x.index: np.zeros(feature_count(x)) for x in stored_inputs(steps.program)}
+
+    def add(self, node: Node, slopes: Array, peaks: Mapping[int, Array]) -> None:
+        if node.role == Role.INPUT and node.size:
+            effects = np.nan_to_num(slopes * _error_sizes(self._steps, node), posinf=0, neginf=0)
+            effects = effects.reshape(-1, feature_count(node), math.prod(node.shape[2:]))
+            self._sums[node.index] += np.einsum("ijk,ijk->j", effects, effects)
+
+    def joined(self) -> Array:
+        """Summed over the probes and the samples, for one input after another."""
+        return np.concatenate([np.zeros(0), *self._sums.values()])
+
+
+def stored_inputs(program: Program) -> list[Node]:
+    return [node for node in program.live if node.role == Role.INPUT]
+
+
+def feature_count(stored: Node) -> int:
+    """Features lie along a sample's first axis, which follows the batch's."""
+    return math.prod(stored.shape[1:2])
+
+
+def _error_sizes(steps: StepErrors, stored: Node) -> Array:
+    """The root mean square of each value's error, once an input is `stored`."""
+    sizes = np.zeros(steps.values(stored.index).shape)
+    for node in (steps.program.graph.nodes[stored.args[0]], stored):
+        if own := steps.own(node, {}):
+            sizes = np.hypot(sizes, np.hypot(*own))
+    return sizes

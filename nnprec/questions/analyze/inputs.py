@@ -1,0 +1,90 @@
+"""The figures about the input's own error: what it leaves, how it grows, and where it matters."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from nnprec.diagnose.figures import RunFigures
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.digits import digits_of
+from nnprec.numerics.norms import norms
+from nnprec.precision.input_error import InputError
+from nnprec.predict.inputs import UNIFORM_BITS, feature_count, stored_inputs
+from nnprec.reference.model import ReferenceModel
+from nnprec.results import MOST_LISTED_FEATURES, InputLimit, LayerResult
+
+_HARMLESS = 0.25  # of the input's variance, which costs log10(1.25) / 2 = 0.05 digits
+_FEWEST_BITS = 2
+_NEARLY_ALL = 1 - 1e-9  # other roundings may happen to cancel a little of it
+
+
+def declared_digits(figures: RunFigures, caps: Array) -> Array:
+    """By point, with the declared error alone: measured, or else predicted."""
+    error, relative = InputError.declared(figures.simulation.table), np.zeros(len(caps))
+    if run := figures.measurement.inputs.get(error):
+        relative = run.stats.relative_errors()
+    elif error and figures.prediction:
+        relative = figures.prediction.relative_input_errors
+    return np.where(relative == 0, np.inf, np.minimum(digits_of(relative, 1.0, np.inf), caps))
+
+
+def with_gains(figures: RunFigures, results: list[LayerResult]) -> list[LayerResult]:
+    run = figures.measurement.inputs.get(InputError.of(figures.simulation.table))
+    reference, prediction = figures.reference, figures.prediction
+    predicted = _gains(reference, prediction.input_noise if prediction else None)
+    measured = _gains(reference, run.stats.error if run else None)
+    return [
+        replace(result, noise_gain=gain, measured_noise_gain=found)
+        for result, gain, found in zip(results, predicted, measured, strict=True)
+    ]
+
+
+def input_shares(figures: RunFigures) -> list[float] | None:
+    variances = figures.prediction.features if figures.prediction else np.zeros(0)
+    if len(variances) > MOST_LISTED_FEATURES or not 0 < variances.sum() < math.inf:
+        return None
+    return [*map(float, variances / variances.sum())]
+
+
+def feature_names(reference: ReferenceModel) -> list[str]:
+    """A table's columns by their names, and otherwise `input[0]` and so on."""
+    graph, stored = reference.graph, stored_inputs(reference.program)
+    if sum(map(feature_count, stored)) > MOST_LISTED_FEATURES:
+        return []
+    names = {index: name for name, index in graph.inputs.items()}
+    numbered = [
+        names[graph.ancestors([node.index])[0].index] + f"[{i}]" * (len(node.shape) > 1)
+        for node in stored
+        for i in range(feature_count(node))
+    ]
+    features = getattr(reference.model, "features", ())
+    return list(features) if len(features) == len(numbered) else numbered
+
+
+def input_limit(figures: RunFigures, caps: Array, point: int, kept: float) -> InputLimit | None:
+    """At an output, of which the run has `kept` so many digits."""
+    prediction, (start, alone) = figures.prediction, declared_digits(figures, caps)[[0, point]]
+    if not prediction or math.isinf(start):
+        return None
+    table, bits = figures.simulation.table, None
+    if 0 < (allowed := _HARMLESS * prediction.features.sum()) < math.inf and prediction.uniform:
+        needed = UNIFORM_BITS + math.log(prediction.uniform / allowed, 4)
+        bits = max(math.ceil(needed), _FEWEST_BITS) if math.isfinite(needed) else None
+    share = 100.0 ** (kept - alone)
+    return InputLimit(
+        digits_in=float(start),
+        digits_out=float(min(alone, caps[point])),
+        share=1.0 if InputError.alone_in(table) else min(float(share), _NEARLY_ALL),
+        arithmetic_bits=bits,
+    )
+
+
+def _gains(reference: ReferenceModel, errors: Array | None) -> list[float | None]:
+    """The mean square error of a point's values, over that of the input's."""
+    values = np.array([max(reference.size(point), 1) for point in reference.points])
+    if errors is None:
+        return [None] * len(values)
+    sizes = norms(errors, len(values)) / np.sqrt(values)
+    with np.errstate(all="ignore"):
+        return [float(gain) if math.isfinite(gain) else None for gain in (sizes / sizes[0]) ** 2]
