@@ -1,7 +1,7 @@
 """The report, as plain data. Its fields are those of the JSON; None is a figure not computed."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 MOST_LISTED_FEATURES = 4096
 
@@ -137,6 +137,7 @@ class Finding:
 class Run:
     dtype: str
     label: str  # the dtype, with any other keys that were set
+    varied: dict[str, Any] = field(default_factory=dict)  # the values that `--vary` gave its keys
     precision: dict[str, str | bool]
     layer_precision: dict[str, dict[str, str | bool]] = field(default_factory=dict)  # by glob
     format_digits: float

@@ -11,6 +11,7 @@ from nnprec.api.options import File, ModelSource, Options, output_path
 from nnprec.api.task import Task
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
+from nnprec.frontends.job import Job
 from nnprec.precision.keys import Precision
 from nnprec.report.analysis import Analysis
 from nnprec.results import Report
@@ -29,13 +30,17 @@ def analyze(
     """How many digits each layer keeps and loses, and why."""
     dump = output_path(dump, "--dump", ".npz")
     task = Task.load(model, options, writes=[dump])
-    precisions = task.job.precisions(ONNX_DTYPES if task.job.onnx else YAML_DTYPES)
+    precisions = task.job.precisions(default_dtypes(task.job))
     if dump is not None and len(precisions) > 1:
         raise UserError("a dump holds one dtype", place="--dump", hint="choose it with --dtype")
     report = task.analyze(precisions, simulate=measure)
     if dump is not None:
         _dump(task, precisions[0], report, dump)
     return task.finish(Analysis(**vars(report)))
+
+
+def default_dtypes(job: Job) -> tuple[str, ...]:
+    return ONNX_DTYPES if job.onnx else YAML_DTYPES
 
 
 def _dump(task: Task, precision: Precision, report: Report, path: Path) -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from nnprec.api.options import ModelSource, Options
+from nnprec.api.options import ModelSource, Options, several
 from nnprec.api.task import Task
+from nnprec.api.varied import VariedRequest
 from nnprec.config.settings import Settings
+from nnprec.config.vary import Vary, parse_vary
 from nnprec.frontends.recipes import is_idle
 from nnprec.questions.budget.gate import Budget, cheapest
 from nnprec.report.comparison import Comparison, Remedied
@@ -20,9 +22,15 @@ def compare(
     *,
     min_digits: float | None = None,
     budget: Settings | None = None,
+    vary: Vary | None = None,
     **options: Unpack[Options],
 ) -> Comparison:
-    """What each dtype keeps and costs and, given a budget, the cheapest that meets it."""
+    """What each dtype keeps and costs and, given a budget, the cheapest that meets it.
+
+    With `vary`, there is a run for each value of some keys of the file, in each dtype.
+    """
+    if keys := parse_vary(several(vary)):
+        return VariedRequest(model, options, budget, min_digits).compare(keys)
     task = Task.load(model, options, budget=budget)
     if gate := task.budget(min_digits):
         task.refuse_quantised()

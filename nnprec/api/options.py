@@ -77,6 +77,10 @@ def file_or_mapping(given: object, place: str, wanted: str) -> Path | Mapping[st
     raise UserError(f"expected {wanted}, not {type(given).__name__}", place=place)
 
 
+def model_source(given: object) -> Path | Mapping[str, Any]:
+    return file_or_mapping(given, "model", "a YAML or .onnx file, or a mapping")
+
+
 def file_or_arrays(given: object, place: str) -> Data | None:
     if given is None:
         return None

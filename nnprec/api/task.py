@@ -15,11 +15,13 @@ from nnprec.api.options import (
     checked_reference,
     file_or_arrays,
     file_or_mapping,
+    model_source,
     paths,
     settings,
     several,
 )
 from nnprec.config import BudgetConfig, PrecisionConfig
+from nnprec.config.edits import Edit
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import Settings, with_settings
 from nnprec.engine.progress import Progress
@@ -61,6 +63,8 @@ class Task:
         writes: Sequence[Path | None] = (),
         budget: Settings | None = None,
         targets: object = None,
+        edits: Sequence[Edit] = (),
+        like: Job | None = None,
     ) -> Self:
         """`reads` and `writes` are the values of a command's own options, which may be files."""
         if unknown := sorted(options.keys() - Options.__optional_keys__):
@@ -76,7 +80,7 @@ class Task:
             raise UserError("expected a function of (stage, done, total)", place="progress")
         dtypes = several(options.get("dtype"))
         job = load_job(
-            file_or_mapping(model, "model", "a YAML or .onnx file, or a mapping"),
+            model_source(model),
             dtypes=dtypes,
             settings=settings(options.get("set")),
             precision=_precision(options.get("precision")),
@@ -89,6 +93,8 @@ class Task:
             seed=options.get("seed"),
             exclude_columns=several(options.get("exclude_columns")),
             targets=targets,
+            edits=edits,
+            like=like,
         )
         protected = [*job.files, *(path for path in reads if isinstance(path, Path))]
         for path in filter(None, (*reports, *writes)):

@@ -12,7 +12,7 @@ from nnprec.files import check_writable, write_atomically
 _TITLE = "(Precision|Training) of "
 # How each format of ours begins. Any other file is the user's.
 _OPENINGS = {
-    ".json": r'\{\s*"schema": \d+,\s*"name": ".*",\s*"samples": \d+,\s*"seed": ',
+    ".json": r'\{\s*"schema": \d+,\s*"name": ".*",\s*"samples": (\d+|null),\s*"seed": ',
     ".md": rf"## {_TITLE}.*\s+\*\*",
     ".csv": r"dtype,(name,)?layer,.*digits,",
     ".html": rf"(?s)\s*<!doctype html>.*default-src 'none'.*<title>{_TITLE}",

@@ -4,6 +4,7 @@ Scalars stay text until a key's type reads them, so `name: 010` and `eps: 1e-6` 
 say. An option's value is converted to the same texts, and validated in the same way.
 """
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -121,6 +122,23 @@ def read_document(path: Path) -> Block:
         cause = "expected YAML keys and values" if document else "the file is empty"
         raise UserError(cause, place=str(path), hint="`nnprec init` prints an example")
     return document
+
+
+def read_value(text: str, place: str) -> tuple[Any, Any]:
+    """An option's YAML value: as a document holds it, and as YAML types it, in JSON's types."""
+    try:
+        root = _compose(text.encode(), Path())
+        if root is None:
+            raise UserError("the value is only a comment", hint="put quotes round it")
+        written = from_python(_convert(root, Path(), count(), 0), place)
+        with warnings.catch_warnings(action="ignore"):
+            typed = json.dumps(YAML(typ="safe", pure=True).load(text), default=str)
+    except UserError as error:
+        error.place = place
+        raise
+    except (YAMLError, ValueError, TypeError, LookupError):
+        raise UserError("not a valid YAML value", place=place) from None
+    return written, json.loads(typed)
 
 
 def _compose(content: bytes, path: Path) -> Node | None:

@@ -1,6 +1,6 @@
 """The whole YAML file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, mod
 
 from nnprec.config.budget import BudgetConfig
 from nnprec.config.document import from_python, read_document
+from nnprec.config.edits import Edit, edited
 from nnprec.config.input import InputConfig
 from nnprec.config.layers import Layers
 from nnprec.config.precision import PrecisionConfig
@@ -72,8 +73,9 @@ class Config(Section):
         return self
 
 
-def read_config(source: Path | Mapping[str, Any]) -> Config:
+def read_config(source: Path | Mapping[str, Any], edits: Sequence[Edit] = ()) -> Config:
     """A YAML file, or a mapping in its form, whose paths are relative to the current folder."""
     if isinstance(source, Mapping):
-        return Config.model_validate(from_python(source, "model", keyed=True))
-    return Config.model_validate(read_document(source), context={"folder": source.parent})
+        return Config.model_validate(edited(from_python(source, "model", keyed=True), edits))
+    document = edited(read_document(source), edits)
+    return Config.model_validate(document, context={"folder": source.parent})

@@ -80,6 +80,23 @@ class Section(BaseModel):
         copy._places = {**self._places, **other._places, None: self.place()}
         return copy
 
+    @classmethod
+    def key_for(cls, written: str) -> str:
+        """In our spelling."""
+        key: str = spelled(written)
+        return cls.spellings.get(key, key)
+
+    @classmethod
+    def known_key(cls, written: str) -> str:
+        key = cls.key_for(written)
+        if key not in cls.model_fields:
+            hint = nearest(key, [*cls.model_fields, *cls.spellings])
+            if ":" in key:
+                hint = "put a space after the colon"
+            hint = hint or f"the keys here are {', '.join(cls.model_fields)}"
+            raise UserError(f"unknown key {shown(written)}", place=place_of(written), hint=hint)
+        return key
+
     @model_validator(mode="wrap")
     @classmethod
     def _read(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
@@ -108,13 +125,7 @@ class Section(BaseModel):
         places: dict[str | None, str | None] = {None: place_of(given)}
         values = {}
         for written, value in given.items():
-            key = cls.spellings.get(spelled(written), spelled(written))
-            if key not in cls.model_fields:
-                hint = nearest(key, [*cls.model_fields, *cls.spellings])
-                if ":" in key:
-                    hint = "put a space after the colon"
-                hint = hint or f"the keys here are {', '.join(cls.model_fields)}"
-                raise UserError(f"unknown key {shown(written)}", place=place_of(written), hint=hint)
+            key = cls.known_key(written)
             if key in values:
                 raise UserError(f"the key '{key}' is given twice", place=place_of(written))
             places[key], values[key] = place_of(written), value

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from nnprec.config import BudgetConfig, Config, Limits, PrecisionConfig, read_config
 from nnprec.config.document import from_option, from_python
+from nnprec.config.edits import Edit, edited
 from nnprec.config.input import Data
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.section import Section
@@ -65,12 +66,16 @@ def load_job(
     seed: int | None = None,
     exclude_columns: Sequence[str] = (),
     targets: object = None,
+    edits: Sequence[Edit] = (),
+    like: Job | None = None,
 ) -> Job:
-    """`source` is a YAML or .onnx file, or a mapping. The rest are options, which win over it."""
+    """`source` is a YAML or .onnx file, or a mapping. The options win over it and its `edits`.
+
+    `like` is a job that differs only in its precision, whose model need not be loaded again.
+    """
     source = Path(source) if isinstance(source, str) else source
     path = source if isinstance(source, Path) else None
-    is_onnx = path is not None and path.suffix.lower() == ".onnx"
-    own = Config.model_validate({"onnx": source}) if is_onnx else read_config(source)
+    own = own_config(source, edits)
     if own.onnx and weights is not None:
         raise UserError("an ONNX model has its own weights", place="--weights")
     config = _with_options(own, weights=weights, seed=seed).model_copy(
@@ -82,7 +87,7 @@ def load_job(
                 samples=samples,
                 exclude_columns=exclude_columns or None,
             ),
-            "precision": _precision(own, precision, settings, dtypes),
+            "precision": _precision(own, precision, settings, dtypes, edits),
             "budget": with_settings(
                 own.budget or BudgetConfig.model_validate({}), Limits, "--budget", budget
             ),
@@ -91,11 +96,11 @@ def load_job(
     )
     for train in filter(None, (own.train, config.train)):  # a column of targets is never an input
         config = config.model_copy(update={"input": train.targets.withheld_from(config.input)})
-    model, read = _load_model(config, path)
+    model, read = (like.model, like.files) if like else _load_model(config, path)
     model = replace(model, output_kinds=output_kinds(config, output_kind, model.graph))
     if config.precision:
         _check_globs(config.precision.layers or {}, model)
-        planned = is_plan(path if precision is None and not is_onnx else precision)
+        planned = is_plan(path if precision is None and not _is_onnx(source) else precision)
         check_recipes(config.precision, model.graph, planned=planned)
     if config.budget:
         _check_globs(config.budget.layers, model)
@@ -103,6 +108,17 @@ def load_job(
     files = [path, precision, *_named_files(own), *_named_files(config), *read]
     paths = tuple(dict.fromkeys(file for file in files if isinstance(file, Path)))
     return Job(model, config, paths, str(path or "model"))
+
+
+def own_config(source: Path | Mapping[str, Any], edits: Sequence[Edit] = ()) -> Config:
+    """Before any option."""
+    if _is_onnx(source):
+        return Config.model_validate(edited({"onnx": source}, edits))
+    return read_config(source, edits)
+
+
+def _is_onnx(source: object) -> bool:
+    return isinstance(source, Path) and source.suffix.lower() == ".onnx"
 
 
 def _named_files(config: Config) -> list[object]:
@@ -128,15 +144,20 @@ def _precision(
     source: Path | Mapping[str, Any] | Precision | None,
     settings: Settings,
     dtypes: Sequence[object],
+    edits: Sequence[Edit],
 ) -> PrecisionConfig:
+    edits = [
+        edit for edit in edits if edit.is_of_precision
+    ]  # they apply to whichever block is used
     block = config.precision or PrecisionConfig.model_validate({})
     if isinstance(source, Precision):
         source = {**source.keys, "layers": source.layers}
     if isinstance(source, Mapping):
         keys = from_python(source, "precision", keyed=True)
-        block = PrecisionConfig.model_validate(keys.get("precision", keys))
+        document = edited({"precision": keys.get("precision", keys)}, edits)
+        block = PrecisionConfig.model_validate(document["precision"])
     elif source is not None:
-        if (in_file := read_config(source).precision) is None:
+        if (in_file := read_config(source, edits).precision) is None:
             raise UserError("the file has no `precision:` block", place=str(source))
         block = in_file
     block = with_settings(block, LayerPrecision, "--set", settings)

@@ -21,9 +21,12 @@ _OMISSIONS: dict[Omission, str] = {
 
 
 def assumptions(report: Report | TrainingReport, everything: bool) -> Document:
+    return [Heading("Assumptions"), Bullets(assumption_lines(report, everything))]
+
+
+def assumption_lines(report: Report | TrainingReport, everything: bool) -> list[str]:
     setup = _analysis(report) if isinstance(report, Report) else _training(report)
-    items = [*_precisions(report.runs, everything), *setup, *map(sentence, report.assumptions)]
-    return [Heading("Assumptions"), Bullets(items)]
+    return [*_precisions(report.runs, everything), *setup, *map(sentence, report.assumptions)]
 
 
 def _precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str]:

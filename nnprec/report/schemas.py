@@ -12,6 +12,7 @@ from nnprec.report.analysis import Analysis
 from nnprec.report.comparison import Comparison
 from nnprec.report.planning import Planning
 from nnprec.report.training import Training
+from nnprec.report.varied import VariedComparison
 from nnprec.report.verdict import Verdict
 from nnprec.report.verification import Verification
 from nnprec.results import Report
@@ -20,6 +21,7 @@ _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _REPORTS: dict[str, type[Report]] = {
     "analyze": Analysis,
     "compare": Comparison,
+    "compare --vary": VariedComparison,
     "check": Verdict,
     "plan": Planning,
     "verify": Verification,
@@ -48,6 +50,11 @@ def _report_schema() -> dict[str, Any]:
             commands.setdefault(name, []).append(command)
             description = f"Added by {' and '.join(commands[name])}."
             schema["properties"][name] = own["properties"][name] | {"description": description}
+    # With --vary these are null where the values differ. Only then does a miss have `varied`.
+    varied = TypeAdapter(VariedComparison).json_schema()["properties"]
+    schema["properties"] |= {name: varied[name] for name in ("samples", "seed")}
+    kinds = [{"$ref": f"#/$defs/{name}"} for name in ("Violation", "VariedViolation")]
+    schema["properties"]["misses"]["items"] = {"anyOf": kinds}
     return schema
 
 

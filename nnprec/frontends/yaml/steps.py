@@ -47,7 +47,7 @@ def _count(layers: Sequence[LayerConfig]) -> int:
     )
 
 
-def _named(layers: Sequence[AnyLayer]) -> Iterator[tuple[str, AnyLayer]]:
+def named(layers: Sequence[AnyLayer]) -> Iterator[tuple[str, AnyLayer]]:
     taken = {layer.name for layer in layers}
     seen: Counter[str] = Counter()
     for layer in layers:
@@ -72,7 +72,7 @@ class _Flattener:
         self.names: ChainMap[str, str] = ChainMap({INPUT_LAYER: INPUT_LAYER})
 
     def block(self, layers: Sequence[AnyLayer], previous: str, path: tuple[str, ...]) -> str:
-        for name, layer in _named(layers):
+        for name, layer in named(layers):
             inputs = self._inputs(layer, previous)
             if isinstance(layer, Repeat):
                 previous = self._repeat(layer, inputs[0], path, name)

@@ -46,6 +46,9 @@ def read_baseline(
         if report.get("schema", SCHEMA) > SCHEMA:
             cause = f"the baseline has schema {report['schema']}, and this nnprec reads {SCHEMA}"
             raise UserError(cause, hint="upgrade nnprec")
+        if any(run.get("varied") for run in report["runs"]):
+            cause = "the baseline comes from --vary, so its runs are of edited models"
+            raise UserError(cause, hint="write one with analyze or check")
         runs = {dtype: _run(report["runs"], dtype, outputs) for dtype in dtypes}
         if model and (difference := _other_samples(report, model)):
             hint = "give the same --data, --samples and --seed, or write the baseline again"

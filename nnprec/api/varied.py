@@ -1,0 +1,164 @@
+"""`nnprec.compare` with `vary`: the file is edited for each value, and then analysed as usual."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+from nnprec.api.analysis import default_dtypes
+from nnprec.api.clashes import refuse_clashes, set_by_options
+from nnprec.api.options import ModelSource, Options, model_source
+from nnprec.api.task import Task
+from nnprec.config.edits import Edit
+from nnprec.config.settings import Settings
+from nnprec.config.vary import MAX_RUNS, VariedKey, flow, too_many_runs
+from nnprec.errors import UserError
+from nnprec.frontends.job import own_config
+from nnprec.frontends.key_paths import key_path
+from nnprec.precision.keys import Precision
+from nnprec.questions.budget.gate import Budget
+from nnprec.report.grouping import grouped
+from nnprec.report.varied import VariedComparison
+from nnprec.report.varied.results import Outcome, assigned
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """One value for each key."""
+
+    varied: dict[str, Any]
+    edits: Sequence[Edit]
+
+    @property
+    def model_edits(self) -> tuple[str, ...]:
+        return tuple(edit.place for edit in self.edits if not edit.is_of_precision)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """The choices that share a model, and so one pass of the reference."""
+
+    task: Task
+    gate: Budget
+    choices: Sequence[_Choice]
+    precisions: Sequence[Sequence[Precision]]  # of each choice
+
+    @property
+    def every_precision(self) -> list[Precision]:
+        return [precision for each in self.precisions for precision in each]
+
+    def outcomes(self) -> Iterator[Outcome]:
+        report, gate = self.task.analyze(self.every_precision), self.gate
+        remaining = iter(report.runs)
+        for choice, precisions in zip(self.choices, self.precisions, strict=True):
+            own = replace(report, runs=list(islice(remaining, len(precisions))))
+            misses = [x for run in own.runs for x in gate.violations(own, run)] if gate else []
+            yield Outcome(choice.varied, own, gate.terms(), gate.config.min_digits, misses)
+
+
+@dataclass(frozen=True)
+class VariedRequest:
+    model: ModelSource
+    options: Options
+    budget: Settings | None
+    min_digits: float | None
+
+    def compare(self, keys: Sequence[VariedKey]) -> VariedComparison:
+        choices = self._choices(keys)
+        groups = list(grouped(choices, lambda choice: choice.model_edits).values())
+        # Every value is checked before any is run. Models are loaded again, so as to hold only one.
+        runs, budgeted = 0, set()
+        for group in reversed(groups):
+            loaded = self._load(group)
+            runs += len(loaded.every_precision)
+            budgeted.add(bool(loaded.gate))
+            if runs > MAX_RUNS:
+                raise too_many_runs()
+        if len(budgeted) > 1:
+            raise UserError("some values have a budget, and others have none", place="--vary")
+        outcomes = list(loaded.outcomes())
+        for group in groups[1:]:
+            loaded = self._load(group)
+            outcomes += loaded.outcomes()
+        order = [choice.varied for choice in choices]
+        outcomes.sort(key=lambda outcome: order.index(outcome.varied))
+        return loaded.task.finish(VariedComparison.of(outcomes))
+
+    def _choices(self, keys: Sequence[VariedKey]) -> list[_Choice]:
+        if math.prod(len(each.values) for each in keys) > MAX_RUNS:
+            raise too_many_runs()
+        source = model_source(self.model)
+        for file in (source, self.options.get("precision")):
+            if isinstance(file, str | Path) and Path(file).is_fifo():
+                cause = "--vary reads this file for each value, so it cannot be a pipe"
+                raise UserError(cause, place=str(file))
+        config, paths = own_config(source), []
+        for each in keys:
+            try:
+                paths.append((each.key, key_path(config, each.key)))
+            except UserError as error:
+                error.place = f"--vary {each.key}"
+                raise
+        refuse_clashes(paths, set_by_options(self.options, self.budget, self.min_digits))
+        return [
+            _Choice(
+                {key: value.typed for (key, _), value in zip(paths, values, strict=True)},
+                [
+                    Edit(path, value.written, f"--vary {key}={flow(value.typed)}")
+                    for (key, path), value in zip(paths, values, strict=True)
+                ],
+            )
+            for values in product(*(each.values for each in keys))
+        ]
+
+    def _load(self, choices: Sequence[_Choice]) -> _Pass:
+        job, precisions = None, []
+        for choice in choices:
+            with self._blaming(choice):
+                task = Task.load(
+                    self.model, self.options, budget=self.budget, edits=choice.edits, like=job
+                )
+                job, gate = task.job, self._gate(task)
+                precisions.append(job.precisions(default_dtypes(job)))
+                _refuse_idle_rules(task, choice, precisions[-1][0])
+                with task.setup() as setup:  # refuses what no reference can judge, or memory hold
+                    setup.reference(job.model, precisions[-1])
+        return _Pass(task, gate, choices, precisions)
+
+    def _gate(self, task: Task) -> Budget:
+        if gate := task.budget(self.min_digits):
+            task.refuse_quantised()
+        return gate
+
+    @contextmanager
+    def _blaming(self, choice: _Choice) -> Iterator[None]:
+        """Names the values in a mistake, unless it is there without them too."""
+        try:
+            yield
+        except UserError as error:
+            if (error.place or "").startswith("--vary") or str(error) == self._own_mistake():
+                raise
+            cause = f"{error.place}: {error.cause}" if error.place else error.cause
+            place = f"--vary {assigned(choice.varied)}"
+            raise UserError(cause, place=place, hint=error.hint) from None
+
+    def _own_mistake(self) -> str | None:
+        try:
+            self._gate(Task.load(self.model, self.options, budget=self.budget))
+        except UserError as error:
+            return str(error)
+        return None
+
+
+def _refuse_idle_rules(task: Task, choice: _Choice, precision: Precision) -> None:
+    """A varied rule that later ones hide would pass a budget without ever having been applied."""
+    for edit in choice.edits:
+        match [part.name for part in edit.path]:
+            case ["precision", "layers", glob, *_]:
+                layers = task.job.model.graph.layers
+                if all(precision.rule_for(x.name, x.module) != glob for x in layers):
+                    cause = f"a later rule, from the file or --set, wins in every layer of '{glob}'"
+                    raise UserError(cause, place=edit.place)

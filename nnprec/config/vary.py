@@ -1,0 +1,125 @@
+"""`--vary KEY=A,B,C` as keys and their values."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from numbers import Integral, Real
+from typing import Any
+
+from nnprec.config.document import from_python, read_value
+from nnprec.config.in_memory import is_array
+from nnprec.config.section import shown
+from nnprec.errors import UserError
+
+MAX_RUNS = 256
+_LONGEST = 200  # characters in a value, which labels a run
+
+# Quoted text hides its commas and brackets. A quote inside a word is only a letter.
+_MARK = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'(?:''|[^'])*')|[][{}<>,]""")
+
+Vary = str | Sequence[str] | Mapping[str, object]  # "KEY=A,B", several such, or {KEY: values}
+
+
+@dataclass(frozen=True)
+class Value:
+    written: Any  # as a document holds it, for the key's type to read
+    typed: Any  # as YAML would type it, for the report
+
+
+@dataclass(frozen=True)
+class VariedKey:
+    key: str
+    values: Sequence[Value]
+
+
+def parse_vary(items: Iterable[object]) -> list[VariedKey]:
+    return [_varied(key.strip(), values) for item in items for key, values in _pairs(item)]
+
+
+def flow(value: Any) -> str:
+    """A typed value in YAML's one-line form: `{std: [0.1, 2]}`."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {flow(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(flow, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def too_many_runs() -> UserError:
+    cause = f"the values and dtypes make more than the limit of {MAX_RUNS} runs"
+    return UserError(cause, place="--vary")
+
+
+def _pairs(item: object) -> Iterator[tuple[str, object]]:
+    if isinstance(item, Mapping):
+        yield from ((str(key), values) for key, values in item.items())
+    elif not isinstance(item, str):
+        raise UserError(f"expected KEY=A,B,C or a mapping, not {shown(item)}", place="--vary")
+    else:
+        key, equals, values = item.partition("=")
+        if not (key.strip() and equals):
+            hint = "as in input.noise.std=0.01,0.1"
+            raise UserError("expected KEY=A,B,C", place=f"--vary {item}", hint=hint)
+        yield key, values
+
+
+def _varied(key: str, given: object) -> VariedKey:
+    place = f"--vary {key}"
+    if isinstance(given, str):
+        values = [_from_text(text.strip(), place) for text in _split(given)]
+    else:
+        listed = _plain(given, place) if is_array(given) else given
+        if isinstance(listed, Mapping) or not isinstance(listed, Iterable):
+            raise UserError(f"expected a list of values, not {shown(given)}", place=place)
+        values = [_from_object(item, place) for item in islice(listed, MAX_RUNS + 1)]
+    if not values:
+        raise UserError("there are no values", place=place)
+    if len(values) > MAX_RUNS:
+        raise too_many_runs()
+    for index, value in enumerate(values):
+        text = flow(value.typed)
+        if len(text) > _LONGEST:
+            raise UserError(f"a value may have at most {_LONGEST} characters", place=place)
+        if any(x.typed == value.typed or flow(x.typed) == text for x in values[:index]):
+            raise UserError(f"the value {shown(text)} is given twice", place=place)
+    return VariedKey(key, values)
+
+
+def _split(text: str) -> Iterator[str]:
+    """At the commas outside brackets and quotes."""
+    depth = start = 0
+    for mark in _MARK.finditer(text):
+        depth += (mark[0] in "[{<") - (mark[0] in "]}>")
+        if mark[0] == "," and depth <= 0:
+            yield text[start : mark.start()]
+            start = mark.end()
+    yield text[start:]
+
+
+def _from_text(text: str, place: str) -> Value:
+    if not text:
+        raise UserError("a value is empty", place=place, hint="null stands for no value")
+    return Value(*read_value(text, f"{place}={text}"))
+
+
+def _from_object(item: object, place: str) -> Value:
+    from_python(item, place)  # refuses what no document can hold
+    typed = _plain(item, place)
+    return Value(from_python(typed, f"{place}={flow(typed)}"), typed)
+
+
+def _plain(item: Any, place: str) -> Any:
+    """In JSON's types. A path or a dtype is its name."""
+    if hasattr(item, "tolist") and not isinstance(item, type):
+        item = item.tolist()
+    if isinstance(item, Mapping):
+        return {str(key): _plain(value, place) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_plain(value, place) for value in item]
+    if isinstance(item, bool | None):
+        return item
+    if isinstance(item, Real):
+        return int(item) if isinstance(item, Integral) else float(item)
+    return str(from_python(item, place))

@@ -1,0 +1,132 @@
+"""The picture of the output's digits against a varied key."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nnprec.config.vary import flow
+from nnprec.report.document import Picture, visible
+from nnprec.report.grouping import grouped
+from nnprec.report.names import shorten
+from nnprec.report.phrases import is_exact
+from nnprec.report.pictures import picture
+from nnprec.report.varied.results import Point, assigned, by_dtype
+
+_MARKERS = "osD^v"  # for when the colours run out
+_COLORS = 10
+_LEGEND = 18  # the lines that it has room for
+_TICKS = 20
+_LOG_RATIO = 8  # the least, between the largest and the smallest value, for a log axis
+
+
+def curve(points: Sequence[Point], min_digits: float | None) -> Picture:
+    caption = (
+        "The output's digits by value, measured and predicted, with the 95% interval shaded. "
+        "Exact results are left out."
+    )
+    return picture(caption, lambda figure: _paint(figure, points, min_digits))
+
+
+def positions(values: Sequence[Any]) -> tuple[list[float], bool]:
+    """Where each value lies on the axis, and whether that is by its logarithm.
+
+    It is if that spaces them more evenly. 0 then lies one step left of the smallest other.
+    """
+    if not all(type(x) in (int, float) and abs(x) <= 1e300 for x in values):
+        return [*map(float, range(len(values)))], False
+    linear, positive = [*map(float, values)], [x for x in values if x > 0]
+    if min(values) < 0 or len(positive) < 2 or max(positive) < _LOG_RATIO * min(positive):
+        return linear, False
+    low, high = math.log10(min(positive)), math.log10(max(positive))
+    logs = [math.log10(x) if x else low - (high - low) / (len(positive) - 1) for x in values]
+    return (logs, True) if _widest_gap(logs) < _widest_gap(linear) else (linear, False)
+
+
+def _widest_gap(places: Sequence[float]) -> float:
+    return max(b - a for a, b in pairwise(sorted(places))) / (max(places) - min(places))
+
+
+def _paint(figure: Figure, points: Sequence[Point], min_digits: float | None) -> None:
+    values = {
+        key: {flow(x.run.varied[key]): x.run.varied[key] for x in points}
+        for key in points[0].run.varied
+    }
+    key = max(values, key=lambda each: len(values[each]))
+    places, is_log = positions([*values[key].values()])
+    place_of = dict(zip(values[key], places, strict=True))
+
+    def place(point: Point) -> float:
+        return place_of[flow(point.run.varied[key])]
+
+    def others(point: Point) -> str:
+        return assigned({other: x for other, x in point.run.varied.items() if other != key})
+
+    axes = figure.subplots()
+    lines = [
+        (", ".join(filter(None, (dtype, rest))), sorted(line, key=place))
+        for dtype, own in by_dtype(points).items()
+        for rest, line in grouped(own, others).items()
+    ]
+    for index, (label, line) in enumerate(lines):
+        _line(axes, [*map(place, line)], line, index, _text(label, 48) if index < _LEGEND else "")
+    axes.plot([], "o-", color="gray", markersize=4, label="measured")
+    axes.plot([], "o--", color="gray", markersize=8, fillstyle="none", label="predicted")
+    if min_digits is not None:
+        axes.axhline(min_digits, color="#c1121f", linestyle=":", label=f"min_digits {min_digits:g}")
+    if missed := [point for point in points if point.met is False]:
+        digits = [_inexact(point, point.run.output.digits) for point in missed]
+        axes.plot(
+            [*map(place, missed)],
+            digits,
+            "x",
+            color="#c1121f",
+            markersize=11,
+            label="misses the budget",
+        )
+    _ticks(axes, place_of)
+    axes.set(xlabel=_text(key, 80) + " (log scale)" * is_log, ylabel="significant digits")
+    axes.grid(axis="y")
+    figure.set_figheight(max(4, 1.4 + 0.2 * min(len(lines), _LEGEND)))
+    figure.legend(loc="outside right upper")
+
+
+def _line(axes: Axes, places: list[float], line: Sequence[Point], index: int, label: str) -> None:
+    color, marker = f"C{index % _COLORS}", _MARKERS[index // _COLORS % len(_MARKERS)]
+    measured = [_inexact(x, x.run.output.digits) for x in line]
+    predicted = [_inexact(x, x.run.output.predicted_digits) for x in line]
+    ends = [
+        [_inexact(x, end) for end in x.run.output.digits_interval or (None, None)] for x in line
+    ]
+    lows, highs = zip(*ends, strict=True)
+    axes.plot(places, measured, f"{marker}-", color=color, markersize=4, label=label)
+    axes.plot(
+        places, predicted, f"{marker}--", color=color, markersize=8, fillstyle="none", alpha=0.6
+    )
+    axes.fill_between(places, lows, highs, color=color, alpha=0.2, linewidth=0)
+
+
+def _ticks(axes: Axes, place_of: dict[str, float]) -> None:
+    """At the values themselves, but for those too close to the one before."""
+    low, high = min(place_of.values()), max(place_of.values())
+    ticks: dict[float, str] = {}
+    for text, place in sorted(place_of.items(), key=lambda item: item[1]):
+        if not ticks or place - max(ticks) >= (high - low) / _TICKS:
+            ticks[place] = _text(text, 28)
+    gap = min((b - a for a, b in pairwise(ticks)), default=math.inf)
+    crowded = max(map(len, ticks.values())) * (high - low) / gap > 90
+    slanted: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    axes.set_xticks([*ticks], [*ticks.values()], **(slanted if crowded else {}))
+    margin = (high - low) / 20 or max(abs(low), 1)
+    axes.set_xlim(low - margin, high + margin)
+
+
+def _inexact(point: Point, digits: float | None) -> float:
+    return math.nan if digits is None or is_exact(point.report, digits) else digits
+
+
+def _text(text: str, width: int) -> str:
+    return shorten(visible(text), width)
