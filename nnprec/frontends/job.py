@@ -155,7 +155,7 @@ def _precision(
     if isinstance(source, Mapping):
         keys = from_python(source, "precision", keyed=True)
         document = edited({"precision": keys.get("precision", keys)}, edits)
-        block = PrecisionConfig.model_validate(document["precision"])
+        block = Config.model_validate(document).precision or PrecisionConfig.model_validate({})
     elif source is not None:
         if (in_file := read_config(source, edits).precision) is None:
             raise UserError("the file has no `precision:` block", place=str(source))

@@ -59,7 +59,7 @@ class VariedComparison(Comparison):
 
     def document(self, everything: bool = False) -> Document:
         points, reports = self._points(), list(map(self._report, self.variants))
-        document = [*answers(points, self.variants), *tables(points), *notices(points, everything)]
+        document = [*answers(points), *tables(points), *notices(points, everything)]
         for variant, report in zip(self.variants, reports, strict=True) if everything else ():
             table = digits_table(report, choose_rows(report.runs, None))
             document += [Heading("Digits by layer", assigned(variant.varied)), table]
@@ -93,9 +93,8 @@ class VariedComparison(Comparison):
             report = self._report(variant)
             missed = {miss.dtype for miss in self.misses if miss.varied == variant.varied}
             for run in report.runs:
-                points.append(
-                    Point(run, report, run.dtype not in missed if variant.budget else None)
-                )
+                met = run.dtype not in missed if variant.budget else None
+                points.append(Point(run, report, variant.budget, met))
         return points
 
 

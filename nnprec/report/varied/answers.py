@@ -2,27 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from nnprec.errors import listed
 from nnprec.report.document import Answer
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import breakage, figure, is_exact_run
-from nnprec.report.varied.results import Point, Variant, assigned, by_dtype, named
+from nnprec.report.varied.results import Point, along, assigned, by_dtype, named
 
 
-def answers(points: Sequence[Point], variants: Sequence[Variant]) -> list[Answer]:
-    if variants[0].budget:
-        first, others = _passing(points, variants), []
+def answers(points: Sequence[Point]) -> list[Answer]:
+    if points[0].budget:
+        first, others = _passing(points), []
     else:
         first, *others = (_span(dtype, own) for dtype, own in by_dtype(points).items())
-    if any(variant.quantised for variant in variants):
+    if any(point.report.quantised for point in points):
         first = replace(first, text=f"{first.text} The quantised weights are taken as exact.")
-    return [first, *others, *_without_effect(points, variants)]
+    return [first, *others, *_without_effect(points)]
 
 
-def _passing(points: Sequence[Point], variants: Sequence[Variant]) -> Answer:
-    terms = variants[0].budget
-    same = all(variant.budget == terms for variant in variants)
+def _passing(points: Sequence[Point]) -> Answer:
+    terms = points[0].budget
+    same = all(point.budget == terms for point in points)
     budget = f"the budget ({listed(terms, limit=2)})" if same else "the budget"
     passing = grouped((x.run for x in points if x.met), lambda run: run.dtype)
     if not passing:
@@ -30,8 +31,8 @@ def _passing(points: Sequence[Point], variants: Sequence[Variant]) -> Answer:
         text = f"No value meets {budget}. The best, {best.run.label}, {_kept(best)}."
         return Answer(text, "bad")
     values = grouped(passing, lambda dtype: named([run.varied for run in passing[dtype]]))
-    text = "; ".join(f"{each} in {listed(dtypes)}" for each, dtypes in values.items())
-    return Answer(f"These meet {budget}: {text}.", "good")
+    text = ", and with ".join(f"{each} in {listed(dtypes)}" for each, dtypes in values.items())
+    return Answer(f"With {text}, {budget} is met.", "good")
 
 
 def _span(dtype: str, points: Sequence[Point]) -> Answer:
@@ -53,19 +54,14 @@ def _kept(point: Point) -> str:
     return "is exact" if exact else f"keeps {figure(point.run.output.digits, 1)} digits"
 
 
-def _without_effect(points: Sequence[Point], variants: Sequence[Variant]) -> Iterator[Answer]:
+def _without_effect(points: Sequence[Point]) -> Iterator[Answer]:
     """Another key or an option may hide a varied one, and a flat curve would not say so."""
-    if any(variant.budget != variants[0].budget for variant in variants):
-        return
-    for key in variants[0].varied:
-        if all(variant.varied[key] == variants[0].varied[key] for variant in variants):
-            continue
-        groups = [
-            group
-            for own in by_dtype(points).values()
-            for group in grouped(own, lambda x: assigned({**x.run.varied, key: None})).values()  # noqa: B023
-        ]
-        if all(x.run.layers == group[0].run.layers for group in groups for x in group):
-            yield Answer(
-                f"{key} has no effect here: all its values give the same figures.", "warning"
-            )
+
+    def figures(point: Point) -> object:
+        return point.run.layers, point.run.bytes, point.budget
+
+    for key in points[0].run.varied:
+        pairs = [pair for group in along(points, key).values() for pair in pairwise(group)]
+        if pairs and all(figures(a) == figures(b) for a, b in pairs):
+            text = f"{key} has no effect here: all its values give the same figures."
+            yield Answer(text, "warning")

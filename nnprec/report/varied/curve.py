@@ -10,11 +10,10 @@ from matplotlib.figure import Figure
 
 from nnprec.config.vary import flow
 from nnprec.report.document import Picture, visible
-from nnprec.report.grouping import grouped
 from nnprec.report.names import shorten
 from nnprec.report.phrases import is_exact
 from nnprec.report.pictures import picture
-from nnprec.report.varied.results import Point, assigned, by_dtype
+from nnprec.report.varied.results import Point, series
 
 _MARKERS = "osD^v"  # for when the colours run out
 _COLORS = 10
@@ -51,27 +50,17 @@ def _widest_gap(places: Sequence[float]) -> float:
 
 
 def _paint(figure: Figure, points: Sequence[Point], min_digits: float | None) -> None:
-    values = {
-        key: {flow(x.run.varied[key]): x.run.varied[key] for x in points}
-        for key in points[0].run.varied
-    }
-    key = max(values, key=lambda each: len(values[each]))
-    places, is_log = positions([*values[key].values()])
-    place_of = dict(zip(values[key], places, strict=True))
+    key, lines = series(points)
+    values = {flow(point.run.varied[key]): point.run.varied[key] for point in points}
+    places, is_log = positions([*values.values()])
+    place_of = dict(zip(values, places, strict=True))
 
     def place(point: Point) -> float:
         return place_of[flow(point.run.varied[key])]
 
-    def others(point: Point) -> str:
-        return assigned({other: x for other, x in point.run.varied.items() if other != key})
-
     axes = figure.subplots()
-    lines = [
-        (", ".join(filter(None, (dtype, rest))), sorted(line, key=place))
-        for dtype, own in by_dtype(points).items()
-        for rest, line in grouped(own, others).items()
-    ]
-    for index, (label, line) in enumerate(lines):
+    for index, (label, group) in enumerate(lines.items()):
+        line = sorted(group, key=place)
         _line(axes, [*map(place, line)], line, index, _text(label, 48) if index < _LEGEND else "")
     axes.plot([], "o-", color="gray", markersize=4, label="measured")
     axes.plot([], "o--", color="gray", markersize=8, fillstyle="none", label="predicted")

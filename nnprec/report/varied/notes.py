@@ -8,7 +8,7 @@ from nnprec.report.document import Bullets, Document, Heading, Notice
 from nnprec.report.findings import Fold, fold, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import root_cause, trouble_in
-from nnprec.report.varied.results import Point, assigned, named
+from nnprec.report.varied.results import Point, Varied, assigned, deciding, named
 from nnprec.results import Report
 
 _VALUES = 4  # that a line names
@@ -34,13 +34,16 @@ def notices(points: Sequence[Point], everything: bool) -> Iterator[Notice]:
 def assumptions_by_value(reports: Sequence[Report], everything: bool) -> Document:
     if not everything:
         reports = [_with_weakest_check(report, reports) for report in reports]
-    pairs = [(line, x) for x in reports for line in dict.fromkeys(assumption_lines(x, everything))]
-    lines = grouped(pairs, lambda pair: pair[0])
-    shared = [line for line, holds in lines.items() if len(holds) == len(reports)]
+    holds: dict[str, list[Varied]] = {}  # where each line does
+    for report in reports:
+        for line in dict.fromkeys(assumption_lines(report, everything)):
+            holds.setdefault(line, []).append(report.runs[0].varied)
+    every = [report.runs[0].varied for report in reports]
+    shared = [line for line, some in holds.items() if some == every]
     own = [
-        f"At {named([x.runs[0].varied for _, x in holds], None if everything else _VALUES)}: {line}"
-        for line, holds in lines.items()
-        if len(holds) < len(reports)
+        f"At {named(deciding(some, every), None if everything else _VALUES)}: {line}"
+        for line, some in holds.items()
+        if some != every
     ]
     if not everything and len(own) > _LINES + 1:
         own[_LINES:] = [f"{len(own) - _LINES} more hold for only some values."]

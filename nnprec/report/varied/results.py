@@ -51,6 +51,7 @@ class Point(NamedTuple):
 
     run: Run
     report: Report
+    budget: list[str]
     met: bool | None  # whether it meets the budget; None without a budget
 
 
@@ -59,6 +60,34 @@ def by_dtype(points: Sequence[Point]) -> dict[str, list[Point]]:
     groups = grouped(points, lambda point: point.run.dtype)
     choices = len({assigned(point.run.varied) for point in points})
     return groups if all(len(x) == choices for x in groups.values()) else {"": list(points)}
+
+
+def series(points: Sequence[Point]) -> tuple[str, dict[str, list[Point]]]:
+    """The key with the most values, and by name the groups of runs that differ only in that."""
+    choices = [point.run.varied for point in points]
+    key = max(choices[0], key=lambda each: len({flow(choice[each]) for choice in choices}))
+    return key, along(points, key)
+
+
+def along(points: Sequence[Point], key: str) -> dict[str, list[Point]]:
+    return {
+        ", ".join(filter(None, (dtype, rest))): group
+        for dtype, own in by_dtype(points).items()
+        for rest, group in grouped(own, lambda x: assigned(_without(x.run.varied, key))).items()
+    }
+
+
+def deciding(some: Sequence[Varied], every: Sequence[Varied]) -> Sequence[Varied]:
+    """`some` of `every` choice, without the keys that they have at all values."""
+    for key in every[0]:
+        rests = {assigned(rest): rest for rest in (_without(choice, key) for choice in some)}
+        if len(some[0]) > 1 and len(rests) * len({flow(x[key]) for x in every}) == len(some):
+            some = list(rests.values())
+    return some
+
+
+def _without(varied: Varied, key: str) -> Varied:
+    return {other: value for other, value in varied.items() if other != key}
 
 
 def assigned(varied: Varied) -> str:
