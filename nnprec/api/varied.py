@@ -17,7 +17,7 @@ from nnprec.config.settings import Settings
 from nnprec.config.vary import MAX_RUNS, VariedKey, flow, too_many_runs
 from nnprec.errors import UserError
 from nnprec.frontends.job import own_config
-from nnprec.frontends.key_paths import key_path
+from nnprec.frontends.key_paths import key_path, names_a_layer
 from nnprec.precision.keys import Precision
 from nnprec.questions.budget.gate import Budget
 from nnprec.report.grouping import grouped
@@ -95,7 +95,9 @@ class VariedRequest:
             if isinstance(file, str | Path) and Path(file).is_fifo():
                 cause = "--vary reads this file for each value, so it cannot be a pipe"
                 raise UserError(cause, place=str(file))
-        config, paths = own_config(source), []
+        # A file may be incomplete without the varied key, so it is read alone only for its names.
+        config = own_config(source) if any(names_a_layer(each.key) for each in keys) else None
+        paths = []
         for each in keys:
             try:
                 paths.append((each.key, key_path(config, each.key)))

@@ -18,8 +18,13 @@ class _Layer(NamedTuple):
     config: LayerConfig
 
 
-def key_path(config: Config, key: str) -> KeyPath:
-    """The file need not have the key, but the schema must."""
+def names_a_layer(key: str) -> bool:
+    first, _, rest = key.partition(".")
+    return Config.key_for(first) == "layers" and bool(rest)
+
+
+def key_path(config: Config | None, key: str) -> KeyPath:
+    """The file need not have the key, but the schema must. Only a layer's key needs `config`."""
     if "" in key.split(".", 1) or key.endswith("."):
         raise UserError("a part of the key is empty")
     return _in_section(Config, config, key)

@@ -108,6 +108,15 @@ def test_a_mapping_is_varied_and_left_as_it_was():
     assert_same(report, {"layers.dense1.units": 5, "precision.accumulate": "float16"}, by_hand)
 
 
+def test_the_file_may_be_incomplete_without_the_key():
+    def model(**keys):
+        return {"input": {"shape": 4, "distribution": {"high": 3, **keys}}, "layers": ["tanh"]}
+
+    report = nnprec.compare(model(), dtype="float16", vary="input.distribution.type=uniform")
+    by_hand = nnprec.analyze(model(type="uniform"), dtype="float16")
+    assert_same(report, {"input.distribution.type": "uniform"}, by_hand)
+
+
 def test_an_onnx_model_is_varied(cli):
     onnx = pytest.importorskip("onnx")
     text = (
@@ -249,6 +258,8 @@ def test_other_mistakes_are_not_blamed_on_vary(cli):
     result = cli("compare net.yaml --vary seed=1,2 --data none.npy")
     assert result.status == 2
     assert result.err == cli("compare net.yaml --data none.npy").err
+    Path("net.yaml").write_text("input: {shape: 0}\nlayers: [relu]")
+    assert cli("compare net.yaml --vary seed=1,2").err == cli("compare net.yaml").err
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
