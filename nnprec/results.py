@@ -155,7 +155,8 @@ class Run:
     start_digits: float = 0.0  # from which losses count
     bytes: int
     weight_bytes: int = 0
-    input_shares: list[float] | None = None  # in the order of the report's `input_features`
+    input_shares: list[float] | None = None  # by feature, for one input after another
+    input_features: list[str] | None = None  # their names, unless they only have numbers
     input_limit: InputLimit | None = None
     layers: list[LayerResult]
     output: OutputResult  # the worst of `outputs`
@@ -200,7 +201,6 @@ class Report:
     assumptions: list[str] = field(default_factory=list)
     shortcuts: list[str] = field(default_factory=list)  # where the budget of effort bit
     quantised: bool = False  # the file is, so its weights count as exact
-    input_features: list[str] = field(default_factory=list)
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck
     runs: list[Run]

@@ -31,6 +31,7 @@ def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
                     "eXmY is any IEEE-style format with X exponent and Y mantissa bits.",
                     "qI.F is fixed point with I integer bits, the sign among them, and F more.",
                     "`--dtype declared` takes each layer's format from an ONNX model's own file.",
+                    "`--dtype exact` rounds nothing, so that only the input's own error is left.",
                 ]
             ),
         ]

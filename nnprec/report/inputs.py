@@ -21,7 +21,8 @@ def about_input(report: Report) -> Document:
         return [Paragraph(_NO_ERROR)] * idle
     sentences = []
     if run.input_shares and len(run.input_shares) > 1:
-        shares = zip(report.input_features, run.input_shares, strict=True)
+        names = run.input_features or [f"input[{i}]" for i in range(len(run.input_shares))]
+        shares = zip(names, run.input_shares, strict=True)
         ranked = sorted(shares, key=lambda each: -each[1])
         named = _NAMED_FEATURES + (len(ranked) == _NAMED_FEATURES + 1)
         parts = [f"{name} {percent(share)}" for name, share in ranked[:named]]
@@ -31,9 +32,7 @@ def about_input(report: Report) -> Document:
     if bits := run.input_limit.arithmetic_bits:
         enough = next((format for format in _USUAL_FORMATS if format.precision >= bits), None)
         example = f" ({enough.name} has {enough.precision})" if enough else ""
-        sentences.append(
-            f"With {bits} significand bits, the arithmetic adds little to the input's error{example}."
-        )
+        sentences.append(f"Arithmetic with {bits} significand bits would add little error{example}.")
     return [Paragraph(" ".join(sentences))] if sentences else []
 
 

@@ -60,12 +60,14 @@ def test_a_prediction_alone_has_no_measured_columns():
 @pytest.mark.parametrize(
     ("rule", "line"),
     [
-        (FanInRule(variance_gain=1000, lost_digits=3), "x1,000, 3.0 digits lost. Measured: 0.6."),
-        (FanInRule(variance_gain=None, lost_digits=400), "x10^400.0, 400.0 digits lost."),
+        (FanInRule(variance_gain=1000, lost_digits=3), "x1,000."),
+        (FanInRule(variance_gain=None, lost_digits=400), "x10^400.0."),
     ],
 )
-def test_the_fan_in_rule_is_one_line(rule, line):
-    assert line in analysis(small(), fan_in_rule=rule).to_text()
+def test_the_fan_in_rule_stands_beside_the_true_gain(rule, line):
+    out = replace(layer("out", 3.1, 1), noise_gain=0.25, measured_noise_gain=1234.5)
+    text = prose(analysis(run([out]), fan_in_rule=rule))
+    assert f"{line} True gain: x0.250 predicted, x1,230 measured." in text
 
 
 def test_no_fan_in_rule_without_dense_layers():

@@ -21,7 +21,6 @@ from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.table import Quantize, resolve_layers
 from nnprec.predict.fan_in import fan_in_rule
 from nnprec.predict.prediction import predict
-from nnprec.questions.analyze.inputs import feature_names
 from nnprec.questions.analyze.summary import summarize, with_shares
 from nnprec.reference.arithmetic import multiprecision
 from nnprec.reference.calibration import calibration_note
@@ -102,7 +101,6 @@ class CheckedMeasurement:
             assumptions=[*model.assumptions, *[calibration_note(model)] * static],
             shortcuts=self.reference.shortcuts.phrases(),
             quantised=model.quantised,
-            input_features=feature_names(self.reference),
             fan_in_rule=fan_in_rule(self.reference.program),
             reference=self.digits.check,
             runs=runs,

@@ -47,19 +47,17 @@ def input_shares(figures: RunFigures) -> list[float] | None:
     return [*map(float, variances / variances.sum())]
 
 
-def feature_names(reference: ReferenceModel) -> list[str]:
-    """A table's columns by their names, and otherwise `input[0]` and so on."""
+def feature_names(reference: ReferenceModel) -> list[str] | None:
+    """A table's columns, or `image[0]` and so on where there are several inputs."""
     graph, stored = reference.graph, stored_inputs(reference.program)
-    if sum(map(feature_count, stored)) > MOST_LISTED_FEATURES:
-        return []
+    if len(graph.inputs) == 1:
+        return list(reference.model.features) or None
     names = {index: name for name, index in graph.inputs.items()}
-    numbered = [
+    return [
         names[graph.ancestors([node.index])[0].index] + f"[{i}]" * (len(node.shape) > 1)
         for node in stored
         for i in range(feature_count(node))
     ]
-    features = getattr(reference.model, "features", ())
-    return list(features) if len(features) == len(numbered) else numbered
 
 
 def input_limit(figures: RunFigures, caps: Array, point: int, kept: float) -> InputLimit | None:

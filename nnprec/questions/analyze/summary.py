@@ -18,7 +18,7 @@ from nnprec.numerics.norms import norms
 from nnprec.precision.keys import resolve
 from nnprec.precision.table import Table
 from nnprec.predict.prediction import Prediction
-from nnprec.questions.analyze.inputs import declared_digits, input_limit, input_shares, with_gains
+from nnprec.questions.analyze.inputs import declared_digits, feature_names, input_limit, input_shares, with_gains
 from nnprec.questions.analyze.tolerance import tolerance
 from nnprec.reference.model import Point, ReferenceModel
 from nnprec.results import (
@@ -56,7 +56,7 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         _output(figures, position, result, float(caps[count + position]))
         for position, result in enumerate(results[count:])
     ]
-    worst = min(outputs, key=kept_digits)
+    worst, shares = min(outputs, key=kept_digits), input_shares(figures)
     return Run(
         dtype=table.precision.dtype,
         label=table.precision.label,
@@ -66,7 +66,8 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         start_digits=start,
         bytes=total_bytes(reference.program, table.layers),
         weight_bytes=total_bytes(reference.program, table.layers, results=False),
-        input_shares=input_shares(figures),
+        input_shares=shares,
+        input_features=feature_names(reference) if shares else None,
         input_limit=input_limit(figures, caps, count + outputs.index(worst), kept_digits(worst)),
         layers=results[:count],
         output=worst,
