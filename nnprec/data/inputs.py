@@ -49,6 +49,12 @@ class LoadedSamples:
     calibration: Samples | None = None
     header: tuple[str, ...] = ()  # the names of the CSV columns that were read, if they have any
 
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The header, if it names the first axis of the only input."""
+        lengths = [shape[:1] for shape in self.shapes.values()]
+        return self.header if lengths == [(len(self.header),)] else ()
+
 
 @dataclass(frozen=True)
 class _Sources:

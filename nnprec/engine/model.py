@@ -67,6 +67,7 @@ class Model:
     output_kinds: Mapping[str, OutputKind] = field(default_factory=dict)  # "values" if not named
     levels: frozenset[str] = frozenset()  # integer outputs that are quantities, such as pixels
     quantised: bool = False  # the file holds quantised weights or activations
+    features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
 
     @property
     def evaluations(self) -> int:

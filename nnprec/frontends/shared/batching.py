@@ -68,6 +68,7 @@ def batched_model(
         loaded.fingerprint,
         loaded.calibration,
         levels=built.levels,
+        features=loaded.features,
     )
 
 

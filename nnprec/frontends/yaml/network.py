@@ -41,6 +41,7 @@ def load_network(config: Config, name: str) -> Model:
         assumptions,
         loaded.fingerprint,
         loaded.calibration,
+        features=loaded.features,
     )
 
 
