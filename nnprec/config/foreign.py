@@ -32,6 +32,7 @@ _TYPES = {
         "dense": "linear fc",
         "silu": "swish",
         "batch_norm": "batchnorm1d batchnorm2d",
+        "standardize": "standardise standardscaler",
         "l2_normalize": "l2norm",
         "mul": "multiply",
         "concat": "concatenate",

@@ -7,7 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 
+from nnprec.config.features import ByFeature
 from nnprec.config.in_memory import as_array, is_array
+from nnprec.config.input_error import NoiseConfig, QuantizeConfig
 from nnprec.config.section import Section
 from nnprec.config.values import (
     WHOLE,
@@ -19,7 +21,6 @@ from nnprec.config.values import (
     file_name,
     numbers,
 )
-from nnprec.graph.nodes import Noise
 from nnprec.limits import MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array
 
@@ -39,15 +40,11 @@ DataOrFile = Annotated[Data, PlainValidator(data_or_file, json_schema_input_type
 
 
 class Spread(Section):
-    """The parameters of a normal or uniform distribution."""
+    """A distribution: a normal one has `mean` and `std`, and a uniform one `low` and `high`."""
 
     shorthand = "type"
 
     type: str
-    mean: Number = Field(0.0, description="Of a normal distribution.")
-    std: Magnitude = Field(1.0, description="Standard deviation of a normal distribution.")
-    low: Number = Field(0.0, description="Lower end of a uniform distribution.")
-    high: Number = Field(1.0, description="Upper end of a uniform distribution.")
 
     @model_validator(mode="after")
     def _fits_type(self) -> Self:
@@ -55,36 +52,45 @@ class Spread(Section):
         if stray := sorted(self.model_fields_set - own - {"type"}):
             hint = f"it takes {' and '.join(sorted(own, reverse=True))}" if own else None
             raise self.mistake(stray[0], f"'{self.type}' has no `{stray[0]}`", hint)
-        if self.low > self.high:
-            raise self.mistake("low", f"`low` ({self.low:g}) is above `high` ({self.high:g})")
         return self
-
-    def __str__(self) -> str:
-        if self.type == "uniform":
-            return f"a uniform distribution from {self.low:g} to {self.high:g}"
-        return f"a normal distribution with mean {self.mean:g} and std {self.std:g}"
 
 
 class Distribution(Spread):
     """What inputs are drawn from."""
 
     type: Word[Literal["normal", "uniform"]] = Field(description="normal or uniform")
+    mean: ByFeature[Number] = Field(0.0, description="Of a normal distribution.")
+    std: ByFeature[Magnitude] = Field(
+        1.0, description="Standard deviation of a normal distribution."
+    )
+    low: ByFeature[Number] = Field(0.0, description="Lower end of a uniform distribution.")
+    high: ByFeature[Number] = Field(1.0, description="Upper end of a uniform distribution.")
+
+    def __str__(self) -> str:
+        if self.type == "uniform":
+            return f"a uniform distribution from {_shown(self.low)} to {_shown(self.high)}"
+        return f"a normal distribution with mean {_shown(self.mean)} and std {_shown(self.std)}"
 
 
-class NoiseConfig(Section):
-    """Gaussian measurement noise on the input."""
-
-    shorthand = "std"
-
-    std: Magnitude = Field(0.0, description="Its standard deviation.")
-    relative: Magnitude = Field(0.0, description="Its standard deviation as a part of each value.")
+def _shown(value: float | list[float] | dict[str, float]) -> str:
+    if isinstance(value, dict):
+        items = [f"{name}: {number:g}" for name, number in value.items()]
+    elif isinstance(value, list):
+        items = [f"{number:g}" for number in value]
+    else:
+        return f"{value:g}"
+    return f"[{', '.join(items[:6])}{', ...' * (len(items) > 6)}]"
 
 
 class InputConfig(Section):
     """The samples to run: from a file, or drawn."""
 
     shorthand = "shape"
-    spellings: ClassVar = {"exclude": "exclude_columns", "column": "columns"}
+    spellings: ClassVar = {
+        "exclude": "exclude_columns",
+        "column": "columns",
+        "quantise": "quantize",
+    }
 
     shape: Counts | None = Field(None, description="One sample's shape, with no batch axis.")
     data: DataOrFile | None = Field(
@@ -101,7 +107,14 @@ class InputConfig(Section):
         None, description="Default: the whole data file, or 256 drawn."
     )
     noise: NoiseConfig | None = Field(None, description="Measurement noise.")
-    columns: Names = Field((), description="The CSV columns to read, in this order. Default: all.")
+    quantize: QuantizeConfig | None = Field(
+        None, description="The input's own resolution: a converter's levels, or typed digits."
+    )
+    columns: Names = Field(
+        (),
+        description="The CSV columns to read, in this order. Default: all. "
+        "With a `distribution`, the features' names.",
+    )
     exclude_columns: Names = Field((), description="CSV columns to leave out, such as labels.")
     header: bool | None = Field(
         None, description="Whether a CSV file names its columns, where that is ambiguous."
@@ -118,9 +131,3 @@ class InputConfig(Section):
             cause = f"a sample of {size:,} values is past the limit of {MAX_VALUES_PER_SAMPLE:,}"
             raise self.mistake("shape", cause)
         return self
-
-    @property
-    def measurement_noise(self) -> Noise | None:
-        """As `Builder.input` takes it."""
-        noise = self.noise
-        return Noise(noise.std, noise.relative) if noise and (noise.std or noise.relative) else None

@@ -1,12 +1,20 @@
 """The layer types and their keys. Axes count as in PyTorch: 0 is the batch, and -1 the last."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr, TypeAdapter
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    TypeAdapter,
+    model_validator,
+)
 
 from nnprec.config.document import Block, place_of
+from nnprec.config.features import ByFeature
 from nnprec.config.foreign import KEY_SPELLINGS, Meaning, meaning_of
 from nnprec.config.input import Spread
 from nnprec.config.section import Section, shown, spelled
@@ -18,6 +26,7 @@ from nnprec.config.values import (
     Names,
     Number,
     Numbers,
+    Positive,
     Word,
     numbers,
     one_or_more,
@@ -89,6 +98,16 @@ class Init(Spread):
     type: Word[Literal["lecun", "xavier", "he", "sign", "normal", "uniform"]] = Field(
         description="lecun, xavier, he, sign, normal or uniform"
     )
+    mean: Number = Field(0.0, description="Of a normal distribution.")
+    std: Magnitude = Field(1.0, description="Standard deviation of a normal distribution.")
+    low: Number = Field(0.0, description="Lower end of a uniform distribution.")
+    high: Number = Field(1.0, description="Upper end of a uniform distribution.")
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.low > self.high:
+            raise self.mistake("low", f"`low` ({self.low:g}) is above `high` ({self.high:g})")
+        return self
 
 
 class LayerConfig(Section):
@@ -235,6 +254,14 @@ class LayerNorm(Norm):
     normalized_shape: Counts | None = Field(None, description="Default: the last axis.")
 
 
+class Standardize(LayerConfig):
+    """(x - mean) / std for each feature (axis 1), with fixed statistics."""
+
+    type: Literal["standardize"]
+    mean: ByFeature[Number] | None = Field(None, description="Default: from the weights file.")
+    std: ByFeature[Positive] | None = Field(None, description="Default: from the weights file.")
+
+
 class L2Normalize(LayerConfig):
     type: Literal["l2_normalize"]
     eps: Magnitude = Field(1e-12, description="The least norm to divide by.")
@@ -293,7 +320,8 @@ class Repeat(LayerConfig):
 Activation = Plain | LeakyRelu | Elu | Gelu | Softplus | Softmax
 AnyLayer = (
     Activation | Dense | Conv | Attention | Embedding | Pool | BatchNorm | RmsNorm | LayerNorm
-    | L2Normalize | AddOrMul | Concat | Mean | Reshape | Transpose | Collapse | Dropout | Repeat
+    | Standardize | L2Normalize | AddOrMul | Concat | Mean | Reshape | Transpose | Collapse
+    | Dropout | Repeat
 )  # fmt: skip
 Layers = Annotated[tuple[Annotated[AnyLayer, BeforeValidator(_layer)], ...], Field(min_length=1)]
 

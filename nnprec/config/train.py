@@ -14,7 +14,7 @@ from nnprec.config.in_memory import is_array
 from nnprec.config.input import DataOrFile, InputConfig
 from nnprec.config.precision import StepFormat
 from nnprec.config.section import Section, spelled
-from nnprec.config.values import WHOLE, Count, Magnitude, Names, Word
+from nnprec.config.values import WHOLE, Count, Magnitude, Names, Positive, Word
 
 MAX_EPOCHS = 1_000_000
 MAX_REPLICATES = 10_000
@@ -28,7 +28,6 @@ _OWN_KEYS = {
 }
 _NUMBER = re.compile(r"|[-+]?([\d.]+(e[-+]?\d+)?|\.?(inf|nan))", re.IGNORECASE)
 
-Positive = Annotated[float, Field(gt=0, le=1e300)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 

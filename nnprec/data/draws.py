@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from nnprec.config.input import Spread
+from nnprec.config.features import Features
+from nnprec.config.input import Distribution
 from nnprec.graph.nodes import LazyArray
 from nnprec.numerics.arrays import Array, Shape, pair
 
@@ -25,19 +26,22 @@ class Fill:
     """How values are drawn: normal(mean, std), uniform(low, high), a choice, or one constant."""
 
     kind: Literal["normal", "uniform", "choice", "constant"]
-    numbers: tuple[float, ...]
+    numbers: tuple[Array | float, ...]
 
     @classmethod
-    def of(cls, spread: Spread) -> "Fill":
-        if spread.type == "uniform":
-            return cls("uniform", (spread.low, spread.high))
-        return cls("normal", (spread.mean, spread.std))
+    def of(cls, distribution: Distribution, features: Features) -> "Fill":
+        keys = ("low", "high") if distribution.type == "uniform" else ("mean", "std")
+        first, second = (features.numbers(distribution, key) for key in keys)
+        if distribution.type == "uniform" and np.any(first > second):
+            which, (low, high) = features.first_of(first > second, first, second)
+            raise distribution.mistake("low", f"`low` ({low:g}) is above `high` ({high:g}){which}")
+        return cls(distribution.type, (first, second))
 
     def draw(self, random: np.random.Generator, shape: Shape) -> Array:
         if self.kind == "constant":
             return np.full(shape, self.numbers[0])
         if self.kind == "choice":
-            return random.choice(self.numbers, shape)
+            return random.choice(np.array(self.numbers), shape)
         first, second = self.numbers
         return (random.uniform if self.kind == "uniform" else random.normal)(first, second, shape)
 
@@ -59,13 +63,12 @@ class DrawnInput:
     seed: int
     name: str
     shape: Shape
-    values: Spread | range
+    values: Fill | range
 
     @property
     def identity(self) -> str:
         """All that determines the values."""
-        values = self.values
-        source = values if isinstance(values, range) else values.model_dump(exclude_defaults=True)
+        source = self.values if isinstance(self.values, range) else _written(self.values)
         return f"{self.seed}/{self.name}/{math.prod(self.shape)}/{source}"
 
     def read(self, rows: slice) -> Array:
@@ -79,9 +82,18 @@ class DrawnInput:
         random, values = generator(self.seed, self.name, chunk), self.values
         if isinstance(values, range):
             return random.integers(values.start, values.stop, shape)
-        high = Fill.of(values).draw(random, shape)
-        if values.std == 0 or values.low == values.high:
-            return pair(high)
+        high, (first, second) = values.draw(random, shape), values.numbers
+        varies = first != second if values.kind == "uniform" else second != 0
         # Digits past float64's, so that rounding an input to float64 is an error like any other.
         binade = (high.view(np.int64) & _EXPONENT_BITS).view(np.float64)
-        return pair(high, random.uniform(-(2.0**-53), 2.0**-53, shape) * binade)
+        return pair(high, random.uniform(-(2.0**-53), 2.0**-53, shape) * binade * varies)
+
+
+def _written(fill: Fill) -> dict[str, object]:
+    """As the YAML's keys, without those at their defaults. Baselines hold a digest of this."""
+    keys = ("low", "high") if fill.kind == "uniform" else ("mean", "std")
+    written: dict[str, object] = {"type": fill.kind}
+    for key, value, default in zip(keys, fill.numbers, (0, 1), strict=True):
+        if np.any(value != default):
+            written[key] = np.ravel(value).tolist() if np.ndim(value) else value
+    return written

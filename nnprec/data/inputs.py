@@ -4,18 +4,21 @@ import hashlib
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nnprec.config.features import Features
 from nnprec.config.input import Data, Distribution, InputConfig
 from nnprec.data.arrays import open_arrays
-from nnprec.data.draws import DrawnInput
+from nnprec.data.draws import DrawnInput, Fill
+from nnprec.data.input_error import input_error
 from nnprec.data.stored import Stored, first_index
 from nnprec.engine.model import Samples, StoredSamples
 from nnprec.errors import UserError, nearest, quoted
+from nnprec.graph.noise import Noise
 from nnprec.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array, Shape, squeezed
 
@@ -28,6 +31,7 @@ _TABLE_ENDINGS = (".csv", ".tsv", ".txt")
 
 _USUAL_NAMES = ("input", "inputs", "x", "data")
 _CHECKED_AT_ONCE = 2**20  # values
+_PIXELS = "8- and 16-bit inputs can err, if the model only casts them to floating point"
 
 OpenShape = tuple[int | None, ...]
 
@@ -38,6 +42,7 @@ class InputSpec:
     shape: OpenShape | None  # one sample's; None, for an axis or for all, where the data decides
     integer: bool = False
     limit: int | None = None  # the values are indices into a table of this many rows
+    quantity: bool = False  # integers that are measured, as pixels are, and used only as floats
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,8 @@ class LoadedSamples:
     assumptions: list[str]
     fingerprint: str  # of the samples that are run
     calibration: Samples | None = None
-    header: tuple[str, ...] = ()  # the names of the CSV columns that were read, if they have any
+    header: tuple[str, ...] = ()  # the names of the columns that were read or drawn, if any
+    noise: Mapping[str, Noise] = field(default_factory=dict)  # of each input that errs
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -73,22 +79,43 @@ class _Sources:
 
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
     if not (is_table(config.data) or is_table(config.calibration)):
-        for key, verb in (("columns", "choose"), ("exclude_columns", "leave out")):
-            if getattr(config, key):
-                raise config.mistake(key, f"only a CSV file has columns to {verb}")
-    if config.measurement_noise and all(spec.integer for spec in specs):
-        raise config.mistake("noise", "the inputs are integers, which take no noise")
+        if config.columns and (config.data is not None or not config.distribution):
+            raise config.mistake("columns", "only a CSV file has columns to choose")
+        if config.exclude_columns:
+            raise config.mistake("exclude_columns", "only a CSV file has columns to leave out")
     shapes = {spec.name: _wanted_shape(spec, config, alone=len(specs) == 1) for spec in specs}
     if config.data is None:
         loaded = _drawn(specs, shapes, config, seed)
     else:
         loaded = _from_data(config.data, "the data", specs, shapes, config)
+    loaded = _with_error(loaded, specs, config, seed)
     if config.calibration is None:
         return loaded
     whole = config.model_copy(update={"samples": None})
     other = _from_data(config.calibration, "the calibration data", specs, loaded.shapes, whole)
     _check_same_header(loaded.header, other.header, str(config.calibration))
     return replace(loaded, calibration=other.samples)
+
+
+def _with_error(
+    loaded: LoadedSamples, specs: Sequence[InputSpec], config: InputConfig, seed: int
+) -> LoadedSamples:
+    """The floating-point inputs take `noise` and `quantize`, or else integers such as pixels."""
+    erring = [x for x in specs if not x.integer] or [x for x in specs if x.quantity]
+    if not erring and config.quantize:
+        raise config.mistake("quantize", "the inputs are integers, which are exact", _PIXELS)
+    if not erring and config.noise and config.noise.model_dump(exclude_defaults=True):
+        raise config.mistake("noise", "the inputs are integers, which take no noise", _PIXELS)
+    inputs = {x.name: _features(x, specs, loaded.shapes[x.name], loaded.features) for x in erring}
+    error = input_error(config, loaded.samples, inputs, seed)
+    assumptions = [*loaded.assumptions, *error.assumptions]
+    return replace(loaded, samples=error.samples, assumptions=assumptions, noise=error.noise)
+
+
+def _features(
+    spec: InputSpec, specs: Sequence[InputSpec], shape: Shape, names: tuple[str, ...]
+) -> Features:
+    return Features(shape, names, "a sample" + f" of '{spec.name}'" * (len(specs) > 1))
 
 
 def _check_same_header(own: Sequence[str], other: Sequence[str], place: str) -> None:
@@ -122,19 +149,23 @@ def _drawn(
     sources, assumptions = {}, []
     for spec in specs:
         wanted = shapes[spec.name]
+        if wanted is None and config.columns:
+            wanted = (len(config.columns),)
         if wanted is None or None in wanted:
             partly = f": {_shown(wanted)}" if wanted else ""
             cause = f"the shape of '{spec.name}' is not known{partly}"
             raise config.mistake(None, cause, "give --data, or `input.shape` in a YAML file")
         shape = tuple(length or 0 for length in wanted)
         _check_size(shape, config.place("shape") or spec.name)
-        values: Distribution | range
+        names = _drawn_names(config, shape, alone=len(specs) == 1)
+        values: Fill | range
         if spec.limit is not None:
             values, how = range(spec.limit), f"drawn as random indices below {spec.limit:,}"
         elif spec.integer:
             values, how = range(1, 2), "all set to 1"
         else:
-            values, how = spread, f"drawn from {spread}"
+            values = Fill.of(spread, _features(spec, specs, shape, names))
+            how = f"drawn from {spread}"
         sources[spec.name] = DrawnInput(seed, spec.name, shape, values)
         subject = "Inputs" if len(specs) == 1 else f"The values of '{spec.name}'"
         assumptions.append(f"{subject} were {how}.")
@@ -144,7 +175,19 @@ def _drawn(
         {name: source.shape for name, source in sources.items()},
         assumptions,
         _fingerprint(samples.count, {name: source.identity for name, source in sources.items()}),
+        header=names,
     )
+
+
+def _drawn_names(config: InputConfig, shape: Shape, *, alone: bool) -> tuple[str, ...]:
+    """With no file to pick from, `columns` names the features."""
+    names = config.columns
+    if alone and shape[:1] == (len(names),):
+        return names
+    if not names or is_table(config.calibration):
+        return ()
+    has = f"a sample has the shape {list(shape)}" if alone else "the model has several inputs"
+    raise config.mistake("columns", f"`columns` names {len(names):,} feature(s), but {has}")
 
 
 def _from_data(

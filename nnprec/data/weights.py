@@ -41,8 +41,10 @@ def initialisers(init: Init, fan_in: int, fan_out: int) -> tuple[Fill, Fill]:
     weights = Fill("normal", (0.0, rms))
     if init.type == "sign":
         weights = Fill("choice", (-1.0, 1.0))
-    elif init.type in ("normal", "uniform"):
-        weights = Fill.of(init)
+    elif init.type == "normal":
+        weights = Fill("normal", (init.mean, init.std))
+    elif init.type == "uniform":
+        weights = Fill("uniform", (init.low, init.high))
     return weights, Fill("normal", (0.0, _BIAS_SCALE * rms))
 
 
@@ -134,6 +136,8 @@ class Weights:
         rules: dict[str, Callable[[Array], Array]] = {"weights must be finite": np.isfinite}
         if name.endswith(".running_var"):
             rules["a variance cannot be negative"] = lambda x: x >= 0
+        if name.endswith(".std"):
+            rules["a standard deviation to divide by must be above 0"] = lambda x: x > 0
         for rule, holds in rules.items():
             if not holds(ends).all():
                 position = first_index(~holds(values))

@@ -10,7 +10,8 @@ from nnprec.engine.constants import Constants
 from nnprec.engine.program import Program
 from nnprec.graph.movement import MOVEMENT, OVERLAPPING
 from nnprec.graph.nodes import Node, Role
-from nnprec.numerics import double_double, float64, pairs
+from nnprec.graph.noise import Noise
+from nnprec.numerics import double_double, float64
 from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.extremes import with_extremes_of
@@ -61,8 +62,8 @@ class Rounder:
         if node.op == "cast":
             return args[0]
         if node.op == "noise":
-            draws = gaussian(self.stream(node), args[0].shape)
-            return pairs.add(args[0], node.attrs["noise"].std_at(args[0]) * draws)
+            noise: Noise = node.attrs["noise"]
+            return noise.erring(args[0], gaussian(self.stream(node), args[0].shape))
         if node.op in OVERLAPPING:  # summed in float64, and rounded once
             args = [float64.lift(args[0]), *args[1:]]
         if node.op == "take":

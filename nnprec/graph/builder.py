@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from nnprec.graph.movement import INDEXED
-from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, LazyArray, Node, Noise, Role, Trait
+from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, LazyArray, Node, Role, Trait
+from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import COMPARISONS
 from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.arrays import Array, Shape

@@ -92,18 +92,6 @@ class Layer:
     results: list[int] = field(default_factory=list)  # floating-point ones only
 
 
-@dataclass(frozen=True)
-class Noise:
-    """Gaussian measurement noise, with the variance std^2 + (relative * value)^2."""
-
-    std: float = 0.0
-    relative: float = 0.0
-
-    def std_at(self, clean: Array) -> Array:
-        std: Array = np.hypot(self.std, self.relative * clean.real)
-        return std
-
-
 @dataclass(frozen=True, eq=False)
 class Graph:
     nodes: tuple[Node, ...]

@@ -39,6 +39,11 @@ def batch_norm(
     return x * gain + affine(-mean, gain, bias)
 
 
+def standardize(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """Subtracts and then divides, as scikit-learn and torchvision do."""
+    return (x - mean) / std
+
+
 def l2_normalize(x: Tensor, eps: float, axes: Axes = -1) -> Tensor:
     norm = (x * x).sum(axes).apply("sqrt")
     return x / norm.apply("maximum", x.builder.scalar(eps, "eps"))

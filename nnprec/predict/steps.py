@@ -9,6 +9,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.rounder import Rounder
 from nnprec.graph.nodes import Node, Role
+from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import Native
@@ -62,7 +63,7 @@ class StepErrors:
         """For a `cumsum`, of each addition. `peaks` are the reference's, by node."""
         rule, y = self.table.rules.get(node.index), self.values(node.index)
         if node.op == "noise":
-            return LocalError(_ZERO, node.attrs["noise"].std_at(y))
+            return LocalError(*node.attrs["noise"].moments(y))
         if rule is None or not node.size:
             return None
         if node.constant:
@@ -78,7 +79,9 @@ class StepErrors:
         if node.role == Role.PARAMETER or rule.extreme:  # rows of a stored table
             return LocalError(deviation(self.rounder.round(node, y), y), _ZERO)
         if node.role == Role.INPUT:
-            return _stored_input(y, rule.rounding, self._graph.nodes[node.args[0]].op == "noise")
+            noise: Noise = self._graph.nodes[node.args[0]].attrs.get("noise", Noise())
+            # What is stored is a level, which the format may hold exactly.
+            return _stored_input(noise.quantized(y), rule.rounding, noise.is_random)
         return self._rounded(node, rule, y)
 
     @cached_property

@@ -7,7 +7,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
 from nnprec.graph.movement import MOVEMENT
-from nnprec.graph.nodes import Noise
+from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE, IDENTITIES, STAIRCASES
 from nnprec.graph.tensor import concat
 from nnprec.ops.linear import matmul

@@ -77,7 +77,7 @@ def run(case, folder, *, constant):
     onnx.save(model, folder / "case.onnx")
     network = read_network(folder / "case.onnx")
     check_support(network)
-    graph = Lowering(network, {name: x.shape for name, x in feeds.items()}, 1, None).graph
+    graph = Lowering(network, {name: x.shape for name, x in feeds.items()}, 1, {}).graph
     # The reference of a float64 model is double-double. The engine stacks evaluations.
     wide = any(o.type.tensor_type.elem_type == TensorProto.DOUBLE for o in model.graph.output)
     numbers = DOUBLE_DOUBLE if wide else FLOAT64

@@ -8,7 +8,7 @@ from nnprec.config.input import InputConfig
 from nnprec.frontends.onnx import load_onnx
 from nnprec.frontends.onnx.names import layer_names as unique_names
 from nnprec.frontends.onnx.names import module_path
-from nnprec.graph.nodes import Noise
+from nnprec.graph.noise import Noise
 from tests.onnx_import.building import agreeing, layer_names, load, normal, parse, reference, save
 
 

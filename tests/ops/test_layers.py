@@ -107,6 +107,13 @@ CASES = [
         (3,),
         RUNNING,
     ),
+    case("standardize, mean: 2, std: 4", lambda x, w: (x - 2) / 4),
+    case(
+        "standardize, mean: [1, 2, 3], std: [0.5, 4, 7]",
+        lambda x, w: ((x.T - [1, 2, 3]) / [0.5, 4, 7]).T,
+        (3, 3, 3),
+    ),
+    case("standardize, std: 3", lambda x, w: ((x.T - w["mean"]) / 3).T, weights={"mean": (3,)}),
     case("l2_normalize", lambda x, w: x / np.linalg.norm(x, axis=-1, keepdims=True)),
     case("l2_normalize, eps: 100", lambda x, w: x / 100),
     case(

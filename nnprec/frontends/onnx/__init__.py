@@ -6,13 +6,14 @@ from pathlib import Path
 
 from nnprec.config.input import InputConfig
 from nnprec.engine.model import Model
-from nnprec.frontends.onnx.inputs import keeping_batch, with_limits
+from nnprec.frontends.onnx.inputs import input_types, keeping_batch
 from nnprec.frontends.onnx.lowering import Lowering
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.quantisation import is_quantised, with_purposes
 from nnprec.frontends.onnx.reading import read_network
 from nnprec.frontends.onnx.support import check_support
 from nnprec.frontends.shared.batching import batched_model
+from nnprec.graph.noise import Noise
 from nnprec.numerics.arrays import Shape
 
 
@@ -22,11 +23,13 @@ def load_onnx(path: Path, input: InputConfig, seed: int) -> tuple[Model, list[Pa
     check_support(network)
     network = with_purposes(network)
 
-    def lower(shapes: Mapping[str, Shape], rows: int, trial: Lowering | None) -> Lowering:
+    def lower(
+        shapes: Mapping[str, Shape], rows: int, noise: Mapping[str, Noise], trial: Lowering | None
+    ) -> Lowering:
         source = keeping_batch(network, trial.shape) if trial else network
-        return Lowering(source, shapes, rows, input.measurement_noise)
+        return Lowering(source, shapes, rows, noise)
 
-    model = batched_model(with_limits(network), lower, input, seed, str(path))
+    model = batched_model(input_types(network), lower, input, seed, str(path))
     notes = [*model.assumptions, *network.assumptions]
     if folded := sorted({step.operator for step in network.steps} - OPERATORS.keys()):
         notes.append(f"Constants from {', '.join(folded)} come from onnx.reference, not simulated.")

@@ -1,19 +1,24 @@
-"""What a file's nodes show about its inputs: which are indices, and which axis is the batch."""
+"""What a file's nodes show about its inputs: which are indices or pixels, and the batch axis."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from onnx import TensorProto
+
 from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.shared.batching import InputType
+from nnprec.frontends.shared.dtypes import BOOL, is_float
+from nnprec.frontends.shared.integers import is_narrow
 from nnprec.numerics.arrays import Shape
 
 _KEEP_INDICES = frozenset(
     {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
 )
+_FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
-def with_limits(network: OnnxNetwork) -> dict[str, InputType]:
+def input_types(network: OnnxNetwork) -> dict[str, InputType]:
     """The inputs. One that indexes stored tables is limited to the rows of the smallest."""
     origins = {name: name for name in network.inputs}
     sizes: dict[str, int] = {}
@@ -26,7 +31,28 @@ def with_limits(network: OnnxNetwork) -> dict[str, InputType]:
             shape = table.values.shape if table else ()
             if origin and all(shape) and -len(shape) <= axis < len(shape):
                 sizes[origin] = min(sizes.get(origin, shape[axis]), shape[axis])
-    return {name: replace(x, limit=sizes.get(name)) for name, x in network.inputs.items()}
+    return {
+        name: replace(x, limit=sizes.get(name), quantity=_is_quantity(network, name))
+        for name, x in network.inputs.items()
+    }
+
+
+def _is_quantity(network: OnnxNetwork, name: str) -> bool:
+    """Narrow integers that the model does nothing with but move, and cast to floating point."""
+    dtype = network.inputs[name].dtype
+    if is_float(dtype) or dtype == BOOL or not is_narrow(dtype):
+        return False
+    whole = {name}
+    for step in network.steps:
+        if whole.isdisjoint(step.inputs) or step.operator in ("Shape", "Size"):
+            continue
+        if step.operator not in _KEEP_INDICES or not whole.isdisjoint(step.inputs[1:]):
+            return False
+        if step.operator != "Cast":
+            whole.update(step.outputs)
+        elif step.attributes.get("to") not in _FLOAT_TYPES:
+            return False
+    return whole.isdisjoint(network.outputs.values())
 
 
 def keeping_batch(network: OnnxNetwork, shape_in_trial: Callable[[str], Shape]) -> OnnxNetwork:

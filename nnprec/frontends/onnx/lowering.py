@@ -15,7 +15,8 @@ from nnprec.frontends.shared.dtypes import FLOAT, INT64, Constant, DType, declar
 from nnprec.frontends.shared.importer import Importer, TypedTensor, blaming
 from nnprec.frontends.shared.integers import wrapped
 from nnprec.frontends.shared.registry import Operator
-from nnprec.graph.nodes import Noise, Role
+from nnprec.graph.nodes import Role
+from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.ops.integers import truncate
@@ -25,7 +26,11 @@ _WRAPPING = frozenset({"Add", "Sub", "Mul", "Cast", "CastLike"})
 
 class Lowering(Importer):
     def __init__(
-        self, network: OnnxNetwork, shapes: Mapping[str, Shape], rows: int, noise: Noise | None
+        self,
+        network: OnnxNetwork,
+        shapes: Mapping[str, Shape],
+        rows: int,
+        noise: Mapping[str, Noise],
     ) -> None:
         super().__init__(rows)
         self.network = network
@@ -33,7 +38,7 @@ class Lowering(Importer):
             for name, constant in network.constants.items():
                 self.add_constant(name, constant)
             for name, shape in shapes.items():
-                self.add_input(name, shape, network.inputs[name].dtype, noise)
+                self.add_input(name, shape, network.inputs[name].dtype, noise.get(name))
             for step in network.steps:
                 with blaming(partial(network.mistake, step=step)):
                     self._add_step(step)

@@ -14,6 +14,7 @@ from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import BOOL, DType, is_float
 from nnprec.frontends.shared.mixing import TRIAL_ROWS, Lowered, mixes_samples
 from nnprec.graph.nodes import Graph
+from nnprec.graph.noise import Noise
 from nnprec.numerics.arrays import Shape
 
 MAX_MIXED_VALUES = 2**30  # in all the layers of a model that must take every sample at once
@@ -26,16 +27,17 @@ class InputType:
     dtype: DType
     shape: OpenShape | None  # None for a length, or a rank, that the model leaves open
     limit: int | None = None  # the rows of the smallest table that it indexes
+    quantity: bool = False  # integers that are measured, as pixels are, and used only as floats
 
 
 def batched_model(
     inputs: Mapping[str, InputType],
-    lower: Callable[[Mapping[str, Shape], int, L | None], L],
+    lower: Callable[[Mapping[str, Shape], int, Mapping[str, Noise], L | None], L],
     config: InputConfig,
     seed: int,
     place: str,
 ) -> Model:
-    """A model with no name yet. `lower` takes the inputs' shapes and the rows of a batch.
+    """A model with no name yet. `lower` takes the inputs' shapes, a batch's rows and their noise.
 
     For one row it may also get the result for several, which shows the batch axis from other 1s.
     """
@@ -48,7 +50,7 @@ def batched_model(
 
     def build(rows: int, trial: L | None) -> L:
         shapes = {name: (rows,) * batched + loaded.shapes[name] for name in inputs}
-        return lower(shapes, rows, trial)
+        return lower(shapes, rows, loaded.noise, trial)
 
     built = build(rows, None) if rows else _one_by_one(build, samples)
     if built is None:
@@ -90,7 +92,7 @@ def _spec(name: str, x: InputType, config: InputConfig, batched: bool) -> InputS
     if x.dtype == BOOL and config.data is not None:  # with no limit, a drawn mask is all 1
         limit = 2
     shape = None if x.shape is None else x.shape[batched:]
-    return InputSpec(name, shape, integer, limit if integer else None)
+    return InputSpec(name, shape, integer, limit if integer else None, x.quantity)
 
 
 def _one_by_one(build: Callable[[int, L | None], L], samples: Samples) -> L | None:

@@ -13,7 +13,8 @@ from nnprec.frontends.shared.dtypes import Constant, DType, declared_format, is_
 from nnprec.frontends.shared.folding import ConstantFolder, pruned
 from nnprec.frontends.shared.integers import from_rounding, is_narrow
 from nnprec.graph.builder import Builder
-from nnprec.graph.nodes import Graph, Noise
+from nnprec.graph.nodes import Graph
+from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.limits import MAX_TENSOR_VALUES
 from nnprec.numerics.arrays import Shape
@@ -52,7 +53,8 @@ class Importer:
         self.values: dict[str, TypedTensor] = {}
 
     def add_input(self, name: str, shape: Shape, dtype: DType, noise: Noise | None) -> None:
-        integer, declared = not is_float(dtype), declared_format(dtype)
+        """Integers that err, such as pixels, have true values between whole numbers."""
+        integer, declared = not (is_float(dtype) or noise), declared_format(dtype)
         x = self.builder.input(name, shape, integer=integer, noise=noise, declared=declared)
         self.values[name] = TypedTensor(x, dtype)
 

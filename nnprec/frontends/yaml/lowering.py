@@ -10,6 +10,7 @@ from typing import assert_never
 import numpy as np
 
 from nnprec.config import layers
+from nnprec.config.features import Features
 from nnprec.data.draws import Fill
 from nnprec.data.weights import Weights, filled, initialisers
 from nnprec.graph.builder import Builder
@@ -42,11 +43,15 @@ class Parameters:
     weights: Weights
     layer: str
     default_init: str
+    features: tuple[str, ...] = ()  # the names along the first axis of what the layer reads
 
     def given(self, name: str, value: Array) -> Tensor:
         """Typed in the YAML file, which has no type of its own."""
         extreme = next((x for x in _TYPED_EXTREMES if (abs(value) == x).any()), 0.0)
         return self.builder.parameter(f"{self.layer}.{name}", value, extreme)
+
+    def in_file(self, name: str) -> bool:
+        return f"{self.layer}.{name}" in self.weights.stored
 
     def take(self, name: str, shape: Shape, fill: Fill, absent: str | None = None) -> Tensor:
         name = f"{self.layer}.{name}"
@@ -104,6 +109,8 @@ def lower(layer: layers.AnyLayer, inputs: Sequence[Tensor], parameters: Paramete
             return _batch_norm(layer, x, parameters)
         case layers.LayerNorm() | layers.RmsNorm():
             return _norm(layer, x, parameters)
+        case layers.Standardize():
+            return _standardize(layer, x, parameters)
         case layers.L2Normalize():
             return norms.l2_normalize(x, layer.eps, _axis(x, layer.axis))
         case layers.AddOrMul():
@@ -203,8 +210,7 @@ def _dense(layer: layers.Dense, x: Tensor, parameters: Parameters) -> Tensor:
     weight, bias = parameters.fills(layer, shape[1], shape[0])
 
     def tensor(name: str, value: Array | bool | None, shape: Shape, fill: Fill) -> Tensor:
-        in_file = f"{parameters.layer}.{name}" in parameters.weights.stored
-        if in_file or not isinstance(value, np.ndarray):
+        if parameters.in_file(name) or not isinstance(value, np.ndarray):
             return parameters.take(name, shape, fill, _NO_BIAS if name == "bias" else None)
         if value.shape != shape or not np.isfinite(value).all():
             raise ValueError(f"its {name} must be finite numbers in the shape {list(shape)}")
@@ -292,6 +298,18 @@ def _batch_norm(layer: layers.BatchNorm, x: Tensor, parameters: Parameters) -> T
     ]
     by_channel = (t.reshape(*shape, *[1] * (x.ndim - 2)) for t in tensors)
     return norms.batch_norm(x, layer.eps, *by_channel)
+
+
+def _standardize(layer: layers.Standardize, x: Tensor, parameters: Parameters) -> Tensor:
+    features = Features(x.shape[1:], parameters.features, f"the input of '{parameters.layer}'")
+
+    def statistic(name: str) -> Tensor:
+        if parameters.in_file(name) or getattr(layer, name) is None:
+            return parameters.take(name, x.shape[1:2], filled(1.0), f"or give the layer `{name}`")
+        return parameters.given(name, np.full(x.shape[1], np.ravel(features.numbers(layer, name))))
+
+    by_feature = (statistic(name).reshape(-1, *[1] * (x.ndim - 2)) for name in ("mean", "std"))
+    return norms.standardize(x, *by_feature)
 
 
 def _norm(layer: layers.LayerNorm | layers.RmsNorm, x: Tensor, parameters: Parameters) -> Tensor:

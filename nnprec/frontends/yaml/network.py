@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnprec.config import Config
-from nnprec.config.layers import Embedding
+from nnprec.config.layers import Embedding, Standardize
 from nnprec.data.inputs import InputSpec, load_samples
 from nnprec.data.state_dict import by_module
 from nnprec.data.weights import Weights
@@ -14,6 +14,7 @@ from nnprec.frontends.yaml.lowering import Parameters, check_size, lower
 from nnprec.frontends.yaml.steps import LayerStep, flatten
 from nnprec.graph.builder import Builder
 from nnprec.graph.nodes import INPUT_LAYER, Graph
+from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.limits import MAX_AXES
 from nnprec.numerics.arrays import Shape
@@ -31,7 +32,8 @@ class YamlNetwork:
 def load_network(config: Config, name: str) -> Model:
     steps, _ = flatten(config)
     loaded = load_samples([_input_spec(steps)], config.input, config.seed)
-    network = build_network(config, loaded.shapes[INPUT_LAYER])
+    shape, noise = loaded.shapes[INPUT_LAYER], loaded.noise.get(INPUT_LAYER)
+    network = build_network(config, shape, features=loaded.features, noise=noise)
     assumptions = (*network.assumptions, *loaded.assumptions)
     return Model(
         name,
@@ -45,39 +47,48 @@ def load_network(config: Config, name: str) -> Model:
     )
 
 
-def build_network(config: Config, shape: Shape, rows: int = 1) -> YamlNetwork:
+def build_network(
+    config: Config,
+    shape: Shape,
+    rows: int = 1,
+    features: tuple[str, ...] = (),
+    noise: Noise | None = None,
+) -> YamlNetwork:
     """For `rows` samples of this shape at once. The weights do not depend on `rows`."""
     steps, outputs = flatten(config)
+    if config.weights is None:
+        _check_statistics(steps)
+    integer = _input_spec(steps).integer
+    rectified = {step.inputs[0] for step in steps if step.layer.type in _RECTIFIERS}
+
+    def graph(weights: Weights) -> Graph:
+        builder = Builder(rows)
+        x = builder.input(INPUT_LAYER, (rows, *shape), integer=integer, noise=noise)
+        results = {INPUT_LAYER: x}
+        for step in steps:
+            init = "he" if step.name in rectified else "lecun"
+            names = features if step.inputs == (INPUT_LAYER,) else ()
+            parameters = Parameters(builder, weights, step.name, init, names)
+            with builder.layer(step.name, step.layer.type, module=step.module):
+                results[step.name] = _build(step, [results[x] for x in step.inputs], parameters)
+        return builder.finish({name: results[name] for name in outputs})
+
     weights = Weights(config.weights, config.seed)
     if weights.stored and not weights.has_any_of(step.name for step in steps):
         blank = Weights(None, config.seed)  # a dry run finds each layer's tensors
-        _graph(config, steps, outputs, blank, shape, rows)
+        graph(blank)
         layers = by_module(blank.drawn)
         weights.match(layers, named=any(s.layer.name and s.name in layers for s in steps))
-    return YamlNetwork(_graph(config, steps, outputs, weights, shape, rows), weights.assumptions())
+    return YamlNetwork(graph(weights), weights.assumptions())
 
 
-def _graph(
-    config: Config,
-    steps: Sequence[LayerStep],
-    outputs: Sequence[str],
-    weights: Weights,
-    shape: Shape,
-    rows: int,
-) -> Graph:
-    builder = Builder(rows)
-    integer, noise = _input_spec(steps).integer, config.input.measurement_noise
-    results = {
-        INPUT_LAYER: builder.input(INPUT_LAYER, (rows, *shape), integer=integer, noise=noise)
-    }
-    rectified = {step.inputs[0] for step in steps if step.layer.type in _RECTIFIERS}
+def _check_statistics(steps: Sequence[LayerStep]) -> None:
+    """They are never drawn: statistics that do not fit the data would standardise nothing."""
     for step in steps:
-        parameters = Parameters(
-            builder, weights, step.name, "he" if step.name in rectified else "lecun"
-        )
-        with builder.layer(step.name, step.layer.type, module=step.module):
-            results[step.name] = _build(step, [results[name] for name in step.inputs], parameters)
-    return builder.finish({name: results[name] for name in outputs})
+        layer = step.layer
+        if isinstance(layer, Standardize) and None in (layer.mean, layer.std):
+            hint = "give those of the training data, or a weights file that has them"
+            raise layer.mistake(None, f"layer '{step.name}' needs `mean` and `std`", hint)
 
 
 def _input_spec(steps: Sequence[LayerStep]) -> InputSpec:

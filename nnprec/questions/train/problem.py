@@ -16,6 +16,7 @@ from nnprec.frontends.job import Job
 from nnprec.frontends.yaml.network import build_network
 from nnprec.frontends.yaml.steps import flatten
 from nnprec.graph.nodes import INPUT_LAYER, Graph
+from nnprec.graph.noise import Noise
 from nnprec.numerics.arrays import Array
 from nnprec.ops import losses
 from nnprec.questions.train.step_graph import StepGraph, build_step, parameters, result_of
@@ -25,7 +26,8 @@ Params = Mapping[str, Array]
 
 MAX_VALUES = 2**32  # in the training set, and in the graph of one step
 
-_STATISTICS = (".running_mean", ".running_var")  # as a state dict names them
+_RUNNING = (".running_mean", ".running_var")  # as a state dict names them
+_STATISTICS = (*_RUNNING, ".mean", ".std")
 _UNTRAINED = (*_STATISTICS, ".constant")
 
 
@@ -42,7 +44,7 @@ class TrainingProblem:
 
     def __init__(self, model: Model, config: Config, train: TrainConfig) -> None:
         self.name, self.config, self.train = model.name, config, train
-        self.count = model.samples.count
+        self.count, self.features = model.samples.count, model.features
         self.rows = min(train.batch_size or self.count, self.count)
         self.assumptions = [
             text.replace("Weights were", "The first weights were").replace(", not trained", "")
@@ -67,13 +69,13 @@ class TrainingProblem:
         self.statistics = {n: np.array(stored[n].value) for n in stored if n.endswith(_STATISTICS)}
         if any(isinstance(step.layer, Dropout) for step in flatten(config)[0]):
             self.assumptions.append("Dropout is off, as at inference.")
-        if self.statistics:
+        if any(name.endswith(_RUNNING) for name in self.statistics):
             self.assumptions.append("batch_norm keeps its stored statistics, as at inference.")
         with np.errstate(all="ignore"):  # values near float64's limit are the run's to report
             targets = load_targets(train, config.input, self.count, self.output_shape)
             self.targets, self.class_names = targets.values, targets.class_names
             self.assumptions += targets.assumptions
-            self.inputs = self._measured(model.samples.read(0, self.count)[INPUT_LAYER].real)
+            self.inputs = self._measured(model)
             self.labels = self._labels()
 
     def graph(self, rows: int) -> StepGraph:
@@ -106,13 +108,18 @@ class TrainingProblem:
         binary = one_hot and set(np.unique(targets)) == {0, 1}
         return self.classify(targets) if binary or self.train.loss == "cross_entropy" else None
 
-    def _measured(self, inputs: Array) -> Array:
-        """A training set is measured once, so its noise is the same in every epoch."""
-        if not (noise := self.config.input.measurement_noise):
-            return inputs
-        self.assumptions.append("Measurement noise was added to the inputs once.")
-        random = generator(self.config.seed, "measurement noise")
-        return random.normal(inputs, noise.std_at(inputs))
+    def _measured(self, model: Model) -> Array:
+        """A training set is measured once, so its error is the same in every epoch."""
+        inputs = model.samples.read(0, self.count)[INPUT_LAYER].real
+        noises: list[Noise] = [x.attrs["noise"] for x in model.graph.nodes if x.op == "noise"]
+        for noise in noises:
+            if noise.is_random:
+                self.assumptions.append("Measurement noise was added to the inputs once.")
+            if noise.quantizer:
+                self.assumptions.append("Every run trains on the quantised inputs.")
+            draws = generator(self.config.seed, "measurement noise").standard_normal(inputs.shape)
+            inputs = noise.erring(inputs, draws).real
+        return inputs
 
     def _output_layer(self, graph: Graph) -> str:
         steps, outputs = flatten(self.config)
@@ -136,9 +143,7 @@ class TrainingProblem:
             raise self.train.mistake("batch_size", cause, "set a smaller `batch_size`")
 
     def _build(self, rows: int) -> StepGraph:
-        quiet = self.config.input.model_copy(update={"noise": None})
-        config = self.config.model_copy(update={"input": quiet})
-        network = build_network(config, self.shape, rows).graph
+        network = build_network(self.config, self.shape, rows, self.features).graph
         loss = losses.mse if self.train.loss == "mse" else losses.cross_entropy
         return build_step(network, self.output, loss, self.layer_of)
 

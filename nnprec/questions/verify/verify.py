@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from nnprec.data.input_error import without_input_error
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.model import Model
 from nnprec.engine.variants import Loose
-from nnprec.graph.nodes import Noise
 from nnprec.measure.features import DWARFED, feature_axes
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
@@ -40,16 +40,18 @@ def verify(
 
 def _noiseless(model: Model) -> Model:
     """The runtime had the inputs as they are, and allowing for noise would excuse its bugs."""
-    if all(node.op != "noise" for node in model.graph.nodes):
-        return model
-    nodes = tuple(
-        replace(node, attrs={"noise": Noise()}) if node.op == "noise" else node
-        for node in model.graph.nodes
-    )
-    note = "`input.noise` is left out: the runtime is taken to have had the inputs without it."
-    return replace(
-        model, graph=replace(model.graph, nodes=nodes), assumptions=(*model.assumptions, note)
-    )
+    noises = [node.attrs["noise"] for node in model.graph.nodes if node.op == "noise"]
+    declared = {
+        "noise": any(noise.is_random for noise in noises),
+        "quantize": any(noise.quantizer for noise in noises),
+    }
+    notes = [
+        f"`input.{key}` is left out: the runtime is taken to have had the inputs without it."
+        for key, is_given in declared.items()
+        if is_given
+    ]
+    exact = without_input_error(model) if noises else model
+    return replace(exact, assumptions=(*exact.assumptions, *notes))
 
 
 def _judge(checked: CheckedMeasurement, run: Run, arrays: Sequence[Observed]) -> list[Judgement]:

@@ -1,0 +1,86 @@
+"""The input's own error, which a `noise` step adds in a simulation and never in the reference."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnprec.numerics import pairs
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.erf import erf
+from nnprec.numerics.quantizers import Quantizer
+
+_FAR = 40.0  # standard deviations, at which a normal density is 0 in float64
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Gaussian noise with the variance std^2 + (relative * value)^2, and then a quantiser.
+
+    Each number is a float, or an array that broadcasts against a sample.
+    """
+
+    std: Array | float = 0.0
+    relative: Array | float = 0.0
+    quantizer: Quantizer | None = None
+
+    @property
+    def is_random(self) -> bool:
+        return bool(np.any(self.std) or np.any(self.relative))
+
+    def erring(self, clean: Array, draws: Array) -> Array:
+        """What is measured in place of the clean values, given standard normal draws."""
+        return self.quantized(pairs.add(clean, self._std_at(clean) * draws))
+
+    def quantized(self, x: Array) -> Array:
+        return self.quantizer.nearest(x.real) if self.quantizer else x
+
+    def moments(self, clean: Array) -> tuple[Array, Array]:
+        """The mean and the standard deviation of each value's error."""
+        std = self._std_at(clean)
+        if self.quantizer is None:
+            return np.zeros(()), std
+        quiet = _quantizer_moments(self.quantizer, clean.real)
+        if not self.is_random:
+            return quiet
+        noisy = _noisy_moments(self.quantizer, clean.real, np.where(std > 0, std, 1.0))
+        return np.where(std > 0, noisy[0], quiet[0]), np.where(std > 0, noisy[1], quiet[1])
+
+    def _std_at(self, clean: Array) -> Array:
+        return np.asarray(np.hypot(self.std, self.relative * clean.real))
+
+
+def _quantizer_moments(quantizer: Quantizer, x: Array) -> tuple[Array, Array]:
+    """A value errs evenly within a step, with the variance step^2 / 12.
+
+    That fails where values pile up: at 0, and at or past the range's ends. There it is known.
+    """
+    step = quantizer.step_at(x)
+    zero = quantizer.nearest(np.zeros(x.shape[1:]))
+    mean, known = np.zeros(x.shape), np.zeros(x.shape, bool)
+    for level, is_near in (
+        (zero, abs(x - zero) <= step / 2),
+        (quantizer.low, x < quantizer.low + step / 2),
+        (quantizer.high, x > quantizer.high - step / 2),
+    ):
+        mean, known = np.where(is_near, level - x, mean), known | is_near
+    return mean, np.where(known, 0.0, step / math.sqrt(12))
+
+
+def _noisy_moments(quantizer: Quantizer, x: Array, std: Array) -> tuple[Array, Array]:
+    """The noisy value x + std z is clipped for z < a and for z > b. Between, the variances add:
+
+    E[e]   = P(z < a) (low - x)   + P(z > b) (high - x)   + std (pdf(a) - pdf(b))
+    E[e^2] = P(z < a) (low - x)^2 + P(z > b) (high - x)^2 + std^2 (a pdf(a) - b pdf(b))
+             + P(a < z < b) (std^2 + step^2 / 12)
+    """
+    step = quantizer.step_at(np.maximum(abs(x), std))  # noise moves a 0 to where digits have a step
+    unit = np.hypot(std, step / math.sqrt(12))  # errors are in this, so that no square overflows
+    mean, square = np.zeros(x.shape), np.ones(x.shape)
+    for end, outward in ((quantizer.low, -1), (quantizer.high, 1)):
+        z = np.clip((outward * (end - x) + step / 2) / std, -_FAR, _FAR)
+        beyond, density = (1 - erf(z / math.sqrt(2))) / 2, np.exp(-z * z / 2) / math.sqrt(math.tau)
+        clipped = np.where(beyond > 0, end - x, 0.0) / unit
+        mean += beyond * clipped - outward * density * std / unit
+        square += beyond * (clipped**2 - 1) - z * density * (std / unit) ** 2
+    return mean * unit, np.sqrt(np.maximum(square - mean**2, 0.0)) * unit
