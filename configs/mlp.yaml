@@ -11,6 +11,7 @@ input:
   # data: inputs.npy            # .npy, .npz, .safetensors or .csv; without it inputs are drawn
   # samples: 256                # default: the whole data file, or 256 drawn
   # noise: {std: 1e-3}          # measurement noise
+  # quantize: {step: 0.01}      # or {bits: 12, range: [-5, 5]}, or {significant_digits: 3}
 
 # weights: model.safetensors    # with PyTorch's names, such as fc1.weight; without it they are drawn
 

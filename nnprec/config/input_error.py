@@ -57,8 +57,9 @@ class QuantizeConfig(Section):
         if self.step:
             return Levels(features.numbers(self, "step"))
         low, high = features.pairs(self, "range")
-        if np.any(low >= high):
-            which, ends = features.first_of(low >= high, low, high)
+        step = (high - low) / (2 ** features.numbers(self, "bits") - 1)
+        if np.any(step <= 0):
+            which, ends = features.first_of(step <= 0, low, high)
             cause = f"`range`{which} must rise from low to high, not [{ends[0]:g}, {ends[1]:g}]"
             raise self.mistake("range", cause)
-        return Levels((high - low) / (2 ** features.numbers(self, "bits") - 1), low, high)
+        return Levels(step, low, high)

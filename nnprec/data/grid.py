@@ -14,7 +14,10 @@ from nnprec.numerics.quantizers import Quantizer, is_clipped
 
 _MOST_OFF = 1 / 8  # of a step: k / 255 in float16, or typed to three decimals, is within it
 _STORED = 2.0**-24  # of a value: what storing a level in float32 moves it by
+_STRAYS = 0.1  # the part of a feature that may lie off its grid, as filled-in values do
 _CHANCE = 1e-4  # that values which ignore the levels are taken to lie on them
+# Values at n different levels are all within d steps of them with the chance (2 d)^n. So d is:
+_TOLERANCES = np.minimum(_CHANCE ** (1 / np.arange(1, 8)) / 2, _MOST_OFF)
 _FINEST = 2.0**-50  # the least step that float64 resolves well, as a part of the value
 
 
@@ -30,28 +33,39 @@ class GridFit:
     @np.errstate(all="ignore")
     def of(cls, quantizer: Quantizer, chunks: Iterable[Array], features: int) -> "GridFit":
         """`chunks` have samples along their first axis. Clipped values say nothing of the grid."""
-        count, inside = 0, np.zeros(features)
-        off, stored_off, size, coarsest = np.zeros((4, features))
+        count = 0
+        inside, telling, size, coarsest = np.zeros((4, features))
+        strays = np.zeros((len(_TOLERANCES), features))
         least, most = np.full(features, math.inf), np.full(features, -math.inf)
         for chunk in chunks:
             x = chunk.real.astype(np.float64)
             step, kept = quantizer.step_at(x), ~is_clipped(quantizer, x)
-            distance = abs(x - quantizer.nearest(x))
+            off = np.where(kept, _steps_off(quantizer, x), 0.0)
+            # Any data may pile up at 0 and at the ends, so those values excuse no strays.
+            piled = (x == 0) | (x == quantizer.low) | (x == quantizer.high)
             count += x.size // features
-            inside += kept.reshape(len(x), features, -1).sum((0, 2))
-            for found, values in (
-                (off, distance / step),
-                (stored_off, (distance - _STORED * abs(x)) / step),
-                (size, abs(x) / step),
-                (coarsest, step),
-                (most, x),
-            ):
-                np.fmax(found, _largest(values, kept, features), out=found)
+            inside += _count(kept, features)
+            telling += _count(kept & ~piled, features)
+            strays += [_count(off > tolerance, features) for tolerance in _TOLERANCES]
+            size = np.fmax(size, _largest(abs(x) / step, kept, features))
+            coarsest = np.fmax(coarsest, _largest(step, kept, features))
+            most = np.fmax(most, _largest(x, kept, features))
             least = np.fmin(least, -_largest(-x, kept, features))
-        # The chance that values at n different levels are all within d steps of them is (2 d)^n.
-        levels = np.fmax(np.fmin(inside, np.floor((most - least) / coarsest) + 1), 1)
-        on_grid = (off <= _MOST_OFF) & (stored_off <= _CHANCE ** (1 / levels) / 2)
+        levels = np.fmin(inside, (most - least) / coarsest + 1).clip(1, len(_TOLERANCES))
+        on_grid = strays[levels.astype(int) - 1, np.arange(features)] <= _STRAYS * telling
         return cls(on_grid & (inside > 0), 1 - inside / count, size > 1 / _FINEST)
+
+
+@np.errstate(all="ignore")
+def _steps_off(quantizer: Quantizer, x: Array) -> Array:
+    """How far each value is from its level, beyond what float32 explains."""
+    step = quantizer.step_at(x)
+    explained = np.minimum(_STORED * abs(x), _MOST_OFF * step)
+    return np.where(step > 0, (abs(x - quantizer.nearest(x)) - explained) / step, 0.0)
+
+
+def _count(chosen: Array, features: int) -> Array:
+    return np.asarray(chosen.reshape(len(chosen), features, -1).sum((0, 2)))
 
 
 def _largest(values: Array, kept: Array, features: int) -> Array:
@@ -83,7 +97,7 @@ class TrueValues:
             key = stream_key(self.seed, zlib.crc32(name.encode()), zlib.crc32(b"true values"))
             draws = uniform(Stream(key, start * math.prod(x.shape[1:])), x.shape)
             low, high = quantizer.cell(quantizer.nearest(x))
-            moves = on_grid & ~is_clipped(quantizer, x)
+            moves = on_grid & (_steps_off(quantizer, x) <= _MOST_OFF)
             arrays[name] = np.where(moves, low + draws * (high - low), arrays[name])
         return arrays
 

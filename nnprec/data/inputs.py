@@ -80,7 +80,8 @@ class _Sources:
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
     if not (is_table(config.data) or is_table(config.calibration)):
         if config.columns and (config.data is not None or not config.distribution):
-            raise config.mistake("columns", "only a CSV file has columns to choose")
+            hint = "give `data`, or a `distribution` to draw them" if config.data is None else None
+            raise config.mistake("columns", "only a CSV file has columns to choose", hint)
         if config.exclude_columns:
             raise config.mistake("exclude_columns", "only a CSV file has columns to leave out")
     shapes = {spec.name: _wanted_shape(spec, config, alone=len(specs) == 1) for spec in specs}

@@ -81,6 +81,8 @@ def _noisy_moments(quantizer: Quantizer, x: Array, std: Array) -> tuple[Array, A
         z = np.clip((outward * (end - x) + step / 2) / std, -_FAR, _FAR)
         beyond, density = (1 - erf(z / math.sqrt(2))) / 2, np.exp(-z * z / 2) / math.sqrt(math.tau)
         clipped = np.where(beyond > 0, end - x, 0.0) / unit
-        mean += beyond * clipped - outward * density * std / unit
+        # Where the density slopes, rounding has a mean too: step^2 / 12 times that at the cut.
+        inward = density * (std + step / 12 * (step / np.maximum(std, step / 2)))
+        mean += beyond * clipped - outward * inward / unit
         square += beyond * (clipped**2 - 1) - z * density * (std / unit) ** 2
     return mean * unit, np.sqrt(np.maximum(square - mean**2, 0.0)) * unit

@@ -2,6 +2,7 @@
 
 import math
 import re
+from decimal import ROUND_HALF_EVEN, Context, Decimal
 from fractions import Fraction
 
 import gfloat
@@ -145,3 +146,9 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual, expected, strict=True)
     numbers = ~np.isnan(expected)
     np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
+
+
+def in_digits(values, digits):
+    """To so many significant decimal digits."""
+    context = Context(prec=digits, rounding=ROUND_HALF_EVEN)
+    return np.array([float(context.plus(Decimal(x))) for x in values])
