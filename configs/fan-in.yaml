@@ -1,4 +1,4 @@
-# Where the fan-in rule holds: weights of +-1, and nothing that squashes.
+# Where the fan-in rule holds: weights of +-1, and no squashing.
 #
 # Each layer multiplies the variance of the input's noise by its fan-in, so the noise gain is 100
 # and then about 1,000. The signal grows just as much, so hardly a digit is lost.

@@ -1,4 +1,4 @@
-# Three sensors behind a 12-bit converter: the input's own error outweighs float32's.
+# Three noisy sensors behind a 12-bit converter.
 #
 #   nnprec analyze net.yaml                   the digits that the measurement leaves
 #   nnprec analyze net.yaml --dtype float16   whether a narrower format costs any more

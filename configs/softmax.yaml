@@ -1,4 +1,4 @@
-# A naive softmax beside a stable one, on the same logits in float16.
+# A naive softmax beside a stable one, in float16.
 #
 # exp(x) overflows float16 above 11.09, and inf / inf is NaN. The stable form subtracts the largest
 # logit first. In float32 the two keep the same digits:

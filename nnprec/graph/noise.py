@@ -68,21 +68,25 @@ def _quantizer_moments(quantizer: Quantizer, x: Array) -> tuple[Array, Array]:
 
 
 def _noisy_moments(quantizer: Quantizer, x: Array, std: Array) -> tuple[Array, Array]:
-    """The noisy value x + std z is clipped for z < a and for z > b. Between, the variances add:
+    """Between the range's ends the variances add, to std^2 + step^2 / 12.
 
-    E[e]   = P(z < a) (low - x)   + P(z > b) (high - x)   + std (pdf(a) - pdf(b))
-    E[e^2] = P(z < a) (low - x)^2 + P(z > b) (high - x)^2 + std^2 (a pdf(a) - b pdf(b))
-             + P(a < z < b) (std^2 + step^2 / 12)
+    Half a step past each end, z standard deviations from x, the noisy value is clipped. With the
+    chance P of that, and the normal density p at z, the end adds
+
+        to the mean:         P (end - x), and p (std + c) inward
+        to the mean square:  P ((end - x)^2 - std^2 - step^2 / 12) - z p std (std + 2 c)
+
+    c = step^2 / (12 std) is the first term of Euler and Maclaurin's series, for a sum over levels
+    in place of an integral. It is held at its value for std = step / 2, below which that diverges.
     """
     step = quantizer.step_at(np.maximum(abs(x), std))  # noise moves a 0 to where digits have a step
     unit = np.hypot(std, step / math.sqrt(12))  # errors are in this, so that no square overflows
+    s, c = std / unit, step / unit * (step / np.maximum(std, step / 2)) / 12
     mean, square = np.zeros(x.shape), np.ones(x.shape)
     for end, outward in ((quantizer.low, -1), (quantizer.high, 1)):
         z = np.clip((outward * (end - x) + step / 2) / std, -_FAR, _FAR)
         beyond, density = (1 - erf(z / math.sqrt(2))) / 2, np.exp(-z * z / 2) / math.sqrt(math.tau)
         clipped = np.where(beyond > 0, end - x, 0.0) / unit
-        # Where the density slopes, rounding has a mean too: step^2 / 12 times that at the cut.
-        inward = density * (std + step / 12 * (step / np.maximum(std, step / 2)))
-        mean += beyond * clipped - outward * inward / unit
-        square += beyond * (clipped**2 - 1) - z * density * (std / unit) ** 2
+        mean += beyond * clipped - outward * density * (s + c)
+        square += beyond * (clipped**2 - 1) - z * density * s * (s + 2 * c)
     return mean * unit, np.sqrt(np.maximum(square - mean**2, 0.0)) * unit

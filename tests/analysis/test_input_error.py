@@ -9,7 +9,7 @@ import nnprec
 from nnprec.frontends.job import load_job
 from tests.analysis.networks import dense, mlp, write
 from tests.numerics.oracles import in_digits
-from tests.onnx_import.building import normal, parse, save
+from tests.onnx_import.building import normal, parse, runtime, save
 
 PIXELS = {"bits": 8, "range": [0, 1]}
 
@@ -113,6 +113,14 @@ def test_samples_on_the_grid_err_by_a_twelfth_of_the_squared_step(data, quantize
         "The values of the input already lie on the grid of `input.quantize`, "
         "so the true values were taken to be uniform within half a step of them."
     ]
+
+
+@pytest.mark.parametrize("steps", [0.05, 0.3, 1, 3])
+def test_noise_on_saturated_pixels_is_predicted(steps):
+    data = pixels(400, 50).clip(100, 155) - 100
+    quantize = {"bits": 6, "range": [0, 63]}
+    output = analyze(data, quantize=quantize, noise=steps).runs[0].output
+    assert output.predicted_digits == pytest.approx(output.digits, abs=0.03)
 
 
 def test_a_black_background_gives_a_sum_no_bias():
@@ -221,3 +229,17 @@ def test_integer_pixels_err_if_the_model_only_casts_them(tmp_path):
     save(tmp_path, parse((text % "twice").replace("moved =", "twice = Add(x, x) moved =")))
     with pytest.raises(nnprec.UserError, match="the inputs are integers"):
         nnprec.analyze(model)
+
+
+def test_a_plan_for_erring_pixels_exports_a_model_that_takes_integers(tmp_path):
+    text = """(uint8[N,4,3] x) => (float[N,3,2] y) {
+        moved = Transpose<perm=[0,2,1]>(x)
+        wide = Cast<to=1>(moved)
+        y = MatMul(wide, w)
+    }"""
+    path, exported = save(tmp_path, parse(text, w=normal(4, 2))), tmp_path / "mixed.onnx"
+    model = {"onnx": path, "input": {"quantize": {"bits": 8, "range": [0, 255]}}}
+    nnprec.plan(model, min_digits=2, export=exported)
+    data = {"x": pixels(20, 4, 3).astype("u1")}
+    truth = runtime(path, data)["y"]
+    assert 3 < digits_of(runtime(exported, data)["y"] - truth, truth) < 5
