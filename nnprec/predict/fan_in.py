@@ -16,6 +16,8 @@ def fan_in_rule(program: Program) -> FanInRule | None:
         weighted = sum(nodes[arg].constant for arg in node.args[:2]) == 1
         if len(before) > 1 or node.op == "windows" or (node.op == "dot" and not weighted):
             return None
+        if node.op in ("mul", "div") and weighted and before == {0}:  # the input has other units
+            return None
         depths[node.index] = max(before, default=0) + (node.op == "dot")
         if node.op == "dot":
             products.append(node)

@@ -10,6 +10,7 @@ from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.arrays import Array
 from nnprec.predict.forward import Error, ErrorProbes
 from nnprec.predict.probes import Probes
+from nnprec.predict.roundings import LocalError
 from nnprec.predict.steps import StepErrors
 
 # Every step in one format of ample range. Each further bit leaves a quarter of its variance.
@@ -30,8 +31,8 @@ class InputProbes(ErrorProbes):
     def _with_own(self, node: Node, error: Error, y: Array) -> Error:
         if node.role != Role.INPUT:
             return error
-        sizes = _error_sizes(self._steps, node)
-        return self._probes.orthogonal(node, sizes, node.index, 0) if sizes.any() else None
+        mean, std = _own_error(self._steps, node)
+        return self._probes.orthogonal(node, std, node.index, 0) + mean.astype(self._probes.dtype)
 
 
 class FeatureVariances:
@@ -43,7 +44,8 @@ class FeatureVariances:
 
     def add(self, node: Node, slopes: Array, peaks: Mapping[int, Array]) -> None:
         if node.role == Role.INPUT and node.size:
-            effects = np.nan_to_num(slopes * _error_sizes(self._steps, node), posinf=0, neginf=0)
+            sizes = np.hypot(*_own_error(self._steps, node))
+            effects = np.nan_to_num(slopes * sizes, posinf=0, neginf=0)
             effects = effects.reshape(-1, feature_count(node), math.prod(node.shape[2:]))
             self._sums[node.index] += np.einsum("ijk,ijk->j", effects, effects)
 
@@ -61,10 +63,10 @@ def feature_count(stored: Node) -> int:
     return math.prod(stored.shape[1:2])
 
 
-def _error_sizes(steps: StepErrors, stored: Node) -> Array:
-    """The root mean square of each value's error, once an input is `stored`."""
-    sizes = np.zeros(steps.values(stored.index).shape)
+def _own_error(steps: StepErrors, stored: Node) -> LocalError:
+    """Of each value, once an input is `stored`."""
+    mean = std = np.zeros(steps.values(stored.index).shape)
     for node in (steps.program.graph.nodes[stored.args[0]], stored):
         if own := steps.own(node, {}):
-            sizes = np.hypot(sizes, np.hypot(*own))
-    return sizes
+            mean, std = mean + own.mean, np.hypot(std, own.std)
+    return LocalError(mean, std)

@@ -32,7 +32,9 @@ def about_input(report: Report) -> Document:
     if bits := run.input_limit.arithmetic_bits:
         enough = next((format for format in _USUAL_FORMATS if format.precision >= bits), None)
         example = f" ({enough.name} has {enough.precision})" if enough else ""
-        sentences.append(f"Arithmetic with {bits} significand bits would add little error{example}.")
+        sentences.append(
+            f"Arithmetic with {bits} significand bits would add little error{example}."
+        )
     return [Paragraph(" ".join(sentences))] if sentences else []
 
 

@@ -18,7 +18,13 @@ from nnprec.numerics.norms import norms
 from nnprec.precision.keys import resolve
 from nnprec.precision.table import Table
 from nnprec.predict.prediction import Prediction
-from nnprec.questions.analyze.inputs import declared_digits, feature_names, input_limit, input_shares, with_gains
+from nnprec.questions.analyze.inputs import (
+    declared_digits,
+    feature_names,
+    input_limit,
+    input_shares,
+    with_gains,
+)
 from nnprec.questions.analyze.tolerance import tolerance
 from nnprec.reference.model import Point, ReferenceModel
 from nnprec.results import (

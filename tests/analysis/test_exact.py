@@ -1,0 +1,163 @@
+"""`--dtype exact`, and the figures about the input's own error, against a Jacobian in NumPy."""
+
+import numpy as np
+import pytest
+
+import nnprec
+from nnprec.errors import UserError
+from tests.analysis.networks import dense, mlp, run_of, write
+
+RANGES = np.array([[-4.0, 4], [-40, 40], [-8, 8], [-4, 12], [-16, 16]])
+
+
+def tanh_network(folder, outputs, samples, **error):
+    """With the inputs, and each layer's values and Jacobian as (samples, values, features)."""
+    random = np.random.default_rng(outputs)
+    x = random.uniform(-2, 2, (samples, len(RANGES)))
+    w1, w2 = random.normal(size=(24, len(RANGES))) / 2, random.normal(size=(outputs, 24)) / 5
+    hidden = np.tanh(x @ w1.T)
+    slopes = (1 - hidden**2)[:, :, None] * w1
+    layers = [dense(24, "tanh", name="a", bias=False), dense(outputs, name="b", bias=False)]
+    path = write(folder, layers, data=x, weights={"a.weight": w1, "b.weight": w2}, input=error)
+    same = np.broadcast_to(np.eye(len(RANGES)), (samples, len(RANGES), len(RANGES)))
+    values = [x, x @ w1.T, hidden, hidden @ w2.T]
+    return path, values, [same, w1 @ same, slopes, w2 @ slopes]
+
+
+@pytest.mark.parametrize(("outputs", "samples"), [(1, 16_000), (7, 9_000), (200, 3_000)])
+@pytest.mark.parametrize("std", [0, [0.001, 0, 0.02, 0.001, 0]])
+def test_digits_gains_and_shares_are_the_jacobian_s(tmp_path, outputs, samples, std):
+    quantize = {"bits": 12, "range": RANGES.tolist()}
+    path, values, jacobians = tanh_network(
+        tmp_path, outputs, samples, quantize=quantize, noise={"std": std}
+    )
+    variances = (np.diff(RANGES)[:, 0] / 4095) ** 2 / 12 + np.square(std)
+    run = run_of(path, "exact")
+    for layer, value, jacobian in zip(run.layers, values, jacobians, strict=True):
+        variance = (jacobian**2 @ variances).mean()
+        digits = -np.log10(variance / (value**2).mean()) / 2
+        assert layer.predicted_digits == pytest.approx(digits, abs=0.02)
+        assert layer.digits == pytest.approx(digits, abs=0.02)
+        assert layer.noise_gain == pytest.approx(variance / variances.mean(), rel=0.02)
+        assert layer.measured_noise_gain == pytest.approx(layer.noise_gain, rel=0.03)
+        assert layer.lost_digits == max(run.start_digits - layer.digits, 0)
+    parts = (jacobians[-1] ** 2).sum((0, 1)) * variances
+    assert run.input_shares == pytest.approx(parts / parts.sum(), rel=0.03)
+    assert run.start_digits == run.layers[0].digits == run.input_limit.digits_in
+    assert (run.input_limit.share, run.findings) == (1, [])
+
+
+def test_the_measured_gain_is_one_draw_and_the_predicted_is_not(tmp_path):
+    path, _, _ = tanh_network(tmp_path, 3, 64, noise=0.01)
+    first, second = (run_of(path, "float16", seed=seed).output for seed in (0, 1))
+    assert first.noise_gain == pytest.approx(second.noise_gain, rel=1e-6)
+    assert first.measured_noise_gain != pytest.approx(second.measured_noise_gain, rel=1e-3)
+
+
+def test_every_dtype_has_the_same_input(tmp_path):
+    path, _, _ = tanh_network(tmp_path, 3, 256, noise=0.001)
+    exact, *others = nnprec.analyze(path, dtype="exact,float64,float32,bfloat16").runs
+    for run in others:
+        assert run.input_shares == exact.input_shares
+        assert run.output.measured_noise_gain == exact.output.measured_noise_gain
+        assert run.input_limit.digits_out == exact.output.digits
+        assert run.start_digits == min(run.format_digits, exact.start_digits)
+    assert [run.input_limit.share > 0.5 for run in others] == [True, True, False]
+
+
+@pytest.mark.parametrize("noise", [1e-2, 1e-4, 1e-6])
+def test_the_bits_that_the_arithmetic_needs(tmp_path, noise):
+    path = write(tmp_path, mlp(64, 64, 10), shape=20, input={"noise": noise})
+    limit = run_of(path, "exact").input_limit
+
+    def cost(bits):
+        run = run_of(path, f"e11m{bits - 1}", "compute=storage", "accumulate=storage")
+        return limit.digits_out - run.output.digits
+
+    assert cost(limit.arithmetic_bits) < 0.06 < cost(limit.arithmetic_bits - 2)
+
+
+def test_a_network_that_loses_nothing_is_told_so(tmp_path):
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(16, 16)))[0]
+    layers = [dense(16, name="turn", bias=False)]
+    path = write(tmp_path, layers, shape=16, weights={"turn.weight": turn})
+    for dtype in ("exact", "float64"):
+        run = run_of(path, dtype, "layers.input=bfloat16")
+        assert run.start_digits == pytest.approx(2.78, abs=0.02)
+        assert run.output.lost_digits < 1e-9
+        assert run.output.measured_noise_gain == pytest.approx(1)
+
+
+@pytest.mark.parametrize("reference", ["float64", "double-double", "mpmath"])
+def test_exact_rounds_nothing(tmp_path, reference):
+    path = write(tmp_path, [*mlp(8, 4, activation="gelu"), "layer_norm"], shape=5)
+    report = nnprec.analyze(path, dtype="exact", reference=reference, samples=16)
+    (run,) = report.runs
+    assert {(x.max_abs_error, x.lost_digits, x.noise_gain) for x in run.layers} == {(0, 0, None)}
+    assert (run.input_shares, run.output.tolerance, run.findings) == (None, None, [])
+    assert "The input has no error of its own" in report.to_text()
+
+
+def test_exact_has_no_range_either(tmp_path):
+    logits = np.random.default_rng(0).normal(size=(40, 6)) + 2000
+    runs = [
+        run_of(write(tmp_path, [layer], data=logits, input={"noise": 1e-3}), "exact")
+        for layer in ("softmax", {"type": "softmax", "variant": "naive"})
+    ]
+    assert runs[1].output.digits == pytest.approx(runs[0].output.digits, abs=1e-6)
+    assert runs[1].findings == []
+
+
+@pytest.mark.parametrize("dtype", ["exact", "exact,float64"])
+def test_one_layer_in_an_exact_network(tmp_path, dtype):
+    random = np.random.default_rng(1)
+    x, w = random.normal(size=(64, 8)), random.normal(size=(8, 8))
+    layers = [dense(8, name="fc", bias=False), {"type": "relu", "name": "cut"}, "tanh"]
+    path = write(tmp_path, layers, data=x, weights={"fc.weight": w})
+    run = run_of(path, dtype, "layers.cut=float16")
+    cut = np.maximum(x @ w.T, 0)
+    error = np.tanh(cut.astype(np.float16).astype(float)) - np.tanh(cut)
+    assert run.layers[1].max_abs_error == 0
+    assert run.output.rms_error == pytest.approx(np.sqrt((error**2).mean()))
+    assert {source.layer for source in run.sources} == {"cut"}
+
+
+def test_an_exact_accumulator(tmp_path):
+    path = write(tmp_path, [dense(8)], shape=4000)
+    rounded, exact = (run_of(path, "float32", *keys) for keys in ([], ["accumulate=exact"]))
+    assert exact.output.digits > rounded.output.digits + 0.5
+    assert all(source.source != "accumulate" for source in exact.sources)
+
+
+def test_no_format_is_blamed_for_the_noise(tmp_path):
+    """The subtraction magnifies the noise a thousand times, and float32's error is far below it."""
+    x = np.random.default_rng(0).normal(1000, 1, (200, 4))
+    layers = [{"type": "standardize", "mean": 1000, "std": 1}, *mlp(16, 4)]
+    path = write(tmp_path, layers, data=x, input={"noise": 0.02})
+    for measure in (True, False):
+        report = nnprec.analyze(path, dtype="float32", measure=measure)
+        assert report.runs[0].findings == []
+        assert "The input limits the result" in report.to_text()
+    assert "cancellation" in {finding.code for finding in run_of(path, "bfloat16").findings}
+
+
+def test_a_mix_that_includes_the_input_is_arithmetic(tmp_path):
+    path = write(tmp_path, [dense(8, name="a"), dense(4, name="b")], shape=8)
+    run = run_of(path, "float32", "layers.{input,a}=float16")
+    assert (run.start_digits, run.input_limit) == (run.format_digits, None)
+
+
+def test_weight_bytes_leave_out_the_results(tmp_path):
+    run = run_of(write(tmp_path, [dense(10)], shape=20), "float16")
+    assert (run.weight_bytes, run.bytes) == (2 * 210, 2 * 240)
+
+
+def test_no_machine_runs_exact(tmp_path):
+    path = write(tmp_path, [dense(2)], shape=2)
+    for command, options in (
+        (nnprec.plan, {"min_digits": 2}),
+        (nnprec.verify, {"outputs": np.zeros((256, 2))}),
+        (nnprec.train, {}),
+    ):
+        with pytest.raises(UserError, match="`exact` is none"):
+            command(path, dtype="exact", **options)
