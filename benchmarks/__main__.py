@@ -3,8 +3,9 @@
 import sys
 from importlib import import_module
 
-PARTS = ("kernels", "passes", "training", "startup", "peers")
+PARTS = ("kernels", "passes", "prediction", "cluster", "training", "startup", "peers")
 
-for part in sys.argv[1:] or PARTS:
-    for row in import_module(f"benchmarks.{part}").rows():
-        print(row, flush=True)
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        for row in import_module(f"benchmarks.{part}").rows():
+            print(row, flush=True)

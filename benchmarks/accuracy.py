@@ -1,5 +1,6 @@
 """How well predictions, intervals and plans hold up, on seeds that the tests do not use."""
 
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,7 +9,7 @@ import numpy as np
 import nnprec
 from benchmarks.shares import MLPS, share_gap
 from tests.analysis.exhaustive import SMALL, optimum
-from tests.analysis.networks import SUITE, dense, gaps, run_of, write
+from tests.analysis.networks import SUITE, dense, drawn, gaps, mlp, repeat, run_of, skip, write
 
 SEEDS = (11, 12, 13)
 PRECISIONS = [
@@ -22,20 +23,62 @@ PRECISIONS = [
     ["float16,bfloat16", "compute=storage", "order=sequential", "fma=false"],
     ["float16,bfloat16", "compute=storage", "order=pairwise"],
 ]
+_CONV = {"type": "conv2d", "channels": 32, "kernel": 3, "padding": "same", "activation": "relu"}
+_ATTENTION = {"type": "attention", "name": "attn", "heads": 4, "causal": True}
+_MIXER = dense(256, "gelu"), dense(128, name="out")
+# Each has over 1e8 terms in all its samples' dot products.
+LARGE = {
+    "wide": drawn(1024, mlp(2048, 2048, 10)),
+    "one output": drawn(784, mlp(1024, 512, 1, activation="tanh")),
+    "deep": drawn(256, [repeat(12, "rms_norm", *_MIXER, dense(256, name="up"), skip("up"))]),
+    "cnn": drawn([3, 32, 32], [*[_CONV] * 3, "global_avg_pool", dense(10)], input={"samples": 32}),
+    "transformer": drawn(
+        [48, 128],
+        [
+            repeat(
+                3,
+                "layer_norm",
+                _ATTENTION,
+                {**skip("attn"), "name": "mixed"},
+                "layer_norm",
+                *_MIXER,
+                {"type": "add", "inputs": ["mixed", "out"]},
+            )
+        ],
+        input={"samples": 16},
+    ),
+}
 
 
 def prediction(folder):
     for dtypes, *settings in PRECISIONS:
-        found = []
-        for seed in SEEDS:
-            for network in SUITE.values():
-                path = write(folder, **network(), seed=seed)
-                runs = nnprec.analyze(path, dtype=dtypes, set=settings).runs
-                found += [gap for run in runs for gap in gaps(run).values()]
-        print(
-            f"{' '.join([dtypes, *settings])}: {len(found)} layers, "
-            f"median gap {np.median(found):.3f}, worst {max(found):.3f}"
-        )
+        _gaps(folder, SUITE, dtypes, settings)
+
+
+def large(folder):
+    for dtypes in ("float32,float16,bfloat16", "tf32,fp8,int8,w4a16"):
+        _gaps(folder, LARGE, dtypes, [])
+
+
+def _gaps(folder, networks, dtypes, settings):
+    found, covered = [], []
+    for seed in SEEDS:
+        for name, network in networks.items():
+            path = write(folder, **network(), seed=seed)
+            for run in nnprec.analyze(path, dtype=dtypes, set=settings).runs:
+                found += [(gap, name, run.dtype) for gap in gaps(run).values()]
+                covered += [
+                    layer.predicted_interval[0] <= layer.digits <= layer.predicted_interval[1]
+                    for layer in run.layers
+                    if layer.digits >= 1.5 and layer.predicted_interval and layer.max_abs_error
+                ]
+    worst, *where = max(found)
+    print(
+        f"{' '.join([dtypes, *settings])}: {len(found)} layers, median gap "
+        f"{np.median([each[0] for each in found]):.3f}, worst {worst:.3f} ({', '.join(where)}), "
+        f"{np.mean(covered):.1%} inside the interval",
+        flush=True,
+    )
 
 
 def coverage(folder):
@@ -79,5 +122,6 @@ def plans(folder):
 
 if __name__ == "__main__":
     with TemporaryDirectory() as temporary:
-        for part in (prediction, coverage, shares, plans):
-            part(Path(temporary))
+        for part in (prediction, large, coverage, shares, plans):
+            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                part(Path(temporary))

@@ -23,7 +23,12 @@ def blocks(times):
     return [repeat(times, "rms_norm", dense(32, "gelu"), dense(32, name="out"), skip("out"))]
 
 
-HALF = "analyze --dtype float16"
+def narrow(times, activation=None):
+    layer = dense(16, name="out", init={"type": "normal", "std": 0.25 / times**0.5})
+    return [repeat(times, dense(16, activation), layer, skip("out"))]
+
+
+HALF, FEW = "analyze --dtype float16", "--samples 64"
 
 # The sizes, and for one of them the network's shape and layers, and the command.
 CASES = {
@@ -48,6 +53,11 @@ CASES = {
         (2560, 25_600),
         lambda n: (64, USUAL, f"check --dtype float16 --min-digits 2 --samples {n}"),
     ),
+    "float64 depth": (
+        (20, 200),
+        lambda n: (16, narrow(n, "tanh"), f"analyze --dtype float64 {FEW}"),
+    ),
+    "plan narrow depth": ((100, 1000), lambda n: (16, narrow(n), f"plan --min-digits 3 {FEW}")),
     "plan depth": ((10, 100), lambda n: (32, blocks(n), "plan --min-digits 3.4")),
 }
 
@@ -63,6 +73,16 @@ def measured(arguments):
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
+def verifying_every_layer(folder, depth):
+    options = [write(folder, narrow(depth), shape=16), "--dtype", "float32", *FEW.split()]
+    measured(["analyze", *options, "--dump", folder / "dump.npz"])
+    return measured(["verify", *options, "--outputs", folder / "dump.npz"])
+
+
+def show(name, size, seconds, memory):
+    print(f"{name:24} {size:9,} {seconds:7.2f} s {memory:6.0f} MB", flush=True)
+
+
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
         for name, (sizes, case) in CASES.items():
@@ -71,4 +91,6 @@ if __name__ == "__main__":
                 seconds, memory = measured(
                     [*command.split(), write(Path(folder), layers, shape=shape)]
                 )
-                print(f"{name:24} {size:9,} {seconds:7.2f} s {memory:6.0f} MB", flush=True)
+                show(name, size, seconds, memory)
+        for size in (100, 1000) if "".join(sys.argv[1:]) in "verify depth" else ():
+            show("verify depth", size, *verifying_every_layer(Path(folder), size))

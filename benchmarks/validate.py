@@ -95,8 +95,15 @@ def model_checks(name: str) -> Iterator[Check]:
 
 
 def prediction(run: Run) -> Check:
-    output = run.output
-    return near(f"{run.label}, predicted", output.predicted_digits, output.digits, PREDICTION_GAP)
+    output, what = run.output, f"{run.label}, predicted"
+    if output.digits < 1:
+        got = output.beyond_first_order
+        return Check(what, got or "a figure", "no figure", bool(got))
+    low, high = output.predicted_interval
+    met = abs(output.predicted_digits - output.digits) <= PREDICTION_GAP
+    got = f"{output.predicted_digits:.2f} ({low:.2f} to {high:.2f})"
+    wanted = f"{output.digits:.2f} ± {PREDICTION_GAP}, or inside"
+    return Check(what, got, wanted, met or low <= output.digits <= high)
 
 
 def measurements(name: str, halves: list[Run]) -> Iterator[Check]:

@@ -16,6 +16,7 @@ from nnprec.numerics.rules import Rounding
 from nnprec.precision.table import Quantize, Round
 from nnprec.predict.derivatives import SINGULAR, at_singularities, push, push_secant
 from nnprec.predict.probes import Probes
+from nnprec.predict.roundings import LocalError
 from nnprec.predict.steps import StepErrors
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import JudgedStage
@@ -89,13 +90,14 @@ class ErrorProbes:
         if own is None:
             shape = (len(self._probes.numbers), *y.shape)
             return error if error is None or error.shape == shape else np.broadcast_to(error, shape)
+        if node.op == "noise":
+            own = LocalError(own.mean, np.broadcast_to(own.std, y.shape))
+            return self._probes.spread_out(node, own, node.attrs["noise"].is_random)
         if node.op == "cumsum":
             gathered = self._probes.disturbed(node, None, own).cumsum(-1)
             return gathered if error is None else np.asarray(error + gathered)
-        disturbed, rule = (
-            self._probes.disturbed(node, error, own),
-            self._steps.table.rules.get(node.index),
-        )
+        disturbed = self._probes.disturbed(node, error, own)
+        rule = self._steps.table.rules.get(node.index)
         if (
             isinstance(rule, Round | Quantize)
             and (steady := _steady(y, np.broadcast_to(own.std, y.shape), rule.rounding)).any()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 
@@ -53,6 +53,7 @@ class Prediction:
     decided: set[int]  # the steps at which a changed decision outweighs the other errors
     variances: dict[int, float]  # at the outputs, each over its typical norm, by the node of origin
     reads: dict[int, float]  # likewise: what each exact read would add, were its source wider
+    input_alone: bool = False  # nothing else errs
 
     @classmethod
     def joined(cls, parts: Sequence["Prediction"]) -> "Prediction":
@@ -69,6 +70,8 @@ class Prediction:
 
     @cached_property
     def relative_errors(self) -> Array:
+        if self.input_alone:  # its probes are orthogonal, and so the more accurate
+            return self.relative_input_errors
         points, probes = self.errors.shape[:2]
         errors = norms(self.errors, points) / math.sqrt(probes)
         return relative_error(errors, norms(self.references, points))
@@ -138,14 +141,19 @@ def predict(
         uniform,
         slopes,
         count,
-        probes(wanted, 2 if many else 4),  # the interval comes from their spread
+        probes(
+            wanted * (1 + 3 * declared), 2 if many else 4
+        ),  # the interval comes from their spread
         needed_probes(input_values, thorough or probes(wanted / 2, least)),
         needed_probes(slopes.width, thorough or probes(_DRAWS / 2 / count, least)),
         pricing is not None,
         np.float32 if _float32_serves(reference, tables, count) else np.float64,
     )
     parts = reference.executor.map(partial(_predict_batch, job), model, program, batches, stage)
-    found = [Prediction.joined(each) for each in zip(*parts, strict=True)]
+    found = [
+        replace(Prediction.joined(each), input_alone=bool(declared and InputError.alone_in(table)))
+        for table, each in zip(tables, zip(*parts, strict=True), strict=True)
+    ]
     reference.executor.announce("Summing up")
     return found
 

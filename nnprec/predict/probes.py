@@ -7,7 +7,8 @@ import numpy as np
 
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array, Shape, flat
-from nnprec.numerics.draws import stream_key, word_at
+from nnprec.numerics.draws import Stream, gaussian, stream_key, word_at
+from nnprec.numerics.erf import erf
 from nnprec.numerics.float64 import Native
 from nnprec.numerics.jit import kernel, statistic
 from nnprec.predict.roundings import LocalError
@@ -41,6 +42,18 @@ class Probes(NamedTuple):
             np.empty(len(mean), np.int64),
         )
         return out
+
+    def spread_out(self, node: Node, own: LocalError, normal: bool) -> Array:
+        """mean + std z, for z normal or else uniform. Mere signs would give an error that has few
+        values the same norm in every probe, and so an interval with no width.
+        """
+        streams = (
+            Stream(stream_key(self.seed, node.index, 3, probe), self.first * node.size)
+            for probe in self.numbers
+        )
+        z = np.array([gaussian(stream, own.std.shape) for stream in streams])
+        z = z if normal else math.sqrt(3) * erf(z / math.sqrt(2))
+        return np.asarray(own.mean + own.std * z, self.dtype)
 
     def orthogonal(self, node: Node, sizes: Array, offset: int, purpose: int) -> Array:
         """+-sizes, with signs from the columns of a Hadamard matrix, from `offset` on.

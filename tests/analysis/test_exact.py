@@ -1,5 +1,7 @@
 """`--dtype exact`, and the figures about the input's own error, against a Jacobian in NumPy."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,15 @@ def test_the_measured_gain_is_one_draw_and_the_predicted_is_not(tmp_path):
     first, second = (run_of(path, "float16", seed=seed).output for seed in (0, 1))
     assert first.noise_gain == pytest.approx(second.noise_gain, rel=1e-6)
     assert first.measured_noise_gain != pytest.approx(second.measured_noise_gain, rel=1e-3)
+
+
+@pytest.mark.parametrize("error", [{"noise": 0.01}, {"quantize": {"step": 0.01}}])
+def test_the_interval_allows_for_an_input_of_one_value(tmp_path, error):
+    path = write(tmp_path, mlp(8, 1, activation="tanh"), shape=1, input={**error, "samples": 30})
+    outputs = [run_of(path, "exact", seed=seed).output for seed in range(60)]
+    inside = [y.predicted_interval[0] <= y.digits <= y.predicted_interval[1] for y in outputs]
+    assert np.mean(inside) > 0.85
+    assert np.mean([np.diff(y.predicted_interval) for y in outputs]) < 0.4
 
 
 def test_every_dtype_has_the_same_input(tmp_path):
@@ -161,3 +172,16 @@ def test_no_machine_runs_exact(tmp_path):
     ):
         with pytest.raises(UserError, match="`exact` is none"):
             command(path, dtype="exact", **options)
+
+
+def test_the_network_that_the_method_page_works_by_hand(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "method.md").read_text(encoding="utf-8")
+    path = tmp_path / "net.yaml"
+    path.write_text(page.partition("### A network by hand")[2].split("```")[1].removeprefix("yaml"))
+    exact, narrow = nnprec.analyze(path, dtype="exact,bfloat16").runs
+    assert exact.output.noise_gain == pytest.approx(43.25)
+    assert exact.input_shares == pytest.approx([42.25 / 43.25, 1 / 43.25])
+    assert exact.output.predicted_digits == pytest.approx(2.1546, abs=1e-4)
+    assert narrow.output.predicted_digits == pytest.approx(2.107, abs=0.04)
+    quantiser = 43.25 * 0.01**2
+    assert narrow.sources[0].share == pytest.approx(quantiser / (quantiser + 70.25 / 2**16), 0.01)
