@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import struct
 import tokenize
 import warnings
@@ -121,9 +122,15 @@ def _open_npz(path: Path, keep: bool) -> dict[str, Stored]:
         }
 
 
+def _seek_member(file: IO[bytes], info: zipfile.ZipInfo) -> int:
+    file.seek(info.header_offset)
+    return file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))), os.SEEK_CUR)
+
+
 def _chunks(file: IO[bytes], info: zipfile.ZipInfo) -> Iterator[bytes]:
-    """A member's bytes. At their end, zipfile tests the checksum."""
-    with zipfile.ZipFile(file).open(info) as content:
+    """A member's bytes, without reading the whole directory again. The checksum is tested last."""
+    _seek_member(file, info)
+    with zipfile.ZipExtFile(file, "r", info) as content:
         yield from iter(lambda: content.read(_CHUNK_BYTES), b"")
 
 
@@ -132,9 +139,7 @@ def _checked_offset(source: ArrayFile, info: zipfile.ZipInfo) -> int:
     with _intact(source) as file:
         if sum(map(len, _chunks(file, info))) != info.file_size:
             raise EOFError
-        file.seek(info.header_offset)
-        lengths: tuple[int, int] = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
-        return file.tell() + sum(lengths)
+        return _seek_member(file, info)
 
 
 def _unpacked(source: ArrayFile, info: zipfile.ZipInfo, place: str) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from nnprec.errors import UserError
@@ -17,7 +18,7 @@ from nnprec.numerics.formats import (
     parse_operand_format,
 )
 from nnprec.numerics.rules import Mode, Order, Rounding, parse_order
-from nnprec.precision.globs import matches
+from nnprec.precision.globs import GlobIndex
 
 Keys = Mapping[str, Any]
 
@@ -112,8 +113,11 @@ class Precision:
 
     def rule_for(self, layer: str, module: str = "") -> str | None:
         """The last glob that matches wins."""
-        globs = reversed([*self.layers])
-        return next((glob for glob in globs if matches(layer, glob, module)), None)
+        return self._globs.last_match(layer, module) if self.layers else None
+
+    @cached_property
+    def _globs(self) -> GlobIndex:
+        return GlobIndex(self.layers)
 
     def keys_for(self, layer: str, module: str = "") -> Keys:
         """A rule's own dtype replaces the formats set for all."""

@@ -27,13 +27,14 @@ from nnprec.predict.steps import StepErrors
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import Point, ReferenceModel
 
-_DRAWS = 4096  # samples times probes, which leaves about 0.005 digits of noise in a single value
+_DRAWS = 2048  # samples times probes, which leaves about 0.007 digits of noise in a single value
 _INDEPENDENT_VALUES = 4  # that one sample's output counts for, at most
 _MANY_EVALUATIONS = 8
 _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 2, 1024
 _THOROUGH_EVALUATIONS = 8192  # which gives each input's share to about 2%
 _ENOUGH_VALUES = 2**16  # of an output, over the samples
 _STRETCHES, _STRETCH = 8, 32  # the samples come from several places, since data may be sorted
+_WEIGHT_WORK = 100  # that each batch spends on finding a weight's error
 _MOST_OVERFLOWING = 4
 _MODERATE = 1e9  # so that products of errors and slopes stay well within float32's range
 _WORTH_COMPILING = 2e8  # the work that pays for a second set of kernels
@@ -142,10 +143,10 @@ def predict(
         slopes,
         count,
         probes(
-            wanted * (1 + 3 * declared), 2 if many else 4
+            wanted * (1 + 7 * declared), 2 if many else 4
         ),  # the interval comes from their spread
-        needed_probes(input_values, thorough or probes(wanted / 2, least)),
-        needed_probes(slopes.width, thorough or probes(_DRAWS / 2 / count, least)),
+        needed_probes(input_values, thorough or probes(wanted, least)),
+        needed_probes(slopes.width, thorough or probes(_DRAWS / count, least)),
         pricing is not None,
         np.float32 if _float32_serves(reference, tables, count) else np.float64,
     )
@@ -178,7 +179,10 @@ def _chosen(
     batches = program.batches(count, held=program.values // 8 + 2 * program.width)
     if count == evaluations:
         return batches
-    stretches = max(len(batches), min(_STRETCHES, count // _STRETCHES))
+    worth_starting = int(
+        count * program.work / (program.batch_work(0) + _WEIGHT_WORK * program.weights)
+    )
+    stretches = max(len(batches), min(_STRETCHES, count // _STRETCHES, worth_starting))
     starts = [evaluations * i // stretches for i in range(stretches)]
     batches = [range(start, start + count // stretches) for start in starts]
     others = [i for i in overflowing[:_MOST_OVERFLOWING] if not any(i in x for x in batches)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -41,11 +41,16 @@ class Prices:
 
     def variance(self, choice: Choice) -> Array:
         """At each goal."""
-        total: Array = self.variances[np.arange(len(choice)), choice].sum(0)
-        for (writer, reader), prices in self.reads.items():
-            if not self.holds[choice[reader], choice[writer]]:
-                total += prices[choice[reader]]
-        return total
+        picks, (edges, prices) = np.array(choice), self._read_arrays
+        writers, readers = picks[edges.T]
+        rounded = ~self.holds[readers, writers]
+        own = self.variances[np.arange(len(picks)), picks].sum(0)
+        return np.asarray(own + prices[rounded, readers[rounded]].sum(0))
+
+    @cached_property
+    def _read_arrays(self) -> tuple[Array, Array]:
+        prices = np.reshape([*self.reads.values()], (len(self.reads), *self.variances.shape[1:]))
+        return np.array([*self.reads], int).reshape(-1, 2), prices
 
     def allows(self, choice: Choice) -> bool:
         return self.barred.keys().isdisjoint(enumerate(choice))
