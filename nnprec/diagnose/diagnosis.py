@@ -27,6 +27,7 @@ _MOST_SUSPECTS = 4
 _MOST_OFFENDERS = 8
 _LONG_SUM = 100  # n roundings add up to sqrt(n) times one, so this many cost a digit
 _SUSPICIOUS = 3  # roundings' worth of error
+_PLAINLY_WRONG = 30  # and what it takes for a run that was only to be predicted to be simulated
 
 
 def diagnose(
@@ -67,7 +68,10 @@ def diagnose(
 def _causes(figures: RunFigures) -> list[Cause]:
     """Of the errors of the worst samples, and of the worst in which each limit is passed."""
     reference, laboratory = figures.reference, Laboratory(figures)
-    threshold = max(min(_SUSPICIOUS * figures.unit, 0.3), _SUSPICIOUS * figures.noise[1])
+    usual = (
+        min(_SUSPICIOUS * figures.unit, 0.3) if figures.errors else _PLAINLY_WRONG * figures.unit
+    )
+    threshold = max(min(usual, 0.9), _SUSPICIOUS * figures.noise[1])
     worst, offenders = (
         [sample for error, sample in ranked if error > threshold]
         for ranked in (figures.worst_samples()[:_MOST_SUSPECTS], figures.offenders())
