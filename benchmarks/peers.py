@@ -86,7 +86,7 @@ def converter_search(path: Path, data: Path, target: Path) -> int:
     def accurate(single: list[np.ndarray], mixed: list[np.ndarray]) -> bool:
         nonlocal runs
         runs += mixed is not single
-        return np.array_equal(mixed, single) or digits(mixed[0], single[0]) >= SEARCH_DIGITS
+        return np.array_equal(mixed, single) or digits(mixed[0], single[0], data) >= SEARCH_DIGITS
 
     with contextlib.redirect_stdout(io.StringIO()):
         model = auto_mixed_precision.auto_convert_mixed_precision(
@@ -104,7 +104,7 @@ def describe(tool: str, runs: int, mixed: Path, path: Path, data: Path) -> Outpu
     rules = mixed.with_suffix(".yaml")
     rules.write_text(json.dumps({"precision": {"dtype": "float32", "layers": layers}}))
     (run,) = nnprec.analyze(path, data=data, precision=rules).runs
-    real = digits(runtime_output(mixed, data), runtime_output(path, data))
+    real = digits(runtime_output(mixed, data), runtime_output(path, data), data)
     print(
         f"{tool} on ResNet-18: {runs} runs; {run.bytes / 1e6:.1f} MB "
         f"(file {mixed.stat().st_size / 1e6:.1f} MB); {run.output.digits:.2f} digits simulated, "
