@@ -108,12 +108,14 @@ def predict(
     overflowing: Iterable[int] = (),
     *,
     pricing: Point | None = None,
+    forward: bool = True,
     among: int | None = None,
     stage: str = "Predicting",
 ) -> list[Prediction]:
     """The `overflowing` evaluations are among those taken, and all are `among` the first so many.
 
-    With `pricing`, the variances are those at that point, and exact reads have one too.
+    With `pricing`, the variances are those at that point, and exact reads have one too. Without
+    `forward`, only they are found, and the layers' errors are 0.
     """
     model, program = reference.model, reference.program
     inputs = [None if pricing else InputError.of(table) for table in tables]
@@ -135,6 +137,8 @@ def predict(
     least = 1 if many or count * slopes.width >= _ENOUGH_VALUES else 2
     thorough = probes(MOST_PROBES, least, Allowance.INPUT_PROBES) if declared else 0
     input_values = sum(model.graph.nodes[index].size for index in model.graph.inputs.values())
+    # The interval comes from their spread.
+    error_probes = probes(wanted * (1 + 7 * declared), 2 if many else 4) if forward else 0
     job = _Request(
         reference,
         tables,
@@ -142,9 +146,7 @@ def predict(
         uniform,
         slopes,
         count,
-        probes(
-            wanted * (1 + 7 * declared), 2 if many else 4
-        ),  # the interval comes from their spread
+        error_probes,
         needed_probes(input_values, thorough or probes(wanted, least)),
         needed_probes(slopes.width, thorough or probes(_DRAWS / count, least)),
         pricing is not None,

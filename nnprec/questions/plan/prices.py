@@ -66,11 +66,12 @@ def price(
     graph, program = reference.graph, reference.program
     roomy = [replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables]
 
+    ranking = len(goals) > _MOST_GOALS  # to keep those that are hardest to meet
+
     @cache
     def priced(point: int) -> list[Prediction]:
-        return predict(
-            reference, roomy, pricing=reference.points[point], among=among, stage="Pricing layers"
-        )
+        at, stage = reference.points[point], "Pricing layers"
+        return predict(reference, roomy, pricing=at, forward=ranking, among=among, stage=stage)
 
     first = priced(goals[0].point)
     worst = np.max([prediction.relative_errors for prediction in first], axis=0)
