@@ -21,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnprec.numerics.arrays import Array, flat
+from nnprec.numerics.formats import Format
 from nnprec.numerics.jit import bits, from_bits, inline, kernel
 from nnprec.numerics.rounding import (
     DOWN,
@@ -135,3 +136,16 @@ def rounding_error(
     kind = _Kind(float(paired), float(bool(anchors)), float(summed), blur)
     _moments_into(mean.reshape(-1), std.reshape(-1), values, grid_of(rounding), kind)
     return LocalError(mean, std)
+
+
+def with_constant_term(
+    error: LocalError, total: Array, other: Array, term: Array, format: Format
+) -> LocalError:
+    """For total = other + term, as a bias is added. If `other` lies on the total's grid, the
+    rounding takes the same part off the term whatever `other` is, so its error is known.
+    """
+    exponent = np.frexp(total)[1]
+    ulp = np.maximum(np.ldexp(1.0, exponent - format.precision), format.smallest)
+    known = np.rint(term / ulp) * ulp - term
+    alike = (np.frexp(other)[1] >= exponent) & (abs(known) < ulp / 2) & (error.std > 0)
+    return LocalError(np.where(alike, known, error.mean), np.where(alike, 0.0, error.std))

@@ -16,7 +16,7 @@ from nnprec.numerics.float64 import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.table import Accumulate, Quantize, Round, Table, origin
-from nnprec.predict.roundings import LocalError, rounding_error
+from nnprec.predict.roundings import LocalError, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, running_errors, sum_error
 from nnprec.reference.judged import deviation
 
@@ -125,7 +125,13 @@ class StepErrors:
             operands = self._reads(step)[:2]
             blur = 2.0 ** (keys.storage.precision - keys.compute.precision - 1)
         summed = step.op in ("add", "sub") and set(operands) == set(step.args)
-        return rounding_error(y, rule.rounding, [*map(self.values, operands)], summed, blur)
+        error = rounding_error(y, rule.rounding, [*map(self.values, operands)], summed, blur)
+        constant = [self._graph.nodes[index].constant for index in operands]
+        if summed and constant == [False, True] and rule.rounding.mode == "nearest_even":
+            sign = -1.0 if step.op == "sub" and step.args[1] == operands[1] else 1.0
+            term, other = sign * self._constants[operands[1]].real, self.values(operands[0]).real
+            return with_constant_term(error, y.real, other, term, rule.rounding.format)
+        return error
 
     def _reads(self, step: Node) -> tuple[int, ...]:
         """What a layer read, and passed to a step value by value. Those that vary come first."""

@@ -138,3 +138,13 @@ def variance_from(path, run, name, dtype):
 
     upto = names.index(name)
     return max(variance(names[: upto + 1]) - variance(names[:upto]), 0)
+
+
+def test_a_bias_loses_the_same_part_in_every_sample():
+    """Every sum lies in [1, 2), where float16 keeps 1 + 0.3 of 2^-10 as 1 of it."""
+    x = (np.random.default_rng(0).integers(1100, 1900, (64, 50)) / 1024).astype("f4")
+    shift = {"type": "standardize", "mean": -1.3 / 1024, "std": 1}
+    model = {"layers": [shift, "mean"], "input": {"data": x}}
+    output = nnprec.analyze(model, dtype="float16", set="compute=storage").runs[0].layers[1]
+    assert output.rms_error == pytest.approx(0.3 / 1024, rel=0.01)
+    assert output.predicted_digits == pytest.approx(output.digits, abs=0.005)
