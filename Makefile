@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: accuracy schemas demo test lint
 
-demo: .venv/ready
+demo: .venv/runs
 	$(BIN)/nnprec init > .venv/net.yaml
 	$(BIN)/nnprec analyze .venv/net.yaml
 
@@ -26,8 +26,12 @@ differential: .venv/ready
 schemas: .venv/ready
 	$(BIN)/python -m nnprec.report.schemas docs/schemas
 
-.venv/ready: pyproject.toml
+.venv/runs: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[all]"
+	touch $@
+
+.venv/ready: .venv/runs
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
@@ -55,5 +59,5 @@ validate: .venv-validate/ready
 
 .venv-validate/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-validate
-	.venv-validate/bin/pip install --quiet --editable ".[all,cluster]" -r benchmarks/requirements.txt
+	.venv-validate/bin/pip install --quiet --editable ".[all,cluster,torch]" -r benchmarks/requirements.txt
 	touch $@

@@ -17,7 +17,7 @@ from nnprec.report.analysis import Analysis
 from nnprec.results import Report
 
 YAML_DTYPES = ("float32", "float64")
-ONNX_DTYPES = ("float32", "bfloat16", "float16")
+IMPORTED_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def analyze(
@@ -40,7 +40,7 @@ def analyze(
 
 
 def default_dtypes(job: Job) -> tuple[str, ...]:
-    return ONNX_DTYPES if job.onnx else YAML_DTYPES
+    return IMPORTED_DTYPES if job.config.imported else YAML_DTYPES
 
 
 def _dump(task: Task, precision: Precision, report: Report, path: Path) -> None:

@@ -35,7 +35,9 @@ def compare(
     if gate := task.budget(min_digits):
         task.refuse_quantised()
     # float64 needs a double-double reference, which is slow on a model of real size.
-    ladder = [x for x in LADDER[bool(task.job.onnx) :] if not is_idle(x, task.job.model.graph)]
+    ladder = [
+        x for x in LADDER[bool(task.job.config.imported) :] if not is_idle(x, task.job.model.graph)
+    ]
     precisions = task.job.precisions(ladder)
     if len(precisions) == 1 and not task.dtype_given:  # the file's dtype is one candidate
         precisions = precisions[0].in_dtypes([*ladder, precisions[0].dtype])

@@ -1,7 +1,7 @@
 """The options that the commands share, and the checks on their values."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -20,7 +20,8 @@ from nnprec.precision.keys import DEFAULT_DPS
 from nnprec.report.planning import Planning
 
 File = str | PathLike[str]
-ModelSource = File | Mapping[str, Any]  # a mapping has the YAML file's form
+# A mapping has the YAML file's form. A callable is a PyTorch module, or a function of tensors.
+ModelSource = File | Mapping[str, Any] | Callable[..., Any]
 Arrays = File | ArrayLike | Mapping[str, ArrayLike]  # PyTorch's tensors are arrays too
 REFERENCES = ("auto", "float64", "double-double", "mpmath")
 DPS_RANGE = range(20, 1001)
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
 
     dtype: object  # a name, a dtype of NumPy's or PyTorch's, or a list of them
     set: Settings | None
+    device: object  # a name, or PyTorch's device
     precision: File | Mapping[str, Any] | Planning | None
     data: Arrays | None
     calibration: Arrays | None
@@ -78,7 +80,9 @@ def file_or_mapping(given: object, place: str, wanted: str) -> Path | Mapping[st
 
 
 def model_source(given: object) -> Path | Mapping[str, Any]:
-    return file_or_mapping(given, "model", "a YAML or .onnx file, or a mapping")
+    if callable(given) and not isinstance(given, type):
+        return {"module": given}
+    return file_or_mapping(given, "model", "a file, a mapping, a module or a function of tensors")
 
 
 def file_or_arrays(given: object, place: str) -> Data | None:

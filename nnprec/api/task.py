@@ -66,6 +66,7 @@ class Task:
         targets: object = None,
         edits: Sequence[Edit] = (),
         like: Job | None = None,
+        module_outputs: bool = False,
     ) -> Self:
         """`reads` and `writes` are the values of a command's own options, which may be files."""
         if unknown := sorted(options.keys() - Options.__optional_keys__):
@@ -83,7 +84,7 @@ class Task:
         job = load_job(
             model_source(model),
             dtypes=dtypes,
-            settings=settings(options.get("set")),
+            settings=_with_device(settings(options.get("set")), options.get("device")),
             precision=_precision(options.get("precision")),
             budget=settings(budget),
             output_kind=settings(options.get("output_kind")),
@@ -96,6 +97,7 @@ class Task:
             targets=targets,
             edits=edits,
             like=like,
+            module_outputs=module_outputs,
         )
         protected = [*job.files, *(path for path in reads if isinstance(path, Path))]
         for path in filter(None, (*reports, *writes)):
@@ -172,6 +174,13 @@ def _cluster(scheduler: object, progress: Progress | None) -> AbstractContextMan
     from nnprec.engine.cluster import connected
 
     return connected(scheduler, progress)
+
+
+def _with_device(given: Settings, device: object) -> Settings:
+    if device is None:
+        return given
+    name = str(device).partition(":")[0]  # PyTorch numbers its devices
+    return {**given, "device": name} if isinstance(given, Mapping) else [*given, f"device={name}"]
 
 
 def _precision(given: object) -> Path | Mapping[str, Any] | Precision | None:

@@ -10,7 +10,10 @@ from typer import Argument, Option
 Command = TypeVar("Command", bound=Callable[..., None])
 
 Model = Annotated[
-    Path, Argument(metavar="MODEL", readable=False, help="A YAML file or an .onnx file.")
+    Path,
+    Argument(
+        metavar="MODEL", readable=False, help="A YAML or .onnx file, FILE.py:NAME, or hf:NAME."
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")]
 Everything = Annotated[bool, Option("--all", help="Show every layer and finding.")]
@@ -30,6 +33,7 @@ def _option(kind: Any, metavar: str, help: str) -> Any:
 _SHARED = {
     "dtype": _option(list[str], "NAME", "A format or recipe; repeatable or comma-separated."),
     "set": _option(list[str], "KEY=VALUE", "A `precision:` key, or layers.GLOB=DTYPE; repeatable."),
+    "device": _option(str, "NAME", "Whose autocast to follow: cuda (the default) or cpu."),
     "precision": _option(Path, "FILE", "A YAML file whose `precision:` block is used."),
     "data": _option(Path, "FILE", "The samples: .npy, .npz, .safetensors or .csv."),
     "calibration": _option(Path, "FILE", "Other samples, from which static scales are taken."),

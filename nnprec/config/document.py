@@ -74,8 +74,8 @@ def from_python(value: Any, place: str, *, keyed: bool = False, depth: int = 0) 
         return _block(pairs, place)
     if isinstance(value, list | tuple):
         return Items(part(item, f"[{i}]") for i, item in enumerate(value)).at(place)
-    if value is None:
-        return None
+    if value is None or (callable(value) and not isinstance(value, type)):  # a module
+        return value
     if isinstance(value, PathLike):
         return as_path(value, place)
     if is_array(value) and not isinstance(value, np.generic | type):

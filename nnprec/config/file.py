@@ -12,6 +12,7 @@ from nnprec.config.document import from_python, read_document
 from nnprec.config.edits import Edit, edited
 from nnprec.config.input import InputConfig
 from nnprec.config.layers import Layers
+from nnprec.config.module import Module
 from nnprec.config.precision import PrecisionConfig
 from nnprec.config.section import Section
 from nnprec.config.train import TrainConfig
@@ -61,6 +62,10 @@ class Config(Section):
         None, description="values (the default), logits or embedding; for all outputs, or by name."
     )
     onnx: File | None = Field(None, description="An ONNX model, instead of layers.")
+    module: Module | None = Field(
+        None,
+        description="A PyTorch model, instead of layers: FILE.py:NAME, which is run, or hf:NAME.",
+    )
     precision: PrecisionConfig | None = None
     budget: BudgetConfig | None = None
     train: TrainConfig | None = None
@@ -68,9 +73,16 @@ class Config(Section):
     @model_validator(mode="after")
     def _one_network(self) -> Self:
         for key in ("layers", "weights", "outputs"):
-            if self.onnx and getattr(self, key):
-                raise self.mistake(key, f"an ONNX model has its own {key}")
+            if self.imported and getattr(self, key):
+                raise self.mistake(key, f"{self.imported} has its own {key}")
+        if self.onnx and self.module is not None:
+            raise self.mistake("module", "give `onnx` or `module`, not both")
         return self
+
+    @property
+    def imported(self) -> str:
+        """In words, if the network is not written out in layers."""
+        return "an ONNX model" if self.onnx else "a PyTorch model" * (self.module is not None)
 
 
 def read_config(source: Path | Mapping[str, Any], edits: Sequence[Edit] = ()) -> Config:

@@ -69,6 +69,10 @@ class _Keys(Section):
         None, description="Clamp out-of-range constants to the format's range."
     )
 
+    device: Word[Literal["cuda", "cpu"]] | None = Field(
+        None, description="Whose autocast policy a PyTorch module follows. Default: cuda."
+    )
+
     def given(self) -> Keys:
         """The keys that were set, besides `dtype` and `layers`."""
         return {k: v for k in _Keys.model_fields if (v := getattr(self, k)) is not None}

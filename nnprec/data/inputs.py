@@ -29,7 +29,7 @@ DEFAULT_SAMPLES = 256
 _ENDINGS = ".npy, .npz, .safetensors or .csv"
 _TABLE_ENDINGS = (".csv", ".tsv", ".txt")
 
-_USUAL_NAMES = ("input", "inputs", "x", "data")
+USUAL_NAMES = ("input", "inputs", "x", "data")
 _CHECKED_AT_ONCE = 2**20  # values
 _PIXELS = "8- and 16-bit inputs can err, if the model only casts them to floating point"
 
@@ -268,7 +268,7 @@ def _pick(
     if spec.name in arrays:
         return arrays[spec.name]
     if len(specs) == 1:
-        usual = [name for name in arrays if len(arrays) == 1 or name.lower() in _USUAL_NAMES]
+        usual = [name for name in arrays if len(arrays) == 1 or name.lower() in USUAL_NAMES]
         if len(usual) == 1:
             return arrays[usual[0]]
     if "" in arrays:

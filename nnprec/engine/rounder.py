@@ -80,6 +80,8 @@ class Rounder:
         rule = self.rules.get(node.index)
         if rule is None:
             return exact
+        if isinstance(rule, Round) and rule.instead is not None:
+            return np.full(exact.shape, rule.instead)
         if isinstance(rule, Round) and rule.extreme:
             exact = with_extremes_of(rule.rounding.format, exact, rule.extreme)
         if _is_float32(rule) and not np.iscomplexobj(exact):

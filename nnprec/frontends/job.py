@@ -10,6 +10,7 @@ from nnprec.config import BudgetConfig, Config, Limits, PrecisionConfig, read_co
 from nnprec.config.document import from_option, from_python
 from nnprec.config.edits import Edit, edited
 from nnprec.config.input import Data
+from nnprec.config.module import names_module
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.section import Section
 from nnprec.config.settings import Settings, with_settings
@@ -22,6 +23,7 @@ from nnprec.frontends.recipes import check_recipes, is_plan
 from nnprec.frontends.yaml.network import load_network
 from nnprec.precision.globs import matches
 from nnprec.precision.keys import Precision
+from nnprec.precision.modes import mode_of
 
 S = TypeVar("S", bound=Section)
 
@@ -68,16 +70,18 @@ def load_job(
     targets: object = None,
     edits: Sequence[Edit] = (),
     like: Job | None = None,
+    module_outputs: bool = False,
 ) -> Job:
     """`source` is a YAML or .onnx file, or a mapping. The options win over it and its `edits`.
 
     `like` is a job that differs only in its precision, whose model need not be loaded again.
+    `module_outputs` asks a PyTorch model's graph to name each module's outputs.
     """
     source = Path(source) if isinstance(source, str) else source
     path = source if isinstance(source, Path) else None
     own = own_config(source, edits)
-    if own.onnx and weights is not None:
-        raise UserError("an ONNX model has its own weights", place="--weights")
+    if own.imported and weights is not None:
+        raise UserError(f"{own.imported} has its own weights", place="--weights")
     config = _with_options(own, weights=weights, seed=seed).model_copy(
         update={
             "input": _with_options(
@@ -96,11 +100,15 @@ def load_job(
     )
     for train in filter(None, (own.train, config.train)):  # a column of targets is never an input
         config = config.model_copy(update={"input": train.targets.withheld_from(config.input)})
-    model, read = (like.model, like.files) if like else _load_model(config, path)
+    modes = _modes(config)
+    if like and (config.module is None or modes == _modes(like.config)):
+        model, read = like.model, list(like.files)
+    else:
+        model, read = _load_model(config, path, modes, module_outputs)
     model = replace(model, output_kinds=output_kinds(config, output_kind, model.graph))
     if config.precision:
         _check_globs(config.precision.layers or {}, model)
-        planned = is_plan(path if precision is None and not _is_onnx(source) else precision)
+        planned = is_plan(path if precision is None and _is_yaml(source) else precision)
         check_recipes(config.precision, model.graph, planned=planned)
     if config.budget:
         _check_globs(config.budget.layers, model)
@@ -114,7 +122,14 @@ def own_config(source: Path | Mapping[str, Any], edits: Sequence[Edit] = ()) -> 
     """Before any option."""
     if _is_onnx(source):
         return Config.model_validate(edited({"onnx": source}, edits))
+    if isinstance(source, Path) and names_module(str(source)):
+        document = from_python({"module": str(source)}, str(source))
+        return Config.model_validate(edited(document, edits))
     return read_config(source, edits)
+
+
+def _is_yaml(source: object) -> bool:
+    return not (_is_onnx(source) or names_module(str(source)))
 
 
 def _is_onnx(source: object) -> bool:
@@ -164,20 +179,45 @@ def _precision(
     return _with_options(block, dtype=dtypes or None)
 
 
-def _load_model(config: Config, path: Path | None) -> tuple[Model, list[Path]]:
-    if config.onnx is None:
-        return load_network(config, config.name or (path.stem if path else "")), []
-    if find_spec("onnx") is None:
-        hint = (
-            'in a clone, run: pip install ".[onnx]"; '
-            'or run: pip install "nnprec[onnx] @ git+URL", with the repository\'s URL'
-        )
-        cause = "reading ONNX models needs the onnx extra"
-        raise UserError(cause, place=str(path or config.onnx), hint=hint)
-    from nnprec.frontends.onnx import load_onnx
+def _modes(config: Config) -> list[str]:
+    """Those in which a PyTorch model may be run. A command may add dtypes to a file's."""
+    block = config.precision or PrecisionConfig.model_validate({})
+    chosen = (block.place("dtype") or "").startswith("--")
+    dtypes = [*(block.dtype or ()), *("float16", "bfloat16") * (not chosen)]
+    rules = [rule.given() for rule in (block.layers or {}).values()]
+    every = [{"dtype": x, **block.given(), **rule} for x in dtypes for rule in [{}, *rules]]
+    # A rule that widens a layer to float64, as a remedy may, widens all of it.
+    return [
+        *dict.fromkeys(mode_of(x) for x in every if x["dtype"] != "float64" or "float64" in dtypes)
+    ]
 
-    model, files = load_onnx(config.onnx, config.input, config.seed)
-    return replace(model, name=config.name or model.name), [config.onnx, *files]
+
+def _load_model(
+    config: Config, path: Path | None, modes: Sequence[str], module_outputs: bool
+) -> tuple[Model, list[Path]]:
+    if config.onnx:
+        _require("onnx", "reading ONNX models", str(path or config.onnx))
+        from nnprec.frontends.onnx import load_onnx
+
+        model, files = load_onnx(config.onnx, config.input, config.seed)
+        files = [config.onnx, *files]
+    elif config.module is not None:
+        _require("torch", "reading PyTorch models", str(path or "model"))
+        from nnprec.frontends.torch import load_torch
+
+        model, files = load_torch(config.module, config.input, config.seed, modes, module_outputs)
+    else:
+        return load_network(config, config.name or (path.stem if path else "")), []
+    return replace(model, name=config.name or model.name), files
+
+
+def _require(extra: str, purpose: str, place: str) -> None:
+    if find_spec(extra) is None:
+        hint = (
+            f'in a clone, run: pip install ".[{extra}]"; '
+            f'or run: pip install "nnprec[{extra}] @ git+URL", with the repository\'s URL'
+        )
+        raise UserError(f"{purpose} needs the {extra} extra", place=place, hint=hint)
 
 
 def _check_globs(rules: Mapping[str, Section], model: Model) -> None:

@@ -39,8 +39,8 @@ def _in_section(kind: type[Section], section: Section | None, key: str) -> KeyPa
     if not rest:
         return (here,)
     if name == "layers" and kind in (Config, Repeat):
-        if isinstance(section, Config) and section.onnx:
-            raise UserError("an ONNX model has its own layers")
+        if isinstance(section, Config) and section.imported:
+            raise UserError(f"{section.imported} has its own layers")
         return here, *_in_layers(held or (), rest)
     if isinstance(held, Section):
         return here, *_in_section(type(held), held, rest)

@@ -57,9 +57,15 @@ class Builder:
 
     @contextmanager
     def layer(
-        self, name: str, type: str, *, module: str = "", declared: Format | None = None
+        self,
+        name: str,
+        type: str,
+        *,
+        module: str = "",
+        declared: Format | None = None,
+        formats: Mapping[str, Format] | None = None,
     ) -> Iterator[None]:
-        self.layers.append(Layer(name, type, module, declared))
+        self.layers.append(Layer(name, type, module, declared, formats or {}))
         self.current = len(self.layers) - 1
         try:
             yield

@@ -31,6 +31,7 @@ class Role(StrEnum):
     OPERANDS = auto()  # and one that varies
     RESULT = auto()
     CODES = auto()  # a quantised file rounds these to its own `format`
+    MODE = auto()  # 0, but 1 where a PyTorch module runs in one of its `modes`
 
 
 class Trait(Flag):
@@ -89,6 +90,7 @@ class Layer:
     type: str
     module: str = ""  # the user's dotted name for the part of the model that holds this layer
     declared: Format | None = None  # the type that the model's own file gives it
+    formats: Mapping[str, Format] = field(default_factory=dict)  # a PyTorch module's, by mode
     results: list[int] = field(default_factory=list)  # floating-point ones only
 
 
@@ -99,6 +101,7 @@ class Graph:
     inputs: Mapping[str, int]
     outputs: Mapping[str, int]
     rows: int = 1  # samples in one evaluation
+    module_outputs: Mapping[str, int] = field(default_factory=dict)  # only if they were asked for
 
     @property
     def modules(self) -> dict[str, str]:

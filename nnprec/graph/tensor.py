@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -17,7 +17,7 @@ from nnprec.numerics.arrays import Shape
 if TYPE_CHECKING:
     from nnprec.graph.builder import Builder
 
-Operand: TypeAlias = "Tensor | float | Fraction"
+Operand: TypeAlias = Union["Tensor", float, Fraction]
 Axes: TypeAlias = int | Sequence[int]
 
 

@@ -24,6 +24,7 @@ Keys = Mapping[str, Any]
 
 DEFAULT_DPS = 50  # mpmath's digits
 DECLARED = "declared"  # the dtype that takes each layer's format from the model's own file
+AUTOCAST = {"autocast-float16": "float16", "autocast-bfloat16": "bfloat16"}
 
 RECIPES: dict[str, Keys] = {
     "tf32": {"storage": "float32", "weights": "tf32", "operands": "tf32"},
@@ -42,7 +43,11 @@ FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
 def parse_dtype(text: str) -> str:
     """The canonical name of a format or recipe."""
     name = canonical(text)
-    return name if name in RECIPES or name == DECLARED else parse_format(text).name
+    if name.startswith("autocast"):
+        name = "autocast-" + canonical(name.removeprefix("autocast")[1:])
+        if name not in AUTOCAST:
+            raise UserError(f"unknown dtype '{text}'", hint=f"use {' or '.join(AUTOCAST)}")
+    return name if name in (*RECIPES, *AUTOCAST, DECLARED) else parse_format(text).name
 
 
 @dataclass(frozen=True)
@@ -135,9 +140,9 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
     dtype = parse_dtype(keys.get("dtype", "float32"))
     if dtype == DECLARED:
         if declared is None:
-            raise UserError("the dtype 'declared' needs an ONNX model, which declares its types")
+            raise UserError("the dtype 'declared' needs an ONNX or PyTorch model, which has types")
         dtype = declared.name
-    keys = {"storage": dtype, **RECIPES.get(dtype, {}), **keys}
+    keys = {"storage": AUTOCAST.get(dtype, dtype), **RECIPES.get(dtype, {}), **keys}
     storage = parse_format(keys["storage"])
 
     def named(key: str, default: Format) -> str:

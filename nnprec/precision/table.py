@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
-from nnprec.graph.nodes import Graph, LazyArray, Node, Role
+from nnprec.graph.nodes import Graph, Layer, LazyArray, Node, Role
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat, ieee
 from nnprec.numerics.rules import Accumulator, Rounding, parse_order
 from nnprec.numerics.scaling import block_scales, outer_scale
 from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
+from nnprec.precision.modes import as_cast, mode_of
 
 _BASIC = frozenset({"add", "sub", "mul", "div", "per", "sqrt"})
 _EDGE_CROSSING = frozenset({"neg", "abs", "floor", "rint"})  # exact, but for a format's edges
@@ -28,6 +29,7 @@ class Round:
     rounding: Rounding
     needs_pairs: bool = False  # rounding the float64 result might differ from rounding the true one
     extreme: float = 0.0  # a constant of this magnitude becomes the format's lowest or largest
+    instead: float | None = None  # the value, whatever the operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,10 +95,11 @@ def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
     known = [layer.declared for layer in graph.layers]
     known += [node.attrs.get("declared") for node in graph.nodes if node.layer == 0]
     usual = next(filter(None, known), None)
-    return [
-        resolve(precision.keys_for(layer.name, layer.module), layer.declared or usual)
-        for layer in graph.layers
-    ]
+    return [_resolved(precision, layer, layer.declared or usual) for layer in graph.layers]
+
+
+def _resolved(precision: Precision, layer: Layer, declared: Format | None) -> Resolved:
+    return resolve(as_cast(precision.keys_for(layer.name, layer.module), layer), declared)
 
 
 def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
@@ -156,7 +159,7 @@ def build_table(
     for node in graph.nodes:
         keys = table.layers[node.layer]
         if declared := node.attrs.get("declared"):  # inputs may differ in type
-            keys = resolve(precision.keys_for(graph.layers[0].name), declared)
+            keys = _resolved(precision, graph.layers[0], declared)
         values = _values_of(node)
         # Whole numbers, such as a ReLU's slope of 0 or 1, add no digits to a product.
         whole = node.op == "mul" and not node.integer
@@ -260,6 +263,9 @@ def _changes_nothing(rounding: Rounding, grid: _Grid) -> bool:
 def _rule(
     node: Node, keys: Resolved, operands: list[_Grid], table: Table, peaks: _Peaks
 ) -> Rule | None:
+    if node.role == Role.MODE:
+        taken = mode_of(table.given_keys(node.layer)) in node.attrs["modes"]
+        return Round(Rounding(FLOAT32), instead=1.0) if taken else None
     if node.op == "cast":
         return _cast_rule(node, keys, operands[0], peaks)
     if node.op in ACCUMULATIONS:

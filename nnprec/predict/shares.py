@@ -17,6 +17,7 @@ _BY_ROLE: dict[Role, Source] = {
     Role.CONSTANT: "compute",
     Role.RESULT: "result",
     Role.CODES: "result",
+    Role.MODE: "compute",
 }
 
 

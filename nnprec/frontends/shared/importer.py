@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,9 @@ class Importer:
         else:
             self.values[name] = TypedTensor(y, dtype)
 
-    def finish(self, outputs: Mapping[str, str]) -> tuple[Graph, frozenset[str]]:
+    def finish(
+        self, outputs: Mapping[str, str], module_outputs: Mapping[str, Tensor] | None = None
+    ) -> tuple[Graph, frozenset[str]]:
         """From each output's value: the graph, and its outputs that `Model.levels` names."""
         typed = {name: self.values[value] for name, value in outputs.items()}
         # Digits need a floating-point output. If there is none, quantised codes stand in for one.
@@ -87,7 +89,8 @@ class Importer:
             else self._rounded(name, y)
             for name, y in typed.items()
         }
-        graph = pruned(self.builder.finish(tensors))
+        inner = {name: y.node.index for name, y in (module_outputs or {}).items()}
+        graph = pruned(replace(self.builder.finish(tensors), module_outputs=inner))
         rounded = from_rounding(graph)
         levels = (name for name, index in graph.outputs.items() if index in rounded)
         return graph, frozenset(name for name in levels if is_narrow(typed[name].dtype))

@@ -89,11 +89,15 @@ class Registry(dict[str, Operator]):
     """A front end's operators, as NAME or NAMESPACE.NAME."""
 
     def operator(
-        self, *, namespace: str = "", returns: DType | int = 0
+        self, *names: str, namespace: str = "", returns: DType | int = 0
     ) -> Callable[[Function], Function]:
+        """Registers a function under its own name, or else under the `names`."""
+
         def register(function: Function) -> Function:
-            name = f"{namespace}.{function.__name__}".removeprefix(".")
-            self[name] = Operator(function, namespace, returns)
+            for name in names or [function.__name__]:
+                self[f"{namespace}.{name}".removeprefix(".")] = Operator(
+                    function, namespace, returns
+                )
             return function
 
         return register

@@ -150,9 +150,11 @@ class TrainingProblem:
 
 def load_problem(job: Job, **options: object) -> TrainingProblem:
     """The options win over the keys of the `train:` block. With `targets`, there may be none."""
-    if job.onnx:
+    if job.config.imported:
         hint = "write its layers in a YAML file, and give the weights with `weights:`"
-        raise UserError("an ONNX model cannot be trained", place=str(job.onnx), hint=hint)
+        raise UserError(
+            f"{job.config.imported} cannot be trained", place=str(job.onnx or job.place), hint=hint
+        )
     if job.config.train is None and options.get("targets") is None:
         hint = "`nnprec init train-stall` prints an example"
         raise UserError("there is no `train:` block", place=job.place, hint=hint)

@@ -1,0 +1,72 @@
+"""Matches the user's arrays to the arguments that a model takes."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from nnprec.config.input import InputConfig
+from nnprec.data.inputs import USUAL_NAMES, is_table, open_data
+from nnprec.errors import UserError, nearest, quoted
+from nnprec.frontends.shared.batching import InputType
+from nnprec.frontends.shared.dtypes import FLOAT, real_type
+from nnprec.frontends.torch.model import TorchModel
+
+Parameter = inspect.Parameter
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_UNNAMED = "input"
+
+
+def parameters_of(model: TorchModel) -> Mapping[str, Parameter]:
+    """PyTorch's own functions have no signature, and so take anything, in order."""
+    function = model.function
+    try:
+        is_module = isinstance(function, torch.nn.Module)
+        return inspect.signature(getattr(function, "forward") if is_module else function).parameters  # noqa: B009
+    except (TypeError, ValueError):
+        return {"args": Parameter("args", Parameter.VAR_POSITIONAL)}
+
+
+def input_types(model: TorchModel, config: InputConfig) -> tuple[dict[str, InputType], list[str]]:
+    """In the order of the arguments; and the arrays that no argument takes."""
+    parameters = parameters_of(model)
+    named = [name for name, each in parameters.items() if each.kind not in _VARIADIC]
+    needed = [name for name in named if parameters[name].default is Parameter.empty]
+    first = next(iter(named), _UNNAMED)
+    if config.data is None or is_table(config.data):
+        return {name: InputType(FLOAT, None) for name in needed or [first]}, []
+
+    origin = str(config.data) if not isinstance(config.data, Mapping) else "the data"
+    arrays = open_data(config.data, "the data" if hasattr(config.data, "shape") else origin)
+    chosen = {name: name for name in named if name in arrays}
+    if not chosen and len(needed) <= 1 and named and (only := _only_input(arrays)) is not None:
+        chosen = {first: only}
+    elif not named:
+        chosen = {name or _UNNAMED: name for name in arrays}
+    if missing := [name for name in needed or named[: not chosen] if name not in chosen]:
+        cause = f"the model takes {quoted(needed or named)}, and no array is named '{missing[0]}'"
+        hint = nearest(missing[0], [*arrays]) or "give the arrays by argument name"
+        raise UserError(cause, place=origin if "" not in arrays else model.place, hint=hint)
+    try:
+        types = {x: InputType(real_type(arrays[key].dtype), None) for x, key in chosen.items()}
+    except ValueError as error:
+        raise UserError(str(error), place=origin) from None
+    return types, [name for name in arrays if name not in chosen.values()]
+
+
+def call(function: Any, parameters: Mapping[str, Parameter], inputs: Mapping[str, Any]) -> Any:
+    """By position for as long as that is possible, since hooks and wrappers expect it."""
+    positional, keywords = [], dict(inputs)
+    for name, each in parameters.items():
+        if each.kind == Parameter.VAR_POSITIONAL:
+            positional += [keywords.pop(x) for x in inputs if x not in parameters]
+        if name not in keywords or each.kind == Parameter.KEYWORD_ONLY:
+            break
+        positional.append(keywords.pop(name))
+    return function(*positional, **keywords)
+
+
+def _only_input(arrays: Mapping[str, object]) -> str | None:
+    usual = [name for name in arrays if len(arrays) == 1 or name.lower() in USUAL_NAMES]
+    return usual[0] if len(usual) == 1 else None

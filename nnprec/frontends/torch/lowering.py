@@ -1,0 +1,224 @@
+"""Builds one graph from a model's traces: a layer for each kernel, with its format in each mode."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from nnprec.config.in_memory import as_array
+from nnprec.data.stored import Stored
+from nnprec.errors import UserError
+from nnprec.frontends.shared.dtypes import FLOAT, Constant, is_float
+from nnprec.frontends.shared.importer import Importer, TypedTensor, blaming
+from nnprec.frontends.shared.integers import wrapped
+from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.kernels import (
+    INPUT,
+    STORED,
+    Cast,
+    Kernel,
+    KernelTrace,
+    Result,
+    Value,
+    values_in,
+    with_values,
+)
+from nnprec.frontends.torch.merging import Step, merged
+from nnprec.frontends.torch.names import with_names
+from nnprec.frontends.torch.operators import lowering_of
+from nnprec.graph.nodes import Role
+from nnprec.graph.noise import Noise
+from nnprec.graph.tensor import Tensor
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.formats import FLOAT32, Format
+from nnprec.precision.keys import DECLARED
+
+Formats = Mapping[str, Format]  # by mode
+_SMALL = 2**20  # values
+
+
+class TorchLowering(Importer):
+    def __init__(
+        self, traces: Mapping[str, KernelTrace], rows: int, noise: Mapping[str, Noise], place: str
+    ) -> None:
+        """The first mode's trace is the function that the reference computes."""
+        super().__init__(rows)
+        self.forks: list[Kernel] = []  # those that the reference does not run
+        self._traces, self._noise, self._place = traces, noise, place
+        self._base, steps = next(iter(traces)), merged(traces)
+        self._numbers = {(mode, i): n for n, step in enumerate(steps) for mode, i in step.items()}
+        self._formats: list[Formats] = []  # by step
+        self._made: dict[Hashable, str] = {}  # the names of casts and choices
+        self._constants: list[Tensor] = []
+        for number, step in enumerate(steps):
+            kernel = next(traces[mode].kernels[i] for mode, i in step.items())
+            with blaming(partial(self._mistake, kernel)):
+                self._add_step(number, step, kernel)
+        self._finish()
+
+    def from_shapes(self) -> Iterator[Array]:
+        numbers = [x for kernel in self._traces[self._base].kernels for x in kernel.numbers]
+        yield np.concatenate([numbers, *(self.known(x).ravel() for x in self._constants)])
+
+    def _finish(self) -> None:
+        outputs = self._ports({mode: trace.outputs for mode, trace in self._traces.items()})
+        inner = self._ports({mode: trace.module_outputs for mode, trace in self._traces.items()})
+        if not any(is_float(self.values[value].dtype) for value in outputs.values()):
+            hint = "digits are measured on floating-point values: return the scores too"
+            raise UserError("the model has no floating-point output", place=self._place, hint=hint)
+        tensors = {name: self.values[value].tensor for name, value in inner.items()}
+        graph, self.levels = self.finish(outputs, tensors)
+        self.graph = with_names(graph)
+
+    def _ports(self, values: Mapping[str, Mapping[str, Value]]) -> dict[str, str]:
+        names = [name for name in values[self._base] if all(name in x for x in values.values())]
+        return {
+            name: self._operand({mode: own[name] for mode, own in values.items()}, None)
+            for name in names
+        }
+
+    def _add_step(self, number: int, step: Step, kernel: Kernel) -> None:
+        kernels = {mode: self._traces[mode].kernels[i] for mode, i in step.items()}
+        # Where only other modes run it, nothing reads its result, and so nothing need round it.
+        formats = {m: kernels[m].format if m in step else FLOAT32 for m in self._traces}
+        self._formats.append(formats)
+        if kernel.operator in (INPUT, STORED):
+            self._add_leaf(f"{number}:0", kernel, formats)
+            return
+        self.forks += [kernel] * (self._base not in step)
+        alike = zip(*(values_in((*k.arguments.values(),)) for k in kernels.values()), strict=True)
+        reader = kernel.module, formats
+        names = iter([self._operand(dict(zip(kernels, x, strict=True)), reader) for x in alike])
+        arguments = {
+            name: with_values(self._number(x), lambda _: self.values[next(names)].tensor)
+            for name, x in kernel.arguments.items()
+        }
+        kind, results = kernel.operator.partition(".")[0].strip("_"), kernel.results
+        with (
+            nullcontext() if kernel.view_of_parameter else self._layer(kind, kernel.module, formats)
+        ):
+            made = zip(self._lowered(kernel, arguments), results, strict=False)
+            stored = [(self._stored(y, x, kernel) if y and x else None, x) for y, x in made]
+        for position, (y, result) in enumerate(stored):
+            if y and result:
+                self.add_result(f"{number}:{position}", y, result.dtype)
+        if any(y and not y.constant for y, _ in stored):
+            tensors = (x for x in arguments.values() if isinstance(x, Tensor))
+            self._constants += [x for x in tensors if _follows_shapes(x)]
+
+    def _add_leaf(self, name: str, kernel: Kernel, formats: Formats) -> None:
+        own, (result,) = kernel.arguments["name"], kernel.results
+        assert result
+        if kernel.operator == STORED:
+            if kernel.arguments["tensor"].is_meta:
+                raise ValueError(f"'{own}' is on the meta device, and so has no values")
+            stored = Stored.holding(as_array(kernel.arguments["tensor"]), own)
+            self.add_constant(own or name, Constant.of(stored))
+            self.values[name] = self.values[own or name]
+            return
+        self.add_input(own, result.shape, result.dtype, self._noise.get(own))
+        self.values[name] = self.values[own]
+        if is_float(result.dtype) or not self.builder.layers[0].formats:
+            self.builder.layers[0].formats = formats
+
+    def _lowered(self, kernel: Kernel, arguments: Mapping[str, Any]) -> Sequence[Tensor | None]:
+        operator, first = lowering_of(kernel.operator), next(filter(None, kernel.results))
+        assert operator
+        call = Call(self.builder, first.dtype, len(kernel.results), self.known)
+        positional = [x for name, x in arguments.items() if name not in kernel.keywords]
+        offered = {
+            **{name: arguments[name] for name in kernel.keywords},
+            "call": call,
+            "shape": first.shape,
+        }
+        wanted = (
+            name for name, each in operator.parameters.items() if each.kind == each.KEYWORD_ONLY
+        )
+        made = operator.function(*positional, **{x: offered[x] for x in wanted if x in offered})
+        return [made] if isinstance(made, Tensor) else made
+
+    def _stored(self, y: Tensor, result: Result, kernel: Kernel) -> Tensor:
+        if y.shape != result.shape:
+            raise ValueError(
+                f"it gives the shape {list(y.shape)}, and PyTorch {list(result.shape)}"
+            )
+        if kernel.view_of_parameter:
+            return y
+        if is_float(result.dtype):
+            return self.builder.result(y.to_float())
+        wraps = kernel.operator.partition(".")[0] in ("add", "sub", "mul", "neg", "to")
+        return wrapped(y.to_integer(), result.dtype) if wraps else y.to_integer()
+
+    def _number(self, x: Any) -> Any:
+        """`finfo(dtype).min` must be stored in the tensor's format, to become that format's."""
+        is_extreme = isinstance(x, float) and abs(x) == FLOAT32.largest
+        return self.builder.parameter("finfo", np.array(x, FLOAT)) if is_extreme else x
+
+    def _operand(self, values: Mapping[str, Value], reader: tuple[str, Formats] | None) -> str:
+        """The name of what a kernel reads, given the value that it reads in each mode."""
+        sources: dict[tuple[int, int], dict[str, Sequence[Cast]]] = {}
+        for mode, value in values.items():
+            casts = value.casts
+            while reader and casts and _is_implied(casts[-1], reader[0], reader[1][mode]):
+                casts = casts[:-1]
+            sources.setdefault((self._numbers[mode, value.kernel], value.result), {})[mode] = casts
+        (name, _), *others = ((self._cast(*x, casts), casts) for x, casts in sources.items())
+        for other, modes in others:
+            formats = {m: self._formats[self._numbers[m, x.kernel]][m] for m, x in values.items()}
+            name = self._choice(frozenset(modes), other, name, formats, reader[0] if reader else "")
+        return name
+
+    def _cast(self, step: int, result: int, casts: Mapping[str, Sequence[Cast]]) -> str:
+        name, formats = f"{step}:{result}", self._formats[step]
+        if name not in self.values:
+            raise ValueError(f"it reads result {result} of an operator, which is not supported")
+        for level in zip_longest(*casts.values()):
+            given = {mode: cast for mode, cast in zip(casts, level, strict=True) if cast}
+            formats = {**formats, **{mode: cast.format for mode, cast in given.items()}}
+            key, x = (name, *given.items()), self.values[name]
+            if key not in self._made:
+                with self._layer("to", next(iter(given.values())).module, formats):
+                    self._remember(key, self.builder.result(x.tensor), x)
+            name = self._made[key]
+        return name
+
+    def _choice(
+        self, modes: frozenset[str], chosen: str, usual: str, formats: Formats, module: str
+    ) -> str:
+        """The reference, and all modes but these, take the usual value."""
+        if (key := (modes, chosen, usual)) not in self._made:
+            first, second = self.values[chosen], self.values[usual]
+            with self._layer(
+                "by_dtype", module, dict.fromkeys(self._traces, FLOAT32) | {**formats}
+            ):
+                flag = self.builder.cast(self.builder.literal(0.0), Role.MODE, modes=modes)
+                y = (flag > 0).select(first.tensor, second.tensor)
+                self._remember(key, self.builder.result(y), second)
+        return self._made[key]
+
+    def _remember(self, key: Hashable, y: Tensor, like: TypedTensor) -> None:
+        self._made[key] = name = f"made:{len(self._made)}"
+        self.values[name] = replace(like, tensor=y)
+
+    def _layer(self, kind: str, module: str, formats: Formats) -> AbstractContextManager[None]:
+        """It gets its real name once the needless layers are gone."""
+        name, declared = module or kind, formats.get(DECLARED)
+        return self.builder.layer(name, kind, module=module, declared=declared, formats=formats)
+
+    def _mistake(self, kernel: Kernel, cause: str) -> UserError:
+        where = f" in '{kernel.module}'" * bool(kernel.module)
+        return UserError(f"{kernel.operator}{where}: {cause}", place=kernel.line or self._place)
+
+
+def _is_implied(cast: Cast, module: str, format: Format) -> bool:
+    """Whether a layer's own reading rounds as much, so that the cast needs no layer."""
+    return cast.format == format and (cast.of_parameter or cast.module == module)
+
+
+def _follows_shapes(x: Tensor) -> bool:
+    """A computed constant, such as `table[:batch]`, and no whole parameter."""
+    return x.constant and not x.integer and x.node.op != "constant" and x.node.size < _SMALL

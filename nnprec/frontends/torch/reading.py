@@ -1,0 +1,232 @@
+"""Reads an exported program as a list of kernels. Casts become a part of the values they round."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nnprec.errors import UserError
+from nnprec.frontends.shared.dtypes import declared_format, is_float, real_type
+from nnprec.frontends.torch.kernels import (
+    INPUT,
+    STORED,
+    Cast,
+    Kernel,
+    KernelTrace,
+    Result,
+    Value,
+    numpy_type,
+    values_in,
+)
+from nnprec.frontends.torch.model import TorchModel, line_in
+from nnprec.frontends.torch.operators import lowering_of
+from nnprec.frontends.torch.stand_in import ROOT, StandIn
+from nnprec.numerics.formats import FLOAT32, Format
+
+_CASTS = frozenset({"to", "_to_copy", "type_as", "convert_element_type"})
+_COPIES = frozenset({"clone", "alias", "contiguous", "detach", "detach_", "lift_fresh_copy"})
+_DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
+_CHECKS = ("_assert", "sym_constrain_range")
+_VIEWS = frozenset(
+    {"t", "transpose", "permute", "view", "reshape", "_unsafe_view", "expand", "slice", "select"}
+    | {"squeeze", "unsqueeze", "flatten", "numpy_T", "mT", "split", "split_with_sizes", "chunk"}
+)
+# Regions under no_grad or autocast, with the position of each one's graph among the arguments.
+_REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_PLACEMENTS = torch.dtype | torch.device | torch.layout | torch.memory_format
+_NUMBERS = frozenset({"number", "Optional[number]", "Tensor", "float", "Optional[float]"})
+
+
+def is_understood(target: Any) -> bool:
+    """Whether a node can be read as it is. One that writes to a tensor is first made functional."""
+    if not isinstance(target, torch._ops.OpOverload):
+        return target is operator.getitem or getattr(target, "__name__", "") in _REGIONS
+    name = target._opname
+    if name in _CASTS | _COPIES | _DROPOUTS or name.startswith(_CHECKS):
+        return True
+    return not target._schema.is_mutable and lowering_of(target.__name__) is not None
+
+
+def read_trace(
+    program: Any, stand_in: StandIn, model: TorchModel, inputs: Sequence[str], floats: Sequence[Any]
+) -> KernelTrace:
+    """`floats` are the mode's own types."""
+    reader, names = _Reader(model, floats), iter(inputs)
+    tensors = dict(stand_in.named_parameters(remove_duplicate=False))
+    tensors |= dict(stand_in.named_buffers(remove_duplicate=False))
+    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
+    leaves = []
+    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        if spec.target is None:
+            leaves.append(reader.leaf(node, INPUT, {"name": next(names)}))
+        elif spec.target in tensors:
+            leaves.append(
+                reader.stored(node, spec.target, stand_in.notes.originals[id(tensors[spec.target])])
+            )
+        else:
+            leaves.append(reader.stored(node, "", program.constants[spec.target]))
+    specs = program.graph_signature.output_specs
+    returned = zip(reader.read(program.graph_module, leaves), specs, strict=True)
+    values = [value for value, spec in returned if spec.kind.name == "USER_OUTPUT"]
+    count = len(stand_in.notes.outputs)
+    return KernelTrace(
+        reader.kernels,
+        dict(zip(stand_in.notes.outputs, values[:count], strict=True)),
+        dict(zip(stand_in.notes.recorded, values[count:], strict=True)),
+    )
+
+
+class _Reader:
+    def __init__(self, model: TorchModel, floats: Sequence[Any]) -> None:
+        self.kernels: list[Kernel] = []
+        self._model, self._stored = model, dict[int, Value]()
+        self._extremes = {torch.finfo(dtype).max for dtype in floats if dtype}
+        self._root: Any = model.function
+        self._paths = {id(module): path for path, module in model.modules.items()}
+
+    def leaf(self, node: Any, kind: str, arguments: Mapping[str, Any]) -> Value:
+        results = self._results(node)
+        self.kernels.append(Kernel(kind, arguments, results, self._format(node, results)))
+        return Value(len(self.kernels) - 1)
+
+    def stored(self, node: Any, path: str, tensor: Any) -> Value:
+        """Tied weights are one leaf. It has the user's values, which the mode's type rounds."""
+        if id(tensor) not in self._stored:
+            name = path.removeprefix(f"{ROOT}.")
+            value = self.leaf(node, STORED, {"name": name, "tensor": tensor})
+            cast = Cast(name.rpartition(".")[0], self.kernels[-1].format, of_parameter=True)
+            # A narrow type may stand for another format, so it counts even if it holds the values.
+            rounded = tensor.is_floating_point() and cast.format.bits < max(32, 8 * tensor.itemsize)
+            self._stored[id(tensor)] = replace(value, casts=(cast,) * rounded)
+        return self._stored[id(tensor)]
+
+    def read(self, module: Any, inputs: Sequence[Any]) -> Any:
+        known: dict[Any, Any] = {}
+        given = iter(inputs)
+        for node in module.graph.nodes:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            if node.op == "placeholder":
+                known[node] = next(given)
+            elif node.op == "get_attr":
+                known[node] = getattr(module, node.target)
+            elif node.op == "output":
+                return args[0]
+            else:
+                known[node] = self._call(node, args, kwargs)
+
+    def _call(self, node: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        target = node.target
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if (position := _REGIONS.get(getattr(target, "__name__", ""))) is not None:
+            return self.read(args[position], args[position + 1 :])
+        if not is_understood(target):
+            self._results(node)  # a shape that depends on values is the better explanation
+            name = getattr(target, "__name__", target)
+            raise self._mistake(node, f"the operator {name} is not supported")
+        name = target._opname
+        if name.startswith(_CHECKS):
+            return None
+        if name in _DROPOUTS and args[1] and args[2]:
+            raise self._mistake(node, "this dropout is random even in eval()")
+        if name in _COPIES | _DROPOUTS:
+            return args[0]
+        if name in _CASTS:
+            return self._cast(node, args[0])
+        return self._kernel(node, target, args, kwargs)
+
+    def _cast(self, node: Any, value: Value) -> Value:
+        source, (result,) = node.args[0].meta["val"].dtype, self._results(node)
+        assert result
+        if not (source.is_floating_point and is_float(result.dtype)):
+            same = numpy_type(source) == result.dtype
+            return value if same else self._add(node, "to", {"self": value})[0]
+        format = self._format(node, [result])
+        if format.holds(declared_format(numpy_type(source))):
+            return value
+        return replace(value, casts=(*value.casts, Cast(self._module(node), format)))
+
+    def _kernel(
+        self, node: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        schema = target._schema.arguments
+        given = {**dict(zip((each.name for each in schema), args, strict=False)), **kwargs}
+        arguments = {x.name: self._plain(given.get(x.name, x.default_value)) for x in schema}
+        operands = (arguments[each.name] for each in schema if str(each.type) in _NUMBERS)
+        values = self._add(
+            node,
+            target.__name__,
+            arguments,
+            keywords=frozenset(each.name for each in schema if each.kwarg_only),
+            numbers=tuple(float(x) for x in operands if isinstance(x, int | float)),
+        )
+        return values if isinstance(node.meta["val"], list | tuple) else values[0]
+
+    def _add(self, node: Any, name: str, arguments: dict[str, Any], **fields: Any) -> list[Value]:
+        """A view of a parameter is still a parameter, which is rounded where it is used."""
+        first = next(values_in(tuple(arguments.values())), None)
+        view = name.partition(".")[0] in _VIEWS and first is not None and self._is_parameter(first)
+        casts = first.casts if first and view else ()
+        if first and view:
+            arguments = {**arguments, next(iter(arguments)): replace(first, casts=())}
+        results, line = self._results(node), line_in(node.meta.get("stack_trace") or "")
+        format, module = self._format(node, results), self._module(node)
+        self.kernels.append(
+            Kernel(name, arguments, results, format, module, line, view_of_parameter=view, **fields)
+        )
+        return [Value(len(self.kernels) - 1, position, casts) for position in range(len(results))]
+
+    def _is_parameter(self, value: Value) -> bool:
+        kernel = self.kernels[value.kernel]
+        return kernel.operator == STORED or kernel.view_of_parameter
+
+    def _plain(self, argument: Any) -> Any:
+        """`finfo(dtype).min` differs by mode, and stands for that of whichever is simulated."""
+        if isinstance(argument, list | tuple):
+            return tuple(map(self._plain, argument))
+        if isinstance(argument, float) and abs(argument) in self._extremes:
+            return FLOAT32.largest if argument > 0 else -FLOAT32.largest
+        return None if isinstance(argument, _PLACEMENTS) else argument
+
+    def _results(self, node: Any) -> list[Result | None]:
+        found = node.meta.get("val")
+        results: list[Result | None] = []
+        for each in found if isinstance(found, list | tuple) else [found]:
+            if isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) or (
+                torch.is_tensor(each) and not all(isinstance(n, int) for n in each.shape)
+            ):
+                raise self._mistake(node, "a shape or a Python number depends on a tensor's values")
+            try:
+                is_tensor = torch.is_tensor(each)
+                dtype = real_type(numpy_type(each.dtype)) if is_tensor else None
+                results.append(None if dtype is None else Result(tuple(each.shape), dtype))
+            except (TypeError, ValueError):
+                raise self._mistake(node, f"the type {each.dtype} is not supported") from None
+        return results
+
+    def _format(self, node: Any, results: Sequence[Result | None]) -> Format:
+        """Its result's or, as for a comparison, the widest of its operands'."""
+        operands = (x.meta.get("val") for x in node.all_input_nodes)
+        tensors = sorted(filter(torch.is_tensor, operands), key=lambda x: (not x.ndim, -x.itemsize))
+        types = [each.dtype for each in results if each] + [numpy_type(x.dtype) for x in tensors]
+        try:
+            return declared_format(*types)
+        except ValueError as error:
+            raise self._mistake(node, str(error)) from None
+
+    def _module(self, node: Any) -> str:
+        """As `named_modules` calls it, which has one path for a module that is used twice."""
+        paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+        path = next((x for x in reversed(paths) if x.startswith(f"{ROOT}.")), "")
+        try:
+            return self._paths[id(self._root.get_submodule(path.partition(".")[2]))]
+        except (AttributeError, KeyError):
+            return ""
+
+    def _mistake(self, node: Any, cause: str) -> UserError:
+        line = line_in(node.meta.get("stack_trace") or "") or self._model.place
+        return UserError(
+            cause + f", in '{self._module(node)}'" * bool(self._module(node)), place=line
+        )

@@ -1,0 +1,129 @@
+"""A copy of a model that can be moved to any type, so that the user's own is never touched."""
+
+import copy
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from nnprec.frontends.torch.arguments import call, parameters_of
+from nnprec.frontends.torch.model import TorchModel
+
+ROOT = "model"  # the attribute that holds the copy
+
+
+class Notes:
+    """What a stand-in learns. Export would undo any change to a module's own attributes."""
+
+    def __init__(self) -> None:
+        self.originals: dict[int, Any] = {}  # the user's tensors, by the id of each one's blank
+        self.outputs: list[str] = []
+        self.recorded: dict[str, Any] = {}  # the modules' outputs
+        self._calls = Counter[str]()
+
+    def record(self, path: str, module: Any, args: Any, returned: Any) -> None:
+        """A forward hook. It takes copies, since a later step may change a tensor in place."""
+        self._calls[path] += 1
+        for name, tensor in module_outputs(path, self._calls[path], returned).items():
+            self.recorded[name] = tensor.clone()
+
+
+class StandIn(torch.nn.Module):  # type: ignore[misc]
+    """Takes the inputs in order, and gives a flat list: the outputs, and then the modules' own.
+
+    Its parameters and buffers are never written, and so take no memory.
+    """
+
+    def __init__(self, model: TorchModel, inputs: Sequence[str], dtype: Any, record: bool) -> None:
+        """With no `dtype`, tensors keep their types. `record` asks for the modules' outputs."""
+        super().__init__()
+        self.notes = Notes()
+        self._inputs, self._dtype, self._fixed = inputs, dtype, model.fixed
+        self._takes = parameters_of(model)
+        self.model: Any = self._copied(model) if model.modules else model.function
+        self._captures = dtype is not None and not model.modules
+        for path, module in self.named_modules() if record else ():
+            if own := path.partition(".")[2]:
+                module.register_forward_hook(partial(self.notes.record, own))
+        self.eval()
+
+    def forward(self, *tensors: Any) -> list[Any]:
+        inputs = dict(zip(self._inputs, tensors, strict=True))
+        with _Capturing(self._dtype) if self._captures else nullcontext():
+            returned = call(partial(self.model, **self._fixed), self._takes, inputs)
+        outputs = named_outputs(returned)
+        self.notes.outputs += outputs
+        return [*outputs.values(), *self.notes.recorded.values()]
+
+    def _copied(self, model: TorchModel) -> Any:
+        memo = {}
+        for module in model.modules.values():
+            for tensor in (*module.parameters(False), *module.buffers(False)):
+                moved = self._dtype if tensor.is_floating_point() else None
+                blank = torch.empty(tensor.shape, dtype=moved or tensor.dtype)
+                is_parameter = isinstance(tensor, torch.nn.Parameter)
+                memo[id(tensor)] = torch.nn.Parameter(blank, False) if is_parameter else blank
+                self.notes.originals[id(memo[id(tensor)])] = tensor
+            for tensor in filter(torch.is_tensor, vars(module).values()):  # `to` leaves these
+                memo.setdefault(id(tensor), tensor.detach().to("cpu", copy=True))
+        return copy.deepcopy(model.function, memo)
+
+
+class _Capturing(TorchFunctionMode):  # type: ignore[misc]
+    """The tensors that a function takes from its surroundings are its parameters."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        def moved(x: Any) -> Any:
+            captured = x.is_floating_point() and not isinstance(x, FakeTensor)
+            return x.to(self._dtype) if captured else x
+
+        args, kwargs = tree_map_only(torch.Tensor, moved, (args, kwargs or {}))
+        return function(*args, **(kwargs or {}))
+
+
+def named_outputs(returned: Any) -> dict[str, Any]:
+    """A lone tensor is `output`, a tuple's are `output.0` and so on, and a dict's have its keys."""
+    found = dict(_tensors(returned, ()))
+    return {
+        ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path))): tensor
+        for path, tensor in found.items()
+    }
+
+
+def module_outputs(path: str, call: int, returned: Any) -> dict[str, Any]:
+    """The floating-point ones: `norm`, `attention[1]` for a second, `relu#2` for a second call."""
+    tensors = [x for _, x in _tensors(returned, ()) if x.is_floating_point()]
+    name = path + f"#{call}" * (call > 1)
+    return {name + f"[{i}]" * bool(i): tensor for i, tensor in enumerate(tensors)}
+
+
+def _tensors(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Other objects, such as a cache of keys and values, are no outputs."""
+    parts: Mapping[Any, Any] = {}
+    if torch.is_tensor(value):
+        yield path, value
+    elif isinstance(value, Mapping):
+        parts = {str(key): part for key, part in value.items()}
+    elif isinstance(value, list | tuple):
+        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    elif dataclasses.is_dataclass(value):
+        parts = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    for key, part in parts.items():
+        yield from _tensors(part, (*path, key))
