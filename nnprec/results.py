@@ -10,6 +10,8 @@ Source = Literal[
 ]
 Omission = Literal["masked", "padding", "improbable", "infinite"]  # why a value is left out
 Breakdown = Literal["range", "decision", "under_a_digit"]  # where first order ends
+# Of logits or an embedding, from best to worst. "degraded" is a loss that the samples share.
+Health = Literal["works", "degraded", "ruined"]
 Severity = Literal["error", "warning", "info"]
 Code = Literal[
     "overflow",
@@ -88,6 +90,13 @@ class OutputResult(LayerResult):
     agreement_interval: tuple[float, float] | None = None
     agreement_stderr: float | None = None
     tolerance: Tolerance | None = None
+    kl_divergence: float | None = None  # of logits, in nats
+    kl_divergence_interval: tuple[float, float] | None = None
+    perplexity: float | None = None  # of a causal language model
+    reference_perplexity: float | None = None
+    perplexity_ratio: float | None = None
+    cosine: float | None = None  # of an embedding: the least
+    health: Health | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +129,7 @@ class Harm:
 
     part: Literal["output", "sample", "feature", "labels"]
     digits: float | None  # that the part keeps; labels have none
+    health: Health | None = None  # where only logits or embeddings are harmed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +194,7 @@ class ReferenceCheck:
 class Violation:
     dtype: str
     layer: str
-    rule: str  # a `budget:` key, "max_drop", "no_digits" or a finding's code
+    rule: str  # a `budget:` key, "max_drop", "no_digits", "ruined" or a finding's code
     value: float | None
     limit: float | None
     blame: str | None  # the layer to look at

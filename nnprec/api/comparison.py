@@ -8,11 +8,11 @@ from nnprec.api.task import Task
 from nnprec.api.varied import VariedRequest
 from nnprec.config.settings import Settings
 from nnprec.config.vary import Vary, parse_vary
+from nnprec.diagnose.harm import is_costly
 from nnprec.frontends.recipes import is_idle
 from nnprec.questions.budget.gate import Budget, cheapest
 from nnprec.report.comparison import Comparison, Remedied
-from nnprec.report.phrases import root_cause
-from nnprec.results import Run
+from nnprec.results import Run, Violation
 
 LADDER = ("float64", "float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
 
@@ -48,17 +48,25 @@ def compare(
             budget=gate.terms(),
             cheapest=best.dtype if best else None,
             misses=misses,
-            remedied=_remedied(task, report.runs, gate),
+            remedied=_remedied(task, report.runs, gate, misses),
         )
     )
 
 
-def _remedied(task: Task, runs: Sequence[Run], gate: Budget) -> list[Remedied]:
-    """Each dtype that breaks, run again with the settings of its remedy."""
+def _remedied(
+    task: Task, runs: Sequence[Run], gate: Budget, misses: Sequence[Violation]
+) -> list[Remedied]:
+    """Each dtype that breaks, run again with the settings of its remedy.
+
+    Logits or embeddings that work need none, unless they miss the budget.
+    """
+    missed = {miss.dtype for miss in misses}
     cures = {
         run.dtype: trial.settings
         for run in runs
-        if (cause := root_cause(run)) and (trial := cause.trial)
+        for cause in run.findings
+        if (trial := cause.trial)
+        and (cause.severity == "error" or (is_costly(cause) and run.dtype in missed))
     }
     precisions = [
         task.with_settings(settings).job.precisions([dtype])[0].in_dtypes([dtype])[0]

@@ -138,7 +138,7 @@ class Task:
             config = config.model_copy(
                 update={"min_digits": checked_digits(min_digits, "--min-digits")}
             )
-        return Budget(self.job.model.graph, config)
+        return Budget(self.job.model, config)
 
     @contextmanager
     def setup(self) -> Iterator["Setup"]:

@@ -11,6 +11,7 @@ from nnprec.diagnose.cure import Cure, find_cure
 from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
 from nnprec.diagnose.features import LostFeatures, lost_features
 from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.harm import is_breaking, is_costly, weighed, with_health
 from nnprec.diagnose.hazards import RANGE_CODES, evidence
 from nnprec.diagnose.latent import harmless, lowest_constants
 from nnprec.diagnose.ranges import range_hazards
@@ -50,9 +51,10 @@ def diagnose(
     findings = [_explained(reference, table, run, cause, cure) for cause in causes]
     findings += [_with_cure(symptom, cure) for symptom in symptoms]
     if loss and cure and all(each.severity != "error" for each in findings):
-        unexplained = _unexplained(reference, loss, ordinary, cure, sources)
-        findings += [unexplained] * (not findings or _is_ruin(loss))
-    findings.sort(key=lambda finding: _RANK[finding.severity])
+        unexplained = _unexplained(reference, run, loss, ordinary, cure, sources)
+        findings += [unexplained] * (not findings or unexplained.severity == "error")
+    findings = [weighed(run, finding) for finding in findings]
+    findings.sort(key=lambda finding: (_RANK[finding.severity], not is_costly(finding)))
     if findings and cure:
         findings[0] = replace(findings[0], trial=cure.trial)
 
@@ -139,12 +141,9 @@ def _with_cure(finding: Finding, cure: Cure | None, untried: str = "") -> Findin
     return replace(finding, message=message, layer=layer)
 
 
-def _is_ruin(loss: Harm) -> bool:
-    return (loss.digits or 0) < 1
-
-
 def _unexplained(
     reference: ReferenceModel,
+    run: Run,
     loss: Harm,
     ordinary: float,
     cure: Cure,
@@ -163,9 +162,10 @@ def _unexplained(
         "add up over its long sums" if code == "stagnation" else "grow on the way to the output"
     )
     whose = "The output" if loss.part == "output" else "The worst sample"
+    grave = is_breaking(loss) or is_breaking(with_health(run, loss))  # by digits, or by health
     finding = Finding(
         code=code,
-        severity="error" if _is_ruin(loss) else "warning",
+        severity="error" if grave else "warning",
         layer=layer,
         message=f"This layer's rounding errors {growth}. {whose} keeps {loss.digits:.1f} digits, "
         f"where one rounding leaves {ordinary:.1f}.",

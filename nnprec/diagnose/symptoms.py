@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from nnprec.diagnose.harm import is_breaking, with_health
 from nnprec.measure.labels import MOST_CHANGED
 from nnprec.results import Finding, Harm, Run
 
@@ -29,14 +30,16 @@ def changed_integers(run: Run) -> Iterator[Finding]:
 
 
 def large_loss(run: Run, ordinary: float) -> Harm | None:
-    """Two digits fewer than the `ordinary` ones, or one fewer and under a digit left."""
+    """Two digits fewer than the `ordinary` ones, or one fewer and broken, or a ruined sample."""
     whole = run.output.digits
     if whole is None:
         return None
     worst = min(output.worst_sample_digits or 0.0 for output in run.outputs)
-    if whole <= ordinary - 2 or whole < min(1, ordinary - 1):
-        return Harm(part="output", digits=whole)
-    return Harm(part="sample", digits=worst) if worst <= ordinary - 2 else None
+    harm = Harm(part="output", digits=whole)
+    if whole <= ordinary - 2 or (whole < ordinary - 1 and is_breaking(with_health(run, harm))):
+        return harm
+    ruined = any(output.health == "ruined" for output in run.outputs)
+    return Harm(part="sample", digits=worst) if worst <= ordinary - 2 or ruined else None
 
 
 def mismatch(run: Run) -> Finding | None:

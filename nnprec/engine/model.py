@@ -68,6 +68,7 @@ class Model:
     levels: frozenset[str] = frozenset()  # integer outputs that are quantities, such as pixels
     quantised: bool = False  # the file holds quantised weights or activations
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
+    tokens: str | None = None  # the input whose next token the logits predict, if that is known
 
     @property
     def evaluations(self) -> int:

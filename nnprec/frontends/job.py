@@ -97,7 +97,7 @@ def load_job(
     for train in filter(None, (own.train, config.train)):  # a column of targets is never an input
         config = config.model_copy(update={"input": train.targets.withheld_from(config.input)})
     model, read = (like.model, like.files) if like else _load_model(config, path)
-    model = replace(model, output_kinds=output_kinds(config, output_kind, model.graph))
+    model = replace(model, output_kinds=output_kinds(config, output_kind, model))
     if config.precision:
         _check_globs(config.precision.layers or {}, model)
         planned = is_plan(path if precision is None and not _is_onnx(source) else precision)

@@ -1,19 +1,20 @@
 """What each output holds, from `output_kind` in the file and in the options."""
 
 from nnprec.config import Config
+from nnprec.config.budget import VECTOR_KEYS
 from nnprec.config.document import from_option
 from nnprec.config.file import EVERY_OUTPUT
 from nnprec.config.settings import Settings
-from nnprec.engine.model import OutputKind
+from nnprec.engine.model import Model, OutputKind
 from nnprec.errors import nearest, quoted
-from nnprec.graph.nodes import Graph
 
 
-def output_kinds(config: Config, option: Settings, graph: Graph) -> dict[str, OutputKind]:
+def output_kinds(config: Config, option: Settings, model: Model) -> dict[str, OutputKind]:
     """Each item of the option is KIND, NAME=KIND or a mapping. Later ones win."""
+    graph = model.graph
     items = option if isinstance(option, list | tuple) else [option]
     names = [name for name, index in graph.outputs.items() if not graph.nodes[index].integer]
-    kinds: dict[str, OutputKind] = {}
+    kinds = dict(model.output_kinds)  # what its front end knows
     for source in (config, *map(_as_config, items)):
         given = dict(source.output_kind or {})
         if every := given.pop(EVERY_OUTPUT, None):
@@ -23,6 +24,10 @@ def output_kinds(config: Config, option: Settings, graph: Graph) -> dict[str, Ou
             hint = nearest(stray, names) or f"they are {quoted(names)}"
             raise source.mistake("output_kind", cause, hint)
         kinds |= given
+    if len(names) == 1 and not kinds and config.budget:  # a limit such as `max_kl` says what it is
+        scopes = (config.budget, *config.budget.layers.values())
+        if key := next((key for limits in scopes for key in limits.vector_keys), None):
+            kinds[names[0]] = VECTOR_KEYS[key]
     return kinds
 
 

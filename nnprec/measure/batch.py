@@ -9,10 +9,12 @@ import numpy as np
 
 from nnprec.engine.executor import Batch
 from nnprec.engine.simulation import Simulation
+from nnprec.engine.vector_outputs import vector_kind
 from nnprec.measure.features import feature_norms
 from nnprec.measure.input_walk import InputWalk
 from nnprec.measure.labels import LabelStats
 from nnprec.measure.outputs import OutputBatch, measure_output
+from nnprec.measure.vectors import measure_vectors
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
 from nnprec.precision.input_error import InputError
@@ -29,6 +31,7 @@ class BatchErrors:
     largest: Array  # |error|, by point
     outputs: list[OutputBatch]
     labels: list[LabelStats]
+    vectors: dict[int, Array]  # by the position of each output that is logits or an embedding
 
 
 @dataclass
@@ -59,7 +62,7 @@ def measure_batch(
     feed, first = batch.feed(), batch.evaluations.start
     figures = BatchFigures(batch.model.samples_in(batch.evaluations))
     count, trace = len(figures.samples), reference.trace(feed)
-    comparisons = [_Comparison(reference, count) for _ in simulations]
+    comparisons = [_Comparison(reference, feed, count) for _ in simulations]
     walks = [
         InputWalk(reference, x, feed, first)
         if InputError.alone_in(x.table)
@@ -106,8 +109,10 @@ def _note(figures: BatchFigures, found: JudgedStage, limits: Mapping[int, float]
 class _Comparison:
     """One simulation's values against the reference's, as they come."""
 
-    def __init__(self, reference: ReferenceModel, samples: int) -> None:
+    def __init__(self, reference: ReferenceModel, feed: Mapping[int, Array], samples: int) -> None:
         self._reference, self._samples = reference, samples
+        self._tokens = {output: feed[index] for output, index in reference.tokens.items()}
+        self._vectors: dict[int, Array] = {}
         self._norms: dict[int, Array] = {}
         self._largest: dict[int, float] = {}
         self._outputs: dict[int, OutputBatch] = {}
@@ -120,8 +125,19 @@ class _Comparison:
         if index in reference.output_nodes:
             rows, typical = reference.graph.rows, reference.typical_value(index)
             self._outputs[index] = measure_output(judged, value, rows, self._samples, typical)
+            self._see_vectors(judged, value)
         elif index in reference.all_output_nodes:
             self._labels[index] = LabelStats.of(judged, value, self._samples)
+
+    def _see_vectors(self, judged: JudgedValues, value: Array) -> None:
+        reference, index = self._reference, judged.node.index
+        for position, point in enumerate(reference.outputs):
+            kind = vector_kind(reference.model, point.tensor or "")
+            if point.nodes == (index,) and kind != "values":
+                tokens = self._tokens.get(index)
+                self._vectors[position] = measure_vectors(
+                    kind, judged, value, self._samples, tokens
+                )
 
     def errors(self) -> BatchErrors:
         reference = self._reference
@@ -131,4 +147,5 @@ class _Comparison:
             np.array([max(each, default=0.0) for each in largest]),
             [self._outputs[point.nodes[0]] for point in reference.outputs],
             [self._labels[point.nodes[0]] for point in reference.integer_outputs],
+            self._vectors,
         )

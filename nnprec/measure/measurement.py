@@ -8,11 +8,13 @@ import numpy as np
 
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
+from nnprec.engine.vector_outputs import vector_kind
 from nnprec.measure.batch import BatchErrors, BatchFigures, measure_batch
 from nnprec.measure.errors import ErrorStats, Groups, TypicalSamples
 from nnprec.measure.labels import LabelStats
 from nnprec.measure.outputs import OutputStats
 from nnprec.measure.simulations import simulation_of
+from nnprec.measure.vectors import VectorStats
 from nnprec.numerics.digits import relative_error
 from nnprec.numerics.norms import norms
 from nnprec.precision.input_error import InputError, is_noisy
@@ -32,6 +34,11 @@ class RunErrors:
         self.largest = np.zeros(len(reference.points))
         self.outputs = [OutputStats(typical.groups) for _ in reference.outputs]
         self.labels = [LabelStats() for _ in reference.integer_outputs]
+        self.vectors = {
+            position: VectorStats(kind, typical.groups)
+            for position, point in enumerate(reference.outputs)
+            if (kind := vector_kind(reference.model, point.tensor or "")) != "values"
+        }
         # For each node that passes its format's limit: the worst error there, and its sample.
         self.offenders: dict[int, tuple[float, int]] = {}
 
@@ -42,6 +49,8 @@ class RunErrors:
         self.labels = list(map(LabelStats.__add__, self.labels, errors.labels))
         for stats, output in zip(self.outputs, errors.outputs, strict=True):
             stats.add(first, output)
+        for position, figures in errors.vectors.items():
+            self.vectors[position].add(first, figures)
         count, scales = len(reference.layers), [[reference.scale(p)] for p in reference.outputs]
         worst = relative_error(errors.norms[count:], np.maximum(batch.norms[count:], scales)).max(0)
         for index in batch.past_limits.keys() & self._limits.keys() - batch.masked:

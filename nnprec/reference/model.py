@@ -18,6 +18,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
 from nnprec.reference.arithmetic import Arithmetic
 from nnprec.reference.calibration import Calibration
+from nnprec.reference.causality import predicted_tokens
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.masks import Masks, improbable
 from nnprec.reference.owners import sample_orders
@@ -82,6 +83,7 @@ class ReferenceModel:
         self._plans: dict[int, tuple[list[Stage], list[Node]]] = {}
         self._constant_peaks: dict[int, float] = {}
         self._use(arithmetic)
+        self.tokens = predicted_tokens(model, self.runner)
 
     def in_arithmetic(self, arithmetic: Arithmetic) -> "ReferenceModel":
         other = copy(self)

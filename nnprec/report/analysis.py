@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from nnprec.report.answer import answer
 from nnprec.report.assumptions import assumptions
 from nnprec.report.document import Abridged, Document, Gallery, Heading, Paragraph, Picture
 from nnprec.report.findings import codes, errors_by_layer, fold, mention, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.inputs import about_input, fan_in
 from nnprec.report.junit import JunitCase, JunitSuite
-from nnprec.report.layers import choose_rows, is_abridged, layer_table
+from nnprec.report.layers import is_abridged, layer_table, outline
 from nnprec.report.phrases import (
     BREAKDOWNS,
-    answer,
     best_digits,
     figure,
     owner,
@@ -21,11 +21,12 @@ from nnprec.report.phrases import (
     size,
 )
 from nnprec.report.presentable import Presentable
+from nnprec.report.shares import kind_table, largest_shares
 from nnprec.report.spreadsheet import Record
-from nnprec.results import LayerResult, Report, Run
+from nnprec.results import LayerResult, OutputResult, Report, Run
 
-_ROWS = 15  # of a large model, divided among the runs' tables
-_LEAST_ROWS = 5
+_BLOCKS = 40  # rows of a large model, divided among the runs' tables
+_LEAST_BLOCKS = 10
 _NOTICES = 4  # warnings fill up to this many; errors are all shown
 _FIGURES = (  # a spreadsheet's columns that follow the digits and their interval
     "digits_stderr worst_sample_digits lost_digits added_lost_digits predicted_digits noise_gain "
@@ -40,13 +41,14 @@ class Analysis(Presentable, Report):
     def document(self, everything: bool = False) -> Document:
         document: Document = [answer(self, run) for run in self.runs]
         document += about_input(self)
-        limit = None if everything else max(_ROWS // len(self.runs), _LEAST_ROWS)
+        limit = None if everything else max(_BLOCKS // len(self.runs), _LEAST_BLOCKS)
         abridged = False
         for run in self.runs:
-            rows = choose_rows([run], limit)
-            abridged |= is_abridged(run, rows)
-            document += [Heading(run.label, _summary(run)), layer_table(self, run, rows)]
-            document += _unpredicted(run)
+            own = outline([run], limit)
+            abridged |= is_abridged(run, own.rows)
+            document += [Heading(run.label, _summary(run)), layer_table(self, run, own)]
+            document += [*(largest_shares(run) if own.kinds else ()), *_unpredicted(run)]
+        document += kind_table(self.runs, outline(self.runs, limit).kinds)
         document += fan_in(self)
         folds = fold(self.runs, everything)
         errors = sum(each.severity == "error" for each in folds)
@@ -97,6 +99,8 @@ class Analysis(Presentable, Report):
                 "max_abs_error": layer.max_abs_error,
                 "rms_error": layer.rms_error,
                 "measured_noise_gain": layer.measured_noise_gain,
+                "weight_bytes": run.weight_bytes,
+                **_vector_figures(outputs.get(layer.name)),
             }
             for layer in run.layers
         ]
@@ -134,12 +138,26 @@ def _unpredicted(run: Run) -> Document:
 
 def _summary(run: Run) -> str:
     parts = [f"one rounding leaves {run.format_digits:.2f} digits", size(run.bytes)]
+    parts[-1] += f", {size(run.weight_bytes)} of it weights" * bool(run.weight_bytes)
     if rounds_nothing(run):
         parts = ["no rounding" + " but what is set" * (run.label != run.dtype)]
-    if run.output.agreement is not None:
+    if (
+        run.output.agreement is not None and not run.output.health
+    ):  # else the answer has its figures
         parts.append(f"agreement {percent(run.output.agreement, 1)}")
     parts += [f"{percent(y.agreement, 1)} of {y.tensor} unchanged" for y in run.integer_outputs]
     return "; ".join(parts)
+
+
+def _vector_figures(output: OutputResult | None) -> Record:
+    low, high = (output and output.kl_divergence_interval) or (None, None)
+    names = ("perplexity", "reference_perplexity", "perplexity_ratio", "cosine", "health")
+    return {
+        "kl_divergence": output.kl_divergence if output else None,
+        "kl_divergence_low": low,
+        "kl_divergence_high": high,
+        **{name: getattr(output, name, None) for name in names},
+    }
 
 
 def _figures(layer: LayerResult) -> Record:

@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass, field, replace
 
+from nnprec.diagnose.harm import is_costly, is_usable
 from nnprec.errors import listed
 from nnprec.report.analysis import Analysis
 from nnprec.report.document import Answer, Document, Heading, Notice
 from nnprec.report.findings import Fold, error_notices, notice
 from nnprec.report.grouping import grouped
-from nnprec.report.layers import choose_rows, digits_table, is_abridged
+from nnprec.report.layers import digits_table, is_abridged, outline
 from nnprec.report.phrases import breakage, figure, is_exact_run, root_cause, size, trouble_in
 from nnprec.report.runs import RunRow, run_table
+from nnprec.report.shares import kind_table
+from nnprec.report.vectors import vector_figures, vector_outputs
 from nnprec.results import Run, Violation
 
-_ROWS = 8
+_BLOCKS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +43,10 @@ class Comparison(Analysis):
             run_table(self, self._rows()),
         ]
         document += error_notices(self, everything) if everything else self._root_causes()
-        rows = choose_rows(self.runs, None if everything else _ROWS)
-        document += [Heading("Digits by layer"), digits_table(self, rows)]
-        abridged = is_abridged(self.runs[0], rows) or any(run.findings for run in self.runs)
+        own = outline(self.runs, None if everything else _BLOCKS)
+        document += [Heading(f"Digits by {own.title}"), digits_table(self, own)]
+        document += kind_table(self.runs, own.kinds)
+        abridged = is_abridged(self.runs[0], own.rows) or any(run.findings for run in self.runs)
         return document + self.closing(everything, abridged and not everything)
 
     def _rows(self) -> list[RunRow]:
@@ -80,20 +84,31 @@ class Comparison(Analysis):
             text = f"No dtype meets the budget ({terms})."
             return Answer(f"{text} The best, {best.label}, {self._offer(best)}.", "bad")
         sound = list(filter(_is_sound, self.runs))
+        vectors = vector_outputs(best)
         if not sound:
-            return Answer("Every dtype breaks, or keeps under one digit.", "bad")
-        run = min(sound, key=_cost)
-        text = f"{run.label} is the cheapest dtype that keeps a digit: it {self._offer(run)}."
-        return Answer(f"{text} Ask for more with --min-digits.")
+            poor = "degrades the model" if vectors else "keeps under one digit"
+            return Answer(f"Every dtype breaks, or {poor}.", "bad")
+        run, good, option = min(sound, key=_cost), "keeps a digit", "--min-digits"
+        if vectors:
+            key = "max_kl" if vectors[0].cosine is None else "min_cosine"
+            good, option = "works", f"--budget {key}=LIMIT"
+        text = f"{run.label} is the cheapest dtype that {good}: it {self._offer(run)}."
+        return Answer(f"{text} Ask for more with {option}.")
 
     def _offer(self, run: Run) -> str:
         digits = run.output.digits
         kept = "is exact" if is_exact_run(self, run) else f"keeps {figure(digits, 1)} digits"
-        return f"{kept} in {size(run.bytes)}"
+        figures = vector_figures(run)
+        return f"{figures and f'has {figures}, and '}{kept} in {size(run.bytes)}"
 
     def _root_causes(self) -> list[Notice]:
         """Dtypes with the same root cause share a notice, which has only the first's remedy."""
-        causes = [Fold(run, [cause]) for run in self.runs if (cause := root_cause(run))]
+        remedied = {each.run.dtype for each in self.remedied}
+        causes = [
+            Fold(run, [next(filter(is_costly, run.findings))])
+            for run in self.runs
+            if root_cause(run) or run.dtype in remedied
+        ]
         notices = []
         for where, alike in grouped(causes, lambda x: trouble_in(x.run, x.findings[0])).items():
             first = notice(self, alike[0])
@@ -109,4 +124,4 @@ def _cost(run: Run) -> tuple[int, float]:
 
 
 def _is_sound(run: Run) -> bool:
-    return not breakage(run) and (run.output.digits or 0) >= 1
+    return not breakage(run) and all(map(is_usable, run.outputs))

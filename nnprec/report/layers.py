@@ -1,8 +1,9 @@
-"""Tables of layers. A large model shows the modules that matter most, in the model's order."""
+"""Tables of layers. A large model shows its modules or its blocks, from first to last."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from nnprec.report.blocks import LayerRow, by_block, by_kind
 from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import (
@@ -11,26 +12,30 @@ from nnprec.report.phrases import (
     factor,
     figure,
     is_exact,
-    percent,
     root_cause,
 )
+from nnprec.report.shares import share_cell, share_cells
 from nnprec.results import LayerResult, Report, Run
 
 _FITS = 20  # up to this many layers get a row each
 
 
-@dataclass(frozen=True)
-class LayerRow:
-    """A layer, or a module, which has the digits of its last layer and the sum of the shares."""
+class Outline(NamedTuple):
+    """How a model is tabled. `kinds` are there only if the `rows` are blocks."""
 
-    name: str
-    members: tuple[int, ...]  # indices into any run's `layers`
+    title: str
+    rows: list[LayerRow]
+    kinds: Sequence[LayerRow] = ()
 
-    def layer(self, run: Run) -> LayerResult:
-        return run.layers[self.members[-1]]
 
-    def share(self, run: Run) -> float:
-        return sum(run.layers[index].error_share or 0 for index in self.members)
+def outline(runs: Sequence[Run], most_blocks: int | None) -> Outline:
+    """By layer, by module or by block, whichever first fits. With no limit, every layer."""
+    rows = choose_rows(runs, None if most_blocks is None else len(runs[0].layers))
+    if most_blocks is None or len(rows) <= _FITS:
+        by_module = any(row.name != row.layer(runs[0]).name for row in rows)
+        return Outline("module" if by_module else "layer", rows)
+    shown = sorted(index for row in rows for index in row.members)
+    return Outline("block", by_block(runs, shown, most_blocks), by_kind(runs, shown))
 
 
 def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
@@ -58,16 +63,18 @@ def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
     return [row for row in rows if row in chosen]
 
 
-def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> TableBlock:
+def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
     """One run's predicted and measured digits, and where its error arises."""
-    by_module = any(row.name != row.layer(run).name for row in rows)
+    rows, by_module = outline.rows, outline.title != "layer"
     layers = [row.layer(run) for row in rows]
-    names = Column("module" if by_module else "layer", [Cell(row.name) for row in rows], "name")
-    shares = Column("share", [_share(row.share(run)) for row in rows])
+    names = Column(outline.title, [Cell(row.name) for row in rows], "name")
+    shares = Column("share", [share_cell(row.share(run)) for row in rows])
     shown = {index for row in rows for index in row.members}
-    if rest := [layer for index, layer in enumerate(run.layers) if index not in shown]:
+    if outline.kinds:  # the layers that are not shown only move data, and have no share
+        shares = Column("share", share_cells([row.share(run) for row in rows]))
+    elif rest := [layer for index, layer in enumerate(run.layers) if index not in shown]:
         names.cells.append(Cell(counted(len(rest), "other layer"), "quiet"))
-        shares.cells.append(_share(sum(layer.error_share or 0 for layer in rest)))
+        shares.cells.append(share_cell(sum(layer.error_share or 0 for layer in rest)))
     columns = [names]
     if not by_module:
         columns.append(_remarks("type", [layer.type for layer in layers]))
@@ -91,13 +98,14 @@ def layer_table(report: Report, run: Run, rows: Sequence[LayerRow]) -> TableBloc
     return TableBlock([*columns, shares])
 
 
-def digits_table(report: Report, rows: Sequence[LayerRow]) -> TableBlock:
+def digits_table(report: Report, outline: Outline) -> TableBlock:
     """Measured digits by layer and dtype."""
+    rows = outline.rows
     digits = (
         Column(run.dtype, [digits_cell(report, row.layer(run).digits, 1) for row in rows])
         for run in report.runs
     )
-    return TableBlock([Column("layer", [Cell(row.name) for row in rows], "name"), *digits])
+    return TableBlock([Column(outline.title, [Cell(row.name) for row in rows], "name"), *digits])
 
 
 def is_abridged(run: Run, rows: Sequence[LayerRow]) -> bool:
@@ -144,7 +152,3 @@ def _added(report: Report, layer: LayerResult) -> Cell:
     if added is None or is_exact(report, layer.digits):
         return Cell("")
     return Cell(f"{added:+z.2f}", "warning" if added >= 1 else "plain")
-
-
-def _share(share: float) -> Cell:
-    return Cell(percent(share), bar=min(share, 1))

@@ -12,11 +12,13 @@ from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import Precision
 from nnprec.questions.plan.results import Plan, WideLayer
 from nnprec.report.analysis import Analysis
+from nnprec.report.answer import answer
 from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, TableBlock
 from nnprec.report.findings import fold, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitSuite
-from nnprec.report.phrases import answer, counted, figure, percent, sentence, size
+from nnprec.report.phrases import counted, figure, percent, sentence, size
+from nnprec.report.vectors import vector_figures
 from nnprec.results import Run, Violation
 
 _ROWS = 12
@@ -57,9 +59,11 @@ class Planning(Analysis):
     def _proof(self, plan: Plan) -> str:
         count = plan.unseen_samples
         unseen = f", {count:,} of them not used for planning" if count else ""
+        figures = vector_figures(self.runs[0])
         return (
             f"It meets {listed(self.budget)}, as confirmed on {counted(self.samples, 'sample')}"
-            f"{unseen}. The search took {counted(plan.simulations, 'simulation')}."
+            f"{unseen}{figures and f': {figures}'}. "
+            f"The search took {counted(plan.simulations, 'simulation')}."
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
-from nnprec.report import junit, markdown, spreadsheet
+from nnprec.report import junit, markdown, notebook, spreadsheet
 from nnprec.report.document import Answer, Document, visible
 from nnprec.report.logs import inert, inert_json
 
@@ -72,6 +72,10 @@ class Presentable(ABC):
         """Writes the format that the path's ending names."""
         path = Path(path)
         write_atomically(path, writer_for(path)(self).encode())
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return notebook.render(self.document())
 
     def __str__(self) -> str:
         return self.to_text()

@@ -1,10 +1,12 @@
 """The table with a row for each dtype."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.phrases import digits_cell, module_shares, owner, percent, root_cause, size
+from nnprec.report.vectors import vector_columns
 from nnprec.results import Report, Run
 
 
@@ -16,18 +18,28 @@ class RunRow(NamedTuple):
 
 def run_table(report: Report, rows: Sequence[RunRow]) -> TableBlock:
     runs = [row.run for row in rows]
-    columns = [
-        Column("dtype", [Cell(row.name) for row in rows], "text"),
-        Column("digits", [digits_cell(report, run.output.digits) for run in runs]),
-        Column("worst", [digits_cell(report, _least(run, "worst_sample_digits")) for run in runs]),
-        Column("agree", [Cell(percent(_least(run, "agreement"), 1)) for run in runs]),
-        Column("bytes", [Cell(size(run.bytes)) for run in runs]),
-    ]
+    digits = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
+    worst = Column("worst", [digits_cell(report, _least(x, "worst_sample_digits")) for x in runs])
+    agree = Column("agree", [Cell(percent(_least(run, "agreement"), 1)) for run in runs])
+    weights = Column("weights", [Cell(size(run.weight_bytes)) for run in runs])
+    total = Column("bytes", [Cell(size(run.bytes)) for run in runs])
+    columns = [Column("dtype", [Cell(row.name) for row in rows], "text")]
+    if leading := list(vector_columns(runs)):
+        logits = any(y.kl_divergence is not None for run in runs for y in run.outputs)
+        columns += [*leading, *[replace(agree, title="top-1")] * logits, digits, _optional(worst)]
+        columns += [weights, _optional(total)]
+    else:
+        columns += [digits, worst, agree, _optional(weights), total]
     if rows[0].met is not None:
         met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
         columns.append(Column("budget", met, "text"))
     shares, modules = map(list, zip(*map(_blame, runs), strict=True))
-    return TableBlock([*columns, Column("share", shares), Column("most to blame", modules, "name")])
+    columns.append(Column("share", shares, optional=bool(leading)))
+    return TableBlock([*columns, Column("most to blame", modules, "name")])
+
+
+def _optional(column: Column) -> Column:
+    return replace(column, optional=True)
 
 
 def _least(run: Run, figure: str) -> float | None:

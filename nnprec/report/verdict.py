@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from nnprec.errors import listed
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Document, Notice, Paragraph
-from nnprec.report.findings import error_notices
+from nnprec.report.findings import fold, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, place, root_cause, sentence
 from nnprec.report.runs import RunRow, run_table
+from nnprec.report.vectors import vector_figures
 from nnprec.results import Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run
@@ -24,7 +25,14 @@ class Verdict(Ruling):
 
     def document(self, everything: bool = False) -> Document:
         missed = [*dict.fromkeys(violation.dtype for violation in self.violations)]
-        notices = error_notices(self, everything)
+        failed = {(violation.dtype, violation.rule) for violation in self.violations}
+        notices = [
+            notice(self, each)
+            for each in fold(self.runs, everything)
+            if everything
+            or each.severity == "error"
+            or (each.run.dtype, each.findings[0].code) in failed
+        ]
         notices += [each for run in self.runs for each in self._limits_missed(run, everything)]
         terms = listed(self.budget, None if everything else 4)
         document: Document = [
@@ -50,7 +58,9 @@ class Verdict(Ruling):
         if self.passed:
             harmful = any(map(root_cause, self.runs))
             despite = ", even where the error below costs digits" * harmful
-            return Answer(f"Passed: {listed(labels)} meet{'s' * one} the budget{despite}.", "good")
+            text = f"Passed: {listed(labels)} meet{'s' * one} the budget{despite}."
+            figures = vector_figures(self.runs[0]) * one
+            return Answer(text + f" It has {figures}." * bool(figures), "good")
         count = counted(len(self.violations), "violation")
         return Answer(f"Failed: {listed(labels)} miss{'es' * one} the budget, with {count}.", "bad")
 

@@ -25,8 +25,8 @@ layers:
 def budget(tmp_path):
     def make(units=3, **keys):
         (tmp_path / "net.yaml").write_text(NETWORK.replace("UNITS", str(units)))
-        graph = load_job(tmp_path / "net.yaml").model.graph
-        return Budget(graph, BudgetConfig.model_validate(keys))
+        model = load_job(tmp_path / "net.yaml").model
+        return Budget(model, BudgetConfig.model_validate(keys))
 
     return make
 

@@ -92,10 +92,12 @@ def test_harmless_findings_are_only_named():
     assert "info: underflow in out" in prose(report, everything=True)
 
 
-def test_600_layers_fit_one_screen():
+def test_600_layers_fit_one_screen_and_a_table_of_kinds():
     report = analysis(large(broken=True))
     lines = report.to_text().splitlines()
-    assert len(lines) <= 40
+    kinds = report.to_text().partition("Shares by kind")[2].partition("\n\n")[0].splitlines()
+    assert len(kinds) == 2 + 11  # ten modules and the input
+    assert len(lines) - len(kinds) <= 40
     assert sum(line.startswith("error:") for line in lines) == 1
     assert any("7.attention.output.part3" in line for line in lines)  # the largest share
     assert "--all" in lines[-1]

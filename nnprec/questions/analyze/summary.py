@@ -10,7 +10,9 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.cost import total_bytes
 from nnprec.graph.movement import MOVEMENT
 from nnprec.measure.features import feature_axes, unless_switched_off_by_axis
+from nnprec.measure.health import health_of
 from nnprec.measure.measurement import Measurement, RunErrors
+from nnprec.measure.vectors import VectorStats
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits, digits_of
 from nnprec.numerics.formats import EXACT
@@ -207,6 +209,8 @@ def _output(
     rounded = figures.simulation.table.layers[reference.outputs[position].layer].storage != EXACT
     listed = len(stats.column_peaks) <= MOST_LISTED_FEATURES
     agreement = stats.agreement()
+    if vectors := errors.vectors.get(position):
+        output = _with_vector_figures(output, vectors)
     return replace(
         output,
         worst_sample=int(errors.stats.worst_samples[1][len(reference.layers) + position, 0]),
@@ -218,6 +222,22 @@ def _output(
         tolerance=tolerance(figures, errors, position)
         if rounded and kept_digits(layer) >= 1
         else None,
+    )
+
+
+def _with_vector_figures(output: OutputResult, stats: VectorStats) -> OutputResult:
+    output = replace(output, health=health_of(stats, output))
+    if stats.kind == "embedding":
+        return replace(output, cosine=1 - float(stats.peaks.max()))
+    divergence = stats.loss()
+    perplexity, reference, ratio = stats.perplexities() or (None, None, None)
+    return replace(
+        output,
+        kl_divergence=divergence.value,
+        kl_divergence_interval=divergence.interval,
+        perplexity=perplexity,
+        reference_perplexity=reference,
+        perplexity_ratio=ratio,
     )
 
 

@@ -7,10 +7,19 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from nnprec.config.budget import BudgetConfig, Limits
+from nnprec.diagnose.harm import is_costly
+from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Graph
 from nnprec.precision.globs import matches
 from nnprec.questions.budget.baseline import Baseline, BaselineRun
+from nnprec.questions.budget.vector_limits import (
+    FIGURES,
+    figure_for,
+    is_held,
+    require_figures,
+    require_outputs,
+)
 from nnprec.results import (
     MOST_LISTED_FEATURES,
     Finding,
@@ -37,9 +46,9 @@ def limits_of(limits: Limits) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Budget:
-    """Limits that suit this graph: any that could never be judged is refused on creation."""
+    """Limits that suit this model: any that could never be judged is refused on creation."""
 
-    graph: Graph
+    model: Model
     config: BudgetConfig
     baseline: Baseline | None = None
     max_drop: float = MAX_DROP
@@ -50,6 +59,7 @@ class Budget:
         if self.config.min_agreement is not None and not self._has_labels:
             self._require_agreement(self.config, outputs)
         self._require_features(self.config, outputs)
+        require_outputs(self.config, self.model, output_layers(self.graph), "no output")
         for glob, limits in self.config.layers.items():
             matched = [x.name for x in judged if matches(x.name, glob, x.module)]
             if not matched:
@@ -59,6 +69,12 @@ class Budget:
             if limits.min_agreement is not None:
                 self._require_agreement(limits, matched)
             self._require_features(limits, matched)
+            for layer in matched if limits.vector_keys else ():
+                require_outputs(limits, self.model, self._tensors(layer), f"no output of '{layer}'")
+
+    @property
+    def graph(self) -> Graph:
+        return self.model.graph
 
     def __bool__(self) -> bool:
         return bool(limits_of(self.config) or self.config.layers or self.baseline)
@@ -88,12 +104,18 @@ class Budget:
                 message=finding.message,
             )
             for finding in run.findings
-            if finding.severity == "error" and self._is_missed_by(finding)
+            if is_costly(finding) and self._is_missed_by(run, finding)
         ]
+        explained = bool(found)
+        require_figures(self.config, run.outputs)
         for output in run.outputs:
-            if not _known(output.digits, "digits", output) > 0:
+            if not _known(output.digits, "digits", output) > 0 and not self._accepts(output):
                 message = f"{_called(output)} keeps no digits"
                 found.append(self._violation(run, output, "no_digits", 0, None, message))
+            elif self._is_ruined(output) and not explained:
+                message = f"{_called(output)} is ruined in some samples or positions"
+                kept = output.worst_sample_digits or 0
+                found.append(self._violation(run, output, "ruined", kept, None, message))
             found += self._missed(run, output, self.config)
             if self.baseline:
                 found += self._dropped(report, run, output, self.baseline.runs[run.dtype])
@@ -104,11 +126,13 @@ class Budget:
             matched = [layer for layer in layers if matches(layer.name, glob, layer.module)]
             if not matched:
                 raise limits.mistake(None, f"the budget's glob '{glob}' matches no measured layer")
+            for name in {layer.name for layer in matched if limits.vector_keys}:
+                require_figures(limits, [layer for layer in matched if layer.name == name])
             found += [each for layer in matched for each in self._missed(run, layer, limits)]
         return list(dict.fromkeys(found))
 
-    def _is_missed_by(self, finding: Finding) -> bool:
-        """An error fails if what it harms is below the budget, or else below one digit."""
+    def _is_missed_by(self, run: Run, finding: Finding) -> bool:
+        """An error fails if what it harms is below the budget's digits, or else if it is broken."""
         harm, config = finding.harm, self.config
         if harm is None:
             return True
@@ -117,18 +141,37 @@ class Budget:
         limits = (
             config.min_worst_sample_digits if harm.part == "sample" else None,
             config.min_digits,
-            1,
         )
-        return harm.digits < next(limit for limit in limits if limit is not None)
+        limit = next((limit for limit in limits if limit is not None), None)
+        if limit is None and harm.health:
+            return not all(self._accepts(output) for output in run.outputs if output.health)
+        return harm.digits < (1 if limit is None else limit)
+
+    def _accepts(self, output: OutputResult) -> bool:
+        """Logits or an embedding that work, or whose even loss the budget's own limits judge."""
+        return output.health == "works" or (output.health == "degraded" and self._holds(output))
+
+    def _is_ruined(self, output: OutputResult) -> bool:
+        """A budget in digits alone is taken at its word."""
+        in_digits = (self.config.min_digits, self.config.min_worst_sample_digits) != (None, None)
+        return output.health == "ruined" and (self._holds(output) or not in_digits)
+
+    def _holds(self, output: OutputResult) -> bool:
+        rules = self.config.layers.items()
+        own = (limits for glob, limits in rules if matches(output.name, glob, output.module))
+        return any(is_held(limits, output) for limits in (self.config, *own))
 
     @property
     def _has_labels(self) -> bool:
         nodes = (self.graph.nodes[index] for index in self.graph.outputs.values())
         return any(node.integer and not node.constant for node in nodes)
 
+    def _tensors(self, layer: str) -> list[str]:
+        return [tensor for tensor, name in output_layers(self.graph).items() if name == layer]
+
     def _widths(self, layer: str) -> list[int]:
         """The last axis of each output that the layer makes."""
-        tensors = (tensor for tensor, name in output_layers(self.graph).items() if name == layer)
+        tensors = self._tensors(layer)
         return [(1, *self.graph.nodes[self.graph.outputs[x]].shape)[-1] for x in tensors]
 
     def _require_agreement(self, limits: Limits, layers: Iterable[str]) -> None:
@@ -163,7 +206,7 @@ class Budget:
             value = _known(figure, key, layer)
             if not _meets(key, value, limit):
                 said = wording.format(_apart(value, limit))
-                message = f"{_called(layer)} {said}, and {key} is {limit:g}"
+                message = f"{_called(layer)} {said}, and {key} is {_shown(limit)}"
                 yield self._violation(run, layer, key, value, limit, message)
 
     def _changed(self, run: Run, output: IntegerOutput) -> Iterator[Violation]:
@@ -284,6 +327,9 @@ def held_against(limits: Limits, layer: LayerResult) -> Iterator[Held]:
             yield Held(key, limit, layer.lost_digits, "loses {} digits")
         elif key == "min_agreement":
             yield Held(key, limit, output.agreement if output else None, "has an agreement of {}")
+        elif key in FIGURES:
+            if (figure := figure_for(key, layer)) is not None:
+                yield Held(key, limit, figure, FIGURES[key].wording)
         elif len(limit) == 1:
             yield Held(key, limit[0], layer.max_abs_error, "is off by up to {}")
         else:
@@ -297,7 +343,7 @@ def _meets(key: str, figure: float, limit: float) -> bool:
 
 
 def _shown(limit: float | tuple[float, ...]) -> str:
-    numbers = ", ".join(f"{x:g}" for x in (limit if isinstance(limit, tuple) else (limit,)))
+    numbers = ", ".join(f"{x:.12g}" for x in (limit if isinstance(limit, tuple) else (limit,)))
     return f"[{numbers}]" if ", " in numbers else numbers
 
 

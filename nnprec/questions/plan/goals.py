@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnprec.config.budget import Limits
+from nnprec.config.budget import VECTOR_KEYS, Limits
 from nnprec.precision.globs import matches
 from nnprec.precision.table import Table
 from nnprec.questions.budget.gate import Budget, held_against
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Run
+from nnprec.results import OutputResult, Run
 
 _PEAK_TO_RMS = 4  # of a few thousand errors
 _FINEST_DISAGREEMENT = 1e-4
+_FINEST_LOSS = 1e-40
 
 
 @dataclass(frozen=True)
@@ -20,21 +21,26 @@ class Goal:
     point: int  # among the reference's: a layer or an output
     limits: Limits
     digits: float  # that the limits ask for, roughly: the search corrects it by what it measures
+    by_loss: bool = (
+        False  # it limits KL, perplexity or a cosine, which digits foretell only roughly
+    )
 
     def spare(self, run: Run) -> float:
         """In digits, and negative where a limit is missed."""
         layer = [*run.layers, *run.outputs][self.point]
-        spares = [layer.worst_sample_digits or 0.0]
+        spares = [] if self.by_loss else [layer.worst_sample_digits or 0.0]
         for key, limit, figure, _ in held_against(self.limits, layer):
             if figure is None:
                 continue
-            if key == "max_abs_error":
+            if key in VECTOR_KEYS and isinstance(layer, OutputResult):
+                spares.append(_spare_loss(key, limit, figure, layer))
+            elif key == "max_abs_error":
                 spares.append(_digits_between(figure, limit, math.ulp(0)))
             elif key == "min_agreement":
                 spares.append(_digits_between(1 - figure, 1 - limit, _FINEST_DISAGREEMENT))
             else:
                 spares.append(limit - figure if key == "max_lost_digits" else figure - limit)
-        return min(spares)
+        return min(spares, default=0.0)
 
 
 def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table]) -> list[Goal]:
@@ -49,22 +55,44 @@ def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table])
             limits.min_agreement is not None
         ):  # decisions change about as often as the error is large
             wanted.append(_digits_between(1 - limits.min_agreement, 1, _FINEST_DISAGREEMENT))
+        values = max(reference.size(point), 1) / reference.graph.rows
+        typical = reference.scale(point) / math.sqrt(values)
         if limits.max_abs_error is not None:
-            typical = reference.scale(point) / math.sqrt(
-                reference.size(point) / reference.graph.rows
-            )
             error = min(limits.max_abs_error) / _PEAK_TO_RMS
             wanted.append(_digits_between(error, typical, typical * 1e-20))
-        return Goal(number, limits, max(wanted))
+        keys = [key for key in limits.vector_keys if VECTOR_KEYS[key] == reference.kind(point)]
+        for key in keys:  # KL = (the logits' error)^2 / 2, and 1 - cos = (relative error)^2 / 2
+            error = math.sqrt(2 * _loss(key, getattr(limits, key)))
+            size = 1.0 if key == "min_cosine" else typical
+            wanted.append(_digits_between(error, size, size * 1e-20))
+        return Goal(number, limits, max(wanted), by_loss=bool(keys))
 
-    layers = [reference.graph.layers[point.layer] for point in reference.layers]
-    outputs = [goal(point, budget.config) for point in range(len(layers), len(reference.points))]
+    layers, first = (
+        [reference.graph.layers[x.layer] for x in reference.points],
+        len(reference.layers),
+    )
+    outputs = [goal(point, budget.config) for point in range(first, len(layers))]
     return outputs + [
         goal(point, limits)
         for glob, limits in budget.config.layers.items()
         for point, layer in enumerate(layers)
         if matches(layer.name, glob, layer.module) and reference.points[point].nodes
+        if (point >= first) == bool(limits.vector_keys)  # only outputs have those figures
     ]
+
+
+def _loss(key: str, figure: float) -> float:
+    """What grows with the errors' variance. The logarithm of a perplexity ratio is about KL."""
+    if key == "max_perplexity_ratio":
+        return math.log(max(figure, 1.0))
+    return 1 - figure if key == "min_cosine" else figure
+
+
+def _spare_loss(key: str, limit: float, figure: float, output: OutputResult) -> float:
+    loss, most = _loss(key, figure), _loss(key, limit)
+    if key == "max_perplexity_ratio":  # it may fall by luck, so KL says how much room there is
+        loss = max(loss, min(output.kl_divergence or 0.0, most))
+    return _digits_between(loss, most, _FINEST_LOSS) / 2
 
 
 def _digits_between(small: float, large: float, finest: float) -> float:

@@ -31,6 +31,7 @@ _WORTH_TRYING = 0.985  # of the best plan's bytes
 _WORTH_MORE_RUNS = 0.9
 _TELLING = 1.0  # digits to spare, past which a run says little of the cheaper ones
 _UNPRICED = 0.2
+_LOSS_DOUBT = 0.5  # digits: errors that a vector's values share cost less KL than their price
 _FEWEST_TO_SPLIT = 32
 _MOST_TO_PLAN_ON = 1024
 
@@ -95,8 +96,9 @@ class Search:
     def _try_uniform(self) -> None:
         """The yardstick for the saving, and the plan to fall back on."""
         layers, dtypes = self.prices.bytes.shape
+        doubts = self._doubt + _LOSS_DOUBT * np.array([goal.by_loss for goal in self.prices.goals])
         for choice in sorted(((dtype,) * layers for dtype in range(dtypes)), key=self.prices.cost):
-            hopeful = (self.prices.variance(choice) <= self._budgeted * 100**self._doubt).all()
+            hopeful = (self.prices.variance(choice) <= self._budgeted * 100**doubts).all()
             if hopeful and self.prices.allows(choice) and self._simulate(choice).passed:
                 return
 
@@ -119,8 +121,9 @@ class Search:
         for goal in range(len(level) * bool(telling)):
             nearest = telling[np.argmin([abs(attempt.spares[goal]) for attempt in telling])]
             spare, variance = nearest.spares[goal], self.prices.variance(nearest.choice)[goal]
-            if variance and (spare < _TELLING or self.prices.goals[goal].digits):
-                reach = (1e-4, 10) if spare < _TELLING else (0.1, 2)
+            by_loss = self.prices.goals[goal].by_loss  # then any run says more than the first guess
+            if variance and (spare < _TELLING or self.prices.goals[goal].digits or by_loss):
+                reach = (1e-4, 1e4) if by_loss else (1e-4, 10) if spare < _TELLING else (0.1, 2)
                 level[goal] *= np.clip(variance * 100 ** min(spare, 20) / level[goal], *reach)
         mixes = [attempt.passed for attempt in telling if len(set(attempt.choice)) > 1]
         first = _HOPE[1 if any(mixes) else min(len(mixes), len(_HOPE) - 1)]
@@ -177,7 +180,7 @@ class Search:
         spares = np.array([goal.spare(run) for goal in self.prices.goals])
         for number, goal in enumerate(self.prices.goals):
             error, size = stats.error[goal.point, unseen], stats.reference[goal.point, unseen]
-            if len(error):
+            if len(error) and (goal.limits.min_digits is not None or not goal.by_loss):
                 kept = digits(norms(error)[0], norms(size)[0], math.inf)
                 spares[number] = min(spares[number], kept - (goal.limits.min_digits or 0))
         # A miss that no price speaks of, such as one of agreement, asks for more digits everywhere.

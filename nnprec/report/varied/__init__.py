@@ -9,7 +9,7 @@ from nnprec.questions.budget.gate import cheapest
 from nnprec.report.comparison import Comparison
 from nnprec.report.document import Abridged, Document, Gallery, Heading, Picture, visible
 from nnprec.report.junit import JunitSuite
-from nnprec.report.layers import choose_rows, digits_table
+from nnprec.report.layers import digits_table, outline
 from nnprec.report.spreadsheet import Record
 from nnprec.report.varied.answers import answers
 from nnprec.report.varied.notes import assumptions_by_value, notices
@@ -61,7 +61,7 @@ class VariedComparison(Comparison):
         points, reports = self._points(), list(map(self._report, self.variants))
         document = [*answers(points), *tables(points), *notices(points, everything)]
         for variant, report in zip(self.variants, reports, strict=True) if everything else ():
-            table = digits_table(report, choose_rows(report.runs, None))
+            table = digits_table(report, outline(report.runs, None))
             document += [Heading("Digits by layer", assigned(variant.varied)), table]
         document += [Gallery(self._pictures), *assumptions_by_value(reports, everything)]
         return document if everything else [*document, Abridged()]

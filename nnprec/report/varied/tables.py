@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from nnprec.config.vary import flow
 from nnprec.report.document import Cell, Column, Document, Heading, TableBlock
+from nnprec.report.grouping import grouped
 from nnprec.report.phrases import digits_cell
 from nnprec.report.runs import RunRow, run_table
 from nnprec.report.varied.results import Point, by_dtype, series
 
-_OPTIONAL = ("agree", "share")  # in a narrow terminal they make room for the values
+_OPTIONAL = ("agree", "weights", "share")  # in a narrow terminal they make room for the values
 
 
 def tables(points: Sequence[Point]) -> Document:
@@ -24,12 +25,15 @@ def tables(points: Sequence[Point]) -> Document:
 def _table(points: Sequence[Point], key: str, with_dtype: bool) -> TableBlock:
     # Row by row, since each value's own reference says which of its figures are exact.
     rows = [run_table(x.report, [RunRow(x.run.dtype, x.run, x.met)]).columns for x in points]
-    dtypes, digits, *others = (
-        replace(parts[0], cells=[x.cells[0] for x in parts], optional=parts[0].title in _OPTIONAL)
-        for parts in zip(*rows, strict=True)
+    by_title = grouped((column for row in rows for column in row), lambda column: column.title)
+    dtypes, *others = (
+        replace(x[0], cells=[y.cells[0] for y in x], optional=x[0].optional or title in _OPTIONAL)
+        for title, x in by_title.items()
+        if len(x) == len(rows)  # a varied `output_kind` changes the figures
     )
     values = Column(key, [Cell(flow(point.run.varied[key])) for point in points], "text")
     predicted = Column(
         "predicted", [digits_cell(x.report, x.run.output.predicted_digits) for x in points]
     )
-    return TableBlock([values, *[dtypes] * with_dtype, digits, predicted, *others])
+    others.insert([column.title for column in others].index("digits") + 1, predicted)
+    return TableBlock([values, *[dtypes] * with_dtype, *others])

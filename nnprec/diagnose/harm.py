@@ -1,0 +1,50 @@
+"""What counts as broken: values under one digit, and logits or embeddings that do not work.
+
+Findings, the gate and the reports all ask here. `measure/health.py` decides what works.
+"""
+
+from dataclasses import replace
+from typing import get_args
+
+from nnprec.results import Finding, Harm, Health, OutputResult, Run
+
+_SAME = 0.01  # digits, between an experiment's figure and the measurement's
+
+
+def is_usable(output: OutputResult) -> bool:
+    return output.health == "works" if output.health else (output.digits or 0) >= 1
+
+
+def is_breaking(harm: Harm | None) -> bool:
+    if harm is None:
+        return True
+    return harm.health != "works" if harm.health else (harm.digits or 0) < 1
+
+
+def is_costly(finding: Finding) -> bool:
+    """An error, or what would be one by its digits. A limit on digits applies to both."""
+    return finding.severity == "error" or bool(finding.harm and finding.harm.health)
+
+
+def with_health(run: Run, harm: Harm, layer: str = "") -> Harm:
+    """If only logits and embeddings are harmed. A lost feature is one of `layer`'s outputs."""
+    if harm.digits is None:
+        return harm
+    if harm.part == "feature":
+        outputs = [output for output in run.outputs if output.name == layer]
+        spared = all(output.health for output in outputs)
+    else:
+        outputs = run.outputs
+        others = [output.worst_sample_digits or 0.0 for output in outputs if not output.health]
+        others += [output.digits for output in run.integer_outputs if output.digits is not None]
+        spared = all(digits > max(1, harm.digits + _SAME) for digits in others)
+    states = [output.health for output in outputs if output.health and spared]
+    return replace(harm, health=max(states, key=get_args(Health).index, default=None))
+
+
+def weighed(run: Run, finding: Finding) -> Finding:
+    """An error that leaves the model working is a warning."""
+    if finding.severity != "error" or finding.harm is None:
+        return finding
+    harm = with_health(run, finding.harm, finding.layer)
+    return replace(finding, harm=harm, severity="warning" if harm.health == "works" else "error")

@@ -1,0 +1,128 @@
+"""Figures of outputs that are used as whole vectors: logits, and embeddings."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from nnprec.engine.model import OutputKind
+from nnprec.measure.errors import Estimate, Groups
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.vectors import cosine_distance, information, kl_divergence, log_softmax
+from nnprec.reference.judged import JudgedValues, deviation
+
+_CHUNK = 2**16  # values at a time, to stay in the CPU's cache whatever the vocabulary
+
+
+class Figure(IntEnum):
+    """Of one vector, or their sum over several. All are 0 for padding."""
+
+    SCORED = 0
+    LOSS = 1  # the KL divergence, or 1 - cos
+    INFORMATION = 2  # the loss of a vector of zeros
+    ERROR = 3  # the standard deviation of the logits' errors
+    TARGETS = 4  # 1 where a next token is scored
+    SURPRISE = 5  # -log q(next token)
+    REFERENCE_SURPRISE = 6
+
+
+def measure_vectors(
+    kind: OutputKind, truth: JudgedValues, value: Array, samples: int, tokens: Array | None
+) -> Array:
+    """As (figures, samples, positions). `tokens` are those of a causal language model."""
+    width = truth.node.shape[-1]
+
+    def vectors(x: Array) -> Array:
+        return truth.by_sample(x).reshape(truth.samples, -1, width)[:samples]
+
+    true, found, padding = vectors(truth.reference), vectors(value), truth.left_out.get("padding")
+    scored = np.ones(true.shape[:2], bool)
+    if padding is not None:
+        scored &= ~vectors(padding).all(-1)
+    figures, targets = np.zeros((len(Figure), *scored.shape)), np.zeros(scored.shape, np.intp)
+    figures[Figure.SCORED] = scored
+    if tokens is not None:  # padding neither predicts nor is predicted, on either side
+        following = tokens.real.reshape(truth.samples, -1)[:samples, 1:]
+        counted = scored[:, :-1] & scored[:, 1:] & (-width <= following) & (following < width)
+        figures[Figure.TARGETS, :, :-1], targets[:, :-1] = counted, np.where(counted, following, 0)
+    places, step = np.argwhere(scored), max(_CHUNK // width, 1)
+    for start in range(0, len(places), step):
+        at = tuple(places[start : start + step].T)
+        if kind == "logits":
+            own = _of_logits(true[at], found[at], targets[at])
+        else:
+            own = _of_embeddings(true[at].real.astype(float), found[at].real.astype(float))
+        for figure, values in own.items():
+            figures[figure][at] = values
+    figures[Figure.SURPRISE :, figures[Figure.TARGETS] == 0] = 0.0
+    return figures
+
+
+def _of_logits(true: Array, found: Array, targets: Array) -> dict[Figure, Array]:
+    log_p, log_q = (log_softmax(x.real.astype(float)) for x in (true, found))
+    error, at = deviation(found, true), (np.arange(len(targets)), targets)
+    possible = np.where(np.exp(np.maximum(log_p, log_q)) == 0, 0.0, error)
+    return {
+        # A row that is all -inf in both runs has no probabilities, and no error either.
+        Figure.LOSS: np.where(error.any(-1), kl_divergence(log_p, log_q, error), 0.0),
+        Figure.INFORMATION: information(log_p),
+        Figure.ERROR: _or_infinity(possible.std(-1)),
+        Figure.SURPRISE: _or_infinity(-log_q[at]),
+        Figure.REFERENCE_SURPRISE: _or_infinity(-log_p[at]),
+    }
+
+
+def _of_embeddings(true: Array, found: Array) -> dict[Figure, Array]:
+    matched = np.isinf(true) & (true == found)
+    return {Figure.LOSS: cosine_distance(*np.where(matched, 0.0, [true, found]))}
+
+
+def _or_infinity(x: Array) -> Array:
+    return np.where(np.isnan(x), np.inf, x)
+
+
+class VectorStats:
+    """Arrays are by figure, and then by group of samples or by position."""
+
+    def __init__(self, kind: OutputKind, groups: Groups) -> None:
+        self.kind, self._groups = kind, groups
+        self._sums = np.zeros((len(Figure), groups.count))
+        self.worst_samples = np.zeros_like(self._sums)  # each group's, as means over its vectors
+        self.peaks = np.zeros(groups.count)  # the largest loss of one vector
+        self._positions = np.zeros((len(Figure), 1))
+
+    def add(self, first: int, figures: Array) -> None:
+        self._positions = self._positions + figures.sum(1)
+        for part, samples in self._groups.chunks(first, figures.shape[1]):
+            slots, sums = samples % self._groups.count, figures[:, part].sum(2)
+            self._sums[:, slots] += sums
+            self.peaks[slots] = np.maximum(self.peaks[slots], figures[Figure.LOSS, part].max(1))
+            means, kept = _means(sums), self.worst_samples[:, slots]
+            worse = (means[Figure.LOSS] > kept[Figure.LOSS]) | (kept[Figure.SCORED] == 0)
+            self.worst_samples[:, slots] = np.where(worse, means, kept)
+
+    @property
+    def positions(self) -> Array:
+        """As means over the samples."""
+        return _means(self._positions)
+
+    def mean(self, figure: Figure) -> float:
+        return float(_means(self._sums.sum(1))[figure])
+
+    def loss(self) -> Estimate:
+        """The mean over all vectors. An infinite one has no interval."""
+        value = self.mean(Figure.LOSS)
+        sums = self._groups.resample(self._sums[: Figure.LOSS + 1]) if value < np.inf else None
+        return Estimate.of(value, None if sums is None else _means(sums)[Figure.LOSS])
+
+    @np.errstate(all="ignore")
+    def perplexities(self) -> tuple[float, float, float] | None:
+        """The simulated one, the reference's and their ratio, if any next token was scored."""
+        targets, found, true = self._sums[Figure.TARGETS :].sum(1)
+        if not targets:
+            return None
+        found, true, ratio = _or_infinity(np.exp(np.array([found, true, found - true]) / targets))
+        return float(found), float(true), float(ratio)
+
+
+def _means(sums: Array) -> Array:
+    return np.asarray(sums / np.maximum(sums[Figure.SCORED], 1))

@@ -1,0 +1,44 @@
+"""Columns of shares, and a large model's table by kind of module."""
+
+from collections.abc import Sequence
+
+from nnprec.errors import listed
+from nnprec.report.blocks import LayerRow
+from nnprec.report.document import Cell, Column, Document, Heading, Paragraph, TableBlock
+from nnprec.report.phrases import module_shares, percent
+from nnprec.results import Run
+
+_LARGEST = 2  # modules that are named
+
+
+def share_cell(share: float) -> Cell:
+    return Cell(percent(share), bar=min(share, 1))
+
+
+def share_cells(shares: Sequence[float], bars: bool = True) -> list[Cell]:
+    """To a tenth of a percent. The largest remainders are rounded up, so that they add to 100%."""
+    tenths = [int(1000 * share) for share in shares]
+    remainders = sorted(range(len(shares)), key=lambda i: tenths[i] - 1000 * shares[i])
+    for index in remainders[: round(1000 * sum(shares)) - sum(tenths)]:
+        tenths[index] += 1
+    return [
+        Cell(f"{count / 1000:.1%}", bar=min(share, 1) if bars else None)
+        for count, share in zip(tenths, shares, strict=True)
+    ]
+
+
+def kind_table(runs: Sequence[Run], rows: Sequence[LayerRow]) -> Document:
+    runs = [run for run in runs if run.sources]
+    if not runs or not rows:
+        return []
+    alone = len(runs) == 1
+    shares = (Column(x.dtype, share_cells([row.share(x) for row in rows], alone)) for x in runs)
+    names = Column("kind", [Cell(row.name) for row in rows], "name")
+    return [Heading("Shares by kind of module", "in all blocks"), TableBlock([names, *shares])]
+
+
+def largest_shares(run: Run) -> Document:
+    """One module of one block shows in neither table."""
+    ranked = sorted(module_shares(run).items(), key=lambda item: -item[1])[:_LARGEST]
+    named = [f"{name} ({percent(share)})" for name, share in ranked if share >= 0.05]
+    return [Paragraph(f"Most arises in {listed(named)}.")] if named else []

@@ -1,0 +1,124 @@
+"""Tables by block and by kind of module, the figures of logits, and the notebook's fragment."""
+
+import csv
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+import nnprec
+from nnprec.report.document import TableBlock, visible
+from tests.analysis.language_models import transformer
+from tests.report.samples import AWKWARD_NAMES, CONTROL_NAMES, analysis, every_kind, layer, run
+
+KINDS = ["input_layernorm", "self_attn.q_proj", "self_attn", "mlp.up_proj", "mlp.down_proj"]
+
+
+def llama(blocks, dtype="float16", prefix="model"):
+    inner = [
+        f"{prefix}.layers.{i}{part}"
+        for i in range(blocks)
+        for part in [*map(".{}".format, KINDS), ""]
+    ]
+    modules = [f"{prefix}.embed_tokens", "", *inner, f"{prefix}.norm", "lm_head"]
+    shares = np.random.default_rng(blocks).dirichlet(np.ones(len(modules))).tolist()
+    layers = [
+        layer(f"{module}/step", 3 - i / len(modules), share, module=module, type="add")
+        for i, (module, share) in enumerate(zip(modules, shares, strict=True))
+    ]
+    return run(layers, dtype)
+
+
+def tables(report):
+    blocks = (block for block in report.document() if isinstance(block, TableBlock))
+    return [{row[0].text: row[-1] for row in block.rows} for block in blocks]
+
+
+@pytest.mark.parametrize("prefix", ["model", "0.gpt2"])
+def test_blocks_and_kinds_come_from_module_paths(prefix):
+    own = llama(30, prefix=prefix)
+    blocks, kinds = tables(analysis(own))
+    first, last = [f"{prefix}.embed_tokens", "(top level)"], [f"{prefix}.norm", "lm_head"]
+    assert [*blocks] == [*first, *(f"{prefix}.layers.{i}" for i in range(30)), *last]
+    assert [*kinds] == [*first, *KINDS, "(add)", *last]
+    in_block = [
+        x.error_share for x in own.layers if f"{x.module}.".startswith(f"{prefix}.layers.1.")
+    ]
+    of_kind = [x.error_share for x in own.layers if x.module.endswith("q_proj")]
+    assert blocks[f"{prefix}.layers.1"].bar == pytest.approx(sum(in_block))
+    assert kinds["self_attn.q_proj"].bar == pytest.approx(sum(of_kind))
+
+
+@pytest.mark.parametrize("blocks", [4, 30, 126])
+@pytest.mark.parametrize("dtypes", [["float16"], ["float32", "float16", "bfloat16"]])
+def test_printed_shares_add_up_and_fit(blocks, dtypes):
+    report = analysis(*(llama(blocks, dtype) for dtype in dtypes))
+    for table in tables(report):
+        assert sum(float(cell.text.rstrip("%")) for cell in table.values()) == pytest.approx(100)
+        assert len(table) <= 40
+        assert "lm_head" in table
+    assert max(map(len, report.to_text().splitlines())) <= 80
+
+
+def test_very_many_blocks_are_merged():
+    assert [*tables(analysis(llama(126)))[0]][2:4] == ["model.layers.0-3", "model.layers.4-7"]
+
+
+def test_a_deep_chain_without_modules_goes_by_its_names():
+    layers = [layer(f"{x}{i}", share=0.01, type=x) for i in range(50) for x in ("dense", "relu")]
+    blocks, kinds = tables(analysis(run(layers)))
+    assert next(iter(blocks)) == "dense0 to dense1"
+    assert {name: cell.text for name, cell in kinds.items()} == {
+        "(dense)": "50.0%",
+        "(relu)": "50.0%",
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "titles", "field"),
+    [("logits", "KL perplexity top-1", "perplexity"), ("embedding", "cosine", "cosine")],
+)
+def test_logits_and_embeddings_lead_with_their_own_figures(kind, titles, field):
+    report = nnprec.compare(transformer(), dtype=["float16", "fp8"], output_kind=kind)
+    [header] = [x for x in report.to_text().splitlines() if x.startswith("dtype")]
+    assert " ".join(header.split()).startswith(f"dtype {titles} digits")
+    assert "weights" in header
+    *_, inner, last = csv.DictReader(report.to_csv().splitlines())
+    assert (inner[field], float(last[field])) == ("", getattr(report.runs[1].output, field))
+    assert int(last["weight_bytes"]) == report.runs[1].weight_bytes
+
+
+def test_a_varied_output_kind_keeps_the_shared_columns():
+    report = nnprec.compare(transformer(), dtype="float16", vary="output_kind=values,logits")
+    assert [*tables(report)[0]] == ["values", "logits"]
+
+
+class Fragment(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.open, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        assert {name for name, _ in attrs} <= {"style", "class"}
+        self.tags.add(tag)
+        self.open += [tag] * (tag != "br")
+
+    def handle_endtag(self, tag):
+        assert self.open.pop() == tag
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize("name", [*AWKWARD_NAMES, *CONTROL_NAMES, '"><style>'])
+def test_a_notebook_shows_names_as_text_without_the_plot_extra(name, monkeypatch):
+    for module in ("jinja2", "matplotlib", "markupsafe"):
+        monkeypatch.setitem(sys.modules, module, None)
+    for report in every_kind(name):
+        fragment = Fragment(report._repr_html_())
+        assert visible(name) in fragment.text
+        assert "table" in fragment.tags
+        assert not fragment.open
+        assert fragment.tags.isdisjoint({"html", "head", "body", "style", "script", "link"})
