@@ -78,7 +78,7 @@ class ReferenceModel:
         self.orders = sample_orders(model, self.judged_nodes)
         self._logits = {p.nodes[0] for p in self.outputs if self.kind(p) == "logits"}
         self._logits -= {p.nodes[0] for p in self.outputs if self.kind(p) != "logits"}
-        self._masks, self._padding = Masks(program, self._logits), Padding(self.graph)
+        self._masks, self._padding = Masks(program, self._logits), Padding(model)
         self.sizes = [Sizes(self.graph, point.nodes[0]) for point in self.outputs]
         self._plans: dict[int, tuple[list[Stage], list[Node]]] = {}
         self._constant_peaks: dict[int, float] = {}

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from nnprec.engine.model import Model
+from nnprec.engine.vector_outputs import token_inputs
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array, Shape
 
@@ -17,12 +19,13 @@ MASK_INPUT = "attention_mask"
 
 
 class Padding:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, model: Model) -> None:
+        graph = model.graph
         self._graph, self._strides = graph, {}
         if MASK_INPUT in graph.inputs:
             self._mask = mask = graph.nodes[graph.inputs[MASK_INPUT]]
             if mask.size and mask.shape and mask.size == graph.rows * mask.shape[-1]:
-                self._strides = _output_strides(graph, mask)
+                self._strides = _output_strides(model, mask)
 
     def find(self, feed: Mapping[int, Array]) -> dict[int, Array]:
         """By output node, for one batch."""
@@ -40,14 +43,19 @@ class Padding:
         return found
 
 
-def _output_strides(graph: Graph, mask: Node) -> dict[int, int]:
-    length = mask.shape[-1]
+def _output_strides(model: Model, mask: Node) -> dict[int, int]:
+    graph, length = model.graph, mask.shape[-1]
     inputs = (graph.nodes[index] for index in graph.inputs.values())
     aligned = {x.index for x in inputs if x.size and x.shape[: len(mask.shape)] == mask.shape}
     paths = {index: _strides(graph, {index}, mask.shape) for index in aligned}
     # A decoder's tokens may be as many as the encoder's, but the mask never lies along them.
     meeting = {i for i in aligned if any(map(set.intersection, paths[i], paths[mask.index]))}
-    strides = _strides(graph, meeting if len(meeting) > 1 else aligned, mask.shape)
+    padded = meeting if len(meeting) > 1 else aligned
+    strides = _strides(graph, padded, mask.shape)
+    # A recurrence takes the axis apart, but a language model's logits show where it lies.
+    for name, index in graph.outputs.items():
+        if not strides[index] and padded.intersection(token_inputs(model, name)):
+            strides[index] = {graph.nodes[index].shape[-1]}
     # Of an attention map's two axes, the queries' comes first. The batch must lie outside it.
     found = {index: max(strides[index]) for index in graph.outputs.values() if strides[index]}
     return {

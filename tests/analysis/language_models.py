@@ -64,7 +64,7 @@ def probabilities(logits):
 @mpmath.workdps(80)
 def kl(true, found):
     pairs = zip(probabilities(true), probabilities(found), strict=True)
-    return float(mpmath.fsum(p * mpmath.log(p / q) for p, q in pairs if p))
+    return float(mpmath.fsum(p * mpmath.log(p / q) for p, q in pairs if p > 1e-300))
 
 
 def perplexity(logits, input_ids, attention_mask):

@@ -14,6 +14,7 @@ from nnprec.numerics.vectors import cosine_distance, kl_divergence, log_softmax
 from nnprec.questions.analyze.analysis import Setup, analyze_model
 from tests.analysis import language_models as lm
 from tests.analysis.networks import dense, run_of, write
+from tests.onnx_import.building import normal, parse, save
 
 
 @np.errstate(all="ignore")
@@ -84,11 +85,14 @@ def test_a_padded_language_model(tmp_path, dtype, side, batch):
 
 
 def test_the_least_cosine_leaves_padding_out(tmp_path):
-    data, path = lm.text(), lm.mixer(tmp_path)
+    text = """(float[N,6,8] x, int64[N,6] attention_mask) => (float[N,6,8] y) { y = Tanh(x) }"""
+    mask, path = lm.text()["attention_mask"], save(tmp_path, parse(text))
+    data = {"x": normal(10, 6, 8) * np.where(mask, 1, 1e-7)[..., None], "attention_mask": mask}
     output, a, b = lm.dumped(tmp_path, path, data=data, dtype="e5m2", output_kind="embedding")
+    assert not b[mask == 0].any()
+    a, b = a[mask == 1], b[mask == 1]
     cosines = (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
-    assert output.cosine == pytest.approx(cosines[data["attention_mask"] == 1].min(), abs=1e-12)
-    assert output.cosine > cosines.min()
+    assert output.cosine == pytest.approx(cosines.min(), abs=1e-12)
     assert (output.kl_divergence, output.perplexity) == (None, None)
 
 

@@ -31,7 +31,6 @@ _WORTH_TRYING = 0.985  # of the best plan's bytes
 _WORTH_MORE_RUNS = 0.9
 _TELLING = 1.0  # digits to spare, past which a run says little of the cheaper ones
 _UNPRICED = 0.2
-_LOSS_DOUBT = 0.5  # digits: errors that a vector's values share cost less KL than their price
 _FEWEST_TO_SPLIT = 32
 _MOST_TO_PLAN_ON = 1024
 
@@ -96,9 +95,11 @@ class Search:
     def _try_uniform(self) -> None:
         """The yardstick for the saving, and the plan to fall back on."""
         layers, dtypes = self.prices.bytes.shape
-        doubts = self._doubt + _LOSS_DOUBT * np.array([goal.by_loss for goal in self.prices.goals])
+        # An error that a vector's values share costs no KL, so there no price rules a dtype out.
+        by_loss = [goal.by_loss for goal in self.prices.goals]
+        most = np.where(by_loss, np.inf, self._budgeted * 100**self._doubt)
         for choice in sorted(((dtype,) * layers for dtype in range(dtypes)), key=self.prices.cost):
-            hopeful = (self.prices.variance(choice) <= self._budgeted * 100**doubts).all()
+            hopeful = (self.prices.variance(choice) <= most).all()
             if hopeful and self.prices.allows(choice) and self._simulate(choice).passed:
                 return
 
