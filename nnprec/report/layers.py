@@ -35,7 +35,11 @@ def outline(runs: Sequence[Run], most_blocks: int | None) -> Outline:
         by_module = any(row.name != row.layer(runs[0]).name for row in rows)
         return Outline("module" if by_module else "layer", rows)
     shown = sorted(index for row in rows for index in row.members)
-    return Outline("block", by_block(runs, shown, most_blocks), by_kind(runs, shown))
+    layers = runs[0].layers
+    seen = {"", *(layers[index].module for index in shown)}
+    moving = [i for i, layer in enumerate(layers) if layer.module not in seen]  # such as a lookup
+    blocks = by_block(runs, sorted(shown + moving), most_blocks)
+    return Outline("block", blocks, by_kind(runs, shown))
 
 
 def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:

@@ -41,7 +41,7 @@ def vector_columns(runs: Sequence[Run]) -> Iterator[Column]:
             yield Column(title, cells)
 
     yield from column("KL", "kl_divergence", 1, divergence)
-    yield from column("perplexity", "perplexity_ratio", 1, change)
+    yield from column("ppl", "perplexity_ratio", 1, change)
     yield from column("cosine", "cosine", -1, cosine)
 
 

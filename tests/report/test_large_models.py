@@ -77,7 +77,7 @@ def test_a_deep_chain_without_modules_goes_by_its_names():
 
 @pytest.mark.parametrize(
     ("kind", "titles", "field"),
-    [("logits", "KL perplexity top-1", "perplexity"), ("embedding", "cosine", "cosine")],
+    [("logits", "KL ppl top-1", "perplexity"), ("embedding", "cosine", "cosine")],
 )
 def test_logits_and_embeddings_lead_with_their_own_figures(kind, titles, field):
     report = nnprec.compare(transformer(), dtype=["float16", "fp8"], output_kind=kind)
