@@ -13,6 +13,7 @@ from nnprec.results import LayerResult, Run
 
 TOP_LEVEL = "(top level)"
 _MOST_KINDS = 16
+_MOST_SERIES = 16  # such as the embedding, the encoder's blocks and the head
 _BLOCK_ENDS = (re.compile(r"(?:^|\.)\d+(?=\.|$)"), re.compile(r"\d+(?=[./]|$)"))  # h.3, block3
 
 
@@ -36,14 +37,15 @@ class _Place(NamedTuple):
 
 
 def by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[LayerRow]:
-    """From first to last. Past the limit, neighbours are merged: blocks first, and then any."""
+    """From first to last. Past `limit` blocks, neighbours merge. Lone modules keep their rows."""
     places = _places(runs[0].layers)
     rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].block).items()]
     rows.sort(key=lambda row: row.members[-1])
     series = _series(rows)
-    series = series if len(series) <= limit // 2 else [rows]
+    series = series if len(series) <= _MOST_SERIES else [rows]
+    lengths = [len(each) for each in series if len(each) > 1]
     step = 1
-    while sum(-(-len(each) // step) for each in series) > limit:
+    while sum(-(-length // step) for length in lengths) > max(limit, len(lengths)):
         step += 1
     return [_merged(each[i : i + step]) for each in series for i in range(0, len(each), step)]
 

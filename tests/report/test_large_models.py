@@ -65,6 +65,13 @@ def test_very_many_blocks_are_merged():
     assert [*tables(analysis(llama(126)))[0]][2:4] == ["model.layers.0-3", "model.layers.4-7"]
 
 
+def test_lone_modules_are_not_merged_with_blocks():
+    report = analysis(*(llama(30, dtype) for dtype in ("float32", "float16", "bfloat16", "fp8")))
+    names = [*tables(report)[0]]
+    assert names[:3] == ["model.embed_tokens", "(top level)", "model.layers.0-2"]
+    assert names[-3:] == ["model.layers.27-29", "model.norm", "lm_head"]
+
+
 def test_a_deep_chain_without_modules_goes_by_its_names():
     layers = [layer(f"{x}{i}", share=0.01, type=x) for i in range(50) for x in ("dense", "relu")]
     blocks, kinds = tables(analysis(run(layers)))
