@@ -105,7 +105,7 @@ def load_job(
         model, read = like.model, list(like.files)
     else:
         model, read = _load_model(config, path, modes, module_outputs)
-    model = replace(model, output_kinds=output_kinds(config, output_kind, model.graph))
+    model = replace(model, output_kinds=output_kinds(config, output_kind, model))
     if config.precision:
         _check_globs(config.precision.layers or {}, model)
         planned = is_plan(path if precision is None and _is_yaml(source) else precision)
