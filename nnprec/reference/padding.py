@@ -57,7 +57,8 @@ def _output_strides(model: Model, mask: Node) -> dict[int, int]:
         if not strides[index] and padded.intersection(token_inputs(model, name)):
             strides[index] = {graph.nodes[index].shape[-1]}
     # Of an attention map's two axes, the queries' comes first. The batch must lie outside it.
-    found = {index: max(strides[index]) for index in graph.outputs.values() if strides[index]}
+    ports = (*graph.outputs.values(), *graph.module_outputs.values())
+    found = {index: max(strides[index]) for index in ports if strides[index]}
     return {
         index: stride
         for index, stride in found.items()
