@@ -1,6 +1,7 @@
 """What the commands call. Bad input raises UserError, and does so before any long work."""
 
 from nnprec.api.analysis import analyze
+from nnprec.api.closeness import assert_close
 from nnprec.api.comparison import compare
 from nnprec.api.options import Options
 from nnprec.api.planning import plan
@@ -23,6 +24,7 @@ __all__ = [
     "Verdict",
     "Verification",
     "analyze",
+    "assert_close",
     "check",
     "compare",
     "plan",

@@ -1,26 +1,55 @@
 """`nnprec.verify`."""
 
-from typing import Unpack
+import dataclasses
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Unpack
 
 from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays
 from nnprec.api.task import Task
+from nnprec.config.document import as_path
+from nnprec.config.in_memory import is_array
+from nnprec.config.module import ModuleSource, names_module
 from nnprec.data.inputs import is_table
 from nnprec.errors import UserError
+from nnprec.frontends.job import own_config, require
+from nnprec.precision.keys import AUTOCAST, Precision
+from nnprec.precision.modes import mode_of
 from nnprec.questions.verify.observed import load_observed
 from nnprec.report.verification import Verification, hints
 
 
-def verify(model: ModelSource, *, outputs: Arrays, **options: Unpack[Options]) -> Verification:
-    """Whether a runtime's outputs are those of a correct implementation. A bug is a result."""
-    if (given := file_or_arrays(outputs, "outputs")) is None:
+def verify(
+    model: ModelSource, *, outputs: Arrays | Callable[..., Any], **options: Unpack[Options]
+) -> Verification:
+    """Whether a runtime's outputs are those of a correct implementation. A bug is a result.
+
+    `outputs` may also be the deployed PyTorch module, or a function of tensors, which is then run.
+    """
+    if outputs is None:
         raise UserError("there is nothing to verify", place="outputs")
     if options.get("scheduler") is not None:
         raise UserError("verify has no such option", place="scheduler")
-    task = Task.load(model, options, reads=[given])
-    job, (precision, *others) = task.job, task.chosen_precisions()
-    if others:
-        raise UserError("outputs come from one dtype", hint="choose it with --dtype")
-    task.refuse_exact([precision], "verify")
+    if callable(outputs) and not isinstance(outputs, type):
+        return _of_module(model, outputs, options)
+    path = as_path(outputs, "outputs") if isinstance(outputs, str | PathLike) else None
+    if path and names_module(str(path)) and (source := own_config(path).module):
+        return _of_module(model, source, options)
+    return _of_arrays(model, path or outputs, options)
+
+
+def _of_arrays(model: ModelSource, outputs: object, options: Options) -> Verification:
+    task = Task.load(model, options, reads=[outputs], module_outputs=True)
+    job, precision = task.job, _only_precision(task)
+    is_nested = isinstance(outputs, Mapping | list | tuple) or dataclasses.is_dataclass(outputs)
+    if job.config.module is not None and is_nested:
+        from nnprec.frontends.torch.nested import named_outputs
+
+        named = named_outputs(outputs, is_array)
+        outputs = outputs if named.keys().isdisjoint(job.model.graph.outputs) else named
+    given = file_or_arrays(outputs, "outputs")
+    assert given is not None
     from nnprec.questions.analyze.dump import named_values
     from nnprec.questions.verify.verify import verify
 
@@ -29,3 +58,35 @@ def verify(model: ModelSource, *, outputs: Arrays, **options: Unpack[Options]) -
         report, arrays = verify(job.model, precision, observed, setup)
     text = is_table(given)
     return task.finish(Verification.of(report, arrays, not_judged, hints(report, arrays, text)))
+
+
+def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Verification:
+    require("torch", "running a deployed module", "outputs")
+    from nnprec.frontends.torch.deployed import Deployed
+    from nnprec.frontends.torch.recorder import Recorder
+    from nnprec.questions.verify.modules import verify_module
+    from nnprec.questions.verify.verify import noiseless
+
+    reads = [getattr(source, "file", None)]
+    task = Task.load(model, options, reads=reads, module_outputs=True)
+    deployed = Deployed.load(source, task.job.config.seed, options.get("device"))
+    precision = _only_precision(task, deployed.dtype)
+    if precision.dtype in AUTOCAST and "device" not in precision.keys and deployed.on_cpu:
+        task = Task.load(model, {**options, "device": "cpu"}, reads=reads, module_outputs=True)
+        precision = _only_precision(task)
+
+    exact, data = noiseless(task.job.model), task.job.config.input.data
+    with task.setup() as setup:
+        recorder = Recorder(deployed, exact, data, mode_of(precision.keys))
+        found = recorder.record(setup.executor.progress)
+        report, arrays = verify_module(exact, precision, found.arrays, setup)
+    advice = hints(report, arrays, text=False)
+    return task.finish(Verification.of(report, arrays, found.not_judged, advice, found.unmatched))
+
+
+def _only_precision(task: Task, default: str | None = None) -> Precision:
+    precision, *others = task.job.precisions([default] if default else []) or task.chosen_precisions()
+    if others:
+        raise UserError("outputs come from one dtype", hint="choose it with --dtype")
+    task.refuse_exact([precision], "verify")
+    return precision

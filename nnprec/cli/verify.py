@@ -20,7 +20,8 @@ def verify(
         Option(
             metavar="FILE",
             readable=False,
-            help="What the runtime gave for the same inputs, with any inner layers by name.",
+            help="What the runtime gave for the same inputs, with any inner layers by name; "
+            "or file.py:name, the deployed PyTorch module to run.",
         ),
     ],
     json: Json = False,

@@ -33,15 +33,16 @@ class Verification(Ruling):
 
     reason: str
     arrays: list[Judgement]  # in the order of the layers
-    first_departure: str | None  # the layer of the first array that is rejected
+    first_departure: str | None  # the module, or else the layer, of the first rejected array
     not_judged: list[str]  # inner integers, constants, and tensors that cannot be split by sample
+    unmatched_modules: list[str]  # those that ran in only one of the model and the deployed one
     hints: list[str]  # what besides a bug could explain a rejection
 
     @classmethod
     def of(
-        cls, report: Report, arrays: list[Judgement], not_judged: list[str], hints: list[str]
+        cls, report: Report, arrays: list[Judgement], not_judged: list[str], hints: list[str], unmatched_modules: Sequence[str] = (),
     ) -> Self:
-        first = next((each.layer for each in arrays if _rejected(each)), None)
+        first = next((each.place for each in arrays if _rejected(each)), None)
         return cls(
             **vars(report),
             passed=first is None,
@@ -49,15 +50,17 @@ class Verification(Ruling):
             arrays=arrays,
             first_departure=first,
             not_judged=not_judged,
+            unmatched_modules=[*unmatched_modules],
             hints=hints,
         )
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [Answer(self.reason, "good" if self.passed else "bad")]
         first = next(filter(_rejected, self.arrays), None)
-        if first and not first.output:
+        if first and (not first.output or (first.module == "" and first != self.arrays[0])):
             lines = [sentence(first.message), *self._last_sound(first)]
-            document.append(Notice("departs", "bad", f"first in {first.layer}", lines))
+            where = first.place or "the model's own code"
+            document.append(Notice("departs", "bad", f"first in {where}", lines))
         if everything or any(each.outcome == "no_digits" for each in self.arrays):
             document += error_notices(self, everything)
         shown = self.arrays if everything else self._around(first)
@@ -69,6 +72,10 @@ class Verification(Ruling):
         if self.not_judged:
             names = listed(self.not_judged, None if everything else 3)
             document.append(Paragraph(f"Not judged: {names}."))
+        if unmatched := self.unmatched_modules:
+            names = listed(unmatched, None if everything else 3)
+            skipped = f"Skipped {counted(len(unmatched), 'module')} that only one side runs"
+            document.append(Paragraph(f"{skipped}: {names}."))
         return document + self.closing(everything, len(shown) < len(self.arrays))
 
     def records(self) -> Sequence[Record]:
@@ -141,6 +148,12 @@ def hints(report: Report, arrays: Sequence[Judgement], text: bool) -> list[str]:
         return [
             "Runtimes fall back on a wider type where they lack a kernel, as ONNX Runtime does "
             "for float16 on a CPU. Verify these outputs with that --dtype."
+        ]
+    inner_only = all(each.module is not None and not each.output for each in arrays if _rejected(each))
+    if outcomes != {"ok"} and inner_only:
+        return [
+            "The outputs pass. If the inner values are meant to differ, as where a norm is folded "
+            "into the layer before it, judge only the outputs: outputs=lambda *x: deployed(*x)."
         ]
     if outcomes.isdisjoint(("too_large", "bad_feature")):
         return []

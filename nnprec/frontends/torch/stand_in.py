@@ -14,7 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from nnprec.frontends.torch.arguments import call, parameters_of
+from nnprec.frontends.torch.hooks import Hooks
 from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.nested import named_outputs
 
 ROOT = "model"  # the attribute that holds the copy
 
@@ -25,14 +27,11 @@ class Notes:
     def __init__(self) -> None:
         self.originals: dict[int, Any] = {}  # the user's tensors, by the id of each one's blank
         self.outputs: list[str] = []
-        self.recorded: dict[str, Any] = {}  # the modules' outputs
-        self._calls = Counter[str]()
+        self.recorded: dict[str, Any] = {}  # the modules' inputs and outputs
 
-    def record(self, path: str, module: Any, args: Any, returned: Any) -> None:
-        """A forward hook. It takes copies, since a later step may change a tensor in place."""
-        self._calls[path] += 1
-        for name, tensor in module_outputs(path, self._calls[path], returned).items():
-            self.recorded[name] = tensor.clone()
+    def record(self, name: str, tensor: Any, maker: str) -> None:
+        """It takes a copy, since a later step may change the tensor in place."""
+        self.recorded[name] = tensor.clone()
 
 
 class StandIn(torch.nn.Module):  # type: ignore[misc]
@@ -49,9 +48,10 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
         self._takes = parameters_of(model)
         self.model: Any = self._copied(model) if model.modules else model.function
         self._captures = dtype is not None and not model.modules
+        hooks = Hooks(self.notes.record)
         for path, module in self.named_modules() if record else ():
             if own := path.partition(".")[2]:
-                module.register_forward_hook(partial(self.notes.record, own))
+                hooks.attach(own, module)
         self.eval()
 
     def forward(self, *tensors: Any) -> list[Any]:
@@ -96,34 +96,3 @@ class _Capturing(TorchFunctionMode):  # type: ignore[misc]
 
         args, kwargs = tree_map_only(torch.Tensor, moved, (args, kwargs or {}))
         return function(*args, **(kwargs or {}))
-
-
-def named_outputs(returned: Any) -> dict[str, Any]:
-    """A lone tensor is `output`, a tuple's are `output.0` and so on, and a dict's have its keys."""
-    found = dict(_tensors(returned, ()))
-    return {
-        ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path))): tensor
-        for path, tensor in found.items()
-    }
-
-
-def module_outputs(path: str, call: int, returned: Any) -> dict[str, Any]:
-    """The floating-point ones: `norm`, `attention[1]` for a second, `relu#2` for a second call."""
-    tensors = [x for _, x in _tensors(returned, ()) if x.is_floating_point()]
-    name = path + f"#{call}" * (call > 1)
-    return {name + f"[{i}]" * bool(i): tensor for i, tensor in enumerate(tensors)}
-
-
-def _tensors(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Other objects, such as a cache of keys and values, are no outputs."""
-    parts: Mapping[Any, Any] = {}
-    if torch.is_tensor(value):
-        yield path, value
-    elif isinstance(value, Mapping):
-        parts = {str(key): part for key, part in value.items()}
-    elif isinstance(value, list | tuple):
-        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    elif dataclasses.is_dataclass(value):
-        parts = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-    for key, part in parts.items():
-        yield from _tensors(part, (*path, key))

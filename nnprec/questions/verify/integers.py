@@ -82,6 +82,7 @@ def judge_integers(
     return Judgement(
         name=observed.name,
         layer=graph.layers[graph.nodes[index].layer].name,
+        module=observed.module,
         output=True,
         outcome="ok" if sample is None else "wrong_integers",
         message=message if sample is None else f"{message}, first in sample {sample}",

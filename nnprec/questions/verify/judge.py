@@ -15,7 +15,6 @@ from nnprec.questions.verify.limits import Excess, positive_median, usual
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Judgement, Outcome
 from nnprec.questions.verify.runtime_errors import EVEN, NORM, PEAK, RuntimeErrors
-from nnprec.results import LayerResult
 
 _SUSPECTS = 16  # samples that get a closer look; any more condemn the array as they are
 _BEYOND_DOUBT = 8.0  # times the limit
@@ -34,7 +33,8 @@ _Reason = tuple[Outcome, str, int | None]
 class Case:
     observed: Observed
     runtime_errors: RuntimeErrors
-    simulated: LayerResult
+    layer: str
+    expected: float  # the simulation's digits
     rounding: float  # the relative error of one rounding to the layer's storage
     values: int  # in one sample
     axes: Sequence[FeatureAxis]
@@ -53,7 +53,7 @@ class Case:
         if not self.observed.output:  # where correct implementations overflow, so may this one
             self._errors[:, ~np.isfinite(found.loose[:, NORM]).all(0)] = 0.0
         self._total = self.values * len(self._reference)
-        self._kept, self._expected = self._digits(found.runtime[NORM]), self.simulated.digits or 0.0
+        self._kept = self._digits(found.runtime[NORM])
 
     def judgement(self) -> Judgement:
         with np.errstate(all="ignore"):
@@ -70,12 +70,13 @@ class Case:
             )
         return Judgement(
             name=self.observed.name,
-            layer=self.simulated.name,
+            layer=self.layer,
+            module=self.observed.module,
             output=self.observed.output,
             outcome=outcome,
             message=f"{self.observed.name} {message}",
             digits=self._kept,
-            expected_digits=self._expected,
+            expected_digits=self.expected,
             min_digits=least,
             sample=sample,
         )
@@ -88,7 +89,7 @@ class Case:
         return digits(float(norms(errors)[0]), self._norm, self.cap)
 
     def _comparison(self) -> str:
-        correct = f"a correct implementation keeps about {self._expected:.2f}"
+        correct = f"a correct implementation keeps about {self.expected:.2f}"
         return f"keeps {self._kept:.2f} digits, where {correct}"
 
     def _allowed(self) -> float:

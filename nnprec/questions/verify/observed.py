@@ -15,6 +15,7 @@ from nnprec.data.stored import Stored, exact_type
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.job import Job
+from nnprec.frontends.shared.ports import Port
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array, Shape, squeezed
 from nnprec.precision.globs import labels
@@ -31,6 +32,7 @@ class Observed:
     stored: Stored
     shape: Shape  # the node's
     axis: int | None  # the node's axis of samples, if it has one
+    module: str | None = None  # whose own code made it, where that is known
 
     def read(self, batch: range) -> Array:
         """As the engine lays a value out. The last sample fills what is left of a fixed batch."""
@@ -75,10 +77,16 @@ def load_observed(
         elif laid := _laid_out(arrays[name], node, job, output):
             stored, axis = laid
             exact_type(stored.dtype, stored.place)  # refuses what is not numbers
-            observed.append(Observed(shown, node.index, output, stored, node.shape, axis))
+            module = _module(graph, name)
+            observed.append(Observed(shown, node.index, output, stored, node.shape, axis, module))
         else:
             skipped.append(shown)
     return sorted(observed, key=lambda each: each.node), skipped
+
+
+def _module(graph: Graph, name: str) -> str | None:
+    port, is_inner = Port.named(name), name in graph.module_outputs and name not in graph.outputs
+    return port.path if is_inner and not port.is_input else None
 
 
 def _has_digits(node: Node) -> bool:
@@ -115,6 +123,7 @@ def _nodes(
         from nnprec.frontends.onnx.tensor_names import tensor_nodes
 
         known |= tensor_nodes(job.onnx, graph) | _stored_inputs(graph)
+    known |= {name: i for name, i in graph.module_outputs.items() if graph.nodes[i].op == "cast"}
     known |= graph.outputs
     strangers = [name for name in arrays if name not in known]
     absent = set(wanted.values()) - {known.get(name) for name in arrays}

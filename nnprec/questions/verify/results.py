@@ -21,6 +21,7 @@ class Judgement:
 
     name: str  # as the runtime's file has it
     layer: str
+    module: str | None = None  # whose own code made it, where that is known; "" is the whole model
     output: bool
     outcome: Outcome
     message: str
@@ -28,3 +29,7 @@ class Judgement:
     expected_digits: float | None = None  # of the simulation
     min_digits: float | None = None  # the fewest that pass
     sample: int | None = None  # the one to look at, counted from 0
+
+    @property
+    def place(self) -> str:
+        return self.layer if self.module is None else self.module

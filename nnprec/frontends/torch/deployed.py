@@ -1,0 +1,116 @@
+"""Runs the module that the user deploys, where it is, and leaves it as it was."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nnprec.errors import UserError
+from nnprec.frontends.torch.arguments import call, parameters_of
+from nnprec.frontends.torch.hooks import Hooks
+from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.nested import named_outputs
+from nnprec.numerics.arrays import Array
+from nnprec.precision.keys import AUTOCAST, DECLARED
+from nnprec.precision.modes import ON_CPU
+
+_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_STATE_VALUES = 2**22  # a larger buffer is taken for weights, which a run does not change
+
+
+@dataclass(frozen=True)
+class Deployed:
+    model: TorchModel
+    device: Any
+    dtype: str | None  # that most of its weights have
+
+    @classmethod
+    def of(cls, model: TorchModel, device: object) -> "Deployed":
+        """A function has no device of its own, and so runs on the one asked for, if it is here."""
+        modules = model.modules.values()
+        weights = [x for module in modules for x in module.parameters(False)]
+        weights = weights or [x for module in modules for x in module.buffers(False)]
+        sizes = Counter[str]()
+        for x in weights:
+            if x.dtype in _TYPES:
+                sizes[str(x.dtype).removeprefix("torch.")] += x.numel()
+        on_gpu = str(device).startswith("cuda") and torch.cuda.is_available()
+        usual = torch.device(str(device) if on_gpu else "cpu")
+        own = next((x.device for x in weights if not x.is_meta), usual)
+        return cls(model, own, max(sizes, key=sizes.__getitem__, default=None))
+
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        mode: str,
+        see: Callable[[str, Any, str], None] | None = None,
+    ) -> tuple[dict[str, Any], Counter[str]]:
+        """The outputs, and each module's number of calls. `see` is as for `Hooks`."""
+        policy, hooks = AUTOCAST.get(mode.removesuffix(ON_CPU)), Hooks(see or (lambda *_: None))
+        floats = getattr(torch, self.dtype or ("float32" if policy or mode == DECLARED else mode))
+        with ExitStack() as stack, torch.no_grad(), self._same_draws():
+            for path, module in self.model.modules.items():
+                stack.enter_context(_evaluating(module))
+                for handle in hooks.attach(path, module) if see and _hookable(path, module) else ():
+                    stack.callback(handle.remove)
+            if policy:
+                stack.enter_context(torch.autocast(self.device.type, getattr(torch, policy)))
+            try:
+                tensors = {name: self._tensor(x, floats) for name, x in inputs.items()}
+                return named_outputs(self._call(tensors)), hooks.calls
+            except UserError:
+                raise
+            except Exception as error:
+                raise self.model.failure("the deployed model failed", error) from None
+
+    def _tensor(self, values: Array, floats: Any) -> Any:
+        x = torch.tensor(values)
+        return x.to(floats if x.is_floating_point() else x.dtype).to(self.device)
+
+    def _call(self, inputs: Mapping[str, Any]) -> Any:
+        """By name if it knows all of the names, and otherwise in order."""
+        function, takes = self.model.function, parameters_of(self.model)
+        kinds = [each.kind.name for each in takes.values()]
+        # A wrapper, such as torch.compile's, passes on what it gets.
+        wrapped = getattr(function, "_orig_mod", None)
+        takes = takes if wrapped is None else parameters_of(TorchModel(wrapped, "", ""))
+        named = takes.keys() & inputs.keys()
+        if len(named) == len(inputs) or (named and "VAR_KEYWORD" in kinds):
+            return call(lambda *x, **y: function(*x, **y, **self.model.fixed), takes, inputs)
+        return function(*inputs.values(), **self.model.fixed)
+
+    def _same_draws(self) -> Any:
+        if self.device.type == "cpu":
+            return torch.random.fork_rng([])
+        return torch.random.fork_rng([self.device], device_type=self.device.type)
+
+
+def _hookable(path: str, module: Any) -> bool:
+    """TorchScript takes no hooks, and torch.compile would keep ours in its compiled code."""
+    return bool(path) and "_orig_mod" not in path and not isinstance(module, torch.jit.ScriptModule)
+
+
+@contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
+    """Sets the flag itself, since some modules merge weights in `eval()`. Undoes any caching."""
+    attributes, buffers, training = dict(vars(module)), dict(module._buffers.items()), module.training
+    small = (x for x in buffers.values() if x is not None and x.numel() <= _STATE_VALUES)
+    saved = [(x, x.clone()) for x in small if not x.is_meta and x.layout == torch.strided]
+    module.training = False
+    try:
+        yield
+    finally:
+        module.training = training
+        for name in vars(module).keys() - attributes.keys():
+            del vars(module)[name]
+        vars(module).update(attributes)
+        for name in [name for name, _ in module._buffers.items() if name not in buffers]:
+            delattr(module, name)
+        for name, x in buffers.items():
+            module._buffers[name] = x
+        for x, before in saved:
+            if not torch.equal(x, before):
+                x.data = x.data.copy_(before) if x.shape == before.shape else before
