@@ -8,3 +8,5 @@ MAX_VALUES_PER_SAMPLE = 100_000_000  # in the input, or in any layer
 MAX_SAMPLES = 100_000_000
 MAX_LOADED_BYTES = 2**32  # of one compressed array in an .npz file, which cannot be mapped
 MAX_CSV_BYTES = 2**29
+MAX_TEXT_BYTES = 2**24
+MAX_TEXT_TOKENS = 2**25  # in all the samples, with their padding

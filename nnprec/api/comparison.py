@@ -33,7 +33,7 @@ def compare(
         return VariedRequest(model, options, budget, min_digits).compare(keys)
     task = Task.load(model, options, budget=budget)
     if gate := task.budget(min_digits):
-        task.refuse_quantised()
+        task.refuse_unfit_for_verdict()
     # float64 needs a double-double reference, which is slow on a model of real size.
     ladder = [
         x for x in LADDER[bool(task.job.config.imported) :] if not is_idle(x, task.job.model.graph)

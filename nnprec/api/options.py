@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
     device: object  # a name, or PyTorch's device
     precision: File | Mapping[str, Any] | Planning | None
     data: Arrays | None
+    text: File | Iterable[str] | None  # a file with one sample a line, or the samples
+    tokens: int | None
     calibration: Arrays | None
     exclude_columns: str | Sequence[str] | None
     weights: File | Mapping[str, ArrayLike] | None
@@ -94,6 +96,17 @@ def file_or_arrays(given: object, place: str) -> Data | None:
     if isinstance(source, Path):
         return source
     return {str(name): _array(x, f"{place}: '{name}'") for name, x in source.items()}
+
+
+def file_or_lines(given: object) -> Path | list[str] | None:
+    if given is None or isinstance(given, str | PathLike):
+        return None if given is None else as_path(given, "text")
+    lines = several(given)
+    for line in lines:
+        if not isinstance(line, str):
+            cause = f"expected a file's name or a list of strings, not {type(line).__name__}"
+            raise UserError(cause, place="text")
+    return lines
 
 
 def _array(given: object, place: str) -> Array:

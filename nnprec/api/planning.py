@@ -32,7 +32,7 @@ def plan(
     task = Task.load(model, options, writes=[out, export], budget=budget)
     if not (gate := task.budget(min_digits)):
         raise UserError("there is no budget to plan for", hint="give --min-digits or --budget")
-    task.refuse_quantised()
+    task.refuse_unfit_for_verdict()
     candidates = _candidates(task, export is not None)
     from nnprec.questions.plan.plan import find_plan
 

@@ -14,6 +14,7 @@ from nnprec.api.options import (
     checked_dps,
     checked_reference,
     file_or_arrays,
+    file_or_lines,
     file_or_mapping,
     model_source,
     paths,
@@ -89,6 +90,8 @@ class Task:
             budget=settings(budget),
             output_kind=settings(options.get("output_kind")),
             data=file_or_arrays(options.get("data"), "data"),
+            text=file_or_lines(options.get("text")),
+            tokens=options.get("tokens"),
             calibration=file_or_arrays(options.get("calibration"), "calibration"),
             weights=file_or_arrays(options.get("weights"), "weights"),
             samples=options.get("samples"),
@@ -110,8 +113,11 @@ class Task:
             return precisions
         raise UserError("no dtype is chosen", hint="give --dtype, or `dtype` under `precision:`")
 
-    def refuse_quantised(self) -> None:
-        """For a verdict, which would leave out all that the weights have lost."""
+    def refuse_unfit_for_verdict(self) -> None:
+        """One would say nothing of the user's text, or leave out all that the weights have lost."""
+        if self.job.model.own_text:
+            cause = "a verdict needs text like that which the model will see"
+            raise UserError(cause, place=self.job.place, hint="give some with --text FILE")
         if self.job.model.quantised:
             cause = "this model is quantised, so a verdict needs the original that it was made from"
             hint = (

@@ -26,7 +26,7 @@ def train(
         if options.get(key) is not None:
             cause = "train has no such option: its reference is always the float64 run"
             raise UserError(cause, place=key)
-    for key in ("calibration", "output_kind", "scheduler"):
+    for key in ("calibration", "output_kind", "scheduler", "text", "tokens"):
         if options.get(key) is not None:
             raise UserError("train has no such option", place=key)
     save = output_path(save, "--save", ".safetensors")

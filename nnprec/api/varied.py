@@ -132,7 +132,7 @@ class VariedRequest:
 
     def _gate(self, task: Task) -> Budget:
         if gate := task.budget(self.min_digits):
-            task.refuse_quantised()
+            task.refuse_unfit_for_verdict()
         return gate
 
     @contextmanager

@@ -33,7 +33,7 @@ def check(
         baseline = file_or_mapping(baseline, "baseline", "a report, or its JSON file")
     task = Task.load(model, options, reads=[baseline], budget=budget)
     precisions = task.chosen_precisions()
-    task.refuse_quantised()
+    task.refuse_unfit_for_verdict()
     gate = task.budget(min_digits)
     if baseline is not None:
         dtypes = [precision.dtype for precision in precisions]

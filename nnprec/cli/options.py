@@ -36,6 +36,8 @@ _SHARED = {
     "device": _option(str, "NAME", "Whose autocast to follow: cuda (the default) or cpu."),
     "precision": _option(Path, "FILE", "A YAML file whose `precision:` block is used."),
     "data": _option(Path, "FILE", "The samples: .npy, .npz, .safetensors or .csv."),
+    "text": _option(Path, "FILE", "Text for a Hugging Face model: one sample a line."),
+    "tokens": _option(int, "N", "Cut the text into samples of N tokens, instead of into lines."),
     "calibration": _option(Path, "FILE", "Other samples, from which static scales are taken."),
     "exclude_columns": _option(list[str], "NAME", "A CSV column to leave out; repeatable."),
     "weights": _option(Path, "FILE", "The weights: .safetensors, their index or folder, or .npz."),

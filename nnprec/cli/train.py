@@ -11,7 +11,9 @@ from nnprec.cli.output import show
 from nnprec.cli.progress import progress
 
 
-@shared_options(without=("reference", "dps", "calibration", "output_kind", "scheduler"))
+@shared_options(
+    without=("reference", "dps", "calibration", "output_kind", "scheduler", "text", "tokens")
+)
 def train(
     model: Model,
     json: Json = False,

@@ -13,6 +13,7 @@ from nnprec.config.input_error import NoiseConfig, QuantizeConfig
 from nnprec.config.section import Section
 from nnprec.config.values import (
     WHOLE,
+    Count,
     Counts,
     Magnitude,
     Names,
@@ -37,6 +38,21 @@ def data_or_file(value: Any, info: ValidationInfo) -> Data:
 
 
 DataOrFile = Annotated[Data, PlainValidator(data_or_file, json_schema_input_type=str | list[Any])]
+
+TextSource = Path | tuple[str, ...]
+
+
+def _text_or_file(value: Any, info: ValidationInfo) -> TextSource:
+    if isinstance(value, str | Path) and value != "":
+        return file_name(value, info)
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
+        return tuple(map(str, value))
+    raise ValueError("a file name, or a list of strings")
+
+
+TextOrFile = Annotated[
+    TextSource, PlainValidator(_text_or_file, json_schema_input_type=str | list[str])
+]
 
 
 class Spread(Section):
@@ -97,6 +113,13 @@ class InputConfig(Section):
         None,
         description="An .npy, .npz, .safetensors or .csv file, relative to this one; or a list.",
     )
+    text: TextOrFile | None = Field(
+        None,
+        description="For a model with a tokenizer: a file with one sample a line; or a list.",
+    )
+    tokens: Count | None = Field(
+        None, description="Cuts the text into samples of this many tokens, instead of into lines."
+    )
     calibration: DataOrFile | None = Field(
         None, description="Other samples, read as `data` is, that static scales are taken from."
     )
@@ -123,8 +146,25 @@ class InputConfig(Section):
         None, description="A CSV file's decimal mark, where that is ambiguous."
     )
 
+    @property
+    def text_key(self) -> str | None:
+        """The key that asks for a tokenizer, if any does."""
+        return next((key for key in ("text", "tokens") if getattr(self, key) is not None), None)
+
+    def refuse_text(self) -> None:
+        """For a model that has no tokenizer."""
+        if self.text_key:
+            hint = "only a Hugging Face model has one: give this one arrays, with --data"
+            raise self.mistake(self.text_key, "the model has no tokenizer", hint)
+
+    def refuse_mixed_sources(self) -> None:
+        for other in ("data", "distribution") if self.text_key else ():
+            if getattr(self, other) is not None:
+                raise self.mistake(self.text_key, f"give `{self.text_key}` or `{other}`, not both")
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        self.refuse_mixed_sources()
         if self.data is not None and self.distribution:
             raise self.mistake("distribution", "give `data` or `distribution`, not both")
         if (size := math.prod(self.shape or ())) > MAX_VALUES_PER_SAMPLE:

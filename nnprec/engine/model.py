@@ -69,6 +69,7 @@ class Model:
     quantised: bool = False  # the file holds quantised weights or activations
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
+    own_text: bool = False  # the samples are sentences of ours, since the user gave none
 
     @property
     def evaluations(self) -> int:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from nnprec.config import BudgetConfig, Config, Limits, PrecisionConfig, read_config
 from nnprec.config.document import from_option, from_python
 from nnprec.config.edits import Edit, edited
-from nnprec.config.input import Data
-from nnprec.config.module import names_module
+from nnprec.config.input import Data, InputConfig
+from nnprec.config.module import HubName, names_module
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.section import Section
 from nnprec.config.settings import Settings, with_settings
@@ -62,6 +62,8 @@ def load_job(
     budget: Settings = (),
     output_kind: Settings = (),
     data: Data | str | None = None,
+    text: Path | Sequence[str] | None = None,
+    tokens: int | None = None,
     calibration: Data | str | None = None,
     weights: Data | str | None = None,
     samples: int | None = None,
@@ -85,8 +87,10 @@ def load_job(
     config = _with_options(own, weights=weights, seed=seed).model_copy(
         update={
             "input": _with_options(
-                own.input,
+                _without_replaced(own.input, data, text),
                 data=data,
+                text=text,
+                tokens=tokens,
                 calibration=calibration,
                 samples=samples,
                 exclude_columns=exclude_columns or None,
@@ -98,6 +102,9 @@ def load_job(
             "train": own.train if targets is None else _with_targets(own.train, targets),
         }
     )
+    config.input.refuse_mixed_sources()
+    if config.module is None:
+        config.input.refuse_text()
     for train in filter(None, (own.train, config.train)):  # a column of targets is never an input
         config = config.model_copy(update={"input": train.targets.withheld_from(config.input)})
     modes = _modes(config)
@@ -139,7 +146,14 @@ def _is_onnx(source: object) -> bool:
 def _named_files(config: Config) -> list[object]:
     targets = config.train and config.train.targets.file
     weights = checkpoint_files(config.weights) if isinstance(config.weights, Path) else []
-    return [*weights, config.input.data, config.input.calibration, targets]
+    return [*weights, config.input.data, config.input.text, config.input.calibration, targets]
+
+
+def _without_replaced(input: InputConfig, data: object, text: object) -> InputConfig:
+    """The samples that an option gives replace the file's, of whichever kind those are."""
+    replaced = ["text", "tokens"] * (data is not None)
+    replaced += ["data", "distribution", "shape"] * (text is not None)
+    return input.model_copy(update=dict.fromkeys(replaced))
 
 
 def _with_targets(train: TrainConfig | None, targets: object) -> TrainConfig:
@@ -203,6 +217,8 @@ def _load_model(
         files = [config.onnx, *files]
     elif config.module is not None:
         _require("torch", "reading PyTorch models", str(path or "model"))
+        if isinstance(config.module, HubName):
+            _require("torch", "reading Hugging Face models", str(config.module), "transformers")
         from nnprec.frontends.torch import load_torch
 
         model, files = load_torch(config.module, config.input, config.seed, modes, module_outputs)
@@ -211,8 +227,8 @@ def _load_model(
     return replace(model, name=config.name or model.name), files
 
 
-def _require(extra: str, purpose: str, place: str) -> None:
-    if find_spec(extra) is None:
+def _require(extra: str, purpose: str, place: str, package: str | None = None) -> None:
+    if find_spec(package or extra) is None:
         hint = (
             f'in a clone, run: pip install ".[{extra}]"; '
             f'or run: pip install "nnprec[{extra}] @ git+URL", with the repository\'s URL'

@@ -1,4 +1,5 @@
 """Finds the positions of each output that only pad a sequence, where `attention_mask` is 0.
+A decoder's own sequence has `decoder_attention_mask`.
 
 Shapes cannot tell: an embedding may be as wide as the sequence is long. So the sequence's axis is
 followed through the graph. It is kept as a stride s, which no reshape changes: the value with the
@@ -15,32 +16,38 @@ from nnprec.engine.vector_outputs import token_inputs
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array, Shape
 
-MASK_INPUT = "attention_mask"
+MASK_INPUT, DECODER_MASK_INPUT = "attention_mask", "decoder_attention_mask"
 
 
 class Padding:
     def __init__(self, model: Model) -> None:
-        graph = model.graph
-        self._graph, self._strides = graph, {}
-        if MASK_INPUT in graph.inputs:
-            self._mask = mask = graph.nodes[graph.inputs[MASK_INPUT]]
-            if mask.size and mask.shape and mask.size == graph.rows * mask.shape[-1]:
-                self._strides = _output_strides(model, mask)
+        self._graph = graph = model.graph
+        names = (name for name in (MASK_INPUT, DECODER_MASK_INPUT) if name in graph.inputs)
+        self._masks = [
+            (mask, _output_strides(model, mask))
+            for mask in (graph.nodes[graph.inputs[name]] for name in names)
+            if mask.size and mask.shape and mask.size == graph.rows * mask.shape[-1]
+        ]
 
     def find(self, feed: Mapping[int, Array]) -> dict[int, Array]:
         """By output node, for one batch."""
-        if not self._strides:
-            return {}
-        rows, length = self._graph.rows, self._mask.shape[-1]
-        mask = feed[self._mask.index].real.reshape(-1, rows, 1, length, 1)
+        found: dict[int, Array] = {}
+        for mask, strides in self._masks:
+            for index, where in self._padded(feed[mask.index].real, mask.shape[-1], strides):
+                found[index] = found[index] | where if index in found else where
+        return found
+
+    def _padded(
+        self, mask: Array, length: int, strides: Mapping[int, int]
+    ) -> Iterator[tuple[int, Array]]:
+        rows = self._graph.rows
+        mask = mask.reshape(-1, rows, 1, length, 1)
         # In an additive mask, of 0 and -1e9, the zeros are the real tokens.
         padded = (mask == 0) & (mask > 0).any(-2, keepdims=True)
-        found = {}
-        for index, stride in self._strides.items() if padded.any() else ():
+        for index, stride in strides.items() if padded.any() else ():
             node = self._graph.nodes[index]
             shape = (len(mask), rows, node.size // (rows * length * stride), length, stride)
-            found[index] = np.broadcast_to(padded, shape).reshape(-1, *node.shape)
-        return found
+            yield index, np.broadcast_to(padded, shape).reshape(-1, *node.shape)
 
 
 def _output_strides(model: Model, mask: Node) -> dict[int, int]:

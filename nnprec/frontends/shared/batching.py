@@ -36,14 +36,17 @@ def batched_model(
     config: InputConfig,
     seed: int,
     place: str,
+    independent: bool = False,
 ) -> Model:
     """A model with no name yet. `lower` takes the inputs' shapes, a batch's rows and their noise.
 
     For one row it may also get the result for several, which shows the batch axis from other 1s.
+    If the samples are known to be `independent`, no trial need show it.
     """
     if not inputs:
         raise UserError("the model has no input", place=place)
     batched, rows = _batch_axis([*inputs.values()])
+    rows = rows or int(independent)
     specs = [_spec(name, x, config, batched) for name, x in inputs.items()]
     loaded = load_samples(specs, config, seed)
     samples, notes = loaded.samples, []

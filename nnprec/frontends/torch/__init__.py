@@ -1,5 +1,6 @@
 """PyTorch models: `exporting` traces one in each mode, and `lowering` builds one graph of those."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -8,7 +9,7 @@ from pathlib import Path
 from nnprec.config.input import InputConfig
 from nnprec.config.module import HubName, ModuleSource, PythonName
 from nnprec.engine.model import Model
-from nnprec.errors import UserError, listed, quoted
+from nnprec.errors import listed, quoted
 from nnprec.frontends.shared.batching import InputType, batched_model
 from nnprec.frontends.torch.arguments import input_types
 from nnprec.frontends.torch.exporting import base_mode, trace
@@ -25,17 +26,39 @@ def load_torch(
     source: ModuleSource, input: InputConfig, seed: int, modes: Sequence[str], module_outputs: bool
 ) -> tuple[Model, list[Path]]:
     """The model, and the files that it was read from."""
-    if isinstance(source, HubName):
-        raise UserError("hf: models are not supported yet", place=str(source))
-    if isinstance(source, PythonName):
-        model, files = load_python(source, seed), [source.file]
+    model, files, notes = _loaded(source, seed)
+    if _is_transformers(model.function):
+        from nnprec.frontends.torch.hub import model_files
+        from nnprec.frontends.torch.huggingface import described, prepare
+
+        ready = prepare(model, input)
+        found = traced_model(ready.model, ready.types, ready.input, seed, modes, module_outputs)
+        found, unused = described(found, ready), ready.unused
+        files += model_files(model.function)
     else:
-        name = getattr(source, "__name__", type(source).__name__)
-        model, files = TorchModel(source, name, name), []
-    types, unused = input_types(model, input)
-    found = traced_model(model, types, input, seed, modes, module_outputs)
-    notes = [f"The model has no argument for {quoted(unused)}."] * bool(unused)
+        input.refuse_text()
+        types, unused = input_types(model, input)
+        found = traced_model(model, types, input, seed, modes, module_outputs)
+    notes += [f"The model has no argument for {quoted(unused)}."] * bool(unused)
     return replace(found, assumptions=(*found.assumptions, *notes)), files
+
+
+def _loaded(source: ModuleSource, seed: int) -> tuple[TorchModel, list[Path], list[str]]:
+    """With its files so far, and notes for the report."""
+    if isinstance(source, HubName):
+        from nnprec.frontends.torch.hub import load_hub
+
+        model, notes = load_hub(source, seed)
+        return model, [], notes
+    if isinstance(source, PythonName):
+        return load_python(source, seed), [source.file], []
+    name = getattr(source, "__name__", type(source).__name__)
+    return TorchModel(source, name, name), [], []
+
+
+def _is_transformers(function: object) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")  # whoever has one has imported it
+    return library is not None and isinstance(function, library.PreTrainedModel)
 
 
 def traced_model(
@@ -60,7 +83,8 @@ def traced_model(
         noises.update(noise)
         return TorchLowering({base: traced(base, *shapes.values())}, rows, noise, model.place)
 
-    found = batched_model(types, lower, input, seed, model.place)
+    independent = _is_transformers(model.function)
+    found = batched_model(types, lower, input, seed, model.place, independent)
     graph = found.graph
     shapes = [graph.nodes[graph.inputs[name]].shape for name in types]
     wanted = dict.fromkeys(mode for mode in (base, "float32", *modes) if mode != EXACT.name)

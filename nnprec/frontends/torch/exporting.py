@@ -44,7 +44,7 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
     context: AbstractContextManager[None] = nullcontext()
     if policy:
         context = autocast(getattr(torch, policy), cuda=not mode.endswith(ON_CPU))
-    with _TURN, _quiet(), torch.no_grad(), torch.random.fork_rng([]):
+    with _TURN, quiet(), torch.no_grad(), torch.random.fork_rng([]):
         try:
             stand_in = StandIn(model, [*inputs], dtype, record)
             with context:
@@ -96,7 +96,7 @@ def _decompositions() -> Mapping[Any, Any]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """A failing export prints its whole graph, and a model's prints would show fake tensors."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
