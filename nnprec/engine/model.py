@@ -70,6 +70,7 @@ class Model:
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
     own_text: bool = False  # the samples are sentences of ours, since the user gave none
+    fixed: Mapping[str, object] = field(default_factory=dict)  # a module's other arguments
 
     @property
     def evaluations(self) -> int:

@@ -210,15 +210,15 @@ def _load_model(
     config: Config, path: Path | None, modes: Sequence[str], module_outputs: bool
 ) -> tuple[Model, list[Path]]:
     if config.onnx:
-        _require("onnx", "reading ONNX models", str(path or config.onnx))
+        require("onnx", "reading ONNX models", str(path or config.onnx))
         from nnprec.frontends.onnx import load_onnx
 
         model, files = load_onnx(config.onnx, config.input, config.seed)
         files = [config.onnx, *files]
     elif config.module is not None:
-        _require("torch", "reading PyTorch models", str(path or "model"))
+        require("torch", "reading PyTorch models", str(path or "model"))
         if isinstance(config.module, HubName):
-            _require("torch", "reading Hugging Face models", str(config.module), "transformers")
+            require("torch", "reading Hugging Face models", str(config.module), "transformers")
         from nnprec.frontends.torch import load_torch
 
         model, files = load_torch(config.module, config.input, config.seed, modes, module_outputs)
@@ -227,7 +227,7 @@ def _load_model(
     return replace(model, name=config.name or model.name), files
 
 
-def _require(extra: str, purpose: str, place: str, package: str | None = None) -> None:
+def require(extra: str, purpose: str, place: str, package: str | None = None) -> None:
     if find_spec(package or extra) is None:
         hint = (
             f'in a clone, run: pip install ".[{extra}]"; '

@@ -26,7 +26,7 @@ def load_torch(
     source: ModuleSource, input: InputConfig, seed: int, modes: Sequence[str], module_outputs: bool
 ) -> tuple[Model, list[Path]]:
     """The model, and the files that it was read from."""
-    model, files, notes = _loaded(source, seed)
+    model, files, notes = load_module(source, seed)
     if _is_transformers(model.function):
         from nnprec.frontends.torch.hub import model_files
         from nnprec.frontends.torch.huggingface import described, prepare
@@ -43,7 +43,7 @@ def load_torch(
     return replace(found, assumptions=(*found.assumptions, *notes)), files
 
 
-def _loaded(source: ModuleSource, seed: int) -> tuple[TorchModel, list[Path], list[str]]:
+def load_module(source: ModuleSource, seed: int) -> tuple[TorchModel, list[Path], list[str]]:
     """With its files so far, and notes for the report."""
     if isinstance(source, HubName):
         from nnprec.frontends.torch.hub import load_hub
@@ -90,7 +90,7 @@ def traced_model(
     wanted = dict.fromkeys(mode for mode in (base, "float32", *modes) if mode != EXACT.name)
     whole = TorchLowering({x: traced(x, *shapes) for x in wanted}, graph.rows, noises, model.place)
     notes = (*found.assumptions, *_notes(model, whole))
-    return replace(found, name=model.name, graph=whole.graph, assumptions=notes)
+    return replace(found, name=model.name, graph=whole.graph, assumptions=notes, fixed=model.fixed)
 
 
 def _notes(model: TorchModel, lowered: TorchLowering) -> list[str]:
