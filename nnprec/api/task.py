@@ -85,7 +85,7 @@ class Task:
         job = load_job(
             model_source(model),
             dtypes=dtypes,
-            settings=_with_device(settings(options.get("set")), options.get("device")),
+            settings=with_device(settings(options.get("set")), options.get("device")),
             precision=_precision(options.get("precision")),
             budget=settings(budget),
             output_kind=settings(options.get("output_kind")),
@@ -182,7 +182,7 @@ def _cluster(scheduler: object, progress: Progress | None) -> AbstractContextMan
     return connected(scheduler, progress)
 
 
-def _with_device(given: Settings, device: object) -> Settings:
+def with_device(given: Settings, device: object) -> Settings:
     if device is None:
         return given
     name = str(device).partition(":")[0]  # PyTorch numbers its devices

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any, Unpack
 
 from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays
@@ -85,7 +84,9 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
 
 
 def _only_precision(task: Task, default: str | None = None) -> Precision:
-    precision, *others = task.job.precisions([default] if default else []) or task.chosen_precisions()
+    precision, *others = (
+        task.job.precisions([default] if default else []) or task.chosen_precisions()
+    )
     if others:
         raise UserError("outputs come from one dtype", hint="choose it with --dtype")
     task.refuse_exact([precision], "verify")

@@ -40,7 +40,12 @@ class Verification(Ruling):
 
     @classmethod
     def of(
-        cls, report: Report, arrays: list[Judgement], not_judged: list[str], hints: list[str], unmatched_modules: Sequence[str] = (),
+        cls,
+        report: Report,
+        arrays: list[Judgement],
+        not_judged: list[str],
+        hints: list[str],
+        unmatched_modules: Sequence[str] = (),
     ) -> Self:
         first = next((each.place for each in arrays if _rejected(each)), None)
         return cls(
@@ -149,7 +154,9 @@ def hints(report: Report, arrays: Sequence[Judgement], text: bool) -> list[str]:
             "Runtimes fall back on a wider type where they lack a kernel, as ONNX Runtime does "
             "for float16 on a CPU. Verify these outputs with that --dtype."
         ]
-    inner_only = all(each.module is not None and not each.output for each in arrays if _rejected(each))
+    inner_only = all(
+        each.module is not None and not each.output for each in arrays if _rejected(each)
+    )
     if outcomes != {"ok"} and inner_only:
         return [
             "The outputs pass. If the inner values are meant to differ, as where a norm is folded "

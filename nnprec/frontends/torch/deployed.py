@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from nnprec.config.module import ModuleSource
 from nnprec.errors import UserError
+from nnprec.frontends.torch import load_module
 from nnprec.frontends.torch.arguments import call, parameters_of
 from nnprec.frontends.torch.hooks import Hooks
 from nnprec.frontends.torch.model import TorchModel
@@ -28,8 +31,9 @@ class Deployed:
     dtype: str | None  # that most of its weights have
 
     @classmethod
-    def of(cls, model: TorchModel, device: object) -> "Deployed":
+    def load(cls, source: ModuleSource, seed: int, device: object) -> "Deployed":
         """A function has no device of its own, and so runs on the one asked for, if it is here."""
+        model, *_ = load_module(source, seed)
         modules = model.modules.values()
         weights = [x for module in modules for x in module.parameters(False)]
         weights = weights or [x for module in modules for x in module.buffers(False)]
@@ -42,25 +46,30 @@ class Deployed:
         own = next((x.device for x in weights if not x.is_meta), usual)
         return cls(model, own, max(sizes, key=sizes.__getitem__, default=None))
 
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.device.type == "cpu")
+
     def run(
         self,
         inputs: Mapping[str, Array],
+        fixed: Mapping[str, Any],
         mode: str,
-        see: Callable[[str, Any, str], None] | None = None,
+        see: Callable[[str, Any, str], None],
     ) -> tuple[dict[str, Any], Counter[str]]:
         """The outputs, and each module's number of calls. `see` is as for `Hooks`."""
-        policy, hooks = AUTOCAST.get(mode.removesuffix(ON_CPU)), Hooks(see or (lambda *_: None))
+        policy, hooks = AUTOCAST.get(mode.removesuffix(ON_CPU)), Hooks(see)
         floats = getattr(torch, self.dtype or ("float32" if policy or mode == DECLARED else mode))
         with ExitStack() as stack, torch.no_grad(), self._same_draws():
             for path, module in self.model.modules.items():
                 stack.enter_context(_evaluating(module))
-                for handle in hooks.attach(path, module) if see and _hookable(path, module) else ():
+                for handle in hooks.attach(path, module) if _hookable(path, module) else ():
                     stack.callback(handle.remove)
             if policy:
                 stack.enter_context(torch.autocast(self.device.type, getattr(torch, policy)))
             try:
                 tensors = {name: self._tensor(x, floats) for name, x in inputs.items()}
-                return named_outputs(self._call(tensors)), hooks.calls
+                return named_outputs(self._call(tensors, fixed)), hooks.calls
             except UserError:
                 raise
             except Exception as error:
@@ -70,20 +79,25 @@ class Deployed:
         x = torch.tensor(values)
         return x.to(floats if x.is_floating_point() else x.dtype).to(self.device)
 
-    def _call(self, inputs: Mapping[str, Any]) -> Any:
-        """By name if it knows all of the names, and otherwise in order."""
-        function, takes = self.model.function, parameters_of(self.model)
-        kinds = [each.kind.name for each in takes.values()]
-        # A wrapper, such as torch.compile's, passes on what it gets.
-        wrapped = getattr(function, "_orig_mod", None)
-        takes = takes if wrapped is None else parameters_of(TorchModel(wrapped, "", ""))
+    def _call(self, inputs: Mapping[str, Any], fixed: Mapping[str, Any]) -> Any:
+        """By name if it knows the names, and otherwise in order."""
+        function = self.model.function
+        compiled = getattr(function, "_orig_mod", function)  # the wrapper takes anything
+        takes = parameters_of(replace(self.model, function=compiled))
+        rows = next(iter(inputs.values())).shape[:1]
+        others = {
+            name: x.to(self.device).expand(*rows, *x.shape[1:]) if torch.is_tensor(x) else x
+            for name, x in fixed.items()
+            if name in takes
+        }
         named = takes.keys() & inputs.keys()
-        if len(named) == len(inputs) or (named and "VAR_KEYWORD" in kinds):
-            return call(lambda *x, **y: function(*x, **y, **self.model.fixed), takes, inputs)
-        return function(*inputs.values(), **self.model.fixed)
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in takes.values())
+        if len(named) == len(inputs) or (named and takes_any):
+            return call(partial(function, **others), takes, inputs)
+        return function(*inputs.values(), **others)
 
     def _same_draws(self) -> Any:
-        if self.device.type == "cpu":
+        if self.on_cpu:
             return torch.random.fork_rng([])
         return torch.random.fork_rng([self.device], device_type=self.device.type)
 
@@ -96,7 +110,11 @@ def _hookable(path: str, module: Any) -> bool:
 @contextmanager
 def _evaluating(module: Any) -> Iterator[None]:
     """Sets the flag itself, since some modules merge weights in `eval()`. Undoes any caching."""
-    attributes, buffers, training = dict(vars(module)), dict(module._buffers.items()), module.training
+    attributes, buffers, training = (
+        dict(vars(module)),
+        dict(module._buffers.items()),
+        module.training,
+    )
     small = (x for x in buffers.values() if x is not None and x.numel() <= _STATE_VALUES)
     saved = [(x, x.clone()) for x in small if not x.is_meta and x.layout == torch.strided]
     module.training = False

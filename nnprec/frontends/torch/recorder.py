@@ -46,9 +46,9 @@ class Recorder:
             progress("Running the deployed model", start, total)
             found = self._batch(range(start, min(start + size, total)), wanted)
             wanted &= found.keys()
+            self._check_outputs(wanted)
             for key, values in found.items():
                 parts[key].append(values)
-        self._check_outputs(wanted)
 
         arrays, joined = [], dict[tuple[int, ...], Array]()
         identities = {x: (*map(id, parts[x]),) for x in self._makers if x in wanted}
@@ -102,7 +102,7 @@ class Recorder:
                 self._makers.setdefault(key, maker)
                 found[key] = np.array(as_array(tensor, name))
 
-        outputs, calls = self._deployed.run(self._inputs(batch), self._mode, see)
+        outputs, calls = self._deployed.run(self._inputs(batch), self._model.fixed, self._mode, see)
         # A module's second call on one side need not be its second on the other.
         ports = {key: Port.named(key[0]) for key in found}
         found = {x: found[x] for x, (path, *_) in ports.items() if calls[path] == self._calls[path]}

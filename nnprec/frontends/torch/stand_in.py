@@ -1,9 +1,7 @@
 """A copy of a model that can be moved to any type, so that the user's own is never touched."""
 
 import copy
-import dataclasses
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any

@@ -120,7 +120,7 @@ class Case:
         floors = self.rounding * self.runtime_errors.reference / self._units[EVEN]
         errors, draws = self._errors[EVEN], self._draws[:, EVEN]
         if excess := limits.evenly(errors, draws, floors, self._total, self.chance):
-            message = f"has an error that, with small and large counted alike, is {_times(excess)}"
+            message = f"has an error that, with small and large counted alike, is {excess}"
             return "too_large", message, None
         return None
 
@@ -141,7 +141,7 @@ class Case:
                     excess = Excess(closer[0][0], closer[1][0])
                 if excess:
                     likewise = _likewise(len(suspects) - rank - 1)
-                    message = f"has {what} in sample {sample} that is {_times(excess)}{likewise}"
+                    message = f"has {what} in sample {sample} that is {excess}{likewise}"
                     return "bad_sample", message, sample
         return None
 
@@ -174,7 +174,7 @@ class Case:
             if count := int((ratios > bounds).sum()):
                 worst = int((ratios / bounds).argmax())
                 where = axis.name(worst)
-                excess = _times(Excess(ratios[worst], bounds[worst]))
+                excess = Excess(ratios[worst], bounds[worst])
                 message = f"has an error in {where} that is {excess}{_likewise(count - 1)}"
                 return "bad_feature", message, None
         return None
@@ -205,10 +205,3 @@ class Case:
 
 def _likewise(others: int) -> str:
     return f"; {others:,} more look{'s' * (others == 1)} wrong" * (others > 0)
-
-
-def _times(excess: Excess) -> str:
-    if math.isinf(excess.ratio):
-        return "not 0, where a correct implementation is exact"
-    ratio = f"{excess.ratio:,.{1 if excess.ratio < 100 else 0}f}"
-    return f"{ratio} times that of a correct implementation, where {excess.limit:.1f} would pass"

@@ -30,6 +30,12 @@ class Excess:
     def __bool__(self) -> bool:
         return bool(self.ratio > self.limit)
 
+    def __str__(self) -> str:
+        if math.isinf(self.ratio):
+            return "not 0, where a correct implementation is exact"
+        ratio = f"{self.ratio:,.{1 if self.ratio < 100 else 0}f}"
+        return f"{ratio} times that of a correct implementation, where {self.limit:.1f} would pass"
+
 
 def usual(draws: Array, floors: Array | float) -> Array:
     """Each sample's RMS error. `draws` is (draws, samples), of error norms, here and below."""

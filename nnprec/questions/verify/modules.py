@@ -41,7 +41,9 @@ def verify_module(
 def _observed(graph: Graph, recorded: Recorded) -> Observed:
     node, values = graph.nodes[recorded.node], recorded.values
     if node.constant:  # every sample should have the same: take one that does not, if any
-        values = np.asarray(next((x for x in values if not np.array_equal(x, values[0])), values[0]))
+        values = np.asarray(
+            next((x for x in values if not np.array_equal(x, values[0])), values[0])
+        )
     stored = Stored.holding(values, recorded.name)
     return Observed(
         recorded.name, node.index, recorded.output, stored, node.shape, None, recorded.maker
@@ -62,6 +64,8 @@ def _wrong_integers(
         steps = graph.ancestors([each.node]) if each.node in suspects and not each.output else []
         for i in range(model.evaluations) if steps and all(x.integer for x in steps) else ():
             feed = {index: FLOAT64.lift(x) for index, x in model.feed(range(i, i + 1)).items()}
-            if (evaluate(steps, FLOAT64.step, feed, {each.node})[each.node] != each.values[i]).any():
+            if (
+                evaluate(steps, FLOAT64.step, feed, {each.node})[each.node] != each.values[i]
+            ).any():
                 return each
     return None

@@ -1,26 +1,17 @@
 """The whole verification of one runtime's arrays."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
 
 from nnprec.data.input_error import without_input_error
 from nnprec.engine import blas
-from nnprec.engine.effort import Allowance, affordable
+from nnprec.engine.effort import Allowance
 from nnprec.engine.model import Model
-from nnprec.engine.variants import Loose
-from nnprec.measure.features import DWARFED, feature_axes
-from nnprec.numerics.arrays import Array
-from nnprec.numerics.digits import digits
-from nnprec.numerics.norms import norms
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup, checked_measurement
-from nnprec.questions.verify.integers import judge_integers
 from nnprec.questions.verify.jury import Jury
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Judgement
-from nnprec.questions.verify.runtime_errors import NORM, RuntimeErrors, gather
 from nnprec.results import OutputResult, Report, Run
 
 _CHANCE = 2e-3  # of a false rejection by each test, for all outputs and for all layers

@@ -1,0 +1,126 @@
+"""`nnprec.assert_close`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnprec.api.options import several
+from nnprec.api.task import Task, with_device
+from nnprec.config import PrecisionConfig
+from nnprec.config.precision import LayerPrecision
+from nnprec.config.settings import with_settings
+from nnprec.data.stored import exact_type
+from nnprec.engine.model import Model
+from nnprec.errors import UserError
+from nnprec.frontends.job import require
+from nnprec.numerics.arrays import Array
+from nnprec.precision.keys import Precision
+from nnprec.precision.modes import mode_of
+from nnprec.report.closeness import mismatch_message
+
+
+def assert_close(
+    actual: object,
+    function: Callable[..., Any],
+    *inputs: object,
+    dtype: object = None,
+    device: object = None,
+) -> None:
+    """Raises AssertionError unless `actual` is `function(*inputs)`, but for ordinary rounding.
+
+    `dtype` is the one that the kernel computes in: by default, that of each tensor in `actual`.
+    """
+    __tracebackhide__ = True
+    if not callable(function) or isinstance(function, type):
+        cause = f"expected a function or a module, not {type(function).__name__}"
+        hint = "give what the kernel computes, as in assert_close(c, torch.matmul, a, b)"
+        raise UserError(cause, place="function", hint=hint)
+    require("torch", "assert_close", "function")
+    if failures := [*_failures(actual, function, inputs, dtype, device)]:
+        raise AssertionError("\n\n".join(failures))
+
+
+def _failures(
+    actual: object,
+    function: Callable[..., Any],
+    inputs: Sequence[object],
+    dtype: object,
+    device: object,
+) -> Iterator[str]:
+    from nnprec.frontends.shared.dtypes import is_float
+    from nnprec.frontends.torch.one_call import arrays_in, call_model, paired
+    from nnprec.questions.verify.kernel import KernelCheck
+
+    arrays = arrays_in(actual, "actual")
+    for x in arrays.values():
+        exact_type(x.dtype, "actual")  # refuses what is not real numbers
+    types = {name: x.dtype for name, x in arrays.items()}
+    floats = sorted(filter(is_float, types.values()), key=lambda each: each.itemsize)
+    if not floats:
+        hint = "integers have no rounding error: compare them with torch.equal"
+        raise UserError("there is no floating-point tensor", place="actual", hint=hint)
+    # Indices come from the coarsest values.
+    own = {name: str(x if is_float(x) else floats[0]) for name, x in types.items()}
+
+    def checked(dtype: object) -> tuple[Model, Precision]:
+        precision = _precision(dtype, device)
+        return call_model(function, inputs, mode_of(precision.keys), types), precision
+
+    for chosen in dict.fromkeys(own.values()) if dtype is None else [dtype]:
+        model, precision = checked(chosen)
+        graph = model.graph
+        names = paired([*graph.outputs], {name: name for name in arrays})
+        if misfit := _misfit(model, names, arrays):
+            yield misfit
+            return
+        due = {ours: x for ours, x in names.items() if dtype is not None or own[x] == chosen}
+        given = {ours: arrays[x] for ours, x in due.items() if arrays[x].size}
+        if not given:
+            continue
+        check = KernelCheck(model, precision)
+        if dtype is None and np.dtype(chosen).itemsize < 4 and check.is_hopeless(given):
+            # A kernel whose inputs or steps do not fit its result's type cannot have used that.
+            model, precision = checked("float32")
+            check = KernelCheck(model, precision)
+        for ours, mismatch in check.mismatches(given).items():
+            message = mismatch_message(_spelt(due[ours]), model.name, precision.label, mismatch)
+            yield message + (_narrower(given[ours]) if dtype is None else "")
+
+
+def _precision(dtype: object, device: object) -> Precision:
+    given = with_device({"dtype": several(dtype)}, device)
+    block = with_settings(PrecisionConfig.model_validate({}), LayerPrecision, "assert_close", given)
+    if len(block.dtype or ()) != 1:
+        raise UserError("a kernel's result comes from one dtype", place="dtype")
+    precision = Precision({"dtype": (block.dtype or ())[0], **block.given()})
+    Task.refuse_exact([precision], "assert_close")
+    return precision
+
+
+def _misfit(model: Model, names: Mapping[str, str], arrays: Mapping[str, Array]) -> str | None:
+    outputs = model.graph.outputs
+    if len(outputs) != len(arrays):
+        return f"actual has {len(arrays)} tensor(s), where {model.name} gives {len(outputs)}."
+    for ours, name in names.items():
+        shape, wanted = arrays[name].shape, model.graph.nodes[outputs[ours]].shape
+        if shape != wanted:
+            gives = f"{model.name} gives {list(wanted)}"
+            return f"{_spelt(name)} has the shape {list(shape)}, where {gives}."
+    return None
+
+
+def _spelt(name: str) -> str:
+    """`output.0` is `actual[0]`, and `scores` is `actual['scores']`."""
+    keys = name.removeprefix("output.").split(".") * (name != "output")
+    return "actual" + "".join(f"[{key if key.isdecimal() else repr(key)}]" for key in keys)
+
+
+@np.errstate(all="ignore")
+def _narrower(values: Array) -> str:
+    """A hint, for a result that was computed in 16 bits and then widened."""
+    wide = values.dtype.kind == "f" and values.itemsize > 2 and (values != np.rint(values)).any()
+    for name in ("bfloat16", "float16") if wide else ():
+        if (values.astype(name) == values).all():
+            return f"\nAll its values fit {name}. If the kernel computes in that, give it as dtype."
+    return ""
