@@ -8,6 +8,7 @@ import numpy as np
 from nnprec.api.options import several
 from nnprec.api.task import Task, with_device
 from nnprec.config import PrecisionConfig
+from nnprec.config.document import from_option
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import with_settings
 from nnprec.data.stored import exact_type
@@ -65,7 +66,11 @@ def _failures(
 
     def checked(dtype: object) -> tuple[Model, Precision]:
         precision = _precision(dtype, device)
-        return call_model(function, inputs, mode_of(precision.keys), types), precision
+        try:
+            return call_model(function, inputs, mode_of(precision.keys), types), precision
+        except UserError as error:  # there is no command line here
+            error.hint = None if "--dtype" in (error.hint or "") else error.hint
+            raise
 
     for chosen in dict.fromkeys(own.values()) if dtype is None else [dtype]:
         model, precision = checked(chosen)
@@ -79,7 +84,7 @@ def _failures(
         if not given:
             continue
         check = KernelCheck(model, precision)
-        if dtype is None and np.dtype(chosen).itemsize < 4 and check.is_hopeless(given):
+        if dtype is None and np.dtype(str(chosen)).itemsize < 4 and check.is_hopeless(given):
             # A kernel whose inputs or steps do not fit its result's type cannot have used that.
             model, precision = checked("float32")
             check = KernelCheck(model, precision)
@@ -89,8 +94,8 @@ def _failures(
 
 
 def _precision(dtype: object, device: object) -> Precision:
-    given = with_device({"dtype": several(dtype)}, device)
-    block = with_settings(PrecisionConfig.model_validate({}), LayerPrecision, "assert_close", given)
+    block = PrecisionConfig.model_validate(from_option("dtype", "dtype", several(dtype)))
+    block = with_settings(block, LayerPrecision, "device", with_device({}, device))
     if len(block.dtype or ()) != 1:
         raise UserError("a kernel's result comes from one dtype", place="dtype")
     precision = Precision({"dtype": (block.dtype or ())[0], **block.given()})

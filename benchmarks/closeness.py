@@ -1,0 +1,64 @@
+"""How often `nnprec.assert_close` and `torch.testing.assert_close` judge a kernel rightly.
+
+`python -m benchmarks.closeness [FIRST_SEED [SEEDS]]`. It lists each kernel that we judge wrongly.
+"""
+
+import sys
+import timeit
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+
+import nnprec
+from tests.pytorch.kernel_cases import DTYPES, KERNELS, above_noise, problem
+
+LENGTHS = (16, 64, 256, 1024, 4096, 16_384)
+
+
+def rejects(assertion: Callable[..., None], *args: Any) -> bool:
+    try:
+        assertion(*args)
+    except AssertionError:
+        return True
+    return False
+
+
+def main(first: int = 100, count: int = 2) -> None:
+    torch.set_num_threads(1)
+    rows: dict[str, dict[str, list[list[int]]]] = defaultdict(lambda: defaultdict(list))
+    for setting in product(KERNELS, LENGTHS, DTYPES, range(first, first + count)):
+        case = problem(*setting)
+        exact, own, visible = case.exact(), case.right["PyTorch"], above_noise(case)
+        for name, y in (case.right | case.wrong).items():
+            ours = rejects(nnprec.assert_close, y, case.function, *case.inputs)
+            theirs = [rejects(torch.testing.assert_close, y, x) for x in (own, exact.to(y.dtype))]
+            if name in case.right:
+                rows["right"][f"Correct {setting[0]}"].append([1, ours, *theirs])
+            else:
+                rows["wrong" if name in visible else "faint"][name].append([1, ours, *theirs])
+            if ours if name in case.right else name in visible and not ours:
+                print(f"{setting}: '{name}' was {'rejected' if ours else 'passed'}")
+
+    print("\n| Kernels | Count | nnprec rejects | PyTorch, against its own | Against float64 |")
+    print("|---|--:|--:|--:|--:|")
+    titles = {
+        "right": "**All correct kernels**",
+        "wrong": "**All mistakes**",
+        "faint": "Mistakes within the noise",
+    }
+    for kind, title in titles.items():
+        every = [counts for row in rows[kind].values() for counts in row]
+        for name, row in (({} if kind == "faint" else rows[kind]) | {title: every}).items():
+            print(f"| {name} | {' | '.join(map(str, np.sum(row, 0)))} |")
+    a, b = torch.randn(2, 256, 256).half()
+    call = partial(nnprec.assert_close, a @ b, torch.matmul, a, b)
+    print(f"\nA product of 256 x 256 takes {np.median(timeit.repeat(call, number=1)):.2f} s.")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
