@@ -3,7 +3,8 @@
 from fractions import Fraction
 
 from nnprec.graph.nodes import Trait
-from nnprec.graph.tensor import Tensor
+from nnprec.graph.tensor import Operand, Tensor
+from nnprec.ops.arithmetic import clip
 from nnprec.ops.constants import SQRT_2_OVER_PI, SQRT_HALF
 
 
@@ -11,14 +12,15 @@ def relu(x: Tensor) -> Tensor:
     return x.apply("maximum", 0.0)
 
 
-def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+def leaky_relu(x: Tensor, slope: Operand = 0.01) -> Tensor:
     return (x > 0.0).select(x, x * slope)
 
 
-def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+def elu(x: Tensor, alpha: float = 1.0, width: float = 1.0) -> Tensor:
+    """alpha (exp(x / width) - 1) below 0. CELU's width is its alpha."""
     positive = x > 0.0
-    # The branch that is not taken must not overflow.
-    y = positive.select(x, positive.select(0.0, x).apply("expm1") * alpha)
+    below = positive.select(0.0, x)  # the branch that is not taken must not overflow
+    y = positive.select(x, (below if width == 1 else below / width).apply("expm1") * alpha)
     return x.builder.mark(y, Trait.VIA_ONE)
 
 
@@ -27,6 +29,10 @@ def sigmoid(x: Tensor) -> Tensor:
     decay = negative.select(x, -x).apply("exp")
     y = negative.select(decay, 1.0) / (1.0 + decay)
     return x.builder.mark(y, Trait.PROBABILITY | Trait.VIA_ONE)
+
+
+def hard_sigmoid(x: Tensor, slope: Operand = Fraction(1, 6), offset: float = 0.5) -> Tensor:
+    return clip(x * slope + offset, 0.0, 1.0)
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -52,3 +58,7 @@ def softplus(x: Tensor, *, naive: bool = False) -> Tensor:
     positive = x > 0.0
     y = positive.select(x, 0.0) + positive.select(-x, x).apply("exp").apply("log1p")
     return x.builder.mark(y, Trait.VIA_ONE)
+
+
+def mish(x: Tensor) -> Tensor:
+    return x * tanh(softplus(x))

@@ -33,9 +33,20 @@ def attention(
     return weighted_values(softmax(scores), v)
 
 
+def fused_attention(scores: Tensor, v: Tensor) -> Tensor:
+    """As flash kernels do, it multiplies by exp(score - largest), and divides by their sum last.
+
+    A query that may see no key gets zeros.
+    """
+    largest = scores.max()
+    blind = largest.apply("equal", scores.builder.literal(-math.inf))
+    powers = (scores - blind.select(0.0, largest)).apply("exp")
+    return weighted_values(powers, v) / blind.select(1.0, powers.sum())
+
+
 def attention_scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
     factor = square_root(Fraction(1, q.shape[-1])) if scale is None else scale
-    return matmul(q, _share_heads(k, q.shape[1]).mT) * q.builder.scalar(factor, "scale")
+    return matmul(q, _share_heads(k, q.shape[-3]).mT) * q.builder.scalar(factor, "scale")
 
 
 def masked(scores: Tensor, mask: Tensor) -> Tensor:
@@ -43,7 +54,7 @@ def masked(scores: Tensor, mask: Tensor) -> Tensor:
 
 
 def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
-    return matmul(weights, _share_heads(v, weights.shape[1]))
+    return matmul(weights, _share_heads(v, weights.shape[-3]))
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -60,10 +71,10 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 def _share_heads(x: Tensor, heads: int) -> Tensor:
-    batch, own, *rest = x.shape
-    if own == heads:
+    batch, (own, *rest) = x.shape[:-3], x.shape[-3:]
+    if own == heads or heads == 1:
         return x
     if heads % own:
         raise ValueError(f"{heads} query heads cannot share {own} key and value heads")
-    repeated = x.reshape(batch, own, 1, *rest).broadcast_to((batch, own, heads // own, *rest))
-    return repeated.reshape(batch, heads, *rest)
+    repeated = x.reshape(*batch, own, 1, *rest).broadcast_to((*batch, own, heads // own, *rest))
+    return repeated.reshape(*batch, heads, *rest)

@@ -17,3 +17,12 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The weight is [out, in], as in PyTorch."""
     return matmul(x, weight.mT, bias)
+
+
+def scaled_matmul(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
+    """alpha a b + beta c. With beta = 0, c is not read."""
+    bias = None if c is None or beta == 0 else c if beta == 1 else c * beta
+    if alpha == 1:
+        return matmul(a, b, bias)
+    product = matmul(a, b) * alpha
+    return product if bias is None else product + bias

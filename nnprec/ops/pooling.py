@@ -20,7 +20,7 @@ def max_pool(
     dilations: Sequence[int] | None = None,
     ceil_mode: bool = False,
 ) -> Tensor:
-    windows = _windows(x, kernel, strides, pads, dilations, ceil_mode, -math.inf)
+    windows = pool_windows(x, kernel, strides, pads, dilations, ceil_mode, -math.inf)
     return windows.max(range(-len(kernel), 0), keepdims=False).moveaxis(-1, 1)
 
 
@@ -34,7 +34,7 @@ def average_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    windows = _windows(x, kernel, strides, pads, dilations, ceil_mode, 0.0)
+    windows = pool_windows(x, kernel, strides, pads, dilations, ceil_mode, 0.0)
     axes = range(-len(kernel), 0)
     counted = []
     for axis, (before, after) in enumerate(pads):
@@ -52,7 +52,7 @@ def average_pool(
     return sums.apply("per", inverses, x.builder.literal(counts)).moveaxis(-1, 1)
 
 
-def _windows(
+def pool_windows(
     x: Tensor,
     kernel: Sequence[int],
     strides: Sequence[int],

@@ -1,5 +1,7 @@
 """The softmax family. The stable forms first subtract the largest value; the naive ones do not."""
 
+import math
+
 from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Axes, Tensor
 
@@ -8,6 +10,12 @@ def softmax(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:
     powers = (x if naive else x - x.max(axes)).apply("exp")
     traits = Trait.PROBABILITY | (Trait.NAIVE if naive else Trait.NONE)
     return x.builder.mark(powers / powers.sum(axes), traits)
+
+
+def softmax_or_zeros(scores: Tensor) -> Tensor:
+    """A query that may see no key gets zeros."""
+    blind = scores.max().apply("equal", scores.builder.literal(-math.inf))
+    return blind.select(0.0, softmax(blind.select(0.0, scores)))
 
 
 def log_softmax(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:

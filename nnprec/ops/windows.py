@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from nnprec.graph.tensor import Tensor, concat
+from nnprec.ops.positions import check_foldable, indices, positions
 
 Pads = Sequence[tuple[int, int]]  # (before, after) for each axis
 
@@ -19,6 +22,15 @@ def pad(x: Tensor, pads: Pads, fill: Tensor | float = 0.0, *, first_axis: int = 
         if min(before, after) < 0:
             x = x[*(slice(None),) * axis, slice(max(-before, 0), after if after < 0 else None)]
     return x
+
+
+def pad_from_inside(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    """With x's own values, by NumPy's `reflect`, `edge` or `wrap`."""
+    if not (before or after):
+        return x
+    check_foldable(max(before, after))
+    sources = np.pad(positions(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
+    return x.take(indices(x, sources), axis)
 
 
 def channels_last(x: Tensor, kernel: Sequence[int]) -> Tensor:

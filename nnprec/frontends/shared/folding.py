@@ -1,6 +1,5 @@
 """Computes constant tensors at import, and drops the steps that this makes needless."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,22 +10,8 @@ from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32
+from nnprec.ops.positions import check_foldable
 from nnprec.reference.arithmetic import FLOAT64
-
-MAX_FOLDED = 2**27  # values in a tensor that is computed at import
-
-
-def check_foldable(*lengths: int) -> None:
-    if math.prod(lengths) > MAX_FOLDED:
-        raise ValueError(
-            f"it needs a table of {math.prod(lengths):,} values, and the limit is {MAX_FOLDED:,}"
-        )
-
-
-def positions(*shape: int) -> Array:
-    """0, 1, 2... in the given shape."""
-    check_foldable(*shape)
-    return np.arange(math.prod(shape)).reshape(shape)
 
 
 class ConstantFolder:
@@ -53,7 +38,9 @@ class ConstantFolder:
         check_foldable(*node.shape)
         value = FLOAT64.step(node, args)
         # A length such as floor(10 * 0.7) must come out as it does in the model's own float32.
-        if node.role == Role.RESULT and self._builder.layers[node.layer].declared == FLOAT32:
+        layer = self._builder.layers[node.layer]
+        own = next(iter(layer.formats.values()), layer.declared)
+        if node.role in (Role.RESULT, Role.CONSTANT) and own == FLOAT32:
             return value.astype(np.float32).astype(np.float64)
         return value
 

@@ -1,16 +1,24 @@
 """Integer types: what a result becomes in one, and which integer values are quantities."""
 
-from nnprec.frontends.shared.dtypes import BOOL, DType, integer_range
+from nnprec.frontends.shared.dtypes import BOOL, DType, integer_range, is_float
 from nnprec.graph.movement import INDEXED
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import COMPARISONS, STAIRCASES
 from nnprec.graph.tensor import Tensor
-from nnprec.ops.integers import wrap
+from nnprec.ops.arithmetic import is_nonzero
+from nnprec.ops.integers import truncate, wrap
 
 
 def is_narrow(dtype: DType) -> bool:
     """Pixels and audio have up to 16 bits. Wider types hold indices, which do not overflow."""
     return dtype.itemsize <= 2
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """x as a boolean, a whole number or a floating-point one."""
+    if is_float(dtype):
+        return x.to_float()
+    return is_nonzero(x) if dtype == BOOL else truncate(x)
 
 
 def wrapped(y: Tensor, dtype: DType) -> Tensor:

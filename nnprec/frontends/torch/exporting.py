@@ -60,8 +60,7 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
             where = "" if mode == base_mode(model) else f" in {mode}"
             hint = _VALUE_HINT if by_value else where and "choose other dtypes with --dtype"
             raise model.failure(f"the model cannot be traced{where}", error, hint or None) from None
-        floats = dtype or _own_type(model), policy and getattr(torch, policy)
-        return read_trace(program, stand_in, model, [*inputs], floats)
+        return read_trace(program, stand_in, model, [*inputs])
 
 
 def _own_type(model: TorchModel) -> Any:

@@ -47,6 +47,11 @@ class Kernel:
     numbers: tuple[float, ...] = ()  # those that are operands, and not sizes or axes
     view_of_parameter: bool = False
 
+    @property
+    def kind(self) -> str:
+        """The operator with no namespace or overload."""
+        return self.operator.rpartition("::")[2].partition(".")[0].strip("_")
+
 
 @dataclass(frozen=True)
 class KernelTrace:

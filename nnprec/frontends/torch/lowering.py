@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
@@ -35,10 +36,16 @@ from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, Format
+from nnprec.ops.integers import truncate
 from nnprec.precision.keys import DECLARED
 
 Formats = Mapping[str, Format]  # by mode
 _SMALL = 2**20  # values
+_WRAPPING = frozenset(
+    {"add", "sub", "rsub", "mul", "neg", "abs", "pow", "square", "bitwise_not", "to", "copy"}
+    | {"sum", "prod", "cumsum", "cumprod", "addcmul", "matmul", "mm", "bmm"}
+)
+_INDEXING = frozenset({"index", "index_put", "index_select", "gather", "scatter", "grouped_mm"})
 
 
 class TorchLowering(Importer):
@@ -53,7 +60,8 @@ class TorchLowering(Importer):
         self._numbers = {(mode, i): n for n, step in enumerate(steps) for mode, i in step.items()}
         self._formats: list[Formats] = []  # by step
         self._made: dict[Hashable, str] = {}  # the names of casts and choices
-        self._constants: list[Tensor] = []
+        self._names: set[str] = set()  # of parameters and buffers
+        self._constants: list[tuple[Kernel, list[Tensor]]] = []  # that meet the samples
         for number, step in enumerate(steps):
             kernel = next(traces[mode].kernels[i] for mode, i in step.items())
             with blaming(partial(self._mistake, kernel)):
@@ -61,8 +69,14 @@ class TorchLowering(Importer):
         self._finish()
 
     def from_shapes(self) -> Iterator[Array]:
-        numbers = [x for kernel in self._traces[self._base].kernels for x in kernel.numbers]
-        yield np.concatenate([numbers, *(self.known(x).ravel() for x in self._constants)])
+        """Each with its place in the code as an imaginary part, so that no other can hide it."""
+        found: list[Array] = [np.empty(0)]
+        for kernel, tensors in self._constants:
+            with blaming(partial(self._mistake, kernel)):
+                values = [np.array(kernel.numbers), *(np.unique(self.known(x)) for x in tensors)]
+            place = crc32(f"{kernel.module} {kernel.line}".encode())
+            found.append(np.concatenate(values) + 1j * place)
+        yield np.concatenate(found)
 
     def _finish(self) -> None:
         outputs = self._ports({mode: trace.outputs for mode, trace in self._traces.items()})
@@ -92,12 +106,13 @@ class TorchLowering(Importer):
         self.forks += [kernel] * (self._base not in step)
         alike = zip(*(values_in((*k.arguments.values(),)) for k in kernels.values()), strict=True)
         reader = kernel.module, formats
-        names = iter([self._operand(dict(zip(kernels, x, strict=True)), reader) for x in alike])
+        operands = [self._operand(dict(zip(kernels, x, strict=True)), reader) for x in alike]
+        names = iter(operands)
         arguments = {
             name: with_values(self._number(x), lambda _: self.values[next(names)].tensor)
             for name, x in kernel.arguments.items()
         }
-        kind, results = kernel.operator.partition(".")[0].strip("_"), kernel.results
+        kind, results = kernel.kind, kernel.results
         with (
             nullcontext() if kernel.view_of_parameter else self._layer(kind, kernel.module, formats)
         ):
@@ -107,8 +122,19 @@ class TorchLowering(Importer):
             if y and result:
                 self.add_result(f"{number}:{position}", y, result.dtype)
         if any(y and not y.constant for y, _ in stored):
-            tensors = (x for x in arguments.values() if isinstance(x, Tensor))
-            self._constants += [x for x in tensors if _follows_shapes(x)]
+            tensors = (self.values[name].tensor for name in operands)
+            self._constants.append(
+                (kernel, [x for x in tensors if self._follows_shapes(x, kernel)])
+            )
+
+    def _follows_shapes(self, x: Tensor, reader: Kernel) -> bool:
+        """A constant such as `table[:batch]`, but no whole parameter, nor `arange` as an index."""
+        if not x.constant or x.node.size >= _SMALL or (x.integer and reader.kind in _INDEXING):
+            return False
+        node = x.node
+        while node.op in ("cast", "reshape", "transpose"):
+            node = self.builder.nodes[node.args[0]]
+        return not (node.is_parameter and node.attrs["name"] in self._names)
 
     def _add_leaf(self, name: str, kernel: Kernel, formats: Formats) -> None:
         own, (result,) = kernel.arguments["name"], kernel.results
@@ -118,7 +144,8 @@ class TorchLowering(Importer):
                 raise ValueError(f"'{own}' is on the meta device, and so has no values")
             stored = Stored.holding(as_array(kernel.arguments["tensor"]), own)
             self.add_constant(own or name, Constant.of(stored))
-            self.values[name] = self.values[own or name]
+            self.values[name] = self.values.pop(own or name)
+            self._names.add(own)
             return
         self.add_input(own, result.shape, result.dtype, self._noise.get(own))
         self.values[name] = self.values[own]
@@ -128,30 +155,33 @@ class TorchLowering(Importer):
     def _lowered(self, kernel: Kernel, arguments: Mapping[str, Any]) -> Sequence[Tensor | None]:
         operator, first = lowering_of(kernel.operator), next(filter(None, kernel.results))
         assert operator
+        if all(0 in x.shape for x in kernel.results if x):
+            return [self.builder.literal(np.empty(x.shape)) if x else None for x in kernel.results]
         call = Call(self.builder, first.dtype, len(kernel.results), self.known)
         positional = [x for name, x in arguments.items() if name not in kernel.keywords]
+        given = {each.name for each in operator.inputs[: len(positional)]}
         offered = {
             **{name: arguments[name] for name in kernel.keywords},
             "call": call,
             "shape": first.shape,
         }
-        wanted = (
-            name for name, each in operator.parameters.items() if each.kind == each.KEYWORD_ONLY
-        )
-        made = operator.function(*positional, **{x: offered[x] for x in wanted if x in offered})
+        wanted = {
+            name: x for name, x in offered.items() if name in operator.parameters.keys() - given
+        }
+        made = operator.function(*positional, **wanted)
         return [made] if isinstance(made, Tensor) else made
 
     def _stored(self, y: Tensor, result: Result, kernel: Kernel) -> Tensor:
-        if y.shape != result.shape:
+        if [n for n in y.shape if n != 1] != [n for n in result.shape if n != 1]:
             raise ValueError(
                 f"it gives the shape {list(y.shape)}, and PyTorch {list(result.shape)}"
             )
+        y = y.reshape(*result.shape)
         if kernel.view_of_parameter:
             return y
         if is_float(result.dtype):
             return self.builder.result(y.to_float())
-        wraps = kernel.operator.partition(".")[0] in ("add", "sub", "mul", "neg", "to")
-        return wrapped(y.to_integer(), result.dtype) if wraps else y.to_integer()
+        return wrapped(truncate(y), result.dtype) if kernel.kind in _WRAPPING else truncate(y)
 
     def _number(self, x: Any) -> Any:
         """`finfo(dtype).min` must be stored in the tensor's format, to become that format's."""
@@ -217,8 +247,3 @@ class TorchLowering(Importer):
 def _is_implied(cast: Cast, module: str, format: Format) -> bool:
     """Whether a layer's own reading rounds as much, so that the cast needs no layer."""
     return cast.format == format and (cast.of_parameter or cast.module == module)
-
-
-def _follows_shapes(x: Tensor) -> bool:
-    """A computed constant, such as `table[:batch]`, and no whole parameter."""
-    return x.constant and not x.integer and x.node.op != "constant" and x.node.size < _SMALL

@@ -32,6 +32,7 @@ _CHECKS = ("_assert", "sym_constrain_range")
 _VIEWS = frozenset(
     {"t", "transpose", "permute", "view", "reshape", "_unsafe_view", "expand", "slice", "select"}
     | {"squeeze", "unsqueeze", "flatten", "numpy_T", "mT", "split", "split_with_sizes", "chunk"}
+    | {"unbind", "unflatten", "swapaxes", "swapdims", "view_as", "expand_as", "broadcast_to"}
 )
 # Regions under no_grad or autocast, with the position of each one's graph among the arguments.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
@@ -46,14 +47,17 @@ def is_understood(target: Any) -> bool:
     name = target._opname
     if name in _CASTS | _COPIES | _DROPOUTS or name.startswith(_CHECKS):
         return True
-    return not target._schema.is_mutable and lowering_of(target.__name__) is not None
+    return not target._schema.is_mutable and lowering_of(_name_of(target)) is not None
+
+
+def _name_of(target: Any) -> str:
+    return f"{target.namespace}::{target.__name__}".removeprefix("aten::")
 
 
 def read_trace(
-    program: Any, stand_in: StandIn, model: TorchModel, inputs: Sequence[str], floats: Sequence[Any]
+    program: Any, stand_in: StandIn, model: TorchModel, inputs: Sequence[str]
 ) -> KernelTrace:
-    """`floats` are the mode's own types."""
-    reader, names = _Reader(model, floats), iter(inputs)
+    reader, names = _Reader(model), iter(inputs)
     tensors = dict(stand_in.named_parameters(remove_duplicate=False))
     tensors |= dict(stand_in.named_buffers(remove_duplicate=False))
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
@@ -79,10 +83,9 @@ def read_trace(
 
 
 class _Reader:
-    def __init__(self, model: TorchModel, floats: Sequence[Any]) -> None:
+    def __init__(self, model: TorchModel) -> None:
         self.kernels: list[Kernel] = []
         self._model, self._stored = model, dict[int, Value]()
-        self._extremes = {torch.finfo(dtype).max for dtype in floats if dtype}
         self._root: Any = model.function
         self._paths = {id(module): path for path, module in model.modules.items()}
 
@@ -153,11 +156,12 @@ class _Reader:
     ) -> Any:
         schema = target._schema.arguments
         given = {**dict(zip((each.name for each in schema), args, strict=False)), **kwargs}
-        arguments = {x.name: self._plain(given.get(x.name, x.default_value)) for x in schema}
+        largest = self._format(node, self._results(node)).largest
+        arguments = {x.name: _plain(given.get(x.name, x.default_value), largest) for x in schema}
         operands = (arguments[each.name] for each in schema if str(each.type) in _NUMBERS)
         values = self._add(
             node,
-            target.__name__,
+            _name_of(target),
             arguments,
             keywords=frozenset(each.name for each in schema if each.kwarg_only),
             numbers=tuple(float(x) for x in operands if isinstance(x, int | float)),
@@ -181,14 +185,6 @@ class _Reader:
     def _is_parameter(self, value: Value) -> bool:
         kernel = self.kernels[value.kernel]
         return kernel.operator == STORED or kernel.view_of_parameter
-
-    def _plain(self, argument: Any) -> Any:
-        """`finfo(dtype).min` differs by mode, and stands for that of whichever is simulated."""
-        if isinstance(argument, list | tuple):
-            return tuple(map(self._plain, argument))
-        if isinstance(argument, float) and abs(argument) in self._extremes:
-            return FLOAT32.largest if argument > 0 else -FLOAT32.largest
-        return None if isinstance(argument, _PLACEMENTS) else argument
 
     def _results(self, node: Any) -> list[Result | None]:
         found = node.meta.get("val")
@@ -230,3 +226,12 @@ class _Reader:
         return UserError(
             cause + f", in '{self._module(node)}'" * bool(self._module(node)), place=line
         )
+
+
+def _plain(argument: Any, largest: float) -> Any:
+    """`finfo(dtype).min` differs by mode, and stands for that of whichever is simulated."""
+    if isinstance(argument, list | tuple):
+        return tuple(_plain(each, largest) for each in argument)
+    if isinstance(argument, float) and abs(argument) == largest:
+        return FLOAT32.largest if argument > 0 else -FLOAT32.largest
+    return None if isinstance(argument, _PLACEMENTS) else argument

@@ -1,13 +1,9 @@
 """Activations, and the softmax family."""
 
-from fractions import Fraction
-
 from numpy.lib.array_utils import normalize_axis_index
 
-from nnprec.frontends.onnx.operators.arithmetic import clip
 from nnprec.frontends.onnx.operators.registry import VersionedCall, operator
 from nnprec.frontends.shared.registry import choose
-from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Axes, Tensor
 from nnprec.ops import activations, softmax
 
@@ -26,7 +22,7 @@ def LeakyRelu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 def PRelu(x: Tensor, slope: Tensor, *, call: VersionedCall) -> Tensor:
     if call.opset < 7:
         raise ValueError("it is supported from opset 7")
-    return (x > 0).select(x, x * slope)
+    return activations.leaky_relu(x, slope)
 
 
 @operator()
@@ -53,9 +49,7 @@ def Selu(
 
 @operator()
 def Celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    positive = x > 0.0
-    y = positive.select(x, (positive.select(0.0, x) / alpha).apply("expm1") * alpha)
-    return x.builder.mark(y, Trait.VIA_ONE)
+    return activations.elu(x, alpha, alpha)
 
 
 @operator()
@@ -64,13 +58,13 @@ def Sigmoid(x: Tensor) -> Tensor:
 
 
 @operator()
-def HardSigmoid(x: Tensor, *, alpha: float | Fraction = 0.2, beta: float = 0.5) -> Tensor:
-    return clip(x * alpha + beta, 0.0, 1.0)
+def HardSigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return activations.hard_sigmoid(x, alpha, beta)
 
 
 @operator()
 def HardSwish(x: Tensor) -> Tensor:
-    return x * HardSigmoid(x, alpha=Fraction(1, 6))
+    return x * activations.hard_sigmoid(x)
 
 
 @operator()
@@ -106,7 +100,7 @@ def Softsign(x: Tensor) -> Tensor:
 
 @operator()
 def Mish(x: Tensor) -> Tensor:
-    return x * activations.tanh(activations.softplus(x))
+    return activations.mish(x)
 
 
 @operator()

@@ -1,6 +1,5 @@
 """Elementwise arithmetic."""
 
-from collections.abc import Callable
 from fractions import Fraction
 from functools import reduce
 
@@ -8,18 +7,8 @@ from nnprec.frontends.onnx.operators.registry import operator
 from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.shared.registry import Call
 from nnprec.graph.tensor import Tensor
+from nnprec.ops.arithmetic import POWERS, ceil, clip, sign
 from nnprec.ops.integers import floor_divide, truncate, truncated_divide
-
-# Kernels compute these powers without calling pow.
-_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    0.5: lambda x: x.apply("sqrt"),
-    -0.5: lambda x: 1.0 / x.apply("sqrt"),
-    -1: lambda x: 1.0 / x,
-    -2: lambda x: 1.0 / (x * x),
-}
 
 
 @operator()
@@ -52,7 +41,7 @@ def Mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 @operator()
 def Pow(x: Tensor, exponent: Tensor, *, call: Call) -> Tensor:
     if exponent.constant and exponent.node.size == 1:
-        power = _POWERS.get(call.known(exponent).item())
+        power = POWERS.get(call.known(exponent).item())
         if power:
             return power(x.with_rank(exponent.ndim))
     return x.apply("pow", exponent)
@@ -70,7 +59,7 @@ def Abs(x: Tensor) -> Tensor:
 
 @operator()
 def Sign(x: Tensor) -> Tensor:
-    return x.apply("equal", x).select((x > 0) - (x < 0), x)
+    return x.apply("equal", x).select(sign(x), x)
 
 
 @operator()
@@ -90,7 +79,7 @@ def Floor(x: Tensor) -> Tensor:
 
 @operator()
 def Ceil(x: Tensor) -> Tensor:
-    return -(-x).apply("floor")
+    return ceil(x)
 
 
 @operator()
@@ -121,8 +110,3 @@ def Mean(*terms: Tensor) -> Tensor:
 @operator()
 def Clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     return clip(x, min, max)
-
-
-def clip(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) -> Tensor:
-    x = x if low is None else (x < low).select(low, x)
-    return x if high is None else (x > high).select(high, x)

@@ -5,11 +5,11 @@ import math
 from nnprec.frontends.onnx.operators.indexing import Gather
 from nnprec.frontends.onnx.operators.movement import Slice
 from nnprec.frontends.onnx.operators.registry import operator
-from nnprec.frontends.shared.folding import positions
 from nnprec.frontends.shared.registry import Call
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops.attention import attention_scores, masked, merge_heads, split_heads, weighted_values
-from nnprec.ops.softmax import softmax
+from nnprec.ops.positions import positions
+from nnprec.ops.softmax import softmax, softmax_or_zeros
 from nnprec.ops.windows import pad
 
 
@@ -54,7 +54,7 @@ def Attention(
     if is_causal or right_window_size >= 0:
         scores = masked(scores, keys - queries < (1 if is_causal else right_window_size + 1))
 
-    weights = softmax(scores) if scores is capped else _softmax_or_zeros(scores)
+    weights = softmax(scores) if scores is capped else softmax_or_zeros(scores)
     y = weighted_values(weights, v)
     stages = [products, capped, scores, weights]
     return [merge_heads(y) if packed else y, k, v, stages[qk_matmul_output_mode]]
@@ -92,9 +92,3 @@ def _widened(mask: Tensor, keys: int) -> Tensor:
     """A mask that is too short hides the remaining keys."""
     missing = [(0, max(keys - mask.shape[-1], 0))]
     return pad(mask, missing, 0 if mask.integer else -math.inf, first_axis=mask.ndim - 1)
-
-
-def _softmax_or_zeros(scores: Tensor) -> Tensor:
-    """A query that may see no key gets zeros."""
-    blind = scores.max().apply("equal", scores.builder.literal(-math.inf))
-    return blind.select(0.0, softmax(blind.select(0.0, scores)))

@@ -7,25 +7,23 @@ But codes that are only dequantised again are a way of storing a value: their ro
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from nnprec.frontends.onnx.operators.arithmetic import clip
 from nnprec.frontends.onnx.operators.registry import operator
-from nnprec.frontends.shared.dtypes import BOOL, integer_range, is_float
-from nnprec.frontends.shared.folding import positions
+from nnprec.frontends.shared.dtypes import integer_range, is_float
+from nnprec.frontends.shared.integers import converted
 from nnprec.frontends.shared.registry import Call
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.formats import FORMATS, Format, fixed_point
-from nnprec.ops.integers import truncate
+from nnprec.ops.arithmetic import clip
+from nnprec.ops.positions import positions
 
 
 @operator()
 def Cast(
     x: Tensor, *, to: int = 0, saturate: int = 1, round_mode: str = "up", call: Call
 ) -> Tensor:
-    if call.dtype == BOOL:
-        return 1 - x.apply("equal", 0)
     if not is_float(call.dtype):
-        return truncate(x)
+        return converted(x, call.dtype)
     return _saturated(_uncast(x), call) if saturate and call.dtype.itemsize == 1 else x
 
 

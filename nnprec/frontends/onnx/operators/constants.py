@@ -6,10 +6,10 @@ import numpy as np
 
 from nnprec.frontends.onnx.operators.registry import operator
 from nnprec.frontends.shared.dtypes import INT64, Constant, is_float
-from nnprec.frontends.shared.folding import positions
 from nnprec.frontends.shared.registry import Call, Ints
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
+from nnprec.ops.positions import positions
 
 
 @operator(returns=INT64)

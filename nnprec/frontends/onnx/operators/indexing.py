@@ -6,30 +6,26 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from nnprec.frontends.onnx.operators.registry import operator
-from nnprec.frontends.shared.folding import positions
 from nnprec.frontends.shared.registry import Call, Ints, choose
-from nnprec.graph.tensor import Tensor, concat
+from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
-from nnprec.ops.integers import argmax, truncate
-
-_MAX_K = 1000
+from nnprec.ops.indexing import from_start, gather_elements, picked, triangle
+from nnprec.ops.integers import truncate
+from nnprec.ops.positions import positions
+from nnprec.ops.sorting import top_positions
 
 
 @operator()
 def Gather(x: Tensor, indices: Tensor, *, axis: int = 0, call: Call) -> Tensor:
-    indices = truncate(indices)
-    if indices.constant:
-        _check_range(call.known(indices), x.shape[normalize_axis_index(axis, x.ndim)])
-    return x.take(indices, axis)
+    return x.take(
+        _checked(truncate(indices), x.shape[normalize_axis_index(axis, x.ndim)], call), axis
+    )
 
 
 @operator()
 def GatherElements(x: Tensor, indices: Tensor, *, axis: int = 0, call: Call) -> Tensor:
-    axis = normalize_axis_index(axis, x.ndim)
-    corner = [slice(1 if each == axis else n) for each, n in enumerate(indices.shape)]
-    starts = call.indices(positions(*x.shape)[tuple(corner)])
-    offsets = _from_start(indices, x.shape[axis], call) * math.prod(x.shape[axis + 1 :])
-    return x.reshape(x.node.size).take((starts + offsets).broadcast_to(indices.shape))
+    length = x.shape[normalize_axis_index(axis, x.ndim)]
+    return gather_elements(x, _checked(truncate(indices), length, call), axis)
 
 
 @operator()
@@ -39,7 +35,8 @@ def GatherND(x: Tensor, indices: Tensor, *, batch_dims: int = 0, call: Call) -> 
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
     rows = call.indices(positions(*batch, *(1,) * (indices.ndim - 1 - batch_dims)))
     for column, length in enumerate(x.shape[batch_dims:depth]):
-        rows = rows * length + _from_start(indices.take(call.indices(column), -1), length, call)
+        index = truncate(indices.take(call.indices(column), -1))
+        rows = rows * length + from_start(_checked(index, length, call), length)
     return x.reshape(math.prod(x.shape[:depth]), *x.shape[depth:]).take(rows)
 
 
@@ -60,11 +57,9 @@ def ScatterElements(
 
 
 @operator()
-def Trilu(x: Tensor, k: Ints | None = None, *, upper: int = 1, call: Call) -> Tensor:
+def Trilu(x: Tensor, k: Ints | None = None, *, upper: int = 1) -> Tensor:
     (shift,) = k or [0]
-    rows, columns = x.shape[-2:]
-    diagonal = call.indices(positions(columns)) - call.indices(positions(rows, 1))
-    return (diagonal < shift if upper else diagonal > shift).select(0, x)
+    return triangle(x, shift, upper=bool(upper))
 
 
 @operator(returns=2)
@@ -76,33 +71,18 @@ def OneHot(indices: Tensor, depth: Ints, values: Tensor, *, axis: int = -1, call
 
 
 @operator()
-def TopK(
-    x: Tensor, k: Ints, *, axis: int = -1, largest: int = 1, sorted: int = 1, call: Call
-) -> list[Tensor]:
-    """Picks one winner after another."""
-    keys = (x if largest else -x).moveaxis(axis, -1)
-    (count,), length = k, keys.shape[-1]
-    if not 0 < count <= min(length, _MAX_K):
-        raise ValueError(f"k must be from 1 to {min(length, _MAX_K):,}, not {count}")
-    places, floor = call.indices(positions(length)), -(-keys).max()
-    left, winners = call.indices(1), []
-    for _ in range(count):
-        best = left.select(keys, floor).max()
-        winners.append(argmax(keys.apply("equal", best) * left, -1))
-        left = left * (1 - places.apply("equal", winners[-1]))
-    indices = concat(winners, -1).moveaxis(-1, axis)
-    return [GatherElements(x, indices, axis=axis, call=call), indices]
+def TopK(x: Tensor, k: Ints, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
+    (count,) = k
+    indices = top_positions((x if largest else -x).moveaxis(axis, -1), count).moveaxis(-1, axis)
+    return [gather_elements(x, indices, axis), indices]
 
 
-def _check_range(indices: Array, length: int) -> None:
-    outside = indices[(indices < -length) | (indices >= length)]
+def _checked(indices: Tensor, length: int, call: Call) -> Tensor:
+    values = call.known(indices) if indices.constant else np.empty(0)
+    outside = values[(values < -length) | (values >= length)]
     if outside.size:
         raise ValueError(f"the index {outside[0]:.0f} is out of range for an axis of {length}")
-
-
-def _from_start(indices: Tensor, length: int, call: Call) -> Tensor:
-    """Negative indices made positive. Looking them up also checks their range."""
-    return Gather(call.indices(positions(length)), indices, call=call)
+    return indices
 
 
 def _scatter(x: Tensor, targets: Array, updates: Tensor, reduction: str) -> Tensor:
@@ -112,5 +92,4 @@ def _scatter(x: Tensor, targets: Array, updates: Tensor, reduction: str) -> Tens
         raise ValueError(f"updates of shape {list(updates.shape)} do not fit the indices")
     sources = positions(*x.shape)
     sources.reshape(-1)[targets] = x.node.size + positions(*updates.shape)
-    pool = concat([x.reshape(x.node.size), updates.reshape(updates.node.size)], 0)
-    return pool.take(x.builder.literal(sources, integer=True))
+    return picked([x, updates], sources)

@@ -1,10 +1,9 @@
 """Comparisons and selection. Booleans are the integers 0 and 1."""
 
-import math
-
 from nnprec.frontends.onnx.operators.registry import operator
 from nnprec.frontends.shared.dtypes import BOOL
 from nnprec.graph.tensor import Tensor
+from nnprec.ops.arithmetic import at_most, is_infinite, is_nan
 
 
 @operator(returns=BOOL)
@@ -24,7 +23,7 @@ def Greater(a: Tensor, b: Tensor) -> Tensor:
 
 @operator(returns=BOOL)
 def LessOrEqual(a: Tensor, b: Tensor) -> Tensor:
-    return Or(a < b, Equal(a, b))
+    return at_most(a, b)
 
 
 @operator(returns=BOOL)
@@ -34,13 +33,13 @@ def GreaterOrEqual(a: Tensor, b: Tensor) -> Tensor:
 
 @operator(returns=BOOL)
 def IsNaN(x: Tensor) -> Tensor:
-    return Not(Equal(x, x))
+    return is_nan(x)
 
 
 @operator(returns=BOOL)
 def IsInf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     wanted = (x > 0).select(int(bool(detect_positive)), int(bool(detect_negative)))
-    return And(wanted, Equal(abs(x), x.builder.literal(math.inf)))
+    return And(wanted, is_infinite(x))
 
 
 @operator()

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from nnprec.frontends.onnx.operators.registry import operator
-from nnprec.frontends.shared.folding import check_foldable, positions
 from nnprec.frontends.shared.registry import Call, Ints, choose
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.numerics.arrays import Array
-from nnprec.ops.windows import pad
+from nnprec.ops.indexing import tile
+from nnprec.ops.windows import pad, pad_from_inside
 
 _ENDS = (2**31 - 1, 2**63)  # INT_MAX, as float64 holds it, is the end in either direction
 
@@ -71,10 +71,7 @@ def Expand(x: Tensor, shape: Ints) -> Tensor:
 
 @operator()
 def Tile(x: Tensor, repeats: Ints) -> Tensor:
-    pairs = list(zip(repeats, x.shape, strict=True))
-    spread = x.reshape(*(n for length in x.shape for n in (1, length)))
-    tiled = spread.broadcast_to(tuple(n for pair in pairs for n in pair))
-    return tiled.reshape(*map(math.prod, pairs))
+    return tile(x, repeats)
 
 
 @operator()
@@ -114,20 +111,15 @@ def Pad(
     axes: Ints | None = None,
     *,
     mode: str = "constant",
-    call: Call,
 ) -> Tensor:
     axes = normalize_axis_tuple(axes or range(x.ndim), x.ndim)
     fill = value.reshape() if isinstance(value, Tensor) else value or 0.0
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if choose("mode", mode, "constant", "reflect", "edge", "wrap") == "constant":
             x = pad(x, [(before, after)], fill, first_axis=axis)
-            continue
-        x = pad(x, [(min(before, 0), min(after, 0))], first_axis=axis)
-        if max(before, after) > 0:
-            check_foldable(max(before, after))
-            widths = max(before, 0), max(after, 0)
-            sources = np.pad(positions(x.shape[axis]), widths, mode)  # type: ignore[call-overload]
-            x = x.take(call.indices(sources), axis)
+        else:
+            x = pad(x, [(min(before, 0), min(after, 0))], first_axis=axis)
+            x = pad_from_inside(x, axis, max(before, 0), max(after, 0), mode)
     return x
 
 

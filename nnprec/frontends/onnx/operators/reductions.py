@@ -8,9 +8,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from nnprec.frontends.onnx.operators.registry import operator
 from nnprec.frontends.shared.dtypes import BOOL, INT64, integer_range
 from nnprec.frontends.shared.registry import Call, Ints
-from nnprec.graph.tensor import Tensor, concat
+from nnprec.graph.tensor import Tensor
 from nnprec.ops.integers import argmax, truncated_divide
-from nnprec.ops.softmax import logsumexp
+from nnprec.ops.reductions import guarded_logsumexp, joined_last, padded, product, running_products
 from nnprec.ops.windows import pad
 
 
@@ -26,12 +26,10 @@ def _reduction(reduce: Callable[[Tensor, Call], Tensor]) -> None:
         call: Call,
     ) -> Tensor:
         axes = axes or (() if noop_with_empty_axes else range(x.ndim))
-        axes = sorted(normalize_axis_tuple(axes, x.ndim))
-        others = [axis for axis in range(x.ndim) if axis not in axes]
-        kept = [x.shape[axis] for axis in others]
-        terms = x.transpose(*others, *axes).reshape(*kept, math.prod(x.shape[i] for i in axes))
+        axes = normalize_axis_tuple(axes, x.ndim)
+        terms = joined_last(x, axes)
         ones = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
-        return reduce(terms, call).reshape(*(ones if keepdims else kept))
+        return reduce(terms, call).reshape(*(ones if keepdims else terms.shape[:-1]))
 
     function.__name__ = reduce.__name__
     operator()(function)
@@ -39,7 +37,7 @@ def _reduction(reduce: Callable[[Tensor, Call], Tensor]) -> None:
 
 @_reduction
 def ReduceSum(x: Tensor, call: Call) -> Tensor:
-    return _padded(x, 0).sum()
+    return padded(x, 0).sum()
 
 
 @_reduction
@@ -49,50 +47,42 @@ def ReduceMean(x: Tensor, call: Call) -> Tensor:
 
 @_reduction
 def ReduceMax(x: Tensor, call: Call) -> Tensor:
-    return _padded(x, _extremes(x, call)[0]).max()
+    return padded(x, _extremes(x, call)[0]).max()
 
 
 @_reduction
 def ReduceMin(x: Tensor, call: Call) -> Tensor:
-    return -(-_padded(x, _extremes(x, call)[1])).max()
+    return -(-padded(x, _extremes(x, call)[1])).max()
 
 
 @_reduction
 def ReduceProd(x: Tensor, call: Call) -> Tensor:
-    x = _padded(x, 1).moveaxis(-1, 0)
-    while x.shape[0] > 1:
-        x = pad(x, [(0, x.shape[0] % 2)], 1)
-        x = x[::2] * x[1::2]
-    return x
+    return product(x)
 
 
 @_reduction
 def ReduceSumSquare(x: Tensor, call: Call) -> Tensor:
-    return _padded(x * x, 0).sum()
+    return padded(x * x, 0).sum()
 
 
 @_reduction
 def ReduceL1(x: Tensor, call: Call) -> Tensor:
-    return _padded(abs(x), 0).sum()
+    return padded(abs(x), 0).sum()
 
 
 @_reduction
 def ReduceL2(x: Tensor, call: Call) -> Tensor:
-    return _padded(x * x, 0).sum().apply("sqrt")
+    return padded(x * x, 0).sum().apply("sqrt")
 
 
 @_reduction
 def ReduceLogSum(x: Tensor, call: Call) -> Tensor:
-    return _padded(x, 0).sum().apply("log")
+    return padded(x, 0).sum().apply("log")
 
 
 @_reduction
 def ReduceLogSumExp(x: Tensor, call: Call) -> Tensor:
-    x = _padded(x, -math.inf)
-    # Shifting by an infinite maximum would give NaN, where the answer is that maximum.
-    largest = x.max()
-    infinite = abs(largest).apply("equal", call.builder.literal(math.inf))
-    return infinite.select(largest, logsumexp(infinite.select(0.0, x)))
+    return guarded_logsumexp(x)
 
 
 @operator(returns=INT64)
@@ -113,12 +103,7 @@ def CumSum(x: Tensor, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Te
 
 @operator()
 def CumProd(x: Tensor, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return _scan(_running_products, 1, x, axis, exclusive, reverse)
-
-
-def _padded(x: Tensor, identity: float) -> Tensor:
-    """An empty last axis gets the one value that the reduction should give."""
-    return x if x.shape[-1] else pad(x, [(0, 1)], identity, first_axis=x.ndim - 1)
+    return _scan(running_products, 1, x, axis, exclusive, reverse)
 
 
 def _extremes(x: Tensor, call: Call) -> tuple[float, float]:
@@ -141,12 +126,3 @@ def _scan(
     x = x.flip() if reverse else x
     y = running(pad(x, [(1, -1)], identity, first_axis=x.ndim - 1) if exclusive else x)
     return (y.flip() if reverse else y).moveaxis(-1, axis)
-
-
-def _running_products(x: Tensor) -> Tensor:
-    """A scan in log2(n) steps. A product of k factors has k - 1 roundings in any order."""
-    x, stride = x.moveaxis(-1, 0), 1
-    while stride < x.shape[0]:
-        x = concat([x[:stride], x[stride:] * x[:-stride]], 0)
-        stride *= 2
-    return x.moveaxis(0, -1)

@@ -8,18 +8,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial, reduce
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nnprec.frontends.onnx.operators.registry import VersionedCall, operator
-from nnprec.frontends.shared.folding import check_foldable, positions
 from nnprec.frontends.shared.registry import Call, Ints, choose
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
-
-_MAX_TAPS = 4096
+from nnprec.ops.positions import positions
+from nnprec.ops.resampling import on_axis, resample
 
 _NEAREST: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
@@ -96,17 +94,13 @@ def Resize(
             )
             x = x.take(call.indices(nearest.clip(0, axis.length - 1)), axis.index)
         else:
-            kernel, reach = (_tent, 1) if mode == "linear" else (partial(_cubic, cubic_coeff_a), 2)
-            widens = antialias and axis.ratio < 1
-            taps = _taps(at, math.ceil(reach / axis.ratio) if widens else reach, call)
-            weights = kernel(abs(taps - at) * axis.scale(call) if widens else abs(taps - at))
-            if exclude_outside:
-                weights = ((taps > -1) * (taps < axis.length)).select(weights, 0.0)
-            if widens or exclude_outside:
-                weights = weights / weights.sum(0)
-            x = _blend(x, axis, taps, weights)
+            shrink = (axis.ratio, axis.scale(call)) if antialias and axis.ratio < 1 else None
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            x = resample(x, axis.index, at, cubic, shrink, inside=bool(exclude_outside))
         if crops:
-            outside.append(_along(x, axis, call.indices((exact < 0) | (exact > axis.length - 1))))
+            outside.append(
+                on_axis(x, axis.index, call.indices((exact < 0) | (exact > axis.length - 1)))
+            )
     for beyond in outside:
         x = beyond.select(extrapolation_value, x)
     return x
@@ -134,34 +128,3 @@ def _targets(
 def _quotient(a: int, b: int, call: Call) -> Tensor:
     """a / b as a step of the graph, so that `verify` lets kernels round it in other ways."""
     return call.builder.literal(a) / call.builder.literal(b)
-
-
-def _tent(distance: Tensor) -> Tensor:
-    return (1 - distance).apply("maximum", 0.0)
-
-
-def _cubic(a: float, distance: Tensor) -> Tensor:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-    return (distance < 1).select(near, (distance < 2).select(far, 0.0))
-
-
-def _taps(at: Tensor, reach: int, call: Call) -> Tensor:
-    """The old positions around each point, as (taps, points)."""
-    if 2 * reach > _MAX_TAPS:
-        raise ValueError(f"its filter has {2 * reach:,} taps, and the limit is {_MAX_TAPS:,}")
-    check_foldable(2 * reach, *at.shape)
-    return at.to_integer() + call.indices(np.arange(1 - reach, 1 + reach)[:, None])
-
-
-def _along(x: Tensor, axis: _Axis, values: Tensor) -> Tensor:
-    return values.reshape(-1, *(1,) * (x.ndim - axis.index - 1))
-
-
-def _blend(x: Tensor, axis: _Axis, taps: Tensor, weights: Tensor) -> Tensor:
-    taps = (taps < axis.length).select(taps.apply("maximum", 0), axis.length - 1)  # NaN is clamped
-    terms = (
-        x.take(taps[i : i + 1].reshape(-1), axis.index) * _along(x, axis, weights[i : i + 1])
-        for i in range(taps.shape[0])
-    )
-    return reduce(Tensor.__add__, terms)

@@ -1,7 +1,8 @@
-"""Exponentials, logarithms and trigonometry. Those that are not primitives avoid cancellation."""
+"""Exponentials, logarithms and trigonometry."""
 
 from nnprec.frontends.onnx.operators.registry import operator
 from nnprec.graph.tensor import Tensor
+from nnprec.ops import transcendental
 
 
 @operator()
@@ -41,17 +42,17 @@ def Cos(x: Tensor) -> Tensor:
 
 @operator()
 def Tan(x: Tensor) -> Tensor:
-    return Sin(x) / Cos(x)
+    return transcendental.tan(x)
 
 
 @operator()
 def Asin(x: Tensor) -> Tensor:
-    return Atan(x / (1.0 + ((1.0 - x) * (1.0 + x)).apply("sqrt"))) * 2.0
+    return transcendental.asin(x)
 
 
 @operator()
 def Acos(x: Tensor) -> Tensor:
-    return Atan(((1.0 - x) / (1.0 + x)).apply("sqrt")) * 2.0
+    return transcendental.acos(x)
 
 
 @operator()
@@ -61,12 +62,12 @@ def Atan(x: Tensor) -> Tensor:
 
 @operator()
 def Sinh(x: Tensor) -> Tensor:
-    return (Expm1(x) - Expm1(-x)) * 0.5
+    return transcendental.sinh(x)
 
 
 @operator()
 def Cosh(x: Tensor) -> Tensor:
-    return (Exp(x) + Exp(-x)) * 0.5
+    return transcendental.cosh(x)
 
 
 @operator()
@@ -76,25 +77,14 @@ def Tanh(x: Tensor) -> Tensor:
 
 @operator()
 def Asinh(x: Tensor) -> Tensor:
-    negative = x < 0.0
-    size = negative.select(-x, x)
-    large = size > 1.0
-    # Each branch squares a number that is at most 1, so neither overflows.
-    near, far = large.select(0.0, size), large.select(size, 1.0)
-    inverse = 1.0 / far
-    result = large.select(
-        Log(far) + Log1p((1.0 + inverse * inverse).apply("sqrt")),
-        Log1p(near + near * near / (1.0 + (1.0 + near * near).apply("sqrt"))),
-    )
-    return negative.select(-result, result)
+    return transcendental.asinh(x)
 
 
 @operator()
 def Acosh(x: Tensor) -> Tensor:
-    excess = x - 1.0
-    return Log1p(excess + excess.apply("sqrt") * (x + 1.0).apply("sqrt"))
+    return transcendental.acosh(x)
 
 
 @operator()
 def Atanh(x: Tensor) -> Tensor:
-    return (Log1p(x) - Log1p(-x)) * 0.5
+    return transcendental.atanh(x)

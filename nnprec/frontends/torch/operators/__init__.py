@@ -1,6 +1,19 @@
 """Importing a file here registers its operators."""
 
-from nnprec.frontends.torch.operators import basic
+from nnprec.frontends.torch.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    linear,
+    logic,
+    movement,
+    norms,
+    reductions,
+    resize,
+    transcendental,
+    windows,
+)
 from nnprec.frontends.torch.operators.registry import OPERATORS, lowering_of
 
-__all__ = ["OPERATORS", "basic", "lowering_of"]
+__all__ = ["OPERATORS", "lowering_of"]

@@ -1,0 +1,165 @@
+"""Operators that read or write by index, and those that sort."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnprec.frontends.shared.dtypes import BOOL
+from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.registry import as_tensor, operator
+from nnprec.graph.tensor import Operand, Tensor
+from nnprec.numerics.arrays import Shape
+from nnprec.ops.arithmetic import is_nan
+from nnprec.ops.indexing import along, from_start, gather_elements, triangle
+from nnprec.ops.positions import positions
+from nnprec.ops.scatter import scatter
+from nnprec.ops.sorting import descending_positions, top_positions
+from nnprec.ops.windows import pad
+
+Indices = Sequence[Tensor | None]
+
+_FEW = 8  # picking winners one by one is cheaper than sorting for up to 1 in this many
+
+
+@operator()
+def embedding(table: Tensor, index: Tensor, *_: Any) -> Tensor:
+    return table.take(index)
+
+
+@operator()
+def index_select(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return x.with_rank(1).take(index, axis)
+
+
+@operator()
+def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return gather_elements(x.with_rank(1), index.with_rank(1), axis)
+
+
+@operator("index", "_unsafe_index")
+def indexed(x: Tensor, indices: Indices) -> Tensor:
+    table, rows, _, place = _as_rows(x, indices)
+    return _moved_back(table.take(rows), rows.ndim, place)
+
+
+@operator("index_put", "_unsafe_index_put")
+def index_put(
+    x: Tensor, indices: Indices, values: Tensor, accumulate: bool, *, call: Call
+) -> Tensor:
+    table, rows, order, place = _as_rows(x, indices)
+    if not rows.node.size:
+        return x
+    rest = table.shape[1:]
+    shape = (*rest[:place], *rows.shape, *rest[place:])
+    values = values.reshape(*values.shape[-len(shape) :] if shape else ()).broadcast_to(shape)
+    updates = _moved_back(values, place, rows.ndim).reshape(1, rows.node.size, -1)
+    y = scatter(
+        table.reshape(1, table.shape[0], -1), rows.reshape(1, -1), updates, "sum" * accumulate
+    )
+    y = y.reshape(*(x.shape[axis] for axis in order)).transpose(*np.argsort(order).tolist())
+    return y > 0 if call.dtype == BOOL else y
+
+
+@operator()
+def masked_put(x: Tensor, mask: Tensor, value: Tensor, accumulate: bool) -> Tensor:
+    """x[mask] = value, which `reading` tells from other uses of `index_put`."""
+    mask = mask.reshape(*mask.shape, *(1,) * (x.ndim - mask.ndim))
+    return mask.select(x + value if accumulate else value, x)
+
+
+@operator("scatter")
+def scatter_elements(
+    x: Tensor, axis: int, index: Tensor, source: Operand, *, reduce: str = "", call: Call
+) -> Tensor:
+    reduction = {"add": "sum", "multiply": "prod"}.get(reduce, "")
+    return scatter_reduce(x, axis, index, source, reduction, call=call)
+
+
+@operator("scatter_reduce", "scatter_add")
+def scatter_reduce(
+    x: Tensor,
+    axis: int,
+    index: Tensor,
+    source: Operand,
+    reduction: str = "sum",
+    *,
+    include_self: bool = True,
+    call: Call,
+) -> Tensor:
+    """The index may be smaller than x, and than the source, on any axis."""
+    if not index.node.size:
+        return x
+    x, index, source = x.with_rank(1), index.with_rank(1), as_tensor(source, call)
+    source = source[*map(slice, index.shape)] if source.ndim else source.broadcast_to(index.shape)
+    x, index, source = (each.moveaxis(axis, -1) for each in (x, index, source))
+    corner, count = x[*map(slice, index.shape[:-1])], index.shape[-1]
+    rows, updates = corner.reshape(-1, x.shape[-1], 1), source.reshape(-1, count, 1)
+    y = scatter(rows, index.reshape(-1, count), updates, reduction, include_self)
+    y = y.reshape(*corner.shape)
+    if y.shape != x.shape:
+        rest = [(0, whole - part) for whole, part in zip(x.shape, y.shape, strict=True)]
+        y = pad(call.indices(1).broadcast_to(y.shape), rest).select(pad(y, rest), x)
+    y = y.to_integer() if x.integer else y
+    return (y > 0 if call.dtype == BOOL else y).moveaxis(-1, axis)
+
+
+@operator()
+def tril(x: Tensor, diagonal: int) -> Tensor:
+    return triangle(x, diagonal, upper=False)
+
+
+@operator()
+def triu(x: Tensor, diagonal: int) -> Tensor:
+    return triangle(x, diagonal, upper=True)
+
+
+@operator()
+def topk(x: Tensor, k: int, axis: int, largest: bool, *_: Any, call: Call) -> list[Tensor]:
+    """NaN counts as the largest."""
+    x = x.with_rank(1)
+    keys = x if x.integer else is_nan(x).select(math.inf, x)
+    keys = (keys if largest else -keys).moveaxis(axis, -1)
+    if keys.integer and keys.constant:
+        order = call.indices(np.argsort(-call.known(keys), kind="stable"))
+    else:
+        few = k * _FEW <= keys.shape[-1]
+        order = top_positions(keys, k) if few else descending_positions(keys)
+    order = along(order, -1, slice(k)).moveaxis(-1, axis)
+    return [gather_elements(x, order, axis), order]
+
+
+@operator()
+def sort(x: Tensor, dim: int, descending: bool, *, call: Call) -> list[Tensor]:
+    return topk(x, x.with_rank(1).shape[dim], dim, descending, call=call)
+
+
+@operator()
+def histc(x: Tensor, bins: int, low: float, high: float, *, shape: Shape, call: Call) -> Tensor:
+    if low == high:
+        raise ValueError("it needs min and max")
+    x = x.reshape(1, -1)
+    index = x.apply("equal", high).select(bins - 1, ((x - low) * bins / (high - low)).to_integer())
+    return (index.apply("equal", call.indices(positions(bins, 1))) > (x > high)).sum()
+
+
+def _as_rows(x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, list[int], int]:
+    """x with the indexed axes joined in front, the rows to take, and x's axes in that order.
+
+    Last is where the indices' axes go in the result: in their place if they are neighbours.
+    """
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    (first, rows), *others = given.items()
+    rows = from_start(rows, x.shape[first]) if others else rows
+    for axis, index in others:
+        rows = rows * x.shape[axis] + from_start(index, x.shape[axis])
+    rest = [axis for axis in range(x.ndim) if axis not in given]
+    count = math.prod(x.shape[axis] for axis in given)
+    table = x.transpose(*given, *rest).reshape(count, *(x.shape[axis] for axis in rest))
+    return table, rows, [*given, *rest], first if max(given) - first < len(given) else 0
+
+
+def _moved_back(x: Tensor, count: int, places: int) -> Tensor:
+    """With its first `count` axes after the next few."""
+    return x.transpose(*range(count, count + places), *range(count), *range(count + places, x.ndim))

@@ -1,0 +1,84 @@
+"""Matrix products and attention."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.registry import operator
+from nnprec.graph.tensor import Tensor, concat
+from nnprec.ops import linear
+from nnprec.ops.attention import attention_scores, fused_attention, masked
+from nnprec.ops.einsum import einsum
+
+
+@operator("matmul", "mm", "bmm", "mv", "dot", "vdot")
+def matmul(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return linear.matmul(a, b)
+
+
+@operator("linear")
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linear.dense(x, weight.with_rank(2), bias)
+
+
+@operator("addmm", "baddbmm")
+def addmm(c: Tensor, a: Tensor, b: Tensor, *_: Any, beta: float = 1, alpha: float = 1) -> Tensor:
+    return linear.scaled_matmul(a, b, c, alpha, beta)
+
+
+@operator()
+def addmv(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return linear.scaled_matmul(a, b.reshape(*b.shape, 1), c.reshape(*c.shape, 1), alpha, beta)
+
+
+@operator()
+def addbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    rows, columns = a.moveaxis(0, 1).reshape(a.shape[1], -1), b.reshape(-1, b.shape[2])
+    return linear.scaled_matmul(rows, columns, c, alpha, beta)
+
+
+@operator()
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = einsum("...i,oij,...j->...o", [a, weight, b])
+    return y if bias is None else y + bias
+
+
+@operator("_grouped_mm")
+def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None, *, call: Call) -> Tensor:
+    """Each run of x's rows has its own matrix. `experts.py` makes the runs constant."""
+    if ends is None:
+        return linear.matmul(x, weights)
+    if (x.ndim, weights.ndim) != (2, 3):
+        raise ValueError("only groups of rows are supported")
+    runs = enumerate(pairwise([0, *map(int, call.known(ends))]))
+    products = [linear.matmul(x[a:b], weights[i : i + 1]) for i, (a, b) in runs if b > a]
+    return concat(products, 1)
+
+
+@operator()
+def scaled_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    *,
+    scale: float | None = None,
+    call: Call,
+) -> Tensor:
+    if dropout:
+        raise ValueError("its dropout is random even in eval()")
+    q, k, v = (x.with_rank(3) for x in (q, k, v))
+    scores = attention_scores(q, k, scale)
+    if causal:
+        scores = masked(scores, call.indices(np.tri(q.shape[-2], k.shape[-2])))
+    return fused_attention(scores if mask is None else masked(scores, mask), v)
+
+
+@operator("einsum")
+def contraction(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    return einsum(equation, operands)

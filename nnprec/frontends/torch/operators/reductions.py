@@ -1,0 +1,129 @@
+"""Reductions and running totals."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nnprec.frontends.shared.integers import converted
+from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.registry import operator
+from nnprec.graph.tensor import Tensor
+from nnprec.ops import integers, reductions
+from nnprec.ops.arithmetic import is_nan, is_nonzero
+from nnprec.ops.reductions import joined_last, padded
+
+Axes = Sequence[int] | int | None  # None, like an empty list, means all
+
+
+@operator("sum", "prims::sum")
+def total(x: Tensor, axes: Axes = None, *_: Any, call: Call) -> Tensor:
+    return padded(_terms(converted(x, call.dtype), axes), 0).sum()
+
+
+@operator()
+def mean(x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    return padded(_terms(x.to_float(), axes), math.nan).mean()
+
+
+@operator("prod", "prims::prod")
+def prod(x: Tensor, axes: Axes = None, *_: Any, call: Call) -> Tensor:
+    return reductions.product(_terms(converted(x, call.dtype), axes))
+
+
+@operator("amax", "max.default")
+def amax(x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    return _terms(x, axes).max()
+
+
+@operator("amin", "min.default")
+def amin(x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    return -amax(-x, axes)
+
+
+@operator()
+def argmax(x: Tensor, axis: int | None, *_: Any) -> Tensor:
+    """NaN counts as the largest."""
+    x = _terms(x, axis)
+    return integers.argmax(x if x.integer else is_nan(x).select(math.inf, x), -1)
+
+
+@operator()
+def argmin(x: Tensor, axis: int | None, *_: Any) -> Tensor:
+    return argmax(-x, axis)
+
+
+@operator("max.dim")
+def max_with_index(x: Tensor, axis: int, _: bool) -> list[Tensor]:
+    return [amax(x, axis), argmax(x, axis)]
+
+
+@operator("min.dim")
+def min_with_index(x: Tensor, axis: int, _: bool) -> list[Tensor]:
+    return [amin(x, axis), argmin(x, axis)]
+
+
+@operator("any")
+def some(x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    """Here an empty list means no axis."""
+    return is_nonzero(x) if axes == () else padded(_terms(is_nonzero(x), axes), 0).max()
+
+
+@operator("all")
+def every(x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    return 1 - some(x.apply("equal", 0), axes)
+
+
+@operator()
+def logsumexp(x: Tensor, axes: Axes, _: bool) -> Tensor:
+    return reductions.guarded_logsumexp(_terms(x.to_float(), axes))
+
+
+@operator("var.correction")
+def var(x: Tensor, axes: Axes, *, correction: float | None = None) -> Tensor:
+    x = padded(_terms(x, axes), math.nan)
+    centred = x - x.mean()
+    freedom = x.shape[-1] - (1 if correction is None else correction)
+    return (centred * centred).sum() / float(max(freedom, 0))
+
+
+@operator("std.correction")
+def std(x: Tensor, axes: Axes, *, correction: float | None = None) -> Tensor:
+    return var(x, axes, correction=correction).apply("sqrt")
+
+
+@operator("var_mean.correction")
+def var_mean(x: Tensor, axes: Axes, *, correction: float | None = None) -> list[Tensor]:
+    return [var(x, axes, correction=correction), mean(x, axes)]
+
+
+@operator("std_mean.correction")
+def std_mean(x: Tensor, axes: Axes, *, correction: float | None = None) -> list[Tensor]:
+    return [std(x, axes, correction=correction), mean(x, axes)]
+
+
+@operator("linalg_vector_norm", "norm")
+def vector_norm(x: Tensor, order: float | None, axes: Axes = None, *_: Any) -> Tensor:
+    x = padded(_terms(x, axes), 0)
+    if order is None or order == 2:
+        return (x * x).sum().apply("sqrt")
+    if math.isinf(order):
+        return amax(abs(x), -1) if order > 0 else amin(abs(x), -1)
+    if order in (0, 1):
+        return (abs(x) if order else is_nonzero(x)).sum()
+    return abs(x).apply("pow", order).sum().apply("pow", 1 / order)
+
+
+@operator()
+def cumsum(x: Tensor, axis: int, *, call: Call) -> Tensor:
+    return converted(x, call.dtype).with_rank(1).moveaxis(axis, -1).cumsum().moveaxis(-1, axis)
+
+
+@operator()
+def cumprod(x: Tensor, axis: int, *, call: Call) -> Tensor:
+    x = converted(x, call.dtype).with_rank(1).moveaxis(axis, -1)
+    return reductions.running_products(x).moveaxis(-1, axis)
+
+
+def _terms(x: Tensor, axes: Axes) -> Tensor:
+    x = x.with_rank(1)
+    return joined_last(x, [axes] if isinstance(axes, int) else axes or range(x.ndim))

@@ -1,0 +1,49 @@
+"""Reductions and running totals that are no primitives. They work on the last axis."""
+
+import math
+from collections.abc import Sequence
+
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from nnprec.graph.tensor import Tensor, concat
+from nnprec.ops.arithmetic import is_infinite
+from nnprec.ops.softmax import logsumexp
+from nnprec.ops.windows import pad
+
+
+def joined_last(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """x with these axes as one, after the others."""
+    axes = sorted(normalize_axis_tuple(axes, x.ndim))
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    count = math.prod(x.shape[axis] for axis in axes)
+    return x.transpose(*others, *axes).reshape(*(x.shape[axis] for axis in others), count)
+
+
+def padded(x: Tensor, identity: float) -> Tensor:
+    """An empty last axis gets the one value that the reduction should give."""
+    return x if x.shape[-1] else pad(x, [(0, 1)], identity, first_axis=x.ndim - 1)
+
+
+def product(x: Tensor) -> Tensor:
+    x = padded(x, 1).moveaxis(-1, 0)
+    while x.shape[0] > 1:
+        x = pad(x, [(0, x.shape[0] % 2)], 1)
+        x = x[::2] * x[1::2]
+    return x.moveaxis(0, -1)
+
+
+def guarded_logsumexp(x: Tensor) -> Tensor:
+    """Shifting by an infinite maximum would give NaN, where the answer is that maximum."""
+    x = padded(x, -math.inf)
+    largest = x.max()
+    infinite = is_infinite(largest)
+    return infinite.select(largest, logsumexp(infinite.select(0.0, x)))
+
+
+def running_products(x: Tensor) -> Tensor:
+    """A scan in log2(n) steps. A product of k factors has k - 1 roundings in any order."""
+    x, stride = x.moveaxis(-1, 0), 1
+    while stride < x.shape[0]:
+        x = concat([x[:stride], x[stride:] * x[:-stride]], 0)
+        stride *= 2
+    return x.moveaxis(0, -1)
