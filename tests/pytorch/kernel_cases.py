@@ -1,4 +1,4 @@
-"""Right and wrong kernels, written in NumPy with float32 accumulators. They share no code with us."""
+"""Right and wrong kernels in NumPy, with float32 accumulators. They share no code with ours."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
