@@ -25,6 +25,7 @@ Code = Literal[
     "amplification",
     "low_headroom",
     "feature_lost",
+    "input_error",
     "model_mismatch",
     "vanishing_gradient",
     "exploding_gradient",

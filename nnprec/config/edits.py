@@ -50,7 +50,8 @@ def _with_value(held: Any, path: KeyPath, edit: Edit) -> Any:
     if not isinstance(held, dict | None):
         if not (section and section.shorthand):
             cause = f"the file has {shown(held)} here, which has no key '{name}'"
-            raise UserError(cause, place=edit.place)
+            hint = f"write it as a mapping, with a value for '{name}' and for each of the others"
+            raise UserError(cause, place=edit.place, hint=hint)
         held = {Text(section.shorthand).at(place): held}
     keys = dict(held or {})
     written = next(

@@ -85,6 +85,7 @@ class TrueValues:
     recorded: Samples
     grids: Mapping[str, tuple[Quantizer, Array]]  # by input, with where it is on the grid
     seed: int
+    within_range: bool = False  # a value at one of the range's ends is drawn only inwards
 
     @property
     def count(self) -> int:
@@ -97,6 +98,8 @@ class TrueValues:
             key = stream_key(self.seed, zlib.crc32(name.encode()), zlib.crc32(b"true values"))
             draws = uniform(Stream(key, start * math.prod(x.shape[1:])), x.shape)
             low, high = quantizer.cell(quantizer.nearest(x))
+            if self.within_range:
+                low, high = np.maximum(low, quantizer.low), np.minimum(high, quantizer.high)
             moves = on_grid & (_steps_off(quantizer, x) <= _MOST_OFF)
             arrays[name] = np.where(moves, low + draws * (high - low), arrays[name])
         return arrays

@@ -36,7 +36,7 @@ def find_cure(
 ) -> Cure | None:
     """Without `trials` or a measurement, it has been tried on the worst samples only."""
     reference, simulation, before = figures.reference, figures.simulation, figures.errors
-    unit, rows, cure = figures.unit, reference.graph.rows, None
+    unit, rows, cure = figures.simulation.unit_error, reference.graph.rows, None
     ordinary = min((cause.ordinary for cause in causes), default=0.0)
     ordinary *= ordinary < 1
     evaluations = _worst_evaluations(figures, [cause.sample for cause in causes])

@@ -9,7 +9,7 @@ import numpy as np
 from nnprec.diagnose.advice import untried_advice
 from nnprec.diagnose.cure import Cure, find_cure
 from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
-from nnprec.diagnose.features import LostFeatures, lost_features
+from nnprec.diagnose.features import lost_features_of
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.harm import is_breaking, is_costly, weighed, with_health
 from nnprec.diagnose.hazards import RANGE_CODES, evidence
@@ -35,9 +35,9 @@ def diagnose(
     figures: RunFigures, run: Run, trials: bool
 ) -> tuple[list[Finding], list[SourceShare]]:
     reference, table = figures.reference, figures.simulation.table
-    ordinary = -math.log10(figures.unit)
+    ordinary = -math.log10(figures.simulation.unit_error)
     causes = _causes(figures)
-    features = _lost_features(figures, run, ordinary)
+    features = lost_features_of(figures, run, ordinary)
     harmed = [each for each in features if each.finding.harm]
     symptoms = [*changed_integers(run), *(each.finding for each in harmed)]
     # The digits that fixed point leaves go by the values' size, so only a ruin there is a loss.
@@ -64,19 +64,21 @@ def diagnose(
         findings += harmless(table, (hazard for hazard in hazards if hazard.code not in named))
     findings += [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
     findings += filter(None, [mismatch(run)])
-    return sorted(findings, key=lambda finding: _RANK[finding.severity]), sources
+    return ranked(findings), sources
+
+
+def ranked(findings: Sequence[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: _RANK[finding.severity])
 
 
 def _causes(figures: RunFigures) -> list[Cause]:
     """Of the errors of the worst samples, and of the worst in which each limit is passed."""
     reference, laboratory = figures.reference, Laboratory(figures)
-    usual = (
-        min(_SUSPICIOUS * figures.unit, 0.3) if figures.errors else _PLAINLY_WRONG * figures.unit
-    )
-    threshold = max(min(usual, 0.9), _SUSPICIOUS * figures.noise[1])
+    unit = laboratory.unit
+    threshold = min(_SUSPICIOUS * unit, 0.3) if figures.errors else min(_PLAINLY_WRONG * unit, 0.9)
     worst, offenders = (
-        [sample for error, sample in ranked if error > threshold]
-        for ranked in (figures.worst_samples()[:_MOST_SUSPECTS], figures.offenders())
+        [sample for error, sample in pairs if error > threshold]
+        for pairs in (figures.worst_samples()[:_MOST_SUSPECTS], figures.offenders())
     )
     count = affordable(Allowance.CAUSES, reference.program.work, _MOST_SUSPECTS, 1)
     chosen = dict.fromkeys([*worst[:count], *offenders[:_MOST_OFFENDERS]])
@@ -87,16 +89,6 @@ def _causes(figures: RunFigures) -> list[Cause]:
     for cause in sorted(causes, key=lambda cause: (_RANK[cause.severity], -cause.harm)):
         costliest.setdefault((cause.hazard.code, cause.hazard.node.layer), cause)
     return sorted(costliest.values(), key=lambda c: (_RANK[c.severity], c.hazard.node.index))
-
-
-def _lost_features(figures: RunFigures, run: Run, ordinary: float) -> list[LostFeatures]:
-    reference, outputs = figures.reference, figures.errors.outputs if figures.errors else []
-    each = enumerate(zip(run.outputs, outputs, figures.measurement.features, strict=False))
-    lost = (
-        lost_features(reference, position, output, ordinary, stats.feature_errors, sizes)
-        for position, (output, stats, sizes) in each
-    )
-    return list(filter(None, lost))
 
 
 def _explained(

@@ -55,7 +55,7 @@ class Laboratory:
 
     def __init__(self, figures: RunFigures) -> None:
         self.reference = reference = figures.reference
-        self.simulation, self.unit = figures.simulation, figures.unit
+        self.simulation, self.unit = figures.simulation, figures.simulation.unit_error
         self.yardstick = figures.measurement.typical.yardstick
         self.masked = masked = figures.measurement.masked
         exempt = relative_matters(reference.program) | masked

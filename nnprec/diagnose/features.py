@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnprec.diagnose.figures import RunFigures
 from nnprec.measure.features import (
     DWARFED,
     FeatureAxis,
@@ -16,7 +17,7 @@ from nnprec.numerics.digits import digits_of
 from nnprec.numerics.norms import norms
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.sizes import FEW_VALUES, SMALL
-from nnprec.results import Finding, Harm, OutputResult
+from nnprec.results import Finding, Harm, OutputResult, Run
 
 _FEW_TO_AVERAGE = 8
 # Of n sums that scatter about zero, the least is under c / n of its terms with a chance near c.
@@ -96,3 +97,13 @@ def _is_direction(reference: ReferenceModel, output: int, axis: FeatureAxis) -> 
     """Embeddings and logits are used as whole vectors, and trained ones do have dead features."""
     wide_norm = axis.length > FEW_VALUES and reference.sizes[output].normalised
     return wide_norm or reference.kind(reference.outputs[output]) != "values"
+
+
+def lost_features_of(figures: RunFigures, run: Run, ordinary: float) -> list[LostFeatures]:
+    reference, outputs = figures.reference, figures.errors.outputs if figures.errors else []
+    each = enumerate(zip(run.outputs, outputs, figures.measurement.features, strict=False))
+    lost = (
+        lost_features(reference, position, output, ordinary, stats.feature_errors, sizes)
+        for position, (output, stats, sizes) in each
+    )
+    return list(filter(None, lost))

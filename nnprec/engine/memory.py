@@ -1,6 +1,7 @@
 """Estimates the memory that a job needs before it starts."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,8 +54,10 @@ def free_bytes() -> float:
     """The least of what the machine, a container and `ulimit -v` leave. NNPREC_MEMORY is in GB."""
     import psutil
 
-    with suppress(KeyError, ValueError):
-        return float(os.environ["NNPREC_MEMORY"]) * _GIGABYTE
+    if given := os.environ.get("NNPREC_MEMORY"):
+        if not (number := re.fullmatch(r"\s*(\d*\.?\d+(?:e-?\d+)?)\s*(?:GB?)?\s*", given, re.I)):
+            raise UserError(f"expected a number of GB, not '{given}'", place="NNPREC_MEMORY")
+        return float(number[1]) * _GIGABYTE
     process = psutil.Process()
     used, free = process.memory_info(), [psutil.virtual_memory().available]
     with suppress(OSError, ValueError):

@@ -69,6 +69,7 @@ class Model:
     quantised: bool = False  # the file holds quantised weights or activations
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
+    recorded: bool = False  # the inputs have their noise already, in the reference too
 
     @property
     def evaluations(self) -> int:
@@ -89,4 +90,15 @@ class Model:
             if len(array) < stop - start:
                 array = array[np.minimum(np.arange(stop - start), len(array) - 1)]
             values[index] = array.reshape(len(evaluations), *self.graph.nodes[index].shape)
+        return self._as_recorded(values, evaluations.start) if self.recorded else values
+
+    def _as_recorded(self, values: dict[int, Array], first: int) -> dict[int, Array]:
+        """A step whose value is given does not run, so no reading adds the noise again."""
+        from nnprec.engine.rounder import Rounder, exact_inputs  # which loads numba
+
+        clean, rounder = exact_inputs(values), Rounder({}, self.seed, first)
+        for node in self.graph.nodes:
+            if node.op == "noise":
+                (input,) = node.args
+                values[input] = values[node.index] = rounder.step(node, [clean[input]])
         return values

@@ -20,6 +20,7 @@ from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest
 from nnprec.frontends.output_kinds import output_kinds
 from nnprec.frontends.recipes import check_recipes, is_plan
+from nnprec.frontends.true_values import within_domain
 from nnprec.frontends.yaml.network import load_network
 from nnprec.precision.globs import matches
 from nnprec.precision.keys import Precision
@@ -105,6 +106,7 @@ def load_job(
         model, read = like.model, list(like.files)
     else:
         model, read = _load_model(config, path, modes, module_outputs)
+        model = within_domain(model)
     model = replace(model, output_kinds=output_kinds(config, output_kind, model))
     if config.precision:
         _check_globs(config.precision.layers or {}, model)

@@ -22,7 +22,8 @@ class InputWalk:
         stored = [node.index for node in reference.program.live if node.role == Role.INPUT]
         values = simulation.run_until(stored, feed, first)
         erring = {reference.graph.ancestors([i])[0].index: values[i] for i in stored}
-        self._stages = iter(reference.trace({**feed, **erring}, erring=True))
+        inputs = {index: feed[index] for index in reference.graph.inputs.values()}
+        self._stages = iter(reference.trace(inputs | erring, erring=True))
 
     def advance(
         self, stage: Stage, wanted: Iterable[int], see: Callable[[int, Array], None]

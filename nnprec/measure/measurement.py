@@ -138,6 +138,8 @@ def measure(
 
 def _input_simulations(reference: ReferenceModel, tables: Sequence[Table]) -> list[Simulation]:
     """Each is another pass of the reference, which a large job spends only on a declared error."""
+    if reference.model.recorded:
+        return []
     work = reference.program.batch_work(reference.model.evaluations) * len(tables)
     small = tables and affordable(Allowance.INPUT_ROUNDING, work, 1)
     errors = [*map(InputError.of if small else InputError.declared, tables)]

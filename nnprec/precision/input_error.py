@@ -42,7 +42,8 @@ class InputError:
 
 
 def is_noisy(graph: Graph) -> bool:
-    return any(node.op == "noise" for node in graph.nodes)
+    noises = (node.attrs["noise"] for node in graph.nodes if node.op == "noise")
+    return any(noise.is_random or noise.quantizer for noise in noises)
 
 
 def _input_rules(table: Table) -> dict[int, Rule]:

@@ -5,7 +5,7 @@ A mode is a type that the module is moved to, as by `module.to(dtype)`, or an au
 
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Layer
-from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT64
+from nnprec.numerics.formats import BFLOAT16, EXACT
 from nnprec.precision.keys import AUTOCAST, DECLARED, RECIPES, Keys, parse_dtype
 
 ON_CPU = " on cpu"
@@ -30,5 +30,4 @@ def as_cast(keys: Keys, layer: Layer) -> Keys:
     if mode.removesuffix(ON_CPU) in AUTOCAST:
         cause = f"{parse_dtype(keys['dtype'])} needs a PyTorch module"
         raise UserError(cause, hint="give file.py:name or hf:NAME as the model")
-    assert not layer.formats or mode in (EXACT.name, FLOAT64.name), f"{mode} was not traced"
     return keys

@@ -154,7 +154,7 @@ def predict(
     )
     parts = reference.executor.map(partial(_predict_batch, job), model, program, batches, stage)
     found = [
-        replace(Prediction.joined(each), input_alone=bool(declared and InputError.alone_in(table)))
+        replace(Prediction.joined(each), input_alone=declared and not table.rules)
         for table, each in zip(tables, zip(*parts, strict=True), strict=True)
     ]
     reference.executor.announce("Summing up")

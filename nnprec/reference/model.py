@@ -90,6 +90,13 @@ class ReferenceModel:
         other._use(arithmetic)
         return other
 
+    def on_recorded_inputs(self) -> "ReferenceModel":
+        """With the input's noise and levels, so that only the arithmetic errs against it."""
+        other = copy(self)
+        other.model = replace(self.model, recorded=True)
+        other._use(self.arithmetic)
+        return other
+
     def kind(self, output: Point) -> OutputKind:
         return self.model.output_kinds.get(output.tensor or "", "values")
 
@@ -97,7 +104,7 @@ class ReferenceModel:
         self, feed: Mapping[int, Array], remember: bool = False, erring: bool = False
     ) -> Trace:
         stages, _ = self._plan(len(next(iter(feed.values()))))
-        runner = self.runner.for_erring_input() if erring else self.runner
+        runner = self.runner.for_erring_input() if erring or self.model.recorded else self.runner
         return Trace(runner, stages, feed, remember)
 
     def judge(

@@ -12,7 +12,6 @@ from nnprec.report.phrases import (
     owner,
     percent,
     root_cause,
-    rounds_nothing,
     trouble_in,
 )
 from nnprec.report.vectors import vector_figures, vector_outputs
@@ -37,7 +36,12 @@ def answer(report: Report, run: Run) -> Answer:
     kept = _kept(report, run)
     label = run.label + " with the quantised weights taken as exact" * report.quantised
     figures = vector_figures(run)
-    if cause := breakage(run):
+    if (cause := breakage(run)) and cause.code == "input_error" and run.input_limit:
+        both = (
+            f"{run.input_limit.digits_in:.1f} digits in, {figure(best_digits(run.output), 1)} out"
+        )
+        return Answer(f"{label}: {both}. The input's own error breaks the result.", "bad")
+    if cause:
         text = f"{label} breaks: {trouble_in(run, cause)}." + f" It has {figures}." * bool(figures)
         return Answer(f"{text} It {kept}{_worst(run)}.", "bad")
     digits = best_digits(run.output)
@@ -51,7 +55,7 @@ def answer(report: Report, run: Run) -> Answer:
             _in_and_out(run, run.input_limit, digits),
         )
     elif not is_exact_run(report, run):
-        if run.output.lost_digits is not None and not rounds_nothing(run):
+        if run.output.lost_digits is not None:
             kept += f", {run.output.lost_digits:.1f} lost"
         kept += f"; {_blame(run)}"
     if cause := root_cause(run):

@@ -1,6 +1,6 @@
 """What a report says of the input's own error."""
 
-from nnprec.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT16, FLOAT32, FLOAT64
 from nnprec.report.document import Document, Paragraph
 from nnprec.report.phrases import counted, factor, is_exact_run, percent, rounds_nothing
 from nnprec.results import Report
@@ -8,7 +8,7 @@ from nnprec.results import Report
 _NAMED_FEATURES = 5
 _NO_ERROR = (
     "The input has no error of its own. To ask what one costs, give input.quantize or "
-    "input.noise in the YAML file, or --set layers.input=float32."
+    "input.noise in the YAML file"
 )
 _USUAL_FORMATS = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
 
@@ -18,7 +18,11 @@ def about_input(report: Report) -> Document:
     run = next((run for run in report.runs if run.input_limit), None)
     if run is None or run.input_limit is None:
         idle = all(rounds_nothing(each) and is_exact_run(report, each) for each in report.runs)
-        return [Paragraph(_NO_ERROR)] * idle
+        stored = report.runs[0].layers[0].storage
+        text = f"{_NO_ERROR}, or --set layers.input=float32."
+        if stored != EXACT.name:
+            text = f"The samples are {stored} values already. {_NO_ERROR}."
+        return [Paragraph(text)] * idle
     sentences = []
     if run.input_shares and len(run.input_shares) > 1:
         names = run.input_features or [f"input[{i}]" for i in range(len(run.input_shares))]

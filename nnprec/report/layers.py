@@ -7,11 +7,13 @@ from nnprec.report.blocks import LayerRow, by_block, by_kind
 from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import (
+    OWN_ERROR,
     counted,
     digits_cell,
     factor,
     figure,
     is_exact,
+    noise_share,
     root_cause,
 )
 from nnprec.report.shares import share_cell, share_cells
@@ -87,6 +89,10 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
     columns.append(Column("predicted", [_predicted(report, x) for x in layers]))
     if run.input_limit:
         alone = run.input_limit.share == 1
+        if (noise := noise_share(run)) and not alone and rows[0].members == (0,):
+            shares.cells[0] = share_cell(max(rows[0].share(run) - noise, 0.0))
+            names.cells.append(Cell(OWN_ERROR, "quiet"))
+            shares.cells.append(share_cell(noise))
         return TableBlock([*columns, *_input_columns(report, layers), *[shares] * (not alone)])
     if run.output.digits is None:
         ranges = [_interval(report, x.predicted_digits, x.predicted_interval) for x in layers]

@@ -1,12 +1,14 @@
 """Figures and layers in words, spelt the same way in every report."""
 
 from nnprec.diagnose.harm import is_breaking
+from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.numerics.formats import EXACT
 from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Cell
 from nnprec.results import Breakdown, Finding, LayerResult, Report, Run
 
 MISSING = "-"
+OWN_ERROR = "(input error)"
 BREAKDOWNS: dict[Breakdown, str] = {
     "range": "values leave the format's range",
     "decision": "rounding changes a discrete decision",
@@ -102,6 +104,8 @@ def trouble(finding: Finding) -> str:
 
 
 def trouble_in(run: Run, finding: Finding) -> str:
+    if finding.code == "input_error":
+        return "the input's own error"
     return f"{trouble(finding)} in {owner(run, finding.layer)}"
 
 
@@ -120,4 +124,10 @@ def module_shares(run: Run) -> dict[str, float]:
     for layer in run.layers:
         module = layer.module or layer.name
         shares[module] = shares.get(module, 0) + (layer.error_share or 0)
+    if noise := noise_share(run):  # which no format of the input's changes
+        shares |= {INPUT_LAYER: max(shares[INPUT_LAYER] - noise, 0.0), OWN_ERROR: noise}
     return shares
+
+
+def noise_share(run: Run) -> float:
+    return sum(each.share for each in run.sources if each.source == "noise")

@@ -5,7 +5,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nnprec.report.document import Cell, Column, TableBlock
-from nnprec.report.phrases import digits_cell, module_shares, owner, percent, root_cause, size
+from nnprec.report.phrases import (
+    OWN_ERROR,
+    digits_cell,
+    module_shares,
+    owner,
+    percent,
+    root_cause,
+    size,
+)
 from nnprec.report.vectors import vector_columns
 from nnprec.results import Report, Run
 
@@ -51,7 +59,9 @@ def _least(run: Run, figure: str) -> float | None:
 def _blame(run: Run) -> tuple[Cell, Cell]:
     shares = module_shares(run)
     cause = root_cause(run)
-    if cause:  # blame the layers whose widening cures it, even if their share is 0
+    if cause and cause.code == "input_error":
+        shares = {OWN_ERROR: shares.get(OWN_ERROR, 0.0)}
+    elif cause:  # blame the layers whose widening cures it, even if their share is 0
         suspects = [owner(run, name) for name in cause.blamed or [cause.layer]]
         shares = {module: shares.get(module, 0.0) for module in suspects}
     module = max(shares, key=shares.__getitem__)

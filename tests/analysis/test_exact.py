@@ -147,9 +147,10 @@ def test_no_format_is_blamed_for_the_noise(tmp_path):
     path = write(tmp_path, layers, data=x, input={"noise": 0.02})
     for measure in (True, False):
         report = nnprec.analyze(path, dtype="float32", measure=measure)
-        assert report.runs[0].findings == []
+        assert {finding.severity for finding in report.runs[0].findings} <= {"info"}
         assert "The input limits the result" in report.to_text()
-    assert "cancellation" in {finding.code for finding in run_of(path, "bfloat16").findings}
+    first = run_of(path, "bfloat16").findings[0]
+    assert (first.code, first.severity) == ("cancellation", "error")
 
 
 def test_a_mix_that_includes_the_input_is_arithmetic(tmp_path):
@@ -185,3 +186,50 @@ def test_the_network_that_the_method_page_works_by_hand(tmp_path):
     assert narrow.output.predicted_digits == pytest.approx(2.107, abs=0.04)
     quantiser = 43.25 * 0.01**2
     assert narrow.sources[0].share == pytest.approx(quantiser / (quantiser + 70.25 / 2**16), 0.01)
+
+
+def test_the_input_s_harm_hides_none_of_the_arithmetic_s(tmp_path):
+    """float16 ruins sample 5, whose values cancel, and the range clips sample 7."""
+    x = np.random.default_rng(0).uniform([2000, 0], [3000, 1000], (600, 2))
+    x[5], x[7] = (20_007.9, 19_992.1), (40_000, 1)
+    layers = [dense(1, name="out", weight=[[1, -1]], bias=False)]
+    quantize = {"bits": 24, "range": [0, 30_000]}
+    for scale in (1, 100):  # the second time, the typical result is as small as sample 5's
+        x[8:, 1] = x[8:, 0] - np.linspace(1000, 2000, 592) / scale
+        quiet, noisy = (
+            {
+                f.code
+                for f in run_of(write(tmp_path, layers, data=x, input=keys), "float16").findings
+            }
+            for keys in ({}, {"quantize": quantize})
+        )
+        assert noisy - {"input_error", "model_mismatch"} == quiet - {"model_mismatch"}
+    assert "cancellation" in noisy
+
+
+@pytest.mark.parametrize("dtype", ["exact", "float32"])
+def test_a_feature_that_the_quantiser_wipes_out_is_its_fault(tmp_path, dtype):
+    x = np.random.default_rng(0).uniform([900, 0], [1100, 0.001], (200, 2))
+    layers = [dense(2, weight=[[1, 0], [0, 1]], bias=False)]
+    path = write(tmp_path, layers, data=x, input={"quantize": {"step": 0.01}})
+    verdict = nnprec.check(path, dtype=dtype, min_digits=3)
+    assert [(each.rule, each.blame) for each in verdict.violations] == [("input_error", "input")]
+    assert "The input's own error breaks" in nnprec.analyze(path, dtype=dtype).to_text(width=200)
+
+
+def test_black_pixels_stay_in_a_square_root_s_domain():
+    import torch
+
+    random = np.random.default_rng(0)
+    x = random.integers(0, 256, (300, 40)) * (random.random((300, 40)) < 0.5) / 255
+    model = {"module": lambda x: torch.rsqrt(x) ** -1, "input": {"data": x}}
+    model["input"]["quantize"] = {"bits": 8, "range": [0, 1]}
+    true = random.uniform(np.maximum(x - 0.5 / 255, 0), np.minimum(x + 0.5 / 255, 1))
+    digits = np.log10(np.linalg.norm(true**0.5) / np.linalg.norm(true**0.5 - x**0.5))
+    assert run_of(model, "exact").output.digits == pytest.approx(digits, abs=0.02)
+
+
+def test_losses_in_exact_count_from_the_format_that_is_set(tmp_path):
+    path = write(tmp_path, [dense(16, name="a"), dense(4)], shape=16)
+    for setting in ("layers.a=float16", "weights=int8"):
+        assert run_of(path, "exact", setting).output.lost_digits < 0.5

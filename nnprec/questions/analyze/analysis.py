@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
@@ -17,10 +18,13 @@ from nnprec.engine.simulation import Simulation
 from nnprec.measure.measurement import Measurement, measure
 from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.digits import digits_of
+from nnprec.precision.input_error import is_noisy
 from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.table import Quantize, resolve_layers
 from nnprec.predict.fan_in import fan_in_rule
 from nnprec.predict.prediction import predict
+from nnprec.questions.analyze.inputs import with_share
+from nnprec.questions.analyze.noisy import NoisyDiagnosis
 from nnprec.questions.analyze.summary import summarize, with_shares
 from nnprec.reference.arithmetic import multiprecision
 from nnprec.reference.calibration import calibration_note
@@ -81,8 +85,14 @@ class CheckedMeasurement:
 
     def run(self, figures: RunFigures, trials: bool = True) -> Run:
         run = summarize(figures, self.digits.caps)
-        findings, sources = diagnose(figures, run, trials)
-        return replace(with_shares(run, sources), findings=findings)
+        diagnosis = self._noisy.diagnose if is_noisy(self.reference.graph) else diagnose
+        findings, sources = diagnosis(figures, run, trials)
+        limit = run.input_limit and with_share(run.input_limit, figures.simulation.table, sources)
+        return replace(with_shares(run, sources), findings=findings, input_limit=limit)
+
+    @cached_property
+    def _noisy(self) -> NoisyDiagnosis:
+        return NoisyDiagnosis(self.reference, self.simulations, self.measurement, self.digits.caps)
 
     def report(self, runs: list[Run]) -> Report:
         model = self.reference.model

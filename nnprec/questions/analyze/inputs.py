@@ -1,6 +1,7 @@
 """The figures about the input's own error: what it leaves, how it grows, and where it matters."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +11,14 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of
 from nnprec.numerics.norms import norms
 from nnprec.precision.input_error import InputError
+from nnprec.precision.table import Table
 from nnprec.predict.inputs import UNIFORM_BITS, feature_count, stored_inputs
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import MOST_LISTED_FEATURES, InputLimit, LayerResult
+from nnprec.results import MOST_LISTED_FEATURES, InputLimit, LayerResult, SourceShare
 
 _HARMLESS = 0.25  # of the input's variance, which costs log10(1.25) / 2 = 0.05 digits
 _FEWEST_BITS = 2
-_NEARLY_ALL = 1 - 1e-9  # other roundings may happen to cancel a little of it
+_NEARLY_ALL = 1 - 1e-9  # 1 is kept for a run in which nothing else errs
 
 
 def declared_digits(figures: RunFigures, caps: Array) -> Array:
@@ -60,22 +62,28 @@ def feature_names(reference: ReferenceModel) -> list[str] | None:
     ]
 
 
-def input_limit(figures: RunFigures, caps: Array, point: int, kept: float) -> InputLimit | None:
-    """At an output, of which the run has `kept` so many digits."""
+def input_limit(figures: RunFigures, caps: Array, point: int) -> InputLimit | None:
+    """At one output. Its share is known only after the diagnosis."""
     prediction, (start, alone) = figures.prediction, declared_digits(figures, caps)[[0, point]]
     if not prediction or math.isinf(start):
         return None
-    table, bits = figures.simulation.table, None
+    bits = None
     if 0 < (allowed := _HARMLESS * prediction.features.sum()) < math.inf and prediction.uniform:
         needed = UNIFORM_BITS + math.log(prediction.uniform / allowed, 4)
         bits = max(math.ceil(needed), _FEWEST_BITS) if math.isfinite(needed) else None
-    share = 100.0 ** (kept - alone)
+    digits_out = float(min(alone, caps[point]))
     return InputLimit(
-        digits_in=float(start),
-        digits_out=float(min(alone, caps[point])),
-        share=1.0 if InputError.alone_in(table) else min(float(share), _NEARLY_ALL),
-        arithmetic_bits=bits,
+        digits_in=float(start), digits_out=digits_out, share=1.0, arithmetic_bits=bits
     )
+
+
+def with_share(limit: InputLimit, table: Table, sources: Sequence[SourceShare]) -> InputLimit:
+    """Storing the input is the arithmetic's doing, unless the input has a format of its own."""
+    error = InputError.of(table)
+    own = ("noise", "input") if error and error.rules else ("noise",)
+    share = math.fsum(each.share for each in sources if each.source in own)
+    alone = InputError.alone_in(table) is not None
+    return replace(limit, share=1.0 if alone else min(share, _NEARLY_ALL))
 
 
 def _gains(reference: ReferenceModel, errors: Array | None) -> list[float | None]:

@@ -51,7 +51,12 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
     usual = Counter(keys.storage for keys in table.layers).most_common(1)[0][0]
     shared = resolve(table.precision.keys, declared=usual)
     results = _described(reference, figures.measurement, table)
-    ideal = float(caps[count:].min()) if shared.storage == EXACT else shared.storage.digits
+    ideal = shared.storage.digits
+    if shared.storage == EXACT:  # losses count from the narrowest format that is set, if any is
+        formats = (
+            x.rounding.format.digits for i, x in table.rules.items() if table.graph.nodes[i].layer
+        )
+        ideal = min([float(caps[count:].min()), *formats])
     start = min(ideal, float(declared_digits(figures, caps)[0]))
     if figures.prediction:
         results = _predicted(reference, figures.prediction, results, caps)
@@ -76,7 +81,7 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         weight_bytes=total_bytes(reference.program, table.layers, results=False),
         input_shares=shares,
         input_features=feature_names(reference) if shares else None,
-        input_limit=input_limit(figures, caps, count + outputs.index(worst), kept_digits(worst)),
+        input_limit=input_limit(figures, caps, count + outputs.index(worst)),
         layers=results[:count],
         output=worst,
         outputs=outputs,
