@@ -193,3 +193,17 @@ def test_a_python_file(tmp_path, capsys):
     ):
         with pytest.raises(UserError, match=message):
             nnprec.analyze(f"{path}{name}", data=x)
+
+
+def test_a_plan_gives_each_module_one_dtype(tmp_path):
+    module, x = nn.Sequential(Block(), Block()), torch.randn(64, 32)
+    wanted = nnprec.analyze(module, data=x, dtype="bfloat16").runs[0].output.digits + 0.2
+    out = tmp_path / "plan.yaml"
+    report = nnprec.plan(module, data=x, dtype="bfloat16,float32", min_digits=wanted, out=out)
+    chosen = {(layer.module, report.plan.layers[layer.name]) for layer in report.runs[0].layers}
+    assert len(chosen) == len(dict(chosen)) and set(dict(chosen).values()) == {
+        "bfloat16",
+        "float32",
+    }
+    verdict = nnprec.check(module, data=x, precision=out, min_digits=wanted)
+    assert verdict.passed and verdict.runs[0].output.digits == report.runs[0].output.digits

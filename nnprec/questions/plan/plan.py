@@ -51,11 +51,12 @@ def find_plan(
 def _plan(search: Search, attempt: Attempt) -> Plan:
     reference, uniform = search.reference, search.uniform
     dtypes = [table.precision.dtype for table in search.tables]
-    wide = filter(None, (_wide(search, attempt, layer) for layer in range(len(attempt.choice))))
+    last = dict(zip(search.units, reference.graph.modules, strict=True))  # it names the unit
+    wide = filter(None, (_wide(search, attempt, unit, name) for unit, name in last.items()))
     return Plan(
         layers={
-            layer.name: dtypes[dtype]
-            for layer, dtype in zip(reference.graph.layers, attempt.choice, strict=True)
+            layer.name: dtypes[attempt.choice[unit]]
+            for layer, unit in zip(reference.graph.layers, search.units, strict=True)
         },
         simulations=len(search.attempts),
         unseen_samples=max(
@@ -70,7 +71,7 @@ def _uniform(run: Run) -> Uniform:
     return Uniform(dtype=run.dtype, bytes=run.bytes, digits=kept_digits(run.output))
 
 
-def _wide(search: Search, attempt: Attempt, layer: int) -> WideLayer | None:
+def _wide(search: Search, attempt: Attempt, layer: int, called: str) -> WideLayer | None:
     """Why the layer does not take the next cheaper dtype."""
     prices, choice = search.prices, attempt.choice
     costs, own = prices.bytes[layer], choice[layer]
@@ -88,7 +89,7 @@ def _wide(search: Search, attempt: Attempt, layer: int) -> WideLayer | None:
     else:
         reason = f"{name} failed here" if math.isnan(size) else f"{number(size)} overflows {name}"
     return WideLayer(
-        layer=search.reference.graph.layers[layer].name,
+        layer=called,
         dtype=search.tables[own].precision.dtype,
         extra_bytes=round(costs[own] - costs.min()),
         out_of_range=size is not None,

@@ -36,6 +36,21 @@ class Prices:
     holds: Array  # (a, b): whether dtype a has all the digits of dtype b
     barred: dict[tuple[int, int], float]  # (layer, dtype) -> the magnitude that rules it out
 
+    def by_unit(self, units: Sequence[int]) -> "Prices":
+        """With each layer's rows added to its unit's."""
+        bytes, variances = (
+            np.zeros((max(units) + 1, *x.shape[1:])) for x in (self.bytes, self.variances)
+        )
+        np.add.at(bytes, units, self.bytes)
+        np.add.at(variances, units, self.variances)
+        reads: dict[tuple[int, int], Array] = {}
+        for (writer, reader), prices in self.reads.items():
+            edge = units[writer], units[reader]
+            reads[edge] = reads.get(edge, 0) + prices
+        ranked = sorted(self.barred.items(), key=lambda item: item[1])
+        barred = {(units[layer], dtype): size for (layer, dtype), size in ranked}
+        return replace(self, bytes=bytes, variances=variances, reads=reads, barred=barred)
+
     def cost(self, choice: Choice) -> float:
         return float(self.bytes[np.arange(len(choice)), choice].sum())
 

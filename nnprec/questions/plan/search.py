@@ -21,6 +21,7 @@ from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
 from nnprec.questions.plan.prices import Choice, price
 from nnprec.questions.plan.solver import cheapest, most_accurate
+from nnprec.questions.plan.units import units_of
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
 
@@ -59,7 +60,9 @@ class Search:
         self._globs = GlobWriter(reference.graph.modules)
         count = reference.model.evaluations
         self.planned_on = count if count < _FEWEST_TO_SPLIT else min(count // 2, _MOST_TO_PLAN_ON)
-        self.prices = price(reference, tables, goals_of(reference, budget, tables), self.planned_on)
+        self.units = units_of(reference.graph)  # a choice, and the prices, are by unit
+        prices = price(reference, tables, goals_of(reference, budget, tables), self.planned_on)
+        self.prices = prices.by_unit(self.units)
         self._budgeted = np.array([100.0**-goal.digits for goal in self.prices.goals])
         # How far a price may be off, in digits: more with few samples, and in coarse formats.
         coarse = any(format.is_coarse for table in tables for format in table.formats)
@@ -138,6 +141,7 @@ class Search:
     def precision_of(self, choice: Choice) -> Precision:
         """The commonest dtype, and globs for the rest."""
         names = [layer.name for layer in self.reference.graph.layers]
+        choice = tuple(choice[unit] for unit in self.units)
         usual, *others = (dtype for dtype, _ in Counter(choice).most_common())
         rules: dict[str, Keys] = {}
         for dtype in others:
@@ -166,7 +170,7 @@ class Search:
 
     def _bar_causes(self, attempt: Attempt) -> None:
         """Prices are first order, so they never learn of a flipped decision or an underflow."""
-        numbers = {layer.name: number for number, layer in enumerate(self.reference.graph.layers)}
+        numbers = dict(zip(self.reference.graph.modules, self.units, strict=True))
         failed = {violation.rule for violation in attempt.violations}
         if not self.prices.allows(attempt.choice):  # a known overflow explains the miss
             return
