@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any, Unpack
 
-from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays
+from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays, model_source
 from nnprec.api.task import Task
+from nnprec.config import Config
 from nnprec.config.document import as_path
 from nnprec.config.in_memory import is_array
 from nnprec.config.module import ModuleSource, names_module
 from nnprec.data.inputs import is_table
 from nnprec.errors import UserError
-from nnprec.frontends.job import own_config, require
-from nnprec.precision.keys import AUTOCAST, Precision
+from nnprec.frontends.job import own_config, require, with_options
+from nnprec.precision.keys import Precision
 from nnprec.precision.modes import mode_of
 from nnprec.questions.verify.observed import load_observed
 from nnprec.report.verification import Verification, hints
@@ -66,13 +67,16 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
     from nnprec.questions.verify.modules import verify_module
     from nnprec.questions.verify.verify import noiseless
 
-    reads = [getattr(source, "file", None)]
-    task = Task.load(model, options, reads=reads, module_outputs=True)
-    deployed = Deployed.load(source, task.job.config.seed, options.get("device"))
+    own = own_config(model_source(model))
+    seed = with_options(own, seed=options.get("seed")).seed  # both files then draw the same weights
+    deployed = Deployed.load(source, seed, options.get("device"))
+    # Each dtype that is left open costs a trace.
+    if not (own.precision or any(options.get(x) for x in ("dtype", "precision", "set"))):
+        options = {**options, "dtype": deployed.dtype}
+    if deployed.on_cpu and options.get("device") is None and _autocasts(own, options):
+        options = {**options, "device": "cpu"}
+    task = Task.load(model, options, reads=[getattr(source, "file", None)], module_outputs=True)
     precision = _only_precision(task, deployed.dtype)
-    if precision.dtype in AUTOCAST and "device" not in precision.keys and deployed.on_cpu:
-        task = Task.load(model, {**options, "device": "cpu"}, reads=reads, module_outputs=True)
-        precision = _only_precision(task)
 
     exact, data = noiseless(task.job.model), task.job.config.input.data
     with task.setup() as setup:
@@ -81,6 +85,11 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
         report, arrays = verify_module(exact, precision, found.arrays, setup)
     advice = hints(report, arrays, text=False)
     return task.finish(Verification.of(report, arrays, found.not_judged, advice, found.unmatched))
+
+
+def _autocasts(own: Config, options: Options) -> bool:
+    dtypes = options.get("dtype") or (own.precision and own.precision.dtype)
+    return "autocast" in str(dtypes).lower()
 
 
 def _only_precision(task: Task, default: str | None = None) -> Precision:

@@ -85,9 +85,9 @@ def load_job(
     own = own_config(source, edits)
     if own.imported and weights is not None:
         raise UserError(f"{own.imported} has its own weights", place="--weights")
-    config = _with_options(own, weights=weights, seed=seed).model_copy(
+    config = with_options(own, weights=weights, seed=seed).model_copy(
         update={
-            "input": _with_options(
+            "input": with_options(
                 _without_replaced(own.input, data, text),
                 data=data,
                 text=text,
@@ -162,7 +162,7 @@ def _with_targets(train: TrainConfig | None, targets: object) -> TrainConfig:
     return (train or TrainConfig.model_validate({})).with_options(targets=targets)
 
 
-def _with_options(section: S, **options: object) -> S:
+def with_options(section: S, **options: object) -> S:
     for key, value in options.items():
         if value is not None:
             option = from_option("--" + key.replace("_", "-"), key, value)
@@ -192,7 +192,7 @@ def _precision(
             raise UserError("the file has no `precision:` block", place=str(source))
         block = in_file
     block = with_settings(block, LayerPrecision, "--set", settings)
-    return _with_options(block, dtype=dtypes or None)
+    return with_options(block, dtype=dtypes or None)
 
 
 def _modes(config: Config) -> list[str]:

@@ -21,6 +21,7 @@ _VERDICTS: dict[Outcome, str] = {
     "too_large": "error too large",
     "bad_sample": "bad sample",
     "bad_feature": "bad feature",
+    "too_coarse": "narrower type",
     "wrong_integers": "wrong integers",
     "too_accurate": "too accurate",
     "no_digits": "dtype breaks",
@@ -154,10 +155,9 @@ def hints(report: Report, arrays: Sequence[Judgement], text: bool) -> list[str]:
             "Runtimes fall back on a wider type where they lack a kernel, as ONNX Runtime does "
             "for float16 on a CPU. Verify these outputs with that --dtype."
         ]
-    inner_only = all(
-        each.module is not None and not each.output for each in arrays if _rejected(each)
-    )
-    if outcomes != {"ok"} and inner_only:
+    rejected = list(filter(_rejected, arrays))
+    inner_only = all(each.module is not None and not each.output for each in rejected)
+    if inner_only and any((each.digits or 0.0) < 1 for each in rejected):
         return [
             "The outputs pass. If the inner values are meant to differ, as where a norm is folded "
             "into the layer before it, judge only the outputs: outputs=lambda *x: deployed(*x)."

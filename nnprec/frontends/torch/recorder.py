@@ -96,7 +96,9 @@ class Recorder:
         def see(name: str, tensor: Any, maker: str, output: bool = False) -> None:
             if not output and not (port := Port.named(name)).is_input:
                 self._ran[port.path] = None
-            if (key := (name, output)) in wanted:
+            # One attention takes a mask of booleans, where another takes one that it adds.
+            key = name, output
+            if key in wanted and (output or self._nodes[key].integer != tensor.is_floating_point()):
                 while maker and maker not in self._calls:  # the model has no such module
                     maker = maker.rpartition(".")[0]
                 self._makers.setdefault(key, maker)

@@ -150,7 +150,9 @@ class Case:
         floors = limits.part_floors(self._draws[:, NORM], self._reference, finest, self.rounding)
         total = float(norms(usual(self._draws[:, NORM], 0.0))[0])
         part = norms(usual(self._draws[:, kind], 0.0))[0] / total if total else 1.0
-        return np.asarray(floors * part)
+        # One rounding's error is bounded, so a second raises the peak more than the norm.
+        least = self.runtime_errors.last_place / self._units[PEAK] if kind == PEAK else 0.0
+        return np.asarray(np.maximum(floors * part, least))
 
     def _finest(self, operand: Array, values: float) -> Array:
         """A saturated result is no finer than the operand it came from, as in x (1 + erf)."""

@@ -9,6 +9,7 @@ Outcome = Literal[
     "too_large",
     "bad_sample",
     "bad_feature",
+    "too_coarse",
     "wrong_integers",
     "too_accurate",
     "no_digits",

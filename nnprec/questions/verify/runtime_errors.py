@@ -41,6 +41,7 @@ class RuntimeErrors:
 
     reference: Array  # norms
     operand: Array  # norms of what a saturating layer reads, or else of the reference
+    last_place: Array  # the most that storing the largest value can cost
     runtime: Array  # (3, samples): the error's NORM, PEAK and EVEN norm
     loose: Array  # (draws, 3, samples), likewise
     tight: Array  # (2, samples): the error's norm before its last rounding, and after
@@ -110,6 +111,7 @@ def _batch_errors(
             figures = (
                 truth.norms,
                 truth.sample_norms(operand),
+                _sample_peaks(truth, live) * 2.0**-keys.storage.precision,
                 own[0],
                 sizes,
                 np.array([truth.sample_norms(truth.error(x)) for x in (fused, best)]),
@@ -128,8 +130,8 @@ def _batch_errors(
 
 def _joined(pieces: Sequence[list[Array]], features: Features) -> RuntimeErrors:
     figures = (np.concatenate(figure, -1) for figure in zip(*pieces, strict=True))
-    reference, operand, runtime, loose, tight, strays = figures
-    return RuntimeErrors(reference, operand, runtime, loose, tight, strays, features)
+    reference, operand, last_place, runtime, loose, tight, strays = figures
+    return RuntimeErrors(reference, operand, last_place, runtime, loose, tight, strays, features)
 
 
 def _merged(one: Features, other: Features) -> Features:
@@ -154,13 +156,16 @@ def _saturating_operands(graph: Graph, nodes: Collection[int]) -> dict[int, int]
     return found
 
 
+def _sample_peaks(truth: JudgedValues, values: Array) -> Array:
+    rows = truth.by_sample(values)
+    return np.repeat(peaks(rows, len(rows))[0], truth.samples // len(rows))
+
+
 def _sizes(truth: JudgedValues, error: Array, probabilities: bool) -> Array:
-    rows = truth.by_sample(error)
-    largest = np.repeat(peaks(rows, len(rows))[0], truth.samples // len(rows))
     even = norm = truth.sample_norms(error)
     if probabilities:
         even = truth.sample_norms(error / np.maximum(truth.live_reference, _LEAST_PROBABILITY))
-    return np.array([norm, largest, even])
+    return np.array([norm, _sample_peaks(truth, error), even])
 
 
 def _strays(truth: JudgedValues, value: Array, storing: Rounding) -> Array:

@@ -9,6 +9,7 @@ from nnprec.engine.effort import Allowance
 from nnprec.engine.model import Model
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup, checked_measurement
+from nnprec.questions.verify.coarse import with_coarse_rejected
 from nnprec.questions.verify.jury import Jury
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Judgement
@@ -53,6 +54,7 @@ def _judge(checked: CheckedMeasurement, run: Run, arrays: Sequence[Observed]) ->
     expected |= {index: output.digits or 0.0 for index, output in outputs.items()}
     jury = Jury(reference, simulation, Allowance.VERIFY_DRAWS, _CHANCE)
     judgements = jury.judge(arrays, expected, checked.digits.check.verified_digits)
+    judgements = with_coarse_rejected(judgements, arrays, reference.model, simulation)
     return [
         _unless_hopeless(judgement, outputs[each.node], run)
         if each.output and each.node in outputs

@@ -1,0 +1,135 @@
+"""`assert_close`, on kernels that are right and on kernels that are wrong."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from nnprec import UserError, assert_close
+from tests.pytorch.kernel_cases import DTYPES, KERNELS, above_noise, problem
+
+
+@pytest.fixture
+def pair():
+    return torch.randn(2, 48, 48, generator=torch.Generator().manual_seed(0)).half()
+
+
+@pytest.mark.parametrize(("length", "dtype"), [*zip((4096, 256, 16), DTYPES, strict=True)])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_right_kernels_pass_and_wrong_ones_fail(kernel, length, dtype):
+    case = problem(kernel, length, dtype, seed=0)
+    for y in case.right.values():
+        assert_close(y, case.function, *case.inputs)
+    wrong = above_noise(case)
+    assert len(wrong) >= 3
+    for y in wrong.values():
+        with pytest.raises(AssertionError, match="where a correct kernel keeps"):
+            assert_close(y, case.function, *case.inputs)
+
+
+def test_the_message_has_the_digits_and_the_worst_place(pair):
+    a, b = pair
+    exact, c = a.double() @ b.double(), a @ b
+    rounding = -np.log10(float((c - exact).norm() / exact.norm()))
+    c[3, 7] += 0.5
+    with pytest.raises(AssertionError) as caught:
+        assert_close(c, torch.matmul, a, b)
+    pattern = r"keeps (\S+) digits.* about (\S+),.*actual\[3, 7\]: (\S+), where (\S+) is exact"
+    figures = map(float, re.search(pattern, str(caught.value), re.DOTALL).groups())
+    kept = -np.log10(float((c - exact).norm() / exact.norm()))
+    assert [*figures] == pytest.approx([kept, rounding, c[3, 7], exact[3, 7]], abs=0.006)
+    assert [x.name for x in caught.traceback.filter(caught)] == [caught.traceback[0].name]
+
+
+def test_a_small_probability_is_held_to_its_own_size(pair):
+    p = pair[0].softmax(-1)
+    row, column = divmod(int(p.flatten().argsort()[500]), 48)
+    p[row, column] *= 1.01
+    with pytest.raises(AssertionError, match=rf"actual\[{row}, {column}\]"):
+        assert_close(p, torch.softmax, pair[0], -1)
+
+
+def test_shapes_and_nans(pair):
+    a, b = pair
+    c = a @ b
+    for actual, message in (
+        (c[None], r"shape \[1, 48, 48\], where matmul gives \[48, 48\]"),
+        ((c, c), "2 tensor"),
+        (c.index_fill(0, torch.tensor(5), torch.nan), r"NaN.*\n.*actual\[5, 0\]: nan"),
+    ):
+        with pytest.raises(AssertionError, match=message):
+            assert_close(actual, torch.matmul, a, b)
+    with pytest.raises(AssertionError, match="exact result is itself not finite"):
+        assert_close(a.sqrt(), torch.sqrt, a)
+    assert_close(a[:0] @ b, torch.matmul, a[:0], b)
+
+
+def test_a_wide_result_of_narrow_inputs_must_have_been_computed_wide(pair):
+    a, b = pair
+    assert_close(a.float() @ b.float(), torch.matmul, a, b)
+    with pytest.raises(AssertionError, match="All its values fit float16"):
+        assert_close((a @ b).float(), torch.matmul, a, b)
+    assert_close((a @ b).float(), torch.matmul, a, b, dtype=torch.float16)
+
+
+def test_a_narrow_result_of_wide_inputs_may_have_rounded_them(pair):
+    a, b = pair.float() * 1.001
+    for c in (a.half() @ b.half(), (a @ b).half()):
+        assert_close(c, torch.matmul, a, b)
+    assert_close((a @ b).half(), torch.matmul, a, b, dtype="float32")
+    for scale in (1e6, 1e-9):  # float16 cannot hold such inputs
+        assert_close((a @ b).half(), torch.matmul, a * scale, b / scale)
+        with pytest.raises(AssertionError):
+            assert_close((a @ b * 1.01).half(), torch.matmul, a * scale, b / scale)
+
+
+def test_any_arguments_and_results(pair):
+    a, b = pair
+    mask, rows = torch.where(b > 1, -torch.inf, 0).half(), torch.tensor([5, 0, 5])
+    for function, *inputs in (
+        (lambda x, scale, mask: (x * scale + mask).softmax(-1), a, 0.5, mask),
+        (lambda x, keep: torch.where(keep, x, -torch.inf), a, b > 0),
+        (functional.embedding, rows, a),
+        (torch.cat, [a, b], 1),
+        (torch.max, a, 1),
+        (torch.dot, a[0], b[0]),
+        (torch.mul, a, b[0, 0]),
+        (lambda x: {"y": x.softmax(1), "sum": x.float().logsumexp(1)}, a),
+        (torch.matmul, a.double(), b.double()),
+    ):
+        assert_close(function(*inputs), function, *inputs)
+    assert_close((a @ b).numpy(), torch.matmul, a.numpy(), b.numpy())
+    assert_close(a.float() @ b.float(), lambda x, y: x.double() @ y.double(), a, b)
+    values, indices = a.max(1)
+    with pytest.raises(AssertionError, match=r"actual\[1\] is not max"):
+        assert_close((values, indices.roll(1)), torch.max, a, 1)
+
+
+def test_a_module_and_other_recipes(pair):
+    torch.manual_seed(0)
+    module, x = torch.nn.Sequential(torch.nn.Linear(48, 8), torch.nn.Dropout()), pair[0].float()
+    with torch.autocast("cpu", torch.bfloat16):
+        y = module[0](x)
+    assert_close(y, module, x)
+    assert_close(y, module, x, dtype="autocast-bfloat16", device="cpu")
+    with pytest.raises(AssertionError):
+        assert_close(y.float(), module, x, dtype="tf32")
+    assert module.training and module[0].weight.dtype == torch.float32
+
+
+def test_unusable_requests(pair):
+    a, b = pair
+    for arguments, options, message in (
+        ((a, b), {}, "expected a function"),
+        ((None, torch.exp, a), {}, "expected a tensor"),
+        ((a.long(), torch.exp, a), {}, "no floating-point tensor"),
+        ((a, torch.exp), {}, "at least one tensor"),
+        ((a, torch.matmul, a, b[1:]), {}, "cannot be traced"),
+        ((a, torch.exp, a), {"dtype": "flaot16"}, "unknown format"),
+        ((a, torch.exp, a), {"dtype": "float16,float32"}, "one dtype"),
+        ((a, torch.exp, a), {"device": "abacus"}, "abacus"),
+    ):
+        with pytest.raises(UserError, match=message):
+            assert_close(*arguments, **options)
