@@ -266,6 +266,8 @@ def _rule(
     if node.role == Role.MODE:
         taken = mode_of(table.given_keys(node.layer)) in node.attrs["modes"]
         return Round(Rounding(FLOAT32), instead=1.0) if taken else None
+    if "skip" in node.attrs and mode_of(table.given_keys(node.layer)) in node.attrs["skip"]:
+        return None  # in these modes PyTorch's kernel does not round here
     if node.op == "cast":
         return _cast_rule(node, keys, operands[0], peaks)
     if node.op in ACCUMULATIONS:

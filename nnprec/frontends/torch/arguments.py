@@ -20,10 +20,12 @@ _UNNAMED = "input"
 
 def parameters_of(model: TorchModel) -> Mapping[str, Parameter]:
     """PyTorch's own functions have no signature, and so take anything, in order."""
-    function = model.function
+    function: Any = model.function
+    while isinstance(function, torch.nn.DataParallel) or hasattr(function, "_orig_mod"):
+        (function,) = function.children()  # torch.compile's wrapper, too, passes everything on
     try:
         is_module = isinstance(function, torch.nn.Module)
-        return inspect.signature(getattr(function, "forward") if is_module else function).parameters  # noqa: B009
+        return inspect.signature(function.forward if is_module else function).parameters
     except (TypeError, ValueError):
         return {"args": Parameter("args", Parameter.VAR_POSITIONAL)}
 

@@ -1,82 +1,85 @@
-"""Autocast while tracing. A CPU build has only the CPU's policy, so CUDA's is laid over that."""
+"""Autocast while tracing. A CPU build has only the CPU's policy, so CUDA's takes its place.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+That is done in PyTorch's dispatcher, and so reaches the operators that other functions call.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-# The names of Python's functions and methods, for the lists in PyTorch's ATen/autocast_mode.h.
-_FLOAT32_ON_CUDA = """
-    acos arccos asin arcsin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan
-    pow __pow__ __rpow__ square __rdiv__ __rtruediv__ softplus layer_norm native_layer_norm rms_norm
-    group_norm frobenius_norm nuclear_norm cosine_similarity poisson_nll_loss cosine_embedding_loss
-    nll_loss nll_loss2d cross_entropy hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss
-    mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss triplet_margin_loss
-    multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp interpolate
-    prod softmax softmin log_softmax cumprod cumsum sum norm normalize linalg_norm
-    linalg_vector_norm linalg_matrix_norm
+# CUDA's lists, as in PyTorch's ATen/autocast_mode.h.
+_NARROW = """
+    _convolution.deprecated _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d
+    conv_transpose2d.input conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum
+    mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot
+    _thnn_fused_lstm_cell _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
+    _scaled_dot_product_flash_attention scaled_dot_product_attention
 """
-_NARROW_ON_CUDA = "addmv addr mv einsum chain_matmul linalg_multi_dot lstm_cell gru_cell"
-_NARROW_ON_CUDA += " rnn_tanh_cell rnn_relu_cell lstm gru rnn_tanh rnn_relu"
-# The CPU widens these, and CUDA leaves them alone.
-_UNTOUCHED_ON_CUDA = """
-    pad avg_pool3d max_pool3d adaptive_avg_pool3d adaptive_max_pool3d max_unpool2d max_unpool3d
-    fractional_max_pool2d fractional_max_pool3d trace quantile nanquantile
+_FLOAT32 = """
+    acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar
+    pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm
+    frobenius_norm.dim nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss
+    cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss
+    huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss
+    triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm
+    logsumexp upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d
+    _upsample_nearest_exact2d upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d
+    upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
+    _upsample_bicubic2d_aa prod prod.dim_int softmax.int log_softmax.int cumprod cumsum
+    linalg_vector_norm linalg_matrix_norm linalg_matrix_norm.str_ord sum sum.dim_IntList norm.Scalar
+    norm.ScalarOpt_dim
 """
-FLOAT32_ON_CUDA, NARROW_ON_CUDA, UNTOUCHED_ON_CUDA = (
-    frozenset(names.split()) for names in (_FLOAT32_ON_CUDA, _NARROW_ON_CUDA, _UNTOUCHED_ON_CUDA)
-)
+_WIDEST = """
+    addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
+"""
+CUDA_POLICY = {
+    name: rule
+    for rule, names in (("narrow", _NARROW), ("float32", _FLOAT32), ("widest", _WIDEST))
+    for name in names.split()
+}
+# Real runs narrow these further in, where a trace does not go: in cuDNN, oneDNN or a convolution.
+_HIDDEN = "lstm.input gru.input rnn_tanh.input rnn_relu.input conv1d.padding conv2d.padding"
+_HIDDEN += " conv3d.padding"
+_KEY = "AutocastCPU"
 
 
 @contextmanager
 def autocast(dtype: Any, cuda: bool) -> Iterator[None]:
     """CUDA's flag is raised too, so that code which lowers it for a region is seen to."""
-    before = torch.is_autocast_enabled("cuda")
-    torch.set_autocast_enabled("cuda", cuda)
-    policy = _CudaPolicy(dtype) if cuda else nullcontext()
+    before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    policy = dict.fromkeys(_HIDDEN.split(), "narrow") | (CUDA_POLICY if cuda else {})
+    on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key(_KEY) if cuda else ()
     try:
-        with torch.autocast("cpu", dtype, cache_enabled=False), policy:
-            yield
+        torch.set_autocast_enabled("cuda", cuda)
+        torch.set_autocast_dtype("cuda", dtype)
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            for name, rule in policy.items():
+                library.impl(name, partial(_run, name, rule, cuda), _KEY)
+            for name in {x.removeprefix("aten::") for x in on_cpu if "aten::" in x} - {*policy}:
+                library.impl(name, torch.library.fallthrough_kernel, _KEY)
+            with torch.autocast("cpu", dtype, cache_enabled=False):
+                yield
     finally:
-        torch.set_autocast_enabled("cuda", before)
+        torch.set_autocast_enabled("cuda", before[0])
+        torch.set_autocast_dtype("cuda", before[1])
 
 
-class _CudaPolicy(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, dtype: Any) -> None:
-        super().__init__()
-        self._dtype = dtype
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if not torch.is_autocast_enabled("cpu") or not _has_tensors(args):
-            return function(*args, **kwargs)
-        if not torch.is_autocast_enabled("cuda") or name in UNTOUCHED_ON_CUDA:
-            with torch.autocast("cpu", enabled=False):
-                return function(*args, **kwargs)
-        if name in FLOAT32_ON_CUDA and kwargs.get("dtype") is None:
-            args, kwargs = _cast((args, kwargs), torch.float32)
-        elif name in NARROW_ON_CUDA:
-            args, kwargs = _cast((args, kwargs), self._dtype)
-        return function(*args, **kwargs)
-
-
-def _has_tensors(args: Sequence[Any]) -> bool:
-    return any(torch.is_tensor(x) or isinstance(x, list | tuple) for x in args)
-
-
-def _cast(arguments: Any, dtype: Any) -> Any:
-    """Autocast leaves float64 alone."""
+def _run(name: str, rule: str, cuda: bool, /, *args: Any, **kwargs: Any) -> Any:
+    packet, _, overload = name.partition(".")
+    dtype = torch.get_autocast_dtype("cpu")
+    wide = any(torch.is_tensor(x) and x.dtype == torch.float32 for x in tree_leaves(args))
+    if rule == "float32" or (rule == "widest" and wide):
+        dtype = torch.float32
 
     def cast(x: Any) -> Any:
         return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
-    return tree_map_only(torch.Tensor, cast, arguments)
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
+    with torch._C._ExcludeDispatchKeyGuard(keys):
+        if torch.is_autocast_enabled("cuda") or not cuda:
+            args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
+        return getattr(getattr(torch.ops.aten, packet), overload or "default")(*args, **kwargs)

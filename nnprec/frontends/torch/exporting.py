@@ -22,8 +22,9 @@ from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.torch.autocast import autocast
 from nnprec.frontends.torch.kernels import KernelTrace, Result
 from nnprec.frontends.torch.model import TorchModel
-from nnprec.frontends.torch.reading import is_understood, read_trace
+from nnprec.frontends.torch.reading import is_random, is_understood, read_trace
 from nnprec.frontends.torch.stand_in import StandIn
+from nnprec.frontends.torch.writes import drop_unseen_writes
 from nnprec.precision.keys import AUTOCAST, DECLARED
 from nnprec.precision.modes import ON_CPU
 
@@ -44,11 +45,12 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
     context: AbstractContextManager[None] = nullcontext()
     if policy:
         context = autocast(getattr(torch, policy), cuda=not mode.endswith(ON_CPU))
-    with _TURN, _quiet(), torch.no_grad(), torch.random.fork_rng([]):
+    with _TURN, _quiet(), torch.no_grad(), torch.random.fork_rng([]), _unfused():
         try:
             stand_in = StandIn(model, [*inputs], dtype, record)
             with context:
                 program = torch.export.export(stand_in, examples, strict=False)
+                drop_unseen_writes(program)
                 if not all(map(is_understood, _operators(program))):
                     program = program.run_decompositions(dict(_decompositions()))
         except UserError:
@@ -60,7 +62,8 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
             where = "" if mode == base_mode(model) else f" in {mode}"
             hint = _VALUE_HINT if by_value else where and "choose other dtypes with --dtype"
             raise model.failure(f"the model cannot be traced{where}", error, hint or None) from None
-        return read_trace(program, stand_in, model, [*inputs])
+        floats = dtype or _own_type(model), policy and getattr(torch, policy)
+        return read_trace(program, stand_in, model, [*inputs], floats)
 
 
 def _own_type(model: TorchModel) -> Any:
@@ -90,8 +93,20 @@ def _decompositions() -> Mapping[Any, Any]:
         for operator, function in every.items()
         if isinstance(operator, torch._ops.OpOverload)
         and not is_understood(operator)
+        and not is_random(operator)
         and not operator._schema.is_mutable  # those are made functional first
     }
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """nn.Transformer's layers would otherwise hide all their kernels in one operator."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 @contextmanager

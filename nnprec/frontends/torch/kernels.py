@@ -46,6 +46,7 @@ class Kernel:
     keywords: frozenset[str] = frozenset()  # the arguments that have no position
     numbers: tuple[float, ...] = ()  # those that are operands, and not sizes or axes
     view_of_parameter: bool = False
+    mixed: bool = False  # it does not round operands that are wider than its format
 
     @property
     def kind(self) -> str:

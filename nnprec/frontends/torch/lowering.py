@@ -13,7 +13,7 @@ import numpy as np
 from nnprec.config.in_memory import as_array
 from nnprec.data.stored import Stored
 from nnprec.errors import UserError
-from nnprec.frontends.shared.dtypes import FLOAT, Constant, is_float
+from nnprec.frontends.shared.dtypes import Constant, is_float
 from nnprec.frontends.shared.importer import Importer, TypedTensor, blaming
 from nnprec.frontends.shared.integers import wrapped
 from nnprec.frontends.shared.registry import Call
@@ -37,15 +37,19 @@ from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.ops.integers import truncate
+from nnprec.ops.positions import MAX_FOLDED
 from nnprec.precision.keys import DECLARED
 
 Formats = Mapping[str, Format]  # by mode
-_SMALL = 2**20  # values
+_LARGE = 2**20  # values in a parameter
 _WRAPPING = frozenset(
     {"add", "sub", "rsub", "mul", "neg", "abs", "pow", "square", "bitwise_not", "to", "copy"}
     | {"sum", "prod", "cumsum", "cumprod", "addcmul", "matmul", "mm", "bmm"}
 )
-_INDEXING = frozenset({"index", "index_put", "index_select", "gather", "scatter", "grouped_mm"})
+_INDEXING = frozenset(
+    {"index", "index_put", "index_select", "gather", "scatter", "grouped_mm"}
+    | {"index_copy", "take"}
+)
 
 
 class TorchLowering(Importer):
@@ -59,6 +63,7 @@ class TorchLowering(Importer):
         self._base, steps = next(iter(traces)), merged(traces)
         self._numbers = {(mode, i): n for n, step in enumerate(steps) for mode, i in step.items()}
         self._formats: list[Formats] = []  # by step
+        self._operators: list[str] = []
         self._made: dict[Hashable, str] = {}  # the names of casts and choices
         self._names: set[str] = set()  # of parameters and buffers
         self._constants: list[tuple[Kernel, list[Tensor]]] = []  # that meet the samples
@@ -70,10 +75,14 @@ class TorchLowering(Importer):
 
     def from_shapes(self) -> Iterator[Array]:
         """Each with its place in the code as an imaginary part, so that no other can hide it."""
+        costly: set[int] = set()
+        for node in self.builder.nodes:
+            if node.size >= (_LARGE if node.is_parameter else MAX_FOLDED) or costly & {*node.args}:
+                costly.add(node.index)
         found: list[Array] = [np.empty(0)]
         for kernel, tensors in self._constants:
-            with blaming(partial(self._mistake, kernel)):
-                values = [np.array(kernel.numbers), *(np.unique(self.known(x)) for x in tensors)]
+            known = (np.unique(self.known(x)) for x in tensors if x.node.index not in costly)
+            values = [np.array(kernel.numbers), *known]
             place = crc32(f"{kernel.module} {kernel.line}".encode())
             found.append(np.concatenate(values) + 1j * place)
         yield np.concatenate(found)
@@ -89,10 +98,31 @@ class TorchLowering(Importer):
         self.graph = with_names(graph)
 
     def _ports(self, values: Mapping[str, Mapping[str, Value]]) -> dict[str, str]:
-        names = [name for name in values[self._base] if all(name in x for x in values.values())]
+        ports = {}
+        for name, value in values[self._base].items():
+            result = self._traces[self._base].kernels[value.kernel].results[value.result]
+            if result and 0 not in result.shape and all(name in x for x in values.values()):
+                with blaming(
+                    partial(self._mistake, self._traces[self._base].kernels[value.kernel])
+                ):
+                    ports[name] = self._port({mode: own[name] for mode, own in values.items()})
+        return ports
+
+    def _port(self, values: Mapping[str, Value]) -> str:
+        """A parameter that is returned needs a layer to round it."""
+        name = self._operand(values, None)
+        x = self.values[name]
+        if x.tensor.integer or x.tensor.node.layer or not x.tensor.constant:
+            return name
+        with self._layer("to", "", self._formats_of(values)):
+            return self._remember(name, self.builder.result(x.tensor), x)
+
+    def _formats_of(self, values: Mapping[str, Value]) -> Formats:
         return {
-            name: self._operand({mode: own[name] for mode, own in values.items()}, None)
-            for name in names
+            mode: x.casts[-1].format
+            if x.casts
+            else self._formats[self._numbers[mode, x.kernel]][mode]
+            for mode, x in values.items()
         }
 
     def _add_step(self, number: int, step: Step, kernel: Kernel) -> None:
@@ -100,41 +130,47 @@ class TorchLowering(Importer):
         # Where only other modes run it, nothing reads its result, and so nothing need round it.
         formats = {m: kernels[m].format if m in step else FLOAT32 for m in self._traces}
         self._formats.append(formats)
+        self._operators.append(kernel.operator)
         if kernel.operator in (INPUT, STORED):
             self._add_leaf(f"{number}:0", kernel, formats)
             return
         self.forks += [kernel] * (self._base not in step)
         alike = zip(*(values_in((*k.arguments.values(),)) for k in kernels.values()), strict=True)
-        reader = kernel.module, formats
-        operands = [self._operand(dict(zip(kernels, x, strict=True)), reader) for x in alike]
-        names = iter(operands)
-        arguments = {
-            name: with_values(self._number(x), lambda _: self.values[next(names)].tensor)
-            for name, x in kernel.arguments.items()
-        }
-        kind, results = kernel.kind, kernel.results
-        with (
-            nullcontext() if kernel.view_of_parameter else self._layer(kind, kernel.module, formats)
-        ):
-            made = zip(self._lowered(kernel, arguments), results, strict=False)
+        values = [dict(zip(kernels, x, strict=True)) for x in alike]
+        operands = [self.values[self._operand(x, (kernel.module, formats))].tensor for x in values]
+        layer = self._layer(kernel.kind, kernel.module, formats)
+        with nullcontext() if kernel.view_of_parameter else layer:
+            loaded = map(partial(self._loaded, kernel, formats), operands, values)
+            arguments = {
+                name: with_values(x, lambda _: next(loaded)) for name, x in kernel.arguments.items()
+            }
+            made = zip(self._lowered(kernel, arguments), kernel.results, strict=False)
             stored = [(self._stored(y, x, kernel) if y and x else None, x) for y, x in made]
         for position, (y, result) in enumerate(stored):
             if y and result:
                 self.add_result(f"{number}:{position}", y, result.dtype)
         if any(y and not y.constant for y, _ in stored):
-            tensors = (self.values[name].tensor for name in operands)
-            self._constants.append(
-                (kernel, [x for x in tensors if self._follows_shapes(x, kernel)])
-            )
+            # arange(batch) as an index only keeps each sample to itself.
+            tensors = [
+                x for x in operands if x.constant and not (x.integer and kernel.kind in _INDEXING)
+            ]
+            self._constants.append((kernel, [x for x in tensors if not self._is_stored(x)]))
 
-    def _follows_shapes(self, x: Tensor, reader: Kernel) -> bool:
-        """A constant such as `table[:batch]`, but no whole parameter, nor `arange` as an index."""
-        if not x.constant or x.node.size >= _SMALL or (x.integer and reader.kind in _INDEXING):
-            return False
+    def _loaded(
+        self, kernel: Kernel, formats: Formats, x: Tensor, values: Mapping[str, Value]
+    ) -> Tensor:
+        """Under autocast, a norm of 16-bit values reads its float32 weights as they are."""
+        own = self._formats_of(values) if kernel.mixed and not x.integer else {}
+        if wider := frozenset(mode for mode in own if own[mode].bits > formats[mode].bits):
+            return self.builder.cast(x, Role.PARAMETER if x.constant else Role.READ, skip=wider)
+        return x
+
+    def _is_stored(self, x: Tensor) -> bool:
+        """Whether it has all the values of a parameter or buffer, and no others."""
         node = x.node
-        while node.op in ("cast", "reshape", "transpose"):
+        while node.op in ("cast", "reshape", "transpose", "broadcast"):
             node = self.builder.nodes[node.args[0]]
-        return not (node.is_parameter and node.attrs["name"] in self._names)
+        return node.is_parameter and node.attrs["name"] in self._names
 
     def _add_leaf(self, name: str, kernel: Kernel, formats: Formats) -> None:
         own, (result,) = kernel.arguments["name"], kernel.results
@@ -183,11 +219,6 @@ class TorchLowering(Importer):
             return self.builder.result(y.to_float())
         return wrapped(truncate(y), result.dtype) if kernel.kind in _WRAPPING else truncate(y)
 
-    def _number(self, x: Any) -> Any:
-        """`finfo(dtype).min` must be stored in the tensor's format, to become that format's."""
-        is_extreme = isinstance(x, float) and abs(x) == FLOAT32.largest
-        return self.builder.parameter("finfo", np.array(x, FLOAT)) if is_extreme else x
-
     def _operand(self, values: Mapping[str, Value], reader: tuple[str, Formats] | None) -> str:
         """The name of what a kernel reads, given the value that it reads in each mode."""
         sources: dict[tuple[int, int], dict[str, Sequence[Cast]]] = {}
@@ -198,14 +229,14 @@ class TorchLowering(Importer):
             sources.setdefault((self._numbers[mode, value.kernel], value.result), {})[mode] = casts
         (name, _), *others = ((self._cast(*x, casts), casts) for x, casts in sources.items())
         for other, modes in others:
-            formats = {m: self._formats[self._numbers[m, x.kernel]][m] for m, x in values.items()}
+            formats = self._formats_of(values)
             name = self._choice(frozenset(modes), other, name, formats, reader[0] if reader else "")
         return name
 
     def _cast(self, step: int, result: int, casts: Mapping[str, Sequence[Cast]]) -> str:
         name, formats = f"{step}:{result}", self._formats[step]
         if name not in self.values:
-            raise ValueError(f"it reads result {result} of an operator, which is not supported")
+            raise ValueError(f"result {result} of {self._operators[step]} is not supported")
         for level in zip_longest(*casts.values()):
             given = {mode: cast for mode, cast in zip(casts, level, strict=True) if cast}
             formats = {**formats, **{mode: cast.format for mode, cast in given.items()}}
@@ -230,9 +261,10 @@ class TorchLowering(Importer):
                 self._remember(key, self.builder.result(y), second)
         return self._made[key]
 
-    def _remember(self, key: Hashable, y: Tensor, like: TypedTensor) -> None:
-        self._made[key] = name = f"made:{len(self._made)}"
+    def _remember(self, key: Hashable, y: Tensor, like: TypedTensor) -> str:
+        self._made[key] = name = f"made:{len(self.values)}"
         self.values[name] = replace(like, tensor=y)
+        return name
 
     def _layer(self, kind: str, module: str, formats: Formats) -> AbstractContextManager[None]:
         """It gets its real name once the needless layers are gone."""

@@ -1,6 +1,8 @@
 """Reads an exported program as a list of kernels. Casts become a part of the values they round."""
 
+import math
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 
 from nnprec.errors import UserError
-from nnprec.frontends.shared.dtypes import declared_format, is_float, real_type
+from nnprec.frontends.shared.dtypes import FLOAT, declared_format, is_float, real_type
 from nnprec.frontends.torch.kernels import (
     INPUT,
     STORED,
@@ -23,6 +25,7 @@ from nnprec.frontends.torch.kernels import (
 from nnprec.frontends.torch.model import TorchModel, line_in
 from nnprec.frontends.torch.operators import lowering_of
 from nnprec.frontends.torch.stand_in import ROOT, StandIn
+from nnprec.frontends.torch.writes import IN_PLACE
 from nnprec.numerics.formats import FLOAT32, Format
 
 _CASTS = frozenset({"to", "_to_copy", "type_as", "convert_element_type"})
@@ -36,6 +39,8 @@ _VIEWS = frozenset(
 )
 # Regions under no_grad or autocast, with the position of each one's graph among the arguments.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_GROUPED = "_grouped_mm"
+_NORMS = re.compile("(batch|layer|group|instance|rms)_norm")
 _PLACEMENTS = torch.dtype | torch.device | torch.layout | torch.memory_format
 _NUMBERS = frozenset({"number", "Optional[number]", "Tensor", "float", "Optional[float]"})
 
@@ -50,14 +55,19 @@ def is_understood(target: Any) -> bool:
     return not target._schema.is_mutable and lowering_of(_name_of(target)) is not None
 
 
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
 def _name_of(target: Any) -> str:
     return f"{target.namespace}::{target.__name__}".removeprefix("aten::")
 
 
 def read_trace(
-    program: Any, stand_in: StandIn, model: TorchModel, inputs: Sequence[str]
+    program: Any, stand_in: StandIn, model: TorchModel, inputs: Sequence[str], floats: Sequence[Any]
 ) -> KernelTrace:
-    reader, names = _Reader(model), iter(inputs)
+    """`floats` are the mode's own types."""
+    reader, names = _Reader(model, floats), iter(inputs)
     tensors = dict(stand_in.named_parameters(remove_duplicate=False))
     tensors |= dict(stand_in.named_buffers(remove_duplicate=False))
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
@@ -65,12 +75,11 @@ def read_trace(
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         if spec.target is None:
             leaves.append(reader.leaf(node, INPUT, {"name": next(names)}))
-        elif spec.target in tensors:
+        else:  # a parameter that is also kept in a list comes as a constant
+            tensor = tensors.get(spec.target, program.constants.get(spec.target))
             leaves.append(
-                reader.stored(node, spec.target, stand_in.notes.originals[id(tensors[spec.target])])
+                reader.stored(node, *stand_in.notes.originals.get(id(tensor), ("", tensor)))
             )
-        else:
-            leaves.append(reader.stored(node, "", program.constants[spec.target]))
     specs = program.graph_signature.output_specs
     returned = zip(reader.read(program.graph_module, leaves), specs, strict=True)
     values = [value for value, spec in returned if spec.kind.name == "USER_OUTPUT"]
@@ -83,9 +92,11 @@ def read_trace(
 
 
 class _Reader:
-    def __init__(self, model: TorchModel) -> None:
+    def __init__(self, model: TorchModel, floats: Sequence[Any]) -> None:
         self.kernels: list[Kernel] = []
         self._model, self._stored = model, dict[int, Value]()
+        formats = [FLOAT32, *(declared_format(numpy_type(x)) for x in floats if x)]
+        self._extremes = {format.largest: format for format in formats}
         self._root: Any = model.function
         self._paths = {id(module): path for path, module in model.modules.items()}
 
@@ -94,10 +105,11 @@ class _Reader:
         self.kernels.append(Kernel(kind, arguments, results, self._format(node, results)))
         return Value(len(self.kernels) - 1)
 
-    def stored(self, node: Any, path: str, tensor: Any) -> Value:
+    def stored(self, node: Any, name: str, tensor: Any) -> Value:
         """Tied weights are one leaf. It has the user's values, which the mode's type rounds."""
+        if not torch.is_tensor(tensor) or tensor.layout != torch.strided:
+            raise self._mistake(node, f"'{name or node.name}' is not a dense tensor")
         if id(tensor) not in self._stored:
-            name = path.removeprefix(f"{ROOT}.")
             value = self.leaf(node, STORED, {"name": name, "tensor": tensor})
             cast = Cast(name.rpartition(".")[0], self.kernels[-1].format, of_parameter=True)
             # A narrow type may stand for another format, so it counts even if it holds the values.
@@ -127,8 +139,9 @@ class _Reader:
             return self.read(args[position], args[position + 1 :])
         if not is_understood(target):
             self._results(node)  # a shape that depends on values is the better explanation
-            name = getattr(target, "__name__", target)
-            raise self._mistake(node, f"the operator {name} is not supported")
+            name = _name_of(target) if hasattr(target, "namespace") else target.__name__
+            fault = "random" if is_random(target) else "not supported"
+            raise self._mistake(node, f"the operator {name} is {fault}")
         name = target._opname
         if name.startswith(_CHECKS):
             return None
@@ -156,17 +169,32 @@ class _Reader:
     ) -> Any:
         schema = target._schema.arguments
         given = {**dict(zip((each.name for each in schema), args, strict=False)), **kwargs}
-        largest = self._format(node, self._results(node)).largest
-        arguments = {x.name: _plain(given.get(x.name, x.default_value), largest) for x in schema}
+        arguments = {x.name: self._plain(node, given.get(x.name, x.default_value)) for x in schema}
         operands = (arguments[each.name] for each in schema if str(each.type) in _NUMBERS)
-        values = self._add(
-            node,
-            _name_of(target),
-            arguments,
-            keywords=frozenset(each.name for each in schema if each.kwarg_only),
-            numbers=tuple(float(x) for x in operands if isinstance(x, int | float)),
-        )
+        numbers = tuple(float(x) for x in operands if isinstance(x, int | float))
+        if any(isinstance(x, complex) for x in arguments.values()):
+            raise self._mistake(node, "complex numbers are not supported")
+        name = self._variant(node, _name_of(target))
+        if name == _GROUPED:
+            arguments = dict(zip("abc", arguments.values(), strict=False)) | {
+                key: x for key, x in [*arguments.items()][3:] if x
+            }
+        mixed = bool(node.meta.get(IN_PLACE) or _NORMS.search(name))
+        keywords = frozenset(each.name for each in schema if each.kwarg_only)
+        values = self._add(node, name, arguments, keywords=keywords, numbers=numbers, mixed=mixed)
         return values if isinstance(node.meta["val"], list | tuple) else values[0]
+
+    def _variant(self, node: Any, name: str) -> str:
+        """The name to lower a node by, where that depends on what a `Tensor` does not show."""
+        if name.startswith("as_strided"):
+            x = node.args[0].meta["val"]
+            if not x.is_contiguous() or x.storage_offset():
+                raise self._mistake(node, "as_strided is supported only on a contiguous tensor")
+        if "index_put" in name:
+            types = {x.meta["val"].dtype for x in node.args[1] if x}
+            return "masked_put" if types & {torch.bool, torch.uint8} else name
+        # transformers calls one in bfloat16 and the other elsewhere.
+        return _GROUPED if "grouped_mm" in name else name
 
     def _add(self, node: Any, name: str, arguments: dict[str, Any], **fields: Any) -> list[Value]:
         """A view of a parameter is still a parameter, which is rounded where it is used."""
@@ -185,6 +213,21 @@ class _Reader:
     def _is_parameter(self, value: Value) -> bool:
         kernel = self.kernels[value.kernel]
         return kernel.operator == STORED or kernel.view_of_parameter
+
+    def _plain(self, node: Any, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return tuple(self._plain(node, each) for each in argument)
+        if isinstance(argument, float) and abs(argument) in self._extremes:
+            return self._extreme(node, argument)
+        return None if isinstance(argument, _PLACEMENTS) else argument
+
+    def _extreme(self, node: Any, number: float) -> Value:
+        """`finfo(dtype).min` is float32's in every mode, and a cast makes it the format's own."""
+        tensor = torch.tensor(math.copysign(FLOAT32.largest, number), dtype=torch.float32)
+        arguments, format = {"name": "finfo", "tensor": tensor}, self._extremes[abs(number)]
+        self.kernels.append(Kernel(STORED, arguments, [Result((), FLOAT)], FLOAT32))
+        cast = Cast(self._module(node), format, of_parameter=True)
+        return Value(len(self.kernels) - 1, casts=(cast,) * (format.bits < FLOAT32.bits))
 
     def _results(self, node: Any) -> list[Result | None]:
         found = node.meta.get("val")
@@ -226,12 +269,3 @@ class _Reader:
         return UserError(
             cause + f", in '{self._module(node)}'" * bool(self._module(node)), place=line
         )
-
-
-def _plain(argument: Any, largest: float) -> Any:
-    """`finfo(dtype).min` differs by mode, and stands for that of whichever is simulated."""
-    if isinstance(argument, list | tuple):
-        return tuple(_plain(each, largest) for each in argument)
-    if isinstance(argument, float) and abs(argument) == largest:
-        return FLOAT32.largest if argument > 0 else -FLOAT32.largest
-    return None if isinstance(argument, _PLACEMENTS) else argument

@@ -13,7 +13,9 @@ from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from nnprec.errors import UserError
 from nnprec.frontends.torch.arguments import call, parameters_of
+from nnprec.frontends.torch.experts import fix_routing
 from nnprec.frontends.torch.model import TorchModel
 
 ROOT = "model"  # the attribute that holds the copy
@@ -23,7 +25,7 @@ class Notes:
     """What a stand-in learns. Export would undo any change to a module's own attributes."""
 
     def __init__(self) -> None:
-        self.originals: dict[int, Any] = {}  # the user's tensors, by the id of each one's blank
+        self.originals: dict[int, tuple[str, Any]] = {}  # names and tensors, by their blanks' ids
         self.outputs: list[str] = []
         self.recorded: dict[str, Any] = {}  # the modules' outputs
         self._calls = Counter[str]()
@@ -48,6 +50,10 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
         self._inputs, self._dtype, self._fixed = inputs, dtype, model.fixed
         self._takes = parameters_of(model)
         self.model: Any = self._copied(model) if model.modules else model.function
+        for module in self.modules():
+            fix_routing(module)
+            if isinstance(module, torch.nn.DataParallel):
+                module.device_ids = []
         self._captures = dtype is not None and not model.modules
         for path, module in self.named_modules() if record else ():
             if own := path.partition(".")[2]:
@@ -63,17 +69,47 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
         return [*outputs.values(), *self.notes.recorded.values()]
 
     def _copied(self, model: TorchModel) -> Any:
-        memo = {}
-        for module in model.modules.values():
-            for tensor in (*module.parameters(False), *module.buffers(False)):
-                moved = self._dtype if tensor.is_floating_point() else None
-                blank = torch.empty(tensor.shape, dtype=moved or tensor.dtype)
-                is_parameter = isinstance(tensor, torch.nn.Parameter)
-                memo[id(tensor)] = torch.nn.Parameter(blank, False) if is_parameter else blank
-                self.notes.originals[id(memo[id(tensor)])] = tensor
-            for tensor in filter(torch.is_tensor, vars(module).values()):  # `to` leaves these
-                memo.setdefault(id(tensor), tensor.detach().to("cpu", copy=True))
-        return copy.deepcopy(model.function, memo)
+        memo: dict[int, Any] = {}
+        for path, module in model.modules.items():
+            _check(module, path, model.place)
+            named = (*module.named_parameters(path, False), *module.named_buffers(path, False))
+            for name, tensor in named:
+                if id(tensor) not in memo:
+                    memo[id(tensor)] = _blank(tensor, self._dtype)
+                    self.notes.originals[id(memo[id(tensor)])] = name, tensor
+        attributes = [x for module in model.modules.values() for x in vars(module).values()]
+        for tensor in filter(torch.is_tensor, attributes):  # `to` leaves these
+            if id(tensor) not in memo:
+                memo[id(tensor)] = tensor.detach().to("cpu", copy=True)
+        try:
+            return copy.deepcopy(model.function, {**memo})
+        except Exception:  # such as a lock or an open file, which the copy then shares
+            alone = memo | {id(module): module for module in model.modules.values()}
+            shared = {id(x): x for x in attributes if not _can_copy(x, alone)}
+            return copy.deepcopy(model.function, memo | shared)
+
+
+def _check(module: Any, path: str, place: str) -> None:
+    name = f"'{path}'" if path else "the module"
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UserError(
+            f"{name} is TorchScript", place=place, hint="give the module it was made from"
+        )
+    if any(map(torch.nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
+        raise UserError(f"{name} is lazy, and has no weights yet", place=place, hint="call it once")
+
+
+def _blank(tensor: Any, floats: Any) -> Any:
+    blank = torch.empty(tensor.shape, dtype=(tensor.is_floating_point() and floats) or tensor.dtype)
+    return torch.nn.Parameter(blank, False) if isinstance(tensor, torch.nn.Parameter) else blank
+
+
+def _can_copy(value: Any, memo: Mapping[int, Any]) -> bool:
+    try:
+        copy.deepcopy(value, {**memo})
+    except Exception:
+        return False
+    return True
 
 
 class _Capturing(TorchFunctionMode):  # type: ignore[misc]

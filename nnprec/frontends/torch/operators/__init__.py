@@ -9,6 +9,7 @@ from nnprec.frontends.torch.operators import (  # noqa: F401
     logic,
     movement,
     norms,
+    recurrent,
     reductions,
     resize,
     transcendental,

@@ -9,7 +9,7 @@ import numpy as np
 from nnprec.frontends.shared.dtypes import BOOL
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.operators.registry import as_tensor, operator
-from nnprec.graph.tensor import Operand, Tensor
+from nnprec.graph.tensor import Operand, Tensor, concat
 from nnprec.numerics.arrays import Shape
 from nnprec.ops.arithmetic import is_nan
 from nnprec.ops.indexing import along, from_start, gather_elements, triangle
@@ -26,6 +26,25 @@ _FEW = 8  # picking winners one by one is cheaper than sorting for up to 1 in th
 @operator()
 def embedding(table: Tensor, index: Tensor, *_: Any) -> Tensor:
     return table.take(index)
+
+
+@operator()
+def embedding_bag(
+    table: Tensor, index: Tensor, starts: Tensor, *options: Any, shape: Shape, call: Call
+) -> Tensor:
+    _, mode, _, weights, _, *padding = options
+    rows = table.take(index) * weights.reshape(-1, 1) if weights else table.take(index)
+    bags = (1 - (starts > call.indices(positions(index.node.size, 1)))).sum(keepdims=False) - 1
+    if padding and padding[0] is not None:
+        bags = index.apply("equal", padding[0] % table.shape[0]).select(shape[0], bags)
+    empty = call.builder.literal(0.0).broadcast_to((1, shape[0] + 1, shape[1]))  # with a spare bag
+    reduction = ("sum", "mean", "amax")[mode]
+    return scatter(empty, bags.with_rank(2), rows.with_rank(3), reduction, False)[:, :-1]
+
+
+@operator()
+def take(x: Tensor, index: Tensor) -> Tensor:
+    return x.reshape(-1).take(index)
 
 
 @operator()
@@ -55,18 +74,31 @@ def index_put(
     shape = (*rest[:place], *rows.shape, *rest[place:])
     values = values.reshape(*values.shape[-len(shape) :] if shape else ()).broadcast_to(shape)
     updates = _moved_back(values, place, rows.ndim).reshape(1, rows.node.size, -1)
-    y = scatter(
-        table.reshape(1, table.shape[0], -1), rows.reshape(1, -1), updates, "sum" * accumulate
-    )
+    table, rows = table.reshape(1, table.shape[0], -1), rows.reshape(1, -1)
+    if rows.constant and not accumulate:  # then the rows need not be compared
+        sources = positions(table.shape[1])
+        sources[call.known(rows).astype(int)] = len(sources) + positions(*rows.shape)
+        y = concat([table, updates], 1).take(call.indices(sources), 1)
+    else:
+        y = scatter(table, rows, updates, "sum" * accumulate)
     y = y.reshape(*(x.shape[axis] for axis in order)).transpose(*np.argsort(order).tolist())
     return y > 0 if call.dtype == BOOL else y
 
 
 @operator()
-def masked_put(x: Tensor, mask: Tensor, value: Tensor, accumulate: bool) -> Tensor:
-    """x[mask] = value, which `reading` tells from other uses of `index_put`."""
-    mask = mask.reshape(*mask.shape, *(1,) * (x.ndim - mask.ndim))
-    return mask.select(x + value if accumulate else value, x)
+def masked_put(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> Tensor:
+    """x[mask] = value, which `reading` tells from the other uses of `index_put`."""
+    (axis, mask), *others = ((i, index) for i, index in enumerate(indices) if index)
+    rest = x.ndim - axis - mask.ndim
+    if others or math.prod(value.shape[: max(value.ndim - rest, 0)]) != 1:
+        raise ValueError("a mask must be the only index, and all that it picks must get one value")
+    return mask.reshape(*mask.shape, *(1,) * rest).select(x + value if accumulate else value, x)
+
+
+@operator()
+def index_copy(x: Tensor, axis: int, index: Tensor, source: Tensor, *, call: Call) -> Tensor:
+    x = x.with_rank(1)
+    return index_put(x, [*[None] * (axis % x.ndim), index], source, False, call=call)
 
 
 @operator("scatter")
@@ -136,7 +168,20 @@ def sort(x: Tensor, dim: int, descending: bool, *, call: Call) -> list[Tensor]:
 
 
 @operator()
-def histc(x: Tensor, bins: int, low: float, high: float, *, shape: Shape, call: Call) -> Tensor:
+def kthvalue(x: Tensor, k: int, axis: int, _: bool, *, call: Call) -> list[Tensor]:
+    return [along(y, axis, slice(k - 1, k)) for y in topk(x, k, axis, False, call=call)]
+
+
+@operator()
+def median(x: Tensor, axis: int | None = None, *_: Any, call: Call) -> list[Tensor]:
+    """The lower of the two middle values."""
+    x, axis = (x.reshape(-1), 0) if axis is None else (x.with_rank(1), axis)
+    value, index = kthvalue(x, (x.shape[axis] + 1) // 2, axis, True, call=call)
+    return [value if x.integer else is_nan(x).max(axis).select(math.nan, value), index]
+
+
+@operator()
+def histc(x: Tensor, bins: int, low: float, high: float, *, call: Call) -> Tensor:
     if low == high:
         raise ValueError("it needs min and max")
     x = x.reshape(1, -1)

@@ -46,9 +46,11 @@ def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     return y if bias is None else y + bias
 
 
-@operator("_grouped_mm")
-def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None, *, call: Call) -> Tensor:
+@operator("_grouped_mm", "transformers::grouped_mm_fallback")
+def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None, *rest: Any, call: Call) -> Tensor:
     """Each run of x's rows has its own matrix. `experts.py` makes the runs constant."""
+    if any(rest):
+        raise ValueError("a bias is not supported")
     if ends is None:
         return linear.matmul(x, weights)
     if (x.ndim, weights.ndim) != (2, 3):

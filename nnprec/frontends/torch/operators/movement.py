@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -88,6 +88,11 @@ def split(x: Tensor, sizes: Sequence[int] | int, axis: int, *, call: Call) -> li
 @operator("chunk", "unsafe_chunk")
 def chunk(x: Tensor, chunks: int, axis: int, *, call: Call) -> list[Tensor]:
     return split(x, -(-x.shape[axis] // chunks), axis, call=call)
+
+
+@operator("tensor_split.indices")
+def tensor_split(x: Tensor, ends: Sequence[int], axis: int) -> list[Tensor]:
+    return [along(x, axis, slice(*span)) for span in pairwise([0, *ends, None])]
 
 
 @operator()

@@ -27,7 +27,7 @@ def rms_norm(x: Tensor, last: Shape, weight: Maybe, eps: float | None, *, call: 
     )
 
 
-@operator("batch_norm", "native_batch_norm")
+@operator("batch_norm", "_native_batch_norm_legit_functional")
 def batch_norm(
     x: Tensor,
     weight: Maybe,
@@ -43,6 +43,17 @@ def batch_norm(
     if from_input or mean is None or variance is None:
         return norms.affine(norms.layer_norm(x, eps, (0, *range(2, x.ndim))), weight, bias)
     return norms.batch_norm(x, eps, mean, variance, weight, bias)
+
+
+@operator("_native_batch_norm_legit_no_training")
+def stored_batch_norm(x: Tensor, *arguments: Any) -> Tensor:
+    weight, bias, mean, variance, momentum, eps = arguments
+    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+
+
+@operator("_native_batch_norm_legit.no_stats")
+def own_batch_norm(x: Tensor, weight: Maybe, bias: Maybe, *arguments: Any) -> Tensor:
+    return batch_norm(x, weight, bias, None, None, *arguments)
 
 
 @operator()
