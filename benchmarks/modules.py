@@ -1,0 +1,222 @@
+"""Holds `hf:` models and modules against PyTorch really running in each dtype, on this CPU.
+
+Usage: python -m benchmarks.modules [NAME ...]. Exits with 1 if any run misses.
+
+PyTorch gets each line by itself, with no padding, and shares no code with nnprec.
+"""
+
+import copy
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+
+import nnprec
+from benchmarks.hardware.comparison import print_table
+from benchmarks.models import SENTENCES, photographs
+
+DIGITS_GAP = 0.15
+KL_GAP = 0.3  # of PyTorch's
+DTYPES = ("float16", "bfloat16", "autocast-float16", "autocast-bfloat16")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RATE = 16_000  # of sound, in Hz
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    source: Any  # what nnprec is given
+    options: Mapping[str, Any]
+    module: nn.Module  # what PyTorch runs, in float32
+    samples: list[Tensors]
+    exact: torch.dtype = torch.float64
+
+
+@dataclass(frozen=True)
+class Outcome:
+    dtype: str
+    digits: float
+    real_digits: float
+    kl: float
+    real_kl: float
+    errors: list[str]  # the findings of that severity
+
+    @property
+    def digits_met(self) -> bool:
+        return abs(self.digits - self.real_digits) <= DIGITS_GAP
+
+    @property
+    def kl_met(self) -> bool:
+        return self.kl == self.real_kl or abs(self.kl / self.real_kl - 1) <= KL_GAP
+
+    @property
+    def errors_met(self) -> bool:
+        """A run that keeps a digit in PyTorch is healthy."""
+        return not self.errors or self.real_digits < 1
+
+
+def pretrained(name: str) -> nn.Module:
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
+    return kind.from_pretrained(name, dtype=torch.float32)
+
+
+def on_text(name: str, exact: torch.dtype = torch.float64) -> Case:
+    module, tokenizer = pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+    samples = [{"input_ids": torch.tensor([tokenizer(x)["input_ids"]])} for x in SENTENCES]
+    for sample in samples if module.config.is_encoder_decoder else ():
+        shift = module.prepare_decoder_input_ids_from_labels
+        sample["decoder_input_ids"] = shift(sample["input_ids"])
+    return Case(f"hf:{name}", {"text": SENTENCES}, module, samples, exact)
+
+
+def one_by_one(data: Mapping[str, np.ndarray]) -> list[Tensors]:
+    rows = zip(*(torch.from_numpy(x).split(1) for x in data.values()), strict=True)
+    return [dict(zip(data, row, strict=True)) for row in rows]
+
+
+def on_arrays(name: str, **data: np.ndarray) -> Case:
+    return Case(f"hf:{name}", {"data": data}, pretrained(name), one_by_one(data))
+
+
+def vowels(seconds: int) -> np.ndarray:
+    """A voice's harmonics under two moving formants, in syllables, with a little noise."""
+    t = np.arange(seconds * RATE) / RATE
+    phase = 2 * np.pi * np.cumsum(120 + 20 * np.sin(3 * t)) / RATE
+    formants = 550 + 250 * np.sin(7 * t), 1500 + 600 * np.cos(5 * t)
+    voice = sum(
+        np.sin(k * phase) / (1 + ((120 * k - f) / 100) ** 2) for k in range(1, 30) for f in formants
+    )
+    sound = voice * np.sin(9 * t) ** 2 + 0.01 * np.random.default_rng(0).standard_normal(len(t))
+    return (sound / sound.std()).astype(np.float32)[None]
+
+
+def whisper(name: str) -> Case:
+    hear = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    features = hear(0.1 * vowels(2)[0], sampling_rate=RATE, return_tensors="np")["input_features"]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES[0])["input_ids"]
+    return on_arrays(name, input_features=features, decoder_input_ids=np.array([tokens]))
+
+
+def small(kind: str, folder: Path, exact: torch.dtype = torch.float64, **sizes: Any) -> Case:
+    """With random weights, and SmolLM2's tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=len(tokenizer), hidden_size=128, num_hidden_layers=3, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return on_text(str(folder), exact)
+
+
+class WordModel(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Embedding(500, 64), nn.Linear(128, 500)
+        self.lstm = nn.LSTM(64, 128, 2, batch_first=True)
+
+    def forward(self, tokens: torch.Tensor) -> Tensors:
+        return {"logits": self.head(self.lstm(self.embed(tokens))[0])}
+
+
+def lstm() -> Case:
+    torch.manual_seed(0)
+    module, data = WordModel().eval(), {"tokens": torch.randint(500, (8, 16)).numpy()}
+    return Case(module, {"data": data, "output_kind": "logits"}, module, one_by_one(data))
+
+
+_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+_small_transformer = partial(small, intermediate_size=256, **_HEADS)
+CASES: Mapping[str, Callable[[Path], Case]] = {  # each gets a scratch folder
+    "smollm2": lambda _: on_text(SMOLLM2),
+    "gpt2": lambda _: on_text("openai-community/gpt2"),
+    "bert": lambda _: on_text("google-bert/bert-base-uncased"),
+    "t5": lambda _: on_text("google-t5/t5-small"),
+    "vit": lambda _: on_arrays("google/vit-base-patch16-224", pixel_values=photographs()),
+    "resnet50": lambda _: on_arrays("microsoft/resnet-50", pixel_values=photographs()),
+    "whisper": lambda _: whisper("openai/whisper-tiny"),
+    "wav2vec2": lambda _: on_arrays("facebook/wav2vec2-base-960h", input_values=vowels(2)),
+    "qwen3": partial(_small_transformer, "qwen3"),
+    "gemma2": partial(_small_transformer, "gemma2", sliding_window=8),
+    # Its experts' kernel has no float64.
+    "mixtral": partial(_small_transformer, "mixtral", exact=torch.float32, num_local_experts=4),
+    "mamba": partial(small, "mamba"),
+    "lstm": lambda _: lstm(),
+}
+
+
+@torch.no_grad()
+def real_logits(case: Case, stored: torch.dtype, autocast: torch.dtype | None) -> torch.Tensor:
+    """A row for each position of each sample."""
+    module, rows = copy.deepcopy(case.module).to(stored), []
+    for sample in case.samples:
+        inputs = {name: x.to(stored) if x.is_floating_point() else x for name, x in sample.items()}
+        with torch.autocast("cpu", autocast) if autocast else nullcontext():
+            rows.append(module(**inputs)["logits"].flatten(0, -2).double())
+    return torch.cat(rows)
+
+
+def real_figures(case: Case, dtype: str, exact: torch.Tensor) -> tuple[float, float]:
+    """Digits, and the mean KL divergence."""
+    narrow = getattr(torch, dtype.removeprefix("autocast-"))
+    mode = (torch.float32, narrow) if dtype.startswith("autocast-") else (narrow, None)
+    logits = real_logits(case, *mode)
+    if not logits.isfinite().all():
+        return 0.0, np.inf
+    log_p, log_q = exact.log_softmax(-1), logits.log_softmax(-1)
+    digits = -((logits - exact).norm() / exact.norm()).log10()
+    return max(float(digits), 0.0), float((log_p.exp() * (log_p - log_q)).sum(-1).mean())
+
+
+def outcomes(name: str) -> Iterator[Outcome]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as scratch:
+        case = CASES[name](Path(scratch))
+        start = time.perf_counter()
+        report = nnprec.analyze(case.source, dtype=DTYPES, device="cpu", **case.options)
+        print(f"nnprec took {time.perf_counter() - start:.0f} s on {name}", file=sys.stderr)
+        exact = real_logits(case, case.exact, None)
+        for run in report.runs:
+            output = next(each for each in run.outputs if each.tensor == "logits")
+            digits, kl = real_figures(case, run.dtype, exact)
+            errors = [f"{x.code} in {x.layer}" for x in run.findings if x.severity == "error"]
+            yield Outcome(run.dtype, output.digits, digits, output.kl_divergence, kl, errors)
+
+
+def main(names: list[str]) -> bool:
+    def cell(text: str, met: bool) -> str:
+        return text if met else f"**{text}**"
+
+    found = [(name, outcome) for name in names for outcome in outcomes(name)]
+    rows = [
+        [
+            name,
+            x.dtype,
+            cell(f"{x.digits:.2f} / {x.real_digits:.2f}", x.digits_met),
+            cell(f"{x.kl:.2e} / {x.real_kl:.2e}", x.kl_met),
+            cell(", ".join(x.errors) or "none", x.errors_met),
+        ]
+        for name, x in found
+    ]
+    print_table(
+        ["Model", "Dtype", "Digits: nnprec / PyTorch", "KL: nnprec / PyTorch", "Errors"], rows
+    )
+    return all(x.digits_met and x.kl_met and x.errors_met for _, x in found)
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(CASES):
+        sys.exit(f"unknown model {', '.join(sorted(unknown))}; choose from {', '.join(CASES)}")
+    sys.exit(0 if main(sys.argv[1:] or [*CASES]) else 1)
