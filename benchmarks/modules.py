@@ -171,7 +171,11 @@ def real_figures(case: Case, dtype: str, exact: torch.Tensor) -> tuple[float, fl
     """Digits, and the mean KL divergence."""
     narrow = getattr(torch, dtype.removeprefix("autocast-"))
     mode = (torch.float32, narrow) if dtype.startswith("autocast-") else (narrow, None)
-    logits = real_logits(case, *mode)
+    try:
+        logits = real_logits(case, *mode)
+    except RuntimeError:  # on most CPUs, oneDNN has no LSTM in float16
+        with torch.backends.mkldnn.flags(enabled=False):
+            logits = real_logits(case, *mode)
     if not logits.isfinite().all():
         return 0.0, np.inf
     log_p, log_q = exact.log_softmax(-1), logits.log_softmax(-1)
