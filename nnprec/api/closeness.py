@@ -1,7 +1,7 @@
 """`nnprec.assert_close`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,13 +12,15 @@ from nnprec.config.document import from_option
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import with_settings
 from nnprec.data.stored import exact_type
-from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.frontends.job import require
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import mode_of
 from nnprec.report.closeness import mismatch_message
+
+if TYPE_CHECKING:
+    from nnprec.frontends.torch.one_call import TracedCall
 
 
 def assert_close(
@@ -50,7 +52,7 @@ def _failures(
     device: object,
 ) -> Iterator[str]:
     from nnprec.frontends.shared.dtypes import is_float
-    from nnprec.frontends.torch.one_call import arrays_in, call_model, paired
+    from nnprec.frontends.torch.one_call import TracedCall, arrays_in, paired
     from nnprec.questions.verify.kernel import KernelCheck
 
     arrays = arrays_in(actual, "actual")
@@ -64,32 +66,31 @@ def _failures(
     # Indices come from the coarsest values.
     own = {name: str(x if is_float(x) else floats[0]) for name, x in types.items()}
 
-    def checked(dtype: object) -> tuple[Model, Precision]:
+    def traced(dtype: object) -> tuple[TracedCall, Precision]:
         precision = _precision(dtype, device)
         try:
-            return call_model(function, inputs, mode_of(precision.keys), types), precision
+            return TracedCall(function, inputs, mode_of(precision.keys), types), precision
         except UserError as error:  # there is no command line here
             error.hint = None if "--dtype" in (error.hint or "") else error.hint
             raise
 
     for chosen in dict.fromkeys(own.values()) if dtype is None else [dtype]:
-        model, precision = checked(chosen)
-        graph = model.graph
-        names = paired([*graph.outputs], {name: name for name in arrays})
-        if misfit := _misfit(model, names, arrays):
+        call, precision = traced(chosen)
+        names = paired([*call.shapes], {name: name for name in arrays})
+        if misfit := _misfit(call, names, arrays):
             yield misfit
             return
         due = {ours: x for ours, x in names.items() if dtype is not None or own[x] == chosen}
         given = {ours: arrays[x] for ours, x in due.items() if arrays[x].size}
         if not given:
             continue
-        check = KernelCheck(model, precision)
+        check = KernelCheck(call.model(), precision)
         if dtype is None and np.dtype(str(chosen)).itemsize < 4 and check.is_hopeless(given):
             # A kernel whose inputs or steps do not fit its result's type cannot have used that.
-            model, precision = checked("float32")
-            check = KernelCheck(model, precision)
+            call, precision = traced("float32")
+            check = KernelCheck(call.model(), precision)
         for ours, mismatch in check.mismatches(given).items():
-            message = mismatch_message(_spelt(due[ours]), model.name, precision.label, mismatch)
+            message = mismatch_message(_spelt(due[ours]), call.name, precision.label, mismatch)
             yield message + (_narrower(given[ours]) if dtype is None else "")
 
 
@@ -103,14 +104,16 @@ def _precision(dtype: object, device: object) -> Precision:
     return precision
 
 
-def _misfit(model: Model, names: Mapping[str, str], arrays: Mapping[str, Array]) -> str | None:
-    outputs = model.graph.outputs
+def _misfit(
+    call: "TracedCall", names: Mapping[str, str], arrays: Mapping[str, Array]
+) -> str | None:
+    outputs = call.shapes
     if len(outputs) != len(arrays):
-        return f"actual has {len(arrays)} tensor(s), where {model.name} gives {len(outputs)}."
+        return f"actual has {len(arrays)} tensor(s), where {call.name} gives {len(outputs)}."
     for ours, name in names.items():
-        shape, wanted = arrays[name].shape, model.graph.nodes[outputs[ours]].shape
+        shape, wanted = arrays[name].shape, outputs[ours]
         if shape != wanted:
-            gives = f"{model.name} gives {list(wanted)}"
+            gives = f"{call.name} gives {list(wanted)}"
             return f"{_spelt(name)} has the shape {list(shape)}, where {gives}."
     return None
 

@@ -39,7 +39,9 @@ def test_the_message_has_the_digits_and_the_worst_place(pair):
     pattern = r"keeps (\S+) digits.* about (\S+),.*actual\[3, 7\]: (\S+), where (\S+) is exact"
     figures = map(float, re.search(pattern, str(caught.value), re.DOTALL).groups())
     kept = -np.log10(float((c - exact).norm() / exact.norm()))
-    assert [*figures] == pytest.approx([kept, rounding, c[3, 7], exact[3, 7]], abs=0.006)
+    assert [*figures] == pytest.approx(
+        [kept, rounding, c[3, 7].item(), exact[3, 7].item()], abs=0.006
+    )
     assert [x.name for x in caught.traceback.filter(caught)] == [caught.traceback[0].name]
 
 

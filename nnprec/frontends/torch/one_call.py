@@ -19,7 +19,7 @@ from nnprec.frontends.torch.kernels import Result
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.nested import named_outputs
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 
 
@@ -39,37 +39,50 @@ def paired(ours: Sequence[str], theirs: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(ours, theirs.values(), strict=False))
 
 
-def call_model(
-    function: Callable[..., Any], inputs: Sequence[object], mode: str, stored: Mapping[str, DType]
-) -> Model:
+class TracedCall:
     """The function as it runs in this mode, with each result then stored in the kernel's type."""
-    leaves, structure = tree_flatten(tuple(inputs))
-    places = [i for i, x in enumerate(leaves) if is_array(x) and not isinstance(x, np.generic)]
-    arrays = {f"input{n}": as_array(leaves[i], "inputs") for n, i in enumerate(places)}
-    if not arrays:
-        raise UserError("the function needs at least one tensor", place="inputs")
-    samples = {name: Stored.holding(x, "inputs").read()[None] for name, x in arrays.items()}
 
-    def whole(inner: Callable[..., Any], *tensors: Any) -> dict[str, Any]:
-        given = dict(zip(places, tensors, strict=True))
-        arguments = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
-        results = named_outputs(inner(*arguments))
-        types = paired([*results], stored)
-        return {name: _stored_as(y, types.get(name)) for name, y in results.items()}
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[object],
+        mode: str,
+        stored: Mapping[str, DType],
+    ) -> None:
+        leaves, structure = tree_flatten(tuple(inputs))
+        places = [i for i, x in enumerate(leaves) if is_array(x) and not isinstance(x, np.generic)]
+        arrays = {f"input{n}": as_array(leaves[i], "inputs") for n, i in enumerate(places)}
+        if not arrays:
+            raise UserError("the function needs at least one tensor", place="inputs")
+        self._samples = {
+            name: Stored.holding(x[None], "inputs").read() for name, x in arrays.items()
+        }
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.name = "the function" if self.name in ("<lambda>", "partial") else self.name
+        self.shapes: dict[str, Shape] = {}  # of the results
 
-    name = getattr(function, "__name__", type(function).__name__)
-    is_module = isinstance(function, torch.nn.Module)
-    model = TorchModel(
-        _Calling(whole, function) if is_module else partial(whole, function), name, name
-    )
-    found = trace(
-        model, {name: Result(x.shape, x.dtype) for name, x in arrays.items()}, mode, False
-    )
-    if mode != FLOAT64.name:  # `.double()` asks for a good reference, and not for a float64 kernel
-        kernels = [replace(x, format=FLOAT32) if x.format == FLOAT64 else x for x in found.kernels]
-        found = replace(found, kernels=kernels)
-    lowered = TorchLowering({mode: found}, 1, {}, name)
-    return Model(name, lowered.graph, StoredSamples(samples), levels=lowered.levels)
+        def whole(inner: Callable[..., Any], *tensors: Any) -> dict[str, Any]:
+            given = dict(zip(places, tensors, strict=True))
+            arguments = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
+            results = named_outputs(inner(*arguments))
+            self.shapes |= {name: tuple(y.shape) for name, y in results.items()}
+            types = paired([*results], stored)
+            return {name: _stored_as(y, types.get(name)) for name, y in results.items()}
+
+        is_module = isinstance(function, torch.nn.Module)
+        wrapper = _Calling(whole, function) if is_module else partial(whole, function)
+        examples = {name: Result(x.shape, x.dtype) for name, x in arrays.items()}
+        self._mode = mode
+        self._trace = trace(TorchModel(wrapper, self.name, self.name), examples, mode, False)
+
+    def model(self) -> Model:
+        kernels = self._trace.kernels
+        if self._mode != FLOAT64.name:  # `.double()` is only there for the reference's sake
+            kernels = [replace(x, format=FLOAT32) if x.format == FLOAT64 else x for x in kernels]
+        lowered = TorchLowering(
+            {self._mode: replace(self._trace, kernels=kernels)}, 1, {}, self.name
+        )
+        return Model(self.name, lowered.graph, StoredSamples(self._samples), levels=lowered.levels)
 
 
 def _stored_as(y: Any, dtype: DType | None) -> Any:
