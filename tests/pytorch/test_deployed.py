@@ -112,6 +112,13 @@ def test_functions_and_what_they_return(net, x):
     assert nnprec.verify(net, outputs=inner, **options).first_departure == "first"
 
 
+def test_a_boolean_input_reaches_the_deployed_module_as_one(x):
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 1)
+    data = {"src": x[:2], "src_key_padding_mask": torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()}
+    assert nnprec.verify(encoder, data=data, outputs=encoder).passed
+
+
 def test_requests_that_cannot_be_met(x):
     linear = nn.Linear(16, 4)
     for outputs, message in (

@@ -13,6 +13,7 @@ from nnprec.config.module import ModuleSource
 from nnprec.errors import UserError
 from nnprec.frontends.torch import load_module
 from nnprec.frontends.torch.arguments import call, parameters_of
+from nnprec.frontends.torch.exporting import unfused
 from nnprec.frontends.torch.hooks import Hooks
 from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.nested import named_outputs
@@ -61,6 +62,8 @@ class Deployed:
         policy, hooks = AUTOCAST.get(mode.removesuffix(ON_CPU)), Hooks(see)
         floats = getattr(torch, self.dtype or ("float32" if policy or mode == DECLARED else mode))
         with ExitStack() as stack, torch.no_grad(), self._same_draws():
+            if self.model.modules:  # nn.Transformer's fast path would drop the padded positions
+                stack.enter_context(unfused())
             for path, module in self.model.modules.items():
                 stack.enter_context(_evaluating(module))
                 for handle in hooks.attach(path, module) if _hookable(path, module) else ():

@@ -45,7 +45,7 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
     context: AbstractContextManager[None] = nullcontext()
     if policy:
         context = autocast(getattr(torch, policy), cuda=not mode.endswith(ON_CPU))
-    with _TURN, quiet(), torch.no_grad(), torch.random.fork_rng([]), _unfused():
+    with _TURN, quiet(), torch.no_grad(), torch.random.fork_rng([]), unfused():
         try:
             stand_in = StandIn(model, [*inputs], dtype, record)
             with context:
@@ -99,7 +99,7 @@ def _decompositions() -> Mapping[Any, Any]:
 
 
 @contextmanager
-def _unfused() -> Iterator[None]:
+def unfused() -> Iterator[None]:
     """nn.Transformer's layers would otherwise hide all their kernels in one operator."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

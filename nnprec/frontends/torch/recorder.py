@@ -96,9 +96,7 @@ class Recorder:
         def see(name: str, tensor: Any, maker: str, output: bool = False) -> None:
             if not output and not (port := Port.named(name)).is_input:
                 self._ran[port.path] = None
-            # One attention takes a mask of booleans, where another takes one that it adds.
-            key = name, output
-            if key in wanted and (output or self._nodes[key].integer != tensor.is_floating_point()):
+            if (key := (name, output)) in wanted and (output or _is_like(tensor, self._nodes[key])):
                 while maker and maker not in self._calls:  # the model has no such module
                     maker = maker.rpartition(".")[0]
                 self._makers.setdefault(key, maker)
@@ -146,6 +144,14 @@ def _booleans(model: Model, data: Data | None) -> set[str]:
     if len(arrays) == len(model.graph.inputs) == 1:
         arrays = dict(zip(model.graph.inputs, arrays.values(), strict=True))
     return {name for name in model.graph.inputs if name in arrays and arrays[name].dtype == bool}
+
+
+def _is_like(tensor: Any, node: Node) -> bool:
+    """One attention takes a mask of booleans, where another takes one that it adds."""
+    is_plain = not (
+        tensor.is_nested or tensor.is_sparse or tensor.is_quantized or tensor.is_complex()
+    )
+    return is_plain and node.integer != tensor.is_floating_point()
 
 
 def _split(values: Array, node: Node, count: int) -> Array | None:
