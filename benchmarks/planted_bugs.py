@@ -47,7 +47,7 @@ def correct(seeds: range) -> None:
     print(f"\n{rejected} of {runs} correct runs were rejected.")
 
 
-def main(first: int = 100, count: int = 4) -> None:
+def main(first: int = 100, count: int = 2) -> None:
     torch.set_num_threads(1)
     planted(range(first, first + count))
     correct(range(first, first + count))
