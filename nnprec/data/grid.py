@@ -9,7 +9,6 @@ import numpy as np
 
 from nnprec.engine.model import Samples
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.draws import Stream, stream_key, uniform
 from nnprec.numerics.quantizers import Quantizer, is_clipped
 
 _MOST_OFF = 1 / 8  # of a step: k / 255 in float16, or typed to three decimals, is within it
@@ -92,6 +91,8 @@ class TrueValues:
         return self.recorded.count
 
     def read(self, start: int, stop: int) -> Mapping[str, Array]:
+        from nnprec.numerics.draws import Stream, stream_key, uniform  # which loads numba
+
         arrays = dict(self.recorded.read(start, stop))
         for name, (quantizer, on_grid) in self.grids.items():
             x = arrays[name].real.astype(np.float64)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnprec.data.grid import TrueValues
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model
 
@@ -14,12 +15,7 @@ _TRIED = 4  # evaluations
 def within_domain(model: Model) -> Model:
     """A black pixel's true value may be below 0, unless the model takes its square root."""
     samples, nodes = model.samples, model.graph.nodes
-    steps = {node.op for node in nodes}
-    if "noise" not in steps or steps.isdisjoint(_PARTIAL):
-        return model
-    from nnprec.data.grid import TrueValues  # which loads numba
-
-    if not isinstance(samples, TrueValues):
+    if not isinstance(samples, TrueValues) or all(node.op not in _PARTIAL for node in nodes):
         return model
     inside = replace(model, samples=replace(samples, within_range=True))
     return inside if _nans(model) > _nans(inside) else model

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nnprec.errors import listed
 from nnprec.numerics.formats import EXACT
-from nnprec.precision.keys import FORMAT_KEYS
+from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Document, Heading
 from nnprec.report.grouping import grouped
@@ -43,6 +43,7 @@ def _precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str
         if any(run.precision[key] != EXACT.name for key in FORMAT_KEYS) or run.layer_precision:
             items.append(f"{run.dtype}: {_spell(_changes(run.precision, shared))}.")
         items.extend(_layer_rules(run, everything))
+        items.extend(_own_casts(run) if isinstance(run, Run) else ())
     if shared:
         items.append(f"Every dtype: {_spell(shared)}.")
     if any(_ties_away(keys) for r in runs for keys in (r.precision, *r.layer_precision.values())):
@@ -71,6 +72,17 @@ def _training(report: TrainingReport) -> Iterator[str]:
         f"{counted(report.samples, 'sample')} in batches of {report.batch_size:,}; "
         f"{counted(report.epochs, 'epoch')} of {report.optimizer}."
     )
+
+
+def _own_casts(run: Run) -> Iterator[str]:
+    """Where a PyTorch model, or autocast, chooses a layer's type."""
+    others = grouped(run.layers, lambda layer: layer.storage)
+    others.pop(str(run.precision["storage"]), None)
+    if others and not run.layer_precision and run.dtype != DECLARED:
+        kept = listed([f"{counted(len(x), 'layer')} in {name}" for name, x in others.items()])
+        policy = "the CPU's autocast" if "device=cpu" in run.label else "CUDA's autocast"
+        who = f"{policy} and the model's casts" if run.dtype in AUTOCAST else "the model's casts"
+        yield f"{run.dtype}: {who} keep {kept}."
 
 
 def _spell(keys: Keys) -> str:

@@ -90,3 +90,8 @@ def test_progress_shows_only_for_long_work(monkeypatch, terminal):
         assert stream.half_done.wait(60)
     assert stream.text.endswith(" \r" if terminal else "s)\n")
     assert ("\r" in stream.text) == terminal
+
+
+def test_the_api_checks_its_input_before_numba_or_pytorch_load():
+    code = "import nnprec, sys; nnprec.analyze; print({'numba', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
