@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.numerics import pairs
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.erf import erf
 from nnprec.numerics.quantizers import Quantizer
 
 _FAR = 40.0  # standard deviations, at which a normal density is 0 in float64
@@ -30,6 +28,8 @@ class Noise:
 
     def erring(self, clean: Array, draws: Array) -> Array:
         """What is measured in place of the clean values, given standard normal draws."""
+        from nnprec.numerics import pairs  # here, so that reading a file loads no numba
+
         return self.quantized(pairs.add(clean, self._std_at(clean) * draws))
 
     def quantized(self, x: Array) -> Array:
@@ -79,6 +79,8 @@ def _noisy_moments(quantizer: Quantizer, x: Array, std: Array) -> tuple[Array, A
     c = step^2 / (12 std) is the first term of Euler and Maclaurin's series, for a sum over levels
     in place of an integral. It is held at its value for std = step / 2, below which that diverges.
     """
+    from nnprec.numerics.erf import erf
+
     step = quantizer.step_at(np.maximum(abs(x), std))  # noise moves a 0 to where digits have a step
     unit = np.hypot(std, step / math.sqrt(12))  # errors are in this, so that no square overflows
     s, c = std / unit, step / unit * (step / np.maximum(std, step / 2)) / 12
