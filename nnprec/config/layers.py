@@ -1,5 +1,6 @@
 """The layer types and their keys. Axes count as in PyTorch: 0 is the batch, and -1 the last."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
@@ -32,6 +33,7 @@ from nnprec.config.values import (
     one_or_more,
 )
 from nnprec.errors import UserError, nearest
+from nnprec.graph.nodes import Lookup
 from nnprec.limits import MAX_AXES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Shape
 
@@ -140,7 +142,45 @@ class LayerConfig(Section):
 class Plain(LayerConfig):
     """An activation with no keys of its own."""
 
-    type: Literal["relu", "sigmoid", "tanh", "gelu_tanh", "silu", "identity"]
+    type: Literal["relu", "identity"]
+
+
+class Tabulable(LayerConfig):
+    """An activation that firmware may read from a table."""
+
+    variant: Word[Literal["stable", "naive", "table"]] = "stable"
+    entries: Annotated[int, Field(ge=2, le=2**24)] = Field(1024, description="Of the table.")
+    range: Number | tuple[Number, Number] | None = Field(
+        None, description="The table's [low, high], or R for [-R, R]. Default: 4 for tanh, else 8."
+    )
+
+    @property
+    def lookup(self) -> Lookup | None:
+        ends = (4.0 if self.type == "tanh" else 8.0) if self.range is None else self.range
+        low, high = ends if isinstance(ends, tuple) else (-ends, ends)
+        return Lookup(self.entries, low, high) if self.variant == "table" else None
+
+    @model_validator(mode="after")
+    def _fits_table(self) -> Self:
+        if (table := self.lookup) is None:
+            for key in sorted(self.model_fields_set & {"entries", "range"}):
+                raise self.mistake(key, f"only a table has `{key}`", "add `variant: table`")
+        elif not table.step > 0:
+            raise self.mistake("range", "the table's range is empty")
+        elif not math.isclose(first := table.low / table.step, round(first), abs_tol=1e-9):
+            cause = f"the table's range must start at a multiple of its step, {table.step:g}"
+            raise self.mistake("range" if self.range else "entries", cause)
+        return self
+
+
+TableVariant = Annotated[
+    Word[Literal["stable", "table"]], Field(description="table reads a lookup table.")
+]
+
+
+class Smooth(Tabulable):
+    type: Literal["sigmoid", "tanh", "gelu_tanh", "silu"]
+    variant: TableVariant = "stable"
 
 
 class Collapse(LayerConfig):
@@ -154,19 +194,23 @@ class LeakyRelu(LayerConfig):
     slope: Number = Field(0.01, description="The slope below zero.")
 
 
-class Elu(LayerConfig):
+class Elu(Tabulable):
     type: Literal["elu"]
+    variant: TableVariant = "stable"
     alpha: Number = Field(1.0, description="Minus the limit far below zero.")
 
 
-class Gelu(LayerConfig):
+class Gelu(Tabulable):
     type: Literal["gelu"]
+    variant: TableVariant = "stable"
     approximate: Word[Literal["none", "tanh"]] = Field("none", description="tanh is gelu_tanh.")
 
 
-class Softplus(LayerConfig):
+class Softplus(Tabulable):
     type: Literal["softplus"]
-    variant: Variant = Field("stable", description="naive is log(1 + exp(x)) as written.")
+    variant: Word[Literal["stable", "naive", "table"]] = Field(
+        "stable", description="naive is log(1 + exp(x)) as written, and table reads a table."
+    )
 
 
 class Softmax(LayerConfig):
@@ -317,7 +361,7 @@ class Repeat(LayerConfig):
     layers: "Layers" = Field(description="the block's layers")
 
 
-Activation = Plain | LeakyRelu | Elu | Gelu | Softplus | Softmax
+Activation = Plain | Smooth | LeakyRelu | Elu | Gelu | Softplus | Softmax
 AnyLayer = (
     Activation | Dense | Conv | Attention | Embedding | Pool | BatchNorm | RmsNorm | LayerNorm
     | Standardize | L2Normalize | AddOrMul | Concat | Mean | Reshape | Transpose | Collapse

@@ -1,5 +1,6 @@
 """The `precision:` block."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -22,7 +23,7 @@ def _split(value: Any) -> Any:
     items = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ValueError("a format or recipe, or a list of them")
-    return [name for item in items for name in item.split(",") if name.strip()]
+    return [name for item in items for name in re.split(r",(?![^<]*>)", item) if name.strip()]
 
 
 Dtype = Annotated[str, AfterValidator(parse_dtype)]
@@ -59,8 +60,12 @@ class _Keys(Section):
     )
     fma: bool | None = Field(None, description="false rounds each product before adding it.")
     rounding: Word[Mode] | None = Field(None, description="The rounding mode.")
-    overflow: Word[Literal["ieee", "saturate"]] | None = Field(
-        None, description="What becomes of values past the format's range."
+    weight_rounding: Word[Mode] | None = Field(
+        None, description="For parameters. Default: nearest_even in fixed point, else `rounding`."
+    )
+    bias_first: bool | None = Field(None, description="true starts a dot product from its bias.")
+    overflow: Word[Literal["ieee", "saturate", "wrap"]] | None = Field(
+        None, description="What becomes of values past the format's range. wrap needs fixed point."
     )
     subnormals: Word[Literal["keep", "flush"]] | None = Field(
         None, description="Whether subnormal values are flushed to zero."

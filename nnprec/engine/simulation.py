@@ -34,7 +34,7 @@ class Simulation:
 
     @cached_property
     def simulator(self) -> Simulator:
-        paired = frozenset(self.table.exact if self.paired else ())
+        paired = frozenset(self.table.exact if self.paired else self.table.wide)
         return Simulator(self.table.rules, self.seed, paired=paired)
 
     @cached_property

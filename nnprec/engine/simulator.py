@@ -42,6 +42,8 @@ class Simulator(Rounder):
     def _accumulate(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
         if node.op == "cumsum":
             return running_sums(args[0], rule.accumulator, self.stream(node), rule.native)
+        if len(args) == 3 and rule.accumulator.bias_first and args[2].shape[-2] == 1:
+            args = _with_bias_first(*args)
         total = self._total(node, rule, args)
         if len(args) == 3 and rule.native:
             total += args[2].astype(total.dtype)
@@ -63,6 +65,14 @@ class Simulator(Rounder):
             return native_product(a, b, accumulator.order.run, dtype)
         total = narrow_product(a, b, accumulator)
         return accumulate(a, b, accumulator, self.stream(node)).total if total is None else total
+
+
+def _with_bias_first(a: Array, b: Array, bias: Array) -> list[Array]:
+    """As one more term, 1 x bias, before the others."""
+    lead = np.broadcast_shapes(b.shape[:-2], bias.shape[:-2])
+    first = np.broadcast_to(bias, (*lead, 1, b.shape[-1]))
+    b = np.concatenate([first, np.broadcast_to(b, (*lead, *b.shape[-2:]))], -2)
+    return [np.concatenate([np.ones((*a.shape[:-1], 1), a.dtype), a], -1), b]
 
 
 def factors(node: Node, args: list[Array]) -> tuple[Array, Array]:

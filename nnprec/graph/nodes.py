@@ -84,6 +84,19 @@ class Node:
         return array and bool(self.attrs["name"])
 
 
+@dataclass(frozen=True)
+class Lookup:
+    """A table of an activation's values at low, low + step, and so on up to high - step."""
+
+    entries: int
+    low: float
+    high: float
+
+    @property
+    def step(self) -> float:
+        return (self.high - self.low) / self.entries
+
+
 @dataclass
 class Layer:
     name: str
@@ -92,6 +105,7 @@ class Layer:
     declared: Format | None = None  # the type that the model's own file gives it
     formats: Mapping[str, Format] = field(default_factory=dict)  # a PyTorch module's, by mode
     results: list[int] = field(default_factory=list)  # floating-point ones only
+    lookup: Lookup | None = None  # a simulation reads this table, and the reference never does
 
 
 @dataclass(frozen=True, eq=False)

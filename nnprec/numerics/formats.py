@@ -26,10 +26,11 @@ class Format:
     beyond: Literal["infinity", "nan", "saturate"] = "infinity"
     signed_zero: bool = True
     fixed: bool = False
+    least: float | None = None  # the lowest value, where it is not the usual one
 
     @property
     def digits(self) -> float:
-        """What one rounding leaves of typical values."""
+        """What one rounding leaves of typical values. In fixed point, of those that fill it."""
         return self.precision * math.log10(2) + _TYPICAL_GAIN
 
     @property
@@ -42,7 +43,19 @@ class Format:
 
     @property
     def lowest(self) -> float:
+        if self.least is not None:
+            return self.least
         return -self.largest - self.smallest if self.fixed else -self.largest
+
+    @property
+    def fraction_bits(self) -> int:
+        """In fixed point."""
+        return self.precision - 1 - self.min_exponent
+
+    @property
+    def integer_bits(self) -> int:
+        """In fixed point, with any sign bit."""
+        return self.bits - self.fraction_bits
 
     @property
     def is_coarse(self) -> bool:
@@ -97,16 +110,23 @@ def ieee(exponent_bits: int, mantissa_bits: int, name: str | None = None) -> For
     )
 
 
-def fixed_point(integer_bits: int, fraction_bits: int, name: str | None = None) -> Format:
+def fixed_point(
+    integer_bits: int, fraction_bits: int, name: str | None = None, *, signed: bool = True
+) -> Format:
+    """Where the binary point lies outside the word, the name is HLS's."""
+    bits, letter = integer_bits + fraction_bits, "u" * (not signed)
+    inside = integer_bits >= signed and fraction_bits >= 0
+    usual = f"q{integer_bits}.{fraction_bits}" if inside else f"fixed<{bits},{integer_bits}>"
     return Format(
-        name or f"q{integer_bits}.{fraction_bits}",
-        bits=integer_bits + fraction_bits,
-        precision=integer_bits + fraction_bits - 1,
-        min_exponent=integer_bits - 2,
-        largest=2.0 ** (integer_bits - 1) - 2.0**-fraction_bits,
+        name or letter + usual,
+        bits=bits,
+        precision=bits - signed,
+        min_exponent=integer_bits - signed - 1,
+        largest=2.0 ** (integer_bits - signed) - 2.0**-fraction_bits,
         beyond="saturate",
         signed_zero=False,
         fixed=True,
+        least=None if signed else 0.0,
     )
 
 
@@ -166,6 +186,9 @@ _ALIASES = {
         "float6_e2m3fn": "e2m3fn fp6_e2m3",
         "float6_e3m2fn": "e3m2fn fp6_e3m2",
         "float4_e2m1fn": "e2m1fn fp4_e2m1 fp4",
+        "q1.7": "q7",
+        "q1.15": "q15",
+        "q1.31": "q31",
     }.items()
     for alias in aliases.split()
 }
@@ -189,11 +212,19 @@ def parse_format(text: str) -> Format:
         if not (2 <= exponent_bits <= 11 and 1 <= mantissa_bits <= 52):
             raise UserError(f"'{text}' needs 2 to 11 exponent bits and 1 to 52 mantissa bits")
         return ieee(exponent_bits, mantissa_bits)
-    if match := re.fullmatch(r"q(\d{1,4})\.(\d{1,4})", name):
-        integer_bits, fraction_bits = map(int, match.groups())
-        if integer_bits < 1 or not 2 <= integer_bits + fraction_bits <= 53:
-            raise UserError(f"'{text}' needs an integer bit for the sign, and 2 to 53 bits in all")
-        return fixed_point(integer_bits, fraction_bits)
+    if match := re.fullmatch(r"(u?)q(\d{1,4})\.(\d{1,4})", name):
+        integer_bits, fraction_bits = map(int, match.groups()[1:])
+        if integer_bits < (not match[1]) or not 2 <= integer_bits + fraction_bits <= 53:
+            raise UserError(f"'{text}' needs an integer bit for any sign, and 2 to 53 bits in all")
+        return fixed_point(integer_bits, fraction_bits, signed=not match[1])
+    if match := re.fullmatch(r"(?:ap_)?(u?)fixed<(\d{1,4}),(-?\d{1,4})>", name.replace(" ", "")):
+        bits, integer_bits = map(int, match.groups()[1:])
+        if not (2 <= bits <= 53 and abs(integer_bits) <= 200):
+            raise UserError(f"'{text}' needs 2 to 53 bits, and from -200 to 200 integer bits")
+        return fixed_point(integer_bits, bits - integer_bits, signed=not match[1])
+    if name.startswith(("ap_fixed<", "ap_ufixed<")):
+        advice = "modes belong in the dtype, or in `rounding` and `overflow`"
+        raise UserError(f"'{text}' is not a format such as ap_fixed<16,6>", hint=advice)
     if name in SCALED_FORMATS:
         raise UserError(f"'{text}' has scales, so only `weights` and `operands` can take it")
     hint = nearest(name, [*FORMATS, *SCALED_FORMATS, *_ALIASES, "tf32", "w4a16", "exact"])

@@ -73,7 +73,8 @@ def _has_spare_bits(a: Array, b: Array, accumulator: Accumulator) -> bool:
 def narrow_product(a: Array, b: Array, accumulator: Accumulator) -> Array | None:
     """a @ b, or None if only `accumulate` can give the right bits."""
     rounding, order, grid = accumulator.rounding, accumulator.order, grid_of(accumulator.rounding)
-    if not grid.quick or rounding.flush or order.tree or not _has_spare_bits(a, b, accumulator):
+    unusual = rounding.flush or order.tree or rounding.format.least is not None
+    if not grid.quick or unusual or not _has_spare_bits(a, b, accumulator):
         return None
     peak = 0.0
 

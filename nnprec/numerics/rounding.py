@@ -4,6 +4,7 @@ The format is passed as numbers, so one compiled kernel serves all of them.
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, get_args
 
@@ -11,11 +12,12 @@ import numpy as np
 
 from nnprec.numerics.arrays import Array, contiguous, flat
 from nnprec.numerics.draws import Stream, uniform_at
-from nnprec.numerics.formats import FLOAT64
+from nnprec.numerics.formats import FLOAT64, fixed_point
 from nnprec.numerics.jit import bits, fma, from_bits, inline, kernel
 from nnprec.numerics.rules import Mode, Rounding
 
-NEAREST_EVEN, NEAREST_AWAY, TOWARD_ZERO, UP, DOWN, STOCHASTIC = range(6)
+NEAREST_EVEN, NEAREST_UP, NEAREST_DOWN, NEAREST_ZERO, NEAREST_AWAY = range(5)
+TOWARD_ZERO, UP, DOWN, STOCHASTIC = range(5, 9)
 EXPONENT_BITS = 0x7FF << 52
 _MAGIC_REACH = 2.0**960
 _UNDER_HALF = 0.5 - 2.0**-54  # adding 0.5 to this very number would give 1
@@ -41,11 +43,17 @@ class Grid(NamedTuple):
     minus_infinity: float
     flush_under: float
     zero: float  # adding 0.0 removes a zero's sign, and adding -0.0 keeps it
+    period: float = 0.0  # if not 0, a rounded value then wraps into [start, start + period)
+    start: float = 0.0
 
 
 @cache
 def grid_of(rounding: Rounding) -> Grid:
     format, mode = rounding.format, rounding.mode
+    if rounding.wrap:  # the same last place, for as far as float64 can tell
+        wide = fixed_point(53 - format.fraction_bits, format.fraction_bits)
+        grid = grid_of(Rounding(replace(wide, largest=FLOAT64.largest, beyond="nan"), mode))
+        return grid._replace(period=2.0**format.integer_bits, start=format.lowest)
     beyond = math.inf if format.beyond == "infinity" else math.nan
     top, bottom = (format.largest, format.lowest) if rounding.saturates else (beyond, -beyond)
     return Grid(
@@ -119,7 +127,9 @@ def _round_pair(high: float, low: float, grid: Grid, chance: float) -> float:
 
     if grid.mode <= NEAREST_AWAY:
         odd = np.floor(whole * 0.5) * 2.0 != whole
-        away = (past_half > 0) | ((past_half == 0) & (odd | (grid.mode == NEAREST_AWAY)))
+        outward = grid.mode in (NEAREST_AWAY, NEAREST_UP if high > 0 else NEAREST_DOWN)
+        tie_goes_away = outward | (odd & (grid.mode == NEAREST_EVEN))
+        away = (past_half > 0) | ((past_half == 0) & tie_goes_away)
     elif grid.mode == STOCHASTIC:
         away = chance - 0.5 < past_half
     else:
@@ -135,7 +145,7 @@ def round_into(out: Array, high: Array, low: Array, grid: Grid, draws: Draws) ->
         for i in range(len(out)):
             near = snap(high[i], grid) if abs(high[i]) < _MAGIC_REACH else high[i]
             out[i] = _within_range(math.copysign(near, high[i]), grid)
-    elif NEAREST_EVEN < grid.mode < STOCHASTIC and len(low) == 0:
+    elif NEAREST_AWAY <= grid.mode < STOCHASTIC and len(low) == 0:
         for i in range(len(out)):
             out[i] = _round_to_side(high[i], grid)
     else:
@@ -143,6 +153,10 @@ def round_into(out: Array, high: Array, low: Array, grid: Grid, draws: Draws) ->
         for i in range(len(out)):
             chance = uniform_at(key, start + i * stride) if grid.mode == STOCHASTIC else 0.0
             out[i] = _round_pair(high[i], low[i] if len(low) else 0.0, grid, chance)
+    if grid.period:
+        for i in range(len(out)):
+            turned = out[i] - np.floor(out[i] / grid.period) * grid.period
+            out[i] = turned - grid.period if turned >= grid.start + grid.period else turned
 
 
 def round_array(values: Array, rounding: Rounding, stream: Stream | None = None) -> Array:

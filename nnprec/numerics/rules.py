@@ -7,7 +7,17 @@ from typing import Literal
 from nnprec.errors import UserError
 from nnprec.numerics.formats import Format
 
-Mode = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"]
+Mode = Literal[
+    "nearest_even",
+    "nearest_up",
+    "nearest_down",
+    "nearest_zero",
+    "nearest_away",
+    "toward_zero",
+    "up",
+    "down",
+    "stochastic",
+]
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,7 @@ class Rounding:
     mode: Mode = "nearest_even"
     saturate: bool = False
     flush: bool = False
+    wrap: bool = False  # as two's complement does. Only fixed point can.
 
     @property
     def directed(self) -> bool:
@@ -25,7 +36,7 @@ class Rounding:
 
     @property
     def saturates(self) -> bool:
-        return self.saturate or self.format.beyond == "saturate"
+        return (self.saturate or self.format.beyond == "saturate") and not self.wrap
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,7 @@ class Accumulator:
     rounding: Rounding
     order: Order
     fused: bool = True
+    bias_first: bool = False
 
 
 def parse_order(text: str) -> Order:

@@ -19,6 +19,7 @@ from nnprec.numerics.formats import (
 )
 from nnprec.numerics.rules import Mode, Order, Rounding, parse_order
 from nnprec.precision.globs import GlobIndex
+from nnprec.precision.hls import hls_name, hls_recipe, is_hls
 
 Keys = Mapping[str, Any]
 
@@ -43,11 +44,20 @@ FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
 def parse_dtype(text: str) -> str:
     """The canonical name of a format or recipe."""
     name = canonical(text)
+    if is_hls(name):
+        return hls_name(text)
     if name.startswith("autocast"):
         name = "autocast-" + canonical(name.removeprefix("autocast")[1:])
         if name not in AUTOCAST:
             raise UserError(f"unknown dtype '{text}'", hint=f"use {' or '.join(AUTOCAST)}")
     return name if name in (*RECIPES, *AUTOCAST, DECLARED) else parse_format(text).name
+
+
+def recipe_of(dtype: str) -> Keys:
+    """The keys that a dtype stands for."""
+    if is_hls(dtype):
+        return hls_recipe(dtype)
+    return RECIPES.get(dtype, {"storage": AUTOCAST.get(dtype, dtype)})
 
 
 @dataclass(frozen=True)
@@ -67,17 +77,31 @@ class Resolved:
     saturate: bool
     flush: bool
     clamp_constants: bool
+    weight_rounding: Mode | None = None
+    wrap: bool = False
+    bias_first: bool = False
+    hls: bool = False
 
     def storing(self, format: Format) -> Rounding:
-        return Rounding(format, self.rounding, self.saturate, self.flush)
+        wrap = self.wrap and format.fixed
+        return Rounding(format, self.rounding, self.saturate, self.flush, wrap)
+
+    def storing_offline(self, format: Format) -> Rounding:
+        """Of a parameter. A converter rounds to nearest, even for a device that truncates."""
+        usual: Mode = "nearest_even" if format.fixed else self.rounding
+        return replace(self.storing(format), mode=self.weight_rounding or usual)
 
     def computing(self, format: Format) -> Rounding:
-        """The modes leave alone a compute or accumulate format that is wider than storage."""
-        wider = format.holds(self.storage) and not self.storage.holds(format)
+        """The modes leave alone a floating-point format that is wider than storage."""
+        wider = format.holds(self.storage) and not self.storage.holds(format) and not format.fixed
         return Rounding(format) if wider else self.storing(format)
 
     def keys(self) -> dict[str, str | bool]:
         """As reports print them."""
+        storing, offline = self.storing(self.storage), self.storing_offline(self.storage).mode
+        unusual: dict[str, str | bool] = {"bias_first": True} if self.bias_first else {}
+        if self.storage.fixed or self.weight_rounding:
+            unusual["weight_rounding"] = offline
         return {
             "storage": self.storage.name,
             "weights": self.weights.name,
@@ -87,9 +111,10 @@ class Resolved:
             "order": self.dot_order.name,
             "fma": self.fma,
             "rounding": self.rounding,
-            "overflow": "saturate" if self.storing(self.storage).saturates else "ieee",
+            "overflow": "wrap" if storing.wrap else "saturate" if storing.saturates else "ieee",
             "subnormals": "flush" if self.flush else "keep",
             "clamp_constants": self.clamp_constants,
+            **unusual,
         }
 
 
@@ -142,7 +167,7 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
         if declared is None:
             raise UserError("the dtype 'declared' needs an ONNX or PyTorch model, which has types")
         dtype = declared.name
-    keys = {"storage": AUTOCAST.get(dtype, dtype), **RECIPES.get(dtype, {}), **keys}
+    keys = {**recipe_of(dtype), **keys}
     storage = parse_format(keys["storage"])
 
     def named(key: str, default: Format) -> str:
@@ -150,10 +175,12 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
         return storage.name if name == "storage" else name
 
     weights = parse_operand_format(named("weights", storage))
-    operands = parse_operand_format(named("operands", storage))
-    usual = EXACT if storage == EXACT else FLOAT32 if FLOAT32.holds(storage) else FLOAT64
+    operands = parse_operand_format(named("operands", EXACT if storage.fixed else storage))
+    # Integer hardware takes its inputs as they are, and widens each step as far as it needs.
+    floating = FLOAT32 if FLOAT32.holds(storage) else FLOAT64
+    usual = EXACT if storage == EXACT or storage.fixed else floating
     compute = parse_format(named("compute", usual))
-    accumulate = parse_format(named("accumulate", compute))
+    accumulate = parse_format(named("accumulate", EXACT if storage.fixed else compute))
     integers = "accumulate" not in keys and all(
         isinstance(format, ScaledFormat) and format.element.fixed and not format.block
         for format in (weights, operands)
@@ -172,4 +199,8 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
         saturate=keys.get("overflow") == "saturate",
         flush=keys.get("subnormals") == "flush",
         clamp_constants=keys.get("clamp_constants", False),
+        weight_rounding=keys.get("weight_rounding"),
+        wrap=keys.get("overflow") == "wrap",
+        bias_first=keys.get("bias_first", False),
+        hls=is_hls(dtype),
     )

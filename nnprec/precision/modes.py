@@ -6,7 +6,7 @@ A mode is a type that the module is moved to, as by `module.to(dtype)`, or an au
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Layer
 from nnprec.numerics.formats import BFLOAT16, EXACT
-from nnprec.precision.keys import AUTOCAST, DECLARED, RECIPES, Keys, parse_dtype
+from nnprec.precision.keys import AUTOCAST, DECLARED, Keys, parse_dtype, recipe_of
 
 ON_CPU = " on cpu"
 _NATIVE = frozenset({"float16", "bfloat16", "float32", "float64", EXACT.name, DECLARED})
@@ -17,7 +17,7 @@ def mode_of(keys: Keys) -> str:
     dtype = parse_dtype(keys.get("dtype", "float32"))
     if dtype in AUTOCAST:
         return dtype + ON_CPU * (keys.get("device") == "cpu")
-    storage = RECIPES.get(dtype, {}).get("storage", dtype)
+    storage = recipe_of(dtype)["storage"]
     return storage if storage in _NATIVE else BFLOAT16.name
 
 

@@ -13,12 +13,14 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat, ieee
 from nnprec.numerics.rules import Accumulator, Rounding, parse_order
 from nnprec.numerics.scaling import block_scales, outer_scale
+from nnprec.precision.fixed import HLS_ENTRIES, Span, exact_span, index_rounding, table_of
 from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
 from nnprec.precision.modes import as_cast, mode_of
 
 _BASIC = frozenset({"add", "sub", "mul", "div", "per", "sqrt"})
 _EDGE_CROSSING = frozenset({"neg", "abs", "floor", "rint"})  # exact, but for a format's edges
 _INFINITIES = Rounding(ieee(2, 1))  # the least format that has them
+_EXACT_BITS = 52
 _IN_SEQUENCE = parse_order("sequential")
 
 
@@ -45,7 +47,13 @@ class Quantize:
 
     def scales(self, cast: Node, value: Array) -> Array:
         """Each element's: its block's scale, times its tensor's or its channel's."""
-        return block_scales(value, self.format, cast.attrs["axis"], self.tensor_scale(cast, value))
+        axis = cast.attrs.get("axis", -1)
+        return block_scales(value, self.format, axis, self.tensor_scale(cast, value))
+
+
+@dataclass(frozen=True, eq=False)
+class LookUp(Quantize):
+    """Takes an activation's input to that of its table's entry. The scale is the table's step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +77,8 @@ class Table:
     layers: list[Resolved]
     rules: dict[int, Rule] = field(default_factory=dict)
     exact: set[int] = field(default_factory=set)  # the steps whose format is `exact`
+    wide: set[int] = field(default_factory=set)  # those of them that float64 cannot hold
+    steps: dict[int, float] = field(default_factory=dict)  # of fixed-point values, until rounded
 
     @property
     def formats(self) -> set[Format]:
@@ -106,6 +116,8 @@ def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
     if node.role == Role.CODES:
         codes: Format = node.attrs["format"]
         return codes
+    if node.role == Role.READ and keys.storage.fixed:
+        return keys.operands if isinstance(keys.operands, Format) else EXACT
     by_role = {
         Role.WEIGHTS: keys.weights,
         Role.OPERANDS: keys.operands,
@@ -156,6 +168,7 @@ def build_table(
     table = Table(graph, precision, resolve_layers(graph, precision))
     grids: list[frozenset[Rounding] | None] = []
     extremes: dict[int, float] = {}
+    spans: dict[int, Span] = {}
     for node in graph.nodes:
         keys = table.layers[node.layer]
         if declared := node.attrs.get("declared"):  # inputs may differ in type
@@ -165,9 +178,11 @@ def build_table(
         whole = node.op == "mul" and not node.integer
         operands = [grids[i] for i in values if not (whole and graph.nodes[i].integer)]
         rule = None if node.integer else _rule(node, keys, operands, table, peaks)
+        rule = _table_rule(node, keys, graph) or rule
+        _note_span(node, rule, table, spans)
         if rule and _rounds_nothing(rule):
             table.exact.add(node.index)
-            grids.append(None)
+            grids.append(operands[0] if node.op == "cast" else None)
             continue
         if extreme := _unrounded_extreme(node, extremes):
             if rule is None and node.role != Role.RESULT:
@@ -179,6 +194,40 @@ def build_table(
         given = held.get(node.index)
         grids.append(frozenset({given}) if given else _grid(node, rule, operands))
     return table
+
+
+def _table_rule(node: Node, keys: Resolved, graph: Graph) -> Rule | None:
+    """A lookup is two roundings: of the input to an entry's, and in hls4ml of the entry itself."""
+    layer = graph.layers[node.layer]
+    if not (lookup := table_of(layer, keys.hls)):
+        return None
+    if node.role == Role.READ:
+        index = index_rounding(lookup)
+        return LookUp(index, ScaledFormat("table", index.format), lookup.step)
+    is_entry = any(graph.nodes[result].args == (node.index,) for result in layer.results)
+    return Round(HLS_ENTRIES) if keys.hls and is_entry else None
+
+
+def _note_span(node: Node, rule: Rule | None, table: Table, spans: dict[int, Span]) -> None:
+    """Follows fixed-point values through exact steps, to know their last place and their width."""
+    nodes = table.graph.nodes
+    terms = nodes[node.args[0]].shape[-1] if node.op in ACCUMULATIONS else 1
+    span = exact_span(node, spans, max(terms, 1))
+    if node.op == "constant" and not node.shape and not node.is_parameter and node.value == 0:
+        span = Span(math.inf, 0.0)  # such as a ReLU's
+    if rule and not _rounds_nothing(rule):
+        if span:
+            table.steps[node.index] = span.step
+        span = Span.of(rule.rounding.format) if not isinstance(rule, Quantize) else None
+    elif rule and table.layers[node.layer].storage.fixed:
+        widths = [spans[arg].bits for arg in node.args if arg in spans and spans[arg].reach]
+        # Past half of float64's bits, rounding a function's value twice may also change it.
+        if span.bits > _EXACT_BITS if span else max(widths, default=0) > _EXACT_BITS / 2:
+            table.wide.add(node.index)
+    if rule and _rounds_nothing(rule) and not table.wide.isdisjoint(node.args):
+        table.wide.add(node.index)
+    if span:
+        spans[node.index] = span
 
 
 def _rounds_nothing(rule: Rule) -> bool:
@@ -290,14 +339,17 @@ def _cast_rule(node: Node, keys: Resolved, grid: _Grid, peaks: _Peaks) -> Rule |
     format, role = cast_format(node, keys), node.role
     if isinstance(format, ScaledFormat):
         scale = _static_scale(node, format, peaks)
-        return Quantize(replace(keys.storing(format.element), saturate=True), format, scale)
+        mode = (role == Role.WEIGHTS and keys.weight_rounding) or keys.rounding
+        return Quantize(Rounding(format.element, mode, True, keys.flush), format, scale)
     if role == Role.CODES:  # the file fixes how, whatever the other keys say
         return Round(Rounding(EXACT if keys.storage == EXACT else format))
     rounding = keys.computing(format) if role == Role.CONSTANT else keys.storing(format)
+    if role in (Role.PARAMETER, Role.WEIGHTS):
+        rounding = keys.storing_offline(format)
     if format == TF32 and rounding.mode == "nearest_even" and format != keys.storage:
         rounding = replace(rounding, mode="nearest_away")  # as the GPU's conversion does
     if keys.clamp_constants and (node.constant or role in (Role.PARAMETER, Role.WEIGHTS)):
-        rounding = replace(rounding, saturate=True)
+        rounding = replace(rounding, saturate=True, wrap=False)
     return None if _changes_nothing(rounding, grid) else Round(rounding)
 
 
@@ -325,7 +377,7 @@ def _accumulation_rule(node: Node, keys: Resolved, operands: list[_Grid], table:
         if left is not None and right is not None:
             return Accumulate(Accumulator(Rounding(FLOAT64), keys.dot_order), True, (left, right))
     native = native and keys.fma and not keys.dot_order.tree
-    return Accumulate(Accumulator(rounding, keys.dot_order, keys.fma), native)
+    return Accumulate(Accumulator(rounding, keys.dot_order, keys.fma, keys.bias_first), native)
 
 
 def _shared_scale(table: Table, operand: int, summed_axis: int) -> Array | float | None:

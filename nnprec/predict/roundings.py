@@ -16,6 +16,7 @@ Two kinds of value have no digits to spare.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,12 +28,15 @@ from nnprec.numerics.rounding import (
     DOWN,
     EXPONENT_BITS,
     NEAREST_AWAY,
+    NEAREST_DOWN,
+    NEAREST_EVEN,
+    NEAREST_UP,
     STOCHASTIC,
     UP,
     Grid,
     grid_of,
 )
-from nnprec.numerics.rules import Rounding
+from nnprec.numerics.rules import Mode, Rounding
 
 
 class LocalError(NamedTuple):
@@ -49,6 +53,7 @@ class _Kind(NamedTuple):
     anchored: float
     summed: float
     blur: float
+    step: float
 
 
 @inline
@@ -73,11 +78,8 @@ def _moments_into(
 ) -> None:
     """Without branches, so that it runs on vectors. Offsets are in last places, away from zero."""
     high, low, first, second = values
-    nearest, away, stochastic = (
-        grid.mode <= NEAREST_AWAY,
-        grid.mode == NEAREST_AWAY,
-        grid.mode == STOCHASTIC,
-    )
+    nearest, stochastic = grid.mode <= NEAREST_AWAY, grid.mode == STOCHASTIC
+    away = NEAREST_EVEN < grid.mode <= NEAREST_AWAY  # ties go one way
     places, one = 1 / grid.epsilon, _over(1.0, _binade(1.0, grid))
     for i in range(len(high)):
         size, sign = abs(high[i]), math.copysign(1.0, high[i])
@@ -91,11 +93,12 @@ def _moments_into(
         settled = anchored | (place == 0) | (place == 0.5)
         past = past if anchored else place
         past = 0.0 if abs(past) < kind.blur else past
-        step = min(_over(min(of_a, of_b), own), 1.0) * kind.summed
+        step = max(min(_over(min(of_a, of_b), own), 1.0) * kind.summed, kind.step)
         fraction, even = past - np.floor(past), (1 - step * step) / 12
 
         tie = (0.5 if past == 0.5 else 0.0) if settled else (step / 2 if step < 1 else 0.0)
-        shift = (-past if anchored else 0.0) + (tie if away else 0.0)
+        ties_out = grid.mode in (NEAREST_AWAY, NEAREST_UP if sign > 0 else NEAREST_DOWN)
+        shift = (-past if anchored else 0.0) + ((tie if ties_out else -tie) if away else 0.0)
         variance = tie * tie if settled else ((1 + 2 * step * step) / 12 if step < 1 else 0.0)
         variance = variance - (tie * tie if away else 0.0)
         outward = grid.mode == (UP if sign > 0 else DOWN)
@@ -119,12 +122,19 @@ def rounding_error(
     operands: Sequence[Array] = (),
     summed: bool = False,
     blur: float = 0.0,
+    step: float = 0.0,
 ) -> LocalError:
     """`operands` are up to two anchors, and the terms if the value is `summed`.
 
     An earlier, finer rounding has wiped out any offset of less than `blur` last places. Past the
-    format's range the mean is what clamping costs, or is not finite.
+    format's range the mean is what clamping costs, or is not finite. In fixed point, the value may
+    be known to be a multiple of `step`.
     """
+    format = rounding.format
+    if rounding.wrap:  # no slope carries that far
+        error = rounding_error(exact, replace(rounding, wrap=False), step=step)
+        beyond = (exact.real > format.largest) | (exact.real < format.lowest)
+        return LocalError(np.where(beyond, np.inf, error.mean), error.std)
     high, paired = flat(exact.real), np.iscomplexobj(exact)
     anchors = [
         flat(x.real if x.shape == exact.shape else np.broadcast_to(x.real, exact.shape))
@@ -133,9 +143,23 @@ def rounding_error(
     first, second = [*anchors, *anchors, high, high][:2]
     mean, std = np.empty(exact.shape), np.empty(exact.shape)
     values = high, flat(exact.imag) if paired else high, first, second
-    kind = _Kind(float(paired), float(bool(anchors)), float(summed), blur)
+    kind = _Kind(
+        float(paired), float(bool(anchors)), float(summed), blur, min(step / format.smallest, 1.0)
+    )
     _moments_into(mean.reshape(-1), std.reshape(-1), values, grid_of(rounding), kind)
     return LocalError(mean, std)
+
+
+def grid_moments(mode: Mode, g: float) -> tuple[float, float, float]:
+    """In last places, for values spread evenly over multiples of g: the part of the error's mean
+    that is upward, the part that is away from zero, and its variance.
+    """
+    g = min(g, 1.0)
+    half, tie, even = (1 - g) / 2, g / 2 * (g < 1), (1 - g * g) / 12
+    upward = {"up": half, "down": -half, "nearest_up": tie, "nearest_down": -tie}
+    outward = {"toward_zero": -half, "nearest_away": tie, "nearest_zero": -tie}
+    variances = {"stochastic": 2 * even, "nearest_even": even + tie**2}
+    return upward.get(mode, 0.0), outward.get(mode, 0.0), variances.get(mode, even)
 
 
 def with_constant_term(

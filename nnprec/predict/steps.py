@@ -16,6 +16,7 @@ from nnprec.numerics.float64 import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.table import Accumulate, Quantize, Round, Table, origin
+from nnprec.predict.fixed_sums import fixed_dot_error
 from nnprec.predict.roundings import LocalError, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, running_errors, sum_error
 from nnprec.reference.judged import deviation
@@ -100,10 +101,14 @@ class StepErrors:
         format, stored = rounding.format, self.table.layers[node.layer].storage
         least = format.smallest_normal * 2.0**format.precision
         in_range = ((peaks == 0) | (peaks > least)).all() and peaks.max() < format.largest
-        return bool(format.precision >= stored.precision + _NEGLIGIBLE and in_range)
+        finer = format.precision >= stored.precision + _NEGLIGIBLE and not format.fixed
+        return bool(finer and in_range)
 
     def _accumulated(self, node: Node, rule: Accumulate, y: Array) -> LocalError | None:
         a, *others = (self.values(arg).real for arg in node.args)
+        if node.op == "dot" and rule.rounding.format.fixed:
+            step = self.table.steps.get(node.index, 0.0)
+            return fixed_dot_error(a, others[0], y.real, rule.accumulator, step)
         if node.op == "dot":
             return dot_error(a, others[0], y.real, [*others, None][1], rule.accumulator)
         if node.op == "sum":
@@ -117,6 +122,8 @@ class StepErrors:
 
     def _rounded(self, node: Node, rule: Round, y: Array) -> LocalError:
         """Anchors are in the same format: a step's operands, or what a result's layer read."""
+        if rule.rounding.format.fixed:
+            return rounding_error(y, rule.rounding, step=self.table.steps.get(node.index, 0.0))
         if node.role not in (None, Role.RESULT):
             return rounding_error(y, rule.rounding)
         step, operands, blur = node, node.args[:2], 0.0

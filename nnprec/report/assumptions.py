@@ -36,7 +36,7 @@ def _precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str
     shared = {
         key: value
         for key, value in first.precision.items()
-        if others and key not in FORMAT_KEYS and all(r.precision[key] == value for r in others)
+        if others and key not in FORMAT_KEYS and all(r.precision.get(key) == value for r in others)
     }
     items = []
     for run in runs:

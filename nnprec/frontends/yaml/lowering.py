@@ -79,8 +79,10 @@ class Parameters:
 def lower(layer: layers.AnyLayer, inputs: Sequence[Tensor], parameters: Parameters) -> Tensor:
     x = inputs[0]
     layer.check_axes(x.shape[1:])
+    if isinstance(layer, layers.Tabulable):
+        x.builder.layers[x.builder.current].lookup = layer.lookup
     match layer:
-        case layers.Plain() | layers.Collapse():
+        case layers.Plain() | layers.Smooth() | layers.Collapse():
             return _PLAIN[layer.type](x)
         case layers.LeakyRelu():
             return activations.leaky_relu(x, layer.slope)

@@ -1,5 +1,6 @@
 """Turns what was measured and predicted for one precision into the report's figures."""
 
+import math
 from collections import Counter
 from dataclasses import fields, replace
 from typing import get_args
@@ -57,6 +58,8 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
             x.rounding.format.digits for i, x in table.rules.items() if table.graph.nodes[i].layer
         )
         ideal = min([float(caps[count:].min()), *formats])
+    if shared.storage.fixed:
+        ideal = _left_by_one_rounding(reference, figures.measurement, table) or ideal
     start = min(ideal, float(declared_digits(figures, caps)[0]))
     if figures.prediction:
         results = _predicted(reference, figures.prediction, results, caps)
@@ -89,6 +92,16 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         sources=[],
         findings=[],
     )
+
+
+def _left_by_one_rounding(reference: ReferenceModel, found: Measurement, table: Table) -> float:
+    """Of the outputs that are in fixed point: the least log10(rms / (step / sqrt(12))), or 0."""
+    kept = []
+    for point, norm in zip(reference.outputs, found.norms[len(reference.layers) :], strict=True):
+        format = table.layers[point.layer].storage
+        values = reference.size(point) / reference.graph.rows * reference.model.samples.count
+        kept += [digits(format.smallest * math.sqrt(values / 12), norm, math.inf)] * format.fixed
+    return max(min(kept), math.ulp(0)) if kept else 0.0
 
 
 def kept_digits(layer: LayerResult) -> float:
