@@ -25,25 +25,42 @@ _WIDER = {
 }
 
 
+def _is_fixed(name):
+    return name.startswith("q")
+
+
 class Arithmetic:
     def __init__(self, dtype, **keys):
         storage = keys.get("storage", dtype)
         usual = "float32" if storage in {"float32", *_WIDER["float32"]} else "float64"
-        self.keys, self.formats = keys, {"storage": storage}
-        for key, default in {"weights": storage, "operands": storage, "compute": usual}.items():
+        self.keys, self.formats, self.fixed = keys, {"storage": storage}, _is_fixed(storage)
+        defaults = {"weights": storage, "operands": storage, "compute": usual}
+        if self.fixed:
+            defaults |= {"operands": "exact", "compute": "exact"}
+        for key, default in defaults.items():
             self.formats[key] = keys.get(key, default).replace("storage", storage)
-        accumulate = keys.get("accumulate", self.formats["compute"])
+        accumulate = keys.get("accumulate", "exact" if self.fixed else self.formats["compute"])
         self.formats["accumulate"] = accumulate.replace("storage", storage)
 
-    def rounded(self, key, value):
+    def rounded(self, key, value, offline=False):
         name, keys = self.formats[key], self.keys
+        if name == "exact":
+            return value
+        if offline and _is_fixed(name):
+            keys = {**keys, "rounding": "nearest_even"}
         if key in ("compute", "accumulate") and self.formats["storage"] in _WIDER.get(name, ()):
             keys = {}
         saturate, flush = keys.get("overflow") == "saturate", keys.get("subnormals") == "flush"
         return exactly(value, name, keys.get("rounding", "nearest_even"), saturate, flush)
 
-    def cast(self, key, values):
-        return np.vectorize(lambda x: self.rounded(key, x), [object])(values)
+    def cast(self, key, values, offline=False):
+        return np.vectorize(lambda x: self.rounded(key, x, offline), [object])(values)
+
+    def read(self, values):
+        return self.cast("operands" if self.fixed else "storage", values)
+
+    def parameter(self, values, key="storage"):
+        return self.cast(key, values, offline=True)
 
     def store(self, values):
         return self.cast("storage", values)
@@ -92,7 +109,7 @@ class Arithmetic:
 
     def dense(self, x, weight, bias):
         operands, results = self.cast("operands", x), []
-        for row, offset in zip(self.cast("weights", weight), self.store(bias), strict=True):
+        for row, offset in zip(self.parameter(weight, "weights"), self.parameter(bias), strict=True):
             terms = [exact(operator.mul, a, b) for a, b in zip(operands, row, strict=True)]
             terms = terms if self.keys.get("fma", True) else [*map(self._accumulated, terms)]
             total = summed(terms, self.keys.get("order", "blocked:256"), self._accumulated)

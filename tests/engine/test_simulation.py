@@ -46,7 +46,7 @@ def _edges(f, x):
 def _norm(f, x):
     centred = f.sub(x, f.mean(x))
     deviation = f.function("sqrt", f.add(f.mean(f.mul(centred, centred)), f.constant(0.07)))
-    return f.mul(f.div(centred, deviation), f.store(GAIN))
+    return f.mul(f.div(centred, deviation), f.parameter(GAIN))
 
 
 def _softmax(f, x):
@@ -66,7 +66,7 @@ BY_HAND = {
 
 FORMATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz"]
 FORMATS += ["float6_e2m3fn", "q3.4", "q16.16"]
-STEP_FORMATS = ["storage", "storage", "float64", "float32", "float16", "bfloat16"]
+STEP_FORMATS = ["storage", "storage", "float64", "float32", "float16", "bfloat16", "q16.16"]
 CHOICES = {
     "weights": FORMATS,
     "operands": FORMATS,
@@ -96,7 +96,7 @@ def assert_as_by_hand(keys, layers):
         for name, layer in BY_HAND.items():
             f = Arithmetic(**layers.get(name, keys))
             with np.errstate(all="ignore"):
-                x = f.store(layer(f, f.store(x)))
+                x = f.store(layer(f, x if name == "input" else f.read(x)))
             np.testing.assert_array_equal(
                 results[name][number], x.astype(float), f"{name}: {keys} {layers}"
             )
