@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-PARTS = ("kernels", "passes", "prediction", "cluster", "training", "startup", "peers")
+PARTS = ("kernels", "passes", "prediction", "cluster", "training", "startup", "peers", "hls")
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:

@@ -17,6 +17,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import nnprec
+from benchmarks import hls
 from benchmarks.hardware.comparison import GOAL, compare_cpu, print_table
 from benchmarks.models import fetch
 from benchmarks.perceptron import probabilities
@@ -201,6 +202,7 @@ PARTS: Mapping[str, Callable[[], Iterator[Check]]] = {
     **{name: partial(model_checks, name) for name in MODELS},
     "t5-plan": plan_checks,
     "pytorch": pytorch_checks,
+    "hls": lambda: (Check(*each) for each in hls.checks()),
 }
 
 

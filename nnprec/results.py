@@ -21,6 +21,7 @@ Code = Literal[
     "cancellation",
     "stagnation",
     "saturation",
+    "wraparound",
     "decision_flip",
     "amplification",
     "low_headroom",

@@ -92,6 +92,11 @@ class Ablation:
         """Once `blame` has found what a cure can reach."""
         return bool((self._harms(varied(self._reference, precision)) <= self._goal).all())
 
+    def harm_in(self, precision: Precision) -> float:
+        """In whole digits short of a cure, so that remedies that do about as well tie."""
+        short = self._harms(varied(self._reference, precision)) / self._goal
+        return round(math.log10(max(short.max(), 1)))
+
     def _choose_wider_format(self) -> list[str]:
         """float32, unless float64 cures more. Returns the layers that are narrower."""
 

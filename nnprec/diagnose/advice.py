@@ -2,7 +2,7 @@
 
 from nnprec.diagnose.hazards import Hazard
 from nnprec.graph.nodes import Trait
-from nnprec.precision.table import Quantize, Table
+from nnprec.precision.table import LookUp, Quantize, Table
 
 
 def untried_advice(table: Table, hazard: Hazard) -> str:
@@ -19,6 +19,8 @@ def _change(table: Table, hazard: Hazard) -> str:
             return "an epsilon or a clamp that keeps the operand in its domain"
         case "cancellation" if Trait.ONE_PASS in node.traits:
             return "the two-pass variance (variant: two_pass)"
+        case _ if isinstance(table.rules.get(node.index), LookUp):
+            return f"{'a larger `range`' if hazard.too_large else 'more `entries`'} for the table"
         case "saturation" if isinstance(table.rules.get(node.index), Quantize):
             return "scales from samples that cover these values (--calibration FILE)"
         case "overflow" | "underflow" if node.op != "cast":

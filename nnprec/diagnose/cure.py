@@ -46,7 +46,7 @@ def find_cure(
         ablation = Ablation(simulation, excerpt, features, unit, ordinary)
         if not (blame := ablation.blame()):
             break
-        remedy = choose_remedy(simulation.table, ablation, blame, [c.hazard for c in causes])
+        remedy = choose_remedy(figures, ablation, blame, [c.hazard for c in causes])
         excerpt.trace.close()
         if not (trials and before):
             return Cure(blame, remedy)

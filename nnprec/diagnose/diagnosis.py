@@ -11,6 +11,7 @@ from nnprec.diagnose.cure import Cure, find_cure
 from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
 from nnprec.diagnose.features import lost_features_of
 from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.fixed_findings import coarse_tables, harm_of_wrapping
 from nnprec.diagnose.harm import is_breaking, is_costly, weighed, with_health
 from nnprec.diagnose.hazards import RANGE_CODES, evidence
 from nnprec.diagnose.latent import harmless, lowest_constants
@@ -18,7 +19,7 @@ from nnprec.diagnose.ranges import range_hazards
 from nnprec.diagnose.symptoms import changed_integers, large_loss, mismatch
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.graph.primitives import ACCUMULATIONS
-from nnprec.precision.table import Table
+from nnprec.precision.table import LookUp, Table
 from nnprec.predict.shares import shares, with_measured
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Code, Finding, Harm, Run, SourceShare
@@ -50,17 +51,22 @@ def diagnose(
 
     findings = [_explained(reference, table, run, cause, cure) for cause in causes]
     findings += [_with_cure(symptom, cure) for symptom in symptoms]
+    if loss and all(each.severity != "error" for each in findings):
+        findings += coarse_tables(figures, loss)
     if loss and cure and all(each.severity != "error" for each in findings):
         unexplained = _unexplained(reference, run, loss, ordinary, cure, sources)
         findings += [unexplained] * (not findings or unexplained.severity == "error")
     findings = [weighed(run, finding) for finding in findings]
     findings.sort(key=lambda finding: (_RANK[finding.severity], not is_costly(finding)))
-    if findings and cure:
+    if findings and cure and findings[0].blamed:
         findings[0] = replace(findings[0], trial=cure.trial)
 
     if all(cause.severity != "error" for cause in causes):  # beside real harm these are noise
         named = {cause.hazard.code for cause in causes}
         hazards = range_hazards(reference, table, figures.measurement)
+        wraps = [*harm_of_wrapping(figures, hazards)]
+        named |= {"saturation" for _ in wraps}
+        findings += wraps
         findings += harmless(table, (hazard for hazard in hazards if hazard.code not in named))
     findings += [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
     findings += filter(None, [mismatch(run)])
@@ -116,6 +122,8 @@ def _explained(
         remedy="",
         harm=Harm(part="sample", digits=kept(cause.harm)),
     )
+    if isinstance(table.rules.get(hazard.node.index), LookUp):  # which no format changes
+        return replace(finding, remedy=untried_advice(table, hazard))
     return _with_cure(finding, cure, untried_advice(table, hazard))
 
 

@@ -3,12 +3,16 @@
 import math
 from dataclasses import dataclass
 
+from nnprec.diagnose.fixed_formats import fixed_format, spelt
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import FLOAT64, Format
-from nnprec.precision.table import Quantize, Table, origin
+from nnprec.precision.fixed import table_of
+from nnprec.precision.table import LookUp, Quantize, Table, origin
 from nnprec.results import Code
 
-RANGE_CODES = frozenset({"overflow", "underflow", "saturation", "constant_out_of_range", "invalid"})
+RANGE_CODES = frozenset(
+    {"overflow", "underflow", "saturation", "wraparound", "constant_out_of_range", "invalid"}
+)
 
 _STEPS = {
     "add": "a sum",
@@ -39,6 +43,7 @@ class Hazard:
     node: Node
     size: float  # the magnitude that did not fit, the factor by which errors grow, or the part lost
     too_large: bool = False
+    negative: bool = False  # the value was -size, in a format with no sign
 
 
 def format_at(table: Table, node: Node) -> Format:
@@ -73,6 +78,13 @@ def step_name(graph: Graph, node: Node) -> str:
     return "the square" if _is_square(node) else _STEPS.get(node.role or node.op, node.op)
 
 
+def table_name(table: Table, node: Node) -> str:
+    lookup = table_of(table.graph.layers[node.layer], hls=True)
+    assert lookup
+    ends = f"from {number(lookup.low)} to {number(lookup.high)}"
+    return f"the table of {lookup.entries:,} entries {ends}"
+
+
 def _is_square(node: Node) -> bool:
     return node.op == "mul" and node.args[0] == node.args[1]
 
@@ -103,6 +115,19 @@ def _evidence(table: Table, hazard: Hazard) -> str:
     if hazard.code == "invalid":
         return f"{step} makes a NaN or an infinity from finite values"
     rule = table.rules.get(hazard.node.index)
+    if isinstance(rule, LookUp):
+        fault = f"narrow: its input reaches {size} in size"
+        fault = fault if hazard.too_large else f"coarse: inputs up to {size} get the entry for 0"
+        return f"{table_name(table, hazard.node)} is too {fault}"
+    if hazard.too_large and fixed_format(table, hazard.node):
+        name = spelt(table, hazard.node.layer, format, "storage")
+        fate = "wraps around" if rule and rule.rounding.wrap else "is clamped"
+        if hazard.negative:
+            return f"{step} falls to -{size} in {name}, which has no sign, and {fate}"
+        span = f"{name}'s range, {number(format.lowest)} to {number(format.largest)}"
+        if hazard.size <= format.largest:
+            return f"{step} leaves {span}, on the way, and {fate}"
+        return f"{step} reaches {size} in size, past {span}, and {fate}"
     if hazard.too_large and isinstance(rule, Quantize):
         return f"{step} reaches {size}, past what {rule.format.name}'s scale was calibrated for"
     if hazard.too_large:

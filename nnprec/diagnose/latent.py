@@ -2,6 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
+from nnprec.diagnose.fixed_formats import (
+    integer_bits_for,
+    is_signed,
+    key_of,
+    spelt,
+    with_integer_bits,
+)
 from nnprec.diagnose.hazards import Hazard, evidence, format_at, number, step_name
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.precision.table import Round, Table
@@ -53,15 +60,27 @@ def _finding(table: Table, hazard: Hazard) -> Finding:
         )
     format, step = format_at(table, hazard.node), step_name(table.graph, hazard.node)
     roomy = next((f for f in (FLOAT32, FLOAT64) if f.largest > 4 * format.largest), None)
+    remedy = "scale its values down" + (f" or keep this layer in {roomy.name}" if roomy else "")
+    name = format.name
+    if format.fixed:
+        remedy = f"it {roomier(table, hazard)}"
+        name = spelt(table, hazard.node.layer, format, "storage")
     return Finding(
         code="low_headroom",
         severity="warning",
         layer=layer,
         message=f"Only a factor of {format.largest / hazard.size:.1f} is left before {step}, "
-        f"now {number(hazard.size)}, overflows {format.name}.",
-        remedy="If larger inputs can occur, scale its values down"
-        + (f" or keep this layer in {roomy.name}." if roomy else "."),
+        f"now {number(hazard.size)}, overflows {name}.",
+        remedy=f"If larger inputs can occur, {remedy}.",
     )
+
+
+def roomier(table: Table, hazard: Hazard) -> str:
+    """For a fixed-point step: "needs 7 integer bits: use q7.9"."""
+    format, key = format_at(table, hazard.node), key_of(table, hazard.node)
+    count = max(integer_bits_for(hazard.size, is_signed(format)), format.integer_bits + 1)
+    name = spelt(table, hazard.node.layer, with_integer_bits(format, count, is_signed(format)), key)
+    return f"needs {count} integer bits: use {name}" + f" for `{key}`" * (key != "dtype")
 
 
 def _sentence(words: str) -> str:

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 
+from nnprec.diagnose.fixed_formats import fixed_format, is_bounded
 from nnprec.diagnose.hazards import Hazard, is_stored_constant
 from nnprec.graph.nodes import Node
 from nnprec.measure.measurement import Measurement
+from nnprec.numerics.formats import Format
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.table import Quantize, Round, Table, origin
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Code
 
 HEADROOM = 4  # inputs only this many times larger should not overflow
+FIXED_HEADROOM = 2  # one spare bit: in fixed point, each costs a fraction bit
 
 
 def peak_at(reference: ReferenceModel, peaks: Mapping[int, float], node: Node) -> float:
@@ -34,9 +37,18 @@ def range_hazards(reference: ReferenceModel, table: Table, found: Measurement) -
             continue
         size = peak_at(reference, found.peaks, node)
         hazard = _hazard(node, rule.rounding, size, node.index in found.masked)
+        if format := fixed_format(table, node):
+            if format.largest + format.smallest >= 1 and is_bounded(table.graph, node):
+                continue
+            steady = node.constant or node.index in found.masked or is_stored_constant(node)
+            if (
+                not (hazard or steady)
+                and size > (format.largest + format.smallest) / FIXED_HEADROOM
+            ):
+                hazard = Hazard("low_headroom", node, size)
         if size * HEADROOM > before > 0:
             fullness[node.index] = before
-        if hazard is None or (hazard.code == "low_headroom" and before):
+        if hazard is None or (hazard.code == "low_headroom" and before and not format):
             continue
         if hazard.too_large and before > rule.rounding.format.largest:
             continue
@@ -46,13 +58,19 @@ def range_hazards(reference: ReferenceModel, table: Table, found: Measurement) -
     return hazards
 
 
+def is_past(format: Format, size: float) -> bool:
+    return size > format.largest * (1 + 2.0 ** -(format.precision + 1))
+
+
 def _hazard(node: Node, rounding: Rounding, size: float, masked: bool) -> Hazard | None:
     format, stored = rounding.format, is_stored_constant(node)
-    if size > format.largest * (1 + 2.0 ** -(format.precision + 1)):
+    if is_past(format, size):
         clamps = rounding.saturates or rounding.mode == "toward_zero"
         code: Code = "constant_out_of_range" if stored else "saturation" if clamps else "overflow"
+        code = "wraparound" if rounding.wrap and not stored else code
         return Hazard(code, node, size, too_large=True)
-    if size * HEADROOM > format.largest and not (rounding.saturates or node.constant or masked):
+    exempt = rounding.saturates or format.fixed or node.constant or masked
+    if size * HEADROOM > format.largest and not exempt:
         return Hazard("low_headroom", node, size)
     if 0 < size < format.smallest / 2:
         return Hazard("constant_out_of_range" if stored else "underflow", node, size)

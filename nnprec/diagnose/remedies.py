@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nnprec.diagnose.ablation import Ablation, Blame
+from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.fixed_remedies import Change, fixed_changes
 from nnprec.diagnose.hazards import Hazard
 from nnprec.errors import listed
 from nnprec.numerics.formats import Format
@@ -24,7 +26,8 @@ class Setting:
 
     def __str__(self) -> str:
         scope = "" if self.glob is None else f"layers.{self.glob}."
-        return f"{scope}{self.key}".removesuffix(".dtype") + f"={str(self.value).lower()}"
+        value = self.value if isinstance(self.value, str) else str(self.value).lower()
+        return f"{scope}{self.key}".removesuffix(".dtype") + f"={value}"
 
 
 @dataclass(frozen=True)
@@ -43,19 +46,45 @@ class Remedy:
 
 
 def choose_remedy(
-    table: Table, ablation: Ablation, blame: Blame, hazards: Sequence[Hazard]
+    figures: RunFigures, ablation: Ablation, blame: Blame, hazards: Sequence[Hazard]
 ) -> Remedy:
-    """A key that leaves every layer's storage alone if one is a cure, or else wider layers."""
-    for remedy in _keys(table, blame, hazards):
+    """A key that leaves every layer's storage alone if one is a cure, or else wider layers.
+
+    Layers in fixed point stay in it, since their hardware may have nothing else.
+    """
+    table = figures.simulation.table
+    pairs = zip(table.graph.layers, table.layers, strict=True)
+    integers = all(keys.storage.fixed for layer, keys in pairs if layer.name in blame.layers)
+    fixed = [_in_fixed_point(table, x) for x in fixed_changes(figures, blame.layers, hazards)]
+    for remedy in (*fixed, *(() if integers and fixed else _keys(table, blame, hazards))):
         if ablation.is_cured_by(remedy.applied(table.precision)):
             return remedy
+    if integers and fixed:
+        return min(fixed, key=lambda remedy: ablation.harm_in(remedy.applied(table.precision)))
+    settings = [Setting("dtype", blame.wider.name, glob) for glob in _globs(table, blame.layers)]
+    return Remedy(settings, f"Keep {_where(table, blame.layers)} in {blame.wider.name}.")
+
+
+def _in_fixed_point(table: Table, changes: Sequence[Change]) -> Remedy:
+    """Only one rule applies to a layer, so several keys share their globs."""
+    layers = [*dict.fromkeys(name for change in changes for name in change.layers)]
+    globs, where = _globs(table, layers), _where(table, layers)
+    settings = [Setting(change.key, change.value, glob) for change in changes for glob in globs]
+    needs = (f"{x.need}: use {x.value}" + f" for `{x.key}`" * (x.key != "dtype") for x in changes)
+    one = len(layers) == 1 or where == "every layer"
+    who = where.replace("every layer", "Every layer")
+    return Remedy(settings, f"{who} need{'s' * one} {'; and '.join(needs)}.")
+
+
+def _globs(table: Table, layers: Sequence[str]) -> list[str]:
+    return _few_globs(GlobWriter(table.graph.modules), layers, len(table.graph.modules))
+
+
+def _where(table: Table, layers: Sequence[str]) -> str:
     modules = table.graph.modules
-    globs = _few_globs(GlobWriter(modules), blame.layers, len(modules))
-    places = [*dict.fromkeys(modules[name] or name for name in blame.layers)]
-    where = listed(places) if len(", ".join(places)) < 60 else f"{len(blame.layers):,} layers"
-    where = "every layer" if len(blame.layers) == len(modules) else where
-    settings = [Setting("dtype", blame.wider.name, glob) for glob in globs]
-    return Remedy(settings, f"Keep {where} in {blame.wider.name}.")
+    places = [*dict.fromkeys(modules[name] or name for name in layers)]
+    where = listed(places) if len(", ".join(places)) < 60 else f"{len(layers):,} layers"
+    return "every layer" if len(layers) == len(modules) else where
 
 
 def _keys(table: Table, blame: Blame, hazards: Sequence[Hazard]) -> Iterator[Remedy]:

@@ -23,7 +23,7 @@ from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.numerics.norms import norms, peak, peaks
 from nnprec.numerics.rounding import round_to_float32
 from nnprec.numerics.rules import Rounding
-from nnprec.precision.table import Accumulate, Quantize, Round, Rule
+from nnprec.precision.table import Accumulate, LookUp, Quantize, Round, Rule, with_rounding
 from nnprec.reference.judged import deviation
 from nnprec.results import Code
 
@@ -50,13 +50,7 @@ def _widened(rounding: Rounding, downwards: bool) -> Rounding:
 def _with_range(rule: Rule, downwards: bool) -> Rule:
     if isinstance(rule, Quantize) or rule.rounding == Rounding(FLOAT64):
         return rule
-    return _with_rounding(rule, _widened(rule.rounding, downwards))
-
-
-def _with_rounding(rule: Round | Accumulate, rounding: Rounding) -> Rule:
-    if isinstance(rule, Accumulate):
-        return Accumulate(replace(rule.accumulator, rounding=rounding))
-    return replace(rule, rounding=rounding)
+    return with_rounding(rule, _widened(rule.rounding, downwards))
 
 
 def without_floor(rule: Rule) -> Rule:
@@ -65,7 +59,7 @@ def without_floor(rule: Rule) -> Rule:
         return rule
     format = rule.rounding.format
     format = replace(format, min_exponent=min(format.min_exponent, _FLOOR))
-    return _with_rounding(rule, replace(rule.rounding, format=format))
+    return with_rounding(rule, replace(rule.rounding, format=format))
 
 
 def without_ceiling(rule: Rule) -> Rule:
@@ -103,7 +97,11 @@ class Unlimited:
             fast = rule.native and all(1 / _SAFE < (peak(x) or 1) < _SAFE for x in args)
             return (self.actual if fast else self.wide).step(node, args)
         value = self.wide.step(node, args)
-        if isinstance(rule, Quantize) and not rule.format.block:
+        if isinstance(rule, LookUp):  # the entry at each end serves for one step beyond it
+            x, format = args[0].real / rule.tensor_scale(node, value), rule.rounding.format
+            beyond = (x >= format.largest + 1) | (x <= format.lowest - 1)
+            value = np.where(beyond, args[0].real, value)
+        elif isinstance(rule, Quantize) and not rule.format.block:
             limit = rule.rounding.format.largest * rule.tensor_scale(node, args[0].real)
             value = np.where(np.abs(args[0].real) > limit, args[0].real, value)
         if rule and (isinstance(rule, Quantize) or rule.rounding.format.fixed):
@@ -122,13 +120,18 @@ def range_hazard(node: Node, rule: Rule, actual: Array, unlimited: Array) -> Haz
     largest = format.largest * scale
     slight = np.abs(actual - unlimited) <= largest * 2.0 ** (-format.precision - 2)
     over = ~slight & (actual != 0)
+    if isinstance(rule, LookUp) or (format.fixed and not isinstance(rule, Quantize)):
+        over = (actual != 0) | (np.abs(unlimited) >= format.smallest * scale)  # 0 may be an end
     code: Code = "underflow"
     if over.any():
         code = "saturation" if np.isfinite(actual[over]).all() else "overflow"
+        code = "wraparound" if rule.rounding.wrap else code
         unlimited = unlimited[over]
+    negative = bool(over.any() and format.lowest == 0 and unlimited.min() < 0)
     if is_stored_constant(node) and not isinstance(rule, Quantize):
         code = "constant_out_of_range"
-    return Hazard(code, node, float(np.abs(unlimited).max()), too_large=bool(over.any()))
+    size = -unlimited.min() if negative else np.abs(unlimited).max()
+    return Hazard(code, node, float(size), too_large=bool(over.any()), negative=negative)
 
 
 def mend_stagnation(

@@ -11,6 +11,7 @@ from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics import float64, pairs
 from nnprec.numerics.accumulation import accumulate
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.fixed_product import fixed_product
 from nnprec.numerics.formats import FLOAT32, INT32
 from nnprec.numerics.narrow_product import narrow_product
 from nnprec.numerics.native_product import native_product, pairwise_sum
@@ -63,8 +64,10 @@ class Simulator(Rounder):
             if accumulator.order.tree:
                 return pairwise_sum(a, dtype)
             return native_product(a, b, accumulator.order.run, dtype)
-        total = narrow_product(a, b, accumulator)
-        return accumulate(a, b, accumulator, self.stream(node)).total if total is None else total
+        for quick in (fixed_product, narrow_product):
+            if (total := quick(a, b, accumulator)) is not None:
+                return total
+        return accumulate(a, b, accumulator, self.stream(node)).total
 
 
 def _with_bias_first(a: Array, b: Array, bias: Array) -> list[Array]:

@@ -55,7 +55,7 @@ def _multiply_into(
     return from_bits(peak)
 
 
-def _significant_bits(values: Array) -> int:
+def significant_bits(values: Array) -> int:
     """The most that any of the values has."""
     wide = values if values.dtype == np.float32 else np.asarray(values, np.float64)
     stored = np.finfo(wide.dtype).nmant
@@ -66,7 +66,7 @@ def _significant_bits(values: Array) -> int:
 def _has_spare_bits(a: Array, b: Array, accumulator: Accumulator) -> bool:
     """Whether products are exact in float64, and rounding a sum there first changes no result."""
     kept = accumulator.rounding.format.precision
-    product = _significant_bits(a) + _significant_bits(b)
+    product = significant_bits(a) + significant_bits(b)
     return product <= 53 and kept + max(kept, product if accumulator.fused else 0) <= 50
 
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from nnprec.errors import UserError
-from nnprec.numerics.formats import parse_format
+from nnprec.numerics.formats import Format, parse_format
 
 ROUNDINGS = {
     "AP_TRN": "down",
@@ -30,6 +30,12 @@ def hls_name(text: str) -> str:
     while modes and modes[-1] == _DEFAULTS[len(modes) - 1]:
         modes.pop()
     return f"{kind}<{','.join([word, *modes])}>"
+
+
+def in_format(text: str, format: Format) -> str:
+    """The type with these modes and another format."""
+    kind, modes = "ap_fixed" if format.lowest < 0 else "ap_ufixed", ",".join(_parts(text)[2])
+    return hls_name(f"{kind}<{format.bits},{format.integer_bits},{modes}>")
 
 
 def hls_recipe(text: str) -> dict[str, Any]:

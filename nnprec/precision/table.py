@@ -70,6 +70,12 @@ class Accumulate:
 Rule = Round | Quantize | Accumulate
 
 
+def with_rounding(rule: Rule, rounding: Rounding) -> Rule:
+    if isinstance(rule, Accumulate):
+        return Accumulate(replace(rule.accumulator, rounding=rounding))
+    return replace(rule, rounding=rounding)
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     graph: Graph

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from nnprec.errors import listed
-from nnprec.numerics.formats import EXACT
+from nnprec.numerics.formats import EXACT, parse_format
 from nnprec.precision.keys import FORMAT_KEYS
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Document, Heading
@@ -45,6 +45,12 @@ def _precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str
         items.extend(_layer_rules(run, everything))
     if shared:
         items.append(f"Every dtype: {_spell(shared)}.")
+    if any(
+        _reads_as_written(keys) for r in runs for keys in (r.precision, *r.layer_precision.values())
+    ):
+        items.append(
+            "In fixed point, operands=exact means that inputs are read as they were written."
+        )
     if any(_ties_away(keys) for r in runs for keys in (r.precision, *r.layer_precision.values())):
         items.append("tf32 weights and operands round ties away from zero, not to even.")
     return items
@@ -79,6 +85,10 @@ def _spell(keys: Keys) -> str:
     parts = [f"{'/'.join(names)}={value}" for value, names in formats.items()]
     parts += [f"{k}={str(v).lower()}" for k, v in keys.items() if k not in FORMAT_KEYS]
     return ", ".join(parts)
+
+
+def _reads_as_written(keys: Keys) -> bool:
+    return keys["operands"] == EXACT.name and parse_format(str(keys["storage"])).fixed
 
 
 def _ties_away(keys: Keys) -> bool:

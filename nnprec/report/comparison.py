@@ -10,7 +10,7 @@ from nnprec.report.findings import Fold, error_notices, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.layers import digits_table, is_abridged, outline
 from nnprec.report.phrases import breakage, figure, is_exact_run, root_cause, size, trouble_in
-from nnprec.report.runs import RunRow, run_table
+from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
 from nnprec.report.shares import kind_table
 from nnprec.report.vectors import vector_figures, vector_outputs
 from nnprec.results import Run, Violation
@@ -40,7 +40,7 @@ class Comparison(Analysis):
         document: Document = [
             self._answer(),
             *self._cheaper_with_remedy(),
-            run_table(self, self._rows()),
+            run_table(self, self._rows(), self.budget),
         ]
         document += error_notices(self, everything) if everything else self._root_causes()
         own = outline(self.runs, None if everything else _BLOCKS)
@@ -75,6 +75,8 @@ class Comparison(Analysis):
 
     def _cheapest(self) -> Answer:
         best = max(self.runs, key=lambda run: run.output.digits or 0)
+        if is_absolute(self.budget):
+            best = min(self.runs, key=lambda run: float(largest_error(run)))
         terms = listed(self.budget, limit=2) if self.budget else ""
         for run in self.runs:
             if run.dtype == self.cheapest:
@@ -98,6 +100,8 @@ class Comparison(Analysis):
     def _offer(self, run: Run) -> str:
         digits = run.output.digits
         kept = "is exact" if is_exact_run(self, run) else f"keeps {figure(digits, 1)} digits"
+        if is_absolute(self.budget):
+            kept = f"is off by up to {largest_error(run)}, and {kept}"
         figures = vector_figures(run)
         return f"{figures and f'has {figures}, and '}{kept} in {size(run.bytes)}"
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from nnprec.numerics.formats import FORMATS, Format, ScaledFormat, parse_format
+from nnprec.precision.hls import is_hls
 from nnprec.precision.keys import RECIPES, resolve
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
 
@@ -13,7 +14,7 @@ def catalogue(names: list[str]) -> dict[str, list[dict[str, Any]]]:
     """The formats and recipes with these canonical names, or else all of them."""
     names = names or [*FORMATS, *RECIPES]
     return {
-        "formats": [_format(parse_format(name)) for name in names if name not in RECIPES],
+        "formats": [_format(name) for name in names if name not in RECIPES],
         "recipes": [_recipe(name) for name in names if name in RECIPES],
     }
 
@@ -30,6 +31,8 @@ def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
                 [
                     "eXmY is any IEEE-style format with X exponent and Y mantissa bits.",
                     "qI.F is fixed point with I integer bits, the sign among them, and F more.",
+                    "uqI.F has no sign, and q15 is q1.15. Their digits are those of a full range.",
+                    "ap_fixed<W,I> and ap_ufixed<W,I> compute as hls4ml does, in W bits.",
                     "`--dtype declared` takes each layer's format from an ONNX model's own file.",
                     "`--dtype exact` rounds nothing, so that only the input's own error is left.",
                 ]
@@ -57,15 +60,17 @@ def _table(entries: list[dict[str, Any]], styles: dict[str, str]) -> TableBlock:
     return TableBlock(columns)
 
 
-def _format(format: Format) -> dict[str, Any]:
+def _format(name: str) -> dict[str, Any]:
+    keys = resolve({"dtype": name}) if is_hls(name) else None
+    format = keys.storage if keys else parse_format(name)
     return {
-        "name": format.name,
+        "name": name,
         "bits": format.bits,
         "digits": format.digits,
         "smallest": format.smallest,
         "smallest_normal": format.smallest_normal,
         "largest": format.largest,
-        "overflow": format.beyond,
+        "overflow": "wrap" if keys and keys.wrap else format.beyond,
     }
 
 

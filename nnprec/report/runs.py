@@ -24,7 +24,7 @@ class RunRow(NamedTuple):
     met: bool | None  # whether it meets the budget; None without a budget
 
 
-def run_table(report: Report, rows: Sequence[RunRow]) -> TableBlock:
+def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()) -> TableBlock:
     runs = [row.run for row in rows]
     digits = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
     worst = Column("worst", [digits_cell(report, _least(x, "worst_sample_digits")) for x in runs])
@@ -32,6 +32,8 @@ def run_table(report: Report, rows: Sequence[RunRow]) -> TableBlock:
     weights = Column("weights", [Cell(size(run.weight_bytes)) for run in runs])
     total = Column("bytes", [Cell(size(run.bytes)) for run in runs])
     columns = [Column("dtype", [Cell(row.name) for row in rows], "text")]
+    if is_absolute(budget):
+        columns.append(Column("max error", [Cell(largest_error(run)) for run in runs]))
     if leading := list(vector_columns(runs)):
         logits = any(y.kl_divergence is not None for run in runs for y in run.outputs)
         columns += [*leading, *[replace(agree, title="top-1")] * logits, digits, _optional(worst)]
@@ -44,6 +46,15 @@ def run_table(report: Report, rows: Sequence[RunRow]) -> TableBlock:
     shares, modules = map(list, zip(*map(_blame, runs), strict=True))
     columns.append(Column("share", shares, optional=bool(leading)))
     return TableBlock([*columns, Column("most to blame", modules, "name")])
+
+
+def is_absolute(budget: Sequence[str]) -> bool:
+    """Whether one of a budget's terms limits the outputs' absolute error."""
+    return any(x.startswith("max_abs_error") and x.endswith("every output") for x in budget)
+
+
+def largest_error(run: Run) -> str:
+    return f"{max(output.max_abs_error or 0.0 for output in run.outputs):.3g}"
 
 
 def _optional(column: Column) -> Column:

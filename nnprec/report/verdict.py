@@ -9,7 +9,7 @@ from nnprec.report.document import Answer, Document, Notice, Paragraph
 from nnprec.report.findings import fold, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, place, root_cause, sentence
-from nnprec.report.runs import RunRow, run_table
+from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
 from nnprec.report.vectors import vector_figures
 from nnprec.results import Run, Violation
 
@@ -38,7 +38,9 @@ class Verdict(Ruling):
         document: Document = [
             self._answer(missed),
             *notices,
-            run_table(self, [RunRow(x.dtype, x, x.dtype not in missed) for x in self.runs]),
+            run_table(
+                self, [RunRow(x.dtype, x, x.dtype not in missed) for x in self.runs], self.budget
+            ),
             Paragraph(f"Budget: {terms}."),
         ]
         findings = sum(len(run.findings) for run in self.runs)
@@ -55,14 +57,19 @@ class Verdict(Ruling):
     def _answer(self, missed: Sequence[str]) -> Answer:
         labels = [run.label for run in self.runs if self.passed or run.dtype in missed]
         one = len(labels) == 1
+        off = ""
+        if one and is_absolute(self.budget):
+            run = next(run for run in self.runs if run.label == labels[0])
+            off = f" is off by up to {largest_error(run)}, and"
         if self.passed:
             harmful = any(map(root_cause, self.runs))
             despite = ", even where the error below costs digits" * harmful
-            text = f"Passed: {listed(labels)} meet{'s' * one} the budget{despite}."
+            text = f"Passed: {listed(labels)}{off} meet{'s' * one} the budget{despite}."
             figures = vector_figures(self.runs[0]) * one
             return Answer(text + f" It has {figures}." * bool(figures), "good")
         count = counted(len(self.violations), "violation")
-        return Answer(f"Failed: {listed(labels)} miss{'es' * one} the budget, with {count}.", "bad")
+        text = f"Failed: {listed(labels)}{off} miss{'es' * one} the budget, with {count}."
+        return Answer(text, "bad")
 
     def _limits_missed(self, run: Run, everything: bool) -> list[Notice]:
         rules = grouped(filter(_is_limit, self._violations(run)), lambda each: each.rule)

@@ -109,7 +109,9 @@ class Arithmetic:
 
     def dense(self, x, weight, bias):
         operands, results = self.cast("operands", x), []
-        for row, offset in zip(self.parameter(weight, "weights"), self.parameter(bias), strict=True):
+        for row, offset in zip(
+            self.parameter(weight, "weights"), self.parameter(bias), strict=True
+        ):
             terms = [exact(operator.mul, a, b) for a, b in zip(operands, row, strict=True)]
             terms = terms if self.keys.get("fma", True) else [*map(self._accumulated, terms)]
             total = summed(terms, self.keys.get("order", "blocked:256"), self._accumulated)

@@ -18,6 +18,7 @@ from nnprec.engine.simulation import Simulation
 from nnprec.measure.measurement import Measurement, measure
 from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.digits import digits_of
+from nnprec.precision.caveats import caveats
 from nnprec.precision.input_error import is_noisy
 from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.table import Quantize, resolve_layers
@@ -108,7 +109,11 @@ class CheckedMeasurement:
             samples=model.samples.count,
             seed=model.seed,
             fingerprint=model.fingerprint,
-            assumptions=[*model.assumptions, *[calibration_note(model)] * static],
+            assumptions=[
+                *model.assumptions,
+                *[calibration_note(model)] * static,
+                *caveats(each.table for each in self.simulations),
+            ],
             shortcuts=self.reference.shortcuts.phrases(),
             quantised=model.quantised,
             fan_in_rule=fan_in_rule(self.reference.program),
