@@ -92,6 +92,10 @@ class Ablation:
         """Once `blame` has found what a cure can reach."""
         return bool((self._harms(varied(self._reference, precision)) <= self._goal).all())
 
+    def settle_for(self, simulation: Simulation) -> None:
+        """From now on, a run is cured if it keeps a digit, and loses under one against this."""
+        self._goal = np.maximum(self._goal, np.minimum(10 * self._harms(simulation), 0.1))
+
     def harm_in(self, precision: Precision) -> float:
         """In whole digits short of a cure, so that remedies that do about as well tie."""
         short = self._harms(varied(self._reference, precision)) / self._goal

@@ -55,8 +55,8 @@ def coarse_tables(figures: RunFigures, loss: Harm) -> Iterator[Finding]:
         rules = {i: rule for i, rule in table.rules.items() if i not in lookups[count:]}
         return _worst_error(figures, excerpt, replace(table, rules=rules))
 
-    without = error_with(0)
-    if error_with(len(lookups)) <= _WORSE * without:
+    without, actual = error_with(0), error_with(len(lookups))
+    if actual <= _WORSE * without:
         return
     first = next(x for count, x in enumerate(lookups, 1) if error_with(count) > _WORSE * without)
     node = table.graph.nodes[first]
@@ -68,7 +68,7 @@ def coarse_tables(figures: RunFigures, loss: Harm) -> Iterator[Finding]:
         severity="error" if (loss.digits or 0) < 1 else "warning",
         layer=layer.name,
         message=f"{table_name(table, node).capitalize()} is too coarse: its entries are "
-        f"{number(lookup.step)} apart. The worst sample keeps {_digits(error_with(len(lookups))):.1f}"
+        f"{number(lookup.step)} apart. The worst sample keeps {_digits(actual):.1f}"
         f" digits, and {_digits(without):.1f} with the true function.",
         remedy="Not tried: more `entries` for the table, or a smaller `range`.",
         harm=loss,

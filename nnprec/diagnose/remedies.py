@@ -1,12 +1,13 @@
 """Turns blame into at most three settings, and tries them on all the samples."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nnprec.diagnose.ablation import Ablation, Blame
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.fixed_remedies import Change, fixed_changes
 from nnprec.diagnose.hazards import Hazard
+from nnprec.diagnose.repairs import without_ceiling
 from nnprec.errors import listed
 from nnprec.numerics.formats import Format
 from nnprec.precision.glob_writer import GlobWriter
@@ -56,6 +57,10 @@ def choose_remedy(
     pairs = zip(table.graph.layers, table.layers, strict=True)
     integers = all(keys.storage.fixed for layer, keys in pairs if layer.name in blame.layers)
     fixed = [_in_fixed_point(table, x) for x in fixed_changes(figures, blame.layers, hazards)]
+    if fixed and any(hazard.too_large for hazard in hazards):
+        # An overflow's cure need not also win back what ordinary rounding costs.
+        rules = {index: without_ceiling(rule) for index, rule in table.rules.items()}
+        ablation.settle_for(replace(figures.simulation, table=replace(table, rules=rules)))
     for remedy in (*fixed, *(() if integers and fixed else _keys(table, blame, hazards))):
         if ablation.is_cured_by(remedy.applied(table.precision)):
             return remedy

@@ -43,6 +43,9 @@ class Simulator(Rounder):
     def _accumulate(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
         if node.op == "cumsum":
             return running_sums(args[0], rule.accumulator, self.stream(node), rule.native)
+        if rule.channels > 1:
+            order = np.arange(args[0].shape[-1]).reshape(rule.channels, -1).T.ravel()
+            args = [args[0][..., order], args[1][..., order, :], *args[2:]]
         if len(args) == 3 and rule.accumulator.bias_first and args[2].shape[-2] == 1:
             args = _with_bias_first(*args)
         total = self._total(node, rule, args)

@@ -12,13 +12,17 @@ _AS_IN_HLS4ML = frozenset({"input", "noise", "cast", "dot", "add", "max", "maxim
 
 
 def caveats(tables: Iterable[Table]) -> list[str]:
-    return [*dict.fromkeys(line for table in tables for line in _caveats(table))]
+    lines = (line for table in tables for line in (*idle_keys(table), *_unlike_hls4ml(table)))
+    return [*dict.fromkeys(lines)]
 
 
-def _caveats(table: Table) -> Iterator[str]:
+def idle_keys(table: Table) -> Iterator[str]:
     wraps = any(rule.rounding.wrap for rule in table.rules.values())
     if not wraps and any(keys.wrap for keys in table.layers):
         yield f"overflow=wrap does nothing in {table.precision.dtype}: only fixed point wraps."
+
+
+def _unlike_hls4ml(table: Table) -> Iterator[str]:
     layers = table.graph.layers
     unlike = [
         layers[node.layer].name

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nnprec.graph.movement import INDEXED, MOVEMENT
-from nnprec.graph.nodes import Layer, Lookup, Node
+from nnprec.graph.nodes import Graph, Layer, Lookup, Node
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.numerics.rules import Rounding
 
@@ -56,6 +56,15 @@ def _joined(parts: Sequence[Span], added: bool) -> Span:
 def table_of(layer: Layer, hls: bool) -> Lookup | None:
     """hls4ml has no other sigmoid or tanh than a table's."""
     return layer.lookup or (_HLS_TABLES.get(layer.type.lower()) if hls else None)
+
+
+def flattened_channels(graph: Graph, dot: Node) -> int:
+    """Of the image that a dense layer reads flattened, or 1. hls4ml keeps the channels last."""
+    flat = node = graph.nodes[dot.args[0]]
+    while len(node.shape) == 2 and node.op in ("cast", "reshape"):
+        node = graph.nodes[node.args[0]]
+    is_image = len(flat.shape) == 2 < len(node.shape) and node.shape[0] == flat.shape[0]
+    return node.shape[1] if is_image else 1
 
 
 def index_rounding(lookup: Lookup) -> Rounding:

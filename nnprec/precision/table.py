@@ -13,7 +13,14 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, INT32, TF32, Format, ScaledFormat, ieee
 from nnprec.numerics.rules import Accumulator, Rounding, parse_order
 from nnprec.numerics.scaling import block_scales, outer_scale
-from nnprec.precision.fixed import HLS_ENTRIES, Span, exact_span, index_rounding, table_of
+from nnprec.precision.fixed import (
+    HLS_ENTRIES,
+    Span,
+    exact_span,
+    flattened_channels,
+    index_rounding,
+    table_of,
+)
 from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
 from nnprec.precision.modes import as_cast, mode_of
 
@@ -61,6 +68,7 @@ class Accumulate:
     accumulator: Accumulator
     native: bool = False  # the CPU's own fused multiply-add does exactly this
     scales: tuple[Array | float, ...] = ()  # both operands', where integers are summed exactly
+    channels: int = 1  # the terms are an image's, whose channels are added pixel by pixel
 
     @property
     def rounding(self) -> Rounding:
@@ -383,7 +391,9 @@ def _accumulation_rule(node: Node, keys: Resolved, operands: list[_Grid], table:
         if left is not None and right is not None:
             return Accumulate(Accumulator(Rounding(FLOAT64), keys.dot_order), True, (left, right))
     native = native and keys.fma and not keys.dot_order.tree
-    return Accumulate(Accumulator(rounding, keys.dot_order, keys.fma, keys.bias_first), native)
+    accumulator = Accumulator(rounding, keys.dot_order, keys.fma, keys.bias_first)
+    channels = flattened_channels(table.graph, node) if keys.hls else 1
+    return Accumulate(accumulator, native, channels=channels)
 
 
 def _shared_scale(table: Table, operand: int, summed_axis: int) -> Array | float | None:

@@ -52,7 +52,10 @@ def notice(report: Report, fold: Fold) -> Notice:
     if trial is None:
         return plain
     result = "is exact" if is_exact(report, trial.digits) else f"keeps {trial.digits:.1f} digits"
-    options = [f"--dtype {run.dtype}", *(f"--set {shlex.quote(s)}" for s in trial.settings)]
+    options = [
+        f"--dtype {shlex.quote(run.dtype)}",
+        *(f"--set {shlex.quote(s)}" for s in trial.settings),
+    ]
     return replace(plain, lines=[*plain.lines, f"Tried: the output {result} with"], options=options)
 
 

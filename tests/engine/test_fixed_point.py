@@ -184,3 +184,10 @@ def test_names():
 def test_mistakes_in_a_table(keys, message):
     with pytest.raises(UserError, match=message):
         nnprec.analyze({"input": {"shape": 2}, "layers": [{"type": "tanh", **keys}]})
+
+
+def test_ap_fixed_adds_a_flattened_image_with_its_channels_last(simulated):
+    """A saturating sum shows its order: 20 - 20 + 20 - 20 is 0, and 20 + 20 - 20 - 20 is not."""
+    model = {"layers": ["flatten", dense(1, name="a", weight=[[1] * 4], bias=[0])]}
+    found = simulated(model, data=[[[20, 20], [-20, -20]]], dtype="ap_fixed<16,6,AP_TRN,AP_SAT>")
+    assert found["a"].tolist() == [[0]]

@@ -62,7 +62,7 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         ideal = _left_by_one_rounding(reference, figures.measurement, table) or ideal
     start = min(ideal, float(declared_digits(figures, caps)[0]))
     if figures.prediction:
-        results = _predicted(reference, figures.prediction, results, caps)
+        results = _predicted(reference, table, figures.prediction, results, caps)
     if errors:
         # An exact layer has the reference's digits, which differ from layer to layer.
         starts = np.minimum(start, caps if shared.storage == EXACT else np.full_like(caps, start))
@@ -136,21 +136,34 @@ def _described(reference: ReferenceModel, found: Measurement, table: Table) -> l
     ]
 
 
+def _downstream(reference: ReferenceModel, nodes: set[int]) -> set[int]:
+    for node in reference.program.live if nodes else ():
+        if not nodes.isdisjoint(node.args):
+            nodes.add(node.index)
+    return nodes
+
+
 def _predicted(
-    reference: ReferenceModel, prediction: Prediction, results: list[LayerResult], caps: Array
+    reference: ReferenceModel,
+    table: Table,
+    prediction: Prediction,
+    results: list[LayerResult],
+    caps: Array,
 ) -> list[LayerResult]:
     kept = digits_of(prediction.relative_errors, 1.0, np.inf)
     below, above = prediction.offsets(reference.model.samples.count)
     figures = np.clip([kept, kept - below, kept + above], 0, caps).T.tolist()
-    decided = set(prediction.decided)
-    for node in reference.program.live if decided else ():
-        if not decided.isdisjoint(node.args):
-            decided.add(node.index)
+    decided = _downstream(reference, set(prediction.decided))
+    # A value that wraps changes its sign, so even a ReLU with no slope there passes it on.
+    past = (x for i, x in enumerate(reference.points) if np.isinf(prediction.errors[i]).any())
+    wrapped = _downstream(
+        reference, {i for x in past if table.layers[x.layer].wrap for i in x.nodes}
+    )
 
     def with_prediction(i: int, result: LayerResult) -> LayerResult:
         digits, low, high = figures[i]
         breakdown: Breakdown | None = None
-        if np.isinf(prediction.errors[i]).any():
+        if np.isinf(prediction.errors[i]).any() or wrapped & {*reference.points[i].nodes}:
             breakdown = "range"
         elif not decided.isdisjoint(reference.points[i].nodes):
             breakdown = "decision"

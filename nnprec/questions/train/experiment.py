@@ -11,6 +11,7 @@ import numpy as np
 from nnprec.engine import blas
 from nnprec.engine.progress import Progress, silent
 from nnprec.numerics.norms import all_finite
+from nnprec.precision.caveats import idle_keys
 from nnprec.precision.keys import Precision, resolve
 from nnprec.questions.train.bootstrap import Sampling, differences, resample, samplings
 from nnprec.questions.train.findings import Diagnosis, ScaleTrial
@@ -52,6 +53,7 @@ def experiment(
         results = [_run(each, reference, constant, ways, progress) for each in objectives]
     runs, weights = zip(*results, strict=True)
     saved = [save_weights(save, problem, weights[0])] if save else []
+    idle = [line for x in objectives for line in idle_keys(x.simulation(problem.rows).table)]
     return TrainingReport(
         name=problem.name,
         samples=problem.count,
@@ -60,7 +62,7 @@ def experiment(
         epochs=problem.train.epochs,
         batch_size=problem.rows,
         optimizer=str(problem.train.optimizer),
-        assumptions=[*problem.assumptions, *saved],
+        assumptions=[*problem.assumptions, *idle, *saved],
         constant_loss=None if constant is None else _finite(constant),
         reference=reference.curve,
         runs=list(runs),
