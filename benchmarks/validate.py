@@ -17,7 +17,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import nnprec
-from benchmarks import modules
+from benchmarks import hls, modules
 from benchmarks.hardware.comparison import GOAL, compare_cpu, print_table
 from benchmarks.models import fetch
 from benchmarks.perceptron import probabilities
@@ -212,6 +212,7 @@ PARTS: Mapping[str, Callable[[], Iterator[Check]]] = {
     "t5-plan": plan_checks,
     "pytorch": pytorch_checks,
     **{f"torch-{name}": partial(module_checks, name) for name in modules.CASES},
+    "hls": lambda: (Check(*each) for each in hls.checks()),
 }
 
 

@@ -11,6 +11,7 @@ from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics import float64, pairs
 from nnprec.numerics.accumulation import accumulate
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.fixed_product import fixed_product
 from nnprec.numerics.formats import FLOAT32, INT32
 from nnprec.numerics.narrow_product import narrow_product
 from nnprec.numerics.native_product import native_product, pairwise_sum
@@ -42,6 +43,11 @@ class Simulator(Rounder):
     def _accumulate(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
         if node.op == "cumsum":
             return running_sums(args[0], rule.accumulator, self.stream(node), rule.native)
+        if rule.channels > 1:
+            order = np.arange(args[0].shape[-1]).reshape(rule.channels, -1).T.ravel()
+            args = [args[0][..., order], args[1][..., order, :], *args[2:]]
+        if len(args) == 3 and rule.accumulator.bias_first and args[2].shape[-2] == 1:
+            args = _with_bias_first(*args)
         total = self._total(node, rule, args)
         if len(args) == 3 and rule.native:
             total += args[2].astype(total.dtype)
@@ -61,8 +67,18 @@ class Simulator(Rounder):
             if accumulator.order.tree:
                 return pairwise_sum(a, dtype)
             return native_product(a, b, accumulator.order.run, dtype)
-        total = narrow_product(a, b, accumulator)
-        return accumulate(a, b, accumulator, self.stream(node)).total if total is None else total
+        for quick in (fixed_product, narrow_product):
+            if (total := quick(a, b, accumulator)) is not None:
+                return total
+        return accumulate(a, b, accumulator, self.stream(node)).total
+
+
+def _with_bias_first(a: Array, b: Array, bias: Array) -> list[Array]:
+    """As one more term, 1 x bias, before the others."""
+    lead = np.broadcast_shapes(b.shape[:-2], bias.shape[:-2])
+    first = np.broadcast_to(bias, (*lead, 1, b.shape[-1]))
+    b = np.concatenate([first, np.broadcast_to(b, (*lead, *b.shape[-2:]))], -2)
+    return [np.concatenate([np.ones((*a.shape[:-1], 1), a.dtype), a], -1), b]
 
 
 def factors(node: Node, args: list[Array]) -> tuple[Array, Array]:

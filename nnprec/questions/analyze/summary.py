@@ -1,5 +1,6 @@
 """Turns what was measured and predicted for one precision into the report's figures."""
 
+import math
 from collections import Counter
 from dataclasses import fields, replace
 from typing import get_args
@@ -57,9 +58,11 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
             x.rounding.format.digits for i, x in table.rules.items() if table.graph.nodes[i].layer
         )
         ideal = min([float(caps[count:].min()), *formats])
+    if shared.storage.fixed:
+        ideal = _left_by_one_rounding(reference, figures.measurement, table) or ideal
     start = min(ideal, float(declared_digits(figures, caps)[0]))
     if figures.prediction:
-        results = _predicted(reference, figures.prediction, results, caps)
+        results = _predicted(reference, table, figures.prediction, results, caps)
     if errors:
         # An exact layer has the reference's digits, which differ from layer to layer.
         starts = np.minimum(start, caps if shared.storage == EXACT else np.full_like(caps, start))
@@ -89,6 +92,16 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         sources=[],
         findings=[],
     )
+
+
+def _left_by_one_rounding(reference: ReferenceModel, found: Measurement, table: Table) -> float:
+    """Of the outputs that are in fixed point: the least log10(rms / (step / sqrt(12))), or 0."""
+    kept = []
+    for point, norm in zip(reference.outputs, found.norms[len(reference.layers) :], strict=True):
+        format = table.layers[point.layer].storage
+        values = reference.size(point) / reference.graph.rows * reference.model.samples.count
+        kept += [digits(format.smallest * math.sqrt(values / 12), norm, math.inf)] * format.fixed
+    return max(min(kept), math.ulp(0)) if kept else 0.0
 
 
 def kept_digits(layer: LayerResult) -> float:
@@ -123,21 +136,34 @@ def _described(reference: ReferenceModel, found: Measurement, table: Table) -> l
     ]
 
 
+def _downstream(reference: ReferenceModel, nodes: set[int]) -> set[int]:
+    for node in reference.program.live if nodes else ():
+        if not nodes.isdisjoint(node.args):
+            nodes.add(node.index)
+    return nodes
+
+
 def _predicted(
-    reference: ReferenceModel, prediction: Prediction, results: list[LayerResult], caps: Array
+    reference: ReferenceModel,
+    table: Table,
+    prediction: Prediction,
+    results: list[LayerResult],
+    caps: Array,
 ) -> list[LayerResult]:
     kept = digits_of(prediction.relative_errors, 1.0, np.inf)
     below, above = prediction.offsets(reference.model.samples.count)
     figures = np.clip([kept, kept - below, kept + above], 0, caps).T.tolist()
-    decided = set(prediction.decided)
-    for node in reference.program.live if decided else ():
-        if not decided.isdisjoint(node.args):
-            decided.add(node.index)
+    decided = _downstream(reference, set(prediction.decided))
+    # A value that wraps changes its sign, so even a ReLU with no slope there passes it on.
+    past = (x for i, x in enumerate(reference.points) if np.isinf(prediction.errors[i]).any())
+    wrapped = _downstream(
+        reference, {i for x in past if table.layers[x.layer].wrap for i in x.nodes}
+    )
 
     def with_prediction(i: int, result: LayerResult) -> LayerResult:
         digits, low, high = figures[i]
         breakdown: Breakdown | None = None
-        if np.isinf(prediction.errors[i]).any():
+        if np.isinf(prediction.errors[i]).any() or wrapped & {*reference.points[i].nodes}:
             breakdown = "range"
         elif not decided.isdisjoint(reference.points[i].nodes):
             breakdown = "decision"
