@@ -1,8 +1,9 @@
 """`nnprec.plan`."""
 
+from collections.abc import Sequence
 from typing import Any, Unpack
 
-from nnprec.api.options import File, ModelSource, Options, output_path
+from nnprec.api.options import File, ModelSource, Options, output_path, paths, several
 from nnprec.api.task import Task
 from nnprec.config.settings import Settings
 from nnprec.errors import UserError
@@ -10,6 +11,8 @@ from nnprec.files import write_atomically
 from nnprec.frontends.recipes import PLAN_MARK
 from nnprec.precision.keys import DECLARED, Precision
 from nnprec.questions.plan.file import precision_yaml
+from nnprec.questions.plan.fixed.hls4ml import hls_config, require_hls4ml
+from nnprec.questions.plan.fixed.request import FIXED, WordRequest
 from nnprec.report.document import visible
 from nnprec.report.planning import Planning
 
@@ -22,18 +25,43 @@ def plan(
     *,
     min_digits: float | None = None,
     budget: Settings | None = None,
-    out: File | None = None,
+    word_lengths: str | int | Sequence[int] | None = None,
+    out: File | Sequence[File] | None = None,
     export: File | None = None,
     **options: Unpack[Options],
 ) -> Planning:
-    """The mix of dtypes with the fewest bytes that meets the budget. `.plan` is None if none."""
-    out = output_path(out, "--out", ".yaml", ".yml")
+    """The mix of dtypes with the fewest bytes that meets the budget. `.plan` is None if none.
+
+    With `dtype="fixed"` it chooses fixed-point formats, among the `word_lengths` if any are given.
+    """
+    fixed = _is_fixed(options.get("dtype"))
+    outs = [output_path(path, "--out", ".yaml", ".yml", ".json") for path in paths(out, "--out")]
+    for_hls = [path for path in outs if path and path.suffix.lower() == ".json"]
     export = output_path(export, "--export", ".onnx")
-    task = Task.load(model, options, writes=[out, export], budget=budget)
+    if fixed:
+        options = {**options, "dtype": None}
+    elif word_lengths is not None:
+        raise UserError("word lengths need --dtype fixed", place="--word-lengths")
+    elif for_hls:
+        cause = "the file's name must end in .yaml"
+        hint = ".json is for hls4ml's settings, which need --dtype fixed"
+        raise UserError(cause, place=str(for_hls[0]), hint=hint)
+    if fixed and export:
+        hint = "--out FILE.json writes settings for hls4ml"
+        raise UserError("ONNX has no fixed-point types", place="--export", hint=hint)
+    task = Task.load(model, options, writes=[*outs, export], budget=budget)
     if not (gate := task.budget(min_digits)):
         raise UserError("there is no budget to plan for", hint="give --min-digits or --budget")
     task.refuse_quantised()
-    candidates = _candidates(task, export is not None)
+    graph = task.job.model.graph
+    candidates: list[Precision] | WordRequest
+    if fixed:
+        keys = task.job.precisions(PLAN_DTYPES)[0].keys
+        candidates = WordRequest.of(keys, word_lengths, hls=bool(for_hls))
+        if for_hls:
+            require_hls4ml(graph, candidates.keys)
+    else:
+        candidates = _candidates(task, export is not None)
     from nnprec.questions.plan.plan import find_plan
 
     with task.setup() as setup:
@@ -42,18 +70,29 @@ def plan(
         from nnprec.frontends.onnx.export import export_mixed
 
         clamp = found.precision.keys.get("clamp_constants", False)
-        export_mixed(
-            task.job.onnx, found.plan.layers, export, task.job.files, clamp_constants=clamp
-        )
-    if found.plan and out is not None:
-        comment = f"{PLAN_MARK}, for {', '.join(gate.terms())}."
-        write_atomically(out, precision_yaml(found.precision, visible(comment)))
+        dtypes = {name: str(dtype) for name, dtype in found.plan.layers.items()}
+        export_mixed(task.job.onnx, dtypes, export, task.job.files, clamp_constants=clamp)
+    comment = visible(f"{PLAN_MARK}, for {', '.join(gate.terms())}.")
+    for path in filter(None, outs):
+        if found.plan and path in for_hls:
+            write_atomically(path, hls_config(graph, found.precision, found.plan.accumulators))
+        elif found.plan:
+            write_atomically(path, precision_yaml(found.precision, comment))
     extras: dict[str, Any] = {
         "plan": found.plan,
         "violations": found.violations,
         "precision": found.precision,
+        "fixed": fixed,
     }
     return task.finish(Planning(**vars(found.report), **extras, budget=gate.terms()))
+
+
+def _is_fixed(dtypes: object) -> bool:
+    names = [name.strip().lower() for each in several(dtypes) for name in str(each).split(",")]
+    if FIXED in names and set(names) - {FIXED, ""}:
+        cause = "`fixed` stands for every fixed-point format, and cannot be mixed with other dtypes"
+        raise UserError(cause, place="--dtype")
+    return FIXED in names
 
 
 def _candidates(task: Task, exporting: bool) -> list[Precision]:

@@ -19,8 +19,12 @@ def plan(
     everything: Everything = False,
     min_digits: MinDigits = None,
     budget: Budget = None,
+    word_lengths: Annotated[
+        str | None, Option(metavar="8,16,32", help="With --dtype fixed: use only these.")
+    ] = None,
     out: Annotated[
-        Path | None, Option(metavar="FILE.yaml", help="Write the plan, for --precision.")
+        list[Path] | None,
+        Option(metavar="FILE", help="Write the plan: .yaml for --precision, .json for hls4ml."),
     ] = None,
     export: Annotated[
         Path | None, Option(metavar="FILE.onnx", help="Write the mixed ONNX model.")
@@ -29,14 +33,15 @@ def plan(
 ) -> None:
     """What is the cheapest mix of dtypes that meets the budget?
 
-    --dtype lists the candidates; float16 and float32 by default. The exit status is 1 if no mix
-    of them meets the budget.
+    --dtype lists the candidates; float16 and float32 by default. --dtype fixed chooses each
+    layer's word length and binary point. The exit status is 1 if no mix meets the budget.
     """
     with progress() as update:
         report = nnprec.plan(
             model,
             min_digits=min_digits,
             budget=budget,
+            word_lengths=word_lengths,
             out=out,
             export=export,
             progress=update,

@@ -19,6 +19,7 @@ from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitSuite
 from nnprec.report.phrases import counted, figure, percent, sentence, size
 from nnprec.report.vectors import vector_figures
+from nnprec.report.word_lengths import fixed_verdict, format_table, margin_sentence
 from nnprec.results import Run, Violation
 
 _ROWS = 12
@@ -32,6 +33,7 @@ class Planning(Analysis):
     budget: list[str]
     violations: list[Violation]
     precision: SkipJsonSchema[Precision]  # the rules that `out` writes, for use as `precision=`
+    fixed: SkipJsonSchema[bool] = False  # formats were chosen, rather than dtypes
 
     def document(self, everything: bool = False) -> Document:
         (run,), plan = self.runs, self.plan
@@ -39,9 +41,16 @@ class Planning(Analysis):
         notices = [notice(self, each) for each in grave[: None if everything else 3]]
         if plan is None:
             missed = [Paragraph(sentence(miss.message)) for miss in self.violations if miss.value]
-            verdict = Answer(f"No mix of these dtypes meets {listed(self.budget)}.", "bad")
+            what = "fixed-point plan" if self.fixed else "mix of these dtypes"
+            verdict = Answer(f"No {what} meets {listed(self.budget)}.", "bad")
             best = Paragraph(f"The best that was reached: {answer(self, run).text}")
             return [verdict, best, *missed, *notices, *self.closing(everything, False)]
+        if self.fixed:
+            formats, abridged = format_table(run, plan, everything)
+            verdict = Answer(fixed_verdict(run, plan), "good")
+            proof = Paragraph(self._proof(plan))
+            closing = self.closing(everything, abridged)
+            return [verdict, proof, Heading("Formats"), formats, *notices, *closing]
         document: Document = [Answer(_verdict(run, plan), "good"), Paragraph(self._proof(plan))]
         abridged = not everything and len(plan.wide) > _ROWS
         if plan.wide:
@@ -63,23 +72,37 @@ class Planning(Analysis):
         return (
             f"It meets {listed(self.budget)}, as confirmed on {counted(self.samples, 'sample')}"
             f"{unseen}{figures and f': {figures}'}. "
+            f"{margin_sentence(plan.margin)}"
             f"The search took {counted(plan.simulations, 'simulation')}."
         )
 
 
 def _verdict(run: Run, plan: Plan) -> str:
-    counts = Counter(plan.layers.values()).most_common()
     kept = f"{figure(run.output.digits)} digits in {size(run.bytes)}"
-    if len(counts) == 1:
+    if len({*map(str, plan.layers.values())}) == 1:
         return f"{run.dtype} in every layer is the cheapest plan found: it keeps {kept}."
-    mix = listed([f"{counted(count, 'layer')} in {dtype}" for dtype, count in counts])
+    start = f"A plan with {_mix(plan)} keeps {kept}"
     if plan.uniform is None:
-        return f"A plan with {mix} keeps {kept}. No single dtype passed."
-    saving = percent(1 - run.bytes / plan.uniform.bytes)
+        return f"{start}. No single dtype passed."
+    saving = 1 - run.bytes / plan.uniform.bytes  # headroom may cost a little
     return (
-        f"A plan with {mix} keeps {kept}: {saving} less than {plan.uniform.dtype} "
-        f"({size(plan.uniform.bytes)}), the cheapest single dtype that passes."
+        f"{start}: {percent(abs(saving))} {'less' if saving >= 0 else 'more'} than "
+        f"{plan.uniform.dtype} ({size(plan.uniform.bytes)}), the cheapest single dtype that passes."
     )
+
+
+def _mix(plan: Plan) -> str:
+    """By weights, since most layers of a large model have none. Other dtypes go by layers."""
+    layers, weights = Counter(map(str, plan.layers.values())), Counter[str]()
+    for name, count in plan.parameters.items():
+        weights[str(plan.layers[name])] += count
+    parts = [
+        f"{percent(count / weights.total())}{'' if rank else ' of the weights'} in {dtype}"
+        for rank, (dtype, count) in enumerate((+weights).most_common())
+    ]
+    noun = "weightless layer" if parts else "layer"
+    others = (f"{counted(n, noun)} in {x}" for x, n in layers.most_common() if not weights[x])
+    return listed([*parts, *others])
 
 
 def _table(run: Run, plan: Plan, abridged: bool) -> TableBlock:

@@ -35,9 +35,9 @@ class Goal:
             if key in VECTOR_KEYS and isinstance(layer, OutputResult):
                 spares.append(_spare_loss(key, limit, figure, layer))
             elif key == "max_abs_error":
-                spares.append(_digits_between(figure, limit, math.ulp(0)))
+                spares.append(digits_between(figure, limit, math.ulp(0)))
             elif key == "min_agreement":
-                spares.append(_digits_between(1 - figure, 1 - limit, _FINEST_DISAGREEMENT))
+                spares.append(digits_between(1 - figure, 1 - limit, _FINEST_DISAGREEMENT))
             else:
                 spares.append(limit - figure if key == "max_lost_digits" else figure - limit)
         return min(spares, default=0.0)
@@ -54,17 +54,17 @@ def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table])
         if (
             limits.min_agreement is not None
         ):  # decisions change about as often as the error is large
-            wanted.append(_digits_between(1 - limits.min_agreement, 1, _FINEST_DISAGREEMENT))
+            wanted.append(digits_between(1 - limits.min_agreement, 1, _FINEST_DISAGREEMENT))
         values = max(reference.size(point), 1) / reference.graph.rows
         typical = reference.scale(point) / math.sqrt(values)
         if limits.max_abs_error is not None:
             error = min(limits.max_abs_error) / _PEAK_TO_RMS
-            wanted.append(_digits_between(error, typical, typical * 1e-20))
+            wanted.append(digits_between(error, typical, typical * 1e-20))
         keys = [key for key in limits.vector_keys if VECTOR_KEYS[key] == reference.kind(point)]
         for key in keys:  # KL = (the logits' error)^2 / 2, and 1 - cos = (relative error)^2 / 2
             error = math.sqrt(2 * _loss(key, getattr(limits, key)))
             size = 1.0 if key == "min_cosine" else typical
-            wanted.append(_digits_between(error, size, size * 1e-20))
+            wanted.append(digits_between(error, size, size * 1e-20))
         return Goal(number, limits, max(wanted), by_loss=bool(keys))
 
     layers, first = (
@@ -92,8 +92,8 @@ def _spare_loss(key: str, limit: float, figure: float, output: OutputResult) -> 
     loss, most = _loss(key, figure), _loss(key, limit)
     if key == "max_perplexity_ratio":  # it may fall by luck, so KL says how much room there is
         loss = max(loss, min(output.kl_divergence or 0.0, most))
-    return _digits_between(loss, most, _FINEST_LOSS) / 2
+    return digits_between(loss, most, _FINEST_LOSS) / 2
 
 
-def _digits_between(small: float, large: float, finest: float) -> float:
+def digits_between(small: float, large: float, finest: float) -> float:
     return max(math.log10(large + finest) - math.log10(small + finest), -20)

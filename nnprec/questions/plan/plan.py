@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,8 +13,13 @@ from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup
 from nnprec.questions.analyze.summary import kept_digits
 from nnprec.questions.budget.gate import Budget
+from nnprec.questions.plan.counts import parameter_counts
+from nnprec.questions.plan.dtype_search import DtypeSearch
+from nnprec.questions.plan.fixed.accumulators import accumulators
+from nnprec.questions.plan.fixed.request import WordRequest
+from nnprec.questions.plan.fixed.search import WordSearch
 from nnprec.questions.plan.results import Plan, Uniform, WideLayer
-from nnprec.questions.plan.search import Attempt, Search
+from nnprec.questions.plan.search import Attempt, planned_on
 from nnprec.reference.check import better_arithmetic
 from nnprec.results import Report, Run, Violation
 
@@ -29,16 +34,19 @@ class Outcome:
 
 @blas.single_threaded()
 def find_plan(
-    model: Model, candidates: Sequence[Precision], budget: Budget, setup: Setup
+    model: Model, candidates: Sequence[Precision] | WordRequest, budget: Budget, setup: Setup
 ) -> Outcome:
-    reference = setup.reference(model, candidates)
-    tables = reference.calibration.tables(candidates)
+    precisions = [candidates.typical] if isinstance(candidates, WordRequest) else candidates
+    reference = setup.reference(model, precisions)
     while True:
-        search = Search(reference, tables, budget)
-        search.run()
-        attempt = search.best or max(search.attempts, key=lambda attempt: attempt.spare)
+        search: DtypeSearch | WordSearch
+        if isinstance(candidates, WordRequest):
+            search = WordSearch(reference, candidates, budget)
+        else:
+            search = DtypeSearch(reference, candidates, budget)
+        attempt = search.run()
         checked = attempt.checked
-        if attempt is not search.attempts[0]:
+        if checked is not search.first:
             checked = CheckedMeasurement.of(reference, checked.simulations, checked.measurement)
         if checked.digits.enough or not (better := better_arithmetic(reference, setup.kind)):
             # With the prediction and the shares, which the search itself had no need of.
@@ -48,30 +56,45 @@ def find_plan(
         reference = reference.in_arithmetic(better)
 
 
-def _plan(search: Search, attempt: Attempt) -> Plan:
+def _plan(search: DtypeSearch | WordSearch, attempt: Attempt) -> Plan:
     reference, uniform = search.reference, search.uniform
-    dtypes = [table.precision.dtype for table in search.tables]
-    last = dict(zip(search.units, reference.graph.modules, strict=True))  # it names the unit
-    wide = filter(None, (_wide(search, attempt, unit, name) for unit, name in last.items()))
-    return Plan(
-        layers={
-            layer.name: dtypes[attempt.choice[unit]]
-            for layer, unit in zip(reference.graph.layers, search.units, strict=True)
-        },
-        simulations=len(search.attempts),
-        unseen_samples=max(
-            reference.model.samples.count - search.planned_on * reference.graph.rows, 0
-        ),
+    names, samples = list(reference.graph.modules), reference.model.samples.count
+    plan = Plan(
+        layers={},
+        parameters=dict(zip(names, parameter_counts(reference.program), strict=True)),
+        simulations=search.simulations,
+        unseen_samples=max(samples - planned_on(reference) * reference.graph.rows, 0),
         uniform=_uniform(uniform.run) if uniform else None,
+        wide=[],
+    )
+    if isinstance(search, WordSearch):
+        found = accumulators(reference, attempt.checked.simulations[0].table)
+        return replace(
+            plan,
+            layers=dict(zip(names, search.keys_of(attempt.choice), strict=True)),
+            accumulators={names[layer]: each for layer, each in found.items()},
+            margin=search.margin(attempt),
+        )
+    dtypes = [search.tables[attempt.choice[unit]].precision.dtype for unit in search.units]
+    last = dict(zip(search.units, names, strict=True))  # it names the unit
+    wide = filter(None, (_wide(search, attempt, unit, name) for unit, name in last.items()))
+    return replace(
+        plan,
+        layers=dict(zip(names, dtypes, strict=True)),
         wide=sorted(wide, key=lambda layer: (not layer.out_of_range, -layer.extra_bytes)),
     )
 
 
 def _uniform(run: Run) -> Uniform:
-    return Uniform(dtype=run.dtype, bytes=run.bytes, digits=kept_digits(run.output))
+    return Uniform(
+        dtype=run.dtype,
+        bytes=run.bytes,
+        weight_bytes=run.weight_bytes,
+        digits=kept_digits(run.output),
+    )
 
 
-def _wide(search: Search, attempt: Attempt, layer: int, called: str) -> WideLayer | None:
+def _wide(search: DtypeSearch, attempt: Attempt, layer: int, called: str) -> WideLayer | None:
     """Why the layer does not take the next cheaper dtype."""
     prices, choice = search.prices, attempt.choice
     costs, own = prices.bytes[layer], choice[layer]

@@ -71,14 +71,22 @@ class Prices:
         return self.barred.keys().isdisjoint(enumerate(choice))
 
 
-def price(
+@dataclass(frozen=True)
+class StepVariances:
+    """By node, as (tables, goals), and relative to each goal's own values."""
+
+    goals: list[Goal]
+    own: Mapping[int, Array]
+    reads: Mapping[int, Array]  # what an exact read would add, were its source wider
+
+
+def step_variances(
     reference: ReferenceModel, tables: Sequence[Table], goals: list[Goal], among: int
-) -> Prices:
+) -> StepVariances:
     """On the first so many evaluations.
 
-    Overflows are ruled out, not priced: one would spoil the price of all that follows it.
+    Overflows are not priced: one would spoil the price of all that follows it.
     """
-    graph, program = reference.graph, reference.program
     roomy = [replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables]
 
     ranking = len(goals) > _MOST_GOALS  # to keep those that are hardest to meet
@@ -91,22 +99,36 @@ def price(
     first = priced(goals[0].point)
     worst = np.max([prediction.relative_errors for prediction in first], axis=0)
     goals = sorted(goals, key=lambda goal: -worst[goal.point] * 10**goal.digits)[:_MOST_GOALS]
-    variances = np.zeros((len(graph.layers), len(tables), len(goals)))
-    reads: dict[tuple[int, int], Array] = {}
+    own: dict[int, Array] = {}
+    reads: dict[int, Array] = {}
     for number, goal in enumerate(goals):
         sizes = first[0].references[goal.point] / reference.scale(reference.points[goal.point])
         signal = np.mean(sizes**2) or 1.0
-        for dtype, prediction in enumerate(priced(goal.point)):
-            for index, variance in prediction.variances.items():
-                variances[graph.nodes[index].layer, dtype, number] += variance / signal
-            for index, variance in prediction.reads.items():
-                node = graph.nodes[index]
-                edge = graph.nodes[node.args[0]].layer, node.layer
-                prices = reads.setdefault(edge, np.zeros(variances.shape[1:]))
-                prices[dtype, number] += variance / signal
+        for table, prediction in enumerate(priced(goal.point)):
+            for found, variances in ((own, prediction.variances), (reads, prediction.reads)):
+                for index, variance in variances.items():
+                    prices = found.setdefault(index, np.zeros((len(tables), len(goals))))
+                    prices[table, number] = variance / signal
+    return StepVariances(goals, own, reads)
+
+
+def price(
+    reference: ReferenceModel, tables: Sequence[Table], goals: list[Goal], among: int
+) -> Prices:
+    """Of each layer in each table's dtype. Those that would overflow are ruled out."""
+    graph, program = reference.graph, reference.program
+    steps = step_variances(reference, tables, goals, among)
+    variances = np.zeros((len(graph.layers), len(tables), len(steps.goals)))
+    for index, prices in steps.own.items():
+        variances[graph.nodes[index].layer] += prices
+    reads: dict[tuple[int, int], Array] = {}
+    for index, prices in steps.reads.items():
+        node = graph.nodes[index]
+        edge = graph.nodes[node.args[0]].layer, node.layer
+        reads[edge] = reads.get(edge, 0) + prices
     storages = [table.layers[0].storage for table in tables]
     return Prices(
-        goals=goals,
+        goals=steps.goals,
         bytes=np.array([layer_bytes(program, table.layers) for table in tables]).T,
         variances=variances,
         reads=reads,

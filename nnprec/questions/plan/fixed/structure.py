@@ -1,0 +1,80 @@
+"""What the graph alone says of each layer's result: whether it needs rounding, and its sign."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from nnprec.graph.movement import INDEXED, MOVEMENT
+from nnprec.graph.nodes import Graph, Node, Role, Trait
+from nnprec.precision.fixed import Span, exact_span
+
+_READ = Span(0.5, 1.0)  # any step but 1, which a product would keep
+
+
+def sources_of(graph: Graph) -> dict[int, set[int]]:
+    """The layers whose results each layer reads."""
+    sources: dict[int, set[int]] = defaultdict(set)
+    for node in graph.nodes:
+        for arg in map(graph.nodes.__getitem__, node.args):
+            if arg.layer != node.layer and arg.index in graph.layers[arg.layer].results:
+                sources[node.layer].add(arg.layer)
+    return sources
+
+
+def exact_layers(graph: Graph) -> set[int]:
+    """Those that need no more fraction bits than they read: a ReLU, a reshape, a residual sum."""
+    spans: dict[int, Span] = {}
+    rounding = set()
+    for node in graph.nodes:
+        span = Span(math.inf, 0.0) if _is_filler(node) else exact_span(node, spans, 1)
+        if node.index in graph.layers[node.layer].results:
+            if not span or span.step != _READ.step:
+                rounding.add(node.layer)
+            span = _READ
+        if span:
+            spans[node.index] = span
+    return sources_of(graph).keys() - rounding
+
+
+def never_negative(graph: Graph) -> set[int]:
+    """The nodes of which no input could make a value negative."""
+    found: set[int] = set()
+    for node in graph.nodes:
+        known = [arg in found for arg in _values(node)]
+        keeping = node.op in ("cast", "max", "add", "sum", *MOVEMENT) and all(known)
+        rectified = node.op == "maximum" and any(known)
+        zero = _is_filler(node) and np.all(node.value >= 0)
+        if keeping or rectified or zero or Trait.PROBABILITY in node.traits:
+            found.add(node.index)
+    return found
+
+
+def within_one(graph: Graph) -> set[int]:
+    """The nodes that a tanh, a sigmoid or a softmax bounds."""
+    found: set[int] = set()
+    for node in graph.nodes:
+        keeping = node.op in ("cast", *MOVEMENT) and found.issuperset(_values(node))
+        if keeping or node.op == "tanh" or Trait.PROBABILITY in node.traits:
+            found.add(node.index)
+    return found
+
+
+def stored_in(graph: Graph, role: Role) -> dict[int, list[Node]]:
+    """Each layer's casts of that role."""
+    found: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.role == role and not node.integer:
+            found[node.layer].append(node)
+    return found
+
+
+def _values(node: Node) -> tuple[int, ...]:
+    return node.args[: 1 if node.op in INDEXED else None]
+
+
+def _is_filler(node: Node) -> bool:
+    """A ReLU's 0, or padding."""
+    if node.op != "constant" or node.is_parameter or node.size != 1:
+        return False
+    return bool(np.all((node.value == 0) | (node.value == -math.inf)))

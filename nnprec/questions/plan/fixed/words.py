@@ -1,0 +1,108 @@
+"""The words whose lengths a plan chooses, and the format that a length gives each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nnprec.diagnose.ranges import peak_at
+from nnprec.graph.nodes import Node, Role
+from nnprec.numerics.formats import Format, fixed_point
+from nnprec.questions.plan.fixed.request import WordRequest
+from nnprec.questions.plan.fixed.structure import (
+    exact_layers,
+    never_negative,
+    sources_of,
+    stored_in,
+    within_one,
+)
+from nnprec.reference.model import ReferenceModel
+
+_ROOM = 2  # results may be this many times larger than any that was seen
+
+Word = tuple[int, str]  # a layer, and its key: `storage` or `weights`
+
+
+@dataclass(frozen=True)
+class Range:
+    """The magnitude that a word must hold."""
+
+    reach: float
+    signed: bool = True
+    bounded: bool = False  # no value passes 1, and 1 itself may saturate by a last place
+
+    def fits(self, format: Format) -> bool:
+        return format.largest >= self.reach or (
+            self.bounded and format.largest + format.smallest >= 1
+        )
+
+    def format(self, bits: int) -> Format:
+        """With the most fraction bits. If the word is too short it has none, and does not fit."""
+        integers = range(self.signed, bits + 1)
+        formats = [fixed_point(i, bits - i, signed=self.signed) for i in integers]
+        return next(filter(self.fits, formats), formats[-1])
+
+    def keeping(self, fraction_bits: int, lengths: Sequence[int]) -> Format:
+        """The shortest that has so many fraction bits, or else the longest."""
+        formats = [self.format(bits) for bits in lengths]
+        enough = (x for x in formats if self.fits(x) and _fraction_of(x) >= fraction_bits)
+        return next(enough, formats[-1])
+
+
+def _fraction_of(format: Format) -> int:
+    return format.bits - format.integer_bits
+
+
+class Words:
+    """A layer that rounds nothing, such as a ReLU, follows the layers that it reads."""
+
+    def __init__(
+        self, reference: ReferenceModel, peaks: Mapping[int, float], request: WordRequest
+    ) -> None:
+        graph = reference.graph
+        self._lengths, self._sources = request.lengths, sources_of(graph)
+        self._exact = exact_layers(graph)
+        self.ranges = _ranges(reference, peaks, wrap=request.keys.get("overflow") == "wrap")
+        self.free = [word for word in self.ranges if not self._follows(word)]
+
+    def _follows(self, word: Word) -> bool:
+        return word[0] in self._exact and word[1] == "storage"
+
+    def leader(self, word: Word) -> Word:
+        """The free word on whose length this one's depends. Of several, the last stands for all."""
+        while self._follows(word):
+            word = max(self._sources[word[0]]), "storage"
+        return word
+
+    def formats(self, lengths: Sequence[int]) -> dict[Word, Format]:
+        """Of every word, from the lengths of the free ones."""
+        found = {x: self.ranges[x].format(bits) for x, bits in zip(self.free, lengths, strict=True)}
+        for word in filter(self._follows, self.ranges):
+            read = (found[layer, "storage"] for layer in self._sources[word[0]])
+            found[word] = self.ranges[word].keeping(max(map(_fraction_of, read)), self._lengths)
+        return found
+
+    def single(self, bits: int) -> Format | None:
+        """The format of this length that every word could take."""
+        format = Range(max(x.reach for x in self.ranges.values())).format(bits)
+        return format if all(x.fits(format) for x in self.ranges.values()) else None
+
+
+def _ranges(reference: ReferenceModel, peaks: Mapping[int, float], wrap: bool) -> dict[Word, Range]:
+    graph = reference.graph
+    weights, parameters = stored_in(graph, Role.WEIGHTS), stored_in(graph, Role.PARAMETER)
+    positive, bounded = never_negative(graph), within_one(graph)
+
+    def peak(nodes: Sequence[Node]) -> float:
+        return max((peak_at(reference, peaks, node) for node in nodes), default=0.0)
+
+    ranges: dict[Word, Range] = {}
+    for number, layer in enumerate(graph.layers):
+        alone = bool(layer.results) and not parameters[number]  # a bias shares the format
+        signed = not (alone and positive.issuperset(layer.results))
+        reach = _ROOM * peak([graph.nodes[index] for index in layer.results])
+        if alone and bounded.issuperset(layer.results):
+            ranges[number, "storage"] = Range(1.0, signed, bounded=not wrap)
+        else:
+            ranges[number, "storage"] = Range(max(reach, peak(parameters[number])), signed)
+        if weights[number]:
+            ranges[number, "weights"] = Range(peak(weights[number]))
+    return ranges
