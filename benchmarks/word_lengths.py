@@ -211,7 +211,9 @@ def over_optimum(
 ) -> float:
     """How much more the plan takes than the least that passes, with the same integer bits."""
     # A ReLU with any length has no better choice than the fraction bits of its input.
-    relus = [x for x in network.names if x.startswith("act") and network.problem.activation == "relu"]
+    relus = [
+        x for x in network.names if x.startswith("act") and network.problem.activation == "relu"
+    ]
     tied = relus if any_length else []
     free = [word for word in planned if word[0] not in tied]
 

@@ -69,9 +69,11 @@ def _plan(search: DtypeSearch | WordSearch, attempt: Attempt) -> Plan:
     )
     if isinstance(search, WordSearch):
         found = accumulators(reference, attempt.checked.simulations[0].table)
+        precision = attempt.precision
+        rules = {x: precision.rule_for(x, module) for x, module in reference.graph.modules.items()}
         return replace(
             plan,
-            layers=dict(zip(names, search.keys_of(attempt.choice), strict=True)),
+            layers={name: dict(precision.layers[rule]) for name, rule in rules.items() if rule},
             accumulators={names[layer]: each for layer, each in found.items()},
             margin=search.margin(attempt),
         )

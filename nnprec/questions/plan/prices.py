@@ -83,18 +83,13 @@ class StepVariances:
 def step_variances(
     reference: ReferenceModel, tables: Sequence[Table], goals: list[Goal], among: int
 ) -> StepVariances:
-    """On the first so many evaluations.
-
-    Overflows are not priced: one would spoil the price of all that follows it.
-    """
-    roomy = [replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables]
-
+    """On the first so many evaluations."""
     ranking = len(goals) > _MOST_GOALS  # to keep those that are hardest to meet
 
     @cache
     def priced(point: int) -> list[Prediction]:
         at, stage = reference.points[point], "Pricing layers"
-        return predict(reference, roomy, pricing=at, forward=ranking, among=among, stage=stage)
+        return predict(reference, tables, pricing=at, forward=ranking, among=among, stage=stage)
 
     first = priced(goals[0].point)
     worst = np.max([prediction.relative_errors for prediction in first], axis=0)
@@ -115,9 +110,13 @@ def step_variances(
 def price(
     reference: ReferenceModel, tables: Sequence[Table], goals: list[Goal], among: int
 ) -> Prices:
-    """Of each layer in each table's dtype. Those that would overflow are ruled out."""
+    """Of each layer in each table's dtype.
+
+    Overflows are ruled out, not priced: one would spoil the price of all that follows it.
+    """
     graph, program = reference.graph, reference.program
-    steps = step_variances(reference, tables, goals, among)
+    roomy = [replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables]
+    steps = step_variances(reference, roomy, goals, among)
     variances = np.zeros((len(graph.layers), len(tables), len(steps.goals)))
     for index, prices in steps.own.items():
         variances[graph.nodes[index].layer] += prices

@@ -9,6 +9,8 @@ import numpy as np
 from nnprec.numerics.arrays import Array
 from nnprec.questions.plan.prices import Choice, Prices
 
+ANY = -1  # in a choice that was tried: another dtype here alone makes no new choice
+
 _GAP = 1e-3
 _NODES = 2000  # a limit in work, not in time, so that the answer is the same everywhere
 _TIDINESS = 1e-2  # of the least cost, spread over the layers: worth paying for a shorter plan
@@ -71,7 +73,8 @@ def cheapest(prices: Prices, limits: Array, tried: Iterable[Choice]) -> Choice |
         felt = (load[goal] * pick for load, pick in terms if load[goal] > 1e-8)
         solver.addConstr(solver.qsum(felt) <= 1)
     for choice in tried:
-        solver.addConstr(solver.qsum(map(list.__getitem__, picks, choice)) <= layers - 1)
+        same_picks = [row[dtype] for row, dtype in zip(picks, choice, strict=True) if dtype != ANY]
+        solver.addConstr(solver.qsum(same_picks) <= len(same_picks) - 1)
     solver.run()
     if not solver.getSolution().value_valid:
         return None

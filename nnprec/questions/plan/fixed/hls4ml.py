@@ -72,7 +72,7 @@ def hls_config(
         size = {"TableSize": layer.lookup.entries} if layer.lookup else {}
         layers[_hls_layer_name(layer)] = {"Precision": types, **size}
     integer = max(x.integer_bits for x in formats) + 1  # a sign for the unsigned
-    fraction = max(x.bits - x.integer_bits for x in formats)
+    fraction = max(x.fraction_bits for x in formats)
     config = {
         "Model": {"Precision": f"ap_fixed<{integer + fraction},{integer}>", "ReuseFactor": 1},
         # Each converter names the input in its own way.

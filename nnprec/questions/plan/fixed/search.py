@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -12,6 +12,7 @@ import numpy as np
 from nnprec.graph.nodes import Role
 from nnprec.measure.errors import ErrorStats
 from nnprec.measure.measurement import measure
+from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import Precision
@@ -26,12 +27,13 @@ from nnprec.questions.plan.goals import Goal, digits_between, goals_of
 from nnprec.questions.plan.prices import Choice, Prices, step_variances
 from nnprec.questions.plan.results import Margin
 from nnprec.questions.plan.search import Attempt, Search, planned_on
-from nnprec.questions.plan.solver import cheapest
+from nnprec.questions.plan.solver import ANY, cheapest
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
 
 _SIMULATIONS = 12  # of mixes
 _WORTH_TRYING = 0.995  # of the best plan's bytes
+_LAST_HOPES = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3)  # digits past what the best plan has to spare
 
 
 class WordSearch(Search):
@@ -45,20 +47,17 @@ class WordSearch(Search):
     def run(self) -> Attempt:
         longest = (len(self._request.lengths) - 1,) * len(self._words.free)
         while len(self.attempts) < _SIMULATIONS:
-            proposals = (cheapest(self.prices, x, self._tried()) for x in self._limits())
+            proposals = (cheapest(self.prices, x, self._ruled_out()) for x in self._limits())
             choice = next(filter(self._is_worth_trying, proposals), None)
             if not self.best and (choice is None or len(self.attempts) == _SIMULATIONS - 1):
                 choice = longest
             if choice is None or choice in self._tried():
                 break
             self._simulate(choice)
-        if self.best:
-            self._find_uniform()
-        return self._nearest()
-
-    def keys_of(self, choice: Choice) -> list[dict[str, str]]:
-        """Each layer's."""
-        return self._keys(self._formats(choice))
+        if not self.best:
+            return self._nearest()
+        self._find_uniform()
+        return min(filter(None, (self.best, self.uniform)), key=lambda attempt: attempt.run.bytes)
 
     def precision_of(self, choice: Choice) -> Precision:
         return self._precision(self._formats(choice))
@@ -87,9 +86,9 @@ class WordSearch(Search):
         keys = self._keys(formats)
         usual = Counter(each["storage"] for each in keys).most_common(1)[0][0]
         globs = map(self._globs.literal, self.reference.graph.modules)
-        return Precision(
-            {"dtype": usual, **self._request.keys}, dict(zip(globs, keys, strict=True))
-        )
+        # A name is also a glob for the layers under it, so the more general rules come first.
+        rules = sorted(zip(globs, keys, strict=True), key=lambda x: -len(self._globs.matched(x[0])))
+        return Precision({"dtype": usual, **self._request.keys}, dict(rules))
 
     def _price(self, budget: Budget) -> Prices:
         """Each free word at each length, with the words that follow it."""
@@ -119,6 +118,24 @@ class WordSearch(Search):
         barred = {place: x for place, x in barred.items() if place[1] < len(lengths) - 1}
         holds = np.ones((len(lengths), len(lengths)), bool)  # inputs are read as they were written
         return Prices(steps.goals, bytes, np.nan_to_num(variances, nan=np.inf), {}, holds, barred)
+
+    def _limits(self) -> Iterator[Array]:
+        """Then bolder ones still: a worst error strays further from its price than digits do."""
+        yield from super()._limits()
+        if best := self.best:
+            level = self.prices.variance(best.choice) * 100 ** best.spares.clip(max=20)
+            yield from (np.maximum(level, 1e-300) * 100**hope for hope in _LAST_HOPES)
+
+    def _ruled_out(self) -> list[Choice]:
+        """After a miss, lengthening only words that add less error than it was off by is no use."""
+        found = []
+        for attempt in self.attempts:
+            choice, goal = np.array(attempt.choice), attempt.spares.argmin()
+            parts = self.prices.variances[np.arange(len(choice)), choice, goal]
+            order, excess = np.argsort(parts)[:-1], 1 - 100 ** min(attempt.spare, 0)
+            choice[order[parts[order].cumsum() < excess * parts.sum()]] = ANY
+            found.append(tuple(choice.tolist()))
+        return found
 
     def _is_worth_trying(self, choice: Choice | None) -> bool:
         if choice is None or self.best is None:

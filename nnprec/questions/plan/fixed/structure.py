@@ -50,16 +50,6 @@ def never_negative(graph: Graph) -> set[int]:
     return found
 
 
-def within_one(graph: Graph) -> set[int]:
-    """The nodes that a tanh, a sigmoid or a softmax bounds."""
-    found: set[int] = set()
-    for node in graph.nodes:
-        keeping = node.op in ("cast", *MOVEMENT) and found.issuperset(_values(node))
-        if keeping or node.op == "tanh" or Trait.PROBABILITY in node.traits:
-            found.add(node.index)
-    return found
-
-
 def stored_in(graph: Graph, role: Role) -> dict[int, list[Node]]:
     """Each layer's casts of that role."""
     found: dict[int, list[Node]] = defaultdict(list)

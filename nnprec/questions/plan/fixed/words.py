@@ -1,22 +1,22 @@
 """The words whose lengths a plan chooses, and the format that a length gives each."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nnprec.diagnose.ranges import peak_at
+from nnprec.diagnose.fixed_formats import is_bounded
+from nnprec.diagnose.ranges import FIXED_HEADROOM, peak_at
 from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.formats import Format, fixed_point
+from nnprec.precision.keys import Keys
 from nnprec.questions.plan.fixed.request import WordRequest
 from nnprec.questions.plan.fixed.structure import (
     exact_layers,
     never_negative,
     sources_of,
     stored_in,
-    within_one,
 )
 from nnprec.reference.model import ReferenceModel
-
-_ROOM = 2  # results may be this many times larger than any that was seen
 
 Word = tuple[int, str]  # a layer, and its key: `storage` or `weights`
 
@@ -43,12 +43,8 @@ class Range:
     def keeping(self, fraction_bits: int, lengths: Sequence[int]) -> Format:
         """The shortest that has so many fraction bits, or else the longest."""
         formats = [self.format(bits) for bits in lengths]
-        enough = (x for x in formats if self.fits(x) and _fraction_of(x) >= fraction_bits)
+        enough = (x for x in formats if self.fits(x) and x.fraction_bits >= fraction_bits)
         return next(enough, formats[-1])
-
-
-def _fraction_of(format: Format) -> int:
-    return format.bits - format.integer_bits
 
 
 class Words:
@@ -60,7 +56,7 @@ class Words:
         graph = reference.graph
         self._lengths, self._sources = request.lengths, sources_of(graph)
         self._exact = exact_layers(graph)
-        self.ranges = _ranges(reference, peaks, wrap=request.keys.get("overflow") == "wrap")
+        self.ranges = _ranges(reference, peaks, request.keys)
         self.free = [word for word in self.ranges if not self._follows(word)]
 
     def _follows(self, word: Word) -> bool:
@@ -76,8 +72,8 @@ class Words:
         """Of every word, from the lengths of the free ones."""
         found = {x: self.ranges[x].format(bits) for x, bits in zip(self.free, lengths, strict=True)}
         for word in filter(self._follows, self.ranges):
-            read = (found[layer, "storage"] for layer in self._sources[word[0]])
-            found[word] = self.ranges[word].keeping(max(map(_fraction_of, read)), self._lengths)
+            read = (found[layer, "storage"].fraction_bits for layer in self._sources[word[0]])
+            found[word] = self.ranges[word].keeping(max(read), self._lengths)
         return found
 
     def single(self, bits: int) -> Format | None:
@@ -86,20 +82,25 @@ class Words:
         return format if all(x.fits(format) for x in self.ranges.values()) else None
 
 
-def _ranges(reference: ReferenceModel, peaks: Mapping[int, float], wrap: bool) -> dict[Word, Range]:
+def _ranges(reference: ReferenceModel, peaks: Mapping[int, float], keys: Keys) -> dict[Word, Range]:
     graph = reference.graph
     weights, parameters = stored_in(graph, Role.WEIGHTS), stored_in(graph, Role.PARAMETER)
-    positive, bounded = never_negative(graph), within_one(graph)
+    positive, wrap = never_negative(graph), keys.get("overflow") == "wrap"
+    inner: dict[int, list[Node]] = defaultdict(list)  # the steps that the keys put in `storage`
+    if "storage" in map(keys.get, ("operands", "compute", "accumulate")):
+        for node in reference.program.live:
+            inner[node.layer] += [node] * (not node.constant and not node.integer)
 
     def peak(nodes: Sequence[Node]) -> float:
         return max((peak_at(reference, peaks, node) for node in nodes), default=0.0)
 
     ranges: dict[Word, Range] = {}
     for number, layer in enumerate(graph.layers):
-        alone = bool(layer.results) and not parameters[number]  # a bias shares the format
+        results = [graph.nodes[index] for index in layer.results]
+        alone = bool(results) and not (parameters[number] or inner[number])  # in the format
         signed = not (alone and positive.issuperset(layer.results))
-        reach = _ROOM * peak([graph.nodes[index] for index in layer.results])
-        if alone and bounded.issuperset(layer.results):
+        reach = FIXED_HEADROOM * peak([*results, *inner[number]])
+        if alone and all(is_bounded(graph, node) for node in results):
             ranges[number, "storage"] = Range(1.0, signed, bounded=not wrap)
         else:
             ranges[number, "storage"] = Range(max(reach, peak(parameters[number])), signed)
