@@ -7,7 +7,6 @@ import pytest
 import nnprec
 from nnprec.cli import main
 from nnprec.questions.plan.fixed.margin import growth
-from tests.analysis.networks import write
 
 LIMIT = {"max_abs_error": 0.02}
 RANDOM = np.random.default_rng(0)
@@ -177,8 +176,11 @@ def test_the_margin_covers_errors_whose_size_varies(values):
 )
 def test_bad_input_is_refused(tmp_path, monkeypatch, capsys, options, message):
     monkeypatch.chdir(tmp_path)
-    path = write(tmp_path, input={"shape": 4}, layers=[{"type": "dense", "units": 3}, "softmax"])
-    assert main(["plan", str(path), "--min-digits", "2", *options.split()]) == 2
+    (tmp_path / "n.yaml").write_text(
+        "{input: {shape: 4}, layers: [{type: dense, units: 3}, softmax]}"
+    )
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", "n.yaml", "--min-digits", "2", *options.split()])
     assert message in " ".join(capsys.readouterr().err.split())
 
 

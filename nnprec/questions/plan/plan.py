@@ -105,7 +105,11 @@ def _wide(search: DtypeSearch, attempt: Attempt, layer: int, called: str) -> Wid
         return None
     other = max(cheaper, key=lambda dtype: (costs[dtype], -prices.variances[layer, dtype].sum()))
     name, size = search.tables[other].precision.dtype, prices.barred.get((layer, other))
-    if size is None:
+    if search.best and search.best.choice[layer] != own:
+        reason = (
+            f"{search.tables[search.best.choice[layer]].precision.dtype} leaves little headroom"
+        )
+    elif size is None:
         changed = (*choice[:layer], other, *choice[layer + 1 :])
         before = prices.variance(choice)
         growth = (prices.variance(changed) / np.where(before > 0, before, np.inf)).max()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,6 +61,7 @@ def hls_config(
 ) -> str:
     """What hls4ml adds, such as a transpose, takes the model's default, which holds any value."""
     resolved = resolve_layers(graph, precision)
+    modules = Counter(graph.modules.values())
     layers: dict[str, Any] = {}
     formats = [keys.storage for keys in resolved]
     for layer, keys in zip(graph.layers[1:], resolved[1:], strict=True):
@@ -70,7 +72,7 @@ def hls_config(
             types["accum"] = f"ap_fixed<{width.bits},{width.bits - width.fraction_bits}>"
             formats.append(keys.weights)
         size = {"TableSize": layer.lookup.entries} if layer.lookup else {}
-        layers[_hls_layer_name(layer)] = {"Precision": types, **size}
+        layers[_hls_layer_name(layer, modules)] = {"Precision": types, **size}
     integer = max(x.integer_bits for x in formats) + 1  # a sign for the unsigned
     fraction = max(x.fraction_bits for x in formats)
     config = {
@@ -94,6 +96,7 @@ def _type(rounding: Rounding) -> str:
     return f"{kind}<{format.bits},{format.integer_bits},{_MODES[rounding.mode]},{overflow}>"
 
 
-def _hls_layer_name(layer: Layer) -> str:
+def _hls_layer_name(layer: Layer, modules: Counter[str]) -> str:
     """As torch.fx names a module: `net.0` is `net_0`, and `0` is `_0`."""
-    return re.sub(r"^(?=\d)|\W", "_", layer.name)
+    name = layer.module if layer.module and modules[layer.module] == 1 else layer.name
+    return re.sub(r"^(?=\d)|\W", "_", name)
