@@ -1,4 +1,6 @@
-# A small regressor for a microcontroller or an FPGA, whose output may be off by 0.05 degrees.
+# A regressor for firmware: plan its fixed-point formats.
+#
+# Its output may be off by 0.05 degrees.
 #
 #   nnprec plan net.yaml --dtype fixed --out plan.yaml       the narrowest format for each layer
 #   nnprec plan net.yaml --dtype fixed --word-lengths 8,16   only a processor's own types

@@ -82,7 +82,7 @@ def plan(
         "plan": found.plan,
         "violations": found.violations,
         "precision": found.precision,
-        "fixed": fixed,
+        "fixed_point": fixed,
     }
     return task.finish(Planning(**vars(found.report), **extras, budget=gate.terms()))
 

@@ -33,7 +33,7 @@ class Planning(Analysis):
     budget: list[str]
     violations: list[Violation]
     precision: SkipJsonSchema[Precision]  # the rules that `out` writes, for use as `precision=`
-    fixed: SkipJsonSchema[bool] = False  # formats were chosen, rather than dtypes
+    fixed_point: bool = False  # formats were chosen, rather than dtypes
 
     def document(self, everything: bool = False) -> Document:
         (run,), plan = self.runs, self.plan
@@ -41,11 +41,11 @@ class Planning(Analysis):
         notices = [notice(self, each) for each in grave[: None if everything else 3]]
         if plan is None:
             missed = [Paragraph(sentence(miss.message)) for miss in self.violations if miss.value]
-            what = "fixed-point plan" if self.fixed else "mix of these dtypes"
+            what = "fixed-point plan" if self.fixed_point else "mix of these dtypes"
             verdict = Answer(f"No {what} meets {listed(self.budget)}.", "bad")
             best = Paragraph(f"The best that was reached: {answer(self, run).text}")
             return [verdict, best, *missed, *notices, *self.closing(everything, False)]
-        if self.fixed:
+        if self.fixed_point:
             formats, abridged = format_table(run, plan, everything)
             verdict = Answer(fixed_verdict(run, plan), "good")
             proof = Paragraph(self._proof(plan))
