@@ -115,7 +115,7 @@ class Task:
 
     def refuse_unfit_for_verdict(self) -> None:
         """One would say nothing of the user's text, or leave out all that the weights have lost."""
-        if self.job.model.own_text:
+        if self.job.model.text == "own":
             cause = "a verdict needs text like that which the model will see"
             raise UserError(cause, place=self.job.place, hint="give some with --text FILE")
         if self.job.model.quantised:

@@ -69,7 +69,7 @@ class Model:
     quantised: bool = False  # the file holds quantised weights or activations
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
-    own_text: bool = False  # the samples are sentences of ours, since the user gave none
+    text: Literal["given", "own"] | None = None  # if we made, and padded, the samples from text
     recorded: bool = False  # the inputs have their noise already, in the reference too
 
     @property

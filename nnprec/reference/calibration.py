@@ -16,6 +16,7 @@ from nnprec.numerics.norms import all_finite
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import Table, build_table, calibrated_nodes, scale_peak
 from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.padding import Padding
 from nnprec.reference.runner import ReferenceRunner
 
 
@@ -61,25 +62,37 @@ class Calibration:
         if nodes := nodes - self._peaks.keys():
             self._peaks |= dict.fromkeys(nodes, np.zeros(()))
             self._executor.announce("Calibrating")
-            evaluate(program.constants, partial(_recording, nodes, self._peaks), {}, keep=())
+            evaluate(program.constants, partial(_recording, nodes, {}, self._peaks), {}, keep=())
             model = replace(self._model, samples=calibration_samples(self._model))
-            job = partial(_peaks_in, ReferenceRunner(program, FLOAT64), nodes)
+            # Padding that is in the user's own arrays would be calibrated on, but not ours.
+            padding = Padding(model, nodes if model.text else ())
+            job = partial(_peaks_in, ReferenceRunner(program, FLOAT64), nodes, padding)
             batches = program.batches(model.evaluations) * (not nodes <= program.frozen)
             for seen in self._executor.map(job, model, program, batches, "Calibrating"):
                 self._peaks |= {i: np.maximum(self._peaks[i], x) for i, x in seen.items()}
         return [build_table(graph, precision, self._peaks) for precision in precisions]
 
 
-def _peaks_in(runner: ReferenceRunner, nodes: set[int], batch: Batch) -> dict[int, Array]:
+def _peaks_in(
+    runner: ReferenceRunner, nodes: set[int], padding: Padding, batch: Batch
+) -> dict[int, Array]:
     seen: dict[int, Array] = {}
     given = {index: FLOAT64.lift(x) for index, x in batch.feed().items()}
-    evaluate(runner.program.live, partial(_recording, nodes, seen), given, (), runner.constants)
+    step = partial(_recording, nodes, padding.find(given), seen)
+    evaluate(runner.program.live, step, given, (), runner.constants)
     return seen
 
 
-def _recording(nodes: set[int], peaks: dict[int, Array], node: Node, args: list[Array]) -> Array:
+def _recording(
+    nodes: set[int],
+    padded: Mapping[int, Array],
+    peaks: dict[int, Array],
+    node: Node,
+    args: list[Array],
+) -> Array:
     if node.index in nodes:
-        peaks[node.index] = _static_peak(node, args[0])
+        value = np.where(padded[node.index], 0.0, args[0]) if node.index in padded else args[0]
+        peaks[node.index] = _static_peak(node, value)
     return args[0] if node.role == Role.WEIGHTS else FLOAT64.step(node, args)
 
 

@@ -7,7 +7,7 @@ flat index i lies at the position (i // s) % length.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -20,17 +20,19 @@ MASK_INPUT, DECODER_MASK_INPUT = "attention_mask", "decoder_attention_mask"
 
 
 class Padding:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, nodes: Collection[int] | None = None) -> None:
+        """In the outputs, unless other `nodes` are given."""
         self._graph = graph = model.graph
+        nodes = graph.outputs.values() if nodes is None else nodes
         names = (name for name in (MASK_INPUT, DECODER_MASK_INPUT) if name in graph.inputs)
         self._masks = [
-            (mask, _output_strides(model, mask))
+            (mask, _sequence_strides(model, mask, nodes))
             for mask in (graph.nodes[graph.inputs[name]] for name in names)
             if mask.size and mask.shape and mask.size == graph.rows * mask.shape[-1]
         ]
 
     def find(self, feed: Mapping[int, Array]) -> dict[int, Array]:
-        """By output node, for one batch."""
+        """By node, for one batch."""
         found: dict[int, Array] = {}
         for mask, strides in self._masks:
             for index, where in self._padded(feed[mask.index].real, mask.shape[-1], strides):
@@ -50,7 +52,7 @@ class Padding:
             yield index, np.broadcast_to(padded, shape).reshape(-1, *node.shape)
 
 
-def _output_strides(model: Model, mask: Node) -> dict[int, int]:
+def _sequence_strides(model: Model, mask: Node, nodes: Collection[int]) -> dict[int, int]:
     graph, length = model.graph, mask.shape[-1]
     inputs = (graph.nodes[index] for index in graph.inputs.values())
     aligned = {x.index for x in inputs if x.size and x.shape[: len(mask.shape)] == mask.shape}
@@ -64,7 +66,7 @@ def _output_strides(model: Model, mask: Node) -> dict[int, int]:
         if not strides[index] and padded.intersection(token_inputs(model, name)):
             strides[index] = {graph.nodes[index].shape[-1]}
     # Of an attention map's two axes, the queries' comes first. The batch must lie outside it.
-    found = {index: max(strides[index]) for index in graph.outputs.values() if strides[index]}
+    found = {index: max(strides[index]) for index in nodes if strides[index]}
     return {
         index: stride
         for index, stride in found.items()

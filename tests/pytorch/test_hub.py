@@ -85,6 +85,22 @@ def test_padding_does_not_change_the_figures(llama, report):
     assert report.runs[0].output.kl_divergence == pytest.approx(kl, rel=0.01)
 
 
+def test_padding_sets_no_static_scale(folder):
+    """The pad token is made to stand out. Only beside the long line is there any padding."""
+    module = built("LlamaForCausalLM")
+    module.model.embed_tokens.weight.data[0, 0] = 100
+    module.config.pad_token_id = 0
+    (other := folder / "other.txt").write_text("a cat")
+
+    def loss(*lines):
+        options = {"text": lines, "calibration": other, "dtype": "int8"}
+        kl = nnprec.analyze(name, **options).runs[0].output.kl_divergence
+        return kl * sum(tokens(line).numel() for line in lines)
+
+    name, short, long = saved(module, folder), "a dog", "a dog sat"
+    assert loss(short, long) == pytest.approx(loss(short) + loss(long), rel=1e-3)
+
+
 def test_a_classifier_with_no_pad_token_reads_each_line_s_last_token(tmp_path):
     saved(built("LlamaForSequenceClassification", num_labels=8), tmp_path)
     module = transformers.LlamaForSequenceClassification.from_pretrained(tmp_path)

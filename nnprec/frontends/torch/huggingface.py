@@ -80,7 +80,7 @@ def described(found: Model, prepared: Prepared) -> Model:
         output_kinds={name: kind for name in vectors if (kind := _kind(name, module.config))},
         tokens=tokens if tokens in graph.inputs else None,
         assumptions=(*prepared.notes, *rest),
-        own_text=prepared.reads_text and prepared.input.text is None,
+        text=("given" if prepared.input.text else "own") if prepared.reads_text else None,
     )
 
 
