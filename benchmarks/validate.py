@@ -17,7 +17,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import nnprec
-from benchmarks import modules
+from benchmarks import real_models
 from benchmarks.hardware.comparison import GOAL, compare_cpu, print_table
 from benchmarks.models import fetch
 from benchmarks.perceptron import probabilities
@@ -198,9 +198,9 @@ def pytorch_checks() -> Iterator[Check]:
 
 
 def module_checks(name: str) -> Iterator[Check]:
-    for x in modules.outcomes(name):
-        yield near(f"{x.dtype}, against PyTorch", x.digits, x.real_digits, modules.DIGITS_GAP)
-        wanted = f"{x.real_kl:.2e} ± {modules.KL_GAP:.0%}"
+    for x in real_models.outcomes(name):
+        yield near(f"{x.dtype}, against PyTorch", x.digits, x.real_digits, real_models.DIGITS_GAP)
+        wanted = f"{x.real_kl:.2e} ± {real_models.KL_GAP:.0%}"
         yield Check(f"{x.dtype}, KL", f"{x.kl:.2e}", wanted, x.kl_met)
         errors = ", ".join(x.errors) or "none"
         yield Check(f"{x.dtype}, errors", errors, "none, if it is healthy", x.errors_met)
@@ -211,7 +211,7 @@ PARTS: Mapping[str, Callable[[], Iterator[Check]]] = {
     **{name: partial(model_checks, name) for name in MODELS},
     "t5-plan": plan_checks,
     "pytorch": pytorch_checks,
-    **{f"torch-{name}": partial(module_checks, name) for name in modules.CASES},
+    **{f"torch-{name}": partial(module_checks, name) for name in real_models.CASES},
 }
 
 

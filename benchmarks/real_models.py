@@ -1,6 +1,6 @@
 """Holds `hf:` models and modules against PyTorch really running in each dtype, on this CPU.
 
-Usage: python -m benchmarks.modules [NAME ...]. Exits with 1 if any run misses.
+Usage: python -m benchmarks.real_models [NAME ...]. Exits with 1 if any run misses.
 
 PyTorch gets each line by itself, with no padding, and shares no code with nnprec.
 """
