@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nnprec.graph.tensor import Tensor, concat
-from nnprec.ops.arithmetic import is_infinite
-from nnprec.ops.softmax import logsumexp
 from nnprec.ops.windows import pad
 
 
@@ -30,14 +28,6 @@ def product(x: Tensor) -> Tensor:
         x = pad(x, [(0, x.shape[0] % 2)], 1)
         x = x[::2] * x[1::2]
     return x.moveaxis(0, -1)
-
-
-def guarded_logsumexp(x: Tensor) -> Tensor:
-    """Shifting by an infinite maximum would give NaN, where the answer is that maximum."""
-    x = padded(x, -math.inf)
-    largest = x.max()
-    infinite = is_infinite(largest)
-    return infinite.select(largest, logsumexp(infinite.select(0.0, x)))
 
 
 def running_products(x: Tensor) -> Tensor:

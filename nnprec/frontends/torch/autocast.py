@@ -3,7 +3,7 @@
 That is done in PyTorch's dispatcher, and so reaches the operators that other functions call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -36,31 +36,42 @@ _FLOAT32 = """
 _WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
 """
-CUDA_POLICY = {
-    name: rule
-    for rule, names in (("narrow", _NARROW), ("float32", _FLOAT32), ("widest", _WIDEST))
-    for name in names.split()
-}
-# Real runs narrow these further in, where a trace does not go: in cuDNN, oneDNN or a convolution.
-_HIDDEN = "lstm.input gru.input rnn_tanh.input rnn_relu.input conv1d.padding conv2d.padding"
-_HIDDEN += " conv3d.padding"
+
+
+def _policy(**lists: str) -> dict[str, str]:
+    return {name: rule for rule, names in lists.items() for name in names.split()}
+
+
+CUDA_POLICY = _policy(narrow=_NARROW, float32=_FLOAT32, widest=_WIDEST)
+# A trace keeps these whole, and so would miss the listed operators that they call.
+_RECURRENT = "lstm.input gru.input rnn_tanh.input rnn_relu.input"
+_HIDDEN_ON_CPU = _policy(narrow=f"{_RECURRENT} bilinear einsum", float32="pad")
+_HIDDEN_ON_CUDA = _policy(
+    narrow="conv1d.padding conv2d.padding conv3d.padding",
+    float16=_RECURRENT,  # cuDNN's, even under autocast to bfloat16
+    float32=" ".join(["square", *(f"{x}.vec" for x in _FLOAT32.split() if "upsample" in x)]),
+)
 _KEY = "AutocastCPU"
 
 
 @contextmanager
-def autocast(dtype: Any, cuda: bool) -> Iterator[None]:
-    """CUDA's flag is raised too, so that code which lowers it for a region is seen to."""
+def autocast(dtype: Any, cuda: bool, composites: Iterable[Any] = ()) -> Iterator[None]:
+    """CUDA's flag is raised too, so that code which lowers it for a region is seen to.
+
+    The `composites` are split here. Export would split them later, where autocast is off.
+    """
     before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-    policy = dict.fromkeys(_HIDDEN.split(), "narrow") | (CUDA_POLICY if cuda else {})
-    on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key(_KEY) if cuda else ()
+    on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key(_KEY)
+    kernels = dict.fromkeys(on_cpu if cuda else (), torch.library.fallthrough_kernel)
+    kernels |= {x.name(): x.decompose for x in composites if cuda or x.name() not in on_cpu}
+    for name, rule in (CUDA_POLICY | _HIDDEN_ON_CUDA if cuda else _HIDDEN_ON_CPU).items():
+        kernels[f"aten::{name}"] = partial(_run, name, rule, cuda)
     try:
         torch.set_autocast_enabled("cuda", cuda)
         torch.set_autocast_dtype("cuda", dtype)
         with torch.library._scoped_library("aten", "IMPL") as library:
-            for name, rule in policy.items():
-                library.impl(name, partial(_run, name, rule, cuda), _KEY)
-            for name in {x.removeprefix("aten::") for x in on_cpu if "aten::" in x} - {*policy}:
-                library.impl(name, torch.library.fallthrough_kernel, _KEY)
+            for name in filter(lambda x: x.startswith("aten::"), kernels):
+                library.impl(name, kernels[name], _KEY)
             with torch.autocast("cpu", dtype, cache_enabled=False):
                 yield
     finally:
@@ -70,16 +81,24 @@ def autocast(dtype: Any, cuda: bool) -> Iterator[None]:
 
 def _run(name: str, rule: str, cuda: bool, /, *args: Any, **kwargs: Any) -> Any:
     packet, _, overload = name.partition(".")
-    dtype = torch.get_autocast_dtype("cpu")
     wide = any(torch.is_tensor(x) and x.dtype == torch.float32 for x in tree_leaves(args))
-    if rule == "float32" or (rule == "widest" and wide):
-        dtype = torch.float32
+    rule = ("float32" if wide else "narrow") if rule == "widest" else rule
+    dtype = torch.get_autocast_dtype("cpu") if rule == "narrow" else getattr(torch, rule)
 
     def cast(x: Any) -> Any:
         return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
     with torch._C._ExcludeDispatchKeyGuard(keys):
-        if torch.is_autocast_enabled("cuda") or not cuda:
+        if torch.is_autocast_enabled("cuda") if cuda else _reaches_a_list(name, args):
             args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
         return getattr(getattr(torch.ops.aten, packet), overload or "default")(*args, **kwargs)
+
+
+def _reaches_a_list(name: str, args: Any) -> bool:
+    """On a CPU, an einsum calls bmm only to sum products, and only some paddings are listed."""
+    if name == "einsum":
+        terms, _, kept = args[0].partition("->")
+        summed = {letter for letter in terms if letter.isalpha() and letter not in kept}
+        return any(sum(x in term for term in terms.split(",")) > 1 for x in summed)
+    return name != "pad" or (len(args) > 2 and args[2] in ("reflect", "replicate"))

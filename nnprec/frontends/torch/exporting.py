@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
     contextmanager,
@@ -42,23 +42,24 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
     policy = AUTOCAST.get(mode.removesuffix(ON_CPU))
     dtype = None if mode == DECLARED else getattr(torch, "float32" if policy else mode)
     examples = tuple(_example(x, dtype or _own_type(model)) for x in inputs.values())
-    context: AbstractContextManager[None] = nullcontext()
-    if policy:
-        context = autocast(getattr(torch, policy), cuda=not mode.endswith(ON_CPU))
+
+    def context(composites: Iterable[Any] = ()) -> AbstractContextManager[None]:
+        cuda = not mode.endswith(ON_CPU)
+        return autocast(getattr(torch, policy), cuda, composites) if policy else nullcontext()
+
     with _TURN, _quiet(), torch.no_grad(), torch.random.fork_rng([]), _unfused():
         try:
             stand_in = StandIn(model, [*inputs], dtype, record)
-            with context:
+            with context():
                 program = torch.export.export(stand_in, examples, strict=False)
-                drop_unseen_writes(program)
-                if not all(map(is_understood, _operators(program))):
+            drop_unseen_writes(program)
+            if not all(map(is_understood, _operators(program))):
+                with context(filter(_is_composite, _decompositions())):
                     program = program.run_decompositions(dict(_decompositions()))
         except UserError:
             raise
         except Exception as error:
-            by_value = "data-dependent" in str(error).lower() or "DataDependent" in repr(
-                type(error)
-            )
+            by_value = "DataDependent" in type(error).__name__
             where = "" if mode == base_mode(model) else f" in {mode}"
             hint = _VALUE_HINT if by_value else where and "choose other dtypes with --dtype"
             raise model.failure(f"the model cannot be traced{where}", error, hint or None) from None
@@ -79,6 +80,11 @@ def _example(like: Result, floats: Any) -> Any:
 def _operators(program: Any) -> Iterator[Any]:
     for module in program.graph_module.modules():
         yield from (node.target for node in module.graph.nodes if node.op == "call_function")
+
+
+def _is_composite(operator: Any) -> bool:
+    """Whether eager PyTorch, too, runs it as other operators."""
+    return bool(torch._export.utils._is_cia_op(operator))
 
 
 @cache

@@ -65,6 +65,7 @@ class TorchLowering(Importer):
         self._formats: list[Formats] = []  # by step
         self._operators: list[str] = []
         self._made: dict[Hashable, str] = {}  # the names of casts and choices
+        self._by_mode: set[int] = set()  # the nodes that some modes round and others do not
         self._names: set[str] = set()  # of parameters and buffers
         self._constants: list[tuple[Kernel, list[Tensor]]] = []  # that meet the samples
         for number, step in enumerate(steps):
@@ -135,6 +136,7 @@ class TorchLowering(Importer):
             self._add_leaf(f"{number}:0", kernel, formats)
             return
         self.forks += [kernel] * (self._base not in step)
+        first = len(self.builder.nodes)
         alike = zip(*(values_in((*k.arguments.values(),)) for k in kernels.values()), strict=True)
         values = [dict(zip(kernels, x, strict=True)) for x in alike]
         operands = [self.values[self._operand(x, (kernel.module, formats))].tensor for x in values]
@@ -146,8 +148,11 @@ class TorchLowering(Importer):
             }
             made = zip(self._lowered(kernel, arguments), kernel.results, strict=False)
             stored = [(self._stored(y, x, kernel) if y and x else None, x) for y, x in made]
+        self._note_roundings(first)
         for position, (y, result) in enumerate(stored):
-            if y and result:
+            if y and result and y.node.index in self._by_mode:
+                self.values[f"{number}:{position}"] = TypedTensor(y, result.dtype)
+            elif y and result:
                 self.add_result(f"{number}:{position}", y, result.dtype)
         if any(y and not y.constant for y, _ in stored):
             # arange(batch) as an index only keeps each sample to itself.
@@ -155,6 +160,14 @@ class TorchLowering(Importer):
                 x for x in operands if x.constant and not (x.integer and kernel.kind in _INDEXING)
             ]
             self._constants.append((kernel, [x for x in tensors if not self._is_stored(x)]))
+
+    def _note_roundings(self, first: int) -> None:
+        """Integers such as `arange(n, dtype=x.dtype).long()` differ by mode, so are not folded."""
+        for node in self.builder.nodes[first:]:
+            formats = self.builder.layers[node.layer].formats
+            rounds = node.op == "cast" and len({x.name for x in formats.values()}) > 1
+            if rounds or not self._by_mode.isdisjoint(node.args):
+                self._by_mode.add(node.index)
 
     def _loaded(
         self, kernel: Kernel, formats: Formats, x: Tensor, values: Mapping[str, Value]

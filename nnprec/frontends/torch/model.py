@@ -1,10 +1,10 @@
 """A PyTorch model with the inputs that it takes, and where in the user's code it went wrong."""
 
 import os
-import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from nnprec.errors import UserError
 
 _OURS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}"
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TRACER = str(Path(__file__).with_name("exporting.py"))  # what calls that is not the model
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,10 @@ def failure(doing: str, error: BaseException, place: str, hint: str | None = Non
     return UserError(cause, place=_last_line(frames) or place, hint=hint)
 
 
-def line_in(stack_trace: str) -> str:
-    return _last_line(_FRAME.findall(stack_trace))
+def current_line() -> str:
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+    inside = takewhile(lambda frame: not frame[0].endswith(_TRACER), frames)
+    return _last_line(reversed([*inside]))
 
 
 def _last_line(frames: Iterable[tuple[str, object]]) -> str:

@@ -22,9 +22,9 @@ from nnprec.frontends.torch.kernels import (
     numpy_type,
     values_in,
 )
-from nnprec.frontends.torch.model import TorchModel, line_in
+from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.operators import lowering_of
-from nnprec.frontends.torch.stand_in import ROOT, StandIn
+from nnprec.frontends.torch.stand_in import LINE, ROOT, StandIn
 from nnprec.frontends.torch.writes import IN_PLACE
 from nnprec.numerics.formats import FLOAT32, Format
 
@@ -71,15 +71,15 @@ def read_trace(
     tensors = dict(stand_in.named_parameters(remove_duplicate=False))
     tensors |= dict(stand_in.named_buffers(remove_duplicate=False))
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
-    leaves = []
+    leaves: list[Value | None] = []
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-        if spec.target is None:
+        if spec.kind.name == "TOKEN":  # it orders operators that have side effects
+            leaves.append(None)
+        elif spec.target is None:
             leaves.append(reader.leaf(node, INPUT, {"name": next(names)}))
         else:  # a parameter that is also kept in a list comes as a constant
             tensor = tensors.get(spec.target, program.constants.get(spec.target))
-            leaves.append(
-                reader.stored(node, *stand_in.notes.originals.get(id(tensor), ("", tensor)))
-            )
+            leaves.append(reader.stored(node, *stand_in.notes.original(tensor)))
     specs = program.graph_signature.output_specs
     returned = zip(reader.read(program.graph_module, leaves), specs, strict=True)
     values = [value for value, spec in returned if spec.kind.name == "USER_OUTPUT"]
@@ -203,7 +203,7 @@ class _Reader:
         casts = first.casts if first and view else ()
         if first and view:
             arguments = {**arguments, next(iter(arguments)): replace(first, casts=())}
-        results, line = self._results(node), line_in(node.meta.get("stack_trace") or "")
+        results, line = self._results(node), _line(node)
         format, module = self._format(node, results), self._module(node)
         self.kernels.append(
             Kernel(name, arguments, results, format, module, line, view_of_parameter=view, **fields)
@@ -265,7 +265,11 @@ class _Reader:
             return ""
 
     def _mistake(self, node: Any, cause: str) -> UserError:
-        line = line_in(node.meta.get("stack_trace") or "") or self._model.place
+        line = _line(node) or self._model.place
         return UserError(
             cause + f", in '{self._module(node)}'" * bool(self._module(node)), place=line
         )
+
+
+def _line(node: Any) -> str:
+    return str(node.meta.get("custom", {}).get(LINE, ""))

@@ -10,25 +10,40 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from nnprec.errors import UserError
 from nnprec.frontends.torch.arguments import call, parameters_of
 from nnprec.frontends.torch.experts import fix_routing
-from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.model import TorchModel, current_line
 
 ROOT = "model"  # the attribute that holds the copy
+LINE = "nnprec_line"  # among a node's `custom` notes, which decompositions keep
 
 
 class Notes:
     """What a stand-in learns. Export would undo any change to a module's own attributes."""
 
     def __init__(self) -> None:
-        self.originals: dict[int, tuple[str, Any]] = {}  # names and tensors, by their blanks' ids
+        self._originals: dict[StorageWeakRef, tuple[str, Any]] = {}  # by their blanks' storage
         self.outputs: list[str] = []
         self.recorded: dict[str, Any] = {}  # the modules' outputs
         self._calls = Counter[str]()
+
+    def blank(self, name: str, tensor: Any, floats: Any) -> Any:
+        """What stands for one of the user's tensors."""
+        dtype = (tensor.is_floating_point() and floats) or tensor.dtype
+        blank = torch.empty(tensor.shape, dtype=dtype)
+        self._originals[StorageWeakRef(blank.untyped_storage())] = name, tensor
+        return torch.nn.Parameter(blank, False) if isinstance(tensor, torch.nn.Parameter) else blank
+
+    def original(self, tensor: Any) -> tuple[str, Any]:
+        """The name and the tensor that a blank stands for. Any other has no name."""
+        dense = torch.is_tensor(tensor) and tensor.layout == torch.strided
+        return self._originals.get(dense and StorageWeakRef(tensor.untyped_storage()), ("", tensor))
 
     def record(self, path: str, module: Any, args: Any, returned: Any) -> None:
         """A forward hook. It takes copies, since a later step may change a tensor in place."""
@@ -62,7 +77,7 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *tensors: Any) -> list[Any]:
         inputs = dict(zip(self._inputs, tensors, strict=True))
-        with _Capturing(self._dtype) if self._captures else nullcontext():
+        with _Lines(), _Capturing(self._dtype) if self._captures else nullcontext():
             returned = call(partial(self.model, **self._fixed), self._takes, inputs)
         outputs = named_outputs(returned)
         self.notes.outputs += outputs
@@ -75,8 +90,7 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
             named = (*module.named_parameters(path, False), *module.named_buffers(path, False))
             for name, tensor in named:
                 if id(tensor) not in memo:
-                    memo[id(tensor)] = _blank(tensor, self._dtype)
-                    self.notes.originals[id(memo[id(tensor)])] = name, tensor
+                    memo[id(tensor)] = self.notes.blank(name, tensor, self._dtype)
         attributes = [x for module in model.modules.values() for x in vars(module).values()]
         for tensor in filter(torch.is_tensor, attributes):  # `to` leaves these
             if id(tensor) not in memo:
@@ -99,17 +113,30 @@ def _check(module: Any, path: str, place: str) -> None:
         raise UserError(f"{name} is lazy, and has no weights yet", place=place, hint="call it once")
 
 
-def _blank(tensor: Any, floats: Any) -> Any:
-    blank = torch.empty(tensor.shape, dtype=(tensor.is_floating_point() and floats) or tensor.dtype)
-    return torch.nn.Parameter(blank, False) if isinstance(tensor, torch.nn.Parameter) else blank
-
-
 def _can_copy(value: Any, memo: Mapping[int, Any]) -> bool:
     try:
         copy.deepcopy(value, {**memo})
     except Exception:
         return False
     return True
+
+
+class _Lines(TorchFunctionMode):  # type: ignore[misc]
+    """Gives each node its line. Export's own stack traces have only functions named `forward`."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result, tracing = function(*args, **(kwargs or {})), get_proxy_mode()
+        for node in reversed(tracing.tracer.graph.nodes) if tracing else ():
+            if LINE in node.meta.get("custom", ()):
+                break
+            node.meta["custom"] = {LINE: current_line() if node.op == "call_function" else ""}
+        return result
 
 
 class _Capturing(TorchFunctionMode):  # type: ignore[misc]

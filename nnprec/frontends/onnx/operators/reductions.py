@@ -9,8 +9,10 @@ from nnprec.frontends.onnx.operators.registry import operator
 from nnprec.frontends.shared.dtypes import BOOL, INT64, integer_range
 from nnprec.frontends.shared.registry import Call, Ints
 from nnprec.graph.tensor import Tensor
+from nnprec.ops.arithmetic import is_infinite
 from nnprec.ops.integers import argmax, truncated_divide
-from nnprec.ops.reductions import guarded_logsumexp, joined_last, padded, product, running_products
+from nnprec.ops.reductions import joined_last, padded, product, running_products
+from nnprec.ops.softmax import logsumexp
 from nnprec.ops.windows import pad
 
 
@@ -82,7 +84,11 @@ def ReduceLogSum(x: Tensor, call: Call) -> Tensor:
 
 @_reduction
 def ReduceLogSumExp(x: Tensor, call: Call) -> Tensor:
-    return guarded_logsumexp(x)
+    x = padded(x, -math.inf)
+    # Shifting by an infinite maximum would give NaN, where the answer is that maximum.
+    largest = x.max()
+    infinite = is_infinite(largest)
+    return infinite.select(largest, logsumexp(infinite.select(0.0, x)))
 
 
 @operator(returns=INT64)

@@ -108,6 +108,16 @@ def maximum(a: Tensor, b: Tensor) -> Tensor:
     return a.apply("maximum", b)
 
 
+@operator("prims::fmax")
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    return maximum(a < b, arithmetic.is_nan(a)).select(b, a)
+
+
+@operator("prims::fmin")
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return -fmax(-a, -b)
+
+
 @operator("clamp", "clip", "hardtanh")
 def clamp(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     return arithmetic.clip(x, low, high)

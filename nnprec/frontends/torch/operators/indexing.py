@@ -11,9 +11,10 @@ from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.operators.registry import as_tensor, operator
 from nnprec.graph.tensor import Operand, Tensor, concat
 from nnprec.numerics.arrays import Shape
-from nnprec.ops.arithmetic import is_nan
+from nnprec.ops.arithmetic import at_least, is_nan
 from nnprec.ops.indexing import along, from_start, gather_elements, triangle
-from nnprec.ops.positions import positions
+from nnprec.ops.positions import check_foldable, positions
+from nnprec.ops.reductions import padded
 from nnprec.ops.scatter import scatter
 from nnprec.ops.sorting import descending_positions, top_positions
 from nnprec.ops.windows import pad
@@ -93,6 +94,15 @@ def masked_put(x: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> 
     if others or math.prod(value.shape[: max(value.ndim - rest, 0)]) != 1:
         raise ValueError("a mask must be the only index, and all that it picks must get one value")
     return mask.reshape(*mask.shape, *(1,) * rest).select(x + value if accumulate else value, x)
+
+
+@operator()
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor, *, shape: Shape) -> Tensor:
+    """The places that the mask picks get the source's values, in order."""
+    if not source.node.size:
+        return x
+    counts = mask.broadcast_to(shape).reshape(-1).cumsum()
+    return mask.select(source.reshape(-1).take(counts - 1).reshape(*shape), x)
 
 
 @operator()
@@ -178,6 +188,23 @@ def median(x: Tensor, axis: int | None = None, *_: Any, call: Call) -> list[Tens
     x, axis = (x.reshape(-1), 0) if axis is None else (x.with_rank(1), axis)
     value, index = kthvalue(x, (x.shape[axis] + 1) // 2, axis, True, call=call)
     return [value if x.integer else is_nan(x).max(axis).select(math.nan, value), index]
+
+
+@operator("searchsorted.Tensor", "searchsorted.Scalar")
+def searchsorted(
+    edges: Tensor, x: Operand, *, right: bool = False, side: str | None = None, call: Call
+) -> Tensor:
+    """Counts the edges below each value, and so needs them in no order."""
+    x, lead = as_tensor(x, call), edges.shape[:-1]
+    check_foldable(x.node.size, edges.shape[-1])
+    x, edges = x.reshape(*x.shape, 1), edges.reshape(*lead, *(1,) * bool(lead), edges.shape[-1])
+    below = 1 - (edges > x if right or side == "right" else at_least(edges, x))
+    return padded(below, 0).sum()
+
+
+@operator("bucketize")
+def bucketize(x: Operand, edges: Tensor, *, right: bool = False, call: Call) -> Tensor:
+    return searchsorted(edges, x, right=right, call=call)
 
 
 @operator()

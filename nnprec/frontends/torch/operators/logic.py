@@ -66,7 +66,7 @@ def isfinite(x: Tensor) -> Tensor:
     return 1 - is_nan(x) - is_infinite(x)
 
 
-@operator()
+@operator("signbit", "prims::signbit")
 def signbit(x: Tensor) -> Tensor:
     return (x < 0).apply("maximum", 1.0 / x < 0)  # 1 / -0 is negative
 

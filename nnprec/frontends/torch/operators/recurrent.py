@@ -71,7 +71,7 @@ def _step(
 
 
 _NEVER = frozenset[str]()
-_ONEDNN = _CPU_AUTOCAST | {"bfloat16"}
+_ONEDNN = frozenset({"bfloat16", "autocast-bfloat16" + ON_CPU})
 operator("lstm.input")(partial(_network, recurrent.lstm_cell, _CUDNN | _ONEDNN, _NEVER))
 operator("gru.input")(partial(_network, recurrent.gru_cell, _CUDNN, _CPU_AUTOCAST))
 for _activation in (activations.tanh, activations.relu):

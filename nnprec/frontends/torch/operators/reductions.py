@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from nnprec.frontends.shared.integers import converted
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.operators.registry import operator
-from nnprec.graph.tensor import Tensor
+from nnprec.graph.nodes import Role
+from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops import integers, reductions
-from nnprec.ops.arithmetic import is_nan, is_nonzero
+from nnprec.ops.activations import relu
+from nnprec.ops.arithmetic import is_infinite, is_nan, is_nonzero
+from nnprec.ops.linear import matmul
 from nnprec.ops.reductions import joined_last, padded
 
 Axes = Sequence[int] | int | None  # None, like an empty list, means all
@@ -75,7 +79,15 @@ def every(x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
 
 @operator()
 def logsumexp(x: Tensor, axes: Axes, _: bool) -> Tensor:
-    return reductions.guarded_logsumexp(_terms(x.to_float(), axes))
+    """PyTorch has no kernel for it, and stores each step."""
+    x, store = (
+        padded(_terms(x.to_float(), axes), -math.inf),
+        partial(x.builder.cast, role=Role.RESULT),
+    )
+    largest = x.max()
+    largest = is_infinite(largest).select(0.0, largest)
+    powers = store(store(x - largest).apply("exp"))
+    return store(store(powers.sum()).apply("log")) + largest
 
 
 @operator("var.correction")
@@ -111,6 +123,19 @@ def vector_norm(x: Tensor, order: float | None, axes: Axes = None, *_: Any) -> T
     if order in (0, 1):
         return (abs(x) if order else is_nonzero(x)).sum()
     return abs(x).apply("pow", order).sum().apply("pow", 1 / order)
+
+
+@operator("_cdist_forward")
+def cdist(a: Tensor, b: Tensor, order: float, mode: int | None) -> Tensor:
+    """Past 25 rows PyTorch expands |a - b|^2 into one matrix product, which cancels."""
+    by_product = mode == 1 or (not mode and max(a.shape[-2], b.shape[-2]) > 25)
+    if order == 2 and by_product:
+        ones = (x.builder.literal(1.0).broadcast_to((*x.shape[:-1], 1)) for x in (a, b))
+        left = concat([a * -2, (a * a).sum(), next(ones)], -1)
+        right = concat([b, next(ones), (b * b).sum()], -1)
+        return relu(matmul(left, right.mT)).apply("sqrt")
+    a, b = a.reshape(*a.shape[:-1], 1, a.shape[-1]), b.reshape(*b.shape[:-2], 1, *b.shape[-2:])
+    return vector_norm(a - b, order, -1)
 
 
 @operator()

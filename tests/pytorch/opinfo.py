@@ -1,0 +1,103 @@
+"""Runs PyTorch's own samples of an operator through the front end, and compares in float64."""
+
+import warnings
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from nnprec.engine.evaluate import evaluate
+from nnprec.errors import UserError
+from nnprec.frontends.torch.exporting import trace
+from nnprec.frontends.torch.kernels import Result, numpy_type
+from nnprec.frontends.torch.lowering import TorchLowering
+from nnprec.frontends.torch.model import TorchModel
+from nnprec.reference.arithmetic import FLOAT64
+
+AGREES, REFUSED, WRONG, CRASHED = VERDICTS = "agrees", "refused", "wrong", "crashed"
+# Their values are whatever was in memory.
+UNDEFINED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
+UNDEFINED |= {"new_empty_strided"}
+
+
+@cache
+def operators():
+    with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal.common_methods_invocations import op_db
+    # The jiterator's need a GPU.
+    return {
+        op.full_name: op for op in op_db if op.name not in UNDEFINED and "jiterator" not in op.name
+    }
+
+
+def samples_of(op, dtype=torch.float64, most=None):
+    """All of them, or a few that are evenly spread."""
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        samples = [*op.sample_inputs("cpu", dtype)] if op.supports_dtype(dtype, "cpu") else []
+    return [(op, x) for x in samples[:: (-(-len(samples) // most) or 1) if most else 1]]
+
+
+def outcomes(cases):
+    """A verdict and its reason for each (operator, sample). They share a trace if all agree."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _check(cases)
+        return [(AGREES, "")] * len(cases)
+    except Exception as error:
+        if len(cases) > 1:
+            return outcomes(cases[: len(cases) // 2]) + outcomes(cases[len(cases) // 2 :])
+        if isinstance(error, UserError):
+            return [(REFUSED, error.cause)]
+        ((op, sample),) = cases
+        verdict = WRONG if isinstance(error, _Differs) else CRASHED
+        return [(verdict, f"{error!r} for {op.full_name} on {sample.summary()}")]
+
+
+def agrees(function, first, *others):
+    """Raises unless it does."""
+    _check([(function, SimpleNamespace(input=first, args=others, kwargs={}))])
+
+
+class _Differs(Exception):
+    pass
+
+
+def _check(cases):
+    leaves, structure = tree_flatten([(x.input, x.args, x.kwargs) for _, x in cases])
+    places = [i for i, x in enumerate(leaves) if torch.is_tensor(x)]
+    if any(leaves[i].is_complex() or leaves[i].layout != torch.strided for i in places):
+        raise UserError("complex and sparse inputs are not supported")
+    inputs = {f"x{i}": leaves[i].clone(memory_format=torch.contiguous_format) for i in places}
+
+    def function(*tensors):
+        given = dict(zip(places, tensors, strict=False))
+        calls = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
+        results = [op(x, *args, **kw) for (op, _), (x, args, kw) in zip(cases, calls, strict=True)]
+        # A model needs one floating-point output.
+        return [*filter(torch.is_tensor, tree_leaves(results)), tensors[-1] + 1]
+
+    inputs["ballast"] = torch.ones(1, dtype=torch.float64)
+    types = {name: Result(tuple(x.shape), numpy_type(x.dtype)) for name, x in inputs.items()}
+    traced = trace(TorchModel(function, "op", "op"), types, "declared", False)
+    graph = TorchLowering({"declared": traced}, 1, {}, "op").graph
+    # The engine stacks evaluations on a leading axis.
+    given = {graph.inputs[n]: torch.stack([x, x]).double().numpy() for n, x in inputs.items()}
+    values = evaluate(graph.nodes, FLOAT64.step, given)
+    for position, expected in enumerate(function(*inputs.values())):
+        if expected.numel():
+            node = graph.nodes[graph.outputs[f"output.{position}"]]
+            if node.shape != expected.shape:
+                raise _Differs(f"result {position} has the shape {node.shape}")
+            _compare(np.broadcast_to(values[node.index], (2, *node.shape))[1], expected, position)
+
+
+def _compare(got, expected, position):
+    """To 9 digits of the largest value. Some samples ask for a narrower result."""
+    slack = max(1e-9, 8 * torch.finfo(expected.dtype).eps) if expected.is_floating_point() else 0
+    wanted = expected.double().numpy()
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
+    if not np.allclose(got, wanted, rtol=0, atol=slack * scale, equal_nan=True):
+        raise _Differs(f"result {position} is off by {np.max(np.abs(got - wanted)):.1e}")
