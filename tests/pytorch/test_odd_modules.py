@@ -123,8 +123,7 @@ def test_the_older_weight_norm():
 
 def test_a_function_that_calls_a_module_in_training_leaves_it_alone():
     norm = nn.BatchNorm1d(8)
-    with pytest.raises(UserError, match="is mutated"):
-        digits(lambda x: norm(x), torch.randn(16, 8))
+    assert 2 < digits(lambda x: norm(x), torch.randn(16, 8)) < 3
     assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
 
 

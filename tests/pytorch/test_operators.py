@@ -14,7 +14,7 @@ FAMILIES = {
     "activations": "gelu softplus elu prelu glu hardswish logsigmoid softmax log_softmax",
     "reductions": "sum prod var max.reduction_with_dim argmin logsumexp linalg.vector_norm cumsum",
     "movement": "cat split unfold roll repeat slice_scatter pad.reflect pad.circular tril",
-    "indexing": "gather index_put scatter_reduce.amax topk sort median embedding_bag searchsorted",
+    "indexing": "gather index_put scatter_reduce.amax topk sort median searchsorted",
     "products": "matmul addmm einsum linear bilinear cdist",
     "norms": "layer_norm rms_norm group_norm batch_norm instance_norm",
     "windows": "conv2d conv_transpose1d max_pool2d avg_pool2d adaptive_avg_pool2d",

@@ -2,9 +2,9 @@
 
 import copy
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from nnprec.errors import UserError
 from nnprec.frontends.torch.arguments import call, parameters_of
@@ -22,6 +23,7 @@ from nnprec.frontends.torch.model import TorchModel, current_line
 
 ROOT = "model"  # the attribute that holds the copy
 LINE = "nnprec_line"  # among a node's `custom` notes, which decompositions keep
+_WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|pow|mod|and|or|xor)__")
 
 
 class Notes:
@@ -69,7 +71,7 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
             fix_routing(module)
             if isinstance(module, torch.nn.DataParallel):
                 module.device_ids = []
-        self._captures = dtype is not None and not model.modules
+        self._captured_type = None if model.modules else dtype
         for path, module in self.named_modules() if record else ():
             if own := path.partition(".")[2]:
                 module.register_forward_hook(partial(self.notes.record, own))
@@ -77,7 +79,7 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *tensors: Any) -> list[Any]:
         inputs = dict(zip(self._inputs, tensors, strict=True))
-        with _Lines(), _Capturing(self._dtype) if self._captures else nullcontext():
+        with _Lines(), _Capturing(self._captured_type):
             returned = call(partial(self.model, **self._fixed), self._takes, inputs)
         outputs = named_outputs(returned)
         self.notes.outputs += outputs
@@ -140,11 +142,14 @@ class _Lines(TorchFunctionMode):  # type: ignore[misc]
 
 
 class _Capturing(TorchFunctionMode):  # type: ignore[misc]
-    """The tensors that a function takes from its surroundings are its parameters."""
+    """Guards the tensors that code takes from its surroundings, which a trace would really write.
+
+    A function's are its parameters, and are moved to the `dtype`.
+    """
 
     def __init__(self, dtype: Any) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self._copies = dtype, WeakTensorKeyDictionary()
 
     def __torch_function__(
         self,
@@ -153,11 +158,18 @@ class _Capturing(TorchFunctionMode):  # type: ignore[misc]
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        def moved(x: Any) -> Any:
-            captured = x.is_floating_point() and not isinstance(x, FakeTensor)
-            return x.to(self._dtype) if captured else x
+        writes = _WRITES.fullmatch(getattr(function, "__name__", ""))
+        target = args[0] if args and writes else (kwargs or {}).get("out")
 
-        args, kwargs = tree_map_only(torch.Tensor, moved, (args, kwargs or {}))
+        def guarded(x: Any) -> Any:
+            if isinstance(x, FakeTensor):
+                return x
+            moved = self._dtype if x.is_floating_point() else None
+            if x not in self._copies and (moved or x is target):
+                self._copies[x] = x.to(moved or x.dtype, copy=True)
+            return self._copies.get(x, x)
+
+        args, kwargs = tree_map_only(torch.Tensor, guarded, (args, kwargs or {}))
         return function(*args, **(kwargs or {}))
 
 
