@@ -70,6 +70,7 @@ class Model:
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
     text: Literal["given", "own"] | None = None  # if we made, and padded, the samples from text
+    fixed: Mapping[str, object] = field(default_factory=dict)  # a module's other arguments
     recorded: bool = False  # the inputs have their noise already, in the reference too
 
     @property

@@ -85,9 +85,9 @@ def load_job(
     own = own_config(source, edits)
     if own.imported and weights is not None:
         raise UserError(f"{own.imported} has its own weights", place="--weights")
-    config = _with_options(own, weights=weights, seed=seed).model_copy(
+    config = with_options(own, weights=weights, seed=seed).model_copy(
         update={
-            "input": _with_options(
+            "input": with_options(
                 _without_replaced(own.input, data, text),
                 data=data,
                 text=text,
@@ -162,7 +162,7 @@ def _with_targets(train: TrainConfig | None, targets: object) -> TrainConfig:
     return (train or TrainConfig.model_validate({})).with_options(targets=targets)
 
 
-def _with_options(section: S, **options: object) -> S:
+def with_options(section: S, **options: object) -> S:
     for key, value in options.items():
         if value is not None:
             option = from_option("--" + key.replace("_", "-"), key, value)
@@ -192,7 +192,7 @@ def _precision(
             raise UserError("the file has no `precision:` block", place=str(source))
         block = in_file
     block = with_settings(block, LayerPrecision, "--set", settings)
-    return _with_options(block, dtype=dtypes or None)
+    return with_options(block, dtype=dtypes or None)
 
 
 def _modes(config: Config) -> list[str]:
@@ -212,15 +212,15 @@ def _load_model(
     config: Config, path: Path | None, modes: Sequence[str], module_outputs: bool
 ) -> tuple[Model, list[Path]]:
     if config.onnx:
-        _require("onnx", "reading ONNX models", str(path or config.onnx))
+        require("onnx", "reading ONNX models", str(path or config.onnx))
         from nnprec.frontends.onnx import load_onnx
 
         model, files = load_onnx(config.onnx, config.input, config.seed)
         files = [config.onnx, *files]
     elif config.module is not None:
-        _require("torch", "reading PyTorch models", str(path or "model"))
+        require("torch", "reading PyTorch models", str(path or "model"))
         if isinstance(config.module, HubName):
-            _require("torch", "reading Hugging Face models", str(config.module), "transformers")
+            require("torch", "reading Hugging Face models", str(config.module), "transformers")
         from nnprec.frontends.torch import load_torch
 
         model, files = load_torch(config.module, config.input, config.seed, modes, module_outputs)
@@ -229,7 +229,7 @@ def _load_model(
     return replace(model, name=config.name or model.name), files
 
 
-def _require(extra: str, purpose: str, place: str, package: str | None = None) -> None:
+def require(extra: str, purpose: str, place: str, package: str | None = None) -> None:
     if find_spec(package or extra) is None:
         hint = (
             f'in a clone, run: pip install ".[{extra}]"; '

@@ -21,9 +21,10 @@ MASK_INPUT, DECODER_MASK_INPUT = "attention_mask", "decoder_attention_mask"
 
 class Padding:
     def __init__(self, model: Model, nodes: Collection[int] | None = None) -> None:
-        """In the outputs, unless other `nodes` are given."""
+        """In the model's and its modules' outputs, unless other `nodes` are given."""
         self._graph = graph = model.graph
-        nodes = graph.outputs.values() if nodes is None else nodes
+        ports = (*graph.outputs.values(), *graph.module_outputs.values())
+        nodes = ports if nodes is None else nodes
         names = (name for name in (MASK_INPUT, DECODER_MASK_INPUT) if name in graph.inputs)
         self._masks = [
             (mask, _sequence_strides(model, mask, nodes))

@@ -47,7 +47,7 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
         cuda = not mode.endswith(ON_CPU)
         return autocast(getattr(torch, policy), cuda, composites) if policy else nullcontext()
 
-    with _TURN, quiet(), torch.no_grad(), torch.random.fork_rng([]), _unfused():
+    with _TURN, quiet(), torch.no_grad(), torch.random.fork_rng([]), unfused():
         try:
             stand_in = StandIn(model, [*inputs], dtype, record)
             with context():
@@ -105,7 +105,7 @@ def _decompositions() -> Mapping[Any, Any]:
 
 
 @contextmanager
-def _unfused() -> Iterator[None]:
+def unfused() -> Iterator[None]:
     """nn.Transformer's layers would otherwise hide all their kernels in one operator."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

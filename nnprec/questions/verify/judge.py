@@ -15,7 +15,6 @@ from nnprec.questions.verify.limits import Excess, positive_median, usual
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Judgement, Outcome
 from nnprec.questions.verify.runtime_errors import EVEN, NORM, PEAK, RuntimeErrors
-from nnprec.results import LayerResult
 
 _SUSPECTS = 16  # samples that get a closer look; any more condemn the array as they are
 _BEYOND_DOUBT = 8.0  # times the limit
@@ -34,7 +33,8 @@ _Reason = tuple[Outcome, str, int | None]
 class Case:
     observed: Observed
     runtime_errors: RuntimeErrors
-    simulated: LayerResult
+    layer: str
+    expected: float  # the simulation's digits
     rounding: float  # the relative error of one rounding to the layer's storage
     values: int  # in one sample
     axes: Sequence[FeatureAxis]
@@ -53,7 +53,7 @@ class Case:
         if not self.observed.output:  # where correct implementations overflow, so may this one
             self._errors[:, ~np.isfinite(found.loose[:, NORM]).all(0)] = 0.0
         self._total = self.values * len(self._reference)
-        self._kept, self._expected = self._digits(found.runtime[NORM]), self.simulated.digits or 0.0
+        self._kept = self._digits(found.runtime[NORM])
 
     def judgement(self) -> Judgement:
         with np.errstate(all="ignore"):
@@ -70,12 +70,13 @@ class Case:
             )
         return Judgement(
             name=self.observed.name,
-            layer=self.simulated.name,
+            layer=self.layer,
+            module=self.observed.module,
             output=self.observed.output,
             outcome=outcome,
             message=f"{self.observed.name} {message}",
             digits=self._kept,
-            expected_digits=self._expected,
+            expected_digits=self.expected,
             min_digits=least,
             sample=sample,
         )
@@ -88,7 +89,7 @@ class Case:
         return digits(float(norms(errors)[0]), self._norm, self.cap)
 
     def _comparison(self) -> str:
-        correct = f"a correct implementation keeps about {self._expected:.2f}"
+        correct = f"a correct implementation keeps about {self.expected:.2f}"
         return f"keeps {self._kept:.2f} digits, where {correct}"
 
     def _allowed(self) -> float:
@@ -119,7 +120,7 @@ class Case:
         floors = self.rounding * self.runtime_errors.reference / self._units[EVEN]
         errors, draws = self._errors[EVEN], self._draws[:, EVEN]
         if excess := limits.evenly(errors, draws, floors, self._total, self.chance):
-            message = f"has an error that, with small and large counted alike, is {_times(excess)}"
+            message = f"has an error that, with small and large counted alike, is {excess}"
             return "too_large", message, None
         return None
 
@@ -140,7 +141,7 @@ class Case:
                     excess = Excess(closer[0][0], closer[1][0])
                 if excess:
                     likewise = _likewise(len(suspects) - rank - 1)
-                    message = f"has {what} in sample {sample} that is {_times(excess)}{likewise}"
+                    message = f"has {what} in sample {sample} that is {excess}{likewise}"
                     return "bad_sample", message, sample
         return None
 
@@ -149,7 +150,9 @@ class Case:
         floors = limits.part_floors(self._draws[:, NORM], self._reference, finest, self.rounding)
         total = float(norms(usual(self._draws[:, NORM], 0.0))[0])
         part = norms(usual(self._draws[:, kind], 0.0))[0] / total if total else 1.0
-        return np.asarray(floors * part)
+        # One rounding's error is bounded, so a second raises the peak more than the norm.
+        least = self.runtime_errors.last_place / self._units[PEAK] if kind == PEAK else 0.0
+        return np.asarray(np.maximum(floors * part, least))
 
     def _finest(self, operand: Array, values: float) -> Array:
         """A saturated result is no finer than the operand it came from, as in x (1 + erf)."""
@@ -173,7 +176,7 @@ class Case:
             if count := int((ratios > bounds).sum()):
                 worst = int((ratios / bounds).argmax())
                 where = axis.name(worst)
-                excess = _times(Excess(ratios[worst], bounds[worst]))
+                excess = Excess(ratios[worst], bounds[worst])
                 message = f"has an error in {where} that is {excess}{_likewise(count - 1)}"
                 return "bad_feature", message, None
         return None
@@ -204,10 +207,3 @@ class Case:
 
 def _likewise(others: int) -> str:
     return f"; {others:,} more look{'s' * (others == 1)} wrong" * (others > 0)
-
-
-def _times(excess: Excess) -> str:
-    if math.isinf(excess.ratio):
-        return "not 0, where a correct implementation is exact"
-    ratio = f"{excess.ratio:,.{1 if excess.ratio < 100 else 0}f}"
-    return f"{ratio} times that of a correct implementation, where {excess.limit:.1f} would pass"

@@ -9,6 +9,7 @@ Outcome = Literal[
     "too_large",
     "bad_sample",
     "bad_feature",
+    "too_coarse",
     "wrong_integers",
     "too_accurate",
     "no_digits",
@@ -21,6 +22,7 @@ class Judgement:
 
     name: str  # as the runtime's file has it
     layer: str
+    module: str | None = None  # whose own code made it, where that is known; "" is the whole model
     output: bool
     outcome: Outcome
     message: str
@@ -28,3 +30,7 @@ class Judgement:
     expected_digits: float | None = None  # of the simulation
     min_digits: float | None = None  # the fewest that pass
     sample: int | None = None  # the one to look at, counted from 0
+
+    @property
+    def place(self) -> str:
+        return self.layer if self.module is None else self.module
