@@ -104,7 +104,7 @@ def vowels(seconds: int) -> np.ndarray:
 def whisper(name: str) -> Case:
     hear = transformers.WhisperFeatureExtractor.from_pretrained(name)
     features = hear(0.1 * vowels(2)[0], sampling_rate=RATE, return_tensors="np")["input_features"]
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES[0])["input_ids"]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(" ".join(SENTENCES))["input_ids"]
     return on_arrays(name, input_features=features, decoder_input_ids=np.array([tokens]))
 
 

@@ -109,15 +109,25 @@ def test_a_classifier_with_no_pad_token_reads_each_line_s_last_token(tmp_path):
     assert module.config.pad_token_id is None
 
 
-def test_an_encoder_decoder_scores_neither_padding(tmp_path):
+def test_an_encoder_decoder_scores_no_padding(tmp_path):
     module = built("T5ForConditionalGeneration")
     found = nnprec.analyze(saved(module, tmp_path), text=LINES, dtype="bfloat16")
     outputs = {output.tensor: output for output in found.runs[0].outputs}
     padding = len(LINES) * 13 - 31
     assert outputs["logits"].left_out["padding"] == padding * len(WORDS)
-    assert outputs["encoder_last_hidden_state"].left_out["padding"] == padding * 16
+    assert [*outputs] == ["logits"]
     assert_as_in_pytorch(outputs["logits"], module, inputs=lambda x: {"input_ids": x, "labels": x})
     assert any("The decoder was given the same text" in line for line in found.assumptions)
+    deployed = copy.deepcopy(module).bfloat16()
+    assert nnprec.verify(f"hf:{tmp_path}", text=LINES, dtype="bfloat16", outputs=deployed).passed
+
+
+def test_a_decoder_given_no_tokens_gets_its_start_token():
+    module, data = built("T5ForConditionalGeneration"), tokens(LINES[0])
+    with torch.no_grad():
+        outputs = module(data, decoder_input_ids=torch.tensor([[0]])).logits
+    found = nnprec.verify(module, data=data, dtype="float32", outputs=outputs)
+    assert found.passed and any("only its start token" in line for line in found.assumptions)
 
 
 def test_a_bare_encoder_gives_embeddings_and_seeds_what_is_missing(tmp_path):

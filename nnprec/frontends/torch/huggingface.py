@@ -24,6 +24,7 @@ from nnprec.reference.padding import DECODER_MASK_INPUT, MASK_INPUT
 
 TOKENS, DECODER_TOKENS = "input_ids", "decoder_input_ids"
 _ARRAY_ENDINGS = ".npy", ".npz", ".safetensors"
+_ENCODER_STATE = "encoder_last_hidden_state"
 _LOGITS = "logits", "prediction_logits", "seq_relationship_logits"
 _EMBEDDINGS = "last_hidden_state", "pooler_output", "_embeds"
 
@@ -68,7 +69,9 @@ def prepare(model: TorchModel, config: InputConfig) -> Prepared:
 def described(found: Model, prepared: Prepared) -> Model:
     """With what its outputs hold, and with the text in place of the arrays made from it."""
     module: Any = prepared.model.function
-    graph = found.graph
+    # Only the decoder reads the encoder's state, so the decoder's output tells what it has lost.
+    outputs = {name: x for name, x in found.graph.outputs.items() if name != _ENCODER_STATE}
+    graph = replace(found.graph, outputs=outputs or found.graph.outputs)
     shapes = {name: graph.nodes[index].shape for name, index in graph.outputs.items()}
     # In an image's four axes, the classes or features are not the last.
     vectors = [name for name, shape in shapes.items() if 1 < len(shape) < 4 and shape[-1] > 1]
@@ -77,6 +80,7 @@ def described(found: Model, prepared: Prepared) -> Model:
     rest = found.assumptions[1:] if prepared.reads_text else found.assumptions
     return replace(
         found,
+        graph=graph,
         output_kinds={name: kind for name in vectors if (kind := _kind(name, module.config))},
         tokens=tokens if tokens in graph.inputs else None,
         assumptions=(*prepared.notes, *rest),
