@@ -20,6 +20,7 @@ import numpy as np
 import torch
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nnprec
 from benchmarks.hardware.comparison import print_table
@@ -32,6 +33,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATE = 16_000  # of sound, in Hz
 
 Tensors = dict[str, torch.Tensor]
+onednn = partial(torch.backends.mkldnn.flags, allow_tf32=None)
 
 
 @dataclass(frozen=True)
@@ -174,13 +176,22 @@ def real_figures(case: Case, dtype: str, exact: torch.Tensor) -> tuple[float, fl
     try:
         logits = real_logits(case, *mode)
     except RuntimeError:  # on most CPUs, oneDNN has no LSTM in float16
-        with torch.backends.mkldnn.flags(enabled=False):
+        with onednn(False):
             logits = real_logits(case, *mode)
     if not logits.isfinite().all():
         return 0.0, np.inf
     log_p, log_q = exact.log_softmax(-1), logits.log_softmax(-1)
     digits = -((logits - exact).norm() / exact.norm()).log10()
     return max(float(digits), 0.0), float((log_p.exp() * (log_p - log_q)).sum(-1).mean())
+
+
+def kl_by_kernel(case: Case, dtype: str, exact: torch.Tensor) -> Iterator[float]:
+    """PyTorch's own, with each choice of kernels for products and for attention."""
+    for enabled in (True, False):
+        for attention in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH):
+            with onednn(enabled), sdpa_kernel(attention):
+                kl = real_figures(case, dtype, exact)[1]
+            yield kl
 
 
 def outcomes(name: str) -> Iterator[Outcome]:
@@ -196,7 +207,11 @@ def outcomes(name: str) -> Iterator[Outcome]:
             output = next(each for each in run.outputs if each.tensor == "logits")
             digits, kl = real_figures(case, run.dtype, exact)
             errors = [f"{x.code} in {x.layer}" for x in run.findings if x.severity == "error"]
-            yield Outcome(run.dtype, output.digits, digits, output.kl_divergence, kl, errors)
+            outcome = Outcome(run.dtype, output.digits, digits, output.kl_divergence, kl, errors)
+            if not outcome.kl_met:
+                own = ", ".join(f"{x:.2e}" for x in kl_by_kernel(case, run.dtype, exact))
+                print(f"PyTorch's KL in {run.dtype}, by kernel: {own}", file=sys.stderr)
+            yield outcome
 
 
 def main(names: list[str]) -> bool:
