@@ -1,33 +1,50 @@
 """A copy of a model that can be moved to any type, so that the user's own is never touched."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from nnprec.errors import UserError
 from nnprec.frontends.torch.arguments import call, parameters_of
 from nnprec.frontends.torch.experts import fix_routing
 from nnprec.frontends.torch.hooks import Hooks
-from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.model import TorchModel, current_line
 from nnprec.frontends.torch.nested import named_outputs
 
 ROOT = "model"  # the attribute that holds the copy
+LINE = "nnprec_line"  # among a node's `custom` notes, which decompositions keep
+_WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|pow|mod|and|or|xor)__")
 
 
 class Notes:
     """What a stand-in learns. Export would undo any change to a module's own attributes."""
 
     def __init__(self) -> None:
-        self.originals: dict[int, tuple[str, Any]] = {}  # names and tensors, by their blanks' ids
+        self._originals: dict[StorageWeakRef, tuple[str, Any]] = {}  # by their blanks' storage
         self.outputs: list[str] = []
         self.recorded: dict[str, Any] = {}  # the modules' inputs and outputs
+
+    def blank(self, name: str, tensor: Any, floats: Any) -> Any:
+        """What stands for one of the user's tensors."""
+        dtype = (tensor.is_floating_point() and floats) or tensor.dtype
+        blank = torch.empty(tensor.shape, dtype=dtype)
+        self._originals[StorageWeakRef(blank.untyped_storage())] = name, tensor
+        return torch.nn.Parameter(blank, False) if isinstance(tensor, torch.nn.Parameter) else blank
+
+    def original(self, tensor: Any) -> tuple[str, Any]:
+        """The name and the tensor that a blank stands for. Any other has no name."""
+        dense = torch.is_tensor(tensor) and tensor.layout == torch.strided
+        return self._originals.get(dense and StorageWeakRef(tensor.untyped_storage()), ("", tensor))
 
     def record(self, name: str, tensor: Any, maker: str) -> None:
         """It takes a copy, since a later step may change the tensor in place."""
@@ -51,7 +68,7 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
             fix_routing(module)
             if isinstance(module, torch.nn.DataParallel):
                 module.device_ids = []
-        self._captures = dtype is not None and not model.modules
+        self._captured_type = None if model.modules else dtype
         hooks = Hooks(self.notes.record)
         for path, module in self.named_modules() if record else ():
             if own := path.partition(".")[2]:
@@ -60,7 +77,7 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *tensors: Any) -> list[Any]:
         inputs = dict(zip(self._inputs, tensors, strict=True))
-        with _Capturing(self._dtype) if self._captures else nullcontext():
+        with _Lines(), _Capturing(self._captured_type):
             returned = call(partial(self.model, **self._fixed), self._takes, inputs)
         outputs = named_outputs(returned)
         self.notes.outputs += outputs
@@ -73,8 +90,7 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
             named = (*module.named_parameters(path, False), *module.named_buffers(path, False))
             for name, tensor in named:
                 if id(tensor) not in memo:
-                    memo[id(tensor)] = _blank(tensor, self._dtype)
-                    self.notes.originals[id(memo[id(tensor)])] = name, tensor
+                    memo[id(tensor)] = self.notes.blank(name, tensor, self._dtype)
         attributes = [x for module in model.modules.values() for x in vars(module).values()]
         for tensor in filter(torch.is_tensor, attributes):  # `to` leaves these
             if id(tensor) not in memo:
@@ -97,11 +113,6 @@ def _check(module: Any, path: str, place: str) -> None:
         raise UserError(f"{name} is lazy, and has no weights yet", place=place, hint="call it once")
 
 
-def _blank(tensor: Any, floats: Any) -> Any:
-    blank = torch.empty(tensor.shape, dtype=(tensor.is_floating_point() and floats) or tensor.dtype)
-    return torch.nn.Parameter(blank, False) if isinstance(tensor, torch.nn.Parameter) else blank
-
-
 def _can_copy(value: Any, memo: Mapping[int, Any]) -> bool:
     try:
         copy.deepcopy(value, {**memo})
@@ -110,12 +121,8 @@ def _can_copy(value: Any, memo: Mapping[int, Any]) -> bool:
     return True
 
 
-class _Capturing(TorchFunctionMode):  # type: ignore[misc]
-    """The tensors that a function takes from its surroundings are its parameters."""
-
-    def __init__(self, dtype: Any) -> None:
-        super().__init__()
-        self._dtype = dtype
+class _Lines(TorchFunctionMode):  # type: ignore[misc]
+    """Gives each node its line. Export's own stack traces have only functions named `forward`."""
 
     def __torch_function__(
         self,
@@ -124,9 +131,41 @@ class _Capturing(TorchFunctionMode):  # type: ignore[misc]
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        def moved(x: Any) -> Any:
-            captured = x.is_floating_point() and not isinstance(x, FakeTensor)
-            return x.to(self._dtype) if captured else x
+        result, tracing = function(*args, **(kwargs or {})), get_proxy_mode()
+        for node in reversed(tracing.tracer.graph.nodes) if tracing else ():
+            if LINE in node.meta.get("custom", ()):
+                break
+            node.meta["custom"] = {LINE: current_line() if node.op == "call_function" else ""}
+        return result
 
-        args, kwargs = tree_map_only(torch.Tensor, moved, (args, kwargs or {}))
+
+class _Capturing(TorchFunctionMode):  # type: ignore[misc]
+    """Guards the tensors that code takes from its surroundings, which a trace would really write.
+
+    A function's are its parameters, and are moved to the `dtype`.
+    """
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__()
+        self._dtype, self._copies = dtype, WeakTensorKeyDictionary()
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        writes = _WRITES.fullmatch(getattr(function, "__name__", ""))
+        target = args[0] if args and writes else (kwargs or {}).get("out")
+
+        def guarded(x: Any) -> Any:
+            if isinstance(x, FakeTensor):
+                return x
+            moved = self._dtype if x.is_floating_point() else None
+            if x not in self._copies and (moved or x is target):
+                self._copies[x] = x.to(moved or x.dtype, copy=True)
+            return self._copies.get(x, x)
+
+        args, kwargs = tree_map_only(torch.Tensor, guarded, (args, kwargs or {}))
         return function(*args, **(kwargs or {}))
