@@ -4,6 +4,7 @@ Exits with 1 if any operator is wrong or crashes.
 """
 
 import argparse
+import gc
 import sys
 from collections import Counter
 
@@ -34,6 +35,7 @@ def main() -> bool:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - operators().keys():
         parser.error(f"no operator is named {', '.join(sorted(unknown))}")
+    gc.freeze()  # or each trace would have the collector go through all the samples
     by_operator, by_sample = Counter[str](), Counter[str]()
     for name in arguments.names or operators():
         cases = samples_of(operators()[name], getattr(torch, arguments.dtype), arguments.most)

@@ -71,6 +71,7 @@ ODD = {
     "buffer": counted,
     "view": written_through_a_view,
     "wider in place": wider_in_place,
+    "wider in place, decomposed": lambda m, x: wider_in_place(m, torch.selu(x)),
     "positions": positions_in_the_dtype,
     "finfo": old_causal_mask,
 }

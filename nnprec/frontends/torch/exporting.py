@@ -24,7 +24,7 @@ from nnprec.frontends.torch.kernels import KernelTrace, Result
 from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.reading import is_random, is_understood, read_trace
 from nnprec.frontends.torch.stand_in import StandIn
-from nnprec.frontends.torch.writes import drop_unseen_writes
+from nnprec.frontends.torch.writes import IN_PLACE, unseen_writes
 from nnprec.precision.keys import AUTOCAST, DECLARED
 from nnprec.precision.modes import ON_CPU
 
@@ -52,8 +52,11 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
             stand_in = StandIn(model, [*inputs], dtype, record)
             with context():
                 program = torch.export.export(stand_in, examples, strict=False)
-            drop_unseen_writes(program)
-            if not all(map(is_understood, _operators(program))):
+            twins = unseen_writes(program)
+            if all(is_understood(twins.get(node, node.target)) for node in _calls(program)):
+                for node, twin in twins.items():  # a second trace would give these other types
+                    node.target, node.meta[IN_PLACE] = twin, True
+            else:
                 with context(filter(_is_composite, _decompositions())):
                     program = program.run_decompositions(dict(_decompositions()))
         except UserError:
@@ -77,9 +80,9 @@ def _example(like: Result, floats: Any) -> Any:
     return torch.zeros(like.shape, dtype=(floats or own) if is_float(like.dtype) else own)
 
 
-def _operators(program: Any) -> Iterator[Any]:
+def _calls(program: Any) -> Iterator[Any]:
     for module in program.graph_module.modules():
-        yield from (node.target for node in module.graph.nodes if node.op == "call_function")
+        yield from (node for node in module.graph.nodes if node.op == "call_function")
 
 
 def _is_composite(operator: Any) -> bool:

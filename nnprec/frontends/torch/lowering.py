@@ -15,7 +15,7 @@ from nnprec.data.stored import Stored
 from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import Constant, is_float
 from nnprec.frontends.shared.importer import Importer, TypedTensor, blaming
-from nnprec.frontends.shared.integers import wrapped
+from nnprec.frontends.shared.integers import converted, wrapped
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.kernels import (
     INPUT,
@@ -42,9 +42,12 @@ from nnprec.precision.keys import DECLARED
 
 Formats = Mapping[str, Format]  # by mode
 _LARGE = 2**20  # values in a parameter
+# Their integer results may overflow: in uint8, 200 + 100 is 44, and in bool 1 + 1 is 1.
 _WRAPPING = frozenset(
     {"add", "sub", "rsub", "mul", "neg", "abs", "pow", "square", "bitwise_not", "to", "copy"}
-    | {"sum", "prod", "cumsum", "cumprod", "addcmul", "matmul", "mm", "bmm"}
+    | {"sum", "prod", "cumsum", "cumprod", "addcmul", "matmul", "mm", "bmm", "mv", "dot", "einsum"}
+    | {"addmm", "addmv", "addbmm", "baddbmm", "linear", "bilinear", "masked_fill", "masked_put"}
+    | {"pad", "constant_pad_nd", "index_put", "scatter", "scatter_add", "scatter_reduce"}
 )
 _INDEXING = frozenset(
     {"index", "index_put", "index_select", "gather", "scatter", "grouped_mm"}
@@ -230,7 +233,8 @@ class TorchLowering(Importer):
             return y
         if is_float(result.dtype):
             return self.builder.result(y.to_float())
-        return wrapped(truncate(y), result.dtype) if kernel.kind in _WRAPPING else truncate(y)
+        wraps = kernel.kind in _WRAPPING
+        return wrapped(converted(y, result.dtype), result.dtype) if wraps else truncate(y)
 
     def _operand(self, values: Mapping[str, Value], reader: tuple[str, Formats] | None) -> str:
         """The name of what a kernel reads, given the value that it reads in each mode."""

@@ -175,10 +175,8 @@ class _Reader:
         if any(isinstance(x, complex) for x in arguments.values()):
             raise self._mistake(node, "complex numbers are not supported")
         name = self._variant(node, _name_of(target))
-        if name == _GROUPED:
-            arguments = dict(zip("abc", arguments.values(), strict=False)) | {
-                key: x for key, x in [*arguments.items()][3:] if x
-            }
+        if name == _GROUPED:  # its two spellings name their arguments differently
+            arguments = {str(i): x for i, x in enumerate(arguments.values()) if x or i < 3}
         mixed = bool(node.meta.get(IN_PLACE) or _NORMS.search(name))
         keywords = frozenset(each.name for each in schema if each.kwarg_only)
         values = self._add(node, name, arguments, keywords=keywords, numbers=numbers, mixed=mixed)

@@ -12,19 +12,20 @@ from torch.utils._pytree import tree_leaves
 IN_PLACE = "nnprec_in_place"  # in the `meta` of a node that was changed
 
 
-def drop_unseen_writes(program: Any) -> None:
-    """Turns each such operator into the one that returns a new tensor."""
-    nodes = [*program.graph.nodes]
+def unseen_writes(program: Any) -> dict[Any, Any]:
+    """For each such node, the operator that returns a new tensor instead."""
+    twins, nodes = {}, [*program.graph.nodes]
     places = {node: place for place, node in enumerate(nodes)}
     last_read: dict[StorageWeakRef, int] = {}  # through any of the views made so far
     for place, node in enumerate(nodes):
         storages = _storages(node)
         twin = _functional_twin(node.target)
         if twin and all(last_read.get(storage) == place for storage in storages):
-            node.target, node.meta[IN_PLACE] = twin, True
+            twins[node] = twin
         read = max(map(places.__getitem__, node.users), default=place)
         for storage in storages:
             last_read[storage] = max(last_read.get(storage, 0), read)
+    return twins
 
 
 def _storages(node: Any) -> list[StorageWeakRef]:
@@ -41,5 +42,5 @@ def _functional_twin(target: Any) -> Any:
     return twin if twin and _signature(twin) == _signature(target) else None
 
 
-def _signature(operator: Any) -> list[tuple[str, str]]:
-    return [(each.name, str(each.type)) for each in operator._schema.arguments]
+def _signature(operator: Any) -> list[str]:
+    return [f"{each.type} {each.name * each.kwarg_only}" for each in operator._schema.arguments]

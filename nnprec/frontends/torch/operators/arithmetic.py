@@ -2,7 +2,7 @@
 
 from fractions import Fraction
 
-from nnprec.frontends.shared.dtypes import BOOL, is_float
+from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.shared.integers import converted
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.operators.registry import as_tensor, operator
@@ -20,8 +20,7 @@ def to(x: Tensor, *, call: Call) -> Tensor:
 @operator("add", "prims::add")
 def add(a: Operand, b: Operand, alpha: float = 1, *, call: Call) -> Tensor:
     a, b = _promoted(call, a, b)
-    total = a + (b if alpha == 1 else b * alpha)
-    return total > 0 if call.dtype == BOOL else total
+    return a + (b if alpha == 1 else b * alpha)
 
 
 @operator("sub", "prims::sub")

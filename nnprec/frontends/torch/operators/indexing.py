@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from nnprec.frontends.shared.dtypes import BOOL
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.operators.registry import as_tensor, operator
 from nnprec.graph.tensor import Operand, Tensor, concat
@@ -82,8 +81,7 @@ def index_put(
         y = concat([table, updates], 1).take(call.indices(sources), 1)
     else:
         y = scatter(table, rows, updates, "sum" * accumulate)
-    y = y.reshape(*(x.shape[axis] for axis in order)).transpose(*np.argsort(order).tolist())
-    return y > 0 if call.dtype == BOOL else y
+    return y.reshape(*(x.shape[axis] for axis in order)).transpose(*np.argsort(order).tolist())
 
 
 @operator()
@@ -143,8 +141,7 @@ def scatter_reduce(
     if y.shape != x.shape:
         rest = [(0, whole - part) for whole, part in zip(x.shape, y.shape, strict=True)]
         y = pad(call.indices(1).broadcast_to(y.shape), rest).select(pad(y, rest), x)
-    y = y.to_integer() if x.integer else y
-    return (y > 0 if call.dtype == BOOL else y).moveaxis(-1, axis)
+    return (y.to_integer() if x.integer else y).moveaxis(-1, axis)  # a mean rounds down
 
 
 @operator()

@@ -26,18 +26,20 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @operator("addmm", "baddbmm")
 def addmm(c: Tensor, a: Tensor, b: Tensor, *_: Any, beta: float = 1, alpha: float = 1) -> Tensor:
+    if a.integer:
+        alpha, beta = int(alpha), int(beta)
     return linear.scaled_matmul(a, b, c, alpha, beta)
 
 
 @operator()
 def addmv(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    return linear.scaled_matmul(a, b.reshape(*b.shape, 1), c.reshape(*c.shape, 1), alpha, beta)
+    return addmm(c.reshape(*c.shape, 1), a, b.reshape(*b.shape, 1), beta=beta, alpha=alpha)
 
 
 @operator()
 def addbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     rows, columns = a.moveaxis(0, 1).reshape(a.shape[1], -1), b.reshape(-1, b.shape[2])
-    return linear.scaled_matmul(rows, columns, c, alpha, beta)
+    return addmm(c, rows, columns, beta=beta, alpha=alpha)
 
 
 @operator()
