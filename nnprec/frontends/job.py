@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from nnprec.config import BudgetConfig, Config, Limits, PrecisionConfig, read_config
 from nnprec.config.document import from_option, from_python
 from nnprec.config.edits import Edit, edited
-from nnprec.config.input import Data
-from nnprec.config.module import names_module
+from nnprec.config.input import Data, InputConfig
+from nnprec.config.module import HubName, names_module
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.section import Section
 from nnprec.config.settings import Settings, with_settings
@@ -63,6 +63,8 @@ def load_job(
     budget: Settings = (),
     output_kind: Settings = (),
     data: Data | str | None = None,
+    text: Path | Sequence[str] | None = None,
+    tokens: int | None = None,
     calibration: Data | str | None = None,
     weights: Data | str | None = None,
     samples: int | None = None,
@@ -83,11 +85,13 @@ def load_job(
     own = own_config(source, edits)
     if own.imported and weights is not None:
         raise UserError(f"{own.imported} has its own weights", place="--weights")
-    config = _with_options(own, weights=weights, seed=seed).model_copy(
+    config = with_options(own, weights=weights, seed=seed).model_copy(
         update={
-            "input": _with_options(
-                own.input,
+            "input": with_options(
+                _without_replaced(own.input, data, text),
                 data=data,
+                text=text,
+                tokens=tokens,
                 calibration=calibration,
                 samples=samples,
                 exclude_columns=exclude_columns or None,
@@ -99,6 +103,9 @@ def load_job(
             "train": own.train if targets is None else _with_targets(own.train, targets),
         }
     )
+    config.input.refuse_mixed_sources()
+    if config.module is None:
+        config.input.refuse_text()
     for train in filter(None, (own.train, config.train)):  # a column of targets is never an input
         config = config.model_copy(update={"input": train.targets.withheld_from(config.input)})
     modes = _modes(config)
@@ -141,14 +148,21 @@ def _is_onnx(source: object) -> bool:
 def _named_files(config: Config) -> list[object]:
     targets = config.train and config.train.targets.file
     weights = checkpoint_files(config.weights) if isinstance(config.weights, Path) else []
-    return [*weights, config.input.data, config.input.calibration, targets]
+    return [*weights, config.input.data, config.input.text, config.input.calibration, targets]
+
+
+def _without_replaced(input: InputConfig, data: object, text: object) -> InputConfig:
+    """The samples that an option gives replace the file's, of whichever kind those are."""
+    replaced = ["text", "tokens"] * (data is not None)
+    replaced += ["data", "distribution", "shape"] * (text is not None)
+    return input.model_copy(update=dict.fromkeys(replaced))
 
 
 def _with_targets(train: TrainConfig | None, targets: object) -> TrainConfig:
     return (train or TrainConfig.model_validate({})).with_options(targets=targets)
 
 
-def _with_options(section: S, **options: object) -> S:
+def with_options(section: S, **options: object) -> S:
     for key, value in options.items():
         if value is not None:
             option = from_option("--" + key.replace("_", "-"), key, value)
@@ -178,7 +192,7 @@ def _precision(
             raise UserError("the file has no `precision:` block", place=str(source))
         block = in_file
     block = with_settings(block, LayerPrecision, "--set", settings)
-    return _with_options(block, dtype=dtypes or None)
+    return with_options(block, dtype=dtypes or None)
 
 
 def _modes(config: Config) -> list[str]:
@@ -198,13 +212,15 @@ def _load_model(
     config: Config, path: Path | None, modes: Sequence[str], module_outputs: bool
 ) -> tuple[Model, list[Path]]:
     if config.onnx:
-        _require("onnx", "reading ONNX models", str(path or config.onnx))
+        require("onnx", "reading ONNX models", str(path or config.onnx))
         from nnprec.frontends.onnx import load_onnx
 
         model, files = load_onnx(config.onnx, config.input, config.seed)
         files = [config.onnx, *files]
     elif config.module is not None:
-        _require("torch", "reading PyTorch models", str(path or "model"))
+        require("torch", "reading PyTorch models", str(path or "model"))
+        if isinstance(config.module, HubName):
+            require("torch", "reading Hugging Face models", str(config.module), "transformers")
         from nnprec.frontends.torch import load_torch
 
         model, files = load_torch(config.module, config.input, config.seed, modes, module_outputs)
@@ -213,8 +229,8 @@ def _load_model(
     return replace(model, name=config.name or model.name), files
 
 
-def _require(extra: str, purpose: str, place: str) -> None:
-    if find_spec(extra) is None:
+def require(extra: str, purpose: str, place: str, package: str | None = None) -> None:
+    if find_spec(package or extra) is None:
         hint = (
             f'in a clone, run: pip install ".[{extra}]"; '
             f'or run: pip install "nnprec[{extra}] @ git+URL", with the repository\'s URL'

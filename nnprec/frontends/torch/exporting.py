@@ -47,7 +47,7 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
         cuda = not mode.endswith(ON_CPU)
         return autocast(getattr(torch, policy), cuda, composites) if policy else nullcontext()
 
-    with _TURN, _quiet(), torch.no_grad(), torch.random.fork_rng([]), _unfused():
+    with _TURN, quiet(), torch.no_grad(), torch.random.fork_rng([]), unfused():
         try:
             stand_in = StandIn(model, [*inputs], dtype, record)
             with context():
@@ -108,7 +108,7 @@ def _decompositions() -> Mapping[Any, Any]:
 
 
 @contextmanager
-def _unfused() -> Iterator[None]:
+def unfused() -> Iterator[None]:
     """nn.Transformer's layers would otherwise hide all their kernels in one operator."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
@@ -119,7 +119,7 @@ def _unfused() -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """A failing export prints its whole graph, and a model's prints would show fake tensors."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

@@ -47,7 +47,7 @@ _WRAPPING = frozenset(
     {"add", "sub", "rsub", "mul", "neg", "abs", "pow", "square", "bitwise_not", "to", "copy"}
     | {"sum", "prod", "cumsum", "cumprod", "addcmul", "matmul", "mm", "bmm", "mv", "dot", "einsum"}
     | {"addmm", "addmv", "addbmm", "baddbmm", "linear", "bilinear", "masked_fill", "masked_put"}
-    | {"pad", "constant_pad_nd", "index_put", "scatter", "scatter_add", "scatter_reduce"}
+    | {"pad", "constant_pad_nd", "index_put", "scatter", "scatter_add", "scatter_reduce", "arange"}
 )
 _INDEXING = frozenset(
     {"index", "index_put", "index_select", "gather", "scatter", "grouped_mm"}
