@@ -24,7 +24,8 @@ UNDEFINED |= {"new_empty_strided"}
 
 @cache
 def operators():
-    with warnings.catch_warnings(action="ignore"):
+    # The import would forbid the setting of backends' flags, for every later test.
+    with warnings.catch_warnings(action="ignore"), torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
     # The jiterator's need a GPU.
     return {

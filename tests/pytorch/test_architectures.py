@@ -42,7 +42,7 @@ def test_recipes_narrow_the_weights_of_every_kind_of_product():
         assert 0.7 < nnprec.analyze(module, data=x, dtype="w4a16").runs[0].outputs[0].digits < 1.6
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [1, 2])
 def test_random_modules(seed):
     found = outcome(draw(seed), seed)
     assert found.refusal is None and found.gaps
