@@ -14,7 +14,9 @@ CLOSE = 0.15  # digits
 
 
 def main() -> bool:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.modules", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.random_modules", description=__doc__
+    )
     parser.add_argument("count", nargs="?", type=int, default=200, help="how many modules")
     parser.add_argument("--first", type=int, default=0, metavar="SEED", help="the first module")
     arguments = parser.parse_args()
