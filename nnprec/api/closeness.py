@@ -87,8 +87,11 @@ def _failures(
         check = KernelCheck(call.model(), precision)
         if dtype is None and np.dtype(str(chosen)).itemsize < 4 and check.is_hopeless(given):
             # A kernel whose inputs or steps do not fit its result's type cannot have used that.
-            call, precision = traced("float32")
-            check = KernelCheck(call.model(), precision)
+            wide_call, wide = traced("float32")
+            wide_check = KernelCheck(wide_call.model(), wide)
+            narrow_inputs = any(str(getattr(x, "dtype", "")).endswith(str(chosen)) for x in inputs)
+            if not (narrow_inputs and wide_check.mismatches(given) and check.mismatches(given)):
+                call, precision, check = wide_call, wide, wide_check
         for ours, mismatch in check.mismatches(given).items():
             message = mismatch_message(_spelt(due[ours]), call.name, precision.label, mismatch)
             yield message + (_narrower(given[ours]) if dtype is None else "")

@@ -11,7 +11,6 @@ from nnprec.files import write_atomically
 from nnprec.frontends.recipes import PLAN_MARK
 from nnprec.precision.keys import DECLARED, Precision
 from nnprec.questions.plan.file import precision_yaml
-from nnprec.questions.plan.fixed.hls4ml import hls_config, require_hls4ml
 from nnprec.questions.plan.fixed.request import FIXED, WordRequest
 from nnprec.report.document import visible
 from nnprec.report.planning import Planning
@@ -53,6 +52,8 @@ def plan(
     if not (gate := task.budget(min_digits)):
         raise UserError("there is no budget to plan for", hint="give --min-digits or --budget")
     task.refuse_unfit_for_verdict()
+    from nnprec.questions.plan.fixed.hls4ml import hls_config, require_hls4ml  # loads numba
+
     graph = task.job.model.graph
     candidates: list[Precision] | WordRequest
     if fixed:

@@ -12,6 +12,7 @@ from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
 from nnprec.diagnose.features import lost_features_of
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.fixed_findings import coarse_tables, harm_of_wrapping
+from nnprec.diagnose.fixed_formats import fixed_format
 from nnprec.diagnose.harm import is_breaking, is_costly, weighed, with_health
 from nnprec.diagnose.hazards import RANGE_CODES, evidence
 from nnprec.diagnose.latent import harmless, lowest_constants
@@ -93,7 +94,12 @@ def _causes(figures: RunFigures) -> list[Cause]:
     costliest: dict[tuple[str, int], Cause] = {}
     causes = [cause for sample in chosen for cause in Experiment(laboratory, sample).causes()]
     for cause in sorted(causes, key=lambda cause: (_RANK[cause.severity], -cause.harm)):
-        costliest.setdefault((cause.hazard.code, cause.hazard.node.layer), cause)
+        hazard = cause.hazard
+        if hazard.too_large and fixed_format(figures.simulation.table, hazard.node):
+            # Users size a format by this figure, so it is the largest of all samples.
+            peak = figures.measurement.peaks.get(hazard.node.index, 0.0) * (not hazard.negative)
+            cause = replace(cause, hazard=replace(hazard, size=max(hazard.size, peak)))
+        costliest.setdefault((hazard.code, hazard.node.layer), cause)
     return sorted(costliest.values(), key=lambda c: (_RANK[c.severity], c.hazard.node.index))
 
 

@@ -1,12 +1,15 @@
 """What each output holds, from `output_kind` in the file and in the options."""
 
-from nnprec.config import Config
+from collections.abc import Mapping
+
+from nnprec.config import BudgetConfig, Config
 from nnprec.config.budget import VECTOR_KEYS
 from nnprec.config.document import from_option
 from nnprec.config.file import EVERY_OUTPUT
 from nnprec.config.settings import Settings
 from nnprec.engine.model import Model, OutputKind
 from nnprec.errors import nearest, quoted
+from nnprec.graph.nodes import Graph, Trait
 
 
 def output_kinds(config: Config, option: Settings, model: Model) -> dict[str, OutputKind]:
@@ -28,7 +31,25 @@ def output_kinds(config: Config, option: Settings, model: Model) -> dict[str, Ou
         scopes = (config.budget, *config.budget.layers.values())
         if key := next((key for limits in scopes for key in limits.vector_keys), None):
             kinds[names[0]] = VECTOR_KEYS[key]
+    if config.budget:
+        _refuse_probabilities(config.budget, kinds, graph)
     return kinds
+
+
+def _refuse_probabilities(
+    budget: BudgetConfig, kinds: Mapping[str, OutputKind], graph: Graph
+) -> None:
+    """A second softmax would flatten them, and any divergence would look tiny."""
+    for limits in (budget, *budget.layers.values()):
+        for key in (key for key in limits.vector_keys if VECTOR_KEYS[key] == "logits"):
+            for name in (name for name, kind in kinds.items() if kind == "logits"):
+                node = graph.nodes[graph.outputs[name]]
+                while not node.traits and node.op in ("cast", "reshape", "transpose"):
+                    node = graph.nodes[node.args[0]]
+                if Trait.PROBABILITY in node.traits:
+                    cause = f"`{key}` needs logits, and '{name}' holds probabilities"
+                    hint = "leave out the last softmax or sigmoid, or use max_abs_error"
+                    raise limits.mistake(key, cause, hint)
 
 
 def _as_config(item: object) -> Config:

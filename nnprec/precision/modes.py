@@ -5,7 +5,7 @@ A mode is a type that the module is moved to, as by `module.to(dtype)`, or an au
 
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Layer
-from nnprec.numerics.formats import BFLOAT16, EXACT
+from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT32, parse_format
 from nnprec.precision.keys import AUTOCAST, DECLARED, Keys, parse_dtype, recipe_of
 
 ON_CPU = " on cpu"
@@ -13,21 +13,27 @@ _NATIVE = frozenset({"float16", "bfloat16", "float32", "float64", EXACT.name, DE
 
 
 def mode_of(keys: Keys) -> str:
-    """A format that PyTorch cannot compute in takes the place of bfloat16."""
+    """A format that PyTorch cannot compute in takes the place of bfloat16, unless it is fixed."""
     dtype = parse_dtype(keys.get("dtype", "float32"))
     if dtype in AUTOCAST:
         return dtype + ON_CPU * (keys.get("device") == "cpu")
-    storage = recipe_of(dtype)["storage"]
-    return storage if storage in _NATIVE else BFLOAT16.name
+    storage: str = recipe_of(dtype)["storage"]
+    if storage in _NATIVE:
+        return storage
+    return FLOAT32.name if parse_format(storage).fixed else BFLOAT16.name
 
 
 def as_cast(keys: Keys, layer: Layer) -> Keys:
     """Where the model itself puts a layer in another type, that replaces the dtype."""
-    mode = mode_of(keys)
+    mode, dtype = mode_of(keys), parse_dtype(keys.get("dtype", "float32"))
+    if not layer.formats and dtype not in AUTOCAST:
+        return keys
+    if dtype != DECLARED and parse_format(recipe_of(dtype)["storage"]).fixed:
+        return keys  # such hardware has no floating point to go back to
     if mode in layer.formats:
         own = layer.formats[mode].name
         return keys if own == mode else {**keys, "dtype": own}
-    if mode.removesuffix(ON_CPU) in AUTOCAST:
-        cause = f"{parse_dtype(keys['dtype'])} needs a PyTorch module"
+    if dtype in AUTOCAST:
+        cause = f"{dtype} needs a PyTorch module"
         raise UserError(cause, hint="give file.py:name or hf:NAME as the model")
     return keys

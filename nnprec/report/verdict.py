@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnprec.errors import listed
+from nnprec.numerics.formats import parse_format
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Document, Notice, Paragraph
-from nnprec.report.findings import fold, notice
+from nnprec.report.findings import Fold, fold, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, place, root_cause, sentence
 from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
@@ -32,6 +33,7 @@ class Verdict(Ruling):
             if everything
             or each.severity == "error"
             or (each.run.dtype, each.findings[0].code) in failed
+            or _is_range_warning(each)
         ]
         notices += [each for run in self.runs for each in self._limits_missed(run, everything)]
         terms = listed(self.budget, None if everything else 4)
@@ -83,6 +85,13 @@ class Verdict(Ruling):
                 title = f"{rule} in {place(run, violation.layer)}, {run.dtype}"
                 notices.append(Notice("missed", "bad", title, lines))
         return notices
+
+
+def _is_range_warning(found: Fold) -> bool:
+    """In fixed point, a pass may be one larger input away from ruin."""
+    fixed = parse_format(str(found.run.precision["storage"])).fixed
+    codes = ("wraparound", "low_headroom")
+    return fixed and found.severity == "warning" and found.findings[0].code in codes
 
 
 def _is_limit(violation: Violation) -> bool:

@@ -207,3 +207,29 @@ def test_a_plan_gives_each_module_one_dtype(tmp_path):
     }
     verdict = nnprec.check(module, data=x, precision=out, min_digits=wanted)
     assert verdict.passed and verdict.runs[0].output.digits == report.runs[0].output.digits
+
+
+def test_fixed_point_has_no_float32_to_go_back_to():
+    x = torch.rand(32, 8) + 1
+    for dtype in ("q5.11", "ap_fixed<16,5>"):
+        plain, cast = (
+            nnprec.analyze(function, data=x, dtype=dtype).runs[0].output.digits
+            for function in (lambda x: x * 30 * 0.1, lambda x: x.float() * 30 * 0.1)
+        )
+        assert plain == cast < 1
+
+
+def test_a_divergence_is_not_taken_of_probabilities():
+    module, x = nn.Sequential(nn.Linear(4, 9), nn.Softmax(-1)), torch.randn(8, 4)
+    with pytest.raises(UserError, match="holds probabilities"):
+        nnprec.check(module, data=x, dtype="bfloat16", budget={"max_kl": 1e-5})
+
+
+def test_any_of_equal_values_may_be_picked():
+    x = torch.randn(8, 256).bfloat16()
+    values, places = x.flip(-1).sort(stable=True)
+    places = 255 - places  # ties in the other order
+    assert not torch.equal(places, x.sort(stable=True).indices)
+    nnprec.assert_close((values, places), lambda x: x.sort(), x)
+    with pytest.raises(AssertionError):
+        nnprec.assert_close((values, places.roll(1, -1)), lambda x: x.sort(), x)

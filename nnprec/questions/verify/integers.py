@@ -52,6 +52,9 @@ def judge_integers(
         judged = {i: replace(judged[i], left_out={}) for i in sources}
         given = observed.read(batch)
         lowest, highest, possible = right, right, given == right
+        scores = [x for x in judged.values() if not (x.node.integer or x.node.constant)]
+        if len(scores) == 1 and not ordered:
+            possible = possible | _picks_equal(scores[0].reference.real, given, right)
         with np.errstate(all="ignore"):
             for variant in (simulation, *loose):
                 for erring in _magnified(variant.run(feed, batch.start, sources), judged):
@@ -88,6 +91,19 @@ def judge_integers(
         message=message if sample is None else f"{message}, first in sample {sample}",
         sample=sample,
     )
+
+
+def _picks_equal(scores: Array, given: Array, right: Array) -> Array:
+    """Among equal scores along the last axis, a sort or an argmax may name any."""
+    lead, count = scores.shape[:-1], scores.shape[-1]
+    if lead not in (right.shape, right.shape[:-1]) or not ((right >= 0) & (right < count)).all():
+        return np.zeros(right.shape, bool)
+    inside = (given >= 0) & (given < count) & (given == np.rint(given))
+    theirs, ours = (
+        np.take_along_axis(scores, x.astype(int).reshape(*lead, -1), -1).reshape(right.shape)
+        for x in (np.where(inside, given, 0), right)
+    )
+    return np.asarray(inside & (theirs == ours))
 
 
 def _exact_steps(simulation: Simulation, index: int) -> tuple[list[Node], set[int]]:
