@@ -233,3 +233,12 @@ def test_any_of_equal_values_may_be_picked():
     nnprec.assert_close((values, places), lambda x: x.sort(), x)
     with pytest.raises(AssertionError):
         nnprec.assert_close((values, places.roll(1, -1)), lambda x: x.sort(), x)
+
+
+def test_tied_weights_get_one_fixed_point_format():
+    first, second = nn.Linear(24, 24), nn.Linear(24, 24)
+    second.weight = first.weight
+    module, x = nn.Sequential(first, nn.Tanh(), second), torch.randn(200, 24) * 3
+    report = nnprec.plan(module, data=x, dtype="fixed", budget={"max_abs_error": 0.05})
+    assert report.plan.layers["0"]["weights"] == report.plan.layers["2"]["weights"]
+    assert report.runs[0].weight_bytes < 0.85 * report.plan.uniform.weight_bytes

@@ -103,7 +103,9 @@ class WordSearch(Search):
         variances = np.zeros((len(rows), len(lengths), len(steps.goals)))
         for index, prices in steps.own.items():
             node = reference.graph.nodes[index]
-            word = node.layer, "weights" if node.role == Role.WEIGHTS else "storage"
+            word = node.layer, "storage"
+            if node.role == Role.WEIGHTS:
+                word = words.leader((node.layer, "weights"))
             if word in rows:
                 variances[rows[word]] += prices
         counts = dict(zip(("storage", "weights"), value_counts(reference.program), strict=True))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from nnprec.diagnose.fixed_formats import is_bounded
 from nnprec.diagnose.ranges import FIXED_HEADROOM, peak_at
-from nnprec.graph.nodes import Node, Role
+from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.precision.keys import Keys
+from nnprec.precision.table import origin
 from nnprec.questions.plan.fixed.request import WordRequest
 from nnprec.questions.plan.fixed.structure import (
     exact_layers,
@@ -57,7 +58,8 @@ class Words:
         self._lengths, self._sources = request.lengths, sources_of(graph)
         self._exact = exact_layers(graph)
         self.ranges = _ranges(reference, peaks, request.keys)
-        self.free = [word for word in self.ranges if not self._follows(word)]
+        self._tied = _tied_weights(graph)
+        self.free = [x for x in self.ranges if not self._follows(x) and x not in self._tied]
 
     def _follows(self, word: Word) -> bool:
         return word[0] in self._exact and word[1] == "storage"
@@ -66,11 +68,12 @@ class Words:
         """The free word on whose length this one's depends. Of several, the last stands for all."""
         while self._follows(word):
             word = max(self._sources[word[0]]), "storage"
-        return word
+        return self._tied.get(word, word)
 
     def formats(self, lengths: Sequence[int]) -> dict[Word, Format]:
         """Of every word, from the lengths of the free ones."""
         found = {x: self.ranges[x].format(bits) for x, bits in zip(self.free, lengths, strict=True)}
+        found |= {word: found[first] for word, first in self._tied.items()}
         for word in filter(self._follows, self.ranges):
             read = (found[layer, "storage"].fraction_bits for layer in self._sources[word[0]])
             found[word] = self.ranges[word].keeping(max(read), self._lengths)
@@ -80,6 +83,18 @@ class Words:
         """The format of this length that every word could take."""
         format = Range(max(x.reach for x in self.ranges.values())).format(bits)
         return format if all(x.fits(format) for x in self.ranges.values()) else None
+
+
+def _tied_weights(graph: Graph) -> dict[Word, Word]:
+    """Layers that share their weights take the first one's format, so that one copy serves."""
+    firsts: dict[frozenset[int], int] = {}
+    weights, tied = stored_in(graph, Role.WEIGHTS), dict[Word, Word]()
+    for layer in range(len(graph.layers)):
+        moved = (origin(graph, (node.args or [node.index])[0]) for node in weights[layer])
+        leaves = frozenset(node.index for node in moved)
+        if leaves and (first := firsts.setdefault(leaves, layer)) != layer:
+            tied[layer, "weights"] = first, "weights"
+    return tied
 
 
 def _ranges(reference: ReferenceModel, peaks: Mapping[int, float], keys: Keys) -> dict[Word, Range]:
