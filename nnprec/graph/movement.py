@@ -124,3 +124,10 @@ MOVEMENT: dict[str, Callable[..., Array]] = {
 OVERLAPPING = frozenset({"scatter_add", "overlap_add"})
 # The second operand of these holds row numbers.
 INDEXED = frozenset({"take", "scatter_add"})
+
+
+def values_of(node: Node) -> tuple[int, ...]:
+    """The operands that a result is made of, without conditions and indices."""
+    if node.op == "select":
+        return node.args[1:]
+    return node.args[:1] if node.op in INDEXED else node.args[: 2 if node.op == "per" else None]

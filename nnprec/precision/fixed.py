@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from nnprec.graph.movement import INDEXED, MOVEMENT
+from nnprec.graph.movement import MOVEMENT, values_of
 from nnprec.graph.nodes import Graph, Layer, Lookup, Node
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.numerics.rules import Rounding
@@ -32,9 +32,7 @@ class Span(NamedTuple):
 
 def exact_span(node: Node, spans: Mapping[int, Span], terms: int) -> Span | None:
     """Of a step's unrounded result, if its operands are in fixed point. A sum has so many terms."""
-    values = (
-        node.args[1:] if node.op == "select" else node.args[: 1 if node.op in INDEXED else None]
-    )
+    values = values_of(node)
     if not values or not all(arg in spans for arg in values):
         return None
     parts = [spans[arg] for arg in values]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
+from nnprec.graph.movement import MOVEMENT, OVERLAPPING, values_of
 from nnprec.graph.nodes import Graph, Layer, LazyArray, Node, Role
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
@@ -144,7 +144,7 @@ def origin(graph: Graph, index: int) -> Node:
     """The step that made a value, looking through data movement and padding."""
     node = graph.nodes[index]
     while node.op in MOVEMENT:
-        parts = [graph.nodes[arg] for arg in _values_of(node)]
+        parts = [graph.nodes[arg] for arg in values_of(node)]
         node = max(parts, key=lambda part: (not part.constant, part.size))
     return node
 
@@ -187,7 +187,7 @@ def build_table(
         keys = table.layers[node.layer]
         if declared := node.attrs.get("declared"):  # inputs may differ in type
             keys = _resolved(precision, graph.layers[0], declared)
-        values = _values_of(node)
+        values = values_of(node)
         # Whole numbers, such as a ReLU's slope of 0 or 1, add no digits to a product.
         whole = node.op == "mul" and not node.integer
         operands = [grids[i] for i in values if not (whole and graph.nodes[i].integer)]
@@ -253,7 +253,7 @@ def _unrounded_extreme(node: Node, extremes: Mapping[int, float]) -> float:
     if node.op == "constant":
         return float(node.attrs.get("extreme", 0.0))
     moved = node.op == "cast" or node.op in MOVEMENT
-    return max(extremes.get(arg, 0.0) for arg in _values_of(node)) if moved else 0.0
+    return max(extremes.get(arg, 0.0) for arg in values_of(node)) if moved else 0.0
 
 
 def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
@@ -268,12 +268,6 @@ def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
 # anything. Knowing it spares casts that would change nothing.
 _Grid = frozenset[Rounding] | None
 _Peaks = Mapping[int, Array] | None  # None: scales are dynamic
-
-
-def _values_of(node: Node) -> tuple[int, ...]:
-    if node.op == "select":
-        return node.args[1:]
-    return node.args[:1] if node.op in INDEXED else node.args[: 2 if node.op == "per" else None]
 
 
 def _grid(node: Node, rule: Rule | None, operands: list[_Grid]) -> _Grid:
