@@ -10,6 +10,7 @@ from nnprec.config.section import Section, spelled
 from nnprec.config.values import Word
 from nnprec.numerics.formats import Format, ScaledFormat, parse_format, parse_operand_format
 from nnprec.numerics.rules import Mode, parse_order
+from nnprec.precision.devices import parse_device
 from nnprec.precision.keys import Keys, parse_dtype
 
 
@@ -37,6 +38,7 @@ FormatName = Annotated[str, AfterValidator(lambda text: parse_format(text).name)
 StepFormat = Annotated[str, _or_storage(parse_format)]
 OperandFormat = Annotated[str, _or_storage(parse_operand_format)]
 OrderName = Annotated[str, AfterValidator(lambda text: parse_order(text).name)]
+DeviceName = Annotated[str, AfterValidator(parse_device)]
 
 
 class _Keys(Section):
@@ -74,7 +76,7 @@ class _Keys(Section):
         None, description="Clamp out-of-range constants to the format's range."
     )
 
-    device: Word[Literal["cuda", "cpu"]] | None = Field(
+    device: DeviceName | None = Field(
         None, description="Whose autocast policy a PyTorch module follows. Default: cuda."
     )
 

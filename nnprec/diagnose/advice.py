@@ -2,7 +2,8 @@
 
 from nnprec.diagnose.hazards import Hazard
 from nnprec.graph.nodes import Trait
-from nnprec.precision.table import LookUp, Quantize, Table
+from nnprec.precision.rules import LookUp, Quantize
+from nnprec.precision.table import Table
 
 
 def untried_advice(table: Table, hazard: Hazard) -> str:

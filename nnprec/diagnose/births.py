@@ -9,10 +9,10 @@ from nnprec.diagnose.hazards import Hazard
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation, Step
+from nnprec.graph.movement import origin
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import all_finite
-from nnprec.precision.table import origin
 from nnprec.reference.rescue import underflowed
 
 _RESTRICTED = frozenset({"log", "log1p", "sqrt", "pow"})  # undefined for some finite operands

@@ -20,7 +20,8 @@ from nnprec.diagnose.ranges import range_hazards
 from nnprec.diagnose.symptoms import changed_integers, large_loss, mismatch
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.graph.primitives import ACCUMULATIONS
-from nnprec.precision.table import LookUp, Table
+from nnprec.precision.rules import LookUp
+from nnprec.precision.table import Table
 from nnprec.predict.shares import shares, with_measured
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Code, Finding, Harm, Run, SourceShare

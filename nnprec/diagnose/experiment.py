@@ -27,7 +27,7 @@ from nnprec.engine.simulator import Simulator
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import COMPARISONS, STAIRCASES
 from nnprec.numerics.arrays import Array
-from nnprec.precision.table import Accumulate
+from nnprec.precision.rules import Accumulate
 from nnprec.reference.sizes import FEW_VALUES
 from nnprec.results import Severity
 

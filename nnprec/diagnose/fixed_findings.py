@@ -10,7 +10,8 @@ from nnprec.diagnose.fixed_formats import fixed_format, is_bounded, wrapping
 from nnprec.diagnose.hazards import Hazard, evidence, number, table_name
 from nnprec.diagnose.latent import roomier
 from nnprec.precision.fixed import table_of
-from nnprec.precision.table import LookUp, Table
+from nnprec.precision.rules import LookUp
+from nnprec.precision.table import Table
 from nnprec.results import Finding, Harm
 
 _MOST_SAMPLES = 8

@@ -8,7 +8,8 @@ from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.precision.hls import in_format, is_hls
-from nnprec.precision.table import Quantize, Table, with_rounding
+from nnprec.precision.rules import Quantize, with_rounding
+from nnprec.precision.table import Table
 
 MOST_BITS = 53
 _ROLE_KEYS = {Role.WEIGHTS: "weights", Role.OPERANDS: "operands", Role.READ: "operands"}

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 from nnprec.diagnose.fixed_formats import fixed_format, spelt
+from nnprec.graph.movement import origin
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.precision.fixed import table_of
-from nnprec.precision.table import LookUp, Quantize, Table, origin
+from nnprec.precision.rules import LookUp, Quantize
+from nnprec.precision.table import Table
 from nnprec.results import Code
 
 RANGE_CODES = frozenset(

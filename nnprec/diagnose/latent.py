@@ -11,7 +11,8 @@ from nnprec.diagnose.fixed_formats import (
 )
 from nnprec.diagnose.hazards import Hazard, evidence, format_at, number, step_name
 from nnprec.numerics.formats import FLOAT32, FLOAT64
-from nnprec.precision.table import Round, Table
+from nnprec.precision.rules import Round
+from nnprec.precision.table import Table
 from nnprec.results import Finding
 
 _MOST_OF_A_KIND = 3

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 from nnprec.diagnose.fixed_formats import fixed_format, is_bounded
 from nnprec.diagnose.hazards import Hazard, is_stored_constant
+from nnprec.graph.movement import origin
 from nnprec.graph.nodes import Node
 from nnprec.measure.measurement import Measurement
 from nnprec.numerics.formats import Format
 from nnprec.numerics.rules import Rounding
-from nnprec.precision.table import Quantize, Round, Table, origin
+from nnprec.precision.rules import Quantize, Round
+from nnprec.precision.table import Table
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Code
 

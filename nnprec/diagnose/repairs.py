@@ -23,7 +23,7 @@ from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.numerics.norms import norms, peak, peaks
 from nnprec.numerics.rounding import round_to_float32
 from nnprec.numerics.rules import Rounding
-from nnprec.precision.table import Accumulate, LookUp, Quantize, Round, Rule, with_rounding
+from nnprec.precision.rules import Accumulate, LookUp, Quantize, Round, Rule, with_rounding
 from nnprec.reference.judged import deviation
 from nnprec.results import Code
 

@@ -7,8 +7,8 @@ from nnprec.engine.program import Program
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import Format, ScaledFormat
+from nnprec.precision.casts import cast_format
 from nnprec.precision.keys import Resolved
-from nnprec.precision.table import cast_format
 
 _SCALE_BITS = 32
 

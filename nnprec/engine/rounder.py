@@ -19,7 +19,7 @@ from nnprec.numerics.formats import FLOAT32
 from nnprec.numerics.rounding import round_array, round_to_float32
 from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaling import quantize
-from nnprec.precision.table import Accumulate, Quantize, Round, Rule
+from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
 
 _NATIVE = frozenset({"add", "sub", "mul", "div", "sqrt"})  # which the CPU rounds correctly
 _FLOAT32 = Rounding(FLOAT32)

@@ -13,7 +13,8 @@ from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulator import Simulator
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
-from nnprec.precision.table import Accumulate, Table
+from nnprec.precision.rules import Accumulate
+from nnprec.precision.table import Table
 
 Step = Callable[[Node, list[Array]], Array]
 

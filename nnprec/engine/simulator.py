@@ -19,7 +19,7 @@ from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.numerics.running_sums import running_sums
 from nnprec.numerics.stacks import as_product
-from nnprec.precision.table import Accumulate
+from nnprec.precision.rules import Accumulate
 
 
 @dataclass(frozen=True)

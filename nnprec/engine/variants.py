@@ -14,7 +14,8 @@ from nnprec.numerics.float64 import lift
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding, parse_order
-from nnprec.precision.table import Accumulate, Round, Rule, Table
+from nnprec.precision.rules import Accumulate, Round, Rule
+from nnprec.precision.table import Table
 
 _SHIFT = 1 / 8  # the most by which a grid is stretched
 # The bits that libraries' float32 and float64 functions lack of a correctly rounded result.

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nnprec.errors import UserError
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array, Shape
 
 
@@ -131,3 +131,12 @@ def values_of(node: Node) -> tuple[int, ...]:
     if node.op == "select":
         return node.args[1:]
     return node.args[:1] if node.op in INDEXED else node.args[: 2 if node.op == "per" else None]
+
+
+def origin(graph: Graph, index: int) -> Node:
+    """The step that made a value, looking through data movement and padding."""
+    node = graph.nodes[index]
+    while node.op in MOVEMENT:
+        parts = [graph.nodes[arg] for arg in values_of(node)]
+        node = max(parts, key=lambda part: (not part.constant, part.size))
+    return node

@@ -6,7 +6,8 @@ from typing import Self
 from nnprec.graph.nodes import Graph, Role
 from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import Precision, resolve
-from nnprec.precision.table import Rule, Table
+from nnprec.precision.rules import Rule
+from nnprec.precision.table import Table
 
 
 @dataclass(frozen=True)

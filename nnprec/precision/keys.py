@@ -81,6 +81,8 @@ class Resolved:
     wrap: bool = False
     bias_first: bool = False
     hls: bool = False
+    ordered: bool = False  # the user chose the order of sums
+    device: str | None = None
 
     def storing(self, format: Format) -> Rounding:
         wrap = self.wrap and format.fixed
@@ -203,4 +205,6 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
         wrap=keys.get("overflow") == "wrap",
         bias_first=keys.get("bias_first", False),
         hls=is_hls(dtype),
+        ordered="order" in keys,
+        device=keys.get("device"),
     )

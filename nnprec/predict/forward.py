@@ -13,7 +13,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.norms import norms
 from nnprec.numerics.rules import Rounding
-from nnprec.precision.table import Quantize, Round
+from nnprec.precision.rules import Quantize, Round
 from nnprec.predict.derivatives import SINGULAR, at_singularities, push, push_secant
 from nnprec.predict.probes import Probes
 from nnprec.predict.roundings import LocalError

@@ -8,6 +8,7 @@ import numpy as np
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.rounder import Rounder
+from nnprec.graph.movement import origin
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import ELEMENTWISE
@@ -15,7 +16,8 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
-from nnprec.precision.table import Accumulate, Quantize, Round, Table, origin
+from nnprec.precision.rules import Accumulate, Quantize, Round
+from nnprec.precision.table import Table
 from nnprec.predict.fixed_sums import fixed_dot_error
 from nnprec.predict.roundings import LocalError, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, running_errors, sum_error

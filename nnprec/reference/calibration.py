@@ -14,7 +14,8 @@ from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import all_finite
 from nnprec.precision.keys import Precision
-from nnprec.precision.table import Table, build_table, calibrated_nodes, scale_peak
+from nnprec.precision.rules import scale_peak
+from nnprec.precision.table import Table, build_table, calibrated_nodes
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.padding import Padding
 from nnprec.reference.runner import ReferenceRunner

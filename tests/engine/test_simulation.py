@@ -13,7 +13,7 @@ from nnprec.ops.linear import dense
 from nnprec.ops.norms import layer_norm
 from nnprec.ops.pooling import max_pool
 from nnprec.ops.softmax import softmax
-from nnprec.precision.table import Accumulate, Round
+from nnprec.precision.rules import Accumulate, Round
 from tests.engine.by_hand import Arithmetic
 from tests.engine.running import chain, simulate, simulation_of
 from tests.numerics.oracles import assert_same_bits, by_gfloat

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from nnprec.precision.keys import Precision
-from nnprec.precision.table import Round, build_table
+from nnprec.precision.rules import Round
+from nnprec.precision.table import build_table
 from tests.onnx_import.building import load, normal, parse, reference, save
 from tests.onnx_import.exporting import exported, simulated
 

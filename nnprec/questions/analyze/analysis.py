@@ -21,7 +21,8 @@ from nnprec.numerics.digits import digits_of
 from nnprec.precision.caveats import caveats
 from nnprec.precision.input_error import is_noisy
 from nnprec.precision.keys import DEFAULT_DPS, Precision
-from nnprec.precision.table import Quantize, resolve_layers
+from nnprec.precision.rules import Quantize
+from nnprec.precision.table import resolve_layers
 from nnprec.predict.fan_in import fan_in_rule
 from nnprec.predict.prediction import predict
 from nnprec.questions.analyze.inputs import with_share

@@ -27,7 +27,8 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.formats import FLOAT32
 from nnprec.numerics.norms import norms
-from nnprec.precision.table import Accumulate, Table
+from nnprec.precision.rules import Accumulate
+from nnprec.precision.table import Table
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Tolerance
 

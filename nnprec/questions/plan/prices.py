@@ -13,7 +13,8 @@ from nnprec.graph.nodes import Role
 from nnprec.measure.measurement import Measurement, measure
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format
-from nnprec.precision.table import Quantize, Round, Table
+from nnprec.precision.rules import Quantize, Round
+from nnprec.precision.table import Table
 from nnprec.predict.prediction import Prediction, predict
 from nnprec.questions.plan.goals import Goal
 from nnprec.reference.model import ReferenceModel

@@ -9,7 +9,8 @@ from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format
 from nnprec.numerics.rounding import round_array
-from nnprec.precision.table import Round, Table
+from nnprec.precision.rules import Round
+from nnprec.precision.table import Table
 from nnprec.questions.plan.fixed.structure import sources_of
 from nnprec.questions.plan.results import AccumulatorWidth
 from nnprec.reference.arithmetic import FLOAT64

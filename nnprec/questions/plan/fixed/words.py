@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from nnprec.diagnose.fixed_formats import is_bounded
 from nnprec.diagnose.ranges import FIXED_HEADROOM, peak_at
+from nnprec.graph.movement import origin
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.precision.keys import Keys
-from nnprec.precision.table import origin
 from nnprec.questions.plan.fixed.request import WordRequest
 from nnprec.questions.plan.fixed.structure import (
     exact_layers,
