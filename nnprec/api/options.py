@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     set: Settings | None
     device: object  # a name, or PyTorch's device
     precision: File | Mapping[str, Any] | Planning | None
+    original: ModelSource | None  # for analyze, compare and check
     data: Arrays | None
     text: File | Iterable[str] | None  # a file with one sample a line, or the samples
     tokens: int | None
@@ -81,10 +82,10 @@ def file_or_mapping(given: object, place: str, wanted: str) -> Path | Mapping[st
     raise UserError(f"expected {wanted}, not {type(given).__name__}", place=place)
 
 
-def model_source(given: object) -> Path | Mapping[str, Any]:
+def model_source(given: object, place: str = "model") -> Path | Mapping[str, Any]:
     if callable(given) and not isinstance(given, type):
         return {"module": given}
-    return file_or_mapping(given, "model", "a file, a mapping, a module or a function of tensors")
+    return file_or_mapping(given, place, "a file, a mapping, a module or a function of tensors")
 
 
 def file_or_arrays(given: object, place: str) -> Data | None:

@@ -101,7 +101,7 @@ def _candidates(task: Task, exporting: bool) -> list[Precision]:
     precisions = task.job.precisions(PLAN_DTYPES)
     if len(precisions) == 1 and not task.dtype_given:
         precisions = precisions[0].in_dtypes([precisions[0].dtype, *PLAN_DTYPES])
-    task.refuse_exact(precisions, "plan")
+    task.refuse_undeployable(precisions, "plan")
     if "storage" in precisions[0].keys or any(p.dtype == DECLARED for p in precisions):
         raise UserError(
             "a plan chooses the formats, so `storage` and `declared` have no place in it"

@@ -81,7 +81,7 @@ class Task:
             writer_for(path)
         if progress is not None and not callable(progress):
             raise UserError("expected a function of (stage, done, total)", place="progress")
-        dtypes = several(options.get("dtype"))
+        dtypes, original = several(options.get("dtype")), options.get("original")
         job = load_job(
             model_source(model),
             dtypes=dtypes,
@@ -89,6 +89,7 @@ class Task:
             precision=_precision(options.get("precision")),
             budget=settings(budget),
             output_kind=settings(options.get("output_kind")),
+            original=None if original is None else model_source(original, "original"),
             data=file_or_arrays(options.get("data"), "data"),
             text=file_or_lines(options.get("text")),
             tokens=options.get("tokens"),
@@ -120,11 +121,15 @@ class Task:
             raise UserError(cause, place=self.job.place, hint="give some with --text FILE")
         if self.job.model.quantised:
             cause = "this model is quantised, so a verdict needs the original that it was made from"
-            hint = (
-                "there is no --original yet: give the floating-point model with a recipe such as "
-                "--dtype int8, or run analyze on this one for its activations' error alone"
-            )
+            hint = "name the floating-point model with --original FILE"
             raise UserError(cause, place=self.job.place, hint=hint)
+
+    def refuse_undeployable(self, precisions: Sequence[Precision], command: str) -> None:
+        """For the commands that are about one model, as a machine runs it."""
+        self.refuse_exact(precisions, command)
+        if self.job.model.graph.original:
+            cause = f"{command} takes one model, and no original"
+            raise UserError(cause, place=self.job.place, hint="analyze, compare and check take one")
 
     @staticmethod
     def refuse_exact(precisions: Sequence[Precision], command: str) -> None:

@@ -32,7 +32,7 @@ def train(
     save = output_path(save, "--save", ".safetensors")
     task = Task.load(model, options, writes=[save], targets=targets)
     precisions = task.job.precisions(["float32"])
-    task.refuse_exact(precisions, "train")
+    task.refuse_undeployable(precisions, "train")
     if save is not None and len(precisions) > 1:
         raise UserError("a file holds one dtype", place="--save", hint="choose it with --dtype")
     problem = load_problem(

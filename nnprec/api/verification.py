@@ -98,5 +98,5 @@ def _only_precision(task: Task, default: str | None = None) -> Precision:
     )
     if others:
         raise UserError("outputs come from one dtype", hint="choose it with --dtype")
-    task.refuse_exact([precision], "verify")
+    task.refuse_undeployable([precision], "verify")
     return precision

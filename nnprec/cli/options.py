@@ -35,6 +35,7 @@ _SHARED = {
     "set": _option(list[str], "KEY=VALUE", "A `precision:` key, or layers.GLOB=DTYPE; repeatable."),
     "device": _option(str, "NAME", "Whose autocast to follow: cuda (the default) or cpu."),
     "precision": _option(Path, "FILE", "A YAML file whose `precision:` block is used."),
+    "original": _option(Path, "MODEL", "The model that MODEL was converted or quantised from."),
     "data": _option(Path, "FILE", "The samples: .npy, .npz, .safetensors or .csv."),
     "text": _option(Path, "FILE", "Text for a Hugging Face model: one sample a line."),
     "tokens": _option(int, "N", "Cut the text into samples of N tokens, instead of into lines."),

@@ -12,7 +12,7 @@ from nnprec.cli.output import show
 from nnprec.cli.progress import progress
 
 
-@shared_options()
+@shared_options(without=("original",))
 def plan(
     model: Model,
     json: Json = False,

@@ -12,7 +12,16 @@ from nnprec.cli.progress import progress
 
 
 @shared_options(
-    without=("reference", "dps", "calibration", "output_kind", "scheduler", "text", "tokens")
+    without=(
+        "original",
+        "reference",
+        "dps",
+        "calibration",
+        "output_kind",
+        "scheduler",
+        "text",
+        "tokens",
+    )
 )
 def train(
     model: Model,

@@ -12,7 +12,7 @@ from nnprec.cli.output import show
 from nnprec.cli.progress import progress
 
 
-@shared_options(without=("scheduler",))
+@shared_options(without=("original", "scheduler"))
 def verify(
     model: Model,
     outputs: Annotated[

@@ -12,7 +12,7 @@ from nnprec.config.document import from_python, read_document
 from nnprec.config.edits import Edit, edited
 from nnprec.config.input import InputConfig
 from nnprec.config.layers import Layers
-from nnprec.config.module import Module
+from nnprec.config.module import Module, module_source, names_module
 from nnprec.config.precision import PrecisionConfig
 from nnprec.config.section import Section
 from nnprec.config.train import TrainConfig
@@ -34,6 +34,18 @@ def _by_output(value: Any) -> Any:
     return value if isinstance(value, Mapping) else {EVERY_OUTPUT: value}
 
 
+def _original(value: Any, info: ValidationInfo) -> Path | Mapping[str, Any]:
+    """Any model. One that is not a file of its own gets the YAML's form."""
+    if isinstance(value, Mapping):
+        return value
+    if callable(value) or names_module(str(value)):
+        return {"module": module_source(value, info)}
+    return file_name(value, info)
+
+
+Original = Annotated[
+    Path | Mapping[str, Any], PlainValidator(_original, json_schema_input_type=str)
+]
 WeightsOrFile = Annotated[
     Path | dict[str, Array], PlainValidator(_weights, json_schema_input_type=str)
 ]
@@ -65,6 +77,9 @@ class Config(Section):
     module: Module | None = Field(
         None,
         description="A PyTorch model, instead of layers: FILE.py:NAME, which is run, or hf:NAME.",
+    )
+    original: Original | None = Field(
+        None, description="The model that this one was converted or quantised from."
     )
     precision: PrecisionConfig | None = None
     budget: BudgetConfig | None = None

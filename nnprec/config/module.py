@@ -42,9 +42,9 @@ def names_module(text: str) -> bool:
     return text.lower().startswith(_HUB) or bool(_PYTHON.fullmatch(text))
 
 
-def _source(value: Any, info: ValidationInfo) -> ModuleSource:
+def module_source(value: Any, info: ValidationInfo) -> ModuleSource:
     """Python callers may give a module, or a function of tensors."""
-    if callable(value):
+    if callable(value) or isinstance(value, PythonName | HubName):
         source: ModuleSource = value
         return source
     text = str(value)
@@ -58,4 +58,4 @@ def _source(value: Any, info: ValidationInfo) -> ModuleSource:
     )
 
 
-Module = Annotated[ModuleSource, PlainValidator(_source, json_schema_input_type=str)]
+Module = Annotated[ModuleSource, PlainValidator(module_source, json_schema_input_type=str)]

@@ -1,6 +1,7 @@
 """Gathers one run's findings, root causes first, and says where its error arises."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -197,7 +198,10 @@ def _sources(
     linear = shares(graph, variances)
     nonlinear = any(cause.hazard.code in ("decision_flip", "amplification") for cause in causes)
     if cure and (nonlinear or not linear or (run.output.digits or 0) < 1):
-        return with_measured(linear, cure.blame.shares)
+        measured: Counter[str] = Counter()
+        for layer in (x for x in graph.layers if x.name in cure.blame.shares):
+            measured.update({layer.part_of or layer.name: cure.blame.shares[layer.name]})
+        return with_measured(linear, measured)
     return linear
 
 

@@ -15,6 +15,7 @@ class Allowance(Enum):
     """The work, and what the report says if it was too little."""
 
     PILOT = 1e7, ""
+    MATCHING = 5e7, ""  # of a converted model's layers with its original's
     MPMATH_CHECK = 0.2 * SECOND, ""  # the report always says how the reference was checked
     MPMATH_INSTEAD = 1 * SECOND, ""  # as the whole reference, where it has had to help
     MPMATH_IF_NEEDED = 120 * SECOND, ""
@@ -40,7 +41,10 @@ def affordable(allowance: Allowance, each: float, most: int, least: int = 0) -> 
 def mpmath_work(program: Program) -> float:
     """Of one evaluation. mpmath takes 0.6 us for a term, 1.5 for a weight and 8 for a function."""
     stored = sum(node.size for node in program.nodes if node.op == "cast" and node.constant)
-    return 1e-6 * SECOND * (0.6 * program.terms + 1.5 * stored + 8 * program.values)
+    own = 1e-6 * SECOND * (0.6 * program.terms + 1.5 * stored + 8 * program.values)
+    if original := program.original:
+        return own + mpmath_work(original) * -(-program.graph.rows // original.graph.rows)
+    return own
 
 
 class Shortcuts:

@@ -31,6 +31,10 @@ class Samples(Protocol):
         ...
 
 
+def evaluations_in(feed: Mapping[int, Array]) -> int:
+    return len(next(iter(feed.values())))
+
+
 @dataclass(frozen=True)
 class StoredSamples:
     arrays: Mapping[str, Array]
@@ -66,7 +70,7 @@ class Model:
     calibration: Samples | None = None  # for static scales, if the user gave any
     output_kinds: Mapping[str, OutputKind] = field(default_factory=dict)  # "values" if not named
     levels: frozenset[str] = frozenset()  # integer outputs that are quantities, such as pixels
-    quantised: bool = False  # the file holds quantised weights or activations
+    quantised: bool = False  # the file is, and no original shows what its weights have lost
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
     text: Literal["given", "own"] | None = None  # if we made, and padded, the samples from text

@@ -25,6 +25,7 @@ _NODE_WORK = 3e5  # and what Python spends on a step
 class Program:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.original: Program | None = Program(graph.original) if graph.original else None
         self.results = {index for layer in graph.layers for index in layer.results}
         self.nodes = graph.ancestors(self.results | set(graph.outputs.values()))
         large = (node.index for node in self.nodes if node.constant and node.size > SMALL_CONSTANT)

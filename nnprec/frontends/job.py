@@ -23,7 +23,7 @@ from nnprec.frontends.recipes import check_recipes, is_plan
 from nnprec.frontends.true_values import within_domain
 from nnprec.frontends.yaml.network import load_network
 from nnprec.precision.globs import matches
-from nnprec.precision.keys import Precision
+from nnprec.precision.keys import DECLARED, Precision
 from nnprec.precision.modes import mode_of
 
 S = TypeVar("S", bound=Section)
@@ -60,6 +60,7 @@ def load_job(
     dtypes: Sequence[object] = (),
     settings: Settings = (),
     precision: Path | Mapping[str, Any] | Precision | None = None,
+    original: Path | Mapping[str, Any] | None = None,
     budget: Settings = (),
     output_kind: Settings = (),
     data: Data | str | None = None,
@@ -85,6 +86,9 @@ def load_job(
     own = own_config(source, edits)
     if own.imported and weights is not None:
         raise UserError(f"{own.imported} has its own weights", place="--weights")
+    if original := original or own.original:  # so the file is run as it is
+        chosen = _precision(own, precision, settings, dtypes, edits)
+        dtypes = dtypes if chosen.dtype or chosen.storage or not own.imported else [DECLARED]
     config = with_options(own, weights=weights, seed=seed).model_copy(
         update={
             "input": with_options(
@@ -114,6 +118,9 @@ def load_job(
     else:
         model, read = _load_model(config, path, modes, module_outputs)
         model = within_domain(model)
+        if original:
+            model, its_files = _with_original(model, original)
+            read += its_files
     model = replace(model, output_kinds=output_kinds(config, output_kind, model))
     if config.precision:
         _check_globs(config.precision.layers or {}, model)
@@ -227,6 +234,22 @@ def _load_model(
     else:
         return load_network(config, config.name or (path.stem if path else "")), []
     return replace(model, name=config.name or model.name), files
+
+
+def _with_original(model: Model, source: Path | Mapping[str, Any]) -> tuple[Model, list[Path]]:
+    from nnprec.frontends.original import with_original  # which loads numba
+    from nnprec.frontends.original.ports import samples_for_original
+
+    own, path = own_config(source), source if isinstance(source, Path) else None
+    shape = None if own.imported else own.input.shape
+    input = InputConfig.model_validate({"data": samples_for_original(model), "shape": shape})
+    original, files = _load_model(own.model_copy(update={"input": input}), path, [], False)
+    if original.quantised:
+        cause = "the original is quantised itself"
+        hint = "give the floating-point model after --original, and the quantised one first"
+        raise UserError(cause, place=str(path or "original"), hint=hint)
+    named = (file for file in (path, *_named_files(own)) if isinstance(file, Path))
+    return with_original(model, original), [*named, *files]
 
 
 def require(extra: str, purpose: str, place: str, package: str | None = None) -> None:

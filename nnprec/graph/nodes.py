@@ -21,7 +21,7 @@ INPUT_LAYER = "input"
 
 
 class Role(StrEnum):
-    """Why a `cast` is there. The reference ignores it, and a table says how it rounds."""
+    """Why a `cast` is there. The reference does not round, and a table says what else does."""
 
     INPUT = auto()
     READ = auto()  # a layer loads another's result
@@ -32,6 +32,7 @@ class Role(StrEnum):
     RESULT = auto()
     CODES = auto()  # a quantised file rounds these to its own `format`
     MODE = auto()  # 0, but 1 where a PyTorch module runs in one of its `modes`
+    TWIN = auto()  # the reference is not this value, but that of a node of `Graph.original`
 
 
 class Trait(Flag):
@@ -42,6 +43,7 @@ class Trait(Flag):
     VIA_ONE = auto()  # kernels get it by adding or subtracting 1, so it is no finer than 1 is
     NAIVE = auto()  # the layer has a stable form
     ONE_PASS = auto()  # a variance as mean(x^2) - mean(x)^2
+    RESTORED = auto()  # from a quantised file's codes
 
 
 class LazyArray(ABC):
@@ -106,6 +108,7 @@ class Layer:
     formats: Mapping[str, Format] = field(default_factory=dict)  # a PyTorch module's, by mode
     results: list[int] = field(default_factory=list)  # floating-point ones only
     lookup: Lookup | None = None  # a simulation reads this table, and the reference never does
+    part_of: str = ""  # the layer that takes its share, if it has no result to report
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +119,7 @@ class Graph:
     outputs: Mapping[str, int]
     rows: int = 1  # samples in one evaluation
     module_outputs: Mapping[str, int] = field(default_factory=dict)  # only if they were asked for
+    original: "Graph | None" = None  # that this one was converted from, with the same inputs
 
     @property
     def modules(self) -> dict[str, str]:

@@ -33,7 +33,7 @@ class InputError:
     def alone_in(cls, table: Table) -> Self | None:
         """If the table rounds nothing else."""
         rules = _input_rules(table)
-        exact = all(keys.storage == EXACT for keys in table.layers[1:])
+        exact = all(keys.storage == EXACT for keys in table.layers[1:]) and not table.converted
         return cls(frozenset(rules.items())) if exact and rules == table.rules else None
 
     def table(self, graph: Graph) -> Table:

@@ -42,6 +42,7 @@ class Table:
     exact: set[int] = field(default_factory=set)  # the steps whose format is `exact`
     wide: set[int] = field(default_factory=set)  # those of them that float64 cannot hold
     steps: dict[int, float] = field(default_factory=dict)  # of fixed-point values, until rounded
+    converted: bool = False  # the twins err, by all that the graph's converter changed
 
     @property
     def formats(self) -> set[Format]:
@@ -95,7 +96,9 @@ def build_table(
     `held` names the inputs that come already rounded, as an optimiser's weights do.
     """
     peaks, held = None if dynamic else peaks or {}, held or {}
-    table = Table(graph, precision, resolve_layers(graph, precision))
+    table = Table(
+        graph, precision, resolve_layers(graph, precision), converted=bool(graph.original)
+    )
     grids: list[frozenset[Rounding] | None] = []
     extremes: dict[int, float] = {}
     spans: dict[int, Span] = {}
@@ -183,6 +186,8 @@ def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
 def _rule(
     node: Node, keys: Resolved, operands: list[Grid], table: Table, peaks: Peaks
 ) -> Rule | None:
+    if node.role == Role.TWIN:
+        return None
     if node.role == Role.MODE:
         taken = mode_of(table.given_keys(node.layer)) in node.attrs["modes"]
         return Round(Rounding(FLOAT32), instead=1.0) if taken else None

@@ -154,7 +154,9 @@ def predict(
     )
     parts = reference.executor.map(partial(_predict_batch, job), model, program, batches, stage)
     found = [
-        replace(Prediction.joined(each), input_alone=declared and not table.rules)
+        replace(
+            Prediction.joined(each), input_alone=declared and not (table.rules or table.converted)
+        )
         for table, each in zip(tables, zip(*parts, strict=True), strict=True)
     ]
     reference.executor.announce("Summing up")
@@ -209,7 +211,7 @@ def _slopes(reference: ReferenceModel, tables: Sequence[Table], pricing: Point |
         and (
             node.index in rounded
             or node.op == "noise"
-            or node.role == Role.INPUT
+            or node.role in (Role.INPUT, Role.TWIN)
             or (pricing and node.role == Role.READ)
             or not program.frozen.isdisjoint(node.args)
         )

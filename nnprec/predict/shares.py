@@ -22,6 +22,9 @@ _BY_ROLE: dict[Role, Source] = {
 
 
 def source_of(node: Node) -> Source:
+    if node.role == Role.TWIN:
+        source: Source = node.attrs["source"]
+        return source
     if node.role:
         return _BY_ROLE[node.role]
     if node.op == "noise":
@@ -46,7 +49,8 @@ def shares(
     merged: dict[tuple[str, Source], float] = defaultdict(float)
     for index, part in parts.items():
         node = graph.nodes[index]
-        merged[graph.layers[node.layer].name, source_of(node)] += part
+        layer = graph.layers[node.layer]
+        merged[layer.part_of or layer.name, source_of(node)] += part
     ranked = sorted(merged.items(), key=lambda item: -item[1])
     return [
         SourceShare(layer=layer, source=source, share=share)

@@ -22,6 +22,7 @@ from nnprec.predict.fixed_sums import fixed_dot_error
 from nnprec.predict.roundings import LocalError, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, running_errors, sum_error
 from nnprec.reference.judged import deviation
+from nnprec.reference.masks import VANISHING
 
 _ZERO = np.zeros(())
 _NEGLIGIBLE = 12  # a step with this many more bits than its layer's result adds nothing to it
@@ -67,6 +68,8 @@ class StepErrors:
         rule, y = self.table.rules.get(node.index), self.values(node.index)
         if node.op == "noise":
             return LocalError(*node.attrs["noise"].moments(y))
+        if node.role == Role.TWIN and self.table.converted:
+            return _converted(self.values(node.args[0]), y)
         if rule is None or not node.size:
             return None
         if node.constant:
@@ -158,6 +161,12 @@ def _quantised(node: Node, rule: Quantize, y: Array) -> LocalError:
     scales = rule.scales(node, y)
     mean, std = rounding_error(y / np.where(scales == 0, 1.0, scales), rule.rounding)
     return LocalError(mean * scales, std * scales)
+
+
+def _converted(value: Array, original: Array) -> LocalError:
+    """A converter may clamp a mask, and then no probe could carry so large a difference."""
+    masked = (value.real < -VANISHING) & (original.real < 2 * value.real)
+    return LocalError(np.where(masked, 0.0, deviation(value, original)), _ZERO)
 
 
 def _stored_input(x: Array, rounding: Rounding, noisy: bool) -> LocalError:

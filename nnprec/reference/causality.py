@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnprec.engine.model import Model
+from nnprec.engine.model import Model, evaluations_in
 from nnprec.engine.vector_outputs import token_inputs
 from nnprec.numerics.arrays import Array
 from nnprec.reference.judged import deviation
@@ -50,7 +50,7 @@ def _logits(runner: ReferenceRunner, feed: dict[int, Array], output: int) -> Ite
     """Of each evaluation, for some classes only: all of them may take gigabytes."""
     program = runner.program
     every = program.graph.nodes[output].shape[-1] // _WATCHED_CLASSES + 1
-    for batch in program.batches(len(next(iter(feed.values())))):
+    for batch in program.batches(evaluations_in(feed)):
         part = {index: values[batch.start : batch.stop] for index, values in feed.items()}
         stages = Trace(runner, program.stages(len(batch)), part, remember=False)
         found = next(stage for stage in stages if output in stage.values)

@@ -7,14 +7,18 @@ import numpy as np
 
 from nnprec.engine.effort import Allowance, affordable, mpmath_work
 from nnprec.engine.evaluate import evaluate
+from nnprec.engine.model import evaluations_in
 from nnprec.errors import UserError
+from nnprec.graph.nodes import Role
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of
 from nnprec.precision.keys import Resolved
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64, Arithmetic, multiprecision
 from nnprec.reference.model import ReferenceModel
+from nnprec.reference.original import twin_values
 from nnprec.reference.runner import ReferenceRunner
+from nnprec.reference.trace import Trace
 from nnprec.results import ReferenceCheck
 
 _MARGIN = 2  # digits by which the reference must beat what it measures
@@ -104,8 +108,8 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
     caps = np.full(len(typical), reference.arithmetic.digits)
     for batch in batches:
         trace = reference.trace(reference.model.feed(batch))
-        given, wanted = runner.start(trace.feed).values, reference.judged_nodes
-        exact = evaluate(reference.program.live, finer.step, given, wanted, runner.constants)
+        wanted = reference.judged_nodes
+        exact = _recomputed(runner, trace, wanted)
         errors, sizes = {}, {}
         for index, ours in reference.judged_values(trace, wanted).items():
             reasons = dict(ours.left_out)
@@ -121,6 +125,15 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
         against = np.maximum(reference.by_point(sizes, rows), typical[:, None])
         caps = np.minimum(caps, digits_of(reference.by_point(errors, rows), against, 99).min(1))
     return caps
+
+
+def _recomputed(runner: ReferenceRunner, trace: Trace, wanted: set[int]) -> Mapping[int, Array]:
+    steps, given = runner.program.live, dict(runner.start(trace.feed).values)
+    if runner.original and trace.original:
+        twins = {node.attrs["original"] for node in steps if node.role == Role.TWIN}
+        theirs = _recomputed(runner.original, trace.original, twins)
+        given |= twin_values(steps, theirs.__getitem__, evaluations_in(trace.feed))
+    return evaluate(steps, runner.arithmetic.step, given, wanted, runner.constants)
 
 
 def _cancels(reference: ReferenceModel, peaks: Mapping[int, float]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnprec.engine.effort import SECOND, Allowance, Shortcuts, affordable, mpmath_work
 from nnprec.engine.executor import Batch, Executor
-from nnprec.engine.model import Model, OutputKind
+from nnprec.engine.model import Model, OutputKind, evaluations_in
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.stages import Stage
 from nnprec.errors import UserError
@@ -103,7 +103,7 @@ class ReferenceModel:
     def trace(
         self, feed: Mapping[int, Array], remember: bool = False, erring: bool = False
     ) -> Trace:
-        stages, _ = self._plan(len(next(iter(feed.values()))))
+        stages, _ = self._plan(evaluations_in(feed))
         runner = self.runner.for_erring_input() if erring or self.model.recorded else self.runner
         return Trace(runner, stages, feed, remember)
 
@@ -111,7 +111,7 @@ class ReferenceModel:
         self, trace: Trace, nodes: Collection[int] | None = None, batch: Batch | None = None
     ) -> Iterator[JudgedStage]:
         """Runs a trace, and judges all layers and outputs unless `nodes` are given."""
-        count = len(next(iter(trace.feed.values())))
+        count = evaluations_in(trace.feed)
         late, fates = self._plan(count)[1], dict[int, Array]()
         wanted = set(self.judged_nodes if nodes is None else nodes)
         waiting = {node.index for node in late}
@@ -191,7 +191,8 @@ class ReferenceModel:
         self.typical_peaks: dict[int, float] = {}
         self.quantiles: dict[int, tuple[float, float] | None] = {}
         self._typical: dict[int, float] = {}
-        for found in self.judge(self.trace(feed)):
+        trace = self.trace(feed)
+        for found in self.judge(trace):
             self.typical_peaks |= {
                 i: float(np.sort(x)[len(x) // 2]) for i, x in found.peaks.items()
             }
@@ -203,6 +204,10 @@ class ReferenceModel:
             if check:
                 check.check(found)
         self.scales = {index: self._typical[index] for index in self.output_nodes}
+        if check and trace.original and self.program.original:  # whose values are the reference
+            check = SpotCheck(self.program.original, self.dps, self.model.seed)
+            for values in trace.original:
+                check.check(values)
         self.step_error = check.worst if check else 0.0
 
     def _plan(self, evaluations: int) -> tuple[list[Stage], list[Node]]:

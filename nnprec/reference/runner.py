@@ -1,6 +1,6 @@
 """Computes the reference. Samples that leave float64's range are computed again with mpmath."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from threading import Lock
@@ -10,6 +10,7 @@ import numpy as np
 
 from nnprec.engine.constants import Constants
 from nnprec.engine.evaluate import Values, evaluate
+from nnprec.engine.model import evaluations_in
 from nnprec.engine.program import Program
 from nnprec.engine.stages import Stage
 from nnprec.graph.movement import MOVEMENT, take_or_nan
@@ -22,6 +23,8 @@ from nnprec.reference.arithmetic import FLOAT64, Arithmetic, multiprecision
 from nnprec.reference.rescue import Rescue, misses_tiny_values, overflowed
 
 _PARTS = frozenset({"slice", "concat", "take"})  # movement that changes which values there are
+
+Twins = Callable[[Sequence[Node]], Mapping[int, Array]]  # the original's values, for these steps
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class ReferenceRunner:
         self.program, self.arithmetic, self.dps = program, arithmetic, dps
         # By identity, since mpmath's numbers belong to the context that made them.
         self.constants = Constants(program, self._constant_step, lambda node: arithmetic)
+        self.original: ReferenceRunner | None = (
+            ReferenceRunner(program.original, arithmetic, dps) if program.original else None
+        )
         self._lowered: dict[int, Array] = {}
         # mpmath's functions change their context's precision as they work, so threads take turns.
         self._turn = Lock() if arithmetic.dps else nullcontext()
@@ -56,6 +62,7 @@ class ReferenceRunner:
         """With the same constants. An index out of range is then a result, and not bad input."""
         other = object.__new__(ReferenceRunner)
         vars(other).update(vars(self), arithmetic=replace(self.arithmetic, take=take_or_nan))
+        other.original = self.original and self.original.for_erring_input()
         return other
 
     def constant(self, index: int) -> Array:
@@ -67,25 +74,27 @@ class ReferenceRunner:
         return self._lowered[index]
 
     def start(self, feed: Mapping[int, Array]) -> Checkpoint:
-        count = len(next(iter(feed.values())))
+        count = evaluations_in(feed)
         return Checkpoint(
             {i: self.arithmetic.lift(x) for i, x in feed.items()}, np.zeros(count, bool)
         )
 
     def run(
-        self, stage: Stage, start: Checkpoint, feed: Mapping[int, Array]
+        self, stage: Stage, start: Checkpoint, feed: Mapping[int, Array], twins: Twins
     ) -> tuple[StageValues, Checkpoint]:
         arithmetic, count = self.arithmetic, len(start.beyond)
         read = {arg for node in stage.nodes for arg in node.args} & self.program.frozen
+        known = twins(stage.nodes)
         with self._turn:
             given = {**start.values, **self.constants.holding(read)}
+            given |= {index: arithmetic.lift(x) for index, x in known.items()}
             own = evaluate(stage.nodes, arithmetic.step, given)
             lowered = own.keys() - self.program.frozen if arithmetic.dps else own
             values = Values({i: arithmetic.lower(own[i]) for i in lowered}, self.constant)
         largest, lost = self._peaks(stage, values, count)
         lost, beyond = (lost | start.beyond) & (not arithmetic.dps), np.zeros(count, bool)
         if lost.any():
-            beyond = lost & self._rescue(stage, feed, lost, values)
+            beyond = lost & self._rescue(stage, feed, twins, lost, values)
             largest, own = self._peaks(stage, values, count)[0], values
         passed_on = Checkpoint({index: own[index] for index in stage.kept}, beyond)
         return StageValues(stage, values, largest, lost), passed_on
@@ -105,7 +114,7 @@ class ReferenceRunner:
         lost = np.zeros(count, bool)
         for node in stage.nodes:
             copied = node.op in IDENTITIES or (node.op in MOVEMENT and node.op not in _PARTS)
-            if copied and node.args[0] in largest:
+            if copied and node.role != Role.TWIN and node.args[0] in largest:
                 largest[node.index] = largest[node.args[0]]
                 continue
             value = values[node.index]
@@ -120,12 +129,19 @@ class ReferenceRunner:
         return largest, lost
 
     def _rescue(
-        self, stage: Stage, feed: Mapping[int, Array], lost: Array, values: dict[int, Array]
+        self,
+        stage: Stage,
+        feed: Mapping[int, Array],
+        twins: Twins,
+        lost: Array,
+        values: dict[int, Array],
     ) -> bool:
         """Mends the `lost` evaluations, from the inputs on. Must the next stage do so too?"""
         rescue = Rescue(self.program.graph, self.arithmetic, multiprecision(self.dps))
         steps = [node for node in self.program.live if node.index <= stage.nodes[-1].index]
-        given = {index: self.arithmetic.lift(x[lost]) for index, x in feed.items()}
+        given = {
+            index: self.arithmetic.lift(x[lost]) for index, x in {**feed, **twins(steps)}.items()
+        }
         keep = stage.kept | {node.index for node in stage.nodes}
         again = evaluate(steps, rescue.step, given, keep, self.constants)
         for node in stage.nodes:

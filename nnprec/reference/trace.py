@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
+from nnprec.engine.model import evaluations_in
 from nnprec.engine.program import STAGE_VALUES
 from nnprec.engine.stages import Stage
+from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
+from nnprec.reference.original import original_feed, twin_values
 from nnprec.reference.runner import ReferenceRunner, StageValues
 
 _HELD_VALUES = 3 * STAGE_VALUES
@@ -25,6 +28,11 @@ class Trace:
         self._runner, self.remember = runner, remember
         self._checkpoints = {0: runner.start(feed)}
         self._held: dict[int, StageValues] = {}
+        self.original: Trace | None = None
+        if runner.original:  # its layers may come in another order, so it must remember
+            same = original_feed(runner.program.graph, feed)
+            own_stages = runner.original.program.stages(evaluations_in(same))
+            self.original = Trace(runner.original, own_stages, same, remember=True)
 
     def __iter__(self) -> Iterator[StageValues]:
         return map(self.stage, range(len(self.stages)))
@@ -40,12 +48,15 @@ class Trace:
 
     def stage(self, number: int) -> StageValues:
         """A stage that is dropped to make room is emptied, whoever still refers to it."""
+        for earlier in range(len(self._checkpoints) - 1, number) if self.remember else ():
+            self.stage(earlier)
         if number not in self._held:
             room = _HELD_VALUES * self.remember - self.stages[number].values
             while self._held and sum(x.stage.values for x in self._held.values()) > room:
                 self._held.pop(next(iter(self._held))).values.clear()
             start = self._checkpoints[number] if self.remember else self._checkpoints.pop(number)
-            self._held[number], end = self._runner.run(self.stages[number], start, self.feed)
+            found = self._runner.run(self.stages[number], start, self.feed, self._twins)
+            self._held[number], end = found
             self._checkpoints.setdefault(number + 1, end)
         return self._held[number]
 
@@ -53,6 +64,11 @@ class Trace:
         """Frees its values now, since those who read it may outlive it in a cycle."""
         self._held.clear()
         self._checkpoints.clear()
+        if self.original:
+            self.original.close()
+
+    def _twins(self, nodes: Sequence[Node]) -> dict[int, Array]:
+        return twin_values(nodes, self.original, evaluations_in(self.feed)) if self.original else {}
 
     @cached_property
     def _numbers(self) -> dict[int, int]:

@@ -1,0 +1,150 @@
+"""Finds which of a converted model's results are which of its original's.
+
+Converters rename, fuse, fold and split layers, and give a tensor's name to another. So results are
+matched by their values on a few samples, and names only settle what values cannot.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from nnprec.engine.effort import Allowance, affordable
+from nnprec.engine.model import Model
+from nnprec.engine.program import Program
+from nnprec.errors import quoted
+from nnprec.frontends.original.ports import unrelated
+from nnprec.frontends.original.sketches import distances, is_alike, sketches
+from nnprec.graph.nodes import Graph, Role, Trait
+from nnprec.numerics.arrays import Array
+from nnprec.reference.original import original_feed
+
+_MOST_EVALUATIONS = 256
+_TIED = 1 + 1e-9
+
+Twins = dict[int, int]  # the original's node, for a node of the converted graph
+
+
+def match(model: Model) -> Twins:
+    """Every output that varies has a twin."""
+    graph, original = model.graph, model.graph.original
+    assert original
+    program = Program(graph)
+    most = min(_MOST_EVALUATIONS, model.evaluations)
+    count = affordable(Allowance.MATCHING, program.work, most, 1)
+    spread = (model.evaluations * i // count for i in range(count))
+    feeds = [model.feed(range(i, i + 1)) for i in spread]
+    feed = {index: np.concatenate([each[index] for each in feeds]) for index in feeds[0]}
+    samples = count * graph.rows
+    own = sketches(program, feed, _results(graph), samples)
+    theirs = sketches(Program(original), original_feed(graph, feed), _results(original), samples)
+
+    twins = _by_values(graph, original, own, theirs)
+    outputs = _outputs(graph, original, twins)
+    agree = all(is_alike(own[i], theirs[j]) for i, j in outputs.items() if i in own and j in theirs)
+    if not agree:
+        _require_common_weights(graph, twins)
+        twins = _by_names(graph, original) | twins  # which show where the two part
+    return twins | outputs
+
+
+def _results(graph: Graph) -> set[int]:
+    nodes = (graph.nodes[index] for layer in graph.layers for index in layer.results)
+    return {node.index for node in nodes if node.size and not node.constant}
+
+
+def _sample_size(graph: Graph, index: int) -> float:
+    return graph.nodes[index].size / graph.rows
+
+
+def _by_size(graph: Graph, nodes: Iterable[int]) -> Mapping[float, list[int]]:
+    groups = defaultdict(list)
+    for index in sorted(nodes):
+        groups[_sample_size(graph, index)].append(index)
+    return groups
+
+
+def _by_values(
+    graph: Graph, original: Graph, own: Mapping[int, Array], theirs: Mapping[int, Array]
+) -> Twins:
+    """Each must be the other's nearest, so a product that still lacks its bias has no twin.
+
+    A value that is restored from codes is a copy, which clipping may have taken further away.
+    """
+    twins: Twins = {}
+    candidates = _by_size(original, theirs)
+    for size, nodes in _by_size(graph, own).items():
+        if not (others := candidates.get(size)):
+            continue
+        apart = distances(np.array([own[i] for i in nodes]), np.array([theirs[j] for j in others]))
+        least, last = apart.min(0) * _TIED, None
+        for index, row in zip(nodes, apart, strict=True):
+            nearest = np.flatnonzero(row <= row.min() * _TIED)
+            mutual = row[nearest[0]] <= least[nearest[0]]
+            if mutual or Trait.RESTORED in graph.traits_of_result(index):
+                twin = _among_equals(graph, original, index, [others[j] for j in nearest], last)
+                if is_alike(own[index], theirs[twin]):
+                    twins[index] = last = twin
+    return {index: twin for index, twin in twins.items() if graph.nodes[index].layer}
+
+
+def _among_equals(
+    graph: Graph, original: Graph, index: int, equals: Sequence[int], last: int | None
+) -> int:
+    """Results may be equal on these samples only, as before and after a mask that hides nothing."""
+    own = graph.layers[graph.nodes[index].layer]
+
+    def rank(twin: int) -> tuple[bool, ...]:
+        layer = original.layers[original.nodes[twin].layer]
+        later = last is None or twin >= last
+        return layer.name == own.name, later, layer.type.lower() == own.type.lower()
+
+    return max(equals, key=rank)
+
+
+def _by_names(graph: Graph, original: Graph) -> Twins:
+    layers = {(layer.name, layer.type): layer.results for layer in original.layers}
+    own, theirs = _results(graph), _results(original)
+    return {
+        index: twin
+        for layer in graph.layers[1:]
+        for index, twin in zip(
+            layer.results, layers.get((layer.name, layer.type), ()), strict=False
+        )
+        if index in own
+        and twin in theirs
+        and _sample_size(graph, index) == _sample_size(original, twin)
+    }
+
+
+def _outputs(graph: Graph, original: Graph, twins: Twins) -> Twins:
+    """By name. A renamed output goes by its values, or else takes the next one of its size."""
+    found: Twins = {}
+    spare = [index for name, index in original.outputs.items() if name not in graph.outputs]
+    for name, index in graph.outputs.items():
+        node = graph.nodes[index]
+        if node.constant or not node.size:
+            continue
+        fitting = [
+            twin
+            for twin in ([original.outputs[name]] if name in original.outputs else spare)
+            if _sample_size(original, twin) == _sample_size(graph, index)
+            and original.nodes[twin].integer == node.integer
+            and not original.nodes[twin].constant
+        ]
+        if name not in original.outputs and index in twins:
+            fitting = [twins[index]]
+        if not fitting:
+            cause = f"no output of the original has the size of '{name}', {list(node.shape)}"
+            raise unrelated(f"{cause}; its outputs are {quoted(list(original.outputs))}")
+        found[index] = fitting[0]
+        spare = [twin for twin in spare if twin != fitting[0]]
+    return found
+
+
+def _require_common_weights(graph: Graph, twins: Twins) -> None:
+    """A bad conversion departs somewhere. Another model does so at its first weights."""
+    if all(node.role != Role.WEIGHTS for node in graph.ancestors(twins)):
+        first = next((node for node in graph.nodes if node.op == "dot"), None)
+        where = f"from '{graph.layers[first.layer].name}' on, " if first else ""
+        raise unrelated(f"{where}no result resembles one of the original's")

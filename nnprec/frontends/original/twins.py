@@ -1,0 +1,53 @@
+"""Puts a twin after each result that the original computes too."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nnprec.graph.nodes import Graph, Layer, Node, Role, Trait
+from nnprec.results import Source
+
+
+def with_twins(graph: Graph, twins: Mapping[int, int]) -> Graph:
+    """Only twins remain as results, since no other value has a true one to be held against."""
+    sources, moved, nodes = _sources(graph, twins), dict[int, int](), list[Node]()
+    for node in graph.nodes:
+        nodes.append(replace(node, index=len(nodes), args=tuple(moved[i] for i in node.args)))
+        if node.index in twins:
+            attrs = {"original": twins[node.index], "source": sources[node.index]}
+            twin = replace(node, op="cast", attrs=attrs, role=Role.TWIN, traits=Trait.NONE)
+            nodes.append(replace(twin, index=len(nodes), args=(len(nodes) - 1,)))
+        moved[node.index] = len(nodes) - 1
+    kept = {*twins, *graph.layers[0].results, *graph.outputs.values()}
+    layers = [
+        replace(layer, results=[moved[index] for index in layer.results if index in kept])
+        for layer in graph.layers
+    ]
+    inputs, outputs = ({k: moved[i] for k, i in x.items()} for x in (graph.inputs, graph.outputs))
+    _name_heirs(nodes, layers)
+    return replace(graph, nodes=(*nodes,), layers=(*layers,), inputs=inputs, outputs=outputs)
+
+
+def _sources(graph: Graph, twins: Mapping[int, int]) -> dict[int, Source]:
+    """What a converter can have changed since the last twin: weights, a range, or a formula."""
+    stored: set[int] = set()
+    found: dict[int, Source] = {}
+    for node in graph.nodes:
+        is_tensor = node.op == "constant" and node.size > 1
+        if is_tensor or any(arg in stored and arg not in twins for arg in node.args):
+            stored.add(node.index)
+        if node.index in twins:
+            restored = Trait.RESTORED in graph.traits_of_result(node.index)
+            found[node.index] = (
+                "weights" if node.index in stored else "result" if restored else "compute"
+            )
+    return found
+
+
+def _name_heirs(nodes: list[Node], layers: list[Layer]) -> None:
+    """A layer with no result counts as part of the first layer with one that it feeds."""
+    for node in reversed(nodes):
+        layer = layers[node.layer]
+        for arg in node.args:
+            earlier = layers[nodes[arg].layer]
+            if nodes[arg].layer and earlier is not layer and not earlier.results:
+                earlier.part_of = layer.part_of or layer.name
