@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from nnprec.config.input import InputConfig
+from nnprec.data.empty import empty_inputs
 from nnprec.data.inputs import InputSpec, OpenShape, load_samples
 from nnprec.engine.model import Model, Samples
 from nnprec.errors import UserError
@@ -48,11 +49,14 @@ def batched_model(
     batched, rows = _batch_axis([*inputs.values()])
     rows = rows or int(independent)
     specs = [_spec(name, x, config, batched) for name, x in inputs.items()]
-    loaded = load_samples(specs, config, seed)
-    samples, notes = loaded.samples, []
+    empty = empty_inputs(specs, config)
+    loaded = load_samples([spec for spec in specs if spec.name not in empty], config, seed)
+    samples, notes, each = loaded.samples, [], loaded.shapes | empty
+    if empty:
+        notes.append(f"{len(empty):,} input(s) are empty, such as '{next(iter(empty))}'.")
 
     def build(rows: int, trial: L | None) -> L:
-        shapes = {name: (rows,) * batched + loaded.shapes[name] for name in inputs}
+        shapes = {name: (rows,) * batched + each[name] for name in inputs}
         return lower(shapes, rows, loaded.noise, trial)
 
     built = build(rows, None) if rows else _one_by_one(build, samples)

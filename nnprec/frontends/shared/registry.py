@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
+from types import NoneType
 from typing import Any, TypeVar, get_args
 
 import numpy as np
@@ -77,11 +78,8 @@ class Operator:
         for parameter, x in zip_longest(expected, inputs):
             if parameter is None:
                 raise ValueError(f"it has {len(inputs)} inputs, but takes {len(expected)} at most")
-            if (
-                x is None
-                and parameter.default is parameter.empty
-                and parameter.name not in attributes
-            ):
+            optional = parameter.default is not parameter.empty or _takes(parameter, NoneType)
+            if x is None and not optional and parameter.name not in attributes:
                 raise ValueError(f"its input '{parameter.name}' is missing")
 
 
