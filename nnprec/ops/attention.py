@@ -49,6 +49,11 @@ def attention_scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor
     return matmul(q, _share_heads(k, q.shape[-3]).mT) * q.builder.scalar(factor, "scale")
 
 
+def capped(scores: Tensor, limit: float) -> Tensor:
+    """limit tanh(scores / limit). A limit of 0 stands for none."""
+    return (scores / limit).apply("tanh") * limit if limit > 0 else scores
+
+
 def masked(scores: Tensor, mask: Tensor) -> Tensor:
     return mask.select(scores, scores.builder.literal(-math.inf)) if mask.integer else scores + mask
 

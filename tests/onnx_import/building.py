@@ -16,7 +16,8 @@ def normal(*shape, seed=0):
 
 
 def parse(text, opset=18, **weights):
-    header = f'<ir_version: 10, opset_import: ["" : {opset}, "ai.onnx.ml" : 1, "local" : 1]>'
+    domains = '"ai.onnx.ml" : 1, "com.microsoft" : 1, "local" : 1'
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, {domains}]>'
     model = onnx.parser.parse_model(f"{header} net {text}")
     model.graph.initializer.extend(
         numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()

@@ -8,7 +8,7 @@ import pytest
 from nnprec.frontends.onnx.operators import OPERATORS
 from tests.onnx_import.node_cases import outcomes
 
-PAGE = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "onnx-operators.md").read_text()
 
 # Each stands under "Refused" on that page.
 REFUSALS = (

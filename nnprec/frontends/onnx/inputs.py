@@ -15,6 +15,11 @@ from nnprec.numerics.arrays import Shape
 _KEEP_INDICES = frozenset(
     {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
 )
+# The positions of a table, and of the indices into it, among an operator's inputs.
+_LOOKUPS = {
+    "Gather": [(0, 1)],
+    "com.microsoft.EmbedLayerNormalization": [(2, 0), (4, 1), (3, 8)],
+}
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -25,8 +30,11 @@ def input_types(network: OnnxNetwork) -> dict[str, InputType]:
     for step in network.steps:
         if step.operator in _KEEP_INDICES and step.inputs and step.inputs[0] in origins:
             origins[step.outputs[0]] = origins[step.inputs[0]]
-        elif step.operator == "Gather" and len(step.inputs) == 2:
-            table, origin = network.constants.get(step.inputs[0]), origins.get(step.inputs[1])
+        for pair in _LOOKUPS.get(step.operator, ()):
+            if max(pair) >= len(step.inputs):
+                continue
+            table = network.constants.get(step.inputs[pair[0]])
+            origin = origins.get(step.inputs[pair[1]])
             axis = step.attributes.get("axis", 0)
             shape = table.values.shape if table else ()
             if origin and all(shape) and -len(shape) <= axis < len(shape):

@@ -38,7 +38,11 @@ class Lowering(Importer):
             for name, constant in network.constants.items():
                 self.add_constant(name, constant)
             for name, shape in shapes.items():
-                self.add_input(name, shape, network.inputs[name].dtype, noise.get(name))
+                dtype = network.inputs[name].dtype
+                if 0 in shape:
+                    self.add_constant(name, Constant(np.zeros(shape), dtype))
+                else:
+                    self.add_input(name, shape, dtype, noise.get(name))
             for step in network.steps:
                 with blaming(partial(network.mistake, step=step)):
                     self._add_step(step)

@@ -25,13 +25,21 @@ from nnprec.frontends.onnx.names import layer_names, module_path
 from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.nodes import live_nodes, nested
 from nnprec.frontends.onnx.operators import OPERATORS
-from nnprec.frontends.onnx.operators.guarded import DOMAIN, guarded_squeeze
-from nnprec.frontends.onnx.operators.registry import qualified
+from nnprec.frontends.onnx.operators.guarded import guarded_squeeze
+from nnprec.frontends.onnx.operators.registry import MICROSOFT, qualified
 from nnprec.frontends.onnx.tensors import TensorReader, constant_tensor, element_type
 from nnprec.frontends.shared.batching import InputType
 
 MAX_NODES = 200_000
 MAX_FILE_BYTES = 2**31  # protobuf's own limit
+
+_KINDS: dict[Any, int] = {
+    int: AttributeProto.INT,
+    float: AttributeProto.FLOAT,
+    str: AttributeProto.STRING,
+    Sequence[int]: AttributeProto.INTS,
+    Sequence[float]: AttributeProto.FLOATS,
+}
 
 
 def read_network(path: Path) -> OnnxNetwork:
@@ -172,20 +180,29 @@ def _step(
     kinds = _attribute_kinds(node.op_type, domain, opsets.get(domain, 1))
     for attribute in node.attribute:
         if attribute.type != kinds.get(attribute.name):
-            fault = "has the wrong type" if attribute.name in kinds else "is unknown in this opset"
+            fault = "has the wrong type" if attribute.name in kinds else _unknown(node)
             raise ValueError(
                 f"node '{name}' ({operator}): the attribute '{attribute.name}' {fault}"
             )
     return OnnxStep(*head, {each.name: reader.attribute(each) for each in node.attribute})
 
 
+def _unknown(node: NodeProto) -> str:
+    return "is not supported" if node.domain == MICROSOFT else "is unknown in this opset"
+
+
 @cache
 def _attribute_kinds(operator: str, domain: str, opset: int) -> dict[str, int]:
-    if domain == DOMAIN:
-        return {"axes": AttributeProto.INTS}
     # ONNX Runtime's optimiser writes some operators into opsets that predate them.
     for version in (min(max(opset, 1), 999), 999):
         if defs.has(operator, version, domain):
             attributes: Any = defs.get_schema(operator, version, domain).attributes
             return {name: int(attribute.type) for name, attribute in attributes.items()}
-    return {}
+    # The onnx package has no schema for ONNX Runtime's own operators, so our signature serves.
+    return {
+        name: kind
+        for name, parameter in OPERATORS[qualified(domain, operator)].parameters.items()
+        for annotation, kind in _KINDS.items()
+        if parameter.kind == parameter.KEYWORD_ONLY
+        and parameter.annotation in (annotation, annotation | None)
+    }

@@ -12,10 +12,15 @@ from nnprec.frontends.shared.dtypes import Constant
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _DATA_DEPENDENT = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
+_ONE_MACHINE = "com.microsoft.nchwc."
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def check_support(network: OnnxNetwork) -> None:
+    if any(step.operator.startswith(_ONE_MACHINE) for step in network.steps):
+        cause = "ONNX Runtime saved this model in a layout for one kind of processor (NCHWc)"
+        hint = "optimise the original again, with graph_optimization_level = ORT_ENABLE_EXTENDED"
+        raise network.mistake(cause, hint=hint)
     varying, refused = network.varying(), defaultdict(list)
     for step in network.steps:
         if objection := _objection(step, varying, network):
@@ -25,7 +30,7 @@ def check_support(network: OnnxNetwork) -> None:
             f"{what} at '{names[0]}'" + f" and {len(names) - 1} more" * (len(names) > 1)
             for what, names in sorted(refused.items())
         )
-        hint = "docs/onnx.md lists the supported ones"
+        hint = "docs/onnx-operators.md lists the supported ones"
         raise network.mistake(f"unsupported operators: {each}", hint=hint)
 
 

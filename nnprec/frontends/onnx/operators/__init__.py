@@ -6,6 +6,8 @@ from nnprec.frontends.onnx.operators import (  # noqa: F401
     attention,
     casts,
     constants,
+    fused,
+    fused_attention,
     guarded,
     indexing,
     linear,

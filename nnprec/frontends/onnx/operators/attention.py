@@ -7,7 +7,14 @@ from nnprec.frontends.onnx.operators.movement import Slice
 from nnprec.frontends.onnx.operators.registry import operator
 from nnprec.frontends.shared.registry import Call
 from nnprec.graph.tensor import Tensor, concat
-from nnprec.ops.attention import attention_scores, masked, merge_heads, split_heads, weighted_values
+from nnprec.ops.attention import (
+    attention_scores,
+    capped,
+    masked,
+    merge_heads,
+    split_heads,
+    weighted_values,
+)
 from nnprec.ops.positions import positions
 from nnprec.ops.softmax import softmax, softmax_or_zeros
 from nnprec.ops.windows import pad
@@ -41,8 +48,8 @@ def Attention(
         k, v = concat([past_key, k], 2), concat([past_value, v], 2)
 
     products = attention_scores(q, k, scale)
-    capped = (products / softcap).apply("tanh") * softcap if softcap > 0 else products
-    scores = capped if attn_mask is None else masked(capped, _widened(attn_mask, k.shape[2]))
+    bounded = capped(products, softcap)
+    scores = bounded if attn_mask is None else masked(bounded, _widened(attn_mask, k.shape[2]))
     keys, queries = call.indices(positions(k.shape[2])), call.indices(positions(q.shape[2], 1))
     if past_key is not None:
         queries = queries + past_key.shape[2]
@@ -54,9 +61,9 @@ def Attention(
     if is_causal or right_window_size >= 0:
         scores = masked(scores, keys - queries < (1 if is_causal else right_window_size + 1))
 
-    weights = softmax(scores) if scores is capped else softmax_or_zeros(scores)
+    weights = softmax(scores) if scores is bounded else softmax_or_zeros(scores)
     y = weighted_values(weights, v)
-    stages = [products, capped, scores, weights]
+    stages = [products, bounded, scores, weights]
     return [merge_heads(y) if packed else y, k, v, stages[qk_matmul_output_mode]]
 
 

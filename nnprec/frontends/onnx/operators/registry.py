@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from nnprec.frontends.shared.registry import Call, Registry
 
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
+
 OPERATORS = Registry()
 operator = OPERATORS.operator
 

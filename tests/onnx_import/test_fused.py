@@ -1,0 +1,202 @@
+"""ONNX Runtime's own operators, against ONNX Runtime."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+from nnprec.errors import UserError
+from tests.onnx_import.building import agreeing, layer_names, load, normal, parse, save
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def single(operator, inputs, outputs="y", **attributes):
+    """A model of one node, and its data. Inputs in a list are stored, and None is omitted."""
+    names = ["" if x is None else f"in{i}" for i, x in enumerate(inputs)]
+    data = {name: x for name, x in zip(names, inputs, strict=True) if isinstance(x, np.ndarray)}
+    stored = {name: x[0] for name, x in zip(names, inputs, strict=True) if isinstance(x, list)}
+    model = parse("() => () {}", **stored)
+    domain = "" if operator == "SimplifiedLayerNormalization" else "com.microsoft"
+    results = outputs.split(",")
+    model.graph.node.append(
+        helper.make_node(operator, names, results, "fused", domain=domain, **attributes)
+    )
+    for name, x in data.items():
+        kind = helper.np_dtype_to_tensor_dtype(x.dtype)
+        model.graph.input.append(helper.make_tensor_value_info(name, kind, [None, *x.shape[1:]]))
+    for name in filter(None, results):
+        kind = onnx.TensorProto.INT32 if name == "lengths" else onnx.TensorProto.FLOAT
+        model.graph.output.append(helper.make_tensor_value_info(name, kind, None))
+    return model, data
+
+
+def check(folder, operator, inputs, outputs="y", **attributes):
+    proto, data = single(operator, inputs, outputs, **attributes)
+    model = agreeing(folder, proto, **data)
+    assert layer_names(model) == ["input", "fused"]
+    return model
+
+
+X, SKIP = normal(2, 5, 16), normal(2, 5, 16, seed=1)
+A, B, C = ([normal(16, seed=seed)] for seed in range(3))
+QKV = [X, [normal(16, 48) / 4], [normal(48)]]
+PADDING = ints([1, 1, 1, 1, 1], [1, 1, 1, 0, 0])
+LEFT_PADDING = ints([1, 1, 1, 1, 1], [0, 0, 1, 1, 1])
+IDS = ints([1, 2, 3, 4, 5], [6, 0, 2, 0, 0])
+TABLES = [[normal(7, 16)], [normal(9, 16)]]
+IMAGE = [normal(2, 3, 6, 6), [normal(4, 3, 3, 3)], [normal(4)]]
+ANGLES = normal(12, 8)
+
+
+def rotations(width):
+    return [[np.cos(ANGLES[:, :width])], [np.sin(ANGLES[:, :width])]]
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "outputs", "attributes"),
+    [
+        ("Gelu", [X], "y", {}),
+        ("BiasGelu", [X, A], "y", {}),
+        ("FastGelu", [X], "y", {}),
+        ("FastGelu", [X, A], "y", {}),
+        ("QuickGelu", [X], "y", {}),
+        ("QuickGelu", [X], "y", {"alpha": 1.0}),
+        ("FusedMatMul", [X, SKIP], "y", {"transB": 1, "alpha": 0.25}),
+        ("FusedMatMul", [X, SKIP], "y", {"transA": 1}),
+        ("FusedMatMul", [X, SKIP], "y", {"transBatchA": 1, "transBatchB": 1, "transB": 1}),
+        ("FusedGemm", [X[0], [X[1]], [normal(5)]], "y", {"transB": 1, "activation": "Relu"}),
+        (
+            "FusedGemm",
+            [X[0], [X[1].T]],
+            "y",
+            {"activation": "Selu", "activation_alpha": 0.5, "activation_gamma": 2.0, "alpha": 0.5},
+        ),
+        ("FusedConv", IMAGE, "y", {"activation": "Clip", "activation_params": [0.0, 6.0]}),
+        ("FusedConv", IMAGE, "y", {"activation": "LeakyRelu", "activation_params": [0.2]}),
+        ("FusedConv", IMAGE, "y", {"activation": "HardSigmoid", "activation_params": [0.1, 0.4]}),
+        ("FusedConv", [*IMAGE, normal(2, 4, 6, 6)], "y", {"activation": "Relu", "pads": [1] * 4}),
+        ("SimplifiedLayerNormalization", [X, A], "y", {"epsilon": 0.1, "axis": -1}),
+        ("SkipLayerNormalization", [X, SKIP, A], "y", {}),
+        ("SkipLayerNormalization", [X, SKIP, A, B, C], "y,,,sum", {"epsilon": 0.1}),
+        ("SkipSimplifiedLayerNormalization", [X, SKIP, A, B], "y,,,sum", {"epsilon": 0.1}),
+        ("EmbedLayerNormalization", [IDS, None, *TABLES, None, A, B], "y", {"mask_index_type": 0}),
+        (
+            "EmbedLayerNormalization",
+            [IDS, IDS % 2, *TABLES, [normal(2, 16)], A, B, PADDING, IDS[::-1].copy()],
+            "y,lengths,sum",
+            {"epsilon": 0.1},
+        ),
+        ("RotaryEmbedding", [X, IDS.astype(int), *rotations(4)], "y", {}),
+        ("RotaryEmbedding", [X, [np.array([3])], *rotations(4)], "y", {"interleaved": 1}),
+        (
+            "RotaryEmbedding",
+            [X, IDS.astype(int), *rotations(2)],
+            "y",
+            {"num_heads": 2, "rotary_embedding_dim": 4},
+        ),
+        ("RotaryEmbedding", [normal(2, 3, 5, 8), IDS.astype(int), *rotations(4)], "y", {}),
+    ],
+)
+def test_fused_operators_match_the_runtime(tmp_path, operator, inputs, outputs, attributes):
+    check(tmp_path, operator, inputs, outputs, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attributes"),
+    [
+        (QKV, {}),
+        ([*QKV, PADDING], {"scale": 0.5}),
+        ([*QKV, PADDING], {"mask_filter_value": float(np.finfo(np.float32).min)}),
+        ([*QKV, PADDING], {"mask_filter_value": -1.0}),
+        ([*QKV, ints(5, 3)], {}),
+        ([*QKV, [ints(5, 4, 0, 2)]], {}),
+        ([*QKV, (normal(2, 5, 5) > -1).astype(np.int32)], {}),
+        ([*QKV, PADDING], {"unidirectional": 1}),
+        ([*QKV, LEFT_PADDING], {"unidirectional": 1, "mask_filter_value": -100.0}),
+        ([*QKV, None, None, normal(2, 2, 5, 5)], {"qkv_hidden_sizes": [12, 12, 24]}),
+    ],
+)
+def test_attention_matches_the_runtime(tmp_path, inputs, attributes):
+    check(tmp_path, "Attention", inputs, num_heads=2, **attributes)
+
+
+def test_attention_extends_its_past(tmp_path):
+    inputs = [*QKV, None, [normal(2, 2, 2, 3, 8)]]
+    check(tmp_path, "Attention", inputs, "y,present", num_heads=2, unidirectional=1)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "attributes"),
+    [
+        ([X, SKIP, -X, [normal(48)], PADDING], "y", {}),
+        ([X, normal(2, 7, 16), normal(2, 7, 8), [normal(40)], None, normal(2, 1, 5, 7)], "y", {}),
+        ([X, normal(2, 2, 7, 8), normal(2, 2, 7, 8, seed=1), [normal(48)]], "y", {}),
+        *(
+            (
+                [X, SKIP, -X, None, None, None, normal(2, 2, past, 8), -normal(2, 2, past, 8)],
+                "y,keys,values",
+                {"unidirectional": 1},
+            )
+            for past in (0, 3)
+        ),
+    ],
+)
+def test_multi_head_attention_matches_the_runtime(tmp_path, inputs, outputs, attributes):
+    check(tmp_path, "MultiHeadAttention", inputs, outputs, num_heads=2, **attributes)
+
+
+def grouped(length, past, lengths, total, *more):
+    q, k, v = normal(len(lengths), length, 64), *normal(2, len(lengths), length, 32)
+    return [
+        q,
+        k,
+        v,
+        *normal(2, len(lengths), 2, past, 16),
+        ints(*lengths) - 1,
+        [ints(total)],
+        *more,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attributes"),
+    [
+        (grouped(5, 0, [5, 5], 5), {}),
+        (grouped(5, 0, [5, 3], 5), {"scale": 0.1, "softcap": 1.0}),
+        (grouped(5, 0, [5, 3], 5), {"local_window_size": 2}),
+        (grouped(5, 0, [5, 3], 5), {"causal": 0}),
+        (grouped(5, 0, [5, 5], 5), {"smooth_softmax": 1}),
+        (grouped(5, 0, [5, 5], 5, None, None, None, normal(2, 1, 5, 5), [normal(4)]), {}),
+        (grouped(5, 0, [5, 5], 5, *rotations(8)), {"do_rotary": 1}),
+        (grouped(5, 0, [5, 5], 5, *rotations(8), IDS.astype(int)), {"do_rotary": 1}),
+        (grouped(1, 4, [5, 3], 5, *rotations(8)), {"do_rotary": 1, "rotary_interleaved": 1}),
+        (grouped(3, 4, [7], 7, *rotations(8)), {"do_rotary": 1, "local_window_size": 3}),
+        (grouped(1, 8, [5, 3], 5), {}),
+        ([normal(2, 5, 128), None, None, *grouped(5, 0, [5, 5], 5)[3:]], {}),
+    ],
+)
+def test_group_query_attention_matches_the_runtime(tmp_path, inputs, attributes):
+    heads = {"num_heads": 4, "kv_num_heads": 2}
+    model = check(tmp_path, "GroupQueryAttention", inputs, "y,keys,values", **heads, **attributes)
+    # A prompt takes its first position from the first sample, for the whole batch.
+    assert model.graph.rows == (2 if len(inputs) == 10 else 1)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "fault"),
+    [({"alpha": 1}, "'alpha' has the wrong type"), ({"beta": 1.0}, "'beta' is not supported")],
+)
+def test_attributes_are_checked_without_a_schema(tmp_path, attributes, fault):
+    model, data = single("QuickGelu", [X], **attributes)
+    with pytest.raises(UserError, match=fault):
+        load(save(tmp_path, model), data)
+
+
+def test_a_layout_for_one_processor_is_refused_with_advice(tmp_path):
+    model = parse("(float[N,8,2,2] x) => (float[N,8,2,2] y) { y = com.microsoft.nchwc.Conv(x) }")
+    with pytest.raises(UserError, match="NCHWc") as caught:
+        load(save(tmp_path, model))
+    assert "ORT_ENABLE_EXTENDED" in caught.value.hint
