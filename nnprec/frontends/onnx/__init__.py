@@ -9,7 +9,7 @@ from nnprec.engine.model import Model
 from nnprec.frontends.onnx.inputs import input_types, keeping_batch
 from nnprec.frontends.onnx.lowering import Lowering
 from nnprec.frontends.onnx.operators import OPERATORS
-from nnprec.frontends.onnx.quantisation import is_quantised, with_purposes
+from nnprec.frontends.onnx.quantisation import has_dynamic_scales, is_quantised, with_purposes
 from nnprec.frontends.onnx.reading import read_network
 from nnprec.frontends.onnx.support import check_support
 from nnprec.frontends.shared.batching import batched_model
@@ -29,7 +29,14 @@ def load_onnx(path: Path, input: InputConfig, seed: int) -> tuple[Model, list[Pa
         source = keeping_batch(network, trial.shape) if trial else network
         return Lowering(source, shapes, rows, noise)
 
-    model = batched_model(input_types(network), lower, input, seed, str(path))
+    model = batched_model(
+        input_types(network),
+        lower,
+        input,
+        seed,
+        str(path),
+        shares_scales=has_dynamic_scales(network),
+    )
     notes = [*model.assumptions, *network.assumptions]
     if folded := sorted({step.operator for step in network.steps} - OPERATORS.keys()):
         notes.append(f"Constants from {', '.join(folded)} come from onnx.reference, not simulated.")

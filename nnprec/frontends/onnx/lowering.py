@@ -9,6 +9,7 @@ from nnprec.frontends.onnx.inputs import operands_from_shapes
 from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.registry import VersionedCall
+from nnprec.frontends.onnx.quantisation import is_integer_kernel, makes_codes
 from nnprec.frontends.onnx.support import fold
 from nnprec.frontends.onnx.tensors import element_type
 from nnprec.frontends.shared.dtypes import FLOAT, INT64, Constant, DType, declared_format, is_float
@@ -19,9 +20,11 @@ from nnprec.graph.nodes import Role
 from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.formats import FLOAT32
 from nnprec.ops.integers import truncate
 
 _WRAPPING = frozenset({"Add", "Sub", "Mul", "Cast", "CastLike"})
+_IN_FLOAT32 = dict.fromkeys(("float16", "bfloat16"), FLOAT32)
 
 
 class Lowering(Importer):
@@ -79,14 +82,17 @@ class Lowering(Importer):
         used = max(position for position, name in enumerate(step.outputs, 1) if name)
         count = len(step.outputs) if step.operator == "Split" else used
         call = VersionedCall(self.builder, dtype, count, self.known, self.network.opsets[""])
-        with self.builder.layer(step.name, step.type, module=step.module, declared=declared):
+        formats = _IN_FLOAT32 if is_integer_kernel(step.type) else None
+        with self.builder.layer(
+            step.name, step.type, module=step.module, declared=declared, formats=formats
+        ):
             tensors = [x.tensor if x else None for x in inputs]
             results = list(operator(call, tensors, step.attributes))
             if len(results) < used:
                 raise ValueError(f"its output '{step.outputs[used - 1]}' is not supported")
             results[0] = _as_type(results[0], dtype, step, given)
-            # QuantizeLinear has already rounded its codes, so storing must not round them again.
-            codes = step.operator == "QuantizeLinear" and (
+            # Codes are already rounded, so storing must not round them again.
+            codes = makes_codes(step) and (
                 not is_float(dtype) or results[0].node.role == Role.CODES
             )
             stored = [self._codes(y) if codes else self.builder.result(y) for y in results]
@@ -96,9 +102,10 @@ class Lowering(Importer):
                 self.add_result(name, y, dtype if alike else INT64 if y.integer else FLOAT)
 
     def _codes(self, y: Tensor) -> Tensor:
-        """Records codes as the layer's result, with no cast to its storage format."""
-        if not y.integer:
-            self.builder.layers[self.builder.current].results.append(y.node.index)
+        """Records codes as the layer's result, if it has none, with no cast to its format."""
+        results = self.builder.layers[self.builder.current].results
+        if not (y.integer or results):
+            results.append(y.node.index)
         return y
 
 
@@ -112,8 +119,8 @@ def _result_type(step: OnnxStep, operator: Operator, inputs: list[TypedTensor | 
     if not isinstance(operator.returns, int):
         return operator.returns
     source = inputs[operator.returns] if operator.returns < len(inputs) else None
-    if source is None and step.operator == "QuantizeLinear":
-        return np.dtype(np.uint8)
+    if source is None and step.type in ("QuantizeLinear", "QGemm"):
+        return np.dtype(np.uint8) if makes_codes(step) else FLOAT
     if source is None:
         raise ValueError("an input is missing")
     return source.dtype
@@ -122,6 +129,6 @@ def _result_type(step: OnnxStep, operator: Operator, inputs: list[TypedTensor | 
 def _as_type(y: Tensor, dtype: DType, step: OnnxStep, inputs: list[TypedTensor]) -> Tensor:
     if is_float(dtype):
         return y.to_float()
-    if inputs[0].tensor.integer and step.operator != "Where":
+    if inputs[0].tensor.integer and step.operator != "Where" and not is_integer_kernel(step.type):
         y = truncate(y)
     return wrapped(y, dtype) if step.operator in _WRAPPING else y

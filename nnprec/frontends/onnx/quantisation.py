@@ -3,27 +3,51 @@
 from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
+
 from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.shared.dtypes import BOOL
 
 # Their results are values of their first input, and quantisers let codes pass through them.
 _CARRIERS = frozenset(
     {"DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"}
-    | {"MaxPool", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose"}
-    | {"Unsqueeze"}
+    | {"MaxPool", "Pad", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile"}
+    | {"Transpose", "Unsqueeze"}
+)
+_QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
+_DYNAMIC = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+_PACKED = ("MatMulNBits", "GatherBlockQuantized")
+_KERNELS = frozenset(
+    {"MatMulInteger", "MatMulIntegerToFloat", "ConvInteger", "QGemm", "QAttention"}
+    | {"QEmbedLayerNormalization", *_DYNAMIC}
 )
 
 
+def is_integer_kernel(type: str) -> bool:
+    """It works on codes and float32 scales, whatever the dtype of the layers around it."""
+    return type in _KERNELS or type.startswith("QLinear")
+
+
+def makes_codes(step: OnnxStep) -> bool:
+    scaled_result = step.type == "QGemm" and any(step.inputs[7:])
+    return step.type in _QUANTISERS or step.type.startswith("QLinear") or scaled_result
+
+
+def has_dynamic_scales(network: OnnxNetwork) -> bool:
+    """Which all the samples of a batch share."""
+    return any(step.type in _DYNAMIC for step in network.steps)
+
+
 def with_purposes(network: OnnxNetwork) -> OnnxNetwork:
-    """Marks each QuantizeLinear as `storage` (only dequantised again), `result`, or `both`."""
+    """Marks each step that makes codes: `storage` (only dequantised again), `result`, or `both`."""
     source, readers = _sources(network), defaultdict(set)
     for step in network.steps:
         carries = step.operator in _CARRIERS or step.operator in ("Shape", "Size")
+        restores = step.type == "DequantizeLinear" or is_integer_kernel(step.type)
         for position, name in enumerate(step.inputs):
             if position or not carries:
-                restores = step.operator == "DequantizeLinear" and not position
                 readers[source.get(name, name)].add("storage" if restores else "result")
-    codes = {step.outputs[0] for step in network.steps if step.operator == "QuantizeLinear"}
+    codes = {step.outputs[0] for step in network.steps if makes_codes(step)}
     outputs = {source.get(name, name) for name in network.outputs.values()}
     for name in outputs:
         readers[name].add("result")
@@ -31,11 +55,15 @@ def with_purposes(network: OnnxNetwork) -> OnnxNetwork:
             readers[name].add("storage")
 
     def marked(step: OnnxStep) -> OnnxStep:
-        if step.operator != "QuantizeLinear":
-            return step
-        uses = readers[step.outputs[0]]
-        purpose = uses.pop() if len(uses) == 1 else "both"
-        return replace(step, attributes={**step.attributes, "purpose": purpose})
+        own: dict[str, object] = {}
+        if makes_codes(step):
+            uses = readers[step.outputs[0]]
+            own = {"purpose": next(iter(uses)) if len(uses) == 1 else "both"}
+        elif step.type == "GatherBlockQuantized" and (
+            table := network.constants.get(step.inputs[0])
+        ):
+            own = {"packed": table.dtype == np.uint8}
+        return replace(step, attributes={**step.attributes, **own})
 
     return replace(network, steps=[marked(step) for step in network.steps])
 
@@ -46,7 +74,8 @@ def is_quantised(network: OnnxNetwork) -> bool:
     widened: set[str] = set()  # stored codes that are cast, and then scaled by plain arithmetic
     for step in network.steps:
         sources = [source.get(name, name) for name in step.inputs]
-        if step.operator == "DequantizeLinear" and sources[0] not in network.inputs:
+        restores = step.type == "DequantizeLinear" and sources[0] not in network.inputs
+        if restores or is_integer_kernel(step.type) or step.type in _PACKED:
             return True
         if step.operator == "Cast" and _holds_codes(network, sources[0]):
             widened.add(step.outputs[0])

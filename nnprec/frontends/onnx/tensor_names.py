@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from nnprec.frontends.onnx.names import layer_names
+from nnprec.frontends.onnx.quantisation import is_integer_kernel
 from nnprec.frontends.onnx.reading import read_model
-from nnprec.graph.nodes import Graph
+from nnprec.graph.nodes import Graph, Trait
 
 
 def tensor_nodes(path: Path, graph: Graph) -> dict[str, int | None]:
@@ -18,6 +19,12 @@ def tensor_nodes(path: Path, graph: Graph) -> dict[str, int | None]:
     for name, node in zip(layer_names(file.node), file.node, strict=True):
         found |= dict.fromkeys(node.output)
         tensors = [tensor for tensor in node.output if tensor and tensor in used]
-        if len(tensors) == len(results.get(name, ())):
+        restored = is_integer_kernel(node.op_type) and _is_restored(graph, results.get(name, []))
+        if len(tensors) == len(results.get(name, ())) and not restored:
             found |= zip(tensors, results[name], strict=True) if tensors else ()
     return found
+
+
+def _is_restored(graph: Graph, results: list[int]) -> bool:
+    """Such a result is a value, where the runtime's tensor holds its code."""
+    return any(Trait.RESTORED in graph.traits_of_result(index) for index in results)

@@ -1,5 +1,6 @@
 """Decides what a sample is, and how many of them go through the graph at once."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from nnprec.graph.noise import Noise
 from nnprec.numerics.arrays import Shape
 
 MAX_MIXED_VALUES = 2**30  # in all the layers of a model that must take every sample at once
+_SHARING_VALUES = 2**26  # and of one whose samples share only their scales
 
 L = TypeVar("L", bound=Lowered)
 
@@ -38,11 +40,13 @@ def batched_model(
     seed: int,
     place: str,
     independent: bool = False,
+    shares_scales: bool = False,
 ) -> Model:
     """A model with no name yet. `lower` takes the inputs' shapes, a batch's rows and their noise.
 
     For one row it may also get the result for several, which shows the batch axis from other 1s.
-    If the samples are known to be `independent`, no trial need show it.
+    If the samples are known to be `independent`, no trial need show it. If a batch `shares_scales`,
+    it is as large as is practical, since a larger one has coarser scales.
     """
     if not inputs:
         raise UserError("the model has no input", place=place)
@@ -59,6 +63,9 @@ def batched_model(
         shapes = {name: (rows,) * batched + each[name] for name in inputs}
         return lower(shapes, rows, loaded.noise, trial)
 
+    if shares_scales and not rows:
+        rows = _practical_rows(build, samples.count)
+        notes.append(f"Dynamic scales are shared by a batch of {rows:,} sample{'s' * (rows > 1)}.")
     built = build(rows, None) if rows else _one_by_one(build, samples)
     if built is None:
         built = build(samples.count, None)
@@ -116,7 +123,22 @@ def _one_by_one(build: Callable[[int, L | None], L], samples: Samples) -> L | No
     return None if trial and mixes_samples(single, trial, samples) else single
 
 
+def _practical_rows(build: Callable[[int, L | None], L], count: int) -> int:
+    """Even batches, or single samples if the model takes no more."""
+    most = max(_SHARING_VALUES // _result_values(build(1, None).graph), 1)
+    rows = math.ceil(count / math.ceil(count / most))
+    try:
+        return build(rows, None).graph.rows
+    except UserError:  # exporters often leave a batch size of 1 inside
+        return 1
+
+
+def _result_values(graph: Graph) -> int:
+    nodes = (graph.nodes[index] for layer in graph.layers for index in layer.results)
+    return max(sum(node.size for node in nodes if not node.constant), 1)
+
+
 def _check_mixed_size(graph: Graph, place: str) -> None:
-    if sum(graph.nodes[i].size for layer in graph.layers for i in layer.results) > MAX_MIXED_VALUES:
+    if _result_values(graph) > MAX_MIXED_VALUES:
         cause = f"the model mixes its samples, and {graph.rows:,} are too many for one batch"
         raise UserError(cause, place=place, hint="take fewer with --samples")
