@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+from onnx.helper import make_graph, make_node
+from onnx.numpy_helper import from_array, to_array
 from onnxruntime import quantization
 
 import nnprec
@@ -103,8 +105,35 @@ CONVERSIONS: dict[str, Callable[[Path, Path], None]] = {
     "float16": float16,
     "optimised": optimised,
 }
-CASES = {f"{model}-{name}": x for model in ("minilm", "resnet18") for name, x in CONVERSIONS.items()}
+CASES = {
+    f"{model}-{name}": x for model in ("minilm", "resnet18") for name, x in CONVERSIONS.items()
+}
 CASES |= {"minilm-published": published, "minilm-fused": fused, "minilm-fused8": fused_dynamic}
+
+
+def storing_float16(model: onnx.ModelProto) -> onnx.ModelProto:
+    """On a CPU, ONNX Runtime keeps float16 values in float32 from node to node, and a GPU does not.
+
+    So the model is put in float32, and each float16 result is cast there and back.
+    """
+    half, single, graph = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, model.graph
+    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+    halves = {x.name for x in inferred if x.type.tensor_type.elem_type == half}
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
+        if tensor.data_type == half:
+            tensor.CopyFrom(from_array(to_array(tensor).astype(np.float32), tensor.name))
+    for attribute in (x for x in attributes if x.name == "to" and x.i == half):
+        attribute.i = single
+    nodes = []
+    for node in graph.node:
+        nodes.append(node)
+        if (name := node.output[0]) in halves:
+            node.output[0] = f"{name}:wide"
+            nodes.append(make_node("Cast", [f"{name}:wide"], [f"{name}:half"], to=half))
+            nodes.append(make_node("Cast", [f"{name}:half"], [name], to=single))
+    graph.CopyFrom(make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+    return model
 
 
 def runtime(path: Path, data: dict) -> np.ndarray:
@@ -112,7 +141,8 @@ def runtime(path: Path, data: dict) -> np.ndarray:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(path, options).run(None, data)[0].astype(float)
+    content = storing_float16(onnx.load(path)).SerializeToString()
+    return onnxruntime.InferenceSession(content, options).run(None, data)[0].astype(float)
 
 
 def runtime_digits(source: Path, target: Path, data: dict) -> float:

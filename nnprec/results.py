@@ -6,7 +6,7 @@ from typing import Any, Literal
 MOST_LISTED_FEATURES = 4096
 
 Source = Literal[
-    "noise", "input", "weights", "storage", "operands", "compute", "accumulate", "result"
+    "noise", "input", "weights", "storage", "operands", "compute", "accumulate", "result", "codes"
 ]
 Omission = Literal["masked", "padding", "improbable", "infinite"]  # why a value is left out
 Breakdown = Literal["range", "decision", "under_a_digit"]  # where first order ends
@@ -27,6 +27,7 @@ Code = Literal[
     "low_headroom",
     "feature_lost",
     "input_error",
+    "conversion",
     "model_mismatch",
     "vanishing_gradient",
     "exploding_gradient",
@@ -213,6 +214,7 @@ class Report:
     assumptions: list[str] = field(default_factory=list)
     shortcuts: list[str] = field(default_factory=list)  # where the budget of effort bit
     quantised: bool = False  # the file is, so its weights count as exact
+    original: str | None = None  # the name of the model that gave the reference, if another did
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck
     runs: list[Run]

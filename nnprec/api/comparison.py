@@ -39,7 +39,9 @@ def compare(
         x for x in LADDER[bool(task.job.config.imported) :] if not is_idle(x, task.job.model.graph)
     ]
     precisions = task.job.precisions(ladder)
-    if len(precisions) == 1 and not task.dtype_given:  # the file's dtype is one candidate
+    if len(precisions) == 1 and not (
+        task.dtype_given or task.job.model.original
+    ):  # the file's dtype is one candidate
         precisions = precisions[0].in_dtypes([*ladder, precisions[0].dtype])
     report = task.analyze(precisions)
     misses = [miss for run in report.runs for miss in gate.violations(report, run)] if gate else []

@@ -6,7 +6,7 @@ First order cannot see across a discrete decision or an overflow, and this can.
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -28,6 +28,7 @@ from nnprec.precision.keys import Precision, Resolved
 _USUAL_WHOLE, _USUAL_PART, _USUAL_LABELS = 3, 10, 0.01
 _MOST_USUAL = 0.25  # so that an output of zeros is harmed in the coarsest format too
 _HARMED = 3  # times the usual error: half a digit
+_MOST = 0.5**0.5  # of an error, which is half of its variance
 _RECOVERED = 0.8  # of the lost digits, for a cure
 _ONE_BY_ONE = 48  # more layers are tried in kinds, such as every block's norm
 _FEWEST_RUNS, _MOST_RUNS = 40, 300
@@ -59,7 +60,7 @@ class Ablation:
         ordinary: float,
     ) -> None:
         """`unit` is one rounding's error, and `ordinary` a sample's with no hazard, if known."""
-        self._table = simulation.table
+        self._simulation, self._table = simulation, simulation.table
         self._excerpt, self._features, self._reference = excerpt, features, excerpt.reference
         outputs, model = len(self._reference.outputs), self._reference.model
         whole, part = (max(usual * unit, ordinary) for usual in (_USUAL_WHOLE, _USUAL_PART))
@@ -87,6 +88,23 @@ class Ablation:
         if len(self._tried) >= self._last_run:
             self._reference.shortcuts.note(Allowance.BLAME_SEARCH, self._runs, self._runs + 1)
         return Blame(self._wider, groups, *self._shares(groups, harmed))
+
+    def harmful_alone(self, steps: Sequence[int]) -> int | None:
+        """Of these roundings, the first that does most of the harm with the others taken away."""
+
+        def harms(kept: Sequence[int]) -> Array:
+            removed = set(steps).difference(kept)
+            rules = {i: rule for i, rule in self._table.rules.items() if i not in removed}
+            return self._harms(replace(self._simulation, table=replace(self._table, rules=rules)))
+
+        harmed = self._before > _HARMED * np.maximum(harms(()), self._usual) if steps else None
+        if harmed is None or not harmed.any():
+            return None
+        worst, left = int((self._before * harmed).argmax()), steps
+        while len(left) > 1:
+            halves = left[: len(left) // 2], left[len(left) // 2 :]
+            left = next((x for x in halves if harms(x)[worst] > _MOST * self._before[worst]), ())
+        return left[0] if left else None
 
     def is_cured_by(self, precision: Precision) -> bool:
         """Once `blame` has found what a cure can reach."""

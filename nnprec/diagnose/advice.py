@@ -5,6 +5,11 @@ from nnprec.graph.nodes import Trait
 from nnprec.precision.rules import LookUp, Quantize
 from nnprec.precision.table import Table
 
+SCALE_ADVICE = (
+    "Leave this node out of the quantisation (nodes_to_exclude), or give values of different "
+    "sizes, such as boxes and scores, tensors and scales of their own."
+)
+
 
 def untried_advice(table: Table, hazard: Hazard) -> str:
     change = _change(table, hazard)

@@ -10,7 +10,6 @@ from nnprec.diagnose.features import LostFeatures
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.remedies import Remedy, choose_remedy
 from nnprec.diagnose.variations import varied
-from nnprec.engine.effort import Allowance, affordable
 from nnprec.measure.measurement import RunErrors, measure
 from nnprec.numerics.digits import digits, relative_error
 from nnprec.numerics.formats import Format
@@ -19,7 +18,6 @@ from nnprec.reference.model import ReferenceModel
 from nnprec.results import Trial
 
 _ROUNDS = 3  # a cure for some samples may leave others that fail elsewhere
-_MOST_EVALUATIONS = 256
 _STILL_HARMED = 30  # times the usual error
 _HELPED = 2  # times less error
 
@@ -39,7 +37,7 @@ def find_cure(
     unit, rows, cure = figures.simulation.unit_error, reference.graph.rows, None
     ordinary = min((cause.ordinary for cause in causes), default=0.0)
     ordinary *= ordinary < 1
-    evaluations = _worst_evaluations(figures, [cause.sample for cause in causes])
+    evaluations = figures.worst_evaluations([cause.sample for cause in causes])
     for _ in range(_ROUNDS):
         reference.executor.announce("Widening layers")
         excerpt = Excerpt(reference, figures.measurement.typical.yardstick, sorted(evaluations))
@@ -71,19 +69,6 @@ def _able_to_judge(reference: ReferenceModel, format: Format) -> ReferenceModel:
     if not format.needs_pairs or reference.arithmetic is not FLOAT64:
         return reference
     return reference.in_arithmetic(DOUBLE_DOUBLE)
-
-
-def _worst_evaluations(figures: RunFigures, suspects: Sequence[int]) -> list[int]:
-    """As many as can be afforded: all of them, in a small job."""
-    reference, total = figures.reference, figures.reference.model.evaluations
-    count = affordable(Allowance.WIDENING, reference.program.work, _MOST_EVALUATIONS, 1)
-    if count >= total:
-        return list(range(total))
-    reference.shortcuts.note(
-        Allowance.WIDENING, count * reference.graph.rows, reference.model.samples.count
-    )
-    ranked = [*suspects, *(sample for _, sample in figures.worst_samples())]
-    return list(dict.fromkeys(sample // reference.graph.rows for sample in ranked))[:count]
 
 
 def _helps(

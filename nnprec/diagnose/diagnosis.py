@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnprec.diagnose.advice import untried_advice
+from nnprec.diagnose.conversion import in_reported_layers, with_conversion
 from nnprec.diagnose.cure import Cure, find_cure
 from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
 from nnprec.diagnose.features import lost_features_of
@@ -60,6 +61,7 @@ def diagnose(
         unexplained = _unexplained(reference, run, loss, ordinary, cure, sources)
         findings += [unexplained] * (not findings or unexplained.severity == "error")
     findings = [weighed(run, finding) for finding in findings]
+    findings = [weighed(run, x) for x in with_conversion(figures, run, findings, harmed, sources)]
     findings.sort(key=lambda finding: (_RANK[finding.severity], not is_costly(finding)))
     if findings and cure and findings[0].blamed:
         findings[0] = replace(findings[0], trial=cure.trial)
@@ -73,7 +75,7 @@ def diagnose(
         findings += harmless(table, (hazard for hazard in hazards if hazard.code not in named))
     findings += [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
     findings += filter(None, [mismatch(run)])
-    return ranked(findings), sources
+    return ranked(in_reported_layers(reference.graph, findings)), sources
 
 
 def ranked(findings: Sequence[Finding]) -> list[Finding]:

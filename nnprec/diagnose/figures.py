@@ -1,14 +1,18 @@
 """All that the passes over the samples have found for one precision."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
 from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.numerics.digits import relative_error
 from nnprec.predict.prediction import Prediction
 from nnprec.reference.model import ReferenceModel
+
+_MOST_EVALUATIONS = 256
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,18 @@ class RunFigures:
             samples = np.broadcast_to(self.prediction.samples, errors.shape)
         order = (-errors).argsort(None, kind="stable")
         return list(zip(errors.flat[order].tolist(), samples.flat[order].tolist(), strict=True))
+
+    def worst_evaluations(self, suspects: Sequence[int]) -> list[int]:
+        """As many as can be afforded: all of them, in a small job."""
+        reference, total = self.reference, self.reference.model.evaluations
+        count = affordable(Allowance.WIDENING, reference.program.work, _MOST_EVALUATIONS, 1)
+        if count >= total:
+            return list(range(total))
+        reference.shortcuts.note(
+            Allowance.WIDENING, count * reference.graph.rows, reference.model.samples.count
+        )
+        ranked = [*suspects, *(sample for _, sample in self.worst_samples())]
+        return list(dict.fromkeys(sample // reference.graph.rows for sample in ranked))[:count]
 
     def offenders(self) -> list[tuple[float, int]]:
         """Likewise, for each step that passes its format's limit: the worst sample that does."""

@@ -87,6 +87,13 @@ def table_name(table: Table, node: Node) -> str:
     return f"the table of {lookup.entries:,} entries {ends}"
 
 
+def scale_name(graph: Graph, codes: Node) -> str:
+    if "scale" not in codes.attrs:
+        return f"the scale that {graph.layers[codes.layer].name} takes from its values"
+    name, value = codes.attrs["scale"]
+    return f"the scale '{name}' ({number(value)} a step)"
+
+
 def _is_square(node: Node) -> bool:
     return node.op == "mul" and node.args[0] == node.args[1]
 
@@ -117,6 +124,8 @@ def _evidence(table: Table, hazard: Hazard) -> str:
     if hazard.code == "invalid":
         return f"{step} makes a NaN or an infinity from finite values"
     rule = table.rules.get(hazard.node.index)
+    if hazard.node.role == Role.CODES and not hazard.too_large:
+        return f"values round to zero beside {scale_name(table.graph, hazard.node)}"
     if isinstance(rule, LookUp):
         fault = f"narrow: its input reaches {size} in size"
         fault = fault if hazard.too_large else f"coarse: inputs up to {size} get the entry for 0"

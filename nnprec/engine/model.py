@@ -71,6 +71,7 @@ class Model:
     output_kinds: Mapping[str, OutputKind] = field(default_factory=dict)  # "values" if not named
     levels: frozenset[str] = frozenset()  # integer outputs that are quantities, such as pixels
     quantised: bool = False  # the file is, and no original shows what its weights have lost
+    original: str | None = None  # the name of the model whose graph is `graph.original`
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
     text: Literal["given", "own"] | None = None  # if we made, and padded, the samples from text

@@ -238,12 +238,13 @@ def _load_model(
 
 def _with_original(model: Model, source: Path | Mapping[str, Any]) -> tuple[Model, list[Path]]:
     from nnprec.frontends.original import with_original  # which loads numba
-    from nnprec.frontends.original.ports import samples_for_original
+    from nnprec.frontends.original.ports import blaming_the_pair, samples_for_original
 
     own, path = own_config(source), source if isinstance(source, Path) else None
     shape = None if own.imported else own.input.shape
     input = InputConfig.model_validate({"data": samples_for_original(model), "shape": shape})
-    original, files = _load_model(own.model_copy(update={"input": input}), path, [], False)
+    with blaming_the_pair():
+        original, files = _load_model(own.model_copy(update={"input": input}), path, [], False)
     if original.quantised:
         cause = "the original is quantised itself"
         hint = "give the floating-point model after --original, and the quantised one first"

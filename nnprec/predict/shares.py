@@ -16,7 +16,7 @@ _BY_ROLE: dict[Role, Source] = {
     Role.WEIGHTS: "weights",
     Role.CONSTANT: "compute",
     Role.RESULT: "result",
-    Role.CODES: "result",
+    Role.CODES: "codes",
     Role.MODE: "compute",
 }
 

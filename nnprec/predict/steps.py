@@ -9,7 +9,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.rounder import Rounder
 from nnprec.graph.movement import origin
-from nnprec.graph.nodes import Node, Role
+from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array
@@ -42,7 +42,11 @@ class StepErrors:
         """Some errors are too large for a slope, and none too small for a difference in float64."""
         formats = self.table.formats
         wide = any(keys.storage.needs_pairs for keys in self.table.layers)
-        return any(format.is_coarse for format in formats) and not wide
+        quantised = any(
+            x.role == Role.CODES or Trait.RESTORED in x.traits for x in self._graph.nodes
+        )
+        coarse = any(format.is_coarse for format in formats) or (self.table.converted and quantised)
+        return coarse and not wide
 
     def of_constant(self, index: int, dtype: Native) -> Array | None:
         """All the error that a constant has gathered, which is known."""

@@ -28,6 +28,7 @@ _SOURCES = {
     "compute": ("the steps inside {}", "the steps inside layers"),
     "accumulate": ("{}'s accumulator", "the accumulators"),
     "result": ("rounding {}'s result", "rounding layers' results"),
+    "codes": ("quantising activations at {}", "quantising the activations"),
 }
 
 
@@ -35,6 +36,7 @@ def answer(report: Report, run: Run) -> Answer:
     """What a run keeps and why. If it breaks, the root cause comes first."""
     kept = _kept(report, run)
     label = run.label + " with the quantised weights taken as exact" * report.quantised
+    label += f", against {report.original}," * bool(report.original)
     figures = vector_figures(run)
     if (cause := breakage(run)) and cause.code == "input_error" and run.input_limit:
         both = (

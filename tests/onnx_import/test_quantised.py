@@ -10,18 +10,11 @@ from nnprec.precision.keys import Precision
 from nnprec.precision.table import build_table
 from tests.onnx_import.building import load, normal, parse, reference, runtime, save
 from tests.onnx_import.exporting import simulated
+from tests.onnx_import.quantising import Batches
 
 PAIR = """(float[N,8] x) => (float[N,8] y) {
     q = QuantizeLinear(x, scale, zero)  moved = Flatten(q)  y = DequantizeLinear(moved, scale, zero)
 }"""
-
-
-class Batches(quantization.CalibrationDataReader):
-    def __init__(self, x):
-        self.left = iter([{"x": x}])
-
-    def get_next(self):
-        return next(self.left, None)
 
 
 def test_a_statically_quantised_model_is_not_exact(tmp_path):

@@ -39,14 +39,19 @@ def has_dynamic_scales(network: OnnxNetwork) -> bool:
 
 
 def with_purposes(network: OnnxNetwork) -> OnnxNetwork:
-    """Marks each step that makes codes: `storage` (only dequantised again), `result`, or `both`."""
-    source, readers = _sources(network), defaultdict(set)
+    """Marks each step that makes codes: `storage` (only dequantised again), `result`, or `both`.
+
+    Storage is for `kernels` if they take the codes as they are, so that no layer restores them.
+    """
+    source, readers, for_kernels = _sources(network), defaultdict(set), set[str]()
     for step in network.steps:
         carries = step.operator in _CARRIERS or step.operator in ("Shape", "Size")
         restores = step.type == "DequantizeLinear" or is_integer_kernel(step.type)
         for position, name in enumerate(step.inputs):
             if position or not carries:
                 readers[source.get(name, name)].add("storage" if restores else "result")
+        if step.type.startswith("QLinear") or step.type == "QGemm":
+            for_kernels.update(source.get(name, name) for name in step.inputs)
     codes = {step.outputs[0] for step in network.steps if makes_codes(step)}
     outputs = {source.get(name, name) for name in network.outputs.values()}
     for name in outputs:
@@ -59,6 +64,12 @@ def with_purposes(network: OnnxNetwork) -> OnnxNetwork:
         if makes_codes(step):
             uses = readers[step.outputs[0]]
             own = {"purpose": next(iter(uses)) if len(uses) == 1 else "both"}
+            if (
+                step.type == "QuantizeLinear"
+                and uses == {"storage"}
+                and step.outputs[0] in for_kernels
+            ):
+                own = {"purpose": "kernels"}
         elif step.type == "GatherBlockQuantized" and (
             table := network.constants.get(step.inputs[0])
         ):

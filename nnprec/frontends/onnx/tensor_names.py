@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from nnprec.frontends.onnx.names import layer_names
-from nnprec.frontends.onnx.quantisation import is_integer_kernel
 from nnprec.frontends.onnx.reading import read_model
 from nnprec.graph.nodes import Graph, Trait
 
@@ -19,7 +18,7 @@ def tensor_nodes(path: Path, graph: Graph) -> dict[str, int | None]:
     for name, node in zip(layer_names(file.node), file.node, strict=True):
         found |= dict.fromkeys(node.output)
         tensors = [tensor for tensor in node.output if tensor and tensor in used]
-        restored = is_integer_kernel(node.op_type) and _is_restored(graph, results.get(name, []))
+        restored = node.op_type != "DequantizeLinear" and _is_restored(graph, results.get(name, []))
         if len(tensors) == len(results.get(name, ())) and not restored:
             found |= zip(tensors, results[name], strict=True) if tensors else ()
     return found

@@ -31,4 +31,5 @@ def with_original(model: Model, original: Model) -> Model:
         assumptions=(*model.assumptions, note),
         output_kinds={**kinds, **model.output_kinds},
         quantised=False,
+        original=original.name,
     )

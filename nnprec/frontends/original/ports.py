@@ -1,5 +1,7 @@
 """Pairs the inputs of a converted model with its original's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +16,17 @@ from nnprec.graph.nodes import Graph
 def unrelated(cause: str) -> UserError:
     hint = "give the floating-point model that this one was converted or quantised from"
     return UserError(f"the models do not belong together: {cause}", place="--original", hint=hint)
+
+
+@contextmanager
+def blaming_the_pair() -> Iterator[None]:
+    """The samples suit the converted model, so it is no fault of theirs if they do not fit."""
+    try:
+        yield
+    except UserError as error:
+        if not (error.place or "").startswith("the data"):
+            raise
+        raise unrelated(f"the original cannot take these samples: {error.cause}") from error
 
 
 def samples_for_original(model: Model) -> Data:

@@ -38,7 +38,7 @@ def _sources(graph: Graph, twins: Mapping[int, int]) -> dict[int, Source]:
         if node.index in twins:
             restored = Trait.RESTORED in graph.traits_of_result(node.index)
             found[node.index] = (
-                "weights" if node.index in stored else "result" if restored else "compute"
+                "weights" if node.index in stored else "codes" if restored else "compute"
             )
     return found
 

@@ -117,6 +117,7 @@ class CheckedMeasurement:
             ],
             shortcuts=self.reference.shortcuts.phrases(),
             quantised=model.quantised,
+            original=model.original,
             fan_in_rule=fan_in_rule(self.reference.program),
             reference=self.digits.check,
             runs=runs,

@@ -199,10 +199,15 @@ def _measured(
     lost_in = {point.layer: loss for point, loss in zip(reference.layers, lost, strict=False)}
     inherited = dict.fromkeys(range(len(reference.graph.layers)), 0.0)
     for node in reference.program.nodes:
-        for arg in reference.program.results.intersection(node.args):
+        for arg in node.args:
             source = reference.graph.nodes[arg].layer
-            if source != node.layer:
-                inherited[node.layer] = max(inherited[node.layer], lost_in[source])
+            # A layer's codes carry its result, and one with no twin passes on what it was given.
+            carries = arg in reference.program.results or (
+                source and not reference.graph.nodes[arg].integer
+            )
+            if source != node.layer and carries:
+                lost_there = lost_in.get(source, inherited[source])
+                inherited[node.layer] = max(inherited[node.layer], lost_there)
     return [
         replace(
             result,

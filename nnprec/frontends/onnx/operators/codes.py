@@ -38,6 +38,8 @@ def QuantizeLinear(
     purpose: str = "both",
     call: Call,
 ) -> Tensor:
+    if purpose == "kernels":
+        return requantised(x, scale, zero_point, "storage", call)
     stored = purpose == "storage" and not x.constant
     zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
     if is_float(call.dtype):
