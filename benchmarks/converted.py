@@ -103,7 +103,9 @@ CONVERSIONS: dict[str, Callable[[Path, Path], None]] = {
     "float16": float16,
     "optimised": optimised,
 }
-CASES = {f"{model}-{name}": x for model in ("minilm", "resnet18") for name, x in CONVERSIONS.items()}
+CASES = {
+    f"{model}-{name}": x for model in ("minilm", "resnet18") for name, x in CONVERSIONS.items()
+}
 CASES |= {"minilm-published": published, "minilm-fused": fused, "minilm-fused8": fused_dynamic}
 
 

@@ -3,7 +3,7 @@
 from fractions import Fraction
 from math import isqrt
 
-_PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781640628620899")
+PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781640628620899")
 
 
 def square_root(value: Fraction | int) -> Fraction:
@@ -11,4 +11,4 @@ def square_root(value: Fraction | int) -> Fraction:
 
 
 SQRT_HALF = square_root(Fraction(1, 2))
-SQRT_2_OVER_PI = square_root(2 / _PI)
+SQRT_2_OVER_PI = square_root(2 / PI)

@@ -14,6 +14,11 @@ def along(x: Tensor, axis: int, part: slice) -> Tensor:
     return x[*(slice(None),) * normalize_axis_index(axis, x.ndim), part]
 
 
+def entry(x: Tensor, index: int) -> Tensor:
+    """x[index], which has one axis fewer."""
+    return x[index : index + 1].reshape(*x.shape[1:])
+
+
 def from_start(index: Tensor, length: int) -> Tensor:
     """Negative indices made positive. Looking them up also checks their range."""
     return indices(index, positions(length)).take(index)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from nnprec.config.input import InputConfig
 from nnprec.engine.evaluate import evaluate
@@ -23,6 +23,29 @@ def parse(text, opset=18, **weights):
         numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()
     )
     return model
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def single(operator, inputs, outputs="y", domain="", **attributes):
+    """A model of one node, and its data. Inputs in a list are stored, and None is omitted."""
+    names = ["" if x is None else f"in{i}" for i, x in enumerate(inputs)]
+    data = {name: x for name, x in zip(names, inputs, strict=True) if isinstance(x, np.ndarray)}
+    stored = {name: x[0] for name, x in zip(names, inputs, strict=True) if isinstance(x, list)}
+    model = parse("() => () {}", **stored)
+    results = outputs.split(",")
+    model.graph.node.append(
+        helper.make_node(operator, names, results, "node", domain=domain, **attributes)
+    )
+    for name, x in data.items():
+        kind = helper.np_dtype_to_tensor_dtype(x.dtype)
+        model.graph.input.append(helper.make_tensor_value_info(name, kind, [None, *x.shape[1:]]))
+    for name in filter(None, results):
+        kind = onnx.TensorProto.INT32 if name == "lengths" else onnx.TensorProto.FLOAT
+        model.graph.output.append(helper.make_tensor_value_info(name, kind, None))
+    return model, data
 
 
 def save(folder, model, **options):

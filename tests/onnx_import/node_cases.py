@@ -21,6 +21,7 @@ from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64
 
 # Later releases corrected what these cases expect: 1.19 tiles grouped heads, and 1.24 repeats them.
 REVISED = {"Attention", "LpNormalization", "Resize", "RotaryEmbedding"}
+UNROLLED = {"If": 1, "Loop": 2, "Scan": 0}  # how many of the first inputs decide what runs
 OLD_ONNX = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
 
 
@@ -39,7 +40,8 @@ def supported_cases():
         for case in cases
         if len(case.model.graph.node) == 1
         and "_expanded" not in case.name
-        and operator_of(case) in {*OPERATORS, "Constant"} - (REVISED if OLD_ONNX else set())
+        and operator_of(case)
+        in {*OPERATORS, "Constant", *UNROLLED} - (REVISED if OLD_ONNX else set())
     ]
 
 
@@ -56,7 +58,7 @@ def prepared(case, *, constant):
     static = (
         {name for i, name in enumerate(graph.node[0].input) if i in operator.static}
         if operator
-        else ()
+        else graph.node[0].input[: UNROLLED.get(operator_of(case), 0)]
     )
     feeds = {}
     for info, value in zip(graph.input, case.data_sets[0][0], strict=True):
@@ -82,7 +84,8 @@ def run(case, folder, *, constant):
     wide = any(o.type.tensor_type.elem_type == TensorProto.DOUBLE for o in model.graph.output)
     numbers = DOUBLE_DOUBLE if wide else FLOAT64
     given = {
-        graph.inputs[n]: numbers.lift(np.stack([x, x]).astype(float)) for n, x in feeds.items()
+        index: numbers.lift(np.stack([feeds[name]] * 2).astype(float))
+        for name, index in graph.inputs.items()
     }
     values = evaluate(graph.nodes, numbers.step, given)
     if missing := [o.name for o in case.model.graph.output if o.name not in graph.outputs]:
@@ -95,6 +98,8 @@ def run(case, folder, *, constant):
 
 def compare(got, expected, case):
     rtol, atol = case.rtol, case.atol
+    if case.name.startswith("test_dft_inverse"):  # it expects float32's noise for exact zeros
+        atol = float(np.spacing(abs(expected).max()))
     if expected.dtype.name in ("float16", "bfloat16") and not operator_of(case).startswith("Cast"):
         # The expected values were computed in that type, and ours in float64.
         rtol = max(rtol, 4 * float(ml_dtypes.finfo(expected.dtype).eps))

@@ -120,10 +120,12 @@ def test_unsupported_operators_are_named_together(tmp_path):
     with pytest.raises(UserError) as caught:
         load(save(tmp_path, parse(text)))
     assert caught.value.cause == (
-        "unsupported operators: If (control flow) at 'y'; NonZero (data-dependent shape) at "
-        "'where'; RandomNormal at 'noise'; Reshape with data-dependent 'shape' at 'b'; "
+        "unsupported operators: If with data-dependent condition at 'y'; NonZero (data-dependent "
+        "shape) at 'where'; RandomNormal at 'noise'; Reshape with data-dependent 'shape' at 'b'; "
         "local.Mine at 'd' and 1 more"
     )
+    for advice in ("one branch", "keep the scores", "noise an input", "custom operator"):
+        assert caught.value.hint.count(advice) == 1
 
 
 @pytest.mark.parametrize(

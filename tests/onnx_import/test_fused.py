@@ -6,37 +6,14 @@ import pytest
 from onnx import helper
 
 from nnprec.errors import UserError
-from tests.onnx_import.building import agreeing, layer_names, load, normal, parse, save
-
-
-def ints(*values):
-    return np.array(values, np.int32)
-
-
-def single(operator, inputs, outputs="y", **attributes):
-    """A model of one node, and its data. Inputs in a list are stored, and None is omitted."""
-    names = ["" if x is None else f"in{i}" for i, x in enumerate(inputs)]
-    data = {name: x for name, x in zip(names, inputs, strict=True) if isinstance(x, np.ndarray)}
-    stored = {name: x[0] for name, x in zip(names, inputs, strict=True) if isinstance(x, list)}
-    model = parse("() => () {}", **stored)
-    domain = "" if operator == "SimplifiedLayerNormalization" else "com.microsoft"
-    results = outputs.split(",")
-    model.graph.node.append(
-        helper.make_node(operator, names, results, "fused", domain=domain, **attributes)
-    )
-    for name, x in data.items():
-        kind = helper.np_dtype_to_tensor_dtype(x.dtype)
-        model.graph.input.append(helper.make_tensor_value_info(name, kind, [None, *x.shape[1:]]))
-    for name in filter(None, results):
-        kind = onnx.TensorProto.INT32 if name == "lengths" else onnx.TensorProto.FLOAT
-        model.graph.output.append(helper.make_tensor_value_info(name, kind, None))
-    return model, data
+from tests.onnx_import.building import ints, single, agreeing, layer_names, load, normal, parse, save
 
 
 def check(folder, operator, inputs, outputs="y", **attributes):
-    proto, data = single(operator, inputs, outputs, **attributes)
+    domain = "" if operator == "SimplifiedLayerNormalization" else "com.microsoft"
+    proto, data = single(operator, inputs, outputs, domain, **attributes)
     model = agreeing(folder, proto, **data)
-    assert layer_names(model) == ["input", "fused"]
+    assert layer_names(model) == ["input", "node"]
     return model
 
 
@@ -190,7 +167,7 @@ def test_group_query_attention_matches_the_runtime(tmp_path, inputs, attributes)
     [({"alpha": 1}, "'alpha' has the wrong type"), ({"beta": 1.0}, "'beta' is not supported")],
 )
 def test_attributes_are_checked_without_a_schema(tmp_path, attributes, fault):
-    model, data = single("QuickGelu", [X], **attributes)
+    model, data = single("QuickGelu", [X], "y", "com.microsoft", **attributes)
     with pytest.raises(UserError, match=fault):
         load(save(tmp_path, model), data)
 

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from nnprec.frontends.onnx.operators import OPERATORS
-from tests.onnx_import.node_cases import outcomes
+from tests.onnx_import.node_cases import UNROLLED, outcomes
 
 PAGE = (Path(__file__).parents[2] / "docs" / "onnx-operators.md").read_text()
 
@@ -20,6 +20,8 @@ REFUSALS = (
     "only none",
     "its output 'z' is not supported",
     "runtimes disagree",
+    "SequenceConstruct",
+    "supported from opset 9",
 )
 
 
@@ -43,5 +45,5 @@ def test_every_case_passes_or_is_refused_as_documented(tmp_path):
 def test_the_page_lists_exactly_the_supported_operators():
     section = PAGE.split("## Operators")[1].split("\n#")[0]
     rows = [line.split("|")[2] for line in section.splitlines() if line.startswith("|")][2:]
-    supported = {name.rpartition(".")[2] for name in OPERATORS} | {"Constant", "ZipMap"}
+    supported = {name.rpartition(".")[2] for name in OPERATORS} | {"Constant", "ZipMap", *UNROLLED}
     assert set(re.findall(r"\w+", " ".join(rows))) == supported

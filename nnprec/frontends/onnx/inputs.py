@@ -75,7 +75,7 @@ def keeping_batch(network: OnnxNetwork, shape_in_trial: Callable[[str], Shape]) 
             return replace(step, operator="Identity")
         return replace(step, attributes={"axes": axes})
 
-    return replace(network, steps=[*map(explicit, network.steps)])
+    return replace(network, adjust=explicit)
 
 
 def operands_from_shapes(network: OnnxNetwork) -> Iterator[str]:
@@ -83,7 +83,7 @@ def operands_from_shapes(network: OnnxNetwork) -> Iterator[str]:
     varying, from_shapes = network.varying(), set[str]()
     for step in network.steps:
         if not varying.isdisjoint(step.outputs):
-            static = OPERATORS[step.operator].static
+            static = OPERATORS[step.operator].static if step.operator in OPERATORS else {}
             yield from (
                 x for i, x in enumerate(step.inputs) if x in from_shapes and i not in static
             )

@@ -1,6 +1,7 @@
 """Builds the graph of a network for given input shapes, one layer for each node."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,8 +11,9 @@ from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.registry import VersionedCall
 from nnprec.frontends.onnx.quantisation import is_integer_kernel, makes_codes
-from nnprec.frontends.onnx.support import fold
+from nnprec.frontends.onnx.support import check_step, fold
 from nnprec.frontends.onnx.tensors import element_type
+from nnprec.frontends.onnx.unrolling import Unroller
 from nnprec.frontends.shared.dtypes import FLOAT, INT64, Constant, DType, declared_format, is_float
 from nnprec.frontends.shared.importer import Importer, TypedTensor, blaming
 from nnprec.frontends.shared.integers import wrapped
@@ -46,9 +48,12 @@ class Lowering(Importer):
                     self.add_constant(name, Constant(np.zeros(shape), dtype))
                 else:
                     self.add_input(name, shape, dtype, noise.get(name))
-            for step in network.steps:
+            unroller, steps = Unroller(network, self), []
+            for step in unroller.steps():
                 with blaming(partial(network.mistake, step=step)):
-                    self._add_step(step)
+                    steps.append(network.adjust(step) if network.adjust else step)
+                    self._add_step(steps[-1])
+            self.network, self._decisions = replace(network, steps=steps), unroller.decisions
             self.graph, self.levels = self.finish(network.outputs)
         if all(self.graph.nodes[index].integer for index in self.graph.outputs.values()):
             hint = "digits are measured on floating-point values: export the scores too"
@@ -58,6 +63,7 @@ class Lowering(Importer):
         return self.values[name].tensor.shape
 
     def from_shapes(self) -> Iterator[Array]:
+        yield from map(np.asarray, self._decisions)
         for name in operands_from_shapes(self.network):
             x = self.values[name].tensor
             with blaming(self.network.mistake):
@@ -66,6 +72,8 @@ class Lowering(Importer):
 
     def _add_step(self, step: OnnxStep) -> None:
         inputs = [self.values[name] if name else None for name in step.inputs]
+        varying = {name for name in step.inputs if name and not self.values[name].tensor.constant}
+        check_step(step, varying, self.network)
         if step.operator in OPERATORS:
             self._add_layer(step, OPERATORS[step.operator], inputs)
             return

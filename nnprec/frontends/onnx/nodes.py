@@ -15,9 +15,14 @@ def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 def reads(node: NodeProto) -> list[str]:
     """Its inputs, and then what its subgraphs take from outside."""
-    _, *inside = nested([node])
-    own = {name for inner in inside for name in inner.output}
-    return [*node.input, *(name for inner in inside for name in inner.input if name not in own)]
+    captured: list[str] = []
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {"", *(value.name for value in (*graph.input, *graph.initializer))}
+        for inner in graph.node:
+            captured += [name for name in reads(inner) if name not in own]
+            own.update(inner.output)
+        captured += [value.name for value in graph.output if value.name not in own]
+    return [*node.input, *dict.fromkeys(captured)]
 
 
 def rename(node: NodeProto, names: Mapping[str, str]) -> None:

@@ -22,8 +22,8 @@ from onnx.checker import ValidationError
 from nnprec.errors import UserError
 from nnprec.files import reading
 from nnprec.frontends.onnx.names import layer_names, module_path
-from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
-from nnprec.frontends.onnx.nodes import live_nodes, nested
+from nnprec.frontends.onnx.network import Body, OnnxNetwork, OnnxStep
+from nnprec.frontends.onnx.nodes import live_nodes, nested, reads
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.guarded import guarded_squeeze
 from nnprec.frontends.onnx.operators.registry import MICROSOFT, qualified
@@ -33,6 +33,11 @@ from nnprec.frontends.shared.batching import InputType
 MAX_NODES = 200_000
 MAX_FILE_BYTES = 2**31  # protobuf's own limit
 
+_CONTROL_FLOW = {  # and the attributes that each must have
+    "If": {"then_branch", "else_branch"},
+    "Loop": {"body"},
+    "Scan": {"body", "num_scan_inputs"},
+}
 _KINDS: dict[Any, int] = {
     int: AttributeProto.INT,
     float: AttributeProto.FLOAT,
@@ -92,22 +97,35 @@ def _inlined_size(model: ModelProto) -> int:
 
 def _network(model: ModelProto, path: Path) -> OnnxNetwork:
     graph, reader, opsets = model.graph, TensorReader(path), read_opsets(model)
-    _check_names(graph)
     # A ZipMap only turns its input's rows into dictionaries.
     zipped = {n.output[0]: n.input[0] for n in graph.node if _is_zip_map(n)}
     texts = [o.name for o in graph.output if o.type.tensor_type.elem_type == TensorProto.STRING]
     outputs = {o.name: zipped.get(o.name, o.name) for o in graph.output if o.name not in texts}
-
-    live, needed = live_nodes(graph.node, outputs.values())
-    names = layer_names(graph.node)
-
-    stored = {tensor.name: tensor for tensor in graph.initializer}
+    stored = {tensor.name for tensor in graph.initializer}
     inputs = {value.name: _input(value) for value in graph.input if value.name not in stored}
+    body = _body(graph, [*outputs.values()], set(), opsets, reader)
+    notes = [f"The output '{name}' is text, and is left out." for name in texts]
+    return OnnxNetwork(reader.files, opsets, inputs, body.constants, body.steps, outputs, notes)
+
+
+def _body(
+    graph: GraphProto,
+    outputs: Sequence[str],
+    outer: set[str],
+    opsets: Mapping[str, int],
+    reader: TensorReader,
+) -> Body:
+    """`outer` names the values that it may take from the graphs around it."""
+    _check_names(graph)
+    live, needed = live_nodes(graph.node, outputs)
+    names = layer_names(graph.node)
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    inputs = [value.name for value in graph.input if value.name not in stored]
     constants = reader.tensors([tensor for name, tensor in stored.items() if name in needed])
     defined, steps = {"", *inputs, *constants}, []
     for position in live:
         name, node = names[position], guarded_squeeze(graph.node[position]) or graph.node[position]
-        for unknown in set(node.input) - defined:
+        for unknown in set(reads(node)) - defined - outer:
             raise ValueError(f"node '{name}' reads '{unknown}', which nothing before it provides")
         for repeated in defined.intersection(filter(None, node.output)):
             raise ValueError(f"node '{name}' defines '{repeated}' a second time")
@@ -123,11 +141,9 @@ def _network(model: ModelProto, path: Path) -> OnnxNetwork:
             constants[node.output[0]] = constants[node.input[0]]
         else:
             steps.append(_step(name, node, needed, opsets, reader))
-    for unknown in set(outputs.values()) - (defined - {""}):
+    for unknown in set(outputs) - (defined - {""}) - outer:
         raise ValueError(f"no node provides the output '{unknown}'")
-
-    notes = [f"The output '{name}' is text, and is left out." for name in texts]
-    return OnnxNetwork(reader.files, opsets, inputs, constants, steps, outputs, notes)
+    return Body(inputs, constants, steps, outputs)
 
 
 def _check_names(graph: GraphProto) -> None:
@@ -174,9 +190,9 @@ def _step(
     operator = qualified(node.domain, node.op_type)
     outputs = [output if output in needed else "" for output in node.output]
     head = name, module_path(node), operator, list(node.input), outputs
-    if operator not in OPERATORS:
+    if operator not in OPERATORS and operator not in _CONTROL_FLOW:
         return OnnxStep(*head, {}, node.SerializeToString())
-    domain = OPERATORS[operator].namespace
+    domain = OPERATORS[operator].namespace if operator in OPERATORS else ""
     kinds = _attribute_kinds(node.op_type, domain, opsets.get(domain, 1))
     for attribute in node.attribute:
         if attribute.type != kinds.get(attribute.name):
@@ -184,7 +200,15 @@ def _step(
             raise ValueError(
                 f"node '{name}' ({operator}): the attribute '{attribute.name}' {fault}"
             )
-    return OnnxStep(*head, {each.name: reader.attribute(each) for each in node.attribute})
+    attributes = {each.name: reader.attribute(each) for each in node.attribute}
+    for missing in _CONTROL_FLOW.get(operator, set()) - attributes.keys():
+        raise ValueError(f"node '{name}' ({operator}): the attribute '{missing}' is missing")
+    captured = reads(node)[len(node.input) :]
+    for key, graph in attributes.items():
+        if isinstance(graph, GraphProto):
+            results = [value.name for value in graph.output]
+            attributes[key] = _body(graph, results, set(captured), opsets, reader)
+    return OnnxStep(*head[:3], reads(node), outputs, attributes, captured=captured)
 
 
 def _unknown(node: NodeProto) -> str:

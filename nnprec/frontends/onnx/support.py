@@ -1,37 +1,83 @@
-"""Finds everything in a network that cannot be simulated, before any work is done on it."""
+"""Finds everything in a network that cannot be simulated, and says what to try instead."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto
 
 from nnprec.data.stored import Stored
-from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
+from nnprec.errors import UserError
+from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep, nested_steps
 from nnprec.frontends.onnx.operators import OPERATORS
+from nnprec.frontends.onnx.operators.registry import MICROSOFT
 from nnprec.frontends.shared.dtypes import Constant
 
-_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_DECIDING_INPUTS = {"If": ["condition"], "Loop": ["count", "condition"], "Scan": []}
 _DATA_DEPENDENT = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
-_ONE_MACHINE = "com.microsoft.nchwc."
+_ONE_MACHINE = f"{MICROSOFT}.nchwc."
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+_CONTAINERS = re.compile("Sequence(?!$)|(To|From)Sequence|^Optional")
+_QUANTISED = re.compile("Quantize|^Q[A-Z]|Integer|NBits")
+
+_CUT = "cut the model before that node, with onnx.utils.extract_model"
+_ADVICE = {
+    "control": "for a loop or a branch that the data decides, export one step or one branch as a "
+    "model of its own, or fix the number of steps",
+    "merged": "for a merged decoder, use the decoder_model.onnx that was exported with it",
+    "shape": f"where the data decides a shape or an index, {_CUT}, and keep the scores as outputs",
+    "container": "for sequences and optionals, export by tracing, which turns lists into tensors",
+    "random": "for random operators, export in eval mode, or make the noise an input",
+    "runtime": "for ONNX Runtime's other operators, use the model as it was before optimising",
+    "custom": f"for a custom operator, export it as standard ones or as a function, or {_CUT}",
+    "inside": "for a quantised loop or branch, export its body as a model of its own",
+    "other": "docs/onnx-operators.md lists the supported operators: for others, analyse the "
+    f"PyTorch module itself if there is one, or {_CUT}",
+}
+
+
+@dataclass(frozen=True, order=True)
+class Objection:
+    what: str
+    kind: str  # a key of `_ADVICE`
 
 
 def check_support(network: OnnxNetwork) -> None:
+    """Before any work is done. `check_step` finds what shows only once loops are unrolled."""
     if any(step.operator.startswith(_ONE_MACHINE) for step in network.steps):
         cause = "ONNX Runtime saved this model in a layout for one kind of processor (NCHWc)"
         hint = "optimise the original again, with graph_optimization_level = ORT_ENABLE_EXTENDED"
         raise network.mistake(cause, hint=hint)
-    varying, refused = network.varying(), defaultdict(list)
-    for step in network.steps:
-        if objection := _objection(step, varying, network):
-            refused[objection].append(step.name)
-    if refused:
-        each = "; ".join(
-            f"{what} at '{names[0]}'" + f" and {len(names) - 1} more" * (len(names) > 1)
-            for what, names in sorted(refused.items())
-        )
-        hint = "docs/onnx-operators.md lists the supported ones"
-        raise network.mistake(f"unsupported operators: {each}", hint=hint)
+    varying = network.varying(surely=True)
+    found = [(why, step) for step in network.steps if (why := _objection(step, varying, network))]
+    if found:
+        raise refusal(network, found)
+
+
+def check_step(step: OnnxStep, varying: set[str], network: OnnxNetwork) -> None:
+    if objection := _objection(step, varying, network):
+        raise refusal(network, [(objection, step)])
+
+
+def refusal(network: OnnxNetwork, found: Iterable[tuple[Objection, OnnxStep]]) -> UserError:
+    places = defaultdict(list)
+    for objection, step in found:
+        places[objection].append(step.name)
+    each = "; ".join(
+        f"{objection.what} at '{names[0]}'" + f" and {len(names) - 1} more" * (len(names) > 1)
+        for objection, names in sorted(places.items())
+    )
+    hint = "; ".join(dict.fromkeys(_ADVICE[objection.kind] for objection in sorted(places)))
+    return network.mistake(f"unsupported operators: {each}", hint=hint)
+
+
+def undecided(step: OnnxStep, role: str) -> Objection:
+    merged = step.inputs[0] == "use_cache_branch"  # Optimum's name
+    return Objection(
+        f"{step.operator} with data-dependent {role}", "merged" if merged else "control"
+    )
 
 
 def fold(step: OnnxStep, inputs: list[Constant | None], network: OnnxNetwork) -> list[Constant]:
@@ -49,27 +95,36 @@ def fold(step: OnnxStep, inputs: list[Constant | None], network: OnnxNetwork) ->
         raise ValueError(f"onnx.reference could not fold it: {error}") from error
 
 
-def _objection(step: OnnxStep, varying: set[str], network: OnnxNetwork) -> str | None:
-    operator = OPERATORS.get(step.operator)
-    if operator:
-        late = [
-            operator.static[position].name
-            for position, name in enumerate(step.inputs)
-            if position in operator.static and name in varying
-        ]
-        return f"{step.operator} with data-dependent '{late[0]}'" if late else None
-    if step.operator in _CONTROL_FLOW:
-        return f"{step.operator} (control flow)"
+def _objection(step: OnnxStep, varying: set[str], network: OnnxNetwork) -> Objection | None:
+    if step.bodies:
+        given = step.inputs[: len(step.inputs) - len(step.captured)]
+        for role, name in zip(_DECIDING_INPUTS[step.operator], given, strict=False):
+            if name in varying:
+                return undecided(step, role)
+        quantised = any(_QUANTISED.search(inner.type) for inner in nested_steps([step]))
+        return Objection(f"{step.operator} with quantised nodes", "inside") if quantised else None
+    if operator := OPERATORS.get(step.operator):
+        for position, name in enumerate(step.inputs):
+            if position in operator.static and name in varying:
+                what = f"{step.operator} with data-dependent '{operator.static[position].name}'"
+                return Objection(what, "shape")
+        return None
+    if step.operator.startswith(_RANDOM):
+        return Objection(step.operator, "random")
+    if _CONTAINERS.search(step.operator):
+        return Objection(step.operator, "container")
     if varying.isdisjoint(step.inputs) and _foldable(step, network):
         return None
-    return step.operator + " (data-dependent shape)" * (step.operator in _DATA_DEPENDENT)
+    if step.operator in _DATA_DEPENDENT:
+        return Objection(f"{step.operator} (data-dependent shape)", "shape")
+    domain = step.operator.rpartition(".")[0]
+    kinds = {"": "other", "ai.onnx.ml": "other", MICROSOFT: "runtime"}
+    return Objection(step.operator, kinds.get(domain, "custom"))
 
 
 def _foldable(step: OnnxStep, network: OnnxNetwork) -> bool:
     from onnx.reference import ReferenceEvaluator
 
-    if step.operator.startswith(_RANDOM) or "Sequence" in step.operator:
-        return False
     try:
         ReferenceEvaluator(NodeProto.FromString(step.serialized), opsets=dict(network.opsets))
     except Exception:  # as in `fold`

@@ -18,6 +18,8 @@ def tensor_nodes(path: Path, graph: Graph) -> dict[str, int | None]:
     }
     for name, node in zip(layer_names(file.node), file.node, strict=True):
         found |= dict.fromkeys(node.output)
+        if node.op_type in ("If", "Loop", "Scan"):  # unrolled, each output has a layer of its own
+            found |= {y: index for y in node.output for index in results.get(f"{name}/{y}", ())}
         tensors = [tensor for tensor in node.output if tensor and tensor in used]
         restored = is_integer_kernel(node.op_type) and _is_restored(graph, results.get(name, []))
         if len(tensors) == len(results.get(name, ())) and not restored:

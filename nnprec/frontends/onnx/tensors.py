@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from onnx.external_data_helper import ExternalDataInfo
 
 from nnprec.data.stored import ArrayFile, Stored
 from nnprec.errors import UserError
+from nnprec.frontends.onnx.hub_cache import cached_beside
 from nnprec.frontends.shared.dtypes import Constant, DType, real_type
 from nnprec.numerics.arrays import Array
 
@@ -33,6 +35,7 @@ def element_type(code: int) -> DType:
 class TensorReader:
     def __init__(self, model: Path) -> None:
         self.files = [model]
+        self._real: dict[str, Path] = {}  # of each external data file, by its name in the model
 
     def tensors(self, tensors: Sequence[TensorProto]) -> dict[str, Constant]:
         """Reading one takes two copies for a moment, so the largest go while memory is emptiest."""
@@ -50,7 +53,12 @@ class TensorReader:
 
     def array(self, tensor: TensorProto) -> Array:
         with self._checked(tensor):
-            return numpy_helper.to_array(tensor, str(self.files[0].parent))
+            if tensor.data_location != TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            # ONNX follows no link, so it is led to the file itself.
+            real, direct = self._real[ExternalDataInfo(tensor).location], deepcopy(tensor)
+            direct.external_data.add(key="location", value=real.name)  # the last one counts
+            return numpy_helper.to_array(direct, str(real.parent))
 
     @contextmanager
     def _checked(self, tensor: TensorProto) -> Iterator[None]:
@@ -73,7 +81,7 @@ class TensorReader:
         if tensor.data_location != TensorProto.EXTERNAL or not whole_bytes:
             return None
         info = ExternalDataInfo(tensor)
-        file, offset = ArrayFile(self.files[0].parent / info.location), info.offset or 0
+        file, offset = ArrayFile(self._real[info.location]), info.offset or 0
         size, rest = math.prod(shape) * dtype.itemsize, file.path.stat().st_size - offset
         held = rest if info.length is None else min(info.length, rest)
         if offset < 0 or held != size:
@@ -84,25 +92,29 @@ class TensorReader:
     def attribute(self, attribute: AttributeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR:
             return self.tensor(attribute.t)
+        if attribute.type == AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in attribute.strings]
         value = helper.get_attribute_value(attribute)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _note_file(self, location: str) -> None:
         folder = self.files[0].parent
         file = folder / location
-        if file in self.files:
+        if location in self._real:
             return
+        blob = cached_beside(self.files[0], file)
         if Path(location).is_absolute() or ".." in Path(location).parts:
             cause, hint = "is outside the model's folder", "ONNX allows only paths inside it"
-        elif file.is_symlink() or (file.is_file() and file.stat().st_nlink > 1):
-            cause = "is a link, and ONNX follows none"
-            hint = "model caches use links: copy the model and its data to one folder, with cp -L"
-        elif not file.resolve().is_relative_to(folder.resolve()):
+        elif (file.is_symlink() and not blob) or (file.is_file() and file.stat().st_nlink > 1):
+            cause = "is a link, and only those within one model's Hugging Face cache are followed"
+            hint = "if you trust it, copy the model and its data to one folder, with cp -L"
+        elif not file.parent.resolve().is_relative_to(folder.resolve()):
             cause, hint = "is outside the model's folder", "a folder on its path is a link"
         elif not file.is_file():
             cause, hint = "is missing", f"the weights are kept in it, and it belongs in {folder}"
         else:
-            self.files.append(file)
+            self._real[location] = blob or file
+            self.files += [file] * (file not in self.files)
             return
         raise UserError(
             f"the external data file '{location}' {cause}", place=str(self.files[0]), hint=hint

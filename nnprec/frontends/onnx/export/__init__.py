@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from onnx import TensorProto
+from onnx import TensorProto, defs
 from onnx.version_converter import ConvertError
 
 from nnprec.errors import UserError
@@ -12,6 +12,7 @@ from nnprec.frontends.onnx.export.draft import Draft
 from nnprec.frontends.onnx.export.rewriting import rewritten
 from nnprec.frontends.onnx.export.saving import save
 from nnprec.frontends.onnx.export.weights import TYPES
+from nnprec.frontends.onnx.operators.guarded import guarded_squeeze
 from nnprec.frontends.onnx.reading import read_model
 from nnprec.frontends.onnx.tensors import TensorReader
 
@@ -38,6 +39,7 @@ def export_mixed(
     check_writable(target, protected)
     try:
         original = Draft.of(model, reader)
+        _check_nodes(original)
         original.check()
         opset = original.opsets[""]
         if TensorProto.BFLOAT16 in types.values():
@@ -48,3 +50,22 @@ def export_mixed(
         cause = f"cannot export the model: {str(error).strip()}"
         raise UserError(cause, place=str(source)) from error
     save(mixed, target, [*protected, *original.files])
+
+
+def check_exportable(source: Path) -> None:
+    """Refuses, before a plan is looked for, a model with nodes that cannot be converted."""
+    _check_nodes(Draft.of(read_model(source), TensorReader(source)))
+
+
+def _check_nodes(draft: Draft) -> None:
+    for node in draft.nodes:
+        if any(each.HasField("g") for each in node.attribute) and not guarded_squeeze(node):
+            why = "it is unrolled into many layers, and a file has its body only once"
+            hint = "--out writes the plan as YAML"
+        elif not defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain):
+            why = "it is no standard operator, so ONNX cannot tell which types it takes"
+            hint = "plan for the model as it was before optimising, and optimise the exported file"
+        else:
+            continue
+        cause = f"cannot export the node '{node.name}' ({node.op_type}): {why}"
+        raise UserError(cause, place=str(draft.files[0]), hint=hint)

@@ -9,6 +9,7 @@ from nnprec.frontends.onnx.operators import (  # noqa: F401
     constants,
     fused,
     fused_attention,
+    grids,
     guarded,
     indexing,
     linear,
@@ -19,9 +20,12 @@ from nnprec.frontends.onnx.operators import (  # noqa: F401
     packed_weights,
     quantised_products,
     quantised_steps,
+    recurrent,
     reductions,
     resize,
+    signals,
     transcendental,
+    unrolled,
     windows,
 )
 from nnprec.frontends.onnx.operators.registry import OPERATORS

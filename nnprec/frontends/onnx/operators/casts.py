@@ -4,7 +4,6 @@ Rounding to a floating-point type is what nnprec measures, so it is not in the g
 only declares the type. Rounding to an integer type is part of the function, and so is saturation.
 """
 
-
 from nnprec.frontends.onnx.operators.registry import operator
 from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.shared.integers import converted

@@ -12,7 +12,7 @@ from nnprec.ops.attention import (
     split_heads,
     weighted_values,
 )
-from nnprec.ops.indexing import along, gather_elements
+from nnprec.ops.indexing import along, entry, gather_elements
 from nnprec.ops.linear import matmul
 from nnprec.ops.positions import indices, positions
 from nnprec.ops.softmax import softmax, softmax_or_zeros
@@ -67,7 +67,7 @@ def packed_attention(
 ) -> list[Tensor]:
     """`Attention` from its first product on: the result, and the keys and values in one tensor."""
     q, k, v = _thirds(qkv, qkv_hidden_sizes or [qkv.shape[-1] // 3] * 3)
-    pasts = [] if past is None else [past[i : i + 1].reshape(*past.shape[1:]) for i in (0, 1)]
+    pasts = [] if past is None else [entry(past, i) for i in (0, 1)]
     y, k, v = MultiHeadAttention(
         q,
         k,
