@@ -8,7 +8,7 @@ from nnprec.config.input import InputConfig
 from nnprec.engine.model import Model
 from nnprec.frontends.onnx.inputs import input_types, keeping_batch
 from nnprec.frontends.onnx.lowering import Lowering
-from nnprec.frontends.onnx.operators import OPERATORS
+from nnprec.frontends.onnx.network import nested_steps
 from nnprec.frontends.onnx.quantisation import has_dynamic_scales, is_quantised, with_purposes
 from nnprec.frontends.onnx.reading import read_network
 from nnprec.frontends.onnx.support import check_support
@@ -38,7 +38,7 @@ def load_onnx(path: Path, input: InputConfig, seed: int) -> tuple[Model, list[Pa
         shares_scales=has_dynamic_scales(network),
     )
     notes = [*model.assumptions, *network.assumptions]
-    if folded := sorted({step.operator for step in network.steps} - OPERATORS.keys()):
+    if folded := sorted({step.operator for step in nested_steps(network.steps) if step.serialized}):
         notes.append(f"Constants from {', '.join(folded)} come from onnx.reference, not simulated.")
     model = replace(model, name=path.stem, assumptions=(*notes,), quantised=is_quantised(network))
     return model, network.files
