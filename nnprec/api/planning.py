@@ -115,4 +115,8 @@ def _candidates(task: Task, exporting: bool) -> list[Precision]:
         if precision.dtype not in EXPORT_DTYPES:
             hint = f"choose among {', '.join(EXPORT_DTYPES)}"
             raise UserError(f"cannot export {precision.dtype}", place="--export", hint=hint)
+    if exporting and task.job.onnx:
+        from nnprec.frontends.onnx.export import check_exportable
+
+        check_exportable(task.job.onnx)
     return [Precision(precision.keys) for precision in precisions]
