@@ -1,12 +1,19 @@
 """ONNX Runtime's own operators, against ONNX Runtime."""
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper
 
 from nnprec.errors import UserError
-from tests.onnx_import.building import ints, single, agreeing, layer_names, load, normal, parse, save
+from tests.onnx_import.building import (
+    agreeing,
+    ints,
+    layer_names,
+    load,
+    normal,
+    parse,
+    save,
+    single,
+)
 
 
 def check(folder, operator, inputs, outputs="y", **attributes):

@@ -72,9 +72,7 @@ class OnnxNetwork:
         for step in self.steps:
             if surely and step.bodies:
                 continue
-            if not names.isdisjoint(
-                step.inputs[: _VALUE_INPUTS.get(step.operator)]
-            ):
+            if not names.isdisjoint(step.inputs[: _VALUE_INPUTS.get(step.operator)]):
                 names.update(filter(None, step.outputs))
         return names
 

@@ -19,6 +19,8 @@ from nnprec.frontends.onnx.tensors import TensorReader
 DTYPES = tuple(TYPES)
 
 _FIRST_BFLOAT16_OPSET = 13
+# Other operators can run in float32 and round their result, but these round at every step.
+_BFLOAT16_FROM = dict.fromkeys(("GRU", "LSTM", "RNN"), 22)
 
 
 def export_mixed(
@@ -43,7 +45,8 @@ def export_mixed(
         original.check()
         opset = original.opsets[""]
         if TensorProto.BFLOAT16 in types.values():
-            opset = max(opset, _FIRST_BFLOAT16_OPSET)
+            narrow = (x.op_type for x in original.nodes if dtypes.get(x.name) == "bfloat16")
+            opset = max(opset, _FIRST_BFLOAT16_OPSET, *(_BFLOAT16_FROM.get(x, 0) for x in narrow))
         mixed = rewritten(original, types, opset, clamp_constants).at_opset(opset)
         mixed.check()
     except (ValueError, RuntimeError, ConvertError) as error:
