@@ -55,7 +55,7 @@ def test_a_loop_has_layers_for_each_iteration(tmp_path):
                 next = If(first) <then_branch = a () => (float[N,3] t) {{ t = Add(h, x) }},
                     else_branch = b () => (float[N,3] t) {{
                         t = Loop(two, yes, h) <body = inner (int64 j, bool g, float[N,3] u)
-                            => (bool g2, float[N,3] v) {{ g2 = Identity(g)  v = MatMul(u, w) }}> }}>"""
+                            => (bool g, float[N,3] v) {{ v = MatMul(u, w) }}> }}>"""
             ),
             1,
         ),

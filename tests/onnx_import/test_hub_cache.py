@@ -53,7 +53,7 @@ def test_packed_weights_are_read_from_it_too(tmp_path):
 
 @pytest.mark.parametrize("data", ["models--b/blobs/2", "models--a/other", "blobs/2/2", "private"])
 def test_data_that_points_elsewhere_is_refused(tmp_path, data):
-    with pytest.raises(UserError, match="is a link.*cp -L"):
+    with pytest.raises(UserError, match=r"is a link.*cp -L"):
         load(cached(tmp_path, data=data))
 
 
