@@ -24,7 +24,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Step
 from nnprec.engine.simulator import Simulator
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Node, Trait
 from nnprec.graph.primitives import COMPARISONS, STAIRCASES
 from nnprec.numerics.arrays import Array
 from nnprec.precision.rules import Accumulate
@@ -64,6 +64,7 @@ class Laboratory:
             node.index
             for node in reference.program.live
             if node.op in COMPARISONS | STAIRCASES
+            and Trait.SEAMLESS not in node.traits
             and not all(reference.graph.nodes[arg].integer for arg in node.args)
         ]
 

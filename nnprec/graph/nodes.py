@@ -41,6 +41,7 @@ class Trait(Flag):
     NONE = 0
     PROBABILITY = auto()
     VIA_ONE = auto()  # kernels get it by adding or subtracting 1, so it is no finer than 1 is
+    SEAMLESS = auto()  # a floor that picks among pieces which meet, and so decides nothing
     NAIVE = auto()  # the layer has a stable form
     ONE_PASS = auto()  # a variance as mean(x^2) - mean(x)^2
     RESTORED = auto()  # from a quantised file's codes

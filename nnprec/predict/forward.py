@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from nnprec.engine.evaluate import Walk
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Node, Trait
 from nnprec.graph.primitives import COMPARISONS, STAIRCASES
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
@@ -58,7 +58,7 @@ class ErrorProbes:
         if node.constant:
             return self._stored(node.index)
         errs = node.op in ("cast", "noise") or node.index in self._steps.table.rules
-        if not errs and all(error is None for error in errors):
+        if Trait.SEAMLESS in node.traits or (not errs and all(e is None for e in errors)):
             return None
         values, nodes = self._steps.values, self._steps.program.graph.nodes
         y, xs = values(node.index).real, [values(arg).real for arg in node.args]
