@@ -6,6 +6,7 @@ A signal is (..., length, parts), with one part if it is real and two if it is c
 import numpy as np
 
 from nnprec.graph.tensor import Tensor, concat
+from nnprec.numerics.arrays import Array
 from nnprec.ops.constants import PI
 from nnprec.ops.linear import matmul
 from nnprec.ops.positions import check_foldable, indices, positions
@@ -21,12 +22,12 @@ def dft(x: Tensor, period: int, count: int, *, inverse: bool = False) -> Tensor:
     x = x[*(slice(None),) * (x.ndim - 2), :period]
     *outer, length, parts = x.shape
     check_foldable(length, parts, count, 2)
-    cos, sin = _circle(x, period)
+    table = _circle if period.bit_count() == 1 else _chirps
+    cos, sin = table(x, positions(length, 1, 1, 1), positions(count, 1), period)
     sin = sin if inverse else -sin
-    # For each angle: what a real part gives to (real, imaginary), and then an imaginary part.
-    turns = concat([cos, sin, -sin, cos][: 2 * parts], -1).reshape(period, parts, 2)
-    table = turns.take(indices(x, np.outer(positions(length), positions(count)) % period))
-    y = matmul(x.reshape(*outer, -1), table.moveaxis(2, 1).reshape(length * parts, -1))
+    # What a real part gives to the (real, imaginary) parts, and then what an imaginary part does.
+    rows = [concat(pair, -1) for pair in ([cos, sin], [-sin, cos])[:parts]]
+    y = matmul(x.reshape(*outer, -1), concat(rows, 1).reshape(length * parts, -1))
     return (y / period if inverse else y).reshape(*outer, count, 2)
 
 
@@ -38,11 +39,26 @@ def real_inverse_dft(x: Tensor, period: int) -> Tensor:
     return y[*(slice(None),) * (y.ndim - 1), :1]
 
 
-def _circle(beside: Tensor, period: int) -> tuple[Tensor, Tensor]:
-    """cos and sin of 2 pi k / period, as columns. Their zeros are exact."""
-    k = positions(period, 1)
-    nearest = np.where(2 * k > period, k - period, k)  # a smaller angle has a smaller error
-    angles = indices(beside, nearest) * (2 * PI / period)
-    flat = indices(beside, 2 * k % period == 0)
-    upright = indices(beside, 4 * k % (2 * period) == period)
-    return upright.select(0.0, angles.apply("cos")), flat.select(0.0, angles.apply("sin"))
+def _circle(beside: Tensor, j: Array, k: Array, period: int) -> tuple[Tensor, Tensor]:
+    """cos and sin of 2 pi j k / period, from the angles of one turn. Their zeros are exact."""
+    n, at = positions(period), indices(beside, j * k % period)
+    angles = indices(beside, n) * (2 * PI / period)
+    cos = indices(beside, 4 * n % (2 * period) == period).select(0.0, angles.apply("cos"))
+    sin = indices(beside, 2 * n % period == 0).select(0.0, angles.apply("sin"))
+    return cos.take(at), sin.take(at)
+
+
+def _chirps(beside: Tensor, j: Array, k: Array, period: int) -> tuple[Tensor, Tensor]:
+    """The same by Bluestein's rule, 2 j k = j^2 + k^2 - (k - j)^2.
+
+    ONNX Runtime uses it for any length but a power of 2. Its angles, pi n^2 / period, are not
+    reduced to one turn, so a length of 400 costs it two digits.
+    """
+    n = indices(beside, positions(period))
+    angles = n * PI * n / period
+    chirp = angles.apply("cos"), angles.apply("sin")
+    (a, b), (c, d), (e, f) = (
+        [part.take(indices(beside, at)) for part in chirp] for at in (j, k, abs(k - j))
+    )
+    cos, sin = a * c - b * d, a * d + b * c
+    return cos * e + sin * f, sin * e - cos * f

@@ -5,12 +5,13 @@ from functools import reduce
 from itertools import product
 from operator import mul
 
+from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops.indexing import entry
 from nnprec.ops.integers import wrap
 from nnprec.ops.linear import matmul
 from nnprec.ops.positions import indices, positions
-from nnprec.ops.resampling import keys_cubic
+from nnprec.ops.resampling import cubic_far, cubic_near
 
 _CUBIC_A = -0.75
 _MAX_AXES = 3  # a point has 4^axes taps at most
@@ -54,12 +55,13 @@ def _taps(at: Tensor, mode: str) -> list[tuple[Tensor, Tensor]]:
     """The pixels around each point, and their weights."""
     if mode == "nearest":
         return [(at.apply("rint").to_integer(), indices(at, 1))]
-    low = at.to_integer()
+    low = at.builder.mark(at.to_integer(), Trait.SEAMLESS)
     rest = at - low
     if mode == "linear":
         return [(low, 1.0 - rest), (low + 1, rest)]
-    distances = [rest + 1.0, rest, 1.0 - rest, 2.0 - rest]
-    return [(low + i, keys_cubic(_CUBIC_A, each)) for i, each in enumerate(distances, -1)]
+    near = [cubic_near(_CUBIC_A, distance) for distance in (rest, 1.0 - rest)]
+    before, after = (cubic_far(_CUBIC_A, distance) for distance in (rest + 1.0, 2.0 - rest))
+    return [(low + i, weight) for i, weight in enumerate([before, *near, after], -1)]
 
 
 def _padded(

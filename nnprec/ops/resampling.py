@@ -26,7 +26,7 @@ def resample(
     Against aliasing, the filter widens by `shrink`: the new length over the old, exactly and as the
     kernel computes it. Taps past the ends repeat the end's value, or with `inside` are left out.
     """
-    kernel, reach = (_tent, 1) if cubic is None else (partial(keys_cubic, cubic), 2)
+    kernel, reach = (_tent, 1) if cubic is None else (partial(_cubic, cubic), 2)
     taps, length = _taps(at, math.ceil(reach / shrink[0]) if shrink else reach), x.shape[axis]
     weights = kernel(abs(taps - at) * shrink[1] if shrink else abs(taps - at))
     if inside:
@@ -50,9 +50,16 @@ def _tent(distance: Tensor) -> Tensor:
     return (1 - distance).apply("maximum", 0.0)
 
 
-def keys_cubic(a: float, distance: Tensor) -> Tensor:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+def cubic_near(a: float, distance: Tensor) -> Tensor:
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def cubic_far(a: float, distance: Tensor) -> Tensor:
+    return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+
+
+def _cubic(a: float, distance: Tensor) -> Tensor:
+    near, far = cubic_near(a, distance), cubic_far(a, distance)
     return (distance < 1).select(near, (distance < 2).select(far, 0.0))
 
 

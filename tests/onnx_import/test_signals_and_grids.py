@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 
-from tests.onnx_import.building import agreeing, load, normal, parse, reference, save, single
+import nnprec
+from tests.onnx_import.building import (
+    agreeing,
+    load,
+    normal,
+    parse,
+    reference,
+    runtime,
+    save,
+    single,
+)
 from tests.onnx_import.exporting import exported
 
 
@@ -24,11 +34,11 @@ def test_transforms_crop_or_pad_as_numpy_does(tmp_path, length):
         (x, {"onesided": 1, "inverse": 1}, np.fft.irfft(z, length)),
     ]:
         got = transformed(tmp_path, given, length, **attributes)
-        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-14)
+        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-13)  # angles reach 21 pi
 
 
 def test_parts_that_vanish_for_a_real_signal_are_exactly_zero(tmp_path):
-    assert not transformed(tmp_path, normal(2, 12, 1), 12, onesided=1)[:, [0, -1]].imag.any()
+    assert not transformed(tmp_path, normal(2, 16, 1), 16, onesided=1)[:, [0, -1]].imag.any()
 
 
 MEL = """(float[N,64,1] x) => (float[N,7,4] y) {
@@ -65,3 +75,21 @@ def test_a_spatial_transformer_is_read_and_exported(tmp_path):
     assert agreeing(tmp_path, parse(text, 20), **data).graph.rows == 1
     dtypes = dict.fromkeys(["input", "grid", "y"], "float16")
     exported(tmp_path / "net.onnx", tmp_path / "mixed.onnx", data, dtypes)
+
+
+@pytest.mark.parametrize("length", [64, 100])
+def test_the_runtimes_transform_keeps_the_simulated_digits(tmp_path, length):
+    """It keeps over a digit fewer for a length that is no power of 2."""
+    proto, data = single("DFT", [normal(8, length, 1)], onesided=1)
+    path, exact = save(tmp_path, proto), np.fft.rfft(data["in0"][..., 0].astype(float))
+    y = runtime(path, data)["y"]
+    error = np.linalg.norm(y[..., 0] + 1j * y[..., 1] - exact) / np.linalg.norm(exact)
+    (run,) = nnprec.analyze(path, data=data, dtype="float32").runs
+    assert run.output.measured == pytest.approx(-np.log10(error), abs=0.25)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_point_that_crosses_into_the_next_pixel_is_predicted(tmp_path, mode):
+    proto, data = single("GridSample", [normal(16, 2, 9, 9), normal(16, 9, 9, 2) / 2], mode=mode)
+    (run,) = nnprec.analyze(save(tmp_path, proto), data=data, dtype="bfloat16").runs
+    assert run.output.predicted == pytest.approx(run.output.measured, abs=0.1)
