@@ -50,9 +50,16 @@ def _tent(distance: Tensor) -> Tensor:
     return (1 - distance).apply("maximum", 0.0)
 
 
+def cubic_near(a: float, distance: Tensor) -> Tensor:
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def cubic_far(a: float, distance: Tensor) -> Tensor:
+    return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+
+
 def _cubic(a: float, distance: Tensor) -> Tensor:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    near, far = cubic_near(a, distance), cubic_far(a, distance)
     return (distance < 1).select(near, (distance < 2).select(far, 0.0))
 
 
