@@ -11,12 +11,15 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from nnprec.engine.evaluate import evaluate
+from nnprec.engine.simulator import Simulator
 from nnprec.errors import UserError
 from nnprec.frontends.onnx.lowering import Lowering
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.registry import qualified
 from nnprec.frontends.onnx.reading import read_network
 from nnprec.frontends.onnx.support import check_support
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import build_table
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64
 
 # Later releases corrected what these cases expect: 1.19 tiles grouped heads, and 1.24 repeats them.
@@ -87,7 +90,10 @@ def run(case, folder, *, constant):
         index: numbers.lift(np.stack([feeds[name]] * 2).astype(float))
         for name, index in graph.inputs.items()
     }
-    values = evaluate(graph.nodes, numbers.step, given)
+    step = numbers.step
+    if operator_of(case) == "DynamicQuantizeLinear":  # its float32 scale decides a case's exact tie
+        step = Simulator(build_table(graph, Precision({"dtype": "declared"})).rules).step
+    values = evaluate(graph.nodes, step, given)
     if missing := [o.name for o in case.model.graph.output if o.name not in graph.outputs]:
         raise UserError(f"{missing} is text")
     for info, expected in zip(case.model.graph.output, case.data_sets[0][1], strict=True):
