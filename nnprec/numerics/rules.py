@@ -1,7 +1,7 @@
 """How to round and in which order to add, as frozen values."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from nnprec.errors import UserError
@@ -49,11 +49,32 @@ class Order:
 
 
 @dataclass(frozen=True)
+class MatrixUnit:
+    """How a GPU's matrix unit adds products of one kind. `unit_product.py` has the rule."""
+
+    terms: int  # in a block
+    fraction_bits: int  # that each term keeps below the block's largest power of two
+    least_exponent: int  # of that power of two
+    result: Rounding  # of each block's sum
+
+
+@dataclass(frozen=True)
 class Accumulator:
+    """With a `unit`, that adds each run of terms, and `rounding` is of all that follows."""
+
     rounding: Rounding
     order: Order
     fused: bool = True
     bias_first: bool = False
+    unit: MatrixUnit | None = None
+
+    def rounded_to(self, rounding: Rounding) -> "Accumulator":
+        """A unit keeps its digits, and takes the new range."""
+        if not self.unit:
+            return replace(self, rounding=rounding)
+        own = self.unit.result
+        result = replace(own, format=replace(rounding.format, precision=own.format.precision))
+        return replace(self, rounding=rounding, unit=replace(self.unit, result=result))
 
 
 def parse_order(text: str) -> Order:

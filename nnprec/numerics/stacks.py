@@ -22,16 +22,21 @@ def stacked_product(
     Kernels vectorise across columns, so a product with too few of them is transposed.
     """
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    count, (rows, terms), columns = math.prod(stack), a.shape[-2:], b.shape[-1]
-    if math.prod(b.shape[:-2]) == 1:
-        a, b = a.reshape(1, count * rows, terms), b.reshape(1, terms, columns)
-    else:
-        a, b = _stacked(a, stack), _stacked(b, stack)
+    rows, columns = a.shape[-2], b.shape[-1]
+    a, b = stacked_pair(a, b)
     if columns < columns_wanted and columns < a.shape[1]:
         result = product(b.mT, a.mT, True).mT
     else:
         result = product(a, b, False)
     return result.reshape(*result.shape[:-3], *stack, rows, columns)
+
+
+def stacked_pair(a: Array, b: Array) -> tuple[Array, Array]:
+    """Each with three axes. Where b is one matrix, so is a."""
+    stack, (rows, terms) = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:]
+    if math.prod(b.shape[:-2]) == 1:
+        return a.reshape(1, math.prod(stack) * rows, terms), b.reshape(1, *b.shape[-2:])
+    return _stacked(a, stack), _stacked(b, stack)
 
 
 def _stacked(x: Array, stack: Shape) -> Array:
