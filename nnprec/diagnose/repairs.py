@@ -138,7 +138,7 @@ def mend_stagnation(
     simulator: Simulator, node: Node, args: list[Array], value: Array
 ) -> tuple[Array, Hazard | None]:
     rule = simulator.rules.get(node.index)
-    if not isinstance(rule, Accumulate) or rule.scales:
+    if not isinstance(rule, Accumulate) or rule.scales or rule.accumulator.unit:
         return value, None
     unit = 2.0**-rule.rounding.format.precision
     terms, order = args[0].shape[-1], rule.accumulator.order

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import ScaledFormat
+from nnprec.numerics.formats import Format, ScaledFormat
 from nnprec.numerics.rules import Accumulator, Rounding
 from nnprec.numerics.scaling import block_scales, outer_scale
 
@@ -44,11 +44,31 @@ class LookUp(Quantize):
 
 
 @dataclass(frozen=True, eq=False)
+class UnitOperand:
+    """One operand of a product, as a GPU's matrix unit takes it."""
+
+    format: Format  # of the elements
+    scaling: Quantize | None = None
+    cast: Node | None = None  # for which `scaling` gives the scales
+
+    @property
+    def block(self) -> int:
+        """The terms of a sum that share a scale, or 0 if all of them do."""
+        return self.scaling.format.block if self.scaling else 0
+
+    @property
+    def scaled_inside(self) -> bool:
+        """Whether its scales are MX's, which the unit adds to the exponents."""
+        return bool(self.scaling and self.block and not self.scaling.format.block_scale)
+
+
+@dataclass(frozen=True, eq=False)
 class Accumulate:
     accumulator: Accumulator
     native: bool = False  # the CPU's own fused multiply-add does exactly this
     scales: tuple[Array | float, ...] = ()  # both operands', where integers are summed exactly
     channels: int = 1  # the terms are an image's, whose channels are added pixel by pixel
+    operands: tuple[UnitOperand, ...] = ()  # both, where the accumulator is a matrix unit
 
     @property
     def rounding(self) -> Rounding:
@@ -60,7 +80,7 @@ Rule = Round | Quantize | Accumulate
 
 def with_rounding(rule: Rule, rounding: Rounding) -> Rule:
     if isinstance(rule, Accumulate):
-        return Accumulate(replace(rule.accumulator, rounding=rounding))
+        return Accumulate(rule.accumulator.rounded_to(rounding), operands=rule.operands)
     return replace(rule, rounding=rounding)
 
 
