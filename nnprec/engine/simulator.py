@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnprec.engine.rounder import Rounder
+from nnprec.engine.unit_sums import unit_sums
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics import float64, pairs
@@ -43,6 +44,8 @@ class Simulator(Rounder):
     def _accumulate(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
         if node.op == "cumsum":
             return running_sums(args[0], rule.accumulator, self.stream(node), rule.native)
+        if rule.accumulator.unit:
+            return unit_sums(rule, *args)
         if rule.channels > 1:
             order = np.arange(args[0].shape[-1]).reshape(rule.channels, -1).T.ravel()
             args = [args[0][..., order], args[1][..., order, :], *args[2:]]

@@ -13,9 +13,10 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import lift
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.rounding import round_array
-from nnprec.numerics.rules import Rounding, parse_order
+from nnprec.numerics.rules import Order, Rounding, parse_order
 from nnprec.precision.rules import Accumulate, Round, Rule
 from nnprec.precision.table import Table
+from nnprec.precision.units import within_scales
 
 _SHIFT = 1 / 8  # the most by which a grid is stretched
 # The bits that libraries' float32 and float64 functions lack of a correctly rounded result.
@@ -29,6 +30,11 @@ _UNAVOIDABLE = (Role.INPUT, Role.OPERANDS, Role.CODES, "dot", "cumsum")
 def order_is_open(table: Table, layer: int) -> bool:
     """An `order` that the user has set is the runtime's. Otherwise it may have any."""
     return "order" not in table.given_keys(layer)
+
+
+def loosest_order(rule: Accumulate) -> Order:
+    """On a matrix unit, that is with no more promotions than the scales need."""
+    return within_scales(parse_order("sequential"), rule.operands)
 
 
 def lost_bits(node: Node, rule: Rule | None) -> int:
@@ -162,7 +168,9 @@ def _loosened(table: Table, index: int, rule: Rule, any_order: bool) -> Rule:
         return rule
     node, accumulator = table.graph.nodes[index], rule.accumulator
     if any_order and order_is_open(table, node.layer):
-        accumulator = replace(accumulator, order=parse_order("sequential"))
+        accumulator = replace(accumulator, order=loosest_order(rule))
+    if accumulator.unit:
+        return replace(rule, accumulator=accumulator)
     # The native kernel is fused, but rounding its stretched operand costs as much as unfusing.
     native = rule.rounding in (Rounding(FLOAT32), Rounding(FLOAT64)) and not accumulator.order.tree
     native &= rule.rounding.format.holds(table.layers[node.layer].storage)

@@ -4,15 +4,21 @@ from collections.abc import Iterable, Iterator
 
 from nnprec.errors import listed
 from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.nodes import Node
+from nnprec.numerics.formats import FLOAT32, Format
+from nnprec.precision.devices import Device, device_of
 from nnprec.precision.fixed import table_of
+from nnprec.precision.rules import Accumulate
 from nnprec.precision.table import Table
+from nnprec.precision.units import operand_format
 
 # What dense, convolution, ReLU and max-pooling layers and sums of layers are made of.
 _AS_IN_HLS4ML = frozenset({"input", "noise", "cast", "dot", "add", "max", "maximum", *MOVEMENT})
 
 
 def caveats(tables: Iterable[Table]) -> list[str]:
-    lines = (line for table in tables for line in (*idle_keys(table), *_unlike_hls4ml(table)))
+    kinds = idle_keys, _unlike_hls4ml, _matrix_units
+    lines = (line for table in tables for kind in kinds for line in kind(table))
     return [*dict.fromkeys(lines)]
 
 
@@ -36,3 +42,36 @@ def _unlike_hls4ml(table: Table) -> Iterator[str]:
             f"hls4ml's own arithmetic is not modelled in {listed([*dict.fromkeys(unlike)], 4)}: "
             "the true function is taken there, so hls4ml may lose more."
         )
+
+
+def _matrix_units(table: Table) -> Iterator[str]:
+    for dot in (node for node in table.graph.nodes if node.op == "dot" and not node.integer):
+        device = device_of(table.layers[dot.layer].device)
+        if device and dot.index not in table.exact:
+            yield _how_added(table, dot, device)
+
+
+def _how_added(table: Table, dot: Node, device: Device) -> str:
+    keys, rule = table.layers[dot.layer], table.rules[dot.index]
+    formats = [operand_format(table.graph, index, keys) for index in dot.args[:2]]
+    products = f"Products in {' and '.join(sorted({x.name for x in formats}))}"
+    if not isinstance(rule, Accumulate) or not (unit := rule.accumulator.unit):
+        obstacles = {
+            " with order=pairwise": keys.dot_order.tree,
+            " with fma=false": not keys.fma,
+            f" with accumulate={keys.accumulate.name}": keys.accumulate != FLOAT32,
+            " with their scales": not all(isinstance(x, Format) for x in formats),
+        }
+        why = next((words for words, applies in obstacles.items() if applies), "")
+        return (
+            f"{products} are added in the ordinary way, as with no device: "
+            f"nnprec's {device.name} matrix unit does not take them{why}."
+        )
+    order, row = rule.accumulator.order, device.row_for(*(x.format for x in rule.operands))
+    moved = f"moved into float32 every {order.run:,} terms"
+    return (
+        f"{products} are added as the {device.name}'s matrix unit adds them: {unit.terms} terms "
+        f"at a time, into a {unit.result.format.name} sum that is "
+        f"{'never promoted' if order.name == 'sequential' else moved}."
+        + " No results from a real GPU confirm this unit." * bool(row and row.recorded == "no")
+    )

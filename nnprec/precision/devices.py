@@ -23,7 +23,6 @@ class UnitRow:
     recorded: str = "yes"  # whether results from a real GPU confirm the row
     result_bits: int = FLOAT32.precision - 1  # the fraction bits that a float32 result keeps
     float16_sums: bool = False  # whether the result may be float16 instead
-    promotion: int | None = None  # the terms after which kernels move the sum into float32
     block_scales: bool = False  # whether the unit itself applies MX scales
 
 
@@ -54,7 +53,7 @@ def _float16(terms: int, fraction_bits: int, recorded: str = "yes") -> UnitRow:
 
 
 _FP8 = UnitRow(
-    ("float8_e4m3fn", "float8_e5m2"), 16, 13, result_bits=13, float16_sums=True, promotion=128
+    ("float8_e4m3fn", "float8_e5m2"), 16, 13, result_bits=13, float16_sums=True
 )
 _MX = replace(
     _FP8,

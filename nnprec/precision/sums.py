@@ -19,6 +19,7 @@ from nnprec.precision.rules import (
     Quantize,
     Rule,
 )
+from nnprec.precision.units import is_unmoved, unit_rule
 
 _IN_SEQUENCE = parse_order("sequential")
 
@@ -35,6 +36,8 @@ def accumulation_rule(
     if node.op == "cumsum":
         order = keys.sum_order if keys.ordered else _IN_SEQUENCE
         return Accumulate(Accumulator(rounding, order), native)
+    if rule := unit_rule(node, keys, graph, rules):
+        return rule
     if keys.dot_accumulate == INT32:
         left, right = (
             _shared_scale(graph, rules, node.args[0], -1),
@@ -56,7 +59,5 @@ def _shared_scale(
     rule = rules.get(cast.index)
     if not isinstance(rule, Quantize) or rule.scale is None:
         return None
-    while node.op == "reshape" and node.shape[-len(cast.shape) :] == cast.shape:
-        node = graph.nodes[node.args[0]]
-    unmoved = node is cast and cast.attrs["axis"] == summed_axis
+    unmoved = is_unmoved(graph, node, cast, summed_axis)
     return rule.scale if unmoved or np.ndim(rule.scale) == 0 else None

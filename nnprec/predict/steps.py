@@ -21,6 +21,7 @@ from nnprec.precision.table import Table
 from nnprec.predict.fixed_sums import fixed_dot_error
 from nnprec.predict.roundings import LocalError, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, running_errors, sum_error
+from nnprec.predict.unit_sums import unit_error
 from nnprec.reference.judged import deviation
 
 _ZERO = np.zeros(())
@@ -75,7 +76,9 @@ class StepErrors:
             return LocalError(deviation(self._constants[node.index], exact), _ZERO)
         if isinstance(rule, Quantize):
             return _quantised(node, rule, y.real)
-        if node.op != "cast" and self._is_negligible(node, rule.rounding, peaks[node.index]):
+        unit = rule.accumulator.unit if isinstance(rule, Accumulate) else None
+        coarsest = unit.result if unit else rule.rounding
+        if node.op != "cast" and self._is_negligible(node, coarsest, peaks[node.index]):
             return None
         if isinstance(rule, Accumulate):
             return None if rule.scales else self._accumulated(node, rule, y)
@@ -108,6 +111,8 @@ class StepErrors:
 
     def _accumulated(self, node: Node, rule: Accumulate, y: Array) -> LocalError | None:
         a, *others = (self.values(arg).real for arg in node.args)
+        if rule.accumulator.unit:
+            return unit_error(a, others[0], y.real, rule)
         if node.op == "dot" and rule.rounding.format.fixed:
             step = self.table.steps.get(node.index, 0.0)
             return fixed_dot_error(a, others[0], y.real, rule.accumulator, step)

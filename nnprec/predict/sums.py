@@ -10,7 +10,7 @@ and for s spread evenly over a binade, E ulp = 0.721 eps |s| and E ulp^2 = 0.541
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -24,7 +24,7 @@ from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Accumulator, Order, Rounding
 from nnprec.predict.roundings import LocalError, rounding_error
 
-_ULP, _ULP_SQUARED = 1 / (2 * math.log(2)), 3 / (8 * math.log(2))
+ULP, ULP_SQUARED = 1 / (2 * math.log(2)), 3 / (8 * math.log(2))
 _BLOCK, _MOST_BLOCKS = 32, 8
 _SLAB = 2**20  # values
 
@@ -64,13 +64,19 @@ def sum_error(terms: Array, accumulator: Accumulator) -> LocalError:
 
 
 def dot_error(a: Array, b: Array, y: Array, bias: Array | None, rule: Accumulator) -> LocalError:
-    """Of y = a b + bias. It goes by slabs of columns, to bound the memory."""
-    width = max(_SLAB * y.shape[-1] // max(b.size, y.size, 1), _BLOCK)
+    """Of y = a b + bias."""
     biases = None if bias is None else np.broadcast_to(bias, y.shape)
-    parts = [
-        _slab_error(a, b[..., x], y[..., x], None if biases is None else biases[..., x], rule)
-        for x in (slice(start, start + width) for start in range(0, y.shape[-1], width))
-    ]
+
+    def slab(x: slice) -> LocalError:
+        return _slab_error(a, b[..., x], y[..., x], None if biases is None else biases[..., x], rule)
+
+    return by_slabs(b, y, slab)
+
+
+def by_slabs(b: Array, y: Array, error: Callable[[slice], LocalError]) -> LocalError:
+    """Takes a product's columns a few at a time, to bound the memory."""
+    width = max(_SLAB * y.shape[-1] // max(b.size, y.size, 1), _BLOCK)
+    parts = [error(slice(start, start + width)) for start in range(0, y.shape[-1], width)]
     return LocalError(*(np.concatenate(each, -1) for each in zip(*parts, strict=True)))
 
 
@@ -93,12 +99,12 @@ def _slab_error(a: Array, b: Array, y: Array, bias: Array | None, rule: Accumula
     ) + scatter * additions.bridge
     epsilon = 0.0 if format.fixed else 2.0 ** (1 - format.precision)
     finest, count = format.smallest / unit, additions.weights.sum() * density
-    ulps = _ULP_SQUARED * epsilon**2 * np.maximum(sums * density, total**2)
+    ulps = ULP_SQUARED * epsilon**2 * np.maximum(sums * density, total**2)
     ulps = np.maximum(ulps, np.minimum(count * finest**2, 12 * squares))
     variance, mean = ulps / (6 if rounding.mode == "stochastic" else 12), np.zeros(y.shape)
     if rounding.directed:
         drift, wander = additions.drift(total, squares, rounding)
-        half = _ULP * epsilon / 2 * density
+        half = ULP * epsilon / 2 * density
         mean = half * drift + count * finest / 2 * _direction(rounding, total)
         variance = variance + half**2 * wander
     elif rounding.mode != "stochastic" and not rule.order.tree:
@@ -110,8 +116,8 @@ def _slab_error(a: Array, b: Array, y: Array, bias: Array | None, rule: Accumula
     if peak(y) > format.largest:
         mean = np.where(abs(y) > format.largest, rounding_error(y, rounding).mean, mean)
     if bias is not None:  # one more addition
-        ulp = np.maximum(_ULP * epsilon * abs(y), format.smallest) * (bias != 0) * (total != 0)
-        std = np.hypot(std, ulp * math.sqrt(_ULP_SQUARED / 12) / _ULP)
+        ulp = np.maximum(ULP * epsilon * abs(y), format.smallest) * (bias != 0) * (total != 0)
+        std = np.hypot(std, ulp * math.sqrt(ULP_SQUARED / 12) / ULP)
         mean = mean + ulp / 2 * _direction(rounding, y)
     return LocalError(mean, std)
 

@@ -16,6 +16,7 @@ from nnprec.engine.simulation import Simulation
 from nnprec.engine.variants import (
     Loose,
     goes_via_one,
+    loosest_order,
     lost_bits,
     order_is_open,
     saturates,
@@ -88,6 +89,8 @@ def _kernel_slack(reference: ReferenceModel, table: Table, variances: Mapping[in
             terms, order = reference.program.fan_in(node), rule.accumulator.order
             steps = 2 * math.log2(terms + 2) if order.tree else order.run + terms // order.run
             growth = terms / steps
+            if rule.accumulator.unit:  # truncation's errors add in line until a promotion
+                growth = (min(terms, loosest_order(rule).run) / order.run) ** 2
         worst += variance * max(growth, 1.0)
     return math.sqrt(worst / total) if 0 < total < math.inf else 1.0
 

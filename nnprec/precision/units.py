@@ -1,0 +1,116 @@
+"""Which dot products a device's matrix unit takes, and what it sees of their operands."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nnprec.graph.movement import origin
+from nnprec.graph.nodes import Graph, Node, Role
+from nnprec.numerics.formats import FLOAT32, Format, ScaledFormat
+from nnprec.numerics.rules import Accumulator, Order, Rounding, parse_order
+from nnprec.precision.casts import cast_format
+from nnprec.precision.devices import Device, UnitRow, device_of
+from nnprec.precision.keys import Resolved
+from nnprec.precision.rules import Accumulate, Quantize, Rule, UnitOperand, is_by_channel
+
+GIVEN_IN = "given_in"  # an input's attribute: the narrower format in which a kernel was given it
+_FP8_ORDER = "blocked:128"  # as cuBLAS and DeepGEMM promote
+
+
+def unit_rule(
+    dot: Node, keys: Resolved, graph: Graph, rules: Mapping[int, Rule]
+) -> Accumulate | None:
+    """None if no device is named, or if its unit cannot do what the keys ask."""
+    device = device_of(keys.device)
+    if not device or keys.dot_order.tree or not keys.fma:
+        return None
+    given = [_as_given(graph, index) for index in dot.args[:2]]
+    cast = [_as_cast(dot, side, keys, graph, rules) for side in range(2)]
+    for left, right in (given, cast):
+        if left and right and (rule := _on_device(device, (left, right), keys, graph, dot)):
+            return rule
+    return None
+
+
+def operand_format(graph: Graph, index: int, keys: Resolved) -> Format | ScaledFormat:
+    """Whole numbers, such as a mask, have no cast of their own."""
+    cast = origin(graph, index)
+    return cast_format(cast, keys) if cast.role in (Role.WEIGHTS, Role.OPERANDS) else keys.operands
+
+
+def _on_device(
+    device: Device, operands: tuple[UnitOperand, ...], keys: Resolved, graph: Graph, dot: Node
+) -> Accumulate | None:
+    row = device.row_for(*(x.format for x in operands))
+    unit = row and device.unit(row, keys.dot_accumulate)
+    if not row or not unit or not all(_takes_scales(row, x) for x in operands):
+        return None
+    order = _promotion(operands, keys)
+    scaled = any(x.scaling and not x.scaled_inside for x in operands)
+    widened = scaled or order.run < graph.nodes[dot.args[0]].shape[-1]
+    rounding = Rounding(FLOAT32 if widened else keys.dot_accumulate)
+    accumulator = Accumulator(rounding, order, bias_first=keys.bias_first and not scaled, unit=unit)
+    return Accumulate(accumulator, operands=operands)
+
+
+def _takes_scales(row: UnitRow, operand: UnitOperand) -> bool:
+    """A scale cannot change within one of the unit's blocks."""
+    return operand.block % row.terms == 0 and (row.block_scales or not operand.scaled_inside)
+
+
+def _promotion(operands: tuple[UnitOperand, ...], keys: Resolved) -> Order:
+    is_fp8 = all(x.format.bits == 8 for x in operands)
+    order = keys.dot_order if keys.ordered else parse_order(_FP8_ORDER if is_fp8 else "sequential")
+    return within_scales(order, operands)
+
+
+def within_scales(order: Order, operands: tuple[UnitOperand, ...]) -> Order:
+    """Scales that the unit does not apply wait for a promotion, so no run may span two of them."""
+    block = math.gcd(*(x.block for x in operands if not x.scaled_inside))
+    if not block:
+        return order
+    return parse_order(f"blocked:{block if order.run > block else math.gcd(order.run, block)}")
+
+
+def _as_cast(
+    dot: Node, side: int, keys: Resolved, graph: Graph, rules: Mapping[int, Rule]
+) -> UnitOperand | None:
+    """None if the scales have been moved, so that they change along the summed axis in any way."""
+    node, cast = graph.nodes[dot.args[side]], origin(graph, dot.args[side])
+    format, rule, axis = operand_format(graph, node.index, keys), rules.get(cast.index), -1 - side
+    if isinstance(format, Format):
+        return UnitOperand(format)
+    if not isinstance(rule, Quantize):
+        return None
+    if is_unmoved(graph, node, cast, axis):
+        return UnitOperand(format.element, rule, cast)
+    if _has_one_scale(rule, cast):
+        return UnitOperand(format.element, rule, replace(cast, shape=node.shape))
+    return None
+
+
+def is_unmoved(graph: Graph, operand: Node, cast: Node, summed_axis: int) -> bool:
+    """Whether a product takes the cast's value as it is, but for leading axes of length 1."""
+    while operand.op == "reshape" and operand.shape[-len(cast.shape) :] == cast.shape:
+        operand = graph.nodes[operand.args[0]]
+    return operand is cast and cast.attrs["axis"] == summed_axis
+
+
+def _has_one_scale(rule: Quantize, cast: Node) -> bool:
+    return not (rule.format.block or is_by_channel(cast, rule.format))
+
+
+def _as_given(graph: Graph, index: int) -> UnitOperand | None:
+    """A kernel multiplies what it was given, though its definition may widen or scale it first."""
+    node, scaled = origin(graph, index), False
+    while node.op in ("cast", "mul", "div"):
+        first, last = origin(graph, node.args[0]), origin(graph, node.args[-1])
+        if node.op == "mul" and first.size < last.size:
+            first, last = last, first
+        if node.op != "cast" and first.size <= last.size:  # a scale is shared by several values
+            return None
+        node, scaled = first, scaled or node.op != "cast"
+    format: Format | None = node.attrs.get(GIVEN_IN)
+    if format and scaled:  # which values were subnormal is no longer known
+        format = replace(format, min_exponent=FLOAT32.min_exponent)
+    return format and UnitOperand(format)
