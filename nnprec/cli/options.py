@@ -33,7 +33,9 @@ def _option(kind: Any, metavar: str, help: str) -> Any:
 _SHARED = {
     "dtype": _option(list[str], "NAME", "A format or recipe; repeatable or comma-separated."),
     "set": _option(list[str], "KEY=VALUE", "A `precision:` key, or layers.GLOB=DTYPE; repeatable."),
-    "device": _option(str, "NAME", "Whose autocast to follow: cuda (the default) or cpu."),
+    "device": _option(
+        str, "NAME", "Add products as this GPU does, such as h100. cpu: the CPU's autocast."
+    ),
     "precision": _option(Path, "FILE", "A YAML file whose `precision:` block is used."),
     "data": _option(Path, "FILE", "The samples: .npy, .npz, .safetensors or .csv."),
     "text": _option(Path, "FILE", "Text for a Hugging Face model: one sample a line."),

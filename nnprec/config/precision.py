@@ -77,7 +77,9 @@ class _Keys(Section):
     )
 
     device: DeviceName | None = Field(
-        None, description="Whose autocast policy a PyTorch module follows. Default: cuda."
+        None,
+        description="The GPU whose matrix unit adds dot products, such as h100 or RTX 4090. "
+        "cuda (the default) and cpu choose only a PyTorch module's autocast policy.",
     )
 
     def given(self) -> Keys:

@@ -8,6 +8,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import EXACT, TF32, Format, ScaledFormat
 from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaling import outer_scale
+from nnprec.precision.devices import tf32_ties
 from nnprec.precision.grids import Grid, changes_nothing
 from nnprec.precision.keys import Resolved
 from nnprec.precision.rules import (
@@ -46,7 +47,7 @@ def cast_rule(node: Node, keys: Resolved, grid: Grid, peaks: Peaks) -> Rule | No
     if role in (Role.PARAMETER, Role.WEIGHTS):
         rounding = keys.storing_offline(format)
     if format == TF32 and rounding.mode == "nearest_even" and format != keys.storage:
-        rounding = replace(rounding, mode="nearest_away")  # as the GPU's conversion does
+        rounding = replace(rounding, mode=tf32_ties(keys.device))
     if keys.clamp_constants and (node.constant or role in (Role.PARAMETER, Role.WEIGHTS)):
         rounding = replace(rounding, saturate=True, wrap=False)
     return None if changes_nothing(rounding, grid) else Round(rounding)

@@ -52,9 +52,7 @@ def _float16(terms: int, fraction_bits: int, recorded: str = "yes") -> UnitRow:
     return UnitRow(("float16",), terms, fraction_bits, recorded, float16_sums=True)
 
 
-_FP8 = UnitRow(
-    ("float8_e4m3fn", "float8_e5m2"), 16, 13, result_bits=13, float16_sums=True
-)
+_FP8 = UnitRow(("float8_e4m3fn", "float8_e5m2"), 16, 13, result_bits=13, float16_sums=True)
 _MX = replace(
     _FP8,
     operands=(*_FP8.operands, "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
@@ -100,23 +98,34 @@ DEVICES = {
             (*_HOPPER, replace(_FP8, terms=32, recorded="only from 0")),
             "nearest_even",
         ),
-        Device("b200", "B200, B100, GB200", r"g?b[12]00|blackwell", (*_HOPPER, _MX), "nearest_even"),
+        Device(
+            "b200", "B200, B100, GB200", r"g?b[12]00|blackwell", (*_HOPPER, _MX), "nearest_even"
+        ),
     )
 }
 
 
-def parse_device(text: str) -> str:
-    """The row for a product's name, such as `torch.cuda.get_device_name()` gives."""
+def find_device(text: str) -> Device | None:
+    """By a product's name, such as `torch.cuda.get_device_name()` gives."""
     words = " ".join(re.findall(r"[a-z0-9]+", text.lower()))
-    if words in PLAIN_DEVICES:
-        return words
-    found = [x.name for x in DEVICES.values() if re.search(rf"\b({x.pattern})\b", words)]
-    if len(found) != 1:
+    found = [x for x in DEVICES.values() if re.search(rf"\b({x.pattern})\b", words)]
+    return found[0] if len(found) == 1 else None
+
+
+def parse_device(text: str) -> str:
+    if (name := text.strip().lower()) in PLAIN_DEVICES:
+        return name
+    if not (device := find_device(text)):
         hint = f"use {', '.join(DEVICES)}, or {' or '.join(PLAIN_DEVICES)} for ordinary sums"
         raise UserError(f"unknown device '{text}'", hint=hint)
-    return found[0]
+    return device.name
 
 
 def device_of(name: str | None) -> Device | None:
     """None for a name that chooses no matrix unit."""
     return DEVICES.get(name or "")
+
+
+def tf32_ties(name: str | None) -> Mode:
+    """How the GPU's conversion rounds a float32 to tf32."""
+    return device.tf32_ties if (device := device_of(name)) else Device.tf32_ties

@@ -18,6 +18,7 @@ from nnprec.numerics.formats import (
     parse_operand_format,
 )
 from nnprec.numerics.rules import Mode, Order, Rounding, parse_order
+from nnprec.precision.devices import device_of
 from nnprec.precision.globs import GlobIndex
 from nnprec.precision.hls import hls_name, hls_recipe, is_hls
 
@@ -104,6 +105,8 @@ class Resolved:
         unusual: dict[str, str | bool] = {"bias_first": True} if self.bias_first else {}
         if self.storage.fixed or self.weight_rounding:
             unusual["weight_rounding"] = offline
+        if device := device_of(self.device):
+            unusual["device"] = device.name
         return {
             "storage": self.storage.name,
             "weights": self.weights.name,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nnprec.errors import listed
 from nnprec.numerics.formats import EXACT, parse_format
+from nnprec.precision.devices import tf32_ties
 from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Document, Heading
@@ -106,7 +107,8 @@ def _reads_as_written(keys: Keys) -> bool:
 def _ties_away(keys: Keys) -> bool:
     """Conversion to tf32 rounds ties away from zero, although `rounding` is nearest_even."""
     converted = "tf32" in (keys["weights"], keys["operands"]) and keys["storage"] != "tf32"
-    return converted and keys["rounding"] == "nearest_even"
+    away = tf32_ties(str(keys.get("device"))) == "nearest_away"
+    return converted and away and keys["rounding"] == "nearest_even"
 
 
 def _changes(keys: Keys, base: Keys) -> Keys:

@@ -57,6 +57,7 @@ class TracedCall:
         self._samples = {
             name: Stored.holding(x[None], "inputs").read() for name, x in arrays.items()
         }
+        self.input_types = {name: x.dtype for name, x in arrays.items()}
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.name = "the function" if self.name in ("<lambda>", "partial") else self.name
         self.shapes: dict[str, Shape] = {}  # of the results
