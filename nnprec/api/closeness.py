@@ -1,6 +1,7 @@
 """`nnprec.assert_close`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from nnprec.data.stored import exact_type
 from nnprec.errors import UserError
 from nnprec.frontends.job import require
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.formats import FORMATS
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import mode_of
 from nnprec.report.closeness import mismatch_message
+from nnprec.report.devices import explanation
 
 if TYPE_CHECKING:
+    from nnprec.engine.model import Model
     from nnprec.frontends.torch.one_call import TracedCall
 
 
@@ -33,6 +37,7 @@ def assert_close(
     """Raises AssertionError unless `actual` is `function(*inputs)`, but for ordinary rounding.
 
     `dtype` is the one that the kernel computes in: by default, that of each tensor in `actual`.
+    `device` names the GPU, such as "h100", whose matrix unit added the kernel's dot products.
     """
     __tracebackhide__ = True
     if not callable(function) or isinstance(function, type):
@@ -84,17 +89,30 @@ def _failures(
         given = {ours: arrays[x] for ours, x in due.items() if arrays[x].size}
         if not given:
             continue
-        check = KernelCheck(call.model(), precision)
+        check = KernelCheck.of(_model(call, dtype and precision.dtype), precision)
         if dtype is None and np.dtype(str(chosen)).itemsize < 4 and check.is_hopeless(given):
             # A kernel whose inputs or steps do not fit its result's type cannot have used that.
             wide_call, wide = traced("float32")
-            wide_check = KernelCheck(wide_call.model(), wide)
+            wide_check = KernelCheck.of(_model(wide_call, None), wide)
             narrow_inputs = any(str(getattr(x, "dtype", "")).endswith(str(chosen)) for x in inputs)
             if not (narrow_inputs and wide_check.mismatches(given) and check.mismatches(given)):
                 call, precision, check = wide_call, wide, wide_check
-        for ours, mismatch in check.mismatches(given).items():
+        mismatches = check.mismatches(given)
+        for ours, mismatch in mismatches.items():
             message = mismatch_message(_spelt(due[ours]), call.name, precision.label, mismatch)
             yield message + (_narrower(given[ours]) if dtype is None else "")
+        if devices := check.explained_by(given, mismatches):
+            yield explanation(devices, 'device="{}"')
+
+
+def _model(call: "TracedCall", dtype: object) -> "Model":
+    """A matrix unit takes the inputs in their own types, unless `dtype` names another."""
+    from nnprec.precision.units import with_given_formats
+
+    model = call.model()
+    types = {name: x.name for name, x in call.input_types.items()}
+    formats = {name: FORMATS[x] for name, x in types.items() if x in FORMATS and dtype in (None, x)}
+    return replace(model, graph=with_given_formats(model.graph, formats))
 
 
 def _precision(dtype: object, device: object) -> Precision:

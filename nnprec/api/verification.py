@@ -55,9 +55,9 @@ def _of_arrays(model: ModelSource, outputs: object, options: Options) -> Verific
 
     observed, not_judged = load_observed(given, job, named_values(job.model.graph))
     with task.setup() as setup:
-        report, arrays = verify(job.model, precision, observed, setup)
-    text = is_table(given)
-    return task.finish(Verification.of(report, arrays, not_judged, hints(report, arrays, text)))
+        report, arrays, devices = verify(job.model, precision, observed, setup)
+    advice = hints(report, arrays, is_table(given))
+    return task.finish(Verification.of(report, arrays, not_judged, advice, explained_by=devices))
 
 
 def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Verification:
@@ -82,9 +82,10 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
     with task.setup() as setup:
         recorder = Recorder(deployed, exact, data, mode_of(precision.keys))
         found = recorder.record(setup.executor.progress)
-        report, arrays = verify_module(exact, precision, found.arrays, setup)
+        report, arrays, devices = verify_module(exact, precision, found.arrays, setup)
     advice = hints(report, arrays, text=False)
-    return task.finish(Verification.of(report, arrays, found.not_judged, advice, found.unmatched))
+    result = Verification.of(report, arrays, found.not_judged, advice, found.unmatched, devices)
+    return task.finish(result)
 
 
 def _autocasts(own: Config, options: Options) -> bool:

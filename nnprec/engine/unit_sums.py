@@ -24,7 +24,9 @@ def unit_sums(rule: Accumulate, a: Array, b: Array, bias: Array | None = None) -
     total, by_block = None, left_scales.shape[-1] > 1 or right_scales.shape[-2] > 1
     for first in range(0, max(terms, 1), accumulator.order.run):
         run = slice(first, first + accumulator.order.run)
-        part = unit_product(_cut(left, run), _cut(right, run, slice(None)), unit, start)
+        part = unit_product(
+            _cut(left, slice(None), run), _cut(right, run, slice(None)), unit, start
+        )
         if by_block:
             part *= _rounded(_at(left_scales, first, -1) * _at(right_scales, first, -2), rule)
         total, start = _rounded(part if total is None else part + total, rule), 0.0
@@ -52,9 +54,9 @@ def _unscaled(operand: UnitOperand, values: Array) -> tuple[Factor, Array]:
     return Factor(np.where(on_grid, elements, quotients), least), scales
 
 
-def _cut(factor: Factor, *index: slice) -> Factor:
-    values, least = factor
-    return Factor(values[..., *index], least if isinstance(least, float) else least[..., *index])
+def _cut(factor: Factor, rows: slice, columns: slice) -> Factor:
+    least = factor.least if isinstance(factor.least, float) else factor.least[..., rows, columns]
+    return Factor(factor.values[..., rows, columns], least)
 
 
 def _at(scales: Array, term: int, axis: int) -> Array:

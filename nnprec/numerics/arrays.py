@@ -63,6 +63,14 @@ def difference(value: Array, reference: Array) -> Array:
     return error - reference.imag if np.iscomplexobj(reference) else error
 
 
+def significant_bits(values: Array) -> int:
+    """The most that any of the values has."""
+    wide = values if values.dtype == np.float32 else np.asarray(values, np.float64)
+    stored = np.finfo(wide.dtype).nmant
+    used = int(np.bitwise_or.reduce(wide.view(f"i{wide.itemsize}"), axis=None)) | 1 << stored
+    return stored + 2 - (used & -used).bit_length()
+
+
 def squeezed(shape: Iterable[int | None]) -> list[int | None]:
     """Without the axes of length 1."""
     return [length for length in shape if length != 1]

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array, aligned, contiguous
+from nnprec.numerics.arrays import Array, aligned, contiguous, significant_bits
 from nnprec.numerics.jit import bits, from_bits, inline, kernel
 from nnprec.numerics.rounding import EXPONENT_BITS, Grid, grid_of, snap
 from nnprec.numerics.rules import Accumulator
@@ -53,14 +53,6 @@ def _multiply_into(
                         totals[j] = math.copysign(snap(total, grid), total) + grid.zero
                         sums[j], peak = 0.0, max(peak, bits(total) & EXPONENT_BITS)
     return from_bits(peak)
-
-
-def significant_bits(values: Array) -> int:
-    """The most that any of the values has."""
-    wide = values if values.dtype == np.float32 else np.asarray(values, np.float64)
-    stored = np.finfo(wide.dtype).nmant
-    used = int(np.bitwise_or.reduce(wide.view(f"i{wide.itemsize}"), axis=None)) | 1 << stored
-    return stored + 2 - (used & -used).bit_length()
 
 
 def _has_spare_bits(a: Array, b: Array, accumulator: Accumulator) -> bool:

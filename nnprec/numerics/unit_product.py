@@ -75,7 +75,10 @@ class _Vectors:
     def power(self, x: Any, least: Any) -> Any:
         mask = ir.Constant(self._integers, [EXPONENT_BITS] * _LANES)
         binade = self.code.and_(self.code.bitcast(x, self._integers), mask)
-        power, reach = self.larger(self.code.bitcast(binade, self.type), least), self.constant(_REACH)
+        power, reach = (
+            self.larger(self.code.bitcast(binade, self.type), least),
+            self.constant(_REACH),
+        )
         return self.where(power, "<", reach, power, reach)
 
     def reciprocal(self, power: Any) -> Any:

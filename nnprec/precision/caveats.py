@@ -73,5 +73,6 @@ def _how_added(table: Table, dot: Node, device: Device) -> str:
         f"{products} are added as the {device.name}'s matrix unit adds them: {unit.terms} terms "
         f"at a time, into a {unit.result.format.name} sum that is "
         f"{'never promoted' if order.name == 'sequential' else moved}."
-        + " No results from a real GPU confirm this unit." * bool(row and row.recorded == "no")
+        + " No results from a real GPU confirm this unit."
+        * bool(row and row.recorded == "no")
     )

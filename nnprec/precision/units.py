@@ -13,7 +13,7 @@ from nnprec.precision.devices import Device, UnitRow, device_of
 from nnprec.precision.keys import Resolved
 from nnprec.precision.rules import Accumulate, Quantize, Rule, UnitOperand, is_by_channel
 
-GIVEN_IN = "given_in"  # an input's attribute: the narrower format in which a kernel was given it
+_GIVEN_IN = "given_in"
 _FP8_ORDER = "blocked:128"  # as cuBLAS and DeepGEMM promote
 
 
@@ -100,6 +100,15 @@ def _has_one_scale(rule: Quantize, cast: Node) -> bool:
     return not (rule.format.block or is_by_channel(cast, rule.format))
 
 
+def with_given_formats(graph: Graph, formats: Mapping[str, Format]) -> Graph:
+    """Notes the format in which a kernel was given each of these inputs."""
+    nodes = [*graph.nodes]
+    for name in formats.keys() & graph.inputs.keys():
+        node = nodes[graph.inputs[name]]
+        nodes[node.index] = replace(node, attrs={**node.attrs, _GIVEN_IN: formats[name]})
+    return replace(graph, nodes=tuple(nodes))
+
+
 def _as_given(graph: Graph, index: int) -> UnitOperand | None:
     """A kernel multiplies what it was given, though its definition may widen or scale it first."""
     node, scaled = origin(graph, index), False
@@ -110,7 +119,7 @@ def _as_given(graph: Graph, index: int) -> UnitOperand | None:
         if node.op != "cast" and first.size <= last.size:  # a scale is shared by several values
             return None
         node, scaled = first, scaled or node.op != "cast"
-    format: Format | None = node.attrs.get(GIVEN_IN)
+    format: Format | None = node.attrs.get(_GIVEN_IN)
     if format and scaled:  # which values were subnormal is no longer known
         format = replace(format, min_exponent=FLOAT32.min_exponent)
-    return format and UnitOperand(format)
+    return UnitOperand(format) if format else None

@@ -68,7 +68,9 @@ def dot_error(a: Array, b: Array, y: Array, bias: Array | None, rule: Accumulato
     biases = None if bias is None else np.broadcast_to(bias, y.shape)
 
     def slab(x: slice) -> LocalError:
-        return _slab_error(a, b[..., x], y[..., x], None if biases is None else biases[..., x], rule)
+        return _slab_error(
+            a, b[..., x], y[..., x], None if biases is None else biases[..., x], rule
+        )
 
     return by_slabs(b, y, slab)
 

@@ -14,9 +14,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, significant_bits
 from nnprec.numerics.float64 import product
-from nnprec.numerics.narrow_product import significant_bits
 from nnprec.numerics.norms import peak
 from nnprec.numerics.rules import MatrixUnit
 from nnprec.precision.rules import Accumulate
@@ -93,10 +92,16 @@ def _slab_error(
     format, (mean, variance, before) = unit.result.format, np.zeros((3, *y.shape))
     epsilon = 2.0 ** (1 - format.precision)
     # The unit's range is that of the elements, which scales have brought well inside it.
-    finest = 0.0 if any(x.scaling for x in rule.operands) else format.smallest / scale
+    ranged = not any(x.scaling for x in rule.operands)
+    finest = ranged * format.smallest / scale
+    grid = ranged * math.prod(x.format.smallest for x in rule.operands) / scale  # of every term
     for part, opens in _segments(a.shape[-1], run, unit.terms):
         x, w, before = a[..., part], b[..., part, :], before * (not opens)
-        total, squares, signs = product(x, w), product(x * x, w * w), product(np.sign(x), np.sign(w))
+        total, squares, signs = (
+            product(x, w),
+            product(x * x, w * w),
+            product(np.sign(x), np.sign(w)),
+        )
         count = np.maximum((x != 0).mean(-1)[..., None] * (w != 0).sum(-2)[..., None, :], 1.0)
         size, blocks = np.sqrt(squares / count), math.ceil(x.shape[-1] / unit.terms)
         scatter = np.maximum(squares - total**2 / count, 0.0)
@@ -114,7 +119,7 @@ def _slab_error(
         level = np.sqrt(end**2 + spread)
         ulp = np.maximum(ULP * epsilon * level, finest)
         exact = (1 - losses.inexact[losses.row(ulp / size)]) ** (count / blocks)
-        rounded = blocks * (1 - exact) * (squares > 0)
+        rounded = blocks * (1 - exact) * (squares > 0) * (ulp > grid)
         noise = rounded * ulp**2 * ULP_SQUARED / ULP**2 / 12
         if unit.result.directed:
             half = rounded * ULP * epsilon / 2 * np.fmax(1 - quantum / ulp, 0.0)

@@ -7,6 +7,7 @@ from typing import Self
 from nnprec.errors import listed
 from nnprec.questions.verify.results import Judgement, Outcome
 from nnprec.report.analysis import Ruling
+from nnprec.report.devices import explanation
 from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, TableBlock
 from nnprec.report.findings import error_notices
 from nnprec.report.junit import JunitCase, JunitSuite
@@ -38,6 +39,7 @@ class Verification(Ruling):
     not_judged: list[str]  # inner integers, constants, and tensors that cannot be split by sample
     unmatched_modules: list[str]  # those that ran in only one of the model and the deployed one
     hints: list[str]  # what besides a bug could explain a rejection
+    explained_by: list[str]  # the devices with which a rejected runtime would pass
 
     @classmethod
     def of(
@@ -47,6 +49,7 @@ class Verification(Ruling):
         not_judged: list[str],
         hints: list[str],
         unmatched_modules: Sequence[str] = (),
+        explained_by: Sequence[str] = (),
     ) -> Self:
         first = next((each.place for each in arrays if _rejected(each)), None)
         return cls(
@@ -57,7 +60,8 @@ class Verification(Ruling):
             first_departure=first,
             not_judged=not_judged,
             unmatched_modules=[*unmatched_modules],
-            hints=hints,
+            hints=[explanation(explained_by, "--device {}"), *hints] if explained_by else hints,
+            explained_by=[*explained_by],
         )
 
     def document(self, everything: bool = False) -> Document:

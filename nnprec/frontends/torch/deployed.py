@@ -42,8 +42,9 @@ class Deployed:
         for x in weights:
             if x.dtype in _TYPES:
                 sizes[str(x.dtype).removeprefix("torch.")] += x.numel()
-        on_gpu = str(device).startswith("cuda") and torch.cuda.is_available()
-        usual = torch.device(str(device) if on_gpu else "cpu")
+        on_gpu = device is not None and torch.cuda.is_available() and "cpu" not in str(device)
+        gpu = str(device) if str(device).startswith("cuda") else "cuda"  # or a product's name
+        usual = torch.device(gpu if on_gpu else "cpu")
         own = next((x.device for x in weights if not x.is_meta), usual)
         return cls(model, own, max(sizes, key=sizes.__getitem__, default=None))
 

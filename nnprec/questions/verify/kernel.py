@@ -10,6 +10,7 @@ from nnprec.data.stored import Stored
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance
 from nnprec.engine.model import Model
+from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Trait
 from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.arrays import Array
@@ -17,9 +18,11 @@ from nnprec.numerics.digits import digits, relative_error
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import Setup
 from nnprec.questions.verify import limits
+from nnprec.questions.verify.devices import explaining_devices
 from nnprec.questions.verify.jury import Jury
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Judgement
+from nnprec.reference.model import ReferenceModel
 from nnprec.reference.sizes import SMALL
 
 _CHANCE = 1e-5  # of a false rejection by each test: a suite makes thousands of assertions
@@ -38,18 +41,24 @@ class KernelCheck:
 
     @blas.single_threaded()
     @np.errstate(all="ignore")
-    def __init__(self, model: Model, precision: Precision) -> None:
-        self._model, self._feed = model, model.feed(range(1))
-        self._reference = reference = Setup().reference(model, [precision])
-        (self._simulation,) = simulations_of(reference, [precision])
-        self._jury = Jury(reference, self._simulation, Allowance.KERNEL_DRAWS, _CHANCE)
-        self._cap, nodes = reference.arithmetic.digits, set(model.graph.outputs.values())
+    def __init__(self, reference: ReferenceModel, simulation: Simulation) -> None:
+        self._model, self._feed = reference.model, reference.model.feed(range(1))
+        self._reference, self._simulation = reference, simulation
+        self._jury = Jury(reference, simulation, Allowance.KERNEL_DRAWS, _CHANCE)
+        self._cap, nodes = reference.arithmetic.digits, set(reference.graph.outputs.values())
         self._truth = reference.judged_values(reference.trace(self._feed), nodes)
-        simulated = self._simulation.run(self._feed, 0, nodes)
+        simulated = simulation.run(self._feed, 0, nodes)
         self._expected = {  # digits, by node
             i: digits(truth.sample_norms(truth.error(simulated[i]))[0], truth.norms[0], self._cap)
             for i, truth in self._truth.items()
         }
+
+    @classmethod
+    @blas.single_threaded()
+    @np.errstate(all="ignore")
+    def of(cls, model: Model, precision: Precision) -> "KernelCheck":
+        reference = Setup().reference(model, [precision])
+        return cls(reference, *simulations_of(reference, [precision]))
 
     def is_hopeless(self, outputs: Iterable[str]) -> bool:
         """Whether a correct kernel keeps under a digit of any of these."""
@@ -74,6 +83,16 @@ class KernelCheck:
             if judgement.outcome != "ok":
                 found[name] = self._mismatch(judgement, each.node, values)
         return found
+
+    @blas.single_threaded()
+    def explained_by(self, actual: Mapping[str, Array], found: Mapping[str, Mismatch]) -> list[str]:
+        """The devices on which there would be no mismatch."""
+        rejected = [(self._model.graph.outputs[name], x.judgement) for name, x in found.items()]
+
+        def passes(other: Simulation) -> bool:
+            return not KernelCheck(self._reference, other).mismatches(actual)
+
+        return explaining_devices(self._reference, self._simulation, rejected, passes)
 
     @cached_property
     def _draws(self) -> dict[int, Array]:

@@ -13,15 +13,13 @@ from nnprec.graph.nodes import Graph
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import Setup
 from nnprec.questions.verify.observed import Observed
-from nnprec.questions.verify.results import Judgement
-from nnprec.questions.verify.verify import verify
+from nnprec.questions.verify.verify import Verified, verify
 from nnprec.reference.arithmetic import FLOAT64
-from nnprec.results import Report
 
 
 def verify_module(
     model: Model, precision: Precision, recorded: Sequence[Recorded], setup: Setup
-) -> tuple[Report, list[Judgement]]:
+) -> Verified:
     """Names of one node stay in the order of the run, so a child comes before its parent."""
     graph, recorded = model.graph, sorted(recorded, key=lambda each: each.node)
     integers = [each for each in recorded if graph.nodes[each.node].integer]
@@ -30,12 +28,12 @@ def verify_module(
         for each in recorded
         if not (node := graph.nodes[each.node]).integer or (each.output and not node.constant)
     ]
-    report, judgements = verify(model, precision, observed, setup)
+    report, judgements, devices = verify(model, precision, observed, setup)
     first = next((i for i, each in enumerate(judgements) if each.outcome != "ok"), None)
     if first is not None and (cause := _wrong_integers(model, integers, observed[: first + 1])):
         message = f"{judgements[first].message}; it depends on {cause.name}, which differs"
         judgements[first] = replace(judgements[first], module=cause.maker, message=message)
-    return report, judgements
+    return Verified(report, judgements, devices)
 
 
 def _observed(graph: Graph, recorded: Recorded) -> Observed:

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from nnprec.data.input_error import without_input_error
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance
 from nnprec.engine.model import Model
+from nnprec.engine.simulation import Simulation
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup, checked_measurement
 from nnprec.questions.verify.coarse import with_coarse_rejected
+from nnprec.questions.verify.devices import explaining_devices
 from nnprec.questions.verify.jury import Jury
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Judgement
@@ -18,15 +21,27 @@ from nnprec.results import OutputResult, Report, Run
 _CHANCE = 2e-3  # of a false rejection by each test, for all outputs and for all layers
 
 
+class Verified(NamedTuple):
+    report: Report  # the simulation's own
+    judgements: list[Judgement]  # of each array, in the order of the layers
+    explained_by: list[str]  # the devices that, if named, would turn a rejection into a pass
+
+
 @blas.single_threaded()
 def verify(
     model: Model, precision: Precision, observed: Sequence[Observed], setup: Setup
-) -> tuple[Report, list[Judgement]]:
-    """The simulation's own report, and a judgement of each array in the order of the layers."""
+) -> Verified:
     checked = checked_measurement(noiseless(model), [precision], setup)
-    run = checked.run(checked.figures()[0])
-    judgements = _judge(checked, run, observed)
-    return checked.report([run]), judgements
+    run, (simulation,) = checked.run(checked.figures()[0]), checked.simulations
+    judgements = _judge(checked, simulation, run, observed)
+    report = checked.report([run])
+
+    def passes(other: Simulation) -> bool:
+        return all(each.outcome == "ok" for each in _judge(checked, other, run, observed))
+
+    rejected = [(x.node, j) for x, j in zip(observed, judgements, strict=True) if j.outcome != "ok"]
+    devices = explaining_devices(checked.reference, simulation, rejected, passes)
+    return Verified(report, judgements, devices)
 
 
 def noiseless(model: Model) -> Model:
@@ -45,8 +60,10 @@ def noiseless(model: Model) -> Model:
     return replace(exact, assumptions=(*exact.assumptions, *notes))
 
 
-def _judge(checked: CheckedMeasurement, run: Run, arrays: Sequence[Observed]) -> list[Judgement]:
-    reference, (simulation,) = checked.reference, checked.simulations
+def _judge(
+    checked: CheckedMeasurement, simulation: Simulation, run: Run, arrays: Sequence[Observed]
+) -> list[Judgement]:
+    reference = checked.reference
     graph, by_name = reference.graph, {layer.name: layer.digits for layer in run.layers}
     outputs = {graph.outputs[output.tensor]: output for output in run.outputs}
     layers = {x.node: graph.layers[graph.nodes[x.node].layer].name for x in arrays}
