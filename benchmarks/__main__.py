@@ -3,7 +3,17 @@
 import sys
 from importlib import import_module
 
-PARTS = ("kernels", "passes", "prediction", "cluster", "training", "startup", "peers", "hls")
+PARTS = (
+    "kernels",
+    "passes",
+    "prediction",
+    "cluster",
+    "training",
+    "startup",
+    "peers",
+    "hls",
+    "devices",
+)
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:

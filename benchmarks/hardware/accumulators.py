@@ -40,15 +40,16 @@ class Accumulator:
     operands: torch.dtype
     multiply: Callable[[Tensor, Tensor], Tensor]  # x @ weight.mT
     keys: tuple[str, ...] = ()  # what a user would set to simulate it
+    format: str = ""  # in which the matrix unit takes the operands, if not their own
 
 
 ACCUMULATORS = {
     "float32": Accumulator(torch.float32, partial(single, as_tf32=False)),
-    "tf32": Accumulator(torch.float16, partial(single, as_tf32=True)),
+    "tf32": Accumulator(torch.float16, partial(single, as_tf32=True), format="tf32"),
     "float16": Accumulator(torch.float16, widening),
     "bfloat16": Accumulator(torch.bfloat16, widening),
     "fp8": Accumulator(torch.float8_e4m3fn, partial(fp8, fast=False)),
-    "fp8, fast": Accumulator(torch.float8_e4m3fn, partial(fp8, fast=True)),
+    "fp8, fast": Accumulator(torch.float8_e4m3fn, partial(fp8, fast=True), ("order=sequential",)),
     "float16, float16 sums": Accumulator(torch.float16, narrow, ("accumulate=float16",)),
 }
 
@@ -64,8 +65,11 @@ def operands(name: str, signs: str, fan_in: int) -> Tensor:
     return torch.from_numpy(values).to(ACCUMULATORS[name].operands).float()
 
 
-def accumulator_digits(name: str, pair: Tensor, side: int, device: str) -> float:
+def measured_block(name: str, pair: Tensor, side: int, device: str) -> Tensor:
     accumulator = ACCUMULATORS[name]
     x, weight = pair.to(device).repeat(1, side // SIDE, 1).to(accumulator.operands)
-    block = accumulator.multiply(x, weight)[:SIDE, :SIDE].cpu()
+    return accumulator.multiply(x, weight)[:SIDE, :SIDE].cpu()
+
+
+def block_digits(block: Tensor, pair: Tensor) -> float:
     return digits(block, pair[0].double() @ pair[1].double().mT)

@@ -15,6 +15,7 @@ from benchmarks.hardware import accumulators
 from benchmarks.hardware.kernels import KERNELS, run
 from benchmarks.hardware.measure import Record, measure
 from benchmarks.hardware.networks import DESIGNS, Layer, Network, dense, fingerprint
+from nnprec.precision.devices import find_device
 
 GOAL = 0.15  # digits between a simulation and the real kernels
 
@@ -79,13 +80,19 @@ def network_gaps(record: Record, keys: Keys | None = None) -> Iterator[Gap]:
             yield Gap(name, label, real, runs[KERNELS[label].dtype].output.digits)
 
 
-def simulated_sums(recorded: Record, keys: Keys) -> float:
-    """float32 holds the operands and the results, so only the accumulator rounds."""
+def simulated_sums(recorded: Record, keys: Keys) -> tuple[float, np.ndarray]:
+    """The digits and the values. The formats hold the operands, so only the accumulator rounds."""
     pair = accumulators.operands(recorded["kernel"], recorded["signs"], recorded["fan_in"]).numpy()
     check_draws(recorded, pair)
+    kernel = accumulators.ACCUMULATORS[recorded["kernel"]]
+    format = kernel.format or str(kernel.operands)
+    keys = [f"weights={format}", f"operands={format}", *kernel.keys, *keys]
     layers = [dense(accumulators.SIDE, name="sum", bias=False)]
     with model_file(layers, pair[0], {"sum.weight": pair[1]}) as model:
-        return nnprec.analyze(model, dtype="float32", set=keys).runs[0].output.digits
+        dump = model.with_name("dump.npz")
+        report = nnprec.analyze(model, dtype="float32", set=keys, dump=dump)
+        with np.load(dump) as arrays:
+            return report.runs[0].output.digits, arrays["simulated/sum"]
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -115,16 +122,26 @@ def compare_cpu() -> list[Gap]:
 
 
 def compare_sums(record: Record, keys: Keys | None = None) -> None:
-    """Prints a large product's digits, a small one's, and the simulation's."""
-    cells: dict[tuple[str, str], list[str]] = {}
+    """Prints digits, and how many results have the very bits of our model of the record's GPU."""
+    device = find_device(record["hardware"])
+    keys = [*([f"device={device.name}"] if device else []), *(keys or [])]
+    digits: dict[tuple[str, str], list[str]] = {}
+    equal: dict[tuple[str, str], list[str]] = {}
     for row in record["sums"]:
-        own = accumulators.ACCUMULATORS[row["kernel"]].keys
-        figures = row["large"], row["small"], simulated_sums(row, [*own, *(keys or [])])
-        cell = " / ".join(f"{figure:.2f}" for figure in figures)
-        cells.setdefault((row["kernel"], row["signs"]), []).append(cell)
-    print("Digits of the sums alone, by fan-in: large product / small product / simulated\n")
+        case, (kept, values) = (row["kernel"], row["signs"]), simulated_sums(row, keys)
+        cell = " / ".join(f"{figure:.2f}" for figure in (row["large"], row["small"], kept))
+        digits.setdefault(case, []).append(cell)
+        if "large_values" in row:  # older records have none
+            shares = (np.mean(values[0] == row[f"{size}_values"]) for size in ("large", "small"))
+            equal.setdefault(case, []).append(" / ".join(f"{share:.0%}" for share in shares))
     header = ["Kernel", "Signs", *(f"{fan_in:,}" for fan_in in accumulators.FAN_INS)]
-    print_table(header, [[*case, *row] for case, row in cells.items()])
+    print(f"Simulated with {', '.join(keys) or 'no device'}.\n")
+    for title, cells in (
+        ("Digits of the sums alone, by fan-in: large product / small product / simulated", digits),
+        ("Results with the simulation's bits, by fan-in: large product / small product", equal),
+    ):
+        print(f"{title}\n")
+        print_table(header, [[*case, *row] for case, row in cells.items()])
 
 
 def print_probes(record: Record) -> None:

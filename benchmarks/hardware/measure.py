@@ -35,7 +35,9 @@ def measure_sums(device: str) -> list[Record]:
         pair = accumulators.operands(name, signs, fan_in)
         row = {"kernel": name, "signs": signs, "fan_in": fan_in}
         for key, side in (("small", accumulators.SIDE), ("large", accumulators.FULL_SIDE)):
-            row[key] = accumulators.accumulator_digits(name, pair, side, device)
+            block = accumulators.measured_block(name, pair, side, device)
+            row[key] = accumulators.block_digits(block, pair)
+            row[f"{key}_values"] = block[0].tolist()  # to compare bit for bit
         rows.append({**row, "fingerprint": fingerprint(pair.numpy())})
     return rows
 

@@ -1,11 +1,15 @@
 """A dot product on a matrix unit: the unit's sums, their promotion to float32, and the scales."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.float64 import lift, product
 from nnprec.numerics.formats import FLOAT32
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
+from nnprec.numerics.scaling import quantize
 from nnprec.numerics.unit_product import Factor, unit_product
 from nnprec.precision.rules import Accumulate, UnitOperand
 
@@ -36,15 +40,35 @@ def unit_sums(rule: Accumulate, a: Array, b: Array, bias: Array | None = None) -
     return total if bias is None else _rounded(np.add(total, bias, dtype=np.float64), rule)
 
 
+def redrawn_unit_sums(rule: Accumulate, a: Array, b: Array, factor: float) -> Array:
+    """a @ b with another draw of the unit's errors: those that it makes on about factor x a.
+
+    What truncation costs depends on how many bits the terms have, so the operands get no more.
+    """
+    a, b = lift(a), lift(b)
+    left, right = map(_on_grid, rule.operands, (a * factor, b))
+    total = unit_sums(rule, left, right)
+    error = (total - product(left, right)) / factor
+    return np.where(np.isfinite(total), product(a, b) + error, total)
+
+
+def _on_grid(operand: UnitOperand, values: Array) -> Array:
+    if not operand.scaling or not operand.cast:
+        return round_array(values, Rounding(replace(operand.format, largest=FLOAT32.largest)))
+    scales = operand.scaling.scales(operand.cast, values)
+    return quantize(values, Rounding(operand.format, saturate=True), scales, None)
+
+
 def _unscaled(operand: UnitOperand, values: Array) -> tuple[Factor, Array]:
     """What the unit is given, and the scales that are left for later.
 
-    Values that are not on the format's grid, as a loose variant's are not, go in as they are.
+    A dynamic scale is found again from the quantised values. That fails if their largest is gone,
+    as after a convolution's stride, and then they go in as they are, with no second rounding.
     """
     least = operand.format.smallest_normal
     if not operand.scaling or not operand.cast:
         return Factor(values, least), _ONE
-    values = np.asarray(values, np.float64)
+    values = lift(values)
     scales = np.atleast_2d(operand.scaling.scales(operand.cast, values))
     if operand.scaled_inside:
         return Factor(values, least * scales), _ONE

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnprec.engine.simulation import Simulation, Step
 from nnprec.engine.simulator import Simulator
+from nnprec.engine.unit_sums import redrawn_unit_sums
 from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import lift
@@ -114,8 +115,10 @@ class Loose(_Variant):
         if isinstance(rule, Accumulate):
             if rule.scales:  # integers are summed exactly
                 return simulator.unrounded(node, args)
-            stretched = simulator.step(node, [lift(args[0]) * factor, *args[1:2]])
-            total: Array = lift(stretched) / factor
+            if rule.accumulator.unit:  # a slight stretch would leave most fp8 values as they are
+                total = redrawn_unit_sums(rule, args[0], args[1], factor**4)
+            else:
+                total = lift(simulator.step(node, [lift(args[0]) * factor, *args[1:2]])) / factor
             if len(args) < 3:
                 return total
             stored = _redrawn(total, keys.storing(keys.storage), other)

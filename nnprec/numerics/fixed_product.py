@@ -9,9 +9,8 @@ from typing import get_args
 import numpy as np
 
 from nnprec.numerics import rounding as modes
-from nnprec.numerics.arrays import Array, contiguous
+from nnprec.numerics.arrays import Array, contiguous, significant_bits
 from nnprec.numerics.jit import inline, kernel
-from nnprec.numerics.narrow_product import significant_bits
 from nnprec.numerics.norms import all_finite, peak
 from nnprec.numerics.rules import Accumulator, Mode
 from nnprec.numerics.stacks import result_shape, stacked_product
