@@ -1,23 +1,40 @@
 """The `precision:` block."""
 
 import re
-from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
+from nnprec.config.document import place_of, read_value
+from nnprec.config.scaled import ScaledConfig
 from nnprec.config.section import Section, spelled
 from nnprec.config.values import Word
-from nnprec.numerics.formats import Format, ScaledFormat, parse_format, parse_operand_format
+from nnprec.numerics.formats import Format, parse_format
 from nnprec.numerics.rules import Mode, parse_order
+from nnprec.numerics.scaled import ScaledFormat, ScaleRounding
 from nnprec.precision.devices import parse_device
-from nnprec.precision.keys import Keys, parse_dtype
+from nnprec.precision.keys import OPERAND_KEYS, Keys, merged, parse_dtype
+from nnprec.precision.mappings import operand_format
 
 
 def _or_storage(parse: Callable[[str], Format | ScaledFormat]) -> AfterValidator:
-    return AfterValidator(
-        lambda text: "storage" if spelled(text) == "storage" else parse(text).name
-    )
+    return AfterValidator(lambda text: _named(text, parse))
+
+
+def _named(text: str, parse: Callable[[str], Format | ScaledFormat]) -> str:
+    return "storage" if spelled(text) == "storage" else parse(text).name
+
+
+def _operand_format(value: Any) -> str:
+    """A name, or a mapping. That may come as text, from an option or a report."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = read_value(value, place_of(value) or "precision")[0]
+    if isinstance(value, Mapping):
+        return ScaledConfig.model_validate(value).name
+    if not isinstance(value, str):
+        raise ValueError("a format's name, or a mapping such as {element: int4, group: 32}")
+    return _named(value, operand_format)
 
 
 def _split(value: Any) -> Any:
@@ -36,7 +53,9 @@ Dtypes = Annotated[
 ]
 FormatName = Annotated[str, AfterValidator(lambda text: parse_format(text).name)]
 StepFormat = Annotated[str, _or_storage(parse_format)]
-OperandFormat = Annotated[str, _or_storage(parse_operand_format)]
+OperandFormat = Annotated[
+    str, PlainValidator(_operand_format, json_schema_input_type=str | ScaledConfig)
+]
 OrderName = Annotated[str, AfterValidator(lambda text: parse_order(text).name)]
 DeviceName = Annotated[str, AfterValidator(parse_device)]
 
@@ -52,6 +71,12 @@ class _Keys(Section):
     )
     operands: OperandFormat | None = Field(
         None, description="Format of a dense, conv or matmul's other operands."
+    )
+    attention: bool | None = Field(
+        None, description="true applies scaled formats to products without weights too."
+    )
+    scale_rounding: Word[ScaleRounding] | None = Field(
+        None, description="Of a scale that is a power of two. Default: up in mxfp8, else floor."
     )
     compute: StepFormat | None = Field(None, description="Format of every step inside a layer.")
     accumulate: StepFormat | None = Field(
@@ -79,6 +104,11 @@ class _Keys(Section):
     device: DeviceName | None = Field(
         None, description="Whose autocast policy a PyTorch module follows. Default: cuda."
     )
+
+    def overridden(self, other: Self) -> Self:
+        both = merged(self.given(), other.given())
+        formats = {key: both[key] for key in OPERAND_KEYS if key in other.given()}
+        return super().overridden(other).model_copy(update=formats)
 
     def given(self) -> Keys:
         """The keys that were set, besides `dtype` and `layers`."""

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from nnprec.config.document import from_option, from_python
+from nnprec.config.scaled import ScaledConfig
 from nnprec.config.section import Section, shown, spelled
 from nnprec.errors import UserError
+from nnprec.precision.keys import OPERAND_KEYS
 
 S = TypeVar("S", bound=Section)
 
@@ -15,11 +17,22 @@ Settings = Mapping[str, object] | str | Sequence[str]  # {key: value}, or "key=v
 def with_settings(block: S, rule: type[Section], option: str, settings: Settings) -> S:
     """A key is one of the block's, layers.GLOB, or layers.GLOB.KEY for a key of a `rule`."""
     for place, key, value in _each(option, settings):
+        key, value = _nested(rule, key, value)
         if spelled(key).startswith("layers."):
             block = _with_rule(block, rule, place, key.partition(".")[2], value)
         else:
             block = block.overridden(block.model_validate(from_option(place, key, value)))
     return block
+
+
+def _nested(rule: type[Section], key: str, value: Any) -> tuple[str, Any]:
+    """`weights.group=32` is `weights={group: 32}`. A layer's own name may hold `.weights.` too."""
+    outer, _, field = key.rpartition(".")
+    glob, _, last = outer.removeprefix("layers.").rpartition(".")
+    if spelled(last) not in rule.model_fields.keys() & OPERAND_KEYS:
+        return key, value
+    in_rule = glob and ScaledConfig.key_for(field) in ScaledConfig.model_fields
+    return (outer, {field: value}) if in_rule or outer == last else (key, value)
 
 
 def _each(option: str, settings: Settings) -> Iterator[tuple[str, str, Any]]:

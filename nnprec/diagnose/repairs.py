@@ -98,12 +98,12 @@ class Unlimited:
             return (self.actual if fast else self.wide).step(node, args)
         value = self.wide.step(node, args)
         if isinstance(rule, LookUp):  # the entry at each end serves for one step beyond it
-            x, format = args[0].real / rule.tensor_scale(node, value), rule.rounding.format
+            x, format = args[0].real / rule.scales(node, value), rule.rounding.format
             beyond = (x >= format.largest + 1) | (x <= format.lowest - 1)
             value = np.where(beyond, args[0].real, value)
-        elif isinstance(rule, Quantize) and not rule.format.block:
-            limit = rule.rounding.format.largest * rule.tensor_scale(node, args[0].real)
-            value = np.where(np.abs(args[0].real) > limit, args[0].real, value)
+        elif isinstance(rule, Quantize) and rule.is_fixed:
+            x, format = args[0].real / rule.scales(node, value) + rule.zero, rule.rounding.format
+            value = np.where((x > format.largest) | (x < format.lowest), args[0].real, value)
         if rule and (isinstance(rule, Quantize) or rule.rounding.format.fixed):
             return np.where(value == 0, self.actual.unrounded(node, args).real, value)
         return value
@@ -114,7 +114,7 @@ def range_hazard(node: Node, rule: Rule, actual: Array, unlimited: Array) -> Haz
     changed = (actual != unlimited) & ~np.isnan(unlimited)
     if not changed.any():
         return None
-    scale = rule.tensor_scale(node, unlimited).max() if isinstance(rule, Quantize) else 1
+    scale = np.max(rule.scale) if isinstance(rule, Quantize) and rule.scale is not None else 1
     actual, unlimited = actual[changed], unlimited[changed]
     format = rule.rounding.format
     largest = format.largest * scale

@@ -6,22 +6,23 @@ from collections.abc import Sequence
 from nnprec.engine.program import Program
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Graph, Node, Role
-from nnprec.numerics.formats import Format, ScaledFormat
+from nnprec.numerics.formats import Format
+from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.casts import cast_format
 from nnprec.precision.keys import Resolved
-
-_SCALE_BITS = 32
+from nnprec.precision.scope import keys_by_node
 
 
 def layer_bytes(program: Program, keys: Sequence[Resolved], results: bool = True) -> list[float]:
     """A parameter that layers share counts in the first that uses it in a given format."""
     graph = program.graph
+    own = keys_by_node(graph, keys)
     bits = [0.0] * len(graph.layers)
     counted: set[tuple[int, str]] = set()
     for node in program.nodes:
         if node.op != "cast":
             continue
-        format = cast_format(node, keys[node.layer])
+        format = cast_format(node, own[node.index])
         if node.index in program.results:
             size = node.size / (1 if node.constant else graph.rows)
             bits[node.layer] += size * format.bits * results
@@ -29,12 +30,12 @@ def layer_bytes(program: Program, keys: Sequence[Resolved], results: bool = True
             for leaf in _leaves(graph, node.args[0]):
                 if (leaf.index, format.name) not in counted:
                     counted.add((leaf.index, format.name))
-                    bits[node.layer] += leaf.size * format.bits + _scale_bits(node, format)
+                    bits[node.layer] += leaf.size * _bits_a_value(node, format)
     return [count / 8 for count in bits]
 
 
 def total_bytes(program: Program, keys: Sequence[Resolved], results: bool = True) -> int:
-    return math.ceil(sum(layer_bytes(program, keys, results)))
+    return math.ceil(round(sum(layer_bytes(program, keys, results)), 3))
 
 
 def _leaves(graph: Graph, index: int) -> list[Node]:
@@ -46,9 +47,10 @@ def _leaves(graph: Graph, index: int) -> list[Node]:
     return [node] if node.op == "constant" else []
 
 
-def _scale_bits(node: Node, format: Format | ScaledFormat) -> float:
-    """Of the scales that `format.bits` leaves out: the tensor's, or each channel's."""
-    if isinstance(format, Format) or not format.tensor_scale:
-        return 0
-    summed = max(node.shape[node.attrs["axis"]], 1)
-    return _SCALE_BITS * (node.size // summed if format.channel_scale else 1)
+def _bits_a_value(cast: Node, format: Format | ScaledFormat) -> float:
+    """With its part of the scales and zero points."""
+    if isinstance(format, Format) or not cast.size:
+        return format.bits
+    rows, terms = cast.shape[-2:] if cast.attrs["axis"] == -1 else cast.shape[:-3:-1]
+    scales = format.scale_bits(math.prod(cast.shape[:-2]), rows, terms)
+    return format.element.bits + scales / cast.size

@@ -16,9 +16,9 @@ from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.extremes import with_extremes_of
 from nnprec.numerics.formats import FLOAT32
+from nnprec.numerics.quantizing import quantize
 from nnprec.numerics.rounding import round_array, round_to_float32
 from nnprec.numerics.rules import Rounding
-from nnprec.numerics.scaling import quantize
 from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
 
 _NATIVE = frozenset({"add", "sub", "mul", "div", "sqrt"})  # which the CPU rounds correctly
@@ -48,7 +48,7 @@ class Rounder:
         """All that a node's value depends on, besides its operands."""
         rule = self.rules.get(node.index)
         if isinstance(rule, Quantize):
-            scale = None if rule.scale is None else np.asarray(rule.scale).tobytes()
+            scale = None if rule.scale is None else np.append(rule.scale, rule.zero).tobytes()
             return self.seed, rule.rounding, rule.format, scale
         if isinstance(rule, Accumulate):
             return self.seed, type(self).__name__, rule.accumulator, len(rule.scales)
@@ -86,11 +86,14 @@ class Rounder:
             exact = with_extremes_of(rule.rounding.format, exact, rule.extreme)
         if _is_float32(rule) and not np.iscomplexobj(exact):
             return exact.astype(np.float32)
-        stream = self.stream(node) if rule.rounding.mode == "stochastic" else None
         if isinstance(rule, Quantize):
-            exact = float64.lift(exact)
-            return quantize(exact, rule.rounding, rule.scales(node, exact), stream)
+            return float64.lift(self._quantize(node, rule, exact))
+        stream = self.stream(node) if rule.rounding.mode == "stochastic" else None
         return round_array(exact, rule.rounding, stream)
+
+    def _quantize(self, node: Node, rule: Quantize, exact: Array) -> Array:
+        scales = rule.grouped(node, exact.real)
+        return quantize(exact.real, rule.format, rule.rounding, scales, self.stream(node))
 
     def stream(self, node: Node, *purpose: int) -> Stream:
         start = 0 if node.constant else self.first * node.size
@@ -101,7 +104,9 @@ class Rounder:
         if node.role != Role.WEIGHTS:
             return self.step(node, args)
         rule = self.rules.get(node.index)
-        narrow = isinstance(rule, Quantize) or (rule and FLOAT32.holds(rule.rounding.format))
+        if isinstance(rule, Quantize):
+            return contiguous(self._quantize(node, rule, args[0]), np.float32)
+        narrow = rule and FLOAT32.holds(rule.rounding.format)
         if narrow and isinstance(rule, Round) and not rule.extreme:
             return round_to_float32(args[0], rule.rounding, self.stream(node))
         value = self.step(node, args)

@@ -5,9 +5,11 @@ from pathlib import Path
 from nnprec.config import PrecisionConfig
 from nnprec.files import reading
 from nnprec.graph.nodes import Graph
-from nnprec.numerics.formats import ScaledFormat, parse_operand_format
+from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.globs import matches
-from nnprec.precision.keys import RECIPES, Precision
+from nnprec.precision.keys import Precision
+from nnprec.precision.mappings import operand_format
+from nnprec.precision.recipes import RECIPES
 
 PLAN_MARK = "From `nnprec plan`"  # the comment in every file that it writes
 
@@ -55,7 +57,7 @@ def check_recipes(config: PrecisionConfig, graph: Graph, *, planned: bool) -> No
 
 def _plain_format(recipe: str) -> str:
     """One with as many bits and no scale."""
-    format = parse_operand_format(RECIPES[recipe]["weights"])
+    format = operand_format(RECIPES[recipe]["weights"])
     if not isinstance(format, ScaledFormat):
         return format.name
     half = format.element.bits // 2

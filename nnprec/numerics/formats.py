@@ -77,28 +77,6 @@ class Format:
         )
 
 
-@dataclass(frozen=True)
-class ScaledFormat:
-    """Narrow elements times a scale that a tensor, a channel or a block of values shares."""
-
-    name: str
-    element: Format
-    tensor_scale: bool = False
-    channel_scale: bool = False  # for weights; other operands fall back on one scale per tensor
-    block: int = 0  # values along the summed axis that share a `block_scale`
-    block_scale: Format | None = None  # None: a power of two, as in the MX formats
-
-    @property
-    def digits(self) -> float:
-        return self.element.digits
-
-    @property
-    def bits(self) -> float:
-        """Per value, with its part of the block's scale."""
-        scale_bits = self.block_scale.bits if self.block_scale else 8
-        return self.element.bits + (scale_bits / self.block if self.block else 0)
-
-
 def ieee(exponent_bits: int, mantissa_bits: int, name: str | None = None) -> Format:
     bias = 2 ** (exponent_bits - 1) - 1
     return Format(
@@ -137,9 +115,6 @@ FLOAT16 = ieee(5, 10, "float16")
 BFLOAT16 = ieee(8, 7, "bfloat16")
 TF32 = replace(ieee(8, 10, "tf32"), bits=32)  # it lives in float32's words
 INT32 = fixed_point(32, 0, "int32")
-_E4M3 = Format("float8_e4m3fn", 8, 4, -6, 448.0, "nan")
-_E2M3 = Format("float6_e2m3fn", 6, 4, 0, 7.5, "saturate")
-_E2M1 = Format("float4_e2m1fn", 4, 2, 0, 6.0, "saturate")
 
 FORMATS = {
     format.name: format
@@ -148,26 +123,13 @@ FORMATS = {
         FLOAT32,
         FLOAT16,
         BFLOAT16,
-        _E4M3,
+        Format("float8_e4m3fn", 8, 4, -6, 448.0, "nan"),
         ieee(5, 2, "float8_e5m2"),
         Format("float8_e4m3fnuz", 8, 4, -7, 240.0, "nan", signed_zero=False),
         Format("float8_e5m2fnuz", 8, 3, -15, 57344.0, "nan", signed_zero=False),
-        _E2M3,
+        Format("float6_e2m3fn", 6, 4, 0, 7.5, "saturate"),
         Format("float6_e3m2fn", 6, 3, -2, 28.0, "saturate"),
-        _E2M1,
-    )
-}
-
-SCALED_FORMATS = {
-    format.name: format
-    for format in (
-        ScaledFormat("fp8", _E4M3, tensor_scale=True),
-        ScaledFormat("mxfp8", _E4M3, block=32),
-        ScaledFormat("mxfp6", _E2M3, block=32),
-        ScaledFormat("mxfp4", _E2M1, block=32),
-        ScaledFormat("nvfp4", _E2M1, tensor_scale=True, block=16, block_scale=_E4M3),
-        ScaledFormat("int8", fixed_point(8, 0), tensor_scale=True, channel_scale=True),
-        ScaledFormat("int4", fixed_point(4, 0), block=128, block_scale=FLOAT16),
+        Format("float4_e2m1fn", 4, 2, 0, 6.0, "saturate"),
     )
 }
 
@@ -186,6 +148,9 @@ _ALIASES = {
         "float6_e2m3fn": "e2m3fn fp6_e2m3",
         "float6_e3m2fn": "e3m2fn fp6_e3m2",
         "float4_e2m1fn": "e2m1fn fp4_e2m1 fp4",
+        "int8-dynamic": "int8_dynamic",
+        "fp8-dynamic": "fp8_dynamic",
+        "fp8-block": "fp8_block",
         "q1.7": "q7",
         "q1.15": "q15",
         "q1.31": "q31",
@@ -225,12 +190,9 @@ def parse_format(text: str) -> Format:
     if name.startswith(("ap_fixed<", "ap_ufixed<")):
         advice = "modes belong in the dtype, or in `rounding` and `overflow`"
         raise UserError(f"'{text}' is not a format such as ap_fixed<16,6>", hint=advice)
+    from nnprec.numerics.scaled import SCALED_FORMATS  # which is built on this file
+
     if name in SCALED_FORMATS:
         raise UserError(f"'{text}' has scales, so only `weights` and `operands` can take it")
     hint = nearest(name, [*FORMATS, *SCALED_FORMATS, *_ALIASES, "tf32", "w4a16", "exact"])
     raise UserError(f"unknown format '{text}'", hint=hint or "`nnprec formats` lists them")
-
-
-def parse_operand_format(text: str) -> Format | ScaledFormat:
-    """A format for the operands of a dot product, where scales are allowed."""
-    return SCALED_FORMATS.get(canonical(text)) or parse_format(text)

@@ -1,45 +1,130 @@
-"""Rounding to formats whose values share a scale: fp8, int8, the MX formats, nvfp4 and int4."""
+"""The scales of a scaled format, from the values that share them."""
 
 import math
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array
-from nnprec.numerics.draws import Stream
-from nnprec.numerics.formats import FLOAT32, ScaledFormat
+from nnprec.numerics.arrays import Array, contiguous
+from nnprec.numerics.formats import FLOAT32
+from nnprec.numerics.jit import inline, kernel
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
+from nnprec.numerics.scaled import E8M0, ScaledFormat
 
-_FLOAT32 = Rounding(FLOAT32)
-_MX_EXPONENT = 127  # an MX scale is a power of two with an 8-bit exponent
+Tile = tuple[int, int]  # a group's extent along the last two axes. The last groups may be short.
+
+
+class Scales(NamedTuple):
+    """By group. A value x becomes (element - zero) x step, for the element nearest its quotient."""
+
+    tile: Tile
+    step: Array
+    zero: Array
+    factor: Array  # the quotient is x / factor, or x times it where the format takes reciprocals
+
+    def spread(self, by_group: Array, value: Array) -> Array:
+        """One for each value, or fewer where that broadcasts."""
+        for axis, size in zip((-2, -1), self.tile, strict=True):
+            if by_group.ndim >= -axis and by_group.shape[axis] > 1 and size > 1:
+                by_group = by_group.take(np.arange(value.shape[axis]) // size, axis)
+        return by_group
+
+
+def to_float32(value: Array | float) -> Array:
+    """Rounded and saturated, in a float64 array."""
+    return round_array(np.asarray(value, np.float64), Rounding(FLOAT32, saturate=True))
 
 
 def outer_scale(format: ScaledFormat, peak: Array) -> Array:
-    """The float32 scale that maps a tensor's or a channel's largest magnitude to the format's."""
-    reach = format.element.largest * (format.block_scale.largest if format.block_scale else 1)
-    scale = round_array(np.asarray(peak / reach), replace(_FLOAT32, saturate=True))
+    """The tensor's float32 scale, under which its groups' scales fill their own format."""
+    scale = to_float32(peak / (format.reach * format.scale.largest))
     return np.where(scale > 0, scale, 1.0)
 
 
-def block_scales(values: Array, format: ScaledFormat, axis: int, outer: Array) -> Array:
-    """Each value's scale: its block's, times the outer one. The last block may be short."""
-    if not format.block:
-        return outer
-    length = values.shape[axis]
-    starts = np.arange(0, length, format.block)
-    peaks = np.maximum.reduceat(np.abs(values), starts, axis)
-    if format.block_scale:
-        wanted = peaks / format.element.largest / outer
-        scales = round_array(wanted, Rounding(format.block_scale, saturate=True)) * outer
+def group_scales(
+    format: ScaledFormat, tile: Tile, peak: Array, low: Array, outer: Array | float = 1.0
+) -> Scales:
+    """With a zero point, each group spans from `low` <= 0 to `peak` >= 0."""
+    span = to_float32(peak - low) if format.zero_point else peak
+    span = span if format.signed_scale else np.abs(span)
+    wanted = to_float32(span / format.reach)
+    if format.scale == E8M0:
+        scale = _power_of_two(format, span, wanted)
     else:
-        exponents = np.frexp(peaks)[1] - math.frexp(format.element.largest)[1]
-        scales = np.ldexp(1.0, np.clip(exponents, -_MX_EXPONENT, _MX_EXPONENT))
-    scales = np.where(np.isfinite(peaks), scales, np.nan)
-    return np.repeat(scales, np.diff(starts, append=length), axis)
+        scale = to_float32(wanted / outer) if format.tensor_scale else wanted
+        scale = np.maximum(scale, format.least_scale) if format.least_scale else scale
+        scale = round_array(np.asarray(scale), Rounding(format.scale, saturate=True))
+    zero, element = np.zeros(()), format.element
+    if format.zero_point:
+        zero = element.lowest - np.rint(to_float32(low / np.where(scale == 0, 1.0, scale)))
+        zero = np.clip(zero, element.lowest, element.largest)
+    divisor = wanted if format.quotient == "ggml" else scale
+    step = to_float32(scale * outer) if format.tensor_scale else scale
+    step = np.where(np.isfinite(peak + low), step, np.nan)
+    return Scales(tile, step, zero, _factor(format, divisor, outer))
 
 
-def quantize(values: Array, element: Rounding, scales: Array, stream: Stream | None) -> Array:
-    """Each value's rounded element times its scale, as the float32 that a kernel would see."""
-    elements = round_array(values / np.where(scales == 0, 1.0, scales), element, stream)
-    return round_array(elements * scales, _FLOAT32)
+def given_scales(format: ScaledFormat, tile: Tile, step: Array, zero: Array) -> Scales:
+    return Scales(tile, step, zero, _factor(format, step, 1.0))
+
+
+def _factor(format: ScaledFormat, scale: Array, outer: Array | float) -> Array:
+    scale = np.where(scale == 0, 1.0, scale)  # such a group's values all become 0
+    if format.quotient in ("exact", "divide"):
+        return np.asarray(scale * outer)
+    return to_float32(to_float32(1 / outer) / scale)
+
+
+def _power_of_two(format: ScaledFormat, peak: Array, wanted: Array) -> Array:
+    """`floor` is the MX standard's 2^(floor(log2 peak) - the element's largest exponent)."""
+    if format.scale_rounding == "up":
+        fraction, exponent = np.frexp(wanted)
+        exponent = exponent - (fraction == 0.5)
+    else:
+        exponent = np.frexp(peak)[1] - math.frexp(format.element.largest)[1]
+    return np.asarray(np.ldexp(1.0, np.clip(exponent, E8M0.min_exponent, -E8M0.min_exponent)))
+
+
+def is_transposed(values: Array) -> bool:
+    """Whether its columns lie in memory as rows do, as a dense layer's weights are read."""
+    return values.ndim > 1 and not values.flags.c_contiguous and values.mT.flags.c_contiguous
+
+
+def as_matrices(values: Array) -> Array:
+    """A stack, as the kernels take it."""
+    values = np.atleast_2d(values)
+    stack = contiguous(values, np.float32 if values.dtype == np.float32 else np.float64)
+    return stack.reshape(math.prod(values.shape[:-2]), *values.shape[-2:])
+
+
+def group_peaks(values: Array, tile: Tile) -> Array:
+    """Each group's first value of the largest magnitude, with its sign, or else its NaN."""
+    if is_transposed(values):
+        return group_peaks(values.mT, tile[::-1]).mT
+    stack = as_matrices(values)
+    counts = [-(-length // size) for length, size in zip(stack.shape[1:], tile, strict=True)]
+    peaks = np.zeros((len(stack), *counts))
+    _peaks_into(peaks, stack, *tile)
+    return peaks.reshape(*values.shape[:-2], *counts)
+
+
+@inline
+def _larger(peak: float, value: float) -> float:
+    return value if (abs(value) > abs(peak)) | (value != value) else peak
+
+
+@kernel
+def _peaks_into(peaks: Array, stack: Array, height: int, width: int) -> None:
+    for matrix in range(stack.shape[0]):
+        for i in range(stack.shape[1]):
+            row, found = stack[matrix, i], peaks[matrix, i // height]
+            if width == 1:  # this loop runs on vectors
+                for j in range(len(row)):
+                    found[j] = _larger(found[j], row[j])
+                continue
+            for group in range(len(found)):
+                peak, part = found[group], row[group * width : (group + 1) * width]
+                for j in range(len(part)):
+                    peak = _larger(peak, part[j])
+                found[group] = peak

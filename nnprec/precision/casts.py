@@ -3,21 +3,25 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import EXACT, TF32, Format, ScaledFormat
+from nnprec.numerics.formats import EXACT, TF32, Format
 from nnprec.numerics.rules import Rounding
-from nnprec.numerics.scaling import outer_scale
+from nnprec.numerics.scaled import TENSOR, ScaledFormat
+from nnprec.numerics.scaling import group_scales, outer_scale
 from nnprec.precision.grids import Grid, changes_nothing
 from nnprec.precision.keys import Resolved
 from nnprec.precision.rules import (
     Quantize,
     Round,
     Rule,
-    is_by_channel,
+    tile_of,
 )
 
-Peaks = Mapping[int, Array] | None  # None: scales are dynamic
+# By cast, how far its values go above 0 and below it, stacked. None: scales are dynamic.
+Peaks = Mapping[int, Array] | None
 
 
 def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
@@ -37,9 +41,10 @@ def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
 def cast_rule(node: Node, keys: Resolved, grid: Grid, peaks: Peaks) -> Rule | None:
     format, role = cast_format(node, keys), node.role
     if isinstance(format, ScaledFormat):
-        scale = _static_scale(node, format, peaks)
         mode = (role == Role.WEIGHTS and keys.weight_rounding) or keys.rounding
-        return Quantize(Rounding(format.element, mode, True, keys.flush), format, scale)
+        mode = format.ties if mode == "nearest_even" else mode
+        rounding = Rounding(format.element, mode, True, keys.flush)
+        return Quantize(rounding, format, *_static_scale(node, format, peaks))
     if role == Role.CODES:  # the file fixes how, whatever the other keys say
         return Round(Rounding(EXACT if keys.storage == EXACT else format))
     rounding = keys.computing(format) if role == Role.CONSTANT else keys.storing(format)
@@ -52,10 +57,16 @@ def cast_rule(node: Node, keys: Resolved, grid: Grid, peaks: Peaks) -> Rule | No
     return None if changes_nothing(rounding, grid) else Round(rounding)
 
 
-def _static_scale(cast: Node, format: ScaledFormat, peaks: Peaks) -> Array | float | None:
-    if not format.tensor_scale:
-        return 1.0
-    if peaks is None:
-        return None
-    peak = peaks[cast.index]
-    return outer_scale(format, peak if is_by_channel(cast, format) else peak.max())
+def _static_scale(cast: Node, format: ScaledFormat, peaks: Peaks) -> tuple[Array | None, Array]:
+    """With its zero point."""
+    if peaks is None or not format.static:
+        return None, np.zeros(())
+    above, below = sizes = peaks[cast.index]
+    if format.tensor_scale:
+        return outer_scale(format, sizes.max()), np.zeros(())
+    if format.group == TENSOR:
+        above, below = above.max(), below.max()
+    peak = above if format.zero_point else np.maximum(above, below)
+    # An infinite weight saturates, as the values that calibration has not seen do.
+    found = group_scales(format, tile_of(cast, format), *map(np.nan_to_num, (peak, -below)))
+    return np.where(found.step > 0, found.step, 1.0), found.zero

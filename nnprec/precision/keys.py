@@ -12,14 +12,15 @@ from nnprec.numerics.formats import (
     FLOAT64,
     INT32,
     Format,
-    ScaledFormat,
     canonical,
     parse_format,
-    parse_operand_format,
 )
 from nnprec.numerics.rules import Mode, Order, Rounding, parse_order
+from nnprec.numerics.scaled import E8M0, ScaledFormat
 from nnprec.precision.globs import GlobIndex
 from nnprec.precision.hls import hls_name, hls_recipe, is_hls
+from nnprec.precision.mappings import operand_format, overlaid
+from nnprec.precision.recipes import RECIPES
 
 Keys = Mapping[str, Any]
 
@@ -27,18 +28,14 @@ DEFAULT_DPS = 50  # mpmath's digits
 DECLARED = "declared"  # the dtype that takes each layer's format from the model's own file
 AUTOCAST = {"autocast-float16": "float16", "autocast-bfloat16": "bfloat16"}
 
-RECIPES: dict[str, Keys] = {
-    "tf32": {"storage": "float32", "weights": "tf32", "operands": "tf32"},
-    "fp8": {"storage": "bfloat16", "weights": "fp8", "operands": "fp8"},
-    "mxfp8": {"storage": "bfloat16", "weights": "mxfp8", "operands": "mxfp8"},
-    "mxfp6": {"storage": "bfloat16", "weights": "mxfp6", "operands": "mxfp6"},
-    "mxfp4": {"storage": "bfloat16", "weights": "mxfp4", "operands": "mxfp4"},
-    "nvfp4": {"storage": "bfloat16", "weights": "nvfp4", "operands": "nvfp4"},
-    "int8": {"storage": "float32", "weights": "int8", "operands": "int8"},
-    "w4a16": {"storage": "float16", "weights": "int4"},
-}
-
 FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
+OPERAND_KEYS = ("weights", "operands")
+
+
+def merged(old: Keys, new: Keys) -> Keys:
+    """The new keys win, but a mapping may change only a part of a scaled format."""
+    both = (key for key in OPERAND_KEYS if key in old and key in new)
+    return {**old, **new, **{key: overlaid(old[key], new[key]) for key in both}}
 
 
 def parse_dtype(text: str) -> str:
@@ -80,9 +77,21 @@ class Resolved:
     weight_rounding: Mode | None = None
     wrap: bool = False
     bias_first: bool = False
+    attention: bool = False  # scaled formats also narrow the products that have no weights
     hls: bool = False
     ordered: bool = False  # the user chose the order of sums
     device: str | None = None
+
+    @property
+    def scaled(self) -> list[ScaledFormat]:
+        return [x for x in (self.weights, self.operands) if isinstance(x, ScaledFormat)]
+
+    @cached_property
+    def wide(self) -> "Resolved":
+        """For a product that scaled formats leave alone."""
+        pairs = zip((self.weights, self.operands), _unscaled(self.storage), strict=True)
+        weights, operands = (x if isinstance(x, Format) else usual for x, usual in pairs)
+        return replace(self, weights=weights, operands=operands, dot_accumulate=self.accumulate)
 
     def storing(self, format: Format) -> Rounding:
         wrap = self.wrap and format.fixed
@@ -104,6 +113,10 @@ class Resolved:
         unusual: dict[str, str | bool] = {"bias_first": True} if self.bias_first else {}
         if self.storage.fixed or self.weight_rounding:
             unusual["weight_rounding"] = offline
+        if self.scaled:
+            unusual["attention"] = self.attention
+        if modes := dict.fromkeys(x.scale_rounding for x in self.scaled if x.scale == E8M0):
+            unusual["scale_rounding"] = "/".join(modes)
         return {
             "storage": self.storage.name,
             "weights": self.weights.name,
@@ -160,7 +173,20 @@ class Precision:
             for key, value in self.keys.items()
             if not ("dtype" in own and key in FORMAT_KEYS and value != "storage")
         }
-        return {**shared, **own}
+        return merged(shared, own)
+
+
+def _unscaled(storage: Format) -> tuple[Format, Format]:
+    """The default `weights` and `operands`."""
+    return storage, EXACT if storage.fixed else storage
+
+
+def _is_static_integer(format: Format | ScaledFormat) -> bool:
+    """Whether a whole sum can be taken in int32, and scaled afterwards."""
+    if not isinstance(format, ScaledFormat) or format.block or format.zero_point:
+        return False
+    element = format.element
+    return format.static and element.fixed and element.smallest == 1 and element.bits <= 8
 
 
 def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
@@ -169,24 +195,23 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
         if declared is None:
             raise UserError("the dtype 'declared' needs an ONNX or PyTorch model, which has types")
         dtype = declared.name
-    keys = {**recipe_of(dtype), **keys}
+    keys = merged(recipe_of(dtype), keys)
     storage = parse_format(keys["storage"])
 
     def named(key: str, default: Format) -> str:
         name: str = keys.get(key, default.name)
         return storage.name if name == "storage" else name
 
-    weights = parse_operand_format(named("weights", storage))
-    operands = parse_operand_format(named("operands", EXACT if storage.fixed else storage))
+    weights, operands = (
+        operand_format(named(key, default), key, keys.get("scale_rounding"))
+        for key, default in zip(OPERAND_KEYS, _unscaled(storage), strict=True)
+    )
     # Integer hardware takes its inputs as they are, and widens each step as far as it needs.
     floating = FLOAT32 if FLOAT32.holds(storage) else FLOAT64
     usual = EXACT if storage == EXACT or storage.fixed else floating
     compute = parse_format(named("compute", usual))
     accumulate = parse_format(named("accumulate", EXACT if storage.fixed else compute))
-    integers = "accumulate" not in keys and all(
-        isinstance(format, ScaledFormat) and format.element.fixed and not format.block
-        for format in (weights, operands)
-    )
+    integers = "accumulate" not in keys and all(map(_is_static_integer, (weights, operands)))
     return Resolved(
         storage,
         weights,
@@ -204,6 +229,7 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
         weight_rounding=keys.get("weight_rounding"),
         wrap=keys.get("overflow") == "wrap",
         bias_first=keys.get("bias_first", False),
+        attention=keys.get("attention", False),
         hls=is_hls(dtype),
         ordered="order" in keys,
         device=keys.get("device"),

@@ -4,11 +4,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnprec.graph.nodes import Node, Role
+from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import ScaledFormat
 from nnprec.numerics.rules import Accumulator, Rounding
-from nnprec.numerics.scaling import block_scales, outer_scale
+from nnprec.numerics.scaled import TENSOR, ScaledFormat
+from nnprec.numerics.scaling import (
+    Scales,
+    Tile,
+    given_scales,
+    group_peaks,
+    group_scales,
+    outer_scale,
+)
 
 
 @dataclass(frozen=True)
@@ -26,16 +33,30 @@ class Quantize:
     rounding: Rounding  # of the elements
     format: ScaledFormat
     scale: Array | float | None  # the tensor's, or each channel's. None: from the values in hand
+    zero: Array | float = 0.0  # the zero point that goes with a static scale
 
-    def tensor_scale(self, cast: Node, value: Array) -> Array:
-        if self.scale is not None:
-            return np.asarray(self.scale)
-        return outer_scale(self.format, scale_peak(cast, value, is_by_channel(cast, self.format)))
+    @property
+    def is_fixed(self) -> bool:
+        """Whether no scale follows the values, which may therefore be clipped."""
+        return self.scale is not None and not self.format.tensor_scale
+
+    def grouped(self, cast: Node, value: Array) -> Scales:
+        format, tile = self.format, tile_of(cast, self.format)
+        if self.is_fixed:
+            return given_scales(format, tile, np.asarray(self.scale), np.asarray(self.zero))
+        outer = self.scale
+        if format.tensor_scale and outer is None:
+            outer = outer_scale(format, _of_tensor(cast, np.abs(value)))
+        parts = (np.maximum(value, 0), np.minimum(value, 0)) if format.zero_point else (value,)
+        peak, low, *_ = *(group_peaks(x, tile) for x in parts), np.zeros(())
+        if format.group == TENSOR:
+            peak, low = _of_tensor(cast, np.abs(peak)), -_of_tensor(cast, -low)
+        return group_scales(format, tile, peak, low, 1.0 if outer is None else outer)
 
     def scales(self, cast: Node, value: Array) -> Array:
-        """Each element's: its block's scale, times its tensor's or its channel's."""
-        axis = cast.attrs.get("axis", -1)
-        return block_scales(value, self.format, axis, self.tensor_scale(cast, value))
+        """Each element's: its group's scale, times any of the tensor's."""
+        found = self.grouped(cast, value)
+        return found.spread(found.step, value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +85,15 @@ def with_rounding(rule: Rule, rounding: Rounding) -> Rule:
     return replace(rule, rounding=rounding)
 
 
-def scale_peak(cast: Node, value: Array, by_channel: bool) -> Array:
-    """max |x| over each channel, or over the whole tensor. Each evaluation has its own."""
-    axes = cast.attrs["axis"] if by_channel else tuple(range(-len(cast.shape), 0))
-    return np.asarray(np.abs(value).max(axes, keepdims=True, initial=0), np.float64)
+def tile_of(cast: Node, format: ScaledFormat) -> Tile:
+    """The group's extent along the last two axes, of which the cast says which is summed."""
+    group = format.group if cast.attrs.get("axis", -1) == -1 else format.group[::-1]
+    lengths = (1, 1, *cast.shape)[-2:]
+    height, width = (size or max(n, 1) for size, n in zip(group, lengths, strict=True))
+    return height, width
 
 
-def is_by_channel(cast: Node, format: ScaledFormat) -> bool:
-    return format.channel_scale and cast.role == Role.WEIGHTS
+def _of_tensor(cast: Node, sizes: Array) -> Array:
+    """The largest. Each evaluation has its own."""
+    axes = tuple(range(-min(len(cast.shape), sizes.ndim), 0))
+    return np.asarray(sizes.max(axes, keepdims=True, initial=0), np.float64)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 from nnprec.graph.movement import MOVEMENT, OVERLAPPING, values_of
 from nnprec.graph.nodes import Graph, Layer, Node, Role
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
+from nnprec.graph.products import heads
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, Format, ScaledFormat
+from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, Format
 from nnprec.numerics.rules import Rounding
+from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.casts import Peaks, cast_format, cast_rule
 from nnprec.precision.fixed import (
     HLS_ENTRIES,
@@ -27,6 +29,7 @@ from nnprec.precision.rules import (
     Round,
     Rule,
 )
+from nnprec.precision.scope import keys_by_node, spares_head
 from nnprec.precision.sums import accumulation_rule
 
 _BASIC = frozenset({"add", "sub", "mul", "div", "per", "sqrt"})
@@ -68,7 +71,11 @@ def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
     known = [layer.declared for layer in graph.layers]
     known += [node.attrs.get("declared") for node in graph.nodes if node.layer == 0]
     usual = next(filter(None, known), None)
-    return [_resolved(precision, layer, layer.declared or usual) for layer in graph.layers]
+    layers = [_resolved(precision, layer, layer.declared or usual) for layer in graph.layers]
+    for index in {dot.layer for dot in heads(graph)} if any(x.scaled for x in layers) else ():
+        if spares_head(precision, graph.layers[index]):
+            layers[index] = layers[index].wide
+    return layers
 
 
 def _resolved(precision: Precision, layer: Layer, declared: Format | None) -> Resolved:
@@ -77,9 +84,9 @@ def _resolved(precision: Precision, layer: Layer, declared: Format | None) -> Re
 
 def calibrated_nodes(graph: Graph, precision: Precision) -> set[int]:
     """The casts whose scale depends on the largest magnitude that the reference run gives them."""
-    layers = resolve_layers(graph, precision)
-    formats = {n.index: cast_format(n, layers[n.layer]) for n in graph.nodes if n.op == "cast"}
-    return {i for i, f in formats.items() if isinstance(f, ScaledFormat) and f.tensor_scale}
+    keys = keys_by_node(graph, resolve_layers(graph, precision))
+    formats = {n.index: cast_format(n, keys[n.index]) for n in graph.nodes if n.op == "cast"}
+    return {i for i, f in formats.items() if isinstance(f, ScaledFormat) and f.static}
 
 
 def build_table(
@@ -99,8 +106,7 @@ def build_table(
     grids: list[frozenset[Rounding] | None] = []
     extremes: dict[int, float] = {}
     spans: dict[int, Span] = {}
-    for node in graph.nodes:
-        keys = table.layers[node.layer]
+    for node, keys in zip(graph.nodes, keys_by_node(graph, table.layers), strict=True):
         if declared := node.attrs.get("declared"):  # inputs may differ in type
             keys = _resolved(precision, graph.layers[0], declared)
         values = values_of(node)
@@ -133,7 +139,7 @@ def _table_rule(node: Node, keys: Resolved, graph: Graph) -> Rule | None:
         return None
     if node.role == Role.READ:
         index = index_rounding(lookup)
-        return LookUp(index, ScaledFormat("table", index.format), lookup.step)
+        return LookUp(index, ScaledFormat("table", index.format, quotient="exact"), lookup.step)
     is_entry = any(graph.nodes[result].args == (node.index,) for result in layer.results)
     return Round(HLS_ENTRIES) if keys.hls and is_entry else None
 

@@ -150,6 +150,13 @@ def rounding_error(
     return LocalError(mean, std)
 
 
+def level_error(exact: Array, levels: Sequence[float]) -> LocalError:
+    """Of the nearest in a codebook: even within the gap that a value lies in, unless it is one."""
+    gaps = np.diff(levels)[np.searchsorted(levels[1:-1], exact)]
+    inside = np.clip(exact, levels[0], levels[-1])
+    return LocalError(inside - exact, np.where(np.isin(inside, levels), 0.0, gaps / math.sqrt(12)))
+
+
 def grid_moments(mode: Mode, g: float) -> tuple[float, float, float]:
     """In last places, for values spread evenly over multiples of g: the part of the error's mean
     that is upward, the part that is away from zero, and its variance.

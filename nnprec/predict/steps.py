@@ -19,7 +19,7 @@ from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, Quantize, Round
 from nnprec.precision.table import Table
 from nnprec.predict.fixed_sums import fixed_dot_error
-from nnprec.predict.roundings import LocalError, rounding_error, with_constant_term
+from nnprec.predict.roundings import LocalError, level_error, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, running_errors, sum_error
 from nnprec.reference.judged import deviation
 
@@ -155,9 +155,14 @@ class StepErrors:
 
 
 def _quantised(node: Node, rule: Quantize, y: Array) -> LocalError:
-    scales = rule.scales(node, y)
-    mean, std = rounding_error(y / np.where(scales == 0, 1.0, scales), rule.rounding)
-    return LocalError(mean * scales, std * scales)
+    found = rule.grouped(node, y)
+    scales, zero = found.spread(found.step, y), found.spread(found.zero, y)
+    elements = y / np.where(scales == 0, 1.0, scales) + zero
+    if levels := rule.format.levels:
+        mean, std = level_error(elements, levels)
+    else:
+        mean, std = rounding_error(elements, rule.rounding)
+    return LocalError(np.where(scales == 0, -y, mean * scales), std * np.abs(scales))
 
 
 def _stored_input(x: Array, rounding: Rounding, noisy: bool) -> LocalError:

@@ -14,7 +14,6 @@ from nnprec.graph.nodes import Node, Role
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import all_finite
 from nnprec.precision.keys import Precision
-from nnprec.precision.rules import scale_peak
 from nnprec.precision.table import Table, build_table, calibrated_nodes
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.padding import Padding
@@ -61,7 +60,7 @@ class Calibration:
         graph, program = self._model.graph, self._program
         nodes = set().union(*(calibrated_nodes(graph, precision) for precision in precisions))
         if nodes := nodes - self._peaks.keys():
-            self._peaks |= dict.fromkeys(nodes, np.zeros(()))
+            self._peaks |= dict.fromkeys(nodes, np.zeros(2))
             self._executor.announce("Calibrating")
             evaluate(program.constants, partial(_recording, nodes, {}, self._peaks), {}, keep=())
             model = replace(self._model, samples=calibration_samples(self._model))
@@ -98,8 +97,9 @@ def _recording(
 
 
 def _static_peak(cast: Node, value: Array) -> Array:
-    """Of each channel of weights. Otherwise of all the samples, without infinite masks."""
-    if cast.role == Role.WEIGHTS:
-        return scale_peak(cast, value, by_channel=True)
-    finite = value if all_finite(value) else np.where(np.isfinite(value), value, 0)
-    return np.asarray(scale_peak(cast, finite, by_channel=False).max())
+    """Above 0 and below: of each channel of weights, or of all samples without infinite masks."""
+    axis = cast.attrs["axis"] if cast.role == Role.WEIGHTS else None
+    if axis is None and not all_finite(value):
+        value = np.where(np.isfinite(value), value, 0)
+    high, low = (f(value, axis, keepdims=bool(axis), initial=0) for f in (np.max, np.min))
+    return np.array([high, -low], np.float64)

@@ -2,12 +2,19 @@
 
 from typing import Any
 
-from nnprec.numerics.formats import FORMATS, Format, ScaledFormat, parse_format
+from nnprec.numerics.formats import FORMATS, Format, parse_format
+from nnprec.numerics.scaled import E8M0, ROW, TENSOR, ScaledFormat
 from nnprec.precision.hls import is_hls
-from nnprec.precision.keys import RECIPES, resolve
+from nnprec.precision.keys import Resolved, resolve
+from nnprec.precision.recipes import RECIPES
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
 
 _KEYS = ("storage", "weights", "operands", "accumulate")
+_RECIPE_NOTES = (
+    "Scaled formats leave alone a language model's head, and products without weights unless "
+    "attention=true.",
+    "`weights` and `operands` also take a format of your own: {element: int4, group: 32}.",
+)
 
 
 def catalogue(names: list[str]) -> dict[str, list[dict[str, Any]]]:
@@ -39,13 +46,13 @@ def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
             ),
         ]
     if recipes := catalogue["recipes"]:
-        styles = {"name": "", "bits": "g", "digits": ".2f", **dict.fromkeys(_KEYS, "")}
+        styles = {"name": "", "bits": ".4g", "digits": ".2f", **dict.fromkeys(_KEYS, "")}
         blocks += [
             Heading(
                 "Recipes", "they narrow dot products' operands; bits and digits are a weight's"
             ),
             _table([recipe | recipe["precision"] for recipe in recipes], styles),
-            Bullets([f"{recipe['name']}: {recipe['description']}." for recipe in recipes]),
+            Bullets([*(f"{x['name']}: {x['description']}." for x in recipes), *_RECIPE_NOTES]),
         ]
     return blocks
 
@@ -80,22 +87,33 @@ def _recipe(name: str) -> dict[str, Any]:
         "name": name,
         "bits": resolved.weights.bits,
         "digits": resolved.weights.digits,
-        "description": _describe(resolved.weights),
+        "description": _describe(resolved),
         "precision": resolved.keys(),
     }
 
 
-def _describe(format: Format | ScaledFormat) -> str:
+def _describe(keys: Resolved) -> str:
+    format, operands = keys.weights, keys.operands
     if isinstance(format, Format):
         return f"{format.precision} significand bits, ties away from zero, and no scale"
-    scales = []
-    if format.block:
-        kind = format.block_scale.name if format.block_scale else "power-of-two"
-        scales.append(f"a {kind} scale per {format.block} values")
-    if format.channel_scale:
-        scales.append("a scale per channel of weights")
-    if format.tensor_scale:
-        scales.append("one per tensor" if scales else "a scale per tensor")
     element = format.element
     name = f"{element.bits}-bit integers" if element.fixed else element.name
-    return f"{name} with {', and '.join(scales)}"
+    name = f"{len(format.levels)} levels" if format.levels else name
+    kind = "power-of-two" if format.scale == E8M0 else format.scale.name
+    text = f"{name} with a {'signed ' * format.signed_scale}{kind} scale per "
+    if not isinstance(operands, ScaledFormat):
+        return f"{text}{_group(format, 'channel')}, for weights only"
+    text += _group(format, "channel")
+    if _group(operands, "token") != _group(format, "channel"):
+        text += f" of weights, and per {_group(operands, 'token')} of other operands"
+    if format.scale == E8M0:
+        text += f", rounded {'up' if format.scale_rounding == 'up' else 'down'}"
+    if format.tensor_scale:
+        return f"{text}, and a calibrated one per tensor"
+    return text + ", calibrated" * operands.static
+
+
+def _group(format: ScaledFormat, row: str) -> str:
+    rows, terms = format.group
+    block = f"{rows} x {terms} values" if rows > 1 else f"{terms} values"
+    return {TENSOR: "tensor", ROW: row}.get(format.group, block)

@@ -1,5 +1,8 @@
 """Scaled formats, against gfloat's blocks and against each recipe written out in NumPy."""
 
+from itertools import product
+from statistics import NormalDist
+
 import gfloat
 import numpy as np
 import pytest
@@ -30,10 +33,11 @@ def by_block(x, size, function):
     )
 
 
-def mx(info):
+def mx(info, up=False):
     def block(values):
         peak = np.abs(values).max() or 1.0
         scale = 2.0 ** (np.floor(np.log2(peak)) - info.etype.emax)
+        scale *= 2 if up and peak / scale > info.etype.max else 1
         padded = np.r_[values, np.zeros(32 - len(values))]
         return gfloat.quantize_block(info, padded, lambda *_: scale)[: len(values)]
 
@@ -45,38 +49,86 @@ def fp8(x, peak, weights):
     return by_gfloat(x / scale, "float8_e4m3fn", saturate=True) * scale
 
 
+def fp8_groups(weight_rows, terms):
+    def quantized(x, peak, weights):
+        out, rows = np.empty_like(x), weight_rows if weights else 1
+        for i, j in product(range(0, len(x), rows), range(0, TERMS, terms)):
+            part = x[i : i + rows, j : j + terms]
+            out[i : i + rows, j : j + terms] = fp8(part, np.abs(part).max() or 1.0, weights)
+        return out
+
+    return quantized
+
+
 def nvfp4(x, peak, weights):
     outer = float32(peak / (448 * 6))
 
     def block(values):
-        scale = by_gfloat(np.abs(values).max() / 6 / outer, "float8_e4m3fn", saturate=True) * outer
-        return by_gfloat(values / scale, "float4_e2m1fn") * scale if scale else values * 0
+        wanted = max(np.abs(values).max() / 6 / outer, 2**-6)
+        scale = by_gfloat(wanted, "float8_e4m3fn", saturate=True)
+        quotients = float32(values * float32(float32(1 / outer) / scale))
+        return by_gfloat(quotients, "float4_e2m1fn") * float32(scale * outer)
 
     return by_block(x, 16, block)
+
+
+def over(x, scale):
+    """As the libraries divide: by a float32 reciprocal."""
+    return float32(x * float32(1 / np.where(scale == 0, 1, scale)))
 
 
 def int8_parts(x, peak, weights):
     peaks = np.abs(x).max(1, keepdims=True) if weights else peak
     scale = np.where(peaks > 0, float32(peaks / 127), 1)
-    return np.clip(np.rint(x / scale), -128, 127).astype(np.int64), scale
+    return np.clip(np.rint(over(x, scale)), -128, 127).astype(np.int64), scale
 
 
-def int4(x, peak, weights):
-    def block(values):
-        scale = float(np.float16(np.abs(values).max() / 7))
-        return np.clip(np.rint(values / scale), -8, 7) * scale if scale else values * 0
+def int8_dynamic(x, peak, weights):
+    scale = np.maximum(float32(np.abs(x).max(1, keepdims=True) / 127.5), 2**-23)
+    return np.clip(np.rint(over(x, scale)), -128, 127) * scale
 
-    return by_block(x, 128, block) if weights else x
+
+def weights_only(size, block):
+    return lambda x, peak, weights: by_block(x, size, block) if weights else x
+
+
+def int4(values):
+    scale = float(np.float16(np.abs(values).max() / 7))
+    return np.clip(np.rint(over(values, scale)), -8, 7) * scale
+
+
+def nf4(values):
+    """The levels are built as QLoRA's paper builds them, and so match only to float32's digits."""
+    normal, ends = NormalDist().inv_cdf, (0.9677083, 0.5)
+    positive, negative = (np.array([*map(normal, np.linspace(*ends, n))]) for n in (9, 8))
+    levels, scale = np.r_[positive, -negative] / positive[0], float32(np.abs(values).max())
+    return levels[np.abs(over(values, scale)[:, None] - levels).argmin(1)] * scale
+
+
+def q8_0(values):
+    scale = float32(np.abs(values).max() / 127)
+    return np.sign(values) * np.floor(np.abs(over(values, scale)) + 0.5) * float(np.float16(scale))
+
+
+def q4_0(values):
+    scale = float32(values[np.abs(values).argmax()] / -8)
+    return (np.minimum(np.trunc(over(values, scale) + 8.5), 15) - 8) * float(np.float16(scale))
 
 
 RECIPES = {
     "fp8": ("bfloat16", fp8),
-    "mxfp8": ("bfloat16", mx(formats.format_info_mxfp8_e4m3)),
+    "mxfp8": ("bfloat16", mx(formats.format_info_mxfp8_e4m3, up=True)),
     "mxfp6": ("bfloat16", mx(formats.format_info_mxfp6_e2m3)),
     "mxfp4": ("bfloat16", mx(formats.format_info_mxfp4_e2m1)),
     "nvfp4": ("bfloat16", nvfp4),
     "int8": ("float32", lambda *args: np.multiply(*int8_parts(*args))),
-    "w4a16": ("float16", int4),
+    "w4a16": ("float16", weights_only(128, int4)),
+    "fp8-dynamic": ("bfloat16", fp8_groups(1, TERMS)),
+    "fp8-block": ("bfloat16", fp8_groups(128, 128)),
+    "int8-dynamic": ("float32", int8_dynamic),
+    "nf4": ("bfloat16", weights_only(64, nf4)),
+    "q8_0": ("float16", weights_only(32, q8_0)),
+    "q4_0": ("float16", weights_only(32, q4_0)),
 }
 
 
@@ -88,10 +140,11 @@ def dense_model(samples=X, weight=W, bias=None):
     return chain(samples, fc=layer)
 
 
-def operands_of(model, dtype):
-    values = simulation_of(model, {"dtype": dtype}).run(model.feed(range(model.evaluations)), 0)
-    (product,) = (node for node in model.graph.nodes if node.op == "dot")
-    return values[product.args[0]][:, 0], values[product.args[1]].T
+def operands_of(model, dtype, **keys):
+    simulation = simulation_of(model, {"dtype": dtype, **keys})
+    values = simulation.run(model.feed(range(model.evaluations)), 0)
+    (dot,) = (node for node in model.graph.nodes if node.op == "dot")
+    return values[dot.args[0]][:, 0], values[dot.args[1]].T
 
 
 @pytest.mark.parametrize("dtype", RECIPES)
@@ -101,7 +154,8 @@ def test_operands_are_quantized_as_the_recipe_says(dtype):
     np.testing.assert_array_equal(
         x, float32(quantized(by_gfloat(X, storage), np.abs(X[: -(-len(X) // 2)]).max(), False))
     )
-    np.testing.assert_array_equal(w, float32(quantized(W, np.abs(W).max(), True)))
+    expected = float32(quantized(W, np.abs(W).max(), True))
+    np.testing.assert_allclose(w, expected, rtol=2e-6 * (dtype == "nf4"))
 
 
 @pytest.mark.parametrize("dtype", RECIPES)
@@ -110,6 +164,41 @@ def test_zeros_stay_zeros_and_a_nan_stays_in_its_sample(dtype):
     samples[2, 7] = np.nan
     result = simulate(dense_model(samples), {"dtype": dtype})["fc"]
     assert np.isnan(result[2]).all() and not result[[0, 1, 3]].any()
+
+
+@pytest.mark.parametrize("dtype", RECIPES)
+def test_the_layout_of_weights_in_memory_changes_nothing(dtype):
+    _, by_column = operands_of(dense_model(weight=np.asfortranarray(W)), dtype)
+    assert_same_bits(by_column, operands_of(dense_model(), dtype)[1])
+
+
+def test_mx_scales_round_as_the_key_says():
+    model = dense_model(weight=np.full((1, TERMS), 0.99))
+    assert operands_of(model, "mxfp8")[1].max() == 1
+    assert operands_of(model, "mxfp8", scale_rounding="floor")[1].max() == 0.875
+    assert operands_of(model, "mxfp4")[1].max() == 0.75
+    assert operands_of(model, "mxfp4", scale_rounding="up")[1].max() == 1
+
+
+def test_ggufs_ties_go_away_from_zero_in_q8_0_and_up_in_q4_0():
+    weight = np.zeros((2, TERMS))
+    weight[:, :4] = [127, 2.5, -2.5, -127], [-8, 2.5, -2.5, 8]
+    assert operands_of(dense_model(weight=weight), "q8_0")[1][0, :4].tolist() == [127, 3, -3, -127]
+    assert operands_of(dense_model(weight=weight), "q4_0")[1][1, :4].tolist() == [-8, 3, -2, 7]
+
+
+def test_zero_points_span_each_group_or_the_calibrated_range():
+    def affine(values, low, high, top):
+        low, high = min(low, 0), max(high, 0)
+        scale = float32(float32(high - low) / top) or 1.0
+        zero = np.rint(-low / scale)
+        return float32((np.clip(np.rint(over(values, scale)) + zero, 0, top) - zero) * scale)
+
+    samples = float32(X[::-1] + 1)
+    keys = {"weights": "{element: uint4, group: 32}", "operands": "{element: uint8, group: tensor}"}
+    x, w = operands_of(dense_model(samples), "float32", **keys)
+    np.testing.assert_array_equal(w, by_block(W, 32, lambda v: affine(v, v.min(), v.max(), 15)))
+    np.testing.assert_array_equal(x, affine(samples, samples[:2].min(), samples[:2].max(), 255))
 
 
 def test_an_infinity_spoils_its_mx_block_but_saturates_under_a_tensor_scale():

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from nnprec.errors import UserError
-from nnprec.numerics.formats import FORMATS, parse_format, parse_operand_format
+from nnprec.numerics.formats import FORMATS, parse_format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding, parse_order
+from nnprec.precision.mappings import operand_format
 from tests.numerics.oracles import info
 
 
@@ -53,7 +54,7 @@ def test_digits_are_what_one_rounding_leaves(name):
     ],
 )
 def test_spellings(text, name):
-    assert parse_operand_format(text).name == name
+    assert operand_format(text).name == name
 
 
 @pytest.mark.parametrize(

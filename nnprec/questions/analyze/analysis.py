@@ -99,9 +99,7 @@ class CheckedMeasurement:
     def report(self, runs: list[Run]) -> Report:
         model = self.reference.model
         static = any(
-            isinstance(rule, Quantize)
-            and rule.format.tensor_scale
-            and not model.graph.nodes[i].constant
+            isinstance(rule, Quantize) and rule.format.static and not model.graph.nodes[i].constant
             for each in self.simulations
             for i, rule in each.table.rules.items()
         )
