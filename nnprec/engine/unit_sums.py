@@ -7,9 +7,9 @@ import numpy as np
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import lift, product
 from nnprec.numerics.formats import FLOAT32
+from nnprec.numerics.quantizing import quantize
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
-from nnprec.numerics.scaling import quantize
 from nnprec.numerics.unit_product import Factor, unit_product
 from nnprec.precision.rules import Accumulate, UnitOperand
 
@@ -55,8 +55,8 @@ def redrawn_unit_sums(rule: Accumulate, a: Array, b: Array, factor: float) -> Ar
 def _on_grid(operand: UnitOperand, values: Array) -> Array:
     if not operand.scaling or not operand.cast:
         return round_array(values, Rounding(replace(operand.format, largest=FLOAT32.largest)))
-    scales = operand.scaling.scales(operand.cast, values)
-    return quantize(values, Rounding(operand.format, saturate=True), scales, None)
+    format, scales = operand.scaling.format, operand.scaling.grouped(operand.cast, values)
+    return lift(quantize(values, format, Rounding(operand.format, saturate=True), scales, None))
 
 
 def _unscaled(operand: UnitOperand, values: Array) -> tuple[Factor, Array]:

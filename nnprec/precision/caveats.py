@@ -8,7 +8,9 @@ from nnprec.graph.nodes import Node
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.precision.devices import Device, device_of
 from nnprec.precision.fixed import table_of
+from nnprec.precision.keys import Resolved
 from nnprec.precision.rules import Accumulate
+from nnprec.precision.scope import keys_by_node
 from nnprec.precision.table import Table
 from nnprec.precision.units import operand_format
 
@@ -45,14 +47,15 @@ def _unlike_hls4ml(table: Table) -> Iterator[str]:
 
 
 def _matrix_units(table: Table) -> Iterator[str]:
-    for dot in (node for node in table.graph.nodes if node.op == "dot" and not node.integer):
-        device = device_of(table.layers[dot.layer].device)
-        if device and dot.index not in table.exact:
-            yield _how_added(table, dot, device)
+    if not any(device_of(keys.device) for keys in table.layers):
+        return
+    for node, keys in zip(table.graph.nodes, keys_by_node(table.graph, table.layers), strict=True):
+        if node.op == "dot" and node.index in table.rules and (device := device_of(keys.device)):
+            yield _how_added(table, node, keys, device)
 
 
-def _how_added(table: Table, dot: Node, device: Device) -> str:
-    keys, rule = table.layers[dot.layer], table.rules[dot.index]
+def _how_added(table: Table, dot: Node, keys: Resolved, device: Device) -> str:
+    rule = table.rules[dot.index]
     formats = [operand_format(table.graph, index, keys) for index in dot.args[:2]]
     products = f"Products in {' and '.join(sorted({x.name for x in formats}))}"
     if not isinstance(rule, Accumulate) or not (unit := rule.accumulator.unit):

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from nnprec.graph.movement import origin
 from nnprec.graph.nodes import Graph, Node, Role
-from nnprec.numerics.formats import FLOAT32, Format, ScaledFormat
+from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.numerics.rules import Accumulator, Order, Rounding, parse_order
+from nnprec.numerics.scaled import TENSOR, ScaledFormat
 from nnprec.precision.casts import cast_format
 from nnprec.precision.devices import Device, UnitRow, device_of
 from nnprec.precision.keys import Resolved
-from nnprec.precision.rules import Accumulate, Quantize, Rule, UnitOperand, is_by_channel
+from nnprec.precision.rules import Accumulate, Quantize, Rule, UnitOperand
 
 _GIVEN_IN = "given_in"
 _FP8_ORDER = "blocked:128"  # as cuBLAS and DeepGEMM promote
@@ -80,11 +81,11 @@ def _as_cast(
     format, rule, axis = operand_format(graph, node.index, keys), rules.get(cast.index), -1 - side
     if isinstance(format, Format):
         return UnitOperand(format)
-    if not isinstance(rule, Quantize):
+    if not isinstance(rule, Quantize) or format.zero_point:
         return None
     if is_unmoved(graph, node, cast, axis):
         return UnitOperand(format.element, rule, cast)
-    if _has_one_scale(rule, cast):
+    if format.group == TENSOR:
         return UnitOperand(format.element, rule, replace(cast, shape=node.shape))
     return None
 
@@ -94,10 +95,6 @@ def is_unmoved(graph: Graph, operand: Node, cast: Node, summed_axis: int) -> boo
     while operand.op == "reshape" and operand.shape[-len(cast.shape) :] == cast.shape:
         operand = graph.nodes[operand.args[0]]
     return operand is cast and cast.attrs["axis"] == summed_axis
-
-
-def _has_one_scale(rule: Quantize, cast: Node) -> bool:
-    return not (rule.format.block or is_by_channel(cast, rule.format))
 
 
 def with_given_formats(graph: Graph, formats: Mapping[str, Format]) -> Graph:

@@ -8,7 +8,12 @@ from typer.testing import CliRunner
 
 import nnprec
 from nnprec.cli import app
+from nnprec.graph.backward import backward
+from nnprec.graph.builder import Builder
+from nnprec.ops.linear import matmul
 from nnprec.precision.devices import parse_device
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import build_table
 from tests.numerics import unit_oracle as oracle
 
 E4M3 = "float8_e4m3fn"
@@ -89,6 +94,25 @@ def test_an_overflow_in_float16_sums_is_found():
     assert "overflow" in [finding.code for finding in run.findings]
 
 
+def test_training_s_products_run_on_the_unit():
+    graph = training_graph()
+    for dtype, format in (("bfloat16", "bfloat16"), ("fp8", E4M3)):
+        precision = Precision({"dtype": dtype, "device": "h100", "attention": True})
+        table = build_table(graph, precision, dynamic=True)
+        sums = [table.rules[node.index] for node in graph.nodes if node.op == "dot"]
+        assert [x.format.name for rule in sums for x in rule.operands] == [format] * 6
+
+
+def training_graph():
+    builder = Builder()
+    x, weight = builder.input("x", (4, 8)), builder.input("weight", (8, 5))
+    with builder.layer("fc", "dense"):
+        y = builder.result(matmul(x, weight))
+    wanted = [x.node.index, weight.node.index]
+    gradients = backward(builder, {y.node.index: builder.input("seed", y.shape)}, wanted)
+    return builder.finish({str(index): each for index, each in gradients.items()})
+
+
 def test_a_convolution_is_a_product_over_its_kernel_and_channels(simulated):
     x, weight = operands("bfloat16", 8 * 5, rows=2).reshape(2, 2, 8, 5)
     layer = {"type": "conv1d", "name": "fc", "out_channels": 2, "kernel_size": 5, "bias": False}
@@ -109,6 +133,27 @@ def test_the_unit_sees_fp8_elements_and_the_scales_come_after(simulated):
     np.testing.assert_array_equal(
         found, promoted("h100", E4M3, a, b, 128) * (scales[0] * scales[1])
     )
+
+
+@pytest.mark.parametrize(("format", "block"), [("fp8-dynamic", 384), ("fp8-block", 128)])
+def test_scales_by_token_come_after_and_those_by_block_at_each_promotion(simulated, format, block):
+    shape, random = (2, 3, 384 // block, block), np.random.default_rng(0)
+    values = (random.normal(size=shape) * random.uniform(1, 99, (*shape[:3], 1))).astype("f4")
+    scales = abs(values).max(-1, keepdims=True) / np.float32(448)
+    if format == "fp8-block":  # the weight's rows share theirs
+        scales[1] = scales[1].max(0)
+    a, b = oracle.stored(values / scales, E4M3).reshape(2, 3, -1)
+    left, right = scales[..., 0]
+
+    def both(k):
+        return np.outer(left[:, k // block], right[:, k // block])
+
+    if format == "fp8-block":
+        wanted = promoted("h100", E4M3, a, b, 128, both)
+    else:
+        wanted = promoted("h100", E4M3, a, b, 128) * both(0)
+    found = simulated(**dense(*values.reshape(2, 3, -1)), **only_sums(format), device="h100")
+    np.testing.assert_array_equal(found, wanted)
 
 
 def test_mx_scales_join_the_exponents(simulated):
