@@ -11,7 +11,7 @@ import numpy as np
 from nnprec.engine import blas
 from nnprec.engine.progress import Progress, silent
 from nnprec.numerics.norms import all_finite
-from nnprec.precision.caveats import idle_keys
+from nnprec.precision.caveats import idle_keys, matrix_units
 from nnprec.precision.keys import Precision, resolve
 from nnprec.questions.train.bootstrap import Sampling, differences, resample, samplings
 from nnprec.questions.train.findings import Diagnosis, ScaleTrial
@@ -53,7 +53,8 @@ def experiment(
         results = [_run(each, reference, constant, ways, progress) for each in objectives]
     runs, weights = zip(*results, strict=True)
     saved = [save_weights(save, problem, weights[0])] if save else []
-    idle = [line for x in objectives for line in idle_keys(x.simulation(problem.rows).table)]
+    tables = [each.simulation(problem.rows).table for each in objectives]
+    notes = dict.fromkeys(line for x in tables for line in (*idle_keys(x), *matrix_units(x)))
     return TrainingReport(
         name=problem.name,
         samples=problem.count,
@@ -62,7 +63,7 @@ def experiment(
         epochs=problem.train.epochs,
         batch_size=problem.rows,
         optimizer=str(problem.train.optimizer),
-        assumptions=[*problem.assumptions, *idle, *saved],
+        assumptions=[*problem.assumptions, *notes, *saved],
         constant_loss=None if constant is None else _finite(constant),
         reference=reference.curve,
         runs=list(runs),
