@@ -19,7 +19,7 @@ _AS_IN_HLS4ML = frozenset({"input", "noise", "cast", "dot", "add", "max", "maxim
 
 
 def caveats(tables: Iterable[Table]) -> list[str]:
-    kinds = idle_keys, _unlike_hls4ml, _matrix_units
+    kinds = idle_keys, _unlike_hls4ml, matrix_units
     lines = (line for table in tables for kind in kinds for line in kind(table))
     return [*dict.fromkeys(lines)]
 
@@ -46,7 +46,7 @@ def _unlike_hls4ml(table: Table) -> Iterator[str]:
         )
 
 
-def _matrix_units(table: Table) -> Iterator[str]:
+def matrix_units(table: Table) -> Iterator[str]:
     if not any(device_of(keys.device) for keys in table.layers):
         return
     for node, keys in zip(table.graph.nodes, keys_by_node(table.graph, table.layers), strict=True):
@@ -59,11 +59,13 @@ def _how_added(table: Table, dot: Node, keys: Resolved, device: Device) -> str:
     formats = [operand_format(table.graph, index, keys) for index in dot.args[:2]]
     products = f"Products in {' and '.join(sorted({x.name for x in formats}))}"
     if not isinstance(rule, Accumulate) or not (unit := rule.accumulator.unit):
+        elements = [x if isinstance(x, Format) else x.element for x in formats]
         obstacles = {
+            "": not device.row_for(*elements),
             " with order=pairwise": keys.dot_order.tree,
             " with fma=false": not keys.fma,
             f" with accumulate={keys.accumulate.name}": keys.accumulate != FLOAT32,
-            " with their scales": not all(isinstance(x, Format) for x in formats),
+            " with their scales": elements != formats,
         }
         why = next((words for words, applies in obstacles.items() if applies), "")
         return (
@@ -71,10 +73,11 @@ def _how_added(table: Table, dot: Node, keys: Resolved, device: Device) -> str:
             f"nnprec's {device.name} matrix unit does not take them{why}."
         )
     order, row = rule.accumulator.order, device.row_for(*(x.format for x in rule.operands))
-    moved = f"moved into float32 every {order.run:,} terms"
+    moved = f"moved into an ordinary float32 one every {order.run:,} terms"
     return (
-        f"{products} are added as the {device.name}'s matrix unit adds them: {unit.terms} terms "
-        f"at a time, into a {unit.result.format.name} sum that is "
+        f"{products} are added as the {device.name}'s matrix unit adds them"
+        f"{'' if keys.ordered else ', in place of the usual order'}: {unit.terms} terms at a time, "
+        f"each cut to {unit.fraction_bits} fraction bits, into a sum that is "
         f"{'never promoted' if order.name == 'sequential' else moved}."
         + " No results from a real GPU confirm this unit."
         * bool(row and row.recorded == "no")
