@@ -112,7 +112,7 @@ class StepErrors:
     def _accumulated(self, node: Node, rule: Accumulate, y: Array) -> LocalError | None:
         a, *others = (self.values(arg).real for arg in node.args)
         if rule.accumulator.unit:
-            return unit_error(a, others[0], y.real, rule)
+            return unit_error(a, others[0], y.real, rule, len(others) > 1)
         if node.op == "dot" and rule.rounding.format.fixed:
             step = self.table.steps.get(node.index, 0.0)
             return fixed_dot_error(a, others[0], y.real, rule.accumulator, step)

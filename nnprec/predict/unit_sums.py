@@ -17,7 +17,6 @@ import numpy as np
 from nnprec.numerics.arrays import Array, significant_bits
 from nnprec.numerics.float64 import product
 from nnprec.numerics.norms import peak
-from nnprec.numerics.rules import MatrixUnit
 from nnprec.precision.rules import Accumulate
 from nnprec.predict.roundings import LocalError, rounding_error
 from nnprec.predict.sums import ULP, ULP_SQUARED, by_slabs
@@ -65,14 +64,14 @@ def _term_sizes(a: Array, b: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def unit_error(a: Array, b: Array, y: Array, rule: Accumulate) -> LocalError:
-    """Of y = a b + any bias."""
+def unit_error(a: Array, b: Array, y: Array, rule: Accumulate, biased: bool) -> LocalError:
+    """Of y = a b, plus a bias if `biased`."""
     unit = rule.accumulator.unit
     assert unit
     if not a.shape[-1] or not 0 < peak(a) * peak(b) < math.inf:
         return LocalError(*np.zeros((2, *y.shape)))
     losses = _Losses(a, b, rule, unit.terms)
-    return by_slabs(b, y, lambda x: _slab_error(a, b[..., x], y[..., x], rule, unit, losses))
+    return by_slabs(b, y, lambda x: _slab_error(a, b[..., x], y[..., x], rule, losses, biased))
 
 
 def _segments(terms: int, run: int, block: int) -> Iterator[tuple[slice, bool]]:
@@ -85,8 +84,10 @@ def _segments(terms: int, run: int, block: int) -> Iterator[tuple[slice, bool]]:
 
 
 def _slab_error(
-    a: Array, b: Array, y: Array, rule: Accumulate, unit: MatrixUnit, losses: _Losses
+    a: Array, b: Array, y: Array, rule: Accumulate, losses: _Losses, biased: bool
 ) -> LocalError:
+    unit = rule.accumulator.unit
+    assert unit
     left, right = peak(a) or 1.0, peak(b) or 1.0
     a, b, scale, run = a / left, b / right, left * right, rule.accumulator.order.run
     format, (mean, variance, before) = unit.result.format, np.zeros((3, *y.shape))
@@ -132,8 +133,10 @@ def _slab_error(
         before = before + total
 
     mean, outer = mean * scale, rule.rounding.format
-    promotions = (a.shape[-1] - 1) // run
-    later = ULP_SQUARED / 12 * (2.0 ** (1 - outer.precision) * y / scale) ** 2 * promotions / 2
+    # Each promotion rounds a sum that has on average half of y's variance, and a bias all of it.
+    ulp = ULP * 2.0 ** (1 - outer.precision) * abs(y) / scale
+    roundings = (a.shape[-1] - 1) // run / 2 * (ulp > grid) + biased
+    later = roundings * ulp**2 * ULP_SQUARED / ULP**2 / 12
     if peak(y) > outer.largest:
         mean = np.where(abs(y) > outer.largest, rounding_error(y, rule.rounding).mean, mean)
     return LocalError(mean, np.sqrt(variance + later) * scale)
