@@ -11,45 +11,105 @@ Sums are known at the ends of a few segments, and between those they are taken a
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array, significant_bits
+from nnprec.numerics.arrays import Array, flat, significant_bits
 from nnprec.numerics.float64 import product
+from nnprec.numerics.jit import bits, inline, statistic
 from nnprec.numerics.norms import peak
+from nnprec.numerics.rules import MatrixUnit
 from nnprec.precision.rules import Accumulate
 from nnprec.predict.roundings import LocalError, rounding_error
 from nnprec.predict.sums import ULP, ULP_SQUARED, by_slabs
 
+_NOISE = ULP_SQUARED / ULP**2 / 12  # a rounding's variance, over its mean last place squared
 _SEGMENTS = 8
+_SHORT_RUN = 4  # blocks. Where there are several such runs, each is one segment.
 _SAMPLED, _QUANTILES = 32, 128  # rows and columns whose terms show how terms vary in size
-_PER_BINADE, _BINADES = 4, 48  # of the table of losses, on each side of a typical term
-_QUANTA = 2.0 ** (np.arange(-_BINADES * _PER_BINADE, _BINADES * _PER_BINADE + 1) / _PER_BINADE)
+# The table of losses has a row for each quantum with 2 fraction bits, from 2^-48 to 2^48.
+_SHIFT, _FIRST_ROW = 50, (1023 - 48) << 2
+_QUANTA = (np.arange(_FIRST_ROW, _FIRST_ROW + 4 * 96) << _SHIFT).view(np.float64)
 
 
-class _Losses:
-    """What a term loses to a quantum q, in tables by q. Sizes are in units of the terms' RMS."""
+class _Unit(NamedTuple):
+    """`losses` and `top` are in units of the terms' RMS, and other sizes in the product's."""
 
-    def __init__(self, a: Array, b: Array, rule: Accumulate, block: int) -> None:
-        sizes = _term_sizes(a, b)
-        self.top = ULP**2 * float(np.quantile(sizes, block / (block + 1)))  # 2^E, without c
-        fraction_bits = sum(
-            (x.format.precision if x.scaling else min(x.format.precision, significant_bits(v))) - 1
-            for x, v in zip(rule.operands, (a, b), strict=True)
-        )
-        quanta = _QUANTA[:, None]
-        dropped = np.maximum(np.log2(quanta / (ULP**2 * sizes)) + fraction_bits, 0.0)
-        # A product of two significands ends in j zeros with the chance (j + 1) / 2^(j + 2).
-        inexact = np.where(sizes < quanta, 1.0, 1 - (dropped + 2) / 2 ** (dropped + 1))
-        self.inexact = inexact.mean(1)
-        self.mean = np.where(sizes < quanta, sizes, inexact * quanta / 2).mean(1)
-        squares = np.where(sizes < quanta, sizes**2, inexact * quanta**2 / 3).mean(1)
-        self.variance = np.maximum(squares - self.mean**2, 0.0)
+    losses: Array  # by q: the chance that a block loses, and a term's loss's mean and variance
+    top: float  # a block's 2^E, without c
+    step: float  # 2^-F
+    epsilon: float  # of a block's sum
+    finest: float  # its least last place
+    grid: float  # on which every term lies
+    truncates: bool
 
-    @staticmethod
-    def row(quantum: Array) -> Array:
-        place = np.rint((np.log2(quantum) + _BINADES) * _PER_BINADE)
-        return np.asarray(np.fmin(np.fmax(place, 0), len(_QUANTA) - 1), np.intp)
+
+def _unit_for(a: Array, b: Array, rule: Accumulate, unit: MatrixUnit, scale: float) -> _Unit:
+    sizes, quanta, format = _term_sizes(a, b), _QUANTA[:, None], unit.result.format
+    fraction_bits = sum(
+        (x.format.precision if x.scaling else min(x.format.precision, significant_bits(v))) - 1
+        for x, v in zip(rule.operands, (a, b), strict=True)
+    )
+    dropped = np.maximum(np.log2(quanta / (ULP**2 * sizes)) + fraction_bits, 0.0)
+    # A product of two significands ends in j zeros with the chance (j + 1) / 2^(j + 2).
+    exact = np.where(sizes < quanta, 0.0, (dropped + 2) / 2 ** (dropped + 1))
+    mean = np.where(sizes < quanta, sizes, (1 - exact) * quanta / 2).mean(1)
+    square = np.where(sizes < quanta, sizes**2, (1 - exact) * quanta**2 / 3).mean(1)
+    nonzero = min(unit.terms, a.shape[-1]) * np.mean(a != 0) * np.mean(b != 0)  # in a block
+    # The unit's range is that of the elements, which scales have brought well inside it.
+    ranged = not any(x.scaling for x in rule.operands)
+    return _Unit(
+        losses=np.stack([1 - exact.mean(1) ** nonzero, mean, np.maximum(square - mean**2, 0.0)], 1),
+        top=ULP**2 * float(np.quantile(sizes, unit.terms / (unit.terms + 1))),
+        step=2.0**-unit.fraction_bits,
+        epsilon=2.0 ** (1 - format.precision),
+        finest=ranged * format.smallest / scale,
+        grid=ranged * math.prod(x.format.smallest for x in rule.operands) / scale,
+        truncates=unit.result.directed,
+    )
+
+
+@inline
+def _row(quantum: float, unit: _Unit) -> int:
+    nearest = (bits(quantum) + (1 << _SHIFT - 1)) >> _SHIFT
+    return min(max(nearest - _FIRST_ROW, 0), len(unit.losses) - 1)
+
+
+@statistic
+def _add_segment(state: Array, sums: tuple[Array, ...], blocks: int, unit: _Unit) -> None:
+    """`state` has each result's mean error, its variance, and the unit's running sum.
+
+    `sums` are over the segment's nonzero terms t: of t, of t^2, of their signs, and of 1.
+    """
+    within = 1 - 1 / blocks**2
+    for i in range(state.shape[1]):
+        total, squares, signs, count = sums[0][i], sums[1][i], sums[2][i], max(sums[3][i], 1.0)
+        if not squares:
+            continue
+        size, scatter = math.sqrt(squares / count), max(squares - total**2 / count, 0.0)
+        # Over the blocks, the running sum's mean as each starts and ends, and its variance.
+        start = state[2, i] + total * (blocks - 1) / (2 * blocks)
+        end, spread = start + total / blocks, (scatter / 6 + total**2 / 12) * within
+
+        quantum = max(ULP * math.sqrt(start**2 + spread), unit.top * size) * unit.step
+        row = _row(quantum / size, unit)
+        mean, variance = -signs * size * unit.losses[row, 1], squares * unit.losses[row, 2]
+
+        # A block's sum has digits to lose only if one of its terms has.
+        ulp = max(ULP * unit.epsilon * math.sqrt(end**2 + spread), unit.finest)
+        rounded = blocks * unit.losses[_row(ulp / size, unit), 0] if ulp > unit.grid else 0.0
+        if unit.truncates:
+            half = rounded * ULP * unit.epsilon / 2 * (1 - quantum / max(ulp, quantum))
+            mean -= half * end
+            variance += rounded * _NOISE * ulp**2 + half**2 * scatter / 12 * within
+        elif scatter / blocks + (total / blocks) ** 2 < ulp**2 / 4:  # the sum stops growing
+            mean -= total
+        else:
+            variance += rounded * _NOISE * ulp**2
+        state[0, i] += mean
+        state[1, i] += variance
+        state[2, i] += total
 
 
 def _term_sizes(a: Array, b: Array) -> Array:
@@ -66,77 +126,40 @@ def _term_sizes(a: Array, b: Array) -> Array:
 @np.errstate(all="ignore")
 def unit_error(a: Array, b: Array, y: Array, rule: Accumulate, biased: bool) -> LocalError:
     """Of y = a b, plus a bias if `biased`."""
-    unit = rule.accumulator.unit
-    assert unit
-    if not a.shape[-1] or not 0 < peak(a) * peak(b) < math.inf:
+    matrix_unit, run, outer = rule.accumulator.unit, rule.accumulator.order.run, rule.rounding
+    assert matrix_unit
+    terms, block, left, right = a.shape[-1], matrix_unit.terms, peak(a), peak(b)
+    scale = left * right  # in which no square overflows
+    if not terms or not 0 < scale < math.inf:
         return LocalError(*np.zeros((2, *y.shape)))
-    losses = _Losses(a, b, rule, unit.terms)
-    return by_slabs(b, y, lambda x: _slab_error(a, b[..., x], y[..., x], rule, losses, biased))
+    unit, a = _unit_for(a, b, rule, matrix_unit, scale), a / left
+
+    def slab(columns: slice) -> LocalError:
+        shape = y[..., columns].shape
+        state = np.zeros((3, math.prod(shape)))
+        for part, opens in _segments(terms, run, block):
+            x, w = a[..., part], b[..., part, columns] / right
+            count = (x != 0).mean(-1)[..., None] * (w != 0).sum(-2)[..., None, :]
+            sums = product(x, w), product(x * x, w * w), product(np.sign(x), np.sign(w)), count
+            each = (v if v.shape == shape else np.broadcast_to(v, shape) for v in sums)
+            state[2] *= not opens
+            _add_segment(state, tuple(map(flat, each)), math.ceil(x.shape[-1] / block), unit)
+        return LocalError(state[0].reshape(shape) * scale, np.sqrt(state[1]).reshape(shape) * scale)
+
+    mean, std = by_slabs(b, y, slab)
+    # Each promotion rounds a sum that has on average half of y's variance, and a bias all of it.
+    ulp = ULP * 2.0 ** (1 - outer.format.precision) * abs(y)
+    roundings = (terms - 1) // run / 2 * (ulp > unit.grid * scale) + biased
+    if peak(y) > outer.format.largest:
+        mean = np.where(abs(y) > outer.format.largest, rounding_error(y, outer).mean, mean)
+    return LocalError(mean, np.hypot(std, np.sqrt(roundings * _NOISE) * ulp))
 
 
 def _segments(terms: int, run: int, block: int) -> Iterator[tuple[slice, bool]]:
     """Each is whole blocks of one run. The flag says that it opens the run."""
-    length = math.ceil(terms / _SEGMENTS / block) * block
+    fewest = _SHORT_RUN if terms > run else 1
+    length = max(math.ceil(terms / _SEGMENTS / block), fewest) * block
     for start in range(0, terms, run):
         stop = min(start + run, terms)
         for first in range(start, stop, length):
             yield slice(first, min(first + length, stop)), first == start
-
-
-def _slab_error(
-    a: Array, b: Array, y: Array, rule: Accumulate, losses: _Losses, biased: bool
-) -> LocalError:
-    unit = rule.accumulator.unit
-    assert unit
-    left, right = peak(a) or 1.0, peak(b) or 1.0
-    a, b, scale, run = a / left, b / right, left * right, rule.accumulator.order.run
-    format, (mean, variance, before) = unit.result.format, np.zeros((3, *y.shape))
-    epsilon = 2.0 ** (1 - format.precision)
-    # The unit's range is that of the elements, which scales have brought well inside it.
-    ranged = not any(x.scaling for x in rule.operands)
-    finest = ranged * format.smallest / scale
-    grid = ranged * math.prod(x.format.smallest for x in rule.operands) / scale  # of every term
-    for part, opens in _segments(a.shape[-1], run, unit.terms):
-        x, w, before = a[..., part], b[..., part, :], before * (not opens)
-        total, squares, signs = (
-            product(x, w),
-            product(x * x, w * w),
-            product(np.sign(x), np.sign(w)),
-        )
-        count = np.maximum((x != 0).mean(-1)[..., None] * (w != 0).sum(-2)[..., None, :], 1.0)
-        size, blocks = np.sqrt(squares / count), math.ceil(x.shape[-1] / unit.terms)
-        scatter = np.maximum(squares - total**2 / count, 0.0)
-        # Over the blocks, the running sum's mean as each starts and ends, and its variance.
-        start, end = (before + total * (blocks + side) / (2 * blocks) for side in (-1, 1))
-        spread = (scatter / 6 + total**2 / 12) * (1 - blocks**-2.0)
-
-        quantum = np.maximum(ULP * np.sqrt(start**2 + spread), losses.top * size)
-        quantum *= 2.0**-unit.fraction_bits
-        row = losses.row(quantum / size)
-        mean -= signs * size * losses.mean[row]
-        variance += squares * losses.variance[row]
-
-        # A block's sum has digits to lose only if one of its terms has.
-        level = np.sqrt(end**2 + spread)
-        ulp = np.maximum(ULP * epsilon * level, finest)
-        exact = (1 - losses.inexact[losses.row(ulp / size)]) ** (count / blocks)
-        rounded = blocks * (1 - exact) * (squares > 0) * (ulp > grid)
-        noise = rounded * ulp**2 * ULP_SQUARED / ULP**2 / 12
-        if unit.result.directed:
-            half = rounded * ULP * epsilon / 2 * np.fmax(1 - quantum / ulp, 0.0)
-            mean -= half * end
-            variance += noise + half**2 * scatter / 12 * (1 - blocks**-2.0)
-        else:  # once a block's terms are under half a last place, the sum stops growing
-            stalls = np.sqrt(scatter / blocks + (total / blocks) ** 2) < ulp / 2
-            mean -= np.where(stalls, total, 0.0)
-            variance += np.where(stalls, 0.0, noise)
-        before = before + total
-
-    mean, outer = mean * scale, rule.rounding.format
-    # Each promotion rounds a sum that has on average half of y's variance, and a bias all of it.
-    ulp = ULP * 2.0 ** (1 - outer.precision) * abs(y) / scale
-    roundings = (a.shape[-1] - 1) // run / 2 * (ulp > grid) + biased
-    later = roundings * ulp**2 * ULP_SQUARED / ULP**2 / 12
-    if peak(y) > outer.largest:
-        mean = np.where(abs(y) > outer.largest, rounding_error(y, rule.rounding).mean, mean)
-    return LocalError(mean, np.sqrt(variance + later) * scale)
