@@ -46,7 +46,7 @@ def mx(info, up=False):
 
 def fp8(x, peak, weights):
     scale = float32(peak / 448)
-    return by_gfloat(x / scale, "float8_e4m3fn", saturate=True) * scale
+    return by_gfloat(float32(x / scale), "float8_e4m3fn", saturate=True) * scale
 
 
 def fp8_groups(weight_rows, terms):
