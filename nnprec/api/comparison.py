@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import Unpack
 
+from nnprec.api.ladders import ladder_for
 from nnprec.api.options import ModelSource, Options, several
 from nnprec.api.task import Task
 from nnprec.api.varied import VariedRequest
 from nnprec.config.settings import Settings
 from nnprec.config.vary import Vary, parse_vary
 from nnprec.diagnose.harm import is_costly
-from nnprec.frontends.recipes import is_idle
 from nnprec.questions.budget.gate import Budget, cheapest
 from nnprec.report.comparison import Comparison, Remedied
 from nnprec.results import Run, Violation
-
-LADDER = ("float64", "float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
 
 
 def compare(
@@ -34,13 +32,11 @@ def compare(
     task = Task.load(model, options, budget=budget)
     if gate := task.budget(min_digits):
         task.refuse_unfit_for_verdict()
-    # float64 needs a double-double reference, which is slow on a model of real size.
-    ladder = [
-        x for x in LADDER[bool(task.job.config.imported) :] if not is_idle(x, task.job.model.graph)
-    ]
-    precisions = task.job.precisions(ladder)
-    if len(precisions) == 1 and not task.dtype_given:  # the file's dtype is one candidate
-        precisions = precisions[0].in_dtypes([*ladder, precisions[0].dtype])
+    precisions = task.job.precisions(())
+    if len(precisions) <= 1 and not task.dtype_given:  # the file's dtype is one candidate
+        ladder = ladder_for(task)
+        own = precisions[0].in_dtypes([*ladder, precisions[0].dtype]) if precisions else None
+        precisions = own or task.job.precisions(ladder)
     report = task.analyze(precisions)
     misses = [miss for run in report.runs for miss in gate.violations(report, run)] if gate else []
     best = cheapest(report.runs, misses) if gate else None

@@ -1,6 +1,8 @@
 """`nnprec.plan`."""
 
+import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, Unpack
 
 from nnprec.api.options import File, ModelSource, Options, output_path, paths, several
@@ -8,7 +10,7 @@ from nnprec.api.task import Task
 from nnprec.config.settings import Settings
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
-from nnprec.frontends.recipes import PLAN_MARK
+from nnprec.frontends.recipes import PLAN_MARK, is_idle
 from nnprec.precision.keys import DECLARED, Precision
 from nnprec.questions.plan.file import precision_yaml
 from nnprec.questions.plan.fixed.request import FIXED, WordRequest
@@ -16,6 +18,8 @@ from nnprec.report.document import visible
 from nnprec.report.planning import Planning
 
 PLAN_DTYPES = ("float16", "float32")
+# These recipes all store the other values in float16, so that they mix with no further rounding.
+BITS_DTYPES = ("float32", "float16", "q8_0", "q4_0", "w4a16")
 EXPORT_DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -24,6 +28,7 @@ def plan(
     *,
     min_digits: float | None = None,
     budget: Settings | None = None,
+    max_bits: float | None = None,
     word_lengths: str | int | Sequence[int] | None = None,
     out: File | Sequence[File] | None = None,
     export: File | None = None,
@@ -31,9 +36,12 @@ def plan(
 ) -> Planning:
     """The mix of dtypes with the fewest bytes that meets the budget. `.plan` is None if none.
 
+    With `max_bits`, it is the most accurate mix with at most so many bits a weight on average.
     With `dtype="fixed"` it chooses fixed-point formats, among the `word_lengths` if any are given.
     """
     fixed = _is_fixed(options.get("dtype"))
+    if max_bits is not None:
+        max_bits = _checked_bits(max_bits, fixed)
     outs = [output_path(path, "--out", ".yaml", ".yml", ".json") for path in paths(out, "--out")]
     for_hls = [path for path in outs if path and path.suffix.lower() == ".json"]
     export = output_path(export, "--export", ".onnx")
@@ -49,8 +57,10 @@ def plan(
         hint = "--out FILE.json writes settings for hls4ml"
         raise UserError("ONNX has no fixed-point types", place="--export", hint=hint)
     task = Task.load(model, options, writes=[*outs, export], budget=budget)
-    if not (gate := task.budget(min_digits)):
-        raise UserError("there is no budget to plan for", hint="give --min-digits or --budget")
+    gate = task.budget(min_digits)
+    if not gate and max_bits is None:
+        hint = "give --min-digits, --budget or --max-bits"
+        raise UserError("there is no budget to plan for", hint=hint)
     task.refuse_unfit_for_verdict()
     from nnprec.questions.plan.fixed.hls4ml import hls_config, require_hls4ml  # loads numba
 
@@ -62,18 +72,19 @@ def plan(
         if for_hls:
             require_hls4ml(graph, candidates.keys)
     else:
-        candidates = _candidates(task, export is not None)
+        candidates = _candidates(task, _defaults(task, max_bits, export), export is not None)
     from nnprec.questions.plan.plan import find_plan
 
     with task.setup() as setup:
-        found = find_plan(task.job.model, candidates, gate, setup)
+        found = find_plan(task.job.model, candidates, gate, setup, max_bits)
     if found.plan and export is not None and task.job.onnx:
         from nnprec.frontends.onnx.export import export_mixed
 
         clamp = found.precision.keys.get("clamp_constants", False)
         dtypes = {name: str(dtype) for name, dtype in found.plan.layers.items()}
         export_mixed(task.job.onnx, dtypes, export, task.job.files, clamp_constants=clamp)
-    comment = visible(f"{PLAN_MARK}, for {', '.join(gate.terms())}.")
+    terms = gate.terms() if max_bits is None else [f"max_bits {max_bits:g}", *gate.terms()]
+    comment = visible(f"{PLAN_MARK}, for {', '.join(terms)}.")
     for path in filter(None, outs):
         if found.plan and path in for_hls:
             write_atomically(path, hls_config(graph, found.precision, found.plan.accumulators))
@@ -84,8 +95,9 @@ def plan(
         "violations": found.violations,
         "precision": found.precision,
         "fixed_point": fixed,
+        "max_bits": max_bits,
     }
-    return task.finish(Planning(**vars(found.report), **extras, budget=gate.terms()))
+    return task.finish(Planning(**vars(found.report), **extras, budget=terms))
 
 
 def _is_fixed(dtypes: object) -> bool:
@@ -96,11 +108,31 @@ def _is_fixed(dtypes: object) -> bool:
     return FIXED in names
 
 
-def _candidates(task: Task, exporting: bool) -> list[Precision]:
+def _checked_bits(given: object, fixed: bool) -> float:
+    if isinstance(given, bool) or not isinstance(given, Real) or not 0 < float(given) < math.inf:
+        raise UserError(f"must be a finite number above 0, not {given}", place="--max-bits")
+    if fixed:
+        hint = "list formats, as in --dtype q4.4,q4.12, or give --dtype fixed a budget"
+        raise UserError("`fixed` finds the fewest bits by itself", place="--max-bits", hint=hint)
+    return float(given)
+
+
+def _defaults(task: Task, max_bits: float | None, export: object) -> Sequence[str]:
+    if max_bits is None:
+        return PLAN_DTYPES
+    from nnprec.questions.plan.counts import has_parameters
+
+    graph = task.job.model.graph
+    if not has_parameters(graph):
+        raise UserError("the model has no weights", place="--max-bits")
+    return PLAN_DTYPES if export else [x for x in BITS_DTYPES if not is_idle(x, graph)]
+
+
+def _candidates(task: Task, defaults: Sequence[str], exporting: bool) -> list[Precision]:
     """A plan takes the place of the file's layer rules, and of its dtype if it has only one."""
-    precisions = task.job.precisions(PLAN_DTYPES)
+    precisions = task.job.precisions(defaults)
     if len(precisions) == 1 and not task.dtype_given:
-        precisions = precisions[0].in_dtypes([precisions[0].dtype, *PLAN_DTYPES])
+        precisions = precisions[0].in_dtypes([precisions[0].dtype, *defaults])
     task.refuse_exact(precisions, "plan")
     if "storage" in precisions[0].keys or any(p.dtype == DECLARED for p in precisions):
         raise UserError(

@@ -27,8 +27,8 @@ def compare(
 ) -> None:
     """Which dtype can I afford?
 
-    Without --dtype it tries the usual ones, from the widest down. With a budget, from the file,
-    --min-digits or --budget, it names the cheapest that meets it.
+    Without --dtype it tries those that suit the model, from the widest down. With a budget, from
+    the file, --min-digits or --budget, it names the cheapest that meets it.
 
     With --vary, as in --vary input.noise.std=0.01,0.1, it tries each value in the dtypes that
     analyze would use, and names the values that meet the budget.

@@ -19,6 +19,10 @@ def plan(
     everything: Everything = False,
     min_digits: MinDigits = None,
     budget: Budget = None,
+    max_bits: Annotated[
+        float | None,
+        Option(metavar="B", help="Find the most accurate mix with at most B bits a weight."),
+    ] = None,
     word_lengths: Annotated[
         str | None, Option(metavar="8,16,32", help="With --dtype fixed: use only these.")
     ] = None,
@@ -33,14 +37,16 @@ def plan(
 ) -> None:
     """What is the cheapest mix of dtypes that meets the budget?
 
-    --dtype lists the candidates; float16 and float32 by default. --dtype fixed chooses each
-    layer's word length and binary point. The exit status is 1 if no mix meets the budget.
+    --dtype lists the candidates; float16 and float32 by default, and with --max-bits also q8_0,
+    q4_0 and w4a16. --dtype fixed chooses each layer's word length and binary point. The exit
+    status is 1 if no mix meets the budget.
     """
     with progress() as update:
         report = nnprec.plan(
             model,
             min_digits=min_digits,
             budget=budget,
+            max_bits=max_bits,
             word_lengths=word_lengths,
             out=out,
             export=export,

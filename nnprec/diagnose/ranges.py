@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from nnprec.diagnose.fixed_formats import fixed_format, is_bounded
 from nnprec.diagnose.hazards import Hazard, is_stored_constant
 from nnprec.graph.movement import origin
-from nnprec.graph.nodes import Node
-from nnprec.measure.measurement import Measurement
+from nnprec.graph.nodes import Node, Role
+from nnprec.measure.measurement import Measurement, measure
 from nnprec.numerics.formats import Format
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Quantize, Round
@@ -25,6 +25,14 @@ def peak_at(reference: ReferenceModel, peaks: Mapping[int, float], node: Node) -
     while source.op == "cast":
         source = origin(reference.graph, source.args[0])
     return reference.constant_peak(source.index) if source.op == "constant" else 0.0
+
+
+def largest_stored(reference: ReferenceModel) -> float:
+    """Of the inputs, parameters and layers' results, masks aside. It takes a pass."""
+    found = measure(reference, [], "Finding ranges")
+    casts = (node for node in reference.program.nodes if node.role not in (None, Role.CONSTANT))
+    sizes = (peak_at(reference, found.peaks, x) for x in casts if x.index not in found.masked)
+    return max(sizes, default=0.0)
 
 
 def range_hazards(reference: ReferenceModel, table: Table, found: Measurement) -> list[Hazard]:

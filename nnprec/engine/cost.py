@@ -1,7 +1,7 @@
 """The bytes that a precision needs: the parameters, and one sample's layer results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nnprec.engine.program import Program
 from nnprec.graph.movement import MOVEMENT
@@ -19,23 +19,26 @@ def layer_bytes(program: Program, keys: Sequence[Resolved], results: bool = True
     own = keys_by_node(graph, keys)
     bits = [0.0] * len(graph.layers)
     counted: set[tuple[int, str]] = set()
-    for node in program.nodes:
-        if node.op != "cast":
-            continue
-        format = cast_format(node, own[node.index])
-        if node.index in program.results:
-            size = node.size / (1 if node.constant else graph.rows)
-            bits[node.layer] += size * format.bits * results
-        elif node.role in (Role.PARAMETER, Role.WEIGHTS):
-            for leaf in _leaves(graph, node.args[0]):
-                if (leaf.index, format.name) not in counted:
-                    counted.add((leaf.index, format.name))
-                    bits[node.layer] += leaf.size * _bits_a_value(node, format)
+    for node in (graph.nodes[index] for index in sorted(program.results) if results):
+        size = node.size / (1 if node.constant else graph.rows)
+        bits[node.layer] += size * cast_format(node, own[node.index]).bits
+    for cast, leaf in stored_tensors(program):
+        format = cast_format(cast, own[cast.index])
+        if (leaf.index, format.name) not in counted:
+            counted.add((leaf.index, format.name))
+            bits[cast.layer] += leaf.size * _bits_a_value(cast, format)
     return [count / 8 for count in bits]
 
 
 def total_bytes(program: Program, keys: Sequence[Resolved], results: bool = True) -> int:
     return math.ceil(round(sum(layer_bytes(program, keys, results)), 3))
+
+
+def stored_tensors(program: Program) -> Iterator[tuple[Node, Node]]:
+    """Each cast that loads a parameter, with the constant that it loads."""
+    for node in program.nodes:
+        if node.role in (Role.PARAMETER, Role.WEIGHTS):
+            yield from ((node, leaf) for leaf in _leaves(program.graph, node.args[0]))
 
 
 def _leaves(graph: Graph, index: int) -> list[Node]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.formats import FLOAT32
-from nnprec.numerics.jit import inline, kernel
+from nnprec.numerics.jit import bits, from_bits, inline, kernel
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaled import E8M0, ScaledFormat
@@ -47,7 +47,6 @@ def group_scales(
 ) -> Scales:
     """With a zero point, each group spans from `low` <= 0 to `peak` >= 0."""
     span = to_float32(peak - low) if format.zero_point else peak
-    span = span if format.signed_scale else np.abs(span)
     wanted = to_float32(span / format.reach)
     if format.scale == E8M0:
         scale = _power_of_two(format, span, wanted)
@@ -98,15 +97,15 @@ def as_matrices(values: Array) -> Array:
     return stack.reshape(math.prod(values.shape[:-2]), *values.shape[-2:])
 
 
-def group_peaks(values: Array, tile: Tile) -> Array:
-    """Each group's first value of the largest magnitude, with its sign, or else its NaN."""
+def group_peaks(values: Array, tile: Tile, signed: bool = False) -> Array:
+    """Each group's largest magnitude, or its NaN. `signed` gives the first value that has it."""
     if is_transposed(values):
-        return group_peaks(values.mT, tile[::-1]).mT
+        return group_peaks(values.mT, tile[::-1], signed).mT
     stack = as_matrices(values)
     counts = [-(-length // size) for length, size in zip(stack.shape[1:], tile, strict=True)]
     peaks = np.zeros((len(stack), *counts))
-    _peaks_into(peaks, stack, *tile)
-    return peaks.reshape(*values.shape[:-2], *counts)
+    _peaks_into(peaks, stack, *tile, signed)
+    return (peaks if signed else np.abs(peaks)).reshape(*values.shape[:-2], *counts)
 
 
 @inline
@@ -115,7 +114,7 @@ def _larger(peak: float, value: float) -> float:
 
 
 @kernel
-def _peaks_into(peaks: Array, stack: Array, height: int, width: int) -> None:
+def _peaks_into(peaks: Array, stack: Array, height: int, width: int, signed: bool) -> None:
     for matrix in range(stack.shape[0]):
         for i in range(stack.shape[1]):
             row, found = stack[matrix, i], peaks[matrix, i // height]
@@ -124,7 +123,12 @@ def _peaks_into(peaks: Array, stack: Array, height: int, width: int) -> None:
                     found[j] = _larger(found[j], row[j])
                 continue
             for group in range(len(found)):
-                peak, part = found[group], row[group * width : (group + 1) * width]
-                for j in range(len(part)):
-                    peak = _larger(peak, part[j])
-                found[group] = peak
+                part, most = row[group * width : (group + 1) * width], 0
+                for j in range(len(part)):  # as integers, which run on vectors and rank NaN first
+                    most = max(most, bits(abs(np.float64(part[j]))))
+                peak = from_bits(most)
+                for j in range(len(part) * signed):
+                    if abs(part[j]) == peak:
+                        peak = part[j]
+                        break
+                found[group] = _larger(found[group], peak)

@@ -47,10 +47,13 @@ class Quantize:
         outer = self.scale
         if format.tensor_scale and outer is None:
             outer = outer_scale(format, _of_tensor(cast, np.abs(value)))
-        parts = (np.maximum(value, 0), np.minimum(value, 0)) if format.zero_point else (value,)
-        peak, low, *_ = *(group_peaks(x, tile) for x in parts), np.zeros(())
-        if format.group == TENSOR:
-            peak, low = _of_tensor(cast, np.abs(peak)), -_of_tensor(cast, -low)
+
+        def peaks(part: Array) -> Array:
+            found = group_peaks(part, tile, format.signed_scale)
+            return _of_tensor(cast, found) if format.group == TENSOR else found
+
+        peak = peaks(np.maximum(value, 0) if format.zero_point else value)
+        low = -peaks(np.minimum(value, 0)) if format.zero_point else np.zeros(())
         return group_scales(format, tile, peak, low, 1.0 if outer is None else outer)
 
     def scales(self, cast: Node, value: Array) -> Array:

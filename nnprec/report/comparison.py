@@ -103,7 +103,10 @@ class Comparison(Analysis):
         if is_absolute(self.budget):
             kept = f"is off by up to {largest_error(run)}, and {kept}"
         figures = vector_figures(run)
-        return f"{figures and f'has {figures}, and '}{kept} in {size(run.bytes)}"
+        cost = size(run.bytes)
+        if figures and size(run.weight_bytes) != cost:  # the table then leads with the weights
+            cost = f"{size(run.weight_bytes)} of weights ({cost} with one sample's results)"
+        return f"{figures and f'has {figures}, and '}{kept} in {cost}"
 
     def _root_causes(self) -> list[Notice]:
         """Dtypes with the same root cause share a notice, which has only the first's remedy."""

@@ -7,13 +7,23 @@ from dataclasses import dataclass, replace
 
 from pydantic.json_schema import SkipJsonSchema
 
+from nnprec.diagnose.harm import is_usable
 from nnprec.errors import listed
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import Precision
 from nnprec.questions.plan.results import Plan, WideLayer
 from nnprec.report.analysis import Analysis
 from nnprec.report.answer import answer
-from nnprec.report.document import Answer, Cell, Column, Document, Heading, Paragraph, TableBlock
+from nnprec.report.document import (
+    Answer,
+    Cell,
+    Column,
+    Document,
+    Heading,
+    Paragraph,
+    TableBlock,
+    Tone,
+)
 from nnprec.report.findings import fold, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitSuite
@@ -34,6 +44,7 @@ class Planning(Analysis):
     violations: list[Violation]
     precision: SkipJsonSchema[Precision]  # the rules that `out` writes, for use as `precision=`
     fixed_point: bool = False  # formats were chosen, rather than dtypes
+    max_bits: float | None = None  # the plan is then the most accurate within them
 
     def document(self, everything: bool = False) -> Document:
         (run,), plan = self.runs, self.plan
@@ -44,6 +55,9 @@ class Planning(Analysis):
             what = "fixed-point plan" if self.fixed_point else "mix of these dtypes"
             verdict = Answer(f"No {what} meets {listed(self.budget)}.", "bad")
             best = Paragraph(f"The best that was reached: {answer(self, run).text}")
+            if any(miss.rule == "max_bits" for miss in self.violations):
+                kept = Paragraph(f"That mix keeps {figure(run.output.digits)} digits.")
+                return [verdict, missed[0], kept, *self.closing(everything, False)]
             return [verdict, best, *missed, *notices, *self.closing(everything, False)]
         if self.fixed_point:
             formats, abridged = format_table(run, plan, everything)
@@ -51,7 +65,11 @@ class Planning(Analysis):
             proof = Paragraph(self._proof(plan))
             closing = self.closing(everything, abridged)
             return [verdict, proof, Heading("Formats"), formats, *notices, *closing]
-        document: Document = [Answer(_verdict(run, plan), "good"), Paragraph(self._proof(plan))]
+        found = _verdict(run, plan) if self.max_bits is None else _bits_verdict(run, plan)
+        tone: Tone = (
+            "good" if all(map(is_usable, run.outputs)) or self.max_bits is None else "plain"
+        )
+        document: Document = [Answer(found, tone), Paragraph(self._proof(plan))]
         abridged = not everything and len(plan.wide) > _ROWS
         if plan.wide:
             document += [Heading("Kept wide"), _table(run, plan, abridged)]
@@ -88,6 +106,19 @@ def _verdict(run: Run, plan: Plan) -> str:
     return (
         f"{start}: {percent(abs(saving))} {'less' if saving >= 0 else 'more'} than "
         f"{plan.uniform.dtype} ({size(plan.uniform.bytes)}), the cheapest single dtype that passes."
+    )
+
+
+def _bits_verdict(run: Run, plan: Plan) -> str:
+    bits = f"{plan.bits_per_weight:.2f} bits a weight ({size(run.weight_bytes)})"
+    kept = f"{figure(run.output.digits)} digits with {bits}"
+    if len({*map(str, plan.layers.values())}) == 1:
+        return f"{run.dtype} in every layer is the most accurate plan found: it keeps {kept}."
+    start = f"A plan with {_mix(plan)} keeps {kept}."
+    if (single := plan.uniform) is None:
+        return f"{start} No single dtype passed."
+    return (
+        f"{start} The best single dtype that fits, {single.dtype}, keeps {figure(single.digits)}."
     )
 
 

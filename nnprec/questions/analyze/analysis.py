@@ -22,6 +22,7 @@ from nnprec.precision.caveats import caveats
 from nnprec.precision.input_error import is_noisy
 from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.rules import Quantize
+from nnprec.precision.scope import left_wide
 from nnprec.precision.table import resolve_layers
 from nnprec.predict.fan_in import fan_in_rule
 from nnprec.predict.prediction import predict
@@ -111,6 +112,7 @@ class CheckedMeasurement:
             assumptions=[
                 *model.assumptions,
                 *[calibration_note(model)] * static,
+                *left_wide(model.graph, [each.table.layers for each in self.simulations]),
                 *caveats(each.table for each in self.simulations),
             ],
             shortcuts=self.reference.shortcuts.phrases(),

@@ -4,12 +4,17 @@ import numpy as np
 
 from nnprec.engine.cost import layer_bytes
 from nnprec.engine.program import Program
+from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import resolve
 
 
 def parameter_counts(program: Program) -> list[int]:
     return [round(count) for count in _bytes(program, "q8.0", results=False)]
+
+
+def has_parameters(graph: Graph) -> bool:
+    return any(parameter_counts(Program(graph)))
 
 
 def value_counts(program: Program) -> tuple[Array, Array]:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnprec.graph.products import heads
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision
+from nnprec.precision.table import Table
 from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
 from nnprec.questions.plan.headroom import with_headroom
@@ -23,17 +25,28 @@ _WORTH_TRYING = 0.985  # of the best plan's bytes
 _WORTH_MORE_RUNS = 0.9
 
 
+def own_keys(precision: Precision) -> Keys:
+    """Those that a layer rule must repeat, since its dtype replaces the shared formats."""
+    return {k: v for k, v in precision.keys.items() if k == "dtype" or k in FORMAT_KEYS}
+
+
 class DtypeSearch(Search):
     def __init__(
-        self, reference: ReferenceModel, candidates: Sequence[Precision], budget: Budget
+        self,
+        reference: ReferenceModel,
+        candidates: Sequence[Precision],
+        budget: Budget,
+        units: Sequence[int] = (),
     ) -> None:
         self.tables = tables = reference.calibration.tables(candidates)
         self._globs = GlobWriter(reference.graph.modules)
-        self.units = units_of(reference.graph)  # a choice, and the prices, are by unit
+        self.units = units or units_of(reference.graph)  # a choice, and the prices, are by unit
+        self._heads = {dot.layer for dot in heads(reference.graph)}
         goals = goals_of(reference, budget, tables)
         prices = price(reference, tables, goals, planned_on(reference)).by_unit(self.units)
         coarse = any(format.is_coarse for table in tables for format in table.formats)
         super().__init__(reference, budget, prices, coarse)
+        self.sizes = prices.bytes  # what the plan spends
 
     @property
     def uniform(self) -> Attempt | None:
@@ -85,11 +98,26 @@ class DtypeSearch(Search):
         usual, *others = (dtype for dtype, _ in Counter(choice).most_common())
         rules: dict[str, Keys] = {}
         for dtype in others:
-            keys = self.tables[dtype].precision.keys
-            own = {k: v for k, v in keys.items() if k == "dtype" or k in FORMAT_KEYS}
+            own = own_keys(self.tables[dtype].precision)
             chosen = [name for name, pick in zip(names, choice, strict=True) if pick == dtype]
             rules |= dict.fromkeys(self._globs.cover(chosen), own)
+        for head in self._heads:  # any rule narrows a head, and the commonest dtype does not
+            table = self.tables[choice[head]]
+            if choice[head] != usual and self._spares_head(table, head):
+                rules[names[head]] = {"dtype": table.layers[head].storage.name}
+            elif choice[head] == usual and table.layers[head].scaled:
+                rules[names[head]] = own_keys(table.precision)
         return Precision(self.tables[usual].precision.keys, rules)
+
+    def dtype_of(self, layer: int, choice: Choice) -> str:
+        table = self.tables[choice[self.units[layer]]]
+        wide = self._spares_head(table, layer) and len(set(choice)) > 1
+        return table.layers[layer].storage.name if wide else table.precision.dtype
+
+    def _spares_head(self, table: Table, layer: int) -> bool:
+        return layer in self._heads and bool(table.layers[0].scaled) > bool(
+            table.layers[layer].scaled
+        )
 
     def _simulate(self, choice: Choice) -> Attempt:
         attempt = super()._simulate(choice)

@@ -13,6 +13,7 @@ from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup
 from nnprec.questions.analyze.summary import kept_digits
 from nnprec.questions.budget.gate import Budget
+from nnprec.questions.plan.bits_search import BitsSearch
 from nnprec.questions.plan.counts import parameter_counts
 from nnprec.questions.plan.dtype_search import DtypeSearch
 from nnprec.questions.plan.fixed.accumulators import accumulators
@@ -34,7 +35,11 @@ class Outcome:
 
 @blas.single_threaded()
 def find_plan(
-    model: Model, candidates: Sequence[Precision] | WordRequest, budget: Budget, setup: Setup
+    model: Model,
+    candidates: Sequence[Precision] | WordRequest,
+    budget: Budget,
+    setup: Setup,
+    max_bits: float | None = None,
 ) -> Outcome:
     precisions = [candidates.typical] if isinstance(candidates, WordRequest) else candidates
     reference = setup.reference(model, precisions)
@@ -42,6 +47,8 @@ def find_plan(
         search: DtypeSearch | WordSearch
         if isinstance(candidates, WordRequest):
             search = WordSearch(reference, candidates, budget)
+        elif max_bits is not None:
+            search = BitsSearch(reference, candidates, budget, max_bits)
         else:
             search = DtypeSearch(reference, candidates, budget)
         attempt = search.run()
@@ -59,9 +66,11 @@ def find_plan(
 def _plan(search: DtypeSearch | WordSearch, attempt: Attempt) -> Plan:
     reference, uniform = search.reference, search.uniform
     names, samples = list(reference.graph.modules), reference.model.samples.count
+    counts = parameter_counts(reference.program)
     plan = Plan(
         layers={},
-        parameters=dict(zip(names, parameter_counts(reference.program), strict=True)),
+        parameters=dict(zip(names, counts, strict=True)),
+        bits_per_weight=8 * attempt.run.weight_bytes / sum(counts) if any(counts) else None,
         simulations=search.simulations,
         unseen_samples=max(samples - planned_on(reference) * reference.graph.rows, 0),
         uniform=_uniform(uniform.run) if uniform else None,
@@ -77,7 +86,7 @@ def _plan(search: DtypeSearch | WordSearch, attempt: Attempt) -> Plan:
             accumulators={names[layer]: each for layer, each in found.items()},
             margin=search.margin(attempt),
         )
-    dtypes = [search.tables[attempt.choice[unit]].precision.dtype for unit in search.units]
+    dtypes = [search.dtype_of(layer, attempt.choice) for layer in range(len(names))]
     last = dict(zip(search.units, names, strict=True))  # it names the unit
     wide = filter(None, (_wide(search, attempt, unit, name) for unit, name in last.items()))
     return replace(
@@ -99,7 +108,7 @@ def _uniform(run: Run) -> Uniform:
 def _wide(search: DtypeSearch, attempt: Attempt, layer: int, called: str) -> WideLayer | None:
     """Why the layer does not take the next cheaper dtype."""
     prices, choice = search.prices, attempt.choice
-    costs, own = prices.bytes[layer], choice[layer]
+    costs, own = search.sizes[layer], choice[layer]
     cheaper = [dtype for dtype, cost in enumerate(costs) if cost < costs[own]]
     if not cheaper:
         return None

@@ -63,6 +63,15 @@ class Prices:
         own = self.variances[np.arange(len(picks)), picks].sum(0)
         return np.asarray(own + prices[rounded, readers[rounded]].sum(0))
 
+    @property
+    def budgeted(self) -> Array:
+        """The variance that each goal's digits allow."""
+        return np.array([100.0**-goal.digits for goal in self.goals])
+
+    def load(self, choice: Choice) -> float:
+        """The variance at the goal that fares worst, as a part of what that allows."""
+        return float((self.variance(choice) / self.budgeted).max())
+
     @cached_property
     def _read_arrays(self) -> tuple[Array, Array]:
         prices = np.reshape([*self.reads.values()], (len(self.reads), *self.variances.shape[1:]))

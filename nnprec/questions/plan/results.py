@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Uniform:
-    """The cheapest single dtype that passed."""
+    """The cheapest single dtype that passed or, under `max_bits`, the most accurate."""
 
     dtype: str
     bytes: int
@@ -44,6 +44,7 @@ class Margin:
 class Plan:
     layers: dict[str, str | dict[str, str]]  # a dtype or, in a fixed-point plan, keys
     parameters: dict[str, int] = field(default_factory=dict)  # how many each layer has
+    bits_per_weight: float | None = None  # on average, with scales and zero points
     simulations: int
     unseen_samples: int  # that confirmed the plan and took no part in pricing it
     uniform: Uniform | None

@@ -57,7 +57,7 @@ class Search(ABC):
         self, reference: ReferenceModel, budget: Budget, prices: Prices, coarse: bool
     ) -> None:
         self.reference, self.budget, self.prices = reference, budget, prices
-        self._budgeted = np.array([100.0**-goal.digits for goal in prices.goals])
+        self._budgeted = prices.budgeted
         # How far a price may be off, in digits: more with few samples, and in coarse formats.
         self._doubt = _HOPE[0] + 0.3 / math.sqrt(reference.model.evaluations) + 0.05 * coarse
         self.attempts: list[Attempt] = []

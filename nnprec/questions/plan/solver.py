@@ -15,15 +15,13 @@ _GAP = 1e-3
 _NODES = 2000  # a limit in work, not in time, so that the answer is the same everywhere
 _TIDINESS = 1e-2  # of the least cost, spread over the layers: worth paying for a shorter plan
 _HOPELESS = 1e6
+_MOST_RESCALINGS = 8
 
 
 def most_accurate(prices: Prices) -> Choice:
     """A layer in which every dtype overflows takes the one that it does best in."""
-    penalty = np.zeros(prices.bytes.shape)
-    for place in prices.barred:
-        penalty[place] = np.inf
     ranks = np.argsort(np.argsort(prices.variances.sum((0, 2))))
-    return tuple(np.lexsort(np.broadcast_arrays(ranks, penalty), axis=1)[:, 0].tolist())
+    return tuple(np.lexsort(np.broadcast_arrays(ranks, _barred(prices)), axis=1)[:, 0].tolist())
 
 
 def cheapest(prices: Prices, limits: Array, tried: Iterable[Choice]) -> Choice | None:
@@ -33,9 +31,7 @@ def cheapest(prices: Prices, limits: Array, tried: Iterable[Choice]) -> Choice |
     untidy = (np.arange(dtypes) != usual) * _TIDINESS / max(layers, 100)
     costs = prices.bytes / max(prices.bytes.min(1).sum(), 1) + untidy
     loads = np.minimum(prices.variances / limits, _HOPELESS)
-    allowed: Array = np.asarray((loads <= 1).all(2))
-    for place in prices.barred:
-        allowed[place] = False
+    allowed: Array = np.asarray((loads <= 1).all(2)) & ~_barred(prices)
     # A recipe and its storage format are the same thing in a layer with no product.
     for one, other in combinations(np.argsort(prices.bytes.sum(0)), 2):
         same = (prices.bytes[:, one] == prices.bytes[:, other]) & prices.holds[one, other]
@@ -44,39 +40,92 @@ def cheapest(prices: Prices, limits: Array, tried: Iterable[Choice]) -> Choice |
     if not allowed.any(1).all():
         return None
 
-    solver = highspy.Highs()
-    for option, value in {
-        "output_flag": False,
-        "threads": 1,
-        "mip_rel_gap": _GAP,
-        "mip_max_nodes": _NODES,
-    }.items():
-        solver.setOptionValue(option, value)
-    picks = [
-        [
-            solver.addIntegral(ub=int(allowed[layer, dtype]), obj=costs[layer, dtype])
-            for dtype in range(dtypes)
-        ]
-        for layer in range(layers)
-    ]
-    for row in picks:
-        solver.addConstr(solver.qsum(row) == 1)
-    terms = [(loads[place], picks[place[0]][place[1]]) for place in np.ndindex(costs.shape)]
-    for (writer, reader), variances in prices.reads.items():
-        for dtype in np.flatnonzero(~prices.holds.all(1) & variances.any(1)):
-            # At least 1 if the reader takes this dtype and the writer one that it does not hold.
-            narrows = solver.addVariable(ub=1)
-            held = (picks[writer][other] for other in np.flatnonzero(prices.holds[dtype]))
-            solver.addConstr(narrows + solver.qsum(held) >= picks[reader][dtype])
-            terms.append((np.minimum(variances[dtype] / limits, _HOPELESS), narrows))
-    for goal in range(len(limits)):
-        felt = (load[goal] * pick for load, pick in terms if load[goal] > 1e-8)
-        solver.addConstr(solver.qsum(felt) <= 1)
+    programme = _Programme(prices, costs, allowed, limits)
+    for load in programme.loads:
+        programme.solver.addConstr(load <= 1)
     for choice in tried:
-        same_picks = [row[dtype] for row, dtype in zip(picks, choice, strict=True) if dtype != ANY]
-        solver.addConstr(solver.qsum(same_picks) <= len(same_picks) - 1)
-    solver.run()
-    if not solver.getSolution().value_valid:
+        pairs = zip(programme.picks, choice, strict=True)
+        same_picks = [row[dtype] for row, dtype in pairs if dtype != ANY]
+        programme.solver.addConstr(programme.solver.qsum(same_picks) <= len(same_picks) - 1)
+    return programme.solved()
+
+
+def smallest(prices: Prices, sizes: Array) -> Choice:
+    """By `sizes`, among the dtypes that do not overflow. Ties go to the smallest dtype overall."""
+    keys = np.broadcast_arrays(sizes.sum(0), sizes, _barred(prices))
+    return tuple(np.lexsort(keys, axis=1)[:, 0].tolist())
+
+
+def most_accurate_within(prices: Prices, sizes: Array, most: float) -> Choice | None:
+    """The choice with the least `load`, of those whose `sizes` add up to no more than `most`.
+
+    Variances span more decades than the solver resolves, so each answer sets the next one's unit.
+    """
+    layers, dtypes = sizes.shape
+    barred, choice = _barred(prices), smallest(prices, sizes)
+    allowed = ~barred | barred.all(1, keepdims=True)
+    if sizes[np.arange(layers), choice].sum() > most:
         return None
-    values = np.array(solver.getSolution().col_value[: layers * dtypes])
-    return tuple(values.reshape(layers, dtypes).argmax(1).tolist())
+    for attempt in range(_MOST_RESCALINGS):
+        unit = prices.load(choice) or 1.0
+        usual = np.bincount(choice, sizes.min(1), dtypes).argmax()
+        untidy = np.tile((np.arange(dtypes) != usual) * _TIDINESS / max(layers, 100), (layers, 1))
+        programme = _Programme(prices, untidy, allowed, unit * prices.budgeted)
+        solver, picks = programme.solver, programme.picks
+        worst = solver.addVariable(obj=1)
+        for load in programme.loads:
+            solver.addConstr(load - worst <= 0)
+        taken = (sizes[i, j] * picks[i][j] for i, j in np.argwhere(sizes))
+        solver.addConstr(solver.qsum(taken) <= most)
+        choice = programme.solved() or choice
+        if attempt and prices.load(choice) > unit / 2:
+            break
+    return choice
+
+
+def _barred(prices: Prices) -> Array:
+    barred = np.zeros(prices.bytes.shape, bool)
+    for place in prices.barred:
+        barred[place] = True
+    return barred
+
+
+class _Programme:
+    """Each layer picks one dtype. `loads` are the goals' variances, as parts of their `limits`."""
+
+    def __init__(self, prices: Prices, costs: Array, allowed: Array, limits: Array) -> None:
+        self.solver = solver = highspy.Highs()
+        for option, value in {
+            "output_flag": False,
+            "threads": 1,
+            "mip_rel_gap": _GAP,
+            "mip_max_nodes": _NODES,
+        }.items():
+            solver.setOptionValue(option, value)
+        self.picks = picks = [
+            [solver.addIntegral(ub=int(ok), obj=cost) for ok, cost in zip(*row, strict=True)]
+            for row in zip(allowed, costs, strict=True)
+        ]
+        for row in picks:
+            solver.addConstr(solver.qsum(row) == 1)
+        loads = np.minimum(prices.variances / limits, _HOPELESS)
+        terms = [(loads[place], picks[place[0]][place[1]]) for place in np.ndindex(costs.shape)]
+        for (writer, reader), variances in prices.reads.items():
+            for dtype in np.flatnonzero(~prices.holds.all(1) & variances.any(1)):
+                # At least 1 if the reader takes this dtype, and the writer one it does not hold.
+                narrows = solver.addVariable(ub=1)
+                held = (picks[writer][other] for other in np.flatnonzero(prices.holds[dtype]))
+                solver.addConstr(narrows + solver.qsum(held) >= picks[reader][dtype])
+                terms.append((np.minimum(variances[dtype] / limits, _HOPELESS), narrows))
+        self.loads = [
+            solver.qsum(load[goal] * pick for load, pick in terms if load[goal] > 1e-8)
+            for goal in range(len(limits))
+        ]
+
+    def solved(self) -> Choice | None:
+        self.solver.run()
+        solution, layers, dtypes = self.solver.getSolution(), len(self.picks), len(self.picks[0])
+        if not solution.value_valid:
+            return None
+        values = np.array(solution.col_value[: layers * dtypes])
+        return tuple(values.reshape(layers, dtypes).argmax(1).tolist())

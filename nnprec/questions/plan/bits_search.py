@@ -1,0 +1,120 @@
+"""The search for the most accurate mix of dtypes within so many bits a weight."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnprec.engine.cost import layer_bytes, total_bytes
+from nnprec.engine.program import Program
+from nnprec.graph.products import heads
+from nnprec.measure.errors import ErrorStats
+from nnprec.numerics.arrays import Array
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import resolve_layers
+from nnprec.questions.analyze.analysis import CheckedMeasurement
+from nnprec.questions.analyze.summary import kept_digits
+from nnprec.questions.budget.gate import Budget
+from nnprec.questions.plan.counts import parameter_counts
+from nnprec.questions.plan.dtype_search import DtypeSearch, own_keys
+from nnprec.questions.plan.prices import Choice
+from nnprec.questions.plan.search import Attempt
+from nnprec.questions.plan.solver import most_accurate_within, smallest
+from nnprec.questions.plan.units import tied_units
+from nnprec.reference.model import ReferenceModel
+from nnprec.results import Run, Violation
+
+_MIXES = 3  # one, and more only while a finding rules out a part of the last
+
+
+class BitsSearch(DtypeSearch):
+    def __init__(
+        self,
+        reference: ReferenceModel,
+        candidates: Sequence[Precision],
+        budget: Budget,
+        max_bits: float,
+    ) -> None:
+        program = reference.program
+        candidates = [_with_head(each, program) for each in candidates]
+        super().__init__(reference, candidates, budget, tied_units(program))
+        self.max_bits, self._count = max_bits, sum(parameter_counts(program))
+        self._most = max_bits * self._count / 8
+        self.sizes = np.zeros(self.prices.bytes.shape)  # of the weights alone
+        by_layer = [layer_bytes(program, table.layers, results=False) for table in self.tables]
+        np.add.at(self.sizes, self.units, np.transpose(by_layer))
+
+    @property
+    def best(self) -> Attempt | None:
+        return max((x for x in self.attempts if x.passed), key=_digits, default=None)
+
+    @property
+    def uniform(self) -> Attempt | None:
+        """The most accurate single dtype that fits."""
+        return next((x for x in self.attempts if x.passed and len(set(x.choice)) == 1), None)
+
+    def bits_of(self, run: Run) -> float:
+        return 8 * run.weight_bytes / self._count
+
+    def run(self) -> Attempt:
+        least = smallest(self.prices, self.sizes)
+        if self._bytes(least) > self._most:
+            return self._simulate(least)
+        units, dtypes = self.sizes.shape
+        singles = ((dtype,) * units for dtype in range(dtypes))
+        fitting = (x for x in singles if self.prices.allows(x) and self._bytes(x) <= self._most)
+        if single := min(fitting, key=self.prices.load, default=None):
+            self._simulate(single)
+        for _ in range(_MIXES):
+            choice = self._solved()
+            if choice in self._tried() or self._simulate(choice).passed:
+                break
+        return self.best or max(self.attempts, key=_digits)
+
+    def _solved(self) -> Choice:
+        """A number that layers share is priced once, but is stored in each format that they use."""
+        most = self._most
+        while choice := most_accurate_within(self.prices, self.sizes, most):
+            if (excess := self._bytes(choice) - self._most) <= 0:
+                return choice
+            most -= max(excess, self._most - most, 1)
+        return smallest(self.prices, self.sizes)
+
+    def _bytes(self, choice: Choice) -> int:
+        layers = resolve_layers(self.reference.graph, self.precision_of(choice))
+        return total_bytes(self.reference.program, layers, results=False)
+
+    def _violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
+        """With no other budget, any mix that fits and keeps a part of a digit is an answer."""
+        found = super()._violations(checked, run)
+        found = [x for x in found if self.budget or x.rule == "no_digits"]
+        if run.weight_bytes <= self._most:
+            return found
+        bits = np.ceil(self.bits_of(run) * 100) / 100  # so that it will do as the next limit
+        safely = " without an overflow" * bool(self.prices.barred)
+        stored = "biases, norms and embedding tables stay in each dtype's storage format"
+        too_many = Violation(
+            dtype=run.dtype,
+            layer=run.output.name,
+            rule="max_bits",
+            value=self.bits_of(run),
+            limit=self.max_bits,
+            blame=None,
+            message=f"the smallest mix{safely} takes {bits:g} bits a weight, since {stored}",
+        )
+        return [too_many, *found]
+
+    def _spares(self, stats: ErrorStats, run: Run, violations: list[Violation]) -> Array:
+        spares = super()._spares(stats, run, violations)
+        return spares if self.budget else np.zeros_like(spares)
+
+
+def _digits(attempt: Attempt) -> float:
+    return kept_digits(attempt.run.output)
+
+
+def _with_head(precision: Precision, program: Program) -> Precision:
+    """Narrows a language model's head too, unless it shares its weights with the embedding."""
+    graph, counts = program.graph, parameter_counts(program)
+    untied = (x for x in heads(graph) if counts[x.layer] >= x.shape[-1] * program.fan_in(x))
+    rules = {graph.layers[dot.layer].name: own_keys(precision) for dot in untied}
+    return Precision(precision.keys, rules)
