@@ -91,7 +91,7 @@ class BitsSearch(DtypeSearch):
             return found
         bits = np.ceil(self.bits_of(run) * 100) / 100  # so that it will do as the next limit
         safely = " without an overflow" * bool(self.prices.barred)
-        stored = "biases, norms and embedding tables stay in each dtype's storage format"
+        stored = "counting scales, and the biases and embeddings that no recipe narrows"
         too_many = Violation(
             dtype=run.dtype,
             layer=run.output.name,
@@ -99,7 +99,7 @@ class BitsSearch(DtypeSearch):
             value=self.bits_of(run),
             limit=self.max_bits,
             blame=None,
-            message=f"the smallest mix{safely} takes {bits:g} bits a weight, since {stored}",
+            message=f"The smallest mix{safely} takes {bits:g} bits a weight, {stored}",
         )
         return [too_many, *found]
 

@@ -9,7 +9,7 @@ import numpy as np
 from nnprec.graph.products import heads
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision
-from nnprec.precision.table import Table
+from nnprec.precision.rules import Quantize
 from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
 from nnprec.questions.plan.headroom import with_headroom
@@ -42,6 +42,14 @@ class DtypeSearch(Search):
         self._globs = GlobWriter(reference.graph.modules)
         self.units = units or units_of(reference.graph)  # a choice, and the prices, are by unit
         self._heads = {dot.layer for dot in heads(reference.graph)}
+        self._narrowed = [  # the layers in which each candidate has scales
+            {
+                reference.graph.nodes[i].layer
+                for i, rule in x.rules.items()
+                if type(rule) is Quantize
+            }
+            for x in tables
+        ]
         goals = goals_of(reference, budget, tables)
         prices = price(reference, tables, goals, planned_on(reference)).by_unit(self.units)
         coarse = any(format.is_coarse for table in tables for format in table.formats)
@@ -103,21 +111,22 @@ class DtypeSearch(Search):
             rules |= dict.fromkeys(self._globs.cover(chosen), own)
         for head in self._heads:  # any rule narrows a head, and the commonest dtype does not
             table = self.tables[choice[head]]
-            if choice[head] != usual and self._spares_head(table, head):
+            if choice[head] != usual and self._is_idle(choice[head], head):
                 rules[names[head]] = {"dtype": table.layers[head].storage.name}
             elif choice[head] == usual and table.layers[head].scaled:
                 rules[names[head]] = own_keys(table.precision)
         return Precision(self.tables[usual].precision.keys, rules)
 
-    def dtype_of(self, layer: int, choice: Choice) -> str:
-        table = self.tables[choice[self.units[layer]]]
-        wide = self._spares_head(table, layer) and len(set(choice)) > 1
-        return table.layers[layer].storage.name if wide else table.precision.dtype
+    def dtypes_of(self, choice: Choice) -> list[str]:
+        """Each layer's. In a mix, a recipe that narrows nothing there is its storage format."""
+        names = [self.tables[choice[unit]].precision.dtype for unit in self.units]
+        for layer, unit in enumerate(self.units if len(set(choice)) > 1 else ()):
+            if self._is_idle(choice[unit], layer):
+                names[layer] = self.tables[choice[unit]].layers[layer].storage.name
+        return names
 
-    def _spares_head(self, table: Table, layer: int) -> bool:
-        return layer in self._heads and bool(table.layers[0].scaled) > bool(
-            table.layers[layer].scaled
-        )
+    def _is_idle(self, dtype: int, layer: int) -> bool:
+        return bool(self._narrowed[dtype]) and layer not in self._narrowed[dtype]
 
     def _simulate(self, choice: Choice) -> Attempt:
         attempt = super()._simulate(choice)

@@ -86,7 +86,7 @@ def _plan(search: DtypeSearch | WordSearch, attempt: Attempt) -> Plan:
             accumulators={names[layer]: each for layer, each in found.items()},
             margin=search.margin(attempt),
         )
-    dtypes = [search.dtype_of(layer, attempt.choice) for layer in range(len(names))]
+    dtypes = search.dtypes_of(attempt.choice)
     last = dict(zip(search.units, names, strict=True))  # it names the unit
     wide = filter(None, (_wide(search, attempt, unit, name) for unit, name in last.items()))
     return replace(

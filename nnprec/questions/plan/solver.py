@@ -68,9 +68,12 @@ def most_accurate_within(prices: Prices, sizes: Array, most: float) -> Choice | 
         return None
     for attempt in range(_MOST_RESCALINGS):
         unit = prices.load(choice) or 1.0
-        usual = np.bincount(choice, sizes.min(1), dtypes).argmax()
-        untidy = np.tile((np.arange(dtypes) != usual) * _TIDINESS / max(layers, 100), (layers, 1))
-        programme = _Programme(prices, untidy, allowed, unit * prices.budgeted)
+        own = sizes[np.arange(layers), choice]
+        telling = (sizes == own[:, None]).sum(1) == 1  # elsewhere a recipe narrows nothing
+        usual = np.bincount(choice, own * telling, dtypes).argmax()
+        # Neither more rules nor more bits are worth having for next to nothing.
+        waste = ((np.arange(dtypes) != usual) / max(layers, 100) + sizes / most) * _TIDINESS
+        programme = _Programme(prices, waste, allowed, unit * prices.budgeted)
         solver, picks = programme.solver, programme.picks
         worst = solver.addVariable(obj=1)
         for load in programme.loads:
