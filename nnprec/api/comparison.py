@@ -33,7 +33,8 @@ def compare(
     if gate := task.budget(min_digits):
         task.refuse_unfit_for_verdict()
     precisions = task.job.precisions(())
-    if len(precisions) <= 1 and not task.dtype_given:  # the file's dtype is one candidate
+    chosen = task.dtype_given or task.job.model.original
+    if not precisions or (len(precisions) == 1 and not chosen):  # the file's is one candidate
         ladder = ladder_for(task)
         own = precisions[0].in_dtypes([*ladder, precisions[0].dtype]) if precisions else None
         precisions = own or task.job.precisions(ladder)

@@ -133,7 +133,7 @@ def _candidates(task: Task, defaults: Sequence[str], exporting: bool) -> list[Pr
     precisions = task.job.precisions(defaults)
     if len(precisions) == 1 and not task.dtype_given:
         precisions = precisions[0].in_dtypes([precisions[0].dtype, *defaults])
-    task.refuse_exact(precisions, "plan")
+    task.refuse_undeployable(precisions, "plan")
     if "storage" in precisions[0].keys or any(p.dtype == DECLARED for p in precisions):
         raise UserError(
             "a plan chooses the formats, so `storage` and `declared` have no place in it"
@@ -147,4 +147,8 @@ def _candidates(task: Task, defaults: Sequence[str], exporting: bool) -> list[Pr
         if precision.dtype not in EXPORT_DTYPES:
             hint = f"choose among {', '.join(EXPORT_DTYPES)}"
             raise UserError(f"cannot export {precision.dtype}", place="--export", hint=hint)
+    if exporting and task.job.onnx:
+        from nnprec.frontends.onnx.export import check_exportable
+
+        check_exportable(task.job.onnx)
     return [Precision(precision.keys) for precision in precisions]

@@ -9,7 +9,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.rounder import Rounder
 from nnprec.graph.movement import origin
-from nnprec.graph.nodes import Node, Role
+from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array
@@ -22,6 +22,7 @@ from nnprec.predict.fixed_sums import fixed_dot_error
 from nnprec.predict.roundings import LocalError, level_error, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, running_errors, sum_error
 from nnprec.reference.judged import deviation
+from nnprec.reference.masks import VANISHING
 
 _ZERO = np.zeros(())
 _NEGLIGIBLE = 12  # a step with this many more bits than its layer's result adds nothing to it
@@ -41,7 +42,11 @@ class StepErrors:
         """Some errors are too large for a slope, and none too small for a difference in float64."""
         formats = self.table.formats
         wide = any(keys.storage.needs_pairs for keys in self.table.layers)
-        return any(format.is_coarse for format in formats) and not wide
+        quantised = any(
+            x.role == Role.CODES or Trait.RESTORED in x.traits for x in self._graph.nodes
+        )
+        coarse = any(format.is_coarse for format in formats) or (self.table.converted and quantised)
+        return coarse and not wide
 
     def of_constant(self, index: int, dtype: Native) -> Array | None:
         """All the error that a constant has gathered, which is known."""
@@ -67,6 +72,8 @@ class StepErrors:
         rule, y = self.table.rules.get(node.index), self.values(node.index)
         if node.op == "noise":
             return LocalError(*node.attrs["noise"].moments(y))
+        if node.role == Role.TWIN and self.table.converted:
+            return _converted(self.values(node.args[0]), y)
         if rule is None or not node.size:
             return None
         if node.constant:
@@ -163,6 +170,12 @@ def _quantised(node: Node, rule: Quantize, y: Array) -> LocalError:
     else:
         mean, std = rounding_error(elements, rule.rounding)
     return LocalError(np.where(scales == 0, -y, mean * scales), std * np.abs(scales))
+
+
+def _converted(value: Array, original: Array) -> LocalError:
+    """A converter may clamp a mask, and then no probe could carry so large a difference."""
+    masked = (value.real < -VANISHING) & (original.real < 2 * value.real)
+    return LocalError(np.where(masked, 0.0, deviation(value, original)), _ZERO)
 
 
 def _stored_input(x: Array, rounding: Rounding, noisy: bool) -> LocalError:
