@@ -10,6 +10,7 @@ from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.repairs import without_ceiling
 from nnprec.errors import listed
 from nnprec.numerics.formats import Format
+from nnprec.numerics.scaled import E8M0, SCALED_FORMATS
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import Table
@@ -107,6 +108,14 @@ def _keys(table: Table, blame: Blame, hazards: Sequence[Hazard]) -> Iterator[Rem
     if unclamped and any(h.too_large and h.code == "constant_out_of_range" for h in hazards):
         words = "Clamp constants to the format's range, as converters do."
         yield Remedy([Setting("clamp_constants", True, scope) for scope in scopes], words)
+    formats = {format for _, keys in layers for format in keys.scaled}
+    if any(x.scale == E8M0 and x.scale_rounding == "floor" for x in formats):
+        words = "Round the scales up, so that no block's largest value is clamped."
+        yield Remedy([Setting("scale_rounding", "up", x) for x in scopes], words)
+    names = {f"{keys.operands.name}-dynamic" for _, keys in layers if keys.scaled}
+    if len(names) == 1 and (dynamic := names.pop()) in SCALED_FORMATS:
+        words = "Take each token's scale from its own values."
+        yield Remedy([Setting("operands", dynamic, x) for x in scopes], words)
     wider = blame.wider.name
     if narrow(keys.accumulate for _, keys in layers):
         yield Remedy([Setting("accumulate", wider, x) for x in scopes], f"Accumulate in {wider}.")

@@ -77,6 +77,11 @@ class CheckedMeasurement:
         digits = check_reference(reference, found.norms, found.peaks, worst, best, found.rescued)
         return cls(reference, simulations, found, digits)
 
+    def better_reference(self, kind: str) -> ReferenceModel | None:
+        """To start again with, if mpmath found this one wanting and there is a better."""
+        better = None if self.digits.enough else better_arithmetic(self.reference, kind)
+        return self.reference.in_arithmetic(better) if better else None
+
     def figures(self, predicted: bool = True) -> list[RunFigures]:
         tables, found = [each.table for each in self.simulations], self.measurement
         overflowing = [*dict.fromkeys(i for table in tables for i in found.overflowing(table))]
@@ -137,9 +142,9 @@ def checked_measurement(
             reference = reference.in_arithmetic(multiprecision(setup.dps))
             continue
         checked = CheckedMeasurement.of(reference, simulations, found)
-        if checked.digits.enough or not (better := better_arithmetic(reference, setup.kind)):
+        if not (better := checked.better_reference(setup.kind)):
             return checked
-        reference = reference.in_arithmetic(better)
+        reference = better
 
 
 @blas.single_threaded()

@@ -21,7 +21,6 @@ from nnprec.questions.plan.fixed.request import WordRequest
 from nnprec.questions.plan.fixed.search import WordSearch
 from nnprec.questions.plan.results import Plan, Uniform, WideLayer
 from nnprec.questions.plan.search import Attempt, planned_on
-from nnprec.reference.check import better_arithmetic
 from nnprec.results import Report, Run, Violation
 
 
@@ -55,12 +54,12 @@ def find_plan(
         checked = attempt.checked
         if checked is not search.first:
             checked = CheckedMeasurement.of(reference, checked.simulations, checked.measurement)
-        if checked.digits.enough or not (better := better_arithmetic(reference, setup.kind)):
+        if not (better := checked.better_reference(setup.kind)):
             # With the prediction and the shares, which the search itself had no need of.
             report = checked.report([checked.run(checked.figures()[0], trials=False)])
             plan = _plan(search, attempt) if attempt.passed else None
             return Outcome(report, attempt.precision, plan, attempt.violations)
-        reference = reference.in_arithmetic(better)
+        reference = better
 
 
 def _plan(search: DtypeSearch | WordSearch, attempt: Attempt) -> Plan:
