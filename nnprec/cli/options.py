@@ -37,6 +37,7 @@ _SHARED = {
         str, "NAME", "Add products as this GPU does, such as h100. cpu: the CPU's autocast."
     ),
     "precision": _option(Path, "FILE", "A YAML file whose `precision:` block is used."),
+    "original": _option(Path, "MODEL", "The model that MODEL was converted or quantised from."),
     "data": _option(Path, "FILE", "The samples: .npy, .npz, .safetensors or .csv."),
     "text": _option(Path, "FILE", "Text for a Hugging Face model: one sample a line."),
     "tokens": _option(int, "N", "Cut the text into samples of N tokens, instead of into lines."),

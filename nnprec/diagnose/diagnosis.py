@@ -1,12 +1,14 @@
 """Gathers one run's findings, root causes first, and says where its error arises."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from nnprec.diagnose.advice import untried_advice
+from nnprec.diagnose.conversion import in_reported_layers, with_conversion
 from nnprec.diagnose.cure import Cure, find_cure
 from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
 from nnprec.diagnose.features import lost_features_of
@@ -59,6 +61,7 @@ def diagnose(
         unexplained = _unexplained(reference, run, loss, ordinary, cure, sources)
         findings += [unexplained] * (not findings or unexplained.severity == "error")
     findings = [weighed(run, finding) for finding in findings]
+    findings = [weighed(run, x) for x in with_conversion(figures, run, findings, harmed, sources)]
     findings.sort(key=lambda finding: (_RANK[finding.severity], not is_costly(finding)))
     if findings and cure and findings[0].blamed:
         findings[0] = replace(findings[0], trial=cure.trial)
@@ -72,7 +75,7 @@ def diagnose(
         findings += harmless(table, (hazard for hazard in hazards if hazard.code not in named))
     findings += [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
     findings += filter(None, [mismatch(run)])
-    return ranked(findings), sources
+    return ranked(in_reported_layers(reference.graph, findings)), sources
 
 
 def ranked(findings: Sequence[Finding]) -> list[Finding]:
@@ -197,7 +200,10 @@ def _sources(
     linear = shares(graph, variances)
     nonlinear = any(cause.hazard.code in ("decision_flip", "amplification") for cause in causes)
     if cure and (nonlinear or not linear or (run.output.digits or 0) < 1):
-        return with_measured(linear, cure.blame.shares)
+        measured: Counter[str] = Counter()
+        for layer in (x for x in graph.layers if x.name in cure.blame.shares):
+            measured.update({layer.part_of or layer.name: cure.blame.shares[layer.name]})
+        return with_measured(linear, measured)
     return linear
 
 

@@ -9,7 +9,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.rounder import Rounder
 from nnprec.graph.movement import origin
-from nnprec.graph.nodes import Node, Role
+from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array
@@ -23,6 +23,7 @@ from nnprec.predict.roundings import LocalError, level_error, rounding_error, wi
 from nnprec.predict.sums import dot_error, running_errors, sum_error
 from nnprec.predict.unit_sums import unit_error
 from nnprec.reference.judged import deviation
+from nnprec.reference.masks import VANISHING
 
 _ZERO = np.zeros(())
 _NEGLIGIBLE = 12  # a step with this many more bits than its layer's result adds nothing to it
@@ -42,7 +43,11 @@ class StepErrors:
         """Some errors are too large for a slope, and none too small for a difference in float64."""
         formats = self.table.formats
         wide = any(keys.storage.needs_pairs for keys in self.table.layers)
-        return any(format.is_coarse for format in formats) and not wide
+        quantised = any(
+            x.role == Role.CODES or Trait.RESTORED in x.traits for x in self._graph.nodes
+        )
+        coarse = any(format.is_coarse for format in formats) or (self.table.converted and quantised)
+        return coarse and not wide
 
     def of_constant(self, index: int, dtype: Native) -> Array | None:
         """All the error that a constant has gathered, which is known."""
@@ -68,6 +73,8 @@ class StepErrors:
         rule, y = self.table.rules.get(node.index), self.values(node.index)
         if node.op == "noise":
             return LocalError(*node.attrs["noise"].moments(y))
+        if node.role == Role.TWIN and self.table.converted:
+            return _converted(self.values(node.args[0]), y)
         if rule is None or not node.size:
             return None
         if node.constant:
@@ -168,6 +175,12 @@ def _quantised(node: Node, rule: Quantize, y: Array) -> LocalError:
     else:
         mean, std = rounding_error(elements, rule.rounding)
     return LocalError(np.where(scales == 0, -y, mean * scales), std * np.abs(scales))
+
+
+def _converted(value: Array, original: Array) -> LocalError:
+    """A converter may clamp a mask, and then no probe could carry so large a difference."""
+    masked = (value.real < -VANISHING) & (original.real < 2 * value.real)
+    return LocalError(np.where(masked, 0.0, deviation(value, original)), _ZERO)
 
 
 def _stored_input(x: Array, rounding: Rounding, noisy: bool) -> LocalError:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nnprec.frontends.onnx.names import layer_names
 from nnprec.frontends.onnx.reading import read_model
-from nnprec.graph.nodes import Graph
+from nnprec.graph.nodes import Graph, Trait
 
 
 def tensor_nodes(path: Path, graph: Graph) -> dict[str, int | None]:
@@ -17,7 +17,15 @@ def tensor_nodes(path: Path, graph: Graph) -> dict[str, int | None]:
     }
     for name, node in zip(layer_names(file.node), file.node, strict=True):
         found |= dict.fromkeys(node.output)
+        if node.op_type in ("If", "Loop", "Scan"):  # unrolled, each output has a layer of its own
+            found |= {y: index for y in node.output for index in results.get(f"{name}/{y}", ())}
         tensors = [tensor for tensor in node.output if tensor and tensor in used]
-        if len(tensors) == len(results.get(name, ())):
+        restored = node.op_type != "DequantizeLinear" and _is_restored(graph, results.get(name, []))
+        if len(tensors) == len(results.get(name, ())) and not restored:
             found |= zip(tensors, results[name], strict=True) if tensors else ()
     return found
+
+
+def _is_restored(graph: Graph, results: list[int]) -> bool:
+    """Such a result is a value, where the runtime's tensor holds its code."""
+    return any(Trait.RESTORED in graph.traits_of_result(index) for index in results)
