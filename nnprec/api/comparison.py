@@ -38,7 +38,7 @@ def compare(
         ladder = ladder_for(task)
         own = precisions[0].in_dtypes([*ladder, precisions[0].dtype]) if precisions else None
         precisions = own or task.job.precisions(ladder)
-    report = task.analyze(precisions)
+    report = task.judge(precisions, gate, shares=True)
     misses = [miss for run in report.runs for miss in gate.violations(report, run)] if gate else []
     best = cheapest(report.runs, misses) if gate else None
     return task.finish(
@@ -73,7 +73,7 @@ def _remedied(
     ]
     if not precisions:
         return []
-    report = task.analyze(precisions)
+    report = task.judge(precisions, gate, shares=True)
     return [
         Remedied(settings=settings, run=run, misses=gate.violations(report, run) if gate else [])
         for settings, run in zip(cures.values(), report.runs, strict=True)

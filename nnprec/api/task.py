@@ -172,6 +172,14 @@ class Task:
         with self.setup() as setup:
             return analyze_model(self.job.model, precisions, setup, simulate)
 
+    def judge(self, precisions: Sequence[Precision], gate: Budget, *, shares: bool) -> Report:
+        """As `analyze`, but a large model's runs that meet the budget get no causes."""
+        from nnprec.questions.analyze.analysis import Need, analyze_model
+
+        need = Need(lambda report, run: not gate.violations(report, run), shares)
+        with self.setup() as setup:
+            return analyze_model(self.job.model, precisions, setup, need=need)
+
     def finish(self, report: R) -> R:
         for path in self.reports:
             report.save(path)

@@ -42,7 +42,7 @@ def check(
     if not gate:
         hint = "give --min-digits, --budget or --baseline, or add a `budget:` block"
         raise UserError("there is no budget to check", place=task.job.place, hint=hint)
-    report = task.analyze(precisions)
+    report = task.judge(precisions, gate, shares=False)
     violations = [each for run in report.runs for each in gate.violations(report, run)]
     return task.finish(
         Verdict(**vars(report), passed=not violations, violations=violations, budget=gate.terms())

@@ -11,7 +11,7 @@ from nnprec.diagnose.advice import untried_advice
 from nnprec.diagnose.conversion import in_reported_layers, with_conversion
 from nnprec.diagnose.cure import Cure, find_cure
 from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
-from nnprec.diagnose.features import lost_features_of
+from nnprec.diagnose.features import LostFeatures, lost_features_of
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.fixed_findings import coarse_tables, harm_of_wrapping
 from nnprec.diagnose.fixed_formats import fixed_format
@@ -73,9 +73,25 @@ def diagnose(
         named |= {"saturation" for _ in wraps}
         findings += wraps
         findings += harmless(table, (hazard for hazard in hazards if hazard.code not in named))
-    findings += [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
-    findings += filter(None, [mismatch(run)])
-    return ranked(in_reported_layers(reference.graph, findings)), sources
+    return _with_notes(figures, run, findings, features), sources
+
+
+def diagnose_sound(figures: RunFigures, run: Run) -> tuple[list[Finding], list[SourceShare]]:
+    """With no experiments, for a run that is good enough even `at_worst`."""
+    reference, table = figures.reference, figures.simulation.table
+    features = lost_features_of(figures, run, -math.log10(figures.simulation.unit_error))
+    findings = harmless(table, range_hazards(reference, table, figures.measurement))
+    return _with_notes(figures, run, findings, features), _sources(figures, run, (), None)
+
+
+def _with_notes(
+    figures: RunFigures, run: Run, findings: Sequence[Finding], features: Sequence[LostFeatures]
+) -> list[Finding]:
+    table = figures.simulation.table
+    notes = [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
+    return ranked(
+        in_reported_layers(table.graph, [*findings, *notes, *filter(None, [mismatch(run)])])
+    )
 
 
 def ranked(findings: Sequence[Finding]) -> list[Finding]:

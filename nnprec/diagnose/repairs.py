@@ -21,7 +21,7 @@ from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.numerics.norms import norms, peak, peaks
-from nnprec.numerics.rounding import round_to_float32
+from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, LookUp, Quantize, Round, Rule, with_rounding
 from nnprec.reference.judged import deviation
@@ -87,7 +87,7 @@ class Unlimited:
         # With fewer digits a float32 is still one, which takes half the memory.
         if floating and args[0].dtype == np.float32 and peak(args[0]) < _SAFE:
             rounding = self.wide.rules[node.index].rounding
-            return round_to_float32(args[0], rounding, self.wide.stream(node))
+            return round_array(args[0], rounding, self.wide.stream(node), np.float32)
         value = self.step(node, args)
         return contiguous(value, value.dtype)
 

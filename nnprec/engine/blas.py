@@ -8,6 +8,8 @@ from typing import Any
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
+from nnprec.engine.heap import keep_freed_memory
+
 
 class _SharedLimit:
     """Where the process has one setting, the first call in sets it and the last restores it."""
@@ -19,6 +21,7 @@ class _SharedLimit:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
+                self._free_as_usual = keep_freed_memory()
                 self._limit = _libraries(per_thread=False).limit(limits=1)
                 OpenBLASController.clear_controlling_thread()  # or no other thread could restore
             self._users += 1
@@ -27,6 +30,7 @@ class _SharedLimit:
         with self._lock:
             self._users -= 1
             if not self._users:
+                self._free_as_usual()
                 self._limit.restore_original_limits()
                 OpenBLASController.clear_controlling_thread()
 

@@ -27,6 +27,9 @@ def layer_bytes(program: Program, keys: Sequence[Resolved], results: bool = True
         if (leaf.index, format.name) not in counted:
             counted.add((leaf.index, format.name))
             bits[cast.layer] += leaf.size * _bits_a_value(cast, format)
+    codes = {node.index: node.size * node.attrs.get("bits", 0) for node in program.constants}
+    for node in program.nodes:
+        bits[node.layer] += sum(codes.pop(arg, 0) for arg in node.args)
     return [count / 8 for count in bits]
 
 

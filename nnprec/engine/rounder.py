@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 
 import numpy as np
 
@@ -12,12 +13,12 @@ from nnprec.graph.movement import MOVEMENT, OVERLAPPING, take_or_nan
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.noise import Noise
 from nnprec.numerics import double_double, float64
-from nnprec.numerics.arrays import Array, contiguous
+from nnprec.numerics.arrays import Array, contiguous, is_large_float32
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.extremes import with_extremes_of
-from nnprec.numerics.formats import FLOAT32
+from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.numerics.quantizing import quantize
-from nnprec.numerics.rounding import round_array, round_to_float32
+from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
 
@@ -27,7 +28,7 @@ _FLOAT32 = Rounding(FLOAT32)
 
 @dataclass(frozen=True)
 class Rounder:
-    """Values are float64 arrays, or float32 where that is their format; exact inputs are paired."""
+    """Values are float64 arrays, or float32 where that holds them; exact inputs are paired."""
 
     rules: Mapping[int, Rule]
     seed: int = 0
@@ -87,9 +88,9 @@ class Rounder:
         if _is_float32(rule) and not np.iscomplexobj(exact):
             return exact.astype(np.float32)
         if isinstance(rule, Quantize):
-            return float64.lift(self._quantize(node, rule, exact))
+            return self._quantize(node, rule, exact)
         stream = self.stream(node) if rule.rounding.mode == "stochastic" else None
-        return round_array(exact, rule.rounding, stream)
+        return round_array(exact, rule.rounding, stream, holder_of(rule.rounding.format))
 
     def _quantize(self, node: Node, rule: Quantize, exact: Array) -> Array:
         scales = rule.grouped(node, exact.real)
@@ -100,22 +101,21 @@ class Rounder:
         return Stream(stream_key(self.seed, node.index, *purpose), start)
 
     def constant_step(self, node: Node, args: list[Array]) -> Array:
-        """Weights are laid out as the kernels read them, and in float32 where that is exact."""
-        if node.role != Role.WEIGHTS:
-            return self.step(node, args)
-        rule = self.rules.get(node.index)
-        if isinstance(rule, Quantize):
-            return contiguous(self._quantize(node, rule, args[0]), np.float32)
-        narrow = rule and FLOAT32.holds(rule.rounding.format)
-        if narrow and isinstance(rule, Round) and not rule.extreme:
-            return round_to_float32(args[0], rule.rounding, self.stream(node))
+        """Weights are laid out as the kernels read them, unless copying would cost more."""
         value = self.step(node, args)
-        return contiguous(value, np.float32 if narrow else value.dtype)
+        if node.role != Role.WEIGHTS or is_large_float32(value):
+            return value
+        return contiguous(value, value.dtype)
 
 
 def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:
     """Inputs as a simulation takes them, with all the digits that they have."""
     return {i: x if np.iscomplexobj(x) else float64.lift(x) for i, x in feed.items()}
+
+
+@cache
+def holder_of(format: Format) -> float64.Native:
+    return np.float32 if FLOAT32.holds(format) and not format.fixed else np.float64
 
 
 def _is_float32(rule: Rule | None) -> bool:

@@ -100,17 +100,24 @@ class Builder:
         return stored
 
     def parameter(
-        self, name: str, value: Array | LazyArray, extreme: float | None = None
+        self,
+        name: str,
+        value: Array | LazyArray,
+        extreme: float | None = None,
+        format: Format | None = None,
     ) -> Tensor:
         """Weights or any other stored floating-point tensor, exact as given.
 
         `extreme` is what `extreme_in` gives for the file's type, by default the array's own.
+        `format` is known to hold all the values, so that storing them in it takes no work.
         """
         if extreme is None:
             extreme = extreme_in(
                 value.read() if isinstance(value, LazyArray) else value, value.dtype
             )
-        leaf = self.emit("constant", (), value.shape, value=value, name=name, extreme=extreme)
+        leaf = self.emit(
+            "constant", (), value.shape, value=value, name=name, extreme=extreme, format=format
+        )
         self._unrounded.add(leaf.node.index)
         return leaf
 

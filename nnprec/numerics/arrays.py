@@ -17,6 +17,7 @@ Shape = tuple[int, ...]
 _LINE_BYTES = 64
 _FAR_BYTES = 512
 _SLAB = 32
+_LARGE = 2**17
 _SLAB_VALUES = 2**14
 
 
@@ -51,6 +52,16 @@ def contiguous(value: Array, dtype: DTypeLike = np.float64) -> Array:
     for left in range(0, value.shape[-1], slab):
         copy[..., left : left + slab] = value[..., left : left + slab]
     return copy
+
+
+def is_large_float32(value: Array) -> bool:
+    """Such an array is worth a kernel of its own, which spares a copy in float64."""
+    return value.dtype == np.float32 and value.size >= _LARGE
+
+
+def memory_order(value: Array, keep: int = 0) -> list[int]:
+    """The axes by their strides, so that a transposed view needs no copy. `keep` stay first."""
+    return [*range(keep), *sorted(range(keep, value.ndim), key=lambda x: -abs(value.strides[x]))]
 
 
 def flat(value: Array, dtype: DTypeLike = np.float64) -> Array:

@@ -15,6 +15,8 @@ def extreme_in(values: Array, dtype: DTypeLike) -> float:
     if np.dtype(dtype).name not in FORMATS or np.dtype(dtype).itemsize < 2:
         return 0.0
     largest = FORMATS[np.dtype(dtype).name].largest
+    if not values.size or -largest < values.min() <= values.max() < largest:
+        return 0.0
     return largest if (values == largest).any() or (values == -largest).any() else 0.0
 
 

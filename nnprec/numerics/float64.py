@@ -1,6 +1,5 @@
 """The primitives in float64. Booleans are 0.0 and 1.0."""
 
-import math
 from collections.abc import Callable
 from fractions import Fraction
 
@@ -25,16 +24,13 @@ def _select(condition: Array, a: Array, b: Array) -> Array:
 
 def product(a: Array, b: Array, dtype: Native = np.float64) -> Array:
     """a @ b, in whatever order is quickest."""
-    if b.flags.c_contiguous or math.prod(b.shape[:-2]) != 1 or a.ndim < b.ndim:
-        return native_product(a, b, _RUN, dtype)
-    # BLAS reads transposed weights where they lie.
-    rows = np.asarray(a, dtype).reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    found: Array = rows @ np.asarray(b, dtype).reshape(b.shape[-2:])
-    return found.reshape(*a.shape[:-1], b.shape[-1])
+    return native_product(a, b, _RUN, dtype)
 
 
 def _dot(a: Array, b: Array, bias: Array | None = None) -> Array:
-    return product(a, b) if bias is None else product(a, b) + bias
+    total = product(a, b)
+    fits = bias is not None and np.broadcast_shapes(total.shape, bias.shape) == total.shape
+    return total if bias is None else np.add(total, bias, out=total if fits else None)
 
 
 FUNCTIONS: dict[str, Callable[..., Array]] = {

@@ -12,16 +12,18 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nnprec.numerics.arrays import Array, aligned, contiguous
-from nnprec.numerics.jit import VECTOR_BYTES, VECTOR_REGISTERS, kernel
+from nnprec.numerics.arrays import Array, aligned, contiguous, is_large_float32
+from nnprec.numerics.jit import VECTOR_BYTES, VECTOR_REGISTERS, inline, kernel
 from nnprec.numerics.stacks import result_shape, stacked_product
 
 Native = type[np.floating[Any]]
+Pair = tuple[int, int]
 
 # A tile's sums fill three quarters of the vector registers.
 _TILE_VECTORS = 2
 _TILE_ROWS = VECTOR_REGISTERS * 3 // 4 // _TILE_VECTORS
 _CACHED_ROWS = 32 * _TILE_ROWS
+_PACKED_BYTES = 2**18  # of b at a time, which the second-level cache holds
 
 
 def _tile(typing: Any, out: Any, a: Any, panel: Any, count: Any) -> Any:
@@ -76,40 +78,67 @@ def _tile(typing: Any, out: Any, a: Any, panel: Any, count: Any) -> Any:
 _fill_tile = intrinsic(_tile)
 
 
+@inline
+def _pack(panels: Array, b: Array, transposed: bool, corner: Pair, size: Pair) -> None:
+    """Copies a block of terms x columns, reading b along its own rows, as memory is quickest so."""
+    (start, left), (count, used), width = corner, size, panels.shape[2]
+    if transposed:
+        for j in range(used):
+            source, panel, lane = b[left + j][start:], panels[j // width], j % width
+            for k in range(count):
+                panel[k, lane] = source[k]
+    else:
+        for k in range(count):
+            for first in range(0, used, width):
+                source, target = b[start + k][left + first :], panels[first // width, k]
+                for j in range(min(width, used - first)):
+                    target[j] = source[j]
+
+
 @kernel
-def _multiply_into(out: Array, a: Array, b: Array, panel: Array, tile: Array) -> None:
-    (run, width), (rows, columns), terms = panel.shape, out.shape[1:], a.shape[2]
+def _multiply_into(
+    out: Array, a: Array, b: Array, transposed: bool, panels: Array, tile: Array
+) -> None:
+    """If `transposed`, b has a row for each of the result's columns."""
+    (run, width), (rows, columns), terms = panels.shape[1:], out.shape[1:], a.shape[2]
     for stack in range(len(out)):
         left_matrix, right_matrix = a[stack % len(a)], b[stack % len(b)]
         for top in range(0, rows, _CACHED_ROWS):
-            for start in range(0, terms, run):
-                for left in range(0, columns, width):
-                    count, used = min(run, terms - start), min(width, columns - left)
-                    right = right_matrix[start:, left:]
-                    if rows > _TILE_ROWS or used < width:  # else one tile reads b where it lies
-                        for k in range(count):
-                            source = right_matrix[start + k][left:]
-                            for j in range(used):
-                                panel[k, j] = source[j]
-                        right = panel[:, 0:]
+            for left in range(0, columns, len(panels) * width):
+                used = min(len(panels) * width, columns - left)
+                for start in range(0, terms, run):
+                    count = min(run, terms - start)
+                    _pack(panels, right_matrix, transposed, (start, left), (count, used))
                     for row in range(top, min(top + _CACHED_ROWS, rows), _TILE_ROWS):
-                        _fill_tile(tile, left_matrix[row:, start:], right, count)
-                        for i in range(min(_TILE_ROWS, rows - row)):
-                            sums = out[stack, row + i][left:]
-                            for j in range(used):
-                                sums[j] = sums[j] + tile[i, j] if start else tile[i, j]
+                        for first in range(0, used, width):
+                            _fill_tile(
+                                tile, left_matrix[row:, start:], panels[first // width], count
+                            )
+                            for i in range(min(_TILE_ROWS, rows - row)):
+                                sums = out[stack, row + i][left + first :]
+                                for j in range(min(width, used - first)):
+                                    sums[j] = sums[j] + tile[i, j] if start else tile[i, j]
 
 
 def native_product(a: Array, b: Array, run: int, dtype: Native) -> Array:
-    """Fused sums of `run` terms each, added in sequence. `dtype` must hold both operands."""
+    """Fused sums of `run` terms each, added in sequence. `dtype` must hold both operands.
+
+    Large float32 weights are read where they lie, in either order, and widened block by block.
+    """
     width = _TILE_VECTORS * VECTOR_BYTES // np.dtype(dtype).itemsize
 
     def product(a: Array, b: Array, swapped: bool) -> Array:
-        terms = a.shape[2]
+        terms, columns = b.shape[1:]
         out = (np.empty if terms else np.zeros)(result_shape(a, b), dtype)
-        panel = aligned((max(1, min(run, terms)), width), np.zeros, dtype)
+        length = max(1, min(run, terms))
+        count = max(
+            1, min(_PACKED_BYTES // (length * _TILE_VECTORS * VECTOR_BYTES), -(-columns // width))
+        )
+        panels = aligned((count, length, width), np.zeros, dtype)
         tile = aligned((_TILE_ROWS, width), np.empty, dtype)
-        _multiply_into(out, contiguous(a, dtype), contiguous(b, dtype), panel, tile)
+        transposed = b.mT.flags.c_contiguous and not b.flags.c_contiguous
+        b = contiguous(b.mT if transposed else b, np.float32 if is_large_float32(b) else dtype)
+        _multiply_into(out, contiguous(a, dtype), b, transposed, panels, tile)
         return out
 
     return stacked_product(product, a, b, columns_wanted=0)  # idle lanes cost less than a transpose

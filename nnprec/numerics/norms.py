@@ -1,10 +1,12 @@
 """Sizes of rows, safe from overflow and underflow."""
 
 import math
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array, flat
+from nnprec.numerics.arrays import Array, flat, is_large_float32, memory_order
 from nnprec.numerics.jit import bits, from_bits, kernel, statistic
 
 _MAGNITUDE_BITS = 2**63 - 1
@@ -27,12 +29,18 @@ def _squares_into(squares: Array, rows: Array) -> None:
     for i in range(len(rows)):
         total = 0.0
         for j in range(rows.shape[1]):
-            total += rows[i, j] * rows[i, j]
+            total += np.float64(rows[i, j]) * np.float64(rows[i, j])
         squares[i] = total
 
 
 def _as_rows(values: Array, count: int) -> Array:
-    return flat(values.real).reshape(count, values.size // count)
+    """The order within a row is of no account, and so is that of memory."""
+    values, own = values.real, np.float32 if is_large_float32(values) else np.float64
+    if not values.flags.c_contiguous:
+        leading = [*accumulate(values.shape, mul, initial=1)]
+        if count in leading:
+            values = values.transpose(memory_order(values, leading.index(count)))
+    return flat(values, own).reshape(count, values.size // count)
 
 
 def peaks(values: Array, count: int = 1) -> tuple[Array, Array]:
@@ -44,15 +52,11 @@ def peaks(values: Array, count: int = 1) -> tuple[Array, Array]:
 
 def peak(values: Array) -> float:
     """The largest finite magnitude."""
-    if values.dtype == np.float32 and values.size:  # with no copy in float64, if all are finite
-        largest = float(np.maximum(values.max(), -values.min()))
-        if math.isfinite(largest):
-            return largest
-    return float(peaks(values.ravel("K"))[0][0])
+    return float(peaks(values)[0][0])
 
 
 def all_finite(values: Array) -> bool:
-    return bool(peaks(values.ravel("K"))[1][0])
+    return bool(peaks(values)[1][0])
 
 
 def norms(values: Array, count: int = 1) -> Array:

@@ -9,8 +9,9 @@ from functools import cache
 from typing import NamedTuple, get_args
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from nnprec.numerics.arrays import Array, contiguous, flat
+from nnprec.numerics.arrays import Array, flat, memory_order
 from nnprec.numerics.draws import Stream, uniform_at
 from nnprec.numerics.formats import FLOAT64, fixed_point
 from nnprec.numerics.jit import bits, fma, from_bits, inline, kernel
@@ -139,12 +140,18 @@ def _round_pair(high: float, low: float, grid: Grid, chance: float) -> float:
 
 
 @kernel
+def _snap_into(out: Array, values: Array, grid: Grid) -> None:
+    for i in range(len(out)):
+        value = np.float64(values[i])
+        near = snap(value, grid) if abs(value) < _MAGIC_REACH else value
+        out[i] = _within_range(math.copysign(near, value), grid)
+
+
+@kernel
 def round_into(out: Array, high: Array, low: Array, grid: Grid, draws: Draws) -> None:
     """Rounds high + low. `low` may be empty, and `out` must be another array than either."""
     if grid.quick and len(low) == 0:
-        for i in range(len(out)):
-            near = snap(high[i], grid) if abs(high[i]) < _MAGIC_REACH else high[i]
-            out[i] = _within_range(math.copysign(near, high[i]), grid)
+        _snap_into(out, high, grid)
     elif NEAREST_AWAY <= grid.mode < STOCHASTIC and len(low) == 0:
         for i in range(len(out)):
             out[i] = _round_to_side(high[i], grid)
@@ -159,28 +166,30 @@ def round_into(out: Array, high: Array, low: Array, grid: Grid, draws: Draws) ->
             out[i] = turned - grid.period if turned >= grid.start + grid.period else turned
 
 
-def round_array(values: Array, rounding: Rounding, stream: Stream | None = None) -> Array:
-    """The float64 array of `values` (float64 or double-double) rounded once."""
+def round_array(
+    values: Array, rounding: Rounding, stream: Stream | None = None, dtype: DTypeLike = np.float64
+) -> Array:
+    """`values` (real or double-double) rounded once, in a `dtype` that holds the format."""
     if rounding == _FLOAT64:
         return np.asarray(values.real, np.float64)
     if not values.flags.c_contiguous and rounding.mode != "stochastic":  # spare a transposition
-        axes = np.argsort(-np.abs(values.strides), kind="stable")
-        return _round(values.transpose(axes), rounding, stream).transpose(np.argsort(axes))
-    return _round(values, rounding, stream)
+        axes = memory_order(values)
+        return _round(values.transpose(axes), rounding, stream, dtype).transpose(np.argsort(axes))
+    return _round(values, rounding, stream, dtype)
 
 
-def round_to_float32(values: Array, rounding: Rounding, stream: Stream) -> Array:
-    """For a format that float32 holds. It goes by slabs, so that no float64 copy is ever whole."""
-    source, out = contiguous(values, values.dtype).reshape(-1), np.empty(values.size, np.float32)
-    for start in range(0, values.size, _SLAB):
-        slab = slice(start, start + _SLAB)
-        out[slab] = _round(source[slab], rounding, Stream(stream.key, stream.start + start))
-    return out.reshape(values.shape)
-
-
-def _round(values: Array, rounding: Rounding, stream: Stream | None) -> Array:
-    out = np.empty(values.shape)
-    low = flat(values.imag) if np.iscomplexobj(values) else _NO_LOW_PARTS
-    draws = (*(stream or Stream()), 1)
-    round_into(out.reshape(-1), flat(values.real), low, grid_of(rounding), draws)
+def _round(values: Array, rounding: Rounding, stream: Stream | None, dtype: DTypeLike) -> Array:
+    out, grid = np.empty(values.shape, dtype), grid_of(rounding)
+    target, (key, start) = out.reshape(-1), stream or Stream()
+    if out.dtype == np.float64:
+        low = flat(values.imag) if np.iscomplexobj(values) else _NO_LOW_PARTS
+        round_into(target, flat(values.real), low, grid, (key, start, 1))
+    elif grid.quick and not grid.period and values.dtype in (np.float32, np.float64):
+        _snap_into(target, flat(values, values.dtype), grid)
+    else:  # by slabs, so that no float64 copy is ever whole
+        source = flat(values, values.dtype)
+        for slab in (slice(i, i + _SLAB) for i in range(0, out.size, _SLAB)):
+            target[slab] = _round(
+                source[slab], rounding, Stream(key, start + slab.start), np.float64
+            )
     return out

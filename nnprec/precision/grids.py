@@ -22,6 +22,8 @@ Grid = frozenset[Rounding] | None
 
 
 def grid_of(node: Node, rule: Rule | None, operands: list[Grid]) -> Grid:
+    if node.op == "constant" and (format := node.attrs.get("format")) and node.size > 1:
+        return frozenset({Rounding(format)})
     if node.op == "constant":
         return _constant_grid(node.attrs["value"])
     if node.integer or node.op in ("input", "noise"):

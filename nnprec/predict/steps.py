@@ -56,7 +56,7 @@ class StepErrors:
             return None
         rounded, exact = self._constants[index], self.values(index)
         if node.size > SMALL_CONSTANT and not np.iscomplexobj(exact):  # spare a copy in float64
-            error = np.subtract(rounded, exact, out=np.empty(node.shape, dtype), dtype=np.float64)
+            error = np.subtract(rounded, exact, out=np.empty_like(rounded, dtype))
             if np.isfinite(error.sum()):
                 return np.asarray(error)
         return deviation(rounded, exact)

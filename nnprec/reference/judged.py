@@ -119,9 +119,12 @@ class JudgedValues:
 
     def probe_norms(self, values: Array) -> Array:
         """As (probes, samples), with a single row if the values have no axis of probes."""
-        rows = self.by_sample(values)
-        probes = len(values) if values.ndim > len(self.node.shape) + 1 else 1
-        sizes = norms(rows, len(rows)).reshape(probes, -1)
+        lead = values.shape[: values.ndim - len(self.node.shape)]
+        if self.order is None or (isinstance(self.order, slice) and lead[-1:] == (self.samples,)):
+            sizes = norms(values, math.prod(lead))  # a row for each evaluation, with no copy
+        else:
+            sizes = norms(rows := self.by_sample(values), len(rows))
+        sizes = sizes.reshape(lead[0] if len(lead) > 1 else 1, -1)
         share = self.samples // sizes.shape[1]
         if share == 1:
             return sizes

@@ -16,7 +16,7 @@ from nnprec.engine.stages import Stage
 from nnprec.graph.movement import MOVEMENT, take_or_nan
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import IDENTITIES
-from nnprec.numerics.arrays import Array, contiguous
+from nnprec.numerics.arrays import Array, contiguous, is_large_float32
 from nnprec.numerics.norms import peaks
 from nnprec.precision.keys import DEFAULT_DPS
 from nnprec.reference.arithmetic import FLOAT64, Arithmetic, multiprecision
@@ -100,6 +100,8 @@ class ReferenceRunner:
         return StageValues(stage, values, largest, lost), passed_on
 
     def _constant_step(self, node: Node, args: list[Array]) -> Array:
+        if node.role == Role.WEIGHTS and self.arithmetic is FLOAT64 and is_large_float32(args[0]):
+            return args[0]
         if node.role == Role.WEIGHTS:  # laid out as the kernels read them
             args = [
                 contiguous(args[0], np.float64 if self.arithmetic is FLOAT64 else args[0].dtype)

@@ -150,9 +150,11 @@ class Sizes:
 def _terms(node: Node, xs: list[Array]) -> Array:
     if node.op == "dot" and xs[1].size > _SLAB:  # in slabs, so that no weights are squared whole
         parts = np.array_split(xs[1], min(xs[1].size // _SLAB + 1, xs[1].shape[-1]), -1)
-        total = np.concatenate([FUNCTIONS["dot"](xs[0] ** 2, part**2) for part in parts], -1)
+        total = np.concatenate(
+            [FUNCTIONS["dot"](xs[0] ** 2, np.square(part, dtype=float)) for part in parts], -1
+        )
         return np.asarray(np.sqrt(sum((x * x for x in xs[2:]), total)))
-    squares = [x * x for x in xs]
+    squares = [np.square(x, dtype=float) for x in xs]
     return np.asarray(np.sqrt(FUNCTIONS["add" if node.op == "sub" else node.op](*squares)))
 
 

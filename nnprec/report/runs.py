@@ -43,6 +43,8 @@ def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()
     if rows[0].met is not None:
         met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
         columns.append(Column("budget", met, "text"))
+    if all(layer.error_share is None for run in runs for layer in run.layers):
+        return TableBlock(columns)
     shares, modules = map(list, zip(*map(_blame, runs), strict=True))
     columns.append(Column("share", shares, optional=bool(leading)))
     return TableBlock([*columns, Column("most to blame", modules, "name")])

@@ -12,7 +12,7 @@ from nnprec.data.stored import Stored
 from nnprec.graph.nodes import LazyArray
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.extremes import extreme_in
-from nnprec.numerics.formats import FORMATS, Format
+from nnprec.numerics.formats import BFLOAT16, FORMATS, Format
 
 DType = np.dtype[Any]
 
@@ -42,6 +42,15 @@ class Constant:
     def extreme(self) -> float:
         return extreme_in(self.read(), self.dtype)
 
+    @cached_property
+    def format(self) -> Format | None:
+        """One narrower than float32 that holds it. Many float32 files were trained in bfloat16."""
+        if self.dtype != FLOAT:
+            return FORMATS.get(self.dtype.name) if self.dtype.itemsize == 2 else None
+        words = np.asarray(self.read(), FLOAT).reshape(-1).view(np.uint32)
+        tails = (np.bitwise_or.reduce(part) & 0xFFFF for part in (words[:64], words))
+        return None if any(tails) else BFLOAT16
+
 
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
@@ -50,6 +59,14 @@ def is_float(dtype: DType) -> bool:
 def integer_range(dtype: DType) -> tuple[int, int]:
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return int(limits.min), int(limits.max)
+
+
+def code_bits(constant: Constant) -> int:
+    """Of each value, if this is a matrix of a quantised file's codes, and otherwise 0."""
+    if constant.dtype == BOOL or constant.dtype.itemsize > 1 or len(constant.values.shape) < 2:
+        return 0
+    low, high = integer_range(constant.dtype)
+    return (high - low).bit_length()
 
 
 def real_type(dtype: DType) -> DType:

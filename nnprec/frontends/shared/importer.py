@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnprec.errors import UserError
-from nnprec.frontends.shared.dtypes import Constant, DType, declared_format, is_float
+from nnprec.frontends.shared.dtypes import Constant, DType, code_bits, declared_format, is_float
 from nnprec.frontends.shared.folding import ConstantFolder, pruned
 from nnprec.frontends.shared.integers import from_rounding, is_narrow
 from nnprec.graph.builder import Builder
@@ -61,9 +61,10 @@ class Importer:
     def add_constant(self, name: str, constant: Constant) -> None:
         values = constant.values
         if is_float(constant.dtype):
-            x = self.builder.parameter(name, values, constant.extreme)
+            x = self.builder.parameter(name, values, constant.extreme, constant.format)
         else:
-            x = self.builder.emit("constant", (), values.shape, integer=True, value=values, name="")
+            own: dict[str, Any] = {"value": values, "name": "", "bits": code_bits(constant)}
+            x = self.builder.emit("constant", (), values.shape, integer=True, **own)
         self.values[name] = TypedTensor(x, constant.dtype)
 
     def add_result(self, name: str, y: Tensor, dtype: DType) -> None:

@@ -1,16 +1,17 @@
 """The whole analysis of one model in several precisions: measure, predict, and diagnose."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
 
-from nnprec.diagnose.diagnosis import diagnose
+from nnprec.diagnose.diagnosis import diagnose, diagnose_sound
 from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.triage import at_worst
 from nnprec.engine import blas
-from nnprec.engine.effort import Allowance
+from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.executor import Executor
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
@@ -91,12 +92,19 @@ class CheckedMeasurement:
             for each in zip_longest(self.simulations, found.runs, predictions)
         ]
 
-    def run(self, figures: RunFigures, trials: bool = True) -> Run:
+    def is_sound(self, figures: RunFigures, need: "Need") -> bool:
+        worst = at_worst(figures, summarize(figures, self.digits.caps))
+        return worst is not None and need.accepts(self.report([]), worst)
+
+    def run(self, figures: RunFigures, trials: bool = True, sound: bool = False) -> Run:
         run = summarize(figures, self.digits.caps)
         diagnosis = self._noisy.diagnose if is_noisy(self.reference.graph) else diagnose
-        findings, sources = diagnosis(figures, run, trials)
+        findings, sources = (
+            diagnose_sound(figures, run) if sound else diagnosis(figures, run, trials)
+        )
         limit = run.input_limit and with_share(run.input_limit, figures.simulation.table, sources)
-        return replace(with_shares(run, sources), findings=findings, input_limit=limit)
+        run = with_shares(run, sources) if figures.prediction or not sound else run
+        return replace(run, findings=findings, input_limit=limit)
 
     @cached_property
     def _noisy(self) -> NoisyDiagnosis:
@@ -147,9 +155,26 @@ def checked_measurement(
         reference = better
 
 
+@dataclass(frozen=True)
+class Need:
+    """What a command needs of a large model, where that is less than all."""
+
+    accepts: Callable[[Report, Run], bool]  # such a run needs no causes
+    shares: bool  # whether the runs need the prediction, even if all are accepted
+
+
 @blas.single_threaded()
 def analyze_model(
-    model: Model, precisions: Sequence[Precision], setup: Setup, simulate: bool = True
+    model: Model,
+    precisions: Sequence[Precision],
+    setup: Setup,
+    simulate: bool = True,
+    need: Need | None = None,
 ) -> Report:
     checked = checked_measurement(model, precisions, setup, simulate)
-    return checked.report([checked.run(figures) for figures in checked.figures()])
+    if need is None or affordable(Allowance.SOUND_RUNS, checked.reference.program.work, 1):
+        return checked.report([checked.run(figures) for figures in checked.figures()])
+    sound = [checked.is_sound(figures, need) for figures in checked.figures(predicted=False)]
+    checked.reference.shortcuts.note(Allowance.SOUND_RUNS, sound.count(False), len(sound))
+    each = zip(checked.figures(predicted=need.shares or not all(sound)), sound, strict=True)
+    return checked.report([checked.run(figures, sound=is_so) for figures, is_so in each])
