@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from nnprec.engine.constants import Constants
 from nnprec.engine.simulation import Simulation, Step
 from nnprec.engine.simulator import Simulator
 from nnprec.graph.nodes import Node, Role, Trait
@@ -146,6 +147,13 @@ class Tight(_Variant):
             elif role == Role.OPERANDS and isinstance(keys.operands, Format):
                 rules[node.index] = Round(keys.storing(keys.operands))
         return cls(simulation.program, table, simulation.seed, rules)
+
+    @cached_property
+    def constants(self) -> Constants:
+        """A careful kernel computes a table, such as a DFT's, exactly and then rounds it once."""
+        computed = {i for i in self.program.frozen if self.table.graph.nodes[i].op != "cast"}
+        rules = {i: rule for i, rule in self.table.rules.items() if i not in computed}
+        return replace(self.simulator, rules=rules).constants(self.program)
 
     def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
         rule = simulator.rules.get(node.index)
