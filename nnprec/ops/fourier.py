@@ -7,7 +7,6 @@ import numpy as np
 
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.numerics.arrays import Array
-from nnprec.ops.constants import PI
 from nnprec.ops.linear import matmul
 from nnprec.ops.positions import check_foldable, indices, positions
 
@@ -42,7 +41,7 @@ def real_inverse_dft(x: Tensor, period: int) -> Tensor:
 def _circle(beside: Tensor, j: Array, k: Array, period: int) -> tuple[Tensor, Tensor]:
     """cos and sin of 2 pi j k / period, from the angles of one turn. Their zeros are exact."""
     n, at = positions(period), indices(beside, j * k % period)
-    angles = indices(beside, n) * (2 * PI / period)
+    angles = indices(beside, 2 * n) * _pi(beside) / period
     cos = indices(beside, 4 * n % (2 * period) == period).select(0.0, angles.apply("cos"))
     sin = indices(beside, 2 * n % period == 0).select(0.0, angles.apply("sin"))
     return cos.take(at), sin.take(at)
@@ -55,10 +54,15 @@ def _chirps(beside: Tensor, j: Array, k: Array, period: int) -> tuple[Tensor, Te
     reduced to one turn, so a length of 400 costs it two digits.
     """
     n = indices(beside, positions(period))
-    angles = n * PI * n / period
+    angles = n * _pi(beside) * n / period
     chirp = angles.apply("cos"), angles.apply("sin")
     (a, b), (c, d), (e, f) = (
         [part.take(indices(beside, at)) for part in chirp] for at in (j, k, abs(k - j))
     )
     cos, sin = a * c - b * d, a * d + b * c
     return cos * e + sin * f, sin * e - cos * f
+
+
+def _pi(beside: Tensor) -> Tensor:
+    """As a computed value, since `verify` holds even careful kernels to a constant's rounding."""
+    return beside.builder.literal(1.0).apply("atan") * 4.0

@@ -124,7 +124,7 @@ def test_unsupported_operators_are_named_together(tmp_path):
         "shape) at 'where'; RandomNormal at 'noise'; Reshape with data-dependent 'shape' at 'b'; "
         "local.Mine at 'd' and 1 more"
     )
-    for advice in ("one branch", "keep the scores", "noise an input", "custom operator"):
+    for advice in ("one branch", "a floating-point value", "noise an input", "custom operator"):
         assert caught.value.hint.count(advice) == 1
 
 

@@ -85,11 +85,20 @@ def test_the_runtimes_transform_keeps_the_simulated_digits(tmp_path, length):
     y = runtime(path, data)["y"]
     error = np.linalg.norm(y[..., 0] + 1j * y[..., 1] - exact) / np.linalg.norm(exact)
     (run,) = nnprec.analyze(path, data=data, dtype="float32").runs
-    assert run.output.measured == pytest.approx(-np.log10(error), abs=0.25)
+    assert run.output.digits == pytest.approx(-np.log10(error), abs=0.25)
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_a_point_that_crosses_into_the_next_pixel_is_predicted(tmp_path, mode):
     proto, data = single("GridSample", [normal(16, 2, 9, 9), normal(16, 9, 9, 2) / 2], mode=mode)
     (run,) = nnprec.analyze(save(tmp_path, proto), data=data, dtype="bfloat16").runs
-    assert run.output.predicted == pytest.approx(run.output.measured, abs=0.1)
+    assert run.output.predicted_digits == pytest.approx(run.output.digits, abs=0.1)
+
+
+@pytest.mark.parametrize("length", [256, 400])
+def test_verify_accepts_the_runtimes_transform_and_a_careful_one(tmp_path, length):
+    proto, data = single("DFT", [normal(8, length, 1)], onesided=1)
+    path, z = save(tmp_path, proto), np.fft.rfft(data["in0"][..., 0]).astype(np.complex64)
+    careful = np.stack([z.real, z.imag], -1)
+    for y, passes in [(runtime(path, data)["y"], True), (careful, True), (careful * 1.001, False)]:
+        assert nnprec.verify(path, data=data, dtype="float32", outputs={"y": y}).passed == passes

@@ -27,7 +27,7 @@ _ADVICE = {
     "control": "for a loop or a branch that the data decides, export one step or one branch as a "
     "model of its own, or fix the number of steps",
     "merged": "for a merged decoder, use the decoder_model.onnx that was exported with it",
-    "shape": f"where the data decides a shape or an index, {_CUT}, and keep the scores as outputs",
+    "shape": f"where the data decides a shape or an index, {_CUT}, at a floating-point value",
     "container": "for sequences and optionals, export by tracing, which turns lists into tensors",
     "random": "for random operators, export in eval mode, or make the noise an input",
     "runtime": "for ONNX Runtime's other operators, use the model as it was before optimising",
