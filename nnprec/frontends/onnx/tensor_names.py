@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from nnprec.frontends.onnx.names import layer_names
-from nnprec.frontends.onnx.quantisation import is_integer_kernel
 from nnprec.frontends.onnx.reading import read_model
 from nnprec.graph.nodes import Graph, Trait
 
@@ -21,7 +20,7 @@ def tensor_nodes(path: Path, graph: Graph) -> dict[str, int | None]:
         if node.op_type in ("If", "Loop", "Scan"):  # unrolled, each output has a layer of its own
             found |= {y: index for y in node.output for index in results.get(f"{name}/{y}", ())}
         tensors = [tensor for tensor in node.output if tensor and tensor in used]
-        restored = is_integer_kernel(node.op_type) and _is_restored(graph, results.get(name, []))
+        restored = node.op_type != "DequantizeLinear" and _is_restored(graph, results.get(name, []))
         if len(tensors) == len(results.get(name, ())) and not restored:
             found |= zip(tensors, results[name], strict=True) if tensors else ()
     return found
