@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import nnprec
 from nnprec.errors import UserError
 from tests.onnx_import.building import (
     agreeing,
@@ -11,6 +12,7 @@ from tests.onnx_import.building import (
     load,
     normal,
     parse,
+    runtime,
     save,
     single,
 )
@@ -184,3 +186,24 @@ def test_a_layout_for_one_processor_is_refused_with_advice(tmp_path):
     with pytest.raises(UserError, match="NCHWc") as caught:
         load(save(tmp_path, model))
     assert "ORT_ENABLE_EXTENDED" in caught.value.hint
+
+
+# As ONNX Runtime's model builder writes a language model.
+DECODER = """(int64[N,S] input_ids, int64[N,T] attention_mask, float[N,2,P,16] past_k,
+        float[N,2,P,16] past_v) => (float[N,S,64] y, float[N,2,T,16] k, float[N,2,T,16] v) {
+    qkv = Gather(table, input_ids)
+    counts = ReduceSum(attention_mask, axes)  last = Sub(counts, one)  ends = Cast<to = 6>(last)
+    shape = Shape(attention_mask)  length = Gather(shape, one)  total = Cast<to = 6>(length)
+    y, k, v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+        qkv, "", "", past_k, past_v, ends, total) }"""
+
+
+def test_a_past_that_the_data_leaves_out_is_empty(tmp_path):
+    path = save(tmp_path, parse(DECODER, table=normal(7, 128), axes=[1], one=1))
+    data = {"input_ids": IDS.astype(int), "attention_mask": PADDING.astype(int)}
+    pasts = dict.fromkeys(["past_k", "past_v"], np.zeros((2, 2, 0, 16), np.float32))
+    outputs = runtime(path, data | pasts)
+    assert nnprec.verify(path, data=data, dtype="float32", outputs=outputs).passed
+    assert "2 input(s) are empty, such as 'past_k'." in load(path, data).assumptions
+    with pytest.raises(UserError, match="0 past and 5 new tokens do not make 8"):
+        load(path, data | {"attention_mask": np.ones((2, 8), int)})

@@ -239,6 +239,9 @@ def _unpadded(mask: Tensor, batch: int, keys: Tensor) -> Tensor:
 def _cached(past: Tensor | None, new: Tensor, before: Tensor, total: int) -> Tensor:
     """The first `before` entries of the past, the new ones, and zeros up to the cache's length."""
     held, (batch, heads, length, width) = 0 if past is None else past.shape[2], new.shape
+    if not length <= total <= held + length:
+        cause = f"{held} past and {length} new tokens do not make {total}"
+        raise ValueError(f"{cause}: the attention mask must cover both")
     size = max(total, held)
     if past is None or not held or length == total:
         return pad(new, [(0, size - length)], first_axis=2)
