@@ -19,8 +19,9 @@ from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, Quantize, Round
 from nnprec.precision.table import Table
 from nnprec.predict.fixed_sums import fixed_dot_error
-from nnprec.predict.roundings import LocalError, rounding_error, with_constant_term
+from nnprec.predict.roundings import LocalError, level_error, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, running_errors, sum_error
+from nnprec.predict.unit_sums import unit_error
 from nnprec.reference.judged import deviation
 from nnprec.reference.masks import VANISHING
 
@@ -82,7 +83,9 @@ class StepErrors:
             return LocalError(deviation(self._constants[node.index], exact), _ZERO)
         if isinstance(rule, Quantize):
             return _quantised(node, rule, y.real)
-        if node.op != "cast" and self._is_negligible(node, rule.rounding, peaks[node.index]):
+        unit = rule.accumulator.unit if isinstance(rule, Accumulate) else None
+        coarsest = unit.result if unit else rule.rounding
+        if node.op != "cast" and self._is_negligible(node, coarsest, peaks[node.index]):
             return None
         if isinstance(rule, Accumulate):
             return None if rule.scales else self._accumulated(node, rule, y)
@@ -115,6 +118,8 @@ class StepErrors:
 
     def _accumulated(self, node: Node, rule: Accumulate, y: Array) -> LocalError | None:
         a, *others = (self.values(arg).real for arg in node.args)
+        if rule.accumulator.unit:
+            return unit_error(a, others[0], y.real, rule, len(others) > 1)
         if node.op == "dot" and rule.rounding.format.fixed:
             step = self.table.steps.get(node.index, 0.0)
             return fixed_dot_error(a, others[0], y.real, rule.accumulator, step)
@@ -162,9 +167,14 @@ class StepErrors:
 
 
 def _quantised(node: Node, rule: Quantize, y: Array) -> LocalError:
-    scales = rule.scales(node, y)
-    mean, std = rounding_error(y / np.where(scales == 0, 1.0, scales), rule.rounding)
-    return LocalError(mean * scales, std * scales)
+    found = rule.grouped(node, y)
+    scales, zero = found.spread(found.step, y), found.spread(found.zero, y)
+    elements = y / np.where(scales == 0, 1.0, scales) + zero
+    if levels := rule.format.levels:
+        mean, std = level_error(elements, levels)
+    else:
+        mean, std = rounding_error(elements, rule.rounding)
+    return LocalError(np.where(scales == 0, -y, mean * scales), std * np.abs(scales))
 
 
 def _converted(value: Array, original: Array) -> LocalError:

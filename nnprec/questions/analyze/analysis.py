@@ -22,6 +22,7 @@ from nnprec.precision.caveats import caveats
 from nnprec.precision.input_error import is_noisy
 from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.rules import Quantize
+from nnprec.precision.scope import left_wide
 from nnprec.precision.table import resolve_layers
 from nnprec.predict.fan_in import fan_in_rule
 from nnprec.predict.prediction import predict
@@ -76,6 +77,11 @@ class CheckedMeasurement:
         digits = check_reference(reference, found.norms, found.peaks, worst, best, found.rescued)
         return cls(reference, simulations, found, digits)
 
+    def better_reference(self, kind: str) -> ReferenceModel | None:
+        """To start again with, if mpmath found this one wanting and there is a better."""
+        better = None if self.digits.enough else better_arithmetic(self.reference, kind)
+        return self.reference.in_arithmetic(better) if better else None
+
     def figures(self, predicted: bool = True) -> list[RunFigures]:
         tables, found = [each.table for each in self.simulations], self.measurement
         overflowing = [*dict.fromkeys(i for table in tables for i in found.overflowing(table))]
@@ -99,9 +105,7 @@ class CheckedMeasurement:
     def report(self, runs: list[Run]) -> Report:
         model = self.reference.model
         static = any(
-            isinstance(rule, Quantize)
-            and rule.format.tensor_scale
-            and not model.graph.nodes[i].constant
+            isinstance(rule, Quantize) and rule.format.static and not model.graph.nodes[i].constant
             for each in self.simulations
             for i, rule in each.table.rules.items()
         )
@@ -113,6 +117,7 @@ class CheckedMeasurement:
             assumptions=[
                 *model.assumptions,
                 *[calibration_note(model)] * static,
+                *left_wide(model.graph, [each.table.layers for each in self.simulations]),
                 *caveats(each.table for each in self.simulations),
             ],
             shortcuts=self.reference.shortcuts.phrases(),
@@ -137,9 +142,9 @@ def checked_measurement(
             reference = reference.in_arithmetic(multiprecision(setup.dps))
             continue
         checked = CheckedMeasurement.of(reference, simulations, found)
-        if checked.digits.enough or not (better := better_arithmetic(reference, setup.kind)):
+        if not (better := checked.better_reference(setup.kind)):
             return checked
-        reference = reference.in_arithmetic(better)
+        reference = better
 
 
 @blas.single_threaded()
