@@ -30,7 +30,14 @@ DENSE = f"{GO_ON}  m = MatMul(h, w)  next = Tanh(m)"
 def test_a_loop_has_layers_for_each_iteration(tmp_path):
     nodes = loop(DENSE, outputs="y, all", results="again, next, m")
     loaded = agreeing(tmp_path, model(nodes, "float[N,3] y, float[2,N,3] all"), x=X[:1])
-    assert layer_names(loaded)[1:] == ["y/0/m", "y/0/next", "y/1/m", "y/1/next", "y/y", "y/all"]
+    assert layer_names(loaded)[1:] == [
+        "y/0/m",
+        "y/0/next",
+        "y/1/m",
+        "y/1/next",
+        "y/output_0",
+        "y/output_1",
+    ]
     found = tensor_nodes(tmp_path / "net.onnx", loaded.graph)
     assert {name: found[name] for name in ("y", "all")} == loaded.graph.outputs
     assert not any("onnx.reference" in note for note in loaded.assumptions)

@@ -121,7 +121,7 @@ class Unroller:
     ) -> Iterator[OnnxStep]:
         """A layer for each of the node's outputs: first single values, and then stacked ones."""
         for i, name in enumerate(step.outputs):
-            label, column = f"{step.name}/{name}", i - len(values)
+            label, column = f"{step.name}/output_{i}", i - len(values)
             if name and column < 0:
                 yield self._added(step, label, "Identity", [values[i]], [name])
             elif name and column < len(columns):
