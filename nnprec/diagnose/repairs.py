@@ -17,12 +17,13 @@ from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.accumulation import accumulate
-from nnprec.numerics.arrays import Array, contiguous
+from nnprec.numerics.arrays import Array, laid_out
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.numerics.norms import norms, peak, peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
+from nnprec.numerics.term_sizes import term_sizes
 from nnprec.precision.rules import Accumulate, LookUp, Quantize, Round, Rule, with_rounding
 from nnprec.reference.judged import deviation
 from nnprec.results import Code
@@ -88,8 +89,7 @@ class Unlimited:
         if floating and args[0].dtype == np.float32 and peak(args[0]) < _SAFE:
             rounding = self.wide.rules[node.index].rounding
             return round_array(args[0], rounding, self.wide.stream(node), np.float32)
-        value = self.step(node, args)
-        return contiguous(value, value.dtype)
+        return laid_out(self.step(node, args))
 
     def step(self, node: Node, args: list[Array]) -> Array:
         rule = self.actual.rules.get(node.index)
@@ -204,7 +204,7 @@ def _sensitivity(node: Node, y: Array, xs: list[Array], size: Array) -> Array:
         return np.ones(()) if node.op == "log" else reduce(np.maximum, map(_row_peaks, xs))
     terms = _row_peaks(xs[0]) * peak(xs[1]) * xs[0].shape[-1] ** 0.5  # a bound, which is cheap
     if (terms >= _MAGNIFYING * size).any():
-        terms = _row_peaks(FUNCTIONS["dot"](xs[0] ** 2, xs[1] ** 2)) ** 0.5
+        terms = _row_peaks(term_sizes(xs[0], xs[1]))
     return np.asarray(reduce(np.maximum, map(_row_peaks, xs[2:]), terms))
 
 

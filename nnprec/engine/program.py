@@ -15,7 +15,8 @@ STAGE_VALUES = 2**23
 _VIEWS = IDENTITIES | {"transpose", "broadcast", "slice", "windows"}
 _BATCH_VALUES = 2**24  # in memory at once, unless a single evaluation takes more
 _STEP_VALUES = 2**14  # in one step, to outweigh Python's cost for it
-_STREAMED_VALUES = 4  # computed for each weight that is read anew, to outweigh reading it
+_CACHED_WEIGHTS = 2**22  # more must come from memory, or from their file, for every batch
+_STREAMED_VALUES = 4  # computed for each such weight, to outweigh reading it
 _MOST_EVALUATIONS = 2048
 _WORTH_A_THREAD = 2e7
 _VALUE_WORK = 30  # of one elementwise value, in terms of a dot product
@@ -99,7 +100,7 @@ class Program:
         They are as small as is efficient, to stay in the CPU's cache. `held` is the values that
         the job keeps for each evaluation, besides a stage's.
         """
-        weights = self.weights * (_STREAMED_VALUES if self.cache.streams else 1)
+        weights = self.weights * (_STREAMED_VALUES if self.weights > _CACHED_WEIGHTS else 1)
         efficient = max(_STEP_VALUES * len(self.live), weights) // self.values + 1
         most = min(efficient, max(_BATCH_VALUES // (self.width + held), 1), _MOST_EVALUATIONS)
         count = math.ceil(evaluations / most)

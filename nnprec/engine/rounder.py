@@ -13,7 +13,7 @@ from nnprec.graph.movement import MOVEMENT, OVERLAPPING, take_or_nan
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.noise import Noise
 from nnprec.numerics import double_double, float64
-from nnprec.numerics.arrays import Array, contiguous, is_large_float32
+from nnprec.numerics.arrays import Array, laid_out
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.extremes import with_extremes_of
 from nnprec.numerics.formats import FLOAT32, Format
@@ -101,11 +101,8 @@ class Rounder:
         return Stream(stream_key(self.seed, node.index, *purpose), start)
 
     def constant_step(self, node: Node, args: list[Array]) -> Array:
-        """Weights are laid out as the kernels read them, unless copying would cost more."""
         value = self.step(node, args)
-        if node.role != Role.WEIGHTS or is_large_float32(value):
-            return value
-        return contiguous(value, value.dtype)
+        return laid_out(value) if node.role == Role.WEIGHTS else value
 
 
 def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:

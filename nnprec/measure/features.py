@@ -12,7 +12,7 @@ import numpy as np
 from nnprec.graph.nodes import Node
 from nnprec.measure.yardstick import unless_switched_off
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import norms
+from nnprec.numerics.norms import axis_norms, norms
 from nnprec.reference.judged import JudgedValues
 
 
@@ -54,7 +54,7 @@ def feature_norms(truth: JudgedValues, values: Array, rows: int, count: int) -> 
         values = values.copy()
         values.flat[filling] = 0.0
     found = [
-        norms(np.moveaxis(values, each.axis - len(node.shape), 0), each.length)
+        axis_norms(values, each.axis - len(node.shape))
         for each in feature_axes(node, rows)
         if each.axis is not None
     ]

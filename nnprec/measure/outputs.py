@@ -11,6 +11,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
 from nnprec.reference.judged import JudgedValues
 
+_CHUNK = 2**15
 # Shapes of a tolerance: its absolute and its relative part, at a value of the typical size.
 SHAPES = np.array([(1.0, 0.0), (1.0, 1.0), (0.1, 1.0), (0.01, 1.0)])
 
@@ -44,17 +45,29 @@ def measure_output(
     judged = np.ones(len(same), bool) if padding is None else ~vectors(padding).all(1)
     parts = samples if len(same) % samples == 0 and not node.constant else 1
     agreeing, count = (x.reshape(parts, -1).sum(1) for x in (same & judged, judged))
-    sizes, distances = np.abs(vectors(truth.live_reference)) / typical, np.abs(vectors(error))
-    shaped = shaped_errors(distances, sizes)
-    peaks, totals = zip(*((x.max(), norms(x)[0]) for x in shaped), strict=True)
+    columns, magnitude, peaks, totals = _extremes(
+        vectors(error), vectors(truth.live_reference), typical
+    )
     return OutputBatch(
         feature_norms(truth, error, rows, samples),
-        np.nan_to_num(distances.max(0), nan=np.inf, posinf=np.inf),
+        np.nan_to_num(columns, nan=np.inf, posinf=np.inf),
         np.repeat(np.array([agreeing, count]) * (parts / samples), samples // parts, 1),
-        float(sizes.sum()),
-        np.array(peaks),
-        np.array(totals),
+        magnitude,
+        peaks,
+        totals,
     )
+
+
+def _extremes(error: Array, true: Array, typical: float) -> tuple[Array, float, Array, Array]:
+    """As in `OutputBatch`. A few rows at a time stay in the CPU's cache."""
+    columns, magnitude = np.zeros(error.shape[1]), 0.0
+    peaks, totals, step = np.zeros(len(SHAPES)), np.zeros(len(SHAPES)), _CHUNK // len(columns) + 1
+    for rows in (slice(start, start + step) for start in range(0, len(error), step)):
+        sizes, distances = np.abs(true[rows]) / typical, np.abs(error[rows])
+        columns, magnitude = np.maximum(columns, distances.max(0)), magnitude + float(sizes.sum())
+        for i, x in enumerate(shaped_errors(distances, sizes)):
+            peaks[i], totals[i] = np.maximum(peaks[i], x.max()), np.hypot(totals[i], norms(x)[0])
+    return columns, magnitude, peaks, totals
 
 
 def shaped_errors(errors: Array, sizes: Array) -> Iterator[Array]:

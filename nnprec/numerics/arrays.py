@@ -59,6 +59,11 @@ def is_large_float32(value: Array) -> bool:
     return value.dtype == np.float32 and value.size >= _LARGE
 
 
+def laid_out(weights: Array) -> Array:
+    """As the kernels read them, unless copying would cost more."""
+    return weights if is_large_float32(weights) else contiguous(weights, weights.dtype)
+
+
 def memory_order(value: Array, keep: int = 0) -> list[int]:
     """The axes by their strides, so that a transposed view needs no copy. `keep` stay first."""
     return [*range(keep), *sorted(range(keep, value.ndim), key=lambda x: -abs(value.strides[x]))]

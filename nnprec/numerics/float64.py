@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from fractions import Fraction
+from functools import reduce
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from nnprec.numerics.native_product import Native, native_product
 __all__ = ["FUNCTIONS", "Native", "lift", "product"]
 
 _RUN = 256
+_SHORT = 16
 
 
 def lift(value: Array | float | Fraction) -> Array:
@@ -20,6 +22,12 @@ def lift(value: Array | float | Fraction) -> Array:
 
 def _select(condition: Array, a: Array, b: Array) -> Array:
     return np.where(condition != 0, a, b)
+
+
+def _max(x: Array) -> Array:
+    if 1 < x.shape[-1] <= _SHORT < x.size // x.shape[-1]:  # NumPy is slow along a short axis
+        return np.asarray(reduce(np.maximum, np.moveaxis(x, -1, 0))[..., None])
+    return np.asarray(x.max(-1, keepdims=True, initial=-np.inf))
 
 
 def product(a: Array, b: Array, dtype: Native = np.float64) -> Array:
@@ -59,6 +67,6 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "equal": lambda a, b: np.equal(a, b).astype(np.float64),
     "sum": lambda x: x.sum(-1, keepdims=True),
     "cumsum": lambda x: x.cumsum(-1),
-    "max": lambda x: x.max(-1, keepdims=True, initial=-np.inf),
+    "max": _max,
     "dot": _dot,
 }

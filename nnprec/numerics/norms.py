@@ -11,6 +11,7 @@ from nnprec.numerics.jit import bits, from_bits, kernel, statistic
 
 _MAGNITUDE_BITS = 2**63 - 1
 _INFINITY_BITS = 0x7FF << 52
+_LEAST_SQUARE = 1e-280  # a smaller sum may have lost terms to underflow
 
 
 @kernel
@@ -59,12 +60,24 @@ def all_finite(values: Array) -> bool:
     return bool(peaks(values)[1][0])
 
 
+def axis_norms(values: Array, axis: int) -> Array:
+    """For each position on the axis, over all the other axes."""
+    length = values.shape[axis]
+    if values.flags.c_contiguous and values.dtype == np.float64:  # with no transposed copy
+        stacked = values.reshape(-1, length, math.prod(values.shape[axis:]) // length)
+        squares = np.einsum("ijk,ijk->j", stacked, stacked)
+        small = np.flatnonzero(squares <= _LEAST_SQUARE)
+        if squares.max() < math.inf and not stacked[:, small].any():
+            return np.asarray(np.sqrt(squares))
+    return norms(np.moveaxis(values, axis, 0), length)
+
+
 def norms(values: Array, count: int = 1) -> Array:
     """The Euclidean norms of `count` equal rows; infinite where a value is not finite."""
     rows, squares = _as_rows(values, count), np.empty(count)
     _squares_into(squares, rows)
     result = np.sqrt(squares)
-    if squares.min() > 1e-280 and squares.max() < math.inf:
+    if squares.min() > _LEAST_SQUARE and squares.max() < math.inf:
         return result
     largest, finite = peaks(rows, count)
     rescale = finite & (largest > 0) & ((largest < 1e-130) | (largest > 1e130))

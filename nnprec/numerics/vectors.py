@@ -23,6 +23,8 @@ def kl_divergence(log_p: Array, log_q: Array, error: Array) -> Array:
     live = ~(log_p <= _LEAST_LOG)
     p = np.where(live, np.exp(log_p), 0.0)
     plain = (p * np.where(live, log_p - log_q, 0.0)).sum(-1)
+    if (plain >= _SMALL_KL).all():
+        return np.asarray(plain)
     error = np.where(live, error, 0.0)
     c = np.where(live, error - (p * error).sum(-1, keepdims=True), 0.0)
     excess = np.where(np.abs(c) < _SERIES, c * c / 2 * (1 + c / 3 + c * c / 12), np.expm1(c) - c)

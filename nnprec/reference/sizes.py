@@ -23,11 +23,11 @@ from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import IDENTITIES
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
+from nnprec.numerics.term_sizes import term_sizes
 
 SMALL = 0.1  # a value is small beside another if it is a digit below it
 FEW_VALUES = 16  # so few may all be near zero by chance
 
-_SLAB = 2**21
 _COPIES = {*IDENTITIES, *MOVEMENT}
 _SUMS = {"add", "sub", "sum", "cumsum", "dot"}
 _LINEAR_AT_ZERO = {"tanh", "erf", "sin", "atan", "expm1", "log1p"}
@@ -148,12 +148,9 @@ class Sizes:
 
 
 def _terms(node: Node, xs: list[Array]) -> Array:
-    if node.op == "dot" and xs[1].size > _SLAB:  # in slabs, so that no weights are squared whole
-        parts = np.array_split(xs[1], min(xs[1].size // _SLAB + 1, xs[1].shape[-1]), -1)
-        total = np.concatenate(
-            [FUNCTIONS["dot"](xs[0] ** 2, np.square(part, dtype=float)) for part in parts], -1
-        )
-        return np.asarray(np.sqrt(sum((x * x for x in xs[2:]), total)))
+    if node.op == "dot":
+        sizes = term_sizes(xs[0], xs[1])
+        return np.asarray(np.sqrt(sizes**2 + xs[2] ** 2)) if len(xs) > 2 else sizes
     squares = [np.square(x, dtype=float) for x in xs]
     return np.asarray(np.sqrt(FUNCTIONS["add" if node.op == "sub" else node.op](*squares)))
 
