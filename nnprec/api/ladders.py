@@ -5,7 +5,7 @@ import math
 from nnprec.api.task import Task
 from nnprec.frontends.recipes import is_idle
 from nnprec.graph.nodes import Graph, Role
-from nnprec.graph.products import heads
+from nnprec.graph.products import heads, vocabularies
 from nnprec.numerics.formats import fixed_point
 
 USUAL = ("float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
@@ -19,10 +19,11 @@ _WORDS = (16, 32)
 def ladder_for(task: Task) -> list[str]:
     model = task.job.model
     graph = model.graph
-    if model.text or heads(graph):
+    small = _is_small(graph)
+    if model.text or heads(graph) or (vocabularies(graph) and not small):
         dtypes = [*LANGUAGE]
     else:
-        dtypes = [*SMALL, *_fixed_point(task)] if _is_small(graph) else [*USUAL]
+        dtypes = [*SMALL, *_fixed_point(task)] if small else [*USUAL]
         if not task.job.config.imported:  # its double-double reference is slow at a real size
             dtypes.insert(0, "float64")
     return [dtype for dtype in dtypes if not is_idle(dtype, graph)]

@@ -125,6 +125,14 @@ def test_the_prediction_agrees_and_nothing_is_found_wrong(keys):
     }
 
 
+def test_scales_by_token_are_the_remedy_for_samples_of_unlike_sizes():
+    data = DATA * np.where(np.arange(64) % 2, 1, 1e-4)[:, None]
+    model = {"input": {"data": data, "calibration": data}, "layers": [dense("fc", 8, bias=False)]}
+    trials = [x.trial for x in run(model, "int8").findings if x.trial]
+    assert trials[0].settings == ("operands=int8-dynamic",)
+    assert run(model, "int8", set=trials[0].settings).output.worst_sample_digits > 1.5
+
+
 def test_every_spelling_of_a_mapping_is_the_same_format():
     mapping = {"element": "int4", "group": 32, "scale": "float16"}
     runs = [

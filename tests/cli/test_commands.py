@@ -78,7 +78,7 @@ def test_compare_takes_the_ladder_whatever_the_files_dtype(cli, net):
     result = cli("compare net.yaml --json")
     assert dtypes(result)[:2] == ["float64", "float32"]
     assert dtypes(result)[-1] == "e5m4"
-    assert result.json["cheapest"] == "float16"
+    assert result.json["cheapest"] == "q4.12"  # in float16's bytes, with more digits
 
 
 def test_compare_never_fails(cli):

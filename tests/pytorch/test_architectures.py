@@ -47,3 +47,15 @@ def test_random_modules(seed):
     found = outcome(draw(seed), seed)
     assert found.refusal is None and found.gaps
     assert max(map(abs, found.gaps.values())) < 0.15
+
+
+@pytest.mark.parametrize(("name", "spared"), [("gemma2", True), ("bert", True), ("vit", False)])
+def test_a_recipe_spares_the_last_layer_of_a_language_model_only(name, spared):
+    torch.manual_seed(0)
+    module, inputs = ARCHITECTURES[name]()
+    *_, last = (path for path, x in module.named_modules() if isinstance(x, nn.Linear))
+    usual, named = (
+        nnprec.analyze(module, data=inputs, dtype="q4_0", samples=2, set=rules).runs[0]
+        for rules in ({}, {f"layers.{last}": "q4_0"})
+    )
+    assert (usual.output.digits != named.output.digits) == spared

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnprec.graph.products import heads
 from nnprec.precision.glob_writer import GlobWriter
-from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision
+from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision, recipe_of
 from nnprec.precision.rules import Quantize
 from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
@@ -112,7 +112,7 @@ class DtypeSearch(Search):
         for head in self._heads:  # any rule narrows a head, and the commonest dtype does not
             table = self.tables[choice[head]]
             if choice[head] != usual and self._is_idle(choice[head], head):
-                rules[names[head]] = {"dtype": table.layers[head].storage.name}
+                rules[names[head]] = {"dtype": recipe_of(table.precision.dtype)["storage"]}
             elif choice[head] == usual and table.layers[head].scaled:
                 rules[names[head]] = own_keys(table.precision)
         return Precision(self.tables[usual].precision.keys, rules)
@@ -122,7 +122,7 @@ class DtypeSearch(Search):
         names = [self.tables[choice[unit]].precision.dtype for unit in self.units]
         for layer, unit in enumerate(self.units if len(set(choice)) > 1 else ()):
             if self._is_idle(choice[unit], layer):
-                names[layer] = self.tables[choice[unit]].layers[layer].storage.name
+                names[layer] = recipe_of(names[layer])["storage"]
         return names
 
     def _is_idle(self, dtype: int, layer: int) -> bool:
