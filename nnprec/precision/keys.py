@@ -17,6 +17,7 @@ from nnprec.numerics.formats import (
 )
 from nnprec.numerics.rules import Mode, Order, Rounding, parse_order
 from nnprec.numerics.scaled import E8M0, ScaledFormat
+from nnprec.precision.devices import device_of
 from nnprec.precision.globs import GlobIndex
 from nnprec.precision.hls import hls_name, hls_recipe, is_hls
 from nnprec.precision.mappings import operand_format, overlaid
@@ -113,6 +114,8 @@ class Resolved:
         unusual: dict[str, str | bool] = {"bias_first": True} if self.bias_first else {}
         if self.storage.fixed or self.weight_rounding:
             unusual["weight_rounding"] = offline
+        if device := device_of(self.device):
+            unusual["device"] = device.name
         if self.scaled:
             unusual["attention"] = self.attention
         if modes := dict.fromkeys(x.scale_rounding for x in self.scaled if x.scale == E8M0):

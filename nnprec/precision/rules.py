@@ -6,8 +6,9 @@ import numpy as np
 
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.formats import Format
 from nnprec.numerics.rules import Accumulator, Rounding
-from nnprec.numerics.scaled import TENSOR, ScaledFormat
+from nnprec.numerics.scaled import E8M0, TENSOR, ScaledFormat
 from nnprec.numerics.scaling import (
     Scales,
     Tile,
@@ -68,11 +69,31 @@ class LookUp(Quantize):
 
 
 @dataclass(frozen=True, eq=False)
+class UnitOperand:
+    """One operand of a product, as a GPU's matrix unit takes it."""
+
+    format: Format  # of the elements
+    scaling: Quantize | None = None
+    cast: Node | None = None  # for which `scaling` gives the scales
+
+    @property
+    def block(self) -> int:
+        """The terms of a sum that share a scale, or 0 if all of them do."""
+        return self.scaling.format.block if self.scaling else 0
+
+    @property
+    def scaled_inside(self) -> bool:
+        """Whether its scales are MX's, which the unit adds to the exponents."""
+        return bool(self.scaling and self.block == 32 and self.scaling.format.scale == E8M0)
+
+
+@dataclass(frozen=True, eq=False)
 class Accumulate:
     accumulator: Accumulator
     native: bool = False  # the CPU's own fused multiply-add does exactly this
     scales: tuple[Array | float, ...] = ()  # both operands', where integers are summed exactly
     channels: int = 1  # the terms are an image's, whose channels are added pixel by pixel
+    operands: tuple[UnitOperand, ...] = ()  # both, where the accumulator is a matrix unit
 
     @property
     def rounding(self) -> Rounding:
@@ -84,7 +105,7 @@ Rule = Round | Quantize | Accumulate
 
 def with_rounding(rule: Rule, rounding: Rounding) -> Rule:
     if isinstance(rule, Accumulate):
-        return Accumulate(replace(rule.accumulator, rounding=rounding))
+        return Accumulate(rule.accumulator.rounded_to(rounding), operands=rule.operands)
     return replace(rule, rounding=rounding)
 
 
