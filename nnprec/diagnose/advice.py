@@ -6,7 +6,7 @@ from nnprec.precision.rules import LookUp, Quantize
 from nnprec.precision.table import Table
 
 SCALE_ADVICE = (
-    "Leave this node out of the quantisation (nodes_to_exclude), or give values of different "
+    "Leave that node out of the quantisation (nodes_to_exclude), or give values of different "
     "sizes, such as boxes and scores, tensors and scales of their own."
 )
 

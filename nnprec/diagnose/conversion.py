@@ -57,8 +57,9 @@ def with_conversion(
     own = errors[0].message if errors[0].code in ("feature_lost", "decision_flip") else ""
     if not own:  # it is the same cause, which an experiment has found in other words
         return [cause, *others] if cause.code != "conversion" else list(findings)
-    explained = f"{own} {cause.message}"
-    return [replace(errors[0], layer=cause.layer, message=explained, remedy=cause.remedy), *others]
+    explained = f"{own} The cause is in {cause.layer}. {cause.message}"
+    found = replace(errors[0], message=explained, remedy=cause.remedy, blamed=[cause.layer])
+    return [found, *others]
 
 
 def in_reported_layers(graph: Graph, findings: Sequence[Finding]) -> list[Finding]:

@@ -7,7 +7,7 @@ import pytest
 from nnprec.precision.keys import Precision
 from tests.onnx_import.building import load, normal, parse, runtime, save
 from tests.onnx_import.exporting import simulated
-from tests.onnx_import.quantising import digits, dynamic, mlp
+from tests.onnx_import.quantising import digits, dynamic, mlp, named
 
 RANDOM = np.random.default_rng(0)
 
@@ -80,6 +80,19 @@ def test_a_choice_between_codes(tmp_path):
     }"""
     weights = {"s": scales(), "t": scales(), "z": np.uint8(128), "other": codes(8)}
     assert_agrees(tmp_path, text, {"x": normal(6, 8)}, keep=np.arange(8) % 3 > 0, **weights)
+
+
+def test_a_dynamically_quantised_lstm(tmp_path):
+    text = """(float[N,6,8] x) => (float[N,6,1,16] y) {
+        steps = Transpose<perm=[1,0,2]>(x)
+        h = LSTM<hidden_size=16>(steps, w, r, b)
+        y = Transpose<perm=[2,0,1,3]>(h)
+    }"""
+    weights = {"w": normal(1, 64, 8) / 3, "r": normal(1, 64, 16) / 4, "b": normal(1, 128) / 4}
+    path, x = dynamic(named(tmp_path, "lstm", text, **weights)), normal(5, 6, 8)
+    model, wanted = load(path, x), runtime(path, {"x": x})["y"]
+    assert "DynamicQuantizeLSTM" in {layer.type for layer in model.graph.layers}
+    assert digits(simulated(model, Precision({"dtype": "declared"}))["y"][0], wanted) > 4
 
 
 def test_integer_sums_do_not_overflow_in_float16(tmp_path):

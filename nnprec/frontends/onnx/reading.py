@@ -43,6 +43,7 @@ _KINDS: dict[Any, int] = {
     float: AttributeProto.FLOAT,
     str: AttributeProto.STRING,
     Sequence[int]: AttributeProto.INTS,
+    Sequence[str]: AttributeProto.STRINGS,
     Sequence[float]: AttributeProto.FLOATS,
 }
 

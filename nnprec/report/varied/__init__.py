@@ -48,6 +48,7 @@ class VariedComparison(Comparison):
             assumptions=_common(variants, "assumptions"),
             shortcuts=_common(variants, "shortcuts"),
             quantised=any(x.quantised for x in variants),
+            original=variants[0].original,
             fan_in_rule=_shared(variants, "fan_in_rule"),
             reference=min((x.reference for x in variants), key=lambda x: x.verified_digits),
             runs=runs,

@@ -24,6 +24,7 @@ class Variant:
     assumptions: list[str]
     shortcuts: list[str]
     quantised: bool
+    original: str | None
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck
     budget: list[str]

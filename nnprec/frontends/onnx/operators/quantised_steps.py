@@ -2,8 +2,12 @@
 
 from dataclasses import replace
 
-from nnprec.frontends.onnx.operators import activations, fused, windows
-from nnprec.frontends.onnx.operators.codes import DequantizeLinear, requantised
+from nnprec.frontends.onnx.operators import activations, fused, recurrent, windows
+from nnprec.frontends.onnx.operators.codes import (
+    DequantizeLinear,
+    DynamicQuantizeLinear,
+    requantised,
+)
 from nnprec.frontends.onnx.operators.registry import MICROSOFT, VersionedCall, operator
 from nnprec.frontends.shared.dtypes import FLOAT
 from nnprec.frontends.shared.registry import Call, Ints
@@ -106,6 +110,46 @@ def QEmbedLayerNormalization(
         raise ValueError("an input is missing")
     return fused.EmbedLayerNormalization(
         ids, segment_ids, words, places, segments, gamma, beta, mask, epsilon=epsilon, call=call
+    )
+
+
+@operator(namespace=MICROSOFT)
+def DynamicQuantizeLSTM(
+    *ports: Tensor | None,
+    activations: recurrent.Names = (),
+    activation_alpha: recurrent.Floats = (),
+    activation_beta: recurrent.Floats = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    input_forget: int = 0,
+    call: Call,
+) -> list[Tensor]:
+    """LSTM's inputs, with codes for its transposed weights; then their scales and zero points."""
+    x, w, r, *optional = ports[:8]
+    w_scale, w_zero, r_scale, r_zero = ports[8:]
+    if not (x and w and r and w_scale and w_zero and r_scale and r_zero):
+        raise ValueError("an input is missing")
+
+    def weights(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        shape = (codes.shape[0], 1, -1)
+        return ((codes - zero.reshape(*shape)) * scale.reshape(*shape)).mT
+
+    def quantised(value: Tensor) -> Tensor:
+        return DequantizeLinear(*DynamicQuantizeLinear(value, purpose="storage", call=call))
+
+    return recurrent.LSTM(
+        x,
+        weights(w, w_scale, w_zero),
+        weights(r, r_scale, r_zero),
+        *optional,
+        activations=activations,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        clip=clip,
+        direction=direction,
+        input_forget=input_forget,
+        operand=quantised,
     )
 
 

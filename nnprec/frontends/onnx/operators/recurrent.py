@@ -105,6 +105,7 @@ def LSTM(
     hidden_size: int = 0,
     input_forget: int = 0,
     layout: int = 0,
+    operand: Store = lambda x: x,  # ours: what becomes of a value on its way into a product
 ) -> list[Tensor]:
     def cell(own: _Direction) -> tuple[Cell, Store]:
         gate, candidate, output = own.functions
@@ -117,11 +118,12 @@ def LSTM(
             peepholes=None if rows is None else [entry(rows, i) for i in (0, 2, 1)],
             coupled=bool(input_forget),
         )
-        return lstm, own.product()
+        product = own.product()
+        return lstm, lambda h: product(operand(h))
 
     usual, first = ["Sigmoid", "Tanh", "Tanh"], [initial_h, initial_c]
     functions = _functions(usual, activations, activation_alpha, activation_beta, direction)
-    return _network(cell, functions, x, w, r, b, sequence_lens, first, direction, layout)
+    return _network(cell, functions, operand(x), w, r, b, sequence_lens, first, direction, layout)
 
 
 def _network(
