@@ -3,10 +3,12 @@
 A mode is a type that the module is moved to, as by `module.to(dtype)`, or an autocast policy.
 """
 
+from collections.abc import Sequence
+
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Layer
 from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT32, parse_format
-from nnprec.precision.keys import AUTOCAST, DECLARED, Keys, parse_dtype, recipe_of
+from nnprec.precision.keys import AUTOCAST, DECLARED, Keys, Precision, parse_dtype, recipe_of
 
 ON_CPU = " on cpu"
 _NATIVE = frozenset({"float16", "bfloat16", "float32", "float64", EXACT.name, DECLARED})
@@ -21,6 +23,14 @@ def mode_of(keys: Keys) -> str:
     if storage in _NATIVE:
         return storage
     return FLOAT32.name if parse_format(storage).fixed else BFLOAT16.name
+
+
+def modes_of(precisions: Sequence[Precision]) -> list[str]:
+    """All that these and their layer rules are run in."""
+    every = [{**x.keys, **rule} for x in precisions for rule in ({}, *x.layers.values())]
+    # A rule that widens a layer to float64, as a remedy may, widens all of it.
+    in_float64 = any(x.keys.get("dtype") == "float64" for x in precisions)
+    return [*dict.fromkeys(mode_of(x) for x in every if in_float64 or x.get("dtype") != "float64")]
 
 
 def as_cast(keys: Keys, layer: Layer) -> Keys:
