@@ -12,6 +12,7 @@ from nnprec.api.task import Task
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
 from nnprec.frontends.job import Job
+from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
 from nnprec.report.analysis import Analysis
 from nnprec.results import Report
@@ -29,7 +30,7 @@ def analyze(
 ) -> Analysis:
     """How many digits each layer keeps and loses, and why."""
     dump = output_path(dump, "--dump", ".npz")
-    task = Task.load(model, options, writes=[dump])
+    task = Task.load(model, options, writes=[dump], needs=Needs(IMPORTED_DTYPES))
     precisions = task.job.precisions(default_dtypes(task.job))
     if dump is not None and len(precisions) > 1:
         raise UserError("a dump holds one dtype", place="--dump", hint="choose it with --dtype")

@@ -58,7 +58,7 @@ def refuse_clashes(varied: list[tuple[str, KeyPath]], taken: list[tuple[str, Nam
 def _settings(
     option: str, block: str, kind: type[Section], rule: type[Section], given: object
 ) -> Iterator[tuple[str, Names]]:
-    section = with_settings(kind.model_validate({}), rule, option, settings(given))
+    section = with_settings(kind.empty(), rule, option, settings(given))
     rules: Mapping[str, Section] = vars(section)["layers"] or {}
     for key in section.model_fields_set - {"layers"}:
         yield option, (block, key)

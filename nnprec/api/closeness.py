@@ -14,7 +14,7 @@ from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import with_settings
 from nnprec.data.stored import exact_type
 from nnprec.errors import UserError
-from nnprec.frontends.job import require
+from nnprec.extras import require
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FORMATS
 from nnprec.precision.keys import Precision

@@ -1,6 +1,7 @@
 """`nnprec.compare`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Unpack
 
 from nnprec.api.ladders import ladder_for
@@ -10,6 +11,7 @@ from nnprec.api.varied import VariedRequest
 from nnprec.config.settings import Settings
 from nnprec.config.vary import Vary, parse_vary
 from nnprec.diagnose.harm import is_costly
+from nnprec.frontends.shared.needs import ANY_DTYPE
 from nnprec.questions.budget.gate import Budget, cheapest
 from nnprec.report.comparison import Comparison, Remedied
 from nnprec.results import Run, Violation
@@ -29,7 +31,8 @@ def compare(
     """
     if keys := parse_vary(several(vary)):
         return VariedRequest(model, options, budget, min_digits).compare(keys)
-    task = Task.load(model, options, budget=budget)
+    needs = replace(ANY_DTYPE, verdict=min_digits is not None or bool(budget))
+    task = Task.load(model, options, budget=budget, needs=needs)
     if gate := task.budget(min_digits):
         task.refuse_unfit_for_verdict()
     precisions = task.job.precisions(())

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -25,10 +24,13 @@ from nnprec.config import BudgetConfig, PrecisionConfig
 from nnprec.config.edits import Edit
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import Settings, with_settings
+from nnprec.data.text import needs_text
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError
+from nnprec.extras import require
 from nnprec.files import check_writable
 from nnprec.frontends.job import Job, load_job
+from nnprec.frontends.shared.needs import ANY_DTYPE, Needs
 from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import Precision
 from nnprec.questions.budget.gate import Budget
@@ -67,7 +69,7 @@ class Task:
         targets: object = None,
         edits: Sequence[Edit] = (),
         like: Job | None = None,
-        module_outputs: bool = False,
+        needs: Needs = ANY_DTYPE,
     ) -> Self:
         """`reads` and `writes` are the values of a command's own options, which may be files."""
         if unknown := sorted(options.keys() - Options.__optional_keys__):
@@ -101,7 +103,7 @@ class Task:
             targets=targets,
             edits=edits,
             like=like,
-            module_outputs=module_outputs,
+            needs=needs,
         )
         protected = [*job.files, *(path for path in reads if isinstance(path, Path))]
         for path in filter(None, (*reports, *writes)):
@@ -117,8 +119,7 @@ class Task:
     def refuse_unfit_for_verdict(self) -> None:
         """One would say nothing of the user's text, or leave out all that the weights have lost."""
         if self.job.model.text == "own":
-            cause = "a verdict needs text like that which the model will see"
-            raise UserError(cause, place=self.job.place, hint="give some with --text FILE")
+            raise needs_text(self.job.place)
         if self.job.model.quantised:
             cause = "this model is quantised, so a verdict needs the original that it was made from"
             hint = "name the floating-point model with --original FILE"
@@ -140,13 +141,13 @@ class Task:
     def with_settings(self, settings: Settings) -> Self:
         """As if they followed the other `--set` options."""
         config = self.job.config
-        block = config.precision or PrecisionConfig.model_validate({})
+        block = config.precision or PrecisionConfig.empty()
         precision = with_settings(block, LayerPrecision, "--set", settings)
         job = replace(self.job, config=config.model_copy(update={"precision": precision}))
         return replace(self, job=job)
 
     def budget(self, min_digits: float | None) -> Budget:
-        config = self.job.budget or BudgetConfig.model_validate({})
+        config = self.job.budget or BudgetConfig.empty()
         if min_digits is not None:
             config = config.model_copy(
                 update={"min_digits": checked_digits(min_digits, "--min-digits")}
@@ -187,9 +188,7 @@ class Task:
 
 
 def _cluster(scheduler: object, progress: Progress | None) -> AbstractContextManager["Executor"]:
-    if find_spec("distributed") is None:
-        hint = 'in a clone, run: pip install ".[cluster]"'
-        raise UserError("a cluster needs the cluster extra", place="--scheduler", hint=hint)
+    require("cluster", "a cluster", "--scheduler", "distributed")
     from nnprec.engine.cluster import connected
 
     return connected(scheduler, progress)

@@ -5,6 +5,7 @@ from typing import Unpack
 from nnprec.api.options import Arrays, File, ModelSource, Options, output_path
 from nnprec.api.task import Task
 from nnprec.errors import UserError
+from nnprec.frontends.shared.needs import Needs
 from nnprec.report.training import Training
 
 
@@ -30,7 +31,7 @@ def train(
         if options.get(key) is not None:
             raise UserError("train has no such option", place=key)
     save = output_path(save, "--save", ".safetensors")
-    task = Task.load(model, options, writes=[save], targets=targets)
+    task = Task.load(model, options, writes=[save], targets=targets, needs=Needs())
     precisions = task.job.precisions(["float32"])
     task.refuse_undeployable(precisions, "train")
     if save is not None and len(precisions) > 1:

@@ -8,16 +8,18 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-from nnprec.api.analysis import default_dtypes
+from nnprec.api.analysis import IMPORTED_DTYPES, default_dtypes
 from nnprec.api.clashes import refuse_clashes, set_by_options
 from nnprec.api.options import ModelSource, Options, model_source
 from nnprec.api.task import Task
 from nnprec.config.edits import Edit
 from nnprec.config.settings import Settings
+from nnprec.config.sources import own_config
 from nnprec.config.vary import MAX_RUNS, VariedKey, flow, too_many_runs
 from nnprec.errors import UserError
-from nnprec.frontends.job import own_config
+from nnprec.frontends.job import Job
 from nnprec.frontends.key_paths import key_path, names_a_layer
+from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
 from nnprec.questions.budget.gate import Budget
 from nnprec.report.grouping import grouped
@@ -120,15 +122,19 @@ class VariedRequest:
         job, precisions = None, []
         for choice in choices:
             with self._blaming(choice):
-                task = Task.load(
-                    self.model, self.options, budget=self.budget, edits=choice.edits, like=job
-                )
+                task = self._task(choice.edits, job)
                 job, gate = task.job, self._gate(task)
                 precisions.append(job.precisions(default_dtypes(job)))
                 _refuse_idle_rules(task, choice, precisions[-1][0])
                 with task.setup() as setup:  # refuses what no reference can judge, or memory hold
                     setup.reference(job.model, precisions[-1])
         return _Pass(task, gate, choices, precisions)
+
+    def _task(self, edits: Sequence[Edit] = (), like: Job | None = None) -> Task:
+        needs = Needs(IMPORTED_DTYPES, verdict=self.min_digits is not None or bool(self.budget))
+        return Task.load(
+            self.model, self.options, budget=self.budget, edits=edits, like=like, needs=needs
+        )
 
     def _gate(self, task: Task) -> Budget:
         if gate := task.budget(self.min_digits):
@@ -149,7 +155,7 @@ class VariedRequest:
 
     def _own_mistake(self) -> str | None:
         try:
-            self._gate(Task.load(self.model, self.options, budget=self.budget))
+            self._gate(self._task())
         except UserError as error:
             return str(error)
         return None

@@ -8,6 +8,7 @@ from nnprec.api.options import File, ModelSource, Options, checked_digits, file_
 from nnprec.api.task import Task
 from nnprec.config.settings import Settings
 from nnprec.errors import UserError
+from nnprec.frontends.shared.needs import Needs
 from nnprec.questions.budget.baseline import read_baseline
 from nnprec.questions.budget.gate import MAX_DROP, output_layers
 from nnprec.report.presentable import Presentable
@@ -31,7 +32,7 @@ def check(
         baseline = baseline.to_dict()
     if baseline is not None:
         baseline = file_or_mapping(baseline, "baseline", "a report, or its JSON file")
-    task = Task.load(model, options, reads=[baseline], budget=budget)
+    task = Task.load(model, options, reads=[baseline], budget=budget, needs=Needs(verdict=True))
     precisions = task.chosen_precisions()
     task.refuse_unfit_for_verdict()
     gate = task.budget(min_digits)

@@ -11,9 +11,11 @@ from nnprec.config import Config
 from nnprec.config.document import as_path
 from nnprec.config.in_memory import is_array
 from nnprec.config.module import ModuleSource, names_module
+from nnprec.config.sources import own_config
 from nnprec.data.inputs import is_table
 from nnprec.errors import UserError
-from nnprec.frontends.job import own_config, require, with_options
+from nnprec.extras import require
+from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import mode_of
 from nnprec.questions.verify.observed import load_observed
@@ -40,7 +42,7 @@ def verify(
 
 
 def _of_arrays(model: ModelSource, outputs: object, options: Options) -> Verification:
-    task = Task.load(model, options, reads=[outputs], module_outputs=True)
+    task = Task.load(model, options, reads=[outputs], needs=Needs(module_outputs=True))
     job, precision = task.job, _only_precision(task)
     is_nested = isinstance(outputs, Mapping | list | tuple) or dataclasses.is_dataclass(outputs)
     if job.config.module is not None and is_nested:
@@ -68,14 +70,15 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
     from nnprec.questions.verify.verify import noiseless
 
     own = own_config(model_source(model))
-    seed = with_options(own, seed=options.get("seed")).seed  # both files then draw the same weights
+    seed = own.with_options(seed=options.get("seed")).seed  # both files then draw the same weights
     deployed = Deployed.load(source, seed, options.get("device"))
     # Each dtype that is left open costs a trace.
     if not (own.precision or any(options.get(x) for x in ("dtype", "precision", "set"))):
         options = {**options, "dtype": deployed.dtype}
     if deployed.on_cpu and options.get("device") is None and _autocasts(own, options):
         options = {**options, "device": "cpu"}
-    task = Task.load(model, options, reads=[getattr(source, "file", None)], module_outputs=True)
+    needs = Needs([deployed.dtype] if deployed.dtype else [], module_outputs=True)
+    task = Task.load(model, options, reads=[getattr(source, "file", None)], needs=needs)
     precision = _only_precision(task, deployed.dtype)
 
     exact, data = noiseless(task.job.model), task.job.config.input.data

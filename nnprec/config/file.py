@@ -62,7 +62,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, le=2**64 - 1)] = Field(
         0, description="The same file and seed give the same report."
     )
-    input: InputConfig = Field(default_factory=lambda: InputConfig.model_validate({}))
+    input: InputConfig = Field(default_factory=InputConfig.empty)
     weights: WeightsOrFile | None = Field(
         None,
         description="A .safetensors or .npz file with PyTorch's names, an index of shards, "

@@ -1,7 +1,7 @@
 """The `precision:` block."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
@@ -14,7 +14,7 @@ from nnprec.numerics.formats import Format, parse_format
 from nnprec.numerics.rules import Mode, parse_order
 from nnprec.numerics.scaled import ScaledFormat, ScaleRounding
 from nnprec.precision.devices import parse_device
-from nnprec.precision.keys import OPERAND_KEYS, Keys, merged, parse_dtype
+from nnprec.precision.keys import OPERAND_KEYS, Keys, Precision, merged, parse_dtype
 from nnprec.precision.mappings import operand_format
 
 
@@ -133,3 +133,10 @@ class PrecisionConfig(_Keys):
     layers: dict[str, LayerPrecision] | None = Field(
         None, description="For layers by glob: a dtype, or these keys. The last match wins."
     )
+
+    def precisions(self, default: Sequence[str]) -> list[Precision]:
+        """One for each dtype that is chosen here, or else for each default one."""
+        rules = {glob: rule.given() for glob, rule in (self.layers or {}).items()}
+        if self.storage and not self.dtype:
+            return [Precision(self.given(), rules)]
+        return [Precision({"dtype": x, **self.given()}, rules) for x in self.dtype or default]

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from nnprec.config.document import place_of
+from nnprec.config.document import from_option, place_of
 from nnprec.errors import UserError, nearest
 
 _EXPECTED = {
@@ -71,6 +71,10 @@ class Section(BaseModel):
         """`file:line` of a key or of the whole block, or the option that set it."""
         return self._places.get(key) or self._places.get(None)
 
+    def is_option(self, key: str) -> bool:
+        """Whether the key comes from the command line, and not from a file."""
+        return (self.place(key) or "").startswith("--")
+
     def mistake(self, key: str | None, cause: str, hint: str | None = None) -> UserError:
         return UserError(cause, place=self.place(key), hint=hint)
 
@@ -79,6 +83,19 @@ class Section(BaseModel):
         copy = self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
         copy._places = {**self._places, **other._places, None: self.place()}
         return copy
+
+    def with_options(self, **options: object) -> Self:
+        """Options by their keys' names. None leaves a key alone."""
+        section = self
+        for key, value in options.items():
+            if value is not None:
+                option = from_option("--" + key.replace("_", "-"), key, value)
+                section = section.overridden(section.model_validate(option))
+        return section
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls.model_validate({})
 
     @classmethod
     def key_for(cls, written: str) -> str:

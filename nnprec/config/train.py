@@ -176,7 +176,7 @@ class TrainConfig(Section):
     spellings: ClassVar = {"optimiser": "optimizer", "labels": "targets"}
 
     targets: Annotated[Targets, BeforeValidator(_named_arrays)] = Field(
-        default_factory=lambda: Targets.model_validate({}),
+        default_factory=Targets.empty,
         description="A file, or a list with a row for each sample.",
     )
     loss: Word[Literal["mse", "cross_entropy"]] = Field(
@@ -202,20 +202,19 @@ class TrainConfig(Section):
         BeforeValidator(lambda given: {"true": {}, "false": None}.get(_word(given), given)),
     ] = None
 
-    def with_options(self, **options: object) -> Self:
-        """Options by their keys' names, `learning_rate` among them. None leaves a key alone."""
-        config = self
-        for key, value in options.items():
-            if value is None:
-                continue
-            place = key if key == "targets" else f"--{key.replace('_', '-')}"
-            option = from_option(place, key, value)
-            if key == "learning_rate":
-                option["type"] = config.optimizer.type
-                optimizer = config.optimizer.overridden(OptimizerConfig.model_validate(option))
-                config = config.model_copy(update={"optimizer": optimizer})
-            else:
-                config = config.overridden(self.model_validate(option))
+    def with_options(
+        self, *, targets: object = None, learning_rate: object = None, **options: object
+    ) -> Self:
+        """`targets` is only a keyword of the API, and `learning_rate` is the optimiser's key."""
+        config = super().with_options(**options)
+        if targets is not None:
+            option = from_option("targets", "targets", targets)
+            config = config.overridden(self.model_validate(option))
+        if learning_rate is not None:
+            option = from_option("--learning-rate", "learning_rate", learning_rate)
+            option["type"] = self.optimizer.type
+            optimizer = self.optimizer.overridden(OptimizerConfig.model_validate(option))
+            config = config.model_copy(update={"optimizer": optimizer})
         return config
 
 

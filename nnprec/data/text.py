@@ -18,6 +18,11 @@ OWN_SENTENCES = (
 )
 
 
+def needs_text(place: str) -> UserError:
+    cause = "a verdict needs text like that which the model will see"
+    return UserError(cause, place=place, hint="give some with --text FILE")
+
+
 def read_lines(text: Path | Sequence[str], place: str) -> list[str]:
     """Without empty lines and trailing spaces, which no one sees but a tokenizer would."""
     given = _in_file(text) if isinstance(text, Path) else text

@@ -73,8 +73,7 @@ def check_recipes(config: PrecisionConfig, graph: Graph, *, planned: bool) -> No
     idle = [(use, is_idle(use[0], graph, use[1], attention)) for use in (*uses, *rules)]
     working = {dtype for (dtype, _, _), is_so in idle if not is_so}
     for dtype, glob, section in (use for use, is_so in idle if is_so):
-        is_option = (section.place("dtype") or "").startswith("--")
-        if is_option or not (planned or dtype in working):
+        if section.is_option("dtype") or not (planned or dtype in working):
             where = "the model" if section is config else f"'{glob}'"
             key = "" if section is config else f"layers.{glob}."
             products = "products" if "operands" in RECIPES[dtype] else "the weights of products"

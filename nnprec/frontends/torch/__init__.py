@@ -8,9 +8,11 @@ from pathlib import Path
 
 from nnprec.config.input import InputConfig
 from nnprec.config.module import HubName, ModuleSource, PythonName
+from nnprec.data.text import needs_text
 from nnprec.engine.model import Model
 from nnprec.errors import listed, quoted
 from nnprec.frontends.shared.batching import InputType, batched_model
+from nnprec.frontends.shared.needs import Needs
 from nnprec.frontends.torch.arguments import input_types
 from nnprec.frontends.torch.exporting import base_mode, trace
 from nnprec.frontends.torch.kernels import KernelTrace, Result
@@ -23,7 +25,7 @@ from nnprec.numerics.formats import EXACT
 
 
 def load_torch(
-    source: ModuleSource, input: InputConfig, seed: int, modes: Sequence[str], module_outputs: bool
+    source: ModuleSource, input: InputConfig, seed: int, modes: Sequence[str], needs: Needs
 ) -> tuple[Model, list[Path]]:
     """The model, and the files that it was read from."""
     model, files, notes = load_module(source, seed)
@@ -32,13 +34,17 @@ def load_torch(
         from nnprec.frontends.torch.huggingface import described, prepare
 
         ready = prepare(model, input)
-        found = traced_model(ready.model, ready.types, ready.input, seed, modes, module_outputs)
+        if needs.verdict and ready.reads_text and not input.text:
+            raise needs_text(model.place)
+        found = traced_model(
+            ready.model, ready.types, ready.input, seed, modes, needs.module_outputs
+        )
         found, unused = described(found, ready), ready.unused
         files += model_files(model.function)
     else:
         input.refuse_text()
         types, unused = input_types(model, input)
-        found = traced_model(model, types, input, seed, modes, module_outputs)
+        found = traced_model(model, types, input, seed, modes, needs.module_outputs)
     notes += [f"The model has no argument for {quoted(unused)}."] * bool(unused)
     return replace(found, assumptions=(*found.assumptions, *notes)), files
 

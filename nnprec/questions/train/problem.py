@@ -158,5 +158,5 @@ def load_problem(job: Job, **options: object) -> TrainingProblem:
     if job.config.train is None and options.get("targets") is None:
         hint = "`nnprec init train-stall` prints an example"
         raise UserError("there is no `train:` block", place=job.place, hint=hint)
-    train = (job.config.train or TrainConfig.model_validate({})).with_options(**options)
+    train = (job.config.train or TrainConfig.empty()).with_options(**options)
     return TrainingProblem(job.model, job.config, train)

@@ -104,7 +104,7 @@ def _open(given: Data, origin: str) -> dict[str, Stored]:
         return open_data(given, origin)
     from nnprec.data.table import read_table
 
-    table = read_table(given, InputConfig.model_validate({}), finite=False)
+    table = read_table(given, InputConfig.empty(), finite=False)
     return {"": Stored.holding(table, origin)}
 
 

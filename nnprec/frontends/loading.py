@@ -1,0 +1,62 @@
+"""Hands a model, and any original of it, to the front end that reads its kind."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nnprec.config import Config, InputConfig
+from nnprec.config.module import HubName
+from nnprec.config.sources import own_config
+from nnprec.data.checkpoints import checkpoint_files
+from nnprec.engine.model import Model
+from nnprec.errors import UserError
+from nnprec.extras import require
+from nnprec.frontends.shared.needs import Needs
+from nnprec.frontends.yaml.network import load_network
+
+
+def load_model(
+    config: Config, path: Path | None, modes: Sequence[str], needs: Needs
+) -> tuple[Model, list[Path]]:
+    """The model, and the files that it was read from. Only a PyTorch model has `modes`."""
+    if config.onnx:
+        require("onnx", "reading ONNX models", str(path or config.onnx))
+        from nnprec.frontends.onnx import load_onnx
+
+        model, files = load_onnx(config.onnx, config.input, config.seed)
+        files = [config.onnx, *files]
+    elif config.module is not None:
+        require("torch", "reading PyTorch models", str(path or "model"))
+        if isinstance(config.module, HubName):
+            require("torch", "reading Hugging Face models", str(config.module), "transformers")
+        from nnprec.frontends.torch import load_torch
+
+        model, files = load_torch(config.module, config.input, config.seed, modes, needs)
+    else:
+        return load_network(config, config.name or (path.stem if path else "")), []
+    return replace(model, name=config.name or model.name), files
+
+
+def load_original(model: Model, source: Path | Mapping[str, Any]) -> tuple[Model, list[Path]]:
+    """The model with its original beside it, and the original's files."""
+    from nnprec.frontends.original import with_original  # which loads numba
+    from nnprec.frontends.original.ports import blaming_the_pair, samples_for_original
+
+    own, path = own_config(source), source if isinstance(source, Path) else None
+    shape = None if own.imported else own.input.shape
+    input = InputConfig.model_validate({"data": samples_for_original(model), "shape": shape})
+    with blaming_the_pair():
+        original, files = load_model(own.model_copy(update={"input": input}), path, [], Needs())
+    if original.quantised:
+        cause = "the original is quantised itself"
+        hint = "give the floating-point model after --original, and the quantised one first"
+        raise UserError(cause, place=str(path or "original"), hint=hint)
+    named = (file for file in (path, *named_files(own)) if isinstance(file, Path))
+    return with_original(model, original), [*named, *files]
+
+
+def named_files(config: Config) -> list[object]:
+    targets = config.train and config.train.targets.file
+    weights = checkpoint_files(config.weights) if isinstance(config.weights, Path) else []
+    return [*weights, config.input.data, config.input.text, config.input.calibration, targets]
