@@ -43,10 +43,8 @@ def _refuse_probabilities(
     for limits in (budget, *budget.layers.values()):
         for key in (key for key in limits.vector_keys if VECTOR_KEYS[key] == "logits"):
             for name in (name for name, kind in kinds.items() if kind == "logits"):
-                node = graph.nodes[graph.outputs[name]]
-                while not node.traits and node.op in ("cast", "reshape", "transpose"):
-                    node = graph.nodes[node.args[0]]
-                if Trait.PROBABILITY in node.traits:
+                steps = graph.lineage(graph.outputs[name], ("cast", "reshape", "transpose"))
+                if any(Trait.PROBABILITY in node.traits for node in steps):
                     cause = f"`{key}` needs logits, and '{name}' holds probabilities"
                     hint = "leave out the last softmax or sigmoid, or use max_abs_error"
                     raise limits.mistake(key, cause, hint)

@@ -7,9 +7,10 @@ ends with its node's, and primitives count their axes from the right.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, StrEnum, auto
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -127,15 +128,20 @@ class Graph:
         """Each layer's module, by the layer's name."""
         return {layer.name: layer.module for layer in self.layers}
 
+    def lineage(self, index: int, ops: Container[str]) -> Iterator[Node]:
+        """A node, and then each one's only varying argument, for as long as it is of these ops."""
+        yield (node := self.nodes[index])
+        while node.op in ops:
+            varying = [self.nodes[arg] for arg in node.args if not self.nodes[arg].constant]
+            if len(varying) != 1:
+                return
+            yield (node := varying[0])
+
     def traits_of_result(self, index: int) -> Trait:
         """Those of the step that made a value, which its layer may since have moved or scaled."""
-        node = self.nodes[index]
-        while not node.traits and node.op in ("cast", "reshape", "transpose", "mul"):
-            varying = [self.nodes[arg] for arg in node.args if not self.nodes[arg].constant]
-            if len(varying) != 1 or varying[0].layer != node.layer:
-                break
-            node = varying[0]
-        return node.traits
+        steps = self.lineage(index, ("cast", "reshape", "transpose", "mul"))
+        own = takewhile(lambda node: node.layer == self.nodes[index].layer, steps)
+        return next((node.traits for node in own if node.traits), Trait.NONE)
 
     def ancestors(self, targets: Iterable[int]) -> list[Node]:
         """The targets and every node that they depend on, in order."""

@@ -8,29 +8,14 @@ import numpy as np
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.constants import square_root
 from nnprec.ops.linear import matmul
+from nnprec.ops.positions import indices
 from nnprec.ops.softmax import softmax
 
 
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    mask: Tensor | None = None,
-    causal: bool = False,
-    scale: float | None = None,
-) -> Tensor:
-    """A boolean mask keeps the scores where it is true; any other is added to them.
-
-    Keys and values may have fewer heads than the queries, which then share them in groups.
-    """
-    scores = attention_scores(q, k, scale)
-    if causal:
-        earlier = np.tri(q.shape[-2], k.shape[-2])
-        scores = masked(scores, q.builder.literal(earlier, integer=True))
-    if mask is not None:
-        scores = masked(scores, mask)
-    return weighted_values(softmax(scores), v)
+def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False) -> Tensor:
+    """Keys and values may have fewer heads than the queries, which then share them in groups."""
+    scores = attention_scores(q, k)
+    return weighted_values(softmax(without_future(scores) if causal else scores), v)
 
 
 def fused_attention(scores: Tensor, v: Tensor) -> Tensor:
@@ -55,7 +40,13 @@ def capped(scores: Tensor, limit: float) -> Tensor:
 
 
 def masked(scores: Tensor, mask: Tensor) -> Tensor:
+    """A boolean mask keeps the scores where it is true; any other is added to them."""
     return mask.select(scores, scores.builder.literal(-math.inf)) if mask.integer else scores + mask
+
+
+def without_future(scores: Tensor) -> Tensor:
+    """Query i sees the keys up to i."""
+    return masked(scores, indices(scores, np.tri(*scores.shape[-2:])))
 
 
 def weighted_values(weights: Tensor, v: Tensor) -> Tensor:

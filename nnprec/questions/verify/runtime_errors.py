@@ -148,9 +148,7 @@ def _saturating_operands(graph: Graph, nodes: Collection[int]) -> dict[int, int]
     }
     found = {}
     for index in nodes:
-        node = graph.nodes[index]
-        while node.op in ("cast", "reshape"):
-            node = graph.nodes[node.args[0]]
+        *_, node = graph.lineage(index, ("cast", "reshape"))
         if (read := reads.get(node.layer)) and read.size == graph.nodes[index].size:
             found[index] = read.index
     return found

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops import linear
-from nnprec.ops.attention import attention_scores, fused_attention, masked
+from nnprec.ops.attention import attention_scores, fused_attention, masked, without_future
 from nnprec.ops.einsum import einsum
 
 
@@ -72,14 +70,13 @@ def scaled_dot_product_attention(
     causal: bool,
     *,
     scale: float | None = None,
-    call: Call,
 ) -> Tensor:
     if dropout:
         raise ValueError("its dropout is random even in eval()")
     q, k, v = (x.with_rank(3) for x in (q, k, v))
     scores = attention_scores(q, k, scale)
     if causal:
-        scores = masked(scores, call.indices(np.tri(q.shape[-2], k.shape[-2])))
+        scores = without_future(scores)
     return fused_attention(scores if mask is None else masked(scores, mask), v)
 
 
