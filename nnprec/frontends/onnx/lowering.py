@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from nnprec.errors import UserError, listed
 from nnprec.frontends.onnx.inputs import operands_from_shapes
 from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators import OPERATORS
@@ -50,14 +51,17 @@ class Lowering(Importer):
                     self.add_input(name, shape, dtype, noise.get(name))
             unroller, steps = Unroller(network, self), []
             for step in unroller.steps():
-                with blaming(partial(network.mistake, step=step)):
+                with blaming(partial(self._mistake, step)):
                     steps.append(network.adjust(step) if network.adjust else step)
                     self._add_step(steps[-1])
             self.network, self._decisions = replace(network, steps=steps), unroller.decisions
             self.graph, self.levels = self.finish(network.outputs)
-        if all(self.graph.nodes[index].integer for index in self.graph.outputs.values()):
+        outputs = [self.graph.nodes[index] for index in self.graph.outputs.values()]
+        if all(y.integer for y in outputs):
             hint = "digits are measured on floating-point values: export the scores too"
             raise network.mistake("the model has no floating-point output", hint=hint)
+        if not any(y.size for y in outputs if not y.integer):
+            raise network.mistake("the model's floating-point outputs are empty")
 
     def shape(self, name: str) -> Shape:
         return self.values[name].tensor.shape
@@ -69,6 +73,11 @@ class Lowering(Importer):
             with blaming(self.network.mistake):
                 values = np.empty(0) if x.integer else self.known(x)
             yield values
+
+    def _mistake(self, step: OnnxStep, cause: str) -> UserError:
+        shapes = [str(list(self.shape(x))) if x else "none" for x in step.inputs]
+        hint = f"its inputs' shapes: {listed(shapes, 12)}" if shapes else None
+        return self.network.mistake(cause, step, hint)
 
     def _add_step(self, step: OnnxStep) -> None:
         inputs = [self.values[name] if name else None for name in step.inputs]

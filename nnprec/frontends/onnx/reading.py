@@ -193,6 +193,8 @@ def _step(
     head = name, module_path(node), operator, list(node.input), outputs
     if operator not in OPERATORS and operator not in _CONTROL_FLOW:
         return OnnxStep(*head, {}, node.SerializeToString())
+    if not node.input:
+        raise ValueError(f"node '{name}' ({operator}): its inputs are missing")
     domain = OPERATORS[operator].namespace if operator in OPERATORS else ""
     kinds = _attribute_kinds(node.op_type, domain, opsets.get(domain, 1))
     for attribute in node.attribute:

@@ -1,9 +1,12 @@
 """Records a model whose values have names and element types. A front end adds the operators."""
 
 import math
+import os
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,7 @@ from nnprec.numerics.arrays import Shape
 
 # What operators, and NumPy under them, raise on operands and attributes that make no sense.
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 @contextmanager
@@ -30,7 +34,16 @@ def blaming(mistake: Callable[[str], UserError]) -> Iterator[None]:
         with np.errstate(all="ignore"):
             yield
     except _MISFITS as error:
-        raise mistake(str(error) or "it needs too much memory") from error
+        raise mistake(_cause(error)) from error
+
+
+def _cause(error: Exception) -> str:
+    """Python's own words, such as "tuple index out of range", mean little by themselves."""
+    if isinstance(error, MemoryError):
+        return "it needs too much memory"
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = last.filename.startswith(_PACKAGE) and (last.line or "").startswith("raise ")
+    return str(error) if is_ours else f"its inputs and attributes do not fit together: {error}"
 
 
 @dataclass(frozen=True)

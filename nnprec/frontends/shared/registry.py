@@ -73,6 +73,10 @@ class Operator:
     ) -> None:
         for name in attributes.keys() - self.parameters.keys():
             raise ValueError(f"its attribute '{name}' is not supported")
+        for name, each in self.parameters.items():
+            needed = each.kind == each.KEYWORD_ONLY and each.default is each.empty
+            if needed and name != "call" and name not in attributes:
+                raise ValueError(f"its attribute '{name}' is missing")
         variadic = self.inputs[0].kind == inspect.Parameter.VAR_POSITIONAL
         expected = self.inputs * len(inputs) if variadic else self.inputs
         for parameter, x in zip_longest(expected, inputs):
