@@ -1,9 +1,11 @@
 """Opening users' files, and writing files so that nothing is ever lost."""
 
+import io
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,6 +26,24 @@ def _explaining(action: str, path: Path) -> Iterator[None]:
 def reading(path: Path) -> Iterator[BinaryIO]:
     with _explaining("read", path), path.open("rb") as file:
         yield file
+
+
+def read_at_most(path: Path, limit: int, what: str, hint: str | None = None) -> bytes:
+    """The whole file. `what` names its kind, as "a YAML file" does."""
+    with reading(path) as file:
+        content = file.read(limit + 1)
+    if len(content) > limit:
+        raise UserError(f"{what} may have at most {limit:,} bytes", place=str(path), hint=hint)
+    return content
+
+
+def as_text(content: bytes, path: Path) -> str:
+    """With plain line ends. Only Unicode's encodings can be told apart without guessing."""
+    with suppress(UnicodeError):
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        if "\0" not in text:
+            return text
+    raise UserError("this is not UTF-8 or UTF-16 text", place=str(path), hint="save it as UTF-8")
 
 
 def check_writable(path: Path, protected: Iterable[Path] = ()) -> None:

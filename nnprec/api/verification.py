@@ -12,7 +12,7 @@ from nnprec.config.document import as_path
 from nnprec.config.in_memory import is_array
 from nnprec.config.module import ModuleSource, names_module
 from nnprec.config.sources import own_config
-from nnprec.data.inputs import is_table
+from nnprec.data.opening import is_table
 from nnprec.errors import UserError
 from nnprec.extras import require
 from nnprec.frontends.shared.needs import Needs

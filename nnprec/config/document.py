@@ -22,7 +22,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from nnprec.config.in_memory import as_array, is_array
 from nnprec.errors import UserError
-from nnprec.files import reading
+from nnprec.files import read_at_most
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -112,11 +112,7 @@ def _text(text: str, place: str) -> Text:
 
 
 def read_document(path: Path) -> Block:
-    with reading(path) as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise UserError(f"a YAML file may have at most {MAX_BYTES:,} bytes", place=str(path))
-    root = _compose(content, path)
+    root = _compose(read_at_most(path, MAX_BYTES, "a YAML file"), path)
     document = root and _convert(root, path, count(), 0)
     if not isinstance(document, Block):
         cause = "expected YAML keys and values" if document else "the file is empty"

@@ -9,7 +9,7 @@ from pathlib import Path
 from nnprec.data.arrays import open_arrays
 from nnprec.data.stored import Stored
 from nnprec.errors import UserError
-from nnprec.files import reading
+from nnprec.files import read_at_most
 
 ENDINGS = ".safetensors, .safetensors.index.json or .npz"
 
@@ -61,12 +61,8 @@ def _is_index(path: Path) -> bool:
 
 def _read_index(path: Path) -> Mapping[str, str]:
     """Each tensor's shard."""
-    with reading(path) as file:
-        content = file.read(_MAX_INDEX_BYTES + 1)
-    if len(content) > _MAX_INDEX_BYTES:
-        raise UserError(f"an index may have at most {_MAX_INDEX_BYTES:,} bytes", place=str(path))
     try:
-        index = json.loads(content)
+        index = json.loads(read_at_most(path, _MAX_INDEX_BYTES, "an index"))
     except (ValueError, RecursionError) as error:
         raise UserError(f"not valid JSON: {error}", place=str(path)) from None
     shard_of = index.get("weight_map") if isinstance(index, dict) else None

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from nnprec.config.input import InputConfig
-from nnprec.data.inputs import InputSpec, is_table, open_data
+from nnprec.data.inputs import InputSpec
+from nnprec.data.opening import is_table, open_data
 from nnprec.numerics.arrays import Shape
 
 

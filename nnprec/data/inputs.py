@@ -12,28 +12,23 @@ import numpy as np
 
 from nnprec.config.features import Features
 from nnprec.config.input import Data, Distribution, InputConfig
-from nnprec.data.arrays import open_arrays
 from nnprec.data.draws import DrawnInput, Fill
 from nnprec.data.input_error import input_error
+from nnprec.data.opening import is_table, only_array, open_data
+from nnprec.data.shapes import OpenShape, as_samples, check_size, fits, shown_shape
 from nnprec.data.stored import Stored, first_index
 from nnprec.engine.model import Samples, StoredSamples
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.graph.noise import Noise
-from nnprec.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
-from nnprec.numerics.arrays import Array, Shape, squeezed
+from nnprec.limits import MAX_SAMPLES
+from nnprec.numerics.arrays import Array, Shape
 
 if TYPE_CHECKING:
     from nnprec.data.table import CsvTable
 
 DEFAULT_SAMPLES = 256
-_ENDINGS = ".npy, .npz, .safetensors or .csv"
-_TABLE_ENDINGS = (".csv", ".tsv", ".txt")
-
-USUAL_NAMES = ("input", "inputs", "x", "data")
 _CHECKED_AT_ONCE = 2**20  # values
 _PIXELS = "8- and 16-bit inputs can err, if the model only casts them to floating point"
-
-OpenShape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -130,10 +125,12 @@ def _wanted_shape(spec: InputSpec, config: InputConfig, *, alone: bool) -> OpenS
     """`input.shape` settles the axes that the model leaves open."""
     if config.shape is None:
         return spec.shape
-    if _fits(config.shape, spec.shape):
+    if fits(config.shape, spec.shape):
         return config.shape
     if alone:
-        cause = f"the model takes samples of shape {_shown(spec.shape)}, not {list(config.shape)}"
+        cause = (
+            f"the model takes samples of shape {shown_shape(spec.shape)}, not {list(config.shape)}"
+        )
         raise config.mistake("shape", cause, "leave out the batch axis")
     return spec.shape
 
@@ -153,11 +150,11 @@ def _drawn(
         if wanted is None and config.columns:
             wanted = (len(config.columns),)
         if wanted is None or None in wanted:
-            partly = f": {_shown(wanted)}" if wanted else ""
+            partly = f": {shown_shape(wanted)}" if wanted else ""
             cause = f"the shape of '{spec.name}' is not known{partly}"
             raise config.mistake(None, cause, "give --data, or `input.shape` in a YAML file")
         shape = tuple(length or 0 for length in wanted)
-        _check_size(shape, config.place("shape") or spec.name)
+        check_size(shape, config.place("shape") or spec.name)
         names = _drawn_names(config, shape, alone=len(specs) == 1)
         values: Fill | range
         if spec.limit is not None:
@@ -211,20 +208,14 @@ def _from_data(
     else:
         arrays = open_data(data, origin)
     sources = {
-        spec.name: _as_samples(_pick(arrays, spec, specs, origin), shapes[spec.name])
+        spec.name: as_samples(_pick(arrays, spec, specs, origin), shapes[spec.name])
         for spec in specs
     }
-    held = _common_count(sources, origin)
-    count = config.samples or held
-    if count > held:
-        raise config.mistake(
-            "samples", f"{count:,} samples are asked for, but {origin} has {held:,}"
-        )
+    count, part = samples_taken(config, _common_count(sources, origin), origin)
     if count > MAX_SAMPLES:
         cause = f"{count:,} samples are past the limit of {MAX_SAMPLES:,}"
         raise UserError(cause, place=origin, hint="take fewer with --samples")
     checksums = {spec.name: _check_values(sources[spec.name], spec, count) for spec in specs}
-    part = f"the first {count:,} of the {held:,} samples in " * (count < held)
     name = data.name if isinstance(data, Path) else "the arrays given"
     return LoadedSamples(
         _Sources(count, sources),
@@ -241,17 +232,13 @@ def _fingerprint(count: int, inputs: Mapping[str, object]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def is_table(data: object) -> bool:
-    return isinstance(data, Path) and data.suffix.lower() in _TABLE_ENDINGS
-
-
-def open_data(data: Data, origin: str) -> dict[str, Stored]:
-    """Any but a CSV file. An array with no name has the name ''."""
-    if isinstance(data, Path):
-        return open_arrays(data, _ENDINGS)
-    if isinstance(data, Mapping):
-        return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
-    return {"": Stored.holding(data, origin)}
+def samples_taken(config: InputConfig, held: int, origin: str) -> tuple[int, str]:
+    """How many of those held, and the words for that, which go before the origin in a report."""
+    count = config.samples or held
+    if count > held:
+        cause = f"{count:,} samples are asked for, but {origin} has {held:,}"
+        raise config.mistake("samples", cause)
+    return count, f"the first {count:,} of the {held:,} samples in " * (count < held)
 
 
 def _filled(table: "CsvTable", wanted: OpenShape | None) -> Array:
@@ -267,10 +254,8 @@ def _pick(
 ) -> Stored:
     if spec.name in arrays:
         return arrays[spec.name]
-    if len(specs) == 1:
-        usual = [name for name in arrays if len(arrays) == 1 or name.lower() in USUAL_NAMES]
-        if len(usual) == 1:
-            return arrays[usual[0]]
+    if len(specs) == 1 and (only := only_array(arrays)) is not None:
+        return arrays[only]
     if "" in arrays:
         cause = f"the model has the inputs {quoted([spec.name for spec in specs])}"
         raise UserError(cause, place=origin, hint="give them by name, in an .npz file")
@@ -279,40 +264,12 @@ def _pick(
     raise UserError(cause, place=origin, hint=nearest(spec.name, sorted(spare)))
 
 
-def _as_samples(stored: Stored, wanted: OpenShape | None) -> Stored:
-    """With samples along the first axis. Only axes of length 1 may be added or dropped."""
-    shape = stored.shape
-    if wanted is None:
-        shape = shape if len(shape) > 1 else (math.prod(shape), 1)
-    elif not (shape and _fits(shape[1:], wanted)):
-        known = tuple(length or 0 for length in wanted)
-        if _fits(shape, wanted):
-            shape = (1, *shape)
-        elif shape and squeezed(shape[1:]) == squeezed(wanted):
-            shape = (shape[0], *known)
-        else:
-            cause = (
-                f"the shape is {list(shape)}, but the model takes {_shown(('samples', *wanted))}"
-            )
-            raise UserError(cause, place=stored.place)
-    if not shape[0]:
-        raise UserError("there are no samples", place=stored.place)
-    _check_size(shape[1:], stored.place)
-    return stored.reshaped(shape)
-
-
 def _common_count(sources: Mapping[str, Stored], origin: str) -> int:
     counts = {name: source.shape[0] for name, source in sources.items()}
     if len(set(counts.values())) > 1:
         each = ", ".join(f"'{name}' has {count:,}" for name, count in counts.items())
         raise UserError(f"the inputs differ in their numbers of samples: {each}", place=origin)
     return min(counts.values())
-
-
-def _check_size(shape: Shape, place: str) -> None:
-    if not 0 < math.prod(shape) <= MAX_VALUES_PER_SAMPLE or len(shape) > MAX_AXES:
-        hint = f"it may have 1 to {MAX_VALUES_PER_SAMPLE:,} values, on up to {MAX_AXES} axes"
-        raise UserError(f"a sample cannot have the shape {list(shape)}", place=place, hint=hint)
 
 
 def _check_values(stored: Stored, spec: InputSpec, count: int) -> int:
@@ -336,14 +293,3 @@ def _check_values(stored: Stored, spec: InputSpec, count: int) -> int:
         # Equal values have equal bytes in float64, once adding 0 has turned -0 into 0.
         checksum = zlib.crc32(np.add(values, 0.0, dtype=np.float64).data, checksum)
     return checksum
-
-
-def _fits(shape: Shape, wanted: OpenShape | None) -> bool:
-    return wanted is None or (
-        len(shape) == len(wanted)
-        and all(want in (None, length) for length, want in zip(shape, wanted, strict=True))
-    )
-
-
-def _shown(shape: Sequence[int | str | None] | None) -> str:
-    return f"[{', '.join('any' if length is None else str(length) for length in shape or ())}]"

@@ -9,7 +9,7 @@ import numpy as np
 from nnprec.config import InputConfig
 from nnprec.config.train import Targets, TrainConfig
 from nnprec.data.classes import holds_names, number_classes
-from nnprec.data.inputs import is_table, open_data
+from nnprec.data.opening import is_table, only_array, open_data
 from nnprec.data.stored import Stored, first_index
 from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array, Shape, squeezed
@@ -91,11 +91,10 @@ def _open(train: TrainConfig, input: InputConfig) -> tuple[Stored, list[str]]:
     if targets.columns:
         raise targets.mistake("columns", "only a CSV file has columns")
     arrays = open_data(data, place)
-    usual = [name for name in arrays if len(arrays) == 1 or name.lower() in _USUAL_NAMES]
-    if len(usual) != 1:
+    if (name := only_array(arrays, _USUAL_NAMES)) is None:
         cause = f"cannot tell which array holds the targets, of {', '.join([*arrays][:12])}"
         raise UserError(cause, place=place, hint="name just one of them targets, y or labels")
-    return arrays[usual[0]], []
+    return arrays[name], []
 
 
 def _read_columns(path: Path, targets: Targets, input: InputConfig) -> tuple[Stored, list[str]]:

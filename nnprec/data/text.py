@@ -1,13 +1,15 @@
 """The lines of text that a language model is fed: the user's, or a few of our own."""
 
-import io
-import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from nnprec.errors import UserError
-from nnprec.files import reading
+from nnprec.files import as_text, read_at_most
 from nnprec.limits import MAX_TEXT_BYTES
+
+_QUOTED = r'"((?:[^"]++|"")*+)"'
+_CELL = re.compile(rf'(?:{_QUOTED}[ \t]*|([^"\n]*+))\n')
 
 # Of about one length, so that little work goes into padding.
 OWN_SENTENCES = (
@@ -32,16 +34,26 @@ def read_lines(text: Path | Sequence[str], place: str) -> list[str]:
 
 
 def _in_file(path: Path) -> list[str]:
-    with reading(path) as file:
-        content = file.read(MAX_TEXT_BYTES + 1)
-    if len(content) > MAX_TEXT_BYTES:
-        cause = f"a text file may have at most {MAX_TEXT_BYTES:,} bytes"
-        raise UserError(cause, place=str(path), hint="a few thousand words are enough")
-    try:
-        # Only Unicode's encodings can be told apart without guessing.
-        lines = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).readlines()
-        if not any("\0" in line for line in lines):
-            return lines
-    except UnicodeError:
-        pass
-    raise UserError("this is not UTF-8 or UTF-16 text", place=str(path), hint="save it as UTF-8")
+    content = read_at_most(path, MAX_TEXT_BYTES, "a text file", "a few thousand words are enough")
+    text, ending = as_text(content, path), path.suffix.lower()
+    if ending in (".json", ".jsonl") or (ending in (".csv", ".tsv") and _has_columns(text)):
+        cause = "the file has several columns or fields, and all of them would be taken for text"
+        hint = "save the text alone in a .txt file, with one sample a line"
+        raise UserError(cause, place=str(path), hint=hint)
+    return _cells(text) or text.split("\n")
+
+
+def _cells(text: str) -> list[str] | None:
+    """Without the quotes that a spreadsheet adds. None if the file has any of another kind."""
+    cells, start, text = [], 0, f"{text}\n"
+    while match := _CELL.match(text, start):
+        cells.append(match[2] if match[1] is None else match[1].replace('""', '"'))
+        start = match.end()
+    return cells if start == len(text) else None
+
+
+def _has_columns(text: str) -> bool:
+    """Whether one mark splits every row into equally many cells."""
+    rows = [row for row in re.sub(_QUOTED, "", text).split("\n") if row.strip()]
+    counts = ({row.count(mark) for row in rows} for mark in ",;\t")
+    return len(rows) > 1 and any(len(each) == 1 and 0 not in each for each in counts)

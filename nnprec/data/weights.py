@@ -9,7 +9,7 @@ import numpy as np
 from nnprec.config.layers import Init
 from nnprec.data.checkpoints import ENDINGS, main_file, open_checkpoint
 from nnprec.data.draws import DrawnParameter, Fill
-from nnprec.data.inputs import open_data
+from nnprec.data.opening import open_data
 from nnprec.data.parameters import plain_if_small
 from nnprec.data.quantised_weights import dequantised, describes_codes
 from nnprec.data.state_dict import Modules, by_module, is_numbered, match, split

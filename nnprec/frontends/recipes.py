@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nnprec.config import PrecisionConfig
 from nnprec.errors import UserError
-from nnprec.files import reading
+from nnprec.files import as_text, reading
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.products import heads, weightless_products
 from nnprec.numerics.scaled import SCALED_FORMATS, ScaledFormat
@@ -57,7 +57,7 @@ def is_plan(source: object) -> bool:
     if not isinstance(source, Path) or not source.is_file():  # a pipe cannot be read again
         return isinstance(source, Precision)
     with reading(source) as file:
-        return PLAN_MARK.encode() in file.read()
+        return PLAN_MARK in as_text(file.read(), source)
 
 
 def check_recipes(config: PrecisionConfig, graph: Graph, *, planned: bool) -> None:

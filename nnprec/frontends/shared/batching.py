@@ -10,7 +10,8 @@ import numpy as np
 
 from nnprec.config.input import InputConfig
 from nnprec.data.empty import empty_inputs
-from nnprec.data.inputs import InputSpec, OpenShape, load_samples
+from nnprec.data.inputs import InputSpec, load_samples
+from nnprec.data.shapes import OpenShape
 from nnprec.engine.model import Model, Samples
 from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import BOOL, DType, is_float

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nnprec.config.input import InputConfig
-from nnprec.data.inputs import USUAL_NAMES, is_table, open_data
+from nnprec.data.opening import is_table, only_array, open_data
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.shared.batching import InputType
 from nnprec.frontends.shared.dtypes import FLOAT, real_type
@@ -42,7 +42,7 @@ def input_types(model: TorchModel, config: InputConfig) -> tuple[dict[str, Input
     origin = str(config.data) if not isinstance(config.data, Mapping) else "the data"
     arrays = open_data(config.data, "the data" if hasattr(config.data, "shape") else origin)
     chosen = {name: name for name in named if name in arrays}
-    if not chosen and len(needed) <= 1 and named and (only := _only_input(arrays)) is not None:
+    if not chosen and len(needed) <= 1 and named and (only := only_array(arrays)) is not None:
         chosen = {first: only}
     elif not named:
         chosen = {name or _UNNAMED: name for name in arrays}
@@ -67,8 +67,3 @@ def call(function: Any, parameters: Mapping[str, Parameter], inputs: Mapping[str
             break
         positional.append(keywords.pop(name))
     return function(*positional, **keywords)
-
-
-def _only_input(arrays: Mapping[str, object]) -> str | None:
-    usual = [name for name in arrays if len(arrays) == 1 or name.lower() in USUAL_NAMES]
-    return usual[0] if len(usual) == 1 else None

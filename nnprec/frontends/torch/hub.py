@@ -1,5 +1,6 @@
 """Loads `hf:NAME` or `hf:FOLDER` with transformers' own classes, and never a repository's code."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 from nnprec.config.module import HubName
 from nnprec.data.checkpoints import open_checkpoint
 from nnprec.errors import UserError, listed
+from nnprec.files import reading
 from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.torch.exporting import quiet
 from nnprec.frontends.torch.kernels import numpy_type
@@ -37,7 +39,7 @@ def load_hub(source: HubName, seed: int) -> tuple[TorchModel, list[str]]:
     """The model, and notes for the report."""
     place, local = str(source), Path(source.name).is_dir()
     name = source.name if local else source.name.replace("\\", "/")  # as Windows spells a path
-    with _loading("the model", place):
+    with _loading("the model", place, name):
         folder = Path(name) if local else _fetched_folder(name, place)
         kind, config = _class_and_config(folder, place)
         module, found = _pretrained(kind, name, config, "auto", seed)
@@ -51,7 +53,7 @@ def load_hub(source: HubName, seed: int) -> tuple[TorchModel, list[str]]:
 def load_tokenizer(module: Any, place: str) -> Any:
     """The one that is stored with the model."""
     if name := module.name_or_path:
-        with _loading("its tokenizer", place, TOKENS_HINT):
+        with _loading("its tokenizer", place, name, TOKENS_HINT):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # Where the vocabulary is missing, transformers makes up an empty one.
         files = {*tokenizer.vocab_files_names.values()}
@@ -62,7 +64,10 @@ def load_tokenizer(module: Any, place: str) -> Any:
 
 def model_files(module: Any) -> list[Path]:
     """In the folder that it was loaded from, which may be in the Hub's cache."""
-    name = module.name_or_path
+    return _files_of(module.name_or_path)
+
+
+def _files_of(name: str) -> list[Path]:
     folder = Path(name) if name and Path(name).is_dir() else _cached_folder(name)
     patterns = _MODEL_FILES.split()
     return sorted({file for x in patterns for file in folder.glob(x)}) if folder else []
@@ -76,7 +81,7 @@ def refuse_quantised(config: Mapping[str, Any], place: str) -> None:
 
 
 @contextmanager
-def _loading(what: str, place: str, hint: str | None = None) -> Iterator[None]:
+def _loading(what: str, place: str, name: str, hint: str | None = None) -> Iterator[None]:
     try:
         with quiet():
             yield
@@ -86,8 +91,20 @@ def _loading(what: str, place: str, hint: str | None = None) -> Iterator[None]:
         said = " ".join(str(error).split())
         if "trust_remote_code" in said:
             raise _needs_remote_code(what, place) from None
-        cause = f"{what} cannot be loaded: {said[:300] or type(error).__name__}"
-        raise UserError(cause, place=place, hint=hint) from None
+        _check_json(name)
+        cause = f"{what} cannot be loaded: {type(error).__name__}: {said[:300]}"
+        raise UserError(cause.removesuffix(": "), place=place, hint=hint) from None
+
+
+def _check_json(name: str) -> None:
+    """transformers seldom says which file it could not parse."""
+    for file in (file for file in _files_of(name) if file.suffix == ".json"):
+        try:
+            with reading(file) as content:
+                json.loads(content.read().decode())
+        except ValueError as error:
+            hint = "it must be UTF-8, with no byte-order mark"
+            raise UserError(f"not valid JSON: {error}", place=str(file), hint=hint) from None
 
 
 def _needs_remote_code(what: str, place: str) -> UserError:

@@ -149,7 +149,7 @@ def _longest(module: Any, tokenizer: Any) -> int:
     for path, table in module.named_modules():  # RoBERTa's positions start after its pad token
         if path.endswith("position_embeddings") and getattr(table, "padding_idx", None):
             limits.append(len(table.weight) - table.padding_idx - 1)
-    return int(min([sys.maxsize, *(x for x in limits if x and x > 0)]))
+    return int(min([sys.maxsize, *(x for x in limits if isinstance(x, int | float) and x > 0)]))
 
 
 def _pad_token(module: Any, tokenizer: Any, samples: TokenSamples) -> int:

@@ -35,8 +35,8 @@ class TorchModel:
 def failure(doing: str, error: BaseException, place: str, hint: str | None = None) -> UserError:
     """With the innermost line that is neither PyTorch's nor ours."""
     frames = [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
-    if isinstance(error, SyntaxError):
-        frames.append((error.filename or "", error.lineno))
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append((error.filename, error.lineno))
     said = next(filter(None, str(error).splitlines()), "")[:300]
     cause = f"{doing}: {type(error).__name__}{': ' * bool(said)}{said}"
     return UserError(cause, place=_last_line(frames) or place, hint=hint)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import reduce
-from importlib.util import module_from_spec, spec_from_file_location
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,12 +20,14 @@ _MODULE_NAME = "__nnprec_model__"
 
 def load_python(source: PythonName, seed: int) -> TorchModel:
     """Weights that the file draws come from the seed, so that a report repeats."""
-    with reading(source.file):
-        place = str(source)
+    with reading(source.file) as file:
+        code, place = file.read(), str(source)
+    if b"\0" in code:  # as in UTF-16
+        raise UserError("Python cannot read this", place=str(source.file), hint="save it as UTF-8")
     with _as_script(source), torch.random.fork_rng([]), redirect_stdout(sys.stderr):
         torch.manual_seed(seed)
         try:
-            found = _named(_run(source), source)
+            found = _named(_run(code, source), source)
             if callable(found) and not isinstance(found, torch.nn.Module):
                 found = _built(found, source)
         except UserError:
@@ -51,11 +53,10 @@ def _as_script(source: PythonName) -> Iterator[None]:
         sys.path.remove(folder)
 
 
-def _run(source: PythonName) -> Any:
-    spec = spec_from_file_location(_MODULE_NAME, source.file)
-    assert spec and spec.loader
-    sys.modules[_MODULE_NAME] = file = module_from_spec(spec)  # dataclasses look for it there
-    exec(compile(source.file.read_bytes(), source.file, "exec"), vars(file))  # leaves no .pyc
+def _run(code: bytes, source: PythonName) -> Any:
+    sys.modules[_MODULE_NAME] = file = ModuleType(_MODULE_NAME)  # dataclasses look for it there
+    file.__file__ = str(source.file.absolute())
+    exec(compile(code, source.file, "exec"), vars(file))  # leaves no .pyc
     return file
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnprec.config.in_memory import as_array
 from nnprec.config.input import Data
-from nnprec.data.inputs import is_table, open_data
+from nnprec.data.opening import is_table, open_data
 from nnprec.engine.model import Model
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError, quoted

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnprec.config.input import InputConfig, TextSource
+from nnprec.data.inputs import samples_taken
 from nnprec.data.text import OWN_SENTENCES, read_lines
 from nnprec.errors import UserError
 from nnprec.frontends.torch.exporting import quiet
@@ -62,14 +63,11 @@ def tokenized(
         pieces = _pieces(_encoded(tokenizer, ["\n".join(lines)], place)[0], longest, config)
         held, rows = len(pieces), pieces[: config.samples]
         notes = [f"Each sample is a piece of the text, of {_lengths(rows)}."]
-    if (config.samples or 0) > held:
-        cause = f"{config.samples:,} samples are asked for, but {origin} has {held:,}"
-        raise config.mistake("samples", cause)
+    _, part = samples_taken(config, held, origin)
     if (size := len(rows) * max(map(len, rows))) > MAX_TEXT_TOKENS:
         cause = f"{size:,} tokens, with their padding, are past the limit of {MAX_TEXT_TOKENS:,}"
         raise UserError(cause, place=place, hint="take fewer --samples, or cut it with --tokens")
-    part = f"the first {config.samples or 0:,} of the {held:,} samples in "
-    read = f"Inputs were read from {part * ((config.samples or held) < held)}{origin}."
+    read = f"Inputs were read from {part}{origin}."
     own = "No text was given, so a few sentences of nnprec's own were used; --text gives yours."
     return TokenSamples(rows, [own if text is None else read, *notes])
 

@@ -23,7 +23,7 @@ class LayerStep:
 def flatten(config: Config) -> tuple[list[LayerStep], list[str]]:
     """The steps, and the names of those that are outputs."""
     if not config.layers:
-        raise config.mistake("layers", "there is no network", "give `layers` or `onnx`")
+        raise config.mistake("layers", "there is no network", "give `layers`, `onnx` or `module`")
     if (total := _count(config.layers)) > MAX_LAYERS:
         raise config.mistake("layers", f"{total:,} layers are past the limit of {MAX_LAYERS:,}")
     flat = _Flattener()

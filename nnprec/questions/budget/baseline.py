@@ -10,7 +10,7 @@ from typing import Any
 
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
-from nnprec.files import reading
+from nnprec.files import read_at_most
 
 SCHEMA = 1
 MAX_BYTES = 2**28
@@ -42,7 +42,9 @@ def read_baseline(
     """
     path = source if isinstance(source, Path) else Path("the baseline given")
     try:
-        report = _read(source) if isinstance(source, Path) else source
+        report: Any = source
+        if isinstance(source, Path):
+            report = json.loads(read_at_most(source, MAX_BYTES, "a baseline"))
         if report.get("schema", SCHEMA) > SCHEMA:
             cause = f"the baseline has schema {report['schema']}, and this nnprec reads {SCHEMA}"
             raise UserError(cause, hint="upgrade nnprec")
@@ -62,14 +64,6 @@ def read_baseline(
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError):
         hint = "`--report FILE.json` writes one"
         raise UserError("not a JSON report of nnprec", place=str(path), hint=hint) from None
-
-
-def _read(path: Path) -> Any:
-    with reading(path) as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise UserError(f"a baseline may have at most {MAX_BYTES:,} bytes")
-    return json.loads(content)
 
 
 def _other_samples(report: Any, model: Model) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnprec.config import InputConfig
 from nnprec.config.input import Data
-from nnprec.data.inputs import is_table, open_data
+from nnprec.data.opening import is_table, open_data
 from nnprec.data.stored import Stored, exact_type
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
