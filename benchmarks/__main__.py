@@ -6,6 +6,7 @@ from importlib import import_module
 PARTS = (
     "kernels",
     "passes",
+    "commands",
     "prediction",
     "cluster",
     "training",

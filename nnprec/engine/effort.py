@@ -39,6 +39,11 @@ def affordable(allowance: Allowance, each: float, most: int, least: int = 0) -> 
     return min(max(int(allowance.value[0] / each), least), most)
 
 
+def is_large(program: Program) -> bool:
+    """Then a command does only the work that its answer needs."""
+    return not affordable(Allowance.SOUND_RUNS, program.work, 1)
+
+
 def mpmath_work(program: Program) -> float:
     """Of one evaluation. mpmath takes 0.6 us for a term, 1.5 for a weight and 8 for a function."""
     stored = sum(node.size for node in program.nodes if node.op == "cast" and node.constant)

@@ -17,6 +17,7 @@ from nnprec.graph.primitives import IDENTITIES
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS, Native, product
 from nnprec.numerics.rounding import round_array
+from nnprec.numerics.vectors import log_softmax
 from nnprec.predict.derivatives import push
 from nnprec.predict.probes import Probes, output_variance
 from nnprec.predict.roundings import rounding_error
@@ -71,9 +72,11 @@ class Slopes:
     """Of random-sign sums of the outputs, each over its scale. One pass serves every format."""
 
     def __init__(
-        self, program: Program, wanted: Collection[int], scales: Mapping[int, float]
+        self, program: Program, wanted: Collection[int], scales: Mapping[int, float], by_kl: bool
     ) -> None:
+        """`by_kl` weighs an error of the outputs, which are logits, by the divergence it causes."""
         self._graph = graph = program.graph
+        self._by_kl = by_kl
         self.scales = {i: scale for i, scale in scales.items() if not graph.nodes[i].constant}
         self.width = sum(graph.nodes[index].size for index in self.scales)
         builder = Builder.extending(graph)
@@ -141,9 +144,19 @@ class Slopes:
         for index, scale in self.scales.items():
             judged = outputs[index]
             sizes = judged.live(np.full(judged.reference.shape, 1 / scale))
-            directions[self._seeds[index]] = probes.orthogonal(judged.node, sizes, offset, 1)
+            signs = probes.orthogonal(judged.node, sizes, offset, 1)
+            directions[self._seeds[index]] = _by_kl(signs, judged) if self._by_kl else signs
             offset += judged.node.size
         return directions
+
+
+def _by_kl(signs: Array, logits: JudgedValues) -> Array:
+    """An error e costs KL = e (diag p - p p') e / 2, and d = sqrt(p) z - p sum(sqrt(p) z) has that
+    matrix as its covariance. Times sqrt(classes), independent errors weigh about as they did.
+    """
+    p = np.nan_to_num(np.exp(log_softmax(logits.reference.real))).astype(signs.dtype)
+    weighted = signs * np.sqrt(p * p.shape[-1])
+    return np.asarray(weighted - p * weighted.sum(-1, keepdims=True))
 
 
 def _step(dtype: Native, node: Node, args: list[Array]) -> Array:

@@ -108,6 +108,7 @@ def predict(
     overflowing: Iterable[int] = (),
     *,
     pricing: Point | None = None,
+    by_kl: bool = False,
     forward: bool = True,
     among: int | None = None,
     stage: str = "Predicting",
@@ -115,7 +116,7 @@ def predict(
     """The `overflowing` evaluations are among those taken, and all are `among` the first so many.
 
     With `pricing`, the variances are those at that point, and exact reads have one too. Without
-    `forward`, only they are found, and the layers' errors are 0.
+    `forward`, only they are found, and the layers' errors are 0. `by_kl` is as in `Slopes`.
     """
     model, program = reference.model, reference.program
     inputs = [None if pricing else InputError.of(table) for table in tables]
@@ -131,7 +132,7 @@ def predict(
         most = min(max(math.ceil(wanted), least), MOST_PROBES)
         return 1 << affordable(allowance, count * program.work, most, least).bit_length() - 1
 
-    slopes = _slopes(reference, [*tables, *filter(None, [uniform])], pricing)
+    slopes = _slopes(reference, [*tables, *filter(None, [uniform])], pricing, by_kl)
     wanted = _DRAWS / count / min(max(slopes.width, 1), _INDEPENDENT_VALUES)
     many = count >= _MANY_EVALUATIONS
     least = 1 if many or count * slopes.width >= _ENOUGH_VALUES else 2
@@ -201,7 +202,9 @@ def _float32_serves(reference: ReferenceModel, tables: Sequence[Table], count: i
     return reference.program.work * count > _WORTH_COMPILING and moderate and not paired
 
 
-def _slopes(reference: ReferenceModel, tables: Sequence[Table], pricing: Point | None) -> Slopes:
+def _slopes(
+    reference: ReferenceModel, tables: Sequence[Table], pricing: Point | None, by_kl: bool
+) -> Slopes:
     program = reference.program
     rounded = set().union(*(table.rules for table in tables))
     wanted = [
@@ -217,7 +220,7 @@ def _slopes(reference: ReferenceModel, tables: Sequence[Table], pricing: Point |
         )
     ]
     scales = dict.fromkeys(pricing.nodes, reference.scale(pricing)) if pricing else reference.scales
-    return Slopes(program, wanted, scales)
+    return Slopes(program, wanted, scales, by_kl)
 
 
 @np.errstate(all="ignore")

@@ -11,7 +11,7 @@ from nnprec.diagnose.diagnosis import diagnose, diagnose_sound
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.triage import at_worst
 from nnprec.engine import blas
-from nnprec.engine.effort import Allowance, affordable
+from nnprec.engine.effort import Allowance, is_large
 from nnprec.engine.executor import Executor
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
@@ -92,9 +92,9 @@ class CheckedMeasurement:
             for each in zip_longest(self.simulations, found.runs, predictions)
         ]
 
-    def is_sound(self, figures: RunFigures, need: "Need") -> bool:
+    def is_sound(self, figures: RunFigures, accepts: Callable[[Report, Run], bool]) -> bool:
         worst = at_worst(figures, summarize(figures, self.digits.caps))
-        return worst is not None and need.accepts(self.report([]), worst)
+        return worst is not None and accepts(self.report([]), worst)
 
     def run(self, figures: RunFigures, trials: bool = True, sound: bool = False) -> Run:
         run = summarize(figures, self.digits.caps)
@@ -172,9 +172,11 @@ def analyze_model(
     need: Need | None = None,
 ) -> Report:
     checked = checked_measurement(model, precisions, setup, simulate)
-    if need is None or affordable(Allowance.SOUND_RUNS, checked.reference.program.work, 1):
+    if need is None or not is_large(checked.reference.program):
         return checked.report([checked.run(figures) for figures in checked.figures()])
-    sound = [checked.is_sound(figures, need) for figures in checked.figures(predicted=False)]
+    sound = [
+        checked.is_sound(figures, need.accepts) for figures in checked.figures(predicted=False)
+    ]
     checked.reference.shortcuts.note(Allowance.SOUND_RUNS, sound.count(False), len(sound))
     each = zip(checked.figures(predicted=need.shares or not all(sound)), sound, strict=True)
     return checked.report([checked.run(figures, sound=is_so) for figures, is_so in each])

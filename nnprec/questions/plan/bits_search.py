@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnprec.engine.cost import layer_bytes, total_bytes
+from nnprec.engine.effort import is_large
 from nnprec.engine.program import Program
 from nnprec.graph.products import heads
 from nnprec.measure.errors import ErrorStats
@@ -45,7 +46,7 @@ class BitsSearch(DtypeSearch):
 
     @property
     def best(self) -> Attempt | None:
-        return max((x for x in self.attempts if x.passed), key=_digits, default=None)
+        return max((x for x in self.attempts if x.passed), key=_accuracy, default=None)
 
     @property
     def uniform(self) -> Attempt | None:
@@ -62,13 +63,16 @@ class BitsSearch(DtypeSearch):
         units, dtypes = self.sizes.shape
         singles = ((dtype,) * units for dtype in range(dtypes))
         fitting = (x for x in singles if self.prices.allows(x) and self._bytes(x) <= self._most)
-        if single := min(fitting, key=self.prices.load, default=None):
+        single = min(fitting, key=self.prices.load, default=None)
+        if single and not is_large(self.reference.program):  # as a yardstick
             self._simulate(single)
         for _ in range(_MIXES):
             choice = self._solved()
             if choice in self._tried() or self._simulate(choice).passed:
                 break
-        return self.best or max(self.attempts, key=_digits)
+        if single and not self.best and single not in self._tried():
+            self._simulate(single)
+        return self.best or max(self.attempts, key=_accuracy)
 
     def _solved(self) -> Choice:
         """A number that layers share is priced once, but is stored in each format that they use."""
@@ -108,8 +112,9 @@ class BitsSearch(DtypeSearch):
         return spares if self.budget else np.zeros_like(spares)
 
 
-def _digits(attempt: Attempt) -> float:
-    return kept_digits(attempt.run.output)
+def _accuracy(attempt: Attempt) -> float:
+    output = attempt.run.output
+    return kept_digits(output) if output.kl_divergence is None else -output.kl_divergence
 
 
 def _with_head(precision: Precision, program: Program) -> Precision:

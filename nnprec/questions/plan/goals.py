@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nnprec.config.budget import VECTOR_KEYS, Limits
 from nnprec.precision.globs import matches
 from nnprec.precision.table import Table
-from nnprec.questions.budget.gate import Budget, held_against
+from nnprec.questions.budget.gate import Budget, held_against, limits_of
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import OutputResult, Run
 
@@ -21,9 +21,8 @@ class Goal:
     point: int  # among the reference's: a layer or an output
     limits: Limits
     digits: float  # that the limits ask for, roughly: the search corrects it by what it measures
-    by_loss: bool = (
-        False  # it limits KL, perplexity or a cosine, which digits foretell only roughly
-    )
+    by_loss: bool = False  # it limits KL, perplexity or a cosine
+    by_kl: bool = False  # logits, whose errors count only by what they do to the probabilities
 
     def spare(self, run: Run) -> float:
         """In digits, and negative where a limit is missed."""
@@ -65,7 +64,9 @@ def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table])
             error = math.sqrt(2 * _loss(key, getattr(limits, key)))
             size = 1.0 if key == "min_cosine" else typical
             wanted.append(digits_between(error, size, size * 1e-20))
-        return Goal(number, limits, max(wanted), by_loss=bool(keys))
+        by_kl = reference.kind(point) == "logits" and limits_of(limits).keys() <= VECTOR_KEYS.keys()
+        by_kl &= bool(keys) or not budget
+        return Goal(number, limits, max(wanted), bool(keys), by_kl)
 
     layers, first = (
         [reference.graph.layers[x.layer] for x in reference.points],

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnprec.diagnose.hazards import number
 from nnprec.engine import blas
+from nnprec.engine.effort import Allowance, is_large
 from nnprec.engine.model import Model
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup
@@ -55,8 +56,12 @@ def find_plan(
         if checked is not search.first:
             checked = CheckedMeasurement.of(reference, checked.simulations, checked.measurement)
         if not (better := checked.better_reference(setup.kind)):
-            # With the prediction and the shares, which the search itself had no need of.
-            report = checked.report([checked.run(checked.figures()[0], trials=False)])
+            run = attempt.run
+            if attempt.passed and is_large(reference.program):
+                reference.shortcuts.note(Allowance.SOUND_RUNS, 0, 1)
+            else:  # with the prediction and the shares, which the search itself had no need of
+                run = checked.run(checked.figures()[0], trials=False)
+            report = checked.report([run])
             plan = _plan(search, attempt) if attempt.passed else None
             return Outcome(report, attempt.precision, plan, attempt.violations)
         reference = better

@@ -1,5 +1,6 @@
 """What each layer costs in each dtype, in bytes and in error, from one set of sensitivities."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -9,12 +10,13 @@ import numpy as np
 from nnprec.diagnose.ranges import peak_at
 from nnprec.diagnose.repairs import without_ceiling
 from nnprec.engine.cost import layer_bytes
+from nnprec.engine.effort import is_large
 from nnprec.graph.nodes import Role
 from nnprec.measure.measurement import Measurement, measure
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import Format
+from nnprec.numerics.formats import BFLOAT16, Format
 from nnprec.precision.rules import Quantize, Round
-from nnprec.precision.table import Table
+from nnprec.precision.table import Table, range_limits
 from nnprec.predict.prediction import Prediction, predict
 from nnprec.questions.plan.goals import Goal
 from nnprec.reference.model import ReferenceModel
@@ -97,11 +99,13 @@ def step_variances(
     ranking = len(goals) > _MOST_GOALS  # to keep those that are hardest to meet
 
     @cache
-    def priced(point: int) -> list[Prediction]:
+    def priced(point: int, by_kl: bool) -> list[Prediction]:
         at, stage = reference.points[point], "Pricing layers"
-        return predict(reference, tables, pricing=at, forward=ranking, among=among, stage=stage)
+        return predict(
+            reference, tables, pricing=at, by_kl=by_kl, forward=ranking, among=among, stage=stage
+        )
 
-    first = priced(goals[0].point)
+    first = priced(goals[0].point, goals[0].by_kl)
     worst = np.max([prediction.relative_errors for prediction in first], axis=0)
     goals = sorted(goals, key=lambda goal: -worst[goal.point] * 10**goal.digits)[:_MOST_GOALS]
     own: dict[int, Array] = {}
@@ -109,7 +113,7 @@ def step_variances(
     for number, goal in enumerate(goals):
         sizes = first[0].references[goal.point] / reference.scale(reference.points[goal.point])
         signal = np.mean(sizes**2) or 1.0
-        for table, prediction in enumerate(priced(goal.point)):
+        for table, prediction in enumerate(priced(goal.point, goal.by_kl)):
             for found, variances in ((own, prediction.variances), (reads, prediction.reads)):
                 for index, variance in variances.items():
                     prices = found.setdefault(index, np.zeros((len(tables), len(goals))))
@@ -142,8 +146,16 @@ def price(
         variances=variances,
         reads=reads,
         holds=np.array([[_keeps_digits(a, b) for b in storages] for a in storages]),
-        barred=overflows(reference, tables, measure(reference, [], "Finding ranges")),
+        barred={}
+        if _cannot_overflow(reference, tables)
+        else overflows(reference, tables, measure(reference, [], "Finding ranges")),
     )
+
+
+def _cannot_overflow(reference: ReferenceModel, tables: Sequence[Table]) -> bool:
+    """In bfloat16's range a large model is not worth a pass. Confirming would show an overflow."""
+    limits = (limit for table in tables for limit in range_limits(table).values())
+    return is_large(reference.program) and min(limits, default=math.inf) >= BFLOAT16.largest
 
 
 def _keeps_digits(reader: Format, writer: Format) -> bool:

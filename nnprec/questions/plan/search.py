@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nnprec.engine.effort import is_large
 from nnprec.measure.errors import ErrorStats
 from nnprec.measure.measurement import measure
 from nnprec.measure.simulations import simulations_of
@@ -24,6 +25,7 @@ from nnprec.results import Run, Violation
 _HOPE = (0.04, 0.01, -0.02, -0.07, -0.15, -0.3, -0.6)  # digits, by the mixes that have failed
 _TELLING = 1.0  # digits to spare, past which a run says little of the cheaper ones
 _UNPRICED = 0.2
+_NEAR_MISS = 1.0  # digits
 _FEWEST_TO_SPLIT = 32
 _MOST_TO_PLAN_ON = 1024
 
@@ -119,10 +121,22 @@ class Search(ABC):
             checked = replace(self.first, simulations=simulations, measurement=found)
         else:
             checked = self.first = CheckedMeasurement.of(reference, simulations, found)
-        run = checked.run(checked.figures(predicted=False)[0], trials=False)
+        (figures,) = checked.figures(predicted=False)
+        settled = is_large(reference.program) and checked.is_sound(
+            figures, lambda _, worst: self._needs_no_causes(checked, worst)
+        )
+        run = checked.run(figures, trials=False, sound=settled)
         violations = self._violations(checked, run)
         spares = self._spares(found.runs[0].stats, run, violations)
         return Attempt(choice, precision, checked, run, violations, spares)
+
+    def _needs_no_causes(self, checked: CheckedMeasurement, worst: Run) -> bool:
+        """It passes even `at_worst`, or misses anyway, by no more than a price may be off."""
+        run = replace(worst, findings=[])
+        if missed := self._violations(checked, run):
+            spares = self._spares(checked.measurement.runs[0].stats, run, missed)
+            return bool(spares.min() > -_NEAR_MISS)
+        return not self._violations(checked, worst)
 
     def _violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
         return self.budget.violations(checked.report([run]), run)
