@@ -129,6 +129,9 @@ class InputConfig(Section):
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES), WHOLE] | None = Field(
         None, description="Default: the whole data file, or 256 drawn."
     )
+    batch: Count | None = Field(
+        None, description="Samples that an imported model takes at once, if it leaves that open."
+    )
     noise: NoiseConfig | None = Field(None, description="Measurement noise.")
     quantize: QuantizeConfig | None = Field(
         None, description="The input's own resolution: a converter's levels, or typed digits."

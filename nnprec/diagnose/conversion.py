@@ -13,6 +13,7 @@ from nnprec.diagnose.features import LostFeatures
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.harm import is_breaking, with_health
 from nnprec.diagnose.hazards import number, scale_name
+from nnprec.errors import listed
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms, peak
@@ -107,9 +108,12 @@ def _changed_layer(
     if harm and twin not in named and local[twin] > (harm.digits or 0) - math.log10(_MOST):
         return None
     true, own = (excerpt.trace(i).real for i in (twin.index, twin.args[0]))
-    clipped = np.clip(true, own.min(), own.max()) - true
-    codes = _codes_before(graph, twin)
-    if codes and norms(clipped)[0] ** 2 > _MOST * norms(own - true)[0] ** 2 > 0:
+    codes, error = _codes_before(graph, twin), norms(own - true)[0]
+    step = codes.attrs.get("scale", ("", 0.0))[1] if codes else 0.0
+    if codes and peak(own - true) <= step:  # a range ends within a step of what it was fitted to
+        return _coarse_scale(graph, codes, excerpt, harm) if harm else None
+    clipped = np.clip(true, own.min() - step, own.max() + step) - true
+    if codes and norms(clipped)[0] ** 2 > _MOST * error**2:
         covered = f"{number(own.min())} to {number(own.max())}"
         message = (
             f"The original's values reach {number(peak(true))} in size, but "
@@ -118,10 +122,11 @@ def _changed_layer(
         advice = "Quantise again, with calibration samples that cover these values."
         return _finding(graph, codes, "saturation", message, advice, harm)
     what = "weights differ" if twin.attrs["source"] == "weights" else "formula differs"
-    message = (
-        f"This layer's {what} from the original's: even with exact inputs, its result keeps "
-        f"{local[twin]:.1f} digits."
-    )
+    what = f"This layer's {what} from the original's"
+    name = graph.layers[twin.layer].name
+    if before := [layer.name for layer in graph.layers if layer.part_of == name]:
+        what = f"This layer, or {listed(before, limit=3)} before it, differs from the original"
+    message = f"{what}: even with exact inputs, its result keeps {local[twin]:.1f} digits."
     advice = "Leave this layer out of the conversion, or give it a scale for each channel."
     return _finding(graph, twin, "conversion", message, advice, harm) if harm else None
 

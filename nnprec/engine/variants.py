@@ -18,7 +18,6 @@ from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Order, Rounding, parse_order
 from nnprec.precision.rules import Accumulate, Round, Rule
 from nnprec.precision.table import Table
-from nnprec.precision.units import within_scales
 
 _SHIFT = 1 / 8  # the most by which a grid is stretched
 # The bits that libraries' float32 and float64 functions lack of a correctly rounded result.
@@ -35,8 +34,8 @@ def order_is_open(table: Table, layer: int) -> bool:
 
 
 def loosest_order(rule: Accumulate) -> Order:
-    """On a matrix unit, that is with no more promotions than the scales need."""
-    return within_scales(parse_order("sequential"), rule.operands)
+    """A matrix unit's sums must be promoted as `order` says: not to do so is a classic bug."""
+    return rule.accumulator.order if rule.accumulator.unit else parse_order("sequential")
 
 
 def lost_bits(node: Node, rule: Rule | None) -> int:

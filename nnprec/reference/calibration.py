@@ -60,7 +60,6 @@ class Calibration:
         graph, program = self._model.graph, self._program
         nodes = set().union(*(calibrated_nodes(graph, precision) for precision in precisions))
         if nodes := nodes - self._peaks.keys():
-            self._peaks |= dict.fromkeys(nodes, np.zeros(2))
             self._executor.announce("Calibrating")
             evaluate(program.constants, partial(_recording, nodes, {}, self._peaks), {}, keep=())
             model = replace(self._model, samples=calibration_samples(self._model))
@@ -69,7 +68,8 @@ class Calibration:
             job = partial(_peaks_in, ReferenceRunner(program, FLOAT64), nodes, padding)
             batches = program.batches(model.evaluations) * (not nodes <= program.frozen)
             for seen in self._executor.map(job, model, program, batches, "Calibrating"):
-                self._peaks |= {i: np.maximum(self._peaks[i], x) for i, x in seen.items()}
+                self._peaks |= {i: np.maximum(self._peaks.get(i, x), x) for i, x in seen.items()}
+            self._peaks |= dict.fromkeys(nodes - self._peaks.keys(), np.zeros(2))  # never run
         return [build_table(graph, precision, self._peaks) for precision in precisions]
 
 

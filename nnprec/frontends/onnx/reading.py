@@ -23,7 +23,7 @@ from nnprec.errors import UserError
 from nnprec.files import reading
 from nnprec.frontends.onnx.names import layer_names, module_path
 from nnprec.frontends.onnx.network import Body, OnnxNetwork, OnnxStep
-from nnprec.frontends.onnx.nodes import live_nodes, nested, reads
+from nnprec.frontends.onnx.nodes import in_running_order, live_nodes, nested, reads
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.guarded import guarded_squeeze
 from nnprec.frontends.onnx.operators.registry import MICROSOFT, qualified
@@ -118,14 +118,14 @@ def _body(
 ) -> Body:
     """`outer` names the values that it may take from the graphs around it."""
     _check_names(graph)
-    live, needed = live_nodes(graph.node, outputs)
-    names = layer_names(graph.node)
+    nodes = in_running_order(graph.node)
+    (live, needed), names = live_nodes(nodes, outputs), layer_names(nodes)
     stored = {tensor.name: tensor for tensor in graph.initializer}
     inputs = [value.name for value in graph.input if value.name not in stored]
     constants = reader.tensors([tensor for name, tensor in stored.items() if name in needed])
     defined, steps = {"", *inputs, *constants}, []
     for position in live:
-        name, node = names[position], guarded_squeeze(graph.node[position]) or graph.node[position]
+        name, node = names[position], guarded_squeeze(nodes[position]) or nodes[position]
         for unknown in set(reads(node)) - defined - outer:
             raise ValueError(f"node '{name}' reads '{unknown}', which nothing before it provides")
         for repeated in defined.intersection(filter(None, node.output)):

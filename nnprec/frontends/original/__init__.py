@@ -9,6 +9,7 @@ match, and whatever the converter changed since the last twin is that step's own
 from dataclasses import replace
 
 from nnprec.engine.model import Model
+from nnprec.errors import quoted
 from nnprec.frontends.original.matching import match
 from nnprec.frontends.original.ports import with_same_inputs
 from nnprec.frontends.original.twins import with_twins
@@ -23,12 +24,17 @@ def with_original(model: Model, original: Model) -> Model:
         f"{len(graph.layers) - 1:,} layers whose results it also computes; "
         "another layer's share goes to the next of these."
     )
+    twins = {graph.nodes[index].attrs.get("original") for index in graph.outputs.values()}
+    lost = [
+        x for x, i in original.graph.outputs.items() if i not in twins and x not in graph.outputs
+    ]
+    notes = [note, *[f"Only the original has the output {quoted(lost)}."] * bool(lost)]
     # What the original's front end knows of an output, such as that it holds logits, still holds.
     kinds = {name: x for name, x in original.output_kinds.items() if name in graph.outputs}
     return replace(
         model,
         graph=graph,
-        assumptions=(*model.assumptions, note),
+        assumptions=(*model.assumptions, *notes),
         output_kinds={**kinds, **model.output_kinds},
         quantised=False,
         original=original.name,

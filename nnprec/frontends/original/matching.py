@@ -12,10 +12,11 @@ import numpy as np
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
-from nnprec.errors import quoted
-from nnprec.frontends.original.ports import unrelated
+from nnprec.frontends.original.kinship import require_kinship
+from nnprec.frontends.original.outputs import paired_outputs
+from nnprec.frontends.original.ports import sample_size
 from nnprec.frontends.original.sketches import distances, is_alike, sketches
-from nnprec.graph.nodes import Graph, Role, Trait
+from nnprec.graph.nodes import Graph, Trait
 from nnprec.numerics.arrays import Array
 from nnprec.reference.original import original_feed
 
@@ -40,11 +41,12 @@ def match(model: Model) -> Twins:
     theirs = sketches(Program(original), original_feed(graph, feed), _results(original), samples)
 
     twins = _by_values(graph, original, own, theirs)
-    outputs = _outputs(graph, original, twins)
-    agree = all(is_alike(own[i], theirs[j]) for i, j in outputs.items() if i in own and j in theirs)
-    if not agree:
-        _require_common_weights(graph, twins)
-        twins = _by_names(graph, original) | twins  # which show where the two part
+    outputs = paired_outputs(graph, original, own, theirs)
+    if not all(is_alike(own[i], theirs[j]) for i, j in outputs.items() if i in own and j in theirs):
+        require_kinship(graph, original, twins)
+        # Names show where the two part. A layer that lost its effect only repeats an earlier twin.
+        firsts = {*{twin: index for index, twin in sorted(twins.items(), reverse=True)}.values()}
+        twins |= {i: j for i, j in _by_names(graph, original).items() if i not in firsts}
     return twins | outputs
 
 
@@ -53,14 +55,10 @@ def _results(graph: Graph) -> set[int]:
     return {node.index for node in nodes if node.size and not node.constant}
 
 
-def _sample_size(graph: Graph, index: int) -> float:
-    return graph.nodes[index].size / graph.rows
-
-
 def _by_size(graph: Graph, nodes: Iterable[int]) -> Mapping[float, list[int]]:
     groups = defaultdict(list)
     for index in sorted(nodes):
-        groups[_sample_size(graph, index)].append(index)
+        groups[sample_size(graph, index)].append(index)
     return groups
 
 
@@ -103,48 +101,13 @@ def _among_equals(
 
 
 def _by_names(graph: Graph, original: Graph) -> Twins:
-    layers = {(layer.name, layer.type): layer.results for layer in original.layers}
+    layers = {layer.name: layer.results for layer in original.layers}
     own, theirs = _results(graph), _results(original)
     return {
         index: twin
         for layer in graph.layers[1:]
-        for index, twin in zip(
-            layer.results, layers.get((layer.name, layer.type), ()), strict=False
-        )
+        for index, twin in zip(layer.results, layers.get(layer.name, ()), strict=False)
         if index in own
         and twin in theirs
-        and _sample_size(graph, index) == _sample_size(original, twin)
+        and sample_size(graph, index) == sample_size(original, twin)
     }
-
-
-def _outputs(graph: Graph, original: Graph, twins: Twins) -> Twins:
-    """By name. A renamed output goes by its values, or else takes the next one of its size."""
-    found: Twins = {}
-    spare = [index for name, index in original.outputs.items() if name not in graph.outputs]
-    for name, index in graph.outputs.items():
-        node = graph.nodes[index]
-        if node.constant or not node.size:
-            continue
-        fitting = [
-            twin
-            for twin in ([original.outputs[name]] if name in original.outputs else spare)
-            if _sample_size(original, twin) == _sample_size(graph, index)
-            and original.nodes[twin].integer == node.integer
-            and not original.nodes[twin].constant
-        ]
-        if name not in original.outputs and index in twins:
-            fitting = [twins[index]]
-        if not fitting:
-            cause = f"no output of the original has the size of '{name}', {list(node.shape)}"
-            raise unrelated(f"{cause}; its outputs are {quoted(list(original.outputs))}")
-        found[index] = fitting[0]
-        spare = [twin for twin in spare if twin != fitting[0]]
-    return found
-
-
-def _require_common_weights(graph: Graph, twins: Twins) -> None:
-    """A bad conversion departs somewhere. Another model does so at its first weights."""
-    if all(node.role != Role.WEIGHTS for node in graph.ancestors(twins)):
-        first = next((node for node in graph.nodes if node.op == "dot"), None)
-        where = f"from '{graph.layers[first.layer].name}' on, " if first else ""
-        raise unrelated(f"{where}no result resembles one of the original's")

@@ -13,8 +13,9 @@ from nnprec.frontends.shared.mixing import TRIAL_ROWS
 from nnprec.graph.nodes import Graph
 
 
-def unrelated(cause: str) -> UserError:
+def unrelated(cause: str, also: str = "") -> UserError:
     hint = "give the floating-point model that this one was converted or quantised from"
+    hint += f"; {also}" * bool(also)
     return UserError(f"the models do not belong together: {cause}", place="--original", hint=hint)
 
 
@@ -26,7 +27,8 @@ def blaming_the_pair() -> Iterator[None]:
     except UserError as error:
         if not (error.place or "").startswith("the data"):
             raise
-        raise unrelated(f"the original cannot take these samples: {error.cause}") from error
+        cause = f"the original cannot take these samples: {error.cause}"
+        raise unrelated(cause, "several inputs must have the same names in both") from error
 
 
 def samples_for_original(model: Model) -> Data:
@@ -35,6 +37,10 @@ def samples_for_original(model: Model) -> Data:
     arrays = model.samples.read(0, min(rows if rows > 1 else TRIAL_ROWS, model.samples.count))
     plain = {name: np.asarray(x.real) for name, x in arrays.items()}
     return plain if len(plain) > 1 else next(iter(plain.values()))
+
+
+def sample_size(graph: Graph, index: int) -> float:
+    return graph.nodes[index].size / graph.rows
 
 
 def with_same_inputs(graph: Graph, original: Graph) -> Graph:
@@ -46,7 +52,7 @@ def with_same_inputs(graph: Graph, original: Graph) -> Graph:
         raise unrelated(f"only the original has the input {quoted(missing)}")
     for name, index in inputs.items():
         own, other = graph.nodes[graph.inputs[name]], original.nodes[index]
-        if own.size * original.rows != other.size * graph.rows:
+        if sample_size(graph, own.index) != sample_size(original, index):
             shapes = f"{list(own.shape)}, and {list(other.shape)} in the original"
             raise unrelated(f"the input '{name}' has the shape {shapes}")
     return replace(original, inputs=inputs)

@@ -51,7 +51,7 @@ def batched_model(
     if not inputs:
         raise UserError("the model has no input", place=place)
     batched, rows = _batch_axis([*inputs.values()])
-    rows = rows or int(independent)
+    rows = rows or config.batch or int(independent)
     specs = [_spec(name, x, config, batched) for name, x in inputs.items()]
     empty = empty_inputs(specs, config)
     loaded = load_samples([spec for spec in specs if spec.name not in empty], config, seed)

@@ -53,6 +53,10 @@ def read_baseline(
         if model and (difference := _other_samples(report, model)):
             hint = "give the same --data, --samples and --seed, or write the baseline again"
             raise UserError(f"the baseline comes from other samples: {difference}", hint=hint)
+        if model and bool(report.get("original")) != bool(model.original):
+            which = "only the baseline has" if report.get("original") else "the baseline has not"
+            hint = "give --original to both, or to neither"
+            raise UserError(f"{which} been held against an original", hint=hint)
         return Baseline(path, runs)
     except UserError as error:
         error.place = str(path)
