@@ -26,6 +26,7 @@ _KEYS = (
     ("weights", "weights"),
     ("output_kind", "output_kind"),
     ("seed", "seed"),
+    ("original", "original"),
 )
 
 

@@ -11,7 +11,7 @@ from nnprec.api.task import Task, with_device
 from nnprec.config import PrecisionConfig
 from nnprec.config.document import from_option
 from nnprec.config.precision import LayerPrecision
-from nnprec.config.settings import with_settings
+from nnprec.config.settings import Settings, with_settings
 from nnprec.data.stored import exact_type
 from nnprec.errors import UserError
 from nnprec.extras import require
@@ -33,11 +33,13 @@ def assert_close(
     *inputs: object,
     dtype: object = None,
     device: object = None,
+    order: str | None = None,
 ) -> None:
     """Raises AssertionError unless `actual` is `function(*inputs)`, but for ordinary rounding.
 
     `dtype` is the one that the kernel computes in: by default, that of each tensor in `actual`.
     `device` names the GPU, such as "h100", whose matrix unit added the kernel's dot products.
+    `order` is the precision key, such as "sequential" for an fp8 kernel that never promotes.
     """
     __tracebackhide__ = True
     if not callable(function) or isinstance(function, type):
@@ -45,7 +47,8 @@ def assert_close(
         hint = "give what the kernel computes, as in assert_close(c, torch.matmul, a, b)"
         raise UserError(cause, place="function", hint=hint)
     require("torch", "assert_close", "function")
-    if failures := [*_failures(actual, function, inputs, dtype, device)]:
+    keys = with_device({} if order is None else {"order": order}, device)
+    if failures := [*_failures(actual, function, inputs, dtype, keys)]:
         raise AssertionError("\n\n".join(failures))
 
 
@@ -54,7 +57,7 @@ def _failures(
     function: Callable[..., Any],
     inputs: Sequence[object],
     dtype: object,
-    device: object,
+    keys: Settings,
 ) -> Iterator[str]:
     from nnprec.frontends.shared.dtypes import is_float
     from nnprec.frontends.torch.one_call import TracedCall, arrays_in, paired
@@ -72,7 +75,7 @@ def _failures(
     own = {name: str(x if is_float(x) else floats[0]) for name, x in types.items()}
 
     def traced(dtype: object) -> tuple[TracedCall, Precision]:
-        precision = _precision(dtype, device)
+        precision = _precision(dtype, keys)
         try:
             return TracedCall(function, inputs, mode_of(precision.keys), types), precision
         except UserError as error:  # there is no command line here
@@ -115,9 +118,9 @@ def _model(call: "TracedCall", dtype: object) -> "Model":
     return replace(model, graph=with_given_formats(model.graph, formats))
 
 
-def _precision(dtype: object, device: object) -> Precision:
+def _precision(dtype: object, keys: Settings) -> Precision:
     block = PrecisionConfig.model_validate(from_option("dtype", "dtype", several(dtype)))
-    block = with_settings(block, LayerPrecision, "device", with_device({}, device))
+    block = with_settings(block, LayerPrecision, "assert_close", keys)
     if len(block.dtype or ()) != 1:
         raise UserError("a kernel's result comes from one dtype", place="dtype")
     precision = Precision({"dtype": (block.dtype or ())[0], **block.given()})

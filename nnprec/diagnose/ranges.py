@@ -45,6 +45,8 @@ def range_hazards(reference: ReferenceModel, table: Table, found: Measurement) -
         if rule is None or isinstance(rule, Quantize) or (isinstance(rule, Round) and rule.extreme):
             fullness[node.index] = max(before, getattr(rule, "extreme", 0.0))
             continue
+        if node.role == Role.CODES and rule.rounding.format.fixed:  # which are clipped to fit
+            continue
         size = peak_at(reference, found.peaks, node)
         hazard = _hazard(node, rule.rounding, size, node.index in found.masked)
         if format := fixed_format(table, node):

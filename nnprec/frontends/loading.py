@@ -45,7 +45,10 @@ def load_original(model: Model, source: Path | Mapping[str, Any]) -> tuple[Model
 
     own, path = own_config(source), source if isinstance(source, Path) else None
     shape = None if own.imported else own.input.shape
-    input = InputConfig.model_validate({"data": samples_for_original(model), "shape": shape})
+    # With the same batch, its values lie as the converted model's do, wherever that axis is.
+    batch = model.graph.rows if model.graph.rows > 1 else None
+    keys = {"data": samples_for_original(model), "shape": shape, "batch": batch}
+    input = InputConfig.model_validate(keys)
     with blaming_the_pair():
         original, files = load_model(own.model_copy(update={"input": input}), path, [], Needs())
     if original.quantised:

@@ -218,6 +218,8 @@ def test_the_prediction_knows_the_unit(device, format, keys, positive):
 def test_verify_and_the_tolerance_know_the_unit(run):
     x, weight = operands(E4M3, 2048, rows=6)
     options, y = dense(x, weight) | only_sums(E4M3), promoted("h100", E4M3, x, weight, run)
+    assert nnprec.verify(**options, outputs=y, device="h100").passed == (run == 128)
+    options = dense(x, weight) | only_sums(E4M3, **{} if run == 128 else {"order": "sequential"})
     named = nnprec.verify(**options, outputs=y, device="H200")
     assert named.passed and not named.explained_by
     tolerance = named.runs[0].output.tolerance

@@ -168,3 +168,69 @@ def test_a_file_may_name_the_original_which_is_then_protected(tmp_path):
     assert row.output.digits == analysed(converted, original, X).output.digits
     with pytest.raises(UserError, match="takes one model"):
         nnprec.plan(tmp_path / "job.yaml", data=X, dtype="float16,float32", min_digits=1)
+
+
+def test_a_renamed_output_is_held_against_an_output(tmp_path):
+    text = """(float[N,32] x) => (float[N,32] {0}) {{
+        h = MatMul(x, w)  f = Mul(h, h)  b = Mul(f, k)  {0} = Add(h, b)
+    }}"""
+    original = named(tmp_path, "original", text.format("y"), w=normal(32, 32), k=np.float32(0.2))
+    lost = named(tmp_path, "lost", text.format("output_0"), w=normal(32, 32), k=np.float32(0))
+    assert analysed(lost, original, X).output.digits < 0.5
+
+
+def test_outputs_that_are_lost_or_have_become_constant(tmp_path):
+    text = "(float[1,32] x) => (float[1,32] y{}) {{ y = MatMul(x, w) {} }}"
+    both = ", float[1,32] p"
+    original = named(tmp_path, "original", text.format(both, "p = Softmax(y)"), w=normal(32, 32))
+    fewer = named(tmp_path, "fewer", text.format("", ""), w=normal(32, 32))
+    report = nnprec.analyze(fewer, original=original, data=X)
+    assert "Only the original has the output 'p'" in " ".join(report.to_text().split())
+    weights = {"w": normal(32, 32), "zeros": np.zeros((1, 32), np.float32)}
+    constant = named(tmp_path, "constant", text.format(both, "p = Relu(zeros)"), **weights)
+    with pytest.raises(UserError, match="is the constant 'p'"):
+        analysed(constant, original, X)
+
+
+def test_the_batch_need_not_be_the_first_axis(tmp_path):
+    text = """(float[N,6,8] x) => (float[6,1,N,16] y) {
+        steps = Transpose<perm=[1,0,2]>(x)  y = LSTM<hidden_size=16>(steps, w, r)
+    }"""
+    original = named(tmp_path, "lstm", text, w=normal(1, 64, 8) / 3, r=normal(1, 64, 16) / 4)
+    converted, x = dynamic(original), normal(5, 6, 8)
+    wanted = digits(as_written(converted, x), as_written(original, x))
+    assert analysed(converted, original, x).output.digits == pytest.approx(wanted, abs=0.02)
+
+
+def test_the_batch_that_shares_dynamic_scales_can_be_chosen(tmp_path):
+    original = mlp(tmp_path)
+    converted = dynamic(original)
+    one_by_one = np.concatenate([as_written(converted, x[None]) for x in X])
+    run = analysed({"onnx": converted, "input": {"batch": 1}}, original, X)
+    assert run.output.digits == pytest.approx(digits(one_by_one, as_written(original, X)), abs=0.01)
+
+
+@pytest.mark.parametrize("format", ["QDQ", "QOperator"])
+def test_a_ruinous_calibration_is_measured_and_not_refused(tmp_path, format):
+    original = mlp(tmp_path)
+    assert analysed(static(original, X / 30, format), original, X).findings[0].code == "saturation"
+
+
+def test_a_baseline_must_have_had_an_original_too(tmp_path):
+    original, other = mlp(tmp_path), mlp(tmp_path, name="other", w3=normal(64, 8) / 5)
+    baseline = nnprec.analyze(original, original=original, data=X)
+    with pytest.raises(UserError, match="against an original"):
+        nnprec.check(other, data=X, dtype="declared", baseline=baseline)
+
+
+def test_nodes_may_be_out_of_order(tmp_path):
+    original = mlp(tmp_path)
+    model = onnx.load(original)
+    model.graph.node.reverse()
+    onnx.save(model, tmp_path / "reversed.onnx")
+    assert analysed(tmp_path / "reversed.onnx", original, X).output.digits > 6
+
+
+def test_static_scales_of_computed_weights(tmp_path):
+    (run,) = nnprec.analyze(static(mlp(tmp_path), X), data=X, dtype="int8").runs
+    assert 1 < run.output.digits < 2.5

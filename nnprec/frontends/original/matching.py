@@ -42,12 +42,13 @@ def match(model: Model) -> Twins:
 
     twins = _by_values(graph, original, own, theirs)
     outputs = paired_outputs(graph, original, own, theirs)
-    if not all(is_alike(own[i], theirs[j]) for i, j in outputs.items() if i in own and j in theirs):
-        require_kinship(graph, original, twins)
-        # Names show where the two part. A layer that lost its effect only repeats an earlier twin.
-        firsts = {*{twin: index for index, twin in sorted(twins.items(), reverse=True)}.values()}
-        twins |= {i: j for i, j in _by_names(graph, original).items() if i not in firsts}
-    return twins | outputs
+    # A layer that has lost its effect only repeats an earlier twin, so its name must serve.
+    firsts = {*{twin: index for index, twin in sorted(twins.items(), reverse=True)}.values()}
+    named = {i: j for i, j in _by_names(graph, original).items() if i not in firsts}
+    if all(is_alike(own[i], theirs[j]) for i, j in outputs.items() if i in own and j in theirs):
+        return twins | {i: j for i, j in named.items() if i in twins} | outputs
+    require_kinship(graph, original, twins)
+    return twins | named | outputs  # since values cannot show where the two part
 
 
 def _results(graph: Graph) -> set[int]:
@@ -79,9 +80,11 @@ def _by_values(
         for index, row in zip(nodes, apart, strict=True):
             nearest = np.flatnonzero(row <= row.min() * _TIED)
             mutual = row[nearest[0]] <= least[nearest[0]]
-            if mutual or Trait.RESTORED in graph.traits_of_result(index):
+            restored = Trait.RESTORED in graph.traits_of_result(index)
+            if mutual or restored:
                 twin = _among_equals(graph, original, index, [others[j] for j in nearest], last)
-                if is_alike(own[index], theirs[twin]):
+                ends = (own[index].min(), own[index].max()) if restored else (None, np.inf)
+                if is_alike(own[index], np.clip(theirs[twin], *ends)):
                     twins[index] = last = twin
     return {index: twin for index, twin in twins.items() if graph.nodes[index].layer}
 

@@ -53,7 +53,7 @@ def distances(rows: Array, others: Array) -> Array:
 def is_alike(sketch: Array, other: Array) -> bool:
     """At most half as far apart as they are by chance, with the values in another order."""
     own, by_chance = distances(sketch[None], np.array([other, np.roll(other, 1)]))[0]
-    return bool(own <= by_chance / 2)
+    return bool(own <= by_chance / 2 and (by_chance > 0 or sketch.any()))
 
 
 @statistic
