@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnprec.report.answer import answer
-from nnprec.report.assumptions import assumptions
-from nnprec.report.document import Abridged, Document, Gallery, Heading, Paragraph, Picture
+from nnprec.report.assumptions import assumption_lines, assumptions
+from nnprec.report.document import Document, Gallery, Heading, Paragraph, Picture
 from nnprec.report.findings import codes, errors_by_layer, fold, mention, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.inputs import about_input, fan_in
 from nnprec.report.junit import JunitCase, JunitSuite
-from nnprec.report.layers import is_abridged, layer_table, outline
+from nnprec.report.layers import layer_table, outline
 from nnprec.report.phrases import (
     BREAKDOWNS,
     best_digits,
@@ -23,6 +23,7 @@ from nnprec.report.phrases import (
 from nnprec.report.presentable import Presentable
 from nnprec.report.shares import kind_table, largest_shares
 from nnprec.report.spreadsheet import Record
+from nnprec.report.subjects import subject
 from nnprec.results import LayerResult, OutputResult, Report, Run
 
 _BLOCKS = 40  # rows of a large model, divided among the runs' tables
@@ -42,27 +43,24 @@ class Analysis(Presentable, Report):
         document: Document = [answer(self, run) for run in self.runs]
         document += about_input(self)
         limit = None if everything else max(_BLOCKS // len(self.runs), _LEAST_BLOCKS)
-        abridged = False
         for run in self.runs:
             own = outline([run], limit)
-            abridged |= is_abridged(run, own.rows)
-            document += [Heading(run.label, _summary(run)), layer_table(self, run, own)]
+            document += [Heading(subject(self, run), _summary(self, run))]
+            document.append(layer_table(self, run, own))
             document += [*(largest_shares(run) if own.kinds else ()), *_unpredicted(run)]
-        document += kind_table(self.runs, outline(self.runs, limit).kinds)
+        document += kind_table(self, outline(self.runs, limit).kinds)
         document += fan_in(self)
         folds = fold(self.runs, everything)
         errors = sum(each.severity == "error" for each in folds)
         grave = [each for each in folds if each.severity != "info"]
         shown = folds if everything else grave[: max(errors, _NOTICES)]
         document += [notice(self, each) for each in shown]
-        document += mention(folds[len(shown) :])
-        abridged |= len(shown) < sum(len(run.findings) for run in self.runs)
-        return document + self.closing(everything, abridged)
+        document += mention(self, folds[len(shown) :])
+        return document + self.closing(everything)
 
-    def closing(self, everything: bool, abridged: bool) -> Document:
-        """How every report of runs ends."""
-        hint = [Abridged()] if abridged else []
-        return [Gallery(self._pictures), *assumptions(self, everything), *hint]
+    def closing(self, everything: bool) -> Document:
+        lines = assumption_lines(self, everything)
+        return [Gallery(self._pictures), *assumptions(lines, everything)]
 
     def records(self) -> Sequence[Record]:
         return [record for run in self.runs for record in self._records(run)]
@@ -136,14 +134,14 @@ def _unpredicted(run: Run) -> Document:
     return [Paragraph(f"n/a: a first-order prediction does not hold, since {why}.")]
 
 
-def _summary(run: Run) -> str:
-    parts = [f"one rounding leaves {run.format_digits:.2f} digits", size(run.bytes)]
-    parts[-1] += f", {size(run.weight_bytes)} of it weights" * bool(run.weight_bytes)
+def _summary(report: Report, run: Run) -> str:
+    parts = [f"one rounding leaves {run.format_digits:.2f} digits"] * (not report.original)
+    parts.append(
+        size(run.bytes) + f", {size(run.weight_bytes)} of it weights" * bool(run.weight_bytes)
+    )
     if rounds_nothing(run):
         parts = ["no rounding" + " but what is set" * (run.label != run.dtype)]
-    if (
-        run.output.agreement is not None and not run.output.health
-    ):  # else the answer has its figures
+    if run.output.agreement is not None and not run.output.health:  # or it is in the answer
         parts.append(f"agreement {percent(run.output.agreement, 1)}")
     parts += [f"{percent(y.agreement, 1)} of {y.tensor} unchanged" for y in run.integer_outputs]
     return "; ".join(parts)

@@ -11,9 +11,11 @@ from nnprec.report.phrases import (
     module_shares,
     owner,
     percent,
+    relative_error,
     root_cause,
     trouble_in,
 )
+from nnprec.report.subjects import against, subject
 from nnprec.report.vectors import vector_figures, vector_outputs
 from nnprec.results import InputLimit, Report, Run
 
@@ -35,8 +37,8 @@ _SOURCES = {
 def answer(report: Report, run: Run) -> Answer:
     """What a run keeps and why. If it breaks, the root cause comes first."""
     kept = _kept(report, run)
-    label = run.label + " with the quantised weights taken as exact" * report.quantised
-    label += f", against {report.original}," * bool(report.original)
+    label = against(report) + subject(report, run)
+    label += " with the quantised weights taken as exact" * report.quantised
     figures = vector_figures(run)
     if (cause := breakage(run)) and cause.code == "input_error" and run.input_limit:
         both = (
@@ -57,7 +59,9 @@ def answer(report: Report, run: Run) -> Answer:
             _in_and_out(run, run.input_limit, digits),
         )
     elif not is_exact_run(report, run):
-        if run.output.lost_digits is not None:
+        if report.original:  # `lost` counts from float32's rounding, which nobody asked about
+            kept += f" (a relative error of {relative_error(digits)})" if digits else ""
+        elif run.output.lost_digits is not None:
             kept += f", {run.output.lost_digits:.1f} lost"
         kept += f"; {_blame(run)}"
     if cause := root_cause(run):

@@ -1,84 +1,101 @@
-"""What a report's figures rest on: the resolved keys, the reference, and whatever was drawn."""
+"""What a report's figures rest on. Settings are spelt out only where they are not the defaults."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from nnprec.errors import listed
-from nnprec.numerics.formats import EXACT, parse_format
+from nnprec.numerics.formats import EXACT, FLOAT32, parse_format
 from nnprec.precision.devices import tf32_ties
-from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS
+from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS, resolve
 from nnprec.questions.train.results import TrainingReport, TrainingRun
-from nnprec.report.document import Bullets, Document, Heading
+from nnprec.report.document import Abridged, Bullets, Document, Heading
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, sentence
 from nnprec.results import Omission, Report, Run
 
 Keys = Mapping[str, str | bool]
-_FEW_RULES = 4
+Runs = Sequence[Run | TrainingRun]
+_FEW_GLOBS = 4
+_FEW_RULES = 2  # more, as in a plan, are only counted
 _OMISSIONS: dict[Omission, str] = {
     "masked": "masked so that an exponential makes them 0",
     "padding": "at output positions where attention_mask is 0",
-    "improbable": "logits whose probability is 0",
-    "infinite": "infinite in the reference too",
+    "improbable": "that are logits whose probability is 0",
+    "infinite": "that are infinite in the reference too",
 }
 
 
-def assumptions(report: Report | TrainingReport, everything: bool) -> Document:
-    return [Heading("Assumptions"), Bullets(assumption_lines(report, everything))]
+def assumptions(lines: Sequence[str], everything: bool) -> Document:
+    """How every report ends."""
+    return [Heading("Assumptions"), Bullets(lines), *[Abridged()] * (not everything)]
 
 
 def assumption_lines(report: Report | TrainingReport, everything: bool) -> list[str]:
-    setup = _analysis(report) if isinstance(report, Report) else _training(report)
-    return [*_precisions(report.runs, everything), *setup, *map(sentence, report.assumptions)]
+    settings = [*_settings(report.runs, everything)]
+    defaults = "" if everything else f"{_defaults(report.runs)}; "
+    if isinstance(report, Report):
+        setup = [*_analysis(report, defaults, everything)]
+    else:
+        setup = [
+            f"{counted(report.samples, 'sample')} in batches of {report.batch_size:,}; {defaults}"
+            f"{counted(report.epochs, 'epoch')} of {report.optimizer}."
+        ]
+    return [*settings, *setup, *map(sentence, report.assumptions)]
 
 
-def _precisions(runs: Sequence[Run | TrainingRun], everything: bool) -> list[str]:
-    """The resolved keys of each run. Those that all runs share are given once."""
-    first, *others = runs
+def _settings(runs: Runs, everything: bool) -> Iterator[str]:
+    """The keys of each run. Those that all runs share are given once."""
+    own = [run.precision if everything else _unusual(run) for run in runs]
     shared = {
         key: value
-        for key, value in first.precision.items()
-        if others and key not in FORMAT_KEYS and all(r.precision.get(key) == value for r in others)
+        for key, value in own[0].items()
+        if len(own) > 1 and key not in FORMAT_KEYS and all(x.get(key) == value for x in own)
     }
-    items = []
-    for run in runs:
-        if any(run.precision[key] != EXACT.name for key in FORMAT_KEYS) or run.layer_precision:
-            items.append(f"{run.dtype}: {_spell(_changes(run.precision, shared))}.")
-        items.extend(_layer_rules(run, everything))
-        items.extend(_own_casts(run) if isinstance(run, Run) else ())
+    spelt = [(x.dtype, _spell(_changes(keys, shared))) for x, keys in zip(runs, own, strict=True)]
+    for text, alike in grouped((x for x in spelt if x[1]), lambda x: x[1]).items():
+        yield f"{listed([dtype for dtype, _ in alike])}: {text}."
     if shared:
-        items.append(f"Every dtype: {_spell(shared)}.")
-    if any(
-        _reads_as_written(keys) for r in runs for keys in (r.precision, *r.layer_precision.values())
-    ):
-        items.append(
-            "In fixed point, operands=exact means that inputs are read as they were written."
-        )
-    if any(_ties_away(keys) for r in runs for keys in (r.precision, *r.layer_precision.values())):
-        items.append("tf32 weights and operands round ties away from zero, not to even.")
-    return items
+        yield f"Every dtype: {_spell(shared)}."
+    for run in runs:
+        yield from _layer_rules(run, everything)
+        yield from _own_casts(run) if isinstance(run, Run) else ()
+    every = [keys for run in runs for keys in (run.precision, *run.layer_precision.values())]
+    if everything and any(map(_reads_as_written, every)):
+        yield "In fixed point, operands=exact means that inputs are read as they were written."
+    if any(map(_ties_away, every)):
+        yield "tf32 weights and operands round ties away from zero, not to even."
 
 
-def _analysis(report: Report) -> Iterator[str]:
-    reference = report.reference
-    method = f" ({reference.method})" if reference.method else ""
-    yield (
-        f"{counted(report.samples, 'sample')}; {reference.kind} reference, "
-        f"good to {reference.verified_digits:.1f} digits{method}."
-    )
+def _unusual(run: Run | TrainingRun) -> Keys:
+    """The keys that differ from those of the dtype alone."""
+    return _changes(run.precision, resolve({"dtype": run.dtype}, declared=FLOAT32).keys())
+
+
+def _defaults(runs: Runs) -> str:
+    """Names the one default that surprises: a narrow dtype's sums are wider than it is."""
+    if any(_unusual(run) or run.layer_precision for run in runs):
+        return "otherwise default settings"
+    first, *others = {run.precision["accumulate"] for run in runs}
+    wider = not others and any(run.precision["storage"] != first for run in runs)
+    return "default settings" + f" ({first} sums)" * wider
+
+
+def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
+    check = report.reference
+    reference = f"reference good to {int(check.verified_digits)} digits"
+    if everything:
+        reference = f"{check.kind} reference, good to {check.verified_digits:.1f} digits"
+        reference += f" ({check.method})" * bool(check.method)
+    yield f"{counted(report.samples, 'sample')}; {defaults}{reference}."
     layers = report.runs[0].layers  # the reference decides what is left out, so runs agree
+    omitted = []
     for reason, why in _OMISSIONS.items():
         if counts := [layer.left_out[reason] for layer in layers if reason in layer.left_out]:
-            where = f"{counted(sum(counts), 'value')} in {counted(len(counts), 'layer')}"
-            yield f"Left out of the figures: {where}, {why}."
+            where = f", in {counted(len(counts), 'layer')}" * everything
+            omitted.append(f"{counted(sum(counts), 'value')} {why}{where}")
+    if omitted:
+        yield f"Left out of the figures: {'; '.join(omitted)}."
     if report.shortcuts:
         yield f"To save time, {'; '.join(report.shortcuts)}."
-
-
-def _training(report: TrainingReport) -> Iterator[str]:
-    yield (
-        f"{counted(report.samples, 'sample')} in batches of {report.batch_size:,}; "
-        f"{counted(report.epochs, 'epoch')} of {report.optimizer}."
-    )
 
 
 def _own_casts(run: Run) -> Iterator[str]:
@@ -115,10 +132,13 @@ def _changes(keys: Keys, base: Keys) -> Keys:
     return {key: value for key, value in keys.items() if base.get(key) != value}
 
 
-def _layer_rules(run: Run | TrainingRun, everything: bool) -> Sequence[str]:
-    rules = run.layer_precision
-    globs = grouped(rules, lambda glob: _spell(_changes(rules[glob], run.precision)) or "the same")
-    return [
-        f"{run.dtype}, in {listed(names, None if everything else _FEW_RULES)}: {keys}."
-        for keys, names in globs.items()
-    ]
+def _layer_rules(run: Run | TrainingRun, everything: bool) -> Iterator[str]:
+    rules = {glob: _changes(keys, run.precision) for glob, keys in run.layer_precision.items()}
+    alike = grouped((x for x in rules if everything or rules[x]), lambda x: _spell(rules[x]))
+    if len(alike) > _FEW_RULES and not everything:
+        keys = listed([*dict.fromkeys(key for rule in rules.values() for key in rule)])
+        yield f"{run.dtype}: {counted(len(rules), 'layer rule')} set {keys}."
+        return
+    for text, globs in alike.items():
+        where = listed(globs, None if everything else _FEW_GLOBS)
+        yield f"{run.dtype}, in {where}: {text or 'the same'}."

@@ -12,6 +12,7 @@ from nnprec.report.phrases import counted
 from nnprec.results import LayerResult, Run
 
 TOP_LEVEL = "(top level)"
+VISIBLE = 0.0005  # a smaller share prints as 0.0%
 _MOST_KINDS = 16
 _MOST_SERIES = 16  # such as the embedding, the encoder's blocks and the head
 _BLOCK_ENDS = (re.compile(r"(?:^|\.)\d+(?=\.|$)"), re.compile(r"\d+(?=[./]|$)"))  # h.3, block3
@@ -29,6 +30,10 @@ class LayerRow:
 
     def share(self, run: Run) -> float:
         return sum(run.layers[index].error_share or 0 for index in self.members)
+
+    def is_flawless(self, run: Run) -> bool:
+        """As token numbers and masks are."""
+        return not self.share(run) and all(run.layers[i].max_abs_error == 0 for i in self.members)
 
 
 class _Place(NamedTuple):
@@ -51,14 +56,17 @@ def by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[Laye
 
 
 def by_kind(runs: Sequence[Run], shown: Sequence[int]) -> list[LayerRow]:
-    """In the model's order. Past the limit, those with the least shares are one last row."""
+    """In the model's order. Those with the least shares, or with none to see, are one last row."""
     places = _places(runs[0].layers)
     rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].kind).items()]
-    if len(rows) <= _MOST_KINDS:
+    shares = {row: max(map(row.share, runs)) for row in rows}
+    ranked = sorted((x for x in rows if shares[x] >= VISIBLE), key=lambda row: -shares[row])
+    named = set(ranked[: _MOST_KINDS - 1])
+    rest = [row for row in rows if row not in named]
+    if len(rest) < 2:
         return rows
-    rest = sorted(rows, key=lambda row: -sum(map(row.share, runs)))[_MOST_KINDS - 1 :]
     others = LayerRow(counted(len(rest), "other kind"), _members(rest))
-    return [*(row for row in rows if row not in rest), others]
+    return [*(row for row in rows if row in named), others]
 
 
 def _places(layers: Sequence[LayerResult]) -> list[_Place]:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from nnprec.diagnose.harm import is_costly, is_usable
 from nnprec.errors import listed
 from nnprec.report.analysis import Analysis
+from nnprec.report.answer import answer
 from nnprec.report.document import Answer, Document, Heading, Notice
 from nnprec.report.findings import Fold, error_notices, notice
 from nnprec.report.grouping import grouped
-from nnprec.report.layers import digits_table, is_abridged, outline
+from nnprec.report.layers import digits_table, outline
 from nnprec.report.phrases import breakage, figure, is_exact_run, root_cause, size, trouble_in
 from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
 from nnprec.report.shares import kind_table
+from nnprec.report.subjects import EXACT_WEIGHTS, against, subject, title
 from nnprec.report.vectors import vector_figures, vector_outputs
 from nnprec.results import Run, Violation
 
@@ -45,9 +47,8 @@ class Comparison(Analysis):
         document += error_notices(self, everything) if everything else self._root_causes()
         own = outline(self.runs, None if everything else _BLOCKS)
         document += [Heading(f"Digits by {own.title}"), digits_table(self, own)]
-        document += kind_table(self.runs, own.kinds)
-        abridged = is_abridged(self.runs[0], own.rows) or any(run.findings for run in self.runs)
-        return document + self.closing(everything, abridged and not everything)
+        document += kind_table(self, own.kinds)
+        return document + self.closing(everything)
 
     def _rows(self) -> list[RunRow]:
         missed, rows = {miss.dtype for miss in self.misses}, []
@@ -69,27 +70,34 @@ class Comparison(Analysis):
         return [Answer(f"With its remedy below, {best.run.dtype} does better: it {offer}.")]
 
     def _answer(self) -> Answer:
-        note = " The quantised weights are taken as exact." * self.quantised
-        answer = self._cheapest()
-        return replace(answer, text=answer.text + note)
+        if len(self.runs) == 1 and not self.budget:  # there is nothing to choose
+            return answer(self, self.runs[0])
+        found = self._cheapest()
+        return replace(found, text=against(self) + found.text + EXACT_WEIGHTS * self.quantised)
 
     def _cheapest(self) -> Answer:
         best = max(self.runs, key=lambda run: run.output.digits or 0)
         if is_absolute(self.budget):
             best = min(self.runs, key=lambda run: float(largest_error(run)))
         terms = listed(self.budget, limit=2) if self.budget else ""
+        if len(self.runs) == 1:
+            verb = "meets" if self.cheapest else "misses"
+            text = f"{subject(self, best)} {verb} the budget ({terms}): it {self._offer(best)}."
+            return Answer(text, "good" if self.cheapest else "bad")
         for run in self.runs:
             if run.dtype == self.cheapest:
                 text = f"{run.label} is the cheapest dtype that meets the budget ({terms})"
                 return Answer(f"{text}: it {self._offer(run)}.", "good")
         if self.budget:
-            text = f"No dtype meets the budget ({terms})."
+            text = f"{'no' if self.original else 'No'} dtype meets the budget ({terms})."
             return Answer(f"{text} The best, {best.label}, {self._offer(best)}.", "bad")
         sound = list(filter(_is_sound, self.runs))
         vectors = vector_outputs(best)
         if not sound:
             poor = "degrades the model" if vectors else "keeps under one digit"
-            return Answer(f"Every dtype breaks, or {poor}.", "bad")
+            return Answer(
+                f"{'every' if self.original else 'Every'} dtype breaks, or {poor}.", "bad"
+            )
         run, good, option = min(sound, key=_cost), "keeps a digit", "--min-digits"
         if vectors:
             key = "max_kl" if vectors[0].cosine is None else "min_cosine"
@@ -120,8 +128,8 @@ class Comparison(Analysis):
         for where, alike in grouped(causes, lambda x: trouble_in(x.run, x.findings[0])).items():
             first = notice(self, alike[0])
             verb = "breaks" if all(breakage(each.run) for each in alike) else "harms"
-            title = f"{where} {verb} {listed([each.run.dtype for each in alike])}"
-            notices.append(replace(first, title=title, lines=first.lines[-1:]))
+            what = f"{where} {verb} {listed([title(self, each.run) for each in alike])}"
+            notices.append(replace(first, title=what, lines=first.lines[-1:]))
         return notices
 
 

@@ -93,7 +93,7 @@ class Gallery:
 
 @dataclass(frozen=True)
 class Abridged:
-    """Marks a document that leaves out some layers or findings."""
+    """Ends a document that is not the whole one, with every layer, finding and setting."""
 
 
 Block = Answer | Heading | Paragraph | Bullets | Notice | TableBlock | Gallery | Abridged

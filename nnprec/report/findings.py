@@ -8,6 +8,7 @@ from nnprec.errors import listed
 from nnprec.report.document import Notice, Paragraph, Tone
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, is_exact, owner, place, sentence, trouble
+from nnprec.report.subjects import is_converted, title
 from nnprec.results import Finding, Report, Run, Severity
 
 _TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "quiet"}
@@ -47,7 +48,7 @@ def notice(report: Report, fold: Fold) -> Notice:
     if layers := other_layers(fold.findings):
         names = listed([*dict.fromkeys(owner(run, layer) for layer in layers)], limit=2)
         others = names if len(names) < 60 else counted(len(layers), "more layer")
-    plain = describe(first, f"{place(run, first.layer)}, {run.dtype}", others)
+    plain = describe(first, located(report, run, first.layer), others)
     trial = next((finding.trial for finding in fold.findings if finding.trial), None)
     if trial is None:
         return plain
@@ -59,12 +60,17 @@ def notice(report: Report, fold: Fold) -> Notice:
     return replace(plain, lines=[*plain.lines, f"Tried: the output {result} with"], options=options)
 
 
+def located(report: Report, run: Run, layer: str) -> str:
+    """For a notice's title."""
+    return place(run, layer) + f", {run.dtype}" * (not is_converted(report, run))
+
+
 def describe(finding: Finding, where: str, others: str, options: Sequence[str] = ()) -> Notice:
     """`others` names the other layers that have the same finding, if any do."""
     lines = filter(None, (finding.message, others and f"Likewise in {others}.", finding.remedy))
-    title = f"{trouble(finding)} in {where}"
+    what = f"{trouble(finding)} in {where}"
     return Notice(
-        finding.severity, _TONES[finding.severity], title, [*map(sentence, lines)], options
+        finding.severity, _TONES[finding.severity], what, [*map(sentence, lines)], options
     )
 
 
@@ -73,11 +79,14 @@ def other_layers(findings: Sequence[Finding]) -> list[str]:
     return [*dict.fromkeys(finding.layer for finding in findings)][1:]
 
 
-def mention(folds: Sequence[Fold]) -> Iterator[Paragraph]:
+def mention(report: Report, folds: Sequence[Fold]) -> Iterator[Paragraph]:
     """Findings that get no notice of their own, in a line for each severity."""
     for severity, alike in grouped(folds, lambda each: each.severity).items():
         kinds = grouped(alike, lambda each: trouble(each.findings[0]))
-        parts = (f"{kind} in {listed([x.run.dtype for x in xs])}" for kind, xs in kinds.items())
+        parts = (
+            kind + f" in {listed([title(report, x.run) for x in xs])}" * (len(report.runs) > 1)
+            for kind, xs in kinds.items()
+        )
         lead = "Harmless here" if severity == "info" else f"More {severity}s"
         yield Paragraph(f"{lead}: {'; '.join(parts)}.")
 

@@ -14,9 +14,11 @@ from nnprec.report.phrases import (
     figure,
     is_exact,
     noise_share,
+    relative_error,
     root_cause,
 )
 from nnprec.report.shares import share_cell, share_cells
+from nnprec.report.subjects import title
 from nnprec.results import LayerResult, Report, Run
 
 _FITS = 20  # up to this many layers get a row each
@@ -41,7 +43,8 @@ def outline(runs: Sequence[Run], most_blocks: int | None) -> Outline:
     seen = {"", *(layers[index].module for index in shown)}
     moving = [i for i, layer in enumerate(layers) if layer.module not in seen]  # such as a lookup
     blocks = by_block(runs, sorted(shown + moving), most_blocks)
-    return Outline("block", blocks, by_kind(runs, shown))
+    erring = [row for row in blocks if not all(map(row.is_flawless, runs))]
+    return Outline("block", erring or blocks, by_kind(runs, shown))
 
 
 def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
@@ -102,8 +105,8 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
         if run.output.digits_interval:
             ranges = [_interval(report, x.digits, x.digits_interval) for x in layers]
             columns.append(Column("95% range", ranges))
-        columns.append(Column("lost", [Cell(figure(x.lost_digits)) for x in layers]))
-        if not by_module:
+        columns.append(_errors(layers) if report.original else _lost(layers))
+        if not by_module and not report.original:
             columns.append(Column("adds", [_added(report, x) for x in layers], optional=True))
     return TableBlock([*columns, shares])
 
@@ -112,14 +115,20 @@ def digits_table(report: Report, outline: Outline) -> TableBlock:
     """Measured digits by layer and dtype."""
     rows = outline.rows
     digits = (
-        Column(run.dtype, [digits_cell(report, row.layer(run).digits, 1) for row in rows])
+        Column(title(report, run), [digits_cell(report, row.layer(run).digits, 1) for row in rows])
         for run in report.runs
     )
     return TableBlock([Column(outline.title, [Cell(row.name) for row in rows], "name"), *digits])
 
 
-def is_abridged(run: Run, rows: Sequence[LayerRow]) -> bool:
-    return len(rows) < len(run.layers)
+def _lost(layers: Sequence[LayerResult]) -> Column:
+    return Column("lost", [Cell(figure(x.lost_digits)) for x in layers])
+
+
+def _errors(layers: Sequence[LayerResult]) -> Column:
+    """Against an original, no format's rounding is a start from which to count losses."""
+    texts = ("" if x.max_abs_error == 0 else relative_error(x.digits) for x in layers)
+    return Column("error", [*map(Cell, texts)])
 
 
 def _input_columns(report: Report, layers: Sequence[LayerResult]) -> list[Column]:
@@ -129,7 +138,7 @@ def _input_columns(report: Report, layers: Sequence[LayerResult]) -> list[Column
         return [predicted]
     return [
         Column("measured", [_measured(report, x) for x in layers]),
-        Column("lost", [Cell(figure(x.lost_digits)) for x in layers]),
+        _lost(layers),
         predicted,
         Column("measured gain", [Cell(factor(x.measured_noise_gain)) for x in layers]),
     ]

@@ -60,7 +60,7 @@ def _block(block: Block) -> str:
             table = _tag("table", _tag("thead", _tag("tr", titles)) + body, "margin:.3em 0")
             return _tag("div", table, "overflow-x:auto")
         case Abridged():
-            hint = "print(report.to_text(everything=True)) shows every layer and finding."
+            hint = "print(report.to_text(everything=True)) shows every layer, finding and setting."
             return _tag("div", hint, f"margin:.6em 0;color:{_COLOURS['quiet']}")
         case Gallery():
             return ""

@@ -39,6 +39,16 @@ def factor(value: float | None) -> str:
     return f"{float(f'{value:.3g}'):,.0f}" if 99.95 <= value < 1e6 else f"{value:#.3g}"
 
 
+def relative_error(digits: float | None) -> str:
+    """What so many digits mean: 0.8 is 16%. Digits stop at 0, which hides any larger error."""
+    if digits is None:
+        return MISSING
+    error = 10**-digits
+    if error >= 0.0995:
+        return percent(error) if digits else ">=100%"
+    return f"{100 * error:#.2g}%" if error >= 1e-5 else f"{error:.1e}"
+
+
 def size(count: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:

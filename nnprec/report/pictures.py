@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from nnprec.report.document import Picture, visible
 from nnprec.report.layers import choose_rows
-from nnprec.report.names import shorten
+from nnprec.report.names import shortened
 from nnprec.report.phrases import is_exact
 from nnprec.results import LayerResult, Report, Source
 
@@ -182,4 +182,4 @@ def _by_layer(figure: Figure, report: Report, quantity: str) -> tuple[Axes, list
 
 
 def _label(name: str, width: int) -> str:
-    return shorten(visible(name), width)
+    return shortened([visible(name)], width)[visible(name)]

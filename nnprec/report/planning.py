@@ -57,13 +57,13 @@ class Planning(Analysis):
             best = Paragraph(f"The best that was reached: {answer(self, run).text}")
             if any(miss.rule == "max_bits" for miss in self.violations):
                 kept = Paragraph(f"That mix keeps {figure(run.output.digits)} digits.")
-                return [verdict, missed[0], kept, *self.closing(everything, False)]
-            return [verdict, best, *missed, *notices, *self.closing(everything, False)]
+                return [verdict, missed[0], kept, *self.closing(everything)]
+            return [verdict, best, *missed, *notices, *self.closing(everything)]
         if self.fixed_point:
-            formats, abridged = format_table(run, plan, everything)
+            formats = format_table(run, plan, everything)
             verdict = Answer(fixed_verdict(run, plan), "good")
             proof = Paragraph(self._proof(plan))
-            closing = self.closing(everything, abridged)
+            closing = self.closing(everything)
             return [verdict, proof, Heading("Formats"), formats, *notices, *closing]
         found = _verdict(run, plan) if self.max_bits is None else _bits_verdict(run, plan)
         tone: Tone = (
@@ -73,7 +73,7 @@ class Planning(Analysis):
         abridged = not everything and len(plan.wide) > _ROWS
         if plan.wide:
             document += [Heading("Kept wide"), _table(run, plan, abridged)]
-        return document + notices + self.closing(everything, abridged)
+        return document + notices + self.closing(everything)
 
     def suites(self) -> Sequence[JunitSuite]:
         """The dtype is this command's result, so it cannot be the suite's name."""
@@ -103,10 +103,10 @@ def _verdict(run: Run, plan: Plan) -> str:
     if plan.uniform is None:
         return f"{start}. No single dtype passed."
     saving = 1 - run.bytes / plan.uniform.bytes  # headroom may cost a little
-    return (
-        f"{start}: {percent(abs(saving))} {'less' if saving >= 0 else 'more'} than "
-        f"{plan.uniform.dtype} ({size(plan.uniform.bytes)}), the cheapest single dtype that passes."
-    )
+    than = f"{percent(abs(saving))} {'less' if saving > 0 else 'more'} than"
+    single = f"{plan.uniform.dtype} ({size(plan.uniform.bytes)})"
+    than = than if saving else "as much as"
+    return f"{start}: {than} {single}, the cheapest single dtype that passes."
 
 
 def _bits_verdict(run: Run, plan: Plan) -> str:

@@ -14,6 +14,7 @@ from nnprec.report.phrases import (
     root_cause,
     size,
 )
+from nnprec.report.subjects import is_converted
 from nnprec.report.vectors import vector_columns
 from nnprec.results import Report, Run
 
@@ -32,6 +33,8 @@ def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()
     weights = Column("weights", [Cell(size(run.weight_bytes)) for run in runs])
     total = Column("bytes", [Cell(size(run.bytes)) for run in runs])
     columns = [Column("dtype", [Cell(row.name) for row in rows], "text")]
+    if len(rows) == 1 and is_converted(report, runs[0]) and not runs[0].varied:
+        columns = []  # no dtype was chosen, and the answer names the file
     if is_absolute(budget):
         columns.append(Column("max error", [Cell(largest_error(run)) for run in runs]))
     if leading := list(vector_columns(runs)):
@@ -46,7 +49,7 @@ def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()
     if all(layer.error_share is None for run in runs for layer in run.layers):
         return TableBlock(columns)
     shares, modules = map(list, zip(*map(_blame, runs), strict=True))
-    columns.append(Column("share", shares, optional=bool(leading)))
+    columns.append(Column("share", shares, optional=True))
     return TableBlock([*columns, Column("most to blame", modules, "name")])
 
 

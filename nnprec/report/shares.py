@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from nnprec.errors import listed
-from nnprec.report.blocks import LayerRow
+from nnprec.report.blocks import VISIBLE, LayerRow
 from nnprec.report.document import Cell, Column, Document, Heading, Paragraph, TableBlock
 from nnprec.report.phrases import module_shares, percent
-from nnprec.results import Run
+from nnprec.report.subjects import title
+from nnprec.results import Report, Run
 
 _LARGEST = 2  # modules that are named
 
@@ -27,12 +28,18 @@ def share_cells(shares: Sequence[float], bars: bool = True) -> list[Cell]:
     ]
 
 
-def kind_table(runs: Sequence[Run], rows: Sequence[LayerRow]) -> Document:
-    runs = [run for run in runs if run.sources]
-    if not runs or not rows:
+def kind_table(report: Report, rows: Sequence[LayerRow]) -> Document:
+    runs = [run for run in report.runs if run.sources]
+    if not runs or sum(any(row.share(run) >= VISIBLE for run in runs) for row in rows) < 2:
         return []
     alone = len(runs) == 1
-    shares = (Column(x.dtype, share_cells([row.share(x) for row in rows], alone)) for x in runs)
+    shares = (
+        Column(
+            title(report, run) if len(report.runs) > 1 else "share",
+            share_cells([row.share(run) for row in rows], alone),
+        )
+        for run in runs
+    )
     names = Column("kind", [Cell(row.name) for row in rows], "name")
     return [Heading("Shares by kind of module", "in all blocks"), TableBlock([names, *shares])]
 

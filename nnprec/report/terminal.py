@@ -1,14 +1,12 @@
 """A document as lines for a terminal. Names may be shortened to fit; numbers never are."""
 
-import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from nnprec.report.document import (
@@ -27,7 +25,7 @@ from nnprec.report.document import (
     visible,
 )
 from nnprec.report.logs import inert
-from nnprec.report.names import shorten
+from nnprec.report.names import shortened
 
 _STYLES = {"plain": "", "quiet": "dim", "good": "green", "warning": "yellow", "bad": "red"}
 _GAP = 2  # between columns
@@ -35,9 +33,8 @@ _HANG = 2  # the indent of a wrapped line
 _BAR = 5
 _PROSE = 26, 100  # a shorter line would cut numbers, and a longer one is hard to read
 _ROOMY_NAME = 24  # optional columns give way until names have this much
-_TIGHT_NAME = 11  # with less than this, the table is split
+_TIGHT_NAME = 16  # with less than this, the table is split
 _LAYOUT = Console()  # never prints
-_UNBOUNDED = _LAYOUT.options.update_width(sys.maxsize)
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Screen:
         blocks = [block for block in document if not isinstance(block, Gallery)]
         lines = list(self._lines(blocks[0]))
         for before, block in pairwise(blocks):
-            if not isinstance(before, Heading) and not isinstance(block, Answer):
+            if not isinstance(before, Heading) and not isinstance(block, Answer | Abridged):
                 lines.append(Text())
             lines.extend(self._lines(block))
         for line in lines:
@@ -85,7 +82,7 @@ class Screen:
             case TableBlock(columns):
                 yield from self._tables(list(columns))
             case Abridged():
-                yield from self._wrap("--all shows every layer and finding.", "dim")
+                yield from self._wrap("--all shows every layer, finding and setting.", "dim")
 
     def _wrap(self, text: str, style: str = "") -> list[Text]:
         """Rich has no hanging indent, so the part of the text in the margin is wrapped apart."""
@@ -104,7 +101,8 @@ class Screen:
             yield Text(f"    {line}", "cyan")
 
     def _tables(self, columns: list[Column]) -> Iterator[Text]:
-        """Rich would crop numbers to fit a table, so it is given only the columns that fit."""
+        """Numbers are never cut, so columns that do not fit are left out or moved below."""
+        columns = [self._safe_column(column) for column in columns]
         for optional in [column for column in columns if column.optional]:
             if self._spare(columns, _ROOMY_NAME) < 0:
                 columns.remove(optional)
@@ -119,33 +117,41 @@ class Screen:
 
     def _spare(self, columns: Sequence[Column], name_width: int) -> int:
         """The width that is left over, with names shortened to `name_width`."""
-        widths = (self._width(x, name_width) + (1 + _BAR) * x.has_bars for x in columns)
+        widths = (_width(x, name_width) + (1 + _BAR) * x.has_bars for x in columns)
         return self.width - sum(widths) - _GAP * (len(columns) - 1)
 
-    def _width(self, column: Column, name_width: int) -> int:
-        width = max(cell_len(self._safe(cell.text)) for cell in column.cells)
-        return max(min(width, name_width) if column.kind == "name" else width, len(column.title))
+    def _safe_column(self, column: Column) -> Column:
+        cells = [Cell(self._safe(x.text), x.tone, x.bar) for x in column.cells]
+        return replace(column, title=self._safe(column.title), cells=cells)
 
     def _table(self, columns: Sequence[Column]) -> Iterator[Text]:
         name_width = _TIGHT_NAME + max(self._spare(columns, _TIGHT_NAME), 0)
-        widths = [self._width(column, name_width) for column in columns]
-        table = Table.grid(padding=(0, _GAP))
-        for column in columns:
-            right = column.kind == "number" and not column.has_bars
-            table.add_column(justify="right" if right else "left")
-        bars = [column.has_bars for column in columns]
-        for row in ([Cell(column.title, "quiet") for column in columns], *TableBlock(columns).rows):
-            table.add_row(*map(self._cell, row, widths, bars))
-        for line in _LAYOUT.render_lines(table, _UNBOUNDED, pad=False):
-            yield Text.assemble(*((text, style or "") for text, style, _ in line))
+        height = max(len(column.cells) for column in columns)
+        drawn = (self._column(x, _width(x, name_width), height) for x in columns)
+        for row in zip(*drawn, strict=True):
+            yield Text.assemble(*(piece for cell in row for piece in cell))
 
-    def _cell(self, cell: Cell, width: int, with_bar: bool) -> Text:
-        name = shorten(self._safe(cell.text), width, "…" if self._unicode else "~")
-        text = Text.assemble((name.rjust(width * with_bar), _STYLES[cell.tone]))
-        return text.append(f" {self._bar(cell.bar or 0):{_BAR}}", "cyan") if with_bar else text
+    def _column(self, column: Column, width: int, height: int) -> Iterator[list[tuple[str, str]]]:
+        """Each line's pieces of text with their styles, from the title down."""
+        cells = [Cell(column.title, "quiet"), *column.cells]
+        cells += [Cell("")] * (height - len(column.cells))
+        short = shortened((cell.text for cell in cells), width, "…" if self._unicode else "~")
+        bars = column.has_bars
+        for cell in cells:
+            text = (short[cell.text], _STYLES[cell.tone])
+            blank = (" " * (width - cell_len(text[0])), "")
+            pieces = [blank, text] if column.kind == "number" else [text, blank]
+            if bars:
+                pieces.append((f" {self._bar(cell.bar or 0):{_BAR}}", "cyan"))
+            yield [*pieces, (" " * _GAP, "")]
 
     def _bar(self, fraction: float) -> str:
         if not self._unicode:
             return "#" * round(fraction * _BAR)
         whole, eighths = divmod(round(fraction * _BAR * 8), 8)
         return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def _width(column: Column, name_width: int) -> int:
+    width = max(cell_len(cell.text) for cell in column.cells)
+    return max(min(width, name_width) if column.kind == "name" else width, cell_len(column.title))

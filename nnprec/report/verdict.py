@@ -7,10 +7,11 @@ from nnprec.errors import listed
 from nnprec.numerics.formats import parse_format
 from nnprec.report.analysis import Ruling
 from nnprec.report.document import Answer, Document, Notice, Paragraph
-from nnprec.report.findings import Fold, fold, notice
+from nnprec.report.findings import Fold, fold, located, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, place, root_cause, sentence
 from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
+from nnprec.report.subjects import against, subject
 from nnprec.report.vectors import vector_figures
 from nnprec.results import Run, Violation
 
@@ -45,9 +46,7 @@ class Verdict(Ruling):
             ),
             Paragraph(f"Budget: {terms}."),
         ]
-        findings = sum(len(run.findings) for run in self.runs)
-        abridged = len(notices) < findings + sum(map(_is_limit, self.violations))
-        return document + self.closing(everything, abridged)
+        return document + self.closing(everything)
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         layers = grouped(self._violations(run), lambda violation: violation.layer)
@@ -57,20 +56,19 @@ class Verdict(Ruling):
         return [violation for violation in self.violations if violation.dtype == run.dtype]
 
     def _answer(self, missed: Sequence[str]) -> Answer:
-        labels = [run.label for run in self.runs if self.passed or run.dtype in missed]
-        one = len(labels) == 1
-        off = ""
+        runs = [run for run in self.runs if self.passed or run.dtype in missed]
+        one = len(runs) == 1
+        who = against(self, "against") + listed([subject(self, run) for run in runs])
         if one and is_absolute(self.budget):
-            run = next(run for run in self.runs if run.label == labels[0])
-            off = f" is off by up to {largest_error(run)}, and"
+            who += f" is off by up to {largest_error(runs[0])}, and"
         if self.passed:
             harmful = any(map(root_cause, self.runs))
             despite = ", even where the error below costs digits" * harmful
-            text = f"Passed: {listed(labels)}{off} meet{'s' * one} the budget{despite}."
+            text = f"Passed: {who} meet{'s' * one} the budget{despite}."
             figures = vector_figures(self.runs[0]) * one
             return Answer(text + f" It has {figures}." * bool(figures), "good")
         count = counted(len(self.violations), "violation")
-        text = f"Failed: {listed(labels)}{off} miss{'es' * one} the budget, with {count}."
+        text = f"Failed: {who} miss{'es' * one} the budget, with {count}."
         return Answer(text, "bad")
 
     def _limits_missed(self, run: Run, everything: bool) -> list[Notice]:
@@ -82,7 +80,7 @@ class Verdict(Ruling):
                 lines = [_explain(run, violation)]
                 if violation is shown[-1] and (hidden := len(violations) - len(shown)):
                     lines.append(f"Likewise in {counted(hidden, 'more layer')}.")
-                title = f"{rule} in {place(run, violation.layer)}, {run.dtype}"
+                title = f"{rule} in {located(self, run, violation.layer)}"
                 notices.append(Notice("missed", "bad", title, lines))
         return notices
 

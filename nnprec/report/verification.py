@@ -86,7 +86,7 @@ class Verification(Ruling):
             names = listed(unmatched, None if everything else 3)
             skipped = f"Skipped {counted(len(unmatched), 'module')} that only one side runs"
             document.append(Paragraph(f"{skipped}: {names}."))
-        return document + self.closing(everything, len(shown) < len(self.arrays))
+        return document + self.closing(everything)
 
     def records(self) -> Sequence[Record]:
         return [{"dtype": self.runs[0].dtype, **vars(each)} for each in self.arrays]

@@ -35,8 +35,8 @@ def margin_sentence(margin: Margin | None) -> str:
     )
 
 
-def format_table(run: Run, plan: Plan, everything: bool) -> tuple[TableBlock, bool]:
-    """And whether it is abridged, to the layers with the most weights."""
+def format_table(run: Run, plan: Plan, everything: bool) -> TableBlock:
+    """A large model shows the layers with the most weights."""
     largest = sorted(plan.layers, key=lambda name: -plan.parameters[name])
     shown = set(largest[: None if everything else _ROWS])
     peaks = {x.name: x.magnitudes.high for x in run.layers if x.magnitudes}
@@ -67,7 +67,7 @@ def format_table(run: Run, plan: Plan, everything: bool) -> tuple[TableBlock, bo
         Column("largest", highs, optional=True),
         Column("accumulator", sums),
     ]
-    return TableBlock(columns), bool(rest)
+    return TableBlock(columns)
 
 
 def _with_bits(name: str | None) -> str:

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 from nnprec.report.comparison import Comparison
 from nnprec.report.document import Paragraph
-from nnprec.report.names import shorten
+from nnprec.report.names import shortened
 from nnprec.report.phrases import percent
 from nnprec.report.terminal import Screen
 from nnprec.results import FanInRule
@@ -88,7 +88,7 @@ def test_harmless_findings_are_only_named():
         small(findings=[finding("fc1", "warning"), finding("out", "info", "underflow")])
     )
     assert "warning: overflow in fc1" in prose(report)
-    assert "Harmless here: underflow in float16." in prose(report)
+    assert "Harmless here: underflow." in prose(report)
     assert "info: underflow in out" in prose(report, everything=True)
 
 
@@ -144,13 +144,14 @@ def test_many_dtypes_continue_in_another_table():
 
 
 def test_a_shortened_name_keeps_its_block_number_and_its_end():
-    assert shorten("encoder.layer.3.attention.output.dense", 28) == "enc…3.attention.output.dense"
+    name = "encoder.layer.3.attention.output.dense"
+    assert shortened([name], 28)[name] == "…3.attention.output.dense"
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.text("ab.1/层", max_size=60), st.integers(8, 40))
 def test_a_shortened_name_fits(name, width):
-    short = shorten(name, width)
+    short = shortened([name], width)[name]
     assert cell_len(short) <= width
     assert short == name or (cell_len(name) > width and short[-1] == name[-1])
 

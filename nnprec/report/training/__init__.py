@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from nnprec.errors import listed
 from nnprec.questions.train.results import Advice, TrainingReport, TrainingRun
-from nnprec.report.assumptions import assumptions
-from nnprec.report.document import Abridged, Answer, Document, Gallery, Heading, Notice, Picture
+from nnprec.report.assumptions import assumption_lines, assumptions
+from nnprec.report.document import Answer, Document, Gallery, Heading, Notice, Picture
 from nnprec.report.findings import codes, describe, errors_by_layer, other_layers
 from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitCase, JunitSuite
@@ -14,7 +14,7 @@ from nnprec.report.phrases import figure, percent, root_cause, trouble
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
 from nnprec.report.training.bootstrap import bootstrap_blocks
-from nnprec.report.training.tables import LAYER_ROWS, layer_table, loss_table, number
+from nnprec.report.training.tables import layer_table, loss_table, number
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -29,15 +29,14 @@ class Training(Presentable, TrainingReport):
         document: Document = [self._answer(run) for run in self.runs]
         document += [Heading("Loss", f"{self.loss}, on the whole training set"), loss_table(self)]
         document.append(Gallery(self._pictures))
-        notices, abridged = [], False
+        notices = []
         for run in self.runs:
             about = "gradients against float64's at the same weights"
             document += [Heading(_label(run), about), layer_table(run, everything)]
             folds = grouped(run.findings, lambda x: id(x) if everything else x.code).values()
             notices += [_notice(run, findings) for findings in folds]
-            abridged |= len(folds) < len(run.findings) or len(run.layers) > LAYER_ROWS
-        document += [*bootstrap_blocks(self), *notices, *assumptions(self, everything)]
-        return document + [Abridged()] * (abridged and not everything)
+        closing = assumptions(assumption_lines(self, everything), everything)
+        return [*document, *bootstrap_blocks(self), *notices, *closing]
 
     def records(self) -> Sequence[Record]:
         return [

@@ -6,7 +6,7 @@ from nnprec.questions.train.results import Curve, TrainingReport, TrainingRun
 from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.phrases import MISSING, inexact_cell, percent
 
-LAYER_ROWS = 20
+_LAYER_ROWS = 20
 _CURVE_STEPS = 8
 _SHORTEST_BAR = 0.05
 _LEAST_SPAN = math.log(10)  # the bars span at least a factor of 10, so a flat curve looks flat
@@ -45,8 +45,8 @@ def loss_table(report: TrainingReport) -> TableBlock:
 def layer_table(run: TrainingRun, everything: bool) -> TableBlock:
     """Of a deep network, it shows layers spread evenly from the first to the last."""
     layers, last = run.layers, len(run.layers) - 1
-    if len(layers) > LAYER_ROWS and not everything:
-        layers = [layers[round(last * row / (LAYER_ROWS - 1))] for row in range(LAYER_ROWS)]
+    if len(layers) > _LAYER_ROWS and not everything:
+        layers = [layers[round(last * row / (_LAYER_ROWS - 1))] for row in range(_LAYER_ROWS)]
     rms = (MISSING if x.gradient_rms is None else f"{x.gradient_rms:.1e}" for x in layers)
     columns = [
         Column("layer", [Cell(x.name) for x in layers], "name"),

@@ -7,7 +7,7 @@ from typing import Any, Self
 from nnprec.config.vary import flow
 from nnprec.questions.budget.gate import cheapest
 from nnprec.report.comparison import Comparison
-from nnprec.report.document import Abridged, Document, Gallery, Heading, Picture, visible
+from nnprec.report.document import Document, Gallery, Heading, Picture, visible
 from nnprec.report.junit import JunitSuite
 from nnprec.report.layers import digits_table, outline
 from nnprec.report.spreadsheet import Record
@@ -64,8 +64,7 @@ class VariedComparison(Comparison):
         for variant, report in zip(self.variants, reports, strict=True) if everything else ():
             table = digits_table(report, outline(report.runs, None))
             document += [Heading("Digits by layer", assigned(variant.varied)), table]
-        document += [Gallery(self._pictures), *assumptions_by_value(reports, everything)]
-        return document if everything else [*document, Abridged()]
+        return [*document, Gallery(self._pictures), *assumptions_by_value(reports, everything)]
 
     def suites(self) -> Sequence[JunitSuite]:
         return [

@@ -8,6 +8,7 @@ from nnprec.errors import listed
 from nnprec.report.document import Answer
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import breakage, figure, is_exact_run
+from nnprec.report.subjects import EXACT_WEIGHTS
 from nnprec.report.varied.results import Point, along, assigned, by_dtype, named
 
 
@@ -17,7 +18,9 @@ def answers(points: Sequence[Point]) -> list[Answer]:
     else:
         first, *others = (_span(dtype, own) for dtype, own in by_dtype(points).items())
     if any(point.report.quantised for point in points):
-        first = replace(first, text=f"{first.text} The quantised weights are taken as exact.")
+        first = replace(first, text=first.text + EXACT_WEIGHTS)
+    if original := points[0].report.original:
+        first = replace(first, text=f"{first.text} The reference is the original {original}.")
     return [first, *others, *_without_effect(points)]
 
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from nnprec.config.vary import flow
 from nnprec.report.document import Picture, visible
-from nnprec.report.names import shorten
+from nnprec.report.names import shortened
 from nnprec.report.phrases import is_exact
 from nnprec.report.pictures import picture
 from nnprec.report.varied.results import Point, series
@@ -118,4 +118,4 @@ def _inexact(point: Point, digits: float | None) -> float:
 
 
 def _text(text: str, width: int) -> str:
-    return shorten(visible(text), width)
+    return shortened([visible(text)], width)[visible(text)]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nnprec.report.assumptions import assumption_lines
-from nnprec.report.document import Bullets, Document, Heading, Notice
+from nnprec.report.assumptions import assumption_lines, assumptions
+from nnprec.report.document import Document, Notice
 from nnprec.report.findings import Fold, fold, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import root_cause, trouble_in
@@ -32,8 +32,9 @@ def notices(points: Sequence[Point], everything: bool) -> Iterator[Notice]:
 
 
 def assumptions_by_value(reports: Sequence[Report], everything: bool) -> Document:
-    if not everything:
-        reports = [_with_weakest_check(report, reports) for report in reports]
+    if not everything:  # the references then share a line, with digits that all of them have
+        weakest = min((x.reference for x in reports), key=lambda check: check.verified_digits)
+        reports = [replace(report, reference=weakest) for report in reports]
     holds: dict[str, list[Varied]] = {}  # where each line does
     for report in reports:
         for line in dict.fromkeys(assumption_lines(report, everything)):
@@ -47,20 +48,9 @@ def assumptions_by_value(reports: Sequence[Report], everything: bool) -> Documen
     ]
     if not everything and len(own) > _LINES + 1:
         own[_LINES:] = [f"{len(own) - _LINES} more hold for only some values."]
-    return [Heading("Assumptions"), Bullets([*shared, *own])]
+    return assumptions([*shared, *own], everything)
 
 
 def _notice(point: Point, findings: Fold) -> Notice:
     plain = notice(point.report, findings)
     return replace(plain, title=f"{plain.title} at {assigned(point.run.varied)}")
-
-
-def _with_weakest_check(report: Report, reports: Sequence[Report]) -> Report:
-    """References that were checked alike then share a line, with digits that all of them have."""
-    own = report.reference
-    alike = (
-        x.reference
-        for x in reports
-        if (x.reference.kind, x.reference.method) == (own.kind, own.method)
-    )
-    return replace(report, reference=min(alike, key=lambda check: check.verified_digits))

@@ -1,0 +1,28 @@
+"""What a report calls the thing that it judges: a dtype, or a converted file."""
+
+from nnprec.precision.keys import DECLARED
+from nnprec.results import Report, Run
+
+EXACT_WEIGHTS = " The quantised weights are taken as exact."
+
+
+def is_converted(report: Report, run: Run) -> bool:
+    """Whether it is a file as it was written, held against its original. No dtype was chosen."""
+    return bool(report.original) and run.dtype == DECLARED
+
+
+def title(report: Report, run: Run) -> str:
+    """For a column or a legend."""
+    return report.name if is_converted(report, run) else run.dtype
+
+
+def subject(report: Report, run: Run) -> str:
+    """For a sentence, with the keys that were set: `model-int8 in float16 (fma=false)`."""
+    if is_converted(report, run):
+        return report.name + run.label.removeprefix(DECLARED)
+    return f"{report.name} in " * bool(report.original) + run.label
+
+
+def against(report: Report, lead: str = "Against") -> str:
+    """Opens a sentence with the original, if there is one."""
+    return f"{lead} the original {report.original}, " * bool(report.original)
