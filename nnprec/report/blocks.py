@@ -69,6 +69,11 @@ def by_kind(runs: Sequence[Run], shown: Sequence[int]) -> list[LayerRow]:
     return [*(row for row in rows if row in named), others]
 
 
+def block_names(layers: Sequence[LayerResult]) -> list[str]:
+    """That of each layer's block."""
+    return [place.block for place in _places(layers)]
+
+
 def _places(layers: Sequence[LayerResult]) -> list[_Place]:
     """A block is the shortest numbered start of a path that holds at most half of the layers."""
     has_modules = any(layer.module for layer in layers)

@@ -55,12 +55,16 @@ class Cell:
 
 @dataclass(frozen=True)
 class Column:
-    """Only a `name` is ever shortened. A narrow terminal leaves out `optional` columns first."""
+    """Only a `name` is ever shortened. A narrow terminal leaves out `optional` columns first.
+
+    A page on a phone leaves out those, and the `minor` ones too.
+    """
 
     title: str
     cells: list[Cell]
     kind: Literal["name", "text", "number"] = "number"
     optional: bool = False
+    minor: bool = False
 
     @property
     def has_bars(self) -> bool:
@@ -82,6 +86,7 @@ class TableBlock:
 class Picture:
     caption: str
     svg: bytes
+    narrow_svg: bytes  # for a phone
 
 
 @dataclass(frozen=True)

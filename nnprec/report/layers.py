@@ -1,6 +1,7 @@
 """Tables of layers. A large model shows its modules or its blocks, from first to last."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from nnprec.report.blocks import LayerRow, by_block, by_kind
@@ -104,7 +105,7 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
         columns.append(Column("measured", [_measured(report, x) for x in layers]))
         if run.output.digits_interval:
             ranges = [_interval(report, x.digits, x.digits_interval) for x in layers]
-            columns.append(Column("95% range", ranges))
+            columns.append(Column("95% range", ranges, minor=True))
         columns.append(_errors(layers) if report.original else _lost(layers))
         if not by_module and not report.original:
             columns.append(Column("adds", [_added(report, x) for x in layers], optional=True))
@@ -139,8 +140,8 @@ def _input_columns(report: Report, layers: Sequence[LayerResult]) -> list[Column
     return [
         Column("measured", [_measured(report, x) for x in layers]),
         _lost(layers),
-        predicted,
-        Column("measured gain", [Cell(factor(x.measured_noise_gain)) for x in layers]),
+        replace(predicted, minor=True),
+        Column("measured gain", [Cell(factor(x.measured_noise_gain)) for x in layers], minor=True),
     ]
 
 

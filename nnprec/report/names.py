@@ -20,7 +20,7 @@ _ROUNDS = 3  # so many parts may stay to tell names apart
 def shortened(names: Iterable[str], width: int, mark: str = "…") -> dict[str, str]:
     """Each name in at most `width` cells.
 
-    In 24, `encoder.layer.3.attention.output.dense` is `…3…output.dense`.
+    In 28, `encoder.layer.3.attention.output.dense` is `…3.attention.output.dense`.
     """
     short = {name: name for name in names}
     parts = {name: _PART.findall(name) for name in short if cell_len(name) > width}

@@ -40,9 +40,9 @@ def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()
     if leading := list(vector_columns(runs)):
         logits = any(y.kl_divergence is not None for run in runs for y in run.outputs)
         columns += [*leading, *[replace(agree, title="top-1")] * logits, digits, _optional(worst)]
-        columns += [weights, _optional(total)]
+        columns += [_minor(weights), _optional(total)]
     else:
-        columns += [digits, worst, agree, _optional(weights), total]
+        columns += [digits, _minor(worst), _minor(agree), _optional(weights), total]
     if rows[0].met is not None:
         met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
         columns.append(Column("budget", met, "text"))
@@ -64,6 +64,10 @@ def largest_error(run: Run) -> str:
 
 def _optional(column: Column) -> Column:
     return replace(column, optional=True)
+
+
+def _minor(column: Column) -> Column:
+    return replace(column, minor=True)
 
 
 def _least(run: Run, figure: str) -> float | None:

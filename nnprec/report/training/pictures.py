@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from nnprec.questions.train.results import TrainingReport
+from nnprec.report.canvas import add_legend, picture
 from nnprec.report.document import Picture
-from nnprec.report.pictures import picture
 from nnprec.report.training.tables import curves
 
 
@@ -37,4 +37,4 @@ def _losses(figure: Figure, report: TrainingReport) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="epochs", ylabel=f"loss ({report.loss})")
     axes.grid(axis="y")
-    figure.legend(loc="outside right upper")
+    add_legend(figure)

@@ -9,16 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nnprec.config.vary import flow
-from nnprec.report.document import Picture, visible
-from nnprec.report.names import shortened
-from nnprec.report.phrases import is_exact
-from nnprec.report.pictures import picture
+from nnprec.report import canvas
+from nnprec.report.document import Picture
 from nnprec.report.varied.results import Point, series
 
 _MARKERS = "osD^v"  # for when the colours run out
 _COLORS = 10
 _LEGEND = 18  # the lines that it has room for
-_TICKS = 20
 _LOG_RATIO = 8  # the least, between the largest and the smallest value, for a log axis
 
 
@@ -27,7 +24,7 @@ def curve(points: Sequence[Point], min_digits: float | None) -> Picture:
         "The output's digits by value, measured and predicted, with the 95% interval shaded. "
         "Exact results are left out."
     )
-    return picture(caption, lambda figure: _paint(figure, points, min_digits))
+    return canvas.picture(caption, lambda figure: _paint(figure, points, min_digits))
 
 
 def positions(values: Sequence[Any]) -> tuple[list[float], bool]:
@@ -61,13 +58,19 @@ def _paint(figure: Figure, points: Sequence[Point], min_digits: float | None) ->
     axes = figure.subplots()
     for index, (label, group) in enumerate(lines.items()):
         line = sorted(group, key=place)
-        _line(axes, [*map(place, line)], line, index, _text(label, 48) if index < _LEGEND else "")
-    axes.plot([], "o-", color="gray", markersize=4, label="measured")
-    axes.plot([], "o--", color="gray", markersize=8, fillstyle="none", label="predicted")
+        canvas.plot_digits(
+            axes,
+            [*map(place, line)],
+            [(point.report, point.run.output) for point in line],
+            color=f"C{index % _COLORS}",
+            marker=_MARKERS[index // _COLORS % len(_MARKERS)],
+            label=label * (index < _LEGEND),
+        )
+    canvas.explain_digits(axes, len(values))
     if min_digits is not None:
         axes.axhline(min_digits, color="#c1121f", linestyle=":", label=f"min_digits {min_digits:g}")
     if missed := [point for point in points if point.met is False]:
-        digits = [_inexact(point, point.run.output.digits) for point in missed]
+        digits = [canvas.plotted(point.report, point.run.output.digits) for point in missed]
         axes.plot(
             [*map(place, missed)],
             digits,
@@ -76,46 +79,18 @@ def _paint(figure: Figure, points: Sequence[Point], min_digits: float | None) ->
             markersize=11,
             label="misses the budget",
         )
-    _ticks(axes, place_of)
-    axes.set(xlabel=_text(key, 80) + " (log scale)" * is_log, ylabel="significant digits")
-    axes.grid(axis="y")
-    figure.set_figheight(max(4, 1.4 + 0.2 * min(len(lines), _LEGEND)))
-    figure.legend(loc="outside right upper")
+    _ticks(figure, axes, place_of)
+    axes.set_xlabel(canvas.labels(figure, [key], 80, 30)[0] + " (log scale)" * is_log)
+    canvas.add_legend(figure)
 
 
-def _line(axes: Axes, places: list[float], line: Sequence[Point], index: int, label: str) -> None:
-    color, marker = f"C{index % _COLORS}", _MARKERS[index // _COLORS % len(_MARKERS)]
-    measured = [_inexact(x, x.run.output.digits) for x in line]
-    predicted = [_inexact(x, x.run.output.predicted_digits) for x in line]
-    ends = [
-        [_inexact(x, end) for end in x.run.output.digits_interval or (None, None)] for x in line
-    ]
-    lows, highs = zip(*ends, strict=True)
-    axes.plot(places, measured, f"{marker}-", color=color, markersize=4, label=label)
-    axes.plot(
-        places, predicted, f"{marker}--", color=color, markersize=8, fillstyle="none", alpha=0.6
-    )
-    axes.fill_between(places, lows, highs, color=color, alpha=0.2, linewidth=0)
-
-
-def _ticks(axes: Axes, place_of: dict[str, float]) -> None:
+def _ticks(figure: Figure, axes: Axes, place_of: dict[str, float]) -> None:
     """At the values themselves, but for those too close to the one before."""
     low, high = min(place_of.values()), max(place_of.values())
     ticks: dict[float, str] = {}
     for text, place in sorted(place_of.items(), key=lambda item: item[1]):
-        if not ticks or place - max(ticks) >= (high - low) / _TICKS:
-            ticks[place] = _text(text, 28)
-    gap = min((b - a for a, b in pairwise(ticks)), default=math.inf)
-    crowded = max(map(len, ticks.values())) * (high - low) / gap > 90
-    slanted: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks([*ticks], [*ticks.values()], **(slanted if crowded else {}))
+        if not ticks or place - max(ticks) >= (high - low) / canvas.most_ticks(figure):
+            ticks[place] = text
     margin = (high - low) / 20 or max(abs(low), 1)
     axes.set_xlim(low - margin, high + margin)
-
-
-def _inexact(point: Point, digits: float | None) -> float:
-    return math.nan if digits is None or is_exact(point.report, digits) else digits
-
-
-def _text(text: str, width: int) -> str:
-    return shortened([visible(text)], width)[visible(text)]
+    canvas.set_ticks(figure, axes, ticks)

@@ -1,0 +1,141 @@
+"""What all pictures share. Each is painted twice, since a wide one is illegible on a phone."""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from threading import Lock
+from typing import Any
+
+import matplotlib.style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+
+from nnprec.report.document import Picture, visible
+from nnprec.report.names import shortened
+from nnprec.report.phrases import is_exact
+from nnprec.results import LayerResult, Report
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
+_COLORS = "0072b2 e69f00 009e73 cc79a7 d55e00 56b4e9 999999 000000 d4c520 7b4fa3"
+_STYLE: dict[Any, Any] = {
+    "axes.prop_cycle": cycler(color=[f"#{color}" for color in _COLORS.split()]),
+    "text.parse_math": False,  # a $ in a layer's name must not start a formula
+    "svg.fonttype": "none",
+    "svg.hashsalt": "nnprec",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e8ed",
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+}
+_WIDE, _NARROW = (9.6, 4.0), (3.6, 2.8)  # inches
+_LETTERS = 10  # that fit in an inch, with room between words
+_LINE = 0.2  # inches, of a legend
+_DRAWING = Lock()  # matplotlib's style belongs to the whole process, so threads take turns
+MARKED = 60  # up to this many points get markers; more are drawn as plain lines
+
+
+def picture(caption: str, paint: Callable[[Figure], None]) -> Picture:
+    def svg(size: tuple[float, float]) -> bytes:
+        figure, file = Figure(size), io.BytesIO()
+        paint(figure)
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+        return file.getvalue()
+
+    with _DRAWING, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
+        return Picture(caption, svg(_WIDE), svg(_NARROW))
+
+
+def is_narrow(figure: Figure) -> bool:
+    return figure.get_figwidth() < _WIDE[0]
+
+
+def labels(figure: Figure, names: Sequence[str], wide: int, narrow: int) -> list[str]:
+    """In at most so many letters, by the figure's width."""
+    names = [*map(visible, names)]
+    return [*map(shortened(names, narrow if is_narrow(figure) else wide).__getitem__, names)]
+
+
+def most_ticks(figure: Figure) -> int:
+    return 12 if is_narrow(figure) else 20
+
+
+def set_ticks(figure: Figure, axes: Axes, ticks: Mapping[float, str]) -> None:
+    """Along an x axis that has its limits. They slant if they would touch."""
+    places, names = [*ticks], labels(figure, [*ticks.values()], 28, 18)
+    low, high = axes.get_xlim()
+    gap = min((b - a for a, b in pairwise(places)), default=high - low) / (high - low)
+    longest = max(map(len, names))
+    if longest <= gap * figure.get_figwidth() * _LETTERS:
+        axes.set_xticks(places, names)
+        return
+    angle = 60 if is_narrow(figure) else 40
+    axes.set_xticks(places, names, rotation=angle, ha="right", rotation_mode="anchor")
+    _heighten(figure, 0.07 * longest * math.sin(math.radians(angle)))
+
+
+def add_legend(figure: Figure, keys: Mapping[str, Artist] | None = None) -> None:
+    """Above the picture. With no keys, it has the first axes' labelled lines."""
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    if keys is not None:
+        handles, names = [*keys.values()], [*keys]
+    if not names:
+        return
+    names = labels(figure, names, 48, 36)
+    each = 0.55 + 0.075 * max(map(len, names))  # inches, with the key
+    columns = max(int(figure.get_figwidth() / each), 1)
+    figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1)
+    _heighten(figure, _LINE * math.ceil(len(names) / columns))
+
+
+def plotted(report: Report, digits: float | None) -> float:
+    """NaN, which leaves a gap, for a figure that is missing or exact."""
+    return math.nan if digits is None or is_exact(report, digits) else digits
+
+
+def plot_digits(
+    axes: Axes,
+    places: Sequence[float],
+    layers: Sequence[tuple[Report, LayerResult]],
+    **style: Any,
+) -> None:
+    """Measured digits with their interval, and predicted ones dashed. `style` has a colour."""
+    solid, dashed = _line_styles(len(places), style)
+    axes.plot(places, [plotted(report, x.digits) for report, x in layers], **solid)
+    predicted = [plotted(report, x.predicted_digits) for report, x in layers]
+    axes.plot(places, predicted, **dashed | {"label": "", "alpha": 0.6})
+    lows, highs = (
+        [
+            plotted(report, x.digits_interval[end] if x.digits_interval else None)
+            for report, x in layers
+        ]
+        for end in (0, 1)
+    )
+    axes.fill_between(places, lows, highs, color=style["color"], alpha=0.2, linewidth=0)
+
+
+def explain_digits(axes: Axes, points: int) -> None:
+    """The axis, and the legend's keys, for lines of so many points."""
+    solid, dashed = _line_styles(points, {"color": "gray"})
+    axes.plot([], label="measured", **solid)
+    axes.plot([], label="predicted", **dashed)
+    axes.set_ylabel("significant digits")
+    axes.grid(axis="y")
+
+
+def _line_styles(points: int, own: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    dashed = own | {"linestyle": "--", "fillstyle": "none"}
+    if points > MARKED:
+        return own | {"marker": "", "linewidth": 1}, dashed | {"marker": "", "linewidth": 0.7}
+    return {"marker": "o", "markersize": 4} | own, {"marker": "o", "markersize": 8} | dashed
+
+
+def _heighten(figure: Figure, inches: float) -> None:
+    figure.set_figheight(figure.get_figheight() + inches)
