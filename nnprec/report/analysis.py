@@ -5,34 +5,23 @@ from dataclasses import dataclass
 
 from nnprec.report.answer import answer
 from nnprec.report.assumptions import assumption_lines, assumptions
+from nnprec.report.causes import BREAKDOWNS, owner
 from nnprec.report.document import Document, Gallery, Heading, Paragraph, Picture
-from nnprec.report.findings import codes, errors_by_layer, fold, mention, notice
-from nnprec.report.grouping import grouped
+from nnprec.report.findings import errors_by_layer, fold, mention, notice
 from nnprec.report.inputs import about_input, fan_in
 from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.layers import layer_table, outline
-from nnprec.report.phrases import (
-    BREAKDOWNS,
-    best_digits,
-    figure,
-    owner,
-    percent,
-    rounds_nothing,
-    size,
-)
+from nnprec.report.phrases import best_digits, figure, percent, rounds_nothing, size
 from nnprec.report.presentable import Presentable
+from nnprec.report.records import layer_records
 from nnprec.report.shares import kind_table, largest_shares
 from nnprec.report.spreadsheet import Record
 from nnprec.report.subjects import subject
-from nnprec.results import LayerResult, OutputResult, Report, Run
+from nnprec.results import Report, Run
 
 _BLOCKS = 40  # rows of a large model, divided among the runs' tables
 _LEAST_BLOCKS = 10
 _NOTICES = 4  # warnings fill up to this many; errors are all shown
-_FIGURES = (  # a spreadsheet's columns that follow the digits and their interval
-    "digits_stderr worst_sample_digits lost_digits added_lost_digits predicted_digits noise_gain "
-    "error_share nonfinite_samples"
-)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -81,27 +70,7 @@ class Analysis(Presentable, Report):
         return errors_by_layer(run.findings)
 
     def _records(self, run: Run) -> list[Record]:
-        outputs = {output.name: output for output in run.outputs}
-        failures = self.failures(run)
-        findings = grouped(run.findings, lambda finding: finding.layer)
-        return [
-            {
-                "dtype": run.dtype,
-                **_figures(layer),
-                "output": outputs[layer.name].tensor if layer.name in outputs else None,
-                "agreement": outputs[layer.name].agreement if layer.name in outputs else None,
-                "findings": codes(findings.get(layer.name, ())),
-                "failures": " ".join(failures.get(layer.name, ())),
-                "label": run.label,
-                "bytes": run.bytes,
-                "max_abs_error": layer.max_abs_error,
-                "rms_error": layer.rms_error,
-                "measured_noise_gain": layer.measured_noise_gain,
-                "weight_bytes": run.weight_bytes,
-                **_vector_figures(outputs.get(layer.name)),
-            }
-            for layer in run.layers
-        ]
+        return layer_records(run, self.failures(run))
 
     def _pictures(self) -> Sequence[Picture]:
         from nnprec.report.pictures import draw
@@ -145,28 +114,3 @@ def _summary(report: Report, run: Run) -> str:
         parts.append(f"agreement {percent(run.output.agreement, 1)}")
     parts += [f"{percent(y.agreement, 1)} of {y.tensor} unchanged" for y in run.integer_outputs]
     return "; ".join(parts)
-
-
-def _vector_figures(output: OutputResult | None) -> Record:
-    low, high = (output and output.kl_divergence_interval) or (None, None)
-    names = ("perplexity", "reference_perplexity", "perplexity_ratio", "cosine", "health")
-    return {
-        "kl_divergence": output.kl_divergence if output else None,
-        "kl_divergence_low": low,
-        "kl_divergence_high": high,
-        **{name: getattr(output, name, None) for name in names},
-    }
-
-
-def _figures(layer: LayerResult) -> Record:
-    low, high = layer.digits_interval or (None, None)
-    return {
-        "layer": layer.name,
-        "type": layer.type,
-        "module": layer.module,
-        "storage": layer.storage,
-        "digits": layer.digits,
-        "digits_low": low,
-        "digits_high": high,
-        **{name: getattr(layer, name) for name in _FIGURES.split()},
-    }

@@ -1,20 +1,9 @@
 """The sentence that a report opens with: what a run keeps, and why."""
 
 from nnprec.diagnose.harm import is_usable
+from nnprec.report.causes import BREAKDOWNS, breakage, module_shares, owner, root_cause, trouble_in
 from nnprec.report.document import Answer, Tone
-from nnprec.report.phrases import (
-    BREAKDOWNS,
-    best_digits,
-    breakage,
-    figure,
-    is_exact_run,
-    module_shares,
-    owner,
-    percent,
-    relative_error,
-    root_cause,
-    trouble_in,
-)
+from nnprec.report.phrases import best_digits, figure, is_exact_run, percent, relative_error
 from nnprec.report.subjects import against, subject
 from nnprec.report.vectors import vector_figures, vector_outputs
 from nnprec.results import InputLimit, Report, Run

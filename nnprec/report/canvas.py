@@ -110,7 +110,8 @@ def plot_digits(
     solid, dashed = _line_styles(len(places), style)
     axes.plot(places, [plotted(report, x.digits) for report, x in layers], **solid)
     predicted = [plotted(report, x.predicted_digits) for report, x in layers]
-    axes.plot(places, predicted, **dashed | {"label": "", "alpha": 0.6})
+    dashed.update(label="", alpha=0.6)
+    axes.plot(places, predicted, **dashed)
     lows, highs = (
         [
             plotted(report, x.digits_interval[end] if x.digits_interval else None)

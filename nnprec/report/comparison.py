@@ -4,13 +4,15 @@ from dataclasses import dataclass, field, replace
 
 from nnprec.diagnose.harm import is_costly, is_usable
 from nnprec.errors import listed
+from nnprec.questions.budget.gate import cheapest
 from nnprec.report.analysis import Analysis
 from nnprec.report.answer import answer
+from nnprec.report.causes import breakage, root_cause, trouble_in
 from nnprec.report.document import Answer, Document, Heading, Notice
 from nnprec.report.findings import Fold, error_notices, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.layers import digits_table, outline
-from nnprec.report.phrases import breakage, figure, is_exact_run, root_cause, size, trouble_in
+from nnprec.report.phrases import kept_digits, size
 from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
 from nnprec.report.shares import kind_table
 from nnprec.report.subjects import EXACT_WEIGHTS, against, subject, title
@@ -63,19 +65,18 @@ class Comparison(Analysis):
 
     def _cheaper_with_remedy(self) -> list[Answer]:
         good = [row for row in self._rows() if (_is_sound(row.run) if row.met is None else row.met)]
-        best = min(good, key=lambda row: _cost(row.run), default=None)
-        if best is None or best.name == best.run.dtype:
+        best = cheapest((row.run for row in good), ())
+        if best is None or not any(best is each.run for each in self.remedied):
             return []
-        offer = self._offer(best.run)
-        return [Answer(f"With its remedy below, {best.run.dtype} does better: it {offer}.")]
+        return [Answer(f"With its remedy below, {best.dtype} does better: it {self._offer(best)}.")]
 
     def _answer(self) -> Answer:
         if len(self.runs) == 1 and not self.budget:  # there is nothing to choose
             return answer(self, self.runs[0])
-        found = self._cheapest()
+        found = self._choice()
         return replace(found, text=against(self) + found.text + EXACT_WEIGHTS * self.quantised)
 
-    def _cheapest(self) -> Answer:
+    def _choice(self) -> Answer:
         best = max(self.runs, key=lambda run: run.output.digits or 0)
         if is_absolute(self.budget):
             best = min(self.runs, key=lambda run: float(largest_error(run)))
@@ -91,23 +92,22 @@ class Comparison(Analysis):
         if self.budget:
             text = f"{'no' if self.original else 'No'} dtype meets the budget ({terms})."
             return Answer(f"{text} The best, {best.label}, {self._offer(best)}.", "bad")
-        sound = list(filter(_is_sound, self.runs))
+        sound = cheapest(filter(_is_sound, self.runs), ())
         vectors = vector_outputs(best)
-        if not sound:
+        if sound is None:
             poor = "degrades the model" if vectors else "keeps under one digit"
             return Answer(
                 f"{'every' if self.original else 'Every'} dtype breaks, or {poor}.", "bad"
             )
-        run, good, option = min(sound, key=_cost), "keeps a digit", "--min-digits"
+        good, option = "keeps a digit", "--min-digits"
         if vectors:
             key = "max_kl" if vectors[0].cosine is None else "min_cosine"
             good, option = "works", f"--budget {key}=LIMIT"
-        text = f"{run.label} is the cheapest dtype that {good}: it {self._offer(run)}."
+        text = f"{sound.label} is the cheapest dtype that {good}: it {self._offer(sound)}."
         return Answer(f"{text} Ask for more with {option}.")
 
     def _offer(self, run: Run) -> str:
-        digits = run.output.digits
-        kept = "is exact" if is_exact_run(self, run) else f"keeps {figure(digits, 1)} digits"
+        kept = kept_digits(self, run)
         if is_absolute(self.budget):
             kept = f"is off by up to {largest_error(run)}, and {kept}"
         figures = vector_figures(run)
@@ -131,11 +131,6 @@ class Comparison(Analysis):
             what = f"{where} {verb} {listed([title(self, each.run) for each in alike])}"
             notices.append(replace(first, title=what, lines=first.lines[-1:]))
         return notices
-
-
-def _cost(run: Run) -> tuple[int, float]:
-    """Bytes, and then more digits as the tie-break."""
-    return run.bytes, -(run.output.digits or 0)
 
 
 def _is_sound(run: Run) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nnprec.errors import listed
+from nnprec.report.causes import owner, place, trouble
 from nnprec.report.document import Notice, Paragraph, Tone
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import counted, is_exact, owner, place, sentence, trouble
+from nnprec.report.phrases import counted, is_exact, sentence
 from nnprec.report.subjects import is_converted, title
 from nnprec.results import Finding, Report, Run, Severity
 

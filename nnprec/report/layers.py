@@ -5,19 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nnprec.report.blocks import LayerRow, by_block, by_kind
+from nnprec.report.causes import OWN_ERROR, noise_share, root_cause
 from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import (
-    OWN_ERROR,
-    counted,
-    digits_cell,
-    factor,
-    figure,
-    is_exact,
-    noise_share,
-    relative_error,
-    root_cause,
-)
+from nnprec.report.phrases import counted, digits_cell, factor, figure, is_exact, relative_error
 from nnprec.report.shares import share_cell, share_cells
 from nnprec.report.subjects import title
 from nnprec.results import LayerResult, Report, Run

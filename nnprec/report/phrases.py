@@ -1,19 +1,10 @@
-"""Figures and layers in words, spelt the same way in every report."""
+"""Figures in words, spelt the same way in every report."""
 
-from nnprec.diagnose.harm import is_breaking
-from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.numerics.formats import EXACT
-from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Cell
-from nnprec.results import Breakdown, Finding, LayerResult, Report, Run
+from nnprec.results import LayerResult, Report, Run
 
 MISSING = "-"
-OWN_ERROR = "(input error)"
-BREAKDOWNS: dict[Breakdown, str] = {
-    "range": "values leave the format's range",
-    "decision": "rounding changes a discrete decision",
-    "under_a_digit": "under one digit is left",
-}
 
 
 def figure(value: float | None, places: int = 2) -> str:
@@ -97,47 +88,6 @@ def best_digits(layer: LayerResult) -> float | None:
     return layer.predicted_digits if layer.digits is None else layer.digits
 
 
-def owner(run: Run, name: str) -> str:
-    """A layer by the user's own name for its module, where there is one."""
-    return next((layer.module for layer in run.layers if layer.name == name), "") or name
-
-
-def place(run: Run, name: str) -> str:
-    """`encoder.norm (Pow)` for the layer `/encoder/norm/Pow` of the module `encoder.norm`."""
-    module = owner(run, name)
-    return name if name.startswith(module) else f"{module} ({name.rpartition('/')[2] or name})"
-
-
-def trouble(finding: Finding) -> str:
-    name = "a NaN born" if finding.code == "invalid" else finding.code.replace("_", " ")
-    return name + "s" * finding.code.endswith("_gradient")
-
-
-def trouble_in(run: Run, finding: Finding) -> str:
-    if finding.code == "input_error":
-        return "the input's own error"
-    return f"{trouble(finding)} in {owner(run, finding.layer)}"
-
-
-def root_cause(run: Run | TrainingRun) -> Finding | None:
-    return next((finding for finding in run.findings if finding.severity == "error"), None)
-
-
-def breakage(run: Run) -> Finding | None:
-    """The root cause, if some error breaks an output or a part of it."""
-    errors = (finding.harm for finding in run.findings if finding.severity == "error")
-    return root_cause(run) if any(map(is_breaking, errors)) else None
-
-
-def module_shares(run: Run) -> dict[str, float]:
-    shares: dict[str, float] = {}
-    for layer in run.layers:
-        module = layer.module or layer.name
-        shares[module] = shares.get(module, 0) + (layer.error_share or 0)
-    if noise := noise_share(run):  # which no format of the input's changes
-        shares |= {INPUT_LAYER: max(shares[INPUT_LAYER] - noise, 0.0), OWN_ERROR: noise}
-    return shares
-
-
-def noise_share(run: Run) -> float:
-    return sum(each.share for each in run.sources if each.source == "noise")
+def kept_digits(report: Report, run: Run) -> str:
+    exact = is_exact_run(report, run)
+    return "is exact" if exact else f"keeps {figure(run.output.digits, 1)} digits"

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import get_args
 
 from matplotlib.axes import Axes
@@ -13,7 +14,6 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from nnprec.report import canvas
 from nnprec.report.blocks import block_names
-from nnprec.report.canvas import picture
 from nnprec.report.document import Picture
 from nnprec.report.layers import choose_rows
 from nnprec.report.subjects import title
@@ -26,22 +26,16 @@ _DECADES = 8  # shown beyond the medians, so that a mask of 1e38 does not flatte
 
 
 def draw(report: Report) -> list[Picture]:
-    return [
-        picture(
-            "Digits by layer, predicted and measured, with the 95% interval shaded. "
-            "Exact layers are left out.",
-            lambda figure: _digits(figure, report),
-        ),
-        picture(
-            "Shares of the output's error variance, by layer and source.",
-            lambda figure: _shares(figure, report),
-        ),
-        picture(
-            "Each layer's nonzero magnitudes, from the 1st percentile to the largest, against each "
-            "storage format's largest (solid) and smallest normal (dashed) values.",
-            lambda figure: _magnitudes(figure, report),
-        ),
-    ]
+    painters = {
+        _digits: "Digits by layer, predicted and measured, with the 95% interval shaded. "
+        "Exact layers are left out.",
+        _shares: "Shares of the output's error variance, by layer and source.",
+        _magnitudes: "Each layer's nonzero magnitudes, from the 1st percentile to the largest, "
+        "against each storage format's largest (solid) and smallest normal (dashed) values.",
+    }
+    if not any(run.sources for run in report.runs):
+        del painters[_shares]
+    return [canvas.picture(text, partial(x, report=report)) for x, text in painters.items()]
 
 
 def _digits(figure: Figure, report: Report) -> None:

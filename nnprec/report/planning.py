@@ -97,7 +97,7 @@ class Planning(Analysis):
 
 def _verdict(run: Run, plan: Plan) -> str:
     kept = f"{figure(run.output.digits)} digits in {size(run.bytes)}"
-    if len({*map(str, plan.layers.values())}) == 1:
+    if _is_uniform(plan):
         return f"{run.dtype} in every layer is the cheapest plan found: it keeps {kept}."
     start = f"A plan with {_mix(plan)} keeps {kept}"
     if plan.uniform is None:
@@ -112,7 +112,7 @@ def _verdict(run: Run, plan: Plan) -> str:
 def _bits_verdict(run: Run, plan: Plan) -> str:
     bits = f"{plan.bits_per_weight:.2f} bits a weight ({size(run.weight_bytes)})"
     kept = f"{figure(run.output.digits)} digits with {bits}"
-    if len({*map(str, plan.layers.values())}) == 1:
+    if _is_uniform(plan):
         return f"{run.dtype} in every layer is the most accurate plan found: it keeps {kept}."
     start = f"A plan with {_mix(plan)} keeps {kept}."
     if (single := plan.uniform) is None:
@@ -120,6 +120,10 @@ def _bits_verdict(run: Run, plan: Plan) -> str:
     return (
         f"{start} The best single dtype that fits, {single.dtype}, keeps {figure(single.digits)}."
     )
+
+
+def _is_uniform(plan: Plan) -> bool:
+    return len({*map(str, plan.layers.values())}) == 1
 
 
 def _mix(plan: Plan) -> str:

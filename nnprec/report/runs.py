@@ -4,16 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from nnprec.report.causes import OWN_ERROR, module_shares, owner, root_cause
 from nnprec.report.document import Cell, Column, TableBlock
-from nnprec.report.phrases import (
-    OWN_ERROR,
-    digits_cell,
-    module_shares,
-    owner,
-    percent,
-    root_cause,
-    size,
-)
+from nnprec.report.phrases import digits_cell, percent, size
 from nnprec.report.subjects import is_converted
 from nnprec.report.vectors import vector_columns
 from nnprec.results import Report, Run

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from nnprec.errors import listed
 from nnprec.report.blocks import VISIBLE, LayerRow
+from nnprec.report.causes import module_shares
 from nnprec.report.document import Cell, Column, Document, Heading, Paragraph, TableBlock
-from nnprec.report.phrases import module_shares, percent
+from nnprec.report.phrases import percent
 from nnprec.report.subjects import title
 from nnprec.results import Report, Run
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from nnprec.errors import listed
 from nnprec.numerics.formats import parse_format
 from nnprec.report.analysis import Ruling
+from nnprec.report.causes import place, root_cause
 from nnprec.report.document import Answer, Document, Notice, Paragraph
 from nnprec.report.findings import Fold, fold, located, notice
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import counted, place, root_cause, sentence
+from nnprec.report.phrases import counted, sentence
 from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
 from nnprec.report.subjects import against, subject
 from nnprec.report.vectors import vector_figures

@@ -79,7 +79,7 @@ def test_an_error_that_all_logits_share_breaks_nothing(tmp_path):
 def test_only_a_dtype_that_breaks_or_misses_gets_a_remedy(tmp_path):
     job = shifted(tmp_path, 1500, output_kind="logits")
     free = nnprec.compare(**job)
-    assert prose(free).startswith("float16 is the cheapest dtype that works: it has KL ")
+    assert prose(free).startswith("float16 works: KL ")
     assert not free.remedied
     strict = nnprec.compare(**job, budget={"max_kl": 1e-7})
     assert [each.misses for each in strict.remedied] == [[]]

@@ -343,7 +343,7 @@ def test_it_is_no_baseline(cli):
 
 
 def picture_text(page):
-    [svg] = re.findall(r"base64,([^\"]+)", page)
+    [svg] = re.findall(r' src="[^,]+,([^"]+)', page)
     return [text.strip() for text in ElementTree.fromstring(base64.b64decode(svg)).itertext()]
 
 

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import math
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -128,6 +129,21 @@ def test_html_of_600_layers_has_them_all_and_few_labels():
     page = Page(analysis(large()).to_html())
     assert {f"node_{index}" for index in range(600)} <= set(page.cells)
     assert all(len(picture.findall(".//{*}text")) < 50 for picture in pictures(page))
+
+
+def test_a_large_models_axis_is_labelled_by_block():
+    digits, *_ = pictures(Page(analysis(large()).to_html()))
+    assert {f"encoder.layer.{block}" for block in range(12)} <= set(digits.itertext())
+
+
+def test_a_phone_gets_narrow_pictures_and_keeps_the_measured_column():
+    html = analysis(small()).to_html()
+    narrow = [base64.b64decode(x) for x in re.findall(r'srcset="[^,]+,([^"]+)', html)]
+    widths = [float(ElementTree.fromstring(svg).get("width").removesuffix("pt")) for svg in narrow]
+    assert len(widths) == 3
+    assert max(widths) * 96 / 72 <= 360  # in CSS pixels, so that its text keeps its size
+    titles = re.findall(r'<th class="(?:name|text|number)">([^<]+)', html.partition("<details")[0])
+    assert titles == ["layer", "predicted", "measured", "lost", "share"]
 
 
 def test_json_is_strict():

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from nnprec.errors import listed
 from nnprec.questions.train.results import Advice, TrainingReport, TrainingRun
 from nnprec.report.assumptions import assumption_lines, assumptions
+from nnprec.report.causes import root_cause, trouble
 from nnprec.report.document import Answer, Document, Gallery, Heading, Notice, Picture
 from nnprec.report.findings import codes, describe, errors_by_layer, other_layers
 from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitCase, JunitSuite
-from nnprec.report.phrases import figure, percent, root_cause, trouble
+from nnprec.report.phrases import figure, percent
 from nnprec.report.presentable import Presentable
 from nnprec.report.spreadsheet import Record
 from nnprec.report.training.bootstrap import bootstrap_blocks

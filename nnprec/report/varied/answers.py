@@ -5,9 +5,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 from nnprec.errors import listed
+from nnprec.report.causes import breakage
 from nnprec.report.document import Answer
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import breakage, figure, is_exact_run
+from nnprec.report.phrases import kept_digits
 from nnprec.report.subjects import EXACT_WEIGHTS
 from nnprec.report.varied.results import Point, along, assigned, by_dtype, named
 
@@ -53,8 +54,7 @@ def _span(dtype: str, points: Sequence[Point]) -> Answer:
 
 
 def _kept(point: Point) -> str:
-    exact = is_exact_run(point.report, point.run)
-    return "is exact" if exact else f"keeps {figure(point.run.output.digits, 1)} digits"
+    return kept_digits(point.report, point.run)
 
 
 def _without_effect(points: Sequence[Point]) -> Iterator[Answer]:

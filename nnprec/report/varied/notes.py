@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nnprec.report.assumptions import assumption_lines, assumptions
+from nnprec.report.causes import root_cause, trouble_in
 from nnprec.report.document import Document, Notice
 from nnprec.report.findings import Fold, fold, notice
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import root_cause, trouble_in
 from nnprec.report.varied.results import Point, Varied, assigned, deciding, named
 from nnprec.results import Report
 

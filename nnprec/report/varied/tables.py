@@ -10,7 +10,7 @@ from nnprec.report.phrases import digits_cell
 from nnprec.report.runs import RunRow, run_table
 from nnprec.report.varied.results import Point, by_dtype, series
 
-_OPTIONAL = ("agree", "weights", "share")  # in a narrow terminal they make room for the values
+_OPTIONAL = ("agree", "weights")  # in a narrow terminal they make room for the values
 
 
 def tables(points: Sequence[Point]) -> Document:
