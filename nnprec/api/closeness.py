@@ -20,7 +20,7 @@ from nnprec.numerics.formats import FORMATS
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import mode_of
 from nnprec.report.closeness import mismatch_message
-from nnprec.report.devices import explanation
+from nnprec.report.hints import explanation
 
 if TYPE_CHECKING:
     from nnprec.engine.model import Model

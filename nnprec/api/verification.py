@@ -17,7 +17,8 @@ from nnprec.frontends.job import own_config, require, with_options
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import mode_of
 from nnprec.questions.verify.observed import load_observed
-from nnprec.report.verification import Verification, hints
+from nnprec.report.hints import hints
+from nnprec.report.verification import Verification
 
 
 def verify(

@@ -1,4 +1,4 @@
-"""The devices in words: their table in `nnprec formats`, and the hint after a rejection."""
+"""The devices' table in `nnprec formats`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,17 +7,6 @@ from nnprec.precision.devices import DEVICES, Device, UnitRow, find_device
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
 
 Entry = dict[str, Any]
-
-
-def explanation(devices: Sequence[str], option: str) -> str:
-    """`option` spells how one of them is named."""
-    *others, last = devices
-    names = f"{', '.join(others)} or {last}" if others else last
-    example = option.format("NAME" if others else last)
-    return (
-        f"A GPU's matrix unit truncates its sums, and that of {names} would explain this error. "
-        f"If that is what ran, say so with {example}."
-    )
 
 
 def split_names(names: Sequence[str]) -> tuple[list[str], list[Device]]:

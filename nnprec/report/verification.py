@@ -7,9 +7,9 @@ from typing import Self
 from nnprec.errors import listed
 from nnprec.questions.verify.results import Judgement, Outcome
 from nnprec.report.analysis import Ruling
-from nnprec.report.devices import explanation
 from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, TableBlock
 from nnprec.report.findings import error_notices
+from nnprec.report.hints import explanation
 from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.phrases import counted, digits_cell, figure, sentence
 from nnprec.report.spreadsheet import Record
@@ -147,41 +147,3 @@ def _tolerance(output: OutputResult) -> str:
     assert output.tolerance
     limits = f"atol={output.tolerance.atol:.1e}, rtol={output.tolerance.rtol:.1e}"
     return f"Tolerance for {output.tensor}, against an exact reference: {limits}."
-
-
-def hints(report: Report, arrays: Sequence[Judgement], text: bool) -> list[str]:
-    """`text` says that the values were read from a CSV file."""
-    outcomes = {each.outcome for each in arrays}
-    if "no_digits" in outcomes:
-        return []
-    if "too_accurate" in outcomes:
-        return [
-            "Runtimes fall back on a wider type where they lack a kernel, as ONNX Runtime does "
-            "for float16 on a CPU. Verify these outputs with that --dtype."
-        ]
-    rejected = list(filter(_rejected, arrays))
-    inner_only = all(each.module is not None and not each.output for each in rejected)
-    if inner_only and any((each.digits or 0.0) < 1 for each in rejected):
-        return [
-            "The outputs pass. If the inner values are meant to differ, as where a norm is folded "
-            "into the layer before it, judge only the outputs: outputs=lambda *x: deployed(*x)."
-        ]
-    if outcomes.isdisjoint(("too_large", "bad_feature")):
-        return []
-    narrow = report.runs[0].precision["compute"] != report.runs[0].precision["storage"]
-    floats = [(each.digits, each.min_digits or 0.0) for each in arrays if each.digits is not None]
-    unrelated = any(kept < 1 for kept, _ in floats)
-    drawn = [note for note in report.assumptions if unrelated and " were drawn " in note]
-    drawn_weights = any(note.startswith("Weights") for note in drawn)
-    drawn_inputs = len(drawn) > drawn_weights
-    close = all(kept > least - 1 for kept, least in floats)
-    possible = {
-        "The inputs were drawn here, and a runtime has them only if it read `reference/input` "
-        "from `analyze --dump`. Otherwise give its inputs with --data.": drawn_inputs,
-        "The weights were drawn here, and no runtime has them. Give its weights with "
-        "--weights.": drawn_weights,
-        "If the runtime is meant to round every step or its running sums, say so with "
-        "--set compute=storage, or --set accumulate=storage.": narrow and close,
-        "Numbers written with few digits add an error of their own: %.17g keeps them all.": text,
-    }
-    return [hint for hint, applies in possible.items() if applies]
