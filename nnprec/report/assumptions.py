@@ -29,9 +29,12 @@ def assumptions(lines: Sequence[str], everything: bool) -> Document:
     return [Heading("Assumptions"), Bullets(lines), *[Abridged()] * (not everything)]
 
 
-def assumption_lines(report: Report | TrainingReport, everything: bool) -> list[str]:
+def assumption_lines(
+    report: Report | TrainingReport, everything: bool, beside: Runs = ()
+) -> list[str]:
+    """Settings are called the defaults only if those of the runs `beside` it are too."""
     settings = [*_settings(report.runs, everything)]
-    defaults = "" if everything else f"{_defaults(report.runs)}; "
+    defaults = "" if everything else f"{_defaults([*report.runs, *beside])}; "
     if isinstance(report, Report):
         setup = [*_analysis(report, defaults, everything)]
     else:

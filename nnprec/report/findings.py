@@ -9,7 +9,7 @@ from nnprec.report.causes import owner, place, trouble
 from nnprec.report.document import Notice, Paragraph, Tone
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, is_exact, sentence
-from nnprec.report.subjects import is_converted, title
+from nnprec.report.subjects import is_converted
 from nnprec.results import Finding, Report, Run, Severity
 
 _TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "quiet"}
@@ -63,7 +63,8 @@ def notice(report: Report, fold: Fold) -> Notice:
 
 def located(report: Report, run: Run, layer: str) -> str:
     """For a notice's title."""
-    return place(run, layer) + f", {run.dtype}" * (not is_converted(report, run))
+    alone = is_converted(report, run) and len(report.runs) == 1
+    return place(run, layer) + f", {run.dtype}" * (not alone)
 
 
 def describe(finding: Finding, where: str, others: str, options: Sequence[str] = ()) -> Notice:
@@ -85,7 +86,7 @@ def mention(report: Report, folds: Sequence[Fold]) -> Iterator[Paragraph]:
     for severity, alike in grouped(folds, lambda each: each.severity).items():
         kinds = grouped(alike, lambda each: trouble(each.findings[0]))
         parts = (
-            kind + f" in {listed([title(report, x.run) for x in xs])}" * (len(report.runs) > 1)
+            kind + f" in {listed([x.run.dtype for x in xs])}" * (len(report.runs) > 1)
             for kind, xs in kinds.items()
         )
         lead = "Harmless here" if severity == "info" else f"More {severity}s"

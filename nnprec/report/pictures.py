@@ -125,7 +125,8 @@ def _exponents(layers: Sequence[LayerResult], name: str) -> list[float]:
 def _by_layer(figure: Figure, report: Report) -> tuple[Axes, list[int]]:
     """Axes whose x is the layer, without those that only move data; and the indices shown."""
     layers = report.runs[0].layers
-    shown = [index for index, layer in enumerate(layers) if not layer.moves_only or not index]
+    rounding = {x.layer for run in report.runs for x in run.sources if x.share >= _SLIVER}
+    shown = [i for i, x in enumerate(layers) if not (i and x.moves_only) or x.name in rounding]
     axes = figure.subplots()
     axes.set_xlim(-0.5, len(shown) - 0.5)
     names = [layer.name for layer in layers]

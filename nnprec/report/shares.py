@@ -7,7 +7,6 @@ from nnprec.report.blocks import VISIBLE, LayerRow
 from nnprec.report.causes import module_shares
 from nnprec.report.document import Cell, Column, Document, Heading, Paragraph, TableBlock
 from nnprec.report.phrases import percent
-from nnprec.report.subjects import title
 from nnprec.results import Report, Run
 
 _LARGEST = 2  # modules that are named
@@ -36,7 +35,7 @@ def kind_table(report: Report, rows: Sequence[LayerRow]) -> Document:
     alone = len(runs) == 1
     shares = (
         Column(
-            title(report, run) if len(report.runs) > 1 else "share",
+            run.dtype if len(report.runs) > 1 else "share",
             share_cells([row.share(run) for row in rows], alone),
         )
         for run in runs

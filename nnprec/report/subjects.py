@@ -12,8 +12,8 @@ def is_converted(report: Report, run: Run) -> bool:
 
 
 def title(report: Report, run: Run) -> str:
-    """For a column or a legend."""
-    return report.name if is_converted(report, run) else run.dtype
+    """For a column or a legend. Among several dtypes, `declared` is one that the user named."""
+    return report.name if is_converted(report, run) and len(report.runs) == 1 else run.dtype
 
 
 def subject(report: Report, run: Run) -> str:

@@ -35,9 +35,10 @@ def assumptions_by_value(reports: Sequence[Report], everything: bool) -> Documen
     if not everything:  # the references then share a line, with digits that all of them have
         weakest = min((x.reference for x in reports), key=lambda check: check.verified_digits)
         reports = [replace(report, reference=weakest) for report in reports]
+    runs = [run for report in reports for run in report.runs]
     holds: dict[str, list[Varied]] = {}  # where each line does
     for report in reports:
-        for line in dict.fromkeys(assumption_lines(report, everything)):
+        for line in dict.fromkeys(assumption_lines(report, everything, runs)):
             holds.setdefault(line, []).append(report.runs[0].varied)
     every = [report.runs[0].varied for report in reports]
     shared = [line for line, some in holds.items() if some == every]
