@@ -4,34 +4,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnprec.report.answer import answer
-from nnprec.report.assumptions import assumptions
-from nnprec.report.document import Abridged, Document, Gallery, Heading, Paragraph, Picture
-from nnprec.report.findings import codes, errors_by_layer, fold, mention, notice
-from nnprec.report.grouping import grouped
+from nnprec.report.assumptions import assumption_lines, assumptions
+from nnprec.report.causes import BREAKDOWNS, owner
+from nnprec.report.document import Document, Gallery, Heading, Paragraph, Picture
+from nnprec.report.findings import errors_by_layer, fold, mention, notice
 from nnprec.report.inputs import about_input, fan_in
 from nnprec.report.junit import JunitCase, JunitSuite
-from nnprec.report.layers import is_abridged, layer_table, outline
-from nnprec.report.phrases import (
-    BREAKDOWNS,
-    best_digits,
-    figure,
-    owner,
-    percent,
-    rounds_nothing,
-    size,
-)
+from nnprec.report.layers import layer_table, outline
+from nnprec.report.phrases import best_digits, figure, percent, rounds_nothing, size
 from nnprec.report.presentable import Presentable
+from nnprec.report.records import layer_records
 from nnprec.report.shares import kind_table, largest_shares
 from nnprec.report.spreadsheet import Record
-from nnprec.results import LayerResult, OutputResult, Report, Run
+from nnprec.report.subjects import subject
+from nnprec.results import Report, Run
 
 _BLOCKS = 40  # rows of a large model, divided among the runs' tables
 _LEAST_BLOCKS = 10
 _NOTICES = 4  # warnings fill up to this many; errors are all shown
-_FIGURES = (  # a spreadsheet's columns that follow the digits and their interval
-    "digits_stderr worst_sample_digits lost_digits added_lost_digits predicted_digits noise_gain "
-    "error_share nonfinite_samples"
-)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -42,27 +32,24 @@ class Analysis(Presentable, Report):
         document: Document = [answer(self, run) for run in self.runs]
         document += about_input(self)
         limit = None if everything else max(_BLOCKS // len(self.runs), _LEAST_BLOCKS)
-        abridged = False
         for run in self.runs:
             own = outline([run], limit)
-            abridged |= is_abridged(run, own.rows)
-            document += [Heading(run.label, _summary(run)), layer_table(self, run, own)]
+            document += [Heading(subject(self, run), _summary(self, run))]
+            document.append(layer_table(self, run, own))
             document += [*(largest_shares(run) if own.kinds else ()), *_unpredicted(run)]
-        document += kind_table(self.runs, outline(self.runs, limit).kinds)
+        document += kind_table(self, outline(self.runs, limit).kinds)
         document += fan_in(self)
         folds = fold(self.runs, everything)
         errors = sum(each.severity == "error" for each in folds)
         grave = [each for each in folds if each.severity != "info"]
         shown = folds if everything else grave[: max(errors, _NOTICES)]
         document += [notice(self, each) for each in shown]
-        document += mention(folds[len(shown) :])
-        abridged |= len(shown) < sum(len(run.findings) for run in self.runs)
-        return document + self.closing(everything, abridged)
+        document += mention(self, folds[len(shown) :])
+        return document + self.closing(everything)
 
-    def closing(self, everything: bool, abridged: bool) -> Document:
-        """How every report of runs ends."""
-        hint = [Abridged()] if abridged else []
-        return [Gallery(self._pictures), *assumptions(self, everything), *hint]
+    def closing(self, everything: bool) -> Document:
+        lines = assumption_lines(self, everything)
+        return [Gallery(self._pictures), *assumptions(lines, everything)]
 
     def records(self) -> Sequence[Record]:
         return [record for run in self.runs for record in self._records(run)]
@@ -83,27 +70,7 @@ class Analysis(Presentable, Report):
         return errors_by_layer(run.findings)
 
     def _records(self, run: Run) -> list[Record]:
-        outputs = {output.name: output for output in run.outputs}
-        failures = self.failures(run)
-        findings = grouped(run.findings, lambda finding: finding.layer)
-        return [
-            {
-                "dtype": run.dtype,
-                **_figures(layer),
-                "output": outputs[layer.name].tensor if layer.name in outputs else None,
-                "agreement": outputs[layer.name].agreement if layer.name in outputs else None,
-                "findings": codes(findings.get(layer.name, ())),
-                "failures": " ".join(failures.get(layer.name, ())),
-                "label": run.label,
-                "bytes": run.bytes,
-                "max_abs_error": layer.max_abs_error,
-                "rms_error": layer.rms_error,
-                "measured_noise_gain": layer.measured_noise_gain,
-                "weight_bytes": run.weight_bytes,
-                **_vector_figures(outputs.get(layer.name)),
-            }
-            for layer in run.layers
-        ]
+        return layer_records(run, self.failures(run))
 
     def _pictures(self) -> Sequence[Picture]:
         from nnprec.report.pictures import draw
@@ -136,39 +103,14 @@ def _unpredicted(run: Run) -> Document:
     return [Paragraph(f"n/a: a first-order prediction does not hold, since {why}.")]
 
 
-def _summary(run: Run) -> str:
-    parts = [f"one rounding leaves {run.format_digits:.2f} digits", size(run.bytes)]
-    parts[-1] += f", {size(run.weight_bytes)} of it weights" * bool(run.weight_bytes)
+def _summary(report: Report, run: Run) -> str:
+    parts = [f"one rounding leaves {run.format_digits:.2f} digits"] * (not report.original)
+    parts.append(
+        size(run.bytes) + f", {size(run.weight_bytes)} of it weights" * bool(run.weight_bytes)
+    )
     if rounds_nothing(run):
         parts = ["no rounding" + " but what is set" * (run.label != run.dtype)]
-    if (
-        run.output.agreement is not None and not run.output.health
-    ):  # else the answer has its figures
+    if run.output.agreement is not None and not run.output.health:  # or it is in the answer
         parts.append(f"agreement {percent(run.output.agreement, 1)}")
     parts += [f"{percent(y.agreement, 1)} of {y.tensor} unchanged" for y in run.integer_outputs]
     return "; ".join(parts)
-
-
-def _vector_figures(output: OutputResult | None) -> Record:
-    low, high = (output and output.kl_divergence_interval) or (None, None)
-    names = ("perplexity", "reference_perplexity", "perplexity_ratio", "cosine", "health")
-    return {
-        "kl_divergence": output.kl_divergence if output else None,
-        "kl_divergence_low": low,
-        "kl_divergence_high": high,
-        **{name: getattr(output, name, None) for name in names},
-    }
-
-
-def _figures(layer: LayerResult) -> Record:
-    low, high = layer.digits_interval or (None, None)
-    return {
-        "layer": layer.name,
-        "type": layer.type,
-        "module": layer.module,
-        "storage": layer.storage,
-        "digits": layer.digits,
-        "digits_low": low,
-        "digits_high": high,
-        **{name: getattr(layer, name) for name in _FIGURES.split()},
-    }
