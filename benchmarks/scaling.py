@@ -11,6 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tests.analysis.networks import dense, mlp, repeat, skip, write
+from tests.onnx_import.building import normal
+from tests.onnx_import.quantising import named, static
 
 DEPTHWISE = {"type": "conv2d", "channels": 32, "kernel": 3, "groups": 32, "activation": "relu"}
 CONV = {"type": "conv2d", "channels": 16, "kernel": 3, "activation": "relu"}
@@ -59,6 +61,23 @@ CASES = {
     ),
     "plan narrow depth": ((100, 1000), lambda n: (16, narrow(n), f"plan --min-digits 3 {FEW}")),
     "plan depth": ((10, 100), lambda n: (32, blocks(n), "plan --min-digits 3.4")),
+    "plan --max-bits depth": ((10, 100), lambda n: (32, blocks(n), "plan --max-bits 12")),
+    "fixed plan depth": (
+        (3, 30),
+        lambda n: (16, mlp(*[24] * n, 1, activation="tanh"), "plan --dtype fixed --min-digits 2"),
+    ),
+    "--vary values": (
+        (3, 30),
+        lambda n: (
+            64,
+            USUAL,
+            f"compare --dtype float16 --vary seed={','.join(map(str, range(n)))}",
+        ),
+    ),
+    "--device samples": (
+        (256, 2560, 25_600),
+        lambda n: (777, mlp(333, 333, 1), f"{HALF} --device h100 --samples {n}"),
+    ),
 }
 
 
@@ -79,6 +98,15 @@ def verifying_every_layer(folder, depth):
     return measured(["verify", *options, "--outputs", folder / "dump.npz"])
 
 
+def quantised_file(folder, depth):
+    text = " ".join(f"h{i} = MatMul(a{i}, w{i}) a{i + 1} = Tanh(h{i})" for i in range(depth))
+    weights = {f"w{i}": normal(48, 48, seed=i) / 6 for i in range(depth)}
+    ports = f"(float[N,48] x) => (float[N,48] a{depth})"
+    original = named(folder, "original", f"{ports} {{ a0 = Identity(x) {text} }}", **weights)
+    converted = static(original, normal(256, 48))
+    return measured(["analyze", converted, "--original", original])
+
+
 def show(name, size, seconds, memory):
     print(f"{name:24} {size:9,} {seconds:7.2f} s {memory:6.0f} MB", flush=True)
 
@@ -94,3 +122,5 @@ if __name__ == "__main__":
                 show(name, size, seconds, memory)
         for size in (100, 1000) if "".join(sys.argv[1:]) in "verify depth" else ():
             show("verify depth", size, *verifying_every_layer(Path(folder), size))
+        for size in (3, 30, 300) if "".join(sys.argv[1:]) in "--original depth" else ():
+            show("--original depth", size, *quantised_file(Path(folder), size))

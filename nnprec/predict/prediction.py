@@ -55,6 +55,7 @@ class Prediction:
     variances: dict[int, float]  # at the outputs, each over its typical norm, by the node of origin
     reads: dict[int, float]  # likewise: what each exact read would add, were its source wider
     input_alone: bool = False  # nothing else errs
+    forward: bool = True  # or else `errors` were not found
 
     @classmethod
     def joined(cls, parts: Sequence["Prediction"]) -> "Prediction":
@@ -156,7 +157,9 @@ def predict(
     parts = reference.executor.map(partial(_predict_batch, job), model, program, batches, stage)
     found = [
         replace(
-            Prediction.joined(each), input_alone=declared and not (table.rules or table.converted)
+            Prediction.joined(each),
+            forward=forward,
+            input_alone=declared and not (table.rules or table.converted),
         )
         for table, each in zip(tables, zip(*parts, strict=True), strict=True)
     ]

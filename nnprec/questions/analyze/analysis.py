@@ -83,10 +83,13 @@ class CheckedMeasurement:
         better = None if self.digits.enough else better_arithmetic(self.reference, kind)
         return self.reference.in_arithmetic(better) if better else None
 
-    def figures(self, predicted: bool = True) -> list[RunFigures]:
+    def figures(self, predicted: bool = True, forward: bool = True) -> list[RunFigures]:
+        """Without `forward`, the prediction gives only the shares."""
         tables, found = [each.table for each in self.simulations], self.measurement
         overflowing = [*dict.fromkeys(i for table in tables for i in found.overflowing(table))]
-        predictions = predict(self.reference, tables, overflowing) if predicted else []
+        predictions = (
+            predict(self.reference, tables, overflowing, forward=forward) if predicted else []
+        )
         return [
             RunFigures(self.reference, found, *each)
             for each in zip_longest(self.simulations, found.runs, predictions)
@@ -160,7 +163,7 @@ class Need:
     """What a command needs of a large model, where that is less than all."""
 
     accepts: Callable[[Report, Run], bool]  # such a run needs no causes
-    shares: bool  # whether the runs need the prediction, even if all are accepted
+    shares: bool  # whether the runs need them, even if all are accepted
 
 
 @blas.single_threaded()
@@ -178,5 +181,5 @@ def analyze_model(
         checked.is_sound(figures, need.accepts) for figures in checked.figures(predicted=False)
     ]
     checked.reference.shortcuts.note(Allowance.SOUND_RUNS, sound.count(False), len(sound))
-    each = zip(checked.figures(predicted=need.shares or not all(sound)), sound, strict=True)
+    each = zip(checked.figures(need.shares or not all(sound), forward=False), sound, strict=True)
     return checked.report([checked.run(figures, sound=is_so) for figures, is_so in each])

@@ -61,7 +61,7 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
     if shared.storage.fixed:
         ideal = _left_by_one_rounding(reference, figures.measurement, table) or ideal
     start = min(ideal, float(declared_digits(figures, caps)[0]))
-    if figures.prediction:
+    if figures.prediction and figures.prediction.forward:
         results = _predicted(reference, table, figures.prediction, results, caps)
     if errors:
         # An exact layer has the reference's digits, which differ from layer to layer.
