@@ -25,7 +25,7 @@ class Allowance(Enum):
     INPUT_PROBES = 1e10, ""  # where the input's error is declared, and so is the question
     INPUT_ROUNDING = 2e8, ""  # for measuring its gain where it is not
     CAUSES = 2e8, "causes were sought in the worst {:,} of {:,} suspect samples"
-    SOUND_RUNS = 1.8e8, "causes were sought in {:,} of {:,} runs, as the others are good enough"
+    SOUND_RUNS = 1.8e8, "no causes were sought where a run is good enough"
     WIDENING = 1e7, "blame was tested on the worst {:,} of the {:,} samples"
     BLAME_SEARCH = 1e10, "the search for the layers to blame stopped after {:,} runs"
     VERIFY_DRAWS = 1e9, "{:,} correct implementations were simulated, in place of {:,}"
@@ -37,6 +37,11 @@ class Allowance(Enum):
 def affordable(allowance: Allowance, each: float, most: int, least: int = 0) -> int:
     """How often work that costs `each` can be done."""
     return min(max(int(allowance.value[0] / each), least), most)
+
+
+def is_large(program: Program) -> bool:
+    """Then a command does only the work that its answer needs."""
+    return not affordable(Allowance.SOUND_RUNS, program.work, 1)
 
 
 def mpmath_work(program: Program) -> float:

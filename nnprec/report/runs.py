@@ -4,16 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from nnprec.report.causes import OWN_ERROR, module_shares, owner, root_cause
 from nnprec.report.document import Cell, Column, TableBlock
-from nnprec.report.phrases import (
-    OWN_ERROR,
-    digits_cell,
-    module_shares,
-    owner,
-    percent,
-    root_cause,
-    size,
-)
+from nnprec.report.phrases import digits_cell, percent, size
+from nnprec.report.subjects import is_converted
 from nnprec.report.vectors import vector_columns
 from nnprec.results import Report, Run
 
@@ -32,21 +26,23 @@ def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()
     weights = Column("weights", [Cell(size(run.weight_bytes)) for run in runs])
     total = Column("bytes", [Cell(size(run.bytes)) for run in runs])
     columns = [Column("dtype", [Cell(row.name) for row in rows], "text")]
+    if len(rows) == 1 and is_converted(report, runs[0]) and not runs[0].varied:
+        columns = []  # no dtype was chosen, and the answer names the file
     if is_absolute(budget):
         columns.append(Column("max error", [Cell(largest_error(run)) for run in runs]))
     if leading := list(vector_columns(runs)):
         logits = any(y.kl_divergence is not None for run in runs for y in run.outputs)
         columns += [*leading, *[replace(agree, title="top-1")] * logits, digits, _optional(worst)]
-        columns += [weights, _optional(total)]
+        columns += [_minor(weights), _optional(total)]
     else:
-        columns += [digits, worst, agree, _optional(weights), total]
+        columns += [digits, _minor(worst), _minor(agree), _optional(weights), total]
     if rows[0].met is not None:
         met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
         columns.append(Column("budget", met, "text"))
     if all(layer.error_share is None for run in runs for layer in run.layers):
         return TableBlock(columns)
     shares, modules = map(list, zip(*map(_blame, runs), strict=True))
-    columns.append(Column("share", shares, optional=bool(leading)))
+    columns.append(Column("share", shares, optional=True))
     return TableBlock([*columns, Column("most to blame", modules, "name")])
 
 
@@ -61,6 +57,10 @@ def largest_error(run: Run) -> str:
 
 def _optional(column: Column) -> Column:
     return replace(column, optional=True)
+
+
+def _minor(column: Column) -> Column:
+    return replace(column, minor=True)
 
 
 def _least(run: Run, figure: str) -> float | None:

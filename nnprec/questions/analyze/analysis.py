@@ -11,7 +11,7 @@ from nnprec.diagnose.diagnosis import diagnose, diagnose_sound
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.triage import at_worst
 from nnprec.engine import blas
-from nnprec.engine.effort import Allowance, affordable
+from nnprec.engine.effort import Allowance, is_large
 from nnprec.engine.executor import Executor
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
@@ -83,18 +83,21 @@ class CheckedMeasurement:
         better = None if self.digits.enough else better_arithmetic(self.reference, kind)
         return self.reference.in_arithmetic(better) if better else None
 
-    def figures(self, predicted: bool = True) -> list[RunFigures]:
+    def figures(self, predicted: bool = True, forward: bool = True) -> list[RunFigures]:
+        """Without `forward`, the prediction gives only the shares."""
         tables, found = [each.table for each in self.simulations], self.measurement
         overflowing = [*dict.fromkeys(i for table in tables for i in found.overflowing(table))]
-        predictions = predict(self.reference, tables, overflowing) if predicted else []
+        predictions = (
+            predict(self.reference, tables, overflowing, forward=forward) if predicted else []
+        )
         return [
             RunFigures(self.reference, found, *each)
             for each in zip_longest(self.simulations, found.runs, predictions)
         ]
 
-    def is_sound(self, figures: RunFigures, need: "Need") -> bool:
+    def is_sound(self, figures: RunFigures, accepts: Callable[[Report, Run], bool]) -> bool:
         worst = at_worst(figures, summarize(figures, self.digits.caps))
-        return worst is not None and need.accepts(self.report([]), worst)
+        return worst is not None and accepts(self.report([]), worst)
 
     def run(self, figures: RunFigures, trials: bool = True, sound: bool = False) -> Run:
         run = summarize(figures, self.digits.caps)
@@ -160,7 +163,7 @@ class Need:
     """What a command needs of a large model, where that is less than all."""
 
     accepts: Callable[[Report, Run], bool]  # such a run needs no causes
-    shares: bool  # whether the runs need the prediction, even if all are accepted
+    shares: bool  # whether the runs need them, even if all are accepted
 
 
 @blas.single_threaded()
@@ -172,9 +175,11 @@ def analyze_model(
     need: Need | None = None,
 ) -> Report:
     checked = checked_measurement(model, precisions, setup, simulate)
-    if need is None or affordable(Allowance.SOUND_RUNS, checked.reference.program.work, 1):
+    if need is None or not is_large(checked.reference.program):
         return checked.report([checked.run(figures) for figures in checked.figures()])
-    sound = [checked.is_sound(figures, need) for figures in checked.figures(predicted=False)]
+    sound = [
+        checked.is_sound(figures, need.accepts) for figures in checked.figures(predicted=False)
+    ]
     checked.reference.shortcuts.note(Allowance.SOUND_RUNS, sound.count(False), len(sound))
-    each = zip(checked.figures(predicted=need.shares or not all(sound)), sound, strict=True)
+    each = zip(checked.figures(need.shares or not all(sound), forward=False), sound, strict=True)
     return checked.report([checked.run(figures, sound=is_so) for figures, is_so in each])

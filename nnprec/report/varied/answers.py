@@ -5,9 +5,11 @@ from dataclasses import replace
 from itertools import pairwise
 
 from nnprec.errors import listed
+from nnprec.report.causes import breakage
 from nnprec.report.document import Answer
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import breakage, figure, is_exact_run
+from nnprec.report.phrases import kept_digits
+from nnprec.report.subjects import EXACT_WEIGHTS
 from nnprec.report.varied.results import Point, along, assigned, by_dtype, named
 
 
@@ -17,7 +19,9 @@ def answers(points: Sequence[Point]) -> list[Answer]:
     else:
         first, *others = (_span(dtype, own) for dtype, own in by_dtype(points).items())
     if any(point.report.quantised for point in points):
-        first = replace(first, text=f"{first.text} The quantised weights are taken as exact.")
+        first = replace(first, text=first.text + EXACT_WEIGHTS)
+    if original := points[0].report.original:
+        first = replace(first, text=f"{first.text} The reference is the original {original}.")
     return [first, *others, *_without_effect(points)]
 
 
@@ -50,8 +54,7 @@ def _span(dtype: str, points: Sequence[Point]) -> Answer:
 
 
 def _kept(point: Point) -> str:
-    exact = is_exact_run(point.report, point.run)
-    return "is exact" if exact else f"keeps {figure(point.run.output.digits, 1)} digits"
+    return kept_digits(point.report, point.run)
 
 
 def _without_effect(points: Sequence[Point]) -> Iterator[Answer]:
