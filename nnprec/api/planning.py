@@ -11,6 +11,7 @@ from nnprec.config.settings import Settings
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
 from nnprec.frontends.recipes import PLAN_MARK, is_idle
+from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import DECLARED, Precision
 from nnprec.questions.plan.file import precision_yaml
 from nnprec.questions.plan.fixed.request import FIXED, WordRequest
@@ -56,7 +57,8 @@ def plan(
     if fixed and export:
         hint = "--out FILE.json writes settings for hls4ml"
         raise UserError("ONNX has no fixed-point types", place="--export", hint=hint)
-    task = Task.load(model, options, writes=[*outs, export], budget=budget)
+    needs = Needs(() if fixed else (*PLAN_DTYPES, *BITS_DTYPES), adds=True, verdict=True)
+    task = Task.load(model, options, writes=[*outs, export], budget=budget, needs=needs)
     gate = task.budget(min_digits)
     if not gate and max_bits is None:
         hint = "give --min-digits, --budget or --max-bits"

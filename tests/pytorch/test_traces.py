@@ -57,7 +57,7 @@ def test_dtypes_that_a_command_adds_or_varies_are_traced():
 
 def test_a_verdict_asks_for_text_before_any_trace(traced, tmp_path):
     model = saved(built("LlamaForCausalLM"), tmp_path)
-    for command in (nnprec.check, nnprec.compare):
+    for command in (nnprec.check, nnprec.compare, nnprec.plan):
         with pytest.raises(UserError, match="give some with --text"):
             command(model, dtype="float16", min_digits=1)
     assert not traced
