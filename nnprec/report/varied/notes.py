@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nnprec.report.assumptions import assumption_lines, assumptions
+from nnprec.report.causes import root_cause, trouble_in
 from nnprec.report.document import Document, Notice
 from nnprec.report.findings import Fold, fold, notice
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import root_cause, trouble_in
 from nnprec.report.varied.results import Point, Varied, assigned, deciding, named
 from nnprec.results import Report
 
@@ -35,9 +35,10 @@ def assumptions_by_value(reports: Sequence[Report], everything: bool) -> Documen
     if not everything:  # the references then share a line, with digits that all of them have
         weakest = min((x.reference for x in reports), key=lambda check: check.verified_digits)
         reports = [replace(report, reference=weakest) for report in reports]
+    runs = [run for report in reports for run in report.runs]
     holds: dict[str, list[Varied]] = {}  # where each line does
     for report in reports:
-        for line in dict.fromkeys(assumption_lines(report, everything)):
+        for line in dict.fromkeys(assumption_lines(report, everything, runs)):
             holds.setdefault(line, []).append(report.runs[0].varied)
     every = [report.runs[0].varied for report in reports]
     shared = [line for line, some in holds.items() if some == every]
