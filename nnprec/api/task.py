@@ -122,7 +122,9 @@ class Task:
             raise needs_text(self.job.place)
         if self.job.model.quantised:
             cause = "this model is quantised, so a verdict needs the original that it was made from"
-            hint = "name the floating-point model with --original FILE"
+            hint = (
+                "give check or compare the floating-point model as --original, or plan for that one"
+            )
             raise UserError(cause, place=self.job.place, hint=hint)
 
     def refuse_undeployable(self, precisions: Sequence[Precision], command: str) -> None:

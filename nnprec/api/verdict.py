@@ -33,8 +33,8 @@ def check(
     if baseline is not None:
         baseline = file_or_mapping(baseline, "baseline", "a report, or its JSON file")
     task = Task.load(model, options, reads=[baseline], budget=budget, needs=Needs(verdict=True))
-    precisions = task.chosen_precisions()
     task.refuse_unfit_for_verdict()
+    precisions = task.chosen_precisions()
     gate = task.budget(min_digits)
     if baseline is not None:
         dtypes = [precision.dtype for precision in precisions]

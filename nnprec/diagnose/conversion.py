@@ -58,7 +58,8 @@ def with_conversion(
     own = errors[0].message if errors[0].code in ("feature_lost", "decision_flip") else ""
     if not own:  # it is the same cause, which an experiment has found in other words
         return [cause, *others] if cause.code != "conversion" else list(findings)
-    explained = f"{own} The cause is in {cause.layer}. {cause.message}"
+    where = f" The cause is in {cause.layer}." * (cause.layer != errors[0].layer)
+    explained = f"{own}{where} {cause.message}"
     found = replace(errors[0], message=explained, remedy=cause.remedy, blamed=[cause.layer])
     return [found, *others]
 
@@ -124,7 +125,8 @@ def _changed_layer(
     what = "weights differ" if twin.attrs["source"] == "weights" else "formula differs"
     what = f"This layer's {what} from the original's"
     name = graph.layers[twin.layer].name
-    if before := [layer.name for layer in graph.layers if layer.part_of == name]:
+    before = [layer.name for layer in graph.layers if layer.part_of == name]
+    if before and not codes:  # with codes, those layers are only the parts of one kernel
         what = f"This layer, or {listed(before, limit=3)} before it, differs from the original"
     message = f"{what}: even with exact inputs, its result keeps {local[twin]:.1f} digits."
     advice = "Leave this layer out of the conversion, or give it a scale for each channel."

@@ -22,15 +22,14 @@ class Excerpt:
         feeds = [reference.model.feed(range(run[0], run[-1] + 1)) for run in runs]
         self.feed = {index: np.concatenate([feed[index] for feed in feeds]) for index in feeds[0]}
         self.trace = reference.trace(self.feed, remember=True)
-        walks = [sizes.walks(self.trace) for sizes in reference.sizes]
+        walks = reference.size_walks(self.trace)
         self.judged: dict[int, JudgedValues] = {}
         for found in reference.judge(self.trace, reference.all_output_nodes):
             self.judged |= found.judged
-            for each, pair in zip(reference.sizes, walks, strict=True):
-                each.advance(pair, found.stage)
+            walks.advance(found.stage)
         outputs = [self.judged[point.nodes[0]] for point in reference.outputs]
-        pairs = zip(outputs, walks, strict=True)
-        sizes = np.swapaxes([[*map(x.sample_norms, x.live_sizes(pair))] for x, pair in pairs], 0, 1)
+        each = [[*map(x.sample_norms, walks.finish(i, x))] for i, x in enumerate(outputs)]
+        sizes = np.array(each).swapaxes(0, 1)
         self.norms = np.array([truth.norms for truth in outputs])  # (outputs, samples)
         self.against = yardstick.of_outputs(self.norms, sizes)
 

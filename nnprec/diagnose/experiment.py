@@ -13,8 +13,8 @@ from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.repairs import (
+    Magnifiers,
     Unlimited,
-    mend_magnification,
     mend_stagnation,
     range_hazard,
     relative_matters,
@@ -113,6 +113,7 @@ class Experiment:
         self.excerpt = Excerpt(reference, laboratory.yardstick, [self.evaluation])
         self.feed, self.trace = self.excerpt.feed, self.excerpt.trace
         self.simulator = laboratory.simulation.simulator.starting_at(self.evaluation)
+        self._magnifiers = Magnifiers(self.trace, laboratory.typical_peaks)
         self._mended: dict[int, Hazard] = {}
         self.error = self.error_of(
             laboratory.simulation.run(self.feed, self.evaluation, reference.output_nodes)
@@ -179,8 +180,7 @@ class Experiment:
                 return value
             value, hazard = mend_stagnation(unlimited.wide, node, args, value)
             if not hazard:
-                typical = self.laboratory.typical_peaks.get(node.index, 0.0)
-                value, hazard = mend_magnification(node, value, self.trace, typical)
+                value, hazard = self._magnifiers.mend(node, value)
             if hazard:
                 self._mended.setdefault(node.index, hazard)
             return value

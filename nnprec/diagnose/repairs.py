@@ -4,7 +4,7 @@ It keeps every format's digits but has no limits of range, no sum in it stagnate
 step magnifies errors.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cache, reduce
 
@@ -29,7 +29,7 @@ from nnprec.reference.judged import deviation
 from nnprec.results import Code
 
 _FLOOR = -960  # a least exponent that no value comes near
-_REACH = 2.0**960
+_REACH = 2.0**950  # within that of the quick kernel
 _SAFE = 1e15  # products of magnitudes within this factor of 1 cannot leave float32's range
 _MAGNIFYING = 10  # the least factor that is looked into
 _CANCELLING = frozenset({"add", "sub", "sum", "dot", "log"})
@@ -170,28 +170,38 @@ def relative_matters(program: Program) -> set[int]:
     return found
 
 
-def mend_magnification(
-    node: Node, value: Array, trace: Callable[[int], Array], typical: float
-) -> tuple[Array, Hazard | None]:
+class Magnifiers:
     """Divides a step's error by its condition number: terms / |y| for a sum, else |x f'(x) / y|.
 
     Row by row, so that one token cannot hide behind another. A value that only chances to be near
-    zero magnifies nothing, hence the `typical` peak.
+    zero magnifies nothing, hence the `typical` peaks.
     """
-    if node.op not in _CANCELLING | _AMPLIFYING or node.integer or not node.size:
-        return value, None
-    y, xs = trace(node.index), [trace(arg).real for arg in node.args]
-    size = np.maximum(_row_peaks(y), typical)
-    factor = np.where(size > 0, _sensitivity(node, y.real, xs, size) / size, 0.0)
-    if not (factor >= _MAGNIFYING).any():
-        return value, None
-    error = deviation(value, y)
-    magnified = (factor >= _MAGNIFYING) & (_row_peaks(error) > 0)
-    if not magnified.any():
-        return value, None
-    code: Code = "cancellation" if node.op in _CANCELLING else "amplification"
-    hazard = Hazard(code, node, float(np.where(magnified, factor, 0).max()))
-    return np.where(magnified, y.real + error / factor, value), hazard
+
+    def __init__(self, trace: Callable[[int], Array], typical: Mapping[int, float]) -> None:
+        self._trace, self._typical = trace, typical
+        self._factors: dict[int, Array | None] = {}  # which follow from the reference alone
+
+    def mend(self, node: Node, value: Array) -> tuple[Array, Hazard | None]:
+        if node.index not in self._factors:
+            self._factors[node.index] = self._factor(node)
+        if (factor := self._factors[node.index]) is None:
+            return value, None
+        y = self._trace(node.index)
+        error = deviation(value, y)
+        magnified = (factor >= _MAGNIFYING) & (_row_peaks(error) > 0)
+        if not magnified.any():
+            return value, None
+        code: Code = "cancellation" if node.op in _CANCELLING else "amplification"
+        hazard = Hazard(code, node, float(np.where(magnified, factor, 0).max()))
+        return np.where(magnified, y.real + error / factor, value), hazard
+
+    def _factor(self, node: Node) -> Array | None:
+        if node.op not in _CANCELLING | _AMPLIFYING or node.integer or not node.size:
+            return None
+        y, xs = self._trace(node.index).real, [self._trace(arg).real for arg in node.args]
+        size = np.maximum(_row_peaks(y), self._typical.get(node.index, 0.0))
+        factor = np.where(size > 0, _sensitivity(node, y, xs, size) / size, 0.0)
+        return factor if (factor >= _MAGNIFYING).any() else None
 
 
 def _sensitivity(node: Node, y: Array, xs: list[Array], size: Array) -> Array:

@@ -69,22 +69,21 @@ def measure_batch(
         else x.walk(feed, first)
         for x in simulations
     ]
-    size_walks = [sizes.walks(trace) for sizes in reference.sizes]
+    size_walks = reference.size_walks(trace)
     norms: dict[int, Array] = {}
     outputs: dict[int, JudgedValues] = {}
     for found in reference.judge(trace, batch=batch):
         _note(figures, found, limits)
         norms |= {index: judged.norms for index, judged in found.judged.items()}
         outputs |= {i: x for i, x in found.judged.items() if i in reference.output_nodes}
-        for sizes, pair in zip(reference.sizes, size_walks, strict=True):
-            sizes.advance(pair, found.stage)
+        size_walks.advance(found.stage)
         for walk, comparison in zip(walks, comparisons, strict=True):
             walk.advance(found.stage, found.judged, partial(comparison.see, found.judged))
 
     by_sample, figures.features = [], []
-    for point, pair in zip(reference.outputs, size_walks, strict=True):
+    for position, point in enumerate(reference.outputs):
         judged = outputs[point.nodes[0]]
-        own = judged.live_sizes(pair)
+        own = size_walks.finish(position, judged)
         by_sample.append([judged.sample_norms(x)[:count] for x in own])
         arrays = judged.live_reference, *own, judged.dwarfing, np.sign(judged.dwarfing)
         rows = reference.graph.rows

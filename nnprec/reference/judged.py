@@ -1,13 +1,12 @@
 """Compares one node's values with the reference, sample by sample."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 import numpy as np
 
-from nnprec.engine.evaluate import Walk
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array, difference
 from nnprec.numerics.norms import norms, peaks
@@ -65,11 +64,6 @@ class JudgedValues:
 
     def live(self, values: Array) -> Array:
         return values if self.hidden is None else np.where(self.hidden, 0.0, values)
-
-    def live_sizes(self, walks: Sequence[Walk[Array]]) -> list[Array]:
-        """What the walks of `Sizes` found for the values that are judged."""
-        sizes = (np.abs(walk.values[self.node.index]) for walk in walks)
-        return [self.live(np.broadcast_to(size, self.reference.shape)) for size in sizes]
 
     def error(self, value: Array) -> Array:
         return self.without_left_out(deviation(value, self.reference), value)

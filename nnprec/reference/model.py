@@ -24,7 +24,7 @@ from nnprec.reference.masks import Masks, improbable
 from nnprec.reference.owners import sample_orders
 from nnprec.reference.padding import Padding
 from nnprec.reference.runner import ReferenceRunner, StageValues
-from nnprec.reference.sizes import Sizes
+from nnprec.reference.size_walks import SizeWalks, sizes_of
 from nnprec.reference.spot_check import SpotCheck
 from nnprec.reference.trace import Trace
 from nnprec.results import Omission
@@ -79,7 +79,7 @@ class ReferenceModel:
         self._logits = {p.nodes[0] for p in self.outputs if self.kind(p) == "logits"}
         self._logits -= {p.nodes[0] for p in self.outputs if self.kind(p) != "logits"}
         self._masks, self._padding = Masks(program, self._logits), Padding(model)
-        self.sizes = [Sizes(self.graph, point.nodes[0]) for point in self.outputs]
+        self.sizes = [sizes_of(self.graph, point.nodes[0]) for point in self.outputs]
         self._plans: dict[int, tuple[list[Stage], list[Node]]] = {}
         self._constant_peaks: dict[int, float] = {}
         self._use(arithmetic)
@@ -139,6 +139,9 @@ class ReferenceModel:
             wanted.remove(index)
             yield from judged(found, (), {index})
         yield from judged(found, late, wanted)
+
+    def size_walks(self, trace: Trace) -> SizeWalks:
+        return SizeWalks(self.graph, self.sizes, trace)
 
     def judged_values(self, trace: Trace, nodes: Collection[int]) -> dict[int, JudgedValues]:
         return {i: x for found in self.judge(trace, nodes) for i, x in found.judged.items()}

@@ -37,7 +37,7 @@ class Sizes:
     """For one output."""
 
     def __init__(self, graph: Graph, output: int) -> None:
-        self._graph, self._output = graph, output
+        self.graph, self.output = graph, output
         steps = [node for node in graph.ancestors([output]) if not (node.constant or node.integer)]
         self._exponential: set[int] = set()  # an exponential, or a sum that holds one
         self._saturating: set[int] = set()  # a sigmoid, softmax, softplus, tanh or erf
@@ -66,7 +66,7 @@ class Sizes:
     @property
     def normalised(self) -> bool:
         """Whether the output is a norm's result, perhaps since scaled, shifted or pooled."""
-        nodes, todo = self._graph.nodes, [self._output]
+        nodes, todo = self.graph.nodes, [self.output]
         while todo:
             node = nodes[todo.pop()]
             if self._normalises(node):
@@ -97,20 +97,20 @@ class Sizes:
     def _switches(self, node: Node) -> bool:
         """A step that can give far less than it was given, by design."""
         operands = node.args[node.op == "select" :]
-        with_constant = any(self._graph.nodes[arg].constant for arg in operands)
+        with_constant = any(self.graph.nodes[arg].constant for arg in operands)
         if node.op in ("add", "sub"):  # 1 + erf x, or 1 - p
             return with_constant and not self._saturating.isdisjoint(operands)
         return self._squashes(node) or (node.op in ("maximum", "select") and with_constant)
 
     def _last_steps(self, steps: list[Node]) -> list[Node]:
         """Back to a norm, or to the last wide product but one: further ones would cost a pass."""
-        products = {self._output: 0}  # between a node and the output
+        products = {self.output: 0}  # between a node and the output
         tail = []
         for node in reversed(steps):
             if node.index not in products or not node.args:
                 continue
             behind = products[node.index] + (node.op == "dot")
-            if node.op == "dot" and behind > 1 and node.size > FEW_VALUES * self._graph.rows:
+            if node.op == "dot" and behind > 1 and node.size > FEW_VALUES * self.graph.rows:
                 continue
             if self._normalises(node) and node.shape[-1] > FEW_VALUES:
                 continue
@@ -139,7 +139,7 @@ class Sizes:
             full, actual = _terms(node, sizes), _terms(node, xs)
             size = np.where(actual > 0, y * (full / actual), full)
         elif self._switches(node):
-            varying = (not self._graph.nodes[arg].constant for arg in node.args)
+            varying = (not self.graph.nodes[arg].constant for arg in node.args)
             parts = [x for x, varies in zip(sizes, varying, strict=True) if varies]
             size = parts[-1] if len(parts) > (node.op == "select") else y
         else:

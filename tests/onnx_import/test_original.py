@@ -234,3 +234,12 @@ def test_nodes_may_be_out_of_order(tmp_path):
 def test_static_scales_of_computed_weights(tmp_path):
     (run,) = nnprec.analyze(static(mlp(tmp_path), X), data=X, dtype="int8").runs
     assert 1 < run.output.digits < 2.5
+
+
+def test_small_features_beside_a_large_one_are_lost_in_a_dynamic_file(tmp_path):
+    original = mlp(tmp_path, w3=normal(64, 8) / 6 * np.float32([300, *[1] * 7]))
+    converted = dynamic(original)
+    found, true = (as_written(path, X)[:, 1:] for path in (converted, original))
+    assert digits(found, true) < 0.5
+    verdict = nnprec.check(converted, original=original, data=X, min_digits=1.5)
+    assert "feature_lost" in {violation.rule for violation in verdict.violations}
