@@ -46,7 +46,7 @@ def masked(scores: Tensor, mask: Tensor) -> Tensor:
 
 def without_future(scores: Tensor) -> Tensor:
     """Query i sees the keys up to i."""
-    return masked(scores, indices(scores, np.tri(*scores.shape[-2:])))
+    return masked(scores, indices(scores, np.tri(scores.shape[-2], scores.shape[-1])))
 
 
 def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
