@@ -29,7 +29,7 @@ class Excerpt:
             walks.advance(found.stage)
         outputs = [self.judged[point.nodes[0]] for point in reference.outputs]
         each = [[*map(x.sample_norms, walks.finish(i, x))] for i, x in enumerate(outputs)]
-        sizes = np.array(each).swapaxes(0, 1)
+        sizes: Array = np.array(each).swapaxes(0, 1)
         self.norms = np.array([truth.norms for truth in outputs])  # (outputs, samples)
         self.against = yardstick.of_outputs(self.norms, sizes)
 

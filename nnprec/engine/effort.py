@@ -47,7 +47,8 @@ def is_large(program: Program) -> bool:
 def mpmath_work(program: Program) -> float:
     """Of one evaluation. mpmath takes 0.6 us for a term, 1.5 for a weight and 8 for a function."""
     stored = sum(node.size for node in program.nodes if node.op == "cast" and node.constant)
-    own = 1e-6 * SECOND * (0.6 * program.terms + 1.5 * stored + 8 * program.values)
+    values = program.values + program.shared_values
+    own = 1e-6 * SECOND * (0.6 * program.terms + 1.5 * stored + 8 * values)
     if original := program.original:
         return own + mpmath_work(original) * -(-program.graph.rows // original.graph.rows)
     return own

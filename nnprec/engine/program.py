@@ -59,12 +59,17 @@ class Program:
     @cached_property
     def values(self) -> int:
         """How many one evaluation computes."""
-        return max(1, sum(map(self._copied, self.live)))
+        return max(1, sum(map(self._per_evaluation, self.live)))
+
+    @cached_property
+    def shared_values(self) -> int:
+        """How many a batch computes only once, as small constants."""
+        return sum(self._copied(node) for node in self.live if node.constant)
 
     @cached_property
     def width(self) -> int:
         """How many of them must be in memory at once."""
-        stages = cut(self.live, set(self.graph.outputs.values()), self._copied, 1, 0)
+        stages = cut(self.live, set(self.graph.outputs.values()), self._per_evaluation, 1, 0)
         return max(1, *(stage.values for stage in stages))
 
     @cached_property
@@ -83,7 +88,9 @@ class Program:
         return self.terms + _VALUE_WORK * self.values
 
     def batch_work(self, evaluations: float) -> float:
-        return self.work * evaluations + _NODE_WORK * len(self.live)
+        return (
+            self.work * evaluations + _VALUE_WORK * self.shared_values + _NODE_WORK * len(self.live)
+        )
 
     def stages(self, evaluations: int) -> list[Stage]:
         def held(node: Node) -> int:
@@ -114,6 +121,9 @@ class Program:
         """The values that a step writes for one evaluation. A view writes none."""
         scattered = node.args and self.graph.nodes[node.args[0]].op in ("transpose", "windows")
         return 0 if node.op in _VIEWS or (node.op == "reshape" and not scattered) else node.size
+
+    def _per_evaluation(self, node: Node) -> int:
+        return 0 if node.constant else self._copied(node)
 
     def _weights(self, node: Node) -> int:
         """The constants that a step reads whole. A lookup reads only some rows of its table."""
