@@ -76,7 +76,7 @@ def grid_of(rounding: Rounding) -> Grid:
 
 
 @inline
-def _binade(value: float, grid: Grid) -> float:
+def binade_of(value: float, grid: Grid) -> float:
     """The power of two at or below |value|, and no less than the smallest normal value."""
     return from_bits(max(bits(value) & EXPONENT_BITS, bits(grid.smallest_normal)))
 
@@ -95,7 +95,7 @@ def snap(value: float, grid: Grid) -> float:
 
     Adding a number whose last place is the format's makes the CPU do the rounding.
     """
-    binade, magic = _binade(value, grid), grid.epsilon * (1.5 * 2**52)
+    binade, magic = binade_of(value, grid), grid.epsilon * (1.5 * 2**52)
     return fma(binade, -magic, fma(binade, magic, value))
 
 
@@ -109,7 +109,7 @@ def _as_value(steps: float, spacing: float, unrounded: float, grid: Grid) -> flo
 @inline
 def _round_to_side(value: float, grid: Grid) -> float:
     """For the modes that are a floor or a ceiling, where no low part can tip the balance."""
-    spacing = _binade(value, grid) * grid.epsilon
+    spacing = binade_of(value, grid) * grid.epsilon
     steps = value / spacing
     steps = -steps if grid.mode == UP else steps if grid.mode == DOWN else abs(steps)
     nudge = _UNDER_HALF if grid.mode == NEAREST_AWAY else 0.0
@@ -119,7 +119,7 @@ def _round_to_side(value: float, grid: Grid) -> float:
 @inline
 def _round_pair(high: float, low: float, grid: Grid, chance: float) -> float:
     size, tail = abs(high), low if high > 0 else -low
-    spacing = _binade(from_bits(bits(size) - (tail < 0)), grid) * grid.epsilon
+    spacing = binade_of(from_bits(bits(size) - (tail < 0)), grid) * grid.epsilon
     steps = size / spacing
     whole = np.floor(steps)
     whole = whole - 1.0 if (whole == steps) & (tail < 0) else whole

@@ -26,7 +26,6 @@ from nnprec.numerics.formats import Format
 from nnprec.numerics.jit import bits, from_bits, inline, kernel
 from nnprec.numerics.rounding import (
     DOWN,
-    EXPONENT_BITS,
     NEAREST_AWAY,
     NEAREST_DOWN,
     NEAREST_EVEN,
@@ -34,6 +33,7 @@ from nnprec.numerics.rounding import (
     STOCHASTIC,
     UP,
     Grid,
+    binade_of,
     grid_of,
 )
 from nnprec.numerics.rules import Mode, Rounding
@@ -57,11 +57,6 @@ class _Kind(NamedTuple):
 
 
 @inline
-def _binade(size: float, grid: Grid) -> float:
-    return from_bits(max(bits(size) & EXPONENT_BITS, bits(grid.smallest_normal)))
-
-
-@inline
 def _nearer(offset: float, other: float) -> float:
     return other if abs(other) < abs(offset) else offset
 
@@ -80,11 +75,11 @@ def _moments_into(
     high, low, first, second = values
     nearest, stochastic = grid.mode <= NEAREST_AWAY, grid.mode == STOCHASTIC
     away = NEAREST_EVEN < grid.mode <= NEAREST_AWAY  # ties go one way
-    places, one = 1 / grid.epsilon, _over(1.0, _binade(1.0, grid))
+    places, one = 1 / grid.epsilon, _over(1.0, binade_of(1.0, grid))
     for i in range(len(high)):
         size, sign = abs(high[i]), math.copysign(1.0, high[i])
         a, b = abs(first[i]) * kind.anchored, abs(second[i]) * kind.anchored
-        own, of_a, of_b = _binade(size, grid), _binade(a, grid), _binade(b, grid)
+        own, of_a, of_b = binade_of(size, grid), binade_of(a, grid), binade_of(b, grid)
         digits, tail = _over(size, own), _over(low[i] * sign, own) * places * kind.paired
         past = _nearer(_nearer(digits, digits - one), digits - 2 * one) * places + tail
         past = _nearer(past, _nearer(digits - _over(a, of_a), digits - _over(b, of_b)) * places)
@@ -169,6 +164,15 @@ def grid_moments(mode: Mode, g: float) -> tuple[float, float, float]:
     return upward.get(mode, 0.0), outward.get(mode, 0.0), variances.get(mode, even)
 
 
+def term_error(term: Array, exponent: Array, format: Format) -> tuple[Array, Array]:
+    """Of rounding a term to the last place of a total with this exponent, and where that is
+    certain: a tie goes to the total's even side.
+    """
+    ulp = np.maximum(np.ldexp(1.0, exponent - format.precision), format.smallest)
+    error = np.rint(term / ulp) * ulp - term
+    return error, abs(error) < ulp / 2
+
+
 def with_constant_term(
     error: LocalError, total: Array, other: Array, term: Array, format: Format
 ) -> LocalError:
@@ -176,7 +180,6 @@ def with_constant_term(
     rounding takes the same part off the term whatever `other` is, so its error is known.
     """
     exponent = np.frexp(total)[1]
-    ulp = np.maximum(np.ldexp(1.0, exponent - format.precision), format.smallest)
-    known = np.rint(term / ulp) * ulp - term
-    alike = (np.frexp(other)[1] >= exponent) & (abs(known) < ulp / 2) & (error.std > 0)
+    known, certain = term_error(term, exponent, format)
+    alike = (np.frexp(other)[1] >= exponent) & certain & (error.std > 0)
     return LocalError(np.where(alike, known, error.mean), np.where(alike, 0.0, error.std))

@@ -22,7 +22,7 @@ from nnprec.numerics.float64 import product
 from nnprec.numerics.norms import peak
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Accumulator, Order, Rounding
-from nnprec.predict.roundings import LocalError, rounding_error
+from nnprec.predict.roundings import LocalError, rounding_error, term_error
 
 ULP, ULP_SQUARED = 1 / (2 * math.log(2)), 3 / (8 * math.log(2))
 _BLOCK, _MOST_BLOCKS = 32, 8
@@ -38,10 +38,9 @@ def running_errors(terms: Array, rounding: Rounding) -> tuple[Array, Array]:
     mean, std = rounding_error(exact, rounding, [before, terms], summed=True)
     repeats = (terms == np.roll(terms, 1, -1)) & (std > 0) & (rounding.mode == "nearest_even")
     if repeats.any():  # the total is on its grid, so equal terms lose the same part each time
-        format, term = rounding.format, round_array(terms, rounding)
-        ulp = np.maximum(np.ldexp(1.0, np.frexp(totals)[1] - format.precision), format.smallest)
-        known = np.rint(term / ulp) * ulp - term
-        repeats &= abs(known) < ulp / 2  # a tie goes to the even side
+        term = round_array(terms, rounding)
+        known, certain = term_error(term, np.frexp(totals)[1], rounding.format)
+        repeats &= certain
         mean, std = np.where(repeats, known, mean), np.where(repeats, 0.0, std)
     exactly = (before == 0) | (terms == 0)
     return np.where(exactly, 0.0, mean), np.where(exactly, 0.0, std)
@@ -96,9 +95,8 @@ def _slab_error(a: Array, b: Array, y: Array, bias: Array | None, rule: Accumula
     total, squares = blocks.sum(0), product(np.square(a, out=a), np.square(b, out=b))
 
     scatter = np.maximum(squares - (blocks**2).sum(0) * len(blocks) / n, 0.0)
-    sums = (np.tensordot(additions.overlaps, blocks, 1) * blocks).sum(
-        0
-    ) + scatter * additions.bridge
+    means = (np.tensordot(additions.overlaps, blocks, 1) * blocks).sum(0)
+    sums = means + scatter * additions.bridge
     epsilon = 0.0 if format.fixed else 2.0 ** (1 - format.precision)
     finest, count = format.smallest / unit, additions.weights.sum() * density
     ulps = ULP_SQUARED * epsilon**2 * np.maximum(sums * density, total**2)
@@ -156,15 +154,14 @@ class _Additions:
         bridges = shares * (1 - shares) * lengths / np.maximum(lengths - 1, 1)
         groups = np.floor(2 * np.log2(sizes)).astype(int) + 8 * sizes // n
         totals = np.bincount(groups, weights)
+        opened = np.bincount(starts, minlength=n + 1) - np.bincount(stops, minlength=n + 1)
         return _Additions(
             [slice(*ends) for ends in pairwise(edges)],
             shares.T @ (shares * weights[:, None]),
             float(weights @ bridges.mean(1)),
             np.bincount(groups, weights * sizes / n)[totals > 0] / totals[totals > 0],
             totals[totals > 0],
-            np.cumsum(np.bincount(starts, minlength=n + 1) - np.bincount(stops, minlength=n + 1))[
-                :n
-            ],
+            np.cumsum(opened)[:n],
         )
 
     def drift(self, total: Array, squares: Array, rounding: Rounding) -> tuple[Array, Array]:
