@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from nnprec.errors import UserError
 
 
-def require(extra: str, purpose: str, place: str, package: str | None = None) -> None:
+def require(extra: str, purpose: str, place: str | None, package: str | None = None) -> None:
     if find_spec(package or extra) is None:
         hint = (
             f'in a clone, run: pip install ".[{extra}]"; '

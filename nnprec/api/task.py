@@ -36,7 +36,7 @@ from nnprec.precision.keys import Precision
 from nnprec.questions.budget.gate import Budget
 from nnprec.report.planning import Planning
 from nnprec.report.presentable import Presentable, writer_for
-from nnprec.results import Report
+from nnprec.results import Report, Run
 
 if TYPE_CHECKING:
     from nnprec.engine.executor import Executor
@@ -177,11 +177,13 @@ class Task:
 
     def judge(self, precisions: Sequence[Precision], gate: Budget, *, shares: bool) -> Report:
         """As `analyze`, but a large model's runs that meet the budget get no causes."""
-        from nnprec.questions.analyze.analysis import Need, analyze_model
+        from nnprec.questions.analyze.analysis import judge_model
 
-        need = Need(lambda report, run: not gate.violations(report, run), shares)
+        def accepts(report: Report, run: Run) -> bool:
+            return not gate.violations(report, run)
+
         with self.setup() as setup:
-            return analyze_model(self.job.model, precisions, setup, need=need)
+            return judge_model(self.job.model, precisions, setup, accepts, shares=shares)
 
     def finish(self, report: R) -> R:
         for path in self.reports:

@@ -11,38 +11,38 @@ from nnprec.diagnose.advice import SCALE_ADVICE
 from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.features import LostFeatures
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.harm import is_breaking, with_health
-from nnprec.diagnose.hazards import number, scale_name
+from nnprec.diagnose.harm import is_breaking, with_health, worst_sample_digits
+from nnprec.diagnose.wording import capitalised, number, scale_name
 from nnprec.errors import listed
 from nnprec.graph.nodes import Graph, Node, Role
+from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms, peak
 from nnprec.results import Code, Finding, Harm, Run, SourceShare
 
-_MOST = 0.5
+_MOST = 0.5  # the part of an error, or of its variance, that makes a main cause
 
 
 def with_conversion(
     figures: RunFigures,
     run: Run,
-    findings: Sequence[Finding],
+    findings: list[Finding],
     features: Sequence[LostFeatures],
     sources: Sequence[SourceShare],
 ) -> list[Finding]:
     """Explains the errors that no wider format cures, and finds those that only the file causes."""
-    reference, graph = figures.reference, figures.reference.graph
+    graph = figures.reference.graph
     codes = [i for i in figures.simulation.table.rules if graph.nodes[i].role == Role.CODES]
     errors = [finding for finding in findings if finding.severity == "error"]
     if not (figures.errors and (codes or graph.original)) or any(x.blamed for x in errors):
-        return list(findings)
+        return findings
     harm = errors[0].harm if errors else _harm(run)
     dominant = sources[0].layer if sources and sources[0].share >= _MOST else None
     if not (harm or (dominant and graph.original)):
-        return list(findings)
+        return findings
 
     worst = figures.worst_samples()[0][1] // graph.rows
-    evaluations = figures.worst_evaluations([]) if features else [worst]
-    excerpt = Excerpt(reference, figures.measurement.typical.yardstick, sorted(evaluations))
+    excerpt = Excerpt(figures, figures.worst_evaluations([]) if features else [worst])
     ablation = Ablation(figures.simulation, excerpt, features, figures.simulation.unit_error, 0.0)
     cause: Finding | None
     if harm and (culprit := ablation.harmful_alone(codes)) is not None:
@@ -50,35 +50,26 @@ def with_conversion(
     else:
         cause = _changed_layer(graph, excerpt, harm, dominant) or _spread_out(run, harm, sources)
     excerpt.trace.close()
-    if cause is None or (errors and not cause.harm):
-        return list(findings)
-    if not errors:
-        return [cause, *findings]
-    others = [x for x in findings if x is not errors[0]]
-    own = errors[0].message if errors[0].code in ("feature_lost", "decision_flip") else ""
-    if not own:  # it is the same cause, which an experiment has found in other words
-        return [cause, *others] if cause.code != "conversion" else list(findings)
-    where = f" The cause is in {cause.layer}." * (cause.layer != errors[0].layer)
-    explained = f"{own}{where} {cause.message}"
-    found = replace(errors[0], message=explained, remedy=cause.remedy, blamed=[cause.layer])
-    return [found, *others]
+    if cause is None:
+        return findings
+    return _explained_by(cause, errors[0], findings) if errors else [cause, *findings]
 
 
-def in_reported_layers(graph: Graph, findings: Sequence[Finding]) -> list[Finding]:
-    """Reports list findings by layer, and a layer with no twin has no row."""
-    heirs = {layer.name: layer.part_of for layer in graph.layers if layer.part_of}
-    return [
-        replace(x, layer=heirs[x.layer], message=f"{x.message} This happens in {x.layer}.")
-        if x.layer in heirs
-        else x
-        for x in findings
-    ]
+def _explained_by(cause: Finding, error: Finding, findings: list[Finding]) -> list[Finding]:
+    """A symptom gains the cause. Any other error is the same cause, found in other words."""
+    if not cause.harm:
+        return findings
+    others = [finding for finding in findings if finding is not error]
+    if error.code not in ("feature_lost", "decision_flip"):
+        return findings if cause.code == "conversion" else [cause, *others]
+    where = f" The cause is in {cause.layer}." * (cause.layer != error.layer)
+    message = f"{error.message}{where} {cause.message}"
+    return [replace(error, message=message, remedy=cause.remedy, blamed=[cause.layer]), *others]
 
 
 def _harm(run: Run) -> Harm | None:
     """A broken output, or a broken sample that is a digit worse than the rest."""
-    whole = run.output.digits or 0.0
-    worst = min(output.worst_sample_digits or 0.0 for output in run.outputs)
+    whole, worst = run.output.digits or 0.0, worst_sample_digits(run)
     harms = [Harm(part="output", digits=whole)]
     harms += [Harm(part="sample", digits=worst)] * (worst <= whole - 1)
     return next((harm for harm in harms if is_breaking(with_health(run, harm))), None)
@@ -88,7 +79,7 @@ def _coarse_scale(graph: Graph, codes: Node, excerpt: Excerpt, harm: Harm) -> Fi
     sizes = np.abs(excerpt.trace(codes.args[0]).real)
     lost = ((sizes > 0) & (sizes <= 0.5)).sum() / max(int((sizes > 0).sum()), 1)
     message = f"{scale_name(graph, codes)} is too coarse: {lost:.0%} of the values round to zero."
-    return _finding(graph, codes, "underflow", message[0].upper() + message[1:], SCALE_ADVICE, harm)
+    return _finding(graph, codes, "underflow", capitalised(message), SCALE_ADVICE, harm)
 
 
 def _changed_layer(
@@ -104,33 +95,43 @@ def _changed_layer(
     twins = (node for node in graph.nodes if node.role == Role.TWIN and not node.integer)
     local = {twin: kept(twin) for twin in twins}
     named = [twin for twin in local if graph.layers[twin.layer].name == dominant]
-    if (twin := min((not harm and named) or local, key=local.__getitem__, default=None)) is None:
+    candidates = named if named and not harm else local
+    if (twin := min(candidates, key=local.__getitem__, default=None)) is None:
         return None
     if harm and twin not in named and local[twin] > (harm.digits or 0) - math.log10(_MOST):
         return None
-    true, own = (excerpt.trace(i).real for i in (twin.index, twin.args[0]))
-    codes, error = _codes_before(graph, twin), norms(own - true)[0]
-    step = codes.attrs.get("scale", ("", 0.0))[1] if codes else 0.0
-    if codes and peak(own - true) <= step:  # a range ends within a step of what it was fitted to
-        return _coarse_scale(graph, codes, excerpt, harm) if harm else None
-    clipped = np.clip(true, own.min() - step, own.max() + step) - true
-    if codes and norms(clipped)[0] ** 2 > _MOST * error**2:
-        covered = f"{number(own.min())} to {number(own.max())}"
-        message = (
-            f"The original's values reach {number(peak(true))} in size, but "
-            f"{scale_name(graph, codes)} clips them to {covered}."
-        )
-        advice = "Quantise again, with calibration samples that cover these values."
-        return _finding(graph, codes, "saturation", message, advice, harm)
-    what = "weights differ" if twin.attrs["source"] == "weights" else "formula differs"
-    what = f"This layer's {what} from the original's"
+    if codes := _codes_before(graph, twin):
+        true, own = (excerpt.trace(i).real for i in (twin.index, twin.args[0]))
+        step = codes.attrs.get("scale", ("", 0.0))[1]
+        if peak(own - true) <= step:  # a range ends within a step of what it was fitted to
+            return _coarse_scale(graph, codes, excerpt, harm) if harm else None
+        clipped = np.clip(true, own.min() - step, own.max() + step) - true
+        if norms(clipped)[0] ** 2 > _MOST * norms(own - true)[0] ** 2:
+            return _narrow_range(graph, codes, true, own, harm)
+    return _departure(graph, twin, codes, local[twin], harm) if harm else None
+
+
+def _narrow_range(graph: Graph, codes: Node, true: Array, own: Array, harm: Harm | None) -> Finding:
+    message = (
+        f"The original's values reach {number(peak(true))} in size, but "
+        f"{scale_name(graph, codes)} clips them to {number(own.min())} to {number(own.max())}."
+    )
+    advice = "Quantise again, with calibration samples that cover these values."
+    return _finding(graph, codes, "saturation", message, advice, harm)
+
+
+def _departure(graph: Graph, twin: Node, codes: Node | None, kept: float, harm: Harm) -> Finding:
     name = graph.layers[twin.layer].name
     before = [layer.name for layer in graph.layers if layer.part_of == name]
     if before and not codes:  # with codes, those layers are only the parts of one kernel
         what = f"This layer, or {listed(before, limit=3)} before it, differs from the original"
-    message = f"{what}: even with exact inputs, its result keeps {local[twin]:.1f} digits."
+    elif twin.attrs["source"] == "weights":
+        what = "This layer's weights differ from the original's"
+    else:
+        what = "This layer's formula differs from the original's"
+    message = f"{what}: even with exact inputs, its result keeps {kept:.1f} digits."
     advice = "Leave this layer out of the conversion, or give it a scale for each channel."
-    return _finding(graph, twin, "conversion", message, advice, harm) if harm else None
+    return _finding(graph, twin, "conversion", message, advice, harm)
 
 
 def _spread_out(run: Run, harm: Harm | None, sources: Sequence[SourceShare]) -> Finding | None:

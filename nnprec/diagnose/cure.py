@@ -40,7 +40,7 @@ def find_cure(
     evaluations = figures.worst_evaluations([cause.sample for cause in causes])
     for _ in range(_ROUNDS):
         reference.executor.announce("Widening layers")
-        excerpt = Excerpt(reference, figures.measurement.typical.yardstick, sorted(evaluations))
+        excerpt = Excerpt(figures, evaluations)
         ablation = Ablation(simulation, excerpt, features, unit, ordinary)
         if not (blame := ablation.blame()):
             break
@@ -53,9 +53,8 @@ def find_cure(
         (after,), first = measure(judge, [remedied], "Trying a remedy").runs, len(reference.layers)
         if _helps(reference, before, after, features, unit):
             kept = digits(after.stats.relative_errors()[first:].max(), 1.0, judge.arithmetic.digits)
-            cure = Cure(
-                blame, remedy, Trial(settings=tuple(map(str, remedy.settings)), digits=kept)
-            )
+            trial = Trial(settings=tuple(map(str, remedy.settings)), digits=kept)
+            cure = Cure(blame, remedy, trial)
         errors, samples = (x[first:, 0] for x in after.stats.worst_samples)
         worst = int(samples[errors.argmax()]) // rows
         if errors.max() < min(_STILL_HARMED * max(unit, ordinary), 0.5) or worst in evaluations:

@@ -1,32 +1,37 @@
-"""Gathers one run's findings, root causes first, and says where its error arises."""
+"""Gathers one run's findings, root causes first."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from nnprec.diagnose.advice import untried_advice
-from nnprec.diagnose.conversion import in_reported_layers, with_conversion
+from nnprec.diagnose.conversion import with_conversion
 from nnprec.diagnose.cure import Cure, find_cure
 from nnprec.diagnose.experiment import Cause, Experiment, Laboratory
 from nnprec.diagnose.features import LostFeatures, lost_features_of
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.fixed_findings import coarse_tables, harm_of_wrapping
 from nnprec.diagnose.fixed_formats import fixed_format
-from nnprec.diagnose.harm import is_breaking, is_costly, weighed, with_health
-from nnprec.diagnose.hazards import RANGE_CODES, evidence
+from nnprec.diagnose.harm import (
+    is_breaking,
+    is_costly,
+    nonfinite_samples,
+    weighed,
+    with_health,
+)
 from nnprec.diagnose.latent import harmless, lowest_constants
 from nnprec.diagnose.ranges import range_hazards
+from nnprec.diagnose.sources import sources_of
 from nnprec.diagnose.symptoms import changed_integers, large_loss, mismatch
+from nnprec.diagnose.wording import evidence
 from nnprec.engine.effort import Allowance, affordable
+from nnprec.graph.nodes import Graph
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.precision.rules import LookUp
 from nnprec.precision.table import Table
-from nnprec.predict.shares import shares, with_measured
+from nnprec.predict.shares import shares
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Code, Finding, Harm, Run, SourceShare
+from nnprec.results import Finding, Harm, Run, SourceShare
 
 _RANK = {"error": 0, "warning": 1, "info": 2}
 _MOST_SUSPECTS = 4
@@ -40,7 +45,7 @@ def diagnose(
     figures: RunFigures, run: Run, trials: bool
 ) -> tuple[list[Finding], list[SourceShare]]:
     reference, table = figures.reference, figures.simulation.table
-    ordinary = -math.log10(figures.simulation.unit_error)
+    ordinary = figures.ordinary_digits
     causes = _causes(figures)
     features = lost_features_of(figures, run, ordinary)
     harmed = [each for each in features if each.finding.harm]
@@ -48,10 +53,8 @@ def diagnose(
     # The digits that fixed point leaves go by the values' size, so only a ruin there is a loss.
     fixed = any(keys.storage.fixed for keys in table.layers)
     loss = large_loss(run, min(ordinary, 2) if fixed else ordinary)
-    cure = None
-    if causes or symptoms or loss:
-        cure = find_cure(figures, causes, harmed, trials)
-    sources = _sources(figures, run, causes, cure)
+    cure = find_cure(figures, causes, harmed, trials) if causes or symptoms or loss else None
+    sources = sources_of(figures, run, causes, cure)
 
     findings = [_explained(reference, table, run, cause, cure) for cause in causes]
     findings += [_with_cure(symptom, cure) for symptom in symptoms]
@@ -67,21 +70,28 @@ def diagnose(
         findings[0] = replace(findings[0], trial=cure.trial)
 
     if all(cause.severity != "error" for cause in causes):  # beside real harm these are noise
-        named = {cause.hazard.code for cause in causes}
-        hazards = range_hazards(reference, table, figures.measurement)
-        wraps = [*harm_of_wrapping(figures, hazards)]
-        named |= {"saturation" for _ in wraps}
-        findings += wraps
-        findings += harmless(table, (hazard for hazard in hazards if hazard.code not in named))
+        findings += _latent(figures, causes)
     return _with_notes(figures, run, findings, features), sources
 
 
-def diagnose_sound(figures: RunFigures, run: Run) -> tuple[list[Finding], list[SourceShare]]:
+def diagnose_without_causes(
+    figures: RunFigures, run: Run
+) -> tuple[list[Finding], list[SourceShare]]:
     """With no experiments, for a run that is good enough even `at_worst`."""
     reference, table = figures.reference, figures.simulation.table
-    features = lost_features_of(figures, run, -math.log10(figures.simulation.unit_error))
+    features = lost_features_of(figures, run, figures.ordinary_digits)
     findings = harmless(table, range_hazards(reference, table, figures.measurement))
-    return _with_notes(figures, run, findings, features), _sources(figures, run, (), None)
+    sources = shares(reference.graph, figures.variances)
+    return _with_notes(figures, run, findings, features), sources
+
+
+def _latent(figures: RunFigures, causes: Sequence[Cause]) -> list[Finding]:
+    """Limits of range that are passed or nearly reached, of the kinds that are no cause."""
+    table = figures.simulation.table
+    hazards = range_hazards(figures.reference, table, figures.measurement)
+    wraps = [*harm_of_wrapping(figures, hazards)]
+    named = {cause.hazard.code for cause in causes} | {"saturation" for _ in wraps}
+    return wraps + harmless(table, (hazard for hazard in hazards if hazard.code not in named))
 
 
 def _with_notes(
@@ -89,9 +99,19 @@ def _with_notes(
 ) -> list[Finding]:
     table = figures.simulation.table
     notes = [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
-    return ranked(
-        in_reported_layers(table.graph, [*findings, *notes, *filter(None, [mismatch(run)])])
-    )
+    notes += filter(None, [mismatch(run)])
+    return ranked(_in_reported_layers(table.graph, [*findings, *notes]))
+
+
+def _in_reported_layers(graph: Graph, findings: Sequence[Finding]) -> list[Finding]:
+    """Reports list findings by layer, and a layer with no twin has no row."""
+    heirs = {layer.name: layer.part_of for layer in graph.layers if layer.part_of}
+    return [
+        replace(x, layer=heirs[x.layer], message=f"{x.message} This happens in {x.layer}.")
+        if x.layer in heirs
+        else x
+        for x in findings
+    ]
 
 
 def ranked(findings: Sequence[Finding]) -> list[Finding]:
@@ -130,7 +150,7 @@ def _explained(
         return max(-math.log10(error), 0) + 0.0
 
     samples, hazard = reference.model.samples.count, cause.hazard
-    broken = max(output.nonfinite_samples or 0 for output in run.outputs)
+    broken = nonfinite_samples(run)
     if math.isinf(cause.error):
         which = f" in {broken:,} of {samples:,} samples" if samples > 1 and broken else ""
         consequence = f"The output is NaN or infinite{which}."
@@ -183,14 +203,11 @@ def _unexplained(
         reference.program.fan_in(n) for n in sums if reference.graph.layers[n.layer].name == layer
     )
     long = source == "accumulate" and max(terms, default=0) >= _LONG_SUM
-    code: Code = "stagnation" if long else "amplification"
-    growth = (
-        "add up over its long sums" if code == "stagnation" else "grow on the way to the output"
-    )
+    growth = "add up over its long sums" if long else "grow on the way to the output"
     whose = "The output" if loss.part == "output" else "The worst sample"
     grave = is_breaking(loss) or is_breaking(with_health(run, loss))  # by digits, or by health
     finding = Finding(
-        code=code,
+        code="stagnation" if long else "amplification",
         severity="error" if grave else "warning",
         layer=layer,
         message=f"This layer's rounding errors {growth}. {whose} keeps {loss.digits:.1f} digits, "
@@ -199,36 +216,3 @@ def _unexplained(
         harm=loss,
     )
     return _with_cure(finding, cure)
-
-
-def _sources(
-    figures: RunFigures, run: Run, causes: Sequence[Cause], cure: Cure | None
-) -> list[SourceShare]:
-    """To first order where that holds, and otherwise as the experiments found."""
-    graph, variances = (
-        figures.reference.graph,
-        figures.prediction.variances if figures.prediction else {},
-    )
-    grave = [cause.hazard for cause in causes if cause.severity == "error"]
-    if ranged := [hazard for hazard in grave if hazard.code in RANGE_CODES]:
-        share = _beyond_first_order(figures, sum(variances.values()))
-        return shares(graph, variances, (ranged[0].node.index, share))
-    linear = shares(graph, variances)
-    nonlinear = any(cause.hazard.code in ("decision_flip", "amplification") for cause in causes)
-    if cure and (nonlinear or not linear or (run.output.digits or 0) < 1):
-        measured: Counter[str] = Counter()
-        for layer in (x for x in graph.layers if x.name in cure.blame.shares):
-            measured.update({layer.part_of or layer.name: cure.blame.shares[layer.name]})
-        return with_measured(linear, measured)
-    return linear
-
-
-def _beyond_first_order(figures: RunFigures, linear: float) -> float:
-    """The part of the measured error that the first-order sum does not account for."""
-    reference, total = figures.reference, math.inf
-    if figures.errors:
-        errors = figures.errors.stats.error[len(reference.layers) :]
-        with np.errstate(over="ignore"):
-            relative = errors / [[reference.scale(point)] for point in reference.outputs]
-            total = float((relative**2).sum()) / reference.model.samples.count
-    return max(1 - linear / total, 0.0) if 0 < total < math.inf else 1.0

@@ -1,21 +1,19 @@
 """A few evaluations, with all that it takes to judge any simulation of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from nnprec.measure.yardstick import Yardstick
+from nnprec.diagnose.figures import RunFigures
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error
 from nnprec.reference.judged import JudgedValues
-from nnprec.reference.model import ReferenceModel
 
 
 class Excerpt:
     @np.errstate(all="ignore")
-    def __init__(
-        self, reference: ReferenceModel, yardstick: Yardstick, evaluations: Sequence[int]
-    ) -> None:
+    def __init__(self, figures: RunFigures, evaluations: Iterable[int]) -> None:
+        reference, evaluations = figures.reference, sorted(evaluations)
         self.reference, self.first = reference, evaluations[0]
         breaks = np.flatnonzero(np.diff(evaluations) != 1) + 1
         runs = np.split(np.array(evaluations), breaks)
@@ -31,7 +29,7 @@ class Excerpt:
         each = [[*map(x.sample_norms, walks.finish(i, x))] for i, x in enumerate(outputs)]
         sizes: Array = np.array(each).swapaxes(0, 1)
         self.norms = np.array([truth.norms for truth in outputs])  # (outputs, samples)
-        self.against = yardstick.of_outputs(self.norms, sizes)
+        self.against = figures.measurement.typical.yardstick.of_outputs(self.norms, sizes)
 
     def errors(self, values: Mapping[int, Array]) -> list[Array]:
         """Of each floating-point output's values."""

@@ -54,9 +54,9 @@ class Laboratory:
     """What the experiments on one precision share."""
 
     def __init__(self, figures: RunFigures) -> None:
+        self.figures = figures
         self.reference = reference = figures.reference
         self.simulation, self.unit = figures.simulation, figures.simulation.unit_error
-        self.yardstick = figures.measurement.typical.yardstick
         self.masked = masked = figures.measurement.masked
         exempt = relative_matters(reference.program) | masked
         self.typical_peaks = {i: x for i, x in reference.typical_peaks.items() if i not in exempt}
@@ -96,9 +96,8 @@ def _watching(simulator: Simulator, found: list[Hazard]) -> Step:
 
     def step(node: Node, args: list[Array]) -> Array:
         value, rule = simulator.constant_step(node, args), simulator.rules.get(node.index)
-        if rule and (
-            hazard := range_hazard(node, rule, value, unlimited.constant_step(node, args))
-        ):
+        hazard = rule and range_hazard(node, rule, value, unlimited.constant_step(node, args))
+        if hazard:
             found.append(hazard)
         return value
 
@@ -110,7 +109,7 @@ class Experiment:
         self.laboratory, self.sample = laboratory, sample
         self.reference = reference = laboratory.reference
         self.evaluation, self._row = divmod(sample, reference.graph.rows)
-        self.excerpt = Excerpt(reference, laboratory.yardstick, [self.evaluation])
+        self.excerpt = Excerpt(laboratory.figures, [self.evaluation])
         self.feed, self.trace = self.excerpt.feed, self.excerpt.trace
         self.simulator = laboratory.simulation.simulator.starting_at(self.evaluation)
         self._magnifiers = Magnifiers(self.trace, laboratory.typical_peaks)
@@ -133,9 +132,9 @@ class Experiment:
         hazards = list(laboratory.constant_hazards)
         flipped = self._watch(hazards)
         # An overflow may do its harm through a decision, so decisions run free beside it.
-        free = (
-            max(min(self.error_with(), self.error), ordinary) if flipped and hazards else ordinary
-        )
+        free = ordinary
+        if flipped and hazards:
+            free = max(min(self.error_with(), self.error), ordinary)
         hazards.sort(key=lambda hazard: hazard.node.index)
         kinds = dict.fromkeys((hazard.code, hazard.too_large) for hazard in hazards)
         groups = ([h for h in hazards if (h.code, h.too_large) == kind] for kind in kinds)

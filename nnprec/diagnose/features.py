@@ -6,12 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
-from nnprec.measure.features import (
-    DWARFED,
-    FeatureAxis,
-    feature_axes,
-    unless_switched_off_by_axis,
-)
+from nnprec.measure.features import DWARFED, FeatureAxis, feature_axes, unless_switched_off_by_axis
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of
 from nnprec.numerics.norms import norms

@@ -1,5 +1,6 @@
 """All that the passes over the samples have found for one precision."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,7 +22,17 @@ class RunFigures:
     measurement: Measurement
     simulation: Simulation
     errors: RunErrors | None  # None with --no-measure
-    prediction: Prediction | None  # None while a plan is sought
+    prediction: Prediction | None  # None while a plan is sought, or if a large model passes
+
+    @property
+    def variances(self) -> dict[int, float]:
+        """At the outputs, by the node of origin. There are none without a prediction."""
+        return self.prediction.variances if self.prediction else {}
+
+    @property
+    def ordinary_digits(self) -> float:
+        """Those that one rounding leaves."""
+        return -math.log10(self.simulation.unit_error)
 
     def worst_samples(self) -> list[tuple[float, int]]:
         """Relative errors at the outputs, with their samples, the worst first."""

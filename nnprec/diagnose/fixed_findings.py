@@ -7,8 +7,9 @@ from dataclasses import replace
 from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.fixed_formats import fixed_format, is_bounded, wrapping
-from nnprec.diagnose.hazards import Hazard, evidence, number, table_name
+from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.latent import roomier
+from nnprec.diagnose.wording import evidence, number, table_name
 from nnprec.precision.fixed import table_of
 from nnprec.precision.rules import LookUp
 from nnprec.precision.table import Table
@@ -78,8 +79,7 @@ def coarse_tables(figures: RunFigures, loss: Harm) -> Iterator[Finding]:
 
 def _excerpt(figures: RunFigures, samples: Sequence[tuple[float, int]]) -> Excerpt:
     rows = figures.reference.graph.rows
-    evaluations = sorted({sample // rows for _, sample in samples[:_MOST_SAMPLES]})
-    return Excerpt(figures.reference, figures.measurement.typical.yardstick, evaluations)
+    return Excerpt(figures, {sample // rows for _, sample in samples[:_MOST_SAMPLES]})
 
 
 def _worst_error(figures: RunFigures, excerpt: Excerpt, table: Table) -> float:

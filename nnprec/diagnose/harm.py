@@ -11,6 +11,14 @@ from nnprec.results import Finding, Harm, Health, OutputResult, Run
 _SAME = 0.01  # digits, between an experiment's figure and the measurement's
 
 
+def worst_sample_digits(run: Run) -> float:
+    return min(output.worst_sample_digits or 0.0 for output in run.outputs)
+
+
+def nonfinite_samples(run: Run) -> int:
+    return max(output.nonfinite_samples or 0 for output in run.outputs)
+
+
 def is_usable(output: OutputResult) -> bool:
     return output.health == "works" if output.health else (output.digits or 0) >= 1
 

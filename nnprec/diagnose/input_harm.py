@@ -4,7 +4,12 @@ from dataclasses import replace
 
 from nnprec.diagnose.features import lost_features_of
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.harm import is_breaking, weighed, with_health
+from nnprec.diagnose.harm import (
+    is_breaking,
+    nonfinite_samples,
+    weighed,
+    with_health,
+)
 from nnprec.diagnose.symptoms import changed_integers, large_loss
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.results import Finding, Harm, Run
@@ -16,7 +21,7 @@ def input_harms(figures: RunFigures, run: Run) -> list[Finding]:
     """From the run in exact arithmetic. Parts of an output are held against the whole."""
     ordinary, samples = run.output.digits or 0.0, figures.reference.model.samples.count
     found = [*changed_integers(run)]
-    if broken := max(output.nonfinite_samples or 0 for output in run.outputs):
+    if broken := nonfinite_samples(run):
         first = next(layer.name for layer in run.layers if layer.nonfinite_samples)
         message = f"{first} is NaN or infinite, and so are {broken:,} of {samples:,} outputs."
         found.append(_finding(message, Harm(part="sample", digits=0.0)))

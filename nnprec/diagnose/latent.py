@@ -9,7 +9,8 @@ from nnprec.diagnose.fixed_formats import (
     spelt,
     with_integer_bits,
 )
-from nnprec.diagnose.hazards import Hazard, evidence, format_at, number, step_name
+from nnprec.diagnose.hazards import Hazard, format_at
+from nnprec.diagnose.wording import capitalised, evidence, number, step_name
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.precision.rules import Round
 from nnprec.precision.table import Table
@@ -39,7 +40,7 @@ def lowest_constants(table: Table) -> Iterator[Finding]:
             code="constant_out_of_range",
             severity="info",
             layer=table.graph.layers[node.layer].name,
-            message=f"{_sentence(step_name(table.graph, node))} holds the limit of the file's "
+            message=f"{capitalised(step_name(table.graph, node))} holds the limit of the file's "
             f"type, {number(rule.extreme)}, which stands for finfo(dtype).min or max. It was taken "
             f"as {format.name}'s, {number(format.largest)}"
             + f", here and in {others:,} more layer{'s' * (others > 1)}" * bool(others)
@@ -82,7 +83,3 @@ def roomier(table: Table, hazard: Hazard) -> str:
     count = max(integer_bits_for(hazard.size, is_signed(format)), format.integer_bits + 1)
     name = spelt(table, hazard.node.layer, with_integer_bits(format, count, is_signed(format)), key)
     return f"needs {count} integer bits: use {name}" + f" for `{key}`" * (key != "dtype")
-
-
-def _sentence(words: str) -> str:
-    return words[0].upper() + words[1:]

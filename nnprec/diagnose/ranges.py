@@ -53,10 +53,8 @@ def range_hazards(reference: ReferenceModel, table: Table, found: Measurement) -
             if format.largest + format.smallest >= 1 and is_bounded(table.graph, node):
                 continue
             steady = node.constant or node.index in found.masked or is_stored_constant(node)
-            if (
-                not (hazard or steady)
-                and size > (format.largest + format.smallest) / FIXED_HEADROOM
-            ):
+            roomy = (format.largest + format.smallest) / FIXED_HEADROOM
+            if not (hazard or steady) and size > roomy:
                 hazard = Hazard("low_headroom", node, size)
         if size * HEADROOM > before > 0:
             fullness[node.index] = before

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nnprec.diagnose.harm import is_breaking, with_health
+from nnprec.diagnose.harm import is_breaking, with_health, worst_sample_digits
 from nnprec.measure.labels import MOST_CHANGED
 from nnprec.results import Finding, Harm, Run
 
@@ -34,7 +34,7 @@ def large_loss(run: Run, ordinary: float) -> Harm | None:
     whole = run.output.digits
     if whole is None:
         return None
-    worst = min(output.worst_sample_digits or 0.0 for output in run.outputs)
+    worst = worst_sample_digits(run)
     harm = Harm(part="output", digits=whole)
     if whole <= ordinary - 2 or (whole < ordinary - 1 and is_breaking(with_health(run, harm))):
         return harm

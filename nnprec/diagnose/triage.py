@@ -1,11 +1,10 @@
-"""What can be said of a run without experiments, and the worst that they could find."""
+"""The worst that experiments could find in a run, so that a large model can be spared them."""
 
-import math
 from dataclasses import replace
 
 from nnprec.diagnose.features import lost_features_of
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.harm import weighed
+from nnprec.diagnose.harm import nonfinite_samples, weighed, worst_sample_digits
 from nnprec.diagnose.ranges import range_hazards
 from nnprec.diagnose.symptoms import changed_integers
 from nnprec.precision.input_error import is_noisy
@@ -18,21 +17,21 @@ def at_worst(figures: RunFigures, run: Run) -> Run | None:
     No cause can harm a sample more than was measured. So a budget that this run meets is met
     whatever the causes are.
     """
-    reference, found = figures.reference, figures.measurement
-    if not figures.errors or is_noisy(reference.graph) or any(changed_integers(run)):
+    if not figures.errors or is_noisy(figures.reference.graph) or _shows_hazard(figures, run):
         return None
-    features = lost_features_of(figures, run, -math.log10(figures.simulation.unit_error))
-    hazards = range_hazards(reference, figures.simulation.table, found)
-    if (
-        any(output.nonfinite_samples for output in run.outputs)
-        or any(each.finding.harm for each in features)
-        or any(x.too_large and x.node.index not in found.masked for x in hazards)
-    ):
-        return None
-    worst = min(output.worst_sample_digits or 0.0 for output in run.outputs)
+    worst = worst_sample_digits(run)
     harms = Harm(part="output", digits=run.output.digits), Harm(part="sample", digits=worst)
     findings = (
         Finding(code="amplification", severity="error", layer="", message="", remedy="", harm=harm)
         for harm in harms
     )
     return replace(run, findings=[weighed(run, finding) for finding in findings])
+
+
+def _shows_hazard(figures: RunFigures, run: Run) -> bool:
+    if nonfinite_samples(run) or any(changed_integers(run)):
+        return True
+    if any(x.finding.harm for x in lost_features_of(figures, run, figures.ordinary_digits)):
+        return True
+    hazards = range_hazards(figures.reference, figures.simulation.table, figures.measurement)
+    return any(x.too_large and x.node.index not in figures.measurement.masked for x in hazards)

@@ -14,12 +14,7 @@ from nnprec.numerics.scaling import group_scales, outer_scale
 from nnprec.precision.devices import tf32_ties
 from nnprec.precision.grids import Grid, changes_nothing
 from nnprec.precision.keys import Resolved
-from nnprec.precision.rules import (
-    Quantize,
-    Round,
-    Rule,
-    tile_of,
-)
+from nnprec.precision.rules import Quantize, Round, Rule, tile_of
 
 # By cast, how far its values go above 0 and below it, stacked. None: scales are dynamic.
 Peaks = Mapping[int, Array] | None

@@ -12,7 +12,7 @@ from nnprec.precision.keys import Resolved
 from nnprec.precision.rules import Accumulate
 from nnprec.precision.scope import keys_by_node
 from nnprec.precision.table import Table
-from nnprec.precision.units import operand_format
+from nnprec.precision.units import format_of_operand
 
 # What dense, convolution, ReLU and max-pooling layers and sums of layers are made of.
 _AS_IN_HLS4ML = frozenset({"input", "noise", "cast", "dot", "add", "max", "maximum", *MOVEMENT})
@@ -56,7 +56,7 @@ def matrix_units(table: Table) -> Iterator[str]:
 
 def _how_added(table: Table, dot: Node, keys: Resolved, device: Device) -> str:
     rule = table.rules[dot.index]
-    formats = [operand_format(table.graph, index, keys) for index in dot.args[:2]]
+    formats = [format_of_operand(table.graph, index, keys) for index in dot.args[:2]]
     products = f"Products in {' and '.join(sorted({x.name for x in formats}))}"
     if not isinstance(rule, Accumulate) or not (unit := rule.accumulator.unit):
         elements = [x if isinstance(x, Format) else x.element for x in formats]

@@ -7,11 +7,7 @@ import numpy as np
 from nnprec.graph.nodes import LazyArray, Node
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format, ieee
 from nnprec.numerics.rules import Rounding
-from nnprec.precision.rules import (
-    Accumulate,
-    Quantize,
-    Rule,
-)
+from nnprec.precision.rules import Accumulate, Quantize, Rule
 
 _EDGE_CROSSING = frozenset({"neg", "abs", "floor", "rint"})  # exact, but for a format's edges
 _INFINITIES = Rounding(ieee(2, 1))  # the least format that has them
@@ -45,11 +41,8 @@ def grid_of(node: Node, rule: Rule | None, operands: list[Grid]) -> Grid:
 def _constant_grid(value: object) -> Grid:
     if not isinstance(value, np.ndarray | LazyArray) or value.dtype.kind == "c":
         return None
-    if (
-        isinstance(value, np.ndarray)
-        and value.size == 1
-        and value.item() in (0, math.inf, -math.inf)
-    ):  # padding and masks
+    fillers = 0, math.inf, -math.inf  # of padding and masks
+    if isinstance(value, np.ndarray) and value.size == 1 and value.item() in fillers:
         return frozenset({_INFINITIES} if value.any() else ())
     return frozenset({Rounding(FLOAT32 if value.dtype == np.float32 else FLOAT64)})
 

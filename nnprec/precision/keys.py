@@ -6,15 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from nnprec.errors import UserError
-from nnprec.numerics.formats import (
-    EXACT,
-    FLOAT32,
-    FLOAT64,
-    INT32,
-    Format,
-    canonical,
-    parse_format,
-)
+from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, INT32, Format, canonical, parse_format
 from nnprec.numerics.rules import Mode, Order, Rounding, parse_order
 from nnprec.numerics.scaled import E8M0, ScaledFormat
 from nnprec.precision.devices import device_of

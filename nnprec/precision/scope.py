@@ -40,9 +40,8 @@ def left_wide(graph: Graph, runs: Sequence[Sequence[Resolved]]) -> Iterator[str]
         for keys in (layers[node.layer] for layers in scaled)
         if node.role == Role.OPERANDS and keys.operands in keys.scaled and not keys.attention
     }
-    if names := [
-        *dict.fromkeys(graph.layers[i].module or graph.layers[i].name for i in sorted(spared))
-    ]:
+    names = [*dict.fromkeys(graph.layers[i].module or graph.layers[i].name for i in sorted(spared))]
+    if names:
         yield (
             f"Scaled formats leave the products without weights, in {listed(names, 2)}, in "
             "`storage`; --set attention=true narrows them."

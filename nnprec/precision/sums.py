@@ -9,16 +9,10 @@ from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32
 from nnprec.numerics.rules import Accumulator, Rounding, parse_order
-from nnprec.precision.fixed import (
-    flattened_channels,
-)
+from nnprec.precision.fixed import flattened_channels
 from nnprec.precision.grids import Grid, fits
 from nnprec.precision.keys import Resolved
-from nnprec.precision.rules import (
-    Accumulate,
-    Quantize,
-    Rule,
-)
+from nnprec.precision.rules import Accumulate, Quantize, Rule
 from nnprec.precision.units import is_unmoved, unit_rule
 
 _IN_SEQUENCE = parse_order("sequential")
@@ -39,10 +33,8 @@ def accumulation_rule(
     if rule := unit_rule(node, keys, graph, rules):
         return rule
     if keys.dot_accumulate == INT32:
-        left, right = (
-            _shared_scale(graph, rules, node.args[0], -1),
-            _shared_scale(graph, rules, node.args[1], -2),
-        )
+        left = _shared_scale(graph, rules, node.args[0], -1)
+        right = _shared_scale(graph, rules, node.args[1], -2)
         if left is not None and right is not None:
             return Accumulate(Accumulator(Rounding(FLOAT64), keys.dot_order), True, (left, right))
     native = native and keys.fma and not keys.dot_order.tree

@@ -13,22 +13,11 @@ from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, Format
 from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.casts import Peaks, cast_format, cast_rule
-from nnprec.precision.fixed import (
-    HLS_ENTRIES,
-    Span,
-    exact_span,
-    index_rounding,
-    table_of,
-)
+from nnprec.precision.fixed import HLS_ENTRIES, Span, exact_span, index_rounding, table_of
 from nnprec.precision.grids import Grid, changes_nothing, fits, grid_of
 from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
 from nnprec.precision.modes import as_cast, mode_of
-from nnprec.precision.rules import (
-    LookUp,
-    Quantize,
-    Round,
-    Rule,
-)
+from nnprec.precision.rules import LookUp, Quantize, Round, Rule
 from nnprec.precision.scope import keys_by_node, spares_head
 from nnprec.precision.sums import accumulation_rule
 
@@ -106,7 +95,7 @@ def build_table(
     table = Table(
         graph, precision, resolve_layers(graph, precision), converted=bool(graph.original)
     )
-    grids: list[frozenset[Rounding] | None] = []
+    grids: list[Grid] = []
     extremes: dict[int, float] = {}
     spans: dict[int, Span] = {}
     for node, keys in zip(graph.nodes, keys_by_node(graph, table.layers), strict=True):

@@ -33,7 +33,7 @@ def unit_rule(
     return None
 
 
-def operand_format(graph: Graph, index: int, keys: Resolved) -> Format | ScaledFormat:
+def format_of_operand(graph: Graph, index: int, keys: Resolved) -> Format | ScaledFormat:
     """Whole numbers, such as a mask, have no cast of their own."""
     cast = origin(graph, index)
     return cast_format(cast, keys) if cast.role in (Role.WEIGHTS, Role.OPERANDS) else keys.operands
@@ -78,7 +78,11 @@ def _as_cast(
 ) -> UnitOperand | None:
     """None if the scales have been moved, so that they change along the summed axis in any way."""
     node, cast = graph.nodes[dot.args[side]], origin(graph, dot.args[side])
-    format, rule, axis = operand_format(graph, node.index, keys), rules.get(cast.index), -1 - side
+    format, rule, axis = (
+        format_of_operand(graph, node.index, keys),
+        rules.get(cast.index),
+        -1 - side,
+    )
     if isinstance(format, Format):
         return UnitOperand(format)
     if not isinstance(rule, Quantize) or format.zero_point:

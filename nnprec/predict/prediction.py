@@ -96,7 +96,7 @@ class _Request:
     uniform: Table | None
     slopes: Slopes
     evaluations: int
-    probes: int
+    error_probes: int
     input_probes: int
     slope_probes: int
     price_reads: bool
@@ -238,7 +238,7 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
         return [Probes(numbers, seed, batch.evaluations.start, job.dtype) for numbers in ranges]
 
     steps = [StepErrors(program, table, seed, trace) for table in job.tables]
-    errors = [[ErrorProbes(each, x, feed) for x in groups(job.probes)] for each in steps]
+    errors = [[ErrorProbes(each, x, feed) for x in groups(job.error_probes)] for each in steps]
     inputs = {
         error: StepErrors(program, error.table(program.graph), seed, trace)
         for error in filter(None, job.inputs)
@@ -271,18 +271,21 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
         parts = [reference.by_point(reader.norms, len(samples)) for reader in readers]
         return np.concatenate(parts or [np.zeros((len(reference.points), 1, len(samples)))], 1)
 
+    def input_noise(error: InputError | None) -> Array:
+        found = np.hypot.reduce(by_probe(noises[error] if error else []), 1)
+        return np.asarray(found / math.sqrt(job.input_probes))
+
     return [
         Prediction(
-            np.array(samples),
-            reference.by_point(sizes, len(samples)),
-            by_probe(own),
-            np.hypot.reduce(by_probe(noises[error] if error else []), 1)
-            / math.sqrt(job.input_probes),
-            features[error].joined() / job.slope_probes if error else np.zeros(0),
-            uniform / job.slope_probes,
-            set().union(*(reader.decided for reader in own)),
-            _mean([found.by_node], job.slope_probes),
-            _mean([found.reads], job.slope_probes),
+            samples=np.array(samples),
+            references=reference.by_point(sizes, len(samples)),
+            errors=by_probe(own),
+            input_noise=input_noise(error),
+            features=features[error].joined() / job.slope_probes if error else np.zeros(0),
+            uniform=uniform / job.slope_probes,
+            decided=set().union(*(reader.decided for reader in own)),
+            variances=_mean([found.by_node], job.slope_probes),
+            reads=_mean([found.reads], job.slope_probes),
         )
         for own, error, found in zip(errors, job.inputs, variances, strict=True)
     ]

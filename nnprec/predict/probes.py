@@ -63,15 +63,9 @@ class Probes(NamedTuple):
         single = self._replace(numbers=range(purpose, purpose + 1), seed=~self.seed)
         signed = single.disturbed(node, None, LocalError(np.zeros(()), sizes))
         columns = (np.arange(node.size) + offset) % MOST_PROBES
-        odd = (
-            np.bitwise_count(
-                np.bitwise_and.outer(np.array(self.numbers, "u1"), columns.astype("u1"))
-            )
-            % 2
-        )
-        return np.asarray(
-            signed * np.where(odd, -1, 1).astype(self.dtype).reshape(-1, 1, *node.shape)
-        )
+        shared = np.bitwise_and.outer(np.array(self.numbers, "u1"), columns.astype("u1"))
+        signs = np.where(np.bitwise_count(shared) % 2, -1, 1).astype(self.dtype)
+        return np.asarray(signed * signs.reshape(-1, 1, *node.shape))
 
 
 def needed_probes(values: int, affordable: int) -> int:

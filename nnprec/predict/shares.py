@@ -67,15 +67,12 @@ def with_measured(
     for each in linear:
         totals[each.layer if each.layer in measured else None] += each.share
     rest = max(1 - sum(measured.values()), 0.0)
-    found = [
-        replace(
-            x,
-            share=x.share * measured[x.layer] / totals[x.layer]
-            if x.layer in measured
-            else x.share * rest / totals[None],
-        )
-        for x in linear
-    ]
+
+    def rescaled(x: SourceShare) -> SourceShare:
+        total = totals[x.layer if x.layer in measured else None]
+        return replace(x, share=x.share * measured.get(x.layer, rest) / total)
+
+    found = [*map(rescaled, linear)]
     found += [
         SourceShare(layer=layer, source="input" if layer == INPUT_LAYER else "result", share=share)
         for layer, share in measured.items()

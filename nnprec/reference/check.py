@@ -114,12 +114,10 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
         for index, ours in reference.judged_values(trace, wanted).items():
             reasons = dict(ours.left_out)
             reasons.pop("infinite", None)  # which is for the exact values to say
-            true = replace(ours, reference=finer.lower(exact[index])).leaving_out(
-                reasons, output=False
-            )
-            unjudged = np.isnan(true.reference) | (
-                np.isnan(ours.reference) & np.isinf(true.reference)
-            )
+            true = replace(ours, reference=finer.lower(exact[index]))
+            true = true.leaving_out(reasons, output=False)
+            unjudged = np.isnan(true.reference)
+            unjudged = unjudged | (np.isnan(ours.reference) & np.isinf(true.reference))
             error = np.where(unjudged, 0.0, true.error(ours.reference))
             errors[index], sizes[index] = true.sample_norms(error), true.norms
         against = np.maximum(reference.by_point(sizes, rows), typical[:, None])
@@ -144,9 +142,8 @@ def _cancels(reference: ReferenceModel, peaks: Mapping[int, float]) -> bool:
             operand = max(peaks.get(arg, 0.0) for arg in node.args)
             if peaks[node.index] < _CANCELLED * operand:
                 return True
-        plain = (
-            node.op in ("add", "sub", "mul") or node.op not in ELEMENTWISE.keys() | ACCUMULATIONS
-        )
+        arithmetic = node.op in ELEMENTWISE.keys() | ACCUMULATIONS
+        plain = node.op in ("add", "sub", "mul") or not arithmetic
         rounds = not plain and not (node.op in ELEMENTWISE and ELEMENTWISE[node.op].exact)
         if not node.integer and (rounds or not inexact.isdisjoint(node.args)):
             inexact.add(node.index)

@@ -178,10 +178,8 @@ class ReferenceModel:
             cause = f"mpmath would take about {work * evaluations / SECOND / 3600:,.0f} hours"
             hint = "use fewer --samples, or double-double, which mpmath checks"
             raise UserError(cause, place="--reference", hint=hint)
-        self.arithmetic, self.runner = (
-            arithmetic,
-            ReferenceRunner(self.program, arithmetic, self.dps),
-        )
+        self.arithmetic = arithmetic
+        self.runner = ReferenceRunner(self.program, arithmetic, self.dps)
         self._pilot(spot_checked=not affordable(Allowance.MPMATH_CHECK, work, 1))
 
     @np.errstate(all="ignore")

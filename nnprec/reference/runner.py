@@ -24,7 +24,7 @@ from nnprec.reference.rescue import Rescue, misses_tiny_values, overflowed
 
 _PARTS = frozenset({"slice", "concat", "take"})  # movement that changes which values there are
 
-Twins = Callable[[Sequence[Node]], Mapping[int, Array]]  # the original's values, for these steps
+TwinValues = Callable[[Sequence[Node]], Mapping[int, Array]]  # the original's, for these steps
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class ReferenceRunner:
         )
 
     def run(
-        self, stage: Stage, start: Checkpoint, feed: Mapping[int, Array], twins: Twins
+        self, stage: Stage, start: Checkpoint, feed: Mapping[int, Array], twins: TwinValues
     ) -> tuple[StageValues, Checkpoint]:
         arithmetic, count = self.arithmetic, len(start.beyond)
         read = {arg for node in stage.nodes for arg in node.args} & self.program.frozen
@@ -103,9 +103,8 @@ class ReferenceRunner:
         if node.role == Role.WEIGHTS and self.arithmetic is FLOAT64 and is_large_float32(args[0]):
             return args[0]
         if node.role == Role.WEIGHTS:  # laid out as the kernels read them
-            args = [
-                contiguous(args[0], np.float64 if self.arithmetic is FLOAT64 else args[0].dtype)
-            ]
+            dtype = np.float64 if self.arithmetic is FLOAT64 else args[0].dtype
+            args = [contiguous(args[0], dtype)]
         return self.arithmetic.step(node, args)
 
     def _peaks(
@@ -134,7 +133,7 @@ class ReferenceRunner:
         self,
         stage: Stage,
         feed: Mapping[int, Array],
-        twins: Twins,
+        twins: TwinValues,
         lost: Array,
         values: dict[int, Array],
     ) -> bool:

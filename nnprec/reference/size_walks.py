@@ -23,6 +23,8 @@ def sizes_of(graph: Graph, output: int) -> Sizes:
 
 
 class SizeWalks:
+    """An output whose sizes are the original's is walked at the end, through that model's trace."""
+
     def __init__(self, graph: Graph, sizes: Sequence[Sizes], trace: Trace) -> None:
         self._sizes, self._trace = sizes, trace
         self._originals = [trace.original if x.graph is not graph else None for x in sizes]

@@ -3,12 +3,12 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from nnprec.errors import UserError
+from nnprec.extras import require
 from nnprec.files import write_atomically
 from nnprec.report import junit, markdown, notebook, spreadsheet
 from nnprec.report.document import Answer, Document, visible
@@ -106,6 +106,5 @@ def writer_for(path: Path) -> Callable[[Presentable], str]:
 
 
 def _require_plot_extra() -> None:
-    if not (find_spec("matplotlib") and find_spec("jinja2")):
-        hint = 'in a clone, run: pip install ".[plot]"; or run: pip install matplotlib jinja2'
-        raise UserError("an HTML report needs the plot extra", hint=hint)
+    for package in ("matplotlib", "jinja2"):
+        require("plot", "an HTML report", None, package)

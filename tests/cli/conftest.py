@@ -54,6 +54,6 @@ def study_raises(monkeypatch):
         def study(*arguments, **options):
             raise error
 
-        monkeypatch.setattr("nnprec.questions.analyze.analysis.analyze_model", study)
+        monkeypatch.setattr("nnprec.questions.analyze.analysis.checked_measurement", study)
 
     return patch

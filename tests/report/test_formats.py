@@ -14,7 +14,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 from nnprec.errors import UserError
-from nnprec.report import presentable
 from tests.report.samples import (
     AWKWARD_NAMES,
     CONTROL_NAMES,
@@ -167,7 +166,7 @@ def test_the_ending_picks_the_format(tmp_path):
 
 
 def test_html_names_the_missing_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr(presentable, "find_spec", lambda name: None)
+    monkeypatch.setattr("nnprec.extras.find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"\.\[plot\]"):
         analysis(small()).save(tmp_path / "report.html")
 

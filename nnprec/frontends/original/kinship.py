@@ -6,11 +6,10 @@ from itertools import islice
 
 import numpy as np
 
-from nnprec.engine.evaluate import evaluate
 from nnprec.frontends.original.ports import unrelated
+from nnprec.frontends.original.sketches import constant_values
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.arrays import Array
-from nnprec.reference.arithmetic import FLOAT64
 
 _FIRST_WEIGHTS = 4
 
@@ -22,8 +21,9 @@ def require_kinship(graph: Graph, original: Graph, twins: Collection[int]) -> No
     first = [*islice(_weights(graph), _FIRST_WEIGHTS)]
     for node in first:
         others = (x for x in _weights(original) if x.size == node.size > 1)
-        own = _values(graph, node)
-        if any(_correlate(own, _values(original, x)) for x in islice(others, _FIRST_WEIGHTS)):
+        own = constant_values(graph, node.index)
+        theirs = (constant_values(original, x.index) for x in islice(others, _FIRST_WEIGHTS))
+        if any(_correlate(own, values) for values in theirs):
             return
     where = f"from '{graph.layers[first[0].layer].name}' on, " if first else ""
     raise unrelated(f"{where}no result resembles one of the original's, and no weights do")
@@ -31,12 +31,6 @@ def require_kinship(graph: Graph, original: Graph, twins: Collection[int]) -> No
 
 def _weights(graph: Graph) -> Iterator[Node]:
     return (node for node in graph.nodes if node.role == Role.WEIGHTS)
-
-
-def _values(graph: Graph, node: Node) -> Array:
-    return evaluate(graph.ancestors([node.index]), FLOAT64.step, {}, {node.index})[
-        node.index
-    ].ravel()
 
 
 @np.errstate(all="ignore")

@@ -30,16 +30,7 @@ def match(model: Model) -> Twins:
     """Every output that varies has a twin."""
     graph, original = model.graph, model.graph.original
     assert original
-    program = Program(graph)
-    most = min(_MOST_EVALUATIONS, model.evaluations)
-    count = affordable(Allowance.MATCHING, program.work, most, 1)
-    spread = (model.evaluations * i // count for i in range(count))
-    feeds = [model.feed(range(i, i + 1)) for i in spread]
-    feed = {index: np.concatenate([each[index] for each in feeds]) for index in feeds[0]}
-    samples = count * graph.rows
-    own = sketches(program, feed, _results(graph), samples)
-    theirs = sketches(Program(original), original_feed(graph, feed), _results(original), samples)
-
+    own, theirs = _sketches(model, original)
     twins = _by_values(graph, original, own, theirs)
     outputs = paired_outputs(graph, original, own, theirs)
     # A layer that has lost its effect only repeats an earlier twin, so its name must serve.
@@ -49,6 +40,21 @@ def match(model: Model) -> Twins:
         return twins | {i: j for i, j in named.items() if i in twins} | outputs
     require_kinship(graph, original, twins)
     return twins | named | outputs  # since values cannot show where the two part
+
+
+def _sketches(model: Model, original: Graph) -> tuple[dict[int, Array], dict[int, Array]]:
+    """Of both models' results, on samples that are spread over the data."""
+    graph = model.graph
+    program = Program(graph)
+    most = min(_MOST_EVALUATIONS, model.evaluations)
+    count = affordable(Allowance.MATCHING, program.work, most, 1)
+    spread = (model.evaluations * i // count for i in range(count))
+    feeds = [model.feed(range(i, i + 1)) for i in spread]
+    feed = {index: np.concatenate([each[index] for each in feeds]) for index in feeds[0]}
+    samples = count * graph.rows
+    own = sketches(program, feed, _results(graph), samples)
+    theirs = sketches(Program(original), original_feed(graph, feed), _results(original), samples)
+    return own, theirs
 
 
 def _results(graph: Graph) -> set[int]:

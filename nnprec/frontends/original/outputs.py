@@ -4,13 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nnprec.engine.evaluate import evaluate
 from nnprec.errors import quoted
 from nnprec.frontends.original.ports import sample_size, unrelated
-from nnprec.frontends.original.sketches import distances
+from nnprec.frontends.original.sketches import constant_values, distances
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
-from nnprec.reference.arithmetic import FLOAT64
 
 _SAME_CONSTANT = 2.0**-8  # as bfloat16 would round it
 
@@ -51,8 +49,5 @@ def _fits(graph: Graph, index: int, original: Graph, twin: int) -> bool:
         return False
     if not node.constant:
         return sample_size(graph, index) == sample_size(original, twin)
-    a, b = (
-        evaluate(x.ancestors([i]), FLOAT64.step, {})[i].ravel()
-        for x, i in ((graph, index), (original, twin))
-    )
+    a, b = constant_values(graph, index), constant_values(original, twin)
     return a.size == b.size and np.allclose(a, b, rtol=_SAME_CONSTANT, atol=0)

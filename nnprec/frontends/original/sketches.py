@@ -7,7 +7,7 @@ import numpy as np
 
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import Program
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.jit import statistic
 from nnprec.reference.arithmetic import FLOAT64
@@ -33,6 +33,10 @@ def sketches(
     given = {index: FLOAT64.lift(x) for index, x in feed.items()}
     evaluate(program.live, step, given, (), ReferenceRunner(program, FLOAT64).constants)
     return found
+
+
+def constant_values(graph: Graph, index: int) -> Array:
+    return evaluate(graph.ancestors([index]), FLOAT64.step, {}, {index})[index].ravel()
 
 
 @cache

@@ -35,11 +35,13 @@ def _sources(graph: Graph, twins: Mapping[int, int]) -> dict[int, Source]:
         is_tensor = node.op == "constant" and node.size > 1
         if is_tensor or any(arg in stored and arg not in twins for arg in node.args):
             stored.add(node.index)
-        if node.index in twins:
+        if node.index not in twins:
+            continue
+        if node.index in stored:
+            found[node.index] = "weights"
+        else:
             restored = Trait.RESTORED in graph.traits_of_result(node.index)
-            found[node.index] = (
-                "weights" if node.index in stored else "codes" if restored else "compute"
-            )
+            found[node.index] = "codes" if restored else "compute"
     return found
 
 

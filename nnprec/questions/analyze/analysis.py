@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
+from typing import TypeVar
 
 import numpy as np
 
-from nnprec.diagnose.diagnosis import diagnose, diagnose_sound
+from nnprec.diagnose.diagnosis import diagnose, diagnose_without_causes
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.triage import at_worst
 from nnprec.engine import blas
@@ -26,7 +27,7 @@ from nnprec.precision.rules import Quantize
 from nnprec.precision.scope import left_wide
 from nnprec.precision.table import resolve_layers
 from nnprec.predict.fan_in import fan_in_rule
-from nnprec.predict.prediction import predict
+from nnprec.predict.prediction import Prediction, predict
 from nnprec.questions.analyze.inputs import with_share
 from nnprec.questions.analyze.noisy import NoisyDiagnosis
 from nnprec.questions.analyze.summary import summarize, with_shares
@@ -40,7 +41,9 @@ from nnprec.reference.check import (
     is_affordable_in_mpmath,
 )
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Report, Run
+from nnprec.results import Finding, Report, Run, SourceShare
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,20 @@ class Setup:
         arithmetic, program = first_arithmetic(self.kind, self.dps, layers), Program(model.graph)
         self.executor.fit(model, program, len(precisions), paired=arithmetic.name != "float64")
         return ReferenceModel(model, program, arithmetic, self.dps, self.executor)
+
+    def with_good_reference(
+        self,
+        reference: ReferenceModel,
+        work: Callable[[ReferenceModel], tuple["CheckedMeasurement", T]],
+    ) -> tuple["CheckedMeasurement", T]:
+        """Starts again with a better reference for as long as mpmath finds this one wanting."""
+        while True:
+            checked, result = work(reference)
+            if checked.digits.enough or not (
+                better := better_arithmetic(checked.reference, self.kind)
+            ):
+                return checked, result
+            reference = checked.reference.in_arithmetic(better)
 
 
 @dataclass(frozen=True)
@@ -78,36 +95,34 @@ class CheckedMeasurement:
         digits = check_reference(reference, found.norms, found.peaks, worst, best, found.rescued)
         return cls(reference, simulations, found, digits)
 
-    def better_reference(self, kind: str) -> ReferenceModel | None:
-        """To start again with, if mpmath found this one wanting and there is a better."""
-        better = None if self.digits.enough else better_arithmetic(self.reference, kind)
-        return self.reference.in_arithmetic(better) if better else None
-
-    def figures(self, predicted: bool = True, forward: bool = True) -> list[RunFigures]:
-        """Without `forward`, the prediction gives only the shares."""
+    def figures(self, *, shares_only: bool = False) -> list[RunFigures]:
+        """With a prediction of each layer's digits and of the shares."""
         tables, found = [each.table for each in self.simulations], self.measurement
         overflowing = [*dict.fromkeys(i for table in tables for i in found.overflowing(table))]
-        predictions = (
-            predict(self.reference, tables, overflowing, forward=forward) if predicted else []
-        )
-        return [
-            RunFigures(self.reference, found, *each)
-            for each in zip_longest(self.simulations, found.runs, predictions)
-        ]
+        return self._figures(predict(self.reference, tables, overflowing, forward=not shares_only))
 
-    def is_sound(self, figures: RunFigures, accepts: Callable[[Report, Run], bool]) -> bool:
-        worst = at_worst(figures, summarize(figures, self.digits.caps))
-        return worst is not None and accepts(self.report([]), worst)
+    def measured_figures(self) -> list[RunFigures]:
+        return self._figures([])
 
-    def run(self, figures: RunFigures, trials: bool = True, sound: bool = False) -> Run:
+    def run(self, figures: RunFigures, *, trials: bool = True) -> Run:
         run = summarize(figures, self.digits.caps)
         diagnosis = self._noisy.diagnose if is_noisy(self.reference.graph) else diagnose
-        findings, sources = (
-            diagnose_sound(figures, run) if sound else diagnosis(figures, run, trials)
-        )
-        limit = run.input_limit and with_share(run.input_limit, figures.simulation.table, sources)
-        run = with_shares(run, sources) if figures.prediction or not sound else run
-        return replace(run, findings=findings, input_limit=limit)
+        return _diagnosed(figures, run, *diagnosis(figures, run, trials))
+
+    def run_at_worst(self, figures: RunFigures) -> Run | None:
+        return at_worst(figures, summarize(figures, self.digits.caps))
+
+    def run_without_causes(self, figures: RunFigures) -> Run:
+        """For one that is good enough even at worst. It has shares only if they were predicted."""
+        run = summarize(figures, self.digits.caps)
+        findings, sources = diagnose_without_causes(figures, run)
+        if figures.prediction:
+            return _diagnosed(figures, run, findings, sources)
+        return replace(run, findings=findings)
+
+    def _figures(self, predictions: Sequence[Prediction]) -> list[RunFigures]:
+        each = zip_longest(self.simulations, self.measurement.runs, predictions)
+        return [RunFigures(self.reference, self.measurement, *parts) for parts in each]
 
     @cached_property
     def _noisy(self) -> NoisyDiagnosis:
@@ -140,46 +155,61 @@ class CheckedMeasurement:
         )
 
 
+def _diagnosed(
+    figures: RunFigures, run: Run, findings: list[Finding], sources: list[SourceShare]
+) -> Run:
+    limit = run.input_limit and with_share(run.input_limit, figures.simulation.table, sources)
+    return replace(with_shares(run, sources), findings=findings, input_limit=limit)
+
+
 def checked_measurement(
     model: Model, precisions: Sequence[Precision], setup: Setup, simulate: bool = True
 ) -> CheckedMeasurement:
-    """Starts again with a better reference for as long as mpmath finds this one wanting."""
-    reference = setup.reference(model, precisions)
-    while True:
+    def measured(reference: ReferenceModel) -> tuple[CheckedMeasurement, None]:
         simulations = simulations_of(reference, precisions)
         found = measure(reference, simulations, simulate=simulate)
         helped = setup.kind == "auto" and found.rescued
         if helped and is_affordable_in_mpmath(reference, Allowance.MPMATH_INSTEAD):
-            reference = reference.in_arithmetic(multiprecision(setup.dps))
-            continue
-        checked = CheckedMeasurement.of(reference, simulations, found)
-        if not (better := checked.better_reference(setup.kind)):
-            return checked
-        reference = better
+            return measured(reference.in_arithmetic(multiprecision(setup.dps)))
+        return CheckedMeasurement.of(reference, simulations, found), None
 
-
-@dataclass(frozen=True)
-class Need:
-    """What a command needs of a large model, where that is less than all."""
-
-    accepts: Callable[[Report, Run], bool]  # such a run needs no causes
-    shares: bool  # whether the runs need them, even if all are accepted
+    return setup.with_good_reference(setup.reference(model, precisions), measured)[0]
 
 
 @blas.single_threaded()
 def analyze_model(
+    model: Model, precisions: Sequence[Precision], setup: Setup, simulate: bool = True
+) -> Report:
+    return _full_report(checked_measurement(model, precisions, setup, simulate))
+
+
+@blas.single_threaded()
+def judge_model(
     model: Model,
     precisions: Sequence[Precision],
     setup: Setup,
-    simulate: bool = True,
-    need: Need | None = None,
+    accepts: Callable[[Report, Run], bool],
+    *,
+    shares: bool,
 ) -> Report:
-    checked = checked_measurement(model, precisions, setup, simulate)
-    if need is None or not is_large(checked.reference.program):
-        return checked.report([checked.run(figures) for figures in checked.figures()])
-    sound = [
-        checked.is_sound(figures, need.accepts) for figures in checked.figures(predicted=False)
-    ]
-    checked.reference.shortcuts.note(Allowance.SOUND_RUNS, sound.count(False), len(sound))
-    each = zip(checked.figures(need.shares or not all(sound), forward=False), sound, strict=True)
-    return checked.report([checked.run(figures, sound=is_so) for figures, is_so in each])
+    """As `analyze_model`, but a large model gets only what a verdict needs.
+
+    No digits are predicted, and a run that is accepted even at worst gets no causes. If all are,
+    they get `shares` only on request.
+    """
+    checked = checked_measurement(model, precisions, setup)
+    if not is_large(checked.reference.program):
+        return _full_report(checked)
+    figures = checked.measured_figures()
+    worst = map(checked.run_at_worst, figures)
+    good = [run is not None and accepts(checked.report([]), run) for run in worst]
+    checked.reference.shortcuts.note(Allowance.SOUND_RUNS, good.count(False), len(good))
+    if shares or not all(good):
+        figures = checked.figures(shares_only=True)
+    pairs = zip(figures, good, strict=True)
+    runs = [checked.run_without_causes(x) if is_good else checked.run(x) for x, is_good in pairs]
+    return checked.report(runs)
+
+
+def _full_report(checked: CheckedMeasurement) -> Report:
+    return checked.report([checked.run(figures) for figures in checked.figures()])

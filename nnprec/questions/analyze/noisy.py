@@ -44,8 +44,7 @@ class NoisyDiagnosis:
         harms, alone = self._alone
         if alone is None:  # nothing was measured
             alone = run.input_limit.digits_out if run.input_limit else float(self._caps.max())
-        variances = figures.prediction.variances if figures.prediction else {}
-        sources, findings = shares(self._reference.graph, variances), list[Finding]()
+        sources, findings = shares(self._reference.graph, figures.variances), list[Finding]()
         if figures.simulation in self._rounding:
             findings, own, kept = self._arithmetic(figures, trials)
             findings = [_beside_noise(finding, alone) for finding in findings]

@@ -190,24 +190,12 @@ def _measured(
     worst = np.minimum(digits_of(errors.stats.worst_samples[0][:, 0], 1.0, np.inf), caps)
     lost = np.maximum(starts - [estimate.value for estimate in estimates], 0.0).tolist()
     largest = np.where(errors.stats.nonfinite, np.inf, errors.largest)
-    per_sample = (
-        np.array([reference.size(point) for point in reference.points]) / reference.graph.rows
-    )
+    sizes = np.array([reference.size(point) for point in reference.points])
+    per_sample = sizes / reference.graph.rows
     left_out = [sum(result.left_out.values()) for result in results]
     judged = np.maximum(per_sample * reference.model.samples.count - left_out, 1)
     rms = norms(errors.stats.error, len(results)) / np.sqrt(judged)
-    lost_in = {point.layer: loss for point, loss in zip(reference.layers, lost, strict=False)}
-    inherited = dict.fromkeys(range(len(reference.graph.layers)), 0.0)
-    for node in reference.program.nodes:
-        for arg in node.args:
-            source = reference.graph.nodes[arg].layer
-            # A layer's codes carry its result, and one with no twin passes on what it was given.
-            carries = arg in reference.program.results or (
-                source and not reference.graph.nodes[arg].integer
-            )
-            if source != node.layer and carries:
-                lost_there = lost_in.get(source, inherited[source])
-                inherited[node.layer] = max(inherited[node.layer], lost_there)
+    inherited = _inherited_losses(reference, lost)
     return [
         replace(
             result,
@@ -225,24 +213,36 @@ def _measured(
     ]
 
 
-def _output(
-    figures: RunFigures,
-    position: int,
-    layer: LayerResult,
-    cap: float,
-) -> OutputResult:
+def _inherited_losses(reference: ReferenceModel, lost: list[float]) -> dict[int, float]:
+    """By layer, the most digits that any of its inputs had lost. `lost` is by point."""
+    lost_in = {point.layer: loss for point, loss in zip(reference.layers, lost, strict=False)}
+    inherited = dict.fromkeys(range(len(reference.graph.layers)), 0.0)
+    for node in reference.program.nodes:
+        for arg in node.args:
+            source = reference.graph.nodes[arg].layer
+            # A layer's codes carry its result, and one with no twin passes on what it was given.
+            carries = arg in reference.program.results or (
+                source and not reference.graph.nodes[arg].integer
+            )
+            if source != node.layer and carries:
+                lost_there = lost_in.get(source, inherited[source])
+                inherited[node.layer] = max(inherited[node.layer], lost_there)
+    return inherited
+
+
+def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) -> OutputResult:
     reference, found, errors = figures.reference, figures.measurement, figures.errors
+    point = reference.outputs[position]
     inherited = {field.name: getattr(layer, field.name) for field in fields(layer)}
-    output = OutputResult(**inherited, tensor=reference.outputs[position].tensor or "")
+    output = OutputResult(**inherited, tensor=point.tensor or "")
     if not errors:
         return output
     stats = errors.outputs[position]
-    axes = feature_axes(
-        reference.graph.nodes[reference.outputs[position].nodes[0]], reference.graph.rows
-    )
+    axes = feature_axes(reference.graph.nodes[point.nodes[0]], reference.graph.rows)
     against = unless_switched_off_by_axis(axes, found.features[position])
     features = digits_of(stats.feature_errors, against, cap)
-    rounded = figures.simulation.table.layers[reference.outputs[position].layer].storage != EXACT
+    rounded = figures.simulation.table.layers[point.layer].storage != EXACT
+    has_tolerance = rounded and kept_digits(layer) >= 1
     listed = len(stats.column_peaks) <= MOST_LISTED_FEATURES
     agreement = stats.agreement()
     if vectors := errors.vectors.get(position):
@@ -255,9 +255,7 @@ def _output(
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
         agreement_stderr=agreement.stderr if agreement else None,
-        tolerance=tolerance(figures, errors, position)
-        if rounded and kept_digits(layer) >= 1
-        else None,
+        tolerance=tolerance(figures, errors, position) if has_tolerance else None,
     )
 
 

@@ -59,11 +59,9 @@ def tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance:
         stats.shaped_peaks * (_OTHER_PEAK + _LONE_PEAK * alone),
         stats.shaped_norms / math.sqrt(count) * reach,
     )
-    largest *= luck * _kernel_slack(reference, table, prediction.variances if prediction else {})
-    if (
-        count < _FEW_VALUES
-        and (redrawn := _redrawn(reference, simulation, point.nodes[0])) is not None
-    ):
+    largest *= luck * _kernel_slack(reference, table, figures.variances)
+    redrawn = _redrawn(reference, simulation, point.nodes[0]) if count < _FEW_VALUES else None
+    if redrawn is not None:
         largest = redrawn * reach
     elif (library := _library_errors(reference, simulation, point.nodes[0])) is not None:
         largest = np.maximum(largest, library * reach / _OTHER_KERNELS)

@@ -38,8 +38,8 @@ class BitsSearch(DtypeSearch):
         program = reference.program
         candidates = [_with_head(each, program) for each in candidates]
         super().__init__(reference, candidates, budget, tied_units(program))
-        self.max_bits, self._count = max_bits, sum(parameter_counts(program))
-        self._most = max_bits * self._count / 8
+        self._max_bits, self._parameters = max_bits, sum(parameter_counts(program))
+        self._most_bytes = max_bits * self._parameters / 8
         self.sizes = np.zeros(self.prices.bytes.shape)  # of the weights alone
         by_layer = [layer_bytes(program, table.layers, results=False) for table in self.tables]
         np.add.at(self.sizes, self.units, np.transpose(by_layer))
@@ -51,19 +51,13 @@ class BitsSearch(DtypeSearch):
     @property
     def uniform(self) -> Attempt | None:
         """The most accurate single dtype that fits."""
-        return next((x for x in self.attempts if x.passed and len(set(x.choice)) == 1), None)
-
-    def bits_of(self, run: Run) -> float:
-        return 8 * run.weight_bytes / self._count
+        return next((x for x in self.attempts if x.passed and not x.is_mix), None)
 
     def run(self) -> Attempt:
         least = smallest(self.prices, self.sizes)
-        if self._bytes(least) > self._most:
+        if self._bytes(least) > self._most_bytes:
             return self._simulate(least)
-        units, dtypes = self.sizes.shape
-        singles = ((dtype,) * units for dtype in range(dtypes))
-        fitting = (x for x in singles if self.prices.allows(x) and self._bytes(x) <= self._most)
-        single = min(fitting, key=self.prices.load, default=None)
+        single = self._best_single()
         if single and not is_large(self.reference.program):  # as a yardstick
             self._simulate(single)
         for _ in range(_MIXES):
@@ -74,13 +68,20 @@ class BitsSearch(DtypeSearch):
             self._simulate(single)
         return self.best or max(self.attempts, key=_accuracy)
 
+    def _best_single(self) -> Choice | None:
+        """By the prices, the most accurate dtype that fits with no mixing."""
+        units, dtypes = self.sizes.shape
+        singles = filter(self.prices.allows, ((dtype,) * units for dtype in range(dtypes)))
+        fitting = (choice for choice in singles if self._bytes(choice) <= self._most_bytes)
+        return min(fitting, key=self.prices.load, default=None)
+
     def _solved(self) -> Choice:
         """A number that layers share is priced once, but is stored in each format that they use."""
-        most = self._most
+        most = self._most_bytes
         while choice := most_accurate_within(self.prices, self.sizes, most):
-            if (excess := self._bytes(choice) - self._most) <= 0:
+            if (excess := self._bytes(choice) - self._most_bytes) <= 0:
                 return choice
-            most -= max(excess, self._most - most, 1)
+            most -= max(excess, self._most_bytes - most, 1)  # the cut at least doubles
         return smallest(self.prices, self.sizes)
 
     def _bytes(self, choice: Choice) -> int:
@@ -91,21 +92,22 @@ class BitsSearch(DtypeSearch):
         """With no other budget, any mix that fits and keeps a part of a digit is an answer."""
         found = super()._violations(checked, run)
         found = [x for x in found if self.budget or x.rule == "no_digits"]
-        if run.weight_bytes <= self._most:
-            return found
-        bits = np.ceil(self.bits_of(run) * 100) / 100  # so that it will do as the next limit
+        return found if run.weight_bytes <= self._most_bytes else [self._too_many_bits(run), *found]
+
+    def _too_many_bits(self, run: Run) -> Violation:
+        bits = 8 * run.weight_bytes / self._parameters
+        enough = np.ceil(bits * 100) / 100  # so that it will do as the next limit
         safely = " without an overflow" * bool(self.prices.barred)
         stored = "counting scales, and the biases and embeddings that no recipe narrows"
-        too_many = Violation(
+        return Violation(
             dtype=run.dtype,
             layer=run.output.name,
             rule="max_bits",
-            value=self.bits_of(run),
-            limit=self.max_bits,
+            value=bits,
+            limit=self._max_bits,
             blame=None,
-            message=f"The smallest mix{safely} takes {bits:g} bits a weight, {stored}",
+            message=f"The smallest mix{safely} takes {enough:g} bits a weight, {stored}",
         )
-        return [too_many, *found]
 
     def _spares(self, stats: ErrorStats, run: Run, violations: list[Violation]) -> Array:
         spares = super()._spares(stats, run, violations)

@@ -10,10 +10,12 @@ from nnprec.graph.products import heads
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision, recipe_of
 from nnprec.precision.rules import Quantize
+from nnprec.precision.table import Table
 from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
 from nnprec.questions.plan.headroom import with_headroom
-from nnprec.questions.plan.prices import Choice, price
+from nnprec.questions.plan.prices import Choice
+from nnprec.questions.plan.pricing import price
 from nnprec.questions.plan.search import Attempt, Search, planned_on
 from nnprec.questions.plan.solver import cheapest, most_accurate
 from nnprec.questions.plan.units import units_of
@@ -30,6 +32,10 @@ def own_keys(precision: Precision) -> Keys:
     return {k: v for k, v in precision.keys.items() if k == "dtype" or k in FORMAT_KEYS}
 
 
+def _layers_with_scales(table: Table) -> set[int]:
+    return {table.graph.nodes[i].layer for i, rule in table.rules.items() if type(rule) is Quantize}
+
+
 class DtypeSearch(Search):
     def __init__(
         self,
@@ -42,14 +48,7 @@ class DtypeSearch(Search):
         self._globs = GlobWriter(reference.graph.modules)
         self.units = units or units_of(reference.graph)  # a choice, and the prices, are by unit
         self._heads = {dot.layer for dot in heads(reference.graph)}
-        self._narrowed = [  # the layers in which each candidate has scales
-            {
-                reference.graph.nodes[i].layer
-                for i, rule in x.rules.items()
-                if type(rule) is Quantize
-            }
-            for x in tables
-        ]
+        self._narrowed = [_layers_with_scales(table) for table in tables]
         goals = goals_of(reference, budget, tables)
         prices = price(reference, tables, goals, planned_on(reference)).by_unit(self.units)
         coarse = any(format.is_coarse for table in tables for format in table.formats)
@@ -59,7 +58,7 @@ class DtypeSearch(Search):
     @property
     def uniform(self) -> Attempt | None:
         """The cheapest single dtype that passed."""
-        passed = (a for a in self.attempts if a.passed and len(set(a.choice)) == 1)
+        passed = (a for a in self.attempts if a.passed and not a.is_mix)
         return min(passed, key=lambda attempt: attempt.run.bytes, default=None)
 
     def run(self) -> Attempt:
@@ -85,7 +84,7 @@ class DtypeSearch(Search):
         layers, dtypes = self.prices.bytes.shape
         # An error that a vector's values share costs no KL, so there no price rules a dtype out.
         by_loss = [goal.by_loss for goal in self.prices.goals]
-        most = np.where(by_loss, np.inf, self._budgeted * 100**self._doubt)
+        most = np.where(by_loss, np.inf, self.prices.budgeted * 100**self._doubt)
         for choice in sorted(((dtype,) * layers for dtype in range(dtypes)), key=self.prices.cost):
             hopeful = (self.prices.variance(choice) <= most).all()
             if hopeful and self.prices.allows(choice) and self._simulate(choice).passed:

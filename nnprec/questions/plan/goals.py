@@ -50,9 +50,8 @@ def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table])
         wanted = [limits.min_digits or 0, limits.min_worst_sample_digits or 0]
         if limits.max_lost_digits is not None:
             wanted.append(narrowest - limits.max_lost_digits)
-        if (
-            limits.min_agreement is not None
-        ):  # decisions change about as often as the error is large
+        if limits.min_agreement is not None:
+            # Decisions change about as often as the error is large.
             wanted.append(digits_between(1 - limits.min_agreement, 1, _FINEST_DISAGREEMENT))
         values = max(reference.size(point), 1) / reference.graph.rows
         typical = reference.scale(point) / math.sqrt(values)
@@ -68,10 +67,8 @@ def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table])
         by_kl &= bool(keys) or not budget
         return Goal(number, limits, max(wanted), bool(keys), by_kl)
 
-    layers, first = (
-        [reference.graph.layers[x.layer] for x in reference.points],
-        len(reference.layers),
-    )
+    layers = [reference.graph.layers[x.layer] for x in reference.points]
+    first = len(reference.layers)
     outputs = [goal(point, budget.config) for point in range(first, len(layers))]
     return outputs + [
         goal(point, limits)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnprec.diagnose.hazards import number
+from nnprec.diagnose.wording import number
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance, is_large
 from nnprec.engine.model import Model
@@ -22,7 +22,10 @@ from nnprec.questions.plan.fixed.request import WordRequest
 from nnprec.questions.plan.fixed.search import WordSearch
 from nnprec.questions.plan.results import Plan, Uniform, WideLayer
 from nnprec.questions.plan.search import Attempt, planned_on
+from nnprec.reference.model import ReferenceModel
 from nnprec.results import Report, Run, Violation
+
+_Search = DtypeSearch | WordSearch
 
 
 @dataclass(frozen=True)
@@ -41,33 +44,37 @@ def find_plan(
     setup: Setup,
     max_bits: float | None = None,
 ) -> Outcome:
-    precisions = [candidates.typical] if isinstance(candidates, WordRequest) else candidates
-    reference = setup.reference(model, precisions)
-    while True:
-        search: DtypeSearch | WordSearch
-        if isinstance(candidates, WordRequest):
-            search = WordSearch(reference, candidates, budget)
-        elif max_bits is not None:
-            search = BitsSearch(reference, candidates, budget, max_bits)
-        else:
-            search = DtypeSearch(reference, candidates, budget)
+    def searched(reference: ReferenceModel) -> tuple[CheckedMeasurement, tuple[_Search, Attempt]]:
+        search = _search(reference, candidates, budget, max_bits)
         attempt = search.run()
-        checked = attempt.checked
-        if checked is not search.first:
-            checked = CheckedMeasurement.of(reference, checked.simulations, checked.measurement)
-        if not (better := checked.better_reference(setup.kind)):
-            run = attempt.run
-            if attempt.passed and is_large(reference.program):
-                reference.shortcuts.note(Allowance.SOUND_RUNS, 0, 1)
-            else:  # with the prediction and the shares, which the search itself had no need of
-                run = checked.run(checked.figures()[0], trials=False)
-            report = checked.report([run])
-            plan = _plan(search, attempt) if attempt.passed else None
-            return Outcome(report, attempt.precision, plan, attempt.violations)
-        reference = better
+        return search.checked(attempt), (search, attempt)
+
+    precisions = [candidates.typical] if isinstance(candidates, WordRequest) else candidates
+    first = setup.reference(model, precisions)
+    checked, (search, attempt) = setup.with_good_reference(first, searched)
+    if attempt.passed and is_large(checked.reference.program):
+        checked.reference.shortcuts.note(Allowance.SOUND_RUNS, 0, 1)
+        run = attempt.run
+    else:  # with the prediction and the shares, which the search itself had no need of
+        run = checked.run(checked.figures()[0], trials=False)
+    plan = _plan(search, attempt) if attempt.passed else None
+    return Outcome(checked.report([run]), attempt.precision, plan, attempt.violations)
 
 
-def _plan(search: DtypeSearch | WordSearch, attempt: Attempt) -> Plan:
+def _search(
+    reference: ReferenceModel,
+    candidates: Sequence[Precision] | WordRequest,
+    budget: Budget,
+    max_bits: float | None,
+) -> _Search:
+    if isinstance(candidates, WordRequest):
+        return WordSearch(reference, candidates, budget)
+    if max_bits is not None:
+        return BitsSearch(reference, candidates, budget, max_bits)
+    return DtypeSearch(reference, candidates, budget)
+
+
+def _plan(search: _Search, attempt: Attempt) -> Plan:
     reference, uniform = search.reference, search.uniform
     names, samples = list(reference.graph.modules), reference.model.samples.count
     counts = parameter_counts(reference.program)
@@ -119,9 +126,8 @@ def _wide(search: DtypeSearch, attempt: Attempt, layer: int, called: str) -> Wid
     other = max(cheaper, key=lambda dtype: (costs[dtype], -prices.variances[layer, dtype].sum()))
     name, size = search.tables[other].precision.dtype, prices.barred.get((layer, other))
     if search.best and search.best.choice[layer] != own:
-        reason = (
-            f"{search.tables[search.best.choice[layer]].precision.dtype} leaves little headroom"
-        )
+        cramped = search.tables[search.best.choice[layer]].precision.dtype
+        reason = f"{cramped} leaves little headroom"
     elif size is None:
         changed = (*choice[:layer], other, *choice[layer + 1 :])
         before = prices.variance(choice)

@@ -24,10 +24,9 @@ from nnprec.results import Run, Violation
 
 _HOPE = (0.04, 0.01, -0.02, -0.07, -0.15, -0.3, -0.6)  # digits, by the mixes that have failed
 _TELLING = 1.0  # digits to spare, past which a run says little of the cheaper ones
-_UNPRICED = 0.2
+_UNPRICED = 0.2  # digits, for a miss that no goal shows
 _NEAR_MISS = 1.0  # digits
-_FEWEST_TO_SPLIT = 32
-_MOST_TO_PLAN_ON = 1024
+_FEWEST_TO_SPLIT, _MOST_TO_PLAN_ON = 32, 1024  # evaluations
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,10 @@ class Attempt:
     def passed(self) -> bool:
         return not self.violations and self.spare >= 0
 
+    @property
+    def is_mix(self) -> bool:
+        return len(set(self.choice)) > 1
+
 
 def planned_on(reference: ReferenceModel) -> int:
     """The first so many evaluations are priced, and the rest are kept for confirming."""
@@ -59,11 +62,10 @@ class Search(ABC):
         self, reference: ReferenceModel, budget: Budget, prices: Prices, coarse: bool
     ) -> None:
         self.reference, self.budget, self.prices = reference, budget, prices
-        self._budgeted = prices.budgeted
         # How far a price may be off, in digits: more with few samples, and in coarse formats.
         self._doubt = _HOPE[0] + 0.3 / math.sqrt(reference.model.evaluations) + 0.05 * coarse
         self.attempts: list[Attempt] = []
-        self.first: CheckedMeasurement | None = None
+        self._first: CheckedMeasurement | None = None
         self.simulations = 0
 
     @property
@@ -78,6 +80,13 @@ class Search(ABC):
     @abstractmethod
     def precision_of(self, choice: Choice) -> Precision: ...
 
+    def checked(self, attempt: Attempt) -> CheckedMeasurement:
+        """mpmath checks the reference for the first attempt, and here for the chosen one."""
+        found = attempt.checked
+        if found is self._first:
+            return found
+        return CheckedMeasurement.of(self.reference, found.simulations, found.measurement)
+
     def _nearest(self) -> Attempt:
         return self.best or max(self.attempts, key=lambda attempt: attempt.spare)
 
@@ -91,15 +100,8 @@ class Search(ABC):
         """
         # An overflow says nothing of the prices' level.
         telling = [attempt for attempt in self.attempts if self.prices.allows(attempt.choice)]
-        level = self._budgeted.copy()
-        for goal in range(len(level) * bool(telling)):
-            nearest = telling[np.argmin([abs(attempt.spares[goal]) for attempt in telling])]
-            spare, variance = nearest.spares[goal], self.prices.variance(nearest.choice)[goal]
-            by_loss = self.prices.goals[goal].by_loss  # then any run says more than the first guess
-            if variance and (spare < _TELLING or self.prices.goals[goal].digits or by_loss):
-                reach = (1e-4, 1e4) if by_loss else (1e-4, 10) if spare < _TELLING else (0.1, 2)
-                level[goal] *= np.clip(variance * 100 ** min(spare, 20) / level[goal], *reach)
-        mixes = [attempt.passed for attempt in telling if len(set(attempt.choice)) > 1]
+        level = self._level(telling)
+        mixes = [attempt.passed for attempt in telling if attempt.is_mix]
         first = _HOPE[1 if any(mixes) else min(len(mixes), len(_HOPE) - 1)]
         bolder = [hope for hope in (0.0, _HOPE[0], self._doubt) if hope > first]
         # What costs as much error as a miss did is likely the same miss again.
@@ -107,6 +109,24 @@ class Search(ABC):
         ceiling = np.maximum(0.97 * np.min([np.full_like(level, np.inf), *missed], 0), 1e-300)
         yield np.minimum(level * 100**first, ceiling)
         yield from (level * 100**hope for hope in bolder)
+
+    def _level(self, attempts: list[Attempt]) -> Array:
+        """The priced variance at which each goal is just met, by the attempt that came nearest."""
+        level = self.prices.budgeted
+        for number, goal in enumerate(self.prices.goals if attempts else ()):
+            nearest = attempts[np.argmin([abs(attempt.spares[number]) for attempt in attempts])]
+            spare, variance = nearest.spares[number], self.prices.variance(nearest.choice)[number]
+            if goal.by_loss:  # then any run says more than the first guess
+                reach = 1e-4, 1e4
+            elif spare < _TELLING:
+                reach = 1e-4, 10
+            elif goal.digits:
+                reach = 0.1, 2
+            else:
+                continue
+            if variance:
+                level[number] *= np.clip(variance * 100 ** min(spare, 20) / level[number], *reach)
+        return level
 
     def _simulate(self, choice: Choice) -> Attempt:
         self.attempts.append(self._confirm(choice, self.precision_of(choice)))
@@ -117,21 +137,22 @@ class Search(ABC):
         self.simulations += 1
         simulations = simulations_of(reference, [precision])
         found = measure(reference, simulations, f"Simulating plan {self.simulations}")
-        if self.first:  # the reference is checked for the first attempt, and for the chosen one
-            checked = replace(self.first, simulations=simulations, measurement=found)
+        if self._first:
+            checked = replace(self._first, simulations=simulations, measurement=found)
         else:
-            checked = self.first = CheckedMeasurement.of(reference, simulations, found)
-        (figures,) = checked.figures(predicted=False)
-        settled = is_large(reference.program) and checked.is_sound(
-            figures, lambda _, worst: self._needs_no_causes(checked, worst)
-        )
-        run = checked.run(figures, trials=False, sound=settled)
+            checked = self._first = CheckedMeasurement.of(reference, simulations, found)
+        (figures,) = checked.measured_figures()
+        worst = checked.run_at_worst(figures) if is_large(reference.program) else None
+        if worst and self._needs_no_causes(checked, worst):
+            run = checked.run_without_causes(figures)
+        else:
+            run = checked.run(figures, trials=False)
         violations = self._violations(checked, run)
         spares = self._spares(found.runs[0].stats, run, violations)
         return Attempt(choice, precision, checked, run, violations, spares)
 
     def _needs_no_causes(self, checked: CheckedMeasurement, worst: Run) -> bool:
-        """It passes even `at_worst`, or misses anyway, by no more than a price may be off."""
+        """It passes even at worst, or misses anyway, by no more than a price may be off."""
         run = replace(worst, findings=[])
         if missed := self._violations(checked, run):
             spares = self._spares(checked.measurement.runs[0].stats, run, missed)

@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nnprec.diagnose.hazards import evidence, format_at, largest_value, number, smallest_value
+from nnprec.diagnose.hazards import format_at
 from nnprec.diagnose.remedies import Setting
+from nnprec.diagnose.wording import evidence, largest_value, number, smallest_value
 from nnprec.graph.nodes import Role
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format

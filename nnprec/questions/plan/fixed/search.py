@@ -24,7 +24,8 @@ from nnprec.questions.plan.fixed.margin import CONFIDENCE, FRESH, growth
 from nnprec.questions.plan.fixed.request import WordRequest
 from nnprec.questions.plan.fixed.words import Word, Words
 from nnprec.questions.plan.goals import Goal, digits_between, goals_of
-from nnprec.questions.plan.prices import Choice, Prices, step_variances
+from nnprec.questions.plan.prices import Choice, Prices
+from nnprec.questions.plan.pricing import step_variances
 from nnprec.questions.plan.results import Margin
 from nnprec.questions.plan.search import Attempt, Search, planned_on
 from nnprec.questions.plan.solver import ANY, cheapest

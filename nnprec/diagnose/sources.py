@@ -1,0 +1,44 @@
+"""Says where a run's error arises."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnprec.diagnose.cure import Cure
+from nnprec.diagnose.experiment import Cause
+from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.hazards import RANGE_CODES
+from nnprec.predict.shares import shares, with_measured
+from nnprec.results import Run, SourceShare
+
+
+def sources_of(
+    figures: RunFigures, run: Run, causes: Sequence[Cause], cure: Cure | None
+) -> list[SourceShare]:
+    """To first order where that holds, and otherwise as the experiments found."""
+    graph, variances = figures.reference.graph, figures.variances
+    grave = [cause.hazard for cause in causes if cause.severity == "error"]
+    if ranged := [hazard for hazard in grave if hazard.code in RANGE_CODES]:
+        share = _beyond_first_order(figures, sum(variances.values()))
+        return shares(graph, variances, (ranged[0].node.index, share))
+    linear = shares(graph, variances)
+    nonlinear = any(cause.hazard.code in ("decision_flip", "amplification") for cause in causes)
+    if cure and (nonlinear or not linear or (run.output.digits or 0) < 1):
+        measured: Counter[str] = Counter()
+        for layer in (x for x in graph.layers if x.name in cure.blame.shares):
+            measured.update({layer.part_of or layer.name: cure.blame.shares[layer.name]})
+        return with_measured(linear, measured)
+    return linear
+
+
+def _beyond_first_order(figures: RunFigures, linear: float) -> float:
+    """The part of the measured error that the first-order sum does not account for."""
+    reference, total = figures.reference, math.inf
+    if figures.errors:
+        errors = figures.errors.stats.error[len(reference.layers) :]
+        with np.errstate(over="ignore"):
+            relative = errors / [[reference.scale(point)] for point in reference.outputs]
+            total = float((relative**2).sum()) / reference.model.samples.count
+    return max(1 - linear / total, 0.0) if 0 < total < math.inf else 1.0
