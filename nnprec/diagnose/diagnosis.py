@@ -19,7 +19,7 @@ from nnprec.diagnose.harm import (
     weighed,
     with_health,
 )
-from nnprec.diagnose.latent import harmless, lowest_constants
+from nnprec.diagnose.latent import HARMLESS, UNTESTED, latent, lowest_constants
 from nnprec.diagnose.ranges import range_hazards
 from nnprec.diagnose.sources import sources_of
 from nnprec.diagnose.symptoms import changed_integers, large_loss, mismatch
@@ -70,7 +70,7 @@ def diagnose(
         findings[0] = replace(findings[0], trial=cure.trial)
 
     if all(cause.severity != "error" for cause in causes):  # beside real harm these are noise
-        findings += _latent(figures, causes)
+        findings += _harmless(figures, causes)
     return _with_notes(figures, run, findings, features), sources
 
 
@@ -80,18 +80,18 @@ def diagnose_without_causes(
     """With no experiments, for a run that is good enough even `at_worst`."""
     reference, table = figures.reference, figures.simulation.table
     features = lost_features_of(figures, run, figures.ordinary_digits)
-    findings = harmless(table, range_hazards(reference, table, figures.measurement))
+    findings = latent(table, range_hazards(reference, table, figures.measurement), UNTESTED)
     sources = shares(reference.graph, figures.variances)
     return _with_notes(figures, run, findings, features), sources
 
 
-def _latent(figures: RunFigures, causes: Sequence[Cause]) -> list[Finding]:
+def _harmless(figures: RunFigures, causes: Sequence[Cause]) -> list[Finding]:
     """Limits of range that are passed or nearly reached, of the kinds that are no cause."""
     table = figures.simulation.table
     hazards = range_hazards(figures.reference, table, figures.measurement)
     wraps = [*harm_of_wrapping(figures, hazards)]
     named = {cause.hazard.code for cause in causes} | {"saturation" for _ in wraps}
-    return wraps + harmless(table, (hazard for hazard in hazards if hazard.code not in named))
+    return wraps + latent(table, (x for x in hazards if x.code not in named), HARMLESS)
 
 
 def _with_notes(

@@ -1,4 +1,4 @@
-"""Findings that cost these inputs nothing: limits that are passed harmlessly, or nearly reached."""
+"""Findings with no known harm: limits that are passed at no measured cost, or nearly reached."""
 
 from collections.abc import Iterable, Iterator
 
@@ -18,12 +18,16 @@ from nnprec.results import Finding
 
 _MOST_OF_A_KIND = 3
 
+# What a finding says of a limit that is passed, and its remedy.
+HARMLESS = "With these inputs it costs the output little.", "None is needed."
+UNTESTED = "What it costs the output was not tested.", "`nnprec analyze` tests it."
 
-def harmless(table: Table, hazards: Iterable[Hazard]) -> list[Finding]:
+
+def latent(table: Table, hazards: Iterable[Hazard], words: tuple[str, str]) -> list[Finding]:
     findings: dict[tuple[str, int], Finding] = {}
     for hazard in hazards:
         if sum(code == hazard.code for code, _ in findings) < _MOST_OF_A_KIND:
-            findings.setdefault((hazard.code, hazard.node.layer), _finding(table, hazard))
+            findings.setdefault((hazard.code, hazard.node.layer), _finding(table, hazard, words))
     return list(findings.values())
 
 
@@ -49,16 +53,13 @@ def lowest_constants(table: Table) -> Iterator[Finding]:
         )
 
 
-def _finding(table: Table, hazard: Hazard) -> Finding:
+def _finding(table: Table, hazard: Hazard, words: tuple[str, str]) -> Finding:
     layer = table.graph.layers[hazard.node.layer].name
     if hazard.code != "low_headroom":
-        message = f"{evidence(table, hazard)}. With these inputs it costs the output little."
+        cost, remedy = words
+        message = f"{evidence(table, hazard)}. {cost}"
         return Finding(
-            code=hazard.code,
-            severity="info",
-            layer=layer,
-            message=message,
-            remedy="None is needed.",
+            code=hazard.code, severity="info", layer=layer, message=message, remedy=remedy
         )
     format, step = format_at(table, hazard.node), step_name(table.graph, hazard.node)
     roomy = next((f for f in (FLOAT32, FLOAT64) if f.largest > 4 * format.largest), None)

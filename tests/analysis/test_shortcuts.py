@@ -102,3 +102,16 @@ def test_a_plan_still_avoids_a_hazard(as_large, tmp_path):
     planned = as_large(nnprec.plan, path, dtype="float16,float32", min_digits=1.5, out=out)
     assert "float32" in planned.plan.layers.values()
     assert nnprec.check(path, precision=out, min_digits=1.5).passed
+
+
+def test_an_untested_hazard_is_not_called_harmless(as_large, tmp_path):
+    data = np.random.default_rng(0).normal(size=(64, 32)) * 5e-4
+    path = write(tmp_path, [{"type": "layer_norm", "eps": 1e-9}], data=data)
+    options = {"dtype": "float16", "set": "compute=float16", "min_digits": 0.5}
+    full, quick = nnprec.check(path, **options), as_large(nnprec.check, path, **options)
+    tested, untested = (
+        next(x for x in report.runs[0].findings if x.code == "constant_out_of_range")
+        for report in (full, quick)
+    )
+    assert quick.passed and tested.severity == "warning"
+    assert "little" not in untested.message and "analyze" in untested.remedy
