@@ -11,7 +11,7 @@ import numpy as np
 
 from nnprec.graph.nodes import Node
 from nnprec.measure.yardstick import unless_switched_off
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, where
 from nnprec.numerics.norms import axis_norms, norms
 from nnprec.reference.judged import JudgedValues
 
@@ -58,7 +58,7 @@ def feature_norms(truth: JudgedValues, values: Array, rows: int, count: int) -> 
         for each in feature_axes(node, rows)
         if each.axis is not None
     ]
-    return np.concatenate([*found, norms(np.where(truth.dwarfing, values, 0.0))])
+    return np.concatenate([*found, norms(where(truth.dwarfing > 0, values, np.zeros(())))])
 
 
 def unless_switched_off_by_axis(axes: Sequence[FeatureAxis], sizes: Array) -> Array:

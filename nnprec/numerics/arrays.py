@@ -73,6 +73,16 @@ def flat(value: Array, dtype: DTypeLike = np.float64) -> Array:
     return contiguous(np.asarray(value), dtype).reshape(-1)
 
 
+def where(condition: Array, a: Array, b: Array) -> Array:
+    """As NumPy's, whose branch is mispredicted half the time. This one masks the values' bits."""
+    if condition.size < _SLAB_VALUES or not a.dtype == b.dtype == np.float64:
+        return np.where(condition, a, b)
+    mask, other = np.negative(condition, dtype=np.int64), b.view(np.int64)
+    chosen = (a.view(np.int64) ^ other) & mask
+    chosen ^= other
+    return np.asarray(chosen.view(np.float64))
+
+
 def difference(value: Array, reference: Array) -> Array:
     """value - reference in float64, where the reference may be a double-double."""
     error: Array = np.subtract(value, reference.real, dtype=np.float64)

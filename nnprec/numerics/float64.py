@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, where
 from nnprec.numerics.erf import erf
 from nnprec.numerics.native_product import Native, native_product
 
@@ -21,7 +21,7 @@ def lift(value: Array | float | Fraction) -> Array:
 
 
 def _select(condition: Array, a: Array, b: Array) -> Array:
-    return np.where(condition != 0, a, b)
+    return where(np.asarray(condition != 0), np.asarray(a), np.asarray(b))
 
 
 def _max(x: Array) -> Array:

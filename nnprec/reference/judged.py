@@ -60,7 +60,7 @@ class JudgedValues:
         sizes = np.abs(self.live_reference)
         count = 1 if self.node.constant else len(sizes)
         limits = SMALL * peaks(sizes, count)[0].reshape(-1, *[1] * (sizes.ndim - 1))
-        return np.where((sizes > 0) & (sizes < limits), limits, 0.0).reshape(sizes.shape)
+        return np.asarray(((sizes > 0) & (sizes < limits)) * limits).reshape(sizes.shape)
 
     def live(self, values: Array) -> Array:
         return values if self.hidden is None else np.where(self.hidden, 0.0, values)
