@@ -18,9 +18,11 @@ from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms, peak
+from nnprec.reference.masks import VANISHING
 from nnprec.results import Code, Finding, Harm, Run, SourceShare
 
 _MOST = 0.5  # the part of an error, or of its variance, that makes a main cause
+_LOWER = 0.25  # the quantile that stands for the small values
 
 
 def with_conversion(
@@ -48,7 +50,7 @@ def with_conversion(
     if harm and (culprit := ablation.harmful_alone(codes)) is not None:
         cause = _coarse_scale(graph, graph.nodes[culprit], excerpt, harm)
     else:
-        cause = _changed_layer(graph, excerpt, harm, dominant) or _spread_out(run, harm, sources)
+        cause = _changed_layer(figures, excerpt, harm, dominant) or _spread_out(run, harm, sources)
     excerpt.trace.close()
     if cause is None:
         return findings
@@ -83,14 +85,14 @@ def _coarse_scale(graph: Graph, codes: Node, excerpt: Excerpt, harm: Harm) -> Fi
 
 
 def _changed_layer(
-    graph: Graph, excerpt: Excerpt, harm: Harm | None, dominant: str | None
+    figures: RunFigures, excerpt: Excerpt, harm: Harm | None, dominant: str | None
 ) -> Finding | None:
     """The twin that departs most from the original, given the original's inputs."""
+    graph = figures.reference.graph
 
     def kept(twin: Node) -> float:
-        true = excerpt.trace(twin.index).real
-        own = excerpt.trace(twin.args[0]).real
-        return digits(norms(np.nan_to_num(own - true))[0], norms(np.nan_to_num(true))[0], math.inf)
+        true, own = _unmasked(figures, excerpt, twin)
+        return digits(norms(own - true)[0], norms(true)[0], math.inf)
 
     twins = (node for node in graph.nodes if node.role == Role.TWIN and not node.integer)
     local = {twin: kept(twin) for twin in twins}
@@ -100,20 +102,33 @@ def _changed_layer(
         return None
     if harm and twin not in named and local[twin] > (harm.digits or 0) - math.log10(_MOST):
         return None
-    if codes := _codes_before(graph, twin):
-        true, own = (excerpt.trace(i).real for i in (twin.index, twin.args[0]))
+    if codes := _coarsest_codes(graph, twin, excerpt):
+        true, own = _unmasked(figures, excerpt, twin)
         step = codes.attrs.get("scale", ("", 0.0))[1]
         if peak(own - true) <= step:  # a range ends within a step of what it was fitted to
             return _coarse_scale(graph, codes, excerpt, harm) if harm else None
         clipped = np.clip(true, own.min() - step, own.max() + step) - true
         if norms(clipped)[0] ** 2 > _MOST * norms(own - true)[0] ** 2:
-            return _narrow_range(graph, codes, true, own, harm)
+            masked = twin.index in figures.measurement.masked
+            reach = peak(true) if masked else figures.measurement.peaks[twin.index]
+            return _narrow_range(graph, codes, reach, own, harm)
     return _departure(graph, twin, codes, local[twin], harm) if harm else None
 
 
-def _narrow_range(graph: Graph, codes: Node, true: Array, own: Array, harm: Harm | None) -> Finding:
+def _unmasked(figures: RunFigures, excerpt: Excerpt, twin: Node) -> tuple[Array, Array]:
+    """The original's values and the converted model's, with 0 for a mask, which dwarfs the rest."""
+    true, own = (np.nan_to_num(excerpt.trace(i).real) for i in (twin.index, twin.args[0]))
+    if twin.index not in figures.measurement.masked:
+        return true, own
+    live = true > -VANISHING
+    return true * live, own * live
+
+
+def _narrow_range(
+    graph: Graph, codes: Node, reach: float, own: Array, harm: Harm | None
+) -> Finding:
     message = (
-        f"The original's values reach {number(peak(true))} in size, but "
+        f"The original's values reach {number(reach)} in size, but "
         f"{scale_name(graph, codes)} clips them to {number(own.min())} to {number(own.max())}."
     )
     advice = "Quantise again, with calibration samples that cover these values."
@@ -148,15 +163,19 @@ def _spread_out(run: Run, harm: Harm | None, sources: Sequence[SourceShare]) -> 
     )
 
 
-def _codes_before(graph: Graph, twin: Node) -> Node | None:
-    """The last rounding to codes since the twins before this one."""
-    needed = set(twin.args)
+def _coarsest_codes(graph: Graph, twin: Node, excerpt: Excerpt) -> Node | None:
+    """Of the roundings to codes since the last twins, that whose small values have fewest steps."""
+
+    def steps(codes: Node) -> float:
+        sizes = np.abs(excerpt.trace(codes.args[0]).real)
+        return float(np.quantile(sizes[sizes > 0], _LOWER)) if sizes.any() else 0.0
+
+    needed, found = set(twin.args), []
     for node in reversed(graph.nodes[: twin.index]):
-        if node.index in needed and node.role == Role.CODES:
-            return node
         if node.index in needed and node.role != Role.TWIN:
             needed.update(node.args)
-    return None
+            found += [node] * (node.role == Role.CODES and node.size > 1)
+    return min(found, key=steps, default=None)
 
 
 def _finding(

@@ -76,3 +76,8 @@ def _only_product(graph: Graph, output: int) -> Node | None:
             todo += [arg for arg in node.args if arg not in seen]
             seen.update(node.args)
     return products[0] if len(products) == 1 else None
+
+
+def weighted_layers(graph: Graph) -> set[int]:
+    """Those with a product that has weights."""
+    return {node.layer for node in graph.nodes if node.role == Role.WEIGHTS}

@@ -1,5 +1,6 @@
 """Per-sample errors of every layer, merged batch by batch in bounded memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -66,10 +67,11 @@ class Estimate:
 class TypicalSamples:
     """One sample of each group stands for it, in the medians that errors are held against."""
 
-    def __init__(self, points: int, outputs: int, groups: Groups) -> None:
-        self.groups = groups
+    def __init__(self, points: int, widths: Sequence[float], groups: Groups) -> None:
+        """`widths` are the values in one sample of each output."""
+        self.groups, self.widths = groups, widths
         self.norms = np.zeros((points, groups.count))
-        self.sizes = np.zeros((2, outputs, groups.count))
+        self.sizes = np.zeros((2, len(widths), groups.count))
 
     def add(self, first: int, references: Array, sizes: Array) -> None:
         rounds, slots = np.divmod(first + np.arange(references.shape[1]), self.groups.count)
@@ -80,7 +82,7 @@ class TypicalSamples:
     @cached_property
     def yardstick(self) -> Yardstick:
         """Once all samples are added."""
-        return Yardstick(self.norms, self.sizes)
+        return Yardstick(self.norms, self.sizes, self.widths)
 
 
 class ErrorStats:
@@ -106,7 +108,7 @@ class ErrorStats:
             kept = self._worst_error[:, slots], self._worst_reference[:, slots]
             worse = np.broadcast_to(rounds == 0, error.shape)
             if rounds.any():
-                against = Yardstick(reference, sizes[..., part]).of_points
+                against = Yardstick(reference, sizes[..., part], self._typical.widths).of_points
                 worse = worse | (
                     relative_error(error, against(reference, sizes[..., part]))
                     > relative_error(kept[0], against(kept[1], self._worst_sizes[..., slots]))

@@ -68,7 +68,8 @@ class Measurement:
         """The simulations that follow those `asked` for have only the input's error."""
         self._rows = reference.graph.rows
         groups = Groups(reference.model.samples.count, reference.model.seed)
-        self.typical = TypicalSamples(len(reference.points), len(reference.outputs), groups)
+        widths = [reference.size(point) / self._rows for point in reference.outputs]
+        self.typical = TypicalSamples(len(reference.points), widths, groups)
         self._all = [RunErrors(reference, each.table, self.typical) for each in simulations]
         self.runs = self._all[:asked]
         self.inputs: dict[InputError | None, RunErrors] = {

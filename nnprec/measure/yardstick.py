@@ -1,21 +1,24 @@
 """What a sample's error is held against: its own size, unless that is small by chance or design."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
-from nnprec.reference.sizes import SMALL
+from nnprec.reference.sizes import FEW_VALUES, SMALL
 
 _UPPER = 0.9  # the quantile that stands for the large samples, and that no few outliers move
+_STEADY = 0.75  # the lower decile over the median, for the norm of 16 independent values
 
 
 class Yardstick:
     """Norms are (points, samples), and the last points are the outputs.
 
-    `sizes` are (2, outputs, samples): the norms of what `Sizes.find` gives.
+    `sizes` are (2, outputs, samples): the norms of both `Sizes`. `widths` are the outputs' values.
     """
 
-    def __init__(self, references: Array, sizes: Array) -> None:
+    def __init__(self, references: Array, sizes: Array, widths: Sequence[float]) -> None:
         self._medians = np.median(references, axis=1, keepdims=True)
         self._outputs = slice(len(references) - sizes.shape[1], None)
         own = references[self._outputs]
@@ -23,6 +26,10 @@ class Yardstick:
         self._upper = _positive_quantile(own, _UPPER)
         with np.errstate(all="ignore"):
             self._part_of_terms = _positive_quantile(own / sizes[1], 0.5)
+            lower = _positive_quantile(own / sizes[1], 1 - _UPPER)
+        # Many values may still move as one, so the samples must show that they do not.
+        wide = (np.array(widths)[:, None] > FEW_VALUES) & (own.shape[1] > FEW_VALUES)
+        self._never_by_chance = wide & (lower > _STEADY * self._part_of_terms)
 
     def of_points(self, references: Array, sizes: Array) -> Array:
         found: Array = np.maximum(references, self._medians)
@@ -34,12 +41,14 @@ class Yardstick:
 
         If its terms are a digit smaller or larger than the median sample's, they say what size
         to expect of it. One that is switched off is held against the size that it would have had.
+        Many independent values do not all cancel by chance, so such a sample stands for itself.
         """
         (unswitched, terms), median = sizes, self._medians[self._outputs]
         with np.errstate(all="ignore"):
             expected = terms * self._part_of_terms
         unusual = (expected < SMALL * median) | (SMALL * expected > median)
         usual = np.where(unusual, np.minimum(expected, self._upper), median)
+        usual = np.where(self._never_by_chance & (references < SMALL * expected), 0.0, usual)
         return np.asarray(np.maximum(unless_switched_off(references, unswitched, self._rms), usual))
 
 

@@ -17,12 +17,12 @@ def title(report: Report, run: Run) -> str:
 
 
 def subject(report: Report, run: Run) -> str:
-    """For a sentence, with the keys that were set: `model-int8 in float16 (fma=false)`."""
+    """For a sentence, with the keys that were set: `'model-int8' in float16 (fma=false)`."""
     if is_converted(report, run):
-        return report.name + run.label.removeprefix(DECLARED)
-    return f"{report.name} in " * bool(report.original) + run.label
+        return f"'{report.name}'" + run.label.removeprefix(DECLARED)
+    return f"'{report.name}' in " * bool(report.original) + run.label
 
 
 def against(report: Report, lead: str = "Against") -> str:
     """Opens a sentence with the original, if there is one."""
-    return f"{lead} the original {report.original}, " * bool(report.original)
+    return f"{lead} the original '{report.original}', " * bool(report.original)

@@ -313,3 +313,23 @@ def test_many_ties_excuse_no_impossible_label(tmp_path):
     assert nnprec.verify(path, data=x, dtype="bfloat16", outputs=outputs).passed
     outputs["label"][5] = -7
     assert nnprec.verify(path, data=x, dtype="bfloat16", outputs=outputs).arrays[-1].sample == 5
+
+
+@pytest.mark.parametrize("scale", [1, 2.0**-8, 2.0**-100])
+def test_a_wide_sample_that_cancels_is_lost_at_any_scale(tmp_path, scale):
+    weight, x = normal(256, 512) / 16, normal(32, 256)
+    weight[1], x[5, :2] = -weight[0], (3003, 2997)
+    x[5] *= scale
+    text = "(float[N,256] x) => (float[N,512] y) { y = MatMul(x, w) }"
+    (run,) = nnprec.analyze(save(tmp_path, parse(text, w=weight)), data=x, dtype="bfloat16").runs
+    a, b = (each.astype(ml_dtypes.bfloat16).astype(float) for each in (x[5], weight))
+    exact = x[5].astype(float) @ weight
+    wanted = -np.log10(np.linalg.norm(a @ b - exact) / np.linalg.norm(exact))
+    assert run.output.worst_sample_digits == pytest.approx(wanted, abs=0.02)
+
+
+def test_a_wide_sample_whose_values_move_as_one_may_be_small_by_chance(tmp_path):
+    weight, x = np.outer(normal(256), normal(64)), normal(400, 256)
+    text = "(float[N,256] x) => (float[N,64] y) { y = MatMul(x, w) }"
+    path = save(tmp_path, parse(text, w=weight))
+    assert nnprec.check(path, data=x, dtype="bfloat16", min_digits=1.5).passed

@@ -136,7 +136,7 @@ def test_models_that_do_not_belong_together(tmp_path):
     wider = named(tmp_path, "wide", "(float[N,32] x) => (float[N,32] y) { y = Relu(x) }")
     for other, cause in [
         (mlp(tmp_path, seed=1, name="other"), "no result resembles"),
-        (wider, "no output of the original has the size of 'y'"),
+        (wider, "no output of the original has the shape of 'y'"),
         (cnn(tmp_path), "do not belong together: the original cannot take these samples"),
         (converted, "the original is quantised itself"),
     ]:
@@ -243,3 +243,27 @@ def test_small_features_beside_a_large_one_are_lost_in_a_dynamic_file(tmp_path):
     assert digits(found, true) < 0.5
     verdict = nnprec.check(converted, original=original, data=X, min_digits=1.5)
     assert "feature_lost" in {violation.rule for violation in verdict.violations}
+
+
+def test_a_ruined_inner_layer_keeps_its_row_and_misses_its_budget(tmp_path):
+    text = """(float[N,32] x) => (float[N,32] y) {
+        side = MatMul(x, w)  small = Mul(side, k)  main = MatMul(x, v)  y = Add(main, small)
+    }"""
+    weights = {"k": np.float32(1e-3), "v": normal(32, 32, seed=1)}
+    original = named(tmp_path, "original", text, w=normal(32, 32), **weights)
+    ruined = named(tmp_path, "ruined", text, w=normal(32, 32).T, **weights)
+    budget = ["layers.{SIDE,MAIN}.min_digits=2"]
+    verdict = nnprec.check(ruined, original=original, data=X, budget=budget)
+    assert [violation.layer for violation in verdict.violations] == ["SIDE"]
+
+
+def test_outputs_keep_their_order_and_their_layout(tmp_path):
+    text = "(float[N,32] x) => (float[N,32] {}, float[N,32] {}) {{ {} = Relu(x) {} = Tanh(x) }}"
+    original = named(tmp_path, "original", text.format(*"abab"))
+    swapped = named(tmp_path, "swapped", text.format(*"cddc"))
+    with pytest.raises(UserError, match="do not belong together"):
+        analysed(swapped, original, X)
+    text = "(float[N,32] x) => (float[] y) { y = Reshape(x, shape) }"
+    tall, wide = (named(tmp_path, f"s{n}", text, shape=[-1, n, 32 // n]) for n in (8, 4))
+    with pytest.raises(UserError, match=r"has the shape of 'y', \[1, 8, 4\]"):
+        analysed(tall, wide, X)

@@ -72,7 +72,7 @@ def converted(**fields):
 def test_a_converted_file_is_not_measured_from_float32():
     text = prose(converted(findings=[finding("fc1", "warning")]))
     assert text.startswith(
-        "Against the original net, net-int8 keeps 3.1 digits (a relative error of 0.079%);"
+        "Against the original 'net', 'net-int8' keeps 3.1 digits (a relative error of 0.079%);"
     )
     assert not any(word in text for word in ("declared", "lost", "one rounding", "adds"))
 
@@ -87,13 +87,13 @@ def test_a_converted_file_is_not_measured_from_float32():
 )
 def test_a_verdict_names_the_original(kind, fields, start):
     text = prose(kind(**vars(converted()), budget=BUDGET, **fields))
-    assert text.startswith(start.format("the original net, net-int8"))
+    assert text.startswith(start.format("the original 'net', 'net-int8'"))
     assert "declared" not in text
 
 
 def test_a_dtype_is_named_beside_the_converted_file():
     report = analysis(small(), name="net-int8", original="net")
-    assert prose(report).startswith("Against the original net, net-int8 in float16 keeps")
+    assert prose(report).startswith("Against the original 'net', 'net-int8' in float16 keeps")
 
 
 def test_relative_errors():

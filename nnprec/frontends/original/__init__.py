@@ -35,7 +35,7 @@ def with_original(model: Model, original: Model) -> Model:
 def _notes(graph: Graph, original: Model) -> Iterator[str]:
     layers = sum(bool(layer.results) for layer in graph.layers[1:])
     yield (
-        f"The reference is {original.name}. Digits are given for the {layers:,} of "
+        f"The reference is '{original.name}'. Digits are given for the {layers:,} of "
         f"{len(graph.layers) - 1:,} layers whose results it also computes; "
         "another layer's share goes to the next of these."
     )

@@ -17,6 +17,7 @@ from nnprec.frontends.original.outputs import paired_outputs
 from nnprec.frontends.original.ports import sample_size
 from nnprec.frontends.original.sketches import distances, is_alike, sketches
 from nnprec.graph.nodes import Graph, Trait
+from nnprec.graph.products import weighted_layers
 from nnprec.numerics.arrays import Array
 from nnprec.reference.original import original_feed
 
@@ -32,12 +33,15 @@ def match(model: Model) -> Twins:
     assert original
     own, theirs = _sketches(model, original)
     twins = _by_values(graph, original, own, theirs)
-    outputs = paired_outputs(graph, original, own, theirs)
-    # A layer that has lost its effect only repeats an earlier twin, so its name must serve.
+    outputs = paired_outputs(graph, original)
+    # A name must serve for a layer that has lost its effect, and so only repeats an earlier twin,
+    # and for one whose weights are ruined. An optimiser may give other layers another layout.
     firsts = {*{twin: index for index, twin in sorted(twins.items(), reverse=True)}.values()}
     named = {i: j for i, j in _by_names(graph, original).items() if i not in firsts}
     if all(is_alike(own[i], theirs[j]) for i, j in outputs.items() if i in own and j in theirs):
-        return twins | {i: j for i, j in named.items() if i in twins} | outputs
+        weighted = weighted_layers(graph)
+        sure = {i: j for i, j in named.items() if i in twins or graph.nodes[i].layer in weighted}
+        return twins | sure | outputs
     require_kinship(graph, original, twins)
     return twins | named | outputs  # since values cannot show where the two part
 

@@ -1,6 +1,6 @@
 """The gate: what a run must meet, and each way in which it does not. Nothing passes by default."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -11,6 +11,7 @@ from nnprec.diagnose.harm import is_costly
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Graph
+from nnprec.graph.products import weighted_layers
 from nnprec.precision.globs import matches
 from nnprec.questions.budget.baseline import Baseline, BaselineRun
 from nnprec.questions.budget.vector_limits import (
@@ -64,6 +65,13 @@ class Budget:
             matched = [x.name for x in judged if matches(x.name, glob, x.module)]
             if not matched:
                 raise limits.mistake(None, f"no layer with digits to judge matches '{glob}'")
+            for hidden in self._unjudged(glob, matched):
+                cause = (
+                    f"'{glob}' matches '{hidden}', which has no result that the original has too"
+                )
+                raise limits.mistake(
+                    None, cause, "set the limit on a later layer, or on the output"
+                )
             if not limits_of(limits):
                 raise limits.mistake(None, f"the budget for '{glob}' sets no limit")
             if limits.min_agreement is not None:
@@ -165,6 +173,12 @@ class Budget:
     def _has_labels(self) -> bool:
         nodes = (self.graph.nodes[index] for index in self.graph.outputs.values())
         return any(node.integer and not node.constant for node in nodes)
+
+    def _unjudged(self, glob: str, matched: Collection[str]) -> Iterator[str]:
+        """The layers with weights that a glob matches, and that no row of its own stands for."""
+        for layer in (self.graph.layers[index] for index in sorted(weighted_layers(self.graph))):
+            if matches(layer.name, glob, layer.module) and layer.part_of not in ("", *matched):
+                yield layer.name
 
     def _tensors(self, layer: str) -> list[str]:
         return [tensor for tensor, name in output_layers(self.graph).items() if name == layer]
