@@ -67,6 +67,7 @@ def check_meaning(model: Path, network: Network, output: str) -> None:
 
 
 def network_gaps(record: Record, keys: Keys | None = None) -> Iterator[Gap]:
+    keys = ["attention=true", *(keys or ())]  # the measured kernels narrow every product
     for name, recorded in record["networks"].items():
         network, layers = Network(DESIGNS[name]), DESIGNS[name].named_layers()
         check_draws(recorded, network.inputs, *network.weights().values())
