@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -158,7 +159,11 @@ class Task:
 
     @contextmanager
     def setup(self) -> Iterator["Setup"]:
-        """numba loads only here, once the input is known to be good."""
+        """numba loads only here, once the input is known to be good.
+
+        It goes first: at the end of a long chain of imports, its own can take 0.1 s longer.
+        """
+        import_module("nnprec.numerics.jit")
         from nnprec.engine.executor import Executor
         from nnprec.questions.analyze.analysis import Setup
 
@@ -170,19 +175,20 @@ class Task:
             yield Setup(self.reference, self.dps, executor)
 
     def analyze(self, precisions: Sequence[Precision], simulate: bool = True) -> Report:
-        from nnprec.questions.analyze.analysis import analyze_model
-
         with self.setup() as setup:
+            from nnprec.questions.analyze.analysis import analyze_model
+
             return analyze_model(self.job.model, precisions, setup, simulate)
 
     def judge(self, precisions: Sequence[Precision], gate: Budget, *, shares: bool) -> Report:
         """As `analyze`, but a large model's runs that meet the budget get no causes."""
-        from nnprec.questions.analyze.analysis import judge_model
 
         def accepts(report: Report, run: Run) -> bool:
             return not gate.violations(report, run)
 
         with self.setup() as setup:
+            from nnprec.questions.analyze.analysis import judge_model
+
             return judge_model(self.job.model, precisions, setup, accepts, shares=shares)
 
     def finish(self, report: R) -> R:

@@ -115,8 +115,8 @@ def _bits_verdict(run: Run, plan: Plan) -> str:
     if _is_uniform(plan):
         return f"{run.dtype} in every layer is the most accurate plan found: it keeps {kept}."
     start = f"A plan with {_mix(plan)} keeps {kept}."
-    if (single := plan.uniform) is None:
-        return f"{start} No single dtype passed."
+    if (single := plan.uniform) is None:  # none fits, or a large model's was not run
+        return start
     return (
         f"{start} The best single dtype that fits, {single.dtype}, keeps {figure(single.digits)}."
     )
