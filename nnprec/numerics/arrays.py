@@ -54,9 +54,13 @@ def contiguous(value: Array, dtype: DTypeLike = np.float64) -> Array:
     return copy
 
 
+def is_large(value: Array) -> bool:
+    """Sparing such an array a copy is worth compiling another kernel."""
+    return value.size >= _LARGE
+
+
 def is_large_float32(value: Array) -> bool:
-    """Such an array is worth a kernel of its own, which spares a copy in float64."""
-    return value.dtype == np.float32 and value.size >= _LARGE
+    return value.dtype == np.float32 and is_large(value)
 
 
 def laid_out(weights: Array) -> Array:

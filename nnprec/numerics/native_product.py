@@ -12,12 +12,11 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nnprec.numerics.arrays import Array, aligned, contiguous, is_large_float32
-from nnprec.numerics.jit import VECTOR_BYTES, VECTOR_REGISTERS, inline, kernel
+from nnprec.numerics.arrays import Array, aligned, contiguous, is_large, is_large_float32
+from nnprec.numerics.jit import VECTOR_BYTES, VECTOR_REGISTERS, kernel
 from nnprec.numerics.stacks import result_shape, stacked_product
 
 Native = type[np.floating[Any]]
-Pair = tuple[int, int]
 
 # A tile's sums fill three quarters of the vector registers.
 _TILE_VECTORS = 2
@@ -78,28 +77,14 @@ def _tile(typing: Any, out: Any, a: Any, panel: Any, count: Any) -> Any:
 _fill_tile = intrinsic(_tile)
 
 
-@inline
-def _pack(panels: Array, b: Array, transposed: bool, corner: Pair, size: Pair) -> None:
-    """Copies a block of terms x columns, reading b along its own rows, as memory is quickest so."""
-    (start, left), (count, used), width = corner, size, panels.shape[2]
-    if transposed:
-        for j in range(used):
-            source, panel, lane = b[left + j][start:], panels[j // width], j % width
-            for k in range(count):
-                panel[k, lane] = source[k]
-    else:
-        for k in range(count):
-            for first in range(0, used, width):
-                source, target = b[start + k][left + first :], panels[first // width, k]
-                for j in range(min(width, used - first)):
-                    target[j] = source[j]
-
-
 @kernel
 def _multiply_into(
-    out: Array, a: Array, b: Array, transposed: bool, panels: Array, tile: Array
+    out: Array, a: Array, b: Array, transposed: bool | None, panels: Array, tile: Array
 ) -> None:
-    """If `transposed`, b has a row for each of the result's columns."""
+    """If `transposed`, b has a row for each of the result's columns. None compiles without that.
+
+    A block of b is copied into the panels along b's own rows, as memory is quickest so.
+    """
     (run, width), (rows, columns), terms = panels.shape[1:], out.shape[1:], a.shape[2]
     for stack in range(len(out)):
         left_matrix, right_matrix = a[stack % len(a)], b[stack % len(b)]
@@ -108,14 +93,24 @@ def _multiply_into(
                 used = min(len(panels) * width, columns - left)
                 for start in range(0, terms, run):
                     count = min(run, terms - start)
-                    _pack(panels, right_matrix, transposed, (start, left), (count, used))
+                    if transposed is None:
+                        for k in range(count):
+                            for first in range(0, used, width):
+                                source = right_matrix[start + k, left + first :]
+                                target = panels[first // width, k]
+                                for j in range(min(width, used - first)):
+                                    target[j] = source[j]
+                    else:
+                        for j in range(used):
+                            source, panel = right_matrix[left + j, start:], panels[j // width]
+                            for k in range(count):
+                                panel[k, j % width] = source[k]
                     for row in range(top, min(top + _CACHED_ROWS, rows), _TILE_ROWS):
                         for first in range(0, used, width):
-                            _fill_tile(
-                                tile, left_matrix[row:, start:], panels[first // width], count
-                            )
+                            block = left_matrix[row:, start:]
+                            _fill_tile(tile, block, panels[first // width], count)
                             for i in range(min(_TILE_ROWS, rows - row)):
-                                sums = out[stack, row + i][left + first :]
+                                sums = out[stack, row + i, left + first :]
                                 for j in range(min(width, used - first)):
                                     sums[j] = sums[j] + tile[i, j] if start else tile[i, j]
 
@@ -136,9 +131,9 @@ def native_product(a: Array, b: Array, run: int, dtype: Native) -> Array:
         )
         panels = aligned((count, length, width), np.zeros, dtype)
         tile = aligned((_TILE_ROWS, width), np.empty, dtype)
-        transposed = b.mT.flags.c_contiguous and not b.flags.c_contiguous
+        transposed = is_large(b) and b.mT.flags.c_contiguous and not b.flags.c_contiguous
         b = contiguous(b.mT if transposed else b, np.float32 if is_large_float32(b) else dtype)
-        _multiply_into(out, contiguous(a, dtype), b, transposed, panels, tile)
+        _multiply_into(out, contiguous(a, dtype), b, transposed or None, panels, tile)
         return out
 
     return stacked_product(product, a, b, columns_wanted=0)  # idle lanes cost less than a transpose

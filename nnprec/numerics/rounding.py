@@ -139,19 +139,24 @@ def _round_pair(high: float, low: float, grid: Grid, chance: float) -> float:
     return _as_value(whole + away, spacing, high, grid)
 
 
+@inline
+def _snapped(value: float, grid: Grid) -> float:
+    near = snap(value, grid) if abs(value) < _MAGIC_REACH else value
+    return _within_range(math.copysign(near, value), grid)
+
+
 @kernel
 def _snap_into(out: Array, values: Array, grid: Grid) -> None:
     for i in range(len(out)):
-        value = np.float64(values[i])
-        near = snap(value, grid) if abs(value) < _MAGIC_REACH else value
-        out[i] = _within_range(math.copysign(near, value), grid)
+        out[i] = _snapped(np.float64(values[i]), grid)
 
 
 @kernel
 def round_into(out: Array, high: Array, low: Array, grid: Grid, draws: Draws) -> None:
     """Rounds high + low. `low` may be empty, and `out` must be another array than either."""
     if grid.quick and len(low) == 0:
-        _snap_into(out, high, grid)
+        for i in range(len(out)):
+            out[i] = _snapped(high[i], grid)
     elif NEAREST_AWAY <= grid.mode < STOCHASTIC and len(low) == 0:
         for i in range(len(out)):
             out[i] = _round_to_side(high[i], grid)
