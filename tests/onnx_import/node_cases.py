@@ -23,7 +23,7 @@ from nnprec.precision.table import build_table
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64
 
 # Later releases corrected what these cases expect: 1.19 tiles grouped heads, and 1.24 repeats them.
-REVISED = {"Attention", "LpNormalization", "Resize", "RotaryEmbedding"}
+REVISED = {"Attention", "LpNormalization", "QLinearMatMul", "Resize", "RotaryEmbedding"}
 UNROLLED = {"If": 1, "Loop": 2, "Scan": 0}  # how many of the first inputs decide what runs
 OLD_ONNX = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
 

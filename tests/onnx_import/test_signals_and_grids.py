@@ -43,7 +43,7 @@ def test_parts_that_vanish_for_a_real_signal_are_exactly_zero(tmp_path):
 
 MEL = """(float[N,64,1] x) => (float[N,7,4] y) {
     window = HannWindow(length)
-    spectrum = STFT(x, step, window, length)
+    spectrum = STFT<onesided=1>(x, step, window, length)
     power = ReduceSumSquare<keepdims = 0>(spectrum, last)
     mel = MelWeightMatrix(bins, length, rate, low, high)
     y = MatMul(power, mel) }"""

@@ -21,6 +21,7 @@ def rules(text):
 
     def plain(pairs):
         remarks = ("description", "format")
+        pairs = [pair for pair in pairs if pair != ("additionalProperties", True)]  # the default
         return {key: x for key, x in pairs if key not in remarks or not isinstance(x, str)}
 
     return json.loads(text, object_pairs_hook=plain)
