@@ -4,8 +4,8 @@ import math
 
 from nnprec.api.task import Task
 from nnprec.frontends.recipes import is_idle
-from nnprec.graph.nodes import Graph, Role
-from nnprec.graph.products import heads, vocabularies
+from nnprec.graph.nodes import Graph
+from nnprec.graph.products import heads, vocabularies, weighted_layers
 from nnprec.numerics.formats import fixed_point
 
 USUAL = ("float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
@@ -31,7 +31,7 @@ def ladder_for(task: Task) -> list[str]:
 
 def _is_small(graph: Graph) -> bool:
     count = sum(node.size for node in graph.nodes if node.is_parameter)
-    return count <= _SMALL_MODEL and any(node.role == Role.WEIGHTS for node in graph.nodes)
+    return count <= _SMALL_MODEL and bool(weighted_layers(graph))
 
 
 def _fixed_point(task: Task) -> list[str]:

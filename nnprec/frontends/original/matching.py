@@ -31,7 +31,7 @@ def match(model: Model) -> Twins:
     """Every output that varies has a twin."""
     graph, original = model.graph, model.graph.original
     assert original
-    own, theirs = _sketches(model, original)
+    own, theirs = _sketches(model)
     twins = _by_values(graph, original, own, theirs)
     outputs = paired_outputs(graph, original)
     # A name must serve for a layer that has lost its effect, and so only repeats an earlier twin,
@@ -46,10 +46,12 @@ def match(model: Model) -> Twins:
     return twins | named | outputs  # since values cannot show where the two part
 
 
-def _sketches(model: Model, original: Graph) -> tuple[dict[int, Array], dict[int, Array]]:
+def _sketches(model: Model) -> tuple[dict[int, Array], dict[int, Array]]:
     """Of both models' results, on samples that are spread over the data."""
     graph = model.graph
     program = Program(graph)
+    original = program.original
+    assert original
     most = min(_MOST_EVALUATIONS, model.evaluations)
     count = affordable(Allowance.MATCHING, program.work, most, 1)
     spread = (model.evaluations * i // count for i in range(count))
@@ -57,7 +59,7 @@ def _sketches(model: Model, original: Graph) -> tuple[dict[int, Array], dict[int
     feed = {index: np.concatenate([each[index] for each in feeds]) for index in feeds[0]}
     samples = count * graph.rows
     own = sketches(program, feed, _results(graph), samples)
-    theirs = sketches(Program(original), original_feed(graph, feed), _results(original), samples)
+    theirs = sketches(original, original_feed(graph, feed), _results(original.graph), samples)
     return own, theirs
 
 

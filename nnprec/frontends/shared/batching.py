@@ -64,10 +64,13 @@ def batched_model(
         shapes = {name: (rows,) * batched + each[name] for name in inputs}
         return lower(shapes, rows, loaded.noise, trial)
 
+    built: L | None
     if shares_scales and not rows:
-        rows = _practical_rows(build, samples.count)
+        built = _practical_batch(build, samples.count)
+        rows = built.graph.rows
         notes.append(f"Dynamic scales are shared by a batch of {rows:,} sample{'s' * (rows > 1)}.")
-    built = build(rows, None) if rows else _one_by_one(build, samples)
+    else:
+        built = build(rows, None) if rows else _one_by_one(build, samples)
     if built is None:
         built = build(samples.count, None)
         _check_mixed_size(built.graph, place)
@@ -124,14 +127,14 @@ def _one_by_one(build: Callable[[int, L | None], L], samples: Samples) -> L | No
     return None if trial and mixes_samples(single, trial, samples) else single
 
 
-def _practical_rows(build: Callable[[int, L | None], L], count: int) -> int:
-    """Even batches, or single samples if the model takes no more."""
+def _practical_batch(build: Callable[[int, L | None], L], count: int) -> L:
+    """The graph for even batches, or for single samples if the model takes no more."""
     most = max(_SHARING_VALUES // _result_values(build(1, None).graph), 1)
     rows = math.ceil(count / math.ceil(count / most))
     try:
-        return build(rows, None).graph.rows
+        return build(rows, None)
     except UserError:  # exporters often leave a batch size of 1 inside
-        return 1
+        return build(1, None)
 
 
 def _result_values(graph: Graph) -> int:
