@@ -9,35 +9,16 @@ Version 0.1.0, at commit 32f7eeb, wrote them:
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 
-from nnprec.cli import main
+from tests.compatibility.stored import fields, runner
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """The status and the JSON of a command, in a copy of the stored folder."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("0.1.0"), tmp_path / "stored"))
-
-    def run(line):
-        with pytest.raises(SystemExit) as ended:
-            main([*line.split(), "--json"])
-        out, err = capsys.readouterr()
-        assert out, err
-        return ended.value.code, json.loads(out)
-
-    return run
-
-
-def fields(value, path=""):
-    """The path of every key, at any depth."""
-    if isinstance(value, list):
-        return set().union(*(fields(item, path) for item in value))
-    items = value.items() if isinstance(value, dict) else ()
-    return {path}.union(*(fields(item, f"{path}.{key}") for key, item in items))
+    return runner("0.1.0", tmp_path, monkeypatch, capsys)
 
 
 def test_a_network_means_what_it_meant(run):
