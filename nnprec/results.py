@@ -60,6 +60,7 @@ class LayerResult:
     worst_sample_digits: float | None = None
     max_abs_error: float | None = None
     rms_error: float | None = None
+    mean_error: float | None = None  # the bias: simulated less reference
     lost_digits: float | None = None
     added_lost_digits: float | None = None  # lost_digits less that of the layer's worst input
     predicted_digits: float | None = None
@@ -89,6 +90,7 @@ class OutputResult(LayerResult):
     worst_sample: int | None = None  # counted from 0
     worst_feature_digits: float | None = None
     feature_max_abs_errors: list[float] | None = None  # along the last axis, unless that is long
+    classifies: bool = False  # it is known to pick a class, so its agreement means something
     agreement: float | None = None
     agreement_interval: tuple[float, float] | None = None
     agreement_stderr: float | None = None
@@ -164,6 +166,7 @@ class Run:
     varied: dict[str, Any] = field(default_factory=dict)  # the values that `--vary` gave its keys
     precision: dict[str, str | bool]
     layer_precision: dict[str, dict[str, str | bool]] = field(default_factory=dict)  # by glob
+    scaled: bool = False  # some products take scaled formats, such as int8
     format_digits: float
     start_digits: float = 0.0  # from which losses count
     bytes: int

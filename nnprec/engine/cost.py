@@ -1,7 +1,8 @@
-"""The bytes that a precision needs: the parameters, and one sample's layer results."""
+"""The bytes that a precision needs: the parameters, and the results that are alive at once."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 from nnprec.engine.program import Program
 from nnprec.graph.movement import MOVEMENT
@@ -14,14 +15,61 @@ from nnprec.precision.scope import keys_by_node
 
 
 def layer_bytes(program: Program, keys: Sequence[Resolved], results: bool = True) -> list[float]:
-    """A parameter that layers share counts in the first that uses it in a given format."""
+    """A price for each layer. In a single format, they add up to `total_bytes`.
+
+    Results share their memory, so each pays the same part of its size: the most values that are
+    alive at once, over all values. That does not depend on the formats, so a plan may mix prices.
+    """
     graph = program.graph
-    own = keys_by_node(graph, keys)
-    bits = [0.0] * len(graph.layers)
+    found = _parameter_bytes(program, keys)
+    if results:
+        values = _result_values(program)
+        part = _most_alive(program, values) / (sum(values.values()) or 1)
+        for index, size in _result_bytes(program, keys).items():
+            found[graph.nodes[index].layer] += part * size
+    return found
+
+
+def total_bytes(program: Program, keys: Sequence[Resolved], results: bool = True) -> int:
+    total = sum(_parameter_bytes(program, keys))
+    if results:
+        total += _most_alive(program, _result_bytes(program, keys))
+    return math.ceil(round(total, 3))
+
+
+def _result_values(program: Program) -> dict[int, float]:
+    """For one sample, by node."""
+    nodes = (program.graph.nodes[index] for index in sorted(program.results))
+    return {x.index: x.size / (1 if x.constant else program.graph.rows) for x in nodes}
+
+
+def _result_bytes(program: Program, keys: Sequence[Resolved]) -> dict[int, float]:
+    nodes, own = program.graph.nodes, keys_by_node(program.graph, keys)
+    values = _result_values(program).items()
+    return {i: count * cast_format(nodes[i], own[i]).bits / 8 for i, count in values}
+
+
+def _most_alive(program: Program, sizes: Mapping[int, float]) -> float:
+    """A result lives until the last result that is made from it is complete, or to the end."""
+    end = len(program.graph.nodes)
+    needed_until = dict.fromkeys(program.graph.outputs.values(), end)
+    changes = [0.0] * (end + 2)
+    for node in reversed(program.nodes):
+        until = needed_until.get(node.index, node.index)
+        if node.index in sizes:
+            changes[node.index] += sizes[node.index]
+            changes[until + 1] -= sizes[node.index]
+            until = node.index
+        for arg in node.args:
+            needed_until[arg] = max(needed_until.get(arg, 0), until)
+    return max(accumulate(changes))
+
+
+def _parameter_bytes(program: Program, keys: Sequence[Resolved]) -> list[float]:
+    """A parameter that layers share counts in the first that uses it in a given format."""
+    own = keys_by_node(program.graph, keys)
+    bits = [0.0] * len(program.graph.layers)
     counted: set[tuple[int, str]] = set()
-    for node in (graph.nodes[index] for index in sorted(program.results) if results):
-        size = node.size / (1 if node.constant else graph.rows)
-        bits[node.layer] += size * cast_format(node, own[node.index]).bits
     for cast, leaf in stored_tensors(program):
         format = cast_format(cast, own[cast.index])
         if (leaf.index, format.name) not in counted:
@@ -31,10 +79,6 @@ def layer_bytes(program: Program, keys: Sequence[Resolved], results: bool = True
     for node in program.nodes:
         bits[node.layer] += sum(codes.pop(arg, 0) for arg in node.args)
     return [count / 8 for count in bits]
-
-
-def total_bytes(program: Program, keys: Sequence[Resolved], results: bool = True) -> int:
-    return math.ceil(round(sum(layer_bytes(program, keys, results)), 3))
 
 
 def stored_tensors(program: Program) -> Iterator[tuple[Node, Node]]:

@@ -1,7 +1,8 @@
 """Which outputs have the shape of logits, of embeddings, or of a language model's predictions."""
 
 from nnprec.engine.model import Model, OutputKind
-from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.nodes import Graph, Node, Trait
 
 
 def vector_kind(model: Model, output: str) -> OutputKind:
@@ -10,6 +11,16 @@ def vector_kind(model: Model, output: str) -> OutputKind:
     width = node.shape[-1] if node.shape else 1
     whole = width > 1 and node.size > 0 and node.size % (width * model.graph.rows) == 0
     return model.output_kinds.get(output, "values") if whole and not node.constant else "values"
+
+
+def is_one_probability(graph: Graph, output: str) -> bool:
+    """Whether each of its vectors is a lone value from a sigmoid or a softmax."""
+    if graph.original and output in graph.original.outputs:  # which no quantising has hidden
+        graph = graph.original
+    node = graph.nodes[graph.outputs[output]]
+    steps = graph.lineage(node.index, {"cast", *MOVEMENT})
+    lone = node.size == graph.rows or node.shape[-1:] == (1,)
+    return lone and any(Trait.PROBABILITY in step.traits for step in steps)
 
 
 def token_inputs(model: Model, output: str) -> list[int]:

@@ -29,6 +29,7 @@ class BatchErrors:
 
     norms: Array  # (points, samples)
     largest: Array  # |error|, by point
+    totals: Array  # of the signed errors, by point
     outputs: list[OutputBatch]
     labels: list[LabelStats]
     vectors: dict[int, Array]  # by the position of each output that is logits or an embedding
@@ -114,6 +115,7 @@ class _Comparison:
         self._vectors: dict[int, Array] = {}
         self._norms: dict[int, Array] = {}
         self._largest: dict[int, float] = {}
+        self._totals: dict[int, float] = {}
         self._outputs: dict[int, OutputBatch] = {}
         self._labels: dict[int, LabelStats] = {}
 
@@ -121,6 +123,7 @@ class _Comparison:
         reference, judged = self._reference, values[index]
         error = judged.error(value)
         self._norms[index], self._largest[index] = judged.sample_norms(error), peak(error)
+        self._totals[index] = judged.total(error, self._samples)
         if index in reference.output_nodes:
             rows, typical = reference.graph.rows, reference.typical_value(index)
             self._outputs[index] = measure_output(judged, value, rows, self._samples, typical)
@@ -144,6 +147,7 @@ class _Comparison:
         return BatchErrors(
             reference.by_point(self._norms, self._samples),
             np.array([max(each, default=0.0) for each in largest]),
+            np.array([sum(self._totals[i] for i in point.nodes) for point in reference.points]),
             [self._outputs[point.nodes[0]] for point in reference.outputs],
             [self._labels[point.nodes[0]] for point in reference.integer_outputs],
             self._vectors,

@@ -14,8 +14,8 @@ from nnprec.results import Health, LayerResult
 _TOLERABLE = 0.1  # of the loss of zeros: as with one digit, nine tenths are kept
 _WIPED_OUT = 0.5
 # exp(KL) is the factor by which the perplexity of the model's own text grows. Over a large
-# vocabulary, a tenth of the loss of zeros would let it double.
-_MOST_KL = 0.25
+# vocabulary, a tenth of the loss of zeros would let it double. This allows 5%.
+_MOST_KL = 0.05
 # How many times larger than the good ones' an error must be, so that chance cannot explain it.
 # A position may have a single token, which scatters more than a sample does.
 _SAMPLE_APART, _POSITION_APART = 3, 10

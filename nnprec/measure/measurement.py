@@ -31,7 +31,7 @@ class RunErrors:
     def __init__(self, reference: ReferenceModel, table: Table, typical: TypicalSamples) -> None:
         self._reference, self._limits = reference, range_limits(table)
         self.stats = ErrorStats(typical)
-        self.largest = np.zeros(len(reference.points))
+        self.largest, self.totals = np.zeros((2, len(reference.points)))
         self.outputs = [OutputStats(typical.groups) for _ in reference.outputs]
         self.labels = [LabelStats() for _ in reference.integer_outputs]
         self.vectors = {
@@ -46,6 +46,8 @@ class RunErrors:
         reference, first = self._reference, batch.samples.start
         self.stats.add(first, errors.norms, batch.norms, batch.sizes)
         self.largest = np.maximum(self.largest, errors.largest)
+        with np.errstate(all="ignore"):  # infinities of both signs
+            self.totals = self.totals + errors.totals
         self.labels = list(map(LabelStats.__add__, self.labels, errors.labels))
         for stats, output in zip(self.outputs, errors.outputs, strict=True):
             stats.add(first, output)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.measure.errors import Estimate, Groups
+from nnprec.measure.agreement import AgreementBatch, AgreementStats, measure_agreement
+from nnprec.measure.errors import Groups
 from nnprec.measure.features import feature_norms
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
@@ -20,7 +21,7 @@ SHAPES = np.array([(1.0, 0.0), (1.0, 1.0), (0.1, 1.0), (0.01, 1.0)])
 class OutputBatch:
     feature_errors: Array  # norms
     column_peaks: Array  # the largest |error| at each position of the last axis
-    agreement: Array  # (2, samples): the vectors that keep their largest element, and all vectors
+    agreement: AgreementBatch
     magnitude: float  # the sum of |reference| / typical
     shaped_peaks: Array  # for each shape of tolerance, the largest |error| / shape
     shaped_norms: Array
@@ -33,25 +34,23 @@ def measure_output(
     node = truth.node
     features = node.shape[-1] if node.shape else 1
 
-    def vectors(x: Array) -> Array:
-        if node.constant or truth.order is None or node.size < features * rows:
-            return x.reshape(-1, features)
-        return truth.by_sample(x)[:samples].reshape(-1, features)
+    def vectors(x: Array, width: int = features) -> Array:
+        if node.constant or truth.order is None or node.size < width * rows:
+            return x.reshape(-1, width)
+        return truth.by_sample(x)[:samples].reshape(-1, width)
 
     error = truth.error(value)
-    true, found = vectors(truth.reference.real), vectors(value.real)
-    same = (true.argmax(1) == found.argmax(1)) & ~np.isnan(found.sum(1, dtype=float))
+    width = 1 if node.size == rows else features  # the last axis may be that of a fixed batch
+    true, found = vectors(truth.reference.real, width), vectors(value.real, width)
     padding = truth.left_out.get("padding")
-    judged = np.ones(len(same), bool) if padding is None else ~vectors(padding).all(1)
-    parts = samples if len(same) % samples == 0 and not node.constant else 1
-    agreeing, count = (x.reshape(parts, -1).sum(1) for x in (same & judged, judged))
+    judged = np.ones(len(true), bool) if padding is None else ~vectors(padding, width).all(1)
     columns, magnitude, peaks, totals = _extremes(
         vectors(error), vectors(truth.live_reference), typical
     )
     return OutputBatch(
         feature_norms(truth, error, rows, samples),
         np.nan_to_num(columns, nan=np.inf, posinf=np.inf),
-        np.repeat(np.array([agreeing, count]) * (parts / samples), samples // parts, 1),
+        measure_agreement(true, found, np.asarray(judged), samples),
         magnitude,
         peaks,
         totals,
@@ -78,11 +77,10 @@ def shaped_errors(errors: Array, sizes: Array) -> Iterator[Array]:
 
 class OutputStats:
     def __init__(self, groups: Groups) -> None:
-        self.groups = groups
         self.feature_errors = self.column_peaks = np.zeros(1)
         self.magnitude = 0.0
         self.shaped_peaks = self.shaped_norms = np.zeros(len(SHAPES))
-        self._agreeing = np.zeros((2, groups.count))  # and how many there are
+        self.agreement = AgreementStats(groups)
 
     def add(self, first: int, batch: OutputBatch) -> None:
         self.feature_errors = np.hypot(self.feature_errors, batch.feature_errors)
@@ -90,12 +88,4 @@ class OutputStats:
         self.magnitude += batch.magnitude
         self.shaped_peaks = np.maximum(self.shaped_peaks, batch.shaped_peaks)
         self.shaped_norms = np.hypot(self.shaped_norms, batch.shaped_norms)
-        slots = (first + np.arange(batch.agreement.shape[1])) % self.groups.count
-        np.add.at(self._agreeing.T, slots, batch.agreement.T)
-
-    def agreement(self) -> Estimate | None:
-        if len(self.column_peaks) == 1:
-            return None
-        agreeing, count = self._agreeing.sum(1)
-        sums = self.groups.resample(self._agreeing)
-        return Estimate.of(float(agreeing / count), None if sums is None else sums[0] / sums[1])
+        self.agreement.add(first, batch.agreement)

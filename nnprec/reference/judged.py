@@ -96,6 +96,13 @@ class JudgedValues:
         counts = np.repeat(np.count_nonzero(rows, 1) / share, self.samples // len(rows))
         return float(counts[:samples].sum())
 
+    def total(self, values: Array, samples: int) -> float:
+        """Their sum over the batch's first samples, each of which has all of a constant."""
+        if self.node.constant or self.order is None or samples == self.samples:
+            share = samples if self.node.constant else samples / self.samples
+            return float(values.sum(dtype=float)) * share
+        return float(self.by_sample(values)[:samples].sum(dtype=float))
+
     def by_sample(self, values: Array) -> Array:
         """A row for each sample or, where they cannot be told apart, for each evaluation.
 

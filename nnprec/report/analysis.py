@@ -11,12 +11,21 @@ from nnprec.report.findings import errors_by_layer, fold, mention, notice
 from nnprec.report.inputs import about_input, fan_in
 from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.layers import layer_table, outline
-from nnprec.report.phrases import best_digits, figure, percent, rounds_nothing, size
+from nnprec.report.phrases import (
+    best_digits,
+    counts_from_storage,
+    figure,
+    percent,
+    rounds_nothing,
+    size,
+)
 from nnprec.report.presentable import Presentable
 from nnprec.report.records import layer_records
+from nnprec.report.runs import least_agreement
 from nnprec.report.shares import kind_table, largest_shares
 from nnprec.report.spreadsheet import Record
 from nnprec.report.subjects import subject
+from nnprec.report.vectors import vector_outputs
 from nnprec.results import Report, Run
 
 _BLOCKS = 40  # rows of a large model, divided among the runs' tables
@@ -104,13 +113,16 @@ def _unpredicted(run: Run) -> Document:
 
 
 def _summary(report: Report, run: Run) -> str:
-    parts = [f"one rounding leaves {run.format_digits:.2f} digits"] * (not report.original)
+    parts = []
+    if counts_from_storage(report, run):
+        parts.append(f"one rounding leaves {run.format_digits:.2f} digits")
     parts.append(
         size(run.bytes) + f", {size(run.weight_bytes)} of it weights" * bool(run.weight_bytes)
     )
     if rounds_nothing(run):
         parts = ["no rounding" + " but what is set" * (run.label != run.dtype)]
-    if run.output.agreement is not None and not run.output.health:  # or it is in the answer
-        parts.append(f"agreement {percent(run.output.agreement, 1)}")
+    agreement = least_agreement(run)
+    if agreement is not None and not vector_outputs(run):  # or it is in the answer
+        parts.append(f"agreement {percent(agreement, 1)}")
     parts += [f"{percent(y.agreement, 1)} of {y.tensor} unchanged" for y in run.integer_outputs]
     return "; ".join(parts)

@@ -3,7 +3,14 @@
 from nnprec.diagnose.harm import is_usable
 from nnprec.report.causes import BREAKDOWNS, breakage, module_shares, owner, root_cause, trouble_in
 from nnprec.report.document import Answer, Tone
-from nnprec.report.phrases import best_digits, figure, is_exact_run, percent, relative_error
+from nnprec.report.phrases import (
+    best_digits,
+    counts_from_storage,
+    figure,
+    is_exact_run,
+    percent,
+    relative_error,
+)
 from nnprec.report.subjects import against, subject
 from nnprec.report.vectors import vector_figures, vector_outputs
 from nnprec.results import InputLimit, Report, Run
@@ -48,7 +55,7 @@ def answer(report: Report, run: Run) -> Answer:
             _in_and_out(run, run.input_limit, digits),
         )
     elif not is_exact_run(report, run):
-        if report.original:  # `lost` counts from float32's rounding, which nobody asked about
+        if not counts_from_storage(report, run):
             kept += f" (a relative error of {relative_error(digits)})" if digits else ""
         elif run.output.lost_digits is not None:
             kept += f", {run.output.lost_digits:.1f} lost"

@@ -8,7 +8,15 @@ from nnprec.report.blocks import LayerRow, by_block, by_kind
 from nnprec.report.causes import OWN_ERROR, noise_share, root_cause
 from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import counted, digits_cell, factor, figure, is_exact, relative_error
+from nnprec.report.phrases import (
+    counted,
+    counts_from_storage,
+    digits_cell,
+    factor,
+    figure,
+    is_exact,
+    relative_error,
+)
 from nnprec.report.shares import share_cell, share_cells
 from nnprec.report.subjects import title
 from nnprec.results import LayerResult, Report, Run
@@ -97,8 +105,9 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
         if run.output.digits_interval:
             ranges = [_interval(report, x.digits, x.digits_interval) for x in layers]
             columns.append(Column("95% range", ranges, minor=True))
-        columns.append(_errors(layers) if report.original else _lost(layers))
-        if not by_module and not report.original:
+        losses = counts_from_storage(report, run)
+        columns.append(_lost(layers) if losses else _errors(layers))
+        if losses and not by_module:
             columns.append(Column("adds", [_added(report, x) for x in layers], optional=True))
     return TableBlock([*columns, shares])
 
@@ -118,7 +127,7 @@ def _lost(layers: Sequence[LayerResult]) -> Column:
 
 
 def _errors(layers: Sequence[LayerResult]) -> Column:
-    """Against an original, no format's rounding is a start from which to count losses."""
+    """Where no format's rounding is a start from which to count losses."""
     texts = ("" if x.max_abs_error == 0 else relative_error(x.digits) for x in layers)
     return Column("error", [*map(Cell, texts)])
 

@@ -67,6 +67,14 @@ def rounds_nothing(run: Run) -> bool:
     return run.precision["storage"] == EXACT.name
 
 
+def counts_from_storage(report: Report, run: Run) -> bool:
+    """Whether it helps to count losses from one rounding to the storage format.
+
+    Beside an original, or with quantised products, that format is not what the user asked about.
+    """
+    return not (report.original or report.quantised or run.scaled)
+
+
 def is_exact_run(report: Report, run: Run) -> bool:
     """Asks the worst sample and feature too: an exact 1e30 hides other errors in the norm."""
     output = run.output

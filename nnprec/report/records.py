@@ -31,6 +31,7 @@ def layer_records(run: Run, failures: Mapping[str, Sequence[str]]) -> list[Recor
             "measured_noise_gain": layer.measured_noise_gain,
             "weight_bytes": run.weight_bytes,
             **_vector_figures(outputs.get(layer.name)),
+            "mean_error": layer.mean_error,
         }
         for layer in run.layers
     ]

@@ -1,6 +1,6 @@
 """The table with a row for each dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,8 +21,10 @@ class RunRow(NamedTuple):
 def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()) -> TableBlock:
     runs = [row.run for row in rows]
     digits = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
-    worst = Column("worst", [digits_cell(report, _least(x, "worst_sample_digits")) for x in runs])
-    agree = Column("agree", [Cell(percent(_least(run, "agreement"), 1)) for run in runs])
+    worst = Column("worst", [digits_cell(report, _worst_sample(run)) for run in runs])
+    asked = any(term.startswith("min_agreement") for term in budget)
+    agreements = [least_agreement(run, asked) for run in runs]
+    agree = Column("agree", [Cell(percent(each, 1)) for each in agreements])
     weights = Column("weights", [Cell(size(run.weight_bytes)) for run in runs])
     total = Column("bytes", [Cell(size(run.bytes)) for run in runs])
     columns = [Column("dtype", [Cell(row.name) for row in rows], "text")]
@@ -31,11 +33,15 @@ def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()
     if is_absolute(budget):
         columns.append(Column("max error", [Cell(largest_error(run)) for run in runs]))
     if leading := list(vector_columns(runs)):
-        logits = any(y.kl_divergence is not None for run in runs for y in run.outputs)
-        columns += [*leading, *[replace(agree, title="top-1")] * logits, digits, _optional(worst)]
-        columns += [_minor(weights), _optional(total)]
+        columns += leading
+        if any(y.kl_divergence is not None for run in runs for y in run.outputs):
+            columns.append(Column("top-1", [Cell(percent(_top_one(run), 1)) for run in runs]))
+        columns += [digits, _optional(worst), _minor(weights), _optional(total)]
     else:
-        columns += [digits, _minor(worst), _minor(agree), _optional(weights), total]
+        columns += [digits, _minor(worst)]
+        if any(each is not None for each in agreements):
+            columns.append(_minor(agree))
+        columns += [_optional(weights), total]
     if rows[0].met is not None:
         met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
         columns.append(Column("budget", met, "text"))
@@ -63,9 +69,21 @@ def _minor(column: Column) -> Column:
     return replace(column, minor=True)
 
 
-def _least(run: Run, figure: str) -> float | None:
-    """The least over the outputs, because a budget applies to every output."""
-    values = (getattr(output, figure) for output in run.outputs)
+def least_agreement(run: Run, asked: bool = False) -> float | None:
+    """Of the outputs that pick a class. A budget that limits it is taken to say that all do."""
+    return _least(output.agreement for output in run.outputs if asked or output.classifies)
+
+
+def _top_one(run: Run) -> float | None:
+    return _least(output.agreement for output in run.outputs if output.kl_divergence is not None)
+
+
+def _worst_sample(run: Run) -> float | None:
+    return _least(output.worst_sample_digits for output in run.outputs)
+
+
+def _least(values: Iterable[float | None]) -> float | None:
+    """Over the outputs, because a budget applies to every output."""
     return min((value for value in values if value is not None), default=None)
 
 

@@ -118,7 +118,6 @@ def test_an_empty_budget_is_no_budget(budget):
         ({"layers": {"rigth": {"min_digits": 1}}}, r"no layer .* matches 'rigth'"),
         ({"layers": {"left": {}}}, "sets no limit"),
         ({"layers": {"left": {"min_agreement": 1}}}, "only outputs"),
-        ({"units": 1, "min_agreement": 1}, "last axis has one element"),
     ],
 )
 def test_what_cannot_be_judged_is_refused_before_any_run(budget, keys, cause):

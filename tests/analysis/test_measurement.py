@@ -92,11 +92,11 @@ def test_float64_may_not_judge_itself(tmp_path):
         run_of(write(tmp_path, mlp(2), shape=2), "float64", reference="float64")
 
 
-def test_bytes_count_parameters_and_one_sample_s_results(tmp_path):
+def test_bytes_count_parameters_and_the_results_that_are_alive_at_once(tmp_path):
     path = write(tmp_path, [dense(10, name="a"), dense(1, name="b")], shape=100)
-    assert run_of(path, "float32").bytes == 4 * (1010 + 11 + 111)
-    assert run_of(path, "float32", "layers.a=float16").bytes == 2 * 1020 + 4 * (11 + 101)
-    assert run_of(path, "int8").bytes == 1010 + 4 * (11 + 11 + 111)  # a scale and a bias per unit
+    assert run_of(path, "float32").bytes == 4 * (1010 + 11 + 110)
+    assert run_of(path, "float32", "layers.a=float16").bytes == 2 * 1020 + 4 * (11 + 100)
+    assert run_of(path, "int8").bytes == 1010 + 4 * (11 + 11 + 110)  # a scale and a bias per unit
 
 
 def test_a_job_that_mpmath_would_not_finish_is_refused(tmp_path):

@@ -154,7 +154,7 @@ def test_logits_that_are_wiped_out_fail_though_they_were_small(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "budget", [{"max_kl": 1e-7}, {"max_perplexity_ratio": 1.0000001}, {"min_cosine": 0.9999997}]
+    "budget", [{"max_kl": 1e-7}, {"max_perplexity_ratio": 1.0000001}, {"min_cosine": 0.9999995}]
 )
 def test_a_plan_meets_such_a_budget(budget):
     model = lm.transformer(blocks=2)

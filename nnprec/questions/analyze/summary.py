@@ -9,6 +9,7 @@ import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.cost import total_bytes
+from nnprec.engine.vector_outputs import is_one_probability
 from nnprec.graph.movement import MOVEMENT
 from nnprec.measure.features import feature_axes, unless_switched_off_by_axis
 from nnprec.measure.health import health_of
@@ -78,6 +79,7 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         label=table.precision.label,
         precision=shared.keys(),
         layer_precision=_keys_by_glob(table),
+        scaled=any(keys.scaled for keys in table.layers),
         format_digits=ideal,
         start_digits=start,
         bytes=total_bytes(reference.program, table.layers),
@@ -188,13 +190,16 @@ def _measured(
 ) -> list[LayerResult]:
     estimates = errors.stats.digits(caps)
     worst = np.minimum(digits_of(errors.stats.worst_samples[0][:, 0], 1.0, np.inf), caps)
-    lost = np.maximum(starts - [estimate.value for estimate in estimates], 0.0).tolist()
+    kept = [estimate.value for estimate in estimates]
+    worst = np.minimum(worst, kept)  # a small sample's yardstick must not lift it above the whole
+    lost = np.maximum(starts - kept, 0.0).tolist()
     largest = np.where(errors.stats.nonfinite, np.inf, errors.largest)
     sizes = np.array([reference.size(point) for point in reference.points])
     per_sample = sizes / reference.graph.rows
     left_out = [sum(result.left_out.values()) for result in results]
     judged = np.maximum(per_sample * reference.model.samples.count - left_out, 1)
     rms = norms(errors.stats.error, len(results)) / np.sqrt(judged)
+    means = np.where(errors.stats.nonfinite, np.inf, errors.totals / judged)
     inherited = _inherited_losses(reference, lost)
     return [
         replace(
@@ -205,6 +210,7 @@ def _measured(
             worst_sample_digits=float(worst[i]),
             max_abs_error=float(largest[i]),
             rms_error=float(rms[i]),
+            mean_error=float(means[i]),
             lost_digits=lost[i],
             added_lost_digits=lost[i] - inherited[reference.points[i].layer],
             nonfinite_samples=int(errors.stats.nonfinite[i]),
@@ -244,7 +250,11 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
     rounded = figures.simulation.table.layers[point.layer].storage != EXACT
     has_tolerance = rounded and kept_digits(layer) >= 1
     listed = len(stats.column_peaks) <= MOST_LISTED_FEATURES
-    agreement = stats.agreement()
+    kind = reference.kind(point)
+    agreement = stats.agreement.estimate(kind)
+    probabilities = stats.agreement.distribution or is_one_probability(
+        reference.graph, output.tensor
+    )
     if vectors := errors.vectors.get(position):
         output = _with_vector_figures(output, vectors)
     return replace(
@@ -252,6 +262,7 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
         worst_sample=int(errors.stats.worst_samples[1][len(reference.layers) + position, 0]),
         worst_feature_digits=float(features[:-1].min()) if axes else layer.digits,
         feature_max_abs_errors=stats.column_peaks.tolist() if listed else None,
+        classifies=kind == "logits" or probabilities,
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
         agreement_stderr=agreement.stderr if agreement else None,

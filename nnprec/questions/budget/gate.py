@@ -57,8 +57,6 @@ class Budget:
     def __post_init__(self) -> None:
         judged = [layer for layer in self.graph.layers if layer.results]
         outputs = output_layers(self.graph).values()
-        if self.config.min_agreement is not None and not self._has_labels:
-            self._require_agreement(self.config, outputs)
         self._require_features(self.config, outputs)
         require_outputs(self.config, self.model, output_layers(self.graph), "no output")
         for glob, limits in self.config.layers.items():
@@ -190,11 +188,8 @@ class Budget:
 
     def _require_agreement(self, limits: Limits, layers: Iterable[str]) -> None:
         for layer in layers:
-            if not (widths := self._widths(layer)):
+            if not self._tensors(layer):
                 cause = f"only outputs have an agreement, and '{layer}' is not one"
-                raise limits.mistake("min_agreement", cause)
-            if 1 in widths:
-                cause = f"'{layer}' has no agreement, since its last axis has one element"
                 raise limits.mistake("min_agreement", cause)
 
     def _require_features(self, limits: Limits, layers: Iterable[str]) -> None:
@@ -215,8 +210,15 @@ class Budget:
 
     def _missed(self, run: Run, layer: LayerResult, limits: Limits) -> Iterator[Violation]:
         for key, limit, figure, wording in held_against(limits, layer):
-            if key == "min_agreement" and figure is None and self._has_labels:
-                continue
+            if key == "min_agreement" and figure is None:
+                if self._has_labels:
+                    continue
+                cause = (
+                    f"'{_called(layer)}' has no agreement: it is one value, which is no "
+                    "probability and never changes its sign"
+                )
+                hint = "if it is a logit, say so with --output-kind logits"
+                raise limits.mistake(key, cause, hint)
             value = _known(figure, key, layer)
             if not _meets(key, value, limit):
                 said = wording.format(_apart(value, limit))
