@@ -1,5 +1,6 @@
 """Runs a job on every batch. A batch's result depends on nothing else, so anyone may compute it."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
-from nnprec.engine import blas
+from nnprec.engine import blas, cgroups
 from nnprec.engine.memory import threads_that_fit
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
@@ -95,6 +96,7 @@ class Executor:
 
 
 def thread_count() -> int:
+    if (wanted := os.environ.get("NNPREC_THREADS", "")).isdecimal():
+        return max(1, int(wanted))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    wanted = os.environ.get("NNPREC_THREADS", "")
-    return max(1, int(wanted)) if wanted.isdecimal() else min(cores or 1, _MOST_THREADS)
+    return math.ceil(min(cores or 1, cgroups.cpu_quota(), _MOST_THREADS))

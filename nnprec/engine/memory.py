@@ -2,9 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
-from pathlib import Path
 
+from nnprec.engine import cgroups
 from nnprec.engine.cache import CACHE_BYTES
 from nnprec.engine.model import Model
 from nnprec.engine.program import STAGE_VALUES, Program
@@ -28,7 +27,8 @@ def threads_that_fit(model: Model, program: Program, runs: int, paired: bool, mo
     thread = number * (values + weight + min(4 * STAGE_VALUES, model.evaluations * program.values))
     groups = min(model.samples.count, MOST_GROUPS)
     shared = 8 * _STATISTICS * len(program.results) * groups * runs
-    shared += min(CACHE_BYTES, program.weights * (number + 4 * runs)) * (not program.cache.streams)
+    if not program.cache.streams:
+        shared += min(CACHE_BYTES, program.weights * (number + 4 * runs))
     if shared + most * thread < _GIGABYTE / 4 and "NNPREC_MEMORY" not in os.environ:
         return most
     free = free_bytes()
@@ -51,7 +51,7 @@ def threads_that_fit(model: Model, program: Program, runs: int, paired: bool, mo
 
 
 def free_bytes() -> float:
-    """The least of what the machine, a container and `ulimit -v` leave. NNPREC_MEMORY is in GB."""
+    """The least of what the machine, its cgroups and `ulimit -v` leave. NNPREC_MEMORY is in GB."""
     import psutil
 
     if given := os.environ.get("NNPREC_MEMORY"):
@@ -59,9 +59,8 @@ def free_bytes() -> float:
             raise UserError(f"expected a number of GB, not '{given}'", place="NNPREC_MEMORY")
         return float(number[1]) * _GIGABYTE
     process = psutil.Process()
-    used, free = process.memory_info(), [psutil.virtual_memory().available]
-    with suppress(OSError, ValueError):
-        free.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - used.rss)
+    used = process.memory_info()
+    free = [psutil.virtual_memory().available, cgroups.memory_left(used.rss)]
     if hasattr(psutil, "RLIMIT_AS") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         free.append(limit - used.vms)
     return float(min(free))
