@@ -9,6 +9,7 @@ import numpy as np
 
 from nnprec.api.options import File, ModelSource, Options, output_path
 from nnprec.api.task import Task
+from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
 from nnprec.frontends.job import Job
@@ -21,6 +22,7 @@ YAML_DTYPES = ("float32", "float64")
 IMPORTED_DTYPES = ("float32", "bfloat16", "float16")
 
 
+@tidying_up
 def analyze(
     model: ModelSource,
     *,

@@ -13,6 +13,7 @@ from nnprec.config.document import from_option
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import Settings, with_settings
 from nnprec.data.stored import exact_type
+from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.extras import require
 from nnprec.numerics.arrays import Array
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from nnprec.frontends.torch.one_call import TracedCall
 
 
+@tidying_up
 def assert_close(
     actual: object,
     function: Callable[..., Any],

@@ -11,12 +11,14 @@ from nnprec.api.varied import VariedRequest
 from nnprec.config.settings import Settings
 from nnprec.config.vary import Vary, parse_vary
 from nnprec.diagnose.harm import is_costly
+from nnprec.engine.heap import tidying_up
 from nnprec.frontends.shared.needs import ANY_DTYPE
 from nnprec.questions.budget.gate import Budget, cheapest
 from nnprec.report.comparison import Comparison, Remedied
 from nnprec.results import Run, Violation
 
 
+@tidying_up
 def compare(
     model: ModelSource,
     *,

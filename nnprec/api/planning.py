@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from nnprec.api.options import File, ModelSource, Options, output_path, paths, several
 from nnprec.api.task import Task
 from nnprec.config.settings import Settings
+from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
 from nnprec.frontends.recipes import PLAN_MARK, is_idle
@@ -24,6 +25,7 @@ BITS_DTYPES = ("float32", "float16", "q8_0", "q4_0", "w4a16")
 EXPORT_DTYPES = ("float32", "float16", "bfloat16")
 
 
+@tidying_up
 def plan(
     model: ModelSource,
     *,

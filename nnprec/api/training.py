@@ -4,11 +4,13 @@ from typing import Unpack
 
 from nnprec.api.options import Arrays, File, ModelSource, Options, output_path
 from nnprec.api.task import Task
+from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.frontends.shared.needs import Needs
 from nnprec.report.training import Training
 
 
+@tidying_up
 def train(
     model: ModelSource,
     *,

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from nnprec.api.options import File, ModelSource, Options, checked_digits, file_or_mapping
 from nnprec.api.task import Task
 from nnprec.config.settings import Settings
+from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.frontends.shared.needs import Needs
 from nnprec.questions.budget.baseline import read_baseline
@@ -15,6 +16,7 @@ from nnprec.report.presentable import Presentable
 from nnprec.report.verdict import Verdict
 
 
+@tidying_up
 def check(
     model: ModelSource,
     *,

@@ -13,6 +13,7 @@ from nnprec.config.in_memory import is_array
 from nnprec.config.module import ModuleSource, names_module
 from nnprec.config.sources import own_config
 from nnprec.data.opening import is_table
+from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.extras import require
 from nnprec.frontends.shared.needs import Needs
@@ -23,6 +24,7 @@ from nnprec.report.hints import hints
 from nnprec.report.verification import Verification
 
 
+@tidying_up
 def verify(
     model: ModelSource, *, outputs: Arrays | Callable[..., Any], **options: Unpack[Options]
 ) -> Verification:

@@ -1,7 +1,5 @@
 """The commands: parse, call, render, exit. Each imports what it needs only when it runs."""
 
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -18,6 +16,7 @@ from nnprec.cli.output import replace_closed_streams, write
 from nnprec.cli.plan import plan
 from nnprec.cli.train import train
 from nnprec.cli.verify import verify
+from nnprec.engine.heap import tune_own_process
 
 app = typer.Typer(
     add_completion=False,
@@ -51,8 +50,8 @@ def _nnprec(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Ends in SystemExit, with the command's exit status."""
-    gc.set_threshold(500_000)  # collect seldom: imports make many objects and no garbage
-    atexit.register(gc.freeze)  # collecting numba's objects on the way out takes 0.3 s
+    """Ends in SystemExit, with the command's exit status. Given `arguments`, it runs in a host."""
+    if arguments is None:
+        tune_own_process()
     replace_closed_streams()
     sys.exit(exit_status(app, sys.argv[1:] if arguments is None else arguments))

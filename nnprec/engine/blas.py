@@ -1,14 +1,12 @@
 """Holding BLAS to one thread while any call runs, and giving the host its own settings back."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from threading import Lock
 from typing import Any
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
-
-from nnprec.engine.heap import collecting_only_new_objects, keeping_freed_memory
 
 
 class _SharedLimit:
@@ -21,9 +19,6 @@ class _SharedLimit:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._memory = ExitStack()
-                self._memory.enter_context(keeping_freed_memory())
-                self._memory.enter_context(collecting_only_new_objects())
                 self._limit = _libraries(per_thread=False).limit(limits=1)
                 OpenBLASController.clear_controlling_thread()  # or no other thread could restore
             self._users += 1
@@ -32,7 +27,6 @@ class _SharedLimit:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._memory.close()
                 self._limit.restore_original_limits()
                 OpenBLASController.clear_controlling_thread()
 

@@ -1,48 +1,80 @@
-"""Two costs of managing memory, which a call on a large model avoids while it runs."""
+"""Memory management. The command line tunes its own process; a call from Python only tidies up.
 
+The settings hold for a whole process, and glibc's cannot be undone. A host that lives long would
+pay in memory for what one command gains in time.
+"""
+
+import atexit
 import ctypes
 import gc
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 _MB = 2**20
 _KEEPING = {_TRIM_THRESHOLD: 1024 * _MB, _TOP_PAD: 64 * _MB, _MMAP_THRESHOLD: 32 * _MB}
-# What glibc itself arrives at, once it has freed one large array.
-_USUAL = {_TRIM_THRESHOLD: 64 * _MB, _TOP_PAD: _MB // 8}
+_WORTH_COLLECTING = 32 * _MB  # a full collection takes 0.2 s once PyTorch is imported
+
+_in_own_process = False
+_tidy_size: int | None = None  # the process's least size since it was last tidied
 
 
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """A stage's arrays are freed all at once. glibc would hand their pages back, and the next stage
-    would fault them in again, which takes a quarter of the time. A user's own settings stay.
-    """
+def tune_own_process() -> None:
+    global _in_own_process
+    _in_own_process = True
+    gc.set_threshold(500_000)  # collect seldom: imports make many objects and no garbage
+    atexit.register(gc.freeze)  # collecting numba's objects on the way out takes 0.3 s
+    # A stage's arrays are freed all at once. glibc would hand their pages back, and the next stage
+    # would fault them in again, which takes a quarter of the time. A user's own settings stay.
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if tuned or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    _set(_KEEPING)
-    try:
-        yield
-    finally:
-        _set(_USUAL)
+    if _has_glibc() and not tuned:
+        for parameter, value in _KEEPING.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
-@contextmanager
-def collecting_only_new_objects() -> Iterator[None]:
-    """Each full collection would otherwise walk all of PyTorch's objects, and the graph's."""
-    if gc.get_freeze_count():  # the host has its own use for this
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+def tidying_up(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Hands back the memory of a call that has made its host grow.
+
+    A trace leaves weights in reference cycles, PyTorch's own among them. Python's collector goes by
+    the number of objects and not by their size, so it would let gigabytes of them pile up.
+    """
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        __tracebackhide__ = True
+        if _in_own_process:
+            return function(*arguments, **options)
+        _tidy()  # after a call that raised, whose traceback held its frames until now
+        result = function(*arguments, **options)
+        _tidy()
+        return result
+
+    return call
 
 
-def _set(settings: dict[int, int]) -> None:
-    for parameter, value in settings.items():
-        ctypes.CDLL(None).mallopt(parameter, value)
+def _tidy() -> None:
+    global _tidy_size
+    size = _resident_bytes()
+    if _tidy_size is None or size < _tidy_size:
+        _tidy_size = size
+    elif size > _tidy_size + _WORTH_COLLECTING and gc.isenabled():
+        gc.collect()
+        if _has_glibc():  # freed pages would otherwise count as in use, and hide the next garbage
+            ctypes.CDLL(None).malloc_trim(0)
+        _tidy_size = _resident_bytes()
+
+
+def _resident_bytes() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
