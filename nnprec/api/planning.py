@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Unpack
 
-from nnprec.api.options import File, ModelSource, Options, output_path, paths, several
+from nnprec.api.options import File, ModelSource, Options, output_path, paths, settings, several
 from nnprec.api.task import Task
-from nnprec.config.settings import Settings
+from nnprec.config.precision import LayerPrecision, PrecisionConfig
+from nnprec.config.settings import Settings, with_settings
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
@@ -16,6 +17,7 @@ from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import DECLARED, Precision
 from nnprec.questions.plan.file import precision_yaml
 from nnprec.questions.plan.fixed.request import FIXED, WordRequest
+from nnprec.questions.plan.kept import Rules, kept_rules, keys_by_layer
 from nnprec.report.document import visible
 from nnprec.report.planning import Planning
 
@@ -68,15 +70,20 @@ def plan(
     task.refuse_unfit_for_verdict()
     from nnprec.questions.plan.fixed.hls4ml import hls_config, require_hls4ml  # loads numba
 
-    graph = task.job.model.graph
+    graph, given = task.job.model.graph, task.job.precisions(PLAN_DTYPES)[0]
+    asked = with_settings(
+        PrecisionConfig.empty(), LayerPrecision, "--set", settings(options.get("set"))
+    )
+    kept = kept_rules(given.layers, asked.layers or {})
     candidates: list[Precision] | WordRequest
     if fixed:
-        keys = task.job.precisions(PLAN_DTYPES)[0].keys
-        candidates = WordRequest.of(keys, word_lengths, hls=bool(for_hls))
+        own = keys_by_layer(kept, graph)
+        candidates = WordRequest.of(given.keys, word_lengths, bool(for_hls), own)
         if for_hls:
             require_hls4ml(graph, candidates.keys)
     else:
-        candidates = _candidates(task, _defaults(task, max_bits, export), export is not None)
+        defaults = _defaults(task, max_bits, export)
+        candidates = _candidates(task, defaults, kept, export is not None)
     from nnprec.questions.plan.plan import find_plan
 
     with task.setup() as setup:
@@ -132,8 +139,10 @@ def _defaults(task: Task, max_bits: float | None, export: object) -> Sequence[st
     return PLAN_DTYPES if export else [x for x in BITS_DTYPES if not is_idle(x, graph)]
 
 
-def _candidates(task: Task, defaults: Sequence[str], exporting: bool) -> list[Precision]:
-    """A plan takes the place of the file's layer rules, and of its dtype if it has only one."""
+def _candidates(
+    task: Task, defaults: Sequence[str], kept: Rules, exporting: bool
+) -> list[Precision]:
+    """A plan takes the place of the file's dtype, if it has only one."""
     precisions = task.job.precisions(defaults)
     if len(precisions) == 1 and not task.dtype_given:
         precisions = precisions[0].in_dtypes([precisions[0].dtype, *defaults])
@@ -144,15 +153,17 @@ def _candidates(task: Task, defaults: Sequence[str], exporting: bool) -> list[Pr
         )
     if exporting and not task.job.onnx:
         raise UserError("only an ONNX model can be exported", place="--export")
-    if exporting and (own := precisions[0].keys.keys() & {"weights", "operands"}):
+    keys = {key for each in (precisions[0].keys, *kept.values()) for key in each}
+    if exporting and (own := keys & {"storage", "weights", "operands"}):
         cause = f"an exported layer has one dtype, so `{min(own)}` cannot be set apart"
         raise UserError(cause, place="--export")
-    for precision in precisions if exporting else ():
-        if precision.dtype not in EXPORT_DTYPES:
+    dtypes = [x.dtype for x in precisions] + [x["dtype"] for x in kept.values() if "dtype" in x]
+    for dtype in dtypes if exporting else ():
+        if dtype not in EXPORT_DTYPES:
             hint = f"choose among {', '.join(EXPORT_DTYPES)}"
-            raise UserError(f"cannot export {precision.dtype}", place="--export", hint=hint)
+            raise UserError(f"cannot export {dtype}", place="--export", hint=hint)
     if exporting and task.job.onnx:
         from nnprec.frontends.onnx.export import check_exportable
 
         check_exportable(task.job.onnx)
-    return [Precision(precision.keys) for precision in precisions]
+    return [Precision(precision.keys, kept) for precision in precisions]

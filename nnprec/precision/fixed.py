@@ -27,7 +27,8 @@ class Span(NamedTuple):
 
     @property
     def bits(self) -> float:
-        return math.log2(self.reach / self.step)
+        """0 for a value that is always 0, as a recurrent layer's first state is."""
+        return math.log2(self.reach / self.step) if self.reach else 0.0
 
 
 def exact_span(node: Node, spans: Mapping[int, Span], terms: int) -> Span | None:

@@ -61,7 +61,8 @@ class Planning(Analysis):
             return [verdict, best, *missed, *notices, *self.closing(everything)]
         if self.fixed_point:
             formats = format_table(run, plan, everything)
-            verdict = Answer(fixed_verdict(run, plan), "good")
+            narrow = plan.margin and plan.margin.bound > plan.margin.limit
+            verdict = Answer(fixed_verdict(run, plan), "warning" if narrow else "good")
             proof = Paragraph(self._proof(plan))
             closing = self.closing(everything)
             return [verdict, proof, Heading("Formats"), formats, *notices, *closing]

@@ -29,6 +29,11 @@ def fixed_verdict(run: Run, plan: Plan) -> str:
 def margin_sentence(margin: Margin | None) -> str:
     if margin is None:
         return ""
+    if margin.bound > margin.limit:
+        return (
+            f"No plan leaves a margin: in {margin.samples:,} fresh samples like these, the error "
+            f"may reach {factor(margin.bound)}. "
+        )
     return (
         f"In {margin.samples:,} fresh samples like these, the error should stay under "
         f"{factor(margin.bound)}, with {percent(margin.confidence)} confidence. "
@@ -49,7 +54,7 @@ def format_table(run: Run, plan: Plan, everything: bool) -> TableBlock:
                     name,
                     f"{plan.parameters[name]:,}" if plan.parameters[name] else "",
                     _with_bits(keys.get("weights")),
-                    _with_bits(keys["storage"]),
+                    _with_bits(keys.get("storage") or keys["dtype"]),
                     factor(peaks[name]) if name in peaks else "",
                     f"{width.bits} bits" if width else "",
                 ]
@@ -71,4 +76,6 @@ def format_table(run: Run, plan: Plan, everything: bool) -> TableBlock:
 
 
 def _with_bits(name: str | None) -> str:
-    return f"{name} ({parse_format(name).bits})" if name else ""
+    """A layer that the user kept may be in any format or recipe."""
+    is_q = name and name.startswith(("q", "uq")) and "." in name
+    return f"{name} ({parse_format(name).bits})" if name and is_q else name or ""

@@ -134,11 +134,12 @@ def test_an_exported_plan_is_made_for_hls4ml_s_table(tmp_path):
     assert not (tmp_path / "p.json").exists()
 
 
-def test_a_limit_that_holds_without_a_margin_gives_no_plan():
+def test_a_limit_that_holds_without_a_margin_gives_a_plan_that_says_so():
     worst = plan(word_lengths=12, budget={"max_abs_error": 1}).runs[0].output.max_abs_error
     report = plan(word_lengths=12, budget={"max_abs_error": worst * 1.01})
-    assert report.plan is None
-    assert "leaves no margin" in report.violations[0].message
+    margin = report.plan.margin
+    assert margin.measured <= margin.limit < margin.bound
+    assert "No plan leaves a margin" in " ".join(str(report).split())
 
 
 def test_a_layer_that_scales_by_almost_one_is_priced():

@@ -36,13 +36,17 @@ class BitsSearch(DtypeSearch):
         max_bits: float,
     ) -> None:
         program = reference.program
-        candidates = [_with_head(each, program) for each in candidates]
         super().__init__(reference, candidates, budget, tied_units(program))
         self._max_bits, self._parameters = max_bits, sum(parameter_counts(program))
         self._most_bytes = max_bits * self._parameters / 8
         self.sizes = np.zeros(self.prices.bytes.shape)  # of the weights alone
         by_layer = [layer_bytes(program, table.layers, results=False) for table in self.tables]
         np.add.at(self.sizes, self.units, np.transpose(by_layer))
+
+    def _as_priced(
+        self, reference: ReferenceModel, candidates: Sequence[Precision]
+    ) -> Sequence[Precision]:
+        return [_with_head(each, reference.program) for each in candidates]
 
     @property
     def best(self) -> Attempt | None:
@@ -124,4 +128,4 @@ def _with_head(precision: Precision, program: Program) -> Precision:
     graph, counts = program.graph, parameter_counts(program)
     untied = (x for x in heads(graph) if counts[x.layer] >= x.shape[-1] * program.fan_in(x))
     rules = {graph.layers[dot.layer].name: own_keys(precision) for dot in untied}
-    return Precision(precision.keys, rules)
+    return Precision(precision.keys, {**rules, **precision.layers})

@@ -14,6 +14,7 @@ from nnprec.precision.table import Table
 from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
 from nnprec.questions.plan.headroom import with_headroom
+from nnprec.questions.plan.kept import keys_by_layer, with_kept
 from nnprec.questions.plan.prices import Choice
 from nnprec.questions.plan.pricing import price
 from nnprec.questions.plan.search import Attempt, Search, planned_on
@@ -44,7 +45,8 @@ class DtypeSearch(Search):
         budget: Budget,
         units: Sequence[int] = (),
     ) -> None:
-        self.tables = tables = reference.calibration.tables(candidates)
+        self._kept = candidates[0].layers
+        self.tables = tables = reference.calibration.tables(self._as_priced(reference, candidates))
         self._globs = GlobWriter(reference.graph.modules)
         self.units = units or units_of(reference.graph)  # a choice, and the prices, are by unit
         self._heads = {dot.layer for dot in heads(reference.graph)}
@@ -54,6 +56,11 @@ class DtypeSearch(Search):
         coarse = any(format.is_coarse for table in tables for format in table.formats)
         super().__init__(reference, budget, prices, coarse)
         self.sizes = prices.bytes  # what the plan spends
+
+    def _as_priced(
+        self, reference: ReferenceModel, candidates: Sequence[Precision]
+    ) -> Sequence[Precision]:
+        return candidates
 
     @property
     def uniform(self) -> Attempt | None:
@@ -83,8 +90,9 @@ class DtypeSearch(Search):
         """The yardstick for the saving, and the plan to fall back on."""
         layers, dtypes = self.prices.bytes.shape
         # An error that a vector's values share costs no KL, so there no price rules a dtype out.
-        by_loss = [goal.by_loss for goal in self.prices.goals]
-        most = np.where(by_loss, np.inf, self.prices.budgeted * 100**self._doubt)
+        # Nor does one say whether a decision will change.
+        unsure = [goal.by_loss or goal.stepwise for goal in self.prices.goals]
+        most = np.where(unsure, np.inf, self.prices.budgeted * 100**self._doubt)
         for choice in sorted(((dtype,) * layers for dtype in range(dtypes)), key=self.prices.cost):
             hopeful = (self.prices.variance(choice) <= most).all()
             if hopeful and self.prices.allows(choice) and self._simulate(choice).passed:
@@ -114,7 +122,8 @@ class DtypeSearch(Search):
                 rules[names[head]] = {"dtype": recipe_of(table.precision.dtype)["storage"]}
             elif choice[head] == usual and table.layers[head].scaled:
                 rules[names[head]] = own_keys(table.precision)
-        return Precision(self.tables[usual].precision.keys, rules)
+        kept = with_kept(rules, self._kept, self.reference.graph, self._globs)
+        return Precision(self.tables[usual].precision.keys, kept)
 
     def dtypes_of(self, choice: Choice) -> list[str]:
         """Each layer's. In a mix, a recipe that narrows nothing there is its storage format."""
@@ -122,7 +131,8 @@ class DtypeSearch(Search):
         for layer, unit in enumerate(self.units if len(set(choice)) > 1 else ()):
             if self._is_idle(choice[unit], layer):
                 names[layer] = recipe_of(names[layer])["storage"]
-        return names
+        kept = keys_by_layer(self._kept, self.reference.graph)
+        return [x.get("storage", x.get("dtype", name)) for x, name in zip(kept, names, strict=True)]
 
     def _is_idle(self, dtype: int, layer: int) -> bool:
         return bool(self._narrowed[dtype]) and layer not in self._narrowed[dtype]

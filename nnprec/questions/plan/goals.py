@@ -24,10 +24,20 @@ class Goal:
     by_loss: bool = False  # it limits KL, perplexity or a cosine
     by_kl: bool = False  # logits, whose errors count only by what they do to the probabilities
 
+    @property
+    def stepwise(self) -> bool:
+        """It counts changed decisions, which do not fall smoothly with the error."""
+        return self.limits.min_agreement is not None
+
+    @property
+    def in_digits(self) -> bool:
+        """No limit in its own units, or for its kind, takes the place of digits."""
+        return not self.by_loss and self.limits.max_abs_error is None
+
     def spare(self, run: Run) -> float:
         """In digits, and negative where a limit is missed."""
         layer = [*run.layers, *run.outputs][self.point]
-        spares = [] if self.by_loss else [layer.worst_sample_digits or 0.0]
+        spares = [layer.worst_sample_digits or 0.0] if self.in_digits else []
         for key, limit, figure, _ in held_against(self.limits, layer):
             if figure is None:
                 continue
@@ -36,7 +46,8 @@ class Goal:
             elif key == "max_abs_error":
                 spares.append(digits_between(figure, limit, math.ulp(0)))
             elif key == "min_agreement":
-                spares.append(digits_between(1 - figure, 1 - limit, _FINEST_DISAGREEMENT))
+                if figure < limit:  # where it is met, it does not show by how much
+                    spares.append(digits_between(1 - figure, 1 - limit, _FINEST_DISAGREEMENT))
             else:
                 spares.append(limit - figure if key == "max_lost_digits" else figure - limit)
         return min(spares, default=0.0)
@@ -51,8 +62,9 @@ def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table])
         if limits.max_lost_digits is not None:
             wanted.append(narrowest - limits.max_lost_digits)
         if limits.min_agreement is not None:
-            # Decisions change about as often as the error is large.
-            wanted.append(digits_between(1 - limits.min_agreement, 1, _FINEST_DISAGREEMENT))
+            # Decisions change about as often as the error is large, and none under one in n.
+            finest = max(1 / reference.model.samples.count, _FINEST_DISAGREEMENT)
+            wanted.append(digits_between(1 - limits.min_agreement, 1, finest))
         values = max(reference.size(point), 1) / reference.graph.rows
         typical = reference.scale(point) / math.sqrt(values)
         if limits.max_abs_error is not None:
@@ -94,4 +106,4 @@ def _spare_loss(key: str, limit: float, figure: float, output: OutputResult) -> 
 
 
 def digits_between(small: float, large: float, finest: float) -> float:
-    return max(math.log10(large + finest) - math.log10(small + finest), -20)
+    return max(math.log10(large + finest) - math.log10(small + finest), -20.0)

@@ -38,6 +38,7 @@ class Margin:
     confidence: float
     measured: float  # the largest error in the samples given
     bound: float  # and in the fresh ones
+    limit: float  # the bound passes it only if no plan leaves a margin
 
 
 @dataclass(frozen=True, kw_only=True)

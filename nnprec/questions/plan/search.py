@@ -17,7 +17,6 @@ from nnprec.numerics.norms import norms
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement
 from nnprec.questions.budget.gate import Budget
-from nnprec.questions.plan.goals import Goal
 from nnprec.questions.plan.prices import Choice, Prices
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
@@ -114,6 +113,9 @@ class Search(ABC):
         """The priced variance at which each goal is just met, by the attempt that came nearest."""
         level = self.prices.budgeted
         for number, goal in enumerate(self.prices.goals if attempts else ()):
+            if goal.stepwise:
+                level[number] = self._halfway(attempts, number)
+                continue
             nearest = attempts[np.argmin([abs(attempt.spares[number]) for attempt in attempts])]
             spare, variance = nearest.spares[number], self.prices.variance(nearest.choice)[number]
             if goal.by_loss:  # then any run says more than the first guess
@@ -127,6 +129,18 @@ class Search(ABC):
             if variance:
                 level[number] *= np.clip(variance * 100 ** min(spare, 20) / level[number], *reach)
         return level
+
+    def _halfway(self, attempts: list[Attempt], goal: int) -> float:
+        """In digits, between the boldest that met a goal and the safest beyond it that missed.
+
+        A run in which no decision changed does not show how near one came, so this bisects.
+        """
+        tried = [(self.prices.variance(x.choice)[goal], x.spares[goal]) for x in attempts]
+        low, spare = max((x for x in tried if x[1] >= 0), default=(0.0, 0.0))
+        high = min((x for x, left in tried if left < 0 and x > low), default=1.0)
+        if not low:
+            return max(min(high, 1.0) / 100, 1e-300)
+        return float(min(math.sqrt(low * high), low * 100 ** min(spare, 20)))
 
     def _simulate(self, choice: Choice) -> Attempt:
         self.attempts.append(self._confirm(choice, self.precision_of(choice)))
@@ -162,16 +176,13 @@ class Search(ABC):
     def _violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
         return self.budget.violations(checked.report([run]), run)
 
-    def _spare(self, goal: Goal, stats: ErrorStats, run: Run) -> float:
-        return goal.spare(run)
-
     def _spares(self, stats: ErrorStats, run: Run, violations: list[Violation]) -> Array:
         """As `check` would judge all the samples, and on the unseen ones alone."""
         unseen = slice(planned_on(self.reference) * self.reference.graph.rows, None)
-        spares = np.array([self._spare(goal, stats, run) for goal in self.prices.goals])
+        spares = np.array([goal.spare(run) for goal in self.prices.goals], float)
         for number, goal in enumerate(self.prices.goals):
             error, size = stats.error[goal.point, unseen], stats.reference[goal.point, unseen]
-            if len(error) and (goal.limits.min_digits is not None or not goal.by_loss):
+            if len(error) and (goal.limits.min_digits is not None or goal.in_digits):
                 kept = digits(norms(error)[0], norms(size)[0], math.inf)
                 spares[number] = min(spares[number], kept - (goal.limits.min_digits or 0))
         # A miss that no price speaks of, such as one of agreement, asks for more digits everywhere.

@@ -1,6 +1,6 @@
 """What the user asks of a fixed-point plan."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,14 +16,22 @@ _ANY_LENGTH = tuple(range(SHORTEST, 33))
 class WordRequest:
     keys: Keys  # for every layer, besides its formats
     lengths: tuple[int, ...]  # in bits, rising
-    hls: bool  # sigmoid and tanh are hls4ml's tables
+    hls: bool  # the plan is for hls4ml, whose sigmoid and tanh are tables
+    kept: Sequence[Keys]  # each layer's own keys, which the plan must not change
 
     @classmethod
-    def of(cls, keys: Keys, lengths: object, hls: bool) -> Self:
+    def of(cls, keys: Keys, lengths: object, hls: bool, kept: Sequence[Keys]) -> Self:
         if own := keys.keys() & {"storage", "weights"}:
             raise UserError(f"a fixed-point plan chooses the formats, so `{min(own)}` has no place")
         others = {key: value for key, value in keys.items() if key != "dtype"}
-        return cls(others, _ANY_LENGTH if lengths is None else _parsed(lengths), hls)
+        request = cls(others, _ANY_LENGTH if lengths is None else _parsed(lengths), hls, kept)
+        if not any(request.chooses(layer, "storage") for layer in range(len(kept))):
+            raise UserError("every layer has a format of its own, so nothing is left to plan")
+        return request
+
+    def chooses(self, layer: int, key: str) -> bool:
+        """Whether the plan sets a layer's `storage` or `weights`."""
+        return self.kept[layer].keys().isdisjoint(("dtype", key))
 
     @property
     def typical(self) -> Precision:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -11,19 +11,19 @@ import numpy as np
 
 from nnprec.graph.nodes import Role
 from nnprec.measure.errors import ErrorStats
-from nnprec.measure.measurement import measure
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import Format
+from nnprec.numerics.formats import Format, fixed_point
 from nnprec.precision.glob_writer import GlobWriter
-from nnprec.precision.keys import Precision
-from nnprec.questions.analyze.analysis import CheckedMeasurement
+from nnprec.precision.keys import Keys, Precision
 from nnprec.questions.budget.gate import Budget, held_against
 from nnprec.questions.plan.counts import value_counts
 from nnprec.questions.plan.fixed.hls4ml import table_recipe
+from nnprec.questions.plan.fixed.magnitudes import magnitudes
 from nnprec.questions.plan.fixed.margin import CONFIDENCE, FRESH, growth
 from nnprec.questions.plan.fixed.request import WordRequest
 from nnprec.questions.plan.fixed.words import Word, Words
 from nnprec.questions.plan.goals import Goal, digits_between, goals_of
+from nnprec.questions.plan.kept import general_first
 from nnprec.questions.plan.prices import Choice, Prices
 from nnprec.questions.plan.pricing import step_variances
 from nnprec.questions.plan.results import Margin
@@ -41,24 +41,52 @@ class WordSearch(Search):
     def __init__(self, reference: ReferenceModel, request: WordRequest, budget: Budget) -> None:
         self.reference, self._request = reference, request
         self._globs = GlobWriter(reference.graph.modules)
-        self._words = Words(reference, measure(reference, [], "Finding ranges").peaks, request)
+        self._sizes = magnitudes(reference, saturating=request.keys.get("overflow") != "wrap")
+        self._words = Words(reference, self._sizes.roomy, request)
+        self._cautious = True  # a plan must leave a margin, and pass on the unseen samples alone
         self.uniform: Attempt | None = None  # the shortest single format that passed
         super().__init__(reference, budget, self._price(budget), coarse=True)
 
     def run(self) -> Attempt:
-        longest = (len(self._request.lengths) - 1,) * len(self._words.free)
-        while len(self.attempts) < _SIMULATIONS:
+        """If it must, it gives up the margin, then the spare bit, and then holding all values."""
+        self._shorten()
+        if not self.best:
+            self._cautious = False
+            self.attempts = [*map(self._judged_again, self.attempts)]
+            if self.best:
+                self._shorten()
+        nearest = self._nearest()
+        if not self.best:
+            self._words, self.attempts = Words(self.reference, self._sizes.tight, self._request), []
+            if self._simulate(self._equal(-1)).passed:
+                self.prices = self._price(self.budget)
+                self._shorten()
+        self.uniform = self._shortest_single() if self.best else self._any_single()
+        plans = filter(None, (self.best, self.uniform))
+        return min(plans, key=lambda attempt: attempt.run.bytes, default=nearest)
+
+    def _judged_again(self, attempt: Attempt) -> Attempt:
+        stats = attempt.checked.measurement.runs[0].stats
+        return replace(attempt, spares=self._spares(stats, attempt.run, attempt.violations))
+
+    def _shorten(self) -> None:
+        for left in range(_SIMULATIONS, 0, -1):
             proposals = (cheapest(self.prices, x, self._ruled_out()) for x in self._limits())
             choice = next(filter(self._is_worth_trying, proposals), None)
-            if not self.best and (choice is None or len(self.attempts) == _SIMULATIONS - 1):
-                choice = longest
+            if not self.best and (choice is None or left == 1):
+                choice = self._equal(-1)
             if choice is None or choice in self._tried():
                 break
             self._simulate(choice)
-        if not self.best:
-            return self._nearest()
-        self._find_uniform()
-        return min(filter(None, (self.best, self.uniform)), key=lambda attempt: attempt.run.bytes)
+        if self.best and any(goal.stepwise for goal in self._goals):
+            # Prices cannot tell which mix tips a close decision, so the plainest ones are tried.
+            for choice in map(self._equal, reversed(range(len(self._request.lengths)))):
+                if self._is_worth_trying(choice) and self.prices.allows(choice):
+                    self._simulate(choice)
+
+    def _equal(self, length: int) -> Choice:
+        """Every word at one length, each with its own binary point."""
+        return (length % len(self._request.lengths),) * len(self._words.free)
 
     def precision_of(self, choice: Choice) -> Precision:
         return self._precision(self._formats(choice))
@@ -66,30 +94,26 @@ class WordSearch(Search):
     def margin(self, attempt: Attempt) -> Margin | None:
         stats = attempt.checked.measurement.runs[0].stats
         margins = (x for goal in self._goals for x in self._margins(goal, stats, attempt.run))
-        return max(margins, key=lambda x: x[0].bound / (x[1] or math.inf), default=(None,))[0]
+        return max(margins, key=lambda x: x.bound / (x.limit or math.inf), default=None)
 
     def _formats(self, choice: Choice) -> dict[Word, Format]:
         return self._words.formats([self._request.lengths[number] for number in choice])
 
-    def _keys(self, formats: Mapping[Word, Format]) -> list[dict[str, str]]:
-        found = []
+    def _keys(self, formats: Mapping[Word, Format]) -> Sequence[Keys]:
+        found, request = [], self._request
         for number, layer in enumerate(self.reference.graph.layers):
             own = (key for key in ("storage", "weights") if (number, key) in formats)
-            keys = {key: formats[number, key].name for key in own}
-            recipe = (
-                table_recipe(layer, keys | dict(self._request.keys)) if self._request.hls else {}
-            )
-            found.append(keys | recipe)
+            keys = {key: formats[number, key].name for key in own} | dict(request.kept[number])
+            tabled = request.hls and "dtype" not in keys
+            found.append(keys | (table_recipe(layer, {**request.keys, **keys}) if tabled else {}))
         return found
 
     def _precision(self, formats: Mapping[Word, Format]) -> Precision:
         """A rule for every layer, under the commonest format."""
-        keys = self._keys(formats)
-        usual = Counter(each["storage"] for each in keys).most_common(1)[0][0]
+        stored = Counter(x.name for (_, key), x in formats.items() if key == "storage")
         globs = map(self._globs.literal, self.reference.graph.modules)
-        # A name is also a glob for the layers under it, so the more general rules come first.
-        rules = sorted(zip(globs, keys, strict=True), key=lambda x: -len(self._globs.matched(x[0])))
-        return Precision({"dtype": usual, **self._request.keys}, dict(rules))
+        rules = general_first([*zip(globs, self._keys(formats), strict=True)], self._globs)
+        return Precision({"dtype": stored.most_common(1)[0][0], **self._request.keys}, rules)
 
     def _price(self, budget: Budget) -> Prices:
         """Each free word at each length, with the words that follow it."""
@@ -107,8 +131,7 @@ class WordSearch(Search):
             word = node.layer, "storage"
             if node.role == Role.WEIGHTS:
                 word = words.leader((node.layer, "weights"))
-            if word in rows:
-                variances[rows[word]] += prices
+            variances[rows.get(word, 0)] += prices  # a kept layer adds the same at every length
         counts = dict(zip(("storage", "weights"), value_counts(reference.program), strict=True))
         bytes, barred = np.zeros(variances.shape[:2]), {}
         for column, formats in enumerate(columns):
@@ -127,6 +150,8 @@ class WordSearch(Search):
         yield from super()._limits()
         if best := self.best:
             level = self.prices.variance(best.choice) * 100 ** best.spares.clip(max=20)
+            stepwise = [goal.stepwise for goal in self.prices.goals]
+            level = np.where(stepwise, self._level(self.attempts), level)
             yield from (np.maximum(level, 1e-300) * 100**hope for hope in _LAST_HOPES)
 
     def _ruled_out(self) -> list[Choice]:
@@ -145,53 +170,47 @@ class WordSearch(Search):
             return choice is not None
         return self.prices.cost(choice) < _WORTH_TRYING * self.prices.cost(self.best.choice)
 
-    def _find_uniform(self) -> None:
+    def _shortest_single(self) -> Attempt | None:
         """By bisection, with the same room and the same margin as the plan."""
         formats = [*filter(None, map(self._words.single, self._request.lengths))]
-
-        @cache
-        def attempt(format: Format) -> Attempt:
-            return self._confirm((), self._precision(dict.fromkeys(self._words.ranges, format)))
-
+        attempt = cache(self._in_single)
         first = bisect_left(formats, True, key=lambda format: attempt(format).passed)
-        self.uniform = attempt(formats[first]) if first < len(formats) else None
+        return attempt(formats[first]) if first < len(formats) else None
 
-    def _margins(self, goal: Goal, stats: ErrorStats, run: Run) -> list[tuple[Margin, float]]:
+    def _any_single(self) -> Attempt | None:
+        """With any binary point that holds the converter's range. Saturation may do no harm."""
+        bits = self._request.lengths[-1]
+        formats = (fixed_point(whole, bits - whole) for whole in range(bits, 0, -1))
+        attempts = (self._in_single(x) for x in formats if x.largest >= self._sizes.declared)
+        return next((attempt for attempt in attempts if attempt.passed), None)
+
+    def _in_single(self, format: Format) -> Attempt:
+        return self._confirm((), self._precision(dict.fromkeys(self._words.ranges, format)))
+
+    def _margins(self, goal: Goal, stats: ErrorStats, run: Run) -> list[Margin]:
         """Beside each `max_abs_error` that the goal has."""
         reference, layer = self.reference, [*run.layers, *run.outputs][goal.point]
         samples = reference.model.samples.count
         values = max(reference.size(reference.points[goal.point]) / reference.graph.rows, 1)
         factor = growth(stats.error[goal.point], values * samples)
+        figures = (x for x in held_against(goal.limits, layer) if x.key == "max_abs_error")
         return [
-            (
-                Margin(
-                    samples=FRESH * samples, confidence=CONFIDENCE, measured=x, bound=x * factor
-                ),
-                limit,
+            Margin(
+                samples=FRESH * samples,
+                confidence=CONFIDENCE,
+                measured=x.figure,
+                bound=x.figure * factor,
+                limit=x.limit,
             )
-            for key, limit, x, _ in held_against(goal.limits, layer)
-            if key == "max_abs_error" and x is not None
+            for x in figures
+            if x.figure is not None
         ]
 
-    def _spare(self, goal: Goal, stats: ErrorStats, run: Run) -> float:
-        margins = self._margins(goal, stats, run)
-        spares = (digits_between(x.bound, limit, math.ulp(0)) for x, limit in margins)
-        return min([goal.spare(run), *spares])
-
-    def _violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
-        stats = checked.measurement.runs[0].stats
-        return super()._violations(checked, run) or [
-            Violation(
-                dtype=run.dtype,
-                layer=(name := [*run.layers, *run.outputs][goal.point].name),
-                rule="max_abs_error",
-                value=margin.bound,
-                limit=limit,
-                blame=None,
-                message=f"{name} is off by up to {margin.measured:.3g}, which leaves no margin: "
-                f"{margin.samples:,} fresh samples may reach {margin.bound:.3g}",
-            )
-            for goal in self._goals
-            for margin, limit in self._margins(goal, stats, run)
-            if margin.bound > limit
-        ]
+    def _spares(self, stats: ErrorStats, run: Run, violations: list[Violation]) -> Array:
+        spares = super()._spares(stats, run, violations)
+        if not self._cautious:
+            return spares if violations else np.maximum(spares, 0)
+        for number, goal in enumerate(self.prices.goals):
+            for x in self._margins(goal, stats, run):
+                spares[number] = min(spares[number], digits_between(x.bound, x.limit, math.ulp(0)))
+        return spares

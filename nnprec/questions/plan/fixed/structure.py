@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from nnprec.graph.movement import INDEXED, MOVEMENT
+from nnprec.graph.movement import INDEXED, MOVEMENT, origin
 from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.precision.fixed import Span, exact_span
 
@@ -47,6 +47,17 @@ def never_negative(graph: Graph) -> set[int]:
         zero = _is_filler(node) and np.all(node.value >= 0)
         if keeping or rectified or zero or Trait.PROBABILITY in node.traits:
             found.add(node.index)
+    return found
+
+
+def padded_for_pools(graph: Graph) -> set[int]:
+    """The values that are padded with -inf, as a max-pool's input is, and those moved into them."""
+    found: set[int] = set()
+    for node in reversed(graph.nodes):
+        parts = (origin(graph, arg) for arg in node.args)
+        pads = node.op == "concat" and any(_is_filler(x) and x.value == -math.inf for x in parts)
+        if pads or (node.index in found and node.op in ("cast", *MOVEMENT)):
+            found.update(_values(node))
     return found
 
 
