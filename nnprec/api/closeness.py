@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnprec.api.options import several
+from nnprec.api.options import settings, several
 from nnprec.api.task import Task, with_device
 from nnprec.config import PrecisionConfig
 from nnprec.config.document import from_option
@@ -36,12 +36,14 @@ def assert_close(
     dtype: object = None,
     device: object = None,
     order: str | None = None,
+    set: Settings | None = None,
 ) -> None:
     """Raises AssertionError unless `actual` is `function(*inputs)`, but for ordinary rounding.
 
     `dtype` is the one that the kernel computes in: by default, that of each tensor in `actual`.
     `device` names the GPU, such as "h100", whose matrix unit added the kernel's dot products.
     `order` is the precision key, such as "sequential" for an fp8 kernel that never promotes.
+    `set` has any other precision keys, such as "compute=tf32" for approximate functions.
     """
     __tracebackhide__ = True
     if not callable(function) or isinstance(function, type):
@@ -49,7 +51,7 @@ def assert_close(
         hint = "give what the kernel computes, as in assert_close(c, torch.matmul, a, b)"
         raise UserError(cause, place="function", hint=hint)
     require("torch", "assert_close", "function")
-    keys = with_device({} if order is None else {"order": order}, device)
+    keys = [settings(set), with_device({} if order is None else {"order": order}, device)]
     if failures := [*_failures(actual, function, inputs, dtype, keys)]:
         raise AssertionError("\n\n".join(failures))
 
@@ -59,7 +61,7 @@ def _failures(
     function: Callable[..., Any],
     inputs: Sequence[object],
     dtype: object,
-    keys: Settings,
+    keys: Sequence[Settings],
 ) -> Iterator[str]:
     from nnprec.frontends.shared.dtypes import is_float
     from nnprec.frontends.torch.one_call import TracedCall, arrays_in, paired
@@ -120,12 +122,13 @@ def _model(call: "TracedCall", dtype: object) -> "Model":
     return replace(model, graph=with_given_formats(model.graph, formats))
 
 
-def _precision(dtype: object, keys: Settings) -> Precision:
+def _precision(dtype: object, keys: Sequence[Settings]) -> Precision:
     block = PrecisionConfig.model_validate(from_option("dtype", "dtype", several(dtype)))
-    block = with_settings(block, LayerPrecision, "assert_close", keys)
+    for each in keys:
+        block = with_settings(block, LayerPrecision, "assert_close", each)
     if len(block.dtype or ()) != 1:
         raise UserError("a kernel's result comes from one dtype", place="dtype")
-    precision = Precision({"dtype": (block.dtype or ())[0], **block.given()})
+    (precision,) = block.precisions([])
     Task.refuse_exact([precision], "assert_close")
     return precision
 

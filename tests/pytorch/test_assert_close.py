@@ -135,3 +135,44 @@ def test_unusable_requests(pair):
     ):
         with pytest.raises(UserError, match=message):
             assert_close(*arguments, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_a_mask_of_the_lowest_value_is_that_of_the_kernels_own_type(pair, dtype):
+    x, mask = pair[0].to(dtype), pair[1] > 0
+    for function in (
+        lambda x, mask: x.masked_fill(mask, torch.finfo(x.dtype).min),
+        lambda x, mask: torch.where(mask, torch.finfo(dtype).max, x * 3),
+        lambda x, mask: x + mask.to(x.dtype) * torch.finfo(x.dtype).min,
+    ):
+        y = function(x, mask)
+        assert_close(y, function, x, mask)
+        for wrong in (torch.where(mask, y, y * 1.1), torch.where(mask, y / 2, y)):
+            with pytest.raises(AssertionError, match="worst place"):
+                assert_close(wrong, function, x, mask)
+
+
+@pytest.mark.parametrize("keys", [{"compute": "e8m18"}, "compute=tf32", ["compute=e8m18"]], ids=str)
+def test_approximate_functions_pass_once_they_are_declared(pair, keys):
+    x = 5 * pair[0].float() * pair[1].float().abs().clamp(max=1)
+    for y, function in (
+        (torch.exp2(x * 1.442695041), torch.exp),
+        (2 * (2 * x).sigmoid() - 1, torch.tanh),
+    ):
+        with pytest.raises(AssertionError):
+            assert_close(y, function, x)
+        assert_close(y, function, x, set=keys)
+        with pytest.raises(AssertionError):
+            assert_close(y * 1.01, function, x, set=keys)
+
+
+def test_set_takes_any_precision_key(pair):
+    a, b = pair
+    c = torch.zeros_like(a)
+    for term in range(48):
+        c += a[:, term, None] * b[term]
+    with pytest.raises(AssertionError):
+        assert_close(c, torch.matmul, a, b)
+    assert_close(c, torch.matmul, a, b, set="accumulate=float16", order="sequential")
+    with pytest.raises(UserError, match="acumulate"):
+        assert_close(c, torch.matmul, a, b, set={"acumulate": "float16"})

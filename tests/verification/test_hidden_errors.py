@@ -63,9 +63,8 @@ def test_a_quiet_sample_among_loud_ones(tmp_path, dtype, after):
 @pytest.mark.parametrize("shape", [(1, 200), (2000, 2)], ids=str)
 def test_a_saturated_value_is_not_a_small_one(tmp_path, head, shape):
     net = linear(normal(shape[0], 16), normal(shape[1], 16) * 2, head)
-    outcome = judged(tmp_path, net, Runtime("float16", rounds="steps")(net), "float16").outcome
-    # Here exp(-x) overflows, which more than doubles the error of all samples, counted alike.
-    assert outcome == ("too_large" if (head, shape) == ("sigmoid", (2000, 2)) else "ok")
+    y = Runtime("float16", rounds="steps")(net)
+    assert judged(tmp_path, net, y, "float16").outcome == "ok"
 
 
 @pytest.mark.parametrize(("gain", "bias"), [(3, 0), (1, -6), (30, 0)])

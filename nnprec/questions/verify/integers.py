@@ -29,7 +29,8 @@ def judge_integers(
     observed: Observed,
     loose: Sequence[Loose],
     batches: Sequence[range],
-) -> Judgement:
+) -> tuple[Judgement, Array]:
+    """With the place of each sample's first wrong value."""
     graph, index = reference.graph, observed.node
     steps, sources = _exact_steps(simulation, index)
 
@@ -44,7 +45,9 @@ def judge_integers(
             return np.asarray(np.nan)
 
     def run(part: Batch) -> Array:
-        """For each sample: its wrong values, those that no tie can excuse, and its near ties."""
+        """For each sample: counts of its wrong values, those that no tie can excuse, and its near
+        ties; and then the place.
+        """
         batch, feed = part.evaluations, part.feed()
         with np.errstate(all="ignore"):
             judged = reference.judged_values(reference.trace(feed), {*sources, index})
@@ -68,21 +71,23 @@ def judge_integers(
         padding = output.left_out.get("padding", np.False_)
         wrong, tied = ~possible & ~padding, (lowest != highest) & ~padding
         rows = output.by_sample
-        counts = np.zeros((3, output.samples), int)
-        kinds = wrong, wrong & ~near, tied
-        counts[:, :: output.samples // len(rows(tied))] = [rows(kind).sum(1) for kind in kinds]
+        counts = np.zeros((4, output.samples), int)
+        figures = [rows(kind).sum(1) for kind in (wrong, wrong & ~near, tied)]
+        figures.append(rows(wrong * (1 + ~near)).argmax(1))
+        counts[:, :: output.samples // len(rows(tied))] = figures
         return counts[:, : len(reference.model.samples_in(batch))]
 
     counts = reference.executor.map(
         run, reference.model, reference.program, batches, "Verifying labels"
     )
-    wrong, far, ties = np.concatenate(list(counts), 1)
+    wrong, far, ties, places = np.concatenate(list(counts), 1)
     total = len(wrong) * graph.nodes[index].size // graph.rows
     rejected = wrong if wrong.sum() > ties.sum() // _UNSEEN_TIES else far
     sample = int(np.flatnonzero(rejected)[0]) if rejected.any() else None
     message = f"{observed.name} is wrong in {wrong.sum():,} of its {total:,} values"
-    message += f", of which {ties.sum():,} are near a tie" * bool(ties.sum())
-    return Judgement(
+    if ties.any():
+        message += f", of which {ties.sum():,} are near a tie"
+    judgement = Judgement(
         name=observed.name,
         layer=graph.layers[graph.nodes[index].layer].name,
         module=observed.module,
@@ -91,6 +96,7 @@ def judge_integers(
         message=message if sample is None else f"{message}, first in sample {sample}",
         sample=sample,
     )
+    return judgement, places
 
 
 def _picks_equal(scores: Array, given: Array, right: Array) -> Array:

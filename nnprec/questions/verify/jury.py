@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
+from typing import NamedTuple
 
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.variants import Loose
-from nnprec.measure.features import DWARFED, feature_axes
+from nnprec.measure.features import feature_axes
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms
@@ -21,20 +22,23 @@ from nnprec.reference.model import ReferenceModel
 _FEWEST_DRAWS, _MOST_DRAWS = 6, 48
 
 
+class Standard(NamedTuple):
+    """What is asked of a runtime."""
+
+    allowance: Allowance  # for the draws
+    chance: float  # of a false rejection by each test, for all outputs and for all layers
+    every_step: bool  # as for `Bounds`
+
+
 class Jury:
-    def __init__(
-        self, reference: ReferenceModel, simulation: Simulation, allowance: Allowance, chance: float
-    ) -> None:
-        """`chance` is that of a false rejection by each test, for all outputs and all layers."""
-        self._reference, self._simulation, self._chance = reference, simulation, chance
+    def __init__(self, reference: ReferenceModel, simulation: Simulation, standard: Standard):
+        self._reference, self._simulation, self._standard = reference, simulation, standard
+        self.worst_places: dict[int, Array] = {}  # by node, as `RuntimeErrors.worst`
+        allowance = standard.allowance
         work = reference.program.batch_work(reference.model.evaluations)
         self._count = affordable(allowance, work, _MOST_DRAWS, _FEWEST_DRAWS)
         reference.shortcuts.note(allowance, self._count, _MOST_DRAWS)
         self._loose = Loose.draws(simulation, _MOST_DRAWS)
-
-    @property
-    def draws(self) -> Sequence[Loose]:
-        return self._loose[: self._count]
 
     def judge(
         self, arrays: Sequence[Observed], expected: Mapping[int, float], cap: float
@@ -45,13 +49,13 @@ class Jury:
         observed = [each for each in arrays if not graph.nodes[each.node].integer]
         held = program.values // 8 + program.width
         batches = program.batches(reference.model.evaluations, held=held)
-        errors_of = partial(gather, reference, simulation, observed)
-        errors = errors_of(self.draws, batches)
+        errors_of = partial(gather, reference, simulation, self._standard.every_step, observed)
+        errors = errors_of(self._loose[: self._count], batches)
         pairs = zip(observed, errors, strict=True)
         if any(each.output and _stagnates(found, expected[each.node]) for each, found in pairs):
             # An order in which sums stagnate is not a correct one.
             self._loose = Loose.draws(simulation, _MOST_DRAWS, any_order=False)
-            errors = errors_of(self.draws, batches)
+            errors = errors_of(self._loose[: self._count], batches)
 
         @cache
         def closer_look(evaluation: int) -> list[Array]:
@@ -72,18 +76,20 @@ class Jury:
                 expected[each.node],
                 rounding=10 ** -simulation.table.layers[node.layer].storage.digits,
                 values=max(node.size // graph.rows, 1),
-                axes=[*feature_axes(node, graph.rows), DWARFED],
-                chance=self._chance / (len(observed) - inner if each.output else inner),
+                axes=feature_axes(node, graph.rows),
+                chance=self._standard.chance / (len(observed) - inner if each.output else inner),
                 cap=cap,
                 more_draws=partial(more_draws, position) if self._count < _MOST_DRAWS else None,
             )
+            self.worst_places[each.node] = found.worst
             judgements.append(case.judgement())
-        return [
-            judge_integers(reference, simulation, each, self.draws, batches)
-            if graph.nodes[each.node].integer
-            else judgements.pop(0)
-            for each in arrays
-        ]
+        for position, each in enumerate(arrays):
+            if graph.nodes[each.node].integer:
+                judgement, self.worst_places[each.node] = judge_integers(
+                    reference, simulation, each, self._loose[: self._count], batches
+                )
+                judgements.insert(position, judgement)
+        return judgements
 
 
 def _stagnates(runtime_errors: RuntimeErrors, expected: float) -> bool:

@@ -16,7 +16,8 @@ from nnprec.numerics.digits import relative_error
 
 _SLACK = 2.0  # for what no variant models, such as unfused steps inside a layer; 0.3 digits
 _SLACK_BESIDE_CHANCE = 1.15  # both are seldom at their worst together
-_MOST_LIFT = 4.0  # times a part's own usual error, which a few draws may understate
+_USUAL = 0.1, 0.5  # the least and the most of its bound that a value's RMS error is taken to be
+_BEYOND_ROUNDING = 1e100  # only the bound of an exact value gives such a ratio
 _LEAST_FREEDOM = 0.5  # under 1, for the tails of a sample at the edge of saturation
 
 
@@ -31,7 +32,7 @@ class Excess:
         return bool(self.ratio > self.limit)
 
     def __str__(self) -> str:
-        if math.isinf(self.ratio):
+        if self.ratio > _BEYOND_ROUNDING:
             return "not 0, where a correct implementation is exact"
         ratio = f"{self.ratio:,.{1 if self.ratio < 100 else 0}f}"
         return f"{ratio} times that of a correct implementation, where {self.limit:.1f} would pass"
@@ -53,25 +54,18 @@ def overall_limit(draws: Array, values: int, chance: float) -> float:
 
 
 def evenly(errors: Array, draws: Array, floors: Array, values: int, chance: float) -> Excess:
-    """Of all samples together, each in units of its usual error, or of the median one's."""
-    sizes = usual(draws, floors)
-    scales = np.hypot(sizes, positive_median(sizes)) + np.finfo(float).tiny
-    ratio = relative_error(np.hypot.reduce(errors / scales), np.hypot.reduce(sizes / scales))
-    return Excess(float(ratio), overall_limit(draws / scales, values, chance))
+    """Of all samples together."""
+    sizes = np.hypot.reduce(usual(draws, 0.0)), np.hypot.reduce(floors)
+    ratio = relative_error(np.hypot.reduce(errors), max(sizes))
+    return Excess(float(ratio), overall_limit(draws, values, chance))
 
 
-def part_floors(draws: Array, sizes: Array, finest: Array, rounding: float) -> Array:
-    """The least error that each sample or feature is allowed, given the norms of their references.
-
-    A small part is lifted towards the median's error only as far as its own draws may mislead: by
-    chance, or below `finest`. If they keep under a digit of it, as of a dead ReLU, all the way.
+def share_of_bound(draws: Array, inexact: Array) -> float:
+    """A value's usual error, in units of its bound. In those all values are alike, so all of them
+    tell what a few draws of one sample or feature would understate.
     """
-    errors = usual(draws, 0.0)
-    relative = float(relative_error(np.hypot.reduce(errors), np.hypot.reduce(sizes)))
-    typical = np.maximum(sizes, positive_median(sizes)) * max(min(relative, 1), rounding)
-    typical = np.maximum(typical, positive_median(errors))
-    own = np.maximum(_MOST_LIFT * errors, np.maximum(finest, rounding * sizes))
-    return np.where(errors < sizes / 10, np.minimum(own, typical), typical)
+    share = relative_error(np.hypot.reduce(usual(draws, 0.0)), np.hypot.reduce(inexact))
+    return float(np.clip(share, *_USUAL))
 
 
 def by_part(
@@ -82,14 +76,15 @@ def by_part(
     return relative_error(errors, usual(draws, floors)), limits
 
 
+def by_value(errors: Array, draws: Array, values: int, chance: float) -> tuple[Array, Array]:
+    """Each sample's worst value and its limit, both in units of that value's bound."""
+    reached = usual(draws, 0.0) * _reach(_freedom(draws**2, values), chance)
+    return errors, _SLACK * np.maximum(reached, 1.0)
+
+
 def least_ratio(draws: Array, values: int, chance: float) -> float:
     """The part of its usual size that an error falls below with this chance (Chernoff's bound)."""
     return math.pow(chance, 1 / overall_freedom(draws, values)) / math.sqrt(math.e)
-
-
-def positive_median(x: Array) -> float:
-    some = x[(x > 0) & (x < math.inf)]
-    return float(np.median(some)) if len(some) else 0.0
 
 
 def _freedom(squares: Array, values: float) -> Array:

@@ -1,7 +1,7 @@
 """The runtime's errors, by sample and by feature, beside those of the simulated variants."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,28 +9,30 @@ import numpy as np
 
 from nnprec.engine.executor import Batch
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.variants import Loose, Tight, saturates
-from nnprec.graph.nodes import Graph, Role, Trait
+from nnprec.engine.variants import Loose, Tight
 from nnprec.measure.features import feature_norms
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import peaks
+from nnprec.numerics.float64 import lift
+from nnprec.numerics.norms import peak, peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
+from nnprec.questions.verify.bounds import Bounds, Square
 from nnprec.questions.verify.observed import Observed
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 
-NORM, PEAK, EVEN = range(3)  # the even norm takes each probability's error relative to it
+# The error's norm. Then its norm and its largest value, each value being in units of its bound.
+NORM, EVEN, PEAK = range(3)
 
-_LEAST_PROBABILITY = 1e-3
+EXACT_BOUND = 1e-140  # stands for 0, so that errors can be divided by it, and squared
+_WIDEST = 2.0  # the most that a bound may be, over the largest error of a draw
 
 
 @dataclass(frozen=True)
 class Features:
-    """Norms over all samples, of each position on each of the `feature_axes` in turn."""
+    """EVEN norms over all samples, of each position on each of the `feature_axes` in turn."""
 
-    reference: Array
-    operand: Array
+    inexact: Array  # that of a 1 at each value that may have an error
     runtime: Array
     loose: Array  # (draws, positions)
 
@@ -40,23 +42,26 @@ class RuntimeErrors:
     """Each array's last axis is the samples. A value that is not finite has infinite error."""
 
     reference: Array  # norms
-    operand: Array  # norms of what a saturating layer reads, or else of the reference
-    last_place: Array  # the most that storing the largest value can cost
-    runtime: Array  # (3, samples): the error's NORM, PEAK and EVEN norm
+    inexact: Array  # as for `Features`
+    runtime: Array  # (3, samples): NORM, EVEN and PEAK
     loose: Array  # (draws, 3, samples), likewise
     tight: Array  # (2, samples): the error's norm before its last rounding, and after
     strays: Array  # (2, samples): the runtime's and the tight values that are not round(reference)
+    worst: Array  # the place in its sample of the runtime's PEAK
     features: Features
 
 
 def gather(
     reference: ReferenceModel,
     simulation: Simulation,
+    every_step: bool,
     observed: Sequence[Observed],
     loose: Sequence[Loose],
     batches: Sequence[range],
 ) -> list[RuntimeErrors]:
-    job = partial(_batch_errors, reference, Tight.of(simulation), observed, loose)
+    """`every_step` is as for `Bounds`."""
+    tight = Tight.of(simulation)
+    job = partial(_batch_errors, reference, simulation, every_step, tight, observed, loose)
     parts = []
     features: list[Features] = []
     for part in reference.executor.map(
@@ -71,6 +76,8 @@ def gather(
 @np.errstate(all="ignore")
 def _batch_errors(
     reference: ReferenceModel,
+    simulation: Simulation,
+    every_step: bool,
     tight: Tight,
     observed: Sequence[Observed],
     loose: Sequence[Loose],
@@ -85,42 +92,54 @@ def _batch_errors(
     positions = defaultdict(list)
     for position, each in enumerate(observed):
         positions[each.node].append(position)
-    operands = _saturating_operands(graph, positions)
+    bounding = Bounds(simulation, every_step, trace).walk()
     walks, fusing = [variant.walk(feed, first) for variant in loose], tight.walk(feed, first)
     by_feature = partial(feature_norms, rows=graph.rows, count=count)
+    squares: dict[int, Square] = {}
+    bounds: dict[int, Array] = {}
     draws: dict[int, list[tuple[Array, Array]]] = defaultdict(list)
     results: dict[int, tuple[list[Array], Features]] = {}
 
-    def measured(truth: JudgedValues, value: Array) -> tuple[Array, Array]:
-        error, traits = truth.error(value), graph.traits_of_result(truth.node.index)
-        return _sizes(truth, error, Trait.PROBABILITY in traits), by_feature(truth, error)
+    def measured(truth: JudgedValues, error: Array) -> tuple[Array, Array]:
+        even = error / bounds[truth.node.index]
+        sizes = truth.sample_norms(error), truth.sample_norms(even), _sample_peaks(truth, even)
+        return np.array(sizes), by_feature(truth, even)
 
     def see_draw(index: int, value: Array) -> None:
-        draws[index].append(measured(stage.judged[index], value))
+        truth = stage.judged[index]
+        error = truth.error(value)
+        if index in squares:
+            storage = tight.table.layers[truth.node.layer].storage
+            largest = max(peak(error), peak(truth.live_reference) * 2.0**-storage.precision)
+            bounds[index] = _capped(truth, squares.pop(index), _WIDEST * largest)
+        draws[index].append(measured(truth, error))
 
     def see_fused(index: int, fused: Array) -> None:
         truth = stage.judged[index]
-        keys, live = tight.table.layers[truth.node.layer], truth.live_reference
+        keys, bound = tight.table.layers[truth.node.layer], bounds[index]
         storing = Rounding(keys.storage, saturate=keys.saturate)
-        operand = trace(operands[index]).real.reshape(live.shape) if index in operands else live
         best = round_array(fused, storing)
+        inexact = (bound > EXACT_BOUND).astype(float)
         sizes, features = (np.array(x) for x in zip(*draws.pop(index), strict=True))
         for position in positions[index]:
             value = observed[position].read(batch.evaluations)
-            own = measured(truth, value)
+            error = truth.error(value)
+            own = measured(truth, error)
             figures = (
                 truth.norms,
-                truth.sample_norms(operand),
-                _sample_peaks(truth, live) * 2.0**-keys.storage.precision,
+                truth.sample_norms(inexact),
                 own[0],
                 sizes,
                 np.array([truth.sample_norms(truth.error(x)) for x in (fused, best)]),
                 np.array([_strays(truth, x, storing) for x in (value, best)]),
+                _worst_places(truth, error / bound),
             )
-            parts = Features(by_feature(truth, live), by_feature(truth, operand), own[1], features)
+            parts = Features(by_feature(truth, inexact), own[1], features)
             results[position] = [figure[..., :count] for figure in figures], parts
+        del bounds[index]
 
     for stage in reference.judge(trace, positions.keys(), batch):
+        bounding.advance(stage.stage, stage.judged, squares.__setitem__)
         for walk in walks:
             walk.advance(stage.stage, stage.judged, see_draw)
         fusing.advance(stage.stage, stage.judged, see_fused)
@@ -128,42 +147,30 @@ def _batch_errors(
     return [results[position] for position in range(len(observed))]
 
 
+def _capped(truth: JudgedValues, square: Square, most: float) -> Array:
+    """Errors that cancel, as in a recurrent cell, let bounds grow far beyond any real error."""
+    bounds = np.zeros(truth.reference.shape) if square is None else np.sqrt(lift(square))
+    return np.asarray(np.maximum(truth.live(np.fmin(bounds, most)), EXACT_BOUND))
+
+
 def _joined(pieces: Sequence[list[Array]], features: Features) -> RuntimeErrors:
     figures = (np.concatenate(figure, -1) for figure in zip(*pieces, strict=True))
-    reference, operand, last_place, runtime, loose, tight, strays = figures
-    return RuntimeErrors(reference, operand, last_place, runtime, loose, tight, strays, features)
+    reference, inexact, runtime, loose, tight, strays, worst = figures
+    return RuntimeErrors(reference, inexact, runtime, loose, tight, strays, worst, features)
 
 
 def _merged(one: Features, other: Features) -> Features:
     return Features(*map(np.hypot, vars(one).values(), vars(other).values()))
 
 
-def _saturating_operands(graph: Graph, nodes: Collection[int]) -> dict[int, int]:
-    """For each value that an activation or a softmax gave, perhaps since reshaped, its operand."""
-    saturating = {node.layer for node in graph.nodes if saturates(node)}
-    reads = {
-        node.layer: node
-        for node in graph.nodes
-        if node.layer in saturating and node.role == Role.READ and not node.constant
-    }
-    found = {}
-    for index in nodes:
-        *_, node = graph.lineage(index, ("cast", "reshape"))
-        if (read := reads.get(node.layer)) and read.size == graph.nodes[index].size:
-            found[index] = read.index
-    return found
+def _worst_places(truth: JudgedValues, even: Array) -> Array:
+    rows = np.abs(truth.by_sample(even))
+    return np.repeat(rows.argmax(1), truth.samples // len(rows))
 
 
 def _sample_peaks(truth: JudgedValues, values: Array) -> Array:
     rows = truth.by_sample(values)
     return np.repeat(peaks(rows, len(rows))[0], truth.samples // len(rows))
-
-
-def _sizes(truth: JudgedValues, error: Array, probabilities: bool) -> Array:
-    even = norm = truth.sample_norms(error)
-    if probabilities:
-        even = truth.sample_norms(error / np.maximum(truth.live_reference, _LEAST_PROBABILITY))
-    return np.array([norm, _sample_peaks(truth, error), even])
 
 
 def _strays(truth: JudgedValues, value: Array, storing: Rounding) -> Array:

@@ -13,12 +13,12 @@ from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup, checked_measurement
 from nnprec.questions.verify.coarse import with_coarse_rejected
 from nnprec.questions.verify.devices import explaining_devices
-from nnprec.questions.verify.jury import Jury
+from nnprec.questions.verify.jury import Jury, Standard
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Judgement
 from nnprec.results import OutputResult, Report, Run
 
-_CHANCE = 2e-3  # of a false rejection by each test, for all outputs and for all layers
+_STANDARD = Standard(Allowance.VERIFY_DRAWS, chance=2e-3, every_step=True)
 
 
 class Verified(NamedTuple):
@@ -69,7 +69,7 @@ def _judge(
     layers = {x.node: graph.layers[graph.nodes[x.node].layer].name for x in arrays}
     expected = {index: by_name.get(name) or 0.0 for index, name in layers.items()}
     expected |= {index: output.digits or 0.0 for index, output in outputs.items()}
-    jury = Jury(reference, simulation, Allowance.VERIFY_DRAWS, _CHANCE)
+    jury = Jury(reference, simulation, _STANDARD)
     judgements = jury.judge(arrays, expected, checked.digits.check.verified_digits)
     judgements = with_coarse_rejected(judgements, arrays, reference.model, simulation)
     return [

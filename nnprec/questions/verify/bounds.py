@@ -1,0 +1,221 @@
+"""How far rounding can move each single value: the yardstick of its own place.
+
+One rounding moves a value y by at most u |y|. Every step passes on its operands' bounds, and adds
+its own, as a root of the sum of squares. So a small value has a small bound, unless it is small
+through cancellation, and an exact step on exact operands has the bound 0.
+
+This takes all errors as independent. Where they are not, the simulated draws show it: they are
+measured in the same units as the runtime.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from nnprec.engine.evaluate import Walk
+from nnprec.engine.simulation import Simulation
+from nnprec.engine.variants import lost_bits
+from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
+from nnprec.graph.nodes import Node, Role, Trait
+from nnprec.graph.primitives import ACCUMULATIONS, COMPARISONS, IDENTITIES, STAIRCASES
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.float64 import FUNCTIONS, lift
+from nnprec.numerics.formats import FLOAT32
+from nnprec.numerics.norms import all_finite
+from nnprec.numerics.rounding import round_array
+from nnprec.numerics.rules import Rounding
+from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
+
+_REACH = 4.0  # bounds: a kink or a jump that is further away than this is never crossed
+_FLUSHED = FLOAT32.smallest_normal  # libraries' functions give 0 for anything less
+_LOST_OF_ONE = 3  # bits, as by the polynomials with which libraries compute erf or a sigmoid
+_PRODUCTS = ("mul", "div", "per", "dot")
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
+Square = Array | None  # of each value's bound. None where all are exact, and NaN where unknown.
+
+
+class Bounds:
+    """For one batch, whose reference `values` gives.
+
+    Inside a layer, even a careful kernel may round a product to the storage type before it scales
+    or shifts it, as in a norm. With `every_step`, it may so round the result of any step.
+    """
+
+    def __init__(
+        self, simulation: Simulation, every_step: bool, values: Callable[[int], Array]
+    ) -> None:
+        self._simulation, self._table = simulation, simulation.table
+        self._every_step, self._values = every_step, values
+        live, nodes = simulation.program.live, simulation.table.graph.nodes
+        self._transforms = {x.layer for x in nodes if x.op == "sin" and x.constant}  # Fourier's
+        read = (arg for node in live if node.op in _ARITHMETIC for arg in node.args)
+        self._unfused = {arg for arg in read if nodes[arg].op in _PRODUCTS}
+        if every_step:
+            stored = {node.args[0] for node in live if node.role == Role.RESULT}
+            self._unfused = {node.index for node in live if node.op != "cast"} - stored
+
+    def walk(self) -> Walk[Square]:
+        inputs = dict.fromkeys(self._table.graph.inputs.values())
+        return Walk(self._step, inputs, self._stored)
+
+    def _stored(self, index: int) -> Square:
+        """A stored tensor's error is known. A typical error is about half of its bound."""
+        if not self._table.graph.nodes[index].args:
+            return None
+        exact = self._values(index).real
+        bound = 2 * np.abs(self._simulation.constants(index).real - exact)
+        if not bound.any():
+            return None
+        # A mask's constant that the format cannot hold is still far below every score.
+        return np.asarray(np.square(np.fmin(bound, np.abs(exact) / (2 * _REACH))))
+
+    def _step(self, node: Node, squares: list[Square]) -> Square:
+        rule, erring = self._table.rules.get(node.index), any(x is not None for x in squares)
+        if not (rule or erring):
+            return None
+        y, xs = self._values(node.index).real, [self._values(arg).real for arg in node.args]
+        square = _carried(node, y, xs, squares) if erring else None
+        if rule:
+            square = _total([square, self._own(node, rule, y, xs, square)])
+        if Trait.VIA_ONE in node.traits or node.op in ("tanh", "erf"):
+            square = _total([square, self._of_one(node)])
+        if square is None or not square.any():
+            return None
+        if node.op == "dot" and node.layer in self._transforms:
+            square = square.mean(-1, keepdims=True)  # a fast one spreads its errors over all bins
+        if not all_finite(y):  # an infinity is one in every implementation
+            square = np.where(np.isinf(y), 0.0, square)
+        return np.broadcast_to(square, y.shape)
+
+    def _own(self, node: Node, rule: Rule, y: Array, xs: list[Array], carried: Square) -> Array:
+        if isinstance(rule, Quantize):
+            scales = np.abs(rule.scales(node, y))
+            return np.square(np.fmax(_rounding(y / scales, rule.rounding) * scales, 0.0))
+        if isinstance(rule, Round) and rule.instead is not None:
+            return np.asarray(np.square(rule.instead - y))
+        if node.op in ACCUMULATIONS | OVERLAPPING:
+            own, moves = _summed(node, rule, y, xs), True
+        else:
+            bound = _rounding(y, rule.rounding, lost_bits(node, rule))
+            if node.op == "cast":
+                exact = self._values(node.index)
+                moves = round_array(y, Rounding(rule.rounding.format)) != exact
+            else:
+                moves, bound = y != 0, np.maximum(bound, _FLUSHED)
+            own = np.square(bound)
+        keys = self._table.layers[node.layer]
+        if node.index in self._unfused or (node.op == "dot" and len(xs) == 3):
+            product = y - xs[2] if node.op == "dot" and len(xs) == 3 else y
+            own = own + np.square(_rounding(product, keys.storing(keys.storage)))
+        return np.asarray(own * (moves if carried is None else moves | (carried != 0)))
+
+    def _of_one(self, node: Node) -> Square:
+        """What a kernel gets by adding or subtracting 1 is no finer than 1 is.
+
+        A tanh is got so only by approximate kernels, which a narrow `compute` declares.
+        """
+        keys = self._table.layers[node.layer]
+        wide = keys.compute.holds(FLOAT32)
+        if node.op == "tanh" and wide and not self._every_step:
+            return None
+        bound = _rounding(np.ones(()), Rounding(keys.compute if wide else FLOAT32), _LOST_OF_ONE)
+        if self._every_step:
+            bound = np.maximum(bound, _rounding(np.ones(()), Rounding(keys.storage)))
+        return np.square(bound)
+
+
+def _rounding(y: Array, rounding: Rounding, lost: int = 0) -> Array:
+    """The most that one rounding costs, if it lacks so many bits of a correct one."""
+    format = rounding.format
+    unit = 2.0 ** (lost - format.precision + (not rounding.mode.startswith("nearest")))
+    least = format.smallest_normal if rounding.flush else format.smallest
+    return np.asarray(np.maximum(np.abs(y, dtype=np.float64) * unit, least))
+
+
+def _summed(node: Node, rule: Rule, y: Array, xs: Sequence[Array]) -> Array:
+    """Each of n additions rounds a partial sum. Those wander as far as the terms' norm, and drift
+    toward the total: their mean square is sum(term^2) / 2 + total^2 / 3.
+    """
+    if node.op in OVERLAPPING:
+        terms = MOVEMENT[node.op](node, np.square(lift(xs[0])), *xs[1:])
+        count = MOVEMENT[node.op](node, np.ones(xs[0].shape), *xs[1:])
+    else:
+        terms = FUNCTIONS[node.op](np.square(lift(xs[0])), *map(np.square, xs[1:2]))
+        length = xs[0].shape[-1]
+        count = np.arange(1, length + 1) if node.op == "cumsum" else np.array(length + 1)
+    unit = rule.accumulator.unit if isinstance(rule, Accumulate) else None
+    sizes = np.sqrt(terms / 2 + np.square(lift(y)) / 3)
+    each = _rounding(sizes, unit.result if unit else rule.rounding)
+    return np.asarray(np.square(each) * count * (sizes != 0))
+
+
+def _carried(node: Node, y: Array, xs: Sequence[Array], squares: Sequence[Square]) -> Square:
+    """The part of a result's squared bound that comes from its operands."""
+    if node.op in IDENTITIES or node.op in ("neg", "abs", "add", "sub"):
+        return _total(squares)
+    if node.op in ("sum", "cumsum"):
+        return FUNCTIONS[node.op](squares[0])
+    if node.op in _PRODUCTS:
+        return _of_product(node, y, xs, squares)
+    if node.op in MOVEMENT:
+        return _moved(node, xs, squares)
+    reaches = [None if x is None else _REACH * np.sqrt(x) for x in squares]
+    if node.op in COMPARISONS:
+        reach = _total(reaches)
+        assert reach is not None
+        return np.asarray((reach != 0) & ~(np.abs(xs[0] - xs[1]) > reach), np.float64)
+    if node.op == "select":
+        return _selected(xs, squares)
+    changes = [_change(node, y, xs, i, x) for i, x in enumerate(reaches) if x is not None]
+    whole = node.op in STAIRCASES  # a jump is no smaller for being less likely
+    return _total([np.square(x if whole else x / _REACH) for x in changes])
+
+
+def _change(node: Node, y: Array, xs: Sequence[Array], position: int, reach: Array) -> Array:
+    """The most that a result changes, as one operand moves so far to either side."""
+    function, operands = FUNCTIONS[node.op], [*map(lift, xs)]
+    before, x, after = operands[:position], operands[position], operands[position + 1 :]
+    low, high = (np.abs(function(*before, end, *after) - y) for end in (x - reach, x + reach))
+    return np.asarray(np.fmax(low, high))  # one side may be outside the function's domain
+
+
+def _of_product(node: Node, y: Array, xs: Sequence[Array], squares: Sequence[Square]) -> Square:
+    multiply = FUNCTIONS["dot" if node.op == "dot" else "mul"]
+    (a, b), (of_a, of_b) = xs[:2], squares[:2]
+    if node.op == "div":  # a / b is a times 1 / b, whose error is that of b over b^2
+        a, b = y / b, 1 / b
+    parts = [squares[2] if node.op == "dot" and len(xs) == 3 else None]
+    if of_a is not None:
+        parts.append(multiply(of_a, np.square(b)))
+    if of_b is not None:
+        both = of_a if node.op == "mul" else None  # two factors of 0 may both be in doubt
+        parts.append(multiply(_total([np.square(lift(a)), both]), of_b))
+    return _total(parts)
+
+
+def _moved(node: Node, xs: Sequence[Array], squares: Sequence[Square]) -> Array:
+    moved = [np.zeros(x.shape) if s is None else s for x, s in zip(xs, squares, strict=True)]
+    if node.op not in INDEXED:
+        return MOVEMENT[node.op](node, *moved)
+    square, doubtful = MOVEMENT[node.op](node, moved[0], xs[1]), moved[1] != 0
+    if node.op == "take":
+        return np.where(doubtful[..., None], np.nan, square)
+    return np.full_like(square, np.nan) if doubtful.any() else square
+
+
+def _selected(xs: Sequence[Array], squares: Sequence[Square]) -> Array:
+    """If the condition is in doubt, either branch may be taken. At a mere kink the two meet."""
+    first, second = (np.zeros(()) if x is None else x for x in squares[1:])
+    chosen = np.where(xs[0] != 0, first, second)
+    if squares[0] is None:
+        return chosen
+    gap = np.abs(xs[1] - xs[2]) - _REACH * (np.sqrt(first) + np.sqrt(second))
+    either = np.maximum(first, second) + np.square(np.maximum(gap, 0.0))
+    return np.where(squares[0] != 0, either, chosen)
+
+
+def _total(parts: Sequence[Square]) -> Square:
+    present = [part for part in parts if part is not None]
+    return np.asarray(reduce(np.add, present)) if present else None
