@@ -52,7 +52,8 @@ class Rounder:
             scale = None if rule.scale is None else np.append(rule.scale, rule.zero).tobytes()
             return self.seed, rule.rounding, rule.format, scale
         if isinstance(rule, Accumulate):
-            return self.seed, type(self).__name__, rule.accumulator, len(rule.scales)
+            kind = type(self).__name__
+            return self.seed, kind, rule.accumulator, len(rule.scales), rule.before_bias
         return self.seed, rule
 
     def unrounded(self, node: Node, args: list[Array], paired: bool = False) -> Array:

@@ -44,6 +44,9 @@ class Simulator(Rounder):
     def _accumulate(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:
         if node.op == "cumsum":
             return running_sums(args[0], rule.accumulator, self.stream(node), rule.native)
+        if rule.before_bias and len(args) == 3:
+            stored = round_array(self._accumulate(node, rule, args[:2]), rule.before_bias)
+            return round_array(stored + args[2], rule.rounding)
         if rule.accumulator.unit:
             return unit_sums(rule, *args)
         if rule.channels > 1:

@@ -29,8 +29,13 @@ _UNAVOIDABLE = (Role.INPUT, Role.OPERANDS, Role.CODES, "dot", "cumsum")
 
 
 def order_is_open(table: Table, layer: int) -> bool:
-    """An `order` that the user has set is the runtime's. Otherwise it may have any."""
-    return "order" not in table.given_keys(layer)
+    """An `order` that the user has set is the runtime's. Otherwise it may have any.
+
+    But a kernel that sums in 16 bits is correct only in the order in which PyTorch's does.
+    """
+    keys = table.layers[layer]
+    narrow = keys.kernel.sums == "storage" and keys.storage.bits < keys.accumulate.bits
+    return "order" not in table.given_keys(layer) and not narrow
 
 
 def loosest_order(rule: Accumulate) -> Order:

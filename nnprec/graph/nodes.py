@@ -17,6 +17,7 @@ import numpy as np
 
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import Format
+from nnprec.numerics.rules import KernelArithmetic
 
 INPUT_LAYER = "input"
 
@@ -111,6 +112,7 @@ class Layer:
     results: list[int] = field(default_factory=list)  # floating-point ones only
     lookup: Lookup | None = None  # a simulation reads this table, and the reference never does
     part_of: str = ""  # the layer that takes its share, if it has no result to report
+    kernels: Mapping[str, KernelArithmetic] = field(default_factory=dict)  # PyTorch's, by target
 
 
 @dataclass(frozen=True, eq=False)

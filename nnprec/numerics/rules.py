@@ -77,6 +77,18 @@ class Accumulator:
         return replace(self, rounding=rounding, unit=replace(self.unit, result=result))
 
 
+@dataclass(frozen=True)
+class KernelArithmetic:
+    """Where a kernel does not compute in the usual way. A format may be the word `storage`."""
+
+    numbers: str = ""  # the format of the layer's own constants
+    steps: str = ""  # of each elementwise step
+    sums: str = ""  # of the running sum in a reduction, but not in a dot product
+    order: str = ""  # of those sums
+    products: str = ""  # of a dot product's weights and operands
+    bias_apart: bool = False  # a product is stored, and then another kernel adds the bias
+
+
 def parse_order(text: str) -> Order:
     name = text.lower().replace(" ", "")
     if name == "sequential":

@@ -1,10 +1,10 @@
 """Convolutions as windows and one matrix product, on (batch, channels, *space)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nnprec.graph.tensor import Tensor, dot
-from nnprec.ops.windows import Pads, channels_last, pad, slide
+from nnprec.ops.windows import Pads, channels_last, overlapped, slide
 
 
 def conv(
@@ -35,29 +35,28 @@ def conv_transpose(
     pads: Pads,
     dilations: Sequence[int],
     groups: int = 1,
+    stores: Sequence[Callable[[Tensor], Tensor]] = (lambda x: x,) * 2,
 ) -> Tensor:
     """The weight is [in, out / groups, *kernel]. The pads are taken off the result.
 
-    This convolves the input, spread out with zeros, with the mirrored kernel. Adding a zero is
-    exact, so each output still has one accumulator.
+    One product gives each pixel's patch of the output, and the patches are added where they
+    overlap. The patches, and their sum before the bias, pass through the two `stores`.
     """
-    kernel = weight.shape[2:]
+    kernel, outs = weight.shape[2:], weight.shape[1]
     x = x.builder.operand(channels_last(x, kernel), -1)
     _check_channels(x, weight, groups, weight.shape[0])
     if min(strides) < 1:
         raise ValueError("strides must be at least 1")
-    margins = []
-    for axis, (size, stride, dilation, (before, after)) in enumerate(
-        zip(kernel, strides, dilations, pads, strict=True), 1
-    ):
-        head, tail = x.shape[: axis + 1], x.shape[axis + 1 :]
-        spread = pad(x.reshape(*head, 1, *tail), [(0, stride - 1)], first_axis=axis + 1)
-        x = spread.reshape(*head[:-1], head[-1] * stride, *tail)
-        reach = (size - 1) * dilation
-        margins.append((reach - before, reach - after - (stride - 1)))
-    mirrored = weight[:, :, *(slice(None, None, -1),) * len(kernel)]
-    filters = mirrored.reshape(groups, weight.shape[0] // groups, *weight.shape[1:]).moveaxis(1, 2)
-    return _correlate(slide(x, kernel, [1] * len(kernel), margins, dilations), filters, bias)
+    batch, *space, _ = x.shape
+    # Each output channel's weights are rounded together, so that they can share a scale.
+    matrix = weight.reshape(groups, -1, outs, math.prod(kernel)).transpose(0, 3, 1, 2)
+    matrix = x.builder.operand(matrix.reshape(groups, -1, outs), -2).reshape(*matrix.shape)
+    matrix = matrix.transpose(0, 2, 3, 1).reshape(groups, matrix.shape[2], -1)
+    rows = x.reshape(batch * math.prod(space), groups, -1).moveaxis(1, 0)
+    patches = stores[0](dot(rows, matrix)).moveaxis(0, 1)
+    patches = patches.reshape(batch, *space, groups * outs, *kernel)
+    y = overlapped(patches, strides, pads, dilations)
+    return (y if bias is None else stores[1](y) + bias).moveaxis(-1, 1)
 
 
 def _check_channels(x: Tensor, weight: Tensor, groups: int, expected: int) -> None:

@@ -1,5 +1,7 @@
 """Normalisations. `affine` adds the learned scale and shift to those that lack them."""
 
+from collections.abc import Callable
+
 from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Axes, Tensor
 
@@ -17,6 +19,16 @@ def layer_norm(x: Tensor, eps: float, axes: Axes = -1, *, one_pass: bool = False
     else:
         variance = (centred * centred).mean(axes)
     return centred / _deviation(variance, eps)
+
+
+def normalized_in_two_kernels(
+    x: Tensor, eps: float, axes: Axes, store: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """As `layer_norm`, where one kernel stores the statistics for another."""
+    mean = x.mean(axes)
+    centred = x - mean
+    inverse = 1.0 / _deviation((centred * centred).mean(axes), eps)
+    return (x - store(mean)) * store(inverse)
 
 
 def rms_norm(x: Tensor, eps: float, axes: Axes = -1) -> Tensor:

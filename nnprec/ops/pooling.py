@@ -8,6 +8,7 @@ import numpy as np
 
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor
+from nnprec.numerics.arrays import Array
 from nnprec.ops.windows import Pads, channels_last, slide
 
 
@@ -47,9 +48,13 @@ def average_pool(
         return windows.mean(axes, keepdims=False).moveaxis(-1, 1)
     if not counts.all():
         raise ValueError("a window holds nothing but padding")
-    inverses = x.builder.cast(x.builder.literal(1 / counts), Role.CONSTANT)
-    sums = windows.sum(axes, keepdims=False)
-    return sums.apply("per", inverses, x.builder.literal(counts)).moveaxis(-1, 1)
+    return divided(windows.sum(axes, keepdims=False), counts).moveaxis(-1, 1)
+
+
+def divided(sums: Tensor, counts: Array) -> Tensor:
+    """Means of unequal numbers of terms."""
+    inverses = sums.builder.cast(sums.builder.literal(1 / counts), Role.CONSTANT)
+    return sums.apply("per", inverses, sums.builder.literal(counts))
 
 
 def pool_windows(

@@ -1,6 +1,7 @@
 """Linear and cubic interpolation along one axis."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from functools import partial, reduce
 
@@ -20,11 +21,13 @@ def resample(
     shrink: tuple[Fraction, Tensor] | None = None,
     *,
     inside: bool = False,
+    store: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
     """x at the fractional positions `at`, by a straight line or by Keys' cubic with that `a`.
 
     Against aliasing, the filter widens by `shrink`: the new length over the old, exactly and as the
     kernel computes it. Taps past the ends repeat the end's value, or with `inside` are left out.
+    The weights pass through `store`.
     """
     kernel, reach = (_tent, 1) if cubic is None else (partial(_cubic, cubic), 2)
     taps, length = _taps(at, math.ceil(reach / shrink[0]) if shrink else reach), x.shape[axis]
@@ -33,6 +36,7 @@ def resample(
         weights = ((taps > -1) * (taps < length)).select(weights, 0.0)
     if shrink or inside:
         weights = weights / weights.sum(0)
+    weights = store(weights)
     taps = (taps < length).select(taps.apply("maximum", 0), length - 1)  # NaN is clamped
     terms = (
         x.take(taps[i : i + 1].reshape(-1), axis) * on_axis(x, axis, weights[i : i + 1])

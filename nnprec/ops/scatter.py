@@ -21,11 +21,17 @@ _REDUCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], float]] = {  # each wit
 
 
 def scatter(
-    x: Tensor, index: Tensor, updates: Tensor, reduction: str = "", include_self: bool = True
+    x: Tensor,
+    index: Tensor,
+    updates: Tensor,
+    reduction: str = "",
+    include_self: bool = True,
+    store: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
     """y[g, index[g, j]] = updates[g, j], for x of (groups, rows, width).
 
-    With no reduction, the last update of a row stands.
+    With no reduction, the last update of a row stands. A mean divides the total by the count, and
+    passes both through `store` first.
     """
     (groups, rows, width), count = x.shape, index.shape[1]
     check_foldable(groups, rows, count, width if reduction else 1)
@@ -43,5 +49,6 @@ def scatter(
     terms = hits.select(updates.mT.reshape(groups, 1, width, count), nothing)
     total = reduce(concat([x, terms], -1) if include_self else terms)
     if reduction == "mean":
-        total = total / (hits.sum() + int(include_self)).apply("maximum", 1)
+        counted = (hits if x.integer else hits.to_float()).sum() + int(include_self)
+        total = store(total) / store(counted.apply("maximum", 1))
     return (total if include_self else hits.max().select(total, x)).reshape(groups, rows, width)

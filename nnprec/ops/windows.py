@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnprec.graph.tensor import Tensor, concat
+from nnprec.numerics.arrays import Array
 from nnprec.ops.positions import check_foldable, indices, positions
 
 Pads = Sequence[tuple[int, int]]  # (before, after) for each axis
@@ -57,3 +58,44 @@ def slide(
         raise ValueError("kernel sizes, strides and dilations must be at least 1")
     padded = pad(x, pads, fill, first_axis=1)
     return padded.windows(tuple(kernel), tuple(strides), tuple(dilations))
+
+
+def overlapped(
+    patches: Tensor, strides: Sequence[int], pads: Pads, dilations: Sequence[int]
+) -> Tensor:
+    """The reverse of `slide`, which adds where windows overlap, in the order of their taps.
+
+    It takes (batch, *positions, channels, *kernel) to (batch, *space, channels).
+    """
+    rank = len(strides)
+    batch, *counts, channels = patches.shape[: rank + 2]
+    kernel, sources = patches.shape[rank + 2 :], []
+    for count, size, stride, (before, after), dilation in zip(
+        counts, kernel, strides, pads, dilations, strict=True
+    ):
+        length = (count - 1) * stride + (size - 1) * dilation + 1 - before - after
+        if length < 1:
+            raise ValueError("the padding leaves no output")
+        check_foldable(length, size)
+        window, rest = np.divmod(positions(length, 1) + before - positions(size) * dilation, stride)
+        hits = (rest == 0) & (window >= 0) & (window < count)
+        first = np.argsort(~hits, stable=True)[:, : max(hits.sum(-1).max(), 1)]
+        sources.append(
+            np.take_along_axis(np.where(hits, window * size + positions(size), -1), first, -1)
+        )
+    pairs = (axis for i in range(rank) for axis in (1 + i, rank + 2 + i))
+    joined = patches.transpose(0, rank + 1, *pairs)
+    joined = joined.reshape(batch, channels, *np.multiply(counts, kernel).tolist())
+    return gathered_sums(joined, sources).moveaxis(1, -1)
+
+
+def gathered_sums(x: Tensor, sources: Sequence[Array]) -> Tensor:
+    """Sums over boxes of the last axes. Each axis has a row of positions for each new position.
+
+    Rows that are too short are filled with -1.
+    """
+    first = x.ndim - len(sources)
+    for axis, rows in reversed([*enumerate(sources, first)]):
+        x = pad(x, [(0, 1)], first_axis=axis) if (rows < 0).any() else x
+        x = x.take(indices(x, rows), axis)
+    return x.sum(range(first + 1, x.ndim, 2), keepdims=False)

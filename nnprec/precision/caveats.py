@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 
 from nnprec.errors import listed
 from nnprec.graph.movement import MOVEMENT
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Node, Role
+from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.precision.devices import Device, device_of
 from nnprec.precision.fixed import table_of
+from nnprec.precision.kernels import CPU, for_step
 from nnprec.precision.keys import Resolved
 from nnprec.precision.rules import Accumulate
 from nnprec.precision.scope import keys_by_node
@@ -19,7 +21,7 @@ _AS_IN_HLS4ML = frozenset({"input", "noise", "cast", "dot", "add", "max", "maxim
 
 
 def caveats(tables: Iterable[Table]) -> list[str]:
-    kinds = idle_keys, _unlike_hls4ml, matrix_units
+    kinds = idle_keys, _unlike_hls4ml, _narrow_kernels, matrix_units
     lines = (line for table in tables for kind in kinds for line in kind(table))
     return [*dict.fromkeys(lines)]
 
@@ -44,6 +46,28 @@ def _unlike_hls4ml(table: Table) -> Iterator[str]:
             f"hls4ml's own arithmetic is not modelled in {listed([*dict.fromkeys(unlike)], 4)}: "
             "the true function is taken there, so hls4ml may lose more."
         )
+
+
+def _narrow_kernels(table: Table) -> Iterator[str]:
+    """Where PyTorch's own kernels keep fewer digits than the keys say."""
+    found: dict[str, dict[str, None]] = {}
+    for index, rule in table.rules.items():
+        node, format = table.graph.nodes[index], rule.rounding.format
+        keys, layer = table.layers[node.layer], table.graph.layers[node.layer]
+        own, device = for_step(keys, node), "a CPU" if keys.device == CPU else "a GPU"
+        if keys.kernel.products and node.op == "dot":
+            fact = f"On the {keys.device}, PyTorch by default multiplies in {keys.weights.name}"
+        elif own.accumulate.bits < keys.accumulate.bits:
+            fact = f"On {device}, PyTorch keeps the running sum in {format.name}"
+        elif own.compute.bits < keys.compute.bits and node.role == Role.CONSTANT:
+            fact = f"On {device}, PyTorch rounds the numbers to {format.name}"
+        elif own.compute.bits < keys.compute.bits and node.op in ELEMENTWISE:
+            fact = f"On {device}, PyTorch rounds every step to {format.name}"
+        else:
+            continue
+        found.setdefault(fact, {})[layer.name] = None
+    for fact, layers in found.items():
+        yield f"{fact}, in {listed([*layers], 3)}."
 
 
 def matrix_units(table: Table) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nnprec.errors import UserError
 from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, INT32, Format, canonical, parse_format
-from nnprec.numerics.rules import Mode, Order, Rounding, parse_order
+from nnprec.numerics.rules import KernelArithmetic, Mode, Order, Rounding, parse_order
 from nnprec.numerics.scaled import E8M0, ScaledFormat
 from nnprec.precision.devices import device_of
 from nnprec.precision.globs import GlobIndex
@@ -74,6 +74,7 @@ class Resolved:
     hls: bool = False
     ordered: bool = False  # the user chose the order of sums
     device: str | None = None
+    kernel: KernelArithmetic = field(default_factory=KernelArithmetic)
 
     @property
     def scaled(self) -> list[ScaledFormat]:

@@ -94,6 +94,7 @@ class Accumulate:
     scales: tuple[Array | float, ...] = ()  # both operands', where integers are summed exactly
     channels: int = 1  # the terms are an image's, whose channels are added pixel by pixel
     operands: tuple[UnitOperand, ...] = ()  # both, where the accumulator is a matrix unit
+    before_bias: Rounding | None = None  # of the product, where another kernel adds the bias
 
     @property
     def rounding(self) -> Rounding:
@@ -105,7 +106,8 @@ Rule = Round | Quantize | Accumulate
 
 def with_rounding(rule: Rule, rounding: Rounding) -> Rule:
     if isinstance(rule, Accumulate):
-        return Accumulate(rule.accumulator.rounded_to(rounding), operands=rule.operands)
+        accumulator = rule.accumulator.rounded_to(rounding)
+        return Accumulate(accumulator, operands=rule.operands, before_bias=rule.before_bias)
     return replace(rule, rounding=rounding)
 
 

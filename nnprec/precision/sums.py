@@ -1,6 +1,7 @@
 """The accumulator in which a sum or a dot product is added up."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,8 +31,18 @@ def accumulation_rule(
     if node.op == "cumsum":
         order = keys.sum_order if keys.ordered else _IN_SEQUENCE
         return Accumulate(Accumulator(rounding, order), native)
-    if rule := unit_rule(node, keys, graph, rules):
-        return rule
+    rule = unit_rule(node, keys, graph, rules) or _dot_rule(node, keys, native, graph, rules)
+    if keys.kernel.bias_apart and len(node.args) == 3 and keys.storage.bits < FLOAT32.bits:
+        # It keeps storage's digits. The range is left to the layer's result, which is diagnosed.
+        stored = Rounding(replace(FLOAT32, precision=keys.storage.precision))
+        return replace(rule, before_bias=stored)
+    return rule
+
+
+def _dot_rule(
+    node: Node, keys: Resolved, native: bool, graph: Graph, rules: Mapping[int, Rule]
+) -> Accumulate:
+    rounding = keys.computing(keys.accumulate)
     if keys.dot_accumulate == INT32:
         left = _shared_scale(graph, rules, node.args[0], -1)
         right = _shared_scale(graph, rules, node.args[1], -2)

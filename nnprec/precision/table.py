@@ -15,6 +15,7 @@ from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.casts import Peaks, cast_format, cast_rule
 from nnprec.precision.fixed import HLS_ENTRIES, Span, exact_span, index_rounding, table_of
 from nnprec.precision.grids import Grid, changes_nothing, fits, grid_of
+from nnprec.precision.kernels import for_step, is_conditional, rounds_in, with_kernel
 from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
 from nnprec.precision.modes import as_cast, mode_of
 from nnprec.precision.rules import LookUp, Quantize, Round, Rule
@@ -69,7 +70,8 @@ def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
 
 
 def _resolved(precision: Precision, layer: Layer, declared: Format | None) -> Resolved:
-    return resolve(as_cast(precision.keys_for(layer.name, layer.module), layer), declared)
+    given = precision.keys_for(layer.name, layer.module)
+    return with_kernel(resolve(as_cast(given, layer), declared), given, layer)
 
 
 def calibrated_nodes(graph: Graph, precision: Precision) -> set[int]:
@@ -186,8 +188,9 @@ def _rule(
     if node.role == Role.MODE:
         taken = mode_of(table.given_keys(node.layer)) in node.attrs["modes"]
         return Round(Rounding(FLOAT32), instead=1.0) if taken else None
-    if "skip" in node.attrs and mode_of(table.given_keys(node.layer)) in node.attrs["skip"]:
-        return None  # in these modes PyTorch's kernel does not round here
+    if is_conditional(node) and not rounds_in(node, table.given_keys(node.layer), keys.storage):
+        return None
+    keys = for_step(keys, node)
     if node.op == "cast":
         return cast_rule(node, keys, operands[0], peaks)
     if node.op in ACCUMULATIONS:

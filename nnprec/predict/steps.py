@@ -83,6 +83,8 @@ class StepErrors:
             return LocalError(deviation(self._constants[node.index], exact), _ZERO)
         if isinstance(rule, Quantize):
             return _quantised(node, rule, y.real)
+        if isinstance(rule, Accumulate) and rule.before_bias:  # which dwarfs the sum's own error
+            return rounding_error(y.real - self.values(node.args[2]).real, rule.before_bias)
         unit = rule.accumulator.unit if isinstance(rule, Accumulate) else None
         coarsest = unit.result if unit else rule.rounding
         if node.op != "cast" and self._is_negligible(node, coarsest, peaks[node.index]):
@@ -127,10 +129,12 @@ class StepErrors:
             return dot_error(a, others[0], y.real, [*others, None][1], rule.accumulator)
         if node.op == "sum":
             return sum_error(a, rule.accumulator)
-        mean, std = running_errors(a, rule.rounding)
         # In runs or in a tree, a total goes through only a part of the earlier roundings.
         order, count = rule.accumulator.order, a.shape[-1]
-        steps = 2 * np.log2(count + 1) if order.tree else order.run + count / order.run
+        if order.tree:  # which adds terms of like size, so none is absorbed
+            (mean, std), steps = rounding_error(y, rule.rounding), np.log2(count + 1)
+        else:
+            (mean, std), steps = running_errors(a, rule.rounding), order.run + count / order.run
         part = min(steps / count, 1.0)
         return LocalError(mean * part, std * part**0.5)
 

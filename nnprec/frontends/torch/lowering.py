@@ -48,10 +48,11 @@ _WRAPPING = frozenset(
     | {"sum", "prod", "cumsum", "cumprod", "addcmul", "matmul", "mm", "bmm", "mv", "dot", "einsum"}
     | {"addmm", "addmv", "addbmm", "baddbmm", "linear", "bilinear", "masked_fill", "masked_put"}
     | {"pad", "constant_pad_nd", "index_put", "scatter", "scatter_add", "scatter_reduce", "arange"}
+    | {"index_add", "addr", "linalg_cross", "col2im"}
 )
 _INDEXING = frozenset(
     {"index", "index_put", "index_select", "gather", "scatter", "grouped_mm"}
-    | {"index_copy", "take"}
+    | {"index_copy", "index_add", "take"}
 )
 
 

@@ -7,6 +7,7 @@ from nnprec.frontends.torch.operators import (  # noqa: F401
     indexing,
     linear,
     logic,
+    losses,
     movement,
     norms,
     recurrent,

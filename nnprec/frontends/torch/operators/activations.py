@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from nnprec.frontends.torch.operators.devices import NARROW_NUMBERS, kernel_has
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Operand, Tensor
 from nnprec.ops import activations, softmax
 from nnprec.ops.arithmetic import at_most, clip
 from nnprec.ops.indexing import along
+from nnprec.precision.kernels import CUDA
 
 operator()(activations.relu)
 operator()(activations.leaky_relu)
@@ -36,6 +38,12 @@ def rrelu(x: Tensor, lower: float, upper: float, training: bool, _: Any) -> Tens
 @operator()
 def threshold(x: Tensor, limit: Operand, value: Operand) -> Tensor:
     return at_most(x, limit).select(value, x)
+
+
+@operator()
+def softshrink(x: Tensor, limit: float) -> Tensor:
+    kernel_has(x, NARROW_NUMBERS, CUDA)
+    return x - clip(x, -limit, limit)
 
 
 @operator()

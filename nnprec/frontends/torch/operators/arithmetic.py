@@ -5,10 +5,21 @@ from fractions import Fraction
 from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.shared.integers import converted
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.devices import (
+    BOTH,
+    NARROW_NUMBERS,
+    NARROW_STEPS,
+    kernel_has,
+)
 from nnprec.frontends.torch.operators.registry import as_tensor, operator
 from nnprec.graph.tensor import Operand, Tensor
+from nnprec.numerics.rules import KernelArithmetic
 from nnprec.ops import arithmetic
 from nnprec.ops.integers import floor_divide, truncate, truncated_divide
+from nnprec.precision.kernels import CPU, CUDA, on
+
+# fmod is exact, as a - n b is in float64 for narrower operands.
+_REMAINDER = KernelArithmetic(numbers="storage", steps="float64")
 
 
 @operator()
@@ -19,14 +30,14 @@ def to(x: Tensor, *, call: Call) -> Tensor:
 
 @operator("add", "prims::add")
 def add(a: Operand, b: Operand, alpha: float = 1, *, call: Call) -> Tensor:
-    a, b = _promoted(call, a, b)
-    return a + (b if alpha == 1 else b * alpha)
+    a, b = _terms(call, a, b, alpha)
+    return a + b
 
 
 @operator("sub", "prims::sub")
 def sub(a: Operand, b: Operand, alpha: float = 1, *, call: Call) -> Tensor:
-    a, b = _promoted(call, a, b)
-    return a - (b if alpha == 1 else b * alpha)
+    a, b = _terms(call, a, b, alpha)
+    return a - b
 
 
 @operator()
@@ -42,9 +53,12 @@ def mul(a: Operand, b: Operand, *, call: Call) -> Tensor:
 
 @operator()
 def div(a: Operand, b: Operand, *, rounding_mode: str | None = None, call: Call) -> Tensor:
-    a, b = _promoted(call, a, b)
+    by_tensor, (a, b) = isinstance(b, Tensor), _promoted(call, a, b)
     if rounding_mode is None:
         return a / b
+    if rounding_mode == "trunc" and by_tensor and is_float(call.dtype):
+        kernel_has(a, NARROW_STEPS, *BOTH)
+        return trunc(a / b)
     return (floor_divide if rounding_mode == "floor" else truncated_divide)(a, b)
 
 
@@ -56,12 +70,14 @@ def floored(a: Operand, b: Operand, *, call: Call) -> Tensor:
 @operator()
 def remainder(a: Operand, b: Operand, *, call: Call) -> Tensor:
     a, b = _promoted(call, a, b)
+    kernel_has(a, _REMAINDER, *BOTH)
     return a - floor_divide(a, b) * b
 
 
 @operator()
 def fmod(a: Operand, b: Operand, *, call: Call) -> Tensor:
     a, b = _promoted(call, a, b)
+    kernel_has(a, _REMAINDER, *BOTH)
     return a - truncated_divide(a, b) * b
 
 
@@ -69,8 +85,11 @@ def fmod(a: Operand, b: Operand, *, call: Call) -> Tensor:
 def power(x: Operand, exponent: Operand, *, call: Call) -> Tensor:
     x, to_the = _promoted(call, x, exponent)
     if not isinstance(exponent, Tensor) and exponent in arithmetic.POWERS:
+        if exponent in (3, -2):  # these take two steps
+            kernel_has(x, NARROW_STEPS, CUDA, *on(CPU, "bfloat16"))
         return arithmetic.POWERS[float(exponent)](x)
     if is_float(call.dtype):
+        kernel_has(x, NARROW_NUMBERS, *BOTH)
         return x.apply("pow", to_the)
     return ((to_the < 0) > abs(x).apply("equal", 1)).select(0, x.apply("pow", abs(to_the)))
 
@@ -155,6 +174,13 @@ operator("abs")(Tensor.__abs__)
 operator("minimum", "min.other")(arithmetic.minimum)
 operator("sign", "sgn")(arithmetic.sign)
 operator()(arithmetic.ceil)
+
+
+def _terms(call: Call, a: Operand, b: Operand, alpha: float) -> tuple[Tensor, Tensor]:
+    """a and alpha b. A CPU rounds each number to the tensor's type: 273.15 to 273.25 in float16."""
+    a, b = _promoted(call, a, b)
+    kernel_has(a, NARROW_NUMBERS, CPU)
+    return a, b if alpha == 1 else b * alpha
 
 
 def _promoted(call: Call, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Operators whose results depend on shapes and numbers alone."""
 
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.shared.integers import converted
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.devices import BOTH, NARROW_STEPS, kernel_has
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.arrays import Array, Shape
@@ -47,9 +49,14 @@ def iota(length: int, *, start: int, step: int, call: Call) -> Tensor:
 
 @operator("linspace.default")
 def linspace(start: float, end: float, steps: int, *, call: Call) -> Tensor:
+    """Kernels count from the nearer end, in the tensor's own type."""
     if not is_float(call.dtype):
-        start, end = int(start), int(end)
-    return converted(call.builder.literal(np.linspace(start, end, steps)), call.dtype)
+        return converted(call.builder.literal(np.linspace(int(start), int(end), steps)), call.dtype)
+    counts, step = positions(steps), (Fraction(end) - Fraction(start)) / max(steps - 1, 1)
+    early = counts < max(steps // 2, 1)
+    ends = call.indices(early).select(float(start), float(end))
+    kernel_has(ends, NARROW_STEPS, *BOTH)
+    return ends + call.indices(np.where(early, counts, counts + 1 - steps)) * step
 
 
 def _exactly(values: Array | float, call: Call) -> Tensor:

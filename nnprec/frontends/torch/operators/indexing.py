@@ -7,6 +7,14 @@ from typing import Any
 import numpy as np
 
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.devices import (
+    BOTH,
+    IN_SEQUENCE,
+    NARROW_STEPS,
+    NARROW_SUMS,
+    kernel_has,
+    stored_on,
+)
 from nnprec.frontends.torch.operators.registry import as_tensor, operator
 from nnprec.graph.tensor import Operand, Tensor, concat
 from nnprec.numerics.arrays import Shape
@@ -17,10 +25,12 @@ from nnprec.ops.reductions import padded
 from nnprec.ops.scatter import scatter
 from nnprec.ops.sorting import descending_positions, top_positions
 from nnprec.ops.windows import pad
+from nnprec.precision.kernels import CPU, CUDA
 
 Indices = Sequence[Tensor | None]
 
 _FEW = 8  # picking winners one by one is cheaper than sorting for up to 1 in this many
+_WARP = 32  # threads
 
 
 @operator()
@@ -39,7 +49,9 @@ def embedding_bag(
         bags = index.apply("equal", padding[0] % table.shape[0]).select(shape[0], bags)
     empty = call.builder.literal(0.0).broadcast_to((1, shape[0] + 1, shape[1]))  # with a spare bag
     reduction = ("sum", "mean", "amax")[mode]
-    return scatter(empty, bags.with_rank(2), rows.with_rank(3), reduction, False)[:, :-1]
+    kernel_has(table, IN_SEQUENCE, *BOTH)
+    y = scatter(empty, bags.with_rank(2), rows.with_rank(3), reduction, False, stored_on(CPU))
+    return y[:, :-1]
 
 
 @operator()
@@ -80,7 +92,9 @@ def index_put(
         sources[call.known(rows).astype(int)] = len(sources) + positions(*rows.shape)
         y = concat([table, updates], 1).take(call.indices(sources), 1)
     else:
-        y = scatter(table, rows, updates, "sum" * accumulate)
+        y = scatter(table, rows, updates, "sum" if accumulate else "")
+        # CUDA sums short rows in float32. It stores long ones after each update, as a CPU does all.
+        kernel_has(x, NARROW_SUMS, *BOTH if table.shape[-1] > _WARP else [CPU])
     return y.reshape(*(x.shape[axis] for axis in order)).transpose(*np.argsort(order).tolist())
 
 
@@ -107,6 +121,22 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor, *, shape: Shape) -> 
 def index_copy(x: Tensor, axis: int, index: Tensor, source: Tensor, *, call: Call) -> Tensor:
     x = x.with_rank(1)
     return index_put(x, [*[None] * (axis % x.ndim), index], source, False, call=call)
+
+
+@operator()
+def index_add(
+    x: Tensor, axis: int, index: Tensor, source: Tensor, *, alpha: float = 1, call: Call
+) -> Tensor:
+    """Each update is stored, unless a CPU can hand the work to `scatter_add`."""
+    x, source = x.with_rank(1), source.with_rank(1)
+    axis %= x.ndim
+    if alpha != 1:
+        source = stored_on(*BOTH)(source * (int(alpha) if x.integer else alpha))
+    y = index_put(x, [*[None] * axis, index.reshape(index.node.size)], source, True, call=call)
+    as_scatter = alpha == 1 and x.ndim > 1 and axis in (0, x.ndim - 1)
+    kernel_has(x, NARROW_SUMS, CUDA)
+    kernel_has(x, IN_SEQUENCE if as_scatter else NARROW_SUMS, CPU)
+    return y
 
 
 @operator("scatter")
@@ -136,7 +166,10 @@ def scatter_reduce(
     x, index, source = (each.moveaxis(axis, -1) for each in (x, index, source))
     corner, count = x[*map(slice, index.shape[:-1])], index.shape[-1]
     rows, updates = corner.reshape(-1, x.shape[-1], 1), source.reshape(-1, count, 1)
-    y = scatter(rows, index.reshape(-1, count), updates, reduction, include_self)
+    # CUDA updates each element atomically, in its own type. A CPU has a buffer of float32.
+    kernel_has(x, NARROW_STEPS if reduction == "prod" else NARROW_SUMS, CUDA)
+    kernel_has(x, IN_SEQUENCE, CPU)
+    y = scatter(rows, index.reshape(-1, count), updates, reduction, include_self, stored_on(*BOTH))
     y = y.reshape(*corner.shape)
     if y.shape != x.shape:
         rest = [(0, whole - part) for whole, part in zip(x.shape, y.shape, strict=True)]

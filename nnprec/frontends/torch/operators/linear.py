@@ -5,11 +5,19 @@ from itertools import pairwise
 from typing import Any
 
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.devices import (
+    BOTH,
+    NARROW_NUMBERS,
+    NARROW_STEPS,
+    NARROW_SUMS,
+    kernel_has,
+)
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops import linear
 from nnprec.ops.attention import attention_scores, fused_attention, masked, without_future
 from nnprec.ops.einsum import einsum
+from nnprec.ops.indexing import along
 
 
 @operator("matmul", "mm", "bmm", "mv", "dot", "vdot")
@@ -31,13 +39,35 @@ def addmm(c: Tensor, a: Tensor, b: Tensor, *_: Any, beta: float = 1, alpha: floa
 
 @operator()
 def addmv(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    kernel_has(a, NARROW_NUMBERS, *BOTH)
     return addmm(c.reshape(*c.shape, 1), a, b.reshape(*b.shape, 1), beta=beta, alpha=alpha)
 
 
 @operator()
 def addbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    rows, columns = a.moveaxis(0, 1).reshape(a.shape[1], -1), b.reshape(-1, b.shape[2])
-    return addmm(c, rows, columns, beta=beta, alpha=alpha)
+    """One product after another is added to the stored result."""
+    if not a.shape[0]:
+        return addmm(c, a.reshape(a.shape[1], 0), b.reshape(0, b.shape[2]), beta=beta, alpha=alpha)
+    kernel_has(a, NARROW_SUMS, *BOTH)
+    first = addmm(c, a[:1], b[:1], beta=beta, alpha=alpha)
+    others = [addmm(c, a[1:], b[1:], beta=0, alpha=alpha)] if a.shape[0] > 1 else []
+    return concat([first, *others], 0).sum(0)
+
+
+@operator()
+def addr(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    kernel_has(a, NARROW_STEPS, *BOTH)
+    outer = a.reshape(a.node.size, 1) * alpha * b
+    return outer + c * beta if beta else outer
+
+
+@operator("linalg_cross")
+def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    def turned(x: Tensor, by: int) -> Tensor:
+        return concat([along(x, dim, slice(by, None)), along(x, dim, slice(by))], dim)
+
+    kernel_has(a, NARROW_STEPS, *BOTH)
+    return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)
 
 
 @operator()

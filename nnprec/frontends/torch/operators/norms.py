@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.devices import stored_on
 from nnprec.frontends.torch.operators.registry import operator
-from nnprec.graph.tensor import Tensor
+from nnprec.graph.tensor import Axes, Tensor
 from nnprec.numerics.arrays import Shape
 from nnprec.ops import norms
+from nnprec.precision.kernels import CPU, CPU_AUTOCAST
 
 Maybe = Tensor | None
 
@@ -41,7 +43,7 @@ def batch_norm(
 ) -> Tensor:
     weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
     if from_input or mean is None or variance is None:
-        return norms.affine(norms.layer_norm(x, eps, (0, *range(2, x.ndim))), weight, bias)
+        return _by_own_statistics(x, eps, (0, *range(2, x.ndim)), weight, bias)
     return norms.batch_norm(x, eps, mean, variance, weight, bias)
 
 
@@ -61,7 +63,7 @@ def instance_norm(x: Tensor, *arguments: Any) -> Tensor:
     weight, bias, _, _, from_input, _, eps, _ = arguments
     if not from_input:
         return batch_norm(x, *arguments)
-    return norms.affine(norms.layer_norm(x, eps, range(2, x.ndim)), *_by_channel(x, weight, bias))
+    return _by_own_statistics(x, eps, range(2, x.ndim), *_by_channel(x, weight, bias))
 
 
 @operator()
@@ -76,6 +78,12 @@ def weight_norm(direction: Tensor, length: Tensor, axis: int) -> Tensor:
     kept = None if axis == -1 else axis % direction.ndim
     others = [each for each in range(direction.ndim) if each != kept]
     return direction * (length / (direction * direction).sum(others).apply("sqrt"))
+
+
+def _by_own_statistics(x: Tensor, eps: float, axes: Axes, weight: Maybe, bias: Maybe) -> Tensor:
+    """A CPU stores them in the weight's type, which autocast leaves in float32, or else in x's."""
+    store = stored_on(CPU, skip=CPU_AUTOCAST if weight else ())
+    return norms.affine(norms.normalized_in_two_kernels(x, eps, axes, store), weight, bias)
 
 
 def _by_channel(x: Tensor, *tensors: Maybe) -> list[Maybe]:

@@ -7,14 +7,17 @@ from typing import Any
 
 from nnprec.frontends.shared.integers import converted
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.devices import NARROW_STEPS, kernel_has
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor, concat
+from nnprec.numerics.rules import KernelArithmetic
 from nnprec.ops import integers, reductions
 from nnprec.ops.activations import relu
 from nnprec.ops.arithmetic import is_infinite, is_nan, is_nonzero
 from nnprec.ops.linear import matmul
 from nnprec.ops.reductions import joined_last, padded
+from nnprec.precision.kernels import CPU, CUDA, on
 
 Axes = Sequence[int] | int | None  # None, like an empty list, means all
 
@@ -31,6 +34,7 @@ def mean(x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
 
 @operator("prod", "prims::prod")
 def prod(x: Tensor, axes: Axes = None, *_: Any, call: Call) -> Tensor:
+    kernel_has(x, NARROW_STEPS, CPU)
     return reductions.product(_terms(converted(x, call.dtype), axes))
 
 
@@ -140,12 +144,19 @@ def cdist(a: Tensor, b: Tensor, order: float, mode: int | None) -> Tensor:
 
 @operator()
 def cumsum(x: Tensor, axis: int, *, call: Call) -> Tensor:
-    return converted(x, call.dtype).with_rank(1).moveaxis(axis, -1).cumsum().moveaxis(-1, axis)
+    """CUDA keeps the totals in the tensor's own type, and scans the last axis as a tree."""
+    x = converted(x, call.dtype).with_rank(1)
+    order = "pairwise" if axis % x.ndim == x.ndim - 1 else "sequential"
+    kernel_has(x, KernelArithmetic(sums="storage", order=order), CUDA)
+    kernel_has(x, KernelArithmetic(sums="float64"), *on(CPU, "float32"))
+    return x.moveaxis(axis, -1).cumsum().moveaxis(-1, axis)
 
 
 @operator()
 def cumprod(x: Tensor, axis: int, *, call: Call) -> Tensor:
     x = converted(x, call.dtype).with_rank(1).moveaxis(axis, -1)
+    kernel_has(x, NARROW_STEPS, CUDA)
+    kernel_has(x, KernelArithmetic(steps="float64"), *on(CPU, "float32"))
     return reductions.running_products(x).moveaxis(-1, axis)
 
 

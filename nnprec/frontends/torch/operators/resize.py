@@ -8,11 +8,15 @@ from typing import Any
 import torch
 
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.devices import stored_on
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
 from nnprec.ops.positions import positions
 from nnprec.ops.resampling import resample
+from nnprec.precision.kernels import CPU
+
+_SMALL_IMAGE = 128  # its height plus its width
 
 
 def _nearest(kernel: str, x: Tensor, _: Any, *scales: Any, shape: Shape, call: Call) -> Tensor:
@@ -36,6 +40,9 @@ def _blended(
 ) -> Tensor:
     if x.integer:
         raise ValueError("it is supported only on floating-point values")
+    # A CPU has a table of weights in the tensor's type, but not for a small bilinear image.
+    small = cubic is None and x.ndim == 4 and sum(shape[2:]) <= _SMALL_IMAGE
+    store = stored_on() if small else stored_on(CPU)
     for axis, scale in _by_axis(x, scales):
         old, new = x.shape[axis], shape[axis]
         if old == new and (cubic is None or not scale or antialias):
@@ -47,7 +54,7 @@ def _blended(
         at, stride = call.builder.literal(positions(new)), call.builder.scalar(step)
         at = at * stride if align_corners and not antialias else (at + 0.5) * stride - 0.5
         shrink = (1 / step, 1.0 / stride) if antialias and step > 1 else None
-        x = resample(x, axis, at, cubic, shrink, inside=antialias)
+        x = resample(x, axis, at, cubic, shrink, inside=antialias, store=store)
     return x
 
 

@@ -3,9 +3,12 @@
 import math
 from functools import partial
 
+from nnprec.frontends.torch.operators.devices import NARROW_STEPS, kernel_has
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Tensor
 from nnprec.ops import transcendental
+from nnprec.ops.arithmetic import clip
+from nnprec.precision.kernels import CPU
 
 
 def _primitive(name: str, x: Tensor) -> Tensor:
@@ -31,6 +34,15 @@ def log2(x: Tensor) -> Tensor:
 @operator()
 def log10(x: Tensor) -> Tensor:
     return x.apply("log") / math.log(10)
+
+
+@operator()
+def logit(x: Tensor, eps: float | None) -> Tensor:
+    kernel_has(x, NARROW_STEPS, CPU)
+    x = x.to_float()
+    if eps is not None and eps >= 0:
+        x = (x < eps).select(eps, clip(x, None, 1.0 - x.builder.scalar(eps)))
+    return (x / (1.0 - x)).apply("log")
 
 
 @operator()

@@ -1,22 +1,34 @@
-"""Convolution and pooling. Their inputs may lack the batch axis."""
+"""Convolution, pooling and sampling. Their inputs may lack the batch axis."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.operators.devices import (
+    BOTH,
+    IN_SEQUENCE,
+    NARROW_STEPS,
+    NARROW_SUMS,
+    TF32_PRODUCTS,
+    cpu_without_onednn,
+    kernel_has,
+    stored_on,
+)
 from nnprec.frontends.torch.operators.reductions import argmax
 from nnprec.frontends.torch.operators.registry import for_each_axis, operator
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.numerics.arrays import Shape
-from nnprec.ops import pooling
+from nnprec.numerics.rules import KernelArithmetic
+from nnprec.ops import grids, pooling
 from nnprec.ops.convolution import conv, conv_transpose
 from nnprec.ops.indexing import along, gather_elements
 from nnprec.ops.positions import positions
-from nnprec.ops.windows import Pads
+from nnprec.ops.windows import Pads, gathered_sums, overlapped
+from nnprec.precision.kernels import CPU, CUDA, WITH_TF32, on
 
 Sizes = Sequence[int] | int
 
@@ -42,7 +54,16 @@ def convolution(
     else:
         amounts = (for_each_axis(each, len(kernel)) for each in (padding, output_padding))
         pads = [(n, n - extra * transposed) for n, extra in zip(*amounts, strict=True)]
-    function, x = conv_transpose if transposed else conv, x.with_rank(weight.ndim)
+    x = x.with_rank(weight.ndim)
+    # cuDNN takes all but depthwise convolutions, and leaves the bias to another kernel.
+    if transposed or not 1 < groups == x.shape[1]:
+        kernel_has(x, KernelArithmetic(bias_apart=True), CUDA)
+        kernel_has(x, TF32_PRODUCTS, *on(WITH_TF32, "float32"))
+    function = conv
+    if transposed:  # without oneDNN, a CPU stores the patches and adds them in the output
+        plain = cpu_without_onednn()
+        kernel_has(x, NARROW_SUMS, *plain)
+        function = partial(conv_transpose, stores=(stored_on(*plain), stored_on(CUDA)))
     return function(x, weight, bias, strides=strides, pads=pads, dilations=dilations, groups=groups)
 
 
@@ -56,6 +77,33 @@ def forward(*arguments: Any) -> Tensor:
 def transposed(*arguments: Any) -> Tensor:
     x, weight, bias, stride, padding, extra, groups, dilation = arguments
     return convolution(x, weight, bias, stride, padding, dilation, True, extra, groups)
+
+
+@operator()
+def col2im(
+    x: Tensor, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Tensor:
+    """What `fold` runs."""
+    x, (kernel, strides, pads) = x.with_rank(3), _geometry(2, kernel, stride, padding)
+    dilations, counts, edges = for_each_axis(dilation, 2), [], []
+    for length, k, s, (n, _), d in zip(
+        for_each_axis(size, 2), kernel, strides, pads, dilations, strict=True
+    ):
+        steps, uncovered = divmod(length + 2 * n - (k - 1) * d - 1, s)
+        counts.append(steps + 1)
+        edges.append((n, n - uncovered))
+    kernel_has(x, NARROW_SUMS, CPU)
+    kernel_has(x, IN_SEQUENCE, CUDA)
+    patches = x.mT.reshape(x.shape[0], *counts, -1, *kernel)
+    return overlapped(patches, strides, edges, dilations).moveaxis(-1, 1)
+
+
+@operator("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    """A CPU finds the points in the tensor's own type, in which 63.3 may be 63.25."""
+    kernel_has(x, NARROW_STEPS, CPU)
+    modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    return grids.grid_sample(x, grid, modes[mode], paddings[padding], corners=corners)
 
 
 def _max_pool(
@@ -94,6 +142,7 @@ def _average_pool(
     divisor: int | None = None,
 ) -> Tensor:
     x, geometry = x.with_rank(rank + 2), _geometry(rank, kernel, stride, padding)
+    kernel_has(x, IN_SEQUENCE, *BOTH)
     if divisor is None:
         return pooling.average_pool(
             x, *geometry, ceil_mode=ceil_mode, count_include_pad=count_include_pad
@@ -102,21 +151,35 @@ def _average_pool(
     return windows.sum(range(-rank, 0), keepdims=False).moveaxis(-1, 1) / divisor
 
 
-def _adaptive_pool(
-    rank: int, reduce: Callable[[Tensor, int], Tensor], x: Tensor, _: Sizes, *, shape: Shape
-) -> Tensor:
-    """Cell i of n covers the positions from floor(i length / n) to ceil((i + 1) length / n)."""
+def _adaptive_average_pool(rank: int, x: Tensor, _: Sizes, *, shape: Shape) -> Tensor:
+    """For a single cell PyTorch takes a mean. Otherwise a CPU sums a volume in its own type."""
+    if math.prod(shape[-rank:]) == 1:
+        return x.mean(range(-rank, 0))
+    kernel_has(x, IN_SEQUENCE, CUDA)
+    kernel_has(x, NARROW_SUMS if rank == 3 else IN_SEQUENCE, CPU)
+    sources, counts = [], []
+    for length, cells in zip(x.shape[-rank:], shape[-rank:], strict=True):
+        starts, stops = np.array([(part.start, part.stop) for part in _cells(length, cells)]).T
+        rows = starts[:, None] + positions(max(stops - starts))
+        sources.append(np.where(rows < stops[:, None], rows, -1))
+        counts.append(stops - starts)
+    return pooling.divided(gathered_sums(x, sources), reduce(np.multiply.outer, counts))
+
+
+def _adaptive_max_pool(rank: int, x: Tensor, _: Sizes, *, shape: Shape) -> Tensor:
     for axis in range(x.ndim - rank, x.ndim):
         length, cells = x.shape[axis], shape[axis]
         if length % cells == 0:
-            x = reduce(x.reshape(*x.shape[:axis], cells, -1, *x.shape[axis + 1 :]), axis + 1)
-            x = x.reshape(*np.delete(x.shape, axis + 1))
+            x = x.reshape(*x.shape[:axis], cells, -1, *x.shape[axis + 1 :])
+            x = x.max(axis + 1, keepdims=False)
         else:
-            spans = (
-                slice(i * length // cells, -(-(i + 1) * length // cells)) for i in range(cells)
-            )
-            x = concat([reduce(along(x, axis, span), axis) for span in spans], axis)
+            x = concat([along(x, axis, span).max(axis) for span in _cells(length, cells)], axis)
     return x
+
+
+def _cells(length: int, cells: int) -> list[slice]:
+    """Cell i of n covers the positions from floor(i length / n) to ceil((i + 1) length / n)."""
+    return [slice(i * length // cells, -(-(i + 1) * length // cells)) for i in range(cells)]
 
 
 def _geometry(rank: int, kernel: Sizes, stride: Sizes, padding: Sizes) -> tuple[Shape, Shape, Pads]:
@@ -128,6 +191,6 @@ for _rank in (1, 2, 3):
     operator(f"max_pool{_rank}d", f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     operator(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     operator(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(
-        partial(_adaptive_pool, _rank, Tensor.mean)
+        partial(_adaptive_average_pool, _rank)
     )
-    operator(f"adaptive_max_pool{_rank}d")(partial(_adaptive_pool, _rank, Tensor.max))
+    operator(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
