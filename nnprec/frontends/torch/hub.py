@@ -1,31 +1,46 @@
 """Loads `hf:NAME` or `hf:FOLDER` with transformers' own classes, and never a repository's code."""
 
-import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from transformers.modeling_utils import load_state_dict
 
 from nnprec.config.module import HubName
-from nnprec.data.checkpoints import open_checkpoint
 from nnprec.errors import UserError, listed
-from nnprec.files import reading
-from nnprec.frontends.shared.dtypes import is_float
+from nnprec.extras import require
 from nnprec.frontends.torch.exporting import quiet
-from nnprec.frontends.torch.kernels import numpy_type
+from nnprec.frontends.torch.hub_classes import (
+    adapted_class,
+    encoder_class,
+    named_class,
+    saved_class,
+)
 from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.repository import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    Repository,
+    hub_refusal,
+    read_json,
+)
+from nnprec.frontends.torch.sentences import encoder_and_head
 
 TOKENS_HINT = "give its tokens with --data, as `input_ids`"
-_CONFIG = "config.json"
-# Not simply all, since a report may well be kept in the model's folder.
-_MODEL_FILES = """
-    *config.json *.index.json *.safetensors *.bin *.model tokenizer* vocab* merges.txt
-    *_tokens.json *_tokens_map.json chat_template* modules.json normalizer.json README.md
-"""
+_SOURCES = "nnprec_sources"  # a module's attribute, since `name_or_path` names only a base model
+# In the order in which transformers looks for them.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 # A configuration may name kernels on the Hub, which are remote code too.
 _NO_REMOTE_CODE = {
     "trust_remote_code": False,
@@ -33,44 +48,65 @@ _NO_REMOTE_CODE = {
     "attn_implementation": None,
     "experts_implementation": None,
 }
+# PEFT saves DoRA's magnitudes under a shorter name, which transformers would pass over.
+_DORA_KEYS = {r"(lora_magnitude_vector\.default)$": r"\1.weight"}
 
 
 def load_hub(source: HubName, seed: int) -> tuple[TorchModel, list[str]]:
     """The model, and notes for the report."""
-    place, local = str(source), Path(source.name).is_dir()
-    name = source.name if local else source.name.replace("\\", "/")  # as Windows spells a path
-    with _loading("the model", place, name):
-        folder = Path(name) if local else _fetched_folder(name, place)
-        kind, config = _class_and_config(folder, place)
-        module, found = _pretrained(kind, name, config, "auto", seed)
-        if _was_rounded(module, folder):
+    place = str(source)
+    with _loading("the model", place, source.name):
+        whole = Repository.opened(source.name, place)
+        own, head = encoder_and_head(whole, place)
+        adapter = own.read(ADAPTER_CONFIG)
+        base = own if adapter is None else _base_of(own, adapter, place)
+        config = _config(base, place)
+        kind = _class(config, adapter, head is not None, place)
+        added = {} if adapter is None else _stored_tensors(own, _ADAPTER_WEIGHTS)
+        _fit_labels(config, added)
+        stored = _stored_tensors(base, _WEIGHTS) | added
+        stored |= head.state_dict(prefix="sentence.") if head else {}
+
+        def load(dtype: Any) -> tuple[Any, Any]:
+            return _pretrained(kind, own.name, config, dtype, seed, adapter is not None)
+
+        module, found = load("auto")
+        if wider := _type_that_holds(stored, module):
             del module
-            module, found = _pretrained(kind, name, config, torch.float32, seed)
-    model = TorchModel(module, folder.resolve().name if local else name, place)
-    return model, _drawn_weights(module, found, place)
+            module, found = load(wider)
+        notes = _fit_of_weights(module, found, adapter is not None, place) + _other_class(module)
+        if adapter is not None:
+            on = "the model beside it" if base == own else base.name
+            notes.append(f"The PEFT adapter was applied to {on}, and was not merged.")
+        if head:
+            head.to(module.dtype).attach(module)
+            notes.append("The output is the embedding that Sentence Transformers pools.")
+    setattr(module, _SOURCES, [*dict.fromkeys([own, base, whole])])
+    name = Path(whole.name).resolve().name if whole.is_local else whole.name
+    return TorchModel(module, name, place), notes
 
 
 def load_tokenizer(module: Any, place: str) -> Any:
-    """The one that is stored with the model."""
-    if name := module.name_or_path:
-        with _loading("its tokenizer", place, name, TOKENS_HINT):
+    """The one that is stored with the model. An adapter's own comes before its base model's."""
+    sources = _sources(module)
+    with _loading("its tokenizer", place, sources[0].name, TOKENS_HINT):
+        source = next((x for x in sources[:-1] if x.file("tokenizer_config.json")), None)
+        if name := source.name if source else module.name_or_path:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        # Where the vocabulary is missing, transformers makes up an empty one.
-        files = {*tokenizer.vocab_files_names.values()}
-        if not files or {*files, "tokenizer.json"} & {x.name for x in model_files(module)}:
-            return tokenizer
+            # Where the vocabulary is missing, transformers makes up an empty one.
+            files = {*tokenizer.vocab_files_names.values()}
+            if not files or {*files, "tokenizer.json"} & {x.name for x in model_files(module)}:
+                return tokenizer
     raise UserError("the model has no tokenizer", place=place, hint=TOKENS_HINT)
 
 
 def model_files(module: Any) -> list[Path]:
-    """In the folder that it was loaded from, which may be in the Hub's cache."""
-    return _files_of(module.name_or_path)
+    """In the folders that it was loaded from, which may be in the Hub's cache."""
+    return [file for source in _sources(module) for file in source.files()]
 
 
-def _files_of(name: str) -> list[Path]:
-    folder = Path(name) if name and Path(name).is_dir() else _cached_folder(name)
-    patterns = _MODEL_FILES.split()
-    return sorted({file for x in patterns for file in folder.glob(x)}) if folder else []
+def _sources(module: Any) -> Sequence[Repository]:
+    return getattr(module, _SOURCES, [Repository(module.name_or_path)])
 
 
 def refuse_quantised(config: Mapping[str, Any], place: str) -> None:
@@ -88,23 +124,16 @@ def _loading(what: str, place: str, name: str, hint: str | None = None) -> Itera
     except (UserError, MemoryError):
         raise
     except Exception as error:  # a damaged file can raise anything
+        if refusal := hub_refusal(error, place):
+            raise refusal from None
         said = " ".join(str(error).split())
         if "trust_remote_code" in said:
             raise _needs_remote_code(what, place) from None
-        _check_json(name)
+        for file in Repository(name).files():  # transformers seldom says which it cannot parse
+            if file.suffix == ".json":
+                read_json(file)
         cause = f"{what} cannot be loaded: {type(error).__name__}: {said[:300]}"
         raise UserError(cause.removesuffix(": "), place=place, hint=hint) from None
-
-
-def _check_json(name: str) -> None:
-    """transformers seldom says which file it could not parse."""
-    for file in (file for file in _files_of(name) if file.suffix == ".json"):
-        try:
-            with reading(file) as content:
-                json.loads(content.read().decode())
-        except ValueError as error:
-            hint = "it must be UTF-8, with no byte-order mark"
-            raise UserError(f"not valid JSON: {error}", place=str(file), hint=hint) from None
 
 
 def _needs_remote_code(what: str, place: str) -> UserError:
@@ -113,56 +142,57 @@ def _needs_remote_code(what: str, place: str) -> UserError:
     return UserError(cause, place=place, hint=hint)
 
 
-def _fetched_folder(name: str, place: str) -> Path:
-    """The model's folder in the cache. So far it may hold only the configuration."""
-    if Path(name).exists():
-        raise UserError("this is a file", place=place, hint="name the model's folder")
-    try:
-        return Path(hf_hub_download(name, _CONFIG)).parent
-    except errors.HFValidationError:
-        cause, hint = "there is no such folder", "a model on the Hub is named OWNER/MODEL"
-    except errors.GatedRepoError:
-        cause, hint = "this model is gated", "accept its terms on the Hub, and run: hf auth login"
-    except errors.LocalEntryNotFoundError:
-        cause = "there is no such folder or cached model, and the Hub did not send one"
-        hint = "check the name, the network and HF_HUB_OFFLINE"
-    except errors.EntryNotFoundError:
-        cause, hint = f"the repository has no {_CONFIG}", "it must be a model for transformers"
-    except errors.HfHubHTTPError:
-        cause = "there is no such folder, and no such model on the Hub"
-        hint = "for a private one, run: hf auth login"
-    raise UserError(cause, place=place, hint=hint)
+def _base_of(own: Repository, adapter: Mapping[str, Any], place: str) -> Repository:
+    """Without peft, transformers would pass over an adapter in silence."""
+    require("torch", "reading a PEFT adapter", place, "peft")
+    if own.is_local and own.file(CONFIG):
+        return own
+    if not (name := adapter.get("base_model_name_or_path")):
+        raise UserError(f"its {ADAPTER_CONFIG} names no base model", place=place)
+    return Repository.opened(name, f"{place}, base model '{name}'")
 
 
-def _cached_folder(name: str) -> Path | None:
-    with suppress(errors.HFValidationError):
-        if isinstance(config := try_to_load_from_cache(name, _CONFIG), str):
-            return Path(config).parent
-    return None
-
-
-def _class_and_config(folder: Path, place: str) -> tuple[Any, Any]:
-    if not (folder / _CONFIG).is_file():
+def _config(source: Repository, place: str) -> Any:
+    if not (file := source.file(CONFIG)):
         hint = "it should be one that `save_pretrained` wrote"
-        raise UserError(f"the folder has no {_CONFIG}, and so no model", place=place, hint=hint)
-    written, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+        raise UserError(f"the folder has no {CONFIG}, and so no model", place=place, hint=hint)
+    written, _ = transformers.PreTrainedConfig.get_config_dict(file.parent)
     refuse_quantised(written, place)
-    name = (written.get("architectures") or ["AutoModel"])[0]
-    kind = getattr(transformers, name, None)
-    is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-    if not (is_model or name == "AutoModel"):
-        if written.get("auto_map"):
-            raise _needs_remote_code("the model", place)
-        cause = f"transformers {transformers.__version__} has no model class '{name}'"
-        raise UserError(cause, place=place, hint="a newer version may have it")
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if written.get("model_type") == "timm_wrapper":
+        require("timm", "reading timm models", place)
+    if written.get("auto_map") and not all(map(named_class, written.get("architectures") or ())):
+        raise _needs_remote_code("the model", place)
+    config = transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
+    if config.model_type == "timm_wrapper" and config.model_args:
+        config.model_args.pop("num_classes", None)  # transformers would pass it a second time
     config.dtype = None  # so that the weights keep their file's type, and are only mapped
     config.return_dict, config.output_hidden_states, config.output_attentions = True, False, False
-    return kind, config
+    return config
 
 
-def _pretrained(kind: Any, name: str, config: Any, dtype: Any, seed: int) -> tuple[Any, Any]:
-    """The module, and which of its weights the checkpoint lacks."""
+def _class(config: Any, adapter: Mapping[str, Any] | None, pooled: bool, place: str) -> Any:
+    if pooled:
+        kind = encoder_class(config)
+    else:
+        kind = saved_class(config) if adapter is None else adapted_class(config, adapter)
+    if kind is None:
+        name = (config.architectures or [config.model_type])[0]
+        cause = f"transformers {transformers.__version__} has no model class '{name}'"
+        raise UserError(cause, place=place, hint="a newer version may have it")
+    return kind
+
+
+def _fit_labels(config: Any, adapter: Mapping[str, Any]) -> None:
+    """An adapter's file is the only record of how many classes its own head has."""
+    for name, tensor in adapter.items():
+        if re.search(r"\.(classifier|score)(\.out_proj)?\.weight$", name):
+            config.num_labels = len(tensor)
+
+
+def _pretrained(
+    kind: Any, name: str, config: Any, dtype: Any, seed: int, adapted: bool
+) -> tuple[Any, Any]:
+    """The module, and how the weights of its checkpoint, or else of its adapter, fitted."""
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         module, found = kind.from_pretrained(
@@ -170,36 +200,59 @@ def _pretrained(kind: Any, name: str, config: Any, dtype: Any, seed: int) -> tup
             config=config,
             dtype=dtype,
             output_loading_info=True,
-            ignore_mismatched_sizes=True,  # its own refusal would point to a log
+            ignore_mismatched_sizes=not adapted,  # its own refusal would point to a log
+            key_mapping=_DORA_KEYS if adapted else None,
             **_NO_REMOTE_CODE,
         )
     return module, found
 
 
-def _was_rounded(module: Any, folder: Path) -> bool:
-    """transformers loads all weights in one type, although a checkpoint may mix several."""
+def _stored_tensors(source: Repository, names: Sequence[str]) -> dict[str, Any]:
+    """Their shapes and types, with no value read. transformers would take a file that the Hub
+    refuses for one that does not exist, so they are fetched here first.
+    """
+    if not (main := next(filter(None, map(source.file, names)), None)):
+        return {}
+    shards = {*read_json(main)["weight_map"].values()} if main.suffix == ".json" else {main.name}
+    files = filter(None, map(source.file, sorted(shards)))
+    parts = (load_state_dict(str(file), map_location="meta") for file in files)
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
+def _type_that_holds(stored: Mapping[str, Any], module: Any) -> Any:
+    """None if nothing was rounded. transformers loads in one type, though a file may mix several.
+
+    A tensor that was renamed on the way is taken to have the module's own type.
+    """
     prefix = f"{module.base_model_prefix}."
-    narrow = {
-        name.removeprefix(prefix): numpy_type(tensor.dtype)
-        for name, tensor in module.state_dict().items()
-        if tensor.is_floating_point() and tensor.itemsize < 4
+    own = {name.removeprefix(prefix): x.dtype for name, x in module.state_dict().items()}
+    types = {
+        (own.get(name.removeprefix(prefix), module.dtype), tensor.dtype)
+        for name, tensor in stored.items()
+        if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
+        if not name.endswith("inv_freq")  # old files have this table, which is never loaded
     }
-    with suppress(UserError):  # the weights are not in safetensors files
-        for name, stored in open_checkpoint(folder).items() if narrow else ():
-            own = narrow.get(name.removeprefix(prefix), stored.dtype)
-            if is_float(stored.dtype) and own != stored.dtype:
-                return True
-    return False
+    wider = {torch.promote_types(*x) for x in types if torch.promote_types(*x) != x[0]}
+    return reduce(torch.promote_types, wider, module.dtype) if wider else None
 
 
-def _drawn_weights(module: Any, found: Mapping[str, Any], place: str) -> list[str]:
+def _fit_of_weights(module: Any, found: Mapping[str, Any], adapted: bool, place: str) -> list[str]:
     for name, stored, wanted in sorted(found["mismatched_keys"]):
-        cause = f"'{name}' has the shape {list(stored)}, but {_CONFIG} makes it {list(wanted)}"
+        cause = f"'{name}' has the shape {list(stored)}, but {CONFIG} makes it {list(wanted)}"
         raise UserError(cause, place=place)
-    missing = sorted(found["missing_keys"])
-    if all(name in missing for name, _ in module.named_parameters()):
-        cause = f"the checkpoint has none of the weights of a {type(module).__name__}"
+    missing, kind = sorted(found["missing_keys"]), type(module).__name__
+    if adapted and (stray := missing or sorted(found["unexpected_keys"])):
+        cause = f"the adapter's weights do not fit a {kind}: {listed(stray, 1)}"
         raise UserError(cause, place=place)
+    if {*missing} >= {name for name, _ in module.named_parameters()}:
+        raise UserError(f"the checkpoint has none of the weights of a {kind}", place=place)
     if not missing:
         return []
     return [f"Weights that the checkpoint lacks were drawn from the seed: {listed(missing, 3)}."]
+
+
+def _other_class(module: Any) -> list[str]:
+    named, kind = module.config.architectures, type(module).__name__
+    if not named or named[0] == kind:
+        return []
+    return [f"{CONFIG} names a {named[0]}, which was loaded as a {kind}."]

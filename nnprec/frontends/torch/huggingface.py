@@ -18,6 +18,7 @@ from nnprec.frontends.shared.batching import InputType
 from nnprec.frontends.torch.arguments import input_types, parameters_of
 from nnprec.frontends.torch.hub import load_tokenizer, refuse_quantised
 from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.sentences import OUTPUT, longest_sentence
 from nnprec.frontends.torch.tokenizing import TokenSamples, tokenized
 from nnprec.numerics.arrays import Array
 from nnprec.reference.padding import DECODER_MASK_INPUT, MASK_INPUT
@@ -26,7 +27,7 @@ TOKENS, DECODER_TOKENS = "input_ids", "decoder_input_ids"
 _ARRAY_ENDINGS = ".npy", ".npz", ".safetensors"
 _ENCODER_STATE = "encoder_last_hidden_state"
 _LOGITS = "logits", "prediction_logits", "seq_relationship_logits"
-_EMBEDDINGS = "last_hidden_state", "pooler_output", "_embeds"
+_EMBEDDINGS = "last_hidden_state", "pooler_output", "_embeds", OUTPUT
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,7 @@ def _vocabulary(module: Any) -> int | None:
 def _longest(module: Any, tokenizer: Any) -> int:
     config = module.config.get_text_config()
     limits = [tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
+    limits.append(longest_sentence(module))
     for path, table in module.named_modules():  # RoBERTa's positions start after its pad token
         if path.endswith("position_embeddings") and getattr(table, "padding_idx", None):
             limits.append(len(table.weight) - table.padding_idx - 1)
