@@ -64,7 +64,7 @@ class Calibration:
             evaluate(program.constants, partial(_recording, nodes, {}, self._peaks), {}, keep=())
             model = replace(self._model, samples=calibration_samples(self._model))
             # Padding that is in the user's own arrays would be calibrated on, but not ours.
-            padding = Padding(model, nodes if model.text else ())
+            padding = Padding(model, program, nodes if model.text else ())
             job = partial(_peaks_in, ReferenceRunner(program, FLOAT64), nodes, padding)
             batches = program.batches(model.evaluations) * (not nodes <= program.frozen)
             for seen in self._executor.map(job, model, program, batches, "Calibrating"):

@@ -78,12 +78,12 @@ class ReferenceModel:
         self.orders = sample_orders(model, self.judged_nodes)
         self._logits = {p.nodes[0] for p in self.outputs if self.kind(p) == "logits"}
         self._logits -= {p.nodes[0] for p in self.outputs if self.kind(p) != "logits"}
-        self._masks, self._padding = Masks(program, self._logits), Padding(model)
+        self._masks, self._padding = Masks(program, self._logits), Padding(model, program)
         self.sizes = [sizes_of(self.graph, point.nodes[0]) for point in self.outputs]
         self._plans: dict[int, tuple[list[Stage], list[Node]]] = {}
         self._constant_peaks: dict[int, float] = {}
         self._use(arithmetic)
-        self.tokens = predicted_tokens(model, self.runner)
+        self.tokens = predicted_tokens(model, self.runner, self._padding)
 
     def in_arithmetic(self, arithmetic: Arithmetic) -> "ReferenceModel":
         other = copy(self)

@@ -1,61 +1,193 @@
-"""Finds the positions of each output that only pad a sequence, where `attention_mask` is 0.
+"""Finds the positions of each output that only pad a sequence, as `attention_mask` marks them.
 A decoder's own sequence has `decoder_attention_mask`.
 
 Shapes cannot tell: an embedding may be as wide as the sequence is long. So the sequence's axis is
 followed through the graph. It is kept as a stride s, which no reshape changes: the value with the
 flat index i lies at the position (i // s) % length.
+
+Nor can the mask's name. It is 0 at padding for Hugging Face and True for PyTorch, and a model may
+not heed it. So the inputs are changed at each kind of position, to see which the model ignores.
 """
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nnprec.engine.model import Model
+from nnprec.engine.program import Program
 from nnprec.engine.vector_outputs import token_inputs
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array, Shape
+from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.runner import ReferenceRunner
+from nnprec.reference.trials import UNMOVED, outputs_of
 
 MASK_INPUT, DECODER_MASK_INPUT = "attention_mask", "decoder_attention_mask"
+_MASK_INPUTS = MASK_INPUT, DECODER_MASK_INPUT
+
+Feed = Mapping[int, Array]
+
+
+@dataclass(frozen=True)
+class _Mask:
+    node: Node
+    inputs: frozenset[int]  # the others that lie along its sequence
+    strides: Mapping[int, int]  # by node
+    zero_pads: bool = True  # or else every other value does
+
+    def padded(self, feed: Feed) -> Array:
+        """In the mask's shape. A sequence of nothing but padding is taken to have none."""
+        marked = (feed[self.node.index].real == 0) == self.zero_pads
+        return np.asarray(marked & ~marked.all(-1, keepdims=True))
+
+    def spread(self, padded: Array, node: Node) -> Array:
+        """In a node's shape."""
+        length, stride = self.node.shape[-1], self.strides[node.index]
+        rows = self.node.size // length
+        shape = (len(padded), rows, node.size // (rows * length * stride), length, stride)
+        return np.broadcast_to(padded.reshape(-1, rows, 1, length, 1), shape).reshape(
+            -1, *node.shape
+        )
 
 
 class Padding:
-    def __init__(self, model: Model, nodes: Collection[int] | None = None) -> None:
+    def __init__(
+        self, model: Model, program: Program, nodes: Collection[int] | None = None
+    ) -> None:
         """In the model's and its modules' outputs, unless other `nodes` are given."""
         self._graph = graph = model.graph
         ports = (*graph.outputs.values(), *graph.module_outputs.values())
-        nodes = ports if nodes is None else nodes
-        names = (name for name in (MASK_INPUT, DECODER_MASK_INPUT) if name in graph.inputs)
-        self._masks = [
-            (mask, _sequence_strides(model, mask, nodes))
-            for mask in (graph.nodes[graph.inputs[name]] for name in names)
+        inputs = (graph.nodes[graph.inputs[name]] for name in _MASK_INPUTS if name in graph.inputs)
+        masks = [
+            _followed(model, mask, ports if nodes is None else nodes)
+            for mask in inputs
             if mask.size and mask.shape and mask.size == graph.rows * mask.shape[-1]
         ]
+        if not model.text:  # for which the padding is our own, and no part of the user's samples
+            masks = [_as_heeded(model, program, mask) for mask in masks]
+        self._masks = masks
 
-    def find(self, feed: Mapping[int, Array]) -> dict[int, Array]:
+    def find(self, feed: Feed) -> dict[int, Array]:
         """By node, for one batch."""
         found: dict[int, Array] = {}
-        for mask, strides in self._masks:
-            for index, where in self._padded(feed[mask.index].real, mask.shape[-1], strides):
+        for mask in self._masks:
+            padded = mask.padded(feed)
+            for index in mask.strides if padded.any() else ():
+                where = mask.spread(padded, self._graph.nodes[index])
                 found[index] = found[index] | where if index in found else where
         return found
 
-    def _padded(
-        self, mask: Array, length: int, strides: Mapping[int, int]
-    ) -> Iterator[tuple[int, Array]]:
-        rows = self._graph.rows
-        mask = mask.reshape(-1, rows, 1, length, 1)
-        # In an additive mask, of 0 and -1e9, the zeros are the real tokens.
-        padded = (mask == 0) & (mask > 0).any(-2, keepdims=True)
-        for index, stride in strides.items() if padded.any() else ():
-            node = self._graph.nodes[index]
-            shape = (len(mask), rows, node.size // (rows * length * stride), length, stride)
-            yield index, np.broadcast_to(padded, shape).reshape(-1, *node.shape)
+    def removed(self, feed: Feed) -> dict[int, Array]:
+        """The same inputs, with masks that make every position a real one."""
+        unpadded = dict(feed)
+        for mask in self._masks:
+            values = feed[mask.node.index]
+            unpadded[mask.node.index] = np.full_like(values, values.max() if mask.zero_pads else 0)
+        return unpadded
 
 
-def _sequence_strides(model: Model, mask: Node, nodes: Collection[int]) -> dict[int, int]:
+def _as_heeded(model: Model, program: Program, mask: _Mask) -> _Mask:
+    """With only the nodes whose real positions owe nothing to the padding."""
+    feed = _example(model, program, mask) if mask.strides and mask.inputs else None
+    if feed is None:
+        return replace(mask, strides={})
+    runner, values = ReferenceRunner(program, FLOAT64), feed[mask.node.index]
+    trials = _Trials(runner, mask, feed)
+    if not any(mask.node.index in node.args for node in program.live):
+        # It only tells us the padding. Booleans, which are read as bytes, may mean either.
+        zero_pads = None if values.dtype == np.uint8 else True
+    elif not (zero_pads := trials.zero_pads()):
+        # A position may count for less by its place alone, as a causal model's last one does.
+        swapped = np.where(values == 0, values.flat[np.abs(values).argmax()], 0)
+        second = _Trials(runner, mask, {**feed, mask.node.index: swapped}).zero_pads()
+        zero_pads = zero_pads if second is None else second
+    if zero_pads is None:
+        return replace(mask, strides={})
+    mask = replace(mask, zero_pads=zero_pads)
+    leaks = trials.leaks(mask.padded(feed))
+    sound = set(model.graph.outputs.values()) - leaks if leaks else mask.strides.keys()
+    return replace(mask, strides={i: x for i, x in mask.strides.items() if i in sound})
+
+
+def _example(model: Model, program: Program, mask: _Mask) -> Feed | None:
+    """One evaluation's inputs: of the first that have padding, that with most of both kinds."""
+    for batch in program.batches(model.evaluations):
+        feed = model.feed(batch)
+        zeros = mask.padded(feed).sum(-1).reshape(len(batch), -1)
+        fewer = np.minimum(zeros, mask.node.shape[-1] - zeros).max(1)
+        if fewer.any():
+            return {index: x[[fewer.argmax()]].real for index, x in feed.items()}
+    return None
+
+
+class _Trials:
+    """Changes one evaluation's inputs at some positions, and sees which outputs move."""
+
+    def __init__(self, runner: ReferenceRunner, mask: _Mask, feed: Feed) -> None:
+        self._runner, self._mask, self._feed = runner, mask, feed
+        self._graph = graph = runner.program.graph
+        self._outputs = [i for i in graph.outputs.values() if not graph.nodes[i].constant]
+        (self._before,) = outputs_of(runner, [feed], self._outputs)
+
+    def zero_pads(self) -> bool | None:
+        """Padding is the kind of position that the model makes less use of. None if neither is."""
+        zeros, others = (self._uses(replace(self._mask, zero_pads=x)) for x in (True, False))
+        return zeros < others if zeros < others or others < zeros else None
+
+    def leaks(self, padded: Array) -> set[int]:
+        """The outputs that padding reaches anywhere but at its own positions."""
+        return {i for i, moved in self._moved(padded) if (moved & ~self._at(padded, i)).any()}
+
+    def _uses(self, mask: _Mask) -> set[tuple[int, str]]:
+        """What the first marked position reaches in each output: itself, and the other marked
+        ones or a pooled result. Real and padded positions may each reach the other kind, so
+        that tells nothing.
+        """
+        marked = mask.padded(self._feed)
+        first, uses = marked & (marked.cumsum(-1) == 1), set()
+        for index, moved in self._moved(first):
+            if (moved & self._at(first, index)).any():
+                uses.add((index, "itself"))
+            if (moved & ~self._at(first | ~marked, index)).any():
+                uses.add((index, "others"))
+        return uses
+
+    def _moved(self, where: Array) -> Iterator[tuple[int, Array]]:
+        feed = {**self._feed, **_changed(self._mask, self._feed, where)}
+        (after,) = outputs_of(self._runner, [feed], self._outputs)
+        return ((i, _moved_values(self._before[i], after[i])) for i in self._outputs)
+
+    def _at(self, where: Array, output: int) -> Array:
+        if output not in self._mask.strides:
+            return np.zeros((), bool)
+        return np.asarray(self._mask.spread(where, self._graph.nodes[output])[0])
+
+
+def _changed(mask: _Mask, feed: Feed, where: Array) -> dict[int, Array]:
+    """Each value goes to the further end of its feature's range, and so is still a valid one."""
+    axis, changed = where.ndim - 1, {}
+    for index in mask.inputs:
+        x = feed[index]
+        low, high = x.min(axis, keepdims=True), x.max(axis, keepdims=True)
+        other = np.where(x / 2 > low / 4 + high / 4, low, high)
+        changed[index] = np.where(where.reshape(*where.shape, *[1] * (x.ndim - axis - 1)), other, x)
+    return changed
+
+
+@np.errstate(all="ignore")
+def _moved_values(before: Array, after: Array) -> Array:
+    sizes = np.abs(before[np.isfinite(before)])
+    usual = np.median(sizes) if sizes.size else 0.0
+    return ~np.isclose(after, before, UNMOVED, UNMOVED * usual, equal_nan=True)
+
+
+def _followed(model: Model, mask: Node, nodes: Collection[int]) -> _Mask:
     graph, length = model.graph, mask.shape[-1]
-    inputs = (graph.nodes[index] for index in graph.inputs.values())
+    decoder = {index for name, index in graph.inputs.items() if name.startswith("decoder_")}
+    side = decoder if mask.index in decoder else {*graph.inputs.values()} - decoder
+    inputs = (graph.nodes[index] for index in side)
     aligned = {x.index for x in inputs if x.size and x.shape[: len(mask.shape)] == mask.shape}
     paths = {index: _strides(graph, {index}, mask.shape) for index in aligned}
     # A decoder's tokens may be as many as the encoder's, but the mask never lies along them.
@@ -68,13 +200,15 @@ def _sequence_strides(model: Model, mask: Node, nodes: Collection[int]) -> dict[
             strides[index] = {graph.nodes[index].shape[-1]}
     # Of an attention map's two axes, the queries' comes first. The batch must lie outside it.
     found = {index: max(strides[index]) for index in nodes if strides[index]}
-    return {
+    whole = {
         index: stride
         for index, stride in found.items()
         if (node := graph.nodes[index]).size
         and node.size % (graph.rows * length * stride) == 0
         and (graph.rows == 1 or node.shape[0] % graph.rows == 0 < stride * length < node.size)
     }
+    masks = {graph.inputs.get(name) for name in _MASK_INPUTS}
+    return _Mask(mask, frozenset(padded - masks), whole)
 
 
 def _strides(graph: Graph, inputs: set[int], mask: Shape) -> list[set[int]]:

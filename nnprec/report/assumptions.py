@@ -18,7 +18,7 @@ _FEW_GLOBS = 4
 _FEW_RULES = 2  # more, as in a plan, are only counted
 _OMISSIONS: dict[Omission, str] = {
     "masked": "masked so that an exponential makes them 0",
-    "padding": "at output positions where attention_mask is 0",
+    "padding": "at output positions that only pad a sequence",
     "improbable": "that are logits whose probability is 0",
     "infinite": "that are infinite in the reference too",
 }

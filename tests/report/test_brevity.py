@@ -58,7 +58,7 @@ def test_layer_rules_are_named_or_else_counted():
 def test_what_a_verdict_rests_on_stays():
     own = run([layer("fc", share=1, left_out={"padding": 12})])
     assert assumed(own, shortcuts=["less was done"], assumptions=["Weights were drawn"])[1:] == [
-        "Left out of the figures: 12 values at output positions where attention_mask is 0.",
+        "Left out of the figures: 12 values at output positions that only pad a sequence.",
         "To save time, less was done.",
         "Weights were drawn.",
     ]
