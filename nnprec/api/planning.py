@@ -68,7 +68,7 @@ def plan(
         hint = "give --min-digits, --budget or --max-bits"
         raise UserError("there is no budget to plan for", hint=hint)
     task.refuse_unfit_for_verdict()
-    from nnprec.questions.plan.fixed.hls4ml import hls_config, require_hls4ml  # loads numba
+    from nnprec.questions.plan.fixed.hls4ml import for_hls4ml, hls_config  # loads numba
 
     graph, given = task.job.model.graph, task.job.precisions(PLAN_DTYPES)[0]
     asked = with_settings(
@@ -77,10 +77,9 @@ def plan(
     kept = kept_rules(given.layers, asked.layers or {})
     candidates: list[Precision] | WordRequest
     if fixed:
-        own = keys_by_layer(kept, graph)
-        candidates = WordRequest.of(given.keys, word_lengths, bool(for_hls), own)
+        candidates = WordRequest.of(given.keys, word_lengths, keys_by_layer(kept, graph))
         if for_hls:
-            require_hls4ml(graph, candidates.keys)
+            candidates = for_hls4ml(graph, candidates)
     else:
         defaults = _defaults(task, max_bits, export)
         candidates = _candidates(task, defaults, kept, export is not None)

@@ -8,6 +8,7 @@ from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.precision.hls import in_format, is_hls
+from nnprec.precision.keys import FORMAT_KEYS
 from nnprec.precision.rules import Quantize, with_rounding
 from nnprec.precision.table import Table
 
@@ -45,12 +46,15 @@ def with_integer_bits(format: Format, count: int, signed: bool) -> Format:
 
 
 def key_of(table: Table, node: Node) -> str:
-    """A format that was not set on its own follows the dtype."""
+    """One not set on its own follows `storage`. A layer's dtype would undo those that were set."""
     key = "accumulate" if node.op in ACCUMULATIONS else "compute"
     if node.role and node.role != Role.CONSTANT:
         key = _ROLE_KEYS.get(node.role, "storage")
     given = table.given_keys(node.layer)
-    return next((x for x in (key, "storage") if given.get(x, "storage") != "storage"), "dtype")
+    own = [x for x in FORMAT_KEYS if given.get(x, "storage") != "storage"]
+    if key in own:
+        return key
+    return "storage" if own else "dtype"
 
 
 def spelt(table: Table, layer: int, format: Format, key: str = "dtype") -> str:

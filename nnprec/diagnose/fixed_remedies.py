@@ -53,29 +53,46 @@ def fixed_changes(
         needed = max(integer_bits_for(size, signed), held + 1) if past else held
         if needed < MOST_BITS:
             step = _Step(node, format, signed, needed)
-            steps += [step] * (at_fault or (past and overflows))
-            cramped += [step] * ((past or signed != is_signed(format)) and overflows)
+            if at_fault or (past and overflows):
+                steps.append(step)
+            if (past or signed != is_signed(format)) and overflows:
+                cramped.append(step)
     if cramped:
-        yield _changes(figures, cramped)
+        yield from _fewest_first(_changes(figures, cramped))
     for word in _WORDS:
         if any(step.format.bits < word for step in steps):
-            yield _changes(figures, steps, word)
+            yield from _fewest_first(_changes(figures, steps, word))
             if overflows:  # a running sum can pass its total, which is all that was measured
                 roomier = [x._replace(integer_bits=x.integer_bits + 4) for x in steps]
-                yield _changes(figures, roomier, word)
+                yield from _fewest_first(_changes(figures, roomier, word))
+
+
+def _fewest_first(changes: list[Change]) -> Iterator[list[Change]]:
+    """Blame names layers, and not whether their weights or their other values are at fault."""
+    weights = [change for change in changes if change.key == "weights"]
+    others = [change for change in changes if change.key != "weights"]
+    if weights and others:
+        yield from (others, weights)
+    if changes:
+        yield changes
 
 
 def _changes(figures: RunFigures, steps: Sequence[_Step], word: int = 0) -> list[Change]:
     """One format for each key, so that a few settings can state it."""
     table, changes = figures.simulation.table, []
-    for key in dict.fromkeys(key_of(table, step.node) for step in steps):
-        own = [step for step in steps if key_of(table, step.node) == key]
+    keys = [key_of(table, step.node) for step in steps]
+    if set(keys) - {"dtype"}:  # the settings share their globs, and a dtype would undo the others
+        keys = ["storage" if key == "dtype" else key for key in keys]
+    for key in dict.fromkeys(keys):
+        own = [step for step, its in zip(steps, keys, strict=True) if its == key]
         signed = any(step.signed for step in own)
         whole = min(max(step.integer_bits + signed - step.signed for step in own), MOST_BITS)
         widest = max((step.format for step in own), key=lambda format: format.bits)
         format = with_integer_bits(widest, whole, signed)
         if word > format.bits:
             format = fixed_point(whole, word - whole, signed=signed)
+        if all(step.format == format for step in own):
+            continue
         needs = {
             "a sign bit": any(step.signed and not is_signed(step.format) for step in own),
             f"{whole} integer bits": any(x.integer_bits > x.format.integer_bits for x in own),

@@ -17,11 +17,12 @@ ROUNDINGS = {
 }
 OVERFLOWS = {"AP_WRAP": "wrap", "AP_SAT": "saturate"}
 _DEFAULTS = ["AP_TRN", "AP_WRAP", "0"]
-_NAME = re.compile(r"(ap_u?fixed)<([^<>,]*),([^<>,]*)((?:,[^<>,]*){0,3})>")
+_NAME = re.compile(r"(?:ap_)?(u?fixed)<([^<>,]*),([^<>,]*)((?:,[^<>,]*){0,3})>")
 
 
 def is_hls(name: str) -> bool:
-    return name.strip().lower().startswith(("ap_fixed", "ap_ufixed"))
+    """hls4ml's own settings leave out the `ap_`."""
+    return bool(re.match(r"ap_u?fixed|u?fixed\s*<", name.strip().lower()))
 
 
 def hls_name(text: str) -> str:
@@ -65,4 +66,4 @@ def _parts(text: str) -> tuple[str, str, list[str]]:
         if mode not in known:
             raise UserError(f"'{text}' has the mode {mode}", hint=f"there, use {', '.join(known)}")
     format = parse_format(f"{match[1]}<{match[2]},{match[3]}>")
-    return match[1], f"{format.bits},{format.integer_bits}", modes
+    return f"ap_{match[1]}", f"{format.bits},{format.integer_bits}", modes

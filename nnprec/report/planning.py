@@ -26,8 +26,9 @@ from nnprec.report.document import (
 )
 from nnprec.report.findings import fold, notice
 from nnprec.report.grouping import grouped
-from nnprec.report.junit import JunitSuite
+from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.phrases import counted, figure, percent, sentence, size
+from nnprec.report.spreadsheet import Record
 from nnprec.report.vectors import vector_figures
 from nnprec.report.word_lengths import fixed_verdict, format_table, margin_sentence
 from nnprec.results import Run, Violation
@@ -47,18 +48,20 @@ class Planning(Analysis):
     max_bits: float | None = None  # the plan is then the most accurate within them
 
     def document(self, everything: bool = False) -> Document:
+        what = "fixed-point plan" if self.fixed_point else "mix of these dtypes"
+        refusal = Answer(f"No {what} meets {listed(self.budget)}.", "bad")
+        if not self.runs:  # the counts alone ruled out every mix
+            return [refusal, Paragraph(sentence(self.violations[0].message))]
         (run,), plan = self.runs, self.plan
         grave = [each for each in fold([run], everything) if each.severity != "info"]
         notices = [notice(self, each) for each in grave[: None if everything else 3]]
         if plan is None:
             missed = [Paragraph(sentence(miss.message)) for miss in self.violations if miss.value]
-            what = "fixed-point plan" if self.fixed_point else "mix of these dtypes"
-            verdict = Answer(f"No {what} meets {listed(self.budget)}.", "bad")
             best = Paragraph(f"The best that was reached: {answer(self, run).text}")
             if any(miss.rule == "max_bits" for miss in self.violations):
                 kept = Paragraph(f"That mix keeps {figure(run.output.digits)} digits.")
-                return [verdict, missed[0], kept, *self.closing(everything)]
-            return [verdict, best, *missed, *notices, *self.closing(everything)]
+                return [refusal, missed[0], kept, *self.closing(everything)]
+            return [refusal, best, *missed, *notices, *self.closing(everything)]
         if self.fixed_point:
             formats = format_table(run, plan, everything)
             narrow = plan.margin and plan.margin.bound > plan.margin.limit
@@ -78,7 +81,12 @@ class Planning(Analysis):
 
     def suites(self) -> Sequence[JunitSuite]:
         """The dtype is this command's result, so it cannot be the suite's name."""
+        if not self.runs:
+            return [JunitSuite("plan", [JunitCase(x.layer, [x.message]) for x in self.violations])]
         return [replace(suite, name="plan") for suite in super().suites()]
+
+    def records(self) -> Sequence[Record]:
+        return super().records() or [vars(violation) for violation in self.violations]
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         layers = grouped(self.violations, lambda violation: violation.layer)

@@ -88,6 +88,32 @@ def test_a_loss_of_precision_gets_fraction_bits():
 
 
 @pytest.mark.parametrize(
+    ("layer", "x", "formats", "key"),
+    [
+        (fc([0.71, 0.73], [0.3, 0.7]), X / 300, ["q6.6", "weights=q1.15"], "storage"),
+        (fc([0.71, 0.73], [0.3, 0.7]), X / 300, ["q6.6", "weights=q1.31"], "storage"),
+        (fc([7.1, 7.3], [0.3, 0.7]), X, ["q6.10", "weights=q4.12"], "storage"),
+        (fc([0.0071, 0.0073], [0.003, 0.007]), X * 30, ["q8.16", "weights=q1.5"], "weights"),
+        (fc([1.71, 0.73], [0.3, 0.7]), X, ["q6.10", "weights=q1.15"], "weights"),
+    ],
+)
+def test_a_remedy_changes_only_the_key_at_fault(layer, x, formats, key):
+    first = run_of([layer], x, *formats).findings[0]
+    (setting,) = first.trial.settings
+    assert f".{key}=" in setting and first.trial.digits > 2.5
+    assert ("`weights`" in first.remedy) == (key == "weights")
+
+
+@pytest.mark.parametrize("modes", ["", ",RND,SAT"])
+@pytest.mark.parametrize("kind", ["fixed", "ufixed"])
+def test_hls4ml_s_own_spelling_is_its_arithmetic(kind, modes):
+    short, full = (run_of(mlp(8, 2), X, f"{ap}{kind}<16,6{modes}>") for ap in ("", "ap_"))
+    assert (short.dtype, short.precision) == (full.dtype, full.precision)
+    assert short.precision["rounding"] == ("nearest_up" if modes else "down")
+    assert run_of(mlp(8, 2), X, "q8.8", "weights=fixed<8,-1>").precision["weights"] == "fixed<8,-1>"
+
+
+@pytest.mark.parametrize(
     ("kind", "keys", "fault"),
     [("silu", {"range": 1}, "too narrow"), ("tanh", {"entries": 8}, "too coarse")],
 )

@@ -53,6 +53,18 @@ def test_too_few_bits_get_the_least_that_will_do(tmp_path):
     assert nnprec.plan(NET, max_bits=least).plan
 
 
+def test_a_large_model_is_refused_from_its_counts(tmp_path, monkeypatch):
+    simulated = nnprec.plan(LANGUAGE_MODEL, max_bits=3).violations[0]
+    monkeypatch.setattr("nnprec.questions.plan.plan.is_large", lambda _: True)
+    monkeypatch.setattr(Setup, "reference", lambda *_: pytest.fail("the model was run"))
+    reports = [tmp_path / f"report.{x}" for x in ("json", "md", "csv", "xml", "html")]
+    report = nnprec.plan(LANGUAGE_MODEL, max_bits=3, report=reports)
+    (miss,) = report.violations
+    assert (report.plan, report.runs) == (None, [])
+    assert (miss.rule, miss.value) == ("max_bits", simulated.value)
+    assert all("The smallest mix takes" in path.read_text() for path in reports)
+
+
 def test_another_budget_must_hold_too():
     assert nnprec.plan(NET, max_bits=9, min_digits=1.5).plan
     assert nnprec.plan(NET, max_bits=5, min_digits=1.5).plan is None

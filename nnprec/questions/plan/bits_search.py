@@ -10,7 +10,7 @@ from nnprec.engine.program import Program
 from nnprec.graph.products import heads
 from nnprec.measure.errors import ErrorStats
 from nnprec.numerics.arrays import Array
-from nnprec.precision.keys import Precision
+from nnprec.precision.keys import Precision, Resolved
 from nnprec.precision.table import resolve_layers
 from nnprec.questions.analyze.analysis import CheckedMeasurement
 from nnprec.questions.analyze.summary import kept_digits
@@ -39,9 +39,7 @@ class BitsSearch(DtypeSearch):
         super().__init__(reference, candidates, budget, tied_units(program))
         self._max_bits, self._parameters = max_bits, sum(parameter_counts(program))
         self._most_bytes = max_bits * self._parameters / 8
-        self.sizes = np.zeros(self.prices.bytes.shape)  # of the weights alone
-        by_layer = [layer_bytes(program, table.layers, results=False) for table in self.tables]
-        np.add.at(self.sizes, self.units, np.transpose(by_layer))
+        self.sizes = _weight_bytes(program, self.units, [table.layers for table in self.tables])
 
     def _as_priced(
         self, reference: ReferenceModel, candidates: Sequence[Precision]
@@ -96,26 +94,52 @@ class BitsSearch(DtypeSearch):
         """With no other budget, any mix that fits and keeps a part of a digit is an answer."""
         found = super()._violations(checked, run)
         found = [x for x in found if self.budget or x.rule == "no_digits"]
-        return found if run.weight_bytes <= self._most_bytes else [self._too_many_bits(run), *found]
-
-    def _too_many_bits(self, run: Run) -> Violation:
-        bits = 8 * run.weight_bytes / self._parameters
-        enough = np.ceil(bits * 100) / 100  # so that it will do as the next limit
-        safely = " without an overflow" * bool(self.prices.barred)
-        stored = "counting scales, and the biases and embeddings that no recipe narrows"
-        return Violation(
-            dtype=run.dtype,
-            layer=run.output.name,
-            rule="max_bits",
-            value=bits,
-            limit=self._max_bits,
-            blame=None,
-            message=f"The smallest mix{safely} takes {enough:g} bits a weight, {stored}",
-        )
+        if run.weight_bytes <= self._most_bytes:
+            return found
+        bits, safe = 8 * run.weight_bytes / self._parameters, bool(self.prices.barred)
+        return [_too_many(run.dtype, run.output.name, bits, self._max_bits, safe), *found]
 
     def _spares(self, stats: ErrorStats, run: Run, violations: list[Violation]) -> Array:
         spares = super()._spares(stats, run, violations)
         return spares if self.budget else np.zeros_like(spares)
+
+
+def too_few_bits(
+    program: Program, candidates: Sequence[Precision], max_bits: float
+) -> Violation | None:
+    """From the counts alone, with each layer in its smallest dtype. Nothing is run."""
+    graph, units = program.graph, tied_units(program)
+    keys = [resolve_layers(graph, _with_head(each, program)) for each in candidates]
+    sizes = _weight_bytes(program, units, keys)
+    choice = np.lexsort(np.broadcast_arrays(sizes.sum(0), sizes), axis=1)[:, 0]
+    layers = [keys[choice[unit]][layer] for layer, unit in enumerate(units)]
+    bits = 8 * total_bytes(program, layers, results=False) / sum(parameter_counts(program))
+    dtype = candidates[sizes.sum(0).argmin()].dtype
+    return _too_many(dtype, graph.layers[-1].name, bits, max_bits) if bits > max_bits else None
+
+
+def _too_many(dtype: str, layer: str, bits: float, limit: float, safe: bool = False) -> Violation:
+    enough = np.ceil(bits * 100) / 100  # so that it will do as the next limit
+    mix = "The smallest mix without an overflow" if safe else "The smallest mix"
+    stored = "counting scales, and the biases and embeddings that no recipe narrows"
+    return Violation(
+        dtype=dtype,
+        layer=layer,
+        rule="max_bits",
+        value=bits,
+        limit=limit,
+        blame=None,
+        message=f"{mix} takes {enough:g} bits a weight, {stored}",
+    )
+
+
+def _weight_bytes(
+    program: Program, units: Sequence[int], keys: Sequence[Sequence[Resolved]]
+) -> Array:
+    """(units, dtypes)"""
+    sizes = np.zeros((max(units) + 1, len(keys)))
+    np.add.at(sizes, units, np.transpose([layer_bytes(program, x, results=False) for x in keys]))
+    return sizes
 
 
 def _accuracy(attempt: Attempt) -> float:

@@ -10,11 +10,12 @@ from nnprec.diagnose.wording import number
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance, is_large
 from nnprec.engine.model import Model
+from nnprec.engine.program import Program
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup
 from nnprec.questions.analyze.summary import kept_digits
 from nnprec.questions.budget.gate import Budget
-from nnprec.questions.plan.bits_search import BitsSearch
+from nnprec.questions.plan.bits_search import BitsSearch, too_few_bits
 from nnprec.questions.plan.counts import parameter_counts
 from nnprec.questions.plan.dtype_search import DtypeSearch
 from nnprec.questions.plan.fixed.accumulators import accumulators
@@ -23,7 +24,7 @@ from nnprec.questions.plan.fixed.search import WordSearch
 from nnprec.questions.plan.results import Plan, Uniform, WideLayer
 from nnprec.questions.plan.search import Attempt, planned_on
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Report, Run, Violation
+from nnprec.results import ReferenceCheck, Report, Run, Violation
 
 _Search = DtypeSearch | WordSearch
 
@@ -49,6 +50,10 @@ def find_plan(
         attempt = search.run()
         return search.checked(attempt), (search, attempt)
 
+    if max_bits is not None and not isinstance(candidates, WordRequest):
+        program = Program(model.graph)
+        if is_large(program) and (miss := too_few_bits(program, candidates, max_bits)):
+            return Outcome(_unrun(model), candidates[0], None, [miss])
     precisions = [candidates.typical] if isinstance(candidates, WordRequest) else candidates
     first = setup.reference(model, precisions)
     checked, (search, attempt) = setup.with_good_reference(first, searched)
@@ -59,6 +64,11 @@ def find_plan(
         run = checked.run(checked.figures()[0], trials=False)
     plan = _plan(search, attempt) if attempt.passed else None
     return Outcome(checked.report([run]), attempt.precision, plan, attempt.violations)
+
+
+def _unrun(model: Model) -> Report:
+    reference = ReferenceCheck(kind="none", verified_digits=0.0)
+    return Report(name=model.name, seed=model.seed, fan_in_rule=None, reference=reference, runs=[])
 
 
 def _search(

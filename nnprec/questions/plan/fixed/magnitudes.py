@@ -11,6 +11,7 @@ from nnprec.graph.nodes import Node, Role
 from nnprec.measure.measurement import Measurement, measure
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
+from nnprec.reference.masks import VANISHING
 from nnprec.reference.model import ReferenceModel
 
 _POINTS = 1024  # corners of the converter's range, and as many points inside it
@@ -110,18 +111,24 @@ def _mask_depths(
     Going back from the exponential, an operand must also outweigh what is added to it, and must
     be deeper by any factor that shrinks it on the way.
     """
-    masks: dict[int, Node] = {}
-    for node in reference.program.nodes:
-        given = node.op in ("constant", "input") or not masks.keys().isdisjoint(node.args)
-        if given and node.index in found.masked and node.op != "dot":
+    program = reference.program
+    large = {x.index for x in program.nodes if x.constant and roomy[x.index] > VANISHING}
+    masks: dict[int, Node] = {}  # those that were written as masks, and the sums that they reach
+    for node in program.nodes:
+        given = not node.args or any(arg in masks or arg in large for arg in node.args)
+        if given and node.index in found.masked:
             masks[node.index] = node
-    live = _live_peaks(reference, masks.keys() & reference.program.results)
+    live = _live_peaks(reference, masks.keys() & program.results)
     depths = {index: FIXED_HEADROOM * live.get(index, 0.0) + _MASK_DEPTH for index in masks}
     for index, node in reversed(masks.items()):
         others = [roomy[arg] for arg in node.args if arg not in masks]
         for arg in masks.keys() & node.args:
-            depth = depths[index] + (sum(others) if node.op in ("add", "sub") else 0.0)
-            if node.op in ("mul", "div") and roomy[index]:
+            depth = depths[index]
+            if node.op in ("add", "sub"):
+                depth += sum(others)
+            elif node.op == "dot":  # the mask is its bias
+                depth += math.prod(others) * program.fan_in(node)
+            elif node.op in ("mul", "div") and roomy[index]:
                 depth *= max(roomy[arg] / roomy[index], 1.0)
             depths[arg] = max(depths[arg], depth)
     return depths

@@ -16,15 +16,15 @@ _ANY_LENGTH = tuple(range(SHORTEST, 33))
 class WordRequest:
     keys: Keys  # for every layer, besides its formats
     lengths: tuple[int, ...]  # in bits, rising
-    hls: bool  # the plan is for hls4ml, whose sigmoid and tanh are tables
     kept: Sequence[Keys]  # each layer's own keys, which the plan must not change
+    hls: bool = False  # the plan is for hls4ml, whose sigmoid and tanh are tables
 
     @classmethod
-    def of(cls, keys: Keys, lengths: object, hls: bool, kept: Sequence[Keys]) -> Self:
+    def of(cls, keys: Keys, lengths: object, kept: Sequence[Keys]) -> Self:
         if own := keys.keys() & {"storage", "weights"}:
             raise UserError(f"a fixed-point plan chooses the formats, so `{min(own)}` has no place")
         others = {key: value for key, value in keys.items() if key != "dtype"}
-        request = cls(others, _ANY_LENGTH if lengths is None else _parsed(lengths), hls, kept)
+        request = cls(others, _ANY_LENGTH if lengths is None else _parsed(lengths), kept)
         if not any(request.chooses(layer, "storage") for layer in range(len(kept))):
             raise UserError("every layer has a format of its own, so nothing is left to plan")
         return request

@@ -1,7 +1,7 @@
 """What the graph alone says of each layer's result: whether it needs rounding, and its sign."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -37,6 +37,38 @@ def exact_layers(graph: Graph) -> set[int]:
     return sources_of(graph).keys() - rounding
 
 
+def moving_layers(graph: Graph) -> set[int]:
+    return _made_of(graph)
+
+
+def products(graph: Graph) -> set[int]:
+    """The layers that are one product with weights, and perhaps a bias."""
+    weights = stored_in(graph, Role.WEIGHTS)
+    return {layer for layer in _made_of(graph, "dot", "add") if len(weights[layer]) == 1}
+
+
+def separate_biases(graph: Graph) -> dict[int, list[int]]:
+    """For each layer that only adds a product's bias, as TensorFlow's BiasAdd does: that product's
+    layer, and then any that only move its result there.
+    """
+    sources, biases = sources_of(graph), stored_in(graph, Role.PARAMETER)
+    readers = Counter(source for read in sources.values() for source in read)
+    readers.update(graph.nodes[index].layer for index in graph.outputs.values())
+    moving, bare = moving_layers(graph), {x for x in products(graph) if not biases[x]}
+    found = {}
+    for layer in _made_of(graph, "add") - moving:
+        if len(biases[layer]) != 1:
+            continue
+        chain = [layer]
+        while len(read := sources[chain[0]]) == 1 and readers[min(read)] == 1:
+            chain.insert(0, min(read))
+            if chain[0] not in moving:
+                break
+        if chain[0] in bare:
+            found[layer] = chain[:-1]
+    return found
+
+
 def never_negative(graph: Graph) -> set[int]:
     """The nodes of which no input could make a value negative."""
     found: set[int] = set()
@@ -68,6 +100,13 @@ def stored_in(graph: Graph, role: Role) -> dict[int, list[Node]]:
         if node.role == role and not node.integer:
             found[node.layer].append(node)
     return found
+
+
+def _made_of(graph: Graph, *ops: str) -> set[int]:
+    """The layers that compute nothing else."""
+    allowed = {*ops, "cast", "constant", *MOVEMENT}
+    others = {node.layer for node in graph.nodes if node.op not in allowed and not node.integer}
+    return set(range(len(graph.layers))) - others
 
 
 def _values(node: Node) -> tuple[int, ...]:
