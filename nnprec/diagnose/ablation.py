@@ -16,8 +16,10 @@ from nnprec.diagnose.features import LostFeatures
 from nnprec.diagnose.variations import varied, widened
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
+from nnprec.graph.movement import MOVEMENT
 from nnprec.measure.features import feature_norms
 from nnprec.measure.labels import LabelStats
+from nnprec.measure.vectors import kl_norms
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
@@ -49,7 +51,11 @@ class Blame:
 
 
 class Ablation:
-    """A run's harms are the relative errors of each whole output, and then of their parts."""
+    """A run's harms are the relative errors of each whole output, and then of their parts.
+
+    Those of logits go by their KL divergence. Their plain errors come last, and count only where
+    nothing else is harmed: a shift that softmax ignores may still miss a limit on digits.
+    """
 
     def __init__(
         self,
@@ -69,6 +75,8 @@ class Ablation:
             for p in self._reference.integer_outputs
         ]
         usual = [whole] * outputs + [part] * (outputs + len(features)) + labels
+        self._logits, self._main = self._reference.logits, len(usual)
+        usual += [whole] * len(self._logits) + [part] * len(self._logits)
         self._usual = np.minimum(usual, _MOST_USUAL)
         self._before = self._harms(simulation)
         self._goal = self._before
@@ -84,6 +92,8 @@ class Ablation:
             return None
         cured = floor**_RECOVERED * self._before ** (1 - _RECOVERED)
         self._goal = np.where(harmed, cured, _HARMED * floor)
+        if harmed[: self._main].any():
+            harmed[self._main :], self._goal[self._main :] = False, np.inf
         groups = self._search(narrow)
         if len(self._tried) >= self._last_run:
             self._reference.shortcuts.note(Allowance.BLAME_SEARCH, self._runs, self._runs + 1)
@@ -163,8 +173,13 @@ class Ablation:
     def _shares(self, groups: list[Group], harmed: Array) -> tuple[dict[str, float], str]:
         """Narrows the groups again in the model's order, and credits each with what it adds.
 
-        So of a writer and a reader that would round a value alike, the writer is blamed.
+        So of a writer and a reader that would round a value alike, the writer is blamed. Layers
+        that only move values come last, since in a loop they are read as often as they are written.
         """
+        graph = self._table.graph
+        nodes = (n for n in graph.nodes if n.op != "cast" and n.op not in MOVEMENT)
+        computing = {graph.layers[node.layer].name for node in nodes if node.args or not node.layer}
+        groups = sorted(groups, key=computing.isdisjoint)
         steps = min(len(groups), _FEWEST_RUNS // 4)
         cuts = [len(groups) * step // steps for step in range(steps + 1)]
         squares = np.array([self._widened(groups[cut:]) for cut in cuts]) ** 2
@@ -195,10 +210,16 @@ class Ablation:
         values = simulation.run(excerpt.feed, excerpt.first, reference.all_output_nodes)
         errors = excerpt.errors(values)
         by_sample, (outputs, samples) = excerpt.error_norms(errors), excerpt.norms.shape
-        harms = [
-            *relative_error(norms(by_sample, outputs), norms(excerpt.against, outputs)),
-            *relative_error(by_sample, excerpt.against).max(1),
-        ]
+
+        def whole_and_worst(sizes: Array) -> Array:
+            whole = relative_error(norms(sizes, outputs), norms(excerpt.against, outputs))
+            return np.array([whole, relative_error(sizes, excerpt.against).max(1)])
+
+        plain = whole_and_worst(by_sample)[:, self._logits]
+        for position in self._logits:
+            (index,) = reference.outputs[position].nodes
+            by_sample[position] = kl_norms(excerpt.judged[index], values[index])
+        harms = [*whole_and_worst(by_sample).flat]
         for lost in self._features:
             truth = excerpt.judged[reference.outputs[lost.output].nodes[0]]
             found = feature_norms(truth, errors[lost.output], rows, samples)
@@ -207,7 +228,7 @@ class Ablation:
         for point in reference.integer_outputs:
             stats = LabelStats.of(excerpt.judged[point.nodes[0]], values[point.nodes[0]], samples)
             harms.append(stats.harm(point.tensor in reference.model.levels))
-        return np.minimum(harms, 1.0)
+        return np.minimum([*harms, *plain.flat], 1.0)
 
 
 def _holds(keys: Resolved, format: Format) -> bool:

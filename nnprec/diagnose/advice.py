@@ -19,6 +19,8 @@ def untried_advice(table: Table, hazard: Hazard) -> str:
 def _change(table: Table, hazard: Hazard) -> str:
     node = hazard.node
     match hazard.code:
+        case "saturation" if hazard.pole:
+            return "a clamp just inside the limit, or a formula that starts from the logits"
         case "invalid" if hazard.size:
             return "a large finite mask, or a position of each row left unmasked"
         case "invalid":

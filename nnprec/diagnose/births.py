@@ -1,12 +1,13 @@
 """Traces an infinity or a NaN to the step that made it."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 import numpy as np
 
 from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.hazards import Hazard
-from nnprec.engine.evaluate import evaluate
+from nnprec.engine.evaluate import Values, evaluate
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation, Step
 from nnprec.graph.movement import origin
@@ -16,6 +17,7 @@ from nnprec.numerics.norms import all_finite
 from nnprec.reference.rescue import underflowed
 
 _RESTRICTED = frozenset({"log", "log1p", "sqrt", "pow"})  # undefined for some finite operands
+_POLES = {"div": 0, "log": 0, "log1p": -1}  # of the last operand
 
 
 class Births:
@@ -54,7 +56,7 @@ class Births:
         size = float(np.abs(self._truth(node.index).real).max())
         # Overflow can give NaN too: in a format with no infinity, or as inf - inf inside a sum.
         defined = node.op not in _RESTRICTED and all(map(all_finite, args)) and not np.isnan(size)
-        if _at_zero(node, args) or (np.isnan(value).any() and not defined):
+        if _at_pole(node, args) or (np.isnan(value).any() and not defined):
             whole_row = node.op == "sub" and (args[-1].real == -np.inf).any()
             return Hazard("invalid", node, -np.inf if whole_row else 0.0)
         return Hazard("overflow", node, size, too_large=True)
@@ -65,7 +67,7 @@ def birth_of_nonfinite(simulation: Simulation, excerpt: Excerpt, masked: set[int
     reference, trace = excerpt.reference, excerpt.trace
     simulate, live = simulation.step_from(excerpt.first), reference.program.live
     vanished: set[int] = set()
-    at_zero: set[int] = set()
+    at_pole: set[int] = set()
 
     def is_mask(index: int, value: Array) -> Array:
         meant = (trace(index).real == -np.inf) | (index in masked)
@@ -75,22 +77,54 @@ def birth_of_nonfinite(simulation: Simulation, excerpt: Excerpt, masked: set[int
         value = simulate(node, args)
         if not node.constant and underflowed(node, value, [x.real for x in args]).any():
             vanished.add(node.index)
-        if _at_zero(node, args):
-            at_zero.add(node.index)
+        if _at_pole(node, args):
+            at_pole.add(node.index)
         return value
 
     births = Births(simulation, trace, is_mask)
     evaluate(live, births.watching(step), exact_inputs(excerpt.feed), (), births.constant)
     ends = [*reference.output_nodes, *(node.index for node in live)]
     birth = next((births.found[index] for index in ends if index in births.found), None)
+    if birth is None or birth.node.index not in at_pole:
+        return birth
+    if limit := _rounded_to_limit(simulation, excerpt, birth.node):
+        return limit
     # A zero that the reference does not have comes from an earlier underflow.
-    if birth and birth.node.index in at_zero and all_finite(trace(birth.node.index)):
+    if all_finite(trace(birth.node.index)):
         for earlier in reference.graph.ancestors(birth.node.args[-1:]):
             if earlier.index in vanished:
                 return Hazard("underflow", earlier, 0.0)
     return birth
 
 
-def _at_zero(node: Node, args: list[Array]) -> bool:
+def _rounded_to_limit(simulation: Simulation, excerpt: Excerpt, pole: Node) -> Hazard | None:
+    """The first step whose rounding leads to the pole, if it rounds to 1 or -1, as a tanh does."""
+    simulator = simulation.simulator.starting_at(excerpt.first)
+    steps = simulation.steps_between((), [pole.index])
+    rounding = [node for node in steps if node.index in simulator.rules]
+
+    def rounded_up_to(last: int) -> Values[Array]:
+        def step(node: Node, args: list[Array]) -> Array:
+            return (simulator.step if node.index <= last else simulator.unrounded)(node, args)
+
+        feed = exact_inputs(excerpt.feed)
+        return evaluate(steps, step, feed, (last, pole.index), simulation.constants)
+
+    sound = np.isfinite(rounded_up_to(-1)[pole.index])
+
+    def breaks(node: Node) -> bool:
+        return not np.isfinite(rounded_up_to(node.index)[pole.index][sound]).all()
+
+    if (first := bisect_left(rounding, True, key=breaks)) == len(rounding):
+        return None
+    node = rounding[first]
+    value = rounded_up_to(node.index)[node.index].real
+    limits = value[(np.abs(value) == 1) & (np.abs(excerpt.trace(node.index).real) < 1)]
+    return Hazard("saturation", node, float(limits.max()), pole=pole) if limits.size else None
+
+
+def _at_pole(node: Node, args: list[Array]) -> bool:
     """Whether a step divides by zero, or takes its logarithm."""
-    return node.op in ("div", "log") and any((x.real == 0).any() for x in args[-1:])
+    if node.op == "pow" and args:
+        return bool(((args[0].real == 0) & (args[1].real < 0)).any())
+    return node.op in _POLES and any((x.real == _POLES[node.op]).any() for x in args[-1:])

@@ -12,6 +12,7 @@ from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.features import LostFeatures
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.harm import is_breaking, with_health, worst_sample_digits
+from nnprec.diagnose.quantised_masks import mask_advice
 from nnprec.diagnose.wording import capitalised, number, scale_name
 from nnprec.errors import listed
 from nnprec.graph.nodes import Graph, Node, Role
@@ -33,28 +34,59 @@ def with_conversion(
     sources: Sequence[SourceShare],
 ) -> list[Finding]:
     """Explains the errors that no wider format cures, and finds those that only the file causes."""
-    graph = figures.reference.graph
-    codes = [i for i in figures.simulation.table.rules if graph.nodes[i].role == Role.CODES]
     errors = [finding for finding in findings if finding.severity == "error"]
-    if not (figures.errors and (codes or graph.original)) or any(x.blamed for x in errors):
+    converted = _codes(figures) or figures.reference.graph.original
+    if not (figures.errors and converted) or any(x.blamed for x in errors):
         return findings
     harm = errors[0].harm if errors else _harm(run)
+    advice = mask_advice(figures, sources) if harm else ""
+    found = _with_cause(figures, run, findings, features, sources, harm)
+    if not advice:
+        return found
+    if first := next((finding for finding in found if finding.severity == "error"), None):
+        return [replace(x, remedy=advice) if x is first else x for x in found]
+    message = "The scores before a softmax round to zero, beside a scale that spans their mask."
+    finding = Finding(
+        code="underflow",
+        severity="error",
+        layer=sources[0].layer,
+        message=message,
+        remedy=advice,
+        harm=harm,
+    )
+    return [finding, *found]
+
+
+def _with_cause(
+    figures: RunFigures,
+    run: Run,
+    findings: list[Finding],
+    features: Sequence[LostFeatures],
+    sources: Sequence[SourceShare],
+    harm: Harm | None,
+) -> list[Finding]:
+    graph = figures.reference.graph
     dominant = sources[0].layer if sources and sources[0].share >= _MOST else None
     if not (harm or (dominant and graph.original)):
         return findings
-
     worst = figures.worst_samples()[0][1] // graph.rows
     excerpt = Excerpt(figures, figures.worst_evaluations([]) if features else [worst])
     ablation = Ablation(figures.simulation, excerpt, features, figures.simulation.unit_error, 0.0)
     cause: Finding | None
-    if harm and (culprit := ablation.harmful_alone(codes)) is not None:
+    if harm and (culprit := ablation.harmful_alone(_codes(figures))) is not None:
         cause = _coarse_scale(graph, graph.nodes[culprit], excerpt, harm)
     else:
         cause = _changed_layer(figures, excerpt, harm, dominant) or _spread_out(run, harm, sources)
     excerpt.trace.close()
     if cause is None:
         return findings
-    return _explained_by(cause, errors[0], findings) if errors else [cause, *findings]
+    error = next((finding for finding in findings if finding.severity == "error"), None)
+    return _explained_by(cause, error, findings) if error else [cause, *findings]
+
+
+def _codes(figures: RunFigures) -> list[int]:
+    nodes = figures.reference.graph.nodes
+    return [index for index in figures.simulation.table.rules if nodes[index].role == Role.CODES]
 
 
 def _explained_by(cause: Finding, error: Finding, findings: list[Finding]) -> list[Finding]:
@@ -88,11 +120,17 @@ def _changed_layer(
     figures: RunFigures, excerpt: Excerpt, harm: Harm | None, dominant: str | None
 ) -> Finding | None:
     """The twin that departs most from the original, given the original's inputs."""
-    graph = figures.reference.graph
+    reference, graph = figures.reference, figures.reference.graph
+    # A result that is near zero by chance is held against its usual size, as the output is. That
+    # is smaller for samples that are small throughout.
+    scales = np.array([[reference.scale(point)] for point in reference.outputs])
+    usual = norms(np.minimum(excerpt.against / scales, 1.0).min(0))[0]
+    typical = {index: reference.scale(x) for x in reference.layers for index in x.nodes}
 
     def kept(twin: Node) -> float:
         true, own = _unmasked(figures, excerpt, twin)
-        return digits(norms(own - true)[0], norms(true)[0], math.inf)
+        size = max(norms(true)[0], usual * typical.get(twin.index, 0.0))
+        return digits(norms(own - true)[0], size, math.inf)
 
     twins = (node for node in graph.nodes if node.role == Role.TWIN and not node.integer)
     local = {twin: kept(twin) for twin in twins}

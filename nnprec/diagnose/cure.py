@@ -1,5 +1,6 @@
 """Looks for the layers to blame and a remedy, and holds the remedy to all the samples."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.remedies import Remedy, choose_remedy
 from nnprec.diagnose.variations import varied
 from nnprec.measure.measurement import RunErrors, measure
+from nnprec.measure.vectors import Figure
 from nnprec.numerics.digits import digits, relative_error
 from nnprec.numerics.formats import Format
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64
@@ -48,12 +50,8 @@ def find_cure(
         excerpt.trace.close()
         if not (trials and before):
             return Cure(blame, remedy)
-        remedied = varied(reference, remedy.applied(simulation.table.precision))
-        judge = _able_to_judge(reference, blame.wider)
-        (after,), first = measure(judge, [remedied], "Trying a remedy").runs, len(reference.layers)
+        (after, trial), first = tried(figures, remedy, blame.wider), len(reference.layers)
         if _helps(reference, before, after, features, unit):
-            kept = digits(after.stats.relative_errors()[first:].max(), 1.0, judge.arithmetic.digits)
-            trial = Trial(settings=tuple(map(str, remedy.settings)), digits=kept)
             cure = Cure(blame, remedy, trial)
         errors, samples = (x[first:, 0] for x in after.stats.worst_samples)
         worst = int(samples[errors.argmax()]) // rows
@@ -61,6 +59,17 @@ def find_cure(
             break
         evaluations.append(worst)
     return cure
+
+
+def tried(figures: RunFigures, remedy: Remedy, wider: Format) -> tuple[RunErrors, Trial]:
+    """On all the samples."""
+    reference = figures.reference
+    remedied = varied(reference, remedy.applied(figures.simulation.table.precision))
+    judge = _able_to_judge(reference, wider)
+    (after,) = measure(judge, [remedied], "Trying a remedy").runs
+    error = after.stats.relative_errors()[len(reference.layers) :].max()
+    kept = digits(error, 1.0, judge.arithmetic.digits)
+    return after, Trial(settings=tuple(map(str, remedy.settings)), digits=kept)
 
 
 def _able_to_judge(reference: ReferenceModel, format: Format) -> ReferenceModel:
@@ -85,6 +94,7 @@ def _helps(
         found += [
             relative_error(run.outputs[x.output].feature_errors, x.against).max() for x in features
         ]
+        found += [math.sqrt(2 * x.mean(Figure.LOSS)) for x in run.vectors.values()]
         labels = zip(reference.integer_outputs, run.labels, strict=True)
         found += [stats.harm(point.tensor in reference.model.levels) for point, stats in labels]
         return [min(error, 1.0) for error in found]

@@ -19,8 +19,9 @@ from nnprec.diagnose.harm import (
     weighed,
     with_health,
 )
-from nnprec.diagnose.latent import HARMLESS, UNTESTED, latent, lowest_constants
+from nnprec.diagnose.latent import HARMLESS, UNTESTED, latent, lowest_constants, vanished_roots
 from nnprec.diagnose.ranges import range_hazards
+from nnprec.diagnose.scores import tied_scores
 from nnprec.diagnose.sources import sources_of
 from nnprec.diagnose.symptoms import changed_integers, large_loss, mismatch
 from nnprec.diagnose.wording import evidence
@@ -69,8 +70,12 @@ def diagnose(
     if findings and cure and findings[0].blamed:
         findings[0] = replace(findings[0], trial=cure.trial)
 
-    if all(cause.severity != "error" for cause in causes):  # beside real harm these are noise
+    errors = [finding for finding in findings if finding.severity == "error"]
+    curable = all(finding.blamed for finding in errors)
+    if curable and all(cause.severity != "error" for cause in causes):  # else these are noise
         findings += _harmless(figures, causes)
+    if not errors:
+        findings += tied_scores(figures, run, trials)
     return _with_notes(figures, run, findings, features), sources
 
 
@@ -91,7 +96,8 @@ def _harmless(figures: RunFigures, causes: Sequence[Cause]) -> list[Finding]:
     hazards = range_hazards(figures.reference, table, figures.measurement)
     wraps = [*harm_of_wrapping(figures, hazards)]
     named = {cause.hazard.code for cause in causes} | {"saturation" for _ in wraps}
-    return wraps + latent(table, (x for x in hazards if x.code not in named), HARMLESS)
+    unnamed = [x for x in [*hazards, *vanished_roots(figures)] if x.code not in named]
+    return wraps + latent(table, unnamed, HARMLESS)
 
 
 def _with_notes(
@@ -139,7 +145,8 @@ def _causes(figures: RunFigures) -> list[Cause]:
             # Users size a format by this figure, so it is the largest of all samples.
             peak = figures.measurement.peaks.get(hazard.node.index, 0.0) * (not hazard.negative)
             cause = replace(cause, hazard=replace(hazard, size=max(hazard.size, peak)))
-        costliest.setdefault((hazard.code, hazard.node.layer), cause)
+        # A loop stalls at another step in each sample, for the one reason.
+        costliest.setdefault((hazard.code, -1 if hazard.is_stall else hazard.node.layer), cause)
     return sorted(costliest.values(), key=lambda c: (_RANK[c.severity], c.hazard.node.index))
 
 

@@ -19,6 +19,7 @@ from nnprec.diagnose.repairs import (
     range_hazard,
     relative_matters,
 )
+from nnprec.diagnose.stalls import find_stall
 from nnprec.engine.constants import Constants
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.rounder import exact_inputs
@@ -113,7 +114,8 @@ class Experiment:
         self.feed, self.trace = self.excerpt.feed, self.excerpt.trace
         self.simulator = laboratory.simulation.simulator.starting_at(self.evaluation)
         self._magnifiers = Magnifiers(self.trace, laboratory.typical_peaks)
-        self._mended: dict[int, Hazard] = {}
+        self._stall = stall = find_stall(laboratory.simulation, self.feed, self.evaluation)
+        self._mended = {stall.hazard.node.index: stall.hazard} if stall else {}
         self.error = self.error_of(
             laboratory.simulation.run(self.feed, self.evaluation, reference.output_nodes)
         )
@@ -167,15 +169,18 @@ class Experiment:
         magnify errors.
         """
         unlimited = Unlimited(simulator or self.simulator)
-        left_in, dictated = set(left_in), set(dictated)
+        left_in, dictated, stall = set(left_in), set(dictated), self._stall
+        exact = stall.nodes if stall and stall.hazard.node.index not in unmended else frozenset()
 
         def step(node: Node, args: list[Array]) -> Array:
             if node.index in dictated:
                 return np.asarray(self.trace(node.index).real)
             if node.index in left_in:
                 return self.simulator.step(node, args)
+            if node.index in exact:
+                return self.simulator.unrounded(node, args)
             value = unlimited.step(node, args)
-            if node.index in unmended:
+            if node.index in unmended or (stall and node.index in stall.nodes):
                 return value
             value, hazard = mend_stagnation(unlimited.wide, node, args, value)
             if not hazard:

@@ -1,7 +1,11 @@
 """Findings with no known harm: limits that are passed at no measured cost, or nearly reached."""
 
+import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 
+from nnprec.diagnose.excerpt import Excerpt
+from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.fixed_formats import (
     integer_bits_for,
     is_signed,
@@ -11,12 +15,15 @@ from nnprec.diagnose.fixed_formats import (
 )
 from nnprec.diagnose.hazards import Hazard, format_at
 from nnprec.diagnose.wording import capitalised, evidence, number, step_name
+from nnprec.graph.movement import origin
+from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.precision.rules import Round
 from nnprec.precision.table import Table
 from nnprec.results import Finding
 
 _MOST_OF_A_KIND = 3
+_NEAR_UNDERFLOW = 1e3  # times the format's smallest value, for a layer's first percentile
 
 # What a finding says of a limit that is passed, and its remedy.
 HARMLESS = "With these inputs it costs the output little.", "None is needed."
@@ -57,6 +64,8 @@ def _finding(table: Table, hazard: Hazard, words: tuple[str, str]) -> Finding:
     layer = table.graph.layers[hazard.node.layer].name
     if hazard.code != "low_headroom":
         cost, remedy = words
+        if words == HARMLESS and (cure := _for_gradient(table.graph, hazard)):
+            cost, remedy = "It is harmless in the forward pass, but the gradient is NaN.", cure
         message = f"{evidence(table, hazard)}. {cost}"
         return Finding(
             code=hazard.code, severity="info", layer=layer, message=message, remedy=remedy
@@ -76,6 +85,50 @@ def _finding(table: Table, hazard: Hazard, words: tuple[str, str]) -> Finding:
         f"now {number(hazard.size)}, overflows {name}.",
         remedy=f"If larger inputs can occur, {remedy}.",
     )
+
+
+def _for_gradient(graph: Graph, hazard: Hazard) -> str:
+    """A remedy if the step's slope is infinite, which the backward pass multiplies by 0."""
+    if hazard.pole:
+        return "None is needed for inference. To train, add an epsilon before the root."
+    step = graph.nodes[hazard.node.args[0]] if hazard.node.role == Role.RESULT else hazard.node
+    written = step.op == graph.layers[step.layer].type.lower()  # a kernel has its own gradient
+    if hazard.code == "overflow" and step.op in ("exp", "expm1") and written:
+        return f"None is needed for inference. To train, clamp the operand of {step.op}."
+    return ""
+
+
+def vanished_roots(figures: RunFigures) -> list[Hazard]:
+    """Layers' results that underflow to 0 and go into a square root, whose slope is infinite."""
+    reference, table = figures.reference, figures.simulation.table
+    roots = {}
+    for node in filter(partial(_is_root, table.graph), reference.program.live):
+        result = origin(table.graph, node.args[0])
+        result = origin(table.graph, result.args[0]) if result.role == Role.READ else result
+        low, _ = reference.quantiles.get(result.index) or (math.inf, 0)
+        smallest = table.layers[result.layer].storage.smallest
+        if low < _NEAR_UNDERFLOW * smallest and not node.constant:
+            roots[node] = result
+    if not roots:
+        return []
+    excerpt = Excerpt(figures, figures.worst_evaluations([]))
+    values = figures.simulation.run(excerpt.feed, excerpt.first, [x.args[0] for x in roots])
+    hazards = []
+    for root, result in roots.items():
+        true = excerpt.trace(root.args[0]).real
+        if (lost := true[(values[root.args[0]] == 0) & (true > 0)]).size:
+            hazards.append(Hazard("underflow", result, float(lost.min()), pole=root))
+    excerpt.trace.close()
+    return hazards
+
+
+def _is_root(graph: Graph, node: Node) -> bool:
+    if node.op == "pow":
+        exponent = graph.nodes[node.args[1]]
+        while exponent.op in ("cast", "broadcast", "reshape"):
+            exponent = graph.nodes[exponent.args[0]]
+        return exponent.op == "constant" and exponent.size == 1 and 0 < exponent.value < 1
+    return node.op == "sqrt"
 
 
 def roomier(table: Table, hazard: Hazard) -> str:

@@ -67,8 +67,12 @@ def choose_remedy(
             return remedy
     if integers and fixed:
         return min(fixed, key=lambda remedy: ablation.harm_in(remedy.applied(table.precision)))
-    settings = [Setting("dtype", blame.wider.name, glob) for glob in _globs(table, blame.layers)]
-    return Remedy(settings, f"Keep {_where(table, blame.layers)} in {blame.wider.name}.")
+    return widening(table, blame.layers, blame.wider)
+
+
+def widening(table: Table, layers: Sequence[str], wider: Format) -> Remedy:
+    settings = [Setting("dtype", wider.name, glob) for glob in _globs(table, layers)]
+    return Remedy(settings, f"Keep {_where(table, layers)} in {wider.name}.")
 
 
 def _in_fixed_point(table: Table, changes: Sequence[Change]) -> Remedy:

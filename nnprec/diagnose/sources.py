@@ -10,6 +10,7 @@ from nnprec.diagnose.cure import Cure
 from nnprec.diagnose.experiment import Cause
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import RANGE_CODES
+from nnprec.measure.vectors import Figure
 from nnprec.predict.shares import shares, with_measured
 from nnprec.results import Run, SourceShare
 
@@ -24,7 +25,8 @@ def sources_of(
         share = _beyond_first_order(figures, sum(variances.values()))
         return shares(graph, variances, (ranged[0].node.index, share))
     linear = shares(graph, variances)
-    nonlinear = any(cause.hazard.code in ("decision_flip", "amplification") for cause in causes)
+    hazards = (cause.hazard for cause in causes)
+    nonlinear = any(x.is_stall or x.code in ("decision_flip", "amplification") for x in hazards)
     if cure and (nonlinear or not linear or (run.output.digits or 0) < 1):
         measured: Counter[str] = Counter()
         for layer in (x for x in graph.layers if x.name in cure.blame.shares):
@@ -40,5 +42,11 @@ def _beyond_first_order(figures: RunFigures, linear: float) -> float:
         errors = figures.errors.stats.error[len(reference.layers) :]
         with np.errstate(over="ignore"):
             relative = errors / [[reference.scale(point)] for point in reference.outputs]
-            total = float((relative**2).sum()) / reference.model.samples.count
+            variances = (relative**2).sum(1) / reference.model.samples.count
+        for position in reference.logits:  # on the scale of `kl_norms`
+            point = reference.outputs[position]
+            divergence = figures.errors.vectors[position].mean(Figure.LOSS)
+            values, scale = reference.size(point) / reference.graph.rows, reference.scale(point)
+            variances[position] = 2 * divergence * values / scale / scale
+        total = float(variances.sum())
     return max(1 - linear / total, 0.0) if 0 < total < math.inf else 1.0

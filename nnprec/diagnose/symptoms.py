@@ -48,6 +48,7 @@ def mismatch(run: Run) -> Finding | None:
         (layer, layer.digits, layer.predicted_digits)
         for layer in run.layers
         if layer.digits is not None
+        and not layer.nonfinite_samples  # which has a finding of its own
         and layer.predicted_digits is not None
         and layer.predicted_interval
         and not layer.predicted_interval[0] <= layer.digits <= layer.predicted_interval[1]

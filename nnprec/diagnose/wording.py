@@ -58,7 +58,14 @@ def step_name(graph: Graph, node: Node) -> str:
         return f"the constant {name}" if name else "a constant"
     if node.role == Role.RESULT and _is_square(origin(graph, node.args[0])):
         return "the square"
-    return "the square" if _is_square(node) else _STEPS.get(node.role or node.op, node.op)
+    if _is_square(node):
+        return "the square"
+    kind = graph.layers[node.layer].type
+    if node.op == kind.lower() and node.op not in _STEPS:
+        return node.op
+    # Any other function is how we compute the layer, and nothing that the user wrote.
+    inner = "the exponential" if node.op == "exp" else f"a step inside {kind}"
+    return _STEPS.get(node.role or node.op, inner)
 
 
 def table_name(table: Table, node: Node) -> str:
@@ -82,7 +89,8 @@ def _is_square(node: Node) -> bool:
 def evidence(table: Table, hazard: Hazard) -> str:
     """A sentence, without its full stop. A function's name, such as sin, keeps its small letter."""
     words = _evidence(table, hazard)
-    return words if words.startswith(hazard.node.op) else capitalised(words)
+    names = hazard.node.op, table.graph.layers[hazard.node.layer].name
+    return words if words.split()[0] in names else capitalised(words)
 
 
 def _evidence(table: Table, hazard: Hazard) -> str:
@@ -95,6 +103,16 @@ def _evidence(table: Table, hazard: Hazard) -> str:
     if hazard.code == "decision_flip":
         layer = table.graph.layers[hazard.node.layer]
         return f"{step} in {layer.name} ({layer.type}) comes out differently from the reference's"
+    if hazard.is_stall:
+        return (
+            f"a running total stops changing in {format.name}: {hazard.size:.0%} of its updates, "
+            "in this step and those that follow, are so small that they round away"
+        )
+    if hazard.pole and hazard.code == "saturation":
+        name = table.graph.layers[hazard.node.layer].name
+        end = table.graph.layers[hazard.pole.layer].name
+        where = "a later step of its own" if end == name else end
+        return f"{name} rounds to exactly {size} in {format.name}, onto a pole of {where}"
     if hazard.code == "stagnation":
         return (
             f"{step} stops growing in {format.name}: terms too small to change it "
@@ -129,6 +147,9 @@ def _evidence(table: Table, hazard: Hazard) -> str:
     if isinstance(rule, Quantize):
         return f"values of {step} up to {size} round to zero beside {rule.format.name}'s scale"
     falls = f"falls to {size}" if hazard.size else "vanishes"
+    if hazard.pole:
+        root = table.graph.layers[hazard.pole.layer].name
+        return f"{step} {falls} and rounds to 0, where the slope of {root} is infinite"
     if hazard.size < format.smallest:
         return f"{step} {falls}, below {smallest_value(format)}"
     normal = number(format.smallest_normal)

@@ -57,6 +57,16 @@ def measure_vectors(
     return figures
 
 
+@np.errstate(all="ignore")
+def kl_norms(truth: JudgedValues, value: Array) -> Array:
+    """By sample, the norm of independent errors that would give these logits' KL divergence.
+
+    Errors of the variance v give each vector KL = v / 2, less a part that softmax ignores.
+    """
+    divergences = measure_vectors("logits", truth, value, truth.samples, None)[Figure.LOSS]
+    return np.asarray(np.sqrt(2 * truth.node.shape[-1] * divergences.sum(1)))
+
+
 def _of_logits(true: Array, found: Array, targets: Array) -> dict[Figure, Array]:
     log_p, log_q = (log_softmax(x.real.astype(float)) for x in (true, found))
     error, at = deviation(found, true), (np.arange(len(targets)), targets)

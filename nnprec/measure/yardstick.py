@@ -10,6 +10,7 @@ from nnprec.reference.sizes import FEW_VALUES, SMALL
 
 _UPPER = 0.9  # the quantile that stands for the large samples, and that no few outliers move
 _STEADY = 0.75  # the lower decile over the median, for the norm of 16 independent values
+_RARE = 0.005  # a chance
 
 
 class Yardstick:
@@ -27,6 +28,7 @@ class Yardstick:
         with np.errstate(all="ignore"):
             self._part_of_terms = _positive_quantile(own / sizes[1], 0.5)
             lower = _positive_quantile(own / sizes[1], 1 - _UPPER)
+        self._scattered = np.array([[_scatters_about_zero(terms)] for terms in sizes[1]])
         # Many values may still move as one, so the samples must show that they do not.
         wide = (np.array(widths)[:, None] > FEW_VALUES) & (own.shape[1] > FEW_VALUES)
         self._never_by_chance = wide & (lower > _STEADY * self._part_of_terms)
@@ -40,13 +42,14 @@ class Yardstick:
         """A sample that is near zero by chance is held against the median one.
 
         If its terms are a digit smaller or larger than the median sample's, they say what size
-        to expect of it. One that is switched off is held against the size that it would have had.
+        to expect of it, unless the terms are so few that chance makes some that small.
+        One that is switched off is held against the size that it would have had.
         Many independent values do not all cancel by chance, so such a sample stands for itself.
         """
         (unswitched, terms), median = sizes, self._medians[self._outputs]
         with np.errstate(all="ignore"):
             expected = terms * self._part_of_terms
-        unusual = (expected < SMALL * median) | (SMALL * expected > median)
+        unusual = ((expected < SMALL * median) & ~self._scattered) | (SMALL * expected > median)
         usual = np.where(unusual, np.minimum(expected, self._upper), median)
         usual = np.where(self._never_by_chance & (references < SMALL * expected), 0.0, usual)
         return np.asarray(np.maximum(unless_switched_off(references, unswitched, self._rms), usual))
@@ -55,6 +58,21 @@ class Yardstick:
 def unless_switched_off(own: Array, unswitched: Array, typical: Array | float) -> Array:
     """A part's own norm or, if it is switched off, what it would have been, up to the typical."""
     return np.where(own < SMALL * unswitched, np.maximum(own, np.minimum(unswitched, typical)), own)
+
+
+def _scatters_about_zero(terms: Array) -> bool:
+    """Whether the small sizes among these are what chance gives one or two values, as on a ramp.
+
+    Of n such sizes, about m = n s / (2 median) are under s. The chance that r are is at most
+    (e m / r)^r, which tells them from samples that are small by their kind.
+    """
+    sizes = np.sort(terms[(terms > 0) & (terms < np.inf)])
+    if len(sizes) <= FEW_VALUES or np.quantile(sizes, 1 - _UPPER) >= np.median(sizes) / 2:
+        return False
+    parts = sizes / np.median(sizes)
+    usual = len(sizes) * parts[parts < SMALL] / 2
+    ranks = np.arange(1, len(usual) + 1)
+    return bool((np.e * usual / ranks > _RARE ** (1 / ranks)).all())
 
 
 def _positive_quantile(rows: Array, level: float) -> Array:

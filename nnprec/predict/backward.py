@@ -72,11 +72,15 @@ class Slopes:
     """Of random-sign sums of the outputs, each over its scale. One pass serves every format."""
 
     def __init__(
-        self, program: Program, wanted: Collection[int], scales: Mapping[int, float], by_kl: bool
+        self,
+        program: Program,
+        wanted: Collection[int],
+        scales: Mapping[int, float],
+        logits: Collection[int],
     ) -> None:
-        """`by_kl` weighs an error of the outputs, which are logits, by the divergence it causes."""
+        """An error of the outputs that are `logits` weighs as much as the divergence it causes."""
         self._graph = graph = program.graph
-        self._by_kl = by_kl
+        self._logits = logits
         self.scales = {i: scale for i, scale in scales.items() if not graph.nodes[i].constant}
         self.width = sum(graph.nodes[index].size for index in self.scales)
         builder = Builder.extending(graph)
@@ -145,7 +149,8 @@ class Slopes:
             judged = outputs[index]
             sizes = judged.live(np.full(judged.reference.shape, 1 / scale))
             signs = probes.orthogonal(judged.node, sizes, offset, 1)
-            directions[self._seeds[index]] = _by_kl(signs, judged) if self._by_kl else signs
+            by_kl = index in self._logits
+            directions[self._seeds[index]] = _by_kl(signs, judged) if by_kl else signs
             offset += judged.node.size
         return directions
 

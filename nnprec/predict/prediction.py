@@ -117,7 +117,8 @@ def predict(
     """The `overflowing` evaluations are among those taken, and all are `among` the first so many.
 
     With `pricing`, the variances are those at that point, and exact reads have one too. Without
-    `forward`, only they are found, and the layers' errors are 0. `by_kl` is as in `Slopes`.
+    `forward`, only they are found, and the layers' errors are 0. Logits' variances are
+    those of their KL divergence, but in `pricing` only `by_kl`.
     """
     model, program = reference.model, reference.program
     inputs = [None if pricing else InputError.of(table) for table in tables]
@@ -222,8 +223,11 @@ def _slopes(
             or not program.frozen.isdisjoint(node.args)
         )
     ]
-    scales = dict.fromkeys(pricing.nodes, reference.scale(pricing)) if pricing else reference.scales
-    return Slopes(program, wanted, scales, by_kl)
+    if pricing:
+        scales = dict.fromkeys(pricing.nodes, reference.scale(pricing))
+        return Slopes(program, wanted, scales, pricing.nodes if by_kl else ())
+    logits = {reference.outputs[position].nodes[0] for position in reference.logits}
+    return Slopes(program, wanted, reference.scales, logits)
 
 
 @np.errstate(all="ignore")

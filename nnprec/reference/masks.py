@@ -37,7 +37,7 @@ class Masks:
             if node.op != "exp":
                 self._live.update(set(node.args).difference(carried))
         self._nodes = [node for node in reversed(program.nodes) if node.index in carrying]
-        self._carrying = carrying
+        self.carrying = carrying  # the nodes whose values reach an exponential or the logits
 
     def late(self, stages: Sequence[Stage]) -> list[Node]:
         """The nodes whose fate is known only after the last stage, such as a shared mask's."""
@@ -61,7 +61,7 @@ class Masks:
         zeros += [
             (n.index, improbable(values[n.index].real)) for n in nodes if n.index in self._logits
         ]
-        nodes = [node for node in reversed(nodes) if node.index in self._carrying]
+        nodes = [node for node in reversed(nodes) if node.index in self.carrying]
         open_fates = (fates[node.index] for node in nodes if node.index in fates)
         if not any(x.any() for _, x in zeros) and not any((x == _ZEROED).any() for x in open_fates):
             read = [*(index for index, _ in zeros), *(arg for n in nodes for arg in _carried(n))]

@@ -12,6 +12,7 @@ from nnprec.engine.executor import Batch, Executor
 from nnprec.engine.model import Model, OutputKind, evaluations_in
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.stages import Stage
+from nnprec.engine.vector_outputs import vector_kind
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
@@ -99,6 +100,12 @@ class ReferenceModel:
 
     def kind(self, output: Point) -> OutputKind:
         return self.model.output_kinds.get(output.tensor or "", "values")
+
+    @property
+    def logits(self) -> list[int]:
+        """The positions of the outputs that have a KL divergence."""
+        kinds = (vector_kind(self.model, point.tensor or "") for point in self.outputs)
+        return [position for position, kind in enumerate(kinds) if kind == "logits"]
 
     def trace(
         self, feed: Mapping[int, Array], remember: bool = False, erring: bool = False

@@ -12,7 +12,7 @@ from nnprec.report.phrases import (
     relative_error,
 )
 from nnprec.report.subjects import against, subject
-from nnprec.report.vectors import vector_figures, vector_outputs
+from nnprec.report.vectors import shared_figure, vector_figures, vector_outputs
 from nnprec.results import InputLimit, Report, Run
 
 _MOST = 0.5  # a cause is blamed only if it makes this share of the error
@@ -110,13 +110,13 @@ def _in_and_out(run: Run, limit: InputLimit, digits: float) -> str:
 def _blame(run: Run) -> str:
     if not run.sources:
         return "the error could not be attributed to any layer"
-    top = run.sources[0]
+    top, error = run.sources[0], shared_figure(run)
     if top.share >= _MOST:
         cause = _SOURCES[top.source][0].format(owner(run, top.layer))
-        return f"{percent(top.share)} of the error comes from {cause}"
+        return f"{percent(top.share)} of {error} comes from {cause}"
     module, share = max(module_shares(run).items(), key=lambda item: item[1])
     if share >= _MOST:
-        return f"{percent(share)} of the error arises in {module}"
+        return f"{percent(share)} of {error} arises in {module}"
     for source, (_, cause) in _SOURCES.items():
         total = sum(part.share for part in run.sources if part.source == source)
         if total >= _MOST:

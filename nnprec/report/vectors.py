@@ -14,6 +14,12 @@ def vector_outputs(run: Run) -> list[OutputResult]:
     return [output for output in run.outputs if output.health]
 
 
+def shared_figure(run: Run) -> str:
+    """What the layers' shares are of."""
+    logits = all(output.kl_divergence is not None for output in run.outputs)
+    return "the KL divergence" if logits else "the error"
+
+
 def vector_figures(run: Run) -> str:
     """Such as "KL 0.031, perplexity 32.1 (+2.8%), top-1 agreement 88.0%". Empty for values."""
     outputs = vector_outputs(run)

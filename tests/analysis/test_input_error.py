@@ -243,3 +243,22 @@ def test_a_plan_for_erring_pixels_exports_a_model_that_takes_integers(tmp_path):
     data = {"x": pixels(20, 4, 3).astype("u1")}
     truth = runtime(path, data)["y"]
     assert 3 < digits_of(runtime(exported, data)["y"] - truth, truth) < 5
+
+
+@pytest.mark.parametrize("layers", [["relu"], ["tanh"], [{"type": "dense", "units": 20}]])
+@pytest.mark.parametrize("seed", [None, 0, 1, 2])
+def test_the_dark_end_of_a_quantised_ramp_is_no_harm(layers, seed):
+    x = np.linspace(0, 1, 1000) if seed is None else np.random.default_rng(seed).random(1000)
+    model = {"input": {"shape": [1], "quantize": {"bits": 8, "range": [0, 1]}}, "layers": layers}
+    verdict = nnprec.check(model, data=x[:, None], dtype="float32", min_digits=2)
+    assert verdict.passed and not verdict.runs[0].findings
+
+
+@pytest.mark.parametrize("width", [1, 30])
+def test_samples_that_are_small_by_their_kind_are_still_wiped_out(width):
+    x = np.random.default_rng(0).random((500, width))
+    x[:20] *= 1e-3
+    quantize = {"bits": 8, "range": [0, 1]}
+    model = {"input": {"shape": [width], "quantize": quantize}, "layers": ["tanh"]}
+    run = nnprec.analyze(model, data=x, dtype="float32").runs[0]
+    assert run.findings[0].code == "input_error"
