@@ -15,9 +15,10 @@ import numpy as np
 import torch
 
 import nnprec
-from tests.pytorch.kernel_cases import DTYPES, KERNELS, above_noise, problem
+from tests.pytorch.kernel_cases import DTYPES, ELEMENTWISE, KERNELS, above_noise, problem
 
-LENGTHS = (16, 64, 256, 1024, 4096, 16_384)
+LENGTHS = (16, 256, 4096)  # of the sums
+ROW_LENGTHS = (256,)  # of the elementwise kernels' 16 rows
 
 
 def rejects(assertion: Callable[..., None], *args: Any) -> bool:
@@ -28,17 +29,20 @@ def rejects(assertion: Callable[..., None], *args: Any) -> bool:
     return False
 
 
-def main(first: int = 100, count: int = 2) -> None:
+def main(first: int = 100, count: int = 1) -> None:
     torch.set_num_threads(1)
     rows: dict[str, dict[str, list[list[int]]]] = defaultdict(lambda: defaultdict(list))
-    for setting in product(KERNELS, LENGTHS, DTYPES, range(first, first + count)):
+    sizes = [*product(KERNELS, LENGTHS), *product(ELEMENTWISE, ROW_LENGTHS)]
+    for size, dtype, seed in product(sizes, DTYPES, range(first, first + count)):
+        setting = *size, dtype, seed
         case = problem(*setting)
         exact, own, visible = case.exact(), case.right["PyTorch"], above_noise(case)
         for name, y in (case.right | case.wrong).items():
             ours = rejects(nnprec.assert_close, y, case.function, *case.inputs)
             theirs = [rejects(torch.testing.assert_close, y, x) for x in (own, exact.to(y.dtype))]
             if name in case.right:
-                rows["right"][f"Correct {setting[0]}"].append([1, ours, *theirs])
+                kind = size[0] if size[0] in KERNELS else "elementwise kernels"
+                rows["right"][f"Correct {kind}"].append([1, ours, *theirs])
             else:
                 rows["wrong" if name in visible else "faint"][name].append([1, ours, *theirs])
             if ours if name in case.right else name in visible and not ours:

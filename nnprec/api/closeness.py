@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from nnprec.engine.model import Model
     from nnprec.frontends.torch.one_call import TracedCall
 
+_ON_CPU = {"device": "cpu"}
+
 
 @tidying_up
 def assert_close(
@@ -78,8 +80,8 @@ def _failures(
     # Indices come from the coarsest values.
     own = {name: str(x if is_float(x) else floats[0]) for name, x in types.items()}
 
-    def traced(dtype: object) -> tuple[TracedCall, Precision]:
-        precision = _precision(dtype, keys)
+    def traced(dtype: object, *more: Settings) -> tuple[TracedCall, Precision]:
+        precision = _precision(dtype, [*keys, *more])
         try:
             return TracedCall(function, inputs, mode_of(precision.keys), types), precision
         except UserError as error:  # there is no command line here
@@ -102,9 +104,24 @@ def _failures(
             wide_call, wide = traced("float32")
             wide_check = KernelCheck.of(_model(wide_call, None), wide)
             narrow_inputs = any(str(getattr(x, "dtype", "")).endswith(str(chosen)) for x in inputs)
-            if not (narrow_inputs and wide_check.mismatches(given) and check.mismatches(given)):
+            failed_wide = narrow_inputs and wide_check.mismatches(given)
+            if not failed_wide or (check.is_ruined(given) and not check.mismatches(given)):
                 call, precision, check = wide_call, wide, wide_check
         mismatches = check.mismatches(given)
+        if mismatches and "device" not in precision.keys:
+            # PyTorch's CPU kernels are correct too, though some round their scalars or sums.
+            on_cpu = _precision(precision.dtype, [*keys, _ON_CPU])
+            same_trace = mode_of(on_cpu.keys) == mode_of(precision.keys)
+            cpu_call = call if same_trace else traced(precision.dtype, _ON_CPU)[0]
+            cpu_model = _model(cpu_call, dtype and precision.dtype)
+            cpu_check = KernelCheck.of(cpu_model, on_cpu)
+            if not cpu_check.computes_like(check):
+                still = cpu_check.mismatches(given)
+                mismatches = {
+                    name: mismatch
+                    for name, mismatch in mismatches.items()
+                    if name in still and not cpu_check.reproduces(name, given[name])
+                }
         for ours, mismatch in mismatches.items():
             message = mismatch_message(_spelt(due[ours]), call.name, precision.label, mismatch)
             yield message + (_narrower(given[ours]) if dtype is None else "")

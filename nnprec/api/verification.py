@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any, Unpack
 
-from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays, model_source
+from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays, model_source, settings
 from nnprec.api.task import Task
-from nnprec.config import Config
+from nnprec.config import Config, PrecisionConfig
 from nnprec.config.document import as_path
 from nnprec.config.in_memory import is_array
 from nnprec.config.module import ModuleSource, names_module
+from nnprec.config.precision import LayerPrecision
+from nnprec.config.settings import with_settings
 from nnprec.config.sources import own_config
 from nnprec.data.opening import is_table
 from nnprec.engine.heap import tidying_up
@@ -22,6 +24,11 @@ from nnprec.precision.modes import mode_of
 from nnprec.questions.verify.observed import load_observed
 from nnprec.report.hints import hints
 from nnprec.report.verification import Verification
+
+_IN_TRAINING = (
+    "The deployed module is in training mode, and was run as in eval(). Call eval() where you "
+    "deploy it, or its dropout and batch norms will give other results."
+)
 
 
 @tidying_up
@@ -78,7 +85,8 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
     # Each dtype that is left open costs a trace.
     if not (own.precision or any(options.get(x) for x in ("dtype", "precision", "set"))):
         options = {**options, "dtype": deployed.dtype}
-    if deployed.on_cpu and options.get("device") is None and _autocasts(own, options):
+    runs_pytorch = bool(deployed.model.modules) or _autocasts(own, options)
+    if deployed.on_cpu and runs_pytorch and not _names_device(own, options):
         options = {**options, "device": "cpu"}
     needs = Needs([deployed.dtype] if deployed.dtype else [], module_outputs=True)
     task = Task.load(model, options, reads=[getattr(source, "file", None)], needs=needs)
@@ -89,6 +97,8 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
         recorder = Recorder(deployed, exact, data, mode_of(precision.keys))
         found = recorder.record(setup.executor.progress)
         report, arrays, devices = verify_module(exact, precision, found.arrays, setup)
+    if any(module.training for module in deployed.model.modules.values()):
+        report = dataclasses.replace(report, assumptions=[*report.assumptions, _IN_TRAINING])
     advice = hints(report, arrays, text=False)
     result = Verification.of(report, arrays, found.not_judged, advice, found.unmatched, devices)
     return task.finish(result)
@@ -97,6 +107,12 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
 def _autocasts(own: Config, options: Options) -> bool:
     dtypes = options.get("dtype") or (own.precision and own.precision.dtype)
     return "autocast" in str(dtypes).lower()
+
+
+def _names_device(own: Config, options: Options) -> bool:
+    block = own.precision or PrecisionConfig.empty()
+    block = with_settings(block, LayerPrecision, "--set", settings(options.get("set")))
+    return bool(options.get("device") or block.device)
 
 
 def _only_precision(task: Task, default: str | None = None) -> Precision:

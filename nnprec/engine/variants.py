@@ -24,6 +24,7 @@ _SHIFT = 1 / 8  # the most by which a grid is stretched
 _LIBRARY_LOSS = {"tanh": 2, "erf": 3} | dict.fromkeys(
     ("exp", "expm1", "log", "log1p", "sin", "cos", "atan", "pow"), 1
 )
+_SATURATED_PLACES = 4  # by which a saturated tanh may miss 1, as in ONNX Runtime's GRU
 # Roundings that no fusion removes.
 _UNAVOIDABLE = (Role.INPUT, Role.OPERANDS, Role.CODES, "dot", "cumsum")
 
@@ -140,6 +141,9 @@ class Loose(_Variant):
         if lost := lost_bits(node, rule):
             format = rule.rounding.format
             coarser = replace(format, precision=format.precision - lost)
+            if node.op == "tanh":
+                highest = 1 - _SATURATED_PLACES * 2.0 ** (1 - format.precision)
+                real = np.clip(real, -highest, highest)
             return _redrawn(real, Rounding(coarser), factor)
         if rule.rounding.format == FLOAT64:
             return rounded

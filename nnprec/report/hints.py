@@ -28,6 +28,11 @@ def hints(report: Report, arrays: Sequence[Judgement], text: bool) -> list[str]:
             "for float16 on a CPU. Verify these outputs with that --dtype."
         ]
     rejected = [each for each in arrays if each.outcome != "ok"]
+    if "wrong_bits" in outcomes:
+        return [
+            "If the device is meant to truncate, to wrap or to round each product, say so with "
+            "--set rounding=down, --set overflow=wrap or --set accumulate=FORMAT."
+        ]
     inner_only = all(each.module is not None and not each.output for each in rejected)
     if inner_only and any((each.digits or 0.0) < 1 for each in rejected):
         return [

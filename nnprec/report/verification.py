@@ -22,6 +22,7 @@ _VERDICTS: dict[Outcome, str] = {
     "too_large": "error too large",
     "bad_sample": "bad sample",
     "bad_feature": "bad feature",
+    "wrong_bits": "wrong bits",
     "too_coarse": "narrower type",
     "wrong_integers": "wrong integers",
     "too_accurate": "too accurate",

@@ -1,5 +1,6 @@
 """Right and wrong kernels in NumPy, with float32 accumulators. They share no code with ours."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ class Problem:
     inputs: tuple
     right: dict  # each kernel's result, by its name
     wrong: dict
+    rounds_terms: bool  # to the dtype, so that its small sums err as much as its large ones
 
     def exact(self):
         return self.function(*(x.double() for x in self.inputs))
@@ -144,10 +146,12 @@ def attention(random, length, dtype):
     )
     shares = np.exp(tops - tops.max(0))
     powers = np.exp((scores := q @ k.T * scale) - scores.max(1, keepdims=True))
+    unfused = np.exp(rounded(q @ k.T, dtype) * scale - scores.max(1, keepdims=True))
     weights = rounded(powers / sums(powers), dtype)
     right = {
         "sequential": running(map(np.outer, weights.T, v)),
         "online": flash(),
+        "unfused": rounded(unfused / sums(unfused), dtype) @ v,
         "split": (shares * ys).sum(0) / (shares * totals).sum(0),
     }
     wrong = {
@@ -163,42 +167,269 @@ def attention(random, length, dtype):
     return functional.scaled_dot_product_attention, inputs, right, wrong
 
 
+def row_sums(random, length, dtype):
+    """The rows' sizes span six decades, or three in float16."""
+    scales = np.logspace(-3, 0 if dtype == "float16" else 3, 24, dtype=F32)[:, None]
+    x = rounded(random.standard_normal((24, length), F32) * scales, dtype)
+    right = {"sequential": sums(x), "reversed": sums(x[:, ::-1]), "blocked": tiled_sums(x)}
+    wrong = {"The last term dropped": sums(x[:, :-1])}
+    return partial(torch.sum, dim=1), (x,), right, wrong
+
+
+def dense_relu(random, length, dtype):
+    shapes = (16, length), (24, length), (24,)
+    x, w, b = (rounded(random.standard_normal(shape, F32), dtype) for shape in shapes)
+    product = running(x[:, tile] @ w.T[tile] for tile in tiles(length))
+    right = {
+        "sequential": running([b, *map(np.outer, x.T, w.T)]).clip(0),
+        "blocked": (product + b).clip(0),
+        "rounded before the bias": (rounded(product, dtype) + b).clip(0),
+    }
+    wrong = {"A leak": np.maximum(product + b, F32(1e-4) * (product + b))}
+    return lambda x, w, b: functional.linear(x, w, b).relu(), (x, w, b), right, wrong
+
+
+def causal_softmax(random, length, dtype):
+    x = rounded(4 * random.standard_normal((16, length), F32), dtype)
+    seen = np.arange(length) < np.linspace(1, length, 16)[:, None]
+    powers = np.exp(np.where(seen, x, -np.inf) - np.where(seen, x, -np.inf).max(1, keepdims=True))
+    right = {
+        "sequential": powers / sums(powers),
+        "blocked": powers * (1 / tiled_sums(powers)),
+        "unshifted": np.exp(x) * seen / tiled_sums(np.exp(x) * seen),
+    }
+    wrong = {"A leak": np.where(seen, powers / sums(powers), F32(3e-5))}
+    mask = np.where(seen, 0, -np.inf).astype(F32)
+    return lambda x, mask: (x + mask).softmax(1), (x, mask), right, wrong
+
+
 KERNELS = {
     "matmul": matmul,
     "softmax": softmax,
     "layer norm": partial(norm, True),
     "RMS norm": partial(norm, False),
     "attention": attention,
+    "row sums": row_sums,
+    "dense and ReLU": dense_relu,
+    "causal softmax": causal_softmax,
 }
+
+
+def erf(x):
+    return np.vectorize(math.erf)(x).astype(F32)
+
+
+def polynomial_erf(x):
+    """Formula 7.1.26 of Abramowitz and Stegun, as vector kernels have it."""
+    t = 1 / (1 + F32(0.3275911) * abs(x))
+    terms = F32([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0])
+    return np.sign(x) * (1 - np.polyval(terms, t) * np.exp(-x * x))
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def gelu_tanh(x, cubic=0.044715):
+    return x / 2 * (1 + np.tanh(F32(math.sqrt(2 / math.pi)) * (x + F32(cubic) * x**3)))
+
+
+def elementwise(x, y, r):
+    """By name: the function of x and y, and right and wrong results. `r` rounds to the dtype."""
+    leak, constant, tail = "A leak", "A wrong constant", "A wrong tail"
+    low, root = F32(-60_000), F32(math.sqrt(0.5))
+    gelu, silu = x / 2 * (1 + erf(x * root)), x * sigmoid(x)
+    softplus = np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
+    logs = x - np.log(np.exp(x).sum(1, keepdims=True))
+    return {
+        "relu": (
+            lambda x, y: x.relu(),
+            [np.maximum(x, 0), x * (x > 0)],
+            {leak: np.maximum(x, x * F32(0.003)), tail: np.where(x > 0.02, x, 0)},
+        ),
+        "leaky relu": (
+            lambda x, y: functional.leaky_relu(x, 0.01),
+            [np.maximum(x, x * F32(0.01)), np.maximum(x, x * r(F32(0.01)))],
+            {constant: np.maximum(x, x * F32(0.011)), tail: np.maximum(x, 0)},
+        ),
+        "clamp": (
+            lambda x, y: x.clamp(0, 6),
+            [x.clip(0, 6)],
+            {leak: x.clip(0.001, 6), constant: x.clip(0, 5.75)},
+        ),
+        "transpose": (lambda x, y: x.T, [x.T], {}),
+        "roll": (lambda x, y: x.roll(3, 1), [np.roll(x, 3, 1)], {}),
+        "mask": (
+            lambda x, y: x.masked_fill(y > 0, low.item()),
+            [np.where(y > 0, low, x)],
+            {leak: np.where(y > 0, low, x + F32(0.05))},
+        ),
+        "product with a mask": (
+            lambda x, y: x * (y > 0),
+            [x * (y > 0)],
+            {leak: x * np.where(y > 0, 1, F32(0.001))},
+        ),
+        "max": (
+            lambda x, y: torch.maximum(x, y),
+            [np.maximum(x, y)],
+            {leak: np.logaddexp(20 * x, 20 * y) / 20},
+        ),
+        "max pool": (
+            lambda x, y: functional.max_pool1d(x, 2),
+            [np.maximum(x[:, ::2], x[:, 1::2])],
+            {tail: np.maximum(x[:, ::2], x[:, 1::2]).clip(-2)},
+        ),
+        "add": (torch.add, [x + y], {leak: x + y + F32(0.002)}),
+        "multiply and add": (
+            lambda x, y: x * y + x,
+            [x * y + x, r(x * y) + x, x.astype(float) * y + x],
+            {},
+        ),
+        "divide": (
+            lambda x, y: x / (y * y + 1),
+            [x / (y * y + 1), x * (1 / r(r(y * y) + 1))],
+            {constant: x / (y * y + F32(1.1))},
+        ),
+        "exp": (
+            lambda x, y: (x.clamp(max=3) * 3).exp(),
+            [np.exp(x.clip(max=3) * 3), np.exp(r(x.clip(max=3) * 3))],
+            {tail: np.exp(x.clip(-2, 3) * 3), leak: np.exp(x.clip(max=3) * 3) + F32(0.01)},
+        ),
+        "expm1": (lambda x, y: (-x.abs()).expm1(), [np.expm1(-abs(x))], {}),
+        "log1p": (
+            lambda x, y: x.abs().log1p(),
+            [np.log1p(abs(x))],
+            {tail: np.where(abs(x) < 0.2, abs(x), np.log1p(abs(x)))},
+        ),
+        "rsqrt": (
+            lambda x, y: (x.float() ** 2 + 1e-6).rsqrt().to(x.dtype),
+            [1 / np.sqrt(x * x + F32(1e-6)), np.sqrt(1 / (x * x + F32(1e-6)))],
+            {constant: 1 / np.sqrt(x * x + F32(1e-5))},
+        ),
+        "sigmoid": (
+            lambda x, y: x.sigmoid(),
+            [sigmoid(x), np.tanh(x / 2) / 2 + F32(0.5)],
+            {tail: sigmoid(x.clip(-5)), leak: sigmoid(x) + F32(0.001)},
+        ),
+        "tanh": (
+            lambda x, y: x.tanh(),
+            [np.tanh(x), np.expm1(2 * x) / (np.expm1(2 * x) + 2)],
+            {tail: np.where(abs(x) < 0.4, x, np.tanh(x))},
+        ),
+        "silu": (
+            lambda x, y: functional.silu(x),
+            [silu, x * r(sigmoid(x)), x / (1 + np.exp(-x))],
+            {tail: silu * (x > -5), constant: x * sigmoid(x * F32(1.02))},
+        ),
+        "swiglu": (
+            lambda x, y: functional.silu(x) * y,
+            [silu * y, r(silu) * y, x * y * sigmoid(x)],
+            {tail: silu * y * (x > -5)},
+        ),
+        "gelu": (
+            lambda x, y: functional.gelu(x),
+            [gelu, x / 2 * (1 + polynomial_erf(x * root)), x * r((1 + erf(x * root)) / 2)],
+            {tail: gelu * (x > -3), constant: gelu_tanh(x)},
+        ),
+        "gelu by tanh": (
+            lambda x, y: functional.gelu(x, approximate="tanh"),
+            [gelu_tanh(x), x * sigmoid(F32(math.sqrt(8 / math.pi)) * (x + F32(0.044715) * x**3))],
+            {constant: gelu_tanh(x, 0.04), tail: gelu_tanh(x) * (x > -3)},
+        ),
+        "elu": (
+            lambda x, y: functional.elu(x),
+            [np.where(x > 0, x, np.expm1(x)), np.where(x > 0, x, np.exp(x) - 1)],
+            {tail: np.where(x > -0.2, x, np.expm1(x))},
+        ),
+        "softplus": (
+            lambda x, y: functional.softplus(x),
+            [softplus, np.log(1 + np.exp(x))],
+            {tail: softplus * (x > -5)},
+        ),
+        "log softmax": (
+            lambda x, y: x.log_softmax(1),
+            [logs],
+            {tail: logs.clip(-12)},
+        ),
+        "rotary": (
+            lambda x, y: x * y.cos() + x.flip(1) * y.sin(),
+            [
+                x * np.cos(y) + x[:, ::-1] * np.sin(y),
+                r(x * r(np.cos(y))) + r(x[:, ::-1] * r(np.sin(y))),
+            ],
+            {},
+        ),
+    }
+
+
+ELEMENTWISE = [*elementwise(*np.ones((2, 2, 2), F32), lambda x: x)]
 
 
 def narrow(dtype):
     return "float16" if dtype == "float32" else dtype
 
 
+def elementwise_kernel(name, random, length, dtype):
+    """Half of the columns are spread over three decades."""
+    scales = np.where(np.arange(length) % 2, 2, np.logspace(-2.5, 0.5, length)).astype(F32)
+    x, y = (rounded(x * scales, dtype) for x in random.standard_normal((2, 16, length), F32))
+    function, right, wrong = elementwise(x, y, partial(rounded, dtype=dtype))[name]
+    return function, (x, y), {f"form {i + 1}": z for i, z in enumerate(right)}, wrong
+
+
+def sparse_mistakes(y):
+    sizes = np.sort(abs(y[abs(y) > 1e-4]))
+    small, median = sizes[len(sizes) // 20], sizes[len(sizes) // 2]
+
+    def changed(size, factor):
+        """At one value of this size."""
+        return y * np.where(np.arange(y.size) == (abs(y) == size).argmax(), factor, 1).reshape(
+            y.shape
+        )
+
+    return {
+        "A result 1% too large": y * F32(1.01),
+        "One wrong value": changed(median, 1.5),
+        "One value 5% too large": changed(median, 1.05),
+        "One small value zeroed": changed(small, 0),
+        "One small value's sign flipped": changed(small, -1),
+        "Small results flushed to 0": y * (abs(y) > small),
+        "Small results 10% too large": y * np.where(abs(y) > small, 1, 1.1),
+    }
+
+
+@np.errstate(all="ignore")
 def problem(kernel, length, dtype, seed):
     random = np.random.default_rng([seed, length])
-    function, arrays, right, wrong = KERNELS[kernel](random, length, dtype)
+    make = KERNELS.get(kernel) or partial(elementwise_kernel, kernel)
+    function, arrays, right, wrong = make(random, length, dtype)
     inputs = tuple(torch.tensor(x).to(getattr(torch, dtype)) for x in arrays)
     own = function(*inputs)
-    y = right["sequential"]
-    wrong["A result 1% too large"] = y * F32(1.01)
-    # A value of the median size, which changes by half.
-    wrong["One wrong value"] = y * np.where(abs(y) == np.sort(abs(y), None)[y.size // 2], 1.5, 1)
+    wrong |= sparse_mistakes(next(iter(right.values())))
     right, wrong = (
         {name: torch.tensor(x).to(own.dtype).reshape(own.shape) for name, x in each.items()}
         for each in (right, wrong)
     )
-    return Problem(function, inputs, {"PyTorch": own, **right}, wrong)
+    return Problem(function, inputs, {"PyTorch": own, **right}, wrong, kernel == "attention")
 
 
 def above_noise(case):
-    """The wrong kernels with 3 times the error of the worst right one, or 10 times at one value."""
-    exact = case.exact()
+    """The wrong kernels with 3 times the error of the worst right one, or 10 times at one value.
+
+    A value's error is held against the worst that a right kernel has there, or one rounding of it.
+    """
+    exact, limits = case.exact(), torch.finfo(case.right["PyTorch"].dtype)
 
     def errors(y):
-        error = (y.double() - exact).nan_to_num(torch.inf)
-        return np.array([error.norm(), error.abs().max()])
+        return (y.double() - exact).abs().nan_to_num(torch.inf)
 
-    limits = np.max([*map(errors, case.right.values())], 0) * (3, 10)
-    return {name: y for name, y in case.wrong.items() if (errors(y) > limits).any()}
+    right = torch.stack([*map(errors, case.right.values())])
+    rounding = exact.abs().clamp(min=limits.smallest_normal) * limits.eps / 2
+    if case.rounds_terms:
+        rounding = torch.maximum(rounding, right.median())
+    overall, at_place = right.flatten(1).norm(dim=1).max(), torch.maximum(right.amax(0), rounding)
+    return {
+        name: y
+        for name, y in case.wrong.items()
+        if errors(y).norm() > 3 * overall or (errors(y) > 10 * at_place).any()
+    }

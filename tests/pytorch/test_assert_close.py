@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from nnprec import UserError, assert_close
-from tests.pytorch.kernel_cases import DTYPES, KERNELS, above_noise, problem
+from tests.pytorch.kernel_cases import DTYPES, ELEMENTWISE, KERNELS, above_noise, problem
 
 
 @pytest.fixture
@@ -27,6 +27,69 @@ def test_right_kernels_pass_and_wrong_ones_fail(kernel, length, dtype):
     for y in wrong.values():
         with pytest.raises(AssertionError, match="where a correct kernel keeps"):
             assert_close(y, case.function, *case.inputs)
+
+
+@pytest.mark.parametrize("kernel", ELEMENTWISE)
+def test_each_value_is_held_to_the_error_at_its_own_place(kernel):
+    case = problem(kernel, 32, DTYPES[-1 - len(kernel) % 4 % 3], seed=1)
+    for y in case.right.values():
+        assert_close(y, case.function, *case.inputs)
+    wrong = above_noise(case)
+    assert len(wrong) >= 4
+    for name in wrong.keys() - {"A result 1% too large", "One wrong value"}:
+        with pytest.raises(AssertionError, match="worst place"):
+            assert_close(wrong[name], case.function, *case.inputs)
+
+
+def test_an_exact_step_may_not_be_off_by_one_place(pair):
+    x = pair[0].bfloat16()
+    for function in (torch.t, torch.relu, torch.abs, lambda x: x * (x > 0), lambda x: x.amax(1)):
+        y = function(x).contiguous()
+        assert_close(y, function, x)
+        y.view(-1).view(torch.int16)[y.argmax()] += 1
+        with pytest.raises(AssertionError, match="where a correct implementation is exact"):
+            assert_close(y, function, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_three_terms_may_be_added_in_any_order(dtype):
+    a, b, c = torch.randn(3, 100, 100, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for y in (a + (b + c), (a + c) + b):
+        assert_close(y, lambda a, b, c: a + b + c, a, b, c)
+
+
+@pytest.mark.parametrize(
+    ("function", "mean", "std"),
+    [
+        (lambda x: x - 273.15, 280, 3),
+        (lambda x: x.abs() ** 2.3, 0, 9),
+        (lambda x: x % 6.283185, 0, 100),
+        (functional.instance_norm, 30, 1),
+        (lambda x: x.prod(-1), 1, 0.02),
+    ],
+)
+def test_the_cpus_own_kernels_pass_with_no_device_named(function, mean, std):
+    x = (torch.randn(2, 8, 256, generator=torch.Generator().manual_seed(0)) * std + mean).half()
+    assert_close(function(x), function, x)
+    with pytest.raises(AssertionError):
+        assert_close(function(x) * 1.5, function, x)
+
+
+def test_a_named_device_is_not_excused_by_the_cpus_kernels(pair):
+    x = pair[0].bfloat16() + 280
+    assert_close(x - 273.15, torch.sub, x, 273.15)
+    with pytest.raises(AssertionError):
+        assert_close(x - 273.15, torch.sub, x, 273.15, device="cuda")
+
+
+def test_a_kernel_that_the_dtype_ruins_cannot_pass(pair):
+    x = pair[0] / 100 + 1
+
+    def function(x):
+        return (x + 2048) - 2048 - 0.9
+
+    with pytest.raises(AssertionError):
+        assert_close(torch.full_like(x, 0.5), function, x)
 
 
 def test_the_message_has_the_digits_and_the_worst_place(pair):

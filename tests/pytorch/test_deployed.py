@@ -51,6 +51,14 @@ def half(module):
     return copy.deepcopy(module).half()
 
 
+def test_a_module_left_in_training_mode_is_said_to_be(net, x):
+    deployed = half(net.eval())
+    assert "training mode" not in str(nnprec.verify(net, data=x[:4], outputs=deployed))
+    deployed.first.drop.train()
+    report = nnprec.verify(net, data=x[:4], outputs=deployed)
+    assert report.passed and "deployed module is in training mode" in str(report)
+
+
 def test_a_correct_module_passes_in_its_own_dtype_and_is_left_as_it_was(net, x):
     deployed = half(net)
     deployed.head.register_buffer("calls", torch.zeros(()))

@@ -75,6 +75,29 @@ def test_onnx_runtimes_sigmoid_passes(tmp_path, gain, bias):
     nnprec.verify(path, dtype="float32", data=data, outputs=runtime(path, data)).assert_passed()
 
 
+@pytest.mark.parametrize(("gain", "steps"), [(3, 1), (10, 12), (300, 1), (300, 12)])
+def test_onnx_runtimes_saturated_gru_passes(tmp_path, gain, steps):
+    text = f"(float[{steps}, 32, 8] x) => (float[] y) {{ y = GRU<hidden_size = 16>(x, w, r) }}"
+    path = save(tmp_path, parse(text, w=normal(1, 48, 8) * gain, r=normal(1, 48, 16) / 4))
+    x = normal(steps, 32, 8)
+    y = runtime(path, {"x": x})["y"]
+    nnprec.verify(path, dtype="float32", data=x, outputs=y).assert_passed()
+    assert not nnprec.verify(path, dtype="float32", data=x, outputs=y.astype("f2")).passed
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_each_value_is_held_to_its_own_place(tmp_path, dtype):
+    net = linear(normal(64, 32), normal(48, 32) / 6, "relu")
+    layers = Runtime(dtype).layers(net)
+    h, y = layers["fc"], layers["relu"]
+    assert judged(tmp_path, net, y, dtype).outcome == "ok"
+    assert judged(tmp_path, net, np.maximum(h, h * 1e-8), dtype).outcome != "ok"
+    y[40, h[40].argmin()] = 1e-7
+    array = judged(tmp_path, net, y, dtype)
+    assert (array.outcome, array.sample) == ("bad_sample", 40)
+    assert "where a correct implementation is exact" in array.message
+
+
 CLASSIFIER = """(float[{0}, 32] x) => (float[{0}, 5] y, int64[{0}] label, bool[{0}, 5] above) {{
     y = MatMul(x, w)
     label = ArgMax<axis = 1, keepdims = 0>(y)

@@ -17,7 +17,7 @@ from nnprec.engine.evaluate import Walk
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.variants import lost_bits
 from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
-from nnprec.graph.nodes import Node, Role, Trait
+from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.graph.primitives import ACCUMULATIONS, COMPARISONS, IDENTITIES, STAIRCASES
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS, lift
@@ -31,7 +31,7 @@ _REACH = 4.0  # bounds: a kink or a jump that is further away than this is never
 _FLUSHED = FLOAT32.smallest_normal  # libraries' functions give 0 for anything less
 _LOST_OF_ONE = 3  # bits, as by the polynomials with which libraries compute erf or a sigmoid
 _PRODUCTS = ("mul", "div", "per", "dot")
-_ARITHMETIC = ("add", "sub", "mul", "div")
+_ADDITIONS = ("add", "sub")
 
 Square = Array | None  # of each value's bound. None where all are exact, and NaN where unknown.
 
@@ -39,8 +39,8 @@ Square = Array | None  # of each value's bound. None where all are exact, and Na
 class Bounds:
     """For one batch, whose reference `values` gives.
 
-    Inside a layer, even a careful kernel may round a product to the storage type before it scales
-    or shifts it, as in a norm. With `every_step`, it may so round the result of any step.
+    Inside a layer, even a careful kernel may round a reduction to the storage type, or a product
+    before it scales or shifts it, as in a norm. With `every_step`, it may so round any step.
     """
 
     def __init__(
@@ -48,13 +48,10 @@ class Bounds:
     ) -> None:
         self._simulation, self._table = simulation, simulation.table
         self._every_step, self._values = every_step, values
-        live, nodes = simulation.program.live, simulation.table.graph.nodes
-        self._transforms = {x.layer for x in nodes if x.op == "sin" and x.constant}  # Fourier's
-        read = (arg for node in live if node.op in _ARITHMETIC for arg in node.args)
-        self._unfused = {arg for arg in read if nodes[arg].op in _PRODUCTS}
-        if every_step:
-            stored = {node.args[0] for node in live if node.role == Role.RESULT}
-            self._unfused = {node.index for node in live if node.op != "cast"} - stored
+        live, graph = simulation.program.live, simulation.table.graph
+        self._unfused = _unfused_steps(graph, live, every_step)
+        self._chained = _chained_additions(graph, live)
+        self._transforms = {x.layer for x in graph.nodes if x.op == "sin" and x.constant}
 
     def walk(self) -> Walk[Square]:
         inputs = dict.fromkeys(self._table.graph.inputs.values())
@@ -84,7 +81,7 @@ class Bounds:
         if square is None or not square.any():
             return None
         if node.op == "dot" and node.layer in self._transforms:
-            square = square.mean(-1, keepdims=True)  # a fast one spreads its errors over all bins
+            square = square.mean(-1, keepdims=True)  # an FFT spreads its errors over all bins
         if not all_finite(y):  # an infinity is one in every implementation
             square = np.where(np.isinf(y), 0.0, square)
         return np.broadcast_to(square, y.shape)
@@ -92,24 +89,42 @@ class Bounds:
     def _own(self, node: Node, rule: Rule, y: Array, xs: list[Array], carried: Square) -> Array:
         if isinstance(rule, Quantize):
             scales = np.abs(rule.scales(node, y))
-            return np.square(np.fmax(_rounding(y / scales, rule.rounding) * scales, 0.0))
+            bound = np.fmax(_rounding(y / scales, rule.rounding) * scales, 0.0)
+            return np.asarray(np.square(bound))
         if isinstance(rule, Round) and rule.instead is not None:
             return np.asarray(np.square(rule.instead - y))
+        keys, size = self._table.layers[node.layer], y
+        if node.op in _ADDITIONS:  # in another order, the terms meet other partial sums
+            size = np.maximum(np.maximum(np.abs(xs[0]), np.abs(xs[1])), np.abs(y))
         if node.op in ACCUMULATIONS | OVERLAPPING:
-            own, moves = _summed(node, rule, y, xs), True
+            own = _summed(node, rule, y, xs)
         else:
-            bound = _rounding(y, rule.rounding, lost_bits(node, rule))
-            if node.op == "cast":
-                exact = self._values(node.index)
-                moves = round_array(y, Rounding(rule.rounding.format)) != exact
-            else:
-                moves, bound = y != 0, np.maximum(bound, _FLUSHED)
-            own = np.square(bound)
-        keys = self._table.layers[node.layer]
-        if node.index in self._unfused or (node.op == "dot" and len(xs) == 3):
-            product = y - xs[2] if node.op == "dot" and len(xs) == 3 else y
-            own = own + np.square(_rounding(product, keys.storing(keys.storage)))
-        return np.asarray(own * (moves if carried is None else moves | (carried != 0)))
+            bound = _rounding(size, rule.rounding, lost_bits(node, rule))
+            own = np.square(bound if node.op == "cast" else np.maximum(bound, _FLUSHED))
+        storing = keys.storing(keys.storage)
+        if node.op == "dot" and len(xs) == 3:  # before its bias
+            own = own + np.square(_rounding(y - xs[2], storing))
+        elif node.index in self._chained:
+            own = own + np.square(_rounding(size, storing))
+        elif node.index in self._unfused:
+            own = own + np.square(_rounding(y, storing))
+        if carried is not None and carried.all():
+            return own
+        rounds = ~self._is_exact(node, rule, y, xs)
+        return np.where(rounds if carried is None else rounds | (carried != 0), own, 0.0)
+
+    def _is_exact(self, node: Node, rule: Rule, y: Array, xs: list[Array]) -> Array:
+        """Where no implementation rounds, if the operands are exact, as where a mask applies."""
+        if node.op in ACCUMULATIONS | OVERLAPPING:
+            return np.array(False)
+        fits = round_array(y, Rounding(rule.rounding.format)) == self._values(node.index)
+        if node.op == "cast":
+            return np.asarray(fits)
+        if node.op in _ADDITIONS:
+            return np.asarray(fits & ((xs[0] == 0) | (xs[1] == 0)))
+        if node.op == "mul":
+            return np.asarray(fits & ((xs[0] == 1) | (xs[1] == 1) | (y == 0)))
+        return np.asarray(y == 0)
 
     def _of_one(self, node: Node) -> Square:
         """What a kernel gets by adding or subtracting 1 is no finer than 1 is.
@@ -124,6 +139,27 @@ class Bounds:
         if self._every_step:
             bound = np.maximum(bound, _rounding(np.ones(()), Rounding(keys.storage)))
         return np.square(bound)
+
+
+def _unfused_steps(graph: Graph, live: Sequence[Node], every_step: bool) -> set[int]:
+    """Those that may be rounded to the storage type, besides a layer's results."""
+    stored = {node.args[0] for node in live if node.role == Role.RESULT}
+    if every_step:
+        return {node.index for node in live if node.op != "cast"} - stored
+    read = (arg for node in live if node.op in (*_ADDITIONS, "mul", "div") for arg in node.args)
+    products = {arg for arg in read if graph.nodes[arg].op in _PRODUCTS}
+    return products | {node.index for node in live if node.op == "sum"} - stored
+
+
+def _chained_additions(graph: Graph, live: Sequence[Node]) -> set[int]:
+    """Those whose stored result another layer adds to: a + b + c may be a + (b + c)."""
+    chained = set()
+    for node in live:
+        for arg in node.args if node.op in _ADDITIONS else ():
+            *_, term = graph.lineage(arg, ("cast",))
+            if term.op in _ADDITIONS and term.layer != node.layer:
+                chained.add(term.index)
+    return chained
 
 
 def _rounding(y: Array, rounding: Rounding, lost: int = 0) -> Array:
@@ -153,7 +189,7 @@ def _summed(node: Node, rule: Rule, y: Array, xs: Sequence[Array]) -> Array:
 
 def _carried(node: Node, y: Array, xs: Sequence[Array], squares: Sequence[Square]) -> Square:
     """The part of a result's squared bound that comes from its operands."""
-    if node.op in IDENTITIES or node.op in ("neg", "abs", "add", "sub"):
+    if node.op in IDENTITIES or node.op in ("neg", "abs", *_ADDITIONS):
         return _total(squares)
     if node.op in ("sum", "cumsum"):
         return FUNCTIONS[node.op](squares[0])

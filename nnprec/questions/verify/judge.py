@@ -44,6 +44,7 @@ class Case:
     axes: Sequence[FeatureAxis]
     chance: float  # of a false rejection, by each test
     cap: float  # the reference's digits
+    defined: bool  # it is in fixed point, and the keys define its every bit
     more_draws: Callable[[int], Array] | None  # as `RuntimeErrors.loose`, for one sample
 
     def __post_init__(self) -> None:
@@ -64,14 +65,17 @@ class Case:
         with np.errstate(all="ignore"):
             allowed = self._allowed()
             least = self._digits(allowed * self._units[NORM])
-            reason = (
-                self._nonfinite()
-                or self._too_large(allowed, least)
-                or self._bad_part()
-                or self._evenly_large()
-                or self._too_accurate()
-                or _Reason("ok", f"{self._comparison()}, and at least {least:.2f}")
-            )
+            if self.defined:
+                least, reason = self.expected, self._nonfinite() or self._bits()
+            else:
+                reason = (
+                    self._nonfinite()
+                    or self._too_large(allowed, least)
+                    or self._bad_part()
+                    or self._evenly_large()
+                    or self._too_accurate()
+                    or _Reason("ok", f"{self._comparison()}, and at least {least:.2f}")
+                )
         return Judgement(
             name=self.observed.name,
             layer=self.layer,
@@ -109,6 +113,18 @@ class Case:
         where = f"{len(broken):,} samples, the first being sample" if len(broken) > 1 else "sample"
         message = f"has a NaN or an infinity in {where} {broken[0]}"
         return _Reason("nonfinite", message, int(broken[0]))
+
+    def _bits(self) -> _Reason:
+        counts, places = self.runtime_errors.unequal
+        if not counts.any():
+            return _Reason("ok", f"has the simulation's bits in all {self._total:,} values")
+        sample, steps = int(np.flatnonzero(counts)[0]), int(self._errors[PEAK].max())
+        message = (
+            f"differs from the bits that the keys define in {counts.sum():,.0f} of its "
+            f"{self._total:,} values, by up to {steps:,} {'step' if steps == 1 else 'steps'}, "
+            f"first at value {places[sample]:,.0f} in sample {sample}"
+        )
+        return _Reason("wrong_bits", message, sample)
 
     def _too_large(self, allowed: float, least: float) -> _Reason | None:
         errors = np.sort(self._errors[NORM])

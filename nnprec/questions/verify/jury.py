@@ -12,6 +12,7 @@ from nnprec.measure.features import feature_axes
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms
+from nnprec.questions.verify.firmware import FixedPoint
 from nnprec.questions.verify.integers import judge_integers
 from nnprec.questions.verify.judge import Case
 from nnprec.questions.verify.observed import Observed
@@ -38,7 +39,8 @@ class Jury:
         work = reference.program.batch_work(reference.model.evaluations)
         self._count = affordable(allowance, work, _MOST_DRAWS, _FEWEST_DRAWS)
         reference.shortcuts.note(allowance, self._count, _MOST_DRAWS)
-        self._loose = Loose.draws(simulation, _MOST_DRAWS)
+        self._fixed = FixedPoint.of(simulation)
+        self._loose = self._fixed.draws(Loose.draws(simulation, _MOST_DRAWS))
 
     def judge(
         self, arrays: Sequence[Observed], expected: Mapping[int, float], cap: float
@@ -49,12 +51,14 @@ class Jury:
         observed = [each for each in arrays if not graph.nodes[each.node].integer]
         held = program.values // 8 + program.width
         batches = program.batches(reference.model.evaluations, held=held)
-        errors_of = partial(gather, reference, simulation, self._standard.every_step, observed)
+        errors_of = partial(
+            gather, reference, simulation, self._standard.every_step, self._fixed, observed
+        )
         errors = errors_of(self._loose[: self._count], batches)
         pairs = zip(observed, errors, strict=True)
         if any(each.output and _stagnates(found, expected[each.node]) for each, found in pairs):
             # An order in which sums stagnate is not a correct one.
-            self._loose = Loose.draws(simulation, _MOST_DRAWS, any_order=False)
+            self._loose = self._fixed.draws(Loose.draws(simulation, _MOST_DRAWS, any_order=False))
             errors = errors_of(self._loose[: self._count], batches)
 
         @cache
@@ -79,6 +83,7 @@ class Jury:
                 axes=feature_axes(node, graph.rows),
                 chance=self._standard.chance / (len(observed) - inner if each.output else inner),
                 cap=cap,
+                defined=each.node in self._fixed.defined,
                 more_draws=partial(more_draws, position) if self._count < _MOST_DRAWS else None,
             )
             self.worst_places[each.node] = found.worst

@@ -47,7 +47,7 @@ class KernelCheck:
         self._jury = Jury(reference, simulation, _STANDARD)
         self._cap, nodes = reference.arithmetic.digits, set(reference.graph.outputs.values())
         self._truth = reference.judged_values(reference.trace(self._feed), nodes)
-        simulated = simulation.run(self._feed, 0, nodes)
+        self._simulated = simulated = simulation.run(self._feed, 0, nodes)
         self._expected = {  # digits, by node
             i: digits(truth.sample_norms(truth.error(simulated[i]))[0], truth.norms[0], self._cap)
             for i, truth in self._truth.items()
@@ -60,10 +60,25 @@ class KernelCheck:
         reference = Setup().reference(_with_own_extremes(model, precision), [precision])
         return cls(reference, *simulations_of(reference, [precision]))
 
+    def computes_like(self, other: "KernelCheck") -> bool:
+        """Other arithmetic would not keep the very same digits."""
+        return [*self._expected.values()] == [*other._expected.values()]
+
+    def reproduces(self, name: str, values: Array) -> bool:
+        """Whether the simulation has these very bits."""
+        return bool(
+            (self._simulated[self._model.graph.outputs[name]] == values.astype(float)).all()
+        )
+
     def is_hopeless(self, outputs: Iterable[str]) -> bool:
         """Whether a correct kernel keeps under a digit of any of these."""
         nodes = (self._model.graph.nodes[self._model.graph.outputs[name]] for name in outputs)
         return any(self._expected[node.index] < 1 for node in nodes if not node.integer)
+
+    @np.errstate(all="ignore")
+    def is_ruined(self, outputs: Iterable[str]) -> bool:
+        """Whether that goes for most of its values, and not only for a few."""
+        return any(self._ruins(self._model.graph.outputs[name]) for name in outputs)
 
     @blas.single_threaded()
     @np.errstate(all="ignore")
@@ -79,10 +94,7 @@ class KernelCheck:
         for name, each, judgement in zip(actual, observed, judgements, strict=True):
             if judgement.outcome not in ("ok", "too_accurate"):
                 found[name] = self._mismatch(judgement, each)
-            elif (
-                judgement.digits is not None
-                and max(judgement.digits, self._expected[each.node]) < 1
-            ):
+            elif judgement.digits is not None and judgement.digits < 1 and self._ruins(each.node):
                 message = (
                     "it cannot be told from a wrong kernel, since a correct one keeps no digit"
                 )
@@ -99,6 +111,13 @@ class KernelCheck:
             return not KernelCheck(self._reference, other).mismatches(actual)
 
         return explaining_devices(self._reference, self._simulation, rejected, passes)
+
+    def _ruins(self, index: int) -> bool:
+        truth = self._truth[index]
+        sizes, errors = np.abs(truth.live_reference), np.abs(truth.error(self._simulated[index]))
+        kept = (errors <= sizes / 10)[(sizes > 0) | (errors != 0)]
+        hopeless = self._expected[index] < 1 and not truth.node.integer
+        return hopeless and bool(2 * kept.sum() <= kept.size)
 
     def _mismatch(self, judgement: Judgement, observed: Observed) -> Mismatch:
         truth, values = self._truth[observed.node], observed.read(range(1))

@@ -9,6 +9,7 @@ Outcome = Literal[
     "too_large",
     "bad_sample",
     "bad_feature",
+    "wrong_bits",
     "too_coarse",
     "wrong_integers",
     "too_accurate",

@@ -17,11 +17,13 @@ from nnprec.numerics.norms import peak, peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.questions.verify.bounds import Bounds, Square
+from nnprec.questions.verify.firmware import FixedPoint
 from nnprec.questions.verify.observed import Observed
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 
 # The error's norm. Then its norm and its largest value, each value being in units of its bound.
+# In fixed point, these last two are of the difference from the simulation, in steps.
 NORM, EVEN, PEAK = range(3)
 
 EXACT_BOUND = 1e-140  # stands for 0, so that errors can be divided by it, and squared
@@ -48,6 +50,7 @@ class RuntimeErrors:
     tight: Array  # (2, samples): the error's norm before its last rounding, and after
     strays: Array  # (2, samples): the runtime's and the tight values that are not round(reference)
     worst: Array  # the place in its sample of the runtime's PEAK
+    unequal: Array  # (2, samples): how many values have an EVEN error, and the first one's place
     features: Features
 
 
@@ -55,13 +58,14 @@ def gather(
     reference: ReferenceModel,
     simulation: Simulation,
     every_step: bool,
+    fixed: FixedPoint,
     observed: Sequence[Observed],
     loose: Sequence[Loose],
     batches: Sequence[range],
 ) -> list[RuntimeErrors]:
     """`every_step` is as for `Bounds`."""
     tight = Tight.of(simulation)
-    job = partial(_batch_errors, reference, simulation, every_step, tight, observed, loose)
+    job = partial(_batch_errors, reference, simulation, every_step, fixed, tight, observed, loose)
     parts = []
     features: list[Features] = []
     for part in reference.executor.map(
@@ -78,6 +82,7 @@ def _batch_errors(
     reference: ReferenceModel,
     simulation: Simulation,
     every_step: bool,
+    fixed: FixedPoint,
     tight: Tight,
     observed: Sequence[Observed],
     loose: Sequence[Loose],
@@ -94,25 +99,37 @@ def _batch_errors(
         positions[each.node].append(position)
     bounding = Bounds(simulation, every_step, trace).walk()
     walks, fusing = [variant.walk(feed, first) for variant in loose], tight.walk(feed, first)
+    simulating = simulation.walk(feed, first)
+    simulated: dict[int, Array] = {}
     by_feature = partial(feature_norms, rows=graph.rows, count=count)
     squares: dict[int, Square] = {}
     bounds: dict[int, Array] = {}
     draws: dict[int, list[tuple[Array, Array]]] = defaultdict(list)
     results: dict[int, tuple[list[Array], Features]] = {}
 
-    def measured(truth: JudgedValues, error: Array) -> tuple[Array, Array]:
-        even = error / bounds[truth.node.index]
+    def measured(truth: JudgedValues, error: Array, even: Array) -> tuple[Array, Array]:
         sizes = truth.sample_norms(error), truth.sample_norms(even), _sample_peaks(truth, even)
         return np.array(sizes), by_feature(truth, even)
+
+    def evened(truth: JudgedValues, error: Array) -> Array:
+        index = truth.node.index
+        if index in simulated:
+            error = error - truth.error(simulated[index])
+        return np.asarray(error / bounds[index])
+
+    def see_simulated(index: int, value: Array) -> None:
+        storage = tight.table.layers[graph.nodes[index].layer].storage
+        step = max(storage.smallest, peak(value) * 2.0**-storage.precision)
+        simulated[index], bounds[index] = value, np.full(value.shape, step)
 
     def see_draw(index: int, value: Array) -> None:
         truth = stage.judged[index]
         error = truth.error(value)
-        if index in squares:
+        if index not in bounds:
             storage = tight.table.layers[truth.node.layer].storage
             largest = max(peak(error), peak(truth.live_reference) * 2.0**-storage.precision)
             bounds[index] = _capped(truth, squares.pop(index), _WIDEST * largest)
-        draws[index].append(measured(truth, error))
+        draws[index].append(measured(truth, error, evened(truth, error)))
 
     def see_fused(index: int, fused: Array) -> None:
         truth = stage.judged[index]
@@ -124,7 +141,10 @@ def _batch_errors(
         for position in positions[index]:
             value = observed[position].read(batch.evaluations)
             error = truth.error(value)
-            own = measured(truth, error)
+            even = evened(truth, error)
+            if index in fixed.defined:
+                even = _in_whole_steps(even, value, simulated[index], observed[position])
+            own = measured(truth, error, even)
             figures = (
                 truth.norms,
                 truth.sample_norms(inexact),
@@ -132,14 +152,19 @@ def _batch_errors(
                 sizes,
                 np.array([truth.sample_norms(truth.error(x)) for x in (fused, best)]),
                 np.array([_strays(truth, x, storing) for x in (value, best)]),
-                _worst_places(truth, error / bound),
+                _places(truth, np.abs(even)),
+                np.array([_counts(truth, even != 0), _places(truth, even != 0)]),
             )
             parts = Features(by_feature(truth, inexact), own[1], features)
             results[position] = [figure[..., :count] for figure in figures], parts
         del bounds[index]
+        simulated.pop(index, None)
 
     for stage in reference.judge(trace, positions.keys(), batch):
-        bounding.advance(stage.stage, stage.judged, squares.__setitem__)
+        if fixed.reached:
+            simulating.advance(stage.stage, fixed.reached & stage.judged.keys(), see_simulated)
+        if not fixed.reached.issuperset(positions):
+            bounding.advance(stage.stage, stage.judged.keys() - fixed.reached, squares.__setitem__)
         for walk in walks:
             walk.advance(stage.stage, stage.judged, see_draw)
         fusing.advance(stage.stage, stage.judged, see_fused)
@@ -155,17 +180,35 @@ def _capped(truth: JudgedValues, square: Square, most: float) -> Array:
 
 def _joined(pieces: Sequence[list[Array]], features: Features) -> RuntimeErrors:
     figures = (np.concatenate(figure, -1) for figure in zip(*pieces, strict=True))
-    reference, inexact, runtime, loose, tight, strays, worst = figures
-    return RuntimeErrors(reference, inexact, runtime, loose, tight, strays, worst, features)
+    reference, inexact, runtime, loose, tight, strays, worst, unequal = figures
+    return RuntimeErrors(
+        reference, inexact, runtime, loose, tight, strays, worst, unequal, features
+    )
 
 
 def _merged(one: Features, other: Features) -> Features:
     return Features(*map(np.hypot, vars(one).values(), vars(other).values()))
 
 
-def _worst_places(truth: JudgedValues, even: Array) -> Array:
-    rows = np.abs(truth.by_sample(even))
+def _in_whole_steps(steps: Array, value: Array, simulated: Array, observed: Observed) -> Array:
+    """A file may have fewer digits than the format does, as text or as float32."""
+    dtype = observed.stored.dtype
+    as_stored = (
+        simulated.real.astype(dtype) if dtype.kind == "f" and dtype.itemsize >= 4 else simulated
+    )
+    return np.where(value == as_stored, 0.0, np.rint(steps))
+
+
+def _places(truth: JudgedValues, values: Array) -> Array:
+    """Of the first of each sample's largest values."""
+    rows = truth.by_sample(values)
     return np.repeat(rows.argmax(1), truth.samples // len(rows))
+
+
+def _counts(truth: JudgedValues, where: Array) -> Array:
+    rows = truth.by_sample(where)
+    share = truth.samples // len(rows)
+    return np.repeat(rows.sum(1) / share, share)
 
 
 def _sample_peaks(truth: JudgedValues, values: Array) -> Array:
@@ -177,6 +220,4 @@ def _strays(truth: JudgedValues, value: Array, storing: Rounding) -> Array:
     differing = round_array(value, storing) != round_array(truth.reference, storing)
     if truth.hidden is not None:
         differing &= ~truth.hidden
-    rows = truth.by_sample(differing)
-    share = truth.samples // len(rows)
-    return np.repeat(rows.sum(1) / share, share)
+    return _counts(truth, differing)
