@@ -28,6 +28,8 @@ Code = Literal[
     "feature_lost",
     "input_error",
     "conversion",
+    "cannot_run",
+    "kernel_differs",
     "model_mismatch",
     "vanishing_gradient",
     "exploding_gradient",
@@ -83,12 +85,22 @@ class Tolerance:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LostFeature:
+    """A feature that keeps a digit fewer than its output."""
+
+    name: str
+    digits: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputResult(LayerResult):
     """`name` is the layer's; `tensor` is what the model calls this output."""
 
     tensor: str = ""
     worst_sample: int | None = None  # counted from 0
     worst_feature_digits: float | None = None
+    lost_feature: LostFeature | None = None  # the worst
+    spread: float | None = None  # the reference's standard deviation from sample to sample
     feature_max_abs_errors: list[float] | None = None  # along the last axis, unless that is long
     classifies: bool = False  # it is known to pick a class, so its agreement means something
     agreement: float | None = None
@@ -130,7 +142,7 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class Harm:
-    """The worst that a finding does to the outputs, which is what the gate goes by."""
+    """The worst that a finding does to the outputs."""
 
     part: Literal["output", "sample", "feature", "labels"]
     digits: float | None  # that the part keeps; labels have none
@@ -160,6 +172,18 @@ class InputLimit:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RealRun:
+    """The user's own module, run in the dtype or in a recipe's storage type."""
+
+    device: str
+    samples: int
+    digits: float | None = None  # of the worst output
+    simulated_digits: float | None = None  # on the same samples
+    error: str | None = None  # that it raised, as it would on any device
+    place: str | None = None  # the user's line that did
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     dtype: str
     label: str  # the dtype, with any other keys that were set
@@ -169,6 +193,8 @@ class Run:
     scaled: bool = False  # some products take scaled formats, such as int8
     format_digits: float
     start_digits: float = 0.0  # from which losses count
+    # What one rounding to the coarsest format leaves, or the input's own error if that is less.
+    ordinary_digits: float = 0.0
     bytes: int
     weight_bytes: int = 0
     input_shares: list[float] | None = None  # by feature, for one input after another
@@ -178,6 +204,7 @@ class Run:
     output: OutputResult  # the worst of `outputs`
     outputs: list[OutputResult]
     integer_outputs: list[IntegerOutput] = field(default_factory=list)
+    real_run: RealRun | None = None
     sources: list[SourceShare]  # largest first; none if the error cannot be attributed
     findings: list[Finding]  # root causes first
 
@@ -200,7 +227,8 @@ class ReferenceCheck:
 class Violation:
     dtype: str
     layer: str
-    rule: str  # a `budget:` key, "max_drop", "no_digits", "ruined" or a finding's code
+    rule: str  # the criterion or, where that is none of the user's limits, its cause's code
+    criterion: str = ""  # what was missed: a `budget:` key, "max_drop", or a rule of the verdict
     value: float | None
     limit: float | None
     blame: str | None  # the layer to look at
@@ -214,6 +242,7 @@ class Report:
     samples: int = 0
     seed: int = 0
     fingerprint: str = ""  # of the samples
+    input_error: str = ""  # the fingerprint of their declared `noise` and `quantize`, if any
     assumptions: list[str] = field(default_factory=list)
     shortcuts: list[str] = field(default_factory=list)  # where the budget of effort bit
     quantised: bool = False  # the file is, so its weights count as exact

@@ -11,11 +11,13 @@ from nnprec.api.varied import VariedRequest
 from nnprec.config.settings import Settings
 from nnprec.config.vary import Vary, parse_vary
 from nnprec.diagnose.harm import is_costly
+from nnprec.diagnose.violations import violations
 from nnprec.engine.heap import tidying_up
 from nnprec.frontends.shared.needs import ANY_DTYPE
-from nnprec.questions.budget.gate import Budget, cheapest
 from nnprec.report.comparison import Comparison, Remedied
 from nnprec.results import Run, Violation
+from nnprec.verdict.budget import Budget
+from nnprec.verdict.rules import cheapest
 
 
 @tidying_up
@@ -44,7 +46,7 @@ def compare(
         own = precisions[0].in_dtypes([*ladder, precisions[0].dtype]) if precisions else None
         precisions = own or task.job.precisions(ladder)
     report = task.judge(precisions, gate, shares=True)
-    misses = [miss for run in report.runs for miss in gate.violations(report, run)] if gate else []
+    misses = [miss for run in report.runs for miss in violations(gate, report, run)] if gate else []
     best = cheapest(report.runs, misses) if gate else None
     return task.finish(
         Comparison(
@@ -80,6 +82,6 @@ def _remedied(
         return []
     report = task.judge(precisions, gate, shares=True)
     return [
-        Remedied(settings=settings, run=run, misses=gate.violations(report, run) if gate else [])
+        Remedied(settings=settings, run=run, misses=violations(gate, report, run) if gate else [])
         for settings, run in zip(cures.values(), report.runs, strict=True)
     ]

@@ -26,6 +26,7 @@ from nnprec.config.edits import Edit
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import Settings, with_settings
 from nnprec.data.text import needs_text
+from nnprec.diagnose.violations import violations
 from nnprec.engine.progress import Progress
 from nnprec.errors import UserError
 from nnprec.extras import require
@@ -34,10 +35,10 @@ from nnprec.frontends.job import Job, load_job
 from nnprec.frontends.shared.needs import ANY_DTYPE, Needs
 from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import Precision
-from nnprec.questions.budget.gate import Budget
 from nnprec.report.planning import Planning
 from nnprec.report.presentable import Presentable, writer_for
 from nnprec.results import Report, Run
+from nnprec.verdict.budget import Budget
 
 if TYPE_CHECKING:
     from nnprec.engine.executor import Executor
@@ -184,7 +185,7 @@ class Task:
         """As `analyze`, but a large model's runs that meet the budget get no causes."""
 
         def accepts(report: Report, run: Run) -> bool:
-            return not gate.violations(report, run)
+            return not violations(gate, report, run)
 
         with self.setup() as setup:
             from nnprec.questions.analyze.analysis import judge_model

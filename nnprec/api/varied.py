@@ -16,15 +16,16 @@ from nnprec.config.edits import Edit
 from nnprec.config.settings import Settings
 from nnprec.config.sources import own_config
 from nnprec.config.vary import MAX_RUNS, VariedKey, flow, too_many_runs
+from nnprec.diagnose.violations import violations
 from nnprec.errors import UserError
 from nnprec.frontends.job import Job
 from nnprec.frontends.key_paths import key_path, names_a_layer
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
-from nnprec.questions.budget.gate import Budget
 from nnprec.report.grouping import grouped
 from nnprec.report.varied import VariedComparison
 from nnprec.report.varied.results import Outcome, assigned
+from nnprec.verdict.budget import Budget
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class _Pass:
         remaining = iter(report.runs)
         for choice, precisions in zip(self.choices, self.precisions, strict=True):
             own = replace(report, runs=list(islice(remaining, len(precisions))))
-            misses = [x for run in own.runs for x in gate.violations(own, run)] if gate else []
+            misses = [x for run in own.runs for x in violations(gate, own, run)] if gate else []
             yield Outcome(choice.varied, own, gate.terms(), gate.config.min_digits, misses)
 
 

@@ -7,13 +7,14 @@ from typing import Any, Unpack
 from nnprec.api.options import File, ModelSource, Options, checked_digits, file_or_mapping
 from nnprec.api.task import Task
 from nnprec.config.settings import Settings
+from nnprec.diagnose.violations import violations
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.frontends.shared.needs import Needs
-from nnprec.questions.budget.baseline import read_baseline
-from nnprec.questions.budget.gate import MAX_DROP, output_layers
 from nnprec.report.presentable import Presentable
 from nnprec.report.verdict import Verdict
+from nnprec.verdict.baseline import read_baseline
+from nnprec.verdict.budget import MAX_DROP, output_layers
 
 
 @tidying_up
@@ -46,7 +47,7 @@ def check(
         hint = "give --min-digits, --budget or --baseline, or add a `budget:` block"
         raise UserError("there is no budget to check", place=task.job.place, hint=hint)
     report = task.judge(precisions, gate, shares=False)
-    violations = [each for run in report.runs for each in gate.violations(report, run)]
+    missed = [each for run in report.runs for each in violations(gate, report, run)]
     return task.finish(
-        Verdict(**vars(report), passed=not violations, violations=violations, budget=gate.terms())
+        Verdict(**vars(report), passed=not missed, violations=missed, budget=gate.terms())
     )

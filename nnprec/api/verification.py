@@ -75,7 +75,6 @@ def _of_arrays(model: ModelSource, outputs: object, options: Options) -> Verific
 def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Verification:
     require("torch", "running a deployed module", "outputs")
     from nnprec.frontends.torch.deployed import Deployed
-    from nnprec.frontends.torch.recorder import Recorder
     from nnprec.questions.verify.modules import verify_module
     from nnprec.questions.verify.verify import noiseless
 
@@ -94,8 +93,7 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
 
     exact, data = noiseless(task.job.model), task.job.config.input.data
     with task.setup() as setup:
-        recorder = Recorder(deployed, exact, data, mode_of(precision.keys))
-        found = recorder.record(setup.executor.progress)
+        found = deployed.record(exact, data, mode_of(precision.keys), setup.executor.progress)
         report, arrays, devices = verify_module(exact, precision, found.arrays, setup)
     if any(module.training for module in deployed.model.modules.values()):
         report = dataclasses.replace(report, assumptions=[*report.assumptions, _IN_TRAINING])

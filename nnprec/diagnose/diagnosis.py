@@ -82,7 +82,7 @@ def diagnose(
 def diagnose_without_causes(
     figures: RunFigures, run: Run
 ) -> tuple[list[Finding], list[SourceShare]]:
-    """With no experiments, for a run that is good enough even `at_worst`."""
+    """With no experiments, for a run that meets its budget."""
     reference, table = figures.reference, figures.simulation.table
     features = lost_features_of(figures, run, figures.ordinary_digits)
     findings = latent(table, range_hazards(reference, table, figures.measurement), UNTESTED)

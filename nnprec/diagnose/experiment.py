@@ -48,7 +48,7 @@ class Cause:
     error: float  # the sample's relative error at the output, from this cause
     ordinary: float  # and what it would be without any hazard
     others: int = 0  # later layers with a hazard of the same kind
-    harm: float = 0.0  # the sample's error from all causes together, which the gate goes by
+    harm: float = 0.0  # the sample's error from all causes together
 
 
 class Laboratory:

@@ -1,6 +1,6 @@
 """What counts as broken: values under one digit, and logits or embeddings that do not work.
 
-Findings, the gate and the reports all ask here. `measure/health.py` decides what works.
+Findings and the reports ask here. `measure/health.py` decides what works.
 """
 
 from dataclasses import replace

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from nnprec.diagnose.harm import is_breaking, with_health, worst_sample_digits
-from nnprec.measure.labels import MOST_CHANGED
 from nnprec.results import Finding, Harm, Run
+from nnprec.verdict.rules import MOST_CHANGED
 
 _GAP = 0.15
 

@@ -136,9 +136,8 @@ class _Job(WorkerPlugin):  # type: ignore[misc]
 
             def reducer_override(self, x: object) -> Any:
                 if isinstance(x, Model):
-                    bare = replace(
-                        x, samples=StoredSamples({}, 0, x.samples.count), calibration=None
-                    )
+                    empty = StoredSamples({}, 0, x.samples.count)
+                    bare = replace(x, samples=empty, calibration=None, witness=None, parts=())
                     return Model, tuple(vars(bare).values())
                 return NotImplemented
 

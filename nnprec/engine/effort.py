@@ -16,6 +16,7 @@ class Allowance(Enum):
 
     PILOT = 1e7, ""
     MATCHING = 5e7, ""  # of a converted model's layers with its original's
+    REAL_RUN = 5e8, ""  # each run says how many samples it had
     MPMATH_CHECK = 0.2 * SECOND, ""  # the report always says how the reference was checked
     MPMATH_INSTEAD = 1 * SECOND, ""  # as the whole reference, where it has had to help
     MPMATH_IF_NEEDED = 120 * SECOND, ""

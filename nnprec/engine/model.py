@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from nnprec.engine.witness import Witness
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
 
@@ -77,6 +78,8 @@ class Model:
     text: Literal["given", "own"] | None = None  # if we made, and padded, the samples from text
     fixed: Mapping[str, object] = field(default_factory=dict)  # a module's other arguments
     recorded: bool = False  # the inputs have their noise already, in the reference too
+    witness: Witness | None = None  # a PyTorch model itself
+    parts: tuple["Model", ...] = ()  # a converted model and its original, each as it was loaded
 
     @property
     def evaluations(self) -> int:

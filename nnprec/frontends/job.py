@@ -18,10 +18,9 @@ from nnprec.frontends.globs import check_globs
 from nnprec.frontends.loading import load_model, load_original, named_files
 from nnprec.frontends.output_kinds import output_kinds
 from nnprec.frontends.recipes import check_recipes, is_plan
-from nnprec.frontends.shared.needs import ANY_DTYPE, Needs
+from nnprec.frontends.shared.needs import ANY_DTYPE, Modes, Needs
 from nnprec.frontends.true_values import within_domain
 from nnprec.precision.keys import DECLARED, Precision
-from nnprec.precision.modes import modes_of
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Job:
     config: Config  # with the options applied
     files: tuple[Path, ...]  # all that were read, so that nothing overwrites them
     place: str = "model"  # the model's file, for messages
-    modes: Sequence[str] = ()  # in which a PyTorch model was traced
+    served: Sequence[Precision] = ()  # for which a PyTorch model was traced
 
     @property
     def budget(self) -> BudgetConfig | None:
@@ -106,9 +105,9 @@ def load_job(
     precisions = block.precisions(needs.dtypes)
     if needs.adds and len(precisions) == 1 and not (dtypes or original):
         precisions += precisions[0].in_dtypes(needs.dtypes)
-    modes = modes_of(precisions) if config.module is not None else []
-    modes = [*dict.fromkeys([*(like.modes if like else ()), *modes])]
-    if like and modes == like.modes:
+    served = [*(like.served if like else ()), *precisions] if config.module is not None else []
+    modes = Modes.of(served)
+    if like and modes == Modes.of(like.served):
         model, read = like.model, list(like.files)
     else:
         model, read = load_model(config, path, modes, needs)
@@ -124,4 +123,4 @@ def load_job(
     # What an option replaces is still the user's file, and still protected.
     files = [path, precision, *named_files(own), *named_files(config), *read]
     paths = tuple(dict.fromkeys(file for file in files if isinstance(file, Path)))
-    return Job(model, config, paths, str(path or "model"), modes)
+    return Job(model, config, paths, str(path or "model"), served)

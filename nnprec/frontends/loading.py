@@ -1,6 +1,6 @@
 """Hands a model, and any original of it, to the front end that reads its kind."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,12 @@ from nnprec.data.checkpoints import checkpoint_files
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.extras import require
-from nnprec.frontends.shared.needs import Needs
+from nnprec.frontends.shared.needs import Modes, Needs
 from nnprec.frontends.yaml.network import load_network
 
 
 def load_model(
-    config: Config, path: Path | None, modes: Sequence[str], needs: Needs
+    config: Config, path: Path | None, modes: Modes, needs: Needs
 ) -> tuple[Model, list[Path]]:
     """The model, and the files that it was read from. Only a PyTorch model has `modes`."""
     if config.onnx:
@@ -50,7 +50,9 @@ def load_original(model: Model, source: Path | Mapping[str, Any]) -> tuple[Model
     keys = {"data": samples_for_original(model), "shape": shape, "batch": batch}
     input = InputConfig.model_validate(keys)
     with blaming_the_pair():
-        original, files = load_model(own.model_copy(update={"input": input}), path, [], Needs())
+        original, files = load_model(
+            own.model_copy(update={"input": input}), path, Modes(), Needs()
+        )
     if original.quantised:
         cause = "the original is quantised itself"
         hint = "give the floating-point model after --original, and the quantised one first"

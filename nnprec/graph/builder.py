@@ -88,14 +88,17 @@ class Builder:
         integer: bool = False,
         noise: Noise | None = None,
         declared: Format | None = None,
+        formats: Mapping[str, Format] | None = None,
     ) -> Tensor:
+        """Each input has its own `declared` and `formats`, which are as for a `Layer`."""
         x = self.emit("input", (), shape, integer=integer)
         self.inputs[name] = x.node.index
         if integer:
             return x
         if noise:
             x = self.emit("noise", (x,), shape, noise=noise)
-        stored = self.emit("cast", (x,), shape, role=Role.INPUT, declared=declared)
+        types: dict[str, Any] = {"declared": declared, "formats": formats or {}}
+        stored = self.emit("cast", (x,), shape, role=Role.INPUT, **types)
         self.layers[0].results.append(stored.node.index)
         return stored
 

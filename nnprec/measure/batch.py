@@ -14,6 +14,7 @@ from nnprec.measure.features import feature_norms
 from nnprec.measure.input_walk import InputWalk
 from nnprec.measure.labels import LabelStats
 from nnprec.measure.outputs import OutputBatch, measure_output
+from nnprec.measure.spread import Spread
 from nnprec.measure.vectors import measure_vectors
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
@@ -43,6 +44,7 @@ class BatchFigures:
     norms: Array = field(init=False)  # of the reference: (points, samples)
     sizes: Array = field(init=False)  # as `Yardstick` takes them
     features: list[Array] = field(init=False)
+    spreads: list[Spread] = field(init=False)
     errors: list[BatchErrors] = field(init=False)
     peaks: dict[int, float] = field(default_factory=dict)
     # Each evaluation's peak, for the nodes at which some simulation's format gives out.
@@ -89,6 +91,7 @@ def measure_batch(
         arrays = judged.live_reference, *own, judged.dwarfing, np.sign(judged.dwarfing)
         rows = reference.graph.rows
         figures.features.append(np.array([feature_norms(judged, x, rows, count) for x in arrays]))
+    figures.spreads = [Spread.of(outputs[point.nodes[0]], count) for point in reference.outputs]
     figures.norms, figures.sizes = reference.by_point(norms, count), np.swapaxes(by_sample, 0, 1)
     figures.errors = [comparison.errors() for comparison in comparisons]
     return figures

@@ -11,8 +11,6 @@ from nnprec.numerics.norms import norms
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.sizes import SMALL
 
-MOST_CHANGED = 0.1  # of an output's labels, where the budget has no `min_agreement`
-
 
 @dataclass(frozen=True)
 class LabelStats:

@@ -14,6 +14,7 @@ from nnprec.measure.errors import ErrorStats, Groups, TypicalSamples
 from nnprec.measure.labels import LabelStats
 from nnprec.measure.outputs import OutputStats
 from nnprec.measure.simulations import simulation_of
+from nnprec.measure.spread import Spread
 from nnprec.measure.vectors import VectorStats
 from nnprec.numerics.digits import relative_error
 from nnprec.numerics.norms import norms
@@ -82,6 +83,7 @@ class Measurement:
         self.norms = np.zeros(len(reference.points))
         # By output, as (5, features): norms of the reference, its two `Sizes`, `dwarfing` and ones.
         self.features = [np.zeros(1) for _ in reference.outputs]
+        self.spreads = [Spread(*np.zeros((3, 1))) for _ in reference.outputs]
         self.peaks: dict[int, float] = {}  # each live node's largest finite magnitude
         self.peak_evaluations: dict[int, int] = {}  # where that is, if it passes a format's limit
         self.masked: set[int] = set()  # the nodes that hold masked values
@@ -92,6 +94,8 @@ class Measurement:
         self.typical.add(batch.samples.start, batch.norms, batch.sizes)
         self.norms = np.hypot(self.norms, norms(batch.norms, len(self.norms)))
         self.features = list(map(np.hypot, self.features, batch.features))
+        with np.errstate(all="ignore"):
+            self.spreads = list(map(Spread.__add__, self.spreads, batch.spreads))
         for index, peaks in batch.past_limits.items():
             if batch.peaks[index] > self.peaks.get(index, 0.0):
                 self.peak_evaluations[index] = batch.samples.start // self._rows + int(

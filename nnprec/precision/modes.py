@@ -25,6 +25,24 @@ def mode_of(keys: Keys) -> str:
     return FLOAT32.name if parse_format(storage).fixed else BFLOAT16.name
 
 
+def precision_in(mode: str, device: str | None = None) -> Precision:
+    """The one that simulates a module just as PyTorch runs it in this mode."""
+    device = "cpu" if mode.endswith(ON_CPU) else device
+    keys = {"dtype": mode.removesuffix(ON_CPU)}
+    return Precision({**keys, "device": device} if device else keys)
+
+
+def is_native(keys: Keys) -> bool:
+    """Whether PyTorch has the dtype or, for a recipe, the type that it stores."""
+    return recipe_of(parse_dtype(keys.get("dtype", "float32")))["storage"] in _NATIVE - {EXACT.name}
+
+
+def has_no_mode(keys: Keys) -> bool:
+    """Whether no floating-point module is run at all: in fixed point, or in exact arithmetic."""
+    storage = recipe_of(parse_dtype(keys.get("dtype", "float32")))["storage"]
+    return storage == EXACT.name or (storage != DECLARED and parse_format(storage).fixed)
+
+
 def modes_of(precisions: Sequence[Precision]) -> list[str]:
     """All that these and their layer rules are run in."""
     every = [{**x.keys, **rule} for x in precisions for rule in ({}, *x.layers.values())]

@@ -102,7 +102,8 @@ def build_table(
     spans: dict[int, Span] = {}
     for node, keys in zip(graph.nodes, keys_by_node(graph, table.layers), strict=True):
         if declared := node.attrs.get("declared"):  # inputs may differ in type
-            keys = _resolved(precision, graph.layers[0], declared)
+            own = replace(graph.layers[0], formats=node.attrs["formats"])
+            keys = _resolved(precision, own, declared)
         values = values_of(node)
         # Whole numbers, such as a ReLU's slope of 0 or 1, add no digits to a product.
         whole = node.op == "mul" and not node.integer

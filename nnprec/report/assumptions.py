@@ -6,6 +6,7 @@ from nnprec.errors import listed
 from nnprec.numerics.formats import EXACT, FLOAT32, parse_format
 from nnprec.precision.devices import tf32_ties
 from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS, resolve
+from nnprec.precision.recipes import RECIPES
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Abridged, Bullets, Document, Heading
 from nnprec.report.grouping import grouped
@@ -89,6 +90,7 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
         reference = f"{check.kind} reference, good to {check.verified_digits:.1f} digits"
         reference += f" ({check.method})" * bool(check.method)
     yield f"{counted(report.samples, 'sample')}; {defaults}{reference}."
+    yield from _real_runs(report.runs)
     layers = report.runs[0].layers  # the reference decides what is left out, so runs agree
     omitted = []
     for reason, why in _OMISSIONS.items():
@@ -99,6 +101,21 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
         yield f"Left out of the figures: {'; '.join(omitted)}."
     if report.shortcuts:
         yield f"To save time, {'; '.join(report.shortcuts)}."
+
+
+def _real_runs(runs: Sequence[Run]) -> Iterator[str]:
+    """One sentence for all. A recipe's is of its storage type."""
+    reals = {
+        run.precision["storage"] if run.dtype in RECIPES else run.dtype: run.real_run
+        for run in runs
+    }
+    ran = {dtype: x for dtype, x in reals.items() if x and x.digits is not None}
+    if ran:
+        first = next(iter(ran.values()))
+        kept = listed([f"{x.digits:.1f} digits in {dtype}" for dtype, x in ran.items()])
+        samples = counted(min(x.samples for x in ran.values()), "sample")
+        device = "CPU" if first.device == "cpu" else "GPU"
+        yield f"A real run of {samples} on the {device} keeps {kept}."
 
 
 def _own_casts(run: Run) -> Iterator[str]:

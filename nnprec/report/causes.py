@@ -6,6 +6,11 @@ from nnprec.questions.train.results import TrainingRun
 from nnprec.results import Breakdown, Finding, Run
 
 OWN_ERROR = "(input error)"
+_TROUBLES = {
+    "invalid": "a NaN born",
+    "cannot_run": "code that cannot run",
+    "kernel_differs": "a kernel that differs",
+}
 BREAKDOWNS: dict[Breakdown, str] = {
     "range": "values leave the format's range",
     "decision": "rounding changes a discrete decision",
@@ -25,7 +30,7 @@ def place(run: Run, name: str) -> str:
 
 
 def trouble(finding: Finding) -> str:
-    name = "a NaN born" if finding.code == "invalid" else finding.code.replace("_", " ")
+    name = _TROUBLES.get(finding.code, finding.code.replace("_", " "))
     return name + "s" * finding.code.endswith("_gradient")
 
 

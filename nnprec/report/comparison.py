@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 
 from nnprec.diagnose.harm import is_costly, is_usable
 from nnprec.errors import listed
-from nnprec.questions.budget.gate import cheapest
 from nnprec.report.analysis import Analysis
 from nnprec.report.answer import answer
 from nnprec.report.causes import breakage, root_cause, trouble_in
@@ -18,6 +17,7 @@ from nnprec.report.shares import kind_table
 from nnprec.report.subjects import EXACT_WEIGHTS, against, subject, title
 from nnprec.report.vectors import vector_figures, vector_outputs
 from nnprec.results import Run, Violation
+from nnprec.verdict.rules import cheapest
 
 _BLOCKS = 12
 

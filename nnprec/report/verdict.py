@@ -73,7 +73,9 @@ class Verdict(Ruling):
         return Answer(text, "bad")
 
     def _limits_missed(self, run: Run, everything: bool) -> list[Notice]:
-        rules = grouped(filter(_is_limit, self._violations(run)), lambda each: each.rule)
+        """A model that cannot run has its finding's notice, which says it all."""
+        missed = (each for each in self._violations(run) if each.criterion != "cannot_run")
+        rules = grouped(missed, lambda each: each.criterion)
         notices = []
         for rule, violations in rules.items():
             shown = violations if everything else violations[:_SHOWN]
@@ -91,11 +93,6 @@ def _is_range_warning(found: Fold) -> bool:
     fixed = parse_format(str(found.run.precision["storage"])).fixed
     codes = ("wraparound", "low_headroom")
     return fixed and found.severity == "warning" and found.findings[0].code in codes
-
-
-def _is_limit(violation: Violation) -> bool:
-    """A violation without a value is a finding, and gets a finding's notice instead."""
-    return violation.value is not None
 
 
 def _explain(run: Run, violation: Violation) -> str:

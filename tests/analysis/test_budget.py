@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 
 from nnprec.config import BudgetConfig
+from nnprec.diagnose.violations import violations
 from nnprec.errors import UserError
 from nnprec.frontends.job import load_job
-from nnprec.questions.budget.baseline import read_baseline
-from nnprec.questions.budget.gate import Budget, cheapest
+from nnprec.verdict.baseline import read_baseline
+from nnprec.verdict.budget import Budget
+from nnprec.verdict.rules import cheapest
 from tests.report.samples import VERIFIED, analysis, finding, layer, run
 
 NETWORK = """
@@ -44,7 +46,7 @@ def measured(digits=3.0, shares=(0.6, 0.3), findings=(), **output):
 
 
 def judged(budget, run):
-    return budget.violations(analysis(run), run)
+    return violations(budget, analysis(run), run)
 
 
 @pytest.mark.parametrize(
@@ -81,13 +83,10 @@ def test_no_digits_fails_any_budget(budget):
     assert [v.rule for v in judged(budget(min_digits=0), measured(0.0))] == ["no_digits"]
 
 
-def test_an_error_of_unknown_harm_fails_any_budget_and_takes_the_blame(budget):
+def test_a_finding_takes_the_blame_and_never_makes_a_verdict(budget):
     findings = [finding("right"), finding("left", "warning"), finding("sum", "info")]
-    assert [v.rule for v in judged(budget(min_digits=1), measured(findings=findings))] == [
-        "overflow"
-    ]
+    assert judged(budget(min_digits=1), measured(findings=findings)) == []
     assert {v.blame for v in judged(budget(min_digits=9), measured(findings=findings))} == {"right"}
-    assert judged(budget(min_digits=1), measured(findings=findings[1:])) == []
 
 
 def test_every_output_is_held(budget):
@@ -184,7 +183,7 @@ def test_an_output_that_stays_exact_has_not_dropped(against):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ({"runs": [{"dtype": "float32"}]}, "no run of float16"),
+        ({"runs": [{"dtype": "float32"}, {"dtype": "fp8"}]}, "no run of float16"),
         ({"runs": minimal()["runs"] * 2}, "several runs"),
         (minimal(name="logits"), "other outputs: logits"),
         *((minimal(digits=x), "no measured digits") for x in (None, "3", math.nan, True, -1)),

@@ -7,9 +7,9 @@ import nnprec
 from nnprec.config import BudgetConfig
 from nnprec.frontends.job import load_job
 from nnprec.questions.analyze.analysis import Setup
-from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
 from nnprec.questions.plan.pricing import price
+from nnprec.verdict.budget import Budget
 from tests.analysis.networks import dense, write
 
 WIDTH, CLASSES, SAMPLES = 32, 16, 256

@@ -12,8 +12,8 @@ from nnprec.graph.builder import Builder
 from nnprec.ops.linear import dense
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import Setup
-from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.plan import find_plan
+from nnprec.verdict.budget import Budget
 from tests.analysis.test_recipes_as_served import LANGUAGE_MODEL
 
 UNITS = {"a": 96, "b": 32, "c": 16}

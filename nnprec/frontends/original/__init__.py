@@ -29,6 +29,7 @@ def with_original(model: Model, original: Model) -> Model:
         output_kinds={**kinds, **model.output_kinds},
         quantised=False,
         original=original.name,
+        parts=(model, original),
     )
 
 

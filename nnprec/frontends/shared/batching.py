@@ -22,6 +22,7 @@ from nnprec.numerics.arrays import Shape
 
 MAX_MIXED_VALUES = 2**30  # in all the layers of a model that must take every sample at once
 _SHARING_VALUES = 2**26  # and of one whose samples share only their scales
+_TRIAL_VALUES = 2**24  # and of the batch that is tried, to see whether samples are mixed
 
 L = TypeVar("L", bound=Lowered)
 
@@ -124,7 +125,16 @@ def _one_by_one(build: Callable[[int, L | None], L], samples: Samples) -> L | No
         single = build(1, trial)
     except UserError:  # if the fault is not in the batch size, the next attempt reports it
         return None
-    return None if trial and mixes_samples(single, trial, samples) else single
+    if trial is None:
+        return single
+    if mixes_samples(single, trial, samples):
+        return None
+    # x[7:] - x[:-7] shows only in a larger batch, unless the code loops over the samples.
+    rows = min(samples.count, _TRIAL_VALUES // _result_values(single.graph))
+    if rows > TRIAL_ROWS and len(trial.graph.nodes) < 2 * len(single.graph.nodes):
+        with suppress(UserError):
+            return None if mixes_samples(single, build(rows, None), samples) else single
+    return single
 
 
 def _practical_batch(build: Callable[[int, L | None], L], count: int) -> L:

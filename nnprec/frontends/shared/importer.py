@@ -21,6 +21,7 @@ from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.limits import MAX_TENSOR_VALUES
 from nnprec.numerics.arrays import Shape
+from nnprec.numerics.formats import Format
 
 # What operators, and NumPy under them, raise on operands and attributes that make no sense.
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
@@ -65,10 +66,19 @@ class Importer:
         self.known = ConstantFolder(self.builder).known
         self.values: dict[str, TypedTensor] = {}
 
-    def add_input(self, name: str, shape: Shape, dtype: DType, noise: Noise | None) -> None:
+    def add_input(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: DType,
+        noise: Noise | None,
+        formats: Mapping[str, Format] | None = None,
+    ) -> None:
         """Integers that err, such as pixels, have true values between whole numbers."""
         integer, declared = not (is_float(dtype) or noise), declared_format(dtype)
-        x = self.builder.input(name, shape, integer=integer, noise=noise, declared=declared)
+        x = self.builder.input(
+            name, shape, integer=integer, noise=noise, declared=declared, formats=formats
+        )
         self.values[name] = TypedTensor(x, dtype)
 
     def add_constant(self, name: str, constant: Constant) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from nnprec.engine.model import Samples
 from nnprec.graph.nodes import Graph
+from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array
 from nnprec.reference.owners import SEVERAL, owners
 
@@ -29,7 +30,9 @@ class Lowered(Protocol):
 
 
 def mixes_samples(single: Lowered, trial: Lowered, samples: Samples) -> bool:
-    """From one model, lowered for a batch of one and for a batch of `TRIAL_ROWS`."""
+    """From one model, lowered for a batch of one and for a larger one."""
+    if _computing(single.graph) != _computing(trial.graph):
+        return True
     for one, several in zip(single.from_shapes(), trial.from_shapes(), strict=True):
         if not np.array_equal(np.unique(one), np.unique(several), equal_nan=True):
             return True
@@ -38,6 +41,12 @@ def mixes_samples(single: Lowered, trial: Lowered, samples: Samples) -> bool:
         node, alone = trial.graph.nodes[index], single.graph.nodes[single.graph.outputs[name]]
         if node.constant:
             continue
-        if node.size != TRIAL_ROWS * alone.size or (rows[index] == SEVERAL).any():
+        if node.size != trial.graph.rows * alone.size or (rows[index] == SEVERAL).any():
             return True
     return False
+
+
+def _computing(graph: Graph) -> set[tuple[str, str]]:
+    """The modules and kinds of the layers that compute. Code may choose them by a batch's size."""
+    steps = (node for node in graph.nodes if node.op in ELEMENTWISE and not node.constant)
+    return {(layer.module, layer.type) for layer in (graph.layers[node.layer] for node in steps)}

@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nnprec.graph.nodes import INPUT_LAYER
+from nnprec.numerics.formats import canonical
+from nnprec.precision.keys import Precision
+from nnprec.precision.modes import modes_of
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -10,6 +15,29 @@ class Needs:
     adds: bool = False  # it also runs them beside a lone dtype in the user's file
     verdict: bool = False  # so the text must be the user's
     module_outputs: bool = False  # the graph must name each module's outputs
+
+
+@dataclass(frozen=True)
+class Modes:
+    """How a PyTorch model is run, for some precisions."""
+
+    names: tuple[str, ...] = ()
+    on_cpu: bool = False  # all of them are
+    input_type: str | None = None  # that a rule in all of them gives the inputs
+
+    @classmethod
+    def of(cls, precisions: Sequence[Precision]) -> "Modes":
+        first, *others = {_input_type(precision) for precision in precisions} or {None}
+        devices = {precision.keys.get("device") for precision in precisions}
+        return cls(tuple(modes_of(precisions)), devices == {"cpu"}, None if others else first)
+
+
+def _input_type(precision: Precision) -> str | None:
+    """Only a wider type can change what the model does, so 16-bit ones are of no concern."""
+    glob = precision.rule_for(INPUT_LAYER)
+    rule = {} if glob is None else precision.layers[glob]
+    named = rule.get("storage") or rule.get("dtype")
+    return next((x for x in ("float32", "float64") if named and canonical(named) == x), None)
 
 
 # Every dtype but autocast and `declared` is run in the mode of one of these, or in float32's.

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
 import torch
 
 from nnprec.config.input import InputConfig
 from nnprec.data.opening import is_table, only_array, open_data
+from nnprec.data.stored import Stored
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.shared.batching import InputType
 from nnprec.frontends.shared.dtypes import FLOAT, real_type
@@ -23,9 +25,17 @@ def parameters_of(model: TorchModel) -> Mapping[str, Parameter]:
     function: Any = model.function
     while isinstance(function, torch.nn.DataParallel) or hasattr(function, "_orig_mod"):
         (function,) = function.children()  # torch.compile's wrapper, too, passes everything on
+    if not isinstance(function, torch.nn.Module):
+        return _parameters(function)
+    own = _parameters(function.forward)
+    if all(each.kind in _VARIADIC for each in own.values()):  # as does one that replaces `forward`
+        return _parameters(MethodType(type(function).forward, function))
+    return own
+
+
+def _parameters(function: Any) -> Mapping[str, Parameter]:
     try:
-        is_module = isinstance(function, torch.nn.Module)
-        return inspect.signature(function.forward if is_module else function).parameters
+        return inspect.signature(function).parameters
     except (TypeError, ValueError):
         return {"args": Parameter("args", Parameter.VAR_POSITIONAL)}
 
@@ -51,10 +61,16 @@ def input_types(model: TorchModel, config: InputConfig) -> tuple[dict[str, Input
         hint = nearest(missing[0], [*arrays]) or "give the arrays by argument name"
         raise UserError(cause, place=origin if "" not in arrays else model.place, hint=hint)
     try:
-        types = {x: InputType(real_type(arrays[key].dtype), None) for x, key in chosen.items()}
+        types = {x: _type_of(arrays[key], config) for x, key in chosen.items()}
     except ValueError as error:
         raise UserError(str(error), place=origin) from None
     return types, [name for name in arrays if name not in chosen.values()]
+
+
+def _type_of(array: Stored, config: InputConfig) -> InputType:
+    """An array of one axis has one number for each sample, and reaches the model as it is."""
+    is_flat = len(array.shape) == 1 and config.shape is None
+    return InputType(real_type(array.dtype), (None,) if is_flat else None)
 
 
 def call(function: Any, parameters: Mapping[str, Parameter], inputs: Mapping[str, Any]) -> Any:

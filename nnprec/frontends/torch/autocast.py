@@ -1,15 +1,17 @@
-"""Autocast while tracing. A CPU build has only the CPU's policy, so CUDA's takes its place.
+"""Autocast on a CPU. A CPU build has only the CPU's policy, so CUDA's takes its place.
 
 That is done in PyTorch's dispatcher, and so reaches the operators that other functions call.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from nnprec.frontends.torch.regions import regions_as_on_cuda
 
 # CUDA's lists, as in PyTorch's ATen/autocast_mode.h.
 _NARROW = """
@@ -56,27 +58,33 @@ _KEY = "AutocastCPU"
 
 @contextmanager
 def autocast(dtype: Any, cuda: bool, composites: Iterable[Any] = ()) -> Iterator[None]:
-    """CUDA's flag is raised too, so that code which lowers it for a region is seen to.
+    """With no `dtype`, only the model's own regions turn it on.
 
     The `composites` are split here. Export would split them later, where autocast is off.
     """
-    before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    with ExitStack() as stack:
+
+        def use_policy() -> None:
+            library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            for name, kernel in _kernels(cuda, composites).items():
+                library.impl(name, kernel, _KEY)
+
+        if dtype:
+            use_policy()
+        if cuda:
+            stack.enter_context(regions_as_on_cuda(use_policy, in_use=bool(dtype)))
+        if dtype:
+            stack.enter_context(torch.autocast("cpu", dtype, cache_enabled=False))
+        yield
+
+
+def _kernels(cuda: bool, composites: Iterable[Any]) -> dict[str, Any]:
     on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key(_KEY)
     kernels = dict.fromkeys(on_cpu if cuda else (), torch.library.fallthrough_kernel)
     kernels |= {x.name(): x.decompose for x in composites if cuda or x.name() not in on_cpu}
     for name, rule in (CUDA_POLICY | _HIDDEN_ON_CUDA if cuda else _HIDDEN_ON_CPU).items():
         kernels[f"aten::{name}"] = partial(_run, name, rule, cuda)
-    try:
-        torch.set_autocast_enabled("cuda", cuda)
-        torch.set_autocast_dtype("cuda", dtype)
-        with torch.library._scoped_library("aten", "IMPL") as library:
-            for name in filter(lambda x: x.startswith("aten::"), kernels):
-                library.impl(name, kernels[name], _KEY)
-            with torch.autocast("cpu", dtype, cache_enabled=False):
-                yield
-    finally:
-        torch.set_autocast_enabled("cuda", before[0])
-        torch.set_autocast_dtype("cuda", before[1])
+    return {name: kernel for name, kernel in kernels.items() if name.startswith("aten::")}
 
 
 def _run(name: str, rule: str, cuda: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,28 +1,35 @@
 """Runs the module that the user deploys, where it is, and leaves it as it was."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from nnprec.config.input import Data
 from nnprec.config.module import ModuleSource
+from nnprec.data.opening import is_table, open_data
+from nnprec.engine.model import Model
+from nnprec.engine.progress import Progress
+from nnprec.engine.witness import Recording
 from nnprec.errors import UserError
 from nnprec.frontends.torch import load_module
 from nnprec.frontends.torch.arguments import call, parameters_of
-from nnprec.frontends.torch.exporting import unfused
-from nnprec.frontends.torch.hooks import Hooks
+from nnprec.frontends.torch.borrowing import borrowed
+from nnprec.frontends.torch.hooks import Hooks, See
 from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.nested import named_outputs
+from nnprec.frontends.torch.process import unfused
+from nnprec.frontends.torch.recorder import Recorder
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import AUTOCAST, DECLARED
 from nnprec.precision.modes import ON_CPU
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_STATE_VALUES = 2**22  # a larger buffer is taken for weights, which a run does not change
+_MOST_EVALUATIONS = 32  # in one call
 
 
 @dataclass(frozen=True)
@@ -52,32 +59,38 @@ class Deployed:
     def on_cpu(self) -> bool:
         return bool(self.device.type == "cpu")
 
-    def run(
+    def record(self, model: Model, data: Data | None, mode: str, progress: Progress) -> Recording:
+        run = partial(self._run, model.fixed, _booleans(model, data), mode)
+        recorder = Recorder(self.model, run, model, _MOST_EVALUATIONS)
+        return recorder.record(range(model.evaluations), progress)
+
+    def _run(
         self,
-        inputs: Mapping[str, Array],
         fixed: Mapping[str, Any],
+        booleans: Collection[str],
         mode: str,
-        see: Callable[[str, Any, str], None],
+        inputs: Mapping[str, Array],
+        see: See,
     ) -> tuple[dict[str, Any], Counter[str]]:
-        """The outputs, and each module's number of calls. `see` is as for `Hooks`."""
         policy, hooks = AUTOCAST.get(mode.removesuffix(ON_CPU)), Hooks(see)
         floats = getattr(torch, self.dtype or ("float32" if policy or mode == DECLARED else mode))
-        with ExitStack() as stack, torch.no_grad(), self._same_draws():
-            if self.model.modules:  # nn.Transformer's fast path would drop the padded positions
-                stack.enter_context(unfused())
-            for path, module in self.model.modules.items():
-                stack.enter_context(_evaluating(module))
-                for handle in hooks.attach(path, module) if _hookable(path, module) else ():
-                    stack.callback(handle.remove)
-            if policy:
-                stack.enter_context(torch.autocast(self.device.type, getattr(torch, policy)))
-            try:
+        inputs = {name: x.astype(bool) if name in booleans else x for name, x in inputs.items()}
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(borrowed(self.model, self.device)).copy_buffers()
+                if self.model.modules:
+                    stack.enter_context(unfused())
+                for path, module in self.model.modules.items():
+                    if _hookable(path, module):
+                        hooks.attach(path, module)
+                if policy:
+                    stack.enter_context(torch.autocast(self.device.type, getattr(torch, policy)))
                 tensors = {name: self._tensor(x, floats) for name, x in inputs.items()}
                 return named_outputs(self._call(tensors, fixed)), hooks.calls
-            except UserError:
-                raise
-            except Exception as error:
-                raise self.model.failure("the deployed model failed", error) from None
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise self.model.failure("the deployed model failed", error) from None
 
     def _tensor(self, values: Array, floats: Any) -> Any:
         x = torch.tensor(values)
@@ -100,39 +113,15 @@ class Deployed:
             return call(partial(function, **others), takes, inputs)
         return function(*inputs.values(), **others)
 
-    def _same_draws(self) -> Any:
-        if self.on_cpu:
-            return torch.random.fork_rng([])
-        return torch.random.fork_rng([self.device], device_type=self.device.type)
-
 
 def _hookable(path: str, module: Any) -> bool:
     """TorchScript takes no hooks, and torch.compile would keep ours in its compiled code."""
     return bool(path) and "_orig_mod" not in path and not isinstance(module, torch.jit.ScriptModule)
 
 
-@contextmanager
-def _evaluating(module: Any) -> Iterator[None]:
-    """Sets the flag itself, since some modules merge weights in `eval()`. Undoes any caching."""
-    attributes, buffers, training = (
-        dict(vars(module)),
-        dict(module._buffers.items()),
-        module.training,
-    )
-    small = (x for x in buffers.values() if x is not None and x.numel() <= _STATE_VALUES)
-    saved = [(x, x.clone()) for x in small if not x.is_meta and x.layout == torch.strided]
-    module.training = False
-    try:
-        yield
-    finally:
-        module.training = training
-        for name in vars(module).keys() - attributes.keys():
-            del vars(module)[name]
-        vars(module).update(attributes)
-        for name in [name for name, _ in module._buffers.items() if name not in buffers]:
-            delattr(module, name)
-        for name, x in buffers.items():
-            module._buffers[name] = x
-        for x, before in saved:
-            if not torch.equal(x, before):
-                x.data = x.data.copy_(before) if x.shape == before.shape else before
+def _booleans(model: Model, data: Data | None) -> set[str]:
+    """The samples hold them as bytes."""
+    arrays = {} if data is None or is_table(data) else open_data(data, "the data")
+    if len(arrays) == len(model.graph.inputs) == 1:
+        arrays = dict(zip(model.graph.inputs, arrays.values(), strict=True))
+    return {name for name in model.graph.inputs if name in arrays and arrays[name].dtype == bool}

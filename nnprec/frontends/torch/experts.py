@@ -6,6 +6,7 @@ unless it chose that one. The chosen rows get the same arithmetic as before.
 """
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,9 @@ import torch
 
 
 def fix_routing(module: Any) -> None:
-    """Changes a stand-in's module, if it is one that transformers' experts interface runs."""
+    """Changes a borrowed module, if it is one that transformers' experts interface runs."""
     if all(hasattr(module, name) for name in ("config", "num_experts", "_apply_gate")):
+        module.config = copy(module.config)
         module.config._experts_implementation_internal = "grouped_mm"
         module.forward = partial(_forward, module.forward, module.num_experts)
 

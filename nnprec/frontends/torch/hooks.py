@@ -8,11 +8,13 @@ from typing import Any
 from nnprec.frontends.shared.ports import input_name, output_name
 from nnprec.frontends.torch.nested import dotted, tensors_in
 
+See = Callable[[str, Any, str], None]
+
 
 class Hooks:
     """`see` gets each tensor's name, the tensor, and the path of the module whose code made it."""
 
-    def __init__(self, see: Callable[[str, Any, str], None]) -> None:
+    def __init__(self, see: See) -> None:
         self.calls = Counter[str]()
         self._see, self._running = see, [("", 1)]
 

@@ -14,7 +14,6 @@ from transformers.modeling_utils import load_state_dict
 from nnprec.config.module import HubName
 from nnprec.errors import UserError, listed
 from nnprec.extras import require
-from nnprec.frontends.torch.exporting import quiet
 from nnprec.frontends.torch.hub_classes import (
     adapted_class,
     encoder_class,
@@ -22,6 +21,7 @@ from nnprec.frontends.torch.hub_classes import (
     saved_class,
 )
 from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.process import quiet
 from nnprec.frontends.torch.repository import (
     ADAPTER_CONFIG,
     CONFIG,

@@ -200,7 +200,7 @@ class TorchLowering(Importer):
             self.values[name] = self.values.pop(own or name)
             self._names.add(own)
             return
-        self.add_input(own, result.shape, result.dtype, self._noise.get(own))
+        self.add_input(own, result.shape, result.dtype, self._noise.get(own), formats)
         self.values[name] = self.values[own]
         if is_float(result.dtype) or not self.builder.layers[0].formats:
             self.builder.layers[0].formats = formats

@@ -1,7 +1,10 @@
 """Names for the tensors in what a module takes or returns."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
+from itertools import count
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -12,11 +15,18 @@ Keys = tuple[Any, ...]
 def named_outputs(
     returned: Any, is_leaf: Callable[[Any], bool] = torch.is_tensor
 ) -> dict[str, Any]:
-    """A lone tensor is `output`, a tuple's are `output.0` and so on, and a dict's have its keys."""
-    return {
-        dotted(keys if keys and isinstance(keys[0], str) else ("output", *keys)): tensor
-        for keys, tensor in tensors_in(returned, is_leaf)
-    }
+    """A lone tensor is `output`, a tuple's are `output.0` and so on, and a dict's have its keys.
+
+    Any other object's, such as a distribution's, have the names of its attributes.
+    """
+    named: dict[str, Any] = {}
+    for keys, tensor in tensors_in(returned, is_leaf, in_objects=True):
+        name = stem = dotted(keys if keys and isinstance(keys[0], str) else ("output", *keys))
+        numbers = count(2)
+        while name in named:  # as in {"a.b": x, "a": {"b": y}}
+            name = f"{stem}_{next(numbers)}"
+        named[name] = tensor
+    return named
 
 
 def dotted(keys: Keys) -> str:
@@ -24,17 +34,33 @@ def dotted(keys: Keys) -> str:
 
 
 def tensors_in(
-    value: Any, is_leaf: Callable[[Any], bool] = torch.is_tensor, keys: Keys = ()
+    value: Any, is_leaf: Callable[[Any], bool] = torch.is_tensor, *, in_objects: bool = False
 ) -> Iterator[tuple[Keys, Any]]:
-    """Other objects, such as a cache of keys and values, are passed over."""
-    parts: Mapping[Any, Any] = {}
-    if is_leaf(value):
-        yield keys, value
-    elif isinstance(value, Mapping):
-        parts = {str(key): part for key, part in value.items()}
-    elif isinstance(value, list | tuple):
-        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    elif dataclasses.is_dataclass(value):
-        parts = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-    for key, part in parts.items():
-        yield from tensors_in(part, is_leaf, (*keys, key))
+    def search(x: Any, keys: Keys, outer: frozenset[int]) -> Iterator[tuple[Keys, Any]]:
+        if is_leaf(x):
+            yield keys, x
+        elif id(x) not in outer:  # an object may refer to what holds it
+            for key, part in _parts(x, in_objects):
+                yield from search(part, (*keys, key), outer | {id(x)})
+
+    return search(value, (), frozenset())
+
+
+def _parts(value: Any, in_objects: bool) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return [(str(key), part) for key, part in value.items()]
+    if isinstance(value, list | tuple | deque | ValuesView):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    if dataclasses.is_dataclass(value):
+        return [(each.name, getattr(value, each.name)) for each in dataclasses.fields(value)]
+    if not in_objects or _is_state(value):
+        return ()
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    names = [*getattr(value, "__dict__", ()), *slots]
+    return [(name, getattr(value, name, None)) for name in names if not name.startswith("__")]
+
+
+def _is_state(value: Any) -> bool:
+    """Code, or transformers' cache of keys and values, which only the next call reads."""
+    is_cache = any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
+    return is_cache or isinstance(value, torch.nn.Module | type | ModuleType | FunctionType)

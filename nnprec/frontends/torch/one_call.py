@@ -14,6 +14,7 @@ from nnprec.data.stored import Stored
 from nnprec.engine.model import Model, StoredSamples
 from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import DType, is_float
+from nnprec.frontends.torch.eager import EagerModel
 from nnprec.frontends.torch.exporting import trace
 from nnprec.frontends.torch.kernels import Result
 from nnprec.frontends.torch.lowering import TorchLowering
@@ -74,7 +75,8 @@ class TracedCall:
         wrapper = _Calling(whole, function) if is_module else partial(whole, function)
         examples = {name: Result(x.shape, x.dtype) for name, x in arrays.items()}
         self._mode = mode
-        self._trace = trace(TorchModel(wrapper, self.name, self.name), examples, mode, False)
+        self._source = TorchModel(wrapper, self.name, self.name)
+        self._trace = trace(self._source, examples, mode, False)
 
     def model(self) -> Model:
         kernels = self._trace.kernels
@@ -83,7 +85,9 @@ class TracedCall:
         lowered = TorchLowering(
             {self._mode: replace(self._trace, kernels=kernels)}, 1, {}, self.name
         )
-        return Model(self.name, lowered.graph, StoredSamples(self._samples), levels=lowered.levels)
+        witness = EagerModel(self._source, self.input_types, [self._mode], [*self._trace.outputs])
+        samples = StoredSamples(self._samples)
+        return Model(self.name, lowered.graph, samples, levels=lowered.levels, witness=witness)
 
 
 def _stored_as(y: Any, dtype: DType | None) -> Any:

@@ -14,6 +14,8 @@ from nnprec.config.module import PythonName
 from nnprec.errors import UserError, nearest
 from nnprec.files import reading
 from nnprec.frontends.torch.model import TorchModel, failure
+from nnprec.frontends.torch.process import TURN
+from nnprec.frontends.torch.regions import noting_regions
 
 _MODULE_NAME = "__nnprec_model__"
 
@@ -24,12 +26,13 @@ def load_python(source: PythonName, seed: int) -> TorchModel:
         code, place = file.read(), str(source)
     if b"\0" in code:  # as in UTF-16
         raise UserError("Python cannot read this", place=str(source.file), hint="save it as UTF-8")
-    with _as_script(source), torch.random.fork_rng([]), redirect_stdout(sys.stderr):
+    with TURN, _as_script(source), torch.random.fork_rng([]), redirect_stdout(sys.stderr):
         torch.manual_seed(seed)
         try:
-            found = _named(_run(code, source), source)
-            if callable(found) and not isinstance(found, torch.nn.Module):
-                found = _built(found, source)
+            with noting_regions():
+                found = _named(_run(code, source), source)
+                if callable(found) and not isinstance(found, torch.nn.Module):
+                    found = _built(found, source)
         except UserError:
             raise
         except (Exception, SystemExit) as error:

@@ -161,7 +161,11 @@ class _Reader:
             return value if same else self._add(node, "to", {"self": value})[0]
         format = self._format(node, [result])
         if format.holds(declared_format(numpy_type(source))):
-            return value
+            # A rule may widen the input, and then the model's own cast of it does round.
+            is_input = self.kernels[value.kernel].operator == INPUT and not value.casts
+            if not is_input or format.bits >= FLOAT32.bits:
+                return value
+            return replace(value, casts=(Cast(self._module(node), format, of_parameter=True),))
         return replace(value, casts=(*value.casts, Cast(self._module(node), format)))
 
     def _kernel(

@@ -1,31 +1,33 @@
-"""Runs the deployed model on the samples, and keeps each tensor that the graph has a node for."""
+"""Runs a real model on the samples, and keeps each tensor that the graph has a node for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from nnprec.config.in_memory import as_array
-from nnprec.config.input import Data
-from nnprec.data.opening import is_table, open_data
 from nnprec.engine.model import Model
-from nnprec.engine.progress import Progress
+from nnprec.engine.progress import Progress, silent
+from nnprec.engine.witness import Recorded, Recording
 from nnprec.errors import UserError, quoted
 from nnprec.frontends.shared.ports import Port
-from nnprec.frontends.shared.recording import Recorded, Recording
-from nnprec.frontends.torch.deployed import Deployed
+from nnprec.frontends.torch.hooks import See
+from nnprec.frontends.torch.model import TorchModel
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
 
-_BATCH_VALUES, _MOST_EVALUATIONS = 2**26, 32
+_BATCH_VALUES = 2**26
+# From the inputs, and what to show each module's tensors to: the outputs, and the modules' calls.
+Run = Callable[[Mapping[str, Array], See], tuple[dict[str, Any], Counter[str]]]
 _Key = tuple[str, bool]  # a name, and whether it is an output's: a module may have the same
 
 
 class Recorder:
-    def __init__(self, deployed: Deployed, model: Model, data: Data | None, mode: str) -> None:
-        self._deployed, self._model, self._mode = deployed, model, mode
-        graph, self._booleans = model.graph, _booleans(model, data)
+    def __init__(self, source: TorchModel, run: Run, model: Model, most: int) -> None:
+        """`most` is the evaluations that one call may get."""
+        self._source, self._call, self._model, self._most = source, run, model, most
+        graph = model.graph
         results = {index for layer in graph.layers for index in layer.results}
         inner = ((name, graph.nodes[i]) for name, i in graph.module_outputs.items())
         self._nodes = {(x, False): n for x, n in inner if n.index in results or n.integer}
@@ -38,13 +40,13 @@ class Recorder:
         self._shapes: dict[str, list[int]] = {}  # of its latest outputs
         self._ran: dict[str, None] = {}  # its modules that gave an output
 
-    def record(self, progress: Progress) -> Recording:
-        total, size = self._model.evaluations, self._batch_size()
+    def record(self, evaluations: range, progress: Progress = silent) -> Recording:
+        size = self._batch_size()
         parts: dict[_Key, list[Array]] = defaultdict(list)
         wanted = set(self._nodes)
-        for start in range(0, total, size):
-            progress("Running the deployed model", start, total)
-            found = self._batch(range(start, min(start + size, total)), wanted)
+        for start in range(0, len(evaluations), size):
+            progress("Running the deployed model", start, len(evaluations))
+            found = self._batch(evaluations[start : start + size], wanted)
             wanted &= found.keys()
             self._check_outputs(wanted)
             for key, values in found.items():
@@ -63,14 +65,15 @@ class Recorder:
         both = self._ran.keys() & self._calls.keys()
         ours = (port.path for port in map(Port.named, self._model.graph.module_outputs))
         unmatched = [x for x in dict.fromkeys([*ours, *self._ran]) if x not in both]
-        return Recording(arrays, unlike, unmatched if self._deployed.model.modules else [])
+        misshapen = [maker for key, maker in self._makers.items() if key not in wanted]
+        return Recording(arrays, unlike, unmatched if self._source.modules else [], misshapen)
 
     def _batch_size(self) -> int:
         graph = self._model.graph
         if any(graph.nodes[index].shape[:1] != (1,) for index in graph.inputs.values()):
             return 1
         values = sum(node.size for node in self._nodes.values())
-        return min(max(_BATCH_VALUES // values, 1), _MOST_EVALUATIONS)
+        return min(max(_BATCH_VALUES // max(values, 1), 1), self._most)
 
     def _batch(self, batch: range, wanted: Collection[_Key]) -> dict[_Key, Array]:
         """A tensor that merges the batch axis with another is taken from runs of single samples."""
@@ -102,7 +105,7 @@ class Recorder:
                 self._makers.setdefault(key, maker)
                 found[key] = np.array(as_array(tensor, name))
 
-        outputs, calls = self._deployed.run(self._inputs(batch), self._model.fixed, self._mode, see)
+        outputs, calls = self._call(self._inputs(batch), see)
         # A module's second call on one side need not be its second on the other.
         ports = {key: Port.named(key[0]) for key in found}
         found = {x: found[x] for x, (path, *_) in ports.items() if calls[path] == self._calls[path]}
@@ -118,15 +121,13 @@ class Recorder:
         graph, feed, inputs = self._model.graph, self._model.feed(batch), {}
         for name, index in graph.inputs.items():
             values = feed[index].real
-            if name in self._booleans:
-                values = values.astype(bool)
-            elif graph.nodes[index].integer and values.dtype.kind == "f":
+            if graph.nodes[index].integer and values.dtype.kind == "f":
                 values = values.astype(np.int64)
             inputs[name] = values[0] if len(batch) == 1 else values[:, 0]
         return inputs
 
     def _check_outputs(self, found: Collection[_Key]) -> None:
-        place = self._deployed.model.place
+        place = self._source.place
         for (name, output), node in self._nodes.items():
             if not output or (name, output) in found:
                 continue
@@ -136,14 +137,6 @@ class Recorder:
             if not node.integer:
                 has = quoted([*self._shapes]) or "no tensor"
                 raise UserError(f"the output '{name}' is missing; it gives {has}", place=place)
-
-
-def _booleans(model: Model, data: Data | None) -> set[str]:
-    """The samples hold them as bytes."""
-    arrays = {} if data is None or is_table(data) else open_data(data, "the data")
-    if len(arrays) == len(model.graph.inputs) == 1:
-        arrays = dict(zip(model.graph.inputs, arrays.values(), strict=True))
-    return {name for name in model.graph.inputs if name in arrays and arrays[name].dtype == bool}
 
 
 def _is_like(tensor: Any, node: Node) -> bool:

@@ -12,7 +12,7 @@ from nnprec.config.input import InputConfig, TextSource
 from nnprec.data.inputs import samples_taken
 from nnprec.data.text import OWN_SENTENCES, read_lines
 from nnprec.errors import UserError
-from nnprec.frontends.torch.exporting import quiet
+from nnprec.frontends.torch.process import quiet
 from nnprec.limits import MAX_TEXT_TOKENS
 from nnprec.numerics.arrays import Array
 

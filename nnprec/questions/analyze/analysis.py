@@ -10,7 +10,6 @@ import numpy as np
 
 from nnprec.diagnose.diagnosis import diagnose, diagnose_without_causes
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.triage import at_worst
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance, is_large
 from nnprec.engine.executor import Executor
@@ -21,7 +20,7 @@ from nnprec.measure.measurement import Measurement, measure
 from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.digits import digits_of
 from nnprec.precision.caveats import caveats
-from nnprec.precision.input_error import is_noisy
+from nnprec.precision.input_error import input_error_fingerprint, is_noisy
 from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.rules import Quantize
 from nnprec.precision.scope import left_wide
@@ -30,6 +29,7 @@ from nnprec.predict.fan_in import fan_in_rule
 from nnprec.predict.prediction import Prediction, predict
 from nnprec.questions.analyze.inputs import with_share
 from nnprec.questions.analyze.noisy import NoisyDiagnosis
+from nnprec.questions.analyze.real_run import with_real_run
 from nnprec.questions.analyze.summary import summarize, with_shares
 from nnprec.reference.arithmetic import multiprecision
 from nnprec.reference.calibration import calibration_note
@@ -42,6 +42,7 @@ from nnprec.reference.check import (
 )
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Finding, Report, Run, SourceShare
+from nnprec.witness.testimony import Witnessed
 
 T = TypeVar("T")
 
@@ -83,6 +84,7 @@ class CheckedMeasurement:
     simulations: Sequence[Simulation]
     measurement: Measurement
     digits: ReferenceDigits
+    witnessed: Witnessed = field(default_factory=Witnessed)
 
     @classmethod
     def of(
@@ -107,18 +109,19 @@ class CheckedMeasurement:
     def run(self, figures: RunFigures, *, trials: bool = True) -> Run:
         run = summarize(figures, self.digits.caps)
         diagnosis = self._noisy.diagnose if is_noisy(self.reference.graph) else diagnose
-        return _diagnosed(figures, run, *diagnosis(figures, run, trials))
-
-    def run_at_worst(self, figures: RunFigures) -> Run | None:
-        return at_worst(figures, summarize(figures, self.digits.caps))
+        return self._real(figures, _diagnosed(figures, run, *diagnosis(figures, run, trials)))
 
     def run_without_causes(self, figures: RunFigures) -> Run:
-        """For one that is good enough even at worst. It has shares only if they were predicted."""
+        """All that a verdict needs. It has shares only if they were predicted."""
         run = summarize(figures, self.digits.caps)
         findings, sources = diagnose_without_causes(figures, run)
         if figures.prediction:
-            return _diagnosed(figures, run, findings, sources)
-        return replace(run, findings=findings)
+            return self._real(figures, _diagnosed(figures, run, findings, sources))
+        return self._real(figures, replace(run, findings=findings))
+
+    def _real(self, figures: RunFigures, run: Run) -> Run:
+        said = self.witnessed.testimony(figures.simulation.table.precision)
+        return with_real_run(run, said, self.reference, self.digits.caps)
 
     def _figures(self, predictions: Sequence[Prediction]) -> list[RunFigures]:
         each = zip_longest(self.simulations, self.measurement.runs, predictions)
@@ -140,8 +143,10 @@ class CheckedMeasurement:
             samples=model.samples.count,
             seed=model.seed,
             fingerprint=model.fingerprint,
+            input_error=input_error_fingerprint(model.graph),
             assumptions=[
                 *model.assumptions,
+                *self.witnessed.notes([each.table.precision for each in self.simulations]),
                 *[calibration_note(model)] * static,
                 *left_wide(model.graph, [each.table.layers for each in self.simulations]),
                 *caveats(each.table for each in self.simulations),
@@ -173,7 +178,9 @@ def checked_measurement(
             return measured(reference.in_arithmetic(multiprecision(setup.dps)))
         return CheckedMeasurement.of(reference, simulations, found), None
 
-    return setup.with_good_reference(setup.reference(model, precisions), measured)[0]
+    first = setup.reference(model, precisions)
+    witnessed = Witnessed.of(first, simulate)
+    return replace(setup.with_good_reference(first, measured)[0], witnessed=witnessed)
 
 
 @blas.single_threaded()
@@ -194,19 +201,19 @@ def judge_model(
 ) -> Report:
     """As `analyze_model`, but a large model gets only what a verdict needs.
 
-    No digits are predicted, and a run that is accepted even at worst gets no causes. If all are,
-    they get `shares` only on request.
+    No digits are predicted, and a run that is accepted gets no causes. If all are, they get
+    `shares` only on request.
     """
     checked = checked_measurement(model, precisions, setup)
     if not is_large(checked.reference.program):
         return _full_report(checked)
     figures = checked.measured_figures()
-    worst = map(checked.run_at_worst, figures)
-    good = [run is not None and accepts(checked.report([]), run) for run in worst]
+    runs = [*map(checked.run_without_causes, figures)]
+    good = [accepts(checked.report([]), run) for run in runs]
     checked.reference.shortcuts.note(Allowance.SOUND_RUNS, good.count(False), len(good))
-    if shares or not all(good):
-        figures = checked.figures(shares_only=True)
-    pairs = zip(figures, good, strict=True)
+    if all(good) and not shares:
+        return checked.report(runs)
+    pairs = zip(checked.figures(shares_only=True), good, strict=True)
     runs = [checked.run_without_causes(x) if is_good else checked.run(x) for x, is_good in pairs]
     return checked.report(runs)
 

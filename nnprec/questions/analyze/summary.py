@@ -15,6 +15,7 @@ from nnprec.measure.features import feature_axes, unless_switched_off_by_axis
 from nnprec.measure.health import health_of
 from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.measure.vectors import VectorStats
+from nnprec.measure.weak_features import weak_features
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits, digits_of
 from nnprec.numerics.formats import EXACT
@@ -82,6 +83,9 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         scaled=any(keys.scaled for keys in table.layers),
         format_digits=ideal,
         start_digits=start,
+        ordinary_digits=min(
+            figures.ordinary_digits, *declared_digits(figures, caps)[count:].tolist()
+        ),
         bytes=total_bytes(reference.program, table.layers),
         weight_bytes=total_bytes(reference.program, table.layers, results=False),
         input_shares=shares,
@@ -257,8 +261,12 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
     )
     if vectors := errors.vectors.get(position):
         output = _with_vector_figures(output, vectors)
+    sizes, ordinary = found.features[position], figures.ordinary_digits
+    weak = weak_features(reference, position, layer, ordinary, stats.feature_errors, sizes)
     return replace(
         output,
+        lost_feature=weak.lost() if weak else None,
+        spread=found.spreads[position].value,
         worst_sample=int(errors.stats.worst_samples[1][len(reference.layers) + position, 0]),
         worst_feature_digits=float(features[:-1].min()) if axes else layer.digits,
         feature_max_abs_errors=stats.column_peaks.tolist() if listed else None,

@@ -14,7 +14,6 @@ from nnprec.precision.keys import Precision, Resolved
 from nnprec.precision.table import resolve_layers
 from nnprec.questions.analyze.analysis import CheckedMeasurement
 from nnprec.questions.analyze.summary import kept_digits
-from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.counts import parameter_counts
 from nnprec.questions.plan.dtype_search import DtypeSearch, own_keys
 from nnprec.questions.plan.prices import Choice
@@ -23,8 +22,11 @@ from nnprec.questions.plan.solver import most_accurate_within, smallest
 from nnprec.questions.plan.units import tied_units
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
+from nnprec.verdict.budget import Budget
 
 _MIXES = 3  # one, and more only while a finding rules out a part of the last
+
+_UNUSABLE = ("no_digits", "not_finite", "cannot_run")
 
 
 class BitsSearch(DtypeSearch):
@@ -93,7 +95,7 @@ class BitsSearch(DtypeSearch):
     def _violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
         """With no other budget, any mix that fits and keeps a part of a digit is an answer."""
         found = super()._violations(checked, run)
-        found = [x for x in found if self.budget or x.rule == "no_digits"]
+        found = [x for x in found if self.budget or x.criterion in _UNUSABLE]
         if run.weight_bytes <= self._most_bytes:
             return found
         bits, safe = 8 * run.weight_bytes / self._parameters, bool(self.prices.barred)
@@ -126,6 +128,7 @@ def _too_many(dtype: str, layer: str, bits: float, limit: float, safe: bool = Fa
         dtype=dtype,
         layer=layer,
         rule="max_bits",
+        criterion="max_bits",
         value=bits,
         limit=limit,
         blame=None,

@@ -11,7 +11,6 @@ from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision, recipe_of
 from nnprec.precision.rules import Quantize
 from nnprec.precision.table import Table
-from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.goals import goals_of
 from nnprec.questions.plan.headroom import with_headroom
 from nnprec.questions.plan.kept import keys_by_layer, with_kept
@@ -21,6 +20,7 @@ from nnprec.questions.plan.search import Attempt, Search, planned_on
 from nnprec.questions.plan.solver import cheapest, most_accurate
 from nnprec.questions.plan.units import units_of
 from nnprec.reference.model import ReferenceModel
+from nnprec.verdict.budget import Budget
 
 _SIMULATIONS = 6
 _MOST_SIMULATIONS = 12  # while no mix has passed

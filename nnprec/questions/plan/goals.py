@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from nnprec.config.budget import VECTOR_KEYS, Limits
 from nnprec.precision.globs import matches
 from nnprec.precision.table import Table
-from nnprec.questions.budget.gate import Budget, held_against, limits_of
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import OutputResult, Run
+from nnprec.verdict.budget import Budget
+from nnprec.verdict.limits import held_against, limits_of
 
 _PEAK_TO_RMS = 4  # of a few thousand errors
 _FINEST_DISAGREEMENT = 1e-4

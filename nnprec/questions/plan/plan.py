@@ -14,7 +14,7 @@ from nnprec.engine.program import Program
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup
 from nnprec.questions.analyze.summary import kept_digits
-from nnprec.questions.budget.gate import Budget
+from nnprec.verdict.budget import Budget
 from nnprec.questions.plan.bits_search import BitsSearch, too_few_bits
 from nnprec.questions.plan.counts import parameter_counts
 from nnprec.questions.plan.dtype_search import DtypeSearch

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nnprec.config.budget import Limits
+from nnprec.diagnose.violations import violations
 from nnprec.engine.effort import is_large
 from nnprec.measure.errors import ErrorStats
 from nnprec.measure.measurement import measure
@@ -16,15 +18,16 @@ from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement
-from nnprec.questions.budget.gate import Budget
 from nnprec.questions.plan.prices import Choice, Prices
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
+from nnprec.verdict.budget import Budget
+from nnprec.witness.testimony import Witnessed
 
 _HOPE = (0.04, 0.01, -0.02, -0.07, -0.15, -0.3, -0.6)  # digits, by the mixes that have failed
 _TELLING = 1.0  # digits to spare, past which a run says little of the cheaper ones
 _UNPRICED = 0.2  # digits, for a miss that no goal shows
-_NEAR_MISS = 1.0  # digits
+_NEAR_MISS = 1.0  # digits, by which a price may be off
 _FEWEST_TO_SPLIT, _MOST_TO_PLAN_ON = 32, 1024  # evaluations
 
 
@@ -84,7 +87,8 @@ class Search(ABC):
         found = attempt.checked
         if found is self._first:
             return found
-        return CheckedMeasurement.of(self.reference, found.simulations, found.measurement)
+        checked = CheckedMeasurement.of(self.reference, found.simulations, found.measurement)
+        return replace(checked, witnessed=found.witnessed)
 
     def _nearest(self) -> Attempt:
         return self.best or max(self.attempts, key=lambda attempt: attempt.spare)
@@ -154,27 +158,24 @@ class Search(ABC):
         if self._first:
             checked = replace(self._first, simulations=simulations, measurement=found)
         else:
-            checked = self._first = CheckedMeasurement.of(reference, simulations, found)
+            checked = CheckedMeasurement.of(reference, simulations, found)
+            checked = self._first = replace(checked, witnessed=Witnessed.of(reference))
         (figures,) = checked.measured_figures()
-        worst = checked.run_at_worst(figures) if is_large(reference.program) else None
-        if worst and self._needs_no_causes(checked, worst):
-            run = checked.run_without_causes(figures)
-        else:
-            run = checked.run(figures, trials=False)
-        violations = self._violations(checked, run)
-        spares = self._spares(found.runs[0].stats, run, violations)
-        return Attempt(choice, precision, checked, run, violations, spares)
 
-    def _needs_no_causes(self, checked: CheckedMeasurement, worst: Run) -> bool:
-        """It passes even at worst, or misses anyway, by no more than a price may be off."""
-        run = replace(worst, findings=[])
-        if missed := self._violations(checked, run):
-            spares = self._spares(checked.measurement.runs[0].stats, run, missed)
-            return bool(spares.min() > -_NEAR_MISS)
-        return not self._violations(checked, worst)
+        def judged(run: Run) -> Attempt:
+            missed = self._violations(checked, run)
+            spares = self._spares(found.runs[0].stats, run, missed)
+            return Attempt(choice, precision, checked, run, missed, spares)
+
+        attempt = judged(checked.run_without_causes(figures))
+        # Causes cannot change the verdict, but they tell the search which layers to widen.
+        by_limits = all(miss.criterion in Limits.model_fields for miss in attempt.violations)
+        if by_limits and attempt.spare > -_NEAR_MISS and is_large(reference.program):
+            return attempt
+        return judged(checked.run(figures, trials=False))
 
     def _violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
-        return self.budget.violations(checked.report([run]), run)
+        return violations(self.budget, checked.report([run]), run)
 
     def _spares(self, stats: ErrorStats, run: Run, violations: list[Violation]) -> Array:
         """As `check` would judge all the samples, and on the unseen ones alone."""

@@ -23,6 +23,7 @@ from nnprec.questions.verify.jury import Jury, Standard
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Judgement
 from nnprec.reference.model import ReferenceModel
+from nnprec.witness.confirmation import confirm
 
 # A suite makes thousands of assertions.
 _STANDARD = Standard(Allowance.KERNEL_DRAWS, chance=1e-5, every_step=False)
@@ -58,6 +59,7 @@ class KernelCheck:
     @np.errstate(all="ignore")
     def of(cls, model: Model, precision: Precision) -> "KernelCheck":
         reference = Setup().reference(_with_own_extremes(model, precision), [precision])
+        confirm(reference)
         return cls(reference, *simulations_of(reference, [precision]))
 
     def computes_like(self, other: "KernelCheck") -> bool:

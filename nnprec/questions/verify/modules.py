@@ -8,7 +8,7 @@ import numpy as np
 from nnprec.data.stored import Stored
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model
-from nnprec.frontends.shared.recording import Recorded
+from nnprec.engine.witness import Recorded
 from nnprec.graph.nodes import Graph
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import Setup

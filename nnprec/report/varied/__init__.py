@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from nnprec.config.vary import flow
-from nnprec.questions.budget.gate import cheapest
 from nnprec.report.comparison import Comparison
 from nnprec.report.document import Document, Gallery, Heading, Picture, visible
 from nnprec.report.junit import JunitSuite
@@ -16,6 +15,7 @@ from nnprec.report.varied.notes import assumptions_by_value, notices
 from nnprec.report.varied.results import Outcome, Point, Variant, VariedViolation, assigned
 from nnprec.report.varied.tables import tables
 from nnprec.results import Report, Run
+from nnprec.verdict.rules import cheapest
 
 # The fields that a variant has in common with a report.
 _OWN = [x.name for x in fields(Variant) if x.name in {each.name for each in fields(Report)}]

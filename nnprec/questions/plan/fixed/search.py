@@ -15,7 +15,6 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import Keys, Precision
-from nnprec.questions.budget.gate import Budget, held_against
 from nnprec.questions.plan.counts import value_counts
 from nnprec.questions.plan.fixed.hls4ml import table_recipe
 from nnprec.questions.plan.fixed.magnitudes import magnitudes
@@ -31,6 +30,8 @@ from nnprec.questions.plan.search import Attempt, Search, planned_on
 from nnprec.questions.plan.solver import ANY, cheapest
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
+from nnprec.verdict.budget import Budget
+from nnprec.verdict.limits import held_against
 
 _SIMULATIONS = 12  # of mixes
 _WORTH_TRYING = 0.995  # of the best plan's bytes

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.files import read_at_most
+from nnprec.precision.input_error import input_error_fingerprint
+from nnprec.results import OutputResult
 
 SCHEMA = 1
 MAX_BYTES = 2**28
@@ -20,8 +22,13 @@ _ORIGIN = re.compile(r"(?:Inputs|The values of '.*') were ((?:read from|drawn|al
 
 @dataclass(frozen=True)
 class BaselineRun:
-    digits: Mapping[str, float]  # by output
+    digits: Mapping[str, Mapping[str, float]]  # by output, as `_digits` gives them
     shares: Mapping[str, float]  # of the error, by layer
+
+    def compared(self, output: OutputResult) -> Iterator[tuple[str, float, float]]:
+        """For each figure that both have: words for it, and its earlier and present digits."""
+        then, now = self.digits[output.tensor], _digits(vars(output))
+        return ((against, x, now[against]) for against, x in then.items() if against in now)
 
 
 @dataclass(frozen=True)
@@ -51,10 +58,15 @@ def read_baseline(
         if any(run.get("varied") for run in report["runs"]):
             cause = "the baseline comes from --vary, so its runs are of edited models"
             raise UserError(cause, hint="write one with analyze or check")
-        runs = {dtype: _run(report["runs"], dtype, outputs) for dtype in dtypes}
+        alone = len(dtypes) == len(report["runs"]) == 1  # a new plan may have another dtype
+        own = [report["runs"][0] if alone else _run_of(report["runs"], x) for x in dtypes]
+        runs = {dtype: _run(run, outputs) for dtype, run in zip(dtypes, own, strict=True)}
         if model and (difference := _other_samples(report, model)):
             hint = "give the same --data, --samples and --seed, or write the baseline again"
             raise UserError(f"the baseline comes from other samples: {difference}", hint=hint)
+        if model and _has_another_input_error(report, model):
+            hint = "declare the same `noise` and `quantize`, or write the baseline again"
+            raise UserError("the baseline was made with another input error", hint=hint)
         if model and bool(report.get("original")) != bool(model.original):
             which = "only the baseline has" if report.get("original") else "the baseline has not"
             hint = "give --original to both, or to neither"
@@ -91,29 +103,59 @@ def _origins(assumptions: Iterable[str]) -> list[str]:
     return [re.sub(r"the first \S+ of the \S+ samples in ", "", each[1]) for each in found]
 
 
-def _run(runs: Any, dtype: str, outputs: Mapping[str, str]) -> BaselineRun:
+def _has_another_input_error(report: Any, model: Model) -> bool:
+    """A report with no fingerprint of it shows only whether there was one."""
+    now = input_error_fingerprint(model.graph)
+    if "input_error" in report:
+        return bool(report["input_error"] != now)
+    sources = [each["source"] for run in report["runs"] for each in run.get("sources") or ()]
+    return bool(sources) and ("noise" in sources) != bool(now)
+
+
+def _run_of(runs: Any, dtype: str) -> Any:
     matching = [run for run in runs if run["dtype"] == dtype]
     if len(matching) != 1:
         found = ", ".join(run["dtype"] for run in runs) or "none"
         count = "several runs" if matching else "no run"
         raise UserError(f"the baseline has {count} of {dtype}", hint=f"its runs: {found}")
-    [run] = matching
+    return matching[0]
+
+
+def _run(run: Any, outputs: Mapping[str, str]) -> BaselineRun:
     tensors = {layer: tensor for tensor, layer in outputs.items()}
-    digits = {
-        output.get("tensor") or tensors.get(output["name"], output["name"]): output["digits"]
+    named = {
+        output.get("tensor") or tensors.get(output["name"], output["name"]): output
         for output in run.get("outputs") or [run["output"]]
     }
-    if digits.keys() != outputs.keys():
+    if named.keys() != outputs.keys():
         raise UserError(
-            f"the baseline has other outputs: {', '.join(digits)}",
+            f"the baseline has other outputs: {', '.join(named)}",
             hint=f"the model's are {', '.join(outputs)}",
         )
-    for name, value in digits.items():
-        if not _is_figure(value):
+    for name, output in named.items():
+        if not _is_figure(output["digits"]):
             hint = "write it again, without --no-measure"
             raise UserError(f"the baseline has no measured digits for '{name}'", hint=hint)
     shares = {layer["name"]: layer.get("error_share") for layer in run.get("layers") or ()}
-    return BaselineRun(digits, {name: s for name, s in shares.items() if _is_figure(s)})
+    return BaselineRun(
+        {name: _digits(output) for name, output in named.items()},
+        {name: share for name, share in shares.items() if _is_figure(share)},
+    )
+
+
+def _digits(output: Mapping[str, Any]) -> dict[str, float]:
+    """An output's error against each yardstick that it has, by the words for that.
+
+    An offset hides an error from the plain digits. KL = (the logits' error)^2 / 2, so one digit is
+    a factor of 100 in it.
+    """
+    found = {"": output["digits"]}
+    error, spread, divergence = map(output.get, ("rms_error", "spread", "kl_divergence"))
+    if error and spread and _is_figure(error) and _is_figure(spread):
+        found[" against its spread"] = math.log10(spread) - math.log10(error)
+    if divergence and _is_figure(divergence):
+        found[" by its KL divergence"] = -math.log10(2 * divergence) / 2
+    return found
 
 
 def _is_figure(value: Any) -> bool:

@@ -1,7 +1,8 @@
-"""The limits on logits and embeddings, which apply only to the outputs that have their figure."""
+"""Each limit beside its figure. Those on logits and embeddings apply only to such outputs."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from nnprec.config.budget import VECTOR_KEYS, Limits
 from nnprec.engine.model import Model
@@ -25,6 +26,46 @@ FIGURES = {
     "max_perplexity_ratio": VectorFigure("perplexity_ratio", "multiplies the perplexity by {}"),
     "min_cosine": VectorFigure("cosine", "has a least cosine of {}"),
 }
+
+
+def limits_of(limits: Limits) -> dict[str, Any]:
+    return {key: x for key in Limits.model_fields if (x := getattr(limits, key)) is not None}
+
+
+class Held(NamedTuple):
+    key: str
+    limit: float
+    figure: float | None
+    wording: str  # with a place for the figure
+
+
+def held_against(limits: Limits, layer: LayerResult) -> Iterator[Held]:
+    """Each limit beside the figure that it applies to."""
+    output = layer if isinstance(layer, OutputResult) else None
+    for key, limit in limits_of(limits).items():
+        if key == "min_digits" and layer.digits_interval:
+            wording = "keeps {} digits at the low end of its interval"
+            yield Held(key, limit, layer.digits_interval[0], wording)
+        elif key in ("min_digits", "min_worst_sample_digits"):
+            yield Held(key, limit, layer.worst_sample_digits, "keeps {} digits in its worst sample")
+        elif key == "max_lost_digits":
+            yield Held(key, limit, layer.lost_digits, "loses {} digits")
+        elif key == "min_agreement":
+            yield Held(key, limit, output.agreement if output else None, "has an agreement of {}")
+        elif key in FIGURES:
+            if (figure := figure_for(key, layer)) is not None:
+                yield Held(key, limit, figure, FIGURES[key].wording)
+        elif len(limit) == 1:
+            yield Held(key, limit[0], layer.max_abs_error, "is off by up to {}")
+        else:
+            errors = (output.feature_max_abs_errors if output else None) or ()
+            for feature, (own, error) in enumerate(zip_longest(limit, errors)):
+                yield Held(key, own, error, f"is off by up to {{}} in feature {feature}")
+
+
+def shown(limit: float | tuple[float, ...]) -> str:
+    numbers = ", ".join(f"{x:.12g}" for x in (limit if isinstance(limit, tuple) else (limit,)))
+    return f"[{numbers}]" if ", " in numbers else numbers
 
 
 def figure_for(key: str, layer: LayerResult) -> float | None:

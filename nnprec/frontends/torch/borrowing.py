@@ -1,0 +1,144 @@
+"""Borrows the user's own model for one call: in `eval()`, in another type, and then as it was."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.process import inference
+from nnprec.frontends.torch.user_state import UserState
+
+_STATE_VALUES = 2**22
+_WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|pow|mod|and|or|xor)__")
+
+# From a tensor's name, the tensor and its new type: what takes its place.
+Replace = Callable[[str, Any, Any], Any]
+
+
+@contextmanager
+def borrowed(model: TorchModel, device: Any = "cpu") -> Iterator["Borrowed"]:
+    with inference(device):
+        state = UserState(model.function)
+        try:
+            yield Borrowed(model, state)
+        finally:
+            state.restore()
+
+
+class Borrowed:
+    def __init__(self, model: TorchModel, state: UserState) -> None:
+        """`eval()` may merge weights or cache results, and so runs on the real ones."""
+        self.state, self._model, self._modules = state, model, model.modules
+        self._moved: dict[int, Any] = {}  # by the id of the user's parameter
+        self._dtype: Any = None
+        self._device: Any = "cpu"
+        if any(module.training for module in self._modules.values()):
+            with state.undoing_writes():
+                self._modules[""].eval()
+            self._modules = model.modules
+
+    def move(self, dtype: Any, device: Any, replace: Replace) -> None:
+        """As `module.to(device, dtype)`. With no `dtype`, tensors keep their types."""
+        self._dtype, self._device = dtype, device
+        slots = [*self._slots()]
+        types = self._types(slots, dtype)
+        made: dict[int, Any] = {}
+        for name, holder, key, tensor in slots:
+            if id(tensor) not in made:
+                made[id(tensor)] = _like(tensor, replace(name, tensor, types[name]))
+            holder[key] = made[id(tensor)]
+        # `to` changes a parameter in place, so that every reference to it follows.
+        self._moved = {id(x): made[id(x)] for *_, x in slots if isinstance(x, torch.nn.Parameter)}
+        for module in self._modules.values():
+            if isinstance(module, torch.nn.DataParallel):
+                module.device_ids = []
+            for name, x in vars(module).items():
+                if torch.is_tensor(x):  # one that `eval()` has cached would have the new type
+                    is_new = id(x) not in self.state.tensors and x.is_floating_point()
+                    own = self.state.lasting(x).detach()
+                    vars(module)[name] = own.to(device, (is_new and dtype) or x.dtype)
+
+    def copy_buffers(self) -> None:
+        """For a run whose writes are not noted. A large buffer is taken for weights."""
+        for _, holder, key, x in [*self._slots()]:
+            if not isinstance(x, torch.nn.Parameter) and x.numel() <= _STATE_VALUES:
+                holder[key] = x.clone()
+
+    def following(self, tracing: bool) -> Any:
+        """A context in which the tensors that code takes from its surroundings have moved too.
+
+        A function has no parameters but those. A trace would really write to them, so gets copies.
+        """
+        copies, dtype = WeakTensorKeyDictionary(), None if self._modules else self._dtype
+
+        def follow(x: Any, is_written: bool) -> Any:
+            if id(x) in self._moved:
+                return self._moved[id(x)]
+            if isinstance(x, FakeTensor) or not (tracing or id(x) in self.state.tensors):
+                return x
+            own = dtype if dtype and x.is_floating_point() else x.dtype
+            moves = own != x.dtype or x.device != torch.device(self._device)
+            if x not in copies and (moves or (tracing and is_written)):
+                copies[x] = x.to(self._device, own, copy=True)
+            return copies.get(x, x)
+
+        return _Substituting(follow)
+
+    def _slots(self) -> Iterator[tuple[str, Any, str, Any]]:
+        """Each parameter and buffer: its name, the mapping that holds it, its key there, and it."""
+        for path, module in self._modules.items():
+            for holder in (module._parameters, module._buffers):
+                for key, tensor in holder.items():
+                    if tensor is not None:
+                        yield f"{path}.{key}".removeprefix("."), holder, key, tensor
+
+    def _types(self, slots: Sequence[tuple[str, Any, str, Any]], dtype: Any) -> dict[str, Any]:
+        """A module may override how it is moved, so it is really moved, though with no values."""
+        types = {name: tensor.dtype for name, _, _, tensor in slots}
+        if dtype is None or not self._modules:
+            return types
+        floats = [slot for slot in slots if slot[-1].is_floating_point()]
+        if self._model.loaded_types:
+            loaded = self._model.loaded_types(dtype)
+            return types | {name: loaded.get(name, dtype) for name, *_ in floats}
+        for _, holder, key, tensor in slots:
+            holder[key] = _like(
+                tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            )
+        self._modules[""].to(dtype)
+        return types | {name: holder[key].dtype for name, holder, key, _ in floats}
+
+
+def _like(tensor: Any, values: Any) -> Any:
+    """A parameter if the tensor is one, and with the attributes that the user gave it."""
+    made = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
+    if made is not tensor:
+        vars(made).update(vars(tensor))
+    return made
+
+
+class _Substituting(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, follow: Callable[[Any, bool], Any]) -> None:
+        super().__init__()
+        self._follow = follow
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        writes = _WRITES.fullmatch(getattr(function, "__name__", ""))
+        target = args[0] if args and writes else (kwargs or {}).get("out")
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda x: self._follow(x, x is target), (args, kwargs or {})
+        )
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,157 @@
+"""The witness: the user's own model, run eagerly with its real weights, in any mode."""
+
+import re
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnprec.engine.memory import free_bytes
+from nnprec.engine.model import Model
+from nnprec.engine.witness import Recording, RunFailed
+from nnprec.errors import UserError, quoted
+from nnprec.frontends.shared.dtypes import FLOAT, DType, is_float
+from nnprec.frontends.torch.arguments import call, parameters_of
+from nnprec.frontends.torch.autocast import autocast
+from nnprec.frontends.torch.borrowing import borrowed
+from nnprec.frontends.torch.hooks import Hooks, See
+from nnprec.frontends.torch.model import Running, TorchModel, last_line, summary
+from nnprec.frontends.torch.nested import named_outputs
+from nnprec.frontends.torch.process import TURN, full_float32, quiet, uncompiled, unfused
+from nnprec.frontends.torch.recorder import Recorder
+from nnprec.graph.nodes import Graph
+from nnprec.numerics.arrays import Array
+
+# How PyTorch says that this device lacks a kernel, or memory, where another may have it.
+_ONLY_HERE = re.compile(
+    r"not implemented for|unsupported dtype|could not create a primitive|dnn|\bcpu\b|memory", re.I
+)
+
+
+@dataclass(frozen=True)
+class EagerModel:
+    source: TorchModel
+    given: Mapping[str, DType]  # the inputs' types
+    modes: Sequence[str] = ()
+    outputs: Sequence[str] = ()  # the names that its trace gave
+    graph_with_modules: Callable[[], Graph] | None = None
+
+    @property
+    def place(self) -> str:
+        return self.source.place
+
+    def device_for(self, asked: str | None) -> str:
+        """A GPU if there is one, and the user has asked for it or keeps the weights there."""
+        weights = (x for module in self.source.modules.values() for x in module.parameters(False))
+        own = next((str(x.device) for x in weights if x.is_cuda), None)
+        if asked == "cpu" or not torch.cuda.is_available():
+            return "cpu"
+        return own or ("cuda" if asked else "cpu")
+
+    def with_modules(self, model: Model) -> Model:
+        graph = self.graph_with_modules() if self.graph_with_modules else model.graph
+        return replace(model, graph=graph)
+
+    def record(
+        self, model: Model, evaluations: range, mode: str, device: str, inner: bool = False
+    ) -> Recording:
+        """In one batch, as the user would, unless the model takes only one sample at a time."""
+        graph = (
+            replace(model.graph, outputs={}) if inner else replace(model.graph, module_outputs={})
+        )
+        model = replace(model, graph=graph)
+        run = partial(self._run, self.source.running(mode), device, inner)
+        with suppress(RunFailed):
+            if len(evaluations) > 1:
+                return Recorder(self.source, run, model, len(evaluations)).record(evaluations)
+        return Recorder(self.source, run, model, 1).record(evaluations)
+
+    def runs(self, model: Model, mode: str) -> bool:
+        """Whether it takes a sample in this mode, as far as any device is concerned."""
+        try:
+            self.record(model, range(1), mode, "cpu")
+        except RunFailed as failure:
+            return not failure.anywhere
+        return True
+
+    def _run(
+        self, running: Running, device: str, inner: bool, inputs: Mapping[str, Array], see: See
+    ) -> tuple[dict[str, Any], Counter[str]]:
+        hooks = Hooks(see)
+        with TURN:
+            self._check_memory(running, device)
+            try:
+                outputs = self._outputs(running, device, inputs, hooks if inner else None)
+            except (Exception, SystemExit) as error:
+                raise self._failed(error) from None
+        if self.outputs and not inner and outputs.keys() != {*self.outputs}:
+            cause = f"it gives {quoted([*outputs])}, and its trace {quoted(self.outputs)}"
+            raise UserError(cause, place=self.place)
+        return outputs, hooks.calls
+
+    def _outputs(
+        self, running: Running, device: str, inputs: Mapping[str, Array], hooks: Hooks | None
+    ) -> dict[str, Any]:
+        source, takes = self.source, parameters_of(self.source)
+        with ExitStack() as stack:
+            for context in (quiet(), unfused(), uncompiled()):
+                stack.enter_context(context)
+            loan = stack.enter_context(borrowed(source, device))
+            loan.move(running.dtype, device, partial(_moved, device))
+            for path, module in source.modules.items():
+                if hooks and path:
+                    hooks.attach(path, module)
+            tensors = {name: self._tensor(name, x, running, device) for name, x in inputs.items()}
+            fixed = _for_batch(source.fixed, next(iter(tensors.values())))
+            if device == "cpu":
+                stack.enter_context(full_float32())
+                stack.enter_context(autocast(running.autocast, running.cuda))
+            elif running.autocast:
+                stack.enter_context(torch.autocast("cuda", running.autocast, cache_enabled=False))
+            with loan.state.undoing_writes(), loan.following(tracing=False):
+                returned = call(partial(source.function, **fixed), takes, tensors)
+            return {name: loan.state.lasting(x) for name, x in named_outputs(returned).items()}
+
+    def _tensor(self, name: str, values: Array, running: Running, device: str) -> Any:
+        """Integers that have noise, as pixels may, are no longer whole."""
+        given = self.given[name]
+        given = given if is_float(given) or np.array_equal(values, np.rint(values)) else FLOAT
+        tensor = torch.tensor(np.asarray(values, np.float64) if is_float(given) else values)
+        return tensor.to(device, running.input_type(name, given))
+
+    def _check_memory(self, running: Running, device: str) -> None:
+        """The weights are copied if they have another type, and the run needs room beside them."""
+        weights = (x for module in self.source.modules.values() for x in module.parameters(False))
+        dtype = running.dtype if device == "cpu" else None
+        needed = sum(x.numel() * dtype.itemsize for x in weights if dtype and x.dtype != dtype)
+        if needed and 2 * needed > free_bytes():
+            raise RunFailed(f"its weights would take {needed / 1e9:,.1f} GB more", self.place)
+
+    def _failed(self, error: BaseException) -> RunFailed:
+        paths = {id(module): path for path, module in self.source.modules.items()}
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owners = [paths.get(id(frame.f_locals.get("self"))) for frame in frames]
+        module = next((path for path in reversed(owners) if path is not None), "")
+        lacking = isinstance(error, MemoryError | RuntimeError) and _ONLY_HERE.search(
+            summary(error)
+        )
+        return RunFailed(summary(error), last_line(error) or self.place, module, not lacking)
+
+
+def _moved(device: str, name: str, tensor: Any, dtype: Any) -> Any:
+    """A buffer is always copied, since a batch norm's kernel writes to it without saying so."""
+    return tensor.detach().to(device, dtype, copy=not isinstance(tensor, torch.nn.Parameter))
+
+
+def _for_batch(fixed: Mapping[str, Any], first: Any) -> dict[str, Any]:
+    """A tensor among the fixed arguments is one sample's."""
+    return {
+        name: x.to(first.device).expand(len(first), *x.shape[1:]) if torch.is_tensor(x) else x
+        for name, x in fixed.items()
+    }

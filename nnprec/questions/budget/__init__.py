@@ -1,1 +1,0 @@
-"""Does a run meet its budget, and its baseline?"""

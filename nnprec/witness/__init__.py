@@ -1,0 +1,1 @@
+"""The real run: the user's own module is the witness for our graph, and for our arithmetic."""
