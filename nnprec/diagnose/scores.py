@@ -8,9 +8,9 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.remedies import widening
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
-from nnprec.measure.labels import MOST_CHANGED
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.results import Finding, OutputResult, Run
+from nnprec.verdict.rules import MOST_CHANGED
 
 _ADVICE = "Or rank by the logits, which keep their order."
 

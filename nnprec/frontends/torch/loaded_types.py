@@ -14,15 +14,11 @@ def loaded_types(root: Any, dtype: Any) -> dict[str, Any]:
     for path, module in _outermost(root, ""):
         with torch.device("meta"):
             built = type(module)._from_config(copy.deepcopy(module.config), dtype=dtype)
-        wide = [glob.replace("*", ".*") for glob in built._get_dtype_plan(dtype)]
-        stored = built.state_dict().keys()
-        named = (
-            *built.named_parameters(remove_duplicate=False),
-            *built.named_buffers("", True, False),
-        )
-        for name, tensor in named:
-            is_wide = name in stored and any(re.search(pattern, name) for pattern in wide)
-            types[path + name] = torch.float32 if is_wide else tensor.dtype
+        made = dict(built.named_buffers(remove_duplicate=False)) | built.state_dict()
+        types |= {path + name: tensor.dtype for name, tensor in made.items()}
+        for glob in built._get_dtype_plan(dtype):
+            wide = filter(re.compile(glob.replace("*", ".*")).search, module.state_dict())
+            types |= {path + name: torch.float32 for name in wide}
     return types
 
 

@@ -14,7 +14,6 @@ from nnprec.engine.program import Program
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup
 from nnprec.questions.analyze.summary import kept_digits
-from nnprec.verdict.budget import Budget
 from nnprec.questions.plan.bits_search import BitsSearch, too_few_bits
 from nnprec.questions.plan.counts import parameter_counts
 from nnprec.questions.plan.dtype_search import DtypeSearch
@@ -25,6 +24,7 @@ from nnprec.questions.plan.results import Plan, Uniform, WideLayer
 from nnprec.questions.plan.search import Attempt, planned_on
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import ReferenceCheck, Report, Run, Violation
+from nnprec.verdict.budget import Budget
 
 _Search = DtypeSearch | WordSearch
 
