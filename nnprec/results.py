@@ -232,7 +232,8 @@ class Violation:
     value: float | None
     limit: float | None
     blame: str | None  # the layer to look at
-    message: str
+    message: str  # the criterion, the figure and the limit in words, and then any cause
+    statement: str = ""  # that without the cause, if it has one
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,30 +9,35 @@ from nnprec.results import Finding, Report, Run, Violation
 from nnprec.verdict.budget import Budget
 from nnprec.verdict.rules import misses
 
-_LIMITS = {*Limits.model_fields, "max_drop", "no_digits"}  # which no cause gives its name to
+_LIMITS = {*Limits.model_fields, "max_drop"}  # the user's own, which keep their names
 # The kind of finding that describes a miss of this kind, if it is not the root cause.
 _DESCRIBED_BY = {"lost_feature": "feature_lost", "labels": "decision_flip"}
 
 
 def violations(budget: Budget, report: Report, run: Run) -> list[Violation]:
-    """Those with a cause first."""
+    """Those with a cause first. A finding gives its name to one miss of each layer."""
     found = misses(budget, run, report.reference.verified_digits)
-    feeding = _feeding(budget.graph) if found else {}
-    explained = (_explained(budget, run, miss, feeding[miss.layer]) for miss in found)
+    feeding, names = _feeding(budget.graph) if found else {}, [*budget.graph.modules]
+    explained, used = [], set[tuple[str, str]]()
+    for miss in found:
+        upstream = {name for i, name in enumerate(names) if feeding[miss.layer] >> i & 1}
+        causes = [x for x in run.findings if is_costly(x) and _bears_on(x, miss, upstream)]
+        errors = (finding.layer for finding in causes if finding.severity == "error")
+        miss = replace(miss, blame=next(errors, None) or _costliest(budget, run, miss, upstream))
+        cause = None if miss.criterion in _LIMITS else _cause(miss, causes)
+        if cause and cause.code != miss.criterion and (miss.layer, cause.code) not in used:
+            used.add((miss.layer, cause.code))
+            message = f"{miss.message}. {cause.message}"
+            miss = replace(miss, rule=cause.code, message=message, statement=miss.message)
+        explained.append(miss)
     return sorted(explained, key=lambda each: each.rule == each.criterion)
 
 
-def _explained(budget: Budget, run: Run, miss: Violation, feeding: int) -> Violation:
-    """`feeding` has a bit for each layer that the failing one depends on."""
-    numbers = {layer.name: number for number, layer in enumerate(budget.graph.layers)}
-    upstream = {name for name, number in numbers.items() if feeding >> number & 1}
-    if miss.criterion == "cannot_run":
-        return replace(miss, blame=run.findings[0].layer if run.findings else None)
-    causes = [x for x in run.findings if is_costly(x) and x.layer in upstream]
-    errors = (finding.layer for finding in causes if finding.severity == "error")
-    miss = replace(miss, blame=next(errors, None) or _costliest(budget, run, miss, upstream))
-    cause = None if miss.criterion in _LIMITS else _cause(miss, causes)
-    return replace(miss, rule=cause.code) if cause else miss
+def _bears_on(finding: Finding, miss: Violation, upstream: set[str]) -> bool:
+    """Code that cannot run may be anywhere, and says nothing of the simulated figures."""
+    if "cannot_run" in (finding.code, miss.criterion):
+        return finding.code == miss.criterion
+    return finding.layer in upstream
 
 
 def _cause(miss: Violation, causes: list[Finding]) -> Finding | None:

@@ -56,7 +56,9 @@ class Planning(Analysis):
         grave = [each for each in fold([run], everything) if each.severity != "info"]
         notices = [notice(self, each) for each in grave[: None if everything else 3]]
         if plan is None:
-            missed = [Paragraph(sentence(miss.message)) for miss in self.violations]
+            missed = [
+                Paragraph(sentence(miss.statement or miss.message)) for miss in self.violations
+            ]
             best = Paragraph(f"The best that was reached: {answer(self, run).text}")
             if any(miss.rule == "max_bits" for miss in self.violations):
                 kept = Paragraph(f"That mix keeps {figure(run.output.digits)} digits.")

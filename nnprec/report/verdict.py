@@ -51,7 +51,10 @@ class Verdict(Ruling):
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         layers = grouped(self._violations(run), lambda violation: violation.layer)
-        return {name: [f"{x.rule}: {_explain(run, x)}" for x in xs] for name, xs in layers.items()}
+        return {
+            name: [f"{x.rule}: {_explain(run, x, x.message)}" for x in xs]
+            for name, xs in layers.items()
+        }
 
     def _violations(self, run: Run) -> list[Violation]:
         return [violation for violation in self.violations if violation.dtype == run.dtype]
@@ -80,7 +83,7 @@ class Verdict(Ruling):
         for rule, violations in rules.items():
             shown = violations if everything else violations[:_SHOWN]
             for violation in shown:
-                lines = [_explain(run, violation)]
+                lines = [_explain(run, violation, violation.statement or violation.message)]
                 if violation is shown[-1] and (hidden := len(violations) - len(shown)):
                     lines.append(f"Likewise in {counted(hidden, 'more layer')}.")
                 title = f"{rule} in {located(self, run, violation.layer)}"
@@ -95,6 +98,6 @@ def _is_range_warning(found: Fold) -> bool:
     return fixed and found.severity == "warning" and found.findings[0].code in codes
 
 
-def _explain(run: Run, violation: Violation) -> str:
+def _explain(run: Run, violation: Violation, words: str) -> str:
     blame = place(run, violation.blame or violation.layer)
-    return f"{sentence(violation.message)} Most to blame: {blame}."
+    return f"{sentence(words)} Most to blame: {blame}."

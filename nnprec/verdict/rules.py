@@ -70,12 +70,12 @@ class _Rules:
 
         is_ruined = output.health == "ruined" and (of_its_kind or not in_digits)
         has_floor = not (in_its_units or of_its_kind or output.health == "works")
-        if not digits > 0 and (has_floor or is_ruined):
-            yield self._miss(name, "no_digits", 0, FLOOR, f"{called} keeps no digits")
-        elif is_ruined:
+        if is_ruined:
             message = f"{called} is ruined in some samples or positions, and none may be"
             yield self._miss(name, "ruined", output.worst_sample_digits or 0, FLOOR, message)
-        elif has_floor and not in_digits:
+        if not digits > 0 and (has_floor or is_ruined):
+            yield self._miss(name, "no_digits", 0, FLOOR, f"{called} keeps no digits")
+        elif has_floor and not in_digits and not is_ruined:
             yield from self._under_the_floor(output, digits)
 
         floor = FLOOR if has_floor and not output.health else None
