@@ -7,6 +7,7 @@ from typing import Any
 from nnprec.config.document import from_python
 from nnprec.config.edits import Edit, edited
 from nnprec.config.file import Config, read_config
+from nnprec.config.model_kinds import other_kind
 from nnprec.config.module import names_module
 
 
@@ -17,6 +18,8 @@ def own_config(source: Path | Mapping[str, Any], edits: Sequence[Edit] = ()) -> 
     if isinstance(source, Path) and names_module(str(source)):
         document = from_python({"module": str(source)}, str(source))
         return Config.model_validate(edited(document, edits))
+    if isinstance(source, Path) and (other := other_kind(source)):
+        raise other
     return read_config(source, edits)
 
 

@@ -74,8 +74,8 @@ class _Sources:
 
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
     if not (is_table(config.data) or is_table(config.calibration)):
-        if config.columns and (config.data is not None or not config.distribution):
-            hint = "give `data`, or a `distribution` to draw them" if config.data is None else None
+        if config.columns and config.data is None and not config.distribution:
+            hint = "give `data`, or a `distribution` to draw them"
             raise config.mistake("columns", "only a CSV file has columns to choose", hint)
         if config.exclude_columns:
             raise config.mistake("exclude_columns", "only a CSV file has columns to leave out")
@@ -155,7 +155,7 @@ def _drawn(
             raise config.mistake(None, cause, "give --data, or `input.shape` in a YAML file")
         shape = tuple(length or 0 for length in wanted)
         check_size(shape, config.place("shape") or spec.name)
-        names = _drawn_names(config, shape, alone=len(specs) == 1)
+        names = _feature_names(config, shape, alone=len(specs) == 1)
         values: Fill | range
         if spec.limit is not None:
             values, how = range(spec.limit), f"drawn as random indices below {spec.limit:,}"
@@ -177,8 +177,8 @@ def _drawn(
     )
 
 
-def _drawn_names(config: InputConfig, shape: Shape, *, alone: bool) -> tuple[str, ...]:
-    """With no file to pick from, `columns` names the features."""
+def _feature_names(config: InputConfig, shape: Shape, *, alone: bool) -> tuple[str, ...]:
+    """With no table to pick from, `columns` names the features."""
     names = config.columns
     if alone and shape[:1] == (len(names),):
         return names
@@ -207,10 +207,12 @@ def _from_data(
         header, notes = table.header, [f"The inputs are {table.described}."]
     else:
         arrays = open_data(data, origin)
-    sources = {
-        spec.name: as_samples(_pick(arrays, spec, specs, origin), shapes[spec.name])
-        for spec in specs
-    }
+    picked = {spec.name: _pick(arrays, spec, specs, origin) for spec in specs}
+    _refuse_lone_numbers(picked, shapes)
+    sources = {name: as_samples(stored, shapes[name]) for name, stored in picked.items()}
+    if not is_table(data):
+        first, *others = sources.values()
+        header = _feature_names(config, first.shape[1:], alone=not others)
     count, part = samples_taken(config, _common_count(sources, origin), origin)
     if count > MAX_SAMPLES:
         cause = f"{count:,} samples are past the limit of {MAX_SAMPLES:,}"
@@ -262,6 +264,20 @@ def _pick(
     cause = f"no array is named '{spec.name}'; it has {quoted([*arrays]) or 'none at all'}"
     spare = set(arrays) - {spec.name for spec in specs}
     raise UserError(cause, place=origin, hint=nearest(spec.name, sorted(spare)))
+
+
+def _refuse_lone_numbers(
+    arrays: Mapping[str, Stored], shapes: Mapping[str, OpenShape | None]
+) -> None:
+    """One is a sample only where every other array is a single sample too."""
+    numbers = [x for x in arrays.values() if not x.shape]
+    others = [as_samples(x, shapes[name]) for name, x in arrays.items() if x.shape]
+    if numbers and (count := max((x.shape[0] for x in others), default=1)) > 1:
+        cause = (
+            f"this is a single number, and each input needs a value for each of {count:,} samples"
+        )
+        hint = "repeat it, or make it a constant of the model, such as an argument's default"
+        raise UserError(cause, place=numbers[0].place, hint=hint)
 
 
 def _common_count(sources: Mapping[str, Stored], origin: str) -> int:

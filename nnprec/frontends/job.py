@@ -12,6 +12,7 @@ from nnprec.config.overrides import input_with, precision_with
 from nnprec.config.settings import Settings, with_settings
 from nnprec.config.sources import is_yaml, own_config
 from nnprec.config.train import TrainConfig
+from nnprec.data.opening import is_table
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.frontends.globs import check_globs
@@ -89,6 +90,9 @@ def load_job(
         samples=samples,
         exclude_columns=exclude_columns or None,
     )
+    reads_table = is_table(input.data) or is_table(input.calibration)
+    if data is not None and not (reads_table or exclude_columns):  # the key was for the file's own
+        input = input.model_copy(update={"exclude_columns": ()})
     input.refuse_mixed_sources()
     if own.module is None:
         input.refuse_text()
@@ -97,6 +101,7 @@ def load_job(
         train = (train or TrainConfig.empty()).with_options(targets=targets)
     for each in filter(None, (own.train, train)):  # a column of targets is never an input
         input = each.targets.withheld_from(input)
+    own = own.model_copy(update={"original": original})
     limits = with_settings(own.budget or BudgetConfig.empty(), Limits, "--budget", budget)
     config = own.with_options(weights=weights, seed=seed).model_copy(
         update={"input": input, "precision": block, "budget": limits, "train": train}

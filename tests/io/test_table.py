@@ -145,8 +145,10 @@ def test_columns_that_cannot_be_read(tmp_path, text, keys, message):
 
 
 def test_only_a_table_has_columns(tmp_path):
-    text = "input: {data: [[1, 2]], columns: [b, a]}\nlayers: [relu]"
-    assert refusal(tmp_path, text) == "net.yaml:1: only a CSV file has columns to choose"
+    text = "input: {data: [[1, 2]], exclude_columns: [a]}\nlayers: [relu]"
+    assert refusal(tmp_path, text) == "net.yaml:1: only a CSV file has columns to leave out"
+    text = "input: {data: [[1, 2, 3]], columns: [b, a]}\nlayers: [relu]"
+    assert "`columns` names 2 feature(s), but a sample has the shape [3]" in refusal(tmp_path, text)
 
 
 @pytest.mark.parametrize(
