@@ -63,9 +63,9 @@ def static(source, x, format="QDQ", **options):
     return target
 
 
-def dynamic(source, x=None):
+def dynamic(source, x=None, **options):
     target = source.with_name("converted.onnx")
-    quantization.quantize_dynamic(source, target, weight_type=UINT8)
+    quantization.quantize_dynamic(source, target, weight_type=UINT8, **options)
     return target
 
 

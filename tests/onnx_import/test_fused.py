@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import nnprec
 from nnprec.errors import UserError
@@ -12,10 +13,12 @@ from tests.onnx_import.building import (
     load,
     normal,
     parse,
+    reference,
     runtime,
     save,
     single,
 )
+from tests.onnx_import.quantising import digits
 
 
 def check(folder, operator, inputs, outputs="y", **attributes):
@@ -134,6 +137,27 @@ def test_multi_head_attention_matches_the_runtime(tmp_path, inputs, outputs, att
     check(tmp_path, "MultiHeadAttention", inputs, outputs, num_heads=2, **attributes)
 
 
+@pytest.mark.parametrize(("queries", "keys", "past"), [(3, 7, 0), (1, 7, 0), (5, 3, 0), (3, 5, 2)])
+def test_one_way_attention_with_unequal_lengths(tmp_path, queries, keys, past):
+    pasts = [None] * 3 + [*normal(2, 2, 2, past, 8)] if past else []
+    inputs = [normal(2, queries, 16), *normal(2, 2, keys, 16), *pasts]
+    check(tmp_path, "MultiHeadAttention", inputs, "y,keys,values", num_heads=2, unidirectional=1)
+
+
+@pytest.mark.parametrize(("own", "precision"), [(1, 1), (1, 10), (1, 16), (10, 16), (10, 10)])
+def test_the_softmax_s_precision_is_as_onnx_specifies(tmp_path, own, precision):
+    kind, dtype = ("float", np.float32) if own == 1 else ("float16", np.float16)
+    text = f"""({kind}[N,2,16,8] q) => ({kind}[N,2,16,8] y) {{
+        y = Attention<softmax_precision={precision}>(q, k, v) }}"""
+    k, v = normal(2, 1, 2, 16, 8).astype(dtype)
+    model, data = parse(text, 23, k=k, v=v), {"q": 3 * normal(1, 2, 16, 8).astype(dtype)}
+    path = save(tmp_path, model)
+    (real,) = ReferenceEvaluator(model).run(None, data)
+    kept = digits(real.astype(float), reference(load(path, data))["y"][0])
+    run = nnprec.analyze(path, data=data, dtype="declared").runs[0]
+    assert run.output.digits == pytest.approx(kept, abs=0.25)
+
+
 def grouped(length, past, lengths, total, *more):
     q, k, v = normal(len(lengths), length, 64), *normal(2, len(lengths), length, 32)
     return [
@@ -151,6 +175,7 @@ def grouped(length, past, lengths, total, *more):
     ("inputs", "attributes"),
     [
         (grouped(5, 0, [5, 5], 5), {}),
+        (grouped(5, 0, [5, 5], 5), {"qk_output": 0, "k_quant_type": "NONE"}),
         (grouped(5, 0, [5, 3], 5), {"scale": 0.1, "softcap": 1.0}),
         (grouped(5, 0, [5, 3], 5), {"local_window_size": 2}),
         (grouped(5, 0, [5, 3], 5), {"causal": 0}),

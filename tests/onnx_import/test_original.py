@@ -197,7 +197,7 @@ def test_the_batch_need_not_be_the_first_axis(tmp_path):
         steps = Transpose<perm=[1,0,2]>(x)  y = LSTM<hidden_size=16>(steps, w, r)
     }"""
     original = named(tmp_path, "lstm", text, w=normal(1, 64, 8) / 3, r=normal(1, 64, 16) / 4)
-    converted, x = dynamic(original), normal(5, 6, 8)
+    converted, x = dynamic(original, reduce_range=True), normal(5, 6, 8)
     wanted = digits(as_written(converted, x), as_written(original, x))
     assert analysed(converted, original, x).output.digits == pytest.approx(wanted, abs=0.02)
 

@@ -50,6 +50,16 @@ def test_packed_weights_with_int8_activations(tmp_path):
     assert_agrees(tmp_path, text, {"x": normal(6, 64)}, 4, w=codes(16, 2, 16), s=scales(16, 2))
 
 
+@pytest.mark.parametrize("bits", [2, 4])
+def test_real_zero_points_leave_the_activations_alone(tmp_path, bits):
+    text = f"""(float[N,64] x) => (float[N,16] y) {{
+        y = com.microsoft.MatMulNBits<K=64, N=16, bits={bits}, block_size=32, accuracy_level=4>(
+            x, w, s, z)
+    }}"""
+    weights = {"w": codes(16, 2, 4 * bits), "s": scales(16, 2), "z": normal(16, 2) + 2}
+    assert_agrees(tmp_path, text, {"x": normal(6, 64)}, 6, **weights)
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_table_in_blocks(tmp_path, packed):
     text = """(int64[N,3] x) => (float[N,3,32] y) {
@@ -89,7 +99,8 @@ def test_a_dynamically_quantised_lstm(tmp_path):
         y = Transpose<perm=[2,0,1,3]>(h)
     }"""
     weights = {"w": normal(1, 64, 8) / 3, "r": normal(1, 64, 16) / 4, "b": normal(1, 128) / 4}
-    path, x = dynamic(named(tmp_path, "lstm", text, **weights)), normal(5, 6, 8)
+    # Its weights are always int8, whose full range a processor without VNNI would clip.
+    path, x = dynamic(named(tmp_path, "lstm", text, **weights), reduce_range=True), normal(5, 6, 8)
     model, wanted = load(path, x), runtime(path, {"x": x})["y"]
     assert "DynamicQuantizeLSTM" in {layer.type for layer in model.graph.layers}
     assert digits(simulated(model, Precision({"dtype": "declared"}))["y"][0], wanted) > 4

@@ -5,7 +5,10 @@ import math
 from nnprec.frontends.onnx.operators.indexing import Gather
 from nnprec.frontends.onnx.operators.movement import Slice
 from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.onnx.tensors import element_type
+from nnprec.frontends.shared.dtypes import FLOAT, declared_format
 from nnprec.frontends.shared.registry import Call
+from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops.attention import (
     attention_scores,
@@ -61,7 +64,8 @@ def Attention(
     if is_causal or right_window_size >= 0:
         scores = masked(scores, keys - queries < (1 if is_causal else right_window_size + 1))
 
-    weights = softmax(scores) if scores is bounded else softmax_or_zeros(scores)
+    normalised = softmax if scores is bounded else softmax_or_zeros
+    weights = _held(normalised(_held(scores, softmax_precision, call)), softmax_precision, call)
     y = weighted_values(weights, v)
     stages = [products, bounded, scores, weights]
     return [merge_heads(y) if packed else y, k, v, stages[qk_matmul_output_mode]]
@@ -93,6 +97,18 @@ def RotaryEmbedding(
     if turned < width:
         y = concat([y, Slice(heads, [turned], [width], [-1])], -1)
     return merge_heads(y) if x.ndim == 3 else y
+
+
+def _held(x: Tensor, precision: int, call: Call) -> Tensor:
+    """In the softmax's type, if that is narrower than the float32 in which a kernel computes.
+
+    The node's own type gives way to the dtype under test, as it does everywhere.
+    """
+    if not precision or (dtype := element_type(precision)).itemsize >= FLOAT.itemsize:
+        return x
+    if dtype == call.dtype:
+        return x.builder.cast(x, Role.READ)
+    return x.builder.cast(x, Role.CODES, format=declared_format(dtype))
 
 
 def _widened(mask: Tensor, keys: int) -> Tensor:

@@ -35,17 +35,18 @@ def Attention(
     mask_filter_value: float = MASK_FILTER_VALUE,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
-    if do_rotary or past_present_share_buffer:
-        raise ValueError("do_rotary and past_present_share_buffer are not supported")
     return packed_attention(
         matmul(x, weights, bias),
         mask_index,
         past,
         attention_bias,
         num_heads=num_heads,
+        do_rotary=do_rotary,
+        past_present_share_buffer=past_present_share_buffer,
         mask_filter_value=mask_filter_value,
         qkv_hidden_sizes=qkv_hidden_sizes,
         scale=scale,
@@ -60,12 +61,16 @@ def packed_attention(
     attention_bias: Tensor | None = None,
     *,
     num_heads: int,
+    do_rotary: int = 0,
     mask_filter_value: float = MASK_FILTER_VALUE,
+    past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Ints = (),
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
     """`Attention` from its first product on: the result, and the keys and values in one tensor."""
+    if do_rotary or past_present_share_buffer:
+        raise ValueError("do_rotary and past_present_share_buffer are not supported")
     q, k, v = _thirds(qkv, qkv_hidden_sizes or [qkv.shape[-1] // 3] * 3)
     pasts = [] if past is None else [entry(past, i) for i in (0, 1)]
     y, k, v = MultiHeadAttention(
@@ -119,8 +124,9 @@ def MultiHeadAttention(
         # It is added, so a query whose keys are all padding still attends to them.
         penalty = q.builder.scalar(mask_filter_value, "mask_filter_value")
         scores = masked(scores, _unpadded(key_padding_mask, q.shape[0], keys).select(0.0, penalty))
-    if unidirectional and q.shape[2] > 1:
-        scores = masked(scores, keys - queries < before + 1)
+    if unidirectional and q.shape[2] > 1:  # the last query sees every key, however many there are
+        ends = (queries < q.shape[2] - 1).select(queries + before + 1, k.shape[2])
+        scores = masked(scores, keys < ends)
     return [merge_heads(weighted_values(softmax(scores), v)), k, v]
 
 
@@ -179,9 +185,20 @@ def GroupQueryAttention(
     scale: float = 0.0,
     smooth_softmax: int = 0,
     softcap: float = 0.0,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    # These matter only to inputs and outputs that are refused.
+    kv_cache_bit_width: int = 0,
+    qk_output: int = 0,
+    qk_norm_epsilon: float = 0.0,
+    q_norm_epsilon: float = 0.0,
+    k_norm_epsilon: float = 0.0,
     call: Call,
 ) -> list[Tensor]:
     """`seqlens_k` is each sample's last position. Padding is on the right."""
+    if sliding_window_cache or {k_quant_type, v_quant_type} != {"NONE"}:
+        raise ValueError("a cache that is quantised, or that holds only a window, is not supported")
     counts, (batch, length, _), (total,) = (
         (num_heads, *[kv_num_heads] * 2),
         q.shape,

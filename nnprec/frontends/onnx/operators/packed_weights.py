@@ -28,14 +28,17 @@ def MatMulNBits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Tensor:
     """`groups` gives each input feature's block, where they are not in order."""
+    if weight_prepacked:
+        raise ValueError("weights that are prepacked for one device are not supported")
     blocks = -(-K // block_size)
     codes = along(_unpacked(packed.reshape(N, -1), bits), 1, slice(K))
     scales, zero = scales.reshape(N, blocks), _zero_points(zero_points, (N, blocks), bits, x)
     if groups is not None:
         scales, zero, block_size = scales.take(groups, 1), zero.take(groups, 1), 1
-    elif accuracy_level == _INT8_ACTIVATIONS:
+    elif accuracy_level == _INT8_ACTIVATIONS and _has_int8_kernel(bits, block_size, zero_points):
         x = _in_int8_blocks(x, block_size)
     return dense(x, DequantizeLinear(codes, scales, zero, axis=1, block_size=block_size), bias)
 
@@ -83,6 +86,12 @@ def _zero_points(given: Tensor | None, shape: tuple[int, ...], bits: int, like: 
         return like.builder.literal(2 ** (bits - 1), integer=True).broadcast_to(shape)
     rows = given.reshape(*shape[:-1], -1)
     return along(_unpacked(rows, bits), -1, slice(shape[-1])) if given.integer else rows
+
+
+def _has_int8_kernel(bits: int, block_size: int, zero_points: Tensor | None) -> bool:
+    """Where ONNX Runtime has none, it restores the weights and leaves the activations alone."""
+    whole = zero_points is None or zero_points.integer
+    return whole and (bits != 2 or 32 <= block_size <= 128)
 
 
 def _in_int8_blocks(x: Tensor, size: int) -> Tensor:

@@ -161,7 +161,9 @@ def QAttention(
     past: Tensor | None = None,
     *,
     num_heads: int,
+    do_rotary: int = 0,
     mask_filter_value: float = MASK_FILTER_VALUE,
+    past_present_share_buffer: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
@@ -170,6 +172,8 @@ def QAttention(
         mask_index,
         past,
         num_heads=num_heads,
+        do_rotary=do_rotary,
+        past_present_share_buffer=past_present_share_buffer,
         mask_filter_value=mask_filter_value,
         scale=scale,
         unidirectional=unidirectional,
