@@ -105,7 +105,7 @@ def _with_notes(
 ) -> list[Finding]:
     table = figures.simulation.table
     notes = [*lowest_constants(table), *(x.finding for x in features if not x.finding.harm)]
-    notes += filter(None, [mismatch(run)])
+    notes += [*figures.reference.model.findings, *filter(None, [mismatch(run)])]
     return ranked(_in_reported_layers(table.graph, [*findings, *notes]))
 
 

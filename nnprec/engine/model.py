@@ -9,6 +9,7 @@ import numpy as np
 from nnprec.engine.witness import Witness
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
+from nnprec.results import Finding
 
 OutputKind = Literal["values", "logits", "embedding"]
 
@@ -72,6 +73,8 @@ class Model:
     output_kinds: Mapping[str, OutputKind] = field(default_factory=dict)  # "values" if not named
     levels: frozenset[str] = frozenset()  # integer outputs that are quantities, such as pixels
     quantised: bool = False  # the file is, and no original shows what its weights have lost
+    code_bits: int | None = None  # of a quantised file's narrowest codes
+    findings: tuple[Finding, ...] = ()  # about the file itself, in whatever dtype it is run
     original: str | None = None  # the name of the model whose graph is `graph.original`
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
     tokens: str | None = None  # the input whose next token the logits predict, if that is known

@@ -24,7 +24,8 @@ def load_model(
         require("onnx", "reading ONNX models", str(path or config.onnx))
         from nnprec.frontends.onnx import load_onnx
 
-        model, files = load_onnx(config.onnx, config.input, config.seed)
+        original = own_config(config.original) if config.original else None
+        model, files = load_onnx(config.onnx, config.input, config.seed, original)
         files = [config.onnx, *files]
     elif config.module is not None:
         require("torch", "reading PyTorch models", str(path or "model"))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
-from nnprec.frontends.shared.dtypes import BOOL
+from nnprec.frontends.shared.dtypes import BOOL, code_bits
 
 # Their results are values of their first input, and quantisers let codes pass through them.
 _CARRIERS = frozenset(
@@ -33,6 +33,18 @@ def makes_codes(step: OnnxStep) -> bool:
     return step.type in _QUANTISERS or step.type.startswith("QLinear") or scaled_result
 
 
+def takes_scaled_codes(step: OnnxStep) -> bool:
+    """Each of its inputs of codes is followed by their scale and their zero point."""
+    return step.type in ("DequantizeLinear", "QGemm") or step.type.startswith("QLinear")
+
+
+def narrowest_codes(network: OnnxNetwork) -> int:
+    """The bits of a quantised file's narrowest weights, and at most the 8 of usual activations."""
+    packed = (x.attributes.get("bits", 4) for x in network.steps if x.type in _PACKED)
+    stored = filter(None, map(code_bits, network.constants.values()))
+    return int(min([8, *packed, *stored]))
+
+
 def has_dynamic_scales(network: OnnxNetwork) -> bool:
     """Which all the samples of a batch share."""
     return any(step.type in _DYNAMIC for step in network.steps)
@@ -43,7 +55,7 @@ def with_purposes(network: OnnxNetwork) -> OnnxNetwork:
 
     Storage is for `kernels` if they take the codes as they are, so that no layer restores them.
     """
-    source, readers, for_kernels = _sources(network), defaultdict(set), set[str]()
+    source, readers, for_kernels = moved_from(network), defaultdict(set), set[str]()
     for step in network.steps:
         carries = step.operator in _CARRIERS or step.operator in ("Shape", "Size")
         restores = step.type == "DequantizeLinear" or is_integer_kernel(step.type)
@@ -81,7 +93,7 @@ def with_purposes(network: OnnxNetwork) -> OnnxNetwork:
 
 def is_quantised(network: OnnxNetwork) -> bool:
     """Whether weights or activations are restored from codes. An input's codes are just data."""
-    source, varying = _sources(network), network.varying()
+    source, varying = moved_from(network), network.varying()
     widened: set[str] = set()  # stored codes that are cast, and then scaled by plain arithmetic
     for step in network.steps:
         sources = [source.get(name, name) for name in step.inputs]
@@ -98,7 +110,7 @@ def is_quantised(network: OnnxNetwork) -> bool:
     return False
 
 
-def _sources(network: OnnxNetwork) -> dict[str, str]:
+def moved_from(network: OnnxNetwork) -> dict[str, str]:
     """For each value that was only moved, the one that it was moved from."""
     source: dict[str, str] = {}
     for step in network.steps:

@@ -63,6 +63,8 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
     if shared.storage.fixed:
         ideal = _left_by_one_rounding(reference, figures.measurement, table) or ideal
     start = min(ideal, float(declared_digits(figures, caps)[0]))
+    if reference.model.original:
+        start = min(start, _left_by_conversion(reference, figures.measurement, table))
     if figures.prediction and figures.prediction.forward:
         results = _predicted(reference, table, figures.prediction, results, caps)
     if errors:
@@ -108,6 +110,21 @@ def _left_by_one_rounding(reference: ReferenceModel, found: Measurement, table: 
         values = reference.size(point) / reference.graph.rows * reference.model.samples.count
         kept += [digits(format.smallest * math.sqrt(values / 12), norm, math.inf)] * format.fixed
     return max(min(kept), math.ulp(0)) if kept else 0.0
+
+
+def _left_by_conversion(reference: ReferenceModel, found: Measurement, table: Table) -> float:
+    """What one rounding of the outputs to the file's narrowest type leaves.
+
+    Codes of b bits span -peak to peak, so they leave log10(rms / (2 peak / 2^b / sqrt(12))).
+    """
+    kept = [keys.storage.digits for keys in table.layers if not keys.storage.fixed]
+    if bits := reference.model.code_bits:
+        sizes = found.norms[len(reference.layers) :]
+        for point, norm in zip(reference.outputs, sizes, strict=True):
+            step = 2 * found.peaks.get(point.nodes[0], 0.0) / 2**bits
+            values = reference.size(point) / reference.graph.rows * reference.model.samples.count
+            kept.append(max(digits(step * math.sqrt(values / 12), norm, math.inf), 0.0))
+    return min(kept, default=math.inf)
 
 
 def kept_digits(layer: LayerResult) -> float:
