@@ -336,6 +336,11 @@ def elementwise(x, y, r):
             [gelu_tanh(x), x * sigmoid(F32(math.sqrt(8 / math.pi)) * (x + F32(0.044715) * x**3))],
             {constant: gelu_tanh(x, 0.04), tail: gelu_tanh(x) * (x > -3)},
         ),
+        "hard swish": (
+            lambda x, y: functional.hardswish(x),
+            [x * (x + 3).clip(0, 6) / 6, x * (x / 6 + F32(0.5)).clip(0, 1)],
+            {leak: x * (x / 6 + F32(0.5)).clip(0.001, 1)},
+        ),
         "elu": (
             lambda x, y: functional.elu(x),
             [np.where(x > 0, x, np.expm1(x)), np.where(x > 0, x, np.exp(x) - 1)],

@@ -92,6 +92,16 @@ def test_a_kernel_that_the_dtype_ruins_cannot_pass(pair):
         assert_close(torch.full_like(x, 0.5), function, x)
 
 
+def test_a_value_that_saturates_excuses_no_other(pair):
+    x = pair[0].float().abs() * 50
+    x[0, 0] = 7e4
+    y = x.clamp(max=65504).half()
+    assert_close(y, torch.abs, x, set="overflow=saturate")
+    y[3, 3] *= 1.01
+    with pytest.raises(AssertionError, match=r"actual\[3, 3\]"):
+        assert_close(y, torch.abs, x, set="overflow=saturate")
+
+
 def test_the_message_has_the_digits_and_the_worst_place(pair):
     a, b = pair
     exact, c = a.double() @ b.double(), a @ b

@@ -85,6 +85,21 @@ def test_onnx_runtimes_saturated_gru_passes(tmp_path, gain, steps):
     assert not nnprec.verify(path, dtype="float32", data=x, outputs=y.astype("f2")).passed
 
 
+def test_a_long_recurrence_does_not_hide_a_small_feature(tmp_path):
+    text = """(float[60, 8, 4] x) => (float[] y) {
+        all, h = GRU<hidden_size = 16>(x, w, r, b)
+        y = MatMul(h, head)
+    }"""
+    remembering = np.float32(np.arange(96) < 16)[None] * 3
+    head = normal(16, 3) * np.float32([5000, 1, 1])
+    weights = {"w": normal(1, 48, 4), "r": normal(1, 48, 16) / 2, "b": remembering, "head": head}
+    path, x = save(tmp_path, parse(text, **weights)), normal(60, 8, 4)
+    y = runtime(path, {"x": x})["y"]
+    nnprec.verify(path, dtype="float32", data=x, outputs=y).assert_passed()
+    y[..., 2] *= 1.0002
+    assert not nnprec.verify(path, dtype="float32", data=x, outputs=y).passed
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_each_value_is_held_to_its_own_place(tmp_path, dtype):
     net = linear(normal(64, 32), normal(48, 32) / 6, "relu")

@@ -4,17 +4,19 @@ One rounding moves a value y by at most u |y|. Every step passes on its operands
 its own, as a root of the sum of squares. So a small value has a small bound, unless it is small
 through cancellation, and an exact step on exact operands has the bound 0.
 
-This takes all errors as independent. Where they are not, the simulated draws show it: they are
-measured in the same units as the runtime.
+This takes all errors as independent. Where they cancel, as in a recurrent cell, the bounds would
+grow without end, so one simulated implementation goes along and holds them down. Where they add up,
+the other draws show it, since they are measured in the same units as the runtime.
 """
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
 from nnprec.engine.evaluate import Walk
-from nnprec.engine.simulation import Simulation
+from nnprec.engine.rounder import exact_inputs
+from nnprec.engine.simulation import Simulation, Step
 from nnprec.engine.variants import lost_bits
 from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
 from nnprec.graph.nodes import Graph, Node, Role, Trait
@@ -22,18 +24,22 @@ from nnprec.graph.primitives import ACCUMULATIONS, COMPARISONS, IDENTITIES, STAI
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS, lift
 from nnprec.numerics.formats import FLOAT32
-from nnprec.numerics.norms import all_finite
+from nnprec.numerics.norms import all_finite, peak
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
+from nnprec.reference.judged import deviation
 
-_REACH = 4.0  # bounds: a kink or a jump that is further away than this is never crossed
+REACH = 4.0  # bounds: a kink or a jump that is further away than this is never crossed
+_WIDEST = 2.0  # the most that a stored value's bound may be, over the draw's largest error there
 _FLUSHED = FLOAT32.smallest_normal  # libraries' functions give 0 for anything less
 _LOST_OF_ONE = 3  # bits, as by the polynomials with which libraries compute erf or a sigmoid
 _PRODUCTS = ("mul", "div", "per", "dot")
+_UNCHANGING = ("cast", "reshape", "broadcast")
 _ADDITIONS = ("add", "sub")
 
 Square = Array | None  # of each value's bound. None where all are exact, and NaN where unknown.
+Bounded = tuple[Array, Square]  # with the draw's values
 
 
 class Bounds:
@@ -43,32 +49,44 @@ class Bounds:
     before it scales or shifts it, as in a norm. With `every_step`, it may so round any step.
     """
 
-    def __init__(
-        self, simulation: Simulation, every_step: bool, values: Callable[[int], Array]
-    ) -> None:
-        self._simulation, self._table = simulation, simulation.table
+    def __init__(self, draw: Simulation, every_step: bool, values: Callable[[int], Array]) -> None:
+        self._draw, self._table = draw, draw.table
         self._every_step, self._values = every_step, values
-        live, graph = simulation.program.live, simulation.table.graph
+        live, graph = draw.program.live, draw.table.graph
         self._unfused = _unfused_steps(graph, live, every_step)
         self._chained = _chained_additions(graph, live)
         self._transforms = {x.layer for x in graph.nodes if x.op == "sin" and x.constant}
 
-    def walk(self) -> Walk[Square]:
-        inputs = dict.fromkeys(self._table.graph.inputs.values())
-        return Walk(self._step, inputs, self._stored)
+    def walk(self, feed: Mapping[int, Array], first: int) -> Walk[Bounded]:
+        inputs: dict[int, Bounded] = {i: (x, None) for i, x in exact_inputs(feed).items()}
+        return Walk(partial(self._step, self._draw.step_from(first)), inputs, self._stored)
 
-    def _stored(self, index: int) -> Square:
+    def _stored(self, index: int) -> Bounded:
+        value = self._draw.constants(index)
+        return value, self._of_constant(index, value)
+
+    def _step(self, step: Step, node: Node, operands: list[Bounded]) -> Bounded:
+        value = step(node, [x for x, _ in operands])
+        square = self._square(node, [x for _, x in operands])
+        is_stored = node.op == "cast" and node.role not in (Role.READ, Role.OPERANDS)
+        if square is not None and is_stored and not node.constant:
+            exact, storage = self._values(node.index), self._table.layers[node.layer].storage
+            least = max(peak(exact) * 2.0**-storage.precision, storage.smallest)
+            square = np.fmin(square, np.square(_WIDEST * max(peak(deviation(value, exact)), least)))
+        return value, square
+
+    def _of_constant(self, index: int, value: Array) -> Square:
         """A stored tensor's error is known. A typical error is about half of its bound."""
         if not self._table.graph.nodes[index].args:
             return None
         exact = self._values(index).real
-        bound = 2 * np.abs(self._simulation.constants(index).real - exact)
+        bound = 2 * np.abs(value.real - exact)
         if not bound.any():
             return None
         # A mask's constant that the format cannot hold is still far below every score.
-        return np.asarray(np.square(np.fmin(bound, np.abs(exact) / (2 * _REACH))))
+        return np.asarray(np.square(np.fmin(bound, np.abs(exact) / (2 * REACH))))
 
-    def _step(self, node: Node, squares: list[Square]) -> Square:
+    def _square(self, node: Node, squares: list[Square]) -> Square:
         rule, erring = self._table.rules.get(node.index), any(x is not None for x in squares)
         if not (rule or erring):
             return None
@@ -123,8 +141,14 @@ class Bounds:
         if node.op in _ADDITIONS:
             return np.asarray(fits & ((xs[0] == 0) | (xs[1] == 0)))
         if node.op == "mul":
-            return np.asarray(fits & ((xs[0] == 1) | (xs[1] == 1) | (y == 0)))
+            factors = zip(node.args, xs, strict=True)
+            ones = [x == 1 for arg, x in factors if self._is_whole(arg)]
+            return np.asarray(fits & reduce(np.logical_or, ones, y == 0))
         return np.asarray(y == 0)
+
+    def _is_whole(self, index: int) -> bool:
+        """A boolean mask, unlike a computed 1, which another formula may never form."""
+        return any(node.integer for node in self._table.graph.lineage(index, _UNCHANGING))
 
     def _of_one(self, node: Node) -> Square:
         """What a kernel gets by adding or subtracting 1 is no finer than 1 is.
@@ -197,7 +221,7 @@ def _carried(node: Node, y: Array, xs: Sequence[Array], squares: Sequence[Square
         return _of_product(node, y, xs, squares)
     if node.op in MOVEMENT:
         return _moved(node, xs, squares)
-    reaches = [None if x is None else _REACH * np.sqrt(x) for x in squares]
+    reaches = [None if x is None else REACH * np.sqrt(x) for x in squares]
     if node.op in COMPARISONS:
         reach = _total(reaches)
         assert reach is not None
@@ -206,7 +230,7 @@ def _carried(node: Node, y: Array, xs: Sequence[Array], squares: Sequence[Square
         return _selected(xs, squares)
     changes = [_change(node, y, xs, i, x) for i, x in enumerate(reaches) if x is not None]
     whole = node.op in STAIRCASES  # a jump is no smaller for being less likely
-    return _total([np.square(x if whole else x / _REACH) for x in changes])
+    return _total([np.square(x if whole else x / REACH) for x in changes])
 
 
 def _change(node: Node, y: Array, xs: Sequence[Array], position: int, reach: Array) -> Array:
@@ -247,7 +271,7 @@ def _selected(xs: Sequence[Array], squares: Sequence[Square]) -> Array:
     chosen = np.where(xs[0] != 0, first, second)
     if squares[0] is None:
         return chosen
-    gap = np.abs(xs[1] - xs[2]) - _REACH * (np.sqrt(first) + np.sqrt(second))
+    gap = np.abs(xs[1] - xs[2]) - REACH * (np.sqrt(first) + np.sqrt(second))
     either = np.maximum(first, second) + np.square(np.maximum(gap, 0.0))
     return np.where(squares[0] != 0, either, chosen)
 

@@ -13,10 +13,10 @@ from nnprec.engine.variants import Loose, Tight
 from nnprec.measure.features import feature_norms
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import lift
-from nnprec.numerics.norms import peak, peaks
+from nnprec.numerics.norms import all_finite, peak, peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
-from nnprec.questions.verify.bounds import Bounds, Square
+from nnprec.questions.verify.bounds import REACH, Bounded, Bounds, Square
 from nnprec.questions.verify.firmware import FixedPoint
 from nnprec.questions.verify.observed import Observed
 from nnprec.reference.judged import JudgedValues
@@ -26,8 +26,7 @@ from nnprec.reference.model import ReferenceModel
 # In fixed point, these last two are of the difference from the simulation, in steps.
 NORM, EVEN, PEAK = range(3)
 
-EXACT_BOUND = 1e-140  # stands for 0, so that errors can be divided by it, and squared
-_WIDEST = 2.0  # the most that a bound may be, over the largest error of a draw
+_EXACT = 1e-140  # stands for 0, so that errors can be divided by it, and squared
 
 
 @dataclass(frozen=True)
@@ -97,12 +96,11 @@ def _batch_errors(
     positions = defaultdict(list)
     for position, each in enumerate(observed):
         positions[each.node].append(position)
-    bounding = Bounds(simulation, every_step, trace).walk()
-    walks, fusing = [variant.walk(feed, first) for variant in loose], tight.walk(feed, first)
+    bounding = Bounds(loose[0], every_step, trace).walk(feed, first)
+    walks, fusing = [variant.walk(feed, first) for variant in loose[1:]], tight.walk(feed, first)
     simulating = simulation.walk(feed, first)
     simulated: dict[int, Array] = {}
     by_feature = partial(feature_norms, rows=graph.rows, count=count)
-    squares: dict[int, Square] = {}
     bounds: dict[int, Array] = {}
     draws: dict[int, list[tuple[Array, Array]]] = defaultdict(list)
     results: dict[int, tuple[list[Array], Features]] = {}
@@ -125,18 +123,20 @@ def _batch_errors(
     def see_draw(index: int, value: Array) -> None:
         truth = stage.judged[index]
         error = truth.error(value)
-        if index not in bounds:
-            storage = tight.table.layers[truth.node.layer].storage
-            largest = max(peak(error), peak(truth.live_reference) * 2.0**-storage.precision)
-            bounds[index] = _capped(truth, squares.pop(index), _WIDEST * largest)
         draws[index].append(measured(truth, error, evened(truth, error)))
+
+    def see_bounded(index: int, bounded: Bounded) -> None:
+        truth, (value, square) = stage.judged[index], bounded
+        if index not in simulated:
+            bounds[index] = _bounds_of(truth, square, truth.error(value))
+        see_draw(index, value)
 
     def see_fused(index: int, fused: Array) -> None:
         truth = stage.judged[index]
         keys, bound = tight.table.layers[truth.node.layer], bounds[index]
         storing = Rounding(keys.storage, saturate=keys.saturate)
         best = round_array(fused, storing)
-        inexact = (bound > EXACT_BOUND).astype(float)
+        inexact = (bound > _EXACT).astype(float)
         sizes, features = (np.array(x) for x in zip(*draws.pop(index), strict=True))
         for position in positions[index]:
             value = observed[position].read(batch.evaluations)
@@ -163,8 +163,7 @@ def _batch_errors(
     for stage in reference.judge(trace, positions.keys(), batch):
         if fixed.reached:
             simulating.advance(stage.stage, fixed.reached & stage.judged.keys(), see_simulated)
-        if not fixed.reached.issuperset(positions):
-            bounding.advance(stage.stage, stage.judged.keys() - fixed.reached, squares.__setitem__)
+        bounding.advance(stage.stage, stage.judged, see_bounded)
         for walk in walks:
             walk.advance(stage.stage, stage.judged, see_draw)
         fusing.advance(stage.stage, stage.judged, see_fused)
@@ -172,10 +171,14 @@ def _batch_errors(
     return [results[position] for position in range(len(observed))]
 
 
-def _capped(truth: JudgedValues, square: Square, most: float) -> Array:
-    """Errors that cancel, as in a recurrent cell, let bounds grow far beyond any real error."""
-    bounds = np.zeros(truth.reference.shape) if square is None else np.sqrt(lift(square))
-    return np.asarray(np.maximum(truth.live(np.fmin(bounds, most)), EXACT_BOUND))
+def _bounds_of(truth: JudgedValues, square: Square, error: Array) -> Array:
+    """A clipped value errs by far more than its bound, in one draw as in every implementation."""
+    bounds = np.zeros(error.shape) if square is None else np.sqrt(lift(square))
+    sizes = np.abs(error)
+    bounds = np.where((sizes > REACH * bounds) & (sizes < np.inf), sizes, bounds)
+    if not all_finite(bounds):  # where nothing was stored since the bound was lost
+        bounds = np.fmin(bounds, peak(truth.live_reference))
+    return np.asarray(np.maximum(truth.live(bounds), _EXACT))
 
 
 def _joined(pieces: Sequence[list[Array]], features: Features) -> RuntimeErrors:
