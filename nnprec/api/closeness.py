@@ -18,6 +18,7 @@ from nnprec.errors import UserError
 from nnprec.extras import require
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FORMATS
+from nnprec.precision.kernels import CUDA
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import mode_of
 from nnprec.report.closeness import mismatch_message
@@ -88,6 +89,12 @@ def _failures(
             error.hint = None if "--dtype" in (error.hint or "") else error.hint
             raise
 
+    def checking(call: TracedCall, precision: Precision) -> KernelCheck:
+        model = _model(call, dtype and precision.dtype)
+        on_gpu = any(getattr(x, "is_cuda", False) for x in (actual, *inputs))
+        careful = not on_gpu and "device" not in precision.keys
+        return KernelCheck.of(_with_wide_sums(model) if careful else model, precision)
+
     for chosen in dict.fromkeys(own.values()) if dtype is None else [dtype]:
         call, precision = traced(chosen)
         names = paired([*call.shapes], {name: name for name in arrays})
@@ -98,11 +105,11 @@ def _failures(
         given = {ours: arrays[x] for ours, x in due.items() if arrays[x].size}
         if not given:
             continue
-        check = KernelCheck.of(_model(call, dtype and precision.dtype), precision)
+        check = checking(call, precision)
         if dtype is None and np.dtype(str(chosen)).itemsize < 4 and check.is_hopeless(given):
             # A kernel whose inputs or steps do not fit its result's type cannot have used that.
             wide_call, wide = traced("float32")
-            wide_check = KernelCheck.of(_model(wide_call, None), wide)
+            wide_check = checking(wide_call, wide)
             narrow_inputs = any(str(getattr(x, "dtype", "")).endswith(str(chosen)) for x in inputs)
             failed_wide = narrow_inputs and wide_check.mismatches(given)
             if not failed_wide or (check.is_ruined(given) and not check.mismatches(given)):
@@ -113,15 +120,8 @@ def _failures(
             on_cpu = _precision(precision.dtype, [*keys, _ON_CPU])
             same_trace = mode_of(on_cpu.keys) == mode_of(precision.keys)
             cpu_call = call if same_trace else traced(precision.dtype, _ON_CPU)[0]
-            cpu_model = _model(cpu_call, dtype and precision.dtype)
-            cpu_check = KernelCheck.of(cpu_model, on_cpu)
-            if not cpu_check.computes_like(check):
-                still = cpu_check.mismatches(given)
-                mismatches = {
-                    name: mismatch
-                    for name, mismatch in mismatches.items()
-                    if name in still and not cpu_check.reproduces(name, given[name])
-                }
+            excused = check.excused_by(checking(cpu_call, on_cpu), given, mismatches)
+            mismatches = {name: x for name, x in mismatches.items() if name not in excused}
         for ours, mismatch in mismatches.items():
             message = mismatch_message(_spelt(due[ours]), call.name, precision.label, mismatch)
             yield message + (_narrower(given[ours]) if dtype is None else "")
@@ -137,6 +137,15 @@ def _model(call: "TracedCall", dtype: object) -> "Model":
     types = {name: x.name for name, x in call.input_types.items()}
     formats = {name: FORMATS[x] for name, x in types.items() if x in FORMATS and dtype in (None, x)}
     return replace(model, graph=with_given_formats(model.graph, formats))
+
+
+def _with_wide_sums(model: "Model") -> "Model":
+    """PyTorch's CUDA kernels keep a few sums in 16 bits, which excuses no kernel elsewhere."""
+    layers = (
+        replace(x, kernels={name: k for name, k in x.kernels.items() if name != CUDA or not k.sums})
+        for x in model.graph.layers
+    )
+    return replace(model, graph=replace(model.graph, layers=tuple(layers)))
 
 
 def _precision(dtype: object, keys: Sequence[Settings]) -> Precision:

@@ -82,14 +82,26 @@ def test_a_named_device_is_not_excused_by_the_cpus_kernels(pair):
         assert_close(x - 273.15, torch.sub, x, 273.15, device="cuda")
 
 
+def test_running_totals_in_16_bits_pass_only_as_cudas(pair):
+    x = pair[0].abs()
+    totals = x.clone()
+    for row in range(1, len(x)):
+        totals[row] += totals[row - 1]
+    assert_close(x.cumsum(0), torch.cumsum, x, 0)
+    assert_close(totals, torch.cumsum, x, 0, device="cuda")
+    with pytest.raises(AssertionError):
+        assert_close(totals, torch.cumsum, x, 0)
+
+
 def test_a_kernel_that_the_dtype_ruins_cannot_pass(pair):
     x = pair[0] / 100 + 1
 
     def function(x):
         return (x + 2048) - 2048 - 0.9
 
-    with pytest.raises(AssertionError):
-        assert_close(torch.full_like(x, 0.5), function, x)
+    for y in (function(x), torch.full_like(x, 0.5)):
+        with pytest.raises(AssertionError):
+            assert_close(y, function, x)
 
 
 def test_a_value_that_saturates_excuses_no_other(pair):

@@ -62,16 +62,6 @@ class KernelCheck:
         confirm(reference)
         return cls(reference, *simulations_of(reference, [precision]))
 
-    def computes_like(self, other: "KernelCheck") -> bool:
-        """Other arithmetic would not keep the very same digits."""
-        return [*self._expected.values()] == [*other._expected.values()]
-
-    def reproduces(self, name: str, values: Array) -> bool:
-        """Whether the simulation has these very bits."""
-        return bool(
-            (self._simulated[self._model.graph.outputs[name]] == values.astype(float)).all()
-        )
-
     def is_hopeless(self, outputs: Iterable[str]) -> bool:
         """Whether a correct kernel keeps under a digit of any of these."""
         nodes = (self._model.graph.nodes[self._model.graph.outputs[name]] for name in outputs)
@@ -103,6 +93,23 @@ class KernelCheck:
                 judgement = replace(judgement, outcome="no_digits", message=message)
                 found[name] = self._mismatch(judgement, each)
         return found
+
+    def excused_by(
+        self, other: "KernelCheck", actual: Mapping[str, Array], found: Iterable[str]
+    ) -> set[str]:
+        """The outputs that pass in the other's arithmetic, or that have its very bits."""
+        if [*self._expected.values()] == [*other._expected.values()]:  # it is the same
+            return set()
+        still, outputs = other.mismatches(actual), other._model.graph.outputs
+        return {
+            name
+            for name in found
+            if name not in still
+            or (
+                not self.is_hopeless([name])
+                and (other._simulated[outputs[name]] == actual[name].astype(float)).all()
+            )
+        }
 
     @blas.single_threaded()
     def explained_by(self, actual: Mapping[str, Array], found: Mapping[str, Mismatch]) -> list[str]:
