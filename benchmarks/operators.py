@@ -13,6 +13,7 @@ import torch
 from tests.pytorch.opinfo import AGREES, CRASHED, REFUSED, WRONG, operators, outcomes, samples_of
 
 PARTLY = "partly refused"
+TYPES = "float64", "complex128", "int64", "uint8", "bool"
 TOGETHER = 32  # samples in one trace
 
 
@@ -30,7 +31,7 @@ def sweep(cases: list) -> list[tuple[str, str]]:
 def main() -> bool:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.operators", description=__doc__)
     parser.add_argument("names", nargs="*", help="OpInfo names (default: all)")
-    parser.add_argument("--dtype", default="float64", choices=("float64", "int64", "uint8", "bool"))
+    parser.add_argument("--dtype", default="float64", choices=TYPES)
     parser.add_argument("--most", type=int, metavar="N", help="samples of each operator")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - operators().keys():

@@ -34,7 +34,7 @@ _SHARED = {
     "dtype": _option(list[str], "NAME", "A format or recipe; repeatable or comma-separated."),
     "set": _option(list[str], "KEY=VALUE", "A `precision:` key, or layers.GLOB=DTYPE; repeatable."),
     "device": _option(
-        str, "NAME", "Add products as this GPU does, such as h100. cpu: the CPU's autocast."
+        str, "NAME", "Compute as this device does: a GPU such as h100, or cpu or cuda."
     ),
     "precision": _option(Path, "FILE", "A YAML file whose `precision:` block is used."),
     "original": _option(Path, "MODEL", "The model that MODEL was converted or quantised from."),

@@ -104,7 +104,7 @@ class _Keys(Section):
     device: DeviceName | None = Field(
         None,
         description="The GPU whose matrix unit adds dot products, such as h100 or RTX 4090. "
-        "cuda (the default) and cpu choose only a PyTorch module's autocast policy.",
+        "cuda (the default) and cpu choose a PyTorch module's kernels and autocast policy.",
     )
 
     def overridden(self, other: Self) -> Self:

@@ -72,11 +72,11 @@ class Builder:
         finally:
             self.current = 0
 
-    def result(self, x: Tensor) -> Tensor:
+    def result(self, x: Tensor, **attrs: Any) -> Tensor:
         """Stores a result of the current layer."""
         if x.integer:
             return x
-        stored = self.cast(self.load(x), Role.RESULT)
+        stored = self.cast(self.load(x), Role.RESULT, **attrs)
         self.layers[self.current].results.append(stored.node.index)
         return stored
 

@@ -1,7 +1,8 @@
 """Recurrent cells, and the loop over a sequence.
 
 A cell takes the step's input and the last hidden state, each already times its weights, and the
-last state. `store` is applied wherever unfused kernels would store a value between them.
+last state. `store` is applied wherever unfused kernels would store a value between them, and
+`keep`, if given, where that value has the state's type.
 `order` says where each gate is in those products, by default as in PyTorch.
 """
 
@@ -13,10 +14,12 @@ from nnprec.ops.indexing import along, entry
 
 State = Sequence[Tensor]  # the hidden state comes first
 Store = Callable[[Tensor], Tensor]
-Cell = Callable[[Tensor, Tensor, State, Store], State]
+Cell = Callable[..., State]
 
 
-def plain_cell(activation: Store, x: Tensor, h: Tensor, _: State, store: Store) -> State:
+def plain_cell(
+    activation: Store, x: Tensor, h: Tensor, _: State, store: Store, keep: Store | None = None
+) -> State:
     return [activation(store(x + h))]
 
 
@@ -25,6 +28,7 @@ def lstm_cell(
     h: Tensor,
     state: State,
     store: Store,
+    keep: Store | None = None,
     *,
     functions: Sequence[Store] = (sigmoid, tanh, tanh),
     order: Sequence[int] = range(4),
@@ -32,7 +36,7 @@ def lstm_cell(
     coupled: bool = False,
 ) -> State:
     """Through its peephole a gate also sees the memory. `coupled` forgets as much as enters."""
-    gate, squash, output = functions
+    (gate, squash, output), keep = functions, keep or store
 
     def opened(which: int, total: Tensor, memory: Tensor) -> Tensor:
         return store(gate(total + peepholes[which] * memory if peepholes else total))
@@ -40,8 +44,8 @@ def lstm_cell(
     enter, forget, candidate, release = _gates(store(x + h), order)
     enter = opened(0, enter, state[1])
     forget = 1.0 - enter if coupled else opened(1, forget, state[1])
-    memory = store(store(forget * state[1]) + store(enter * store(squash(candidate))))
-    return [opened(2, release, memory) * store(output(memory)), memory]
+    memory = keep(keep(forget * state[1]) + store(enter * store(squash(candidate))))
+    return [opened(2, release, memory) * keep(output(memory)), memory]
 
 
 def gru_cell(
@@ -49,18 +53,19 @@ def gru_cell(
     h: Tensor,
     state: State,
     store: Store,
+    keep: Store | None = None,
     *,
     functions: Sequence[Store] = (sigmoid, tanh),
     order: Sequence[int] = range(3),
     after_reset: Store | None = None,
 ) -> State:
     """The reset gate acts after the weights, unless h leaves that part to `after_reset`."""
-    gate, squash = functions
+    (gate, squash), keep = functions, keep or store
     from_input, from_state = _gates(x, order), _gates(h, order[:2] if after_reset else order)
     reset, update = (store(gate(store(from_input[i] + from_state[i]))) for i in (0, 1))
     recalled = after_reset(reset * state[0]) if after_reset else reset * from_state[2]
     new = store(squash(store(from_input[2] + store(recalled))))
-    return [store(store(state[0] - new) * update) + new]
+    return [keep(keep(state[0] - new) * update) + new]
 
 
 def dense_step(weight: Tensor, bias: Tensor | None) -> Store:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -22,11 +23,13 @@ def padded(x: Tensor, identity: float) -> Tensor:
     return x if x.shape[-1] else pad(x, [(0, 1)], identity, first_axis=x.ndim - 1)
 
 
-def product(x: Tensor) -> Tensor:
+def product(x: Tensor, run: int = 2) -> Tensor:
+    """Runs of factors are multiplied in sequence, and then runs of those products."""
     x = padded(x, 1).moveaxis(-1, 0)
     while x.shape[0] > 1:
-        x = pad(x, [(0, x.shape[0] % 2)], 1)
-        x = x[::2] * x[1::2]
+        run = min(run, x.shape[0])
+        x = pad(x, [(0, -x.shape[0] % run)], 1)
+        x = reduce(Tensor.__mul__, (x[i::run] for i in range(run)))
     return x.moveaxis(0, -1)
 
 

@@ -1,5 +1,7 @@
 """The trigonometric and hyperbolic functions that are no primitives, without cancellation."""
 
+import math
+
 from nnprec.graph.tensor import Tensor
 
 
@@ -44,3 +46,12 @@ def acosh(x: Tensor) -> Tensor:
 
 def atanh(x: Tensor) -> Tensor:
     return (x.apply("log1p") - (-x).apply("log1p")) * 0.5
+
+
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * a + b * b).apply("sqrt")
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    angle = y.apply("equal", 0).select(0.0, (y / x).apply("atan"))
+    return (x < 0).select(angle + (y < 0).select(-math.pi, math.pi), angle)

@@ -10,7 +10,7 @@ from nnprec.errors import UserError
 from nnprec.numerics.formats import FLOAT16, FLOAT32, Format
 from nnprec.numerics.rules import MatrixUnit, Mode, Rounding
 
-PLAIN_DEVICES = ("cuda", "cpu")  # which choose only the autocast policy
+PLAIN_DEVICES = ("cuda", "cpu")  # which choose only PyTorch's kernels and autocast policy
 
 
 @dataclass(frozen=True)

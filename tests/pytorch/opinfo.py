@@ -69,12 +69,17 @@ class _Differs(Exception):
 def _check(cases):
     leaves, structure = tree_flatten([(x.input, x.args, x.kwargs) for _, x in cases])
     places = [i for i, x in enumerate(leaves) if torch.is_tensor(x)]
-    if any(leaves[i].is_complex() or leaves[i].layout != torch.strided for i in places):
-        raise UserError("complex and sparse inputs are not supported")
-    inputs = {f"x{i}": leaves[i].clone(memory_format=torch.contiguous_format) for i in places}
+    if any(leaves[i].layout != torch.strided for i in places):
+        raise UserError("sparse inputs are not supported")
+    inputs = {
+        f"x{i}": _real(leaves[i]).clone(memory_format=torch.contiguous_format) for i in places
+    }
 
     def function(*tensors):
-        given = dict(zip(places, tensors, strict=False))
+        given = {
+            i: torch.view_as_complex(x) if leaves[i].is_complex() else x
+            for i, x in zip(places, tensors, strict=False)
+        }
         calls = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
         results = [op(x, *args, **kw) for (op, _), (x, args, kw) in zip(cases, calls, strict=True)]
         # A model needs one floating-point output.
@@ -88,11 +93,15 @@ def _check(cases):
     given = {graph.inputs[n]: torch.stack([x, x]).double().numpy() for n, x in inputs.items()}
     values = evaluate(graph.nodes, FLOAT64.step, given)
     for position, expected in enumerate(function(*inputs.values())):
-        if expected.numel():
+        if (expected := _real(expected)).numel():
             node = graph.nodes[graph.outputs[f"output.{position}"]]
             if node.shape != expected.shape:
                 raise _Differs(f"result {position} has the shape {node.shape}")
             _compare(np.broadcast_to(values[node.index], (2, *node.shape))[1], expected, position)
+
+
+def _real(x):
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.resolve_neg()
 
 
 def _compare(got, expected, position):

@@ -178,7 +178,7 @@ _ACTIVATIONS = """
 _REFUSED = {
     "branch": lambda _, x: x if x.sum() > 0 else -x,
     "random": lambda _, x: x + torch.randn_like(x),
-    "fourier": lambda _, x: torch.fft.irfft(torch.fft.rfft(x)),
+    "special": lambda _, x: torch.lgamma(x),
     "picked": lambda _, x: x + x[x > 0].mean(),
 }
 STEPS = {

@@ -14,8 +14,9 @@ def first_output(module, inputs, dtype):
     stored = getattr(torch, name) if name == dtype else torch.float32
     inputs = {n: x.to(stored, copy=True) if x.is_floating_point() else x for n, x in inputs.items()}
     module, before = copy.deepcopy(module).eval().to(stored), torch.backends.mkldnn.enabled
-    # Few processors have oneDNN's float16 kernels, so none is used, and all give the same.
-    torch.backends.mkldnn.enabled = name != "float16"
+    # Under autocast, an LSTM asks oneDNN for a 16-bit kernel even where the processor has none.
+    if short := {"float16": "fp16", "bfloat16": "bf16"}.get(name):
+        torch.backends.mkldnn.enabled = getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported")()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.no_grad(), torch.autocast("cpu", getattr(torch, name), name != dtype):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nnprec
+from nnprec.frontends.torch.operators.devices import cpu_without_onednn
 from tests.pytorch.awkward import (
     both_digits,
     digits,
@@ -17,6 +18,7 @@ from tests.pytorch.awkward import (
     widened,
 )
 from tests.pytorch.opinfo import agrees
+from tests.pytorch.real import real_digits
 
 KELVIN, POSITIVE = normal(8, 256, mean=280, std=3), uniform(8, 256, low=0.5, high=20)
 IMAGES, OFFSET, CHANNELS = normal(2, 8, 12, 12), normal(4, 8, 8, 8, mean=30), normal(8, mean=1)
@@ -42,12 +44,21 @@ CASES = {
     "softshrink": (lambda x: F.softshrink(x, 273.15), KELVIN),
     "logit": (lambda x: torch.logit(x, 0.013), uniform(8, 256)),
     "prod": (lambda x: x.prod(-1), NEAR_ONE),
+    "prod of rows": (lambda x: x.T.contiguous().prod(0), NEAR_ONE),
     "cumsum": (lambda x: x.cumsum(-1), uniform(8, 1024)),
     "cumprod": (lambda x: x.cumprod(-1), NEAR_ONE),
     "cross": (torch.linalg.cross, normal(256, 3, mean=5), normal(256, 3, mean=5)),
     "addbmm": (torch.addbmm, CHANNELS, uniform(256, 16, 4), uniform(256, 4, 8)),
     "instance_norm": (F.instance_norm, OFFSET),
     "batch_norm": (lambda x, w: F.batch_norm(x, None, None, w, training=True), OFFSET, CHANNELS),
+    "strided batch_norm": (
+        lambda x, mean, w: F.batch_norm(x.mT, mean, w.abs()),
+        *(OFFSET, normal(8, mean=30), CHANNELS),
+    ),
+    "strided linear": (
+        lambda x, w, b: F.linear(x.transpose(0, 1), w, b),
+        *(normal(2, 16, 256, mean=1), uniform(8, 256), normal(8, mean=-128)),
+    ),
     "avg_pool": (lambda x: F.avg_pool1d(x, 256, 4), uniform(2, 4, 512)),
     "adaptive_avg_pool3d": (lambda x: F.adaptive_avg_pool3d(x, 3), uniform(2, 4, 16, 16, 16)),
     "linear resize": (lambda x: F.interpolate(x, 701, mode="linear"), normal(2, 2, 300)),
@@ -67,6 +78,10 @@ CASES = {
     "index_add of rows": (into((16, 4), "index_add_"), uniform(4000, 4), BINS),
     "index_add inside": (into((2, 16, 4), "index_add_", 1), uniform(2, 4000, 4), BINS),
     "index_add with alpha": (into((16, 4), "index_add_", alpha=0.3), uniform(4000, 4), BINS),
+    "index_add by int32": (
+        lambda x, i: into((16, 4), "index_add_")(x, i.int()),
+        *(uniform(4000, 4), BINS),
+    ),
     "scatter_add": (into(16, "scatter_add_"), uniform(4000), BINS),
     "index_put": (lambda x, i: x.new_zeros(16).index_put_((i,), x, True), uniform(4000), BINS),
     "embedding_bag": (lambda x, i: F.embedding_bag(i, x), uniform(50, 8), whole(8, 500, below=50)),
@@ -161,6 +176,7 @@ def test_a_stagnating_index_add_is_found_and_the_remedy_is_one_that_pytorch_has(
     (run,) = report.runs
     real = digits(total(x.bfloat16()), total(x.double()))
     assert run.outputs[0].digits == pytest.approx(real, abs=0.02)
+    assert run.real_run.digits == pytest.approx(run.real_run.simulated_digits, abs=0.02)
     assert (run.findings[0].code, run.findings[0].remedy) == (
         "stagnation",
         "Keep index_add in float32.",
@@ -207,3 +223,67 @@ def test_the_meaning_of_overlapping_windows():
         ],
         *(x, w, patches),
     )
+
+
+class Unrolled(nn.Module):
+    def __init__(self, cell):
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, x):
+        state = None
+        for step in x.unbind(1):
+            state = self.cell(step, state)
+        return (state[0] if isinstance(state, tuple) else state) * 1.1
+
+
+class Network(nn.Module):
+    def __init__(self, kind, before):
+        super().__init__()
+        self.before, self.network = before, kind(8, 32, batch_first=True)
+
+    def forward(self, x):
+        return self.network(self.before(x))[0] * 1.1
+
+
+RECURRENT = {
+    "LSTMCell": lambda: Unrolled(nn.LSTMCell(8, 32)),
+    "GRUCell": lambda: Unrolled(nn.GRUCell(8, 32)),
+    "GRU": lambda: Network(nn.GRU, nn.Identity()),
+    "GRU, traced twice": lambda: Network(nn.GRU, nn.SELU()),
+    "GRU after a product": lambda: Network(nn.GRU, nn.Linear(8, 8)),
+    "LSTM after a product": lambda: Network(nn.LSTM, nn.Linear(8, 8)),
+}
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_recurrent_layers_on_a_cpu_and_fused_on_cuda(name):
+    torch.manual_seed(0)
+    module, x = RECURRENT[name]().eval(), torch.randn(32, 3, 8)
+    dtypes = ["float16", "bfloat16", "autocast-bfloat16"]
+    on_cpu = nnprec.analyze(module, data=x, dtype=dtypes, device="cpu").runs
+    for run in on_cpu:
+        real = real_digits(module, {"x": x}, run.dtype)
+        assert run.outputs[0].digits == pytest.approx(real, abs=0.07), run.dtype
+        assert run.real_run.digits == pytest.approx(run.real_run.simulated_digits, abs=0.07)
+    if "float16 on cpu" in cpu_without_onednn():
+        (fused,) = nnprec.analyze(module, data=x, dtype="float16").runs
+        assert 0.03 < fused.outputs[0].digits - on_cpu[0].outputs[0].digits < 0.3
+
+
+def test_cudnn_runs_a_recurrent_network_in_tf32_but_no_lone_cell():
+    torch.manual_seed(0)
+    x = torch.randn(8, 3, 8)
+    assert 3 < output_digits(RECURRENT["GRU"](), x, device="a100") < 4
+    assert output_digits(RECURRENT["GRUCell"](), x, device="a100") > 6
+
+
+def test_a_gru_outside_the_cpu_s_autocast_stays_in_float32():
+    gru = nn.GRU(8, 8, batch_first=True)
+
+    def guarded(x):
+        with torch.autocast("cpu", enabled=False):
+            return gru(x)[0]
+
+    report = nnprec.analyze(guarded, data=torch.randn(8, 3, 8), dtype="autocast-bf16", device="cpu")
+    assert report.runs[0].outputs[0].digits > 6

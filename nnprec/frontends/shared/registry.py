@@ -22,7 +22,7 @@ from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 
 Ints = Sequence[int]
-Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)

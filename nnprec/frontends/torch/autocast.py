@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nnprec.frontends.torch.regions import regions_as_on_cuda
@@ -47,7 +48,9 @@ def _policy(**lists: str) -> dict[str, str]:
 CUDA_POLICY = _policy(narrow=_NARROW, float32=_FLOAT32, widest=_WIDEST)
 # A trace keeps these whole, and so would miss the listed operators that they call.
 _RECURRENT = "lstm.input gru.input rnn_tanh.input rnn_relu.input"
-_HIDDEN_ON_CPU = _policy(narrow=f"{_RECURRENT} bilinear einsum", float32="pad")
+# On a CPU only the products in these are narrowed, so their results have the type of the state.
+FOLLOW_STATE = "gru.input gru_cell lstm_cell"
+_HIDDEN_ON_CPU = _policy(narrow=f"{_RECURRENT} bilinear einsum", float32="pad", state=FOLLOW_STATE)
 _HIDDEN_ON_CUDA = _policy(
     narrow="conv1d.padding conv2d.padding conv3d.padding",
     float16=_RECURRENT,  # cuDNN's, even under autocast to bfloat16
@@ -90,6 +93,11 @@ def _kernels(cuda: bool, composites: Iterable[Any]) -> dict[str, Any]:
 def _run(name: str, rule: str, cuda: bool, /, *args: Any, **kwargs: Any) -> Any:
     packet, _, overload = name.partition(".")
     wide = any(torch.is_tensor(x) and x.dtype == torch.float32 for x in tree_leaves(args))
+    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    if rule == "state":
+        if not is_fake(args[0]):  # a real run meets the listed operators inside
+            return operator.decompose(*args, **kwargs)
+        rule, wide = "widest", tree_leaves(args[1])[-1].dtype == torch.float32
     rule = ("float32" if wide else "narrow") if rule == "widest" else rule
     dtype = torch.get_autocast_dtype("cpu") if rule == "narrow" else getattr(torch, rule)
 
@@ -100,7 +108,7 @@ def _run(name: str, rule: str, cuda: bool, /, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(keys):
         if torch.is_autocast_enabled("cuda") if cuda else _reaches_a_list(name, args):
             args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
-        return getattr(getattr(torch.ops.aten, packet), overload or "default")(*args, **kwargs)
+        return operator(*args, **kwargs)
 
 
 def _reaches_a_list(name: str, args: Any) -> bool:

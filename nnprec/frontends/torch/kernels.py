@@ -11,6 +11,7 @@ from nnprec.numerics.arrays import Shape
 from nnprec.numerics.formats import Format
 
 INPUT, STORED = "input", "stored"  # the operators of a trace's leaves
+CONTIGUOUS, CHANNELS_LAST, STRIDED = "contiguous", "channels last", "strided"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,13 @@ class Value:
 @dataclass(frozen=True)
 class Result:
     shape: Shape
-    dtype: DType
+    dtype: DType  # of each part, if it is complex
+    is_complex: bool = False
+
+    @property
+    def held(self) -> Shape:
+        """The shape in the graph, where a complex number's parts lie along a last axis."""
+        return (*self.shape, 2) if self.is_complex else self.shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +54,8 @@ class Kernel:
     numbers: tuple[float, ...] = ()  # those that are operands, and not sizes or axes
     view_of_parameter: bool = False
     mixed: bool = False  # it does not round operands that are wider than its format
+    wide_state: bool = False  # it is recurrent, and its state and results stay in float32
+    layout: str = CONTIGUOUS  # of its first operand
 
     @property
     def kind(self) -> str:

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
-from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -17,6 +16,7 @@ from nnprec.frontends.shared.dtypes import Constant, is_float
 from nnprec.frontends.shared.importer import Importer, TypedTensor, blaming
 from nnprec.frontends.shared.integers import converted, wrapped
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.calling import lowered
 from nnprec.frontends.torch.kernels import (
     INPUT,
     STORED,
@@ -30,17 +30,18 @@ from nnprec.frontends.torch.kernels import (
 )
 from nnprec.frontends.torch.merging import Step, merged
 from nnprec.frontends.torch.names import with_names
-from nnprec.frontends.torch.operators import lowering_of
 from nnprec.graph.nodes import Role
 from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, Format
+from nnprec.ops.complex import Complex
 from nnprec.ops.integers import truncate
 from nnprec.ops.positions import MAX_FOLDED
 from nnprec.precision.keys import DECLARED
 
 Formats = Mapping[str, Format]  # by mode
+Modes = frozenset[str]
 _LARGE = 2**20  # values in a parameter
 # Their integer results may overflow: in uint8, 200 + 100 is 44, and in bool 1 + 1 is 1.
 _WRAPPING = frozenset(
@@ -146,12 +147,13 @@ class TorchLowering(Importer):
         operands = [self.values[self._operand(x, (kernel.module, formats))].tensor for x in values]
         layer = self._layer(kernel.kind, kernel.module, formats)
         with nullcontext() if kernel.view_of_parameter else layer:
-            loaded = map(partial(self._loaded, kernel, formats), operands, values)
-            arguments = {
-                name: with_values(x, lambda _: next(loaded)) for name, x in kernel.arguments.items()
-            }
-            made = zip(self._lowered(kernel, arguments), kernel.results, strict=False)
-            stored = [(self._stored(y, x, kernel) if y and x else None, x) for y, x in made]
+            loaded = [*map(partial(self._loaded, kernel, formats), operands, values)]
+            wide = frozenset(mode for mode in kernels if kernels[mode].wide_state)
+            made = self._lowered(kernel, loaded, [*map(self._result_of, values)], wide)
+            stored = [
+                (self._stored(y, x, kernel, wide) if y and x else None, x)
+                for y, x in zip(made, kernel.results, strict=False)
+            ]
         self._note_roundings(first)
         for position, (y, result) in enumerate(stored):
             if y and result and y.node.index in self._by_mode:
@@ -205,35 +207,41 @@ class TorchLowering(Importer):
         if is_float(result.dtype) or not self.builder.layers[0].formats:
             self.builder.layers[0].formats = formats
 
-    def _lowered(self, kernel: Kernel, arguments: Mapping[str, Any]) -> Sequence[Tensor | None]:
-        operator, first = lowering_of(kernel.operator), next(filter(None, kernel.results))
-        assert operator
-        if all(0 in x.shape for x in kernel.results if x):
-            return [self.builder.literal(np.empty(x.shape)) if x else None for x in kernel.results]
-        call = Call(self.builder, first.dtype, len(kernel.results), self.known)
-        positional = [x for name, x in arguments.items() if name not in kernel.keywords]
-        given = {each.name for each in operator.inputs[: len(positional)]}
-        offered = {
-            **{name: arguments[name] for name in kernel.keywords},
-            "call": call,
-            "shape": first.shape,
-        }
-        wanted = {
-            name: x for name, x in offered.items() if name in operator.parameters.keys() - given
-        }
-        made = operator.function(*positional, **wanted)
-        return [made] if isinstance(made, Tensor) else made
+    def _result_of(self, values: Mapping[str, Value]) -> Result:
+        mode, value = next(iter(values.items()))
+        result = self._traces[mode].kernels[value.kernel].results[value.result]
+        assert result
+        return result
 
-    def _stored(self, y: Tensor, result: Result, kernel: Kernel) -> Tensor:
-        if [n for n in y.shape if n != 1] != [n for n in result.shape if n != 1]:
-            raise ValueError(
-                f"it gives the shape {list(y.shape)}, and PyTorch {list(result.shape)}"
-            )
-        y = y.reshape(*result.shape)
+    def _lowered(
+        self, kernel: Kernel, operands: Sequence[Tensor], sources: Sequence[Result], wide: Modes
+    ) -> Sequence[Tensor | None]:
+        if all(0 in x.shape for x in kernel.results if x):
+            return [self.builder.literal(np.empty(x.held)) if x else None for x in kernel.results]
+        pairs = zip(operands, sources, strict=True)
+        given = (Complex.from_pairs(x) if source.is_complex else x for x, source in pairs)
+        arguments = {
+            name: with_values(x, lambda _: next(given)) for name, x in kernel.arguments.items()
+        }
+        first = next(filter(None, kernel.results))
+        offered = {
+            "call": Call(self.builder, first.dtype, len(kernel.results), self.known),
+            "shape": first.shape,
+            "is_complex": first.is_complex,
+            "layout": kernel.layout,
+            "types": [x.dtype for x in sources],
+            "wide": wide,
+        }
+        return lowered(kernel, arguments, offered, any(x.is_complex for x in (first, *sources)))
+
+    def _stored(self, y: Tensor, result: Result, kernel: Kernel, wide: Modes) -> Tensor:
+        if [n for n in y.shape if n != 1] != [n for n in result.held if n != 1]:
+            raise ValueError(f"it gives the shape {list(y.shape)}, and PyTorch {list(result.held)}")
+        y = y.reshape(*result.held)
         if kernel.view_of_parameter:
             return y
         if is_float(result.dtype):
-            return self.builder.result(y.to_float())
+            return self.builder.result(y.to_float(), **{"skip": wide} if wide else {})
         wraps = kernel.kind in _WRAPPING
         return wrapped(converted(y, result.dtype), result.dtype) if wraps else truncate(y)
 

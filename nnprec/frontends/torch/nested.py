@@ -17,7 +17,8 @@ def named_outputs(
 ) -> dict[str, Any]:
     """A lone tensor is `output`, a tuple's are `output.0` and so on, and a dict's have its keys.
 
-    Any other object's, such as a distribution's, have the names of its attributes.
+    Any other object's, such as a distribution's, have the names of its attributes. A complex
+    tensor is given as its parts.
     """
     named: dict[str, Any] = {}
     for keys, tensor in tensors_in(returned, is_leaf, in_objects=True):
@@ -25,7 +26,8 @@ def named_outputs(
         numbers = count(2)
         while name in named:  # as in {"a.b": x, "a": {"b": y}}
             name = f"{stem}_{next(numbers)}"
-        named[name] = tensor
+        is_complex = torch.is_tensor(tensor) and tensor.is_complex()
+        named[name] = torch.view_as_real(tensor.resolve_conj()) if is_complex else tensor
     return named
 
 

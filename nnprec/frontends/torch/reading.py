@@ -11,9 +11,13 @@ import torch
 
 from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import FLOAT, declared_format, is_float, real_type
+from nnprec.frontends.torch.autocast import FOLLOW_STATE
 from nnprec.frontends.torch.kernels import (
+    CHANNELS_LAST,
+    CONTIGUOUS,
     INPUT,
     STORED,
+    STRIDED,
     Cast,
     Kernel,
     KernelTrace,
@@ -24,7 +28,7 @@ from nnprec.frontends.torch.kernels import (
 )
 from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.operators import lowering_of
-from nnprec.frontends.torch.stand_in import LINE, ROOT, StandIn
+from nnprec.frontends.torch.stand_in import LINE, NARROWS_TO, ROOT, StandIn
 from nnprec.frontends.torch.writes import IN_PLACE
 from nnprec.numerics.formats import FLOAT32, Format
 
@@ -110,7 +114,8 @@ class _Reader:
         if not torch.is_tensor(tensor) or tensor.layout != torch.strided:
             raise self._mistake(node, f"'{name or node.name}' is not a dense tensor")
         if id(tensor) not in self._stored:
-            value = self.leaf(node, STORED, {"name": name, "tensor": tensor})
+            values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+            value = self.leaf(node, STORED, {"name": name, "tensor": values})
             cast = Cast(name.rpartition(".")[0], self.kernels[-1].format, of_parameter=True)
             # A narrow type may stand for another format, so it counts even if it holds the values.
             rounded = tensor.is_floating_point() and cast.format.bits < max(32, 8 * tensor.itemsize)
@@ -156,6 +161,9 @@ class _Reader:
     def _cast(self, node: Any, value: Value) -> Value:
         source, (result,) = node.args[0].meta["val"].dtype, self._results(node)
         assert result
+        if source.is_complex != result.is_complex:
+            return self._add(node, "to", {"self": value})[0]
+        source = _of_parts(source)
         if not (source.is_floating_point and is_float(result.dtype)):
             same = numpy_type(source) == result.dtype
             return value if same else self._add(node, "to", {"self": value})[0]
@@ -175,15 +183,16 @@ class _Reader:
         given = {**dict(zip((each.name for each in schema), args, strict=False)), **kwargs}
         arguments = {x.name: self._plain(node, given.get(x.name, x.default_value)) for x in schema}
         operands = (arguments[each.name] for each in schema if str(each.type) in _NUMBERS)
-        numbers = tuple(float(x) for x in operands if isinstance(x, int | float))
-        if any(isinstance(x, complex) for x in arguments.values()):
-            raise self._mistake(node, "complex numbers are not supported")
+        numbers = tuple(
+            float(x.real + x.imag) for x in operands if isinstance(x, int | float | complex)
+        )
         name = self._variant(node, _name_of(target))
         if name == _GROUPED:  # its two spellings name their arguments differently
             arguments = {str(i): x for i, x in enumerate(arguments.values()) if x or i < 3}
         mixed = bool(node.meta.get(IN_PLACE) or _NORMS.search(name))
         keywords = frozenset(each.name for each in schema if each.kwarg_only)
-        values = self._add(node, name, arguments, keywords=keywords, numbers=numbers, mixed=mixed)
+        fields = {"keywords": keywords, "numbers": numbers, "mixed": mixed, "layout": _layout(node)}
+        values = self._add(node, name, arguments, **fields)
         return values if isinstance(node.meta["val"], list | tuple) else values[0]
 
     def _variant(self, node: Any, name: str) -> str:
@@ -207,6 +216,9 @@ class _Reader:
             arguments = {**arguments, next(iter(arguments)): replace(first, casts=())}
         results, line = self._results(node), _line(node)
         format, module = self._format(node, results), self._module(node)
+        narrow = node.meta.get("custom", {}).get(NARROWS_TO)
+        if narrow and format == FLOAT32 and name.removesuffix(".default") in FOLLOW_STATE.split():
+            format, fields["wide_state"] = declared_format(numpy_type(narrow)), True
         self.kernels.append(
             Kernel(name, arguments, results, format, module, line, view_of_parameter=view, **fields)
         )
@@ -240,9 +252,7 @@ class _Reader:
             ):
                 raise self._mistake(node, "a shape or a Python number depends on a tensor's values")
             try:
-                is_tensor = torch.is_tensor(each)
-                dtype = real_type(numpy_type(each.dtype)) if is_tensor else None
-                results.append(None if dtype is None else Result(tuple(each.shape), dtype))
+                results.append(_result(each) if torch.is_tensor(each) else None)
             except (TypeError, ValueError):
                 raise self._mistake(node, f"the type {each.dtype} is not supported") from None
         return results
@@ -251,7 +261,7 @@ class _Reader:
         """Its result's or, as for a comparison, the widest of its operands'."""
         operands = (x.meta.get("val") for x in node.all_input_nodes)
         tensors = sorted(filter(torch.is_tensor, operands), key=lambda x: (not x.ndim, -x.itemsize))
-        types = [each.dtype for each in results if each] + [numpy_type(x.dtype) for x in tensors]
+        types = [each.dtype for each in results if each] + [_result(x).dtype for x in tensors]
         try:
             return declared_format(*types)
         except ValueError as error:
@@ -271,6 +281,22 @@ class _Reader:
         return UserError(
             cause + f", in '{self._module(node)}'" * bool(self._module(node)), place=line
         )
+
+
+def _result(x: Any) -> Result:
+    return Result(tuple(x.shape), real_type(numpy_type(_of_parts(x.dtype))), x.is_complex())
+
+
+def _of_parts(dtype: Any) -> Any:
+    return dtype.to_real() if dtype.is_complex else dtype
+
+
+def _layout(node: Any) -> str:
+    x: Any = next((each.meta.get("val") for each in node.all_input_nodes), None)
+    if not torch.is_tensor(x) or x.is_contiguous():
+        return CONTIGUOUS
+    formats = torch.channels_last, torch.channels_last_3d
+    return CHANNELS_LAST if any(x.is_contiguous(memory_format=f) for f in formats) else STRIDED
 
 
 def _line(node: Any) -> str:

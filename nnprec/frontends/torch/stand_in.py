@@ -18,6 +18,7 @@ from nnprec.frontends.torch.nested import named_outputs
 
 ROOT = "model"  # the attribute that holds the model
 LINE = "nnprec_line"  # among a node's `custom` notes, which decompositions keep
+NARROWS_TO = "nnprec_narrows_to"  # another: autocast's type, where that is on
 
 
 class Notes:
@@ -89,7 +90,9 @@ class _Lines(TorchFunctionMode):  # type: ignore[misc]
         for node in reversed(tracing.tracer.graph.nodes) if tracing else ():
             if LINE in node.meta.get("custom", ()):
                 break
-            node.meta["custom"] = {LINE: current_line() if node.op == "call_function" else ""}
+            line = current_line() if node.op == "call_function" else ""
+            narrow = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+            node.meta["custom"] = {LINE: line, NARROWS_TO: narrow}
         return result
 
 

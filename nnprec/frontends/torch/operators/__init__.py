@@ -3,7 +3,9 @@
 from nnprec.frontends.torch.operators import (  # noqa: F401
     activations,
     arithmetic,
+    complex,
     creation,
+    fourier,
     indexing,
     linear,
     logic,

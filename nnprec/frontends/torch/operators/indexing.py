@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nnprec.frontends.shared.dtypes import INT64, DType
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.operators.devices import (
     BOTH,
@@ -125,7 +126,14 @@ def index_copy(x: Tensor, axis: int, index: Tensor, source: Tensor, *, call: Cal
 
 @operator()
 def index_add(
-    x: Tensor, axis: int, index: Tensor, source: Tensor, *, alpha: float = 1, call: Call
+    x: Tensor,
+    axis: int,
+    index: Tensor,
+    source: Tensor,
+    *,
+    alpha: float = 1,
+    types: Sequence[DType],
+    call: Call,
 ) -> Tensor:
     """Each update is stored, unless a CPU can hand the work to `scatter_add`."""
     x, source = x.with_rank(1), source.with_rank(1)
@@ -133,7 +141,7 @@ def index_add(
     if alpha != 1:
         source = stored_on(*BOTH)(source * (int(alpha) if x.integer else alpha))
     y = index_put(x, [*[None] * axis, index.reshape(index.node.size)], source, True, call=call)
-    as_scatter = alpha == 1 and x.ndim > 1 and axis in (0, x.ndim - 1)
+    as_scatter = alpha == 1 and x.ndim > 1 and axis in (0, x.ndim - 1) and types[1] == INT64
     kernel_has(x, NARROW_SUMS, CUDA)
     kernel_has(x, IN_SEQUENCE if as_scatter else NARROW_SUMS, CPU)
     return y

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.kernels import CONTIGUOUS
 from nnprec.frontends.torch.operators.devices import (
     BOTH,
     NARROW_NUMBERS,
@@ -14,6 +15,7 @@ from nnprec.frontends.torch.operators.devices import (
 )
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Tensor, concat
+from nnprec.numerics.rules import KernelArithmetic
 from nnprec.ops import linear
 from nnprec.ops.attention import attention_scores, fused_attention, masked, without_future
 from nnprec.ops.einsum import einsum
@@ -26,7 +28,10 @@ def matmul(a: Tensor, b: Tensor, *_: Any) -> Tensor:
 
 
 @operator("linear")
-def dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None, *, layout: str = CONTIGUOUS) -> Tensor:
+    """Only an input that can be viewed as a matrix gets the bias in the same kernel."""
+    if x.ndim > 2 and layout != CONTIGUOUS:
+        kernel_has(x, KernelArithmetic(bias_apart=True), *BOTH)
     return linear.dense(x, weight.with_rank(2), bias)
 
 

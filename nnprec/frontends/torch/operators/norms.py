@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.kernels import CONTIGUOUS, STRIDED
 from nnprec.frontends.torch.operators.devices import stored_on
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Axes, Tensor
@@ -40,17 +41,22 @@ def batch_norm(
     _: float,
     eps: float,
     *__: Any,
+    layout: str = CONTIGUOUS,
 ) -> Tensor:
     weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
     if from_input or mean is None or variance is None:
         return _by_own_statistics(x, eps, (0, *range(2, x.ndim)), weight, bias)
-    return norms.batch_norm(x, eps, mean, variance, weight, bias)
+    if layout != STRIDED:
+        return norms.batch_norm(x, eps, mean, variance, weight, bias)
+    store = stored_on(CPU, skip=CPU_AUTOCAST)  # a CPU has no one kernel for such a tensor
+    deviation = store(store(variance + x.builder.scalar(eps, "eps")).apply("sqrt"))
+    return norms.affine((x - mean) * store(1.0 / deviation), weight, bias)
 
 
 @operator("_native_batch_norm_legit_no_training")
-def stored_batch_norm(x: Tensor, *arguments: Any) -> Tensor:
+def stored_batch_norm(x: Tensor, *arguments: Any, layout: str) -> Tensor:
     weight, bias, mean, variance, momentum, eps = arguments
-    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps, layout=layout)
 
 
 @operator("_native_batch_norm_legit.no_stats")

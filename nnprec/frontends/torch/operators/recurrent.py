@@ -1,30 +1,26 @@
-"""nn.RNN, nn.LSTM and nn.GRU, each as one layer. PyTorch splits the lone cells into their kernels.
+"""nn.RNN, nn.LSTM and nn.GRU, and the cells of the last two, each as one layer.
 
-A fused kernel rounds only the state. cuDNN has one for each, which CUDA's autocast stands for. On a
-CPU only the LSTM has one, in oneDNN, and most processors lack it for float16. Otherwise every
-product, sum and activation is a kernel that rounds its result.
+A fused kernel rounds only the state. cuDNN has one for each network. On a CPU only the LSTM has
+one, in oneDNN. Otherwise every product, sum and activation is a kernel that rounds its result.
 """
 
 from collections.abc import Sequence
 from functools import partial
 
+from nnprec.frontends.torch.operators.devices import TF32_PRODUCTS, cpu_with_onednn, kernel_has
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops import activations, recurrent
 from nnprec.ops.linear import dense
 from nnprec.ops.recurrent import Cell, State, Store
-from nnprec.precision.keys import AUTOCAST
-from nnprec.precision.modes import ON_CPU
+from nnprec.precision.kernels import CUDA, WITH_TF32, on
 
-_CUDNN = frozenset(AUTOCAST)
-_CPU_AUTOCAST = frozenset(mode + ON_CPU for mode in AUTOCAST)
+Targets = frozenset[str]
 
 
 def _network(
     cell: Cell,
-    fused_in: frozenset[str],
-    wide_in: frozenset[str],
     x: Tensor,
     first: Tensor | State,
     parameters: Sequence[Tensor],
@@ -34,13 +30,23 @@ def _network(
     training: bool,
     bidirectional: bool,
     batch_first: bool,
+    *,
+    wide: Targets,
 ) -> list[Tensor]:
-    """In the modes `wide_in`, the state stays in float32."""
     if dropout and training:
         raise ValueError("its dropout is random even in eval()")
-    store, keep = (partial(x.builder.cast, role=Role.RESULT, skip=m) for m in (fused_in, wide_in))
-    first, directions = [first] if isinstance(first, Tensor) else first, 1 + bidirectional
+    kernel_has(x, TF32_PRODUCTS, *on(WITH_TF32, "float32"))
+    first, directions = _loaded(first, wide), 1 + bidirectional
     x, count = x.moveaxis(int(batch_first), 0), len(parameters) // (depth * directions)
+    in_onednn = cell is recurrent.lstm_cell and count % 2 == 0  # it has no projections
+    fused = frozenset({CUDA, *(cpu_with_onednn() if in_onednn else ())})
+    store, keep, carry = map(_store, (fused, fused | wide, wide))
+
+    def step(products: Sequence[Store], x: Tensor, state: State) -> State:
+        """A second product projects an LSTM's hidden state."""
+        hidden, *others = map(carry, cell(x, store(products[0](state[0])), state, store, keep))
+        return [carry(products[1](hidden)) if products[1:] else hidden, *others]
+
     last: list[State] = []
     for _ in range(depth):
         halves = []
@@ -51,7 +57,7 @@ def _network(
             products = [recurrent.dense_step(w_state, b_state)]
             products += [recurrent.dense_step(projection, None) for projection in rest]
             y, state = recurrent.scan(
-                partial(_step, cell, products, store, keep),
+                partial(step, products),
                 store(dense(x, w_input, b_input)),
                 [each[i : i + 1].reshape(*each.shape[1:]) for each in first],
                 reverse=reverse,
@@ -62,18 +68,36 @@ def _network(
     return [x.moveaxis(0, int(batch_first)), *(concat(s, 0) for s in zip(*last, strict=True))]
 
 
-def _step(
-    cell: Cell, products: Sequence[Store], store: Store, keep: Store, x: Tensor, state: State
+def _lone_cell(
+    cell: Cell,
+    x: Tensor,
+    given: Tensor | State,
+    w_input: Tensor,
+    w_state: Tensor,
+    b_input: Tensor | None,
+    b_state: Tensor | None,
+    *,
+    wide: Targets,
 ) -> State:
-    """A second product projects an LSTM's hidden state."""
-    hidden, *others = map(keep, cell(x, store(products[0](state[0])), state, store))
-    return [keep(products[1](hidden)) if products[1:] else hidden, *others]
+    """CUDA stores the two products, and has one kernel for the rest."""
+    state, fused = _loaded(given, wide), frozenset({CUDA})
+    products = dense(x, w_input, b_input), dense(state[0], w_state, b_state)
+    return cell(*map(_store(frozenset()), products), state, _store(fused), _store(fused | wide))
 
 
-_NEVER = frozenset[str]()
-_ONEDNN = frozenset({"bfloat16", "autocast-bfloat16" + ON_CPU})
-operator("lstm.input")(partial(_network, recurrent.lstm_cell, _CUDNN | _ONEDNN, _NEVER))
-operator("gru.input")(partial(_network, recurrent.gru_cell, _CUDNN, _CPU_AUTOCAST))
+def _loaded(state: Tensor | State, wide: Targets) -> State:
+    parts = [state] if isinstance(state, Tensor) else state
+    return [x.builder.cast(x, Role.READ, skip=wide) if wide else x for x in parts]
+
+
+def _store(skip: Targets) -> Store:
+    return lambda x: x.builder.cast(x, Role.RESULT, skip=skip)
+
+
+operator("lstm.input")(partial(_network, recurrent.lstm_cell))
+operator("gru.input")(partial(_network, recurrent.gru_cell))
+operator("lstm_cell")(partial(_lone_cell, recurrent.lstm_cell))
+operator("gru_cell")(partial(_lone_cell, recurrent.gru_cell))
 for _activation in (activations.tanh, activations.relu):
     _cell = partial(recurrent.plain_cell, _activation)
-    operator(f"rnn_{_activation.__name__}.input")(partial(_network, _cell, _CUDNN, _NEVER))
+    operator(f"rnn_{_activation.__name__}.input")(partial(_network, _cell))

@@ -20,6 +20,7 @@ from nnprec.ops.reductions import joined_last, padded
 from nnprec.precision.kernels import CPU, CUDA, on
 
 Axes = Sequence[int] | int | None  # None, like an empty list, means all
+_RUN = 64  # factors: each is a step of the graph
 
 
 @operator("sum", "prims::sum")
@@ -34,8 +35,10 @@ def mean(x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
 
 @operator("prod", "prims::prod")
 def prod(x: Tensor, axes: Axes = None, *_: Any, call: Call) -> Tensor:
+    """A CPU multiplies along the last axis in many lanes at once, and along others in sequence."""
     kernel_has(x, NARROW_STEPS, CPU)
-    return reductions.product(_terms(converted(x, call.dtype), axes))
+    in_lanes = not isinstance(axes, int) or axes in (-1, x.ndim - 1)
+    return reductions.product(_terms(converted(x, call.dtype), axes), 2 if in_lanes else _RUN)
 
 
 @operator("amax", "max.default")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from nnprec.frontends.shared.registry import Call
+from nnprec.frontends.torch.kernels import CHANNELS_LAST
 from nnprec.frontends.torch.operators.devices import stored_on
 from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Tensor
@@ -36,13 +37,15 @@ def _blended(
     align_corners: bool,
     *scales: Any,
     shape: Shape,
+    layout: str,
     call: Call,
 ) -> Tensor:
     if x.integer:
         raise ValueError("it is supported only on floating-point values")
-    # A CPU has a table of weights in the tensor's type, but not for a small bilinear image.
-    small = cubic is None and x.ndim == 4 and sum(shape[2:]) <= _SMALL_IMAGE
-    store = stored_on() if small else stored_on(CPU)
+    # A CPU has a table of weights in the tensor's type, unless it works on all channels at once.
+    small = x.ndim == 4 and sum(shape[2:]) <= _SMALL_IMAGE
+    at_once = cubic is None and (small or (layout == CHANNELS_LAST and x.shape[1] > 3))
+    store = stored_on() if at_once else stored_on(CPU)
     for axis, scale in _by_axis(x, scales):
         old, new = x.shape[axis], shape[axis]
         if old == new and (cubic is None or not scale or antialias):

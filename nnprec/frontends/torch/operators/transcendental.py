@@ -17,7 +17,7 @@ def _primitive(name: str, x: Tensor) -> Tensor:
 
 for _name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "atan"):
     operator(_name)(partial(_primitive, _name))
-for _name in ("tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"):
+for _name in ("tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh", "atan2", "hypot"):
     operator(_name)(getattr(transcendental, _name))
 
 
@@ -43,14 +43,3 @@ def logit(x: Tensor, eps: float | None) -> Tensor:
     if eps is not None and eps >= 0:
         x = (x < eps).select(eps, clip(x, None, 1.0 - x.builder.scalar(eps)))
     return (x / (1.0 - x)).apply("log")
-
-
-@operator()
-def hypot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * a + b * b).apply("sqrt")
-
-
-@operator()
-def atan2(y: Tensor, x: Tensor) -> Tensor:
-    angle = y.apply("equal", 0).select(0.0, (y / x).apply("atan"))
-    return (x < 0).select(angle + (y < 0).select(-math.pi, math.pi), angle)
