@@ -18,6 +18,8 @@ def fixed_verdict(run: Run, plan: Plan) -> str:
     start = f"A fixed-point plan{f'{weights} on average' * bool(count)} {kept}"
     if uniform is None:
         return f"{start}, in {size(run.bytes)}. No single format passed."
+    if (uniform.dtype, uniform.bytes) == (run.dtype, run.bytes):
+        return f"{start}, in {size(run.bytes)}. No mix did better than {run.dtype} in every layer."
     best = f"{uniform.dtype}, the best single format"
     own, other = (x.weight_bytes if count else x.bytes for x in (run, uniform))
     if own >= other:

@@ -185,15 +185,18 @@ def draw(seed):
     key = pick(random, "max_abs_error", "max_abs_error", "min_digits", "min_worst_sample_digits")
     if kind is classifier and random.random() < 0.6:
         return replace(case, budget={"min_agreement": pick(random, 0.9, 0.98, 1)})
+    digits = random.uniform(1, 5)
+    error = layers[-1].magnitudes.high * 10**-digits if layers[-1].magnitudes else 0.01
+    case = replace(case, budget={key: error if key == "max_abs_error" else digits})
     if random.random() < 0.5:
-        digits = random.uniform(1, 5)
-        error = layers[-1].magnitudes.high * 10**-digits if layers[-1].magnitudes else 0.01
-        return replace(case, budget={key: error if key == "max_abs_error" else digits})
+        return case
     bits = pick(random, *(lengths or (12, 16, 24, 32, 32)))
     peak = max(x.magnitudes.high for x in layers if x.magnitudes)
     whole = int(np.clip(np.frexp(peak)[1] + pick(random, 0, 1, 1, 2), 1, bits))
     witness = f"q{whole}.{bits - whole}"
     output = nnprec.analyze(model, dtype=witness, **options).runs[0].output
+    if not np.isfinite(output.max_abs_error):
+        return case
     limits = {
         "max_abs_error": output.max_abs_error * 1.02 + 1e-12,
         "min_digits": max(output.digits_interval[0] - 0.02, 0.5),

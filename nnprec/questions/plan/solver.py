@@ -35,6 +35,8 @@ def cheapest(prices: Prices, limits: Array, tried: Iterable[Choice]) -> Choice |
     # A recipe and its storage format are the same thing in a layer with no product.
     for one, other in combinations(np.argsort(prices.bytes.sum(0)), 2):
         same = (prices.bytes[:, one] == prices.bytes[:, other]) & prices.holds[one, other]
+        if not same.any():
+            continue
         same &= np.isclose(loads[:, one], loads[:, other], rtol=0.1, atol=1e-4).all(1)
         allowed[:, other] &= ~(same & allowed[:, one] & prices.holds[other, one])
     if not allowed.any(1).all():

@@ -47,10 +47,10 @@ def magnitudes(reference: ReferenceModel, saturating: bool) -> Magnitudes:
 
 def _peak(reference: ReferenceModel, peaks: Mapping[int, float], node: Node) -> float:
     """An embedding's rows must all fit, and not only those that the samples took."""
-    if node.index in reference.program.frozen and node.role not in (Role.PARAMETER, Role.WEIGHTS):
+    if node.role and node.index in reference.program.frozen:  # it may be computed, or joined
         return peak(np.asarray(reference.runner.constant(node.index).real, float))
-    stored = peak_at(reference, {}, node) if node.role in (Role.PARAMETER, Role.WEIGHTS) else 0.0
-    return max(peaks.get(node.index, 0.0), stored)
+    whole = peak_at(reference, {}, node) if node.role == Role.PARAMETER else 0.0
+    return max(peak_at(reference, peaks, node), whole)
 
 
 def _ends(reference: ReferenceModel) -> dict[int, tuple[Array, Array]]:
