@@ -187,6 +187,7 @@ class RealRun:
 class Run:
     dtype: str
     label: str  # the dtype, with any other keys that were set
+    planned: bool = False  # a mix that `plan` chose, of which `dtype` is only the commonest
     varied: dict[str, Any] = field(default_factory=dict)  # the values that `--vary` gave its keys
     precision: dict[str, str | bool]
     layer_precision: dict[str, dict[str, str | bool]] = field(default_factory=dict)  # by glob

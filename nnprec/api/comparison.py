@@ -40,7 +40,8 @@ def compare(
     if gate := task.budget(min_digits):
         task.refuse_unfit_for_verdict()
     precisions = task.job.precisions(())
-    chosen = task.dtype_given or task.job.model.original
+    # A plan's layer rules would override the other dtypes, and leave only their names.
+    chosen = task.dtype_given or task.job.model.original or task.job.planned
     if not precisions or (len(precisions) == 1 and not chosen):  # the file's is one candidate
         ladder = ladder_for(task)
         own = precisions[0].in_dtypes([*ladder, precisions[0].dtype]) if precisions else None

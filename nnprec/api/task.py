@@ -179,7 +179,7 @@ class Task:
         with self.setup() as setup:
             from nnprec.questions.analyze.analysis import analyze_model
 
-            return analyze_model(self.job.model, precisions, setup, simulate)
+            return self._marked(analyze_model(self.job.model, precisions, setup, simulate))
 
     def judge(self, precisions: Sequence[Precision], gate: Budget, *, shares: bool) -> Report:
         """As `analyze`, but a large model's runs that meet the budget get no causes."""
@@ -190,7 +190,15 @@ class Task:
         with self.setup() as setup:
             from nnprec.questions.analyze.analysis import judge_model
 
-            return judge_model(self.job.model, precisions, setup, accepts, shares=shares)
+            report = judge_model(self.job.model, precisions, setup, accepts, shares=shares)
+        return self._marked(report)
+
+    def _marked(self, report: Report) -> Report:
+        """Among several runs, a plan's must go by its dtype to be told apart."""
+        run, *others = report.runs
+        if others or not (self.job.planned and run.layer_precision):
+            return report
+        return replace(report, runs=[replace(run, planned=True)])
 
     def finish(self, report: R) -> R:
         for path in self.reports:

@@ -31,6 +31,7 @@ class Job:
     files: tuple[Path, ...]  # all that were read, so that nothing overwrites them
     place: str = "model"  # the model's file, for messages
     served: Sequence[Precision] = ()  # for which a PyTorch model was traced
+    planned: bool = False  # its precision is one that `plan` wrote
 
     @property
     def budget(self) -> BudgetConfig | None:
@@ -128,4 +129,4 @@ def load_job(
     # What an option replaces is still the user's file, and still protected.
     files = [path, precision, *named_files(own), *named_files(config), *read]
     paths = tuple(dict.fromkeys(file for file in files if isinstance(file, Path)))
-    return Job(model, config, paths, str(path or "model"), served)
+    return Job(model, config, paths, str(path or "model"), served, planned)

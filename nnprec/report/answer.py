@@ -11,7 +11,7 @@ from nnprec.report.phrases import (
     percent,
     relative_error,
 )
-from nnprec.report.subjects import against, subject
+from nnprec.report.subjects import opening
 from nnprec.report.vectors import shared_figure, vector_figures, vector_outputs
 from nnprec.results import InputLimit, Report, Run
 
@@ -33,7 +33,7 @@ _SOURCES = {
 def answer(report: Report, run: Run) -> Answer:
     """What a run keeps and why. If it breaks, the root cause comes first."""
     kept = _kept(report, run)
-    label = against(report) + subject(report, run)
+    label = opening(report, run)
     label += " with the quantised weights taken as exact" * report.quantised
     figures = vector_figures(run)
     if (cause := breakage(run)) and cause.code == "input_error" and run.input_limit:

@@ -54,7 +54,7 @@ def _settings(runs: Runs, everything: bool) -> Iterator[str]:
         for key, value in own[0].items()
         if len(own) > 1 and key not in FORMAT_KEYS and all(x.get(key) == value for x in own)
     }
-    spelt = [(x.dtype, _spell(_changes(keys, shared))) for x, keys in zip(runs, own, strict=True)]
+    spelt = [(_name(x), _spell(_changes(keys, shared))) for x, keys in zip(runs, own, strict=True)]
     for text, alike in grouped((x for x in spelt if x[1]), lambda x: x[1]).items():
         yield f"{listed([dtype for dtype, _ in alike])}: {text}."
     if shared:
@@ -67,6 +67,10 @@ def _settings(runs: Runs, everything: bool) -> Iterator[str]:
         yield "In fixed point, operands=exact means that inputs are read as they were written."
     if any(map(_ties_away, every)):
         yield "tf32 weights and operands round ties away from zero, not to even."
+
+
+def _name(run: Run | TrainingRun) -> str:
+    return "The plan" if isinstance(run, Run) and run.planned else run.dtype
 
 
 def _unusual(run: Run | TrainingRun) -> Keys:
@@ -157,8 +161,8 @@ def _layer_rules(run: Run | TrainingRun, everything: bool) -> Iterator[str]:
     alike = grouped((x for x in rules if everything or rules[x]), lambda x: _spell(rules[x]))
     if len(alike) > _FEW_RULES and not everything:
         keys = listed([*dict.fromkeys(key for rule in rules.values() for key in rule)])
-        yield f"{run.dtype}: {counted(len(rules), 'layer rule')} set {keys}."
+        yield f"{_name(run)}: {counted(len(rules), 'layer rule')} set {keys}."
         return
     for text, globs in alike.items():
         where = listed(globs, None if everything else _FEW_GLOBS)
-        yield f"{run.dtype}, in {where}: {text or 'the same'}."
+        yield f"{_name(run)}, in {where}: {text or 'the same'}."

@@ -14,7 +14,7 @@ from nnprec.report.layers import digits_table, outline
 from nnprec.report.phrases import kept_digits, size
 from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
 from nnprec.report.shares import kind_table
-from nnprec.report.subjects import EXACT_WEIGHTS, against, subject, title
+from nnprec.report.subjects import EXACT_WEIGHTS, against, name_of, subject, title
 from nnprec.report.vectors import vector_figures, vector_outputs
 from nnprec.results import Run, Violation
 from nnprec.verdict.rules import cheapest
@@ -55,9 +55,10 @@ class Comparison(Analysis):
     def _rows(self) -> list[RunRow]:
         missed, rows = {miss.dtype for miss in self.misses}, []
         for run in self.runs:
-            rows.append(RunRow(run.dtype, run, run.dtype not in missed if self.budget else None))
+            rows.append(RunRow(name_of(run), run, run.dtype not in missed if self.budget else None))
+            remedied = f"{name_of(run)} + remedy"
             rows += [
-                RunRow(f"{run.dtype} + remedy", each.run, not each.misses if self.budget else None)
+                RunRow(remedied, each.run, not each.misses if self.budget else None)
                 for each in self.remedied
                 if each.run.dtype == run.dtype
             ]

@@ -54,17 +54,15 @@ def notice(report: Report, fold: Fold) -> Notice:
     if trial is None:
         return plain
     result = "is exact" if is_exact(report, trial.digits) else f"keeps {trial.digits:.1f} digits"
-    options = [
-        f"--dtype {shlex.quote(run.dtype)}",
-        *(f"--set {shlex.quote(s)}" for s in trial.settings),
-    ]
+    options = [] if run.planned else [f"--dtype {shlex.quote(run.dtype)}"]
+    options += [f"--set {shlex.quote(setting)}" for setting in trial.settings]
     return replace(plain, lines=[*plain.lines, f"Tried: the output {result} with"], options=options)
 
 
 def located(report: Report, run: Run, layer: str) -> str:
     """For a notice's title."""
-    alone = is_converted(report, run) and len(report.runs) == 1
-    return place(run, layer) + f", {run.dtype}" * (not alone)
+    alone = (run.planned or is_converted(report, run)) and len(report.runs) == 1
+    return place(run, layer) if alone else f"{place(run, layer)}, {run.dtype}"
 
 
 def describe(finding: Finding, where: str, others: str, options: Sequence[str] = ()) -> Notice:

@@ -60,6 +60,8 @@ class Planning(Analysis):
                 Paragraph(sentence(miss.statement or miss.message)) for miss in self.violations
             ]
             best = Paragraph(f"The best that was reached: {answer(self, run).text}")
+            if run.planned:
+                best = Paragraph(f"The best mix tried keeps {figure(run.output.digits)} digits.")
             if any(miss.rule == "max_bits" for miss in self.violations):
                 kept = Paragraph(f"That mix keeps {figure(run.output.digits)} digits.")
                 return [refusal, missed[0], kept, *self.closing(everything)]

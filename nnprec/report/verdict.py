@@ -12,7 +12,7 @@ from nnprec.report.findings import Fold, fold, located, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, sentence
 from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
-from nnprec.report.subjects import against, subject
+from nnprec.report.subjects import against, name_of, subject
 from nnprec.report.vectors import vector_figures
 from nnprec.results import Run, Violation
 
@@ -43,7 +43,7 @@ class Verdict(Ruling):
             self._answer(missed),
             *notices,
             run_table(
-                self, [RunRow(x.dtype, x, x.dtype not in missed) for x in self.runs], self.budget
+                self, [RunRow(name_of(x), x, x.dtype not in missed) for x in self.runs], self.budget
             ),
             Paragraph(f"Budget: {terms}."),
         ]

@@ -166,3 +166,16 @@ def test_agreement_gets_no_more_bits_than_a_plain_plan(seed, agreement):
     budget = {"min_agreement": agreement}
     free, plain = (planned(layers, budget, lengths, data=x) for lengths in (None, 10))
     assert free.runs[0].bytes < plain.runs[0].bytes
+
+
+def test_reports_call_a_mix_the_plan(tmp_path):
+    options = {"data": X, "budget": LIMIT}
+    report = nnprec.plan({"layers": PLANT}, dtype="fixed", out=tmp_path / "plan.yaml", **options)
+    dtype = report.runs[0].dtype
+    assert f"{dtype}:" not in str(report) and "The plan: " in str(report)
+    for source in (report, tmp_path / "plan.yaml"):
+        for question in (nnprec.check, nnprec.compare):
+            again = question({"layers": PLANT}, precision=source, **options)
+            assert "the plan" in str(again) and dtype not in str(again)
+            assert again.runs[0].dtype == dtype
+    assert str(nnprec.analyze({"layers": PLANT}, precision=report, data=X)).startswith("The plan k")

@@ -92,9 +92,9 @@ class BitsSearch(DtypeSearch):
         layers = resolve_layers(self.reference.graph, self.precision_of(choice))
         return total_bytes(self.reference.program, layers, results=False)
 
-    def _violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
+    def violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
         """With no other budget, any mix that fits and keeps a part of a digit is an answer."""
-        found = super()._violations(checked, run)
+        found = super().violations(checked, run)
         found = [x for x in found if self.budget or x.criterion in _UNUSABLE]
         if run.weight_bytes <= self._most_bytes:
             return found

@@ -63,7 +63,9 @@ def find_plan(
     else:  # with the prediction and the shares, which the search itself had no need of
         run = checked.run(checked.figures()[0], trials=False)
     plan = _plan(search, attempt) if attempt.passed else None
-    return Outcome(checked.report([run]), attempt.precision, plan, attempt.violations)
+    missed = [] if plan else search.violations(checked, run)  # now with their causes
+    run = replace(run, planned=bool(attempt.precision.layers))
+    return Outcome(checked.report([run]), attempt.precision, plan, missed)
 
 
 def _unrun(model: Model) -> Report:

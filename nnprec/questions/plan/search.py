@@ -163,18 +163,21 @@ class Search(ABC):
         (figures,) = checked.measured_figures()
 
         def judged(run: Run) -> Attempt:
-            missed = self._violations(checked, run)
+            missed = self.violations(checked, run)
             spares = self._spares(found.runs[0].stats, run, missed)
             return Attempt(choice, precision, checked, run, missed, spares)
 
         attempt = judged(checked.run_without_causes(figures))
-        # Causes cannot change the verdict, but they tell the search which layers to widen.
-        by_limits = all(miss.criterion in Limits.model_fields for miss in attempt.violations)
-        if by_limits and attempt.spare > -_NEAR_MISS and is_large(reference.program):
+        if not self._needs_causes(attempt):
             return attempt
         return judged(checked.run(figures, trials=False))
 
-    def _violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
+    def _needs_causes(self, attempt: Attempt) -> bool:
+        """They cannot change the verdict, but they tell the search which layers to widen."""
+        by_limits = all(miss.criterion in Limits.model_fields for miss in attempt.violations)
+        return not (by_limits and attempt.spare > -_NEAR_MISS and is_large(self.reference.program))
+
+    def violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
         return violations(self.budget, checked.report([run]), run)
 
     def _spares(self, stats: ErrorStats, run: Run, violations: list[Violation]) -> Array:

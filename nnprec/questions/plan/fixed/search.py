@@ -66,6 +66,10 @@ class WordSearch(Search):
         plans = filter(None, (self.best, self.uniform))
         return min(plans, key=lambda attempt: attempt.run.bytes, default=nearest)
 
+    def _needs_causes(self, attempt: Attempt) -> bool:
+        """A longer word is the only cure, and the prices say where."""
+        return False
+
     def _judged_again(self, attempt: Attempt) -> Attempt:
         stats = attempt.checked.measurement.runs[0].stats
         return replace(attempt, spares=self._spares(stats, attempt.run, attempt.violations))
