@@ -2,7 +2,7 @@
 
     python -m benchmarks.random_plans [COUNT] [FIRST_SEED]
 
-It needs PyTorch. `check` judges each plan, and looks for a single format where there is none.
+It needs PyTorch. `check` judges each plan, and its rules judge single formats where there is none.
 """
 
 import sys
@@ -27,6 +27,8 @@ def main(count: int = 500, first: int = 0) -> int:
         if found not in RIGHT:
             print(f"seed {seed}, {kind}: {found}", flush=True)
         counts[kind, found if found in RIGHT else "wrong"] += 1
+        if counts.total() % 50 == 0:
+            print(f"{counts.total()} done, in {time.process_time():.0f} s", file=sys.stderr)
     print(f"{'':14}{'planned':>11}{'impossible':>11}{'wrong':>11}")
     for kind in dict.fromkeys(kind for kind, _ in counts):
         print(f"{kind:14}", *(f"{counts[kind, x]:10}" for x in (*RIGHT, "wrong")))

@@ -4,11 +4,15 @@ Features are from 1e-4 to 1e5 in size, and may have offsets. A scaler takes thos
 weights do, as training would have it, or nothing does.
 """
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 import nnprec
+from nnprec.api.task import Task
+from nnprec.diagnose.violations import violations
+from nnprec.questions.analyze.analysis import checked_measurement
 
 ACTIVATIONS = ["relu", "relu", "tanh", "sigmoid", "leaky_relu", "gelu", "silu", "elu", "softplus"]
 
@@ -173,6 +177,17 @@ def recurrent(random):
 KINDS = [*[regressor] * 4, classifier, classifier, convolutional, convolutional, masked, recurrent]
 
 
+def judged(case, dtypes):
+    """Each run with `check`'s verdict. The causes, which take most of its time, are left out."""
+    if not dtypes:
+        return
+    task = Task.load(case.model, {**case.options, "dtype": dtypes}, budget=case.budget)
+    with task.setup() as setup:
+        checked = checked_measurement(task.job.model, task.chosen_precisions(), setup)
+        runs = [*map(checked.run_without_causes, checked.measured_figures())]
+    yield from ((run, not violations(task.budget(None), checked.report(runs), run)) for run in runs)
+
+
 def draw(seed):
     """Half of the budgets are cut so fine that one single format only just passes."""
     random, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
@@ -181,7 +196,7 @@ def draw(seed):
     options["set"] = pick(random, *[[]] * 7, *modes)
     lengths = pick(random, *[None] * 5, (8, 16, 32), (8, 16), (16,))
     case = Case(kind.__name__, model, options, {}, lengths)
-    layers = nnprec.analyze(model, dtype="float32", **options).runs[0].layers
+    layers = next(judged(case, ["float32"]))[0].layers
     key = pick(random, "max_abs_error", "max_abs_error", "min_digits", "min_worst_sample_digits")
     if kind is classifier and random.random() < 0.6:
         return replace(case, budget={"min_agreement": pick(random, 0.9, 0.98, 1)})
@@ -194,7 +209,7 @@ def draw(seed):
     peak = max(x.magnitudes.high for x in layers if x.magnitudes)
     whole = int(np.clip(np.frexp(peak)[1] + pick(random, 0, 1, 1, 2), 1, bits))
     witness = f"q{whole}.{bits - whole}"
-    output = nnprec.analyze(model, dtype=witness, **options).runs[0].output
+    output = next(judged(case, [witness]))[0].output
     if not np.isfinite(output.max_abs_error):
         return case
     limits = {
@@ -205,13 +220,22 @@ def draw(seed):
     return replace(case, budget={key: limits[key]}, witness=witness)
 
 
+def peak_in_range(case):
+    """Of any layer, at the corners of the converter's range, which a plan must also hold."""
+    keys = case.model.get("input", {}) if isinstance(case.model, dict) else {}
+    if "quantize" not in keys:
+        return 0
+    corners = np.array([*itertools.product(*keys["quantize"]["range"])])
+    run = nnprec.analyze(case.model, dtype="float64", data=corners).runs[0]
+    return max(layer.magnitudes.high for layer in run.layers if layer.magnitudes)
+
+
 def passing_format(case):
-    """By `check` alone: the witness, or any format of the longest length."""
-    bits = max(case.lengths or [32])
-    for name in filter(None, [case.witness, *(f"q{i}.{bits - i}" for i in range(1, bits + 1))]):
-        if nnprec.check(case.model, dtype=name, budget=case.budget, **case.options).passed:
-            return name
-    return None
+    """By `check`'s rules alone: the witness, or any format of the longest length."""
+    bits, peak = max(case.lengths or [32]), peak_in_range(case)
+    names = [case.witness, *(f"q{whole}.{bits - whole}" for whole in range(1, bits + 1))]
+    names = [x for x in names if x and 2 ** (int(x[1:].split(".")[0]) - 1) > peak]
+    return next((run.dtype for run, passed in judged(case, names) if passed), None)
 
 
 def outcome(case):

@@ -74,6 +74,15 @@ def test_integer_bits_cover_the_converter_s_range(count):
     assert nnprec.check(model, data=corners, precision=report, budget={"max_abs_error": 1}).passed
 
 
+def test_words_too_short_for_the_converter_s_range_give_no_plan():
+    layers = [written(np.eye(4), np.zeros(4))]
+    model = {"input": {"quantize": {"bits": 24, "range": [-300, 300]}}, "layers": layers}
+    options = {"data": 10 * X, "budget": {"max_abs_error": 2}}
+    assert nnprec.check(model, dtype="q8.0", **options).passed
+    report = nnprec.plan(model, dtype="fixed", word_lengths=8, **options)
+    assert report.plan is None and "input reaches 300 within the range" in str(report)
+
+
 @pytest.mark.parametrize("scale", [1, 0.01])
 @pytest.mark.parametrize("mask", [-1e6, -1e9, -3.4028e38])
 def test_a_mask_saturates_below_the_live_scores(mask, scale):

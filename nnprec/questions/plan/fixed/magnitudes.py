@@ -26,12 +26,12 @@ class Magnitudes:
 
     roomy: Mapping[int, float]  # with a spare bit for what other inputs could make larger
     tight: Mapping[int, float]
-    declared: float  # the largest input that the converter can give
+    in_range: Mapping[int, float]  # for the inputs that a converter can give, if there is one
 
 
 def magnitudes(reference: ReferenceModel, saturating: bool) -> Magnitudes:
     found = measure(reference, [], "Finding ranges")
-    ends, in_range = _ends(reference), _peaks_in_range(reference)
+    in_range = _peaks_in_range(reference)
     roomy, tight = {}, {}
     for node in reference.program.nodes:
         seen, possible = _peak(reference, found.peaks, node), in_range.get(node.index, 0.0)
@@ -41,8 +41,7 @@ def magnitudes(reference: ReferenceModel, saturating: bool) -> Magnitudes:
         if node.role == Role.INPUT:  # the converter clips it
             roomy[node.index] = max(FIXED_HEADROOM * seen, possible)
     masks = _mask_depths(reference, found, roomy) if saturating else {}
-    declared = max((peak(x) for pair in ends.values() for x in pair), default=0.0)
-    return Magnitudes(roomy | masks, tight | masks, declared)
+    return Magnitudes(roomy | masks, tight | masks, in_range and in_range | masks)
 
 
 def _peak(reference: ReferenceModel, peaks: Mapping[int, float], node: Node) -> float:

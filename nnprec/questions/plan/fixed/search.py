@@ -15,6 +15,8 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import Keys, Precision
+from nnprec.precision.table import Table
+from nnprec.questions.analyze.analysis import CheckedMeasurement
 from nnprec.questions.plan.counts import value_counts
 from nnprec.questions.plan.fixed.hls4ml import table_recipe
 from nnprec.questions.plan.fixed.magnitudes import magnitudes
@@ -44,6 +46,8 @@ class WordSearch(Search):
         self._globs = GlobWriter(reference.graph.modules)
         self._sizes = magnitudes(reference, saturating=request.keys.get("overflow") != "wrap")
         self._words = Words(reference, self._sizes.roomy, request)
+        in_range = self._sizes.in_range
+        self._covered = Words(reference, in_range, request).ranges if in_range else {}
         self._cautious = True  # a plan must leave a margin, and pass on the unseen samples alone
         self.uniform: Attempt | None = None  # the shortest single format that passed
         super().__init__(reference, budget, self._price(budget), coarse=True)
@@ -183,11 +187,10 @@ class WordSearch(Search):
         return attempt(formats[first]) if first < len(formats) else None
 
     def _any_single(self) -> Attempt | None:
-        """With any binary point that holds the converter's range. Saturation may do no harm."""
+        """With any binary point, since saturation may do no harm."""
         bits = self._request.lengths[-1]
         formats = (fixed_point(whole, bits - whole) for whole in range(bits, 0, -1))
-        attempts = (self._in_single(x) for x in formats if x.largest >= self._sizes.declared)
-        return next((attempt for attempt in attempts if attempt.passed), None)
+        return next((x for x in map(self._in_single, formats) if x.passed), None)
 
     def _in_single(self, format: Format) -> Attempt:
         return self._confirm((), self._precision(dict.fromkeys(self._words.ranges, format)))
@@ -210,6 +213,26 @@ class WordSearch(Search):
             for x in figures
             if x.figure is not None
         ]
+
+    def violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
+        return super().violations(checked, run) or [*self._uncovered(checked.simulations[0].table)]
+
+    def _uncovered(self, table: Table) -> Iterator[Violation]:
+        """The samples may fill only a part of the converter's range, so `check` cannot tell."""
+        for (layer, key), needed in self._covered.items():
+            name, format = table.graph.layers[layer].name, table.layers[layer].storage
+            if key == "storage" and not needed.reaches(format):
+                yield Violation(
+                    dtype=table.precision.dtype,
+                    layer=name,
+                    rule="range",
+                    criterion="range",
+                    value=needed.reach,
+                    limit=format.largest,
+                    blame=name,
+                    message=f"{name} reaches {needed.reach:.3g} within the range of `quantize`, "
+                    f"and {format.name} ends at {format.largest:.3g}",
+                )
 
     def _spares(self, stats: ErrorStats, run: Run, violations: list[Violation]) -> Array:
         spares = super()._spares(stats, run, violations)

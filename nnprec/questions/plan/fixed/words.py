@@ -128,7 +128,7 @@ def _ranges(
         signed = not (nodes and all(node.index in positive for node in nodes))
         if nodes and all(is_bounded(graph, node) for node in nodes):
             return Range(1.0, signed, bounded=keys[word[0]].get("overflow") != "wrap")
-        reach = max((reaches[node.index] for node in nodes), default=0.0)
+        reach = max((reaches.get(node.index, 0.0) for node in nodes), default=0.0)
         least = min((divisors.get(node.index, math.inf) for node in nodes), default=math.inf)
         return Range(reach, signed, divisor=least)
 
