@@ -232,24 +232,41 @@ def over_optimum(
     return own / network.bits(next(filter(network.passes, cheaper), planned)) - 1
 
 
-def in_hls4ml(network: Network, folder: Path) -> tuple[float, float, float]:
-    """The worst errors that the plan found, and that hls4ml has on the given and fresh samples."""
+def compiled(module: torch.nn.Module, shape: Sequence[int], settings: Path) -> Any:
     import hls4ml
 
-    report = network.plan(out=folder / "plan.json")
     with redirect_stdout(StringIO()):
-        config = hls4ml.utils.config_from_pytorch_model(network.module, (network.problem.inputs,))
-        planned = json.loads((folder / "plan.json").read_text())
+        config = hls4ml.utils.config_from_pytorch_model(module, tuple(shape))
+        planned = json.loads(settings.read_text())
         config |= {**planned, "Model": config["Model"] | planned["Model"]}
         model = hls4ml.converters.convert_from_pytorch_model(
-            network.module, hls_config=config, output_dir=str(folder / "hls"), backend="Vitis"
+            module, hls_config=config, output_dir=str(settings.parent / "hls"), backend="Vitis"
         )
         model.compile()
+    return model
+
+
+def in_hls4ml(network: Network, folder: Path) -> tuple[float, float, float]:
+    """The worst errors that the plan found, and that hls4ml has on the given and fresh samples."""
+    report = network.plan(out=folder / "plan.json")
+    model = compiled(network.module, [network.problem.inputs], folder / "plan.json")
     given, fresh = (
         float(abs(model.predict(x).reshape(len(x), -1) - network.run(x)).max())
         for x in (network.given, network.fresh)
     )
     return report.runs[0].output.max_abs_error, given, fresh
+
+
+def padded_pool_in_hls4ml(folder: Path) -> tuple[float, float]:
+    """The worst errors that the plan found, and that hls4ml has."""
+    torch.manual_seed(0)
+    nn, settings = torch.nn, folder / "plan.json"
+    layers = nn.Conv1d(2, 3, 3), nn.ReLU(), nn.MaxPool1d(3, 2, 1), nn.Flatten(), nn.Linear(15, 2)
+    module, x = nn.Sequential(*layers).eval(), torch.randn(300, 2, 12)
+    budget = {"max_abs_error": 0.02}
+    report = nnprec.plan(module, data=x, dtype="fixed", budget=budget, out=settings)
+    theirs = compiled(module, x.shape[1:], settings).predict(x.numpy()).reshape(len(x), -1)
+    return report.plan.margin.measured, float(abs(theirs - module(x).detach().numpy()).max())
 
 
 def main() -> int:
@@ -297,6 +314,11 @@ def main() -> int:
         limit = PROBLEMS[name].limit
         figures = f"planned {planned:.6f}, hls4ml {given:.6f}, fresh {fresh:.6f}"
         targets[f"{name} meets {limit} in hls4ml ({figures})"] = max(given, fresh) <= limit
+    if "--no-hls" not in sys.argv:
+        with tempfile.TemporaryDirectory() as folder:
+            planned, given = padded_pool_in_hls4ml(Path(folder))
+        figures = f"planned {planned:.6f}, hls4ml {given:.6f}"
+        targets[f"a padded pool is as planned in hls4ml ({figures})"] = abs(given - planned) < 1e-6
     for target, met in targets.items():
         print("met   " if met else "MISSED", target)
     return int(not all(targets.values()))

@@ -26,6 +26,6 @@ def runner(version, tmp_path, monkeypatch, capsys):
 def fields(value, path=""):
     """The path of every key, at any depth."""
     if isinstance(value, list):
-        return set().union(*(fields(item, path) for item in value))
+        return {path}.union(*(fields(item, path) for item in value))
     items = value.items() if isinstance(value, dict) else ()
     return {path}.union(*(fields(item, f"{path}.{key}") for key, item in items))
