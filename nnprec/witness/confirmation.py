@@ -13,7 +13,7 @@ from nnprec.witness.trial import Kept, Trial, Values
 _AGREEING = 4.0
 _LUCK = 1.5  # digits by which two correct runs may differ in their worst part
 _TIED = 0.5  # of the indices, which equal values may put in another order
-_HINT = "its code may do something else while it is traced, or keep a state between calls"
+_HINT = "its code may differ while it is traced; if it mixes its samples, set `input.batch`"
 
 
 def confirm(reference: ReferenceModel) -> tuple[Trial | None, list[str]]:

@@ -146,6 +146,19 @@ def test_a_rule_that_widens_the_module_lifts_its_error():
     assert verdict and any("No real run confirmed" in note for note in verdict.assumptions)
 
 
+def test_a_plan_widens_the_module_that_cannot_run():
+    clamp = Of(lambda _, x: x.clamp(-1e6, 1e6))
+    module = nn.Sequential(nn.Linear(16, 64), clamp, nn.Linear(64, 16))
+    found = nnprec.plan(module, data=torch.randn(16, 16), dtype="float16,float32", min_digits=2)
+    assert found.plan.layers["1"] == "float32" and found.plan.layers["0"] == "float16"
+
+
+def test_with_no_budget_compare_names_no_dtype_that_cannot_run():
+    module = Of(CANNOT_RUN["clamp"], fc=nn.Linear(16, 16))
+    report = nnprec.compare(module, data=torch.randn(16, 16), dtype="float16,float32")
+    assert report.to_text().startswith("float32 is the cheapest")
+
+
 def test_a_kernel_that_this_machine_lacks_is_only_an_assumption():
     module, x = Of(lambda _, x: torch.cdist(x, x, p=1)), torch.randn(8, 5, 4)
     verdict = nnprec.check(module, data=x, dtype="float16", min_digits=2)

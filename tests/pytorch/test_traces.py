@@ -6,7 +6,7 @@ import torch
 
 import nnprec
 from nnprec.errors import UserError
-from nnprec.frontends import torch as front_end
+from nnprec.frontends.torch import tracing
 from tests.pytorch.tiny_models import built, saved
 
 
@@ -22,13 +22,13 @@ DATA = {"data": np.random.default_rng(0).normal(size=(1, 64))}
 
 @pytest.fixture
 def traced(monkeypatch):
-    modes, trace = set(), front_end.trace
+    modes, trace = set(), tracing.trace
 
     def noting(model, inputs, mode, record):
         modes.add(mode)
         return trace(model, inputs, mode, record)
 
-    monkeypatch.setattr(front_end, "trace", noting)
+    monkeypatch.setattr(tracing, "trace", noting)
     return modes
 
 

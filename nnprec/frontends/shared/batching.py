@@ -22,7 +22,8 @@ from nnprec.numerics.arrays import Shape
 
 MAX_MIXED_VALUES = 2**30  # in all the layers of a model that must take every sample at once
 _SHARING_VALUES = 2**26  # and of one whose samples share only their scales
-_TRIAL_VALUES = 2**24  # and of the batch that is tried, to see whether samples are mixed
+# The most that a batch may have, if it is tried only to see whether samples are mixed.
+_TRIAL_VALUES, _TRIAL_LAYERS = 2**24, 256
 
 L = TypeVar("L", bound=Lowered)
 
@@ -129,9 +130,11 @@ def _one_by_one(build: Callable[[int, L | None], L], samples: Samples) -> L | No
         return single
     if mixes_samples(single, trial, samples):
         return None
-    # x[7:] - x[:-7] shows only in a larger batch, unless the code loops over the samples.
+    # x[7:] - x[:-7] shows only in a larger batch.
     rows = min(samples.count, _TRIAL_VALUES // _result_values(single.graph))
-    if rows > TRIAL_ROWS and len(trial.graph.nodes) < 2 * len(single.graph.nodes):
+    if (added := len(trial.graph.layers) - len(single.graph.layers)) > 0:  # as by a loop over it
+        rows = min(rows, _TRIAL_LAYERS * (TRIAL_ROWS - 1) // added)
+    if rows > TRIAL_ROWS:
         with suppress(UserError):
             return None if mixes_samples(single, build(rows, None), samples) else single
     return single

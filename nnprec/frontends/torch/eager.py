@@ -103,7 +103,7 @@ class EagerModel:
             for context in (quiet(), unfused(), uncompiled()):
                 stack.enter_context(context)
             loan = stack.enter_context(borrowed(source, device))
-            loan.move(running.dtype, device, partial(_moved, device))
+            loan.move(running.dtype, device, lambda _, x, dtype: x.detach().to(device, dtype))
             for path, module in source.modules.items():
                 if hooks and path:
                     hooks.attach(path, module)
@@ -142,11 +142,6 @@ class EagerModel:
             summary(error)
         )
         return RunFailed(summary(error), last_line(error) or self.place, module, not lacking)
-
-
-def _moved(device: str, name: str, tensor: Any, dtype: Any) -> Any:
-    """A buffer is always copied, since a batch norm's kernel writes to it without saying so."""
-    return tensor.detach().to(device, dtype, copy=not isinstance(tensor, torch.nn.Parameter))
 
 
 def _for_batch(fixed: Mapping[str, Any], first: Any) -> dict[str, Any]:

@@ -22,6 +22,8 @@ _VALUE_HINT = "its steps and shapes must not depend on the inputs' values: torch
 
 def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bool) -> KernelTrace:
     """`record` asks for each module's outputs too."""
+    for path, module in model.modules.items():
+        _refuse_untraceable(module, path, model.place)
     running, where = model.running(mode), "" if mode == model.base_mode else f" in {mode}"
     examples = tuple(
         torch.zeros(x.shape, dtype=running.input_type(name, x.dtype), device="cpu")
@@ -39,6 +41,15 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
             hint = _VALUE_HINT if by_value else where and "choose other dtypes with --dtype"
             raise model.failure(f"the model cannot be traced{where}", error, hint or None) from None
         return read_trace(program, stand_in, model, [*inputs], (running.floats, running.autocast))
+
+
+def _refuse_untraceable(module: Any, path: str, place: str) -> None:
+    name = f"'{path}'" if path else "the module"
+    if isinstance(module, torch.jit.ScriptModule):
+        hint = "give the module it was made from"
+        raise UserError(f"{name} is TorchScript", place=place, hint=hint)
+    if any(map(torch.nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
+        raise UserError(f"{name} is lazy, and has no weights yet", place=place, hint="call it once")
 
 
 def _exported(stand_in: StandIn, examples: tuple[Any, ...], running: Running) -> Any:

@@ -165,13 +165,22 @@ class _BeforeWrites(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, operator: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        schema, kwargs = operator._schema, kwargs or {}
-        for position, each in enumerate(schema.arguments) if schema.is_mutable else ():
-            if each.alias_info and each.alias_info.is_write:
-                target = args[position] if position < len(args) else kwargs.get(each.name)
-                for tensor in filter(torch.is_tensor, tree_leaves(target)):
-                    self._see(tensor)
+        kwargs = kwargs or {}
+        for position, name in _written_arguments(operator):
+            target = args[position] if position < len(args) else kwargs.get(name)
+            for tensor in filter(torch.is_tensor, tree_leaves(target)):
+                self._see(tensor)
         return operator(*args, **kwargs)
+
+
+@cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """A batch norm writes to its running statistics, though its schema does not say so."""
+    return [
+        (position, each.name)
+        for position, each in enumerate(operator._schema.arguments)
+        if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
+    ]
 
 
 def _is_plain(x: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nnprec.diagnose.diagnosis import ranked
 from nnprec.diagnose.figures import RunFigures
 from nnprec.numerics.arrays import Array
 from nnprec.questions.analyze.summary import kept_digits, summarize
@@ -18,9 +19,10 @@ def with_real_run(run: Run, said: Testimony, reference: ReferenceModel, caps: Ar
     real = said.real_run
     if real is None or said.module is None:
         return replace(run, real_run=real)
-    layer = _first_layer(run, said.module)
+    own = [layer.name for layer in run.layers[1:] if layer.module == said.module]
+    layer = own[0] if own else said.module or run.output.name
     if real.error:
-        return replace(run, real_run=real, findings=[_cannot_run(real, layer), *run.findings])
+        return replace(run, real_run=real, findings=[_cannot_run(real, layer, own), *run.findings])
     if said.measured is None:
         return replace(run, real_run=real, findings=[*run.findings, _only_on_a_cpu(real, layer)])
 
@@ -36,26 +38,18 @@ def with_real_run(run: Run, said: Testimony, reference: ReferenceModel, caps: Ar
         simulated_digits=simulated.output.digits,
     )
     outputs, worse = [*run.outputs], []
-    for position, own in enumerate(run.outputs):
+    for position, output in enumerate(run.outputs):
         theirs, ours = (_kept(reference, position, x) for x in (actual, simulated))
         if clearly_fewer(theirs, ours):
             worse.append((actual.outputs[position], theirs, ours))
             judged = _kept(reference, position, run)
             if theirs.whole < judged.whole or theirs.part < judged.part:
-                outputs[position] = _in_place_of(own, actual.outputs[position])
+                outputs[position] = _in_place_of(output, actual.outputs[position])
     if not worse:
         return replace(run, real_run=real)
     finding = _kernel_differs(real, layer, *min(worse, key=lambda each: each[1].whole))
-    grave = finding.severity == "error"
-    return replace(
-        run,
-        real_run=real,
-        outputs=outputs,
-        output=min(outputs, key=kept_digits),
-        findings=sorted(
-            [finding, *run.findings], key=lambda x: not grave and x.severity != "error"
-        ),
-    )
+    findings, output = ranked([finding, *run.findings]), min(outputs, key=kept_digits)
+    return replace(run, real_run=real, outputs=outputs, output=output, findings=findings)
 
 
 def _kept(reference: ReferenceModel, position: int, run: Run) -> Kept:
@@ -71,12 +65,7 @@ def _in_place_of(simulated: OutputResult, real: OutputResult) -> OutputResult:
     return replace(real, storage=simulated.storage, **own)
 
 
-def _first_layer(run: Run, module: str) -> str:
-    own = (layer.name for layer in run.layers[1:] if layer.module == module)
-    return next(own, module or run.output.name)
-
-
-def _cannot_run(real: RealRun, layer: str) -> Finding:
+def _cannot_run(real: RealRun, layer: str, blamed: list[str]) -> Finding:
     return Finding(
         code="cannot_run",
         severity="error",
@@ -84,6 +73,7 @@ def _cannot_run(real: RealRun, layer: str) -> Finding:
         message=f"PyTorch raises an error at {real.place}: {real.error}",
         remedy="Change that line so that it suits this dtype: take a constant from torch.finfo, "
         "give a new tensor its input's dtype, and keep layers in an nn.ModuleList.",
+        blamed=blamed,
     )
 
 
