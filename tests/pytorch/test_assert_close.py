@@ -75,6 +75,13 @@ def test_the_cpus_own_kernels_pass_with_no_device_named(function, mean, std):
         assert_close(function(x) * 1.5, function, x)
 
 
+def test_a_norm_may_store_its_mean_and_round_before_its_bias(pair):
+    x, weight, bias = pair[0].bfloat16() + 0.25, *pair[1, :2].bfloat16()
+    centred = x.float() - x.mean(1, keepdim=True)
+    unit = (centred / (centred.square().mean(1, keepdim=True) + 1e-5).sqrt()).bfloat16()
+    assert_close(unit * weight + bias, functional.layer_norm, x, (48,), weight, bias)
+
+
 def test_a_named_device_is_not_excused_by_the_cpus_kernels(pair):
     x = pair[0].bfloat16() + 280
     assert_close(x - 273.15, torch.sub, x, 273.15)
