@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -269,6 +270,36 @@ def test_no_tensor_of_an_output_is_dropped():
     clashing = Of(lambda _, x: {"a.b": (x * 300) ** 2, "a": {"b": x * 2}})
     run = run_of(clashing, x, "float16")
     assert [(y.tensor, y.digits > 1) for y in run.outputs] == [("a.b", False), ("a.b_2", True)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * torch.from_numpy(np.hanning(16)).to(x),
+        lambda x: torch.vmap(lambda one: one * one.mean().cos())(x),
+        lambda x: torch.distributions.Categorical(logits=x).probs,
+        lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x.flip(1)),
+    ],
+    ids=["from_numpy", "vmap", "categorical", "normal"],
+)
+def test_code_that_export_stumbles_on_is_read(function):
+    module, x = Of(lambda _, x: function(x)), torch.randn(64, 16)
+    real = digits(function(x.half()), function(x.double()))
+    assert simulated(module, x, "float16", device="cpu") == pytest.approx(real, abs=0.1)
+    assert torch.distributions.Distribution._validate_args
+
+
+class TakesAnyKeywords(nn.Module):
+    def forward(self, x, **others):
+        return x - others.get("baseline", 0)
+
+
+def test_other_arrays_go_to_a_forward_that_takes_any_keywords():
+    x = torch.randn(64, 16) + 100
+    data = {"x": x, "baseline": x + torch.randn(64, 16)}
+    real = real_digits(TakesAnyKeywords(), data, "float16")
+    assert real < 2
+    assert simulated(TakesAnyKeywords(), data, "float16") == pytest.approx(real, abs=0.05)
 
 
 def test_hf_in_a_dtype_is_what_from_pretrained_loads(tmp_path):

@@ -166,6 +166,12 @@ def test_a_kernel_that_this_machine_lacks_is_only_an_assumption():
     assert any("No real run confirmed float16" in note for note in verdict.assumptions)
 
 
+def test_a_kernel_that_a_cpu_lacks_fails_if_the_device_is_a_cpu():
+    module, x = Of(lambda _, x: torch.cdist(x, x, p=1)), torch.randn(8, 5, 4)
+    verdict = nnprec.check(module, data=x, dtype="float16", device="cpu", min_digits=2)
+    assert [each.criterion for each in verdict.violations] == ["cannot_run"]
+
+
 def coarse_kernel():
     """As a kernel that rounds more than its trace shows, though only in 16 bits."""
 

@@ -56,6 +56,8 @@ def input_types(model: TorchModel, config: InputConfig) -> tuple[dict[str, Input
         chosen = {first: only}
     elif not named:
         chosen = {name or _UNNAMED: name for name in arrays}
+    elif any(each.kind == Parameter.VAR_KEYWORD for each in parameters.values()):
+        chosen |= {name: name for name in arrays}
     if missing := [name for name in needed or named[: not chosen] if name not in chosen]:
         cause = f"the model takes {quoted(needed or named)}, and no array is named '{missing[0]}'"
         hint = nearest(missing[0], [*arrays]) or "give the arrays by argument name"

@@ -81,7 +81,8 @@ class Borrowed:
         def follow(x: Any, is_written: bool) -> Any:
             if id(x) in self._moved:
                 return self._moved[id(x)]
-            if isinstance(x, FakeTensor) or not (tracing or id(x) in self.state.tensors):
+            is_the_tracers = isinstance(x, FakeTensor) or x.is_meta
+            if is_the_tracers or not (tracing or id(x) in self.state.tensors):
                 return x
             own = dtype if dtype and x.is_floating_point() else x.dtype
             moves = own != x.dtype or x.device != torch.device(self._device)

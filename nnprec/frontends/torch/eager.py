@@ -29,8 +29,9 @@ from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
 
 # How PyTorch says that this device lacks a kernel, or memory, where another may have it.
+_NO_KERNEL = "not implemented for"
 _ONLY_HERE = re.compile(
-    r"not implemented for|unsupported dtype|could not create a primitive|dnn|\bcpu\b|memory", re.I
+    rf"{_NO_KERNEL}|unsupported dtype|could not create a primitive|dnn|\bcpu\b|memory", re.I
 )
 
 
@@ -138,10 +139,10 @@ class EagerModel:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         owners = [paths.get(id(frame.f_locals.get("self"))) for frame in frames]
         module = next((path for path in reversed(owners) if path is not None), "")
-        lacking = isinstance(error, MemoryError | RuntimeError) and _ONLY_HERE.search(
-            summary(error)
-        )
-        return RunFailed(summary(error), last_line(error) or self.place, module, not lacking)
+        cause = summary(error)
+        lacking = isinstance(error, MemoryError | RuntimeError) and _ONLY_HERE.search(cause)
+        on_every_cpu = self.source.on_cpu and _NO_KERNEL in cause  # and the user runs it on one
+        return RunFailed(cause, last_line(error) or self.place, module, on_every_cpu or not lacking)
 
 
 def _for_batch(fixed: Mapping[str, Any], first: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from nnprec.frontends.torch.autocast import autocast
 from nnprec.frontends.torch.borrowing import borrowed
 from nnprec.frontends.torch.kernels import KernelTrace, Result
 from nnprec.frontends.torch.model import Running, TorchModel
-from nnprec.frontends.torch.process import TURN, quiet, uncompiled, unfused
+from nnprec.frontends.torch.process import TURN, quiet, uncompiled, unfused, unvalidated
 from nnprec.frontends.torch.reading import is_random, is_understood, read_trace
 from nnprec.frontends.torch.stand_in import StandIn
 from nnprec.frontends.torch.writes import IN_PLACE, unseen_writes
@@ -29,7 +29,7 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
         torch.zeros(x.shape, dtype=running.input_type(name, x.dtype), device="cpu")
         for name, x in inputs.items()
     )
-    with TURN, quiet(), unfused(), uncompiled(), ExitStack() as stack:
+    with TURN, quiet(), unfused(), unvalidated(), uncompiled(), ExitStack() as stack:
         try:
             loan = stack.enter_context(borrowed(model))
             stand_in = StandIn(model, loan, [*inputs], running.dtype, record)

@@ -43,6 +43,18 @@ def unfused() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """A distribution checks its arguments' values, which a trace does not have."""
+    kind = torch.distributions.Distribution
+    before = kind._validate_args
+    kind.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        kind.set_default_validate_args(before)
+
+
 def uncompiled() -> Any:
     """A context in which `torch.compile` runs the code that it was given."""
     return torch.compiler.set_stance("force_eager")

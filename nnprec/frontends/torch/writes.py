@@ -30,7 +30,7 @@ def unseen_writes(program: Any) -> dict[Any, Any]:
 
 def _storages(node: Any) -> list[StorageWeakRef]:
     tensors = filter(torch.is_tensor, tree_leaves(node.meta.get("val")))
-    return [StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided]
+    return [StorageWeakRef(x.untyped_storage()) for x in tensors if torch._C._has_storage(x)]
 
 
 def _functional_twin(target: Any) -> Any:
