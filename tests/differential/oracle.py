@@ -9,6 +9,7 @@ import numpy as np
 
 from tests.differential.cases import Case, format_digits
 from tests.differential.evaluator import INPUT, Arrays, evaluate, softmax
+from tests.differential.network import Part
 
 # The margins. A figure that is nearer than this to its limit decides nothing.
 # In float32 the order of a sum shows in the result, and NumPy's order is not nnprec's.
@@ -19,6 +20,8 @@ DESTROYED = 0.7  # digits, of a sample or feature: clearly under one, and under 
 LARGE_LOSS = 2.25  # digits: clearly the two that call for a finding and a tried remedy
 
 MOST_CHANGED = 0.1  # of the labels, unless the budget has `min_agreement`
+FLOOR = 1.0  # digits, unless the budget sets some, or a limit in the output's own units
+APART = 1.0  # digits, by which a sample or feature stands out from its output
 
 Verdict = Literal["pass", "fail", "close"]
 
@@ -48,14 +51,12 @@ class Output:
     """A floating-point output beside its truth, with zeros for what the rules leave out."""
 
     @np.errstate(all="ignore")
-    def __init__(self, case: Case, name: str, values: np.ndarray, truth: np.ndarray) -> None:
-        net, values = case.network, values.astype(np.float64)
-        self.parts = [part for part in net.parts if part.output == name]
+    def __init__(self, values, truth, parts: Collection[Part] = (), kind=None, mask=None) -> None:
+        self.parts, values = parts, values.astype(np.float64)
         judged = np.ones(truth.shape, bool)
-        if net.output_kinds.get(name) == "logits":
+        if kind == "logits":
             judged = (softmax(values, -1) != 0) | (softmax(truth, -1) != 0)
         self.finite = bool(np.isfinite(values[judged]).all())
-        mask = net.inputs.get("attention_mask")
         if mask is not None and mask.shape == truth.shape[:2]:
             judged[mask == 0] = False
         self.error = np.where(judged, values - truth, 0)
@@ -73,6 +74,10 @@ class Output:
         resampled = digits(error[picks].sum(1) ** 0.5, size[picks].sum(1) ** 0.5)
         return min(np.quantile(resampled, 0.01), self.digits() - STANDARD_ERRORS * resampled.std())
 
+    def places(self) -> float:
+        """The decimal places that the largest error leaves."""
+        return -math.log10(max(np.abs(self.error).max(), 1e-300))
+
     def worst(self, axis: int) -> float:
         """The worst sample or feature, against its own size or the median one, if that is larger.
 
@@ -88,26 +93,21 @@ class Output:
             yield f"planted {'features' if axis else 'samples'}", own[indices]
 
 
-class Oracle:
-    def __init__(self, case: Case) -> None:
-        self.case = case
-        self.truth = evaluate(case.network, "float64")
-        self.actual = evaluate(case.network, case.dtype)
-        self.margin = DIGITS_MARGIN[case.dtype]
+Compared = dict[str, Output | np.ndarray]  # each output's errors or, for labels, which changed
 
-    def compared(self, values: Arrays) -> Iterator[tuple[str, Output | np.ndarray]]:
-        """Each output's errors or, for labels, which of them changed."""
-        for name, truth in self.truth.items():
-            if truth.dtype.kind == "f":
-                yield name, Output(self.case, name, values[name], truth)
-            else:
-                yield name, values[name] != truth
+
+class Judge:
+    """The documented rules of the verdict, applied to the outputs of a run."""
+
+    def __init__(self, outputs: Compared, dtype: str, budget: dict[str, float]) -> None:
+        self.outputs, self.dtype, self.budget = outputs, dtype, budget
+        self.margin = DIGITS_MARGIN[dtype]
 
     @cached_property
     def rulings(self) -> list[Ruling]:
         return [
             Ruling(verdict, f"{name}: {reason}")
-            for name, output in self.compared(self.actual)
+            for name, output in self.outputs.items()
             for verdict, reason in (
                 self.of_values(output) if isinstance(output, Output) else [self.of_labels(output)]
             )
@@ -119,8 +119,8 @@ class Oracle:
         return next(each for each in ("fail", "close", "pass") if each in verdicts)
 
     def of_labels(self, changed: np.ndarray) -> Ruling:
-        limit = 1 - self.case.budget.get("min_agreement", 1 - MOST_CHANGED)
-        margin = max(LABELS_MARGIN, (self.case.dtype == "float32") / changed.size)
+        limit = 1 - self.budget.get("min_agreement", 1 - MOST_CHANGED)
+        margin = max(LABELS_MARGIN, (self.dtype == "float32") / changed.size)
         share = changed.mean()
         reason = f"{share:.1%} of the labels change, and {limit:.0%} may"
         return ruling(share > limit + margin, share <= max(limit - margin, 0), reason)
@@ -134,28 +134,65 @@ class Oracle:
         if not output.finite:
             yield Ruling("fail", "not finite")
             return
-        budget, limit = self.case.budget, 1.0
-        if "min_digits" in budget or "max_lost_digits" in budget:
-            most = format_digits(self.case.dtype)
-            limit = budget.get("min_digits") or most - budget["max_lost_digits"]
-            yield self.against("digits", output.digits(), limit, output.lowest_digits())
+        budget, kept = self.budget, output.digits()
+        if "min_digits" in budget:
+            yield self.against("digits", kept, budget["min_digits"], output.lowest_digits())
+        if "max_lost_digits" in budget:
+            yield self.against(
+                "digits", kept, format_digits(self.dtype) - budget["max_lost_digits"]
+            )
         if "min_worst_sample_digits" in budget:
             limit = budget["min_worst_sample_digits"]
             yield self.against("worst sample's digits", output.worst(0), limit)
-        if "max_abs_error" in budget:
-            places = -math.log10(max(np.abs(output.error).max(), 1e-300))
-            yield self.against("decimal places", places, -math.log10(budget["max_abs_error"]))
         if "min_agreement" in budget:
             yield self.of_labels(output.changed)
+        if "max_abs_error" in budget:
+            yield self.against(
+                "decimal places", output.places(), -math.log10(budget["max_abs_error"])
+            )
+        if limit := budget.get("min_digits") or budget.get("min_worst_sample_digits"):
+            yield from self.of_parts(output, limit)
+        elif "max_abs_error" not in budget:
+            yield self.against("digits", kept, FLOOR)
+            yield from self.of_parts(output, FLOOR)
 
-        # Under the limit, a sample or feature fails only if a finding of severity error put it
-        # there. That is certain where the hazard destroyed it, and otherwise open.
-        for what, own in output.aimed_at():
-            reason = f"{what} keep {own.min():.2f} digits, for a limit of {limit:.2f}"
-            yield ruling(own.min() < DESTROYED, own.min() > limit + self.margin, reason)
+    def of_parts(self, output: Output, limit: float) -> Iterator[Ruling]:
+        """A sample or feature fails if it stands out, and is under the limit.
+
+        Its digits depend on the size that it is held against. So it surely fails only if it is
+        destroyed.
+        """
+        limit = min(limit, output.digits() - APART)
         worst = min(map(output.worst, range(output.truth.ndim)))
-        reason = f"the worst sample or feature keeps {worst:.2f} digits, for a limit of {limit:.2f}"
-        yield ruling(output.digits() == 0, worst > limit + self.margin, reason)
+        parts = [(what, own.min()) for what, own in output.aimed_at()]
+        for what, kept in [*parts, ("the worst samples or features", worst)]:
+            reason = f"{what} keep {kept:.2f} digits, for a limit of {limit:.2f}"
+            fails = kept < min(DESTROYED, limit - self.margin)
+            yield ruling(fails, kept > limit + self.margin, reason)
+
+    def __str__(self) -> str:
+        rulings = (f"  {verdict:5} {reason}" for verdict, reason in self.rulings)
+        return "\n".join([f"Oracle: {self.verdict}", *rulings])
+
+
+class Oracle(Judge):
+    """Judges a network, and finds what comes back when some of its layers are kept wide."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.truth = evaluate(case.network, "float64")
+        super().__init__(self.compared(evaluate(case.network, case.dtype)), case.dtype, case.budget)
+
+    def compared(self, values: Arrays) -> Compared:
+        net, outputs = self.case.network, {}
+        for name, truth in self.truth.items():
+            if truth.dtype.kind == "f":
+                parts = [part for part in net.parts if part.output == name]
+                kind, mask = net.output_kinds.get(name), net.inputs.get("attention_mask")
+                outputs[name] = Output(values[name], truth, parts, kind, mask)
+            else:
+                outputs[name] = values[name] != truth
+        return outputs
 
     def losses(self, wide: Collection[str] = (), wider: str = "float32") -> dict[str, float]:
         """The digits that each output and each planted part loses, with some layers kept wide.
@@ -163,9 +200,8 @@ class Oracle:
         Labels lose the share of the format's digits that is the share of them that change.
         """
         most, kept = format_digits(self.case.dtype), {}
-        for name, output in self.compared(
-            evaluate(self.case.network, self.case.dtype, wide, wider)
-        ):
+        values = evaluate(self.case.network, self.case.dtype, wide, wider)
+        for name, output in self.compared(values).items():
             if isinstance(output, Output):
                 kept[name] = output.digits()
                 kept |= {f"{name}, {what}": np.median(own) for what, own in output.aimed_at()}
@@ -194,11 +230,7 @@ class Oracle:
     def __str__(self) -> str:
         harmed, lost = self.harm
         planted = self.recovered(self.case.network.planted)
-        return "\n".join(
-            [
-                f"Oracle: {self.verdict}",
-                *(f"  {verdict:5} {reason}" for verdict, reason in self.rulings),
-                f"  {harmed} loses {lost:.2f} digits;"
-                f" the planted layers in {self.wider} recover {planted:.2f}",
-            ]
+        return (
+            f"{super().__str__()}\n  {harmed} loses {lost:.2f} digits;"
+            f" the planted layers in {self.wider} recover {planted:.2f}"
         )

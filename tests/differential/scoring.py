@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nnprec
 from tests.differential.cases import Case
-from tests.differential.oracle import LARGE_LOSS, Oracle, Verdict
+from tests.differential.oracle import LARGE_LOSS, Judge, Oracle, Verdict
 
 MOST_SETTINGS = 3
 TRIAL_GAP = 0.05  # digits between what a trial claims and what its settings give
@@ -17,6 +17,8 @@ MISSES = (
     "false pass",
     "false alarm",
     "no verdict",
+    "refused",
+    "changed",
     "wrong blame",
     "no cause",
     "no remedy",
@@ -29,9 +31,11 @@ class Score:
     seed: int
     hazard: str
     verdict: Verdict  # the oracle's
-    large_loss: bool  # the planted layers cost two digits or more
+    large_loss: bool = False  # the planted layers cost two digits or more
     blamed_share: float | None = None  # of the layers, if the report names a cause
     trials: int = 0
+    raises: bool = False  # PyTorch does, in the dtype
+    corrected: bool = False  # the real run overruled the simulation
     misses: dict[str, str] = field(default_factory=dict)  # the evidence for each of MISSES
     report: str = ""
 
@@ -55,12 +59,7 @@ def score(case: Case) -> Score:
             result.misses["no verdict"] = repr(error)
             return result
     result.report, result.trials = report.to_text(width=100), len(trials)
-
-    if report.passed and oracle.verdict == "fail":
-        reasons = [reason for verdict, reason in oracle.rulings if verdict == "fail"]
-        result.misses["false pass"] = reasons[0]
-    if not report.passed and oracle.verdict == "pass":
-        result.misses["false alarm"] = report.violations[0].message
+    result.misses |= wrong_verdict(report, oracle)
 
     harmed, lost = oracle.harm
     if blamed := {layer for each in causes for layer in each.blamed}:
@@ -73,6 +72,13 @@ def score(case: Case) -> Score:
     elif large_loss and all(len(trial.settings) > MOST_SETTINGS for trial in trials):
         result.misses["no remedy"] = f"tried {[trial.settings for trial in trials]}"
     return result
+
+
+def wrong_verdict(report, oracle: Judge) -> Iterator[tuple[str, str]]:
+    if report.passed and oracle.verdict == "fail":
+        yield "false pass", next(why for verdict, why in oracle.rulings if verdict == "fail")
+    if not report.passed and oracle.verdict == "pass":
+        yield "false alarm", report.violations[0].message
 
 
 def unconfirmed(path: Path, trials: list) -> Iterator[tuple[str, str]]:

@@ -175,14 +175,14 @@ _ACTIVATIONS = """
     ReLU ReLU6 LeakyReLU PReLU RReLU ELU SELU CELU GELU SiLU Mish Sigmoid LogSigmoid Tanh Hardtanh
     Hardswish Hardsigmoid Softplus Softsign Tanhshrink Softshrink Dropout
 """
-_REFUSED = {
+REFUSED = {
     "branch": lambda _, x: x if x.sum() > 0 else -x,
     "random": lambda _, x: x + torch.randn_like(x),
     "special": lambda _, x: torch.lgamma(x),
     "picked": lambda _, x: x + x[x > 0].mean(),
 }
 STEPS = {
-    **{name: lambda f=f: Step(f) for name, f in (_FUNCTIONS | _REFUSED).items()},
+    **{name: lambda f=f: Step(f) for name, f in (_FUNCTIONS | REFUSED).items()},
     **_MODULES,
     **{name: getattr(nn, name) for name in _ACTIVATIONS.split()},
 }
