@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import nnprec
+from tests.differential.modules.holders import Proxy
 from tests.pytorch.real import real_digits
 from tests.pytorch.test_real_run import Of, mlp, run_of
 
@@ -300,6 +301,13 @@ def test_other_arrays_go_to_a_forward_that_takes_any_keywords():
     real = real_digits(TakesAnyKeywords(), data, "float16")
     assert real < 2
     assert simulated(TakesAnyKeywords(), data, "float16") == pytest.approx(real, abs=0.05)
+
+
+def test_a_wrapper_takes_the_arguments_of_the_module_inside():
+    x = torch.randn(64, 16)
+    data = {"baseline": x.exp(), "x": x}
+    plain = simulated(TakesAnyKeywords(), data, "float16")
+    assert simulated(Proxy(torch.compile(TakesAnyKeywords())), data, "float16") == plain
 
 
 def test_hf_in_a_dtype_is_what_from_pretrained_loads(tmp_path):

@@ -172,6 +172,15 @@ def test_a_kernel_that_a_cpu_lacks_fails_if_the_device_is_a_cpu():
     assert [each.criterion for each in verdict.violations] == ["cannot_run"]
 
 
+def test_the_cpus_autocast_is_pytorchs_own_and_raises_where_that_does():
+    module = Of(lambda m, x: m.both(m.fc(x), x), fc=nn.Linear(16, 16), both=nn.Bilinear(16, 16, 4))
+    x = torch.randn(8, 16)
+    with pytest.raises(RuntimeError, match="same dtype"), torch.autocast("cpu"):
+        module(x)
+    verdict = nnprec.check(module, data=x, dtype="autocast-bfloat16", device="cpu", min_digits=1)
+    assert [each.criterion for each in verdict.violations] == ["cannot_run"]
+
+
 def coarse_kernel():
     """As a kernel that rounds more than its trace shows, though only in 16 bits."""
 

@@ -23,14 +23,19 @@ _UNNAMED = "input"
 def parameters_of(model: TorchModel) -> Mapping[str, Parameter]:
     """PyTorch's own functions have no signature, and so take anything, in order."""
     function: Any = model.function
-    while isinstance(function, torch.nn.DataParallel) or hasattr(function, "_orig_mod"):
-        (function,) = function.children()  # torch.compile's wrapper, too, passes everything on
     if not isinstance(function, torch.nn.Module):
         return _parameters(function)
-    own = _parameters(function.forward)
-    if all(each.kind in _VARIADIC for each in own.values()):  # as does one that replaces `forward`
-        return _parameters(MethodType(type(function).forward, function))
-    return own
+    return _of_module(function)
+
+
+def _of_module(module: Any) -> Mapping[str, Parameter]:
+    """A wrapper passes everything on: to the `forward` that it replaces, or to its only child."""
+    own = _parameters(module.forward)
+    if all(each.kind in _VARIADIC for each in own.values()):
+        own = _parameters(MethodType(type(module).forward, module))
+    children = [*module.children()]
+    passes_on = tuple(each.kind for each in own.values()) == _VARIADIC and len(children) == 1
+    return _of_module(children[0]) if passes_on or "_orig_mod" in module._modules else own
 
 
 def _parameters(function: Any) -> Mapping[str, Parameter]:

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nnprec.frontends.torch.regions import regions_as_on_cuda
@@ -95,8 +94,6 @@ def _run(name: str, rule: str, cuda: bool, /, *args: Any, **kwargs: Any) -> Any:
     wide = any(torch.is_tensor(x) and x.dtype == torch.float32 for x in tree_leaves(args))
     operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
     if rule == "state":
-        if not is_fake(args[0]):  # a real run meets the listed operators inside
-            return operator.decompose(*args, **kwargs)
         rule, wide = "widest", tree_leaves(args[1])[-1].dtype == torch.float32
     rule = ("float32" if wide else "narrow") if rule == "widest" else rule
     dtype = torch.get_autocast_dtype("cpu") if rule == "narrow" else getattr(torch, rule)

@@ -112,9 +112,11 @@ class EagerModel:
             fixed = _for_batch(source.fixed, next(iter(tensors.values())))
             if device == "cpu":
                 stack.enter_context(full_float32())
-                stack.enter_context(autocast(running.autocast, running.cuda))
-            elif running.autocast:
-                stack.enter_context(torch.autocast("cuda", running.autocast, cache_enabled=False))
+            if device == "cpu" and running.cuda:
+                stack.enter_context(autocast(running.autocast, cuda=True))
+            elif running.autocast:  # PyTorch's own, which may raise where a trace's does not
+                kind = torch.device(device).type
+                stack.enter_context(torch.autocast(kind, running.autocast, cache_enabled=False))
             with loan.state.undoing_writes(), loan.following(tracing=False):
                 returned = call(partial(source.function, **fixed), takes, tensors)
             return {name: loan.state.lasting(x) for name, x in named_outputs(returned).items()}
