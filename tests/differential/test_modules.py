@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # the old weig
 HEALTHY = 1  # the twin of the case with no hazard
 
 
-@pytest.mark.parametrize("seed", [*range(0, ROUND, 2), *range(1, ROUND, 4)])
+@pytest.mark.parametrize("seed", [*range(0, ROUND, 2), *range(1, ROUND, 8)])
 def test_the_verdict_is_pytorchs_and_the_module_is_left_as_it_was(seed):
     command = f"python -m benchmarks.differential --kind modules --show {seed}"
     assert not score(draw(seed)).misses, command

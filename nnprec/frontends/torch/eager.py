@@ -141,7 +141,7 @@ class EagerModel:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         owners = [paths.get(id(frame.f_locals.get("self"))) for frame in frames]
         module = next((path for path in reversed(owners) if path is not None), "")
-        cause = summary(error)
+        cause = summary(error).rstrip(".")
         lacking = isinstance(error, MemoryError | RuntimeError) and _ONLY_HERE.search(cause)
         on_every_cpu = self.source.on_cpu and _NO_KERNEL in cause  # and the user runs it on one
         return RunFailed(cause, last_line(error) or self.place, module, on_every_cpu or not lacking)

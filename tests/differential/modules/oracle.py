@@ -91,6 +91,9 @@ class Oracle(Judge):
     def rulings(self) -> list[Ruling]:
         if not self.error:
             return super().rulings
-        # A kernel that the CPU lacks says nothing of a device that was not named.
-        is_open = not self.device and "not implemented for" in self.error
+        # A kernel that this processor lacks says nothing of others, and one that all CPUs lack
+        # says nothing of a device that was not named.
+        is_open = "could not create a primitive" in self.error or (
+            not self.device and "not implemented for" in self.error
+        )
         return [Ruling("close" if is_open else "fail", f"PyTorch raises: {self.error}")]
