@@ -141,6 +141,14 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BudgetRemedy(Trial):
+    """Settings with which a run that missed its budget was measured to meet all of it."""
+
+    advice: str  # what they do, in words
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Harm:
     """The worst that a finding does to the outputs."""
 
@@ -208,6 +216,7 @@ class Run:
     real_run: RealRun | None = None
     sources: list[SourceShare]  # largest first; none if the error cannot be attributed
     findings: list[Finding]  # root causes first
+    remedy: BudgetRemedy | None = None  # from `check`, if the run misses and one was found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,10 +75,7 @@ def _remedied(
         if (trial := cause.trial)
         and (cause.severity == "error" or (is_costly(cause) and run.dtype in missed))
     }
-    precisions = [
-        task.with_settings(settings).job.precisions([dtype])[0].in_dtypes([dtype])[0]
-        for dtype, settings in cures.items()
-    ]
+    precisions = [task.precision_with(dtype, settings) for dtype, settings in cures.items()]
     if not precisions:
         return []
     report = task.judge(precisions, gate, shares=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -37,7 +38,7 @@ from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import Precision
 from nnprec.report.planning import Planning
 from nnprec.report.presentable import Presentable, writer_for
-from nnprec.results import Report, Run
+from nnprec.results import Report
 from nnprec.verdict.budget import Budget
 
 if TYPE_CHECKING:
@@ -150,6 +151,10 @@ class Task:
         job = replace(self.job, config=config.model_copy(update={"precision": precision}))
         return replace(self, job=job)
 
+    def precision_with(self, dtype: str, settings: Sequence[str]) -> Precision:
+        """What a user gets who adds these values of `--set`, and asks for this dtype alone."""
+        return self.with_settings(settings).job.precisions([dtype])[0].in_dtypes([dtype])[0]
+
     def budget(self, min_digits: float | None) -> Budget:
         config = self.job.budget or BudgetConfig.empty()
         if min_digits is not None:
@@ -181,16 +186,23 @@ class Task:
 
             return self._marked(analyze_model(self.job.model, precisions, setup, simulate))
 
-    def judge(self, precisions: Sequence[Precision], gate: Budget, *, shares: bool) -> Report:
+    def judge(
+        self, precisions: Sequence[Precision], gate: Budget, *, shares: bool, remedies: bool = False
+    ) -> Report:
         """As `analyze`, but a large model's runs that meet the budget get no causes."""
-
-        def accepts(report: Report, run: Run) -> bool:
-            return not violations(gate, report, run)
-
+        misses = partial(violations, gate)
         with self.setup() as setup:
             from nnprec.questions.analyze.analysis import judge_model
 
-            report = judge_model(self.job.model, precisions, setup, accepts, shares=shares)
+            with_settings = self.precision_with if remedies else None
+            report = judge_model(
+                self.job.model,
+                precisions,
+                setup,
+                misses,
+                shares=shares,
+                with_settings=with_settings,
+            )
         return self._marked(report)
 
     def _marked(self, report: Report) -> Report:

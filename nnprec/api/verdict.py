@@ -46,7 +46,7 @@ def check(
     if not gate:
         hint = "give --min-digits, --budget or --baseline, or add a `budget:` block"
         raise UserError("there is no budget to check", place=task.job.place, hint=hint)
-    report = task.judge(precisions, gate, shares=False)
+    report = task.judge(precisions, gate, shares=False, remedies=True)
     missed = [each for run in report.runs for each in violations(gate, report, run)]
     return task.finish(
         Verdict(**vars(report), passed=not missed, violations=missed, budget=gate.terms())

@@ -4,7 +4,6 @@ First order cannot see across a discrete decision or an overflow, and this can.
 """
 
 import math
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -13,7 +12,8 @@ import numpy as np
 
 from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.features import LostFeatures
-from nnprec.diagnose.variations import varied, widened
+from nnprec.diagnose.search import Group, LayerSearch
+from nnprec.diagnose.variations import narrower, varied, widened
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.movement import MOVEMENT
@@ -24,7 +24,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.norms import norms
-from nnprec.precision.keys import Precision, Resolved
+from nnprec.precision.keys import Precision
 
 # What any network may lose: in roundings, of a whole output and of its worst part; and of labels.
 _USUAL_WHOLE, _USUAL_PART, _USUAL_LABELS = 3, 10, 0.01
@@ -32,10 +32,7 @@ _MOST_USUAL = 0.25  # so that an output of zeros is harmed in the coarsest forma
 _HARMED = 3  # times the usual error: half a digit
 _MOST = 0.5**0.5  # of an error, which is half of its variance
 _RECOVERED = 0.8  # of the lost digits, for a cure
-_ONE_BY_ONE = 48  # more layers are tried in kinds, such as every block's norm
 _FEWEST_RUNS, _MOST_RUNS = 40, 300
-
-Group = Sequence[str]  # layers that are widened together
 
 
 @dataclass(frozen=True)
@@ -95,8 +92,6 @@ class Ablation:
         if harmed[: self._main].any():
             harmed[self._main :], self._goal[self._main :] = False, np.inf
         groups = self._search(narrow)
-        if len(self._tried) >= self._last_run:
-            self._reference.shortcuts.note(Allowance.BLAME_SEARCH, self._runs, self._runs + 1)
         return Blame(self._wider, groups, *self._shares(groups, harmed))
 
     def harmful_alone(self, steps: Sequence[int]) -> int | None:
@@ -131,44 +126,23 @@ class Ablation:
 
     def _choose_wider_format(self) -> list[str]:
         """float32, unless float64 cures more. Returns the layers that are narrower."""
-
-        def narrower() -> list[str]:
-            pairs = zip(self._table.graph.layers, self._table.layers, strict=True)
-            return [layer.name for layer, keys in pairs if not _holds(keys, self._wider)]
-
-        single = self._widened([narrower()])
+        single = self._widened([narrower(self._table, FLOAT32)])
         if (single > _HARMED * self._usual).any():
             self._wider = FLOAT64
-            if not (single > _HARMED * np.maximum(self._widened([narrower()]), self._usual)).any():
+            double = self._widened([narrower(self._table, FLOAT64)])
+            if not (single > _HARMED * np.maximum(double, self._usual)).any():
                 self._wider = FLOAT32
-        return narrower()
+        return narrower(self._table, self._wider)
 
     def _search(self, layers: Group) -> list[Group]:
-        """Among kinds of layer first, in a large model; then one by one, if that ends in time."""
         program = self._reference.program
         work = program.batch_work(self._excerpt.norms.shape[1] / program.graph.rows)
-        self._runs = affordable(Allowance.BLAME_SEARCH, work, _MOST_RUNS, _FEWEST_RUNS)
-        self._last_run = len(self._tried) + self._runs
-        if len(layers) <= _ONE_BY_ONE:
-            return self._fewest([], [[name] for name in layers])
-        modules, kinds = program.graph.modules, dict[str, list[str]]()
-        for name in layers:
-            kinds.setdefault(re.sub(r"\d+", "", modules[name] or name), []).append(name)
-        coarse = self._fewest([], list(kinds.values()))
-        members = {name for kind in coarse for name in kind}
-        fine = self._fewest([], [[name] for name in layers if name in members])
-        return fine if len(self._tried) < self._last_run else coarse
-
-    def _fewest(self, settled: list[Group], candidates: list[Group]) -> list[Group]:
-        """Of candidates that cure the run together with the settled groups, those that it needs."""
-        if len(candidates) == 1 or len(self._tried) >= self._last_run:
-            return candidates
-        early, late = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
-        for half in (early, late):
-            if (self._widened(settled + half) <= self._goal).all():
-                return self._fewest(settled, half)
-        late = self._fewest(settled + early, late)
-        return self._fewest(settled + late, early) + late
+        runs = affordable(Allowance.BLAME_SEARCH, work, _MOST_RUNS, _FEWEST_RUNS)
+        search = LayerSearch(lambda x: bool((self._widened([[*x]]) <= self._goal).all()), runs)
+        groups = search.fewest(layers, program.graph.modules)
+        if search.cut_short:
+            self._reference.shortcuts.note(Allowance.BLAME_SEARCH, runs, runs + 1)
+        return groups
 
     def _shares(self, groups: list[Group], harmed: Array) -> tuple[dict[str, float], str]:
         """Narrows the groups again in the model's order, and credits each with what it adds.
@@ -229,8 +203,3 @@ class Ablation:
             stats = LabelStats.of(excerpt.judged[point.nodes[0]], values[point.nodes[0]], samples)
             harms.append(stats.harm(point.tensor in reference.model.levels))
         return np.minimum([*harms, *plain.flat], 1.0)
-
-
-def _holds(keys: Resolved, format: Format) -> bool:
-    own = (keys.storage, keys.weights, keys.operands, keys.compute, keys.accumulate)
-    return all(isinstance(each, Format) and each.holds(format) for each in own)

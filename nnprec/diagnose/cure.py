@@ -10,12 +10,11 @@ from nnprec.diagnose.experiment import Cause
 from nnprec.diagnose.features import LostFeatures
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.remedies import Remedy, choose_remedy
-from nnprec.diagnose.variations import varied
+from nnprec.diagnose.variations import able_to_judge, varied
 from nnprec.measure.measurement import RunErrors, measure
 from nnprec.measure.vectors import Figure
 from nnprec.numerics.digits import digits, relative_error
 from nnprec.numerics.formats import Format
-from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Trial
 
@@ -65,18 +64,11 @@ def tried(figures: RunFigures, remedy: Remedy, wider: Format) -> tuple[RunErrors
     """On all the samples."""
     reference = figures.reference
     remedied = varied(reference, remedy.applied(figures.simulation.table.precision))
-    judge = _able_to_judge(reference, wider)
+    judge = able_to_judge(reference, wider)
     (after,) = measure(judge, [remedied], "Trying a remedy").runs
     error = after.stats.relative_errors()[len(reference.layers) :].max()
     kept = digits(error, 1.0, judge.arithmetic.digits)
     return after, Trial(settings=tuple(map(str, remedy.settings)), digits=kept)
-
-
-def _able_to_judge(reference: ReferenceModel, format: Format) -> ReferenceModel:
-    """Against float64, a layer in float64 would seem exact."""
-    if not format.needs_pairs or reference.arithmetic is not FLOAT64:
-        return reference
-    return reference.in_arithmetic(DOUBLE_DOUBLE)
 
 
 def _helps(

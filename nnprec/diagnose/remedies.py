@@ -1,8 +1,10 @@
-"""Turns blame into at most three settings, and tries them on all the samples."""
+"""Turns the layers to blame into at most three settings."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from nnprec.config.precision import LayerPrecision
+from nnprec.config.section import spelled
 from nnprec.diagnose.ablation import Ablation, Blame
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.fixed_remedies import Change, fixed_changes
@@ -27,9 +29,14 @@ class Setting:
     glob: str | None = None
 
     def __str__(self) -> str:
-        scope = "" if self.glob is None else f"layers.{self.glob}."
         value = self.value if isinstance(self.value, str) else str(self.value).lower()
-        return f"{scope}{self.key}".removesuffix(".dtype") + f"={value}"
+        if self.glob is None:
+            return f"{self.key}={value}"
+        # `dtype` goes without saying, unless a name such as block.attention would read as a key.
+        _, dot, last = self.glob.rpartition(".")
+        if self.key == "dtype" and not (dot and spelled(last) in LayerPrecision.model_fields):
+            return f"layers.{self.glob}={value}"
+        return f"layers.{self.glob}.{self.key}={value}"
 
 
 @dataclass(frozen=True)
@@ -55,19 +62,42 @@ def choose_remedy(
     Layers in fixed point stay in it, since their hardware may have nothing else.
     """
     table = figures.simulation.table
-    pairs = zip(table.graph.layers, table.layers, strict=True)
-    integers = all(keys.storage.fixed for layer, keys in pairs if layer.name in blame.layers)
-    fixed = [_in_fixed_point(table, x) for x in fixed_changes(figures, blame.layers, hazards)]
+    integers = _are_fixed(table, blame.layers)
+    fixed = _longer_words(figures, blame.layers, hazards)
     if fixed and any(hazard.too_large for hazard in hazards):
         # An overflow's cure need not also win back what ordinary rounding costs.
         rules = {index: without_ceiling(rule) for index, rule in table.rules.items()}
         ablation.settle_for(replace(figures.simulation, table=replace(table, rules=rules)))
-    for remedy in (*fixed, *(() if integers and fixed else _keys(table, blame, hazards))):
+    keys = () if integers and fixed else _keys(table, blame.layers, blame.wider, hazards)
+    for remedy in (*fixed, *keys):
         if ablation.is_cured_by(remedy.applied(table.precision)):
             return remedy
     if integers and fixed:
         return min(fixed, key=lambda remedy: ablation.harm_in(remedy.applied(table.precision)))
     return widening(table, blame.layers, blame.wider)
+
+
+def remedies_for(
+    figures: RunFigures, layers: Sequence[str], wider: Format, hazards: Sequence[Hazard]
+) -> list[Remedy]:
+    """All that `choose_remedy` would consider for these layers, the mildest first."""
+    table = figures.simulation.table
+    fixed = _longer_words(figures, layers, hazards)
+    if fixed and _are_fixed(table, layers):
+        return fixed
+    return [*fixed, *_keys(table, layers, wider, hazards), widening(table, layers, wider)]
+
+
+def _are_fixed(table: Table, layers: Sequence[str]) -> bool:
+    pairs, names = zip(table.graph.layers, table.layers, strict=True), set(layers)
+    return all(keys.storage.fixed for layer, keys in pairs if layer.name in names)
+
+
+def _longer_words(
+    figures: RunFigures, layers: Sequence[str], hazards: Sequence[Hazard]
+) -> list[Remedy]:
+    table = figures.simulation.table
+    return [_in_fixed_point(table, changes) for changes in fixed_changes(figures, layers, hazards)]
 
 
 def widening(table: Table, layers: Sequence[str], wider: Format) -> Remedy:
@@ -97,8 +127,10 @@ def _where(table: Table, layers: Sequence[str]) -> str:
     return "every layer" if len(layers) == len(modules) else where
 
 
-def _keys(table: Table, blame: Blame, hazards: Sequence[Hazard]) -> Iterator[Remedy]:
-    blamed = set(blame.layers)
+def _keys(
+    table: Table, names: Sequence[str], format: Format, hazards: Sequence[Hazard]
+) -> Iterator[Remedy]:
+    blamed = set(names)
     layers = [x for x in zip(table.graph.layers, table.layers, strict=True) if x[0].name in blamed]
     # A layer's own rule overrides the keys that are set for all.
     scopes = dict.fromkeys(table.precision.rule_for(x.name, x.module) for x, _ in layers)
@@ -106,21 +138,21 @@ def _keys(table: Table, blame: Blame, hazards: Sequence[Hazard]) -> Iterator[Rem
         return
 
     def narrow(formats: Iterator[Format]) -> bool:
-        return not all(format.holds(blame.wider) for format in formats)
+        return not all(each.holds(format) for each in formats)
 
     unclamped = not all(keys.clamp_constants for _, keys in layers)
     if unclamped and any(h.too_large and h.code == "constant_out_of_range" for h in hazards):
         words = "Clamp constants to the format's range, as converters do."
         yield Remedy([Setting("clamp_constants", True, scope) for scope in scopes], words)
-    formats = {format for _, keys in layers for format in keys.scaled}
+    formats = {each for _, keys in layers for each in keys.scaled}
     if any(x.scale == E8M0 and x.scale_rounding == "floor" for x in formats):
         words = "Round the scales up, so that no block's largest value is clamped."
         yield Remedy([Setting("scale_rounding", "up", x) for x in scopes], words)
-    names = {f"{keys.operands.name}-dynamic" for _, keys in layers if keys.scaled}
-    if len(names) == 1 and (dynamic := names.pop()) in SCALED_FORMATS:
+    dynamics = {f"{keys.operands.name}-dynamic" for _, keys in layers if keys.scaled}
+    if len(dynamics) == 1 and (dynamic := dynamics.pop()) in SCALED_FORMATS:
         words = "Take each token's scale from its own values."
         yield Remedy([Setting("operands", dynamic, x) for x in scopes], words)
-    wider = blame.wider.name
+    wider = format.name
     if narrow(keys.accumulate for _, keys in layers):
         yield Remedy([Setting("accumulate", wider, x) for x in scopes], f"Accumulate in {wider}.")
     if narrow(keys.compute for _, keys in layers):

@@ -29,6 +29,7 @@ class Allowance(Enum):
     SOUND_RUNS = 1.8e8, "no causes were sought where a run is good enough"
     WIDENING = 1e7, "blame was tested on the worst {:,} of the {:,} samples"
     BLAME_SEARCH = 1e10, "the search for the layers to blame stopped after {:,} runs"
+    REMEDY_SEARCH = 2e10, "the search for a remedy was cut short"
     VERIFY_DRAWS = 1e9, "{:,} correct implementations were simulated, in place of {:,}"
     KERNEL_DRAWS = 1.5e8, ""  # a test suite asks for them thousands of times
     TOLERANCE = 1e8, ""  # for one simulated kernel, where an output has only a few values

@@ -10,7 +10,7 @@ from nnprec.report.document import Notice, Paragraph, Tone
 from nnprec.report.grouping import grouped
 from nnprec.report.phrases import counted, is_exact, sentence
 from nnprec.report.subjects import is_converted
-from nnprec.results import Finding, Report, Run, Severity
+from nnprec.results import Finding, Report, Run, Severity, Trial
 
 _TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "quiet"}
 
@@ -53,10 +53,18 @@ def notice(report: Report, fold: Fold) -> Notice:
     trial = next((finding.trial for finding in fold.findings if finding.trial), None)
     if trial is None:
         return plain
-    result = "is exact" if is_exact(report, trial.digits) else f"keeps {trial.digits:.1f} digits"
+    lines = [*plain.lines, f"Tried: the output {outcome(report, trial)} with"]
+    return replace(plain, lines=lines, options=options_for(run, trial))
+
+
+def outcome(report: Report, trial: Trial) -> str:
+    return "is exact" if is_exact(report, trial.digits) else f"keeps {trial.digits:.1f} digits"
+
+
+def options_for(run: Run, trial: Trial) -> list[str]:
+    """To paste into a shell."""
     options = [] if run.planned else [f"--dtype {shlex.quote(run.dtype)}"]
-    options += [f"--set {shlex.quote(setting)}" for setting in trial.settings]
-    return replace(plain, lines=[*plain.lines, f"Tried: the output {result} with"], options=options)
+    return options + [f"--set {shlex.quote(setting)}" for setting in trial.settings]
 
 
 def located(report: Report, run: Run, layer: str) -> str:

@@ -8,13 +8,13 @@ from nnprec.numerics.formats import parse_format
 from nnprec.report.analysis import Ruling
 from nnprec.report.causes import place, root_cause
 from nnprec.report.document import Answer, Document, Notice, Paragraph
-from nnprec.report.findings import Fold, fold, located, notice
+from nnprec.report.findings import Fold, fold, located, notice, options_for, outcome
 from nnprec.report.grouping import grouped
-from nnprec.report.phrases import counted, sentence
+from nnprec.report.phrases import counted, sentence, size
 from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
 from nnprec.report.subjects import against, name_of, subject
 from nnprec.report.vectors import vector_figures
-from nnprec.results import Run, Violation
+from nnprec.results import BudgetRemedy, Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run
 
@@ -29,19 +29,22 @@ class Verdict(Ruling):
     def document(self, everything: bool = False) -> Document:
         missed = [*dict.fromkeys(violation.dtype for violation in self.violations)]
         failed = {(violation.dtype, violation.rule) for violation in self.violations}
-        notices = [
-            notice(self, each)
+        folds = [
+            each
             for each in fold(self.runs, everything)
             if everything
             or each.severity == "error"
             or (each.run.dtype, each.findings[0].code) in failed
             or _is_range_warning(each)
         ]
+        notices = [notice(self, each) for each in folds]
         notices += [each for run in self.runs for each in self._limits_missed(run, everything)]
+        remedies = [self._remedy(run, folds) for run in self.runs if run.dtype in missed]
         terms = listed(self.budget, None if everything else 4)
         document: Document = [
             self._answer(missed),
             *notices,
+            *remedies,
             run_table(
                 self, [RunRow(name_of(x), x, x.dtype not in missed) for x in self.runs], self.budget
             ),
@@ -51,10 +54,32 @@ class Verdict(Ruling):
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         layers = grouped(self._violations(run), lambda violation: violation.layer)
-        return {
+        found = {
             name: [f"{x.rule}: {_explain(run, x, x.message)}" for x in xs]
             for name, xs in layers.items()
         }
+        if run.remedy:
+            advice = " ".join([*self._tried(run, run.remedy), *options_for(run, run.remedy)])
+            for messages in found.values():
+                messages[0] += f" {advice}"
+        return found
+
+    def _remedy(self, run: Run, shown: Sequence[Fold]) -> Notice | Paragraph:
+        who, remedy = subject(self, run), run.remedy
+        if remedy is None:
+            return Paragraph(f"No wider format that was tried lets {who} meet the budget.")
+        trials = (x.trial for each in shown if each.run is run for x in each.findings)
+        if any(trial and trial.settings == remedy.settings for trial in trials):
+            return Paragraph(f"With the settings that were tried above, {who} meets the budget.")
+        lines, options = self._tried(run, remedy), options_for(run, remedy)
+        return Notice("remedy", "good", f"what {who} needs", lines, options)
+
+    def _tried(self, run: Run, remedy: BudgetRemedy) -> list[str]:
+        cost = size(remedy.bytes)
+        if cost != size(run.bytes):
+            cost += f", up from {size(run.bytes)}"
+        kept = outcome(self, remedy)
+        return [remedy.advice, f"Tried: the output {kept} ({cost}), and meets the budget, with"]
 
     def _violations(self, run: Run) -> list[Violation]:
         return [violation for violation in self.violations if violation.dtype == run.dtype]

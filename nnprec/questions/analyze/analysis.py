@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from nnprec.diagnose.budget_remedy import WithSettings, remedy_for_budget
 from nnprec.diagnose.diagnosis import diagnose, diagnose_without_causes
 from nnprec.diagnose.figures import RunFigures
 from nnprec.engine import blas
@@ -41,10 +42,11 @@ from nnprec.reference.check import (
     is_affordable_in_mpmath,
 )
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Finding, Report, Run, SourceShare
+from nnprec.results import Finding, Report, Run, SourceShare, Violation
 from nnprec.witness.testimony import Witnessed
 
 T = TypeVar("T")
+Misses = Callable[[Report, Run], Sequence[Violation]]
 
 
 @dataclass(frozen=True)
@@ -195,21 +197,43 @@ def judge_model(
     model: Model,
     precisions: Sequence[Precision],
     setup: Setup,
-    accepts: Callable[[Report, Run], bool],
+    misses: Misses,
     *,
     shares: bool,
+    with_settings: WithSettings | None = None,
 ) -> Report:
     """As `analyze_model`, but a large model gets only what a verdict needs.
 
-    No digits are predicted, and a run that is accepted gets no causes. If all are, they get
-    `shares` only on request.
+    No digits are predicted, and a run with no misses gets no causes. If none has any, they get
+    `shares` only on request. Given `with_settings`, each run that misses gets a remedy.
     """
     checked = checked_measurement(model, precisions, setup)
+    report = _judged(checked, misses, shares)
+    if with_settings is None:
+        return report
+
+    def passing(reference: ReferenceModel, precision: Precision) -> Run | None:
+        simulations = simulations_of(reference, [precision])
+        found = measure(reference, simulations, "Trying a remedy")
+        tried = replace(checked, reference=reference, simulations=simulations, measurement=found)
+        run = tried.run_without_causes(*tried.measured_figures())
+        return None if misses(report, run) else run
+
+    def remedied(figures: RunFigures, run: Run) -> Run:
+        if not (missed := misses(report, run)):
+            return run
+        return replace(run, remedy=remedy_for_budget(figures, run, missed, passing, with_settings))
+
+    runs = [*map(remedied, checked.measured_figures(), report.runs)]
+    return replace(report, runs=runs, shortcuts=checked.reference.shortcuts.phrases())
+
+
+def _judged(checked: CheckedMeasurement, misses: Misses, shares: bool) -> Report:
     if not is_large(checked.reference.program):
         return _full_report(checked)
     figures = checked.measured_figures()
     runs = [*map(checked.run_without_causes, figures)]
-    good = [accepts(checked.report([]), run) for run in runs]
+    good = [not misses(checked.report([]), run) for run in runs]
     checked.reference.shortcuts.note(Allowance.SOUND_RUNS, good.count(False), len(good))
     if all(good) and not shares:
         return checked.report(runs)
