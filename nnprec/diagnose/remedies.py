@@ -14,7 +14,7 @@ from nnprec.errors import listed
 from nnprec.numerics.formats import Format
 from nnprec.numerics.scaled import E8M0, SCALED_FORMATS
 from nnprec.precision.glob_writer import GlobWriter
-from nnprec.precision.keys import Precision
+from nnprec.precision.keys import OPERAND_KEYS, Precision
 from nnprec.precision.table import Table
 
 MOST_SETTINGS = 3
@@ -152,6 +152,9 @@ def _keys(
     if len(dynamics) == 1 and (dynamic := dynamics.pop()) in SCALED_FORMATS:
         words = "Take each token's scale from its own values."
         yield Remedy([Setting("operands", dynamic, x) for x in scopes], words)
+    if any(keys.kernel.products for _, keys in layers):
+        words = "Turn tf32 off: set torch.backends.cudnn.allow_tf32 = False."
+        yield Remedy([Setting(key, "float32", x) for x in scopes for key in OPERAND_KEYS], words)
     wider = format.name
     if narrow(keys.accumulate for _, keys in layers):
         yield Remedy([Setting("accumulate", wider, x) for x in scopes], f"Accumulate in {wider}.")

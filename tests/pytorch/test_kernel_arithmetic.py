@@ -207,6 +207,14 @@ def test_float32_convolutions_use_tf32_on_a_gpu_that_has_it():
         assert output_digits(module, x, **options) > 6
 
 
+def test_the_remedy_for_tf32_is_to_turn_it_off():
+    torch.manual_seed(0)
+    module, x = nn.Conv2d(8, 8, 3), torch.randn(4, 8, 12, 12)
+    verdict = nnprec.check(module, data=x, dtype="float32", device="h100", min_digits=5)
+    assert not verdict.passed
+    assert "allow_tf32" in str(verdict) and "operands=float32" in str(verdict)
+
+
 @pytest.mark.parametrize("module", [nn.Linear(12, 4), nn.Conv2d(8, 8, 3, groups=8)], ids=str)
 def test_what_cudnn_does_not_run_stays_in_float32(module):
     assert output_digits(module, torch.randn(4, 8, 12, 12), device="h100") > 6
