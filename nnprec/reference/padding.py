@@ -10,7 +10,7 @@ not heed it. So the inputs are changed at each kind of position, to see which th
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -101,12 +101,15 @@ def _as_heeded(model: Model, program: Program, mask: _Mask) -> _Mask:
     elif not (zero_pads := trials.zero_pads()):
         # A position may count for less by its place alone, as a causal model's last one does.
         swapped = np.where(values == 0, values.flat[np.abs(values).argmax()], 0)
-        second = _Trials(runner, mask, {**feed, mask.node.index: swapped}).zero_pads()
-        zero_pads = zero_pads if second is None else second
+        again = _Trials(runner, mask, {**feed, mask.node.index: swapped})
+        if (second := again.zero_pads()) is not None:
+            zero_pads = second
+        elif zero_pads is None:  # padded rows that are masked whole read every position
+            zero_pads = _is_less(*(trials.leaks(x) | again.leaks(x) for x in (True, False)))
     if zero_pads is None:
         return replace(mask, strides={})
     mask = replace(mask, zero_pads=zero_pads)
-    leaks = trials.leaks(mask.padded(feed))
+    leaks = trials.leaks(zero_pads)
     sound = set(model.graph.outputs.values()) - leaks if leaks else mask.strides.keys()
     return replace(mask, strides={i: x for i, x in mask.strides.items() if i in sound})
 
@@ -133,11 +136,11 @@ class _Trials:
 
     def zero_pads(self) -> bool | None:
         """Padding is the kind of position that the model makes less use of. None if neither is."""
-        zeros, others = (self._uses(replace(self._mask, zero_pads=x)) for x in (True, False))
-        return zeros < others if zeros < others or others < zeros else None
+        return _is_less(*(self._uses(replace(self._mask, zero_pads=x)) for x in (True, False)))
 
-    def leaks(self, padded: Array) -> set[int]:
+    def leaks(self, zero_pads: bool) -> set[int]:
         """The outputs that padding reaches anywhere but at its own positions."""
+        padded = replace(self._mask, zero_pads=zero_pads).padded(self._feed)
         return {i for i, moved in self._moved(padded) if (moved & ~self._at(padded, i)).any()}
 
     def _uses(self, mask: _Mask) -> set[tuple[int, str]]:
@@ -163,6 +166,11 @@ class _Trials:
         if output not in self._mask.strides:
             return np.zeros((), bool)
         return np.asarray(self._mask.spread(where, self._graph.nodes[output])[0])
+
+
+def _is_less(first: Set[object], second: Set[object]) -> bool | None:
+    """None if neither is a proper part of the other."""
+    return first < second if first < second or second < first else None
 
 
 def _changed(mask: _Mask, feed: Feed, where: Array) -> dict[int, Array]:

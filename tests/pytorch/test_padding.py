@@ -32,6 +32,7 @@ CAUSAL = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
 IGNORING = {
     "attention": lambda x, real: attend(x, real.mT),
     "causal attention": lambda x, real: attend(x, real.mT & CAUSAL),
+    "masked rows and columns": lambda x, real: attend(x, real & real.mT),
     "no mixing, zeroed": lambda x, real: x * real,
     "zeroed, and then mixed": lambda x, real: x + (x * real).mean(1, keepdim=True),
 }
