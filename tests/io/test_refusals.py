@@ -56,3 +56,13 @@ def product(request, tmp_path):
 def test_a_single_number_among_the_samples(product, gain):
     with pytest.raises(UserError, match=r"'gain': this is a single number.* each of 5 samples"):
         nnprec.analyze(product, data={"x": np.ones((5, 4)), "gain": gain})
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_complex_data(product, named):
+    x = np.full((200, 4), 1 + 2j)
+    model = product if named or not callable(product) else lambda x: 2 * x
+    data = {"x": x, "gain": np.ones((200, 1))} if named or model is product else x
+    with pytest.raises(UserError, match="complex") as caught:
+        nnprec.analyze(model, data=data)
+    assert len(str(caught.value)) < 200

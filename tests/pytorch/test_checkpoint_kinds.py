@@ -187,6 +187,14 @@ def test_a_step_that_is_not_known_is_refused(tmp_path):
         nnprec.analyze(sentence_folder(tmp_path, ("LSTM", {}), ("Pooling", {})))
 
 
+@pytest.mark.parametrize("length", [5, 16, 40])
+def test_dynamic_rotary_tables_within_and_past_the_trained_length(tmp_path, length):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    module = built("LlamaForCausalLM", rope_parameters=rope)
+    name, data = saved(module, tmp_path), torch.randint(13, (2, length))
+    assert_computes(name, module(data).logits, data=data)
+
+
 def test_a_timm_model_has_its_head(tmp_path):
     timm = pytest.importorskip("timm")
     module = timm.create_model("test_resnet", num_classes=7).eval()

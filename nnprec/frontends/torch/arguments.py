@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -54,8 +55,8 @@ def input_types(model: TorchModel, config: InputConfig) -> tuple[dict[str, Input
     if config.data is None or is_table(config.data):
         return {name: InputType(FLOAT, None) for name in needed or [first]}, []
 
-    origin = str(config.data) if not isinstance(config.data, Mapping) else "the data"
-    arrays = open_data(config.data, "the data" if hasattr(config.data, "shape") else origin)
+    origin = str(config.data) if isinstance(config.data, Path) else "the data"
+    arrays = open_data(config.data, origin)
     chosen = {name: name for name in named if name in arrays}
     if not chosen and len(needed) <= 1 and named and (only := only_array(arrays)) is not None:
         chosen = {first: only}

@@ -15,6 +15,7 @@ from nnprec.frontends.torch.experts import fix_routing
 from nnprec.frontends.torch.hooks import Hooks
 from nnprec.frontends.torch.model import TorchModel, current_line
 from nnprec.frontends.torch.nested import named_outputs
+from nnprec.frontends.torch.rotary import fix_frequencies
 
 ROOT = "model"  # the attribute that holds the model
 LINE = "nnprec_line"  # among a node's `custom` notes, which decompositions keep
@@ -64,6 +65,7 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
         hooks = Hooks(self.notes.record)
         for path, module in model.modules.items():
             fix_routing(module)
+            fix_frequencies(module)
             if path and record:
                 hooks.attach(path, module)
 
