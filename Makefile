@@ -55,7 +55,7 @@ bench: .venv-validate/ready
 	.venv-validate/bin/python -m benchmarks
 
 validate: .venv-validate/ready
-	.venv-validate/bin/python -m benchmarks.validate
+	.venv-validate/bin/python -m benchmarks.validate $(PARTS)
 
 .venv-validate/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-validate

@@ -132,11 +132,16 @@ class ResNet18(nn.Module):
         return x
 
 
-def photographs() -> np.ndarray:
-    """scikit-learn's two sample images: the central square, at 224 x 224, normalised."""
+def photographs(tiles: int = 1) -> np.ndarray:
+    """scikit-learn's two sample images: the central square, at 224 x 224, normalised.
+
+    Each may first be cut into `tiles` x `tiles` squares.
+    """
     images = torch.from_numpy(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
     height, width = images.shape[2:]
     squares = images.narrow(3, (width - height) // 2, height)
+    side = height // tiles
+    squares = squares.unfold(2, side, side).unfold(3, side, side).movedim(1, 3).flatten(0, 2)
     small = nn.functional.interpolate(squares, 224, mode="bilinear", antialias=True)
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     return ((small - mean) / deviation).contiguous().numpy()

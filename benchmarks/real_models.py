@@ -3,6 +3,10 @@
 Usage: python -m benchmarks.real_models [NAME ...]. Exits with 1 if any run misses.
 
 PyTorch gets each line by itself, with no padding, and shares no code with nnprec.
+
+A KL divergence is a weighted sum of squared errors. A position at which the model is sure of itself
+has next to no weight, and with n terms of any weight the sum scatters by sqrt(2 / n). So the inputs
+have hundreds of classes in play, which a goal of 30% needs.
 """
 
 import copy
@@ -40,7 +44,7 @@ onednn = partial(torch.backends.mkldnn.flags, allow_tf32=None)
 class Case:
     source: Any  # what nnprec is given
     options: Mapping[str, Any]
-    module: nn.Module  # what PyTorch runs, in float32
+    module: Callable[[torch.dtype], nn.Module]  # what PyTorch runs
     samples: list[Tensors]
     exact: torch.dtype = torch.float64
 
@@ -68,18 +72,28 @@ class Outcome:
         return not self.errors or self.real_digits < 1
 
 
-def pretrained(name: str) -> nn.Module:
+def pretrained(name: str, dtype: torch.dtype = torch.float32) -> nn.Module:
+    """What a dtype means for `hf:`. Some modules and buffers stay in float32."""
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
-    return kind.from_pretrained(name, dtype=torch.float32)
+    return kind.from_pretrained(name, dtype=dtype)
 
 
-def on_text(name: str, exact: torch.dtype = torch.float64) -> Case:
+def on_text(name: str, exact: torch.dtype = torch.float64, lines: list[str] = SENTENCES) -> Case:
     module, tokenizer = pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
-    samples = [{"input_ids": torch.tensor([tokenizer(x)["input_ids"]])} for x in SENTENCES]
+    samples = [{"input_ids": torch.tensor([tokenizer(x)["input_ids"]])} for x in lines]
     for sample in samples if module.config.is_encoder_decoder else ():
         shift = module.prepare_decoder_input_ids_from_labels
         sample["decoder_input_ids"] = shift(sample["input_ids"])
-    return Case(f"hf:{name}", {"text": SENTENCES}, module, samples, exact)
+    return Case(f"hf:{name}", {"text": lines}, partial(pretrained, name), samples, exact)
+
+
+def with_gaps(step: int) -> list[str]:
+    """Each sentence several times, so that every word is masked once."""
+    return [
+        " ".join("[MASK]" if i % step == first else word for i, word in enumerate(line.split()))
+        for line in SENTENCES
+        for first in range(step)
+    ]
 
 
 def one_by_one(data: Mapping[str, np.ndarray]) -> list[Tensors]:
@@ -88,7 +102,16 @@ def one_by_one(data: Mapping[str, np.ndarray]) -> list[Tensors]:
 
 
 def on_arrays(name: str, **data: np.ndarray) -> Case:
-    return Case(f"hf:{name}", {"data": data}, pretrained(name), one_by_one(data))
+    return Case(f"hf:{name}", {"data": data}, partial(pretrained, name), one_by_one(data))
+
+
+@torch.no_grad()
+def on_doubtful_images(name: str, count: int) -> Case:
+    """The parts of the photographs over which the model, in float32, spreads its guesses most."""
+    parts, module = photographs(tiles=5), pretrained(name)
+    logits = torch.cat([module(x).logits for x in torch.from_numpy(parts).split(5)])
+    chosen = logits.softmax(-1).square().sum(-1).argsort()[:count]
+    return on_arrays(name, pixel_values=parts[chosen])
 
 
 def vowels(seconds: int) -> np.ndarray:
@@ -135,7 +158,8 @@ class WordModel(nn.Module):
 def lstm() -> Case:
     torch.manual_seed(0)
     module, data = WordModel().eval(), {"tokens": torch.randint(500, (8, 16)).numpy()}
-    return Case(module, {"data": data, "output_kind": "logits"}, module, one_by_one(data))
+    options = {"data": data, "output_kind": "logits"}
+    return Case(module, options, lambda dtype: copy.deepcopy(module).to(dtype), one_by_one(data))
 
 
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
@@ -143,12 +167,14 @@ _small_transformer = partial(small, intermediate_size=256, **_HEADS)
 CASES: Mapping[str, Callable[[Path], Case]] = {  # each gets a scratch folder
     "smollm2": lambda _: on_text(SMOLLM2),
     "gpt2": lambda _: on_text("openai-community/gpt2"),
-    "bert": lambda _: on_text("google-bert/bert-base-uncased"),
+    "bert": lambda _: on_text("google-bert/bert-base-uncased", lines=with_gaps(3)),
     "t5": lambda _: on_text("google-t5/t5-small"),
-    "vit": lambda _: on_arrays("google/vit-base-patch16-224", pixel_values=photographs()),
+    "vit": lambda _: on_doubtful_images("google/vit-base-patch16-224", 10),
     "resnet50": lambda _: on_arrays("microsoft/resnet-50", pixel_values=photographs()),
     "whisper": lambda _: whisper("openai/whisper-tiny"),
-    "wav2vec2": lambda _: on_arrays("facebook/wav2vec2-base-960h", input_values=vowels(2)),
+    "wav2vec2": lambda _: on_arrays(
+        "facebook/wav2vec2-base-960h", input_values=vowels(16).reshape(8, -1)
+    ),
     "qwen3": partial(_small_transformer, "qwen3"),
     "gemma2": partial(_small_transformer, "gemma2", sliding_window=8),
     # Its experts' kernel has no float64.
@@ -161,7 +187,7 @@ CASES: Mapping[str, Callable[[Path], Case]] = {  # each gets a scratch folder
 @torch.no_grad()
 def real_logits(case: Case, stored: torch.dtype, autocast: torch.dtype | None) -> torch.Tensor:
     """A row for each position of each sample."""
-    module, rows = copy.deepcopy(case.module).to(stored), []
+    module, rows = case.module(stored), []
     for sample in case.samples:
         inputs = {name: x.to(stored) if x.is_floating_point() else x for name, x in sample.items()}
         with torch.autocast("cpu", autocast) if autocast else nullcontext():
@@ -206,7 +232,9 @@ def outcomes(name: str) -> Iterator[Outcome]:
         for run in report.runs:
             output = next(each for each in run.outputs if each.tensor == "logits")
             digits, kl = real_figures(case, run.dtype, exact)
-            errors = [f"{x.code} in {x.layer}" for x in run.findings if x.severity == "error"]
+            # Where kernels differ, the figures are the real run's, and would agree by themselves.
+            grave = (x for x in run.findings if x.severity == "error" or x.code == "kernel_differs")
+            errors = [f"{x.code} in {x.layer}" for x in grave]
             outcome = Outcome(run.dtype, output.digits, digits, output.kl_divergence, kl, errors)
             if not outcome.kl_met:
                 own = ", ".join(f"{x:.2e}" for x in kl_by_kernel(case, run.dtype, exact))

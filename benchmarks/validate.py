@@ -1,10 +1,12 @@
 """Holds nnprec against ONNX Runtime, PyTorch, NumPy and known figures, on real models.
 
-Usage: python -m benchmarks.validate [PART ...]. Exits with 1 if any check misses.
+Usage: python -m benchmarks.validate [PART ...], or make validate PARTS="PART ...". Exits with 1
+if any check misses.
 """
 
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -220,7 +222,10 @@ def main(parts: list[str]) -> bool:
     checks = []
     for part in parts:
         print(f"Checking {part}", file=sys.stderr, flush=True)
-        checks += [(part, check) for check in PARTS[part]()]
+        start, found = time.process_time(), [*PARTS[part]()]
+        missed, seconds = sum(not check.met for check in found), time.process_time() - start
+        print(f"{part} took {seconds:.0f} s of CPU, and missed {missed}", file=sys.stderr)
+        checks += [(part, check) for check in found]
     rows = [[part, *check[:3], "ok" if check.met else "MISSED"] for part, check in checks]
     print_table(["Part", "Check", "Got", "Wanted", "Verdict"], rows)
     met = sum(check.met for _, check in checks)
