@@ -141,7 +141,7 @@ class Network:
         return bool(worst * growth(np.linalg.norm(errors, axis=1), errors.size) <= limit)
 
     def bits(self, formats: Formats) -> int:
-        """Of the parameters and one sample's results, which is what a plan makes least."""
+        """Of the parameters and all of one sample's results, alive at once or not."""
         width = self.problem.inputs
         total = width * formats["input", "storage"].bits
         for name in self.names:
