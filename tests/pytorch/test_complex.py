@@ -156,3 +156,11 @@ def test_a_magnitude_does_not_overflow_where_its_square_would():
 def test_an_operator_with_no_complex_form_is_refused_with_its_line():
     with pytest.raises(UserError, match=r"test_complex.py:\d+.*tanh.*complex numbers"):
         nnprec.analyze(lambda x: torch.fft.fft(x).tanh().real, data=torch.randn(4, 8))
+
+
+def test_a_transform_of_bfloat16_cannot_run():
+    x = torch.randn(4, 12)
+    verdict = nnprec.check(
+        lambda x: torch.fft.rfft(x).abs(), data=x, dtype="bfloat16", min_digits=1
+    )
+    assert not verdict.passed and "cannot run" in str(verdict).replace("_", " ")

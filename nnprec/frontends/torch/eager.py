@@ -30,9 +30,7 @@ from nnprec.numerics.arrays import Array
 
 # How PyTorch says that this device lacks a kernel, or memory, where another may have it.
 _NO_KERNEL = "not implemented for"
-_ONLY_HERE = re.compile(
-    rf"{_NO_KERNEL}|unsupported dtype|could not create a primitive|dnn|\bcpu\b|memory", re.I
-)
+_ONLY_HERE = re.compile(rf"{_NO_KERNEL}|could not create a primitive|dnn|\bcpu\b|memory", re.I)
 
 
 @dataclass(frozen=True)
