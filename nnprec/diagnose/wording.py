@@ -112,7 +112,8 @@ def _evidence(table: Table, hazard: Hazard) -> str:
         name = table.graph.layers[hazard.node.layer].name
         end = table.graph.layers[hazard.pole.layer].name
         where = "a later step of its own" if end == name else end
-        return f"{name} rounds to exactly {size} in {format.name}, onto a pole of {where}"
+        storage = table.layers[hazard.node.layer].storage.name
+        return f"{name} rounds to exactly {size} in {storage}, onto a pole of {where}"
     if hazard.code == "stagnation":
         return (
             f"{step} stops growing in {format.name}: terms too small to change it "

@@ -104,6 +104,16 @@ def test_scores_that_tie_at_one(function):
     assert "layers.sigmoid=float32" in finding.trial.settings
 
 
+def test_a_sigmoid_that_is_spelt_out_ties_in_its_sum():
+    [finding] = run_of(lambda x: 1 / (1 + (-x).exp()), 7 + normal(128, 10), "bfloat16").findings
+    assert finding.layer == finding.blamed[0] == "add" and finding.trial
+
+
+def test_no_format_is_advised_in_which_the_scores_tie_too():
+    finding = run_of(torch.sigmoid, 24 + normal(128, 10), "bfloat16").findings[0]
+    assert finding.trial is None and "tie in float32 too" in finding.remedy
+
+
 @pytest.mark.parametrize(("function", "mean"), [(torch.sigmoid, 0), (torch.tanh, 3)])
 def test_scores_that_keep_their_order_and_signed_values_get_no_warning(function, mean):
     assert not run_of(function, mean + 2 * normal(128, 10), "bfloat16").findings
