@@ -126,6 +126,11 @@ def vowels(seconds: int) -> np.ndarray:
     return (sound / sound.std()).astype(np.float32)[None]
 
 
+def hisses(count: int) -> np.ndarray:
+    """Clips of 50 ms. A clip's frames err together, so it takes many clips and not long ones."""
+    return np.random.default_rng(0).standard_normal((count, RATE // 20), np.float32)
+
+
 def whisper(name: str) -> Case:
     hear = transformers.WhisperFeatureExtractor.from_pretrained(name)
     features = hear(0.1 * vowels(2)[0], sampling_rate=RATE, return_tensors="np")["input_features"]
@@ -172,9 +177,7 @@ CASES: Mapping[str, Callable[[Path], Case]] = {  # each gets a scratch folder
     "vit": lambda _: on_doubtful_images("google/vit-base-patch16-224", 10),
     "resnet50": lambda _: on_arrays("microsoft/resnet-50", pixel_values=photographs()),
     "whisper": lambda _: whisper("openai/whisper-tiny"),
-    "wav2vec2": lambda _: on_arrays(
-        "facebook/wav2vec2-base-960h", input_values=vowels(16).reshape(8, -1)
-    ),
+    "wav2vec2": lambda _: on_arrays("facebook/wav2vec2-base-960h", input_values=hisses(400)),
     "qwen3": partial(_small_transformer, "qwen3"),
     "gemma2": partial(_small_transformer, "gemma2", sliding_window=8),
     # Its experts' kernel has no float64.
