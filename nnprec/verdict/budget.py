@@ -81,11 +81,6 @@ class Budget:
         rules = self.config.layers.items()
         return [self.config, *(x for glob, x in rules if matches(output.name, glob, output.module))]
 
-    @property
-    def has_labels(self) -> bool:
-        nodes = (self.graph.nodes[index] for index in self.graph.outputs.values())
-        return any(node.integer and not node.constant for node in nodes)
-
     def _unjudged(self, glob: str, matched: Collection[str]) -> Iterator[str]:
         """The layers with weights that a glob matches, and that no row of its own stands for."""
         for layer in (self.graph.layers[index] for index in sorted(weighted_layers(self.graph))):

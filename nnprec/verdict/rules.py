@@ -117,7 +117,7 @@ class _Rules:
     def limits(self, layer: LayerResult, limits: Limits) -> Iterator[Violation]:
         for key, limit, figure, wording in held_against(limits, layer):
             if key == "min_agreement" and figure is None:
-                if self.budget.has_labels:
+                if any(integers.digits is None for integers in self.run.integer_outputs):
                     continue
                 cause = (
                     f"'{_called(layer)}' has no agreement: it is one value, which is no "

@@ -66,7 +66,7 @@ def _unexplained(trial: Trial, precision: Precision, real: Values) -> str | None
         trial.reference.outputs, departing, kept, wide, strict=True
     ):
         if departs and best.part < own.part + _LUCK:
-            return f"'{point.tensor}' agrees to only {own.part:.1f} digits"
+            return f"'{point.tensor}' agrees to only {max(own.part, 0):.1f} digits"
     return None
 
 

@@ -27,7 +27,8 @@ _WHOLE_GAP, _PART_GAP = 0.2, 0.5
 class Testimony:
     real_run: RealRun | None = None
     note: str = ""  # what was not confirmed
-    module: str | None = None  # that raises, or that first departs
+    module: str | None = None  # that first departs
+    failures: Sequence[RunFailed] = ()  # that any device would raise
     # If the real outputs are to count: their measurement, and the simulation that they stand for.
     measured: tuple[Measurement, Simulation] | None = None
 
@@ -65,13 +66,15 @@ class Witnessed:
         modes = (_mode_as_it_stands(precision, layer) for layer in layers)
         for mode in filter(None, dict.fromkeys([own, *modes])):
             found = self._in_mode(self.trial, mode, device)
-            if found.real_run and found.real_run.error:
-                if _stands(layers, precision, mode, found.module):
-                    return found
-                notes.append(
-                    f"No real run confirmed {precision.dtype}: without the other settings, "
-                    f"the module raises {found.real_run.error}."
-                )
+            failures = [x for x in found.failures if _stands(layers, precision, mode, x.module)]
+            if failures and found.real_run:
+                raised = replace(found.real_run, error=failures[0].cause, place=failures[0].place)
+                return Testimony(raised, failures=failures)
+            notes += [
+                f"No real run confirmed {precision.dtype}: without the other settings, "
+                f"the module raises {failure.cause}."
+                for failure in found.failures
+            ]
         if notes:
             return Testimony(note=notes[0])
         if not is_native(precision.keys):
@@ -90,12 +93,18 @@ class Witnessed:
 def _testimony(trial: Trial, mode: str, asked: str | None, simulate: bool) -> Testimony:
     plain, device = precision_in(mode, asked), trial.witness.device_for(asked)
     try:
-        real = trial.outputs_kept(trial.real(mode, device))
-        found = RealRun(device=device, samples=trial.samples, digits=min(x.whole for x in real))
+        values = trial.real(mode, device)
+        real = trial.outputs_kept(values)
+        found = RealRun(device=device, samples=trial.samples, digits=_digits(real))
         if not simulate:
             return Testimony(found)
-        simulated = trial.outputs_kept(trial.simulated(plain))
-        found = replace(found, simulated_digits=min(x.whole for x in simulated))
+        expected = trial.simulated(plain)
+        simulated = trial.outputs_kept(expected)
+        found = replace(found, simulated_digits=_digits(simulated))
+        real, simulated = (
+            real + trial.integers_kept(values),
+            simulated + trial.integers_kept(expected),
+        )
         if not any(map(clearly_fewer, real, simulated)):
             return Testimony(found)
         module = first_departure(trial, plain, device, clearly_fewer)
@@ -105,11 +114,14 @@ def _testimony(trial: Trial, mode: str, asked: str | None, simulate: bool) -> Te
         measured = measure_real(trial.whole, simulation, device), simulation
         return Testimony(found, module=module, measured=measured)
     except RunFailed as failure:
-        if not failure.anywhere:
-            return Testimony(note=f"No real run confirmed {plain.dtype}: {failure.cause}.")
-        cause, place = failure.cause, failure.place
-        raised = RealRun(device=device, samples=trial.samples, error=cause, place=place)
-        return Testimony(raised, module=failure.module)
+        every = failure, *trial.witness.failures(trial.reference.model, mode, device)
+        if failures := [each for each in every if each.anywhere]:
+            return Testimony(RealRun(device=device, samples=trial.samples), failures=failures)
+        return Testimony(note=f"No real run confirmed {plain.dtype}: {failure.cause}.")
+
+
+def _digits(outputs: Sequence[Kept]) -> float:
+    return max(min(output.whole for output in outputs), 0.0)
 
 
 def _stands(layers: Sequence[Layer], precision: Precision, mode: str, module: str | None) -> bool:

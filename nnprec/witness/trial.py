@@ -14,14 +14,15 @@ from nnprec.engine.witness import Recording, Witness
 from nnprec.measure.features import feature_norms
 from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.digits import digits, digits_of
+from nnprec.numerics.digits import relative_error
 from nnprec.numerics.norms import norms
 from nnprec.precision.input_error import is_noisy
 from nnprec.precision.keys import Precision
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 
-_FEWEST, _MOST = 2, 1024  # evaluations: two show whether samples are mixed
+_FEWEST = 2  # evaluations, which show whether samples are mixed
+_MOST_CALLS = 256  # of a model that takes no batch
 _MOST_DIGITS = 15.0
 
 Values = Mapping[int, Array]  # by node
@@ -29,12 +30,25 @@ Values = Mapping[int, Array]  # by node
 
 @dataclass(frozen=True)
 class Kept:
-    """The digits that one run keeps of one tensor."""
+    """The digits that one run keeps of one tensor. An error past its size gives negative ones."""
 
     whole: float
     part: float  # of its worst sample or feature
     values: int
     samples: int
+
+    @classmethod
+    def of_integers(cls, changed: float, count: int) -> "Kept":
+        """The fraction that changed stands for the error, and only those values scatter."""
+        number = changed * count + 1
+        digits = -math.log10(number / count)
+        return cls(digits, digits, math.ceil(number), math.ceil(number))
+
+
+@np.errstate(divide="ignore")
+def signed_digits(errors: Array | float, sizes: Array | float) -> Array:
+    found: Array = -np.log10(relative_error(errors, sizes))
+    return found.clip(-_MOST_DIGITS, _MOST_DIGITS)
 
 
 class Trial:
@@ -43,8 +57,10 @@ class Trial:
         model = reference.model
         assert model.witness
         self.witness: Witness = model.witness
-        most = min(model.evaluations, _MOST)
+        most = model.evaluations
         count = min(affordable(Allowance.REAL_RUN, reference.program.work, most, _FEWEST), most)
+        if count > _MOST_CALLS and not self.witness.takes_batches(model):
+            count = _MOST_CALLS
         self.evaluations = range(count)
         self.samples = len(model.samples_in(self.evaluations))
         self.whole = reference  # for all the samples, and with the input's own error
@@ -85,12 +101,12 @@ class Trial:
         truth, rows = self._truth[node], self.reference.graph.rows
         error, own = truth.error(value), truth.norms[: self.samples]
         errors = truth.sample_norms(error)[: self.samples]
-        whole = digits(norms(errors)[0], norms(own)[0], _MOST_DIGITS)
+        whole = float(signed_digits(norms(errors)[0], norms(own)[0]))
         feature_errors, sizes = (
             feature_norms(truth, x, rows, self.samples) for x in (error, truth.live_reference)
         )
-        by_sample = digits_of(errors, np.maximum(own, np.median(own)), _MOST_DIGITS)
-        worst = min(by_sample.min(), digits_of(feature_errors, sizes, _MOST_DIGITS).min())
+        by_sample = signed_digits(errors, np.maximum(own, np.median(own)))
+        worst = min(by_sample.min(), signed_digits(feature_errors, sizes).min())
         values = math.ceil(truth.node.size * self.samples / rows)
         return Kept(whole, float(worst), values, self.samples)
 
@@ -102,6 +118,11 @@ class Trial:
         """For each integer output, the fraction of it that differs from the reference."""
         for node in (point.nodes[0] for point in self.reference.integer_outputs):
             yield float(np.mean(self._truth[node].error(values[node]) != 0))
+
+    def integers_kept(self, values: Values) -> list[Kept]:
+        points, changed = self.reference.integer_outputs, self.changed_integers(values)
+        counts = (self.reference.size(point) * len(self.evaluations) for point in points)
+        return [*map(Kept.of_integers, changed, counts)]
 
     @cached_property
     def _feed(self) -> Values:

@@ -151,6 +151,7 @@ def lagged(_, x):
 MIXING = {
     "a lag": lagged,
     "a roll": lambda _, x: x - x.roll(3, 0),
+    "a shift": lambda _, x: x.roll(1, 0) - 10,
     "a long lag": lambda _, x: x - torch.cat([x[:40], x[:-40]])[: len(x)] * 0.99,
     "another constant": lambda _, x: x - 10 if len(x) > 8 else x - 1,
     "another function": lambda _, x: x.exp() if len(x) > 8 else x.sqrt(),
@@ -189,7 +190,12 @@ def regions():
     def turned_off(module, x):
         return module.fc(x)
 
+    @torch.cuda.amp.autocast()
+    def of_old(module, x):
+        return module.fc(x)
+
     return {
+        "of old": (of_old, "float16"),
         "block": (block, "bfloat16"),
         "decorated": (decorated, "bfloat16"),
         "by default": (by_default, "float16"),
@@ -197,8 +203,8 @@ def regions():
     }
 
 
-@pytest.mark.filterwarnings("ignore:CUDA is not available")
-@pytest.mark.parametrize("how", ["block", "decorated", "by default", "turned off"])
+@pytest.mark.filterwarnings("ignore:CUDA is not available", "ignore::FutureWarning")
+@pytest.mark.parametrize("how", ["of old", "block", "decorated", "by default", "turned off"])
 @pytest.mark.parametrize("dtype", ["autocast-bfloat16", "float32"])
 def test_a_region_for_cuda_is_on_unless_the_device_is_a_cpu(how, dtype):
     function, inside = regions()[how]

@@ -2,6 +2,8 @@
 
 import functools
 import random
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -14,6 +16,9 @@ from tests.pytorch.test_real_run import Of, mlp
 
 TABLES = {}
 LAST = None
+BY_MODULE, LOCAL = weakref.WeakKeyDictionary(), threading.local()
+registry = functools.cache(dict)
+registry()
 
 
 @functools.lru_cache
@@ -51,7 +56,22 @@ def in_an_lru_cache(_, x):
     return x + cached_table(16).to(x.dtype)
 
 
+def in_a_weak_dict(module, x):
+    return x + BY_MODULE.setdefault(module, torch.arange(16) / 16).to(x.dtype)
+
+
+def in_a_thread(_, x):
+    return x + vars(LOCAL).setdefault("table", torch.arange(16) / 16).to(x.dtype)
+
+
+def in_a_cached_dict(_, x):
+    return x + registry().setdefault(16, torch.arange(16) / 16).to(x.dtype)
+
+
 CACHING = [
+    in_a_weak_dict,
+    in_a_thread,
+    in_a_cached_dict,
     in_a_global_dict,
     in_a_global,
     in_an_attribute,
@@ -122,3 +142,19 @@ def test_a_backward_pass_still_works_afterwards():
     nnprec.analyze(module, data=x, dtype=["float32", "bfloat16"])
     loss.backward()
     assert all(each.grad is not None for each in module.parameters())
+
+
+def test_what_eval_freezes_and_forward_counts_is_undone():
+    class Freezing(nn.Linear):
+        calls = np.zeros(1)
+
+        def train(self, mode=True):
+            return super().train(mode).requires_grad_(mode)
+
+        def forward(self, x):
+            self.calls[0] += 1
+            return super().forward(x)
+
+    module = Freezing(4, 4)
+    nnprec.analyze(module, data=torch.randn(8, 4), dtype="float16")
+    assert module.weight.requires_grad and module.calls == 0

@@ -227,3 +227,64 @@ def test_a_model_that_exits_is_bad_input():
         run_of(Of(lambda _, x: sys.exit(0)), np.ones((4, 4), np.float32), "float16")
     with pytest.raises(UserError, match="SystemExit"):
         run_of(Of(lambda _, x: x * 2 if traced() else sys.exit(0)), torch.ones(4, 4), "float16")
+
+
+def only_real(change):
+    """Stands for a 16-bit kernel that does something which its trace does not show."""
+    return Of(lambda _, x: x * 1 if traced() or x.itemsize > 2 else change(x))
+
+
+def test_a_recipes_own_errors_outlast_a_real_run_that_is_worse_in_one_feature():
+    module = nn.Sequential(
+        nn.Linear(32, 32), only_real(lambda x: x + 0.01 * (torch.arange(32) == 0))
+    )
+    module[0].weight.data[0] *= 1e-2
+    module[0].bias.data[0] = 0
+    x = torch.randn(64, 32)
+    run, alone = run_of(module, x, "fp8"), run_of(module[0], x, "fp8")
+    assert "kernel_differs" in codes(run) and run.output.worst_feature_digits < 0.5
+    assert run.output.max_abs_error == alone.output.max_abs_error > 0.03
+
+
+def test_errors_are_compared_though_neither_run_keeps_a_digit():
+    module = nn.Sequential(only_real(lambda x: x + 0.5), Of(lambda _, x: x - 280))
+    x = 280 + 0.01 * torch.randn(64, 8)
+    assert not nnprec.check(module, data=x, dtype="float16", budget={"max_abs_error": 0.2})
+
+
+def test_one_late_sample_and_changed_labels_count():
+    x = torch.randn(3000, 4)
+    x[2500, 0] = 50
+    spiking = only_real(lambda x: torch.where(x > 40, torch.inf, x))
+    assert not nnprec.check(spiking, data=x, dtype="float16", min_digits=1)
+    labels = Of(lambda m, x: (x * 2, m.coarse(x).argmax(1)), coarse=only_real(torch.round))
+    assert not nnprec.check(labels, data=x, dtype="float16", budget={"min_agreement": 0.95})
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(16), nn.GroupNorm(2, 16)])
+def test_a_float32_input_to_a_16_bit_norm_cannot_run(norm):
+    module = Of(lambda m, x: m.norm(x.float()), norm=norm)
+    assert "cannot_run" in codes(run_of(module, torch.randn(8, 16), "float16"))
+
+
+def test_one_error_does_not_hide_the_next():
+    first, second = (Of(lambda _, x: x.masked_fill(x > 9, -1e9)) for _ in range(2))
+    module = nn.Sequential(first, nn.Linear(16, 64), second, nn.Linear(64, 16))
+    options = {"data": torch.randn(16, 16), "min_digits": 2}
+    verdict = nnprec.check(module, dtype="float16", set="layers.0=float32", **options)
+    assert [(x.rule, x.blame[0]) for x in verdict.violations] == [("cannot_run", "2")]
+    plan = nnprec.plan(module, dtype="float16,float32", **options).plan
+    assert {name[0] for name, dtype in plan.layers.items() if dtype == "float32"} >= {"0", "2"}
+
+
+def test_a_kernel_that_is_missing_hides_no_error():
+    module = Of(lambda _, x: torch.cdist(x, x, p=1).clamp(max=1e6))
+    assert "cannot_run" in codes(run_of(module, torch.randn(8, 5, 4), "float16"))
+
+
+def test_a_model_may_set_cudnns_flags():
+    def forward(_, x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return x * 2
+
+    assert run_of(Of(forward), torch.randn(8, 4), "float16").real_run.digits > 3

@@ -43,6 +43,9 @@ def mixes_samples(single: Lowered, trial: Lowered, samples: Samples) -> bool:
             continue
         if node.size != trial.graph.rows * alone.size or (rows[index] == SEVERAL).any():
             return True
+        seen, firsts = np.unique(rows[index], return_index=True)
+        if (np.diff(firsts[seen >= 0]) < 0).any():  # they have changed places, as in a roll
+            return True
     return False
 
 

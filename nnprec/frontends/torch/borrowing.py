@@ -25,7 +25,7 @@ Replace = Callable[[str, Any, Any], Any]
 @contextmanager
 def borrowed(model: TorchModel, device: Any = "cpu") -> Iterator["Borrowed"]:
     with inference(device):
-        state = UserState(model.function)
+        state = model.user_state()
         try:
             yield Borrowed(model, state)
         finally:
@@ -82,7 +82,8 @@ class Borrowed:
             if id(x) in self._moved:
                 return self._moved[id(x)]
             is_the_tracers = isinstance(x, FakeTensor) or x.is_meta
-            if is_the_tracers or not (tracing or id(x) in self.state.tensors):
+            is_users = tracing or id(x) in self.state.tensors or isinstance(x, torch.nn.Parameter)
+            if is_the_tracers or not is_users:
                 return x
             own = dtype if dtype and x.is_floating_point() else x.dtype
             moves = own != x.dtype or x.device != torch.device(self._device)

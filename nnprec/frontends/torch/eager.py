@@ -1,10 +1,8 @@
 """The witness: the user's own model, run eagerly with its real weights, in any mode."""
 
-import re
-import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,20 +15,18 @@ from nnprec.engine.model import Model
 from nnprec.engine.witness import Recording, RunFailed
 from nnprec.errors import UserError, quoted
 from nnprec.frontends.shared.dtypes import FLOAT, DType, is_float
+from nnprec.frontends.shared.mixing import TRIAL_ROWS
 from nnprec.frontends.torch.arguments import call, parameters_of
 from nnprec.frontends.torch.autocast import autocast
 from nnprec.frontends.torch.borrowing import borrowed
+from nnprec.frontends.torch.failures import GoingOn, run_failure
 from nnprec.frontends.torch.hooks import Hooks, See
-from nnprec.frontends.torch.model import Running, TorchModel, last_line, summary
+from nnprec.frontends.torch.model import Running, TorchModel
 from nnprec.frontends.torch.nested import named_outputs
 from nnprec.frontends.torch.process import TURN, full_float32, quiet, uncompiled, unfused
-from nnprec.frontends.torch.recorder import Recorder
+from nnprec.frontends.torch.recorder import Recorder, inputs_of
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
-
-# How PyTorch says that this device lacks a kernel, or memory, where another may have it.
-_NO_KERNEL = "not implemented for"
-_ONLY_HERE = re.compile(rf"{_NO_KERNEL}|could not create a primitive|dnn|\bcpu\b|memory", re.I)
 
 
 @dataclass(frozen=True)
@@ -71,6 +67,20 @@ class EagerModel:
                 return Recorder(self.source, run, model, len(evaluations)).record(evaluations)
         return Recorder(self.source, run, model, 1).record(evaluations)
 
+    def takes_batches(self, model: Model) -> bool:
+        """Whether one call gives several samples' outputs."""
+        calls = []
+
+        def run(inputs: Mapping[str, Array], see: See) -> tuple[dict[str, Any], Counter[str]]:
+            calls.append(inputs)
+            return self._run(self.source.running(self.modes[0]), "cpu", False, inputs, see)
+
+        with suppress(RunFailed, UserError):
+            outer = replace(model, graph=replace(model.graph, module_outputs={}))
+            Recorder(self.source, run, outer, TRIAL_ROWS).record(range(TRIAL_ROWS))
+            return len(calls) == 1
+        return False
+
     def runs(self, model: Model, mode: str) -> bool:
         """Whether it takes a sample in this mode, as far as any device is concerned."""
         try:
@@ -78,6 +88,18 @@ class EagerModel:
         except RunFailed as failure:
             return not failure.anywhere
         return True
+
+    def failures(self, model: Model, mode: str, device: str) -> list[RunFailed]:
+        inputs, going_on = inputs_of(model, range(1)), GoingOn(self.source)
+        try:
+            with TURN:
+                self._check_memory(running := self.source.running(mode), device)
+                self._outputs(running, device, inputs, None, going_on)
+        except RunFailed as failure:
+            return [failure]
+        except (Exception, SystemExit) as error:
+            return [*going_on.failures, run_failure(error, self.source)]
+        return going_on.failures
 
     def _run(
         self, running: Running, device: str, inner: bool, inputs: Mapping[str, Array], see: See
@@ -88,14 +110,19 @@ class EagerModel:
             try:
                 outputs = self._outputs(running, device, inputs, hooks if inner else None)
             except (Exception, SystemExit) as error:
-                raise self._failed(error) from None
+                raise run_failure(error, self.source) from None
         if self.outputs and not inner and outputs.keys() != {*self.outputs}:
             cause = f"it gives {quoted([*outputs])}, and its trace {quoted(self.outputs)}"
             raise UserError(cause, place=self.place)
         return outputs, hooks.calls
 
     def _outputs(
-        self, running: Running, device: str, inputs: Mapping[str, Array], hooks: Hooks | None
+        self,
+        running: Running,
+        device: str,
+        inputs: Mapping[str, Array],
+        hooks: Hooks | None,
+        going_on: GoingOn | None = None,
     ) -> dict[str, Any]:
         source, takes = self.source, parameters_of(self.source)
         with ExitStack() as stack:
@@ -115,7 +142,11 @@ class EagerModel:
             elif running.autocast:  # PyTorch's own, which may raise where a trace's does not
                 kind = torch.device(device).type
                 stack.enter_context(torch.autocast(kind, running.autocast, cache_enabled=False))
-            with loan.state.undoing_writes(), loan.following(tracing=False):
+            with (
+                loan.state.undoing_writes(),
+                going_on or nullcontext(),
+                loan.following(tracing=False),
+            ):
                 returned = call(partial(source.function, **fixed), takes, tensors)
             return {name: loan.state.lasting(x) for name, x in named_outputs(returned).items()}
 
@@ -133,16 +164,6 @@ class EagerModel:
         needed = sum(x.numel() * dtype.itemsize for x in weights if dtype and x.dtype != dtype)
         if needed and 2 * needed > free_bytes():
             raise RunFailed(f"its weights would take {needed / 1e9:,.1f} GB more", self.place)
-
-    def _failed(self, error: BaseException) -> RunFailed:
-        paths = {id(module): path for path, module in self.source.modules.items()}
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        owners = [paths.get(id(frame.f_locals.get("self"))) for frame in frames]
-        module = next((path for path in reversed(owners) if path is not None), "")
-        cause = summary(error).rstrip(".")
-        lacking = isinstance(error, MemoryError | RuntimeError) and _ONLY_HERE.search(cause)
-        on_every_cpu = self.source.on_cpu and _NO_KERNEL in cause  # and the user runs it on one
-        return RunFailed(cause, last_line(error) or self.place, module, on_every_cpu or not lacking)
 
 
 def _for_batch(fixed: Mapping[str, Any], first: Any) -> dict[str, Any]:

@@ -12,11 +12,13 @@ import torch
 
 from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import DType
+from nnprec.frontends.torch.user_state import UserState
 from nnprec.precision.keys import AUTOCAST, DECLARED
 from nnprec.precision.modes import ON_CPU
 
 _OURS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}"
-_TRACER = str(Path(__file__).with_name("exporting.py"))  # what calls that is not the model
+# What calls these is not the model.
+_CALLERS = tuple(str(Path(__file__).with_name(name)) for name in ("exporting.py", "eager.py"))
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,14 @@ class TorchModel:
     input_types: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by mode and name
     # Its tensors' types by name, if the user gets a dtype by loading it in that and not by `to`.
     loaded_types: Callable[[Any], Mapping[str, Any]] | None = None
+    _states: dict[int, UserState] = field(default_factory=dict)  # by the id of `function`
+
+    def user_state(self) -> UserState:
+        """As it is now. Each borrowing restores it, so one search for its parts serves them all."""
+        if id(self.function) not in self._states:
+            self._states[id(self.function)] = UserState(self.function)
+        self._states[id(self.function)].note()
+        return self._states[id(self.function)]
 
     @property
     def modules(self) -> dict[str, Any]:
@@ -94,7 +104,7 @@ def last_line(error: BaseException) -> str:
 
 def current_line() -> str:
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-    inside = takewhile(lambda frame: not frame[0].endswith(_TRACER), frames)
+    inside = takewhile(lambda frame: not frame[0].endswith(_CALLERS), frames)
     return _last_line(reversed([*inside]))
 
 

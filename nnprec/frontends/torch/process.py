@@ -62,11 +62,10 @@ def uncompiled() -> Any:
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """A program may have allowed tf32 or bfloat16 inside float32 products."""
-    backends = torch.backends
-    groups = backends.mkldnn, backends.cudnn
-    switches = [backends.cuda.matmul, backends.mkldnn.matmul]
-    switches += [switch for group in groups for switch in (group.conv, group.rnn)]
+    """A program may have allowed tf32 or bfloat16 inside a CPU's float32 products."""
+    library = torch.backends.mkldnn
+    every = library.matmul, library.conv, library.rnn
+    switches = [switch for switch in every if switch.fp32_precision not in ("none", "ieee")]
     before = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:

@@ -105,7 +105,7 @@ class Recorder:
                 self._makers.setdefault(key, maker)
                 found[key] = np.array(as_array(tensor, name))
 
-        outputs, calls = self._call(self._inputs(batch), see)
+        outputs, calls = self._call(inputs_of(self._model, batch), see)
         # A module's second call on one side need not be its second on the other.
         ports = {key: Port.named(key[0]) for key in found}
         found = {x: found[x] for x, (path, *_) in ports.items() if calls[path] == self._calls[path]}
@@ -116,15 +116,6 @@ class Recorder:
         for name, tensor in outputs.items():
             see(name, tensor, "", output=True)
         return found
-
-    def _inputs(self, batch: range) -> Mapping[str, Array]:
-        graph, feed, inputs = self._model.graph, self._model.feed(batch), {}
-        for name, index in graph.inputs.items():
-            values = feed[index].real
-            if graph.nodes[index].integer and values.dtype.kind == "f":
-                values = values.astype(np.int64)
-            inputs[name] = values[0] if len(batch) == 1 else values[:, 0]
-        return inputs
 
     def _check_outputs(self, found: Collection[_Key]) -> None:
         place = self._source.place
@@ -137,6 +128,16 @@ class Recorder:
             if not node.integer:
                 has = quoted([*self._shapes]) or "no tensor"
                 raise UserError(f"the output '{name}' is missing; it gives {has}", place=place)
+
+
+def inputs_of(model: Model, batch: range) -> Mapping[str, Array]:
+    graph, feed, inputs = model.graph, model.feed(batch), {}
+    for name, index in graph.inputs.items():
+        values = feed[index].real
+        if graph.nodes[index].integer and values.dtype.kind == "f":
+            values = values.astype(np.int64)
+        inputs[name] = values[0] if len(batch) == 1 else values[:, 0]
+    return inputs
 
 
 def _is_like(tensor: Any, node: Node) -> bool:

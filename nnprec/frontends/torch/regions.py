@@ -5,9 +5,9 @@ PyTorch turns such a region off as it is made, and `custom_fwd` casts only tenso
 
 import ast
 import inspect
-import sys
 import textwrap
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -48,7 +48,7 @@ def regions_as_on_cuda(use_policy: Callable[[], None], in_use: bool) -> Iterator
         nonlocal in_use
         if threading.current_thread() is not thread:
             return enter(region)
-        enabled = _is_meant(region, sys._getframe(1).f_locals.get("func"))
+        enabled = _is_meant(region)
         if enabled and region.device == "cuda" and not in_use:
             use_policy()
             in_use = True
@@ -83,17 +83,18 @@ def _set_flags(flags: list[tuple[bool, Any]]) -> None:
         torch.set_autocast_dtype(device, dtype)
 
 
-def _is_meant(region: Any, decorated: Any) -> bool:
+def _is_meant(region: Any) -> bool:
     """Whether a machine with a GPU would turn it on.
 
     One that was made before nnprec was called has forgotten. Then its decorator's source tells or,
-    failing that, its type: nobody chooses one for a region that is off.
+    failing that, it counts as on, which can only cost digits.
     """
     if region._enabled or region.device != "cuda" or torch.cuda.is_available():
         return bool(region._enabled)
     if region not in _ASKED:
-        written = _as_written(decorated)
-        _ASKED[region] = region.fast_dtype != torch.float16 if written is None else written
+        callers = (frame.f_locals for frame, _ in traceback.walk_stack(None))
+        decorated = (x["func"] for x in callers if x.get("autocast_instance") is region)
+        _ASKED[region] = _as_written(next(decorated, None)) is not False
     return _ASKED[region]
 
 

@@ -3,15 +3,19 @@
 A copy of the model would not do: closures, wrappers and globals would still lead to the original.
 """
 
+import gc
 import sys
 import sysconfig
+import threading
 from argparse import Namespace
-from collections import OrderedDict, deque
+from collections import OrderedDict, UserDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import _lru_cache_wrapper, cache, cached_property, partial, partialmethod
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -19,7 +23,18 @@ from torch.utils._pytree import tree_leaves
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _FRAMEWORKS = frozenset({"torch", "numpy", "nnprec", *sys.stdlib_module_names}) - {"__main__"}
 _ATOMS = (str, bytes, int, float, complex, type(None), torch.dtype)
-_HOLDERS = (torch.nn.Module, SimpleNamespace, Namespace, cached_property)
+# The frameworks' own kinds of object in which a model may keep things.
+_HOLDERS = (
+    torch.nn.Module,
+    SimpleNamespace,
+    Namespace,
+    cached_property,
+    threading.local,
+    UserDict,
+    WeakKeyDictionary,
+    WeakValueDictionary,
+)
+_STATE_VALUES = 2**16  # a larger NumPy array is taken for data, which a model only reads
 _UNSET = object()
 
 Contents = dict[Any, Any]  # what a holder has, by key or position
@@ -31,11 +46,18 @@ class UserState:
     def __init__(self, root: object) -> None:
         self.tensors: dict[int, tuple[Any, Any]] = {}  # by id: each with the values that it had
         self._holders: list[tuple[Callable[[], Contents], Callable[[Contents], None], bool]] = []
-        self._caches: list[tuple[Any, int]] = []
+        self._caches: list[Any] = []
+        self._arrays: list[Any] = []
         self._written: dict[int, tuple[Any, Any]] = {}  # by address: a storage, and its bytes
         hooks = torch.nn.modules.module
         self._walk([root, hooks._global_forward_hooks, hooks._global_forward_pre_hooks])
+
+    def note(self) -> None:
+        """Notes what `restore` goes back to."""
         self._saved = [read() for read, _, _ in self._holders]
+        self._misses = [function.cache_info().misses for function in self._caches]
+        self._copies = [array.copy() for array in self._arrays]
+        self._flags = [tensor.requires_grad for tensor, _ in self.tensors.values()]
         self._addresses = {_address(values) for _, values in self.tensors.values()}
 
     def restore(self) -> None:
@@ -44,15 +66,19 @@ class UserState:
             changed = [x for key, x in now.items() if saved.get(key, _UNSET) is not x]
             if (changed or len(now) != len(saved)) and (own or _has_tensors(changed)):
                 write(saved)
-        for function, misses in self._caches:
+        for function, misses in zip(self._caches, self._misses, strict=True):
             if function.cache_info().misses != misses:
                 function.cache_clear()
         for storage, before in self._written.values():
             storage.copy_(before)
         self._written.clear()
-        for tensor, values in self.tensors.values():
+        for array, before in zip(self._arrays, self._copies, strict=True):
+            np.copyto(array, before)
+        for (tensor, values), flag in zip(self.tensors.values(), self._flags, strict=True):
             if not _is_same(tensor, values):
                 tensor.data = values
+            if tensor.requires_grad != flag:
+                tensor.requires_grad_(flag)
 
     def lasting(self, tensor: Any) -> Any:
         """A tensor that will have this one's present values after `restore`."""
@@ -94,11 +120,17 @@ class UserState:
             case torch.Tensor():
                 if _is_plain(x):
                     self.tensors[id(x)] = x, x.data
+                return (vars(x),)
+            case np.ndarray():
+                if own and x.flags.writeable and x.size <= _STATE_VALUES:
+                    self._arrays.append(x)
                 return ()
             case dict():
-                return self._hold(lambda: dict(dict.items(x)), partial(_refill_dict, x), own)
+                held = self._hold(lambda: dict(dict.items(x)), partial(_refill_dict, x), own)
+                return getattr(x, "__dict__", None), *held
             case list() | deque() | set():
-                return self._hold(lambda: dict(enumerate(x)), partial(_refill, x), own)
+                held = self._hold(lambda: dict(enumerate(x)), partial(_refill, x), own)
+                return getattr(x, "__dict__", None), *held
             case tuple() | frozenset():
                 return x
             case CellType():
@@ -114,8 +146,8 @@ class UserState:
             case property():
                 return (x.fget,)
             case _lru_cache_wrapper():
-                self._caches.append((x, x.cache_info().misses))
-                return (x.__wrapped__,)
+                self._caches.append(x)
+                return x.__wrapped__, *(_cached_results(x) if own else ())
             case type() if not _is_framework(x.__module__):
                 held = self._hold(lambda: dict(vars(x)), partial(_reset_class, x), own)
                 return *x.__bases__, *held
@@ -133,6 +165,9 @@ class UserState:
             return
         names = _names_in(function.__code__)
         scopes = [function.__globals__]
+        if own:  # and those that it imports itself
+            imported = (sys.modules[x] for x in names & sys.modules.keys() if not _is_framework(x))
+            scopes += [vars(module) for module in imported if isinstance(module, ModuleType)]
         for scope in scopes:  # `tables.get(n)` reads a global, and then one of that module's
             read = partial(_named, scope, names)
             for x in self._hold(read, partial(_reset_names, scope, names), own):
@@ -181,6 +216,13 @@ def _written_arguments(operator: Any) -> list[tuple[int, str]]:
         for position, each in enumerate(operator._schema.arguments)
         if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
     ]
+
+
+def _cached_results(function: Any) -> Iterator[object]:
+    """Only the collector sees them. A cache of no fixed size has them in a table, by their keys."""
+    for x in gc.get_referents(function):
+        is_table = isinstance(x, dict) and len(x) == function.cache_info().currsize
+        yield x if not is_table or function.cache_info().maxsize else tuple(x.values())
 
 
 def _is_plain(x: Any) -> bool:

@@ -1,30 +1,47 @@
 """Adds to a run what the user's own module really did. Where that is worse, its figures count."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, TypeVar, get_args
 
 from nnprec.diagnose.diagnosis import ranked
 from nnprec.diagnose.figures import RunFigures
 from nnprec.numerics.arrays import Array
 from nnprec.questions.analyze.summary import kept_digits, summarize
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Finding, Harm, OutputResult, RealRun, Run
+from nnprec.results import Finding, Harm, Health, IntegerOutput, OutputResult, RealRun, Run
 from nnprec.witness.testimony import Testimony, clearly_fewer
-from nnprec.witness.trial import Kept
+from nnprec.witness.trial import Kept, signed_digits
 
-# Of the fields of an output, those that a real run does not have.
-_SIMULATED = ("predicted_digits", "predicted_interval", "beyond_first_order", "error_share")
+Output = TypeVar("Output", OutputResult, IntegerOutput)
+
+# Each figure that is worse if it is lower, and then if it is higher, with those that go with it.
+_LOWER = {
+    "digits": "digits_interval digits_stderr lost_digits added_lost_digits rms_error mean_error",
+    "worst_sample_digits": "worst_sample",
+    "worst_feature_digits": "",
+    "lost_feature": "",
+    "agreement": "agreement_interval agreement_stderr",
+    "cosine": "",
+}
+_HIGHER = {
+    "max_abs_error": "tolerance",
+    "nonfinite_samples": "",
+    "kl_divergence": "kl_divergence_interval",
+    "perplexity": "perplexity_ratio",
+    "health": "",
+}
 
 
 def with_real_run(run: Run, said: Testimony, reference: ReferenceModel, caps: Array) -> Run:
-    real = said.real_run
+    run, real = replace(run, real_run=said.real_run), said.real_run
+    if real and said.failures:
+        return replace(run, findings=[_cannot_run(run, said), *run.findings])
     if real is None or said.module is None:
-        return replace(run, real_run=real)
-    own = [layer.name for layer in run.layers[1:] if layer.module == said.module]
-    layer = own[0] if own else said.module or run.output.name
-    if real.error:
-        return replace(run, real_run=real, findings=[_cannot_run(real, layer, own), *run.findings])
+        return run
+    layer = _layer_of(run, said.module)
     if said.measured is None:
-        return replace(run, real_run=real, findings=[*run.findings, _only_on_a_cpu(real, layer)])
+        return replace(run, findings=[*run.findings, _only_on_a_cpu(real, layer)])
 
     found, simulation = said.measured
     actual, simulated = (
@@ -37,43 +54,72 @@ def with_real_run(run: Run, said: Testimony, reference: ReferenceModel, caps: Ar
         digits=actual.output.digits,
         simulated_digits=simulated.output.digits,
     )
-    outputs, worse = [*run.outputs], []
-    for position, output in enumerate(run.outputs):
-        theirs, ours = (_kept(reference, position, x) for x in (actual, simulated))
-        if clearly_fewer(theirs, ours):
-            worse.append((actual.outputs[position], theirs, ours))
-            judged = _kept(reference, position, run)
-            if theirs.whole < judged.whole or theirs.part < judged.part:
-                outputs[position] = _in_place_of(output, actual.outputs[position])
-    if not worse:
-        return replace(run, real_run=real)
-    finding = _kernel_differs(real, layer, *min(worse, key=lambda each: each[1].whole))
-    findings, output = ranked([finding, *run.findings]), min(outputs, key=kept_digits)
-    return replace(run, real_run=real, outputs=outputs, output=output, findings=findings)
+    if not any(map(clearly_fewer, _kept(reference, actual), _kept(reference, simulated))):
+        return replace(run, real_run=real)  # the first samples had differed by chance
+    outputs = [*map(_worse, run.outputs, actual.outputs)]
+    return replace(
+        run,
+        real_run=real,
+        outputs=outputs,
+        output=min(outputs, key=kept_digits),
+        integer_outputs=[*map(_worse, run.integer_outputs, actual.integer_outputs)],
+        findings=ranked([_kernel_differs(real, layer, actual, simulated), *run.findings]),
+    )
 
 
-def _kept(reference: ReferenceModel, position: int, run: Run) -> Kept:
-    output, samples = run.outputs[position], reference.model.samples.count
+def _kept(reference: ReferenceModel, run: Run) -> Iterator[Kept]:
+    """Only differences between two runs count, so the whole error need have no yardstick."""
+    samples, evaluations = reference.model.samples.count, reference.model.evaluations
+    for point, output in zip(reference.outputs, run.outputs, strict=True):
+        whole = float(signed_digits(output.rms_error or 0.0, reference.scale(point)))
+        yield Kept(whole, _worst_part(output), reference.size(point) * evaluations, samples)
+    for point, integers in zip(reference.integer_outputs, run.integer_outputs, strict=True):
+        yield Kept.of_integers(1 - integers.agreement, reference.size(point) * evaluations)
+
+
+def _worst_part(output: OutputResult) -> float:
     part = min(output.worst_sample_digits or 0.0, output.worst_feature_digits or 0.0)
-    part = min(part, output.lost_feature.digits) if output.lost_feature else part
-    values = reference.size(reference.outputs[position]) * reference.model.evaluations
-    return Kept(kept_digits(output), part, values, samples)
+    return min(part, output.lost_feature.digits) if output.lost_feature else part
 
 
-def _in_place_of(simulated: OutputResult, real: OutputResult) -> OutputResult:
-    own = {name: getattr(simulated, name) for name in _SIMULATED}
-    return replace(real, storage=simulated.storage, **own)
+def _worse(simulated: Output, real: Output) -> Output:
+    """Figure by figure, since the simulation may have a recipe's errors that the real run lacks."""
+    changes: dict[str, Any] = {}
+    for figures, sign in ((_LOWER, -1), (_HIGHER, 1)):
+        for name in figures.keys() & vars(real).keys():
+            ours, theirs = (_as_number(getattr(x, name)) for x in (simulated, real))
+            if theirs is not None and (ours is None or sign * theirs >= sign * ours):
+                names = vars(real).keys() & {name, *figures[name].split()}
+                changes |= {each: getattr(real, each) for each in names}
+    if isinstance(real, OutputResult) and real.feature_max_abs_errors:
+        pairs = real.feature_max_abs_errors, simulated.feature_max_abs_errors or ()
+        changes["feature_max_abs_errors"] = [*map(max, *pairs)]
+    return replace(simulated, **changes)
 
 
-def _cannot_run(real: RealRun, layer: str, blamed: list[str]) -> Finding:
+def _as_number(figure: Any) -> Any:
+    states = get_args(Health)
+    return states.index(figure) if figure in states else getattr(figure, "digits", figure)
+
+
+def _layer_of(run: Run, module: str) -> str:
+    own = (layer.name for layer in run.layers[1:] if layer.module == module)
+    return next(own, module or run.output.name)
+
+
+def _cannot_run(run: Run, said: Testimony) -> Finding:
+    first, modules = said.failures[0], {failure.module for failure in said.failures}
+    message = f"PyTorch raises an error at {first.place}: {first.cause}."
+    if others := len(modules) - 1:
+        message += f" It raises in {others} more of the modules too."
     return Finding(
         code="cannot_run",
         severity="error",
-        layer=layer,
-        message=f"PyTorch raises an error at {real.place}: {real.error}",
+        layer=_layer_of(run, first.module),
+        message=message,
         remedy="Change that line so that it suits this dtype: take a constant from torch.finfo, "
-        "give a new tensor its input's dtype, and keep layers in an nn.ModuleList.",
-        blamed=blamed,
+        "give a new tensor its input's dtype, or run the step on x.float().",
+        blamed=[layer.name for layer in run.layers[1:] if layer.module in modules],
     )
 
 
@@ -88,20 +134,27 @@ def _only_on_a_cpu(real: RealRun, layer: str) -> Finding:
     )
 
 
-def _kernel_differs(
-    real: RealRun, layer: str, output: OutputResult, theirs: Kept, ours: Kept
-) -> Finding:
-    by_whole = ours.whole - theirs.whole >= (ours.part - theirs.part) / 2
-    kept, expected = (x.whole if by_whole else x.part for x in (theirs, ours))
-    what = output.tensor if by_whole else f"the worst sample or feature of {output.tensor}"
-    where = "a CPU" if real.device == "cpu" else "a GPU"
-    elsewhere = " If it will run on a GPU, give --device cuda." if real.device == "cpu" else ""
+def _kernel_differs(real: RealRun, layer: str, actual: Run, simulated: Run) -> Finding:
+    """It speaks of what has lost most. A part scatters more, so its loss counts half."""
+    losses = []
+    for theirs, ours in zip(actual.outputs, simulated.outputs, strict=True):
+        whole, part = [*map(kept_digits, (theirs, ours))], [*map(_worst_part, (theirs, ours))]
+        worst = f"the worst sample or feature of {theirs.tensor}"
+        losses += [(whole[1] - whole[0], theirs.tensor, *whole)]
+        losses += [((part[1] - part[0]) / 2, worst, *part)]
+    _, what, kept, expected = max(losses)
+    said = f"{what} keeps {kept:.1f} digits, where the simulation keeps {expected:.1f}"
+    for labels, usual in zip(actual.integer_outputs, simulated.integer_outputs, strict=True):
+        if labels.agreement < usual.agreement:
+            said += f", and {labels.tensor} has an agreement of {labels.agreement:.0%}"
+    on_cpu = real.device == "cpu"
+    elsewhere = " If it will run on a GPU, give --device cuda." if on_cpu else ""
     return Finding(
         code="kernel_differs",
         severity="error" if kept <= expected - 1 or kept < 1 else "warning",
         layer=layer,
-        message=f"When PyTorch really runs on {where}, {what} keeps {kept:.1f} digits, where the "
-        f"simulation keeps {expected:.1f}. The output's figures are those of the real run.",
+        message=f"When PyTorch really runs on a {'CPU' if on_cpu else 'GPU'}, {said}. "
+        "Each figure of an output is the worse of the two.",
         remedy=f"Run this module in a wider type.{elsewhere}",
-        harm=Harm(part="output" if by_whole else "sample", digits=kept),
+        harm=Harm(part="output", digits=kept),
     )
