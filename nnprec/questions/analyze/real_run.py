@@ -13,7 +13,7 @@ from nnprec.results import Finding, Harm, Health, IntegerOutput, OutputResult, R
 from nnprec.witness.testimony import Testimony, clearly_fewer
 from nnprec.witness.trial import Kept, signed_digits
 
-Output = TypeVar("Output", OutputResult, IntegerOutput)
+Output = TypeVar("Output", bound=OutputResult | IntegerOutput)
 
 # Each figure that is worse if it is lower, and then if it is higher, with those that go with it.
 _LOWER = {
@@ -91,9 +91,9 @@ def _worse(simulated: Output, real: Output) -> Output:
             if theirs is not None and (ours is None or sign * theirs >= sign * ours):
                 names = vars(real).keys() & {name, *figures[name].split()}
                 changes |= {each: getattr(real, each) for each in names}
-    if isinstance(real, OutputResult) and real.feature_max_abs_errors:
-        pairs = real.feature_max_abs_errors, simulated.feature_max_abs_errors or ()
-        changes["feature_max_abs_errors"] = [*map(max, *pairs)]
+    if errors := vars(real).get("feature_max_abs_errors"):
+        own = vars(simulated)["feature_max_abs_errors"]
+        changes["feature_max_abs_errors"] = [*map(max, errors, own)]
     return replace(simulated, **changes)
 
 
@@ -136,12 +136,12 @@ def _only_on_a_cpu(real: RealRun, layer: str) -> Finding:
 
 def _kernel_differs(real: RealRun, layer: str, actual: Run, simulated: Run) -> Finding:
     """It speaks of what has lost most. A part scatters more, so its loss counts half."""
-    losses = []
+    losses: list[tuple[float, str, float, float]] = []
     for theirs, ours in zip(actual.outputs, simulated.outputs, strict=True):
         whole, part = [*map(kept_digits, (theirs, ours))], [*map(_worst_part, (theirs, ours))]
         worst = f"the worst sample or feature of {theirs.tensor}"
-        losses += [(whole[1] - whole[0], theirs.tensor, *whole)]
-        losses += [((part[1] - part[0]) / 2, worst, *part)]
+        losses += [(whole[1] - whole[0], theirs.tensor, whole[0], whole[1])]
+        losses += [((part[1] - part[0]) / 2, worst, part[0], part[1])]
     _, what, kept, expected = max(losses)
     said = f"{what} keeps {kept:.1f} digits, where the simulation keeps {expected:.1f}"
     for labels, usual in zip(actual.integer_outputs, simulated.integer_outputs, strict=True):
