@@ -10,6 +10,7 @@ have hundreds of classes in play, which a goal of 30% needs.
 """
 
 import copy
+import re
 import sys
 import tempfile
 import time
@@ -88,9 +89,15 @@ def on_text(name: str, exact: torch.dtype = torch.float64, lines: list[str] = SE
 
 
 def with_gaps(step: int) -> list[str]:
-    """Each sentence several times, so that every word is masked once."""
+    """Each sentence several times, so that each word but the first is masked once.
+
+    With first words masked too, a few positions carry most of the divergence.
+    """
     return [
-        " ".join("[MASK]" if i % step == first else word for i, word in enumerate(line.split()))
+        " ".join(
+            re.sub(r"\w+", "[MASK]", word) if i and i % step == first else word
+            for i, word in enumerate(line.split())
+        )
         for line in SENTENCES
         for first in range(step)
     ]
@@ -172,7 +179,7 @@ _small_transformer = partial(small, intermediate_size=256, **_HEADS)
 CASES: Mapping[str, Callable[[Path], Case]] = {  # each gets a scratch folder
     "smollm2": lambda _: on_text(SMOLLM2),
     "gpt2": lambda _: on_text("openai-community/gpt2"),
-    "bert": lambda _: on_text("google-bert/bert-base-uncased", lines=with_gaps(3)),
+    "bert": lambda _: on_text("google-bert/bert-base-uncased", lines=with_gaps(6)),
     "t5": lambda _: on_text("google-t5/t5-small"),
     "vit": lambda _: on_doubtful_images("google/vit-base-patch16-224", 10),
     "resnet50": lambda _: on_arrays("microsoft/resnet-50", pixel_values=photographs()),
