@@ -156,7 +156,7 @@ class Tight(_Variant):
 
     @classmethod
     def of(cls, simulation: Simulation) -> "Tight":
-        table, rules = simulation.table, {}
+        table, rules = _without_optional_narrowing(simulation.table), {}
         for node in simulation.program.live:
             role, keys = node.role, table.layers[node.layer]
             if node.index in table.rules and (role or node.op) in _UNAVOIDABLE:
@@ -178,6 +178,17 @@ class Tight(_Variant):
             return simulator.step(node, args)
         exact = simulator.unrounded(node, args, paired=rule.rounding.format == FLOAT64)
         return round_array(exact, Rounding(rule.rounding.format))
+
+
+def _without_optional_narrowing(table: Table) -> Table:
+    """cuDNN may multiply float32 values in tf32, but not all of its kernels do."""
+    optional = {
+        node.index: Round(keys.storing(keys.storage))
+        for node in table.graph.nodes
+        if node.role in (Role.WEIGHTS, Role.OPERANDS)
+        and (keys := table.layers[node.layer]).kernel.products
+    }
+    return replace(table, rules={**table.rules, **optional})
 
 
 def _loosened(table: Table, index: int, rule: Rule, any_order: bool) -> Rule:

@@ -207,6 +207,18 @@ def test_float32_convolutions_use_tf32_on_a_gpu_that_has_it():
         assert output_digits(module, x, **options) > 6
 
 
+def test_verify_allows_tf32_on_such_a_gpu_and_does_not_demand_it():
+    torch.manual_seed(0)
+    x, conv = torch.randn(16, 8, 12), nn.Conv1d(8, 8, 3).requires_grad_(False)
+    narrow = F.conv1d(to_tf32(x), to_tf32(conv.weight), conv.bias.double()).float()
+
+    def passes(y, dtype="float32", device="h100"):
+        return nnprec.verify(conv, data=x, outputs=y.numpy(), dtype=dtype, device=device).passed
+
+    assert passes(narrow) and passes(conv(x))
+    assert not passes(narrow, device="cuda") and not passes(conv(x), "tf32")
+
+
 def test_the_remedy_for_tf32_is_to_turn_it_off():
     torch.manual_seed(0)
     module, x = nn.Conv2d(8, 8, 3), torch.randn(4, 8, 12, 12)
