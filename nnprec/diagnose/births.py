@@ -119,7 +119,8 @@ def _rounded_to_limit(simulation: Simulation, excerpt: Excerpt, pole: Node) -> H
         return None
     node = rounding[first]
     value = rounded_up_to(node.index)[node.index].real
-    limits = value[(np.abs(value) == 1) & (np.abs(excerpt.trace(node.index).real) < 1)]
+    # From either side: in a sigmoid, it is 1 + exp(-x) that rounds first.
+    limits = value[(np.abs(value) == 1) & (np.abs(excerpt.trace(node.index).real) != 1)]
     return Hazard("saturation", node, float(limits.max()), pole=pole) if limits.size else None
 
 

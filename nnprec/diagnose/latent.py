@@ -24,6 +24,8 @@ from nnprec.results import Finding
 
 _MOST_OF_A_KIND = 3
 _NEAR_UNDERFLOW = 1e3  # times the format's smallest value, for a layer's first percentile
+# Their slopes overflow with them. A kernel such as a sigmoid's has a gradient of its own.
+_EXPONENTIALS = ("exp", "expm1", "exp2", "sinh", "cosh")
 
 # What a finding says of a limit that is passed, and its remedy.
 HARMLESS = "With these inputs it costs the output little.", "None is needed."
@@ -91,10 +93,9 @@ def _for_gradient(graph: Graph, hazard: Hazard) -> str:
     """A remedy if the step's slope is infinite, which the backward pass multiplies by 0."""
     if hazard.pole:
         return "None is needed for inference. To train, add an epsilon before the root."
-    step = graph.nodes[hazard.node.args[0]] if hazard.node.role == Role.RESULT else hazard.node
-    written = step.op == graph.layers[step.layer].type.lower()  # a kernel has its own gradient
-    if hazard.code == "overflow" and step.op in ("exp", "expm1") and written:
-        return f"None is needed for inference. To train, clamp the operand of {step.op}."
+    function = graph.layers[hazard.node.layer].type.lower()
+    if hazard.code == "overflow" and function in _EXPONENTIALS:
+        return f"None is needed for inference. To train, clamp the operand of {function}."
     return ""
 
 

@@ -77,6 +77,8 @@ def test_a_total_that_only_gathers_random_errors_does_not_stagnate():
         (lambda x: x.tanh().atanh(), "float32", "tanh", "atanh"),
         (lambda x: (1 - x.tanh() ** 2).log(), "float16", "tanh", "log"),
         (lambda x: (-x.sigmoid()[:, :5]).log1p(), "bfloat16", "sigmoid", "log1p"),
+        (lambda x: (1 - (2 * x).sigmoid()).log(), "float32", "sigmoid", "log"),
+        (lambda x: (2 * x).sigmoid().logit(), "float32", "sigmoid", "logit"),
         (lambda x: (1 - x.softmax(-1)) ** -0.5, "bfloat16", "softmax", "pow"),
     ],
 )
@@ -124,6 +126,9 @@ def test_scores_that_keep_their_order_and_signed_values_get_no_warning(function,
     [
         (lambda x: torch.where(x > 5, x, x.exp().log1p()), 8, True),
         (lambda x: 1 / (1 + (-x).exp()), 8, True),
+        (lambda x: 1 / x.cosh(), 8, True),
+        (lambda x: torch.where(x > 5, x, x.exp2()), 8, True),
+        (lambda x: torch.where(x.abs() > 5, x, x.sinh()), 8, True),
         (lambda x: (x * x).sqrt() + 1, 1e-3, True),
         (lambda x: x.square() ** 0.5 + 1, 1e-3, True),
         (lambda x: (x * x + 1e-5).sqrt(), 1e-3, False),
