@@ -11,8 +11,8 @@ _TF2ONNX = "convert it to ONNX: python -m tf2onnx.convert {} --output model.onnx
 # By their endings: what they are, and how to get a model that can be read.
 _KINDS = {
     ".pt .pth .pt2 .ptl .torchscript": ("a saved PyTorch model or its weights", _OWN_FILE),
-    ".ckpt": ("a training checkpoint", f"for PyTorch, {_OWN_FILE}; otherwise export to ONNX"),
-    ".safetensors .bin": (
+    ".ckpt .tar": ("a training checkpoint", f"for PyTorch, {_OWN_FILE}; otherwise export to ONNX"),
+    ".safetensors .bin .msgpack": (
         "a file of weights, with no layers",
         f"for a Hugging Face folder, give hf:FOLDER; otherwise {_OWN_FILE}",
     ),

@@ -14,6 +14,7 @@ from tests.onnx_import.building import parse, save
     [
         ("model.pt", "saved PyTorch model", "FILE.py:NAME"),
         ("MODEL.PTH", "saved PyTorch model", "FILE.py:NAME"),
+        ("model_best.pth.tar", "checkpoint", "FILE.py:NAME"),
         ("model.joblib", "scikit-learn", "skl2onnx"),
         ("model.keras", "Keras", "export"),
         ("model.weights.h5", "Keras", "export"),
