@@ -1,10 +1,7 @@
 """The input's own error, apart from the arithmetic's."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Self
-
-import numpy as np
 
 from nnprec.graph.nodes import Graph, Role
 from nnprec.numerics.formats import EXACT
@@ -43,16 +40,6 @@ class InputError:
         precision = Precision({"dtype": EXACT.name})
         layers = [resolve(precision.keys)] * len(graph.layers)
         return Table(graph, precision, layers, dict(self.rules))
-
-
-def input_error_fingerprint(graph: Graph) -> str:
-    """Of the declared `noise` and `quantize`, to six digits. It is empty if there are none."""
-    numbers = []
-    for noise in (node.attrs["noise"] for node in graph.nodes if node.op == "noise"):
-        levels = vars(noise.quantizer).values() if noise.quantizer else ()
-        for each in (noise.std, noise.relative, *levels):
-            numbers.append([f"{x:.6g}" for x in np.ravel(each)])
-    return hashlib.sha256(repr(numbers).encode()).hexdigest()[:16] if numbers else ""
 
 
 def is_noisy(graph: Graph) -> bool:

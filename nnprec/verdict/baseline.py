@@ -11,7 +11,6 @@ from typing import Any
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.files import read_at_most
-from nnprec.precision.input_error import input_error_fingerprint
 from nnprec.results import OutputResult
 
 SCHEMA = 1
@@ -105,7 +104,7 @@ def _origins(assumptions: Iterable[str]) -> list[str]:
 
 def _has_another_input_error(report: Any, model: Model) -> bool:
     """A report with no fingerprint of it shows only whether there was one."""
-    now = input_error_fingerprint(model.graph)
+    now = model.input_error
     if "input_error" in report:
         return bool(report["input_error"] != now)
     sources = [each["source"] for run in report["runs"] for each in run.get("sources") or ()]

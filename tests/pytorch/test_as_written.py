@@ -289,7 +289,9 @@ def test_no_tensor_of_an_output_is_dropped():
     ],
     ids=["from_numpy", "vmap", "categorical", "normal"],
 )
-def test_code_that_export_stumbles_on_is_read(function):
+def test_code_that_export_stumbles_on_is_read(function, monkeypatch):
+    # torch.compile turns the checks off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     module, x = Of(lambda _, x: function(x)), torch.randn(64, 16)
     real = digits(function(x.half()), function(x.double()))
     assert simulated(module, x, "float16", device="cpu") == pytest.approx(real, abs=0.1)

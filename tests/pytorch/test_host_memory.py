@@ -1,6 +1,7 @@
 """A call from Python keeps nothing of a model, and changes no setting of its host."""
 
 import gc
+import queue
 import weakref
 
 import pytest
@@ -36,17 +37,17 @@ def test_a_call_that_grew_its_host_collects_its_own_garbage(monkeypatch):
     sizes = iter([0, 2**30, 0])
     monkeypatch.setattr(heap, "_tidy_size", None)
     monkeypatch.setattr(heap, "_resident_bytes", lambda: next(sizes))
-    made = []
+    made = queue.SimpleQueue()  # a list would be put back as it was
 
     def function(x):
         cycle = nn.Identity()
         cycle.itself = [cycle]
-        made.append(weakref.ref(cycle))
+        made.put(weakref.ref(cycle))
         gc.collect()  # which makes it old, as a long call would
         return x.tanh()
 
     nnprec.check(function, data=torch.randn(4, 8), dtype="float16", min_digits=2)
-    assert made and not any(each() for each in made)
+    assert made.qsize() and not any(made.get()() for _ in range(made.qsize()))
 
 
 def test_the_collector_is_left_as_it_is():

@@ -246,9 +246,13 @@ def _fit_of_weights(module: Any, found: Mapping[str, Any], adapted: bool, place:
         raise UserError(cause, place=place)
     if {*missing} >= {name for name, _ in module.named_parameters()}:
         raise UserError(f"the checkpoint has none of the weights of a {kind}", place=place)
-    if not missing:
-        return []
-    return [f"Weights that the checkpoint lacks were drawn from the seed: {listed(missing, 3)}."]
+    notes = []
+    if missing:
+        drawn = listed(missing, 3)
+        notes.append(f"Weights that the checkpoint lacks were drawn from the seed: {drawn}.")
+    if not module.config.architectures and (unused := sorted(found["unexpected_keys"])):
+        notes.append(f"{CONFIG} names no class, and a {kind} does not use {listed(unused, 3)}.")
+    return notes
 
 
 def _other_class(module: Any) -> list[str]:

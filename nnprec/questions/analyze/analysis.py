@@ -21,7 +21,7 @@ from nnprec.measure.measurement import Measurement, measure
 from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.digits import digits_of
 from nnprec.precision.caveats import caveats
-from nnprec.precision.input_error import input_error_fingerprint, is_noisy
+from nnprec.precision.input_error import is_noisy
 from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.rules import Quantize
 from nnprec.precision.scope import left_wide
@@ -145,7 +145,7 @@ class CheckedMeasurement:
             samples=model.samples.count,
             seed=model.seed,
             fingerprint=model.fingerprint,
-            input_error=input_error_fingerprint(model.graph),
+            input_error=model.input_error,
             assumptions=[
                 *model.assumptions,
                 *self.witnessed.notes([each.table.precision for each in self.simulations]),

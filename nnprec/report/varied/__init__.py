@@ -45,6 +45,7 @@ class VariedComparison(Comparison):
             samples=_shared(variants, "samples"),
             seed=_shared(variants, "seed"),
             fingerprint=_shared(variants, "fingerprint") or "",
+            input_error=_shared(variants, "input_error") or "",
             assumptions=_common(variants, "assumptions"),
             shortcuts=_common(variants, "shortcuts"),
             quantised=any(x.quantised for x in variants),

@@ -21,6 +21,7 @@ class Variant:
     samples: int
     seed: int
     fingerprint: str
+    input_error: str
     assumptions: list[str]
     shortcuts: list[str]
     quantised: bool
