@@ -92,6 +92,7 @@ class Witnessed:
 
 def _testimony(trial: Trial, mode: str, asked: str | None, simulate: bool) -> Testimony:
     plain, device = precision_in(mode, asked), trial.witness.device_for(asked)
+    trial.reference.executor.announce("Running the model")
     try:
         values = trial.real(mode, device)
         real = trial.outputs_kept(values)

@@ -1,16 +1,17 @@
 """Borrows the user's own model for one call: in `eval()`, in another type, and then as it was."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from nnprec.frontends.torch.hooks import Intercepting
 from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.process import inference
 from nnprec.frontends.torch.user_state import UserState
@@ -91,7 +92,7 @@ class Borrowed:
                 copies[x] = x.to(self._device, own, copy=True)
             return copies.get(x, x)
 
-        return _Substituting(follow)
+        return Intercepting(partial(_substituted, follow))
 
     def _slots(self) -> Iterator[tuple[str, Any, str, Any]]:
         """Each parameter and buffer: its name, the mapping that holds it, its key there, and it."""
@@ -126,21 +127,8 @@ def _like(tensor: Any, values: Any) -> Any:
     return made
 
 
-class _Substituting(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, follow: Callable[[Any, bool], Any]) -> None:
-        super().__init__()
-        self._follow = follow
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        writes = _WRITES.fullmatch(getattr(function, "__name__", ""))
-        target = args[0] if args and writes else (kwargs or {}).get("out")
-        args, kwargs = tree_map_only(
-            torch.Tensor, lambda x: self._follow(x, x is target), (args, kwargs or {})
-        )
-        return function(*args, **(kwargs or {}))
+def _substituted(follow: Callable[[Any, bool], Any], function: Any, args: Any, kwargs: Any) -> Any:
+    writes = _WRITES.fullmatch(getattr(function, "__name__", ""))
+    target = args[0] if args and writes else kwargs.get("out")
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: follow(x, x is target), (args, kwargs))
+    return function(*args, **kwargs)

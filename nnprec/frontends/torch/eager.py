@@ -19,8 +19,8 @@ from nnprec.frontends.shared.mixing import TRIAL_ROWS
 from nnprec.frontends.torch.arguments import call, parameters_of
 from nnprec.frontends.torch.autocast import autocast
 from nnprec.frontends.torch.borrowing import borrowed
-from nnprec.frontends.torch.failures import GoingOn, run_failure
-from nnprec.frontends.torch.hooks import Hooks, See
+from nnprec.frontends.torch.failures import going_on, run_failure
+from nnprec.frontends.torch.hooks import Hooks, Intercepting, See
 from nnprec.frontends.torch.model import Running, TorchModel
 from nnprec.frontends.torch.nested import named_outputs
 from nnprec.frontends.torch.process import TURN, full_float32, quiet, uncompiled, unfused
@@ -90,16 +90,17 @@ class EagerModel:
         return True
 
     def failures(self, model: Model, mode: str, device: str) -> list[RunFailed]:
-        inputs, going_on = inputs_of(model, range(1)), GoingOn(self.source)
+        inputs, failures = inputs_of(model, range(1)), list[RunFailed]()
+        lenient = Intercepting(partial(going_on, self.source, failures))
         try:
             with TURN:
                 self._check_memory(running := self.source.running(mode), device)
-                self._outputs(running, device, inputs, None, going_on)
+                self._outputs(running, device, inputs, None, lenient)
         except RunFailed as failure:
             return [failure]
         except (Exception, SystemExit) as error:
-            return [*going_on.failures, run_failure(error, self.source)]
-        return going_on.failures
+            return [*failures, run_failure(error, self.source)]
+        return failures
 
     def _run(
         self, running: Running, device: str, inner: bool, inputs: Mapping[str, Array], see: See
@@ -122,7 +123,7 @@ class EagerModel:
         device: str,
         inputs: Mapping[str, Array],
         hooks: Hooks | None,
-        going_on: GoingOn | None = None,
+        lenient: Intercepting | None = None,
     ) -> dict[str, Any]:
         source, takes = self.source, parameters_of(self.source)
         with ExitStack() as stack:
@@ -144,7 +145,7 @@ class EagerModel:
                 stack.enter_context(torch.autocast(kind, running.autocast, cache_enabled=False))
             with (
                 loan.state.undoing_writes(),
-                going_on or nullcontext(),
+                lenient or nullcontext(),
                 loan.following(tracing=False),
             ):
                 returned = call(partial(source.function, **fixed), takes, tensors)

@@ -2,11 +2,9 @@
 
 import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nnprec.engine.witness import RunFailed
@@ -32,33 +30,22 @@ def run_failure(error: BaseException, model: TorchModel, caught: bool = False) -
     return RunFailed(cause, line or model.place, module, anywhere)
 
 
-class GoingOn(TorchFunctionMode):  # type: ignore[misc]
-    """Runs a step that raises in float32 instead, so that one error does not hide the next."""
-
-    def __init__(self, model: TorchModel) -> None:
-        super().__init__()
-        self._model, self.failures = model, list[RunFailed]()
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        given = args, kwargs or {}
-        try:
-            return function(*args, **given[1])
-        except RuntimeError as error:
-            narrow = [dtype for x in tree_leaves(given) if (dtype := _narrow_type(x))]
-            if not narrow:
-                raise
-            self.failures.append(run_failure(error, self._model, caught=True))
-        args, kwargs = tree_map_only((torch.Tensor, torch.dtype), _widened, given)
-        result = function(*args, **(kwargs or {}))
-        return tree_map_only(
-            torch.Tensor, lambda y: y.to(narrow[0]) if y.is_floating_point() else y, result
-        )
+def going_on(
+    model: TorchModel, failures: list[RunFailed], function: Any, args: Any, kwargs: Any
+) -> Any:
+    """Notes a step that raises and runs it in float32, so that one error does not hide the next."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        narrow = [dtype for x in tree_leaves((args, kwargs)) if (dtype := _narrow_type(x))]
+        if not narrow:
+            raise
+        failures.append(run_failure(error, model, caught=True))
+    args, kwargs = tree_map_only((torch.Tensor, torch.dtype), _widened, (args, kwargs))
+    result = function(*args, **kwargs)
+    return tree_map_only(
+        torch.Tensor, lambda y: y.to(narrow[0]) if y.is_floating_point() else y, result
+    )
 
 
 def _narrow_type(x: Any) -> Any:

@@ -1,9 +1,11 @@
-"""Watches what goes into and out of each module, by the same names in a trace and in a real run."""
+"""Watches a model as it runs: what each module takes and gives, and each call into PyTorch."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+from torch.overrides import TorchFunctionMode
 
 from nnprec.frontends.shared.ports import input_name, output_name
 from nnprec.frontends.torch.nested import dotted, tensors_in
@@ -12,7 +14,10 @@ See = Callable[[str, Any, str], None]
 
 
 class Hooks:
-    """`see` gets each tensor's name, the tensor, and the path of the module whose code made it."""
+    """`see` gets each tensor's name, the tensor, and the path of the module whose code made it.
+
+    The names are the same in a trace and in a real run.
+    """
 
     def __init__(self, see: See) -> None:
         self.calls = Counter[str]()
@@ -38,3 +43,14 @@ class Hooks:
         floats = (x for _, x in tensors_in(returned) if x.is_floating_point())
         for position, tensor in enumerate(floats):
             self._see(output_name(path, call, position), tensor, path)
+
+
+class Intercepting(TorchFunctionMode):  # type: ignore[misc]
+    """A context in which `call(function, args, kwargs)` stands for each PyTorch function."""
+
+    def __init__(self, call: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._call = call
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._call(function, args, kwargs or {})

@@ -1,18 +1,17 @@
 """What is exported in a model's place: the borrowed model, with blanks for its weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 
 from nnprec.frontends.torch.arguments import call, parameters_of
 from nnprec.frontends.torch.borrowing import Borrowed
 from nnprec.frontends.torch.experts import fix_routing
-from nnprec.frontends.torch.hooks import Hooks
+from nnprec.frontends.torch.hooks import Hooks, Intercepting
 from nnprec.frontends.torch.model import TorchModel, current_line
 from nnprec.frontends.torch.nested import named_outputs
 from nnprec.frontends.torch.rotary import fix_frequencies
@@ -71,44 +70,32 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *tensors: Any) -> list[Any]:
         inputs = dict(zip(self._inputs, tensors, strict=True))
-        with _Lines(), _Data(), self.notes.loan.following(tracing=True):
+        with (
+            Intercepting(_noting_lines),
+            Intercepting(_through_data),
+            self.notes.loan.following(tracing=True),
+        ):
             returned = call(partial(self.model, **self._fixed), self._takes, inputs)
         outputs = named_outputs(returned)
         self.notes.outputs += outputs
         return [*outputs.values(), *self.notes.recorded.values()]
 
 
-class _Lines(TorchFunctionMode):  # type: ignore[misc]
+def _noting_lines(function: Any, args: Any, kwargs: Any) -> Any:
     """Gives each node its line. Export's own stack traces have only functions named `forward`."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result, tracing = function(*args, **(kwargs or {})), get_proxy_mode()
-        for node in reversed(tracing.tracer.graph.nodes) if tracing else ():
-            if LINE in node.meta.get("custom", ()):
-                break
-            line = current_line() if node.op == "call_function" else ""
-            narrow = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-            node.meta["custom"] = {LINE: line, NARROWS_TO: narrow}
-        return result
+    result, tracing = function(*args, **kwargs), get_proxy_mode()
+    for node in reversed(tracing.tracer.graph.nodes) if tracing else ():
+        if LINE in node.meta.get("custom", ()):
+            break
+        line = current_line() if node.op == "call_function" else ""
+        narrow = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        node.meta["custom"] = {LINE: line, NARROWS_TO: narrow}
+    return result
 
 
-class _Data(TorchFunctionMode):  # type: ignore[misc]
+def _through_data(function: Any, args: Any, kwargs: Any) -> Any:
     """A trace loses sight of `x.data`, by which older code constrains its weights."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if getattr(function, "__self__", None) is not torch.Tensor.data:
-            return function(*args, **(kwargs or {}))
-        tensor, *assigned = args
-        return tensor.copy_(*assigned) if assigned else tensor.detach()
+    if getattr(function, "__self__", None) is not torch.Tensor.data:
+        return function(*args, **kwargs)
+    tensor, *assigned = args
+    return tensor.copy_(*assigned) if assigned else tensor.detach()
