@@ -182,7 +182,7 @@ CASES: Mapping[str, Callable[[Path], Case]] = {  # each gets a scratch folder
     "bert": lambda _: on_text("google-bert/bert-base-uncased", lines=with_gaps(6)),
     "t5": lambda _: on_text("google-t5/t5-small"),
     "vit": lambda _: on_doubtful_images("google/vit-base-patch16-224", 10),
-    "resnet50": lambda _: on_arrays("microsoft/resnet-50", pixel_values=photographs()),
+    "resnet50": lambda _: on_doubtful_images("microsoft/resnet-50", 6),
     "whisper": lambda _: whisper("openai/whisper-tiny"),
     "wav2vec2": lambda _: on_arrays("facebook/wav2vec2-base-960h", input_values=hisses(400)),
     "qwen3": partial(_small_transformer, "qwen3"),
