@@ -78,7 +78,8 @@ def _kept(reference: ReferenceModel, run: Run) -> Iterator[Kept]:
 
 
 def _worst_part(output: OutputResult) -> float:
-    part = min(output.worst_sample_digits or 0.0, output.worst_feature_digits or 0.0)
+    """As the verdict sees it: of thousands of logits, one is always near zero by chance."""
+    part = output.worst_sample_digits or 0.0
     return min(part, output.lost_feature.digits) if output.lost_feature else part
 
 
