@@ -48,7 +48,9 @@ class _Outputs:
         self, stage: Stage, wanted: Mapping[int, JudgedValues], see: Callable[[int, Array], None]
     ) -> None:
         for index, truth in wanted.items():
-            see(index, self.values.get(index, truth.reference))
+            value = self.values.get(index, truth.reference)
+            is_repeated = truth.node.constant and index in self.values  # for each evaluation
+            see(index, value[0] if is_repeated else value)
 
 
 class _ThisThread(Executor):

@@ -288,3 +288,9 @@ def test_a_model_may_set_cudnns_flags():
             return x * 2
 
     assert run_of(Of(forward), torch.randn(8, 4), "float16").real_run.digits > 3
+
+
+def test_a_constant_output_beside_one_whose_kernel_differs():
+    module = Of(lambda m, x: (m.inner(x), torch.ones_like(x)), inner=coarse_kernel())
+    run = run_of(module, torch.randn(64, 16), "float16")
+    assert "kernel_differs" in codes(run) and run.outputs[1].max_abs_error == 0
