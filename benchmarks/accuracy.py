@@ -8,8 +8,8 @@ import numpy as np
 
 import nnprec
 from benchmarks.shares import MLPS, share_gap
-from tests.analysis.exhaustive import SMALL, optimum
-from tests.analysis.networks import SUITE, dense, drawn, gaps, mlp, repeat, run_of, skip, write
+from tests.networks import SUITE, dense, drawn, gaps, mlp, repeat, run_of, skip, write
+from tests.questions.plan.exhaustive import SMALL, optimum
 
 SEEDS = (11, 12, 13)
 PRECISIONS = [

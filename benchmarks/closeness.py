@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import nnprec
-from tests.pytorch.kernel_cases import DTYPES, ELEMENTWISE, KERNELS, above_noise, problem
+from tests.questions.verify.kernel_cases import DTYPES, ELEMENTWISE, KERNELS, above_noise, problem
 
 LENGTHS = (16, 256, 4096)  # of the sums
 ROW_LENGTHS = (256,)  # of the elementwise kernels' 16 rows

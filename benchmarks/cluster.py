@@ -8,7 +8,7 @@ from distributed import LocalCluster
 
 import nnprec
 from benchmarks.timing import Row, fastest
-from tests.analysis.networks import mlp, write
+from tests.networks import mlp, write
 
 SAMPLES = 60_000
 

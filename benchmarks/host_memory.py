@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import nnprec
-from tests.analysis.networks import mlp
+from tests.networks import mlp
 
 MOST_GROWTH = 50  # MB, from the second fifth of the calls to the last. The first loads the code.
 NETWORK = {"input": {"shape": 256}, "layers": mlp(512, 512, 10)}

@@ -14,7 +14,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.scaling import measured
-from tests.analysis.networks import dense, repeat, skip, write
+from tests.networks import dense, repeat, skip, write
 
 MODELS = Path(__file__).resolve().parent.parent / "build" / "models"
 

@@ -10,7 +10,15 @@ from collections import Counter
 
 import torch
 
-from tests.pytorch.opinfo import AGREES, CRASHED, REFUSED, WRONG, operators, outcomes, samples_of
+from tests.frontends.torch.opinfo import (
+    AGREES,
+    CRASHED,
+    REFUSED,
+    WRONG,
+    operators,
+    outcomes,
+    samples_of,
+)
 
 PARTLY = "partly refused"
 TYPES = "float64", "complex128", "int64", "uint8", "bool"

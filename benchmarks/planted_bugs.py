@@ -11,7 +11,14 @@ import numpy as np
 import torch
 
 import nnprec
-from tests.pytorch.planted import BUGS, DTYPES, deployed_copy, language_model, tokens, with_bug
+from tests.questions.verify.planted import (
+    BUGS,
+    DTYPES,
+    deployed_copy,
+    language_model,
+    tokens,
+    with_bug,
+)
 
 ATTENTIONS = ("eager", "sdpa")
 

@@ -8,7 +8,7 @@ import statistics
 import sys
 import traceback
 
-from tests.pytorch.random_modules import draw, outcome
+from tests.frontends.torch.random_modules import draw, outcome
 
 CLOSE = 0.15  # digits
 

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections import Counter
 
-from tests.plans.random_networks import draw, outcome
+from tests.questions.plan.random_networks import draw, outcome
 
 RIGHT = ("planned", "impossible")
 

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.analysis.networks import dense, mlp, repeat, skip, write
-from tests.onnx_import.building import normal
-from tests.onnx_import.quantising import named, static
+from tests.frontends.onnx.building import normal
+from tests.frontends.onnx.quantising import named, static
+from tests.networks import dense, mlp, repeat, skip, write
 
 DEPTHWISE = {"type": "conv2d", "channels": 32, "kernel": 3, "groups": 32, "activation": "relu"}
 CONV = {"type": "conv2d", "channels": 16, "kernel": 3, "activation": "relu"}

@@ -11,7 +11,7 @@ from nnprec.frontends.job import load_job
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import build_table
 from nnprec.reference.arithmetic import FLOAT64
-from tests.analysis.networks import run_of
+from tests.networks import run_of
 
 MLPS = ["linear", "positive inputs", "leaky", "gelu", "trained classifier", "trained regressor"]
 

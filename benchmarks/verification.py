@@ -20,7 +20,7 @@ from torch.nn import functional
 
 import nnprec
 from nnprec.numerics.arrays import Array
-from tests.verification.runtimes import Network, correct_runs, exact, mistaken_runs, network
+from tests.questions.verify.runtimes import Network, correct_runs, exact, mistaken_runs, network
 
 FIRST_SEED, NETWORKS = 10_000, 90  # the limits were set on seeds under 10,000
 DTYPES = ("float32", "float16", "bfloat16")

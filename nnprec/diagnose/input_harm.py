@@ -4,12 +4,7 @@ from dataclasses import replace
 
 from nnprec.diagnose.features import lost_features_of
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.harm import (
-    is_breaking,
-    nonfinite_samples,
-    weighed,
-    with_health,
-)
+from nnprec.diagnose.harm import is_breaking, nonfinite_samples, weighed, with_health
 from nnprec.diagnose.symptoms import changed_integers, large_loss
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.results import Finding, Harm, Run

@@ -15,7 +15,8 @@ from nnprec.graph.builder import Builder
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import IDENTITIES
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.float64 import FUNCTIONS, Native, product
+from nnprec.numerics.float64 import FUNCTIONS, product
+from nnprec.numerics.native_product import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.vectors import log_softmax
 from nnprec.predict.derivatives import push

@@ -9,7 +9,8 @@ from nnprec.graph.movement import INDEXED, MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import ELEMENTWISE, IDENTITIES, STAIRCASES
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.float64 import FUNCTIONS, Native, product
+from nnprec.numerics.float64 import FUNCTIONS, product
+from nnprec.numerics.native_product import Native
 
 SINGULAR = frozenset({"div", "log", "sqrt"})
 _WIPED = 0.1  # the part of a value that its error leaves

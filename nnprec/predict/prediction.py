@@ -13,7 +13,7 @@ from nnprec.engine.executor import Batch
 from nnprec.graph.nodes import Role
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error
-from nnprec.numerics.float64 import Native
+from nnprec.numerics.native_product import Native
 from nnprec.numerics.norms import norms
 from nnprec.precision.input_error import InputError
 from nnprec.precision.keys import Precision

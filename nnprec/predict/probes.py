@@ -9,8 +9,8 @@ from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array, Shape, flat
 from nnprec.numerics.draws import Stream, gaussian, stream_key, word_at
 from nnprec.numerics.erf import erf
-from nnprec.numerics.float64 import Native
 from nnprec.numerics.jit import kernel, statistic
+from nnprec.numerics.native_product import Native
 from nnprec.predict.roundings import LocalError
 
 MOST_PROBES = 64  # each takes one bit of a random word

@@ -13,7 +13,7 @@ from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.float64 import Native
+from nnprec.numerics.native_product import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, Quantize, Round

@@ -8,10 +8,7 @@ from nnprec.engine.model import Model
 from nnprec.graph.nodes import Graph
 from nnprec.graph.products import weighted_layers
 from nnprec.precision.globs import matches
-from nnprec.results import (
-    MOST_LISTED_FEATURES,
-    OutputResult,
-)
+from nnprec.results import MOST_LISTED_FEATURES, OutputResult
 from nnprec.verdict.baseline import Baseline
 from nnprec.verdict.limits import limits_of, require_outputs, shown
 

@@ -7,8 +7,8 @@ from distributed import Client, LocalCluster
 
 import nnprec
 from nnprec.engine import cluster
-from tests.analysis.networks import SUITE, mlp, write
-from tests.onnx_import.building import normal
+from tests.frontends.onnx.building import normal
+from tests.networks import SUITE, mlp, write
 
 
 def local(**options):

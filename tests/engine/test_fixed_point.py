@@ -11,9 +11,9 @@ from nnprec.numerics.formats import parse_format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.keys import parse_dtype
-from tests.analysis.networks import dense, mlp
 from tests.engine import integers
 from tests.engine.integers import MODES, Keys
+from tests.networks import dense, mlp
 
 APY_MODES = {
     "down": "TRN",

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import nnprec
-from tests.analysis.networks import SUITE, dense, mlp, repeat, run_of, skip, write
-from tests.onnx_import.building import normal, parse, save
+from tests.frontends.onnx.building import normal, parse, save
+from tests.networks import SUITE, dense, mlp, repeat, run_of, skip, write
 
 MASKED_TWICE = """(float[N,6,8] x, float[N,6] mask) => (float[N,6,8] y) {
     hidden = Sub(one, mask)

@@ -7,7 +7,7 @@ import pytest
 
 from nnprec.config.layers import TYPES
 from nnprec.frontends.yaml.network import build_network
-from tests.io.helpers import load, output
+from tests.loading import load, output
 from tests.ops import oracle
 
 AFFINE = {"weight": (5,), "bias": (5,)}

@@ -9,7 +9,7 @@ import pytest
 
 import nnprec
 from nnprec.report.document import TableBlock, visible
-from tests.analysis.language_models import transformer
+from tests.language_models import transformer
 from tests.report.samples import AWKWARD_NAMES, CONTROL_NAMES, analysis, every_kind, layer, run
 
 KINDS = ["input_layernorm", "self_attn.q_proj", "self_attn", "mlp.up_proj", "mlp.down_proj"]

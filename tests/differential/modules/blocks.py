@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from tests.pytorch.random_modules import C, L, Step
+from tests.frontends.torch.random_modules import C, L, Step
 
 
 def linear(**options):

@@ -16,7 +16,7 @@ from tests.differential.modules.interfaces import PACKINGS, SIGNATURES, Plain
 from tests.differential.modules.oracle import Oracle, call
 from tests.differential.network import Part
 from tests.differential.oracle import Output
-from tests.pytorch.random_modules import REFUSED, STEPS, C, L, Step
+from tests.frontends.torch.random_modules import REFUSED, STEPS, C, L, Step
 
 ROUND = 2 * len(HAZARDS)  # this many seeds in a row give every hazard and its twin
 DTYPES = [*["float16"] * 3, *["bfloat16"] * 2, "float32", "autocast-float16", "autocast-bfloat16"]

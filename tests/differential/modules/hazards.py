@@ -12,7 +12,7 @@ from torch import nn
 
 from tests.differential.hazards import Dose
 from tests.differential.network import Part
-from tests.pytorch.random_modules import C, L, Step
+from tests.frontends.torch.random_modules import C, L, Step
 
 FEATURES = 5  # of the result that a hazard reaches. No other result has as many.
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.pytorch.random_modules import Step
+from tests.frontends.torch.random_modules import Step
 
 
 class Shell(nn.Module):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 
-from tests.pytorch.random_modules import C, L
+from tests.frontends.torch.random_modules import C, L
 
 
 class Plain(nn.Module):

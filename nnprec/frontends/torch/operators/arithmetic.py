@@ -5,12 +5,7 @@ from fractions import Fraction
 from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.shared.integers import converted
 from nnprec.frontends.shared.registry import Call
-from nnprec.frontends.torch.operators.devices import (
-    BOTH,
-    NARROW_NUMBERS,
-    NARROW_STEPS,
-    kernel_has,
-)
+from nnprec.frontends.torch.operators.devices import BOTH, NARROW_NUMBERS, NARROW_STEPS, kernel_has
 from nnprec.frontends.torch.operators.registry import as_tensor, operator
 from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.rules import KernelArithmetic
