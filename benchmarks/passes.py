@@ -102,8 +102,8 @@ def shares_row():
     with threads(1):
         reference = Setup().reference(model, [])
     program = reference.program
-    names = [model.graph.layers[point.layer].name for point in reference.layers]
-    feed, keep = model.feed(range(model.evaluations)), reference.output_nodes
+    names = [model.graph.layers[point.layer].name for point in reference.points.layers]
+    feed, keep = model.feed(range(model.evaluations)), reference.points.output_nodes
 
     def attribute():
         return predict(reference, [simulation_of(model, program, "bfloat16").table])

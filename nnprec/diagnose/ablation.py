@@ -17,6 +17,7 @@ from nnprec.diagnose.variations import narrower, varied, widened
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.movement import MOVEMENT
+from nnprec.harm import APART, SMALL
 from nnprec.measure.features import feature_norms
 from nnprec.measure.labels import LabelStats
 from nnprec.measure.vectors import kl_norms
@@ -65,14 +66,14 @@ class Ablation:
         """`unit` is one rounding's error, and `ordinary` a sample's with no hazard, if known."""
         self._simulation, self._table = simulation, simulation.table
         self._excerpt, self._features, self._reference = excerpt, features, excerpt.reference
-        outputs, model = len(self._reference.outputs), self._reference.model
+        outputs, model = len(self._reference.points.outputs), self._reference.model
         whole, part = (max(usual * unit, ordinary) for usual in (_USUAL_WHOLE, _USUAL_PART))
         labels = [
             part if p.tensor in model.levels else _USUAL_LABELS
-            for p in self._reference.integer_outputs
+            for p in self._reference.points.integer_outputs
         ]
         usual = [whole] * outputs + [part] * (outputs + len(features)) + labels
-        self._logits, self._main = self._reference.logits, len(usual)
+        self._logits, self._main = self._reference.points.logits, len(usual)
         usual += [whole] * len(self._logits) + [part] * len(self._logits)
         self._usual = np.minimum(usual, _MOST_USUAL)
         self._before = self._harms(simulation)
@@ -117,7 +118,7 @@ class Ablation:
 
     def settle_for(self, simulation: Simulation) -> None:
         """From now on, a run is cured if it keeps a digit, and loses under one against this."""
-        self._goal = np.maximum(self._goal, np.minimum(10 * self._harms(simulation), 0.1))
+        self._goal = np.maximum(self._goal, np.minimum(10**APART * self._harms(simulation), SMALL))
 
     def harm_in(self, precision: Precision) -> float:
         """In whole digits short of a cure, so that remedies that do about as well tie."""
@@ -160,7 +161,7 @@ class Ablation:
         members = [[name for group in groups[a:b] for name in group] for a, b in pairwise(cuts)]
         parts = squares[:, harmed] / self._before[harmed] ** 2
         first = members[int(np.diff(parts.sum(1)).argmax())][0]
-        outputs = len(self._reference.outputs)
+        outputs = len(self._reference.points.outputs)
         if not harmed[:outputs].any():
             return {}, first
         variances = squares[:, :outputs].sum(1)
@@ -181,7 +182,7 @@ class Ablation:
 
     def _harms(self, simulation: Simulation) -> Array:
         excerpt, reference, rows = self._excerpt, self._reference, self._reference.graph.rows
-        values = simulation.run(excerpt.feed, excerpt.first, reference.all_output_nodes)
+        values = simulation.run(excerpt.feed, excerpt.first, reference.points.all_output_nodes)
         errors = excerpt.errors(values)
         by_sample, (outputs, samples) = excerpt.error_norms(errors), excerpt.norms.shape
 
@@ -191,15 +192,15 @@ class Ablation:
 
         plain = whole_and_worst(by_sample)[:, self._logits]
         for position in self._logits:
-            (index,) = reference.outputs[position].nodes
+            (index,) = reference.points.outputs[position].nodes
             by_sample[position] = kl_norms(excerpt.judged[index], values[index])
         harms = [*whole_and_worst(by_sample).flat]
         for lost in self._features:
-            truth = excerpt.judged[reference.outputs[lost.output].nodes[0]]
+            truth = excerpt.judged[reference.points.outputs[lost.output].nodes[0]]
             found = feature_norms(truth, errors[lost.output], rows, samples)
             against = lost.against * math.sqrt(samples / reference.model.samples.count)
             harms.append(relative_error(found, against).max())
-        for point in reference.integer_outputs:
+        for point in reference.points.integer_outputs:
             stats = LabelStats.of(excerpt.judged[point.nodes[0]], values[point.nodes[0]], samples)
             harms.append(stats.harm(point.tensor in reference.model.levels))
         return np.minimum([*harms, *plain.flat], 1.0)

@@ -83,7 +83,7 @@ def birth_of_nonfinite(simulation: Simulation, excerpt: Excerpt, masked: set[int
 
     births = Births(simulation, trace, is_mask)
     evaluate(live, births.watching(step), exact_inputs(excerpt.feed), (), births.constant)
-    ends = [*reference.output_nodes, *(node.index for node in live)]
+    ends = [*reference.points.output_nodes, *(node.index for node in live)]
     birth = next((births.found[index] for index in ends if index in births.found), None)
     if birth is None or birth.node.index not in at_pole:
         return birth

@@ -11,11 +11,12 @@ from nnprec.diagnose.advice import SCALE_ADVICE
 from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.features import LostFeatures
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.harm import is_breaking, with_health, worst_sample_digits
+from nnprec.diagnose.harm import with_health, worst_sample_digits
 from nnprec.diagnose.quantised_masks import mask_advice
 from nnprec.diagnose.wording import capitalised, number, scale_name
 from nnprec.errors import listed
 from nnprec.graph.nodes import Graph, Node, Role
+from nnprec.harm import is_breaking, stands_out
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms, peak
@@ -105,7 +106,7 @@ def _harm(run: Run) -> Harm | None:
     """A broken output, or a broken sample that is a digit worse than the rest."""
     whole, worst = run.output.digits or 0.0, worst_sample_digits(run)
     harms = [Harm(part="output", digits=whole)]
-    harms += [Harm(part="sample", digits=worst)] * (worst <= whole - 1)
+    harms += [Harm(part="sample", digits=worst)] * stands_out(worst, whole)
     return next((harm for harm in harms if is_breaking(with_health(run, harm))), None)
 
 
@@ -123,9 +124,11 @@ def _changed_layer(
     reference, graph = figures.reference, figures.reference.graph
     # A result that is near zero by chance is held against its usual size, as the output is. That
     # is smaller for samples that are small throughout.
-    scales = np.array([[reference.scale(point)] for point in reference.outputs])
+    scales = reference.pilot.output_scales
     usual = norms(np.minimum(excerpt.against / scales, 1.0).min(0))[0]
-    typical = {index: reference.scale(x) for x in reference.layers for index in x.nodes}
+    typical = {
+        index: reference.pilot.scale(x) for x in reference.points.layers for index in x.nodes
+    }
 
     def kept(twin: Node) -> float:
         true, own = _unmasked(figures, excerpt, twin)

@@ -49,7 +49,7 @@ def find_cure(
         excerpt.trace.close()
         if not (trials and before):
             return Cure(blame, remedy)
-        (after, trial), first = tried(figures, remedy, blame.wider), len(reference.layers)
+        (after, trial), first = tried(figures, remedy, blame.wider), len(reference.points.layers)
         if _helps(reference, before, after, features, unit):
             cure = Cure(blame, remedy, trial)
         errors, samples = (x[first:, 0] for x in after.stats.worst_samples)
@@ -66,7 +66,7 @@ def tried(figures: RunFigures, remedy: Remedy, wider: Format) -> tuple[RunErrors
     remedied = varied(reference, remedy.applied(figures.simulation.table.precision))
     judge = able_to_judge(reference, wider)
     (after,) = measure(judge, [remedied], "Trying a remedy").runs
-    error = after.stats.relative_errors()[len(reference.layers) :].max()
+    error = after.stats.relative_errors()[len(reference.points.layers) :].max()
     kept = digits(error, 1.0, judge.arithmetic.digits)
     return after, Trial(settings=tuple(map(str, remedy.settings)), digits=kept)
 
@@ -81,13 +81,13 @@ def _helps(
     """Some part's error is halved, and the outputs' is neither ruinous nor doubled."""
 
     def errors(run: RunErrors) -> list[float]:
-        stats, first = run.stats, len(reference.layers)
+        stats, first = run.stats, len(reference.points.layers)
         found = [stats.relative_errors()[first:].max(), stats.worst_samples[0][first:, 0].max()]
         found += [
             relative_error(run.outputs[x.output].feature_errors, x.against).max() for x in features
         ]
         found += [math.sqrt(2 * x.mean(Figure.LOSS)) for x in run.vectors.values()]
-        labels = zip(reference.integer_outputs, run.labels, strict=True)
+        labels = zip(reference.points.integer_outputs, run.labels, strict=True)
         found += [stats.harm(point.tensor in reference.model.levels) for point, stats in labels]
         return [min(error, 1.0) for error in found]
 

@@ -12,7 +12,7 @@ from nnprec.diagnose.features import LostFeatures, lost_features_of
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.fixed_findings import coarse_tables, harm_of_wrapping
 from nnprec.diagnose.fixed_formats import fixed_format
-from nnprec.diagnose.harm import is_breaking, is_costly, nonfinite_samples, weighed, with_health
+from nnprec.diagnose.harm import is_costly, nonfinite_samples, weighed, with_health
 from nnprec.diagnose.latent import HARMLESS, UNTESTED, latent, lowest_constants, vanished_roots
 from nnprec.diagnose.ranges import range_hazards
 from nnprec.diagnose.scores import tied_scores
@@ -22,6 +22,7 @@ from nnprec.diagnose.wording import evidence
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.graph.nodes import Graph
 from nnprec.graph.primitives import ACCUMULATIONS
+from nnprec.harm import is_breaking
 from nnprec.precision.rules import LookUp
 from nnprec.precision.table import Table
 from nnprec.predict.shares import shares

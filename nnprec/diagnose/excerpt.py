@@ -22,10 +22,10 @@ class Excerpt:
         self.trace = reference.trace(self.feed, remember=True)
         walks = reference.size_walks(self.trace)
         self.judged: dict[int, JudgedValues] = {}
-        for found in reference.judge(self.trace, reference.all_output_nodes):
+        for found in reference.judge(self.trace, reference.points.all_output_nodes):
             self.judged |= found.judged
             walks.advance(found.stage)
-        outputs = [self.judged[point.nodes[0]] for point in reference.outputs]
+        outputs = [self.judged[point.nodes[0]] for point in reference.points.outputs]
         each = [[*map(x.sample_norms, walks.finish(i, x))] for i, x in enumerate(outputs)]
         sizes: Array = np.array(each).swapaxes(0, 1)
         self.norms = np.array([truth.norms for truth in outputs])  # (outputs, samples)
@@ -35,12 +35,13 @@ class Excerpt:
         """Of each floating-point output's values."""
         with np.errstate(all="ignore"):
             return [
-                self.judged[p.nodes[0]].error(values[p.nodes[0]]) for p in self.reference.outputs
+                self.judged[p.nodes[0]].error(values[p.nodes[0]])
+                for p in self.reference.points.outputs
             ]
 
     def error_norms(self, errors: Sequence[Array]) -> Array:
         """As (outputs, samples)."""
-        pairs = zip(self.reference.outputs, errors, strict=True)
+        pairs = zip(self.reference.points.outputs, errors, strict=True)
         return np.array([self.judged[point.nodes[0]].sample_norms(x) for point, x in pairs])
 
     def sample_errors(self, values: Mapping[int, Array]) -> Array:

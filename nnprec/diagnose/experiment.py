@@ -60,7 +60,9 @@ class Laboratory:
         self.simulation, self.unit = figures.simulation, figures.simulation.unit_error
         self.masked = masked = figures.measurement.masked
         exempt = relative_matters(reference.program) | masked
-        self.typical_peaks = {i: x for i, x in reference.typical_peaks.items() if i not in exempt}
+        self.typical_peaks = {
+            i: x for i, x in reference.pilot.typical_peaks.items() if i not in exempt
+        }
         self.decisions = [
             node.index
             for node in reference.program.live
@@ -117,7 +119,7 @@ class Experiment:
         self._stall = stall = find_stall(laboratory.simulation, self.feed, self.evaluation)
         self._mended = {stall.hazard.node.index: stall.hazard} if stall else {}
         self.error = self.error_of(
-            laboratory.simulation.run(self.feed, self.evaluation, reference.output_nodes)
+            laboratory.simulation.run(self.feed, self.evaluation, reference.points.output_nodes)
         )
 
     def causes(self) -> list[Cause]:
@@ -128,7 +130,9 @@ class Experiment:
         ruined = self.error > _RUINED
         if not ruined and _cost(self.error, ordinary) < _WARNING:
             return []
-        outputs = sum(map(self.reference.size, self.reference.outputs)) / self.reference.graph.rows
+        outputs = (
+            sum(point.size for point in self.reference.points.outputs) / self.reference.graph.rows
+        )
         if outputs < FEW_VALUES and math.isfinite(ordinary):
             ordinary = max(ordinary, self._usual_error())
         hazards = list(laboratory.constant_hazards)
@@ -192,7 +196,7 @@ class Experiment:
         return self.error_of(self._run(step, self.laboratory.constants(left_in)))
 
     def _run(self, step: Step, constants: Callable[[int], Array]) -> Mapping[int, Array]:
-        steps, outputs = self.reference.program.live, self.reference.output_nodes
+        steps, outputs = self.reference.program.live, self.reference.points.output_nodes
         return evaluate(steps, step, exact_inputs(self.feed), outputs, constants)
 
     def _watch(self, hazards: list[Hazard]) -> bool:

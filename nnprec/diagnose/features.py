@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
+from nnprec.harm import APART, FLOOR
 from nnprec.measure.weak_features import WeakFeatures, weak_features
 from nnprec.numerics.arrays import Array
 from nnprec.results import Finding, Harm, OutputResult, Run
@@ -32,7 +33,7 @@ def lost_features_of(figures: RunFigures, run: Run, ordinary: float) -> list[Los
 def _lost(features: WeakFeatures, position: int, output: OutputResult) -> LostFeatures | None:
     """Terms that cancel cost any feature a digit now and then. That alone is no finding."""
     kept, whole = features.digits, features.whole
-    unusual = (kept < 1) | (kept <= whole - 2) | (features.uncancelled <= whole - 1)
+    unusual = (kept < FLOOR) | (kept <= whole - 2 * APART) | (features.uncancelled <= whole - APART)
     lost, matters = features.apart & unusual, features.apart & unusual & features.used_alone
     if not lost.any():
         return None

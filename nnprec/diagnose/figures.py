@@ -12,6 +12,7 @@ from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.numerics.digits import relative_error
 from nnprec.predict.prediction import Prediction
 from nnprec.reference.model import ReferenceModel
+from nnprec.reference.yardstick import held_against
 
 _MOST_EVALUATIONS = 256
 
@@ -36,13 +37,13 @@ class RunFigures:
 
     def worst_samples(self) -> list[tuple[float, int]]:
         """Relative errors at the outputs, with their samples, the worst first."""
-        first = len(self.reference.layers)
+        first = len(self.reference.points.layers)
         if self.errors:
             errors, samples = (x[first:] for x in self.errors.stats.worst_samples)
         else:
             assert self.prediction
-            scales = [[self.reference.scale(point)] for point in self.reference.outputs]
-            against = np.maximum(self.prediction.references[first:], scales)
+            scales = self.reference.pilot.output_scales
+            against = held_against(self.prediction.references[first:], scales)
             errors = relative_error(self.prediction.errors[first:].mean(1), against)
             samples = np.broadcast_to(self.prediction.samples, errors.shape)
         order = (-errors).argsort(None, kind="stable")

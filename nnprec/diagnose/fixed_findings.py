@@ -10,6 +10,7 @@ from nnprec.diagnose.fixed_formats import fixed_format, is_bounded, wrapping
 from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.latent import roomier
 from nnprec.diagnose.wording import evidence, number, table_name
+from nnprec.harm import is_broken
 from nnprec.precision.fixed import table_of
 from nnprec.precision.rules import LookUp
 from nnprec.precision.table import Table
@@ -67,7 +68,7 @@ def coarse_tables(figures: RunFigures, loss: Harm) -> Iterator[Finding]:
     assert lookup
     yield Finding(
         code="underflow",
-        severity="error" if (loss.digits or 0) < 1 else "warning",
+        severity="error" if is_broken(loss.digits) else "warning",
         layer=layer.name,
         message=f"{table_name(table, node).capitalize()} is too coarse: its entries are "
         f"{number(lookup.step)} apart. The worst sample keeps {_digits(actual):.1f}"
@@ -84,7 +85,7 @@ def _excerpt(figures: RunFigures, samples: Sequence[tuple[float, int]]) -> Excer
 
 def _worst_error(figures: RunFigures, excerpt: Excerpt, table: Table) -> float:
     simulation = replace(figures.simulation, table=table)
-    values = simulation.run(excerpt.feed, excerpt.first, figures.reference.output_nodes)
+    values = simulation.run(excerpt.feed, excerpt.first, figures.reference.points.output_nodes)
     return float(excerpt.sample_errors(values).max())
 
 

@@ -1,12 +1,10 @@
-"""What counts as broken: values under one digit, and logits or embeddings that do not work.
-
-Findings and the reports ask here. `measure/health.py` decides what works.
-"""
+"""Weighs a finding by the harm that it does to the run's outputs."""
 
 from dataclasses import replace
 from typing import get_args
 
-from nnprec.results import Finding, Harm, Health, OutputResult, Run
+from nnprec.harm import FLOOR
+from nnprec.results import Finding, Harm, Health, Run
 
 _SAME = 0.01  # digits, between an experiment's figure and the measurement's
 
@@ -17,16 +15,6 @@ def worst_sample_digits(run: Run) -> float:
 
 def nonfinite_samples(run: Run) -> int:
     return max(output.nonfinite_samples or 0 for output in run.outputs)
-
-
-def is_usable(output: OutputResult) -> bool:
-    return output.health == "works" if output.health else (output.digits or 0) >= 1
-
-
-def is_breaking(harm: Harm | None) -> bool:
-    if harm is None:
-        return True
-    return harm.health != "works" if harm.health else (harm.digits or 0) < 1
 
 
 def is_costly(finding: Finding) -> bool:
@@ -45,7 +33,7 @@ def with_health(run: Run, harm: Harm, layer: str = "") -> Harm:
         outputs = run.outputs
         others = [output.worst_sample_digits or 0.0 for output in outputs if not output.health]
         others += [output.digits for output in run.integer_outputs if output.digits is not None]
-        spared = all(digits > max(1, harm.digits + _SAME) for digits in others)
+        spared = all(digits > max(FLOOR, harm.digits + _SAME) for digits in others)
     states = [output.health for output in outputs if output.health and spared]
     return replace(harm, health=max(states, key=get_args(Health).index, default=None))
 

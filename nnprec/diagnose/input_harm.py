@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from nnprec.diagnose.features import lost_features_of
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.harm import is_breaking, nonfinite_samples, weighed, with_health
+from nnprec.diagnose.harm import nonfinite_samples, weighed, with_health
 from nnprec.diagnose.symptoms import changed_integers, large_loss
 from nnprec.graph.nodes import INPUT_LAYER
+from nnprec.harm import is_breaking
 from nnprec.results import Finding, Harm, Run
 
 _REMEDY = "No format helps: the input must be measured more finely, or the network changed."

@@ -106,7 +106,7 @@ def vanished_roots(figures: RunFigures) -> list[Hazard]:
     for node in filter(partial(_is_root, table.graph), reference.program.live):
         result = origin(table.graph, node.args[0])
         result = origin(table.graph, result.args[0]) if result.role == Role.READ else result
-        low, _ = reference.quantiles.get(result.index) or (math.inf, 0)
+        low, _ = reference.pilot.quantiles.get(result.index) or (math.inf, 0)
         smallest = table.layers[result.layer].storage.smallest
         if low < _NEAR_UNDERFLOW * smallest and not node.constant:
             roots[node] = result

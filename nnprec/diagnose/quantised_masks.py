@@ -10,8 +10,8 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.ranges import peak_at
 from nnprec.diagnose.wording import number
 from nnprec.graph.nodes import Trait
+from nnprec.harm import SMALL
 from nnprec.reference.masks import VANISHING, Masks
-from nnprec.reference.sizes import SMALL
 from nnprec.results import SourceShare
 
 _MOST = 0.5  # of the error's variance

@@ -24,7 +24,7 @@ def peak_at(reference: ReferenceModel, peaks: Mapping[int, float], node: Node) -
     source = origin(reference.graph, node.index)
     while source.op == "cast":
         source = origin(reference.graph, source.args[0])
-    return reference.constant_peak(source.index) if source.op == "constant" else 0.0
+    return reference.pilot.constant_peak(source.index) if source.op == "constant" else 0.0
 
 
 def largest_stored(reference: ReferenceModel) -> float:

@@ -8,9 +8,9 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.remedies import widening
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
+from nnprec.harm import SMALL
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.results import Finding, OutputResult, Run
-from nnprec.verdict.rules import MOST_CHANGED
 
 # A sigmoid that is spelt out, as 1 / (1 + exp(-x)), already saturates in its sum.
 _CARRIERS = frozenset({"cast", "add", "sub", "mul", "div", *MOVEMENT})
@@ -24,13 +24,13 @@ def tied_scores(figures: RunFigures, run: Run, trials: bool) -> list[Finding]:
 
 
 def _may_tie(output: OutputResult) -> bool:
-    changes = output.agreement is not None and 1 - output.agreement > MOST_CHANGED
+    changes = output.agreement is not None and 1 - output.agreement > SMALL
     return changes and output.magnitudes is not None and 0.5 < output.magnitudes.high <= 1
 
 
 def _tied(figures: RunFigures, position: int, output: OutputResult, trials: bool) -> Finding | None:
     reference, table = figures.reference, figures.simulation.table
-    (index,) = reference.outputs[position].nodes
+    (index,) = reference.points.outputs[position].nodes
     chain = [*reference.graph.lineage(index, _CARRIERS)][::-1]
     excerpt = Excerpt(figures, figures.worst_evaluations([]))
     values = figures.simulation.run(excerpt.feed, excerpt.first, [node.index for node in chain])
@@ -43,7 +43,7 @@ def _tied(figures: RunFigures, position: int, output: OutputResult, trials: bool
     changed = (true.argmax(-1) != found.argmax(-1)) & ties
     counts = [*map(ones, chain)]
     excerpt.trace.close()
-    if not counts[-1] or true.min() < 0 or changed.mean() <= MOST_CHANGED:
+    if not counts[-1] or true.min() < 0 or changed.mean() <= SMALL:
         return None
     chain = chain[next(i for i, count in enumerate(counts) if 2 * count >= counts[-1]) :]
     format = table.layers[chain[0].layer].storage

@@ -10,6 +10,7 @@ from nnprec.diagnose.cure import Cure
 from nnprec.diagnose.experiment import Cause
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import RANGE_CODES
+from nnprec.harm import is_broken
 from nnprec.measure.vectors import Figure
 from nnprec.predict.shares import shares, with_measured
 from nnprec.results import Run, SourceShare
@@ -27,7 +28,7 @@ def sources_of(
     linear = shares(graph, variances)
     hazards = (cause.hazard for cause in causes)
     nonlinear = any(x.is_stall or x.code in ("decision_flip", "amplification") for x in hazards)
-    if cure and (nonlinear or not linear or (run.output.digits or 0) < 1):
+    if cure and (nonlinear or not linear or is_broken(run.output.digits)):
         measured: Counter[str] = Counter()
         for layer in (x for x in graph.layers if x.name in cure.blame.shares):
             measured.update({layer.part_of or layer.name: cure.blame.shares[layer.name]})
@@ -39,14 +40,14 @@ def _beyond_first_order(figures: RunFigures, linear: float) -> float:
     """The part of the measured error that the first-order sum does not account for."""
     reference, total = figures.reference, math.inf
     if figures.errors:
-        errors = figures.errors.stats.error[len(reference.layers) :]
+        errors = figures.errors.stats.error[len(reference.points.layers) :]
         with np.errstate(over="ignore"):
-            relative = errors / [[reference.scale(point)] for point in reference.outputs]
+            relative = errors / reference.pilot.output_scales
             variances = (relative**2).sum(1) / reference.model.samples.count
-        for position in reference.logits:  # on the scale of `kl_norms`
-            point = reference.outputs[position]
+        for position in reference.points.logits:  # on the scale of `kl_norms`
+            point = reference.points.outputs[position]
             divergence = figures.errors.vectors[position].mean(Figure.LOSS)
-            values, scale = reference.size(point) / reference.graph.rows, reference.scale(point)
+            values, scale = point.size / reference.graph.rows, reference.pilot.scale(point)
             variances[position] = 2 * divergence * values / scale / scale
         total = float(variances.sum())
     return max(1 - linear / total, 0.0) if 0 < total < math.inf else 1.0

@@ -16,11 +16,11 @@ from nnprec.engine.simulation import Simulation
 from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import IDENTITIES
+from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format
 from nnprec.numerics.norms import norms
 from nnprec.precision.rules import Round
-from nnprec.reference.sizes import SMALL
 
 _UPDATES = frozenset({"add", "sub", "mul", "div"})
 _CARRIERS = frozenset({*IDENTITIES, *MOVEMENT, "select"})

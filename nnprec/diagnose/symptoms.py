@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator
 
-from nnprec.diagnose.harm import is_breaking, with_health, worst_sample_digits
+from nnprec.diagnose.harm import with_health, worst_sample_digits
+from nnprec.harm import APART, is_breaking, is_far_below, is_usable
 from nnprec.results import Finding, Harm, Run
-from nnprec.verdict.rules import MOST_CHANGED
 
 _GAP = 0.15
 
 
 def changed_integers(run: Run) -> Iterator[Finding]:
     for output in run.integer_outputs:
-        if output.digits is None and 1 - output.agreement > MOST_CHANGED:
+        if is_usable(output):
+            continue
+        if output.digits is None:
             harm = Harm(part="labels", digits=None)
             message = f"{1 - output.agreement:.0%} of the values of {output.tensor} change."
-        elif output.digits is not None and output.digits < 1:
+        else:
             harm = Harm(part="output", digits=output.digits)
             message = f"The whole numbers of {output.tensor} keep {output.digits:.1f} digits."
-        else:
-            continue
         yield Finding(
             code="decision_flip",
             severity="error",
@@ -36,10 +36,12 @@ def large_loss(run: Run, ordinary: float) -> Harm | None:
         return None
     worst = worst_sample_digits(run)
     harm = Harm(part="output", digits=whole)
-    if whole <= ordinary - 2 or (whole < ordinary - 1 and is_breaking(with_health(run, harm))):
+    if is_far_below(whole, ordinary) or (
+        whole < ordinary - APART and is_breaking(with_health(run, harm))
+    ):
         return harm
     ruined = any(output.health == "ruined" for output in run.outputs)
-    return Harm(part="sample", digits=worst) if worst <= ordinary - 2 or ruined else None
+    return Harm(part="sample", digits=worst) if is_far_below(worst, ordinary) or ruined else None
 
 
 def mismatch(run: Run) -> Finding | None:

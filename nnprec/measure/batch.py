@@ -19,8 +19,8 @@ from nnprec.measure.vectors import measure_vectors
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
 from nnprec.precision.input_error import InputError
-from nnprec.reference.judged import JudgedValues
-from nnprec.reference.model import JudgedStage, ReferenceModel
+from nnprec.reference.judged import JudgedStage, JudgedValues
+from nnprec.reference.model import ReferenceModel
 from nnprec.results import Omission
 
 
@@ -78,21 +78,26 @@ def measure_batch(
     for found in reference.judge(trace, batch=batch):
         _note(figures, found, limits)
         norms |= {index: judged.norms for index, judged in found.judged.items()}
-        outputs |= {i: x for i, x in found.judged.items() if i in reference.output_nodes}
+        outputs |= {i: x for i, x in found.judged.items() if i in reference.points.output_nodes}
         size_walks.advance(found.stage)
         for walk, comparison in zip(walks, comparisons, strict=True):
             walk.advance(found.stage, found.judged, partial(comparison.see, found.judged))
 
     by_sample, figures.features = [], []
-    for position, point in enumerate(reference.outputs):
+    for position, point in enumerate(reference.points.outputs):
         judged = outputs[point.nodes[0]]
         own = size_walks.finish(position, judged)
         by_sample.append([judged.sample_norms(x)[:count] for x in own])
         arrays = judged.live_reference, *own, judged.dwarfing, np.sign(judged.dwarfing)
         rows = reference.graph.rows
         figures.features.append(np.array([feature_norms(judged, x, rows, count) for x in arrays]))
-    figures.spreads = [Spread.of(outputs[point.nodes[0]], count) for point in reference.outputs]
-    figures.norms, figures.sizes = reference.by_point(norms, count), np.swapaxes(by_sample, 0, 1)
+    figures.spreads = [
+        Spread.of(outputs[point.nodes[0]], count) for point in reference.points.outputs
+    ]
+    figures.norms, figures.sizes = (
+        reference.points.by_point(norms, count),
+        np.swapaxes(by_sample, 0, 1),
+    )
     figures.errors = [comparison.errors() for comparison in comparisons]
     return figures
 
@@ -127,16 +132,16 @@ class _Comparison:
         error = judged.error(value)
         self._norms[index], self._largest[index] = judged.sample_norms(error), peak(error)
         self._totals[index] = judged.total(error, self._samples)
-        if index in reference.output_nodes:
-            rows, typical = reference.graph.rows, reference.typical_value(index)
+        if index in reference.points.output_nodes:
+            rows, typical = reference.graph.rows, reference.pilot.typical_value(index)
             self._outputs[index] = measure_output(judged, value, rows, self._samples, typical)
             self._see_vectors(judged, value)
-        elif index in reference.all_output_nodes:
+        elif index in reference.points.all_output_nodes:
             self._labels[index] = LabelStats.of(judged, value, self._samples)
 
     def _see_vectors(self, judged: JudgedValues, value: Array) -> None:
         reference, index = self._reference, judged.node.index
-        for position, point in enumerate(reference.outputs):
+        for position, point in enumerate(reference.points.outputs):
             kind = vector_kind(reference.model, point.tensor or "")
             if point.nodes == (index,) and kind != "values":
                 tokens = self._tokens.get(index)
@@ -148,10 +153,10 @@ class _Comparison:
         reference = self._reference
         largest = ([self._largest[index] for index in point.nodes] for point in reference.points)
         return BatchErrors(
-            reference.by_point(self._norms, self._samples),
+            reference.points.by_point(self._norms, self._samples),
             np.array([max(each, default=0.0) for each in largest]),
             np.array([sum(self._totals[i] for i in point.nodes) for point in reference.points]),
-            [self._outputs[point.nodes[0]] for point in reference.outputs],
-            [self._labels[point.nodes[0]] for point in reference.integer_outputs],
+            [self._outputs[point.nodes[0]] for point in reference.points.outputs],
+            [self._labels[point.nodes[0]] for point in reference.points.integer_outputs],
             self._vectors,
         )

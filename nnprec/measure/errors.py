@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from nnprec.engine.memory import MOST_GROUPS
-from nnprec.measure.yardstick import Yardstick
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of, relative_error
 from nnprec.numerics.norms import norms
+from nnprec.reference.yardstick import Yardstick
 
 _GROUPS = 9_973  # prime, so that no period in the data's order fills a group with one kind
 _RESAMPLES = 200

@@ -4,13 +4,12 @@ Huge values, such as a mask's, may also move from sample to sample. So the value
 by others in their own sample count as one more feature, which comes last.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnprec.graph.nodes import Node
-from nnprec.measure.yardstick import unless_switched_off
 from nnprec.numerics.arrays import Array, where
 from nnprec.numerics.norms import axis_norms, norms
 from nnprec.reference.judged import JudgedValues
@@ -59,10 +58,3 @@ def feature_norms(truth: JudgedValues, values: Array, rows: int, count: int) -> 
         if each.axis is not None
     ]
     return np.concatenate([*found, norms(where(truth.dwarfing > 0, values, np.zeros(())))])
-
-
-def unless_switched_off_by_axis(axes: Sequence[FeatureAxis], sizes: Array) -> Array:
-    """What each feature's error is held against. `sizes` is as in `Sweep.features`."""
-    own, unswitched, *_ = sizes
-    typical = [np.full(x.length, norms(own[x.part])[0] / np.sqrt(x.length)) for x in axes]
-    return unless_switched_off(own, unswitched, np.concatenate([*typical, [np.inf]]))

@@ -7,11 +7,11 @@ held against that of a vector of zeros, which says nothing at all.
 
 import numpy as np
 
+from nnprec.harm import SMALL
 from nnprec.measure.vectors import Figure, VectorStats
 from nnprec.numerics.arrays import Array
 from nnprec.results import Health, LayerResult
 
-_TOLERABLE = 0.1  # of the loss of zeros: as with one digit, nine tenths are kept
 _WIPED_OUT = 0.5
 # exp(KL) is the factor by which the perplexity of the model's own text grows. Over a large
 # vocabulary, a tenth of the loss of zeros would let it double. This allows 5%.
@@ -26,11 +26,11 @@ def health_of(stats: VectorStats, output: LayerResult) -> Health:
     if output.nonfinite_samples:
         return "ruined"
     if stats.kind == "embedding":
-        loss, of_zeros, most = float(stats.peaks.max()), 1.0, _TOLERABLE
+        loss, of_zeros, most = float(stats.peaks.max()), 1.0, SMALL
         apart = loss > _WIPED_OUT and bool((stats.peaks <= most).mean() >= 0.5)
     else:
         loss, of_zeros = stats.mean(Figure.LOSS), stats.mean(Figure.INFORMATION)
-        most = min(_TOLERABLE * of_zeros, _MOST_KL)
+        most = min(SMALL * of_zeros, _MOST_KL)
         apart = _some_stand_apart(stats.worst_samples, _SAMPLE_APART)
         apart = apart or _some_stand_apart(stats.positions, _POSITION_APART)
     if apart or (output.digits == 0 and loss > _WIPED_OUT * of_zeros):
@@ -45,7 +45,7 @@ def _some_stand_apart(parts: Array, factor: float) -> bool:
     """
     parts = parts[:, parts[Figure.SCORED] > 0]
     of_zeros, errors = parts[Figure.INFORMATION], parts[Figure.ERROR]
-    good = parts[Figure.LOSS] <= _TOLERABLE * np.maximum(of_zeros, np.median(of_zeros))
+    good = parts[Figure.LOSS] <= SMALL * np.maximum(of_zeros, np.median(of_zeros))
     if good.all() or good.mean() < 0.5:
         return False
     return bool(errors[~good].max() > factor * np.quantile(errors[good], _UPPER))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error
 from nnprec.numerics.norms import norms
 from nnprec.reference.judged import JudgedValues
-from nnprec.reference.sizes import SMALL
 
 
 @dataclass(frozen=True)

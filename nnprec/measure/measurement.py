@@ -21,6 +21,7 @@ from nnprec.numerics.norms import norms
 from nnprec.precision.input_error import InputError, is_noisy
 from nnprec.precision.table import Table, range_limits
 from nnprec.reference.model import ReferenceModel
+from nnprec.reference.yardstick import FeatureSizes, held_against
 from nnprec.results import Omission
 
 _OUTPUT_COPIES = 10  # that its sizes, errors and features take at once
@@ -33,11 +34,11 @@ class RunErrors:
         self._reference, self._limits = reference, range_limits(table)
         self.stats = ErrorStats(typical)
         self.largest, self.totals = np.zeros((2, len(reference.points)))
-        self.outputs = [OutputStats(typical.groups) for _ in reference.outputs]
-        self.labels = [LabelStats() for _ in reference.integer_outputs]
+        self.outputs = [OutputStats(typical.groups) for _ in reference.points.outputs]
+        self.labels = [LabelStats() for _ in reference.points.integer_outputs]
         self.vectors = {
             position: VectorStats(kind, typical.groups)
-            for position, point in enumerate(reference.outputs)
+            for position, point in enumerate(reference.points.outputs)
             if (kind := vector_kind(reference.model, point.tensor or "")) != "values"
         }
         # For each node that passes its format's limit: the worst error there, and its sample.
@@ -54,8 +55,9 @@ class RunErrors:
             stats.add(first, output)
         for position, figures in errors.vectors.items():
             self.vectors[position].add(first, figures)
-        count, scales = len(reference.layers), [[reference.scale(p)] for p in reference.outputs]
-        worst = relative_error(errors.norms[count:], np.maximum(batch.norms[count:], scales)).max(0)
+        outputs = reference.points.at_outputs
+        against = held_against(batch.norms[outputs], reference.pilot.output_scales)
+        worst = relative_error(errors.norms[outputs], against).max(0)
         for index in batch.past_limits.keys() & self._limits.keys() - batch.masked:
             passed = np.repeat(batch.past_limits[index] > self._limits[index], reference.graph.rows)
             if passed.any():
@@ -71,7 +73,7 @@ class Measurement:
         """The simulations that follow those `asked` for have only the input's error."""
         self._rows = reference.graph.rows
         groups = Groups(reference.model.samples.count, reference.model.seed)
-        widths = [reference.size(point) / self._rows for point in reference.outputs]
+        widths = [point.size / self._rows for point in reference.points.outputs]
         self.typical = TypicalSamples(len(reference.points), widths, groups)
         self._all = [RunErrors(reference, each.table, self.typical) for each in simulations]
         self.runs = self._all[:asked]
@@ -81,9 +83,8 @@ class Measurement:
             if (alone := InputError.alone_in(each.table))
         }
         self.norms = np.zeros(len(reference.points))
-        # By output, as (5, features): norms of the reference, its two `Sizes`, `dwarfing` and ones.
-        self.features = [np.zeros(1) for _ in reference.outputs]
-        self.spreads = [Spread(*np.zeros((3, 1))) for _ in reference.outputs]
+        self.features = [FeatureSizes(*np.zeros((5, 1))) for _ in reference.points.outputs]
+        self.spreads = [Spread(*np.zeros((3, 1))) for _ in reference.points.outputs]
         self.peaks: dict[int, float] = {}  # each live node's largest finite magnitude
         self.peak_evaluations: dict[int, int] = {}  # where that is, if it passes a format's limit
         self.masked: set[int] = set()  # the nodes that hold masked values
@@ -93,7 +94,7 @@ class Measurement:
     def add(self, batch: BatchFigures) -> None:
         self.typical.add(batch.samples.start, batch.norms, batch.sizes)
         self.norms = np.hypot(self.norms, norms(batch.norms, len(self.norms)))
-        self.features = list(map(np.hypot, self.features, batch.features))
+        self.features = [FeatureSizes(*x) for x in map(np.hypot, self.features, batch.features)]
         with np.errstate(all="ignore"):
             self.spreads = list(map(Spread.__add__, self.spreads, batch.spreads))
         for index, peaks in batch.past_limits.items():
@@ -133,7 +134,7 @@ def measure(
     simulations = [*asked, *_input_simulations(reference, [each.table for each in asked])]
     found = Measurement(reference, simulations, len(asked))
     job = partial(measure_batch, reference, simulations, limits)
-    outputs = sum(map(reference.size, reference.outputs))
+    outputs = sum(point.size for point in reference.points.outputs)
     batches = program.batches(
         model.evaluations, held=len(reference.points) + _OUTPUT_COPIES * outputs
     )

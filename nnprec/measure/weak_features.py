@@ -1,22 +1,18 @@
 """Which features of an output stand out, by keeping a digit fewer than the output as a whole."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.measure.features import DWARFED, FeatureAxis, feature_axes, unless_switched_off_by_axis
+from nnprec.harm import APART, SMALL
+from nnprec.measure.features import DWARFED, FeatureAxis, feature_axes
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of
-from nnprec.numerics.norms import norms
 from nnprec.reference.model import ReferenceModel
-from nnprec.reference.sizes import FEW_VALUES, SMALL
+from nnprec.reference.sizes import FEW_VALUES
+from nnprec.reference.yardstick import FeatureSizes
 from nnprec.results import LayerResult, LostFeature
-
-_FEW_TO_AVERAGE = 8
-# Of n sums that scatter about zero, the least is under c / n of its terms with a chance near c.
-_CHANCE_AMONG_MANY, _CHANCE_AMONG_FEW = 0.1, 0.002
 
 
 @dataclass(frozen=True)
@@ -52,44 +48,27 @@ def weak_features(
     result: LayerResult,
     ordinary: float,
     errors: Array,
-    sizes: Array,
+    sizes: FeatureSizes,
 ) -> WeakFeatures | None:
-    """`ordinary` is the digits of one rounding, and `sizes` is as in `Measurement.features`."""
-    node = reference.graph.nodes[reference.outputs[output].nodes[0]]
+    """`ordinary` is the digits of one rounding."""
+    node = reference.graph.nodes[reference.points.outputs[output].nodes[0]]
     axes = feature_axes(node, reference.graph.rows)
     if not axes or result.digits is None or result.nonfinite_samples:
         return None
-    (own, _, terms, dwarfing, ones), against = sizes, unless_switched_off_by_axis(axes, sizes)
-    values = node.size * reference.model.samples.count / reference.graph.rows
-    for axis in axes:
-        part = axis.part
-        typical = norms(own[part])[0] / math.sqrt(axis.length)
-        chance = _small_by_chance(own[part], terms[part], values / axis.length)
-        raised = np.maximum(against[part], np.minimum(terms[part], typical))
-        against[part] = np.where(chance, raised, against[part])
+    values = reference.points.outputs[output].values
+    against = sizes.against_allowing_for_chance([axis.part for axis in axes], values)
     kept, whole = digits_of(errors, against, np.inf), min(result.digits, ordinary)
-    apart, used_alone = kept <= whole - 1, np.ones(len(kept), bool)
+    apart, used_alone = kept <= whole - APART, np.ones(len(kept), bool)
     # Values that scatter about zero fill the range up to their limit. A separate kind leaves a gap.
-    apart[-1] &= own[-1] < SMALL * dwarfing[-1] and ones[-1] ** 2 > FEW_VALUES
+    apart[-1] &= sizes.own[-1] < SMALL * sizes.dwarfing[-1] and sizes.dwarfed[-1] ** 2 > FEW_VALUES
     if axes[-1].last and _is_direction(reference, output, axes[-1]):
         used_alone[axes[-1].part] = False
-        used_alone[-1] = reference.kind(reference.outputs[output]) == "logits"
-    uncancelled = digits_of(errors, np.maximum(terms, against), np.inf)
+        used_alone[-1] = reference.points.outputs[output].kind == "logits"
+    uncancelled = digits_of(errors, np.maximum(sizes.terms, against), np.inf)
     return WeakFeatures(axes, whole, against, kept, uncancelled, apart, used_alone)
-
-
-def _small_by_chance(own: Array, terms: Array, values: float) -> Array:
-    """Features scatter about zero if each has few values, or hardly varies between samples."""
-    with np.errstate(all="ignore"):
-        parts = np.nan_to_num(own / terms, nan=1.0)
-    if values < _FEW_TO_AVERAGE:
-        return np.asarray(parts > _CHANCE_AMONG_FEW / len(own))
-    low, median = np.quantile(parts, [0.1, 0.5])
-    scattered = len(own) > FEW_VALUES and low < median / 2
-    return np.asarray(scattered & (parts > _CHANCE_AMONG_MANY / len(own)))
 
 
 def _is_direction(reference: ReferenceModel, output: int, axis: FeatureAxis) -> bool:
     """Embeddings and logits are used as whole vectors, and trained ones do have dead features."""
     wide_norm = axis.length > FEW_VALUES and reference.sizes[output].normalised
-    return wide_norm or reference.kind(reference.outputs[output]) != "values"
+    return wide_norm or reference.points.outputs[output].kind != "values"

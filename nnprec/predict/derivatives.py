@@ -8,12 +8,12 @@ import numpy as np
 from nnprec.graph.movement import INDEXED, MOVEMENT
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import ELEMENTWISE, IDENTITIES, STAIRCASES
+from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS, product
 from nnprec.numerics.native_product import Native
 
 SINGULAR = frozenset({"div", "log", "sqrt"})
-_WIPED = 0.1  # the part of a value that its error leaves
 _CURVED = {"max", "dot", *ELEMENTWISE} - {"add", "sub", "neg", "per", "select", *STAIRCASES}
 
 
@@ -67,7 +67,7 @@ def at_singularities(
     Only a `tiny` operand can have underflowed.
     """
     x, erring = xs[-1], xs[-1] if errors[-1] is None else xs[-1] + errors[-1]
-    wiped = (abs(erring) <= _WIPED * abs(x)) & (abs(x) < tiny)
+    wiped = (abs(erring) <= SMALL * abs(x)) & (abs(x) < tiny)
     if not (singular := wiped | ~np.isfinite(x)).any():
         return error
     value = FUNCTIONS[node.op](*xs[:-1], np.where(np.isfinite(x), 0.0, x))

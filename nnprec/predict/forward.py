@@ -18,8 +18,7 @@ from nnprec.predict.derivatives import SINGULAR, at_singularities, push, push_se
 from nnprec.predict.probes import Probes
 from nnprec.predict.roundings import LocalError
 from nnprec.predict.steps import StepErrors
-from nnprec.reference.judged import JudgedValues
-from nnprec.reference.model import JudgedStage
+from nnprec.reference.judged import JudgedStage, JudgedValues
 
 _ENOUGH_SAMPLES = 16
 

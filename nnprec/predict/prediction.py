@@ -25,7 +25,8 @@ from nnprec.predict.interval import digit_offsets
 from nnprec.predict.probes import MOST_PROBES, Probes, needed_probes
 from nnprec.predict.steps import StepErrors
 from nnprec.reference.judged import JudgedValues
-from nnprec.reference.model import Point, ReferenceModel
+from nnprec.reference.model import ReferenceModel
+from nnprec.reference.points import Point
 
 _DRAWS = 2048  # samples times probes, which leaves about 0.007 digits of noise in a single value
 _INDEPENDENT_VALUES = 4  # that one sample's output counts for, at most
@@ -180,7 +181,7 @@ def _chosen(
 ) -> list[range]:
     """Batches that are spread evenly over the data."""
     program = reference.program
-    narrowest = min(map(reference.size, reference.outputs))
+    narrowest = min(point.size for point in reference.points.outputs)
     enough = min(max(_ENOUGH_VALUES // narrowest, _STRETCH), _MOST_EVALUATIONS)
     enough = _THOROUGH_EVALUATIONS if thorough else enough
     most, least = min(evaluations, enough), min(evaluations, _FEWEST_EVALUATIONS)
@@ -200,7 +201,7 @@ def _chosen(
 
 def _float32_serves(reference: ReferenceModel, tables: Sequence[Table], count: int) -> bool:
     """Probes need few digits, and take half the time and memory in float32."""
-    medians = (each[1] for each in reference.quantiles.values() if each)
+    medians = (each[1] for each in reference.pilot.quantiles.values() if each)
     paired = any(keys.storage.needs_pairs for table in tables for keys in table.layers)
     moderate = all(1 / _MODERATE < median < _MODERATE for median in medians)
     return reference.program.work * count > _WORTH_COMPILING and moderate and not paired
@@ -224,10 +225,10 @@ def _slopes(
         )
     ]
     if pricing:
-        scales = dict.fromkeys(pricing.nodes, reference.scale(pricing))
+        scales = dict.fromkeys(pricing.nodes, reference.pilot.scale(pricing))
         return Slopes(program, wanted, scales, pricing.nodes if by_kl else ())
-    logits = {reference.outputs[position].nodes[0] for position in reference.logits}
-    return Slopes(program, wanted, reference.scales, logits)
+    logits = {reference.points.outputs[position].nodes[0] for position in reference.points.logits}
+    return Slopes(program, wanted, reference.pilot.scales, logits)
 
 
 @np.errstate(all="ignore")
@@ -272,7 +273,7 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
     trace.close()
 
     def by_probe(readers: Sequence[ErrorProbes]) -> Array:
-        parts = [reference.by_point(reader.norms, len(samples)) for reader in readers]
+        parts = [reference.points.by_point(reader.norms, len(samples)) for reader in readers]
         return np.concatenate(parts or [np.zeros((len(reference.points), 1, len(samples)))], 1)
 
     def input_noise(error: InputError | None) -> Array:
@@ -282,7 +283,7 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
     return [
         Prediction(
             samples=np.array(samples),
-            references=reference.by_point(sizes, len(samples)),
+            references=reference.points.by_point(sizes, len(samples)),
             errors=by_probe(own),
             input_noise=input_noise(error),
             features=features[error].joined() / job.slope_probes if error else np.zeros(0),

@@ -11,6 +11,7 @@ from nnprec.engine.model import evaluations_in
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Role
 from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
+from nnprec.harm import FLOOR
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of
 from nnprec.precision.keys import Resolved
@@ -19,6 +20,7 @@ from nnprec.reference.model import ReferenceModel
 from nnprec.reference.original import twin_values
 from nnprec.reference.runner import ReferenceRunner
 from nnprec.reference.trace import Trace
+from nnprec.reference.yardstick import held_against
 from nnprec.results import ReferenceCheck
 
 _MARGIN = 2  # digits by which the reference must beat what it measures
@@ -82,14 +84,14 @@ def check_reference(
         method = f"{samples} sample{'s' * (samples > 1)} recomputed in mpmath"
         method += " with more digits" * in_mpmath
         # Where the true value is zero no reference has any digits, and none is needed.
-        beaten = (caps >= best_digits + _MARGIN) & ((best_digits < 1) | (arithmetic is FLOAT64))
+        beaten = (caps >= best_digits + _MARGIN) & ((best_digits < FLOOR) | (arithmetic is FLOAT64))
         enough = bool(((caps >= arithmetic.digits - _USUAL_LOSS) | beaten).all())
     else:
-        caps = np.full(len(norms), digits_of(reference.step_error, 1.0, arithmetic.digits))
+        caps = np.full(len(norms), digits_of(reference.pilot.step_error, 1.0, arithmetic.digits))
         method = "values of single steps recomputed in mpmath"
         enough = arithmetic is not FLOAT64 or not _cancels(reference, peaks)
 
-    verified = float(caps[len(reference.layers) :].min())
+    verified = float(caps[len(reference.points.layers) :].min())
     if rescued:
         method += f"; in {rescued:,} it also carried values beyond float64's range"
     # An ill-conditioned output is no reason to doubt the layers before it.
@@ -108,7 +110,7 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
     caps = np.full(len(typical), reference.arithmetic.digits)
     for batch in batches:
         trace = reference.trace(reference.model.feed(batch))
-        wanted = reference.judged_nodes
+        wanted = reference.points.nodes
         exact = _recomputed(runner, trace, wanted)
         errors, sizes = {}, {}
         for index, ours in reference.judged_values(trace, wanted).items():
@@ -120,8 +122,10 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
             unjudged = unjudged | (np.isnan(ours.reference) & np.isinf(true.reference))
             error = np.where(unjudged, 0.0, true.error(ours.reference))
             errors[index], sizes[index] = true.sample_norms(error), true.norms
-        against = np.maximum(reference.by_point(sizes, rows), typical[:, None])
-        caps = np.minimum(caps, digits_of(reference.by_point(errors, rows), against, 99).min(1))
+        against = held_against(reference.points.by_point(sizes, rows), typical[:, None])
+        caps = np.minimum(
+            caps, digits_of(reference.points.by_point(errors, rows), against, 99).min(1)
+        )
     return caps
 
 

@@ -1,17 +1,30 @@
-"""Compares one node's values with the reference, sample by sample."""
+"""Which of the reference's values are judged, and how another reading's are compared with them.
+
+A value is left out if nothing that the user reads can depend on it: a masked score, a padded
+position, a class with no probability, or an infinity that both readings have.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 import numpy as np
 
+from nnprec.engine.executor import Batch
+from nnprec.engine.model import Model, evaluations_in
+from nnprec.engine.program import SMALL_CONSTANT, Program
+from nnprec.engine.stages import Stage
 from nnprec.graph.nodes import Node
+from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array, difference
 from nnprec.numerics.norms import norms, peaks
-from nnprec.reference.masks import VANISHING, improbable
-from nnprec.reference.sizes import SMALL
+from nnprec.reference.masks import VANISHING, Masks, improbable
+from nnprec.reference.owners import sample_orders
+from nnprec.reference.padding import Padding
+from nnprec.reference.points import Points
+from nnprec.reference.runner import StageValues
+from nnprec.reference.trace import Trace
 from nnprec.results import Omission
 
 
@@ -130,3 +143,87 @@ class JudgedValues:
         if share == 1:
             return sizes
         return np.repeat(sizes if self.node.constant else sizes / math.sqrt(share), share, 1)
+
+
+@dataclass(frozen=True)
+class JudgedStage(StageValues):
+    """Outputs, constants and shared masks are judged last, in stages with no steps."""
+
+    judged: dict[int, JudgedValues]
+    masked: set[int]  # the nodes that hold masked values
+
+
+class Selection:
+    """Finds, stage by stage, whose sample each value is, and which values are left out."""
+
+    def __init__(self, model: Model, program: Program, points: Points) -> None:
+        self.points, self._program, self._graph = points, program, model.graph
+        self._orders = sample_orders(model, points.nodes)
+        self._logits = {point.node for point in points.outputs if point.kind == "logits"}
+        self._logits -= {point.node for point in points.outputs if point.kind != "logits"}
+        self._masks, self.padding = Masks(program, self._logits), Padding(model, program)
+        self._plans: dict[int, tuple[list[Stage], list[Node]]] = {}
+
+    def stages(self, evaluations: int) -> list[Stage]:
+        return self._plan(evaluations)[0]
+
+    def judge(
+        self, trace: Trace, nodes: Collection[int] | None = None, batch: Batch | None = None
+    ) -> Iterator[JudgedStage]:
+        count, outputs = evaluations_in(trace.feed), self.points.all_output_nodes
+        late, fates = self._plan(count)[1], dict[int, Array]()
+        wanted = set(self.points.nodes if nodes is None else nodes)
+        waiting = {node.index for node in late}
+        padding = self.padding.find(trace.feed)
+
+        def judged(
+            found: StageValues, steps: Sequence[Node], own: set[int]
+        ) -> Iterator[JudgedStage]:
+            masked = self._masks.find(steps, found.values, fates, count)
+            masked = {i: where for i, where in masked.items() if i not in self.points.output_nodes}
+            values = {i: self._judged(i, found.values[i], count, masked, padding) for i in own}
+            yield JudgedStage(**vars(found), judged=values, masked=set(masked))
+            values.clear()
+
+        for number, found in enumerate(trace):
+            steps = [node for node in found.stage.nodes if node.index not in waiting]
+            own = wanted.intersection(node.index for node in steps) - outputs
+            wanted -= own
+            yield from judged(found, steps, own)
+            if batch:  # a trace that remembers is read once more, backwards
+                batch.done = number / len(trace.stages) / (2 if trace.remember else 1)
+        found = replace(found, stage=Stage((), found.stage.kept), peaks={})
+        constants = (wanted & self._program.frozen) - waiting - outputs
+        for index in sorted(i for i in constants if self._graph.nodes[i].size > SMALL_CONSTANT):
+            wanted.remove(index)
+            yield from judged(found, (), {index})
+        yield from judged(found, late, wanted)
+
+    def _plan(self, evaluations: int) -> tuple[list[Stage], list[Node]]:
+        """The stages, which also keep what the late masks need; and those masks' nodes."""
+        if evaluations not in self._plans:
+            stages = self._program.stages(evaluations)
+            late = self._masks.late(stages)
+            needed = {i for node in late for i in (node.index, *node.args)} - self._program.frozen
+            stages = [
+                replace(x, kept=x.kept | {i for i in needed if i <= x.nodes[-1].index})
+                for x in stages
+            ]
+            self._plans[evaluations] = stages, late
+        return self._plans[evaluations]
+
+    def _judged(
+        self,
+        index: int,
+        value: Array,
+        evaluations: int,
+        masked: Mapping[int, Array],
+        padding: Mapping[int, Array],
+    ) -> JudgedValues:
+        reasons: dict[Omission, Mapping[int, Array]] = {"masked": masked, "padding": padding}
+        left_out = {reason: where[index] for reason, where in reasons.items() if index in where}
+        if index in self._logits and (classes := improbable(value.real)).any():
+            left_out["improbable"] = classes & ~padding[index] if index in padding else classes
+        samples, order = evaluations * self._graph.rows, self._orders.get(index)
+        judged = JudgedValues(self._graph.nodes[index], value, samples, order)
+        return judged.leaving_out(left_out, output=index in self.points.output_nodes)

@@ -25,7 +25,6 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.term_sizes import term_sizes
 
-SMALL = 0.1  # a value is small beside another if it is a digit below it
 FEW_VALUES = 16  # so few may all be near zero by chance
 
 _COPIES = {*IDENTITIES, *MOVEMENT}

@@ -1,6 +1,6 @@
 """The sentence that a report opens with: what a run keeps, and why."""
 
-from nnprec.diagnose.harm import is_usable
+from nnprec.harm import is_broken, is_usable, stands_out
 from nnprec.report.causes import BREAKDOWNS, breakage, module_shares, owner, root_cause, trouble_in
 from nnprec.report.document import Answer, Tone
 from nnprec.report.phrases import (
@@ -45,7 +45,7 @@ def answer(report: Report, run: Run) -> Answer:
         text = f"{label} breaks: {trouble_in(run, cause)}." + f" It has {figures}." * bool(figures)
         return Answer(f"{text} It {kept}{_worst(run)}.", "bad")
     digits = best_digits(run.output)
-    tone: Tone = "bad" if digits is not None and digits < 1 else "plain"
+    tone: Tone = "bad" if digits is not None and is_broken(digits) else "plain"
     if figures:
         tone = "plain" if all(map(is_usable, run.outputs)) else "bad"
         label = f"{label}{_health(run)}: {figures}. It"
@@ -89,7 +89,7 @@ def _kept(report: Report, run: Run) -> str:
 def _worst(run: Run) -> str:
     """Names a sample that is a digit or more worse, as one among many hardly moves `digits`."""
     digits, worst = run.output.digits, run.output.worst_sample_digits
-    if digits is None or worst is None or worst > digits - 1:
+    if digits is None or worst is None or not stands_out(worst, digits):
         return ""
     return f", and {worst:.1f} in the worst sample"
 

@@ -1,7 +1,7 @@
 """Where a run's error comes from, and what reports call those layers and findings."""
 
-from nnprec.diagnose.harm import is_breaking
 from nnprec.graph.nodes import INPUT_LAYER
+from nnprec.harm import is_breaking
 from nnprec.questions.train.results import TrainingRun
 from nnprec.results import Breakdown, Finding, Run
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from nnprec.diagnose.harm import is_costly, is_usable
+from nnprec.diagnose.harm import is_costly
 from nnprec.errors import listed
+from nnprec.harm import is_usable
 from nnprec.report.analysis import Analysis
 from nnprec.report.answer import answer
 from nnprec.report.causes import breakage, root_cause, trouble_in

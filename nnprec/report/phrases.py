@@ -1,5 +1,6 @@
 """Figures in words, spelt the same way in every report."""
 
+from nnprec.harm import is_broken
 from nnprec.numerics.formats import EXACT
 from nnprec.report.document import Cell
 from nnprec.results import LayerResult, Report, Run
@@ -88,7 +89,9 @@ def digits_cell(report: Report, digits: float | None, places: int = 2) -> Cell:
 
 
 def inexact_cell(digits: float | None, places: int = 2) -> Cell:
-    return Cell(figure(digits, places), "bad" if digits is not None and digits < 1 else "plain")
+    return Cell(
+        figure(digits, places), "bad" if digits is not None and is_broken(digits) else "plain"
+    )
 
 
 def best_digits(layer: LayerResult) -> float | None:

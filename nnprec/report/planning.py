@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from pydantic.json_schema import SkipJsonSchema
 
-from nnprec.diagnose.harm import is_usable
 from nnprec.errors import listed
+from nnprec.harm import is_usable
 from nnprec.precision.glob_writer import GlobWriter
 from nnprec.precision.keys import Precision
 from nnprec.questions.plan.results import Plan, WideLayer

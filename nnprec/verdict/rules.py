@@ -5,14 +5,11 @@ from dataclasses import dataclass
 
 from nnprec.config.budget import Limits
 from nnprec.errors import UserError
+from nnprec.harm import APART, FLOOR, LEAST_AGREEMENT, stands_out
 from nnprec.precision.globs import matches
 from nnprec.results import IntegerOutput, LayerResult, OutputResult, Run, Violation
 from nnprec.verdict.budget import Budget
 from nnprec.verdict.limits import held_against, is_held, require_figures, shown
-
-MOST_CHANGED = 0.1  # of an output's labels, where the budget has no `min_agreement`
-FLOOR = 1.0  # digits, where the budget sets none
-APART = 1.0  # digits, by which a sample or a feature stands out from its output
 
 
 def misses(budget: Budget, run: Run, verified_digits: float) -> list[Violation]:
@@ -81,8 +78,8 @@ class _Rules:
         floor = FLOOR if has_floor and not output.health else None
         worst = output.worst_sample_digits or 0.0
         limit = floor if whole is None else whole
-        stands_out = worst <= min(digits, self.run.ordinary_digits) - APART
-        if stands_out and of_samples is None and limit is not None and worst < limit:
+        apart = stands_out(worst, min(digits, self.run.ordinary_digits))
+        if apart and of_samples is None and limit is not None and worst < limit:
             part = f"Sample {output.worst_sample}"
             yield self._lost(output, "lost_sample", part, worst, limit, whole is None)
         if (feature := output.lost_feature) and limit is not None and feature.digits < limit:
@@ -147,7 +144,7 @@ class _Rules:
                 held.append(("floor", FLOOR, kept, keeps))
             held.append(("max_lost_digits", config.max_lost_digits, lost, "loses {} digits"))
         elif config.min_agreement is None:
-            held = [("labels", 1 - MOST_CHANGED, output.agreement, "has an agreement of {}")]
+            held = [("labels", LEAST_AGREEMENT, output.agreement, "has an agreement of {}")]
         for key, limit, value, wording in held:
             if limit is not None and not _meets(key, value, limit):
                 name = key if key in Limits.model_fields else "the floor"

@@ -52,7 +52,7 @@ def _unexplained(trial: Trial, precision: Precision, real: Values) -> str | None
         return None
     simulated = trial.simulated(precision)
     pairs = zip(changed, trial.changed_integers(simulated), strict=True)
-    for point, (part, usual) in zip(trial.reference.integer_outputs, pairs, strict=True):
+    for point, (part, usual) in zip(trial.reference.points.integer_outputs, pairs, strict=True):
         if part > usual + _TIED:
             return f"{part:.0%} of the values of '{point.tensor}' differ"
     departing = [*map(_departs, kept, trial.outputs_kept(simulated))]
@@ -63,7 +63,7 @@ def _unexplained(trial: Trial, precision: Precision, real: Values) -> str | None
     except (RunFailed, UserError):
         wide = kept
     for point, departs, own, best in zip(
-        trial.reference.outputs, departing, kept, wide, strict=True
+        trial.reference.points.outputs, departing, kept, wide, strict=True
     ):
         if departs and best.part < own.part + _LUCK:
             return f"'{point.tensor}' agrees to only {max(own.part, 0):.1f} digits"

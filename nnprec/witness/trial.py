@@ -20,6 +20,7 @@ from nnprec.precision.input_error import is_noisy
 from nnprec.precision.keys import Precision
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
+from nnprec.reference.yardstick import held_against
 
 _FEWEST = 2  # evaluations, which show whether samples are mixed
 _MOST_CALLS = 256  # of a model that takes no batch
@@ -65,7 +66,7 @@ class Trial:
         self.samples = len(model.samples_in(self.evaluations))
         self.whole = reference  # for all the samples, and with the input's own error
         self.reference = reference.on_recorded_inputs() if is_noisy(model.graph) else reference
-        self._nodes = reference.all_output_nodes if nodes is None else nodes
+        self._nodes = reference.points.all_output_nodes if nodes is None else nodes
 
     @classmethod
     def of(
@@ -105,23 +106,23 @@ class Trial:
         feature_errors, sizes = (
             feature_norms(truth, x, rows, self.samples) for x in (error, truth.live_reference)
         )
-        by_sample = signed_digits(errors, np.maximum(own, np.median(own)))
+        by_sample = signed_digits(errors, held_against(own, np.median(own)))
         worst = min(by_sample.min(), signed_digits(feature_errors, sizes).min())
         values = math.ceil(truth.node.size * self.samples / rows)
         return Kept(whole, float(worst), values, self.samples)
 
     def outputs_kept(self, values: Values) -> list[Kept]:
-        nodes = (point.nodes[0] for point in self.reference.outputs)
+        nodes = (point.nodes[0] for point in self.reference.points.outputs)
         return [self.kept(node, values[node]) for node in nodes]
 
     def changed_integers(self, values: Values) -> Iterator[float]:
         """For each integer output, the fraction of it that differs from the reference."""
-        for node in (point.nodes[0] for point in self.reference.integer_outputs):
+        for node in (point.nodes[0] for point in self.reference.points.integer_outputs):
             yield float(np.mean(self._truth[node].error(values[node]) != 0))
 
     def integers_kept(self, values: Values) -> list[Kept]:
-        points, changed = self.reference.integer_outputs, self.changed_integers(values)
-        counts = (self.reference.size(point) * len(self.evaluations) for point in points)
+        points, changed = self.reference.points.integer_outputs, self.changed_integers(values)
+        counts = (point.size * len(self.evaluations) for point in points)
         return [*map(Kept.of_integers, changed, counts)]
 
     @cached_property

@@ -93,7 +93,9 @@ class CheckedMeasurement:
         cls, reference: ReferenceModel, simulations: Sequence[Simulation], found: Measurement
     ) -> "CheckedMeasurement":
         stats = [run.stats for run in found.runs]
-        worst = [int(i) for x in stats for i in x.worst_samples[1][len(reference.layers) :, 0]]
+        worst = [
+            int(i) for x in stats for i in x.worst_samples[1][len(reference.points.layers) :, 0]
+        ]
         errors = np.min([x.relative_errors() for x in stats] or [np.zeros(1)], axis=0)
         best = digits_of(errors, 1.0, np.inf)
         digits = check_reference(reference, found.norms, found.peaks, worst, best, found.rescued)

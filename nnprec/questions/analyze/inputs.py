@@ -88,7 +88,7 @@ def with_share(limit: InputLimit, table: Table, sources: Sequence[SourceShare]) 
 
 def _gains(reference: ReferenceModel, errors: Array | None) -> list[float | None]:
     """The mean square error of a point's values, over that of the input's."""
-    values = np.array([max(reference.size(point), 1) for point in reference.points])
+    values = np.array([max(point.size, 1) for point in reference.points])
     if errors is None:
         return [None] * len(values)
     sizes = norms(errors, len(values)) / np.sqrt(values)

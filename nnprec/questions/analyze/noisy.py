@@ -15,6 +15,7 @@ from nnprec.diagnose.input_harm import input_harms
 from nnprec.diagnose.symptoms import mismatch
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import INPUT_LAYER
+from nnprec.harm import stands_out
 from nnprec.measure.measurement import Measurement, measure
 from nnprec.measure.simulations import simulation_of
 from nnprec.numerics.arrays import Array
@@ -95,7 +96,7 @@ def _mixed(sources: Sequence[SourceShare], noise: float) -> list[SourceShare]:
 
 def _beside_noise(finding: Finding, alone: float) -> Finding:
     """The input's error may dwarf a harm. It outlasts a remedy, and the two variances add."""
-    if finding.harm and (finding.harm.digits or 0) >= alone + 1 and alone > 0:
+    if finding.harm and stands_out(alone, finding.harm.digits or 0) and alone > 0:
         message = f"{finding.message} The input's own error leaves only {alone:.1f}."
         return replace(finding, severity="info", message=message, harm=None, trial=None)
     if finding.trial is None:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from nnprec.diagnose.diagnosis import ranked
 from nnprec.diagnose.figures import RunFigures
+from nnprec.harm import is_broken, stands_out
 from nnprec.numerics.arrays import Array
 from nnprec.questions.analyze.summary import kept_digits, summarize
 from nnprec.reference.model import ReferenceModel
@@ -70,11 +71,11 @@ def with_real_run(run: Run, said: Testimony, reference: ReferenceModel, caps: Ar
 def _kept(reference: ReferenceModel, run: Run) -> Iterator[Kept]:
     """Only differences between two runs count, so the whole error need have no yardstick."""
     samples, evaluations = reference.model.samples.count, reference.model.evaluations
-    for point, output in zip(reference.outputs, run.outputs, strict=True):
-        whole = float(signed_digits(output.rms_error or 0.0, reference.scale(point)))
-        yield Kept(whole, _worst_part(output), reference.size(point) * evaluations, samples)
-    for point, integers in zip(reference.integer_outputs, run.integer_outputs, strict=True):
-        yield Kept.of_integers(1 - integers.agreement, reference.size(point) * evaluations)
+    for point, output in zip(reference.points.outputs, run.outputs, strict=True):
+        whole = float(signed_digits(output.rms_error or 0.0, reference.pilot.scale(point)))
+        yield Kept(whole, _worst_part(output), point.size * evaluations, samples)
+    for point, integers in zip(reference.points.integer_outputs, run.integer_outputs, strict=True):
+        yield Kept.of_integers(1 - integers.agreement, point.size * evaluations)
 
 
 def _worst_part(output: OutputResult) -> float:
@@ -152,7 +153,7 @@ def _kernel_differs(real: RealRun, layer: str, actual: Run, simulated: Run) -> F
     elsewhere = " If it will run on a GPU, give --device cuda." if on_cpu else ""
     return Finding(
         code="kernel_differs",
-        severity="error" if kept <= expected - 1 or kept < 1 else "warning",
+        severity="error" if stands_out(kept, expected) or is_broken(kept) else "warning",
         layer=layer,
         message=f"When PyTorch really runs on a {'CPU' if on_cpu else 'GPU'}, {said}. "
         "Each figure of an output is the worse of the two.",

@@ -11,7 +11,8 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.cost import total_bytes
 from nnprec.engine.vector_outputs import is_one_probability
 from nnprec.graph.movement import MOVEMENT
-from nnprec.measure.features import feature_axes, unless_switched_off_by_axis
+from nnprec.harm import is_broken
+from nnprec.measure.features import feature_axes
 from nnprec.measure.health import health_of
 from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.measure.vectors import VectorStats
@@ -31,7 +32,8 @@ from nnprec.questions.analyze.inputs import (
     with_gains,
 )
 from nnprec.questions.analyze.tolerance import tolerance
-from nnprec.reference.model import Point, ReferenceModel
+from nnprec.reference.model import ReferenceModel
+from nnprec.reference.points import Point
 from nnprec.results import (
     MOST_LISTED_FEATURES,
     Breakdown,
@@ -50,7 +52,7 @@ _MOVING = {"cast", *MOVEMENT}
 def summarize(figures: RunFigures, caps: Array) -> Run:
     """The run without its findings and shares, which need these figures first."""
     reference, errors, table = figures.reference, figures.errors, figures.simulation.table
-    count = len(reference.layers)
+    count = len(reference.points.layers)
     usual = Counter(keys.storage for keys in table.layers).most_common(1)[0][0]
     shared = resolve(table.precision.keys, declared=usual)
     results = _described(reference, figures.measurement, table)
@@ -105,9 +107,11 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
 def _left_by_one_rounding(reference: ReferenceModel, found: Measurement, table: Table) -> float:
     """Of the outputs that are in fixed point: the least log10(rms / (step / sqrt(12))), or 0."""
     kept = []
-    for point, norm in zip(reference.outputs, found.norms[len(reference.layers) :], strict=True):
+    for point, norm in zip(
+        reference.points.outputs, found.norms[len(reference.points.layers) :], strict=True
+    ):
         format = table.layers[point.layer].storage
-        values = reference.size(point) / reference.graph.rows * reference.model.samples.count
+        values = point.size / reference.graph.rows * reference.model.samples.count
         kept += [digits(format.smallest * math.sqrt(values / 12), norm, math.inf)] * format.fixed
     return max(min(kept), math.ulp(0)) if kept else 0.0
 
@@ -119,10 +123,10 @@ def _left_by_conversion(reference: ReferenceModel, found: Measurement, table: Ta
     """
     kept = [keys.storage.digits for keys in table.layers if not keys.storage.fixed]
     if bits := reference.model.code_bits:
-        sizes = found.norms[len(reference.layers) :]
-        for point, norm in zip(reference.outputs, sizes, strict=True):
+        sizes = found.norms[len(reference.points.layers) :]
+        for point, norm in zip(reference.points.outputs, sizes, strict=True):
             step = 2 * found.peaks.get(point.nodes[0], 0.0) / 2**bits
-            values = reference.size(point) / reference.graph.rows * reference.model.samples.count
+            values = point.size / reference.graph.rows * reference.model.samples.count
             kept.append(max(digits(step * math.sqrt(values / 12), norm, math.inf), 0.0))
     return min(kept, default=math.inf)
 
@@ -190,7 +194,7 @@ def _predicted(
             breakdown = "range"
         elif not decided.isdisjoint(reference.points[i].nodes):
             breakdown = "decision"
-        elif kept[i] + above[i] < 1:
+        elif is_broken(kept[i] + above[i]):
             breakdown = "under_a_digit"
         return replace(
             result,
@@ -215,7 +219,7 @@ def _measured(
     worst = np.minimum(worst, kept)  # a small sample's yardstick must not lift it above the whole
     lost = np.maximum(starts - kept, 0.0).tolist()
     largest = np.where(errors.stats.nonfinite, np.inf, errors.largest)
-    sizes = np.array([reference.size(point) for point in reference.points])
+    sizes = np.array([point.size for point in reference.points])
     per_sample = sizes / reference.graph.rows
     left_out = [sum(result.left_out.values()) for result in results]
     judged = np.maximum(per_sample * reference.model.samples.count - left_out, 1)
@@ -242,7 +246,9 @@ def _measured(
 
 def _inherited_losses(reference: ReferenceModel, lost: list[float]) -> dict[int, float]:
     """By layer, the most digits that any of its inputs had lost. `lost` is by point."""
-    lost_in = {point.layer: loss for point, loss in zip(reference.layers, lost, strict=False)}
+    lost_in = {
+        point.layer: loss for point, loss in zip(reference.points.layers, lost, strict=False)
+    }
     inherited = dict.fromkeys(range(len(reference.graph.layers)), 0.0)
     for node in reference.program.nodes:
         for arg in node.args:
@@ -259,19 +265,19 @@ def _inherited_losses(reference: ReferenceModel, lost: list[float]) -> dict[int,
 
 def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) -> OutputResult:
     reference, found, errors = figures.reference, figures.measurement, figures.errors
-    point = reference.outputs[position]
+    point = reference.points.outputs[position]
     inherited = {field.name: getattr(layer, field.name) for field in fields(layer)}
     output = OutputResult(**inherited, tensor=point.tensor or "")
     if not errors:
         return output
     stats = errors.outputs[position]
     axes = feature_axes(reference.graph.nodes[point.nodes[0]], reference.graph.rows)
-    against = unless_switched_off_by_axis(axes, found.features[position])
+    against = found.features[position].against([axis.part for axis in axes])
     features = digits_of(stats.feature_errors, against, cap)
     rounded = figures.simulation.table.layers[point.layer].storage != EXACT
-    has_tolerance = rounded and kept_digits(layer) >= 1
+    has_tolerance = rounded and not is_broken(kept_digits(layer))
     listed = len(stats.column_peaks) <= MOST_LISTED_FEATURES
-    kind = reference.kind(point)
+    kind = point.kind
     agreement = stats.agreement.estimate(kind)
     probabilities = stats.agreement.distribution or is_one_probability(
         reference.graph, output.tensor
@@ -284,7 +290,7 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
         output,
         lost_feature=weak.lost() if weak else None,
         spread=found.spreads[position].value,
-        worst_sample=int(errors.stats.worst_samples[1][len(reference.layers) + position, 0]),
+        worst_sample=int(errors.stats.worst_samples[1][len(reference.points.layers) + position, 0]),
         worst_feature_digits=float(features[:-1].min()) if axes else layer.digits,
         feature_max_abs_errors=stats.column_peaks.tolist() if listed else None,
         classifies=kind == "logits" or probabilities,
@@ -314,7 +320,7 @@ def _with_vector_figures(output: OutputResult, stats: VectorStats) -> OutputResu
 def _integer_outputs(reference: ReferenceModel, errors: RunErrors) -> list[IntegerOutput]:
     cap = reference.arithmetic.digits
     found = []
-    for point, stats in zip(reference.integer_outputs, errors.labels, strict=True):
+    for point, stats in zip(reference.points.integer_outputs, errors.labels, strict=True):
         quantity = point.tensor in reference.model.levels and stats.has_digits
         found.append(
             IntegerOutput(
@@ -336,7 +342,7 @@ def _left_out(found: Measurement, point: Point) -> dict[Omission, int]:
 def _magnitudes(
     reference: ReferenceModel, found: Measurement, table: Table, point: Point
 ) -> Magnitudes | None:
-    if not point.nodes or not (quantiles := reference.quantiles[point.nodes[0]]):
+    if not point.nodes or not (quantiles := reference.pilot.quantiles[point.nodes[0]]):
         return None
     storage = table.layers[point.layer].storage
     return Magnitudes(

@@ -22,6 +22,7 @@ from nnprec.engine.variants import (
     saturates,
 )
 from nnprec.graph.nodes import Node
+from nnprec.harm import is_broken
 from nnprec.measure.measurement import RunErrors
 from nnprec.measure.outputs import SHAPES, shaped_errors
 from nnprec.numerics.arrays import Array
@@ -45,9 +46,9 @@ _LIBRARY_DRAWS = 4
 def tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance:
     """Of several shapes, the one that allows least on average."""
     reference, simulation, prediction = figures.reference, figures.simulation, figures.prediction
-    point, stats, table = reference.outputs[output], errors.outputs[output], simulation.table
-    count = max(reference.size(point) * reference.model.samples.count / reference.graph.rows, 1)
-    position = len(reference.layers) + output
+    point, stats, table = reference.points.outputs[output], errors.outputs[output], simulation.table
+    count = max(point.size * reference.model.samples.count / reference.graph.rows, 1)
+    position = len(reference.points.layers) + output
     reach = -NormalDist().inv_cdf(_MISS_RATE / (2 * count)) * _OTHER_KERNELS
 
     # The measured errors may have been lucky, so the predicted ones are a floor under them.
@@ -73,7 +74,9 @@ def tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance:
     finest = 4 * 2.0**-keys.compute.precision if goes_via_one(table, point.layer) else 0.0
     return Tolerance(
         atol=_rounded_up(max(absolute[best], finest, keys.storage.smallest)),
-        rtol=_rounded_up(max(relative[best] / reference.typical_value(point.nodes[0]), last_place)),
+        rtol=_rounded_up(
+            max(relative[best] / reference.pilot.typical_value(point.nodes[0]), last_place)
+        ),
     )
 
 
@@ -133,9 +136,9 @@ def _spread(
         truth = reference.judged_values(reference.trace(feed), [index])[index]
         errors = np.array([truth.error(each.run(feed, 0, {index})[index]) for each in variants])
         spread = np.hypot.reduce(errors) / math.sqrt(len(errors))
-    if digits(norms(spread)[0], norms(truth.norms)[0], math.inf) < 1:
+    if is_broken(digits(norms(spread)[0], norms(truth.norms)[0], math.inf)):
         return None  # they overflow or stagnate, and so are not correct
-    sizes = np.abs(truth.live_reference) / reference.typical_value(index)
+    sizes = np.abs(truth.live_reference) / reference.pilot.typical_value(index)
     return np.array([shaped.max() for shaped in shaped_errors(spread, sizes)])
 
 

@@ -66,22 +66,22 @@ def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table])
             # Decisions change about as often as the error is large, and none under one in n.
             finest = max(1 / reference.model.samples.count, _FINEST_DISAGREEMENT)
             wanted.append(digits_between(1 - limits.min_agreement, 1, finest))
-        values = max(reference.size(point), 1) / reference.graph.rows
-        typical = reference.scale(point) / math.sqrt(values)
+        values = max(point.size, 1) / reference.graph.rows
+        typical = reference.pilot.scale(point) / math.sqrt(values)
         if limits.max_abs_error is not None:
             error = min(limits.max_abs_error) / _PEAK_TO_RMS
             wanted.append(digits_between(error, typical, typical * 1e-20))
-        keys = [key for key in limits.vector_keys if VECTOR_KEYS[key] == reference.kind(point)]
+        keys = [key for key in limits.vector_keys if VECTOR_KEYS[key] == point.kind]
         for key in keys:  # KL = (the logits' error)^2 / 2, and 1 - cos = (relative error)^2 / 2
             error = math.sqrt(2 * _loss(key, getattr(limits, key)))
             size = 1.0 if key == "min_cosine" else typical
             wanted.append(digits_between(error, size, size * 1e-20))
-        by_kl = reference.kind(point) == "logits" and limits_of(limits).keys() <= VECTOR_KEYS.keys()
+        by_kl = point.kind == "logits" and limits_of(limits).keys() <= VECTOR_KEYS.keys()
         by_kl &= bool(keys) or not budget
         return Goal(number, limits, max(wanted), bool(keys), by_kl)
 
     layers = [reference.graph.layers[x.layer] for x in reference.points]
-    first = len(reference.layers)
+    first = len(reference.points.layers)
     outputs = [goal(point, budget.config) for point in range(first, len(layers))]
     return outputs + [
         goal(point, limits)

@@ -53,7 +53,9 @@ def step_variances(
     own: dict[int, Array] = {}
     reads: dict[int, Array] = {}
     for number, goal in enumerate(goals):
-        sizes = first[0].references[goal.point] / reference.scale(reference.points[goal.point])
+        sizes = first[0].references[goal.point] / reference.pilot.scale(
+            reference.points[goal.point]
+        )
         signal = np.mean(sizes**2) or 1.0
         for table, prediction in enumerate(priced(goal.point, goal.by_kl)):
             for found, variances in ((own, prediction.variances), (reads, prediction.reads)):

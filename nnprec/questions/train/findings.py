@@ -10,6 +10,7 @@ from nnprec.diagnose.remedies import Setting
 from nnprec.diagnose.wording import evidence, largest_value, number, smallest_value
 from nnprec.graph.nodes import Role
 from nnprec.graph.primitives import ACCUMULATIONS
+from nnprec.harm import is_broken
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.norms import all_finite
 from nnprec.questions.train.birth import Birth
@@ -158,7 +159,7 @@ class Diagnosis:
             format = format_at(birth.table, hazard.node).name
             message += f". It meets a zero or a negative value in {format}, but not in float64"
         code = "exploding_gradient" if birth.backward and hazard.too_large else hazard.code
-        ruined = min(stats.digits for stats in self.run_stats.layers.values()) < 1
+        ruined = any(is_broken(stats.digits) for stats in self.run_stats.layers.values())
         severity: Severity = "error" if ruined else "warning"
         advice, option = self._more_room(birth)
         remedy = f"{advice}, with {option}"
@@ -191,7 +192,7 @@ class Diagnosis:
                     f"{_percent(stats.underflow.value)} of its gradients underflow to zero: "
                     f"their RMS is {number(stats.rms)}, {limit}"
                 )
-                severity: Severity = "error" if stats.digits < 1 else self._harm
+                severity: Severity = "error" if is_broken(stats.digits) else self._harm
                 yield self._advice("vanishing_gradient", severity, layer, message, *self._scaling())
             elif stats.rms < _FAINT * largest:
                 message = (
@@ -211,8 +212,8 @@ class Diagnosis:
         option = f"--loss-scale {trial.scale:.0f}"
         if trial.final_loss is None:
             return (f"Tried: with {option} the run diverges. Try a smaller scale, or {rest}",)
-        before = sum(stats.digits >= 1 for stats in self.run_stats.layers.values())
-        after = sum(digits >= 1 for digits in trial.digits.values())
+        before = sum(not is_broken(stats.digits) for stats in self.run_stats.layers.values())
+        after = sum(not is_broken(digits) for digits in trial.digits.values())
         remedy = (
             f"Tried: with {option}, {after} of {len(trial.digits)} layers' gradients keep a digit "
             f"or more, against {before} now, and the loss ends at {trial.final_loss:.4g}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from nnprec.harm import is_broken
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import all_finite, norms
@@ -64,7 +65,7 @@ class LayerStats:
     @property
     def vanishes(self) -> bool:
         """A few zeros among gradients that keep their digits are harmless."""
-        return self.underflow.value >= (_FEW_ZEROS if self.digits < 1 else _MANY_ZEROS)
+        return self.underflow.value >= (_FEW_ZEROS if is_broken(self.digits) else _MANY_ZEROS)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.variants import Loose
+from nnprec.harm import is_broken
 from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
@@ -48,7 +49,7 @@ def explaining_devices(
 
 def _may_be_truncation(judgement: Judgement) -> bool:
     too_large = judgement.outcome in ("too_large", "bad_sample", "bad_feature")
-    return judgement.outcome == "wrong_integers" or (too_large and (judgement.digits or 0) >= 1)
+    return judgement.outcome == "wrong_integers" or (too_large and not is_broken(judgement.digits))
 
 
 def _units(simulation: Simulation) -> frozenset[tuple[int, Accumulator]]:

@@ -10,6 +10,7 @@ from nnprec.engine import blas
 from nnprec.engine.effort import Allowance
 from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
+from nnprec.harm import is_broken
 from nnprec.measure.simulations import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
@@ -86,7 +87,11 @@ class KernelCheck:
         for name, each, judgement in zip(actual, observed, judgements, strict=True):
             if judgement.outcome not in ("ok", "too_accurate"):
                 found[name] = self._mismatch(judgement, each)
-            elif judgement.digits is not None and judgement.digits < 1 and self._ruins(each.node):
+            elif (
+                judgement.digits is not None
+                and is_broken(judgement.digits)
+                and self._ruins(each.node)
+            ):
                 message = (
                     "it cannot be told from a wrong kernel, since a correct one keeps no digit"
                 )

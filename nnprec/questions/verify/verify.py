@@ -9,6 +9,7 @@ from nnprec.engine import blas
 from nnprec.engine.effort import Allowance
 from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
+from nnprec.harm import is_broken
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup, checked_measurement
 from nnprec.questions.verify.coarse import with_coarse_rejected
@@ -84,7 +85,7 @@ def _unless_hopeless(judgement: Judgement, output: OutputResult, run: Run) -> Ju
     """Where the dtype itself destroys the output, right and wrong kernels look alike."""
     breaks = any(f.severity == "error" and f.code != "feature_lost" for f in run.findings)
     worst, sample = output.worst_sample_digits or 0.0, None
-    if (expected := output.digits or 0.0) < 1:
+    if is_broken(expected := output.digits or 0.0):
         kept = f"{expected:.2f} digits of {judgement.name}"
     elif breaks and worst < 1:
         sample = output.worst_sample

@@ -199,7 +199,7 @@ class WordSearch(Search):
         """Beside each `max_abs_error` that the goal has."""
         reference, layer = self.reference, [*run.layers, *run.outputs][goal.point]
         samples = reference.model.samples.count
-        values = max(reference.size(reference.points[goal.point]) / reference.graph.rows, 1)
+        values = max(reference.points[goal.point].size / reference.graph.rows, 1)
         factor = growth(stats.error[goal.point], values * samples)
         figures = (x for x in held_against(goal.limits, layer) if x.key == "max_abs_error")
         return [

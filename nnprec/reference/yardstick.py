@@ -1,20 +1,40 @@
-"""What a sample's error is held against: its own size, unless that is small by chance or design."""
+"""What an error is relative to.
+
+A whole tensor's error is held against the reference's norm. A part of it, such as one sample or
+one feature, may be small for no fault of the arithmetic, and is then held against more:
+
+    by chance    Its terms happened to cancel. It is held against the typical part.
+    by design    An activation switched it off. It is held against the size that it would have had.
+    by its kind  Its terms are small too. Nothing excuses that, so it stands for itself.
+
+Only at the outputs do `Sizes` tell these apart. Anywhere else, `held_against` takes it for chance.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
-from nnprec.reference.sizes import FEW_VALUES, SMALL
+from nnprec.reference.sizes import FEW_VALUES
 
 _UPPER = 0.9  # the quantile that stands for the large samples, and that no few outliers move
 _STEADY = 0.75  # the lower decile over the median, for the norm of 16 independent values
 _RARE = 0.005  # a chance
+_FEW_TO_AVERAGE = 8  # values of one feature
+# Of n sums that scatter about zero, the least is under c / n of its terms with a chance near c.
+_CHANCE_AMONG_MANY, _CHANCE_AMONG_FEW = 0.1, 0.002
+
+
+def held_against(own: Array, typical: Array | float) -> Array:
+    """The yardstick of parts whose norms are all that is known."""
+    return np.asarray(np.maximum(own, typical))
 
 
 class Yardstick:
-    """Norms are (points, samples), and the last points are the outputs.
+    """For samples. Norms are (points, samples), and the last points are the outputs.
 
     `sizes` are (2, outputs, samples): the norms of both `Sizes`. `widths` are the outputs' values.
     """
@@ -34,7 +54,7 @@ class Yardstick:
         self._never_by_chance = wide & (lower > _STEADY * self._part_of_terms)
 
     def of_points(self, references: Array, sizes: Array) -> Array:
-        found: Array = np.maximum(references, self._medians)
+        found = held_against(references, self._medians)
         found[self._outputs] = self.of_outputs(references[self._outputs], sizes)
         return found
 
@@ -52,12 +72,54 @@ class Yardstick:
         unusual = ((expected < SMALL * median) & ~self._scattered) | (SMALL * expected > median)
         usual = np.where(unusual, np.minimum(expected, self._upper), median)
         usual = np.where(self._never_by_chance & (references < SMALL * expected), 0.0, usual)
-        return np.asarray(np.maximum(unless_switched_off(references, unswitched, self._rms), usual))
+        return held_against(_unless_switched_off(references, unswitched, self._rms), usual)
 
 
-def unless_switched_off(own: Array, unswitched: Array, typical: Array | float) -> Array:
+class FeatureSizes(NamedTuple):
+    """For features. Norms over all samples, axis after axis, and last of the dwarfed values.
+
+    In each method, `axes` are the slices that hold each axis's features.
+    """
+
+    own: Array  # of the reference
+    unswitched: Array  # and of its two `Sizes`
+    terms: Array
+    dwarfing: Array  # of `JudgedValues.dwarfing`
+    dwarfed: Array  # the root of the number of values that are dwarfed
+
+    def against(self, axes: Sequence[slice]) -> Array:
+        """What each feature's error is held against, if none is excused as small by chance."""
+        typical = [np.full(len(self.own[axis]), self._typical(axis)) for axis in axes]
+        return _unless_switched_off(self.own, self.unswitched, np.concatenate([*typical, [np.inf]]))
+
+    def against_allowing_for_chance(self, axes: Sequence[slice], values: float) -> Array:
+        """`values` are the output's, over all samples."""
+        against = self.against(axes)
+        for axis in axes:
+            own, terms = self.own[axis], self.terms[axis]
+            raised = held_against(against[axis], np.minimum(terms, self._typical(axis)))
+            by_chance = _small_by_chance(own, terms, values / len(own))
+            against[axis] = np.where(by_chance, raised, against[axis])
+        return against
+
+    def _typical(self, axis: slice) -> float:
+        return float(norms(self.own[axis])[0] / np.sqrt(len(self.own[axis])))
+
+
+def _unless_switched_off(own: Array, unswitched: Array, typical: Array | float) -> Array:
     """A part's own norm or, if it is switched off, what it would have been, up to the typical."""
     return np.where(own < SMALL * unswitched, np.maximum(own, np.minimum(unswitched, typical)), own)
+
+
+def _small_by_chance(own: Array, terms: Array, values: float) -> Array:
+    """Features scatter about zero if each has few values, or hardly varies between samples."""
+    with np.errstate(all="ignore"):
+        parts = np.nan_to_num(own / terms, nan=1.0)
+    if values < _FEW_TO_AVERAGE:
+        return np.asarray(parts > _CHANCE_AMONG_FEW / len(own))
+    low, median = np.quantile(parts, [0.1, 0.5])
+    scattered = len(own) > FEW_VALUES and low < median / 2
+    return np.asarray(scattered & (parts > _CHANCE_AMONG_MANY / len(own)))
 
 
 def _scatters_about_zero(terms: Array) -> bool:

@@ -1,0 +1,95 @@
+"""A pass over the first few samples, which sets the scales that all batches must share."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from nnprec.engine.effort import Allowance, affordable, mpmath_work
+from nnprec.engine.model import Model
+from nnprec.engine.program import Program
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.norms import peak
+from nnprec.reference.judged import JudgedStage, Selection
+from nnprec.reference.points import Point
+from nnprec.reference.spot_check import SpotCheck
+from nnprec.reference.trace import Trace
+
+_MOST_EVALUATIONS = 64
+_QUANTILE_VALUES = 1024
+
+
+class Pilot:
+    """Its dictionaries are by node."""
+
+    @np.errstate(all="ignore")
+    def __init__(
+        self,
+        model: Model,
+        program: Program,
+        selection: Selection,
+        trace_of: Callable[[Mapping[int, Array]], Trace],
+        dps: int,
+    ) -> None:
+        self._graph, self._outputs = model.graph, selection.points.outputs
+        self.typical_peaks: dict[int, float] = {}  # the median evaluation's largest magnitude
+        self.quantiles: dict[int, tuple[float, float] | None] = {}
+        self._norms: dict[int, float] = {}  # the median sample's
+        self._constant_peaks: dict[int, float] = {}
+
+        most = min(_MOST_EVALUATIONS, model.evaluations)
+        trace = trace_of(model.feed(range(affordable(Allowance.PILOT, program.work, most, 1))))
+        # Where mpmath cannot recompute a sample, it checks single steps while they are at hand.
+        check = None
+        if not affordable(Allowance.MPMATH_CHECK, mpmath_work(program), 1):
+            check = SpotCheck(program, dps, model.seed)
+        for found in selection.judge(trace):
+            self._note(found)
+            if check:
+                check.check(found)
+        if check and trace.original and program.original:  # whose values are the reference
+            check = SpotCheck(program.original, dps, model.seed)
+            for values in trace.original:
+                check.check(values)
+        self.step_error = check.worst if check else 0.0
+
+    def scale(self, point: Point) -> float:
+        """The typical norm of one sample."""
+        return math.hypot(*(self._norms[index] for index in point.nodes))
+
+    @property
+    def scales(self) -> dict[int, float]:
+        """The same, for each output's node."""
+        return {i: self._norms[i] for i in {point.node for point in self._outputs}}
+
+    @property
+    def output_scales(self) -> Array:
+        """The same, as (outputs, 1)."""
+        return np.array([[self.scale(point)] for point in self._outputs])
+
+    def typical_value(self, output: int) -> float:
+        """The size of one of this node's values."""
+        return self._norms[output] / math.sqrt(self._graph.nodes[output].size / self._graph.rows)
+
+    def constant_peak(self, index: int) -> float:
+        """A stored tensor's largest finite magnitude."""
+        if index not in self._constant_peaks:
+            self._constant_peaks[index] = peak(np.asarray(self._graph.nodes[index].value, float))
+        return self._constant_peaks[index]
+
+    def _note(self, found: JudgedStage) -> None:
+        for index, peaks in found.peaks.items():
+            self.typical_peaks[index] = float(np.sort(peaks)[len(peaks) // 2])
+        for index, judged in found.judged.items():
+            self._norms[index] = float(np.median(judged.norms)) or 1.0
+            self.quantiles[index] = _quantiles(judged.live_reference)
+        for index in found.values.keys() - self._constant_peaks.keys():
+            if self._graph.nodes[index].is_parameter:  # while it is at hand
+                self._constant_peaks[index] = peak(found.values[index])
+
+
+def _quantiles(values: Array) -> tuple[float, float] | None:
+    """The 1st percentile and the median of the nonzero magnitudes."""
+    some = np.abs(values.flat[:: values.size // _QUANTILE_VALUES | 1])
+    some = np.sort(some[some > 0])
+    return (float(some[len(some) // 100]), float(some[len(some) // 2])) if len(some) else None
