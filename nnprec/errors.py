@@ -18,6 +18,10 @@ class UserError(Exception):
         return f"{message} ({self.hint})" if self.hint else message
 
 
+class DtypeError(UserError):
+    """The model fails in one of the dtypes, and the hint is to choose others."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str | None:
     """A hint that names the known word closest to a mistyped one, if any is close."""
     by_lowercase = {name.lower(): name for name in known}
@@ -28,6 +32,12 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 def quoted(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     return ", ".join(f"'{name}'" for name in names[:12]) + ", ..." * (len(names) > 12)
+
+
+def first_few(words: Sequence[str]) -> str:
+    """`a, b, c, d, e and 5 more`."""
+    few = ", ".join(words[:5])
+    return f"{few} and {len(words) - 5:,} more" if len(words) > 5 else few
 
 
 def listed(words: Sequence[str], limit: int | None = None) -> str:

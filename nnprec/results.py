@@ -1,9 +1,11 @@
 """The report, as plain data. Its fields are those of the JSON; None is a figure not computed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 MOST_LISTED_FEATURES = 4096
+NOT_IN_JSON = {"exclude": True}  # the metadata of a field that only the wording reads
 
 Source = Literal[
     "noise", "input", "weights", "storage", "operands", "compute", "accumulate", "result", "codes"
@@ -195,6 +197,8 @@ class RealRun:
 class Run:
     dtype: str
     label: str  # the dtype, with any other keys that were set
+    qualifier: str = field(default="", metadata=NOT_IN_JSON)  # the label's words for those keys
+    on_cpu: bool = field(default=False, metadata=NOT_IN_JSON)  # `device` is set to cpu
     planned: bool = False  # a mix that `plan` chose, of which `dtype` is only the commonest
     varied: dict[str, Any] = field(default_factory=dict)  # the values that `--vary` gave its keys
     precision: dict[str, str | bool]
@@ -246,6 +250,49 @@ class Violation:
     statement: str = ""  # that without the cause, if it has one
 
 
+@dataclass(frozen=True)
+class Limit:
+    """One term of a budget."""
+
+    key: str  # of `budget:`, or "max_drop" or "max_bits"
+    value: float | tuple[float, ...]
+    glob: str | None = None  # of the layers that it holds; None for every output
+    baseline: str | None = None  # the name of the file that a drop counts from
+
+
+@dataclass(frozen=True)
+class InputOrigin:
+    """Where samples came from. Baselines hold `how` and `what`, so neither may be reworded."""
+
+    how: Literal["read from", "drawn from", "drawn as", "all set to"]
+    what: str
+    input: str | None = None  # if each of several has its own origin
+    part: tuple[int, int] | None = None  # the samples taken and those held, if some were left
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.how in ("drawn from", "drawn as")
+
+
+@dataclass(frozen=True)
+class WeightsOrigin:
+    source: str | None  # None if they were drawn
+    unused: tuple[str, ...] = ()  # its tensors that no layer takes
+
+
+@dataclass(frozen=True)
+class QuantizeNote:
+    """Values that lie on the grid of `input.quantize` already, or else outside its range."""
+
+    features: tuple[str, ...]  # none if it goes for all
+    input: str | None  # if several take the error
+    clipped: float | None = None  # the part of the values; None for those on the grid
+
+
+# An assumption is a sentence. One that code must recognise has a type, and is worded in report/.
+Note = str | InputOrigin | WeightsOrigin | QuantizeNote
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     schema: int = 1
@@ -254,7 +301,7 @@ class Report:
     seed: int = 0
     fingerprint: str = ""  # of the samples
     input_error: str = ""  # the fingerprint of their declared `noise` and `quantize`, if any
-    assumptions: list[str] = field(default_factory=list)
+    assumptions: Sequence[Note] = ()
     shortcuts: list[str] = field(default_factory=list)  # where the budget of effort bit
     quantised: bool = False  # the file is, so its weights count as exact
     original: str | None = None  # the name of the model that gave the reference, if another did

@@ -16,6 +16,7 @@ from nnprec.frontends.job import Job
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
 from nnprec.report.analysis import Analysis
+from nnprec.report.notes import worded
 from nnprec.results import Report
 
 YAML_DTYPES = ("float32", "float64")
@@ -39,7 +40,7 @@ def analyze(
     report = task.analyze(precisions, simulate=measure)
     if dump is not None:
         _dump(task, precisions[0], report, dump)
-    return task.finish(Analysis(**vars(report)))
+    return task.finish(Analysis(**worded(report)))
 
 
 def default_dtypes(job: Job) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import Settings, with_settings
 from nnprec.data.stored import exact_type
 from nnprec.engine.heap import tidying_up
-from nnprec.errors import UserError
+from nnprec.errors import DtypeError, UserError
 from nnprec.extras import require
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FORMATS
@@ -85,8 +85,8 @@ def _failures(
         precision = _precision(dtype, [*keys, *more])
         try:
             return TracedCall(function, inputs, mode_of(precision.keys), types), precision
-        except UserError as error:  # there is no command line here
-            error.hint = None if "--dtype" in (error.hint or "") else error.hint
+        except DtypeError as error:
+            error.hint = None  # a kernel has only the one dtype
             raise
 
     def checking(call: TracedCall, precision: Precision) -> KernelCheck:

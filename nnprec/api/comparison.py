@@ -15,6 +15,7 @@ from nnprec.diagnose.violations import violations
 from nnprec.engine.heap import tidying_up
 from nnprec.frontends.shared.needs import ANY_DTYPE
 from nnprec.report.comparison import Comparison, Remedied
+from nnprec.report.notes import budget_terms, worded
 from nnprec.results import Run, Violation
 from nnprec.verdict.budget import Budget
 from nnprec.verdict.rules import cheapest
@@ -51,8 +52,9 @@ def compare(
     best = cheapest(report.runs, misses) if gate else None
     return task.finish(
         Comparison(
-            **vars(report),
-            budget=gate.terms(),
+            **worded(report),
+            budget=budget_terms(gate.limits()),
+            limits=gate.limits(),
             cheapest=best.dtype if best else None,
             misses=misses,
             remedied=_remedied(task, report.runs, gate, misses),

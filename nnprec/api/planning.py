@@ -19,7 +19,9 @@ from nnprec.questions.plan.file import precision_yaml
 from nnprec.questions.plan.fixed.request import FIXED, WordRequest
 from nnprec.questions.plan.kept import Rules, kept_rules, keys_by_layer
 from nnprec.report.document import visible
+from nnprec.report.notes import budget_terms, worded
 from nnprec.report.planning import Planning
+from nnprec.results import Limit
 
 PLAN_DTYPES = ("float16", "float32")
 # These recipes all store the other values in float16, so that they mix with no further rounding.
@@ -93,7 +95,8 @@ def plan(
         clamp = found.precision.keys.get("clamp_constants", False)
         dtypes = {name: str(dtype) for name, dtype in found.plan.layers.items()}
         export_mixed(task.job.onnx, dtypes, export, task.job.files, clamp_constants=clamp)
-    terms = gate.terms() if max_bits is None else [f"max_bits {max_bits:g}", *gate.terms()]
+    limits = gate.limits() if max_bits is None else [Limit("max_bits", max_bits), *gate.limits()]
+    terms = budget_terms(limits)
     comment = visible(f"{PLAN_MARK}, for {', '.join(terms)}.")
     for path in filter(None, outs):
         if found.plan and path in for_hls:
@@ -107,7 +110,7 @@ def plan(
         "fixed_point": fixed,
         "max_bits": max_bits,
     }
-    return task.finish(Planning(**vars(found.report), **extras, budget=terms))
+    return task.finish(Planning(**worded(found.report), **extras, budget=terms))
 
 
 def _is_fixed(dtypes: object) -> bool:

@@ -7,6 +7,7 @@ from nnprec.api.task import Task
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.frontends.shared.needs import Needs
+from nnprec.report.notes import worded
 from nnprec.report.training import Training
 
 
@@ -48,4 +49,4 @@ def train(
     from nnprec.questions.train.experiment import experiment
 
     report = experiment(problem, precisions, task.progress, save)
-    return task.finish(Training(**vars(report)))
+    return task.finish(Training(**worded(report)))

@@ -23,6 +23,7 @@ from nnprec.frontends.key_paths import key_path, names_a_layer
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
 from nnprec.report.grouping import grouped
+from nnprec.report.notes import budget_terms
 from nnprec.report.varied import VariedComparison
 from nnprec.report.varied.results import Outcome, assigned
 from nnprec.verdict.budget import Budget
@@ -59,7 +60,9 @@ class _Pass:
         for choice, precisions in zip(self.choices, self.precisions, strict=True):
             own = replace(report, runs=list(islice(remaining, len(precisions))))
             misses = [x for run in own.runs for x in violations(gate, own, run)] if gate else []
-            yield Outcome(choice.varied, own, gate.terms(), gate.config.min_digits, misses)
+            yield Outcome(
+                choice.varied, own, budget_terms(gate.limits()), gate.config.min_digits, misses
+            )
 
 
 @dataclass(frozen=True)

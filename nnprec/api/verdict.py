@@ -11,6 +11,7 @@ from nnprec.diagnose.violations import violations
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.frontends.shared.needs import Needs
+from nnprec.report.notes import budget_terms, worded
 from nnprec.report.presentable import Presentable
 from nnprec.report.verdict import Verdict
 from nnprec.verdict.baseline import read_baseline
@@ -49,5 +50,11 @@ def check(
     report = task.judge(precisions, gate, shares=False, remedies=True)
     missed = [each for run in report.runs for each in violations(gate, report, run)]
     return task.finish(
-        Verdict(**vars(report), passed=not missed, violations=missed, budget=gate.terms())
+        Verdict(
+            **worded(report),
+            passed=not missed,
+            violations=missed,
+            budget=budget_terms(gate.limits()),
+            limits=gate.limits(),
+        )
     )

@@ -10,26 +10,25 @@ from nnprec.config.features import Features
 from nnprec.config.input import InputConfig
 from nnprec.data.grid import GridFit, TrueValues
 from nnprec.engine.model import Model, Samples
-from nnprec.errors import listed
 from nnprec.graph.noise import Noise
 from nnprec.numerics.arrays import Array
+from nnprec.results import QuantizeNote
 
 _READ_AT_ONCE = 2**18  # values
-_QUANTIZE = "`input.quantize`"  # every note about it has this
 
 
 @dataclass(frozen=True)
 class InputError:
     samples: Samples  # as the reference takes them
     noise: Mapping[str, Noise]  # of each input that errs
-    assumptions: list[str]
+    assumptions: list[QuantizeNote]
 
 
 def input_error(
     config: InputConfig, samples: Samples, inputs: Mapping[str, Features], seed: int
 ) -> InputError:
     """`inputs` are those that take the error."""
-    noises, grids, notes = {}, {}, list[str]()
+    noises, grids, notes = {}, {}, list[QuantizeNote]()
     for name, features in inputs.items():
         noise = Noise()
         if config.noise:
@@ -46,7 +45,7 @@ def input_error(
                 raise config.mistake("quantize", cause)
             if fit.on_grid.any():
                 grids[name] = quantizer, features.along_first_axis(fit.on_grid) > 0
-            notes += _notes(fit, features, f"'{name}'" if len(inputs) > 1 else "the input")
+            notes += _notes(fit, features, name if len(inputs) > 1 else None)
         if noise.is_random or noise.quantizer:
             noises[name] = noise
     return InputError(TrueValues(samples, grids, seed) if grids else samples, noises, notes)
@@ -62,7 +61,7 @@ def without_input_error(model: Model) -> Model:
         model,
         graph=replace(model.graph, nodes=nodes),
         samples=model.samples.recorded if isinstance(model.samples, TrueValues) else model.samples,
-        assumptions=tuple(note for note in model.assumptions if _QUANTIZE not in note),
+        assumptions=tuple(x for x in model.assumptions if not isinstance(x, QuantizeNote)),
     )
 
 
@@ -72,16 +71,11 @@ def _chunks(samples: Samples, name: str, features: Features) -> Iterator[Array]:
         yield samples.read(start, min(start + length, samples.count))[name]
 
 
-def _notes(fit: GridFit, features: Features, whole: str) -> Iterator[str]:
-    def some(chosen: Array) -> str:
-        names = listed([features.name(int(i)) for i in np.flatnonzero(chosen)], 4)
-        return whole if chosen.all() else f"{names} in {whole}"
+def _notes(fit: GridFit, features: Features, input: str | None) -> Iterator[QuantizeNote]:
+    def some(chosen: Array) -> tuple[str, ...]:
+        return () if chosen.all() else tuple(features.name(int(i)) for i in np.flatnonzero(chosen))
 
     if fit.on_grid.any():
-        yield (
-            f"The values of {some(fit.on_grid)} already lie on the grid of {_QUANTIZE}, "
-            "so the true values were taken to be uniform within half a step of them."
-        )
+        yield QuantizeNote(some(fit.on_grid), input)
     if (clipped := fit.clipped > 0).any():  # even one can outweigh the rounding of all the others
-        part = np.format_float_positional(100 * fit.clipped[clipped].mean(), 2, False, False, "-")
-        yield f"{part}% of the values of {some(clipped)} are clipped by the range of {_QUANTIZE}."
+        yield QuantizeNote(some(clipped), input, float(fit.clipped[clipped].mean()))

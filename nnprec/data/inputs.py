@@ -22,6 +22,7 @@ from nnprec.errors import UserError, nearest, quoted
 from nnprec.graph.noise import Noise
 from nnprec.limits import MAX_SAMPLES
 from nnprec.numerics.arrays import Array, Shape
+from nnprec.results import InputOrigin, Note
 
 if TYPE_CHECKING:
     from nnprec.data.table import CsvTable
@@ -44,7 +45,7 @@ class InputSpec:
 class LoadedSamples:
     samples: Samples
     shapes: dict[str, Shape]
-    assumptions: list[str]
+    assumptions: Sequence[Note]
     fingerprint: str  # of the samples that are run
     calibration: Samples | None = None
     header: tuple[str, ...] = ()  # the names of the columns that were read or drawn, if any
@@ -144,7 +145,7 @@ def _drawn(
     if config.distribution and all(spec.integer for spec in specs):
         raise config.mistake("distribution", "the inputs are integers, which take no distribution")
     spread = config.distribution or Distribution.model_validate("normal")
-    sources, assumptions = {}, []
+    sources, origins = {}, []
     for spec in specs:
         wanted = shapes[spec.name]
         if wanted is None and config.columns:
@@ -157,21 +158,22 @@ def _drawn(
         check_size(shape, config.place("shape") or spec.name)
         names = _feature_names(config, shape, alone=len(specs) == 1)
         values: Fill | range
+        input = spec.name if len(specs) > 1 else None
         if spec.limit is not None:
-            values, how = range(spec.limit), f"drawn as random indices below {spec.limit:,}"
+            values = range(spec.limit)
+            origins.append(InputOrigin("drawn as", f"random indices below {spec.limit:,}", input))
         elif spec.integer:
-            values, how = range(1, 2), "all set to 1"
+            values = range(1, 2)
+            origins.append(InputOrigin("all set to", "1", input))
         else:
             values = Fill.of(spread, _features(spec, specs, shape, names))
-            how = f"drawn from {spread}"
+            origins.append(InputOrigin("drawn from", str(spread), input))
         sources[spec.name] = DrawnInput(seed, spec.name, shape, values)
-        subject = "Inputs" if len(specs) == 1 else f"The values of '{spec.name}'"
-        assumptions.append(f"{subject} were {how}.")
     samples = _Sources(config.samples or DEFAULT_SAMPLES, sources)
     return LoadedSamples(
         samples,
         {name: source.shape for name, source in sources.items()},
-        assumptions,
+        origins,
         _fingerprint(samples.count, {name: source.identity for name, source in sources.items()}),
         header=names,
     )
@@ -222,7 +224,7 @@ def _from_data(
     return LoadedSamples(
         _Sources(count, sources),
         {name: source.shape[1:] for name, source in sources.items()},
-        [f"Inputs were read from {part}{name}.", *notes],
+        [InputOrigin("read from", name, part=part), *notes],
         _fingerprint(count, checksums),
         header=header,
     )
@@ -234,13 +236,15 @@ def _fingerprint(count: int, inputs: Mapping[str, object]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def samples_taken(config: InputConfig, held: int, origin: str) -> tuple[int, str]:
-    """How many of those held, and the words for that, which go before the origin in a report."""
+def samples_taken(
+    config: InputConfig, held: int, origin: str
+) -> tuple[int, tuple[int, int] | None]:
+    """How many of those held, and the `part` of their `InputOrigin`."""
     count = config.samples or held
     if count > held:
         cause = f"{count:,} samples are asked for, but {origin} has {held:,}"
         raise config.mistake("samples", cause)
-    return count, f"the first {count:,} of the {held:,} samples in " * (count < held)
+    return count, (count, held) if count < held else None
 
 
 def _filled(table: "CsvTable", wanted: OpenShape | None) -> Array:

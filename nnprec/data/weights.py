@@ -14,11 +14,12 @@ from nnprec.data.parameters import plain_if_small
 from nnprec.data.quantised_weights import dequantised, describes_codes
 from nnprec.data.state_dict import Modules, by_module, is_numbered, match, split
 from nnprec.data.stored import first_index
-from nnprec.errors import UserError, nearest
+from nnprec.errors import UserError, first_few, nearest
 from nnprec.graph.nodes import LazyArray
 from nnprec.limits import MAX_PARAMETERS, MAX_TENSOR_VALUES
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.extremes import extreme_in
+from nnprec.results import Note, WeightsOrigin
 
 _BIAS_SCALE = 0.1  # of the weights' RMS: enough to be rounded and added like a trained bias
 _BOOKKEEPING = "num_batches_tracked"
@@ -104,14 +105,13 @@ class Weights:
         self.drawn[name] = shape
         return DrawnParameter(self.seed, name, shape, fill), 0.0
 
-    def assumptions(self) -> list[str]:
+    def assumptions(self) -> list[Note]:
         if self.source is None:
-            return ["Weights were drawn at random, not trained."] if self.drawn else []
+            return [WeightsOrigin(None)] if self.drawn else []
         origin = self.source.name if isinstance(self.source, Path) else "the arrays given"
-        unused = f", where no layer uses {_some([*self.unused])}" * bool(self.unused)
-        notes = [f"Weights were read from {origin}{unused}."]
+        notes: list[Note] = [WeightsOrigin(origin, tuple(self.unused))]
         if self.modules:
-            pairs = _some([f"{layer} is '{module}'" for layer, module in self.modules.items()])
+            pairs = first_few([f"{layer} is '{module}'" for layer, module in self.modules.items()])
             notes.append(f"Tensors were matched to layers in order, by their shapes: {pairs}.")
         if self.scaled:
             notes.append("Quantised weights were multiplied by their scales, and count as exact.")
@@ -147,7 +147,3 @@ class Weights:
             self.unused.pop(used, None)
         self.scaled |= bool(scales)
         return plain_if_small(parameter), extreme_in(ends, stored.dtype)
-
-
-def _some(items: list[str]) -> str:
-    return ", ".join(items[:5]) + f" and {len(items) - 5:,} more" * (len(items) > 5)

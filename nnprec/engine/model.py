@@ -10,7 +10,7 @@ import numpy as np
 from nnprec.engine.witness import Witness
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
-from nnprec.results import Finding
+from nnprec.results import Finding, Note
 
 OutputKind = Literal["values", "logits", "embedding"]
 
@@ -68,7 +68,7 @@ class Model:
     graph: Graph
     samples: Samples
     seed: int = 0
-    assumptions: tuple[str, ...] = ()  # sentences for the report: what was drawn, what was folded
+    assumptions: tuple[Note, ...] = ()  # for the report: what was drawn, what was folded
     fingerprint: str = ""  # of the samples
     calibration: Samples | None = None  # for static scales, if the user gave any
     output_kinds: Mapping[str, OutputKind] = field(default_factory=dict)  # "values" if not named

@@ -143,10 +143,14 @@ class Precision:
     @property
     def label(self) -> str:
         """The dtype, and whatever else was set: `float16 (accumulate=float16)`."""
+        return self.dtype + self.qualifier
+
+    @property
+    def qualifier(self) -> str:
         extras = [f"{k}={str(v).lower()}" for k, v in self.keys.items() if k != "dtype"]
         if self.layers:
             extras.append(f"{len(self.layers)} layer rule{'s' * (len(self.layers) > 1)}")
-        return f"{self.dtype} ({', '.join(extras)})" if extras else self.dtype
+        return f" ({', '.join(extras)})" if extras else ""
 
     def in_dtypes(self, dtypes: Iterable[str]) -> list["Precision"]:
         """The same keys and rules under each dtype, once."""

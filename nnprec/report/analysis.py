@@ -1,7 +1,7 @@
 """The report of `analyze`. The reports of compare, check, plan and verify extend it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nnprec.report.answer import answer
 from nnprec.report.assumptions import assumption_lines, assumptions
@@ -36,6 +36,8 @@ _NOTICES = 4  # warnings fill up to this many; errors are all shown
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Analysis(Presentable, Report):
     """The digits that each layer keeps in each dtype, and why."""
+
+    assumptions: list[str] = field(default_factory=list)
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [answer(self, run) for run in self.runs]

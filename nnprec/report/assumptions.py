@@ -10,6 +10,7 @@ from nnprec.precision.recipes import RECIPES
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Abridged, Bullets, Document, Heading
 from nnprec.report.grouping import grouped
+from nnprec.report.notes import in_words
 from nnprec.report.phrases import counted, sentence
 from nnprec.results import Omission, Report, Run
 
@@ -43,7 +44,7 @@ def assumption_lines(
             f"{counted(report.samples, 'sample')} in batches of {report.batch_size:,}; {defaults}"
             f"{counted(report.epochs, 'epoch')} of {report.optimizer}."
         ]
-    return [*settings, *setup, *map(sentence, report.assumptions)]
+    return [*settings, *setup, *(sentence(in_words(x)) for x in report.assumptions)]
 
 
 def _settings(runs: Runs, everything: bool) -> Iterator[str]:
@@ -128,7 +129,7 @@ def _own_casts(run: Run) -> Iterator[str]:
     others.pop(str(run.precision["storage"]), None)
     if others and not run.layer_precision and run.dtype != DECLARED:
         kept = listed([f"{counted(len(x), 'layer')} in {name}" for name, x in others.items()])
-        policy = "the CPU's autocast" if "device=cpu" in run.label else "CUDA's autocast"
+        policy = "the CPU's autocast" if run.on_cpu else "CUDA's autocast"
         who = f"{policy} and the model's casts" if run.dtype in AUTOCAST else "the model's casts"
         yield f"{run.dtype}: {who} keep {kept}."
 

@@ -1,5 +1,6 @@
 """The report of `compare`: every dtype on one screen, and the cheapest that meets a budget."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from nnprec.diagnose.harm import is_costly
@@ -17,7 +18,7 @@ from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
 from nnprec.report.shares import kind_table
 from nnprec.report.subjects import EXACT_WEIGHTS, against, name_of, subject, title
 from nnprec.report.vectors import vector_figures, vector_outputs
-from nnprec.results import Run, Violation
+from nnprec.results import NOT_IN_JSON, Limit, Run, Violation
 from nnprec.verdict.rules import cheapest
 
 _BLOCKS = 12
@@ -36,7 +37,8 @@ class Remedied:
 class Comparison(Analysis):
     """What each dtype keeps and costs. `cheapest` is None where no dtype meets a budget."""
 
-    budget: list[str] = field(default_factory=list)  # its limits, in words
+    budget: list[str] = field(default_factory=list)  # the limits, in words
+    limits: Sequence[Limit] = field(default=(), metadata=NOT_IN_JSON)
     cheapest: str | None = None
     misses: list[Violation] = field(default_factory=list)
     remedied: list[Remedied] = field(default_factory=list)
@@ -45,7 +47,7 @@ class Comparison(Analysis):
         document: Document = [
             self._answer(),
             *self._cheaper_with_remedy(),
-            run_table(self, self._rows(), self.budget),
+            run_table(self, self._rows(), self.limits),
         ]
         document += error_notices(self, everything) if everything else self._root_causes()
         own = outline(self.runs, None if everything else _BLOCKS)
@@ -80,7 +82,7 @@ class Comparison(Analysis):
 
     def _choice(self) -> Answer:
         best = max(self.runs, key=lambda run: run.output.digits or 0)
-        if is_absolute(self.budget):
+        if is_absolute(self.limits):
             best = min(self.runs, key=lambda run: float(largest_error(run)))
         terms = listed(self.budget, limit=2) if self.budget else ""
         if len(self.runs) == 1:
@@ -110,7 +112,7 @@ class Comparison(Analysis):
 
     def _offer(self, run: Run) -> str:
         kept = kept_digits(self, run)
-        if is_absolute(self.budget):
+        if is_absolute(self.limits):
             kept = f"is off by up to {largest_error(run)}, and {kept}"
         figures = vector_figures(run)
         cost = size(run.bytes)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nnprec.questions.verify.results import Judgement
-from nnprec.results import Report
+from nnprec.results import InputOrigin, Report, WeightsOrigin
 
 
 def explanation(devices: Sequence[str], option: str) -> str:
@@ -44,9 +44,9 @@ def hints(report: Report, arrays: Sequence[Judgement], text: bool) -> list[str]:
     narrow = report.runs[0].precision["compute"] != report.runs[0].precision["storage"]
     floats = [(each.digits, each.min_digits or 0.0) for each in arrays if each.digits is not None]
     unrelated = any(kept < 1 for kept, _ in floats)
-    drawn = [note for note in report.assumptions if unrelated and " were drawn " in note]
-    drawn_weights = any(note.startswith("Weights") for note in drawn)
-    drawn_inputs = len(drawn) > drawn_weights
+    notes = report.assumptions if unrelated else ()
+    drawn_weights = WeightsOrigin(None) in notes
+    drawn_inputs = any(isinstance(note, InputOrigin) and note.is_drawn for note in notes)
     close = all(kept > least - 1 for kept, least in floats)
     possible = {
         "The inputs were drawn here, and a runtime has them only if it read `reference/input` "

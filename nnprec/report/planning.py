@@ -3,9 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-
-from pydantic.json_schema import SkipJsonSchema
+from dataclasses import dataclass, field, replace
 
 from nnprec.errors import listed
 from nnprec.harm import is_usable
@@ -28,10 +26,11 @@ from nnprec.report.findings import fold, notice
 from nnprec.report.grouping import grouped
 from nnprec.report.junit import JunitCase, JunitSuite
 from nnprec.report.phrases import counted, figure, percent, sentence, size
+from nnprec.report.presentable import json_fields
 from nnprec.report.spreadsheet import Record
 from nnprec.report.vectors import vector_figures
 from nnprec.report.word_lengths import fixed_verdict, format_table, margin_sentence
-from nnprec.results import Run, Violation
+from nnprec.results import NOT_IN_JSON, Run, Violation
 
 _ROWS = 12
 
@@ -43,7 +42,8 @@ class Planning(Analysis):
     plan: Plan | None
     budget: list[str]
     violations: list[Violation]
-    precision: SkipJsonSchema[Precision]  # the rules that `out` writes, for use as `precision=`
+    # The rules that `out` writes, for use as `precision=`. The run lists them too, resolved.
+    precision: Precision = field(metadata=NOT_IN_JSON)
     fixed_point: bool = False  # formats were chosen, rather than dtypes
     max_bits: float | None = None  # the plan is then the most accurate within them
 
@@ -90,7 +90,7 @@ class Planning(Analysis):
         return [replace(suite, name="plan") for suite in super().suites()]
 
     def records(self) -> Sequence[Record]:
-        return super().records() or [vars(violation) for violation in self.violations]
+        return super().records() or [*map(json_fields, self.violations)]
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         layers = grouped(self.violations, lambda violation: violation.layer)

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from nnprec.files import write_atomically
 from nnprec.report import junit, markdown, notebook, spreadsheet
 from nnprec.report.document import Answer, Document, visible
 from nnprec.report.logs import inert, inert_json
+from nnprec.results import NOT_IN_JSON
 
 
 class Presentable(ABC):
@@ -38,10 +40,8 @@ class Presentable(ABC):
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON has no infinity and no NaN, so they become None."""
-        # A plan's `precision` is left out, as its run lists the same rules, resolved.
-        fields = {key: value for key, value in vars(self).items() if key != "precision"}
         # pydantic's serialiser would refuse a glob from an argument that is not UTF-8.
-        text = json.dumps(fields, default=vars)
+        text = json.dumps(self, default=json_fields)
         data: dict[str, Any] = json.loads(text, parse_constant=lambda _: None)
         return data
 
@@ -84,6 +84,10 @@ class Presentable(ABC):
         """Only the answer: a dataclass's repr would list every figure of every layer."""
         answers = (block.text for block in self.document() if isinstance(block, Answer))
         return f"<{type(self).__name__}: {inert(visible(' '.join(answers)))}>"
+
+
+def json_fields(result: Any) -> dict[str, Any]:
+    return {x.name: getattr(result, x.name) for x in fields(result) if x.metadata != NOT_IN_JSON}
 
 
 _WRITERS = {

@@ -9,7 +9,7 @@ from nnprec.report.document import Cell, Column, TableBlock
 from nnprec.report.phrases import digits_cell, percent, size
 from nnprec.report.subjects import is_converted
 from nnprec.report.vectors import vector_columns
-from nnprec.results import Report, Run
+from nnprec.results import Limit, Report, Run
 
 
 class RunRow(NamedTuple):
@@ -18,11 +18,11 @@ class RunRow(NamedTuple):
     met: bool | None  # whether it meets the budget; None without a budget
 
 
-def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()) -> TableBlock:
+def run_table(report: Report, rows: Sequence[RunRow], limits: Sequence[Limit] = ()) -> TableBlock:
     runs = [row.run for row in rows]
     digits = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
     worst = Column("worst", [digits_cell(report, _worst_sample(run)) for run in runs])
-    asked = any(term.startswith("min_agreement") for term in budget)
+    asked = any(limit.key == "min_agreement" for limit in limits)
     agreements = [least_agreement(run, asked) for run in runs]
     agree = Column("agree", [Cell(percent(each, 1)) for each in agreements])
     weights = Column("weights", [Cell(size(run.weight_bytes)) for run in runs])
@@ -30,7 +30,7 @@ def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()
     columns = [Column("dtype", [Cell(row.name) for row in rows], "text")]
     if len(rows) == 1 and is_converted(report, runs[0]) and not runs[0].varied:
         columns = []  # no dtype was chosen, and the answer names the file
-    if is_absolute(budget):
+    if is_absolute(limits):
         columns.append(Column("max error", [Cell(largest_error(run)) for run in runs]))
     if leading := list(vector_columns(runs)):
         columns += leading
@@ -52,9 +52,9 @@ def run_table(report: Report, rows: Sequence[RunRow], budget: Sequence[str] = ()
     return TableBlock([*columns, Column("most to blame", modules, "name")])
 
 
-def is_absolute(budget: Sequence[str]) -> bool:
-    """Whether one of a budget's terms limits the outputs' absolute error."""
-    return any(x.startswith("max_abs_error") and x.endswith("every output") for x in budget)
+def is_absolute(limits: Sequence[Limit]) -> bool:
+    """Whether a budget limits the outputs' absolute error."""
+    return any(limit.key == "max_abs_error" and limit.glob is None for limit in limits)
 
 
 def largest_error(run: Run) -> str:

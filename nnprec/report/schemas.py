@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
 
 from nnprec.config import Config
 from nnprec.report.analysis import Analysis
@@ -31,27 +32,38 @@ _REPORTS: dict[str, type[Report]] = {
 def schemas() -> dict[str, str]:
     """Each file's name and text."""
     documents = {"config": Config.model_json_schema(), "report": _report_schema()}
-    documents["training"] = TypeAdapter(Training).json_schema()
+    documents["training"] = _schema(Training)
     return {
         f"{name}.schema.json": json.dumps(_DIALECT | schema, indent=1) + "\n"
         for name, schema in documents.items()
     }
 
 
+class _JsonFields(GenerateJsonSchema):
+    def field_is_present(self, field: Any) -> bool:
+        return not field.get("serialization_exclude")  # which is what NOT_IN_JSON sets
+
+
+def _schema(kind: type) -> dict[str, Any]:
+    return TypeAdapter(kind).json_schema(schema_generator=_JsonFields)
+
+
 def _report_schema() -> dict[str, Any]:
     """One shape, in which the fields that only some commands add are optional."""
-    schema = TypeAdapter(Report).json_schema()
+    schema = _schema(Analysis)
+    schema["title"] = "Report"
+    del schema["description"]
     shared = set(schema["properties"])
     commands: dict[str, list[str]] = {}
     for command, kind in _REPORTS.items():
-        own = TypeAdapter(kind).json_schema()
+        own = _schema(kind)
         schema["$defs"] |= own["$defs"]
         for name in (name for name in own["properties"] if name not in shared):
             commands.setdefault(name, []).append(command)
             description = f"Added by {' and '.join(commands[name])}."
             schema["properties"][name] = own["properties"][name] | {"description": description}
     # With --vary these are null where the values differ. Only then does a miss have `varied`.
-    varied = TypeAdapter(VariedComparison).json_schema()["properties"]
+    varied = _schema(VariedComparison)["properties"]
     schema["properties"] |= {name: varied[name] for name in ("samples", "seed")}
     kinds = [{"$ref": f"#/$defs/{name}"} for name in ("Violation", "VariedViolation")]
     schema["properties"]["misses"]["items"] = {"anyOf": kinds}

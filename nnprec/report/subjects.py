@@ -24,7 +24,7 @@ def title(report: Report, run: Run) -> str:
 def subject(report: Report, run: Run) -> str:
     """For a sentence, with the keys that were set: `'model-int8' in float16 (fma=false)`."""
     if is_converted(report, run):
-        return f"'{report.name}'" + run.label.removeprefix(DECLARED)
+        return f"'{report.name}'{run.qualifier}"
     label = _PLAN if run.planned else run.label
     return f"'{report.name}' in {label}" if report.original else label
 

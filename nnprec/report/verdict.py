@@ -1,7 +1,7 @@
 """The report of `check`: whether the budget is met, and if not, by how much and whose fault."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nnprec.errors import listed
 from nnprec.numerics.formats import parse_format
@@ -14,7 +14,7 @@ from nnprec.report.phrases import counted, sentence, size
 from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
 from nnprec.report.subjects import against, name_of, subject
 from nnprec.report.vectors import vector_figures
-from nnprec.results import BudgetRemedy, Run, Violation
+from nnprec.results import NOT_IN_JSON, BudgetRemedy, Limit, Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run
 
@@ -24,7 +24,8 @@ class Verdict(Ruling):
     """True, as a condition, only if every run meets the budget."""
 
     violations: list[Violation]
-    budget: list[str]  # its limits, in words
+    budget: list[str]  # the limits, in words
+    limits: Sequence[Limit] = field(default=(), metadata=NOT_IN_JSON)
 
     def document(self, everything: bool = False) -> Document:
         missed = [*dict.fromkeys(violation.dtype for violation in self.violations)]
@@ -46,7 +47,7 @@ class Verdict(Ruling):
             *notices,
             *remedies,
             run_table(
-                self, [RunRow(name_of(x), x, x.dtype not in missed) for x in self.runs], self.budget
+                self, [RunRow(name_of(x), x, x.dtype not in missed) for x in self.runs], self.limits
             ),
             Paragraph(f"Budget: {terms}."),
         ]
@@ -88,7 +89,7 @@ class Verdict(Ruling):
         runs = [run for run in self.runs if self.passed or run.dtype in missed]
         one = len(runs) == 1
         who = against(self, "against") + listed([subject(self, run) for run in runs])
-        if one and is_absolute(self.budget):
+        if one and is_absolute(self.limits):
             who += f" is off by up to {largest_error(runs[0])}, and"
         if self.passed:
             harmful = any(map(root_cause, self.runs))

@@ -11,7 +11,9 @@ from nnprec.report.document import Answer, Cell, Column, Document, Notice, Parag
 from nnprec.report.findings import error_notices
 from nnprec.report.hints import explanation
 from nnprec.report.junit import JunitCase, JunitSuite
+from nnprec.report.notes import worded
 from nnprec.report.phrases import counted, digits_cell, figure, sentence
+from nnprec.report.presentable import json_fields
 from nnprec.report.spreadsheet import Record
 from nnprec.results import OutputResult, Report
 
@@ -54,7 +56,7 @@ class Verification(Ruling):
     ) -> Self:
         first = next((each.place for each in arrays if _rejected(each)), None)
         return cls(
-            **vars(report),
+            **worded(report),
             passed=first is None,
             reason=_reason(report.runs[0].label, arrays),
             arrays=arrays,
@@ -90,7 +92,7 @@ class Verification(Ruling):
         return document + self.closing(everything)
 
     def records(self) -> Sequence[Record]:
-        return [{"dtype": self.runs[0].dtype, **vars(each)} for each in self.arrays]
+        return [{"dtype": self.runs[0].dtype, **json_fields(each)} for each in self.arrays]
 
     def suites(self) -> Sequence[JunitSuite]:
         cases = [

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,16 @@ from typing import Any
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.files import read_at_most
-from nnprec.results import OutputResult
+from nnprec.results import InputOrigin, OutputResult
 
 SCHEMA = 1
 MAX_BYTES = 2**28
 
-_ORIGIN = re.compile(r"(?:Inputs|The values of '.*') were ((?:read from|drawn|all set) .*)\.")
+# Schema 1 stores an `InputOrigin` only as a sentence, whose form is therefore part of the schema.
+_STORED_ORIGIN = re.compile(
+    r"(?:Inputs|The values of '.*') were (read from|drawn from|drawn as|all set to) "
+    r"(?:the first \S+ of the \S+ samples in )?(.*)\."
+)
 
 
 @dataclass(frozen=True)
@@ -85,21 +89,17 @@ def _other_samples(report: Any, model: Model) -> str | None:
     """How they differ. A fingerprint decides; without one, whatever else was recorded does."""
     if (fingerprint := report.get("fingerprint")) and fingerprint == model.fingerprint:
         return None
-    then, now = _origins(report.get("assumptions", ())), _origins(model.assumptions)
+    origins = [note for note in model.assumptions if isinstance(note, InputOrigin)]
+    stored = filter(None, map(_STORED_ORIGIN.fullmatch, report.get("assumptions", ())))
+    then, now = [" ".join(x.groups()) for x in stored], [f"{x.how} {x.what}" for x in origins]
     if then and then != now:
         return f"its inputs were {' and '.join(then)}, but these were {' and '.join(now)}"
     if (count := report.get("samples", model.samples.count)) != model.samples.count:
         return f"it has {count:,}, and this run has {model.samples.count:,}"
     seed = report.get("seed", model.seed)
-    if seed != model.seed and any(origin.startswith("drawn") for origin in now):
+    if seed != model.seed and any(origin.is_drawn for origin in origins):
         return f"they were drawn with the seed {seed}, and these with {model.seed}"
     return "their values differ" if fingerprint else None
-
-
-def _origins(assumptions: Iterable[str]) -> list[str]:
-    """Where each input came from, such as "read from x.npy"."""
-    found = filter(None, map(_ORIGIN.fullmatch, assumptions))
-    return [re.sub(r"the first \S+ of the \S+ samples in ", "", each[1]) for each in found]
 
 
 def _has_another_input_error(report: Any, model: Model) -> bool:

@@ -8,9 +8,9 @@ from nnprec.engine.model import Model
 from nnprec.graph.nodes import Graph
 from nnprec.graph.products import weighted_layers
 from nnprec.precision.globs import matches
-from nnprec.results import MOST_LISTED_FEATURES, OutputResult
+from nnprec.results import MOST_LISTED_FEATURES, Limit, OutputResult
 from nnprec.verdict.baseline import Baseline
-from nnprec.verdict.limits import limits_of, require_outputs, shown
+from nnprec.verdict.limits import limits_of, require_outputs
 
 MAX_DROP = 0.1
 
@@ -61,17 +61,13 @@ class Budget:
     def __bool__(self) -> bool:
         return bool(limits_of(self.config) or self.config.layers or self.baseline)
 
-    def terms(self) -> list[str]:
-        """Each limit in words."""
-        scopes = {"every output": self.config, **self.config.layers}
-        terms = [
-            f"{key} {shown(limit)} for {scope}"
-            for scope, limits in scopes.items()
-            for key, limit in limits_of(limits).items()
-        ]
+    def limits(self) -> list[Limit]:
+        """All of them, for a report to state."""
+        scopes = [(None, self.config), *self.config.layers.items()]
+        found = [Limit(key, x, glob) for glob, own in scopes for key, x in limits_of(own).items()]
         if self.baseline:
-            terms.append(f"a drop of at most {self.max_drop:g} from {self.baseline.path.name}")
-        return terms
+            found.append(Limit("max_drop", self.max_drop, baseline=self.baseline.path.name))
+        return found
 
     def limits_for(self, output: OutputResult) -> list[Limits]:
         """Those for every output, and those of the globs that match this one's layer."""

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 import nnprec
 from nnprec.errors import UserError
 from nnprec.frontends.job import load_job
+from nnprec.report.notes import in_words
 from tests.loading import output
 
 FP8 = ml_dtypes.float8_e4m3fn
@@ -20,7 +21,7 @@ FC = {"input": 4, "layers": [{"type": "dense", "name": "fc", "units": 2, "bias":
 def matrix(**tensors):
     weights = {f"fc.{name}": np.asarray(x) for name, x in tensors.items()}
     model = load_job(FC, weights=weights, data=np.eye(4)).model
-    return output(model).T, " ".join(model.assumptions)
+    return output(model).T, " ".join(map(in_words, model.assumptions))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from nnprec.data.inputs import InputSpec, load_samples
 from nnprec.engine.model import Model, StoredSamples
 from nnprec.errors import UserError
 from nnprec.reference.calibration import calibration_samples
+from nnprec.report.notes import in_words
 
 X = InputSpec("x", (3,))
 IDS = InputSpec("ids", (None,), integer=True, limit=10)
@@ -62,7 +63,7 @@ def test_drawn_integers_are_declared():
     arrays = result.samples.read(0, 256)
     assert set(arrays["ids"].flat) == set(range(10))
     assert set(arrays["mask"].flat) == {1}
-    assert "'ids' were drawn as random indices below 10" in result.assumptions[0]
+    assert "'ids' were drawn as random indices below 10" in in_words(result.assumptions[0])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 from nnprec.config import InputConfig
 from nnprec.data.table import read_table
 from nnprec.errors import UserError
+from nnprec.report.notes import in_words
 from tests.loading import load, refusal, samples
 
 SAVED = sorted((Path(__file__).parent / "csv").glob("*.csv"))
@@ -163,7 +164,7 @@ def test_the_report_names_the_columns(tmp_path, text, keys, sentence):
     (tmp_path / "x.csv").write_text(text)
     job = load(tmp_path, f"input: {{data: x.csv, {keys}}}\nlayers: [relu]")
     said = ("Inputs were read from x.csv.", f"The inputs are the {sentence}")
-    assert job.model.assumptions[-2:] == said
+    assert tuple(map(in_words, job.model.assumptions[-2:])) == said
 
 
 def test_calibration_has_the_datas_columns(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nnprec.errors import UserError
+from nnprec.errors import DtypeError, UserError
 from nnprec.frontends.torch.autocast import autocast
 from nnprec.frontends.torch.borrowing import borrowed
 from nnprec.frontends.torch.kernels import KernelTrace, Result
@@ -38,8 +38,12 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
             raise
         except (Exception, SystemExit) as error:
             by_value = "DataDependent" in type(error).__name__
-            hint = _VALUE_HINT if by_value else where and "choose other dtypes with --dtype"
-            raise model.failure(f"the model cannot be traced{where}", error, hint or None) from None
+            hint = _VALUE_HINT if by_value else None
+            failure = model.failure(f"the model cannot be traced{where}", error, hint)
+            if where and not by_value:
+                hint = "choose other dtypes with --dtype"
+                failure = DtypeError(failure.cause, place=failure.place, hint=hint)
+            raise failure from None
         return read_trace(program, stand_in, model, [*inputs], (running.floats, running.autocast))
 
 

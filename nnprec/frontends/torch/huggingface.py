@@ -22,6 +22,7 @@ from nnprec.frontends.torch.sentences import OUTPUT, longest_sentence
 from nnprec.frontends.torch.tokenizing import TokenSamples, tokenized
 from nnprec.numerics.arrays import Array
 from nnprec.reference.padding import DECODER_MASK_INPUT, MASK_INPUT
+from nnprec.results import InputOrigin, Note
 
 TOKENS, DECODER_TOKENS = "input_ids", "decoder_input_ids"
 _ARRAY_ENDINGS = ".npy", ".npz", ".safetensors"
@@ -38,14 +39,14 @@ class Prepared:
     input: InputConfig  # with any text as arrays of tokens
     types: Mapping[str, InputType]
     unused: list[str]  # arrays that no argument takes
-    notes: list[str]
+    notes: list[Note]
     reads_text: bool
 
 
 def prepare(model: TorchModel, config: InputConfig) -> Prepared:
     module: Any = model.function
     refuse_quantised(module.config.to_dict(), model.place)
-    takes, notes = parameters_of(model), list[str]()
+    takes, notes = parameters_of(model), list[Note]()
     model = replace(model, fixed={"use_cache": False} if "use_cache" in takes else {})
     if config.text_key and TOKENS not in takes:
         cause = f"the model takes '{module.main_input_name}', and not text"
@@ -77,8 +78,9 @@ def described(found: Model, prepared: Prepared) -> Model:
     # In an image's four axes, the classes or features are not the last.
     vectors = [name for name, shape in shapes.items() if 1 < len(shape) < 4 and shape[-1] > 1]
     tokens = _predicted_input(module)
-    # The first assumption names the samples' origin.
-    rest = found.assumptions[1:] if prepared.reads_text else found.assumptions
+    rest = [
+        x for x in found.assumptions if not (prepared.reads_text and isinstance(x, InputOrigin))
+    ]
     return replace(
         found,
         graph=graph,
@@ -89,7 +91,9 @@ def described(found: Model, prepared: Prepared) -> Model:
     )
 
 
-def _with_text(model: TorchModel, config: InputConfig) -> tuple[TorchModel, InputConfig, list[str]]:
+def _with_text(
+    model: TorchModel, config: InputConfig
+) -> tuple[TorchModel, InputConfig, list[Note]]:
     module: Any = model.function
     if config.shape is not None:
         raise config.mistake("shape", "text has its own shape", "`tokens` sets a sample's length")

@@ -15,12 +15,13 @@ from nnprec.errors import UserError
 from nnprec.frontends.torch.process import quiet
 from nnprec.limits import MAX_TEXT_TOKENS
 from nnprec.numerics.arrays import Array
+from nnprec.results import InputOrigin, Note
 
 
 @dataclass(frozen=True)
 class TokenSamples:
     rows: Sequence[Sequence[int]]
-    notes: Sequence[str]  # for the report
+    notes: Sequence[Note]  # for the report
 
     @property
     def width(self) -> int:
@@ -67,7 +68,7 @@ def tokenized(
     if (size := len(rows) * max(map(len, rows))) > MAX_TEXT_TOKENS:
         cause = f"{size:,} tokens, with their padding, are past the limit of {MAX_TEXT_TOKENS:,}"
         raise UserError(cause, place=place, hint="take fewer --samples, or cut it with --tokens")
-    read = f"Inputs were read from {part}{origin}."
+    read = InputOrigin("read from", origin, part=part)
     own = "No text was given, so a few sentences of nnprec's own were used; --text gives yours."
     return TokenSamples(rows, [own if text is None else read, *notes])
 

@@ -53,8 +53,8 @@ def traced_model(
         outputs=tracer.output_names,
         graph_with_modules=partial(tracer.graph_with_modules, found, names),
     )
-    notes = [*found.assumptions, *notes, *_notes(model, whole)]
-    return replace(found, graph=whole.graph, assumptions=tuple(notes), witness=witness)
+    assumptions = (*found.assumptions, *notes, *_notes(model, whole))
+    return replace(found, graph=whole.graph, assumptions=assumptions, witness=witness)
 
 
 class _Tracer:

@@ -18,6 +18,7 @@ from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.limits import MAX_AXES
 from nnprec.numerics.arrays import Shape
+from nnprec.results import Note
 
 # These pass about half of a signal's power, which He's initialisation makes up for.
 _RECTIFIERS = frozenset({"relu", "leaky_relu", "elu", "gelu", "gelu_tanh", "silu"})
@@ -26,7 +27,7 @@ _RECTIFIERS = frozenset({"relu", "leaky_relu", "elu", "gelu", "gelu_tanh", "silu
 @dataclass(frozen=True)
 class YamlNetwork:
     graph: Graph
-    assumptions: list[str]
+    assumptions: list[Note]
 
 
 def load_network(config: Config, name: str) -> Model:

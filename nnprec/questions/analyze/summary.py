@@ -21,6 +21,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits, digits_of
 from nnprec.numerics.formats import EXACT
 from nnprec.numerics.norms import norms
+from nnprec.precision.kernels import CPU
 from nnprec.precision.keys import resolve
 from nnprec.precision.table import Table
 from nnprec.predict.prediction import Prediction
@@ -82,6 +83,8 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
     return Run(
         dtype=table.precision.dtype,
         label=table.precision.label,
+        qualifier=table.precision.qualifier,
+        on_cpu=table.precision.keys.get("device") == CPU,
         precision=shared.keys(),
         layer_precision=_keys_by_glob(table),
         scaled=any(keys.scaled for keys in table.layers),

@@ -46,10 +46,7 @@ class TrainingProblem:
         self.name, self.config, self.train = model.name, config, train
         self.count, self.features = model.samples.count, model.features
         self.rows = min(train.batch_size or self.count, self.count)
-        self.assumptions = [
-            text.replace("Weights were", "The first weights were").replace(", not trained", "")
-            for text in model.assumptions
-        ]
+        self.assumptions = [*model.assumptions]
         self.output = self._output_layer(model.graph)
         self.shape = model.graph.nodes[model.graph.inputs[INPUT_LAYER]].shape[1:]
         self.output_shape = result_of(model.graph, self.output).shape[1:]

@@ -1,9 +1,10 @@
 """The report of training, as plain data. Its fields are those of the JSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nnprec.results import Finding
+from nnprec.results import Finding, Note
 
 Outcome = Literal["learns", "falls_behind", "does_not_learn", "diverges"]
 
@@ -95,7 +96,7 @@ class TrainingReport:
     epochs: int
     batch_size: int
     optimizer: str
-    assumptions: list[str]
+    assumptions: Sequence[Note]
     constant_loss: float | None = None  # of the best answer that ignores the input
     reference: Curve  # the float64 run
     runs: list[TrainingRun]

@@ -22,6 +22,8 @@ from nnprec.report.training.tables import layer_table, loss_table, number
 class Training(Presentable, TrainingReport):
     """Whether the network still learns in each dtype and, if not, why."""
 
+    assumptions: list[str]
+
     @property
     def title(self) -> str:
         return f"Training of {self.name}"

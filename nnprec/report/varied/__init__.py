@@ -9,6 +9,7 @@ from nnprec.report.comparison import Comparison
 from nnprec.report.document import Document, Gallery, Heading, Picture, visible
 from nnprec.report.junit import JunitSuite
 from nnprec.report.layers import digits_table, outline
+from nnprec.report.notes import worded
 from nnprec.report.spreadsheet import Record
 from nnprec.report.varied.answers import answers
 from nnprec.report.varied.notes import assumptions_by_value, notices
@@ -102,7 +103,7 @@ class VariedComparison(Comparison):
 def _variant(outcome: Outcome) -> Variant:
     best = cheapest(outcome.report.runs, outcome.misses) if outcome.budget else None
     return Variant(
-        **{name: getattr(outcome.report, name) for name in _OWN},
+        **{name: x for name, x in worded(outcome.report).items() if name in _OWN},
         varied=outcome.varied,
         budget=outcome.budget,
         min_digits=outcome.min_digits,

@@ -8,6 +8,7 @@ import pytest
 import nnprec
 from nnprec.errors import UserError
 from nnprec.frontends.onnx.tensor_names import tensor_nodes
+from nnprec.report.notes import in_words
 from tests.frontends.onnx.building import agreeing, layer_names, load, normal, parse, save
 
 X = normal(4, 3)
@@ -40,7 +41,7 @@ def test_a_loop_has_layers_for_each_iteration(tmp_path):
     ]
     found = tensor_nodes(tmp_path / "net.onnx", loaded.graph)
     assert {name: found[name] for name in ("y", "all")} == loaded.graph.outputs
-    assert not any("onnx.reference" in note for note in loaded.assumptions)
+    assert not any("onnx.reference" in in_words(note) for note in loaded.assumptions)
 
 
 @pytest.mark.parametrize(

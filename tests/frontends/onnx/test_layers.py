@@ -9,6 +9,7 @@ from nnprec.frontends.onnx import load_onnx
 from nnprec.frontends.onnx.names import layer_names as unique_names
 from nnprec.frontends.onnx.names import module_path
 from nnprec.graph.noise import Noise
+from nnprec.report.notes import in_words
 from tests.frontends.onnx.building import (
     agreeing,
     layer_names,
@@ -162,5 +163,5 @@ def test_drawn_indices_are_in_range_and_announced(tmp_path):
     }"""
     model = load(save(tmp_path, parse(text, table=normal(7, 2))), noise={"std": 0.5})
     assert set(model.samples.read(0, 256)["ids"].flat) == set(range(7))
-    assert "random indices below 7" in model.assumptions[0]
+    assert "random indices below 7" in in_words(model.assumptions[0])
     assert [n.attrs["noise"] for n in model.graph.nodes if n.op == "noise"] == [Noise(0.5)]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nnprec
+from nnprec.report.notes import in_words
 from tests.frontends.onnx.building import (
     agreeing,
     load,
@@ -54,7 +55,7 @@ def test_a_mel_spectrogram_is_read_and_exported(tmp_path):
     proto, x = parse(MEL, **NUMBERS, low=np.float32(0), high=np.float32(4000)), normal(3, 64, 1)
     model = agreeing(tmp_path, proto, x=x)
     assert model.graph.rows == 1
-    assert any("HannWindow, MelWeightMatrix" in note for note in model.assumptions)
+    assert any("HannWindow, MelWeightMatrix" in in_words(note) for note in model.assumptions)
     dtypes = dict.fromkeys(["input", "spectrum", "power", "y"], "float16")
     exported(tmp_path / "net.onnx", tmp_path / "mixed.onnx", {"x": x}, dtypes)
 

@@ -4,6 +4,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from nnprec.frontends.yaml.network import build_network
+from nnprec.report.notes import in_words
 from tests.loading import load, output, parameters, refusal
 
 FROM_FILE = "input: 3\nweights: {}\nlayers:\n- {{type: dense, name: fc, units: 2}}"
@@ -70,7 +71,7 @@ def test_drawn_weights_depend_only_on_the_seed_and_the_name(tmp_path):
     assert np.array_equal(
         alone, parameters(build_network(job.config, (400,), 8).graph)["fc.weight"]
     )
-    assert "Weights were drawn" in job.model.assumptions[0]
+    assert "Weights were drawn" in in_words(job.model.assumptions[0])
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,9 @@ def test_wrong_weights_are_refused(tmp_path, tensors, message):
 
 def test_unused_tensors_are_mentioned(tmp_path):
     np.savez(tmp_path / "w.npz", **{"fc.weight": np.ones((2, 3)), "fc.bias": [0, 0], "x": [1]})
-    assert "no layer uses x" in load(tmp_path, FROM_FILE.format("w.npz")).model.assumptions[0]
+    assert "no layer uses x" in in_words(
+        load(tmp_path, FROM_FILE.format("w.npz")).model.assumptions[0]
+    )
 
 
 def test_a_pytorch_pickle_is_explained(tmp_path):

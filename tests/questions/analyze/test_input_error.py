@@ -7,6 +7,7 @@ import pytest
 
 import nnprec
 from nnprec.frontends.job import load_job
+from nnprec.report.notes import in_words
 from tests.frontends.onnx.building import normal, parse, runtime, save
 from tests.networks import dense, mlp, write
 from tests.numerics.oracles import in_digits
@@ -23,7 +24,7 @@ def digits_of(error, truth):
 
 
 def notes(report):
-    return [note for note in report.assumptions if "input.quantize" in note]
+    return [note for note in map(in_words, report.assumptions) if "input.quantize" in note]
 
 
 def pixels(*shape):
