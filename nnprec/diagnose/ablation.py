@@ -16,7 +16,7 @@ from nnprec.diagnose.search import Group, LayerSearch
 from nnprec.diagnose.variations import narrower, varied, widened
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
-from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.primitives import MOVEMENT
 from nnprec.harm import APART, SMALL
 from nnprec.measure.features import feature_norms
 from nnprec.measure.labels import LabelStats

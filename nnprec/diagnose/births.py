@@ -10,7 +10,7 @@ from nnprec.diagnose.hazards import Hazard
 from nnprec.engine.evaluate import Values, evaluate
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation, Step
-from nnprec.graph.movement import origin
+from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import all_finite

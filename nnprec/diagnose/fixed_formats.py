@@ -3,9 +3,8 @@
 import math
 from dataclasses import replace
 
-from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Graph, Node, Role, Trait
-from nnprec.graph.primitives import ACCUMULATIONS
+from nnprec.graph.primitives import ACCUMULATIONS, MOVEMENT
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.precision.hls import in_format, is_hls
 from nnprec.precision.keys import FORMAT_KEYS

@@ -15,7 +15,7 @@ from nnprec.diagnose.fixed_formats import (
 )
 from nnprec.diagnose.hazards import Hazard, format_at
 from nnprec.diagnose.wording import capitalised, evidence, number, step_name
-from nnprec.graph.movement import origin
+from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.precision.rules import Round

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from nnprec.diagnose.fixed_formats import fixed_format, is_bounded
 from nnprec.diagnose.hazards import Hazard, is_stored_constant
-from nnprec.graph.movement import origin
+from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Node, Role
 from nnprec.measure.measurement import Measurement, measure
 from nnprec.numerics.formats import Format

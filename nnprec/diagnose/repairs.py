@@ -13,9 +13,8 @@ import numpy as np
 from nnprec.diagnose.hazards import Hazard, is_stored_constant
 from nnprec.engine.program import Program
 from nnprec.engine.simulator import Simulator, factors
-from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node, Role
-from nnprec.graph.primitives import ELEMENTWISE
+from nnprec.graph.primitives import ELEMENTWISE, MOVEMENT
 from nnprec.numerics.accumulation import accumulate
 from nnprec.numerics.arrays import Array, laid_out
 from nnprec.numerics.float64 import FUNCTIONS
@@ -207,7 +206,7 @@ class Magnifiers:
 def _sensitivity(node: Node, y: Array, xs: list[Array], size: Array) -> Array:
     """By row, how far the result moves if its operands change by their own size."""
     if node.op in _AMPLIFYING:
-        slope = ELEMENTWISE[node.op].partials[0]
+        slope = ELEMENTWISE[node.op].slopes[0]
         assert callable(slope)
         return _row_peaks(xs[0] * slope(lambda op, *args: FUNCTIONS[op](*args), y, *xs))
     if node.op != "dot":  # a logarithm near 1 is in effect a difference from 1

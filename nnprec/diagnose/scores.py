@@ -6,8 +6,8 @@ from nnprec.diagnose.cure import tried
 from nnprec.diagnose.excerpt import Excerpt
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.remedies import widening
-from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import MOVEMENT
 from nnprec.harm import SMALL
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.results import Finding, OutputResult, Run

@@ -13,9 +13,8 @@ from nnprec.diagnose.hazards import Hazard
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation
-from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node
-from nnprec.graph.primitives import IDENTITIES
+from nnprec.graph.primitives import IDENTITIES, MOVEMENT
 from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format

@@ -4,7 +4,7 @@ import math
 
 from nnprec.diagnose.fixed_formats import fixed_format, spelt
 from nnprec.diagnose.hazards import Hazard, format_at, is_stored_constant
-from nnprec.graph.movement import origin
+from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import Format
 from nnprec.precision.fixed import table_of

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from nnprec.engine.program import Program
-from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.flow import values_of
 from nnprec.graph.nodes import Graph, Node, Role
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.formats import Format
 from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.casts import cast_format
@@ -90,10 +91,8 @@ def stored_tensors(program: Program) -> Iterator[tuple[Node, Node]]:
 
 def _leaves(graph: Graph, index: int) -> list[Node]:
     node = graph.nodes[index]
-    if node.op == "concat":
-        return [leaf for arg in node.args for leaf in _leaves(graph, arg)]
-    if node.op in MOVEMENT:
-        return _leaves(graph, node.args[0])
+    if node.kind is Kind.MOVEMENT:
+        return [leaf for arg in values_of(node) for leaf in _leaves(graph, arg)]
     return [node] if node.op == "constant" else []
 
 

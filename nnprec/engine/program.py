@@ -6,13 +6,11 @@ from typing import Any
 
 from nnprec.engine.cache import Cache
 from nnprec.engine.stages import Stage, cut
-from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Graph, Node
-from nnprec.graph.primitives import IDENTITIES
+from nnprec.graph.primitives import Fact
 
 SMALL_CONSTANT = 2**16  # one that is computed runs with each batch, and so gets its own share
 STAGE_VALUES = 2**23
-_VIEWS = IDENTITIES | {"transpose", "broadcast", "slice", "windows"}
 _BATCH_VALUES = 2**24  # in memory at once, unless a single evaluation takes more
 _STEP_VALUES = 2**14  # in one step, to outweigh Python's cost for it
 _CACHED_WEIGHTS = 2**22  # more must come from memory, or from their file, for every batch
@@ -32,7 +30,7 @@ class Program:
         large = (node.index for node in self.nodes if node.constant and node.size > SMALL_CONSTANT)
         self.frozen = {node.index for node in graph.ancestors(large)}
         for node in self.nodes:
-            simple = node.integer or node.op in MOVEMENT or node.op in ("constant", "cast")
+            simple = node.integer or node.primitive.copies or not node.args
             if node.constant and simple and self.frozen.issuperset(node.args):
                 self.frozen.add(node.index)
         self.live = [node for node in self.nodes if node.index not in self.frozen]
@@ -119,13 +117,14 @@ class Program:
 
     def _copied(self, node: Node) -> int:
         """The values that a step writes for one evaluation. A view writes none."""
-        scattered = node.args and self.graph.nodes[node.args[0]].op in ("transpose", "windows")
-        return 0 if node.op in _VIEWS or (node.op == "reshape" and not scattered) else node.size
+        if node.op == "reshape":
+            return node.size if self.graph.nodes[node.args[0]].primitive.has(Fact.REORDERS) else 0
+        return 0 if node.primitive.has(Fact.VIEW) else node.size
 
     def _per_evaluation(self, node: Node) -> int:
         return 0 if node.constant else self._copied(node)
 
     def _weights(self, node: Node) -> int:
         """The constants that a step reads whole. A lookup reads only some rows of its table."""
-        whole = self.frozen.intersection(node.args[node.op == "take" :])
+        whole = self.frozen.intersection(node.args[1:] if node.op == "take" else node.args)
         return sum(self.graph.nodes[arg].size for arg in whole)

@@ -9,9 +9,10 @@ import numpy as np
 
 from nnprec.engine.constants import Constants
 from nnprec.engine.program import Program
-from nnprec.graph.movement import MOVEMENT, OVERLAPPING, take_or_nan
+from nnprec.graph.movement import take_or_nan
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.noise import Noise
+from nnprec.graph.primitives import Fact
 from nnprec.numerics import double_double, float64
 from nnprec.numerics.arrays import Array, laid_out
 from nnprec.numerics.draws import Stream, gaussian, stream_key
@@ -22,7 +23,6 @@ from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
 
-_NATIVE = frozenset({"add", "sub", "mul", "div", "sqrt"})  # which the CPU rounds correctly
 _FLOAT32 = Rounding(FLOAT32)
 
 
@@ -37,7 +37,7 @@ class Rounder:
     def step(self, node: Node, args: list[Array]) -> Array:
         """A whole sum is rounded once."""
         rule = self.rules.get(node.index)
-        if node.op in _NATIVE and _is_float32(rule) and all(x.dtype == np.float32 for x in args):
+        if _is_float32(rule) and _is_native(node, args):
             return np.asarray(float64.FUNCTIONS[node.op](*args))
         paired = isinstance(rule, Round) and rule.needs_pairs
         return self.round(node, self.unrounded(node, args, paired))
@@ -66,12 +66,12 @@ class Rounder:
         if node.op == "noise":
             noise: Noise = node.attrs["noise"]
             return noise.erring(args[0], gaussian(self.stream(node), args[0].shape))
-        if node.op in OVERLAPPING:  # summed in float64, and rounded once
+        if node.primitive.has(Fact.OVERLAPS):  # summed in float64, and rounded once
             args = [float64.lift(args[0]), *args[1:]]
         if node.op == "take":
             return take_or_nan(node, args[0], args[1].real)
-        if node.op in MOVEMENT:
-            return MOVEMENT[node.op](node, *args)
+        if move := node.primitive.move:
+            return move(node, *args)
         op = node.op
         if op == "per":  # kernels multiply by a rounded reciprocal
             op, args = ("mul", args[:2]) if node.index in self.rules else ("div", args[::2])
@@ -114,6 +114,11 @@ def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:
 @cache
 def holder_of(format: Format) -> float64.Native:
     return np.float32 if FLOAT32.holds(format) and not format.fixed else np.float64
+
+
+def _is_native(node: Node, args: list[Array]) -> bool:
+    """The CPU's own float32 step rounds it correctly. A `per` never is, as its count is float64."""
+    return node.primitive.has(Fact.IEEE) and all(x.dtype == np.float32 for x in args)
 
 
 def _is_float32(rule: Rule | None) -> bool:

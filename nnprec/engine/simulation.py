@@ -65,10 +65,7 @@ class Simulation:
     def steps_between(self, given: Collection[int], wanted: Collection[int]) -> list[Node]:
         key = tuple(given), tuple(wanted)
         if key not in self._routes:
-            needed = set(wanted)
-            for node in reversed(self.program.live):
-                if node.index in needed and node.index not in given:
-                    needed.update(node.args)
+            needed = {node.index for node in self.program.graph.ancestors(wanted, given)}
             self._routes[key] = [node for node in self.program.live if node.index in needed]
         return self._routes[key]
 

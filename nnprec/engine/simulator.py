@@ -8,7 +8,6 @@ import numpy as np
 from nnprec.engine.rounder import Rounder
 from nnprec.engine.unit_sums import unit_sums
 from nnprec.graph.nodes import Node
-from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.numerics import float64, pairs
 from nnprec.numerics.accumulation import accumulate
 from nnprec.numerics.arrays import Array
@@ -89,5 +88,4 @@ def _with_bias_first(a: Array, b: Array, bias: Array) -> list[Array]:
 
 def factors(node: Node, args: list[Array]) -> tuple[Array, Array]:
     """A sum or a dot as the product of two matrices, or the last of the running totals."""
-    assert node.op in ACCUMULATIONS
     return (args[0], args[1]) if node.op == "dot" else as_product(args[0])

@@ -11,6 +11,7 @@ from nnprec.engine.simulation import Simulation, Step
 from nnprec.engine.simulator import Simulator
 from nnprec.engine.unit_sums import redrawn_unit_sums
 from nnprec.graph.nodes import Node, Role, Trait
+from nnprec.graph.primitives import Fact
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import lift
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
@@ -20,10 +21,6 @@ from nnprec.precision.rules import Accumulate, Round, Rule
 from nnprec.precision.table import Table
 
 _SHIFT = 1 / 8  # the most by which a grid is stretched
-# The bits that libraries' float32 and float64 functions lack of a correctly rounded result.
-_LIBRARY_LOSS = {"tanh": 2, "erf": 3} | dict.fromkeys(
-    ("exp", "expm1", "log", "log1p", "sin", "cos", "atan", "pow"), 1
-)
 _SATURATED_PLACES = 4  # by which a saturated tanh may miss 1, as in ONNX Runtime's GRU
 # Roundings that no fusion removes.
 _UNAVOIDABLE = (Role.INPUT, Role.OPERANDS, Role.CODES, "dot", "cumsum")
@@ -46,7 +43,7 @@ def loosest_order(rule: Accumulate) -> Order:
 
 def lost_bits(node: Node, rule: Rule | None) -> int:
     """Narrower formats get their functions from float32, correctly rounded."""
-    return _LIBRARY_LOSS.get(node.op, 0) if rule and rule.rounding.format.holds(FLOAT32) else 0
+    return node.primitive.library_loss if rule and rule.rounding.format.holds(FLOAT32) else 0
 
 
 def goes_via_one(table: Table, layer: int) -> bool:
@@ -56,7 +53,7 @@ def goes_via_one(table: Table, layer: int) -> bool:
 
 def saturates(node: Node) -> bool:
     """A step whose layer can give a tiny result for a large input."""
-    return node.op in ("exp", "expm1", "tanh", "erf")
+    return node.primitive.has(Fact.EXPONENTIAL | Fact.SATURATES)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,8 @@
 """Which outputs have the shape of logits, of embeddings, or of a language model's predictions."""
 
 from nnprec.engine.model import Model, OutputKind
-from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Graph, Node, Trait
+from nnprec.graph.primitives import MOVEMENT
 
 
 def vector_kind(model: Model, output: str) -> OutputKind:

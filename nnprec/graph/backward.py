@@ -4,13 +4,11 @@ import math
 from collections.abc import Collection, Mapping
 
 from nnprec.graph.builder import Builder
+from nnprec.graph.flow import downstream
 from nnprec.graph.nodes import Role
-from nnprec.graph.primitives import ELEMENTWISE, IDENTITIES, STAIRCASES
+from nnprec.graph.primitives import Kind
 from nnprec.graph.tensor import Tensor, dot
 from nnprec.numerics.arrays import Shape
-
-_BRANCHES = ("maximum", "select")
-_TRANSPOSES = {"slice": "unslice", "windows": "overlap_add", "take": "scatter_add"}
 
 
 def backward(
@@ -21,11 +19,7 @@ def backward(
     Each step belongs to the layer that it differentiates, and so takes that layer's precision.
     """
     forward = builder.nodes[: max(seeds) + 1]
-    reaches = set(wanted)
-    for node in forward:
-        if not node.integer and reaches.intersection(node.args):
-            reaches.add(node.index)
-
+    reaches = downstream(forward, wanted, lambda node: not node.integer)
     gradients = dict(seeds)
     for node in reversed(forward):
         if node.index not in gradients:
@@ -46,16 +40,16 @@ def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:
     """The gradient of one operand, before its broadcast axes are summed."""
     builder, op, attrs = y.builder, y.node.op, y.node.attrs
     args = [builder.tensor(arg) for arg in y.node.args]
-    x = args[position]
-    if op in IDENTITIES or op in STAIRCASES:  # on average, a staircase has the slope 1
+    x, primitive = args[position], y.node.primitive
+    if primitive.kind is Kind.IDENTITY:
         return gradient if y.node.role != Role.READ else builder.cast(gradient, Role.RESULT)
-    if op in ELEMENTWISE:
-        partial = ELEMENTWISE[op].partials[position]
+    if primitive.elementwise:
+        partial = primitive.slopes[position]
         if partial is None or isinstance(partial, float):
             return None if partial is None else gradient if partial > 0 else -gradient
         # As in PyTorch, a zero on either side of a branch stays zero, where 0 x inf would be NaN.
         slope: Tensor = partial(builder.elementwise, y, *args)
-        if op in _BRANCHES and slope.integer:
+        if primitive.kind is Kind.CHOICE and slope.integer:
             return slope.select(gradient, 0.0)
         if op == "sqrt":  # the norm of a zero vector, under the maximum with an epsilon
             slope = gradient.apply("equal", 0.0).select(0.0, slope)
@@ -87,7 +81,7 @@ def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:
             start = sum(part.shape[axis] for part in args[:position])
             return gradient[*(slice(None),) * axis, slice(start, start + x.shape[axis])]
     geometry = {key: value for key, value in attrs.items() if key != "rank"}
-    return builder.move(_TRANSPOSES[op], (gradient, *args[1:]), x.shape, **geometry)
+    return builder.move(primitive.adjoint, (gradient, *args[1:]), x.shape, **geometry)
 
 
 def _sum_to(gradient: Tensor, shape: Shape) -> Tensor:

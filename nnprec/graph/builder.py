@@ -8,18 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from nnprec.graph.movement import INDEXED
 from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, LazyArray, Node, Role, Trait
 from nnprec.graph.noise import Noise
-from nnprec.graph.primitives import COMPARISONS
+from nnprec.graph.primitives import PRIMITIVES, Fact, Kind
 from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.extremes import extreme_in
 from nnprec.numerics.formats import FLOAT32, Format
-
-_CLOSED_ON_INTEGERS = frozenset(
-    {"add", "sub", "mul", "pow", "neg", "abs", "maximum", "select", "floor", "rint"}
-)
 
 
 class Builder:
@@ -163,17 +158,18 @@ class Builder:
         return self.cast(x, Role.WEIGHTS if x.constant else Role.OPERANDS, axis=summed_axis)
 
     def elementwise(self, op: str, *operands: Operand) -> Tensor:
-        numbers = operands[1:] if op == "select" else operands
+        primitive = PRIMITIVES[op]
+        numbers = [operands[place] for place in primitive.values or range(len(operands))]
         whole = all(x.integer if isinstance(x, Tensor) else isinstance(x, int) for x in numbers)
         args = [self.load(x) if isinstance(x, Tensor) else self._number(x, whole) for x in operands]
         shape = np.broadcast_shapes(*(x.shape for x in args))
         # Equal ranks keep the engine's leading axes in line.
         args = [x if _is_number(x.node) else x.with_rank(len(shape)) for x in args]
-        integer = op in COMPARISONS or (whole and op in _CLOSED_ON_INTEGERS)
+        integer = primitive.kind is Kind.COMPARISON or (whole and primitive.has(Fact.WHOLE))
         return self.emit(op, args, shape, integer=integer)
 
     def move(self, op: str, args: Sequence[Tensor], shape: Shape, **attrs: Any) -> Tensor:
-        values = args[:1] if op in INDEXED else args
+        values = args[:1] if PRIMITIVES[op].indexed else args
         unrounded = all(x.node.index in self._unrounded for x in values)
         args = args if unrounded else [self.load(x) for x in args]
         integer = all(x.integer for x in values)

@@ -4,46 +4,49 @@ Each takes its node and its operands. `attrs["rank"]` is the rank of the first o
 any axes before those belong to the engine.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nnprec.errors import UserError
-from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array, Shape
+
+if TYPE_CHECKING:
+    from nnprec.graph.nodes import Node
 
 
 def _lead(node: Node, x: Array) -> Shape:
     return x.shape[: x.ndim - node.attrs["rank"]]
 
 
-def _reshape(node: Node, x: Array) -> Array:
+def reshape(node: Node, x: Array) -> Array:
     return x.reshape(_lead(node, x) + node.shape)
 
 
-def _transpose(node: Node, x: Array) -> Array:
+def transpose(node: Node, x: Array) -> Array:
     lead = len(_lead(node, x))
     return x.transpose(*range(lead), *(lead + axis for axis in node.attrs["axes"]))
 
 
-def _broadcast(node: Node, x: Array) -> Array:
+def broadcast(node: Node, x: Array) -> Array:
     return np.broadcast_to(x, _lead(node, x) + node.shape)
 
 
-def _slice(node: Node, x: Array) -> Array:
+def sliced(node: Node, x: Array) -> Array:
     return x[..., *node.attrs["slices"]]
 
 
-def _unslice(node: Node, x: Array) -> Array:
+def unslice(node: Node, x: Array) -> Array:
     whole = np.zeros(_lead(node, x) + node.shape, x.dtype)
     whole[..., *node.attrs["slices"]] = x
     return whole
 
 
-def _concat(node: Node, *parts: Array) -> Array:
+def concat(node: Node, *parts: Array) -> Array:
     lead = np.broadcast_shapes(*(_lead(node, part) for part in parts))
     rank = len(node.shape)
     spread = [np.broadcast_to(part, lead + part.shape[-rank:]) for part in parts]
@@ -56,7 +59,7 @@ def _rows(lead: Shape, indices: Array) -> tuple[Array, ...]:
     return (*evaluations, indices.astype(np.intp))
 
 
-def _take(node: Node, table: Array, indices: Array) -> Array:
+def take(node: Node, table: Array, indices: Array) -> Array:
     rows = table.shape[-2]
     outside = indices[~((indices >= -rows) & (indices < rows))]
     if outside.size:
@@ -71,18 +74,18 @@ def _take(node: Node, table: Array, indices: Array) -> Array:
 def take_or_nan(node: Node, table: Array, indices: Array) -> Array:
     """An index that an error takes out of range would crash a runtime, so it gives NaN."""
     inside = (indices >= -table.shape[-2]) & (indices < table.shape[-2])
-    rows = _take(node, table, np.where(inside, indices, 0))
+    rows = take(node, table, np.where(inside, indices, 0))
     return rows if inside.all() else np.where(inside[..., None], rows, np.nan)
 
 
-def _scatter_add(node: Node, rows: Array, indices: Array) -> Array:
+def scatter_add(node: Node, rows: Array, indices: Array) -> Array:
     lead = np.broadcast_shapes(rows.shape[:-2], indices.shape[:-1])
     table = np.zeros(lead + node.shape, rows.dtype)
     np.add.at(table, _rows(lead, indices), rows)
     return table
 
 
-def _windows(node: Node, x: Array) -> Array:
+def windows(node: Node, x: Array) -> Array:
     """(..., *space, channels) to (..., *positions, channels, *kernel)."""
     kernel, strides, dilations = (node.attrs[key] for key in ("kernel", "strides", "dilations"))
     spans = tuple((size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True))
@@ -91,7 +94,7 @@ def _windows(node: Node, x: Array) -> Array:
     return sliding_window_view(x, spans, axes)[..., *every]
 
 
-def _overlap_add(node: Node, windows: Array) -> Array:
+def overlap_add(node: Node, windows: Array) -> Array:
     kernel, strides, dilations = (node.attrs[key] for key in ("kernel", "strides", "dilations"))
     total = np.zeros(_lead(node, windows) + node.shape, windows.dtype)
     positions = windows.shape[-2 * len(kernel) - 1 : -len(kernel) - 1]
@@ -105,38 +108,3 @@ def _overlap_add(node: Node, windows: Array) -> Array:
         )
         total[..., *reach, :] += windows[..., *offsets]
     return total
-
-
-MOVEMENT: dict[str, Callable[..., Array]] = {
-    "reshape": _reshape,
-    "transpose": _transpose,
-    "broadcast": _broadcast,
-    "slice": _slice,
-    "unslice": _unslice,
-    "concat": _concat,
-    "take": _take,
-    "scatter_add": _scatter_add,
-    "windows": _windows,
-    "overlap_add": _overlap_add,
-}
-
-# These two add where they overlap. Only backward graphs hold them.
-OVERLAPPING = frozenset({"scatter_add", "overlap_add"})
-# The second operand of these holds row numbers.
-INDEXED = frozenset({"take", "scatter_add"})
-
-
-def values_of(node: Node) -> tuple[int, ...]:
-    """The operands that a result is made of, without conditions and indices."""
-    if node.op == "select":
-        return node.args[1:]
-    return node.args[:1] if node.op in INDEXED else node.args[: 2 if node.op == "per" else None]
-
-
-def origin(graph: Graph, index: int) -> Node:
-    """The step that made a value, looking through data movement and padding."""
-    node = graph.nodes[index]
-    while node.op in MOVEMENT:
-        parts = [graph.nodes[arg] for arg in values_of(node)]
-        node = max(parts, key=lambda part: (not part.constant, part.size))
-    return node

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from nnprec.graph.primitives import PRIMITIVES, Kind, Primitive
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import Format
 from nnprec.numerics.rules import KernelArithmetic
@@ -71,6 +72,14 @@ class Node:
     attrs: Mapping[str, Any]
     role: Role | None = None
     traits: Trait = Trait.NONE
+
+    @property
+    def primitive(self) -> Primitive:
+        return PRIMITIVES[self.op]
+
+    @property
+    def kind(self) -> Kind:
+        return PRIMITIVES[self.op].kind
 
     @property
     def size(self) -> int:
@@ -145,11 +154,11 @@ class Graph:
         own = takewhile(lambda node: node.layer == self.nodes[index].layer, steps)
         return next((node.traits for node in own if node.traits), Trait.NONE)
 
-    def ancestors(self, targets: Iterable[int]) -> list[Node]:
-        """The targets and every node that they depend on, in order."""
+    def ancestors(self, targets: Iterable[int], given: Container[int] = ()) -> list[Node]:
+        """The targets and every node that they depend on, in order, as far back as those given."""
         needed = set(targets)
         for node in reversed(self.nodes):
-            if node.index in needed:
+            if node.index in needed and node.index not in given:
                 needed.update(node.args)
         return [node for node in self.nodes if node.index in needed]
 

@@ -1,6 +1,6 @@
 """Which matrix products have weights, and which of those is a language model's head."""
 
-from nnprec.graph.movement import origin
+from nnprec.graph.flow import downstream, origin
 from nnprec.graph.nodes import Graph, Node, Role
 
 
@@ -37,16 +37,18 @@ def vocabularies(graph: Graph) -> set[int]:
     """The rows of the largest table that is looked up, and of those that the first integer input
     leads to. Tables of positions or of token types are neither."""
     first = next((i for i in graph.inputs.values() if graph.nodes[i].integer), None)
-    follows, rows, led = {first}, set[int](), set[int]()
+    if first is None:
+        return set()
+    follows = downstream(graph.nodes, [first], lambda node: node.integer)
+    rows, led = set[int](), set[int]()
     for node in graph.nodes:
-        if node.integer and not follows.isdisjoint(node.args):
-            follows.add(node.index)
         if node.op == "take" and not node.integer:
             table = graph.nodes[node.args[0]]
             if table.constant or "name" in origin(graph, table.index).attrs:  # or being trained
                 rows.add(table.shape[-2])
-                led |= {table.shape[-2]} if node.args[1] in follows else set()
-    return led | {max(rows)} if rows and first is not None else set()
+                if node.args[1] in follows:
+                    led.add(table.shape[-2])
+    return led | {max(rows)} if rows else set()
 
 
 def heads(graph: Graph) -> list[Node]:
@@ -56,7 +58,9 @@ def heads(graph: Graph) -> list[Node]:
     than features, and one row of scores for a sample.
     """
     sizes, found = vocabularies(graph), {}
-    for output in graph.outputs.values() if sizes else ():
+    if not sizes:
+        return []
+    for output in graph.outputs.values():
         if (dot := _only_product(graph, output)) and dot.shape[-1] in sizes:
             weights = graph.nodes[dot.args[1]]
             many = dot.shape[-1] > weights.shape[-2] or dot.size > dot.shape[-1] * graph.rows

@@ -198,7 +198,7 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
 
 # NumPy orders complex numbers by real and then imaginary part, which is double-double's order.
 FUNCTIONS: dict[str, Callable[..., Array]] = {
-    **float64.FUNCTIONS,
+    **{name: float64.FUNCTIONS[name] for name in ("neg", "maximum", "max", "select")},
     **{name: _with_ieee_edges(name, function) for name, function in _FORMULAS.items()},
     "add": add,
     "sub": sub,

@@ -26,12 +26,9 @@ class Multiprecision:
     def __init__(self, digits: int) -> None:
         self.context = context = mpmath.MPContext()
         context.dps = digits
-        same_name = ("sqrt", "log", "log1p", "atan", "floor")
-        scalar = {name: getattr(context, name) for name in same_name}
-        scalar |= {name: self._bounded(name) for name in ("exp", "expm1", "tanh", "erf")}
+        scalar = {name: self._bounded(name) for name in ("exp", "expm1", "tanh", "erf")}
         scalar |= {name: self._periodic(name) for name in ("sin", "cos")}
         self.functions: dict[str, Callable[..., Array]] = {
-            **{name: _each(self._real(name, function)) for name, function in scalar.items()},
             "add": np.add,
             "sub": np.subtract,
             "mul": np.multiply,
@@ -49,6 +46,9 @@ class Multiprecision:
             "max": lambda x: self._along_rows(self._max, x),
             "dot": self._dot,
         }
+        for name in float64.FUNCTIONS.keys() - self.functions.keys():  # mpmath's of the same name
+            function = scalar.get(name) or getattr(context, name)
+            self.functions[name] = _each(self._real(name, function))
 
     def lift(self, value: Array | float | Fraction) -> Array:
         number = self.context.mpf

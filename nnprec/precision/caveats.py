@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from nnprec.errors import listed
-from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import Node, Role
-from nnprec.graph.primitives import ELEMENTWISE
+from nnprec.graph.primitives import ELEMENTWISE, MOVEMENT
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.precision.devices import Device, device_of
 from nnprec.precision.fixed import table_of

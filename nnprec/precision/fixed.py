@@ -1,18 +1,18 @@
 """What a table must know of fixed point: the steps of exact values, and activations' tables."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from nnprec.graph.movement import MOVEMENT, values_of
+from nnprec.graph.flow import values_of
 from nnprec.graph.nodes import Graph, Layer, Lookup, Node
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.numerics.rules import Rounding
 
 HLS_ENTRIES = Rounding(fixed_point(8, 10), "down", wrap=True)  # hls4ml's table_t
 _HLS_TABLES = {"sigmoid": Lookup(1024, -8, 8), "tanh": Lookup(1024, -4, 4)}
-_KEEPING = frozenset({"cast", "neg", "abs", "maximum", "max", "select", *MOVEMENT})
 
 
 class Span(NamedTuple):
@@ -31,25 +31,24 @@ class Span(NamedTuple):
         return math.log2(self.reach / self.step) if self.reach else 0.0
 
 
-def exact_span(node: Node, spans: Mapping[int, Span], terms: int) -> Span | None:
-    """Of a step's unrounded result, if its operands are in fixed point. A sum has so many terms."""
-    values = values_of(node)
+def exact_span(graph: Graph, node: Node, spans: Mapping[int, Span]) -> Span | None:
+    """Of a step's unrounded result, if its operands are in fixed point."""
+    if node.op == "constant" and not node.shape and not node.is_parameter and node.value == 0:
+        return Span(math.inf, 0.0)  # such as a ReLU's
+    values, primitive = values_of(node), node.primitive
     if not values or not all(arg in spans for arg in values):
         return None
     parts = [spans[arg] for arg in values]
+    if primitive.keeps_sizes:
+        return Span(min(part.step for part in parts), max(part.reach for part in parts))
     if node.op in ("mul", "dot"):
-        count = terms if node.op == "dot" else 1
-        parts[:2] = [Span(parts[0].step * parts[1].step, parts[0].reach * parts[1].reach * count)]
-    elif node.op in ("sum", "cumsum"):
-        return Span(parts[0].step, parts[0].reach * terms)
-    elif node.op not in _KEEPING | {"add", "sub"}:
+        parts[:2] = [Span(parts[0].step * parts[1].step, parts[0].reach * parts[1].reach)]
+    elif primitive.kind is not Kind.ADDITION:
         return None
-    return _joined(parts, added=node.op not in _KEEPING)
-
-
-def _joined(parts: Sequence[Span], added: bool) -> Span:
-    reaches = [part.reach for part in parts]
-    return Span(min(part.step for part in parts), sum(reaches) if added else max(reaches))
+    if primitive.accumulates:
+        terms = max(graph.nodes[node.args[0]].shape[-1], 1)
+        parts[0] = Span(parts[0].step, parts[0].reach * terms)
+    return Span(min(part.step for part in parts), sum(part.reach for part in parts))
 
 
 def table_of(layer: Layer, hls: bool) -> Lookup | None:

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from nnprec.graph.nodes import LazyArray, Node
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format, ieee
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, Quantize, Rule
 
-_EDGE_CROSSING = frozenset({"neg", "abs", "floor", "rint"})  # exact, but for a format's edges
 _INFINITIES = Rounding(ieee(2, 1))  # the least format that has them
 
 # A value's grid is the roundings that its elements are known to come from. None: it may be
@@ -34,8 +34,9 @@ def grid_of(node: Node, rule: Rule | None, operands: list[Grid]) -> Grid:
     if len(known) < len(operands):
         return None
     grid = frozenset().union(*known)
-    leaves = node.op in _EDGE_CROSSING and not all(_is_roomy(source.format) for source in grid)
-    return frozenset({Rounding(FLOAT64)}) if leaves else grid
+    if node.kind in (Kind.SIGN, Kind.STAIRCASE) and not all(_is_roomy(x.format) for x in grid):
+        return frozenset({Rounding(FLOAT64)})
+    return grid
 
 
 def _constant_grid(value: object) -> Grid:

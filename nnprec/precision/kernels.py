@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 
 from nnprec.graph.nodes import Layer, Node, Role
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.formats import EXACT, TF32, Format, parse_format
 from nnprec.numerics.rules import KernelArithmetic, parse_order
 from nnprec.precision.devices import device_of
@@ -65,7 +66,7 @@ def with_kernel(keys: Resolved, given: Keys, layer: Layer) -> Resolved:
 def for_step(keys: Resolved, node: Node) -> Resolved:
     """The keys of one step. The layer's own stay as they were set, since remedies change those."""
     kernel = keys.kernel
-    if node.op in ("sum", "cumsum"):
+    if node.kind is Kind.ADDITION and node.primitive.accumulates:
         if kernel.order:
             keys = replace(keys, sum_order=parse_order(kernel.order), ordered=True)
         return replace(keys, accumulate=format_of(kernel.sums, keys)) if kernel.sums else keys

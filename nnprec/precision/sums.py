@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnprec.graph.movement import origin
+from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32

@@ -1,12 +1,11 @@
 """A precision table: for each node of a graph, the rounding that it suffers, if any."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from nnprec.graph.movement import MOVEMENT, OVERLAPPING, values_of
+from nnprec.graph.flow import values_of
 from nnprec.graph.nodes import Graph, Layer, Node, Role
-from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
+from nnprec.graph.primitives import Fact
 from nnprec.graph.products import heads
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, Format
@@ -22,7 +21,6 @@ from nnprec.precision.rules import LookUp, Quantize, Round, Rule
 from nnprec.precision.scope import keys_by_node, spares_head
 from nnprec.precision.sums import accumulation_rule
 
-_BASIC = frozenset({"add", "sub", "mul", "div", "per", "sqrt"})
 _EXACT_BITS = 52
 
 
@@ -141,11 +139,7 @@ def _table_rule(node: Node, keys: Resolved, graph: Graph) -> Rule | None:
 
 def _note_span(node: Node, rule: Rule | None, table: Table, spans: dict[int, Span]) -> None:
     """Follows fixed-point values through exact steps, to know their last place and their width."""
-    nodes = table.graph.nodes
-    terms = nodes[node.args[0]].shape[-1] if node.op in ACCUMULATIONS else 1
-    span = exact_span(node, spans, max(terms, 1))
-    if node.op == "constant" and not node.shape and not node.is_parameter and node.value == 0:
-        span = Span(math.inf, 0.0)  # such as a ReLU's
+    span = exact_span(table.graph, node, spans)
     if rule and not _rounds_nothing(rule):
         if span:
             table.steps[node.index] = span.step
@@ -169,8 +163,7 @@ def _unrounded_extreme(node: Node, extremes: Mapping[int, float]) -> float:
     """The largest value of the file's type, if a stored one has come here by movement alone."""
     if node.op == "constant":
         return float(node.attrs.get("extreme", 0.0))
-    moved = node.op == "cast" or node.op in MOVEMENT
-    return max(extremes.get(arg, 0.0) for arg in values_of(node)) if moved else 0.0
+    return max(extremes.get(arg, 0.0) for arg in values_of(node)) if node.primitive.copies else 0.0
 
 
 def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
@@ -191,21 +184,21 @@ def _rule(
         return Round(Rounding(FLOAT32), instead=1.0) if taken else None
     if is_conditional(node) and not rounds_in(node, table.given_keys(node.layer), keys.storage):
         return None
-    keys = for_step(keys, node)
+    keys, primitive = for_step(keys, node), node.primitive
     if node.op == "cast":
         return cast_rule(node, keys, operands[0], peaks)
-    if node.op in ACCUMULATIONS:
+    if primitive.accumulates:
         return accumulation_rule(node, keys, operands, table.graph, table.rules)
-    if node.op in OVERLAPPING:
+    if primitive.has(Fact.OVERLAPS):
         return Round(keys.computing(keys.accumulate))
-    if node.op not in ELEMENTWISE:
+    if not primitive.elementwise:
         return None
     rounding = keys.computing(keys.compute)
-    if ELEMENTWISE[node.op].exact:
+    if primitive.exact:
         return None if changes_nothing(rounding, grid_of(node, None, operands)) else Round(rounding)
     format = rounding.format
     if format == FLOAT64:
-        harmless = node.op in _BASIC
+        harmless = primitive.has(Fact.IEEE)
     else:  # rounding twice is harmless from 2p + 2 bits, for operands that the format holds
         narrow = 2 * format.precision + 2 <= FLOAT64.precision
         harmless = narrow and all(fits(grid, format) for grid in operands)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nnprec.graph.movement import origin
+from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.numerics.rules import Accumulator, Order, Rounding, parse_order

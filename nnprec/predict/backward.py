@@ -13,7 +13,7 @@ from nnprec.engine.stages import Stage
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
 from nnprec.graph.nodes import Node, Role
-from nnprec.graph.primitives import IDENTITIES
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS, product
 from nnprec.numerics.native_product import Native
@@ -166,7 +166,7 @@ def _by_kl(signs: Array, logits: JudgedValues) -> Array:
 
 
 def _step(dtype: Native, node: Node, args: list[Array]) -> Array:
-    if node.op in IDENTITIES:
+    if node.kind is Kind.IDENTITY:
         return args[0]
     if node.op == "dot":
         return product(args[0], args[1], dtype)

@@ -5,16 +5,13 @@ from functools import reduce
 
 import numpy as np
 
-from nnprec.graph.movement import INDEXED, MOVEMENT
+from nnprec.graph.flow import moved
 from nnprec.graph.nodes import Node
-from nnprec.graph.primitives import ELEMENTWISE, IDENTITIES, STAIRCASES
+from nnprec.graph.primitives import Fact, Kind
 from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS, product
 from nnprec.numerics.native_product import Native
-
-SINGULAR = frozenset({"div", "log", "sqrt"})
-_CURVED = {"max", "dot", *ELEMENTWISE} - {"add", "sub", "neg", "per", "select", *STAIRCASES}
 
 
 def push(
@@ -23,13 +20,13 @@ def push(
     """The error of y = op(*xs) to first order. Errors may have a leading axis of probes."""
     if node.integer or all(error is None for error in errors):
         return None
-    if node.op in IDENTITIES | STAIRCASES:  # on average, a staircase has the slope 1
+    if node.kind is Kind.IDENTITY:
         return errors[0]
-    if node.op in MOVEMENT:
-        moved = [
+    if node.kind is Kind.MOVEMENT:
+        each = [
             np.zeros(x.shape, dtype) if e is None else e for x, e in zip(xs, errors, strict=True)
         ]
-        return MOVEMENT[node.op](node, *((moved[0], xs[1]) if node.op in INDEXED else moved))
+        return moved(node, each, xs[-1])
     parts = [
         _through(node, y, xs, i, np.asarray(error, dtype))
         for i, error in enumerate(errors)
@@ -47,11 +44,12 @@ def push_secant(
     node: Node, y: Array, xs: Sequence[Array], errors: Sequence[Array | None], dtype: Native
 ) -> Array | None:
     """For large errors: f(x + dx) - f(x). So (a + da)(w + dw) has its second-order term da dw."""
-    if node.op not in _CURVED or node.integer or all(error is None for error in errors):
+    straight = node.primitive.has(Fact.LINEAR) or node.kind is Kind.STAIRCASE
+    if straight or node.integer or all(error is None for error in errors):
         return push(node, y, xs, errors, dtype)
     erring = (x if error is None else x + error for x, error in zip(xs, errors, strict=True))
-    moved = FUNCTIONS[node.op](*erring)
-    return np.where(moved == y, 0.0, moved - y)
+    value = FUNCTIONS[node.op](*erring)
+    return np.where(value == y, 0.0, value - y)
 
 
 def at_singularities(
@@ -90,7 +88,7 @@ def _through(
             winners = xs[0] == y
             chosen = FUNCTIONS["sum"](np.where(winners, error, 0.0))
             return np.asarray(chosen / np.maximum(FUNCTIONS["sum"](winners), 1), error.dtype)
-    partial = ELEMENTWISE[node.op].partials[position]
+    partial = node.primitive.slopes[position]
     if partial is None or isinstance(partial, float):
         return None if partial is None else error if partial > 0 else -error
     slope = partial(lambda op, *args: FUNCTIONS[op](*args), y, *xs)

@@ -8,13 +8,13 @@ import numpy as np
 
 from nnprec.engine.evaluate import Walk
 from nnprec.graph.nodes import Node, Trait
-from nnprec.graph.primitives import COMPARISONS, STAIRCASES
+from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.norms import norms
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Quantize, Round
-from nnprec.predict.derivatives import SINGULAR, at_singularities, push, push_secant
+from nnprec.predict.derivatives import at_singularities, push, push_secant
 from nnprec.predict.probes import Probes
 from nnprec.predict.roundings import LocalError
 from nnprec.predict.steps import StepErrors
@@ -56,17 +56,17 @@ class ErrorProbes:
     def _step(self, node: Node, errors: list[Error]) -> Error:
         if node.constant:
             return self._stored(node.index)
-        errs = node.op in ("cast", "noise") or node.index in self._steps.table.rules
+        errs = node.kind is Kind.IDENTITY or node.index in self._steps.table.rules
         if Trait.SEAMLESS in node.traits or (not errs and all(e is None for e in errors)):
             return None
         values, nodes = self._steps.values, self._steps.program.graph.nodes
         y, xs = values(node.index).real, [values(arg).real for arg in node.args]
-        if node.op in COMPARISONS | STAIRCASES and not all(nodes[i].integer for i in node.args):
+        if node.primitive.decides and not all(nodes[i].integer for i in node.args):
             return self._decide(node, y, xs, errors)
         changed = [e if nodes[i].integer else None for i, e in zip(node.args, errors, strict=True)]
         errors = [None if nodes[i].integer else e for i, e in zip(node.args, errors, strict=True)]
         error = (push_secant if self._coarse else push)(node, y, xs, errors, self._probes.dtype)
-        if node.op in SINGULAR and not node.integer:
+        if node.primitive.has(Fact.STEEP_AT_ZERO) and not node.integer:
             tiny = math.sqrt(self._steps.table.layers[node.layer].storage.smallest_normal)
             error = at_singularities(node, y, xs, errors, error, tiny)
         if node.op == "select" and not node.integer and changed[0] is not None and changed[0].any():
@@ -107,13 +107,13 @@ class ErrorProbes:
 
     def _decide(self, node: Node, y: Array, xs: list[Array], errors: list[Error]) -> Error:
         """A comparison or a floor has no error, unless the probes change it."""
-        moved = [0.0 if error is None else error for error in errors]
+        shifts = [0.0 if error is None else error for error in errors]
         if node.op == "equal":  # which also changes if its operands cross
             gap = np.nan_to_num(xs[0] - xs[1])
-            erring = np.nan_to_num(gap + (moved[0] - moved[1]))
+            erring = np.nan_to_num(gap + (shifts[0] - shifts[1]))
             change = (np.sign(erring) != np.sign(gap)) * (1 - 2 * y)
         else:
-            change = FUNCTIONS[node.op](*map(np.add, xs, moved)) - y
+            change = FUNCTIONS[node.op](*map(np.add, xs, shifts)) - y
         if not np.nan_to_num(change).any():
             return None
         if not node.integer:

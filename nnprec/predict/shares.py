@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nnprec.graph.nodes import INPUT_LAYER, Graph, Node, Role
-from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.results import Source, SourceShare
 
 _BY_ROLE: dict[Role, Source] = {
@@ -29,7 +28,7 @@ def source_of(node: Node) -> Source:
         return _BY_ROLE[node.role]
     if node.op == "noise":
         return "noise"
-    return "accumulate" if node.op in ACCUMULATIONS else "compute"
+    return "accumulate" if node.primitive.accumulates else "compute"
 
 
 def shares(

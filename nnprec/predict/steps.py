@@ -8,10 +8,9 @@ import numpy as np
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.rounder import Rounder
-from nnprec.graph.movement import origin
+from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.noise import Noise
-from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.native_product import Native
 from nnprec.numerics.rounding import round_array
@@ -163,7 +162,7 @@ class StepErrors:
         nodes, seen, todo = self._graph.nodes, set[int](), [step.index]
         while todo:
             node = nodes[todo.pop()]
-            if node.index not in seen and node.op in ELEMENTWISE and not node.integer:
+            if node.index not in seen and node.primitive.elementwise and not node.integer:
                 todo += node.args
             seen.add(node.index)
         reads = (i for i in seen if origin(self._graph, i).role in (Role.READ, Role.PARAMETER))

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nnprec.graph.movement import INDEXED, MOVEMENT
+from nnprec.graph import movement
 from nnprec.graph.nodes import Node
-from nnprec.graph.primitives import IDENTITIES
+from nnprec.graph.primitives import Kind
 from nnprec.numerics import double_double, float64
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.multiprecision import Multiprecision
@@ -23,7 +23,7 @@ class Arithmetic:
     lower: Callable[[Array], Array]  # out of it, to float64 or double-double
     functions: Mapping[str, Callable[..., Array]]
     dps: int = 0  # of mpmath
-    take: Callable[..., Array] = MOVEMENT["take"]
+    take: Callable[..., Array] = movement.take
 
     def __reduce__(self) -> tuple[Any, ...]:
         return arithmetic_named, (self.name, self.dps)
@@ -32,14 +32,14 @@ class Arithmetic:
         if node.op == "constant":
             # A parameter is lifted by its cast, so only the rows taken from a table ever are.
             return np.asarray(node.value) if node.is_parameter else self.lift(node.value)
-        if node.op in IDENTITIES:
+        if node.kind is Kind.IDENTITY:
             return self.lift(args[0])
-        if node.op in INDEXED:
+        if node.primitive.indexed:
             args = [args[0], self.lower(args[1]).real]
         if node.op == "take":
             return self.take(node, *args)
-        if node.op in MOVEMENT:
-            return MOVEMENT[node.op](node, *args)
+        if move := node.primitive.move:
+            return move(node, *args)
         if node.op == "per":
             return np.asarray(self.functions["div"](args[0], args[2]))
         return np.asarray(self.functions[node.op](*args))

@@ -11,15 +11,14 @@ import numpy as np
 
 from nnprec.engine.program import Program
 from nnprec.engine.stages import Stage
-from nnprec.graph.movement import INDEXED, MOVEMENT
+from nnprec.graph.flow import pulled, values_of
 from nnprec.graph.nodes import Node
-from nnprec.graph.primitives import IDENTITIES
+from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.arrays import Array, Shape
 
 VANISHING = 1075 * math.log(2)  # exp(-x) is 0 in float64 from this x on
 
 _UNUSED, _ZEROED, _LIVE = map(np.int8, range(3))
-_CARRIERS = {*IDENTITIES, *MOVEMENT, "add", "sub", "mul", "div", "neg", "maximum", "max"}
 
 
 class Masks:
@@ -97,44 +96,19 @@ class Masks:
             fate = np.where(chosen, fate, _UNUSED)
         if not fate.ndim:
             return fate
-        if node.op in MOVEMENT:
-            return self._move_back(node, arg, shape, fate, values)
-        fate = np.broadcast_to(fate, np.broadcast_shapes(fate.shape, shape))
-        padded = (1,) * (fate.ndim - len(shape)) + shape
-        shared = tuple(axis for axis, length in enumerate(padded) if length == 1)
-        return np.asarray(fate.max(shared, initial=_UNUSED)).reshape(shape)
-
-    def _move_back(
-        self, node: Node, arg: int, shape: Shape, fate: Array, values: Mapping[int, Array]
-    ) -> Array:
-        """Moves the operand's positions forward, to see where each of its values went."""
-        count = math.prod(shape)
-        operands = [
-            np.arange(count).reshape(shape)
-            if i == arg
-            else np.full(self._graph.nodes[i].shape, count)
-            for i in node.args
-        ]
-        if node.op in INDEXED:
-            operands[1] = values[node.args[1]].real
-        sources, fate = np.broadcast_arrays(MOVEMENT[node.op](node, *operands), fate)
-        found = np.full(count + 1, _UNUSED)
-        for level in (_ZEROED, _LIVE):
-            found[sources[fate == level]] = level
-        return found[:count].reshape(shape)
+        indices = values[node.args[1]].real if node.primitive.indexed else None
+        return pulled(self._graph, node, arg, shape, fate, indices)
 
 
 def _carried(node: Node) -> tuple[int, ...]:
-    """The operands whose values a step passes on one by one."""
+    """The operands whose values a step passes on one by one, so that a huge one stays huge."""
+    primitive = node.primitive
     if node.integer:
         return ()
-    if node.op in INDEXED:
-        return node.args[:1]
-    if node.op == "select":
-        return node.args[1:]
-    if node.op == "dot":  # its bias
-        return node.args[2:]
-    return node.args if node.op in _CARRIERS else ()
+    if primitive.accumulates:
+        return node.args[2:]  # a bias
+    passes = primitive.has(Fact.LINEAR) or primitive.kind in (Kind.PRODUCT, Kind.CHOICE)
+    return values_of(node) if passes else ()
 
 
 def improbable(logits: Array) -> Array:

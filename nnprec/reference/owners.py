@@ -1,20 +1,18 @@
 """Follows a batch through the primitives, to tell which of its samples each value depends on."""
 
-from collections.abc import Collection, Mapping
-from functools import partial, reduce
+from collections.abc import Collection
 
 import numpy as np
 
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model, Samples
-from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.flow import pushed
 from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.arrays import Array
 from nnprec.reference.arithmetic import FLOAT64
 
 NOBODY, SEVERAL = -1, -2
-
-_any_sample = partial(np.bitwise_or.reduce, keepdims=True)
 
 
 def owners(graph: Graph, samples: Samples, nodes: Collection[int]) -> dict[int, Array]:
@@ -33,16 +31,14 @@ def owners(graph: Graph, samples: Samples, nodes: Collection[int]) -> dict[int, 
             return np.zeros((1,) * len(node.shape), numbers.dtype)
         if node.op == "input":
             return np.reshape(first_marks, (-1, *(1,) * len(node.shape[1:])))
-        if node.op == "cumsum":
-            return np.bitwise_or.accumulate(args[0], -1)
-        if node.op in ("sum", "max", "dot"):
-            args = [
-                _any_sample(x, axis) if axis else x
-                for x, axis in zip(args, (-1, -2, 0), strict=False)
-            ]
-        elif node.op in MOVEMENT:
-            return _moved(node, args, graph, indices)
-        return reduce(np.bitwise_or, args)
+        if node.kind is not Kind.MOVEMENT:
+            return pushed(node, args, np.bitwise_or)
+        if node.primitive.indexed and graph.nodes[node.args[0]].constant:
+            return args[1][:, None]  # its table belongs to nobody
+        shapes = (graph.nodes[arg].shape for arg in node.args)
+        whole = [np.broadcast_to(x, shape) for x, shape in zip(args, shapes, strict=True)]
+        rows = indices[node.args[1]].reshape(-1) if node.primitive.indexed else None
+        return _squeezed(pushed(node, whole, np.bitwise_or, rows))
 
     marks = evaluate(graph.ancestors(nodes), step, {}, keep=nodes)
     return {
@@ -75,16 +71,6 @@ def sample_orders(model: Model, nodes: Collection[int]) -> dict[int, Array | sli
     return orders
 
 
-def _moved(node: Node, args: list[Array], graph: Graph, indices: Mapping[int, Array]) -> Array:
-    whole = [np.broadcast_to(x, graph.nodes[i].shape) for x, i in zip(args, node.args, strict=True)]
-    if node.op != "take":
-        return _squeezed(MOVEMENT[node.op](node, *whole))
-    if graph.nodes[node.args[0]].constant:
-        return args[1][:, None]
-    rows = MOVEMENT["take"](node, whole[0], indices[node.args[1]].reshape(-1))
-    return _squeezed(rows | args[1][:, None])
-
-
 def _squeezed(marks: Array) -> Array:
     marks = marks[tuple(slice(None if stride else 1) for stride in marks.strides)]
     for axis in np.argsort(marks.strides)[::-1]:  # the outer axes are the quickest to compare
@@ -96,7 +82,7 @@ def _squeezed(marks: Array) -> Array:
 
 def _indices(graph: Graph, samples: Samples) -> dict[int, Array]:
     """The real indices of every lookup among the samples' own values."""
-    takes = (node for node in graph.nodes if node.op == "take")
+    takes = (node for node in graph.nodes if node.primitive.indexed)
     wanted = {node.args[1] for node in takes if not graph.nodes[node.args[0]].constant}
     inputs = Model("", graph, samples).feed(range(1))
     given = {index: FLOAT64.lift(values) for index, values in inputs.items()}

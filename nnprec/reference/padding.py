@@ -18,6 +18,7 @@ import numpy as np
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
 from nnprec.engine.vector_outputs import token_inputs
+from nnprec.graph.flow import axis_after
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.reference.arithmetic import FLOAT64
@@ -240,24 +241,9 @@ def _moved(graph: Graph, node: Node, place: int, stride: int, length: int) -> It
         inner, rest = divmod(stride, _stride(shape, axis) or 1)
         if rest or not inner or shape[axis] % (inner * length):
             continue
-        target = _target_axis(node, place, axis)
+        target = axis_after(node, place, axis)
         if target is not None and node.shape[target] == shape[axis]:
             yield _stride(node.shape, target) * inner
-
-
-def _target_axis(node: Node, place: int, axis: int) -> int | None:
-    """Axes count from the right."""
-    match node.op, place, axis:
-        case "transpose", _, _:
-            rank = len(node.shape)
-            return int(node.attrs["axes"].index(axis + rank)) - rank
-        case "take", 1, _:
-            return -2
-        case ("dot", 0, -1) | ("dot", 1, -2) | ("take", 0, -2) | ("windows", _, _):
-            return None
-        case "slice", _, _ if (node.attrs["slices"][axis].step or 1) < 0:
-            return None
-    return axis
 
 
 def _stride(shape: Shape, axis: int) -> int:

@@ -6,35 +6,35 @@ import numpy as np
 
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Graph, Node
-from nnprec.graph.primitives import ACCUMULATIONS
+from nnprec.graph.primitives import Fact
 from nnprec.numerics.arrays import Array
 from nnprec.reference.arithmetic import Arithmetic
 
 _TINY = 1e-290  # below this, a double-double's low part underflows
-_GROWING = frozenset({"exp", "expm1", "pow", "mul", "div", "add", "sub"}) | ACCUMULATIONS
-_SHRINKING = frozenset({"exp", "pow", "mul", "div"})
 _MOST_TERMS = 2e7  # of a dot product in mpmath, for one evaluation
 
 
 def overflowed(node: Node, value: Array, args: list[Array]) -> Array:
-    if node.op not in _GROWING:
+    if not node.primitive.has(Fact.OVERFLOWS):
         return np.zeros(value.shape, bool)
-    if node.op in ACCUMULATIONS:
+    if node.primitive.accumulates:
         return ~np.isfinite(value) & all(np.isfinite(x).all() for x in args)
-    regular = np.isfinite(args[0]) & np.isfinite(args[-1]) & ((args[-1] != 0) | (node.op != "div"))
+    regular = np.isfinite(args[0]) & np.isfinite(args[-1])
+    if node.primitive.pole is not None:
+        regular &= args[-1] != node.primitive.pole
     return np.asarray(np.isinf(value) & regular)
 
 
 def underflowed(node: Node, value: Array, args: list[Array]) -> Array:
-    if node.op not in _SHRINKING:
+    if not node.primitive.has(Fact.UNDERFLOWS):
         return np.zeros(value.shape, bool)
-    regular = [np.isfinite(x) & ((x != 0) | (node.op == "exp")) for x in (args[0], args[-1])]
+    regular = [np.isfinite(x) & (x != 0) for x in (args[0], args[-1])]
     return np.asarray((np.abs(value.real) < np.float64(_TINY)) & regular[0] & regular[1])
 
 
 def misses_tiny_values(graph: Graph, node: Node, values: Mapping[int, Array]) -> Array | None:
     """An underflow is harmless until something divides by it or takes its logarithm."""
-    if node.op not in ("div", "log") or graph.nodes[node.args[-1]].constant:
+    if node.primitive.pole != 0 or graph.nodes[node.args[-1]].constant:
         return None
     operand = values[node.args[-1]]
     tiny = (np.abs(operand.real) < _TINY).reshape(len(operand), -1).any(1)
@@ -42,7 +42,7 @@ def misses_tiny_values(graph: Graph, node: Node, values: Mapping[int, Array]) ->
         return None
     vanished = np.zeros_like(tiny)
     for step in graph.ancestors(node.args[-1:]):
-        if not step.constant and step.op in _SHRINKING:
+        if not step.constant and step.primitive.has(Fact.UNDERFLOWS):
             if not all(i in values for i in (step.index, *step.args)):  # of an earlier stage
                 return np.asarray(tiny)
             places = underflowed(step, values[step.index], [values[arg] for arg in step.args])

@@ -13,9 +13,9 @@ from nnprec.engine.evaluate import Values, evaluate
 from nnprec.engine.model import evaluations_in
 from nnprec.engine.program import Program
 from nnprec.engine.stages import Stage
-from nnprec.graph.movement import MOVEMENT, take_or_nan
+from nnprec.graph.movement import take_or_nan
 from nnprec.graph.nodes import Node, Role
-from nnprec.graph.primitives import IDENTITIES
+from nnprec.graph.primitives import IDENTITIES, MOVEMENT
 from nnprec.numerics.arrays import Array, contiguous, is_large_float32
 from nnprec.numerics.norms import peaks
 from nnprec.precision.keys import DEFAULT_DPS

@@ -18,18 +18,14 @@ import numpy as np
 
 from nnprec.engine.evaluate import Walk
 from nnprec.engine.stages import Stage
-from nnprec.graph.movement import INDEXED, MOVEMENT
+from nnprec.graph.flow import downstream, moved, values_of
 from nnprec.graph.nodes import Graph, Node
-from nnprec.graph.primitives import IDENTITIES
+from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS
 from nnprec.numerics.term_sizes import term_sizes
 
 FEW_VALUES = 16  # so few may all be near zero by chance
-
-_COPIES = {*IDENTITIES, *MOVEMENT}
-_SUMS = {"add", "sub", "sum", "cumsum", "dot"}
-_LINEAR_AT_ZERO = {"tanh", "erf", "sin", "atan", "expm1", "log1p"}
 
 
 class Sizes:
@@ -38,17 +34,16 @@ class Sizes:
     def __init__(self, graph: Graph, output: int) -> None:
         self.graph, self.output = graph, output
         steps = [node for node in graph.ancestors([output]) if not (node.constant or node.integer)]
-        self._exponential: set[int] = set()  # an exponential, or a sum that holds one
-        self._saturating: set[int] = set()  # a sigmoid, softmax, softplus, tanh or erf
-        self._root: set[int] = set()  # a square root, perhaps with a floor or an epsilon
-        for node in steps:
-            self._classify(node)
+        # Models spell sigmoids, softmaxes and norms out in many ways, so they are told by form.
+        self._exponential = _holding(steps, lambda x: x.op == "exp", "add", "sum", "select")
+        self._root = _holding(steps, lambda x: x.op == "sqrt", "add", "maximum", "select")
+        self._saturating = _holding(
+            steps, lambda x: x.primitive.has(Fact.SATURATES) or self._squashes(x)
+        )
         tail = self._last_steps(steps)
         self._tail = {node.index for node in tail}
-        self._switched = {node.index for node in tail if self._switches(node)}
-        for node in tail:
-            if not self._switched.isdisjoint(node.args):
-                self._switched.add(node.index)
+        switches = (node.index for node in tail if self._switches(node))
+        self._switched = downstream(tail, switches, lambda node: True)
 
     def walks(self, values: Callable[[int], Array]) -> list[Walk[Array]]:
         """For the unswitched size and for the terms' size, over one batch of the reference."""
@@ -71,20 +66,10 @@ class Sizes:
             if self._normalises(node):
                 return True
             varying = [i for i in node.args if not (nodes[i].constant or nodes[i].integer)]
-            if node.op in _COPIES | {"sum", "per", "mul", "div"} or len(varying) < len(node.args):
-                todo += varying[: 0 if node.op == "dot" else 1]
+            scales = node.primitive.copies or node.op == "sum" or node.kind is Kind.PRODUCT
+            if node.op != "dot" and (scales or len(varying) < len(node.args)):
+                todo += varying[:1]
         return False
-
-    def _classify(self, node: Node) -> None:
-        def inherits(kind: set[int], *ops: str) -> bool:
-            return (node.op in _COPIES or node.op in ops) and not kind.isdisjoint(node.args)
-
-        if node.op == "exp" or inherits(self._exponential, "add", "sum", "select"):
-            self._exponential.add(node.index)
-        if node.op == "sqrt" or inherits(self._root, "add", "maximum", "select"):
-            self._root.add(node.index)
-        if node.op in ("tanh", "erf") or self._squashes(node) or inherits(self._saturating):
-            self._saturating.add(node.index)
 
     def _squashes(self, node: Node) -> bool:
         """a / (1 + exp x), exp x / sum exp x, or log(1 + exp x)."""
@@ -95,7 +80,7 @@ class Sizes:
 
     def _switches(self, node: Node) -> bool:
         """A step that can give far less than it was given, by design."""
-        operands = node.args[node.op == "select" :]
+        operands = values_of(node)
         with_constant = any(self.graph.nodes[arg].constant for arg in operands)
         if node.op in ("add", "sub"):  # 1 + erf x, or 1 - p
             return with_constant and not self._saturating.isdisjoint(operands)
@@ -121,29 +106,36 @@ class Sizes:
     def _step(
         self, values: Callable[[int], Array], terms: bool, node: Node, sizes: list[Array]
     ) -> Array:
-        if node.op not in _COPIES and node.op != "dot":  # which need no copy without the signs
+        if not node.primitive.copies and node.op != "dot":  # which need no copy without the signs
             sizes = [np.abs(size) for size in sizes]
-        if node.op in IDENTITIES or node.op in ("neg", "abs"):
+        if node.kind in (Kind.IDENTITY, Kind.SIGN):
             return sizes[0]
         xs = [values(arg).real for arg in node.args]
-        if node.op in MOVEMENT:
-            return MOVEMENT[node.op](node, *((sizes[0], xs[1]) if node.op in INDEXED else sizes))
+        if node.kind is Kind.MOVEMENT:
+            return moved(node, sizes, xs[-1])
         y = np.abs(values(node.index).real)
+        adds = node.kind is Kind.ADDITION or node.primitive.accumulates
         if self._squashes(node):
             whole = node.op != "div" or node.args[0] in self._exponential
             size = np.ones(()) if whole else sizes[0]
-        elif node.op in _SUMS and (terms or self._switches(node)):
+        elif adds and (terms or self._switches(node)):
             size = _terms(node, sizes)
-        elif node.op in _SUMS:  # as far switched off as its terms are, taken together
+        elif adds:  # as far switched off as its terms are, taken together
             full, actual = _terms(node, sizes), _terms(node, xs)
             size = np.where(actual > 0, y * (full / actual), full)
         elif self._switches(node):
-            varying = (not self.graph.nodes[arg].constant for arg in node.args)
-            parts = [x for x, varies in zip(sizes, varying, strict=True) if varies]
-            size = parts[-1] if len(parts) > (node.op == "select") else y
+            varying = [i for i in values_of(node) if not self.graph.nodes[i].constant]
+            fixed_mask = node.op == "select" and self.graph.nodes[node.args[0]].constant
+            size = sizes[node.args.index(varying[-1])] if varying and not fixed_mask else y
         else:
             size = _passed_on(node, sizes, xs, terms)
         return np.asarray(np.fmax(size, y))
+
+
+def _holding(steps: Sequence[Node], is_start: Callable[[Node], bool], *ops: str) -> set[int]:
+    """Such steps, and those that hold their results: through copies, and through these ops."""
+    starts = [node.index for node in steps if is_start(node)]
+    return downstream(steps, starts, lambda node: node.primitive.copies or node.op in ops)
 
 
 def _terms(node: Node, xs: list[Array]) -> Array:
@@ -169,6 +161,7 @@ def _passed_on(node: Node, sizes: list[Array], xs: list[Array], terms: bool) -> 
             return np.where(xs[0] != 0, sizes[1], sizes[2])
         case "maximum":
             return np.where(xs[0] > xs[1], sizes[0], sizes[1])
-        case "log" | "cos":  # near zero by chance, as a sum may be
-            return np.asarray(float(terms))
-    return np.minimum(sizes[0], 1.0) if node.op in _LINEAR_AT_ZERO else np.zeros(())
+    if node.primitive.has(Fact.LINEAR_AT_ZERO):
+        return np.minimum(sizes[0], 1.0)
+    by_chance = terms and node.primitive.has(Fact.CROSSES_ZERO)  # near zero, as a sum may be
+    return np.ones(()) if by_chance else np.zeros(())

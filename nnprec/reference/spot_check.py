@@ -7,7 +7,7 @@ import numpy as np
 
 from nnprec.engine.program import Program
 from nnprec.graph.nodes import Node
-from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
+from nnprec.graph.primitives import Reach
 from nnprec.numerics.arrays import Array, difference
 from nnprec.numerics.norms import peak
 from nnprec.reference.arithmetic import multiprecision
@@ -23,8 +23,8 @@ class SpotCheck:
     def __init__(self, program: Program, dps: int, seed: int) -> None:
         self._exact, self._random = multiprecision(dps), np.random.default_rng(seed)
         steps = [node for node in program.live if node.size and not node.integer]
-        sums = [node for node in steps if node.op in ACCUMULATIONS]
-        elementwise = [node for node in steps if node.op in ELEMENTWISE]
+        sums = [node for node in steps if node.primitive.accumulates]
+        elementwise = [node for node in steps if node.primitive.elementwise]
         chosen = _spread(elementwise, [1] * len(elementwise), _VALUES, self._random)
         chosen += _spread(sums, [program.fan_in(node) for node in sums], _TERMS, self._random)
         self._times, self.worst = Counter(node.index for node in chosen), 0.0
@@ -59,19 +59,22 @@ def _spread(
 def _operands_at(
     node: Node, args: list[Array], place: tuple[int, ...], shape: tuple[int, ...]
 ) -> list[Array]:
-    if node.op == "sum":
-        return [args[0][place[:-1]]]
-    if node.op == "cumsum":
-        return [args[0][place[:-1]][: place[-1] + 1]]
-    picked = [np.asarray(np.broadcast_to(x, shape)[place]) for x in args[2 * (node.op == "dot") :]]
-    if node.op != "dot":
-        return picked
-    a, b = (np.broadcast_to(x, shape[:-2] + x.shape[-2:])[place[:-2]] for x in args[:2])
-    return [a[place[-2]][None, :], b[:, place[-1]][:, None], *picked]
+    def at_place(operands: list[Array]) -> list[Array]:
+        return [np.asarray(np.broadcast_to(x, shape)[place]) for x in operands]
+
+    match node.primitive.reach:
+        case Reach.ROW:
+            return [args[0][place[:-1]]]
+        case Reach.PREFIX:
+            return [args[0][place[:-1]][: place[-1] + 1]]
+        case Reach.MATRIX:
+            a, b = (np.broadcast_to(x, shape[:-2] + x.shape[-2:])[place[:-2]] for x in args[:2])
+            return [a[place[-2]][None, :], b[:, place[-1]][:, None], *at_place(args[2:])]
+    return at_place(args)
 
 
 def _term_size(node: Node, args: list[Array]) -> float:
     """Cancellation in a sum is the network's doing, and no fault of the arithmetic."""
-    if node.op not in ACCUMULATIONS:
+    if not node.primitive.accumulates:
         return 0.0
     return peak(args[0].real * args[1].real.T if node.op == "dot" else args[0])

@@ -9,7 +9,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from nnprec.graph.primitives import ELEMENTWISE
+from nnprec.graph.primitives import PRIMITIVES
 from nnprec.numerics import double_double, float64
 from nnprec.numerics.arrays import pair
 from nnprec.numerics.formats import FLOAT32
@@ -97,7 +97,8 @@ def worst_error(name, result, operands):
 
 
 def test_no_primitive_is_left_out():
-    assert set(CASES) == set(ELEMENTWISE) - {"per"}  # each arithmetic lowers `per` to mul or div
+    elementwise = {name for name, x in PRIMITIVES.items() if x.elementwise}
+    assert set(CASES) == elementwise - {"per"}  # each arithmetic lowers `per` to mul or div
     for functions in (float64.FUNCTIONS, double_double.FUNCTIONS, Multiprecision(30).functions):
         assert set(functions) == {*CASES, "sum", "cumsum", "max", "dot"}
 

@@ -1,9 +1,8 @@
 """Integer types: what a result becomes in one, and which integer values are quantities."""
 
 from nnprec.frontends.shared.dtypes import BOOL, DType, integer_range, is_float
-from nnprec.graph.movement import INDEXED
 from nnprec.graph.nodes import Graph, Node
-from nnprec.graph.primitives import COMPARISONS, STAIRCASES
+from nnprec.graph.primitives import COMPARISONS, INDEXED, STAIRCASES
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.arithmetic import is_nonzero
 from nnprec.ops.integers import truncate, wrap

@@ -10,7 +10,7 @@ import numpy as np
 from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.cost import total_bytes
 from nnprec.engine.vector_outputs import is_one_probability
-from nnprec.graph.movement import MOVEMENT
+from nnprec.graph.primitives import MOVEMENT
 from nnprec.harm import is_broken
 from nnprec.measure.features import feature_axes
 from nnprec.measure.health import health_of

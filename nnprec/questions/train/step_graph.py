@@ -7,8 +7,8 @@ from functools import cached_property
 from nnprec.engine.program import Program
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
-from nnprec.graph.movement import MOVEMENT
 from nnprec.graph.nodes import INPUT_LAYER, Graph, Node, Role
+from nnprec.graph.primitives import MOVEMENT
 from nnprec.graph.tensor import Tensor
 
 

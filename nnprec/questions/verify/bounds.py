@@ -18,9 +18,16 @@ from nnprec.engine.evaluate import Walk
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation, Step
 from nnprec.engine.variants import lost_bits
-from nnprec.graph.movement import INDEXED, MOVEMENT, OVERLAPPING
 from nnprec.graph.nodes import Graph, Node, Role, Trait
-from nnprec.graph.primitives import ACCUMULATIONS, COMPARISONS, IDENTITIES, STAIRCASES
+from nnprec.graph.primitives import (
+    ACCUMULATIONS,
+    COMPARISONS,
+    IDENTITIES,
+    INDEXED,
+    MOVEMENT,
+    OVERLAPPING,
+    STAIRCASES,
+)
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS, lift
 from nnprec.numerics.formats import FLOAT32

@@ -12,7 +12,7 @@ import numpy as np
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.simulator import Simulator
 from nnprec.engine.variants import Loose
-from nnprec.graph.movement import values_of
+from nnprec.graph.flow import values_of
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import ELEMENTWISE
 from nnprec.numerics.arrays import Array

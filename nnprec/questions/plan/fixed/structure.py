@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from nnprec.graph.movement import INDEXED, MOVEMENT, origin
+from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node, Role, Trait
+from nnprec.graph.primitives import INDEXED, MOVEMENT
 from nnprec.precision.fixed import Span, exact_span
 
 _READ = Span(0.5, 1.0)  # any step but 1, which a product would keep
@@ -27,7 +28,7 @@ def exact_layers(graph: Graph) -> set[int]:
     spans: dict[int, Span] = {}
     rounding = set()
     for node in graph.nodes:
-        span = Span(math.inf, 0.0) if _is_filler(node) else exact_span(node, spans, 1)
+        span = Span(math.inf, 0.0) if _is_filler(node) else exact_span(graph, node, spans)
         if node.index in graph.layers[node.layer].results:
             if not span or span.step != _READ.step:
                 rounding.add(node.layer)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnprec.diagnose.fixed_formats import is_bounded
-from nnprec.graph.movement import origin
+from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.questions.plan.fixed.request import WordRequest

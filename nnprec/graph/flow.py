@@ -1,0 +1,113 @@
+"""How values travel through the steps, for analyses that follow marks on them and compute nothing.
+
+All of it goes by each primitive's record, above all by its `Reach`.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import assert_never
+
+import numpy as np
+
+from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.primitives import Kind, Reach
+from nnprec.numerics.arrays import Array, Shape
+
+
+def values_of(node: Node) -> tuple[int, ...]:
+    """The operands that a result is made of, without conditions and indices."""
+    places = node.primitive.values
+    return node.args if places is None else tuple(node.args[place] for place in places)
+
+
+def origin(graph: Graph, index: int) -> Node:
+    """The step that made a value, looking through data movement and padding."""
+    node = graph.nodes[index]
+    while node.kind is Kind.MOVEMENT:
+        parts = [graph.nodes[arg] for arg in values_of(node)]
+        node = max(parts, key=lambda part: (not part.constant, part.size))
+    return node
+
+
+def downstream(
+    nodes: Iterable[Node], starts: Iterable[int], passes: Callable[[Node], bool]
+) -> set[int]:
+    """The starts, and each node that one of them reaches through steps that pass it on."""
+    reached = set(starts)
+    for node in nodes:
+        if not reached.isdisjoint(node.args) and passes(node):
+            reached.add(node.index)
+    return reached
+
+
+def moved(node: Node, marks: Sequence[Array], indices: Array | None) -> Array:
+    """Moves each operand's marks as a movement does its values. A lookup needs its `indices`."""
+    move = node.primitive.move
+    assert move
+    return move(node, marks[0], indices) if node.primitive.indexed else move(node, *marks)
+
+
+def pushed(
+    node: Node, marks: Sequence[Array], join: np.ufunc, indices: Array | None = None
+) -> Array:
+    """For each value of the result, the join of the marks on all that it is made from."""
+    match reach := node.primitive.reach:
+        case Reach.PLACE:
+            return np.asarray(reduce(join, marks))
+        case Reach.ROW:
+            return np.asarray(join.reduce(marks[0], -1, keepdims=True))
+        case Reach.PREFIX:
+            return join.accumulate(marks[0], -1)
+        case Reach.MATRIX:
+            rows = join.reduce(marks[0], -1, keepdims=True)
+            columns = join.reduce(marks[1], -2, keepdims=True)
+            return np.asarray(reduce(join, (rows, columns, *marks[2:])))
+        case Reach.MOVED:
+            values = moved(node, marks, indices)
+            return join(values, marks[1][..., None]) if node.primitive.indexed else values
+        case _:
+            assert_never(reach)
+
+
+def pulled(
+    graph: Graph, node: Node, arg: int, shape: Shape, marks: Array, indices: Array | None
+) -> Array:
+    """For each value of an operand, the highest mark on the results that it is passed on to.
+
+    The marks are small whole numbers, from 0. The operand, which has this shape, must be one whose
+    values the step takes one by one.
+    """
+    if node.primitive.reach is not Reach.MOVED:
+        marks = np.broadcast_to(marks, np.broadcast_shapes(marks.shape, shape))
+        padded = (1,) * (marks.ndim - len(shape)) + shape
+        shared = tuple(axis for axis, length in enumerate(padded) if length == 1)
+        return np.asarray(marks.max(shared, initial=0)).reshape(shape)
+    # Its positions are moved forward, to see where each value went. `count` is no position.
+    count = math.prod(shape)
+    positions = [
+        np.arange(count).reshape(shape) if i == arg else np.full(graph.nodes[i].shape, count)
+        for i in values_of(node)
+    ]
+    sources, marks = np.broadcast_arrays(moved(node, positions, indices), marks)
+    found = np.zeros(count + 1, marks.dtype)
+    for level in range(1, int(marks.max(initial=0)) + 1):
+        found[sources[marks == level]] = level
+    return found[:count].reshape(shape)
+
+
+def axis_after(node: Node, place: int, axis: int) -> int | None:
+    """Where an operand's axis lies in the result, from the right. None if the step uses it up."""
+    if node.primitive.reach is Reach.MATRIX:
+        return None if (place, axis) in ((0, -1), (1, -2)) else axis
+    match node.op, place, axis:
+        case "transpose", _, _:
+            rank = len(node.shape)
+            return int(node.attrs["axes"].index(axis + rank)) - rank
+        case "take", 1, _:
+            return -2
+        case ("take", 0, -2) | ("windows", _, _):
+            return None
+        case "slice", _, _ if (node.attrs["slices"][axis].step or 1) < 0:
+            return None
+    return axis
