@@ -6,7 +6,7 @@ PyTorch gets each line by itself, with no padding, and shares no code with nnpre
 
 A KL divergence is a weighted sum of squared errors. A position at which the model is sure of itself
 has next to no weight, and with n terms of any weight the sum scatters by sqrt(2 / n). So the inputs
-have hundreds of classes in play, which a goal of 30% needs.
+have hundreds of classes in play, which a goal of 30% needs, and several independent samples.
 """
 
 import copy
@@ -30,9 +30,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import nnprec
 from benchmarks.hardware.comparison import print_table
 from benchmarks.models import SENTENCES, photographs
+from nnprec.results import Run
 
 DIGITS_GAP = 0.15
 KL_GAP = 0.3  # of PyTorch's
+WORKING_KL, WORKING_SHARE = 0.05, 0.1  # logits work up to that KL, and that share of a guess's
 DTYPES = ("float16", "bfloat16", "autocast-float16", "autocast-bfloat16")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATE = 16_000  # of sound, in Hz
@@ -51,13 +53,15 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Agreement:
+    """Of nnprec with PyTorch, in one dtype."""
+
     dtype: str
     digits: float
     real_digits: float
     kl: float
     real_kl: float
-    errors: list[str]  # the findings of that severity
+    false_alarms: list[str]
 
     @property
     def digits_met(self) -> bool:
@@ -66,11 +70,6 @@ class Outcome:
     @property
     def kl_met(self) -> bool:
         return self.kl == self.real_kl or abs(self.kl / self.real_kl - 1) <= KL_GAP
-
-    @property
-    def errors_met(self) -> bool:
-        """A run that keeps a digit in PyTorch is healthy."""
-        return not self.errors or self.real_digits < 1
 
 
 def pretrained(name: str, dtype: torch.dtype = torch.float32) -> nn.Module:
@@ -121,16 +120,18 @@ def on_doubtful_images(name: str, count: int) -> Case:
     return on_arrays(name, pixel_values=parts[chosen])
 
 
-def vowels(seconds: int) -> np.ndarray:
+def vowels(seconds: int, pitch: float) -> np.ndarray:
     """A voice's harmonics under two moving formants, in syllables, with a little noise."""
     t = np.arange(seconds * RATE) / RATE
-    phase = 2 * np.pi * np.cumsum(120 + 20 * np.sin(3 * t)) / RATE
+    phase = 2 * np.pi * np.cumsum(pitch + 20 * np.sin(3 * t)) / RATE
     formants = 550 + 250 * np.sin(7 * t), 1500 + 600 * np.cos(5 * t)
     voice = sum(
-        np.sin(k * phase) / (1 + ((120 * k - f) / 100) ** 2) for k in range(1, 30) for f in formants
+        np.sin(k * phase) / (1 + ((pitch * k - f) / 100) ** 2)
+        for k in range(1, 30)
+        for f in formants
     )
     sound = voice * np.sin(9 * t) ** 2 + 0.01 * np.random.default_rng(0).standard_normal(len(t))
-    return (sound / sound.std()).astype(np.float32)[None]
+    return (sound / sound.std()).astype(np.float32)
 
 
 def hisses(count: int) -> np.ndarray:
@@ -139,10 +140,18 @@ def hisses(count: int) -> np.ndarray:
 
 
 def whisper(name: str) -> Case:
+    """A clip for each order of the sentences, each with its own length and voice.
+
+    A clip's positions all share its encoder's error, which mostly shifts all logits alike. So on
+    one clip, PyTorch's own digits scatter by 0.2 and its KL divergence by a third.
+    """
+    turns = range(len(SENTENCES))
+    clips = [0.1 * vowels(2 + i, 120 + 15 * i) for i in turns]
     hear = transformers.WhisperFeatureExtractor.from_pretrained(name)
-    features = hear(0.1 * vowels(2)[0], sampling_rate=RATE, return_tensors="np")["input_features"]
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(" ".join(SENTENCES))["input_ids"]
-    return on_arrays(name, input_features=features, decoder_input_ids=np.array([tokens]))
+    features = hear(clips, sampling_rate=RATE, return_tensors="np")["input_features"]
+    texts = ["".join(f" {line}" for line in SENTENCES[i:] + SENTENCES[:i]) for i in turns]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    return on_arrays(name, input_features=features, decoder_input_ids=np.array(tokens))
 
 
 def small(kind: str, folder: Path, exact: torch.dtype = torch.float64, **sizes: Any) -> Case:
@@ -216,9 +225,25 @@ def real_figures(case: Case, dtype: str, exact: torch.Tensor) -> tuple[float, fl
             logits = real_logits(case, *mode)
     if not logits.isfinite().all():
         return 0.0, np.inf
-    log_p, log_q = exact.log_softmax(-1), logits.log_softmax(-1)
     digits = -((logits - exact).norm() / exact.norm()).log10()
-    return max(float(digits), 0.0), float((log_p.exp() * (log_p - log_q)).sum(-1).mean())
+    return max(float(digits), 0.0), divergence(exact, logits)
+
+
+def divergence(exact: torch.Tensor, logits: torch.Tensor) -> float:
+    log_p, log_q = exact.log_softmax(-1), logits.log_softmax(-1)
+    return float((log_p.exp() * (log_p - log_q)).sum(-1).mean())
+
+
+def false_alarms(run: Run, real_kl: float, exact: torch.Tensor) -> list[str]:
+    """Any `error`, if PyTorch's logits work. And `kernel_differs`, after which the report has the
+    real run's figures, which would agree by themselves.
+    """
+    works = real_kl <= min(WORKING_KL, WORKING_SHARE * divergence(exact, torch.zeros_like(exact)))
+    return [
+        f"{x.code} in {x.layer}"
+        for x in run.findings
+        if x.code == "kernel_differs" or (works and x.severity == "error")
+    ]
 
 
 def kl_by_kernel(case: Case, dtype: str, exact: torch.Tensor) -> Iterator[float]:
@@ -230,7 +255,7 @@ def kl_by_kernel(case: Case, dtype: str, exact: torch.Tensor) -> Iterator[float]
             yield kl
 
 
-def outcomes(name: str) -> Iterator[Outcome]:
+def agreements(name: str) -> Iterator[Agreement]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
@@ -242,35 +267,32 @@ def outcomes(name: str) -> Iterator[Outcome]:
         for run in report.runs:
             output = next(each for each in run.outputs if each.tensor == "logits")
             digits, kl = real_figures(case, run.dtype, exact)
-            # Where kernels differ, the figures are the real run's, and would agree by themselves.
-            grave = (x for x in run.findings if x.severity == "error" or x.code == "kernel_differs")
-            errors = [f"{x.code} in {x.layer}" for x in grave]
-            outcome = Outcome(run.dtype, output.digits, digits, output.kl_divergence, kl, errors)
-            if not outcome.kl_met:
+            alarms = false_alarms(run, kl, exact)
+            found = Agreement(run.dtype, output.digits, digits, output.kl_divergence, kl, alarms)
+            if not found.kl_met:
                 own = ", ".join(f"{x:.2e}" for x in kl_by_kernel(case, run.dtype, exact))
                 print(f"PyTorch's KL in {run.dtype}, by kernel: {own}", file=sys.stderr)
-            yield outcome
+            yield found
 
 
 def main(names: list[str]) -> bool:
     def cell(text: str, met: bool) -> str:
         return text if met else f"**{text}**"
 
-    found = [(name, outcome) for name in names for outcome in outcomes(name)]
+    found = [(name, x) for name in names for x in agreements(name)]
     rows = [
         [
             name,
             x.dtype,
             cell(f"{x.digits:.2f} / {x.real_digits:.2f}", x.digits_met),
             cell(f"{x.kl:.2e} / {x.real_kl:.2e}", x.kl_met),
-            cell(", ".join(x.errors) or "none", x.errors_met),
+            cell(", ".join(x.false_alarms) or "none", not x.false_alarms),
         ]
         for name, x in found
     ]
-    print_table(
-        ["Model", "Dtype", "Digits: nnprec / PyTorch", "KL: nnprec / PyTorch", "Errors"], rows
-    )
-    return all(x.digits_met and x.kl_met and x.errors_met for _, x in found)
+    figures = ["Digits: nnprec / PyTorch", "KL: nnprec / PyTorch"]
+    print_table(["Model", "Dtype", *figures, "False alarms"], rows)
+    return all(x.digits_met and x.kl_met and not x.false_alarms for _, x in found)
 
 
 if __name__ == "__main__":

@@ -200,12 +200,12 @@ def pytorch_checks() -> Iterator[Check]:
 
 
 def module_checks(name: str) -> Iterator[Check]:
-    for x in real_models.outcomes(name):
+    for x in real_models.agreements(name):
         yield near(f"{x.dtype}, against PyTorch", x.digits, x.real_digits, real_models.DIGITS_GAP)
         wanted = f"{x.real_kl:.2e} ± {real_models.KL_GAP:.0%}"
         yield Check(f"{x.dtype}, KL", f"{x.kl:.2e}", wanted, x.kl_met)
-        errors = ", ".join(x.errors) or "none"
-        yield Check(f"{x.dtype}, errors", errors, "none, if it is healthy", x.errors_met)
+        alarms = ", ".join(x.false_alarms) or "none"
+        yield Check(f"{x.dtype}, false alarms", alarms, "none", not x.false_alarms)
 
 
 MODELS = ("minilm", "t5-small", "resnet18", "distilgpt2", *PERCEPTRONS)
