@@ -1,6 +1,12 @@
-"""The `budget:` block."""
+"""The `budget:` block. A key is a field of `Limits` and a row of `KEYS`, and nothing else.
 
-from typing import Annotated, Any, Self
+Its row says which figure it limits. The verdict, the plans and the remedies all go by the row.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -13,13 +19,6 @@ def _split(value: Any) -> Any:
     """An option writes a list as 0.1,0.5 or as [0.1, 0.5]."""
     return value.strip("[]").split(",") if isinstance(value, str) else value
 
-
-# The keys that need an `output_kind`.
-VECTOR_KEYS: dict[str, OutputKind] = {
-    "max_kl": "logits",
-    "max_perplexity_ratio": "logits",
-    "min_cosine": "embedding",
-}
 
 Digits = Annotated[float, Field(ge=0)]
 Errors = Annotated[
@@ -58,8 +57,13 @@ class Limits(Section):
     )
 
     @property
+    def given(self) -> dict[str, Any]:
+        return {key: x for key in Limits.model_fields if (x := getattr(self, key)) is not None}
+
+    @property
     def vector_keys(self) -> list[str]:
-        return [key for key in VECTOR_KEYS if getattr(self, key) is not None]
+        """Those given that need an `output_kind`."""
+        return [key for key in self.given if key in VECTOR_KEYS]
 
     @model_validator(mode="after")
     def _none_left_blank(self) -> Self:
@@ -73,3 +77,46 @@ class BudgetConfig(Limits):
     """What every output must meet for `nnprec check` to pass."""
 
     layers: dict[str, Limits] = Field({}, description="Limits for inner layers, by glob.")
+
+
+@dataclass(frozen=True)
+class BudgetKey:
+    """What a key limits. Its name starts with `min_` or `max_`, which says on which side."""
+
+    figure: str  # a field of `LayerResult` or of `OutputResult`
+    wording: str  # of a miss, with a place for the figure
+    # How the figure goes with the size e of the errors. A limit on an error or a variance says how
+    # much an output may lose, and so takes the place of the floor of one digit.
+    #   digits: as log e.  error: as e, in the output's units.  variance: its `loss` goes as e^2.
+    #   decisions: its `loss` goes as e, but in steps.
+    scale: Literal["digits", "error", "variance", "decisions"]
+    loss: Callable[[float], float] = float  # of a figure or a limit; 0 in an exact run
+    kind: OutputKind | None = None  # of the only outputs that have the figure
+
+
+def _short_of_one(figure: float) -> float:
+    return 1 - figure
+
+
+def _log_of_ratio(figure: float) -> float:
+    """That of a perplexity ratio is about the KL divergence."""
+    return math.log(max(figure, 1.0))
+
+
+_IN_WORST_SAMPLE = BudgetKey("worst_sample_digits", "keeps {} digits in its worst sample", "digits")
+
+KEYS = {
+    "min_digits": _IN_WORST_SAMPLE,  # where there are too few samples for an interval
+    "min_worst_sample_digits": _IN_WORST_SAMPLE,
+    "max_lost_digits": BudgetKey("lost_digits", "loses {} digits", "digits"),
+    "min_agreement": BudgetKey("agreement", "has an agreement of {}", "decisions", _short_of_one),
+    "max_abs_error": BudgetKey("max_abs_error", "is off by up to {}", "error"),
+    "max_kl": BudgetKey("kl_divergence", "has a KL divergence of {}", "variance", kind="logits"),
+    "max_perplexity_ratio": BudgetKey(
+        "perplexity_ratio", "multiplies the perplexity by {}", "variance", _log_of_ratio, "logits"
+    ),
+    "min_cosine": BudgetKey(
+        "cosine", "has a least cosine of {}", "variance", _short_of_one, "embedding"
+    ),
+}
+VECTOR_KEYS: dict[str, OutputKind] = {key: row.kind for key, row in KEYS.items() if row.kind}

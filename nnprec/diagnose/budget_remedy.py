@@ -4,7 +4,6 @@ A finding's remedy wins back what a hazard cost. This one is held to the verdict
 samples, so it also serves where ordinary rounding is too much.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
@@ -19,6 +18,7 @@ from nnprec.precision.keys import Precision
 from nnprec.precision.table import Table
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import BudgetRemedy, Run, Violation
+from nnprec.verdict.limits import variance_that_may_stay
 
 _MOST_RUNS = 40
 _AIM = 0.8  # of the variance that the budget allows, since shares are estimates
@@ -61,7 +61,7 @@ def remedy_for_budget(
         if found := tried(trial.settings, advice, wider):
             return found
     hazards = [x for x in range_hazards(reference, table, figures.measurement) if x.too_large]
-    room = _AIM * min(map(_room, misses))
+    room = _AIM * min(map(variance_that_may_stay, misses))
     for wider in _wider_formats(figures):
         likely = _likely_layers(table, run, wider, room)
         for names in map(set, _enough_layers(figures, likely, partial(is_enough, wider))):
@@ -117,18 +117,3 @@ def _likely_layers(table: Table, run: Run, wider: Format, room: float) -> list[G
         if share(largest) < 1 - room:
             largest += group
     return [largest, layers] if 0 < len(largest) < len(layers) else [layers] if layers else []
-
-
-def _room(miss: Violation) -> float:
-    """The part of the error's variance that may stay, as far as the figure and its limit tell."""
-    value, limit = miss.value or 0.0, miss.limit or 0.0
-    match miss.criterion:
-        case "max_kl":
-            return limit / value
-        case "max_abs_error":
-            return (limit / value) ** 2
-        case "min_cosine" | "max_perplexity_ratio":
-            return abs(1 - limit) / (abs(1 - value) or 1.0)
-        case "min_agreement" | "labels":  # decisions change about as often as the error is large
-            return ((1 - limit) / (1 - value)) ** 2
-    return math.pow(100, -abs(value - limit))  # digits

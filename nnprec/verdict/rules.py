@@ -1,38 +1,42 @@
-"""Each way in which a run can fail. Nothing passes by default, and no finding is looked at."""
+"""Each way in which a run can fail, as a function of figures and limits.
+
+Nothing passes by default: a figure that is missing is refused. No finding is looked at.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from nnprec.config.budget import Limits
+from nnprec.config.budget import KEYS, Limits
 from nnprec.errors import UserError
 from nnprec.harm import APART, FLOOR, LEAST_AGREEMENT, stands_out
 from nnprec.precision.globs import matches
 from nnprec.results import IntegerOutput, LayerResult, OutputResult, Run, Violation
+from nnprec.verdict.baseline import BaselineRun
 from nnprec.verdict.budget import Budget
-from nnprec.verdict.limits import held_against, is_held, require_figures, shown
+from nnprec.verdict.limits import (
+    HeldFigure,
+    has_limit_in_its_units,
+    has_limit_of_its_kind,
+    held_figures,
+    meets,
+    require_figures,
+)
+
+
+class Miss(NamedTuple):
+    layer: str
+    rule: str
+    value: float
+    limit: float
+    message: str
 
 
 def misses(budget: Budget, run: Run, verified_digits: float) -> list[Violation]:
-    """With no layer to blame yet. Every glob that matches a layer applies to it."""
-    rules, config = _Rules(budget, run), budget.config
-    require_figures(config, run.outputs)
-    found = [*rules.cannot_run()]
-    for output in run.outputs:
-        found += rules.broken(output)
-        found += rules.limits(output, config)
-        found += rules.dropped(output, verified_digits)
-    for integers in run.integer_outputs:
-        found += rules.changed(integers)
-    outputs = {output.name for output in run.outputs}
-    layers = [*(layer for layer in run.layers if layer.name not in outputs), *run.outputs]
-    for glob, limits in config.layers.items():
-        matched = [layer for layer in layers if matches(layer.name, glob, layer.module)]
-        if not matched:
-            raise limits.mistake(None, f"the budget's glob '{glob}' matches no measured layer")
-        for name in {layer.name for layer in matched if limits.vector_keys}:
-            require_figures(limits, [layer for layer in matched if layer.name == name])
-        found += [each for layer in matched for each in rules.limits(layer, limits)]
-    return list(dict.fromkeys(found))
+    """With no layer to blame yet."""
+    return [
+        Violation(dtype=run.dtype, criterion=miss.rule, blame=None, **miss._asdict())
+        for miss in dict.fromkeys(_misses(budget, run, verified_digits))
+    ]
 
 
 def cheapest(runs: Iterable[Run], violations: Iterable[Violation]) -> Run | None:
@@ -42,153 +46,175 @@ def cheapest(runs: Iterable[Run], violations: Iterable[Violation]) -> Run | None
     return min(passing, key=lambda run: (run.bytes, -(run.output.digits or 0)), default=None)
 
 
-@dataclass(frozen=True)
-class _Rules:
-    budget: Budget
-    run: Run
+def _misses(budget: Budget, run: Run, verified_digits: float) -> Iterator[Miss]:
+    config = budget.config
+    has_labels = any(integers.digits is None for integers in run.integer_outputs)
+    require_figures(config, run.outputs)
+    yield from cannot_run(run)
+    for output in run.outputs:
+        yield from unfit(output, budget.limits_for(output), run.ordinary_digits)
+        yield from past_limits(output, config, has_labels)
+        if budget.baseline:
+            before = budget.baseline.runs[run.dtype]
+            yield from dropped(output, before, budget.max_drop, verified_digits)
+    for integers in run.integer_outputs:
+        yield from changed(integers, config, run.start_digits)
 
-    def cannot_run(self) -> Iterator[Violation]:
-        if (real := self.run.real_run) and real.error:
-            message = f"PyTorch raises an error in {self.run.dtype}, at {real.place}: {real.error}"
-            yield self._miss(self.run.output.name, "cannot_run", 1, 0, message)
+    outputs = {output.name for output in run.outputs}
+    layers = [*(layer for layer in run.layers if layer.name not in outputs), *run.outputs]
+    for glob, limits in config.layers.items():  # every one that matches a layer applies to it
+        matched = [layer for layer in layers if matches(layer.name, glob, layer.module)]
+        if not matched:
+            raise limits.mistake(None, f"the budget's glob '{glob}' matches no measured layer")
+        for name in {layer.name for layer in matched if limits.vector_keys}:
+            require_figures(limits, [layer for layer in matched if layer.name == name])
+        for layer in matched:
+            yield from past_limits(layer, limits, has_labels)
 
-    def broken(self, output: OutputResult) -> Iterator[Violation]:
-        """What no limit need be set for: values that are not finite, a ruin, and lost parts."""
-        name, called = output.name, _called(output)
-        digits, own = _known(output.digits, "digits", output), self.budget.limits_for(output)
-        whole, of_samples = _most(own, "min_digits"), _most(own, "min_worst_sample_digits")
-        in_digits = whole is not None or of_samples is not None
-        of_its_kind = any(is_held(limits, output) for limits in own)
-        in_its_units = any(limits.max_abs_error for limits in own)
-        if count := output.nonfinite_samples:
-            message = f"{called} is NaN or infinite in {count:,} of the samples, and none may be"
-            yield self._miss(name, "not_finite", count, 0, message)
-            return
 
-        is_ruined = output.health == "ruined" and (of_its_kind or not in_digits)
-        has_floor = not (in_its_units or of_its_kind or output.health == "works")
-        if is_ruined:
-            message = f"{called} is ruined in some samples or positions, and none may be"
-            yield self._miss(name, "ruined", output.worst_sample_digits or 0, FLOOR, message)
-        if not digits > 0 and (has_floor or is_ruined):
-            yield self._miss(name, "no_digits", 0, FLOOR, f"{called} keeps no digits")
-        elif has_floor and not in_digits and not is_ruined:
-            yield from self._under_the_floor(output, digits)
+def cannot_run(run: Run) -> Iterator[Miss]:
+    if (real := run.real_run) and real.error:
+        message = f"PyTorch raises an error in {run.dtype}, at {real.place}: {real.error}"
+        yield Miss(run.output.name, "cannot_run", 1, 0, message)
 
-        floor = FLOOR if has_floor and not output.health else None
-        worst = output.worst_sample_digits or 0.0
-        limit = floor if whole is None else whole
-        apart = stands_out(worst, min(digits, self.run.ordinary_digits))
-        if apart and of_samples is None and limit is not None and worst < limit:
-            part = f"Sample {output.worst_sample}"
-            yield self._lost(output, "lost_sample", part, worst, limit, whole is None)
-        if (feature := output.lost_feature) and limit is not None and feature.digits < limit:
-            part = feature.name.capitalize()
-            yield self._lost(output, "lost_feature", part, feature.digits, limit, whole is None)
 
-    def _under_the_floor(self, output: OutputResult, digits: float) -> Iterator[Violation]:
-        """A format that has under two digits to start with may still lose one.
+def unfit(output: OutputResult, limits: Sequence[Limits], ordinary: float) -> Iterator[Miss]:
+    """What no limit need be set for: values that are not finite, a ruin, and lost parts.
 
-        For logits and embeddings, being degraded takes the place of being under the floor.
-        """
-        limit = self.run.ordinary_digits - APART
-        limit = limit if output.health else min(FLOOR, limit)
-        if digits < limit:
-            state = "is degraded and keeps" if output.health else "keeps"
-            message = (
-                f"{_called(output)} {state} {_apart(digits, limit)} digits, and with no limit "
-                f"of its own the floor is {limit:.2g}"
-            )
-            yield self._miss(output.name, "floor", digits, limit, message)
+    `limits` are all that apply to the output, and `ordinary` is the digits of one rounding.
+    """
+    name, called, digits = output.name, _called(output), _known(output.digits, "digits", output)
+    if count := output.nonfinite_samples:
+        message = f"{called} is NaN or infinite in {count:,} of the samples, and none may be"
+        yield Miss(name, "not_finite", count, 0, message)
+        return
 
-    def _lost(
-        self, output: OutputResult, rule: str, part: str, kept: float, limit: float, is_floor: bool
-    ) -> Violation:
-        name = "the floor" if is_floor else "min_digits"
+    min_digits = _strictest(each.min_digits for each in limits)
+    samples_have_limit = any(each.min_worst_sample_digits is not None for each in limits)
+    in_digits = min_digits is not None or samples_have_limit
+    of_its_kind = any(has_limit_of_its_kind(each, output) for each in limits)
+    in_its_units = any(map(has_limit_in_its_units, limits))
+    has_floor = not (in_its_units or of_its_kind or output.health == "works")
+    is_ruined = output.health == "ruined" and (of_its_kind or not in_digits)
+
+    if is_ruined:
+        message = f"{called} is ruined in some samples or positions, and none may be"
+        yield Miss(name, "ruined", output.worst_sample_digits or 0, FLOOR, message)
+    if not digits > 0 and (has_floor or is_ruined):
+        yield Miss(name, "no_digits", 0, FLOOR, f"{called} keeps no digits")
+    elif has_floor and not in_digits and not is_ruined:
+        yield from _under_the_floor(output, digits, ordinary)
+
+    parts = [*_parts_apart(output, min(digits, ordinary), samples_have_limit)]
+    if min_digits is not None:
+        yield from _lost(output, parts, min_digits, "min_digits")
+    elif has_floor and not output.health:
+        yield from _lost(output, parts, FLOOR, "the floor")
+
+
+def _under_the_floor(output: OutputResult, digits: float, ordinary: float) -> Iterator[Miss]:
+    """A format that has under two digits to start with may still lose one.
+
+    For logits and embeddings, being degraded takes the place of being under the floor.
+    """
+    limit = ordinary - APART if output.health else min(FLOOR, ordinary - APART)
+    if digits < limit:
+        state = "is degraded and keeps" if output.health else "keeps"
         message = (
-            f"{part} of {_called(output)} keeps {_apart(kept, limit)} digits, where the whole "
-            f"keeps {output.digits:.2f}, and {name} is {limit:g}"
+            f"{_called(output)} {state} {_beside(digits, limit)} digits, and with no limit "
+            f"of its own the floor is {limit:.2g}"
         )
-        return self._miss(output.name, rule, kept, limit, message)
+        yield Miss(output.name, "floor", digits, limit, message)
 
-    def limits(self, layer: LayerResult, limits: Limits) -> Iterator[Violation]:
-        for key, limit, figure, wording in held_against(limits, layer):
-            if key == "min_agreement" and figure is None:
-                if any(integers.digits is None for integers in self.run.integer_outputs):
-                    continue
-                cause = (
-                    f"'{_called(layer)}' has no agreement: it is one value, which is no "
-                    "probability and never changes its sign"
-                )
-                hint = "if it is a logit, say so with --output-kind logits"
-                raise limits.mistake(key, cause, hint)
-            value = _known(figure, key, layer)
-            if not _meets(key, value, limit):
-                said = wording.format(_apart(value, limit))
-                message = f"{_called(layer)} {said}, and {key} is {shown(limit)}"
-                yield self._miss(layer.name, key, value, limit, message)
 
-    def changed(self, output: IntegerOutput) -> Iterator[Violation]:
-        """Labels are held to `min_agreement`, and quantities such as pixels to the other limits."""
-        config, kept = self.budget.config, output.digits
-        held = [("min_agreement", config.min_agreement, output.agreement, "has an agreement of {}")]
-        if kept is not None:
-            largest = max(config.max_abs_error) if config.max_abs_error else None
-            lost, keeps = self.run.start_digits - kept, "keeps {} digits"
-            held = [
-                ("min_digits", config.min_digits, kept, keeps),
-                ("min_worst_sample_digits", config.min_worst_sample_digits, kept, keeps),
-                ("max_abs_error", largest, output.max_abs_error or 0, "is off by over {}"),
-            ]
-            if all(limit is None for _, limit, _, _ in held):
-                held.append(("floor", FLOOR, kept, keeps))
-            held.append(("max_lost_digits", config.max_lost_digits, lost, "loses {} digits"))
-        elif config.min_agreement is None:
-            held = [("labels", LEAST_AGREEMENT, output.agreement, "has an agreement of {}")]
-        for key, limit, value, wording in held:
-            if limit is not None and not _meets(key, value, limit):
-                name = key if key in Limits.model_fields else "the floor"
-                said = wording.format(_apart(value, limit))
-                message = f"{output.tensor} {said}, and {name} is {limit:g}"
-                yield self._miss(output.name, key, value, limit, message)
+def _parts_apart(
+    output: OutputResult, whole: float, samples_have_limit: bool
+) -> Iterator[tuple[str, str, float]]:
+    """The rule, the name and the digits of each part that stands out from the whole."""
+    worst = output.worst_sample_digits or 0.0
+    if stands_out(worst, whole) and not samples_have_limit:
+        yield "lost_sample", f"Sample {output.worst_sample}", worst
+    if feature := output.lost_feature:
+        yield "lost_feature", feature.name.capitalize(), feature.digits
 
-    def dropped(self, output: OutputResult, cap: float) -> Iterator[Violation]:
-        """The first of the baseline's figures that has fallen too far."""
-        if self.budget.baseline is None:
+
+def _lost(
+    output: OutputResult, parts: Iterable[tuple[str, str, float]], limit: float, limit_name: str
+) -> Iterator[Miss]:
+    for rule, part, kept in parts:
+        if kept < limit:
+            message = (
+                f"{part} of {_called(output)} keeps {_beside(kept, limit)} digits, where the whole "
+                f"keeps {output.digits:.2f}, and {limit_name} is {limit:g}"
+            )
+            yield Miss(output.name, rule, kept, limit, message)
+
+
+def past_limits(layer: LayerResult, limits: Limits, has_labels: bool = False) -> Iterator[Miss]:
+    """If the model `has_labels` among its outputs, `min_agreement` may be meant for those alone."""
+    for key, limit, figure, wording in held_figures(limits, layer):
+        if key == "min_agreement" and figure is None:
+            if has_labels:
+                continue
+            cause = (
+                f"'{_called(layer)}' has no agreement: it is one value, which is no "
+                "probability and never changes its sign"
+            )
+            raise limits.mistake(key, cause, "if it is a logit, say so with --output-kind logits")
+        value = _known(figure, key, layer)
+        if not meets(key, value, limit):
+            said = wording.format(_beside(value, limit))
+            message = f"{_called(layer)} {said}, and {key} is {limit:.12g}"
+            yield Miss(layer.name, key, value, limit, message)
+
+
+def changed(output: IntegerOutput, limits: Limits, start_digits: float) -> Iterator[Miss]:
+    for key, limit, figure, wording in _held_integers(output, limits, start_digits):
+        value = figure or 0.0
+        if not meets(key, value, limit):
+            name = key if key in KEYS else "the floor"
+            said = wording.format(_beside(value, limit))
+            message = f"{output.tensor} {said}, and {name} is {limit:g}"
+            yield Miss(output.name, key, value, limit, message)
+
+
+def _held_integers(output: IntegerOutput, limits: Limits, start: float) -> list[HeldFigure]:
+    """Labels are held to `min_agreement`, and quantities such as pixels to the other limits."""
+    if (kept := output.digits) is None:
+        wording = KEYS["min_agreement"].wording
+        if limits.min_agreement is None:
+            return [HeldFigure("labels", LEAST_AGREEMENT, output.agreement, wording)]
+        return [HeldFigure("min_agreement", limits.min_agreement, output.agreement, wording)]
+    keeps, in_digits = "keeps {} digits", ("min_digits", "min_worst_sample_digits")
+    held = [HeldFigure(key, x, kept, keeps) for key, x in limits.given.items() if key in in_digits]
+    if limits.max_abs_error:
+        most = max(limits.max_abs_error)
+        held.append(HeldFigure("max_abs_error", most, output.max_abs_error, "is off by over {}"))
+    if not held:
+        held.append(HeldFigure("floor", FLOOR, kept, keeps))
+    if limits.max_lost_digits is not None:
+        wording = KEYS["max_lost_digits"].wording
+        held.append(HeldFigure("max_lost_digits", limits.max_lost_digits, start - kept, wording))
+    return held
+
+
+def dropped(output: OutputResult, before: BaselineRun, most: float, cap: float) -> Iterator[Miss]:
+    """The first of the baseline's figures that has fallen too far. `cap` is the reference's."""
+    _known(output.digits, "max_drop", output)
+    for against, earlier, now in before.compared(output):
+        # An exact output has the digits of its reference, which may have been another then.
+        earlier = min(earlier, cap)
+        if not meets("max_drop", drop := earlier - now, most):
+            message = (
+                f"{_called(output)} fell by {_beside(drop, most)} digits{against}, from "
+                f"{earlier:.2f} to {now:.2f}, and max_drop is {most:g}"
+            )
+            yield Miss(output.name, "max_drop", drop, most, message)
             return
-        before, most = self.budget.baseline.runs[self.run.dtype], self.budget.max_drop
-        _known(output.digits, "max_drop", output)
-        for against, earlier, now in before.compared(output):
-            # An exact output has the digits of its reference, which may have been another then.
-            earlier = min(earlier, cap)
-            if not (drop := earlier - now) <= most:
-                message = (
-                    f"{_called(output)} fell by {_apart(drop, most)} digits{against}, from "
-                    f"{earlier:.2f} to {now:.2f}, and max_drop is {most:g}"
-                )
-                yield self._miss(output.name, "max_drop", drop, most, message)
-                return
-
-    def _miss(self, layer: str, rule: str, value: float, limit: float, message: str) -> Violation:
-        return Violation(
-            dtype=self.run.dtype,
-            layer=layer,
-            rule=rule,
-            criterion=rule,
-            value=value,
-            limit=limit,
-            blame=None,
-            message=message,
-        )
 
 
-def _most(limits: Sequence[Limits], key: str) -> float | None:
-    given = (getattr(each, key) for each in limits)
-    return max((limit for limit in given if limit is not None), default=None)
-
-
-def _meets(key: str, figure: float, limit: float) -> bool:
-    return figure <= limit if key.startswith("max") else figure >= limit
+def _strictest(least: Iterable[float | None]) -> float | None:
+    return max((limit for limit in least if limit is not None), default=None)
 
 
 def _known(figure: float | None, key: str, layer: LayerResult) -> float:
@@ -198,10 +224,10 @@ def _known(figure: float | None, key: str, layer: LayerResult) -> float:
 
 
 def _called(layer: LayerResult) -> str:
-    return (isinstance(layer, OutputResult) and layer.tensor) or layer.name
+    return layer.tensor if isinstance(layer, OutputResult) and layer.tensor else layer.name
 
 
-def _apart(value: float, limit: float) -> str:
+def _beside(value: float, limit: float) -> str:
     """With enough decimals to show on which side of the limit it is."""
     form = "f" if value == 0 or 0.1 <= abs(value) < 1e4 else "g"
     texts = [f"{value:.{places}{form}}" for places in range(2, 17)]

@@ -23,7 +23,7 @@ from nnprec.questions.plan.fixed.magnitudes import magnitudes
 from nnprec.questions.plan.fixed.margin import CONFIDENCE, FRESH, growth
 from nnprec.questions.plan.fixed.request import WordRequest
 from nnprec.questions.plan.fixed.words import Word, Words
-from nnprec.questions.plan.goals import Goal, digits_between, goals_of
+from nnprec.questions.plan.goals import Goal, goals_of
 from nnprec.questions.plan.kept import general_first
 from nnprec.questions.plan.prices import Choice, Prices
 from nnprec.questions.plan.pricing import step_variances
@@ -33,7 +33,7 @@ from nnprec.questions.plan.solver import ANY, cheapest
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
 from nnprec.verdict.budget import Budget
-from nnprec.verdict.limits import held_against
+from nnprec.verdict.limits import digits_between, held_figures
 
 _SIMULATIONS = 12  # of mixes
 _WORTH_TRYING = 0.995  # of the best plan's bytes
@@ -201,7 +201,7 @@ class WordSearch(Search):
         samples = reference.model.samples.count
         values = max(reference.points[goal.point].size / reference.graph.rows, 1)
         factor = growth(stats.error[goal.point], values * samples)
-        figures = (x for x in held_against(goal.limits, layer) if x.key == "max_abs_error")
+        figures = (x for x in held_figures(goal.limits, layer) if x.key == "max_abs_error")
         return [
             Margin(
                 samples=FRESH * samples,
