@@ -22,7 +22,7 @@ from benchmarks.timing import Row, Work
 from nnprec.numerics import pairs
 from nnprec.numerics.arrays import Array, pair
 from nnprec.numerics.formats import FLOAT16, FORMATS, Format
-from nnprec.numerics.narrow_product import narrow_product
+from nnprec.numerics.quick_products import narrow_product
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Accumulator, Mode, Rounding, parse_order
 

@@ -18,9 +18,8 @@ from nnprec.errors import DtypeError, UserError
 from nnprec.extras import require
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FORMATS
-from nnprec.precision.kernels import CUDA
 from nnprec.precision.keys import Precision
-from nnprec.precision.modes import mode_of
+from nnprec.precision.modes import CUDA, mode_of
 from nnprec.report.closeness import mismatch_message
 from nnprec.report.hints import explanation
 
@@ -131,7 +130,7 @@ def _failures(
 
 def _model(call: "TracedCall", dtype: object) -> "Model":
     """A matrix unit takes the inputs in their own types, unless `dtype` names another."""
-    from nnprec.precision.units import with_given_formats
+    from nnprec.precision.sums import with_given_formats
 
     model = call.model()
     types = {name: x.name for name, x in call.input_types.items()}

@@ -13,7 +13,7 @@ from nnprec.config.document import as_path
 from nnprec.config.in_memory import as_array, is_array
 from nnprec.config.input import Data
 from nnprec.config.settings import Settings
-from nnprec.engine.progress import Progress
+from nnprec.engine.executor import Progress
 from nnprec.errors import UserError, nearest
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import DEFAULT_DPS

@@ -28,7 +28,7 @@ from nnprec.config.precision import LayerPrecision
 from nnprec.config.settings import Settings, with_settings
 from nnprec.data.text import needs_text
 from nnprec.diagnose.violations import violations
-from nnprec.engine.progress import Progress
+from nnprec.engine.executor import Progress
 from nnprec.errors import UserError
 from nnprec.extras import require
 from nnprec.files import check_writable

@@ -23,8 +23,7 @@ from nnprec.diagnose.stalls import find_stall
 from nnprec.engine.constants import Constants
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.rounder import exact_inputs
-from nnprec.engine.simulation import Step
-from nnprec.engine.simulator import Simulator
+from nnprec.engine.simulation import Simulator, Step
 from nnprec.graph.nodes import Node, Trait
 from nnprec.graph.primitives import COMPARISONS, STAIRCASES
 from nnprec.numerics.arrays import Array

@@ -13,7 +13,7 @@ from nnprec.diagnose.repairs import without_ceiling
 from nnprec.errors import listed
 from nnprec.numerics.formats import Format
 from nnprec.numerics.scaled import E8M0, SCALED_FORMATS
-from nnprec.precision.glob_writer import GlobWriter
+from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import OPERAND_KEYS, Precision
 from nnprec.precision.table import Table
 

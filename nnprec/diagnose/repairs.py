@@ -12,17 +12,16 @@ import numpy as np
 
 from nnprec.diagnose.hazards import Hazard, is_stored_constant
 from nnprec.engine.program import Program
-from nnprec.engine.simulator import Simulator, factors
+from nnprec.engine.simulation import Simulator, factors
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import ELEMENTWISE, MOVEMENT
 from nnprec.numerics.accumulation import accumulate
 from nnprec.numerics.arrays import Array, laid_out
-from nnprec.numerics.float64 import FUNCTIONS
+from nnprec.numerics.float64 import FUNCTIONS, term_sizes
 from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.numerics.norms import norms, peak, peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
-from nnprec.numerics.term_sizes import term_sizes
 from nnprec.precision.rules import Accumulate, LookUp, Quantize, Round, Rule, with_rounding
 from nnprec.reference.judged import deviation
 from nnprec.results import Code

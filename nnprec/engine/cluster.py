@@ -24,10 +24,9 @@ from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 from distributed.comm import CommClosedError
 
 from nnprec.engine import blas
-from nnprec.engine.executor import POLL_SECONDS, Batch, Executor, Submit
+from nnprec.engine.executor import POLL_SECONDS, Batch, Executor, Progress, Submit
 from nnprec.engine.model import Model, Samples, StoredSamples
 from nnprec.engine.program import Program
-from nnprec.engine.progress import Progress
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Node
 

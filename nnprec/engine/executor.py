@@ -14,8 +14,14 @@ from nnprec.engine import blas, cgroups
 from nnprec.engine.memory import threads_that_fit
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
-from nnprec.engine.progress import Progress, silent
 from nnprec.numerics.arrays import Array
+
+Progress = Callable[[str, int, int], None]  # (stage, done, total)
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """For a caller that gave no `Progress`."""
+
 
 Result = TypeVar("Result")
 

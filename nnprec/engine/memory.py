@@ -4,7 +4,7 @@ import os
 import re
 
 from nnprec.engine import cgroups
-from nnprec.engine.cache import CACHE_BYTES
+from nnprec.engine.constants import CACHE_BYTES
 from nnprec.engine.model import Model
 from nnprec.engine.program import STAGE_VALUES, Program
 from nnprec.errors import UserError

@@ -4,8 +4,8 @@ import math
 from functools import cached_property
 from typing import Any
 
-from nnprec.engine.cache import Cache
-from nnprec.engine.stages import Stage, cut
+from nnprec.engine.constants import Cache
+from nnprec.engine.evaluate import Stage, cut
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import Fact
 

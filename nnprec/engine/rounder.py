@@ -18,9 +18,10 @@ from nnprec.numerics.arrays import Array, laid_out
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.extremes import with_extremes_of
 from nnprec.numerics.formats import FLOAT32, Format
-from nnprec.numerics.quantizing import quantize
+from nnprec.numerics.native_product import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
+from nnprec.numerics.scaling import quantize
 from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
 
 _FLOAT32 = Rounding(FLOAT32)
@@ -112,7 +113,7 @@ def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:
 
 
 @cache
-def holder_of(format: Format) -> float64.Native:
+def holder_of(format: Format) -> Native:
     return np.float32 if FLOAT32.holds(format) and not format.fixed else np.float64
 
 

@@ -7,9 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from nnprec.engine.constants import Constants
-from nnprec.engine.simulation import Simulation, Step
-from nnprec.engine.simulator import Simulator
-from nnprec.engine.unit_sums import redrawn_unit_sums
+from nnprec.engine.simulation import Simulation, Simulator, Step, redrawn_unit_sums
 from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.primitives import Fact
 from nnprec.numerics.arrays import Array

@@ -10,9 +10,8 @@ from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.products import heads, weightless_products
 from nnprec.numerics.scaled import SCALED_FORMATS, ScaledFormat
 from nnprec.precision.globs import matches
-from nnprec.precision.keys import OPERAND_KEYS, Precision, merged, recipe_of
+from nnprec.precision.keys import OPERAND_KEYS, RECIPES, Precision, merged, recipe_of
 from nnprec.precision.mappings import fields_of, operand_format
-from nnprec.precision.recipes import RECIPES
 
 PLAN_MARK = "From `nnprec plan`"  # the comment in every file that it writes
 

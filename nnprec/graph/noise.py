@@ -79,7 +79,7 @@ def _noisy_moments(quantizer: Quantizer, x: Array, std: Array) -> tuple[Array, A
     c = step^2 / (12 std) is the first term of Euler and Maclaurin's series, for a sum over levels
     in place of an integral. It is held at its value for std = step / 2, below which that diverges.
     """
-    from nnprec.numerics.erf import erf
+    from nnprec.numerics.float64 import erf
 
     step = quantizer.step_at(np.maximum(abs(x), std))  # noise moves a 0 to where digits have a step
     unit = np.hypot(std, step / math.sqrt(12))  # errors are in this, so that no square overflows

@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from nnprec.engine.executor import Batch
+from nnprec.engine.model import vector_kind
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.vector_outputs import vector_kind
 from nnprec.measure.features import feature_norms
 from nnprec.measure.input_walk import InputWalk
 from nnprec.measure.labels import LabelStats

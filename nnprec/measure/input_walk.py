@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
+from nnprec.engine.evaluate import Stage
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.stages import Stage
 from nnprec.graph.nodes import Role
 from nnprec.numerics.arrays import Array
 from nnprec.reference.model import ReferenceModel

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from nnprec.engine.effort import Allowance, affordable
+from nnprec.engine.model import vector_kind
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.vector_outputs import vector_kind
 from nnprec.measure.batch import BatchErrors, BatchFigures, measure_batch
 from nnprec.measure.errors import ErrorStats, Groups, TypicalSamples
 from nnprec.measure.labels import LabelStats

@@ -8,9 +8,8 @@ from functools import cache
 import numpy as np
 
 from nnprec.numerics import float64, pairs
-from nnprec.numerics.arrays import Array, pair
+from nnprec.numerics.arrays import Array, as_product, pair
 from nnprec.numerics.pairs import add, div, mul, polynomial, sub
-from nnprec.numerics.stacks import as_product
 
 _LN2 = (0.6931471805599453, 2.3190468138462996e-17, 5.707708438416212e-34)
 _HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)

@@ -1,16 +1,48 @@
 """The primitives in float64. Booleans are 0.0 and 1.0."""
 
+import math
 from collections.abc import Callable
 from fractions import Fraction
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array, where
-from nnprec.numerics.erf import erf
+from nnprec.numerics.arrays import Array, flat, is_large_float32, where
+from nnprec.numerics.jit import fma, kernel
 from nnprec.numerics.native_product import Native, native_product
 
-__all__ = ["FUNCTIONS", "Native", "lift", "product"]
+_KNOTS_PER_UNIT = 256
+_REACH = 6.0  # erf is 1 from here on
+
+
+@cache
+def _knots() -> Array:
+    """erf and its slope at each knot."""
+    points = np.arange(_REACH * _KNOTS_PER_UNIT + 1) / _KNOTS_PER_UNIT
+    return np.array([(math.erf(x), 2 / math.sqrt(math.pi) * math.exp(-x * x)) for x in points])
+
+
+@kernel
+def _erf_into(out: Array, x: Array, knots: Array) -> None:
+    """Taylor's series about the nearest knot r, to the fifth power of the distance d."""
+    for i in range(len(x)):
+        size = _REACH if abs(x[i]) > _REACH else abs(x[i])
+        knot = np.rint((size if size < _REACH else _REACH) * _KNOTS_PER_UNIT)  # NaN takes the last
+        r = knot / _KNOTS_PER_UNIT
+        d, square, index = size - r, r * r, np.uint32(knot)
+        series = fma(square, fma(square, 2 / 15, -2 / 5), 1 / 10)
+        series = fma(series, d, r * fma(square, -1 / 3, 1 / 2))
+        series = fma(series, d, fma(square, 2 / 3, -1 / 3))
+        series = fma(fma(series, d, -r), d * d, d)
+        out[i] = math.copysign(fma(knots[index, 1], series, knots[index, 0]), x[i])
+
+
+def erf(x: Array) -> Array:
+    """To about two units in the last place, and several times faster than libm's."""
+    out = np.empty(np.shape(x))
+    _erf_into(out.reshape(-1), flat(x), _knots())
+    return out
+
 
 _RUN = 256
 _SHORT = 16
@@ -70,3 +102,23 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "max": _max,
     "dot": _dot,
 }
+
+
+_SLAB = 2**19  # of weights, whose squares the CPU's cache then holds
+_MODERATE = 1e6
+
+
+def _is_moderate(rows: Array) -> bool:
+    """Whether float32 holds the squares of each row's larger values, and their products."""
+    sizes = np.maximum(rows.max(-1, initial=0), -rows.min(-1, initial=0))
+    return bool(((sizes == 0) | ((sizes > 1 / _MODERATE) & (sizes < _MODERATE))).all())
+
+
+def term_sizes(a: Array, b: Array) -> Array:
+    """sqrt(sum of (a b)^2), to a few digits."""
+    quick = is_large_float32(b) and _is_moderate(a) and _is_moderate(b.mT)
+    dtype = np.float32 if quick else np.float64
+    squares = np.square(a, dtype=dtype)
+    slabs = np.array_split(b, min(b.size // _SLAB + 1, max(b.shape[-1], 1)), -1)
+    parts = [product(squares, np.square(slab, dtype=dtype), dtype) for slab in slabs]
+    return np.asarray(np.sqrt(np.concatenate(parts, -1), dtype=np.float64))

@@ -12,9 +12,16 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nnprec.numerics.arrays import Array, aligned, contiguous, is_large, is_large_float32
+from nnprec.numerics.arrays import (
+    Array,
+    aligned,
+    contiguous,
+    is_large,
+    is_large_float32,
+    result_shape,
+    stacked_product,
+)
 from nnprec.numerics.jit import VECTOR_BYTES, VECTOR_REGISTERS, kernel
-from nnprec.numerics.stacks import result_shape, stacked_product
 
 Native = type[np.floating[Any]]
 

@@ -1,11 +1,36 @@
-"""Double-double arithmetic: about 31 digits from pairs of float64, kept as complex arrays."""
+"""Double-double arithmetic: about 31 digits from pairs of float64, kept as complex arrays.
+
+It rests on error-free transformations: a float64 operation's result, and what it rounded away.
+"""
+
+import math
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array, flat, pair
-from nnprec.numerics.exact import normalized, two_product, two_sum
+from nnprec.numerics.arrays import Array, flat, pair, result_shape, stacked_product
 from nnprec.numerics.jit import fma, inline, kernel
-from nnprec.numerics.stacks import result_shape, stacked_product
+
+
+@inline
+def two_sum(a: float, b: float) -> tuple[float, float]:
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+@inline
+def two_product(a: float, b: float) -> tuple[float, float]:
+    product = a * b
+    return product, fma(a, b, -product)
+
+
+@inline
+def normalized(high: float, low: float) -> tuple[float, float]:
+    """The double-double high + low, for a `low` that is no larger. An infinite `high` stands."""
+    low = low if abs(low) < math.inf else 0.0
+    total = high + low if low != 0 else high
+    return total, low - (total - high) if abs(total) < math.inf else 0.0
+
 
 _ADD, _MUL, _DIV = range(3)
 _COLUMNS = 256

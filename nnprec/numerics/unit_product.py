@@ -13,11 +13,10 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nnprec.numerics.arrays import Array, aligned, contiguous
+from nnprec.numerics.arrays import Array, aligned, contiguous, result_shape, stacked_pair
 from nnprec.numerics.jit import VECTOR_BYTES, bits, from_bits, inline, kernel
 from nnprec.numerics.rounding import EXPONENT_BITS
 from nnprec.numerics.rules import MatrixUnit
-from nnprec.numerics.stacks import result_shape, stacked_pair
 
 _LANES = VECTOR_BYTES // 8
 _VECTORS = 4  # of sums that advance together

@@ -12,9 +12,8 @@ from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaled import TENSOR, ScaledFormat
 from nnprec.numerics.scaling import group_scales, outer_scale
 from nnprec.precision.devices import tf32_ties
-from nnprec.precision.grids import Grid, changes_nothing
 from nnprec.precision.keys import Resolved
-from nnprec.precision.rules import Quantize, Round, Rule, tile_of
+from nnprec.precision.rules import Quantize, Round, RoundedBy, Rule, changes_nothing, tile_of
 
 # By cast, how far its values go above 0 and below it, stacked. None: scales are dynamic.
 Peaks = Mapping[int, Array] | None
@@ -34,7 +33,7 @@ def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
     return by_role.get(node.role or Role.RESULT, keys.storage)
 
 
-def cast_rule(node: Node, keys: Resolved, grid: Grid, peaks: Peaks) -> Rule | None:
+def cast_rule(node: Node, keys: Resolved, sources: RoundedBy, peaks: Peaks) -> Rule | None:
     format, role = cast_format(node, keys), node.role
     if isinstance(format, ScaledFormat):
         mode = (role == Role.WEIGHTS and keys.weight_rounding) or keys.rounding
@@ -50,7 +49,7 @@ def cast_rule(node: Node, keys: Resolved, grid: Grid, peaks: Peaks) -> Rule | No
         rounding = replace(rounding, mode=tf32_ties(keys.device))
     if keys.clamp_constants and (node.constant or role in (Role.PARAMETER, Role.WEIGHTS)):
         rounding = replace(rounding, saturate=True, wrap=False)
-    return None if changes_nothing(rounding, grid) else Round(rounding)
+    return None if changes_nothing(rounding, sources) else Round(rounding)
 
 
 def _static_scale(cast: Node, format: ScaledFormat, peaks: Peaks) -> tuple[Array | None, Array]:

@@ -8,12 +8,12 @@ from nnprec.graph.primitives import ELEMENTWISE, MOVEMENT
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.precision.devices import Device, device_of
 from nnprec.precision.fixed import table_of
-from nnprec.precision.kernels import CPU, for_step
 from nnprec.precision.keys import Resolved
+from nnprec.precision.modes import CPU, for_step
 from nnprec.precision.rules import Accumulate
 from nnprec.precision.scope import keys_by_node
+from nnprec.precision.sums import format_of_operand
 from nnprec.precision.table import Table
-from nnprec.precision.units import format_of_operand
 
 # What dense, convolution, ReLU and max-pooling layers and sums of layers are made of.
 _AS_IN_HLS4ML = frozenset({"input", "noise", "cast", "dot", "add", "max", "maximum", *MOVEMENT})

@@ -1,14 +1,31 @@
-"""The ways in which a PyTorch module is run. Its own casts make each differ from layer to layer.
+"""How PyTorch runs a module, where that is not what the keys say: its casts, and its kernels.
 
-A mode is a type that the module is moved to, as by `module.to(dtype)`, or an autocast policy.
+A *mode* is a type that the module is moved to, as by `module.to(dtype)`, or an autocast policy.
+The module's own casts make each mode differ from layer to layer.
+
+Operators name the runs that a fact about a kernel holds in as *targets*: a kind of device, such as
+`cpu`; one with a layer's type, such as `bfloat16 on cpu`; or a mode. Without a device, the kind is
+`cuda`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 
 from nnprec.errors import UserError
-from nnprec.graph.nodes import Layer
-from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT32, parse_format
-from nnprec.precision.keys import AUTOCAST, DECLARED, Keys, Precision, parse_dtype, recipe_of
+from nnprec.graph.nodes import Layer, Node, Role
+from nnprec.graph.primitives import Kind
+from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT32, TF32, Format, parse_format
+from nnprec.numerics.rules import KernelArithmetic, parse_order
+from nnprec.precision.devices import device_of
+from nnprec.precision.keys import (
+    AUTOCAST,
+    DECLARED,
+    Keys,
+    Precision,
+    Resolved,
+    parse_dtype,
+    recipe_of,
+)
 
 ON_CPU = " on cpu"
 _NATIVE = frozenset({"float16", "bfloat16", "float32", "float64", EXACT.name, DECLARED})
@@ -65,3 +82,81 @@ def as_cast(keys: Keys, layer: Layer) -> Keys:
         cause = f"{dtype} needs a PyTorch module"
         raise UserError(cause, hint="give file.py:name or hf:NAME as the model")
     return keys
+
+
+CPU, CUDA = "cpu", "cuda"
+WITH_TF32 = "a GPU with tf32"
+CPU_AUTOCAST = frozenset(mode + ON_CPU for mode in AUTOCAST)
+
+# The keys that the user can set to overrule each field.
+_OVERRULED_BY = {
+    "numbers": {"compute"},
+    "steps": {"compute"},
+    "sums": {"compute", "accumulate"},
+    "order": {"order"},
+    "products": {"weights", "operands"},
+    "bias_apart": {"bias_first", "accumulate"},
+}
+
+
+def on(kind: str, *types: str) -> list[str]:
+    """The targets of a kind of device, for layers of these types."""
+    return [f"{name} on {kind}" for name in types]
+
+
+def targets_of(given: Keys, storage: Format) -> list[str]:
+    """From the most general to the most specific. Fixed point runs on no device of PyTorch's."""
+    if storage.fixed or storage == EXACT:
+        return [mode_of(given)]
+    device = device_of(given.get("device"))
+    kinds = [CPU if given.get("device") == CPU else CUDA]
+    if device and device.row_for(TF32, TF32):
+        kinds.append(WITH_TF32)
+    return [*kinds, *(name for kind in kinds for name in on(kind, storage.name)), mode_of(given)]
+
+
+def with_kernel(keys: Resolved, given: Keys, layer: Layer) -> Resolved:
+    """A layer's keys, with the arithmetic of the kernel that it runs."""
+    if not layer.kernels:
+        return keys
+    facts = _merged(
+        layer.kernels[name] for name in targets_of(given, keys.storage) if name in layer.kernels
+    )
+    overruled = {field for field, names in _OVERRULED_BY.items() if names & given.keys()}
+    if keys.weights != keys.storage or keys.operands != keys.storage:
+        overruled |= {"products", "bias_apart"}  # a recipe's products have other kernels
+    kernel = KernelArithmetic(**{name: facts[name] for name in facts.keys() - overruled})
+    if kernel.products:
+        products = parse_format(kernel.products)
+        keys = replace(keys, weights=products, operands=products)
+    return replace(keys, kernel=kernel)
+
+
+def for_step(keys: Resolved, node: Node) -> Resolved:
+    """The keys of one step. The layer's own stay as they were set, since remedies change those."""
+    kernel = keys.kernel
+    if node.kind is Kind.ADDITION and node.primitive.accumulates:
+        if kernel.order:
+            keys = replace(keys, sum_order=parse_order(kernel.order), ordered=True)
+        return replace(keys, accumulate=format_of(kernel.sums, keys)) if kernel.sums else keys
+    name = kernel.numbers if node.role == Role.CONSTANT else kernel.steps
+    return replace(keys, compute=format_of(name, keys)) if name else keys
+
+
+def is_conditional(node: Node) -> bool:
+    """A cast may be there `only` for some targets' kernels, and others may `skip` it."""
+    return "only" in node.attrs or "skip" in node.attrs
+
+
+def rounds_in(cast: Node, given: Keys, storage: Format) -> bool:
+    targets = targets_of(given, storage)
+    wanted = "only" not in cast.attrs or not cast.attrs["only"].isdisjoint(targets)
+    return wanted and cast.attrs.get("skip", frozenset()).isdisjoint(targets)
+
+
+def format_of(name: str, keys: Resolved) -> Format:
+    return keys.storage if name == "storage" else parse_format(name)
+
+
+def _merged(kernels: Iterable[KernelArithmetic]) -> Keys:
+    return {name: value for each in kernels for name, value in asdict(each).items() if value}

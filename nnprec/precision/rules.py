@@ -1,12 +1,14 @@
-"""The kinds of rounding that a step can suffer."""
+"""The kinds of rounding that a step can suffer, and those that a value has been through."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import LazyArray, Node
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import Format
+from nnprec.numerics.formats import FLOAT32, FLOAT64, Format, ieee
 from nnprec.numerics.rules import Accumulator, Rounding
 from nnprec.numerics.scaled import E8M0, TENSOR, ScaledFormat
 from nnprec.numerics.scaling import (
@@ -123,3 +125,57 @@ def _of_tensor(cast: Node, sizes: Array) -> Array:
     """The largest. Each evaluation has its own."""
     axes = tuple(range(-min(len(cast.shape), sizes.ndim), 0))
     return np.asarray(sizes.max(axes, keepdims=True, initial=0), np.float64)
+
+
+_INFINITIES = Rounding(ieee(2, 1))  # the least format that has them
+
+# The roundings that a value's elements are known to come from, or None if they may be anything.
+# Knowing them spares casts that would change nothing.
+RoundedBy = frozenset[Rounding] | None
+
+
+def rounded_by(node: Node, rule: Rule | None, operands: list[RoundedBy]) -> RoundedBy:
+    if node.op == "constant" and (format := node.attrs.get("format")) and node.size > 1:
+        return frozenset({Rounding(format)})
+    if node.op == "constant":
+        return _of_constant(node.attrs["value"])
+    if node.integer or node.op in ("input", "noise"):
+        return frozenset({Rounding(FLOAT64)}) if node.integer else None
+    if isinstance(rule, Quantize):
+        return frozenset({Rounding(FLOAT32)})
+    if isinstance(rule, Accumulate) and rule.scales:
+        return frozenset({Rounding(FLOAT64)})
+    if rule:
+        return frozenset({rule.rounding})
+    known = [sources for sources in operands if sources is not None]
+    if len(known) < len(operands):
+        return None
+    sources = frozenset().union(*known)
+    if node.kind in (Kind.SIGN, Kind.STAIRCASE) and not all(_is_roomy(x.format) for x in sources):
+        return frozenset({Rounding(FLOAT64)})
+    return sources
+
+
+def _of_constant(value: object) -> RoundedBy:
+    if not isinstance(value, np.ndarray | LazyArray) or value.dtype.kind == "c":
+        return None
+    fillers = 0, math.inf, -math.inf  # of padding and masks
+    if isinstance(value, np.ndarray) and value.size == 1 and value.item() in fillers:
+        return frozenset({_INFINITIES} if value.any() else ())
+    return frozenset({Rounding(FLOAT32 if value.dtype == np.float32 else FLOAT64)})
+
+
+def _is_roomy(format: Format) -> bool:
+    """Fixed point does not hold -(-128), nor float6_e2m3fn rint(7.5), nor fnuz -(0)."""
+    return format.signed_zero and format.largest.is_integer()
+
+
+def fits(sources: RoundedBy, format: Format) -> bool:
+    return sources is not None and all(format.holds(source.format) for source in sources)
+
+
+def changes_nothing(rounding: Rounding, sources: RoundedBy) -> bool:
+    if sources is not None and sources <= {rounding}:
+        return True
+    keeps_extremes = rounding.format.beyond == "infinity" and not rounding.saturate
+    return keeps_extremes and not rounding.flush and fits(sources, rounding.format)

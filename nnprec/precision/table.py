@@ -13,11 +13,25 @@ from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.casts import Peaks, cast_format, cast_rule
 from nnprec.precision.fixed import HLS_ENTRIES, Span, exact_span, index_rounding, table_of
-from nnprec.precision.grids import Grid, changes_nothing, fits, grid_of
-from nnprec.precision.kernels import for_step, is_conditional, rounds_in, with_kernel
 from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
-from nnprec.precision.modes import as_cast, mode_of
-from nnprec.precision.rules import LookUp, Quantize, Round, Rule
+from nnprec.precision.modes import (
+    as_cast,
+    for_step,
+    is_conditional,
+    mode_of,
+    rounds_in,
+    with_kernel,
+)
+from nnprec.precision.rules import (
+    LookUp,
+    Quantize,
+    Round,
+    RoundedBy,
+    Rule,
+    changes_nothing,
+    fits,
+    rounded_by,
+)
 from nnprec.precision.scope import keys_by_node, spares_head
 from nnprec.precision.sums import accumulation_rule
 
@@ -95,7 +109,7 @@ def build_table(
     table = Table(
         graph, precision, resolve_layers(graph, precision), converted=bool(graph.original)
     )
-    grids: list[Grid] = []
+    known: list[RoundedBy] = []
     extremes: dict[int, float] = {}
     spans: dict[int, Span] = {}
     for node, keys in zip(graph.nodes, keys_by_node(graph, table.layers), strict=True):
@@ -105,13 +119,13 @@ def build_table(
         values = values_of(node)
         # Whole numbers, such as a ReLU's slope of 0 or 1, add no digits to a product.
         whole = node.op == "mul" and not node.integer
-        operands = [grids[i] for i in values if not (whole and graph.nodes[i].integer)]
+        operands = [known[i] for i in values if not (whole and graph.nodes[i].integer)]
         rule = None if node.integer else _rule(node, keys, operands, table, peaks)
         rule = _table_rule(node, keys, graph) or rule
         _note_span(node, rule, table, spans)
         if rule and _rounds_nothing(rule):
             table.exact.add(node.index)
-            grids.append(operands[0] if node.op == "cast" else None)
+            known.append(operands[0] if node.op == "cast" else None)
             continue
         if extreme := _unrounded_extreme(node, extremes):
             if rule is None and node.role != Role.RESULT:
@@ -121,7 +135,7 @@ def build_table(
         if rule:
             table.rules[node.index] = rule
         given = held.get(node.index)
-        grids.append(frozenset({given}) if given else grid_of(node, rule, operands))
+        known.append(frozenset({given}) if given else rounded_by(node, rule, operands))
     return table
 
 
@@ -175,7 +189,7 @@ def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
 
 
 def _rule(
-    node: Node, keys: Resolved, operands: list[Grid], table: Table, peaks: Peaks
+    node: Node, keys: Resolved, operands: list[RoundedBy], table: Table, peaks: Peaks
 ) -> Rule | None:
     if node.role == Role.TWIN:
         return None
@@ -195,11 +209,13 @@ def _rule(
         return None
     rounding = keys.computing(keys.compute)
     if primitive.exact:
-        return None if changes_nothing(rounding, grid_of(node, None, operands)) else Round(rounding)
+        return (
+            None if changes_nothing(rounding, rounded_by(node, None, operands)) else Round(rounding)
+        )
     format = rounding.format
     if format == FLOAT64:
         harmless = primitive.has(Fact.IEEE)
     else:  # rounding twice is harmless from 2p + 2 bits, for operands that the format holds
         narrow = 2 * format.precision + 2 <= FLOAT64.precision
-        harmless = narrow and all(fits(grid, format) for grid in operands)
+        harmless = narrow and all(fits(sources, format) for sources in operands)
     return Round(rounding, needs_pairs=not (harmless and rounding.mode == "nearest_even"))

@@ -1,6 +1,7 @@
 """The input's own error: how it grows from layer to layer, and each feature's part in it."""
 
 import math
+import sys
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +13,7 @@ from nnprec.predict.forward import Error, ErrorProbes
 from nnprec.predict.probes import Probes
 from nnprec.predict.roundings import LocalError
 from nnprec.predict.steps import StepErrors
+from nnprec.results import FanInRule
 
 # Every step in one format of ample range. Each further bit leaves a quarter of its variance.
 UNIFORM_BITS = 16
@@ -70,3 +72,29 @@ def _own_error(steps: StepErrors, stored: Node) -> LocalError:
         if own := steps.own(node, {}):
             mean, std = mean + own.mean, np.hypot(std, own.std)
     return LocalError(mean, std)
+
+
+def fan_in_rule(program: Program) -> FanInRule | None:
+    """The rule of thumb: each dense layer multiplies the input's noise variance by its fan-in.
+
+    It speaks only of a chain of dense layers, with no branch around any of them.
+    """
+    nodes, products = program.graph.nodes, []
+    depths: dict[int, int] = {}  # the products before each value that varies
+    for node in (node for node in program.live if not node.constant):
+        before = {depths[arg] for arg in node.args if not nodes[arg].constant}
+        weighted = sum(nodes[arg].constant for arg in node.args[:2]) == 1
+        if len(before) > 1 or node.op == "windows" or (node.op == "dot" and not weighted):
+            return None
+        if node.op in ("mul", "div") and weighted and before == {0}:  # the input has other units
+            return None
+        depths[node.index] = max(before, default=0) + (node.op == "dot")
+        if node.op == "dot":
+            products.append(node)
+    if not products or len(products) > max(depths.values()):
+        return None
+    gain = math.prod(max(program.fan_in(node), 1) for node in products)
+    return FanInRule(
+        variance_gain=float(gain) if gain < sys.float_info.max else None,
+        lost_digits=math.log10(gain),
+    )

@@ -18,11 +18,10 @@ from nnprec.numerics.norms import norms
 from nnprec.precision.input_error import InputError
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import Table, build_table
-from nnprec.predict.backward import Slopes, Variances
 from nnprec.predict.forward import ErrorProbes
 from nnprec.predict.inputs import UNIFORM, FeatureVariances, InputProbes
-from nnprec.predict.interval import digit_offsets
-from nnprec.predict.probes import MOST_PROBES, Probes, needed_probes
+from nnprec.predict.probes import MOST_PROBES, Probes, digit_offsets, needed_probes
+from nnprec.predict.shares import Slopes, Variances
 from nnprec.predict.steps import StepErrors
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel

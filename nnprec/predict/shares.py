@@ -1,11 +1,183 @@
-"""Where the output's error arises, by layer and source."""
+"""Where the outputs' error arises: each step's part of its variance, from one backward pass."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Protocol
 
+import numpy as np
+
+from nnprec.engine.evaluate import Stage, Walk
+from nnprec.engine.program import Program
+from nnprec.graph.backward import backward
+from nnprec.graph.builder import Builder
 from nnprec.graph.nodes import INPUT_LAYER, Graph, Node, Role
+from nnprec.graph.primitives import Kind
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.float64 import FUNCTIONS, product
+from nnprec.numerics.native_product import Native
+from nnprec.numerics.norms import log_softmax
+from nnprec.numerics.rounding import round_array
+from nnprec.predict.derivatives import push
+from nnprec.predict.probes import Probes, output_variance
+from nnprec.predict.roundings import rounding_error
+from nnprec.predict.steps import StepErrors
+from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.judged import JudgedValues, deviation
+from nnprec.reference.trace import Trace
 from nnprec.results import Source, SourceShare
+
+
+class Reader(Protocol):
+    def add(self, node: Node, slopes: Array, peaks: Mapping[int, Array]) -> None: ...
+
+
+class Variances:
+    """At the outputs, by the node of origin, and summed over the probes and the samples."""
+
+    def __init__(self, steps: StepErrors, draws: int, price_reads: bool) -> None:
+        self.by_node: dict[int, float] = defaultdict(float)
+        # What each exact read would add, were its source wider.
+        self.reads: dict[int, float] = defaultdict(float)
+        self._steps, self._draws, self._price_reads = steps, draws, price_reads
+
+    def add(self, node: Node, slopes: Array, peaks: Mapping[int, Array]) -> None:
+        steps = self._steps
+        y, dtype = steps.values(node.index), slopes.dtype.type
+        for position, arg in enumerate(node.args):
+            if arg in steps.program.frozen and (maker := steps.maker(arg)) is not None:
+                xs = [steps.values(i).real for i in node.args]
+                alone = [
+                    steps.of_constant(arg, dtype) if i == position else None for i in range(len(xs))
+                ]
+                if (effect := push(node, y.real, xs, alone, dtype)) is not None:
+                    self.by_node[maker] += output_variance(node, slopes, effect, self._draws)
+        if own := steps.own(node, peaks):
+            if node.op == "cumsum":  # an addition's error is in all the later totals
+                slopes = slopes[..., ::-1].cumsum(-1)[..., ::-1]
+            known = output_variance(node, slopes, own.mean, self._draws)
+            self.by_node[node.index] += known + output_variance(node, slopes, own.std)
+        elif self._price_reads and node.role == Role.READ:
+            keys = steps.table.layers[node.layer]
+            rounding = keys.storing(keys.storage)
+            if node.constant:
+                error = deviation(round_array(y, rounding), y)
+            else:
+                error = np.hypot(*rounding_error(y, rounding))
+            self.reads[node.index] += output_variance(
+                node, slopes, error, self._draws * node.constant
+            )
+
+
+class Slopes:
+    """Of random-sign sums of the outputs, each over its scale. One pass serves every format."""
+
+    def __init__(
+        self,
+        program: Program,
+        wanted: Collection[int],
+        scales: Mapping[int, float],
+        logits: Collection[int],
+    ) -> None:
+        """An error of the outputs that are `logits` weighs as much as the divergence it causes."""
+        self._graph = graph = program.graph
+        self._logits = logits
+        self.scales = {i: scale for i, scale in scales.items() if not graph.nodes[i].constant}
+        self.width = sum(graph.nodes[index].size for index in self.scales)
+        builder = Builder.extending(graph)
+        seeds = {i: builder.emit("input", (), graph.nodes[i].shape) for i in self.scales}
+        gradients = backward(builder, seeds, wanted) if seeds else {}
+        self._seeds = {index: tensor.node.index for index, tensor in seeds.items()}
+        self._gradients = {index: tensor.node.index for index, tensor in gradients.items()}
+        self._steps: dict[int, list[Node]] = defaultdict(list)  # by the layer differentiated
+        for node in builder.finish({}).ancestors(self._gradients.values()):
+            if node.index >= len(graph.nodes) and node.op != "input":
+                self._steps[node.layer].append(node)
+
+    def run(
+        self,
+        trace: Trace,
+        outputs: Mapping[int, JudgedValues],
+        groups: Sequence[Probes],
+        readers: Sequence[Reader],
+    ) -> None:
+        """Computes each stage of the reference again, from the last to the first."""
+        walks = [
+            Walk(
+                partial(_step, probes.dtype),
+                self._directions(outputs, probes),
+                lambda i: trace(i).real,
+            )
+            for probes in groups
+        ]
+        for number, (stage, owners) in reversed([*enumerate(self._stages(trace.stages))]):
+            see = partial(self._see, owners, readers, trace.stage(number).peaks)
+            for walk in walks:
+                walk.advance(stage, owners, see)
+
+    def _see(
+        self,
+        owners: Mapping[int, list[Node]],
+        readers: Sequence[Reader],
+        peaks: Mapping[int, Array],
+        gradient: int,
+        slopes: Array,
+    ) -> None:
+        for node in owners[gradient]:
+            for each in readers:
+                each.add(node, slopes, peaks)
+
+    def _stages(self, forward: Sequence[Stage]) -> list[tuple[Stage, dict[int, list[Node]]]]:
+        """The backward steps of each stage, and the nodes that each of its gradients is of."""
+        found, needed, done = [], set[int](), set[int]()
+        for stage in forward:
+            layers = {node.layer for node in stage.nodes} - done
+            steps = sorted((x for i in layers for x in self._steps[i]), key=lambda x: x.index)
+            owners: dict[int, list[Node]] = defaultdict(list)
+            for node in stage.nodes:
+                if node.index in self._gradients:
+                    owners[self._gradients[node.index]].append(node)
+            own = {node.index for node in steps}
+            found.append((Stage(steps, frozenset(needed | (owners.keys() - own))), owners))
+            needed = needed.union(owners, *(node.args for node in steps)) - own
+            needed = {index for index in needed if index >= len(self._graph.nodes)}
+            done |= layers
+        return found
+
+    def _directions(self, outputs: Mapping[int, JudgedValues], probes: Probes) -> dict[int, Array]:
+        directions, offset = {}, 0
+        for index, scale in self.scales.items():
+            judged = outputs[index]
+            sizes = judged.live(np.full(judged.reference.shape, 1 / scale))
+            signs = probes.orthogonal(judged.node, sizes, offset, 1)
+            by_kl = index in self._logits
+            directions[self._seeds[index]] = _by_kl(signs, judged) if by_kl else signs
+            offset += judged.node.size
+        return directions
+
+
+def _by_kl(signs: Array, logits: JudgedValues) -> Array:
+    """An error e costs KL = e (diag p - p p') e / 2, and d = sqrt(p) z - p sum(sqrt(p) z) has that
+    matrix as its covariance. Times sqrt(classes), independent errors weigh about as they did.
+    """
+    p = np.nan_to_num(np.exp(log_softmax(logits.reference.real))).astype(signs.dtype)
+    weighted = signs * np.sqrt(p * p.shape[-1])
+    return np.asarray(weighted - p * weighted.sum(-1, keepdims=True))
+
+
+def _step(dtype: Native, node: Node, args: list[Array]) -> Array:
+    if node.kind is Kind.IDENTITY:
+        return args[0]
+    if node.op == "dot":
+        return product(args[0], args[1], dtype)
+    if node.op not in ("mul", "add"):
+        return FLOAT64.step(node, args)
+    value: Array = FUNCTIONS[node.op](*args, dtype=dtype)
+    if node.op == "mul" and not np.isfinite(value.sum()):  # the slope of sqrt at 0, or of a mask
+        return np.where(np.isfinite(value), value, 0.0)
+    return value
+
 
 _BY_ROLE: dict[Role, Source] = {
     Role.INPUT: "input",

@@ -17,9 +17,8 @@ from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, Quantize, Round
 from nnprec.precision.table import Table
-from nnprec.predict.fixed_sums import fixed_dot_error
 from nnprec.predict.roundings import LocalError, level_error, rounding_error, with_constant_term
-from nnprec.predict.sums import dot_error, running_errors, sum_error
+from nnprec.predict.sums import dot_error, fixed_dot_error, running_errors, sum_error
 from nnprec.predict.unit_sums import unit_error
 from nnprec.reference.judged import deviation
 from nnprec.reference.masks import VANISHING

@@ -22,7 +22,7 @@ from nnprec.numerics.float64 import product
 from nnprec.numerics.norms import peak
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Accumulator, Order, Rounding
-from nnprec.predict.roundings import LocalError, rounding_error, term_error
+from nnprec.predict.roundings import LocalError, grid_moments, rounding_error, term_error
 
 ULP, ULP_SQUARED = 1 / (2 * math.log(2)), 3 / (8 * math.log(2))
 _BLOCK, _MOST_BLOCKS = 32, 8
@@ -192,3 +192,23 @@ def _spans(n: int, order: Order, fused: bool) -> Iterator[tuple[int, int, int]]:
         run *= 2
     for start in range(run, n, run):
         yield 0, min(start + run, n), min(run, n - start)
+
+
+def fixed_dot_error(a: Array, b: Array, y: Array, rule: Accumulator, step: float) -> LocalError:
+    """Sums on a fixed-point grid are exact, so only each nonzero product is rounded.
+
+    `step` is that of the exact products, or 0 if it is not known.
+    """
+    format = rule.rounding.format
+    ulp, count = format.smallest, product(np.abs(np.sign(a)), np.abs(np.sign(b)))
+    upward, outward, variance = grid_moments(rule.rounding.mode, step / ulp)
+    # A fused step rounds the running total, whose sign stands for each one's.
+    signs = count * np.sign(y) if rule.fused else product(np.sign(a), np.sign(b)) * bool(outward)
+    variances = count * variance
+    if not rule.rounding.directed:  # a product under half a last place is lost, and no more
+        variances = np.minimum(variances, product(a * a, b * b) / ulp**2)
+    mean = (upward * count + outward * signs) * ulp
+    beyond = (y > format.largest) | (y < format.lowest)
+    if beyond.any():
+        mean = np.where(beyond, rounding_error(y, rule.rounding).mean, mean)
+    return LocalError(mean, np.sqrt(variances) * ulp)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from nnprec.engine.model import Model
-from nnprec.engine.vector_outputs import token_inputs
+from nnprec.engine.model import Model, token_inputs
 from nnprec.reference.judged import deviation
 from nnprec.reference.padding import Padding
 from nnprec.reference.runner import ReferenceRunner

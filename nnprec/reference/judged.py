@@ -11,10 +11,10 @@ from functools import cached_property, reduce
 
 import numpy as np
 
+from nnprec.engine.evaluate import Stage
 from nnprec.engine.executor import Batch
 from nnprec.engine.model import Model, evaluations_in
 from nnprec.engine.program import SMALL_CONSTANT, Program
-from nnprec.engine.stages import Stage
 from nnprec.graph.nodes import Node
 from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array, difference

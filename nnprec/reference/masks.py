@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from nnprec.engine.evaluate import Stage
 from nnprec.engine.program import Program
-from nnprec.engine.stages import Stage
 from nnprec.graph.flow import pulled, values_of
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import Fact, Kind

@@ -15,9 +15,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnprec.engine.model import Model
+from nnprec.engine.model import Model, token_inputs
 from nnprec.engine.program import Program
-from nnprec.engine.vector_outputs import token_inputs
 from nnprec.graph.flow import axis_after
 from nnprec.graph.nodes import Graph, Node
 from nnprec.numerics.arrays import Array, Shape

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.engine.model import Model, OutputKind
-from nnprec.engine.vector_outputs import vector_kind
+from nnprec.engine.model import Model, OutputKind, vector_kind
 from nnprec.numerics.arrays import Array
 
 

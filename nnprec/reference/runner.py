@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from nnprec.engine.constants import Constants
-from nnprec.engine.evaluate import Values, evaluate
+from nnprec.engine.evaluate import Stage, Values, evaluate
 from nnprec.engine.model import evaluations_in
 from nnprec.engine.program import Program
-from nnprec.engine.stages import Stage
 from nnprec.graph.movement import take_or_nan
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import IDENTITIES, MOVEMENT

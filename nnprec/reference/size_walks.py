@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnprec.engine.evaluate import Stage
 from nnprec.engine.model import evaluations_in
-from nnprec.engine.stages import Stage
 from nnprec.graph.nodes import Graph, Role
 from nnprec.numerics.arrays import Array
 from nnprec.reference.judged import JudgedValues

@@ -16,14 +16,12 @@ from functools import partial
 
 import numpy as np
 
-from nnprec.engine.evaluate import Walk
-from nnprec.engine.stages import Stage
+from nnprec.engine.evaluate import Stage, Walk
 from nnprec.graph.flow import downstream, moved, values_of
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.float64 import FUNCTIONS
-from nnprec.numerics.term_sizes import term_sizes
+from nnprec.numerics.float64 import FUNCTIONS, term_sizes
 
 FEW_VALUES = 16  # so few may all be near zero by chance
 

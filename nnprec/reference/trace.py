@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
+from nnprec.engine.evaluate import Stage
 from nnprec.engine.model import evaluations_in
 from nnprec.engine.program import STAGE_VALUES
-from nnprec.engine.stages import Stage
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
 from nnprec.reference.original import original_feed, twin_values

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from nnprec.errors import listed
 from nnprec.numerics.formats import EXACT, FLOAT32, parse_format
 from nnprec.precision.devices import tf32_ties
-from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS, resolve
-from nnprec.precision.recipes import RECIPES
+from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS, RECIPES, resolve
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Abridged, Bullets, Document, Heading
 from nnprec.report.grouping import grouped

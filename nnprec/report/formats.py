@@ -5,8 +5,7 @@ from typing import Any
 from nnprec.numerics.formats import FORMATS, Format, parse_format
 from nnprec.numerics.scaled import E8M0, ROW, TENSOR, ScaledFormat
 from nnprec.precision.hls import is_hls
-from nnprec.precision.keys import Resolved, resolve
-from nnprec.precision.recipes import RECIPES
+from nnprec.precision.keys import RECIPES, Resolved, resolve
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
 
 _KEYS = ("storage", "weights", "operands", "accumulate")

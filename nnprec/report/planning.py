@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from nnprec.errors import listed
 from nnprec.harm import is_usable
-from nnprec.precision.glob_writer import GlobWriter
+from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import Precision
 from nnprec.questions.plan.results import Plan, WideLayer
 from nnprec.report.analysis import Analysis

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from nnprec.config.budget import VECTOR_KEYS, BudgetConfig, Limits
-from nnprec.engine.model import Model
-from nnprec.engine.vector_outputs import token_inputs, vector_kind
+from nnprec.engine.model import Model, token_inputs, vector_kind
 from nnprec.graph.nodes import Graph
 from nnprec.graph.products import weighted_layers
 from nnprec.precision.globs import matches

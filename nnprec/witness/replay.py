@@ -7,11 +7,11 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nnprec.engine.evaluate import Stage
 from nnprec.engine.executor import Batch, Executor, Submit
 from nnprec.engine.model import Model, evaluations_in
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.stages import Stage
 from nnprec.measure.measurement import Measurement, measure
 from nnprec.numerics.arrays import Array
 from nnprec.precision.modes import mode_of

@@ -31,10 +31,10 @@ MASKED_TWICE = """(float[N,6,8] x, float[N,6] mask) => (float[N,6,8] y) {
 
 def in_tiny_stages(monkeypatch):
     monkeypatch.setattr("nnprec.engine.program.STAGE_VALUES", 1)
-    monkeypatch.setattr("nnprec.engine.stages._NARROW", 0)
+    monkeypatch.setattr("nnprec.engine.evaluate._NARROW", 0)
     monkeypatch.setattr("nnprec.reference.trace._HELD_VALUES", 0)
-    monkeypatch.setattr("nnprec.engine.cache.CACHE_BYTES", 0)
-    monkeypatch.setattr("nnprec.engine.cache._TINY_BYTES", 0)
+    monkeypatch.setattr("nnprec.engine.constants.CACHE_BYTES", 0)
+    monkeypatch.setattr("nnprec.engine.constants._TINY_BYTES", 0)
     monkeypatch.setattr("nnprec.engine.program._STREAMED_VALUES", 1)
     monkeypatch.setattr("nnprec.predict.prediction._PROBE_VALUES", 2**15)
 
@@ -86,7 +86,7 @@ def test_nor_a_value_that_is_beyond_float64_between_stages(tmp_path, monkeypatch
 def test_memory_follows_the_widest_layer(tmp_path, monkeypatch):
     monkeypatch.setattr("nnprec.engine.program.STAGE_VALUES", 2**16)
     monkeypatch.setattr("nnprec.reference.trace._HELD_VALUES", 0)
-    monkeypatch.setattr("nnprec.engine.cache.CACHE_BYTES", 0)
+    monkeypatch.setattr("nnprec.engine.constants.CACHE_BYTES", 0)
     monkeypatch.setenv("NNPREC_THREADS", "1")
 
     def peak(blocks):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import nnprec
 from nnprec.engine.program import Program
 from nnprec.frontends.job import load_job
-from nnprec.numerics.vectors import cosine_distance, kl_divergence, log_softmax
+from nnprec.numerics.norms import cosine_distance, kl_divergence, log_softmax
 from nnprec.questions.analyze.analysis import Setup, analyze_model
 from tests import language_models as lm
 from tests.frontends.onnx.building import normal, parse, save

@@ -3,8 +3,8 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from nnprec.numerics.fixed_product import fixed_product
 from nnprec.numerics.formats import parse_format
+from nnprec.numerics.quick_products import fixed_product
 from nnprec.numerics.rules import Accumulator, Rounding, parse_order
 from tests.engine.integers import MODES, stored
 from tests.numerics.oracles import assert_same_bits

@@ -7,12 +7,12 @@ import pytest
 from apytypes import APyFloatAccumulatorContext, APyFloatArray, QuantizationMode
 
 from nnprec.numerics.accumulation import accumulate
+from nnprec.numerics.arrays import as_product
 from nnprec.numerics.draws import Stream
 from nnprec.numerics.formats import parse_format
-from nnprec.numerics.narrow_product import narrow_product
 from nnprec.numerics.native_product import native_product, pairwise_sum
+from nnprec.numerics.quick_products import narrow_product
 from nnprec.numerics.rules import Accumulator, Rounding, parse_order
-from nnprec.numerics.stacks import as_product
 from tests.numerics.oracles import MODES, assert_same_bits, by_gfloat, exactly, matmul
 
 APYTYPES_MODES = {

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 
+from nnprec.numerics.accumulation import running_sums
 from nnprec.numerics.draws import Stream
 from nnprec.numerics.formats import parse_format
 from nnprec.numerics.rules import Accumulator, Rounding, parse_order
-from nnprec.numerics.running_sums import running_sums
 from tests.numerics.oracles import assert_same_bits, exactly, summed
 
 ORDERS = ["sequential", "pairwise", "blocked:1", "blocked:4", "blocked:99"]

@@ -7,7 +7,7 @@ import nnprec
 from nnprec.graph.builder import Builder
 from nnprec.graph.products import weightless_products
 from nnprec.ops.linear import matmul
-from nnprec.precision.recipes import RECIPES
+from nnprec.precision.keys import RECIPES
 
 OWN = [
     {"weights": {"element": "uint3", "group": 16, "scale": "bf16"}},

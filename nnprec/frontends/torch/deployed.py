@@ -12,8 +12,8 @@ import torch
 from nnprec.config.input import Data
 from nnprec.config.module import ModuleSource
 from nnprec.data.opening import is_table, open_data
+from nnprec.engine.executor import Progress
 from nnprec.engine.model import Model
-from nnprec.engine.progress import Progress
 from nnprec.engine.witness import Recording
 from nnprec.errors import UserError
 from nnprec.frontends.torch import load_module

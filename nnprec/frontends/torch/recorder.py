@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from nnprec.config.in_memory import as_array
+from nnprec.engine.executor import Progress, silent
 from nnprec.engine.model import Model
-from nnprec.engine.progress import Progress, silent
 from nnprec.engine.witness import Recorded, Recording
 from nnprec.errors import UserError, quoted
 from nnprec.frontends.shared.ports import Port

@@ -26,7 +26,7 @@ from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.rules import Quantize
 from nnprec.precision.scope import left_wide
 from nnprec.precision.table import resolve_layers
-from nnprec.predict.fan_in import fan_in_rule
+from nnprec.predict.inputs import fan_in_rule
 from nnprec.predict.prediction import Prediction, predict
 from nnprec.questions.analyze.inputs import with_share
 from nnprec.questions.analyze.noisy import NoisyDiagnosis

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.cost import total_bytes
-from nnprec.engine.vector_outputs import is_one_probability
+from nnprec.engine.model import is_one_probability
 from nnprec.graph.primitives import MOVEMENT
 from nnprec.harm import is_broken
 from nnprec.measure.features import feature_axes
@@ -21,8 +21,8 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits, digits_of
 from nnprec.numerics.formats import EXACT
 from nnprec.numerics.norms import norms
-from nnprec.precision.kernels import CPU
 from nnprec.precision.keys import resolve
+from nnprec.precision.modes import CPU
 from nnprec.precision.table import Table
 from nnprec.predict.prediction import Prediction
 from nnprec.questions.analyze.inputs import (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnprec.graph.products import heads
-from nnprec.precision.glob_writer import GlobWriter
+from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import FORMAT_KEYS, Keys, Precision, recipe_of
 from nnprec.precision.rules import Quantize
 from nnprec.precision.table import Table

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.formats import EXACT
-from nnprec.precision.glob_writer import GlobWriter
+from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import Keys, Precision
 
 Rules = Mapping[str, Keys]  # by glob

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nnprec.engine import blas
-from nnprec.engine.progress import Progress, silent
+from nnprec.engine.executor import Progress, silent
 from nnprec.numerics.norms import all_finite
 from nnprec.precision.caveats import idle_keys, matrix_units
 from nnprec.precision.keys import Precision, resolve

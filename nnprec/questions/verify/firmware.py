@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.engine.simulation import Simulation
-from nnprec.engine.simulator import Simulator
+from nnprec.engine.simulation import Simulation, Simulator
 from nnprec.engine.variants import Loose
 from nnprec.graph.flow import values_of
 from nnprec.graph.nodes import Node

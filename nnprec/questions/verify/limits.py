@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.chi_squared import rms_quantile
 from nnprec.numerics.digits import relative_error
+from nnprec.numerics.norms import rms_quantile
 
 _SLACK = 2.0  # for what no variant models, such as unfused steps inside a layer; 0.3 digits
 _SLACK_BESIDE_CHANCE = 1.15  # both are seldom at their worst together

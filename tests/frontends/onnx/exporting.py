@@ -5,7 +5,7 @@ import onnx
 
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.rounder import exact_inputs
-from nnprec.engine.simulator import Simulator
+from nnprec.engine.simulation import Simulator
 from nnprec.frontends.onnx.export import export_mixed
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import build_table

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from nnprec.engine.evaluate import evaluate
-from nnprec.engine.simulator import Simulator
+from nnprec.engine.simulation import Simulator
 from nnprec.errors import UserError
 from nnprec.frontends.onnx.lowering import Lowering
 from nnprec.frontends.onnx.operators import OPERATORS

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from nnprec.engine.evaluate import evaluate
-from nnprec.engine.simulator import Simulator
+from nnprec.engine.simulation import Simulator
 from nnprec.frontends.torch.exporting import trace
 from nnprec.frontends.torch.kernels import Result, numpy_type
 from nnprec.frontends.torch.lowering import TorchLowering

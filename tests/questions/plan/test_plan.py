@@ -5,8 +5,7 @@ import pytest
 
 import nnprec
 from nnprec.cli import main
-from nnprec.precision.glob_writer import GlobWriter
-from nnprec.precision.globs import matches
+from nnprec.precision.globs import GlobWriter, matches
 from tests.networks import SUITE, dense, mlp, run_of, write
 from tests.questions.plan.exhaustive import SMALL, optimum
 

@@ -8,7 +8,7 @@ from nnprec.graph.tensor import Operand, Tensor
 from nnprec.ops import activations, softmax
 from nnprec.ops.arithmetic import at_most, clip
 from nnprec.ops.indexing import along
-from nnprec.precision.kernels import CUDA
+from nnprec.precision.modes import CUDA
 
 operator()(activations.relu)
 operator()(activations.leaky_relu)

@@ -11,7 +11,7 @@ from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.rules import KernelArithmetic
 from nnprec.ops import arithmetic
 from nnprec.ops.integers import floor_divide, truncate, truncated_divide
-from nnprec.precision.kernels import CPU, CUDA, on
+from nnprec.precision.modes import CPU, CUDA, on
 
 # fmod is exact, as a - n b is in float64 for narrower operands.
 _REMAINDER = KernelArithmetic(numbers="storage", steps="float64")

@@ -10,7 +10,7 @@ import torch
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.rules import KernelArithmetic
-from nnprec.precision.kernels import CPU, CUDA, on
+from nnprec.precision.modes import CPU, CUDA, on
 
 BOTH = CPU, CUDA
 

@@ -26,7 +26,7 @@ from nnprec.ops.reductions import padded
 from nnprec.ops.scatter import scatter
 from nnprec.ops.sorting import descending_positions, top_positions
 from nnprec.ops.windows import pad
-from nnprec.precision.kernels import CPU, CUDA
+from nnprec.precision.modes import CPU, CUDA
 
 Indices = Sequence[Tensor | None]
 

@@ -6,7 +6,7 @@ from nnprec.graph.tensor import Tensor
 from nnprec.numerics.rules import KernelArithmetic
 from nnprec.ops.indexing import gather_elements
 from nnprec.ops.reductions import padded
-from nnprec.precision.kernels import CPU, CUDA, on
+from nnprec.precision.modes import CPU, CUDA, on
 
 _NONE, _MEAN = 0, 1  # PyTorch's reductions. The third is the sum.
 

@@ -11,7 +11,7 @@ from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Axes, Tensor
 from nnprec.numerics.arrays import Shape
 from nnprec.ops import norms
-from nnprec.precision.kernels import CPU, CPU_AUTOCAST
+from nnprec.precision.modes import CPU, CPU_AUTOCAST
 
 Maybe = Tensor | None
 

@@ -14,7 +14,7 @@ from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops import activations, recurrent
 from nnprec.ops.linear import dense
 from nnprec.ops.recurrent import Cell, State, Store
-from nnprec.precision.kernels import CUDA, WITH_TF32, on
+from nnprec.precision.modes import CUDA, WITH_TF32, on
 
 Targets = frozenset[str]
 

@@ -17,7 +17,7 @@ from nnprec.ops.activations import relu
 from nnprec.ops.arithmetic import is_infinite, is_nan, is_nonzero
 from nnprec.ops.linear import matmul
 from nnprec.ops.reductions import joined_last, padded
-from nnprec.precision.kernels import CPU, CUDA, on
+from nnprec.precision.modes import CPU, CUDA, on
 
 Axes = Sequence[int] | int | None  # None, like an empty list, means all
 _RUN = 64  # factors: each is a step of the graph

@@ -15,7 +15,7 @@ from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
 from nnprec.ops.positions import positions
 from nnprec.ops.resampling import resample
-from nnprec.precision.kernels import CPU
+from nnprec.precision.modes import CPU
 
 _SMALL_IMAGE = 128  # its height plus its width
 

@@ -8,7 +8,7 @@ from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Tensor
 from nnprec.ops import transcendental
 from nnprec.ops.arithmetic import clip
-from nnprec.precision.kernels import CPU
+from nnprec.precision.modes import CPU
 
 
 def _primitive(name: str, x: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from nnprec.ops.convolution import conv, conv_transpose
 from nnprec.ops.indexing import along, gather_elements
 from nnprec.ops.positions import positions
 from nnprec.ops.windows import Pads, gathered_sums, overlapped
-from nnprec.precision.kernels import CPU, CUDA, WITH_TF32, on
+from nnprec.precision.modes import CPU, CUDA, WITH_TF32, on
 
 Sizes = Sequence[int] | int
 

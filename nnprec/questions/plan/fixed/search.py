@@ -13,7 +13,7 @@ from nnprec.graph.nodes import Role
 from nnprec.measure.errors import ErrorStats
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format, fixed_point
-from nnprec.precision.glob_writer import GlobWriter
+from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import Keys, Precision
 from nnprec.precision.table import Table
 from nnprec.questions.analyze.analysis import CheckedMeasurement

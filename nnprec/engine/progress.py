@@ -1,9 +1,0 @@
-"""How long work tells its caller where it is."""
-
-from collections.abc import Callable
-
-Progress = Callable[[str, int, int], None]  # (stage, done, total)
-
-
-def silent(stage: str, done: int, total: int) -> None:
-    """For a caller that gave no `Progress`."""
