@@ -5,10 +5,10 @@ from typing import Any
 
 from numpy import format_float_positional
 
-from nnprec.config.section import shown
 from nnprec.errors import first_few, listed
 from nnprec.questions.train.results import TrainingReport
 from nnprec.results import InputOrigin, Limit, Note, QuantizeNote, Report, WeightsOrigin
+from nnprec.verdict.limits import shown
 
 
 def worded(report: Report | TrainingReport) -> dict[str, Any]:

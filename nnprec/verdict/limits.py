@@ -44,6 +44,13 @@ def meets(key: str, figure: float, limit: float) -> bool:
     return figure <= limit if key.startswith("max") else figure >= limit
 
 
+def shown(limit: float | tuple[float, ...]) -> str:
+    """As the user would write it."""
+    if isinstance(limit, tuple) and len(limit) > 1:
+        return f"[{', '.join(map(shown, limit))}]"
+    return f"{_least(limit):.12g}"
+
+
 def has_limit_of_its_kind(limits: Limits, output: OutputResult) -> bool:
     """Whether the user has said, in the figures of logits or embeddings, how much it may lose."""
     return any(_figure(key, output) is not None for key in limits.vector_keys)

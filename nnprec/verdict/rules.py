@@ -20,6 +20,7 @@ from nnprec.verdict.limits import (
     held_figures,
     meets,
     require_figures,
+    shown,
 )
 
 
@@ -164,7 +165,7 @@ def past_limits(layer: LayerResult, limits: Limits, has_labels: bool = False) ->
         value = _known(figure, key, layer)
         if not meets(key, value, limit):
             said = wording.format(_beside(value, limit))
-            message = f"{_called(layer)} {said}, and {key} is {limit:.12g}"
+            message = f"{_called(layer)} {said}, and {key} is {shown(limit)}"
             yield Miss(layer.name, key, value, limit, message)
 
 
