@@ -1,7 +1,11 @@
-"""The one error that is the user's to fix. Any other exception is a fault in nnprec."""
+"""The one error that is the user's to fix, and words for its messages.
+
+Any other exception is a fault in nnprec.
+"""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class UserError(Exception):
@@ -45,3 +49,12 @@ def listed(words: Sequence[str], limit: int | None = None) -> str:
     if limit is not None and len(words) > limit + 1:
         words = [*words[:limit], f"{len(words) - limit} more"]
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def require(extra: str, purpose: str, place: str | None, package: str | None = None) -> None:
+    if find_spec(package or extra) is None:
+        hint = (
+            f'in a clone, run: pip install ".[{extra}]"; '
+            f'or run: pip install "nnprec[{extra}] @ git+URL", with the repository\'s URL'
+        )
+        raise UserError(f"{purpose} needs the {extra} extra", place=place, hint=hint)

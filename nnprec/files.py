@@ -1,16 +1,17 @@
-"""Opening users' files, and writing files so that nothing is ever lost."""
+"""Opening users' files, and writing files so that nothing is lost, even to a signal."""
 
 import io
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import BinaryIO
 
 from nnprec.errors import UserError
-from nnprec.signals import uninterrupted
 
 
 @contextmanager
@@ -81,3 +82,29 @@ def write_atomically(path: Path, content: bytes | str, protected: Iterable[Path]
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+_ENDING = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
+
+def handling(
+    numbers: Iterable[int], handler: Callable[[int, object], object]
+) -> AbstractContextManager[object]:
+    """An ignored signal stays ignored, as under nohup. Only the main thread can have handlers."""
+    restore = ExitStack()
+    for number in numbers if current_thread() is main_thread() else ():
+        if signal.getsignal(number) not in (None, signal.SIG_IGN):  # None: set from C
+            restore.callback(signal.signal, number, signal.signal(number, handler))
+    return restore
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A signal that would end the process takes effect only after the block."""
+    caught: list[int] = []
+    try:
+        with handling(_ENDING, lambda number, _: caught.append(number)):
+            yield
+    finally:
+        for number in caught:
+            signal.raise_signal(number)

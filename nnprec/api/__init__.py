@@ -1,12 +1,10 @@
 """What the commands call. Bad input raises UserError, and does so before any long work."""
 
-from nnprec.api.analysis import analyze
+from nnprec.api.analysis import analyze, check, compare
 from nnprec.api.closeness import assert_close
-from nnprec.api.comparison import compare
 from nnprec.api.options import Options
 from nnprec.api.planning import plan
 from nnprec.api.training import train
-from nnprec.api.verdict import check
 from nnprec.api.verification import verify
 from nnprec.report.analysis import Analysis
 from nnprec.report.comparison import Comparison

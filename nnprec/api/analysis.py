@@ -1,26 +1,47 @@
-"""`nnprec.analyze`."""
+"""`nnprec.analyze`, and `check` and `compare`, which hold the same runs to a budget."""
 
 import io
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
-from nnprec.api.options import File, ModelSource, Options, output_path
-from nnprec.api.task import Task
+from nnprec.api.options import (
+    File,
+    ModelSource,
+    Options,
+    checked_digits,
+    file_or_mapping,
+    output_path,
+    several,
+)
+from nnprec.api.task import IMPORTED_DTYPES, Task, default_dtypes
+from nnprec.api.varied import VariedRequest
+from nnprec.config.overrides import Settings
+from nnprec.config.vary import Vary, parse_vary
+from nnprec.diagnose.harm import is_costly
+from nnprec.diagnose.violations import violations
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
-from nnprec.frontends.job import Job
-from nnprec.frontends.shared.needs import Needs
+from nnprec.frontends.recipes import is_idle
+from nnprec.frontends.shared.needs import ANY_DTYPE, Needs
+from nnprec.graph.nodes import Graph
+from nnprec.graph.products import heads, vocabularies, weighted_layers
+from nnprec.numerics.formats import fixed_point
 from nnprec.precision.keys import Precision
 from nnprec.report.analysis import Analysis
-from nnprec.report.notes import worded
-from nnprec.results import Report
-
-YAML_DTYPES = ("float32", "float64")
-IMPORTED_DTYPES = ("float32", "bfloat16", "float16")
+from nnprec.report.assumptions import budget_terms, worded
+from nnprec.report.comparison import Comparison, Remedied
+from nnprec.report.presentable import Presentable
+from nnprec.report.verdict import Verdict
+from nnprec.results import Report, Run, Violation
+from nnprec.verdict.baseline import read_baseline
+from nnprec.verdict.budget import MAX_DROP, Budget, output_layers
+from nnprec.verdict.rules import cheapest
 
 
 @tidying_up
@@ -43,10 +64,6 @@ def analyze(
     return task.finish(Analysis(**worded(report)))
 
 
-def default_dtypes(job: Job) -> tuple[str, ...]:
-    return IMPORTED_DTYPES if job.config.imported else YAML_DTYPES
-
-
 def _dump(task: Task, precision: Precision, report: Report, path: Path) -> None:
     from nnprec.questions.analyze.dump import dump_arrays
 
@@ -55,3 +72,158 @@ def _dump(task: Task, precision: Precision, report: Report, path: Path) -> None:
     content = io.BytesIO()
     np.savez(content, **arrays)
     write_atomically(path, content.getvalue())
+
+
+@tidying_up
+def check(
+    model: ModelSource,
+    *,
+    min_digits: float | None = None,
+    budget: Settings | None = None,
+    baseline: File | Presentable | Mapping[str, Any] | None = None,
+    max_drop: float | None = None,
+    **options: Unpack[Options],
+) -> Verdict:
+    """Whether every dtype meets the budget. A miss is a result, not an exception."""
+    if max_drop is not None and baseline is None:
+        raise UserError("there is no --baseline to drop from", place="--max-drop")
+    drop = MAX_DROP if max_drop is None else checked_digits(max_drop, "--max-drop")
+    if isinstance(baseline, Presentable):
+        baseline = baseline.to_dict()
+    if baseline is not None:
+        baseline = file_or_mapping(baseline, "baseline", "a report, or its JSON file")
+    task = Task.load(model, options, reads=[baseline], budget=budget, needs=Needs(verdict=True))
+    task.refuse_unfit_for_verdict()
+    precisions = task.chosen_precisions()
+    gate = task.budget(min_digits)
+    if baseline is not None:
+        dtypes = [precision.dtype for precision in precisions]
+        earlier = read_baseline(baseline, dtypes, output_layers(gate.graph), task.job.model)
+        gate = replace(gate, baseline=earlier, max_drop=drop)
+    if not gate:
+        hint = "give --min-digits, --budget or --baseline, or add a `budget:` block"
+        raise UserError("there is no budget to check", place=task.job.place, hint=hint)
+    report = task.judge(precisions, gate, shares=False, remedies=True)
+    missed = [each for run in report.runs for each in violations(gate, report, run)]
+    return task.finish(
+        Verdict(
+            **worded(report),
+            passed=not missed,
+            violations=missed,
+            budget=budget_terms(gate.limits()),
+            limits=gate.limits(),
+        )
+    )
+
+
+@tidying_up
+def compare(
+    model: ModelSource,
+    *,
+    min_digits: float | None = None,
+    budget: Settings | None = None,
+    vary: Vary | None = None,
+    **options: Unpack[Options],
+) -> Comparison:
+    """What each dtype keeps and costs and, given a budget, the cheapest that meets it.
+
+    With `vary`, there is a run for each value of some keys of the file, in each dtype.
+    """
+    if keys := parse_vary(several(vary)):
+        return VariedRequest(model, options, budget, min_digits).compare(keys)
+    needs = replace(ANY_DTYPE, verdict=min_digits is not None or bool(budget))
+    task = Task.load(model, options, budget=budget, needs=needs)
+    if gate := task.budget(min_digits):
+        task.refuse_unfit_for_verdict()
+    precisions = task.job.precisions(())
+    # A plan's layer rules would override the other dtypes, and leave only their names.
+    chosen = task.dtype_given or task.job.model.original or task.job.planned
+    if not precisions or (len(precisions) == 1 and not chosen):  # the file's is one candidate
+        ladder = ladder_for(task)
+        own = precisions[0].in_dtypes([*ladder, precisions[0].dtype]) if precisions else None
+        precisions = own or task.job.precisions(ladder)
+    report = task.judge(precisions, gate, shares=True)
+    misses = [miss for run in report.runs for miss in violations(gate, report, run)] if gate else []
+    best = cheapest(report.runs, misses) if gate else None
+    return task.finish(
+        Comparison(
+            **worded(report),
+            budget=budget_terms(gate.limits()),
+            limits=gate.limits(),
+            cheapest=best.dtype if best else None,
+            misses=misses,
+            remedied=_remedied(task, report.runs, gate, misses),
+        )
+    )
+
+
+def _remedied(
+    task: Task, runs: Sequence[Run], gate: Budget, misses: Sequence[Violation]
+) -> list[Remedied]:
+    """Each dtype that breaks, run again with the settings of its remedy.
+
+    Logits or embeddings that work need none, unless they miss the budget.
+    """
+    missed = {miss.dtype for miss in misses}
+    cures = {
+        run.dtype: trial.settings
+        for run in runs
+        for cause in run.findings
+        if (trial := cause.trial)
+        and (cause.severity == "error" or (is_costly(cause) and run.dtype in missed))
+    }
+    precisions = [task.precision_with(dtype, settings) for dtype, settings in cures.items()]
+    if not precisions:
+        return []
+    report = task.judge(precisions, gate, shares=True)
+    return [
+        Remedied(settings=settings, run=run, misses=violations(gate, report, run) if gate else [])
+        for settings, run in zip(cures.values(), report.runs, strict=True)
+    ]
+
+
+_USUAL_LADDER = ("float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
+_LANGUAGE_LADDER = (
+    "float16",
+    "bfloat16",
+    "fp8-dynamic",
+    "int8-dynamic",
+    "q8_0",
+    "nvfp4",
+    "nf4",
+    "q4_0",
+)
+_SMALL_LADDER = ("float32", "float16", "bfloat16", "int8", "fp8")  # and fixed point
+
+_SMALL_MODEL = 100_000  # parameters, which at 16 bits fit in a microcontroller's flash
+_WORDS = (16, 32)
+
+
+def ladder_for(task: Task) -> list[str]:
+    """The dtypes that `compare` tries unless it is told, which suit the kind of model."""
+    model = task.job.model
+    graph = model.graph
+    small = _is_small(graph)
+    if model.text or heads(graph) or (vocabularies(graph) and not small):
+        dtypes = [*_LANGUAGE_LADDER]
+    else:
+        dtypes = [*_SMALL_LADDER, *_fixed_point(task)] if small else [*_USUAL_LADDER]
+        if not task.job.config.imported:  # its double-double reference is slow at a real size
+            dtypes.insert(0, "float64")
+    return [dtype for dtype in dtypes if not is_idle(dtype, graph)]
+
+
+def _is_small(graph: Graph) -> bool:
+    count = sum(node.size for node in graph.nodes if node.is_parameter)
+    return count <= _SMALL_MODEL and bool(weighted_layers(graph))
+
+
+def _fixed_point(task: Task) -> list[str]:
+    """The shortest word that holds the largest value with a bit to spare, and has a fraction."""
+    from nnprec.diagnose.ranges import FIXED_HEADROOM, largest_stored  # loads numba
+
+    with task.setup() as setup:
+        reference = setup.reference(task.job.model, task.job.precisions(["float32"]))
+        peak = largest_stored(reference)
+    whole = max(math.frexp(peak * FIXED_HEADROOM)[1], 0) + 1
+    return [fixed_point(whole, bits - whole).name for bits in _WORDS if whole < bits][:1]

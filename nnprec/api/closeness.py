@@ -8,20 +8,17 @@ import numpy as np
 
 from nnprec.api.options import settings, several
 from nnprec.api.task import Task, with_device
-from nnprec.config import PrecisionConfig
 from nnprec.config.document import from_option
-from nnprec.config.precision import LayerPrecision
-from nnprec.config.settings import Settings, with_settings
+from nnprec.config.overrides import Settings, with_settings
+from nnprec.config.precision import LayerPrecision, PrecisionConfig
 from nnprec.data.stored import exact_type
 from nnprec.engine.heap import tidying_up
-from nnprec.errors import DtypeError, UserError
-from nnprec.extras import require
+from nnprec.errors import DtypeError, UserError, require
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FORMATS
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import CUDA, mode_of
-from nnprec.report.closeness import mismatch_message
-from nnprec.report.hints import explanation
+from nnprec.report.verification import explanation, mismatch_message
 
 if TYPE_CHECKING:
     from nnprec.engine.model import Model

@@ -9,10 +9,9 @@ from typing import Any, TypedDict
 
 from numpy.typing import ArrayLike
 
-from nnprec.config.document import as_path
-from nnprec.config.in_memory import as_array, is_array
+from nnprec.config.document import as_array, as_path, is_array
 from nnprec.config.input import Data
-from nnprec.config.settings import Settings
+from nnprec.config.overrides import Settings
 from nnprec.engine.executor import Progress
 from nnprec.errors import UserError, nearest
 from nnprec.numerics.arrays import Array

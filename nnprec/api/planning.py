@@ -7,8 +7,8 @@ from typing import Any, Unpack
 
 from nnprec.api.options import File, ModelSource, Options, output_path, paths, settings, several
 from nnprec.api.task import Task
+from nnprec.config.overrides import Settings, with_settings
 from nnprec.config.precision import LayerPrecision, PrecisionConfig
-from nnprec.config.settings import Settings, with_settings
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
@@ -18,8 +18,8 @@ from nnprec.precision.keys import DECLARED, Precision
 from nnprec.questions.plan.file import precision_yaml
 from nnprec.questions.plan.fixed.request import FIXED, WordRequest
 from nnprec.questions.plan.kept import Rules, kept_rules, keys_by_layer
+from nnprec.report.assumptions import budget_terms, worded
 from nnprec.report.document import visible
-from nnprec.report.notes import budget_terms, worded
 from nnprec.report.planning import Planning
 from nnprec.results import Limit
 

@@ -22,15 +22,14 @@ from nnprec.api.options import (
     settings,
     several,
 )
-from nnprec.config import BudgetConfig, PrecisionConfig
-from nnprec.config.edits import Edit
-from nnprec.config.precision import LayerPrecision
-from nnprec.config.settings import Settings, with_settings
+from nnprec.config.budget import BudgetConfig
+from nnprec.config.overrides import Settings, with_settings
+from nnprec.config.precision import LayerPrecision, PrecisionConfig
+from nnprec.config.vary import Edit
 from nnprec.data.text import needs_text
 from nnprec.diagnose.violations import violations
 from nnprec.engine.executor import Progress
-from nnprec.errors import UserError
-from nnprec.extras import require
+from nnprec.errors import UserError, require
 from nnprec.files import check_writable
 from nnprec.frontends.job import Job, load_job
 from nnprec.frontends.shared.needs import ANY_DTYPE, Needs
@@ -44,6 +43,9 @@ from nnprec.verdict.budget import Budget
 if TYPE_CHECKING:
     from nnprec.engine.executor import Executor
     from nnprec.questions.analyze.analysis import Setup
+
+YAML_DTYPES = ("float32", "float64")
+IMPORTED_DTYPES = ("float32", "bfloat16", "float16")
 
 R = TypeVar("R", bound=Presentable)
 
@@ -216,6 +218,10 @@ class Task:
         for path in self.reports:
             report.save(path)
         return report
+
+
+def default_dtypes(job: Job) -> tuple[str, ...]:
+    return IMPORTED_DTYPES if job.config.imported else YAML_DTYPES
 
 
 def _cluster(scheduler: object, progress: Progress | None) -> AbstractContextManager["Executor"]:

@@ -7,7 +7,7 @@ from nnprec.api.task import Task
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.frontends.shared.needs import Needs
-from nnprec.report.notes import worded
+from nnprec.report.assumptions import worded
 from nnprec.report.training import Training
 
 

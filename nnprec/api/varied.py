@@ -1,31 +1,30 @@
 """`nnprec.compare` with `vary`: the file is edited for each value, and then analysed as usual."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-from nnprec.api.analysis import IMPORTED_DTYPES, default_dtypes
-from nnprec.api.clashes import refuse_clashes, set_by_options
-from nnprec.api.options import ModelSource, Options, model_source
-from nnprec.api.task import Task
-from nnprec.config.edits import Edit
-from nnprec.config.settings import Settings
-from nnprec.config.sources import own_config
-from nnprec.config.vary import MAX_RUNS, VariedKey, flow, too_many_runs
+from nnprec.api.options import ModelSource, Options, model_source, settings
+from nnprec.api.task import IMPORTED_DTYPES, Task, default_dtypes
+from nnprec.config.budget import BudgetConfig, Limits
+from nnprec.config.file import own_config
+from nnprec.config.overrides import Settings, with_settings
+from nnprec.config.precision import LayerPrecision, PrecisionConfig
+from nnprec.config.section import Section
+from nnprec.config.vary import MAX_RUNS, Edit, KeyPath, VariedKey, flow, too_many_runs
 from nnprec.diagnose.violations import violations
 from nnprec.errors import UserError
 from nnprec.frontends.job import Job
 from nnprec.frontends.key_paths import key_path, names_a_layer
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
-from nnprec.report.grouping import grouped
-from nnprec.report.notes import budget_terms
-from nnprec.report.varied import VariedComparison
-from nnprec.report.varied.results import Outcome, assigned
+from nnprec.report.assumptions import budget_terms
+from nnprec.report.document import grouped
+from nnprec.report.varied import ValueResult, VariedComparison, assigned
 from nnprec.verdict.budget import Budget
 
 
@@ -54,13 +53,13 @@ class _Pass:
     def every_precision(self) -> list[Precision]:
         return [precision for each in self.precisions for precision in each]
 
-    def outcomes(self) -> Iterator[Outcome]:
+    def outcomes(self) -> Iterator[ValueResult]:
         report, gate = self.task.analyze(self.every_precision), self.gate
         remaining = iter(report.runs)
         for choice, precisions in zip(self.choices, self.precisions, strict=True):
             own = replace(report, runs=list(islice(remaining, len(precisions))))
             misses = [x for run in own.runs for x in violations(gate, own, run)] if gate else []
-            yield Outcome(
+            yield ValueResult(
                 choice.varied, own, budget_terms(gate.limits()), gate.config.min_digits, misses
             )
 
@@ -174,3 +173,60 @@ def _refuse_idle_rules(task: Task, choice: _Choice, precision: Precision) -> Non
                 if all(precision.rule_for(x.name, x.module) != glob for x in layers):
                     cause = f"a later rule, from the file or --set, wins in every layer of '{glob}'"
                     raise UserError(cause, place=edit.place)
+
+
+Names = tuple[str | int, ...]
+
+_KEYS = (
+    ("dtype", "precision.dtype"),
+    ("data", "input.data"),
+    ("data", "input.distribution"),
+    ("data", "input.text"),
+    ("text", "input.text"),
+    ("text", "input.data"),
+    ("tokens", "input.tokens"),
+    ("calibration", "input.calibration"),
+    ("exclude_columns", "input.exclude_columns"),
+    ("samples", "input.samples"),
+    ("weights", "weights"),
+    ("output_kind", "output_kind"),
+    ("seed", "seed"),
+    ("original", "original"),
+)
+
+
+def set_by_options(
+    options: Options, budget: Settings | None, min_digits: float | None
+) -> list[tuple[str, Names]]:
+    """Each key that an option sets, after that option's name."""
+    given = {name for name, x in options.items() if x is not None}
+    given -= {name for name, x in options.items() if isinstance(x, list | tuple) and not x}
+    return [
+        *((f"--{x.replace('_', '-')}", (*key.split("."),)) for x, key in _KEYS if x in given),
+        *_settings("--set", "precision", PrecisionConfig, LayerPrecision, options.get("set")),
+        *_settings("--budget", "budget", BudgetConfig, Limits, budget),
+        *[("--min-digits", ("budget", "min_digits"))] * (min_digits is not None),
+    ]
+
+
+def refuse_clashes(varied: list[tuple[str, KeyPath]], taken: list[tuple[str, Names]]) -> None:
+    """An option wins over the file, so it would undo `--vary` on that key, or on one inside it."""
+    for key, path in varied:
+        names = tuple(part.name for part in path)
+        for option, other in taken:
+            if all(a == b for a, b in zip(names, other, strict=False)):
+                what = "this key" if len(other) <= len(names) else f"`{other[-1]}` in this key"
+                hint = "leave out one of the two"
+                raise UserError(f"{option} also sets {what}", place=f"--vary {key}", hint=hint)
+        taken = [*taken, (f"--vary {key}", names)]
+
+
+def _settings(
+    option: str, block: str, kind: type[Section], rule: type[Section], given: object
+) -> Iterator[tuple[str, Names]]:
+    section = with_settings(kind.empty(), rule, option, settings(given))
+    rules: Mapping[str, Section] = vars(section)["layers"] or {}
+    for key in section.model_fields_set - {"layers"}:
+        yield option, (block, key)
+    for glob, keys in rules.items():
+        yield from ((option, (block, "layers", glob, key)) for key in keys.model_fields_set)

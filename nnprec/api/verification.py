@@ -7,23 +7,18 @@ from typing import Any, Unpack
 
 from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays, model_source, settings
 from nnprec.api.task import Task
-from nnprec.config import Config, PrecisionConfig
-from nnprec.config.document import as_path
-from nnprec.config.in_memory import is_array
-from nnprec.config.module import ModuleSource, names_module
-from nnprec.config.precision import LayerPrecision
-from nnprec.config.settings import with_settings
-from nnprec.config.sources import own_config
-from nnprec.data.opening import is_table
+from nnprec.config.document import as_path, is_array
+from nnprec.config.file import Config, ModuleSource, names_module, own_config
+from nnprec.config.overrides import with_settings
+from nnprec.config.precision import LayerPrecision, PrecisionConfig
+from nnprec.data.arrays import is_table
 from nnprec.engine.heap import tidying_up
-from nnprec.errors import UserError
-from nnprec.extras import require
+from nnprec.errors import UserError, require
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import mode_of
 from nnprec.questions.verify.observed import load_observed
-from nnprec.report.hints import hints
-from nnprec.report.verification import Verification
+from nnprec.report.verification import Verification, hints_for
 
 _IN_TRAINING = (
     "The deployed module is in training mode, and was run as in eval(). Call eval() where you "
@@ -68,7 +63,7 @@ def _of_arrays(model: ModelSource, outputs: object, options: Options) -> Verific
     observed, not_judged = load_observed(given, job, named_values(job.model.graph))
     with task.setup() as setup:
         report, arrays, devices = verify(job.model, precision, observed, setup)
-    advice = hints(report, arrays, is_table(given))
+    advice = hints_for(report, arrays, is_table(given))
     return task.finish(Verification.of(report, arrays, not_judged, advice, explained_by=devices))
 
 
@@ -97,7 +92,7 @@ def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Ve
         report, arrays, devices = verify_module(exact, precision, found.arrays, setup)
     if any(module.training for module in deployed.model.modules.values()):
         report = dataclasses.replace(report, assumptions=[*report.assumptions, _IN_TRAINING])
-    advice = hints(report, arrays, text=False)
+    advice = hints_for(report, arrays, text=False)
     result = Verification.of(report, arrays, found.not_judged, advice, found.unmatched, devices)
     return task.finish(result)
 

@@ -6,16 +6,9 @@ from typing import Annotated
 
 import typer
 
-from nnprec.cli.analyze import analyze
-from nnprec.cli.check import check
-from nnprec.cli.compare import compare
+from nnprec.cli.commands import analyze, check, compare, formats, init, plan, train, verify
 from nnprec.cli.failures import exit_status, guarded
-from nnprec.cli.formats import formats
-from nnprec.cli.init import init
 from nnprec.cli.output import replace_closed_streams, write
-from nnprec.cli.plan import plan
-from nnprec.cli.train import train
-from nnprec.cli.verify import verify
 from nnprec.engine.heap import tune_own_process
 
 app = typer.Typer(

@@ -10,8 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from nnprec.config.section import Section
-from nnprec.config.values import Magnitude, one_or_more
+from nnprec.config.section import Magnitude, Section, one_or_more
 from nnprec.engine.model import OutputKind
 
 

@@ -1,10 +1,12 @@
 """YAML as plain texts, lists and mappings that remember where they were written.
 
 Scalars stay text until a key's type reads them, so `name: 010` and `eps: 1e-6` both mean what they
-say. An option's value is converted to the same texts, and validated in the same way.
+say. An option's value is converted to the same texts, and validated in the same way. A caller's
+tensors become NumPy arrays, without PyTorch being imported.
 """
 
 import json
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -20,9 +22,9 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from nnprec.config.in_memory import as_array, is_array
 from nnprec.errors import UserError
 from nnprec.files import read_at_most
+from nnprec.numerics.arrays import Array
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -199,3 +201,28 @@ def _block(pairs: list[list[Any]], place: str) -> Block:
 
 def _too_deep(place: str) -> UserError:
     return UserError(f"the file is nested more than {MAX_DEPTH} levels deep", place=place)
+
+
+def is_array(value: object) -> bool:
+    """NumPy's, PyTorch's or any other library's."""
+    return hasattr(value, "__array__")
+
+
+def as_array(value: Any, place: str | None = None) -> Array:
+    """With the same values and type. A tensor may be on any device, and may require a gradient."""
+    torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
+    try:
+        return _from_torch(torch, value) if torch and torch.is_tensor(value) else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"not an array: {error}".splitlines()[0], place=place) from None
+
+
+def _from_torch(torch: Any, tensor: Any) -> Array:
+    import ml_dtypes
+
+    # NumPy lacks bfloat16 and fp8. ml_dtypes has them by PyTorch's names, and with the same bits.
+    narrow = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
+    if narrow is None:
+        return np.asarray(tensor.numpy(force=True))
+    codes = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    return np.asarray(codes.numpy(force=True).view(narrow))

@@ -1,6 +1,9 @@
-"""The whole YAML file."""
+"""The config that a MODEL stands for: a whole YAML file, or one that only names a model."""
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -9,16 +12,66 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, mod
 
 from nnprec.config.budget import BudgetConfig
 from nnprec.config.document import from_python, read_document
-from nnprec.config.edits import Edit, edited
 from nnprec.config.input import InputConfig
 from nnprec.config.layers import Layers
-from nnprec.config.module import Module, module_source, names_module
 from nnprec.config.precision import PrecisionConfig
-from nnprec.config.section import Section
+from nnprec.config.section import File, Name, Names, Section, Word, file_name
 from nnprec.config.train import TrainConfig
-from nnprec.config.values import File, Name, Names, Word, file_name
+from nnprec.config.vary import Edit, edited
 from nnprec.engine.model import OutputKind
+from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
+
+_HUB = "hf:"
+_PYTHON = re.compile(r"(.+\.py)(?::(.*))?", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class PythonName:
+    """`file.py:name`."""
+
+    file: Path
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.name}"
+
+
+@dataclass(frozen=True)
+class HubName:
+    """`hf:NAME` or `hf:FOLDER`."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return _HUB + self.name
+
+
+ModuleSource = PythonName | HubName | Callable[..., Any]
+
+
+def names_module(text: str) -> bool:
+    return text.lower().startswith(_HUB) or bool(_PYTHON.fullmatch(text))
+
+
+def module_source(value: Any, info: ValidationInfo) -> ModuleSource:
+    """Python callers may give a module, or a function of tensors."""
+    if callable(value) or isinstance(value, PythonName | HubName):
+        source: ModuleSource = value
+        return source
+    text = str(value)
+    if text.lower().startswith(_HUB) and (name := text[len(_HUB) :].strip()):
+        folder = file_name(name, info)
+        return HubName(str(folder) if folder.is_dir() else name)
+    if (match := _PYTHON.fullmatch(text)) and match[2]:
+        return PythonName(file_name(match[1], info), match[2])
+    raise ValueError(
+        "FILE.py:NAME, which names a module or a function that returns one, or hf:NAME"
+    )
+
+
+Module = Annotated[ModuleSource, PlainValidator(module_source, json_schema_input_type=str)]
+
 
 EVERY_OUTPUT = "*"
 
@@ -106,3 +159,76 @@ def read_config(source: Path | Mapping[str, Any], edits: Sequence[Edit] = ()) ->
         return Config.model_validate(edited(from_python(source, "model", keyed=True), edits))
     document = edited(read_document(source), edits)
     return Config.model_validate(document, context={"folder": source.parent})
+
+
+def own_config(source: Path | Mapping[str, Any], edits: Sequence[Edit] = ()) -> Config:
+    """Before any option."""
+    if _is_onnx(source):
+        return Config.model_validate(edited({"onnx": source}, edits))
+    if isinstance(source, Path) and names_module(str(source)):
+        document = from_python({"module": str(source)}, str(source))
+        return Config.model_validate(edited(document, edits))
+    if isinstance(source, Path) and (other := other_kind(source)):
+        raise other
+    return read_config(source, edits)
+
+
+def is_yaml(source: object) -> bool:
+    return not (_is_onnx(source) or names_module(str(source)))
+
+
+def _is_onnx(source: object) -> bool:
+    return isinstance(source, Path) and source.suffix.lower() == ".onnx"
+
+
+_OWN_FILE = "give FILE.py:NAME, where NAME is your module or a function that loads it"
+_TF2ONNX = "convert it to ONNX: python -m tf2onnx.convert {} --output model.onnx"
+
+# By their endings: what they are, and how to get a model that can be read.
+_KINDS = {
+    ".pt .pth .pt2 .ptl .torchscript": ("a saved PyTorch model or its weights", _OWN_FILE),
+    ".ckpt .tar": ("a training checkpoint", f"for PyTorch, {_OWN_FILE}; otherwise export to ONNX"),
+    ".safetensors .bin .msgpack": (
+        "a file of weights, with no layers",
+        f"for a Hugging Face folder, give hf:FOLDER; otherwise {_OWN_FILE}",
+    ),
+    ".joblib .pkl .pickle .sav .skops": (
+        "a pickled model, such as scikit-learn's",
+        f"convert scikit-learn's with skl2onnx.to_onnx; for PyTorch, {_OWN_FILE}",
+    ),
+    ".keras .h5 .hdf5": (
+        "a Keras model",
+        'convert it to ONNX: keras.saving.load_model(FILE).export("model.onnx", format="onnx")',
+    ),
+    ".tflite .lite": ("a TensorFlow Lite model", _TF2ONNX.format("--tflite FILE")),
+    ".pb": ("a TensorFlow graph", _TF2ONNX.format("--saved-model FOLDER")),
+    ".gguf .ggml": (
+        "a model for llama.cpp",
+        "give the model that it was made from as hf:NAME, with a recipe such as --dtype q4_0",
+    ),
+    ".ort .engine .plan .trt .pte .mlmodel .mlpackage .rknn .hef .dlc": (
+        "a model that is compiled for one runtime",
+        "give the ONNX file or the PyTorch module that it was made from",
+    ),
+    ".pdmodel .pdiparams": ("a PaddlePaddle model", "convert it to ONNX with paddle2onnx"),
+    ".npy .npz .csv .tsv": ("a file of data", "give the model first, and this after --data"),
+}
+
+
+def other_kind(path: Path) -> UserError | None:
+    """Only the name is looked at, since most of these are pickles, which can run code."""
+    ending = path.suffix.lower()
+    found = next((x for endings, x in _KINDS.items() if ending in endings.split()), None)
+    if _has(path, "saved_model.pb"):
+        found = "a TensorFlow SavedModel", _KINDS[".pb"][1]
+    elif _has(path, "config.json") or _has(path, "adapter_config.json"):
+        found = "a Hugging Face folder", f"give it as hf:{path}"
+    if not found:
+        return None
+    what, hint = found
+    cause = f"this is {what}, and MODEL must be a YAML or ONNX file, FILE.py:NAME or hf:NAME"
+    return UserError(cause, place=str(path), hint=hint)
+
+
+def _has(folder: Path, name: str) -> bool:
+    return os.path.isfile(folder / name)  # noqa: PTH113 (Path's raises on a name that is too long)

@@ -15,11 +15,9 @@ from pydantic import (
 )
 
 from nnprec.config.document import Block, place_of
-from nnprec.config.features import ByFeature
 from nnprec.config.foreign import KEY_SPELLINGS, Meaning, meaning_of
-from nnprec.config.input import Spread
-from nnprec.config.section import Section, shown, spelled
-from nnprec.config.values import (
+from nnprec.config.input import ByFeature, Spread
+from nnprec.config.section import (
     Count,
     Counts,
     Magnitude,
@@ -28,9 +26,12 @@ from nnprec.config.values import (
     Number,
     Numbers,
     Positive,
+    Section,
     Word,
     numbers,
     one_or_more,
+    shown,
+    spelled,
 )
 from nnprec.errors import UserError, nearest
 from nnprec.graph.nodes import Lookup

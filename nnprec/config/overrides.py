@@ -1,17 +1,83 @@
-"""A command's options, laid over the blocks of a file."""
+"""A command's options, laid over the blocks of a file.
 
-from collections.abc import Mapping, Sequence
+`--set` and `--budget` give single keys of a block, for all layers or for those of a glob.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from nnprec.config.document import from_python
-from nnprec.config.edits import Edit, edited
+from nnprec.config.document import from_option, from_python
 from nnprec.config.file import Config, read_config
 from nnprec.config.input import InputConfig
-from nnprec.config.precision import LayerPrecision, PrecisionConfig
-from nnprec.config.settings import Settings, with_settings
+from nnprec.config.precision import LayerPrecision, PrecisionConfig, ScaledConfig
+from nnprec.config.section import Section, shown, spelled
+from nnprec.config.vary import Edit, edited
 from nnprec.errors import UserError
-from nnprec.precision.keys import Precision
+from nnprec.precision.keys import OPERAND_KEYS, Precision
+
+S = TypeVar("S", bound=Section)
+
+Settings = Mapping[str, object] | str | Sequence[str]  # {key: value}, or "key=value"
+
+
+def with_settings(block: S, rule: type[Section], option: str, settings: Settings) -> S:
+    """A key is one of the block's, layers.GLOB, or layers.GLOB.KEY for a key of a `rule`."""
+    for place, key, value in _each(option, settings):
+        key, value = _nested(rule, key, value)
+        if spelled(key).startswith("layers."):
+            block = _with_rule(block, rule, place, key.partition(".")[2], value)
+        else:
+            block = block.overridden(block.model_validate(from_option(place, key, value)))
+    return block
+
+
+def _nested(rule: type[Section], key: str, value: Any) -> tuple[str, Any]:
+    """`weights.group=32` is `weights={group: 32}`. A layer's own name may hold `.weights.` too."""
+    outer, _, field = key.rpartition(".")
+    glob, _, last = outer.removeprefix("layers.").rpartition(".")
+    if spelled(last) not in rule.model_fields.keys() & OPERAND_KEYS:
+        return key, value
+    in_rule = glob and ScaledConfig.key_for(field) in ScaledConfig.model_fields
+    return (outer, {field: value}) if in_rule or outer == last else (key, value)
+
+
+def _each(option: str, settings: Settings) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(settings, Mapping):
+        for key, value in settings.items():
+            if spelled(key) == "layers" and isinstance(value, Mapping):
+                yield from _each(option, {f"layers.{glob}": x for glob, x in value.items()})
+            else:
+                written = f"={value}" if isinstance(value, str | int | float) else ""
+                yield f"{option} {key}{written}", _own(str(key)), value
+        return
+    for setting in settings if isinstance(settings, list | tuple) else [settings]:
+        if not isinstance(setting, str):
+            cause = f"expected KEY=VALUE or a mapping, not {shown(setting)}"
+            raise UserError(cause, place=option)
+        key, _, value = (part.strip() for part in setting.rpartition("="))
+        if not key or not value:
+            example = "min_digits=3" if option == "--budget" else "accumulate=float16"
+            hint = f"as in {example}"
+            raise UserError("expected KEY=VALUE", place=f"{option} {setting}", hint=hint)
+        yield f"{option} {setting}", _own(key), value
+
+
+def _own(key: str) -> str:
+    return key.strip().removeprefix("precision.").removeprefix("budget.")
+
+
+def _with_rule(block: S, kind: type[Section], place: str, target: str, value: Any) -> S:
+    glob, _, key = target.rpartition(".")
+    if glob and spelled(key) in kind.model_fields:
+        value = {key: value}
+    else:  # what follows the last dot is part of the layer's name
+        glob, value = target, value if isinstance(value, Mapping) else {kind.shorthand: value}
+    rule = kind.model_validate(from_python(value, place))
+    rules = dict(vars(block)["layers"] or {})
+    earlier = rules.pop(glob, None)
+    rules[glob] = earlier.overridden(rule) if earlier else rule
+    return block.model_copy(update={"layers": rules})
 
 
 def input_with(input: InputConfig, data: object, text: object, **others: object) -> InputConfig:

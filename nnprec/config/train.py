@@ -9,12 +9,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from nnprec.config.document import from_option
-from nnprec.config.in_memory import is_array
+from nnprec.config.document import from_option, is_array
 from nnprec.config.input import DataOrFile, InputConfig
 from nnprec.config.precision import StepFormat
-from nnprec.config.section import Section, spelled
-from nnprec.config.values import WHOLE, Count, Magnitude, Names, Positive, Word
+from nnprec.config.section import WHOLE, Count, Magnitude, Names, Positive, Section, Word, spelled
 
 MAX_EPOCHS = 1_000_000
 MAX_REPLICATES = 10_000

@@ -1,4 +1,4 @@
-"""Named arrays in .npy, .npz and .safetensors files. Nothing here ever unpickles."""
+"""Named arrays, in memory or in .npy, .npz and .safetensors files. Nothing ever unpickles."""
 
 import json
 import math
@@ -8,7 +8,7 @@ import tokenize
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -17,10 +17,36 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from nnprec.config.input import Data
 from nnprec.data.stored import ArrayFile, Order, Stored, exact_type
 from nnprec.errors import UserError
 from nnprec.limits import MAX_LOADED_BYTES
 from nnprec.numerics.arrays import Array, Shape
+
+_ENDINGS = ".npy, .npz, .safetensors or .csv"
+_TABLE_ENDINGS = (".csv", ".tsv", ".txt")
+
+_USUAL_NAMES = ("input", "inputs", "x", "data")
+
+
+def is_table(data: object) -> bool:
+    return isinstance(data, Path) and data.suffix.lower() in _TABLE_ENDINGS
+
+
+def open_data(data: Data, origin: str) -> dict[str, Stored]:
+    """Any but a CSV file. An array with no name has the name ''."""
+    if isinstance(data, Path):
+        return open_arrays(data, _ENDINGS)
+    if isinstance(data, Mapping):
+        return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
+    return {"": Stored.holding(data, origin)}
+
+
+def only_array(names: Collection[str], usual: Collection[str] = _USUAL_NAMES) -> str | None:
+    """The name of a lone array, or of the one that has a usual name."""
+    found = [name for name in names if len(names) == 1 or name.lower() in usual]
+    return found[0] if len(found) == 1 else None
+
 
 _SAFETENSORS_TYPES = {
     "BOOL": "?",

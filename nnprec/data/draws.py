@@ -7,8 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnprec.config.features import Features
-from nnprec.config.input import Distribution
+from nnprec.config.input import Distribution, Features
 from nnprec.graph.nodes import LazyArray
 from nnprec.numerics.arrays import Array, Shape, pair
 

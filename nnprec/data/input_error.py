@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnprec.config.features import Features
-from nnprec.config.input import InputConfig
+from nnprec.config.input import Features, InputConfig
 from nnprec.data.grid import GridFit, TrueValues
 from nnprec.engine.model import Model, Samples
 from nnprec.graph.noise import Noise

@@ -10,18 +10,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnprec.config.features import Features
-from nnprec.config.input import Data, Distribution, InputConfig
+from nnprec.config.input import Data, Distribution, Features, InputConfig
+from nnprec.data.arrays import is_table, only_array, open_data
 from nnprec.data.draws import DrawnInput, Fill
 from nnprec.data.input_error import input_error
-from nnprec.data.opening import is_table, only_array, open_data
-from nnprec.data.shapes import OpenShape, as_samples, check_size, fits, shown_shape
 from nnprec.data.stored import Stored, first_index
 from nnprec.engine.model import Samples, StoredSamples
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.graph.noise import Noise
-from nnprec.limits import MAX_SAMPLES
-from nnprec.numerics.arrays import Array, Shape
+from nnprec.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
+from nnprec.numerics.arrays import Array, Shape, squeezed
 from nnprec.results import InputOrigin, Note
 
 if TYPE_CHECKING:
@@ -30,6 +28,8 @@ if TYPE_CHECKING:
 DEFAULT_SAMPLES = 256
 _CHECKED_AT_ONCE = 2**20  # values
 _PIXELS = "8- and 16-bit inputs can err, if the model only casts them to floating point"
+
+OpenShape = tuple[int | None, ...]  # of a sample, with None for an axis that the model leaves open
 
 
 @dataclass(frozen=True)
@@ -313,3 +313,60 @@ def _check_values(stored: Stored, spec: InputSpec, count: int) -> int:
         # Equal values have equal bytes in float64, once adding 0 has turned -0 into 0.
         checksum = zlib.crc32(np.add(values, 0.0, dtype=np.float64).data, checksum)
     return checksum
+
+
+def empty_inputs(specs: Sequence[InputSpec], config: InputConfig) -> dict[str, Shape]:
+    """Those whose open axis has length 0 in the data, and the caches that the data leaves out."""
+    open_ended = [spec for spec in specs if spec.shape and spec.shape.count(None) == 1]
+    if len(specs) == 1 or not open_ended or is_table(config.data):
+        return {}
+    arrays = {} if config.data is None else open_data(config.data, "the data")
+    empty = {}
+    for spec in open_ended:
+        shape, given = tuple(length or 0 for length in spec.shape or ()), arrays.get(spec.name)
+        if given.shape[1:] == shape if given else _is_cache(spec):
+            empty[spec.name] = shape
+    return empty if len(empty) < len(specs) else {}
+
+
+def _is_cache(spec: InputSpec) -> bool:
+    """Exporters name them so, and shape them as (heads, length, width)."""
+    return spec.name.startswith("past") and len(spec.shape or ()) == 3 and not spec.integer
+
+
+def as_samples(stored: Stored, wanted: OpenShape | None) -> Stored:
+    """With samples along the first axis. Only axes of length 1 may be added or dropped."""
+    shape = stored.shape
+    if wanted is None:
+        shape = shape if len(shape) > 1 else (math.prod(shape), 1)
+    elif not (shape and fits(shape[1:], wanted)):
+        known = tuple(length or 0 for length in wanted)
+        if fits(shape, wanted):
+            shape = (1, *shape)
+        elif shape and squeezed(shape[1:]) == squeezed(wanted):
+            shape = (shape[0], *known)
+        else:
+            takes = shown_shape(("samples", *wanted))
+            cause = f"the shape is {list(shape)}, but the model takes {takes}"
+            raise UserError(cause, place=stored.place)
+    if not shape[0]:
+        raise UserError("there are no samples", place=stored.place)
+    check_size(shape[1:], stored.place)
+    return stored.reshaped(shape)
+
+
+def check_size(shape: Shape, place: str) -> None:
+    if not 0 < math.prod(shape) <= MAX_VALUES_PER_SAMPLE or len(shape) > MAX_AXES:
+        hint = f"it may have 1 to {MAX_VALUES_PER_SAMPLE:,} values, on up to {MAX_AXES} axes"
+        raise UserError(f"a sample cannot have the shape {list(shape)}", place=place, hint=hint)
+
+
+def fits(shape: Shape, wanted: OpenShape | None) -> bool:
+    return wanted is None or (
+        len(shape) == len(wanted)
+        and all(want in (None, length) for length, want in zip(shape, wanted, strict=True))
+    )
+
+
+def shown_shape(shape: Sequence[int | str | None] | None) -> str:
+    return f"[{', '.join('any' if length is None else str(length) for length in shape or ())}]"

@@ -1,19 +1,27 @@
-"""A YAML network's parameters: read from a file by PyTorch's names, or drawn."""
+"""A YAML network's parameters: read from a file by PyTorch's names, or drawn.
+
+Where a state dict has other names, as an nn.Sequential's does, its modules are matched in order.
+"""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from nnprec.config.layers import Init
-from nnprec.data.checkpoints import ENDINGS, main_file, open_checkpoint
+from nnprec.data.arrays import open_data
+from nnprec.data.checkpoints import (
+    ENDINGS,
+    dequantised,
+    describes_codes,
+    main_file,
+    open_checkpoint,
+)
 from nnprec.data.draws import DrawnParameter, Fill
-from nnprec.data.opening import open_data
-from nnprec.data.parameters import plain_if_small
-from nnprec.data.quantised_weights import dequantised, describes_codes
-from nnprec.data.state_dict import Modules, by_module, is_numbered, match, split
-from nnprec.data.stored import first_index
+from nnprec.data.stored import first_index, plain_if_small
 from nnprec.errors import UserError, first_few, nearest
 from nnprec.graph.nodes import LazyArray
 from nnprec.limits import MAX_PARAMETERS, MAX_TENSOR_VALUES
@@ -23,6 +31,8 @@ from nnprec.results import Note, WeightsOrigin
 
 _BIAS_SCALE = 0.1  # of the weights' RMS: enough to be rounded and added like a trained bias
 _BOOKKEEPING = "num_batches_tracked"
+
+Modules = Mapping[str, Mapping[str, Shape]]  # each module's tensors
 
 
 def filled(value: float) -> Fill:
@@ -80,7 +90,7 @@ class Weights:
         modules = by_module({k: x.shape for k, x in self.stored.items() if k not in self.scales})
         try:
             if not named or all(map(is_numbered, modules)):
-                self.modules = match(layers, modules)
+                self.modules = match_modules(layers, modules)
         except ValueError as doubt:
             self.doubt = f"nor do the tensors match in order, since {doubt}"
 
@@ -98,7 +108,7 @@ class Weights:
         if self.count > MAX_PARAMETERS:
             raise ValueError(f"{self.count:,} parameters are past the limit of {MAX_PARAMETERS:,}")
         if self.source is not None:
-            layer, tensor = split(name)
+            layer, tensor = split_name(name)
             if layer in self.modules:
                 name = f"{self.modules[layer]}.{tensor}".removeprefix(".")
             return self._read(name, shape, absent)
@@ -147,3 +157,68 @@ class Weights:
             self.unused.pop(used, None)
         self.scaled |= bool(scales)
         return plain_if_small(parameter), extreme_in(ends, stored.dtype)
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A tensor's module, and its name within that. Attention owns its `out_proj`."""
+    found = re.fullmatch(r"(?:(.*?)\.)??((?:out_proj\.)?[^.]*)", name, re.DOTALL)
+    assert found
+    return found[1] or "", found[2]
+
+
+def by_module(shapes: Mapping[str, Shape]) -> Modules:
+    modules: dict[str, dict[str, Shape]] = {}
+    for name, shape in shapes.items():
+        module, tensor = split_name(name)
+        modules.setdefault(module, {})[tensor] = shape
+    return modules
+
+
+def is_numbered(module: str) -> bool:
+    return any(part.isdecimal() for part in module.split("."))
+
+
+def match_modules(layers: Modules, modules: Modules) -> dict[str, str]:
+    """Each layer's module. A ValueError says what leaves a doubt.
+
+    Files may sort their names, so only the numbers in them tell an order.
+    """
+    alike: dict[frozenset[tuple[str, Shape]], list[str]] = {}
+    for module in sorted(modules, key=_sort_key):
+        alike.setdefault(frozenset(modules[module].items()), []).append(module)
+    for first, second in (pair for group in alike.values() for pair in pairwise(group)):
+        if not _precedes(first, second):
+            raise ValueError(f"'{first}' and '{second}' have the same shapes, and no known order")
+    matched = {}
+    for layer, tensors in layers.items():
+        if not (candidates := alike.get(frozenset(tensors.items()))):
+            shapes = ", ".join(f"{name} {list(shape)}" for name, shape in tensors.items())
+            raise ValueError(f"no module is left with just the tensors of '{layer}': {shapes}")
+        matched[layer] = candidates.pop(0)
+    if spare := [module for group in alike.values() for module in group]:
+        raise ValueError(f"no layer is left for '{spare[0]}'")
+    _require_order(matched.values())
+    return matched
+
+
+def _require_order(modules: Iterable[str]) -> None:
+    latest: dict[tuple[str, ...], str] = {}  # under each parent
+    for module in modules:
+        parts = module.split(".")
+        for parent in (tuple(parts[:depth]) for depth, x in enumerate(parts) if x.isdecimal()):
+            if _precedes(module, earlier := latest.get(parent, module)):
+                raise ValueError(f"the shapes would put '{earlier}' before '{module}'")
+            latest[parent] = module
+
+
+def _sort_key(module: str) -> list[tuple[int, str]]:
+    """Of two numbers, the longer is the larger: 10 comes after 9."""
+    return [(len(part) * part.isdecimal(), part) for part in module.split(".")]
+
+
+def _precedes(first: str, second: str) -> bool:
+    """Whether the two part ways at numbers, of which the first's is the smaller."""
+    for one, other in zip(_sort_key(first), _sort_key(second), strict=False):
+        if one != other:
+            return one[1].isdecimal() and other[1].isdecimal() and one < other
+    return False

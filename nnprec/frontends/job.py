@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nnprec.config import BudgetConfig, Config, Limits, PrecisionConfig
-from nnprec.config.edits import Edit
+from nnprec.config.budget import BudgetConfig, Limits
+from nnprec.config.file import Config, is_yaml, own_config
 from nnprec.config.input import Data
-from nnprec.config.overrides import input_with, precision_with
-from nnprec.config.settings import Settings, with_settings
-from nnprec.config.sources import is_yaml, own_config
+from nnprec.config.overrides import Settings, input_with, precision_with, with_settings
+from nnprec.config.precision import PrecisionConfig
 from nnprec.config.train import TrainConfig
-from nnprec.data.opening import is_table
+from nnprec.config.vary import Edit
+from nnprec.data.arrays import is_table
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.frontends.globs import check_globs

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_args, get_origin
 
-from nnprec.config import Config
-from nnprec.config.edits import KeyPart, KeyPath
+from nnprec.config.file import Config
 from nnprec.config.layers import AnyLayer, LayerConfig, Repeat
 from nnprec.config.section import Section
+from nnprec.config.vary import KeyPart, KeyPath
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.yaml.steps import named
 

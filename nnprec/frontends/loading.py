@@ -5,13 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nnprec.config import Config, InputConfig
-from nnprec.config.module import HubName
-from nnprec.config.sources import own_config
+from nnprec.config.file import Config, HubName, own_config
+from nnprec.config.input import InputConfig
 from nnprec.data.checkpoints import checkpoint_files
 from nnprec.engine.model import Model
-from nnprec.errors import UserError
-from nnprec.extras import require
+from nnprec.errors import UserError, require
 from nnprec.frontends.shared.needs import Modes, Needs
 from nnprec.frontends.yaml.network import load_network
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from nnprec.config import BudgetConfig, Config
-from nnprec.config.budget import VECTOR_KEYS
+from nnprec.config.budget import VECTOR_KEYS, BudgetConfig
 from nnprec.config.document import from_option
-from nnprec.config.file import EVERY_OUTPUT
-from nnprec.config.settings import Settings
+from nnprec.config.file import EVERY_OUTPUT, Config
+from nnprec.config.overrides import Settings
 from nnprec.engine.model import Model, OutputKind
 from nnprec.errors import nearest, quoted
 from nnprec.graph.nodes import Graph, Trait

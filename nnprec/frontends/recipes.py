@@ -3,7 +3,7 @@
 from itertools import product
 from pathlib import Path
 
-from nnprec.config import PrecisionConfig
+from nnprec.config.precision import PrecisionConfig
 from nnprec.errors import UserError
 from nnprec.files import as_text, reading
 from nnprec.graph.nodes import Graph, Node

@@ -3,30 +3,24 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nnprec.report.answer import answer
+from nnprec.report.answer import about_input, answer, fan_in
 from nnprec.report.assumptions import assumption_lines, assumptions
-from nnprec.report.causes import BREAKDOWNS, owner
-from nnprec.report.document import Document, Gallery, Heading, Paragraph, Picture
-from nnprec.report.findings import errors_by_layer, fold, mention, notice
-from nnprec.report.inputs import about_input, fan_in
-from nnprec.report.junit import JunitCase, JunitSuite
-from nnprec.report.layers import layer_table, outline
+from nnprec.report.document import Document, Gallery, Heading, Paragraph, Picture, grouped
+from nnprec.report.findings import BREAKDOWNS, codes, errors_by_layer, fold, mention, notice, owner
+from nnprec.report.layers import kind_table, largest_shares, layer_table, outline
 from nnprec.report.phrases import (
     best_digits,
     counts_from_storage,
     figure,
+    least_agreement,
     percent,
     rounds_nothing,
     size,
+    subject,
+    vector_outputs,
 )
-from nnprec.report.presentable import Presentable
-from nnprec.report.records import layer_records
-from nnprec.report.runs import least_agreement
-from nnprec.report.shares import kind_table, largest_shares
-from nnprec.report.spreadsheet import Record
-from nnprec.report.subjects import subject
-from nnprec.report.vectors import vector_outputs
-from nnprec.results import Report, Run
+from nnprec.report.presentable import JunitCase, JunitSuite, Presentable, Record
+from nnprec.results import LayerResult, OutputResult, Report, Run
 
 _BLOCKS = 40  # rows of a large model, divided among the runs' tables
 _LEAST_BLOCKS = 10
@@ -84,9 +78,9 @@ class Analysis(Presentable, Report):
         return layer_records(run, self.failures(run))
 
     def _pictures(self) -> Sequence[Picture]:
-        from nnprec.report.pictures import draw
+        from nnprec.report.pictures import analysis_pictures
 
-        return draw(self)
+        return analysis_pictures(self)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -128,3 +122,58 @@ def _summary(report: Report, run: Run) -> str:
         parts.append(f"agreement {percent(agreement, 1)}")
     parts += [f"{percent(y.agreement, 1)} of {y.tensor} unchanged" for y in run.integer_outputs]
     return "; ".join(parts)
+
+
+_FIGURES = (  # the columns that follow the digits and their interval
+    "digits_stderr worst_sample_digits lost_digits added_lost_digits predicted_digits noise_gain "
+    "error_share nonfinite_samples"
+)
+
+
+def layer_records(run: Run, failures: Mapping[str, Sequence[str]]) -> list[Record]:
+    outputs = {output.name: output for output in run.outputs}
+    findings = grouped(run.findings, lambda finding: finding.layer)
+    return [
+        {
+            "dtype": run.dtype,
+            **_figures(layer),
+            "output": outputs[layer.name].tensor if layer.name in outputs else None,
+            "agreement": outputs[layer.name].agreement if layer.name in outputs else None,
+            "findings": codes(findings.get(layer.name, ())),
+            "failures": " ".join(failures.get(layer.name, ())),
+            "label": run.label,
+            "bytes": run.bytes,
+            "max_abs_error": layer.max_abs_error,
+            "rms_error": layer.rms_error,
+            "measured_noise_gain": layer.measured_noise_gain,
+            "weight_bytes": run.weight_bytes,
+            **_vector_figures(outputs.get(layer.name)),
+            "mean_error": layer.mean_error,
+        }
+        for layer in run.layers
+    ]
+
+
+def _vector_figures(output: OutputResult | None) -> Record:
+    low, high = (output and output.kl_divergence_interval) or (None, None)
+    names = ("perplexity", "reference_perplexity", "perplexity_ratio", "cosine", "health")
+    return {
+        "kl_divergence": output.kl_divergence if output else None,
+        "kl_divergence_low": low,
+        "kl_divergence_high": high,
+        **{name: getattr(output, name, None) for name in names},
+    }
+
+
+def _figures(layer: LayerResult) -> Record:
+    low, high = layer.digits_interval or (None, None)
+    return {
+        "layer": layer.name,
+        "type": layer.type,
+        "module": layer.module,
+        "storage": layer.storage,
+        "digits": layer.digits,
+        "digits_low": low,
+        "digits_high": high,
+        **{name: getattr(layer, name) for name in _FIGURES.split()},
+    }

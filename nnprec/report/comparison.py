@@ -1,25 +1,162 @@
 """The report of `compare`: every dtype on one screen, and the cheapest that meets a budget."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from nnprec.diagnose.harm import is_costly
 from nnprec.errors import listed
 from nnprec.harm import is_usable
 from nnprec.report.analysis import Analysis
 from nnprec.report.answer import answer
-from nnprec.report.causes import breakage, root_cause, trouble_in
-from nnprec.report.document import Answer, Document, Heading, Notice
-from nnprec.report.findings import Fold, error_notices, notice
-from nnprec.report.grouping import grouped
-from nnprec.report.layers import digits_table, outline
-from nnprec.report.phrases import kept_digits, size
-from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
-from nnprec.report.shares import kind_table
-from nnprec.report.subjects import EXACT_WEIGHTS, against, name_of, subject, title
-from nnprec.report.vectors import vector_figures, vector_outputs
-from nnprec.results import NOT_IN_JSON, Limit, Run, Violation
+from nnprec.report.document import (
+    Answer,
+    Cell,
+    Column,
+    Document,
+    Heading,
+    Notice,
+    TableBlock,
+    Tone,
+    grouped,
+)
+from nnprec.report.findings import (
+    OWN_ERROR,
+    Fold,
+    breakage,
+    error_notices,
+    module_shares,
+    notice,
+    owner,
+    root_cause,
+    trouble_in,
+)
+from nnprec.report.layers import digits_table, kind_table, outline
+from nnprec.report.phrases import (
+    EXACT_WEIGHTS,
+    MISSING,
+    against,
+    change,
+    cosine,
+    digits_cell,
+    divergence,
+    is_converted,
+    kept_digits,
+    least,
+    least_agreement,
+    name_of,
+    percent,
+    size,
+    subject,
+    title,
+    vector_figures,
+    vector_outputs,
+)
+from nnprec.results import NOT_IN_JSON, Health, Limit, Report, Run, Violation
 from nnprec.verdict.rules import cheapest
+
+_TONES: dict[Health | None, Tone] = {"degraded": "warning", "ruined": "bad"}
+
+
+class RunRow(NamedTuple):
+    name: str
+    run: Run
+    met: bool | None  # whether it meets the budget; None without a budget
+
+
+def run_table(report: Report, rows: Sequence[RunRow], limits: Sequence[Limit] = ()) -> TableBlock:
+    runs = [row.run for row in rows]
+    digits = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
+    worst = Column("worst", [digits_cell(report, _worst_sample(run)) for run in runs])
+    asked = any(limit.key == "min_agreement" for limit in limits)
+    agreements = [least_agreement(run, asked) for run in runs]
+    agree = Column("agree", [Cell(percent(each, 1)) for each in agreements])
+    weights = Column("weights", [Cell(size(run.weight_bytes)) for run in runs])
+    total = Column("bytes", [Cell(size(run.bytes)) for run in runs])
+    columns = [Column("dtype", [Cell(row.name) for row in rows], "text")]
+    if len(rows) == 1 and is_converted(report, runs[0]) and not runs[0].varied:
+        columns = []  # no dtype was chosen, and the answer names the file
+    if is_absolute(limits):
+        columns.append(Column("max error", [Cell(largest_error(run)) for run in runs]))
+    if leading := list(vector_columns(runs)):
+        columns += leading
+        if any(y.kl_divergence is not None for run in runs for y in run.outputs):
+            columns.append(Column("top-1", [Cell(percent(_top_one(run), 1)) for run in runs]))
+        columns += [digits, _optional(worst), _minor(weights), _optional(total)]
+    else:
+        columns += [digits, _minor(worst)]
+        if any(each is not None for each in agreements):
+            columns.append(_minor(agree))
+        columns += [_optional(weights), total]
+    if rows[0].met is not None:
+        met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
+        columns.append(Column("budget", met, "text"))
+    if all(layer.error_share is None for run in runs for layer in run.layers):
+        return TableBlock(columns)
+    shares, modules = map(list, zip(*map(_blame, runs), strict=True))
+    columns.append(Column("share", shares, optional=True))
+    return TableBlock([*columns, Column("most to blame", modules, "name")])
+
+
+def is_absolute(limits: Sequence[Limit]) -> bool:
+    """Whether a budget limits the outputs' absolute error."""
+    return any(limit.key == "max_abs_error" and limit.glob is None for limit in limits)
+
+
+def largest_error(run: Run) -> str:
+    return f"{max(output.max_abs_error or 0.0 for output in run.outputs):.3g}"
+
+
+def _optional(column: Column) -> Column:
+    return replace(column, optional=True)
+
+
+def _minor(column: Column) -> Column:
+    return replace(column, minor=True)
+
+
+def _top_one(run: Run) -> float | None:
+    return least(output.agreement for output in run.outputs if output.kl_divergence is not None)
+
+
+def _worst_sample(run: Run) -> float | None:
+    return least(output.worst_sample_digits for output in run.outputs)
+
+
+def vector_columns(runs: Sequence[Run]) -> Iterator[Column]:
+    """Each has the worst of a run's outputs, as a budget applies to them all."""
+
+    def column(
+        title: str, field: str, sign: int, spell: Callable[[float], str]
+    ) -> Iterator[Column]:
+        def cell(run: Run) -> Cell:
+            outputs = [output for output in run.outputs if getattr(output, field) is not None]
+            worst = max(outputs, key=lambda output: sign * getattr(output, field), default=None)
+            if worst is None:
+                return Cell(MISSING)
+            return Cell(spell(getattr(worst, field)), _TONES.get(worst.health, "plain"))
+
+        cells = [cell(run) for run in runs]
+        if any(each.text != MISSING for each in cells):
+            yield Column(title, cells)
+
+    yield from column("KL", "kl_divergence", 1, divergence)
+    yield from column("ppl", "perplexity_ratio", 1, change)
+    yield from column("cosine", "cosine", -1, cosine)
+
+
+def _blame(run: Run) -> tuple[Cell, Cell]:
+    shares = module_shares(run)
+    cause = root_cause(run)
+    if cause and cause.code == "input_error":
+        shares = {OWN_ERROR: shares.get(OWN_ERROR, 0.0)}
+    elif cause:  # blame the layers whose widening cures it, even if their share is 0
+        suspects = [owner(run, name) for name in cause.blamed or [cause.layer]]
+        shares = {module: shares.get(module, 0.0) for module in suspects}
+    module = max(shares, key=shares.__getitem__)
+    share = percent(shares[module]) if shares[module] else ""
+    return Cell(share), Cell(module if cause or share else "", "bad" if cause else "plain")
+
 
 _BLOCKS = 12
 

@@ -1,12 +1,14 @@
 """What a report says, apart from how it looks. The terminal, Markdown and HTML all draw these.
 
-Every string is plain text. Each renderer escapes it, so nothing here needs to.
+Every string is plain text. Each renderer escapes it, and makes it `inert`: CI services obey
+commands that they find in a job's output, and a model's names must never be one.
 """
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Literal
+from typing import Literal, TypeVar
 
 Tone = Literal["plain", "quiet", "good", "warning", "bad"]
 
@@ -110,3 +112,33 @@ def visible(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+# A backslash after group 1 defuses each command: `##[error]` becomes `##\[error]`.
+_COMMAND = re.compile(
+    r"(^ *(?=::)"  # GitHub Actions: ::error::
+    r"|^(?=(?:---|\+\+\+|~~~|\^\^\^) )"  # Buildkite: --- a group
+    r"|##\w*(?=\[))",  # anywhere in a line: ##[error], Azure's ##vso[, ##teamcity[
+    re.MULTILINE,
+)
+
+
+def inert(text: str) -> str:
+    return _COMMAND.sub(r"\1\\", text)
+
+
+def inert_json(text: str) -> str:
+    """Parses to the same values. Only `##` matters, as in JSON a name never starts a line."""
+    return text.replace("##", r"#\u0023")
+
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """The items by key. Groups, and the items in each, keep their order."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -1,11 +1,13 @@
 """The report of `formats`. It loads neither NumPy nor numba."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nnprec.numerics.formats import FORMATS, Format, parse_format
 from nnprec.numerics.scaled import E8M0, ROW, TENSOR, ScaledFormat
+from nnprec.precision.devices import DEVICES, UnitRow, find_device
 from nnprec.precision.hls import is_hls
-from nnprec.precision.keys import RECIPES, Resolved, resolve
+from nnprec.precision.keys import RECIPES, Resolved, parse_dtype, resolve
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
 
 _KEYS = ("storage", "weights", "operands", "accumulate")
@@ -16,18 +18,33 @@ _RECIPE_NOTES = (
 )
 
 
-def catalogue(names: list[str]) -> dict[str, list[dict[str, Any]]]:
-    """The formats and recipes with these canonical names, or else all of them."""
-    names = names or [*FORMATS, *RECIPES]
+Entry = dict[str, Any]
+Catalogue = dict[str, list[Entry]]
+
+
+def catalogue(names: Sequence[str]) -> Catalogue:
+    """The formats, recipes and devices with these names, or else all of them."""
+    dtypes, devices = [*FORMATS, *RECIPES], [*DEVICES.values()]
+    if names:
+        dtypes = [parse_dtype(name) for name in names if not find_device(name)]
+        devices = [*dict.fromkeys(filter(None, map(find_device, names)))]
     return {
-        "formats": [_format(name) for name in names if name not in RECIPES],
-        "recipes": [_recipe(name) for name in names if name in RECIPES],
+        "formats": [_format(name) for name in dtypes if name not in RECIPES],
+        "recipes": [_recipe(name) for name in dtypes if name in RECIPES],
+        "devices": [
+            {"name": x.name, "products": x.products.split(", "), "units": [*map(_unit, x.rows)]}
+            for x in devices
+        ],
     }
 
 
-def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
+def catalogue_document(entries: Catalogue) -> Document:
+    return _dtype_blocks(entries) + _device_blocks(entries["devices"])
+
+
+def _dtype_blocks(entries: Catalogue) -> Document:
     blocks: Document = []
-    if formats := catalogue["formats"]:
+    if formats := entries["formats"]:
         styles = {"name": "", "bits": "", "digits": ".2f", "smallest": ".3g"}
         styles |= {"smallest_normal": ".3g", "largest": ".5g", "overflow": ""}
         blocks += [
@@ -44,7 +61,7 @@ def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
                 ]
             ),
         ]
-    if recipes := catalogue["recipes"]:
+    if recipes := entries["recipes"]:
         styles = {"name": "", "bits": ".4g", "digits": ".2f", **dict.fromkeys(_KEYS, "")}
         blocks += [
             Heading(
@@ -56,7 +73,7 @@ def document(catalogue: dict[str, list[dict[str, Any]]]) -> Document:
     return blocks
 
 
-def _table(entries: list[dict[str, Any]], styles: dict[str, str]) -> TableBlock:
+def _table(entries: list[Entry], styles: dict[str, str]) -> TableBlock:
     """`styles` has the format specification of each column's key."""
     columns = []
     for key, style in styles.items():
@@ -66,7 +83,7 @@ def _table(entries: list[dict[str, Any]], styles: dict[str, str]) -> TableBlock:
     return TableBlock(columns)
 
 
-def _format(name: str) -> dict[str, Any]:
+def _format(name: str) -> Entry:
     keys = resolve({"dtype": name}) if is_hls(name) else None
     format = keys.storage if keys else parse_format(name)
     return {
@@ -80,7 +97,7 @@ def _format(name: str) -> dict[str, Any]:
     }
 
 
-def _recipe(name: str) -> dict[str, Any]:
+def _recipe(name: str) -> Entry:
     resolved = resolve({"dtype": name})
     return {
         "name": name,
@@ -116,3 +133,37 @@ def _group(format: ScaledFormat, row: str) -> str:
     rows, terms = format.group
     block = f"{rows} x {terms} values" if rows > 1 else f"{terms} values"
     return {TENSOR: "tensor", ROW: row}.get(format.group, block)
+
+
+def _unit(row: UnitRow) -> Entry:
+    return {
+        "operands": [*row.operands],
+        "terms": row.terms,
+        "fraction_bits": row.fraction_bits,
+        "accumulate": ["float32", *["float16"] * row.float16_sums],
+        "confirmed": row.recorded != "no",
+        "recorded": row.recorded,
+    }
+
+
+def _device_blocks(devices: Sequence[Entry]) -> Document:
+    if not devices:
+        return []
+    rows = [(device["name"], unit) for device in devices for unit in device["units"]]
+    columns = [
+        Column("device", [Cell(name) for name, _ in rows], "text"),
+        Column("operands", [Cell(_families(x["operands"])) for _, x in rows], "text"),
+        Column("terms", [Cell(str(x["terms"])) for _, x in rows]),
+        Column("bits", [Cell(str(x["fraction_bits"])) for _, x in rows]),
+        Column("confirmed by recorded data", [Cell(x["recorded"]) for _, x in rows], "text"),
+    ]
+    return [
+        Heading("Devices", "a matrix unit adds so many terms at once, each cut to so many bits"),
+        TableBlock(columns),
+        Bullets([f"{x['name']}: {', '.join(x['products'])}." for x in devices]),
+    ]
+
+
+def _families(formats: Sequence[str]) -> str:
+    """float8_e4m3fn and float8_e5m2 are both float8."""
+    return ", ".join(dict.fromkeys(name.partition("_")[0] for name in formats))

@@ -1,9 +1,13 @@
-"""Figures in words, spelt the same way in every report."""
+"""Figures in words, and the name of what is judged, spelt the same way in every report."""
+
+import math
+from collections.abc import Iterable, Iterator
 
 from nnprec.harm import is_broken
 from nnprec.numerics.formats import EXACT
+from nnprec.precision.keys import DECLARED
 from nnprec.report.document import Cell
-from nnprec.results import LayerResult, Report, Run
+from nnprec.results import LayerResult, OutputResult, Report, Run
 
 MISSING = "-"
 
@@ -102,3 +106,95 @@ def best_digits(layer: LayerResult) -> float | None:
 def kept_digits(report: Report, run: Run) -> str:
     exact = is_exact_run(report, run)
     return "is exact" if exact else f"keeps {figure(run.output.digits, 1)} digits"
+
+
+_PLAN = "the plan"
+EXACT_WEIGHTS = " The quantised weights are taken as exact."
+
+
+def is_converted(report: Report, run: Run) -> bool:
+    """Whether it is a file as it was written, held against its original. No dtype was chosen."""
+    return bool(report.original) and run.dtype == DECLARED
+
+
+def name_of(run: Run) -> str:
+    return _PLAN if run.planned else run.dtype
+
+
+def title(report: Report, run: Run) -> str:
+    """For a column or a legend. Among several dtypes, `declared` is one that the user named."""
+    return report.name if is_converted(report, run) and len(report.runs) == 1 else name_of(run)
+
+
+def subject(report: Report, run: Run) -> str:
+    """For a sentence, with the keys that were set: `'model-int8' in float16 (fma=false)`."""
+    if is_converted(report, run):
+        return f"'{report.name}'{run.qualifier}"
+    label = _PLAN if run.planned else run.label
+    return f"'{report.name}' in {label}" if report.original else label
+
+
+def opening(report: Report, run: Run) -> str:
+    """The subject at the start of a sentence. A dtype's name keeps its case."""
+    if run.planned and not report.original:
+        return _PLAN.capitalize()
+    return against(report) + subject(report, run)
+
+
+def against(report: Report, lead: str = "Against") -> str:
+    """Opens a sentence with the original, if there is one."""
+    return f"{lead} the original '{report.original}', " * bool(report.original)
+
+
+def vector_outputs(run: Run) -> list[OutputResult]:
+    return [output for output in run.outputs if output.health]
+
+
+def shared_figure(run: Run) -> str:
+    """What the layers' shares are of."""
+    logits = all(output.kl_divergence is not None for output in run.outputs)
+    return "the KL divergence" if logits else "the error"
+
+
+def vector_figures(run: Run) -> str:
+    """Such as "KL 0.031, perplexity 32.1 (+2.8%), top-1 agreement 88.0%". Empty for values."""
+    outputs = vector_outputs(run)
+    return "; ".join(
+        ", ".join(_figures(output)) + f" in {output.tensor or output.name}" * (len(outputs) > 1)
+        for output in outputs
+    )
+
+
+def divergence(value: float) -> str:
+    return f"{value:.1e}" if 0 < value < 1e-3 else f"{value:.2g}" if value < 10 else f"{value:.3g}"
+
+
+def change(ratio: float) -> str:
+    """+0.03%, +2.8%, x3.50."""
+    return f"x{factor(ratio)}" if ratio >= 2 else f"{ratio - 1:+z.{1 + (abs(ratio - 1) < 0.01)}%}"
+
+
+def cosine(value: float) -> str:
+    """With two figures after the nines, and never rounded to 1."""
+    places = 1 - math.floor(math.log10(1 - value)) if value < 1 else 0
+    return f">0.{'9' * 7}" if places > 8 else f"{value:z.{max(places, 2)}f}"
+
+
+def _figures(output: OutputResult) -> Iterator[str]:
+    if output.cosine is not None:
+        yield f"least cosine {cosine(output.cosine)}"
+    if output.kl_divergence is not None:
+        yield f"KL {divergence(output.kl_divergence)}"
+        if output.perplexity_ratio is not None:
+            yield f"perplexity {factor(output.perplexity)} ({change(output.perplexity_ratio)})"
+        yield f"top-1 agreement {percent(output.agreement, 1)}"
+
+
+def least_agreement(run: Run, asked: bool = False) -> float | None:
+    """Of the outputs that pick a class. A budget that limits it is taken to say that all do."""
+    return least(output.agreement for output in run.outputs if asked or output.classifies)
+
+
+def least(values: Iterable[float | None]) -> float | None:
+    """Over the outputs, because a budget applies to every output."""
+    return min((value for value in values if value is not None), default=None)

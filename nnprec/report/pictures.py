@@ -1,23 +1,156 @@
-"""The three pictures of a report, as SVG."""
+"""A page's pictures, as SVG. Each is painted twice, since a wide one is illegible on a phone."""
 
+import io
 import math
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import get_args
+from itertools import pairwise
+from threading import Lock
+from typing import Any, get_args
 
+import matplotlib.style
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from nnprec.report import canvas
-from nnprec.report.blocks import block_names
-from nnprec.report.document import Picture
-from nnprec.report.layers import choose_rows
-from nnprec.report.subjects import title
+from nnprec.config.vary import flow
+from nnprec.questions.train.results import TrainingReport
+from nnprec.report.document import Picture, visible
+from nnprec.report.layers import block_names, choose_rows
+from nnprec.report.phrases import is_exact, title
+from nnprec.report.terminal import shortened
+from nnprec.report.training import curves
+from nnprec.report.varied import VariedRun, series
 from nnprec.results import LayerResult, Report, Source
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
+_COLORS = "0072b2 e69f00 009e73 cc79a7 d55e00 56b4e9 999999 000000 d4c520 7b4fa3"
+_STYLE: dict[Any, Any] = {
+    "axes.prop_cycle": cycler(color=[f"#{color}" for color in _COLORS.split()]),
+    "text.parse_math": False,  # a $ in a layer's name must not start a formula
+    "svg.fonttype": "none",
+    "svg.hashsalt": "nnprec",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e8ed",
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+}
+_WIDE, _NARROW = (9.6, 4.0), (3.6, 2.8)  # inches
+_LETTERS = 10  # that fit in an inch, with room between words
+_LINE = 0.2  # inches, of a legend
+_DRAWING = Lock()  # matplotlib's style belongs to the whole process, so threads take turns
+MARKED = 60  # up to this many points get markers; more are drawn as plain lines
+
+
+def picture(caption: str, paint: Callable[[Figure], None]) -> Picture:
+    def svg(size: tuple[float, float]) -> bytes:
+        figure, file = Figure(size), io.BytesIO()
+        paint(figure)
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+        return file.getvalue()
+
+    with _DRAWING, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
+        return Picture(caption, svg(_WIDE), svg(_NARROW))
+
+
+def is_narrow(figure: Figure) -> bool:
+    return figure.get_figwidth() < _WIDE[0]
+
+
+def labels(figure: Figure, names: Sequence[str], wide: int, narrow: int) -> list[str]:
+    """In at most so many letters, by the figure's width."""
+    names = [*map(visible, names)]
+    return [*map(shortened(names, narrow if is_narrow(figure) else wide).__getitem__, names)]
+
+
+def most_ticks(figure: Figure) -> int:
+    return 12 if is_narrow(figure) else 20
+
+
+def set_ticks(figure: Figure, axes: Axes, ticks: Mapping[float, str]) -> None:
+    """Along an x axis that has its limits. They slant if they would touch."""
+    places, names = [*ticks], labels(figure, [*ticks.values()], 28, 18)
+    low, high = axes.get_xlim()
+    gap = min((b - a for a, b in pairwise(places)), default=high - low) / (high - low)
+    longest = max(map(len, names))
+    if longest <= gap * figure.get_figwidth() * _LETTERS:
+        axes.set_xticks(places, names)
+        return
+    angle = 60 if is_narrow(figure) else 40
+    axes.set_xticks(places, names, rotation=angle, ha="right", rotation_mode="anchor")
+    _heighten(figure, 0.07 * longest * math.sin(math.radians(angle)))
+
+
+def add_legend(figure: Figure, keys: Mapping[str, Artist] | None = None) -> None:
+    """Above the picture. With no keys, it has the first axes' labelled lines."""
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    if keys is not None:
+        handles, names = [*keys.values()], [*keys]
+    if not names:
+        return
+    names = labels(figure, names, 48, 36)
+    each = 0.55 + 0.075 * max(map(len, names))  # inches, with the key
+    columns = max(int(figure.get_figwidth() / each), 1)
+    figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1)
+    _heighten(figure, _LINE * math.ceil(len(names) / columns))
+
+
+def plotted(report: Report, digits: float | None) -> float:
+    """NaN, which leaves a gap, for a figure that is missing or exact."""
+    return math.nan if digits is None or is_exact(report, digits) else digits
+
+
+def plot_digits(
+    axes: Axes,
+    places: Sequence[float],
+    layers: Sequence[tuple[Report, LayerResult]],
+    **style: Any,
+) -> None:
+    """Measured digits with their interval, and predicted ones dashed. `style` has a colour."""
+    solid, dashed = _line_styles(len(places), style)
+    axes.plot(places, [plotted(report, x.digits) for report, x in layers], **solid)
+    predicted = [plotted(report, x.predicted_digits) for report, x in layers]
+    dashed.update(label="", alpha=0.6)
+    axes.plot(places, predicted, **dashed)
+    lows, highs = (
+        [
+            plotted(report, x.digits_interval[end] if x.digits_interval else None)
+            for report, x in layers
+        ]
+        for end in (0, 1)
+    )
+    axes.fill_between(places, lows, highs, color=style["color"], alpha=0.2, linewidth=0)
+
+
+def explain_digits(axes: Axes, points: int) -> None:
+    """The axis, and the legend's keys, for lines of so many points."""
+    solid, dashed = _line_styles(points, {"color": "gray"})
+    axes.plot([], label="measured", **solid)
+    axes.plot([], label="predicted", **dashed)
+    axes.set_ylabel("significant digits")
+    axes.grid(axis="y")
+
+
+def _line_styles(points: int, own: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    dashed = own | {"linestyle": "--", "fillstyle": "none"}
+    if points > MARKED:
+        return own | {"marker": "", "linewidth": 1}, dashed | {"marker": "", "linewidth": 0.7}
+    return {"marker": "o", "markersize": 4} | own, {"marker": "o", "markersize": 8} | dashed
+
+
+def _heighten(figure: Figure, inches: float) -> None:
+    figure.set_figheight(figure.get_figheight() + inches)
+
 
 _BARS = 12
 _PANELS = 5  # the most that stand side by side
@@ -25,7 +158,7 @@ _SLIVER = 0.001  # a source with a smaller share cannot be seen, and is left out
 _DECADES = 8  # shown beyond the medians, so that a mask of 1e38 does not flatten the rest
 
 
-def draw(report: Report) -> list[Picture]:
+def analysis_pictures(report: Report) -> list[Picture]:
     painters = {
         _digits: "Digits by layer, predicted and measured, with the 95% interval shaded. "
         "Exact layers are left out.",
@@ -35,7 +168,7 @@ def draw(report: Report) -> list[Picture]:
     }
     if not any(run.sources for run in report.runs):
         del painters[_shares]
-    return [canvas.picture(text, partial(x, report=report)) for x, text in painters.items()]
+    return [picture(text, partial(x, report=report)) for x, text in painters.items()]
 
 
 def _digits(figure: Figure, report: Report) -> None:
@@ -43,21 +176,21 @@ def _digits(figure: Figure, report: Report) -> None:
     for index, run in enumerate(report.runs):
         layers = [(report, run.layers[i]) for i in shown]
         label = title(report, run)
-        canvas.plot_digits(axes, range(len(shown)), layers, color=f"C{index}", label=label)
-    canvas.explain_digits(axes, len(shown))
-    canvas.add_legend(figure)
+        plot_digits(axes, range(len(shown)), layers, color=f"C{index}", label=label)
+    explain_digits(axes, len(shown))
+    add_legend(figure)
 
 
 def _shares(figure: Figure, report: Report) -> None:
     runs = report.runs
     rows = choose_rows(runs, _BARS)
-    lines = len(runs) if canvas.is_narrow(figure) else math.ceil(len(runs) / _PANELS)
+    lines = len(runs) if is_narrow(figure) else math.ceil(len(runs) / _PANELS)
     columns = math.ceil(len(runs) / lines)
     figure.set_figheight(0.2 + lines * (0.7 + 0.22 * len(rows)))
     panels = figure.subplots(lines, columns, sharey=True, squeeze=False).flatten()
     colors = {source: f"C{index}" for index, source in enumerate(get_args(Source))}
     row_of = {runs[0].layers[i].name: y for y, row in enumerate(rows) for i in row.members}
-    names = canvas.labels(figure, [row.name for row in rows], 40, 24)
+    names = labels(figure, [row.name for row in rows], 40, 24)
     names += ["all other layers"] * (len(row_of) < len(runs[0].layers))
     seen = set()
     for axes, run in zip(panels, runs, strict=False):
@@ -71,17 +204,17 @@ def _shares(figure: Figure, report: Report) -> None:
                 seen.add(source)
                 axes.barh(range(len(names)), widths, left=left, color=color)
                 left = [start + width for start, width in zip(left, widths, strict=True)]
-        axes.set_title(*canvas.labels(figure, [title(report, run)], 40, 20), fontsize="medium")
+        axes.set_title(*labels(figure, [title(report, run)], 40, 20), fontsize="medium")
         axes.set(xlim=(0, 1.05 * max(left) or 1), ylim=(len(names) - 0.4, -0.6))
         axes.set_yticks(range(len(names)), names)
         axes.xaxis.set_major_locator(
-            MaxNLocator(3 if columns > 2 or canvas.is_narrow(figure) else 6, steps=[1, 2, 5, 10])
+            MaxNLocator(3 if columns > 2 or is_narrow(figure) else 6, steps=[1, 2, 5, 10])
         )
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.grid(axis="x")
     for axes in panels[len(runs) :]:
         axes.set_visible(False)
-    canvas.add_legend(figure, {x: Patch(color=color) for x, color in colors.items() if x in seen})
+    add_legend(figure, {x: Patch(color=color) for x, color in colors.items() if x in seen})
 
 
 def _magnitudes(figure: Figure, report: Report) -> None:
@@ -91,7 +224,7 @@ def _magnitudes(figure: Figure, report: Report) -> None:
     axes.grid(axis="y")
     layers = [report.runs[0].layers[index] for index in shown]
     lows, medians, highs = (_exponents(layers, name) for name in ("low", "median", "high"))
-    few = len(shown) <= canvas.MARKED
+    few = len(shown) <= MARKED
     axes.vlines(range(len(shown)), lows, highs, color="#9db4cf", linewidth=6 if few else 1.2)
     axes.plot(medians, "o", color="#1c2430", markersize=4 if few else 1)
     finite = [x for x in medians if math.isfinite(x)] or [0]
@@ -114,7 +247,7 @@ def _magnitudes(figure: Figure, report: Report) -> None:
     axes.set_ylim(max(low, bottom), min(high, top))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda x, _: f"1e{x:g}" if x else "1"))
-    canvas.add_legend(figure, keys)
+    add_legend(figure, keys)
 
 
 def _exponents(layers: Sequence[LayerResult], name: str) -> list[float]:
@@ -130,10 +263,10 @@ def _by_layer(figure: Figure, report: Report) -> tuple[Axes, list[int]]:
     axes = figure.subplots()
     axes.set_xlim(-0.5, len(shown) - 0.5)
     names = [layer.name for layer in layers]
-    if len(shown) > canvas.MARKED:  # single layers would be arbitrary landmarks
+    if len(shown) > MARKED:  # single layers would be arbitrary landmarks
         names = block_names(layers)
         axes.grid(axis="x")
-    canvas.set_ticks(figure, axes, _starts([names[i] for i in shown], canvas.most_ticks(figure)))
+    set_ticks(figure, axes, _starts([names[i] for i in shown], most_ticks(figure)))
     return axes, shown
 
 
@@ -145,3 +278,115 @@ def _starts(names: Sequence[str], most: int) -> dict[float, str]:
         if all(abs(first[name] - place) >= len(names) / most for place in ticks):
             ticks[first[name]] = name
     return dict(sorted(ticks.items()))
+
+
+_MARKERS = "osD^v"  # for when the colours run out
+_COLOR_COUNT = len(_COLORS.split())
+_LEGEND = 18  # the lines that it has room for
+_LOG_RATIO = 8  # the least, between the largest and the smallest value, for a log axis
+
+
+def varied_picture(points: Sequence[VariedRun], min_digits: float | None) -> Picture:
+    caption = (
+        "The output's digits by value, measured and predicted, with the 95% interval shaded. "
+        "Exact results are left out."
+    )
+    return picture(caption, lambda figure: _by_value(figure, points, min_digits))
+
+
+def positions(values: Sequence[Any]) -> tuple[list[float], bool]:
+    """Where each value lies on the axis, and whether that is by its logarithm.
+
+    It is if that spaces them more evenly. 0 then lies one step left of the smallest other.
+    """
+    if not all(type(x) in (int, float) and abs(x) <= 1e300 for x in values):
+        return [*map(float, range(len(values)))], False
+    linear, positive = [*map(float, values)], [x for x in values if x > 0]
+    if min(values) < 0 or len(positive) < 2 or max(positive) < _LOG_RATIO * min(positive):
+        return linear, False
+    low, high = math.log10(min(positive)), math.log10(max(positive))
+    logs = [math.log10(x) if x else low - (high - low) / (len(positive) - 1) for x in values]
+    return (logs, True) if _widest_gap(logs) < _widest_gap(linear) else (linear, False)
+
+
+def _widest_gap(places: Sequence[float]) -> float:
+    return max(b - a for a, b in pairwise(sorted(places))) / (max(places) - min(places))
+
+
+def _by_value(figure: Figure, points: Sequence[VariedRun], min_digits: float | None) -> None:
+    key, lines = series(points)
+    values = {flow(point.run.varied[key]): point.run.varied[key] for point in points}
+    places, is_log = positions([*values.values()])
+    place_of = dict(zip(values, places, strict=True))
+
+    def place(point: VariedRun) -> float:
+        return place_of[flow(point.run.varied[key])]
+
+    axes = figure.subplots()
+    for index, (label, group) in enumerate(lines.items()):
+        line = sorted(group, key=place)
+        plot_digits(
+            axes,
+            [*map(place, line)],
+            [(point.report, point.run.output) for point in line],
+            color=f"C{index % _COLOR_COUNT}",
+            marker=_MARKERS[index // _COLOR_COUNT % len(_MARKERS)],
+            label=label * (index < _LEGEND),
+        )
+    explain_digits(axes, len(values))
+    if min_digits is not None:
+        axes.axhline(min_digits, color="#c1121f", linestyle=":", label=f"min_digits {min_digits:g}")
+    if missed := [point for point in points if point.met is False]:
+        digits = [plotted(point.report, point.run.output.digits) for point in missed]
+        axes.plot(
+            [*map(place, missed)],
+            digits,
+            "x",
+            color="#c1121f",
+            markersize=11,
+            label="misses the budget",
+        )
+    _value_ticks(figure, axes, place_of)
+    axes.set_xlabel(labels(figure, [key], 80, 30)[0] + " (log scale)" * is_log)
+    add_legend(figure)
+
+
+def _value_ticks(figure: Figure, axes: Axes, place_of: dict[str, float]) -> None:
+    """At the values themselves, but for those too close to the one before."""
+    low, high = min(place_of.values()), max(place_of.values())
+    ticks: dict[float, str] = {}
+    for text, place in sorted(place_of.items(), key=lambda item: item[1]):
+        if not ticks or place - max(ticks) >= (high - low) / most_ticks(figure):
+            ticks[place] = text
+    margin = (high - low) / 20 or max(abs(low), 1)
+    axes.set_xlim(low - margin, high + margin)
+    set_ticks(figure, axes, ticks)
+
+
+def training_pictures(report: TrainingReport) -> list[Picture]:
+    caption = (
+        "The loss on the whole training set, beside the float64 run (dashed). "
+        "A cross marks the last finite loss of a run that diverges."
+    )
+    return [picture(caption, lambda figure: _losses(figure, report))]
+
+
+def _losses(figure: Figure, report: TrainingReport) -> None:
+    """Plots log10 on a linear axis, as a log axis overflows on a loss near 1e308."""
+    axes = figure.subplots()
+    for index, (name, curve) in enumerate(curves(report)):
+        exponents = [math.log10(x) if x else math.nan for x in (*curve.losses, curve.final_loss)]
+        color = f"C{index - 1}" if index else "#1c2430"
+        axes.plot(
+            exponents, "-" if index else "--", color=color, label=name, zorder=2 + (not index)
+        )
+        if epoch := curve.diverged_in_epoch:
+            axes.plot(epoch - 1, exponents[epoch - 1], "x", color=color, markersize=9)
+    low, high = axes.get_ylim()
+    digits = max(2, 1 - math.floor(math.log10(high - low)))
+    axes.yaxis.set_major_locator(MaxNLocator(8, integer=True))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{10 ** min(x, 308):.{digits}g}"))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="epochs", ylabel=f"loss ({report.loss})")
+    axes.grid(axis="y")
+    add_legend(figure)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from nnprec.config import Config
+from nnprec.config.file import Config
 from nnprec.report.analysis import Analysis
 from nnprec.report.comparison import Comparison
 from nnprec.report.planning import Planning

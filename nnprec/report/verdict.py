@@ -6,14 +6,19 @@ from dataclasses import dataclass, field
 from nnprec.errors import listed
 from nnprec.numerics.formats import parse_format
 from nnprec.report.analysis import Ruling
-from nnprec.report.causes import place, root_cause
-from nnprec.report.document import Answer, Document, Notice, Paragraph
-from nnprec.report.findings import Fold, fold, located, notice, options_for, outcome
-from nnprec.report.grouping import grouped
-from nnprec.report.phrases import counted, sentence, size
-from nnprec.report.runs import RunRow, is_absolute, largest_error, run_table
-from nnprec.report.subjects import against, name_of, subject
-from nnprec.report.vectors import vector_figures
+from nnprec.report.comparison import RunRow, is_absolute, largest_error, run_table
+from nnprec.report.document import Answer, Document, Notice, Paragraph, grouped
+from nnprec.report.findings import (
+    Fold,
+    fold,
+    located,
+    notice,
+    options_for,
+    outcome,
+    place,
+    root_cause,
+)
+from nnprec.report.phrases import against, counted, name_of, sentence, size, subject, vector_figures
 from nnprec.results import NOT_IN_JSON, BudgetRemedy, Limit, Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run

@@ -1,21 +1,19 @@
-"""The report of `verify`: whether a runtime's error is ordinary rounding, and if not, why."""
+"""What `verify` and `assert_close` say: whether an error is ordinary rounding, and if not, why."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from nnprec.errors import listed
 from nnprec.questions.verify.results import Judgement, Outcome
 from nnprec.report.analysis import Ruling
+from nnprec.report.assumptions import worded
 from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, TableBlock
 from nnprec.report.findings import error_notices
-from nnprec.report.hints import explanation
-from nnprec.report.junit import JunitCase, JunitSuite
-from nnprec.report.notes import worded
 from nnprec.report.phrases import counted, digits_cell, figure, sentence
-from nnprec.report.presentable import json_fields
-from nnprec.report.spreadsheet import Record
-from nnprec.results import OutputResult, Report
+from nnprec.report.presentable import JunitCase, JunitSuite, Record, json_fields
+from nnprec.results import InputOrigin, OutputResult, Report, WeightsOrigin
 
 _ROWS = 12
 _VERDICTS: dict[Outcome, str] = {
@@ -150,3 +148,85 @@ def _tolerance(output: OutputResult) -> str:
     assert output.tolerance
     limits = f"atol={output.tolerance.atol:.1e}, rtol={output.tolerance.rtol:.1e}"
     return f"Tolerance for {output.tensor}, against an exact reference: {limits}."
+
+
+def explanation(devices: Sequence[str], option: str) -> str:
+    """`option` spells how one of them is named."""
+    *others, last = devices
+    names = f"{', '.join(others)} or {last}" if others else last
+    example = option.format("NAME" if others else last)
+    return (
+        f"A GPU's matrix unit truncates its sums, and that of {names} would explain this error. "
+        f"If that is what ran, say so with {example}."
+    )
+
+
+def hints_for(report: Report, arrays: Sequence[Judgement], text: bool) -> list[str]:
+    """What besides a bug could explain a rejection. `text`: the values came from a CSV file."""
+    outcomes = {each.outcome for each in arrays}
+    if "no_digits" in outcomes:
+        return []
+    if "too_accurate" in outcomes:
+        return [
+            "Runtimes fall back on a wider type where they lack a kernel, as ONNX Runtime does "
+            "for float16 on a CPU. Verify these outputs with that --dtype."
+        ]
+    rejected = [each for each in arrays if each.outcome != "ok"]
+    if "wrong_bits" in outcomes:
+        return [
+            "If the device is meant to truncate, to wrap or to round each product, say so with "
+            "--set rounding=down, --set overflow=wrap or --set accumulate=FORMAT."
+        ]
+    inner_only = all(each.module is not None and not each.output for each in rejected)
+    if inner_only and any((each.digits or 0.0) < 1 for each in rejected):
+        return [
+            "The outputs pass. If the inner values are meant to differ, as where a norm is folded "
+            "into the layer before it, judge only the outputs: outputs=lambda *x: deployed(*x)."
+        ]
+    if outcomes.isdisjoint(("too_large", "bad_feature")):
+        return []
+    narrow = report.runs[0].precision["compute"] != report.runs[0].precision["storage"]
+    floats = [(each.digits, each.min_digits or 0.0) for each in arrays if each.digits is not None]
+    unrelated = any(kept < 1 for kept, _ in floats)
+    notes = report.assumptions if unrelated else ()
+    drawn_weights = WeightsOrigin(None) in notes
+    drawn_inputs = any(isinstance(note, InputOrigin) and note.is_drawn for note in notes)
+    close = all(kept > least - 1 for kept, least in floats)
+    possible = {
+        "The inputs were drawn here, and a runtime has them only if it read `reference/input` "
+        "from `analyze --dump`. Otherwise give its inputs with --data.": drawn_inputs,
+        "The weights were drawn here, and no runtime has them. Give its weights with "
+        "--weights.": drawn_weights,
+        "If the runtime is meant to round every step or its running sums, say so with "
+        "--set compute=storage, or --set accumulate=storage.": narrow and close,
+        "Numbers written with few digits add an error of their own: %.17g keeps them all.": text,
+    }
+    return [hint for hint, applies in possible.items() if applies]
+
+
+if TYPE_CHECKING:
+    from nnprec.questions.verify.kernel import Mismatch
+
+
+def mismatch_message(name: str, function: str, dtype: str, mismatch: "Mismatch") -> str:
+    """Of a failed `assert_close`. `name` is as Python would spell the tensor."""
+    found, lines = mismatch.judgement, [f"{name} is not {function} with {dtype} rounding."]
+    if found.digits is not None:
+        lines.append(
+            f"It keeps {found.digits:.2f} digits, where a correct kernel keeps about "
+            f"{found.expected_digits:.2f}, and at least {found.min_digits:.2f}."
+        )
+    if found.outcome == "nonfinite":
+        lines.append(
+            "It has a NaN or an infinity."
+            if math.isfinite(mismatch.exact)
+            else "The exact result is itself not finite."
+        )
+    elif not found.message.startswith("it keeps"):  # there is only one sample
+        reason = found.message.replace(", first in sample 0", "").replace(" in sample 0", "")
+        lines.append(sentence(reason.capitalize()))
+    place = ", ".join(map(str, mismatch.index)) or "()"
+    shown = 17 if found.digits is None else min(math.ceil(found.expected_digits or 0) + 3, 17)
+    actual, exact = (f"{x:.{shown}g}" for x in (mismatch.actual, mismatch.exact))
+    lines.append(f"The worst place is {name}[{place}]: {actual}, where {exact} is exact.")
+    return "\n".join(lines)

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from nnprec.report.junit import JunitCase, JunitSuite, render
+from nnprec.report.presentable import JunitCase, JunitSuite, junit_xml
 
 
 def names(path):
@@ -35,5 +35,5 @@ def test_cases_keep_their_names_when_a_setting_changes(cli, line, setting):
 
 def test_two_runs_of_one_dtype_stay_apart():
     suites = [JunitSuite(name, [JunitCase("fc")]) for name in ("float16", "int8", "float16")]
-    cases = ElementTree.fromstring(render("", suites).encode()).iter("testcase")
+    cases = ElementTree.fromstring(junit_xml("", suites).encode()).iter("testcase")
     assert [case.get("classname") for case in cases] == ["float16", "int8", "float16 (2)"]

@@ -5,7 +5,7 @@ from threading import Event
 
 import pytest
 
-from nnprec.cli import progress
+from nnprec.cli import output
 
 HEAVY = {"numba", "onnx", "numpy", "pydantic", "matplotlib", "mpmath"}
 
@@ -78,14 +78,14 @@ class Stream:
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_only_for_long_work(monkeypatch, terminal):
     monkeypatch.setattr(sys, "stderr", stream := Stream(terminal))
-    monkeypatch.setattr(progress, "DELAY", 60)
-    with progress.progress() as update:
+    monkeypatch.setattr(output, "DELAY", 60)
+    with output.progress() as update:
         update("simulating", 1, 2)
     assert stream.text == ""
 
-    monkeypatch.setattr(progress, "DELAY", 0.001)
-    monkeypatch.setattr(progress, "LOG_PERIOD", 0.001)
-    with progress.progress() as update:
+    monkeypatch.setattr(output, "DELAY", 0.001)
+    monkeypatch.setattr(output, "LOG_PERIOD", 0.001)
+    with output.progress() as update:
         update("simulating", 1, 2)
         assert stream.half_done.wait(60)
     assert stream.text.endswith(" \r" if terminal else "s)\n")

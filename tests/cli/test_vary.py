@@ -15,9 +15,9 @@ from jsonschema import Draft202012Validator
 import nnprec
 from nnprec.config.vary import parse_vary
 from nnprec.questions.analyze import analysis
+from nnprec.report.pictures import positions
 from nnprec.report.schemas import schemas
-from nnprec.report.varied.curve import positions
-from nnprec.report.varied.results import Variant
+from nnprec.report.varied import Variant
 from nnprec.results import Report
 
 BLOCKS = """\

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from nnprec.config import Config
+from nnprec.config.file import Config
 from nnprec.examples import example_names, example_text
 from tests.loading import load, parameters, refusal
 

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 import nnprec
 from nnprec.errors import UserError
 from nnprec.frontends.job import load_job
-from nnprec.report.notes import in_words
+from nnprec.report.assumptions import in_words
 from tests.loading import output
 
 FP8 = ml_dtypes.float8_e4m3fn

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import save, save_file
 
-from nnprec.config import InputConfig
-from nnprec.config.in_memory import as_array
+from nnprec.config.document import as_array
+from nnprec.config.input import InputConfig
 from nnprec.data.inputs import InputSpec, load_samples
 from nnprec.engine.model import Model, StoredSamples
 from nnprec.errors import UserError
 from nnprec.reference.calibration import calibration_samples
-from nnprec.report.notes import in_words
+from nnprec.report.assumptions import in_words
 
 X = InputSpec("x", (3,))
 IDS = InputSpec("ids", (None,), integer=True, limit=10)

@@ -3,10 +3,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnprec.config import InputConfig
+from nnprec.config.input import InputConfig
 from nnprec.data.table import read_table
 from nnprec.errors import UserError
-from nnprec.report.notes import in_words
+from nnprec.report.assumptions import in_words
 from tests.loading import load, refusal, samples
 
 SAVED = sorted((Path(__file__).parent / "csv").glob("*.csv"))

@@ -7,8 +7,8 @@ import pytest
 from nnprec.precision.keys import resolve
 from nnprec.report.comparison import Comparison
 from nnprec.report.document import Bullets
-from nnprec.report.names import shortened
 from nnprec.report.phrases import relative_error
+from nnprec.report.terminal import shortened
 from nnprec.report.verdict import Verdict
 from tests.report.samples import analysis, finding, large, layer, run, small
 from tests.report.test_terminal import prose

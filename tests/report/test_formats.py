@@ -166,7 +166,7 @@ def test_the_ending_picks_the_format(tmp_path):
 
 
 def test_html_names_the_missing_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr("nnprec.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("nnprec.errors.find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"\.\[plot\]"):
         analysis(small()).save(tmp_path / "report.html")
 

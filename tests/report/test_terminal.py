@@ -9,9 +9,8 @@ from rich.cells import cell_len
 
 from nnprec.report.comparison import Comparison
 from nnprec.report.document import Paragraph
-from nnprec.report.names import shortened
 from nnprec.report.phrases import percent
-from nnprec.report.terminal import Screen
+from nnprec.report.terminal import Screen, shortened
 from nnprec.results import FanInRule
 from tests.report.samples import VERIFIED, analysis, finding, large, layer, run, small
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nnprec.config import BudgetConfig
+from nnprec.config.budget import BudgetConfig
 from nnprec.diagnose.violations import violations
 from nnprec.errors import UserError
 from nnprec.frontends.job import load_job

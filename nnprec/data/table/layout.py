@@ -1,5 +1,6 @@
 """Where a sheet's data starts, below any title and header, and which columns hold the samples."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -7,11 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from nnprec.config import InputConfig
-from nnprec.data.table.numbers import is_number
-from nnprec.data.table.numeric_header import may_be_names
-from nnprec.data.table.rows import CsvRow, Sheet
+import numpy as np
+
+from nnprec.config.input import InputConfig
+from nnprec.data.table.cells import MARKS, CsvRow, Sheet, is_number, numbers
 from nnprec.errors import nearest
+from nnprec.numerics.arrays import Array
 
 _ROWS_LOOKED_AT = 200
 
@@ -178,11 +180,61 @@ def _positions(sheet: Sheet, names: dict[int, str], name: str) -> list[int]:
         i for i in names if names[i].casefold() == name.strip().casefold()
     ]
     if not found:
-        hint = nearest(name, names.values()) or f"they are {listed([*names.values()])}"
+        hint = nearest(name, names.values()) or f"they are {column_list([*names.values()])}"
         raise sheet.mistake(None, f"no column is named '{name}'", hint)
     return found
 
 
-def listed(names: Sequence[str]) -> str:
+def column_list(names: Sequence[str]) -> str:
     """The first and the last, since that is where labels and ids usually are."""
     return ", ".join(names if len(names) <= 40 else [*names[:10], "...", *names[-10:]])
+
+
+_LONG_RUN = 5  # 5 random values rise or fall with the chance 2 / 5! = 1/60
+
+
+def may_be_names(rows: Sequence[CsvRow]) -> bool:
+    """Whether a first row of numbers may name the columns, as years and wavelengths do.
+
+    It takes two signs. An outlier has another size than the rest, and a sample may happen to rise.
+    """
+    table = max((_numeric_columns(rows, mark) for mark in MARKS), key=np.size)
+    if min(table.shape) < 2:
+        return False
+    with np.errstate(all="ignore"):
+        return _is_a_scale(table[0], table[1:]) and 2 * sum(map(_is_apart, table.T)) > len(table.T)
+
+
+def _numeric_columns(rows: Sequence[CsvRow], mark: str) -> Array:
+    width = len(rows[0].cells)
+    table = np.array([numbers(row.cells, mark) for row in rows if len(row.cells) == width])
+    return table[:, np.isfinite(table).all(0)]
+
+
+def _is_a_scale(row: Array, below: Array) -> bool:
+    """Whether the row rises or falls as years (2021, 2022) or wavelengths (400, 412.5) do."""
+    direction = np.sign(row[1] - row[0])
+    steps = np.diff(row) * direction
+    if not (steps > 0).all():
+        return False
+    if len(row) > 2 and steps.max() < 1.1 * steps.min():
+        return True
+    close = (steps <= np.minimum(row[:-1], row[1:])).all()
+    rounded = (row == row.round(1)).all()
+    usual_order = len(row) > 2 and (np.diff(below) * direction > 0).all(1).mean() > 0.5
+    return bool(close and not usual_order and (rounded or len(row) >= _LONG_RUN))
+
+
+def _is_apart(column: Array) -> bool:
+    """Whether the first value has another size than all the rest. Zero has no size."""
+    if not (column[0] and column[1:].any()):
+        return False
+    sizes = np.log(np.abs(column))
+    gap = max(sizes[0] - sizes[1:].max(), sizes[1:].min() - sizes[0])
+    # The first value of a sorted column is always its extreme, so its gap must be unusual too.
+    steps = np.diff(column)
+    is_sorted = len(steps) > 1 and ((steps >= 0).all() or (steps <= 0).all())
+    if is_sorted and gap < 3 * abs(sizes[1] - sizes[2]):
+        return False
+    # Apart by a factor of 2 * 100^(1/n), since a few rows (n) show little of a column's range.
+    return bool(gap > math.log(2) + math.log(100) / len(steps))

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from nnprec.config import Config, InputConfig
+from nnprec.config.file import Config
+from nnprec.config.input import InputConfig
 from nnprec.engine.model import Model
 from nnprec.frontends.onnx.inputs import input_types, keeping_batch
 from nnprec.frontends.onnx.lowering import Lowering

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from nnprec.config.input import Data
-from nnprec.data.opening import is_table, only_array, open_data
+from nnprec.data.arrays import is_table, only_array, open_data
 from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.quantisation import makes_codes, moved_from, takes_scaled_codes
 from nnprec.frontends.onnx.reading import read_network

@@ -9,9 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from nnprec.config.input import InputConfig
-from nnprec.data.empty import empty_inputs
-from nnprec.data.inputs import InputSpec, load_samples
-from nnprec.data.shapes import OpenShape
+from nnprec.data.inputs import InputSpec, OpenShape, empty_inputs, load_samples
 from nnprec.engine.model import Model, Samples
 from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import BOOL, DType, is_float

@@ -7,8 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nnprec.data.parameters import StoredParameter, plain_if_small
-from nnprec.data.stored import Stored
+from nnprec.data.stored import Stored, StoredParameter, plain_if_small
 from nnprec.graph.nodes import LazyArray
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.extremes import extreme_in

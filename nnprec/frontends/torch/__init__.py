@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from nnprec.config.file import HubName, ModuleSource, PythonName
 from nnprec.config.input import InputConfig
-from nnprec.config.module import HubName, ModuleSource, PythonName
 from nnprec.data.text import needs_text
 from nnprec.engine.model import Model
 from nnprec.errors import quoted

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nnprec.config.input import InputConfig
-from nnprec.data.opening import is_table, only_array, open_data
+from nnprec.data.arrays import is_table, only_array, open_data
 from nnprec.data.stored import Stored
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.shared.batching import InputType

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from nnprec.config.file import ModuleSource
 from nnprec.config.input import Data
-from nnprec.config.module import ModuleSource
-from nnprec.data.opening import is_table, open_data
+from nnprec.data.arrays import is_table, open_data
 from nnprec.engine.executor import Progress
 from nnprec.engine.model import Model
 from nnprec.engine.witness import Recording

@@ -11,9 +11,8 @@ import torch
 import transformers
 from transformers.modeling_utils import load_state_dict
 
-from nnprec.config.module import HubName
-from nnprec.errors import UserError, listed
-from nnprec.extras import require
+from nnprec.config.file import HubName
+from nnprec.errors import UserError, listed, require
 from nnprec.frontends.torch.hub_classes import (
     adapted_class,
     encoder_class,

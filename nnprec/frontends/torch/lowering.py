@@ -9,7 +9,7 @@ from zlib import crc32
 
 import numpy as np
 
-from nnprec.config.in_memory import as_array
+from nnprec.config.document import as_array
 from nnprec.data.stored import Stored
 from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import Constant, is_float

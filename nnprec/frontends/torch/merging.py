@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from nnprec.config.in_memory import as_array
+from nnprec.config.document import as_array
 from nnprec.frontends.torch.kernels import STORED, Kernel, KernelTrace, with_values
 
 Step = dict[str, int]  # one kernel's position in the trace of each mode that runs it

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from nnprec.config.in_memory import as_array, is_array
+from nnprec.config.document import as_array, is_array
 from nnprec.data.stored import Stored
 from nnprec.engine.model import Model, StoredSamples
 from nnprec.errors import UserError

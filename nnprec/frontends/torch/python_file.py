@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nnprec.config.module import PythonName
+from nnprec.config.file import PythonName
 from nnprec.errors import UserError, nearest
 from nnprec.files import reading
 from nnprec.frontends.torch.model import TorchModel, failure

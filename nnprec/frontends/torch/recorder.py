@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nnprec.config.in_memory import as_array
+from nnprec.config.document import as_array
 from nnprec.engine.executor import Progress, silent
 from nnprec.engine.model import Model
 from nnprec.engine.witness import Recorded, Recording

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nnprec.config.input import InputConfig
-from nnprec.data.opening import is_table
+from nnprec.data.arrays import is_table
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, listed, quoted
 from nnprec.frontends.shared.batching import InputType, batched_model

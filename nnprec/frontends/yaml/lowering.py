@@ -10,7 +10,7 @@ from typing import assert_never
 import numpy as np
 
 from nnprec.config import layers
-from nnprec.config.features import Features
+from nnprec.config.input import Features
 from nnprec.data.draws import Fill
 from nnprec.data.weights import Weights, filled, initialisers
 from nnprec.graph.builder import Builder

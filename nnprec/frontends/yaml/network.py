@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnprec.config import Config
+from nnprec.config.file import Config
 from nnprec.config.layers import Embedding, Standardize
 from nnprec.data.inputs import InputSpec, load_samples
-from nnprec.data.state_dict import by_module
-from nnprec.data.weights import Weights
+from nnprec.data.weights import Weights, by_module
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.frontends.yaml.lowering import Parameters, check_size, lower

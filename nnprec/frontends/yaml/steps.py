@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from nnprec.config import Config
+from nnprec.config.file import Config
 from nnprec.config.layers import AnyLayer, LayerConfig, Repeat
 from nnprec.errors import nearest
 from nnprec.graph.nodes import INPUT_LAYER

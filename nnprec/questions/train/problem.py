@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.config import Config
+from nnprec.config.file import Config
 from nnprec.config.layers import Dropout, Softmax
 from nnprec.config.train import TrainConfig
 from nnprec.data.draws import generator

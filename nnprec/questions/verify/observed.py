@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nnprec.config import InputConfig
-from nnprec.config.input import Data
-from nnprec.data.opening import is_table, open_data
+from nnprec.config.input import Data, InputConfig
+from nnprec.data.arrays import is_table, open_data
 from nnprec.data.stored import Stored, exact_type
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted

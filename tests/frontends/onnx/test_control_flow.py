@@ -8,7 +8,7 @@ import pytest
 import nnprec
 from nnprec.errors import UserError
 from nnprec.frontends.onnx.tensor_names import tensor_nodes
-from nnprec.report.notes import in_words
+from nnprec.report.assumptions import in_words
 from tests.frontends.onnx.building import agreeing, layer_names, load, normal, parse, save
 
 X = normal(4, 3)

@@ -9,7 +9,7 @@ from nnprec.frontends.onnx import load_onnx
 from nnprec.frontends.onnx.names import layer_names as unique_names
 from nnprec.frontends.onnx.names import module_path
 from nnprec.graph.noise import Noise
-from nnprec.report.notes import in_words
+from nnprec.report.assumptions import in_words
 from tests.frontends.onnx.building import (
     agreeing,
     layer_names,

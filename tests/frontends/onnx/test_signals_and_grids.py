@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnprec
-from nnprec.report.notes import in_words
+from nnprec.report.assumptions import in_words
 from tests.frontends.onnx.building import (
     agreeing,
     load,

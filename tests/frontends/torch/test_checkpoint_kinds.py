@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import save_file
 
 import nnprec
-from nnprec.config.module import HubName
+from nnprec.config.file import HubName
 from nnprec.errors import UserError
 from nnprec.frontends.torch.hub import load_hub
 from tests.frontends.torch.test_hub import edit_config, loaded, rows
@@ -123,7 +123,7 @@ def test_an_adapter_is_never_passed_over(tmp_path, monkeypatch):
     )
     with pytest.raises(UserError, match="the adapter's weights do not fit a LlamaForCausalLM"):
         module_of(tmp_path / "adapter")
-    monkeypatch.setattr("nnprec.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("nnprec.errors.find_spec", lambda name: None)
     with pytest.raises(UserError, match="a PEFT adapter needs the torch extra"):
         module_of(tmp_path / "adapter")
 
@@ -205,7 +205,7 @@ def test_a_timm_model_has_its_head(tmp_path):
 
 def test_a_timm_model_asks_for_its_extra(tmp_path, monkeypatch):
     write_json(tmp_path / "config.json", {"architecture": "resnet18", "pretrained_cfg": {}})
-    monkeypatch.setattr("nnprec.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("nnprec.errors.find_spec", lambda name: None)
     with pytest.raises(UserError, match="timm models needs the timm extra"):
         module_of(tmp_path)
 

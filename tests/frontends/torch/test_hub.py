@@ -252,7 +252,7 @@ def test_a_model_that_cannot_be_had(monkeypatch):
     for name, message in (("nobody/nothing", "the Hub did not send"), ("a/b/c", "no such folder")):
         with pytest.raises(UserError, match=message):
             nnprec.analyze(f"hf:{name}")
-    monkeypatch.setattr("nnprec.extras.find_spec", lambda name: name == "torch" or None)
+    monkeypatch.setattr("nnprec.errors.find_spec", lambda name: name == "torch" or None)
     with pytest.raises(UserError, match="Hugging Face models needs the torch extra"):
         nnprec.analyze("hf:nobody/nothing")
 

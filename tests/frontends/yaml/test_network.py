@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from nnprec.frontends.yaml.network import build_network
-from nnprec.report.notes import in_words
+from nnprec.report.assumptions import in_words
 from tests.loading import load, output, parameters, refusal
 
 FROM_FILE = "input: 3\nweights: {}\nlayers:\n- {{type: dense, name: fc, units: 2}}"

@@ -7,7 +7,7 @@ import pytest
 
 import nnprec
 from nnprec.frontends.job import load_job
-from nnprec.report.notes import in_words
+from nnprec.report.assumptions import in_words
 from tests.frontends.onnx.building import normal, parse, runtime, save
 from tests.networks import dense, mlp, write
 from tests.numerics.oracles import in_digits

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnprec
-from nnprec.config import BudgetConfig
+from nnprec.config.budget import BudgetConfig
 from nnprec.frontends.job import load_job
 from nnprec.questions.analyze.analysis import Setup
 from nnprec.questions.plan.goals import goals_of

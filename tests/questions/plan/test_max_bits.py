@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnprec
-from nnprec.config import BudgetConfig
+from nnprec.config.budget import BudgetConfig
 from nnprec.engine.model import Model, StoredSamples
 from nnprec.graph.builder import Builder
 from nnprec.ops.linear import dense

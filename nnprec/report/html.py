@@ -1,8 +1,7 @@
-"""A document as a fragment of a notebook's page.
+"""A document as HTML: a fragment for a notebook, or a whole page."""
 
-Every style is an attribute, so none can leak into the page, and the text takes the page's colours.
-"""
-
+import re
+from base64 import b64encode
 from html import escape
 
 from nnprec.report.document import (
@@ -33,7 +32,8 @@ _COLOURS: dict[Tone, str] = {
 _NO_MATHS = "tex2jax_ignore mathjax_ignore"  # or Jupyter would typeset a name between two $
 
 
-def render(document: Document) -> str:
+def fragment(document: Document) -> str:
+    """For a notebook. Styles are attributes, so none leaks, and text takes the page's colours."""
     blocks = "\n".join(filter(None, map(_block, document)))
     return f'<div class="{_NO_MATHS}" style="max-width:60em;line-height:1.4">\n{blocks}\n</div>'
 
@@ -88,3 +88,28 @@ def _tag(name: str, content: str, style: str = "") -> str:
 def _text(text: str) -> str:
     """JupyterLab's own search for maths stops at an element's edge, so each $ gets one."""
     return escape(visible(text)).replace("$", "<span>$</span>")
+
+
+def page(title: str, document: Document, unabridged: Document) -> str:
+    """It needs no other file, and runs no script."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+    from markupsafe import Markup
+
+    def breakable(name: str) -> Markup:
+        """A long name wraps between its parts."""
+        return Markup("<wbr>").join(re.split(r"(?<=[./_])(?=\D)", visible(name)))
+
+    environment = Environment(
+        loader=PackageLoader("nnprec.report", ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else visible(str(value)),
+    )
+    environment.filters["kind"] = lambda block: type(block).__name__
+    environment.filters["base64"] = lambda data: b64encode(data).decode()
+    environment.filters["classes"] = lambda x: x.kind + " minor" * (x.optional or x.minor)
+    environment.filters["breakable"] = breakable
+    template = environment.get_template("page.html")
+    return template.render(title=title, document=document, unabridged=unabridged)

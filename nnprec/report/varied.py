@@ -1,0 +1,363 @@
+"""The report of `compare --vary`: a run for each value and dtype.
+
+What differs from value to value is kept with each, and is said of only those for which it holds.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+from nnprec.config.vary import flow
+from nnprec.errors import listed
+from nnprec.report.assumptions import assumption_lines, assumptions, worded
+from nnprec.report.comparison import Comparison, RunRow, run_table
+from nnprec.report.document import (
+    Answer,
+    Cell,
+    Column,
+    Document,
+    Gallery,
+    Heading,
+    Notice,
+    Picture,
+    TableBlock,
+    grouped,
+    visible,
+)
+from nnprec.report.findings import Fold, breakage, fold, notice, root_cause, trouble_in
+from nnprec.report.layers import digits_table, outline
+from nnprec.report.phrases import EXACT_WEIGHTS, digits_cell, kept_digits
+from nnprec.report.presentable import JunitSuite, Record
+from nnprec.results import FanInRule, ReferenceCheck, Report, Run, Violation
+from nnprec.verdict.rules import cheapest
+
+Varied = Mapping[str, Any]  # a value for each key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """The report's own fields, as they are for the runs that have these values."""
+
+    varied: dict[str, Any]
+    name: str
+    samples: int
+    seed: int
+    fingerprint: str
+    input_error: str
+    assumptions: list[str]
+    shortcuts: list[str]
+    quantised: bool
+    original: str | None
+    fan_in_rule: FanInRule | None
+    reference: ReferenceCheck
+    budget: list[str]
+    min_digits: float | None  # the budget's, for every output
+    cheapest: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariedViolation(Violation):
+    varied: dict[str, Any]
+
+
+class ValueResult(NamedTuple):
+    """What one choice of values gave."""
+
+    varied: dict[str, Any]
+    report: Report
+    budget: list[str]
+    min_digits: float | None
+    misses: Sequence[Violation]
+
+
+class VariedRun(NamedTuple):
+    """A run, beside the report that it would be in by itself."""
+
+    run: Run
+    report: Report
+    budget: list[str]
+    met: bool | None  # whether it meets the budget; None without a budget
+
+
+def by_dtype(points: Sequence[VariedRun]) -> dict[str, list[VariedRun]]:
+    """Where the dtype itself changes with the value, the runs are one group with no name."""
+    groups = grouped(points, lambda point: point.run.dtype)
+    choices = len({assigned(point.run.varied) for point in points})
+    return groups if all(len(x) == choices for x in groups.values()) else {"": list(points)}
+
+
+def series(points: Sequence[VariedRun]) -> tuple[str, dict[str, list[VariedRun]]]:
+    """The key with the most values, and by name the groups of runs that differ only in that."""
+    choices = [point.run.varied for point in points]
+    key = max(choices[0], key=lambda each: len({flow(choice[each]) for choice in choices}))
+    return key, along(points, key)
+
+
+def along(points: Sequence[VariedRun], key: str) -> dict[str, list[VariedRun]]:
+    return {
+        ", ".join(filter(None, (dtype, rest))): group
+        for dtype, own in by_dtype(points).items()
+        for rest, group in grouped(own, lambda x: assigned(_without(x.run.varied, key))).items()
+    }
+
+
+def deciding(some: Sequence[Varied], every: Sequence[Varied]) -> Sequence[Varied]:
+    """`some` of `every` choice, without the keys that they have at all values."""
+    for key in every[0]:
+        rests = {assigned(rest): rest for rest in (_without(choice, key) for choice in some)}
+        if len(some[0]) > 1 and len(rests) * len({flow(x[key]) for x in every}) == len(some):
+            some = list(rests.values())
+    return some
+
+
+def _without(varied: Varied, key: str) -> Varied:
+    return {other: value for other, value in varied.items() if other != key}
+
+
+def assigned(varied: Varied) -> str:
+    """`seed=1, input.noise=0.1`."""
+    return ", ".join(f"{key}={flow(value)}" for key, value in varied.items())
+
+
+def named(choices: Sequence[Varied], limit: int | None = None) -> str:
+    """`seed=1, 2 and 3`; with several keys, `(seed, input.noise)=(1, 0.1) and (2, 0.1)`."""
+    form = "({})" if len(choices[0]) > 1 else "{}"
+    values = [form.format(", ".join(map(flow, choice.values()))) for choice in choices]
+    return f"{form.format(', '.join(choices[0]))}={listed(values, limit)}"
+
+
+# The fields that a variant has in common with a report.
+_OWN = [x.name for x in fields(Variant) if x.name in {each.name for each in fields(Report)}]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class VariedComparison(Comparison):
+    """Its own fields say only what holds for every run. `variants` has them for each value."""
+
+    samples: int | None  # type: ignore[assignment]
+    seed: int | None  # type: ignore[assignment]
+    misses: list[VariedViolation]  # type: ignore[assignment]
+    variants: list[Variant]
+
+    @classmethod
+    def of(cls, outcomes: Sequence[ValueResult]) -> Self:
+        variants = list(map(_variant, outcomes))
+        runs = [
+            replace(run, label=f"{run.label} at {assigned(x.varied)}", varied=x.varied)
+            for x in outcomes
+            for run in x.report.runs
+        ]
+        misses = [VariedViolation(**vars(m), varied=x.varied) for x in outcomes for m in x.misses]
+        # A dtype is the cheapest here only if it is so at every value.
+        return cls(
+            name=_shared(variants, "name") or "",
+            samples=_shared(variants, "samples"),
+            seed=_shared(variants, "seed"),
+            fingerprint=_shared(variants, "fingerprint") or "",
+            input_error=_shared(variants, "input_error") or "",
+            assumptions=_common(variants, "assumptions"),
+            shortcuts=_common(variants, "shortcuts"),
+            quantised=any(x.quantised for x in variants),
+            original=variants[0].original,
+            fan_in_rule=_shared(variants, "fan_in_rule"),
+            reference=min((x.reference for x in variants), key=lambda x: x.verified_digits),
+            runs=runs,
+            budget=_common(variants, "budget"),
+            cheapest=_shared(variants, "cheapest"),
+            misses=misses,
+            variants=variants,
+        )
+
+    def document(self, everything: bool = False) -> Document:
+        points, reports = self._points(), list(map(self._report, self.variants))
+        document = [*answers(points), *tables(points), *notices(points, everything)]
+        for variant, report in zip(self.variants, reports, strict=True) if everything else ():
+            table = digits_table(report, outline(report.runs, None))
+            document += [Heading("Digits by layer", assigned(variant.varied)), table]
+        return [*document, Gallery(self._pictures), *assumptions_by_value(reports, everything)]
+
+    def suites(self) -> Sequence[JunitSuite]:
+        return [
+            replace(suite, name=f"{run.dtype} at {assigned(run.varied)}")
+            for suite, run in zip(super().suites(), self.runs, strict=True)
+        ]
+
+    def _records(self, run: Run) -> list[Record]:
+        cells = {
+            visible(key): x if type(x) in (int, float) else flow(x) for key, x in run.varied.items()
+        }
+        return [{**record, **cells} for record in super()._records(run)]
+
+    def _pictures(self) -> Sequence[Picture]:
+        from nnprec.report.pictures import varied_picture
+
+        return [varied_picture(self._points(), _shared(self.variants, "min_digits"))]
+
+    def _report(self, variant: Variant) -> Report:
+        runs = [run for run in self.runs if run.varied == variant.varied]
+        return Report(**{name: getattr(variant, name) for name in _OWN}, runs=runs)
+
+    def _points(self) -> list[VariedRun]:
+        points = []
+        for variant in self.variants:
+            report = self._report(variant)
+            missed = {miss.dtype for miss in self.misses if miss.varied == variant.varied}
+            for run in report.runs:
+                met = run.dtype not in missed if variant.budget else None
+                points.append(VariedRun(run, report, variant.budget, met))
+        return points
+
+
+def _variant(outcome: ValueResult) -> Variant:
+    best = cheapest(outcome.report.runs, outcome.misses) if outcome.budget else None
+    return Variant(
+        **{name: x for name, x in worded(outcome.report).items() if name in _OWN},
+        varied=outcome.varied,
+        budget=outcome.budget,
+        min_digits=outcome.min_digits,
+        cheapest=best.dtype if best else None,
+    )
+
+
+def _shared(variants: Sequence[Variant], field: str) -> Any:
+    """Its value if that is the same in all, or else None."""
+    first, *others = (getattr(variant, field) for variant in variants)
+    return first if all(other == first for other in others) else None
+
+
+def _common(variants: Sequence[Variant], field: str) -> list[str]:
+    first, *others = (getattr(variant, field) for variant in variants)
+    return [item for item in first if all(item in other for other in others)]
+
+
+def answers(points: Sequence[VariedRun]) -> list[Answer]:
+    if points[0].budget:
+        first, others = _passing(points), []
+    else:
+        first, *others = (_span(dtype, own) for dtype, own in by_dtype(points).items())
+    if any(point.report.quantised for point in points):
+        first = replace(first, text=first.text + EXACT_WEIGHTS)
+    if original := points[0].report.original:
+        first = replace(first, text=f"{first.text} The reference is the original {original}.")
+    return [first, *others, *_without_effect(points)]
+
+
+def _passing(points: Sequence[VariedRun]) -> Answer:
+    terms = points[0].budget
+    same = all(point.budget == terms for point in points)
+    budget = f"the budget ({listed(terms, limit=2)})" if same else "the budget"
+    passing = grouped((x.run for x in points if x.met), lambda run: run.dtype)
+    if not passing:
+        best = max(points, key=lambda point: point.run.output.digits or 0)
+        text = f"No value meets {budget}. The best, {best.run.label}, {_kept(best)}."
+        return Answer(text, "bad")
+    values = grouped(passing, lambda dtype: named([run.varied for run in passing[dtype]]))
+    text = ", and with ".join(f"{each} in {listed(dtypes)}" for each, dtypes in values.items())
+    return Answer(f"With {text}, {budget} is met.", "good")
+
+
+def _span(dtype: str, points: Sequence[VariedRun]) -> Answer:
+    """The best and the worst value of one dtype."""
+    ranked = sorted(points, key=lambda point: -(point.run.output.digits or 0))
+    best, worst = ranked[0], ranked[-1]
+    text = f"{dtype or 'The output'} {_kept(best)} at {assigned(best.run.varied)}"
+    if worst is not best:
+        text += f", and {_kept(worst)} at {assigned(worst.run.varied)}"
+        if _kept(best) == _kept(worst):
+            text = f"{dtype or 'The output'} {_kept(best)} at every value"
+    if broken := [point.run.varied for point in points if breakage(point.run)]:
+        return Answer(f"{text}. It breaks at {named(broken, limit=4)}.", "bad")
+    return Answer(f"{text}.")
+
+
+def _kept(point: VariedRun) -> str:
+    return kept_digits(point.report, point.run)
+
+
+def _without_effect(points: Sequence[VariedRun]) -> Iterator[Answer]:
+    """Another key or an option may hide a varied one, and a flat curve would not say so."""
+
+    def figures(point: VariedRun) -> object:
+        return point.run.layers, point.run.bytes, point.budget
+
+    for key in points[0].run.varied:
+        pairs = [pair for group in along(points, key).values() for pair in pairwise(group)]
+        if pairs and all(figures(a) == figures(b) for a, b in pairs):
+            text = f"{key} has no effect here: all its values give the same figures."
+            yield Answer(text, "warning")
+
+
+_OPTIONAL = ("agree", "weights")  # in a narrow terminal they make room for the values
+
+
+def tables(points: Sequence[VariedRun]) -> Document:
+    key, groups = series(points)
+    with_dtype = "" in by_dtype(points)
+    document: Document = []
+    for name, group in groups.items():
+        document += [*[Heading(name)] * bool(name), _table(group, key, with_dtype)]
+    return document
+
+
+def _table(points: Sequence[VariedRun], key: str, with_dtype: bool) -> TableBlock:
+    # Row by row, since each value's own reference says which of its figures are exact.
+    rows = [run_table(x.report, [RunRow(x.run.dtype, x.run, x.met)]).columns for x in points]
+    by_title = grouped((column for row in rows for column in row), lambda column: column.title)
+    dtypes, *others = (
+        replace(x[0], cells=[y.cells[0] for y in x], optional=x[0].optional or title in _OPTIONAL)
+        for title, x in by_title.items()
+        if len(x) == len(rows)  # a varied `output_kind` changes the figures
+    )
+    values = Column(key, [Cell(flow(point.run.varied[key])) for point in points], "text")
+    predicted = Column(
+        "predicted", [digits_cell(x.report, x.run.output.predicted_digits) for x in points]
+    )
+    others.insert([column.title for column in others].index("digits") + 1, predicted)
+    return TableBlock([values, *[dtypes] * with_dtype, *others])
+
+
+_VALUES = 4  # that a line names
+_LINES = 8  # of assumptions that hold for only some values
+
+
+def notices(points: Sequence[VariedRun], everything: bool) -> Iterator[Notice]:
+    """Unless all are asked for, a dtype's runs with one root cause share the first's notice."""
+    if everything:
+        for point in points:
+            yield from (_notice(point, each) for each in fold([point.run], everything))
+        return
+    causes = [(x, cause) for x in points if (cause := root_cause(x.run))]
+    kinds = grouped(causes, lambda x: (x[0].run.dtype, trouble_in(x[0].run, x[1])))
+    for (point, cause), *others in kinds.values():
+        first = _notice(point, Fold(point.run, [cause]))
+        if others:
+            likewise = f"Likewise at {named([x.run.varied for x, _ in others], _VALUES)}."
+            first = replace(first, lines=[first.lines[0], likewise, *first.lines[1:]])
+        yield first
+
+
+def assumptions_by_value(reports: Sequence[Report], everything: bool) -> Document:
+    if not everything:  # the references then share a line, with digits that all of them have
+        weakest = min((x.reference for x in reports), key=lambda check: check.verified_digits)
+        reports = [replace(report, reference=weakest) for report in reports]
+    runs = [run for report in reports for run in report.runs]
+    holds: dict[str, list[Varied]] = {}  # where each line does
+    for report in reports:
+        for line in dict.fromkeys(assumption_lines(report, everything, runs)):
+            holds.setdefault(line, []).append(report.runs[0].varied)
+    every = [report.runs[0].varied for report in reports]
+    shared = [line for line, some in holds.items() if some == every]
+    own = [
+        f"At {named(deciding(some, every), None if everything else _VALUES)}: {line}"
+        for line, some in holds.items()
+        if some != every
+    ]
+    if not everything and len(own) > _LINES + 1:
+        own[_LINES:] = [f"{len(own) - _LINES} more hold for only some values."]
+    return assumptions([*shared, *own], everything)
+
+
+def _notice(point: VariedRun, findings: Fold) -> Notice:
+    plain = notice(point.report, findings)
+    return replace(plain, title=f"{plain.title} at {assigned(point.run.varied)}")
