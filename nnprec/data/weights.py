@@ -25,8 +25,7 @@ from nnprec.data.stored import first_index, plain_if_small
 from nnprec.errors import UserError, first_few, nearest
 from nnprec.graph.nodes import LazyArray
 from nnprec.limits import MAX_PARAMETERS, MAX_TENSOR_VALUES
-from nnprec.numerics.arrays import Array, Shape
-from nnprec.numerics.extremes import extreme_in
+from nnprec.numerics.arrays import Array, Shape, extreme_in
 from nnprec.results import Note, WeightsOrigin
 
 _BIAS_SCALE = 0.1  # of the weights' RMS: enough to be rounded and added like a trained bias

@@ -16,14 +16,13 @@ from nnprec.engine.simulation import Simulator, factors
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import ELEMENTWISE, MOVEMENT
 from nnprec.numerics.accumulation import accumulate
-from nnprec.numerics.arrays import Array, laid_out
+from nnprec.numerics.arrays import Array, deviation, laid_out
 from nnprec.numerics.float64 import FUNCTIONS, term_sizes
 from nnprec.numerics.formats import FLOAT64, Format
 from nnprec.numerics.norms import norms, peak, peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, LookUp, Quantize, Round, Rule, with_rounding
-from nnprec.reference.judged import deviation
 from nnprec.results import Code
 
 _FLOOR = -960  # a least exponent that no value comes near

@@ -73,9 +73,9 @@ class Cluster(Executor):
         self, job: Callable[[Batch], Any], model: Model, program: Program
     ) -> Iterator[tuple[Submit, int]]:
         if program is not self._sent:
-            self._client.register_plugin(_Weights(program), name=self._name)
+            self._client.register_plugin(_ProgramPlugin(program), name=self._name)
             self._sent = program
-        self._client.register_plugin(_Job(job, model, program), name=f"{self._name}-job")
+        self._client.register_plugin(_JobPlugin(job, model, program), name=f"{self._name}-job")
         futures: WeakSet[Any] = WeakSet()
 
         def submit(batch: Batch) -> Any:
@@ -116,12 +116,12 @@ def release() -> str:
     return f"{version('nnprec')} ({digest.hexdigest()[:8]})"
 
 
-class _Weights(WorkerPlugin):  # type: ignore[misc]
+class _ProgramPlugin(WorkerPlugin):  # type: ignore[misc]
     def __init__(self, program: Program) -> None:
         self.program = program
 
 
-class _Job(WorkerPlugin):  # type: ignore[misc]
+class _JobPlugin(WorkerPlugin):  # type: ignore[misc]
     """Pickled with references to the program and its nodes, and without any samples."""
 
     def __init__(self, job: Callable[[Batch], Any], model: Model, program: Program) -> None:

@@ -13,6 +13,8 @@ from nnprec.graph.nodes import Node
 
 _NARROW = 8  # a stage ends only where it passes on at most an eighth of what it computed
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -41,16 +43,15 @@ def cut(
         passed_on += alive[node.index]
         for arg in (node.index, *node.args):
             if last_use[arg] == node.index and arg in alive and arg not in ends:
-                passed_on -= alive.pop(arg) * (arg >= nodes[start].index)
+                freed = alive.pop(arg)
+                if arg >= nodes[start].index:  # this stage computed it
+                    passed_on -= freed
         last = position + 1 == len(nodes)
         narrow = total >= max(most, _NARROW * passed_on, 1)
         if last or (narrow and nodes[position + 1].layer != node.layer):
             stages.append(Stage(nodes[start : position + 1], frozenset(alive), total + received))
             start, total, passed_on, received = position + 1, 0, 0, sum(alive.values())
     return stages
-
-
-Value = TypeVar("Value")
 
 
 class Values(dict[int, Value]):

@@ -18,16 +18,15 @@ from nnprec.numerics.arrays import Array
 
 Progress = Callable[[str, int, int], None]  # (stage, done, total)
 
-
-def silent(stage: str, done: int, total: int) -> None:
-    """For a caller that gave no `Progress`."""
-
-
 Result = TypeVar("Result")
 
 POLL_SECONDS = 0.5
 _MOST_THREADS = 8
 _STEPS = 100  # of progress, for each evaluation
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """For a caller that gave no `Progress`."""
 
 
 @dataclass

@@ -18,7 +18,7 @@ _LARGEST_COPIES, _WEIGHT_COPIES = 8, 3
 
 def threads_that_fit(model: Model, program: Program, runs: int, paired: bool, most: int) -> int:
     """`paired` is whether the reference's values take two float64 each."""
-    number, nodes = 8 * (1 + paired), program.graph.nodes
+    number, nodes = 16 if paired else 8, program.graph.nodes
     read = (nodes[arg] for node in program.live for arg in node.args if arg in program.frozen)
     weight = _WEIGHT_COPIES * max((node.size for node in read), default=0)
     # The backward pass also keeps what each stage starts from.

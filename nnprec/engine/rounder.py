@@ -14,9 +14,8 @@ from nnprec.graph.nodes import Node, Role
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import Fact
 from nnprec.numerics import double_double, float64
-from nnprec.numerics.arrays import Array, laid_out
+from nnprec.numerics.arrays import Array, laid_out, with_extremes_of
 from nnprec.numerics.draws import Stream, gaussian, stream_key
-from nnprec.numerics.extremes import with_extremes_of
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.numerics.native_product import Native
 from nnprec.numerics.rounding import round_array

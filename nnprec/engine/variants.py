@@ -55,7 +55,7 @@ def saturates(node: Node) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class _Variant(Simulation):
+class _Implementation(Simulation):
     """Integers and constants are those of the simulation, since they are the same everywhere."""
 
     rules: Mapping[int, Rule]
@@ -75,7 +75,7 @@ class _Variant(Simulation):
 
 
 @dataclass(frozen=True, eq=False)
-class Loose(_Variant):
+class Loose(_Implementation):
     """Sums in sequence and unfused, rounds before a bias, and has a library's functions.
 
     Each step rounds to a grid of its own, stretched by a random factor: round(c x) / c. That is
@@ -146,7 +146,7 @@ class Loose(_Variant):
 
 
 @dataclass(frozen=True, eq=False)
-class Tight(_Variant):
+class Tight(_Implementation):
     """Fuses all that can be: it rounds only inputs, and each product's operands and exact sum."""
 
     @classmethod

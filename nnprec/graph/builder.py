@@ -12,8 +12,7 @@ from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, LazyArray, Node, Role,
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import PRIMITIVES, Fact, Kind
 from nnprec.graph.tensor import Operand, Tensor
-from nnprec.numerics.arrays import Array, Shape
-from nnprec.numerics.extremes import extreme_in
+from nnprec.numerics.arrays import Array, Shape, extreme_in
 from nnprec.numerics.formats import FLOAT32, Format
 
 

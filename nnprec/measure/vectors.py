@@ -6,9 +6,9 @@ import numpy as np
 
 from nnprec.engine.model import OutputKind
 from nnprec.measure.errors import Estimate, Groups
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.norms import cosine_distance, information, kl_divergence, log_softmax
-from nnprec.reference.judged import JudgedValues, deviation
+from nnprec.reference.judged import JudgedValues
 
 _CHUNK = 2**16  # values at a time, to stay in the CPU's cache whatever the vocabulary
 

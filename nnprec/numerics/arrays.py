@@ -1,4 +1,4 @@
-"""The kinds of array that hold a value.
+"""The arrays that hold values: their kinds, their layouts for kernels, and their extremes.
 
 Values are float64, or double-double, or mpmath numbers in an object array. A double-double is kept
 as a complex number (high part real, low part imaginary), so NumPy can move all three alike.
@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from nnprec.numerics.formats import FORMATS, Format
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
@@ -19,6 +21,12 @@ _FAR_BYTES = 512
 _SLAB = 32
 _LARGE = 2**17
 _SLAB_VALUES = 2**14
+
+# A stack of (rows, terms) by a stack of (terms, columns), where the shorter stack repeats.
+# The flag says that the two were swapped.
+StackProduct = Callable[[Array, Array, bool], Array]
+
+_VECTOR = 16
 
 
 def pair(high: Array | float, low: Array | float = 0.0) -> Array:
@@ -93,6 +101,16 @@ def difference(value: Array, reference: Array) -> Array:
     return error - reference.imag if np.iscomplexobj(reference) else error
 
 
+def deviation(value: Array, reference: Array) -> Array:
+    """value - reference, which is 0 where both are the same infinity."""
+    error = difference(value.real, reference)
+    if np.iscomplexobj(value):
+        error = error + value.imag
+    if math.isnan(error.sum()):
+        return np.where(value.real == reference.real, 0.0, error)
+    return np.asarray(error)
+
+
 def significant_bits(values: Array) -> int:
     """The most that any of the values has."""
     wide = values if values.dtype == np.float32 else np.asarray(values, np.float64)
@@ -104,13 +122,6 @@ def significant_bits(values: Array) -> int:
 def squeezed(shape: Iterable[int | None]) -> list[int | None]:
     """Without the axes of length 1."""
     return [length for length in shape if length != 1]
-
-
-# A stack of (rows, terms) by a stack of (terms, columns), where the shorter stack repeats.
-# The flag says that the two were swapped.
-StackProduct = Callable[[Array, Array, bool], Array]
-
-_VECTOR = 16
 
 
 def stacked_product(
@@ -153,3 +164,25 @@ def result_shape(a: Array, b: Array) -> Shape:
 def as_product(terms: Array) -> tuple[Array, Array]:
     """A sum over the last axis is a product with a column of ones."""
     return terms, np.ones((terms.shape[-1], 1), terms.dtype)
+
+
+def extreme_in(values: Array, dtype: DTypeLike) -> float:
+    """The floating-point type's largest value, if it or its negative is there, and otherwise 0.
+
+    That is how exporters spell `finfo(dtype).min`. Types of 8 bits have none: their values are
+    scaled to reach the largest.
+    """
+    if np.dtype(dtype).name not in FORMATS or np.dtype(dtype).itemsize < 2:
+        return 0.0
+    largest = FORMATS[np.dtype(dtype).name].largest
+    if not values.size or -largest < values.min() <= values.max() < largest:
+        return 0.0
+    return largest if (values == largest).any() or (values == -largest).any() else 0.0
+
+
+def with_extremes_of(format: Format, values: Array, extreme: float) -> Array:
+    """`values`, with the format's own largest and lowest in the place of +extreme and -extreme."""
+    if extreme <= format.largest:
+        return values
+    capped = np.where(values == extreme, format.largest, values)
+    return np.where(values == -extreme, format.lowest, capped)

@@ -14,6 +14,12 @@ from nnprec.numerics.native_product import Native, native_product
 _KNOTS_PER_UNIT = 256
 _REACH = 6.0  # erf is 1 from here on
 
+_RUN = 256
+_SHORT = 16
+
+_SLAB = 2**19  # of weights, whose squares the CPU's cache then holds
+_MODERATE = 1e6
+
 
 @cache
 def _knots() -> Array:
@@ -42,10 +48,6 @@ def erf(x: Array) -> Array:
     out = np.empty(np.shape(x))
     _erf_into(out.reshape(-1), flat(x), _knots())
     return out
-
-
-_RUN = 256
-_SHORT = 16
 
 
 def lift(value: Array | float | Fraction) -> Array:
@@ -102,10 +104,6 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "max": _max,
     "dot": _dot,
 }
-
-
-_SLAB = 2**19  # of weights, whose squares the CPU's cache then holds
-_MODERATE = 1e6
 
 
 def _is_moderate(rows: Array) -> bool:

@@ -92,7 +92,7 @@ def fixed_point(
     integer_bits: int, fraction_bits: int, name: str | None = None, *, signed: bool = True
 ) -> Format:
     """Where the binary point lies outside the word, the name is HLS's."""
-    bits, letter = integer_bits + fraction_bits, "u" * (not signed)
+    bits, letter = integer_bits + fraction_bits, "" if signed else "u"
     inside = integer_bits >= signed and fraction_bits >= 0
     usual = f"q{integer_bits}.{fraction_bits}" if inside else f"fixed<{bits},{integer_bits}>"
     return Format(

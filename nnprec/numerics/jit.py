@@ -17,6 +17,15 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.serialize import dumps
 from numba.extending import intrinsic
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_AVX512 = binding.get_host_cpu_features().get("avx512f", False)
+_NEON = binding.get_process_triple().startswith(("aarch64", "arm64"))
+VECTOR_BYTES = 64 if _AVX512 else 16 if _NEON else 32
+VECTOR_REGISTERS = 32 if _AVX512 or _NEON else 16
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
 
 class KernelCache(FunctionCache):  # type: ignore[misc]
     """`target` is whatever else the machine code depends on, which numba cannot see."""
@@ -71,16 +80,6 @@ def _inlined_sources() -> bytes:
     """numba watches only a kernel's own file, but kernels inline from all of this folder."""
     sources = sorted(Path(__file__).parent.glob("*.py"))
     return sha256(b"".join(source.read_bytes() for source in sources)).digest()
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_AVX512 = binding.get_host_cpu_features().get("avx512f", False)
-_NEON = binding.get_process_triple().startswith(("aarch64", "arm64"))
-VECTOR_BYTES = 64 if _AVX512 else 16 if _NEON else 32
-VECTOR_REGISTERS = 32 if _AVX512 or _NEON else 16
-
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def kernel(function: Function, **options: Any) -> Function:

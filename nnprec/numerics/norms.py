@@ -17,6 +17,10 @@ _MAGNITUDE_BITS = 2**63 - 1
 _INFINITY_BITS = 0x7FF << 52
 _LEAST_SQUARE = 1e-280  # a smaller sum may have lost terms to underflow
 
+_LEAST_LOG = -700.0  # of a probability whose reciprocal float64 can still hold
+_SMALL_KL = 1e-3  # above this, the plain sum's rounding errors are of no account
+_SERIES = 1e-4  # below this, three terms give e^x - 1 - x more exactly than expm1(x) - x does
+
 
 @kernel
 def _peaks_into(peaks: Array, finite: Array, rows: Array) -> None:
@@ -103,11 +107,6 @@ def rms_quantile(degrees: Array, level: float) -> Array:
     log_gamma = np.vectorize(math.lgamma, otypes=[float])(degrees / 2 + 1)
     bound = 2 / degrees * np.exp((math.log(level) + log_gamma) * 2 / degrees)
     return np.asarray(np.sqrt(np.maximum(root**3, bound)))
-
-
-_LEAST_LOG = -700.0  # of a probability whose reciprocal float64 can still hold
-_SMALL_KL = 1e-3  # above this, the plain sum's rounding errors are of no account
-_SERIES = 1e-4  # below this, three terms give e^x - 1 - x more exactly than expm1(x) - x does
 
 
 def log_softmax(logits: Array) -> Array:

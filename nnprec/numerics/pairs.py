@@ -10,6 +10,9 @@ import numpy as np
 from nnprec.numerics.arrays import Array, flat, pair, result_shape, stacked_product
 from nnprec.numerics.jit import fma, inline, kernel
 
+_ADD, _MUL, _DIV = range(3)
+_COLUMNS = 256
+
 
 @inline
 def two_sum(a: float, b: float) -> tuple[float, float]:
@@ -30,10 +33,6 @@ def normalized(high: float, low: float) -> tuple[float, float]:
     low = low if abs(low) < math.inf else 0.0
     total = high + low if low != 0 else high
     return total, low - (total - high) if abs(total) < math.inf else 0.0
-
-
-_ADD, _MUL, _DIV = range(3)
-_COLUMNS = 256
 
 
 @inline

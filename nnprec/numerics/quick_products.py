@@ -27,6 +27,9 @@ from nnprec.numerics.rules import Accumulator, Mode
 
 _QUICK_COLUMNS = 512  # accumulators that advance together
 
+_MOST_BITS = 50  # so that float64 can add a half, or another sum, and lose nothing that counts
+_REACH = 2.0**200  # of operands, whose products then stay finite
+
 
 @inline
 def _add_narrow_terms(sums: Array, a: float, b: Array, grid: Grid, fused: bool) -> int:
@@ -91,10 +94,6 @@ def narrow_product(a: Array, b: Array, accumulator: Accumulator) -> Array | None
     total = stacked_product(product, a, b)
     # A product is the difference of two sums, so this margin rules out its overflow too.
     return total if peak < grid.largest / 8 else None
-
-
-_MOST_BITS = 50  # so that float64 can add a half, or another sum, and lose nothing that counts
-_REACH = 2.0**200  # of operands, whose products then stay finite
 
 
 @inline

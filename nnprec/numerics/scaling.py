@@ -132,7 +132,7 @@ def _peaks_into(peaks: Array, stack: Array, height: int, width: int, signed: boo
                 for j in range(len(part)):  # as integers, which run on vectors and rank NaN first
                     most = max(most, bits(abs(np.float64(part[j]))))
                 peak = from_bits(most)
-                for j in range(len(part) * signed):
+                for j in range(len(part) if signed else 0):
                     if abs(part[j]) == peak:
                         peak = part[j]
                         break

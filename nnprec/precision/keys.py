@@ -171,7 +171,7 @@ class Precision:
     def qualifier(self) -> str:
         extras = [f"{k}={str(v).lower()}" for k, v in self.keys.items() if k != "dtype"]
         if self.layers:
-            extras.append(f"{len(self.layers)} layer rule{'s' * (len(self.layers) > 1)}")
+            extras.append(f"{len(self.layers)} layer {'rules' if len(self.layers) > 1 else 'rule'}")
         return f" ({', '.join(extras)})" if extras else ""
 
     def in_dtypes(self, dtypes: Iterable[str]) -> list["Precision"]:

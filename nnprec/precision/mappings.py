@@ -134,7 +134,8 @@ def _changed(format: ScaledFormat, fields: Mapping[str, str], key: str) -> Scale
     if format.zero_point:  # it takes the place of any other way to use the whole range
         format = replace(format, signed_scale=False)
     # Only what spans a whole sum, and is the same for every sample, can be calibrated.
-    calibrable = format.tensor_scale or format.group in (TENSOR, ROW)[: 1 + (key == "weights")]
+    fixed_groups = (TENSOR, ROW) if key == "weights" else (TENSOR,)
+    calibrable = format.tensor_scale or format.group in fixed_groups
     whole = format.element.fixed and format.element.smallest == 1
     faults = {
         "only a scale for the whole tensor can be `static`": (
@@ -164,5 +165,5 @@ def _changed(format: ScaledFormat, fields: Mapping[str, str], key: str) -> Scale
     }
     if cause := next((cause for cause, found in faults.items() if found), None):
         raise UserError(f"`{key}` cannot be {format.name}: {cause}")
-    least = format.least_scale * ("scale" not in changes)
+    least = 0.0 if "scale" in changes else format.least_scale
     return replace(format, static=format.static and calibrable, least_scale=least)

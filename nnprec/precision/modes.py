@@ -30,12 +30,26 @@ from nnprec.precision.keys import (
 ON_CPU = " on cpu"
 _NATIVE = frozenset({"float16", "bfloat16", "float32", "float64", EXACT.name, DECLARED})
 
+CPU, CUDA = "cpu", "cuda"
+WITH_TF32 = "a GPU with tf32"
+CPU_AUTOCAST = frozenset(mode + ON_CPU for mode in AUTOCAST)
+
+# The keys that the user can set to overrule each field.
+_OVERRULED_BY = {
+    "numbers": {"compute"},
+    "steps": {"compute"},
+    "sums": {"compute", "accumulate"},
+    "order": {"order"},
+    "products": {"weights", "operands"},
+    "bias_apart": {"bias_first", "accumulate"},
+}
+
 
 def mode_of(keys: Keys) -> str:
     """A format that PyTorch cannot compute in takes the place of bfloat16, unless it is fixed."""
     dtype = parse_dtype(keys.get("dtype", "float32"))
     if dtype in AUTOCAST:
-        return dtype + ON_CPU * (keys.get("device") == "cpu")
+        return dtype + ON_CPU if keys.get("device") == CPU else dtype
     storage: str = recipe_of(dtype)["storage"]
     if storage in _NATIVE:
         return storage
@@ -82,21 +96,6 @@ def as_cast(keys: Keys, layer: Layer) -> Keys:
         cause = f"{dtype} needs a PyTorch module"
         raise UserError(cause, hint="give file.py:name or hf:NAME as the model")
     return keys
-
-
-CPU, CUDA = "cpu", "cuda"
-WITH_TF32 = "a GPU with tf32"
-CPU_AUTOCAST = frozenset(mode + ON_CPU for mode in AUTOCAST)
-
-# The keys that the user can set to overrule each field.
-_OVERRULED_BY = {
-    "numbers": {"compute"},
-    "steps": {"compute"},
-    "sums": {"compute", "accumulate"},
-    "order": {"order"},
-    "products": {"weights", "operands"},
-    "bias_apart": {"bias_first", "accumulate"},
-}
 
 
 def on(kind: str, *types: str) -> list[str]:

@@ -20,6 +20,12 @@ from nnprec.numerics.scaling import (
     outer_scale,
 )
 
+_INFINITIES = Rounding(ieee(2, 1))  # the least format that has them
+
+# The roundings that a value's elements are known to come from, or None if they may be anything.
+# Knowing them spares casts that would change nothing.
+RoundedBy = frozenset[Rounding] | None
+
 
 @dataclass(frozen=True)
 class Round:
@@ -125,13 +131,6 @@ def _of_tensor(cast: Node, sizes: Array) -> Array:
     """The largest. Each evaluation has its own."""
     axes = tuple(range(-min(len(cast.shape), sizes.ndim), 0))
     return np.asarray(sizes.max(axes, keepdims=True, initial=0), np.float64)
-
-
-_INFINITIES = Rounding(ieee(2, 1))  # the least format that has them
-
-# The roundings that a value's elements are known to come from, or None if they may be anything.
-# Knowing them spares casts that would change nothing.
-RoundedBy = frozenset[Rounding] | None
 
 
 def rounded_by(node: Node, rule: Rule | None, operands: list[RoundedBy]) -> RoundedBy:

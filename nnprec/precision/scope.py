@@ -11,8 +11,10 @@ from nnprec.precision.keys import OPERAND_KEYS, Precision, Resolved
 def keys_by_node(graph: Graph, layers: Sequence[Resolved]) -> list[Resolved]:
     """Its layer's. One layer may hold both kinds of product, as an attention layer does."""
     keys = [layers[node.layer] for node in graph.nodes]
-    for index in weightless_products(graph) if any(x.scaled for x in layers) else ():
-        keys[index] = keys[index] if keys[index].attention else keys[index].wide
+    if any(x.scaled for x in layers):
+        for index in weightless_products(graph):
+            if not keys[index].attention:
+                keys[index] = keys[index].wide
     return keys
 
 

@@ -24,6 +24,9 @@ from nnprec.precision.rules import Accumulate, Quantize, RoundedBy, Rule, UnitOp
 
 _IN_SEQUENCE = parse_order("sequential")
 
+_GIVEN_IN = "given_in"
+_FP8_ORDER = "blocked:128"  # as cuBLAS and DeepGEMM promote
+
 
 def accumulation_rule(
     node: Node, keys: Resolved, operands: list[RoundedBy], graph: Graph, rules: Mapping[int, Rule]
@@ -70,10 +73,6 @@ def _shared_scale(
         return None
     unmoved = is_unmoved(graph, node, cast, summed_axis)
     return rule.scale if unmoved or np.ndim(rule.scale) == 0 else None
-
-
-_GIVEN_IN = "given_in"
-_FP8_ORDER = "blocked:128"  # as cuBLAS and DeepGEMM promote
 
 
 def unit_rule(

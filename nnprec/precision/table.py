@@ -75,9 +75,10 @@ def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
     known += [node.attrs.get("declared") for node in graph.nodes if node.layer == 0]
     usual = next(filter(None, known), None)
     layers = [_resolved(precision, layer, layer.declared or usual) for layer in graph.layers]
-    for index in {dot.layer for dot in heads(graph)} if any(x.scaled for x in layers) else ():
-        if spares_head(precision, graph.layers[index]):
-            layers[index] = layers[index].wide
+    if any(x.scaled for x in layers):
+        for index in {dot.layer for dot in heads(graph)}:
+            if spares_head(precision, graph.layers[index]):
+                layers[index] = layers[index].wide
     return layers
 
 

@@ -88,8 +88,9 @@ def fan_in_rule(program: Program) -> FanInRule | None:
             return None
         if node.op in ("mul", "div") and weighted and before == {0}:  # the input has other units
             return None
-        depths[node.index] = max(before, default=0) + (node.op == "dot")
+        depths[node.index] = max(before, default=0)
         if node.op == "dot":
+            depths[node.index] += 1
             products.append(node)
     if not products or len(products) > max(depths.values()):
         return None

@@ -132,7 +132,8 @@ def predict(
 
     def probes(wanted: float, least: int, allowance: Allowance = Allowance.PROBES) -> int:
         most = min(max(math.ceil(wanted), least), MOST_PROBES)
-        return 1 << affordable(allowance, count * program.work, most, least).bit_length() - 1
+        allowed = affordable(allowance, count * program.work, most, least)
+        return 1 << (allowed.bit_length() - 1)  # a power of two, as orthogonal signs need
 
     slopes = _slopes(reference, [*tables, *filter(None, [uniform])], pricing, by_kl)
     wanted = _DRAWS / count / min(max(slopes.width, 1), _INDEPENDENT_VALUES)
@@ -141,19 +142,19 @@ def predict(
     thorough = probes(MOST_PROBES, least, Allowance.INPUT_PROBES) if declared else 0
     input_values = sum(model.graph.nodes[index].size for index in model.graph.inputs.values())
     # The interval comes from their spread.
-    error_probes = probes(wanted * (1 + 7 * declared), 2 if many else 4) if forward else 0
+    error_probes = probes(8 * wanted if declared else wanted, 2 if many else 4) if forward else 0
     job = _Request(
         reference,
         tables,
         inputs,
         uniform,
         slopes,
-        count,
-        error_probes,
-        needed_probes(input_values, thorough or probes(wanted, least)),
-        needed_probes(slopes.width, thorough or probes(_DRAWS / count, least)),
-        pricing is not None,
-        np.float32 if _float32_serves(reference, tables, count) else np.float64,
+        evaluations=count,
+        error_probes=error_probes,
+        input_probes=needed_probes(input_values, thorough or probes(wanted, least)),
+        slope_probes=needed_probes(slopes.width, thorough or probes(_DRAWS / count, least)),
+        price_reads=pricing is not None,
+        dtype=np.float32 if _float32_serves(reference, tables, count) else np.float64,
     )
     parts = reference.executor.map(partial(_predict_batch, job), model, program, batches, stage)
     found = [
@@ -261,7 +262,8 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
             reader.advance(found)
     for reader in readers:
         reader.close()
-    steps += [StepErrors(program, job.uniform, seed, trace)] if job.uniform else []
+    if job.uniform:
+        steps.append(StepErrors(program, job.uniform, seed, trace))
     variances = [
         Variances(each, job.slope_probes * job.evaluations, job.price_reads) for each in steps
     ]

@@ -17,6 +17,10 @@ from nnprec.predict.roundings import LocalError
 MOST_PROBES = 64  # each takes one bit of a random word
 _ENOUGH_DRAWS = 256
 
+_TAIL = 0.025
+# In digits. The rules are averages over a binade, and a layer's values do not fill one evenly.
+_MODEL_ERROR = 0.015
+
 
 class Probes(NamedTuple):
     """Some of a batch's probes. A sign depends on the seed, the step, the place and the probe."""
@@ -136,11 +140,6 @@ def output_variance(node: Node, slopes: Array, error: Array, draws: int = 0) -> 
         np.empty(channels),
         joined,
     )
-
-
-_TAIL = 0.025
-# In digits. The rules are averages over a binade, and a layer's values do not fill one evenly.
-_MODEL_ERROR = 0.015
 
 
 def digit_offsets(errors: Array, references: Array, samples: int) -> tuple[Array, Array]:

@@ -46,8 +46,8 @@ class LocalError(NamedTuple):
     std: Array
 
 
-class _Kind(NamedTuple):
-    """Flags are 0 or 1."""
+class _Given(NamedTuple):
+    """What `rounding_error` was told of the values. Flags are 0 or 1, for the vector units."""
 
     paired: float
     anchored: float
@@ -69,7 +69,7 @@ def _over(size: float, binade: float) -> float:
 
 @kernel
 def _moments_into(
-    mean: Array, std: Array, values: tuple[Array, Array, Array, Array], grid: Grid, kind: _Kind
+    mean: Array, std: Array, values: tuple[Array, Array, Array, Array], grid: Grid, given: _Given
 ) -> None:
     """Without branches, so that it runs on vectors. Offsets are in last places, away from zero."""
     high, low, first, second = values
@@ -78,17 +78,17 @@ def _moments_into(
     places, one = 1 / grid.epsilon, _over(1.0, binade_of(1.0, grid))
     for i in range(len(high)):
         size, sign = abs(high[i]), math.copysign(1.0, high[i])
-        a, b = abs(first[i]) * kind.anchored, abs(second[i]) * kind.anchored
+        a, b = abs(first[i]) * given.anchored, abs(second[i]) * given.anchored
         own, of_a, of_b = binade_of(size, grid), binade_of(a, grid), binade_of(b, grid)
-        digits, tail = _over(size, own), _over(low[i] * sign, own) * places * kind.paired
+        digits, tail = _over(size, own), _over(low[i] * sign, own) * places * given.paired
         past = _nearer(_nearer(digits, digits - one), digits - 2 * one) * places + tail
         past = _nearer(past, _nearer(digits - _over(a, of_a), digits - _over(b, of_b)) * places)
         place = digits * places - np.floor(digits * places) + tail
         anchored = abs(past) < 0.5
         settled = anchored | (place == 0) | (place == 0.5)
         past = past if anchored else place
-        past = 0.0 if abs(past) < kind.blur else past
-        step = max(min(_over(min(of_a, of_b), own), 1.0) * kind.summed, kind.step)
+        past = 0.0 if abs(past) < given.blur else past
+        step = max(min(_over(min(of_a, of_b), own), 1.0) * given.summed, given.step)
         fraction, even = past - np.floor(past), (1 - step * step) / 12
 
         tie = (0.5 if past == 0.5 else 0.0) if settled else (step / 2 if step < 1 else 0.0)
@@ -138,10 +138,10 @@ def rounding_error(
     first, second = [*anchors, *anchors, high, high][:2]
     mean, std = np.empty(exact.shape), np.empty(exact.shape)
     values = high, flat(exact.imag) if paired else high, first, second
-    kind = _Kind(
+    given = _Given(
         float(paired), float(bool(anchors)), float(summed), blur, min(step / format.smallest, 1.0)
     )
-    _moments_into(mean.reshape(-1), std.reshape(-1), values, grid_of(rounding), kind)
+    _moments_into(mean.reshape(-1), std.reshape(-1), values, grid_of(rounding), given)
     return LocalError(mean, std)
 
 
@@ -157,7 +157,7 @@ def grid_moments(mode: Mode, g: float) -> tuple[float, float, float]:
     that is upward, the part that is away from zero, and its variance.
     """
     g = min(g, 1.0)
-    half, tie, even = (1 - g) / 2, g / 2 * (g < 1), (1 - g * g) / 12
+    half, tie, even = (1 - g) / 2, g / 2 if g < 1 else 0.0, (1 - g * g) / 12
     upward = {"up": half, "down": -half, "nearest_up": tie, "nearest_down": -tie}
     outward = {"toward_zero": -half, "nearest_away": tie, "nearest_zero": -tie}
     variances = {"stochastic": 2 * even, "nearest_even": even + tie**2}

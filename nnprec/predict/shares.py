@@ -14,7 +14,7 @@ from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
 from nnprec.graph.nodes import INPUT_LAYER, Graph, Node, Role
 from nnprec.graph.primitives import Kind
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.float64 import FUNCTIONS, product
 from nnprec.numerics.native_product import Native
 from nnprec.numerics.norms import log_softmax
@@ -24,12 +24,24 @@ from nnprec.predict.probes import Probes, output_variance
 from nnprec.predict.roundings import rounding_error
 from nnprec.predict.steps import StepErrors
 from nnprec.reference.arithmetic import FLOAT64
-from nnprec.reference.judged import JudgedValues, deviation
+from nnprec.reference.judged import JudgedValues
 from nnprec.reference.trace import Trace
 from nnprec.results import Source, SourceShare
 
+_BY_ROLE: dict[Role, Source] = {
+    Role.INPUT: "input",
+    Role.READ: "operands",
+    Role.OPERANDS: "operands",
+    Role.PARAMETER: "storage",
+    Role.WEIGHTS: "weights",
+    Role.CONSTANT: "compute",
+    Role.RESULT: "result",
+    Role.CODES: "codes",
+    Role.MODE: "compute",
+}
 
-class Reader(Protocol):
+
+class SlopeReader(Protocol):
     def add(self, node: Node, slopes: Array, peaks: Mapping[int, Array]) -> None: ...
 
 
@@ -65,9 +77,8 @@ class Variances:
                 error = deviation(round_array(y, rounding), y)
             else:
                 error = np.hypot(*rounding_error(y, rounding))
-            self.reads[node.index] += output_variance(
-                node, slopes, error, self._draws * node.constant
-            )
+            draws = self._draws if node.constant else 0
+            self.reads[node.index] += output_variance(node, slopes, error, draws)
 
 
 class Slopes:
@@ -100,7 +111,7 @@ class Slopes:
         trace: Trace,
         outputs: Mapping[int, JudgedValues],
         groups: Sequence[Probes],
-        readers: Sequence[Reader],
+        readers: Sequence[SlopeReader],
     ) -> None:
         """Computes each stage of the reference again, from the last to the first."""
         walks = [
@@ -119,7 +130,7 @@ class Slopes:
     def _see(
         self,
         owners: Mapping[int, list[Node]],
-        readers: Sequence[Reader],
+        readers: Sequence[SlopeReader],
         peaks: Mapping[int, Array],
         gradient: int,
         slopes: Array,
@@ -177,19 +188,6 @@ def _step(dtype: Native, node: Node, args: list[Array]) -> Array:
     if node.op == "mul" and not np.isfinite(value.sum()):  # the slope of sqrt at 0, or of a mask
         return np.where(np.isfinite(value), value, 0.0)
     return value
-
-
-_BY_ROLE: dict[Role, Source] = {
-    Role.INPUT: "input",
-    Role.READ: "operands",
-    Role.OPERANDS: "operands",
-    Role.PARAMETER: "storage",
-    Role.WEIGHTS: "weights",
-    Role.CONSTANT: "compute",
-    Role.RESULT: "result",
-    Role.CODES: "codes",
-    Role.MODE: "compute",
-}
 
 
 def source_of(node: Node) -> Source:

@@ -11,7 +11,7 @@ from nnprec.engine.rounder import Rounder
 from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.noise import Noise
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.native_product import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
@@ -20,7 +20,6 @@ from nnprec.precision.table import Table
 from nnprec.predict.roundings import LocalError, level_error, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, fixed_dot_error, running_errors, sum_error
 from nnprec.predict.unit_sums import unit_error
-from nnprec.reference.judged import deviation
 from nnprec.reference.masks import VANISHING
 
 _ZERO = np.zeros(())
@@ -118,13 +117,14 @@ class StepErrors:
 
     def _accumulated(self, node: Node, rule: Accumulate, y: Array) -> LocalError | None:
         a, *others = (self.values(arg).real for arg in node.args)
+        bias = others[1] if len(others) > 1 else None
         if rule.accumulator.unit:
-            return unit_error(a, others[0], y.real, rule, len(others) > 1)
+            return unit_error(a, others[0], y.real, rule, bias is not None)
         if node.op == "dot" and rule.rounding.format.fixed:
             step = self.table.steps.get(node.index, 0.0)
             return fixed_dot_error(a, others[0], y.real, rule.accumulator, step)
         if node.op == "dot":
-            return dot_error(a, others[0], y.real, [*others, None][1], rule.accumulator)
+            return dot_error(a, others[0], y.real, bias, rule.accumulator)
         if node.op == "sum":
             return sum_error(a, rule.accumulator)
         # In runs or in a tree, a total goes through only a part of the earlier roundings.
@@ -188,9 +188,12 @@ def _converted(value: Array, original: Array) -> LocalError:
 def _stored_input(x: Array, rounding: Rounding, noisy: bool) -> LocalError:
     """Equal values err alike, so where one repeats its neighbour, its error is known."""
     mean, std = rounding_error(x, rounding)
+    if noisy or rounding.mode == "stochastic":
+        return LocalError(mean, std)
     repeats = np.zeros(x.shape, bool)
-    for axis in {0, x.ndim - 1} if not noisy and rounding.mode != "stochastic" else ():
-        repeats |= (x == np.roll(x, 1, axis)) & (x.shape[axis] > 1)
+    for axis in {0, x.ndim - 1}:
+        if x.shape[axis] > 1:
+            repeats |= x == np.roll(x, 1, axis)
     if not repeats.any():
         return LocalError(mean, std)
     known = deviation(round_array(x, rounding), x)

@@ -203,7 +203,7 @@ def fixed_dot_error(a: Array, b: Array, y: Array, rule: Accumulator, step: float
     ulp, count = format.smallest, product(np.abs(np.sign(a)), np.abs(np.sign(b)))
     upward, outward, variance = grid_moments(rule.rounding.mode, step / ulp)
     # A fused step rounds the running total, whose sign stands for each one's.
-    signs = count * np.sign(y) if rule.fused else product(np.sign(a), np.sign(b)) * bool(outward)
+    signs = count * np.sign(y) if rule.fused or not outward else product(np.sign(a), np.sign(b))
     variances = count * variance
     if not rule.rounding.directed:  # a product under half a last place is lost, and no more
         variances = np.minimum(variances, product(a * a, b * b) / ulp**2)

@@ -64,8 +64,8 @@ def _unit_for(a: Array, b: Array, rule: Accumulate, unit: MatrixUnit, scale: flo
         top=ULP**2 * float(np.quantile(sizes, unit.terms / (unit.terms + 1))),
         step=2.0**-unit.fraction_bits,
         epsilon=2.0 ** (1 - format.precision),
-        finest=ranged * format.smallest / scale,
-        grid=ranged * math.prod(x.format.smallest for x in rule.operands) / scale,
+        finest=format.smallest / scale if ranged else 0.0,
+        grid=math.prod(x.format.smallest for x in rule.operands) / scale if ranged else 0.0,
         truncates=unit.result.directed,
     )
 
@@ -142,7 +142,8 @@ def unit_error(a: Array, b: Array, y: Array, rule: Accumulate, biased: bool) -> 
             count = (x != 0).mean(-1)[..., None] * (w != 0).sum(-2)[..., None, :]
             sums = product(x, w), product(x * x, w * w), product(np.sign(x), np.sign(w)), count
             each = (v if v.shape == shape else np.broadcast_to(v, shape) for v in sums)
-            state[2] *= not opens
+            if opens:
+                state[2] = 0.0
             _add_segment(state, tuple(map(flat, each)), math.ceil(x.shape[-1] / block), unit)
         return LocalError(state[0].reshape(shape) * scale, np.sqrt(state[1]).reshape(shape) * scale)
 

@@ -16,8 +16,8 @@ from nnprec.numerics.norms import all_finite
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import Table, build_table, calibrated_nodes
 from nnprec.reference.arithmetic import FLOAT64
-from nnprec.reference.padding import Padding
 from nnprec.reference.runner import ReferenceRunner
+from nnprec.reference.sequences import Padding
 
 
 @dataclass(frozen=True)

@@ -17,25 +17,15 @@ from nnprec.engine.model import Model, evaluations_in
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.graph.nodes import Node
 from nnprec.harm import SMALL
-from nnprec.numerics.arrays import Array, difference
+from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.norms import norms, peaks
 from nnprec.reference.masks import VANISHING, Masks, improbable
 from nnprec.reference.owners import sample_orders
-from nnprec.reference.padding import Padding
 from nnprec.reference.points import Points
 from nnprec.reference.runner import StageValues
+from nnprec.reference.sequences import Padding
 from nnprec.reference.trace import Trace
 from nnprec.results import Omission
-
-
-def deviation(value: Array, reference: Array) -> Array:
-    """value - reference, which is 0 where both are the same infinity."""
-    error = difference(value.real, reference)
-    if np.iscomplexobj(value):
-        error = error + value.imag
-    if math.isnan(error.sum()):
-        return np.where(value.real == reference.real, 0.0, error)
-    return np.asarray(error)
 
 
 @dataclass(frozen=True)

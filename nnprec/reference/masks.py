@@ -79,9 +79,8 @@ class Masks:
                     masked[node.index] = found
             for arg in set(_carried(node)) - self._live:
                 source = self._graph.nodes[arg]
-                part = self._pull(
-                    node, arg, (rows,) * (not source.constant) + source.shape, fate, values
-                )
+                shape = source.shape if source.constant else (rows, *source.shape)
+                part = self._pull(node, arg, shape, fate, values)
                 fates[arg] = np.maximum(fates.get(arg, _UNUSED), part)
         return masked
 

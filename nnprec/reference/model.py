@@ -16,12 +16,12 @@ from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 from nnprec.reference.arithmetic import Arithmetic
 from nnprec.reference.calibration import Calibration
-from nnprec.reference.causality import predicted_tokens
 from nnprec.reference.judged import JudgedStage, JudgedValues, Selection
 from nnprec.reference.pilot import Pilot
 from nnprec.reference.points import Points
 from nnprec.reference.runner import ReferenceRunner
-from nnprec.reference.size_walks import SizeWalks, sizes_of
+from nnprec.reference.sequences import predicted_tokens
+from nnprec.reference.sizes import SizeWalks, sizes_of
 from nnprec.reference.trace import Trace
 
 

@@ -17,11 +17,15 @@ from functools import partial
 import numpy as np
 
 from nnprec.engine.evaluate import Stage, Walk
+from nnprec.engine.model import evaluations_in
 from nnprec.graph.flow import downstream, moved, values_of
-from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS, term_sizes
+from nnprec.reference.judged import JudgedValues
+from nnprec.reference.original import as_twin
+from nnprec.reference.trace import Trace
 
 FEW_VALUES = 16  # so few may all be near zero by chance
 
@@ -91,9 +95,11 @@ class Sizes:
         for node in reversed(steps):
             if node.index not in products or not node.args:
                 continue
-            behind = products[node.index] + (node.op == "dot")
-            if node.op == "dot" and behind > 1 and node.size > FEW_VALUES * self.graph.rows:
-                continue
+            behind = products[node.index]
+            if node.op == "dot":
+                if behind and node.size > FEW_VALUES * self.graph.rows:
+                    continue
+                behind += 1
             if self._normalises(node) and node.shape[-1] > FEW_VALUES:
                 continue
             tail.append(node)
@@ -163,3 +169,39 @@ def _passed_on(node: Node, sizes: list[Array], xs: list[Array], terms: bool) -> 
         return np.minimum(sizes[0], 1.0)
     by_chance = terms and node.primitive.has(Fact.CROSSES_ZERO)  # near zero, as a sum may be
     return np.ones(()) if by_chance else np.zeros(())
+
+
+def sizes_of(graph: Graph, output: int) -> Sizes:
+    """A twin has the original's: codes and their zero points would look like terms that cancel."""
+    node = graph.nodes[output]
+    if graph.original and node.role == Role.TWIN:
+        return Sizes(graph.original, node.attrs["original"])
+    return Sizes(graph, output)
+
+
+class SizeWalks:
+    """An output whose sizes are the original's is walked at the end, through that model's trace."""
+
+    def __init__(self, graph: Graph, sizes: Sequence[Sizes], trace: Trace) -> None:
+        self._sizes, self._trace = sizes, trace
+        self._originals = [trace.original if x.graph is not graph else None for x in sizes]
+        pairs = zip(sizes, self._originals, strict=True)
+        self._walks = [each.walks(original or trace) for each, original in pairs]
+
+    def advance(self, stage: Stage) -> None:
+        for sizes, walks, original in zip(self._sizes, self._walks, self._originals, strict=True):
+            if not original:
+                sizes.advance(walks, stage)
+
+    def finish(self, position: int, judged: JudgedValues) -> list[Array]:
+        """Both sizes of one output's values, and 0 for those that are not judged."""
+        sizes, walks = self._sizes[position], self._walks[position]
+        original = self._originals[position]
+        if original:
+            for stage in original.stages:
+                sizes.advance(walks, stage)
+        found = [np.abs(walk.values[sizes.output]) for walk in walks]
+        if original:
+            shape, count = original(sizes.output).shape, evaluations_in(self._trace.feed)
+            found = [as_twin(judged.node, np.broadcast_to(x, shape), count) for x in found]
+        return [judged.live(np.broadcast_to(x, judged.reference.shape)) for x in found]

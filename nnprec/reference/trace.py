@@ -1,7 +1,9 @@
 """One batch of the reference, of which only a few stages are in memory at any time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+
+import numpy as np
 
 from nnprec.engine.evaluate import Stage
 from nnprec.engine.model import evaluations_in
@@ -73,3 +75,18 @@ class Trace:
     @cached_property
     def _numbers(self) -> dict[int, int]:
         return {node.index: i for i, stage in enumerate(self.stages) for node in stage.nodes}
+
+
+def outputs_of(
+    runner: ReferenceRunner, feeds: Sequence[Mapping[int, Array]], outputs: Collection[int]
+) -> Iterator[dict[int, Array]]:
+    """For each feed of one evaluation. They run together as far as memory allows."""
+    program, runner = runner.program, runner.for_erring_input()
+    for batch in program.batches(len(feeds)):
+        feed = {index: np.concatenate([feeds[i][index] for i in batch]) for index in feeds[0]}
+        found: dict[int, Array] = {}
+        with np.errstate(all="ignore"):
+            for stage in Trace(runner, program.stages(len(batch)), feed, remember=False):
+                found |= {i: stage.values[i].real for i in outputs if i in stage.values}
+        for row in range(len(batch)):
+            yield {index: values[row] for index, values in found.items()}

@@ -20,7 +20,7 @@ from nnprec.frontends.shared.dtypes import Constant
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.runner import ReferenceRunner
-from nnprec.reference.trials import outputs_of
+from nnprec.reference.trace import outputs_of
 from nnprec.results import Finding
 
 _LIMITS = np.iinfo(np.int16)

@@ -9,8 +9,7 @@ import numpy as np
 
 from nnprec.data.stored import Stored, StoredParameter, plain_if_small
 from nnprec.graph.nodes import LazyArray
-from nnprec.numerics.arrays import Array
-from nnprec.numerics.extremes import extreme_in
+from nnprec.numerics.arrays import Array, extreme_in
 from nnprec.numerics.formats import BFLOAT16, FORMATS, Format
 
 DType = np.dtype[Any]

@@ -21,7 +21,7 @@ from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.sentences import OUTPUT, longest_sentence
 from nnprec.frontends.torch.tokenizing import TokenSamples, tokenized
 from nnprec.numerics.arrays import Array
-from nnprec.reference.padding import DECODER_MASK_INPUT, MASK_INPUT
+from nnprec.reference.sequences import DECODER_MASK_INPUT, MASK_INPUT
 from nnprec.results import InputOrigin, Note
 
 TOKENS, DECODER_TOKENS = "input_ids", "decoder_input_ids"

@@ -28,14 +28,13 @@ from nnprec.graph.primitives import (
     OVERLAPPING,
     STAIRCASES,
 )
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.float64 import FUNCTIONS, lift
 from nnprec.numerics.formats import FLOAT32
 from nnprec.numerics.norms import all_finite, peak
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
-from nnprec.reference.judged import deviation
 
 REACH = 4.0  # bounds: a kink or a jump that is further away than this is never crossed
 _WIDEST = 2.0  # the most that a stored value's bound may be, over the draw's largest error there

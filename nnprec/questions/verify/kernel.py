@@ -12,9 +12,8 @@ from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
 from nnprec.harm import is_broken
 from nnprec.measure.simulations import simulations_of
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, with_extremes_of
 from nnprec.numerics.digits import digits
-from nnprec.numerics.extremes import with_extremes_of
 from nnprec.precision.keys import Precision
 from nnprec.precision.rules import Round
 from nnprec.precision.table import build_table

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from onnx import TensorProto, numpy_helper
 
 from nnprec.frontends.onnx.tensors import TensorReader, element_type
-from nnprec.numerics.arrays import Array
-from nnprec.numerics.extremes import extreme_in, with_extremes_of
+from nnprec.numerics.arrays import Array, extreme_in, with_extremes_of
 from nnprec.numerics.formats import FORMATS
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding

@@ -1,12 +1,14 @@
-"""Finds the positions of each output that only pad a sequence, as `attention_mask` marks them.
-A decoder's own sequence has `decoder_attention_mask`.
+"""What a model does with a sequence: which positions only pad it, and whether it is causal.
 
-Shapes cannot tell: an embedding may be as wide as the sequence is long. So the sequence's axis is
-followed through the graph. It is kept as a stride s, which no reshape changes: the value with the
-flat index i lies at the position (i // s) % length.
+Padding is marked by `attention_mask`, or for a decoder's own sequence by `decoder_attention_mask`.
+
+Shapes cannot tell where it lies: an embedding may be as wide as the sequence is long. So the
+sequence's axis is followed through the graph. It is kept as a stride s, which no reshape changes:
+the value with the flat index i lies at the position (i // s) % length.
 
 Nor can the mask's name. It is 0 at padding for Hugging Face and True for PyTorch, and a model may
-not heed it. So the inputs are changed at each kind of position, to see which the model ignores.
+not heed it. So the reference runs on inputs that were changed at each kind of position, to see
+which the model ignores. Changed tokens likewise tell a causal language model from a masked one.
 """
 
 import math
@@ -19,10 +21,13 @@ from nnprec.engine.model import Model, token_inputs
 from nnprec.engine.program import Program
 from nnprec.graph.flow import axis_after
 from nnprec.graph.nodes import Graph, Node
-from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.arrays import Array, Shape, deviation
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.runner import ReferenceRunner
-from nnprec.reference.trials import UNMOVED, outputs_of
+from nnprec.reference.trace import outputs_of
+
+_UNMOVED = 1e-9  # a relative change that is more than the reference's own rounding
+_WATCHED_CLASSES = 1024
 
 MASK_INPUT, DECODER_MASK_INPUT = "attention_mask", "decoder_attention_mask"
 _MASK_INPUTS = MASK_INPUT, DECODER_MASK_INPUT
@@ -74,7 +79,9 @@ class Padding:
         found: dict[int, Array] = {}
         for mask in self._masks:
             padded = mask.padded(feed)
-            for index in mask.strides if padded.any() else ():
+            if not padded.any():
+                continue
+            for index in mask.strides:
                 where = mask.spread(padded, self._graph.nodes[index])
                 found[index] = found[index] | where if index in found else where
         return found
@@ -94,22 +101,22 @@ def _as_heeded(model: Model, program: Program, mask: _Mask) -> _Mask:
     if feed is None:
         return replace(mask, strides={})
     runner, values = ReferenceRunner(program, FLOAT64), feed[mask.node.index]
-    trials = _Trials(runner, mask, feed)
+    changes = _ChangedInputs(runner, mask, feed)
     if not any(mask.node.index in node.args for node in program.live):
         # It only tells us the padding. Booleans, which are read as bytes, may mean either.
         zero_pads = None if values.dtype == np.uint8 else True
-    elif not (zero_pads := trials.zero_pads()):
+    elif not (zero_pads := changes.zero_pads()):
         # A position may count for less by its place alone, as a causal model's last one does.
         swapped = np.where(values == 0, values.flat[np.abs(values).argmax()], 0)
-        again = _Trials(runner, mask, {**feed, mask.node.index: swapped})
+        again = _ChangedInputs(runner, mask, {**feed, mask.node.index: swapped})
         if (second := again.zero_pads()) is not None:
             zero_pads = second
         elif zero_pads is None:  # padded rows that are masked whole read every position
-            zero_pads = _is_less(*(trials.leaks(x) | again.leaks(x) for x in (True, False)))
+            zero_pads = _is_less(*(changes.leaks(x) | again.leaks(x) for x in (True, False)))
     if zero_pads is None:
         return replace(mask, strides={})
     mask = replace(mask, zero_pads=zero_pads)
-    leaks = trials.leaks(zero_pads)
+    leaks = changes.leaks(zero_pads)
     sound = set(model.graph.outputs.values()) - leaks if leaks else mask.strides.keys()
     return replace(mask, strides={i: x for i, x in mask.strides.items() if i in sound})
 
@@ -125,7 +132,7 @@ def _example(model: Model, program: Program, mask: _Mask) -> Feed | None:
     return None
 
 
-class _Trials:
+class _ChangedInputs:
     """Changes one evaluation's inputs at some positions, and sees which outputs move."""
 
     def __init__(self, runner: ReferenceRunner, mask: _Mask, feed: Feed) -> None:
@@ -188,7 +195,7 @@ def _changed(mask: _Mask, feed: Feed, where: Array) -> dict[int, Array]:
 def _moved_values(before: Array, after: Array) -> Array:
     sizes = np.abs(before[np.isfinite(before)])
     usual = np.median(sizes) if sizes.size else 0.0
-    return ~np.isclose(after, before, UNMOVED, UNMOVED * usual, equal_nan=True)
+    return ~np.isclose(after, before, _UNMOVED, _UNMOVED * usual, equal_nan=True)
 
 
 def _followed(model: Model, mask: Node, nodes: Collection[int]) -> _Mask:
@@ -229,11 +236,13 @@ def _strides(graph: Graph, inputs: set[int], mask: Shape) -> list[set[int]]:
             strides.append(strides[node.args[0]])
         else:
             operands = ((place, s) for place, arg in enumerate(node.args) for s in strides[arg])
-            strides.append({x for each in operands for x in _moved(graph, node, *each, mask[-1])})
+            strides.append(
+                {x for each in operands for x in _strides_after(graph, node, *each, mask[-1])}
+            )
     return strides
 
 
-def _moved(graph: Graph, node: Node, place: int, stride: int, length: int) -> Iterator[int]:
+def _strides_after(graph: Graph, node: Node, place: int, stride: int, length: int) -> Iterator[int]:
     """The stride in a step's result, if the sequence's axis in one operand survives the step."""
     shape = graph.nodes[node.args[place]].shape
     for axis in range(-len(shape), 0):
@@ -247,3 +256,38 @@ def _moved(graph: Graph, node: Node, place: int, stride: int, length: int) -> It
 
 def _stride(shape: Shape, axis: int) -> int:
     return math.prod(shape[len(shape) + axis + 1 :])
+
+
+def predicted_tokens(model: Model, runner: ReferenceRunner, padding: Padding) -> dict[int, int]:
+    """For each output node that predicts the next token, the input node with those tokens."""
+    return {
+        output: tokens
+        for name, output in model.graph.outputs.items()
+        for tokens in token_inputs(model, name)
+        if model.tokens is not None or _is_causal(model, runner, padding, tokens, output)
+    }
+
+
+@np.errstate(all="ignore")
+def _is_causal(
+    model: Model, runner: ReferenceRunner, padding: Padding, tokens: int, output: int
+) -> bool:
+    """The last token is changed, and then all but the first, which shows up a two-way prefix."""
+    graph = model.graph
+    *_, length, classes = graph.nodes[output].shape
+    starts = [length, length - 1, 1]
+    # Padding would hide a changed token.
+    feed = padding.removed({i: x.real for i, x in model.feed(range(1)).items()})
+    own = feed[tokens].astype(np.int64)
+    feeds = [
+        {**feed, tokens: np.where(np.arange(length) < start, own, (own + 1) % classes)}
+        for start in starts
+    ]
+    every = classes // _WATCHED_CLASSES + 1  # all of them may take gigabytes
+    changes = outputs_of(runner, feeds, [output])
+    original, *changed = (each[output][..., ::every].copy() for each in changes)
+    moved = (np.abs(deviation(each, original)) for each in changed)
+    return all(
+        x[..., :start, :].max() < _UNMOVED * x[..., start:, :].max()
+        for x, start in zip(moved, starts[1:], strict=True)
+    )
