@@ -19,7 +19,7 @@ from nnprec.engine.simulation import Simulation
 from nnprec.graph.primitives import MOVEMENT
 from nnprec.harm import APART, SMALL
 from nnprec.measure.features import feature_norms
-from nnprec.measure.labels import LabelStats
+from nnprec.measure.outputs import LabelStats
 from nnprec.measure.vectors import kl_norms
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error

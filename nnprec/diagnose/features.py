@@ -6,7 +6,7 @@ import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
 from nnprec.harm import APART, FLOOR
-from nnprec.measure.weak_features import WeakFeatures, weak_features
+from nnprec.measure.features import WeakFeatures, weak_features
 from nnprec.numerics.arrays import Array
 from nnprec.results import Finding, Harm, OutputResult, Run
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nnprec.engine.simulation import Simulation
-from nnprec.measure.simulations import simulations_of
+from nnprec.measure.readings import simulations_of
 from nnprec.numerics.formats import Format
 from nnprec.precision.keys import Keys, Precision, Resolved
 from nnprec.precision.table import Table

@@ -1,6 +1,5 @@
 """What the engine runs: a graph, the samples to feed it, and what its outputs hold."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -85,16 +84,6 @@ class Model:
     recorded: bool = False  # the inputs have their noise already, in the reference too
     witness: Witness | None = None  # a PyTorch model itself
     parts: tuple["Model", ...] = ()  # a converted model and its original, each as it was loaded
-
-    @property
-    def input_error(self) -> str:
-        """A fingerprint of the declared `noise` and `quantize`, to six digits. Empty if none is."""
-        numbers = []
-        for noise in (node.attrs["noise"] for node in self.graph.nodes if node.op == "noise"):
-            levels = vars(noise.quantizer).values() if noise.quantizer else ()
-            for each in (noise.std, noise.relative, *levels):
-                numbers.append([f"{x:.6g}" for x in np.ravel(each)])
-        return hashlib.sha256(repr(numbers).encode()).hexdigest()[:16] if numbers else ""
 
     @property
     def evaluations(self) -> int:

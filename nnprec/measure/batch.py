@@ -1,4 +1,4 @@
-"""Measures one batch: the reference and every simulation go through the stages in step."""
+"""Measures one batch: the reference and every reading go through the stages in step."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,25 +8,20 @@ from functools import partial
 import numpy as np
 
 from nnprec.engine.executor import Batch
-from nnprec.engine.model import vector_kind
-from nnprec.engine.simulation import Simulation
 from nnprec.measure.features import feature_norms
-from nnprec.measure.input_walk import InputWalk
-from nnprec.measure.labels import LabelStats
-from nnprec.measure.outputs import OutputBatch, measure_output
-from nnprec.measure.spread import Spread
+from nnprec.measure.outputs import LabelStats, OutputBatch, OutputSpread, measure_output
+from nnprec.measure.readings import Reading
 from nnprec.measure.vectors import measure_vectors
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
-from nnprec.precision.input_error import InputError
 from nnprec.reference.judged import JudgedStage, JudgedValues
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Omission
 
 
-@dataclass
+@dataclass(frozen=True)
 class BatchErrors:
-    """Of one simulation."""
+    """Of one reading."""
 
     norms: Array  # (points, samples)
     largest: Array  # |error|, by point
@@ -37,126 +32,120 @@ class BatchErrors:
 
 
 @dataclass
-class BatchFigures:
-    """Small enough to send, and merged in order by `Measurement.add`."""
+class BatchRanges:
+    """How far the reference's values reach, and which are not judged. All are by node."""
 
-    samples: range
-    norms: Array = field(init=False)  # of the reference: (points, samples)
-    sizes: Array = field(init=False)  # as `Yardstick` takes them
-    features: list[Array] = field(init=False)
-    spreads: list[Spread] = field(init=False)
-    errors: list[BatchErrors] = field(init=False)
     peaks: dict[int, float] = field(default_factory=dict)
-    # Each evaluation's peak, for the nodes at which some simulation's format gives out.
+    # Each evaluation's peak, for the nodes at which some reading's format gives out.
     past_limits: dict[int, Array] = field(default_factory=dict)
     masked: set[int] = field(default_factory=set)
     left_out: Counter[tuple[int, Omission]] = field(default_factory=Counter)
     rescued: set[int] = field(default_factory=set)  # evaluations
 
+    def note(self, found: JudgedStage, limits: Mapping[int, float], samples: int) -> None:
+        self.masked |= found.masked
+        self.rescued.update(np.flatnonzero(found.rescued).tolist())
+        for index, peaks in found.peaks.items():
+            self.peaks[index] = float(peaks.max())
+            if self.peaks[index] > limits.get(index, np.inf):
+                self.past_limits[index] = peaks
+        for index, judged in found.judged.items():
+            for reason, where in judged.left_out.items():
+                self.left_out.update({(index, reason): judged.count(where, samples)})
+
+
+@dataclass(frozen=True)
+class BatchFigures:
+    """Small enough to send, and merged in order by `Measurement.add`."""
+
+    samples: range
+    norms: Array  # of the reference: (points, samples)
+    sizes: Array  # as `Yardstick` takes them
+    features: list[Array]  # by output, with a row for each field of `FeatureSizes`
+    spreads: list[OutputSpread]
+    ranges: BatchRanges
+    errors: list[BatchErrors]
+
 
 @np.errstate(all="ignore")
 def measure_batch(
     reference: ReferenceModel,
-    simulations: Sequence[Simulation],
+    readings: Sequence[Reading],
     limits: Mapping[int, float],
     batch: Batch,
 ) -> BatchFigures:
     """`limits` holds the least of the formats' largest values, by node."""
-    feed, first = batch.feed(), batch.evaluations.start
-    figures = BatchFigures(batch.model.samples_in(batch.evaluations))
-    count, trace = len(figures.samples), reference.trace(feed)
-    comparisons = [_Comparison(reference, feed, count) for _ in simulations]
-    walks = [
-        InputWalk(reference, x, feed, first)
-        if InputError.alone_in(x.table)
-        else x.walk(feed, first)
-        for x in simulations
-    ]
-    size_walks = reference.size_walks(trace)
+    feed, samples = batch.feed(), batch.model.samples_in(batch.evaluations)
+    points, count, trace = reference.points, len(samples), reference.trace(feed)
+    comparisons = [_Comparison(reference, feed, count) for _ in readings]
+    walks = [reading.walk(feed, batch.evaluations.start) for reading in readings]
+    size_walks, ranges = reference.size_walks(trace), BatchRanges()
     norms: dict[int, Array] = {}
     outputs: dict[int, JudgedValues] = {}
     for found in reference.judge(trace, batch=batch):
-        _note(figures, found, limits)
+        ranges.note(found, limits, count)
         norms |= {index: judged.norms for index, judged in found.judged.items()}
-        outputs |= {i: x for i, x in found.judged.items() if i in reference.points.output_nodes}
+        outputs |= {i: x for i, x in found.judged.items() if i in points.output_nodes}
         size_walks.advance(found.stage)
         for walk, comparison in zip(walks, comparisons, strict=True):
             walk.advance(found.stage, found.judged, partial(comparison.see, found.judged))
 
-    by_sample, figures.features = [], []
-    for position, point in enumerate(reference.points.outputs):
-        judged = outputs[point.nodes[0]]
+    sizes, features, rows = [], [], reference.graph.rows
+    for position, point in enumerate(points.outputs):
+        judged = outputs[point.node]
         own = size_walks.finish(position, judged)
-        by_sample.append([judged.sample_norms(x)[:count] for x in own])
+        sizes.append([judged.sample_norms(x)[:count] for x in own])
         arrays = judged.live_reference, *own, judged.dwarfing, np.sign(judged.dwarfing)
-        rows = reference.graph.rows
-        figures.features.append(np.array([feature_norms(judged, x, rows, count) for x in arrays]))
-    figures.spreads = [
-        Spread.of(outputs[point.nodes[0]], count) for point in reference.points.outputs
-    ]
-    figures.norms, figures.sizes = (
-        reference.points.by_point(norms, count),
-        np.swapaxes(by_sample, 0, 1),
+        features.append(np.array([feature_norms(judged, x, rows, count) for x in arrays]))
+    return BatchFigures(
+        samples,
+        points.by_point(norms, count),
+        np.swapaxes(sizes, 0, 1),
+        features,
+        [OutputSpread.of(outputs[point.node], count) for point in points.outputs],
+        ranges,
+        [comparison.errors() for comparison in comparisons],
     )
-    figures.errors = [comparison.errors() for comparison in comparisons]
-    return figures
-
-
-def _note(figures: BatchFigures, found: JudgedStage, limits: Mapping[int, float]) -> None:
-    figures.masked |= found.masked
-    figures.rescued.update(np.flatnonzero(found.rescued).tolist())
-    for index, peaks in found.peaks.items():
-        figures.peaks[index] = largest = float(peaks.max())
-        if largest > limits.get(index, np.inf):
-            figures.past_limits[index] = peaks
-    for index, judged in found.judged.items():
-        for reason, where in judged.left_out.items():
-            figures.left_out.update({(index, reason): judged.count(where, len(figures.samples))})
 
 
 class _Comparison:
-    """One simulation's values against the reference's, as they come."""
+    """One reading's values against the reference's, as they come."""
 
     def __init__(self, reference: ReferenceModel, feed: Mapping[int, Array], samples: int) -> None:
-        self._reference, self._samples = reference, samples
+        self._reference, self._points, self._samples = reference, reference.points, samples
         self._tokens = {output: feed[index] for output, index in reference.tokens.items()}
-        self._vectors: dict[int, Array] = {}
         self._norms: dict[int, Array] = {}
         self._largest: dict[int, float] = {}
         self._totals: dict[int, float] = {}
         self._outputs: dict[int, OutputBatch] = {}
         self._labels: dict[int, LabelStats] = {}
+        self._vectors: dict[int, Array] = {}
 
     def see(self, values: Mapping[int, JudgedValues], index: int, value: Array) -> None:
-        reference, judged = self._reference, values[index]
+        judged = values[index]
         error = judged.error(value)
         self._norms[index], self._largest[index] = judged.sample_norms(error), peak(error)
         self._totals[index] = judged.total(error, self._samples)
-        if index in reference.points.output_nodes:
-            rows, typical = reference.graph.rows, reference.pilot.typical_value(index)
-            self._outputs[index] = measure_output(judged, value, rows, self._samples, typical)
-            self._see_vectors(judged, value)
-        elif index in reference.points.all_output_nodes:
+        if index in self._points.output_nodes:
+            self._see_output(judged, value)
+        elif index in self._points.all_output_nodes:
             self._labels[index] = LabelStats.of(judged, value, self._samples)
 
-    def _see_vectors(self, judged: JudgedValues, value: Array) -> None:
-        reference, index = self._reference, judged.node.index
-        for position, point in enumerate(reference.points.outputs):
-            kind = vector_kind(reference.model, point.tensor or "")
-            if point.nodes == (index,) and kind != "values":
-                tokens = self._tokens.get(index)
-                self._vectors[position] = measure_vectors(
-                    kind, judged, value, self._samples, tokens
-                )
+    def _see_output(self, judged: JudgedValues, value: Array) -> None:
+        index, samples, rows = judged.node.index, self._samples, self._reference.graph.rows
+        typical, tokens = self._reference.pilot.typical_value(index), self._tokens.get(index)
+        self._outputs[index] = measure_output(judged, value, rows, samples, typical)
+        for i, point in enumerate(self._points.outputs):
+            if point.node == index and point.vectors != "values":
+                self._vectors[i] = measure_vectors(point.vectors, judged, value, samples, tokens)
 
     def errors(self) -> BatchErrors:
-        reference = self._reference
-        largest = ([self._largest[index] for index in point.nodes] for point in reference.points)
+        points = self._points
         return BatchErrors(
-            reference.points.by_point(self._norms, self._samples),
-            np.array([max(each, default=0.0) for each in largest]),
-            np.array([sum(self._totals[i] for i in point.nodes) for point in reference.points]),
-            [self._outputs[point.nodes[0]] for point in reference.points.outputs],
-            [self._labels[point.nodes[0]] for point in reference.points.integer_outputs],
+            points.by_point(self._norms, self._samples),
+            np.array([max((self._largest[i] for i in x.nodes), default=0.0) for x in points]),
+            np.array([sum(self._totals[i] for i in x.nodes) for x in points]),
+            [self._outputs[point.node] for point in points.outputs],
+            [self._labels[point.node] for point in points.integer_outputs],
             self._vectors,
         )

@@ -1,4 +1,4 @@
-"""Per-sample errors of every layer, merged batch by batch in bounded memory."""
+"""Each sample's error at every point, merged in bounded memory, and the digits with intervals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,20 +1,89 @@
-"""What is measured only of a model's outputs: each feature, the largest one, and the extremes."""
+"""What is measured only of a model's outputs: extremes, agreement, spread, and whole numbers.
 
+Each has a figure for one batch, and a way to merge those in order.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.measure.agreement import AgreementBatch, AgreementStats, measure_agreement
-from nnprec.measure.errors import Groups
+from nnprec.engine.model import OutputKind
+from nnprec.harm import SMALL
+from nnprec.measure.errors import Estimate, Groups
 from nnprec.measure.features import feature_norms
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.digits import relative_error
 from nnprec.numerics.norms import norms
 from nnprec.reference.judged import JudgedValues
 
-_CHUNK = 2**15
+_CHUNK = 2**15  # values at a time, to stay in the CPU's cache
 # Shapes of a tolerance: its absolute and its relative part, at a value of the typical size.
 SHAPES = np.array([(1.0, 0.0), (1.0, 1.0), (0.1, 1.0), (0.01, 1.0)])
+_ROUNDED_TOTAL = 1e-6  # how far from 1 the reference's probabilities may add up
+_PLACES = 4096  # in a sample, which stand for all
+
+
+@dataclass(frozen=True)
+class AgreementBatch:
+    """How often an output leads to the same decision as the reference's.
+
+    A vector decides by its largest element, one probability by its side of 0.5, and one logit by
+    its side of 0. Only all the samples show which of the two a lone value is, so both are counted.
+    """
+
+    counts: Array  # (3, samples): the vectors; those that agree as logits; and as probabilities
+    width: int
+    low: float  # of the reference's values
+    high: float
+    distribution: bool  # every vector holds the probabilities of classes, or their logarithms
+
+
+def _measure_agreement(true: Array, found: Array, judged: Array, samples: int) -> AgreementBatch:
+    """Both are (vectors, width), in the order of their samples. `judged` leaves out padding."""
+    width = true.shape[1]
+    if width == 1:
+        same = [(true[:, 0] > middle) == (found[:, 0] > middle) for middle in (0.0, 0.5)]
+    else:
+        same = [true.argmax(1) == found.argmax(1)] * 2
+    valid = judged & ~np.isnan(found.sum(1, dtype=float))
+    parts = samples if len(judged) % samples == 0 else 1
+    counts = np.array([judged, *(valid & x for x in same)]).reshape(3, parts, -1).sum(2)
+    low = float(true.min(1)[judged].min(initial=np.inf))
+    high = float(true.max(1)[judged].max(initial=-np.inf))
+    distribution = False
+    if width > 1 and (low >= 0 or high <= 0):
+        totals = (true if high > 0 else np.exp(true)).sum(1, dtype=float)[judged]
+        distribution = bool((np.abs(totals - 1) < _ROUNDED_TOTAL).all())
+    by_sample = np.repeat(counts * (parts / samples), samples // parts, 1)
+    return AgreementBatch(by_sample, width, low, high, distribution)
+
+
+class AgreementStats:
+    def __init__(self, groups: Groups) -> None:
+        self._groups, self._counts = groups, np.zeros((3, groups.count))
+        self._width, self._low, self._high = 1, np.inf, -np.inf
+        self.distribution = True
+
+    def add(self, first: int, batch: AgreementBatch) -> None:
+        slots = (first + np.arange(batch.counts.shape[1])) % self._groups.count
+        np.add.at(self._counts.T, slots, batch.counts.T)
+        self._width = batch.width
+        self._low, self._high = min(self._low, batch.low), max(self._high, batch.high)
+        self.distribution &= batch.distribution
+
+    def estimate(self, kind: OutputKind) -> Estimate | None:
+        """None for a lone value that is no probability and never changes its sign."""
+        if kind == "logits" or self._width > 1 or self._low < 0 < self._high:
+            counts = self._counts[[0, 1]]
+        elif self._low >= 0 and self._high <= 1:
+            counts = self._counts[[0, 2]]
+        else:
+            return None
+        vectors, agreeing = counts.sum(1)
+        sums = self._groups.resample(counts)
+        return Estimate.of(float(agreeing / vectors), None if sums is None else sums[1] / sums[0])
 
 
 @dataclass(frozen=True)
@@ -50,7 +119,7 @@ def measure_output(
     return OutputBatch(
         feature_norms(truth, error, rows, samples),
         np.nan_to_num(columns, nan=np.inf, posinf=np.inf),
-        measure_agreement(true, found, np.asarray(judged), samples),
+        _measure_agreement(true, found, np.asarray(judged), samples),
         magnitude,
         peaks,
         totals,
@@ -58,7 +127,7 @@ def measure_output(
 
 
 def _extremes(error: Array, true: Array, typical: float) -> tuple[Array, float, Array, Array]:
-    """As in `OutputBatch`. A few rows at a time stay in the CPU's cache."""
+    """As in `OutputBatch`."""
     columns, magnitude = np.zeros(error.shape[1]), 0.0
     peaks, totals, step = np.zeros(len(SHAPES)), np.zeros(len(SHAPES)), _CHUNK // len(columns) + 1
     for rows in (slice(start, start + step) for start in range(0, len(error), step)):
@@ -89,3 +158,87 @@ class OutputStats:
         self.shaped_peaks = np.maximum(self.shaped_peaks, batch.shaped_peaks)
         self.shaped_norms = np.hypot(self.shaped_norms, batch.shaped_norms)
         self.agreement.add(first, batch.agreement)
+
+
+@dataclass(frozen=True)
+class OutputSpread:
+    """How much an output varies from sample to sample. An offset adds to its size, not to this.
+
+    Arrays are by place in a sample.
+    """
+
+    counts: Array
+    means: Array
+    squares: Array  # of the values' distances from their mean, summed
+
+    @classmethod
+    def of(cls, truth: JudgedValues, samples: int) -> "OutputSpread":
+        def some(values: Array) -> Array:
+            rows = truth.by_sample(values)[:samples]
+            return rows[:, :: rows.shape[1] // _PLACES | 1]
+
+        values = some(truth.reference.real).astype(float)
+        live = np.ones(values.shape, bool) if truth.hidden is None else ~some(truth.hidden)
+        counts = live.sum(0)
+        means = values.sum(0, where=live) / np.maximum(counts, 1)
+        return cls(counts, means, ((values - means) ** 2).sum(0, where=live))
+
+    def __add__(self, other: "OutputSpread") -> "OutputSpread":
+        """Chan's formula: M = M1 + M2 + (m2 - m1)^2 n1 n2 / n."""
+        counts, gap = self.counts + other.counts, other.means - self.means
+        part = other.counts / np.maximum(counts, 1)
+        squares = self.squares + other.squares + gap**2 * self.counts * part
+        return OutputSpread(counts, self.means + gap * part, squares)
+
+    @property
+    def value(self) -> float | None:
+        """The standard deviation at one place or, for a single sample, over its places."""
+        freedom = float(np.maximum(self.counts - 1, 0).sum())
+        seen = self.means[self.counts > 0]
+        if not len(seen):
+            return None
+        variance = self.squares.sum() / freedom if freedom else seen.var()
+        return math.sqrt(variance) if 0 < variance < math.inf else None
+
+
+@dataclass(frozen=True)
+class LabelStats:
+    """Of an integer output: how many labels change, or how many digits a quantity keeps."""
+
+    values: float = 0.0
+    changed: float = 0.0
+    error: float = 0.0  # the norm of the differences, each less the one level that a cast may tip
+    reference: float = 0.0
+    largest: float = 0.0  # of those differences
+
+    @classmethod
+    def of(cls, truth: JudgedValues, value: Array, samples: int) -> "LabelStats":
+        error = truth.error(value)
+        beyond = np.maximum(np.abs(error) - 1, 0)
+        return cls(
+            truth.count(truth.live(np.ones(error.shape)), samples),
+            truth.count(error != 0, samples),
+            float(norms(truth.sample_norms(beyond)[:samples])[0]),
+            float(norms(truth.norms[:samples])[0]),
+            float(np.nan_to_num(beyond, nan=np.inf).max()),
+        )
+
+    def __add__(self, other: "LabelStats") -> "LabelStats":
+        return LabelStats(
+            self.values + other.values,
+            self.changed + other.changed,
+            math.hypot(self.error, other.error),
+            math.hypot(self.reference, other.reference),
+            max(self.largest, other.largest),
+        )
+
+    @property
+    def has_digits(self) -> bool:
+        """Whether one level is small beside the values. Those of a 0/1 mask are labels."""
+        return SMALL * self.reference > math.sqrt(self.values)
+
+    def harm(self, quantity: bool) -> float:
+        """A quantity's relative error, or the part of the labels that changed."""
+        if quantity and self.has_digits:
+            return float(relative_error(self.error, self.reference))
+        return self.changed / max(self.values, 1)

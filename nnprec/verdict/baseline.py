@@ -11,6 +11,7 @@ from typing import Any
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.files import read_at_most
+from nnprec.precision.input_error import noise_fingerprint
 from nnprec.results import InputOrigin, OutputResult
 
 SCHEMA = 1
@@ -104,7 +105,7 @@ def _other_samples(report: Any, model: Model) -> str | None:
 
 def _has_another_input_error(report: Any, model: Model) -> bool:
     """A report with no fingerprint of it shows only whether there was one."""
-    now = model.input_error
+    now = noise_fingerprint(model.graph)
     if "input_error" in report:
         return bool(report["input_error"] != now)
     sources = [each["source"] for run in report["runs"] for each in run.get("sources") or ()]

@@ -5,8 +5,7 @@ from nnprec.errors import UserError
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import precision_in
 from nnprec.reference.model import ReferenceModel
-from nnprec.witness.departure import first_departure
-from nnprec.witness.trial import Kept, Trial, Values
+from nnprec.witness.first_samples import FirstSamples, KeptDigits, NodeValues, first_departure
 
 # A wrong graph that keeps this many digits changes no 16-bit figure, and in float32 the real
 # figures then take the simulated ones' place.
@@ -16,69 +15,71 @@ _TIED = 0.5  # of the indices, which equal values may put in another order
 _HINT = "its code may differ while it is traced; if it mixes its samples, set `input.batch`"
 
 
-def confirm(reference: ReferenceModel) -> tuple[Trial | None, list[str]]:
-    """The trial, if the model has a witness; and what could not be confirmed, for the report."""
+def confirm(reference: ReferenceModel) -> tuple[FirstSamples | None, list[str]]:
+    """The first samples, if the model is a module, and notes on what could not be confirmed."""
     model = reference.model
-    trial = Trial(reference) if model.witness else None
-    own = [Trial.of(part, reference) for part in model.parts if part.witness]
-    notes = map(_confirm, own if model.parts else filter(None, [trial]))
-    return trial, [note for note in notes if note]
+    first = FirstSamples(reference) if model.witness else None
+    if model.parts:  # a converted model and its original are each confirmed alone
+        notes = [_confirm(FirstSamples.of(part, reference)) for part in model.parts if part.witness]
+    else:
+        notes = [_confirm(first)] if first else []
+    return first, [note for note in notes if note]
 
 
-def _confirm(trial: Trial) -> str | None:
+def _confirm(first: FirstSamples) -> str | None:
     """In the first mode that the model runs in, which is float32 unless its code forbids that."""
-    trial.reference.executor.announce("Running the model")
+    first.reference.executor.announce("Running the model")
     failures = []
-    for mode in trial.witness.modes:
+    for mode in first.witness.modes:
         try:
-            real = trial.real(mode, "cpu")
-        except RunFailed as failure:
-            failures.append(failure)
+            real = first.real(mode, "cpu")
+        except RunFailed as error:
+            failures.append(error)
             continue
         except UserError as misfit:  # an output is missing, or has another shape
-            raise _refusal(trial, precision_in(mode), misfit.cause) from None
-        if difference := _unexplained(trial, precision_in(mode), real):
-            raise _refusal(trial, precision_in(mode), difference)
+            raise _refusal(first, precision_in(mode), misfit.cause) from None
+        if difference := _unexplained(first, precision_in(mode), real):
+            raise _refusal(first, precision_in(mode), difference)
         return None
-    if (first := failures[0]).anywhere:
-        raise UserError(f"the model fails on its samples: {first.cause}", place=first.place)
-    return f"No real run confirmed that the traced graph is the model: {first.cause}."
+    if (failure := failures[0]).anywhere:
+        raise UserError(f"the model fails on its samples: {failure.cause}", place=failure.place)
+    return f"No real run confirmed that the traced graph is the model: {failure.cause}."
 
 
-def _unexplained(trial: Trial, precision: Precision, real: Values) -> str | None:
+def _unexplained(first: FirstSamples, precision: Precision, real: NodeValues) -> str | None:
     """Rounding explains an error that the simulation has too, or one that float64 removes."""
-    kept, changed = trial.outputs_kept(real), [*trial.changed_integers(real)]
+    kept, changed = first.outputs_kept(real), [*first.changed_integers(real)]
     if all(x.part >= _AGREEING for x in kept) and all(x <= _TIED for x in changed):
         return None
-    simulated = trial.simulated(precision)
-    pairs = zip(changed, trial.changed_integers(simulated), strict=True)
-    for point, (part, usual) in zip(trial.reference.points.integer_outputs, pairs, strict=True):
+    simulated = first.simulated(precision)
+    pairs = zip(changed, first.changed_integers(simulated), strict=True)
+    for point, (part, usual) in zip(first.reference.points.integer_outputs, pairs, strict=True):
         if part > usual + _TIED:
             return f"{part:.0%} of the values of '{point.tensor}' differ"
-    departing = [*map(_departs, kept, trial.outputs_kept(simulated))]
+    departing = [*map(_departs, kept, first.outputs_kept(simulated))]
     if not any(departing):
         return None
     try:
-        wide = trial.outputs_kept(trial.real("float64", "cpu"))
+        wide = first.outputs_kept(first.real("float64", "cpu"))
     except (RunFailed, UserError):
         wide = kept
     for point, departs, own, best in zip(
-        trial.reference.points.outputs, departing, kept, wide, strict=True
+        first.reference.points.outputs, departing, kept, wide, strict=True
     ):
         if departs and best.part < own.part + _LUCK:
             return f"'{point.tensor}' agrees to only {max(own.part, 0):.1f} digits"
     return None
 
 
-def _departs(real: Kept, simulated: Kept) -> bool:
+def _departs(real: KeptDigits, simulated: KeptDigits) -> bool:
     return real.part < min(_AGREEING, simulated.part - _LUCK)
 
 
-def _refusal(trial: Trial, precision: Precision, difference: str) -> UserError:
-    module = first_departure(trial, precision, "cpu", _departs)
+def _refusal(first: FirstSamples, precision: Precision, difference: str) -> UserError:
+    module = first_departure(first, precision, "cpu", _departs)
     where = f"'{module}'" if module else "the model's own code"
     cause = (
         f"the traced graph is not the model: in a real run in {precision.dtype}, {difference}, "
         f"and the difference starts in {where}"
     )
-    return UserError(cause, place=trial.witness.place, hint=_HINT)
+    return UserError(cause, place=first.witness.place, hint=_HINT)

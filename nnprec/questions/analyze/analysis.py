@@ -18,18 +18,17 @@ from nnprec.engine.model import Model
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
 from nnprec.measure.measurement import Measurement, measure
-from nnprec.measure.simulations import simulations_of
+from nnprec.measure.readings import simulations_of
 from nnprec.numerics.digits import digits_of
 from nnprec.precision.caveats import caveats
-from nnprec.precision.input_error import is_noisy
+from nnprec.precision.input_error import is_noisy, noise_fingerprint
 from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.rules import Quantize
 from nnprec.precision.scope import left_wide
 from nnprec.precision.table import resolve_layers
 from nnprec.predict.inputs import fan_in_rule
 from nnprec.predict.prediction import Prediction, predict
-from nnprec.questions.analyze.inputs import with_share
-from nnprec.questions.analyze.noisy import NoisyDiagnosis
+from nnprec.questions.analyze.input_findings import NoisyDiagnosis
 from nnprec.questions.analyze.real_run import with_real_run
 from nnprec.questions.analyze.summary import summarize, with_shares
 from nnprec.reference.arithmetic import multiprecision
@@ -42,8 +41,8 @@ from nnprec.reference.check import (
     is_affordable_in_mpmath,
 )
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Finding, Report, Run, SourceShare, Violation
-from nnprec.witness.testimony import Witnessed
+from nnprec.results import Report, Run, Violation
+from nnprec.witness.real_runs import RealRuns
 
 T = TypeVar("T")
 Misses = Callable[[Report, Run], Sequence[Violation]]
@@ -71,9 +70,9 @@ class Setup:
         """Starts again with a better reference for as long as mpmath finds this one wanting."""
         while True:
             checked, result = work(reference)
-            if checked.digits.enough or not (
-                better := better_arithmetic(checked.reference, self.kind)
-            ):
+            if checked.digits.enough:
+                return checked, result
+            if not (better := better_arithmetic(checked.reference, self.kind)):
                 return checked, result
             reference = checked.reference.in_arithmetic(better)
 
@@ -86,16 +85,14 @@ class CheckedMeasurement:
     simulations: Sequence[Simulation]
     measurement: Measurement
     digits: ReferenceDigits
-    witnessed: Witnessed = field(default_factory=Witnessed)
+    real_runs: RealRuns = field(default_factory=RealRuns)
 
     @classmethod
     def of(
         cls, reference: ReferenceModel, simulations: Sequence[Simulation], found: Measurement
     ) -> "CheckedMeasurement":
         stats = [run.stats for run in found.runs]
-        worst = [
-            int(i) for x in stats for i in x.worst_samples[1][len(reference.points.layers) :, 0]
-        ]
+        worst = [int(i) for x in stats for i in x.worst_samples[1][reference.points.at_outputs, 0]]
         errors = np.min([x.relative_errors() for x in stats] or [np.zeros(1)], axis=0)
         best = digits_of(errors, 1.0, np.inf)
         digits = check_reference(reference, found.norms, found.peaks, worst, best, found.rescued)
@@ -113,19 +110,20 @@ class CheckedMeasurement:
     def run(self, figures: RunFigures, *, trials: bool = True) -> Run:
         run = summarize(figures, self.digits.caps)
         diagnosis = self._noisy.diagnose if is_noisy(self.reference.graph) else diagnose
-        return self._real(figures, _diagnosed(figures, run, *diagnosis(figures, run, trials)))
+        findings, sources = diagnosis(figures, run, trials)
+        return self._real(figures, replace(with_shares(figures, run, sources), findings=findings))
 
     def run_without_causes(self, figures: RunFigures) -> Run:
         """All that a verdict needs. It has shares only if they were predicted."""
         run = summarize(figures, self.digits.caps)
         findings, sources = diagnose_without_causes(figures, run)
         if figures.prediction:
-            return self._real(figures, _diagnosed(figures, run, findings, sources))
+            run = with_shares(figures, run, sources)
         return self._real(figures, replace(run, findings=findings))
 
     def _real(self, figures: RunFigures, run: Run) -> Run:
-        said = self.witnessed.testimony(figures.simulation.table.precision)
-        return with_real_run(run, said, self.reference, self.digits.caps)
+        outcome = self.real_runs.outcome(figures.simulation.table.precision)
+        return with_real_run(run, outcome, self.reference, self.digits.caps)
 
     def _figures(self, predictions: Sequence[Prediction]) -> list[RunFigures]:
         each = zip_longest(self.simulations, self.measurement.runs, predictions)
@@ -147,11 +145,11 @@ class CheckedMeasurement:
             samples=model.samples.count,
             seed=model.seed,
             fingerprint=model.fingerprint,
-            input_error=model.input_error,
+            input_error=noise_fingerprint(model.graph),
             assumptions=[
                 *model.assumptions,
-                *self.witnessed.notes([each.table.precision for each in self.simulations]),
-                *[calibration_note(model)] * static,
+                *self.real_runs.notes([each.table.precision for each in self.simulations]),
+                *([calibration_note(model)] if static else []),
                 *left_wide(model.graph, [each.table.layers for each in self.simulations]),
                 *caveats(each.table for each in self.simulations),
             ],
@@ -162,13 +160,6 @@ class CheckedMeasurement:
             reference=self.digits.check,
             runs=runs,
         )
-
-
-def _diagnosed(
-    figures: RunFigures, run: Run, findings: list[Finding], sources: list[SourceShare]
-) -> Run:
-    limit = run.input_limit and with_share(run.input_limit, figures.simulation.table, sources)
-    return replace(with_shares(run, sources), findings=findings, input_limit=limit)
 
 
 def checked_measurement(
@@ -183,8 +174,8 @@ def checked_measurement(
         return CheckedMeasurement.of(reference, simulations, found), None
 
     first = setup.reference(model, precisions)
-    witnessed = Witnessed.of(first, simulate)
-    return replace(setup.with_good_reference(first, measured)[0], witnessed=witnessed)
+    real_runs = RealRuns.of(first, simulate)
+    return replace(setup.with_good_reference(first, measured)[0], real_runs=real_runs)
 
 
 @blas.single_threaded()

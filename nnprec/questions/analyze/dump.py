@@ -9,7 +9,7 @@ from nnprec.engine.executor import Batch
 from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Graph
-from nnprec.measure.simulations import simulations_of
+from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import Setup

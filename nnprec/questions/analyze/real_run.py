@@ -11,40 +11,47 @@ from nnprec.numerics.arrays import Array
 from nnprec.questions.analyze.summary import kept_digits, summarize
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Finding, Harm, Health, IntegerOutput, OutputResult, RealRun, Run
-from nnprec.witness.testimony import Testimony, clearly_fewer
-from nnprec.witness.trial import Kept, signed_digits
+from nnprec.witness.first_samples import KeptDigits, signed_digits
+from nnprec.witness.real_runs import RealOutcome, clearly_fewer
 
 Output = TypeVar("Output", bound=OutputResult | IntegerOutput)
 
-# Each figure that is worse if it is lower, and then if it is higher, with those that go with it.
+# The figures that are worse if lower, and those that are if higher, with those that go with each.
 _LOWER = {
-    "digits": "digits_interval digits_stderr lost_digits added_lost_digits rms_error mean_error",
-    "worst_sample_digits": "worst_sample",
-    "worst_feature_digits": "",
-    "lost_feature": "",
-    "agreement": "agreement_interval agreement_stderr",
-    "cosine": "",
+    "digits": (
+        "digits_interval",
+        "digits_stderr",
+        "lost_digits",
+        "added_lost_digits",
+        "rms_error",
+        "mean_error",
+    ),
+    "worst_sample_digits": ("worst_sample",),
+    "worst_feature_digits": (),
+    "lost_feature": (),
+    "agreement": ("agreement_interval", "agreement_stderr"),
+    "cosine": (),
 }
 _HIGHER = {
-    "max_abs_error": "tolerance",
-    "nonfinite_samples": "",
-    "kl_divergence": "kl_divergence_interval",
-    "perplexity": "perplexity_ratio",
-    "health": "",
+    "max_abs_error": ("tolerance",),
+    "nonfinite_samples": (),
+    "kl_divergence": ("kl_divergence_interval",),
+    "perplexity": ("perplexity_ratio",),
+    "health": (),
 }
 
 
-def with_real_run(run: Run, said: Testimony, reference: ReferenceModel, caps: Array) -> Run:
-    run, real = replace(run, real_run=said.real_run), said.real_run
-    if real and said.failures:
-        return replace(run, findings=[_cannot_run(run, said), *run.findings])
-    if real is None or said.module is None:
+def with_real_run(run: Run, outcome: RealOutcome, reference: ReferenceModel, caps: Array) -> Run:
+    run, real = replace(run, real_run=outcome.real_run), outcome.real_run
+    if real and outcome.failures:
+        return replace(run, findings=[_cannot_run(run, outcome), *run.findings])
+    if real is None or outcome.module is None:
         return run
-    layer = _layer_of(run, said.module)
-    if said.measured is None:
+    layer = _layer_of(run, outcome.module)
+    if outcome.measured is None:
         return replace(run, findings=[*run.findings, _only_on_a_cpu(real, layer)])
 
-    found, simulation = said.measured
+    found, simulation = outcome.measured
     actual, simulated = (
         summarize(RunFigures(reference, found, simulation, errors, None), caps)
         for errors in found.runs
@@ -68,14 +75,14 @@ def with_real_run(run: Run, said: Testimony, reference: ReferenceModel, caps: Ar
     )
 
 
-def _kept(reference: ReferenceModel, run: Run) -> Iterator[Kept]:
+def _kept(reference: ReferenceModel, run: Run) -> Iterator[KeptDigits]:
     """Only differences between two runs count, so the whole error need have no yardstick."""
     samples, evaluations = reference.model.samples.count, reference.model.evaluations
     for point, output in zip(reference.points.outputs, run.outputs, strict=True):
         whole = float(signed_digits(output.rms_error or 0.0, reference.pilot.scale(point)))
-        yield Kept(whole, _worst_part(output), point.size * evaluations, samples)
+        yield KeptDigits(whole, _worst_part(output), point.size * evaluations, samples)
     for point, integers in zip(reference.points.integer_outputs, run.integer_outputs, strict=True):
-        yield Kept.of_integers(1 - integers.agreement, point.size * evaluations)
+        yield KeptDigits.of_integers(1 - integers.agreement, point.size * evaluations)
 
 
 def _worst_part(output: OutputResult) -> float:
@@ -91,7 +98,7 @@ def _worse(simulated: Output, real: Output) -> Output:
         for name in figures.keys() & vars(real).keys():
             ours, theirs = (_as_number(getattr(x, name)) for x in (simulated, real))
             if theirs is not None and (ours is None or sign * theirs >= sign * ours):
-                names = vars(real).keys() & {name, *figures[name].split()}
+                names = vars(real).keys() & {name, *figures[name]}
                 changes |= {each: getattr(real, each) for each in names}
     if errors := vars(real).get("feature_max_abs_errors"):
         own = vars(simulated)["feature_max_abs_errors"]
@@ -109,8 +116,8 @@ def _layer_of(run: Run, module: str) -> str:
     return next(own, module or run.output.name)
 
 
-def _cannot_run(run: Run, said: Testimony) -> Finding:
-    first, modules = said.failures[0], {failure.module for failure in said.failures}
+def _cannot_run(run: Run, outcome: RealOutcome) -> Finding:
+    first, modules = outcome.failures[0], {failure.module for failure in outcome.failures}
     message = f"PyTorch raises an error at {first.place}: {first.cause}."
     if others := len(modules) - 1:
         message += f" It raises in {others} more of the modules too."
@@ -140,10 +147,10 @@ def _kernel_differs(real: RealRun, layer: str, actual: Run, simulated: Run) -> F
     """It speaks of what has lost most. A part scatters more, so its loss counts half."""
     losses: list[tuple[float, str, float, float]] = []
     for theirs, ours in zip(actual.outputs, simulated.outputs, strict=True):
-        whole, part = [*map(kept_digits, (theirs, ours))], [*map(_worst_part, (theirs, ours))]
         worst = f"the worst sample or feature of {theirs.tensor}"
-        losses += [(whole[1] - whole[0], theirs.tensor, whole[0], whole[1])]
-        losses += [((part[1] - part[0]) / 2, worst, part[0], part[1])]
+        for what, figure, weight in ((theirs.tensor, kept_digits, 1), (worst, _worst_part, 0.5)):
+            kept, expected = figure(theirs), figure(ours)
+            losses.append(((expected - kept) * weight, what, kept, expected))
     _, what, kept, expected = max(losses)
     said = f"{what} keeps {kept:.1f} digits, where the simulation keeps {expected:.1f}"
     for labels, usual in zip(actual.integer_outputs, simulated.integer_outputs, strict=True):

@@ -10,27 +10,25 @@ import numpy as np
 from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.cost import total_bytes
 from nnprec.engine.model import is_one_probability
-from nnprec.graph.primitives import MOVEMENT
+from nnprec.graph.flow import downstream
+from nnprec.graph.primitives import Kind
 from nnprec.harm import is_broken
-from nnprec.measure.features import feature_axes
-from nnprec.measure.health import health_of
+from nnprec.measure.features import feature_axes, weak_features
 from nnprec.measure.measurement import Measurement, RunErrors
-from nnprec.measure.vectors import VectorStats
-from nnprec.measure.weak_features import weak_features
+from nnprec.measure.vectors import VectorStats, health_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits, digits_of
-from nnprec.numerics.formats import EXACT
+from nnprec.numerics.formats import EXACT, Format
 from nnprec.numerics.norms import norms
 from nnprec.precision.keys import resolve
 from nnprec.precision.modes import CPU
 from nnprec.precision.table import Table
 from nnprec.predict.prediction import Prediction
-from nnprec.questions.analyze.inputs import (
+from nnprec.questions.analyze.input_figures import (
     declared_digits,
-    feature_names,
-    input_limit,
-    input_shares,
     with_gains,
+    with_input_figures,
+    with_share,
 )
 from nnprec.questions.analyze.tolerance import tolerance
 from nnprec.reference.model import ReferenceModel
@@ -47,40 +45,32 @@ from nnprec.results import (
     SourceShare,
 )
 
-_MOVING = {"cast", *MOVEMENT}
-
 
 def summarize(figures: RunFigures, caps: Array) -> Run:
-    """The run without its findings and shares, which need these figures first."""
+    """The run without its findings and shares, which need these figures first.
+
+    `caps` are the reference's own digits, by point.
+    """
     reference, errors, table = figures.reference, figures.errors, figures.simulation.table
-    count = len(reference.points.layers)
+    count, left_by_input = len(reference.points.layers), declared_digits(figures, caps)
     usual = Counter(keys.storage for keys in table.layers).most_common(1)[0][0]
     shared = resolve(table.precision.keys, declared=usual)
+    ideal = _left_by_format(figures, shared.storage, caps)
+    start = min(ideal, float(left_by_input[0]), _left_by_conversion(figures))
+
     results = _described(reference, figures.measurement, table)
-    ideal = shared.storage.digits
-    if shared.storage == EXACT:  # losses count from the narrowest format that is set, if any is
-        formats = (
-            x.rounding.format.digits for i, x in table.rules.items() if table.graph.nodes[i].layer
-        )
-        ideal = min([float(caps[count:].min()), *formats])
-    if shared.storage.fixed:
-        ideal = _left_by_one_rounding(reference, figures.measurement, table) or ideal
-    start = min(ideal, float(declared_digits(figures, caps)[0]))
-    if reference.model.original:
-        start = min(start, _left_by_conversion(reference, figures.measurement, table))
     if figures.prediction and figures.prediction.forward:
         results = _predicted(reference, table, figures.prediction, results, caps)
     if errors:
         # An exact layer has the reference's digits, which differ from layer to layer.
-        starts = np.minimum(start, caps if shared.storage == EXACT else np.full_like(caps, start))
+        starts = np.minimum(start, caps) if shared.storage == EXACT else np.full_like(caps, start)
         results = _measured(reference, errors, results, caps, starts)
     results = with_gains(figures, results)
     outputs = [
         _output(figures, position, result, float(caps[count + position]))
         for position, result in enumerate(results[count:])
     ]
-    worst, shares = min(outputs, key=kept_digits), input_shares(figures)
-    return Run(
+    run = Run(
         dtype=table.precision.dtype,
         label=table.precision.label,
         qualifier=table.precision.qualifier,
@@ -90,48 +80,17 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         scaled=any(keys.scaled for keys in table.layers),
         format_digits=ideal,
         start_digits=start,
-        ordinary_digits=min(
-            figures.ordinary_digits, *declared_digits(figures, caps)[count:].tolist()
-        ),
+        ordinary_digits=min(figures.ordinary_digits, *left_by_input[count:].tolist()),
         bytes=total_bytes(reference.program, table.layers),
         weight_bytes=total_bytes(reference.program, table.layers, results=False),
-        input_shares=shares,
-        input_features=feature_names(reference) if shares else None,
-        input_limit=input_limit(figures, caps, count + outputs.index(worst)),
         layers=results[:count],
-        output=worst,
+        output=min(outputs, key=kept_digits),
         outputs=outputs,
         integer_outputs=_integer_outputs(reference, errors) if errors else [],
         sources=[],
         findings=[],
     )
-
-
-def _left_by_one_rounding(reference: ReferenceModel, found: Measurement, table: Table) -> float:
-    """Of the outputs that are in fixed point: the least log10(rms / (step / sqrt(12))), or 0."""
-    kept = []
-    for point, norm in zip(
-        reference.points.outputs, found.norms[len(reference.points.layers) :], strict=True
-    ):
-        format = table.layers[point.layer].storage
-        values = point.size / reference.graph.rows * reference.model.samples.count
-        kept += [digits(format.smallest * math.sqrt(values / 12), norm, math.inf)] * format.fixed
-    return max(min(kept), math.ulp(0)) if kept else 0.0
-
-
-def _left_by_conversion(reference: ReferenceModel, found: Measurement, table: Table) -> float:
-    """What one rounding of the outputs to the file's narrowest type leaves.
-
-    Codes of b bits span -peak to peak, so they leave log10(rms / (2 peak / 2^b / sqrt(12))).
-    """
-    kept = [keys.storage.digits for keys in table.layers if not keys.storage.fixed]
-    if bits := reference.model.code_bits:
-        sizes = found.norms[len(reference.points.layers) :]
-        for point, norm in zip(reference.points.outputs, sizes, strict=True):
-            step = 2 * found.peaks.get(point.nodes[0], 0.0) / 2**bits
-            values = point.size / reference.graph.rows * reference.model.samples.count
-            kept.append(max(digits(step * math.sqrt(values / 12), norm, math.inf), 0.0))
-    return min(kept, default=math.inf)
+    return with_input_figures(figures, run, caps)
 
 
 def kept_digits(layer: LayerResult) -> float:
@@ -139,19 +98,62 @@ def kept_digits(layer: LayerResult) -> float:
     return (layer.predicted_digits or 0.0) if layer.digits is None else layer.digits
 
 
-def with_shares(run: Run, sources: list[SourceShare]) -> Run:
+def with_shares(figures: RunFigures, run: Run, sources: list[SourceShare]) -> Run:
     by_layer: Counter[str] = Counter()
     for source in sources:
         by_layer.update({source.layer: source.share})
     layers = [replace(layer, error_share=float(by_layer[layer.name])) for layer in run.layers]
     outputs = [replace(output, error_share=float(by_layer[output.name])) for output in run.outputs]
     output = min(outputs, key=kept_digits)
-    return replace(run, layers=layers, outputs=outputs, output=output, sources=sources)
+    limit = run.input_limit and with_share(run.input_limit, figures.simulation.table, sources)
+    return replace(
+        run, layers=layers, outputs=outputs, output=output, sources=sources, input_limit=limit
+    )
+
+
+def _left_by_format(figures: RunFigures, storage: Format, caps: Array) -> float:
+    """The digits that one rounding leaves, from which losses count."""
+    points, table = figures.reference.points, figures.simulation.table
+    if storage == EXACT:  # the narrowest format that is set, if any is
+        rules = (rule for i, rule in table.rules.items() if table.graph.nodes[i].layer)
+        exact = float(caps[points.at_outputs].min())
+        return min([exact, *(rule.rounding.format.digits for rule in rules)])
+    if not storage.fixed:
+        return storage.digits
+    kept = [
+        _left_by_step(format.smallest, point, norm)
+        for point, norm in zip(
+            points.outputs, figures.measurement.norms[points.at_outputs], strict=True
+        )
+        if (format := table.layers[point.layer].storage).fixed
+    ]
+    return max(min(kept), math.ulp(0)) if kept else storage.digits
+
+
+def _left_by_conversion(figures: RunFigures) -> float:
+    """Against an original: what one rounding of the outputs to the file's narrowest type leaves."""
+    model, points, found = figures.reference.model, figures.reference.points, figures.measurement
+    if not model.original:
+        return math.inf
+    kept = [x.storage.digits for x in figures.simulation.table.layers if not x.storage.fixed]
+    if bits := model.code_bits:  # which span -peak to peak
+        for point, norm in zip(points.outputs, found.norms[points.at_outputs], strict=True):
+            kept.append(_left_by_step(2 * found.peaks.get(point.node, 0.0) / 2**bits, point, norm))
+    return min(kept, default=math.inf)
+
+
+def _left_by_step(step: float, point: Point, norm: float) -> float:
+    """log10(rms / (step / sqrt(12)))."""
+    return digits(step * math.sqrt(point.values / 12), norm, math.inf)
 
 
 def _described(reference: ReferenceModel, found: Measurement, table: Table) -> list[LayerResult]:
     layers = reference.graph.layers
-    computing = {n.layer for n in reference.program.nodes if n.args and n.op not in _MOVING}
+    computing = {
+        n.layer
+        for n in reference.program.nodes
+        if n.args and n.op != "cast" and n.kind != Kind.MOVEMENT
+    }
     return [
         LayerResult(
             name=layers[point.layer].name,
@@ -166,13 +168,6 @@ def _described(reference: ReferenceModel, found: Measurement, table: Table) -> l
     ]
 
 
-def _downstream(reference: ReferenceModel, nodes: set[int]) -> set[int]:
-    for node in reference.program.live if nodes else ():
-        if not nodes.isdisjoint(node.args):
-            nodes.add(node.index)
-    return nodes
-
-
 def _predicted(
     reference: ReferenceModel,
     table: Table,
@@ -183,17 +178,16 @@ def _predicted(
     kept = digits_of(prediction.relative_errors, 1.0, np.inf)
     below, above = prediction.offsets(reference.model.samples.count)
     figures = np.clip([kept, kept - below, kept + above], 0, caps).T.tolist()
-    decided = _downstream(reference, set(prediction.decided))
+    live, past = reference.program.live, [np.isinf(x).any() for x in prediction.errors]
+    decided = downstream(live, prediction.decided, lambda _: True)
     # A value that wraps changes its sign, so even a ReLU with no slope there passes it on.
-    past = (x for i, x in enumerate(reference.points) if np.isinf(prediction.errors[i]).any())
-    wrapped = _downstream(
-        reference, {i for x in past if table.layers[x.layer].wrap for i in x.nodes}
-    )
+    wrapping = (x for i, x in enumerate(reference.points) if past[i] and table.layers[x.layer].wrap)
+    wrapped = downstream(live, (i for point in wrapping for i in point.nodes), lambda _: True)
 
     def with_prediction(i: int, result: LayerResult) -> LayerResult:
         digits, low, high = figures[i]
         breakdown: Breakdown | None = None
-        if np.isinf(prediction.errors[i]).any() or wrapped & {*reference.points[i].nodes}:
+        if past[i] or not wrapped.isdisjoint(reference.points[i].nodes):
             breakdown = "range"
         elif not decided.isdisjoint(reference.points[i].nodes):
             breakdown = "decision"
@@ -222,10 +216,9 @@ def _measured(
     worst = np.minimum(worst, kept)  # a small sample's yardstick must not lift it above the whole
     lost = np.maximum(starts - kept, 0.0).tolist()
     largest = np.where(errors.stats.nonfinite, np.inf, errors.largest)
-    sizes = np.array([point.size for point in reference.points])
-    per_sample = sizes / reference.graph.rows
+    values = np.array([point.values for point in reference.points])
     left_out = [sum(result.left_out.values()) for result in results]
-    judged = np.maximum(per_sample * reference.model.samples.count - left_out, 1)
+    judged = np.maximum(values - left_out, 1)
     rms = norms(errors.stats.error, len(results)) / np.sqrt(judged)
     means = np.where(errors.stats.nonfinite, np.inf, errors.totals / judged)
     inherited = _inherited_losses(reference, lost)
@@ -270,21 +263,18 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
     reference, found, errors = figures.reference, figures.measurement, figures.errors
     point = reference.points.outputs[position]
     inherited = {field.name: getattr(layer, field.name) for field in fields(layer)}
-    output = OutputResult(**inherited, tensor=point.tensor or "")
+    output = OutputResult(**inherited, tensor=point.tensor)
     if not errors:
         return output
     stats = errors.outputs[position]
-    axes = feature_axes(reference.graph.nodes[point.nodes[0]], reference.graph.rows)
+    axes = feature_axes(reference.graph.nodes[point.node], reference.graph.rows)
     against = found.features[position].against([axis.part for axis in axes])
     features = digits_of(stats.feature_errors, against, cap)
     rounded = figures.simulation.table.layers[point.layer].storage != EXACT
     has_tolerance = rounded and not is_broken(kept_digits(layer))
     listed = len(stats.column_peaks) <= MOST_LISTED_FEATURES
-    kind = point.kind
-    agreement = stats.agreement.estimate(kind)
-    probabilities = stats.agreement.distribution or is_one_probability(
-        reference.graph, output.tensor
-    )
+    agreement = stats.agreement.estimate(point.kind)
+    is_lone = is_one_probability(reference.graph, output.tensor)
     if vectors := errors.vectors.get(position):
         output = _with_vector_figures(output, vectors)
     sizes, ordinary = found.features[position], figures.ordinary_digits
@@ -296,7 +286,7 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
         worst_sample=int(errors.stats.worst_samples[1][len(reference.points.layers) + position, 0]),
         worst_feature_digits=float(features[:-1].min()) if axes else layer.digits,
         feature_max_abs_errors=stats.column_peaks.tolist() if listed else None,
-        classifies=kind == "logits" or probabilities,
+        classifies=point.kind == "logits" or stats.agreement.distribution or is_lone,
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
         agreement_stderr=agreement.stderr if agreement else None,
@@ -328,7 +318,7 @@ def _integer_outputs(reference: ReferenceModel, errors: RunErrors) -> list[Integ
         found.append(
             IntegerOutput(
                 name=reference.graph.layers[point.layer].name,
-                tensor=point.tensor or "",
+                tensor=point.tensor,
                 agreement=1 - stats.harm(quantity=False),
                 digits=digits(stats.error, stats.reference, cap) if quantity else None,
                 max_abs_error=stats.largest if quantity else None,

@@ -38,7 +38,7 @@ _MISS_RATE = 1e-3  # of Gaussian errors, for all of an output's values together
 _OTHER_KERNELS = 1.5  # how much larger their errors may be, besides the order of their sums
 _OTHER_PEAK = 1.8  # how much the largest of many errors may grow when the roundings fall otherwise
 _LONE_PEAK = 3.0  # and how much more, if it stands alone
-_FEW_VALUES = 64
+_FEW_VALUES = 64  # whose errors say little of their spread
 _DRAWS = 16
 _LIBRARY_DRAWS = 4
 
@@ -47,7 +47,7 @@ def tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance:
     """Of several shapes, the one that allows least on average."""
     reference, simulation, prediction = figures.reference, figures.simulation, figures.prediction
     point, stats, table = reference.points.outputs[output], errors.outputs[output], simulation.table
-    count = max(point.size * reference.model.samples.count / reference.graph.rows, 1)
+    count = max(point.values, 1)
     position = len(reference.points.layers) + output
     reach = -NormalDist().inv_cdf(_MISS_RATE / (2 * count)) * _OTHER_KERNELS
 
@@ -61,10 +61,10 @@ def tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance:
         stats.shaped_norms / math.sqrt(count) * reach,
     )
     largest *= luck * _kernel_slack(reference, table, figures.variances)
-    redrawn = _redrawn(reference, simulation, point.nodes[0]) if count < _FEW_VALUES else None
+    redrawn = _redrawn(reference, simulation, point.node) if count < _FEW_VALUES else None
     if redrawn is not None:
         largest = redrawn * reach
-    elif (library := _library_errors(reference, simulation, point.nodes[0])) is not None:
+    elif (library := _library_errors(reference, simulation, point.node)) is not None:
         largest = np.maximum(largest, library * reach / _OTHER_KERNELS)
 
     absolute, relative = SHAPES.T * largest
@@ -75,7 +75,7 @@ def tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance:
     return Tolerance(
         atol=_rounded_up(max(absolute[best], finest, keys.storage.smallest)),
         rtol=_rounded_up(
-            max(relative[best] / reference.pilot.typical_value(point.nodes[0]), last_place)
+            max(relative[best] / reference.pilot.typical_value(point.node), last_place)
         ),
     )
 

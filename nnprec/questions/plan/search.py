@@ -12,7 +12,7 @@ from nnprec.diagnose.violations import violations
 from nnprec.engine.effort import is_large
 from nnprec.measure.errors import ErrorStats
 from nnprec.measure.measurement import measure
-from nnprec.measure.simulations import simulations_of
+from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms
@@ -22,7 +22,7 @@ from nnprec.questions.plan.prices import Choice, Prices
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
 from nnprec.verdict.budget import Budget
-from nnprec.witness.testimony import Witnessed
+from nnprec.witness.real_runs import RealRuns
 
 _HOPE = (0.04, 0.01, -0.02, -0.07, -0.15, -0.3, -0.6)  # digits, by the mixes that have failed
 _TELLING = 1.0  # digits to spare, past which a run says little of the cheaper ones
@@ -88,7 +88,7 @@ class Search(ABC):
         if found is self._first:
             return found
         checked = CheckedMeasurement.of(self.reference, found.simulations, found.measurement)
-        return replace(checked, witnessed=found.witnessed)
+        return replace(checked, real_runs=found.real_runs)
 
     def _nearest(self) -> Attempt:
         return self.best or max(self.attempts, key=lambda attempt: attempt.spare)
@@ -159,7 +159,7 @@ class Search(ABC):
             checked = replace(self._first, simulations=simulations, measurement=found)
         else:
             checked = CheckedMeasurement.of(reference, simulations, found)
-            checked = self._first = replace(checked, witnessed=Witnessed.of(reference))
+            checked = self._first = replace(checked, real_runs=RealRuns.of(reference))
         (figures,) = checked.measured_figures()
 
         def judged(run: Run) -> Attempt:

@@ -8,7 +8,7 @@ import numpy as np
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.variants import Loose
 from nnprec.harm import is_broken
-from nnprec.measure.simulations import simulations_of
+from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
 from nnprec.numerics.rules import Accumulator

@@ -11,7 +11,7 @@ from nnprec.engine.effort import Allowance
 from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
 from nnprec.harm import is_broken
-from nnprec.measure.simulations import simulations_of
+from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array, with_extremes_of
 from nnprec.numerics.digits import digits
 from nnprec.precision.keys import Precision

@@ -1,6 +1,7 @@
 """Diagnoses a noisy input's own error and the arithmetic's apart, so that neither hides the other.
 
-The arithmetic is judged on the inputs as they were recorded, which its reference then gets too.
+Each is a pair of readings of its own: the noisy input against the clean one in exact arithmetic,
+and then the simulation against exact arithmetic on that same noisy input.
 """
 
 import math
@@ -17,7 +18,7 @@ from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.harm import stands_out
 from nnprec.measure.measurement import Measurement, measure
-from nnprec.measure.simulations import simulation_of
+from nnprec.measure.readings import simulation_of
 from nnprec.numerics.arrays import Array
 from nnprec.precision.input_error import InputError
 from nnprec.predict.shares import shares
@@ -42,21 +43,23 @@ class NoisyDiagnosis:
     def diagnose(
         self, figures: RunFigures, run: Run, trials: bool
     ) -> tuple[list[Finding], list[SourceShare]]:
-        harms, alone = self._alone
+        harms, alone = self._input_alone
         if alone is None:  # nothing was measured
             alone = run.input_limit.digits_out if run.input_limit else float(self._caps.max())
         sources, findings = shares(self._reference.graph, figures.variances), list[Finding]()
         if figures.simulation in self._rounding:
-            findings, own, kept = self._arithmetic(figures, trials)
+            findings, own, kept = self._arithmetic_alone(figures, trials)
             findings = [_beside_noise(finding, alone) for finding in findings]
             if any(map(is_costly, findings)):  # where first order does not hold
                 sources = _mixed(own, 1 / (1 + 100.0 ** (alone - kept)))
         # A NaN that the input causes is in the arithmetic's reference too.
         findings = [x for x in findings if not (x.code == "invalid" and alone == 0 and harms)]
-        return ranked([*harms, *findings, *filter(None, [mismatch(run)])]), sources
+        if missed := mismatch(run):
+            findings.append(missed)
+        return ranked([*harms, *findings]), sources
 
     @cached_property
-    def _alone(self) -> tuple[list[Finding], float | None]:
+    def _input_alone(self) -> tuple[list[Finding], float | None]:
         """The input's own harms, and the output's digits with its error alone."""
         reference, errors = self._reference, self._found.inputs.get(InputError())
         if errors is None:
@@ -71,7 +74,7 @@ class NoisyDiagnosis:
         reference, simulate = self._reference.on_recorded_inputs(), bool(self._found.runs)
         return reference, measure(reference, self._rounding, "Measuring the arithmetic", simulate)
 
-    def _arithmetic(
+    def _arithmetic_alone(
         self, figures: RunFigures, trials: bool
     ) -> tuple[list[Finding], list[SourceShare], float]:
         reference, found = self._recorded

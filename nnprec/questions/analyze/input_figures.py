@@ -1,4 +1,7 @@
-"""The figures about the input's own error: what it leaves, how it grows, and where it matters."""
+"""The input's own error in figures: what it leaves, how it grows, and where it matters.
+
+They are of the erring input against the clean one, both in exact arithmetic.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from nnprec.precision.input_error import InputError
 from nnprec.precision.table import Table
 from nnprec.predict.inputs import UNIFORM_BITS, feature_count, stored_inputs
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import MOST_LISTED_FEATURES, InputLimit, LayerResult, SourceShare
+from nnprec.results import MOST_LISTED_FEATURES, InputLimit, LayerResult, Run, SourceShare
 
 _HARMLESS = 0.25  # of the input's variance, which costs log10(1.25) / 2 = 0.05 digits
 _FEWEST_BITS = 2
@@ -42,28 +45,42 @@ def with_gains(figures: RunFigures, results: list[LayerResult]) -> list[LayerRes
     ]
 
 
-def input_shares(figures: RunFigures) -> list[float] | None:
+def with_input_figures(figures: RunFigures, run: Run, caps: Array) -> Run:
+    """The limit is at the worst output. Its share is known only after the diagnosis."""
+    worst = len(run.layers) + run.outputs.index(run.output)
+    run = replace(run, input_limit=_input_limit(figures, caps, worst))
     variances = figures.prediction.features if figures.prediction else np.zeros(0)
     if len(variances) > MOST_LISTED_FEATURES or not 0 < variances.sum() < math.inf:
-        return None
-    return [*map(float, variances / variances.sum())]
+        return run
+    shares = [*map(float, variances / variances.sum())]
+    return replace(run, input_shares=shares, input_features=_feature_names(figures.reference))
 
 
-def feature_names(reference: ReferenceModel) -> list[str] | None:
+def with_share(limit: InputLimit, table: Table, sources: Sequence[SourceShare]) -> InputLimit:
+    """Storing the input is the arithmetic's doing, unless the input has a format of its own."""
+    error = InputError.of(table)
+    own = ("noise", "input") if error and error.rules else ("noise",)
+    share = math.fsum(each.share for each in sources if each.source in own)
+    alone = InputError.alone_in(table) is not None
+    return replace(limit, share=1.0 if alone else min(share, _NEARLY_ALL))
+
+
+def _feature_names(reference: ReferenceModel) -> list[str] | None:
     """A table's columns, or `image[0]` and so on where there are several inputs."""
     graph, stored = reference.graph, stored_inputs(reference.program)
     if len(graph.inputs) == 1:
         return list(reference.model.features) or None
     names = {index: name for name, index in graph.inputs.items()}
-    return [
-        names[graph.ancestors([node.index])[0].index] + f"[{i}]" * (len(node.shape) > 1)
-        for node in stored
-        for i in range(feature_count(node))
-    ]
+    found = []
+    for node in stored:
+        name = names[graph.ancestors([node.index])[0].index]
+        found += (
+            [f"{name}[{i}]" for i in range(feature_count(node))] if len(node.shape) > 1 else [name]
+        )
+    return found
 
 
-def input_limit(figures: RunFigures, caps: Array, point: int) -> InputLimit | None:
-    """At one output. Its share is known only after the diagnosis."""
+def _input_limit(figures: RunFigures, caps: Array, point: int) -> InputLimit | None:
     prediction, (start, alone) = figures.prediction, declared_digits(figures, caps)[[0, point]]
     if not prediction or math.isinf(start):
         return None
@@ -75,15 +92,6 @@ def input_limit(figures: RunFigures, caps: Array, point: int) -> InputLimit | No
     return InputLimit(
         digits_in=float(start), digits_out=digits_out, share=1.0, arithmetic_bits=bits
     )
-
-
-def with_share(limit: InputLimit, table: Table, sources: Sequence[SourceShare]) -> InputLimit:
-    """Storing the input is the arithmetic's doing, unless the input has a format of its own."""
-    error = InputError.of(table)
-    own = ("noise", "input") if error and error.rules else ("noise",)
-    share = math.fsum(each.share for each in sources if each.source in own)
-    alone = InputError.alone_in(table) is not None
-    return replace(limit, share=1.0 if alone else min(share, _NEARLY_ALL))
 
 
 def _gains(reference: ReferenceModel, errors: Array | None) -> list[float | None]:
