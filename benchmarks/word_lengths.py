@@ -23,7 +23,7 @@ import torch
 
 import nnprec
 from nnprec.numerics.arrays import Array
-from nnprec.questions.plan.fixed.margin import growth
+from nnprec.questions.plan.word_lengths import growth
 
 SAMPLES, FRESH = 2000, 20_000
 WINDOW = 2  # bits on each side of the plan's lengths, where all lengths would be too many

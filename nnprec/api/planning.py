@@ -15,9 +15,8 @@ from nnprec.files import write_atomically
 from nnprec.frontends.recipes import PLAN_MARK, is_idle
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import DECLARED, Precision
-from nnprec.questions.plan.file import precision_yaml
-from nnprec.questions.plan.fixed.request import FIXED, WordRequest
-from nnprec.questions.plan.kept import Rules, kept_rules, keys_by_layer
+from nnprec.questions.plan.request import FIXED, Rules, WordRequest, kept_rules, keys_by_layer
+from nnprec.questions.plan.results import precision_yaml
 from nnprec.report.assumptions import budget_terms, worded
 from nnprec.report.document import visible
 from nnprec.report.planning import Planning
@@ -70,7 +69,10 @@ def plan(
         hint = "give --min-digits, --budget or --max-bits"
         raise UserError("there is no budget to plan for", hint=hint)
     task.refuse_unfit_for_verdict()
-    from nnprec.questions.plan.fixed.hls4ml import for_hls4ml, hls_config  # loads numba
+    from nnprec.questions.plan.hls4ml import (
+        for_hls4ml,  # loads numba
+        hls_config,
+    )
 
     graph, given = task.job.model.graph, task.job.precisions(PLAN_DTYPES)[0]
     asked = with_settings(
@@ -133,7 +135,7 @@ def _checked_bits(given: object, fixed: bool) -> float:
 def _defaults(task: Task, max_bits: float | None, export: object) -> Sequence[str]:
     if max_bits is None:
         return PLAN_DTYPES
-    from nnprec.questions.plan.counts import has_parameters
+    from nnprec.questions.plan.max_bits import has_parameters
 
     graph = task.job.model.graph
     if not has_parameters(graph):

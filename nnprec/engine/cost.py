@@ -24,11 +24,33 @@ def layer_bytes(program: Program, keys: Sequence[Resolved], results: bool = True
     graph = program.graph
     found = _parameter_bytes(program, keys)
     if results:
-        values = _result_values(program)
-        part = _most_alive(program, values) / (sum(values.values()) or 1)
+        part = _part_alive(program)
         for index, size in _result_bytes(program, keys).items():
             found[graph.nodes[index].layer] += part * size
     return found
+
+
+def parameter_counts(program: Program) -> list[int]:
+    """In each layer. One that layers share counts in the first."""
+    layers: dict[int, int] = {}
+    for cast, leaf in stored_tensors(program):
+        layers.setdefault(leaf.index, cast.layer)
+    codes = {node.index for node in program.constants if node.attrs.get("bits")}
+    for node in program.nodes:
+        for index in codes.intersection(node.args):
+            layers.setdefault(index, node.layer)
+    counts = [0] * len(program.graph.layers)
+    for index, layer in layers.items():
+        counts[layer] += program.graph.nodes[index].size
+    return counts
+
+
+def result_counts(program: Program) -> list[float]:
+    """How many of one sample's results each layer pays for, as in `layer_bytes`."""
+    counts, part = [0.0] * len(program.graph.layers), _part_alive(program)
+    for index, values in _result_values(program).items():
+        counts[program.graph.nodes[index].layer] += part * values
+    return counts
 
 
 def total_bytes(program: Program, keys: Sequence[Resolved], results: bool = True) -> int:
@@ -42,6 +64,11 @@ def _result_values(program: Program) -> dict[int, float]:
     """For one sample, by node."""
     nodes = (program.graph.nodes[index] for index in sorted(program.results))
     return {x.index: x.size / (1 if x.constant else program.graph.rows) for x in nodes}
+
+
+def _part_alive(program: Program) -> float:
+    values = _result_values(program)
+    return _most_alive(program, values) / (sum(values.values()) or 1)
 
 
 def _result_bytes(program: Program, keys: Sequence[Resolved]) -> dict[int, float]:

@@ -1,1 +1,1 @@
-"""The cheapest mix of dtypes that meets a budget: priced, solved for, and confirmed."""
+"""The cheapest mix of formats that meets a budget. `search.py` has the method."""

@@ -1,6 +1,13 @@
-"""What `plan` adds to the report."""
+"""What `plan` gives: its part of the report, and its file."""
 
+import io
 from dataclasses import dataclass, field
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from nnprec.precision.keys import OPERAND_KEYS, Keys, Precision
+from nnprec.precision.mappings import fields_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,3 +59,22 @@ class Plan:
     wide: list[WideLayer]
     accumulators: dict[str, AccumulatorWidth] = field(default_factory=dict)
     margin: Margin | None = None
+    without_tf32: list[str] = field(default_factory=list)  # the layers that need PyTorch's off
+
+
+def precision_yaml(precision: Precision, comment: str) -> str:
+    """The `precision:` block that `--precision` reads."""
+    block = _written(precision.keys)
+    if precision.layers:
+        rules = precision.layers.items()
+        block["layers"] = {g: r["dtype"] if set(r) == {"dtype"} else _written(r) for g, r in rules}
+    text, yaml = io.StringIO(), YAML()
+    yaml.width = 10_000  # a long layer name stays on its line
+    yaml.dump({"precision": block}, text)
+    return f"# {comment}\n{text.getvalue()}"
+
+
+def _written(keys: Keys) -> dict[str, Any]:
+    """A scaled format's name may be a mapping's text."""
+    mappings = (key for key in OPERAND_KEYS if fields_of(keys.get(key, "")))
+    return {**keys, **{key: YAML().load(keys[key]) for key in mappings}}

@@ -7,8 +7,7 @@ import nnprec
 from nnprec.config.budget import BudgetConfig
 from nnprec.frontends.job import load_job
 from nnprec.questions.analyze.analysis import Setup
-from nnprec.questions.plan.goals import goals_of
-from nnprec.questions.plan.pricing import price
+from nnprec.questions.plan.prices import goals_of, price
 from nnprec.verdict.budget import Budget
 from tests.networks import dense, write
 

@@ -6,7 +6,7 @@ import pytest
 
 import nnprec
 from nnprec.cli import main
-from nnprec.questions.plan.fixed.margin import growth
+from nnprec.questions.plan.word_lengths import growth
 
 LIMIT = {"max_abs_error": 0.02}
 RANDOM = np.random.default_rng(0)

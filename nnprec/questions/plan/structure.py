@@ -1,14 +1,25 @@
-"""What the graph alone says of each layer's result: whether it needs rounding, and its sign."""
+"""What the graph says of each layer in fixed point, for any input: whether its result needs
+rounding, whether it has a sign, and how wide an accumulator holds its sums.
+"""
 
 import math
 from collections import Counter, defaultdict
 
 import numpy as np
 
-from nnprec.graph.flow import origin
+from nnprec.engine.evaluate import evaluate
+from nnprec.graph.flow import origin, values_of
 from nnprec.graph.nodes import Graph, Node, Role, Trait
-from nnprec.graph.primitives import INDEXED, MOVEMENT
+from nnprec.graph.primitives import Kind
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.formats import EXACT, Format
+from nnprec.numerics.rounding import round_array
 from nnprec.precision.fixed import Span, exact_span
+from nnprec.precision.rules import Round
+from nnprec.precision.table import Table
+from nnprec.questions.plan.results import AccumulatorWidth
+from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.model import ReferenceModel
 
 _READ = Span(0.5, 1.0)  # any step but 1, which a product would keep
 
@@ -74,8 +85,8 @@ def never_negative(graph: Graph) -> set[int]:
     """The nodes of which no input could make a value negative."""
     found: set[int] = set()
     for node in graph.nodes:
-        known = [arg in found for arg in _values(node)]
-        keeping = node.op in ("cast", "max", "add", "sum", *MOVEMENT) and all(known)
+        known = [arg in found for arg in values_of(node)]
+        keeping = (_passes_on(node) or node.op in ("max", "add", "sum")) and all(known)
         rectified = node.op == "maximum" and any(known)
         zero = _is_filler(node) and np.all(node.value >= 0)
         if keeping or rectified or zero or Trait.PROBABILITY in node.traits:
@@ -89,8 +100,8 @@ def padded_for_pools(graph: Graph) -> set[int]:
     for node in reversed(graph.nodes):
         parts = (origin(graph, arg) for arg in node.args)
         pads = node.op == "concat" and any(_is_filler(x) and x.value == -math.inf for x in parts)
-        if pads or (node.index in found and node.op in ("cast", *MOVEMENT)):
-            found.update(_values(node))
+        if pads or (node.index in found and _passes_on(node)):
+            found.update(values_of(node))
     return found
 
 
@@ -105,13 +116,14 @@ def stored_in(graph: Graph, role: Role) -> dict[int, list[Node]]:
 
 def _made_of(graph: Graph, *ops: str) -> set[int]:
     """The layers that compute nothing else."""
-    allowed = {*ops, "cast", "constant", *MOVEMENT}
-    others = {node.layer for node in graph.nodes if node.op not in allowed and not node.integer}
+    computing = (node for node in graph.nodes if not (_passes_on(node) or node.integer))
+    others = {node.layer for node in computing if node.op not in (*ops, "constant")}
     return set(range(len(graph.layers))) - others
 
 
-def _values(node: Node) -> tuple[int, ...]:
-    return node.args[: 1 if node.op in INDEXED else None]
+def _passes_on(node: Node) -> bool:
+    """Noise is an identity too, but it may change a value's sign."""
+    return node.op == "cast" or node.kind is Kind.MOVEMENT
 
 
 def _is_filler(node: Node) -> bool:
@@ -119,3 +131,49 @@ def _is_filler(node: Node) -> bool:
     if node.op != "constant" or node.is_parameter or node.size != 1:
         return False
     return bool(np.all((node.value == 0) | (node.value == -math.inf)))
+
+
+def accumulators(reference: ReferenceModel, table: Table) -> dict[int, AccumulatorWidth]:
+    """For the layers that are one product of what they read with weights, and perhaps a bias."""
+    graph, sources = reference.graph, sources_of(reference.graph)
+    # A bias that is added in a layer of its own shares the accumulator if nothing is rounded first.
+    product_of = {
+        bias: chain[0]
+        for bias, chain in separate_biases(graph).items()
+        if all(table.layers[layer].storage == EXACT for layer in chain)
+    }
+    steps, parameters = defaultdict(list), stored_in(graph, Role.PARAMETER)
+    for node in reference.program.nodes:
+        steps[node.layer].append(node)
+    found = {}
+    for number, layer in enumerate(graph.layers):
+        product = product_of.get(number, number)
+        dots = [node for node in steps[product] if node.op == "dot"]
+        step = min((table.steps.get(index, 0.0) for index in layer.results), default=0.0)
+        if len(dots) != 1 or not 0 < step < math.inf:
+            continue
+        axes = [axis for axis in (0, 1) if graph.nodes[dots[0].args[axis]].constant]
+        if len(axes) != 1:
+            continue
+        operands = table.layers[product].operands
+        own = [operands] if isinstance(operands, Format) and operands.fixed else []
+        read = own or [table.layers[source].storage for source in sources[product]]
+        if not read or not all(format.fixed for format in read):
+            continue
+        weights = _rounded(table, dots[0].args[axes[0]])
+        biases = [_rounded(table, node.index) for node in parameters[number] if node.constant]
+        # |sum| <= max |x| sum |w| + |bias|, and so is every partial sum.
+        reach = max(max(x.largest, -x.lowest) for x in read) * abs(weights).sum(-1 - axes[0]).max()
+        reach += sum(abs(bias).max() for bias in biases)
+        found[number] = AccumulatorWidth(
+            bits=int(reach / step).bit_length() + 1, fraction_bits=round(-math.log2(step))
+        )
+    return found
+
+
+def _rounded(table: Table, constant: int) -> Array:
+    def step(node: Node, args: list[Array]) -> Array:
+        value, rule = FLOAT64.step(node, args), table.rules.get(node.index)
+        return round_array(value, rule.rounding) if isinstance(rule, Round) else value
+
+    return np.real(evaluate(table.graph.ancestors([constant]), step, {}, {constant})[constant])

@@ -15,14 +15,9 @@ from nnprec.precision.fixed import table_of
 from nnprec.precision.hls import ROUNDINGS, hls_name
 from nnprec.precision.keys import Keys, Precision, resolve
 from nnprec.precision.table import resolve_layers
-from nnprec.questions.plan.fixed.request import WordRequest
-from nnprec.questions.plan.fixed.structure import (
-    exact_layers,
-    moving_layers,
-    products,
-    separate_biases,
-)
+from nnprec.questions.plan.request import WordRequest
 from nnprec.questions.plan.results import AccumulatorWidth
+from nnprec.questions.plan.structure import exact_layers, moving_layers, products, separate_biases
 
 _MODES = {mode: name for name, mode in ROUNDINGS.items()}
 # An ONNX node from Keras is named MODEL/LAYER/OPERATION. One from PyTorch starts with a slash.
