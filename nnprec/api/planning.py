@@ -16,7 +16,7 @@ from nnprec.frontends.recipes import PLAN_MARK, is_idle
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import DECLARED, Precision
 from nnprec.questions.plan.request import FIXED, Rules, WordRequest, kept_rules, keys_by_layer
-from nnprec.questions.plan.results import precision_yaml
+from nnprec.questions.plan.results import TF32_OFF, precision_yaml
 from nnprec.report.assumptions import budget_terms, worded
 from nnprec.report.document import visible
 from nnprec.report.planning import Planning
@@ -69,10 +69,7 @@ def plan(
         hint = "give --min-digits, --budget or --max-bits"
         raise UserError("there is no budget to plan for", hint=hint)
     task.refuse_unfit_for_verdict()
-    from nnprec.questions.plan.hls4ml import (
-        for_hls4ml,  # loads numba
-        hls_config,
-    )
+    from nnprec.questions.plan.hls4ml import for_hls4ml, hls_config  # loads numba
 
     graph, given = task.job.model.graph, task.job.precisions(PLAN_DTYPES)[0]
     asked = with_settings(
@@ -100,6 +97,8 @@ def plan(
     limits = gate.limits() if max_bits is None else [Limit("max_bits", max_bits), *gate.limits()]
     terms = budget_terms(limits)
     comment = visible(f"{PLAN_MARK}, for {', '.join(terms)}.")
+    if found.plan and found.plan.without_tf32:
+        comment += f" It needs {TF32_OFF}."
     for path in filter(None, outs):
         if found.plan and path in for_hls:
             write_atomically(path, hls_config(graph, found.precision, found.plan.accumulators))

@@ -10,7 +10,7 @@ from nnprec.harm import is_usable
 from nnprec.numerics.formats import parse_format
 from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import Precision
-from nnprec.questions.plan.results import Margin, Plan, WideLayer
+from nnprec.questions.plan.results import TF32_OFF, Margin, Plan, WideLayer
 from nnprec.report.analysis import Analysis
 from nnprec.report.answer import answer
 from nnprec.report.document import (
@@ -75,6 +75,9 @@ class Planning(Analysis):
             "good" if all(map(is_usable, run.outputs)) or self.max_bits is None else "plain"
         )
         document: Document = [Answer(found, tone), Paragraph(self._proof(plan))]
+        if plan.without_tf32:
+            layers = listed(plan.without_tf32, 3)
+            document.insert(1, Paragraph(f"It needs true float32 in {layers}: set {TF32_OFF}."))
         abridged = not everything and len(plan.wide) > _ROWS
         if plan.wide:
             document += [Heading("Kept wide"), _table(run, plan, abridged)]

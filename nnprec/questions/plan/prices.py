@@ -28,9 +28,16 @@ from nnprec.results import Run
 from nnprec.verdict.budget import Budget
 from nnprec.verdict.limits import has_limit_in_its_units, spare_digits, wanted_digits
 
+Choice = tuple[int, ...]  # a dtype's number for each layer
+
+_MOST_GOALS = 8  # each takes a pass of its own; the rest are only confirmed
+_FEWEST_TO_SPLIT, _MOST_TO_PLAN_ON = 32, 1024  # evaluations
+
 
 @dataclass(frozen=True)
 class Goal:
+    """A place at which the budget wants digits."""
+
     point: int  # among the reference's: a layer or an output
     limits: Limits
     digits: float  # that the limits ask for, roughly: the search corrects it by what it measures
@@ -59,9 +66,8 @@ def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table])
 
     def goal(number: int, limits: Limits) -> Goal:
         point = reference.points[number]
-        typical = reference.pilot.scale(point) / math.sqrt(
-            max(point.size, 1) / reference.graph.rows
-        )
+        values = max(point.size, 1) / reference.graph.rows
+        typical = reference.pilot.scale(point) / math.sqrt(values)
         keys = [key for key in limits.vector_keys if VECTOR_KEYS[key] == point.kind]
         wanted = [
             wanted_digits(key, limit, narrowest, typical, reference.model.samples.count)
@@ -82,12 +88,6 @@ def goals_of(reference: ReferenceModel, budget: Budget, tables: Sequence[Table])
         if matches(layer.name, glob, layer.module) and reference.points[point].nodes
         if (point >= first) == bool(limits.vector_keys)  # only outputs have those figures
     ]
-
-
-Choice = tuple[int, ...]  # a dtype's number for each layer
-
-_MOST_GOALS = 8  # each takes a pass of its own; the rest are only confirmed
-_FEWEST_TO_SPLIT, _MOST_TO_PLAN_ON = 32, 1024  # evaluations
 
 
 @dataclass(frozen=True)

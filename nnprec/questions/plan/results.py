@@ -9,6 +9,8 @@ from ruamel.yaml import YAML
 from nnprec.precision.keys import OPERAND_KEYS, Keys, Precision
 from nnprec.precision.mappings import fields_of
 
+TF32_OFF = "torch.backends.cudnn.allow_tf32 = False"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Uniform:
@@ -59,7 +61,7 @@ class Plan:
     wide: list[WideLayer]
     accumulators: dict[str, AccumulatorWidth] = field(default_factory=dict)
     margin: Margin | None = None
-    without_tf32: list[str] = field(default_factory=list)  # the layers that need PyTorch's off
+    without_tf32: list[str] = field(default_factory=list)  # the layers that need `TF32_OFF`
 
 
 def precision_yaml(precision: Precision, comment: str) -> str:

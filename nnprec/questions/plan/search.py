@@ -15,7 +15,7 @@ from nnprec.diagnose.violations import violations
 from nnprec.engine.cost import parameter_counts
 from nnprec.measure.errors import ErrorStats
 from nnprec.measure.measurement import measure
-from nnprec.measure.simulations import simulations_of
+from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms
