@@ -17,7 +17,7 @@ _READ_AT_ONCE = 2**18  # values
 
 
 @dataclass(frozen=True)
-class InputError:
+class ErringSamples:
     samples: Samples  # as the reference takes them
     noise: Mapping[str, Noise]  # of each input that errs
     assumptions: list[QuantizeNote]
@@ -25,7 +25,7 @@ class InputError:
 
 def input_error(
     config: InputConfig, samples: Samples, inputs: Mapping[str, Features], seed: int
-) -> InputError:
+) -> ErringSamples:
     """`inputs` are those that take the error."""
     noises, grids, notes = {}, {}, list[QuantizeNote]()
     for name, features in inputs.items():
@@ -47,7 +47,7 @@ def input_error(
             notes += _notes(fit, features, name if len(inputs) > 1 else None)
         if noise.is_random or noise.quantizer:
             noises[name] = noise
-    return InputError(TrueValues(samples, grids, seed) if grids else samples, noises, notes)
+    return ErringSamples(TrueValues(samples, grids, seed) if grids else samples, noises, notes)
 
 
 def without_input_error(model: Model) -> Model:

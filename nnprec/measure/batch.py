@@ -77,7 +77,7 @@ def measure_batch(
     """`limits` holds the least of the formats' largest values, by node."""
     feed, samples = batch.feed(), batch.model.samples_in(batch.evaluations)
     points, count, trace = reference.points, len(samples), reference.trace(feed)
-    comparisons = [_Comparison(reference, feed, count) for _ in readings]
+    errors = [_ErrorsSoFar(reference, feed, count) for _ in readings]
     walks = [reading.walk(feed, batch.evaluations.start) for reading in readings]
     size_walks, ranges = reference.size_walks(trace), BatchRanges()
     norms: dict[int, Array] = {}
@@ -87,15 +87,15 @@ def measure_batch(
         norms |= {index: judged.norms for index, judged in found.judged.items()}
         outputs |= {i: x for i, x in found.judged.items() if i in points.output_nodes}
         size_walks.advance(found.stage)
-        for walk, comparison in zip(walks, comparisons, strict=True):
-            walk.advance(found.stage, found.judged, partial(comparison.see, found.judged))
+        for walk, own in zip(walks, errors, strict=True):
+            walk.advance(found.stage, found.judged, partial(own.see, found.judged))
 
     sizes, features, rows = [], [], reference.graph.rows
     for position, point in enumerate(points.outputs):
         judged = outputs[point.node]
-        own = size_walks.finish(position, judged)
-        sizes.append([judged.sample_norms(x)[:count] for x in own])
-        arrays = judged.live_reference, *own, judged.dwarfing, np.sign(judged.dwarfing)
+        both = size_walks.finish(position, judged)
+        sizes.append([judged.sample_norms(x)[:count] for x in both])
+        arrays = judged.live_reference, *both, judged.dwarfing, np.sign(judged.dwarfing)
         features.append(np.array([feature_norms(judged, x, rows, count) for x in arrays]))
     return BatchFigures(
         samples,
@@ -104,11 +104,11 @@ def measure_batch(
         features,
         [OutputSpread.of(outputs[point.node], count) for point in points.outputs],
         ranges,
-        [comparison.errors() for comparison in comparisons],
+        [each.by_point() for each in errors],
     )
 
 
-class _Comparison:
+class _ErrorsSoFar:
     """One reading's values against the reference's, as they come."""
 
     def __init__(self, reference: ReferenceModel, feed: Mapping[int, Array], samples: int) -> None:
@@ -139,7 +139,7 @@ class _Comparison:
             if point.node == index and point.vectors != "values":
                 self._vectors[i] = measure_vectors(point.vectors, judged, value, samples, tokens)
 
-    def errors(self) -> BatchErrors:
+    def by_point(self) -> BatchErrors:
         points = self._points
         return BatchErrors(
             points.by_point(self._norms, self._samples),

@@ -40,7 +40,8 @@ def calibration_samples(model: Model) -> Samples:
 def calibration_note(model: Model) -> str:
     count = calibration_samples(model).count
     if model.calibration:
-        return f"Static scales come from the calibration data: {count:,} sample{'s' * (count > 1)}."
+        noun = "samples" if count > 1 else "sample"
+        return f"Static scales come from the calibration data: {count:,} {noun}."
     if model.samples.count == 1:
         return "Static scales come from the only sample; --calibration gives others."
     return (
@@ -66,7 +67,7 @@ class Calibration:
             # Padding that is in the user's own arrays would be calibrated on, but not ours.
             padding = Padding(model, program, nodes if model.text else ())
             job = partial(_peaks_in, ReferenceRunner(program, FLOAT64), nodes, padding)
-            batches = program.batches(model.evaluations) * (not nodes <= program.frozen)
+            batches = [] if nodes <= program.frozen else program.batches(model.evaluations)
             for seen in self._executor.map(job, model, program, batches, "Calibrating"):
                 self._peaks |= {i: np.maximum(self._peaks.get(i, x), x) for i, x in seen.items()}
             self._peaks |= dict.fromkeys(nodes - self._peaks.keys(), np.zeros(2))  # never run

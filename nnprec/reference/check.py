@@ -6,27 +6,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnprec.engine.effort import Allowance, affordable, mpmath_work
-from nnprec.engine.evaluate import evaluate
-from nnprec.engine.model import evaluations_in
 from nnprec.errors import UserError
-from nnprec.graph.nodes import Role
-from nnprec.graph.primitives import ACCUMULATIONS, ELEMENTWISE
 from nnprec.harm import FLOOR
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of
 from nnprec.precision.keys import Resolved
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE, FLOAT64, Arithmetic, multiprecision
 from nnprec.reference.model import ReferenceModel
-from nnprec.reference.original import twin_values
 from nnprec.reference.runner import ReferenceRunner
-from nnprec.reference.trace import Trace
 from nnprec.reference.yardstick import held_against
 from nnprec.results import ReferenceCheck
 
 _MARGIN = 2  # digits by which the reference must beat what it measures
 _USUAL_LOSS = 4  # digits that an arithmetic may lose before a better one is tried
 _MOST_CHECKED = 3  # evaluations
-_CANCELLED = 1e-7
+_CANCELLED = 1e-7  # of its operands: such a result keeps 9 of float64's digits, or fewer
 
 
 @dataclass(frozen=True)
@@ -75,14 +69,15 @@ def check_reference(
     reference.executor.announce("Checking the reference")
     arithmetic, model = reference.arithmetic, reference.model
     work, in_mpmath = mpmath_work(reference.program), bool(arithmetic.dps)
-    if count := affordable(Allowance.MPMATH_CHECK, work, _MOST_CHECKED, in_mpmath):
+    if count := affordable(Allowance.MPMATH_CHECK, work, _MOST_CHECKED, 1 if in_mpmath else 0):
         # Where a simulation did worst the reference may have too. The first stands for the rest.
         worst = [sample // model.graph.rows for sample in worst_samples]
         batches = [range(i, i + 1) for i in dict.fromkeys([*worst[:1], 0, *worst[1:]])][:count]
         caps = _agreement(reference, norms / np.sqrt(model.samples.count), batches)
         samples = sum(len(model.samples_in(batch)) for batch in batches)
-        method = f"{samples} sample{'s' * (samples > 1)} recomputed in mpmath"
-        method += " with more digits" * in_mpmath
+        method = f"{samples} {'samples' if samples > 1 else 'sample'} recomputed in mpmath"
+        if in_mpmath:
+            method += " with more digits"
         # Where the true value is zero no reference has any digits, and none is needed.
         beaten = (caps >= best_digits + _MARGIN) & ((best_digits < FLOOR) | (arithmetic is FLOAT64))
         enough = bool(((caps >= arithmetic.digits - _USUAL_LOSS) | beaten).all())
@@ -91,7 +86,7 @@ def check_reference(
         method = "values of single steps recomputed in mpmath"
         enough = arithmetic is not FLOAT64 or not _cancels(reference, peaks)
 
-    verified = float(caps[len(reference.points.layers) :].min())
+    verified = float(caps[reference.points.at_outputs].min())
     if rescued:
         method += f"; in {rescued:,} it also carried values beyond float64's range"
     # An ill-conditioned output is no reason to doubt the layers before it.
@@ -111,7 +106,7 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
     for batch in batches:
         trace = reference.trace(reference.model.feed(batch))
         wanted = reference.points.nodes
-        exact = _recomputed(runner, trace, wanted)
+        exact = trace.recomputed(runner, wanted)
         errors, sizes = {}, {}
         for index, ours in reference.judged_values(trace, wanted).items():
             reasons = dict(ours.left_out)
@@ -129,15 +124,6 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
     return caps
 
 
-def _recomputed(runner: ReferenceRunner, trace: Trace, wanted: set[int]) -> Mapping[int, Array]:
-    steps, given = runner.program.live, dict(runner.start(trace.feed).values)
-    if runner.original and trace.original:
-        twins = {node.attrs["original"] for node in steps if node.role == Role.TWIN}
-        theirs = _recomputed(runner.original, trace.original, twins)
-        given |= twin_values(steps, theirs.__getitem__, evaluations_in(trace.feed))
-    return evaluate(steps, runner.arithmetic.step, given, wanted, runner.constants)
-
-
 def _cancels(reference: ReferenceModel, peaks: Mapping[int, float]) -> bool:
     """Whether some step leaves float64 too few digits, which no check of single steps shows."""
     inexact: set[int] = set()
@@ -146,9 +132,10 @@ def _cancels(reference: ReferenceModel, peaks: Mapping[int, float]) -> bool:
             operand = max(peaks.get(arg, 0.0) for arg in node.args)
             if peaks[node.index] < _CANCELLED * operand:
                 return True
-        arithmetic = node.op in ELEMENTWISE.keys() | ACCUMULATIONS
-        plain = node.op in ("add", "sub", "mul") or not arithmetic
-        rounds = not plain and not (node.op in ELEMENTWISE and ELEMENTWISE[node.op].exact)
+        # Stored values have so few bits that float64 adds or multiplies two of them exactly.
+        rounds = (
+            bool(node.args) and not node.primitive.exact and node.op not in ("add", "sub", "mul")
+        )
         if not node.integer and (rounds or not inexact.isdisjoint(node.args)):
             inexact.add(node.index)
     return False

@@ -14,14 +14,14 @@ from nnprec.engine.model import evaluations_in
 from nnprec.engine.program import Program
 from nnprec.graph.movement import take_or_nan
 from nnprec.graph.nodes import Node, Role
-from nnprec.graph.primitives import IDENTITIES, MOVEMENT
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.arrays import Array, contiguous, is_large_float32
 from nnprec.numerics.norms import peaks
 from nnprec.precision.keys import DEFAULT_DPS
 from nnprec.reference.arithmetic import FLOAT64, Arithmetic, multiprecision
 from nnprec.reference.rescue import Rescue, misses_tiny_values, overflowed
 
-_PARTS = frozenset({"slice", "concat", "take"})  # movement that changes which values there are
+_KEEP_ALL_VALUES = ("reshape", "transpose", "broadcast", "windows")  # and so their operand's peak
 
 TwinValues = Callable[[Sequence[Node]], Mapping[int, Array]]  # the original's, for these steps
 
@@ -91,9 +91,11 @@ class ReferenceRunner:
             lowered = own.keys() - self.program.frozen if arithmetic.dps else own
             values = Values({i: arithmetic.lower(own[i]) for i in lowered}, self.constant)
         largest, lost = self._peaks(stage, values, count)
-        lost, beyond = (lost | start.beyond) & (not arithmetic.dps), np.zeros(count, bool)
+        beyond = np.zeros(count, bool)
+        lost = beyond if arithmetic.dps else lost | start.beyond  # mpmath's range has no end
         if lost.any():
-            beyond = lost & self._rescue(stage, feed, twins, lost, values)
+            if self._rescue(stage, feed, twins, lost, values):
+                beyond = lost
             largest, own = self._peaks(stage, values, count)[0], values
         passed_on = Checkpoint({index: own[index] for index in stage.kept}, beyond)
         return StageValues(stage, values, largest, lost), passed_on
@@ -113,7 +115,7 @@ class ReferenceRunner:
         largest: dict[int, Array] = {}
         lost = np.zeros(count, bool)
         for node in stage.nodes:
-            copied = node.op in IDENTITIES or (node.op in MOVEMENT and node.op not in _PARTS)
+            copied = node.kind is Kind.IDENTITY or node.op in _KEEP_ALL_VALUES
             if copied and node.role != Role.TWIN and node.args[0] in largest:
                 largest[node.index] = largest[node.args[0]]
                 continue

@@ -24,8 +24,7 @@ from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import FUNCTIONS, term_sizes
 from nnprec.reference.judged import JudgedValues
-from nnprec.reference.original import as_twin
-from nnprec.reference.trace import Trace
+from nnprec.reference.trace import Trace, as_twin
 
 FEW_VALUES = 16  # so few may all be near zero by chance
 

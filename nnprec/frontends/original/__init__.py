@@ -1,25 +1,25 @@
 """Holds a converted or quantised model against the original that it was made from.
 
 The simulation runs the converted graph as it is. `matching` finds the layer results that the
-original computes too, and `twins` puts a step after each, at which the reference takes the
+original computes too, and each gets a *twin*: a step after it, at which the reference takes the
 original's value. So the outputs are always held against the original's, however the inner layers
 match, and whatever the converter changed since the last twin is that step's own, known error.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from nnprec.engine.model import Model
 from nnprec.errors import quoted
 from nnprec.frontends.original.matching import match
 from nnprec.frontends.original.ports import with_same_inputs
-from nnprec.frontends.original.twins import with_twins
-from nnprec.graph.nodes import Graph
+from nnprec.graph.nodes import Graph, Layer, Node, Role, Trait
+from nnprec.results import Source
 
 
 def with_original(model: Model, original: Model) -> Model:
     graph = replace(model.graph, original=with_same_inputs(model.graph, original.graph))
-    graph = with_twins(graph, match(replace(model, graph=graph)))
+    graph = _with_twins(graph, match(replace(model, graph=graph)))
     # What the original's front end knows of an output, such as that it holds logits, still holds.
     kinds = {name: x for name, x in original.output_kinds.items() if name in graph.outputs}
     return replace(
@@ -44,3 +44,51 @@ def _notes(graph: Graph, original: Model) -> Iterator[str]:
     unpaired = (name for name, index in original.graph.outputs.items() if index not in paired)
     if lost := [name for name in unpaired if name not in graph.outputs]:
         yield f"Only the original has the output {quoted(lost)}."
+
+
+def _with_twins(graph: Graph, twins: Mapping[int, int]) -> Graph:
+    """Only twins remain as results, since no other value has a true one to be held against."""
+    sources, moved, nodes = _sources(graph, twins), dict[int, int](), list[Node]()
+    for node in graph.nodes:
+        nodes.append(replace(node, index=len(nodes), args=tuple(moved[i] for i in node.args)))
+        if node.index in twins:
+            attrs = {"original": twins[node.index], "source": sources[node.index]}
+            twin = replace(node, op="cast", attrs=attrs, role=Role.TWIN, traits=Trait.NONE)
+            nodes.append(replace(twin, index=len(nodes), args=(len(nodes) - 1,)))
+        moved[node.index] = len(nodes) - 1
+    kept = {*twins, *graph.layers[0].results, *graph.outputs.values()}
+    layers = [
+        replace(layer, results=[moved[index] for index in layer.results if index in kept])
+        for layer in graph.layers
+    ]
+    inputs, outputs = ({k: moved[i] for k, i in x.items()} for x in (graph.inputs, graph.outputs))
+    _name_heirs(nodes, layers)
+    return replace(graph, nodes=(*nodes,), layers=(*layers,), inputs=inputs, outputs=outputs)
+
+
+def _sources(graph: Graph, twins: Mapping[int, int]) -> dict[int, Source]:
+    """What a converter can have changed since the last twin: weights, a range, or a formula."""
+    stored: set[int] = set()
+    found: dict[int, Source] = {}
+    for node in graph.nodes:
+        is_tensor = node.op == "constant" and node.size > 1
+        if is_tensor or any(arg in stored and arg not in twins for arg in node.args):
+            stored.add(node.index)
+        if node.index not in twins:
+            continue
+        if node.index in stored:
+            found[node.index] = "weights"
+        else:
+            restored = Trait.RESTORED in graph.traits_of_result(node.index)
+            found[node.index] = "codes" if restored else "compute"
+    return found
+
+
+def _name_heirs(nodes: list[Node], layers: list[Layer]) -> None:
+    """A layer with no result counts as part of the first layer with one that it feeds."""
+    for node in reversed(nodes):
+        layer = layers[node.layer]
+        for arg in node.args:
+            earlier = layers[nodes[arg].layer]
+            if nodes[arg].layer and earlier is not layer and not earlier.results:
+                earlier.part_of = layer.part_of or layer.name
