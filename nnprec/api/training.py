@@ -46,7 +46,7 @@ def train(
         master_weights=master_weights,
         loss_scale=loss_scale,
     )
-    from nnprec.questions.train.experiment import experiment
+    from nnprec.questions.train.runs import train_in_each
 
-    report = experiment(problem, precisions, task.progress, save)
+    report = train_in_each(problem, precisions, task.progress, save)
     return task.finish(Training(**worded(report)))

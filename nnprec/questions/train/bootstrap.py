@@ -12,9 +12,8 @@ from nnprec.data.draws import generator
 from nnprec.errors import UserError, nearest
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import stream_key
-from nnprec.questions.train.loop import steps, steps_in_epoch
 from nnprec.questions.train.objective import VALUES_AT_ONCE, Objective
-from nnprec.questions.train.optimizers import make_optimizer
+from nnprec.questions.train.optimizers import make_optimizer, steps, steps_in_epoch
 from nnprec.questions.train.problem import TrainingProblem
 from nnprec.questions.train.results import Difference, ReplicateMean, Resampling, TrainingRun
 

@@ -1,29 +1,79 @@
-"""What went wrong in a run, each with the options that try its remedy. Root causes come first."""
+"""How a run turned out, and what went wrong in it, with the options that try each remedy."""
 
 import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from nnprec.diagnose.hazards import format_at
 from nnprec.diagnose.remedies import Setting
 from nnprec.diagnose.wording import evidence, largest_value, number, smallest_value
 from nnprec.graph.nodes import Role
-from nnprec.graph.primitives import ACCUMULATIONS
 from nnprec.harm import is_broken
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.norms import all_finite
-from nnprec.questions.train.birth import Birth
-from nnprec.questions.train.loop import TrainingStep
-from nnprec.questions.train.results import Advice, Outcome
-from nnprec.questions.train.stats import TrainingStats
+from nnprec.questions.train.optimizers import TrainingStep
+from nnprec.questions.train.problem import TrainingProblem
+from nnprec.questions.train.results import Advice, Curve, TrainingOutcome
+from nnprec.questions.train.stats import FirstNonFinite, TrainingStats
 from nnprec.results import Code, Severity
+
+_BLOW_UP = 100.0  # times the first loss
+_LEARNING = 1e-4  # a loss beats another only if it is lower by this share
+_KEEPING_UP = 0.9  # the loss must fall by this share of what float64's does
+_CONVERGED = 1e-8  # an excess over float64's loss is ignored below this share of the first loss
 
 _NOTABLE = 0.05  # Adam's second moment is reported if it underflows for this share of weights
 _STALLING = 0.2  # a run that falls behind is blamed on a layer that loses this share of updates
 _DRAGGING = 0.1  # any run is warned of a layer that loses this share of its updates' total size
 _FAINT = 1e-6  # a layer's gradient is noted below this share of the largest layer's
 _EXPLOSION = 100.0  # a gradient has exploded at this many times the first step's
+
+
+def constant_loss(problem: TrainingProblem) -> float | None:
+    """The least loss of an answer that ignores the input. That answer is the targets' mean.
+
+    None where all samples have one target, since then a constant is all there is to learn.
+    """
+    targets = problem.targets
+    if (targets == targets[0]).all():
+        return None
+    if problem.train.loss == "mse":
+        return float(targets.var(0).mean())
+    if targets.shape[1:] == problem.output_shape:
+        shares = targets.mean(0).reshape(-1, problem.classes)
+    else:
+        positions = targets.reshape(problem.count, -1).T.astype(int)
+        shares = np.array([np.bincount(x, minlength=problem.classes) for x in positions])
+        shares = shares / problem.count
+    return float(-(shares * np.log(np.where(shares > 0, shares, 1))).sum(-1).mean())  # the entropy
+
+
+def outcome(curve: Curve, constant: float | None, behind: bool = False) -> TrainingOutcome:
+    """To learn is to beat both the first weights and the best constant."""
+    first, final = curve.losses[0], curve.final_loss
+    if first is None or final is None or final > _BLOW_UP * first > 0:
+        return "diverges"
+    if not _beats(final, first) or (constant is not None and not _beats(final, constant)):
+        return "does_not_learn"
+    return "falls_behind" if behind else "learns"
+
+
+def falls_behind(curve: Curve, reference: Curve, floor: float) -> bool:
+    """`floor` is the loss of float64's last weights once rounded: what the format itself costs."""
+    first, final, start, goal = (x for c in (curve, reference) for x in (c.losses[0], c.final_loss))
+    if first is None or final is None or start is None or goal is None or not _beats(goal, start):
+        return False
+    if first - final < _KEEPING_UP * (start - goal):
+        return True
+    return final - goal > max(goal / 2, 10 * abs(floor - goal), _CONVERGED * start)
+
+
+def _beats(loss: float, other: float) -> bool:
+    return loss < (1 - _LEARNING) * other
 
 
 @dataclass(frozen=True)
@@ -35,20 +85,25 @@ class ScaleTrial:
     final_loss: float | None
 
 
+class _Remedy(NamedTuple):
+    words: str
+    option: str | None = None  # to add to the command, to try it
+
+
 @dataclass(frozen=True)
-class Diagnosis:
+class TrainingDiagnosis:
     run_stats: TrainingStats
     last: TrainingStep
-    outcome: Outcome
+    outcome: TrainingOutcome
     behind: bool  # whether it falls behind float64, even if the outcome is a worse one
-    reference_outcome: Outcome
+    reference_outcome: TrainingOutcome
     trial: ScaleTrial | None
 
     def findings(self) -> list[Advice]:
         causes = [*self._unfit_start(), *self._optimizer_state()]
         causes += self._explosion(explained=bool(causes))
-        if birth := self.run_stats.birth:
-            causes.append(self._birth(birth))
+        if first := self.run_stats.non_finite:
+            causes.append(self._non_finite(first))
         if self.outcome == "diverges" and not any(c.severity == "error" for c in causes):
             causes.append(self._unexplained())
         if self.outcome != "diverges":  # divergence makes small gradients and updates irrelevant
@@ -56,7 +111,7 @@ class Diagnosis:
         return sorted(causes, key=lambda each: ("error", "warning", "info").index(each.severity))
 
     def _advice(
-        self, code: Code, severity: Severity, layer: int, message: str, remedy: str, *options: str
+        self, code: Code, severity: Severity, layer: int, message: str, remedy: _Remedy
     ) -> Advice:
         name = self.run_stats.problem.layers[layer].name
         return Advice(
@@ -64,8 +119,8 @@ class Diagnosis:
             severity=severity,
             layer=name,
             message=message,
-            remedy=remedy,
-            options=options,
+            remedy=remedy.words,
+            options=(remedy.option,) if remedy.option else (),
         )
 
     def _master(self, layer: int) -> Format:
@@ -85,21 +140,21 @@ class Diagnosis:
         for name, layer in self.run_stats.problem.layer_of.items():
             if not all_finite(self.last.weights[name]):
                 message = f"{name} starts past {largest_value(self._master(layer))}"
-                remedy = "Start from smaller weights, or use a format with more range"
+                remedy = _Remedy("Start from smaller weights, or use a format with more range")
                 yield self._advice("constant_out_of_range", "error", layer, message, remedy)
 
     def _optimizer_state(self) -> Iterator[Advice]:
         for layer, stats in self.run_stats.layers.items():
             format, option = self._master(layer).name, self._wider_master(layer)
-            remedy = f"Keep the optimiser's state in a wider format, with {option}"
+            wider = _Remedy(f"Keep the optimiser's state in a wider format, with {option}", option)
             if stats.zero_denominators:
                 eps = self.run_stats.problem.train.optimizer.eps
                 message = (
                     f"Adam divides by zero at step {self.last.number:,}: in {format}, "
                     f"a weight's second moment is 0, and so is an eps of {eps:g}"
                 )
-                advice = (remedy, option) if eps else ("Give the optimiser an eps above 0",)
-                yield self._advice("underflow", "error", layer, message, *advice)
+                remedy = wider if eps else _Remedy("Give the optimiser an eps above 0")
+                yield self._advice("underflow", "error", layer, message, remedy)
             elif stats.vanished_squares.part and (
                 stats.vanished_squares.value >= _NOTABLE or self._harm == "error"
             ):
@@ -108,10 +163,10 @@ class Diagnosis:
                     f"{_percent(stats.vanished_squares.value)} of the weights, "
                     "whose steps are then divided by eps alone"
                 )
-                yield self._advice("underflow", self._harm, layer, message, remedy, option)
+                yield self._advice("underflow", self._harm, layer, message, wider)
             elif stats.state_overflows and not self._exploded:
                 message = f"The optimiser's state overflows {format}, though the gradient does not"
-                yield self._advice("overflow", "error", layer, message, remedy, option)
+                yield self._advice("overflow", "error", layer, message, wider)
 
     @property
     def _exploded(self) -> bool:
@@ -125,16 +180,16 @@ class Diagnosis:
         layer = max(layers, key=lambda layer: layers[layer].rms)
         peak = number(max(sizes)) if math.isfinite(max(sizes)) else "past float64's range"
         message = f"The gradient's norm grows from {number(sizes[0])} at the first step to {peak}"
-        yield self._advice("exploding_gradient", "error", layer, message, *self._calmer(layer))
+        yield self._advice("exploding_gradient", "error", layer, message, self._calmer(layer))
 
-    def _calmer(self, layer: int) -> tuple[str, ...]:
-        """A remedy for divergence, and its options."""
+    def _calmer(self, layer: int) -> _Remedy:
+        """For divergence."""
         optimizer = self.run_stats.problem.train.optimizer
         if self.reference_outcome != "diverges" or optimizer.type == "conjugate_gradient":
             option = self._wider_master(layer)
-            return f"Try {option}, or a wider dtype", option
+            return _Remedy(f"Try {option}, or a wider dtype", option)
         option = f"--learning-rate {optimizer.rate / 10:g}"
-        return f"float64 diverges too, so the format is not to blame. Try {option}", option
+        return _Remedy(f"float64 diverges too, so the format is not to blame. Try {option}", option)
 
     def _unexplained(self) -> Advice:
         layer_of, last = self.run_stats.problem.layer_of, self.last
@@ -142,41 +197,42 @@ class Diagnosis:
         layer = next(broken, None)
         if layer is None:
             layer, message = max(layer_of.values()), "The loss grows out of bounds"
-            return self._advice("exploding_gradient", "error", layer, message, *self._calmer(layer))
+            return self._advice("exploding_gradient", "error", layer, message, self._calmer(layer))
         if math.isfinite(self.run_stats.sizes[-1]):
             message = f"The update of step {last.number:,} leaves weights that are not finite"
-            return self._advice("invalid", "error", layer, message, *self._calmer(layer))
+            return self._advice("invalid", "error", layer, message, self._calmer(layer))
         message = f"At step {last.number:,} the gradient is not finite, even in float64"
-        remedy = "Look for a naive variant, or a norm of values that are all zero"
+        remedy = _Remedy("Look for a naive variant, or a norm of values that are all zero")
         return self._advice("invalid", "error", layer, message, remedy)
 
-    def _birth(self, birth: Birth) -> Advice:
-        hazard = birth.hazard
-        where = "the backward pass" if birth.backward else "the forward pass"
-        where += " of the loss" * birth.in_loss
-        message = f"{evidence(birth.table, hazard)}, in {where} at step {birth.step:,}"
+    def _non_finite(self, first: FirstNonFinite) -> Advice:
+        hazard = first.hazard
+        where = "the backward pass" if first.backward else "the forward pass"
+        if first.in_loss:
+            where += " of the loss"
+        message = f"{evidence(first.table, hazard)}, in {where} at step {first.step:,}"
         if not hazard.too_large:
-            format = format_at(birth.table, hazard.node).name
+            format = format_at(first.table, hazard.node).name
             message += f". It meets a zero or a negative value in {format}, but not in float64"
-        code = "exploding_gradient" if birth.backward and hazard.too_large else hazard.code
+        code = "exploding_gradient" if first.backward and hazard.too_large else hazard.code
         ruined = any(is_broken(stats.digits) for stats in self.run_stats.layers.values())
         severity: Severity = "error" if ruined else "warning"
-        advice, option = self._more_room(birth)
-        remedy = f"{advice}, with {option}"
-        return self._advice(code, severity, hazard.node.layer, message, remedy, option)
+        advice, option = self._more_room(first)
+        remedy = _Remedy(f"{advice}, with {option}", option)
+        return self._advice(code, severity, hazard.node.layer, message, remedy)
 
-    def _more_room(self, birth: Birth) -> tuple[str, str]:
+    def _more_room(self, first: FirstNonFinite) -> tuple[str, str]:
         """What would have kept a value finite, and the option for it."""
-        node, scale = birth.hazard.node, self.run_stats.objective.loss_scale
-        if birth.backward and birth.hazard.too_large and scale > birth.excess:
-            lower = max(2.0 ** math.floor(math.log2(scale / birth.excess) - 2), 1)
+        node, scale = first.hazard.node, self.run_stats.objective.loss_scale
+        if first.backward and first.hazard.too_large and scale > first.excess:
+            lower = max(2.0 ** math.floor(math.log2(scale / first.excess) - 2), 1)
             return "Lower the loss scale", f"--loss-scale {lower:.0f}"
-        if format_at(birth.table, node).largest > FLOAT32.largest / 2:
+        if format_at(first.table, node).largest > FLOAT32.largest / 2:
             return "Scale the data down, or use more range", f"--dtype {FLOAT64.name}"
         if node.op == "cast" and node.role != Role.CONSTANT:
             return "Scale the data down, or use more range", "--dtype bfloat16"
-        key = "accumulate" if node.op in ACCUMULATIONS else "compute"
-        setting = Setting(key, FLOAT32.name, birth.table.graph.layers[node.layer].name)
+        key = "accumulate" if node.primitive.accumulates else "compute"
+        setting = Setting(key, FLOAT32.name, first.table.graph.layers[node.layer].name)
         return "Widen this layer's arithmetic", f"--set {shlex.quote(str(setting))}"
 
     def _vanishing(self) -> Iterator[Advice]:
@@ -193,32 +249,34 @@ class Diagnosis:
                     f"their RMS is {number(stats.rms)}, {limit}"
                 )
                 severity: Severity = "error" if is_broken(stats.digits) else self._harm
-                yield self._advice("vanishing_gradient", severity, layer, message, *self._scaling())
+                yield self._advice("vanishing_gradient", severity, layer, message, self._scaling())
             elif stats.rms < _FAINT * largest:
                 message = (
                     f"Its gradient's RMS is {number(stats.rms)}, against up to {number(largest)}"
                 )
-                remedy = (
+                remedy = _Remedy(
                     "The network does this in float64 too. Residual connections, norms or "
                     "activations that do not saturate keep gradients alive"
                 )
                 yield self._advice("vanishing_gradient", "info", layer, message, remedy)
 
-    def _scaling(self) -> tuple[str, ...]:
-        """A remedy for underflow, and its options."""
+    def _scaling(self) -> _Remedy:
+        """For underflow."""
         rest = "a format with more range, or a network that keeps its gradients alive"
         if not (trial := self.trial):
-            return (f"No larger --loss-scale helps: it takes {rest}",)
+            return _Remedy(f"No larger --loss-scale helps: it takes {rest}")
         option = f"--loss-scale {trial.scale:.0f}"
         if trial.final_loss is None:
-            return (f"Tried: with {option} the run diverges. Try a smaller scale, or {rest}",)
+            return _Remedy(f"Tried: with {option} the run diverges. Try a smaller scale, or {rest}")
         before = sum(not is_broken(stats.digits) for stats in self.run_stats.layers.values())
         after = sum(not is_broken(digits) for digits in trial.digits.values())
-        remedy = (
+        words = (
             f"Tried: with {option}, {after} of {len(trial.digits)} layers' gradients keep a digit "
             f"or more, against {before} now, and the loss ends at {trial.final_loss:.4g}"
         )
-        return remedy + f". The others need {rest}" * (after < len(trial.digits)), option
+        if after < len(trial.digits):
+            words += f". The others need {rest}"
+        return _Remedy(words, option)
 
     def _lost_updates(self) -> Iterator[Advice]:
         objective = self.run_stats.objective
@@ -233,11 +291,11 @@ class Diagnosis:
                 f"{_percent(stats.lost.value)} of its updates are too small "
                 f"to change a {format} weight"
             )
-            remedy = f"Keep a wider copy of the weights, with {option}"
+            words = f"Keep a wider copy of the weights, with {option}"
             if self._master(layer) == objective.keys[layer].storage:
-                remedy += ", or try --set rounding=stochastic"
+                words += ", or try --set rounding=stochastic"
             severity: Severity = "error" if stalls else "warning"
-            yield self._advice("lost_updates", severity, layer, message, remedy, option)
+            yield self._advice("lost_updates", severity, layer, message, _Remedy(words, option))
 
 
 def _percent(fraction: float) -> str:

@@ -1,11 +1,15 @@
 """A problem's loss and gradient, as one precision computes them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from nnprec.diagnose.repairs import without_floor
-from nnprec.engine.simulation import Simulation
+from nnprec.engine.constants import Constants
+from nnprec.engine.program import Program
+from nnprec.engine.simulation import Simulation, Step
 from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import Stream, gaussian, stream_key
@@ -14,11 +18,14 @@ from nnprec.numerics.formats import INT32, parse_format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.keys import Precision
-from nnprec.precision.table import resolve_layers
+from nnprec.precision.table import Table, build_table, resolve_layers
 from nnprec.questions.train.problem import Params, TrainingBatch, TrainingProblem
-from nnprec.questions.train.simulations import IN_FLOAT64, simulation_of
+from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.runner import ReferenceRunner
 
 VALUES_AT_ONCE = 2**22  # the most that stacked batches, probes or runs may compute together
+
+_IN_FLOAT64 = Precision({"dtype": FLOAT64.name})
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class Objective:
         self.problem, self.precision, self.loss_scale = problem, precision, loss_scale
         self.underflow = underflow
         graph = problem.graph(problem.rows).graph
-        self.keys = resolve_layers(graph, precision or IN_FLOAT64)
+        self.keys = resolve_layers(graph, precision or _IN_FLOAT64)
         master = problem.train.master_weights if precision else "storage"
         self.storage: dict[str, Rounding] = {}
         self.master: dict[str, Rounding] = {}
@@ -149,3 +156,26 @@ def _rounded(arrays: Params, roundings: dict[str, Rounding], seed: int) -> dict[
         name: round_array(array, roundings[name], Stream(stream_key(seed, number)))
         for number, (name, array) in enumerate(arrays.items())
     }
+
+
+class _PlainFloat64(Simulation):
+    """Runs the reference's arithmetic, which follows no rule of a table."""
+
+    @cached_property
+    def constants(self) -> Constants:
+        return ReferenceRunner(self.program, FLOAT64).constants
+
+    def step_from(self, first: int) -> Step:
+        return FLOAT64.step
+
+
+def simulation_of(
+    program: Program, precision: Precision | None, held: Mapping[int, Rounding]
+) -> Simulation:
+    """With no precision, in plain float64. `held` says how inputs were already rounded."""
+    graph = program.graph
+    if precision is None:
+        table = Table(graph, _IN_FLOAT64, resolve_layers(graph, _IN_FLOAT64))
+        return _PlainFloat64(program, table, 0)
+    # Weights and gradients change in size as they train, so static scales would soon be wrong.
+    return Simulation(program, build_table(graph, precision, dynamic=True, held=held), 0)

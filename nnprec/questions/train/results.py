@@ -6,7 +6,7 @@ from typing import Literal
 
 from nnprec.results import Finding, Note
 
-Outcome = Literal["learns", "falls_behind", "does_not_learn", "diverges"]
+TrainingOutcome = Literal["learns", "falls_behind", "does_not_learn", "diverges"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class TrainingRun(Curve):
     layer_precision: dict[str, dict[str, str | bool]]  # by glob
     master_weights: str
     loss_scale: float
-    outcome: Outcome
+    outcome: TrainingOutcome
     layers: list[TrainedLayer]
     tried_loss_scale: float | None
     findings: list[Advice]  # root causes first

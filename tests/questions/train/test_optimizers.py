@@ -7,9 +7,8 @@ from safetensors.numpy import load_file
 
 import nnprec
 from nnprec.frontends.job import load_job
-from nnprec.questions.train.line_search import line_search
 from nnprec.questions.train.objective import Objective
-from nnprec.questions.train.optimizers import make_optimizer
+from nnprec.questions.train.optimizers import line_search, make_optimizer
 from nnprec.questions.train.problem import load_problem
 from tests.questions.train import by_hand
 from tests.questions.train.by_hand import dense, sgd, small_problem

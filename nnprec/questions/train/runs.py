@@ -1,4 +1,4 @@
-"""The whole experiment: a float64 run and one in each precision, on the same batches."""
+"""Trains once in float64 and once in each precision, on the same batches, and compares the runs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,34 +7,39 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save
 
 from nnprec.engine import blas
 from nnprec.engine.executor import Progress, silent
+from nnprec.files import write_atomically
+from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import all_finite
 from nnprec.precision.caveats import idle_keys, matrix_units
 from nnprec.precision.keys import Precision, resolve
 from nnprec.questions.train.bootstrap import Sampling, differences, resample, samplings
-from nnprec.questions.train.findings import Diagnosis, ScaleTrial
-from nnprec.questions.train.loop import TrainingStep, steps, steps_in_epoch
-from nnprec.questions.train.loss_scale import best_loss_scale
+from nnprec.questions.train.findings import (
+    ScaleTrial,
+    TrainingDiagnosis,
+    constant_loss,
+    falls_behind,
+    outcome,
+)
 from nnprec.questions.train.objective import Objective
-from nnprec.questions.train.optimizers import make_optimizer
-from nnprec.questions.train.outcome import constant_loss, falls_behind, outcome
+from nnprec.questions.train.optimizers import TrainingStep, make_optimizer, steps, steps_in_epoch
 from nnprec.questions.train.problem import Params, TrainingProblem
 from nnprec.questions.train.results import Curve, TrainedLayer, TrainingReport, TrainingRun
-from nnprec.questions.train.saving import save_weights
-from nnprec.questions.train.stats import TrainingStats
+from nnprec.questions.train.stats import TrainingStats, best_loss_scale
 
-SAMPLED_STEPS = 20
+_SAMPLED_STEPS = 20  # of a run, at which its gradient is held against float64's
 
 
 @dataclass(frozen=True)
-class FinishedRun:
+class _FinishedRun:
     curve: Curve
     last: TrainingStep
 
 
-def experiment(
+def train_in_each(
     problem: TrainingProblem,
     precisions: Sequence[Precision],
     progress: Progress | None = None,
@@ -48,11 +53,11 @@ def experiment(
     ways = samplings(problem)
     # One BLAS thread gives the same bits on any number of cores. Overflows are reported as results.
     with blas.single_threaded(), np.errstate(all="ignore"):
-        reference = train(Objective(problem), partial(progress, "training in float64"))
+        reference = _train(Objective(problem), partial(progress, "training in float64"))
         constant = constant_loss(problem)
         results = [_run(each, reference, constant, ways, progress) for each in objectives]
     runs, weights = zip(*results, strict=True)
-    saved = [save_weights(save, problem, weights[0])] if save else []
+    saved = [_save_weights(save, problem, weights[0])] if save else []
     tables = [each.simulation(problem.rows).table for each in objectives]
     notes = dict.fromkeys(line for x in tables for line in (*idle_keys(x), *matrix_units(x)))
     return TrainingReport(
@@ -71,16 +76,16 @@ def experiment(
     )
 
 
-def train(
+def _train(
     objective: Objective,
     progress: Callable[[int, int], None],
     run_stats: TrainingStats | None = None,
-) -> FinishedRun:
+) -> _FinishedRun:
     """Stops at the first step that leaves a weight that is not finite."""
     problem = objective.problem
     epochs = problem.train.epochs
     total = epochs * steps_in_epoch(problem)
-    sampled = set(np.linspace(1, total, SAMPLED_STEPS).round())
+    sampled = set(np.linspace(1, total, _SAMPLED_STEPS).round())
     losses: list[float | None] = []
     for step in steps(make_optimizer(objective), np.arange(problem.count), problem.config.seed):
         if step.epoch > len(losses):
@@ -100,12 +105,12 @@ def train(
         accuracy=float(np.mean(score.classes == problem.labels)) if judged else None,
         diverged_in_epoch=step.epoch if final is None else None,
     )
-    return FinishedRun(curve, step)
+    return _FinishedRun(curve, step)
 
 
 def _run(
     objective: Objective,
-    reference: FinishedRun,
+    reference: _FinishedRun,
     constant: float | None,
     ways: Sequence[Sampling],
     progress: Progress,
@@ -113,12 +118,12 @@ def _run(
     problem, precision = objective.problem, objective.precision
     assert precision
     run_stats = TrainingStats(objective)
-    trained = train(objective, partial(progress, f"training in {precision.dtype}"), run_stats)
+    trained = _train(objective, partial(progress, f"training in {precision.dtype}"), run_stats)
     held = objective.held(reference.last.update.weights, problem.config.seed)
     behind = falls_behind(trained.curve, reference.curve, objective.score(held).loss.item())
     verdict = outcome(trained.curve, constant, behind)
     trial = None if verdict == "diverges" else _try_loss_scale(run_stats, progress)
-    diagnosis = Diagnosis(
+    diagnosis = TrainingDiagnosis(
         run_stats, trained.last, verdict, behind, outcome(reference.curve, constant), trial
     )
     layers = [
@@ -164,10 +169,26 @@ def _try_loss_scale(run_stats: TrainingStats, progress: Progress) -> ScaleTrial 
     if (scale := best_loss_scale(run_stats)) == own.loss_scale:
         return None
     scaled = TrainingStats(Objective(own.problem, own.precision, scale))
-    trained = train(scaled.objective, partial(progress, "trying a loss scale"), scaled)
+    trained = _train(scaled.objective, partial(progress, "trying a loss scale"), scaled)
     digits = {layer: stats.digits for layer, stats in scaled.layers.items()}
     return ScaleTrial(scale, digits, trained.curve.final_loss)
 
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
+
+
+def _save_weights(path: Path, problem: TrainingProblem, trained: Params) -> str:
+    """As a file that `--weights` reads. Returns what the report should say of it."""
+    if not all(np.isfinite(value).all() for value in trained.values()):
+        return f"Nothing was written to {path.name}, because the last weights are not finite."
+    tensors = {name: _exact(value) for name, value in {**problem.statistics, **trained}.items()}
+    write_atomically(path, save(tensors))
+    return f"The last weights were written to {path.name}."
+
+
+def _exact(value: Array) -> Array:
+    """In float32 if that changes nothing. safetensors would scramble any order but C's."""
+    with np.errstate(over="ignore"):
+        narrow = value.astype(np.float32, order="C")
+    return narrow if (narrow == value).all() else value.astype(np.float64, order="C")
