@@ -8,7 +8,7 @@ demo: .venv/runs
 	$(BIN)/nnprec analyze .venv/net.yaml
 
 test: lint
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -37,7 +37,7 @@ schemas: .venv/ready
 
 .PHONY: test-lowest
 test-lowest: .venv-lowest/ready
-	NUMBA_CACHE_DIR="$(CURDIR)/.venv-lowest/kernels" .venv-lowest/bin/pytest -q -n auto
+	NUMBA_CACHE_DIR="$(CURDIR)/.venv-lowest/kernels" .venv-lowest/bin/pytest -q -n auto --dist worksteal
 
 # Each `name>=version` of pyproject.toml becomes `name==version`.
 .venv-lowest/ready: pyproject.toml

@@ -1,4 +1,6 @@
+import gc
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -11,6 +13,20 @@ layers:
   - {type: dense, name: fc1, units: 8, activation: tanh}
   - {type: dense, name: out, units: 3}
 """
+
+
+def pytest_configure():
+    """Each core has a worker, so libraries' own threads would only wait for each other."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imports_frozen():
+    """PyTorch's million objects stay for good, and every full collection would walk them all."""
+    gc.collect()
+    gc.freeze()
 
 
 @dataclass
