@@ -70,8 +70,7 @@ def _of_arrays(model: ModelSource, outputs: object, options: Options) -> Verific
 def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Verification:
     require("torch", "running a deployed module", "outputs")
     from nnprec.frontends.torch.deployed import Deployed
-    from nnprec.questions.verify.modules import verify_module
-    from nnprec.questions.verify.verify import noiseless
+    from nnprec.questions.verify.verify import noiseless, verify_module
 
     own = own_config(model_source(model))
     seed = own.with_options(seed=options.get("seed")).seed  # both files then draw the same weights

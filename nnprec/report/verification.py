@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from nnprec.errors import listed
-from nnprec.questions.verify.results import Judgement, Outcome
+from nnprec.questions.verify.results import ArrayOutcome, Judgement
 from nnprec.report.analysis import Ruling
 from nnprec.report.assumptions import worded
 from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, TableBlock
@@ -16,7 +16,7 @@ from nnprec.report.presentable import JunitCase, JunitSuite, Record, json_fields
 from nnprec.results import InputOrigin, OutputResult, Report, WeightsOrigin
 
 _ROWS = 12
-_VERDICTS: dict[Outcome, str] = {
+_VERDICTS: dict[ArrayOutcome, str] = {
     "ok": "ok",
     "nonfinite": "not finite",
     "too_large": "error too large",
@@ -222,9 +222,8 @@ def mismatch_message(name: str, function: str, dtype: str, mismatch: "Mismatch")
             if math.isfinite(mismatch.exact)
             else "The exact result is itself not finite."
         )
-    elif not found.message.startswith("it keeps"):  # there is only one sample
-        reason = found.message.replace(", first in sample 0", "").replace(" in sample 0", "")
-        lines.append(sentence(reason.capitalize()))
+    elif mismatch.reason:
+        lines.append(sentence(f"It {mismatch.reason}"))
     place = ", ".join(map(str, mismatch.index)) or "()"
     shown = 17 if found.digits is None else min(math.ceil(found.expected_digits or 0) + 3, 17)
     actual, exact = (f"{x:.{shown}g}" for x in (mismatch.actual, mismatch.exact))

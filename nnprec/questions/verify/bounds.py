@@ -18,16 +18,9 @@ from nnprec.engine.evaluate import Walk
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation, Step
 from nnprec.engine.variants import lost_bits
+from nnprec.graph.flow import moved
 from nnprec.graph.nodes import Graph, Node, Role, Trait
-from nnprec.graph.primitives import (
-    ACCUMULATIONS,
-    COMPARISONS,
-    IDENTITIES,
-    INDEXED,
-    MOVEMENT,
-    OVERLAPPING,
-    STAIRCASES,
-)
+from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.float64 import FUNCTIONS, lift
 from nnprec.numerics.formats import FLOAT32
@@ -40,9 +33,7 @@ REACH = 4.0  # bounds: a kink or a jump that is further away than this is never 
 _WIDEST = 2.0  # the most that a stored value's bound may be, over the draw's largest error there
 _FLUSHED = FLOAT32.smallest_normal  # libraries' functions give 0 for anything less
 _LOST_OF_ONE = 3  # bits, as by the polynomials with which libraries compute erf or a sigmoid
-_PRODUCTS = ("mul", "div", "per", "dot")
 _UNCHANGING = ("cast", "reshape", "broadcast")
-_ADDITIONS = ("add", "sub")
 
 Square = Array | None  # of each value's bound. None where all are exact, and NaN where unknown.
 Bounded = tuple[Array, Square]  # with the draw's values
@@ -100,7 +91,7 @@ class Bounds:
         square = _carried(node, y, xs, squares) if erring else None
         if rule:
             square = _total([square, self._own(node, rule, y, xs, square)])
-        if Trait.VIA_ONE in node.traits or node.op in ("tanh", "erf"):
+        if Trait.VIA_ONE in node.traits or node.primitive.has(Fact.SATURATES):
             square = _total([square, self._of_one(node)])
         if square is None or not square.any():
             return None
@@ -118,9 +109,9 @@ class Bounds:
         if isinstance(rule, Round) and rule.instead is not None:
             return np.asarray(np.square(rule.instead - y))
         keys, size = self._table.layers[node.layer], y
-        if node.op in _ADDITIONS:  # in another order, the terms meet other partial sums
+        if _adds_two(node):  # in another order, the terms meet other partial sums
             size = np.maximum(np.maximum(np.abs(xs[0]), np.abs(xs[1])), np.abs(y))
-        if node.op in ACCUMULATIONS | OVERLAPPING:
+        if _adds_many(node):
             own = _summed(node, rule, y, xs)
         else:
             bound = _rounding(size, rule.rounding, lost_bits(node, rule))
@@ -139,12 +130,12 @@ class Bounds:
 
     def _is_exact(self, node: Node, rule: Rule, y: Array, xs: list[Array]) -> Array:
         """Where no implementation rounds, if the operands are exact, as where a mask applies."""
-        if node.op in ACCUMULATIONS | OVERLAPPING:
+        if _adds_many(node):
             return np.array(False)
         fits = round_array(y, Rounding(rule.rounding.format)) == self._values(node.index)
         if node.op == "cast":
             return np.asarray(fits)
-        if node.op in _ADDITIONS:
+        if _adds_two(node):
             return np.asarray(fits & ((xs[0] == 0) | (xs[1] == 0)))
         if node.op == "mul":
             factors = zip(node.args, xs, strict=True)
@@ -176,26 +167,36 @@ def _unfused_steps(graph: Graph, live: Sequence[Node], every_step: bool) -> set[
     stored = {node.args[0] for node in live if node.role == Role.RESULT}
     if every_step:
         return {node.index for node in live if node.op != "cast"} - stored
-    read = (arg for node in live if node.op in (*_ADDITIONS, "mul", "div") for arg in node.args)
-    products = {arg for arg in read if graph.nodes[arg].op in _PRODUCTS}
-    return products | {node.index for node in live if node.op == "sum"} - stored
+    scaling = (node for node in live if _adds_two(node) or node.op in ("mul", "div"))
+    products = {i for node in scaling for i in node.args if graph.nodes[i].kind is Kind.PRODUCT}
+    return products | ({node.index for node in live if node.op == "sum"} - stored)
 
 
 def _chained_additions(graph: Graph, live: Sequence[Node]) -> set[int]:
     """Those whose stored result another layer adds to: a + b + c may be a + (b + c)."""
     chained = set()
-    for node in live:
-        for arg in node.args if node.op in _ADDITIONS else ():
+    for node in filter(_adds_two, live):
+        for arg in node.args:
             *_, term = graph.lineage(arg, ("cast",))
-            if term.op in _ADDITIONS and term.layer != node.layer:
+            if _adds_two(term) and term.layer != node.layer:
                 chained.add(term.index)
     return chained
+
+
+def _adds_two(node: Node) -> bool:
+    return node.kind is Kind.ADDITION and node.primitive.elementwise
+
+
+def _adds_many(node: Node) -> bool:
+    return node.primitive.accumulates or node.primitive.has(Fact.OVERLAPS)
 
 
 def _rounding(y: Array, rounding: Rounding, lost: int = 0) -> Array:
     """The most that one rounding costs, if it lacks so many bits of a correct one."""
     format = rounding.format
-    unit = 2.0 ** (lost - format.precision + (not rounding.mode.startswith("nearest")))
+    unit = 2.0 ** (lost - format.precision)
+    if not rounding.mode.startswith("nearest"):
+        unit *= 2
     least = format.smallest_normal if rounding.flush else format.smallest
     return np.asarray(np.maximum(np.abs(y, dtype=np.float64) * unit, least))
 
@@ -204,9 +205,9 @@ def _summed(node: Node, rule: Rule, y: Array, xs: Sequence[Array]) -> Array:
     """Each of n additions rounds a partial sum. Those wander as far as the terms' norm, and drift
     toward the total: their mean square is sum(term^2) / 2 + total^2 / 3.
     """
-    if node.op in OVERLAPPING:
-        terms = MOVEMENT[node.op](node, np.square(lift(xs[0])), *xs[1:])
-        count = MOVEMENT[node.op](node, np.ones(xs[0].shape), *xs[1:])
+    if move := node.primitive.move:
+        terms = move(node, np.square(lift(xs[0])), *xs[1:])
+        count = move(node, np.ones(xs[0].shape), *xs[1:])
     else:
         terms = FUNCTIONS[node.op](np.square(lift(xs[0])), *map(np.square, xs[1:2]))
         length = xs[0].shape[-1]
@@ -219,23 +220,23 @@ def _summed(node: Node, rule: Rule, y: Array, xs: Sequence[Array]) -> Array:
 
 def _carried(node: Node, y: Array, xs: Sequence[Array], squares: Sequence[Square]) -> Square:
     """The part of a result's squared bound that comes from its operands."""
-    if node.op in IDENTITIES or node.op in ("neg", "abs", *_ADDITIONS):
+    if node.kind in (Kind.IDENTITY, Kind.SIGN) or _adds_two(node):
         return _total(squares)
-    if node.op in ("sum", "cumsum"):
+    if node.kind is Kind.ADDITION:
         return FUNCTIONS[node.op](squares[0])
-    if node.op in _PRODUCTS:
+    if node.kind is Kind.PRODUCT:
         return _of_product(node, y, xs, squares)
-    if node.op in MOVEMENT:
+    if node.kind is Kind.MOVEMENT:
         return _moved(node, xs, squares)
     reaches = [None if x is None else REACH * np.sqrt(x) for x in squares]
-    if node.op in COMPARISONS:
+    if node.kind is Kind.COMPARISON:
         reach = _total(reaches)
         assert reach is not None
         return np.asarray((reach != 0) & ~(np.abs(xs[0] - xs[1]) > reach), np.float64)
     if node.op == "select":
         return _selected(xs, squares)
     changes = [_change(node, y, xs, i, x) for i, x in enumerate(reaches) if x is not None]
-    whole = node.op in STAIRCASES  # a jump is no smaller for being less likely
+    whole = node.kind is Kind.STAIRCASE  # a jump is no smaller for being less likely
     return _total([np.square(x if whole else x / REACH) for x in changes])
 
 
@@ -262,10 +263,11 @@ def _of_product(node: Node, y: Array, xs: Sequence[Array], squares: Sequence[Squ
 
 
 def _moved(node: Node, xs: Sequence[Array], squares: Sequence[Square]) -> Array:
-    moved = [np.zeros(x.shape) if s is None else s for x, s in zip(xs, squares, strict=True)]
-    if node.op not in INDEXED:
-        return MOVEMENT[node.op](node, *moved)
-    square, doubtful = MOVEMENT[node.op](node, moved[0], xs[1]), moved[1] != 0
+    """A value that is picked by an index in doubt has no known bound."""
+    filled = [np.zeros(x.shape) if s is None else s for x, s in zip(xs, squares, strict=True)]
+    if not node.primitive.indexed:
+        return moved(node, filled, None)
+    square, doubtful = moved(node, filled, xs[1]), filled[1] != 0
     if node.op == "take":
         return np.where(doubtful[..., None], np.nan, square)
     return np.full_like(square, np.nan) if doubtful.any() else square

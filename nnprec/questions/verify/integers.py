@@ -8,13 +8,12 @@ import numpy as np
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.executor import Batch
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.variants import Loose
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Node
-from nnprec.graph.primitives import ELEMENTWISE, STAIRCASES
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.arrays import Array
 from nnprec.questions.verify.observed import Observed
-from nnprec.questions.verify.results import Judgement
+from nnprec.questions.verify.results import Examined, Judgement
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
@@ -23,19 +22,19 @@ _REACH = 6.0  # a tie is near if this many times a draw's errors, in either dire
 _UNSEEN_TIES = 100  # of every so many near ties, one more may have escaped the draws
 
 
-def judge_integers(
+def examine_integers(
     reference: ReferenceModel,
-    simulation: Simulation,
-    observed: Observed,
-    loose: Sequence[Loose],
+    correct: Sequence[Simulation],
     batches: Sequence[range],
-) -> tuple[Judgement, Array]:
-    """With the place of each sample's first wrong value."""
+    names_samples: bool,
+    observed: Observed,
+) -> Examined:
+    """`correct` is the simulation, and then its draws."""
     graph, index = reference.graph, observed.node
-    steps, sources = _exact_steps(simulation, index)
+    steps, sources = _exact_steps(correct[0], index)
 
     # A cast may give any number between two that it gives, but class 4 is not between 3 and 5.
-    ordered = any(n.op in STAIRCASES for n in steps) and all(n.op != "max" for n in steps)
+    ordered = any(x.kind is Kind.STAIRCASE for x in steps) and all(x.op != "max" for x in steps)
 
     def decided(values: Mapping[int, Array]) -> Array:
         given = {i: FLOAT64.lift(values[i]) for i in sources}
@@ -45,8 +44,8 @@ def judge_integers(
             return np.asarray(np.nan)
 
     def run(part: Batch) -> Array:
-        """For each sample: counts of its wrong values, those that no tie can excuse, and its near
-        ties; and then the place.
+        """For each sample: counts of its wrong values, of those that no tie can excuse, and of its
+        near ties; and then the place of its worst value.
         """
         batch, feed = part.evaluations, part.feed()
         with np.errstate(all="ignore"):
@@ -59,7 +58,7 @@ def judge_integers(
         if len(scores) == 1 and not ordered:
             possible = possible | _picks_equal(scores[0].reference.real, given, right)
         with np.errstate(all="ignore"):
-            for variant in (simulation, *loose):
+            for variant in correct:
                 for erring in _magnified(variant.run(feed, batch.start, sources), judged):
                     found = decided(erring)
                     lowest, highest = np.fmin(lowest, found), np.fmax(highest, found)
@@ -84,19 +83,21 @@ def judge_integers(
     total = len(wrong) * graph.nodes[index].size // graph.rows
     rejected = wrong if wrong.sum() > ties.sum() // _UNSEEN_TIES else far
     sample = int(np.flatnonzero(rejected)[0]) if rejected.any() else None
-    message = f"{observed.name} is wrong in {wrong.sum():,} of its {total:,} values"
+    reason = f"is wrong in {wrong.sum():,} of its {total:,} values"
     if ties.any():
-        message += f", of which {ties.sum():,} are near a tie"
+        reason += f", of which {ties.sum():,} are near a tie"
+    if names_samples and sample is not None:
+        reason += f", first in sample {sample}"
     judgement = Judgement(
         name=observed.name,
         layer=graph.layers[graph.nodes[index].layer].name,
         module=observed.module,
         output=True,
         outcome="ok" if sample is None else "wrong_integers",
-        message=message if sample is None else f"{message}, first in sample {sample}",
+        message=f"{observed.name} {reason}",
         sample=sample,
     )
-    return judgement, places
+    return Examined(judgement, reason, places)
 
 
 def _picks_equal(scores: Array, given: Array, right: Array) -> Array:
@@ -117,7 +118,7 @@ def _exact_steps(simulation: Simulation, index: int) -> tuple[list[Node], set[in
     program, rules = simulation.program, simulation.table.rules
     steps, sources = [], {index}
     for node in reversed(program.live):
-        exact = node.op in ELEMENTWISE and ELEMENTWISE[node.op].exact
+        exact = node.primitive.elementwise and node.primitive.exact
         if node.index in sources and node.args and (exact or node.index not in rules):
             steps.append(node)
             sources = sources - {node.index} | set(node.args)

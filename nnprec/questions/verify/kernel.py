@@ -10,7 +10,7 @@ from nnprec.engine import blas
 from nnprec.engine.effort import Allowance
 from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
-from nnprec.harm import is_broken
+from nnprec.harm import SMALL, is_broken
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array, with_extremes_of
 from nnprec.numerics.digits import digits
@@ -18,20 +18,24 @@ from nnprec.precision.keys import Precision
 from nnprec.precision.rules import Round
 from nnprec.precision.table import build_table
 from nnprec.questions.analyze.analysis import Setup
-from nnprec.questions.verify.devices import explaining_devices
-from nnprec.questions.verify.jury import Jury, Standard
+from nnprec.questions.verify.implementations import (
+    CorrectImplementations,
+    Strictness,
+    explaining_devices,
+)
 from nnprec.questions.verify.observed import Observed
-from nnprec.questions.verify.results import Judgement
+from nnprec.questions.verify.results import Examined, Judgement
 from nnprec.reference.model import ReferenceModel
 from nnprec.witness.confirmation import confirm
 
 # A suite makes thousands of assertions.
-_STANDARD = Standard(Allowance.KERNEL_DRAWS, chance=1e-5, every_step=False)
+_STRICTNESS = Strictness(Allowance.KERNEL_DRAWS, chance=1e-5, every_step=False, names_samples=False)
 
 
 @dataclass(frozen=True)
 class Mismatch:
     judgement: Judgement
+    reason: str  # what it does wrong, or "" if its digits say it all
     index: tuple[int, ...]  # of the value that is furthest from its usual error
     actual: float
     exact: float
@@ -45,7 +49,7 @@ class KernelCheck:
     def __init__(self, reference: ReferenceModel, simulation: Simulation) -> None:
         self._model, self._feed = reference.model, reference.model.feed(range(1))
         self._reference, self._simulation = reference, simulation
-        self._jury = Jury(reference, simulation, _STANDARD)
+        self._correct = CorrectImplementations(reference, simulation, _STRICTNESS)
         self._cap, nodes = reference.arithmetic.digits, set(reference.graph.outputs.values())
         self._truth = reference.judged_values(reference.trace(self._feed), nodes)
         self._simulated = simulated = simulation.run(self._feed, 0, nodes)
@@ -65,7 +69,7 @@ class KernelCheck:
     def is_hopeless(self, outputs: Iterable[str]) -> bool:
         """Whether a correct kernel keeps under a digit of any of these."""
         nodes = (self._model.graph.nodes[self._model.graph.outputs[name]] for name in outputs)
-        return any(self._expected[node.index] < 1 for node in nodes if not node.integer)
+        return any(is_broken(self._expected[node.index]) for node in nodes if not node.integer)
 
     @np.errstate(all="ignore")
     def is_ruined(self, outputs: Iterable[str]) -> bool:
@@ -76,26 +80,16 @@ class KernelCheck:
     @np.errstate(all="ignore")
     def mismatches(self, actual: Mapping[str, Array]) -> dict[str, Mismatch]:
         """By output. A kernel may be as accurate as it likes."""
-        graph, observed = self._model.graph, []
-        for name, values in actual.items():
-            node = graph.nodes[graph.outputs[name]]
-            stored = Stored.holding(values if node.constant else values[None], "actual")
-            observed.append(Observed("it", node.index, True, stored, node.shape, None))
-        judgements = self._jury.judge(observed, self._expected, self._cap)
         found = {}
-        for name, each, judgement in zip(actual, observed, judgements, strict=True):
-            if judgement.outcome not in ("ok", "too_accurate"):
-                found[name] = self._mismatch(judgement, each)
-            elif (
-                judgement.digits is not None
-                and is_broken(judgement.digits)
-                and self._ruins(each.node)
-            ):
-                message = (
-                    "it cannot be told from a wrong kernel, since a correct one keeps no digit"
-                )
-                judgement = replace(judgement, outcome="no_digits", message=message)
-                found[name] = self._mismatch(judgement, each)
+        for name, examined in self._examine(actual).items():
+            judgement, index = examined.judgement, self._model.graph.outputs[name]
+            if _is_wrong(examined):
+                found[name] = self._mismatch(examined, index, actual[name])
+            elif is_broken(judgement.digits) and self._ruins(index):
+                reason = "cannot be told from a wrong kernel, since a correct one keeps no digit"
+                judgement = replace(judgement, outcome="no_digits", message=f"it {reason}")
+                examined = examined._replace(judgement=judgement, reason=reason)
+                found[name] = self._mismatch(examined, index, actual[name])
         return found
 
     def excused_by(
@@ -128,22 +122,37 @@ class KernelCheck:
     def _ruins(self, index: int) -> bool:
         truth = self._truth[index]
         sizes, errors = np.abs(truth.live_reference), np.abs(truth.error(self._simulated[index]))
-        kept = (errors <= sizes / 10)[(sizes > 0) | (errors != 0)]
-        hopeless = self._expected[index] < 1 and not truth.node.integer
+        kept = (errors <= SMALL * sizes)[(sizes > 0) | (errors != 0)]
+        hopeless = is_broken(self._expected[index]) and not truth.node.integer
         return hopeless and bool(2 * kept.sum() <= kept.size)
 
-    def _mismatch(self, judgement: Judgement, observed: Observed) -> Mismatch:
-        truth, values = self._truth[observed.node], observed.read(range(1))
-        worst = int(self._jury.worst_places[observed.node][0])
+    def _examine(self, actual: Mapping[str, Array]) -> dict[str, Examined]:
+        graph, arrays = self._model.graph, []
+        for name, values in actual.items():
+            node = graph.nodes[graph.outputs[name]]
+            stored = Stored.holding(values if node.constant else values[None], "actual")
+            arrays.append(Observed("it", node.index, True, stored, node.shape, None))
+        found = self._correct.examine(arrays, self._expected, self._cap)
+        return dict(zip(actual, found, strict=True))
+
+    def _mismatch(self, examined: Examined, index: int, values: Array) -> Mismatch:
+        truth, worst = self._truth[index], int(examined.worst_places[0])
         place = tuple(map(int, np.unravel_index(worst, truth.node.shape)))
-        return Mismatch(judgement, place, values.flat[worst], truth.reference.real.flat[worst])
+        actual, exact = float(values.flat[worst]), truth.reference.real.flat[worst]
+        return Mismatch(examined.judgement, examined.reason, place, actual, exact)
+
+
+def _is_wrong(examined: Examined) -> bool:
+    return examined.judgement.outcome not in ("ok", "too_accurate")
 
 
 def _with_own_extremes(model: Model, precision: Precision) -> Model:
     """A model's `finfo(dtype).min` is float32's in the reference. A kernel's is its own type's."""
     graph, nodes = model.graph, [*model.graph.nodes]
     for index, rule in build_table(graph, precision, dynamic=True).rules.items():
-        for node in graph.ancestors([index]) if isinstance(rule, Round) and rule.extreme else ():
+        if not (isinstance(rule, Round) and rule.extreme):
+            continue
+        for node in graph.ancestors([index]):
             if extreme := node.attrs.get("extreme"):
                 value = with_extremes_of(rule.rounding.format, np.asarray(node.value), extreme)
                 attrs = {**node.attrs, "value": value, "extreme": 0.0}

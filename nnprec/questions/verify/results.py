@@ -1,9 +1,11 @@
 """What `verify` adds to a report, as plain data."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-Outcome = Literal[
+from nnprec.numerics.arrays import Array
+
+ArrayOutcome = Literal[
     "ok",
     "nonfinite",
     "too_large",
@@ -25,7 +27,7 @@ class Judgement:
     layer: str
     module: str | None = None  # whose own code made it, where that is known; "" is the whole model
     output: bool
-    outcome: Outcome
+    outcome: ArrayOutcome
     message: str
     digits: float | None = None  # of the runtime; integers have none
     expected_digits: float | None = None  # of the simulation
@@ -35,3 +37,11 @@ class Judgement:
     @property
     def place(self) -> str:
         return self.layer if self.module is None else self.module
+
+
+class Examined(NamedTuple):
+    """A judgement, with what only a failed assertion tells."""
+
+    judgement: Judgement
+    reason: str  # what the array does wrong, or "" if its digits say it all
+    worst_places: Array  # in each sample, of the value that is furthest from its usual error

@@ -1,9 +1,10 @@
-"""The runtime's errors, by sample and by feature, beside those of the simulated variants."""
+"""Measures a runtime's errors, by sample and by feature, beside those of the simulated draws."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,158 +18,194 @@ from nnprec.numerics.norms import all_finite, peak, peaks
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.questions.verify.bounds import REACH, Bounded, Bounds, Square
-from nnprec.questions.verify.firmware import FixedPoint
 from nnprec.questions.verify.observed import Observed
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 
-# The error's norm. Then its norm and its largest value, each value being in units of its bound.
-# In fixed point, these last two are of the difference from the simulation, in steps.
+# The three sizes of an error: its norm; and then its norm and its largest value, with each value
+# in units of its bound. In fixed point, the last two are of the difference from the simulation,
+# in steps.
 NORM, EVEN, PEAK = range(3)
 
-_EXACT = 1e-140  # stands for 0, so that errors can be divided by it, and squared
+EXACT = 1e-140  # an exact value's bound, since errors are divided by it and then squared
 
 
-@dataclass(frozen=True)
-class Features:
-    """EVEN norms over all samples, of each position on each of the `feature_axes` in turn."""
-
-    inexact: Array  # that of a 1 at each value that may have an error
-    runtime: Array
-    loose: Array  # (draws, positions)
-
-
-@dataclass(frozen=True)
-class RuntimeErrors:
+class SampleErrors(NamedTuple):
     """Each array's last axis is the samples. A value that is not finite has infinite error."""
 
-    reference: Array  # norms
-    inexact: Array  # as for `Features`
+    reference: Array  # its norms
+    inexact: Array  # the EVEN size of a 1 at each value that may have an error
     runtime: Array  # (3, samples): NORM, EVEN and PEAK
-    loose: Array  # (draws, 3, samples), likewise
-    tight: Array  # (2, samples): the error's norm before its last rounding, and after
-    strays: Array  # (2, samples): the runtime's and the tight values that are not round(reference)
-    worst: Array  # the place in its sample of the runtime's PEAK
-    unequal: Array  # (2, samples): how many values have an EVEN error, and the first one's place
-    features: Features
+    draws: Array  # (draws, 3, samples), likewise
+    tight: Array  # (2, samples): the NORM of the tight run, before its last rounding and after
+    misrounded: Array  # (2, samples): the runtime's and the tight values that are not round(exact)
+    worst: Array  # the place of the runtime's PEAK
+    unequal: Array  # how many of the runtime's values have an EVEN error
+    first_unequal: Array
 
 
-def gather(
-    reference: ReferenceModel,
-    simulation: Simulation,
-    every_step: bool,
-    fixed: FixedPoint,
-    observed: Sequence[Observed],
-    loose: Sequence[Loose],
-    batches: Sequence[range],
-) -> list[RuntimeErrors]:
-    """`every_step` is as for `Bounds`."""
-    tight = Tight.of(simulation)
-    job = partial(_batch_errors, reference, simulation, every_step, fixed, tight, observed, loose)
-    parts = []
-    features: list[Features] = []
-    for part in reference.executor.map(
-        job, reference.model, reference.program, batches, "Verifying"
-    ):
-        parts.append([figures for figures, _ in part])
-        more = [each for _, each in part]
-        features = list(map(_merged, features, more)) if features else more
-    return list(map(_joined, zip(*parts, strict=True), features))
+class FeatureErrors(NamedTuple):
+    """EVEN sizes over all samples, of each position on each of the `feature_axes` in turn."""
+
+    inexact: Array
+    runtime: Array
+    draws: Array  # (draws, positions)
 
 
-@np.errstate(all="ignore")
-def _batch_errors(
-    reference: ReferenceModel,
-    simulation: Simulation,
-    every_step: bool,
-    fixed: FixedPoint,
-    tight: Tight,
-    observed: Sequence[Observed],
-    loose: Sequence[Loose],
-    batch: Batch,
-) -> list[tuple[list[Array], Features]]:
-    """For each array, the fields of `RuntimeErrors`. All the variants go in step."""
-    graph, feed, first = reference.graph, batch.feed(), batch.evaluations.start
-    count, trace = (
-        len(batch.model.samples_in(batch.evaluations)),
-        reference.trace(feed, remember=True),
-    )
-    positions = defaultdict(list)
-    for position, each in enumerate(observed):
-        positions[each.node].append(position)
-    bounding = Bounds(loose[0], every_step, trace).walk(feed, first)
-    walks, fusing = [variant.walk(feed, first) for variant in loose[1:]], tight.walk(feed, first)
-    simulating = simulation.walk(feed, first)
-    simulated: dict[int, Array] = {}
-    by_feature = partial(feature_norms, rows=graph.rows, count=count)
-    bounds: dict[int, Array] = {}
-    draws: dict[int, list[tuple[Array, Array]]] = defaultdict(list)
-    results: dict[int, tuple[list[Array], Features]] = {}
+class RuntimeErrors(NamedTuple):
+    samples: SampleErrors
+    features: FeatureErrors
 
-    def measured(truth: JudgedValues, error: Array, even: Array) -> tuple[Array, Array]:
-        sizes = truth.sample_norms(error), truth.sample_norms(even), _sample_peaks(truth, even)
-        return np.array(sizes), by_feature(truth, even)
 
-    def evened(truth: JudgedValues, error: Array) -> Array:
-        index = truth.node.index
-        if index in simulated:
-            error = error - truth.error(simulated[index])
-        return np.asarray(error / bounds[index])
+@dataclass(frozen=True)
+class ErrorMeter:
+    reference: ReferenceModel
+    simulation: Simulation
+    arrays: Sequence[Observed]
+    every_step: bool  # as for `Bounds`
+    fixed: Collection[int]  # the nodes that fixed point reaches
+    defined: Collection[int]  # those of them whose every bit the keys define
 
-    def see_simulated(index: int, value: Array) -> None:
-        storage = tight.table.layers[graph.nodes[index].layer].storage
-        step = max(storage.smallest, peak(value) * 2.0**-storage.precision)
-        simulated[index], bounds[index] = value, np.full(value.shape, step)
+    def measure(self, draws: Sequence[Loose], batches: Sequence[range]) -> list[RuntimeErrors]:
+        """For each array."""
+        reference, job = self.reference, partial(self._in_batch, draws, Tight.of(self.simulation))
+        found = reference.executor.map(
+            job, reference.model, reference.program, batches, "Verifying"
+        )
+        samples: list[list[SampleErrors]] = [[] for _ in self.arrays]
+        features: dict[int, FeatureErrors] = {}
+        for batch in found:
+            for position, (by_sample, by_feature) in enumerate(batch):
+                samples[position].append(by_sample)
+                if position in features:
+                    by_feature = FeatureErrors(*map(np.hypot, features[position], by_feature))
+                features[position] = by_feature
+        return [RuntimeErrors(_joined(parts), features[i]) for i, parts in enumerate(samples)]
 
-    def see_draw(index: int, value: Array) -> None:
-        truth = stage.judged[index]
+    @np.errstate(all="ignore")
+    def _in_batch(self, draws: Sequence[Loose], tight: Tight, batch: Batch) -> list[RuntimeErrors]:
+        """All the runs go in step, so that only one stage's values are in memory."""
+        feed, first = batch.feed(), batch.evaluations.start
+        count = len(batch.model.samples_in(batch.evaluations))
+        trace, positions = self.reference.trace(feed, remember=True), defaultdict(list)
+        for position, array in enumerate(self.arrays):
+            positions[array.node].append(position)
+        simulating, fusing = self.simulation.walk(feed, first), tight.walk(feed, first)
+        bounding = Bounds(draws[0], self.every_step, trace).walk(feed, first)
+        drawing = [draw.walk(feed, first) for draw in draws[1:]]
+        nodes: dict[int, _NodeErrors] = {}
+        results: dict[int, RuntimeErrors] = {}
+
+        def finish(index: int, fused: Array) -> None:
+            node, defined = nodes.pop(index), index in self.defined
+            for position in positions[index]:
+                array = self.arrays[position]
+                results[position] = node.of_runtime(array, batch.evaluations, fused, defined)
+
+        for stage in self.reference.judge(trace, positions.keys(), batch):
+            for index, truth in stage.judged.items():
+                keys = tight.table.layers[truth.node.layer]
+                storing = Rounding(keys.storage, saturate=keys.saturate)
+                nodes[index] = _NodeErrors(truth, storing, self.reference.graph.rows, count)
+            if self.fixed:
+                fixed = [index for index in stage.judged if index in self.fixed]
+                simulating.advance(stage.stage, fixed, lambda i, x: nodes[i].see_fixed(x))
+            bounding.advance(stage.stage, stage.judged, lambda i, x: nodes[i].see_bounded(x))
+            for walk in drawing:
+                walk.advance(stage.stage, stage.judged, lambda i, x: nodes[i].see_draw(x))
+            fusing.advance(stage.stage, stage.judged, finish)
+        trace.close()
+        return [results[position] for position in range(len(self.arrays))]
+
+
+class _NodeErrors:
+    """Of one node, in one batch with `count` samples. It sees the bounds before any other draw."""
+
+    _bounds: Array
+
+    def __init__(self, truth: JudgedValues, storing: Rounding, rows: int, count: int) -> None:
+        self._truth, self._storing, self._count = truth, storing, count
+        self._by_feature = partial(feature_norms, truth, rows=rows, count=count)
+        self._simulated: Array | None = None  # in fixed point
+        self._draws: list[tuple[Array, Array]] = []  # the sizes by sample, and by feature
+
+    def see_fixed(self, simulated: Array) -> None:
+        format = self._storing.format
+        step = max(format.smallest, peak(simulated) * 2.0**-format.precision)
+        self._simulated, self._bounds = simulated, np.full(simulated.shape, step)
+
+    def see_bounded(self, bounded: Bounded) -> None:
+        value, square = bounded
+        if self._simulated is None:
+            self._bounds = _bounds_of(self._truth, square, self._truth.error(value))
+        self.see_draw(value)
+
+    def see_draw(self, value: Array) -> None:
+        error = self._truth.error(value)
+        self._draws.append(self._sizes(error, self._in_bounds(error)))
+
+    def of_runtime(
+        self, array: Observed, evaluations: range, fused: Array, defined: bool
+    ) -> RuntimeErrors:
+        truth, value = self._truth, array.read(evaluations)
         error = truth.error(value)
-        draws[index].append(measured(truth, error, evened(truth, error)))
+        even = self._in_bounds(error)
+        if defined:
+            even = np.where(value == self._as_stored(array), 0.0, np.rint(even))
+        best, inexact = round_array(fused, self._storing), (self._bounds > EXACT).astype(float)
+        by_sample, by_feature = self._sizes(error, even)
+        draws_by_sample, draws_by_feature = map(np.array, zip(*self._draws, strict=True))
+        samples = SampleErrors(
+            reference=truth.norms,
+            inexact=truth.sample_norms(inexact),
+            runtime=by_sample,
+            draws=draws_by_sample,
+            tight=np.array([truth.sample_norms(truth.error(x)) for x in (fused, best)]),
+            misrounded=np.array([self._misrounded(x) for x in (value, best)]),
+            worst=self._places(np.abs(even)),
+            unequal=self._counts(even != 0),
+            first_unequal=self._places(even != 0),
+        )
+        return RuntimeErrors(
+            SampleErrors(*(figure[..., : self._count] for figure in samples)),
+            FeatureErrors(self._by_feature(inexact), by_feature, draws_by_feature),
+        )
 
-    def see_bounded(index: int, bounded: Bounded) -> None:
-        truth, (value, square) = stage.judged[index], bounded
-        if index not in simulated:
-            bounds[index] = _bounds_of(truth, square, truth.error(value))
-        see_draw(index, value)
+    def _in_bounds(self, error: Array) -> Array:
+        if self._simulated is not None:
+            error = error - self._truth.error(self._simulated)
+        return np.asarray(error / self._bounds)
 
-    def see_fused(index: int, fused: Array) -> None:
-        truth = stage.judged[index]
-        keys, bound = tight.table.layers[truth.node.layer], bounds[index]
-        storing = Rounding(keys.storage, saturate=keys.saturate)
-        best = round_array(fused, storing)
-        inexact = (bound > _EXACT).astype(float)
-        sizes, features = (np.array(x) for x in zip(*draws.pop(index), strict=True))
-        for position in positions[index]:
-            value = observed[position].read(batch.evaluations)
-            error = truth.error(value)
-            even = evened(truth, error)
-            if index in fixed.defined:
-                even = _in_whole_steps(even, value, simulated[index], observed[position])
-            own = measured(truth, error, even)
-            figures = (
-                truth.norms,
-                truth.sample_norms(inexact),
-                own[0],
-                sizes,
-                np.array([truth.sample_norms(truth.error(x)) for x in (fused, best)]),
-                np.array([_strays(truth, x, storing) for x in (value, best)]),
-                _places(truth, np.abs(even)),
-                np.array([_counts(truth, even != 0), _places(truth, even != 0)]),
-            )
-            parts = Features(by_feature(truth, inexact), own[1], features)
-            results[position] = [figure[..., :count] for figure in figures], parts
-        del bounds[index]
-        simulated.pop(index, None)
+    def _as_stored(self, array: Observed) -> Array:
+        """The simulated words. A file may have fewer digits than they do, as text or as float32."""
+        assert self._simulated is not None
+        dtype = array.stored.dtype
+        if dtype.kind == "f" and dtype.itemsize >= 4:
+            return self._simulated.real.astype(dtype)
+        return self._simulated
 
-    for stage in reference.judge(trace, positions.keys(), batch):
-        if fixed.reached:
-            simulating.advance(stage.stage, fixed.reached & stage.judged.keys(), see_simulated)
-        bounding.advance(stage.stage, stage.judged, see_bounded)
-        for walk in walks:
-            walk.advance(stage.stage, stage.judged, see_draw)
-        fusing.advance(stage.stage, stage.judged, see_fused)
-    trace.close()
-    return [results[position] for position in range(len(observed))]
+    def _sizes(self, error: Array, even: Array) -> tuple[Array, Array]:
+        truth, rows = self._truth, self._truth.by_sample(even)
+        largest = self._each_sample(peaks(rows, len(rows))[0])
+        by_sample = np.array([truth.sample_norms(error), truth.sample_norms(even), largest])
+        return by_sample, self._by_feature(even)
+
+    def _misrounded(self, value: Array) -> Array:
+        truth, storing = self._truth, self._storing
+        differing = round_array(value, storing) != round_array(truth.reference, storing)
+        return self._counts(differing if truth.hidden is None else differing & ~truth.hidden)
+
+    def _places(self, values: Array) -> Array:
+        """Of the first of each sample's largest values."""
+        return self._each_sample(self._truth.by_sample(values).argmax(1))
+
+    def _counts(self, where: Array) -> Array:
+        rows = self._truth.by_sample(where)
+        return self._each_sample(rows.sum(1) / (self._truth.samples // len(rows)))
+
+    def _each_sample(self, by_row: Array) -> Array:
+        """Samples that cannot be told apart share a row."""
+        return np.repeat(by_row, self._truth.samples // len(by_row))
 
 
 def _bounds_of(truth: JudgedValues, square: Square, error: Array) -> Array:
@@ -178,49 +215,8 @@ def _bounds_of(truth: JudgedValues, square: Square, error: Array) -> Array:
     bounds = np.where((sizes > REACH * bounds) & (sizes < np.inf), sizes, bounds)
     if not all_finite(bounds):  # where nothing was stored since the bound was lost
         bounds = np.fmin(bounds, peak(truth.live_reference))
-    return np.asarray(np.maximum(truth.live(bounds), _EXACT))
+    return np.asarray(np.maximum(truth.live(bounds), EXACT))
 
 
-def _joined(pieces: Sequence[list[Array]], features: Features) -> RuntimeErrors:
-    figures = (np.concatenate(figure, -1) for figure in zip(*pieces, strict=True))
-    reference, inexact, runtime, loose, tight, strays, worst, unequal = figures
-    return RuntimeErrors(
-        reference, inexact, runtime, loose, tight, strays, worst, unequal, features
-    )
-
-
-def _merged(one: Features, other: Features) -> Features:
-    return Features(*map(np.hypot, vars(one).values(), vars(other).values()))
-
-
-def _in_whole_steps(steps: Array, value: Array, simulated: Array, observed: Observed) -> Array:
-    """A file may have fewer digits than the format does, as text or as float32."""
-    dtype = observed.stored.dtype
-    as_stored = (
-        simulated.real.astype(dtype) if dtype.kind == "f" and dtype.itemsize >= 4 else simulated
-    )
-    return np.where(value == as_stored, 0.0, np.rint(steps))
-
-
-def _places(truth: JudgedValues, values: Array) -> Array:
-    """Of the first of each sample's largest values."""
-    rows = truth.by_sample(values)
-    return np.repeat(rows.argmax(1), truth.samples // len(rows))
-
-
-def _counts(truth: JudgedValues, where: Array) -> Array:
-    rows = truth.by_sample(where)
-    share = truth.samples // len(rows)
-    return np.repeat(rows.sum(1) / share, share)
-
-
-def _sample_peaks(truth: JudgedValues, values: Array) -> Array:
-    rows = truth.by_sample(values)
-    return np.repeat(peaks(rows, len(rows))[0], truth.samples // len(rows))
-
-
-def _strays(truth: JudgedValues, value: Array, storing: Rounding) -> Array:
-    differing = round_array(value, storing) != round_array(truth.reference, storing)
-    if truth.hidden is not None:
-        differing &= ~truth.hidden
-    return _counts(truth, differing)
+def _joined(parts: Sequence[SampleErrors]) -> SampleErrors:
+    return SampleErrors(*(np.concatenate(figure, -1) for figure in zip(*parts, strict=True)))
