@@ -35,7 +35,12 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 def quoted(names: Sequence[str]) -> str:
     """The first few names, for a message."""
-    return ", ".join(f"'{name}'" for name in names[:12]) + ", ..." * (len(names) > 12)
+    few = ", ".join(f"'{name}'" for name in names[:12])
+    return f"{few}, ..." if len(names) > 12 else few
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def first_few(words: Sequence[str]) -> str:
@@ -52,6 +57,7 @@ def listed(words: Sequence[str], limit: int | None = None) -> str:
 
 
 def require(extra: str, purpose: str, place: str | None, package: str | None = None) -> None:
+    """Call it before importing an optional package, so that a user is told how to get it."""
     if find_spec(package or extra) is None:
         hint = (
             f'in a clone, run: pip install ".[{extra}]"; '

@@ -69,12 +69,11 @@ def write_atomically(path: Path, content: bytes | str, protected: Iterable[Path]
     check_writable(path, protected)
     target = path.resolve()
     partial = target.with_name(f".nnprec-{os.urandom(8).hex()}.partial")
+    data = content.encode(errors="replace") if isinstance(content, str) else content
     with uninterrupted(), _explaining("write", path):
         try:
             with partial.open("xb") as file:
-                file.write(
-                    content.encode(errors="replace") if isinstance(content, str) else content
-                )
+                file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
@@ -92,7 +91,9 @@ def handling(
 ) -> AbstractContextManager[object]:
     """An ignored signal stays ignored, as under nohup. Only the main thread can have handlers."""
     restore = ExitStack()
-    for number in numbers if current_thread() is main_thread() else ():
+    if current_thread() is not main_thread():
+        return restore
+    for number in numbers:
         if signal.getsignal(number) not in (None, signal.SIG_IGN):  # None: set from C
             restore.callback(signal.signal, number, signal.signal(number, handler))
     return restore

@@ -18,12 +18,11 @@ from nnprec.api.options import (
     output_path,
     several,
 )
-from nnprec.api.task import IMPORTED_DTYPES, Task, default_dtypes
+from nnprec.api.task import IMPORTED_DTYPES, Task, default_dtypes, missed
 from nnprec.api.varied import VariedRequest
 from nnprec.config.overrides import Settings
 from nnprec.config.vary import Vary, parse_vary
 from nnprec.diagnose.harm import is_costly
-from nnprec.diagnose.violations import violations
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
@@ -42,6 +41,13 @@ from nnprec.results import Report, Run, Violation
 from nnprec.verdict.baseline import read_baseline
 from nnprec.verdict.budget import MAX_DROP, Budget, output_layers
 from nnprec.verdict.rules import cheapest
+
+# The dtypes that `compare` tries unless it is told, by the kind of model.
+_USUAL = ("float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
+_LANGUAGE = ("float16", "bfloat16", "fp8-dynamic", "int8-dynamic", "q8_0", "nvfp4", "nf4", "q4_0")
+_FIRMWARE = ("float32", "float16", "bfloat16", "int8", "fp8")  # and fixed point
+_SMALL_MODEL = 100_000  # parameters, which at 16 bits fit in a microcontroller's flash
+_WORDS = (16, 32)
 
 
 @tidying_up
@@ -104,12 +110,12 @@ def check(
         hint = "give --min-digits, --budget or --baseline, or add a `budget:` block"
         raise UserError("there is no budget to check", place=task.job.place, hint=hint)
     report = task.judge(precisions, gate, shares=False, remedies=True)
-    missed = [each for run in report.runs for each in violations(gate, report, run)]
+    misses = missed(gate, report)
     return task.finish(
         Verdict(
             **worded(report),
-            passed=not missed,
-            violations=missed,
+            passed=not misses,
+            violations=misses,
             budget=budget_terms(gate.limits()),
             limits=gate.limits(),
         )
@@ -133,8 +139,7 @@ def compare(
         return VariedRequest(model, options, budget, min_digits).compare(keys)
     needs = replace(ANY_DTYPE, verdict=min_digits is not None or bool(budget))
     task = Task.load(model, options, budget=budget, needs=needs)
-    if gate := task.budget(min_digits):
-        task.refuse_unfit_for_verdict()
+    gate = task.budget(min_digits)
     precisions = task.job.precisions(())
     # A plan's layer rules would override the other dtypes, and leave only their names.
     chosen = task.dtype_given or task.job.model.original or task.job.planned
@@ -143,7 +148,7 @@ def compare(
         own = precisions[0].in_dtypes([*ladder, precisions[0].dtype]) if precisions else None
         precisions = own or task.job.precisions(ladder)
     report = task.judge(precisions, gate, shares=True)
-    misses = [miss for run in report.runs for miss in violations(gate, report, run)] if gate else []
+    misses = missed(gate, report)
     best = cheapest(report.runs, misses) if gate else None
     return task.finish(
         Comparison(
@@ -164,50 +169,32 @@ def _remedied(
 
     Logits or embeddings that work need none, unless they miss the budget.
     """
-    missed = {miss.dtype for miss in misses}
+    failed = {miss.dtype for miss in misses}
     cures = {
         run.dtype: trial.settings
         for run in runs
         for cause in run.findings
         if (trial := cause.trial)
-        and (cause.severity == "error" or (is_costly(cause) and run.dtype in missed))
+        and (cause.severity == "error" or (is_costly(cause) and run.dtype in failed))
     }
     precisions = [task.precision_with(dtype, settings) for dtype, settings in cures.items()]
     if not precisions:
         return []
     report = task.judge(precisions, gate, shares=True)
     return [
-        Remedied(settings=settings, run=run, misses=violations(gate, report, run) if gate else [])
+        Remedied(settings=settings, run=run, misses=missed(gate, replace(report, runs=[run])))
         for settings, run in zip(cures.values(), report.runs, strict=True)
     ]
 
 
-_USUAL_LADDER = ("float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
-_LANGUAGE_LADDER = (
-    "float16",
-    "bfloat16",
-    "fp8-dynamic",
-    "int8-dynamic",
-    "q8_0",
-    "nvfp4",
-    "nf4",
-    "q4_0",
-)
-_SMALL_LADDER = ("float32", "float16", "bfloat16", "int8", "fp8")  # and fixed point
-
-_SMALL_MODEL = 100_000  # parameters, which at 16 bits fit in a microcontroller's flash
-_WORDS = (16, 32)
-
-
 def ladder_for(task: Task) -> list[str]:
-    """The dtypes that `compare` tries unless it is told, which suit the kind of model."""
     model = task.job.model
     graph = model.graph
     small = _is_small(graph)
     if model.text or heads(graph) or (vocabularies(graph) and not small):
-        dtypes = [*_LANGUAGE_LADDER]
+        dtypes = [*_LANGUAGE]
     else:
-        dtypes = [*_SMALL_LADDER, *_fixed_point(task)] if small else [*_USUAL_LADDER]
+        dtypes = [*_FIRMWARE, *_fixed_point(task)] if small else [*_USUAL]
         if not task.job.config.imported:  # its double-double reference is slow at a real size
             dtypes.insert(0, "float64")
     return [dtype for dtype in dtypes if not is_idle(dtype, graph)]

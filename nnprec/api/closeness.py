@@ -9,8 +9,8 @@ import numpy as np
 from nnprec.api.options import settings, several
 from nnprec.api.task import Task, with_device
 from nnprec.config.document import from_option
-from nnprec.config.overrides import Settings, with_settings
-from nnprec.config.precision import LayerPrecision, PrecisionConfig
+from nnprec.config.overrides import Settings, after_set
+from nnprec.config.precision import PrecisionConfig
 from nnprec.data.stored import exact_type
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import DtypeError, UserError, require
@@ -147,7 +147,7 @@ def _with_wide_sums(model: "Model") -> "Model":
 def _precision(dtype: object, keys: Sequence[Settings]) -> Precision:
     block = PrecisionConfig.model_validate(from_option("dtype", "dtype", several(dtype)))
     for each in keys:
-        block = with_settings(block, LayerPrecision, "assert_close", each)
+        block = after_set(block, each, "assert_close")
     if len(block.dtype or ()) != 1:
         raise UserError("a kernel's result comes from one dtype", place="dtype")
     (precision,) = block.precisions([])
@@ -171,7 +171,7 @@ def _misfit(
 
 def _spelt(name: str) -> str:
     """`output.0` is `actual[0]`, and `scores` is `actual['scores']`."""
-    keys = name.removeprefix("output.").split(".") * (name != "output")
+    keys = [] if name == "output" else name.removeprefix("output.").split(".")
     return "actual" + "".join(f"[{key if key.isdecimal() else repr(key)}]" for key in keys)
 
 
@@ -179,7 +179,7 @@ def _spelt(name: str) -> str:
 def _narrower(values: Array) -> str:
     """A hint, for a result that was computed in 16 bits and then widened."""
     wide = values.dtype.kind == "f" and values.itemsize > 2 and (values != np.rint(values)).any()
-    for name in ("bfloat16", "float16") if wide else ():
-        if (values.astype(name) == values).all():
+    for name in ("bfloat16", "float16"):
+        if wide and (values.astype(name) == values).all():
             return f"\nAll its values fit {name}. If the kernel computes in that, give it as dtype."
     return ""

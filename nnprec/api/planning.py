@@ -7,8 +7,7 @@ from typing import Any, Unpack
 
 from nnprec.api.options import File, ModelSource, Options, output_path, paths, settings, several
 from nnprec.api.task import Task
-from nnprec.config.overrides import Settings, with_settings
-from nnprec.config.precision import LayerPrecision, PrecisionConfig
+from nnprec.config.overrides import Settings, after_set
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
@@ -72,9 +71,7 @@ def plan(
     from nnprec.questions.plan.hls4ml import for_hls4ml, hls_config  # loads numba
 
     graph, given = task.job.model.graph, task.job.precisions(PLAN_DTYPES)[0]
-    asked = with_settings(
-        PrecisionConfig.empty(), LayerPrecision, "--set", settings(options.get("set"))
-    )
+    asked = after_set(None, settings(options.get("set")))
     kept = kept_rules(given.layers, asked.layers or {})
     candidates: list[Precision] | WordRequest
     if fixed:
@@ -154,19 +151,23 @@ def _candidates(
         raise UserError(
             "a plan chooses the formats, so `storage` and `declared` have no place in it"
         )
-    if exporting and not task.job.onnx:
+    if exporting:
+        _require_exportable(task, precisions, kept)
+    return [Precision(precision.keys, kept) for precision in precisions]
+
+
+def _require_exportable(task: Task, precisions: Sequence[Precision], kept: Rules) -> None:
+    if not task.job.onnx:
         raise UserError("only an ONNX model can be exported", place="--export")
     keys = {key for each in (precisions[0].keys, *kept.values()) for key in each}
-    if exporting and (own := keys & {"storage", "weights", "operands"}):
+    if own := keys & {"storage", "weights", "operands"}:
         cause = f"an exported layer has one dtype, so `{min(own)}` cannot be set apart"
         raise UserError(cause, place="--export")
     dtypes = [x.dtype for x in precisions] + [x["dtype"] for x in kept.values() if "dtype" in x]
-    for dtype in dtypes if exporting else ():
+    for dtype in dtypes:
         if dtype not in EXPORT_DTYPES:
             hint = f"choose among {', '.join(EXPORT_DTYPES)}"
             raise UserError(f"cannot export {dtype}", place="--export", hint=hint)
-    if exporting and task.job.onnx:
-        from nnprec.frontends.onnx.export import check_exportable
+    from nnprec.frontends.onnx.export import check_exportable
 
-        check_exportable(task.job.onnx)
-    return [Precision(precision.keys, kept) for precision in precisions]
+    check_exportable(task.job.onnx)

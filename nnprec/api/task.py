@@ -23,8 +23,7 @@ from nnprec.api.options import (
     several,
 )
 from nnprec.config.budget import BudgetConfig
-from nnprec.config.overrides import Settings, with_settings
-from nnprec.config.precision import LayerPrecision, PrecisionConfig
+from nnprec.config.overrides import Settings, after_set
 from nnprec.config.vary import Edit
 from nnprec.data.text import needs_text
 from nnprec.diagnose.violations import violations
@@ -37,7 +36,7 @@ from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import Precision
 from nnprec.report.planning import Planning
 from nnprec.report.presentable import Presentable, writer_for
-from nnprec.results import Report
+from nnprec.results import Report, Violation
 from nnprec.verdict.budget import Budget
 
 if TYPE_CHECKING:
@@ -79,10 +78,8 @@ class Task:
         """`reads` and `writes` are the values of a command's own options, which may be files."""
         if unknown := sorted(options.keys() - Options.__optional_keys__):
             raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
-        reference, dps = (
-            checked_reference(options.get("reference")),
-            checked_dps(options.get("dps")),
-        )
+        reference = checked_reference(options.get("reference"))
+        dps = checked_dps(options.get("dps"))
         reports, progress = paths(options.get("report"), "--report"), options.get("progress")
         for path in reports:
             writer_for(path)
@@ -145,25 +142,25 @@ class Task:
             cause = f"{command} needs a format that a machine can run, and `exact` is none"
             raise UserError(cause, hint="float64 comes closest")
 
-    def with_settings(self, settings: Settings) -> Self:
-        """As if they followed the other `--set` options."""
-        config = self.job.config
-        block = config.precision or PrecisionConfig.empty()
-        precision = with_settings(block, LayerPrecision, "--set", settings)
-        job = replace(self.job, config=config.model_copy(update={"precision": precision}))
-        return replace(self, job=job)
-
     def precision_with(self, dtype: str, settings: Sequence[str]) -> Precision:
-        """What a user gets who adds these values of `--set`, and asks for this dtype alone."""
-        return self.with_settings(settings).job.precisions([dtype])[0].in_dtypes([dtype])[0]
+        """What a user gets who adds these values of `--set`, and asks for this dtype alone.
+
+        A remedy is tried by way of the text that is printed, so that pasting it gives the same.
+        """
+        block = after_set(self.job.config.precision, settings)
+        job = replace(self.job, config=self.job.config.model_copy(update={"precision": block}))
+        return job.precisions([dtype])[0].in_dtypes([dtype])[0]
 
     def budget(self, min_digits: float | None) -> Budget:
+        """False, as a condition, if there is none."""
         config = self.job.budget or BudgetConfig.empty()
         if min_digits is not None:
             config = config.model_copy(
                 update={"min_digits": checked_digits(min_digits, "--min-digits")}
             )
-        return Budget(self.job.model, config)
+        if budget := Budget(self.job.model, config):
+            self.refuse_unfit_for_verdict()
+        return budget
 
     @contextmanager
     def setup(self) -> Iterator["Setup"]:
@@ -218,6 +215,11 @@ class Task:
         for path in self.reports:
             report.save(path)
         return report
+
+
+def missed(gate: Budget, report: Report) -> list[Violation]:
+    """Without a budget, nothing is."""
+    return [miss for run in report.runs for miss in violations(gate, report, run)] if gate else []
 
 
 def default_dtypes(job: Job) -> tuple[str, ...]:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from nnprec.api.options import ModelSource, Options, model_source, settings
-from nnprec.api.task import IMPORTED_DTYPES, Task, default_dtypes
+from nnprec.api.task import IMPORTED_DTYPES, Task, default_dtypes, missed
 from nnprec.config.budget import BudgetConfig, Limits
+from nnprec.config.document import place_of
 from nnprec.config.file import own_config
 from nnprec.config.overrides import Settings, with_settings
 from nnprec.config.precision import LayerPrecision, PrecisionConfig
 from nnprec.config.section import Section
 from nnprec.config.vary import MAX_RUNS, Edit, KeyPath, VariedKey, flow, too_many_runs
-from nnprec.diagnose.violations import violations
 from nnprec.errors import UserError
 from nnprec.frontends.job import Job
 from nnprec.frontends.key_paths import key_path, names_a_layer
@@ -34,6 +34,11 @@ class _Choice:
 
     varied: dict[str, Any]
     edits: Sequence[Edit]
+
+    @property
+    def places(self) -> set[str]:
+        """Of the keys and the values, as a mistake in one of them gives it."""
+        return {x for edit in self.edits for x in (edit.place, place_of(edit.value)) if x}
 
     @property
     def model_edits(self) -> tuple[str, ...]:
@@ -58,7 +63,7 @@ class _Pass:
         remaining = iter(report.runs)
         for choice, precisions in zip(self.choices, self.precisions, strict=True):
             own = replace(report, runs=list(islice(remaining, len(precisions))))
-            misses = [x for run in own.runs for x in violations(gate, own, run)] if gate else []
+            misses = missed(gate, own)
             yield ValueResult(
                 choice.varied, own, budget_terms(gate.limits()), gate.config.min_digits, misses
             )
@@ -126,7 +131,7 @@ class VariedRequest:
         for choice in choices:
             with self._blaming(choice):
                 task = self._task(choice.edits, job)
-                job, gate = task.job, self._gate(task)
+                job, gate = task.job, task.budget(self.min_digits)
                 precisions.append(job.precisions(default_dtypes(job)))
                 _refuse_idle_rules(task, choice, precisions[-1][0])
                 with task.setup() as setup:  # refuses what no reference can judge, or memory hold
@@ -139,18 +144,13 @@ class VariedRequest:
             self.model, self.options, budget=self.budget, edits=edits, like=like, needs=needs
         )
 
-    def _gate(self, task: Task) -> Budget:
-        if gate := task.budget(self.min_digits):
-            task.refuse_unfit_for_verdict()
-        return gate
-
     @contextmanager
     def _blaming(self, choice: _Choice) -> Iterator[None]:
         """Names the values in a mistake, unless it is there without them too."""
         try:
             yield
         except UserError as error:
-            if (error.place or "").startswith("--vary") or str(error) == self._own_mistake():
+            if error.place in choice.places or str(error) == self._own_mistake():
                 raise
             cause = f"{error.place}: {error.cause}" if error.place else error.cause
             place = f"--vary {assigned(choice.varied)}"
@@ -158,7 +158,7 @@ class VariedRequest:
 
     def _own_mistake(self) -> str | None:
         try:
-            self._gate(self._task())
+            self._task().budget(self.min_digits)
         except UserError as error:
             return str(error)
         return None
@@ -177,6 +177,7 @@ def _refuse_idle_rules(task: Task, choice: _Choice, precision: Precision) -> Non
 
 Names = tuple[str | int, ...]
 
+# Options, and the keys of the file that they set.
 _KEYS = (
     ("dtype", "precision.dtype"),
     ("data", "input.data"),
@@ -201,12 +202,14 @@ def set_by_options(
     """Each key that an option sets, after that option's name."""
     given = {name for name, x in options.items() if x is not None}
     given -= {name for name, x in options.items() if isinstance(x, list | tuple) and not x}
-    return [
+    taken = [
         *((f"--{x.replace('_', '-')}", (*key.split("."),)) for x, key in _KEYS if x in given),
         *_settings("--set", "precision", PrecisionConfig, LayerPrecision, options.get("set")),
         *_settings("--budget", "budget", BudgetConfig, Limits, budget),
-        *[("--min-digits", ("budget", "min_digits"))] * (min_digits is not None),
     ]
+    if min_digits is not None:
+        taken.append(("--min-digits", ("budget", "min_digits")))
+    return taken
 
 
 def refuse_clashes(varied: list[tuple[str, KeyPath]], taken: list[tuple[str, Names]]) -> None:

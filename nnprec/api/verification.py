@@ -9,8 +9,7 @@ from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays, mod
 from nnprec.api.task import Task
 from nnprec.config.document import as_path, is_array
 from nnprec.config.file import Config, ModuleSource, names_module, own_config
-from nnprec.config.overrides import with_settings
-from nnprec.config.precision import LayerPrecision, PrecisionConfig
+from nnprec.config.overrides import after_set
 from nnprec.data.arrays import is_table
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError, require
@@ -102,8 +101,7 @@ def _autocasts(own: Config, options: Options) -> bool:
 
 
 def _names_device(own: Config, options: Options) -> bool:
-    block = own.precision or PrecisionConfig.empty()
-    block = with_settings(block, LayerPrecision, "--set", settings(options.get("set")))
+    block = after_set(own.precision, settings(options.get("set")))
     return bool(options.get("device") or block.device)
 
 

@@ -1,11 +1,11 @@
 """The commands: parse, call, show, exit. Each imports what it needs only when it runs.
 
-An option's name is the API's keyword.
+An option is a row of `_OPTIONS`, whose name is the API's keyword.
 """
 
-import inspect
 import sys
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from json import dumps
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -16,27 +16,28 @@ import nnprec
 from nnprec.cli.failures import FAILED
 from nnprec.cli.output import progress, show, show_document, write
 
-Command = TypeVar("Command", bound=Callable[..., None])
+_Command = TypeVar("_Command", bound=Callable[..., None])
 
-Model = Annotated[
+_Model = Annotated[
     Path,
     Argument(
         metavar="MODEL", readable=False, help="A YAML or .onnx file, FILE.py:NAME, or hf:NAME."
     ),
 ]
-Json = Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")]
-Everything = Annotated[bool, Option("--all", help="Show every layer and finding.")]
-MinDigits = Annotated[
-    float | None, Option(metavar="D", help="The least digits that every output must keep.")
-]
-Budget = Annotated[
-    list[str] | None,
-    Option(metavar="KEY=VALUE", help="A `budget:` key, or layers.GLOB.KEY=VALUE; repeatable."),
-]
+_Json = Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")]
 
 
-def _option(kind: Any, metavar: str, help: str) -> Any:
-    return Annotated[kind | None, Option(metavar=metavar, readable=False, help=help)]
+def _keyword(annotation: Any, default: object) -> Parameter:
+    return Parameter("unnamed", Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _option(kind: Any, metavar: str, help: str, default: object = None) -> Parameter:
+    option = Option(metavar=metavar, readable=False, help=help)
+    return _keyword(Annotated[kind | None, option], default)
+
+
+def _flag(name: str, help: str) -> Parameter:
+    return _keyword(Annotated[bool, Option(name, help=help)], False)
 
 
 _SHARED = {
@@ -63,23 +64,56 @@ _SHARED = {
         list[Path], "FILE", "Also write .json, .md, .csv, .html or .xml; repeatable."
     ),
 }
+_OPTIONS = _SHARED | {
+    "json": _keyword(_Json, False),
+    "everything": _flag("--all", "Show every layer and finding."),
+    "no_measure": _flag("--no-measure", "Predict only."),
+    "dump": _option(Path, "FILE.npz", "Write each layer's simulated and reference values."),
+    "min_digits": _option(float, "D", "The least digits that every output must keep."),
+    "budget": _option(
+        list[str], "KEY=VALUE", "A `budget:` key, or layers.GLOB.KEY=VALUE; repeatable."
+    ),
+    "vary": _option(list[str], "KEY=A,B,C", "One run for each value of a YAML key; repeatable."),
+    "baseline": _option(Path, "REPORT.json", "An earlier report to compare with."),
+    "max_drop": _option(float, "D", "How far digits may fall from the baseline; 0.1 by default."),
+    "max_bits": _option(float, "B", "Find the most accurate mix with at most B bits a weight."),
+    "word_lengths": _option(str, "8,16,32", "With --dtype fixed: use only these."),
+    "out": _option(list[Path], "FILE", "Write the plan: .yaml for --precision, .json for hls4ml."),
+    "export": _option(Path, "FILE.onnx", "Write the mixed ONNX model."),
+    "outputs": _option(
+        Path,
+        "FILE",
+        "What the runtime gave for the same inputs, with any inner layers by name; "
+        "or file.py:name, the deployed PyTorch module to run.",
+        default=Parameter.empty,
+    ),
+    "epochs": _option(int, "N", "Passes over the training set."),
+    "learning_rate": _option(float, "X", "Of sgd or adam."),
+    "master_weights": _option(str, "FORMAT", "Of the optimiser's weights and state."),
+    "loss_scale": _option(float, "X", "Multiplies the loss before the backward pass."),
+    "save": _option(Path, "FILE.safetensors", "Write the trained weights."),
+}
 
 
-def shared_options(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Tells typer that a command's `**options` stands for the shared ones, each None by default."""
+def _takes(own: str, without: str = "") -> Callable[[_Command], _Command]:
+    """Tells typer what a command's `**options` stands for: the shared ones, and then its own."""
+    names = [name for name in _SHARED if name not in without.split()] + own.split()
 
-    def extend(command: Command) -> Command:
-        model, *own, _ = inspect.signature(command).parameters.values()
-        shared = [
-            model.replace(name=name, kind=model.KEYWORD_ONLY, default=None, annotation=annotation)
-            for name, annotation in _SHARED.items()
-            if name not in without
-        ]
-        own = [parameter.replace(kind=model.KEYWORD_ONLY) for parameter in own]
-        vars(command)["__signature__"] = inspect.Signature([model, *shared, *own])
+    def declare(command: _Command) -> _Command:
+        model = signature(command).parameters["model"]
+        options = [_OPTIONS[name].replace(name=name) for name in names]
+        vars(command)["__signature__"] = Signature([model, *options])
         return command
 
-    return extend
+    return declare
+
+
+def _shown(name: str, model: Path, *, json: bool, everything: bool, **options: Any) -> Any:
+    """The report of the API's function of this name, once it has been printed."""
+    with progress() as update:  # loading the API is part of the wait
+        report = getattr(nnprec, name)(model, progress=update, **options)
+    show(report, json, everything)
+    return report
 
 
 def init(
@@ -98,42 +132,15 @@ def init(
     write("".join(f"{name:{width}}  {about}\n" for name, about in examples.items()), sys.stdout)
 
 
-@shared_options()
-def analyze(
-    model: Model,
-    json: Json = False,
-    everything: Everything = False,
-    no_measure: Annotated[bool, Option("--no-measure", help="Predict only.")] = False,
-    dump: Annotated[
-        Path | None,
-        Option(metavar="FILE.npz", help="Write each layer's simulated and reference values."),
-    ] = None,
-    **options: Any,
-) -> None:
+@_takes("json everything no_measure dump")
+def analyze(model: _Model, **options: Any) -> None:
     """How many digits does each layer keep and lose, and why?"""
-    with progress() as update:
-        report = nnprec.analyze(
-            model, measure=not no_measure, dump=dump, progress=update, **options
-        )
-    show(report, json, everything)
+    measure = not options.pop("no_measure")
+    _shown("analyze", model, measure=measure, **options)
 
 
-Vary = Annotated[
-    list[str] | None,
-    Option(metavar="KEY=A,B,C", help="One run for each value of a YAML key; repeatable."),
-]
-
-
-@shared_options()
-def compare(
-    model: Model,
-    json: Json = False,
-    everything: Everything = False,
-    min_digits: MinDigits = None,
-    budget: Budget = None,
-    vary: Vary = None,
-    **options: Any,
-) -> None:
+@_takes("json everything min_digits budget vary")
+def compare(model: _Model, **options: Any) -> None:
     """Which dtype can I afford?
 
     Without --dtype it tries those that suit the model, from the widest down. With a budget, from
@@ -142,174 +149,59 @@ def compare(
     With --vary, as in --vary input.noise.std=0.01,0.1, it tries each value in the dtypes that
     analyze would use, and names the values that meet the budget.
     """
-    with progress() as update:
-        report = nnprec.compare(
-            model, min_digits=min_digits, budget=budget, vary=vary, progress=update, **options
-        )
-    show(report, json, everything)
+    _shown("compare", model, **options)
 
 
-@shared_options()
-def check(
-    model: Model,
-    json: Json = False,
-    everything: Everything = False,
-    min_digits: MinDigits = None,
-    budget: Budget = None,
-    baseline: Annotated[
-        Path | None, Option(metavar="REPORT.json", help="An earlier report to compare with.")
-    ] = None,
-    max_drop: Annotated[
-        float | None,
-        Option(metavar="D", help="How far digits may fall from the baseline; 0.1 by default."),
-    ] = None,
-    **options: Any,
-) -> None:
+@_takes("json everything min_digits budget baseline max_drop")
+def check(model: _Model, **options: Any) -> None:
     """Is the precision budget still met?
 
     The exit status is 0 if it is, 1 if it is not, 2 for bad input and 3 for a fault in nnprec.
     """
-    with progress() as update:
-        report = nnprec.check(
-            model,
-            min_digits=min_digits,
-            budget=budget,
-            baseline=baseline,
-            max_drop=max_drop,
-            progress=update,
-            **options,
-        )
-    show(report, json, everything)
-    if not report.passed:
+    if not _shown("check", model, **options).passed:
         raise Exit(FAILED)
 
 
-@shared_options(without=("original",))
-def plan(
-    model: Model,
-    json: Json = False,
-    everything: Everything = False,
-    min_digits: MinDigits = None,
-    budget: Budget = None,
-    max_bits: Annotated[
-        float | None,
-        Option(metavar="B", help="Find the most accurate mix with at most B bits a weight."),
-    ] = None,
-    word_lengths: Annotated[
-        str | None, Option(metavar="8,16,32", help="With --dtype fixed: use only these.")
-    ] = None,
-    out: Annotated[
-        list[Path] | None,
-        Option(metavar="FILE", help="Write the plan: .yaml for --precision, .json for hls4ml."),
-    ] = None,
-    export: Annotated[
-        Path | None, Option(metavar="FILE.onnx", help="Write the mixed ONNX model.")
-    ] = None,
-    **options: Any,
-) -> None:
+@_takes("json everything min_digits budget max_bits word_lengths out export", without="original")
+def plan(model: _Model, **options: Any) -> None:
     """What is the cheapest mix of dtypes that meets the budget?
 
     --dtype lists the candidates; float16 and float32 by default, and with --max-bits also q8_0,
     q4_0 and w4a16. --dtype fixed chooses each layer's word length and binary point. The exit
     status is 1 if no mix meets the budget.
     """
-    with progress() as update:
-        report = nnprec.plan(
-            model,
-            min_digits=min_digits,
-            budget=budget,
-            max_bits=max_bits,
-            word_lengths=word_lengths,
-            out=out,
-            export=export,
-            progress=update,
-            **options,
-        )
-    show(report, json, everything)
-    if report.plan is None:
+    if _shown("plan", model, **options).plan is None:
         raise Exit(FAILED)
 
 
-@shared_options(without=("original", "scheduler"))
-def verify(
-    model: Model,
-    outputs: Annotated[
-        Path,
-        Option(
-            metavar="FILE",
-            readable=False,
-            help="What the runtime gave for the same inputs, with any inner layers by name; "
-            "or file.py:name, the deployed PyTorch module to run.",
-        ),
-    ],
-    json: Json = False,
-    everything: Everything = False,
-    **options: Any,
-) -> None:
+@_takes("outputs json everything", without="original scheduler")
+def verify(model: _Model, **options: Any) -> None:
     """Is my runtime's error ordinary rounding, or a bug?
 
     The exit status is 0 if it is rounding, 1 if not, 2 for bad input and 3 for a fault in nnprec.
     """
-    with progress() as update:
-        report = nnprec.verify(model, outputs=outputs, progress=update, **options)
-    show(report, json, everything)
-    if not report.passed:
+    if not _shown("verify", model, **options).passed:
         raise Exit(FAILED)
 
 
-@shared_options(
-    without=(
-        "original",
-        "reference",
-        "dps",
-        "calibration",
-        "output_kind",
-        "scheduler",
-        "text",
-        "tokens",
-    )
+@_takes(
+    "json everything epochs learning_rate master_weights loss_scale save",
+    without="original reference dps calibration output_kind scheduler text tokens",
 )
-def train(
-    model: Model,
-    json: Json = False,
-    everything: Everything = False,
-    epochs: Annotated[int | None, Option(metavar="N", help="Passes over the training set.")] = None,
-    learning_rate: Annotated[float | None, Option(metavar="X", help="Of sgd or adam.")] = None,
-    master_weights: Annotated[
-        str | None, Option(metavar="FORMAT", help="Of the optimiser's weights and state.")
-    ] = None,
-    loss_scale: Annotated[
-        float | None, Option(metavar="X", help="Multiplies the loss before the backward pass.")
-    ] = None,
-    save: Annotated[
-        Path | None, Option(metavar="FILE.safetensors", help="Write the trained weights.")
-    ] = None,
-    **options: Any,
-) -> None:
+def train(model: _Model, **options: Any) -> None:
     """Does this network still learn in this dtype?
 
     It trains as the file's `train:` block says, beside a float64 run from the same start and
     batches. For an example: nnprec init train-stall > net.yaml
     """
-    with progress() as update:
-        report = nnprec.train(
-            model,
-            epochs=epochs,
-            learning_rate=learning_rate,
-            master_weights=master_weights,
-            loss_scale=loss_scale,
-            save=save,
-            progress=update,
-            **options,
-        )
-    show(report, json, everything)
+    _shown("train", model, **options)
 
 
 def formats(
     names: Annotated[
         list[str] | None, Argument(metavar="[NAME]...", help="Only these, such as e3m4 or h100.")
     ] = None,
-    json: Json = False,
+    json: _Json = False,
 ) -> None:
     """Which formats, recipes and devices exist, with their digits and range?"""
     from nnprec.report.formats import catalogue, catalogue_document

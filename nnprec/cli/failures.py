@@ -82,7 +82,8 @@ def exit_status(app: typer.Typer, arguments: Sequence[str]) -> int:
 def _stop_at_once(*_: object) -> None:
     """An ordinary exit would wait for the threads, whose batches can take minutes in mpmath."""
     with suppress(OSError):
-        os.write(2, b"\n" * os.isatty(2) + b"interrupted\n")  # sys.stderr may be in mid-write
+        # sys.stderr may be in mid-write.
+        os.write(2, b"\ninterrupted\n" if os.isatty(2) else b"interrupted\n")
     os._exit(INTERRUPTED)
 
 

@@ -67,7 +67,7 @@ def from_python(value: Any, place: str, *, keyed: bool = False, depth: int = 0) 
     """A caller's value as if it were read from a file. With `keyed`, places name their keys."""
 
     def part(item: Any, step: str) -> Any:
-        return from_python(item, place + step * keyed, keyed=keyed, depth=depth + 1)
+        return from_python(item, place + step if keyed else place, keyed=keyed, depth=depth + 1)
 
     if depth > MAX_DEPTH:
         raise UserError(f"the value is nested more than {MAX_DEPTH} levels deep", place=place)

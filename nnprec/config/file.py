@@ -2,6 +2,7 @@
 
 import os
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from nnprec.config.train import TrainConfig
 from nnprec.config.vary import Edit, edited
 from nnprec.engine.model import OutputKind
 from nnprec.errors import UserError
+from nnprec.files import reading
 from nnprec.numerics.arrays import Array
 
 _HUB = "hf:"
@@ -150,7 +152,9 @@ class Config(Section):
     @property
     def imported(self) -> str:
         """In words, if the network is not written out in layers."""
-        return "an ONNX model" if self.onnx else "a PyTorch model" * (self.module is not None)
+        if self.onnx:
+            return "an ONNX model"
+        return "" if self.module is None else "a PyTorch model"
 
 
 def read_config(source: Path | Mapping[str, Any], edits: Sequence[Edit] = ()) -> Config:
@@ -184,7 +188,7 @@ def _is_onnx(source: object) -> bool:
 _OWN_FILE = "give FILE.py:NAME, where NAME is your module or a function that loads it"
 _TF2ONNX = "convert it to ONNX: python -m tf2onnx.convert {} --output model.onnx"
 
-# By their endings: what they are, and how to get a model that can be read.
+# Files that nnprec does not read, by their endings: what they are, and the way to a model.
 _KINDS = {
     ".pt .pth .pt2 .ptl .torchscript": ("a saved PyTorch model or its weights", _OWN_FILE),
     ".ckpt .tar": ("a training checkpoint", f"for PyTorch, {_OWN_FILE}; otherwise export to ONNX"),
@@ -216,18 +220,29 @@ _KINDS = {
 
 
 def other_kind(path: Path) -> UserError | None:
-    """Only the name is looked at, since most of these are pickles, which can run code."""
+    """For a file that people take for a MODEL. None is loaded, as most can run code."""
     ending = path.suffix.lower()
     found = next((x for endings, x in _KINDS.items() if ending in endings.split()), None)
     if _has(path, "saved_model.pb"):
         found = "a TensorFlow SavedModel", _KINDS[".pb"][1]
     elif _has(path, "config.json") or _has(path, "adapter_config.json"):
         found = "a Hugging Face folder", f"give it as hf:{path}"
+    elif not found and _is_binary(path):
+        found = "a binary file", "unpack it if it is an archive, or save it as UTF-8 if it is YAML"
     if not found:
         return None
     what, hint = found
     cause = f"this is {what}, and MODEL must be a YAML or ONNX file, FILE.py:NAME or hf:NAME"
     return UserError(cause, place=str(path), hint=hint)
+
+
+def _is_binary(path: Path) -> bool:
+    """Git's test, but for UTF-16. A pipe can be read only once, so it is left to the parser."""
+    if not os.path.isfile(path):  # noqa: PTH113
+        return False
+    with reading(path) as file:
+        start = file.read(8000)
+    return b"\0" in start and not start.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
 
 
 def _has(folder: Path, name: str) -> bool:

@@ -97,7 +97,8 @@ def meaning_of(written: str, keys: Mapping[str, Any], types: Collection[str]) ->
     full = spelled(written).removeprefix("torch.").replace("_", "")
     name = full.removeprefix("nn.")
     if keras := re.fullmatch(r"(global)?(max|average)pooling(\dd)?", name):
-        ours = "global_" * bool(keras[1]) + ("max_pool" if keras[2] == "max" else "avg_pool")
+        pool = "max_pool" if keras[2] == "max" else "avg_pool"
+        ours = f"global_{pool}" if keras[1] else pool
         raise _refused(written, "Keras", f"write {ours}, {_CHANNELS_FIRST}")
     own = next((Meaning(kind) for kind in types if kind.replace("_", "") == name), None)
     if (meaning := _TYPES.get(full) or _TYPES.get(name) or own) is None:

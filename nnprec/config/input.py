@@ -224,7 +224,7 @@ TextOrFile = Annotated[
 ]
 
 
-class Spread(Section):
+class DistributionKeys(Section):
     """A distribution: a normal one has `mean` and `std`, and a uniform one `low` and `high`."""
 
     shorthand = "type"
@@ -240,7 +240,7 @@ class Spread(Section):
         return self
 
 
-class Distribution(Spread):
+class Distribution(DistributionKeys):
     """What inputs are drawn from."""
 
     type: Word[Literal["normal", "uniform"]] = Field(description="normal or uniform")
@@ -264,7 +264,9 @@ def _shown(value: float | list[float] | dict[str, float]) -> str:
         items = [f"{number:g}" for number in value]
     else:
         return f"{value:g}"
-    return f"[{', '.join(items[:6])}{', ...' * (len(items) > 6)}]"
+    if len(items) > 6:
+        items[6:] = ["..."]
+    return f"[{', '.join(items)}]"
 
 
 class InputConfig(Section):
@@ -330,8 +332,8 @@ class InputConfig(Section):
             raise self.mistake(self.text_key, "the model has no tokenizer", hint)
 
     def refuse_mixed_sources(self) -> None:
-        for other in ("data", "distribution") if self.text_key else ():
-            if getattr(self, other) is not None:
+        for other in ("data", "distribution"):
+            if self.text_key and getattr(self, other) is not None:
                 raise self.mistake(self.text_key, f"give `{self.text_key}` or `{other}`, not both")
 
     @model_validator(mode="after")

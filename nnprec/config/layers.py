@@ -16,7 +16,7 @@ from pydantic import (
 
 from nnprec.config.document import Block, place_of
 from nnprec.config.foreign import KEY_SPELLINGS, Meaning, meaning_of
-from nnprec.config.input import ByFeature, Spread
+from nnprec.config.input import ByFeature, DistributionKeys
 from nnprec.config.section import (
     Count,
     Counts,
@@ -95,7 +95,7 @@ Padding = Annotated[
 Variant = Word[Literal["stable", "naive"]]
 
 
-class Init(Spread):
+class Init(DistributionKeys):
     """How a layer's weights are drawn."""
 
     type: Word[Literal["lecun", "xavier", "he", "sign", "normal", "uniform"]] = Field(
@@ -164,7 +164,8 @@ class Tabulable(LayerConfig):
     @model_validator(mode="after")
     def _fits_table(self) -> Self:
         if (table := self.lookup) is None:
-            for key in sorted(self.model_fields_set & {"entries", "range"}):
+            if stray := self.model_fields_set & {"entries", "range"}:
+                key = min(stray)
                 raise self.mistake(key, f"only a table has `{key}`", "add `variant: table`")
         elif not table.step > 0:
             raise self.mistake("range", "the table's range is empty")

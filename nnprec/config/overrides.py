@@ -32,6 +32,12 @@ def with_settings(block: S, rule: type[Section], option: str, settings: Settings
     return block
 
 
+def after_set(
+    block: PrecisionConfig | None, settings: Settings, option: str = "--set"
+) -> PrecisionConfig:
+    return with_settings(block or PrecisionConfig.empty(), LayerPrecision, option, settings)
+
+
 def _nested(rule: type[Section], key: str, value: Any) -> tuple[str, Any]:
     """`weights.group=32` is `weights={group: 32}`. A layer's own name may hold `.weights.` too."""
     outer, _, field = key.rpartition(".")
@@ -82,8 +88,11 @@ def _with_rule(block: S, kind: type[Section], place: str, target: str, value: An
 
 def input_with(input: InputConfig, data: object, text: object, **others: object) -> InputConfig:
     """The samples that an option gives replace the file's, of whichever kind those are."""
-    replaced = ["text", "tokens"] * (data is not None)
-    replaced += ["data", "distribution", "shape"] * (text is not None)
+    replaced = []
+    if data is not None:
+        replaced += ["text", "tokens"]
+    if text is not None:
+        replaced += ["data", "distribution", "shape"]
     input = input.model_copy(update=dict.fromkeys(replaced))
     return input.with_options(data=data, text=text, **others)
 
@@ -106,5 +115,4 @@ def precision_with(
         block = Config.model_validate(document).precision
     elif source is not None and (block := read_config(source, edits).precision) is None:
         raise UserError("the file has no `precision:` block", place=str(source))
-    block = with_settings(block or PrecisionConfig.empty(), LayerPrecision, "--set", settings)
-    return block.with_options(dtype=dtypes or None)
+    return after_set(block, settings).with_options(dtype=dtypes or None)

@@ -52,7 +52,9 @@ def shown(value: Any) -> str:
     if hasattr(value, "shape"):
         return "an array"
     text = "" if value is None else str(value)
-    return f"'{text[:60]}{'...' * (len(text) > 60)}'" if text else "empty"
+    if len(text) > 60:
+        text = f"{text[:60]}..."
+    return f"'{text}'" if text else "empty"
 
 
 def _allow_shorthand(schema: dict[str, Any], section: Any) -> None:

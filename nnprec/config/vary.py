@@ -25,7 +25,7 @@ Vary = str | Sequence[str] | Mapping[str, object]  # "KEY=A,B", several such, or
 
 
 @dataclass(frozen=True)
-class Value:
+class VariedValue:
     written: Any  # as a document holds it, for the key's type to read
     typed: Any  # as YAML would type it, for the report
 
@@ -33,7 +33,7 @@ class Value:
 @dataclass(frozen=True)
 class VariedKey:
     key: str
-    values: Sequence[Value]
+    values: Sequence[VariedValue]
 
 
 def parse_vary(items: Iterable[object]) -> list[VariedKey]:
@@ -93,23 +93,26 @@ def _split(text: str) -> Iterator[str]:
     """At the commas outside brackets and quotes."""
     depth = start = 0
     for mark in _MARK.finditer(text):
-        depth += (mark[0] in "[{<") - (mark[0] in "]}>")
-        if mark[0] == "," and depth <= 0:
+        if mark[0] in "[{<":
+            depth += 1
+        elif mark[0] in "]}>":
+            depth -= 1
+        elif mark[0] == "," and depth <= 0:
             yield text[start : mark.start()]
             start = mark.end()
     yield text[start:]
 
 
-def _from_text(text: str, place: str) -> Value:
+def _from_text(text: str, place: str) -> VariedValue:
     if not text:
         raise UserError("a value is empty", place=place, hint="null stands for no value")
-    return Value(*read_value(text, f"{place}={text}"))
+    return VariedValue(*read_value(text, f"{place}={text}"))
 
 
-def _from_object(item: object, place: str) -> Value:
+def _from_object(item: object, place: str) -> VariedValue:
     from_python(item, place)  # refuses what no document can hold
     typed = _plain(item, place)
-    return Value(from_python(typed, f"{place}={flow(typed)}"), typed)
+    return VariedValue(from_python(typed, f"{place}={flow(typed)}"), typed)
 
 
 def _plain(item: Any, place: str) -> Any:

@@ -117,7 +117,7 @@ def dequantised(name: str, tensors: Mapping[str, Stored]) -> tuple[StoredParamet
     is_codes = dtype.kind in "iu" or (dtype.itemsize == 1 and dtype.kind != "b")
     module, _, own = name.rpartition(".")
     others = [x for x in tensors if x != name and not _OF_ACTIVATIONS.search(x)]
-    beside = [x for x in others if x.startswith(f"{module}." * bool(module))]
+    beside = [x for x in others if not module or x.startswith(f"{module}.")]
     scale = next((name + ending for ending in _SCALES if name + ending in tensors), None)
     if is_codes and scale:
         parts = [x for x in (scale, name + _ZERO) if x in tensors]

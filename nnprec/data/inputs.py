@@ -112,7 +112,7 @@ def _with_error(
 def _features(
     spec: InputSpec, specs: Sequence[InputSpec], shape: Shape, names: tuple[str, ...]
 ) -> Features:
-    return Features(shape, names, "a sample" + f" of '{spec.name}'" * (len(specs) > 1))
+    return Features(shape, names, f"a sample of '{spec.name}'" if len(specs) > 1 else "a sample")
 
 
 def _check_same_header(own: Sequence[str], other: Sequence[str], place: str) -> None:

@@ -30,7 +30,7 @@ def load_targets(train: TrainConfig, input: InputConfig, count: int, shape: Shap
     if holds_names(stored):
         values, names = number_classes(stored, shape, train.loss)
         first = ", ".join(f"{number} for {name}" for number, name in enumerate(names[:12]))
-        rest = ", and so on" * (len(names) > 12)
+        rest = ", and so on" if len(names) > 12 else ""
         assumptions.append(f"The classes are numbered in sorted order: {first}{rest}.")
     else:
         values, names = np.atleast_1d(stored.read()), []

@@ -212,7 +212,7 @@ def _require_order(modules: Iterable[str]) -> None:
 
 def _sort_key(module: str) -> list[tuple[int, str]]:
     """Of two numbers, the longer is the larger: 10 comes after 9."""
-    return [(len(part) * part.isdecimal(), part) for part in module.split(".")]
+    return [(len(part) if part.isdecimal() else 0, part) for part in module.split(".")]
 
 
 def _precedes(first: str, second: str) -> bool:

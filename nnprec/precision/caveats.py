@@ -1,11 +1,12 @@
 """Where a simulation is not what its keys may suggest, in words for a report's assumptions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from nnprec.errors import listed
 from nnprec.graph.nodes import Node, Role
-from nnprec.graph.primitives import ELEMENTWISE, MOVEMENT
+from nnprec.graph.primitives import Kind
 from nnprec.numerics.formats import FLOAT32, Format
+from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.devices import Device, device_of
 from nnprec.precision.fixed import table_of
 from nnprec.precision.keys import Resolved
@@ -15,8 +16,8 @@ from nnprec.precision.scope import keys_by_node
 from nnprec.precision.sums import format_of_operand
 from nnprec.precision.table import Table
 
-# What dense, convolution, ReLU and max-pooling layers and sums of layers are made of.
-_AS_IN_HLS4ML = frozenset({"input", "noise", "cast", "dot", "add", "max", "maximum", *MOVEMENT})
+# With movements, what dense, convolution, ReLU and max-pooling layers and their sums are made of.
+_AS_IN_HLS4ML = frozenset({"input", "noise", "cast", "dot", "add", "max", "maximum"})
 
 
 def caveats(tables: Iterable[Table]) -> list[str]:
@@ -38,7 +39,8 @@ def _unlike_hls4ml(table: Table) -> Iterator[str]:
         for node in table.graph.nodes
         if node.layer
         and table.layers[node.layer].hls
-        and not (node.constant or node.op in _AS_IN_HLS4ML or table_of(layers[node.layer], True))
+        and not (node.constant or node.kind == Kind.MOVEMENT or node.op in _AS_IN_HLS4ML)
+        and not table_of(layers[node.layer], True)
     ]
     if unlike:
         yield (
@@ -60,7 +62,7 @@ def _narrow_kernels(table: Table) -> Iterator[str]:
             fact = f"On {device}, PyTorch keeps the running sum in {format.name}"
         elif own.compute.bits < keys.compute.bits and node.role == Role.CONSTANT:
             fact = f"On {device}, PyTorch rounds the numbers to {format.name}"
-        elif own.compute.bits < keys.compute.bits and node.op in ELEMENTWISE:
+        elif own.compute.bits < keys.compute.bits and node.primitive.elementwise:
             fact = f"On {device}, PyTorch rounds every step to {format.name}"
         else:
             continue
@@ -82,26 +84,32 @@ def _how_added(table: Table, dot: Node, keys: Resolved, device: Device) -> str:
     formats = [format_of_operand(table.graph, index, keys) for index in dot.args[:2]]
     products = f"Products in {' and '.join(sorted({x.name for x in formats}))}"
     if not isinstance(rule, Accumulate) or not (unit := rule.accumulator.unit):
-        elements = [x if isinstance(x, Format) else x.element for x in formats]
-        obstacles = {
-            "": not device.row_for(*elements),
-            " with order=pairwise": keys.dot_order.tree,
-            " with fma=false": not keys.fma,
-            f" with accumulate={keys.accumulate.name}": keys.accumulate != FLOAT32,
-            " with their scales": elements != formats,
-        }
-        why = next((words for words, applies in obstacles.items() if applies), "")
         return (
-            f"{products} are added in the ordinary way, as with no device: "
-            f"nnprec's {device.name} matrix unit does not take them{why}."
+            f"{products} are added in the ordinary way, as with no device: nnprec's "
+            f"{device.name} matrix unit does not take them{_obstacle(formats, keys, device)}."
         )
     order, row = rule.accumulator.order, device.row_for(*(x.format for x in rule.operands))
     moved = f"moved into an ordinary float32 one every {order.run:,} terms"
-    return (
+    text = (
         f"{products} are added as the {device.name}'s matrix unit adds them"
         f"{'' if keys.ordered else ', in place of the usual order'}: {unit.terms} terms at a time, "
         f"each cut to {unit.fraction_bits} fraction bits, into a sum that is "
         f"{'never promoted' if order.name == 'sequential' else moved}."
-        + " No results from a real GPU confirm this unit."
-        * bool(row and row.recorded == "no")
     )
+    if row and row.recorded == "no":
+        text += " No results from a real GPU confirm this unit."
+    return text
+
+
+def _obstacle(formats: Sequence[Format | ScaledFormat], keys: Resolved, device: Device) -> str:
+    """What keeps products from a matrix unit, unless it is their formats themselves."""
+    elements = [x if isinstance(x, Format) else x.element for x in formats]
+    if not device.row_for(*elements):
+        return ""
+    if keys.dot_order.tree:
+        return " with order=pairwise"
+    if not keys.fma:
+        return " with fma=false"
+    if keys.accumulate != FLOAT32:
+        return f" with accumulate={keys.accumulate.name}"
+    return " with their scales" if elements != formats else ""

@@ -160,7 +160,10 @@ class Precision:
 
     @property
     def dtype(self) -> str:
-        return parse_dtype(self.keys.get("dtype") or self.keys.get("storage", "float32"))
+        """With none, the name of the storage format. As a dtype, fixed<W,I> would be hls4ml's."""
+        if dtype := self.keys.get("dtype"):
+            return parse_dtype(dtype)
+        return parse_format(self.keys.get("storage", "float32")).name
 
     @property
     def label(self) -> str:
@@ -176,7 +179,10 @@ class Precision:
 
     def in_dtypes(self, dtypes: Iterable[str]) -> list["Precision"]:
         """The same keys and rules under each dtype, once."""
-        return [replace(self, keys={**self.keys, "dtype": x}) for x in dict.fromkeys(dtypes)]
+        return [
+            self if x == self.dtype else replace(self, keys={**self.keys, "dtype": x})
+            for x in dict.fromkeys(dtypes)
+        ]
 
     def rule_for(self, layer: str, module: str = "") -> str | None:
         """The last glob that matches wins."""

@@ -41,7 +41,9 @@ class Analysis(Presentable, Report):
             own = outline([run], limit)
             document += [Heading(subject(self, run), _summary(self, run))]
             document.append(layer_table(self, run, own))
-            document += [*(largest_shares(run) if own.kinds else ()), *_unpredicted(run)]
+            if own.kinds:
+                document += largest_shares(run)
+            document += _unpredicted(run)
         document += kind_table(self, outline(self.runs, limit).kinds)
         document += fan_in(self)
         folds = fold(self.runs, everything)
@@ -112,11 +114,10 @@ def _summary(report: Report, run: Run) -> str:
     parts = []
     if counts_from_storage(report, run):
         parts.append(f"one rounding leaves {run.format_digits:.2f} digits")
-    parts.append(
-        size(run.bytes) + f", {size(run.weight_bytes)} of it weights" * bool(run.weight_bytes)
-    )
+    weights = f", {size(run.weight_bytes)} of it weights" if run.weight_bytes else ""
+    parts.append(size(run.bytes) + weights)
     if rounds_nothing(run):
-        parts = ["no rounding" + " but what is set" * (run.label != run.dtype)]
+        parts = ["no rounding but what is set" if run.qualifier else "no rounding"]
     agreement = least_agreement(run)
     if agreement is not None and not vector_outputs(run):  # or it is in the answer
         parts.append(f"agreement {percent(agreement, 1)}")

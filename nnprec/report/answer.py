@@ -1,5 +1,6 @@
 """The sentences that a report opens with: what a run keeps, why, and what input error costs."""
 
+from nnprec.errors import counted
 from nnprec.harm import is_broken, is_usable, stands_out
 from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT16, FLOAT32, FLOAT64
 from nnprec.report.document import Answer, Document, Paragraph, Tone
@@ -13,12 +14,12 @@ from nnprec.report.findings import (
 )
 from nnprec.report.phrases import (
     best_digits,
-    counted,
     counts_from_storage,
     factor,
     figure,
     is_exact_run,
     opening,
+    output_name,
     percent,
     relative_error,
     rounds_nothing,
@@ -26,7 +27,7 @@ from nnprec.report.phrases import (
     vector_figures,
     vector_outputs,
 )
-from nnprec.results import InputLimit, Report, Run
+from nnprec.results import Finding, InputLimit, Report, Run
 
 _MOST = 0.5  # a cause is blamed only if it makes this share of the error
 # Each source in words: in one layer, and in all of them.
@@ -45,37 +46,43 @@ _SOURCES = {
 
 def answer(report: Report, run: Run) -> Answer:
     """What a run keeps and why. If it breaks, the root cause comes first."""
-    kept = _kept(report, run)
     label = opening(report, run)
-    label += " with the quantised weights taken as exact" * report.quantised
-    figures = vector_figures(run)
-    if (cause := breakage(run)) and cause.code == "input_error" and run.input_limit:
-        both = (
-            f"{run.input_limit.digits_in:.1f} digits in, {figure(best_digits(run.output), 1)} out"
-        )
-        return Answer(f"{label}: {both}. The input's own error breaks the result.", "bad")
-    if cause:
-        text = f"{label} breaks: {trouble_in(run, cause)}." + f" It has {figures}." * bool(figures)
-        return Answer(f"{text} It {kept}{_worst(run)}.", "bad")
-    digits = best_digits(run.output)
+    if report.quantised:
+        label += " with the quantised weights taken as exact"
+    if cause := breakage(run):
+        return Answer(_broken(report, run, label, cause), "bad")
+    digits, figures = best_digits(run.output), vector_figures(run)
     tone: Tone = "bad" if digits is not None and is_broken(digits) else "plain"
     if figures:
         tone = "plain" if all(map(is_usable, run.outputs)) else "bad"
         label = f"{label}{_health(run)}: {figures}. It"
     if run.input_limit and digits is not None:
-        label, kept = (
-            f"{label} has" if figures else f"{label}:",
-            _in_and_out(run, run.input_limit, digits),
-        )
-    elif not is_exact_run(report, run):
-        if not counts_from_storage(report, run):
-            kept += f" (a relative error of {relative_error(digits)})" if digits else ""
-        elif run.output.lost_digits is not None:
-            kept += f", {run.output.lost_digits:.1f} lost"
-        kept += f"; {_blame(run)}"
+        text = f"{label}{' has' if figures else ':'} {_in_and_out(run, run.input_limit, digits)}"
+    elif is_exact_run(report, run):
+        text = f"{label} {_kept(report, run)}"
+    else:
+        text = f"{label} {_kept(report, run)}{_lost(report, run)}; {_blame(run)}"
     if cause := root_cause(run):
-        return Answer(f"{label} {kept}. Look first at {trouble_in(run, cause)}.", "warning")
-    return Answer(f"{label} {kept}.", tone)
+        return Answer(f"{text}. Look first at {trouble_in(run, cause)}.", "warning")
+    return Answer(f"{text}.", tone)
+
+
+def _broken(report: Report, run: Run, label: str, cause: Finding) -> str:
+    if cause.code == "input_error" and run.input_limit:
+        digits_in, out = run.input_limit.digits_in, figure(best_digits(run.output), 1)
+        both = f"{digits_in:.1f} digits in, {out} out"
+        return f"{label}: {both}. The input's own error breaks the result."
+    text = f"{label} breaks: {trouble_in(run, cause)}."
+    if figures := vector_figures(run):
+        text += f" It has {figures}."
+    return f"{text} It {_kept(report, run)}{_worst(run)}."
+
+
+def _lost(report: Report, run: Run) -> str:
+    if counts_from_storage(report, run):
+        return "" if run.output.lost_digits is None else f", {run.output.lost_digits:.1f} lost"
+    digits = best_digits(run.output)
+    return f" (a relative error of {relative_error(digits)})" if digits else ""
 
 
 def _health(run: Run) -> str:
@@ -84,7 +91,7 @@ def _health(run: Run) -> str:
         return " breaks"
     if "degraded" in states:
         return " degrades the model"
-    return " works" * all(map(is_usable, run.outputs))
+    return " works" if all(map(is_usable, run.outputs)) else ""
 
 
 def _kept(report: Report, run: Run) -> str:
@@ -95,7 +102,7 @@ def _kept(report: Report, run: Run) -> str:
     if digits is None and run.output.beyond_first_order:
         return f"cannot be predicted, since {BREAKDOWNS[run.output.beyond_first_order]}"
     verb = "keeps" if measured else "is predicted to keep"
-    output = f" of {run.output.tensor or run.output.name}" if len(run.outputs) > 1 else ""
+    output = f" of {output_name(run.output)}" if len(run.outputs) > 1 else ""
     return f"{verb} {figure(digits, 1)} digits{output}"
 
 
@@ -109,9 +116,10 @@ def _worst(run: Run) -> str:
 
 def _in_and_out(run: Run, limit: InputLimit, digits: float) -> str:
     """And whether the input or the arithmetic limits the result."""
-    output = f" in {run.output.tensor or run.output.name}" * (len(run.outputs) > 1)
+    output = f" in {output_name(run.output)}" if len(run.outputs) > 1 else ""
     text = f"{limit.digits_in:.1f} digits in, {digits:.1f} out{output}"
-    text += " as predicted" * (run.output.digits is None)
+    if run.output.digits is None:
+        text += " as predicted"
     if limit.share == 1:
         return text
     if limit.share >= _MOST:
@@ -149,18 +157,13 @@ def about_input(report: Report) -> Document:
     """Which features matter, and how few bits the arithmetic needs. All dtypes agree on that."""
     run = next((run for run in report.runs if run.input_limit), None)
     if run is None or run.input_limit is None:
-        idle = all(rounds_nothing(each) and is_exact_run(report, each) for each in report.runs)
-        stored = report.runs[0].layers[0].storage
-        text = f"{_NO_ERROR}, or --set layers.input=float32."
-        if stored != EXACT.name:
-            text = f"The samples are {stored} values already. {_NO_ERROR}."
-        return [Paragraph(text)] * idle
+        return _without_input_error(report)
     sentences = []
     if run.input_shares and len(run.input_shares) > 1:
         names = run.input_features or [f"input[{i}]" for i in range(len(run.input_shares))]
         shares = zip(names, run.input_shares, strict=True)
         ranked = sorted(shares, key=lambda each: -each[1])
-        named = _NAMED_FEATURES + (len(ranked) == _NAMED_FEATURES + 1)
+        named = len(ranked) if len(ranked) == _NAMED_FEATURES + 1 else _NAMED_FEATURES
         parts = [f"{name} {percent(share)}" for name, share in ranked[:named]]
         if rest := [share for _, share in ranked[named:]]:
             parts.append(f"{counted(len(rest), 'other')} {percent(sum(rest))}")
@@ -172,6 +175,15 @@ def about_input(report: Report) -> Document:
             f"Arithmetic with {bits} significand bits would add little error{example}."
         )
     return [Paragraph(" ".join(sentences))] if sentences else []
+
+
+def _without_input_error(report: Report) -> Document:
+    """Where nothing rounds and nothing errs, the user may have meant to declare an error."""
+    if not all(rounds_nothing(run) and is_exact_run(report, run) for run in report.runs):
+        return []
+    if (stored := report.runs[0].layers[0].storage) != EXACT.name:
+        return [Paragraph(f"The samples are {stored} values already. {_NO_ERROR}.")]
+    return [Paragraph(f"{_NO_ERROR}, or --set layers.input=float32.")]
 
 
 def fan_in(report: Report) -> Document:

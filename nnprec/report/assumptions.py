@@ -8,13 +8,13 @@ from typing import Any
 
 from numpy import format_float_positional
 
-from nnprec.errors import first_few, listed
+from nnprec.errors import counted, first_few, listed
 from nnprec.numerics.formats import EXACT, FLOAT32, parse_format
 from nnprec.precision.devices import tf32_ties
 from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS, RECIPES, resolve
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Abridged, Bullets, Document, Heading, grouped
-from nnprec.report.phrases import counted, sentence
+from nnprec.report.phrases import sentence
 from nnprec.results import (
     InputOrigin,
     Limit,
@@ -41,7 +41,8 @@ _OMISSIONS: dict[Omission, str] = {
 
 def assumptions(lines: Sequence[str], everything: bool) -> Document:
     """How every report ends."""
-    return [Heading("Assumptions"), Bullets(lines), *[Abridged()] * (not everything)]
+    document: Document = [Heading("Assumptions"), Bullets(lines)]
+    return document if everything else [*document, Abridged()]
 
 
 def assumption_lines(
@@ -75,7 +76,8 @@ def _settings(runs: Runs, everything: bool) -> Iterator[str]:
         yield f"Every dtype: {_spell(shared)}."
     for run in runs:
         yield from _layer_rules(run, everything)
-        yield from _own_casts(run) if isinstance(run, Run) else ()
+        if isinstance(run, Run):
+            yield from _own_casts(run)
     every = [keys for run in runs for keys in (run.precision, *run.layer_precision.values())]
     if everything and any(map(_reads_as_written, every)):
         yield "In fixed point, operands=exact means that inputs are read as they were written."
@@ -98,7 +100,7 @@ def _defaults(runs: Runs) -> str:
         return "otherwise default settings"
     first, *others = {run.precision["accumulate"] for run in runs}
     wider = not others and any(run.precision["storage"] != first for run in runs)
-    return "default settings" + f" ({first} sums)" * wider
+    return f"default settings ({first} sums)" if wider else "default settings"
 
 
 def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
@@ -106,14 +108,15 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
     reference = f"reference good to {int(check.verified_digits)} digits"
     if everything:
         reference = f"{check.kind} reference, good to {check.verified_digits:.1f} digits"
-        reference += f" ({check.method})" * bool(check.method)
+        if check.method:
+            reference += f" ({check.method})"
     yield f"{counted(report.samples, 'sample')}; {defaults}{reference}."
     yield from _real_runs(report.runs)
     layers = report.runs[0].layers  # the reference decides what is left out, so runs agree
     omitted = []
     for reason, why in _OMISSIONS.items():
         if counts := [layer.left_out[reason] for layer in layers if reason in layer.left_out]:
-            where = f", in {counted(len(counts), 'layer')}" * everything
+            where = f", in {counted(len(counts), 'layer')}" if everything else ""
             omitted.append(f"{counted(sum(counts), 'value')} {why}{where}")
     if omitted:
         yield f"Left out of the figures: {'; '.join(omitted)}."

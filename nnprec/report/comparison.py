@@ -1,7 +1,8 @@
 """The report of `compare`: every dtype on one screen, and the cheapest that meets a budget."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from nnprec.diagnose.harm import is_costly
@@ -56,6 +57,12 @@ from nnprec.results import NOT_IN_JSON, Health, Limit, Report, Run, Violation
 from nnprec.verdict.rules import cheapest
 
 _TONES: dict[Health | None, Tone] = {"degraded": "warning", "ruined": "bad"}
+_VECTOR_COLUMNS = {
+    "kl_divergence": ("KL", max, divergence),
+    "perplexity_ratio": ("ppl", max, change),
+    "cosine": ("cosine", min, cosine),
+}
+_BLOCKS = 12  # rows of a large model
 
 
 class RunRow(NamedTuple):
@@ -65,37 +72,46 @@ class RunRow(NamedTuple):
 
 
 def run_table(report: Report, rows: Sequence[RunRow], limits: Sequence[Limit] = ()) -> TableBlock:
-    runs = [row.run for row in rows]
-    digits = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
-    worst = Column("worst", [digits_cell(report, _worst_sample(run)) for run in runs])
-    asked = any(limit.key == "min_agreement" for limit in limits)
-    agreements = [least_agreement(run, asked) for run in runs]
-    agree = Column("agree", [Cell(percent(each, 1)) for each in agreements])
-    weights = Column("weights", [Cell(size(run.weight_bytes)) for run in runs])
-    total = Column("bytes", [Cell(size(run.bytes)) for run in runs])
-    columns = [Column("dtype", [Cell(row.name) for row in rows], "text")]
-    if len(rows) == 1 and is_converted(report, runs[0]) and not runs[0].varied:
-        columns = []  # no dtype was chosen, and the answer names the file
+    return TableBlock([*run_columns(report, rows, limits).values()])
+
+
+def run_columns(
+    report: Report, rows: Sequence[RunRow], limits: Sequence[Limit] = ()
+) -> dict[str, Column]:
+    """By what each shows, from left to right."""
+    runs, columns = [row.run for row in rows], {}
+    # A lone converted file had no dtype chosen for it, and the answer names it.
+    if len(rows) > 1 or runs[0].varied or not is_converted(report, runs[0]):
+        columns["dtype"] = Column("dtype", [Cell(row.name) for row in rows], "text")
     if is_absolute(limits):
-        columns.append(Column("max error", [Cell(largest_error(run)) for run in runs]))
-    if leading := list(vector_columns(runs)):
-        columns += leading
-        if any(y.kl_divergence is not None for run in runs for y in run.outputs):
-            columns.append(Column("top-1", [Cell(percent(_top_one(run), 1)) for run in runs]))
-        columns += [digits, _optional(worst), _minor(weights), _optional(total)]
+        columns["max_abs_error"] = Column("max error", [Cell(largest_error(run)) for run in runs])
+    vectors = _vector_columns(runs)
+    columns |= vectors
+    columns["digits"] = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
+    worst = [digits_cell(report, _worst_sample(run)) for run in runs]
+    weights = [Cell(size(run.weight_bytes)) for run in runs]
+    total = [Cell(size(run.bytes)) for run in runs]
+    if vectors:
+        columns["worst_sample_digits"] = Column("worst", worst, optional=True)
+        columns["weight_bytes"] = Column("weights", weights, minor=True)
+        columns["bytes"] = Column("bytes", total, optional=True)
     else:
-        columns += [digits, _minor(worst)]
+        columns["worst_sample_digits"] = Column("worst", worst, minor=True)
+        asked = any(limit.key == "min_agreement" for limit in limits)
+        agreements = [least_agreement(run, asked) for run in runs]
         if any(each is not None for each in agreements):
-            columns.append(_minor(agree))
-        columns += [_optional(weights), total]
+            cells = [Cell(percent(each, 1)) for each in agreements]
+            columns["agreement"] = Column("agree", cells, minor=True)
+        columns["weight_bytes"] = Column("weights", weights, optional=True)
+        columns["bytes"] = Column("bytes", total)
     if rows[0].met is not None:
         met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
-        columns.append(Column("budget", met, "text"))
-    if all(layer.error_share is None for run in runs for layer in run.layers):
-        return TableBlock(columns)
-    shares, modules = map(list, zip(*map(_blame, runs), strict=True))
-    columns.append(Column("share", shares, optional=True))
-    return TableBlock([*columns, Column("most to blame", modules, "name")])
+        columns["met"] = Column("budget", met, "text")
+    if any(layer.error_share is not None for run in runs for layer in run.layers):
+        shares, modules = map(list, zip(*map(_blame, runs), strict=True))
+        columns["error_share"] = Column("share", shares, optional=True)
+        columns["module"] = Column("most to blame", modules, "name")
+    return columns
 
 
 def is_absolute(limits: Sequence[Limit]) -> bool:
@@ -107,14 +123,6 @@ def largest_error(run: Run) -> str:
     return f"{max(output.max_abs_error or 0.0 for output in run.outputs):.3g}"
 
 
-def _optional(column: Column) -> Column:
-    return replace(column, optional=True)
-
-
-def _minor(column: Column) -> Column:
-    return replace(column, minor=True)
-
-
 def _top_one(run: Run) -> float | None:
     return least(output.agreement for output in run.outputs if output.kl_divergence is not None)
 
@@ -123,26 +131,22 @@ def _worst_sample(run: Run) -> float | None:
     return least(output.worst_sample_digits for output in run.outputs)
 
 
-def vector_columns(runs: Sequence[Run]) -> Iterator[Column]:
+def _vector_columns(runs: Sequence[Run]) -> dict[str, Column]:
     """Each has the worst of a run's outputs, as a budget applies to them all."""
-
-    def column(
-        title: str, field: str, sign: int, spell: Callable[[float], str]
-    ) -> Iterator[Column]:
-        def cell(run: Run) -> Cell:
-            outputs = [output for output in run.outputs if getattr(output, field) is not None]
-            worst = max(outputs, key=lambda output: sign * getattr(output, field), default=None)
-            if worst is None:
-                return Cell(MISSING)
-            return Cell(spell(getattr(worst, field)), _TONES.get(worst.health, "plain"))
-
-        cells = [cell(run) for run in runs]
-        if any(each.text != MISSING for each in cells):
-            yield Column(title, cells)
-
-    yield from column("KL", "kl_divergence", 1, divergence)
-    yield from column("ppl", "perplexity_ratio", 1, change)
-    yield from column("cosine", "cosine", -1, cosine)
+    columns = {}
+    for name, (heading, pick_worst, spell) in _VECTOR_COLUMNS.items():
+        value = attrgetter(name)
+        having = ([x for x in run.outputs if value(x) is not None] for run in runs)
+        worst = [pick_worst(outputs, key=value, default=None) for outputs in having]
+        if any(worst):
+            cells = [
+                Cell(spell(value(x)), _TONES.get(x.health, "plain")) if x else Cell(MISSING)
+                for x in worst
+            ]
+            columns[name] = Column(heading, cells)
+    if "kl_divergence" in columns:
+        columns["top_one"] = Column("top-1", [Cell(percent(_top_one(run), 1)) for run in runs])
+    return columns
 
 
 def _blame(run: Run) -> tuple[Cell, Cell]:
@@ -156,9 +160,6 @@ def _blame(run: Run) -> tuple[Cell, Cell]:
     module = max(shares, key=shares.__getitem__)
     share = percent(shares[module]) if shares[module] else ""
     return Cell(share), Cell(module if cause or share else "", "bad" if cause else "plain")
-
-
-_BLOCKS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,7 +216,8 @@ class Comparison(Analysis):
         if len(self.runs) == 1 and not self.budget:  # there is nothing to choose
             return answer(self, self.runs[0])
         found = self._choice()
-        return replace(found, text=against(self) + found.text + EXACT_WEIGHTS * self.quantised)
+        caveat = EXACT_WEIGHTS if self.quantised else ""
+        return replace(found, text=against(self) + found.text + caveat)
 
     def _choice(self) -> Answer:
         best = max(self.runs, key=lambda run: run.output.digits or 0)
@@ -255,7 +257,7 @@ class Comparison(Analysis):
         cost = size(run.bytes)
         if figures and size(run.weight_bytes) != cost:  # the table then leads with the weights
             cost = f"{size(run.weight_bytes)} of weights ({cost} with one sample's results)"
-        return f"{figures and f'has {figures}, and '}{kept} in {cost}"
+        return f"has {figures}, and {kept} in {cost}" if figures else f"{kept} in {cost}"
 
     def _root_causes(self) -> list[Notice]:
         """Dtypes with the same root cause share a notice, which has only the first's remedy."""

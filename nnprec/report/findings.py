@@ -8,19 +8,22 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from nnprec.errors import listed
+from nnprec.errors import counted, listed
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.harm import is_breaking
+from nnprec.precision.keys import parse_dtype
 from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Notice, Paragraph, Tone, grouped
-from nnprec.report.phrases import counted, is_converted, is_exact, sentence
+from nnprec.report.phrases import is_converted, is_exact, sentence
 from nnprec.results import Breakdown, Finding, Report, Run, Severity, Trial
 
 OWN_ERROR = "(input error)"
-_TROUBLES = {
+_TROUBLES = {  # any other finding is called by its code
     "invalid": "a NaN born",
     "cannot_run": "code that cannot run",
     "kernel_differs": "a kernel that differs",
+    "vanishing_gradient": "vanishing gradients",
+    "exploding_gradient": "exploding gradients",
 }
 BREAKDOWNS: dict[Breakdown, str] = {
     "range": "values leave the format's range",
@@ -41,8 +44,7 @@ def place(run: Run, name: str) -> str:
 
 
 def trouble(finding: Finding) -> str:
-    name = _TROUBLES.get(finding.code, finding.code.replace("_", " "))
-    return name + "s" * finding.code.endswith("_gradient")
+    return _TROUBLES.get(finding.code, finding.code.replace("_", " "))
 
 
 def trouble_in(run: Run, finding: Finding) -> str:
@@ -125,8 +127,9 @@ def outcome(report: Report, trial: Trial) -> str:
 
 
 def options_for(run: Run, trial: Trial) -> list[str]:
-    """To paste into a shell."""
-    options = [] if run.planned else [f"--dtype {shlex.quote(run.dtype)}"]
+    """To paste into a shell. A run named for its `storage`, fixed<W,I>, has no such dtype."""
+    has_dtype = not run.planned and parse_dtype(run.dtype) == run.dtype
+    options = [f"--dtype {shlex.quote(run.dtype)}"] if has_dtype else []
     return options + [f"--set {shlex.quote(setting)}" for setting in trial.settings]
 
 
@@ -154,10 +157,9 @@ def mention(report: Report, folds: Sequence[Fold]) -> Iterator[Paragraph]:
     """Findings that get no notice of their own, in a line for each severity."""
     for severity, alike in grouped(folds, lambda each: each.severity).items():
         kinds = grouped(alike, lambda each: trouble(each.findings[0]))
-        parts = (
-            kind + f" in {listed([x.run.dtype for x in xs])}" * (len(report.runs) > 1)
-            for kind, xs in kinds.items()
-        )
+        parts = [*kinds]
+        if len(report.runs) > 1:
+            parts = [f"{kind} in {listed([x.run.dtype for x in xs])}" for kind, xs in kinds.items()]
         lead = "Harmless here" if severity == "info" else f"More {severity}s"
         yield Paragraph(f"{lead}: {'; '.join(parts)}.")
 

@@ -116,7 +116,9 @@ def _describe(keys: Resolved) -> str:
     name = f"{element.bits}-bit integers" if element.fixed else element.name
     name = f"{len(format.levels)} levels" if format.levels else name
     kind = "power-of-two" if format.scale == E8M0 else format.scale.name
-    text = f"{name} with a {'signed ' * format.signed_scale}{kind} scale per "
+    if format.signed_scale:
+        kind = f"signed {kind}"
+    text = f"{name} with a {kind} scale per "
     if not isinstance(operands, ScaledFormat):
         return f"{text}{_group(format, 'channel')}, for weights only"
     text += _group(format, "channel")
@@ -126,7 +128,7 @@ def _describe(keys: Resolved) -> str:
         text += f", rounded {'up' if format.scale_rounding == 'up' else 'down'}"
     if format.tensor_scale:
         return f"{text}, and a calibrated one per tensor"
-    return text + ", calibrated" * operands.static
+    return f"{text}, calibrated" if operands.static else text
 
 
 def _group(format: ScaledFormat, row: str) -> str:

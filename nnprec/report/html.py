@@ -51,7 +51,8 @@ def _block(block: Block) -> str:
             return _tag("ul", "".join(_tag("li", _text(item)) for item in items), "margin:0")
         case Notice(tag, tone, title, lines, options):
             parts = [_tag("b", _text(f"{tag}: {title}")), *map(_text, lines)]
-            parts += [_tag("code", _text(" ".join(options)))] * bool(options)
+            if options:
+                parts.append(_tag("code", _text(" ".join(options))))
             return _marked("<br>".join(parts), tone)
         case TableBlock(columns):
             titles = "".join(_cell("th", x, Cell(x.title)) for x in columns)
@@ -109,7 +110,9 @@ def page(title: str, document: Document, unabridged: Document) -> str:
     )
     environment.filters["kind"] = lambda block: type(block).__name__
     environment.filters["base64"] = lambda data: b64encode(data).decode()
-    environment.filters["classes"] = lambda x: x.kind + " minor" * (x.optional or x.minor)
+    environment.filters["classes"] = lambda x: (
+        f"{x.kind} minor" if x.optional or x.minor else x.kind
+    )
     environment.filters["breakable"] = breakable
     template = environment.get_template("page.html")
     return template.render(title=title, document=document, unabridged=unabridged)

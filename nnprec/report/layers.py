@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nnprec.errors import listed
+from nnprec.errors import counted, listed
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.report.document import Cell, Column, Document, Heading, Paragraph, TableBlock, grouped
 from nnprec.report.findings import OWN_ERROR, module_shares, noise_share, root_cause
 from nnprec.report.phrases import (
-    counted,
     counts_from_storage,
     digits_cell,
     factor,
@@ -214,7 +213,8 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
             shares.cells[0] = share_cell(max(rows[0].share(run) - noise, 0.0))
             names.cells.append(Cell(OWN_ERROR, "quiet"))
             shares.cells.append(share_cell(noise))
-        return TableBlock([*columns, *_input_columns(report, layers), *[shares] * (not alone)])
+        columns += _input_columns(report, layers)
+        return TableBlock(columns if alone else [*columns, shares])
     if run.output.digits is None:
         ranges = [_interval(report, x.predicted_digits, x.predicted_interval) for x in layers]
         columns.append(Column("95% range", ranges))

@@ -52,10 +52,6 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def sentence(text: str) -> str:
     """Ends with a full stop. It is not capitalised, as it may begin with a user's name."""
     return text if text.endswith((".", "?", "!")) else f"{text}."
@@ -117,6 +113,10 @@ def is_converted(report: Report, run: Run) -> bool:
     return bool(report.original) and run.dtype == DECLARED
 
 
+def output_name(output: OutputResult) -> str:
+    return output.tensor or output.name
+
+
 def name_of(run: Run) -> str:
     return _PLAN if run.planned else run.dtype
 
@@ -143,7 +143,7 @@ def opening(report: Report, run: Run) -> str:
 
 def against(report: Report, lead: str = "Against") -> str:
     """Opens a sentence with the original, if there is one."""
-    return f"{lead} the original '{report.original}', " * bool(report.original)
+    return f"{lead} the original '{report.original}', " if report.original else ""
 
 
 def vector_outputs(run: Run) -> list[OutputResult]:
@@ -159,10 +159,9 @@ def shared_figure(run: Run) -> str:
 def vector_figures(run: Run) -> str:
     """Such as "KL 0.031, perplexity 32.1 (+2.8%), top-1 agreement 88.0%". Empty for values."""
     outputs = vector_outputs(run)
-    return "; ".join(
-        ", ".join(_figures(output)) + f" in {output.tensor or output.name}" * (len(outputs) > 1)
-        for output in outputs
-    )
+    if len(outputs) == 1:
+        return ", ".join(_figures(outputs[0]))
+    return "; ".join(f"{', '.join(_figures(x))} in {output_name(x)}" for x in outputs)
 
 
 def divergence(value: float) -> str:
@@ -171,7 +170,9 @@ def divergence(value: float) -> str:
 
 def change(ratio: float) -> str:
     """+0.03%, +2.8%, x3.50."""
-    return f"x{factor(ratio)}" if ratio >= 2 else f"{ratio - 1:+z.{1 + (abs(ratio - 1) < 0.01)}%}"
+    if ratio >= 2:
+        return f"x{factor(ratio)}"
+    return f"{ratio - 1:+z.2%}" if abs(ratio - 1) < 0.01 else f"{ratio - 1:+z.1%}"
 
 
 def cosine(value: float) -> str:

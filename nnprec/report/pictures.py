@@ -191,7 +191,8 @@ def _shares(figure: Figure, report: Report) -> None:
     colors = {source: f"C{index}" for index, source in enumerate(get_args(Source))}
     row_of = {runs[0].layers[i].name: y for y, row in enumerate(rows) for i in row.members}
     names = labels(figure, [row.name for row in rows], 40, 24)
-    names += ["all other layers"] * (len(row_of) < len(runs[0].layers))
+    if len(row_of) < len(runs[0].layers):
+        names.append("all other layers")
     seen = set()
     for axes, run in zip(panels, runs, strict=False):
         left = [0.0] * len(names)
@@ -331,7 +332,7 @@ def _by_value(figure: Figure, points: Sequence[VariedRun], min_digits: float | N
             [(point.report, point.run.output) for point in line],
             color=f"C{index % _COLOR_COUNT}",
             marker=_MARKERS[index // _COLOR_COUNT % len(_MARKERS)],
-            label=label * (index < _LEGEND),
+            label=label if index < _LEGEND else "",
         )
     explain_digits(axes, len(values))
     if min_digits is not None:
@@ -347,7 +348,8 @@ def _by_value(figure: Figure, points: Sequence[VariedRun], min_digits: float | N
             label="misses the budget",
         )
     _value_ticks(figure, axes, place_of)
-    axes.set_xlabel(labels(figure, [key], 80, 30)[0] + " (log scale)" * is_log)
+    (name,) = labels(figure, [key], 80, 30)
+    axes.set_xlabel(f"{name} (log scale)" if is_log else name)
     add_legend(figure)
 
 
@@ -378,7 +380,7 @@ def _losses(figure: Figure, report: TrainingReport) -> None:
         exponents = [math.log10(x) if x else math.nan for x in (*curve.losses, curve.final_loss)]
         color = f"C{index - 1}" if index else "#1c2430"
         axes.plot(
-            exponents, "-" if index else "--", color=color, label=name, zorder=2 + (not index)
+            exponents, "-" if index else "--", color=color, label=name, zorder=2 if index else 3
         )
         if epoch := curve.diverged_in_epoch:
             axes.plot(epoch - 1, exponents[epoch - 1], "x", color=color, markersize=9)

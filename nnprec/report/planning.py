@@ -2,34 +2,51 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-
+from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
+from dataclasses import field
+from dataclasses import replace
 from nnprec.errors import listed
 from nnprec.harm import is_usable
 from nnprec.numerics.formats import parse_format
 from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import Precision
-from nnprec.questions.plan.results import TF32_OFF, Margin, Plan, WideLayer
+from nnprec.questions.plan.results import TF32_OFF
+from nnprec.questions.plan.results import Margin
+from nnprec.questions.plan.results import Plan
+from nnprec.questions.plan.results import WideLayer
 from nnprec.report.analysis import Analysis
 from nnprec.report.answer import answer
-from nnprec.report.document import (
-    Answer,
-    Cell,
-    Column,
-    Document,
-    Heading,
-    Paragraph,
-    TableBlock,
-    Tone,
-    grouped,
-)
-from nnprec.report.findings import fold, notice
-from nnprec.report.phrases import counted, factor, figure, percent, sentence, size, vector_figures
-from nnprec.report.presentable import JunitCase, JunitSuite, Record, json_fields
-from nnprec.results import NOT_IN_JSON, Run, Violation
+from nnprec.report.document import Answer
+from nnprec.report.document import Cell
+from nnprec.report.document import Column
+from nnprec.report.document import Document
+from nnprec.report.document import Heading
+from nnprec.report.document import Paragraph
+from nnprec.report.document import TableBlock
+from nnprec.report.document import Tone
+from nnprec.report.document import grouped
+from nnprec.report.findings import fold
+from nnprec.report.findings import notice
+from nnprec.report.phrases import factor
+from nnprec.report.phrases import figure
+from nnprec.report.phrases import percent
+from nnprec.report.phrases import sentence
+from nnprec.report.phrases import size
+from nnprec.report.phrases import vector_figures
+from nnprec.report.presentable import JunitCase
+from nnprec.report.presentable import JunitSuite
+from nnprec.report.presentable import Record
+from nnprec.report.presentable import json_fields
+from nnprec.results import NOT_IN_JSON
+from nnprec.results import Run
+from nnprec.results import Violation
+from nnprec.errors import counted
+from nnprec.report.document import Notice
 
 _ROWS = 12
+_NOTICES = 3
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -45,43 +62,18 @@ class Planning(Analysis):
     max_bits: float | None = None  # the plan is then the most accurate within them
 
     def document(self, everything: bool = False) -> Document:
-        what = "fixed-point plan" if self.fixed_point else "mix of these dtypes"
-        refusal = Answer(f"No {what} meets {listed(self.budget)}.", "bad")
         if not self.runs:  # the counts alone ruled out every mix
-            return [refusal, Paragraph(sentence(self.violations[0].message))]
-        (run,), plan = self.runs, self.plan
+            return [self._refusal(), Paragraph(sentence(self.violations[0].message))]
+        (run,) = self.runs
         grave = [each for each in fold([run], everything) if each.severity != "info"]
-        notices = [notice(self, each) for each in grave[: None if everything else 3]]
-        if plan is None:
-            missed = [
-                Paragraph(sentence(miss.statement or miss.message)) for miss in self.violations
-            ]
-            best = Paragraph(f"The best that was reached: {answer(self, run).text}")
-            if run.planned:
-                best = Paragraph(f"The best mix tried keeps {figure(run.output.digits)} digits.")
-            if any(miss.rule == "max_bits" for miss in self.violations):
-                kept = Paragraph(f"That mix keeps {figure(run.output.digits)} digits.")
-                return [refusal, missed[0], kept, *self.closing(everything)]
-            return [refusal, best, *missed, *notices, *self.closing(everything)]
-        if self.fixed_point:
-            formats = format_table(run, plan, everything)
-            narrow = plan.margin and plan.margin.bound > plan.margin.limit
-            verdict = Answer(fixed_verdict(run, plan), "warning" if narrow else "good")
-            proof = Paragraph(self._proof(plan))
-            closing = self.closing(everything)
-            return [verdict, proof, Heading("Formats"), formats, *notices, *closing]
-        found = _verdict(run, plan) if self.max_bits is None else _bits_verdict(run, plan)
-        tone: Tone = (
-            "good" if all(map(is_usable, run.outputs)) or self.max_bits is None else "plain"
-        )
-        document: Document = [Answer(found, tone), Paragraph(self._proof(plan))]
-        if plan.without_tf32:
-            layers = listed(plan.without_tf32, 3)
-            document.insert(1, Paragraph(f"It needs true float32 in {layers}: set {TF32_OFF}."))
-        abridged = not everything and len(plan.wide) > _ROWS
-        if plan.wide:
-            document += [Heading("Kept wide"), _table(run, plan, abridged)]
-        return document + notices + self.closing(everything)
+        notices = [notice(self, each) for each in grave[: None if everything else _NOTICES]]
+        if self.plan is None:
+            document = [self._refusal(), *self._shortfall(run, notices)]
+        elif self.fixed_point:
+            document = [*self._formats(run, self.plan, everything), *notices]
+        else:
+            document = [*self._dtypes(run, self.plan, everything), *notices]
+        return document + self.closing(everything)
 
     def suites(self) -> Sequence[JunitSuite]:
         """The dtype is this command's result, so it cannot be the suite's name."""
@@ -96,13 +88,54 @@ class Planning(Analysis):
         layers = grouped(self.violations, lambda violation: violation.layer)
         return {name: [x.message for x in violations] for name, violations in layers.items()}
 
+    def _refusal(self) -> Answer:
+        what = "fixed-point plan" if self.fixed_point else "mix of these dtypes"
+        return Answer(f"No {what} meets {listed(self.budget)}.", "bad")
+
+    def _shortfall(self, run: Run, notices: Sequence[Notice]) -> Document:
+        missed = [Paragraph(sentence(miss.statement or miss.message)) for miss in self.violations]
+        kept = f"keeps {figure(run.output.digits)} digits"
+        if any(miss.rule == "max_bits" for miss in self.violations):
+            return [missed[0], Paragraph(f"That mix {kept}.")]
+        if run.planned:
+            best = f"The best mix tried {kept}."
+        else:
+            best = f"The best that was reached: {answer(self, run).text}"
+        return [Paragraph(best), *missed, *notices]
+
+    def _formats(self, run: Run, plan: Plan, everything: bool) -> Document:
+        narrow = plan.margin and plan.margin.bound > plan.margin.limit
+        return [
+            Answer(fixed_verdict(run, plan), "warning" if narrow else "good"),
+            Paragraph(self._proof(plan)),
+            Heading("Formats"),
+            format_table(run, plan, everything),
+        ]
+
+    def _dtypes(self, run: Run, plan: Plan, everything: bool) -> Document:
+        if self.max_bits is None:
+            found = Answer(_verdict(run, plan), "good")
+        else:  # the best that fits may still be of no use
+            usable = all(map(is_usable, run.outputs))
+            found = Answer(_bits_verdict(run, plan), "good" if usable else "plain")
+        document: Document = [found]
+        if plan.without_tf32:
+            layers = listed(plan.without_tf32, 3)
+            document.append(Paragraph(f"It needs true float32 in {layers}: set {TF32_OFF}."))
+        document.append(Paragraph(self._proof(plan)))
+        if plan.wide:
+            abridged = not everything and len(plan.wide) > _ROWS
+            document += [Heading("Kept wide"), _table(run, plan, abridged)]
+        return document
+
     def _proof(self, plan: Plan) -> str:
         count = plan.unseen_samples
         unseen = f", {count:,} of them not used for planning" if count else ""
         figures = vector_figures(self.runs[0])
+        shown = f": {figures}" if figures else ""
         return (
             f"It meets {listed(self.budget)}, as confirmed on {counted(self.samples, 'sample')}"
-            f"{unseen}{figures and f': {figures}'}. "
+            f"{unseen}{shown}. "
             f"{margin_sentence(plan.margin)}"
             f"The search took {counted(plan.simulations, 'simulation')}."
         )
@@ -198,8 +231,10 @@ def fixed_verdict(run: Run, plan: Plan) -> str:
     kept = f"keeps {figure(run.output.digits)} digits"
     if plan.margin:
         kept = f"is off by up to {factor(plan.margin.measured)}"
-    weights = f" with {counted(count, 'weight')} of {8 * run.weight_bytes / (count or 1):.1f} bits"
-    start = f"A fixed-point plan{f'{weights} on average' * bool(count)} {kept}"
+    start = f"A fixed-point plan {kept}"
+    if count:
+        weights = f"{counted(count, 'weight')} of {8 * run.weight_bytes / count:.1f} bits"
+        start = f"A fixed-point plan with {weights} on average {kept}"
     if uniform is None:
         return f"{start}, in {size(run.bytes)}. No single format passed."
     if (uniform.dtype, uniform.bytes) == (run.dtype, run.bytes):
@@ -208,7 +243,8 @@ def fixed_verdict(run: Run, plan: Plan) -> str:
     own, other = (x.weight_bytes if count else x.bytes for x in (run, uniform))
     if own >= other:
         return f"{start}. It takes {size(run.bytes)}, against {size(uniform.bytes)} in {best}."
-    saved = f"{8 * (other - own):,} {'weight ' * bool(count)}bits ({percent(1 - own / other)})"
+    bits = "weight bits" if count else "bits"
+    saved = f"{8 * (other - own):,} {bits} ({percent(1 - own / other)})"
     return f"{start}. It takes {size(run.bytes)}, and saves {saved} against {best}."
 
 

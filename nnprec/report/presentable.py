@@ -248,7 +248,7 @@ def _distinct_names(suites: Sequence[JunitSuite]) -> list[str]:
     names = []
     for suite in suites:
         seen[suite.name] += 1
-        names.append(suite.name + f" ({seen[suite.name]})" * (seen[suite.name] > 1))
+        names.append(f"{suite.name} ({seen[suite.name]})" if seen[suite.name] > 1 else suite.name)
     return names
 
 

@@ -118,8 +118,9 @@ class Screen:
 
     def _spare(self, columns: Sequence[Column], name_width: int) -> int:
         """The width that is left over, with names shortened to `name_width`."""
-        widths = (_width(x, name_width) + (1 + _BAR) * x.has_bars for x in columns)
-        return self.width - sum(widths) - _GAP * (len(columns) - 1)
+        widths = (_width(x, name_width) for x in columns)
+        bars = sum(1 + _BAR for x in columns if x.has_bars)
+        return self.width - sum(widths) - bars - _GAP * (len(columns) - 1)
 
     def _safe_column(self, column: Column) -> Column:
         cells = [Cell(self._safe(x.text), x.tone, x.bar) for x in column.cells]
@@ -181,7 +182,9 @@ def shortened(names: Iterable[str], width: int, mark: str = "…") -> dict[str, 
         for group in grouped(parts, short.__getitem__).values():
             columns = enumerate(zip_longest(*map(parts.__getitem__, group)))
             differing = [index for index, column in columns if len(set(column)) > 1]
-            for name in group if differing else ():
+            if not differing:
+                continue
+            for name in group:
                 telling[name].add(next((i for i in differing if i not in telling[name]), 0))
                 alike.append(name)
     return short
@@ -199,7 +202,8 @@ def _fitted(parts: Sequence[str], telling: Collection[int], width: int, mark: st
     start = last
     while start and cell_len(_joined(parts, {*kept, *range(start - 1, last)}, mark)) <= width:
         start -= 1
-    start += parts[start][0].isdigit() and start > number  # `…2…0/attention` would be a riddle
+    if parts[start][0].isdigit() and start > number:  # `…2…0/attention` would be a riddle
+        start += 1
     kept.update(range(start, last))
     return _without_middle(_joined(parts, kept, mark), width, mark)
 

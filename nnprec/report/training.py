@@ -87,7 +87,7 @@ class Training(Presentable, TrainingReport):
         digits = {x.name: f"{figure(x.gradient_digits)} gradient digits" for x in run.layers}
         answer = self._answer(run).text
         return [
-            JunitCase("(learns)", [answer] * (run.outcome != "learns"), answer),
+            JunitCase("(learns)", [] if run.outcome == "learns" else [answer], answer),
             *(JunitCase(name, texts, digits.get(name, "")) for name, texts in failures.items()),
         ]
 
@@ -120,8 +120,11 @@ class Training(Presentable, TrainingReport):
 
 
 def _label(run: TrainingRun) -> str:
-    extras = [f"{run.master_weights} master weights"] * (run.master_weights != "storage")
-    extras += [f"a loss scale of {run.loss_scale:.12g}"] * (run.loss_scale != 1)
+    extras = []
+    if run.master_weights != "storage":
+        extras.append(f"{run.master_weights} master weights")
+    if run.loss_scale != 1:
+        extras.append(f"a loss scale of {run.loss_scale:.12g}")
     return f"{run.label} with {listed(extras)}" if extras else run.label
 
 
@@ -160,8 +163,8 @@ def loss_table(report: TrainingReport) -> TableBlock:
     def cell(loss: float | None) -> Cell:
         if loss is None:
             return Cell("diverged", "bad", 0.0)
-        height = (math.log(loss) - low) / (high - low) if loss else 0.0
-        return Cell(number(loss), bar=max(height, _SHORTEST_BAR * bool(loss)))
+        height = max((math.log(loss) - low) / (high - low), _SHORTEST_BAR) if loss else 0.0
+        return Cell(number(loss), bar=height)
 
     losses = (Column(name, [cell(line[x]) for x in epochs]) for name, line in lines)
     return TableBlock([Column("epochs", [Cell(f"{epoch:,}") for epoch in epochs]), *losses])
@@ -195,7 +198,7 @@ def bootstrap_blocks(report: TrainingReport) -> Document:
     about = f"mean +- standard error of {replicates:,} replicates, on the original set"
     document: Document = [Heading("Bootstrap", about), *map(_table, report.runs)]
     remarks = [*(text for run in report.runs for text in _best(run)), *_differences(report)]
-    return document + [Bullets(remarks)] * bool(remarks)
+    return [*document, Bullets(remarks)] if remarks else document
 
 
 def _sampling(proportions: tuple[float, ...] | None) -> str:
@@ -251,7 +254,7 @@ def _differences(report: TrainingReport) -> Iterator[str]:
     parts: dict[str, list[str]] = {}
     several = len(report.runs[0].bootstrap) > 1
     for each in report.differences:
-        sampling = f", sampling {_sampling(each.proportions)}" * several
+        sampling = f", sampling {_sampling(each.proportions)}" if several else ""
         size = f"{each.difference:+z.2g}" if each.figure == "loss" else f"{each.difference:+z.2%}"
         verdict = "larger than" if each.exceeds_stderr else "within"
         lead = f"{each.dtype} against {each.against}{sampling}"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from nnprec.config.vary import flow
 from nnprec.errors import listed
 from nnprec.report.assumptions import assumption_lines, assumptions, worded
-from nnprec.report.comparison import Comparison, RunRow, run_table
+from nnprec.report.comparison import Comparison, RunRow, run_columns
 from nnprec.report.document import (
     Answer,
     Cell,
@@ -172,9 +172,10 @@ class VariedComparison(Comparison):
     def document(self, everything: bool = False) -> Document:
         points, reports = self._points(), list(map(self._report, self.variants))
         document = [*answers(points), *tables(points), *notices(points, everything)]
-        for variant, report in zip(self.variants, reports, strict=True) if everything else ():
-            table = digits_table(report, outline(report.runs, None))
-            document += [Heading("Digits by layer", assigned(variant.varied)), table]
+        if everything:
+            for variant, report in zip(self.variants, reports, strict=True):
+                table = digits_table(report, outline(report.runs, None))
+                document += [Heading("Digits by layer", assigned(variant.varied)), table]
         return [*document, Gallery(self._pictures), *assumptions_by_value(reports, everything)]
 
     def suites(self) -> Sequence[JunitSuite]:
@@ -288,7 +289,7 @@ def _without_effect(points: Sequence[VariedRun]) -> Iterator[Answer]:
             yield Answer(text, "warning")
 
 
-_OPTIONAL = ("agree", "weights")  # in a narrow terminal they make room for the values
+_OPTIONAL = ("agreement", "weight_bytes")  # in a narrow terminal they make room for the values
 
 
 def tables(points: Sequence[VariedRun]) -> Document:
@@ -296,25 +297,26 @@ def tables(points: Sequence[VariedRun]) -> Document:
     with_dtype = "" in by_dtype(points)
     document: Document = []
     for name, group in groups.items():
-        document += [*[Heading(name)] * bool(name), _table(group, key, with_dtype)]
+        if name:
+            document.append(Heading(name))
+        document.append(_table(group, key, with_dtype))
     return document
 
 
 def _table(points: Sequence[VariedRun], key: str, with_dtype: bool) -> TableBlock:
     # Row by row, since each value's own reference says which of its figures are exact.
-    rows = [run_table(x.report, [RunRow(x.run.dtype, x.run, x.met)]).columns for x in points]
-    by_title = grouped((column for row in rows for column in row), lambda column: column.title)
-    dtypes, *others = (
-        replace(x[0], cells=[y.cells[0] for y in x], optional=x[0].optional or title in _OPTIONAL)
-        for title, x in by_title.items()
-        if len(x) == len(rows)  # a varied `output_kind` changes the figures
-    )
-    values = Column(key, [Cell(flow(point.run.varied[key])) for point in points], "text")
-    predicted = Column(
-        "predicted", [digits_cell(x.report, x.run.output.predicted_digits) for x in points]
-    )
-    others.insert([column.title for column in others].index("digits") + 1, predicted)
-    return TableBlock([values, *[dtypes] * with_dtype, *others])
+    rows = [run_columns(x.report, [RunRow(x.run.dtype, x.run, x.met)]) for x in points]
+    columns = [Column(key, [Cell(flow(point.run.varied[key])) for point in points], "text")]
+    for name, first in rows[0].items():
+        in_all = all(name in row for row in rows)  # a varied `output_kind` changes the figures
+        if in_all and (with_dtype or name != "dtype"):
+            cells = [row[name].cells[0] for row in rows]
+            optional = first.optional or name in _OPTIONAL
+            columns.append(replace(first, cells=cells, optional=optional))
+        if name == "digits":
+            cells = [digits_cell(x.report, x.run.output.predicted_digits) for x in points]
+            columns.append(Column("predicted", cells))
+    return TableBlock(columns)
 
 
 _VALUES = 4  # that a line names

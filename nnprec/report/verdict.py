@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nnprec.errors import listed
+from nnprec.errors import counted, listed
 from nnprec.numerics.formats import parse_format
 from nnprec.report.analysis import Ruling
 from nnprec.report.comparison import RunRow, is_absolute, largest_error, run_table
@@ -18,7 +18,7 @@ from nnprec.report.findings import (
     place,
     root_cause,
 )
-from nnprec.report.phrases import against, counted, name_of, sentence, size, subject, vector_figures
+from nnprec.report.phrases import against, name_of, sentence, size, subject, vector_figures
 from nnprec.results import NOT_IN_JSON, BudgetRemedy, Limit, Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run
@@ -96,15 +96,16 @@ class Verdict(Ruling):
         who = against(self, "against") + listed([subject(self, run) for run in runs])
         if one and is_absolute(self.limits):
             who += f" is off by up to {largest_error(runs[0])}, and"
-        if self.passed:
-            harmful = any(map(root_cause, self.runs))
-            despite = ", even where the error below costs digits" * harmful
-            text = f"Passed: {who} meet{'s' * one} the budget{despite}."
-            figures = vector_figures(self.runs[0]) * one
-            return Answer(text + f" It has {figures}." * bool(figures), "good")
-        count = counted(len(self.violations), "violation")
-        text = f"Failed: {who} miss{'es' * one} the budget, with {count}."
-        return Answer(text, "bad")
+        if not self.passed:
+            count = counted(len(self.violations), "violation")
+            verb = "misses" if one else "miss"
+            return Answer(f"Failed: {who} {verb} the budget, with {count}.", "bad")
+        text = f"Passed: {who} {'meets' if one else 'meet'} the budget"
+        if any(map(root_cause, self.runs)):
+            text += ", even where the error below costs digits"
+        if one and (figures := vector_figures(runs[0])):
+            text += f". It has {figures}"
+        return Answer(f"{text}.", "good")
 
     def _limits_missed(self, run: Run, everything: bool) -> list[Notice]:
         """A model that cannot run has its finding's notice, which says it all."""

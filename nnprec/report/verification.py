@@ -3,17 +3,41 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
-
+from typing import TYPE_CHECKING
+from typing import Self
 from nnprec.errors import listed
-from nnprec.questions.verify.results import ArrayOutcome, Judgement
+from nnprec.questions.verify.results import ArrayOutcome
+from nnprec.questions.verify.results import Judgement
 from nnprec.report.analysis import Ruling
 from nnprec.report.assumptions import worded
-from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, TableBlock
+from nnprec.report.document import Answer
+from nnprec.report.document import Cell
+from nnprec.report.document import Column
+from nnprec.report.document import Document
+from nnprec.report.document import Notice
+from nnprec.report.document import Paragraph
+from nnprec.report.document import TableBlock
 from nnprec.report.findings import error_notices
-from nnprec.report.phrases import counted, digits_cell, figure, sentence
-from nnprec.report.presentable import JunitCase, JunitSuite, Record, json_fields
-from nnprec.results import InputOrigin, OutputResult, Report, WeightsOrigin
+from nnprec.report.phrases import digits_cell
+from nnprec.report.phrases import figure
+from nnprec.report.phrases import sentence
+from nnprec.report.presentable import JunitCase
+from nnprec.report.presentable import JunitSuite
+from nnprec.report.presentable import Record
+from nnprec.report.presentable import json_fields
+from nnprec.results import InputOrigin
+from nnprec.results import OutputResult
+from nnprec.results import Report
+from nnprec.results import WeightsOrigin
+from collections.abc import Iterator
+from nnprec.errors import counted
+from nnprec.harm import is_broken
+from nnprec.harm import stands_out
+from nnprec.questions.verify.results import Outcome
+from nnprec.results import Note
+
+if TYPE_CHECKING:
+    from nnprec.questions.verify.kernel import Mismatch
 
 _ROWS = 12
 _VERDICTS: dict[ArrayOutcome, str] = {
@@ -96,7 +120,7 @@ class Verification(Ruling):
         cases = [
             JunitCase(
                 each.name,
-                [each.message] * _rejected(each),
+                [each.message] if _rejected(each) else [],
                 each.message if each.digits is None else f"{figure(each.digits)} digits",
             )
             for each in self.arrays
@@ -178,34 +202,40 @@ def hints_for(report: Report, arrays: Sequence[Judgement], text: bool) -> list[s
             "--set rounding=down, --set overflow=wrap or --set accumulate=FORMAT."
         ]
     inner_only = all(each.module is not None and not each.output for each in rejected)
-    if inner_only and any((each.digits or 0.0) < 1 for each in rejected):
+    if inner_only and any(is_broken(each.digits) for each in rejected):
         return [
             "The outputs pass. If the inner values are meant to differ, as where a norm is folded "
             "into the layer before it, judge only the outputs: outputs=lambda *x: deployed(*x)."
         ]
     if outcomes.isdisjoint(("too_large", "bad_feature")):
         return []
-    narrow = report.runs[0].precision["compute"] != report.runs[0].precision["storage"]
+    hints, keys = list[str](), report.runs[0].precision
     floats = [(each.digits, each.min_digits or 0.0) for each in arrays if each.digits is not None]
-    unrelated = any(kept < 1 for kept, _ in floats)
-    notes = report.assumptions if unrelated else ()
-    drawn_weights = WeightsOrigin(None) in notes
-    drawn_inputs = any(isinstance(note, InputOrigin) and note.is_drawn for note in notes)
-    close = all(kept > least - 1 for kept, least in floats)
-    possible = {
-        "The inputs were drawn here, and a runtime has them only if it read `reference/input` "
-        "from `analyze --dump`. Otherwise give its inputs with --data.": drawn_inputs,
-        "The weights were drawn here, and no runtime has them. Give its weights with "
-        "--weights.": drawn_weights,
-        "If the runtime is meant to round every step or its running sums, say so with "
-        "--set compute=storage, or --set accumulate=storage.": narrow and close,
-        "Numbers written with few digits add an error of their own: %.17g keeps them all.": text,
-    }
-    return [hint for hint, applies in possible.items() if applies]
+    if any(is_broken(kept) for kept, _ in floats):
+        hints += _about_draws(report.assumptions)
+    is_close = not any(stands_out(kept, least) for kept, least in floats)
+    if is_close and keys["compute"] != keys["storage"]:
+        hints.append(
+            "If the runtime is meant to round every step or its running sums, say so with "
+            "--set compute=storage, or --set accumulate=storage."
+        )
+    if text:
+        hints.append(
+            "Numbers written with few digits add an error of their own: %.17g keeps them all."
+        )
+    return hints
 
 
-if TYPE_CHECKING:
-    from nnprec.questions.verify.kernel import Mismatch
+def _about_draws(notes: Sequence[Note]) -> Iterator[str]:
+    if any(isinstance(note, InputOrigin) and note.is_drawn for note in notes):
+        yield (
+            "The inputs were drawn here, and a runtime has them only if it read `reference/input` "
+            "from `analyze --dump`. Otherwise give its inputs with --data."
+        )
+    if WeightsOrigin(None) in notes:
+        yield (
+            "The weights were drawn here, and no runtime has them. Give its weights with --weights."
+        )
 
 
 def mismatch_message(name: str, function: str, dtype: str, mismatch: "Mismatch") -> str:

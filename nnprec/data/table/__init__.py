@@ -23,7 +23,7 @@ from nnprec.data.table.cells import (
     read_sheet,
 )
 from nnprec.data.table.layout import VALUE, FileRole, Layout, column_list, find_layout, in_order
-from nnprec.errors import UserError
+from nnprec.errors import UserError, counted
 from nnprec.numerics.arrays import Array
 
 _MARKS = {"point": ".", "comma": ","}
@@ -65,9 +65,9 @@ class CsvTable:
     @property
     def described(self) -> str:
         """For the report, where an id among the inputs or two swapped columns can be seen."""
-        several = len(self.columns) > 1
-        text = f"the column{'s' * several} {column_list(self.columns)}{', in this order' * several}"
-        return text + "; the file has no header" * (not self.header)
+        names = column_list(self.columns)
+        text = f"the columns {names}, in this order" if self.columns[1:] else f"the column {names}"
+        return text if self.header else f"{text}; the file has no header"
 
     def numbers(self, width: int | None = None) -> Array:
         """As float64 [rows, columns]. `width` is the number of columns that the caller needs."""
@@ -103,7 +103,8 @@ class CsvTable:
         for row, cells in self._rows():
             for column, cell in zip(self.columns, cells, strict=True):
                 if _MISSING.fullmatch(cell):
-                    cause = f"column '{column}' has no value" + f", only '{cell}'" * bool(cell)
+                    only = f", only '{cell}'" if cell else ""
+                    cause = f"column '{column}' has no value{only}"
                     raise self.sheet.mistake(row.line, cause)
             names.append(cells)
         return np.array(names)
@@ -122,7 +123,7 @@ class CsvTable:
         if not (count := len(self.columns)):
             raise self.sheet.mistake(None, "every column is a target or is left out")
         if count != (width or count):
-            cause = f"it has {count} column{'s' * (count != 1)} ({column_list(self.columns)})"
+            cause = f"it has {counted(count, 'column')} ({column_list(self.columns)})"
             hint = _LEAVE_OUT if count > (width or 0) else None
             if (count, width, self.sheet.delimiter) == (2, 1, ","):
                 hint = f"{hint}; or, if the commas are decimal marks, set `input.decimal: comma`"

@@ -81,7 +81,7 @@ def _start_of_words(sheet: Sheet, config: InputConfig) -> int:
         return 0
     if named := [i for i, row in enumerate(rows) if _names_any(row, config)]:
         return named[0] + 1
-    return int(config.header or all(row.cells != rows[0].cells for row in rows[1:]))
+    return 1 if config.header or all(row.cells != rows[0].cells for row in rows[1:]) else 0
 
 
 def _start(sheet: Sheet, rows: list[CsvRow], config: InputConfig, role: FileRole) -> int:
@@ -97,7 +97,9 @@ def _start(sheet: Sheet, rows: list[CsvRow], config: InputConfig, role: FileRole
         start -= 1
     if config.header is False:
         return 0
-    return start + (start + 1 < len(rows) and _names_columns(sheet, rows, start, config, role))
+    if start + 1 < len(rows) and _names_columns(sheet, rows, start, config, role):
+        return start + 1
+    return start
 
 
 def _ends_in_title(above: Sequence[CsvRow], below: CsvRow) -> bool:
@@ -125,14 +127,14 @@ def _names_columns(
         return True
     # pandas names columns 0, 1, 2 and so on by default, and always writes floats with a point.
     indexed = not row.cells[0] and bool(below[0].cells[0])
-    numbers = row.cells[indexed:]
-    counting = numbers == [str(i) for i in range(len(numbers))]
+    names = row.cells[1:] if indexed else row.cells
+    counting = names == [str(i) for i in range(len(names))]
     floats = not any(cell.lstrip("-").isdigit() for each in below for cell in each.cells)
-    if counting and (indexed or (len(numbers) > 1 and floats)):
+    if counting and (indexed or (len(names) > 1 and floats)):
         return True
     if role == "outputs":  # odd values are no sign of a header here, and rows are counted later
         return False
-    if counting and len(numbers) > 2:
+    if counting and len(names) > 2:
         doubt = "the names that pandas gives columns"
     elif may_be_names([each for each in rows[start:] if not each.comment]):
         doubt = "a header: its numbers are in order, and of another size than those below"
