@@ -4,14 +4,14 @@ from pathlib import Path
 
 from nnprec.errors import UserError, nearest
 
-DEFAULT = "mlp"
+_DEFAULT = "mlp"
 
 
 def _files() -> dict[str, Path]:
     # A wheel carries the checkout's configs/ inside the package.
     package = Path(__file__).parent
     folder = next(f for f in (package / "configs", package.parent / "configs") if f.is_dir())
-    files = sorted(folder.glob("*.yaml"), key=lambda file: (file.stem != DEFAULT, file.stem))
+    files = sorted(folder.glob("*.yaml"), key=lambda file: (file.stem != _DEFAULT, file.stem))
     return {file.stem: file for file in files}
 
 
@@ -22,7 +22,7 @@ def example_names() -> dict[str, str]:
 
 def example_text(name: str | None = None) -> str:
     files = _files()
-    file = files.get((name or DEFAULT).lower().removesuffix(".yaml").replace("_", "-"))
+    file = files.get((name or _DEFAULT).lower().removesuffix(".yaml").replace("_", "-"))
     if file is None:
         hint = nearest(name or "", files) or f"the examples are {', '.join(files)}"
         raise UserError(f"unknown example '{name}'", hint=hint)

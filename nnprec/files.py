@@ -13,6 +13,8 @@ from typing import BinaryIO
 
 from nnprec.errors import UserError
 
+_ENDING = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
 
 @contextmanager
 def _explaining(action: str, path: Path) -> Iterator[None]:
@@ -81,9 +83,6 @@ def write_atomically(path: Path, content: bytes | str, protected: Iterable[Path]
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-
-
-_ENDING = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def handling(

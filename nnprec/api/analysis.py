@@ -144,7 +144,7 @@ def compare(
     # A plan's layer rules would override the other dtypes, and leave only their names.
     chosen = task.dtype_given or task.job.model.original or task.job.planned
     if not precisions or (len(precisions) == 1 and not chosen):  # the file's is one candidate
-        ladder = ladder_for(task)
+        ladder = _ladder_for(task)
         own = precisions[0].in_dtypes([*ladder, precisions[0].dtype]) if precisions else None
         precisions = own or task.job.precisions(ladder)
     report = task.judge(precisions, gate, shares=True)
@@ -187,7 +187,7 @@ def _remedied(
     ]
 
 
-def ladder_for(task: Task) -> list[str]:
+def _ladder_for(task: Task) -> list[str]:
     model = task.job.model
     graph = model.graph
     small = _is_small(graph)

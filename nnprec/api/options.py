@@ -22,8 +22,8 @@ File = str | PathLike[str]
 # A mapping has the YAML file's form. A callable is a PyTorch module, or a function of tensors.
 ModelSource = File | Mapping[str, Any] | Callable[..., Any]
 Arrays = File | ArrayLike | Mapping[str, ArrayLike]  # PyTorch's tensors are arrays too
-REFERENCES = ("auto", "float64", "double-double", "mpmath")
-DPS_RANGE = range(20, 1001)
+_REFERENCES = ("auto", "float64", "double-double", "mpmath")
+_DPS_RANGE = range(20, 1001)
 
 
 class Options(TypedDict, total=False):
@@ -119,15 +119,15 @@ def _array(given: object, place: str) -> Array:
 
 def checked_reference(given: str | None) -> str:
     name = "auto" if given is None else str(given).strip().lower().replace("_", "-")
-    if name not in REFERENCES:
-        hint = nearest(name, REFERENCES) or f"use {', '.join(REFERENCES)}"
+    if name not in _REFERENCES:
+        hint = nearest(name, _REFERENCES) or f"use {', '.join(_REFERENCES)}"
         raise UserError(f"unknown reference '{given}'", place="--reference", hint=hint)
     return name
 
 
 def checked_dps(given: int | None) -> int:
-    if given is not None and (not isinstance(given, Real) or given not in DPS_RANGE):
-        cause = f"must be from {DPS_RANGE[0]} to {DPS_RANGE[-1]:,}, not {given}"
+    if given is not None and (not isinstance(given, Real) or given not in _DPS_RANGE):
+        cause = f"must be from {_DPS_RANGE[0]} to {_DPS_RANGE[-1]:,}, not {given}"
         raise UserError(cause, place="--dps")
     return int(given or DEFAULT_DPS)
 

@@ -21,10 +21,10 @@ from nnprec.report.document import visible
 from nnprec.report.planning import Planning
 from nnprec.results import Limit
 
-PLAN_DTYPES = ("float16", "float32")
+_PLAN_DTYPES = ("float16", "float32")
 # These recipes all store the other values in float16, so that they mix with no further rounding.
-BITS_DTYPES = ("float32", "float16", "q8_0", "q4_0", "w4a16")
-EXPORT_DTYPES = ("float32", "float16", "bfloat16")
+_BITS_DTYPES = ("float32", "float16", "q8_0", "q4_0", "w4a16")
+_EXPORT_DTYPES = ("float32", "float16", "bfloat16")
 
 
 @tidying_up
@@ -61,7 +61,7 @@ def plan(
     if fixed and export:
         hint = "--out FILE.json writes settings for hls4ml"
         raise UserError("ONNX has no fixed-point types", place="--export", hint=hint)
-    needs = Needs(() if fixed else (*PLAN_DTYPES, *BITS_DTYPES), adds=True, verdict=True)
+    needs = Needs(() if fixed else (*_PLAN_DTYPES, *_BITS_DTYPES), adds=True, verdict=True)
     task = Task.load(model, options, writes=[*outs, export], budget=budget, needs=needs)
     gate = task.budget(min_digits)
     if not gate and max_bits is None:
@@ -70,7 +70,7 @@ def plan(
     task.refuse_unfit_for_verdict()
     from nnprec.questions.plan.hls4ml import for_hls4ml, hls_config  # loads numba
 
-    graph, given = task.job.model.graph, task.job.precisions(PLAN_DTYPES)[0]
+    graph, given = task.job.model.graph, task.job.precisions(_PLAN_DTYPES)[0]
     asked = after_set(None, settings(options.get("set")))
     kept = kept_rules(given.layers, asked.layers or {})
     candidates: list[Precision] | WordRequest
@@ -130,13 +130,13 @@ def _checked_bits(given: object, fixed: bool) -> float:
 
 def _defaults(task: Task, max_bits: float | None, export: object) -> Sequence[str]:
     if max_bits is None:
-        return PLAN_DTYPES
+        return _PLAN_DTYPES
     from nnprec.questions.plan.max_bits import has_parameters
 
     graph = task.job.model.graph
     if not has_parameters(graph):
         raise UserError("the model has no weights", place="--max-bits")
-    return PLAN_DTYPES if export else [x for x in BITS_DTYPES if not is_idle(x, graph)]
+    return _PLAN_DTYPES if export else [x for x in _BITS_DTYPES if not is_idle(x, graph)]
 
 
 def _candidates(
@@ -165,8 +165,8 @@ def _require_exportable(task: Task, precisions: Sequence[Precision], kept: Rules
         raise UserError(cause, place="--export")
     dtypes = [x.dtype for x in precisions] + [x["dtype"] for x in kept.values() if "dtype" in x]
     for dtype in dtypes:
-        if dtype not in EXPORT_DTYPES:
-            hint = f"choose among {', '.join(EXPORT_DTYPES)}"
+        if dtype not in _EXPORT_DTYPES:
+            hint = f"choose among {', '.join(_EXPORT_DTYPES)}"
             raise UserError(f"cannot export {dtype}", place="--export", hint=hint)
     from nnprec.frontends.onnx.export import check_exportable
 

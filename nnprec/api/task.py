@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from nnprec.engine.executor import Executor
     from nnprec.questions.analyze.analysis import Setup
 
-YAML_DTYPES = ("float32", "float64")
+_YAML_DTYPES = ("float32", "float64")
 IMPORTED_DTYPES = ("float32", "bfloat16", "float16")
 
 R = TypeVar("R", bound=Presentable)
@@ -223,7 +223,7 @@ def missed(gate: Budget, report: Report) -> list[Violation]:
 
 
 def default_dtypes(job: Job) -> tuple[str, ...]:
-    return IMPORTED_DTYPES if job.config.imported else YAML_DTYPES
+    return IMPORTED_DTYPES if job.config.imported else _YAML_DTYPES
 
 
 def _cluster(scheduler: object, progress: Progress | None) -> AbstractContextManager["Executor"]:

@@ -27,6 +27,24 @@ from nnprec.report.document import grouped
 from nnprec.report.varied import ValueResult, VariedComparison, assigned
 from nnprec.verdict.budget import Budget
 
+# Options, and the keys of the file that they set.
+_KEYS = (
+    ("dtype", "precision.dtype"),
+    ("data", "input.data"),
+    ("data", "input.distribution"),
+    ("data", "input.text"),
+    ("text", "input.text"),
+    ("text", "input.data"),
+    ("tokens", "input.tokens"),
+    ("calibration", "input.calibration"),
+    ("exclude_columns", "input.exclude_columns"),
+    ("samples", "input.samples"),
+    ("weights", "weights"),
+    ("output_kind", "output_kind"),
+    ("seed", "seed"),
+    ("original", "original"),
+)
+
 
 @dataclass(frozen=True)
 class _Choice:
@@ -114,7 +132,7 @@ class VariedRequest:
             except UserError as error:
                 error.place = f"--vary {each.key}"
                 raise
-        refuse_clashes(paths, set_by_options(self.options, self.budget, self.min_digits))
+        _refuse_clashes(paths, _set_by_options(self.options, self.budget, self.min_digits))
         return [
             _Choice(
                 {key: value.typed for (key, _), value in zip(paths, values, strict=True)},
@@ -177,26 +195,8 @@ def _refuse_idle_rules(task: Task, choice: _Choice, precision: Precision) -> Non
 
 Names = tuple[str | int, ...]
 
-# Options, and the keys of the file that they set.
-_KEYS = (
-    ("dtype", "precision.dtype"),
-    ("data", "input.data"),
-    ("data", "input.distribution"),
-    ("data", "input.text"),
-    ("text", "input.text"),
-    ("text", "input.data"),
-    ("tokens", "input.tokens"),
-    ("calibration", "input.calibration"),
-    ("exclude_columns", "input.exclude_columns"),
-    ("samples", "input.samples"),
-    ("weights", "weights"),
-    ("output_kind", "output_kind"),
-    ("seed", "seed"),
-    ("original", "original"),
-)
 
-
-def set_by_options(
+def _set_by_options(
     options: Options, budget: Settings | None, min_digits: float | None
 ) -> list[tuple[str, Names]]:
     """Each key that an option sets, after that option's name."""
@@ -212,7 +212,7 @@ def set_by_options(
     return taken
 
 
-def refuse_clashes(varied: list[tuple[str, KeyPath]], taken: list[tuple[str, Names]]) -> None:
+def _refuse_clashes(varied: list[tuple[str, KeyPath]], taken: list[tuple[str, Names]]) -> None:
     """An option wins over the file, so it would undo `--vary` on that key, or on one inside it."""
     for key, path in varied:
         names = tuple(part.name for part in path)

@@ -20,11 +20,22 @@ from nnprec.files import check_writable, handling, write_atomically
 from nnprec.report.document import visible
 
 FAILED = 1
-BAD_INPUT = 2
-FAULT = 3
-INTERRUPTED = 130
+_BAD_INPUT = 2
+_FAULT = 3
+_INTERRUPTED = 130
 
 _UsageError: Any = typer.BadParameter.__base__  # click's or typer's own, by typer's version
+
+_TITLE = "(Precision|Training) of "
+# How each format of ours begins. Any other file is the user's.
+_OPENINGS = {
+    ".json": r'\{\s*"schema": \d+,\s*"name": ".*",\s*"samples": (\d+|null),\s*"seed": ',
+    ".md": rf"## {_TITLE}.*\s+\*\*",
+    ".csv": r"dtype,(name,)?layer,.*digits,",
+    ".html": rf"(?s)\s*<!doctype html>.*default-src 'none'.*<title>{_TITLE}",
+    ".xml": rf'<\?xml .*\s+<testsuites name="{_TITLE}|\Z',
+}
+_OPENING_BYTES = 4096
 
 
 class _Failure(Exception):
@@ -44,18 +55,18 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         except typer.Exit:
             raise
         except UserError as error:
-            raise _Failure(BAD_INPUT, f"error: {error}") from None
+            raise _Failure(_BAD_INPUT, f"error: {error}") from None
         except MemoryError:
             advice = "try fewer --samples, one --dtype at a time, or a machine with more"
-            raise _Failure(BAD_INPUT, f"error: out of memory ({advice})") from None
+            raise _Failure(_BAD_INPUT, f"error: out of memory ({advice})") from None
         except KeyboardInterrupt:
-            raise _Failure(INTERRUPTED, "interrupted") from None
+            raise _Failure(_INTERRUPTED, "interrupted") from None
         except Exception as error:
             from traceback import format_exc
 
             request = "This is a fault in nnprec. Please report it, with the lines above."
             lines = [*format_exc().splitlines(), "", request]
-            raise _Failure(FAULT, f"a fault in nnprec: {error!r}", lines) from None
+            raise _Failure(_FAULT, f"a fault in nnprec: {error!r}", lines) from None
 
     return run
 
@@ -70,11 +81,11 @@ def exit_status(app: typer.Typer, arguments: Sequence[str]) -> int:
     except _UsageError as error:
         error.show(usage := io.StringIO())
         cause = f"error: {error.format_message()}"
-        failure = _Failure(BAD_INPUT, cause, usage.getvalue().splitlines())
+        failure = _Failure(_BAD_INPUT, cause, usage.getvalue().splitlines())
     except _Failure as error:
         failure = error
     write("".join(f"{visible(line)}\n" for line in failure.lines), sys.stderr)
-    if failure.status != INTERRUPTED:
+    if failure.status != _INTERRUPTED:
         reports.withdraw([*dict.fromkeys([failure.cause, *failure.lines])])
     return failure.status
 
@@ -84,19 +95,7 @@ def _stop_at_once(*_: object) -> None:
     with suppress(OSError):
         # sys.stderr may be in mid-write.
         os.write(2, b"\ninterrupted\n" if os.isatty(2) else b"interrupted\n")
-    os._exit(INTERRUPTED)
-
-
-_TITLE = "(Precision|Training) of "
-# How each format of ours begins. Any other file is the user's.
-_OPENINGS = {
-    ".json": r'\{\s*"schema": \d+,\s*"name": ".*",\s*"samples": (\d+|null),\s*"seed": ',
-    ".md": rf"## {_TITLE}.*\s+\*\*",
-    ".csv": r"dtype,(name,)?layer,.*digits,",
-    ".html": rf"(?s)\s*<!doctype html>.*default-src 'none'.*<title>{_TITLE}",
-    ".xml": rf'<\?xml .*\s+<testsuites name="{_TITLE}|\Z',
-}
-_OPENING_BYTES = 4096
+    os._exit(_INTERRUPTED)
 
 
 class Reports:

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from nnprec.report.document import Document
     from nnprec.report.presentable import Presentable
 
+DELAY = 1.5  # seconds
+_TERMINAL_PERIOD = 0.2
+LOG_PERIOD = 30.0  # a log keeps every line
+
 
 def replace_closed_streams() -> None:
     """Python gives None for a stream that was closed before it started, as by `>&-`."""
@@ -59,11 +63,6 @@ def show_document(document: "Document") -> None:
     write(capture.get(), sys.stdout)
 
 
-DELAY = 1.5  # seconds
-TERMINAL_PERIOD = 0.2
-LOG_PERIOD = 30.0  # a log keeps every line
-
-
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
     """A thread shows the latest state, so that the clock runs through one long step too."""
@@ -84,7 +83,7 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
 
     def redraw() -> None:
         shown = ""
-        while not finished.wait(TERMINAL_PERIOD if shown else DELAY):
+        while not finished.wait(_TERMINAL_PERIOD if shown else DELAY):
             shown = line().ljust(len(shown))[: shutil.get_terminal_size().columns - 1]
             write(f"\r{shown}", sys.stderr)
         if shown:

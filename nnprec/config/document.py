@@ -26,9 +26,9 @@ from nnprec.errors import UserError
 from nnprec.files import read_at_most
 from nnprec.numerics.arrays import Array
 
-MAX_BYTES = 2**20
-MAX_DEPTH = 32
-MAX_VALUES = 200_000  # with aliases expanded
+_MAX_BYTES = 2**20
+_MAX_DEPTH = 32
+_MAX_VALUES = 200_000  # with aliases expanded
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -69,8 +69,8 @@ def from_python(value: Any, place: str, *, keyed: bool = False, depth: int = 0) 
     def part(item: Any, step: str) -> Any:
         return from_python(item, place + step if keyed else place, keyed=keyed, depth=depth + 1)
 
-    if depth > MAX_DEPTH:
-        raise UserError(f"the value is nested more than {MAX_DEPTH} levels deep", place=place)
+    if depth > _MAX_DEPTH:
+        raise UserError(f"the value is nested more than {_MAX_DEPTH} levels deep", place=place)
     if isinstance(value, Mapping):
         pairs = [[part(x, f"[{pair[0]!r}]") for x in pair] for pair in value.items()]
         return _block(pairs, place)
@@ -114,7 +114,7 @@ def _text(text: str, place: str) -> Text:
 
 
 def read_document(path: Path) -> Block:
-    root = _compose(read_at_most(path, MAX_BYTES, "a YAML file"), path)
+    root = _compose(read_at_most(path, _MAX_BYTES, "a YAML file"), path)
     document = root and _convert(root, path, count(), 0)
     if not isinstance(document, Block):
         cause = "expected YAML keys and values" if document else "the file is empty"
@@ -141,7 +141,7 @@ def read_value(text: str, place: str) -> tuple[Any, Any]:
 
 def _compose(content: bytes, path: Path) -> Node | None:
     yaml = YAML(typ="safe", pure=True)
-    yaml.max_depth = MAX_DEPTH
+    yaml.max_depth = _MAX_DEPTH
     try:
         with warnings.catch_warnings(action="ignore"):  # an anchor may be defined again
             root: Node | None = yaml.compose(content)
@@ -168,10 +168,10 @@ def _compose(content: bytes, path: Path) -> Node | None:
 def _convert(node: Node, path: Path, seen: Iterator[int], depth: int) -> Any:
     place = f"{path}:{node.start_mark.line + 1}"
     tag = str(node.tag)
-    if depth > MAX_DEPTH:
+    if depth > _MAX_DEPTH:
         raise _too_deep(place)
-    if next(seen) > MAX_VALUES:
-        raise UserError(f"the file expands to more than {MAX_VALUES:,} values", place=place)
+    if next(seen) > _MAX_VALUES:
+        raise UserError(f"the file expands to more than {_MAX_VALUES:,} values", place=place)
     if not tag.startswith(_TAG) or "python" in tag:
         raise UserError(f"the tag '{tag}' is not supported", place=place)
     if isinstance(node, SequenceNode):
@@ -200,7 +200,7 @@ def _block(pairs: list[list[Any]], place: str) -> Block:
 
 
 def _too_deep(place: str) -> UserError:
-    return UserError(f"the file is nested more than {MAX_DEPTH} levels deep", place=place)
+    return UserError(f"the file is nested more than {_MAX_DEPTH} levels deep", place=place)
 
 
 def is_array(value: object) -> bool:

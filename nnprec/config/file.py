@@ -27,6 +27,41 @@ from nnprec.numerics.arrays import Array
 _HUB = "hf:"
 _PYTHON = re.compile(r"(.+\.py)(?::(.*))?", re.IGNORECASE | re.DOTALL)
 
+EVERY_OUTPUT = "*"
+
+_OWN_FILE = "give FILE.py:NAME, where NAME is your module or a function that loads it"
+_TF2ONNX = "convert it to ONNX: python -m tf2onnx.convert {} --output model.onnx"
+
+# Files that nnprec does not read, by their endings: what they are, and the way to a model.
+_KINDS = {
+    ".pt .pth .pt2 .ptl .torchscript": ("a saved PyTorch model or its weights", _OWN_FILE),
+    ".ckpt .tar": ("a training checkpoint", f"for PyTorch, {_OWN_FILE}; otherwise export to ONNX"),
+    ".safetensors .bin .msgpack": (
+        "a file of weights, with no layers",
+        f"for a Hugging Face folder, give hf:FOLDER; otherwise {_OWN_FILE}",
+    ),
+    ".joblib .pkl .pickle .sav .skops": (
+        "a pickled model, such as scikit-learn's",
+        f"convert scikit-learn's with skl2onnx.to_onnx; for PyTorch, {_OWN_FILE}",
+    ),
+    ".keras .h5 .hdf5": (
+        "a Keras model",
+        'convert it to ONNX: keras.saving.load_model(FILE).export("model.onnx", format="onnx")',
+    ),
+    ".tflite .lite": ("a TensorFlow Lite model", _TF2ONNX.format("--tflite FILE")),
+    ".pb": ("a TensorFlow graph", _TF2ONNX.format("--saved-model FOLDER")),
+    ".gguf .ggml": (
+        "a model for llama.cpp",
+        "give the model that it was made from as hf:NAME, with a recipe such as --dtype q4_0",
+    ),
+    ".ort .engine .plan .trt .pte .mlmodel .mlpackage .rknn .hef .dlc": (
+        "a model that is compiled for one runtime",
+        "give the ONNX file or the PyTorch module that it was made from",
+    ),
+    ".pdmodel .pdiparams": ("a PaddlePaddle model", "convert it to ONNX with paddle2onnx"),
+    ".npy .npz .csv .tsv": ("a file of data", "give the model first, and this after --data"),
+}
+
 
 @dataclass(frozen=True)
 class PythonName:
@@ -56,7 +91,7 @@ def names_module(text: str) -> bool:
     return text.lower().startswith(_HUB) or bool(_PYTHON.fullmatch(text))
 
 
-def module_source(value: Any, info: ValidationInfo) -> ModuleSource:
+def _module_source(value: Any, info: ValidationInfo) -> ModuleSource:
     """Python callers may give a module, or a function of tensors."""
     if callable(value) or isinstance(value, PythonName | HubName):
         source: ModuleSource = value
@@ -72,10 +107,7 @@ def module_source(value: Any, info: ValidationInfo) -> ModuleSource:
     )
 
 
-Module = Annotated[ModuleSource, PlainValidator(module_source, json_schema_input_type=str)]
-
-
-EVERY_OUTPUT = "*"
+Module = Annotated[ModuleSource, PlainValidator(_module_source, json_schema_input_type=str)]
 
 
 def _weights(value: Any, info: ValidationInfo) -> Path | dict[str, Array]:
@@ -94,7 +126,7 @@ def _original(value: Any, info: ValidationInfo) -> Path | Mapping[str, Any]:
     if isinstance(value, Mapping):
         return value
     if callable(value) or names_module(str(value)):
-        return {"module": module_source(value, info)}
+        return {"module": _module_source(value, info)}
     return file_name(value, info)
 
 
@@ -172,7 +204,7 @@ def own_config(source: Path | Mapping[str, Any], edits: Sequence[Edit] = ()) -> 
     if isinstance(source, Path) and names_module(str(source)):
         document = from_python({"module": str(source)}, str(source))
         return Config.model_validate(edited(document, edits))
-    if isinstance(source, Path) and (other := other_kind(source)):
+    if isinstance(source, Path) and (other := _other_kind(source)):
         raise other
     return read_config(source, edits)
 
@@ -185,41 +217,7 @@ def _is_onnx(source: object) -> bool:
     return isinstance(source, Path) and source.suffix.lower() == ".onnx"
 
 
-_OWN_FILE = "give FILE.py:NAME, where NAME is your module or a function that loads it"
-_TF2ONNX = "convert it to ONNX: python -m tf2onnx.convert {} --output model.onnx"
-
-# Files that nnprec does not read, by their endings: what they are, and the way to a model.
-_KINDS = {
-    ".pt .pth .pt2 .ptl .torchscript": ("a saved PyTorch model or its weights", _OWN_FILE),
-    ".ckpt .tar": ("a training checkpoint", f"for PyTorch, {_OWN_FILE}; otherwise export to ONNX"),
-    ".safetensors .bin .msgpack": (
-        "a file of weights, with no layers",
-        f"for a Hugging Face folder, give hf:FOLDER; otherwise {_OWN_FILE}",
-    ),
-    ".joblib .pkl .pickle .sav .skops": (
-        "a pickled model, such as scikit-learn's",
-        f"convert scikit-learn's with skl2onnx.to_onnx; for PyTorch, {_OWN_FILE}",
-    ),
-    ".keras .h5 .hdf5": (
-        "a Keras model",
-        'convert it to ONNX: keras.saving.load_model(FILE).export("model.onnx", format="onnx")',
-    ),
-    ".tflite .lite": ("a TensorFlow Lite model", _TF2ONNX.format("--tflite FILE")),
-    ".pb": ("a TensorFlow graph", _TF2ONNX.format("--saved-model FOLDER")),
-    ".gguf .ggml": (
-        "a model for llama.cpp",
-        "give the model that it was made from as hf:NAME, with a recipe such as --dtype q4_0",
-    ),
-    ".ort .engine .plan .trt .pte .mlmodel .mlpackage .rknn .hef .dlc": (
-        "a model that is compiled for one runtime",
-        "give the ONNX file or the PyTorch module that it was made from",
-    ),
-    ".pdmodel .pdiparams": ("a PaddlePaddle model", "convert it to ONNX with paddle2onnx"),
-    ".npy .npz .csv .tsv": ("a file of data", "give the model first, and this after --data"),
-}
-
-
-def other_kind(path: Path) -> UserError | None:
+def _other_kind(path: Path) -> UserError | None:
     """For a file that people take for a MODEL. None is loaded, as most can run code."""
     ending = path.suffix.lower()
     found = next((x for endings, x in _KINDS.items() if ending in endings.split()), None)

@@ -42,6 +42,8 @@ from nnprec.numerics.quantizers import Levels, Quantizer, SignificantDigits
 
 T = TypeVar("T")
 
+_KINDS = ("bits", "step", "significant_digits")
+
 
 def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
@@ -139,9 +141,6 @@ class Features:
         return [found[name] for name in self.names]
 
 
-_KINDS = ("bits", "step", "significant_digits")
-
-
 class NoiseConfig(Section):
     """Gaussian measurement noise on the input."""
 
@@ -197,7 +196,7 @@ class QuantizeConfig(Section):
 Data = Path | Array | Mapping[str, Array]
 
 
-def data_or_file(value: Any, info: ValidationInfo) -> Data:
+def _data_or_file(value: Any, info: ValidationInfo) -> Data:
     """A few samples may be written out, and Python callers may give arrays or tensors."""
     if isinstance(value, list):
         return numbers(value)
@@ -206,7 +205,7 @@ def data_or_file(value: Any, info: ValidationInfo) -> Data:
     return as_array(value) if is_array(value) else file_name(value, info)
 
 
-DataOrFile = Annotated[Data, PlainValidator(data_or_file, json_schema_input_type=str | list[Any])]
+DataOrFile = Annotated[Data, PlainValidator(_data_or_file, json_schema_input_type=str | list[Any])]
 
 TextSource = Path | tuple[str, ...]
 

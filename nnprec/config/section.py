@@ -39,6 +39,8 @@ _EXPECTED = {
     "model": "keys and values",
 }
 
+T = TypeVar("T")
+
 
 def spelled(text: Any) -> Any:
     """`Nearest-Even` is `nearest_even`."""
@@ -196,9 +198,6 @@ def _explained(key: str, error: ValidationError) -> UserError:
                 expected = f"{words} {context[bound]:,.10g}"
         cause = f"`{key}` must be {expected}, not {shown(given)}"
     return UserError(cause, place=place_of(given))
-
-
-T = TypeVar("T")
 
 
 def _whole(value: Any) -> Any:

@@ -14,10 +14,10 @@ from nnprec.config.input import DataOrFile, InputConfig
 from nnprec.config.precision import StepFormat
 from nnprec.config.section import WHOLE, Count, Magnitude, Names, Positive, Section, Word, spelled
 
-MAX_EPOCHS = 1_000_000
-MAX_REPLICATES = 10_000
-MAX_PROBES = 1_000_000
-MAX_SAMPLINGS = 32
+_MAX_EPOCHS = 1_000_000
+_MAX_REPLICATES = 10_000
+_MAX_PROBES = 1_000_000
+_MAX_SAMPLINGS = 32
 
 _OWN_KEYS = {
     "sgd": ("learning_rate", "momentum"),
@@ -138,7 +138,7 @@ class Gradient(Section):
     shorthand = "type"
 
     type: Word[Literal["backprop", "snr"]] = Field(description="backprop or snr")
-    probes: Annotated[int, Field(ge=1, le=MAX_PROBES), WHOLE] = Field(
+    probes: Annotated[int, Field(ge=1, le=_MAX_PROBES), WHOLE] = Field(
         64, description="Of snr: the draws of noise in each step."
     )
     std: Positive = Field(0.01, description="Of snr: the noise's standard deviation.")
@@ -155,12 +155,12 @@ class Bootstrap(Section):
 
     shorthand = "replicates"
 
-    replicates: Annotated[int, Field(ge=2, le=MAX_REPLICATES), WHOLE] = Field(
+    replicates: Annotated[int, Field(ge=2, le=_MAX_REPLICATES), WHOLE] = Field(
         50, description="The number of resamples."
     )
     proportions: Annotated[
         tuple[Sampling, ...],
-        Field(max_length=MAX_SAMPLINGS),
+        Field(max_length=_MAX_SAMPLINGS),
         BeforeValidator(_samplings, json_schema_input_type=Sampling | list[Sampling]),
     ] = Field(
         (),
@@ -180,7 +180,7 @@ class TrainConfig(Section):
     loss: Word[Literal["mse", "cross_entropy"]] = Field(
         "mse", description="mse is the mean over all elements; cross_entropy takes logits."
     )
-    epochs: Annotated[int, Field(ge=1, le=MAX_EPOCHS), WHOLE] = Field(
+    epochs: Annotated[int, Field(ge=1, le=_MAX_EPOCHS), WHOLE] = Field(
         100, description="Passes over the training set."
     )
     batch_size: Count | None = Field(None, description="Samples in a step. Default: all.")

@@ -28,26 +28,6 @@ _TABLE_ENDINGS = (".csv", ".tsv", ".txt")
 
 _USUAL_NAMES = ("input", "inputs", "x", "data")
 
-
-def is_table(data: object) -> bool:
-    return isinstance(data, Path) and data.suffix.lower() in _TABLE_ENDINGS
-
-
-def open_data(data: Data, origin: str) -> dict[str, Stored]:
-    """Any but a CSV file. An array with no name has the name ''."""
-    if isinstance(data, Path):
-        return open_arrays(data, _ENDINGS)
-    if isinstance(data, Mapping):
-        return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
-    return {"": Stored.holding(data, origin)}
-
-
-def only_array(names: Collection[str], usual: Collection[str] = _USUAL_NAMES) -> str | None:
-    """The name of a lone array, or of the one that has a usual name."""
-    found = [name for name in names if len(names) == 1 or name.lower() in usual]
-    return found[0] if len(found) == 1 else None
-
-
 _SAFETENSORS_TYPES = {
     "BOOL": "?",
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)},
@@ -66,6 +46,25 @@ _DAMAGE = (
 )  # fmt: skip
 _CHUNK_BYTES = 2**20
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+
+
+def is_table(data: object) -> bool:
+    return isinstance(data, Path) and data.suffix.lower() in _TABLE_ENDINGS
+
+
+def open_data(data: Data, origin: str) -> dict[str, Stored]:
+    """Any but a CSV file. An array with no name has the name ''."""
+    if isinstance(data, Path):
+        return open_arrays(data, _ENDINGS)
+    if isinstance(data, Mapping):
+        return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
+    return {"": Stored.holding(data, origin)}
+
+
+def only_array(names: Collection[str], usual: Collection[str] = _USUAL_NAMES) -> str | None:
+    """The name of a lone array, or of the one that has a usual name."""
+    found = [name for name in names if len(names) == 1 or name.lower() in usual]
+    return found[0] if len(found) == 1 else None
 
 
 def open_arrays(path: Path, endings: str, *, keep: bool = True) -> dict[str, Stored]:

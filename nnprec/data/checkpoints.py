@@ -24,6 +24,12 @@ ENDINGS = ".safetensors, .safetensors.index.json or .npz"
 _IN_A_FOLDER = ("model.safetensors", "model.safetensors.index.json")
 _MAX_INDEX_BYTES = 2**26
 
+_SCALES = ("_scale", "_scale_inv")  # both multiply: "inv" undoes the scaling that made the codes
+_ZERO = "_zero_point"
+_QUANTISERS = re.compile(r"scale|zero|offset|absmax|quant|g_idx|scb", re.I)
+_OF_ACTIVATIONS = re.compile(r"(^|[._])(input|output|act|activation|q|k|v|kv)_(scale|zero_point)$")
+_ADVICE = "save the weights' own values, as floating-point numbers of 16 bits or more"
+
 
 def open_checkpoint(path: Path) -> dict[str, Stored]:
     path = main_file(path)
@@ -89,13 +95,6 @@ def _shard(index: Path, name: str) -> Path:
         hint = "copy it there" if os.path.islink(shard) else None  # noqa: PTH114
         raise UserError(f"the shard '{name}' is outside its folder", place=str(index), hint=hint)
     return shard
-
-
-_SCALES = ("_scale", "_scale_inv")  # both multiply: "inv" undoes the scaling that made the codes
-_ZERO = "_zero_point"
-_QUANTISERS = re.compile(r"scale|zero|offset|absmax|quant|g_idx|scb", re.I)
-_OF_ACTIVATIONS = re.compile(r"(^|[._])(input|output|act|activation|q|k|v|kv)_(scale|zero_point)$")
-_ADVICE = "save the weights' own values, as floating-point numbers of 16 bits or more"
 
 
 def describes_codes(name: str) -> bool:

@@ -25,7 +25,7 @@ from nnprec.results import InputOrigin, Note
 if TYPE_CHECKING:
     from nnprec.data.table import CsvTable
 
-DEFAULT_SAMPLES = 256
+_DEFAULT_SAMPLES = 256
 _CHECKED_AT_ONCE = 2**20  # values
 _PIXELS = "8- and 16-bit inputs can err, if the model only casts them to floating point"
 
@@ -126,11 +126,11 @@ def _wanted_shape(spec: InputSpec, config: InputConfig, *, alone: bool) -> OpenS
     """`input.shape` settles the axes that the model leaves open."""
     if config.shape is None:
         return spec.shape
-    if fits(config.shape, spec.shape):
+    if _fits(config.shape, spec.shape):
         return config.shape
     if alone:
         cause = (
-            f"the model takes samples of shape {shown_shape(spec.shape)}, not {list(config.shape)}"
+            f"the model takes samples of shape {_shown_shape(spec.shape)}, not {list(config.shape)}"
         )
         raise config.mistake("shape", cause, "leave out the batch axis")
     return spec.shape
@@ -151,11 +151,11 @@ def _drawn(
         if wanted is None and config.columns:
             wanted = (len(config.columns),)
         if wanted is None or None in wanted:
-            partly = f": {shown_shape(wanted)}" if wanted else ""
+            partly = f": {_shown_shape(wanted)}" if wanted else ""
             cause = f"the shape of '{spec.name}' is not known{partly}"
             raise config.mistake(None, cause, "give --data, or `input.shape` in a YAML file")
         shape = tuple(length or 0 for length in wanted)
-        check_size(shape, config.place("shape") or spec.name)
+        _check_size(shape, config.place("shape") or spec.name)
         names = _feature_names(config, shape, alone=len(specs) == 1)
         values: Fill | range
         input = spec.name if len(specs) > 1 else None
@@ -169,7 +169,7 @@ def _drawn(
             values = Fill.of(spread, _features(spec, specs, shape, names))
             origins.append(InputOrigin("drawn from", str(spread), input))
         sources[spec.name] = DrawnInput(seed, spec.name, shape, values)
-    samples = _Sources(config.samples or DEFAULT_SAMPLES, sources)
+    samples = _Sources(config.samples or _DEFAULT_SAMPLES, sources)
     return LoadedSamples(
         samples,
         {name: source.shape for name, source in sources.items()},
@@ -211,7 +211,7 @@ def _from_data(
         arrays = open_data(data, origin)
     picked = {spec.name: _pick(arrays, spec, specs, origin) for spec in specs}
     _refuse_lone_numbers(picked, shapes)
-    sources = {name: as_samples(stored, shapes[name]) for name, stored in picked.items()}
+    sources = {name: _as_samples(stored, shapes[name]) for name, stored in picked.items()}
     if not is_table(data):
         first, *others = sources.values()
         header = _feature_names(config, first.shape[1:], alone=not others)
@@ -275,7 +275,7 @@ def _refuse_lone_numbers(
 ) -> None:
     """One is a sample only where every other array is a single sample too."""
     numbers = [x for x in arrays.values() if not x.shape]
-    others = [as_samples(x, shapes[name]) for name, x in arrays.items() if x.shape]
+    others = [_as_samples(x, shapes[name]) for name, x in arrays.items() if x.shape]
     if numbers and (count := max((x.shape[0] for x in others), default=1)) > 1:
         cause = (
             f"this is a single number, and each input needs a value for each of {count:,} samples"
@@ -334,39 +334,39 @@ def _is_cache(spec: InputSpec) -> bool:
     return spec.name.startswith("past") and len(spec.shape or ()) == 3 and not spec.integer
 
 
-def as_samples(stored: Stored, wanted: OpenShape | None) -> Stored:
+def _as_samples(stored: Stored, wanted: OpenShape | None) -> Stored:
     """With samples along the first axis. Only axes of length 1 may be added or dropped."""
     shape = stored.shape
     if wanted is None:
         shape = shape if len(shape) > 1 else (math.prod(shape), 1)
-    elif not (shape and fits(shape[1:], wanted)):
+    elif not (shape and _fits(shape[1:], wanted)):
         known = tuple(length or 0 for length in wanted)
-        if fits(shape, wanted):
+        if _fits(shape, wanted):
             shape = (1, *shape)
         elif shape and squeezed(shape[1:]) == squeezed(wanted):
             shape = (shape[0], *known)
         else:
-            takes = shown_shape(("samples", *wanted))
+            takes = _shown_shape(("samples", *wanted))
             cause = f"the shape is {list(shape)}, but the model takes {takes}"
             raise UserError(cause, place=stored.place)
     if not shape[0]:
         raise UserError("there are no samples", place=stored.place)
-    check_size(shape[1:], stored.place)
+    _check_size(shape[1:], stored.place)
     return stored.reshaped(shape)
 
 
-def check_size(shape: Shape, place: str) -> None:
+def _check_size(shape: Shape, place: str) -> None:
     if not 0 < math.prod(shape) <= MAX_VALUES_PER_SAMPLE or len(shape) > MAX_AXES:
         hint = f"it may have 1 to {MAX_VALUES_PER_SAMPLE:,} values, on up to {MAX_AXES} axes"
         raise UserError(f"a sample cannot have the shape {list(shape)}", place=place, hint=hint)
 
 
-def fits(shape: Shape, wanted: OpenShape | None) -> bool:
+def _fits(shape: Shape, wanted: OpenShape | None) -> bool:
     return wanted is None or (
         len(shape) == len(wanted)
         and all(want in (None, length) for length, want in zip(shape, wanted, strict=True))
     )
 
 
-def shown_shape(shape: Sequence[int | str | None] | None) -> str:
+def _shown_shape(shape: Sequence[int | str | None] | None) -> str:
     return f"[{', '.join('any' if length is None else str(length) for length in shape or ())}]"

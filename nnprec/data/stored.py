@@ -21,6 +21,8 @@ Order = Literal["C", "F"]
 _WRITABLE_BYTES = 2**31  # the system refuses a copy-on-write mapping that exceeds its memory
 _LOOKED_UP_AT_ONCE = 2**15  # so that the indices stay in the cache
 
+_SMALL = 2**12  # values; opening a file again would cost more than keeping these
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -127,9 +129,6 @@ def _all_values(narrow: np.dtype[Any], wide: np.dtype[Any]) -> Array:
 
 def first_index(mask: Array) -> list[int]:
     return [int(i) for i in np.unravel_index(mask.argmax(), mask.shape)]
-
-
-_SMALL = 2**12  # values; opening a file again would cost more than keeping these
 
 
 class StoredParameter(LazyArray):

@@ -27,8 +27,8 @@ class LoadedTargets:
 
 def load_targets(train: TrainConfig, input: InputConfig, count: int, shape: Shape) -> LoadedTargets:
     stored, assumptions = _open(train, input)
-    if holds_names(stored):
-        values, names = number_classes(stored, shape, train.loss)
+    if _holds_names(stored):
+        values, names = _number_classes(stored, shape, train.loss)
         first = ", ".join(f"{number} for {name}" for number, name in enumerate(names[:12]))
         rest = ", and so on" if len(names) > 12 else ""
         assumptions.append(f"The classes are numbered in sorted order: {first}{rest}.")
@@ -112,14 +112,14 @@ def _read_columns(path: Path, targets: Targets, input: InputConfig) -> tuple[Sto
     return stored, [f"The targets, in {path.name}, are {table.described}."]
 
 
-def holds_names(stored: Stored) -> bool:
+def _holds_names(stored: Stored) -> bool:
     """pandas keeps text as objects."""
     array = stored.open()
     texts = array.dtype.kind == "O" and all(isinstance(item, str) for item in array.flat)
     return texts or array.dtype.kind == "U"
 
 
-def number_classes(stored: Stored, shape: Shape, loss: str) -> tuple[Array, list[str]]:
+def _number_classes(stored: Stored, shape: Shape, loss: str) -> tuple[Array, list[str]]:
     """Targets for an output of this shape, and the names in sorted order, as scikit-learn has them.
 
     `mse` takes one-hot rows, or 0 and 1 where the output is a single number.

@@ -88,8 +88,8 @@ class Weights:
         """By order and shape. Where the user `named` the layers, only numbered modules match."""
         modules = by_module({k: x.shape for k, x in self.stored.items() if k not in self.scales})
         try:
-            if not named or all(map(is_numbered, modules)):
-                self.modules = match_modules(layers, modules)
+            if not named or all(map(_is_numbered, modules)):
+                self.modules = _match_modules(layers, modules)
         except ValueError as doubt:
             self.doubt = f"nor do the tensors match in order, since {doubt}"
 
@@ -107,7 +107,7 @@ class Weights:
         if self.count > MAX_PARAMETERS:
             raise ValueError(f"{self.count:,} parameters are past the limit of {MAX_PARAMETERS:,}")
         if self.source is not None:
-            layer, tensor = split_name(name)
+            layer, tensor = _split_name(name)
             if layer in self.modules:
                 name = f"{self.modules[layer]}.{tensor}".removeprefix(".")
             return self._read(name, shape, absent)
@@ -158,7 +158,7 @@ class Weights:
         return plain_if_small(parameter), extreme_in(ends, stored.dtype)
 
 
-def split_name(name: str) -> tuple[str, str]:
+def _split_name(name: str) -> tuple[str, str]:
     """A tensor's module, and its name within that. Attention owns its `out_proj`."""
     found = re.fullmatch(r"(?:(.*?)\.)??((?:out_proj\.)?[^.]*)", name, re.DOTALL)
     assert found
@@ -168,16 +168,16 @@ def split_name(name: str) -> tuple[str, str]:
 def by_module(shapes: Mapping[str, Shape]) -> Modules:
     modules: dict[str, dict[str, Shape]] = {}
     for name, shape in shapes.items():
-        module, tensor = split_name(name)
+        module, tensor = _split_name(name)
         modules.setdefault(module, {})[tensor] = shape
     return modules
 
 
-def is_numbered(module: str) -> bool:
+def _is_numbered(module: str) -> bool:
     return any(part.isdecimal() for part in module.split("."))
 
 
-def match_modules(layers: Modules, modules: Modules) -> dict[str, str]:
+def _match_modules(layers: Modules, modules: Modules) -> dict[str, str]:
     """Each layer's module. A ValueError says what leaves a doubt.
 
     Files may sort their names, so only the numbers in them tell an order.

@@ -26,6 +26,11 @@ _BLOCKS = 40  # rows of a large model, divided among the runs' tables
 _LEAST_BLOCKS = 10
 _NOTICES = 4  # warnings fill up to this many; errors are all shown
 
+_FIGURES = (  # the columns that follow the digits and their interval
+    "digits_stderr worst_sample_digits lost_digits added_lost_digits predicted_digits noise_gain "
+    "error_share nonfinite_samples"
+)
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Analysis(Presentable, Report):
@@ -77,7 +82,7 @@ class Analysis(Presentable, Report):
         return errors_by_layer(run.findings)
 
     def _records(self, run: Run) -> list[Record]:
-        return layer_records(run, self.failures(run))
+        return _layer_records(run, self.failures(run))
 
     def _pictures(self) -> Sequence[Picture]:
         from nnprec.report.pictures import analysis_pictures
@@ -125,13 +130,7 @@ def _summary(report: Report, run: Run) -> str:
     return "; ".join(parts)
 
 
-_FIGURES = (  # the columns that follow the digits and their interval
-    "digits_stderr worst_sample_digits lost_digits added_lost_digits predicted_digits noise_gain "
-    "error_share nonfinite_samples"
-)
-
-
-def layer_records(run: Run, failures: Mapping[str, Sequence[str]]) -> list[Record]:
+def _layer_records(run: Run, failures: Mapping[str, Sequence[str]]) -> list[Record]:
     outputs = {output.name: output for output in run.outputs}
     findings = grouped(run.findings, lambda finding: finding.layer)
     return [

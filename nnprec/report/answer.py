@@ -43,6 +43,13 @@ _SOURCES = {
     "codes": ("quantising activations at {}", "quantising the activations"),
 }
 
+_NAMED_FEATURES = 5
+_NO_ERROR = (
+    "The input has no error of its own. To ask what one costs, give input.quantize or "
+    "input.noise in the YAML file"
+)
+_USUAL_FORMATS = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
+
 
 def answer(report: Report, run: Run) -> Answer:
     """What a run keeps and why. If it breaks, the root cause comes first."""
@@ -143,14 +150,6 @@ def _blame(run: Run) -> str:
         if total >= _MOST:
             return f"no single layer is to blame: {percent(total)} comes from {cause}"
     return f"no single layer is to blame: the largest share is {percent(share)}, in {module}"
-
-
-_NAMED_FEATURES = 5
-_NO_ERROR = (
-    "The input has no error of its own. To ask what one costs, give input.quantize or "
-    "input.noise in the YAML file"
-)
-_USUAL_FORMATS = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
 
 
 def about_input(report: Report) -> Document:

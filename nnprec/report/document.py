@@ -12,6 +12,17 @@ from typing import Literal, TypeVar
 
 Tone = Literal["plain", "quiet", "good", "warning", "bad"]
 
+# A backslash after group 1 defuses each command: `##[error]` becomes `##\[error]`.
+_COMMAND = re.compile(
+    r"(^ *(?=::)"  # GitHub Actions: ::error::
+    r"|^(?=(?:---|\+\+\+|~~~|\^\^\^) )"  # Buildkite: --- a group
+    r"|##\w*(?=\[))",  # anywhere in a line: ##[error], Azure's ##vso[, ##teamcity[
+    re.MULTILINE,
+)
+
+K = TypeVar("K")
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -114,15 +125,6 @@ def visible(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-# A backslash after group 1 defuses each command: `##[error]` becomes `##\[error]`.
-_COMMAND = re.compile(
-    r"(^ *(?=::)"  # GitHub Actions: ::error::
-    r"|^(?=(?:---|\+\+\+|~~~|\^\^\^) )"  # Buildkite: --- a group
-    r"|##\w*(?=\[))",  # anywhere in a line: ##[error], Azure's ##vso[, ##teamcity[
-    re.MULTILINE,
-)
-
-
 def inert(text: str) -> str:
     return _COMMAND.sub(r"\1\\", text)
 
@@ -130,10 +132,6 @@ def inert(text: str) -> str:
 def inert_json(text: str) -> str:
     """Parses to the same values. Only `##` matters, as in JSON a name never starts a line."""
     return text.replace("##", r"#\u0023")
-
-
-K = TypeVar("K")
-T = TypeVar("T")
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

@@ -31,6 +31,8 @@ BREAKDOWNS: dict[Breakdown, str] = {
     "under_a_digit": "under one digit is left",
 }
 
+_TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "quiet"}
+
 
 def owner(run: Run, name: str) -> str:
     """A layer by the user's own name for its module, where there is one."""
@@ -75,9 +77,6 @@ def module_shares(run: Run) -> dict[str, float]:
 
 def noise_share(run: Run) -> float:
     return sum(each.share for each in run.sources if each.source == "noise")
-
-
-_TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "quiet"}
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,15 @@ from nnprec.report.phrases import (
 )
 from nnprec.results import LayerResult, Report, Run
 
-TOP_LEVEL = "(top level)"
-VISIBLE = 0.0005  # a smaller share prints as 0.0%
+_TOP_LEVEL = "(top level)"
+_VISIBLE = 0.0005  # a smaller share prints as 0.0%
 _MOST_KINDS = 16
 _MOST_SERIES = 16  # such as the embedding, the encoder's blocks and the head
 _BLOCK_ENDS = (re.compile(r"(?:^|\.)\d+(?=\.|$)"), re.compile(r"\d+(?=[./]|$)"))  # h.3, block3
+
+_FITS = 20  # up to this many layers get a row each
+
+_LARGEST = 2  # modules that are named
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class _Place(NamedTuple):
     kind: str  # mlp.up_proj
 
 
-def by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[LayerRow]:
+def _by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[LayerRow]:
     """From first to last. Past `limit` blocks, neighbours merge. Lone modules keep their rows."""
     places = _places(runs[0].layers)
     rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].block).items()]
@@ -69,12 +73,12 @@ def by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[Laye
     return [_merged(each[i : i + step]) for each in series for i in range(0, len(each), step)]
 
 
-def by_kind(runs: Sequence[Run], shown: Sequence[int]) -> list[LayerRow]:
+def _by_kind(runs: Sequence[Run], shown: Sequence[int]) -> list[LayerRow]:
     """In the model's order. Those with the least shares, or with none to see, are one last row."""
     places = _places(runs[0].layers)
     rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].kind).items()]
     shares = {row: max(map(row.share, runs)) for row in rows}
-    ranked = sorted((x for x in rows if shares[x] >= VISIBLE), key=lambda row: -shares[row])
+    ranked = sorted((x for x in rows if shares[x] >= _VISIBLE), key=lambda row: -shares[row])
     named = set(ranked[: _MOST_KINDS - 1])
     rest = [row for row in rows if row not in named]
     if len(rest) < 2:
@@ -103,7 +107,7 @@ def _places(layers: Sequence[LayerResult]) -> list[_Place]:
     def place(path: str, layer: LayerResult) -> _Place:
         block = next((start for start in starts[path] if 2 * sizes[start] <= len(layers)), None)
         if block is None:
-            return _Place(path or TOP_LEVEL, path or TOP_LEVEL)
+            return _Place(path or _TOP_LEVEL, path or _TOP_LEVEL)
         # Experts are one kind. A block's own steps, such as its residual sums, go by their type.
         inner = re.sub(r"(?<=experts\.)\d+", "*", path[len(block) + 1 :])
         return _Place(block, inner or f"({layer.type})")
@@ -138,9 +142,6 @@ def _members(rows: Sequence[LayerRow]) -> tuple[int, ...]:
     return tuple(sorted(index for row in rows for index in row.members))
 
 
-_FITS = 20  # up to this many layers get a row each
-
-
 class Outline(NamedTuple):
     """How a model is tabled. `kinds` are there only if the `rows` are blocks."""
 
@@ -159,9 +160,9 @@ def outline(runs: Sequence[Run], most_blocks: int | None) -> Outline:
     layers = runs[0].layers
     seen = {"", *(layers[index].module for index in shown)}
     moving = [i for i, layer in enumerate(layers) if layer.module not in seen]  # such as a lookup
-    blocks = by_block(runs, sorted(shown + moving), most_blocks)
+    blocks = _by_block(runs, sorted(shown + moving), most_blocks)
     erring = [row for row in blocks if not all(map(row.is_flawless, runs))]
-    return Outline("block", erring or blocks, by_kind(runs, shown))
+    return Outline("block", erring or blocks, _by_kind(runs, shown))
 
 
 def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
@@ -194,13 +195,13 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
     rows, by_module = outline.rows, outline.title != "layer"
     layers = [row.layer(run) for row in rows]
     names = Column(outline.title, [Cell(row.name) for row in rows], "name")
-    shares = Column("share", [share_cell(row.share(run)) for row in rows])
+    shares = Column("share", [_share_cell(row.share(run)) for row in rows])
     shown = {index for row in rows for index in row.members}
     if outline.kinds:  # the layers that are not shown only move data, and have no share
-        shares = Column("share", share_cells([row.share(run) for row in rows]))
+        shares = Column("share", _share_cells([row.share(run) for row in rows]))
     elif rest := [layer for index, layer in enumerate(run.layers) if index not in shown]:
         names.cells.append(Cell(counted(len(rest), "other layer"), "quiet"))
-        shares.cells.append(share_cell(sum(layer.error_share or 0 for layer in rest)))
+        shares.cells.append(_share_cell(sum(layer.error_share or 0 for layer in rest)))
     columns = [names]
     if not by_module:
         columns.append(_remarks("type", [layer.type for layer in layers]))
@@ -210,9 +211,9 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
     if run.input_limit:
         alone = run.input_limit.share == 1
         if (noise := noise_share(run)) and not alone and rows[0].members == (0,):
-            shares.cells[0] = share_cell(max(rows[0].share(run) - noise, 0.0))
+            shares.cells[0] = _share_cell(max(rows[0].share(run) - noise, 0.0))
             names.cells.append(Cell(OWN_ERROR, "quiet"))
-            shares.cells.append(share_cell(noise))
+            shares.cells.append(_share_cell(noise))
         columns += _input_columns(report, layers)
         return TableBlock(columns if alone else [*columns, shares])
     if run.output.digits is None:
@@ -292,14 +293,11 @@ def _added(report: Report, layer: LayerResult) -> Cell:
     return Cell(f"{added:+z.2f}", "warning" if added >= 1 else "plain")
 
 
-_LARGEST = 2  # modules that are named
-
-
-def share_cell(share: float) -> Cell:
+def _share_cell(share: float) -> Cell:
     return Cell(percent(share), bar=min(share, 1))
 
 
-def share_cells(shares: Sequence[float], bars: bool = True) -> list[Cell]:
+def _share_cells(shares: Sequence[float], bars: bool = True) -> list[Cell]:
     """To a tenth of a percent. The largest remainders are rounded up, so that they add to 100%."""
     tenths = [int(1000 * share) for share in shares]
     remainders = sorted(range(len(shares)), key=lambda i: tenths[i] - 1000 * shares[i])
@@ -313,13 +311,13 @@ def share_cells(shares: Sequence[float], bars: bool = True) -> list[Cell]:
 
 def kind_table(report: Report, rows: Sequence[LayerRow]) -> Document:
     runs = [run for run in report.runs if run.sources]
-    if not runs or sum(any(row.share(run) >= VISIBLE for run in runs) for row in rows) < 2:
+    if not runs or sum(any(row.share(run) >= _VISIBLE for run in runs) for row in rows) < 2:
         return []
     alone = len(runs) == 1
     shares = (
         Column(
             run.dtype if len(report.runs) > 1 else "share",
-            share_cells([row.share(run) for row in rows], alone),
+            _share_cells([row.share(run) for row in rows], alone),
         )
         for run in runs
     )

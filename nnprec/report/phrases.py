@@ -11,6 +11,9 @@ from nnprec.results import LayerResult, OutputResult, Report, Run
 
 MISSING = "-"
 
+_PLAN = "the plan"
+EXACT_WEIGHTS = " The quantised weights are taken as exact."
+
 
 def figure(value: float | None, places: int = 2) -> str:
     return MISSING if value is None else f"{value:z.{places}f}"
@@ -102,10 +105,6 @@ def best_digits(layer: LayerResult) -> float | None:
 def kept_digits(report: Report, run: Run) -> str:
     exact = is_exact_run(report, run)
     return "is exact" if exact else f"keeps {figure(run.output.digits, 1)} digits"
-
-
-_PLAN = "the plan"
-EXACT_WEIGHTS = " The quantised weights are taken as exact."
 
 
 def is_converted(report: Report, run: Run) -> bool:

@@ -48,10 +48,20 @@ _WIDE, _NARROW = (9.6, 4.0), (3.6, 2.8)  # inches
 _LETTERS = 10  # that fit in an inch, with room between words
 _LINE = 0.2  # inches, of a legend
 _DRAWING = Lock()  # matplotlib's style belongs to the whole process, so threads take turns
-MARKED = 60  # up to this many points get markers; more are drawn as plain lines
+_MARKED = 60  # up to this many points get markers; more are drawn as plain lines
+
+_BARS = 12
+_PANELS = 5  # the most that stand side by side
+_SLIVER = 0.001  # a source with a smaller share cannot be seen, and is left out
+_DECADES = 8  # shown beyond the medians, so that a mask of 1e38 does not flatten the rest
+
+_MARKERS = "osD^v"  # for when the colours run out
+_COLOR_COUNT = len(_COLORS.split())
+_LEGEND = 18  # the lines that it has room for
+_LOG_RATIO = 8  # the least, between the largest and the smallest value, for a log axis
 
 
-def picture(caption: str, paint: Callable[[Figure], None]) -> Picture:
+def _picture(caption: str, paint: Callable[[Figure], None]) -> Picture:
     def svg(size: tuple[float, float]) -> bytes:
         figure, file = Figure(size), io.BytesIO()
         paint(figure)
@@ -63,54 +73,54 @@ def picture(caption: str, paint: Callable[[Figure], None]) -> Picture:
         return Picture(caption, svg(_WIDE), svg(_NARROW))
 
 
-def is_narrow(figure: Figure) -> bool:
+def _is_narrow(figure: Figure) -> bool:
     return figure.get_figwidth() < _WIDE[0]
 
 
-def labels(figure: Figure, names: Sequence[str], wide: int, narrow: int) -> list[str]:
+def _labels(figure: Figure, names: Sequence[str], wide: int, narrow: int) -> list[str]:
     """In at most so many letters, by the figure's width."""
     names = [*map(visible, names)]
-    return [*map(shortened(names, narrow if is_narrow(figure) else wide).__getitem__, names)]
+    return [*map(shortened(names, narrow if _is_narrow(figure) else wide).__getitem__, names)]
 
 
-def most_ticks(figure: Figure) -> int:
-    return 12 if is_narrow(figure) else 20
+def _most_ticks(figure: Figure) -> int:
+    return 12 if _is_narrow(figure) else 20
 
 
-def set_ticks(figure: Figure, axes: Axes, ticks: Mapping[float, str]) -> None:
+def _set_ticks(figure: Figure, axes: Axes, ticks: Mapping[float, str]) -> None:
     """Along an x axis that has its limits. They slant if they would touch."""
-    places, names = [*ticks], labels(figure, [*ticks.values()], 28, 18)
+    places, names = [*ticks], _labels(figure, [*ticks.values()], 28, 18)
     low, high = axes.get_xlim()
     gap = min((b - a for a, b in pairwise(places)), default=high - low) / (high - low)
     longest = max(map(len, names))
     if longest <= gap * figure.get_figwidth() * _LETTERS:
         axes.set_xticks(places, names)
         return
-    angle = 60 if is_narrow(figure) else 40
+    angle = 60 if _is_narrow(figure) else 40
     axes.set_xticks(places, names, rotation=angle, ha="right", rotation_mode="anchor")
     _heighten(figure, 0.07 * longest * math.sin(math.radians(angle)))
 
 
-def add_legend(figure: Figure, keys: Mapping[str, Artist] | None = None) -> None:
+def _add_legend(figure: Figure, keys: Mapping[str, Artist] | None = None) -> None:
     """Above the picture. With no keys, it has the first axes' labelled lines."""
     handles, names = figure.axes[0].get_legend_handles_labels()
     if keys is not None:
         handles, names = [*keys.values()], [*keys]
     if not names:
         return
-    names = labels(figure, names, 48, 36)
+    names = _labels(figure, names, 48, 36)
     each = 0.55 + 0.075 * max(map(len, names))  # inches, with the key
     columns = max(int(figure.get_figwidth() / each), 1)
     figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1)
     _heighten(figure, _LINE * math.ceil(len(names) / columns))
 
 
-def plotted(report: Report, digits: float | None) -> float:
+def _plotted(report: Report, digits: float | None) -> float:
     """NaN, which leaves a gap, for a figure that is missing or exact."""
     return math.nan if digits is None or is_exact(report, digits) else digits
 
 
-def plot_digits(
+def _plot_digits(
     axes: Axes,
     places: Sequence[float],
     layers: Sequence[tuple[Report, LayerResult]],
@@ -118,13 +128,13 @@ def plot_digits(
 ) -> None:
     """Measured digits with their interval, and predicted ones dashed. `style` has a colour."""
     solid, dashed = _line_styles(len(places), style)
-    axes.plot(places, [plotted(report, x.digits) for report, x in layers], **solid)
-    predicted = [plotted(report, x.predicted_digits) for report, x in layers]
+    axes.plot(places, [_plotted(report, x.digits) for report, x in layers], **solid)
+    predicted = [_plotted(report, x.predicted_digits) for report, x in layers]
     dashed.update(label="", alpha=0.6)
     axes.plot(places, predicted, **dashed)
     lows, highs = (
         [
-            plotted(report, x.digits_interval[end] if x.digits_interval else None)
+            _plotted(report, x.digits_interval[end] if x.digits_interval else None)
             for report, x in layers
         ]
         for end in (0, 1)
@@ -132,7 +142,7 @@ def plot_digits(
     axes.fill_between(places, lows, highs, color=style["color"], alpha=0.2, linewidth=0)
 
 
-def explain_digits(axes: Axes, points: int) -> None:
+def _explain_digits(axes: Axes, points: int) -> None:
     """The axis, and the legend's keys, for lines of so many points."""
     solid, dashed = _line_styles(points, {"color": "gray"})
     axes.plot([], label="measured", **solid)
@@ -143,19 +153,13 @@ def explain_digits(axes: Axes, points: int) -> None:
 
 def _line_styles(points: int, own: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     dashed = own | {"linestyle": "--", "fillstyle": "none"}
-    if points > MARKED:
+    if points > _MARKED:
         return own | {"marker": "", "linewidth": 1}, dashed | {"marker": "", "linewidth": 0.7}
     return {"marker": "o", "markersize": 4} | own, {"marker": "o", "markersize": 8} | dashed
 
 
 def _heighten(figure: Figure, inches: float) -> None:
     figure.set_figheight(figure.get_figheight() + inches)
-
-
-_BARS = 12
-_PANELS = 5  # the most that stand side by side
-_SLIVER = 0.001  # a source with a smaller share cannot be seen, and is left out
-_DECADES = 8  # shown beyond the medians, so that a mask of 1e38 does not flatten the rest
 
 
 def analysis_pictures(report: Report) -> list[Picture]:
@@ -168,7 +172,7 @@ def analysis_pictures(report: Report) -> list[Picture]:
     }
     if not any(run.sources for run in report.runs):
         del painters[_shares]
-    return [picture(text, partial(x, report=report)) for x, text in painters.items()]
+    return [_picture(text, partial(x, report=report)) for x, text in painters.items()]
 
 
 def _digits(figure: Figure, report: Report) -> None:
@@ -176,21 +180,21 @@ def _digits(figure: Figure, report: Report) -> None:
     for index, run in enumerate(report.runs):
         layers = [(report, run.layers[i]) for i in shown]
         label = title(report, run)
-        plot_digits(axes, range(len(shown)), layers, color=f"C{index}", label=label)
-    explain_digits(axes, len(shown))
-    add_legend(figure)
+        _plot_digits(axes, range(len(shown)), layers, color=f"C{index}", label=label)
+    _explain_digits(axes, len(shown))
+    _add_legend(figure)
 
 
 def _shares(figure: Figure, report: Report) -> None:
     runs = report.runs
     rows = choose_rows(runs, _BARS)
-    lines = len(runs) if is_narrow(figure) else math.ceil(len(runs) / _PANELS)
+    lines = len(runs) if _is_narrow(figure) else math.ceil(len(runs) / _PANELS)
     columns = math.ceil(len(runs) / lines)
     figure.set_figheight(0.2 + lines * (0.7 + 0.22 * len(rows)))
     panels = figure.subplots(lines, columns, sharey=True, squeeze=False).flatten()
     colors = {source: f"C{index}" for index, source in enumerate(get_args(Source))}
     row_of = {runs[0].layers[i].name: y for y, row in enumerate(rows) for i in row.members}
-    names = labels(figure, [row.name for row in rows], 40, 24)
+    names = _labels(figure, [row.name for row in rows], 40, 24)
     if len(row_of) < len(runs[0].layers):
         names.append("all other layers")
     seen = set()
@@ -205,17 +209,17 @@ def _shares(figure: Figure, report: Report) -> None:
                 seen.add(source)
                 axes.barh(range(len(names)), widths, left=left, color=color)
                 left = [start + width for start, width in zip(left, widths, strict=True)]
-        axes.set_title(*labels(figure, [title(report, run)], 40, 20), fontsize="medium")
+        axes.set_title(*_labels(figure, [title(report, run)], 40, 20), fontsize="medium")
         axes.set(xlim=(0, 1.05 * max(left) or 1), ylim=(len(names) - 0.4, -0.6))
         axes.set_yticks(range(len(names)), names)
         axes.xaxis.set_major_locator(
-            MaxNLocator(3 if columns > 2 or is_narrow(figure) else 6, steps=[1, 2, 5, 10])
+            MaxNLocator(3 if columns > 2 or _is_narrow(figure) else 6, steps=[1, 2, 5, 10])
         )
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.grid(axis="x")
     for axes in panels[len(runs) :]:
         axes.set_visible(False)
-    add_legend(figure, {x: Patch(color=color) for x, color in colors.items() if x in seen})
+    _add_legend(figure, {x: Patch(color=color) for x, color in colors.items() if x in seen})
 
 
 def _magnitudes(figure: Figure, report: Report) -> None:
@@ -225,7 +229,7 @@ def _magnitudes(figure: Figure, report: Report) -> None:
     axes.grid(axis="y")
     layers = [report.runs[0].layers[index] for index in shown]
     lows, medians, highs = (_exponents(layers, name) for name in ("low", "median", "high"))
-    few = len(shown) <= MARKED
+    few = len(shown) <= _MARKED
     axes.vlines(range(len(shown)), lows, highs, color="#9db4cf", linewidth=6 if few else 1.2)
     axes.plot(medians, "o", color="#1c2430", markersize=4 if few else 1)
     finite = [x for x in medians if math.isfinite(x)] or [0]
@@ -248,7 +252,7 @@ def _magnitudes(figure: Figure, report: Report) -> None:
     axes.set_ylim(max(low, bottom), min(high, top))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda x, _: f"1e{x:g}" if x else "1"))
-    add_legend(figure, keys)
+    _add_legend(figure, keys)
 
 
 def _exponents(layers: Sequence[LayerResult], name: str) -> list[float]:
@@ -264,10 +268,10 @@ def _by_layer(figure: Figure, report: Report) -> tuple[Axes, list[int]]:
     axes = figure.subplots()
     axes.set_xlim(-0.5, len(shown) - 0.5)
     names = [layer.name for layer in layers]
-    if len(shown) > MARKED:  # single layers would be arbitrary landmarks
+    if len(shown) > _MARKED:  # single layers would be arbitrary landmarks
         names = block_names(layers)
         axes.grid(axis="x")
-    set_ticks(figure, axes, _starts([names[i] for i in shown], most_ticks(figure)))
+    _set_ticks(figure, axes, _starts([names[i] for i in shown], _most_ticks(figure)))
     return axes, shown
 
 
@@ -281,18 +285,12 @@ def _starts(names: Sequence[str], most: int) -> dict[float, str]:
     return dict(sorted(ticks.items()))
 
 
-_MARKERS = "osD^v"  # for when the colours run out
-_COLOR_COUNT = len(_COLORS.split())
-_LEGEND = 18  # the lines that it has room for
-_LOG_RATIO = 8  # the least, between the largest and the smallest value, for a log axis
-
-
 def varied_picture(points: Sequence[VariedRun], min_digits: float | None) -> Picture:
     caption = (
         "The output's digits by value, measured and predicted, with the 95% interval shaded. "
         "Exact results are left out."
     )
-    return picture(caption, lambda figure: _by_value(figure, points, min_digits))
+    return _picture(caption, lambda figure: _by_value(figure, points, min_digits))
 
 
 def positions(values: Sequence[Any]) -> tuple[list[float], bool]:
@@ -326,7 +324,7 @@ def _by_value(figure: Figure, points: Sequence[VariedRun], min_digits: float | N
     axes = figure.subplots()
     for index, (label, group) in enumerate(lines.items()):
         line = sorted(group, key=place)
-        plot_digits(
+        _plot_digits(
             axes,
             [*map(place, line)],
             [(point.report, point.run.output) for point in line],
@@ -334,11 +332,11 @@ def _by_value(figure: Figure, points: Sequence[VariedRun], min_digits: float | N
             marker=_MARKERS[index // _COLOR_COUNT % len(_MARKERS)],
             label=label if index < _LEGEND else "",
         )
-    explain_digits(axes, len(values))
+    _explain_digits(axes, len(values))
     if min_digits is not None:
         axes.axhline(min_digits, color="#c1121f", linestyle=":", label=f"min_digits {min_digits:g}")
     if missed := [point for point in points if point.met is False]:
-        digits = [plotted(point.report, point.run.output.digits) for point in missed]
+        digits = [_plotted(point.report, point.run.output.digits) for point in missed]
         axes.plot(
             [*map(place, missed)],
             digits,
@@ -348,9 +346,9 @@ def _by_value(figure: Figure, points: Sequence[VariedRun], min_digits: float | N
             label="misses the budget",
         )
     _value_ticks(figure, axes, place_of)
-    (name,) = labels(figure, [key], 80, 30)
+    (name,) = _labels(figure, [key], 80, 30)
     axes.set_xlabel(f"{name} (log scale)" if is_log else name)
-    add_legend(figure)
+    _add_legend(figure)
 
 
 def _value_ticks(figure: Figure, axes: Axes, place_of: dict[str, float]) -> None:
@@ -358,11 +356,11 @@ def _value_ticks(figure: Figure, axes: Axes, place_of: dict[str, float]) -> None
     low, high = min(place_of.values()), max(place_of.values())
     ticks: dict[float, str] = {}
     for text, place in sorted(place_of.items(), key=lambda item: item[1]):
-        if not ticks or place - max(ticks) >= (high - low) / most_ticks(figure):
+        if not ticks or place - max(ticks) >= (high - low) / _most_ticks(figure):
             ticks[place] = text
     margin = (high - low) / 20 or max(abs(low), 1)
     axes.set_xlim(low - margin, high + margin)
-    set_ticks(figure, axes, ticks)
+    _set_ticks(figure, axes, ticks)
 
 
 def training_pictures(report: TrainingReport) -> list[Picture]:
@@ -370,7 +368,7 @@ def training_pictures(report: TrainingReport) -> list[Picture]:
         "The loss on the whole training set, beside the float64 run (dashed). "
         "A cross marks the last finite loss of a run that diverges."
     )
-    return [picture(caption, lambda figure: _losses(figure, report))]
+    return [_picture(caption, lambda figure: _losses(figure, report))]
 
 
 def _losses(figure: Figure, report: TrainingReport) -> None:
@@ -391,4 +389,4 @@ def _losses(figure: Figure, report: TrainingReport) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="epochs", ylabel=f"loss ({report.loss})")
     axes.grid(axis="y")
-    add_legend(figure)
+    _add_legend(figure)

@@ -2,51 +2,37 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from collections.abc import Sequence
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
-from nnprec.errors import listed
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from nnprec.errors import counted, listed
 from nnprec.harm import is_usable
 from nnprec.numerics.formats import parse_format
 from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import Precision
-from nnprec.questions.plan.results import TF32_OFF
-from nnprec.questions.plan.results import Margin
-from nnprec.questions.plan.results import Plan
-from nnprec.questions.plan.results import WideLayer
+from nnprec.questions.plan.results import TF32_OFF, Margin, Plan, WideLayer
 from nnprec.report.analysis import Analysis
 from nnprec.report.answer import answer
-from nnprec.report.document import Answer
-from nnprec.report.document import Cell
-from nnprec.report.document import Column
-from nnprec.report.document import Document
-from nnprec.report.document import Heading
-from nnprec.report.document import Paragraph
-from nnprec.report.document import TableBlock
-from nnprec.report.document import Tone
-from nnprec.report.document import grouped
-from nnprec.report.findings import fold
-from nnprec.report.findings import notice
-from nnprec.report.phrases import factor
-from nnprec.report.phrases import figure
-from nnprec.report.phrases import percent
-from nnprec.report.phrases import sentence
-from nnprec.report.phrases import size
-from nnprec.report.phrases import vector_figures
-from nnprec.report.presentable import JunitCase
-from nnprec.report.presentable import JunitSuite
-from nnprec.report.presentable import Record
-from nnprec.report.presentable import json_fields
-from nnprec.results import NOT_IN_JSON
-from nnprec.results import Run
-from nnprec.results import Violation
-from nnprec.errors import counted
-from nnprec.report.document import Notice
+from nnprec.report.document import (
+    Answer,
+    Cell,
+    Column,
+    Document,
+    Heading,
+    Notice,
+    Paragraph,
+    TableBlock,
+    grouped,
+)
+from nnprec.report.findings import fold, notice
+from nnprec.report.phrases import factor, figure, percent, sentence, size, vector_figures
+from nnprec.report.presentable import JunitCase, JunitSuite, Record, json_fields
+from nnprec.results import NOT_IN_JSON, Run, Violation
 
 _ROWS = 12
 _NOTICES = 3
+
+_FORMAT_ROWS = 24
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -106,10 +92,10 @@ class Planning(Analysis):
     def _formats(self, run: Run, plan: Plan, everything: bool) -> Document:
         narrow = plan.margin and plan.margin.bound > plan.margin.limit
         return [
-            Answer(fixed_verdict(run, plan), "warning" if narrow else "good"),
+            Answer(_fixed_verdict(run, plan), "warning" if narrow else "good"),
             Paragraph(self._proof(plan)),
             Heading("Formats"),
-            format_table(run, plan, everything),
+            _format_table(run, plan, everything),
         ]
 
     def _dtypes(self, run: Run, plan: Plan, everything: bool) -> Document:
@@ -136,7 +122,7 @@ class Planning(Analysis):
         return (
             f"It meets {listed(self.budget)}, as confirmed on {counted(self.samples, 'sample')}"
             f"{unseen}{shown}. "
-            f"{margin_sentence(plan.margin)}"
+            f"{_margin_sentence(plan.margin)}"
             f"The search took {counted(plan.simulations, 'simulation')}."
         )
 
@@ -223,10 +209,7 @@ def _extra(layers: Sequence[WideLayer]) -> Cell:
     return Cell(size(sum(layer.extra_bytes for layer in layers)))
 
 
-_FORMAT_ROWS = 24
-
-
-def fixed_verdict(run: Run, plan: Plan) -> str:
+def _fixed_verdict(run: Run, plan: Plan) -> str:
     count, uniform = sum(plan.parameters.values()), plan.uniform
     kept = f"keeps {figure(run.output.digits)} digits"
     if plan.margin:
@@ -248,7 +231,7 @@ def fixed_verdict(run: Run, plan: Plan) -> str:
     return f"{start}. It takes {size(run.bytes)}, and saves {saved} against {best}."
 
 
-def margin_sentence(margin: Margin | None) -> str:
+def _margin_sentence(margin: Margin | None) -> str:
     if margin is None:
         return ""
     if margin.bound > margin.limit:
@@ -262,7 +245,7 @@ def margin_sentence(margin: Margin | None) -> str:
     )
 
 
-def format_table(run: Run, plan: Plan, everything: bool) -> TableBlock:
+def _format_table(run: Run, plan: Plan, everything: bool) -> TableBlock:
     """A large model shows the layers with the most weights."""
     largest = sorted(plan.layers, key=lambda name: -plan.parameters[name])
     shown = set(largest[: None if everything else _FORMAT_ROWS])

@@ -33,6 +33,13 @@ from nnprec.results import NOT_IN_JSON
 
 Record = Mapping[str, str | float | None]  # a row of a spreadsheet
 
+_PIECE = re.compile(r"(?P<word>[\w:@+/.-]+)|[\\`*\[\]<>|&~#$]")
+# GitHub finds emoji, mentions and links even in escaped text, but not in code.
+_LIVE = re.compile(r":[\w+/-]|@|www\.")
+
+# Some services require a time. Layers are not timed apart, and reports are reproducible: it is 0.
+_TIME = "0.000"
+
 
 @dataclass(frozen=True)
 class JunitCase:
@@ -146,11 +153,6 @@ def _require_plot_extra() -> None:
         require("plot", "an HTML report", None, package)
 
 
-_PIECE = re.compile(r"(?P<word>[\w:@+/.-]+)|[\\`*\[\]<>|&~#$]")
-# GitHub finds emoji, mentions and links even in escaped text, but not in code.
-_LIVE = re.compile(r":[\w+/-]|@|www\.")
-
-
 def _markdown(title: str, document: Document) -> str:
     """GitHub's, for a pull request or a step summary."""
     blocks = [f"## {_escape(title)}", *map(_markdown_block, document)]
@@ -214,10 +216,6 @@ def _no_formula(value: str | float | None) -> str | float | None:
         return value
     text = visible(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-# Some services require a time. Layers are not timed apart, and reports are reproducible: it is 0.
-_TIME = "0.000"
 
 
 def junit_xml(title: str, suites: Sequence[JunitSuite]) -> str:

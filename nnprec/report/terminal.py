@@ -37,6 +37,10 @@ _ROOMY_NAME = 24  # optional columns give way until names have this much
 _TIGHT_NAME = 16  # with less than this, the table is split
 _LAYOUT = Console()  # never prints
 
+_PART = re.compile(r"[./]*[^./]+[./]*|[./]+")  # with the separators around it
+_NUMBERED = re.compile(r"\d[./]")
+_ROUNDS = 3  # so many parts may stay to tell names apart
+
 
 @dataclass(frozen=True)
 class Screen:
@@ -157,11 +161,6 @@ class Screen:
 def _width(column: Column, name_width: int) -> int:
     width = max(cell_len(cell.text) for cell in column.cells)
     return max(min(width, name_width) if column.kind == "name" else width, cell_len(column.title))
-
-
-_PART = re.compile(r"[./]*[^./]+[./]*|[./]+")  # with the separators around it
-_NUMBERED = re.compile(r"\d[./]")
-_ROUNDS = 3  # so many parts may stay to tell names apart
 
 
 def shortened(names: Iterable[str], width: int, mark: str = "…") -> dict[str, str]:

@@ -38,6 +38,11 @@ from nnprec.report.findings import (
 from nnprec.report.phrases import MISSING, figure, inexact_cell, percent
 from nnprec.report.presentable import JunitCase, JunitSuite, Presentable, Record
 
+_LAYER_ROWS = 20
+_CURVE_STEPS = 8
+_SHORTEST_BAR = 0.05
+_LEAST_SPAN = math.log(10)  # the bars span at least a factor of 10, so a flat curve looks flat
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Training(Presentable, TrainingReport):
@@ -51,7 +56,7 @@ class Training(Presentable, TrainingReport):
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [self._answer(run) for run in self.runs]
-        document += [Heading("Loss", f"{self.loss}, on the whole training set"), loss_table(self)]
+        document += [Heading("Loss", f"{self.loss}, on the whole training set"), _loss_table(self)]
         document.append(Gallery(self._pictures))
         notices = []
         for run in self.runs:
@@ -60,7 +65,7 @@ class Training(Presentable, TrainingReport):
             folds = grouped(run.findings, lambda x: id(x) if everything else x.code).values()
             notices += [_notice(run, findings) for findings in folds]
         closing = assumptions(assumption_lines(self, everything), everything)
-        return [*document, *bootstrap_blocks(self), *notices, *closing]
+        return [*document, *_bootstrap_blocks(self), *notices, *closing]
 
     def records(self) -> Sequence[Record]:
         return [
@@ -134,12 +139,6 @@ def _notice(run: TrainingRun, findings: Sequence[Advice]) -> Notice:
     return describe(first, f"{first.layer}, {run.dtype}", others, first.options)
 
 
-_LAYER_ROWS = 20
-_CURVE_STEPS = 8
-_SHORTEST_BAR = 0.05
-_LEAST_SPAN = math.log(10)  # the bars span at least a factor of 10, so a flat curve looks flat
-
-
 def number(value: float | None, digits: int = 4) -> str:
     return MISSING if value is None else f"{value:z#.{digits}g}".rstrip(".")
 
@@ -150,7 +149,7 @@ def curves(report: TrainingReport) -> list[tuple[str, Curve]]:
     return [(reference, report.reference), *((run.dtype, run) for run in report.runs)]
 
 
-def loss_table(report: TrainingReport) -> TableBlock:
+def _loss_table(report: TrainingReport) -> TableBlock:
     """The bars share one logarithmic scale."""
     lines = [(name, [*curve.losses, curve.final_loss]) for name, curve in curves(report)]
     ends = [curve.diverged_in_epoch or report.epochs for _, curve in curves(report)]
@@ -191,7 +190,7 @@ def _share(share: float) -> Cell:
     return Cell(percent(share), "warning" if share >= 0.5 else "plain")
 
 
-def bootstrap_blocks(report: TrainingReport) -> Document:
+def _bootstrap_blocks(report: TrainingReport) -> Document:
     if not report.runs[0].bootstrap:
         return []
     replicates = report.runs[0].bootstrap[0].replicates

@@ -34,6 +34,11 @@ from nnprec.verdict.rules import cheapest
 
 Varied = Mapping[str, Any]  # a value for each key
 
+_OPTIONAL = ("agreement", "weight_bytes")  # in a narrow terminal they make room for the values
+
+_VALUES = 4  # that a line names
+_LINES = 8  # of assumptions that hold for only some values
+
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:
@@ -80,7 +85,7 @@ class VariedRun(NamedTuple):
     met: bool | None  # whether it meets the budget; None without a budget
 
 
-def by_dtype(points: Sequence[VariedRun]) -> dict[str, list[VariedRun]]:
+def _by_dtype(points: Sequence[VariedRun]) -> dict[str, list[VariedRun]]:
     """Where the dtype itself changes with the value, the runs are one group with no name."""
     groups = grouped(points, lambda point: point.run.dtype)
     choices = len({assigned(point.run.varied) for point in points})
@@ -91,18 +96,18 @@ def series(points: Sequence[VariedRun]) -> tuple[str, dict[str, list[VariedRun]]
     """The key with the most values, and by name the groups of runs that differ only in that."""
     choices = [point.run.varied for point in points]
     key = max(choices[0], key=lambda each: len({flow(choice[each]) for choice in choices}))
-    return key, along(points, key)
+    return key, _along(points, key)
 
 
-def along(points: Sequence[VariedRun], key: str) -> dict[str, list[VariedRun]]:
+def _along(points: Sequence[VariedRun], key: str) -> dict[str, list[VariedRun]]:
     return {
         ", ".join(filter(None, (dtype, rest))): group
-        for dtype, own in by_dtype(points).items()
+        for dtype, own in _by_dtype(points).items()
         for rest, group in grouped(own, lambda x: assigned(_without(x.run.varied, key))).items()
     }
 
 
-def deciding(some: Sequence[Varied], every: Sequence[Varied]) -> Sequence[Varied]:
+def _deciding(some: Sequence[Varied], every: Sequence[Varied]) -> Sequence[Varied]:
     """`some` of `every` choice, without the keys that they have at all values."""
     for key in every[0]:
         rests = {assigned(rest): rest for rest in (_without(choice, key) for choice in some)}
@@ -120,7 +125,7 @@ def assigned(varied: Varied) -> str:
     return ", ".join(f"{key}={flow(value)}" for key, value in varied.items())
 
 
-def named(choices: Sequence[Varied], limit: int | None = None) -> str:
+def _named(choices: Sequence[Varied], limit: int | None = None) -> str:
     """`seed=1, 2 and 3`; with several keys, `(seed, input.noise)=(1, 0.1) and (2, 0.1)`."""
     form = "({})" if len(choices[0]) > 1 else "{}"
     values = [form.format(", ".join(map(flow, choice.values()))) for choice in choices]
@@ -171,12 +176,12 @@ class VariedComparison(Comparison):
 
     def document(self, everything: bool = False) -> Document:
         points, reports = self._points(), list(map(self._report, self.variants))
-        document = [*answers(points), *tables(points), *notices(points, everything)]
+        document = [*_answers(points), *_tables(points), *_notices(points, everything)]
         if everything:
             for variant, report in zip(self.variants, reports, strict=True):
                 table = digits_table(report, outline(report.runs, None))
                 document += [Heading("Digits by layer", assigned(variant.varied)), table]
-        return [*document, Gallery(self._pictures), *assumptions_by_value(reports, everything)]
+        return [*document, Gallery(self._pictures), *_assumptions_by_value(reports, everything)]
 
     def suites(self) -> Sequence[JunitSuite]:
         return [
@@ -232,11 +237,11 @@ def _common(variants: Sequence[Variant], field: str) -> list[str]:
     return [item for item in first if all(item in other for other in others)]
 
 
-def answers(points: Sequence[VariedRun]) -> list[Answer]:
+def _answers(points: Sequence[VariedRun]) -> list[Answer]:
     if points[0].budget:
         first, others = _passing(points), []
     else:
-        first, *others = (_span(dtype, own) for dtype, own in by_dtype(points).items())
+        first, *others = (_span(dtype, own) for dtype, own in _by_dtype(points).items())
     if any(point.report.quantised for point in points):
         first = replace(first, text=first.text + EXACT_WEIGHTS)
     if original := points[0].report.original:
@@ -253,7 +258,7 @@ def _passing(points: Sequence[VariedRun]) -> Answer:
         best = max(points, key=lambda point: point.run.output.digits or 0)
         text = f"No value meets {budget}. The best, {best.run.label}, {_kept(best)}."
         return Answer(text, "bad")
-    values = grouped(passing, lambda dtype: named([run.varied for run in passing[dtype]]))
+    values = grouped(passing, lambda dtype: _named([run.varied for run in passing[dtype]]))
     text = ", and with ".join(f"{each} in {listed(dtypes)}" for each, dtypes in values.items())
     return Answer(f"With {text}, {budget} is met.", "good")
 
@@ -268,7 +273,7 @@ def _span(dtype: str, points: Sequence[VariedRun]) -> Answer:
         if _kept(best) == _kept(worst):
             text = f"{dtype or 'The output'} {_kept(best)} at every value"
     if broken := [point.run.varied for point in points if breakage(point.run)]:
-        return Answer(f"{text}. It breaks at {named(broken, limit=4)}.", "bad")
+        return Answer(f"{text}. It breaks at {_named(broken, limit=4)}.", "bad")
     return Answer(f"{text}.")
 
 
@@ -283,18 +288,15 @@ def _without_effect(points: Sequence[VariedRun]) -> Iterator[Answer]:
         return point.run.layers, point.run.bytes, point.budget
 
     for key in points[0].run.varied:
-        pairs = [pair for group in along(points, key).values() for pair in pairwise(group)]
+        pairs = [pair for group in _along(points, key).values() for pair in pairwise(group)]
         if pairs and all(figures(a) == figures(b) for a, b in pairs):
             text = f"{key} has no effect here: all its values give the same figures."
             yield Answer(text, "warning")
 
 
-_OPTIONAL = ("agreement", "weight_bytes")  # in a narrow terminal they make room for the values
-
-
-def tables(points: Sequence[VariedRun]) -> Document:
+def _tables(points: Sequence[VariedRun]) -> Document:
     key, groups = series(points)
-    with_dtype = "" in by_dtype(points)
+    with_dtype = "" in _by_dtype(points)
     document: Document = []
     for name, group in groups.items():
         if name:
@@ -319,11 +321,7 @@ def _table(points: Sequence[VariedRun], key: str, with_dtype: bool) -> TableBloc
     return TableBlock(columns)
 
 
-_VALUES = 4  # that a line names
-_LINES = 8  # of assumptions that hold for only some values
-
-
-def notices(points: Sequence[VariedRun], everything: bool) -> Iterator[Notice]:
+def _notices(points: Sequence[VariedRun], everything: bool) -> Iterator[Notice]:
     """Unless all are asked for, a dtype's runs with one root cause share the first's notice."""
     if everything:
         for point in points:
@@ -334,12 +332,12 @@ def notices(points: Sequence[VariedRun], everything: bool) -> Iterator[Notice]:
     for (point, cause), *others in kinds.values():
         first = _notice(point, Fold(point.run, [cause]))
         if others:
-            likewise = f"Likewise at {named([x.run.varied for x, _ in others], _VALUES)}."
+            likewise = f"Likewise at {_named([x.run.varied for x, _ in others], _VALUES)}."
             first = replace(first, lines=[first.lines[0], likewise, *first.lines[1:]])
         yield first
 
 
-def assumptions_by_value(reports: Sequence[Report], everything: bool) -> Document:
+def _assumptions_by_value(reports: Sequence[Report], everything: bool) -> Document:
     if not everything:  # the references then share a line, with digits that all of them have
         weakest = min((x.reference for x in reports), key=lambda check: check.verified_digits)
         reports = [replace(report, reference=weakest) for report in reports]
@@ -351,7 +349,7 @@ def assumptions_by_value(reports: Sequence[Report], everything: bool) -> Documen
     every = [report.runs[0].varied for report in reports]
     shared = [line for line, some in holds.items() if some == every]
     own = [
-        f"At {named(deciding(some, every), None if everything else _VALUES)}: {line}"
+        f"At {_named(_deciding(some, every), None if everything else _VALUES)}: {line}"
         for line, some in holds.items()
         if some != every
     ]

@@ -1,40 +1,20 @@
 """What `verify` and `assert_close` say: whether an error is ordinary rounding, and if not, why."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-from typing import Self
-from nnprec.errors import listed
-from nnprec.questions.verify.results import ArrayOutcome
-from nnprec.questions.verify.results import Judgement
+from typing import TYPE_CHECKING, Self
+
+from nnprec.errors import counted, listed
+from nnprec.harm import is_broken, stands_out
+from nnprec.questions.verify.results import ArrayOutcome, Judgement
 from nnprec.report.analysis import Ruling
 from nnprec.report.assumptions import worded
-from nnprec.report.document import Answer
-from nnprec.report.document import Cell
-from nnprec.report.document import Column
-from nnprec.report.document import Document
-from nnprec.report.document import Notice
-from nnprec.report.document import Paragraph
-from nnprec.report.document import TableBlock
+from nnprec.report.document import Answer, Cell, Column, Document, Notice, Paragraph, TableBlock
 from nnprec.report.findings import error_notices
-from nnprec.report.phrases import digits_cell
-from nnprec.report.phrases import figure
-from nnprec.report.phrases import sentence
-from nnprec.report.presentable import JunitCase
-from nnprec.report.presentable import JunitSuite
-from nnprec.report.presentable import Record
-from nnprec.report.presentable import json_fields
-from nnprec.results import InputOrigin
-from nnprec.results import OutputResult
-from nnprec.results import Report
-from nnprec.results import WeightsOrigin
-from collections.abc import Iterator
-from nnprec.errors import counted
-from nnprec.harm import is_broken
-from nnprec.harm import stands_out
-from nnprec.questions.verify.results import Outcome
-from nnprec.results import Note
+from nnprec.report.phrases import digits_cell, figure, sentence
+from nnprec.report.presentable import JunitCase, JunitSuite, Record, json_fields
+from nnprec.results import InputOrigin, Note, OutputResult, Report, WeightsOrigin
 
 if TYPE_CHECKING:
     from nnprec.questions.verify.kernel import Mismatch

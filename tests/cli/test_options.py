@@ -91,3 +91,15 @@ def test_calibration_samples_are_read_and_protected(cli):
     assert (result.status, Path("other.npz").read_bytes()) == (2, before)
     with pytest.raises(nnprec.UserError, match="calibration"):
         nnprec.analyze("net.yaml", dtype="int8", calibration=np.ones((5, 3)))
+
+
+def test_fixed_point_storage_with_no_dtype_is_not_taken_for_ap_fixed(cli):
+    """ap_fixed truncates and wraps. Only a binary point outside the word keeps this spelling."""
+    check = "check net.yaml --set storage=fixed<8,-1> --min-digits 2"
+    text = cli(check).out
+    assert "Failed: fixed<8,-1>" in text and "ap_fixed" not in text and "--dtype" not in text
+    [run] = cli(f"{check} --json").json["runs"]
+    assert run["precision"]["overflow"] == "saturate"
+    remedy = " ".join(f"--set {setting}" for setting in run["remedy"]["settings"])
+    [remedied] = cli(f"{check} {remedy} --json").json["runs"]
+    assert remedied["output"]["digits"] == pytest.approx(run["remedy"]["digits"], abs=1e-9)

@@ -23,13 +23,6 @@ def test_help_imports_nothing_heavy(line):
     assert not modules & HEAVY
 
 
-def test_a_yaml_network_imports_no_library_that_is_slow_and_needless(tmp_path):
-    (tmp_path / "net.yaml").write_text("{input: {shape: 4}, layers: [{type: dense, units: 2}]}")
-    modules = imported("-m", "nnprec", "analyze", str(tmp_path / "net.yaml"), "--dtype", "float16")
-    assert "numba" in modules
-    assert not modules & {"ml_dtypes", "onnx", "distributed", "psutil", "matplotlib"}
-
-
 @pytest.mark.parametrize("line", ["analyze --help", "init", "formats"])
 def test_quick_commands_import_nothing_heavy(line):
     modules = imported("-m", "nnprec", *line.split())
@@ -43,12 +36,15 @@ def test_importing_the_package_imports_nothing_heavy():
 
 def test_analyze_imports_only_what_it_needs_and_suits_a_legacy_code_page(net):
     command = [sys.executable, "-X", "importtime", "-m", "nnprec", "analyze", "net.yaml"]
+    command += ["--dtype", "float16,float32,float64"]
     environment = {**os.environ, "PYTHONIOENCODING": "cp1252"}
     result = subprocess.run(command, capture_output=True, env=environment, check=True)
     assert result.stdout.isascii()
     assert b"#" in result.stdout
-    for module in (b"onnx", b"matplotlib", b"jinja2", b"clevercsv"):
-        assert b" " + module + b"\n" not in result.stderr
+    modules = {line.rpartition("|")[2].strip() for line in result.stderr.decode().splitlines()}
+    assert "numba" in modules
+    assert not modules & {"ml_dtypes", "onnx", "distributed", "psutil"}
+    assert not modules & {"matplotlib", "jinja2", "clevercsv"}
 
 
 def test_colour_only_where_it_is_wanted(cli, monkeypatch):

@@ -1,10 +1,13 @@
 import json
+import zipfile
 
 import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
+import nnprec
 from nnprec.config.file import Config
+from nnprec.errors import UserError
 from nnprec.examples import example_names, example_text
 from tests.loading import load, parameters, refusal
 
@@ -108,6 +111,20 @@ def test_a_file_that_is_no_config(tmp_path, content, cause):
     assert cause in refusal(tmp_path, content)
 
 
+@pytest.mark.parametrize("name", ["model.zip", "model", "model.yaml"])
+@pytest.mark.parametrize("size", [10, 2**21])
+def test_a_binary_file_is_told_what_a_model_may_be(tmp_path, name, size):
+    with zipfile.ZipFile(tmp_path / name, "w") as archive:
+        archive.writestr("weights", b"w" * size)
+    with pytest.raises(UserError, match=r"binary file, and MODEL must be a YAML or ONNX file"):
+        nnprec.analyze(tmp_path / name)
+
+
+def test_text_in_another_encoding_is_not_called_binary(tmp_path):
+    message = refusal(tmp_path, f"name: größe\n{NET}".encode("cp1252"))
+    assert "not valid YAML" in message and "UTF-8" in message
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_spellings_give_the_same_network(tmp_path, encoding):
     clean = (
@@ -128,19 +145,25 @@ def test_names_stay_as_typed(tmp_path):
     assert list(job.model.graph.outputs) == ["1.10"]
 
 
-@pytest.mark.parametrize("name", example_names())
-def test_the_schema_accepts_each_example(name):
+@pytest.fixture(scope="module")
+def validator():
     schema = json.loads(json.dumps(Config.model_json_schema()))
+    jsonschema.Draft202012Validator.check_schema(schema)
+    return jsonschema.Draft202012Validator(schema)
+
+
+@pytest.mark.parametrize("name", example_names())
+def test_the_schema_accepts_each_example(validator, name):
     document = YAML(typ="safe").load(example_text(name))
-    jsonschema.validate(document, schema)
+    validator.validate(document)
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate({**document, "layers": [{"type": "dense", "unit": 3}]}, schema)
+        validator.validate({**document, "layers": [{"type": "dense", "unit": 3}]})
 
 
-def test_the_schema_accepts_short_forms():
+def test_the_schema_accepts_short_forms(validator):
     document = {
         "input": {"shape": 4, "noise": 0.1, "distribution": "uniform"},
         "layers": ["relu", {"type": "dense", "units": 1, "init": "he", "bias": [1]}],
         "precision": {"dtype": ["half"], "layers": {"*": "float32"}},
     }
-    jsonschema.validate(document, Config.model_json_schema())
+    validator.validate(document)

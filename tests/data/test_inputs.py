@@ -158,7 +158,7 @@ def test_a_large_file_is_streamed(tmp_path, name):
     code = """
 import sys
 from pathlib import Path
-from nnprec.config import InputConfig
+from nnprec.config.input import InputConfig
 from nnprec.data.inputs import InputSpec, load_samples
 samples = load_samples([InputSpec("x", (64,))], InputConfig(data=sys.argv[1]), 0).samples
 for start in range(0, samples.count, 4096):

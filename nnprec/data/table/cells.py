@@ -16,6 +16,18 @@ from nnprec.errors import UserError
 from nnprec.files import reading
 from nnprec.limits import MAX_CSV_BYTES
 
+MARKS = ".,"
+NONFINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
+
+_GROUP = "' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+_NUMBER = {
+    mark: re.compile(
+        rf"([-+]?(?:[1-9]\d{{0,2}}(?:[{other}{_GROUP}]\d{{3}})+|\d*))(?:[{mark}](\d*))?(e[-+]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
 
 class CsvRow(NamedTuple):
     line: int
@@ -77,19 +89,6 @@ def _delimiter(lines: list[str], decimal_comma: bool) -> str:
         dialect = clevercsv.Detector().detect("\n".join(sample), delimiters=candidates)
         candidates = [dialect.delimiter] if dialect and dialect.delimiter else candidates
     return next(iter(candidates), ";" if decimal_comma else ",")
-
-
-MARKS = ".,"
-NONFINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
-
-_GROUP = "' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
-_NUMBER = {
-    mark: re.compile(
-        rf"([-+]?(?:[1-9]\d{{0,2}}(?:[{other}{_GROUP}]\d{{3}})+|\d*))(?:[{mark}](\d*))?(e[-+]?\d+)?"
-    )
-    for mark, other in (".,", ",.")
-}
-_TRUTHS = {"true": 1.0, "false": 0.0}
 
 
 def numbers(cells: list[str], mark: str) -> list[float]:

@@ -25,6 +25,8 @@ _PANDAS_INDEX = ("", "Unnamed: 0")
 
 FileRole = Literal["input", "targets", "outputs"]
 
+_LONG_RUN = 5  # 5 random values rise or fall with the chance 2 / 5! = 1/60
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -136,7 +138,7 @@ def _names_columns(
         return False
     if counting and len(names) > 2:
         doubt = "the names that pandas gives columns"
-    elif may_be_names([each for each in rows[start:] if not each.comment]):
+    elif _may_be_names([each for each in rows[start:] if not each.comment]):
         doubt = "a header: its numbers are in order, and of another size than those below"
     else:
         return False
@@ -192,10 +194,7 @@ def column_list(names: Sequence[str]) -> str:
     return ", ".join(names if len(names) <= 40 else [*names[:10], "...", *names[-10:]])
 
 
-_LONG_RUN = 5  # 5 random values rise or fall with the chance 2 / 5! = 1/60
-
-
-def may_be_names(rows: Sequence[CsvRow]) -> bool:
+def _may_be_names(rows: Sequence[CsvRow]) -> bool:
     """Whether a first row of numbers may name the columns, as years and wavelengths do.
 
     It takes two signs. An outlier has another size than the rest, and a sample may happen to rise.
