@@ -81,7 +81,6 @@ class Model:
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
     text: Literal["given", "own"] | None = None  # if we made, and padded, the samples from text
     fixed: Mapping[str, object] = field(default_factory=dict)  # a module's other arguments
-    recorded: bool = False  # the inputs have their noise already, in the reference too
     witness: Witness | None = None  # a PyTorch model itself
     parts: tuple["Model", ...] = ()  # a converted model and its original, each as it was loaded
 
@@ -104,17 +103,6 @@ class Model:
             if len(array) < stop - start:
                 array = array[np.minimum(np.arange(stop - start), len(array) - 1)]
             values[index] = array.reshape(len(evaluations), *self.graph.nodes[index].shape)
-        return self._as_recorded(values, evaluations.start) if self.recorded else values
-
-    def _as_recorded(self, values: dict[int, Array], first: int) -> dict[int, Array]:
-        """A step whose value is given does not run, so no reading adds the noise again."""
-        from nnprec.engine.rounder import Rounder, exact_inputs  # which loads numba
-
-        clean, rounder = exact_inputs(values), Rounder({}, self.seed, first)
-        for node in self.graph.nodes:
-            if node.op == "noise":
-                (input,) = node.args
-                values[input] = values[node.index] = rounder.step(node, [clean[input]])
         return values
 
 

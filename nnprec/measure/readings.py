@@ -71,7 +71,7 @@ def with_input_alone(reference: ReferenceModel, asked: Sequence[Reading]) -> lis
 
 def _input_errors(reference: ReferenceModel, tables: Sequence[Table]) -> list[InputError]:
     """Each is another pass of the reference, which a large job spends only on a declared error."""
-    if reference.model.recorded or not tables:
+    if reference.is_recorded or not tables:
         return []
     work = reference.program.batch_work(reference.model.evaluations) * len(tables)
     small = affordable(Allowance.INPUT_ROUNDING, work, 1)

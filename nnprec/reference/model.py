@@ -6,12 +6,13 @@ judged there, `runner` computes them, and `pilot` has their usual sizes.
 
 from collections.abc import Collection, Iterator, Mapping
 from copy import copy
-from dataclasses import replace
+from dataclasses import fields
 
 from nnprec.engine.effort import SECOND, Allowance, Shortcuts, affordable, mpmath_work
 from nnprec.engine.executor import Batch, Executor
 from nnprec.engine.model import Model, evaluations_in
 from nnprec.engine.program import Program
+from nnprec.engine.rounder import Rounder, exact_inputs
 from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 from nnprec.reference.arithmetic import Arithmetic
@@ -23,6 +24,24 @@ from nnprec.reference.runner import ReferenceRunner
 from nnprec.reference.sequences import predicted_tokens
 from nnprec.reference.sizes import SizeWalks, sizes_of
 from nnprec.reference.trace import Trace
+
+
+class RecordedModel(Model):
+    """Its inputs have their noise and levels already, for every reading and the reference too."""
+
+    @classmethod
+    def of(cls, model: Model) -> "RecordedModel":
+        return cls(**{field.name: getattr(model, field.name) for field in fields(model)})
+
+    def feed(self, evaluations: range) -> dict[int, Array]:
+        """A step whose value is given does not run, so no reading adds the noise again."""
+        values = super().feed(evaluations)
+        clean, rounder = exact_inputs(values), Rounder({}, self.seed, evaluations.start)
+        for node in self.graph.nodes:
+            if node.op == "noise":
+                (input,) = node.args
+                values[input] = values[node.index] = rounder.step(node, [clean[input]])
+        return values
 
 
 class ReferenceModel:
@@ -46,15 +65,19 @@ class ReferenceModel:
     def on_recorded_inputs(self) -> "ReferenceModel":
         """With the input's noise and levels, so that only the arithmetic errs against it."""
         other = copy(self)
-        other.model = replace(self.model, recorded=True)
+        other.model = RecordedModel.of(self.model)
         other._use(self.arithmetic)
         return other
+
+    @property
+    def is_recorded(self) -> bool:
+        return isinstance(self.model, RecordedModel)
 
     def trace(
         self, feed: Mapping[int, Array], remember: bool = False, erring: bool = False
     ) -> Trace:
         """One batch. An `erring` input may lead to an index out of range, which then gives NaN."""
-        runner = self.runner.for_erring_input() if erring or self.model.recorded else self.runner
+        runner = self.runner.for_erring_input() if erring or self.is_recorded else self.runner
         return Trace(runner, self._selection.stages(evaluations_in(feed)), feed, remember)
 
     def judge(

@@ -65,16 +65,8 @@ def read_baseline(
         alone = len(dtypes) == len(report["runs"]) == 1  # a new plan may have another dtype
         own = [report["runs"][0] if alone else _run_of(report["runs"], x) for x in dtypes]
         runs = {dtype: _run(run, outputs) for dtype, run in zip(dtypes, own, strict=True)}
-        if model and (difference := _other_samples(report, model)):
-            hint = "give the same --data, --samples and --seed, or write the baseline again"
-            raise UserError(f"the baseline comes from other samples: {difference}", hint=hint)
-        if model and _has_another_input_error(report, model):
-            hint = "declare the same `noise` and `quantize`, or write the baseline again"
-            raise UserError("the baseline was made with another input error", hint=hint)
-        if model and bool(report.get("original")) != bool(model.original):
-            which = "only the baseline has" if report.get("original") else "the baseline has not"
-            hint = "give --original to both, or to neither"
-            raise UserError(f"{which} been held against an original", hint=hint)
+        if model:
+            _require_same_reference(report, model)
         return Baseline(path, runs)
     except UserError as error:
         error.place = str(path)
@@ -84,6 +76,20 @@ def read_baseline(
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError):
         hint = "`--report FILE.json` writes one"
         raise UserError("not a JSON report of nnprec", place=str(path), hint=hint) from None
+
+
+def _require_same_reference(report: Any, model: Model) -> None:
+    """Figures compare only if they were held against the same values."""
+    if difference := _other_samples(report, model):
+        hint = "give the same --data, --samples and --seed, or write the baseline again"
+        raise UserError(f"the baseline comes from other samples: {difference}", hint=hint)
+    if _has_another_input_error(report, model):
+        hint = "declare the same `noise` and `quantize`, or write the baseline again"
+        raise UserError("the baseline was made with another input error", hint=hint)
+    if bool(report.get("original")) != bool(model.original):
+        which = "only the baseline has" if report.get("original") else "the baseline has not"
+        hint = "give --original to both, or to neither"
+        raise UserError(f"{which} been held against an original", hint=hint)
 
 
 def _other_samples(report: Any, model: Model) -> str | None:

@@ -26,7 +26,7 @@ from nnprec.precision.keys import Precision
 from nnprec.precision.modes import has_no_mode, is_native, mode_of, precision_in
 from nnprec.precision.table import Table
 from nnprec.reference.judged import JudgedValues
-from nnprec.reference.model import ReferenceModel
+from nnprec.reference.model import RecordedModel, ReferenceModel
 from nnprec.results import RealRun
 from nnprec.witness.confirmation import confirm
 from nnprec.witness.first_samples import FirstSamples, KeptDigits, first_departure
@@ -154,14 +154,13 @@ def _measured(
     (simulation,) = simulations_of(reference, [precision])
     here = copy(reference)
     here.executor = _ThisThread(reference.executor.progress)
-    model = replace(reference.model, recorded=True)  # so that it gets the input's noise too
-    real = _RealReading(model, simulation.table, device)
+    real = _RealReading(RecordedModel.of(reference.model), simulation.table, device)
     return measure(here, [real, simulation], "Running the model"), simulation
 
 
 @dataclass(frozen=True)
 class _RealReading:
-    model: Model
+    model: RecordedModel  # so that it gets the input's noise too
     table: Table
     device: str
 
