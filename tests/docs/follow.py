@@ -22,14 +22,15 @@ import os
 import re
 import runpy
 import shlex
-import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import chdir, redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from decimal import Decimal
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
+
+import pytest
 
 from nnprec.cli import main
 from tests.docs.pages import GUIDES, Block, blocks
@@ -92,10 +93,7 @@ def _run_lines(block: Block) -> str:
 
 
 def _run(words: list[str]) -> tuple[int, str, str]:
-    """In this process where that can be done, since importing PyTorch takes seconds."""
-    if words[0] == "pytest":
-        done = subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True)
-        return done.returncode, done.stdout, done.stderr
+    """In this process, since importing PyTorch takes seconds."""
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         try:
             _call(words)
@@ -118,15 +116,20 @@ def _call(words: list[str]) -> None:
         case ["cat", file]:
             print(Path(file).read_text(encoding="utf-8"), end="")
         case ["python", *arguments]:
-            _python(arguments)
+            with _importing_from_here(), patch("sys.argv", arguments):
+                runpy.run_path(arguments[0], run_name="__main__")
+        case ["pytest", *arguments]:
+            with _importing_from_here():
+                sys.exit(pytest.main([*arguments, "--capture=no", "-p", "no:faulthandler"]))
         case _:
             raise ValueError(f"cannot run {shlex.join(words)}")
 
 
-def _python(arguments: list[str]) -> None:
+@contextmanager
+def _importing_from_here() -> Iterator[None]:
     try:
-        with patch("sys.argv", arguments), patch("sys.path", [str(Path.cwd()), *sys.path]):
-            runpy.run_path(arguments[0], run_name="__main__")
+        with patch("sys.path", [str(Path.cwd()), *sys.path]):
+            yield
     finally:
         for file in Path().glob("*.py"):  # another guide may have a file of the same name
             sys.modules.pop(file.stem, None)

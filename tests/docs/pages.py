@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -42,6 +43,7 @@ def links(page: Path) -> list[str]:
     return [target for each in inline if (target := each.attrGet("href") or each.attrGet("src"))]
 
 
+@cache
 def anchors(page: Path) -> set[str]:
     """As GitHub makes them from the headings. A repeated one gets -1, -2 and so on."""
     tokens = _tokens(page)

@@ -36,6 +36,14 @@ def test_a_wrong_exit_status_fails(tmp_path):
         samples(page)
 
 
+def test_a_guide_whose_test_fails_is_caught(tmp_path):
+    page = tmp_path / "guide.md"
+    test = "```python file=test_wrong.py\ndef test_wrong():\n    assert False\n```\n\n"
+    page.write_text(test + "```sh\npytest test_wrong.py\n```\n")
+    with pytest.raises(AssertionError, match="exits with 1"):
+        samples(page)
+
+
 @pytest.mark.parametrize(
     ("marks", "printed", "same"),
     [
