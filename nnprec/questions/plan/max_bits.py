@@ -98,7 +98,7 @@ class MaxBitsSpace(DtypeSpace):
             return found
         bits = 8 * run.weight_bytes / self._parameters
         mix = "The smallest mix without an overflow" if self.prices.barred else "The smallest mix"
-        return [_too_many(mix, run.dtype, run.output.name, bits, self._max_bits), *found]
+        return [_too_many(f"{mix} takes", run.dtype, run.output.name, bits, self._max_bits), *found]
 
     def spares(self, stats: ErrorStats, run: Run, missed: list[Violation]) -> Array:
         spares = super().spares(stats, run, missed)
@@ -115,22 +115,27 @@ def has_parameters(graph: Graph) -> bool:
 
 
 def too_few_bits(
-    program: Program, candidates: Sequence[Precision], max_bits: float
+    graph: Graph, candidates: Sequence[Precision], max_bits: float
 ) -> Violation | None:
-    """From the counts alone, with each layer in its smallest dtype. Nothing is run."""
-    graph, units = program.graph, _tied_units(program)
+    """From the counts alone, with each unit in its smallest dtype. No weight is read.
+
+    It is a lower bound, which more candidates can only lower. A small model gets no answer, since
+    it is cheap to run, and its report can then say what the smallest mix keeps.
+    """
+    program = Program(graph)
+    if not is_large(program) or not (parameters := sum(parameter_counts(program))):
+        return None
     keys = [resolve_layers(graph, _with_head(each, program)) for each in candidates]
-    sizes = _weight_bytes(program, units, keys)
-    choice = np.lexsort(np.broadcast_arrays(sizes.sum(0), sizes), axis=1)[:, 0]
-    layers = [keys[choice[unit]][layer] for layer, unit in enumerate(units)]
-    bits = 8 * total_bytes(program, layers, results=False) / sum(parameter_counts(program))
+    sizes = _weight_bytes(program, _tied_units(program), keys)
+    bits = float(8 * sizes.min(1).sum() / parameters)
     if bits <= max_bits:
         return None
     dtype = candidates[sizes.sum(0).argmin()].dtype
-    return _too_many("The smallest mix", dtype, graph.layers[-1].name, bits, max_bits)
+    start = "The smallest mix takes at least"
+    return _too_many(start, dtype, graph.layers[-1].name, bits, max_bits)
 
 
-def _too_many(mix: str, dtype: str, layer: str, bits: float, limit: float) -> Violation:
+def _too_many(start: str, dtype: str, layer: str, bits: float, limit: float) -> Violation:
     enough = np.ceil(bits * 100) / 100  # so that it will do as the next limit
     stored = "counting scales, and the biases and embeddings that no recipe narrows"
     return Violation(
@@ -141,7 +146,7 @@ def _too_many(mix: str, dtype: str, layer: str, bits: float, limit: float) -> Vi
         value=bits,
         limit=limit,
         blame=None,
-        message=f"{mix} takes {enough:g} bits a weight, {stored}",
+        message=f"{start} {enough:g} bits a weight, {stored}",
     )
 
 

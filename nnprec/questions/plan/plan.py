@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance, is_large
 from nnprec.engine.model import Model
-from nnprec.engine.program import Program
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup
 from nnprec.questions.plan.dtypes import DtypeSpace, tf32_layers
@@ -46,11 +45,9 @@ def find_plan(
                 break
         return confirmer.with_own_check(attempt.checked), (space, attempt, plan)
 
-    if max_bits is not None and not isinstance(candidates, WordRequest):
-        program = Program(model.graph)
-        if is_large(program) and (miss := too_few_bits(program, candidates, max_bits)):
-            return PlanResult(_unrun(model), candidates[0], None, [miss])
     precisions = [candidates.typical] if isinstance(candidates, WordRequest) else candidates
+    if max_bits is not None and (miss := too_few_bits(model.graph, precisions, max_bits)):
+        return PlanResult(_unrun(model), precisions[0], None, [miss])
     first = setup.reference(model, precisions)
     checked, (space, attempt, plan) = setup.with_good_reference(first, searched)
     if plan and is_large(checked.reference.program):

@@ -55,7 +55,7 @@ def test_too_few_bits_get_the_least_that_will_do(tmp_path):
 
 def test_a_large_model_is_refused_from_its_counts(tmp_path, monkeypatch):
     simulated = nnprec.plan(LANGUAGE_MODEL, max_bits=3).violations[0]
-    monkeypatch.setattr("nnprec.questions.plan.plan.is_large", lambda _: True)
+    monkeypatch.setattr("nnprec.questions.plan.max_bits.is_large", lambda _: True)
     monkeypatch.setattr(Setup, "reference", lambda *_: pytest.fail("the model was run"))
     reports = [tmp_path / f"report.{x}" for x in ("json", "md", "csv", "xml", "html")]
     report = nnprec.plan(LANGUAGE_MODEL, max_bits=3, report=reports)
