@@ -22,7 +22,7 @@ from nnprec.api.task import IMPORTED_DTYPES, Task, default_dtypes, missed
 from nnprec.api.varied import VariedRequest
 from nnprec.config.overrides import Settings
 from nnprec.config.vary import Vary, parse_vary
-from nnprec.diagnose.harm import is_costly
+from nnprec.diagnose.severity import is_costly
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.files import write_atomically

@@ -6,21 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnprec.diagnose.ablation import Ablation
-from nnprec.diagnose.advice import SCALE_ADVICE
-from nnprec.diagnose.excerpt import Excerpt
-from nnprec.diagnose.features import LostFeatures
+from nnprec.diagnose import wording
+from nnprec.diagnose.checks import harmed_features
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.harm import with_health, worst_sample_digits
-from nnprec.diagnose.quantised_masks import mask_advice
-from nnprec.diagnose.wording import capitalised, number, scale_name
-from nnprec.errors import listed
-from nnprec.graph.nodes import Graph, Node, Role
-from nnprec.harm import is_breaking, stands_out
+from nnprec.diagnose.intervention import Excerpt, keeping_only
+from nnprec.diagnose.ranges import peak_at
+from nnprec.diagnose.search import Search
+from nnprec.diagnose.severity import breaks, first_error, is_harmed, weighed, worst_sample_digits
+from nnprec.graph.nodes import Graph, Node, Role, Trait
+from nnprec.harm import SMALL, stands_out
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms, peak
-from nnprec.reference.masks import VANISHING
+from nnprec.reference.masks import VANISHING, Masks
+from nnprec.reference.yardstick import held_against
 from nnprec.results import Code, Finding, Harm, Run, SourceShare
 
 _MOST = 0.5  # the part of an error, or of its variance, that makes a main cause
@@ -28,66 +27,39 @@ _LOWER = 0.25  # the quantile that stands for the small values
 
 
 def with_conversion(
-    figures: RunFigures,
-    run: Run,
-    findings: list[Finding],
-    features: Sequence[LostFeatures],
-    sources: Sequence[SourceShare],
+    figures: RunFigures, run: Run, findings: list[Finding], sources: Sequence[SourceShare]
 ) -> list[Finding]:
     """Explains the errors that no wider format cures, and finds those that only the file causes."""
-    errors = [finding for finding in findings if finding.severity == "error"]
     converted = _codes(figures) or figures.reference.graph.original
-    if not (figures.errors and converted) or any(x.blamed for x in errors):
+    curable = any(finding.blamed for finding in findings if finding.severity == "error")
+    if not (figures.errors and converted) or curable:
         return findings
-    harm = errors[0].harm if errors else _harm(run)
-    advice = mask_advice(figures, sources) if harm else ""
-    found = _with_cause(figures, run, findings, features, sources, harm)
-    if not advice:
-        return found
-    if first := next((finding for finding in found if finding.severity == "error"), None):
-        return [replace(x, remedy=advice) if x is first else x for x in found]
-    message = "The scores before a softmax round to zero, beside a scale that spans their mask."
-    finding = Finding(
-        code="underflow",
-        severity="error",
-        layer=sources[0].layer,
-        message=message,
-        remedy=advice,
-        harm=harm,
-    )
-    return [finding, *found]
-
-
-def _with_cause(
-    figures: RunFigures,
-    run: Run,
-    findings: list[Finding],
-    features: Sequence[LostFeatures],
-    sources: Sequence[SourceShare],
-    harm: Harm | None,
-) -> list[Finding]:
-    graph = figures.reference.graph
-    dominant = sources[0].layer if sources and sources[0].share >= _MOST else None
-    if not (harm or (dominant and graph.original)):
-        return findings
-    worst = figures.worst_samples()[0][1] // graph.rows
-    excerpt = Excerpt(figures, figures.worst_evaluations([]) if features else [worst])
-    ablation = Ablation(figures.simulation, excerpt, features, figures.simulation.unit_error, 0.0)
-    cause: Finding | None
-    if harm and (culprit := ablation.harmful_alone(_codes(figures))) is not None:
-        cause = _coarse_scale(graph, graph.nodes[culprit], excerpt, harm)
-    else:
-        cause = _changed_layer(figures, excerpt, harm, dominant) or _spread_out(run, harm, sources)
-    excerpt.trace.close()
-    if cause is None:
-        return findings
-    error = next((finding for finding in findings if finding.severity == "error"), None)
-    return _explained_by(cause, error, findings) if error else [cause, *findings]
+    error = first_error(findings)
+    harm = error.harm if error else _breakage(run)
+    if cause := _cause(figures, run, sources, harm):
+        findings = _explained_by(cause, error, findings) if error else [cause, *findings]
+    if harm and (mask := _quantised_mask(figures, sources)):
+        words = wording.quantised_mask(mask)
+        if error := first_error(findings):
+            findings = [replace(x, remedy=words.remedy) if x is error else x for x in findings]
+        else:
+            findings = [words.finding("underflow", "error", sources[0].layer, harm), *findings]
+    return [weighed(run, finding) for finding in findings]
 
 
 def _codes(figures: RunFigures) -> list[int]:
     nodes = figures.reference.graph.nodes
     return [index for index in figures.simulation.table.rules if nodes[index].role == Role.CODES]
+
+
+def _breakage(run: Run) -> Harm | None:
+    """A broken output, or a broken sample that stands out from the rest."""
+    whole, worst = run.output.digits or 0.0, worst_sample_digits(run)
+    if breaks(run, harm := Harm(part="output", digits=whole)):
+        return harm
+    if stands_out(worst, whole) and breaks(run, harm := Harm(part="sample", digits=worst)):
+        return harm
+    return None
 
 
 def _explained_by(cause: Finding, error: Finding, findings: list[Finding]) -> list[Finding]:
@@ -97,136 +69,149 @@ def _explained_by(cause: Finding, error: Finding, findings: list[Finding]) -> li
     others = [finding for finding in findings if finding is not error]
     if error.code not in ("feature_lost", "decision_flip"):
         return findings if cause.code == "conversion" else [cause, *others]
-    where = f" The cause is in {cause.layer}." * (cause.layer != error.layer)
-    message = f"{error.message}{where} {cause.message}"
+    message = wording.caused_by(error, cause)
     return [replace(error, message=message, remedy=cause.remedy, blamed=[cause.layer]), *others]
 
 
-def _harm(run: Run) -> Harm | None:
-    """A broken output, or a broken sample that is a digit worse than the rest."""
-    whole, worst = run.output.digits or 0.0, worst_sample_digits(run)
-    harms = [Harm(part="output", digits=whole)]
-    harms += [Harm(part="sample", digits=worst)] * stands_out(worst, whole)
-    return next((harm for harm in harms if is_breaking(with_health(run, harm))), None)
-
-
-def _coarse_scale(graph: Graph, codes: Node, excerpt: Excerpt, harm: Harm) -> Finding:
-    sizes = np.abs(excerpt.trace(codes.args[0]).real)
-    lost = ((sizes > 0) & (sizes <= 0.5)).sum() / max(int((sizes > 0).sum()), 1)
-    message = f"{scale_name(graph, codes)} is too coarse: {lost:.0%} of the values round to zero."
-    return _finding(graph, codes, "underflow", capitalised(message), SCALE_ADVICE, harm)
-
-
-def _changed_layer(
-    figures: RunFigures, excerpt: Excerpt, harm: Harm | None, dominant: str | None
+def _cause(
+    figures: RunFigures, run: Run, sources: Sequence[SourceShare], harm: Harm | None
 ) -> Finding | None:
+    """With no harm, the layer that has most of the error may still be worth a warning."""
+    graph = figures.reference.graph
+    dominant = sources[0].layer if sources and sources[0].share >= _MOST else None
+    if not (harm or (dominant and graph.original)):
+        return None
+    features, worst = harmed_features(figures, run), figures.worst_samples()[0][1] // graph.rows
+    with Excerpt(
+        figures, figures.worst_evaluations() if features else [worst], features
+    ) as excerpt:
+        if harm and (codes := _harmful_codes(excerpt)):
+            return _coarse_scale(excerpt, codes, harm)
+        if finding := _changed_layer(excerpt, harm, dominant):
+            return finding
+    if not harm or harm.part != "sample":  # the digits show a loss that all samples share
+        return None
+    layer = sources[0].layer if sources else run.output.name
+    return wording.spread_out(harm).finding("conversion", "error", layer, harm)
+
+
+def _harmful_codes(excerpt: Excerpt) -> Node | None:
+    """The first rounding to codes that does most of the harm, with the others taken away."""
+    figures = excerpt.figures
+    if not (codes := _codes(figures)):
+        return None
+
+    def errors(kept: frozenset[int]) -> Array:
+        return excerpt.part_errors(keeping_only(figures.simulation, kept, codes))
+
+    before = excerpt.part_errors(excerpt.unchanged)
+    harmed = is_harmed(before, np.maximum(errors(frozenset()), excerpt.usual_errors()))
+    if not harmed.any():
+        return None
+    worst = int(np.where(harmed, before, 0).argmax())
+    search = Search[int](lambda kept: errors(kept)[worst] ** 2 > _MOST * before[worst] ** 2)
+    culprit = search.tipping_point(codes)
+    return figures.reference.graph.nodes[culprit] if search.suffices(frozenset([culprit])) else None
+
+
+def _coarse_scale(excerpt: Excerpt, codes: Node, harm: Harm) -> Finding:
+    graph, sizes = excerpt.figures.reference.graph, np.abs(excerpt.trace(codes.args[0]).real)
+    lost = ((sizes > 0) & (sizes <= 0.5)).sum() / max(int((sizes > 0).sum()), 1)
+    return _finding(wording.coarse_scale(graph, codes, lost), "underflow", graph, codes, harm)
+
+
+def _changed_layer(excerpt: Excerpt, harm: Harm | None, dominant: str | None) -> Finding | None:
     """The twin that departs most from the original, given the original's inputs."""
-    reference, graph = figures.reference, figures.reference.graph
-    # A result that is near zero by chance is held against its usual size, as the output is. That
-    # is smaller for samples that are small throughout.
-    scales = reference.pilot.output_scales
-    usual = norms(np.minimum(excerpt.against / scales, 1.0).min(0))[0]
-    typical = {
-        index: reference.pilot.scale(x) for x in reference.points.layers for index in x.nodes
-    }
-
-    def kept(twin: Node) -> float:
-        true, own = _unmasked(figures, excerpt, twin)
-        size = max(norms(true)[0], usual * typical.get(twin.index, 0.0))
-        return digits(norms(own - true)[0], size, math.inf)
-
-    twins = (node for node in graph.nodes if node.role == Role.TWIN and not node.integer)
-    local = {twin: kept(twin) for twin in twins}
-    named = [twin for twin in local if graph.layers[twin.layer].name == dominant]
-    candidates = named if named and not harm else local
-    if (twin := min(candidates, key=local.__getitem__, default=None)) is None:
+    graph, measurement = excerpt.figures.reference.graph, excerpt.figures.measurement
+    kept = _digits_of_twins(excerpt)
+    named = [twin for twin in kept if graph.layers[twin.layer].name == dominant]
+    candidates = named if named and not harm else kept
+    if (twin := min(candidates, key=kept.__getitem__, default=None)) is None:
         return None
-    if harm and twin not in named and local[twin] > (harm.digits or 0) - math.log10(_MOST):
+    if harm and twin not in named and kept[twin] > (harm.digits or 0) - math.log10(_MOST):
         return None
-    if codes := _coarsest_codes(graph, twin, excerpt):
-        true, own = _unmasked(figures, excerpt, twin)
+    if codes := _coarsest_codes(excerpt, twin):
+        true, own = _unmasked(excerpt, twin)
         step = codes.attrs.get("scale", ("", 0.0))[1]
         if peak(own - true) <= step:  # a range ends within a step of what it was fitted to
-            return _coarse_scale(graph, codes, excerpt, harm) if harm else None
+            return _coarse_scale(excerpt, codes, harm) if harm else None
         clipped = np.clip(true, own.min() - step, own.max() + step) - true
         if norms(clipped)[0] ** 2 > _MOST * norms(own - true)[0] ** 2:
-            masked = twin.index in figures.measurement.masked
-            reach = peak(true) if masked else figures.measurement.peaks[twin.index]
-            return _narrow_range(graph, codes, reach, own, harm)
-    return _departure(graph, twin, codes, local[twin], harm) if harm else None
+            reach = (
+                peak(true) if twin.index in measurement.masked else measurement.peaks[twin.index]
+            )
+            words = wording.narrow_scale(graph, codes, reach, own.min(), own.max())
+            return _finding(words, "saturation", graph, codes, harm)
+    if not harm:
+        return None
+    words = wording.changed_layer(graph, twin, kept[twin], quantised=bool(codes))
+    return _finding(words, "conversion", graph, twin, harm)
 
 
-def _unmasked(figures: RunFigures, excerpt: Excerpt, twin: Node) -> tuple[Array, Array]:
+def _digits_of_twins(excerpt: Excerpt) -> dict[Node, float]:
+    """A result that is near zero by chance is held against its usual size, as the output is."""
+    reference = excerpt.figures.reference
+    # That is smaller for samples that are small throughout.
+    usual = norms(np.minimum(excerpt.against / reference.pilot.output_scales, 1.0).min(0))[0]
+    points = {index: point for point in reference.points.layers for index in point.nodes}
+    kept = {}
+    for twin in reference.graph.nodes:
+        if twin.role == Role.TWIN and not twin.integer:
+            true, own = _unmasked(excerpt, twin)
+            typical = reference.pilot.scale(points[twin.index]) if twin.index in points else 0.0
+            against = float(held_against(norms(true)[0], usual * typical))
+            kept[twin] = digits(norms(own - true)[0], against, math.inf)
+    return kept
+
+
+def _unmasked(excerpt: Excerpt, twin: Node) -> tuple[Array, Array]:
     """The original's values and the converted model's, with 0 for a mask, which dwarfs the rest."""
     true, own = (np.nan_to_num(excerpt.trace(i).real) for i in (twin.index, twin.args[0]))
-    if twin.index not in figures.measurement.masked:
+    if twin.index not in excerpt.figures.measurement.masked:
         return true, own
     live = true > -VANISHING
-    return true * live, own * live
+    return np.where(live, true, 0.0), np.where(live, own, 0.0)
 
 
-def _narrow_range(
-    graph: Graph, codes: Node, reach: float, own: Array, harm: Harm | None
-) -> Finding:
-    message = (
-        f"The original's values reach {number(reach)} in size, but "
-        f"{scale_name(graph, codes)} clips them to {number(own.min())} to {number(own.max())}."
-    )
-    advice = "Quantise again, with calibration samples that cover these values."
-    return _finding(graph, codes, "saturation", message, advice, harm)
-
-
-def _departure(graph: Graph, twin: Node, codes: Node | None, kept: float, harm: Harm) -> Finding:
-    name = graph.layers[twin.layer].name
-    before = [layer.name for layer in graph.layers if layer.part_of == name]
-    if before and not codes:  # with codes, those layers are only the parts of one kernel
-        what = f"This layer, or {listed(before, limit=3)} before it, differs from the original"
-    elif twin.attrs["source"] == "weights":
-        what = "This layer's weights differ from the original's"
-    else:
-        what = "This layer's formula differs from the original's"
-    message = f"{what}: even with exact inputs, its result keeps {kept:.1f} digits."
-    advice = "Leave this layer out of the conversion, or give it a scale for each channel."
-    return _finding(graph, twin, "conversion", message, advice, harm)
-
-
-def _spread_out(run: Run, harm: Harm | None, sources: Sequence[SourceShare]) -> Finding | None:
-    """A loss that all samples share needs no finding, since the digits show it."""
-    if not harm or harm.part != "sample":
-        return None
-    return Finding(
-        code="conversion",
-        severity="error",
-        layer=sources[0].layer if sources else run.output.name,
-        message=f"The worst sample keeps {harm.digits:.1f} digits, and no one layer is to blame.",
-        remedy="Leave the layers with the largest shares out of the conversion.",
-        harm=harm,
-    )
-
-
-def _coarsest_codes(graph: Graph, twin: Node, excerpt: Excerpt) -> Node | None:
+def _coarsest_codes(excerpt: Excerpt, twin: Node) -> Node | None:
     """Of the roundings to codes since the last twins, that whose small values have fewest steps."""
 
     def steps(codes: Node) -> float:
         sizes = np.abs(excerpt.trace(codes.args[0]).real)
         return float(np.quantile(sizes[sizes > 0], _LOWER)) if sizes.any() else 0.0
 
-    needed, found = set(twin.args), []
-    for node in reversed(graph.nodes[: twin.index]):
-        if node.index in needed and node.role != Role.TWIN:
-            needed.update(node.args)
-            found += [node] * (node.role == Role.CODES and node.size > 1)
-    return min(found, key=steps, default=None)
+    graph = excerpt.figures.reference.graph
+    twins = {node.index for node in graph.nodes if node.role == Role.TWIN}
+    since = reversed(graph.ancestors(twin.args, twins))
+    return min((x for x in since if x.role == Role.CODES and x.size > 1), key=steps, default=None)
+
+
+def _quantised_mask(figures: RunFigures, sources: Sequence[SourceShare]) -> float:
+    """The size of an attention mask that is quantised with its scores, or else 0.
+
+    The scale must then span the mask's constant, which leaves the scores no levels at all. It
+    counts only if the softmax and the steps before it make most of the error.
+    """
+    reference, graph = figures.reference, figures.reference.graph
+    steps = set(Masks(reference.program, set()).carrying)
+    restored = (graph.nodes[i] for i in sorted(steps) if Trait.RESTORED in graph.nodes[i].traits)
+    sizes = {x.index: peak_at(reference, figures.measurement.peaks, x) for x in restored}
+    if not (large := {index: size for index, size in sizes.items() if size > VANISHING}):
+        return 0.0
+    for node in reversed(graph.nodes):  # back to the product that gives the scores
+        if node.index in steps and node.op != "dot":
+            steps.update(node.args)
+    layers = (graph.layers[graph.nodes[index].layer] for index in steps)
+    names = {layer.part_of or layer.name for layer in layers}
+    if sum(source.share for source in sources if source.layer in names) < _MOST:
+        return 0.0
+    with Excerpt(figures, figures.worst_evaluations()) as excerpt:
+        # Scores that are merely large reach as far on both sides of zero.
+        masks = [size for i, size in large.items() if excerpt.trace(i).real.max() < SMALL * size]
+    return max(masks, default=0.0)
 
 
 def _finding(
-    graph: Graph, node: Node, code: Code, message: str, remedy: str, harm: Harm | None
+    words: wording.Words, code: Code, graph: Graph, node: Node, harm: Harm | None
 ) -> Finding:
-    return Finding(
-        code=code,
-        severity="error" if harm else "warning",
-        layer=graph.layers[node.layer].name,
-        message=message,
-        remedy=remedy,
-        harm=harm,
-    )
+    return words.finding(code, "error" if harm else "warning", graph.layers[node.layer].name, harm)

@@ -15,6 +15,7 @@ from nnprec.reference.model import ReferenceModel
 from nnprec.reference.yardstick import held_against
 
 _MOST_EVALUATIONS = 256
+_MOST_OFFENDERS = 8
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,19 @@ class RunFigures:
 
     def worst_samples(self) -> list[tuple[float, int]]:
         """Relative errors at the outputs, with their samples, the worst first."""
-        first = len(self.reference.points.layers)
+        outputs = self.reference.points.at_outputs
         if self.errors:
-            errors, samples = (x[first:] for x in self.errors.stats.worst_samples)
+            errors, samples = (x[outputs] for x in self.errors.stats.worst_samples)
         else:
             assert self.prediction
             scales = self.reference.pilot.output_scales
-            against = held_against(self.prediction.references[first:], scales)
-            errors = relative_error(self.prediction.errors[first:].mean(1), against)
+            against = held_against(self.prediction.references[outputs], scales)
+            errors = relative_error(self.prediction.errors[outputs].mean(1), against)
             samples = np.broadcast_to(self.prediction.samples, errors.shape)
         order = (-errors).argsort(None, kind="stable")
         return list(zip(errors.flat[order].tolist(), samples.flat[order].tolist(), strict=True))
 
-    def worst_evaluations(self, suspects: Sequence[int]) -> list[int]:
+    def worst_evaluations(self, suspects: Sequence[int] = ()) -> list[int]:
         """As many as can be afforded: all of them, in a small job."""
         reference, total = self.reference, self.reference.model.evaluations
         count = affordable(Allowance.WIDENING, reference.program.work, _MOST_EVALUATIONS, 1)
@@ -62,9 +63,9 @@ class RunFigures:
         return list(dict.fromkeys(sample // reference.graph.rows for sample in ranked))[:count]
 
     def offenders(self) -> list[tuple[float, int]]:
-        """Likewise, for each step that passes its format's limit: the worst sample that does."""
+        """As `worst_samples`: for each step that passes its format's limit, the worst that does."""
         if self.errors:
-            return sorted(set(self.errors.offenders.values()), reverse=True)
+            return sorted(set(self.errors.offenders.values()), reverse=True)[:_MOST_OFFENDERS]
         evaluations = self.measurement.overflowing(self.simulation.table)
         samples = (self.reference.model.samples_in(range(i, i + 1)) for i in evaluations)
-        return [(np.inf, sample) for each in samples for sample in each]
+        return [(np.inf, sample) for each in samples for sample in each][:_MOST_OFFENDERS]

@@ -1,25 +1,38 @@
-"""Turns the layers to blame into at most three settings."""
+"""Turns layers into at most three settings, tries those, and finds some that meet a budget."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.section import spelled
-from nnprec.diagnose.ablation import Ablation, Blame
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.fixed_remedies import Change, fixed_changes
 from nnprec.diagnose.hazards import Hazard
-from nnprec.diagnose.repairs import without_ceiling
+from nnprec.diagnose.intervention import narrower, widened
+from nnprec.diagnose.ranges import fixed_format, format_at, is_past, peak_at, range_hazards
+from nnprec.diagnose.search import fewest_layers, groups_of
+from nnprec.engine.effort import Allowance, affordable, is_large
 from nnprec.errors import listed
-from nnprec.numerics.formats import Format
+from nnprec.graph.nodes import Node, Role
+from nnprec.measure.measurement import RunErrors, measure
+from nnprec.measure.readings import simulations_of
+from nnprec.numerics.digits import digits
+from nnprec.numerics.formats import FLOAT32, FLOAT64, Format, fixed_point
 from nnprec.numerics.scaled import E8M0, SCALED_FORMATS
 from nnprec.precision.globs import GlobWriter
-from nnprec.precision.keys import OPERAND_KEYS, Precision
-from nnprec.precision.table import Table
+from nnprec.precision.hls import in_format, is_hls
+from nnprec.precision.keys import FORMAT_KEYS, OPERAND_KEYS, Precision
+from nnprec.precision.table import Table, resolve_layers
+from nnprec.reference import arithmetic
+from nnprec.reference.model import ReferenceModel
+from nnprec.results import BudgetRemedy, Run, Trial, Violation
+from nnprec.verdict.limits import variance_that_may_stay
 
-MOST_SETTINGS = 3
+_MOST_SETTINGS = 3
 _SLACKS = (0.0, 1.0)  # layers that a glob may widen needlessly, for each that needs it
-_MOST_ALTERNATIVES = 12
+_MOST_ALTERNATIVES = 12  # in one glob's braces
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,12 @@ class Setting:
 class Remedy:
     settings: Sequence[Setting]
     words: str
+    widens: bool = False  # it gives whole layers a wider dtype
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The values for `--set`."""
+        return tuple(map(str, self.settings))
 
     def applied(self, precision: Precision) -> Precision:
         """As `--set` does it: a setting is merged into its glob's rule, which moves last."""
@@ -54,123 +73,352 @@ class Remedy:
         return Precision({**precision.keys, **keys}, rules)
 
 
-def choose_remedy(
-    figures: RunFigures, ablation: Ablation, blame: Blame, hazards: Sequence[Hazard]
-) -> Remedy:
-    """A key that leaves every layer's storage alone if one is a cure, or else wider layers.
-
-    Layers in fixed point stay in it, since their hardware may have nothing else.
-    """
-    table = figures.simulation.table
-    integers = _are_fixed(table, blame.layers)
-    fixed = _longer_words(figures, blame.layers, hazards)
-    if fixed and any(hazard.too_large for hazard in hazards):
-        # An overflow's cure need not also win back what ordinary rounding costs.
-        rules = {index: without_ceiling(rule) for index, rule in table.rules.items()}
-        ablation.settle_for(replace(figures.simulation, table=replace(table, rules=rules)))
-    keys = () if integers and fixed else _keys(table, blame.layers, blame.wider, hazards)
-    for remedy in (*fixed, *keys):
-        if ablation.is_cured_by(remedy.applied(table.precision)):
-            return remedy
-    if integers and fixed:
-        return min(fixed, key=lambda remedy: ablation.harm_in(remedy.applied(table.precision)))
-    return widening(table, blame.layers, blame.wider)
-
-
 def remedies_for(
     figures: RunFigures, layers: Sequence[str], wider: Format, hazards: Sequence[Hazard]
 ) -> list[Remedy]:
-    """All that `choose_remedy` would consider for these layers, the mildest first."""
-    table = figures.simulation.table
-    fixed = _longer_words(figures, layers, hazards)
-    if fixed and _are_fixed(table, layers):
+    """The mildest first: longer words, keys that leave storage alone, and then wider layers.
+
+    Layers in fixed point stay in it, since their hardware may have nothing else.
+    """
+    table, names = figures.simulation.table, set(layers)
+    fixed = [_in_fixed_point(table, each) for each in _fixed_changes(figures, names, hazards)]
+    pairs = zip(table.graph.layers, table.layers, strict=True)
+    if fixed and all(keys.storage.fixed for layer, keys in pairs if layer.name in names):
         return fixed
-    return [*fixed, *_keys(table, layers, wider, hazards), widening(table, layers, wider)]
-
-
-def _are_fixed(table: Table, layers: Sequence[str]) -> bool:
-    pairs, names = zip(table.graph.layers, table.layers, strict=True), set(layers)
-    return all(keys.storage.fixed for layer, keys in pairs if layer.name in names)
-
-
-def _longer_words(
-    figures: RunFigures, layers: Sequence[str], hazards: Sequence[Hazard]
-) -> list[Remedy]:
-    table = figures.simulation.table
-    return [_in_fixed_point(table, changes) for changes in fixed_changes(figures, layers, hazards)]
+    return [*fixed, *_keys(table, names, wider, hazards), widening(table, layers, wider)]
 
 
 def widening(table: Table, layers: Sequence[str], wider: Format) -> Remedy:
     settings = [Setting("dtype", wider.name, glob) for glob in _globs(table, layers)]
-    return Remedy(settings, f"Keep {_where(table, layers)} in {wider.name}.")
+    where = "every layer" if len(layers) == len(table.graph.modules) else _named(table, layers)
+    return Remedy(settings, f"Keep {where} in {wider.name}.", widens=True)
 
 
-def _in_fixed_point(table: Table, changes: Sequence[Change]) -> Remedy:
-    """Only one rule applies to a layer, so several keys share their globs."""
-    layers = [*dict.fromkeys(name for change in changes for name in change.layers)]
-    globs, where = _globs(table, layers), _where(table, layers)
-    settings = [Setting(change.key, change.value, glob) for change in changes for glob in globs]
-    needs = (f"{x.need}: use {x.value}" + f" for `{x.key}`" * (x.key != "dtype") for x in changes)
-    one = len(layers) == 1 or where == "every layer"
-    who = where.replace("every layer", "Every layer")
-    return Remedy(settings, f"{who} need{'s' * one} {'; and '.join(needs)}.")
+def tried(figures: RunFigures, remedy: Remedy) -> tuple[RunErrors, Trial]:
+    """On all the samples."""
+    precision = remedy.applied(figures.simulation.table.precision)
+    reference = _References(figures.reference).for_judging(precision)
+    (after,) = measure(reference, simulations_of(reference, [precision]), "Trying a remedy").runs
+    error = after.stats.relative_errors()[reference.points.at_outputs].max()
+    kept = digits(error, 1.0, reference.arithmetic.digits)
+    return after, Trial(settings=remedy.options, digits=kept)
 
 
-def _globs(table: Table, layers: Sequence[str]) -> list[str]:
-    return _few_globs(GlobWriter(table.graph.modules), layers, len(table.graph.modules))
+class _References:
+    def __init__(self, reference: ReferenceModel) -> None:
+        self._own = reference
 
+    def for_judging(self, precision: Precision) -> ReferenceModel:
+        """Against float64, a layer in float64 would seem exact."""
+        layers = resolve_layers(self._own.graph, precision)
+        too_fine = any(keys.storage.needs_pairs for keys in layers)
+        return self._finer if too_fine and self._own.arithmetic is arithmetic.FLOAT64 else self._own
 
-def _where(table: Table, layers: Sequence[str]) -> str:
-    modules = table.graph.modules
-    places = [*dict.fromkeys(modules[name] or name for name in layers)]
-    where = listed(places) if len(", ".join(places)) < 60 else f"{len(layers):,} layers"
-    return "every layer" if len(layers) == len(modules) else where
+    @cached_property
+    def _finer(self) -> ReferenceModel:
+        return self._own.in_arithmetic(arithmetic.DOUBLE_DOUBLE)
 
 
 def _keys(
-    table: Table, names: Sequence[str], format: Format, hazards: Sequence[Hazard]
+    table: Table, names: set[str], wider: Format, hazards: Sequence[Hazard]
 ) -> Iterator[Remedy]:
-    blamed = set(names)
-    layers = [x for x in zip(table.graph.layers, table.layers, strict=True) if x[0].name in blamed]
+    pairs = [x for x in zip(table.graph.layers, table.layers, strict=True) if x[0].name in names]
+    layers = [keys for _, keys in pairs]
     # A layer's own rule overrides the keys that are set for all.
-    scopes = dict.fromkeys(table.precision.rule_for(x.name, x.module) for x, _ in layers)
-    if len(scopes) > MOST_SETTINGS:
+    scopes = dict.fromkeys(table.precision.rule_for(x.name, x.module) for x, _ in pairs)
+    if len(scopes) > _MOST_SETTINGS:
         return
 
-    def narrow(formats: Iterator[Format]) -> bool:
-        return not all(each.holds(format) for each in formats)
+    def setting(keys: Sequence[str], value: str | bool, words: str) -> Remedy:
+        return Remedy([Setting(key, value, scope) for scope in scopes for key in keys], words)
 
-    unclamped = not all(keys.clamp_constants for _, keys in layers)
-    if unclamped and any(h.too_large and h.code == "constant_out_of_range" for h in hazards):
+    unclamped = not all(keys.clamp_constants for keys in layers)
+    if unclamped and any(x.too_large and x.code == "constant_out_of_range" for x in hazards):
         words = "Clamp constants to the format's range, as converters do."
-        yield Remedy([Setting("clamp_constants", True, scope) for scope in scopes], words)
-    formats = {each for _, keys in layers for each in keys.scaled}
-    if any(x.scale == E8M0 and x.scale_rounding == "floor" for x in formats):
+        yield setting(["clamp_constants"], True, words)
+    if any(x.scale == E8M0 and x.scale_rounding == "floor" for keys in layers for x in keys.scaled):
         words = "Round the scales up, so that no block's largest value is clamped."
-        yield Remedy([Setting("scale_rounding", "up", x) for x in scopes], words)
-    dynamics = {f"{keys.operands.name}-dynamic" for _, keys in layers if keys.scaled}
+        yield setting(["scale_rounding"], "up", words)
+    dynamics = {f"{keys.operands.name}-dynamic" for keys in layers if keys.scaled}
     if len(dynamics) == 1 and (dynamic := dynamics.pop()) in SCALED_FORMATS:
-        words = "Take each token's scale from its own values."
-        yield Remedy([Setting("operands", dynamic, x) for x in scopes], words)
-    if any(keys.kernel.products for _, keys in layers):
+        yield setting(["operands"], dynamic, "Take each token's scale from its own values.")
+    if any(keys.kernel.products for keys in layers):
         words = "Turn tf32 off: set torch.backends.cudnn.allow_tf32 = False."
-        yield Remedy([Setting(key, "float32", x) for x in scopes for key in OPERAND_KEYS], words)
-    wider = format.name
-    if narrow(keys.accumulate for _, keys in layers):
-        yield Remedy([Setting("accumulate", wider, x) for x in scopes], f"Accumulate in {wider}.")
-    if narrow(keys.compute for _, keys in layers):
-        yield Remedy([Setting("compute", wider, x) for x in scopes], f"Compute in {wider}.")
+        yield setting(OPERAND_KEYS, "float32", words)
+    if not all(keys.accumulate.holds(wider) for keys in layers):
+        yield setting(["accumulate"], wider.name, f"Accumulate in {wider.name}.")
+    if not all(keys.compute.holds(wider) for keys in layers):
+        yield setting(["compute"], wider.name, f"Compute in {wider.name}.")
 
 
-def _few_globs(writer: GlobWriter, layers: Sequence[str], total: int) -> list[str]:
+def _globs(table: Table, layers: Sequence[str]) -> list[str]:
     """Plain globs if three will do; then a list of alternatives; then ever wider globs."""
-    if len(layers) == total:
+    modules = table.graph.modules
+    if len(layers) == len(modules):
         return ["*"]
+    writer = GlobWriter(modules)
     covers = [writer.cover(layers, slack) for slack in _SLACKS]
-    if found := next((globs for globs in covers if len(globs) <= MOST_SETTINGS), None):
+    if found := next((globs for globs in covers if len(globs) <= _MOST_SETTINGS), None):
         return found
     for globs in covers:
         if len(globs) <= _MOST_ALTERNATIVES and not any(c in glob for glob in globs for c in "{,}"):
             return ["{" + ",".join(globs) + "}"]
-    globs = writer.cover(layers, slack=total)
-    return globs if len(globs) <= MOST_SETTINGS else ["*"]
+    globs = writer.cover(layers, slack=len(modules))
+    return globs if len(globs) <= _MOST_SETTINGS else ["*"]
+
+
+def _named(table: Table, layers: Sequence[str]) -> str:
+    """By their modules, if those fit in a line."""
+    modules = table.graph.modules
+    places = [*dict.fromkeys(modules[name] or name for name in layers)]
+    return listed(places) if len(", ".join(places)) < 60 else f"{len(layers):,} layers"
+
+
+# Fixed point
+
+_WORDS = (16, 24, 32, 48)
+_MOST_BITS = 53  # that a float64 holds
+_GUARD_BITS = 4  # a running sum can pass its total, which is all that was measured
+_ROLE_KEYS = {Role.WEIGHTS: "weights", Role.OPERANDS: "operands", Role.READ: "operands"}
+
+
+class _Need(NamedTuple):
+    """What a step's values need, beside the format that it has."""
+
+    node: Node
+    format: Format
+    signed: bool
+    integer_bits: int
+
+
+class _Change(NamedTuple):
+    key: str
+    value: str
+    layers: list[str]
+    need: str  # in words: "7 integer bits"
+
+    def __str__(self) -> str:
+        words = f"{self.need}: use {self.value}"
+        return words if self.key == "dtype" else f"{words} for `{self.key}`"
+
+
+def spelt(table: Table, layer: int, format: Format, key: str) -> str:
+    """As an ap_fixed type where the layer's dtype is one. Only a dtype takes its modes."""
+    dtype = table.given_keys(layer).get("dtype", "")
+    if not is_hls(dtype):
+        return format.name
+    return in_format(dtype if key == "dtype" else "ap_fixed<16,6>", format)
+
+
+def more_integer_bits(table: Table, hazard: Hazard) -> str:
+    """For a fixed-point step: "7 integer bits: use q7.9"."""
+    format = format_at(table, hazard.node)
+    signed = _is_signed(format)
+    count = max(_integer_bits_for(hazard.size, signed), format.integer_bits + 1)
+    return str(_changes(table, [_Need(hazard.node, format, signed, count)])[0])
+
+
+def _fixed_changes(
+    figures: RunFigures, blamed: set[str], hazards: Sequence[Hazard]
+) -> Iterator[list[_Change]]:
+    """Each is a remedy. First the binary point moves where values do not fit; then words grow."""
+    table, negative = figures.simulation.table, any(hazard.negative for hazard in hazards)
+    overflows = any(hazard.too_large for hazard in hazards)
+    needs, cramped = [], []
+    for node in figures.reference.program.nodes:
+        if not (format := fixed_format(table, node)):
+            continue
+        size = peak_at(figures.reference, figures.measurement.peaks, node)
+        at_fault = table.graph.layers[node.layer].name in blamed
+        signed = _is_signed(format) or (negative and at_fault)
+        past = is_past(format, size) and node.index not in figures.measurement.masked
+        held = format.integer_bits + int(signed) - int(_is_signed(format))
+        count = max(_integer_bits_for(size, signed), held + 1) if past else held
+        if count < _MOST_BITS:
+            need = _Need(node, format, signed, count)
+            if at_fault or (past and overflows):
+                needs.append(need)
+            if count > format.integer_bits and overflows:
+                cramped.append(need)
+    yield from _fewest_first(_changes(table, cramped))
+    for word in _WORDS:
+        if any(need.format.bits < word for need in needs):
+            yield from _fewest_first(_changes(table, needs, word))
+            if overflows:
+                guarded = [x._replace(integer_bits=x.integer_bits + _GUARD_BITS) for x in needs]
+                yield from _fewest_first(_changes(table, guarded, word))
+
+
+def _fewest_first(changes: list[_Change]) -> Iterator[list[_Change]]:
+    """Blame names layers, and not whether their weights or their other values are at fault."""
+    weights = [change for change in changes if change.key == "weights"]
+    others = [change for change in changes if change.key != "weights"]
+    if weights and others:
+        yield from (others, weights)
+    if changes:
+        yield changes
+
+
+def _changes(table: Table, needs: Sequence[_Need], word: int = 0) -> list[_Change]:
+    """One format for each key, so that a few settings can state it."""
+    keys, changes = [_key_of(table, need.node) for need in needs], []
+    if set(keys) - {"dtype"}:  # the settings share their globs, and a dtype would undo the others
+        keys = ["storage" if key == "dtype" else key for key in keys]
+    for key in dict.fromkeys(keys):
+        own = [need for need, its in zip(needs, keys, strict=True) if its == key]
+        format = _format_for(own, word)
+        if all(need.format == format for need in own):
+            continue
+        gains = []
+        if any(need.signed and not _is_signed(need.format) for need in own):
+            gains.append("a sign bit")
+        if any(need.integer_bits > need.format.integer_bits for need in own):
+            gains.append(f"{format.integer_bits} integer bits")
+        if format.fraction_bits > min(need.format.fraction_bits for need in own):
+            gains.append("more fraction bits")
+        layers = [*dict.fromkeys(table.graph.layers[need.node.layer].name for need in own)]
+        name = spelt(table, own[0].node.layer, format, key)
+        changes.append(_Change(key, name, layers, " and ".join(gains) or "a longer word"))
+    return changes
+
+
+def _format_for(needs: Sequence[_Need], word: int) -> Format:
+    """In the longest of their words, unless `word` is longer or no fraction bit would be left."""
+    signed = any(need.signed for need in needs)
+    count = min(max(x.integer_bits + int(signed) - int(x.signed) for x in needs), _MOST_BITS)
+    widest = max((need.format for need in needs), key=lambda format: format.bits)
+    fraction = widest.bits - count
+    if fraction <= 0:
+        fraction = max(min(widest.fraction_bits, _MOST_BITS - count), 0)
+    return fixed_point(count, max(fraction, word - count), signed=signed)
+
+
+def _in_fixed_point(table: Table, changes: Sequence[_Change]) -> Remedy:
+    """Only one rule applies to a layer, so several keys share their globs."""
+    layers = [*dict.fromkeys(name for change in changes for name in change.layers)]
+    globs = _globs(table, layers)
+    settings = [Setting(change.key, change.value, glob) for change in changes for glob in globs]
+    if len(layers) == len(table.graph.modules):
+        who = "Every layer needs"
+    else:
+        who = f"{_named(table, layers)} {'needs' if len(layers) == 1 else 'need'}"
+    return Remedy(settings, f"{who} {'; and '.join(map(str, changes))}.")
+
+
+def _key_of(table: Table, node: Node) -> str:
+    """One not set on its own follows `storage`. A layer's dtype would undo those that were set."""
+    key = "accumulate" if node.primitive.accumulates else "compute"
+    if node.role and node.role != Role.CONSTANT:
+        key = _ROLE_KEYS.get(node.role, "storage")
+    given = table.given_keys(node.layer)
+    own = [x for x in FORMAT_KEYS if given.get(x, "storage") != "storage"]
+    if key in own:
+        return key
+    return "storage" if own else "dtype"
+
+
+def _is_signed(format: Format) -> bool:
+    return format.lowest < 0
+
+
+def _integer_bits_for(size: float, signed: bool) -> int:
+    """The least I with size < 2^I, and one for any sign."""
+    return math.frexp(size)[1] + int(signed)
+
+
+# A missed budget. A finding's remedy wins back what a hazard cost. This one is held to the verdict
+# itself, on all the samples, so it also serves where ordinary rounding is too much.
+
+_MOST_RUNS = 40
+_AIM = 0.8  # of the variance that the budget allows, since shares are estimates
+_PASSES = 2  # of the model in each run: the reference, and the simulation
+
+# The run in a precision, if that meets the budget.
+Passing = Callable[[ReferenceModel, Precision], Run | None]
+# The precision of a dtype, after these values of `--set`.
+WithSettings = Callable[[str, Sequence[str]], Precision]
+
+
+def remedy_for_budget(
+    figures: RunFigures,
+    run: Run,
+    misses: Sequence[Violation],
+    passing: Passing,
+    with_settings: WithSettings,
+) -> BudgetRemedy | None:
+    """That of a finding if it is enough, or else the mildest for the fewest layers."""
+    table, references = figures.simulation.table, _References(figures.reference)
+
+    def passed(precision: Precision) -> Run | None:
+        return passing(references.for_judging(precision), precision)
+
+    @cache
+    def suffice(wider: Format, layers: frozenset[str]) -> bool:
+        return passed(widened(table.precision, layers, wider)) is not None
+
+    def candidates() -> Iterator[tuple[tuple[str, ...], str]]:
+        yield from ((each.trial.settings, each.remedy) for each in run.findings if each.trial)
+        limits = range_hazards(figures.reference, table, figures.measurement)
+        overflows = [hazard for hazard in limits if hazard.too_large]
+        room = _AIM * min(map(variance_that_may_stay, misses))
+        for wider in _wider_formats(figures):
+            likely = _likely_layers(table, run, wider, room)
+            for names in map(set, _enough_layers(figures, likely, partial(suffice, wider))):
+                layers = [layer.name for layer in table.graph.layers if layer.name in names]
+                for remedy in remedies_for(figures, layers, wider, overflows):
+                    yield remedy.options, remedy.words
+
+    failed: set[tuple[str, ...]] = set()
+    for options, advice in candidates():
+        if options not in failed and (after := passed(with_settings(run.dtype, options))):
+            kept = after.output.digits or 0.0
+            return BudgetRemedy(settings=options, digits=kept, advice=advice, bytes=after.bytes)
+        failed.add(options)
+    return None
+
+
+def _wider_formats(figures: RunFigures) -> list[Format]:
+    """A recipe's own storage comes first: it only takes the scaled formats away."""
+    reference, layers = figures.reference, figures.simulation.table.layers
+    formats = [*(keys.storage for keys in layers if keys.scaled), FLOAT32]
+    if not (is_large(reference.program) or reference.graph.original):
+        formats.append(FLOAT64)
+    return [*dict.fromkeys(formats)]
+
+
+def _likely_layers(table: Table, run: Run, wider: Format, room: float) -> list[list[str]]:
+    """Those with the largest shares, until under `room` of the variance is left; and then all."""
+    shares = {layer.name: layer.error_share or 0.0 for layer in run.layers}
+
+    def share(group: Sequence[str]) -> float:
+        return sum(shares.get(name, 0.0) for name in group)
+
+    layers = sorted(narrower(table, wider), key=lambda name: -share([name]))
+    if not layers:
+        return []
+    largest: list[str] = []
+    for group in sorted(groups_of(layers, table.graph.modules), key=share, reverse=True):
+        if share(largest) < 1 - room:
+            largest += group
+    return [largest, layers] if 0 < len(largest) < len(layers) else [layers]
+
+
+def _enough_layers(
+    figures: RunFigures, likely: list[list[str]], suffice: Callable[[frozenset[str]], bool]
+) -> list[list[str]]:
+    """The fewest whose widening meets the budget, and then more, should no settings state those.
+
+    Where no search can be afforded, the `likely` ones are taken on trust until they are tried.
+    """
+    reference = figures.reference
+    work = _PASSES * reference.program.batch_work(reference.model.evaluations)
+    runs = affordable(Allowance.REMEDY_SEARCH, work, _MOST_RUNS)
+    if runs < len(likely):
+        reference.shortcuts.note(Allowance.REMEDY_SEARCH, 0, 1)
+        return likely
+    if (pool := next((x for x in likely if suffice(frozenset(x))), None)) is None:
+        return []
+    groups, cut_short = fewest_layers(pool, reference.graph.modules, suffice, runs)
+    if cut_short:
+        reference.shortcuts.note(Allowance.REMEDY_SEARCH, 0, 1)
+    return [[name for group in groups for name in group], pool, likely[-1]]

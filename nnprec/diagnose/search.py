@@ -1,58 +1,86 @@
-"""Finds the fewest layers whose widening does what is asked, by halving."""
+"""The one search: for a smallest set of suspects that is enough to do a harm, or to cure it.
 
+It is Junker's QuickXplain, which finds k of n candidates in at most 2k log2(n / k) + 2k runs.
+"""
+
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
 
 _ONE_BY_ONE = 48  # more layers are tried in kinds, such as every block's norm
 
-Group = Sequence[str]  # layers that are widened together
+T = TypeVar("T", bound=Hashable)
+Group = tuple[str, ...]  # layers that are widened together
 
 
-def groups_of(layers: Group, modules: Mapping[str, str]) -> list[Group]:
+class Search(Generic[T]):
+    """Among candidates that suffice all together, where the empty set does not.
+
+    `suffices` runs the model, so no set is tried twice, and after `runs` the search stops with the
+    smallest set so far. What it returns has been seen to suffice, even where more is not better.
+    """
+
+    def __init__(self, suffices: Callable[[frozenset[T]], bool], runs: float = math.inf) -> None:
+        self._suffices, self._runs = suffices, runs
+        self._answers: dict[frozenset[T], bool] = {}
+        self.cut_short = False
+
+    def smallest_set(self, candidates: Sequence[T]) -> list[T]:
+        """One from which no member can be dropped. Earlier candidates are preferred."""
+        return [*self._needed(frozenset(), candidates)][::-1]
+
+    def tipping_point(self, candidates: Sequence[T]) -> T:
+        """The one with which they first suffice, taken in order: the last of the smallest set."""
+        return next(self._needed(frozenset(), candidates))
+
+    def suffices(self, chosen: frozenset[T]) -> bool:
+        if chosen not in self._answers:
+            if len(self._answers) >= self._runs:
+                self.cut_short = True
+                return False
+            self._answers[chosen] = self._suffices(chosen)
+        return self._answers[chosen]
+
+    def _needed(self, settled: frozenset[T], candidates: Sequence[T]) -> Iterator[T]:
+        """From the last to the first. `settled` suffices with all the candidates, but not alone."""
+        if len(candidates) == 1:
+            yield candidates[0]
+            return
+        early, late = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
+        if not self.suffices(settled.union(early)):
+            for each in self._needed(settled.union(early), late):
+                yield each
+                settled |= {each}
+            if self.suffices(settled):
+                return
+        yield from self._needed(settled, early)
+
+
+def groups_of(layers: Sequence[str], modules: Mapping[str, str]) -> list[Group]:
     """Each layer alone or, if there are many, each kind of layer."""
     if len(layers) <= _ONE_BY_ONE:
-        return [[name] for name in layers]
+        return [(name,) for name in layers]
     kinds: dict[str, list[str]] = {}
     for name in layers:
         kinds.setdefault(re.sub(r"\d+", "", modules[name] or name), []).append(name)
-    return list(kinds.values())
+    return [tuple(names) for names in kinds.values()]
 
 
-class LayerSearch:
-    def __init__(self, is_enough: Callable[[frozenset[str]], bool], runs: int) -> None:
-        """`is_enough` runs the model with some layers widened. It is asked about `runs` times."""
-        self._is_enough, self._runs = is_enough, runs
-        self._answers: dict[frozenset[str], bool] = {}
+def fewest_layers(
+    layers: Sequence[str],
+    modules: Mapping[str, str],
+    suffice: Callable[[frozenset[str]], bool],
+    runs: int,
+) -> tuple[list[Group], bool]:
+    """The groups that it takes, and whether the search was cut short.
 
-    @property
-    def cut_short(self) -> bool:
-        return len(self._answers) >= self._runs
-
-    def fewest(self, layers: Group, modules: Mapping[str, str]) -> list[Group]:
-        """Of layers that are enough together. The earlier ones are preferred.
-
-        Among kinds of layer first, in a large model; then one by one, if that ends in time.
-        """
-        coarse = self._needed([], groups_of(layers, modules))
-        if len(layers) <= _ONE_BY_ONE:
-            return coarse
-        members = {name for kind in coarse for name in kind}
-        fine = self._needed([], [[name] for name in layers if name in members])
-        return coarse if self.cut_short else fine
-
-    def _needed(self, settled: list[Group], candidates: list[Group]) -> list[Group]:
-        """Of candidates that are enough together with the settled groups, those that it takes."""
-        if len(candidates) == 1 or self.cut_short:
-            return candidates
-        early, late = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
-        for half in (early, late):
-            if self._suffices(settled + half):
-                return self._needed(settled, half)
-        late = self._needed(settled + early, late)
-        return self._needed(settled + late, early) + late
-
-    def _suffices(self, groups: list[Group]) -> bool:
-        layers = frozenset(name for group in groups for name in group)
-        if layers not in self._answers:
-            self._answers[layers] = self._is_enough(layers)
-        return self._answers[layers]
+    A large model is searched by kinds of layer first, and then one by one if that ends in time.
+    """
+    search = Search[Group](lambda groups: suffice(frozenset().union(*groups)), runs)
+    kinds = search.smallest_set(groups_of(layers, modules))
+    if len(layers) <= _ONE_BY_ONE:
+        return kinds, search.cut_short
+    members = frozenset().union(*kinds)
+    singles = search.smallest_set([(name,) for name in layers if name in members])
+    return kinds if search.cut_short else singles, search.cut_short

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nnprec.config.budget import Limits
-from nnprec.diagnose.harm import is_costly
+from nnprec.diagnose.severity import is_costly
 from nnprec.graph.nodes import Graph
 from nnprec.results import Finding, Report, Run, Violation
 from nnprec.verdict.budget import Budget

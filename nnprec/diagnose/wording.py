@@ -1,15 +1,367 @@
-"""The words for a hazard, and for the step at which it happened."""
+"""All that findings say. Each kind has a function that gives its `Words`, and decides nothing."""
 
 import math
+from typing import NamedTuple
 
-from nnprec.diagnose.fixed_formats import fixed_format, spelt
-from nnprec.diagnose.hazards import Hazard, format_at, is_stored_constant
+from nnprec.diagnose.causes import Cause
+from nnprec.diagnose.hazards import Hazard
+from nnprec.diagnose.ranges import HEADROOM, fixed_format, format_at, is_stored_constant
+from nnprec.diagnose.remedies import more_integer_bits, spelt
+from nnprec.diagnose.severity import digits_kept, nonfinite_samples
+from nnprec.errors import listed
 from nnprec.graph.flow import origin
-from nnprec.graph.nodes import Graph, Node, Role
-from nnprec.numerics.formats import Format
+from nnprec.graph.nodes import Graph, Lookup, Node, Role, Trait
+from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.precision.fixed import table_of
-from nnprec.precision.rules import LookUp, Quantize
+from nnprec.precision.rules import LookUp, Quantize, Round
 from nnprec.precision.table import Table
+from nnprec.results import (
+    Code,
+    Finding,
+    Harm,
+    IntegerOutput,
+    LostFeature,
+    OutputResult,
+    Run,
+    Severity,
+)
+
+NO_CURE = "No wider format helps."
+
+
+class Words(NamedTuple):
+    message: str
+    remedy: str = ""  # the diagnosis gives one to each finding that has a harm
+
+    def finding(
+        self, code: Code, severity: Severity, layer: str, harm: Harm | None = None
+    ) -> Finding:
+        message, remedy = self
+        return Finding(
+            code=code, severity=severity, layer=layer, message=message, remedy=remedy, harm=harm
+        )
+
+
+# Causes
+
+
+def cause(table: Table, cause: Cause, run: Run, samples: int) -> Words:
+    """Its remedy is any change to the network or its data, which no setting can try."""
+    if math.isinf(cause.error):
+        broken = nonfinite_samples(run)
+        which = f" in {broken:,} of {samples:,} samples" if samples > 1 and broken else ""
+        effect = f"The output is NaN or infinite{which}."
+    else:
+        whose = f"The output of sample {cause.sample}" if samples > 1 else "The output"
+        instead = f" instead of {digits_kept(cause.ordinary):.1f}" if cause.ordinary < 1 else ""
+        effect = f"{whose} keeps {digits_kept(cause.error):.1f} digits{instead}."
+    if cause.others and cause.hazard.too_large:
+        effect += f" It happens again in {_counted(cause.others, 'later layer')}."
+    change = _untried_change(table, cause.hazard)
+    remedy = f"Not tried: {change}." if change else ""
+    return Words(f"{evidence(table, cause.hazard)}. {effect}", remedy)
+
+
+def evidence(table: Table, hazard: Hazard) -> str:
+    """What happened at the step, as a sentence without its full stop."""
+    graph, node, size = table.graph, hazard.node, number(hazard.size)
+    step, layer, format = _subject(graph, node), graph.layers[node.layer], format_at(table, node)
+    match hazard.code:
+        case "cancellation":
+            return f"{step} cancels: its terms are {size} times its value, and their errors remain"
+        case "amplification":
+            return f"{step} magnifies its operand's relative error {size} times"
+        case "decision_flip":
+            where = f"{layer.name} ({layer.type})"
+            return f"{step} in {where} comes out differently from the reference's"
+        case "stagnation" if hazard.is_stall:
+            return (
+                f"A running total stops changing in {format.name}: {hazard.size:.0%} of its "
+                "updates, in this step and those that follow, are so small that they round away"
+            )
+        case "stagnation":
+            return (
+                f"{step} stops growing in {format.name}: terms too small to change it "
+                f"make up {hazard.size:.0%} of the true total"
+            )
+        case "saturation" if hazard.pole:
+            own = hazard.pole.layer == node.layer
+            where = "a later step of its own" if own else graph.layers[hazard.pole.layer].name
+            storage = table.layers[node.layer].storage.name
+            return f"{layer.name} rounds to exactly {size} in {storage}, onto a pole of {where}"
+        case "invalid" if hazard.masked_row:
+            return "Every value of a row is masked by minus infinity, which leaves only NaN"
+        case "invalid":
+            step = layer.type if _is_our_formula(graph, node.layer) else step
+            return f"{step} makes a NaN or an infinity from finite values"
+    return _too_large(table, hazard) if hazard.too_large else _too_small(table, hazard)
+
+
+def _too_large(table: Table, hazard: Hazard) -> str:
+    node, size = hazard.node, number(hazard.size)
+    step, format = _subject(table.graph, node), format_at(table, node)
+    rule = table.rules.get(node.index)
+    if isinstance(rule, LookUp):
+        return f"{_table_name(table, node)} is too narrow: its input reaches {size} in size"
+    if isinstance(rule, Quantize):
+        return f"{step} reaches {size}, past what {rule.format.name}'s scale was calibrated for"
+    if fixed_format(table, node):
+        name = spelt(table, node.layer, format, "storage")
+        fate = "wraps around" if rule and rule.rounding.wrap else "is clamped"
+        if hazard.negative:
+            return f"{step} falls to -{size} in {name}, which has no sign, and {fate}"
+        span = f"{name}'s range, {number(format.lowest)} to {number(format.largest)}"
+        if hazard.size <= format.largest:
+            return f"{step} leaves {span}, on the way, and {fate}"
+        return f"{step} reaches {size} in size, past {span}, and {fate}"
+    reach = f"reaches {size}," if format.largest < hazard.size < math.inf else "goes"
+    clamped = ", and is clamped" if hazard.code == "saturation" else ""
+    return f"{step} {reach} past {largest_value(format)}{clamped}"
+
+
+def _too_small(table: Table, hazard: Hazard) -> str:
+    graph, node, size = table.graph, hazard.node, number(hazard.size)
+    rule, format = table.rules.get(node.index), format_at(table, node)
+    if node.role == Role.CODES:
+        return f"Values round to zero beside {_scale_name(graph, node)}"
+    if isinstance(rule, LookUp):
+        return f"{_table_name(table, node)} is too coarse: inputs up to {size} get the entry for 0"
+    if isinstance(rule, Quantize):
+        step = _step_name(graph, node)
+        return f"Values of {step} up to {size} round to zero beside {rule.format.name}'s scale"
+    falls = _subject(graph, node) + (f" falls to {size}" if hazard.size else " vanishes")
+    if hazard.pole:
+        root = graph.layers[hazard.pole.layer].name
+        return f"{falls} and rounds to 0, where the slope of {root} is infinite"
+    if hazard.size < format.smallest:
+        return f"{falls}, below {smallest_value(format)}"
+    return f"{falls}, below {format.name}'s smallest normal value, {number(format.smallest_normal)}"
+
+
+def _untried_change(table: Table, hazard: Hazard) -> str:
+    node, rule = hazard.node, table.rules.get(hazard.node.index)
+    match hazard.code:
+        case "saturation" if hazard.pole:
+            return "a clamp just inside the limit, or a formula that starts from the logits"
+        case "invalid" if hazard.masked_row:
+            return "a large finite mask, or a position of each row left unmasked"
+        case "invalid":
+            return "an epsilon or a clamp that keeps the operand in its domain"
+        case "cancellation" if Trait.ONE_PASS in node.traits:
+            return "the two-pass variance (variant: two_pass)"
+        case _ if isinstance(rule, LookUp):
+            return f"{'a larger `range`' if hazard.too_large else 'more `entries`'} for the table"
+        case "saturation" if isinstance(rule, Quantize):
+            return "scales from samples that cover these values (--calibration FILE)"
+        case "overflow" | "underflow" if node.op != "cast" and _is_naive(table.graph, node.layer):
+            return "the stable form (variant: stable)"
+    return ""
+
+
+def growing_errors(loss: Harm, ordinary: float, long_sums: bool) -> Words:
+    growth = "add up over its long sums" if long_sums else "grow on the way to the output"
+    whose = "The output" if loss.part == "output" else "The worst sample"
+    return Words(
+        f"This layer's rounding errors {growth}. {whose} keeps {loss.digits:.1f} digits, "
+        f"where one rounding leaves {ordinary:.1f}."
+    )
+
+
+def coarse_table(table: Table, node: Node, error: float, without: float) -> Words:
+    return Words(
+        f"{_table_name(table, node)} is too coarse: its entries are "
+        f"{number(_lookup(table, node).step)} apart. The worst sample keeps "
+        f"{digits_kept(error):.1f} digits, and {digits_kept(without):.1f} with the true function.",
+        "Not tried: more `entries` for the table, or a smaller `range`.",
+    )
+
+
+# Symptoms
+
+
+def changed_integers(output: IntegerOutput) -> Words:
+    if output.digits is None:
+        return Words(f"{1 - output.agreement:.0%} of the values of {output.tensor} change.")
+    return Words(f"The whole numbers of {output.tensor} keep {output.digits:.1f} digits.")
+
+
+def lost_feature(output: OutputResult, worst: LostFeature, count: int, among: int) -> Words:
+    others = f", and {count - 1:,} more of the {among:,} fall short too" if count > 1 else ""
+    return Words(
+        f"{worst.name.capitalize()} keeps {worst.digits:.1f} digits, "
+        f"while the output as a whole keeps {output.digits:.1f}{others}.",
+        "None is needed, unless something depends on these small values.",
+    )
+
+
+def nonfinite_layer(run: Run, samples: int) -> Words:
+    first = next(layer.name for layer in run.layers if layer.nonfinite_samples)
+    outputs = f"{nonfinite_samples(run):,} of {samples:,} outputs"
+    return Words(f"{first} is NaN or infinite, and so are {outputs}.")
+
+
+def lost_sample(loss: Harm, whole: float) -> Words:
+    return Words(f"The worst sample keeps {loss.digits:.1f} digits, and the whole {whole:.1f}.")
+
+
+def from_the_input(symptom: str) -> Words:
+    return Words(
+        f"{symptom} That is so even in exact arithmetic.",
+        "No format helps: the input must be measured more finely, or the network changed.",
+    )
+
+
+def mostly_from(finding: Finding, layer: str) -> str:
+    return f"{finding.message} Rounding in {layer} does most of it."
+
+
+def caused_by(symptom: Finding, cause: Finding) -> str:
+    where = "" if cause.layer == symptom.layer else f"The cause is in {cause.layer}."
+    return sentences(symptom.message, where, cause.message)
+
+
+def inside(finding: Finding) -> str:
+    return f"{finding.message} This happens in {finding.layer}."
+
+
+# Risks and notes
+
+# Their slopes overflow with them. A kernel such as a sigmoid's has a gradient of its own.
+_EXPONENTIALS = ("exp", "expm1", "exp2", "sinh", "cosh")
+
+
+def passed_limit(table: Table, hazard: Hazard, tested: bool) -> Words:
+    """An infinite slope does no harm until the backward pass multiplies it by 0."""
+    happened = evidence(table, hazard)
+    if not tested:
+        message = f"{happened}. What it costs the output was not tested."
+        return Words(message, "`nnprec analyze` tests it.")
+    function = table.graph.layers[hazard.node.layer].type.lower()
+    if hazard.pole:
+        change = "add an epsilon before the root"
+    elif hazard.code == "overflow" and function in _EXPONENTIALS:
+        change = f"clamp the operand of {function}"
+    else:
+        message = f"{happened}. With these inputs it costs the output little."
+        return Words(message, "None is needed.")
+    return Words(
+        f"{happened}. It is harmless in the forward pass, but the gradient is NaN.",
+        f"None is needed for inference. To train, {change}.",
+    )
+
+
+def low_headroom(table: Table, hazard: Hazard) -> Words:
+    format, step = format_at(table, hazard.node), _step_name(table.graph, hazard.node)
+    name, change = format.name, "scale its values down"
+    roomy = [x for x in (FLOAT32, FLOAT64) if x.largest > HEADROOM * format.largest]
+    if format.fixed:
+        name = spelt(table, hazard.node.layer, format, "storage")
+        change = f"it needs {more_integer_bits(table, hazard)}"
+    elif roomy:
+        change += f" or keep this layer in {roomy[0].name}"
+    return Words(
+        f"Only a factor of {format.largest / hazard.size:.1f} is left before {step}, "
+        f"now {number(hazard.size)}, overflows {name}.",
+        f"If larger inputs can occur, {change}.",
+    )
+
+
+def hidden_wraparound(table: Table, hazard: Hazard, wrapped: float) -> Words:
+    return Words(
+        f"{evidence(table, hazard)}. Hardware that wraps around instead would leave "
+        f"the worst sample {digits_kept(wrapped):.1f} digits.",
+        f"Make sure that it saturates. Otherwise it needs {more_integer_bits(table, hazard)}.",
+    )
+
+
+def lowest_constant(graph: Graph, node: Node, rule: Round, others: int) -> Words:
+    format = rule.rounding.format
+    also = f", here and in {_counted(others, 'more layer')}" if others else ""
+    return Words(
+        f"{_subject(graph, node)} holds the limit of the file's type, {number(rule.extreme)}, "
+        "which stands for finfo(dtype).min or max. "
+        f"It was taken as {format.name}'s, {number(format.largest)}{also}.",
+        "None is needed, unless a converter casts this constant without clamping it.",
+    )
+
+
+def tied_scores(ones: float, format: Format, agreement: float, advice: str) -> Words:
+    return Words(
+        f"{ones:.0%} of the scores are exactly 1 in {format.name}, so they tie: "
+        f"the largest stays the same in only {agreement:.0%} of the vectors.",
+        f"{advice} The logits keep their order: rank by those if you can.",
+    )
+
+
+def untied(remedy: str, agreement: float) -> str:
+    return f"{remedy} The largest then stays the same in {agreement:.0%}."
+
+
+def still_tied(wider: Format) -> str:
+    return f"They tie in {wider.name} too."
+
+
+def missed_prediction(predicted: float, measured: float, others: int) -> Words:
+    later = f"; {others} later layers differ too" if others > 1 else ""
+    return Words(
+        f"{predicted:.2f} digits were predicted and {measured:.2f} measured{later}.",
+        "Go by the measurement. The prediction takes roundings as independent, so it "
+        "misses where many values round the same way.",
+    )
+
+
+# Converted files
+
+
+def coarse_scale(graph: Graph, codes: Node, lost: float) -> Words:
+    scale = _capitalised(_scale_name(graph, codes))
+    return Words(
+        f"{scale} is too coarse: {lost:.0%} of the values round to zero.",
+        "Leave that node out of the quantisation (nodes_to_exclude), or give values of different "
+        "sizes, such as boxes and scores, tensors and scales of their own.",
+    )
+
+
+def narrow_scale(graph: Graph, codes: Node, reach: float, low: float, high: float) -> Words:
+    return Words(
+        f"The original's values reach {number(reach)} in size, but "
+        f"{_scale_name(graph, codes)} clips them to {number(low)} to {number(high)}.",
+        "Quantise again, with calibration samples that cover these values.",
+    )
+
+
+def changed_layer(graph: Graph, twin: Node, kept: float, quantised: bool) -> Words:
+    name = graph.layers[twin.layer].name
+    before = [layer.name for layer in graph.layers if layer.part_of == name]
+    if before and not quantised:  # if it is, those layers are only the parts of one kernel
+        what = f"This layer, or {listed(before, limit=3)} before it, differs from the original"
+    elif twin.attrs["source"] == "weights":
+        what = "This layer's weights differ from the original's"
+    else:
+        what = "This layer's formula differs from the original's"
+    return Words(
+        f"{what}: even with exact inputs, its result keeps {kept:.1f} digits.",
+        "Leave this layer out of the conversion, or give it a scale for each channel.",
+    )
+
+
+def spread_out(harm: Harm) -> Words:
+    return Words(
+        f"The worst sample keeps {harm.digits:.1f} digits, and no one layer is to blame.",
+        "Leave the layers with the largest shares out of the conversion.",
+    )
+
+
+def quantised_mask(size: float) -> Words:
+    return Words(
+        "The scores before a softmax round to zero, beside a scale that spans their mask.",
+        f"A mask of -{number(size)} is quantised. Use a smaller constant, such as -30, and "
+        "quantise again. Or leave the steps from the mask to the softmax out of the quantisation "
+        "(nodes_to_exclude).",
+    )
+
+
+# Names and numbers
 
 _STEPS = {
     "add": "a sum",
@@ -34,14 +386,68 @@ _STEPS = {
 }
 
 
-def number(value: float) -> str:
-    if 1000 <= abs(value) < 1e6:
-        return f"{value:,.0f}"
-    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+def _subject(graph: Graph, node: Node) -> str:
+    """A step's name at the start of a sentence. A function, such as sin, keeps its small letter."""
+    name = _step_name(graph, node)
+    return name if _is_named_function(graph, node) else _capitalised(name)
 
 
-def capitalised(words: str) -> str:
-    return words[0].upper() + words[1:]
+def _step_name(graph: Graph, node: Node) -> str:
+    """It names only a step that the user wrote, or that the layer's definition has."""
+    if is_stored_constant(node):
+        name = origin(graph, node.args[0]).attrs.get("name")
+        return f"the constant {name}" if name else "a constant"
+    if _is_named_function(graph, node):
+        return node.op
+    inner = f"a step inside {graph.layers[node.layer].type}"
+    if not (node.role or node.primitive.decides) and _is_our_formula(graph, node.layer):
+        return inner
+    made = origin(graph, node.args[0]) if node.role == Role.RESULT else node
+    if made.op == "mul" and made.args[0] == made.args[1]:
+        return "the square"
+    if node.op == "exp":
+        return "the exponential"
+    return _STEPS.get(node.role or node.op, inner)
+
+
+def _is_named_function(graph: Graph, node: Node) -> bool:
+    """The layer is this one function, such as sin, for which there is no better name."""
+    return node.op not in _STEPS and node.op == graph.layers[node.layer].type.lower()
+
+
+def _is_our_formula(graph: Graph, layer: int) -> bool:
+    """Whether a layer is one function of its operands, such as acos, that we build from others.
+
+    A layer with sums or weights has steps that its users know, and so has a naive variant.
+    """
+    nodes = [node for node in graph.nodes if node.layer == layer]
+    if any(x.primitive.accumulates or x.role == Role.PARAMETER for x in nodes):
+        return False
+    steps = {x.op for x in nodes if x.args and not (x.constant or x.primitive.exact)}
+    return len(steps) > 1 and not _is_naive(graph, layer)
+
+
+def _is_naive(graph: Graph, layer: int) -> bool:
+    return any(Trait.NAIVE in node.traits for node in graph.nodes if node.layer == layer)
+
+
+def _lookup(table: Table, node: Node) -> Lookup:
+    lookup = table_of(table.graph.layers[node.layer], hls=True)
+    assert lookup
+    return lookup
+
+
+def _table_name(table: Table, node: Node) -> str:
+    lookup = _lookup(table, node)
+    ends = f"from {number(lookup.low)} to {number(lookup.high)}"
+    return f"The table of {lookup.entries:,} entries {ends}"
+
+
+def _scale_name(graph: Graph, codes: Node) -> str:
+    if "scale" not in codes.attrs:
+        return f"the scale that {graph.layers[codes.layer].name} takes from its values"
+    name, value = codes.attrs["scale"]
+    return f"the scale '{name}' ({number(value)} a step)"
 
 
 def largest_value(format: Format) -> str:
@@ -52,106 +458,19 @@ def smallest_value(format: Format) -> str:
     return f"{format.name}'s smallest value, {number(format.smallest)}"
 
 
-def step_name(graph: Graph, node: Node) -> str:
-    if is_stored_constant(node):
-        name = origin(graph, node.args[0]).attrs.get("name")
-        return f"the constant {name}" if name else "a constant"
-    if node.role == Role.RESULT and _is_square(origin(graph, node.args[0])):
-        return "the square"
-    if _is_square(node):
-        return "the square"
-    kind = graph.layers[node.layer].type
-    if node.op == kind.lower() and node.op not in _STEPS:
-        return node.op
-    # Any other function is how we compute the layer, and nothing that the user wrote.
-    inner = "the exponential" if node.op == "exp" else f"a step inside {kind}"
-    return _STEPS.get(node.role or node.op, inner)
+def number(value: float) -> str:
+    if 1000 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
-def table_name(table: Table, node: Node) -> str:
-    lookup = table_of(table.graph.layers[node.layer], hls=True)
-    assert lookup
-    ends = f"from {number(lookup.low)} to {number(lookup.high)}"
-    return f"the table of {lookup.entries:,} entries {ends}"
+def sentences(*parts: str) -> str:
+    return " ".join(filter(None, parts))
 
 
-def scale_name(graph: Graph, codes: Node) -> str:
-    if "scale" not in codes.attrs:
-        return f"the scale that {graph.layers[codes.layer].name} takes from its values"
-    name, value = codes.attrs["scale"]
-    return f"the scale '{name}' ({number(value)} a step)"
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def _is_square(node: Node) -> bool:
-    return node.op == "mul" and node.args[0] == node.args[1]
-
-
-def evidence(table: Table, hazard: Hazard) -> str:
-    """A sentence, without its full stop. A function's name, such as sin, keeps its small letter."""
-    words = _evidence(table, hazard)
-    names = hazard.node.op, table.graph.layers[hazard.node.layer].name
-    return words if words.split()[0] in names else capitalised(words)
-
-
-def _evidence(table: Table, hazard: Hazard) -> str:
-    step, format = step_name(table.graph, hazard.node), format_at(table, hazard.node)
-    size = number(hazard.size)
-    if hazard.code == "cancellation":
-        return f"{step} cancels: its terms are {size} times its value, and their errors remain"
-    if hazard.code == "amplification":
-        return f"{step} magnifies its operand's relative error {size} times"
-    if hazard.code == "decision_flip":
-        layer = table.graph.layers[hazard.node.layer]
-        return f"{step} in {layer.name} ({layer.type}) comes out differently from the reference's"
-    if hazard.is_stall:
-        return (
-            f"a running total stops changing in {format.name}: {hazard.size:.0%} of its updates, "
-            "in this step and those that follow, are so small that they round away"
-        )
-    if hazard.pole and hazard.code == "saturation":
-        name = table.graph.layers[hazard.node.layer].name
-        end = table.graph.layers[hazard.pole.layer].name
-        where = "a later step of its own" if end == name else end
-        storage = table.layers[hazard.node.layer].storage.name
-        return f"{name} rounds to exactly {size} in {storage}, onto a pole of {where}"
-    if hazard.code == "stagnation":
-        return (
-            f"{step} stops growing in {format.name}: terms too small to change it "
-            f"make up {hazard.size:.0%} of the true total"
-        )
-    if hazard.code == "invalid" and hazard.size == -math.inf:
-        return "every value of a row is masked by minus infinity, which leaves only NaN"
-    if hazard.code == "invalid":
-        return f"{step} makes a NaN or an infinity from finite values"
-    rule = table.rules.get(hazard.node.index)
-    if hazard.node.role == Role.CODES and not hazard.too_large:
-        return f"values round to zero beside {scale_name(table.graph, hazard.node)}"
-    if isinstance(rule, LookUp):
-        fault = f"narrow: its input reaches {size} in size"
-        fault = fault if hazard.too_large else f"coarse: inputs up to {size} get the entry for 0"
-        return f"{table_name(table, hazard.node)} is too {fault}"
-    if hazard.too_large and fixed_format(table, hazard.node):
-        name = spelt(table, hazard.node.layer, format, "storage")
-        fate = "wraps around" if rule and rule.rounding.wrap else "is clamped"
-        if hazard.negative:
-            return f"{step} falls to -{size} in {name}, which has no sign, and {fate}"
-        span = f"{name}'s range, {number(format.lowest)} to {number(format.largest)}"
-        if hazard.size <= format.largest:
-            return f"{step} leaves {span}, on the way, and {fate}"
-        return f"{step} reaches {size} in size, past {span}, and {fate}"
-    if hazard.too_large and isinstance(rule, Quantize):
-        return f"{step} reaches {size}, past what {rule.format.name}'s scale was calibrated for"
-    if hazard.too_large:
-        reach = f"reaches {size}" if format.largest < hazard.size < math.inf else "goes"
-        clamped = ", and is clamped" * (hazard.code == "saturation")
-        return f"{step} {reach}{',' * (reach != 'goes')} past {largest_value(format)}{clamped}"
-    if isinstance(rule, Quantize):
-        return f"values of {step} up to {size} round to zero beside {rule.format.name}'s scale"
-    falls = f"falls to {size}" if hazard.size else "vanishes"
-    if hazard.pole:
-        root = table.graph.layers[hazard.pole.layer].name
-        return f"{step} {falls} and rounds to 0, where the slope of {root} is infinite"
-    if hazard.size < format.smallest:
-        return f"{step} {falls}, below {smallest_value(format)}"
-    normal = number(format.smallest_normal)
-    return f"{step} {falls}, below {format.name}'s smallest normal value, {normal}"
+def _capitalised(words: str) -> str:
+    return words[0].upper() + words[1:]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from nnprec.diagnose.harm import is_costly
+from nnprec.diagnose.severity import is_costly
 from nnprec.errors import listed
 from nnprec.harm import is_usable
 from nnprec.report.analysis import Analysis

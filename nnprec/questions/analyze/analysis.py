@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from nnprec.diagnose.budget_remedy import WithSettings, remedy_for_budget
 from nnprec.diagnose.diagnosis import diagnose, diagnose_without_causes
 from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.remedies import WithSettings, remedy_for_budget
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance, is_large
 from nnprec.engine.executor import Executor

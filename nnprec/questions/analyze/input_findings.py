@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from nnprec.diagnose.diagnosis import diagnose, ranked
+from nnprec.diagnose.checks import input_harms, mismatch
+from nnprec.diagnose.diagnosis import diagnose
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.harm import is_costly
-from nnprec.diagnose.input_harm import input_harms
-from nnprec.diagnose.symptoms import mismatch
+from nnprec.diagnose.severity import is_costly, ranked
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.harm import stands_out

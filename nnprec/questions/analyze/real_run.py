@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar, get_args
 
-from nnprec.diagnose.diagnosis import ranked
 from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.severity import ranked
 from nnprec.harm import is_broken, stands_out
 from nnprec.numerics.arrays import Array
 from nnprec.questions.analyze.summary import kept_digits, summarize

@@ -11,8 +11,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from nnprec.config.budget import KEYS, VECTOR_KEYS, Limits
-from nnprec.diagnose.ranges import is_past, peak_at
-from nnprec.diagnose.repairs import without_ceiling
+from nnprec.diagnose.ranges import is_past, peak_at, without_ceiling
 from nnprec.engine.cost import layer_bytes
 from nnprec.engine.effort import is_large
 from nnprec.graph.nodes import Role

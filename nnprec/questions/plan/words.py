@@ -11,8 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnprec.diagnose.fixed_formats import is_bounded
-from nnprec.diagnose.ranges import FIXED_HEADROOM, peak_at
+from nnprec.diagnose.ranges import FIXED_HEADROOM, is_bounded, peak_at
 from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.measure.measurement import Measurement, measure

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnprec.diagnose.hazards import format_at
+from nnprec.diagnose.ranges import format_at
 from nnprec.diagnose.remedies import Setting
 from nnprec.diagnose.wording import evidence, largest_value, number, smallest_value
 from nnprec.graph.nodes import Role

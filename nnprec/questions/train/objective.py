@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nnprec.diagnose.repairs import without_floor
+from nnprec.diagnose.ranges import without_floor
 from nnprec.engine.constants import Constants
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation, Step

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nnprec.diagnose.births import Births
 from nnprec.diagnose.hazards import Hazard
+from nnprec.diagnose.ranges import NonFiniteOrigins
 from nnprec.engine.evaluate import evaluate
 from nnprec.harm import is_broken
 from nnprec.numerics.arrays import Array
@@ -177,10 +177,12 @@ def _first_non_finite(objective: Objective, step: TrainingStep) -> FirstNonFinit
     simulation, plain = objective.simulation(batch.rows), objective.float64.simulation(batch.rows)
     steps = simulation.steps_between(feed, graph.gradients.values())
     exact = evaluate(steps, plain.step_from(0), feed, None, plain.constants)
-    births = Births(simulation, exact.__getitem__, lambda index, _: ~np.isfinite(exact[index]))
-    evaluate(steps, births.watching(simulation.step_with(batch.seed)), feed, (), births.constant)
+    origins = NonFiniteOrigins(
+        simulation, exact.__getitem__, lambda index, _: ~np.isfinite(exact[index])
+    )
+    evaluate(steps, origins.watching(simulation.step_with(batch.seed)), feed, (), origins.constant)
 
-    found = births.found
+    found = origins.found
     harmed = not found.keys().isdisjoint(graph.gradients.values())
     if objective.problem.train.gradient.type == "snr":  # it has no backward pass
         found = {index: hazard for index, hazard in found.items() if index <= graph.loss}

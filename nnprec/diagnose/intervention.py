@@ -1,0 +1,189 @@
+"""The one kind of experiment: simulate a few samples with something changed, and take the errors.
+
+An `Intervention` is the change, and an `Excerpt` is the samples with their reference.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.severity import DIGIT
+from nnprec.engine.evaluate import Values, evaluate
+from nnprec.engine.rounder import exact_inputs
+from nnprec.engine.simulation import Simulation, Step
+from nnprec.harm import LEAST_AGREEMENT
+from nnprec.measure.features import feature_norms
+from nnprec.measure.outputs import LabelStats
+from nnprec.measure.readings import simulations_of
+from nnprec.measure.vectors import kl_norms
+from nnprec.numerics.arrays import Array
+from nnprec.numerics.digits import relative_error
+from nnprec.numerics.formats import Format
+from nnprec.numerics.norms import norms
+from nnprec.precision.keys import Keys, Precision, Resolved
+from nnprec.precision.rules import Rule
+from nnprec.precision.table import Table
+from nnprec.reference.judged import JudgedValues
+from nnprec.reference.model import ReferenceModel
+
+_USUAL_ROUNDINGS = 3  # in a whole output: the errors of about ten layers, added in squares
+MOST_USUAL = 0.25  # so that an output of zeros is harmed in the coarsest format too
+
+Features = Mapping[int, Array]  # by output: the norm that each feature is held against, or infinity
+
+
+@dataclass(frozen=True)
+class Intervention:
+    """A simulation, with any other way to compute its steps or its constants."""
+
+    simulation: Simulation
+    step: Step | None = None
+    constants: Callable[[int], Array] | None = None
+
+
+def in_precision(reference: ReferenceModel, precision: Precision) -> Intervention:
+    return Intervention(simulations_of(reference, [precision])[0])
+
+
+def with_rules(simulation: Simulation, rules: dict[int, Rule]) -> Intervention:
+    return Intervention(replace(simulation, table=replace(simulation.table, rules=rules)))
+
+
+def keeping_only(simulation: Simulation, kept: Iterable[int], among: Iterable[int]) -> Intervention:
+    """Of the roundings at these nodes, all but the `kept` ones are taken away."""
+    removed = set(among).difference(kept)
+    rules = simulation.table.rules
+    return with_rules(simulation, {i: rule for i, rule in rules.items() if i not in removed})
+
+
+def widened(precision: Precision, layers: frozenset[str], wider: Format) -> Precision:
+    return _Widened(precision.keys, precision.layers, layers, wider.name)
+
+
+def narrower(table: Table, wider: Format) -> list[str]:
+    """The layers that widening to this format would change."""
+
+    def holds(keys: Resolved) -> bool:
+        own = (keys.storage, keys.weights, keys.operands, keys.compute, keys.accumulate)
+        return all(isinstance(each, Format) and each.holds(wider) for each in own)
+
+    pairs = zip(table.graph.layers, table.layers, strict=True)
+    return [layer.name for layer, keys in pairs if not holds(keys)]
+
+
+@dataclass(frozen=True)
+class _Widened(Precision):
+    """As with a last rule for each of the `wide` layers, but with no globs to match."""
+
+    wide: frozenset[str] = frozenset()
+    wider: str = ""
+
+    def keys_for(self, layer: str, module: str = "") -> Keys:
+        if layer in self.wide:
+            return Precision(self.keys, {layer: {"dtype": self.wider}}).keys_for(layer)
+        return super().keys_for(layer, module)
+
+
+class Excerpt:
+    """A few evaluations, with all that it takes to judge any simulation of them.
+
+    Use it in a `with`, which frees the reference's values.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(
+        self, figures: RunFigures, evaluations: Iterable[int], features: Features | None = None
+    ) -> None:
+        reference, evaluations = figures.reference, sorted(set(evaluations))
+        self.figures, self._features, self._first = figures, features or {}, evaluations[0]
+        self.unchanged = Intervention(figures.simulation)
+        self.simulator = figures.simulation.simulator.starting_at(self._first)
+        stretches = np.split(np.array(evaluations), np.flatnonzero(np.diff(evaluations) != 1) + 1)
+        feeds = [reference.model.feed(range(each[0], each[-1] + 1)) for each in stretches]
+        feed = {index: np.concatenate([feed[index] for feed in feeds]) for index in feeds[0]}
+        self.inputs, self.trace = exact_inputs(feed), reference.trace(feed, remember=True)
+        walks = reference.size_walks(self.trace)
+        self.judged: dict[int, JudgedValues] = {}
+        for found in reference.judge(self.trace, reference.points.all_output_nodes):
+            self.judged |= found.judged
+            walks.advance(found.stage)
+        self._outputs = [self.judged[point.node] for point in reference.points.outputs]
+        each = [[*map(x.sample_norms, walks.finish(i, x))] for i, x in enumerate(self._outputs)]
+        own = np.array([truth.norms for truth in self._outputs])
+        sizes: Array = np.array(each).swapaxes(0, 1)
+        self.against = figures.measurement.typical.yardstick.of_outputs(own, sizes)
+        self.samples: int = own.shape[1]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.trace.close()
+
+    def run(self, change: Intervention, wanted: Collection[int] | None = None) -> Values[Array]:
+        """The values of the `wanted` nodes, or of the outputs."""
+        simulation = change.simulation
+        wanted = self.figures.reference.points.all_output_nodes if wanted is None else wanted
+        step = change.step or simulation.step_from(self._first)
+        steps, constants = simulation.steps_between((), wanted), change.constants
+        return evaluate(steps, step, self.inputs, wanted, constants or simulation.constants)
+
+    def sample_errors(self, change: Intervention) -> Array:
+        """Each sample's relative error, in the worst of the outputs."""
+        _, sizes = self._errors(self.run(change))
+        return np.asarray(relative_error(sizes, self.against).max(0))
+
+    def part_errors(self, change: Intervention) -> Array:
+        """The relative error of each part that the verdict judges, up to 1.
+
+        In order: each whole output; each one's worst sample; its worst lost feature; each integer
+        output. Logits go by their KL divergence. Their plain errors follow the `main_parts`, since
+        a shift that softmax ignores may still miss a limit on digits.
+        """
+        reference, values = self.figures.reference, self.run(change)
+        errors, sizes = self._errors(values)
+        plain = self._whole_and_worst(sizes)[:, reference.points.logits]
+        for position in reference.points.logits:
+            truth = self._outputs[position]
+            sizes[position] = kl_norms(truth, values[truth.node.index])
+        parts = [*self._whole_and_worst(sizes).flat]
+        for position, against in self._features.items():
+            truth, rows = self._outputs[position], reference.graph.rows
+            found = feature_norms(truth, errors[position], rows, self.samples)
+            fraction = math.sqrt(self.samples / reference.model.samples.count)
+            parts.append(relative_error(found, against * fraction).max())
+        for point in reference.points.integer_outputs:
+            stats = LabelStats.of(self.judged[point.node], values[point.node], self.samples)
+            parts.append(stats.harm(point.tensor in reference.model.levels))
+        return np.minimum([*parts, *plain.flat], 1.0)
+
+    @property
+    def main_parts(self) -> int:
+        integers = self.figures.reference.points.integer_outputs
+        return 2 * len(self._outputs) + len(self._features) + len(integers)
+
+    def usual_errors(self, ordinary: float = 0.0) -> Array:
+        """What any network may lose in each part. `ordinary` is a sample's error with no hazard."""
+        reference, unit = self.figures.reference, self.figures.simulation.unit_error
+        whole, part = max(_USUAL_ROUNDINGS * unit, ordinary), max(DIGIT * unit, ordinary)
+        outputs, logits = len(self._outputs), len(reference.points.logits)
+        usual = [whole] * outputs + [part] * (outputs + len(self._features))
+        labels = (1 - LEAST_AGREEMENT) / DIGIT
+        for point in reference.points.integer_outputs:
+            usual.append(part if point.tensor in reference.model.levels else labels)
+        return np.minimum(usual + [whole] * logits + [part] * logits, MOST_USUAL)
+
+    @np.errstate(all="ignore")
+    def _errors(self, values: Mapping[int, Array]) -> tuple[list[Array], Array]:
+        """Of each floating-point output's values, and their norms as (outputs, samples)."""
+        errors = [truth.error(values[truth.node.index]) for truth in self._outputs]
+        pairs = zip(self._outputs, errors, strict=True)
+        return errors, np.array([truth.sample_norms(error) for truth, error in pairs])
+
+    def _whole_and_worst(self, sizes: Array) -> Array:
+        whole = relative_error(norms(sizes, len(sizes)), norms(self.against, len(sizes)))
+        return np.array([whole, relative_error(sizes, self.against).max(1)])
