@@ -22,7 +22,7 @@ from nnprec.report.verification import explanation, mismatch_message
 
 if TYPE_CHECKING:
     from nnprec.engine.model import Model
-    from nnprec.frontends.torch.one_call import TracedCall
+    from nnprec.frontends.torch.tracing.one_call import TracedCall
 
 _ON_CPU = {"device": "cpu"}
 
@@ -63,7 +63,7 @@ def _failures(
     keys: Sequence[Settings],
 ) -> Iterator[str]:
     from nnprec.frontends.shared.dtypes import is_float
-    from nnprec.frontends.torch.one_call import TracedCall, arrays_in, paired
+    from nnprec.frontends.torch.tracing.one_call import TracedCall, arrays_in, paired
     from nnprec.questions.verify.kernel import KernelCheck
 
     arrays = arrays_in(actual, "actual")

@@ -50,7 +50,7 @@ def _of_arrays(model: ModelSource, outputs: object, options: Options) -> Verific
     job, precision = task.job, _only_precision(task)
     is_nested = isinstance(outputs, Mapping | list | tuple) or dataclasses.is_dataclass(outputs)
     if job.config.module is not None and is_nested:
-        from nnprec.frontends.torch.nested import named_outputs
+        from nnprec.frontends.torch.model import named_outputs
 
         named = named_outputs(outputs, is_array)
         outputs = outputs if named.keys().isdisjoint(job.model.graph.outputs) else named
@@ -68,7 +68,7 @@ def _of_arrays(model: ModelSource, outputs: object, options: Options) -> Verific
 
 def _of_module(model: ModelSource, source: ModuleSource, options: Options) -> Verification:
     require("torch", "running a deployed module", "outputs")
-    from nnprec.frontends.torch.deployed import Deployed
+    from nnprec.frontends.torch.real_run.deployed import Deployed
     from nnprec.questions.verify.verify import noiseless, verify_module
 
     own = own_config(model_source(model))

@@ -5,22 +5,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nnprec.config.budget import BudgetConfig, Limits
-from nnprec.config.file import Config, is_yaml, own_config
+from nnprec.config.budget import VECTOR_KEYS, BudgetConfig, Limits
+from nnprec.config.document import from_option
+from nnprec.config.file import EVERY_OUTPUT, Config, is_yaml, own_config
 from nnprec.config.input import Data
 from nnprec.config.overrides import Settings, input_with, precision_with, with_settings
 from nnprec.config.precision import PrecisionConfig
+from nnprec.config.section import Section
 from nnprec.config.train import TrainConfig
 from nnprec.config.vary import Edit
 from nnprec.data.arrays import is_table
-from nnprec.engine.model import Model
-from nnprec.errors import UserError
-from nnprec.frontends.globs import check_globs
-from nnprec.frontends.loading import load_model, load_original, named_files
-from nnprec.frontends.output_kinds import output_kinds
+from nnprec.engine.model import Model, OutputKind
+from nnprec.errors import UserError, nearest, quoted
+from nnprec.frontends.loading import load_model, load_original, named_files, within_domain
 from nnprec.frontends.recipes import check_recipes, is_plan
 from nnprec.frontends.shared.needs import ANY_DTYPE, Modes, Needs
-from nnprec.frontends.true_values import within_domain
+from nnprec.graph.nodes import Graph, Trait
+from nnprec.precision.globs import matches
 from nnprec.precision.keys import DECLARED, Precision
 
 
@@ -121,12 +122,74 @@ def load_job(
         if original:
             model, its_files = load_original(model, original)
             read += its_files
-    model = replace(model, output_kinds=output_kinds(config, output_kind, model))
-    check_globs(block.layers or {}, model)
+    model = replace(model, output_kinds=_output_kinds(config, output_kind, model))
+    _check_globs(block.layers or {}, model)
     planned = is_plan(path if precision is None and is_yaml(source) else precision)
     check_recipes(block, model.graph, planned=planned)
-    check_globs(limits.layers, model)
+    _check_globs(limits.layers, model)
     # What an option replaces is still the user's file, and still protected.
     files = [path, precision, *named_files(own), *named_files(config), *read]
     paths = tuple(dict.fromkeys(file for file in files if isinstance(file, Path)))
     return Job(model, config, paths, str(path or "model"), served, planned)
+
+
+def _check_globs(rules: Mapping[str, Section], model: Model) -> None:
+    """Refuses a glob, in `precision:` or `budget:`, that matches none of the model's layers."""
+    names = model.graph.modules
+    for glob, rule in rules.items():
+        if glob not in names and not any(matches(x, glob, module) for x, module in names.items()):
+            # `--set layers.GLOB.KEY=VALUE` with a mistyped key looks like a longer glob.
+            stem = glob.rpartition(".")[0]
+            keys = [f"{stem}.{key}" for key in type(rule).model_fields if stem]
+            hint = (
+                nearest(glob, [*names, *names.values(), *keys])
+                or f"the first layers are {', '.join([*names][:6])}"
+            )
+            if any(name.startswith(f"{glob}.") for name in names):
+                hint = f"did you mean '{glob}.*'?"
+            raise rule.mistake(None, f"no layer matches '{glob}'", hint)
+
+
+def _output_kinds(config: Config, option: Settings, model: Model) -> dict[str, OutputKind]:
+    """What each output holds. An item of the option is KIND, NAME=KIND or a mapping."""
+    graph = model.graph
+    items = option if isinstance(option, list | tuple) else [option]
+    names = [name for name, index in graph.outputs.items() if not graph.nodes[index].integer]
+    kinds = dict(model.output_kinds)  # what its front end knows
+    for source in (config, *map(_as_config, items)):  # later ones win
+        given = dict(source.output_kind or {})
+        if every := given.pop(EVERY_OUTPUT, None):
+            kinds = dict.fromkeys(names, every)
+        if stray := next((name for name in given if name not in names), None):
+            cause = f"no floating-point output is named '{stray}'"
+            hint = nearest(stray, names) or f"they are {quoted(names)}"
+            raise source.mistake("output_kind", cause, hint)
+        kinds |= given
+    if len(names) == 1 and not kinds and config.budget:  # a limit such as `max_kl` says what it is
+        scopes = (config.budget, *config.budget.layers.values())
+        if key := next((key for limits in scopes for key in limits.vector_keys), None):
+            kinds[names[0]] = VECTOR_KEYS[key]
+    if config.budget:
+        _refuse_probabilities(config.budget, kinds, graph)
+    return kinds
+
+
+def _refuse_probabilities(
+    budget: BudgetConfig, kinds: Mapping[str, OutputKind], graph: Graph
+) -> None:
+    """A second softmax would flatten them, and any divergence would look tiny."""
+    for limits in (budget, *budget.layers.values()):
+        for key in (key for key in limits.vector_keys if VECTOR_KEYS[key] == "logits"):
+            for name in (name for name, kind in kinds.items() if kind == "logits"):
+                steps = graph.lineage(graph.outputs[name], ("cast", "reshape", "transpose"))
+                if any(Trait.PROBABILITY in node.traits for node in steps):
+                    cause = f"`{key}` needs logits, and '{name}' holds probabilities"
+                    hint = "leave out the last softmax or sigmoid, or use max_abs_error"
+                    raise limits.mistake(key, cause, hint)
+
+
+def _as_config(item: object) -> Config:
+    if isinstance(item, str):
+        name, _, kind = item.rpartition("=")
+        item = {name.strip() or EVERY_OUTPUT: kind}
+    return Config.model_validate(from_option("--output-kind", "output_kind", item))

@@ -96,6 +96,7 @@ def _layers(layers: Sequence[AnyLayer]) -> Iterator[tuple[str, _Layer]]:
         if activation := layer.activation:
             own = f"{name}.{activation.type}"
             yield own, _Layer(own, (here, KeyPart("activation", type(layer))), activation)
-        for own, inner in _layers(layer.layers) if isinstance(layer, Repeat) else ():
-            path = here, KeyPart("layers", Repeat), *inner.path
-            yield own, _Layer(f"{name}.{inner.name}", path, inner.config)
+        if isinstance(layer, Repeat):
+            for own, inner in _layers(layer.layers):
+                path = here, KeyPart("layers", Repeat), *inner.path
+                yield own, _Layer(f"{name}.{inner.name}", path, inner.config)

@@ -5,13 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nnprec.config.file import Config, HubName, own_config
 from nnprec.config.input import InputConfig
 from nnprec.data.checkpoints import checkpoint_files
+from nnprec.data.grid import TrueValues
+from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, require
 from nnprec.frontends.shared.needs import Modes, Needs
 from nnprec.frontends.yaml.network import load_network
+from nnprec.graph.primitives import Fact
+
+_DOMAIN_TRIALS = 4  # evaluations
 
 
 def load_model(
@@ -64,3 +71,25 @@ def named_files(config: Config) -> list[object]:
     targets = config.train and config.train.targets.file
     weights = checkpoint_files(config.weights) if isinstance(config.weights, Path) else []
     return [*weights, config.input.data, config.input.text, config.input.calibration, targets]
+
+
+def within_domain(model: Model) -> Model:
+    """Keeps the true values of on-grid samples where the model is defined.
+
+    A black pixel's true value may be below 0, unless the model takes its square root.
+    """
+    samples, nodes = model.samples, model.graph.nodes
+    if not isinstance(samples, TrueValues) or not any(x.primitive.has(Fact.PARTIAL) for x in nodes):
+        return model
+    inside = replace(model, samples=replace(samples, within_range=True))
+    return inside if _nans(model) > _nans(inside) else model
+
+
+def _nans(model: Model) -> int:
+    from nnprec.reference.arithmetic import FLOAT64
+
+    graph, outputs = model.graph, set(model.graph.outputs.values())
+    given = model.feed(range(min(_DOMAIN_TRIALS, model.evaluations)))
+    feed = {index: FLOAT64.lift(x) for index, x in given.items()}
+    values = evaluate(graph.nodes, FLOAT64.step, feed, outputs)
+    return sum(int(np.isnan(values[index]).sum()) for index in outputs)

@@ -1,11 +1,11 @@
-"""Elementwise activations, in the forms that careful kernels use unless marked naive."""
+"""Activations and the softmax family, in the forms that careful kernels use unless marked naive."""
 
+import math
 from fractions import Fraction
 
 from nnprec.graph.nodes import Trait
-from nnprec.graph.tensor import Operand, Tensor
-from nnprec.ops.arithmetic import clip
-from nnprec.ops.constants import SQRT_2_OVER_PI, SQRT_HALF
+from nnprec.graph.tensor import Axes, Operand, Tensor
+from nnprec.ops.elementwise import SQRT_2_OVER_PI, SQRT_HALF, clip
 
 
 def relu(x: Tensor) -> Tensor:
@@ -35,6 +35,10 @@ def hard_sigmoid(x: Tensor, slope: Operand = Fraction(1, 6), offset: float = 0.5
     return clip(x * slope + offset, 0.0, 1.0)
 
 
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x)
+
+
 def tanh(x: Tensor) -> Tensor:
     return x.apply("tanh")
 
@@ -62,3 +66,35 @@ def softplus(x: Tensor, *, naive: bool = False) -> Tensor:
 
 def mish(x: Tensor) -> Tensor:
     return x * tanh(softplus(x))
+
+
+def softmax(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:
+    """The stable form first subtracts the largest value, as do those below."""
+    powers = (x if naive else x - x.max(axes)).apply("exp")
+    traits = Trait.PROBABILITY | (Trait.NAIVE if naive else Trait.NONE)
+    return x.builder.mark(powers / powers.sum(axes), traits)
+
+
+def softmax_or_zeros(scores: Tensor) -> Tensor:
+    """A query that may see no key gets zeros."""
+    blind = scores.max().apply("equal", scores.builder.literal(-math.inf))
+    return blind.select(0.0, softmax(blind.select(0.0, scores)))
+
+
+def log_softmax(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:
+    if naive:
+        return softmax(x, axes, naive=True).apply("log")
+    shifted = x - x.max(axes)
+    return shifted - _log_of_sum(shifted, axes)
+
+
+def logsumexp(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:
+    """The reduced axes stay, with length 1."""
+    if naive:
+        return x.builder.mark(_log_of_sum(x, axes), Trait.NAIVE)
+    largest = x.max(axes)
+    return largest + _log_of_sum(x - largest, axes)
+
+
+def _log_of_sum(x: Tensor, axes: Axes) -> Tensor:
+    return x.apply("exp").sum(axes).apply("log")

@@ -6,10 +6,10 @@ from fractions import Fraction
 import numpy as np
 
 from nnprec.graph.tensor import Tensor
-from nnprec.ops.constants import square_root
+from nnprec.ops.activations import softmax
+from nnprec.ops.elementwise import square_root
+from nnprec.ops.indexing import indices
 from nnprec.ops.linear import matmul
-from nnprec.ops.positions import indices
-from nnprec.ops.softmax import softmax
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False) -> Tensor:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from nnprec.graph.tensor import Operand, Tensor, concat
+from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.arrays import Shape
-from nnprec.ops.indexing import along
-from nnprec.ops.transcendental import atan2, hypot
+from nnprec.ops.elementwise import atan2, hypot
+from nnprec.ops.indexing import along, stack
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Complex:
         return self.real.shape
 
     def pairs(self) -> Tensor:
-        return concat([x.reshape(*x.shape, 1) for x in (self.real, self.imag)], -1)
+        return stack([self.real, self.imag], -1)
 
     def each(self, change: Callable[[Tensor], Tensor]) -> Complex:
         return Complex(change(self.real), change(self.imag))

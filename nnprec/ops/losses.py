@@ -1,7 +1,7 @@
 """Losses, each one number for a whole batch."""
 
 from nnprec.graph.tensor import Tensor
-from nnprec.ops.softmax import log_softmax
+from nnprec.ops.activations import log_softmax
 
 
 def mse(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -4,20 +4,32 @@ from collections.abc import Callable
 
 from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Axes, Tensor
+from nnprec.ops.elementwise import plus
+from nnprec.ops.reductions import vector_norm
 
 
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
-    scaled = x if weight is None else x * weight
-    return scaled if bias is None else scaled + bias
+    return plus(x if weight is None else x * weight, bias)
+
+
+def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, x less the mean, and the variance."""
+    mean = x.mean(axes)
+    centred = x - mean
+    return mean, centred, (centred * centred).mean(axes)
+
+
+def inverse_deviation(variance: Tensor, eps: float) -> Tensor:
+    return 1.0 / _deviation(variance, eps)
 
 
 def layer_norm(x: Tensor, eps: float, axes: Axes = -1, *, one_pass: bool = False) -> Tensor:
-    mean = x.mean(axes)
-    centred = x - mean
     if one_pass:
+        mean = x.mean(axes)
+        centred = x - mean
         variance = x.builder.mark((x * x).mean(axes) - mean * mean, Trait.ONE_PASS)
     else:
-        variance = (centred * centred).mean(axes)
+        _, centred, variance = moments(x, axes)
     return centred / _deviation(variance, eps)
 
 
@@ -25,9 +37,8 @@ def normalized_in_two_kernels(
     x: Tensor, eps: float, axes: Axes, store: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """As `layer_norm`, where one kernel stores the statistics for another."""
-    mean = x.mean(axes)
-    centred = x - mean
-    inverse = 1.0 / _deviation((centred * centred).mean(axes), eps)
+    mean, _, variance = moments(x, axes)
+    inverse = inverse_deviation(variance, eps)
     return (x - store(mean)) * store(inverse)
 
 
@@ -47,7 +58,7 @@ def batch_norm(
 
     CPU kernels compute x a + b, which loses to a large mean what (x - mean) a + bias would keep.
     """
-    gain = affine(1.0 / _deviation(variance, eps), weight)
+    gain = affine(inverse_deviation(variance, eps), weight)
     return x * gain + affine(-mean, gain, bias)
 
 
@@ -57,8 +68,7 @@ def standardize(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
 
 
 def l2_normalize(x: Tensor, eps: float, axes: Axes = -1) -> Tensor:
-    norm = (x * x).sum(axes).apply("sqrt")
-    return x / norm.apply("maximum", x.builder.scalar(eps, "eps"))
+    return x / vector_norm(x, 2, axes).apply("maximum", x.builder.scalar(eps, "eps"))
 
 
 def _deviation(variance: Tensor, eps: float) -> Tensor:

@@ -1,42 +1,54 @@
 """Recurrent cells, and the loop over a sequence.
 
-A cell takes the step's input and the last hidden state, each already times its weights, and the
-last state. `store` is applied wherever unfused kernels would store a value between them, and
-`keep`, if given, where that value has the state's type.
-`order` says where each gate is in those products, by default as in PyTorch.
+A cell takes the step's input and the last hidden state, each already times its weights, the last
+state, and its kernels' `Stores`. `order` says where each gate is in those products, by default as
+in PyTorch.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from nnprec.graph.tensor import Tensor, concat, dot
 from nnprec.ops.activations import sigmoid, tanh
 from nnprec.ops.indexing import along, entry
 
 State = Sequence[Tensor]  # the hidden state comes first
-Store = Callable[[Tensor], Tensor]
-Cell = Callable[..., State]
+Map = Callable[[Tensor], Tensor]
 
 
-def plain_cell(
-    activation: Store, x: Tensor, h: Tensor, _: State, store: Store, keep: Store | None = None
-) -> State:
-    return [activation(store(x + h))]
+def unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+@dataclass(frozen=True)
+class Stores:
+    """What rounds a value between two steps. A fused kernel stores only the state."""
+
+    state: Map = unchanged  # which one step in time hands to the next
+    gate: Map = unchanged  # a value that unfused kernels would pass on
+    memory: Map = unchanged  # one of those that has the state's type
+
+
+Cell = Callable[[Tensor, Tensor, State, Stores], State]
+
+
+def plain_cell(activation: Map, x: Tensor, h: Tensor, _: State, stores: Stores) -> State:
+    return [activation(stores.gate(x + h))]
 
 
 def lstm_cell(
     x: Tensor,
     h: Tensor,
     state: State,
-    store: Store,
-    keep: Store | None = None,
+    stores: Stores,
     *,
-    functions: Sequence[Store] = (sigmoid, tanh, tanh),
+    functions: Sequence[Map] = (sigmoid, tanh, tanh),
     order: Sequence[int] = range(4),
     peepholes: Sequence[Tensor] | None = None,
     coupled: bool = False,
 ) -> State:
     """Through its peephole a gate also sees the memory. `coupled` forgets as much as enters."""
-    (gate, squash, output), keep = functions, keep or store
+    (gate, squash, output), store, keep = functions, stores.gate, stores.memory
 
     def opened(which: int, total: Tensor, memory: Tensor) -> Tensor:
         return store(gate(total + peepholes[which] * memory if peepholes else total))
@@ -52,15 +64,14 @@ def gru_cell(
     x: Tensor,
     h: Tensor,
     state: State,
-    store: Store,
-    keep: Store | None = None,
+    stores: Stores,
     *,
-    functions: Sequence[Store] = (sigmoid, tanh),
+    functions: Sequence[Map] = (sigmoid, tanh),
     order: Sequence[int] = range(3),
-    after_reset: Store | None = None,
+    after_reset: Map | None = None,
 ) -> State:
     """The reset gate acts after the weights, unless h leaves that part to `after_reset`."""
-    (gate, squash), keep = functions, keep or store
+    (gate, squash), store, keep = functions, stores.gate, stores.memory
     from_input, from_state = _gates(x, order), _gates(h, order[:2] if after_reset else order)
     reset, update = (store(gate(store(from_input[i] + from_state[i]))) for i in (0, 1))
     recalled = after_reset(reset * state[0]) if after_reset else reset * from_state[2]
@@ -68,34 +79,41 @@ def gru_cell(
     return [keep(keep(state[0] - new) * update) + new]
 
 
-def dense_step(weight: Tensor, bias: Tensor | None) -> Store:
+def dense_step(weight: Tensor, bias: Tensor | None) -> Map:
     """A dense layer for all the steps, which share one rounding of its weights."""
     matrix = weight.builder.operand(weight.mT, -2)
     return lambda x: dot(x.builder.operand(x, -1), matrix, bias)
 
 
 def scan(
-    step: Callable[[Tensor, State], State],
+    cell: Cell,
+    recall: Map,
     inputs: Tensor,
     state: State,
+    stores: Stores,
     *,
     reverse: bool = False,
+    project: Map | None = None,
     lengths: Tensor | None = None,
 ) -> tuple[Tensor, State]:
-    """Along the first axis: each step's hidden state, and the last state.
+    """One direction of one layer, along the first axis: each hidden state, and the last state.
 
+    The inputs are already times their weights, and `recall` multiplies a hidden state by its own.
     Past a sample's length its state stands still, and its steps give zeros.
     """
-    hidden = {}
-    for time in range(inputs.shape[0])[:: -1 if reverse else 1]:
-        following = step(entry(inputs, time), state)
+    times, hidden = range(inputs.shape[0]), {}
+    for time in reversed(times) if reverse else times:
+        made = cell(entry(inputs, time), stores.gate(recall(state[0])), state, stores)
+        following = [stores.state(part) for part in made]
+        if project:
+            following[0] = stores.state(project(following[0]))
         y = following[0]
         if lengths is not None:
             within = lengths > time
             following = [within.select(*pair) for pair in zip(following, state, strict=True)]
             y = within.select(y, 0.0)
         state, hidden[time] = following, y.reshape(1, *y.shape)
-    return concat([hidden[time] for time in sorted(hidden)], 0), state
+    return concat([hidden[time] for time in times], 0), state
 
 
 def _gates(x: Tensor, order: Sequence[int]) -> list[Tensor]:

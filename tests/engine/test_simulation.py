@@ -7,12 +7,10 @@ import pytest
 
 from nnprec.graph.tensor import concat
 from nnprec.numerics.arrays import pair
-from nnprec.ops.activations import relu
-from nnprec.ops.convolution import conv
+from nnprec.ops.activations import relu, softmax
 from nnprec.ops.linear import dense
 from nnprec.ops.norms import layer_norm
-from nnprec.ops.pooling import max_pool
-from nnprec.ops.softmax import softmax
+from nnprec.ops.windows import conv, max_pool
 from nnprec.precision.rules import Accumulate, Round
 from tests.engine.by_hand import Arithmetic
 from tests.engine.running import chain, simulate, simulation_of

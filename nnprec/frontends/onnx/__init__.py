@@ -7,18 +7,17 @@ from pathlib import Path
 from nnprec.config.file import Config
 from nnprec.config.input import InputConfig
 from nnprec.engine.model import Model
-from nnprec.frontends.onnx.inputs import input_types, keeping_batch
-from nnprec.frontends.onnx.lowering import Lowering
-from nnprec.frontends.onnx.network import OnnxNetwork, nested_steps
+from nnprec.frontends.onnx.lowering import OnnxLowering
+from nnprec.frontends.onnx.network import OnnxNetwork, input_types, keeping_batch, nested_steps
 from nnprec.frontends.onnx.pair_sums import clipped_pair_sums
 from nnprec.frontends.onnx.quantisation import (
     has_dynamic_scales,
     is_quantised,
     narrowest_codes,
     with_purposes,
+    with_real_ports,
 )
 from nnprec.frontends.onnx.reading import read_network
-from nnprec.frontends.onnx.real_ports import with_real_ports
 from nnprec.frontends.onnx.support import check_support
 from nnprec.frontends.shared.batching import batched_model
 from nnprec.graph.noise import Noise
@@ -37,11 +36,14 @@ def load_onnx(
     lowered: dict[int, tuple[OnnxNetwork, Mapping[str, Shape]]] = {}  # by a batch's rows
 
     def lower(
-        shapes: Mapping[str, Shape], rows: int, noise: Mapping[str, Noise], trial: Lowering | None
-    ) -> Lowering:
+        shapes: Mapping[str, Shape],
+        rows: int,
+        noise: Mapping[str, Noise],
+        trial: OnnxLowering | None,
+    ) -> OnnxLowering:
         source = keeping_batch(network, trial.shape) if trial else network
         lowered[rows] = source, shapes
-        return Lowering(source, shapes, rows, noise)
+        return OnnxLowering(source, shapes, rows, noise)
 
     model = batched_model(
         input_types(network),

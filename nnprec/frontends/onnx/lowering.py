@@ -7,30 +7,36 @@ from functools import partial
 import numpy as np
 
 from nnprec.errors import UserError, listed
-from nnprec.frontends.onnx.inputs import operands_from_shapes
-from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
+from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep, operands_from_shapes
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.registry import VersionedCall
 from nnprec.frontends.onnx.quantisation import is_integer_kernel, makes_codes
 from nnprec.frontends.onnx.support import check_step, fold
 from nnprec.frontends.onnx.tensors import element_type
 from nnprec.frontends.onnx.unrolling import Unroller
-from nnprec.frontends.shared.dtypes import FLOAT, INT64, Constant, DType, declared_format, is_float
+from nnprec.frontends.shared.dtypes import (
+    FLOAT,
+    INT64,
+    Constant,
+    DType,
+    declared_format,
+    is_float,
+    wrapped,
+)
 from nnprec.frontends.shared.importer import Importer, TypedTensor, blaming
-from nnprec.frontends.shared.integers import wrapped
 from nnprec.frontends.shared.registry import Operator
 from nnprec.graph.nodes import Role
 from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import FLOAT32
-from nnprec.ops.integers import truncate
+from nnprec.ops.elementwise import truncate
 
 _WRAPPING = frozenset({"Add", "Sub", "Mul", "Cast", "CastLike"})
 _IN_FLOAT32 = dict.fromkeys(("float16", "bfloat16"), FLOAT32)
 
 
-class Lowering(Importer):
+class OnnxLowering(Importer):
     def __init__(
         self,
         network: OnnxNetwork,
@@ -66,13 +72,14 @@ class Lowering(Importer):
     def shape(self, name: str) -> Shape:
         return self.values[name].tensor.shape
 
-    def from_shapes(self) -> Iterator[Array]:
-        yield from map(np.asarray, self._decisions)
+    def from_shapes(self) -> Iterator[tuple[object, Array]]:
+        for decision in self._decisions:
+            yield "control flow", np.asarray(decision)
         for name in operands_from_shapes(self.network):
             x = self.values[name].tensor
             with blaming(self.network.mistake):
                 values = np.empty(0) if x.integer else self.known(x)
-            yield values
+            yield name, values
 
     def _mistake(self, step: OnnxStep, cause: str) -> UserError:
         shapes = [str(list(self.shape(x))) if x else "none" for x in step.inputs]

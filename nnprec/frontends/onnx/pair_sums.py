@@ -14,7 +14,7 @@ import numpy as np
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
-from nnprec.frontends.onnx.lowering import Lowering
+from nnprec.frontends.onnx.lowering import OnnxLowering
 from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep
 from nnprec.frontends.shared.dtypes import Constant
 from nnprec.numerics.arrays import Array, Shape
@@ -56,7 +56,7 @@ def clipped_pair_sums(
     if not products:
         return []
     outputs = {**network.outputs, **{x.codes: x.codes for x in products}}
-    lowered = Lowering(replace(network, outputs=outputs), shapes, model.graph.rows, {})
+    lowered = OnnxLowering(replace(network, outputs=outputs), shapes, model.graph.rows, {})
     codes = _values(replace(model, graph=lowered.graph))
     clipped = [
         (product.step.name, count)
@@ -129,7 +129,7 @@ def _clipped(product: _Product, values: Array, dtype: np.dtype[np.generic]) -> i
         values = values + 128
     elif dtype != np.uint8:
         return 0
-    rows = np.moveaxis(values, product.axis + (product.axis >= 0), -1)
+    rows = np.moveaxis(values, product.axis + 1 if product.axis >= 0 else -1, -1)
     rows = rows.reshape(-1, rows.shape[-1])
     rows = np.rint(rows[:: len(rows) * len(product.firsts) // _MOST_SUMS + 1])
     sums = sum(rows[:, product.firsts + i] * product.pairs[i] for i in (0, 1))

@@ -1,6 +1,12 @@
-"""Parses an ONNX file into an `OnnxNetwork`, which refers to no part of the parsed file."""
+"""Parses an ONNX file into an `OnnxNetwork`, which refers to no part of the parsed file.
 
-from collections.abc import Mapping, Sequence
+It also says what the user calls each node and each tensor.
+"""
+
+import heapq
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -21,17 +27,16 @@ from onnx.checker import ValidationError
 
 from nnprec.errors import UserError
 from nnprec.files import reading
-from nnprec.frontends.onnx.names import layer_names, module_path
 from nnprec.frontends.onnx.network import Body, OnnxNetwork, OnnxStep
-from nnprec.frontends.onnx.nodes import in_running_order, live_nodes, nested, reads
 from nnprec.frontends.onnx.operators import OPERATORS
-from nnprec.frontends.onnx.operators.guarded import guarded_squeeze
+from nnprec.frontends.onnx.operators.movement import guarded_squeeze
 from nnprec.frontends.onnx.operators.registry import MICROSOFT, qualified
 from nnprec.frontends.onnx.tensors import TensorReader, constant_tensor, element_type
 from nnprec.frontends.shared.batching import InputType
+from nnprec.graph.nodes import INPUT_LAYER, Graph, Trait
 
-MAX_NODES = 200_000
-MAX_FILE_BYTES = 2**31  # protobuf's own limit
+_MAX_NODES = 200_000
+_MAX_FILE_BYTES = 2**31  # protobuf's own limit
 
 _CONTROL_FLOW = {  # and the attributes that each must have
     "If": {"then_branch", "else_branch"},
@@ -59,7 +64,7 @@ def read_network(path: Path) -> OnnxNetwork:
 def read_model(path: Path) -> ModelProto:
     """With its own functions inlined, and without its external data."""
     with reading(path) as file:
-        if path.stat().st_size >= MAX_FILE_BYTES:
+        if path.stat().st_size >= _MAX_FILE_BYTES:
             raise UserError("an ONNX file cannot be 2 GB or larger", place=str(path))
         content = file.read(path.stat().st_size)
     if not content:
@@ -75,8 +80,8 @@ def read_model(path: Path) -> ModelProto:
         missing = "names no opset" if model.graph.output else "has no graph with outputs"
         raise UserError(f"the model {missing}", place=str(path), hint="is the file cut short?")
     try:
-        if _inlined_size(model) > MAX_NODES:
-            raise ValueError(f"the model has more than {MAX_NODES:,} nodes, which is the limit")
+        if _inlined_size(model) > _MAX_NODES:
+            raise ValueError(f"the model has more than {_MAX_NODES:,} nodes, which is the limit")
         return inliner.inline_local_functions(model) if model.functions else model
     except (ValueError, RuntimeError, ValidationError) as error:
         raise UserError(str(error), place=str(path)) from error
@@ -118,7 +123,7 @@ def _body(
 ) -> Body:
     """`outer` names the values that it may take from the graphs around it."""
     _check_names(graph)
-    nodes = in_running_order(graph.node)
+    nodes = _in_running_order(graph.node)
     (live, needed), names = live_nodes(nodes, outputs), layer_names(nodes)
     stored = {tensor.name: tensor for tensor in graph.initializer}
     inputs = [value.name for value in graph.input if value.name not in stored]
@@ -190,9 +195,11 @@ def _step(
 ) -> OnnxStep:
     operator = qualified(node.domain, node.op_type)
     outputs = [output if output in needed else "" for output in node.output]
-    head = name, module_path(node), operator, list(node.input), outputs
+    module = module_path(node)
     if operator not in OPERATORS and operator not in _CONTROL_FLOW:
-        return OnnxStep(*head, {}, node.SerializeToString())
+        return OnnxStep(
+            name, module, operator, list(node.input), outputs, {}, node.SerializeToString()
+        )
     if not node.input:
         raise ValueError(f"node '{name}' ({operator}): its inputs are missing")
     domain = OPERATORS[operator].namespace if operator in OPERATORS else ""
@@ -211,7 +218,7 @@ def _step(
         if isinstance(graph, GraphProto):
             results = [value.name for value in graph.output]
             attributes[key] = _body(graph, results, set(captured), opsets, reader)
-    return OnnxStep(*head[:3], reads(node), outputs, attributes, captured=captured)
+    return OnnxStep(name, module, operator, reads(node), outputs, attributes, captured=captured)
 
 
 def _unknown(node: NodeProto) -> str:
@@ -233,3 +240,120 @@ def _attribute_kinds(operator: str, domain: str, opset: int) -> dict[str, int]:
         if parameter.kind == parameter.KEYWORD_ONLY
         and parameter.annotation in (annotation, annotation | None)
     }
+
+
+# Walks over a file's nodes, those in subgraphs included
+
+
+def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nested(attribute.g.node)
+
+
+def reads(node: NodeProto) -> list[str]:
+    """Its inputs, and then what its subgraphs take from outside."""
+    captured: list[str] = []
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {"", *(value.name for value in (*graph.input, *graph.initializer))}
+        for inner in graph.node:
+            captured += [name for name in reads(inner) if name not in own]
+            own.update(inner.output)
+        captured += [value.name for value in graph.output if value.name not in own]
+    return [*node.input, *dict.fromkeys(captured)]
+
+
+def rename(node: NodeProto, names: Mapping[str, str]) -> None:
+    for inner in nested([node]):
+        for ports in (inner.input, inner.output):
+            ports[:] = [names.get(name, name) for name in ports]
+
+
+def _in_running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    """As they are, if that will do. ONNX Runtime's float16 converter adds its casts at the end."""
+    makers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
+    needs = [{makers[name] for name in reads(node) if name in makers} for node in nodes]
+    if all(max(before, default=-1) < position for position, before in enumerate(needs)):
+        return list(nodes)
+    users = defaultdict(list)
+    for position, before in enumerate(needs):
+        for other in before:
+            users[other].append(position)
+    ready, order = [position for position, before in enumerate(needs) if not before], []
+    while ready:
+        order.append(done := heapq.heappop(ready))
+        for user in users[done]:
+            needs[user].remove(done)
+            if not needs[user]:
+                heapq.heappush(ready, user)
+    # Nodes in a cycle come last, where the reader names the value that they lack.
+    return [nodes[i] for i in (*order, *(i for i, before in enumerate(needs) if before))]
+
+
+def live_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple[list[int], set[str]]:
+    """The positions of the nodes that reach the outputs, and the values that are needed."""
+    needed, live = set(outputs), []
+    for position in reversed(range(len(nodes))):
+        if needed.intersection(nodes[position].output):
+            needed.update(filter(None, reads(nodes[position])))
+            live.append(position)
+    return live[::-1], needed
+
+
+# Names
+
+
+def layer_names(nodes: Iterable[NodeProto]) -> list[str]:
+    """Each node's name, or else its first output's. Repeats get _2, _3 and so on."""
+    wanted = [node.name or next(filter(None, node.output), node.op_type) for node in nodes]
+    taken, repeats, names = {INPUT_LAYER, *wanted}, {INPUT_LAYER: 1}, []
+    for name in wanted:
+        unique = name
+        while name in repeats and unique in taken:
+            repeats[name] += 1
+            unique = f"{name}_{repeats[name]}"
+        repeats.setdefault(name, 1)
+        taken.add(unique)
+        names.append(unique)
+    return names
+
+
+def module_path(node: NodeProto) -> str:
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":  # "['', 'block', 'block.fc', 'linear']"
+            scopes: list[str] = re.findall(r"'([^']*)'", entry.value)
+            return scopes[-2] if len(scopes) > 1 else ""
+    # The TorchScript exporter names the parent again in each child of a Sequential.
+    parts: list[str] = []
+    for part in filter(None, node.name.split("/")[:-1]):
+        if parts and part.startswith(f"{parts[-1]}."):
+            parts.pop()
+        parts.append(part)
+    return ".".join(parts)
+
+
+def tensor_nodes(path: Path, graph: Graph) -> dict[str, int | None]:
+    """Each tensor's node; None for one that is no floating-point result of a layer."""
+    file = read_model(path).graph
+    used = {name for node in file.node for name in reads(node)} | {y.name for y in file.output}
+    results = {layer.name: layer.results for layer in graph.layers}
+    found: dict[str, int | None] = {
+        tensor.name: None for tensor in (*file.initializer, *file.input)
+    }
+    for name, node in zip(layer_names(file.node), file.node, strict=True):
+        found |= dict.fromkeys(node.output)
+        if node.op_type in _CONTROL_FLOW:  # unrolled, each output has a layer of its own
+            for i, y in enumerate(node.output):
+                found[y] = next(iter(results.get(f"{name}/output_{i}", ())), None)
+        tensors = [tensor for tensor in node.output if tensor and tensor in used]
+        restored = node.op_type != "DequantizeLinear" and _is_restored(graph, results.get(name, []))
+        if tensors and len(tensors) == len(results.get(name, ())) and not restored:
+            found |= zip(tensors, results[name], strict=True)
+    return found
+
+
+def _is_restored(graph: Graph, results: list[int]) -> bool:
+    """Such a result is a value, where the runtime's tensor holds its code."""
+    return any(Trait.RESTORED in graph.traits_of_result(index) for index in results)

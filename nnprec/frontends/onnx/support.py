@@ -65,12 +65,12 @@ def refusal(network: OnnxNetwork, found: Iterable[tuple[Objection, OnnxStep]]) -
     places = defaultdict(list)
     for objection, step in found:
         places[objection].append(step.name)
-    each = "; ".join(
-        f"{objection.what} at '{names[0]}'" + f" and {len(names) - 1} more" * (len(names) > 1)
-        for objection, names in sorted(places.items())
-    )
+    each = []
+    for objection, (first, *others) in sorted(places.items()):
+        more = f" and {len(others)} more" if others else ""
+        each.append(f"{objection.what} at '{first}'{more}")
     hint = "; ".join(dict.fromkeys(_ADVICE[objection.kind] for objection in sorted(places)))
-    return network.mistake(f"unsupported operators: {each}", hint=hint)
+    return network.mistake(f"unsupported operators: {'; '.join(each)}", hint=hint)
 
 
 def undecided(step: OnnxStep, role: str) -> Objection:

@@ -1,6 +1,7 @@
 """The tensors and attributes of a file, external data included."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -14,7 +15,6 @@ from onnx.external_data_helper import ExternalDataInfo
 
 from nnprec.data.stored import ArrayFile, Stored
 from nnprec.errors import UserError
-from nnprec.frontends.onnx.hub_cache import cached_beside
 from nnprec.frontends.shared.dtypes import Constant, DType, real_type
 from nnprec.numerics.arrays import Array
 
@@ -102,7 +102,7 @@ class TensorReader:
         file = folder / location
         if location in self._real:
             return
-        blob = cached_beside(self.files[0], file)
+        blob = _cached_beside(self.files[0], file)
         if Path(location).is_absolute() or ".." in Path(location).parts:
             cause, hint = "is outside the model's folder", "ONNX allows only paths inside it"
         elif (file.is_symlink() and not blob) or (file.is_file() and file.stat().st_nlink > 1):
@@ -114,7 +114,8 @@ class TensorReader:
             cause, hint = "is missing", f"the weights are kept in it, and it belongs in {folder}"
         else:
             self._real[location] = blob or file
-            self.files += [file] * (file not in self.files)
+            if file not in self.files:
+                self.files.append(file)
             return
         raise UserError(
             f"the external data file '{location}' {cause}", place=str(self.files[0]), hint=hint
@@ -129,3 +130,26 @@ def constant_tensor(node: NodeProto) -> TensorProto | None:
         case [(name, value)] if name in _LITERALS:
             return numpy_helper.from_array(np.array(value, _LITERALS[name]))
     return None
+
+
+def _cached_beside(model: Path, file: Path) -> Path | None:
+    """The file's real path, if it and the model are blobs of one repository in the Hub's cache.
+
+    REPOSITORY/snapshots/REVISION/FILE is a link to REPOSITORY/blobs/HASH. That may in turn lead to
+    a store that all the repositories share, in the folder `blobs` beside them.
+    """
+    repository = _repository(model)
+    if repository is None or _repository(file) != repository:
+        return None
+    real = Path(os.path.realpath(file))
+    own = real.parent == repository / "blobs" or real.parent.parent == repository.parent / "blobs"
+    return real if own else None
+
+
+def _repository(link: Path) -> Path | None:
+    if not link.is_symlink():
+        return None
+    folder = link.parent.resolve()
+    blobs = Path(os.path.realpath((folder / link.readlink()).parent))
+    inside = blobs.name == "blobs" and folder.is_relative_to(blobs.parent / "snapshots")
+    return blobs.parent if inside else None

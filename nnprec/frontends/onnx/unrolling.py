@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from nnprec.frontends.onnx.network import Body, OnnxNetwork, OnnxStep
-from nnprec.frontends.onnx.operators.unrolled import DOMAIN
+from nnprec.frontends.onnx.operators.movement import UNROLLED
 from nnprec.frontends.onnx.support import refusal, undecided
 from nnprec.frontends.shared.dtypes import BOOL, INT64, Constant, DType
 from nnprec.frontends.shared.importer import Importer, blaming
 from nnprec.graph.nodes import INPUT_LAYER
 
-MAX_UNROLLED = 10_000  # nodes, over all the iterations and branches of a model
+_MAX_UNROLLED = 10_000  # nodes, over all the iterations and branches of a model
 
 # It yields steps, and returns the names of values.
 _Run = Generator[OnnxStep, None, list[str]]
@@ -55,14 +55,15 @@ class Unroller:
 
     def _loop(self, step: OnnxStep, inputs: Sequence[str]) -> Iterator[OnnxStep]:
         body: Body = step.attributes["body"]
-        limit, going, *state = [*inputs, *[""] * (2 - len(inputs))]
+        limit, going = [*inputs, "", ""][:2]  # both are optional
+        state = [*inputs[2:]]
         trips = self._decide(step, limit, "count") if limit else None
         going, kept, rows = going or self._number(step, 1, BOOL), len(state), []
         for i in count():
             if (trips is not None and i >= trips) or not self._decide(step, going, "condition"):
                 break
             if i == 1 and not _can_stop(body):
-                self._check_size(body, MAX_UNROLLED if trips is None else trips - 1)
+                self._check_size(body, _MAX_UNROLLED if trips is None else trips - 1)
             arguments = [self._number(step, i, INT64), going, *state]
             going, *results = yield from self._run(step, body, f"{step.name}/{i}", arguments)
             state = results[:kept]
@@ -84,7 +85,7 @@ class Unroller:
             self._check_size(body, length)
             label = f"{step.name}/{body.inputs[kept + len(sliced)]}"
             sliced.append([_fresh(f"{label}/{i}", self._values) for i in range(length)])
-            yield self._added(step, label, f"{DOMAIN}.Split", [name], sliced[-1], axis=axis)
+            yield self._added(step, label, f"{UNROLLED}.Split", [name], sliced[-1], axis=axis)
             sliced[-1] = sliced[-1][::order]
         for i, entries in enumerate(zip(*sliced, strict=True)):
             results = yield from self._run(step, body, f"{step.name}/{i}", [*state, *entries])
@@ -125,7 +126,7 @@ class Unroller:
             if name and column < 0:
                 yield self._added(step, label, "Identity", [values[i]], [name])
             elif name and column < len(columns):
-                stack = f"{DOMAIN}.Concat"
+                stack = f"{UNROLLED}.Concat"
                 yield self._added(step, label, stack, columns[column], [name], axis=axes[column])
             elif name:
                 raise ValueError(f"no iteration or branch gives its output '{name}'")
@@ -164,9 +165,9 @@ class Unroller:
         return self.decisions[-1]
 
     def _check_size(self, body: Body, runs: int) -> None:
-        if self._nodes + runs * _size(body) > MAX_UNROLLED:
+        if self._nodes + runs * _size(body) > _MAX_UNROLLED:
             raise ValueError(
-                f"unrolled, the model's loops have more than {MAX_UNROLLED:,} nodes, which is the "
+                f"unrolled, the model's loops have more than {_MAX_UNROLLED:,} nodes, which is the "
                 "limit: give it a shorter sequence, or export fewer steps"
             )
 

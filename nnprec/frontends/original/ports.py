@@ -10,7 +10,7 @@ from nnprec.config.input import Data
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, listed, quoted
-from nnprec.frontends.shared.mixing import TRIAL_ROWS
+from nnprec.frontends.shared.batching import TRIAL_ROWS
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array, squeezed
 from nnprec.reference.arithmetic import FLOAT64

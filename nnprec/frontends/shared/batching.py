@@ -1,10 +1,15 @@
-"""Decides what a sample is, and how many of them go through the graph at once."""
+"""Decides what a sample is, and how many of them go through the graph at once.
+
+A model mixes its samples if one's result depends on the batch that it is in. No list of operators
+covers every way to do that, so a small batch is followed through the primitives.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import zip_longest
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -13,15 +18,29 @@ from nnprec.data.inputs import InputSpec, OpenShape, empty_inputs, load_samples
 from nnprec.engine.model import Model, Samples
 from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import BOOL, DType, is_float
-from nnprec.frontends.shared.mixing import TRIAL_ROWS, Lowered, mixes_samples
 from nnprec.graph.nodes import Graph
 from nnprec.graph.noise import Noise
-from nnprec.numerics.arrays import Shape
+from nnprec.numerics.arrays import Array, Shape
+from nnprec.reference.owners import SEVERAL, owners
 
 MAX_MIXED_VALUES = 2**30  # in all the layers of a model that must take every sample at once
 _SHARING_VALUES = 2**26  # and of one whose samples share only their scales
 # The most that a batch may have, if it is tried only to see whether samples are mixed.
 _TRIAL_VALUES, _TRIAL_LAYERS = 2**24, 256
+
+TRIAL_ROWS = 3
+
+
+class Lowered(Protocol):
+    """A model as a graph, for one batch size."""
+
+    graph: Graph
+    levels: frozenset[str]
+
+    def from_shapes(self) -> Iterable[tuple[object, Array]]:
+        """Operands that may come from shapes, as 1 / batch does. Each follows its place."""
+        ...
+
 
 L = TypeVar("L", bound=Lowered)
 
@@ -52,7 +71,7 @@ def batched_model(
     if not inputs:
         raise UserError("the model has no input", place=place)
     batched, rows = _batch_axis([*inputs.values()])
-    rows = rows or config.batch or int(independent)
+    rows = rows or config.batch or (1 if independent else 0)
     specs = [_spec(name, x, config, batched) for name, x in inputs.items()]
     empty = empty_inputs(specs, config)
     loaded = load_samples([spec for spec in specs if spec.name not in empty], config, seed)
@@ -61,14 +80,15 @@ def batched_model(
         notes.append(f"{len(empty):,} input(s) are empty, such as '{next(iter(empty))}'.")
 
     def build(rows: int, trial: L | None) -> L:
-        shapes = {name: (rows,) * batched + each[name] for name in inputs}
+        shapes = {name: (rows, *each[name]) if batched else each[name] for name in inputs}
         return lower(shapes, rows, loaded.noise, trial)
 
     built: L | None
     if shares_scales and not rows:
         built = _practical_batch(build, samples.count)
         rows = built.graph.rows
-        notes.append(f"Dynamic scales are shared by a batch of {rows:,} sample{'s' * (rows > 1)}.")
+        batch = f"{rows:,} samples" if rows > 1 else "1 sample"
+        notes.append(f"Dynamic scales are shared by a batch of {batch}.")
     else:
         built = build(rows, None) if rows else _one_by_one(build, samples)
     if built is None:
@@ -109,7 +129,7 @@ def _spec(name: str, x: InputType, config: InputConfig, batched: bool) -> InputS
         limit = min(limit or 256, 256)
     if x.dtype == BOOL and config.data is not None:  # with no limit, a drawn mask is all 1
         limit = 2
-    shape = None if x.shape is None else x.shape[batched:]
+    shape = x.shape[1:] if batched and x.shape is not None else x.shape
     return InputSpec(name, shape, integer, limit if integer else None, x.quantity)
 
 
@@ -126,7 +146,7 @@ def _one_by_one(build: Callable[[int, L | None], L], samples: Samples) -> L | No
         return None
     if trial is None:
         return single
-    if mixes_samples(single, trial, samples):
+    if _mixes_samples(single, trial, samples):
         return None
     # x[7:] - x[:-7] shows only in a larger batch.
     rows = min(samples.count, _TRIAL_VALUES // _result_values(single.graph))
@@ -134,7 +154,7 @@ def _one_by_one(build: Callable[[int, L | None], L], samples: Samples) -> L | No
         rows = min(rows, _TRIAL_LAYERS * (TRIAL_ROWS - 1) // added)
     if rows > TRIAL_ROWS:
         with suppress(UserError):
-            return None if mixes_samples(single, build(rows, None), samples) else single
+            return None if _mixes_samples(single, build(rows, None), samples) else single
     return single
 
 
@@ -157,3 +177,31 @@ def _check_mixed_size(graph: Graph, place: str) -> None:
     if _result_values(graph) > MAX_MIXED_VALUES:
         cause = f"the model mixes its samples, and {graph.rows:,} are too many for one batch"
         raise UserError(cause, place=place, hint="take fewer with --samples")
+
+
+def _mixes_samples(single: Lowered, trial: Lowered, samples: Samples) -> bool:
+    """From one model, lowered for a batch of one and for a larger one."""
+    if _computing(single.graph) != _computing(trial.graph):
+        return True
+    for one, several in zip_longest(single.from_shapes(), trial.from_shapes()):
+        if one is None or several is None or one[0] != several[0]:
+            return True
+        if not np.array_equal(np.unique(one[1]), np.unique(several[1]), equal_nan=True):
+            return True
+    rows = owners(trial.graph, samples, set(trial.graph.outputs.values()))
+    for name, index in trial.graph.outputs.items():
+        node, alone = trial.graph.nodes[index], single.graph.nodes[single.graph.outputs[name]]
+        if node.constant:
+            continue
+        if node.size != trial.graph.rows * alone.size or (rows[index] == SEVERAL).any():
+            return True
+        seen, firsts = np.unique(rows[index], return_index=True)
+        if (np.diff(firsts[seen >= 0]) < 0).any():  # they have changed places, as in a roll
+            return True
+    return False
+
+
+def _computing(graph: Graph) -> set[tuple[str, str]]:
+    """The modules and kinds of the layers that compute. Code may choose them by a batch's size."""
+    steps = (node for node in graph.nodes if node.primitive.elementwise and not node.constant)
+    return {(layer.module, layer.type) for layer in (graph.layers[node.layer] for node in steps)}

@@ -1,4 +1,4 @@
-"""Element types as NumPy dtypes, the formats that they declare, and constants that have one."""
+"""Element types as NumPy dtypes: their formats, constants that have one, and conversions."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,8 +9,10 @@ import numpy as np
 
 from nnprec.data.stored import Stored, StoredParameter, plain_if_small
 from nnprec.graph.nodes import LazyArray
+from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array, extreme_in
 from nnprec.numerics.formats import BFLOAT16, FORMATS, Format
+from nnprec.ops.elementwise import is_nonzero, truncate, wrap
 
 DType = np.dtype[Any]
 
@@ -79,3 +81,21 @@ def declared_format(*dtypes: DType) -> Format:
     if name not in FORMATS:
         raise ValueError(f"the type {name} is not supported")
     return FORMATS[name]
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Pixels and audio have up to 16 bits. Wider types hold indices, which do not overflow."""
+    return dtype.itemsize <= 2
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """x as a boolean, a whole number or a floating-point one."""
+    if is_float(dtype):
+        return x.to_float()
+    return is_nonzero(x) if dtype == BOOL else truncate(x)
+
+
+def wrapped(y: Tensor, dtype: DType) -> Tensor:
+    """y after overflow: in uint8, 200 + 100 is 44."""
+    overflows = y.integer and dtype != BOOL and is_narrow(dtype)
+    return wrap(y, *integer_range(dtype)) if overflows else y

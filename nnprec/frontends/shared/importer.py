@@ -11,17 +11,27 @@ from typing import Any
 
 import numpy as np
 
+from nnprec.engine.evaluate import evaluate
 from nnprec.errors import UserError
-from nnprec.frontends.shared.dtypes import Constant, DType, code_bits, declared_format, is_float
-from nnprec.frontends.shared.folding import ConstantFolder, pruned
-from nnprec.frontends.shared.integers import from_rounding, is_narrow
+from nnprec.frontends.shared.dtypes import (
+    Constant,
+    DType,
+    code_bits,
+    declared_format,
+    is_float,
+    is_narrow,
+)
 from nnprec.graph.builder import Builder
-from nnprec.graph.nodes import Graph
+from nnprec.graph.flow import values_of
+from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.graph.noise import Noise
+from nnprec.graph.primitives import Kind
 from nnprec.graph.tensor import Tensor
 from nnprec.limits import MAX_TENSOR_VALUES
-from nnprec.numerics.arrays import Shape
-from nnprec.numerics.formats import Format
+from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.formats import FLOAT32, Format
+from nnprec.ops.indexing import check_foldable
+from nnprec.reference.arithmetic import FLOAT64
 
 # What operators, and NumPy under them, raise on operands and attributes that make no sense.
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
@@ -53,17 +63,10 @@ class TypedTensor:
     dtype: DType
 
 
-class _BoundedBuilder(Builder):
-    def emit(self, op: str, args: Sequence[Tensor], shape: Shape, **attrs: Any) -> Tensor:
-        if math.prod(filter(None, shape)) > MAX_TENSOR_VALUES:
-            raise ValueError(f"a tensor of shape {list(shape)} is past the limit of 2^31 values")
-        return super().emit(op, args, shape, **attrs)
-
-
 class Importer:
     def __init__(self, rows: int) -> None:
         self.builder = _BoundedBuilder(rows)
-        self.known = ConstantFolder(self.builder).known
+        self.known = _ConstantFolder(self.builder).known
         self.values: dict[str, TypedTensor] = {}
 
     def add_input(
@@ -114,8 +117,8 @@ class Importer:
             for name, y in typed.items()
         }
         inner = {name: y.node.index for name, y in (module_outputs or {}).items()}
-        graph = pruned(replace(self.builder.finish(tensors), module_outputs=inner))
-        rounded = from_rounding(graph)
+        graph = _pruned(replace(self.builder.finish(tensors), module_outputs=inner))
+        rounded = _from_rounding(graph)
         levels = (name for name, index in graph.outputs.items() if index in rounded)
         return graph, frozenset(name for name in levels if is_narrow(typed[name].dtype))
 
@@ -135,3 +138,86 @@ class Importer:
         whole = y.to_integer()
         self.builder.current = 0
         return whole
+
+
+class _BoundedBuilder(Builder):
+    def emit(self, op: str, args: Sequence[Tensor], shape: Shape, **attrs: Any) -> Tensor:
+        if math.prod(filter(None, shape)) > MAX_TENSOR_VALUES:
+            raise ValueError(f"a tensor of shape {list(shape)} is past the limit of 2^31 values")
+        return super().emit(op, args, shape, **attrs)
+
+
+class _ConstantFolder:
+    """Computes constant tensors at import."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._values: dict[int, Array] = {}
+
+    def known(self, x: Tensor) -> Array:
+        if not x.constant:
+            raise ValueError("it needs a constant where the model has a computed value")
+        nodes, todo, given = {}, [x.node.index], {}
+        while todo:
+            index = todo.pop()
+            if index in self._values:
+                given[index] = self._values[index]
+            elif index not in nodes:
+                nodes[index] = self._builder.nodes[index]
+                todo += nodes[index].args
+        values = evaluate([nodes[index] for index in sorted(nodes)], self._step, given)
+        self._values.update(values)
+        return values[x.node.index]
+
+    def _step(self, node: Node, args: list[Array]) -> Array:
+        check_foldable(*node.shape)
+        value = FLOAT64.step(node, args)
+        # A length such as floor(10 * 0.7) must come out as it does in the model's own float32.
+        layer = self._builder.layers[node.layer]
+        own = next(iter(layer.formats.values()), layer.declared)
+        if node.role in (Role.RESULT, Role.CONSTANT) and own == FLOAT32:
+            return value.astype(np.float32).astype(np.float64)
+        return value
+
+
+def _pruned(graph: Graph) -> Graph:
+    """Without the nodes and layers that reach no output."""
+    live = graph.ancestors(
+        [*graph.outputs.values(), *graph.inputs.values(), *graph.layers[0].results]
+    )
+    new_node = {node.index: position for position, node in enumerate(live)}
+    new_layer = {old: new for new, old in enumerate(sorted({0, *(node.layer for node in live)}))}
+    nodes = tuple(
+        replace(
+            node,
+            index=new_node[node.index],
+            args=tuple(new_node[arg] for arg in node.args),
+            layer=new_layer[node.layer],
+        )
+        for node in live
+    )
+    layers = tuple(
+        replace(layer, results=[new_node[index] for index in layer.results if index in new_node])
+        for layer in (graph.layers[old] for old in new_layer)
+    )
+    inputs, outputs, inner = (
+        {name: new_node[index] for name, index in ports.items() if index in new_node}
+        for ports in (graph.inputs, graph.outputs, graph.module_outputs)
+    )
+    return Graph(nodes, layers, inputs, outputs, graph.rows, inner)
+
+
+def _from_rounding(graph: Graph) -> set[int]:
+    """The integer nodes that are rounded quantities, and not the outcomes of comparisons."""
+    decided: set[int] = set()
+    rounded: set[int] = set()
+    for node in graph.nodes:
+        varying = [arg for arg in node.args if not graph.nodes[arg].constant]
+        # A condition or an index counts only if nothing else varies.
+        sources = [arg for arg in values_of(node) if arg in varying] or varying
+        from_floats = any(not graph.nodes[arg].integer for arg in sources)
+        if node.kind is Kind.COMPARISON or (sources and decided.issuperset(sources)):
+            decided.add(node.index)
+        elif (node.kind is Kind.STAIRCASE and from_floats) or not rounded.isdisjoint(sources):
+            rounded.add(node.index)
+    return {index for index in rounded if graph.nodes[index].integer}

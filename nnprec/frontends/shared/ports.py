@@ -23,7 +23,7 @@ class Port(NamedTuple):
 
 
 def output_name(path: str, call: int, position: int) -> str:
-    return _called(path, call) + f"[{position}]" * bool(position)
+    return f"{_called(path, call)}[{position}]" if position else _called(path, call)
 
 
 def input_name(path: str, call: int, argument: str) -> str:
@@ -31,4 +31,4 @@ def input_name(path: str, call: int, argument: str) -> str:
 
 
 def _called(path: str, call: int) -> str:
-    return path + f"#{call}" * (call > 1)
+    return f"{path}#{call}" if call > 1 else path

@@ -97,9 +97,8 @@ class Registry(dict[str, Operator]):
 
         def register(function: Function) -> Function:
             for name in names or [function.__name__]:
-                self[f"{namespace}.{name}".removeprefix(".")] = Operator(
-                    function, namespace, returns
-                )
+                key = f"{namespace}.{name}" if namespace else name
+                self[key] = Operator(function, namespace, returns)
             return function
 
         return register
@@ -109,6 +108,15 @@ def choose(name: str, value: str, *choices: str) -> str:
     if value not in choices:
         raise ValueError(f"{name} '{value}' is not supported, only {', '.join(choices)}")
     return value
+
+
+def primitive(name: str) -> Callable[[Tensor], Tensor]:
+    """The function of an operator that is one step of the graph."""
+
+    def function(x: Tensor) -> Tensor:
+        return x.apply(name)
+
+    return function
 
 
 def _takes(parameter: inspect.Parameter, kind: object) -> bool:

@@ -1,21 +1,35 @@
-"""PyTorch models: `tracing` makes one graph of a module, and `eager` really runs it."""
+"""PyTorch models: from an object, a Python file or the Hub.
 
+`model/` is the user's model, and how it is borrowed. `tracing/` lists its `kernels` in each mode,
+and `lowering` makes one graph of them, with `operators/`. `real_run/` runs the model itself.
+`huggingface/` knows transformers' models.
+"""
+
+import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial, reduce
 from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
 
 from nnprec.config.file import HubName, ModuleSource, PythonName
 from nnprec.config.input import InputConfig
 from nnprec.data.text import needs_text
 from nnprec.engine.model import Model
-from nnprec.errors import quoted
+from nnprec.errors import UserError, nearest, quoted
+from nnprec.files import reading
 from nnprec.frontends.shared.needs import Modes, Needs
-from nnprec.frontends.torch.arguments import input_types
-from nnprec.frontends.torch.model import TorchModel
-from nnprec.frontends.torch.process import TURN
-from nnprec.frontends.torch.python_file import load_python
+from nnprec.frontends.torch.model import TorchModel, failure, input_types
+from nnprec.frontends.torch.model.autocast import noting_regions
+from nnprec.frontends.torch.model.borrowing import TURN
 from nnprec.frontends.torch.tracing import traced_model
+
+_MODULE_NAME = "__nnprec_model__"
 
 
 def load_torch(
@@ -26,8 +40,8 @@ def load_torch(
         model, files, notes = load_module(source, seed)
         traced = partial(traced_model, seed=seed, modes=modes, module_outputs=needs.module_outputs)
         if _is_transformers(model.function):
-            from nnprec.frontends.torch.hub import model_files
             from nnprec.frontends.torch.huggingface import described, prepare
+            from nnprec.frontends.torch.huggingface.hub import model_files
 
             ready = prepare(model, input)
             if needs.verdict and ready.reads_text and not input.text:
@@ -47,13 +61,12 @@ def load_torch(
 def load_module(source: ModuleSource, seed: int) -> tuple[TorchModel, list[Path], list[str]]:
     """With its files so far, and notes for the report."""
     if isinstance(source, HubName):
-        from nnprec.frontends.torch.hub import load_hub
-        from nnprec.frontends.torch.loaded_types import loaded_types
+        from nnprec.frontends.torch.huggingface.hub import load_hub
 
         model, notes = load_hub(source, seed)
-        return replace(model, loaded_types=cache(partial(loaded_types, model.function))), [], notes
+        return model, [], notes
     if isinstance(source, PythonName):
-        return load_python(source, seed), [source.file], []
+        return _load_python(source, seed), [source.file], []
     name = getattr(source, "__name__", type(source).__name__)
     return TorchModel(source, name, name), [], []
 
@@ -61,3 +74,65 @@ def load_module(source: ModuleSource, seed: int) -> tuple[TorchModel, list[Path]
 def _is_transformers(function: object) -> bool:
     library = sys.modules.get("transformers.modeling_utils")  # whoever has one has imported it
     return library is not None and isinstance(function, library.PreTrainedModel)
+
+
+def _load_python(source: PythonName, seed: int) -> TorchModel:
+    """Runs the file of `file.py:name`. Its weights are drawn from the seed, and so repeat."""
+    with reading(source.file) as file:
+        code, place = file.read(), str(source)
+    if b"\0" in code:  # as in UTF-16
+        raise UserError("Python cannot read this", place=str(source.file), hint="save it as UTF-8")
+    with TURN, _as_script(source), torch.random.fork_rng([]), redirect_stdout(sys.stderr):
+        torch.manual_seed(seed)
+        try:
+            with noting_regions():
+                found = _named(_run(code, source), source)
+                if callable(found) and not isinstance(found, torch.nn.Module):
+                    found = _built(found, source)
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise failure("the model could not be built", error, place) from None
+    if not isinstance(found, torch.nn.Module):
+        cause = f"'{source.name}' gives a {type(found).__name__}, and not a torch.nn.Module"
+        raise UserError(cause, place=place)
+    return TorchModel(found, type(found).__name__, place)
+
+
+@contextmanager
+def _as_script(source: PythonName) -> Iterator[None]:
+    """It may import the files beside it, and must not take our options for its own."""
+    folder, arguments = str(source.file.absolute().parent), sys.argv
+    sys.path.insert(0, folder)
+    sys.argv = [str(source.file)]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+        sys.path.remove(folder)
+
+
+def _run(code: bytes, source: PythonName) -> Any:
+    sys.modules[_MODULE_NAME] = file = ModuleType(_MODULE_NAME)  # dataclasses look for it there
+    file.__file__ = str(source.file.absolute())
+    exec(compile(code, source.file, "exec"), vars(file))  # leaves no .pyc
+    return file
+
+
+def _named(file: Any, source: PythonName) -> Any:
+    try:
+        return reduce(getattr, source.name.split("."), file)
+    except AttributeError:
+        hint = nearest(source.name, [name for name, x in vars(file).items() if callable(x)])
+        cause = f"the file has no '{source.name}'"
+        raise UserError(cause, place=str(source.file), hint=hint) from None
+
+
+def _built(function: Any, source: PythonName) -> Any:
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        cause = f"'{source.name}' cannot be called without arguments ({error})"
+        hint = "name a module, or a function of no arguments that returns one"
+        raise UserError(cause, place=str(source), hint=hint) from None
+    return function()

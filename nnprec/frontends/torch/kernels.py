@@ -1,17 +1,22 @@
-"""One run of a module as plain data: the kernels that eager PyTorch launches, in order."""
+"""A module's runs as plain data: the kernels that eager PyTorch launches, in each mode."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
+from nnprec.config.document import as_array
 from nnprec.frontends.shared.dtypes import DType
 from nnprec.numerics.arrays import Shape
 from nnprec.numerics.formats import Format
 
 INPUT, STORED = "input", "stored"  # the operators of a trace's leaves
 CONTIGUOUS, CHANNELS_LAST, STRIDED = "contiguous", "channels last", "strided"
+
+Step = dict[str, int]  # one kernel's position in the trace of each mode that runs it
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,57 @@ def with_values(argument: Any, change: Callable[[Value], Any]) -> Any:
 
 def numpy_type(torch_type: object) -> DType:
     """ml_dtypes has PyTorch's narrow types, by the same names."""
-    import ml_dtypes
-
     name = str(torch_type).removeprefix("torch.")
     return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def merged(traces: Mapping[str, KernelTrace]) -> list[Step]:
+    """Lines up the traces, in an order that suits every mode, so that one graph can serve them all.
+
+    Mostly they differ only in their types, and the first mode's kernel stands for a step's others.
+    Where the code asks for the type and takes another path, as T5 clamps in float16, both are kept.
+    """
+    steps: list[Step] = []
+    for mode, trace in traces.items():
+        known = [next(traces[m].kernels[i] for m, i in step.items()) for step in steps]
+        joined, ours, theirs = list[Step](), 0, 0
+        for first, second, length in _runs(known, trace.kernels):
+            joined += [*steps[ours:first], *({mode: i} for i in range(theirs, second))]
+            for ours, theirs in zip(
+                range(first, first + length), range(second, second + length), strict=True
+            ):
+                alike = _same_values(known[ours], trace.kernels[theirs])
+                joined += [steps[ours] | {mode: theirs}] if alike else [steps[ours], {mode: theirs}]
+            ours, theirs = first + length, second + length
+        steps = joined
+    return steps
+
+
+def _runs(first: Sequence[Kernel], second: Sequence[Kernel]) -> Sequence[tuple[int, int, int]]:
+    """Where the two agree: each run's two starts and its length. The last one is empty."""
+    ours, theirs = [*map(_signature, first)], [*map(_signature, second)]
+    if ours == theirs:
+        return [(0, 0, len(ours)), (len(ours), len(ours), 0)]
+    return SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+
+
+def _signature(kernel: Kernel) -> Hashable:
+    arguments = [
+        with_values(x, lambda _: ...) for n, x in kernel.arguments.items() if n != "tensor"
+    ]
+    shapes = tuple(result and result.shape for result in kernel.results)
+    return kernel.operator, kernel.module, repr(arguments), shapes
+
+
+def _same_values(first: Kernel, second: Kernel) -> bool:
+    """`torch.tensor(x, dtype=h.dtype)` is one constant, though each mode has rounded it."""
+    if first.operator != STORED or first.arguments["tensor"] is second.arguments["tensor"]:
+        return True
+    ours, theirs = (as_array(kernel.arguments["tensor"]) for kernel in (first, second))
+    with np.errstate(all="ignore"):
+        rounded, extreme = (
+            ours.astype(theirs.dtype).astype(float),
+            abs(ours) == first.format.largest,
+        )
+    expected = np.where(extreme, np.sign(ours) * second.format.largest, rounded)
+    return np.array_equal(expected, theirs.astype(float), equal_nan=True)

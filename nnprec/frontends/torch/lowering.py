@@ -1,22 +1,20 @@
 """Builds one graph from a model's traces: a layer for each kernel, with its format in each mode."""
 
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
-from zlib import crc32
 
 import numpy as np
 
 from nnprec.config.document import as_array
 from nnprec.data.stored import Stored
 from nnprec.errors import UserError
-from nnprec.frontends.shared.dtypes import Constant, is_float
+from nnprec.frontends.shared.dtypes import Constant, converted, is_float, wrapped
 from nnprec.frontends.shared.importer import Importer, TypedTensor, blaming
-from nnprec.frontends.shared.integers import converted, wrapped
 from nnprec.frontends.shared.registry import Call
-from nnprec.frontends.torch.calling import lowered
 from nnprec.frontends.torch.kernels import (
     INPUT,
     STORED,
@@ -24,24 +22,25 @@ from nnprec.frontends.torch.kernels import (
     Kernel,
     KernelTrace,
     Result,
+    Step,
     Value,
+    merged,
     values_in,
     with_values,
 )
-from nnprec.frontends.torch.merging import Step, merged
-from nnprec.frontends.torch.names import with_names
-from nnprec.graph.nodes import Role
+from nnprec.frontends.torch.operators import lowered
+from nnprec.graph.nodes import INPUT_LAYER, Graph, Role
 from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.ops.complex import Complex
-from nnprec.ops.integers import truncate
-from nnprec.ops.positions import MAX_FOLDED
+from nnprec.ops.elementwise import truncate
+from nnprec.ops.indexing import MAX_FOLDED
 from nnprec.precision.keys import DECLARED
 
-Formats = Mapping[str, Format]  # by mode
-Modes = frozenset[str]
+_Formats = Mapping[str, Format]  # by mode
+_ModeNames = frozenset[str]
 _LARGE = 2**20  # values in a parameter
 # Their integer results may overflow: in uint8, 200 + 100 is 44, and in bool 1 + 1 is 1.
 _WRAPPING = frozenset(
@@ -67,7 +66,7 @@ class TorchLowering(Importer):
         self._traces, self._noise, self._place = traces, noise, place
         self._base, steps = next(iter(traces)), merged(traces)
         self._numbers = {(mode, i): n for n, step in enumerate(steps) for mode, i in step.items()}
-        self._formats: list[Formats] = []  # by step
+        self._formats: list[_Formats] = []  # by step
         self._operators: list[str] = []
         self._made: dict[Hashable, str] = {}  # the names of casts and choices
         self._by_mode: set[int] = set()  # the nodes that some modes round and others do not
@@ -79,19 +78,19 @@ class TorchLowering(Importer):
                 self._add_step(number, step, kernel)
         self._finish()
 
-    def from_shapes(self) -> Iterator[Array]:
-        """Each with its place in the code as an imaginary part, so that no other can hide it."""
+    def from_shapes(self) -> Iterator[tuple[object, Array]]:
+        """A trace does not show where a number came from, so this gives all, by module and line."""
         costly: set[int] = set()
         for node in self.builder.nodes:
             if node.size >= (_LARGE if node.is_parameter else MAX_FOLDED) or costly & {*node.args}:
                 costly.add(node.index)
-        found: list[Array] = [np.empty(0)]
+        found = defaultdict(list)
         for kernel, tensors in self._constants:
             known = (np.unique(self.known(x)) for x in tensors if x.node.index not in costly)
-            values = [np.array(kernel.numbers), *known]
-            place = crc32(f"{kernel.module} {kernel.line}".encode())
-            found.append(np.concatenate(values) + 1j * place)
-        yield np.concatenate(found)
+            if (values := np.concatenate([np.array(kernel.numbers), *known])).size:
+                found[kernel.module, kernel.line].append(values)
+        for place in sorted(found):
+            yield place, np.concatenate(found[place])
 
     def _finish(self) -> None:
         outputs = self._ports({mode: trace.outputs for mode, trace in self._traces.items()})
@@ -101,16 +100,15 @@ class TorchLowering(Importer):
             raise UserError("the model has no floating-point output", place=self._place, hint=hint)
         tensors = {name: self.values[value].tensor for name, value in inner.items()}
         graph, self.levels = self.finish(outputs, tensors)
-        self.graph = with_names(graph)
+        self.graph = _with_names(graph)
 
     def _ports(self, values: Mapping[str, Mapping[str, Value]]) -> dict[str, str]:
         ports = {}
         for name, value in values[self._base].items():
-            result = self._traces[self._base].kernels[value.kernel].results[value.result]
+            kernel = self._traces[self._base].kernels[value.kernel]
+            result = kernel.results[value.result]
             if result and 0 not in result.shape and all(name in x for x in values.values()):
-                with blaming(
-                    partial(self._mistake, self._traces[self._base].kernels[value.kernel])
-                ):
+                with blaming(partial(self._mistake, kernel)):
                     ports[name] = self._port({mode: own[name] for mode, own in values.items()})
         return ports
 
@@ -123,7 +121,7 @@ class TorchLowering(Importer):
         with self._layer("to", "", self._formats_of(values)):
             return self._remember(name, self.builder.result(x.tensor), x)
 
-    def _formats_of(self, values: Mapping[str, Value]) -> Formats:
+    def _formats_of(self, values: Mapping[str, Value]) -> _Formats:
         return {
             mode: x.casts[-1].format
             if x.casts
@@ -140,7 +138,8 @@ class TorchLowering(Importer):
         if kernel.operator in (INPUT, STORED):
             self._add_leaf(f"{number}:0", kernel, formats)
             return
-        self.forks += [kernel] * (self._base not in step)
+        if self._base not in step:
+            self.forks.append(kernel)
         first = len(self.builder.nodes)
         alike = zip(*(values_in((*k.arguments.values(),)) for k in kernels.values()), strict=True)
         values = [dict(zip(kernels, x, strict=True)) for x in alike]
@@ -176,7 +175,7 @@ class TorchLowering(Importer):
                 self._by_mode.add(node.index)
 
     def _loaded(
-        self, kernel: Kernel, formats: Formats, x: Tensor, values: Mapping[str, Value]
+        self, kernel: Kernel, formats: _Formats, x: Tensor, values: Mapping[str, Value]
     ) -> Tensor:
         """Under autocast, a norm of 16-bit values reads its float32 weights as they are."""
         own = self._formats_of(values) if kernel.mixed and not x.integer else {}
@@ -191,7 +190,7 @@ class TorchLowering(Importer):
             node = self.builder.nodes[node.args[0]]
         return node.is_parameter and node.attrs["name"] in self._names
 
-    def _add_leaf(self, name: str, kernel: Kernel, formats: Formats) -> None:
+    def _add_leaf(self, name: str, kernel: Kernel, formats: _Formats) -> None:
         own, (result,) = kernel.arguments["name"], kernel.results
         assert result
         if kernel.operator == STORED:
@@ -214,7 +213,11 @@ class TorchLowering(Importer):
         return result
 
     def _lowered(
-        self, kernel: Kernel, operands: Sequence[Tensor], sources: Sequence[Result], wide: Modes
+        self,
+        kernel: Kernel,
+        operands: Sequence[Tensor],
+        sources: Sequence[Result],
+        wide: _ModeNames,
     ) -> Sequence[Tensor | None]:
         if all(0 in x.shape for x in kernel.results if x):
             return [self.builder.literal(np.empty(x.held)) if x else None for x in kernel.results]
@@ -234,18 +237,19 @@ class TorchLowering(Importer):
         }
         return lowered(kernel, arguments, offered, any(x.is_complex for x in (first, *sources)))
 
-    def _stored(self, y: Tensor, result: Result, kernel: Kernel, wide: Modes) -> Tensor:
+    def _stored(self, y: Tensor, result: Result, kernel: Kernel, wide: _ModeNames) -> Tensor:
         if [n for n in y.shape if n != 1] != [n for n in result.held if n != 1]:
             raise ValueError(f"it gives the shape {list(y.shape)}, and PyTorch {list(result.held)}")
         y = y.reshape(*result.held)
         if kernel.view_of_parameter:
             return y
         if is_float(result.dtype):
-            return self.builder.result(y.to_float(), **{"skip": wide} if wide else {})
+            y = y.to_float()
+            return self.builder.result(y, skip=wide) if wide else self.builder.result(y)
         wraps = kernel.kind in _WRAPPING
         return wrapped(converted(y, result.dtype), result.dtype) if wraps else truncate(y)
 
-    def _operand(self, values: Mapping[str, Value], reader: tuple[str, Formats] | None) -> str:
+    def _operand(self, values: Mapping[str, Value], reader: tuple[str, _Formats] | None) -> str:
         """The name of what a kernel reads, given the value that it reads in each mode."""
         sources: dict[tuple[int, int], dict[str, Sequence[Cast]]] = {}
         for mode, value in values.items():
@@ -274,14 +278,13 @@ class TorchLowering(Importer):
         return name
 
     def _choice(
-        self, modes: frozenset[str], chosen: str, usual: str, formats: Formats, module: str
+        self, modes: frozenset[str], chosen: str, usual: str, formats: _Formats, module: str
     ) -> str:
         """The reference, and all modes but these, take the usual value."""
         if (key := (modes, chosen, usual)) not in self._made:
             first, second = self.values[chosen], self.values[usual]
-            with self._layer(
-                "by_dtype", module, dict.fromkeys(self._traces, FLOAT32) | {**formats}
-            ):
+            formats = {mode: formats.get(mode, FLOAT32) for mode in self._traces}
+            with self._layer("by_dtype", module, formats):
                 flag = self.builder.cast(self.builder.literal(0.0), Role.MODE, modes=modes)
                 y = (flag > 0).select(first.tensor, second.tensor)
                 self._remember(key, self.builder.result(y), second)
@@ -292,16 +295,31 @@ class TorchLowering(Importer):
         self.values[name] = replace(like, tensor=y)
         return name
 
-    def _layer(self, kind: str, module: str, formats: Formats) -> AbstractContextManager[None]:
+    def _layer(self, kind: str, module: str, formats: _Formats) -> AbstractContextManager[None]:
         """It gets its real name once the needless layers are gone."""
         name, declared = module or kind, formats.get(DECLARED)
         return self.builder.layer(name, kind, module=module, declared=declared, formats=formats)
 
     def _mistake(self, kernel: Kernel, cause: str) -> UserError:
-        where = f" in '{kernel.module}'" * bool(kernel.module)
+        where = f" in '{kernel.module}'" if kernel.module else ""
         return UserError(f"{kernel.operator}{where}: {cause}", place=kernel.line or self._place)
 
 
 def _is_implied(cast: Cast, module: str, format: Format) -> bool:
     """Whether a layer's own reading rounds as much, so that the cast needs no layer."""
     return cast.format == format and (cast.of_parameter or cast.module == module)
+
+
+def _with_names(graph: Graph) -> Graph:
+    """A module's only layer has its path. Others are as `attn/matmul`, and then `attn/matmul_1`."""
+    sizes = Counter(layer.module for layer in graph.layers[1:])
+    taken, counts, layers = {INPUT_LAYER, *sizes}, Counter[str](), [graph.layers[0]]
+    for layer in graph.layers[1:]:
+        name = stem = f"{layer.module}/{layer.type}".removeprefix("/")
+        while name in taken:
+            counts[stem] += 1
+            name = f"{stem}_{counts[stem]}"
+        taken.add(name)
+        alone = sizes[layer.module] == 1 and layer.module not in ("", INPUT_LAYER)
+        layers.append(replace(layer, name=layer.module if alone else name))
+    return replace(graph, layers=tuple(layers))

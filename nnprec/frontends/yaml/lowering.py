@@ -18,11 +18,11 @@ from nnprec.graph.tensor import Tensor, concat
 from nnprec.limits import MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import FLOAT32, FLOAT64
-from nnprec.ops import activations, norms, softmax
+from nnprec.ops import activations, norms
 from nnprec.ops.attention import attention, merge_heads, split_heads
-from nnprec.ops.convolution import conv
+from nnprec.ops.indexing import per_channel
 from nnprec.ops.linear import dense
-from nnprec.ops.pooling import average_pool, max_pool
+from nnprec.ops.windows import average_pool, conv, halves, max_pool, same_padding
 
 _NO_BIAS = "a layer that has none takes `bias: false`"
 _NO_AFFINE = "a norm that has none takes `affine: false`"
@@ -144,9 +144,9 @@ def check_size(values: int) -> None:
 
 
 _SOFTMAX = {
-    "softmax": softmax.softmax,
-    "log_softmax": softmax.log_softmax,
-    "logsumexp": softmax.logsumexp,
+    "softmax": activations.softmax,
+    "log_softmax": activations.log_softmax,
+    "logsumexp": activations.logsumexp,
 }
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": activations.relu,
@@ -232,17 +232,14 @@ def _per_axis(values: Shape, x: Tensor, key: str) -> Shape:
 
 
 def _pads(
-    layer: layers.Conv | layers.Pool, x: Tensor, spans: Shape, strides: Shape
+    layer: layers.Conv | layers.Pool, x: Tensor, kernel: Shape, strides: Shape, dilations: Shape
 ) -> list[tuple[int, int]]:
     if isinstance(layer.padding, tuple):
         totals = [2 * pad for pad in _per_axis(layer.padding, x, "padding")]
     else:
-        totals = [
-            max(0, (length - 1) // stride * stride + span - length)
-            for length, span, stride in zip(x.shape[2:], spans, strides, strict=True)
-        ]
+        totals = same_padding(x.shape[2:], kernel, strides, dilations)
     check_size(x.shape[1] * math.prod(map(operator.add, x.shape[2:], totals)))
-    return [(total // 2, total - total // 2) for total in totals]
+    return [*map(halves, totals)]
 
 
 def _conv(layer: layers.Conv, x: Tensor, parameters: Parameters) -> Tensor:
@@ -255,8 +252,7 @@ def _conv(layer: layers.Conv, x: Tensor, parameters: Parameters) -> Tensor:
     kernel = _per_axis(layer.kernel, x, "kernel")
     strides = _per_axis(layer.stride, x, "stride")
     dilations = _per_axis(layer.dilation, x, "dilation")
-    spans = tuple((size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True))
-    pads = _pads(layer, x, spans, strides)
+    pads = _pads(layer, x, kernel, strides, dilations)
     weight, bias = parameters.projection(layer, (layer.channels, channels // groups, *kernel))
     return conv(x, weight, bias, strides=strides, pads=pads, dilations=dilations, groups=groups)
 
@@ -264,7 +260,7 @@ def _conv(layer: layers.Conv, x: Tensor, parameters: Parameters) -> Tensor:
 def _pool(layer: layers.Pool, x: Tensor) -> Tensor:
     kernel = _per_axis(layer.kernel, x, "kernel")
     strides = _per_axis(layer.stride or kernel, x, "stride")
-    pads = _pads(layer, x, kernel, strides)
+    pads = _pads(layer, x, kernel, strides, (1,) * len(kernel))
     for length, size, stride, pad in zip(x.shape[2:], kernel, strides, pads, strict=True):
         if 2 * max(pad) > size:
             raise ValueError("the padding may be at most half the kernel")
@@ -298,8 +294,7 @@ def _batch_norm(layer: layers.BatchNorm, x: Tensor, parameters: Parameters) -> T
         parameters.take("running_var", shape, filled(1.0)),
         *(parameters.affine(shape, shift=True) if layer.affine else []),
     ]
-    by_channel = (t.reshape(*shape, *[1] * (x.ndim - 2)) for t in tensors)
-    return norms.batch_norm(x, layer.eps, *by_channel)
+    return norms.batch_norm(x, layer.eps, *(per_channel(x, each) for each in tensors))
 
 
 def _standardize(layer: layers.Standardize, x: Tensor, parameters: Parameters) -> Tensor:
@@ -310,8 +305,7 @@ def _standardize(layer: layers.Standardize, x: Tensor, parameters: Parameters) -
             return parameters.take(name, x.shape[1:2], filled(1.0), f"or give the layer `{name}`")
         return parameters.given(name, np.full(x.shape[1], np.ravel(features.numbers(layer, name))))
 
-    by_feature = (statistic(name).reshape(-1, *[1] * (x.ndim - 2)) for name in ("mean", "std"))
-    return norms.standardize(x, *by_feature)
+    return norms.standardize(x, *(per_channel(x, statistic(name)) for name in ("mean", "std")))
 
 
 def _norm(layer: layers.LayerNorm | layers.RmsNorm, x: Tensor, parameters: Parameters) -> Tensor:

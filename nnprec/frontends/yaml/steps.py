@@ -42,7 +42,7 @@ def flatten(config: Config) -> tuple[list[LayerStep], list[str]]:
 def _count(layers: Sequence[LayerConfig]) -> int:
     return sum(
         (layer.times * _count(layer.layers) if isinstance(layer, Repeat) else 1)
-        + bool(layer.activation)
+        + (1 if layer.activation else 0)
         for layer in layers
     )
 
@@ -52,7 +52,7 @@ def named(layers: Sequence[AnyLayer]) -> Iterator[tuple[str, AnyLayer]]:
     seen: Counter[str] = Counter()
     for layer in layers:
         seen[layer.type] += 1
-        joint = "_" * layer.type[-1].isdigit()
+        joint = "_" if layer.type[-1].isdigit() else ""
         numbered = (f"{layer.type}{joint}{number}" for number in count(seen[layer.type]))
         name = layer.name or next(name for name in numbered if name not in taken)
         taken.add(name)

@@ -119,7 +119,7 @@ def _nodes(
     named: dict[str, int | None] = {layer.name: None for layer in graph.layers} | dict(layers)
     known = _module_results(graph) | named | {_OURS + name: index for name, index in named.items()}
     if job.onnx and any(x and x not in graph.outputs and not x.startswith(_OURS) for x in arrays):
-        from nnprec.frontends.onnx.tensor_names import tensor_nodes
+        from nnprec.frontends.onnx.reading import tensor_nodes
 
         known |= tensor_nodes(job.onnx, graph) | _stored_inputs(graph)
     known |= {name: i for name, i in graph.module_outputs.items() if graph.nodes[i].op == "cast"}

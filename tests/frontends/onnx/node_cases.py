@@ -13,7 +13,7 @@ from onnx.backend.test.case.node import collect_testcases
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.simulation import Simulator
 from nnprec.errors import UserError
-from nnprec.frontends.onnx.lowering import Lowering
+from nnprec.frontends.onnx.lowering import OnnxLowering
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.registry import qualified
 from nnprec.frontends.onnx.reading import read_network
@@ -82,7 +82,7 @@ def run(case, folder, *, constant):
     onnx.save(model, folder / "case.onnx")
     network = read_network(folder / "case.onnx")
     check_support(network)
-    graph = Lowering(network, {name: x.shape for name, x in feeds.items()}, 1, {}).graph
+    graph = OnnxLowering(network, {name: x.shape for name, x in feeds.items()}, 1, {}).graph
     # The reference of a float64 model is double-double. The engine stacks evaluations.
     wide = any(o.type.tensor_type.elem_type == TensorProto.DOUBLE for o in model.graph.output)
     numbers = DOUBLE_DOUBLE if wide else FLOAT64

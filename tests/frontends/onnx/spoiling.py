@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from nnprec.frontends.onnx.nodes import nested
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.registry import qualified
+from nnprec.frontends.onnx.reading import nested
 from tests.frontends.onnx.building import ints, normal, parse
 
 # Each takes x, of shape [N, 4, 8]. `ms.` is ONNX Runtime's domain.

@@ -7,7 +7,7 @@ import pytest
 
 import nnprec
 from nnprec.errors import UserError
-from nnprec.frontends.onnx.tensor_names import tensor_nodes
+from nnprec.frontends.onnx.reading import tensor_nodes
 from nnprec.report.assumptions import in_words
 from tests.frontends.onnx.building import agreeing, layer_names, load, normal, parse, save
 

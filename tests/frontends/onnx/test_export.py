@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from nnprec.errors import UserError
-from nnprec.frontends.onnx.export import export_mixed, saving
+from nnprec.frontends.onnx.export import draft, export_mixed
 from nnprec.precision.keys import Precision
 from tests.frontends.onnx.building import layer_names, load, normal, parse, runtime, save
 from tests.frontends.onnx.exporting import exported, random_dtypes, simulated
@@ -166,9 +166,9 @@ def test_stored_and_computed_constants_can_be_clamped(tmp_path, clamp, expected)
         assert ReferenceEvaluator(str(tmp_path / "mixed.onnx")).run(None, data) == [expected] * 2
 
 
-@pytest.mark.parametrize("limit", [saving.MAX_INLINE_BYTES, 100])
+@pytest.mark.parametrize("limit", [draft.MAX_INLINE_BYTES, 100])
 def test_weights_go_to_a_second_file_only_past_the_limit(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(saving, "MAX_INLINE_BYTES", limit)
+    monkeypatch.setattr(draft, "MAX_INLINE_BYTES", limit)
     options = {"save_as_external_data": True, "location": "net.data", "size_threshold": 0}
     source, data = save(tmp_path, parse(MLP, **MLP_WEIGHTS), **options), {"x": normal(4, 8)}
     target = tmp_path / "elsewhere" / "mixed.onnx"

@@ -6,8 +6,8 @@ from onnx import helper
 
 from nnprec.config.input import InputConfig
 from nnprec.frontends.onnx import load_onnx
-from nnprec.frontends.onnx.names import layer_names as unique_names
-from nnprec.frontends.onnx.names import module_path
+from nnprec.frontends.onnx.reading import layer_names as unique_names
+from nnprec.frontends.onnx.reading import module_path
 from nnprec.graph.noise import Noise
 from nnprec.report.assumptions import in_words
 from tests.frontends.onnx.building import (

@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from nnprec.engine.evaluate import evaluate
 from nnprec.errors import UserError
-from nnprec.frontends.torch.exporting import trace
 from nnprec.frontends.torch.kernels import Result, numpy_type
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.tracing.exporting import trace
 from nnprec.reference.arithmetic import FLOAT64
 
 AGREES, REFUSED, WRONG, CRASHED = VERDICTS = "agrees", "refused", "wrong", "crashed"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nnprec
-from nnprec.frontends.torch.autocast import CUDA_POLICY
+from nnprec.frontends.torch.model.autocast import CUDA_POLICY
 
 RULES = {
     "LOWER_PRECISION_FP": "narrow",

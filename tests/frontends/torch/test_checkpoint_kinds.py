@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 import nnprec
 from nnprec.config.file import HubName
 from nnprec.errors import UserError
-from nnprec.frontends.torch.hub import load_hub
+from nnprec.frontends.torch.huggingface.hub import load_hub
 from tests.frontends.torch.test_hub import edit_config, loaded, rows
 from tests.frontends.torch.tiny_models import LINES, built, saved, tokens
 

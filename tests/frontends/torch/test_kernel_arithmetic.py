@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nnprec
-from nnprec.frontends.torch.operators.devices import cpu_without_onednn
+from nnprec.frontends.torch.operators.registry import cpu_without_onednn
 from tests.frontends.torch.awkward import (
     both_digits,
     digits,

@@ -8,11 +8,9 @@ from onnx.version_converter import ConvertError
 
 from nnprec.errors import UserError
 from nnprec.files import check_writable
-from nnprec.frontends.onnx.export.draft import Draft
+from nnprec.frontends.onnx.export.draft import TYPES, Draft, save
 from nnprec.frontends.onnx.export.rewriting import rewritten
-from nnprec.frontends.onnx.export.saving import save
-from nnprec.frontends.onnx.export.weights import TYPES
-from nnprec.frontends.onnx.operators.guarded import guarded_squeeze
+from nnprec.frontends.onnx.operators.movement import guarded_squeeze
 from nnprec.frontends.onnx.reading import read_model
 from nnprec.frontends.onnx.tensors import TensorReader
 

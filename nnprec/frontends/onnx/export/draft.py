@@ -1,5 +1,10 @@
-"""A model whose weights are kept apart, so that ONNX's tools take it whatever its size."""
+"""A model whose weights are kept apart, so that ONNX's tools take it whatever its size.
 
+Each weight is read and converted only when it is written.
+"""
+
+import io
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,18 +17,70 @@ from onnx import (
     ValueInfoProto,
     checker,
     helper,
+    numpy_helper,
     version_converter,
 )
+from onnx.external_data_helper import set_external_data
 from onnx.shape_inference import InferenceError
 
-from nnprec.frontends.onnx.export.weights import Weight
-from nnprec.frontends.onnx.names import layer_names
-from nnprec.frontends.onnx.nodes import live_nodes
-from nnprec.frontends.onnx.reading import read_opsets
-from nnprec.frontends.onnx.tensors import TensorReader, constant_tensor
+from nnprec.files import check_writable, write_atomically
+from nnprec.frontends.onnx.reading import layer_names, live_nodes, read_opsets
+from nnprec.frontends.onnx.tensors import TensorReader, constant_tensor, element_type
+from nnprec.numerics.arrays import Array, extreme_in, with_extremes_of
+from nnprec.numerics.formats import FORMATS
+from nnprec.numerics.rounding import round_array
+from nnprec.numerics.rules import Rounding
+
+TYPES: dict[str, int] = {
+    "float64": TensorProto.DOUBLE,
+    "float32": TensorProto.FLOAT,
+    "float16": TensorProto.FLOAT16,
+    "bfloat16": TensorProto.BFLOAT16,
+}
+FORMAT_OF = {code: FORMATS[name] for name, code in TYPES.items()}
+
+_SMALL = 1024  # values; shapes and axes are never larger
 
 _HEADER = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 _LEAST_IR_VERSION = 4  # from which initializers need not be inputs
+
+MAX_INLINE_BYTES = 2**31 - 2**28  # the rest is room for the nodes
+
+_ALIGNMENT = 4096  # so that runtimes can map the weights
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    source: TensorProto
+    reader: TensorReader
+    type: int
+    clamp: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.source.dims)
+
+    @property
+    def large(self) -> bool:
+        return self.size > _SMALL and self.type != TensorProto.STRING
+
+    def tensor(self, name: str) -> TensorProto:
+        if self.type == TensorProto.STRING:
+            tensor = TensorProto(name=name, data_type=self.type, dims=self.source.dims)
+            tensor.string_data.extend(self.source.string_data)
+            return tensor
+        values = self.reader.array(self.source)
+        if self.clamp or self.type != self.source.data_type:
+            values = converted(values, self.type, self.clamp)
+        return numpy_helper.from_array(values, name)
+
+
+def converted(values: Array, type: int, clamp: bool) -> Array:
+    """Rounded once: NumPy's own conversions may go through float32."""
+    format, extreme = FORMAT_OF[type], extreme_in(values, values.dtype)
+    fitting = with_extremes_of(format, values.astype(float), extreme)
+    rounded = round_array(fitting, Rounding(format, saturate=clamp))
+    return rounded.astype(element_type(type))
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,3 +166,26 @@ class Draft:
             if weight.large
         )
         return model
+
+
+def save(draft: Draft, target: Path, protected: Sequence[Path]) -> None:
+    """As one file or, past protobuf's limit, with the weights in a second."""
+    check_writable(target, protected)
+    large = [weight for weight in draft.weights.values() if weight.large]
+    apart = sum(w.size * element_type(w.type).itemsize for w in large) > MAX_INLINE_BYTES
+    real = target.resolve()
+    data_file, data = real.with_name(f"{real.name}.data"), io.BytesIO()
+
+    def stored(name: str) -> TensorProto:
+        tensor = draft.weights[name].tensor(name)
+        if apart and draft.weights[name].large:
+            data.write(bytes(-data.tell() % _ALIGNMENT))
+            start = data.tell()
+            set_external_data(tensor, data_file.name, start, data.write(tensor.raw_data))
+            tensor.ClearField("raw_data")
+        return tensor
+
+    content = draft.model(map(stored, draft.weights)).SerializeToString()
+    if apart:
+        write_atomically(data_file, data.getvalue(), protected)
+    write_atomically(target, content, protected)

@@ -1,32 +1,16 @@
 """The supported operators. Importing a family's module enters its functions in `OPERATORS`."""
 
 from nnprec.frontends.onnx.operators import (  # noqa: F401
-    activations,
-    arithmetic,
     attention,
-    casts,
     codes,
-    constants,
-    fused,
-    fused_attention,
-    grids,
-    guarded,
-    indexing,
+    contrib,
+    elementwise,
     linear,
-    logic,
-    ml,
     movement,
-    norms,
-    packed_weights,
-    quantised_products,
-    quantised_steps,
+    quantised,
     recurrent,
     reductions,
-    resize,
-    signals,
-    transcendental,
-    unrolled,
-    windows,
+    resampling,
 )
 from nnprec.frontends.onnx.operators.registry import OPERATORS
 

@@ -1,17 +1,35 @@
-"""Operators that rearrange values."""
+"""Operators that rearrange values, read or write them by index, or depend on shapes alone."""
 
 import math
-from itertools import accumulate
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from onnx import NodeProto, helper, numpy_helper
 
 from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.shared.dtypes import INT64, Constant, is_float
 from nnprec.frontends.shared.registry import Call, Ints, choose
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.numerics.arrays import Array
-from nnprec.ops.indexing import tile
-from nnprec.ops.windows import pad, pad_from_inside
+from nnprec.ops import indexing
+from nnprec.ops.elementwise import truncate
+from nnprec.ops.indexing import (
+    cropped,
+    entry,
+    from_start,
+    gather_elements,
+    overwritten,
+    pad,
+    pad_from_inside,
+    positions,
+    stack,
+    tile,
+    triangle,
+)
+
+UNROLLED = "unrolled"  # the domain of the steps that `unrolling` puts round a loop's iterations
+_GUARDED = "guarded"
+
 
 _ENDS = (2**31 - 1, 2**63)  # INT_MAX, as float64 holds it, is the end in either direction
 
@@ -32,7 +50,7 @@ def Dropout(
 ) -> list[Tensor]:
     if any(training_mode or ()) and (ratio is None or ratio > 0):
         raise ValueError("it is in training mode; export the model for inference")
-    return [x, call.indices(1).broadcast_to(x.shape)][: call.outputs]
+    return [x, call.indices(1).broadcast_to(x.shape)] if call.outputs > 1 else [x]
 
 
 @operator()
@@ -86,9 +104,7 @@ def Split(
     length = x.shape[normalize_axis_index(axis, x.ndim)]
     if split and (sum(split) != length or min(split) < 0):
         raise ValueError(f"cannot split {length} values into {list(split)}")
-    sizes = split or [-(-length // call.outputs)] * call.outputs
-    stops = accumulate(sizes)
-    return [Slice(x, [stop - n], [stop], [axis]) for n, stop in zip(sizes, stops, strict=True)]
+    return indexing.split(x, split or [-(-length // call.outputs)] * call.outputs, axis)
 
 
 @operator()
@@ -118,8 +134,8 @@ def Pad(
         if choose("mode", mode, "constant", "reflect", "edge", "wrap") == "constant":
             x = pad(x, [(before, after)], fill, first_axis=axis)
         else:
-            x = pad(x, [(min(before, 0), min(after, 0))], first_axis=axis)
-            x = pad_from_inside(x, axis, max(before, 0), max(after, 0), mode)
+            x = cropped(x, [(before, after)], first_axis=axis)
+            x = pad_from_inside(x, [(before, after)], mode, first_axis=axis)
     return x
 
 
@@ -143,3 +159,156 @@ def SpaceToDepth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     if choose("mode", mode, "DCR", "CRD") == "DCR":
         blocks = blocks.moveaxis(1, 3)
     return blocks.reshape(batch, channels * blocksize**2, height, width)
+
+
+# By index
+
+
+@operator()
+def Gather(x: Tensor, indices: Tensor, *, axis: int = 0, call: Call) -> Tensor:
+    length = x.shape[normalize_axis_index(axis, x.ndim)]
+    return x.take(_checked(truncate(indices), length, call), axis)
+
+
+@operator()
+def GatherElements(x: Tensor, indices: Tensor, *, axis: int = 0, call: Call) -> Tensor:
+    length = x.shape[normalize_axis_index(axis, x.ndim)]
+    return gather_elements(x, _checked(truncate(indices), length, call), axis)
+
+
+@operator()
+def GatherND(x: Tensor, indices: Tensor, *, batch_dims: int = 0, call: Call) -> Tensor:
+    batch, depth = x.shape[:batch_dims], batch_dims + indices.shape[-1]
+    if not 0 <= batch_dims < indices.ndim or indices.shape[:batch_dims] != batch or depth > x.ndim:
+        raise ValueError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
+    rows = call.indices(positions(*batch, *(1,) * (indices.ndim - 1 - batch_dims)))
+    for column, length in enumerate(x.shape[batch_dims:depth]):
+        index = truncate(indices.take(call.indices(column), -1))
+        rows = rows * length + from_start(_checked(index, length, call), length)
+    return x.reshape(math.prod(x.shape[:depth]), *x.shape[depth:]).take(rows)
+
+
+@operator()
+def ScatterND(x: Tensor, indices: Array, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    rows = positions(*x.shape)[tuple(np.moveaxis(indices.astype(np.intp), -1, 0))]
+    targets = np.broadcast_to(rows, indices.shape[:-1] + x.shape[indices.shape[-1] :])
+    return _scatter(x, targets, updates, reduction)
+
+
+@operator()
+def ScatterElements(
+    x: Tensor, indices: Array, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
+    index[axis] = indices.astype(np.intp)
+    return _scatter(x, positions(*x.shape)[tuple(index)], updates, reduction)
+
+
+@operator()
+def Trilu(x: Tensor, k: Ints | None = None, *, upper: int = 1) -> Tensor:
+    (shift,) = k or [0]
+    return triangle(x, shift, upper=bool(upper))
+
+
+@operator(returns=2)
+def OneHot(indices: Tensor, depth: Ints, values: Tensor, *, axis: int = -1, call: Call) -> Tensor:
+    (classes,) = depth
+    indices = truncate(indices).reshape(*indices.shape, 1)
+    hot = (indices + (indices < 0) * classes).apply("equal", call.indices(positions(classes)))
+    return hot.select(values.reshape(2)[1:], values[:1]).moveaxis(-1, axis)
+
+
+def _checked(indices: Tensor, length: int, call: Call) -> Tensor:
+    values = call.known(indices) if indices.constant else np.empty(0)
+    outside = values[(values < -length) | (values >= length)]
+    if outside.size:
+        raise ValueError(f"the index {outside[0]:.0f} is out of range for an axis of {length}")
+    return indices
+
+
+def _scatter(x: Tensor, targets: Array, updates: Tensor, reduction: str) -> Tensor:
+    """x, with the updates at the given flat positions."""
+    choose("reduction", reduction, "none")
+    if targets.shape != updates.shape:
+        raise ValueError(f"updates of shape {list(updates.shape)} do not fit the indices")
+    flat, updates = x.reshape(x.node.size), updates.reshape(updates.node.size)
+    return overwritten(flat, targets.ravel(), updates, 0).reshape(*x.shape)
+
+
+# From shapes alone
+
+
+@operator(returns=INT64)
+def Shape(x: Tensor, *, start: int = 0, end: int | None = None, call: Call) -> Tensor:
+    return call.indices(x.shape[start:end])
+
+
+@operator(returns=INT64)
+def Size(x: Tensor, *, call: Call) -> Tensor:
+    return call.indices(x.node.size)
+
+
+@operator()
+def ConstantOfShape(shape: Ints, *, value: Constant | None = None, call: Call) -> Tensor:
+    number = np.zeros(()) if value is None else value.read().reshape(())
+    if not is_float(call.dtype):
+        return call.indices(number).broadcast_to(tuple(shape))
+    filling = call.builder.parameter("", number, value.extreme if value else 0.0)
+    return call.builder.load(filling).broadcast_to(tuple(shape))
+
+
+@operator()
+def Range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1, call: Call) -> Tensor:
+    first, step = start.item(), delta.item()
+    at = positions(max(math.ceil((limit.item() - first) / step), 0))
+    if first % 1 or step % 1:  # ONNX adds the step again and again, and fractions round each time
+        return call.builder.literal(np.where(at, step, first)).cumsum()
+    return call.builder.literal(first + at * step, integer=not is_float(call.dtype))
+
+
+@operator()
+def EyeLike(x: Tensor, *, dtype: int = 0, k: int = 0, call: Call) -> Tensor:
+    rows, columns = x.shape
+    return call.indices(positions(columns)).apply("equal", call.indices(positions(rows, 1) + k))
+
+
+# Our own operators, which stand for control flow
+
+
+@operator("Squeeze", namespace=_GUARDED)
+def _squeeze_if(x: Tensor, condition: Ints, *, axes: Ints) -> Tensor:
+    return Squeeze(x, axes) if all(condition) else x
+
+
+def guarded_squeeze(node: NodeProto) -> NodeProto | None:
+    """The operator above, if this node is the one `If` that is no control flow.
+
+    PyTorch's TorchScript exporter writes `x.squeeze(axis)` as "if that axis has length 1, Squeeze,
+    and otherwise Identity" wherever it does not know the length.
+    """
+    branches = {attribute.name: attribute.g.node for attribute in node.attribute}
+    then, otherwise = branches.get("then_branch", ()), branches.get("else_branch", ())
+    match node.op_type, [inner.op_type for inner in (*then, *otherwise)], len(otherwise):
+        case "If", ["Squeeze", "Identity"], 1:
+            axes = [axis for attribute in then[0].attribute for axis in attribute.ints]
+        case "If", ["Constant", "Squeeze", "Identity"], 1 if then[0].output == then[1].input[1:]:
+            axes = [int(n) for a in then[0].attribute for n in numpy_helper.to_array(a.t).flat]
+        case _:
+            return None
+    sources = otherwise[0].input
+    if not axes or then[-1].input[:1] != list(sources):
+        return None
+    inputs = [*sources, *node.input]
+    return helper.make_node("Squeeze", inputs, node.output, node.name, domain=_GUARDED, axes=axes)
+
+
+@operator("Split", namespace=UNROLLED)
+def _unstack(x: Tensor, *, axis: int) -> list[Tensor]:
+    """Into single entries, which lose the axis."""
+    x = x.moveaxis(axis, 0)
+    return [entry(x, i) for i in range(x.shape[0])]
+
+
+@operator("Concat", namespace=UNROLLED)
+def _stack(*parts: Tensor, axis: int) -> Tensor:
+    return stack(parts, axis)

@@ -4,18 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from nnprec.frontends.onnx.operators.named_activations import activation_named
-from nnprec.frontends.onnx.operators.registry import operator
+from nnprec.frontends.onnx.operators.elementwise import activation_named
+from nnprec.frontends.onnx.operators.registry import Floats, Names, operator
 from nnprec.frontends.shared.registry import choose
 from nnprec.graph.nodes import Role
-from nnprec.graph.tensor import Tensor, concat
-from nnprec.ops import arithmetic, recurrent
-from nnprec.ops.indexing import entry, from_start
+from nnprec.graph.tensor import Tensor
+from nnprec.ops import elementwise, recurrent
+from nnprec.ops.indexing import entry, from_start, stack
 from nnprec.ops.linear import dense
-from nnprec.ops.recurrent import Cell, State, Store, dense_step
-
-Floats = Sequence[float]
-Names = Sequence[str]
+from nnprec.ops.recurrent import Cell, Map, Stores, dense_step, unchanged
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -23,11 +20,11 @@ _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, Tru
 @dataclass(frozen=True)
 class _Direction:
     index: int
-    functions: Sequence[Store]
+    functions: Sequence[Map]
     weight: Tensor  # of the hidden state
     bias: Tensor | None
 
-    def product(self, rows: slice = slice(None)) -> Store:
+    def product(self, rows: slice = slice(None)) -> Map:
         return dense_step(self.weight[rows], None if self.bias is None else self.bias[rows])
 
 
@@ -48,7 +45,7 @@ def RNN(
     hidden_size: int = 0,
     layout: int = 0,
 ) -> list[Tensor]:
-    def cell(own: _Direction) -> tuple[Cell, Store]:
+    def cell(own: _Direction) -> tuple[Cell, Map]:
         return partial(recurrent.plain_cell, _clipped(own.functions[0], clip)), own.product()
 
     functions = _functions(["Tanh"], activations, activation_alpha, activation_beta, direction)
@@ -73,7 +70,7 @@ def GRU(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    def cell(own: _Direction) -> tuple[Cell, Store]:
+    def cell(own: _Direction) -> tuple[Cell, Map]:
         gate, candidate = (_clipped(function, clip) for function in own.functions)
         gru = partial(recurrent.gru_cell, functions=(gate, candidate), order=(1, 0, 2))
         if linear_before_reset:
@@ -105,9 +102,9 @@ def LSTM(
     hidden_size: int = 0,
     input_forget: int = 0,
     layout: int = 0,
-    operand: Store = lambda x: x,  # ours: what becomes of a value on its way into a product
+    operand: Map = unchanged,  # ours: what becomes of a value on its way into a product
 ) -> list[Tensor]:
-    def cell(own: _Direction) -> tuple[Cell, Store]:
+    def cell(own: _Direction) -> tuple[Cell, Map]:
         gate, candidate, output = own.functions
         # ONNX has the gates as entry, release, forget, candidate, and their peepholes likewise.
         rows = None if p is None else entry(p, own.index).reshape(3, -1)
@@ -127,8 +124,8 @@ def LSTM(
 
 
 def _network(
-    cell: Callable[[_Direction], tuple[Cell, Store]],
-    functions: Sequence[Sequence[Store]],
+    cell: Callable[[_Direction], tuple[Cell, Map]],
+    functions: Sequence[Sequence[Map]],
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -147,34 +144,28 @@ def _network(
     zeros = x.builder.literal(0.0).broadcast_to((x.shape[1], r.shape[-1]))
     if lengths is not None:
         lengths = from_start(lengths, x.shape[0] + 1).reshape(x.shape[1], 1)
-    results = []
+    stores, results = Stores(state=partial(x.builder.cast, role=Role.RESULT)), []
     for i, reverse in enumerate(_REVERSED[direction]):
         biases = [None if b is None else entry(entry(b, i).reshape(2, -1), j) for j in (0, 1)]
         y, last = recurrent.scan(
-            partial(_step, *cell(_Direction(i, functions[i], entry(r, i), biases[1]))),
+            *cell(_Direction(i, functions[i], entry(r, i), biases[1])),
             dense(x, entry(w, i), biases[0]),
             [zeros if s is None else entry(s.moveaxis(batch_axis, 1), i) for s in first],
+            stores,
             reverse=reverse,
             lengths=lengths,
         )
         if lengths is not None:  # ONNX Runtime gives an empty sequence no state
             last = [(lengths > 0).select(each, 0.0) for each in last]
         results.append([y, *last])
-    y, *last = (
-        concat([s.with_rank(s.ndim + 1) for s in part], 0) for part in zip(*results, strict=True)
-    )
+    y, *last = map(stack, zip(*results, strict=True))
     y = y.transpose(2, 1, 0, 3) if layout else y.moveaxis(0, 1)
     return [y, *(each.moveaxis(1, batch_axis) for each in last)]
 
 
-def _step(cell: Cell, product: Store, x: Tensor, state: State) -> State:
-    following = cell(x, product(state[0]), state, lambda unstored: unstored)
-    return [x.builder.cast(each, Role.RESULT) for each in following]
-
-
 def _functions(
     usual: Names, names: Names, alphas: Floats, betas: Floats, direction: str
-) -> list[list[Store]]:
+) -> list[list[Map]]:
     """Each direction's activations. They take their constants in turn."""
     count = len(_REVERSED[choose("direction", direction, *_REVERSED)])
     names, constants = names or [*usual] * count, {"alpha": [*alphas], "beta": [*betas]}
@@ -184,5 +175,5 @@ def _functions(
     return [[next(functions) for _ in usual] for _ in range(count)]
 
 
-def _clipped(function: Store, limit: float | None) -> Store:
-    return function if limit is None else lambda x: function(arithmetic.clip(x, -limit, limit))
+def _clipped(function: Map, limit: float | None) -> Map:
+    return function if limit is None else lambda x: function(elementwise.clip(x, -limit, limit))

@@ -1,8 +1,12 @@
 """ONNX's operators by name. `frontends/shared/registry.py` describes their signatures."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnprec.frontends.shared.registry import Call, Registry
+
+Floats = Sequence[float]
+Names = Sequence[str]
 
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 

@@ -8,29 +8,34 @@ import numpy as np
 
 from nnprec.frontends.shared.dtypes import INT64, DType
 from nnprec.frontends.shared.registry import Call
-from nnprec.frontends.torch.operators.devices import (
+from nnprec.frontends.torch.operators.registry import (
     BOTH,
     IN_SEQUENCE,
     NARROW_STEPS,
     NARROW_SUMS,
+    as_tensor,
     kernel_has,
+    operator,
     stored_on,
 )
-from nnprec.frontends.torch.operators.registry import as_tensor, operator
-from nnprec.graph.tensor import Operand, Tensor, concat
+from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.arrays import Shape
-from nnprec.ops.arithmetic import at_least, is_nan
-from nnprec.ops.indexing import along, from_start, gather_elements, triangle
-from nnprec.ops.positions import check_foldable, positions
-from nnprec.ops.reductions import padded
-from nnprec.ops.scatter import scatter
-from nnprec.ops.sorting import descending_positions, top_positions
-from nnprec.ops.windows import pad
+from nnprec.ops.elementwise import at_least, is_nan
+from nnprec.ops.indexing import (
+    along,
+    check_foldable,
+    from_start,
+    gather_elements,
+    overwritten,
+    pad,
+    positions,
+    triangle,
+)
+from nnprec.ops.reductions import scatter, top_k, total
 from nnprec.precision.modes import CPU, CUDA
 
 Indices = Sequence[Tensor | None]
 
-_FEW = 8  # picking winners one by one is cheaper than sorting for up to 1 in this many
 _WARP = 32  # threads
 
 
@@ -89,13 +94,13 @@ def index_put(
     updates = _moved_back(values, place, rows.ndim).reshape(1, rows.node.size, -1)
     table, rows = table.reshape(1, table.shape[0], -1), rows.reshape(1, -1)
     if rows.constant and not accumulate:  # then the rows need not be compared
-        sources = positions(table.shape[1])
-        sources[call.known(rows).astype(int)] = len(sources) + positions(*rows.shape)
-        y = concat([table, updates], 1).take(call.indices(sources), 1)
+        y = overwritten(table, call.known(rows).astype(int).ravel(), updates, 1)
     else:
         y = scatter(table, rows, updates, "sum" if accumulate else "")
         # CUDA sums short rows in float32. It stores long ones after each update, as a CPU does all.
-        kernel_has(x, NARROW_SUMS, *BOTH if table.shape[-1] > _WARP else [CPU])
+        kernel_has(x, NARROW_SUMS, CPU)
+        if table.shape[-1] > _WARP:
+            kernel_has(x, NARROW_SUMS, CUDA)
     return y.reshape(*(x.shape[axis] for axis in order)).transpose(*np.argsort(order).tolist())
 
 
@@ -197,17 +202,7 @@ def triu(x: Tensor, diagonal: int) -> Tensor:
 
 @operator()
 def topk(x: Tensor, k: int, axis: int, largest: bool, *_: Any, call: Call) -> list[Tensor]:
-    """NaN counts as the largest."""
-    x = x.with_rank(1)
-    keys = x if x.integer else is_nan(x).select(math.inf, x)
-    keys = (keys if largest else -keys).moveaxis(axis, -1)
-    if keys.integer and keys.constant:
-        order = call.indices(np.argsort(-call.known(keys), kind="stable"))
-    else:
-        few = k * _FEW <= keys.shape[-1]
-        order = top_positions(keys, k) if few else descending_positions(keys)
-    order = along(order, -1, slice(k)).moveaxis(-1, axis)
-    return [gather_elements(x, order, axis), order]
+    return top_k(x.with_rank(1), k, axis, largest, call.known)
 
 
 @operator()
@@ -235,9 +230,11 @@ def searchsorted(
     """Counts the edges below each value, and so needs them in no order."""
     x, lead = as_tensor(x, call), edges.shape[:-1]
     check_foldable(x.node.size, edges.shape[-1])
-    x, edges = x.reshape(*x.shape, 1), edges.reshape(*lead, *(1,) * bool(lead), edges.shape[-1])
+    x = x.reshape(*x.shape, 1)
+    if lead:  # each row of values has its own edges
+        edges = edges.reshape(*lead, 1, edges.shape[-1])
     below = 1 - (edges > x if right or side == "right" else at_least(edges, x))
-    return padded(below, 0).sum()
+    return total(below)
 
 
 @operator("bucketize")

@@ -6,20 +6,21 @@ from typing import Any
 
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.kernels import CONTIGUOUS
-from nnprec.frontends.torch.operators.devices import (
+from nnprec.frontends.torch.operators.registry import (
     BOTH,
     NARROW_NUMBERS,
     NARROW_STEPS,
     NARROW_SUMS,
     kernel_has,
+    operator,
 )
-from nnprec.frontends.torch.operators.registry import operator
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.numerics.rules import KernelArithmetic
 from nnprec.ops import linear
 from nnprec.ops.attention import attention_scores, fused_attention, masked, without_future
-from nnprec.ops.einsum import einsum
+from nnprec.ops.elementwise import plus
 from nnprec.ops.indexing import along
+from nnprec.ops.linear import einsum
 
 
 @operator("matmul", "mm", "bmm", "mv", "dot", "vdot")
@@ -77,13 +78,12 @@ def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
 
 @operator()
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = einsum("...i,oij,...j->...o", [a, weight, b])
-    return y if bias is None else y + bias
+    return plus(einsum("...i,oij,...j->...o", [a, weight, b]), bias)
 
 
 @operator("_grouped_mm", "transformers::grouped_mm_fallback")
 def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None, *rest: Any, call: Call) -> Tensor:
-    """Each run of x's rows has its own matrix. `experts.py` makes the runs constant."""
+    """Each run of x's rows has its own matrix. `tracing/patches.py` makes the runs constant."""
     if any(rest):
         raise ValueError("a bias is not supported")
     if ends is None:

@@ -1,22 +1,21 @@
-"""Operators that rearrange values."""
+"""Operators that rearrange values, and those that make them from shapes and numbers alone."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
-from nnprec.frontends.shared.integers import converted
+from nnprec.frontends.shared.dtypes import converted, is_float
 from nnprec.frontends.shared.registry import Call
-from nnprec.frontends.torch.operators.registry import operator
+from nnprec.frontends.torch.operators.registry import BOTH, NARROW_STEPS, kernel_has, operator
 from nnprec.graph.tensor import Operand, Tensor, concat
-from nnprec.numerics.arrays import Shape
-from nnprec.ops.indexing import along, picked, tile
-from nnprec.ops.positions import positions
-from nnprec.ops.windows import pad, pad_from_inside
-
-_PADDINGS = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}  # NumPy's names
+from nnprec.numerics.arrays import Array, Shape
+from nnprec.ops import indexing
+from nnprec.ops.indexing import along, cropped, pad, pad_from_inside, picked, positions, tile
 
 
 @operator("view.default", "view_as", "reshape", "reshape_as", "_unsafe_view", "flatten")
@@ -73,7 +72,9 @@ def select(x: Tensor, axis: int, index: int) -> Tensor:
 
 @operator("flip", "prims::rev")
 def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
-    for axis in axes if x.ndim else ():
+    if not x.ndim:
+        return x
+    for axis in axes:
         x = along(x, axis, slice(None, None, -1))
     return x
 
@@ -81,8 +82,7 @@ def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
 @operator("split", "split_with_sizes", "unsafe_split")
 def split(x: Tensor, sizes: Sequence[int] | int, axis: int, *, call: Call) -> list[Tensor]:
     sizes = [sizes] * call.outputs if isinstance(sizes, int) else sizes
-    ends = zip(sizes, accumulate(sizes), strict=True)
-    return [along(x, axis, slice(end - size, end)) for size, end in ends]
+    return indexing.split(x, sizes, axis)
 
 
 @operator("chunk", "unsafe_chunk")
@@ -107,7 +107,7 @@ def cat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 @operator()
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return concat([x.reshape(1, *x.shape) for x in parts], 0).moveaxis(0, axis)
+    return indexing.stack(parts).moveaxis(0, axis)
 
 
 @operator()
@@ -143,12 +143,12 @@ def constant_pad_nd(x: Tensor, amounts: Sequence[int], value: Operand | None) ->
 def padded(x: Tensor, amounts: Sequence[int], mode: str, value: Operand | None) -> Tensor:
     if mode == "constant":
         return constant_pad_nd(x, amounts, value)
-    cropped = [min(n, 0) for n in amounts]
-    if mode == "circular":  # the others reflect or repeat what they then crop
-        x, cropped = constant_pad_nd(x, cropped, 0), []
-    for axis, (before, after) in enumerate(_pairs(amounts), x.ndim - len(amounts) // 2):
-        x = pad_from_inside(x, axis, max(before, 0), max(after, 0), _PADDINGS[mode])
-    return constant_pad_nd(x, cropped, 0)
+    pairs, first = _pairs(amounts), x.ndim - len(amounts) // 2
+    if mode == "circular":
+        return pad_from_inside(cropped(x, pairs, first_axis=first), pairs, "wrap", first_axis=first)
+    # These reflect or repeat values that they then crop, where ONNX crops first.
+    x = pad_from_inside(x, pairs, "edge" if mode == "replicate" else mode, first_axis=first)
+    return cropped(x, pairs, first_axis=first)
 
 
 def _pairs(amounts: Sequence[int]) -> list[tuple[int, int]]:
@@ -176,3 +176,57 @@ for _name in (
     *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
 ):
     operator(_name)(partial(_by_position, _name))
+
+
+# From shapes and numbers alone
+
+
+@operator("full", "full_like", "new_full", "fill", "scalar_tensor")
+def full(*arguments: Operand, shape: Shape, call: Call) -> Tensor:
+    """The value is the last argument."""
+    value = arguments[-1]
+    x = call.builder.load(value) if isinstance(value, Tensor) else _exactly(float(value), call)
+    return converted(x, call.dtype).broadcast_to(shape)
+
+
+@operator("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty")
+@operator("empty_strided", "empty_permuted", "new_empty_strided")
+def zeros(*_: Any, shape: Shape, call: Call) -> Tensor:
+    return full(0, shape=shape, call=call)
+
+
+@operator("ones", "ones_like", "new_ones")
+def ones(*_: Any, shape: Shape, call: Call) -> Tensor:
+    return full(1, shape=shape, call=call)
+
+
+@operator()
+def arange(*numbers: float, shape: Shape, call: Call) -> Tensor:
+    """From (end), (start, end) or (start, end, step)."""
+    start = numbers[0] if len(numbers) > 1 else 0
+    step = numbers[2] if len(numbers) > 2 else 1
+    if not is_float(call.dtype):
+        start, step = int(start), int(step)
+    return _exactly(start + positions(*shape) * step, call)
+
+
+@operator("prims::iota")
+def iota(length: int, *, start: int, step: int, call: Call) -> Tensor:
+    return call.indices(start + positions(length) * step)
+
+
+@operator("linspace.default")
+def linspace(start: float, end: float, steps: int, *, call: Call) -> Tensor:
+    """Kernels count from the nearer end, in the tensor's own type."""
+    if not is_float(call.dtype):
+        return converted(call.builder.literal(np.linspace(int(start), int(end), steps)), call.dtype)
+    counts, step = positions(steps), (Fraction(end) - Fraction(start)) / max(steps - 1, 1)
+    early = counts < max(steps // 2, 1)
+    ends = call.indices(early).select(float(start), float(end))
+    kernel_has(ends, NARROW_STEPS, *BOTH)
+    return ends + call.indices(np.where(early, counts, counts + 1 - steps)) * step
+
+
+def _exactly(values: Array | float, call: Call) -> Tensor:
+    whole = not is_float(call.dtype) and np.array_equal(values, np.trunc(values))
+    return call.builder.literal(values, integer=whole)

@@ -7,16 +7,21 @@ one, in oneDNN. Otherwise every product, sum and activation is a kernel that rou
 from collections.abc import Sequence
 from functools import partial
 
-from nnprec.frontends.torch.operators.devices import TF32_PRODUCTS, cpu_with_onednn, kernel_has
-from nnprec.frontends.torch.operators.registry import operator
+from nnprec.frontends.torch.operators.registry import (
+    TF32_PRODUCTS,
+    cpu_with_onednn,
+    kernel_has,
+    operator,
+)
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops import activations, recurrent
+from nnprec.ops.indexing import entry
 from nnprec.ops.linear import dense
-from nnprec.ops.recurrent import Cell, State, Store
+from nnprec.ops.recurrent import Cell, Map, State, Stores
 from nnprec.precision.modes import CUDA, WITH_TF32, on
 
-Targets = frozenset[str]
+_Targets = frozenset[str]
 
 
 def _network(
@@ -31,41 +36,35 @@ def _network(
     bidirectional: bool,
     batch_first: bool,
     *,
-    wide: Targets,
+    wide: _Targets,
 ) -> list[Tensor]:
     if dropout and training:
         raise ValueError("its dropout is random even in eval()")
     kernel_has(x, TF32_PRODUCTS, *on(WITH_TF32, "float32"))
-    first, directions = _loaded(first, wide), 1 + bidirectional
-    x, count = x.moveaxis(int(batch_first), 0), len(parameters) // (depth * directions)
+    first, directions = _loaded(first, wide), [False, True] if bidirectional else [False]
+    time_axis, count = 1 if batch_first else 0, len(parameters) // (depth * len(directions))
+    x = x.moveaxis(time_axis, 0)
     in_onednn = cell is recurrent.lstm_cell and count % 2 == 0  # it has no projections
-    fused = frozenset({CUDA, *(cpu_with_onednn() if in_onednn else ())})
-    store, keep, carry = map(_store, (fused, fused | wide, wide))
-
-    def step(products: Sequence[Store], x: Tensor, state: State) -> State:
-        """A second product projects an LSTM's hidden state."""
-        hidden, *others = map(carry, cell(x, store(products[0](state[0])), state, store, keep))
-        return [carry(products[1](hidden)) if products[1:] else hidden, *others]
+    stores = _stores(frozenset({CUDA, *(cpu_with_onednn() if in_onednn else ())}), wide)
 
     last: list[State] = []
     for _ in range(depth):
         halves = []
-        for reverse in (False, True)[:directions]:
+        for reverse in directions:
             i = len(last)
             w_input, w_state, *rest = parameters[i * count : (i + 1) * count]
             b_input, b_state = (rest.pop(0), rest.pop(0)) if has_biases else (None, None)
-            products = [recurrent.dense_step(w_state, b_state)]
-            products += [recurrent.dense_step(projection, None) for projection in rest]
-            y, state = recurrent.scan(
-                partial(step, products),
-                store(dense(x, w_input, b_input)),
-                [each[i : i + 1].reshape(*each.shape[1:]) for each in first],
-                reverse=reverse,
+            recall = recurrent.dense_step(w_state, b_state)
+            project = recurrent.dense_step(rest[0], None) if rest else None
+            inputs = stores.gate(dense(x, w_input, b_input))
+            state = [entry(part, i) for part in first]
+            y, end = recurrent.scan(
+                cell, recall, inputs, state, stores, reverse=reverse, project=project
             )
             halves.append(y)
-            last.append([each.reshape(1, *each.shape) for each in state])
+            last.append([part.reshape(1, *part.shape) for part in end])
         x = concat(halves, -1)
-    return [x.moveaxis(0, int(batch_first)), *(concat(s, 0) for s in zip(*last, strict=True))]
+    return [x.moveaxis(0, time_axis), *(concat(s, 0) for s in zip(*last, strict=True))]
 
 
 def _lone_cell(
@@ -77,20 +76,25 @@ def _lone_cell(
     b_input: Tensor | None,
     b_state: Tensor | None,
     *,
-    wide: Targets,
+    wide: _Targets,
 ) -> State:
     """CUDA stores the two products, and has one kernel for the rest."""
-    state, fused = _loaded(given, wide), frozenset({CUDA})
+    state = _loaded(given, wide)
     products = dense(x, w_input, b_input), dense(state[0], w_state, b_state)
-    return cell(*map(_store(frozenset()), products), state, _store(fused), _store(fused | wide))
+    x, h = map(_store(frozenset()), products)
+    return cell(x, h, state, _stores(frozenset({CUDA}), wide))
 
 
-def _loaded(state: Tensor | State, wide: Targets) -> State:
+def _loaded(state: Tensor | State, wide: _Targets) -> State:
     parts = [state] if isinstance(state, Tensor) else state
     return [x.builder.cast(x, Role.READ, skip=wide) if wide else x for x in parts]
 
 
-def _store(skip: Targets) -> Store:
+def _stores(fused: _Targets, wide: _Targets) -> Stores:
+    return Stores(state=_store(wide), gate=_store(fused), memory=_store(fused | wide))
+
+
+def _store(skip: _Targets) -> Map:
     return lambda x: x.builder.cast(x, Role.RESULT, skip=skip)
 
 

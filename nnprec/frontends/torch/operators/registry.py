@@ -10,11 +10,16 @@ Its results need not have the axes of length 1, so `keepdim` can be ignored. Tho
 give are None, or left off the end. It is not called if they are all empty.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+
+import torch
 
 from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.shared.registry import Call, Operator, Registry
+from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Operand, Tensor
+from nnprec.numerics.rules import KernelArithmetic
+from nnprec.precision.modes import CPU, CUDA, on
 
 OPERATORS = Registry()
 operator = OPERATORS.operator
@@ -22,11 +27,17 @@ operator = OPERATORS.operator
 COMPLEX_OPERATORS = Registry()
 complex_operator = COMPLEX_OPERATORS.operator
 
+BOTH = CPU, CUDA
 
-def lowering_of(overload: str, *registries: Registry) -> Operator | None:
-    names = overload, overload.partition(".")[0]
-    every = registries or (OPERATORS, COMPLEX_OPERATORS)
-    return next((each[name] for each in every for name in names if name in each), None)
+NARROW_NUMBERS = KernelArithmetic(numbers="storage")
+NARROW_STEPS = KernelArithmetic(numbers="storage", steps="storage")
+NARROW_SUMS = KernelArithmetic(sums="storage", order="sequential")
+IN_SEQUENCE = KernelArithmetic(order="sequential")
+TF32_PRODUCTS = KernelArithmetic(products="tf32")
+
+
+def registered(overload: str, registry: Registry) -> Operator | None:
+    return registry.get(overload) or registry.get(overload.partition(".")[0])
 
 
 def as_tensor(x: Operand, call: Call) -> Tensor:
@@ -34,10 +45,34 @@ def as_tensor(x: Operand, call: Call) -> Tensor:
         return x
     if isinstance(x, int) and not is_float(call.dtype):
         return call.indices(x)
-    return call.builder.scalar(x if not isinstance(x, int) else float(x))
+    return call.builder.scalar(float(x) if isinstance(x, int) else x)
 
 
-def for_each_axis(values: Sequence[int] | int, count: int) -> tuple[int, ...]:
-    """One size may stand for those of all the spatial axes."""
-    values = (values,) if isinstance(values, int) else tuple(values)
-    return values * count if len(values) == 1 else values
+# How an operator says what its kernel does on each kind of device. The facts for a CPU were
+# measured, and those for CUDA were read in PyTorch's source.
+
+
+def kernel_has(beside: Tensor, arithmetic: KernelArithmetic, *targets: str) -> None:
+    """Says how the current layer computes on these targets."""
+    layer = beside.builder.layers[beside.builder.current]
+    layer.kernels = {**layer.kernels, **dict.fromkeys(targets, arithmetic)}
+
+
+def stored_on(*targets: str, skip: Iterable[str] = ()) -> Callable[[Tensor], Tensor]:
+    """Rounds a value inside a layer, where those targets' kernels keep it in the layer's type."""
+    attrs = {"only": frozenset(targets), "skip": frozenset(skip)}
+    return lambda x: x if x.integer else x.builder.cast(x.builder.load(x), Role.RESULT, **attrs)
+
+
+def cpu_with_onednn() -> list[str]:
+    """The 16-bit targets for which this processor has oneDNN's kernels. Those sum in float32."""
+    names = {"bfloat16": "bf16", "float16": "fp16"}
+    if not torch.backends.mkldnn.is_available():
+        return []
+    checks = {x: getattr(torch.ops.mkldnn, f"_is_mkldnn_{names[x]}_supported") for x in names}
+    return on(CPU, *(name for name, is_supported in checks.items() if is_supported()))
+
+
+def cpu_without_onednn() -> list[str]:
+    """PyTorch's own plain kernels run there."""
+    return [x for x in on(CPU, "bfloat16", "float16") if x not in cpu_with_onednn()]

@@ -1,14 +1,16 @@
-"""Convolution, pooling and sampling. Their inputs may lack the batch axis."""
+"""Convolution, pooling, sampling and resizing. Their inputs may lack the batch axis."""
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from fractions import Fraction
+from functools import partial
 from typing import Any
 
-import numpy as np
+import torch
 
 from nnprec.frontends.shared.registry import Call
-from nnprec.frontends.torch.operators.devices import (
+from nnprec.frontends.torch.kernels import CHANNELS_LAST
+from nnprec.frontends.torch.operators.registry import (
     BOTH,
     IN_SEQUENCE,
     NARROW_STEPS,
@@ -16,21 +18,33 @@ from nnprec.frontends.torch.operators.devices import (
     TF32_PRODUCTS,
     cpu_without_onednn,
     kernel_has,
+    operator,
     stored_on,
 )
-from nnprec.frontends.torch.operators.reductions import argmax
-from nnprec.frontends.torch.operators.registry import for_each_axis, operator
-from nnprec.graph.tensor import Tensor, concat
+from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
 from nnprec.numerics.rules import KernelArithmetic
-from nnprec.ops import grids, pooling
-from nnprec.ops.convolution import conv, conv_transpose
-from nnprec.ops.indexing import along, gather_elements
-from nnprec.ops.positions import positions
-from nnprec.ops.windows import Pads, gathered_sums, overlapped
+from nnprec.ops import resampling
+from nnprec.ops.indexing import Pads, positions
+from nnprec.ops.resampling import resample
+from nnprec.ops.windows import (
+    adaptive_average_pool,
+    adaptive_max_pool,
+    average_pool,
+    conv,
+    conv_transpose,
+    halves,
+    max_pool,
+    max_pool_positions,
+    overlapped,
+    same_padding,
+    span_of,
+)
 from nnprec.precision.modes import CPU, CUDA, WITH_TF32, on
 
 Sizes = Sequence[int] | int
+
+_SMALL_IMAGE = 128  # its height plus its width
 
 
 @operator("convolution", "_convolution")
@@ -47,14 +61,14 @@ def convolution(
     *_: Any,
 ) -> Tensor:
     kernel = weight.shape[2:]
-    strides, dilations = (for_each_axis(each, len(kernel)) for each in (stride, dilation))
-    if isinstance(padding, str):
-        spans = [(k - 1) * d * (padding == "same") for k, d in zip(kernel, dilations, strict=True)]
-        pads = [(span // 2, span - span // 2) for span in spans]
-    else:
-        amounts = (for_each_axis(each, len(kernel)) for each in (padding, output_padding))
-        pads = [(n, n - extra * transposed) for n, extra in zip(*amounts, strict=True)]
+    strides, dilations = (_for_each_axis(each, len(kernel)) for each in (stride, dilation))
     x = x.with_rank(weight.ndim)
+    if padding == "same":
+        pads = [*map(halves, same_padding(x.shape[2:], kernel, strides, dilations))]
+    else:
+        amounts = _for_each_axis(0 if isinstance(padding, str) else padding, len(kernel))  # "valid"
+        extras = _for_each_axis(output_padding if transposed else 0, len(kernel))
+        pads = [(n, n - extra) for n, extra in zip(amounts, extras, strict=True)]
     # cuDNN takes all but depthwise convolutions, and leaves the bias to another kernel.
     if transposed or not 1 < groups == x.shape[1]:
         kernel_has(x, KernelArithmetic(bias_apart=True), CUDA)
@@ -85,11 +99,11 @@ def col2im(
 ) -> Tensor:
     """What `fold` runs."""
     x, (kernel, strides, pads) = x.with_rank(3), _geometry(2, kernel, stride, padding)
-    dilations, counts, edges = for_each_axis(dilation, 2), [], []
+    dilations, counts, edges = _for_each_axis(dilation, 2), [], []
     for length, k, s, (n, _), d in zip(
-        for_each_axis(size, 2), kernel, strides, pads, dilations, strict=True
+        _for_each_axis(size, 2), kernel, strides, pads, dilations, strict=True
     ):
-        steps, uncovered = divmod(length + 2 * n - (k - 1) * d - 1, s)
+        steps, uncovered = divmod(length + 2 * n - span_of(k, d), s)
         counts.append(steps + 1)
         edges.append((n, n - uncovered))
     kernel_has(x, NARROW_SUMS, CPU)
@@ -103,7 +117,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool)
     """A CPU finds the points in the tensor's own type, in which 63.3 may be 63.25."""
     kernel_has(x, NARROW_STEPS, CPU)
     modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
-    return grids.grid_sample(x, grid, modes[mode], paddings[padding], corners=corners)
+    return resampling.grid_sample(x, grid, modes[mode], paddings[padding], corners=corners)
 
 
 def _max_pool(
@@ -118,17 +132,11 @@ def _max_pool(
     call: Call,
 ) -> list[Tensor]:
     x, geometry = x.with_rank(rank + 2), _geometry(rank, kernel, stride, padding)
-    dilations = for_each_axis(dilation, rank)
-    y = pooling.max_pool(x, *geometry, dilations=dilations, ceil_mode=ceil_mode)
+    dilations = _for_each_axis(dilation, rank)
+    y = max_pool(x, *geometry, dilations=dilations, ceil_mode=ceil_mode)
     if call.outputs == 1:
         return [y]
-    values, places = (
-        pooling.pool_windows(each, *geometry, dilations, ceil_mode, -math.inf)
-        for each in (x, call.indices(positions(*x.shape[2:])).broadcast_to(x.shape))
-    )
-    values, places = (each.reshape(*each.shape[:-rank], -1) for each in (values, places))
-    index = gather_elements(places, argmax(values, -1), -1)
-    return [y, index.moveaxis(-2, 1)]
+    return [y, max_pool_positions(x, *geometry, dilations=dilations, ceil_mode=ceil_mode)]
 
 
 def _average_pool(
@@ -143,12 +151,9 @@ def _average_pool(
 ) -> Tensor:
     x, geometry = x.with_rank(rank + 2), _geometry(rank, kernel, stride, padding)
     kernel_has(x, IN_SEQUENCE, *BOTH)
-    if divisor is None:
-        return pooling.average_pool(
-            x, *geometry, ceil_mode=ceil_mode, count_include_pad=count_include_pad
-        )
-    windows = pooling.pool_windows(x, *geometry, None, ceil_mode, 0.0)
-    return windows.sum(range(-rank, 0), keepdims=False).moveaxis(-1, 1) / divisor
+    return average_pool(
+        x, *geometry, ceil_mode=ceil_mode, count_include_pad=count_include_pad, divisor=divisor
+    )
 
 
 def _adaptive_average_pool(rank: int, x: Tensor, _: Sizes, *, shape: Shape) -> Tensor:
@@ -157,34 +162,22 @@ def _adaptive_average_pool(rank: int, x: Tensor, _: Sizes, *, shape: Shape) -> T
         return x.mean(range(-rank, 0))
     kernel_has(x, IN_SEQUENCE, CUDA)
     kernel_has(x, NARROW_SUMS if rank == 3 else IN_SEQUENCE, CPU)
-    sources, counts = [], []
-    for length, cells in zip(x.shape[-rank:], shape[-rank:], strict=True):
-        starts, stops = np.array([(part.start, part.stop) for part in _cells(length, cells)]).T
-        rows = starts[:, None] + positions(max(stops - starts))
-        sources.append(np.where(rows < stops[:, None], rows, -1))
-        counts.append(stops - starts)
-    return pooling.divided(gathered_sums(x, sources), reduce(np.multiply.outer, counts))
+    return adaptive_average_pool(x, shape[-rank:])
 
 
 def _adaptive_max_pool(rank: int, x: Tensor, _: Sizes, *, shape: Shape) -> Tensor:
-    for axis in range(x.ndim - rank, x.ndim):
-        length, cells = x.shape[axis], shape[axis]
-        if length % cells == 0:
-            x = x.reshape(*x.shape[:axis], cells, -1, *x.shape[axis + 1 :])
-            x = x.max(axis + 1, keepdims=False)
-        else:
-            x = concat([along(x, axis, span).max(axis) for span in _cells(length, cells)], axis)
-    return x
+    return adaptive_max_pool(x, shape[-rank:])
 
 
-def _cells(length: int, cells: int) -> list[slice]:
-    """Cell i of n covers the positions from floor(i length / n) to ceil((i + 1) length / n)."""
-    return [slice(i * length // cells, -(-(i + 1) * length // cells)) for i in range(cells)]
+def _for_each_axis(values: Sequence[int] | int, count: int) -> tuple[int, ...]:
+    """One size may stand for those of all the spatial axes."""
+    values = (values,) if isinstance(values, int) else tuple(values)
+    return values * count if len(values) == 1 else values
 
 
 def _geometry(rank: int, kernel: Sizes, stride: Sizes, padding: Sizes) -> tuple[Shape, Shape, Pads]:
-    pads = [(n, n) for n in for_each_axis(padding, rank)]
-    return for_each_axis(kernel, rank), for_each_axis(stride or kernel, rank), pads
+    pads = [(n, n) for n in _for_each_axis(padding, rank)]
+    return _for_each_axis(kernel, rank), _for_each_axis(stride or kernel, rank), pads
 
 
 for _rank in (1, 2, 3):
@@ -194,3 +187,64 @@ for _rank in (1, 2, 3):
         partial(_adaptive_average_pool, _rank)
     )
     operator(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
+
+
+# Resizing, one axis after another. Kernels place the points in floating point, as here.
+
+
+def _nearest(kernel: str, x: Tensor, _: Any, *scales: Any, shape: Shape, call: Call) -> Tensor:
+    """PyTorch's kernel says which position each new one copies."""
+    for axis, scale in _by_axis(x, scales):
+        line = torch.arange(x.shape[axis], dtype=torch.float32).reshape(1, 1, -1)
+        sources = getattr(torch.ops.aten, kernel)(line, [shape[axis]], scale)
+        x = x.take(call.indices(sources.numpy().ravel()), axis)
+    return x
+
+
+def _blended(
+    cubic: float | None,
+    antialias: bool,
+    x: Tensor,
+    _: Any,
+    align_corners: bool,
+    *scales: Any,
+    shape: Shape,
+    layout: str,
+    call: Call,
+) -> Tensor:
+    if x.integer:
+        raise ValueError("it is supported only on floating-point values")
+    # A CPU has a table of weights in the tensor's type, unless it works on all channels at once.
+    small = x.ndim == 4 and sum(shape[2:]) <= _SMALL_IMAGE
+    at_once = cubic is None and (small or (layout == CHANNELS_LAST and x.shape[1] > 3))
+    store = stored_on() if at_once else stored_on(CPU)
+    for axis, scale in _by_axis(x, scales):
+        old, new = x.shape[axis], shape[axis]
+        if old == new and (cubic is None or not scale or antialias):
+            continue
+        if align_corners:
+            step = Fraction(old - 1, new - 1) if new > 1 else Fraction(0)
+        else:
+            step = 1 / Fraction(scale) if scale else Fraction(old, new)
+        at, stride = call.builder.literal(positions(new)), call.builder.scalar(step)
+        at = at * stride if align_corners and not antialias else (at + 0.5) * stride - 0.5
+        shrink = (1 / step, 1.0 / stride) if antialias and step > 1 else None
+        x = resample(x, axis, at, cubic, shrink, inside=antialias, store=store)
+    return x
+
+
+def _by_axis(x: Tensor, scales: Sequence[Any]) -> list[tuple[int, float | None]]:
+    """The scales come as one list, or as an argument each."""
+    if isinstance(scales[0], tuple):
+        scales = scales[0]
+    return [*enumerate(scales if any(scales) else [None] * (x.ndim - 2), 2)]
+
+
+for _stem in ("upsample_nearest", "_upsample_nearest_exact"):
+    operator(f"{_stem}1d", f"{_stem}2d", f"{_stem}3d")(partial(_nearest, f"{_stem}1d"))
+operator("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(
+    partial(_blended, None, False)
+)
+operator("upsample_bicubic2d")(partial(_blended, -0.75, False))
+operator("_upsample_bilinear2d_aa")(partial(_blended, None, True))
+operator("_upsample_bicubic2d_aa")(partial(_blended, -0.5, True))

@@ -1,0 +1,338 @@
+"""Loads `hf:NAME` or `hf:FOLDER` with transformers' own classes, and never a repository's code."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.modeling_utils import load_state_dict
+
+from nnprec.config.file import HubName
+from nnprec.errors import UserError, listed, require
+from nnprec.frontends.torch.huggingface.repository import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    Repository,
+    hub_refusal,
+    read_json,
+)
+from nnprec.frontends.torch.huggingface.sentences import encoder_and_head
+from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.model.borrowing import quiet
+
+_TOKENS_HINT = "give its tokens with --data, as `input_ids`"
+_SOURCES = "nnprec_sources"  # a module's attribute, since `name_or_path` names only a base model
+# In the order in which transformers looks for them.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+# A configuration may name kernels on the Hub, which are remote code too.
+_NO_REMOTE_CODE = {
+    "trust_remote_code": False,
+    "use_kernels": False,
+    "attn_implementation": None,
+    "experts_implementation": None,
+}
+# PEFT saves DoRA's magnitudes under a shorter name, which transformers would pass over.
+_DORA_KEYS = {r"(lora_magnitude_vector\.default)$": r"\1.weight"}
+
+# PEFT's names for the tasks.
+_ADAPTER_TASKS = {
+    "CAUSAL_LM": "ForCausalLM",
+    "SEQ_2_SEQ_LM": "ForSeq2SeqLM",
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+    "FEATURE_EXTRACTION": "",
+}
+_GENERATING = "ForCausalLM", "ForSpeechSeq2Seq", "ForImageTextToText", "ForMaskedLM"
+
+
+def load_hub(source: HubName, seed: int) -> tuple[TorchModel, list[str]]:
+    """The model, and notes for the report."""
+    place = str(source)
+    with _loading("the model", place, source.name):
+        whole = Repository.opened(source.name, place)
+        own, head = encoder_and_head(whole, place)
+        adapter = own.read(ADAPTER_CONFIG)
+        base = own if adapter is None else _base_of(own, adapter, place)
+        config = _config(base, place)
+        kind = _class(config, adapter, head is not None, place)
+        added = {} if adapter is None else _stored_tensors(own, _ADAPTER_WEIGHTS)
+        _fit_labels(config, added)
+        stored = _stored_tensors(base, _WEIGHTS) | added
+        stored |= head.state_dict(prefix="sentence.") if head else {}
+
+        def load(dtype: Any) -> tuple[Any, Any]:
+            return _pretrained(kind, own.name, config, dtype, seed, adapter is not None)
+
+        module, found = load("auto")
+        if wider := _type_that_holds(stored, module):
+            del module
+            module, found = load(wider)
+        notes = _fit_of_weights(module, found, adapter is not None, place) + _other_class(module)
+        if adapter is not None:
+            on = "the model beside it" if base == own else base.name
+            notes.append(f"The PEFT adapter was applied to {on}, and was not merged.")
+        if head:
+            head.to(module.dtype).attach(module)
+            notes.append("The output is the embedding that Sentence Transformers pools.")
+    setattr(module, _SOURCES, [*dict.fromkeys([own, base, whole])])
+    name = Path(whole.name).resolve().name if whole.is_local else whole.name
+    types = cache(partial(_loaded_types, module))
+    return TorchModel(module, name, place, loaded_types=types), notes
+
+
+def load_tokenizer(module: Any, place: str) -> Any:
+    """The one that is stored with the model. An adapter's own comes before its base model's."""
+    sources = _sources(module)
+    with _loading("its tokenizer", place, sources[0].name, _TOKENS_HINT):
+        source = next((x for x in sources[:-1] if x.file("tokenizer_config.json")), None)
+        if name := source.name if source else module.name_or_path:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            # Where the vocabulary is missing, transformers makes up an empty one.
+            files = {*tokenizer.vocab_files_names.values()}
+            if not files or {*files, "tokenizer.json"} & {x.name for x in model_files(module)}:
+                return tokenizer
+    raise UserError("the model has no tokenizer", place=place, hint=_TOKENS_HINT)
+
+
+def model_files(module: Any) -> list[Path]:
+    """In the folders that it was loaded from, which may be in the Hub's cache."""
+    return [file for source in _sources(module) for file in source.files()]
+
+
+def _sources(module: Any) -> Sequence[Repository]:
+    return getattr(module, _SOURCES, [Repository(module.name_or_path)])
+
+
+def refuse_quantised(config: Mapping[str, Any], place: str) -> None:
+    parts = (config, *(part for part in config.values() if isinstance(part, Mapping)))
+    if any(part.get("quantization_config") or part.get("quantization") for part in parts):
+        hint = "name the model that it was made from, with a recipe such as --dtype int8"
+        raise UserError("this checkpoint is quantised", place=place, hint=hint)
+
+
+@contextmanager
+def _loading(what: str, place: str, name: str, hint: str | None = None) -> Iterator[None]:
+    try:
+        with quiet():
+            yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # a damaged file can raise anything
+        if refusal := hub_refusal(error, place):
+            raise refusal from None
+        said = " ".join(str(error).split())
+        if "trust_remote_code" in said:
+            raise _needs_remote_code(what, place) from None
+        for file in Repository(name).files():  # transformers seldom says which it cannot parse
+            if file.suffix == ".json":
+                read_json(file)
+        cause = f"{what} cannot be loaded: {type(error).__name__}: {said[:300]}"
+        raise UserError(cause.removesuffix(": "), place=place, hint=hint) from None
+
+
+def _needs_remote_code(what: str, place: str) -> UserError:
+    cause = f"{what} needs code from its repository, which nnprec never runs"
+    hint = "if you trust that code, load the model in a file of your own, and give FILE.py:NAME"
+    return UserError(cause, place=place, hint=hint)
+
+
+def _base_of(own: Repository, adapter: Mapping[str, Any], place: str) -> Repository:
+    """Without peft, transformers would pass over an adapter in silence."""
+    require("torch", "reading a PEFT adapter", place, "peft")
+    if own.is_local and own.file(CONFIG):
+        return own
+    if not (name := adapter.get("base_model_name_or_path")):
+        raise UserError(f"its {ADAPTER_CONFIG} names no base model", place=place)
+    return Repository.opened(name, f"{place}, base model '{name}'")
+
+
+def _config(source: Repository, place: str) -> Any:
+    if not (file := source.file(CONFIG)):
+        hint = "it should be one that `save_pretrained` wrote"
+        raise UserError(f"the folder has no {CONFIG}, and so no model", place=place, hint=hint)
+    written, _ = transformers.PreTrainedConfig.get_config_dict(file.parent)
+    refuse_quantised(written, place)
+    if written.get("model_type") == "timm_wrapper":
+        require("timm", "reading timm models", place)
+    if written.get("auto_map") and not all(map(_named_class, written.get("architectures") or ())):
+        raise _needs_remote_code("the model", place)
+    config = transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
+    if config.model_type == "timm_wrapper" and config.model_args:
+        config.model_args.pop("num_classes", None)  # transformers would pass it a second time
+    config.dtype = None  # so that the weights keep their file's type, and are only mapped
+    config.return_dict, config.output_hidden_states, config.output_attentions = True, False, False
+    return config
+
+
+def _class(config: Any, adapter: Mapping[str, Any] | None, pooled: bool, place: str) -> Any:
+    if pooled:
+        kind = _encoder_class(config)
+    else:
+        kind = _saved_class(config) if adapter is None else _adapted_class(config, adapter)
+    if kind is None:
+        name = (config.architectures or [config.model_type])[0]
+        cause = f"transformers {transformers.__version__} has no model class '{name}'"
+        raise UserError(cause, place=place, hint="a newer version may have it")
+    return kind
+
+
+def _fit_labels(config: Any, adapter: Mapping[str, Any]) -> None:
+    """An adapter's file is the only record of how many classes its own head has."""
+    for name, tensor in adapter.items():
+        if re.search(r"\.(classifier|score)(\.out_proj)?\.weight$", name):
+            config.num_labels = len(tensor)
+
+
+def _pretrained(
+    kind: Any, name: str, config: Any, dtype: Any, seed: int, adapted: bool
+) -> tuple[Any, Any]:
+    """The module, and how the weights of its checkpoint, or else of its adapter, fitted."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        module, found = kind.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=not adapted,  # its own refusal would point to a log
+            key_mapping=_DORA_KEYS if adapted else None,
+            **_NO_REMOTE_CODE,
+        )
+    return module, found
+
+
+def _stored_tensors(source: Repository, names: Sequence[str]) -> dict[str, Any]:
+    """Their shapes and types, with no value read. transformers would take a file that the Hub
+    refuses for one that does not exist, so they are fetched here first.
+    """
+    if not (main := next(filter(None, map(source.file, names)), None)):
+        return {}
+    shards = {*read_json(main)["weight_map"].values()} if main.suffix == ".json" else {main.name}
+    files = filter(None, map(source.file, sorted(shards)))
+    parts = (load_state_dict(str(file), map_location="meta") for file in files)
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
+def _type_that_holds(stored: Mapping[str, Any], module: Any) -> Any:
+    """None if nothing was rounded. transformers loads in one type, though a file may mix several.
+
+    A tensor that was renamed on the way is taken to have the module's own type.
+    """
+    prefix = f"{module.base_model_prefix}."
+    own = {name.removeprefix(prefix): x.dtype for name, x in module.state_dict().items()}
+    types = {
+        (own.get(name.removeprefix(prefix), module.dtype), tensor.dtype)
+        for name, tensor in stored.items()
+        if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
+        if not name.endswith("inv_freq")  # old files have this table, which is never loaded
+    }
+    wider = {torch.promote_types(*x) for x in types if torch.promote_types(*x) != x[0]}
+    return reduce(torch.promote_types, wider, module.dtype) if wider else None
+
+
+def _fit_of_weights(module: Any, found: Mapping[str, Any], adapted: bool, place: str) -> list[str]:
+    for name, stored, wanted in sorted(found["mismatched_keys"]):
+        cause = f"'{name}' has the shape {list(stored)}, but {CONFIG} makes it {list(wanted)}"
+        raise UserError(cause, place=place)
+    missing, kind = sorted(found["missing_keys"]), type(module).__name__
+    if adapted and (stray := missing or sorted(found["unexpected_keys"])):
+        cause = f"the adapter's weights do not fit a {kind}: {listed(stray, 1)}"
+        raise UserError(cause, place=place)
+    if {*missing} >= {name for name, _ in module.named_parameters()}:
+        raise UserError(f"the checkpoint has none of the weights of a {kind}", place=place)
+    notes = []
+    if missing:
+        drawn = listed(missing, 3)
+        notes.append(f"Weights that the checkpoint lacks were drawn from the seed: {drawn}.")
+    if not module.config.architectures and (unused := sorted(found["unexpected_keys"])):
+        notes.append(f"{CONFIG} names no class, and a {kind} does not use {listed(unused, 3)}.")
+    return notes
+
+
+def _other_class(module: Any) -> list[str]:
+    named, kind = module.config.architectures, type(module).__name__
+    if not named or named[0] == kind:
+        return []
+    return [f"{CONFIG} names a {named[0]}, which was loaded as a {kind}."]
+
+
+def _loaded_types(root: Any, dtype: Any) -> dict[str, Any]:
+    """The types that `from_pretrained(dtype=...)` gives the tensors, which `to` would not, by name.
+
+    Each gets the type that the model's code makes it in, or else float32.
+    """
+    types: dict[str, Any] = {}
+    for path, module in _outermost(root, ""):
+        with torch.device("meta"):
+            built = type(module)._from_config(copy.deepcopy(module.config), dtype=dtype)
+        made = dict(built.named_buffers(remove_duplicate=False)) | built.state_dict()
+        types |= {path + name: tensor.dtype for name, tensor in made.items()}
+        for glob in built._get_dtype_plan(dtype):
+            wide = filter(re.compile(glob.replace("*", ".*")).search, module.state_dict())
+            types |= {path + name: torch.float32 for name in wide}
+    return types
+
+
+def _outermost(module: Any, path: str) -> list[tuple[str, Any]]:
+    if isinstance(module, transformers.PreTrainedModel):
+        return [(path, module)]
+    return [
+        x for name, child in module.named_children() for x in _outermost(child, f"{path}{name}.")
+    ]
+
+
+# Which of transformers' classes a checkpoint is loaded as
+
+
+def _named_class(name: str) -> Any:
+    kind = getattr(transformers, name, None)
+    is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    return kind if is_model else None
+
+
+def _saved_class(config: Any) -> Any:
+    """The class that `architectures` names, or None if nothing stands for it.
+
+    transformers' Auto classes go by `model_type`, and so never notice a name that is out of date,
+    or is another model's. The end of such a name still tells the task.
+    """
+    if not config.architectures:
+        has_head = config.model_type == "timm_wrapper" and config.num_labels
+        return _for_task(config, "ForImageClassification" if has_head else "")
+    name = config.architectures[0]
+    if (named := _named_class(name)) and named.config_class in (type(config), None):
+        return named
+    if re.search("LMHead(Model)?$|ForConditionalGeneration$", name):
+        return _for_task(config, "ForSeq2SeqLM", *_GENERATING) or named
+    task = re.search("(For[A-Z].*)$|Model$", name)
+    return (task and _for_task(config, task[1] or "")) or named
+
+
+def _adapted_class(config: Any, adapter: Mapping[str, Any]) -> Any:
+    """An adapter may put another head on its base model."""
+    if (task := _ADAPTER_TASKS.get(adapter.get("task_type") or "")) is not None:
+        return _for_task(config, task) or _saved_class(config)
+    trained = (adapter.get("auto_mapping") or {}).get("base_model_class", "")
+    return _named_class(trained) or _saved_class(config)
+
+
+def _encoder_class(config: Any) -> Any:
+    return _for_task(config, "ForTextEncoding", "")
+
+
+def _for_task(config: Any, *tasks: str) -> Any:
+    """The first Auto class that has a model of this type."""
+    kinds = (getattr(transformers, f"AutoModel{task}", None) for task in tasks)
+    return next((kind for kind in kinds if kind and type(config) in kind._model_mapping), None)

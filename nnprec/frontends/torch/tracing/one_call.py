@@ -1,0 +1,105 @@
+"""One call of a function on whole tensors, as a model with a single sample."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from nnprec.config.document import as_array, is_array
+from nnprec.data.stored import Stored
+from nnprec.engine.model import Model, StoredSamples
+from nnprec.errors import UserError
+from nnprec.frontends.shared.dtypes import DType, is_float
+from nnprec.frontends.torch.kernels import Result
+from nnprec.frontends.torch.lowering import TorchLowering
+from nnprec.frontends.torch.model import TorchModel, named_outputs
+from nnprec.frontends.torch.real_run import EagerModel
+from nnprec.frontends.torch.tracing.exporting import trace
+from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.formats import FLOAT32, FLOAT64
+
+
+def arrays_in(returned: object, place: str) -> dict[str, Array]:
+    """By the names that the same results of a function have."""
+    found = {name: as_array(x, place) for name, x in named_outputs(returned, is_array).items()}
+    if not found:
+        cause = f"expected a tensor, or several, not {type(returned).__name__}"
+        raise UserError(cause, place=place)
+    return found
+
+
+def paired(ours: Sequence[str], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """Their values by our names: the same ones if they have them all, and otherwise in order."""
+    if theirs.keys() >= set(ours):
+        return {name: theirs[name] for name in ours}
+    return dict(zip(ours, theirs.values(), strict=False))
+
+
+class TracedCall:
+    """The function as it runs in this mode, with each result then stored in the kernel's type."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[object],
+        mode: str,
+        stored: Mapping[str, DType],
+    ) -> None:
+        leaves, structure = tree_flatten(tuple(inputs))
+        places = [i for i, x in enumerate(leaves) if is_array(x) and not isinstance(x, np.generic)]
+        arrays = {f"input{n}": as_array(leaves[i], "inputs") for n, i in enumerate(places)}
+        if not arrays:
+            raise UserError("the function needs at least one tensor", place="inputs")
+        self._samples = {
+            name: Stored.holding(x[None], "inputs").read() for name, x in arrays.items()
+        }
+        self.input_types = {name: x.dtype for name, x in arrays.items()}
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.name = "the function" if self.name in ("<lambda>", "partial") else self.name
+        self.shapes: dict[str, Shape] = {}  # of the results
+
+        def whole(inner: Callable[..., Any], *tensors: Any) -> dict[str, Any]:
+            given = dict(zip(places, tensors, strict=True))
+            arguments = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
+            results = named_outputs(inner(*arguments))
+            self.shapes |= {name: tuple(y.shape) for name, y in results.items()}
+            types = paired([*results], stored)
+            return {name: _stored_as(y, types.get(name)) for name, y in results.items()}
+
+        is_module = isinstance(function, torch.nn.Module)
+        wrapper = _Calling(whole, function) if is_module else partial(whole, function)
+        examples = {name: Result(x.shape, x.dtype) for name, x in arrays.items()}
+        self._mode = mode
+        self._source = TorchModel(wrapper, self.name, self.name)
+        self._trace = trace(self._source, examples, mode, False)
+
+    def model(self) -> Model:
+        kernels = self._trace.kernels
+        if self._mode != FLOAT64.name:  # `.double()` is only there for the reference's sake
+            kernels = [replace(x, format=FLOAT32) if x.format == FLOAT64 else x for x in kernels]
+        lowered = TorchLowering(
+            {self._mode: replace(self._trace, kernels=kernels)}, 1, {}, self.name
+        )
+        witness = EagerModel(self._source, self.input_types, [self._mode], [*self._trace.outputs])
+        samples = StoredSamples(self._samples)
+        return Model(self.name, lowered.graph, samples, levels=lowered.levels, witness=witness)
+
+
+def _stored_as(y: Any, dtype: DType | None) -> Any:
+    both_floats = dtype is not None and is_float(dtype) and y.is_floating_point()
+    return y.to(getattr(torch, str(dtype))) if both_floats else y
+
+
+class _Calling(torch.nn.Module):  # type: ignore[misc]
+    """Holds a module as its child, so that the stand-in is made of that too."""
+
+    def __init__(self, whole: Callable[..., Any], module: Any) -> None:
+        super().__init__()
+        self.whole, self.module = whole, module
+
+    def forward(self, *tensors: Any) -> Any:
+        return self.whole(self.module, *tensors)
