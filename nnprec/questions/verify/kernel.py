@@ -1,19 +1,25 @@
 """The verdict on one call of a kernel. It does none of the work that only a report would need."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress, groupby, product
 
 import numpy as np
 
 from nnprec.data.stored import Stored
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance
+from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
-from nnprec.harm import SMALL, is_broken
+from nnprec.graph.nodes import Node
+from nnprec.harm import SMALL, is_broken, stands_out
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array, with_extremes_of
 from nnprec.numerics.digits import digits
+from nnprec.numerics.norms import all_finite, norms
+from nnprec.numerics.rounding import round_array
 from nnprec.precision.keys import Precision
 from nnprec.precision.rules import Round
 from nnprec.precision.table import build_table
@@ -25,6 +31,7 @@ from nnprec.questions.verify.implementations import (
 )
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Examined, Judgement
+from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.model import ReferenceModel
 from nnprec.witness.confirmation import confirm
 
@@ -84,7 +91,8 @@ class KernelCheck:
         for name, examined in self._examine(actual).items():
             judgement, index = examined.judgement, self._model.graph.outputs[name]
             if _is_wrong(examined):
-                found[name] = self._mismatch(examined, index, actual[name])
+                if not self._passes_unfused(name, actual[name], judgement):
+                    found[name] = self._mismatch(examined, index, actual[name])
             elif is_broken(judgement.digits) and self._ruins(index):
                 reason = "cannot be told from a wrong kernel, since a correct one keeps no digit"
                 judgement = replace(judgement, outcome="no_digits", message=f"it {reason}")
@@ -135,6 +143,22 @@ class KernelCheck:
         found = self._correct.examine(arrays, self._expected, self._cap)
         return dict(zip(actual, found, strict=True))
 
+    def _passes_unfused(self, name: str, values: Array, judgement: Judgement) -> bool:
+        """Attention in several kernels stores its scores, which may well triple its error.
+
+        Limits that allowed for that would let mistakes through. But every such kernel stores the
+        same scores, so their effect is known: it is taken off, and the rest must pass as it is.
+        Scores so large that storing them costs a digit must not be stored.
+        """
+        index = self._model.graph.outputs[name]
+        if judgement.digits is None or stands_out(judgement.digits, self._expected[index]):
+            return False
+        truth, values = self._truth[index], values.astype(float)
+        shifts = map(truth.error, _unfused_results(self._simulation, self._feed, index))
+        rests = (values - shift.reshape(values.shape) for shift in shifts if all_finite(shift))
+        rest = min(rests, key=lambda x: norms(truth.error(x[None]))[0], default=None)
+        return rest is not None and not _is_wrong(self._examine({name: rest})[name])
+
     def _mismatch(self, examined: Examined, index: int, values: Array) -> Mismatch:
         truth, worst = self._truth[index], int(examined.worst_places[0])
         place = tuple(map(int, np.unravel_index(worst, truth.node.shape)))
@@ -158,3 +182,55 @@ def _with_own_extremes(model: Model, precision: Precision) -> Model:
                 attrs = {**node.attrs, "value": value, "extreme": 0.0}
                 nodes[node.index] = replace(node, attrs=attrs)
     return replace(model, graph=replace(graph, nodes=tuple(nodes)))
+
+
+def _stored_if_unfused(simulation: Simulation) -> list[list[Node]]:
+    """For each layer with two matrix products, as attention has: the first product, and the steps
+    that then scale or shift it. Each of those may end a kernel, which stores its result.
+    """
+    chains = []
+    for layer, group in groupby(simulation.program.live, lambda node: node.layer):
+        keys, steps = simulation.table.layers[layer], [*group]
+        products = [node for node in steps if node.op == "dot"]
+        if len(products) != 2 or keys.storage.holds(keys.compute):
+            continue
+        chain = products[:1]
+        for node in steps:
+            if chain[-1].index in node.args:
+                if not node.primitive.elementwise:
+                    break
+                chain.append(node)
+        chains.append([node for node in chain if not node.primitive.exact])
+    return chains
+
+
+def _unfused_results(
+    simulation: Simulation, feed: Mapping[int, Array], output: int
+) -> Iterator[Array]:
+    """The output, exact but for each choice of those steps to store.
+
+    A kernel may also scale the first operand in place of the product, and store that.
+    """
+    if not (chains := _stored_if_unfused(simulation)):
+        return
+    table = simulation.table
+    inputs = {index: FLOAT64.lift(x) for index, x in feed.items()}
+    scales = {}  # by product
+    for dot, *later in chains:
+        if later and later[0].op == "mul" and table.graph.nodes[i := later[0].args[1]].size == 1:
+            scales[dot.index] = evaluate(table.graph.ancestors([i]), FLOAT64.step, inputs)[i]
+
+    def step(stored: Container[int], scales_first: bool, node: Node, args: list[Array]) -> Array:
+        keys = table.layers[node.layer]
+        if scales_first and node.index in scales:
+            scale = scales[node.index]
+            args = [round_array(args[0] * scale, keys.storing(keys.storage)) / scale, *args[1:]]
+        value = FLOAT64.step(node, args)
+        if node.index in stored:
+            return FLOAT64.lift(round_array(value, keys.storing(keys.storage)))
+        return value
+
+    steps = table.graph.ancestors([output])
+    for scales_first, *choice in product((False, True), repeat=1 + max(map(len, chains))):
+        stored = {node.index for chain in chains for node in compress(chain, choice)}
+        yield evaluate(steps, partial(step, stored, scales_first), inputs, {output})[output]

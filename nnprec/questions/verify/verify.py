@@ -17,6 +17,7 @@ from nnprec.engine.witness import Recorded
 from nnprec.graph.nodes import Graph
 from nnprec.harm import is_broken
 from nnprec.numerics.arrays import Array
+from nnprec.precision.input_error import noises_of
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup, checked_measurement
 from nnprec.questions.verify.implementations import (
@@ -82,7 +83,7 @@ def verify_module(
 
 def noiseless(model: Model) -> Model:
     """The runtime had the inputs as they are, and allowing for noise would excuse its bugs."""
-    noises = [node.attrs["noise"] for node in model.graph.nodes if node.op == "noise"]
+    noises = noises_of(model.graph)
     declared = {
         "noise": any(noise.is_random for noise in noises),
         "quantize": any(noise.quantizer for noise in noises),

@@ -82,6 +82,50 @@ def test_a_norm_may_store_its_mean_and_round_before_its_bias(pair):
     assert_close(unit * weight + bias, functional.layer_norm, x, (48,), weight, bias)
 
 
+def unfused_attentions(q, k, v, mask):
+    scale = q.shape[-1] ** -0.5
+    for scores in (q @ k.mT * scale, q * scale @ k.mT, (q.float() @ k.float().mT * scale).to(q)):
+        yield (scores + mask).softmax(-1) @ v
+
+
+def attention_inputs(dtype, size):
+    random = torch.Generator().manual_seed(0)
+    q, k, v, mask = (torch.randn(1, 2, 48, 48, generator=random) for _ in range(4))
+    mask = mask.masked_fill(mask < -1, -torch.inf)
+    return [x.to(dtype) for x in (q * size, k, v, mask)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_attention_may_store_its_scores_and_that_excuses_no_other_error(dtype):
+    inputs, function = attention_inputs(dtype, 3), functional.scaled_dot_product_attention
+    exact = function(*(x.double() for x in inputs))
+    for y in unfused_attentions(*inputs):
+        assert_close(y, function, *inputs)
+        with pytest.raises(AssertionError):  # errors of the same sizes, with the other sign
+            assert_close((2 * exact - y).to(dtype), function, *inputs)
+
+
+def test_attention_may_not_store_scores_so_large_that_it_costs_a_digit():
+    inputs = attention_inputs(torch.bfloat16, 40)
+    for y in unfused_attentions(*inputs):
+        with pytest.raises(AssertionError):
+            assert_close(y, functional.scaled_dot_product_attention, *inputs)
+
+
+def test_a_product_may_not_be_multiplied_out_and_rounded_where_its_terms_cancel(pair):
+    a, u = pair
+    v = -u * 1.01
+
+    def function(a, u, v):
+        return a * (u + v)
+
+    assert_close((a.float() * u + a.float() * v).half(), function, a, u, v)
+    assert_close(a * u + a * u.sign(), function, a, u, u.sign())
+    assert_close(a * u + a * v, lambda a, u, v: a * u + a * v, a, u, v)
+    with pytest.raises(AssertionError):
+        assert_close(a * u + a * v, function, a, u, v)
+
+
 def test_a_named_device_is_not_excused_by_the_cpus_kernels(pair):
     x = pair[0].bfloat16() + 280
     assert_close(x - 273.15, torch.sub, x, 273.15)
