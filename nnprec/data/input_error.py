@@ -1,19 +1,31 @@
-"""Fits the declared `noise` and `quantize` to the samples, and takes them out again."""
+"""Fits the declared `noise` and `quantize` to the samples, and takes them out again.
+
+Samples that lie on the quantiser's levels were rounded when they were recorded. Their true values
+are then unknown, and are drawn.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nnprec.config.input import Features, InputConfig
-from nnprec.data.grid import GridFit, TrueValues
 from nnprec.engine.model import Model, Samples
 from nnprec.graph.noise import Noise
 from nnprec.numerics.arrays import Array
+from nnprec.numerics.quantizers import Quantizer, is_clipped
 from nnprec.results import QuantizeNote
 
 _READ_AT_ONCE = 2**18  # values
+_MOST_OFF = 1 / 8  # of a step: k / 255 in float16, or typed to three decimals, is within it
+_STORED = 2.0**-24  # of a value: what storing a level in float32 moves it by
+_STRAYS = 0.1  # the part of a feature that may lie off its grid, as filled-in values do
+_CHANCE = 1e-4  # that values which ignore the levels are taken to lie on them
+# Values at n different levels are all within d steps of them with the chance (2 d)^n. So d is:
+_TOLERANCES = np.minimum(_CHANCE ** (1 / np.arange(1, 8)) / 2, _MOST_OFF)
+_FINEST = 2.0**-50  # the least step that float64 resolves well, as a part of the value
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,7 @@ def input_error(
             quantizer = config.quantize.quantizer(features)
             noise = replace(noise, quantizer=quantizer)
             chunks = _chunks(samples, name, features)
-            fit = GridFit.of(quantizer, chunks, math.prod(features.shape[:1]))
+            fit = _GridFit.of(quantizer, chunks, math.prod(features.shape[:1]))
             if fit.too_fine.any():
                 which, _ = features.first_of(fit.too_fine)
                 cause = f"the step{which} is too fine for float64, at the size of the samples"
@@ -70,7 +82,7 @@ def _chunks(samples: Samples, name: str, features: Features) -> Iterator[Array]:
         yield samples.read(start, min(start + length, samples.count))[name]
 
 
-def _notes(fit: GridFit, features: Features, input: str | None) -> Iterator[QuantizeNote]:
+def _notes(fit: "_GridFit", features: Features, input: str | None) -> Iterator[QuantizeNote]:
     def some(chosen: Array) -> tuple[str, ...]:
         return () if chosen.all() else tuple(features.name(int(i)) for i in np.flatnonzero(chosen))
 
@@ -78,3 +90,92 @@ def _notes(fit: GridFit, features: Features, input: str | None) -> Iterator[Quan
         yield QuantizeNote(some(fit.on_grid), input)
     if (clipped := fit.clipped > 0).any():  # even one can outweigh the rounding of all the others
         yield QuantizeNote(some(clipped), input, float(fit.clipped[clipped].mean()))
+
+
+@dataclass(frozen=True)
+class _GridFit:
+    """How the samples lie among a quantiser's levels. Each array is by feature."""
+
+    on_grid: Array
+    clipped: Array  # the part of the values
+    too_fine: Array  # float64 cannot tell the levels apart
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, quantizer: Quantizer, chunks: Iterable[Array], features: int) -> "_GridFit":
+        """`chunks` have samples along their first axis. Clipped values say nothing of the grid."""
+        count = 0
+        inside, telling, size, coarsest = np.zeros((4, features))
+        strays = np.zeros((len(_TOLERANCES), features))
+        least, most = np.full(features, math.inf), np.full(features, -math.inf)
+        for chunk in chunks:
+            x = chunk.real.astype(np.float64)
+            step, kept = quantizer.step_at(x), ~is_clipped(quantizer, x)
+            off = np.where(kept, _steps_off(quantizer, x), 0.0)
+            # Any data may pile up at 0 and at the ends, so those values excuse no strays.
+            piled = (x == 0) | (x == quantizer.low) | (x == quantizer.high)
+            count += x.size // features
+            inside += _count(kept, features)
+            telling += _count(kept & ~piled, features)
+            strays += [_count(off > tolerance, features) for tolerance in _TOLERANCES]
+            size = np.fmax(size, _largest(abs(x) / step, kept, features))
+            coarsest = np.fmax(coarsest, _largest(step, kept, features))
+            most = np.fmax(most, _largest(x, kept, features))
+            least = np.fmin(least, -_largest(-x, kept, features))
+        levels = np.fmin(inside, (most - least) / coarsest + 1).clip(1, len(_TOLERANCES))
+        on_grid = strays[levels.astype(int) - 1, np.arange(features)] <= _STRAYS * telling
+        return cls(on_grid & (inside > 0), 1 - inside / count, size > 1 / _FINEST)
+
+
+@np.errstate(all="ignore")
+def _steps_off(quantizer: Quantizer, x: Array) -> Array:
+    """How far each value is from its level, beyond what float32 explains."""
+    step = quantizer.step_at(x)
+    explained = np.minimum(_STORED * abs(x), _MOST_OFF * step)
+    return np.where(step > 0, (abs(x - quantizer.nearest(x)) - explained) / step, 0.0)
+
+
+def _count(chosen: Array, features: int) -> Array:
+    return np.asarray(chosen.reshape(len(chosen), features, -1).sum((0, 2)))
+
+
+def _largest(values: Array, kept: Array, features: int) -> Array:
+    """By feature. An exact 0 has no step in significant digits, and its NaN is passed over."""
+    values = np.where(kept, values, -math.inf).reshape(len(values), features, -1)
+    return np.asarray(np.fmax.reduce(values, (0, 2)))
+
+
+@dataclass(frozen=True)
+class TrueValues:
+    """Samples in which each value that lies on a level is drawn from those that round to it.
+
+    The reference takes these, and the quantiser gives a simulation the recorded ones back. Adding
+    the error to the recorded ones would not do: a narrow input format could round it away again.
+    """
+
+    recorded: Samples
+    grids: Mapping[str, tuple[Quantizer, Array]]  # by input, with where it is on the grid
+    seed: int
+    within_range: bool = False  # a value at one of the range's ends is drawn only inwards
+
+    @property
+    def count(self) -> int:
+        return self.recorded.count
+
+    def read(self, start: int, stop: int) -> Mapping[str, Array]:
+        from nnprec.numerics.draws import Stream, stream_key, uniform  # which loads numba
+
+        arrays = dict(self.recorded.read(start, stop))
+        for name, (quantizer, on_grid) in self.grids.items():
+            x = arrays[name].real.astype(np.float64)
+            key = stream_key(self.seed, zlib.crc32(name.encode()), zlib.crc32(b"true values"))
+            draws = uniform(Stream(key, start * math.prod(x.shape[1:])), x.shape)
+            low, high = quantizer.cell(quantizer.nearest(x))
+            if self.within_range:
+                low, high = np.maximum(low, quantizer.low), np.minimum(high, quantizer.high)
+            moves = on_grid & (_steps_off(quantizer, x) <= _MOST_OFF)
+            arrays[name] = np.where(moves, low + draws * (high - low), arrays[name])
+        return arrays
+
+    def part(self, start: int, stop: int) -> Samples:
+        return replace(self, recorded=self.recorded.part(start, stop))

@@ -10,7 +10,7 @@ import numpy as np
 from nnprec.config.file import Config, HubName, own_config
 from nnprec.config.input import InputConfig
 from nnprec.data.checkpoints import checkpoint_files
-from nnprec.data.grid import TrueValues
+from nnprec.data.input_error import TrueValues
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, require

@@ -1,10 +1,12 @@
 """The input's own error, which a `noise` step adds in a simulation and never in the reference."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.quantizers import Quantizer
 
@@ -92,3 +94,21 @@ def _noisy_moments(quantizer: Quantizer, x: Array, std: Array) -> tuple[Array, A
         mean += beyond * clipped - outward * density * (s + c)
         square += beyond * (clipped**2 - 1) - z * density * s * (s + 2 * c)
     return mean * unit, np.sqrt(np.maximum(square - mean**2, 0.0)) * unit
+
+
+def noises_of(graph: Graph) -> list[Noise]:
+    return [node.attrs["noise"] for node in graph.nodes if node.op == "noise"]
+
+
+def is_noisy(graph: Graph) -> bool:
+    return any(noise.is_random or noise.quantizer for noise in noises_of(graph))
+
+
+def noise_fingerprint(graph: Graph) -> str:
+    """Of the declared `noise` and `quantize`, to six digits. Empty if none is."""
+    numbers = []
+    for noise in noises_of(graph):
+        levels = vars(noise.quantizer).values() if noise.quantizer else ()
+        for each in (noise.std, noise.relative, *levels):
+            numbers.append([f"{x:.6g}" for x in np.ravel(each)])
+    return hashlib.sha256(repr(numbers).encode()).hexdigest()[:16] if numbers else ""

@@ -18,8 +18,9 @@ from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.evaluate import Stage
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Role
+from nnprec.graph.noise import is_noisy
 from nnprec.numerics.arrays import Array
-from nnprec.precision.input_error import InputError, is_noisy
+from nnprec.precision.input_error import InputError
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import Table
 from nnprec.reference.arithmetic import FLOAT64

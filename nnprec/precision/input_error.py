@@ -1,13 +1,10 @@
 """The input's own error, apart from the arithmetic's: its `noise`, its levels and its format."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 from nnprec.graph.nodes import Graph, Role
-from nnprec.graph.noise import Noise
+from nnprec.graph.noise import is_noisy
 from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import Precision, resolve
 from nnprec.precision.rules import Rule
@@ -44,24 +41,6 @@ class InputError:
         precision = Precision({"dtype": EXACT.name})
         layers = [resolve(precision.keys)] * len(graph.layers)
         return Table(graph, precision, layers, dict(self.rules))
-
-
-def noises_of(graph: Graph) -> list[Noise]:
-    return [node.attrs["noise"] for node in graph.nodes if node.op == "noise"]
-
-
-def is_noisy(graph: Graph) -> bool:
-    return any(noise.is_random or noise.quantizer for noise in noises_of(graph))
-
-
-def noise_fingerprint(graph: Graph) -> str:
-    """Of the declared `noise` and `quantize`, to six digits. Empty if none is."""
-    numbers = []
-    for noise in noises_of(graph):
-        levels = vars(noise.quantizer).values() if noise.quantizer else ()
-        for each in (noise.std, noise.relative, *levels):
-            numbers.append([f"{x:.6g}" for x in np.ravel(each)])
-    return hashlib.sha256(repr(numbers).encode()).hexdigest()[:16] if numbers else ""
 
 
 def _input_rules(table: Table) -> dict[int, Rule]:

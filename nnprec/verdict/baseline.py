@@ -11,7 +11,7 @@ from typing import Any
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.files import read_at_most
-from nnprec.precision.input_error import noise_fingerprint
+from nnprec.graph.noise import noise_fingerprint
 from nnprec.results import InputOrigin, OutputResult
 
 SCHEMA = 1

@@ -13,12 +13,12 @@ from nnprec.engine.model import Model
 from nnprec.engine.program import Program
 from nnprec.engine.witness import Recording, RunFailed, Witness
 from nnprec.errors import UserError
+from nnprec.graph.noise import is_noisy
 from nnprec.measure.features import feature_norms
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error
 from nnprec.numerics.norms import norms
-from nnprec.precision.input_error import is_noisy
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import mode_of
 from nnprec.reference.judged import JudgedValues

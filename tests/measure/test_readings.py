@@ -1,5 +1,6 @@
 """Each pair of a reference and a reading shows the error between those two, and no other."""
 
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from nnprec.frontends.job import load_job
 from nnprec.measure.measurement import measure
-from nnprec.measure.readings import simulations_of
+from nnprec.measure.readings import simulations_of, with_input_alone
 from nnprec.precision.input_error import InputError
 from nnprec.questions.analyze.analysis import Setup
 from tests.networks import dense, write
@@ -54,3 +55,11 @@ def test_anything_that_keeps_in_step_is_a_reading(pair):
     walk = SimpleNamespace(advance=advance)
     reading = SimpleNamespace(table=simulation.table, walk=lambda feed, first: walk)
     assert measure(reference, [reading]).runs[0].stats.relative_errors() == pytest.approx(0.01)
+
+
+def test_a_pair_can_be_sent_to_a_worker(pair):
+    reference, simulations = pair
+    found = measure(*pickle.loads(pickle.dumps((reference.on_recorded_inputs(), simulations))))
+    assert is_between(*found.runs, ROUNDED, RECORDED * WEIGHT)
+    sent, (*_, alone) = pickle.loads(pickle.dumps((reference, with_input_alone(*pair))))
+    assert is_between(measure(sent, [alone]).runs[0], RECORDED * WEIGHT, CLEAN * WEIGHT)

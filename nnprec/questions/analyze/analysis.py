@@ -17,11 +17,11 @@ from nnprec.engine.executor import Executor
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
+from nnprec.graph.noise import is_noisy, noise_fingerprint
 from nnprec.measure.measurement import Measurement, measure
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.digits import digits_of
 from nnprec.precision.caveats import caveats
-from nnprec.precision.input_error import is_noisy, noise_fingerprint
 from nnprec.precision.keys import DEFAULT_DPS, Precision
 from nnprec.precision.rules import Quantize
 from nnprec.precision.scope import left_wide

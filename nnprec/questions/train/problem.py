@@ -23,11 +23,11 @@ from nnprec.frontends.yaml.steps import flatten
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
 from nnprec.graph.nodes import INPUT_LAYER, Graph, Node, Role
+from nnprec.graph.noise import noises_of
 from nnprec.graph.primitives import Kind
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 from nnprec.ops import losses
-from nnprec.precision.input_error import noises_of
 
 # An array for each parameter, by name. Extra leading axes, here and in a batch, stack several runs.
 Params = Mapping[str, Array]

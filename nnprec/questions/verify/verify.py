@@ -15,9 +15,9 @@ from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.witness import Recorded
 from nnprec.graph.nodes import Graph
+from nnprec.graph.noise import noises_of
 from nnprec.harm import is_broken
 from nnprec.numerics.arrays import Array
-from nnprec.precision.input_error import noises_of
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement, Setup, checked_measurement
 from nnprec.questions.verify.implementations import (
