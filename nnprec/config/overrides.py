@@ -21,6 +21,44 @@ S = TypeVar("S", bound=Section)
 Settings = Mapping[str, object] | str | Sequence[str]  # {key: value}, or "key=value"
 
 
+def input_with(input: InputConfig, data: object, text: object, **others: object) -> InputConfig:
+    """The samples that an option gives replace the file's, of whichever kind those are."""
+    replaced = []
+    if data is not None:
+        replaced += ["text", "tokens"]
+    if text is not None:
+        replaced += ["data", "distribution", "shape"]
+    input = input.model_copy(update=dict.fromkeys(replaced))
+    return input.with_options(data=data, text=text, **others)
+
+
+def precision_with(
+    config: Config,
+    source: Path | Mapping[str, Any] | Precision | None,
+    settings: Settings,
+    dtypes: Sequence[object],
+    edits: Sequence[Edit],
+) -> PrecisionConfig:
+    """The `source`'s block replaces the file's own. The edits apply to whichever is used."""
+    edits = [edit for edit in edits if edit.is_of_precision]
+    block = config.precision
+    if isinstance(source, Precision):
+        source = {**source.keys, "layers": source.layers}
+    if isinstance(source, Mapping):
+        keys = from_python(source, "precision", keyed=True)
+        document = edited({"precision": keys.get("precision", keys)}, edits)
+        block = Config.model_validate(document).precision
+    elif source is not None and (block := read_config(source, edits).precision) is None:
+        raise UserError("the file has no `precision:` block", place=str(source))
+    return after_set(block, settings).with_options(dtype=dtypes or None)
+
+
+def after_set(
+    block: PrecisionConfig | None, settings: Settings, option: str = "--set"
+) -> PrecisionConfig:
+    return with_settings(block or PrecisionConfig.empty(), LayerPrecision, option, settings)
+
+
 def with_settings(block: S, rule: type[Section], option: str, settings: Settings) -> S:
     """A key is one of the block's, layers.GLOB, or layers.GLOB.KEY for a key of a `rule`."""
     for place, key, value in _each(option, settings):
@@ -30,12 +68,6 @@ def with_settings(block: S, rule: type[Section], option: str, settings: Settings
         else:
             block = block.overridden(block.model_validate(from_option(place, key, value)))
     return block
-
-
-def after_set(
-    block: PrecisionConfig | None, settings: Settings, option: str = "--set"
-) -> PrecisionConfig:
-    return with_settings(block or PrecisionConfig.empty(), LayerPrecision, option, settings)
 
 
 def _nested(rule: type[Section], key: str, value: Any) -> tuple[str, Any]:
@@ -84,35 +116,3 @@ def _with_rule(block: S, kind: type[Section], place: str, target: str, value: An
     earlier = rules.pop(glob, None)
     rules[glob] = earlier.overridden(rule) if earlier else rule
     return block.model_copy(update={"layers": rules})
-
-
-def input_with(input: InputConfig, data: object, text: object, **others: object) -> InputConfig:
-    """The samples that an option gives replace the file's, of whichever kind those are."""
-    replaced = []
-    if data is not None:
-        replaced += ["text", "tokens"]
-    if text is not None:
-        replaced += ["data", "distribution", "shape"]
-    input = input.model_copy(update=dict.fromkeys(replaced))
-    return input.with_options(data=data, text=text, **others)
-
-
-def precision_with(
-    config: Config,
-    source: Path | Mapping[str, Any] | Precision | None,
-    settings: Settings,
-    dtypes: Sequence[object],
-    edits: Sequence[Edit],
-) -> PrecisionConfig:
-    """The `source`'s block replaces the file's own. The edits apply to whichever is used."""
-    edits = [edit for edit in edits if edit.is_of_precision]
-    block = config.precision
-    if isinstance(source, Precision):
-        source = {**source.keys, "layers": source.layers}
-    if isinstance(source, Mapping):
-        keys = from_python(source, "precision", keyed=True)
-        document = edited({"precision": keys.get("precision", keys)}, edits)
-        block = Config.model_validate(document).precision
-    elif source is not None and (block := read_config(source, edits).precision) is None:
-        raise UserError("the file has no `precision:` block", place=str(source))
-    return after_set(block, settings).with_options(dtype=dtypes or None)

@@ -58,21 +58,6 @@ class LoadedSamples:
         return self.header if lengths == [(len(self.header),)] else ()
 
 
-@dataclass(frozen=True)
-class _Sources:
-    count: int
-    sources: Mapping[str, Stored | DrawnInput]
-
-    def read(self, start: int, stop: int) -> Mapping[str, Array]:
-        rows = slice(start, min(stop, self.count))
-        return {name: source.read(rows) for name, source in self.sources.items()}
-
-    def part(self, start: int, stop: int) -> Samples:
-        if all(isinstance(source, DrawnInput) for source in self.sources.values()):
-            return self
-        return StoredSamples(self.read(start, stop), start, self.count)
-
-
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
     if not (is_table(config.data) or is_table(config.calibration)):
         if config.columns and config.data is None and not config.distribution:
@@ -92,6 +77,46 @@ def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> 
     other = _from_data(config.calibration, "the calibration data", specs, loaded.shapes, whole)
     _check_same_header(loaded.header, other.header, str(config.calibration))
     return replace(loaded, calibration=other.samples)
+
+
+def empty_inputs(specs: Sequence[InputSpec], config: InputConfig) -> dict[str, Shape]:
+    """Those whose open axis has length 0 in the data, and the caches that the data leaves out."""
+    open_ended = [spec for spec in specs if spec.shape and spec.shape.count(None) == 1]
+    if len(specs) == 1 or not open_ended or is_table(config.data):
+        return {}
+    arrays = {} if config.data is None else open_data(config.data, "the data")
+    empty = {}
+    for spec in open_ended:
+        shape, given = tuple(length or 0 for length in spec.shape or ()), arrays.get(spec.name)
+        if given.shape[1:] == shape if given else _is_cache(spec):
+            empty[spec.name] = shape
+    return empty if len(empty) < len(specs) else {}
+
+
+def samples_taken(
+    config: InputConfig, held: int, origin: str
+) -> tuple[int, tuple[int, int] | None]:
+    """How many of those held, and the `part` of their `InputOrigin`."""
+    count = config.samples or held
+    if count > held:
+        cause = f"{count:,} samples are asked for, but {origin} has {held:,}"
+        raise config.mistake("samples", cause)
+    return count, (count, held) if count < held else None
+
+
+@dataclass(frozen=True)
+class _Sources:
+    count: int
+    sources: Mapping[str, Stored | DrawnInput]
+
+    def read(self, start: int, stop: int) -> Mapping[str, Array]:
+        rows = slice(start, min(stop, self.count))
+        return {name: source.read(rows) for name, source in self.sources.items()}
+
+    def part(self, start: int, stop: int) -> Samples:
+        if all(isinstance(source, DrawnInput) for source in self.sources.values()):
+            return self
+        return StoredSamples(self.read(start, stop), start, self.count)
 
 
 def _with_error(
@@ -236,17 +261,6 @@ def _fingerprint(count: int, inputs: Mapping[str, object]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def samples_taken(
-    config: InputConfig, held: int, origin: str
-) -> tuple[int, tuple[int, int] | None]:
-    """How many of those held, and the `part` of their `InputOrigin`."""
-    count = config.samples or held
-    if count > held:
-        cause = f"{count:,} samples are asked for, but {origin} has {held:,}"
-        raise config.mistake("samples", cause)
-    return count, (count, held) if count < held else None
-
-
 def _filled(table: "CsvTable", wanted: OpenShape | None) -> Array:
     """Each row as one sample: 784 columns become [28, 28] if the model takes that."""
     if wanted is None or None in wanted:
@@ -313,20 +327,6 @@ def _check_values(stored: Stored, spec: InputSpec, count: int) -> int:
         # Equal values have equal bytes in float64, once adding 0 has turned -0 into 0.
         checksum = zlib.crc32(np.add(values, 0.0, dtype=np.float64).data, checksum)
     return checksum
-
-
-def empty_inputs(specs: Sequence[InputSpec], config: InputConfig) -> dict[str, Shape]:
-    """Those whose open axis has length 0 in the data, and the caches that the data leaves out."""
-    open_ended = [spec for spec in specs if spec.shape and spec.shape.count(None) == 1]
-    if len(specs) == 1 or not open_ended or is_table(config.data):
-        return {}
-    arrays = {} if config.data is None else open_data(config.data, "the data")
-    empty = {}
-    for spec in open_ended:
-        shape, given = tuple(length or 0 for length in spec.shape or ()), arrays.get(spec.name)
-        if given.shape[1:] == shape if given else _is_cache(spec):
-            empty[spec.name] = shape
-    return empty if len(empty) < len(specs) else {}
 
 
 def _is_cache(spec: InputSpec) -> bool:

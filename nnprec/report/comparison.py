@@ -65,103 +65,6 @@ _VECTOR_COLUMNS = {
 _BLOCKS = 12  # rows of a large model
 
 
-class RunRow(NamedTuple):
-    name: str
-    run: Run
-    met: bool | None  # whether it meets the budget; None without a budget
-
-
-def run_table(report: Report, rows: Sequence[RunRow], limits: Sequence[Limit] = ()) -> TableBlock:
-    return TableBlock([*run_columns(report, rows, limits).values()])
-
-
-def run_columns(
-    report: Report, rows: Sequence[RunRow], limits: Sequence[Limit] = ()
-) -> dict[str, Column]:
-    """By what each shows, from left to right."""
-    runs, columns = [row.run for row in rows], {}
-    # A lone converted file had no dtype chosen for it, and the answer names it.
-    if len(rows) > 1 or runs[0].varied or not is_converted(report, runs[0]):
-        columns["dtype"] = Column("dtype", [Cell(row.name) for row in rows], "text")
-    if is_absolute(limits):
-        columns["max_abs_error"] = Column("max error", [Cell(largest_error(run)) for run in runs])
-    vectors = _vector_columns(runs)
-    columns |= vectors
-    columns["digits"] = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
-    worst = [digits_cell(report, _worst_sample(run)) for run in runs]
-    weights = [Cell(size(run.weight_bytes)) for run in runs]
-    total = [Cell(size(run.bytes)) for run in runs]
-    if vectors:
-        columns["worst_sample_digits"] = Column("worst", worst, optional=True)
-        columns["weight_bytes"] = Column("weights", weights, minor=True)
-        columns["bytes"] = Column("bytes", total, optional=True)
-    else:
-        columns["worst_sample_digits"] = Column("worst", worst, minor=True)
-        asked = any(limit.key == "min_agreement" for limit in limits)
-        agreements = [least_agreement(run, asked) for run in runs]
-        if any(each is not None for each in agreements):
-            cells = [Cell(percent(each, 1)) for each in agreements]
-            columns["agreement"] = Column("agree", cells, minor=True)
-        columns["weight_bytes"] = Column("weights", weights, optional=True)
-        columns["bytes"] = Column("bytes", total)
-    if rows[0].met is not None:
-        met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
-        columns["met"] = Column("budget", met, "text")
-    if any(layer.error_share is not None for run in runs for layer in run.layers):
-        shares, modules = map(list, zip(*map(_blame, runs), strict=True))
-        columns["error_share"] = Column("share", shares, optional=True)
-        columns["module"] = Column("most to blame", modules, "name")
-    return columns
-
-
-def is_absolute(limits: Sequence[Limit]) -> bool:
-    """Whether a budget limits the outputs' absolute error."""
-    return any(limit.key == "max_abs_error" and limit.glob is None for limit in limits)
-
-
-def largest_error(run: Run) -> str:
-    return f"{max(output.max_abs_error or 0.0 for output in run.outputs):.3g}"
-
-
-def _top_one(run: Run) -> float | None:
-    return least(output.agreement for output in run.outputs if output.kl_divergence is not None)
-
-
-def _worst_sample(run: Run) -> float | None:
-    return least(output.worst_sample_digits for output in run.outputs)
-
-
-def _vector_columns(runs: Sequence[Run]) -> dict[str, Column]:
-    """Each has the worst of a run's outputs, as a budget applies to them all."""
-    columns = {}
-    for name, (heading, pick_worst, spell) in _VECTOR_COLUMNS.items():
-        value = attrgetter(name)
-        having = ([x for x in run.outputs if value(x) is not None] for run in runs)
-        worst = [pick_worst(outputs, key=value, default=None) for outputs in having]
-        if any(worst):
-            cells = [
-                Cell(spell(value(x)), _TONES.get(x.health, "plain")) if x else Cell(MISSING)
-                for x in worst
-            ]
-            columns[name] = Column(heading, cells)
-    if "kl_divergence" in columns:
-        columns["top_one"] = Column("top-1", [Cell(percent(_top_one(run), 1)) for run in runs])
-    return columns
-
-
-def _blame(run: Run) -> tuple[Cell, Cell]:
-    shares = module_shares(run)
-    cause = root_cause(run)
-    if cause and cause.code == "input_error":
-        shares = {OWN_ERROR: shares.get(OWN_ERROR, 0.0)}
-    elif cause:  # blame the layers whose widening cures it, even if their share is 0
-        suspects = [owner(run, name) for name in cause.blamed or [cause.layer]]
-        shares = {module: shares.get(module, 0.0) for module in suspects}
-    module = max(shares, key=shares.__getitem__)
-    share = percent(shares[module]) if shares[module] else ""
-    return Cell(share), Cell(module if cause or share else "", "bad" if cause else "plain")
-
-
 @dataclass(frozen=True, kw_only=True)
 class Remedied:
     """A dtype that breaks, run again with the values to give `--set`."""
@@ -169,6 +72,12 @@ class Remedied:
     settings: tuple[str, ...]
     run: Run
     misses: list[Violation]
+
+
+class RunRow(NamedTuple):
+    name: str
+    run: Run
+    met: bool | None  # whether it meets the budget; None without a budget
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -274,6 +183,97 @@ class Comparison(Analysis):
             what = f"{where} {verb} {listed([title(self, each.run) for each in alike])}"
             notices.append(replace(first, title=what, lines=first.lines[-1:]))
         return notices
+
+
+def run_table(report: Report, rows: Sequence[RunRow], limits: Sequence[Limit] = ()) -> TableBlock:
+    return TableBlock([*run_columns(report, rows, limits).values()])
+
+
+def run_columns(
+    report: Report, rows: Sequence[RunRow], limits: Sequence[Limit] = ()
+) -> dict[str, Column]:
+    """By what each shows, from left to right."""
+    runs, columns = [row.run for row in rows], {}
+    # A lone converted file had no dtype chosen for it, and the answer names it.
+    if len(rows) > 1 or runs[0].varied or not is_converted(report, runs[0]):
+        columns["dtype"] = Column("dtype", [Cell(row.name) for row in rows], "text")
+    if is_absolute(limits):
+        columns["max_abs_error"] = Column("max error", [Cell(largest_error(run)) for run in runs])
+    vectors = _vector_columns(runs)
+    columns |= vectors
+    columns["digits"] = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
+    worst = [digits_cell(report, _worst_sample(run)) for run in runs]
+    weights = [Cell(size(run.weight_bytes)) for run in runs]
+    total = [Cell(size(run.bytes)) for run in runs]
+    if vectors:
+        columns["worst_sample_digits"] = Column("worst", worst, optional=True)
+        columns["weight_bytes"] = Column("weights", weights, minor=True)
+        columns["bytes"] = Column("bytes", total, optional=True)
+    else:
+        columns["worst_sample_digits"] = Column("worst", worst, minor=True)
+        asked = any(limit.key == "min_agreement" for limit in limits)
+        agreements = [least_agreement(run, asked) for run in runs]
+        if any(each is not None for each in agreements):
+            cells = [Cell(percent(each, 1)) for each in agreements]
+            columns["agreement"] = Column("agree", cells, minor=True)
+        columns["weight_bytes"] = Column("weights", weights, optional=True)
+        columns["bytes"] = Column("bytes", total)
+    if rows[0].met is not None:
+        met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
+        columns["met"] = Column("budget", met, "text")
+    if any(layer.error_share is not None for run in runs for layer in run.layers):
+        shares, modules = map(list, zip(*map(_blame, runs), strict=True))
+        columns["error_share"] = Column("share", shares, optional=True)
+        columns["module"] = Column("most to blame", modules, "name")
+    return columns
+
+
+def is_absolute(limits: Sequence[Limit]) -> bool:
+    """Whether a budget limits the outputs' absolute error."""
+    return any(limit.key == "max_abs_error" and limit.glob is None for limit in limits)
+
+
+def largest_error(run: Run) -> str:
+    return f"{max(output.max_abs_error or 0.0 for output in run.outputs):.3g}"
+
+
+def _top_one(run: Run) -> float | None:
+    return least(output.agreement for output in run.outputs if output.kl_divergence is not None)
+
+
+def _worst_sample(run: Run) -> float | None:
+    return least(output.worst_sample_digits for output in run.outputs)
+
+
+def _vector_columns(runs: Sequence[Run]) -> dict[str, Column]:
+    """Each has the worst of a run's outputs, as a budget applies to them all."""
+    columns = {}
+    for name, (heading, pick_worst, spell) in _VECTOR_COLUMNS.items():
+        value = attrgetter(name)
+        having = ([x for x in run.outputs if value(x) is not None] for run in runs)
+        worst = [pick_worst(outputs, key=value, default=None) for outputs in having]
+        if any(worst):
+            cells = [
+                Cell(spell(value(x)), _TONES.get(x.health, "plain")) if x else Cell(MISSING)
+                for x in worst
+            ]
+            columns[name] = Column(heading, cells)
+    if "kl_divergence" in columns:
+        columns["top_one"] = Column("top-1", [Cell(percent(_top_one(run), 1)) for run in runs])
+    return columns
+
+
+def _blame(run: Run) -> tuple[Cell, Cell]:
+    shares = module_shares(run)
+    cause = root_cause(run)
+    if cause and cause.code == "input_error":
+        shares = {OWN_ERROR: shares.get(OWN_ERROR, 0.0)}
+    elif cause:  # blame the layers whose widening cures it, even if their share is 0
+        suspects = [owner(run, name) for name in cause.blamed or [cause.layer]]
+        shares = {module: shares.get(module, 0.0) for module in suspects}
+    module = max(shares, key=shares.__getitem__)
+    share = percent(shares[module]) if shares[module] else ""
+    return Cell(share), Cell(module if cause or share else "", "bad" if cause else "plain")
 
 
 def _is_sound(run: Run) -> bool:

@@ -54,94 +54,6 @@ class LayerRow:
         return not self.share(run) and all(run.layers[i].max_abs_error == 0 for i in self.members)
 
 
-class _Place(NamedTuple):
-    block: str  # model.layers.3, or a module outside the blocks
-    kind: str  # mlp.up_proj
-
-
-def _by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[LayerRow]:
-    """From first to last. Past `limit` blocks, neighbours merge. Lone modules keep their rows."""
-    places = _places(runs[0].layers)
-    rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].block).items()]
-    rows.sort(key=lambda row: row.members[-1])
-    series = _series(rows)
-    series = series if len(series) <= _MOST_SERIES else [rows]
-    lengths = [len(each) for each in series if len(each) > 1]
-    step = 1
-    while sum(-(-length // step) for length in lengths) > max(limit, len(lengths)):
-        step += 1
-    return [_merged(each[i : i + step]) for each in series for i in range(0, len(each), step)]
-
-
-def _by_kind(runs: Sequence[Run], shown: Sequence[int]) -> list[LayerRow]:
-    """In the model's order. Those with the least shares, or with none to see, are one last row."""
-    places = _places(runs[0].layers)
-    rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].kind).items()]
-    shares = {row: max(map(row.share, runs)) for row in rows}
-    ranked = sorted((x for x in rows if shares[x] >= _VISIBLE), key=lambda row: -shares[row])
-    named = set(ranked[: _MOST_KINDS - 1])
-    rest = [row for row in rows if row not in named]
-    if len(rest) < 2:
-        return rows
-    others = LayerRow(counted(len(rest), "other kind"), _members(rest))
-    return [*(row for row in rows if row in named), others]
-
-
-def block_names(layers: Sequence[LayerResult]) -> list[str]:
-    """That of each layer's block."""
-    return [place.block for place in _places(layers)]
-
-
-def _places(layers: Sequence[LayerResult]) -> list[_Place]:
-    """A block is the shortest numbered start of a path that holds at most half of the layers."""
-    has_modules = any(layer.module for layer in layers)
-    paths = [
-        x.module or (x.name if x.name == INPUT_LAYER or not has_modules else "") for x in layers
-    ]
-    starts = {
-        path: [*dict.fromkeys(path[: m.end()] for ends in _BLOCK_ENDS for m in ends.finditer(path))]
-        for path in set(paths)
-    }
-    sizes = Counter(start for path in paths for start in starts[path])
-
-    def place(path: str, layer: LayerResult) -> _Place:
-        block = next((start for start in starts[path] if 2 * sizes[start] <= len(layers)), None)
-        if block is None:
-            return _Place(path or _TOP_LEVEL, path or _TOP_LEVEL)
-        # Experts are one kind. A block's own steps, such as its residual sums, go by their type.
-        inner = re.sub(r"(?<=experts\.)\d+", "*", path[len(block) + 1 :])
-        return _Place(block, inner or f"({layer.type})")
-
-    return list(map(place, paths, layers))
-
-
-def _series(rows: Sequence[LayerRow]) -> list[list[LayerRow]]:
-    """Neighbours whose names differ only in their last number."""
-    series: list[list[LayerRow]] = []
-    for row in rows:
-        if not series or _stem(series[-1][0]) != _stem(row):
-            series.append([])
-        series[-1].append(row)
-    return series
-
-
-def _stem(row: LayerRow) -> str:
-    return row.name.rstrip("0123456789")
-
-
-def _merged(rows: Sequence[LayerRow]) -> LayerRow:
-    first, last = rows[0], rows[-1]
-    if first is last:
-        return first
-    alike = all(_stem(row) == _stem(first) != row.name for row in rows)
-    end = f"-{last.name.removeprefix(_stem(first))}" if alike else f" to {last.name}"
-    return LayerRow(first.name + end, _members(rows))
-
-
-def _members(rows: Sequence[LayerRow]) -> tuple[int, ...]:
-    return tuple(sorted(index for row in rows for index in row.members))
-
-
 class Outline(NamedTuple):
     """How a model is tabled. `kinds` are there only if the `rows` are blocks."""
 
@@ -241,6 +153,117 @@ def digits_table(report: Report, outline: Outline) -> TableBlock:
     return TableBlock([Column(outline.title, [Cell(row.name) for row in rows], "name"), *digits])
 
 
+def kind_table(report: Report, rows: Sequence[LayerRow]) -> Document:
+    runs = [run for run in report.runs if run.sources]
+    if not runs or sum(any(row.share(run) >= _VISIBLE for run in runs) for row in rows) < 2:
+        return []
+    alone = len(runs) == 1
+    shares = (
+        Column(
+            run.dtype if len(report.runs) > 1 else "share",
+            _share_cells([row.share(run) for row in rows], alone),
+        )
+        for run in runs
+    )
+    names = Column("kind", [Cell(row.name) for row in rows], "name")
+    return [Heading("Shares by kind of module", "in all blocks"), TableBlock([names, *shares])]
+
+
+def largest_shares(run: Run) -> Document:
+    """One module of one block shows in neither table."""
+    ranked = sorted(module_shares(run).items(), key=lambda item: -item[1])[:_LARGEST]
+    named = [f"{name} ({percent(share)})" for name, share in ranked if share >= 0.05]
+    return [Paragraph(f"Most arises in {listed(named)}.")] if named else []
+
+
+def block_names(layers: Sequence[LayerResult]) -> list[str]:
+    """That of each layer's block."""
+    return [place.block for place in _places(layers)]
+
+
+class _Place(NamedTuple):
+    block: str  # model.layers.3, or a module outside the blocks
+    kind: str  # mlp.up_proj
+
+
+def _by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[LayerRow]:
+    """From first to last. Past `limit` blocks, neighbours merge. Lone modules keep their rows."""
+    places = _places(runs[0].layers)
+    rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].block).items()]
+    rows.sort(key=lambda row: row.members[-1])
+    series = _series(rows)
+    series = series if len(series) <= _MOST_SERIES else [rows]
+    lengths = [len(each) for each in series if len(each) > 1]
+    step = 1
+    while sum(-(-length // step) for length in lengths) > max(limit, len(lengths)):
+        step += 1
+    return [_merged(each[i : i + step]) for each in series for i in range(0, len(each), step)]
+
+
+def _by_kind(runs: Sequence[Run], shown: Sequence[int]) -> list[LayerRow]:
+    """In the model's order. Those with the least shares, or with none to see, are one last row."""
+    places = _places(runs[0].layers)
+    rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].kind).items()]
+    shares = {row: max(map(row.share, runs)) for row in rows}
+    ranked = sorted((x for x in rows if shares[x] >= _VISIBLE), key=lambda row: -shares[row])
+    named = set(ranked[: _MOST_KINDS - 1])
+    rest = [row for row in rows if row not in named]
+    if len(rest) < 2:
+        return rows
+    others = LayerRow(counted(len(rest), "other kind"), _members(rest))
+    return [*(row for row in rows if row in named), others]
+
+
+def _places(layers: Sequence[LayerResult]) -> list[_Place]:
+    """A block is the shortest numbered start of a path that holds at most half of the layers."""
+    has_modules = any(layer.module for layer in layers)
+    paths = [
+        x.module or (x.name if x.name == INPUT_LAYER or not has_modules else "") for x in layers
+    ]
+    starts = {
+        path: [*dict.fromkeys(path[: m.end()] for ends in _BLOCK_ENDS for m in ends.finditer(path))]
+        for path in set(paths)
+    }
+    sizes = Counter(start for path in paths for start in starts[path])
+
+    def place(path: str, layer: LayerResult) -> _Place:
+        block = next((start for start in starts[path] if 2 * sizes[start] <= len(layers)), None)
+        if block is None:
+            return _Place(path or _TOP_LEVEL, path or _TOP_LEVEL)
+        # Experts are one kind. A block's own steps, such as its residual sums, go by their type.
+        inner = re.sub(r"(?<=experts\.)\d+", "*", path[len(block) + 1 :])
+        return _Place(block, inner or f"({layer.type})")
+
+    return list(map(place, paths, layers))
+
+
+def _series(rows: Sequence[LayerRow]) -> list[list[LayerRow]]:
+    """Neighbours whose names differ only in their last number."""
+    series: list[list[LayerRow]] = []
+    for row in rows:
+        if not series or _stem(series[-1][0]) != _stem(row):
+            series.append([])
+        series[-1].append(row)
+    return series
+
+
+def _stem(row: LayerRow) -> str:
+    return row.name.rstrip("0123456789")
+
+
+def _merged(rows: Sequence[LayerRow]) -> LayerRow:
+    first, last = rows[0], rows[-1]
+    if first is last:
+        return first
+    alike = all(_stem(row) == _stem(first) != row.name for row in rows)
+    end = f"-{last.name.removeprefix(_stem(first))}" if alike else f" to {last.name}"
+    return LayerRow(first.name + end, _members(rows))
+
+
+def _members(rows: Sequence[LayerRow]) -> tuple[int, ...]:
+    return tuple(sorted(index for row in rows for index in row.members))
+
+
 def _lost(layers: Sequence[LayerResult]) -> Column:
     return Column("lost", [Cell(figure(x.lost_digits)) for x in layers])
 
@@ -307,26 +330,3 @@ def _share_cells(shares: Sequence[float], bars: bool = True) -> list[Cell]:
         Cell(f"{count / 1000:.1%}", bar=min(share, 1) if bars else None)
         for count, share in zip(tenths, shares, strict=True)
     ]
-
-
-def kind_table(report: Report, rows: Sequence[LayerRow]) -> Document:
-    runs = [run for run in report.runs if run.sources]
-    if not runs or sum(any(row.share(run) >= _VISIBLE for run in runs) for row in rows) < 2:
-        return []
-    alone = len(runs) == 1
-    shares = (
-        Column(
-            run.dtype if len(report.runs) > 1 else "share",
-            _share_cells([row.share(run) for row in rows], alone),
-        )
-        for run in runs
-    )
-    names = Column("kind", [Cell(row.name) for row in rows], "name")
-    return [Heading("Shares by kind of module", "in all blocks"), TableBlock([names, *shares])]
-
-
-def largest_shares(run: Run) -> Document:
-    """One module of one block shows in neither table."""
-    ranked = sorted(module_shares(run).items(), key=lambda item: -item[1])[:_LARGEST]
-    named = [f"{name} ({percent(share)})" for name, share in ranked if share >= 0.05]
-    return [Paragraph(f"Most arises in {listed(named)}.")] if named else []

@@ -50,7 +50,7 @@ _LINE = 0.2  # inches, of a legend
 _DRAWING = Lock()  # matplotlib's style belongs to the whole process, so threads take turns
 _MARKED = 60  # up to this many points get markers; more are drawn as plain lines
 
-_BARS = 12
+_BARS = 12  # of shares, in a panel
 _PANELS = 5  # the most that stand side by side
 _SLIVER = 0.001  # a source with a smaller share cannot be seen, and is left out
 _DECADES = 8  # shown beyond the medians, so that a mask of 1e38 does not flatten the rest
@@ -59,107 +59,6 @@ _MARKERS = "osD^v"  # for when the colours run out
 _COLOR_COUNT = len(_COLORS.split())
 _LEGEND = 18  # the lines that it has room for
 _LOG_RATIO = 8  # the least, between the largest and the smallest value, for a log axis
-
-
-def _picture(caption: str, paint: Callable[[Figure], None]) -> Picture:
-    def svg(size: tuple[float, float]) -> bytes:
-        figure, file = Figure(size), io.BytesIO()
-        paint(figure)
-        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-        return file.getvalue()
-
-    with _DRAWING, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
-        return Picture(caption, svg(_WIDE), svg(_NARROW))
-
-
-def _is_narrow(figure: Figure) -> bool:
-    return figure.get_figwidth() < _WIDE[0]
-
-
-def _labels(figure: Figure, names: Sequence[str], wide: int, narrow: int) -> list[str]:
-    """In at most so many letters, by the figure's width."""
-    names = [*map(visible, names)]
-    return [*map(shortened(names, narrow if _is_narrow(figure) else wide).__getitem__, names)]
-
-
-def _most_ticks(figure: Figure) -> int:
-    return 12 if _is_narrow(figure) else 20
-
-
-def _set_ticks(figure: Figure, axes: Axes, ticks: Mapping[float, str]) -> None:
-    """Along an x axis that has its limits. They slant if they would touch."""
-    places, names = [*ticks], _labels(figure, [*ticks.values()], 28, 18)
-    low, high = axes.get_xlim()
-    gap = min((b - a for a, b in pairwise(places)), default=high - low) / (high - low)
-    longest = max(map(len, names))
-    if longest <= gap * figure.get_figwidth() * _LETTERS:
-        axes.set_xticks(places, names)
-        return
-    angle = 60 if _is_narrow(figure) else 40
-    axes.set_xticks(places, names, rotation=angle, ha="right", rotation_mode="anchor")
-    _heighten(figure, 0.07 * longest * math.sin(math.radians(angle)))
-
-
-def _add_legend(figure: Figure, keys: Mapping[str, Artist] | None = None) -> None:
-    """Above the picture. With no keys, it has the first axes' labelled lines."""
-    handles, names = figure.axes[0].get_legend_handles_labels()
-    if keys is not None:
-        handles, names = [*keys.values()], [*keys]
-    if not names:
-        return
-    names = _labels(figure, names, 48, 36)
-    each = 0.55 + 0.075 * max(map(len, names))  # inches, with the key
-    columns = max(int(figure.get_figwidth() / each), 1)
-    figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1)
-    _heighten(figure, _LINE * math.ceil(len(names) / columns))
-
-
-def _plotted(report: Report, digits: float | None) -> float:
-    """NaN, which leaves a gap, for a figure that is missing or exact."""
-    return math.nan if digits is None or is_exact(report, digits) else digits
-
-
-def _plot_digits(
-    axes: Axes,
-    places: Sequence[float],
-    layers: Sequence[tuple[Report, LayerResult]],
-    **style: Any,
-) -> None:
-    """Measured digits with their interval, and predicted ones dashed. `style` has a colour."""
-    solid, dashed = _line_styles(len(places), style)
-    axes.plot(places, [_plotted(report, x.digits) for report, x in layers], **solid)
-    predicted = [_plotted(report, x.predicted_digits) for report, x in layers]
-    dashed.update(label="", alpha=0.6)
-    axes.plot(places, predicted, **dashed)
-    lows, highs = (
-        [
-            _plotted(report, x.digits_interval[end] if x.digits_interval else None)
-            for report, x in layers
-        ]
-        for end in (0, 1)
-    )
-    axes.fill_between(places, lows, highs, color=style["color"], alpha=0.2, linewidth=0)
-
-
-def _explain_digits(axes: Axes, points: int) -> None:
-    """The axis, and the legend's keys, for lines of so many points."""
-    solid, dashed = _line_styles(points, {"color": "gray"})
-    axes.plot([], label="measured", **solid)
-    axes.plot([], label="predicted", **dashed)
-    axes.set_ylabel("significant digits")
-    axes.grid(axis="y")
-
-
-def _line_styles(points: int, own: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    dashed = own | {"linestyle": "--", "fillstyle": "none"}
-    if points > _MARKED:
-        return own | {"marker": "", "linewidth": 1}, dashed | {"marker": "", "linewidth": 0.7}
-    return {"marker": "o", "markersize": 4} | own, {"marker": "o", "markersize": 8} | dashed
-
-
-def _heighten(figure: Figure, inches: float) -> None:
-    figure.set_figheight(figure.get_figheight() + inches)
 
 
 def analysis_pictures(report: Report) -> list[Picture]:
@@ -173,6 +72,22 @@ def analysis_pictures(report: Report) -> list[Picture]:
     if not any(run.sources for run in report.runs):
         del painters[_shares]
     return [_picture(text, partial(x, report=report)) for x, text in painters.items()]
+
+
+def varied_picture(points: Sequence[VariedRun], min_digits: float | None) -> Picture:
+    caption = (
+        "The output's digits by value, measured and predicted, with the 95% interval shaded. "
+        "Exact results are left out."
+    )
+    return _picture(caption, lambda figure: _by_value(figure, points, min_digits))
+
+
+def training_pictures(report: TrainingReport) -> list[Picture]:
+    caption = (
+        "The loss on the whole training set, beside the float64 run (dashed). "
+        "A cross marks the last finite loss of a run that diverges."
+    )
+    return [_picture(caption, lambda figure: _losses(figure, report))]
 
 
 def _digits(figure: Figure, report: Report) -> None:
@@ -285,14 +200,6 @@ def _starts(names: Sequence[str], most: int) -> dict[float, str]:
     return dict(sorted(ticks.items()))
 
 
-def varied_picture(points: Sequence[VariedRun], min_digits: float | None) -> Picture:
-    caption = (
-        "The output's digits by value, measured and predicted, with the 95% interval shaded. "
-        "Exact results are left out."
-    )
-    return _picture(caption, lambda figure: _by_value(figure, points, min_digits))
-
-
 def positions(values: Sequence[Any]) -> tuple[list[float], bool]:
     """Where each value lies on the axis, and whether that is by its logarithm.
 
@@ -363,14 +270,6 @@ def _value_ticks(figure: Figure, axes: Axes, place_of: dict[str, float]) -> None
     _set_ticks(figure, axes, ticks)
 
 
-def training_pictures(report: TrainingReport) -> list[Picture]:
-    caption = (
-        "The loss on the whole training set, beside the float64 run (dashed). "
-        "A cross marks the last finite loss of a run that diverges."
-    )
-    return [_picture(caption, lambda figure: _losses(figure, report))]
-
-
 def _losses(figure: Figure, report: TrainingReport) -> None:
     """Plots log10 on a linear axis, as a log axis overflows on a loss near 1e308."""
     axes = figure.subplots()
@@ -390,3 +289,104 @@ def _losses(figure: Figure, report: TrainingReport) -> None:
     axes.set(xlabel="epochs", ylabel=f"loss ({report.loss})")
     axes.grid(axis="y")
     _add_legend(figure)
+
+
+def _picture(caption: str, paint: Callable[[Figure], None]) -> Picture:
+    def svg(size: tuple[float, float]) -> bytes:
+        figure, file = Figure(size), io.BytesIO()
+        paint(figure)
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+        return file.getvalue()
+
+    with _DRAWING, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
+        return Picture(caption, svg(_WIDE), svg(_NARROW))
+
+
+def _is_narrow(figure: Figure) -> bool:
+    return figure.get_figwidth() < _WIDE[0]
+
+
+def _labels(figure: Figure, names: Sequence[str], wide: int, narrow: int) -> list[str]:
+    """In at most so many letters, by the figure's width."""
+    names = [*map(visible, names)]
+    return [*map(shortened(names, narrow if _is_narrow(figure) else wide).__getitem__, names)]
+
+
+def _most_ticks(figure: Figure) -> int:
+    return 12 if _is_narrow(figure) else 20
+
+
+def _set_ticks(figure: Figure, axes: Axes, ticks: Mapping[float, str]) -> None:
+    """Along an x axis that has its limits. They slant if they would touch."""
+    places, names = [*ticks], _labels(figure, [*ticks.values()], 28, 18)
+    low, high = axes.get_xlim()
+    gap = min((b - a for a, b in pairwise(places)), default=high - low) / (high - low)
+    longest = max(map(len, names))
+    if longest <= gap * figure.get_figwidth() * _LETTERS:
+        axes.set_xticks(places, names)
+        return
+    angle = 60 if _is_narrow(figure) else 40
+    axes.set_xticks(places, names, rotation=angle, ha="right", rotation_mode="anchor")
+    _heighten(figure, 0.07 * longest * math.sin(math.radians(angle)))
+
+
+def _add_legend(figure: Figure, keys: Mapping[str, Artist] | None = None) -> None:
+    """Above the picture. With no keys, it has the first axes' labelled lines."""
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    if keys is not None:
+        handles, names = [*keys.values()], [*keys]
+    if not names:
+        return
+    names = _labels(figure, names, 48, 36)
+    each = 0.55 + 0.075 * max(map(len, names))  # inches, with the key
+    columns = max(int(figure.get_figwidth() / each), 1)
+    figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1)
+    _heighten(figure, _LINE * math.ceil(len(names) / columns))
+
+
+def _plotted(report: Report, digits: float | None) -> float:
+    """NaN, which leaves a gap, for a figure that is missing or exact."""
+    return math.nan if digits is None or is_exact(report, digits) else digits
+
+
+def _plot_digits(
+    axes: Axes,
+    places: Sequence[float],
+    layers: Sequence[tuple[Report, LayerResult]],
+    **style: Any,
+) -> None:
+    """Measured digits with their interval, and predicted ones dashed. `style` has a colour."""
+    solid, dashed = _line_styles(len(places), style)
+    axes.plot(places, [_plotted(report, x.digits) for report, x in layers], **solid)
+    predicted = [_plotted(report, x.predicted_digits) for report, x in layers]
+    dashed.update(label="", alpha=0.6)
+    axes.plot(places, predicted, **dashed)
+    lows, highs = (
+        [
+            _plotted(report, x.digits_interval[end] if x.digits_interval else None)
+            for report, x in layers
+        ]
+        for end in (0, 1)
+    )
+    axes.fill_between(places, lows, highs, color=style["color"], alpha=0.2, linewidth=0)
+
+
+def _explain_digits(axes: Axes, points: int) -> None:
+    """The axis, and the legend's keys, for lines of so many points."""
+    solid, dashed = _line_styles(points, {"color": "gray"})
+    axes.plot([], label="measured", **solid)
+    axes.plot([], label="predicted", **dashed)
+    axes.set_ylabel("significant digits")
+    axes.grid(axis="y")
+
+
+def _line_styles(points: int, own: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    dashed = own | {"linestyle": "--", "fillstyle": "none"}
+    if points > _MARKED:
+        return own | {"marker": "", "linewidth": 1}, dashed | {"marker": "", "linewidth": 0.7}
+    return {"marker": "o", "markersize": 4} | own, {"marker": "o", "markersize": 8} | dashed
+
+
+def _heighten(figure: Figure, inches: float) -> None:
+    figure.set_figheight(figure.get_figheight() + inches)

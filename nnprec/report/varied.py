@@ -35,7 +35,6 @@ from nnprec.verdict.rules import cheapest
 Varied = Mapping[str, Any]  # a value for each key
 
 _OPTIONAL = ("agreement", "weight_bytes")  # in a narrow terminal they make room for the values
-
 _VALUES = 4  # that a line names
 _LINES = 8  # of assumptions that hold for only some values
 
@@ -61,6 +60,10 @@ class Variant:
     cheapest: str | None
 
 
+# The fields that a variant has in common with a report.
+_OWN = [x.name for x in fields(Variant) if x.name in {each.name for each in fields(Report)}]
+
+
 @dataclass(frozen=True, kw_only=True)
 class VariedViolation(Violation):
     varied: dict[str, Any]
@@ -83,57 +86,6 @@ class VariedRun(NamedTuple):
     report: Report
     budget: list[str]
     met: bool | None  # whether it meets the budget; None without a budget
-
-
-def _by_dtype(points: Sequence[VariedRun]) -> dict[str, list[VariedRun]]:
-    """Where the dtype itself changes with the value, the runs are one group with no name."""
-    groups = grouped(points, lambda point: point.run.dtype)
-    choices = len({assigned(point.run.varied) for point in points})
-    return groups if all(len(x) == choices for x in groups.values()) else {"": list(points)}
-
-
-def series(points: Sequence[VariedRun]) -> tuple[str, dict[str, list[VariedRun]]]:
-    """The key with the most values, and by name the groups of runs that differ only in that."""
-    choices = [point.run.varied for point in points]
-    key = max(choices[0], key=lambda each: len({flow(choice[each]) for choice in choices}))
-    return key, _along(points, key)
-
-
-def _along(points: Sequence[VariedRun], key: str) -> dict[str, list[VariedRun]]:
-    return {
-        ", ".join(filter(None, (dtype, rest))): group
-        for dtype, own in _by_dtype(points).items()
-        for rest, group in grouped(own, lambda x: assigned(_without(x.run.varied, key))).items()
-    }
-
-
-def _deciding(some: Sequence[Varied], every: Sequence[Varied]) -> Sequence[Varied]:
-    """`some` of `every` choice, without the keys that they have at all values."""
-    for key in every[0]:
-        rests = {assigned(rest): rest for rest in (_without(choice, key) for choice in some)}
-        if len(some[0]) > 1 and len(rests) * len({flow(x[key]) for x in every}) == len(some):
-            some = list(rests.values())
-    return some
-
-
-def _without(varied: Varied, key: str) -> Varied:
-    return {other: value for other, value in varied.items() if other != key}
-
-
-def assigned(varied: Varied) -> str:
-    """`seed=1, input.noise=0.1`."""
-    return ", ".join(f"{key}={flow(value)}" for key, value in varied.items())
-
-
-def _named(choices: Sequence[Varied], limit: int | None = None) -> str:
-    """`seed=1, 2 and 3`; with several keys, `(seed, input.noise)=(1, 0.1) and (2, 0.1)`."""
-    form = "({})" if len(choices[0]) > 1 else "{}"
-    values = [form.format(", ".join(map(flow, choice.values()))) for choice in choices]
-    return f"{form.format(', '.join(choices[0]))}={listed(values, limit)}"
-
-
-# The fields that a variant has in common with a report.
-_OWN = [x.name for x in fields(Variant) if x.name in {each.name for each in fields(Report)}]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -361,3 +313,50 @@ def _assumptions_by_value(reports: Sequence[Report], everything: bool) -> Docume
 def _notice(point: VariedRun, findings: Fold) -> Notice:
     plain = notice(point.report, findings)
     return replace(plain, title=f"{plain.title} at {assigned(point.run.varied)}")
+
+
+def series(points: Sequence[VariedRun]) -> tuple[str, dict[str, list[VariedRun]]]:
+    """The key with the most values, and by name the groups of runs that differ only in that."""
+    choices = [point.run.varied for point in points]
+    key = max(choices[0], key=lambda each: len({flow(choice[each]) for choice in choices}))
+    return key, _along(points, key)
+
+
+def assigned(varied: Varied) -> str:
+    """`seed=1, input.noise=0.1`."""
+    return ", ".join(f"{key}={flow(value)}" for key, value in varied.items())
+
+
+def _by_dtype(points: Sequence[VariedRun]) -> dict[str, list[VariedRun]]:
+    """Where the dtype itself changes with the value, the runs are one group with no name."""
+    groups = grouped(points, lambda point: point.run.dtype)
+    choices = len({assigned(point.run.varied) for point in points})
+    return groups if all(len(x) == choices for x in groups.values()) else {"": list(points)}
+
+
+def _along(points: Sequence[VariedRun], key: str) -> dict[str, list[VariedRun]]:
+    return {
+        ", ".join(filter(None, (dtype, rest))): group
+        for dtype, own in _by_dtype(points).items()
+        for rest, group in grouped(own, lambda x: assigned(_without(x.run.varied, key))).items()
+    }
+
+
+def _deciding(some: Sequence[Varied], every: Sequence[Varied]) -> Sequence[Varied]:
+    """`some` of `every` choice, without the keys that they have at all values."""
+    for key in every[0]:
+        rests = {assigned(rest): rest for rest in (_without(choice, key) for choice in some)}
+        if len(some[0]) > 1 and len(rests) * len({flow(x[key]) for x in every}) == len(some):
+            some = list(rests.values())
+    return some
+
+
+def _without(varied: Varied, key: str) -> Varied:
+    return {other: value for other, value in varied.items() if other != key}
+
+
+def _named(choices: Sequence[Varied], limit: int | None = None) -> str:
+    """`seed=1, 2 and 3`; with several keys, `(seed, input.noise)=(1, 0.1) and (2, 0.1)`."""
+    form = "({})" if len(choices[0]) > 1 else "{}"
+    values = [form.format(", ".join(map(flow, choice.values()))) for choice in choices]
+    return f"{form.format(', '.join(choices[0]))}={listed(values, limit)}"
