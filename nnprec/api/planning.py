@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Unpack
 
@@ -13,6 +15,7 @@ from nnprec.errors import UserError
 from nnprec.files import write_atomically
 from nnprec.frontends.recipes import PLAN_MARK, is_idle
 from nnprec.frontends.shared.needs import Needs
+from nnprec.graph.nodes import Graph
 from nnprec.precision.keys import DECLARED, Precision
 from nnprec.questions.plan.request import FIXED, Rules, WordRequest, kept_rules, keys_by_layer
 from nnprec.questions.plan.results import TF32_OFF, precision_yaml
@@ -62,6 +65,8 @@ def plan(
         hint = "--out FILE.json writes settings for hls4ml"
         raise UserError("ONNX has no fixed-point types", place="--export", hint=hint)
     needs = Needs(() if fixed else (*_PLAN_DTYPES, *_BITS_DTYPES), adds=True, verdict=True)
+    if max_bits is not None:
+        needs = replace(needs, is_settled=partial(_cannot_fit, max_bits))
     task = Task.load(model, options, writes=[*outs, export], budget=budget, needs=needs)
     gate = task.budget(min_digits)
     if not gate and max_bits is None:
@@ -126,6 +131,16 @@ def _checked_bits(given: object, fixed: bool) -> float:
         hint = "list formats, as in --dtype q4.4,q4.12, or give --dtype fixed a budget"
         raise UserError("`fixed` finds the fewest bits by itself", place="--max-bits", hint=hint)
     return float(given)
+
+
+def _cannot_fit(max_bits: float, graph: Graph, precisions: Sequence[Precision]) -> bool:
+    """The candidates will be among these precisions, so `find_plan` will then refuse too. With
+    layer rules that need not hold, since a plan drops some of them.
+    """
+    from nnprec.questions.plan.max_bits import too_few_bits
+
+    has_rules = any(precision.layers for precision in precisions)
+    return not has_rules and too_few_bits(graph, precisions, max_bits) is not None
 
 
 def _defaults(task: Task, max_bits: float | None, export: object) -> Sequence[str]:

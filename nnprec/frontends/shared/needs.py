@@ -1,9 +1,9 @@
 """What a command will ask of a model. Tracing is slow, so a PyTorch model gets no more of it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from nnprec.graph.nodes import INPUT_LAYER
+from nnprec.graph.nodes import INPUT_LAYER, Graph
 from nnprec.numerics.formats import canonical
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import modes_of
@@ -15,6 +15,9 @@ class Needs:
     adds: bool = False  # it also runs them beside a lone dtype in the user's file
     verdict: bool = False  # so the text must be the user's
     module_outputs: bool = False  # the graph must name each module's outputs
+    # Whether the first mode's graph already settles the answer for these precisions. The model
+    # then has no other mode and no real run, so it must not be simulated.
+    is_settled: Callable[[Graph, Sequence[Precision]], bool] = lambda *_: False
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,14 @@ class Modes:
     names: tuple[str, ...] = ()
     on_cpu: bool = False  # all of them are
     input_type: str | None = None  # that a rule in all of them gives the inputs
+    precisions: Sequence[Precision] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, precisions: Sequence[Precision]) -> "Modes":
         first, *others = {_input_type(precision) for precision in precisions} or {None}
         devices = {precision.keys.get("device") for precision in precisions}
-        return cls(tuple(modes_of(precisions)), devices == {"cpu"}, None if others else first)
+        input_type = None if others else first
+        return cls(tuple(modes_of(precisions)), devices == {"cpu"}, input_type, precisions)
 
 
 def _input_type(precision: Precision) -> str | None:

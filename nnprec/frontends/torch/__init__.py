@@ -38,7 +38,7 @@ def load_torch(
     """The model, and the files that it was read from."""
     with TURN:  # another thread may have borrowed the same module
         model, files, notes = load_module(source, seed)
-        traced = partial(traced_model, seed=seed, modes=modes, module_outputs=needs.module_outputs)
+        traced = partial(traced_model, seed=seed, modes=modes, needs=needs)
         if _is_transformers(model.function):
             from nnprec.frontends.torch.huggingface import described, prepare
             from nnprec.frontends.torch.huggingface.hub import model_files

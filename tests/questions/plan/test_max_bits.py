@@ -111,3 +111,28 @@ def test_a_head_that_is_the_embedding_is_stored_once():
     )
     assert found.plan.layers["fc"] == "q8_0"
     assert found.report.runs[0].weight_bytes == 40 * 32 * 2 + 32 * 34
+
+
+def test_a_large_module_is_refused_after_one_trace(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from nnprec.frontends.torch import tracing
+
+    seen, trace = set(), tracing.trace
+
+    def noting(model, inputs, mode, record):
+        seen.add(mode)
+        return trace(model, inputs, mode, record)
+
+    monkeypatch.setattr(tracing, "trace", noting)
+    monkeypatch.setattr("nnprec.questions.plan.max_bits.is_large", lambda _: True)
+    torch.manual_seed(0)
+    module = torch.nn.Linear(64, 32).eval()
+    options = {"model": module, "data": torch.randn(8, 64), "dtype": "q4_0,float16"}
+    (miss,) = nnprec.plan(max_bits=4, **options).violations
+    assert miss.value == pytest.approx((64 * 4.5 + 16) / 65)
+    assert seen == {"float32"}
+    assert nnprec.plan(max_bits=miss.value, **options).plan and "float16" in seen
+    # A rule of an earlier plan gives way, so it cannot rule a size out.
+    earlier = {"layers": {"*": "float32"}}
+    seen.clear()
+    assert nnprec.plan(max_bits=5, precision=earlier, **options).plan and "float16" in seen

@@ -14,7 +14,7 @@ from nnprec.engine.model import Model
 from nnprec.errors import UserError, listed, quoted
 from nnprec.frontends.shared.batching import InputType, batched_model
 from nnprec.frontends.shared.dtypes import declared_format, is_float
-from nnprec.frontends.shared.needs import Modes
+from nnprec.frontends.shared.needs import Modes, Needs
 from nnprec.frontends.torch.kernels import KernelTrace, Result, numpy_type
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model import TorchModel
@@ -33,20 +33,22 @@ def traced_model(
     input: InputConfig,
     seed: int,
     modes: Modes,
+    needs: Needs,
     *,
-    module_outputs: bool = False,
     independent: bool = False,
 ) -> Model:
     """What a sample is, is found out in one mode, and only then are the others traced."""
-    tracer = _Tracer(replace(model, on_cpu=modes.on_cpu), types, module_outputs)
+    tracer = _Tracer(replace(model, on_cpu=modes.on_cpu), types, needs.module_outputs)
     found = batched_model(types, tracer.lower_base, input, seed, model.place, independent)
     found = replace(found, name=model.name, fixed=model.fixed)
+    if needs.is_settled(found.graph, modes.precisions):
+        return found
     names = [
         x for x in dict.fromkeys([model.base_mode, "float32", *modes.names]) if x != EXACT.name
     ]
     has_types = input.data is not None and not is_table(input.data)
     notes = [*tracer.choose_input_types(found, names, modes.input_type, has_types)]
-    whole = tracer.lower(found, names, module_outputs)
+    whole = tracer.lower(found, names, needs.module_outputs)
     witness = replace(
         tracer.eager,
         modes=[*dict.fromkeys([*names, DECLARED])],
