@@ -12,7 +12,7 @@ from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.yaml.steps import named
 
 
-class _Layer(NamedTuple):
+class _NamedLayer(NamedTuple):
     name: str
     path: KeyPath
     config: LayerConfig
@@ -88,15 +88,15 @@ def _in_layers(layers: Sequence[AnyLayer], key: str) -> KeyPath:
     return *layer.path, *_in_section(type(layer.config), layer.config, rest)
 
 
-def _layers(layers: Sequence[AnyLayer]) -> Iterator[tuple[str, _Layer]]:
+def _layers(layers: Sequence[AnyLayer]) -> Iterator[tuple[str, _NamedLayer]]:
     """Each layer at any depth, after the name that it has within its own block."""
     for index, (name, layer) in enumerate(named(layers)):
         here = KeyPart(index)
-        yield name, _Layer(name, (here,), layer)
+        yield name, _NamedLayer(name, (here,), layer)
         if activation := layer.activation:
             own = f"{name}.{activation.type}"
-            yield own, _Layer(own, (here, KeyPart("activation", type(layer))), activation)
+            yield own, _NamedLayer(own, (here, KeyPart("activation", type(layer))), activation)
         if isinstance(layer, Repeat):
             for own, inner in _layers(layer.layers):
                 path = here, KeyPart("layers", Repeat), *inner.path
-                yield own, _Layer(f"{name}.{inner.name}", path, inner.config)
+                yield own, _NamedLayer(f"{name}.{inner.name}", path, inner.config)

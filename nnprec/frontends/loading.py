@@ -15,7 +15,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, require
 from nnprec.frontends.shared.needs import Modes, Needs
-from nnprec.frontends.yaml.network import load_network
+from nnprec.frontends.yaml import load_network
 from nnprec.graph.primitives import Fact
 
 _DOMAIN_TRIALS = 4  # evaluations

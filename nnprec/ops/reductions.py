@@ -11,10 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nnprec.graph.tensor import Axes, Tensor, concat
-from nnprec.numerics.arrays import Array
 from nnprec.ops.elementwise import at_least, is_nonzero, nan_as_largest
 from nnprec.ops.indexing import (
-    MAX_FOLDED,
     along,
     check_foldable,
     from_start,
@@ -26,7 +24,6 @@ from nnprec.ops.indexing import (
 )
 
 _MAX_WINNERS = 1000  # that are picked one by one, each by several steps of the graph
-_FEW = 8  # picking winners is cheaper than sorting for up to 1 in this many
 
 
 def joined_last(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -94,31 +91,27 @@ def argmax(x: Tensor, axis: int, *, last: bool = False) -> Tensor:
 
 
 def top_k(
-    x: Tensor, count: int, axis: int, largest: bool, known: Callable[[Tensor], Array]
+    x: Tensor,
+    count: int,
+    axis: int,
+    largest: bool,
+    ranking: Callable[[Tensor], Tensor] | None = None,
 ) -> list[Tensor]:
-    """The values in order, and their positions. `known` gives the value of a constant.
+    """The values in order, and their positions. The first of equals wins, and NaN is the largest.
 
-    Of equal values the first wins, and NaN counts as the largest.
+    Winners are picked one by one, unless a `ranking` gives all the keys' descending positions.
     """
     keys = nan_as_largest(x)
     keys = (keys if largest else -keys).moveaxis(axis, -1)
-    length = keys.shape[-1]
-    if not 0 < count <= length:
-        raise ValueError(f"k must be from 1 to {length:,}, not {count}")
-    can_sort = keys.node.size * length <= MAX_FOLDED
-    if keys.integer and keys.constant:
-        order = indices(x, np.argsort(-known(keys), kind="stable"))
-    elif count <= _MAX_WINNERS and (count * _FEW <= length or not can_sort):
-        order = _top_positions(keys, count)
-    else:
-        order = _descending_positions(keys)
+    order = ranking(keys) if ranking else _top_positions(keys, count)
     order = along(order, -1, slice(count)).moveaxis(-1, axis)
     return [gather_elements(x, order, axis), order]
 
 
 def _top_positions(keys: Tensor, count: int) -> Tensor:
-    """Picks one winner after another."""
     length = keys.shape[-1]
+    if not 0 < count <= min(length, _MAX_WINNERS):
+        raise ValueError(f"k must be from 1 to {min(length, _MAX_WINNERS):,}, not {count}")
     places, floor = indices(keys, positions(length)), smallest(keys)
     left, winners = indices(keys, 1), []
     for _ in range(count):
@@ -128,7 +121,7 @@ def _top_positions(keys: Tensor, count: int) -> Tensor:
     return concat(winners, -1)
 
 
-def _descending_positions(keys: Tensor) -> Tensor:
+def descending_positions(keys: Tensor) -> Tensor:
     """All of them, in a few steps: a value's rank is the number of those that come before it."""
     *lead, length = keys.shape
     check_foldable(*keys.shape, length)

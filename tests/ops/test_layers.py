@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nnprec.config.layers import TYPES
-from nnprec.frontends.yaml.network import build_network
+from nnprec.frontends.yaml import build_network
 from tests.loading import load, output
 from tests.ops import oracle
 

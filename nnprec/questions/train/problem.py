@@ -18,7 +18,7 @@ from nnprec.engine.model import Model
 from nnprec.engine.program import Program
 from nnprec.errors import UserError
 from nnprec.frontends.job import Job
-from nnprec.frontends.yaml.network import build_network
+from nnprec.frontends.yaml import build_network
 from nnprec.frontends.yaml.steps import flatten
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.frontends.onnx.building import agreeing, load, normal, parse, reference, save
+from tests.frontends.onnx.building import agreeing, load, normal, parse, reference, runtime, save
 
 quickly = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
@@ -167,3 +167,19 @@ def test_composed_functions_neither_cancel_nor_overflow(folder, operator, points
     path = save(folder, parse(f"(double[N] x) => (double[N] y) {{ y = {operator}(x) }}"))
     exact = [float(getattr(mpmath, operator.lower())(point)) for point in points]
     np.testing.assert_allclose(reference(load(path, np.array(points)))["y"].ravel(), exact, 1e-15)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(("k", "length"), [(1, 8), (2, 16), (3, 8), (8, 8)])
+def test_top_k_takes_the_first_of_equal_values_and_nan_as_the_largest(folder, k, length, largest):
+    text = f"""(float[N,{length}] x) => (float[N,{k}] y, int64[N,{k}] places) {{
+        roots = Sqrt(x)
+        y, places = TopK<largest={largest}>(roots, k)
+    }}"""
+    data = {"x": np.rint(abs(normal(2, length)) * 2)}
+    data["x"][0, 3] = -1
+    path = save(folder, parse(text, k=[k]))
+    with np.errstate(invalid="ignore"):
+        ours = reference(load(path, data))
+    for name, expected in runtime(path, data).items():
+        np.testing.assert_allclose(ours[name].reshape(expected.shape), expected, rtol=1e-6)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from nnprec.frontends.yaml.network import build_network
+from nnprec.frontends.yaml import build_network
 from nnprec.report.assumptions import in_words
 from tests.loading import load, output, parameters, refusal
 

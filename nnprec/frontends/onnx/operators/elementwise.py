@@ -28,9 +28,9 @@ from nnprec.ops.elementwise import (
     truncated_remainder,
 )
 
-for _name in ("Neg", "Abs", "Sqrt", "Floor", "Exp", "Expm1", "Log", "Log1p", "Erf"):
-    operator(_name)(primitive(_name.lower()))
-for _name in ("Sin", "Cos", "Atan", "Tanh"):
+_PRIMITIVES = "Neg Abs Sqrt Floor Exp Expm1 Log Log1p Erf Sin Cos Atan Tanh"
+
+for _name in _PRIMITIVES.split():
     operator(_name)(primitive(_name.lower()))
 for _name in ("Ceil", "Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):
     operator(_name)(getattr(elementwise, _name.lower()))

@@ -114,11 +114,9 @@ def ArgMin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: in
 
 
 @operator()
-def TopK(
-    x: Tensor, k: Ints, *, axis: int = -1, largest: int = 1, sorted: int = 1, call: Call
-) -> list[Tensor]:
+def TopK(x: Tensor, k: Ints, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
     (count,) = k
-    return top_k(x, count, axis, bool(largest), call.known)
+    return top_k(x, count, axis, bool(largest))
 
 
 @operator()

@@ -24,7 +24,7 @@ _FLAGS = {
 }
 
 
-class Pooling(torch.nn.Module):  # type: ignore[misc]
+class _Pooling(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, keys: Mapping[str, Any]) -> None:
         super().__init__()
         flagged = [mode for flag, mode in _FLAGS.items() if keys.get(flag)]
@@ -52,7 +52,7 @@ def _pooled(mode: str, tokens: Any, real: Any) -> Any:
     return ((tokens * weights).sum(1) / divisor).to(tokens.dtype)
 
 
-class Dense(torch.nn.Module):  # type: ignore[misc]
+class _Projection(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, keys: Mapping[str, Any]) -> None:
         super().__init__()
         sizes = keys["in_features"], keys["out_features"]
@@ -71,7 +71,7 @@ class Dense(torch.nn.Module):  # type: ignore[misc]
         return result if self.residual is None else result + self.residual(x)
 
 
-class Normalize(torch.nn.Module):  # type: ignore[misc]
+class _Normalize(torch.nn.Module):  # type: ignore[misc]
     def forward(self, x: Any) -> Any:
         return torch.nn.functional.normalize(x, dim=-1)
 
@@ -83,10 +83,10 @@ def _layer_norm(keys: Mapping[str, Any]) -> Any:
 
 
 _AFTER_POOLING: Mapping[str, Callable[[Mapping[str, Any]], Any]] = {
-    "Dense": Dense,
+    "Dense": _Projection,
     "Dropout": lambda _: torch.nn.Identity(),
     "LayerNorm": _layer_norm,
-    "Normalize": lambda _: Normalize(),
+    "Normalize": lambda _: _Normalize(),
 }
 
 
@@ -134,7 +134,7 @@ def encoder_and_head(whole: Repository, place: str) -> tuple[Repository, Sentenc
             raise UserError(cause, place=place, hint=hint)
         if index:
             with torch.device("meta"):  # so that no weight is drawn
-                made = Pooling(keys) if index == 1 else _AFTER_POOLING[kind](keys)
+                made = _Pooling(keys) if index == 1 else _AFTER_POOLING[kind](keys)
             steps.append(_with_weights(made, whole, step["path"]))
     encoder = Repository(f"{whole.name}/{listed[0]['path']}") if listed[0]["path"] else whole
     longest = (encoder.read("sentence_bert_config.json") or {}).get("max_seq_length")

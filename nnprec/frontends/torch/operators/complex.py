@@ -20,7 +20,7 @@ from nnprec.ops.indexing import pad, positions, with_length
 from nnprec.ops.linear import einsum
 from nnprec.ops.windows import overlapped
 
-Either = Complex | Tensor
+_Either = Complex | Tensor
 
 # The operators that only move or add values, and so treat the two parts alike.
 PART_BY_PART = frozenset(
@@ -60,7 +60,7 @@ def joined(real: Tensor, imag: Tensor, *, shape: Shape) -> Complex:
 
 
 @complex_operator()
-def to(x: Either, *, is_complex: bool, call: Call) -> Either:
+def to(x: _Either, *, is_complex: bool, call: Call) -> _Either:
     """A real type takes the real part."""
     if call.dtype == bool:
         return is_nonzero(abs(x))
@@ -68,12 +68,12 @@ def to(x: Either, *, is_complex: bool, call: Call) -> Either:
 
 
 @complex_operator("ones", "ones_like", "new_ones")
-def ones(*_: Any, shape: Shape, is_complex: bool, call: Call) -> Either:
+def ones(*_: Any, shape: Shape, is_complex: bool, call: Call) -> _Either:
     return to(call.builder.literal(1.0).broadcast_to(shape), is_complex=is_complex, call=call)
 
 
 @complex_operator()
-def real(x: Either) -> Tensor:
+def real(x: _Either) -> Tensor:
     return x.real if isinstance(x, Complex) else x
 
 
@@ -83,17 +83,17 @@ def imag(x: Complex) -> Tensor:
 
 
 @complex_operator("conj", "_conj", "conj_physical", "_conj_physical")
-def conjugate(x: Either) -> Either:
+def conjugate(x: _Either) -> _Either:
     return x.conjugate() if isinstance(x, Complex) else x
 
 
 @complex_operator("resolve_conj", "resolve_neg")
-def resolved(x: Either) -> Either:
+def resolved(x: _Either) -> _Either:
     return x
 
 
 @complex_operator("_neg_view")
-def negated(x: Either) -> Either:
+def negated(x: _Either) -> _Either:
     return x.each(Tensor.__neg__) if isinstance(x, Complex) else -x
 
 
@@ -105,7 +105,7 @@ def magnitude(x: Complex) -> Tensor:
 
 
 @complex_operator()
-def angle(x: Either) -> Tensor:
+def angle(x: _Either) -> Tensor:
     return Complex.of(x).angle()
 
 
@@ -190,7 +190,7 @@ def dense(x: Complex, weight: Complex, bias: Complex | None) -> Complex:
 
 
 @complex_operator("einsum")
-def contraction(equation: str, operands: Sequence[Either]) -> Complex:
+def contraction(equation: str, operands: Sequence[_Either]) -> Complex:
     return multilinear(lambda *factors: einsum(equation, factors), operands)
 
 
@@ -234,7 +234,7 @@ def real_inverse(x: Complex, axes: Sequence[int], scaling: int, length: int) -> 
 
 
 @complex_operator("stft.center")
-def centred_stft(x: Either, n: int, *arguments: Any, shape: Shape) -> Either:
+def centred_stft(x: _Either, n: int, *arguments: Any, shape: Shape) -> _Either:
     hop, length, window, center, mode, *rest = arguments
     if center:
         extend = partial(padded, amounts=(n // 2, n // 2), mode=mode, value=0)
@@ -244,18 +244,18 @@ def centred_stft(x: Either, n: int, *arguments: Any, shape: Shape) -> Either:
 
 @complex_operator("stft.default")
 def stft(
-    x: Either,
+    x: _Either,
     n: int,
     hop: int | None,
     length: int | None,
-    window: Either | None,
+    window: _Either | None,
     normalized: bool,
     _: bool | None,
     return_complex: bool | None,
     align_to_window: bool | None = None,
     *,
     shape: Shape,
-) -> Either:
+) -> _Either:
     """The result is (batch, bins, frames). Its shape says whether it has only half the bins."""
     if align_to_window:
         raise ValueError("align_to_window is not supported")
@@ -280,7 +280,7 @@ def istft(
     n: int,
     hop: int | None,
     length: int | None,
-    window: Either | None,
+    window: _Either | None,
     center: bool,
     normalized: bool,
     _: bool | None,
@@ -288,7 +288,7 @@ def istft(
     return_complex: bool,
     *,
     shape: Shape,
-) -> Either:
+) -> _Either:
     """The windowed frames are added up, and divided by the sum of the window's squares."""
     if isinstance(window, Complex):
         raise ValueError("a complex window is not supported")

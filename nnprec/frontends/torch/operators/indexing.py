@@ -31,11 +31,12 @@ from nnprec.ops.indexing import (
     positions,
     triangle,
 )
-from nnprec.ops.reductions import scatter, top_k, total
+from nnprec.ops.reductions import descending_positions, scatter, top_k, total
 from nnprec.precision.modes import CPU, CUDA
 
 Indices = Sequence[Tensor | None]
 
+_FEW = 8  # picking winners one by one is cheaper than sorting for up to 1 in this many
 _WARP = 32  # threads
 
 
@@ -202,7 +203,13 @@ def triu(x: Tensor, diagonal: int) -> Tensor:
 
 @operator()
 def topk(x: Tensor, k: int, axis: int, largest: bool, *_: Any, call: Call) -> list[Tensor]:
-    return top_k(x.with_rank(1), k, axis, largest, call.known)
+    def known_order(keys: Tensor) -> Tensor:
+        return call.indices(np.argsort(-call.known(keys), kind="stable"))
+
+    x = x.with_rank(1)
+    if x.integer and x.constant:
+        return top_k(x, k, axis, largest, known_order)
+    return top_k(x, k, axis, largest, None if k * _FEW <= x.shape[axis] else descending_positions)
 
 
 @operator()

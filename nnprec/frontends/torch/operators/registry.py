@@ -27,14 +27,6 @@ operator = OPERATORS.operator
 COMPLEX_OPERATORS = Registry()
 complex_operator = COMPLEX_OPERATORS.operator
 
-BOTH = CPU, CUDA
-
-NARROW_NUMBERS = KernelArithmetic(numbers="storage")
-NARROW_STEPS = KernelArithmetic(numbers="storage", steps="storage")
-NARROW_SUMS = KernelArithmetic(sums="storage", order="sequential")
-IN_SEQUENCE = KernelArithmetic(order="sequential")
-TF32_PRODUCTS = KernelArithmetic(products="tf32")
-
 
 def registered(overload: str, registry: Registry) -> Operator | None:
     return registry.get(overload) or registry.get(overload.partition(".")[0])
@@ -50,6 +42,13 @@ def as_tensor(x: Operand, call: Call) -> Tensor:
 
 # How an operator says what its kernel does on each kind of device. The facts for a CPU were
 # measured, and those for CUDA were read in PyTorch's source.
+
+BOTH = CPU, CUDA
+NARROW_NUMBERS = KernelArithmetic(numbers="storage")
+NARROW_STEPS = KernelArithmetic(numbers="storage", steps="storage")
+NARROW_SUMS = KernelArithmetic(sums="storage", order="sequential")
+IN_SEQUENCE = KernelArithmetic(order="sequential")
+TF32_PRODUCTS = KernelArithmetic(products="tf32")
 
 
 def kernel_has(beside: Tensor, arithmetic: KernelArithmetic, *targets: str) -> None:

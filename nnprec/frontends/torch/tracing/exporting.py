@@ -45,6 +45,33 @@ from nnprec.frontends.torch.tracing.reading import (
 _VALUE_HINT = "its steps and shapes must not depend on the inputs' values: torch.where may help"
 
 
+def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bool) -> KernelTrace:
+    """`record` asks for each module's outputs too."""
+    for path, module in model.modules.items():
+        _refuse_untraceable(module, path, model.place)
+    running, where = model.running(mode), "" if mode == model.base_mode else f" in {mode}"
+    examples = tuple(
+        torch.zeros(x.shape, dtype=running.input_type(name, x.dtype), device="cpu")
+        for name, x in inputs.items()
+    )
+    with TURN, plainly(), _unvalidated(), _without_debugging_aids(), ExitStack() as stack:
+        try:
+            loan = stack.enter_context(borrowed(model))
+            stand_in = _StandIn(model, loan, [*inputs], running.dtype, record)
+            program = _exported(stand_in, examples, running)
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            by_value = "DataDependent" in type(error).__name__
+            hint = _VALUE_HINT if by_value else None
+            failure = model.failure(f"the model cannot be traced{where}", error, hint)
+            if where and not by_value:
+                hint = "choose other dtypes with --dtype"
+                failure = DtypeError(failure.cause, place=failure.place, hint=hint)
+            raise failure from None
+        return _read(program, stand_in, model, [*inputs], running)
+
+
 class _Notes:
     """What a stand-in learns. Export would undo any change to a module's own attributes."""
 
@@ -105,33 +132,6 @@ class _StandIn(torch.nn.Module):  # type: ignore[misc]
         return [*outputs.values(), *self.notes.recorded.values()]
 
 
-def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bool) -> KernelTrace:
-    """`record` asks for each module's outputs too."""
-    for path, module in model.modules.items():
-        _refuse_untraceable(module, path, model.place)
-    running, where = model.running(mode), "" if mode == model.base_mode else f" in {mode}"
-    examples = tuple(
-        torch.zeros(x.shape, dtype=running.input_type(name, x.dtype), device="cpu")
-        for name, x in inputs.items()
-    )
-    with TURN, plainly(), _unvalidated(), _without_debugging_aids(), ExitStack() as stack:
-        try:
-            loan = stack.enter_context(borrowed(model))
-            stand_in = _StandIn(model, loan, [*inputs], running.dtype, record)
-            program = _exported(stand_in, examples, running)
-        except UserError:
-            raise
-        except (Exception, SystemExit) as error:
-            by_value = "DataDependent" in type(error).__name__
-            hint = _VALUE_HINT if by_value else None
-            failure = model.failure(f"the model cannot be traced{where}", error, hint)
-            if where and not by_value:
-                hint = "choose other dtypes with --dtype"
-                failure = DtypeError(failure.cause, place=failure.place, hint=hint)
-            raise failure from None
-        return _read(program, stand_in, model, [*inputs], running)
-
-
 def _refuse_untraceable(module: Any, path: str, place: str) -> None:
     name = f"'{path}'" if path else "the module"
     if isinstance(module, torch.jit.ScriptModule):
@@ -155,7 +155,7 @@ def _unvalidated() -> Iterator[None]:
 
 @contextmanager
 def _without_debugging_aids() -> Iterator[None]:
-    """Export's records for people to read take a third of its time, and nobody sees them here."""
+    """Export's records for people to read are slow to make, and nobody would see them."""
     with (
         patch.object(torch.fx.config, "do_not_emit_stack_traces", True),
         patch.object(logging.getLogger("torch.__trace"), "handlers", []),  # pytest adds some
@@ -170,11 +170,21 @@ def _exported(stand_in: _StandIn, examples: tuple[Any, ...], running: Running) -
         program = torch.export.export(stand_in, examples, strict=False)
     twins = _unseen_writes(program)
     if not all(is_understood(twins.get(node, node.target)) for node in _calls(program)):
-        with autocast(running.autocast, running.cuda, filter(_is_composite, _decompositions())):
-            return program.run_decompositions(dict(_decompositions()))
+        return _decomposed(program, running)
     for node, twin in twins.items():  # a second trace would give these other types
         node.target, node.meta[IN_PLACE] = twin, True
     return program
+
+
+def _decomposed(program: Any, running: Running) -> Any:
+    utils = torch._export.utils
+    composites = filter(utils._is_cia_op, _decompositions())  # eager PyTorch splits these too
+    with (
+        autocast(running.autocast, running.cuda, composites),
+        # It would list all its operators again for each namespace.
+        patch.object(utils, "_materialize_cpp_cia_ops", cache(utils._materialize_cpp_cia_ops)),
+    ):
+        return program.run_decompositions(dict(_decompositions()))
 
 
 def _read(
@@ -209,11 +219,6 @@ def _calls(program: Any) -> Iterator[Any]:
         yield from (node for node in module.graph.nodes if node.op == "call_function")
 
 
-def _is_composite(operator: Any) -> bool:
-    """Whether eager PyTorch, too, runs it as other operators."""
-    return bool(torch._export.utils._is_cia_op(operator))
-
-
 @cache
 def _decompositions() -> Mapping[Any, Any]:
     """PyTorch's own, for all the operators that have no lowering here."""
@@ -234,7 +239,9 @@ def _decompositions() -> Mapping[Any, Any]:
 def _noting_lines(function: Any, args: Any, kwargs: Any) -> Any:
     """Gives each node its line. Export's own stack traces have only functions named `forward`."""
     result, tracing = function(*args, **kwargs), get_proxy_mode()
-    for node in reversed(tracing.tracer.graph.nodes) if tracing else ():
+    if tracing is None:
+        return result
+    for node in reversed(tracing.tracer.graph.nodes):
         if LINE in node.meta.get("custom", ()):
             break
         line = current_line() if node.op == "call_function" else ""
