@@ -23,6 +23,8 @@ from nnprec.errors import UserError
 from nnprec.limits import MAX_LOADED_BYTES
 from nnprec.numerics.arrays import Array, Shape
 
+GIVEN_DATA = "the data"  # in place of a file's name, at the start of an error's `place`
+
 _ENDINGS = ".npy, .npz, .safetensors or .csv"
 _TABLE_ENDINGS = (".csv", ".tsv", ".txt")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnprec.config.input import Data, Distribution, Features, InputConfig
-from nnprec.data.arrays import is_table, only_array, open_data
+from nnprec.data.arrays import GIVEN_DATA, is_table, only_array, open_data
 from nnprec.data.draws import DrawnInput, Fill
 from nnprec.data.input_error import input_error
 from nnprec.data.stored import Stored, first_index
@@ -69,7 +69,7 @@ def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> 
     if config.data is None:
         loaded = _drawn(specs, shapes, config, seed)
     else:
-        loaded = _from_data(config.data, "the data", specs, shapes, config)
+        loaded = _from_data(config.data, GIVEN_DATA, specs, shapes, config)
     loaded = _with_error(loaded, specs, config, seed)
     if config.calibration is None:
         return loaded
@@ -84,7 +84,7 @@ def empty_inputs(specs: Sequence[InputSpec], config: InputConfig) -> dict[str, S
     open_ended = [spec for spec in specs if spec.shape and spec.shape.count(None) == 1]
     if len(specs) == 1 or not open_ended or is_table(config.data):
         return {}
-    arrays = {} if config.data is None else open_data(config.data, "the data")
+    arrays = {} if config.data is None else open_data(config.data, GIVEN_DATA)
     empty = {}
     for spec in open_ended:
         shape, given = tuple(length or 0 for length in spec.shape or ()), arrays.get(spec.name)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nnprec.config.input import Data
-from nnprec.data.arrays import is_table, only_array, open_data
+from nnprec.data.arrays import GIVEN_DATA, is_table, only_array, open_data
 from nnprec.frontends.onnx.network import SHAPE_READERS, OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.reading import read_network
 from nnprec.frontends.shared.dtypes import BOOL, FLOAT, Constant, code_bits, is_float
@@ -178,7 +178,7 @@ def _is_real(data: Data | None, name: str) -> bool:
     """An array of integers holds the codes themselves."""
     if data is None or is_table(data):
         return True
-    arrays = open_data(data, "the data")
+    arrays = open_data(data, GIVEN_DATA)
     key = name if name in arrays else only_array(arrays)
     return key is not None and is_float(arrays[key].dtype)
 

@@ -31,6 +31,7 @@ from nnprec.predict.prediction import Prediction, predict
 from nnprec.questions.analyze.input_findings import NoisyDiagnosis
 from nnprec.questions.analyze.real_run import with_real_run
 from nnprec.questions.analyze.summary import summarize, with_shares
+from nnprec.questions.analyze.tolerance import with_tolerances
 from nnprec.reference.arithmetic import multiprecision
 from nnprec.reference.calibration import calibration_note
 from nnprec.reference.check import (
@@ -108,18 +109,22 @@ class CheckedMeasurement:
         return self._figures([])
 
     def run(self, figures: RunFigures, *, trials: bool = True) -> Run:
-        run = summarize(figures, self.digits.caps)
+        run = with_tolerances(figures, summarize(figures, self.digits.caps))
         diagnosis = self._noisy.diagnose if is_noisy(self.reference.graph) else diagnose
         findings, sources = diagnosis(figures, run, trials)
         return self._real(figures, replace(with_shares(figures, run, sources), findings=findings))
 
     def run_without_causes(self, figures: RunFigures) -> Run:
-        """All that a verdict needs. It has shares only if they were predicted."""
-        run = summarize(figures, self.digits.caps)
+        """With no experiments. It has shares only if they were predicted."""
+        run = with_tolerances(figures, summarize(figures, self.digits.caps))
         findings, sources = diagnose_without_causes(figures, run)
         if figures.prediction:
             run = with_shares(figures, run, sources)
         return self._real(figures, replace(run, findings=findings))
+
+    def bare_run(self, figures: RunFigures) -> Run:
+        """Only the figures that a budget limits, for a run that is tried and not reported."""
+        return self._real(figures, summarize(figures, self.digits.caps))
 
     def _real(self, figures: RunFigures, run: Run) -> Run:
         outcome = self.real_runs.outcome(figures.simulation.table.precision)
@@ -209,7 +214,7 @@ def judge_model(
         simulations = simulations_of(reference, [precision])
         found = measure(reference, simulations, "Trying a remedy")
         tried = replace(checked, reference=reference, simulations=simulations, measurement=found)
-        run = tried.run_without_causes(*tried.measured_figures())
+        run = tried.bare_run(*tried.measured_figures())
         return None if misses(report, run) else run
 
     def remedied(figures: RunFigures, run: Run) -> Run:

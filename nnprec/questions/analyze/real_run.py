@@ -9,6 +9,7 @@ from nnprec.diagnose.severity import ranked
 from nnprec.harm import is_broken, stands_out
 from nnprec.numerics.arrays import Array
 from nnprec.questions.analyze.summary import kept_digits, summarize
+from nnprec.questions.analyze.tolerance import with_tolerances
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Finding, Harm, Health, IntegerOutput, OutputResult, RealRun, Run
 from nnprec.witness.first_samples import KeptDigits, signed_digits
@@ -52,10 +53,8 @@ def with_real_run(run: Run, outcome: RealOutcome, reference: ReferenceModel, cap
         return replace(run, findings=[*run.findings, _only_on_a_cpu(real, layer)])
 
     found, simulation = outcome.measured
-    actual, simulated = (
-        summarize(RunFigures(reference, found, simulation, errors, None), caps)
-        for errors in found.runs
-    )
+    figures = [RunFigures(reference, found, simulation, errors, None) for errors in found.runs]
+    actual, simulated = (summarize(each, caps) for each in figures)
     real = replace(
         real,
         samples=reference.model.samples.count,
@@ -64,7 +63,7 @@ def with_real_run(run: Run, outcome: RealOutcome, reference: ReferenceModel, cap
     )
     if not any(map(clearly_fewer, _kept(reference, actual), _kept(reference, simulated))):
         return replace(run, real_run=real)  # the first samples had differed by chance
-    outputs = [*map(_worse, run.outputs, actual.outputs)]
+    outputs = [*map(_worse, run.outputs, with_tolerances(figures[0], actual).outputs)]
     return replace(
         run,
         real_run=real,

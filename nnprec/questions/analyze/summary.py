@@ -30,7 +30,6 @@ from nnprec.questions.analyze.input_figures import (
     with_input_figures,
     with_share,
 )
-from nnprec.questions.analyze.tolerance import tolerance
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.points import Point
 from nnprec.results import (
@@ -47,7 +46,7 @@ from nnprec.results import (
 
 
 def summarize(figures: RunFigures, caps: Array) -> Run:
-    """The run without its findings and shares, which need these figures first.
+    """The run without its findings, shares and tolerances, which need these figures first.
 
     `caps` are the reference's own digits, by point.
     """
@@ -270,8 +269,6 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
     axes = feature_axes(reference.graph.nodes[point.node], reference.graph.rows)
     against = found.features[position].against([axis.part for axis in axes])
     features = digits_of(stats.feature_errors, against, cap)
-    rounded = figures.simulation.table.layers[point.layer].storage != EXACT
-    has_tolerance = rounded and not is_broken(kept_digits(layer))
     listed = len(stats.column_peaks) <= MOST_LISTED_FEATURES
     agreement = stats.agreement.estimate(point.kind)
     is_lone = is_one_probability(reference.graph, output.tensor)
@@ -290,7 +287,6 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
         agreement_stderr=agreement.stderr if agreement else None,
-        tolerance=tolerance(figures, errors, position) if has_tolerance else None,
     )
 
 

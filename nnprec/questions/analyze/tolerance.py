@@ -6,6 +6,7 @@ under both.
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import NormalDist
 
 import numpy as np
@@ -27,12 +28,12 @@ from nnprec.measure.measurement import RunErrors
 from nnprec.measure.outputs import SHAPES, shaped_errors
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
-from nnprec.numerics.formats import FLOAT32
+from nnprec.numerics.formats import EXACT, FLOAT32
 from nnprec.numerics.norms import norms
 from nnprec.precision.rules import Accumulate
 from nnprec.precision.table import Table
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Tolerance
+from nnprec.results import Run, Tolerance
 
 _MISS_RATE = 1e-3  # of Gaussian errors, for all of an output's values together
 _OTHER_KERNELS = 1.5  # how much larger their errors may be, besides the order of their sums
@@ -43,7 +44,18 @@ _DRAWS = 16
 _LIBRARY_DRAWS = 4
 
 
-def tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance:
+def with_tolerances(figures: RunFigures, run: Run) -> Run:
+    """For each measured output that is rounded and keeps a digit. They may take further runs."""
+    if figures.errors is None:
+        return run
+    outputs, layers = [*run.outputs], figures.simulation.table.layers
+    for i, point in enumerate(figures.reference.points.outputs):
+        if layers[point.layer].storage != EXACT and not is_broken(outputs[i].digits):
+            outputs[i] = replace(outputs[i], tolerance=_tolerance(figures, figures.errors, i))
+    return replace(run, outputs=outputs, output=outputs[run.outputs.index(run.output)])
+
+
+def _tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance:
     """Of several shapes, the one that allows least on average."""
     reference, simulation, prediction = figures.reference, figures.simulation, figures.prediction
     point, stats, table = reference.points.outputs[output], errors.outputs[output], simulation.table

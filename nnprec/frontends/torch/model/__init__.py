@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from nnprec.config.input import InputConfig
-from nnprec.data.arrays import is_table, only_array, open_data
+from nnprec.data.arrays import GIVEN_DATA, is_table, only_array, open_data
 from nnprec.data.stored import Stored
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.shared.batching import InputType
@@ -144,7 +144,7 @@ def input_types(model: TorchModel, config: InputConfig) -> tuple[dict[str, Input
     if config.data is None or is_table(config.data):
         return {name: InputType(FLOAT, None) for name in needed or [first]}, []
 
-    origin = str(config.data) if isinstance(config.data, Path) else "the data"
+    origin = str(config.data) if isinstance(config.data, Path) else GIVEN_DATA
     arrays = open_data(config.data, origin)
     chosen = {name: name for name in named if name in arrays}
     if not chosen and len(needed) <= 1 and named and (only := only_array(arrays)) is not None:

@@ -11,7 +11,7 @@ import torch
 
 from nnprec.config.file import ModuleSource
 from nnprec.config.input import Data
-from nnprec.data.arrays import is_table, open_data
+from nnprec.data.arrays import GIVEN_DATA, is_table, open_data
 from nnprec.engine.executor import Progress
 from nnprec.engine.model import Model
 from nnprec.engine.witness import Recording
@@ -112,7 +112,7 @@ def _hookable(path: str, module: Any) -> bool:
 
 def _booleans(model: Model, data: Data | None) -> set[str]:
     """The samples hold them as bytes."""
-    arrays = {} if data is None or is_table(data) else open_data(data, "the data")
+    arrays = {} if data is None or is_table(data) else open_data(data, GIVEN_DATA)
     if len(arrays) == len(model.graph.inputs) == 1:
         arrays = dict(zip(model.graph.inputs, arrays.values(), strict=True))
     return {name for name in model.graph.inputs if name in arrays and arrays[name].dtype == bool}
