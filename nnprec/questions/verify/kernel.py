@@ -1,6 +1,6 @@
 """The verdict on one call of a kernel. It does none of the work that only a report would need."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, groupby, product
@@ -37,6 +37,9 @@ from nnprec.witness.confirmation import confirm
 
 # A suite makes thousands of assertions.
 _STRICTNESS = Strictness(Allowance.KERNEL_DRAWS, chance=1e-5, every_step=False, names_samples=False)
+# Attention may scale and store its queries, its keys or both, in place of the scores. These are
+# the powers of the scale that each gets.
+_SCALINGS = (0, 0), (1, 0), (0, 1), (0.5, 0.5)
 
 
 @dataclass(frozen=True)
@@ -207,10 +210,7 @@ def _stored_if_unfused(simulation: Simulation) -> list[list[Node]]:
 def _unfused_results(
     simulation: Simulation, feed: Mapping[int, Array], output: int
 ) -> Iterator[Array]:
-    """The output, exact but for each choice of those steps to store.
-
-    A kernel may also scale the first operand in place of the product, and store that.
-    """
+    """The output, exact but for each choice of those steps to store, and of where to scale."""
     if not (chains := _stored_if_unfused(simulation)):
         return
     table = simulation.table
@@ -220,17 +220,19 @@ def _unfused_results(
         if later and later[0].op == "mul" and table.graph.nodes[i := later[0].args[1]].size == 1:
             scales[dot.index] = evaluate(table.graph.ancestors([i]), FLOAT64.step, inputs)[i]
 
-    def step(stored: Container[int], scales_first: bool, node: Node, args: list[Array]) -> Array:
+    def store(node: Node, value: Array) -> Array:
         keys = table.layers[node.layer]
-        if scales_first and node.index in scales:
-            scale = scales[node.index]
-            args = [round_array(args[0] * scale, keys.storing(keys.storage)) / scale, *args[1:]]
-        value = FLOAT64.step(node, args)
-        if node.index in stored:
-            return FLOAT64.lift(round_array(value, keys.storing(keys.storage)))
-        return value
+        return FLOAT64.lift(round_array(value, keys.storing(keys.storage)))
 
-    steps = table.graph.ancestors([output])
-    for scales_first, *choice in product((False, True), repeat=1 + max(map(len, chains))):
+    def step(stored: Container[int], powers: Sequence[float], node: Node, xs: list[Array]) -> Array:
+        for place, power in enumerate(powers):
+            if power and node.index in scales:
+                factor = scales[node.index] ** power
+                xs[place] = store(node, xs[place] * factor) / factor
+        value = FLOAT64.step(node, xs)
+        return store(node, value) if node.index in stored else value
+
+    steps, longest = table.graph.ancestors([output]), max(map(len, chains))
+    for powers, choice in product(_SCALINGS, product((False, True), repeat=longest)):
         stored = {node.index for chain in chains for node in compress(chain, choice)}
-        yield evaluate(steps, partial(step, stored, scales_first), inputs, {output})[output]
+        yield evaluate(steps, partial(step, stored, powers), inputs, {output})[output]

@@ -84,7 +84,13 @@ def test_a_norm_may_store_its_mean_and_round_before_its_bias(pair):
 
 def unfused_attentions(q, k, v, mask):
     scale = q.shape[-1] ** -0.5
-    for scores in (q @ k.mT * scale, q * scale @ k.mT, (q.float() @ k.float().mT * scale).to(q)):
+    for scores in (
+        q @ k.mT * scale,
+        (q.float() @ k.float().mT * scale).to(q),
+        (q * scale) @ k.mT,
+        q @ (k.mT * scale),
+        (q * scale**0.5) @ (k.mT * scale**0.5),
+    ):
         yield (scores + mask).softmax(-1) @ v
 
 
