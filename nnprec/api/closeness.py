@@ -50,7 +50,7 @@ def assert_close(
         hint = "give what the kernel computes, as in assert_close(c, torch.matmul, a, b)"
         raise UserError(cause, place="function", hint=hint)
     require("torch", "assert_close", "function")
-    keys = [settings(set), with_device({} if order is None else {"order": order}, device)]
+    keys = [settings(set), with_device(None if order is None else {"order": order}, device)]
     if failures := [*_failures(actual, function, inputs, dtype, keys)]:
         raise AssertionError("\n\n".join(failures))
 

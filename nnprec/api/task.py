@@ -89,7 +89,7 @@ class Task:
         job = load_job(
             model_source(model),
             dtypes=dtypes,
-            settings=with_device(settings(options.get("set")), options.get("device")),
+            settings=with_device(options.get("set"), options.get("device")),
             precision=_precision(options.get("precision")),
             budget=settings(budget),
             output_kind=settings(options.get("output_kind")),
@@ -233,11 +233,12 @@ def _cluster(scheduler: object, progress: Progress | None) -> AbstractContextMan
     return connected(scheduler, progress)
 
 
-def with_device(given: Settings, device: object) -> Settings:
-    if device is None:
-        return given
-    name = str(device).partition(":")[0]  # PyTorch numbers its devices
-    return {**given, "device": name} if isinstance(given, Mapping) else [*given, f"device={name}"]
+def with_device(given: object, device: object) -> Settings:
+    """The `set` option, and then the `device` one."""
+    keys = several(given)
+    if device is not None:
+        keys.append({"device": str(device).partition(":")[0]})  # PyTorch numbers its devices
+    return keys
 
 
 def _precision(given: object) -> Path | Mapping[str, Any] | Precision | None:

@@ -63,8 +63,13 @@ def with_settings(block: S, rule: type[Section], option: str, settings: Settings
     """A key is one of the block's, layers.GLOB, or layers.GLOB.KEY for a key of a `rule`."""
     for place, key, value in _each(option, settings):
         key, value = _nested(rule, key, value)
-        if spelled(key).startswith("layers."):
-            block = _with_rule(block, rule, place, key.partition(".")[2], value)
+        if spelled(key) == "layers" and isinstance(value, Mapping):  # by glob, as in a file
+            for glob, keys in value.items():
+                place = _place(option, f"layers.{glob}", keys)
+                block = _with_rule(block, rule, place, str(glob), keys)
+        elif spelled(key).startswith("layers."):
+            glob, keys = _glob_and_keys(rule, key.partition(".")[2], value)
+            block = _with_rule(block, rule, place, glob, keys)
         else:
             block = block.overridden(block.model_validate(from_option(place, key, value)))
     return block
@@ -81,15 +86,12 @@ def _nested(rule: type[Section], key: str, value: Any) -> tuple[str, Any]:
 
 
 def _each(option: str, settings: Settings) -> Iterator[tuple[str, str, Any]]:
-    if isinstance(settings, Mapping):
-        for key, value in settings.items():
-            if spelled(key) == "layers" and isinstance(value, Mapping):
-                yield from _each(option, {f"layers.{glob}": x for glob, x in value.items()})
-            else:
-                written = f"={value}" if isinstance(value, str | int | float) else ""
-                yield f"{option} {key}{written}", _own(str(key)), value
-        return
+    """Each one's place, key and value."""
     for setting in settings if isinstance(settings, list | tuple) else [settings]:
+        if isinstance(setting, Mapping):
+            for key, value in setting.items():
+                yield _place(option, key, value), _own(str(key)), value
+            continue
         if not isinstance(setting, str):
             cause = f"expected KEY=VALUE or a mapping, not {shown(setting)}"
             raise UserError(cause, place=option)
@@ -101,17 +103,23 @@ def _each(option: str, settings: Settings) -> Iterator[tuple[str, str, Any]]:
         yield f"{option} {setting}", _own(key), value
 
 
+def _place(option: str, key: object, value: object) -> str:
+    return f"{option} {key}={value}" if isinstance(value, str | int | float) else f"{option} {key}"
+
+
 def _own(key: str) -> str:
     return key.strip().removeprefix("precision.").removeprefix("budget.")
 
 
-def _with_rule(block: S, kind: type[Section], place: str, target: str, value: Any) -> S:
+def _glob_and_keys(kind: type[Section], target: str, value: Any) -> tuple[str, Any]:
+    """What follows the last dot is a key of the rule, or else part of the layer's name."""
     glob, _, key = target.rpartition(".")
-    if glob and spelled(key) in kind.model_fields:
-        value = {key: value}
-    else:  # what follows the last dot is part of the layer's name
-        glob, value = target, value if isinstance(value, Mapping) else {kind.shorthand: value}
-    rule = kind.model_validate(from_python(value, place))
+    return (glob, {key: value}) if glob and spelled(key) in kind.model_fields else (target, value)
+
+
+def _with_rule(block: S, kind: type[Section], place: str, glob: str, keys: Any) -> S:
+    keys = keys if isinstance(keys, Mapping) else {kind.shorthand: keys}
+    rule = kind.model_validate(from_python(keys, place))
     rules = dict(vars(block)["layers"] or {})
     earlier = rules.pop(glob, None)
     rules[glob] = earlier.overridden(rule) if earlier else rule

@@ -103,3 +103,10 @@ def test_fixed_point_storage_with_no_dtype_is_not_taken_for_ap_fixed(cli):
     remedy = " ".join(f"--set {setting}" for setting in run["remedy"]["settings"])
     [remedied] = cli(f"{check} {remedy} --json").json["runs"]
     assert remedied["output"]["digits"] == pytest.approx(run["remedy"]["digits"], abs=1e-9)
+
+
+def test_a_glob_under_layers_is_never_read_as_a_key():
+    model = {"input": 4, "layers": [{"type": "tanh", "name": "block.attention"}]}
+    settings = {"layers": {"block.attention": "float32"}}
+    [run] = nnprec.analyze(model, dtype="float16", set=settings, device="cuda:0", samples=4).runs
+    assert run.output.storage == "float32"
