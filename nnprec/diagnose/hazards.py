@@ -1,7 +1,8 @@
 """What can go wrong at a step, and the hazards that need no limit of range, each with its repair.
 
 A sum may stagnate, in one kernel or over the steps of a loop, and a step may magnify the errors
-of its operands. `ranges.py` has the hazards of range.
+of its operands. `ranges.py` has the hazards of range. A new hazard is a `Repair` here, an entry
+in the `repairs` of `causes.py`, and a case of `evidence` in `wording.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -28,7 +29,9 @@ from nnprec.numerics.norms import norms, peak, peaks
 from nnprec.precision.rules import Accumulate, Round
 from nnprec.results import Code
 
-_RANGE_CODES = {"overflow", "underflow", "saturation", "wraparound", "constant_out_of_range"}
+_RANGE_CODES = frozenset(
+    {"overflow", "underflow", "saturation", "wraparound", "constant_out_of_range", "invalid"}
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Hazard:
 
     @property
     def is_of_range(self) -> bool:
-        return self.code in _RANGE_CODES or self.code == "invalid"
+        return self.code in _RANGE_CODES
 
     @property
     def is_stall(self) -> bool:

@@ -1,6 +1,6 @@
 """The one search: for a smallest set of suspects that is enough to do a harm, or to cure it.
 
-It is Junker's QuickXplain, which finds k of n candidates in at most 2k log2(n / k) + 2k runs.
+It halves the candidates again and again, so k of n take at most 2k log2(n) runs.
 """
 
 import math
@@ -27,12 +27,12 @@ class Search(Generic[T]):
         self.cut_short = False
 
     def smallest_set(self, candidates: Sequence[T]) -> list[T]:
-        """One from which no member can be dropped. Earlier candidates are preferred."""
-        return [*self._needed(frozenset(), candidates)][::-1]
+        """One from which no member can be dropped, and within one half if that is enough."""
+        return [*self._needed(frozenset(), candidates, in_order=False)][::-1]
 
     def tipping_point(self, candidates: Sequence[T]) -> T:
-        """The one with which they first suffice, taken in order: the last of the smallest set."""
-        return next(self._needed(frozenset(), candidates))
+        """The one with which they first suffice, taken in order. It takes log2(n) runs."""
+        return next(self._needed(frozenset(), candidates, in_order=True))
 
     def suffices(self, chosen: frozenset[T]) -> bool:
         if chosen not in self._answers:
@@ -42,19 +42,22 @@ class Search(Generic[T]):
             self._answers[chosen] = self._suffices(chosen)
         return self._answers[chosen]
 
-    def _needed(self, settled: frozenset[T], candidates: Sequence[T]) -> Iterator[T]:
+    def _needed(
+        self, settled: frozenset[T], candidates: Sequence[T], in_order: bool
+    ) -> Iterator[T]:
         """From the last to the first. `settled` suffices with all the candidates, but not alone."""
-        if len(candidates) == 1:
-            yield candidates[0]
-            return
         early, late = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
-        if not self.suffices(settled.union(early)):
-            for each in self._needed(settled.union(early), late):
+        if not early:
+            yield from late
+        elif self.suffices(settled.union(early)):
+            yield from self._needed(settled, early, in_order)
+        elif not in_order and self.suffices(settled.union(late)):
+            yield from self._needed(settled, late, in_order)
+        else:
+            for each in self._needed(settled.union(early), late, in_order):
                 yield each
                 settled |= {each}
-            if self.suffices(settled):
-                return
-        yield from self._needed(settled, early)
+            yield from self._needed(settled, early, in_order)
 
 
 def groups_of(layers: Sequence[str], modules: Mapping[str, str]) -> list[Group]:

@@ -97,6 +97,27 @@ def test_a_finding_names_no_step_that_the_user_did_not_write():
     assert findings and not any("log1p" in x.message or x.code == "overflow" for x in findings)
 
 
+@pytest.mark.parametrize("name", ["acos", "asin", "acosh", "rsqrt", "log2"])
+def test_a_function_out_of_its_domain_is_called_by_its_own_name(name):
+    [finding] = run_of(getattr(torch, name), normal(8, 4), "bfloat16").findings
+    assert (finding.code, finding.layer) == ("invalid", name)
+    assert finding.message.startswith(f"{name} makes a NaN")
+
+
+def test_a_cosine_that_rounds_past_one_names_no_step_of_our_acos():
+    def unit(x):
+        return x / x.norm(dim=-1, keepdim=True)
+
+    run = run_of(lambda x: (unit(x) * unit(x + 0.01)).sum(-1).acos(), normal(32, 16), "bfloat16")
+    assert run.findings[0].layer == "acos"
+    assert run.findings[0].message.startswith("A step inside acos ")
+
+
+def test_a_step_that_the_user_did_write_is_named():
+    [finding] = run_of(lambda x: (x - 1).sqrt(), normal(8, 4), "bfloat16").findings
+    assert finding.message.startswith("The square root makes a NaN")
+
+
 @pytest.mark.parametrize("function", [torch.sigmoid, lambda x: x.sigmoid().reshape(-1, 2, 5)])
 def test_scores_that_tie_at_one(function):
     x = 7 + 1.5 * normal(128, 10)
