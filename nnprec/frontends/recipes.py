@@ -35,7 +35,7 @@ def _casts(recipe: str, graph: Graph, glob: str | None) -> list[Node]:
     return [cast for cast, layer in casts if matches(layer.name, glob or "*", layer.module)]
 
 
-def check_mappings(config: PrecisionConfig) -> None:
+def _check_mappings(config: PrecisionConfig) -> None:
     """A mapping may change a recipe's own format, so it can be judged only beside its dtype."""
     for glob, section in (("", config), *(config.layers or {}).items()):
         rules = {glob: section.given()} if glob else {}
@@ -65,7 +65,7 @@ def check_recipes(config: PrecisionConfig, graph: Graph, *, planned: bool) -> No
     For example, int8 on a softmax narrows nothing. Plans do that on purpose, so they are exempt.
     So is a file in which the recipe narrows some other layer: it may be a copied plan.
     """
-    check_mappings(config)
+    _check_mappings(config)
     uses = [(dtype, None, config) for dtype in config.dtype or ()]
     rules = [(rule.dtype, glob, rule) for glob, rule in (config.layers or {}).items() if rule.dtype]
     attention = any(x.attention for x in (config, *(config.layers or {}).values()))

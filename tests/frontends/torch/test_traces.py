@@ -1,5 +1,7 @@
 """A command traces a module in each mode that it runs, and in no other: traces are slow."""
 
+import logging
+
 import numpy as np
 import pytest
 import torch
@@ -61,3 +63,12 @@ def test_a_verdict_asks_for_text_before_any_trace(traced, tmp_path):
         with pytest.raises(UserError, match="give some with --text"):
             command(model, dtype="float16", min_digits=1)
     assert not traced
+
+
+def test_export_has_its_debugging_aids_again_afterwards(monkeypatch):
+    log, handlers = logging.getLogger("torch.__trace"), [logging.NullHandler()]
+    monkeypatch.setattr(log, "handlers", handlers)
+    nnprec.analyze(Widening(), dtype="float16", **DATA)
+    assert log.handlers is handlers
+    program = torch.export.export(Widening(), (torch.ones(2),))
+    assert any("+ 100" in (node.stack_trace or "") for node in program.graph.nodes)

@@ -37,7 +37,7 @@ _HOLDERS = (
 _STATE_VALUES = 2**16  # a larger NumPy array is taken for data, which a model only reads
 _UNSET = object()
 
-Contents = dict[Any, Any]  # what a holder has, by key or position
+_Contents = dict[Any, Any]  # what a holder has, by key or position
 
 
 class UserState:
@@ -45,7 +45,7 @@ class UserState:
 
     def __init__(self, root: object) -> None:
         self.tensors: dict[int, tuple[Any, Any]] = {}  # by id: each with the values that it had
-        self._holders: list[tuple[Callable[[], Contents], Callable[[Contents], None], bool]] = []
+        self._holders: list[tuple[Callable[[], _Contents], Callable[[_Contents], None], bool]] = []
         self._caches: list[Any] = []
         self._arrays: list[Any] = []
         self._written: dict[int, tuple[Any, Any]] = {}  # by address: a storage, and its bytes
@@ -186,7 +186,7 @@ class UserState:
         return self._hold(partial(_read, x, names), partial(_write, x, names), own)
 
     def _hold(
-        self, read: Callable[[], Contents], write: Callable[[Contents], None], own: bool
+        self, read: Callable[[], _Contents], write: Callable[[_Contents], None], own: bool
     ) -> Iterable[object]:
         self._holders.append((read, write, own))
         return read().values()
@@ -266,11 +266,11 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _named(scope: Mapping[str, Any], names: Iterable[str]) -> Contents:
+def _named(scope: Mapping[str, Any], names: Iterable[str]) -> _Contents:
     return {name: scope[name] for name in names if name in scope}
 
 
-def _reset_names(scope: Contents, names: set[str], saved: Contents) -> None:
+def _reset_names(scope: _Contents, names: set[str], saved: _Contents) -> None:
     """A module that was imported meanwhile stays, since Python would not bind it again."""
     for name in names - saved.keys():
         if not isinstance(scope.get(name), ModuleType):
@@ -278,19 +278,19 @@ def _reset_names(scope: Contents, names: set[str], saved: Contents) -> None:
     scope.update(saved)
 
 
-def _refill_dict(x: Contents, saved: Contents) -> None:
+def _refill_dict(x: _Contents, saved: _Contents) -> None:
     kind: Any = OrderedDict if isinstance(x, OrderedDict) else dict  # a subclass may forbid this
     kind.clear(x)
     for key, value in saved.items():
         kind.__setitem__(x, key, value)
 
 
-def _refill(x: Any, saved: Contents) -> None:
+def _refill(x: Any, saved: _Contents) -> None:
     x.clear()
     (x.update if isinstance(x, set) else x.extend)(saved.values())
 
 
-def _reset_class(kind: type, saved: Contents) -> None:
+def _reset_class(kind: type, saved: _Contents) -> None:
     for name in vars(kind).keys() - saved.keys():
         delattr(kind, name)
     for name, value in saved.items():
@@ -298,7 +298,7 @@ def _reset_class(kind: type, saved: Contents) -> None:
             setattr(kind, name, value)
 
 
-def _read(x: object, names: Iterable[str]) -> Contents:
+def _read(x: object, names: Iterable[str]) -> _Contents:
     found = {}
     for name in names:
         try:
@@ -308,7 +308,7 @@ def _read(x: object, names: Iterable[str]) -> Contents:
     return found
 
 
-def _write(x: object, names: Iterable[str], saved: Contents) -> None:
+def _write(x: object, names: Iterable[str], saved: _Contents) -> None:
     for name, value in _read(x, names).items():
         if name not in saved:
             object.__delattr__(x, name)

@@ -32,7 +32,7 @@ from nnprec.precision.modes import CPU, CPU_AUTOCAST, CUDA, on
 Axes = Sequence[int] | int | None  # None, like an empty list, means all
 _RUN = 64  # factors: each is a step of the graph
 
-Maybe = Tensor | None
+_Maybe = Tensor | None
 
 _NONE, _MEAN = 0, 1  # PyTorch's reductions. The third is the sum.
 
@@ -176,12 +176,12 @@ def _terms(x: Tensor, axes: Axes) -> Tensor:
 
 
 @operator("layer_norm", "native_layer_norm")
-def layer_norm(x: Tensor, last: Shape, weight: Maybe, bias: Maybe, eps: float, *_: Any) -> Tensor:
+def layer_norm(x: Tensor, last: Shape, weight: _Maybe, bias: _Maybe, eps: float, *_: Any) -> Tensor:
     return norms.affine(norms.layer_norm(x, eps, range(-len(last), 0)), weight, bias)
 
 
 @operator()
-def rms_norm(x: Tensor, last: Shape, weight: Maybe, eps: float | None, *, call: Call) -> Tensor:
+def rms_norm(x: Tensor, last: Shape, weight: _Maybe, eps: float | None, *, call: Call) -> Tensor:
     """The default eps is that of the type which the kernel computes in."""
     usual = float(np.finfo(np.float64 if call.dtype == np.float64 else np.float32).eps)
     return norms.affine(
@@ -192,10 +192,10 @@ def rms_norm(x: Tensor, last: Shape, weight: Maybe, eps: float | None, *, call: 
 @operator("batch_norm", "_native_batch_norm_legit_functional")
 def batch_norm(
     x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    mean: Maybe,
-    variance: Maybe,
+    weight: _Maybe,
+    bias: _Maybe,
+    mean: _Maybe,
+    variance: _Maybe,
     from_input: bool,
     _: float,
     eps: float,
@@ -219,7 +219,7 @@ def stored_batch_norm(x: Tensor, *arguments: Any, layout: str) -> Tensor:
 
 
 @operator("_native_batch_norm_legit.no_stats")
-def own_batch_norm(x: Tensor, weight: Maybe, bias: Maybe, *arguments: Any) -> Tensor:
+def own_batch_norm(x: Tensor, weight: _Maybe, bias: _Maybe, *arguments: Any) -> Tensor:
     return batch_norm(x, weight, bias, None, None, *arguments)
 
 
@@ -232,7 +232,7 @@ def instance_norm(x: Tensor, *arguments: Any) -> Tensor:
 
 
 @operator()
-def group_norm(x: Tensor, groups: int, weight: Maybe, bias: Maybe, eps: float, _: bool) -> Tensor:
+def group_norm(x: Tensor, groups: int, weight: _Maybe, bias: _Maybe, eps: float, _: bool) -> Tensor:
     y = norms.layer_norm(x.reshape(x.shape[0], groups, -1), eps).reshape(*x.shape)
     return norms.affine(y, *_by_channel(x, weight, bias))
 
@@ -246,14 +246,14 @@ def weight_norm(direction: Tensor, length: Tensor, axis: int) -> Tensor:
 
 
 def _by_own_statistics(
-    x: Tensor, eps: float, axes: Sequence[int], weight: Maybe, bias: Maybe
+    x: Tensor, eps: float, axes: Sequence[int], weight: _Maybe, bias: _Maybe
 ) -> Tensor:
     """A CPU stores them in the weight's type, which autocast leaves in float32, or else in x's."""
     store = stored_on(CPU, skip=CPU_AUTOCAST if weight else ())
     return norms.affine(norms.normalized_in_two_kernels(x, eps, axes, store), weight, bias)
 
 
-def _by_channel(x: Tensor, *tensors: Maybe) -> list[Maybe]:
+def _by_channel(x: Tensor, *tensors: _Maybe) -> list[_Maybe]:
     return [None if each is None else per_channel(x, each) for each in tensors]
 
 
