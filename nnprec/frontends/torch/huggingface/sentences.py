@@ -52,7 +52,7 @@ def _pooled(mode: str, tokens: Any, real: Any) -> Any:
     return ((tokens * weights).sum(1) / divisor).to(tokens.dtype)
 
 
-class _Projection(torch.nn.Module):  # type: ignore[misc]
+class _DenseStep(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, keys: Mapping[str, Any]) -> None:
         super().__init__()
         sizes = keys["in_features"], keys["out_features"]
@@ -83,7 +83,7 @@ def _layer_norm(keys: Mapping[str, Any]) -> Any:
 
 
 _AFTER_POOLING: Mapping[str, Callable[[Mapping[str, Any]], Any]] = {
-    "Dense": _Projection,
+    "Dense": _DenseStep,
     "Dropout": lambda _: torch.nn.Identity(),
     "LayerNorm": _layer_norm,
     "Normalize": lambda _: _Normalize(),
