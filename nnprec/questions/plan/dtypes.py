@@ -29,7 +29,7 @@ from nnprec.questions.plan.search import (
     PRICES_REACH,
     Attempt,
     Confirmer,
-    Search,
+    PlanSearch,
     Space,
     price_doubt,
     variance_limits,
@@ -73,7 +73,7 @@ class DtypeSpace(Space):
         return candidate
 
     def find(self, confirmer: Confirmer) -> tuple[Attempt, Plan | None]:
-        search = Search(self, confirmer)
+        search = PlanSearch(self, confirmer)
         search.run()
         if not (best := search.best):
             return search.nearest, None
@@ -94,7 +94,7 @@ class DtypeSpace(Space):
             if prices.allows(choice) and (prices.variance(choice) <= most).all():
                 yield choice
 
-    def proposals(self, search: Search) -> Iterator[Choice | None]:
+    def proposals(self, search: PlanSearch) -> Iterator[Choice | None]:
         for limits in variance_limits(self.prices, search.attempts, self._doubt):
             yield cheapest(self.prices, limits, search.tried)
 

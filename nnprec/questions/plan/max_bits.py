@@ -18,7 +18,7 @@ from nnprec.questions.analyze.summary import kept_digits
 from nnprec.questions.plan.dtypes import DtypeSpace, own_keys, units_of
 from nnprec.questions.plan.prices import Choice
 from nnprec.questions.plan.results import Plan
-from nnprec.questions.plan.search import Attempt, Confirmer, Search
+from nnprec.questions.plan.search import Attempt, Confirmer, PlanSearch
 from nnprec.questions.plan.solver import most_accurate_within, smallest
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
@@ -52,7 +52,7 @@ class MaxBitsSpace(DtypeSpace):
         return _with_head(candidate, self.reference.program)
 
     def find(self, confirmer: Confirmer) -> tuple[Attempt, Plan | None]:
-        search = Search(self, confirmer)
+        search = PlanSearch(self, confirmer)
         search.run()
         if not (best := search.best):
             return min(search.attempts, key=self.measured_cost), None
@@ -64,7 +64,7 @@ class MaxBitsSpace(DtypeSpace):
         if self._single and not is_large(self.reference.program):
             yield self._single
 
-    def proposals(self, search: Search) -> Iterator[Choice]:
+    def proposals(self, search: PlanSearch) -> Iterator[Choice]:
         """Only one, until a miss rules out a part of it.
 
         A number that layers share is priced once, but is stored in each format that they use. So

@@ -1,6 +1,6 @@
 """The search for a plan: propose a choice, confirm it by simulation, and correct the prices.
 
-`Search` is the loop and its stopping rule. A `Space` is what it chooses among, and what it is
+`PlanSearch` is the loop and its stopping rule. A `Space` is what it chooses among, and what it is
 after: dtypes for the fewest bytes, dtypes for the least error, or fixed-point word lengths.
 """
 
@@ -78,7 +78,7 @@ class Space(ABC):
 
     @abstractmethod
     def find(self, confirmer: "Confirmer") -> tuple[Attempt, Plan | None]:
-        """Runs a `Search` and describes its plan. If there is none, the attempt is the nearest."""
+        """Searches, and describes the plan. If there is none, the attempt is the nearest."""
 
     @abstractmethod
     def precision_of(self, choice: Choice) -> Precision: ...
@@ -88,7 +88,7 @@ class Space(ABC):
         return ()
 
     @abstractmethod
-    def proposals(self, search: "Search") -> Iterator[Choice | None]:
+    def proposals(self, search: "PlanSearch") -> Iterator[Choice | None]:
         """What to try after the search's attempts, the likeliest to pass first."""
 
     @abstractmethod
@@ -178,7 +178,7 @@ def _uniform(run: Run) -> Uniform:
     return Uniform(dtype=run.dtype, bytes=run.bytes, weight_bytes=run.weight_bytes, digits=kept)
 
 
-class Search:
+class PlanSearch:
     """It stops when its attempts run out, or when no new choice promises to beat its best plan."""
 
     def __init__(self, space: Space, confirmer: Confirmer, earlier: Iterable[Attempt] = ()) -> None:

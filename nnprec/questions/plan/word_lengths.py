@@ -32,7 +32,7 @@ from nnprec.questions.plan.search import (
     MOST_ATTEMPTS,
     Attempt,
     Confirmer,
-    Search,
+    PlanSearch,
     Space,
     corrected_variances,
     price_doubt,
@@ -40,7 +40,7 @@ from nnprec.questions.plan.search import (
 )
 from nnprec.questions.plan.solver import ANY, cheapest
 from nnprec.questions.plan.structure import accumulators
-from nnprec.questions.plan.words import Word, Words, reaches_of
+from nnprec.questions.plan.words import Word, WordFormats, reaches_of
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
 from nnprec.verdict.budget import Budget
@@ -67,14 +67,14 @@ class WordLengthSpace(Space):
         self._request, self._globs = request, GlobWriter(reference.graph.modules)
         self._reaches = reaches_of(reference, saturating=request.keys.get("overflow") != "wrap")
         in_range = self._reaches.in_range
-        self._covered = Words(reference, in_range, request).ranges if in_range else {}
+        self._covered = WordFormats(reference, in_range, request).ranges if in_range else {}
         self._cautious = True  # a plan must leave a margin, and pass on the unseen samples alone
         self._hold(self._reaches.roomy)
 
     def _hold(self, reaches: Mapping[int, float]) -> None:
         """Gives the words the integer bits for these magnitudes, and prices them so."""
         reference = self.reference
-        self._words = words = Words(reference, reaches, self._request)
+        self._words = words = WordFormats(reference, reaches, self._request)
         columns = [words.formats([bits] * len(words.free)) for bits in self._request.lengths]
         tables = reference.calibration.tables([*map(self._precision, columns)])
         # A word is priced as if what it rounds had digits to spare, since its neighbours will vary.
@@ -83,17 +83,17 @@ class WordLengthSpace(Space):
         self.prices = _prices(reference, words, columns, tables, self._goals)
 
     def find(self, confirmer: Confirmer) -> tuple[Attempt, Plan | None]:
-        search = Search(self, confirmer)
+        search = PlanSearch(self, confirmer)
         self._shorten(search)
         if not search.best:
             self._cautious = False
-            search = Search(self, confirmer, search.attempts)
+            search = PlanSearch(self, confirmer, search.attempts)
             if search.best:
                 self._shorten(search)
         nearest = search.nearest
         if not search.best:
             self._hold(self._reaches.tight)
-            search = Search(self, confirmer)
+            search = PlanSearch(self, confirmer)
             if search.attempt(self.fallback()).passed:
                 self._shorten(search)
         single = self._shortest_single(confirmer) if search.best else self._any_single(confirmer)
@@ -102,18 +102,18 @@ class WordLengthSpace(Space):
             return nearest, None
         return chosen, self._described(confirmer.plan(chosen, single), chosen)
 
-    def _shorten(self, search: Search) -> None:
+    def _shorten(self, search: PlanSearch) -> None:
         search.run()
         if search.best and any(goal.stepwise for goal in self._goals):
             # Prices cannot tell which mix tips a close decision, so the plainest ones are tried.
             search.try_each(filter(self.prices.allows, reversed(self.prices.singles)))
 
-    def proposals(self, search: Search) -> Iterator[Choice | None]:
+    def proposals(self, search: PlanSearch) -> Iterator[Choice | None]:
         ruled_out = [*map(self._like, search.attempts)]
         for limits in self._variance_limits(search):
             yield cheapest(self.prices, limits, ruled_out)
 
-    def _variance_limits(self, search: Search) -> Iterator[Array]:
+    def _variance_limits(self, search: PlanSearch) -> Iterator[Array]:
         prices, doubt = self.prices, price_doubt(self.reference, coarse=True)
         yield from variance_limits(prices, search.attempts, doubt)
         if best := search.best:
@@ -234,7 +234,7 @@ class WordLengthSpace(Space):
 
 def _prices(
     reference: ReferenceModel,
-    words: Words,
+    words: WordFormats,
     columns: Sequence[Mapping[Word, Format]],
     tables: Sequence[Table],
     goals: list[Goal],

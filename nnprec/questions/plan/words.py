@@ -65,7 +65,7 @@ class WordRange:
         return next(enough, self.format(lengths[-1]))
 
 
-class Words:
+class WordFormats:
     """A layer that rounds nothing, such as a ReLU, follows the layers that it reads."""
 
     def __init__(

@@ -10,6 +10,7 @@ import numpy as np
 
 from nnprec.diagnose.ranges import format_at
 from nnprec.diagnose.remedies import Setting
+from nnprec.diagnose.severity import severity_rank
 from nnprec.diagnose.wording import evidence, largest_value, number, smallest_value
 from nnprec.graph.nodes import Role
 from nnprec.harm import is_broken
@@ -85,7 +86,7 @@ class ScaleTrial:
     final_loss: float | None
 
 
-class _Remedy(NamedTuple):
+class _NextStep(NamedTuple):
     words: str
     option: str | None = None  # to add to the command, to try it
 
@@ -108,10 +109,10 @@ class TrainingDiagnosis:
             causes.append(self._unexplained())
         if self.outcome != "diverges":  # divergence makes small gradients and updates irrelevant
             causes += [*self._vanishing(), *self._lost_updates()]
-        return sorted(causes, key=lambda each: ("error", "warning", "info").index(each.severity))
+        return sorted(causes, key=lambda each: severity_rank(each.severity))
 
     def _advice(
-        self, code: Code, severity: Severity, layer: int, message: str, remedy: _Remedy
+        self, code: Code, severity: Severity, layer: int, message: str, remedy: _NextStep
     ) -> Advice:
         name = self.run_stats.problem.layers[layer].name
         return Advice(
@@ -140,20 +141,22 @@ class TrainingDiagnosis:
         for name, layer in self.run_stats.problem.layer_of.items():
             if not all_finite(self.last.weights[name]):
                 message = f"{name} starts past {largest_value(self._master(layer))}"
-                remedy = _Remedy("Start from smaller weights, or use a format with more range")
+                remedy = _NextStep("Start from smaller weights, or use a format with more range")
                 yield self._advice("constant_out_of_range", "error", layer, message, remedy)
 
     def _optimizer_state(self) -> Iterator[Advice]:
         for layer, stats in self.run_stats.layers.items():
             format, option = self._master(layer).name, self._wider_master(layer)
-            wider = _Remedy(f"Keep the optimiser's state in a wider format, with {option}", option)
+            wider = _NextStep(
+                f"Keep the optimiser's state in a wider format, with {option}", option
+            )
             if stats.zero_denominators:
                 eps = self.run_stats.problem.train.optimizer.eps
                 message = (
                     f"Adam divides by zero at step {self.last.number:,}: in {format}, "
                     f"a weight's second moment is 0, and so is an eps of {eps:g}"
                 )
-                remedy = wider if eps else _Remedy("Give the optimiser an eps above 0")
+                remedy = wider if eps else _NextStep("Give the optimiser an eps above 0")
                 yield self._advice("underflow", "error", layer, message, remedy)
             elif stats.vanished_squares.part and (
                 stats.vanished_squares.value >= _NOTABLE or self._harm == "error"
@@ -182,14 +185,16 @@ class TrainingDiagnosis:
         message = f"The gradient's norm grows from {number(sizes[0])} at the first step to {peak}"
         yield self._advice("exploding_gradient", "error", layer, message, self._calmer(layer))
 
-    def _calmer(self, layer: int) -> _Remedy:
+    def _calmer(self, layer: int) -> _NextStep:
         """For divergence."""
         optimizer = self.run_stats.problem.train.optimizer
         if self.reference_outcome != "diverges" or optimizer.type == "conjugate_gradient":
             option = self._wider_master(layer)
-            return _Remedy(f"Try {option}, or a wider dtype", option)
+            return _NextStep(f"Try {option}, or a wider dtype", option)
         option = f"--learning-rate {optimizer.rate / 10:g}"
-        return _Remedy(f"float64 diverges too, so the format is not to blame. Try {option}", option)
+        return _NextStep(
+            f"float64 diverges too, so the format is not to blame. Try {option}", option
+        )
 
     def _unexplained(self) -> Advice:
         layer_of, last = self.run_stats.problem.layer_of, self.last
@@ -202,7 +207,7 @@ class TrainingDiagnosis:
             message = f"The update of step {last.number:,} leaves weights that are not finite"
             return self._advice("invalid", "error", layer, message, self._calmer(layer))
         message = f"At step {last.number:,} the gradient is not finite, even in float64"
-        remedy = _Remedy("Look for a naive variant, or a norm of values that are all zero")
+        remedy = _NextStep("Look for a naive variant, or a norm of values that are all zero")
         return self._advice("invalid", "error", layer, message, remedy)
 
     def _non_finite(self, first: FirstNonFinite) -> Advice:
@@ -218,7 +223,7 @@ class TrainingDiagnosis:
         ruined = any(is_broken(stats.digits) for stats in self.run_stats.layers.values())
         severity: Severity = "error" if ruined else "warning"
         advice, option = self._more_room(first)
-        remedy = _Remedy(f"{advice}, with {option}", option)
+        remedy = _NextStep(f"{advice}, with {option}", option)
         return self._advice(code, severity, hazard.node.layer, message, remedy)
 
     def _more_room(self, first: FirstNonFinite) -> tuple[str, str]:
@@ -254,20 +259,22 @@ class TrainingDiagnosis:
                 message = (
                     f"Its gradient's RMS is {number(stats.rms)}, against up to {number(largest)}"
                 )
-                remedy = _Remedy(
+                remedy = _NextStep(
                     "The network does this in float64 too. Residual connections, norms or "
                     "activations that do not saturate keep gradients alive"
                 )
                 yield self._advice("vanishing_gradient", "info", layer, message, remedy)
 
-    def _scaling(self) -> _Remedy:
+    def _scaling(self) -> _NextStep:
         """For underflow."""
         rest = "a format with more range, or a network that keeps its gradients alive"
         if not (trial := self.trial):
-            return _Remedy(f"No larger --loss-scale helps: it takes {rest}")
+            return _NextStep(f"No larger --loss-scale helps: it takes {rest}")
         option = f"--loss-scale {trial.scale:.0f}"
         if trial.final_loss is None:
-            return _Remedy(f"Tried: with {option} the run diverges. Try a smaller scale, or {rest}")
+            return _NextStep(
+                f"Tried: with {option} the run diverges. Try a smaller scale, or {rest}"
+            )
         before = sum(not is_broken(stats.digits) for stats in self.run_stats.layers.values())
         after = sum(not is_broken(digits) for digits in trial.digits.values())
         words = (
@@ -276,7 +283,7 @@ class TrainingDiagnosis:
         )
         if after < len(trial.digits):
             words += f". The others need {rest}"
-        return _Remedy(words, option)
+        return _NextStep(words, option)
 
     def _lost_updates(self) -> Iterator[Advice]:
         objective = self.run_stats.objective
@@ -295,7 +302,7 @@ class TrainingDiagnosis:
             if self._master(layer) == objective.keys[layer].storage:
                 words += ", or try --set rounding=stochastic"
             severity: Severity = "error" if stalls else "warning"
-            yield self._advice("lost_updates", severity, layer, message, _Remedy(words, option))
+            yield self._advice("lost_updates", severity, layer, message, _NextStep(words, option))
 
 
 def _percent(fraction: float) -> str:

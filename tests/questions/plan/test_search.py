@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from nnprec.questions.plan.search import Attempt, Search, Space
+from nnprec.questions.plan.search import Attempt, PlanSearch, Space
 
 
 class Scripted(Space):
@@ -15,7 +15,7 @@ class Scripted(Space):
         self.learnt = []
 
     def find(self, confirmer):
-        search = Search(self, confirmer)
+        search = PlanSearch(self, confirmer)
         search.run()
         return [cost for cost, _ in search.tried], search.best and search.best.choice[0]
 
