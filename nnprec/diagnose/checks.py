@@ -26,7 +26,7 @@ from nnprec.diagnose.severity import (
 )
 from nnprec.graph.flow import origin
 from nnprec.graph.nodes import INPUT_LAYER, Graph, Node, Role
-from nnprec.graph.primitives import PRIMITIVES, Kind
+from nnprec.graph.primitives import Kind
 from nnprec.harm import APART, FLOOR, LEAST_AGREEMENT, is_broken, is_usable
 from nnprec.measure.features import WeakFeatures, weak_features
 from nnprec.numerics.arrays import Array
@@ -279,12 +279,10 @@ def coarse_table(figures: RunFigures, loss: Harm) -> Iterator[Finding]:
     yield words.finding("underflow", severity, table.graph.layers[node.layer].name, loss)
 
 
-# A sigmoid that is spelt out, as 1 / (1 + exp(-x)), already saturates in its sum.
-_AFTER_SATURATING = {
-    name
-    for name, step in PRIMITIVES.items()
-    if step.copies or (step.elementwise and step.kind in (Kind.ADDITION, Kind.PRODUCT))
-}
+def _may_follow_saturation(node: Node) -> bool:
+    """A sigmoid that is spelt out, as 1 / (1 + exp(-x)), already saturates in its sum."""
+    step = node.primitive
+    return step.copies or (step.elementwise and step.kind in (Kind.ADDITION, Kind.PRODUCT))
 
 
 def tied_scores(figures: RunFigures, run: Run, trials: bool) -> Iterator[Finding]:
@@ -301,7 +299,7 @@ def tied_scores(figures: RunFigures, run: Run, trials: bool) -> Iterator[Finding
 def _tied(figures: RunFigures, position: int, agreement: float, trials: bool) -> Iterator[Finding]:
     graph, table = figures.reference.graph, figures.simulation.table
     index = figures.reference.points.outputs[position].node
-    chain = [node.index for node in graph.lineage(index, _AFTER_SATURATING)][::-1]
+    chain = [node.index for node in graph.lineage(index, _may_follow_saturation)][::-1]
     with Excerpt(figures, figures.worst_evaluations()) as excerpt:
         values = excerpt.run(excerpt.unchanged, chain)
         true, found = excerpt.judged[index].reference.real, values[index].real

@@ -8,7 +8,6 @@ import numpy as np
 
 from nnprec.engine.witness import Witness
 from nnprec.graph.nodes import Graph, Node, Trait
-from nnprec.graph.primitives import MOVEMENT
 from nnprec.numerics.arrays import Array
 from nnprec.results import Finding, Note
 
@@ -114,14 +113,24 @@ def vector_kind(model: Model, output: str) -> OutputKind:
     return model.output_kinds.get(output, "values") if whole and not node.constant else "values"
 
 
+def holds_probabilities(graph: Graph, output: str) -> bool:
+    """Whether its values come from a sigmoid or a softmax, and have only been moved since."""
+    graph = _unquantised(graph, output)
+    steps = graph.lineage(graph.outputs[output], lambda node: node.primitive.copies)
+    return any(Trait.PROBABILITY in step.traits for step in steps)
+
+
 def is_one_probability(graph: Graph, output: str) -> bool:
-    """Whether each of its vectors is a lone value from a sigmoid or a softmax."""
-    if graph.original and output in graph.original.outputs:  # which no quantising has hidden
-        graph = graph.original
+    """Whether each of its vectors is a lone probability."""
+    graph = _unquantised(graph, output)
     node = graph.nodes[graph.outputs[output]]
-    steps = graph.lineage(node.index, {"cast", *MOVEMENT})
     lone = node.size == graph.rows or node.shape[-1:] == (1,)
-    return lone and any(Trait.PROBABILITY in step.traits for step in steps)
+    return lone and holds_probabilities(graph, output)
+
+
+def _unquantised(graph: Graph, output: str) -> Graph:
+    """Quantising hides what a value is, so an original that has this output is asked instead."""
+    return graph.original if graph.original and output in graph.original.outputs else graph
 
 
 def token_inputs(model: Model, output: str) -> list[int]:

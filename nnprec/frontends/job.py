@@ -15,12 +15,12 @@ from nnprec.config.section import Section
 from nnprec.config.train import TrainConfig
 from nnprec.config.vary import Edit
 from nnprec.data.arrays import is_table
-from nnprec.engine.model import Model, OutputKind
+from nnprec.engine.model import Model, OutputKind, holds_probabilities
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.loading import load_model, load_original, named_files, within_domain
 from nnprec.frontends.recipes import check_recipes, is_plan
 from nnprec.frontends.shared.needs import ANY_DTYPE, Modes, Needs
-from nnprec.graph.nodes import Graph, Trait
+from nnprec.graph.nodes import Graph
 from nnprec.precision.globs import matches
 from nnprec.precision.keys import DECLARED, Precision
 
@@ -181,8 +181,7 @@ def _refuse_probabilities(
     for limits in (budget, *budget.layers.values()):
         for key in (key for key in limits.vector_keys if VECTOR_KEYS[key] == "logits"):
             for name in (name for name, kind in kinds.items() if kind == "logits"):
-                steps = graph.lineage(graph.outputs[name], ("cast", "reshape", "transpose"))
-                if any(Trait.PROBABILITY in node.traits for node in steps):
+                if holds_probabilities(graph, name):
                     cause = f"`{key}` needs logits, and '{name}' holds probabilities"
                     hint = "leave out the last softmax or sigmoid, or use max_abs_error"
                     raise limits.mistake(key, cause, hint)

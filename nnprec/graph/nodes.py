@@ -7,7 +7,7 @@ ends with its node's, and primitives count their axes from the right.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, StrEnum, auto
 from itertools import takewhile
@@ -139,10 +139,10 @@ class Graph:
         """Each layer's module, by the layer's name."""
         return {layer.name: layer.module for layer in self.layers}
 
-    def lineage(self, index: int, ops: Container[str]) -> Iterator[Node]:
-        """A node, and then each one's only varying argument, for as long as it is of these ops."""
+    def lineage(self, index: int, passes: Callable[[Node], bool]) -> Iterator[Node]:
+        """A node, and then each one's only varying argument, for as long as the step passes."""
         yield (node := self.nodes[index])
-        while node.op in ops:
+        while passes(node):
             varying = [self.nodes[arg] for arg in node.args if not self.nodes[arg].constant]
             if len(varying) != 1:
                 return
@@ -150,7 +150,7 @@ class Graph:
 
     def traits_of_result(self, index: int) -> Trait:
         """Those of the step that made a value, which its layer may since have moved or scaled."""
-        steps = self.lineage(index, ("cast", "reshape", "transpose", "mul"))
+        steps = self.lineage(index, lambda node: node.op in ("cast", "reshape", "transpose", "mul"))
         own = takewhile(lambda node: node.layer == self.nodes[index].layer, steps)
         return next((node.traits for node in own if node.traits), Trait.NONE)
 

@@ -62,7 +62,7 @@ class Fact(Flag):
 
 # A partial derivative, from (f, result, *operands). `f(name, *operands)` applies a primitive, so
 # one rule serves both arrays, to push errors forward, and tensors, to build a backward graph.
-# A number is a constant slope, and None means that the operand has none.
+# A constant slope is 1.0 or -1.0, which takes no product. None means that the operand has none.
 Slope = Callable[..., Any] | float | None
 
 
@@ -226,12 +226,3 @@ PRIMITIVES: dict[str, Primitive] = {
     "windows": _movement(movement.windows, Fact.VIEW | Fact.REORDERS, adjoint="overlap_add"),
     "overlap_add": _movement(movement.overlap_add, Fact.OVERLAPS),
 }
-
-MOVEMENT = {name: x.move for name, x in PRIMITIVES.items() if x.move}
-ELEMENTWISE = {name: x for name, x in PRIMITIVES.items() if x.elementwise}
-OVERLAPPING = frozenset({"scatter_add", "overlap_add"})
-INDEXED = frozenset({"take", "scatter_add"})
-COMPARISONS = frozenset({"less", "equal"})
-STAIRCASES = frozenset({"floor", "rint"})
-IDENTITIES = frozenset({"cast", "noise"})
-ACCUMULATIONS = frozenset({"sum", "cumsum", "dot"})

@@ -11,7 +11,6 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.cost import total_bytes
 from nnprec.engine.model import is_one_probability
 from nnprec.graph.flow import downstream
-from nnprec.graph.primitives import Kind
 from nnprec.harm import is_broken
 from nnprec.measure.features import feature_axes, weak_features
 from nnprec.measure.measurement import Measurement, RunErrors
@@ -148,11 +147,7 @@ def _left_by_step(step: float, point: Point, norm: float) -> float:
 
 def _described(reference: ReferenceModel, found: Measurement, table: Table) -> list[LayerResult]:
     layers = reference.graph.layers
-    computing = {
-        n.layer
-        for n in reference.program.nodes
-        if n.args and n.op != "cast" and n.kind != Kind.MOVEMENT
-    }
+    computing = {n.layer for n in reference.program.nodes if n.args and not n.primitive.copies}
     return [
         LayerResult(
             name=layers[point.layer].name,

@@ -145,7 +145,8 @@ class Bounds:
 
     def _is_whole(self, index: int) -> bool:
         """A boolean mask, unlike a computed 1, which another formula may never form."""
-        return any(node.integer for node in self._table.graph.lineage(index, _UNCHANGING))
+        steps = self._table.graph.lineage(index, lambda node: node.op in _UNCHANGING)
+        return any(node.integer for node in steps)
 
     def _of_one(self, node: Node) -> Square:
         """What a kernel gets by adding or subtracting 1 is no finer than 1 is.
@@ -177,7 +178,7 @@ def _chained_additions(graph: Graph, live: Sequence[Node]) -> set[int]:
     chained = set()
     for node in filter(_adds_two, live):
         for arg in node.args:
-            *_, term = graph.lineage(arg, ("cast",))
+            *_, term = graph.lineage(arg, lambda step: step.op == "cast")
             if _adds_two(term) and term.layer != node.layer:
                 chained.add(term.index)
     return chained

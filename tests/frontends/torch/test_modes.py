@@ -225,6 +225,12 @@ def test_a_divergence_is_not_taken_of_probabilities():
         nnprec.check(module, data=x, dtype="bfloat16", budget={"max_kl": 1e-5})
 
 
+def test_nor_of_a_slice_of_probabilities():
+    job = {"data": torch.randn(8, 9), "dtype": "bfloat16", "output_kind": "logits"}
+    with pytest.raises(UserError, match="holds probabilities"):
+        nnprec.check(lambda x: x.softmax(-1)[:, 1:], **job, budget={"max_kl": 1e-5})
+
+
 def test_any_of_equal_values_may_be_picked():
     x = torch.randn(8, 256).bfloat16()
     values, places = x.flip(-1).sort(stable=True)
