@@ -70,7 +70,7 @@ def _misses(budget: Budget, run: Run, verified_digits: float) -> Iterator[Miss]:
         for name in {layer.name for layer in matched if limits.vector_keys}:
             require_figures(limits, [layer for layer in matched if layer.name == name])
         for layer in matched:
-            yield from past_limits(layer, limits, has_labels)
+            yield from past_limits(layer, limits)  # labels are held only to the budget's own keys
 
 
 def cannot_run(run: Run) -> Iterator[Miss]:

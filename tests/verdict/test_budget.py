@@ -8,6 +8,7 @@ from nnprec.config.budget import BudgetConfig
 from nnprec.diagnose.violations import violations
 from nnprec.errors import UserError
 from nnprec.frontends.job import load_job
+from nnprec.results import IntegerOutput
 from nnprec.verdict.baseline import read_baseline
 from nnprec.verdict.budget import Budget
 from nnprec.verdict.rules import cheapest
@@ -94,6 +95,16 @@ def test_every_output_is_held(budget):
     other = replace(one.output, name="sum", tensor="hidden", agreement=0.5)
     [violation] = judged(budget(min_agreement=0.9), replace(one, outputs=[one.output, other]))
     assert violation.layer == "sum"
+
+
+def test_labels_excuse_no_glob_from_its_agreement(budget):
+    one = measured()
+    output = replace(one.output, agreement=None)
+    labels = IntegerOutput(name="pick", tensor="pick", agreement=1.0)
+    both = replace(one, output=output, outputs=[output], integer_outputs=[labels])
+    assert judged(budget(min_agreement=0.9), both) == []
+    with pytest.raises(UserError, match="has no agreement"):
+        judged(budget(layers={"out": {"min_agreement": 0.9}}), both)
 
 
 def test_every_matching_glob_applies(budget):
