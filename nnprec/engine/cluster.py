@@ -137,7 +137,7 @@ class _JobPlugin(WorkerPlugin):  # type: ignore[misc]
                 if isinstance(x, Model):
                     empty = StoredSamples({}, 0, x.samples.count)
                     bare = replace(x, samples=empty, calibration=None, witness=None, parts=())
-                    return Model, tuple(vars(bare).values())
+                    return type(x), tuple(vars(bare).values())
                 return NotImplemented
 
         Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((job, model))

@@ -42,6 +42,14 @@ def test_threads_and_workers_give_the_same_report(client, tmp_path, monkeypatch)
         assert nnprec.compare(path, **options).to_json() == remote
 
 
+def test_workers_tell_the_arithmetic_from_the_noise(client, tmp_path):
+    """The arithmetic alone is measured on inputs that already have their noise."""
+    path = write(tmp_path, mlp(16, 16, 4), shape=16, input={"noise": {"std": 0.1}})
+    options = {"dtype": "q2.10", "samples": 64}
+    remote = nnprec.analyze(path, scheduler=client, **options)
+    assert remote.to_json() == nnprec.analyze(path, **options).to_json()
+
+
 def test_a_plan_sends_its_weights_once_and_leaves_nothing(client, network, monkeypatch):
     sent, register = [], Client.register_plugin
 
@@ -52,7 +60,7 @@ def test_a_plan_sends_its_weights_once_and_leaves_nothing(client, network, monke
     monkeypatch.setattr(Client, "register_plugin", counting)
     remote = nnprec.plan(network, min_digits=3.5, scheduler=client)
     assert remote.to_json() == nnprec.plan(network, min_digits=3.5).to_json()
-    assert sent.count(cluster._Weights) == 1 < sent.count(cluster._Job)
+    assert sent.count(cluster._ProgramPlugin) == 1 < sent.count(cluster._JobPlugin)
     assert not any(client.run(plugins).values())
 
 
