@@ -26,6 +26,10 @@ class DtypeError(UserError):
     """The model fails in one of the dtypes, and the hint is to choose others."""
 
 
+class OptionPlace(str):
+    """The place of a value that an option gave, and not a file: `--set fma=false`."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str | None:
     """A hint that names the known word closest to a mistyped one, if any is close."""
     by_lowercase = {name.lower(): name for name in known}

@@ -301,6 +301,7 @@ class Report:
     seed: int = 0
     fingerprint: str = ""  # of the samples
     input_error: str = ""  # the fingerprint of their declared `noise` and `quantize`, if any
+    input_origins: list[InputOrigin] = field(default_factory=list)  # the assumptions word them
     assumptions: Sequence[Note] = ()
     shortcuts: list[str] = field(default_factory=list)  # where the budget of effort bit
     quantised: bool = False  # the file is, so its weights count as exact

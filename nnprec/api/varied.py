@@ -17,7 +17,7 @@ from nnprec.config.overrides import Settings, with_settings
 from nnprec.config.precision import LayerPrecision, PrecisionConfig
 from nnprec.config.section import Section
 from nnprec.config.vary import MAX_RUNS, Edit, KeyPath, VariedKey, flow, too_many_runs
-from nnprec.errors import UserError
+from nnprec.errors import OptionPlace, UserError
 from nnprec.frontends.job import Job
 from nnprec.frontends.key_paths import key_path, names_a_layer
 from nnprec.frontends.shared.needs import Needs
@@ -30,6 +30,7 @@ from nnprec.verdict.budget import Budget
 # Options, and the keys of the file that they set.
 _KEYS = (
     ("dtype", "precision.dtype"),
+    ("device", "precision.device"),
     ("data", "input.data"),
     ("data", "input.distribution"),
     ("data", "input.text"),
@@ -137,7 +138,7 @@ class VariedRequest:
             _Choice(
                 {key: value.typed for (key, _), value in zip(paths, values, strict=True)},
                 [
-                    Edit(path, value.written, f"--vary {key}={flow(value.typed)}")
+                    Edit(path, value.written, OptionPlace(f"--vary {key}={flow(value.typed)}"))
                     for (key, path), value in zip(paths, values, strict=True)
                 ],
             )

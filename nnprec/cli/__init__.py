@@ -1,4 +1,4 @@
-"""The commands: parse, call, render, exit. Each imports what it needs only when it runs."""
+"""The `nnprec` program: its commands under one name, and its entry point."""
 
 import sys
 from collections.abc import Sequence

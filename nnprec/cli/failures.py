@@ -73,7 +73,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
 
 def exit_status(app: typer.Typer, arguments: Sequence[str]) -> int:
     """Runs a command line. A failure is told on standard error and in the `--report` files."""
-    reports = Reports(arguments)
+    reports = _ReportFiles(arguments)
     try:
         with handling([signal.SIGINT], _stop_at_once):
             # Given its arguments, typer leaves layer globs alone; on Windows it would expand them.
@@ -98,7 +98,7 @@ def _stop_at_once(*_: object) -> None:
     os._exit(_INTERRUPTED)
 
 
-class Reports:
+class _ReportFiles:
     """The `--report` files of a command line, whose other words need not be valid.
 
     After a command fails, an earlier run's files must not pass for this run's.

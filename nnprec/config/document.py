@@ -22,7 +22,7 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from nnprec.errors import UserError
+from nnprec.errors import OptionPlace, UserError
 from nnprec.files import read_at_most
 from nnprec.numerics.arrays import Array
 
@@ -59,7 +59,7 @@ def place_of(value: object) -> str | None:
 
 def from_option(option: str, key: str, value: object) -> Block:
     """One key as a command-line option sets it."""
-    block: Block = from_python({key: value}, option)
+    block: Block = from_python({key: value}, OptionPlace(option))
     return block
 
 

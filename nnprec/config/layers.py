@@ -225,11 +225,13 @@ class Weighted(LayerConfig):
     init: Init | None = Field(None, description="How weights are drawn, without a weights file.")
 
 
-class Projection(Weighted):
+class Linear(Weighted):
+    """Weights that multiply the input's features."""
+
     in_features: Count | None = Field(None, description="Checked against the input, if given.")
 
 
-class Dense(Projection):
+class Dense(Linear):
     type: Literal["dense"]
     units: Count = Field(description="the number of outputs")
     weight: Numbers | None = Field(None, description="The weights themselves, as [out, in].")
@@ -238,7 +240,7 @@ class Dense(Projection):
     ] = Field(True, description="Whether the layer has bias units, or the biases themselves.")
 
 
-class Conv(Projection):
+class Conv(Linear):
     type: Literal["conv1d", "conv2d"]
     channels: Count = Field(description="the number of output channels")
     kernel: Counts = Field(description="the window's size: one number, or one per axis")
@@ -249,7 +251,7 @@ class Conv(Projection):
     bias: bool = Field(True, description="Whether each output channel has a bias.")
 
 
-class Attention(Projection):
+class Attention(Linear):
     """Multi-head attention. Inputs: one; or queries and keys; or queries, keys and values."""
 
     arity = (1, 3)

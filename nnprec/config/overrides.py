@@ -13,7 +13,7 @@ from nnprec.config.input import InputConfig
 from nnprec.config.precision import LayerPrecision, PrecisionConfig, ScaledConfig
 from nnprec.config.section import Section, shown, spelled
 from nnprec.config.vary import Edit, edited
-from nnprec.errors import UserError
+from nnprec.errors import OptionPlace, UserError
 from nnprec.precision.keys import OPERAND_KEYS, Precision
 
 S = TypeVar("S", bound=Section)
@@ -119,7 +119,7 @@ def _glob_and_keys(kind: type[Section], target: str, value: Any) -> tuple[str, A
 
 def _with_rule(block: S, kind: type[Section], place: str, glob: str, keys: Any) -> S:
     keys = keys if isinstance(keys, Mapping) else {kind.shorthand: keys}
-    rule = kind.model_validate(from_python(keys, place))
+    rule = kind.model_validate(from_python(keys, OptionPlace(place)))
     rules = dict(vars(block)["layers"] or {})
     earlier = rules.pop(glob, None)
     rules[glob] = earlier.overridden(rule) if earlier else rule

@@ -24,7 +24,7 @@ from pydantic import (
 )
 
 from nnprec.config.document import from_option, place_of
-from nnprec.errors import UserError, nearest
+from nnprec.errors import OptionPlace, UserError, nearest
 from nnprec.limits import MAX_AXES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array
 
@@ -88,7 +88,7 @@ class Section(BaseModel):
 
     def is_option(self, key: str) -> bool:
         """Whether the key comes from the command line, and not from a file."""
-        return (self.place(key) or "").startswith("--")
+        return isinstance(self.place(key), OptionPlace)
 
     def mistake(self, key: str | None, cause: str, hint: str | None = None) -> UserError:
         return UserError(cause, place=self.place(key), hint=hint)

@@ -13,7 +13,7 @@ from typing import Any
 
 from nnprec.config.document import Block, Items, Text, from_python, is_array, place_of, read_value
 from nnprec.config.section import Section, shown
-from nnprec.errors import UserError
+from nnprec.errors import OptionPlace, UserError
 
 MAX_RUNS = 256
 _LONGEST = 200  # characters in a value, which labels a run
@@ -106,13 +106,13 @@ def _split(text: str) -> Iterator[str]:
 def _from_text(text: str, place: str) -> VariedValue:
     if not text:
         raise UserError("a value is empty", place=place, hint="null stands for no value")
-    return VariedValue(*read_value(text, f"{place}={text}"))
+    return VariedValue(*read_value(text, OptionPlace(f"{place}={text}")))
 
 
 def _from_object(item: object, place: str) -> VariedValue:
     from_python(item, place)  # refuses what no document can hold
     typed = _plain(item, place)
-    return VariedValue(from_python(typed, f"{place}={flow(typed)}"), typed)
+    return VariedValue(from_python(typed, OptionPlace(f"{place}={flow(typed)}")), typed)
 
 
 def _plain(item: Any, place: str) -> Any:
@@ -145,7 +145,7 @@ KeyPath = tuple[KeyPart, ...]
 class Edit:
     path: KeyPath
     value: Any  # as a document holds it
-    place: str
+    place: OptionPlace
 
     @property
     def is_of_precision(self) -> bool:

@@ -23,8 +23,6 @@ from nnprec.errors import UserError
 from nnprec.limits import MAX_LOADED_BYTES
 from nnprec.numerics.arrays import Array, Shape
 
-GIVEN_DATA = "the data"  # in place of a file's name, at the start of an error's `place`
-
 _ENDINGS = ".npy, .npz, .safetensors or .csv"
 _TABLE_ENDINGS = (".csv", ".tsv", ".txt")
 
@@ -50,6 +48,13 @@ _CHUNK_BYTES = 2**20
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
+class GivenDataPlace(str):
+    """The place of samples that were given as arrays, and so have no file's name."""
+
+
+GIVEN_DATA = GivenDataPlace("the data")
+
+
 def is_table(data: object) -> bool:
     return isinstance(data, Path) and data.suffix.lower() in _TABLE_ENDINGS
 
@@ -59,7 +64,8 @@ def open_data(data: Data, origin: str) -> dict[str, Stored]:
     if isinstance(data, Path):
         return open_arrays(data, _ENDINGS)
     if isinstance(data, Mapping):
-        return {name: Stored.holding(array, f"{origin}: '{name}'") for name, array in data.items()}
+        place = GivenDataPlace if isinstance(origin, GivenDataPlace) else str
+        return {name: Stored.holding(x, place(f"{origin}: '{name}'")) for name, x in data.items()}
     return {"": Stored.holding(data, origin)}
 
 

@@ -29,7 +29,7 @@ class UnitRow:
 @dataclass(frozen=True)
 class Device:
     name: str
-    products: str  # some that have this unit, for people to read
+    products: tuple[str, ...]  # some that have this unit, for people to read
     pattern: str  # all of their names, in lower case and with spaces between the words
     rows: tuple[UnitRow, ...]
     tf32_ties: Mode = "nearest_away"  # of the conversion from float32, as CUTLASS does it
@@ -72,34 +72,38 @@ _HOPPER = (
 DEVICES = {
     device.name: device
     for device in (
-        Device("v100", "V100, Titan V", r"g?v100s?|titan v|volta", (_float16(4, 23),)),
+        Device("v100", ("V100", "Titan V"), r"g?v100s?|titan v|volta", (_float16(4, 23),)),
         Device(
             "t4",
-            "T4, RTX 20 series",
+            ("T4", "RTX 20 series"),
             r"t4g?|rtx ?20[6-8]0\w*|titan rtx|quadro rtx|turing",
             (_float16(8, 24, "no"),),
         ),
         Device(
             "a100",
-            "A100, A10, A30, A40, RTX 30 series, RTX A6000",
+            ("A100", "A10", "A30", "A40", "RTX 30 series", "RTX A6000"),
             r"a(100|800|10g?|16|2|30|40)|rtx ?30[5-9]0\w*|rtx ?a\d{4}|ampere",
             _AMPERE,
         ),
         Device(
             "ada",
-            "L4, L40, L40S, RTX 40 series, RTX 6000 Ada",
+            ("L4", "L40", "L40S", "RTX 40 series", "RTX 6000 Ada"),
             r"ada|l(4|20|40s?)|rtx ?40[5-9]0\w*",
             (*_AMPERE, _FP8),
         ),
         Device(
             "h100",
-            "H100, H200, H800, H20, GH200",
+            ("H100", "H200", "H800", "H20", "GH200"),
             r"g?h(100|200|800|20)|hopper",
             (*_HOPPER, replace(_FP8, terms=32, recorded="only from 0")),
             "nearest_even",
         ),
         Device(
-            "b200", "B200, B100, GB200", r"g?b[12]00|blackwell", (*_HOPPER, _MX), "nearest_even"
+            "b200",
+            ("B200", "B100", "GB200"),
+            r"g?b[12]00|blackwell",
+            (*_HOPPER, _MX),
+            "nearest_even",
         ),
     )
 }

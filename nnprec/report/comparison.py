@@ -131,7 +131,7 @@ class Comparison(Analysis):
     def _choice(self) -> Answer:
         best = max(self.runs, key=lambda run: run.output.digits or 0)
         if is_absolute(self.limits):
-            best = min(self.runs, key=lambda run: float(largest_error(run)))
+            best = min(self.runs, key=_max_abs_error)
         terms = listed(self.budget, limit=2) if self.budget else ""
         if len(self.runs) == 1:
             verb = "meets" if self.cheapest else "misses"
@@ -234,7 +234,11 @@ def is_absolute(limits: Sequence[Limit]) -> bool:
 
 
 def largest_error(run: Run) -> str:
-    return f"{max(output.max_abs_error or 0.0 for output in run.outputs):.3g}"
+    return f"{_max_abs_error(run):.3g}"
+
+
+def _max_abs_error(run: Run) -> float:
+    return max(output.max_abs_error or 0.0 for output in run.outputs)
 
 
 def _top_one(run: Run) -> float | None:

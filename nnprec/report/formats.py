@@ -32,7 +32,7 @@ def catalogue(names: Sequence[str]) -> Catalogue:
         "formats": [_format(name) for name in dtypes if name not in RECIPES],
         "recipes": [_recipe(name) for name in dtypes if name in RECIPES],
         "devices": [
-            {"name": x.name, "products": x.products.split(", "), "units": [*map(_unit, x.rows)]}
+            {"name": x.name, "products": [*x.products], "units": [*map(_unit, x.rows)]}
             for x in devices
         ],
     }
@@ -142,7 +142,7 @@ def _unit(row: UnitRow) -> Entry:
         "operands": [*row.operands],
         "terms": row.terms,
         "fraction_bits": row.fraction_bits,
-        "accumulate": ["float32", *["float16"] * row.float16_sums],
+        "accumulate": ["float32", "float16"] if row.float16_sums else ["float32"],
         "confirmed": row.recorded != "no",
         "recorded": row.recorded,
     }

@@ -150,12 +150,14 @@ def _magnitudes(figure: Figure, report: Report) -> None:
     finite = [x for x in medians if math.isfinite(x)] or [0]
     bottom, top = min(finite) - _DECADES, max(finite) + _DECADES
     keys = {"median": Line2D([], [], color="#1c2430", marker="o", markersize=4, linestyle="")}
+    seen = set()
     for index, run in enumerate(report.runs):
         layers = [run.layers[i] for i in shown]
         storages = {layer.storage for layer in layers}
         label = storages.pop() if len(storages) == 1 else title(report, run)
-        if label in keys or f"{label}: off the scale" in keys:
+        if label in seen:
             continue
+        seen.add(label)
         drawn = False
         for name, style in (("format_largest", "-"), ("format_smallest_normal", "--")):
             limits = [x if bottom < x < top else math.nan for x in _exponents(layers, name)]

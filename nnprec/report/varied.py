@@ -29,10 +29,10 @@ from nnprec.report.findings import Fold, breakage, fold, notice, root_cause, tro
 from nnprec.report.layers import digits_table, outline
 from nnprec.report.phrases import EXACT_WEIGHTS, digits_cell, kept_digits
 from nnprec.report.presentable import JunitSuite, Record
-from nnprec.results import FanInRule, ReferenceCheck, Report, Run, Violation
+from nnprec.results import FanInRule, InputOrigin, ReferenceCheck, Report, Run, Violation
 from nnprec.verdict.rules import cheapest
 
-Varied = Mapping[str, Any]  # a value for each key
+_Values = Mapping[str, Any]  # a value for each key
 
 _OPTIONAL = ("agreement", "weight_bytes")  # in a narrow terminal they make room for the values
 _VALUES = 4  # that a line names
@@ -49,6 +49,7 @@ class Variant:
     seed: int
     fingerprint: str
     input_error: str
+    input_origins: list[InputOrigin]
     assumptions: list[str]
     shortcuts: list[str]
     quantised: bool
@@ -113,6 +114,7 @@ class VariedComparison(Comparison):
             seed=_shared(variants, "seed"),
             fingerprint=_shared(variants, "fingerprint") or "",
             input_error=_shared(variants, "input_error") or "",
+            input_origins=_common(variants, "input_origins"),
             assumptions=_common(variants, "assumptions"),
             shortcuts=_common(variants, "shortcuts"),
             quantised=any(x.quantised for x in variants),
@@ -184,7 +186,7 @@ def _shared(variants: Sequence[Variant], field: str) -> Any:
     return first if all(other == first for other in others) else None
 
 
-def _common(variants: Sequence[Variant], field: str) -> list[str]:
+def _common(variants: Sequence[Variant], field: str) -> list[Any]:
     first, *others = (getattr(variant, field) for variant in variants)
     return [item for item in first if all(item in other for other in others)]
 
@@ -294,7 +296,7 @@ def _assumptions_by_value(reports: Sequence[Report], everything: bool) -> Docume
         weakest = min((x.reference for x in reports), key=lambda check: check.verified_digits)
         reports = [replace(report, reference=weakest) for report in reports]
     runs = [run for report in reports for run in report.runs]
-    holds: dict[str, list[Varied]] = {}  # where each line does
+    holds: dict[str, list[_Values]] = {}  # where each line does
     for report in reports:
         for line in dict.fromkeys(assumption_lines(report, everything, runs)):
             holds.setdefault(line, []).append(report.runs[0].varied)
@@ -322,7 +324,7 @@ def series(points: Sequence[VariedRun]) -> tuple[str, dict[str, list[VariedRun]]
     return key, _along(points, key)
 
 
-def assigned(varied: Varied) -> str:
+def assigned(varied: _Values) -> str:
     """`seed=1, input.noise=0.1`."""
     return ", ".join(f"{key}={flow(value)}" for key, value in varied.items())
 
@@ -342,7 +344,7 @@ def _along(points: Sequence[VariedRun], key: str) -> dict[str, list[VariedRun]]:
     }
 
 
-def _deciding(some: Sequence[Varied], every: Sequence[Varied]) -> Sequence[Varied]:
+def _deciding(some: Sequence[_Values], every: Sequence[_Values]) -> Sequence[_Values]:
     """`some` of `every` choice, without the keys that they have at all values."""
     for key in every[0]:
         rests = {assigned(rest): rest for rest in (_without(choice, key) for choice in some)}
@@ -351,11 +353,11 @@ def _deciding(some: Sequence[Varied], every: Sequence[Varied]) -> Sequence[Varie
     return some
 
 
-def _without(varied: Varied, key: str) -> Varied:
+def _without(varied: _Values, key: str) -> _Values:
     return {other: value for other, value in varied.items() if other != key}
 
 
-def _named(choices: Sequence[Varied], limit: int | None = None) -> str:
+def _named(choices: Sequence[_Values], limit: int | None = None) -> str:
     """`seed=1, 2 and 3`; with several keys, `(seed, input.noise)=(1, 0.1) and (2, 0.1)`."""
     form = "({})" if len(choices[0]) > 1 else "{}"
     values = [form.format(", ".join(map(flow, choice.values()))) for choice in choices]

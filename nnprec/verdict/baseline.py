@@ -17,8 +17,8 @@ from nnprec.results import InputOrigin, OutputResult
 SCHEMA = 1
 MAX_BYTES = 2**28
 
-# Schema 1 stores an `InputOrigin` only as a sentence, whose form is therefore part of the schema.
-_STORED_ORIGIN = re.compile(
+# Reports from before `input_origins` have each only as a sentence among their assumptions.
+_OLD_ORIGIN = re.compile(
     r"(?:Inputs|The values of '.*') were (read from|drawn from|drawn as|all set to) "
     r"(?:the first \S+ of the \S+ samples in )?(.*)\."
 )
@@ -97,8 +97,7 @@ def _other_samples(report: Any, model: Model) -> str | None:
     if (fingerprint := report.get("fingerprint")) and fingerprint == model.fingerprint:
         return None
     origins = [note for note in model.assumptions if isinstance(note, InputOrigin)]
-    stored = filter(None, map(_STORED_ORIGIN.fullmatch, report.get("assumptions", ())))
-    then, now = [" ".join(x.groups()) for x in stored], [f"{x.how} {x.what}" for x in origins]
+    then, now = _stored_origins(report), [f"{x.how} {x.what}" for x in origins]
     if then and then != now:
         return f"its inputs were {' and '.join(then)}, but these were {' and '.join(now)}"
     if (count := report.get("samples", model.samples.count)) != model.samples.count:
@@ -107,6 +106,13 @@ def _other_samples(report: Any, model: Model) -> str | None:
     if seed != model.seed and any(origin.is_drawn for origin in origins):
         return f"they were drawn with the seed {seed}, and these with {model.seed}"
     return "their values differ" if fingerprint else None
+
+
+def _stored_origins(report: Any) -> list[str]:
+    if "input_origins" in report:
+        return [f"{origin['how']} {origin['what']}" for origin in report["input_origins"]]
+    sentences = map(_OLD_ORIGIN.fullmatch, report.get("assumptions", ()))
+    return [" ".join(match.groups()) for match in sentences if match]
 
 
 def _has_another_input_error(report: Any, model: Model) -> bool:

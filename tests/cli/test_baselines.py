@@ -65,3 +65,11 @@ def test_an_older_baseline_opens(baseline, options):
 def test_an_older_baseline_is_held_to_what_it_records(baseline, options, difference):
     with pytest.raises(nnprec.UserError, match=f"other samples: .*{difference}"):
         nnprec.check(NORM, dtype="float16", baseline=baseline, **options)
+
+
+def test_a_new_baseline_has_its_origin_as_data():
+    baseline = nnprec.analyze(NORM, dtype="float16", data="x.npy", samples=8).to_dict()
+    origin = {"how": "read from", "what": "x.npy", "input": None, "part": [8, 32]}
+    assert baseline["input_origins"] == [origin]
+    with pytest.raises(nnprec.UserError, match=r"were read from x\.npy, but these were drawn"):
+        nnprec.check(NORM, dtype="float16", baseline=baseline | {"assumptions": []})

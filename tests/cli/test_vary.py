@@ -219,6 +219,7 @@ def test_the_default_dtypes_are_those_of_analyze(cli):
         ("precision.layers.out=fp16 --set layers.out=fp32", "precision.layers.out: --set also"),
         ("precision.Accumulate=fp16 --set accumulate=fp32", "precision.Accumulate: --set also"),
         ("precision.dtype=fp16,bf16 --dtype fp32", "precision.dtype: --dtype also"),
+        ("precision.device=a100,h100 --device t4", "precision.device: --device also"),
         ("seed=1,2 --seed 0", "seed: --seed also"),
         ("input.samples=8,9 --samples 8", "input.samples: --samples also"),
         ("input=4,8 --samples 8", "input: --samples also sets `samples`"),

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnprec.config.input import Data
-from nnprec.data.arrays import GIVEN_DATA
+from nnprec.data.arrays import GivenDataPlace
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, listed, quoted
@@ -32,7 +32,7 @@ def blaming_the_pair() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if not (error.place or "").startswith(GIVEN_DATA):
+        if not isinstance(error.place, GivenDataPlace):
             raise
         cause = f"the original cannot take these samples: {error.cause}"
         raise unrelated(cause, "several inputs must have the same names in both") from error

@@ -186,7 +186,7 @@ def _space(x: Tensor) -> range:
     return range(2, x.ndim)
 
 
-def _features(layer: layers.Projection | layers.BatchNorm, x: Tensor, axis: int) -> int:
+def _features(layer: layers.Linear | layers.BatchNorm, x: Tensor, axis: int) -> int:
     if layer.in_features not in (None, x.shape[axis]):
         raise ValueError(f"it says it has {layer.in_features} inputs, but gets {x.shape[axis]}")
     return x.shape[axis]

@@ -42,7 +42,7 @@ from nnprec.reference.check import (
     is_affordable_in_mpmath,
 )
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Report, Run, Violation
+from nnprec.results import InputOrigin, Report, Run, Violation
 from nnprec.witness.real_runs import RealRuns
 
 T = TypeVar("T")
@@ -151,6 +151,7 @@ class CheckedMeasurement:
             seed=model.seed,
             fingerprint=model.fingerprint,
             input_error=noise_fingerprint(model.graph),
+            input_origins=[x for x in model.assumptions if isinstance(x, InputOrigin)],
             assumptions=[
                 *model.assumptions,
                 *self.real_runs.notes([each.table.precision for each in self.simulations]),
