@@ -30,7 +30,7 @@ from nnprec.engine.program import Program
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Node
 
-CONNECT_SECONDS = 5
+CONNECT_SECONDS = 5  # to wait for the scheduler
 WORKER_SECONDS = 15  # to wait for a first worker, or for another once all are gone
 
 

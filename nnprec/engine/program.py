@@ -10,13 +10,13 @@ from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import Fact
 
 SMALL_CONSTANT = 2**16  # one that is computed runs with each batch, and so gets its own share
-STAGE_VALUES = 2**23
+STAGE_VALUES = 2**23  # 64 MB in float64, after which a stage ends at its next narrow place
 _BATCH_VALUES = 2**24  # in memory at once, unless a single evaluation takes more
 _STEP_VALUES = 2**14  # in one step, to outweigh Python's cost for it
 _CACHED_WEIGHTS = 2**22  # more must come from memory, or from their file, for every batch
 _STREAMED_VALUES = 4  # computed for each such weight, to outweigh reading it
-_MOST_EVALUATIONS = 2048
-_WORTH_A_THREAD = 2e7
+_MOST_EVALUATIONS = 2048  # in a batch
+_WORTH_A_THREAD = 2e7  # the work, about 2 ms, above which batches come in even numbers
 _VALUE_WORK = 30  # of one elementwise value, in terms of a dot product
 _NODE_WORK = 3e5  # and what Python spends on a step
 

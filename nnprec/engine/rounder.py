@@ -91,7 +91,7 @@ class Rounder:
         if isinstance(rule, Quantize):
             return self._quantize(node, rule, exact)
         stream = self.stream(node) if rule.rounding.mode == "stochastic" else None
-        return round_array(exact, rule.rounding, stream, holder_of(rule.rounding.format))
+        return round_array(exact, rule.rounding, stream, _holder_of(rule.rounding.format))
 
     def _quantize(self, node: Node, rule: Quantize, exact: Array) -> Array:
         scales = rule.grouped(node, exact.real)
@@ -112,7 +112,7 @@ def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:
 
 
 @cache
-def holder_of(format: Format) -> Native:
+def _holder_of(format: Format) -> Native:
     return np.float32 if FLOAT32.holds(format) and not format.fixed else np.float64
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from nnprec.engine.constants import Constants
 from nnprec.engine.simulation import Simulation, Simulator, Step, redrawn_unit_sums
 from nnprec.graph.nodes import Node, Role, Trait
-from nnprec.graph.primitives import Fact
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import lift
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
@@ -20,8 +19,6 @@ from nnprec.precision.table import Table
 
 _SHIFT = 1 / 8  # the most by which a grid is stretched
 _SATURATED_PLACES = 4  # by which a saturated tanh may miss 1, as in ONNX Runtime's GRU
-# Roundings that no fusion removes.
-_UNAVOIDABLE = (Role.INPUT, Role.OPERANDS, Role.CODES, "dot", "cumsum")
 
 
 def order_is_open(table: Table, layer: int) -> bool:
@@ -47,11 +44,6 @@ def lost_bits(node: Node, rule: Rule | None) -> int:
 def goes_via_one(table: Table, layer: int) -> bool:
     traits = map(table.graph.traits_of_result, table.graph.layers[layer].results)
     return table.layers[layer].compute.holds(FLOAT32) and any(Trait.VIA_ONE in x for x in traits)
-
-
-def saturates(node: Node) -> bool:
-    """A step whose layer can give a tiny result for a large input."""
-    return node.primitive.has(Fact.EXPONENTIAL | Fact.SATURATES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,20 +86,14 @@ class Loose(_Implementation):
     def draws(cls, simulation: Simulation, count: int, any_order: bool = True) -> list["Loose"]:
         table = simulation.table
         rules = {i: _loosened(table, i, rule, any_order) for i, rule in table.rules.items()}
-        return [
-            cls(simulation.program, simulation.table, simulation.seed, rules, draw)
-            for draw in range(count)
-        ]
+        return [cls(simulation.program, table, simulation.seed, rules, i) for i in range(count)]
 
     @classmethod
     def libraries(cls, simulation: Simulation, count: int) -> list["Loose"]:
         """Draws that err in a library's functions alone."""
-        nodes, rules = simulation.table.graph.nodes, simulation.table.rules
-        rules = {i: Round(rule.rounding) for i, rule in rules.items() if lost_bits(nodes[i], rule)}
-        return [
-            cls(simulation.program, simulation.table, simulation.seed, rules, draw)
-            for draw in range(count)
-        ]
+        table, nodes = simulation.table, simulation.table.graph.nodes
+        rules = {i: Round(x.rounding) for i, x in table.rules.items() if lost_bits(nodes[i], x)}
+        return [cls(simulation.program, table, simulation.seed, rules, i) for i in range(count)]
 
     def step(self, simulator: Simulator, node: Node, args: list[Array]) -> Array:
         """The simulator's values may be float32 arrays: each is lifted before any arithmetic."""
@@ -153,10 +139,10 @@ class Tight(_Implementation):
     def of(cls, simulation: Simulation) -> "Tight":
         table, rules = _without_optional_narrowing(simulation.table), {}
         for node in simulation.program.live:
-            role, keys = node.role, table.layers[node.layer]
-            if node.index in table.rules and (role or node.op) in _UNAVOIDABLE:
+            keys = table.layers[node.layer]
+            if node.index in table.rules and _survives_fusion(node):
                 rules[node.index] = table.rules[node.index]
-            elif role == Role.OPERANDS and isinstance(keys.operands, Format):
+            elif node.role == Role.OPERANDS and isinstance(keys.operands, Format):
                 rules[node.index] = Round(keys.storing(keys.operands))
         return cls(simulation.program, table, simulation.seed, rules)
 
@@ -173,6 +159,10 @@ class Tight(_Implementation):
             return simulator.step(node, args)
         exact = simulator.unrounded(node, args, paired=rule.rounding.format == FLOAT64)
         return round_array(exact, Rounding(rule.rounding.format))
+
+
+def _survives_fusion(node: Node) -> bool:
+    return node.role in (Role.INPUT, Role.OPERANDS, Role.CODES) or node.op in ("dot", "cumsum")
 
 
 def _without_optional_narrowing(table: Table) -> Table:

@@ -13,9 +13,9 @@ from nnprec.numerics.norms import norms
 from nnprec.reference.yardstick import Yardstick
 
 _GROUPS = 9_973  # prime, so that no period in the data's order fills a group with one kind
-_RESAMPLES = 200
-_FEWEST_TO_RESAMPLE = 8
-_NORMAL_ENDS = np.array([-1.96, 1.96])
+_RESAMPLES = 200  # which give a standard error to 1 / sqrt(2 x 200) = 5%
+_FEWEST_TO_RESAMPLE = 8  # samples. With fewer, no figure has an interval
+_NORMAL_ENDS = np.array([-1.96, 1.96])  # of 95%, in standard errors
 
 
 class Groups:

@@ -38,10 +38,8 @@ def measure(
     taken = with_input_alone(reference, asked)
     found = Measurement(reference, taken, len(asked))
     held = len(points) + _OUTPUT_COPIES * sum(point.size for point in points.outputs)
-    job, batches = (
-        partial(measure_batch, reference, taken, limits),
-        program.batches(model.evaluations, held),
-    )
+    job = partial(measure_batch, reference, taken, limits)
+    batches = program.batches(model.evaluations, held)
     for batch in reference.executor.map(job, model, program, batches, stage):
         found.add(batch)
     reference.executor.announce("Summing up")
@@ -127,17 +125,12 @@ class RunErrors:
         self._add_offenders(batch, errors)
 
     def _add_offenders(self, batch: BatchFigures, errors: BatchErrors) -> None:
-        reference, ranges, outputs = (
-            self._reference,
-            batch.ranges,
-            self._reference.points.at_outputs,
-        )
+        reference, ranges = self._reference, batch.ranges
+        outputs, rows = reference.points.at_outputs, reference.graph.rows
         against = held_against(batch.norms[outputs], reference.pilot.output_scales)
         worst = relative_error(errors.norms[outputs], against).max(0)
         for index in ranges.past_limits.keys() & self._limits.keys() - ranges.masked:
-            passed = np.repeat(
-                ranges.past_limits[index] > self._limits[index], reference.graph.rows
-            )
+            passed = np.repeat(ranges.past_limits[index] > self._limits[index], rows)
             if passed.any():
                 among = np.where(passed[: len(worst)], worst, -1.0)
                 found = float(among.max()), batch.samples[among.argmax()]

@@ -65,6 +65,10 @@ def parse_dtype(text: str) -> str:
     return name if name in (*RECIPES, *AUTOCAST, DECLARED) else parse_format(text).name
 
 
+def dtype_in(keys: Keys) -> str:
+    return parse_dtype(keys.get("dtype", "float32"))
+
+
 def recipe_of(dtype: str) -> Keys:
     """The keys that a dtype stands for."""
     if is_hls(dtype):
@@ -218,7 +222,7 @@ def _is_static_integer(format: Format | ScaledFormat) -> bool:
 
 
 def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
-    dtype = parse_dtype(keys.get("dtype", "float32"))
+    dtype = dtype_in(keys)
     if dtype == DECLARED:
         if declared is None:
             raise UserError("the dtype 'declared' needs an ONNX or PyTorch model, which has types")

@@ -17,15 +17,7 @@ from nnprec.graph.primitives import Kind
 from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT32, TF32, Format, parse_format
 from nnprec.numerics.rules import KernelArithmetic, parse_order
 from nnprec.precision.devices import device_of
-from nnprec.precision.keys import (
-    AUTOCAST,
-    DECLARED,
-    Keys,
-    Precision,
-    Resolved,
-    parse_dtype,
-    recipe_of,
-)
+from nnprec.precision.keys import AUTOCAST, DECLARED, Keys, Precision, Resolved, dtype_in, recipe_of
 
 ON_CPU = " on cpu"
 _NATIVE = frozenset({"float16", "bfloat16", "float32", "float64", EXACT.name, DECLARED})
@@ -47,7 +39,7 @@ _OVERRULED_BY = {
 
 def mode_of(keys: Keys) -> str:
     """A format that PyTorch cannot compute in takes the place of bfloat16, unless it is fixed."""
-    dtype = parse_dtype(keys.get("dtype", "float32"))
+    dtype = dtype_in(keys)
     if dtype in AUTOCAST:
         return dtype + ON_CPU if keys.get("device") == CPU else dtype
     storage: str = recipe_of(dtype)["storage"]
@@ -58,19 +50,19 @@ def mode_of(keys: Keys) -> str:
 
 def precision_in(mode: str, device: str | None = None) -> Precision:
     """The one that simulates a module just as PyTorch runs it in this mode."""
-    device = "cpu" if mode.endswith(ON_CPU) else device
+    device = CPU if mode.endswith(ON_CPU) else device
     keys = {"dtype": mode.removesuffix(ON_CPU)}
     return Precision({**keys, "device": device} if device else keys)
 
 
 def is_native(keys: Keys) -> bool:
     """Whether PyTorch has the dtype or, for a recipe, the type that it stores."""
-    return recipe_of(parse_dtype(keys.get("dtype", "float32")))["storage"] in _NATIVE - {EXACT.name}
+    return recipe_of(dtype_in(keys))["storage"] in _NATIVE - {EXACT.name}
 
 
 def has_no_mode(keys: Keys) -> bool:
     """Whether no floating-point module is run at all: in fixed point, or in exact arithmetic."""
-    storage = recipe_of(parse_dtype(keys.get("dtype", "float32")))["storage"]
+    storage = recipe_of(dtype_in(keys))["storage"]
     return storage == EXACT.name or (storage != DECLARED and parse_format(storage).fixed)
 
 
@@ -84,7 +76,7 @@ def modes_of(precisions: Sequence[Precision]) -> list[str]:
 
 def as_cast(keys: Keys, layer: Layer) -> Keys:
     """Where the model itself puts a layer in another type, that replaces the dtype."""
-    mode, dtype = mode_of(keys), parse_dtype(keys.get("dtype", "float32"))
+    mode, dtype = mode_of(keys), dtype_in(keys)
     if not layer.formats and dtype not in AUTOCAST:
         return keys
     if dtype != DECLARED and parse_format(recipe_of(dtype)["storage"]).fixed:
@@ -103,7 +95,7 @@ def on(kind: str, *types: str) -> list[str]:
     return [f"{name} on {kind}" for name in types]
 
 
-def targets_of(given: Keys, storage: Format) -> list[str]:
+def _targets_of(given: Keys, storage: Format) -> list[str]:
     """From the most general to the most specific. Fixed point runs on no device of PyTorch's."""
     if storage.fixed or storage == EXACT:
         return [mode_of(given)]
@@ -119,7 +111,7 @@ def with_kernel(keys: Resolved, given: Keys, layer: Layer) -> Resolved:
     if not layer.kernels:
         return keys
     facts = _merged(
-        layer.kernels[name] for name in targets_of(given, keys.storage) if name in layer.kernels
+        layer.kernels[name] for name in _targets_of(given, keys.storage) if name in layer.kernels
     )
     overruled = {field for field, names in _OVERRULED_BY.items() if names & given.keys()}
     if keys.weights != keys.storage or keys.operands != keys.storage:
@@ -137,9 +129,9 @@ def for_step(keys: Resolved, node: Node) -> Resolved:
     if node.kind is Kind.ADDITION and node.primitive.accumulates:
         if kernel.order:
             keys = replace(keys, sum_order=parse_order(kernel.order), ordered=True)
-        return replace(keys, accumulate=format_of(kernel.sums, keys)) if kernel.sums else keys
+        return replace(keys, accumulate=_format_of(kernel.sums, keys)) if kernel.sums else keys
     name = kernel.numbers if node.role == Role.CONSTANT else kernel.steps
-    return replace(keys, compute=format_of(name, keys)) if name else keys
+    return replace(keys, compute=_format_of(name, keys)) if name else keys
 
 
 def is_conditional(node: Node) -> bool:
@@ -148,12 +140,12 @@ def is_conditional(node: Node) -> bool:
 
 
 def rounds_in(cast: Node, given: Keys, storage: Format) -> bool:
-    targets = targets_of(given, storage)
+    targets = _targets_of(given, storage)
     wanted = "only" not in cast.attrs or not cast.attrs["only"].isdisjoint(targets)
     return wanted and cast.attrs.get("skip", frozenset()).isdisjoint(targets)
 
 
-def format_of(name: str, keys: Resolved) -> Format:
+def _format_of(name: str, keys: Resolved) -> Format:
     return keys.storage if name == "storage" else parse_format(name)
 
 

@@ -25,7 +25,7 @@ from nnprec.precision.rules import Accumulate, Quantize, RoundedBy, Rule, UnitOp
 _IN_SEQUENCE = parse_order("sequential")
 
 _GIVEN_IN = "given_in"
-_FP8_ORDER = "blocked:128"  # as cuBLAS and DeepGEMM promote
+_FP8_ORDER = parse_order("blocked:128")  # as cuBLAS and DeepGEMM promote
 
 
 def accumulation_rule(
@@ -35,12 +35,10 @@ def accumulation_rule(
     native = rounding in (Rounding(FLOAT32), Rounding(FLOAT64)) and all(
         fits(sources, rounding.format) for sources in operands
     )
-    if node.op == "sum":
-        return Accumulate(Accumulator(rounding, keys.sum_order), native)
-    if node.op == "cumsum":
-        order = keys.sum_order if keys.ordered else _IN_SEQUENCE
+    if node.op != "dot":
+        order = _IN_SEQUENCE if node.op == "cumsum" and not keys.ordered else keys.sum_order
         return Accumulate(Accumulator(rounding, order), native)
-    rule = unit_rule(node, keys, graph, rules) or _dot_rule(node, keys, native, graph, rules)
+    rule = _unit_rule(node, keys, graph, rules) or _dot_rule(node, keys, native, graph, rules)
     if keys.kernel.bias_apart and len(node.args) == 3 and keys.storage.bits < FLOAT32.bits:
         # It keeps storage's digits. The range is left to the layer's result, which is diagnosed.
         stored = Rounding(replace(FLOAT32, precision=keys.storage.precision))
@@ -71,11 +69,11 @@ def _shared_scale(
     rule = rules.get(cast.index)
     if not isinstance(rule, Quantize) or rule.scale is None:
         return None
-    unmoved = is_unmoved(graph, node, cast, summed_axis)
+    unmoved = _is_unmoved(graph, node, cast, summed_axis)
     return rule.scale if unmoved or np.ndim(rule.scale) == 0 else None
 
 
-def unit_rule(
+def _unit_rule(
     dot: Node, keys: Resolved, graph: Graph, rules: Mapping[int, Rule]
 ) -> Accumulate | None:
     """None if no device is named, or if its unit cannot do what the keys ask."""
@@ -118,12 +116,9 @@ def _takes_scales(row: UnitRow, operand: UnitOperand) -> bool:
 
 def _promotion(operands: tuple[UnitOperand, ...], keys: Resolved) -> Order:
     is_fp8 = all(x.format.bits == 8 for x in operands)
-    order = keys.dot_order if keys.ordered else parse_order(_FP8_ORDER if is_fp8 else "sequential")
-    return within_scales(order, operands)
-
-
-def within_scales(order: Order, operands: tuple[UnitOperand, ...]) -> Order:
-    """Scales that the unit does not apply wait for a promotion, so no run may span two of them."""
+    usual = _FP8_ORDER if is_fp8 else _IN_SEQUENCE
+    order = keys.dot_order if keys.ordered else usual
+    # Scales that the unit does not apply wait for a promotion, so no run may span two of them.
     block = math.gcd(*(x.block for x in operands if not x.scaled_inside))
     if not block:
         return order
@@ -135,23 +130,19 @@ def _as_cast(
 ) -> UnitOperand | None:
     """None if the scales have been moved, so that they change along the summed axis in any way."""
     node, cast = graph.nodes[dot.args[side]], origin(graph, dot.args[side])
-    format, rule, axis = (
-        format_of_operand(graph, node.index, keys),
-        rules.get(cast.index),
-        -1 - side,
-    )
+    format, rule = format_of_operand(graph, node.index, keys), rules.get(cast.index)
     if isinstance(format, Format):
         return UnitOperand(format)
     if not isinstance(rule, Quantize) or format.zero_point:
         return None
-    if is_unmoved(graph, node, cast, axis):
+    if _is_unmoved(graph, node, cast, summed_axis=-1 - side):
         return UnitOperand(format.element, rule, cast)
     if format.group == TENSOR:
         return UnitOperand(format.element, rule, replace(cast, shape=node.shape))
     return None
 
 
-def is_unmoved(graph: Graph, operand: Node, cast: Node, summed_axis: int) -> bool:
+def _is_unmoved(graph: Graph, operand: Node, cast: Node, summed_axis: int) -> bool:
     """Whether a product takes the cast's value as it is, but for leading axes of length 1."""
     while operand.op == "reshape" and operand.shape[-len(cast.shape) :] == cast.shape:
         operand = graph.nodes[operand.args[0]]

@@ -13,7 +13,7 @@ from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.casts import Peaks, cast_format, cast_rule
 from nnprec.precision.fixed import HLS_ENTRIES, Span, exact_span, index_rounding, table_of
-from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, parse_dtype, resolve
+from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, dtype_in, resolve
 from nnprec.precision.modes import (
     as_cast,
     for_step,
@@ -35,7 +35,7 @@ from nnprec.precision.rules import (
 from nnprec.precision.scope import keys_by_node, spares_head
 from nnprec.precision.sums import accumulation_rule
 
-_EXACT_BITS = 52
+_EXACT_BITS = FLOAT64.precision - 1  # of a fixed-point value that float64 surely holds
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +186,7 @@ def _stands_in(table: Table, node: Node, rule: Round, extreme: float) -> bool:
     if extreme <= rule.rounding.format.largest:
         return False
     keys = table.given_keys(node.layer)
-    return parse_dtype(keys.get("dtype", "float32")) != DECLARED or "storage" in keys
+    return dtype_in(keys) != DECLARED or "storage" in keys
 
 
 def _rule(
@@ -210,9 +210,8 @@ def _rule(
         return None
     rounding = keys.computing(keys.compute)
     if primitive.exact:
-        return (
-            None if changes_nothing(rounding, rounded_by(node, None, operands)) else Round(rounding)
-        )
+        sources = rounded_by(node, None, operands)
+        return None if changes_nothing(rounding, sources) else Round(rounding)
     format = rounding.format
     if format == FLOAT64:
         harmless = primitive.has(Fact.IEEE)

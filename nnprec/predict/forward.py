@@ -20,7 +20,7 @@ from nnprec.predict.roundings import LocalError
 from nnprec.predict.steps import StepErrors
 from nnprec.reference.judged import JudgedStage, JudgedValues
 
-_ENOUGH_SAMPLES = 16
+_ENOUGH_SAMPLES = 16  # to show that a value hardly varies
 
 Error = Array | None  # (probes, evaluations, *shape), or a constant's own shape
 
@@ -111,7 +111,7 @@ class ErrorProbes:
         if node.op == "equal":  # which also changes if its operands cross
             gap = np.nan_to_num(xs[0] - xs[1])
             erring = np.nan_to_num(gap + (shifts[0] - shifts[1]))
-            change = (np.sign(erring) != np.sign(gap)) * (1 - 2 * y)
+            change = np.where(np.sign(erring) != np.sign(gap), 1 - 2 * y, 0.0)
         else:
             change = FUNCTIONS[node.op](*map(np.add, xs, shifts)) - y
         if not np.nan_to_num(change).any():

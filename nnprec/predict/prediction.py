@@ -29,13 +29,13 @@ from nnprec.reference.points import Point
 
 _DRAWS = 2048  # samples times probes, which leaves about 0.007 digits of noise in a single value
 _INDEPENDENT_VALUES = 4  # that one sample's output counts for, at most
-_MANY_EVALUATIONS = 8
+_MANY_EVALUATIONS = 8  # from which the samples make up for half as many probes
 _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 2, 1024
 _THOROUGH_EVALUATIONS = 8192  # which gives each input's share to about 2%
 _ENOUGH_VALUES = 2**16  # of an output, over the samples
 _STRETCHES, _STRETCH = 8, 32  # the samples come from several places, since data may be sorted
 _WEIGHT_WORK = 100  # that each batch spends on finding a weight's error
-_MOST_OVERFLOWING = 4
+_MOST_OVERFLOWING = 4  # evaluations that are added because they overflow
 _MODERATE = 1e9  # so that products of errors and slopes stay well within float32's range
 _WORTH_COMPILING = 2e8  # the work that pays for a second set of kernels
 _PROBE_VALUES = 2**26  # in one step, for the probes that go together
@@ -227,7 +227,7 @@ def _slopes(
     if pricing:
         scales = dict.fromkeys(pricing.nodes, reference.pilot.scale(pricing))
         return Slopes(program, wanted, scales, pricing.nodes if by_kl else ())
-    logits = {reference.points.outputs[position].nodes[0] for position in reference.points.logits}
+    logits = {reference.points.outputs[position].node for position in reference.points.logits}
     return Slopes(program, wanted, reference.pilot.scales, logits)
 
 

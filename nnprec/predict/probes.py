@@ -15,9 +15,9 @@ from nnprec.numerics.norms import rms_quantile
 from nnprec.predict.roundings import LocalError
 
 MOST_PROBES = 64  # each takes one bit of a random word
-_ENOUGH_DRAWS = 256
+_ENOUGH_DRAWS = 256  # which give the square of a sum to sqrt(2 / 256) = 9%
 
-_TAIL = 0.025
+_TAIL = 0.025  # on each side of a 95% interval
 # In digits. The rules are averages over a binade, and a layer's values do not fill one evenly.
 _MODEL_ERROR = 0.015
 

@@ -190,7 +190,7 @@ def _step(dtype: Native, node: Node, args: list[Array]) -> Array:
     return value
 
 
-def source_of(node: Node) -> Source:
+def _source_of(node: Node) -> Source:
     if node.role == Role.TWIN:
         source: Source = node.attrs["source"]
         return source
@@ -219,7 +219,7 @@ def shares(
     for index, part in parts.items():
         node = graph.nodes[index]
         layer = graph.layers[node.layer]
-        merged[layer.part_of or layer.name, source_of(node)] += part
+        merged[layer.part_of or layer.name, _source_of(node)] += part
     ranked = sorted(merged.items(), key=lambda item: -item[1])
     return [
         SourceShare(layer=layer, source=source, share=share)

@@ -19,7 +19,7 @@ from nnprec.precision.rules import Accumulate, Quantize, Round
 from nnprec.precision.table import Table
 from nnprec.predict.roundings import LocalError, level_error, rounding_error, with_constant_term
 from nnprec.predict.sums import dot_error, fixed_dot_error, running_errors, sum_error
-from nnprec.predict.unit_sums import unit_error
+from nnprec.predict.unit_sums import unit_dot_error
 from nnprec.reference.masks import VANISHING
 
 _ZERO = np.zeros(())
@@ -119,7 +119,7 @@ class StepErrors:
         a, *others = (self.values(arg).real for arg in node.args)
         bias = others[1] if len(others) > 1 else None
         if rule.accumulator.unit:
-            return unit_error(a, others[0], y.real, rule, bias is not None)
+            return unit_dot_error(a, others[0], y.real, rule, bias is not None)
         if node.op == "dot" and rule.rounding.format.fixed:
             step = self.table.steps.get(node.index, 0.0)
             return fixed_dot_error(a, others[0], y.real, rule.accumulator, step)

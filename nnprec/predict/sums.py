@@ -24,8 +24,8 @@ from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Accumulator, Order, Rounding
 from nnprec.predict.roundings import LocalError, grid_moments, rounding_error, term_error
 
-ULP, ULP_SQUARED = 1 / (2 * math.log(2)), 3 / (8 * math.log(2))
-_BLOCK, _MOST_BLOCKS = 32, 8
+ULP, ULP_SQUARED = 1 / (2 * math.log(2)), 3 / (8 * math.log(2))  # the 0.721 and 0.541 above
+_BLOCK, _MOST_BLOCKS = 32, 8  # a block's fewest terms, and the most blocks in a sum
 _SLAB = 2**20  # values
 
 
@@ -116,7 +116,8 @@ def _slab_error(a: Array, b: Array, y: Array, bias: Array | None, rule: Accumula
     if peak(y) > format.largest:
         mean = np.where(abs(y) > format.largest, rounding_error(y, rounding).mean, mean)
     if bias is not None:  # one more addition
-        ulp = np.maximum(ULP * epsilon * abs(y), format.smallest) * (bias != 0) * (total != 0)
+        ulp = np.maximum(ULP * epsilon * abs(y), format.smallest)
+        ulp = np.where((bias != 0) & (total != 0), ulp, 0.0)
         std = np.hypot(std, ulp * math.sqrt(ULP_SQUARED / 12) / ULP)
         mean = mean + ulp / 2 * _direction(rounding, y)
     return LocalError(mean, std)

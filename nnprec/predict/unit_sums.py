@@ -124,7 +124,7 @@ def _term_sizes(a: Array, b: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def unit_error(a: Array, b: Array, y: Array, rule: Accumulate, biased: bool) -> LocalError:
+def unit_dot_error(a: Array, b: Array, y: Array, rule: Accumulate, biased: bool) -> LocalError:
     """Of y = a b, plus a bias if `biased`."""
     matrix_unit, run, outer = rule.accumulator.unit, rule.accumulator.order.run, rule.rounding
     assert matrix_unit
@@ -150,7 +150,9 @@ def unit_error(a: Array, b: Array, y: Array, rule: Accumulate, biased: bool) -> 
     mean, std = by_slabs(b, y, slab)
     # Each promotion rounds a sum that has on average half of y's variance, and a bias all of it.
     ulp = ULP * 2.0 ** (1 - outer.format.precision) * abs(y)
-    roundings = (terms - 1) // run / 2 * (ulp > unit.grid * scale) + biased
+    roundings = np.where(ulp > unit.grid * scale, (terms - 1) // run / 2, 0.0)
+    if biased:
+        roundings += 1
     if peak(y) > outer.format.largest:
         mean = np.where(abs(y) > outer.format.largest, rounding_error(y, outer).mean, mean)
     return LocalError(mean, np.hypot(std, np.sqrt(roundings * _NOISE) * ulp))

@@ -26,7 +26,7 @@ class Arithmetic:
     take: Callable[..., Array] = movement.take
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return arithmetic_named, (self.name, self.dps)
+        return _arithmetic_named, (self.name, self.dps)
 
     def step(self, node: Node, args: list[Array]) -> Array:
         if node.op == "constant":
@@ -58,5 +58,5 @@ def multiprecision(dps: int) -> Arithmetic:
     return Arithmetic("mpmath", digits, numbers.lift, numbers.lower, numbers.functions, dps)
 
 
-def arithmetic_named(name: str, dps: int) -> Arithmetic:
+def _arithmetic_named(name: str, dps: int) -> Arithmetic:
     return {x.name: x for x in (FLOAT64, DOUBLE_DOUBLE)}.get(name) or multiprecision(dps)

@@ -118,9 +118,8 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
             error = np.where(unjudged, 0.0, true.error(ours.reference))
             errors[index], sizes[index] = true.sample_norms(error), true.norms
         against = held_against(reference.points.by_point(sizes, rows), typical[:, None])
-        caps = np.minimum(
-            caps, digits_of(reference.points.by_point(errors, rows), against, 99).min(1)
-        )
+        kept = digits_of(reference.points.by_point(errors, rows), against, np.inf)
+        caps = np.minimum(caps, kept.min(1))
     return caps
 
 
@@ -133,9 +132,7 @@ def _cancels(reference: ReferenceModel, peaks: Mapping[int, float]) -> bool:
             if peaks[node.index] < _CANCELLED * operand:
                 return True
         # Stored values have so few bits that float64 adds or multiplies two of them exactly.
-        rounds = (
-            bool(node.args) and not node.primitive.exact and node.op not in ("add", "sub", "mul")
-        )
-        if not node.integer and (rounds or not inexact.isdisjoint(node.args)):
+        exact = not node.args or node.primitive.exact or node.op in ("add", "sub", "mul")
+        if not node.integer and (not exact or not inexact.isdisjoint(node.args)):
             inexact.add(node.index)
     return False

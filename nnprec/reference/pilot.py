@@ -15,8 +15,8 @@ from nnprec.reference.points import Point
 from nnprec.reference.spot_check import SpotCheck
 from nnprec.reference.trace import Trace
 
-_MOST_EVALUATIONS = 64
-_QUANTILE_VALUES = 1024
+_MOST_EVALUATIONS = 64  # it needs only medians
+_QUANTILE_VALUES = 1024  # which put about ten under the 1st percentile
 
 
 class Pilot:
@@ -90,6 +90,6 @@ class Pilot:
 
 def _quantiles(values: Array) -> tuple[float, float] | None:
     """The 1st percentile and the median of the nonzero magnitudes."""
-    some = np.abs(values.flat[:: values.size // _QUANTILE_VALUES | 1])
+    some = np.abs(values.flat[:: values.size // _QUANTILE_VALUES | 1])  # odd, unlike most widths
     some = np.sort(some[some > 0])
     return (float(some[len(some) // 100]), float(some[len(some) // 2])) if len(some) else None

@@ -27,7 +27,7 @@ from nnprec.reference.runner import ReferenceRunner
 from nnprec.reference.trace import outputs_of
 
 _UNMOVED = 1e-9  # a relative change that is more than the reference's own rounding
-_WATCHED_CLASSES = 1024
+_WATCHED_CLASSES = 1024  # of the logits, in the test of causality
 
 MASK_INPUT, DECODER_MASK_INPUT = "attention_mask", "decoder_attention_mask"
 _MASK_INPUTS = MASK_INPUT, DECODER_MASK_INPUT

@@ -8,13 +8,14 @@ import numpy as np
 from nnprec.engine.program import Program
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import Reach
-from nnprec.numerics.arrays import Array, difference
+from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.norms import peak
 from nnprec.reference.arithmetic import multiprecision
 from nnprec.reference.runner import StageValues
 
 _TERMS = 4000  # shared among the sums and dot products
 _VALUES = 300  # shared among the elementwise steps
+_MOST_TIMES = 8  # that one step is checked
 
 
 class SpotCheck:
@@ -40,7 +41,7 @@ class SpotCheck:
         args = _operands_at(node, [found.values[arg] for arg in node.args], place, result.shape)
         step = replace(node, op="sum") if node.op == "cumsum" else node
         wanted = exact.lower(exact.step(step, [exact.lift(x) for x in args])).reshape(())
-        error = abs(float(difference(result[place].real, wanted) + result[place].imag))
+        error = abs(float(deviation(result[place], wanted)))
         if not error > 0:  # an infinity or a NaN has no digits to check
             return 0.0
         sizes = abs(float(wanted.real)), found.peaks[node.index].max(), _term_size(node, args)
@@ -50,8 +51,8 @@ class SpotCheck:
 def _spread(
     nodes: list[Node], costs: list[int], budget: int, random: np.random.Generator
 ) -> list[Node]:
-    """Nodes in random order, up to eight times each, until the budget is spent."""
-    order = np.tile(random.permutation(len(nodes)), 8)
+    """Nodes in random order, and round again, until the budget is spent."""
+    order = np.tile(random.permutation(len(nodes)), _MOST_TIMES)
     count = np.searchsorted(np.cumsum(np.array(costs)[order]), budget) + 1
     return [nodes[i] for i in order[:count]]
 

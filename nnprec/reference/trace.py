@@ -16,7 +16,7 @@ from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.arrays import Array
 from nnprec.reference.runner import ReferenceRunner, StageValues
 
-_HELD_VALUES = 3 * STAGE_VALUES
+_HELD_VALUES = 3 * STAGE_VALUES  # in the stages that a trace keeps, if it remembers
 
 
 class Trace:
@@ -83,9 +83,9 @@ class Trace:
             self.original.close()
 
     def _twins(self, nodes: Sequence[Node]) -> dict[int, Array]:
-        return (
-            _twin_values(nodes, self.original, evaluations_in(self.feed)) if self.original else {}
-        )
+        if not self.original:
+            return {}
+        return _twin_values(nodes, self.original, evaluations_in(self.feed))
 
     @cached_property
     def _numbers(self) -> dict[int, int]:

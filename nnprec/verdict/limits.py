@@ -14,7 +14,7 @@ from nnprec.results import LayerResult, OutputResult, Violation
 
 _PEAK_TO_RMS = 4  # of a few thousand errors
 _MOST_DIGITS = 20.0  # that a limit of 0 is taken to ask for, or that one is missed by
-_FINEST_DISAGREEMENT = 1e-4
+_FINEST_DISAGREEMENT = 1e-4  # that stands for none, which has no logarithm
 
 
 class HeldFigure(NamedTuple):

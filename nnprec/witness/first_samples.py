@@ -27,7 +27,7 @@ from nnprec.reference.yardstick import held_against
 
 _FEWEST = 2  # evaluations, which show whether samples are mixed
 _MOST_CALLS = 256  # of a model that takes no batch
-_MOST_DIGITS = 15.0
+_MOST_DIGITS = 15.0  # either way, so that an exact run and a NaN have figures to subtract
 
 NodeValues = Mapping[int, Array]
 

@@ -26,11 +26,11 @@ from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.runner import ReferenceRunner
 from nnprec.reference.trace import original_feed
 
-_MOST_EVALUATIONS = 256
-_TIED = 1 + 1e-9
+_MOST_EVALUATIONS = 256  # that are sketched
+_TIED = 1 + 1e-9  # the ratio of two distances that only float64's rounding parts
 _VALUES = 1024  # in the sketch of a result
 _LARGEST = 1e300  # stands for an infinity
-_FIRST_WEIGHTS = 4
+_FIRST_WEIGHTS = 4  # the tensors of each model that are compared, if no results are alike
 
 Twins = dict[int, int]  # the original's node, for a node of the converted graph
 

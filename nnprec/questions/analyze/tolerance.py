@@ -14,15 +14,9 @@ import numpy as np
 from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
-from nnprec.engine.variants import (
-    Loose,
-    goes_via_one,
-    loosest_order,
-    lost_bits,
-    order_is_open,
-    saturates,
-)
+from nnprec.engine.variants import Loose, goes_via_one, loosest_order, lost_bits, order_is_open
 from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import Fact
 from nnprec.harm import is_broken
 from nnprec.measure.measurement import RunErrors
 from nnprec.measure.outputs import SHAPES, shaped_errors
@@ -40,8 +34,8 @@ _OTHER_KERNELS = 1.5  # how much larger their errors may be, besides the order o
 _OTHER_PEAK = 1.8  # how much the largest of many errors may grow when the roundings fall otherwise
 _LONE_PEAK = 3.0  # and how much more, if it stands alone
 _FEW_VALUES = 64  # whose errors say little of their spread
-_DRAWS = 16
-_LIBRARY_DRAWS = 4
+_DRAWS = 16  # simulated kernels, which give an RMS error to 1 / sqrt(2 x 16) = 18%
+_LIBRARY_DRAWS = 4  # fewer, since only the largest of many values counts
 
 
 def with_tolerances(figures: RunFigures, run: Run) -> Run:
@@ -130,11 +124,13 @@ def _library_errors(reference: ReferenceModel, simulation: Simulation, index: in
 
 
 def _errs_absolutely(table: Table, node: Node) -> bool:
+    """A sum such as 1 + erf x keeps the function's error, though its own value may be tiny."""
     nodes = table.graph.nodes
     for term in (nodes[arg] for arg in node.args if node.op in ("add", "sub")):
         while term.op == "cast":
             term = nodes[term.args[0]]
-        if saturates(term) and lost_bits(term, table.rules.get(term.index)):
+        levels_off = term.primitive.has(Fact.EXPONENTIAL | Fact.SATURATES)
+        if levels_off and lost_bits(term, table.rules.get(term.index)):
             return True
     return goes_via_one(table, node.layer)
 
