@@ -16,17 +16,15 @@ from nnprec.numerics.formats import FORMATS, Format
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-_LINE_BYTES = 64
-_FAR_BYTES = 512
-_SLAB = 32
-_LARGE = 2**17
-_SLAB_VALUES = 2**14
-
 # A stack of (rows, terms) by a stack of (terms, columns), where the shorter stack repeats.
 # The flag says that the two were swapped.
 StackProduct = Callable[[Array, Array, bool], Array]
 
-_VECTOR = 16
+_LINE_BYTES = 64  # of the CPU's cache
+_VECTOR = 16  # float32 values in the widest register
+_FAR_BYTES = 512  # between neighbours, from which a transposing copy goes by slabs
+_SLAB, _SLAB_VALUES = 32, 2**14  # a slab's fewest columns, and the values that the cache holds
+_LARGE = 2**17  # values, or 1 MB in float64
 
 
 def pair(high: Array | float, low: Array | float = 0.0) -> Array:
@@ -95,15 +93,11 @@ def where(condition: Array, a: Array, b: Array) -> Array:
     return np.asarray(chosen.view(np.float64))
 
 
-def difference(value: Array, reference: Array) -> Array:
-    """value - reference in float64, where the reference may be a double-double."""
-    error: Array = np.subtract(value, reference.real, dtype=np.float64)
-    return error - reference.imag if np.iscomplexobj(reference) else error
-
-
 def deviation(value: Array, reference: Array) -> Array:
-    """value - reference, which is 0 where both are the same infinity."""
-    error = difference(value.real, reference)
+    """value - reference in float64, and 0 for equal infinities. Either may be a double-double."""
+    error = np.subtract(value.real, reference.real, dtype=np.float64)
+    if np.iscomplexobj(reference):
+        error = error - reference.imag
     if np.iscomplexobj(value):
         error = error + value.imag
     if math.isnan(error.sum()):

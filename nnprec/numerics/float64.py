@@ -11,14 +11,14 @@ from nnprec.numerics.arrays import Array, flat, is_large_float32, where
 from nnprec.numerics.jit import fma, kernel
 from nnprec.numerics.native_product import Native, native_product
 
-_KNOTS_PER_UNIT = 256
+_KNOTS_PER_UNIT = 256  # so that d^6, which erf's series leaves out, is under 2^-54
 _REACH = 6.0  # erf is 1 from here on
 
-_RUN = 256
-_SHORT = 16
+_RUN = 256  # terms whose panel stays in the cache
+_SHORT = 16  # values along an axis
 
 _SLAB = 2**19  # of weights, whose squares the CPU's cache then holds
-_MODERATE = 1e6
+_MODERATE = 1e6  # its fourth power, and that of its inverse, are well within float32
 
 
 @cache

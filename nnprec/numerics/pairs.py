@@ -11,7 +11,7 @@ from nnprec.numerics.arrays import Array, flat, pair, result_shape, stacked_prod
 from nnprec.numerics.jit import fma, inline, kernel
 
 _ADD, _MUL, _DIV = range(3)
-_COLUMNS = 256
+_COLUMNS = 256  # sums that advance together
 
 
 @inline

@@ -55,7 +55,8 @@ class SignificantDigits:
     def cell(self, level: Array) -> tuple[Array, Array]:
         """To three digits, 1.00 stands for 0.9995 to 1.005: below it the step is finer."""
         below, above = (self.step_at(np.nextafter(level, end)) for end in (-math.inf, math.inf))
-        return level - below / 2 * (level != 0), level + above / 2 * (level != 0)
+        below, above = np.where(level == 0, 0.0, [below, above])  # only 0 rounds to 0
+        return level - below / 2, level + above / 2
 
     def _last_place(self, x: Array) -> Array:
         first = np.searchsorted(_POWERS, abs(x), "right") - 1 + _LEAST_POWER

@@ -7,7 +7,6 @@ rounds, adds, and wraps or saturates.
 """
 
 import math
-from typing import get_args
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from nnprec.numerics.arrays import (
 from nnprec.numerics.jit import bits, from_bits, inline, kernel
 from nnprec.numerics.norms import all_finite, peak
 from nnprec.numerics.rounding import EXPONENT_BITS, Grid, grid_of, snap
-from nnprec.numerics.rules import Accumulator, Mode
+from nnprec.numerics.rules import Accumulator
 
 _QUICK_COLUMNS = 512  # accumulators that advance together
 
@@ -73,7 +72,7 @@ def _has_spare_bits(a: Array, b: Array, accumulator: Accumulator) -> bool:
     """Whether products are exact in float64, and rounding a sum there first changes no result."""
     kept = accumulator.rounding.format.precision
     product = significant_bits(a) + significant_bits(b)
-    return product <= 53 and kept + max(kept, product if accumulator.fused else 0) <= 50
+    return product <= 53 and kept + max(kept, product if accumulator.fused else 0) <= _MOST_BITS
 
 
 def narrow_product(a: Array, b: Array, accumulator: Accumulator) -> Array | None:
@@ -148,7 +147,7 @@ def fixed_product(a: Array, b: Array, accumulator: Accumulator) -> Array | None:
         return None
     if not all(all_finite(x) and peak(x) < _REACH for x in (a, b)):
         return None
-    mode, period = get_args(Mode).index(rounding.mode), 2.0**format.bits
+    mode, period = int(grid_of(rounding).mode), 2.0**format.bits
 
     def product(a: Array, b: Array, swapped: bool) -> Array:
         out, low = np.zeros(result_shape(a, b)), format.lowest / step

@@ -17,12 +17,13 @@ from nnprec.numerics.formats import FLOAT64, fixed_point
 from nnprec.numerics.jit import bits, fma, from_bits, inline, kernel
 from nnprec.numerics.rules import Mode, Rounding
 
+# The modes as kernels take them, in the order of `Mode`.
 NEAREST_EVEN, NEAREST_UP, NEAREST_DOWN, NEAREST_ZERO, NEAREST_AWAY = range(5)
 TOWARD_ZERO, UP, DOWN, STOCHASTIC = range(5, 9)
 EXPONENT_BITS = 0x7FF << 52
-_MAGIC_REACH = 2.0**960
+_MAGIC_REACH = 2.0**960  # up to which the number that `snap` adds stays finite
 _UNDER_HALF = 0.5 - 2.0**-54  # adding 0.5 to this very number would give 1
-_SLAB = 2**15
+_SLAB = 2**15  # values at a time, to stay in the CPU's cache
 _NO_LOW_PARTS = np.empty(0)
 _FLOAT64 = Rounding(FLOAT64)
 

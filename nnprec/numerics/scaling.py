@@ -36,14 +36,14 @@ class Scales(NamedTuple):
         return by_group
 
 
-def to_float32(value: Array | float) -> Array:
+def _to_float32(value: Array | float) -> Array:
     """Rounded and saturated, in a float64 array."""
     return round_array(np.asarray(value, np.float64), Rounding(FLOAT32, saturate=True))
 
 
 def outer_scale(format: ScaledFormat, peak: Array) -> Array:
     """The tensor's float32 scale, under which its groups' scales fill their own format."""
-    scale = to_float32(peak / (format.reach * format.scale.largest))
+    scale = _to_float32(peak / (format.reach * format.scale.largest))
     return np.where(scale > 0, scale, 1.0)
 
 
@@ -51,20 +51,20 @@ def group_scales(
     format: ScaledFormat, tile: Tile, peak: Array, low: Array, outer: Array | float = 1.0
 ) -> Scales:
     """With a zero point, each group spans from `low` <= 0 to `peak` >= 0."""
-    span = to_float32(peak - low) if format.zero_point else peak
-    wanted = to_float32(span / format.reach)
+    span = _to_float32(peak - low) if format.zero_point else peak
+    wanted = _to_float32(span / format.reach)
     if format.scale == E8M0:
         scale = _power_of_two(format, span, wanted)
     else:
-        scale = to_float32(wanted / outer) if format.tensor_scale else wanted
+        scale = _to_float32(wanted / outer) if format.tensor_scale else wanted
         scale = np.maximum(scale, format.least_scale) if format.least_scale else scale
         scale = round_array(np.asarray(scale), Rounding(format.scale, saturate=True))
     zero, element = np.zeros(()), format.element
     if format.zero_point:
-        zero = element.lowest - np.rint(to_float32(low / np.where(scale == 0, 1.0, scale)))
+        zero = element.lowest - np.rint(_to_float32(low / np.where(scale == 0, 1.0, scale)))
         zero = np.clip(zero, element.lowest, element.largest)
     divisor = wanted if format.quotient == "ggml" else scale
-    step = to_float32(scale * outer) if format.tensor_scale else scale
+    step = _to_float32(scale * outer) if format.tensor_scale else scale
     step = np.where(np.isfinite(peak + low), step, np.nan)
     return Scales(tile, step, zero, _factor(format, divisor, outer))
 
@@ -77,25 +77,25 @@ def _factor(format: ScaledFormat, scale: Array, outer: Array | float) -> Array:
     scale = np.where(scale == 0, 1.0, scale)  # such a group's values all become 0
     if format.quotient in ("exact", "divide"):
         return np.asarray(scale * outer)
-    return to_float32(to_float32(1 / outer) / scale)
+    return _to_float32(_to_float32(1 / outer) / scale)
 
 
 def _power_of_two(format: ScaledFormat, peak: Array, wanted: Array) -> Array:
     """`floor` is the MX standard's 2^(floor(log2 peak) - the element's largest exponent)."""
     if format.scale_rounding == "up":
         fraction, exponent = np.frexp(wanted)
-        exponent = exponent - (fraction == 0.5)
+        exponent = np.where(fraction == 0.5, exponent - 1, exponent)  # already a power of two
     else:
         exponent = np.frexp(peak)[1] - math.frexp(format.element.largest)[1]
     return np.asarray(np.ldexp(1.0, np.clip(exponent, E8M0.min_exponent, -E8M0.min_exponent)))
 
 
-def is_transposed(values: Array) -> bool:
+def _is_transposed(values: Array) -> bool:
     """Whether its columns lie in memory as rows do, as a dense layer's weights are read."""
     return values.ndim > 1 and not values.flags.c_contiguous and values.mT.flags.c_contiguous
 
 
-def as_matrices(values: Array) -> Array:
+def _as_matrices(values: Array) -> Array:
     """A stack, as the kernels take it."""
     values = np.atleast_2d(values)
     stack = contiguous(values, np.float32 if values.dtype == np.float32 else np.float64)
@@ -104,9 +104,9 @@ def as_matrices(values: Array) -> Array:
 
 def group_peaks(values: Array, tile: Tile, signed: bool = False) -> Array:
     """Each group's largest magnitude, or its NaN. `signed` gives the first value that has it."""
-    if is_transposed(values):
+    if _is_transposed(values):
         return group_peaks(values.mT, tile[::-1], signed).mT
-    stack = as_matrices(values)
+    stack = _as_matrices(values)
     counts = [-(-length // size) for length, size in zip(stack.shape[1:], tile, strict=True)]
     peaks = np.zeros((len(stack), *counts))
     _peaks_into(peaks, stack, *tile, signed)
@@ -154,10 +154,10 @@ def quantize(
 ) -> Array:
     """Each value's rounded element times its scale, as the float32 that a kernel would see."""
     tile, *parts = scales
-    if is_transposed(values) and element.mode != "stochastic":  # draws go by position
+    if _is_transposed(values) and element.mode != "stochastic":  # draws go by position
         turned = Scales(tile[::-1], *(np.atleast_2d(x).mT for x in parts))
         return quantize(values.mT, format, element, turned, stream).mT
-    stack = as_matrices(values)
+    stack = _as_matrices(values)
     counts = [-(-length // size) for length, size in zip(stack.shape[1:], tile, strict=True)]
     step, zero, factor = (
         contiguous(np.broadcast_to(x, (*values.shape[:-2], *counts))).reshape(len(stack), *counts)
