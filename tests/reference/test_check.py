@@ -6,6 +6,7 @@ import pytest
 
 import nnprec
 from nnprec.errors import UserError
+from nnprec.numerics import float64
 from tests.networks import SUITE, mlp, run_of, write
 
 
@@ -33,6 +34,17 @@ def test_a_reference_that_shares_the_simulation_s_error_is_replaced(tmp_path, wi
     assert report.runs[0].output.digits == 0
     with pytest.raises(UserError, match="reference"):
         nnprec.analyze(path, dtype="float32", reference="float64")
+
+
+@pytest.mark.parametrize(("error", "least", "most"), [(0, 14, 16), (1e-9, 8.9, 10)])
+def test_a_model_too_large_for_mpmath_has_single_steps_checked(
+    tmp_path, monkeypatch, error, least, most
+):
+    monkeypatch.setitem(float64.FUNCTIONS, "tanh", lambda x: np.tanh(x) * (1 + error))
+    path = write(tmp_path, mlp(400, 400, 4, activation="tanh"), shape=400)
+    check = nnprec.analyze(path, dtype="float16", samples=2).reference
+    assert "single steps" in check.method
+    assert least <= check.verified_digits <= most
 
 
 def test_float64_may_not_judge_itself(tmp_path):
