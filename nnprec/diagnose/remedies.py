@@ -1,7 +1,7 @@
 """Turns layers into at most three settings, tries those, and finds some that meet a budget."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -109,9 +109,11 @@ class _References:
         self._own = reference
 
     def for_judging(self, precision: Precision) -> ReferenceModel:
+        return self.for_formats(keys.storage for keys in resolve_layers(self._own.graph, precision))
+
+    def for_formats(self, formats: Iterable[Format]) -> ReferenceModel:
         """Against float64, a layer in float64 would seem exact."""
-        layers = resolve_layers(self._own.graph, precision)
-        too_fine = any(keys.storage.needs_pairs for keys in layers)
+        too_fine = any(format.needs_pairs for format in formats)
         return self._finer if too_fine and self._own.arithmetic is arithmetic.FLOAT64 else self._own
 
     @cached_property
@@ -349,12 +351,14 @@ def remedy_for_budget(
     """That of a finding if it is enough, or else the mildest for the fewest layers."""
     table, references = figures.simulation.table, _References(figures.reference)
 
-    def passed(precision: Precision) -> Run | None:
+    def passed(options: Sequence[str]) -> Run | None:
+        precision = with_settings(run.dtype, options)
         return passing(references.for_judging(precision), precision)
 
     @cache
     def suffice(wider: Format, layers: frozenset[str]) -> bool:
-        return passed(widened(table.precision, layers, wider)) is not None
+        precision = widened(table.precision, layers, wider)
+        return passing(references.for_formats([wider]), precision) is not None
 
     def candidates() -> Iterator[tuple[tuple[str, ...], str]]:
         yield from ((each.trial.settings, each.remedy) for each in run.findings if each.trial)
@@ -370,7 +374,7 @@ def remedy_for_budget(
 
     failed: set[tuple[str, ...]] = set()
     for options, advice in candidates():
-        if options not in failed and (after := passed(with_settings(run.dtype, options))):
+        if options not in failed and (after := passed(options)):
             kept = after.output.digits or 0.0
             return BudgetRemedy(settings=options, digits=kept, advice=advice, bytes=after.bytes)
         failed.add(options)
