@@ -24,9 +24,8 @@ from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.files import reading
 from nnprec.frontends.shared.needs import Modes, Needs
-from nnprec.frontends.torch.model import TorchModel, failure, input_types
+from nnprec.frontends.torch.model import TURN, TorchModel, failure, input_types
 from nnprec.frontends.torch.model.autocast import noting_regions
-from nnprec.frontends.torch.model.borrowing import TURN
 from nnprec.frontends.torch.tracing import traced_model
 
 _MODULE_NAME = "__nnprec_model__"
@@ -59,7 +58,7 @@ def load_torch(
 
 
 def load_module(source: ModuleSource, seed: int) -> tuple[TorchModel, list[Path], list[str]]:
-    """With its files so far, and notes for the report."""
+    """With its files so far, and notes for the report. The caller holds `TURN`."""
     if isinstance(source, HubName):
         from nnprec.frontends.torch.huggingface.hub import load_hub
 
@@ -82,7 +81,8 @@ def _load_python(source: PythonName, seed: int) -> TorchModel:
         code, place = file.read(), str(source)
     if b"\0" in code:  # as in UTF-16
         raise UserError("Python cannot read this", place=str(source.file), hint="save it as UTF-8")
-    with TURN, _as_script(source), torch.random.fork_rng([]), redirect_stdout(sys.stderr):
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with _as_script(source), torch.random.fork_rng(gpus), redirect_stdout(sys.stderr):
         torch.manual_seed(seed)
         try:
             with noting_regions():

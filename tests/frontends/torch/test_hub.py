@@ -268,3 +268,10 @@ def test_the_command_is_quiet_and_overwrites_no_input(folder, capfd):
         assert ended.value.code == status
         assert ((folder / name).read_bytes() == before) == bool(status)
         assert len(capfd.readouterr().err.splitlines()) == bool(status)
+
+
+def test_loading_leaves_a_gpus_seed_alone(llama, monkeypatch):
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    loaded(llama, text=LINES)
+    assert not seeds

@@ -4,6 +4,7 @@ import functools
 import random
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -12,6 +13,9 @@ from torch import nn
 
 import nnprec
 from nnprec.errors import UserError
+from nnprec.frontends.torch.model import TorchModel
+from nnprec.frontends.torch.model.borrowing import borrowed
+from nnprec.frontends.torch.real_run.deployed import Deployed
 from tests.witness.test_real_run import Of, mlp
 
 TABLES = {}
@@ -158,3 +162,14 @@ def test_what_eval_freezes_and_forward_counts_is_undone():
     module = Freezing(4, 4)
     nnprec.analyze(module, data=torch.randn(8, 4), dtype="float16")
     assert module.weight.requires_grad and module.calls == 0
+
+
+def test_another_thread_does_not_take_the_borrowed_type_for_the_users():
+    module = mlp()
+    source = TorchModel(module, "mlp", "mlp")
+    with ThreadPoolExecutor() as pool, borrowed(source) as loan:
+        loan.move(torch.float16, "cpu", lambda _, x, dtype: x.detach().to(dtype))
+        declared = pool.submit(source.running, "declared")
+        deployed = pool.submit(Deployed.load, module, 0, None)
+        wait([declared, deployed], timeout=0.2)
+    assert (declared.result().floats, deployed.result().dtype) == (torch.float32, "float32")

@@ -200,7 +200,7 @@ def _pretrained(
 ) -> tuple[Any, Any]:
     """The module, and how the weights of its checkpoint, or else of its adapter, fitted."""
     with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reset the GPUs' too
         module, found = kind.from_pretrained(
             name,
             config=config,

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from inspect import Parameter
 from itertools import count
 from pathlib import Path
+from threading import RLock
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -25,6 +26,8 @@ from nnprec.frontends.shared.dtypes import FLOAT, DType, real_type
 from nnprec.frontends.torch.model.user_state import UserState
 from nnprec.precision.keys import AUTOCAST, DECLARED
 from nnprec.precision.modes import ON_CPU
+
+TURN = RLock()  # held while a model is borrowed, or PyTorch's global state is changed
 
 # Files that are not the user's. "<" begins the name of generated code.
 _LIBRARIES = (
@@ -81,7 +84,8 @@ class TorchModel:
 
     @property
     def weights(self) -> list[Any]:
-        return [x for module in self.modules.values() for x in module.parameters(False)]
+        with TURN:  # while another thread has borrowed the module, it holds others
+            return [x for module in self.modules.values() for x in module.parameters(False)]
 
     @property
     def own_type(self) -> Any:

@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
-from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from nnprec.frontends.shared.ports import input_name, output_name
-from nnprec.frontends.torch.model import TorchModel, dotted, tensors_in
+from nnprec.frontends.torch.model import TURN, TorchModel, dotted, tensors_in
 from nnprec.frontends.torch.model.user_state import UserState
 
 _STATE_VALUES = 2**22
@@ -32,7 +31,6 @@ _WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|pow|
 # From a tensor's name, the tensor and its new type: what takes its place.
 _Replace = Callable[[str, Any, Any], Any]
 
-TURN = RLock()  # held while a model is borrowed, or PyTorch's global state is changed
 
 See = Callable[[str, Any, str], None]
 

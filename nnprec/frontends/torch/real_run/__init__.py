@@ -20,6 +20,7 @@ from nnprec.errors import UserError, quoted
 from nnprec.frontends.shared.batching import TRIAL_ROWS
 from nnprec.frontends.shared.dtypes import FLOAT, DType, is_float
 from nnprec.frontends.torch.model import (
+    TURN,
     Running,
     TorchModel,
     call,
@@ -32,7 +33,6 @@ from nnprec.frontends.torch.model import (
 )
 from nnprec.frontends.torch.model.autocast import autocast
 from nnprec.frontends.torch.model.borrowing import (
-    TURN,
     Hooks,
     Intercepting,
     See,

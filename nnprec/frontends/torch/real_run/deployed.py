@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,14 @@ from nnprec.engine.model import Model
 from nnprec.engine.witness import Recording
 from nnprec.errors import UserError
 from nnprec.frontends.torch import load_module
-from nnprec.frontends.torch.model import TorchModel, call, for_batch, named_outputs, parameters_of
+from nnprec.frontends.torch.model import (
+    TURN,
+    TorchModel,
+    call,
+    for_batch,
+    named_outputs,
+    parameters_of,
+)
 from nnprec.frontends.torch.model.borrowing import Hooks, See, borrowed, unfused
 from nnprec.frontends.torch.real_run.recorder import Recorder
 from nnprec.numerics.arrays import Array
@@ -37,8 +44,9 @@ class Deployed:
     @classmethod
     def load(cls, source: ModuleSource, seed: int, device: object) -> "Deployed":
         """A function has no device of its own, and so runs on the one asked for, if it is here."""
-        model, *_ = load_module(source, seed)
-        buffers = [x for module in model.modules.values() for x in module.buffers(False)]
+        with TURN:
+            model, *_ = load_module(source, seed)
+            buffers = [x for module in model.modules.values() for x in module.buffers(False)]
         weights = model.weights or buffers
         sizes = Counter[str]()
         for x in weights:
@@ -93,9 +101,7 @@ class Deployed:
 
     def _call(self, inputs: Mapping[str, Any], fixed: Mapping[str, Any]) -> Any:
         """By name if it knows the names, and otherwise in order."""
-        function = self.model.function
-        compiled = getattr(function, "_orig_mod", function)  # the wrapper takes anything
-        takes = parameters_of(replace(self.model, function=compiled))
+        function, takes = self.model.function, parameters_of(self.model)
         taken = {name: x for name, x in fixed.items() if name in takes}
         others = for_batch(taken, next(iter(inputs.values())))
         named = takes.keys() & inputs.keys()
