@@ -1,5 +1,6 @@
 """The verdict on one call of a kernel. It does none of the work that only a report would need."""
 
+import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +18,7 @@ from nnprec.graph.nodes import Node
 from nnprec.harm import SMALL, is_broken, stands_out
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array, with_extremes_of
-from nnprec.numerics.digits import digits
+from nnprec.numerics.digits import digits, digits_of
 from nnprec.numerics.norms import all_finite, norms
 from nnprec.numerics.rounding import round_array
 from nnprec.precision.keys import Precision
@@ -32,6 +33,7 @@ from nnprec.questions.verify.implementations import (
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Examined, Judgement
 from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 from nnprec.witness.confirmation import confirm
 
@@ -151,12 +153,15 @@ class KernelCheck:
 
         Limits that allowed for that would let mistakes through. But every such kernel stores the
         same scores, so their effect is known: it is taken off, and the rest must pass as it is.
-        Scores so large that storing them costs a digit must not be stored.
+        Scores so large that storing them costs a digit must not be stored, even in one row.
         """
         index = self._model.graph.outputs[name]
         if judgement.digits is None or stands_out(judgement.digits, self._expected[index]):
             return False
         truth, values = self._truth[index], values.astype(float)
+        worst = _digits_of_worst_row(truth, values)
+        if is_broken(worst) or stands_out(worst, judgement.digits):
+            return False
         shifts = map(truth.error, _unfused_results(self._simulation, self._feed, index))
         rests = (values - shift.reshape(values.shape) for shift in shifts if all_finite(shift))
         rest = min(rests, key=lambda x: norms(truth.error(x[None]))[0], default=None)
@@ -171,6 +176,14 @@ class KernelCheck:
 
 def _is_wrong(examined: Examined) -> bool:
     return examined.judgement.outcome not in ("ok", "too_accurate")
+
+
+def _digits_of_worst_row(truth: JudgedValues, values: Array) -> float:
+    """Along the last axis. A row whose terms cancel is held against the usual size of a row."""
+    rows = math.prod(truth.node.shape[:-1])
+    errors, sizes = norms(truth.error(values[None]), rows), norms(truth.live_reference, rows)
+    usual = norms(sizes)[0] / math.sqrt(rows)
+    return float(digits_of(errors, np.maximum(sizes, usual), math.inf).min())
 
 
 def _with_own_extremes(model: Model, precision: Precision) -> Model:

@@ -118,6 +118,19 @@ def test_attention_may_not_store_scores_so_large_that_it_costs_a_digit():
             assert_close(y, functional.scaled_dot_product_attention, *inputs)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sound_rows_do_not_hide_one_whose_stored_scores_are_too_large(dtype):
+    random = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 8, n, 48, generator=random).to(dtype) for n in (128, 64, 64))
+    k[..., 0], q[..., 0] = 8, 0
+    q[0, 0, 5, 0] = 100  # all the scores of this query are near 115
+    function = functional.scaled_dot_product_attention
+    assert_close(function(q.float(), k.float(), v.float()).to(dtype), function, q, k, v)
+    scores = (q.float() @ k.float().mT * 48**-0.5).to(dtype)
+    with pytest.raises(AssertionError, match=r"\(0, 0, 5, |\[0, 0, 5, "):
+        assert_close((scores.float().softmax(-1) @ v.float()).to(dtype), function, q, k, v)
+
+
 def test_a_product_may_not_be_multiplied_out_and_rounded_where_its_terms_cancel(pair):
     a, u = pair
     v = -u * 1.01
