@@ -11,11 +11,11 @@ from nnprec.questions.plan.prices import Choice, Prices
 
 ANY = -1  # in a choice that was tried: another dtype here alone makes no new choice
 
-_GAP = 1e-3
+_GAP = 1e-3  # the part of the cost by which an answer may be worse than the best
 _NODES = 2000  # a limit in work, not in time, so that the answer is the same everywhere
 _TIDINESS = 1e-2  # of the least cost, spread over the layers: worth paying for a shorter plan
-_HOPELESS = 1e6
-_MOST_RESCALINGS = 8
+_HOPELESS = 1e6  # a larger load is cut to this, since the solver takes no infinities
+_MOST_RESCALINGS = 8  # each gains several decades of variance
 
 
 def most_accurate(prices: Prices) -> Choice:
@@ -30,7 +30,7 @@ def cheapest(prices: Prices, limits: Array, tried: Iterable[Choice]) -> Choice |
     usual = prices.bytes.sum(0).argmin()
     untidy = (np.arange(dtypes) != usual) * _TIDINESS / max(layers, 100)
     costs = prices.bytes / max(prices.bytes.min(1).sum(), 1) + untidy
-    loads = np.minimum(prices.variances / limits, _HOPELESS)
+    loads = _loads(prices.variances, limits)
     allowed: Array = np.asarray((loads <= 1).all(2)) & ~_barred(prices)
     # A recipe and its storage format are the same thing in a layer with no product.
     for one, other in combinations(np.argsort(prices.bytes.sum(0)), 2):
@@ -88,6 +88,19 @@ def most_accurate_within(prices: Prices, sizes: Array, most: float) -> Choice | 
     return choice
 
 
+def _loads(variances: Array, limits: Array) -> Array:
+    return _steady(np.minimum(variances / limits, _HOPELESS))
+
+
+def _steady(numbers: Array) -> Array:
+    """To seven digits, which is the solver's own tolerance.
+
+    Which of several equally good choices it finds turns on the last bits of what it is given, and
+    those of a price differ between machines.
+    """
+    return numbers.astype(np.float32).astype(float)
+
+
 def _barred(prices: Prices) -> Array:
     barred = np.zeros(prices.bytes.shape, bool)
     for place in prices.barred:
@@ -109,11 +122,11 @@ class _Programme:
             solver.setOptionValue(option, value)
         self.picks = picks = [
             [solver.addIntegral(ub=int(ok), obj=cost) for ok, cost in zip(*row, strict=True)]
-            for row in zip(allowed, costs, strict=True)
+            for row in zip(allowed, _steady(costs), strict=True)
         ]
         for row in picks:
             solver.addConstr(solver.qsum(row) == 1)
-        loads = np.minimum(prices.variances / limits, _HOPELESS)
+        loads = _loads(prices.variances, limits)
         terms = [(loads[place], picks[place[0]][place[1]]) for place in np.ndindex(costs.shape)]
         for (writer, reader), variances in prices.reads.items():
             for dtype in np.flatnonzero(~prices.holds.all(1) & variances.any(1)):
@@ -121,7 +134,7 @@ class _Programme:
                 narrows = solver.addVariable(ub=1)
                 held = (picks[writer][other] for other in np.flatnonzero(prices.holds[dtype]))
                 solver.addConstr(narrows + solver.qsum(held) >= picks[reader][dtype])
-                terms.append((np.minimum(variances[dtype] / limits, _HOPELESS), narrows))
+                terms.append((_loads(variances[dtype], limits), narrows))
         self.loads = [
             solver.qsum(load[goal] * pick for load, pick in terms if load[goal] > 1e-8)
             for goal in range(len(limits))
