@@ -78,11 +78,9 @@ def _loss(figures: RunFigures, run: Run) -> Harm | None:
 def _of_cause(figures: RunFigures, run: Run, cause: Cause, cure: Cure | None) -> Finding:
     table, node = figures.simulation.table, cause.hazard.node
     words = wording.cause(table, cause, run, figures.reference.model.samples.count)
-    harm, layer = (
-        Harm(part="sample", digits=digits_kept(cause.total)),
-        table.graph.layers[node.layer],
-    )
-    finding = words.finding(cause.hazard.code, cause.severity, layer.name, harm)
+    harm = Harm(part="sample", digits=digits_kept(cause.total))
+    layer = table.graph.layers[node.layer].name
+    finding = words.finding(cause.hazard.code, cause.severity, layer, harm)
     if isinstance(table.rules.get(node.index), LookUp):  # which no format changes
         return finding
     return _with_cure(finding, cure, untried=words.remedy)

@@ -14,8 +14,8 @@ from nnprec.predict.prediction import Prediction
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.yardstick import held_against
 
-_MOST_EVALUATIONS = 256
-_MOST_OFFENDERS = 8
+_MOST_EVALUATIONS = 256  # in an experiment, which a search repeats hundreds of times
+_MOST_OFFENDERS = 8  # each takes a search for causes of its own
 
 
 @dataclass(frozen=True)

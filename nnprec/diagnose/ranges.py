@@ -63,14 +63,22 @@ def is_bounded(graph: Graph, node: Node) -> bool:
     return passes and all(is_bounded(graph, each) for each in varying)
 
 
-def _code(node: Node, rule: Rule, too_large: bool, clamped: bool) -> Code:
-    if is_stored_constant(node) and not isinstance(rule, Quantize):
-        return "constant_out_of_range"
-    if not too_large:
-        return "underflow"
-    if rule.rounding.wrap:
-        return "wraparound"
-    return "saturation" if clamped else "overflow"
+def _too_small(node: Node, rule: Rule, size: float) -> Hazard:
+    code: Code = "constant_out_of_range" if _is_unscaled_constant(node, rule) else "underflow"
+    return Hazard(code, node, size)
+
+
+def _too_large(node: Node, rule: Rule, size: float, clamped: bool) -> Hazard:
+    code: Code = "saturation" if clamped else "overflow"
+    if _is_unscaled_constant(node, rule):
+        code = "constant_out_of_range"
+    elif rule.rounding.wrap:
+        code = "wraparound"
+    return Hazard(code, node, size, too_large=True)
+
+
+def _is_unscaled_constant(node: Node, rule: Rule) -> bool:
+    return is_stored_constant(node) and not isinstance(rule, Quantize)
 
 
 # Foreseen, with no simulation
@@ -113,10 +121,10 @@ def range_hazards(reference: ReferenceModel, table: Table, found: Measurement) -
         if is_past(format, size):
             if before <= format.largest:
                 clamped = rule.rounding.saturates or rule.rounding.mode == "toward_zero"
-                hazards.append(Hazard(_code(node, rule, True, clamped), node, size, too_large=True))
+                hazards.append(_too_large(node, rule, size, clamped))
                 reported[node.index] = size
         elif 0 < size < format.smallest / 2:
-            hazards.append(Hazard(_code(node, rule, False, False), node, size))
+            hazards.append(_too_small(node, rule, size))
         elif node.index not in found.masked and _is_cramped(node, rule.rounding, size, before > 0):
             hazards.append(Hazard("low_headroom", node, size))
             reported[node.index] = size
@@ -159,7 +167,9 @@ def without_floor(rule: Rule) -> Rule:
 
 def without_ceiling(rule: Rule) -> Rule:
     """A rule under which nothing overflows, the CPU's own accumulators aside."""
-    return rule if isinstance(rule, Accumulate) and rule.native else _with_range(rule, False)
+    return (
+        rule if isinstance(rule, Accumulate) and rule.native else _with_range(rule, downwards=False)
+    )
 
 
 def _with_range(rule: Rule, downwards: bool) -> Rule:
@@ -186,7 +196,7 @@ class Unlimited:
     def __init__(self, actual: Simulator) -> None:
         self.actual = actual
         self.wide = replace(
-            actual, rules={i: _with_range(r, True) for i, r in actual.rules.items()}
+            actual, rules={i: _with_range(r, downwards=True) for i, r in actual.rules.items()}
         )
 
     def method(self, node: Node) -> Hashable:
@@ -246,11 +256,11 @@ def _limit_hit(node: Node, rule: Rule, actual: Array, unlimited: Array) -> Hazar
         slight = format.largest * scale * 2.0 ** -(format.precision + 2)
         over = ~(np.abs(actual - unlimited) <= slight) & (actual != 0)
     if not over.any():
-        return Hazard(_code(node, rule, False, False), node, float(np.abs(unlimited).max()))
-    code, unlimited = _code(node, rule, True, all_finite(actual[over])), unlimited[over]
+        return _too_small(node, rule, float(np.abs(unlimited).max()))
+    clamped, unlimited = all_finite(actual[over]), unlimited[over]
     negative = bool(format.lowest == 0 and unlimited.min() < 0)
     size = -unlimited.min() if negative else np.abs(unlimited).max()
-    return Hazard(code, node, float(size), too_large=True, negative=negative)
+    return replace(_too_large(node, rule, float(size), clamped), negative=negative)
 
 
 # Values that are not finite

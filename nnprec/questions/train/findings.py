@@ -10,7 +10,7 @@ import numpy as np
 
 from nnprec.diagnose.ranges import format_at
 from nnprec.diagnose.remedies import Setting
-from nnprec.diagnose.severity import severity_rank
+from nnprec.diagnose.severity import DIGIT, severity_rank
 from nnprec.diagnose.wording import evidence, largest_value, number, smallest_value
 from nnprec.graph.nodes import Role
 from nnprec.harm import is_broken
@@ -19,12 +19,13 @@ from nnprec.numerics.norms import all_finite
 from nnprec.questions.train.optimizers import TrainingStep
 from nnprec.questions.train.problem import TrainingProblem
 from nnprec.questions.train.results import Advice, Curve, TrainingOutcome
-from nnprec.questions.train.stats import FirstNonFinite, TrainingStats
+from nnprec.questions.train.stats import SCALE_HEADROOM, FirstNonFinite, TrainingStats
 from nnprec.results import Code, Severity
 
 _BLOW_UP = 100.0  # times the first loss
 _LEARNING = 1e-4  # a loss beats another only if it is lower by this share
 _KEEPING_UP = 0.9  # the loss must fall by this share of what float64's does
+_EXCESS = 0.5  # of float64's last loss: a run may end so far above it
 _CONVERGED = 1e-8  # an excess over float64's loss is ignored below this share of the first loss
 
 _NOTABLE = 0.05  # Adam's second moment is reported if it underflows for this share of weights
@@ -70,7 +71,7 @@ def falls_behind(curve: Curve, reference: Curve, floor: float) -> bool:
         return False
     if first - final < _KEEPING_UP * (start - goal):
         return True
-    return final - goal > max(goal / 2, 10 * abs(floor - goal), _CONVERGED * start)
+    return final - goal > max(_EXCESS * goal, DIGIT * abs(floor - goal), _CONVERGED * start)
 
 
 def _beats(loss: float, other: float) -> bool:
@@ -230,7 +231,7 @@ class TrainingDiagnosis:
         """What would have kept a value finite, and the option for it."""
         node, scale = first.hazard.node, self.run_stats.objective.loss_scale
         if first.backward and first.hazard.too_large and scale > first.excess:
-            lower = max(2.0 ** math.floor(math.log2(scale / first.excess) - 2), 1)
+            lower = max(2.0 ** math.floor(math.log2(scale / first.excess / SCALE_HEADROOM)), 1)
             return "Lower the loss scale", f"--loss-scale {lower:.0f}"
         if format_at(first.table, node).largest > FLOAT32.largest / 2:
             return "Scale the data down, or use more range", f"--dtype {FLOAT64.name}"

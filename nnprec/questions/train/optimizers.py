@@ -80,7 +80,7 @@ class _UpdateKernel:
 
     def __init__(
         self, objective: Objective, name: str, rule: UpdateRule, states: int, numbers: int
-    ):
+    ) -> None:
         builder, master = Builder(), objective.master[name]
         roundings = [master, objective.storage[name], *[master] * states]
         with builder.layer(name, "update"):

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save
+import safetensors.numpy
 
 from nnprec.engine import blas
 from nnprec.engine.executor import Progress, silent
@@ -183,7 +183,7 @@ def _save_weights(path: Path, problem: TrainingProblem, trained: Params) -> str:
     if not all(np.isfinite(value).all() for value in trained.values()):
         return f"Nothing was written to {path.name}, because the last weights are not finite."
     tensors = {name: _exact(value) for name, value in {**problem.statistics, **trained}.items()}
-    write_atomically(path, save(tensors))
+    write_atomically(path, safetensors.numpy.save(tensors))
     return f"The last weights were written to {path.name}."
 
 

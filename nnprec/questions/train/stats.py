@@ -26,7 +26,7 @@ _FEW_ZEROS, _MANY_ZEROS = 0.05, 0.25
 _DAMAGED = 0.3  # a step whose gradient keeps fewer digits is searched for an overflow
 
 _LOSS_SCALES = [4.0**power for power in range(21)]
-_HEADROOM = 4.0  # for a loss scale: gradients may grow between the steps that were sampled
+SCALE_HEADROOM = 4.0  # for a loss scale: gradients may grow between the steps that were sampled
 _NOTICEABLE = 0.5  # digits, that a loss scale gains or loses
 
 
@@ -218,7 +218,7 @@ def best_loss_scale(run_stats: TrainingStats) -> float:
     own = objective.loss_scale
     unharmed, totals = digits(largest, own), {own: total(own)}
     for scale in (scale for scale in _LOSS_SCALES if scale > own):
-        stressed = digits(largest, scale * _HEADROOM)
+        stressed = digits(largest, scale * SCALE_HEADROOM)
         if any(stressed[layer] < unharmed[layer] - _NOTICEABLE for layer in unharmed):
             break
         totals[scale] = total(scale)
