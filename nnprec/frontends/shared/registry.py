@@ -1,9 +1,9 @@
-"""How an operator's function is declared and called.
+"""How an operator's function is declared, and how it is called with inputs and attributes.
 
 A function has the operator's name. Its positional parameters are the operator's inputs, and its
 keyword parameters are the attributes. An input annotated `Ints` or `Array` instead of `Tensor` must
 be known at import. A keyword parameter named `call` receives the `Call`. Bad operands raise
-ValueError.
+ValueError. PyTorch's front end declares its operators so too, but calls them by their schemas.
 """
 
 import inspect
@@ -41,10 +41,14 @@ class Operator:
     function: Callable[..., Tensor | Sequence[Tensor]]
     namespace: str
     returns: DType | int  # the first output's type, or the input that has it
+    extends: Callable[..., Any] | None = None  # whose attributes it also takes, as `**attributes`
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
+        own = inspect.signature(self.function).parameters.values()
+        others = inspect.signature(self.extends).parameters.values() if self.extends else ()
+        inherited = (x for x in others if x.kind == x.KEYWORD_ONLY)
+        return {x.name: x for x in (*own, *inherited) if x.kind != x.VAR_KEYWORD}
 
     @cached_property
     def inputs(self) -> list[inspect.Parameter]:
@@ -91,14 +95,18 @@ class Registry(dict[str, Operator]):
     """A front end's operators, as NAME or NAMESPACE.NAME."""
 
     def operator(
-        self, *names: str, namespace: str = "", returns: DType | int = 0
+        self,
+        *names: str,
+        namespace: str = "",
+        returns: DType | int = 0,
+        extends: Callable[..., Any] | None = None,
     ) -> Callable[[Function], Function]:
         """Registers a function under its own name, or else under the `names`."""
 
         def register(function: Function) -> Function:
             for name in names or [function.__name__]:
                 key = f"{namespace}.{name}" if namespace else name
-                self[key] = Operator(function, namespace, returns)
+                self[key] = Operator(function, namespace, returns, extends)
             return function
 
         return register

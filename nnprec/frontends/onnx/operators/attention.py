@@ -1,6 +1,7 @@
 """Attention and rotary position embeddings: the standard operators, and ONNX Runtime's own."""
 
 import math
+from typing import Any
 
 from nnprec.frontends.onnx.operators.movement import Gather, Slice
 from nnprec.frontends.onnx.operators.registry import MICROSOFT, operator
@@ -31,7 +32,7 @@ from nnprec.ops.indexing import (
 )
 from nnprec.ops.linear import matmul
 
-MASK_FILTER_VALUE = -10000.0
+_MASK_FILTER_VALUE = -10000.0
 
 
 @operator()
@@ -130,39 +131,6 @@ def _widened(mask: Tensor, keys: int) -> Tensor:
 # Those that ONNX Runtime's optimiser and its model builder write
 
 
-@operator("Attention", namespace=MICROSOFT)
-def ProjectedAttention(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    mask_index: Tensor | None = None,
-    past: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = MASK_FILTER_VALUE,
-    past_present_share_buffer: int = 0,
-    qkv_hidden_sizes: Ints = (),
-    rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-) -> list[Tensor]:
-    return packed_attention(
-        matmul(x, weights, bias),
-        mask_index,
-        past,
-        attention_bias,
-        num_heads=num_heads,
-        do_rotary=do_rotary,
-        past_present_share_buffer=past_present_share_buffer,
-        mask_filter_value=mask_filter_value,
-        qkv_hidden_sizes=qkv_hidden_sizes,
-        scale=scale,
-        unidirectional=unidirectional,
-    )
-
-
 def packed_attention(
     qkv: Tensor,
     mask_index: Tensor | None = None,
@@ -171,13 +139,13 @@ def packed_attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = MASK_FILTER_VALUE,
+    mask_filter_value: float = _MASK_FILTER_VALUE,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Ints = (),
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
-    """The above from its first product on: the result, and the keys and values in one tensor."""
+    """From the queries, keys and values side by side: the result, and the last two stacked."""
     if do_rotary or past_present_share_buffer:
         raise ValueError("do_rotary and past_present_share_buffer are not supported")
     q, k, v = _thirds(qkv, qkv_hidden_sizes or [qkv.shape[-1] // 3] * 3)
@@ -198,6 +166,22 @@ def packed_attention(
     return [y, stack([k, v])] if k.shape == v.shape else [y]
 
 
+@operator("Attention", namespace=MICROSOFT, extends=packed_attention)
+def ProjectedAttention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask_index: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    *,
+    rotary_embedding_dim: int = 0,
+    **attributes: Any,
+) -> list[Tensor]:
+    qkv = matmul(x, weights, bias)
+    return packed_attention(qkv, mask_index, past, attention_bias, **attributes)
+
+
 @operator(namespace=MICROSOFT)
 def MultiHeadAttention(
     q: Tensor,
@@ -210,7 +194,7 @@ def MultiHeadAttention(
     past_value: Tensor | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = MASK_FILTER_VALUE,
+    mask_filter_value: float = _MASK_FILTER_VALUE,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:

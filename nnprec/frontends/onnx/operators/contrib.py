@@ -4,6 +4,7 @@ A fused kernel is one layer, so nothing is stored between its steps.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,7 @@ def FusedMatMul(
     return scaled_matmul(a, b, None, alpha, 0.0)
 
 
-@operator(namespace=MICROSOFT)
+@operator(namespace=MICROSOFT, extends=Gemm)
 def FusedGemm(
     a: Tensor,
     b: Tensor,
@@ -69,17 +70,14 @@ def FusedGemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Tensor:
-    y = Gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = Gemm(a, b, c, **attributes)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     return activation_named(activation, {k: [v] for k, v in given.items() if v is not None})(y)
 
 
-@operator(namespace=MICROSOFT)
+@operator(namespace=MICROSOFT, extends=Conv)
 def FusedConv(
     x: Tensor,
     weight: Tensor,
@@ -88,34 +86,15 @@ def FusedConv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Tensor:
-    y = Conv(
-        x,
-        weight,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    y = plus(y, residual)
+    y = plus(Conv(x, weight, bias, **attributes), residual)
     given = {"alpha": [*activation_params[:1]], "beta": [*activation_params[1:]]}
     return activation_named(activation, given)(y) if activation else y
 
 
-@operator(returns=1)  # ONNX Runtime puts it in the default domain
-def SimplifiedLayerNormalization(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Tensor:
-    return RMSNormalization(x, scale, axis=axis, epsilon=epsilon)
+# ONNX Runtime puts it in the default domain.
+operator("SimplifiedLayerNormalization", returns=1)(RMSNormalization)
 
 
 @operator(namespace=MICROSOFT)

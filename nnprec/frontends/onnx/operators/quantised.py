@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nnprec.frontends.onnx.operators.attention import MASK_FILTER_VALUE, packed_attention
+from nnprec.frontends.onnx.operators.attention import packed_attention
 from nnprec.frontends.onnx.operators.codes import (
     DequantizeLinear,
     DynamicQuantizeLinear,
@@ -20,15 +20,9 @@ from nnprec.frontends.onnx.operators.contrib import EmbedLayerNormalization
 from nnprec.frontends.onnx.operators.elementwise import Softmax
 from nnprec.frontends.onnx.operators.linear import AveragePool, Conv
 from nnprec.frontends.onnx.operators.recurrent import LSTM
-from nnprec.frontends.onnx.operators.registry import (
-    MICROSOFT,
-    Floats,
-    Names,
-    VersionedCall,
-    operator,
-)
+from nnprec.frontends.onnx.operators.registry import MICROSOFT, VersionedCall, operator
 from nnprec.frontends.shared.dtypes import FLOAT
-from nnprec.frontends.shared.registry import Call, Ints
+from nnprec.frontends.shared.registry import Call
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.ops.activations import leaky_relu, sigmoid
 from nnprec.ops.elementwise import plus
@@ -45,29 +39,15 @@ def MatMulInteger(
     return matmul(*_alike(_centred(a, a_zero, -2), _centred(b, b_zero, -1)))
 
 
-@operator(returns=_INT32)
+@operator(returns=_INT32, extends=Conv)
 def ConvInteger(
     x: Tensor,
     weight: Tensor,
     x_zero: Tensor | None = None,
     weight_zero: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Tensor:
-    return Conv(
-        *_alike(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    return Conv(*_alike(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0)), **attributes)
 
 
 @operator(namespace=MICROSOFT, returns=FLOAT)
@@ -140,7 +120,7 @@ def QGemm(
     return y if scale is None else requantised(y, scale, zero, purpose, call)
 
 
-@operator(returns=7)
+@operator(returns=7, extends=Conv)
 def QLinearConv(
     x: Tensor,
     x_scale: Tensor,
@@ -152,24 +132,17 @@ def QLinearConv(
     zero: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
     purpose: str = "both",
     call: Call,
+    **attributes: Any,
 ) -> Tensor:
-    geometry: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "group": group}
-    geometry |= {"kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    total = ConvInteger(x, weight, x_zero, weight_zero, **geometry)
+    total = ConvInteger(x, weight, x_zero, weight_zero, **attributes)
     total = total if bias is None else total + spread(bias, total, 1)
     y = total * spread(x_scale * weight_scale, total, 1)
     return requantised(y, scale, zero, purpose, call)
 
 
-@operator(namespace=MICROSOFT, returns=2)
+@operator(namespace=MICROSOFT, returns=2, extends=packed_attention)
 def QAttention(
     x: Tensor,
     weight: Tensor,
@@ -180,25 +153,10 @@ def QAttention(
     x_zero: Tensor | None = None,
     weight_zero: Tensor | None = None,
     past: Tensor | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = MASK_FILTER_VALUE,
-    past_present_share_buffer: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
-    return packed_attention(
-        MatMulIntegerToFloat(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias),
-        mask_index,
-        past,
-        num_heads=num_heads,
-        do_rotary=do_rotary,
-        past_present_share_buffer=past_present_share_buffer,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
-    )
+    qkv = MatMulIntegerToFloat(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return packed_attention(qkv, mask_index, past, **attributes)
 
 
 def _along(factors: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -273,29 +231,16 @@ def QLinearGlobalAveragePool(
     return requantised(y, scale, zero, purpose, call)
 
 
-@operator(namespace=MICROSOFT)
+@operator(namespace=MICROSOFT, extends=AveragePool)
 def QLinearAveragePool(
     *ports: Tensor | None,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
     channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = (),
-    strides: Ints = (),
     purpose: str = "both",
     call: Call,
+    **attributes: Any,
 ) -> Tensor:
     (x,), scale, zero = _restored(ports)
-    y = AveragePool(
-        x.moveaxis(-1, 1) if channels_last else x,
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    y = AveragePool(x.moveaxis(-1, 1) if channels_last else x, **attributes)
     return requantised(y.moveaxis(1, -1) if channels_last else y, scale, zero, purpose, call)
 
 
@@ -316,18 +261,8 @@ def QEmbedLayerNormalization(
     )
 
 
-@operator(namespace=MICROSOFT)
-def DynamicQuantizeLSTM(
-    *ports: Tensor | None,
-    activations: Names = (),
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    input_forget: int = 0,
-    call: Call,
-) -> list[Tensor]:
+@operator(namespace=MICROSOFT, extends=LSTM)
+def DynamicQuantizeLSTM(*ports: Tensor | None, call: Call, **attributes: Any) -> list[Tensor]:
     """LSTM's inputs, with codes for its transposed weights; then their scales and zero points."""
     x, w, r, *optional = ports[:8]
     w_scale, w_zero, r_scale, r_zero = ports[8:]
@@ -341,19 +276,8 @@ def DynamicQuantizeLSTM(
     def quantised(value: Tensor) -> Tensor:
         return DequantizeLinear(*DynamicQuantizeLinear(value, purpose="storage", call=call))
 
-    return LSTM(
-        x,
-        weights(w, w_scale, w_zero),
-        weights(r, r_scale, r_zero),
-        *optional,
-        activations=activations,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        clip=clip,
-        direction=direction,
-        input_forget=input_forget,
-        operand=quantised,
-    )
+    w, r = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
+    return LSTM(x, w, r, *optional, operand=quantised, **attributes)
 
 
 def _restored(
