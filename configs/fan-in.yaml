@@ -1,7 +1,7 @@
 # Where the fan-in rule holds: weights of +-1, and no squashing.
 #
-# Each layer multiplies the variance of the input's noise by its fan-in, so the noise gain is 100
-# and then about 1,000. The signal grows just as much, so hardly a digit is lost.
+# Each layer multiplies the variance of the input's noise by its fan-in, so it grows 100 times
+# and then about 1,000 times. The signal grows just as much, so hardly a digit is lost.
 #
 #   nnprec analyze net.yaml
 name: fan-in

@@ -2,6 +2,7 @@
 #
 #   nnprec analyze net.yaml                   the digits that the measurement leaves
 #   nnprec analyze net.yaml --dtype float16   whether a narrower format costs any more
+#   nnprec analyze net.yaml --min-digits 2.3  the fewest bits that the converter needs
 #
 # For your own readings, replace `distribution` with `data: motor.csv`.
 name: sensor

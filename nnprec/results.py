@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 MOST_LISTED_FEATURES = 4096
+MOST_TABLED_FEATURES = 64  # of an output, that have a typical and a mean error each
 NOT_IN_JSON = {"exclude": True}  # the metadata of a field that only the wording reads
 
 Source = Literal[
@@ -14,6 +15,7 @@ Omission = Literal["masked", "padding", "improbable", "infinite"]  # why a value
 Breakdown = Literal["range", "decision", "under_a_digit"]  # where first order ends
 # Of logits or an embedding, from best to worst. "degraded" is a loss that the samples share.
 Health = Literal["works", "degraded", "ruined"]
+Obstacle = Literal["noise", "range", "arithmetic", "effort"]  # why no converter's bits were found
 Severity = Literal["error", "warning", "info"]
 Code = Literal[
     "overflow",
@@ -104,6 +106,8 @@ class OutputResult(LayerResult):
     lost_feature: LostFeature | None = None  # the worst
     spread: float | None = None  # the reference's standard deviation from sample to sample
     feature_max_abs_errors: list[float] | None = None  # along the last axis, unless that is long
+    feature_rms_errors: list[float] | None = None  # likewise, if it is short
+    feature_mean_errors: list[float] | None = None
     classifies: bool = False  # it is known to pick a class, so its agreement means something
     agreement: float | None = None
     agreement_interval: tuple[float, float] | None = None
@@ -181,6 +185,29 @@ class InputLimit:
     arithmetic_bits: int | None  # of significand, with which rounding would cost 0.05 digits
 
 
+@dataclass(frozen=True)
+class Limit:
+    """One term of a budget."""
+
+    key: str  # of `budget:`, or "max_drop" or "max_bits"
+    value: float | tuple[float, ...]
+    glob: str | None = None  # of the layers that it holds; None for every output
+    baseline: str | None = None  # the name of the file that a drop counts from
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConverterBits:
+    """The fewest with which a run was measured to meet its budget. Lists are by input feature."""
+
+    budget: list[Limit]
+    shared: int | None = None  # one width for every feature
+    by_feature: list[int] | None = None  # they suffice together; None if there are too many
+    obstacle: Obstacle | None = None
+    declared: list[int] | None = None
+    ranges: list[tuple[float, float]] | None = None
+    spans_samples: bool = False  # the ranges do, since no converter is declared
+
+
 @dataclass(frozen=True, kw_only=True)
 class RealRun:
     """The user's own module, run in the dtype or in a recipe's storage type."""
@@ -212,7 +239,10 @@ class Run:
     weight_bytes: int = 0
     input_shares: list[float] | None = None  # by feature, for one input after another
     input_features: list[str] | None = None  # their names, unless they only have numbers
+    input_digits: list[float] | None = None  # that each keeps after its declared error
+    input_rms_errors: list[float] | None = None
     input_limit: InputLimit | None = None
+    converter_bits: ConverterBits | None = None  # from `analyze`, given a budget
     layers: list[LayerResult]
     output: OutputResult  # the worst of `outputs`
     outputs: list[OutputResult]
@@ -248,16 +278,6 @@ class Violation:
     blame: str | None  # the layer to look at
     message: str  # the criterion, the figure and the limit in words, and then any cause
     statement: str = ""  # that without the cause, if it has one
-
-
-@dataclass(frozen=True)
-class Limit:
-    """One term of a budget."""
-
-    key: str  # of `budget:`, or "max_drop" or "max_bits"
-    value: float | tuple[float, ...]
-    glob: str | None = None  # of the layers that it holds; None for every output
-    baseline: str | None = None  # the name of the file that a drop counts from
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from nnprec.files import write_atomically
 from nnprec.frontends.recipes import is_idle
 from nnprec.frontends.shared.needs import ANY_DTYPE, Needs
 from nnprec.graph.nodes import Graph
+from nnprec.graph.noise import is_noisy
 from nnprec.graph.products import heads, vocabularies, weighted_layers
 from nnprec.numerics.formats import fixed_point
 from nnprec.precision.keys import Precision
@@ -56,18 +57,44 @@ def analyze(
     *,
     measure: bool = True,
     dump: File | None = None,
+    min_digits: float | None = None,
+    budget: Settings | None = None,
     **options: Unpack[Options],
 ) -> Analysis:
-    """How many digits each layer keeps and loses, and why."""
+    """How many digits each layer keeps and loses, and why.
+
+    With a budget and a declared input error, it also finds the fewest converter bits that meet it.
+    """
     dump = output_path(dump, "--dump", ".npz")
-    task = Task.load(model, options, writes=[dump], needs=Needs(IMPORTED_DTYPES))
+    task = Task.load(model, options, writes=[dump], budget=budget, needs=Needs(IMPORTED_DTYPES))
     precisions = task.job.precisions(default_dtypes(task.job))
     if dump is not None and len(precisions) > 1:
         raise UserError("a dump holds one dtype", place="--dump", hint="choose it with --dtype")
-    report = task.analyze(precisions, simulate=measure)
+    gate = _converter_budget(task, measure, min_digits, bool(budget))
+    report = task.analyze(precisions, measure, gate)
     if dump is not None:
         _dump(task, precisions[0], report, dump)
     return task.finish(Analysis(**worded(report)))
+
+
+def _converter_budget(
+    task: Task, measure: bool, min_digits: float | None, has_keys: bool
+) -> Budget | None:
+    """A file's budget may be meant for `check` alone, but an option must not go unheeded."""
+    model, is_option = task.job.model, has_keys or min_digits is not None
+    if measure and is_noisy(model.graph) and (is_option or not model.quantised):
+        gate = task.budget(min_digits)
+        # Losses count from the input's own digits, so a coarser converter loses no more of them.
+        if any(limit.key != "max_lost_digits" for limit in gate.limits()):
+            return gate
+    if is_option:
+        cause = "analyze takes a budget only to find the fewest converter bits"
+        hint = (
+            "that needs input.noise or input.quantize, a limit other than max_lost_digits, "
+            "and no --no-measure; for a verdict, use check"
+        )
+        raise UserError(cause, place="--budget" if has_keys else "--min-digits", hint=hint)
+    return None
 
 
 def _dump(task: Task, precision: Precision, report: Report, path: Path) -> None:

@@ -179,11 +179,13 @@ class Task:
         ) as executor:
             yield Setup(self.reference, self.dps, executor)
 
-    def analyze(self, precisions: Sequence[Precision], simulate: bool = True) -> Report:
+    def analyze(
+        self, precisions: Sequence[Precision], simulate: bool = True, budget: Budget | None = None
+    ) -> Report:
         with self.setup() as setup:
             from nnprec.questions.analyze.analysis import analyze_model
 
-            return self._marked(analyze_model(self.job.model, precisions, setup, simulate))
+            return self._marked(analyze_model(self.job.model, precisions, setup, simulate, budget))
 
     def judge(
         self, precisions: Sequence[Precision], gate: Budget, *, shares: bool, remedies: bool = False

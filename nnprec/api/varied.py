@@ -22,7 +22,6 @@ from nnprec.frontends.job import Job
 from nnprec.frontends.key_paths import key_path, names_a_layer
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
-from nnprec.report.assumptions import budget_terms
 from nnprec.report.document import grouped
 from nnprec.report.varied import ValueResult, VariedComparison, assigned
 from nnprec.verdict.budget import Budget
@@ -82,10 +81,7 @@ class _Pass:
         remaining = iter(report.runs)
         for choice, precisions in zip(self.choices, self.precisions, strict=True):
             own = replace(report, runs=list(islice(remaining, len(precisions))))
-            misses = missed(gate, own)
-            yield ValueResult(
-                choice.varied, own, budget_terms(gate.limits()), gate.config.min_digits, misses
-            )
+            yield ValueResult(choice.varied, own, gate.limits(), missed(gate, own))
 
 
 @dataclass(frozen=True)

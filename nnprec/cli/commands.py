@@ -132,9 +132,13 @@ def init(
     write("".join(f"{name:{width}}  {about}\n" for name, about in examples.items()), sys.stdout)
 
 
-@_takes("json everything no_measure dump")
+@_takes("json everything no_measure dump min_digits budget")
 def analyze(model: _Model, **options: Any) -> None:
-    """How many digits does each layer keep and lose, and why?"""
+    """How many digits does each layer keep and lose, and why?
+
+    Given an input error and a budget, from the file, --min-digits or --budget, it also finds the
+    fewest converter bits that meet the budget.
+    """
     measure = not options.pop("no_measure")
     _shown("analyze", model, measure=measure, **options)
 

@@ -36,6 +36,7 @@ from nnprec.config.section import (
     numbers,
 )
 from nnprec.errors import listed, nearest, quoted
+from nnprec.graph.noise import Converter
 from nnprec.limits import MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.quantizers import Levels, Quantizer, SignificantDigits
@@ -85,6 +86,10 @@ class Features:
     shape: Shape  # one sample's
     names: tuple[str, ...] = ()
     sample: str = "a sample"  # as messages call it
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape[:1])
 
     def numbers(self, section: Section, key: str) -> Array | float:
         """A key's one number, or an array that broadcasts against a sample."""
@@ -160,6 +165,9 @@ class QuantizeConfig(Section):
         None, description="2^bits levels, from the low end of `range` to its high end."
     )
     range: Ranges | None = Field(None, description="[low, high]. Values outside it are clipped.")
+    includes_high: bool = Field(
+        True, description="false makes the step range / 2^bits, so the top level is a step short."
+    )
     step: ByFeature[Positive] | None = Field(None, description="The levels are its multiples.")
     significant_digits: ByFeature[Annotated[int, Field(ge=1, le=15)]] | None = Field(
         None, description="Decimal digits, as in a typed table."
@@ -174,23 +182,25 @@ class QuantizeConfig(Section):
             raise self.mistake("bits", "`bits` needs a `range`", "as in `range: [0, 5]`")
         if self.range and not self.bits:
             raise self.mistake("range", "`range` goes only with `bits`")
+        if "includes_high" in self.model_fields_set and not self.bits:
+            raise self.mistake("includes_high", "`includes_high` goes only with `bits`")
         if not given:
             cause = "`quantize` needs `bits` and `range`, or `step`, or `significant_digits`"
             raise self.mistake(None, cause)
         return self
 
-    def quantizer(self, features: Features) -> Quantizer:
+    def rounding(self, features: Features) -> Converter | Quantizer:
         if self.significant_digits:
             return SignificantDigits(features.numbers(self, "significant_digits"))
         if self.step:
             return Levels(features.numbers(self, "step"))
         low, high = features.pairs(self, "range")
-        step = (high - low) / (2 ** features.numbers(self, "bits") - 1)
-        if np.any(step <= 0):
+        converter = Converter(features.numbers(self, "bits"), low, high, self.includes_high)
+        if np.any((step := converter.levels.step) <= 0):
             which, ends = features.first_of(step <= 0, low, high)
             cause = f"`range`{which} must rise from low to high, not [{ends[0]:g}, {ends[1]:g}]"
             raise self.mistake("range", cause)
-        return Levels(step, low, high)
+        return converter
 
 
 Data = Path | Array | Mapping[str, Array]

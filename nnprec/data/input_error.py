@@ -46,10 +46,9 @@ def input_error(
             std, relative = (features.numbers(config.noise, key) for key in ("std", "relative"))
             noise = Noise(std, relative)
         if config.quantize:
-            quantizer = config.quantize.quantizer(features)
-            noise = replace(noise, quantizer=quantizer)
-            chunks = _chunks(samples, name, features)
-            fit = _GridFit.of(quantizer, chunks, math.prod(features.shape[:1]))
+            noise = noise.through(config.quantize.rounding(features))
+        if quantizer := noise.quantizer:
+            fit = _GridFit.of(quantizer, _chunks(samples, name, features), features.count)
             if fit.too_fine.any():
                 which, _ = features.first_of(fit.too_fine)
                 cause = f"the step{which} is too fine for float64, at the size of the samples"
@@ -64,16 +63,47 @@ def input_error(
 
 def without_input_error(model: Model) -> Model:
     """The model on the samples as they were given, and exact."""
+    return with_input_error(model, {})
+
+
+def with_input_error(model: Model, noises: Mapping[str, Noise]) -> Model:
+    """As if these errors, by input, had been declared instead. An exact input takes none."""
+    samples, grids = _recorded(model), {}
+    for name, noise in noises.items():
+        if quantizer := noise.quantizer:
+            features = features_of(model, name)
+            fit = _GridFit.of(quantizer, _chunks(samples, name, features), features.count)
+            if fit.on_grid.any():
+                grids[name] = quantizer, features.along_first_axis(fit.on_grid) > 0
+    by_node = {model.graph.inputs[name]: noise for name, noise in noises.items()}
     nodes = tuple(
-        replace(node, attrs={"noise": Noise()}) if node.op == "noise" else node
-        for node in model.graph.nodes
+        replace(x, attrs={"noise": by_node.get(x.args[0], Noise())}) if x.op == "noise" else x
+        for x in model.graph.nodes
     )
     return replace(
         model,
         graph=replace(model.graph, nodes=nodes),
-        samples=model.samples.recorded if isinstance(model.samples, TrueValues) else model.samples,
+        samples=TrueValues(samples, grids, model.seed) if grids else samples,
         assumptions=tuple(x for x in model.assumptions if not isinstance(x, QuantizeNote)),
     )
+
+
+def features_of(model: Model, input: str) -> Features:
+    return Features(model.samples.read(0, 1)[input].shape[1:])
+
+
+def sample_spans(model: Model, input: str) -> tuple[Array, Array]:
+    """Each feature's least and largest value."""
+    features = features_of(model, input)
+    least, most = np.full(features.count, math.inf), np.full(features.count, -math.inf)
+    for chunk in _chunks(_recorded(model), input, features):
+        values = chunk.real.reshape(len(chunk), features.count, -1)
+        least, most = np.minimum(least, values.min((0, 2))), np.maximum(most, values.max((0, 2)))
+    return least, most
+
+
+def _recorded(model: Model) -> Samples:
+    return model.samples.recorded if isinstance(model.samples, TrueValues) else model.samples
 
 
 def _chunks(samples: Samples, name: str, features: Features) -> Iterator[Array]:

@@ -30,6 +30,8 @@ class Allowance(Enum):
     WIDENING = 1e7, "blame was tested on the worst {:,} of the {:,} samples"
     BLAME_SEARCH = 1e10, "the search for the layers to blame stopped after {:,} runs"
     REMEDY_SEARCH = 2e10, "the search for a remedy was cut short"
+    SHARED_BITS = 60 * SECOND, ""  # the search for a converter's bits says so itself
+    SEPARATE_BITS = 3 * SECOND, ""  # for each feature's own
     VERIFY_DRAWS = 1e9, "{:,} correct implementations were simulated, in place of {:,}"
     KERNEL_DRAWS = 1.5e8, ""  # a test suite asks for them thousands of times
     TOLERANCE = 1e8, ""  # for one simulated kernel, where an output has only a few values

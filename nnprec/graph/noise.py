@@ -2,15 +2,32 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.quantizers import Quantizer
+from nnprec.numerics.quantizers import Levels, Quantizer
 
 _FAR = 40.0  # standard deviations, at which a normal density is 0 in float64
+
+
+@dataclass(frozen=True, eq=False)
+class Converter:
+    """2^bits even levels from `low`. The last is `high`, or else one step below it."""
+
+    bits: Array | float
+    low: Array | float
+    high: Array | float
+    includes_high: bool = True
+
+    @property
+    def levels(self) -> Levels:
+        if self.includes_high:
+            return Levels((self.high - self.low) / (2**self.bits - 1), self.low, self.high)
+        step = (self.high - self.low) / 2**self.bits
+        return Levels(step, self.low, self.high - step)
 
 
 @dataclass(frozen=True)
@@ -23,6 +40,12 @@ class Noise:
     std: Array | float = 0.0
     relative: Array | float = 0.0
     quantizer: Quantizer | None = None
+    converter: Converter | None = None  # whose levels the quantiser has, if it has a range
+
+    def through(self, rounding: Converter | Quantizer) -> "Noise":
+        if isinstance(rounding, Converter):
+            return replace(self, quantizer=rounding.levels, converter=rounding)
+        return replace(self, quantizer=rounding, converter=None)
 
     @property
     def is_random(self) -> bool:

@@ -17,6 +17,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error
 from nnprec.numerics.norms import norms
 from nnprec.reference.judged import JudgedValues
+from nnprec.results import MOST_TABLED_FEATURES
 
 _CHUNK = 2**15  # values at a time, to stay in the CPU's cache
 # Shapes of a tolerance: its absolute and its relative part, at a value of the typical size.
@@ -87,9 +88,38 @@ class AgreementStats:
 
 
 @dataclass(frozen=True)
+class ColumnSums:
+    """Of the errors at each position of a short last axis."""
+
+    counts: Array
+    totals: Array
+    norms: Array
+
+    @classmethod
+    def of(cls, errors: Array, judged: Array) -> "ColumnSums":
+        """Both are (vectors, width)."""
+        sizes = norms(np.ascontiguousarray(errors.T), errors.shape[1])
+        return cls(judged.sum(0), errors.sum(0, dtype=float), sizes)
+
+    @np.errstate(all="ignore")  # infinities of both signs
+    def __add__(self, other: "ColumnSums") -> "ColumnSums":
+        sizes = np.hypot(self.norms, other.norms)
+        return ColumnSums(self.counts + other.counts, self.totals + other.totals, sizes)
+
+    @property
+    def means(self) -> list[float]:
+        return [*map(float, self.totals / np.maximum(self.counts, 1))]
+
+    @property
+    def typical(self) -> list[float]:
+        return [*map(float, self.norms / np.sqrt(np.maximum(self.counts, 1)))]
+
+
+@dataclass(frozen=True)
 class OutputBatch:
     feature_errors: Array  # norms
     column_peaks: Array  # the largest |error| at each position of the last axis
+    column_sums: ColumnSums | None
     agreement: AgreementBatch
     magnitude: float  # the sum of |reference| / typical
     shaped_peaks: Array  # for each shape of tolerance, the largest |error| / shape
@@ -116,9 +146,15 @@ def measure_output(
     columns, magnitude, peaks, totals = _extremes(
         vectors(error), vectors(truth.live_reference), typical
     )
+    sums = None
+    is_vectors = len(node.shape) <= 3 and node.size % (width * rows) == 0  # and not an image
+    if is_vectors and width <= MOST_TABLED_FEATURES:
+        counted = truth.live(np.ones(error.shape))
+        sums = ColumnSums.of(vectors(error, width), vectors(counted, width))
     return OutputBatch(
         feature_norms(truth, error, rows, samples),
         np.nan_to_num(columns, nan=np.inf, posinf=np.inf),
+        sums,
         _measure_agreement(true, found, np.asarray(judged), samples),
         magnitude,
         peaks,
@@ -147,6 +183,7 @@ def shaped_errors(errors: Array, sizes: Array) -> Iterator[Array]:
 class OutputStats:
     def __init__(self, groups: Groups) -> None:
         self.feature_errors = self.column_peaks = np.zeros(1)
+        self.column_sums: ColumnSums | None = None
         self.magnitude = 0.0
         self.shaped_peaks = self.shaped_norms = np.zeros(len(SHAPES))
         self.agreement = AgreementStats(groups)
@@ -154,6 +191,8 @@ class OutputStats:
     def add(self, first: int, batch: OutputBatch) -> None:
         self.feature_errors = np.hypot(self.feature_errors, batch.feature_errors)
         self.column_peaks = np.maximum(self.column_peaks, batch.column_peaks)
+        if sums := batch.column_sums:
+            self.column_sums = self.column_sums + sums if self.column_sums else sums
         self.magnitude += batch.magnitude
         self.shaped_peaks = np.maximum(self.shaped_peaks, batch.shaped_peaks)
         self.shaped_norms = np.hypot(self.shaped_norms, batch.shaped_norms)

@@ -42,13 +42,15 @@ class FeatureVariances:
 
     def __init__(self, steps: StepErrors) -> None:
         self._steps = steps
-        self._sums = {x.index: np.zeros(feature_count(x)) for x in stored_inputs(steps.program)}
+        stored, rows = stored_inputs(steps.program), steps.program.graph.rows
+        self._shapes = {node.index: feature_shape(node, rows) for node in stored}
+        self._sums = {index: np.zeros(count) for index, (count, _) in self._shapes.items()}
 
     def add(self, node: Node, slopes: Array, peaks: Mapping[int, Array]) -> None:
         if node.role == Role.INPUT and node.size:
             sizes = np.hypot(*_own_error(self._steps, node))
             effects = np.nan_to_num(slopes * sizes, posinf=0, neginf=0)
-            effects = effects.reshape(-1, feature_count(node), math.prod(node.shape[2:]))
+            effects = effects.reshape(-1, *self._shapes[node.index])
             self._sums[node.index] += np.einsum("ijk,ijk->j", effects, effects)
 
     def joined(self) -> Array:
@@ -60,9 +62,13 @@ def stored_inputs(program: Program) -> list[Node]:
     return [node for node in program.live if node.role == Role.INPUT]
 
 
-def feature_count(stored: Node) -> int:
-    """Features lie along a sample's first axis, which follows the batch's."""
-    return math.prod(stored.shape[1:2])
+def feature_shape(stored: Node, rows: int) -> tuple[int, int]:
+    """How many features a sample has, and how many values each of those.
+
+    They lie along its first axis, which follows the batch's if the model takes a batch.
+    """
+    sample = stored.shape[1:] if stored.shape[:1] == (rows,) else stored.shape
+    return math.prod(sample[:1]), math.prod(sample[1:])
 
 
 def _own_error(steps: StepErrors, stored: Node) -> LocalError:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nnprec.report.answer import about_input, answer, fan_in
+from nnprec.report.answer import answer, fan_in
 from nnprec.report.assumptions import assumption_lines, assumptions
 from nnprec.report.document import Document, Gallery, Heading, Paragraph, Picture, grouped
 from nnprec.report.findings import BREAKDOWNS, codes, errors_by_layer, fold, mention, notice, owner
+from nnprec.report.inputs import about_input
 from nnprec.report.layers import kind_table, largest_shares, layer_table, outline
+from nnprec.report.output_errors import output_errors
 from nnprec.report.phrases import (
     best_digits,
     counts_from_storage,
@@ -40,7 +42,7 @@ class Analysis(Presentable, Report):
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [answer(self, run) for run in self.runs]
-        document += about_input(self)
+        document += [*output_errors(self, everything), *about_input(self, everything)]
         limit = None if everything else max(_BLOCKS // len(self.runs), _LEAST_BLOCKS)
         for run in self.runs:
             own = outline([run], limit)

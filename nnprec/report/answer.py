@@ -1,8 +1,6 @@
-"""The sentences that a report opens with: what a run keeps, why, and what input error costs."""
+"""The sentences that a report opens with: what a run keeps, and why."""
 
-from nnprec.errors import counted
 from nnprec.harm import is_broken, is_usable, stands_out
-from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT16, FLOAT32, FLOAT64
 from nnprec.report.document import Answer, Document, Paragraph, Tone
 from nnprec.report.findings import (
     BREAKDOWNS,
@@ -22,7 +20,6 @@ from nnprec.report.phrases import (
     output_name,
     percent,
     relative_error,
-    rounds_nothing,
     shared_figure,
     vector_figures,
     vector_outputs,
@@ -42,13 +39,6 @@ _SOURCES = {
     "result": ("rounding {}'s result", "rounding layers' results"),
     "codes": ("quantising activations at {}", "quantising the activations"),
 }
-
-_NAMED_FEATURES = 5
-_NO_ERROR = (
-    "The input has no error of its own. To ask what one costs, give input.quantize or "
-    "input.noise in the YAML file"
-)
-_USUAL_FORMATS = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
 
 
 def answer(report: Report, run: Run) -> Answer:
@@ -150,39 +140,6 @@ def _blame(run: Run) -> str:
         if total >= _MOST:
             return f"no single layer is to blame: {percent(total)} comes from {cause}"
     return f"no single layer is to blame: the largest share is {percent(share)}, in {module}"
-
-
-def about_input(report: Report) -> Document:
-    """Which features matter, and how few bits the arithmetic needs. All dtypes agree on that."""
-    run = next((run for run in report.runs if run.input_limit), None)
-    if run is None or run.input_limit is None:
-        return _without_input_error(report)
-    sentences = []
-    if run.input_shares and len(run.input_shares) > 1:
-        names = run.input_features or [f"input[{i}]" for i in range(len(run.input_shares))]
-        shares = zip(names, run.input_shares, strict=True)
-        ranked = sorted(shares, key=lambda each: -each[1])
-        named = len(ranked) if len(ranked) == _NAMED_FEATURES + 1 else _NAMED_FEATURES
-        parts = [f"{name} {percent(share)}" for name, share in ranked[:named]]
-        if rest := [share for _, share in ranked[named:]]:
-            parts.append(f"{counted(len(rest), 'other')} {percent(sum(rest))}")
-        sentences.append(f"Inputs that matter most: {', '.join(parts)}.")
-    if bits := run.input_limit.arithmetic_bits:
-        enough = next((format for format in _USUAL_FORMATS if format.precision >= bits), None)
-        example = f" ({enough.name} has {enough.precision})" if enough else ""
-        sentences.append(
-            f"Arithmetic with {bits} significand bits would add little error{example}."
-        )
-    return [Paragraph(" ".join(sentences))] if sentences else []
-
-
-def _without_input_error(report: Report) -> Document:
-    """Where nothing rounds and nothing errs, the user may have meant to declare an error."""
-    if not all(rounds_nothing(run) and is_exact_run(report, run) for run in report.runs):
-        return []
-    if (stored := report.runs[0].layers[0].storage) != EXACT.name:
-        return [Paragraph(f"The samples are {stored} values already. {_NO_ERROR}.")]
-    return [Paragraph(f"{_NO_ERROR}, or --set layers.input=float32.")]
 
 
 def fan_in(report: Report) -> Document:

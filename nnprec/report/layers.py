@@ -6,7 +6,7 @@ Blocks and kinds both go by module paths.
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnprec.errors import counted, listed
@@ -14,9 +14,9 @@ from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.report.document import Cell, Column, Document, Heading, Paragraph, TableBlock, grouped
 from nnprec.report.findings import OWN_ERROR, module_shares, noise_share, root_cause
 from nnprec.report.phrases import (
+    amount,
     counts_from_storage,
     digits_cell,
-    factor,
     figure,
     is_exact,
     percent,
@@ -120,17 +120,17 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
     if len({layer.storage for layer in run.layers}) > 1:
         columns.append(_remarks("storage", [layer.storage for layer in layers]))
     columns.append(Column("predicted", [_predicted(report, x) for x in layers]))
-    if run.input_limit:
-        alone = run.input_limit.share == 1
-        if (noise := noise_share(run)) and not alone and rows[0].members == (0,):
-            shares.cells[0] = _share_cell(max(rows[0].share(run) - noise, 0.0))
-            names.cells.append(Cell(OWN_ERROR, "quiet"))
-            shares.cells.append(_share_cell(noise))
-        columns += _input_columns(report, layers)
-        return TableBlock(columns if alone else [*columns, shares])
     if run.output.digits is None:
         ranges = [_interval(report, x.predicted_digits, x.predicted_interval) for x in layers]
         columns.append(Column("95% range", ranges))
+    elif run.input_limit:
+        columns += [
+            Column("measured", [_measured(report, x) for x in layers]),
+            _lost(layers),
+            Column("typical error", [Cell(amount(x.rms_error)) for x in layers], minor=True),
+        ]
+        if not by_module:
+            columns.insert(-1, Column("adds", [_added(report, x) for x in layers]))
     else:
         columns.append(Column("measured", [_measured(report, x) for x in layers]))
         if run.output.digits_interval:
@@ -140,6 +140,12 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
         columns.append(_lost(layers) if losses else _errors(layers))
         if losses and not by_module:
             columns.append(Column("adds", [_added(report, x) for x in layers], optional=True))
+    if run.input_limit and run.input_limit.share == 1:  # no layer has a share
+        return TableBlock(columns)
+    if run.input_limit and (noise := noise_share(run)) and rows[0].members == (0,):
+        shares.cells[0] = _share_cell(max(rows[0].share(run) - noise, 0.0))
+        names.cells.append(Cell(OWN_ERROR, "quiet"))
+        shares.cells.append(_share_cell(noise))
     return TableBlock([*columns, shares])
 
 
@@ -272,19 +278,6 @@ def _errors(layers: Sequence[LayerResult]) -> Column:
     """Where no format's rounding is a start from which to count losses."""
     texts = ("" if x.max_abs_error == 0 else relative_error(x.digits) for x in layers)
     return Column("error", [*map(Cell, texts)])
-
-
-def _input_columns(report: Report, layers: Sequence[LayerResult]) -> list[Column]:
-    """After the predicted digits, where the question is about the input's error."""
-    predicted = Column("noise gain", [Cell(factor(x.noise_gain)) for x in layers])
-    if layers[0].digits is None:
-        return [predicted]
-    return [
-        Column("measured", [_measured(report, x) for x in layers]),
-        _lost(layers),
-        replace(predicted, minor=True),
-        Column("measured gain", [Cell(factor(x.measured_noise_gain)) for x in layers], minor=True),
-    ]
 
 
 def _remarks(title: str, texts: Sequence[str]) -> Column:

@@ -38,6 +38,16 @@ def factor(value: float | None) -> str:
     return f"{float(f'{value:.3g}'):,.0f}" if 99.95 <= value < 1e6 else f"{value:#.3g}"
 
 
+def amount(value: float | None, signed: bool = False) -> str:
+    """An error in its own units."""
+    if value is None or not math.isfinite(value):
+        return MISSING if value is None else "not finite"
+    if value == 0:
+        return "0"
+    sign = "-" if value < 0 else "+"
+    return sign + factor(abs(value)) if signed else factor(value)
+
+
 def relative_error(digits: float | None) -> str:
     """What so many digits mean: 0.8 is 16%. Digits stop at 0, which hides any larger error."""
     if digits is None:

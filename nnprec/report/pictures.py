@@ -4,7 +4,7 @@ import io
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from threading import Lock
@@ -20,8 +20,10 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from nnprec.config.vary import flow
+from nnprec.harm import SMALL
 from nnprec.questions.train.results import TrainingReport
 from nnprec.report.document import Picture, visible
+from nnprec.report.inputs import erring_run, input_rows, input_share, needed_bits
 from nnprec.report.layers import block_names, choose_rows
 from nnprec.report.phrases import is_exact, title
 from nnprec.report.terminal import shortened
@@ -31,6 +33,7 @@ from nnprec.results import LayerResult, Report, Source
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
 _COLORS = "0072b2 e69f00 009e73 cc79a7 d55e00 56b4e9 999999 000000 d4c520 7b4fa3"
+_RED = "#c1121f"
 _STYLE: dict[Any, Any] = {
     "axes.prop_cycle": cycler(color=[f"#{color}" for color in _COLORS.split()]),
     "text.parse_math": False,  # a $ in a layer's name must not start a formula
@@ -55,6 +58,7 @@ _PANELS = 5  # the most that stand side by side
 _SLIVER = 0.001  # a source with a smaller share cannot be seen, and is left out
 _DECADES = 8  # shown beyond the medians, so that a mask of 1e38 does not flatten the rest
 
+_LIMITS = 3  # of a budget, that get a picture by value
 _MARKERS = "osD^v"  # for when the colours run out
 _COLOR_COUNT = len(_COLORS.split())
 _LEGEND = 18  # the lines that it has room for
@@ -69,17 +73,38 @@ def analysis_pictures(report: Report) -> list[Picture]:
         _magnitudes: "Each layer's nonzero magnitudes, from the 1st percentile to the largest, "
         "against each storage format's largest (solid) and smallest normal (dashed) values.",
     }
-    if not any(run.sources for run in report.runs):
+    erring = erring_run(report)
+    if erring and input_rows(erring):
+        caption = (
+            "Each input's digits after its own error, its share of what those errors cost the "
+            "output and, given a budget, its converter's bits."
+        )
+        painters = {_inputs: caption, **painters}
+    # Where the input's error is nearly all, the shares by layer would be one bar.
+    own = [run.input_limit.share if run.input_limit else 0.0 for run in report.runs]
+    if not any(run.sources for run in report.runs) or (
+        _inputs in painters and min(own) > 1 - SMALL
+    ):
         del painters[_shares]
     return [_picture(text, partial(x, report=report)) for x, text in painters.items()]
 
 
-def varied_picture(points: Sequence[VariedRun], min_digits: float | None) -> Picture:
+def varied_pictures(points: Sequence[VariedRun], min_digits: float | None) -> list[Picture]:
     caption = (
         "The output's digits by value, measured and predicted, with the 95% interval shaded. "
         "Exact results are left out."
     )
-    return _picture(caption, lambda figure: _by_value(figure, points, min_digits))
+    digits = _picture(caption, lambda figure: _digits_by_value(figure, points, min_digits))
+    # The picture of the digits has their limit already.
+    titles = [x for x, found in points[0].limited().items() if found and x != "min_digits"]
+    limited = (
+        _picture(
+            f"The figure that {name} limits, by value.",
+            partial(_limited_by_value, points=points, name=name),
+        )
+        for name in titles[:_LIMITS]
+    )
+    return [*limited, digits]
 
 
 def training_pictures(report: TrainingReport) -> list[Picture]:
@@ -135,6 +160,49 @@ def _shares(figure: Figure, report: Report) -> None:
     for axes in panels[len(runs) :]:
         axes.set_visible(False)
     _add_legend(figure, {x: Patch(color=color) for x, color in colors.items() if x in seen})
+
+
+def _inputs(figure: Figure, report: Report) -> None:
+    """A row for each input, and a panel for each figure."""
+    run = erring_run(report)
+    assert run
+    rows, bits = input_rows(run), needed_bits(report)
+    if bits and (found := run.converter_bits) and found.declared:
+        bits = {"declared": found.declared, **bits}
+    count, narrow = 3 if bits else 2, _is_narrow(figure)
+    height = 0.7 + (0.3 if len(bits) < 3 else 0.14 * len(bits)) * len(rows)
+    figure.set_figheight(0.2 + height * (count if narrow else 1))
+    panels = figure.subplots(*((count, 1) if narrow else (1, count)), sharey=True)
+
+    def bars(
+        axes: Axes,
+        values: Sequence[float | None],
+        spell: Callable[[float], str],
+        offset: float = 0,
+        **style: Any,
+    ) -> None:
+        places = [y + offset for y in range(len(rows))]
+        widths = [x if x is not None and x < math.inf else 0 for x in values]
+        texts = ["" if x is None else spell(x) for x in values]
+        axes.bar_label(axes.barh(places, widths, **style), texts, padding=3, fontsize="small")
+
+    digits = [row.own(run.input_digits) for row in rows]
+    bars(panels[0], digits, lambda x: "exact" if x == math.inf else f"{x:.1f}", height=0.7)
+    bars(panels[1], [row.share for row in rows], partial(input_share, run), height=0.7)
+    panels[1].xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    for index, (name, own) in enumerate(bits.items()):
+        step = 0.8 / len(bits)
+        color = "#b8c2cc" if name == "declared" else f"C{index + 1}"
+        offset, widths = step * (index + 0.5) - 0.4, [row.own(own) for row in rows]
+        bars(panels[2], widths, str, offset, height=step, color=color, label=name)
+        panels[2].xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    for axes, name in zip(panels, ("digits", "share", "converter bits"), strict=False):
+        axes.set_title(name, fontsize="medium")
+        axes.set_yticks(range(len(rows)), _labels(figure, [row.name for row in rows], 32, 18))
+        axes.set(xlim=(0, 1.15 * axes.get_xlim()[1]), ylim=(len(rows) - 0.4, -0.6))
+        axes.grid(axis="x")
+    handles, names = panels[-1].get_legend_handles_labels()
+    _add_legend(figure, dict(zip(names, handles, strict=True)))
 
 
 def _magnitudes(figure: Figure, report: Report) -> None:
@@ -221,42 +289,79 @@ def _widest_gap(places: Sequence[float]) -> float:
     return max(b - a for a, b in pairwise(sorted(places))) / (max(places) - min(places))
 
 
-def _by_value(figure: Figure, points: Sequence[VariedRun], min_digits: float | None) -> None:
-    key, lines = series(points)
-    values = {flow(point.run.varied[key]): point.run.varied[key] for point in points}
-    places, is_log = positions([*values.values()])
-    place_of = dict(zip(values, places, strict=True))
+class _ValueAxes:
+    """Axes whose x is the varied value, with a line for each group of runs."""
 
-    def place(point: VariedRun) -> float:
-        return place_of[flow(point.run.varied[key])]
+    def __init__(self, figure: Figure, points: Sequence[VariedRun]) -> None:
+        self._key, groups = series(points)
+        values = {
+            flow(point.run.varied[self._key]): point.run.varied[self._key] for point in points
+        }
+        places, is_log = positions([*values.values()])
+        self._place_of, self.count = dict(zip(values, places, strict=True)), len(values)
+        self.axes = figure.subplots()
+        _value_ticks(figure, self.axes, self._place_of)
+        (name,) = _labels(figure, [self._key], 80, 30)
+        self.axes.set_xlabel(f"{name} (log scale)" if is_log else name)
+        self._groups = groups
 
-    axes = figure.subplots()
-    for index, (label, group) in enumerate(lines.items()):
-        line = sorted(group, key=place)
-        _plot_digits(
-            axes,
-            [*map(place, line)],
-            [(point.report, point.run.output) for point in line],
-            color=f"C{index % _COLOR_COUNT}",
-            marker=_MARKERS[index // _COLOR_COUNT % len(_MARKERS)],
-            label=label if index < _LEGEND else "",
-        )
-    _explain_digits(axes, len(values))
+    def place(self, point: VariedRun) -> float:
+        return self._place_of[flow(point.run.varied[self._key])]
+
+    def lines(self) -> Iterator[tuple[list[VariedRun], dict[str, Any]]]:
+        """Each one's runs from left to right, and its style."""
+        for index, (label, group) in enumerate(self._groups.items()):
+            style = {
+                "color": f"C{index % _COLOR_COUNT}",
+                "marker": _MARKERS[index // _COLOR_COUNT % len(_MARKERS)],
+                "label": label if index < _LEGEND else "",
+            }
+            yield sorted(group, key=self.place), style
+
+    def cross_out(self, points: Sequence[VariedRun], height: Callable[[VariedRun], float]) -> None:
+        if missed := [point for point in points if point.met is False]:
+            places, heights = [*map(self.place, missed)], [*map(height, missed)]
+            style: dict[str, Any] = {"color": _RED, "markersize": 11, "label": "misses the budget"}
+            self.axes.plot(places, heights, "x", **style)
+
+
+def _digits_by_value(figure: Figure, points: Sequence[VariedRun], min_digits: float | None) -> None:
+    frame = _ValueAxes(figure, points)
+    for line, style in frame.lines():
+        outputs = [(point.report, point.run.output) for point in line]
+        _plot_digits(frame.axes, [*map(frame.place, line)], outputs, **style)
+    _explain_digits(frame.axes, frame.count)
     if min_digits is not None:
-        axes.axhline(min_digits, color="#c1121f", linestyle=":", label=f"min_digits {min_digits:g}")
-    if missed := [point for point in points if point.met is False]:
-        digits = [_plotted(point.report, point.run.output.digits) for point in missed]
-        axes.plot(
-            [*map(place, missed)],
-            digits,
-            "x",
-            color="#c1121f",
-            markersize=11,
-            label="misses the budget",
+        frame.axes.axhline(
+            min_digits, color=_RED, linestyle=":", label=f"min_digits {min_digits:g}"
         )
-    _value_ticks(figure, axes, place_of)
-    (name,) = _labels(figure, [key], 80, 30)
-    axes.set_xlabel(f"{name} (log scale)" if is_log else name)
+    frame.cross_out(points, lambda point: _plotted(point.report, point.run.output.digits))
+    _add_legend(figure)
+
+
+def _limited_by_value(figure: Figure, points: Sequence[VariedRun], name: str) -> None:
+    """Where each feature has a limit of its own, the worst is drawn as a part of that."""
+
+    def heights(point: VariedRun) -> tuple[float, float]:
+        if (found := point.limited().get(name)) is None:
+            return math.nan, math.nan
+        height, limit = (found.figure, found.limit) if found.feature is None else (found.excess, 1)
+        return height if abs(height) < 1e300 else math.nan, limit
+
+    frame = _ValueAxes(figure, points)
+    for index, (line, style) in enumerate(frame.lines()):
+        places, (figures, limits) = [*map(frame.place, line)], zip(*map(heights, line), strict=True)
+        frame.axes.plot(places, figures, markersize=4, **style)
+        frame.axes.plot(places, limits, ":_", color=_RED, label="" if index else "limit")
+    frame.cross_out(points, lambda point: heights(point)[0])
+    drawn = [x for point in points for x in heights(point) if not math.isnan(x)]
+    if min(drawn) > 0 and max(drawn) > _LOG_RATIO * min(drawn):
+        frame.axes.set_yscale("log")
+        frame.axes.yaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
+    first = points[0].limited()[name]
+    (label,) = _labels(figure, [name], 48, 30)
+    frame.axes.set_ylabel(label if first is None or first.feature is None else "error / limit")
+    frame.axes.grid(axis="y")
     _add_legend(figure)
 
 

@@ -4,13 +4,14 @@ What differs from value to value is kept with each, and is said of only those fo
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
+from nnprec.config.budget import KEYS
 from nnprec.config.vary import flow
 from nnprec.errors import listed
-from nnprec.report.assumptions import assumption_lines, assumptions, worded
+from nnprec.report.assumptions import assumption_lines, assumptions, budget_terms, worded
 from nnprec.report.comparison import Comparison, RunRow, run_columns
 from nnprec.report.document import (
     Answer,
@@ -27,9 +28,19 @@ from nnprec.report.document import (
 )
 from nnprec.report.findings import Fold, breakage, fold, notice, root_cause, trouble_in
 from nnprec.report.layers import digits_table, outline
+from nnprec.report.limited import LimitedFigure, limit_title, limited_cell, limited_figure
 from nnprec.report.phrases import EXACT_WEIGHTS, digits_cell, kept_digits
 from nnprec.report.presentable import JunitSuite, Record
-from nnprec.results import FanInRule, InputOrigin, ReferenceCheck, Report, Run, Violation
+from nnprec.results import (
+    NOT_IN_JSON,
+    FanInRule,
+    InputOrigin,
+    Limit,
+    ReferenceCheck,
+    Report,
+    Run,
+    Violation,
+)
 from nnprec.verdict.rules import cheapest
 
 _Values = Mapping[str, Any]  # a value for each key
@@ -57,6 +68,7 @@ class Variant:
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck
     budget: list[str]
+    limits: Sequence[Limit] = field(default=(), metadata=NOT_IN_JSON)
     min_digits: float | None  # the budget's, for every output
     cheapest: str | None
 
@@ -75,8 +87,7 @@ class ValueResult(NamedTuple):
 
     varied: dict[str, Any]
     report: Report
-    budget: list[str]
-    min_digits: float | None
+    limits: Sequence[Limit]
     misses: Sequence[Violation]
 
 
@@ -85,8 +96,12 @@ class VariedRun(NamedTuple):
 
     run: Run
     report: Report
-    budget: list[str]
+    limits: Sequence[Limit]
     met: bool | None  # whether it meets the budget; None without a budget
+
+    def limited(self) -> dict[str, LimitedFigure | None]:
+        """The figure that each limit holds, under its title."""
+        return {limit_title(limit): limited_figure(self.run, limit) for limit in self.limits}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -150,9 +165,9 @@ class VariedComparison(Comparison):
         return [{**record, **cells} for record in super()._records(run)]
 
     def _pictures(self) -> Sequence[Picture]:
-        from nnprec.report.pictures import varied_picture
+        from nnprec.report.pictures import varied_pictures
 
-        return [varied_picture(self._points(), _shared(self.variants, "min_digits"))]
+        return varied_pictures(self._points(), _shared(self.variants, "min_digits"))
 
     def _report(self, variant: Variant) -> Report:
         runs = [run for run in self.runs if run.varied == variant.varied]
@@ -165,34 +180,36 @@ class VariedComparison(Comparison):
             missed = {miss.dtype for miss in self.misses if miss.varied == variant.varied}
             for run in report.runs:
                 met = run.dtype not in missed if variant.budget else None
-                points.append(VariedRun(run, report, variant.budget, met))
+                points.append(VariedRun(run, report, variant.limits, met))
         return points
 
 
 def _variant(outcome: ValueResult) -> Variant:
-    best = cheapest(outcome.report.runs, outcome.misses) if outcome.budget else None
+    best = cheapest(outcome.report.runs, outcome.misses) if outcome.limits else None
+    min_digits = (x.value for x in outcome.limits if (x.key, x.glob) == ("min_digits", None))
     return Variant(
         **{name: x for name, x in worded(outcome.report).items() if name in _OWN},
         varied=outcome.varied,
-        budget=outcome.budget,
-        min_digits=outcome.min_digits,
+        budget=budget_terms(outcome.limits),
+        limits=outcome.limits,
+        min_digits=next((x for x in min_digits if not isinstance(x, tuple)), None),
         cheapest=best.dtype if best else None,
     )
 
 
-def _shared(variants: Sequence[Variant], field: str) -> Any:
-    """Its value if that is the same in all, or else None."""
-    first, *others = (getattr(variant, field) for variant in variants)
+def _shared(variants: Sequence[Variant], name: str) -> Any:
+    """A field's value if that is the same in all, or else None."""
+    first, *others = (getattr(variant, name) for variant in variants)
     return first if all(other == first for other in others) else None
 
 
-def _common(variants: Sequence[Variant], field: str) -> list[Any]:
-    first, *others = (getattr(variant, field) for variant in variants)
+def _common(variants: Sequence[Variant], name: str) -> list[Any]:
+    first, *others = (getattr(variant, name) for variant in variants)
     return [item for item in first if all(item in other for other in others)]
 
 
 def _answers(points: Sequence[VariedRun]) -> list[Answer]:
-    if points[0].budget:
+    if points[0].limits:
         first, others = _passing(points), []
     else:
         first, *others = (_span(dtype, own) for dtype, own in _by_dtype(points).items())
@@ -204,17 +221,28 @@ def _answers(points: Sequence[VariedRun]) -> list[Answer]:
 
 
 def _passing(points: Sequence[VariedRun]) -> Answer:
-    terms = points[0].budget
-    same = all(point.budget == terms for point in points)
+    terms = budget_terms(points[0].limits)
+    same = all(point.limits == points[0].limits for point in points)
     budget = f"the budget ({listed(terms, limit=2)})" if same else "the budget"
     passing = grouped((x.run for x in points if x.met), lambda run: run.dtype)
     if not passing:
-        best = max(points, key=lambda point: point.run.output.digits or 0)
-        text = f"No value meets {budget}. The best, {best.run.label}, {_kept(best)}."
-        return Answer(text, "bad")
+        return Answer(f"No value meets {budget}. {_best(points)}", "bad")
     values = grouped(passing, lambda dtype: _named([run.varied for run in passing[dtype]]))
     text = ", and with ".join(f"{each} in {listed(dtypes)}" for each, dtypes in values.items())
     return Answer(f"With {text}, {budget} is met.", "good")
+
+
+def _best(points: Sequence[VariedRun]) -> str:
+    """By the first figure that is limited in the outputs' own units, or else by digits."""
+    for limit in points[0].limits:
+        title = limit_title(limit)
+        errors = [(found, point) for point in points if (found := point.limited().get(title))]
+        if errors and limit.glob is None and KEYS[limit.key].scale == "error":
+            found, best = min(errors, key=lambda each: each[0].excess)
+            wording = KEYS[limit.key].wording.format(limited_cell(found).text)
+            return f"The best, {best.run.label}, {wording}."
+    best = max(points, key=lambda point: point.run.output.digits or 0)
+    return f"The best, {best.run.label}, {_kept(best)}."
 
 
 def _span(dtype: str, points: Sequence[VariedRun]) -> Answer:
@@ -239,7 +267,7 @@ def _without_effect(points: Sequence[VariedRun]) -> Iterator[Answer]:
     """Another key or an option may hide a varied one, and a flat curve would not say so."""
 
     def figures(point: VariedRun) -> object:
-        return point.run.layers, point.run.bytes, point.budget
+        return point.run.layers, point.run.bytes, point.limits
 
     for key in points[0].run.varied:
         pairs = [pair for group in _along(points, key).values() for pair in pairwise(group)]
@@ -263,15 +291,24 @@ def _table(points: Sequence[VariedRun], key: str, with_dtype: bool) -> TableBloc
     # Row by row, since each value's own reference says which of its figures are exact.
     rows = [run_columns(x.report, [RunRow(x.run.dtype, x.run, x.met)]) for x in points]
     columns = [Column(key, [Cell(flow(point.run.varied[key])) for point in points], "text")]
+    if with_dtype:
+        columns.append(Column("dtype", [Cell(point.run.dtype) for point in points], "text"))
+    limited = [point.limited() for point in points]
+    for title in dict.fromkeys(title for each in limited for title in each):
+        columns.append(Column(title, [limited_cell(each.get(title)) for each in limited]))
+    if "met" in rows[0]:  # beside the figures that decide it
+        columns.append(replace(rows[0]["met"], cells=[row["met"].cells[0] for row in rows]))
+    whole = (limit for limit in points[0].limits if limit.glob is None)
+    shown = {KEYS[x.key].figure for x in whole if x.key != "min_digits"}  # not to show twice
     for name, first in rows[0].items():
         in_all = all(name in row for row in rows)  # a varied `output_kind` changes the figures
-        if in_all and (with_dtype or name != "dtype"):
+        if in_all and name not in ("dtype", "met", *shown):
             cells = [row[name].cells[0] for row in rows]
             optional = first.optional or name in _OPTIONAL
             columns.append(replace(first, cells=cells, optional=optional))
         if name == "digits":
             cells = [digits_cell(x.report, x.run.output.predicted_digits) for x in points]
-            columns.append(Column("predicted", cells))
+            columns.append(Column("predicted", cells, optional=bool(limited[0])))
     return TableBlock(columns)
 
 

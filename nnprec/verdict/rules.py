@@ -61,16 +61,21 @@ def _misses(budget: Budget, run: Run, verified_digits: float) -> Iterator[Miss]:
     for integers in run.integer_outputs:
         yield from changed(integers, config, run.start_digits)
 
-    outputs = {output.name for output in run.outputs}
-    layers = [*(layer for layer in run.layers if layer.name not in outputs), *run.outputs]
     for glob, limits in config.layers.items():  # every one that matches a layer applies to it
-        matched = [layer for layer in layers if matches(layer.name, glob, layer.module)]
+        matched = matched_layers(run, glob)
         if not matched:
             raise limits.mistake(None, f"the budget's glob '{glob}' matches no measured layer")
         for name in {layer.name for layer in matched if limits.vector_keys}:
             require_figures(limits, [layer for layer in matched if layer.name == name])
         for layer in matched:
             yield from past_limits(layer, limits)  # labels are held only to the budget's own keys
+
+
+def matched_layers(run: Run, glob: str) -> list[LayerResult]:
+    """An output stands for its layer, since it has more figures."""
+    outputs = {output.name for output in run.outputs}
+    layers = [*(layer for layer in run.layers if layer.name not in outputs), *run.outputs]
+    return [layer for layer in layers if matches(layer.name, glob, layer.module)]
 
 
 def cannot_run(run: Run) -> Iterator[Miss]:

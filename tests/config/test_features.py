@@ -64,6 +64,7 @@ def test_the_fingerprint_of_drawn_samples_follows_each_feature(tmp_path):
         ("quantize: {bits: 8}", "`bits` needs a `range`"),
         ("quantize: {step: 1, range: [0, 1]}", "`range` goes only with `bits`"),
         ("quantize: {step: 1, significant_digits: 2}", "give `step` or `significant_digits`"),
+        ("quantize: {step: 1, includes_high: false}", "`includes_high` goes only with `bits`"),
         ("quantize: {}", "`quantize` needs `bits` and `range`, or"),
         ("quantize: {bits: 0, range: [0, 1]}", "`bits` must be at least 1, not '0'"),
         ("quantize: {bits: [8, 2.5], range: [0, 1]}", "`bits` must be a whole number, not '2.5'"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import TypeVar
 
@@ -28,6 +28,7 @@ from nnprec.precision.scope import left_wide
 from nnprec.precision.table import resolve_layers
 from nnprec.predict.inputs import fan_in_rule
 from nnprec.predict.prediction import Prediction, predict
+from nnprec.questions.analyze.converter import ConverterSearch
 from nnprec.questions.analyze.input_findings import NoisyDiagnosis
 from nnprec.questions.analyze.real_run import with_real_run
 from nnprec.questions.analyze.summary import summarize, with_shares
@@ -43,6 +44,8 @@ from nnprec.reference.check import (
 )
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import InputOrigin, Report, Run, Violation
+from nnprec.verdict import rules
+from nnprec.verdict.budget import Budget
 from nnprec.witness.real_runs import RealRuns
 
 T = TypeVar("T")
@@ -126,6 +129,13 @@ class CheckedMeasurement:
         """Only the figures that a budget limits, for a run that is tried and not reported."""
         return self._real(figures, summarize(figures, self.digits.caps))
 
+    def tried(self, reference: ReferenceModel, precision: Precision, stage: str) -> Run:
+        """The bare run of another precision, or of a model with another input error."""
+        simulations = simulations_of(reference, [precision])
+        found = measure(reference, simulations, stage)
+        other = replace(self, reference=reference, simulations=simulations, measurement=found)
+        return other.bare_run(*other.measured_figures())
+
     def _real(self, figures: RunFigures, run: Run) -> Run:
         outcome = self.real_runs.outcome(figures.simulation.table.precision)
         return with_real_run(run, outcome, self.reference, self.digits.caps)
@@ -186,9 +196,26 @@ def checked_measurement(
 
 @blas.single_threaded()
 def analyze_model(
-    model: Model, precisions: Sequence[Precision], setup: Setup, simulate: bool = True
+    model: Model,
+    precisions: Sequence[Precision],
+    setup: Setup,
+    simulate: bool = True,
+    budget: Budget | None = None,
 ) -> Report:
-    return _full_report(checked_measurement(model, precisions, setup, simulate))
+    """Given a `budget`, for inputs with a declared error, each run gets its converter's bits."""
+    checked = checked_measurement(model, precisions, setup, simulate)
+    report = _full_report(checked)
+    if budget is None:
+        return report
+
+    def meets(precision: Precision, reference: ReferenceModel) -> bool:
+        run = checked.tried(reference, precision, "Trying a converter")
+        return not rules.misses(budget, run, report.reference.verified_digits)
+
+    search = ConverterSearch(checked.reference, budget.limits())
+    found = (search.fewest_bits(partial(meets, precision)) for precision in precisions)
+    runs = [replace(run, converter_bits=x) for run, x in zip(report.runs, found, strict=True)]
+    return replace(report, runs=runs)
 
 
 @blas.single_threaded()
@@ -212,10 +239,7 @@ def judge_model(
         return report
 
     def passing(reference: ReferenceModel, precision: Precision) -> Run | None:
-        simulations = simulations_of(reference, [precision])
-        found = measure(reference, simulations, "Trying a remedy")
-        tried = replace(checked, reference=reference, simulations=simulations, measurement=found)
-        run = tried.bare_run(*tried.measured_figures())
+        run = checked.tried(reference, precision, "Trying a remedy")
         return None if misses(report, run) else run
 
     def remedied(figures: RunFigures, run: Run) -> Run:

@@ -6,16 +6,20 @@ They are of the erring input against the clean one, both in exact arithmetic.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
-from nnprec.numerics.arrays import Array
+from nnprec.engine.executor import Batch
+from nnprec.engine.simulation import Simulation
+from nnprec.measure.readings import simulation_of
+from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.digits import digits_of
 from nnprec.numerics.norms import norms
 from nnprec.precision.input_error import InputError
 from nnprec.precision.table import Table
-from nnprec.predict.inputs import UNIFORM_BITS, feature_count, stored_inputs
+from nnprec.predict.inputs import UNIFORM_BITS, feature_shape, stored_inputs
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import MOST_LISTED_FEATURES, InputLimit, LayerResult, Run, SourceShare
 
@@ -53,7 +57,14 @@ def with_input_figures(figures: RunFigures, run: Run, caps: Array) -> Run:
     if len(variances) > MOST_LISTED_FEATURES or not 0 < variances.sum() < math.inf:
         return run
     shares = [*map(float, variances / variances.sum())]
-    return replace(run, input_shares=shares, input_features=_feature_names(figures.reference))
+    run = replace(run, input_shares=shares, input_features=_feature_names(figures.reference))
+    error = InputError.declared(figures.simulation.table)
+    if error is None or figures.reference.is_recorded:
+        return run
+    sizes, errors, counts = _by_feature(figures.reference, error)
+    digits = np.where(errors == 0, np.inf, digits_of(errors, sizes, np.inf))
+    typical = errors / np.sqrt(counts)
+    return replace(run, input_digits=digits.tolist(), input_rms_errors=typical.tolist())
 
 
 def with_share(limit: InputLimit, table: Table, sources: Sequence[SourceShare]) -> InputLimit:
@@ -65,6 +76,32 @@ def with_share(limit: InputLimit, table: Table, sources: Sequence[SourceShare]) 
     return replace(limit, share=1.0 if alone else min(share, _NEARLY_ALL))
 
 
+def _by_feature(reference: ReferenceModel, error: InputError) -> tuple[Array, Array, Array]:
+    """Over all samples: the norms of each feature's values and of their errors, and their count."""
+    model, program = reference.model, reference.program
+    job = partial(_batch_by_feature, simulation_of(reference, error.table(reference.graph)))
+    batches = program.batches(model.evaluations)
+    parts = np.array([*reference.executor.map(job, model, program, batches, "Measuring the input")])
+    return np.hypot.reduce(parts[:, 0]), np.hypot.reduce(parts[:, 1]), parts[:, 2].sum(0)
+
+
+@np.errstate(all="ignore")
+def _batch_by_feature(simulation: Simulation, batch: Batch) -> Array:
+    graph, stored = batch.model.graph, stored_inputs(simulation.program)
+    feed, samples = batch.feed(), len(batch.model.samples_in(batch.evaluations))
+    erring = simulation.run_until([node.index for node in stored], feed, batch.evaluations.start)
+    rows = []
+    for node in stored:
+        clean = feed[graph.ancestors([node.index])[0].index]
+        count, values = feature_shape(node, graph.rows)
+        clean = clean if np.iscomplexobj(clean) else clean.astype(np.float64)
+        both = np.array([clean.real, deviation(erring[node.index], clean)])
+        both = both.reshape(2, -1, count, values)[:, :samples]  # any more fill a fixed batch
+        sizes = norms(np.ascontiguousarray(both.swapaxes(1, 2)), 2 * count).reshape(2, count)
+        rows.append(np.vstack([sizes, np.full(count, both[0].size // count)]))
+    return np.hstack(rows)
+
+
 def _feature_names(reference: ReferenceModel) -> list[str] | None:
     """A table's columns, or `image[0]` and so on where there are several inputs."""
     graph, stored = reference.graph, stored_inputs(reference.program)
@@ -74,9 +111,8 @@ def _feature_names(reference: ReferenceModel) -> list[str] | None:
     found = []
     for node in stored:
         name = names[graph.ancestors([node.index])[0].index]
-        found += (
-            [f"{name}[{i}]" for i in range(feature_count(node))] if len(node.shape) > 1 else [name]
-        )
+        count, _ = feature_shape(node, graph.rows)
+        found += [name] if node.shape == (graph.rows,) else [f"{name}[{i}]" for i in range(count)]
     return found
 
 

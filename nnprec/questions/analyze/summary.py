@@ -278,6 +278,8 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
         worst_sample=int(errors.stats.worst_samples[1][len(reference.points.layers) + position, 0]),
         worst_feature_digits=float(features[:-1].min()) if axes else layer.digits,
         feature_max_abs_errors=stats.column_peaks.tolist() if listed else None,
+        feature_rms_errors=stats.column_sums.typical if stats.column_sums else None,
+        feature_mean_errors=stats.column_sums.means if stats.column_sums else None,
         classifies=point.kind == "logits" or stats.agreement.distribution or is_lone,
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,
