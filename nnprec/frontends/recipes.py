@@ -16,6 +16,45 @@ from nnprec.precision.mappings import fields_of, operand_format
 PLAN_MARK = "From `nnprec plan`"  # the comment in every file that it writes
 
 
+def check_recipes(config: PrecisionConfig, graph: Graph, *, planned: bool) -> None:
+    """Refuses a recipe that would silently stand for its storage format.
+
+    For example, int8 on a softmax narrows nothing. Plans do that on purpose, so they are exempt.
+    So is a file in which the recipe narrows some other layer: it may be a copied plan.
+    """
+    _check_mappings(config)
+    uses = [(dtype, None, config) for dtype in config.dtype or ()]
+    rules = [(rule.dtype, glob, rule) for glob, rule in (config.layers or {}).items() if rule.dtype]
+    attention = any(x.attention for x in (config, *(config.layers or {}).values()))
+    idle = [(use, is_idle(use[0], graph, use[1], attention)) for use in (*uses, *rules)]
+    working = {dtype for (dtype, _, _), is_so in idle if not is_so}
+    for dtype, glob, section in (use for use, is_so in idle if is_so):
+        if section.is_option("dtype") or not (planned or dtype in working):
+            where = "the model" if section is config else f"'{glob}'"
+            key = "" if section is config else f"layers.{glob}."
+            products = "products" if "operands" in RECIPES[dtype] else "the weights of products"
+            cause = f"the recipe {dtype} narrows only {products}, and {where} has none"
+            hint = (
+                f"to round the values themselves, set {key}storage={_plain_format(dtype)}; "
+                f"to keep them wide, write {RECIPES[dtype]['storage']} for {dtype}"
+            )
+            if _casts(dtype, graph, glob):
+                cause = f"the recipe {dtype} narrows nothing in {where}"
+                hint = (
+                    "products without weights need attention=true, "
+                    "and a language model's head needs a layer rule"
+                )
+            raise section.mistake("dtype", cause, hint)
+
+
+def is_plan(source: object) -> bool:
+    """Whether a `precision:` block's source is a plan's own result, or a file with its comment."""
+    if not isinstance(source, Path) or not source.is_file():  # a pipe cannot be read again
+        return isinstance(source, Precision)
+    with reading(source) as file:
+        return PLAN_MARK in as_text(file.read(), source)
+
+
 def is_idle(dtype: str, graph: Graph, glob: str | None = None, attention: bool = False) -> bool:
     """Whether this is a recipe that narrows nothing, in the model or in the layers of a rule."""
     if dtype not in RECIPES:
@@ -49,45 +88,6 @@ def _check_mappings(config: PrecisionConfig) -> None:
                 operand_format(merged(recipe_of(keys["dtype"]), keys)[key], key)
             except UserError as error:
                 raise section.mistake(key, error.cause, error.hint) from None
-
-
-def is_plan(source: object) -> bool:
-    """Whether a `precision:` block's source is a plan's own result, or a file with its comment."""
-    if not isinstance(source, Path) or not source.is_file():  # a pipe cannot be read again
-        return isinstance(source, Precision)
-    with reading(source) as file:
-        return PLAN_MARK in as_text(file.read(), source)
-
-
-def check_recipes(config: PrecisionConfig, graph: Graph, *, planned: bool) -> None:
-    """Refuses a recipe that would silently stand for its storage format.
-
-    For example, int8 on a softmax narrows nothing. Plans do that on purpose, so they are exempt.
-    So is a file in which the recipe narrows some other layer: it may be a copied plan.
-    """
-    _check_mappings(config)
-    uses = [(dtype, None, config) for dtype in config.dtype or ()]
-    rules = [(rule.dtype, glob, rule) for glob, rule in (config.layers or {}).items() if rule.dtype]
-    attention = any(x.attention for x in (config, *(config.layers or {}).values()))
-    idle = [(use, is_idle(use[0], graph, use[1], attention)) for use in (*uses, *rules)]
-    working = {dtype for (dtype, _, _), is_so in idle if not is_so}
-    for dtype, glob, section in (use for use, is_so in idle if is_so):
-        if section.is_option("dtype") or not (planned or dtype in working):
-            where = "the model" if section is config else f"'{glob}'"
-            key = "" if section is config else f"layers.{glob}."
-            products = "products" if "operands" in RECIPES[dtype] else "the weights of products"
-            cause = f"the recipe {dtype} narrows only {products}, and {where} has none"
-            hint = (
-                f"to round the values themselves, set {key}storage={_plain_format(dtype)}; "
-                f"to keep them wide, write {RECIPES[dtype]['storage']} for {dtype}"
-            )
-            if _casts(dtype, graph, glob):
-                cause = f"the recipe {dtype} narrows nothing in {where}"
-                hint = (
-                    "products without weights need attention=true, "
-                    "and a language model's head needs a layer rule"
-                )
-            raise section.mistake("dtype", cause, hint)
 
 
 def _plain_format(recipe: str) -> str:

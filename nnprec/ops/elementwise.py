@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from math import isqrt
 
 import numpy as np
 
@@ -25,7 +24,7 @@ POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 
 
 def square_root(value: Fraction | int) -> Fraction:
-    return Fraction(isqrt(int(value * 4**256)), 2**256)
+    return Fraction(math.isqrt(int(value * 4**256)), 2**256)
 
 
 SQRT_HALF = square_root(Fraction(1, 2))

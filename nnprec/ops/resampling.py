@@ -41,11 +41,11 @@ def resample(
     taps, length = _taps(at, math.ceil(reach / shrink[0]) if shrink else reach), x.shape[axis]
     weights = kernel(abs(taps - at) * shrink[1] if shrink else abs(taps - at))
     if inside:
-        weights = ((taps > -1) * (taps < length)).select(weights, 0.0)
+        weights = _is_within(taps, length).select(weights, 0.0)
     if shrink or inside:
         weights = weights / weights.sum(0)
     weights = store(weights)
-    taps = (taps < length).select(taps.apply("maximum", 0), length - 1)  # NaN is clamped
+    taps = _clamped(taps, length)
     terms = (
         x.take(taps[i : i + 1].reshape(-1), axis) * on_axis(x, axis, weights[i : i + 1])
         for i in range(taps.shape[0])
@@ -110,12 +110,21 @@ def _padded(
     index: Tensor, weight: Tensor, length: int, padding: str, corners: bool
 ) -> tuple[Tensor, Tensor]:
     if padding == "zeros":
-        weight = ((index > -1) * (index < length)).select(weight, 0)
+        weight = _is_within(index, length).select(weight, 0)
     elif padding == "reflection":
         period = max(2 * (length - 1 if corners else length), 1)
         index = wrap(index, 0, period - 1)
         index = (index < length).select(index, (period if corners else period - 1) - index)
-    return (index < length).select(index.apply("maximum", 0), length - 1), weight  # NaN is clamped
+    return _clamped(index, length), weight
+
+
+def _is_within(index: Tensor, length: int) -> Tensor:
+    return (index > -1) * (index < length)
+
+
+def _clamped(index: Tensor, length: int) -> Tensor:
+    """Unlike `clip`, it brings NaN into range too."""
+    return (index < length).select(index.apply("maximum", 0), length - 1)
 
 
 def _tent(distance: Tensor) -> Tensor:

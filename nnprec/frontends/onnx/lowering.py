@@ -7,7 +7,12 @@ from functools import partial
 import numpy as np
 
 from nnprec.errors import UserError, listed
-from nnprec.frontends.onnx.network import OnnxNetwork, OnnxStep, operands_from_shapes
+from nnprec.frontends.onnx.network import (
+    TYPE_ATTRIBUTES,
+    OnnxNetwork,
+    OnnxStep,
+    operands_from_shapes,
+)
 from nnprec.frontends.onnx.operators import OPERATORS
 from nnprec.frontends.onnx.operators.registry import VersionedCall
 from nnprec.frontends.onnx.quantisation import is_integer_kernel, makes_codes
@@ -134,7 +139,7 @@ class OnnxLowering(Importer):
 
 
 def _result_type(step: OnnxStep, operator: Operator, inputs: list[TypedTensor | None]) -> DType:
-    for key in ("to", "dtype", "output_dtype"):
+    for key in TYPE_ATTRIBUTES:
         if step.attributes.get(key):
             return element_type(step.attributes[key])
     if step.operator == "ConstantOfShape":

@@ -14,6 +14,7 @@ from nnprec.frontends.shared.dtypes import BOOL, Constant, is_float, is_narrow
 from nnprec.numerics.arrays import Shape
 
 SHAPE_READERS = ("Shape", "Size")
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")  # each names the type of a node's result
 
 
 # How many of these operators' inputs matter for their values, and not just their shapes or types.
@@ -42,6 +43,11 @@ class OnnxStep:
     attributes: Mapping[str, Any]
     serialized: bytes = b""  # the node itself, kept only if we lack the operator
     captured: Sequence[str] = ()  # what its bodies call the last of its inputs
+
+    @property
+    def own_inputs(self) -> Sequence[str]:
+        """Without those that its bodies capture."""
+        return self.inputs[: len(self.inputs) - len(self.captured)]
 
     @property
     def bodies(self) -> list["Body"]:

@@ -21,7 +21,9 @@ from onnx import (
     TensorProto,
     ValueInfoProto,
     defs,
+    helper,
     inliner,
+    numpy_helper,
 )
 from onnx.checker import ValidationError
 
@@ -29,8 +31,8 @@ from nnprec.errors import UserError
 from nnprec.files import reading
 from nnprec.frontends.onnx.network import Body, OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators import OPERATORS
-from nnprec.frontends.onnx.operators.movement import guarded_squeeze
-from nnprec.frontends.onnx.operators.registry import MICROSOFT, qualified
+from nnprec.frontends.onnx.operators.movement import GUARDED
+from nnprec.frontends.onnx.operators.registry import MICROSOFT, plain_domain, qualified
 from nnprec.frontends.onnx.tensors import TensorReader, constant_tensor, element_type
 from nnprec.frontends.shared.batching import InputType
 from nnprec.graph.nodes import INPUT_LAYER, Graph, Trait
@@ -152,6 +154,28 @@ def _body(
     return Body(inputs, constants, steps, outputs)
 
 
+def guarded_squeeze(node: NodeProto) -> NodeProto | None:
+    """A Squeeze with a condition, if this node is the one `If` that is no control flow.
+
+    PyTorch's TorchScript exporter writes `x.squeeze(axis)` as "if that axis has length 1, Squeeze,
+    and otherwise Identity" wherever it does not know the length.
+    """
+    branches = {attribute.name: attribute.g.node for attribute in node.attribute}
+    then, otherwise = branches.get("then_branch", ()), branches.get("else_branch", ())
+    match node.op_type, [inner.op_type for inner in (*then, *otherwise)], len(otherwise):
+        case "If", ["Squeeze", "Identity"], 1:
+            axes = [axis for attribute in then[0].attribute for axis in attribute.ints]
+        case "If", ["Constant", "Squeeze", "Identity"], 1 if then[0].output == then[1].input[1:]:
+            axes = [int(n) for a in then[0].attribute for n in numpy_helper.to_array(a.t).flat]
+        case _:
+            return None
+    sources = otherwise[0].input
+    if not axes or then[-1].input[:1] != list(sources):
+        return None
+    inputs = [*sources, *node.input]
+    return helper.make_node("Squeeze", inputs, node.output, node.name, domain=GUARDED, axes=axes)
+
+
 def _check_names(graph: GraphProto) -> None:
     """Protobuf hands over invalid UTF-8 as bytes."""
     names = [value.name for value in (*graph.input, *graph.output)]
@@ -170,7 +194,7 @@ def _is_zip_map(node: NodeProto) -> bool:
 
 
 def read_opsets(model: ModelProto) -> dict[str, int]:
-    opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
+    opsets = {plain_domain(o.domain): o.version for o in model.opset_import}
     newest = defs.onnx_opset_version()
     version = opsets.setdefault("", newest)
     if version > newest:

@@ -97,8 +97,7 @@ def fold(step: OnnxStep, inputs: list[Constant | None], network: OnnxNetwork) ->
 
 def _objection(step: OnnxStep, varying: set[str], network: OnnxNetwork) -> Objection | None:
     if step.bodies:
-        given = step.inputs[: len(step.inputs) - len(step.captured)]
-        for role, name in zip(_DECIDING_INPUTS[step.operator], given, strict=False):
+        for role, name in zip(_DECIDING_INPUTS[step.operator], step.own_inputs, strict=False):
             if name in varying:
                 return undecided(step, role)
         quantised = any(_QUANTISED.search(inner.type) for inner in nested_steps([step]))

@@ -15,7 +15,7 @@ from nnprec.frontends.onnx.network import Body, OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators.movement import UNROLLED
 from nnprec.frontends.onnx.support import refusal, undecided
 from nnprec.frontends.shared.dtypes import BOOL, INT64, Constant, DType
-from nnprec.frontends.shared.importer import Importer, blaming
+from nnprec.frontends.shared.importer import Importer, blaming, unused_name
 from nnprec.graph.nodes import INPUT_LAYER
 
 _MAX_UNROLLED = 10_000  # nodes, over all the iterations and branches of a model
@@ -46,7 +46,7 @@ class Unroller:
             return
         unroll = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[step.operator]
         with blaming(partial(self._network.mistake, step=step)):
-            yield from unroll(step, step.inputs[: len(step.inputs) - len(step.captured)])
+            yield from unroll(step, step.own_inputs)
 
     def _if(self, step: OnnxStep, inputs: Sequence[str]) -> Iterator[OnnxStep]:
         branch = "then_branch" if self._decide(step, inputs[0], "condition") else "else_branch"
@@ -199,7 +199,5 @@ def _module(owner: OnnxStep) -> str:
 
 
 def _fresh(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    taken.add(name)
+    taken.add(name := unused_name(name, taken))
     return name

@@ -38,7 +38,7 @@ class Lowered(Protocol):
     levels: frozenset[str]
 
     def from_shapes(self) -> Iterable[tuple[object, Array]]:
-        """Operands that may come from shapes, as 1 / batch does. Each follows its place."""
+        """Operands that may come from shapes, as 1 / batch does: where each is, and its values."""
         ...
 
 
@@ -64,7 +64,7 @@ def batched_model(
 ) -> Model:
     """A model with no name yet. `lower` takes the inputs' shapes, a batch's rows and their noise.
 
-    For one row it may also get the result for several, which shows the batch axis from other 1s.
+    For one row it may also get a larger batch's result, to tell the batch axis from other 1s.
     If the samples are known to be `independent`, no trial need show it. If a batch `shares_scales`,
     it is as large as is practical, since a larger one has coarser scales.
     """

@@ -3,7 +3,7 @@
 import math
 import os
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,6 +55,12 @@ def _cause(error: Exception) -> str:
     last = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = last.filename.startswith(_PACKAGE) and (last.line or "").startswith("raise ")
     return str(error) if is_ours else f"its inputs and attributes do not fit together: {error}"
+
+
+def unused_name(wanted: str, taken: Container[str]) -> str:
+    while wanted in taken:
+        wanted += "_"
+    return wanted
 
 
 @dataclass(frozen=True)
@@ -126,9 +132,7 @@ class Importer:
         """A constant that is an output needs a layer to round it."""
         if y.tensor.integer or y.tensor.node.op != "constant":
             return y.tensor
-        taken = {layer.name for layer in self.builder.layers}
-        while name in taken:
-            name += "_"
+        name = unused_name(name, {layer.name for layer in self.builder.layers})
         with self.builder.layer(name, "Constant", declared=declared_format(y.dtype)):
             return self.builder.result(y.tensor)
 

@@ -107,11 +107,11 @@ def merged(traces: Mapping[str, KernelTrace]) -> list[Step]:
         joined, ours, theirs = list[Step](), 0, 0
         for first, second, length in _runs(known, trace.kernels):
             joined += [*steps[ours:first], *({mode: i} for i in range(theirs, second))]
-            for ours, theirs in zip(
-                range(first, first + length), range(second, second + length), strict=True
-            ):
-                alike = _same_values(known[ours], trace.kernels[theirs])
-                joined += [steps[ours] | {mode: theirs}] if alike else [steps[ours], {mode: theirs}]
+            for i, j in enumerate(range(second, second + length), first):
+                if _same_values(known[i], trace.kernels[j]):
+                    joined.append(steps[i] | {mode: j})
+                else:
+                    joined += [steps[i], {mode: j}]
             ours, theirs = first + length, second + length
         steps = joined
     return steps

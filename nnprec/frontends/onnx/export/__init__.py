@@ -10,8 +10,8 @@ from nnprec.errors import UserError
 from nnprec.files import check_writable
 from nnprec.frontends.onnx.export.draft import TYPES, Draft, save
 from nnprec.frontends.onnx.export.rewriting import rewritten
-from nnprec.frontends.onnx.operators.movement import guarded_squeeze
-from nnprec.frontends.onnx.reading import read_model
+from nnprec.frontends.onnx.operators.registry import plain_domain
+from nnprec.frontends.onnx.reading import guarded_squeeze, read_model
 from nnprec.frontends.onnx.tensors import TensorReader
 
 DTYPES = tuple(TYPES)
@@ -63,7 +63,7 @@ def _check_nodes(draft: Draft) -> None:
         if any(each.HasField("g") for each in node.attribute) and not guarded_squeeze(node):
             why = "it is unrolled into many layers, and a file has its body only once"
             hint = "--out writes the plan as YAML"
-        elif not defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain):
+        elif not defs.has(node.op_type, plain_domain(node.domain)):
             why = "it is no standard operator, so ONNX cannot tell which types it takes"
             hint = "plan for the model as it was before optimising, and optimise the exported file"
         else:

@@ -21,12 +21,13 @@ from onnx import (
 )
 
 from nnprec.frontends.onnx.export.draft import FORMAT_OF, Draft, Weight, converted
-from nnprec.frontends.onnx.network import SHAPE_READERS
+from nnprec.frontends.onnx.network import SHAPE_READERS, TYPE_ATTRIBUTES
 from nnprec.frontends.onnx.operators import OPERATORS
-from nnprec.frontends.onnx.operators.registry import qualified
+from nnprec.frontends.onnx.operators.registry import plain_domain, qualified
 from nnprec.frontends.onnx.reading import nested, reads, rename
 from nnprec.frontends.onnx.tensors import TensorReader, element_type
 from nnprec.frontends.shared.dtypes import is_float
+from nnprec.frontends.shared.importer import unused_name
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.numerics.arrays import Array
 
@@ -38,7 +39,6 @@ _COPYING = frozenset(
     | {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"}
 )
 
-_TYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype"})
 _ML_PARAMETERS = frozenset(
     {"offset", "scale", "imputed_value_floats", "coefficients", "intercepts"}
 )
@@ -233,10 +233,9 @@ class _Rewriting:
         self._new.weights = {names.get(name, name): w for name, w in self._new.weights.items()}
 
     def _output(self, name: str) -> _Typed:
-        y, layer = self._latest(name), name
+        y = self._latest(name)
         if name not in self._rounded and y.type in FORMAT_OF:  # a layer of its own rounds it
-            while layer in {node.name for node in self._new.nodes}:
-                layer += "_"
+            layer = unused_name(name, {node.name for node in self._new.nodes})
             y = self._new.converted(y, self._layers.get(layer, y.type), self._clamp)
         return (
             self._new.cast(y, self._declared[name])
@@ -260,10 +259,8 @@ class _NewModel:
 
     def fresh(self, wanted: str) -> str:
         """A name that no node or value has."""
-        while wanted in self._taken:
-            wanted += "_"
-        self._taken.add(wanted)
-        return wanted
+        self._taken.add(name := unused_name(wanted, self._taken))
+        return name
 
     def converted(self, x: _Typed, type: int, clamp: bool = False) -> _Typed:
         """x rounded to the type. A weight is stored so, and anything else is cast."""
@@ -312,7 +309,7 @@ def _allows(
     node: NodeProto, opsets: Mapping[str, int], inputs: list[int], outputs: list[int], type: int
 ) -> bool:
     """Whether the inputs and outputs at these positions may have the type."""
-    domain = "" if node.domain == "ai.onnx" else node.domain
+    domain = plain_domain(node.domain)
     schema = defs.get_schema(node.op_type, opsets[domain], domain)
     formal = [schema.inputs[min(i, len(schema.inputs) - 1)] for i in inputs]
     formal += [schema.outputs[min(i, len(schema.outputs) - 1)] for i in outputs]
@@ -322,7 +319,7 @@ def _allows(
 def _retype(node: NodeProto, type: int) -> None:
     """Makes whatever names the type of the node's floating-point result name this one."""
     for attribute in node.attribute:
-        if attribute.name in _TYPE_ATTRIBUTES:
+        if attribute.name in TYPE_ATTRIBUTES:
             attribute.i = type
         for output in attribute.g.output:
             del attribute.g.value_info[:]

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
-from onnx import NodeProto, helper, numpy_helper
 
 from nnprec.frontends.onnx.operators.registry import operator
 from nnprec.frontends.shared.dtypes import INT64, Constant, is_float
@@ -28,7 +27,7 @@ from nnprec.ops.indexing import (
 )
 
 UNROLLED = "unrolled"  # the domain of the steps that `unrolling` puts round a loop's iterations
-_GUARDED = "guarded"
+GUARDED = "guarded"  # and of the one that `reading.guarded_squeeze` makes
 
 
 _ENDS = (2**31 - 1, 2**63)  # INT_MAX, as float64 holds it, is the end in either direction
@@ -275,31 +274,9 @@ def EyeLike(x: Tensor, *, dtype: int = 0, k: int = 0, call: Call) -> Tensor:
 # Our own operators, which stand for control flow
 
 
-@operator("Squeeze", namespace=_GUARDED)
+@operator("Squeeze", namespace=GUARDED)
 def _squeeze_if(x: Tensor, condition: Ints, *, axes: Ints) -> Tensor:
     return Squeeze(x, axes) if all(condition) else x
-
-
-def guarded_squeeze(node: NodeProto) -> NodeProto | None:
-    """The operator above, if this node is the one `If` that is no control flow.
-
-    PyTorch's TorchScript exporter writes `x.squeeze(axis)` as "if that axis has length 1, Squeeze,
-    and otherwise Identity" wherever it does not know the length.
-    """
-    branches = {attribute.name: attribute.g.node for attribute in node.attribute}
-    then, otherwise = branches.get("then_branch", ()), branches.get("else_branch", ())
-    match node.op_type, [inner.op_type for inner in (*then, *otherwise)], len(otherwise):
-        case "If", ["Squeeze", "Identity"], 1:
-            axes = [axis for attribute in then[0].attribute for axis in attribute.ints]
-        case "If", ["Constant", "Squeeze", "Identity"], 1 if then[0].output == then[1].input[1:]:
-            axes = [int(n) for a in then[0].attribute for n in numpy_helper.to_array(a.t).flat]
-        case _:
-            return None
-    sources = otherwise[0].input
-    if not axes or then[-1].input[:1] != list(sources):
-        return None
-    inputs = [*sources, *node.input]
-    return helper.make_node("Squeeze", inputs, node.output, node.name, domain=_GUARDED, axes=axes)
 
 
 @operator("Split", namespace=UNROLLED)

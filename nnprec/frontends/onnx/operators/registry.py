@@ -19,5 +19,10 @@ class VersionedCall(Call):
     opset: int
 
 
+def plain_domain(domain: str) -> str:
+    """The default one has two spellings."""
+    return "" if domain == "ai.onnx" else domain
+
+
 def qualified(domain: str, name: str) -> str:
-    return name if domain in ("", "ai.onnx") else f"{domain}.{name}"
+    return f"{domain}.{name}" if plain_domain(domain) else name

@@ -178,7 +178,7 @@ def _config(source: Repository, place: str) -> Any:
 
 def _class(config: Any, adapter: Mapping[str, Any] | None, pooled: bool, place: str) -> Any:
     if pooled:
-        kind = _encoder_class(config)
+        kind = _for_task(config, "ForTextEncoding", "")
     else:
         kind = _saved_class(config) if adapter is None else _adapted_class(config, adapter)
     if kind is None:
@@ -326,10 +326,6 @@ def _adapted_class(config: Any, adapter: Mapping[str, Any]) -> Any:
         return _for_task(config, task) or _saved_class(config)
     trained = (adapter.get("auto_mapping") or {}).get("base_model_class", "")
     return _named_class(trained) or _saved_class(config)
-
-
-def _encoder_class(config: Any) -> Any:
-    return _for_task(config, "ForTextEncoding", "")
 
 
 def _for_task(config: Any, *tasks: str) -> Any:

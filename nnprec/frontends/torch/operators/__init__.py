@@ -7,6 +7,7 @@ from nnprec.frontends.shared.registry import Operator
 from nnprec.frontends.torch.kernels import Kernel
 from nnprec.frontends.torch.operators import (  # noqa: F401
     elementwise,
+    fourier,
     indexing,
     linear,
     movement,

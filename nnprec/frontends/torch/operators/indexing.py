@@ -255,7 +255,8 @@ def histc(x: Tensor, bins: int, low: float, high: float, *, call: Call) -> Tenso
         raise ValueError("it needs min and max")
     x = x.reshape(1, -1)
     index = x.apply("equal", high).select(bins - 1, ((x - low) * bins / (high - low)).to_integer())
-    return (index.apply("equal", call.indices(positions(bins, 1))) > (x > high)).sum()
+    in_bin = index.apply("equal", call.indices(positions(bins, 1)))
+    return (in_bin > (x > high)).sum()  # in the bin, and not past the last edge
 
 
 def _as_rows(x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, list[int], int]:
