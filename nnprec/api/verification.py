@@ -50,7 +50,7 @@ def _of_arrays(model: ModelSource, outputs: object, options: Options) -> Verific
     job, precision = task.job, _only_precision(task)
     is_nested = isinstance(outputs, Mapping | list | tuple) or dataclasses.is_dataclass(outputs)
     if job.config.module is not None and is_nested:
-        from nnprec.frontends.torch.model import named_outputs
+        from nnprec.frontends.torch.model.user_model import named_outputs
 
         named = named_outputs(outputs, is_array)
         outputs = outputs if named.keys().isdisjoint(job.model.graph.outputs) else named

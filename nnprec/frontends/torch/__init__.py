@@ -24,8 +24,8 @@ from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.files import reading
 from nnprec.frontends.shared.needs import Modes, Needs
-from nnprec.frontends.torch.model import TURN, TorchModel, failure, input_types
 from nnprec.frontends.torch.model.autocast import noting_regions
+from nnprec.frontends.torch.model.user_model import TURN, TorchModel, failure, input_types
 from nnprec.frontends.torch.tracing import traced_model
 
 _MODULE_NAME = "__nnprec_model__"
@@ -39,8 +39,8 @@ def load_torch(
         model, files, notes = load_module(source, seed)
         traced = partial(traced_model, seed=seed, modes=modes, needs=needs)
         if _is_transformers(model.function):
-            from nnprec.frontends.torch.huggingface import described, prepare
             from nnprec.frontends.torch.huggingface.hub import model_files
+            from nnprec.frontends.torch.huggingface.preparing import described, prepare
 
             ready = prepare(model, input)
             if needs.verdict and ready.reads_text and not input.text:

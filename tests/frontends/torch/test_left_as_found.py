@@ -13,8 +13,8 @@ from torch import nn
 
 import nnprec
 from nnprec.errors import UserError
-from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.model.borrowing import borrowed
+from nnprec.frontends.torch.model.user_model import TorchModel
 from nnprec.frontends.torch.real_run.deployed import Deployed
 from tests.witness.test_real_run import Of, mlp
 

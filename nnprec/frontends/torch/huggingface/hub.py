@@ -22,8 +22,8 @@ from nnprec.frontends.torch.huggingface.repository import (
     read_json,
 )
 from nnprec.frontends.torch.huggingface.sentences import encoder_and_head
-from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.model.borrowing import quiet
+from nnprec.frontends.torch.model.user_model import TorchModel
 
 _TOKENS_HINT = "give its tokens with --data, as `input_ids`"
 _SOURCES = "nnprec_sources"  # a module's attribute, since `name_or_path` names only a base model

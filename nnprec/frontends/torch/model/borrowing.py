@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from nnprec.frontends.shared.ports import input_name, output_name
-from nnprec.frontends.torch.model import TURN, TorchModel, dotted, tensors_in
+from nnprec.frontends.torch.model.user_model import TURN, TorchModel, dotted, tensors_in
 from nnprec.frontends.torch.model.user_state import UserState
 
 _STATE_VALUES = 2**22

@@ -17,7 +17,8 @@ from nnprec.engine.model import Model
 from nnprec.engine.witness import Recording
 from nnprec.errors import UserError
 from nnprec.frontends.torch import load_module
-from nnprec.frontends.torch.model import (
+from nnprec.frontends.torch.model.borrowing import Hooks, See, borrowed, unfused
+from nnprec.frontends.torch.model.user_model import (
     TURN,
     TorchModel,
     call,
@@ -25,7 +26,6 @@ from nnprec.frontends.torch.model import (
     named_outputs,
     parameters_of,
 )
-from nnprec.frontends.torch.model.borrowing import Hooks, See, borrowed, unfused
 from nnprec.frontends.torch.real_run.recorder import Recorder
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import AUTOCAST, DECLARED

@@ -12,8 +12,8 @@ from nnprec.engine.model import Model
 from nnprec.engine.witness import Recorded, Recording
 from nnprec.errors import UserError, quoted
 from nnprec.frontends.shared.ports import Port
-from nnprec.frontends.torch.model import TorchModel
 from nnprec.frontends.torch.model.borrowing import See
+from nnprec.frontends.torch.model.user_model import TorchModel
 from nnprec.graph.nodes import Node
 from nnprec.numerics.arrays import Array
 

@@ -17,8 +17,8 @@ from nnprec.frontends.shared.dtypes import declared_format, is_float
 from nnprec.frontends.shared.needs import Modes, Needs
 from nnprec.frontends.torch.kernels import KernelTrace, Result, numpy_type
 from nnprec.frontends.torch.lowering import TorchLowering
-from nnprec.frontends.torch.model import TorchModel
-from nnprec.frontends.torch.real_run import EagerModel
+from nnprec.frontends.torch.model.user_model import TorchModel
+from nnprec.frontends.torch.real_run.eager import EagerModel
 from nnprec.frontends.torch.tracing.exporting import trace
 from nnprec.graph.nodes import Graph
 from nnprec.graph.noise import Noise

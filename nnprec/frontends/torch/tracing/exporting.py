@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from nnprec.errors import DtypeError, UserError
 from nnprec.frontends.torch.kernels import INPUT, KernelTrace, Result, Value
-from nnprec.frontends.torch.model import (
+from nnprec.frontends.torch.model.autocast import autocast
+from nnprec.frontends.torch.model.borrowing import Borrowed, Hooks, Intercepting, borrowed, plainly
+from nnprec.frontends.torch.model.user_model import (
     TURN,
     Running,
     TorchModel,
@@ -24,8 +26,6 @@ from nnprec.frontends.torch.model import (
     named_outputs,
     parameters_of,
 )
-from nnprec.frontends.torch.model.autocast import autocast
-from nnprec.frontends.torch.model.borrowing import Borrowed, Hooks, Intercepting, borrowed, plainly
 from nnprec.frontends.torch.tracing.patches import fix_frequencies, fix_routing
 from nnprec.frontends.torch.tracing.reading import (
     IN_PLACE,

@@ -16,8 +16,8 @@ from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import DType, is_float
 from nnprec.frontends.torch.kernels import Result
 from nnprec.frontends.torch.lowering import TorchLowering
-from nnprec.frontends.torch.model import TorchModel, named_outputs
-from nnprec.frontends.torch.real_run import EagerModel
+from nnprec.frontends.torch.model.user_model import TorchModel, named_outputs
+from nnprec.frontends.torch.real_run.eager import EagerModel
 from nnprec.frontends.torch.tracing.exporting import trace
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import FLOAT32, FLOAT64

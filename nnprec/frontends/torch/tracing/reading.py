@@ -24,8 +24,8 @@ from nnprec.frontends.torch.kernels import (
     numpy_type,
     values_in,
 )
-from nnprec.frontends.torch.model import Running, TorchModel
 from nnprec.frontends.torch.model.autocast import FOLLOW_STATE
+from nnprec.frontends.torch.model.user_model import Running, TorchModel
 from nnprec.frontends.torch.operators import has_lowering
 from nnprec.numerics.formats import FLOAT32, Format
 
