@@ -176,3 +176,16 @@ def test_another_attention_passes_though_its_padding_differs():
     deployed = deployed_copy(model, "bfloat16", "sdpa")
     report = nnprec.verify(model, data=tokens(0, "left"), outputs=deployed)
     assert report.passed and len(report.arrays) > 15
+
+
+def test_a_compiled_module_gets_its_inputs_by_name(x):
+    class Difference(nn.Module):
+        def forward(self, a, b):
+            return a - b
+
+    class Swapped(nn.Module):
+        def forward(self, b, a):
+            return a - b
+
+    deployed, data = torch.compile(Swapped(), backend="eager"), {"a": x, "b": x.flip(0)}
+    assert nnprec.verify(Difference(), data=data, outputs=deployed, dtype="float16").passed
