@@ -1,8 +1,10 @@
 """The figure that a term of a budget limits, as the verdict sees it, for a table or a picture."""
 
+import math
 from typing import NamedTuple
 
-from nnprec.config.budget import Limits
+from nnprec.config.budget import KEYS, Limits
+from nnprec.harm import SMALL
 from nnprec.report.document import Cell
 from nnprec.report.phrases import MISSING, factor
 from nnprec.results import Limit, Run
@@ -23,7 +25,7 @@ class LimitedFigure(NamedTuple):
             return self.figure if self.key.startswith("max") else -self.figure
         if self.limit:
             return self.figure / self.limit
-        return float("inf") if self.figure else 0.0
+        return math.inf if self.figure else 0.0
 
 
 def limit_title(limit: Limit) -> str:
@@ -47,11 +49,17 @@ def limited_figure(run: Run, limit: Limit) -> LimitedFigure | None:
 
 
 def limited_cell(found: LimitedFigure | None) -> Cell:
-    """With enough digits to show on which side of its limit it is."""
+    """Its digits show its side of the limit, and how far a cosine or a ratio is from 1."""
     if found is None:
         return Cell(MISSING)
     key, figure, limit, feature = found
-    is_met = meets(key, figure, limit)
-    places = next(n for n in range(3, 18) if meets(key, float(f"{figure:.{n}g}"), limit) == is_met)
+    is_met, loss = meets(key, figure, limit), KEYS[key].loss
+
+    def is_faithful(places: int) -> bool:
+        rounded = float(f"{figure:.{places}g}")
+        is_near = math.isclose(loss(rounded), loss(figure), rel_tol=SMALL)
+        return is_near and meets(key, rounded, limit) == is_met
+
+    places = next(filter(is_faithful, range(3, 18)), 3)
     text = factor(figure) if places == 3 else f"{figure:.{places}g}"
     return Cell(text if feature is None else f"{text} in [{feature}]", "plain" if is_met else "bad")

@@ -101,3 +101,7 @@ def test_vary_shows_the_low_end_of_the_digits_and_a_layers_own_limit():
 def test_a_figure_is_never_rounded_to_the_other_side_of_its_limit(figure, text, tone):
     cell = limited_cell(LimitedFigure("max_abs_error", figure, 0.05, None))
     assert (cell.text, cell.tone) == (text, tone)
+
+
+def test_a_cosine_is_not_rounded_to_one():
+    assert limited_cell(LimitedFigure("min_cosine", 0.999974, 0.99, None)).text == "0.999974"
