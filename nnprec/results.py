@@ -78,6 +78,7 @@ class LayerResult:
     nonfinite_samples: int | None = None
     left_out: dict[Omission, int] = field(default_factory=dict)  # values, over all samples
     magnitudes: Magnitudes | None = None
+    proved_range: tuple[float, float] | None = None  # before its rounding, in all of `input.range`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +109,10 @@ class OutputResult(LayerResult):
     feature_max_abs_errors: list[float] | None = None  # along the last axis, unless that is long
     feature_rms_errors: list[float] | None = None  # likewise, if it is short
     feature_mean_errors: list[float] | None = None
+    worst_error: float | None = None  # that a search of `input.range` found
+    proved_error: float | None = None  # that no input there exceeds; infinite if nothing is proved
+    feature_worst_errors: list[float] | None = None
+    feature_proved_errors: list[float] | None = None
     classifies: bool = False  # it is known to pick a class, so its agreement means something
     agreement: float | None = None
     agreement_interval: tuple[float, float] | None = None
@@ -221,6 +226,19 @@ class RealRun:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WorstCase:
+    """Over all the outputs, and all the inputs in `input.range`."""
+
+    error: float  # the largest that a search found
+    input: list[Any] | dict[str, Any]  # that gave it: one sample, or one for each input
+    proved_error: float | None
+    reason: str | None = None  # why nothing is proved
+    overflowing: list[str] = field(default_factory=list)  # whose format lacks their proved range
+    without_noise: bool = False  # the input's Gaussian noise was left out
+    features: Sequence[str] = field(default=(), metadata=NOT_IN_JSON)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     dtype: str
     label: str  # the dtype, with any other keys that were set
@@ -248,6 +266,7 @@ class Run:
     outputs: list[OutputResult]
     integer_outputs: list[IntegerOutput] = field(default_factory=list)
     real_run: RealRun | None = None
+    worst_case: WorstCase | None = None
     sources: list[SourceShare]  # largest first; none if the error cannot be attributed
     findings: list[Finding]  # root causes first
     remedy: BudgetRemedy | None = None  # from `check`, if the run misses and one was found

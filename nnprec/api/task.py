@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -191,7 +190,6 @@ class Task:
         self, precisions: Sequence[Precision], gate: Budget, *, shares: bool, remedies: bool = False
     ) -> Report:
         """As `analyze`, but a large model's runs that meet the budget get no causes."""
-        misses = partial(violations, gate)
         with self.setup() as setup:
             from nnprec.questions.analyze.analysis import judge_model
 
@@ -200,7 +198,7 @@ class Task:
                 self.job.model,
                 precisions,
                 setup,
-                misses,
+                gate,
                 shares=shares,
                 with_settings=with_settings,
             )

@@ -45,6 +45,9 @@ class Limits(Section):
     max_abs_error: Errors | None = Field(
         None, description="Largest error of any value: one number, or one for each feature."
     )
+    max_proved_error: Errors | None = Field(
+        None, description="The same, as proved for every input in `input.range`."
+    )
     max_kl: Annotated[float, Field(ge=0)] | None = Field(
         None, description="Largest mean KL divergence of logits from the reference's, in nats."
     )
@@ -91,6 +94,7 @@ class BudgetKey:
     scale: Literal["digits", "error", "variance", "decisions"]
     loss: Callable[[float], float] = float  # of a figure or a limit; 0 in an exact run
     kind: OutputKind | None = None  # of the only outputs that have the figure
+    by_feature: str = ""  # the field of `OutputResult` that a list of limits is held against
 
 
 def _short_of_one(figure: float) -> float:
@@ -109,7 +113,12 @@ KEYS = {
     "min_worst_sample_digits": _IN_WORST_SAMPLE,
     "max_lost_digits": BudgetKey("lost_digits", "loses {} digits", "digits"),
     "min_agreement": BudgetKey("agreement", "has an agreement of {}", "decisions", _short_of_one),
-    "max_abs_error": BudgetKey("max_abs_error", "is off by up to {}", "error"),
+    "max_abs_error": BudgetKey(
+        "max_abs_error", "is off by up to {}", "error", by_feature="feature_max_abs_errors"
+    ),
+    "max_proved_error": BudgetKey(
+        "proved_error", "has a proved error of {}", "error", by_feature="feature_proved_errors"
+    ),
     "max_kl": BudgetKey("kl_divergence", "has a KL divergence of {}", "variance", kind="logits"),
     "max_perplexity_ratio": BudgetKey(
         "perplexity_ratio", "multiplies the perplexity by {}", "variance", _log_of_ratio, "logits"

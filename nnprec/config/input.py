@@ -306,6 +306,11 @@ class InputConfig(Section):
     distribution: Distribution | None = Field(
         None, description="Draws the inputs where there is no data. Default: standard normal."
     )
+    range: Ranges | None = Field(
+        None,
+        description="[low, high]: the inputs for which the answer must hold. "
+        "Without data, samples are drawn uniformly in it.",
+    )
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES), WHOLE] | None = Field(
         None, description="Default: the whole data file, or 256 drawn."
     )
@@ -319,7 +324,7 @@ class InputConfig(Section):
     columns: Names = Field(
         (),
         description="The CSV columns to read, in this order. Default: all. "
-        "With a `distribution`, the features' names.",
+        "With a `distribution` or a `range`, the features' names.",
     )
     exclude_columns: Names = Field((), description="CSV columns to leave out, such as labels.")
     header: bool | None = Field(
@@ -341,7 +346,7 @@ class InputConfig(Section):
             raise self.mistake(self.text_key, "the model has no tokenizer", hint)
 
     def refuse_mixed_sources(self) -> None:
-        for other in ("data", "distribution"):
+        for other in ("data", "distribution", "range"):
             if self.text_key and getattr(self, other) is not None:
                 raise self.mistake(self.text_key, f"give `{self.text_key}` or `{other}`, not both")
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnprec.config.input import Features, InputConfig
-from nnprec.engine.model import Model, Samples
+from nnprec.engine.model import Box, Model, Samples
 from nnprec.graph.noise import Noise
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.quantizers import Quantizer, is_clipped
@@ -36,7 +36,11 @@ class ErringSamples:
 
 
 def input_error(
-    config: InputConfig, samples: Samples, inputs: Mapping[str, Features], seed: int
+    config: InputConfig,
+    samples: Samples,
+    inputs: Mapping[str, Features],
+    seed: int,
+    box: Box | None,
 ) -> ErringSamples:
     """`inputs` are those that take the error."""
     noises, grids, notes = {}, {}, list[QuantizeNote]()
@@ -58,7 +62,7 @@ def input_error(
             notes += _notes(fit, features, name if len(inputs) > 1 else None)
         if noise.is_random or noise.quantizer:
             noises[name] = noise
-    return ErringSamples(TrueValues(samples, grids, seed) if grids else samples, noises, notes)
+    return ErringSamples(TrueValues(samples, grids, seed, box) if grids else samples, noises, notes)
 
 
 def without_input_error(model: Model) -> Model:
@@ -83,7 +87,7 @@ def with_input_error(model: Model, noises: Mapping[str, Noise]) -> Model:
     return replace(
         model,
         graph=replace(model.graph, nodes=nodes),
-        samples=TrueValues(samples, grids, model.seed) if grids else samples,
+        samples=TrueValues(samples, grids, model.seed, model.box) if grids else samples,
         assumptions=tuple(x for x in model.assumptions if not isinstance(x, QuantizeNote)),
     )
 
@@ -93,8 +97,11 @@ def features_of(model: Model, input: str) -> Features:
 
 
 def sample_spans(model: Model, input: str) -> tuple[Array, Array]:
-    """Each feature's least and largest value."""
+    """Each feature's least and largest value: in `input.range`, or else in the samples."""
     features = features_of(model, input)
+    if model.box:
+        low, high = (end.reshape(features.count, -1) for end in model.box[input])
+        return low.min(1), high.max(1)
     least, most = np.full(features.count, math.inf), np.full(features.count, -math.inf)
     for chunk in _chunks(_recorded(model), input, features):
         values = chunk.real.reshape(len(chunk), features.count, -1)
@@ -186,6 +193,7 @@ class TrueValues:
     recorded: Samples
     grids: Mapping[str, tuple[Quantizer, Array]]  # by input, with where it is on the grid
     seed: int
+    box: Box | None = None  # that no value may leave
     within_range: bool = False  # a value at one of the range's ends is drawn only inwards
 
     @property
@@ -203,6 +211,8 @@ class TrueValues:
             low, high = quantizer.cell(quantizer.nearest(x))
             if self.within_range:
                 low, high = np.maximum(low, quantizer.low), np.minimum(high, quantizer.high)
+            if self.box:
+                low, high = (np.clip(end, *self.box[name]) for end in (low, high))
             moves = on_grid & (_steps_off(quantizer, x) <= _MOST_OFF)
             arrays[name] = np.where(moves, low + draws * (high - low), arrays[name])
         return arrays

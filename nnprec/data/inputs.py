@@ -12,10 +12,11 @@ import numpy as np
 
 from nnprec.config.input import Data, Distribution, Features, InputConfig
 from nnprec.data.arrays import GIVEN_DATA, is_table, only_array, open_data
+from nnprec.data.box import box_around, ends_of
 from nnprec.data.draws import DrawnInput, Fill
 from nnprec.data.input_error import input_error
 from nnprec.data.stored import Stored, first_index
-from nnprec.engine.model import Samples, StoredSamples
+from nnprec.engine.model import Box, Samples, StoredSamples
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.graph.noise import Noise
 from nnprec.limits import MAX_AXES, MAX_SAMPLES, MAX_VALUES_PER_SAMPLE
@@ -50,6 +51,7 @@ class LoadedSamples:
     calibration: Samples | None = None
     header: tuple[str, ...] = ()  # the names of the columns that were read or drawn, if any
     noise: Mapping[str, Noise] = field(default_factory=dict)  # of each input that errs
+    box: Box | None = None
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -60,11 +62,14 @@ class LoadedSamples:
 
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
     if not (is_table(config.data) or is_table(config.calibration)):
-        if config.columns and config.data is None and not config.distribution:
+        if config.columns and config.data is None and not (config.distribution or config.range):
             hint = "give `data`, or a `distribution` to draw them"
             raise config.mistake("columns", "only a CSV file has columns to choose", hint)
         if config.exclude_columns:
             raise config.mistake("exclude_columns", "only a CSV file has columns to leave out")
+    if config.range and (integers := [spec.name for spec in specs if spec.integer]):
+        cause = f"`range` is for floating-point inputs, and '{integers[0]}' takes integers"
+        raise config.mistake("range", cause)
     shapes = {spec.name: _wanted_shape(spec, config, alone=len(specs) == 1) for spec in specs}
     if config.data is None:
         loaded = _drawn(specs, shapes, config, seed)
@@ -129,9 +134,12 @@ def _with_error(
     if not erring and config.noise and config.noise.model_dump(exclude_defaults=True):
         raise config.mistake("noise", "the inputs are integers, which take no noise", _PIXELS)
     inputs = {x.name: _features(x, specs, loaded.shapes[x.name], loaded.features) for x in erring}
-    error = input_error(config, loaded.samples, inputs, seed)
+    box = box_around(config, loaded.samples, inputs) if config.range else None
+    error = input_error(config, loaded.samples, inputs, seed, box)
     assumptions = [*loaded.assumptions, *error.assumptions]
-    return replace(loaded, samples=error.samples, assumptions=assumptions, noise=error.noise)
+    return replace(
+        loaded, samples=error.samples, assumptions=assumptions, noise=error.noise, box=box
+    )
 
 
 def _features(
@@ -175,6 +183,8 @@ def _drawn(
         wanted = shapes[spec.name]
         if wanted is None and config.columns:
             wanted = (len(config.columns),)
+        elif wanted is None and isinstance(config.range, list):
+            wanted = (len(config.range),)
         if wanted is None or None in wanted:
             partly = f": {_shown_shape(wanted)}" if wanted else ""
             cause = f"the shape of '{spec.name}' is not known{partly}"
@@ -190,6 +200,10 @@ def _drawn(
         elif spec.integer:
             values = range(1, 2)
             origins.append(InputOrigin("all set to", "1", input))
+        elif config.range and not config.distribution:
+            low, high = ends_of(config, _features(spec, specs, shape, names))
+            values = Fill("uniform", (low, high))
+            origins.append(InputOrigin("drawn from", "a uniform distribution in `range`", input))
         else:
             values = Fill.of(spread, _features(spec, specs, shape, names))
             origins.append(InputOrigin("drawn from", str(spread), input))

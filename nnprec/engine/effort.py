@@ -36,6 +36,10 @@ class Allowance(Enum):
     KERNEL_DRAWS = 1.5e8, ""  # a test suite asks for them thousands of times
     TOLERANCE = 1e8, ""  # for one simulated kernel, where an output has only a few values
     LIBRARY_ERRORS = 3e6, ""
+    SEARCH = 2 * SECOND, ""  # for the input with the largest error
+    PROOF = 12 * SECOND, ""  # a bound is then only looser
+    TRIAL_PROOF = 2.5 * SECOND, ""  # of each plan that is tried
+    PROOF_STEP = 0.5 * SECOND, ""  # for tightening one step's values, in one box
 
 
 def affordable(allowance: Allowance, each: float, most: int, least: int = 0) -> int:

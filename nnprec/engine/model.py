@@ -12,6 +12,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.results import Finding, Note
 
 OutputKind = Literal["values", "logits", "embedding"]
+Box = Mapping[str, tuple[Array, Array]]  # each input's lowest and highest sample
 
 
 class Samples(Protocol):
@@ -80,6 +81,7 @@ class Model:
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
     text: Literal["given", "own"] | None = None  # if we made, and padded, the samples from text
     fixed: Mapping[str, object] = field(default_factory=dict)  # a module's other arguments
+    box: Box | None = None  # of the inputs for which the answer must hold
     witness: Witness | None = None  # a PyTorch model itself
     parts: tuple["Model", ...] = ()  # a converted model and its original, each as it was loaded
 

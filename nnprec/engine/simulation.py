@@ -66,7 +66,8 @@ class Simulator(Rounder):
             args = _with_bias_first(*args)
         total = self._total(node, rule, args)
         if len(args) == 3 and rule.native:
-            total += args[2].astype(total.dtype)
+            fits = np.broadcast_shapes(total.shape, args[2].shape) == total.shape
+            total = np.add(total, args[2].astype(total.dtype), out=total if fits else None)
         elif len(args) == 3:
             total = round_array(pairs.add(total, args[2]), rule.rounding, self.stream(node, 1))
         return total

@@ -45,6 +45,7 @@ class Fact(Flag):
     NONE = 0
     LINEAR = auto()  # its slopes carry errors of any size exactly
     WHOLE = auto()  # whole numbers give whole numbers
+    RISING = auto()  # it never falls as an operand rises
     IEEE = auto()  # processors round it correctly
     OVERFLOWS = auto()  # finite operands can give a result past the range
     UNDERFLOWS = auto()  # and nonzero ones a result below it
@@ -132,8 +133,8 @@ def _movement(move: Callable[..., Array], facts: Fact = Fact.NONE, **others: Any
 
 _ADDS = Fact.LINEAR | Fact.WHOLE | Fact.OVERFLOWS
 _SCALES = Fact.OVERFLOWS | Fact.UNDERFLOWS
-_GROWS = Fact.EXPONENTIAL | Fact.OVERFLOWS | Fact.AMPLIFIES
-_SQUASHES = Fact.SATURATES | Fact.LINEAR_AT_ZERO
+_GROWS = Fact.RISING | Fact.EXPONENTIAL | Fact.OVERFLOWS | Fact.AMPLIFIES
+_SQUASHES = Fact.RISING | Fact.SATURATES | Fact.LINEAR_AT_ZERO
 _OSCILLATES = Fact.CROSSES_ZERO | Fact.AMPLIFIES
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -142,10 +143,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "cast": Primitive(Kind.IDENTITY, Fact.LINEAR | Fact.VIEW),
     "noise": Primitive(Kind.IDENTITY, Fact.LINEAR | Fact.VIEW),
     # Arithmetic
-    "add": _each(Kind.ADDITION, _ADDS | Fact.IEEE, 1.0, 1.0),
+    "add": _each(Kind.ADDITION, _ADDS | Fact.RISING | Fact.IEEE, 1.0, 1.0),
     "sub": _each(Kind.ADDITION, _ADDS | Fact.IEEE, 1.0, -1.0),
-    "sum": Primitive(Kind.ADDITION, _ADDS, Reach.ROW),
-    "cumsum": Primitive(Kind.ADDITION, _ADDS, Reach.PREFIX),
+    "sum": Primitive(Kind.ADDITION, _ADDS | Fact.RISING, Reach.ROW),
+    "cumsum": Primitive(Kind.ADDITION, _ADDS | Fact.RISING, Reach.PREFIX),
     "mul": _each(
         Kind.PRODUCT, _SCALES | Fact.WHOLE | Fact.IEEE, lambda f, y, a, b: b, lambda f, y, a, b: a
     ),
@@ -175,15 +176,19 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda f, y, a, b: y * f("log", f("abs", a)),
     ),
     "sqrt": _function(
-        Fact.IEEE | Fact.PARTIAL | Fact.STEEP_AT_ZERO, lambda f, y, x: 0.5 / y, library_loss=0
+        Fact.RISING | Fact.IEEE | Fact.PARTIAL | Fact.STEEP_AT_ZERO,
+        lambda f, y, x: 0.5 / y,
+        library_loss=0,
     ),
     "exp": _function(_GROWS | Fact.UNDERFLOWS, lambda f, y, x: y),
     "expm1": _function(_GROWS | Fact.LINEAR_AT_ZERO, lambda f, y, x: y + 1.0),
     "log": _function(
-        Fact.PARTIAL | Fact.STEEP_AT_ZERO | Fact.CROSSES_ZERO, lambda f, y, x: 1.0 / x, pole=0.0
+        Fact.RISING | Fact.PARTIAL | Fact.STEEP_AT_ZERO | Fact.CROSSES_ZERO,
+        lambda f, y, x: 1.0 / x,
+        pole=0.0,
     ),
     "log1p": _function(
-        Fact.PARTIAL | Fact.LINEAR_AT_ZERO, lambda f, y, x: 1.0 / (1.0 + x), pole=-1.0
+        Fact.RISING | Fact.PARTIAL | Fact.LINEAR_AT_ZERO, lambda f, y, x: 1.0 / (1.0 + x), pole=-1.0
     ),
     "tanh": _function(_SQUASHES, lambda f, y, x: 1.0 - y * y, library_loss=2),
     "erf": _function(
@@ -191,17 +196,17 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "sin": _function(_OSCILLATES | Fact.LINEAR_AT_ZERO, lambda f, y, x: f("cos", x)),
     "cos": _function(_OSCILLATES, lambda f, y, x: -f("sin", x)),
-    "atan": _function(Fact.LINEAR_AT_ZERO, lambda f, y, x: 1.0 / (1.0 + x * x)),
+    "atan": _function(Fact.RISING | Fact.LINEAR_AT_ZERO, lambda f, y, x: 1.0 / (1.0 + x * x)),
     # Exact steps
     "neg": _each(Kind.SIGN, Fact.LINEAR | Fact.WHOLE, -1.0),
     "abs": _each(Kind.SIGN, Fact.WHOLE, lambda f, y, x: f("less", 0.0, x) - f("less", x, 0.0)),
     "maximum": _each(
         Kind.CHOICE,
-        Fact.WHOLE,
+        Fact.RISING | Fact.WHOLE,
         lambda f, y, a, b: f("less", b, a),
         lambda f, y, a, b: 1 - f("less", b, a),
     ),
-    "max": Primitive(Kind.CHOICE, Fact.WHOLE, Reach.ROW),
+    "max": Primitive(Kind.CHOICE, Fact.RISING | Fact.WHOLE, Reach.ROW),
     "select": _each(
         Kind.CHOICE,
         Fact.LINEAR | Fact.WHOLE,
@@ -210,8 +215,8 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda f, y, c, a, b: 1 - c,
         values=(1, 2),
     ),
-    "floor": _each(Kind.STAIRCASE, Fact.WHOLE, 1.0),  # the slope on average
-    "rint": _each(Kind.STAIRCASE, Fact.WHOLE, 1.0),
+    "floor": _each(Kind.STAIRCASE, Fact.RISING | Fact.WHOLE, 1.0),  # the slope on average
+    "rint": _each(Kind.STAIRCASE, Fact.RISING | Fact.WHOLE, 1.0),
     "less": _each(Kind.COMPARISON, Fact.WHOLE, None, None),
     "equal": _each(Kind.COMPARISON, Fact.WHOLE, None, None),
     # Movement

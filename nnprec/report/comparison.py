@@ -33,6 +33,7 @@ from nnprec.report.findings import (
     trouble_in,
 )
 from nnprec.report.layers import digits_table, kind_table, outline
+from nnprec.report.output_errors import errors_in_range
 from nnprec.report.phrases import (
     EXACT_WEIGHTS,
     MISSING,
@@ -95,6 +96,7 @@ class Comparison(Analysis):
             self._answer(),
             *self._cheaper_with_remedy(),
             run_table(self, self._rows(), self.limits),
+            *errors_in_range(self, everything),
         ]
         document += error_notices(self, everything) if everything else self._root_causes()
         own = outline(self.runs, None if everything else _BLOCKS)

@@ -159,7 +159,7 @@ def _about_converter(report: Report) -> Iterator[str]:
     if any(len({*bits}) > 1 for bits in needed_bits(report).values()):
         yield "It is also met with the table's bits, all at once."
     if met and first.spans_samples:
-        yield "No converter is declared, so each was given a range that spans its samples."
+        yield "No converter is declared, so each was given a range that spans its values."
     if met:
         yield f"That was run on these {counted(report.samples, 'sample')}, and leaves no margin."
 

@@ -25,6 +25,7 @@ from nnprec.report.document import (
     grouped,
 )
 from nnprec.report.findings import fold, notice
+from nnprec.report.output_errors import errors_in_range, rounded_up
 from nnprec.report.phrases import factor, figure, percent, sentence, size, vector_figures
 from nnprec.report.presentable import JunitCase, JunitSuite, Record, json_fields
 from nnprec.results import NOT_IN_JSON, Run, Violation
@@ -59,7 +60,7 @@ class Planning(Analysis):
             document = [*self._formats(run, self.plan, everything), *notices]
         else:
             document = [*self._dtypes(run, self.plan, everything), *notices]
-        return document + self.closing(everything)
+        return document + errors_in_range(self, everything) + self.closing(everything)
 
     def suites(self) -> Sequence[JunitSuite]:
         """The dtype is this command's result, so it cannot be the suite's name."""
@@ -93,7 +94,7 @@ class Planning(Analysis):
         narrow = plan.margin and plan.margin.bound > plan.margin.limit
         return [
             Answer(_fixed_verdict(run, plan), "warning" if narrow else "good"),
-            Paragraph(self._proof(plan)),
+            Paragraph(self._confirmation(plan)),
             Heading("Formats"),
             _format_table(run, plan, everything),
         ]
@@ -108,13 +109,13 @@ class Planning(Analysis):
         if plan.without_tf32:
             layers = listed(plan.without_tf32, 3)
             document.append(Paragraph(f"It needs true float32 in {layers}: set {TF32_OFF}."))
-        document.append(Paragraph(self._proof(plan)))
+        document.append(Paragraph(self._confirmation(plan)))
         if plan.wide:
             abridged = not everything and len(plan.wide) > _ROWS
             document += [Heading("Kept wide"), _table(run, plan, abridged)]
         return document
 
-    def _proof(self, plan: Plan) -> str:
+    def _confirmation(self, plan: Plan) -> str:
         count = plan.unseen_samples
         unseen = f", {count:,} of them not used for planning" if count else ""
         figures = vector_figures(self.runs[0])
@@ -214,6 +215,8 @@ def _fixed_verdict(run: Run, plan: Plan) -> str:
     kept = f"keeps {figure(run.output.digits)} digits"
     if plan.margin:
         kept = f"is off by up to {factor(plan.margin.measured)}"
+    elif run.worst_case and run.worst_case.proved_error is not None:
+        kept = f"is proved to be off by at most {rounded_up(run.worst_case.proved_error)}"
     start = f"A fixed-point plan {kept}"
     if count:
         weights = f"{counted(count, 'weight')} of {8 * run.weight_bytes / count:.1f} bits"

@@ -18,6 +18,7 @@ from nnprec.report.findings import (
     place,
     root_cause,
 )
+from nnprec.report.output_errors import errors_in_range
 from nnprec.report.phrases import against, name_of, sentence, size, subject, vector_figures
 from nnprec.results import NOT_IN_JSON, BudgetRemedy, Limit, Run, Violation
 
@@ -54,6 +55,7 @@ class Verdict(Ruling):
             run_table(
                 self, [RunRow(name_of(x), x, x.dtype not in missed) for x in self.runs], self.limits
             ),
+            *errors_in_range(self, everything),
             Paragraph(f"Budget: {terms}."),
         ]
         return document + self.closing(everything)

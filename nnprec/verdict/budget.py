@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import product
 
-from nnprec.config.budget import VECTOR_KEYS, BudgetConfig, Limits
+from nnprec.config.budget import KEYS, VECTOR_KEYS, BudgetConfig, Limits
 from nnprec.engine.model import Model, token_inputs, vector_kind
 from nnprec.graph.nodes import Graph
 from nnprec.graph.products import weighted_layers
@@ -31,6 +32,7 @@ class Budget:
     def __post_init__(self) -> None:
         outputs = output_layers(self.graph)
         _require_features(self.config, self.graph, outputs.values())
+        _require_box(self.config, self.model, outputs.values())
         _require_kinds(self.config, self.model, outputs, "no output")
         for glob, limits in self.config.layers.items():
             _require_layers(glob, limits, self.model)
@@ -76,15 +78,14 @@ def _require_layers(glob: str, limits: Limits, model: Model) -> None:
             cause = f"only outputs have an agreement, and '{inner}' is not one"
             raise limits.mistake("min_agreement", cause)
     _require_features(limits, graph, matched)
+    _require_box(limits, model, matched)
     for name in matched:
         _require_kinds(limits, model, _tensors(graph, name), f"no output of '{name}'")
 
 
 def _require_features(limits: Limits, graph: Graph, layers: Iterable[str]) -> None:
-    count = len(limits.max_abs_error or ())
-    if count <= 1:
-        return
-    for layer in layers:
+    lists = {key: len(x) for key, x in limits.given.items() if KEYS[key].by_feature and len(x) > 1}
+    for layer, (key, count) in product(layers, lists.items()):
         widths = [(1, *graph.nodes[graph.outputs[x]].shape)[-1] for x in _tensors(graph, layer)]
         if not widths:
             cause = f"only outputs take a list by feature, and '{layer}' is not one"
@@ -94,7 +95,19 @@ def _require_features(limits: Limits, graph: Graph, layers: Iterable[str]) -> No
             cause = f"a list may have at most {MOST_LISTED_FEATURES:,} limits"
         else:
             continue
-        raise limits.mistake("max_abs_error", cause)
+        raise limits.mistake(key, cause)
+
+
+def _require_box(limits: Limits, model: Model, layers: Iterable[str]) -> None:
+    if limits.max_proved_error is None:
+        return
+    if not model.box:
+        hint = "give the inputs' ends, as in `input: {range: [0, 5]}`"
+        raise limits.mistake("max_proved_error", "a proof needs `input.range`", hint)
+    outputs = output_layers(model.graph).values()
+    if other := next((name for name in (*layers, *model.levels) if name not in outputs), None):
+        cause = f"only floating-point outputs have a proved error, and '{other}' is not one"
+        raise limits.mistake("max_proved_error", cause)
 
 
 def _require_kinds(limits: Limits, model: Model, outputs: Collection[str], scope: str) -> None:

@@ -31,8 +31,10 @@ def held_figures(limits: Limits, layer: LayerResult) -> Iterator[HeldFigure]:
         if key == "min_digits" and layer.digits_interval:
             wording = "keeps {} digits at the low end of its interval"
             yield HeldFigure(key, limit, layer.digits_interval[0], wording)
+        elif key == "max_proved_error" and figure == math.inf:
+            yield HeldFigure(key, _least(limit), figure, "has no proved error")
         elif isinstance(limit, tuple) and len(limit) > 1:
-            errors = layer.feature_max_abs_errors if isinstance(layer, OutputResult) else None
+            errors = getattr(layer, KEYS[key].by_feature, None)
             for feature, (own, error) in enumerate(zip_longest(limit, errors or ())):
                 yield HeldFigure(key, own, error, f"{wording} in feature {feature}")
         elif figure is not None or key not in VECTOR_KEYS:

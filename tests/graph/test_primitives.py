@@ -73,6 +73,15 @@ def test_whether_it_is_linear(name):
     assert primitive.has(Fact.LINEAR) == np.allclose(function(*a) + function(*b), function(*both))
 
 
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_whether_it_rises(name):
+    primitive = PRIMITIVES[name]
+    operands, y = table(name, [-2.5, -0.3, 0, 0.4, 1, 2, 4.5])
+    y = y.reshape([7] * len(operands))
+    falls = any((np.diff(y, axis=axis) < 0).any() for axis in range(y.ndim))
+    assert primitive.has(Fact.RISING) == (not falls)
+
+
 @pytest.mark.parametrize("name", CURVES)
 def test_the_shape_of_its_curve(name):
     has = PRIMITIVES[name].has

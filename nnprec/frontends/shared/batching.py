@@ -109,6 +109,7 @@ def batched_model(
         loaded.calibration,
         levels=built.levels,
         features=loaded.features,
+        box=loaded.box,
     )
 
 

@@ -44,6 +44,7 @@ def load_network(config: Config, name: str) -> Model:
         loaded.fingerprint,
         loaded.calibration,
         features=loaded.features,
+        box=loaded.box,
     )
 
 

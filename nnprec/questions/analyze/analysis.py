@@ -11,6 +11,7 @@ import numpy as np
 from nnprec.diagnose.diagnosis import diagnose, diagnose_without_causes
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.remedies import WithSettings, remedy_for_budget
+from nnprec.diagnose.violations import violations
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance, is_large
 from nnprec.engine.executor import Executor
@@ -33,6 +34,7 @@ from nnprec.questions.analyze.input_findings import NoisyDiagnosis
 from nnprec.questions.analyze.real_run import with_real_run
 from nnprec.questions.analyze.summary import summarize, with_shares
 from nnprec.questions.analyze.tolerance import with_tolerances
+from nnprec.questions.analyze.worst_case import with_worst_case
 from nnprec.reference.arithmetic import multiprecision
 from nnprec.reference.calibration import calibration_note
 from nnprec.reference.check import (
@@ -43,13 +45,12 @@ from nnprec.reference.check import (
     is_affordable_in_mpmath,
 )
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import InputOrigin, Report, Run, Violation
+from nnprec.results import InputOrigin, Report, Run
 from nnprec.verdict import rules
 from nnprec.verdict.budget import Budget
 from nnprec.witness.real_runs import RealRuns
 
 T = TypeVar("T")
-Misses = Callable[[Report, Run], Sequence[Violation]]
 
 
 @dataclass(frozen=True)
@@ -115,28 +116,31 @@ class CheckedMeasurement:
         run = with_tolerances(figures, summarize(figures, self.digits.caps))
         diagnosis = self._noisy.diagnose if is_noisy(self.reference.graph) else diagnose
         findings, sources = diagnosis(figures, run, trials)
-        return self._real(figures, replace(with_shares(figures, run, sources), findings=findings))
+        return self._completed(
+            figures, replace(with_shares(figures, run, sources), findings=findings)
+        )
 
-    def run_without_causes(self, figures: RunFigures) -> Run:
+    def run_without_causes(self, figures: RunFigures, tried_for: Budget | None = None) -> Run:
         """With no experiments. It has shares only if they were predicted."""
         run = with_tolerances(figures, summarize(figures, self.digits.caps))
         findings, sources = diagnose_without_causes(figures, run)
         if figures.prediction:
             run = with_shares(figures, run, sources)
-        return self._real(figures, replace(run, findings=findings))
+        return self._completed(figures, replace(run, findings=findings), tried_for)
 
-    def bare_run(self, figures: RunFigures) -> Run:
-        """Only the figures that a budget limits, for a run that is tried and not reported."""
-        return self._real(figures, summarize(figures, self.digits.caps))
-
-    def tried(self, reference: ReferenceModel, precision: Precision, stage: str) -> Run:
-        """The bare run of another precision, or of a model with another input error."""
+    def tried(
+        self, reference: ReferenceModel, precision: Precision, budget: Budget, stage: str
+    ) -> Run:
+        """Only the figures that a budget limits, of another precision or another input error."""
         simulations = simulations_of(reference, [precision])
         found = measure(reference, simulations, stage)
         other = replace(self, reference=reference, simulations=simulations, measurement=found)
-        return other.bare_run(*other.measured_figures())
+        (figures,) = other.measured_figures()
+        return other._completed(figures, summarize(figures, self.digits.caps), budget)
 
-    def _real(self, figures: RunFigures, run: Run) -> Run:
+    def _completed(self, figures: RunFigures, run: Run, tried_for: Budget | None = None) -> Run:
+        """With what the samples alone cannot show: the worst case, and the module's real run."""
+        run = with_worst_case(figures, run, tried_for)
         outcome = self.real_runs.outcome(figures.simulation.table.precision)
         return with_real_run(run, outcome, self.reference, self.digits.caps)
 
@@ -209,7 +213,7 @@ def analyze_model(
         return report
 
     def meets(precision: Precision, reference: ReferenceModel) -> bool:
-        run = checked.tried(reference, precision, "Trying a converter")
+        run = checked.tried(reference, precision, budget, "Trying a converter")
         return not rules.misses(budget, run, report.reference.verified_digits)
 
     search = ConverterSearch(checked.reference, budget.limits())
@@ -223,7 +227,7 @@ def judge_model(
     model: Model,
     precisions: Sequence[Precision],
     setup: Setup,
-    misses: Misses,
+    budget: Budget,
     *,
     shares: bool,
     with_settings: WithSettings | None = None,
@@ -234,16 +238,16 @@ def judge_model(
     `shares` only on request. Given `with_settings`, each run that misses gets a remedy.
     """
     checked = checked_measurement(model, precisions, setup)
-    report = _judged(checked, misses, shares)
+    report = _judged(checked, budget, shares)
     if with_settings is None:
         return report
 
     def passing(reference: ReferenceModel, precision: Precision) -> Run | None:
-        run = checked.tried(reference, precision, "Trying a remedy")
-        return None if misses(report, run) else run
+        run = checked.tried(reference, precision, budget, "Trying a remedy")
+        return None if violations(budget, report, run) else run
 
     def remedied(figures: RunFigures, run: Run) -> Run:
-        if not (missed := misses(report, run)):
+        if not (missed := violations(budget, report, run)):
             return run
         return replace(run, remedy=remedy_for_budget(figures, run, missed, passing, with_settings))
 
@@ -251,12 +255,12 @@ def judge_model(
     return replace(report, runs=runs, shortcuts=checked.reference.shortcuts.phrases())
 
 
-def _judged(checked: CheckedMeasurement, misses: Misses, shares: bool) -> Report:
+def _judged(checked: CheckedMeasurement, budget: Budget, shares: bool) -> Report:
     if not is_large(checked.reference.program):
         return _full_report(checked)
     figures = checked.measured_figures()
     runs = [*map(checked.run_without_causes, figures)]
-    good = [not misses(checked.report([]), run) for run in runs]
+    good = [not violations(budget, checked.report([]), run) for run in runs]
     checked.reference.shortcuts.note(Allowance.SOUND_RUNS, good.count(False), len(good))
     if all(good) and not shares:
         return checked.report(runs)

@@ -21,6 +21,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.precision.input_error import InputError
 from nnprec.predict.inputs import stored_inputs
 from nnprec.predict.prediction import predict
+from nnprec.prove.search import MOST_POINTS
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import MOST_LISTED_FEATURES, ConverterBits, Limit, Obstacle
 
@@ -48,6 +49,8 @@ class ConverterSearch:
         self._features = {name: features_of(model, name) for name in self._noises}
         self._count = sum(each.count for each in self._features.values())
         self._work = _READINGS * reference.program.batch_work(model.evaluations) + _SETTING_UP
+        if model.box:  # each run then searches it
+            self._work += _READINGS * reference.program.work * MOST_POINTS
 
     def fewest_bits(self, meets: Meets) -> ConverterBits:
         if not affordable(Allowance.SHARED_BITS, _BISECTION * self._work, 1):

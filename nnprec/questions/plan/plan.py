@@ -38,7 +38,7 @@ def find_plan(
     def searched(
         reference: ReferenceModel,
     ) -> tuple[CheckedMeasurement, tuple[Space, Attempt, Plan | None]]:
-        confirmer = Confirmer(reference)
+        confirmer = Confirmer(reference, budget)
         for space in _spaces(reference, candidates, budget, max_bits):
             attempt, plan = space.find(confirmer)
             if plan:

@@ -133,8 +133,8 @@ class Space(ABC):
 class Confirmer:
     """Simulates precisions against one reference, and counts them."""
 
-    def __init__(self, reference: ReferenceModel) -> None:
-        self._reference, self._simulations = reference, 0
+    def __init__(self, reference: ReferenceModel, budget: Budget) -> None:
+        self._reference, self._budget, self._simulations = reference, budget, 0
         self._first: CheckedMeasurement | None = None
 
     def run(self, precision: Precision) -> tuple[CheckedMeasurement, Run]:
@@ -148,7 +148,8 @@ class Confirmer:
         else:
             checked = CheckedMeasurement.of(reference, simulations, found)
             checked = self._first = replace(checked, real_runs=RealRuns.of(reference))
-        return checked, checked.run_without_causes(*checked.measured_figures())
+        (figures,) = checked.measured_figures()
+        return checked, checked.run_without_causes(figures, tried_for=self._budget)
 
     def with_own_check(self, found: CheckedMeasurement) -> CheckedMeasurement:
         """For the run that is reported."""

@@ -42,7 +42,7 @@ from nnprec.questions.plan.solver import ANY, cheapest
 from nnprec.questions.plan.structure import accumulators
 from nnprec.questions.plan.words import Word, WordFormats, reaches_of
 from nnprec.reference.model import ReferenceModel
-from nnprec.results import Run, Violation
+from nnprec.results import OutputResult, Run, Violation
 from nnprec.verdict.budget import Budget
 from nnprec.verdict.limits import digits_between, held_figures
 
@@ -171,12 +171,18 @@ class WordLengthSpace(Space):
         return Precision(shared, general_first(rules, self._globs))
 
     def violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
-        return super().violations(checked, run) or [*self._uncovered(checked.simulations[0].table)]
+        return super().violations(checked, run) or [
+            *self._uncovered(checked.simulations[0].table, run)
+        ]
 
-    def _uncovered(self, table: Table) -> Iterator[Violation]:
-        """The samples may fill only a part of the converter's range, so `check` cannot tell."""
+    def _uncovered(self, table: Table, run: Run) -> Iterator[Violation]:
+        """The samples may fill only a part of the inputs' range, so `check` cannot tell."""
+        overflowing = run.worst_case.overflowing if run.worst_case else []
+        proved = {x.name: x.proved_range for x in run.layers if x.name in overflowing}
         for (layer, key), needed in self._covered.items():
             name, format = table.graph.layers[layer].name, table.layers[layer].storage
+            if table.layers[layer].wrap and (ends := proved.get(name)):
+                needed = replace(needed, reach=max(map(abs, ends)))
             if key == "storage" and not needed.reaches(format):
                 yield Violation(
                     dtype=table.precision.dtype,
@@ -186,7 +192,7 @@ class WordLengthSpace(Space):
                     value=needed.reach,
                     limit=format.largest,
                     blame=name,
-                    message=f"{name} reaches {needed.reach:.3g} within the range of `quantize`, "
+                    message=f"{name} reaches {needed.reach:.3g} within the inputs' range, "
                     f"and {format.name} ends at {format.largest:.3g}",
                 )
 
@@ -200,8 +206,10 @@ class WordLengthSpace(Space):
         return spares
 
     def _margins(self, goal: Goal, stats: ErrorStats, run: Run) -> list[Margin]:
-        """Beside each `max_abs_error` that the goal has."""
+        """Beside each `max_abs_error` that the goal has, unless it was searched for in a range."""
         reference, layer = self.reference, [*run.layers, *run.outputs][goal.point]
+        if isinstance(layer, OutputResult) and layer.worst_error is not None:
+            return []
         samples = reference.model.samples.count
         values = max(reference.points[goal.point].size / reference.graph.rows, 1)
         factor = growth(stats.error[goal.point], values * samples)

@@ -15,9 +15,13 @@ from nnprec.diagnose.ranges import FIXED_HEADROOM, is_bounded, peak_at
 from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.measure.measurement import Measurement, measure
+from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import Format, fixed_point
+from nnprec.numerics.formats import EXACT, Format, fixed_point
 from nnprec.numerics.norms import peak
+from nnprec.precision.keys import Precision
+from nnprec.prove.search import split_inputs
+from nnprec.questions.analyze.worst_case import flat_box, proved_peaks
 from nnprec.questions.plan.request import WordRequest
 from nnprec.questions.plan.structure import (
     exact_layers,
@@ -33,6 +37,7 @@ Word = tuple[int, str]  # a layer, and its key: `storage` or `weights`
 
 _IN_STORAGE = (Role.INPUT, Role.PARAMETER, Role.RESULT)
 _POINTS = 1024  # corners of the converter's range, and as many points inside it
+_ROOM_FOR_ERRORS = 1.125  # over an exact value's proved range. An error of one digit fits in it
 _MASK_DEPTH = 32 * math.log(2)  # exp(-x) is under the last place of any 32-bit word from here on
 
 
@@ -159,9 +164,9 @@ def _least_divisors(reference: ReferenceModel) -> dict[int, float]:
 class Reaches:
     """The magnitude that each node's value must reach, by node."""
 
-    roomy: Mapping[int, float]  # with a spare bit for what other inputs could make larger
+    roomy: Mapping[int, float]  # as proved, or else with a spare bit for other inputs
     tight: Mapping[int, float]
-    in_range: Mapping[int, float]  # for the inputs that a converter can give, if there is one
+    in_range: Mapping[int, float]  # found in `input.range`, or in a converter's, if there is one
 
 
 def reaches_of(reference: ReferenceModel, saturating: bool) -> Reaches:
@@ -175,6 +180,11 @@ def reaches_of(reference: ReferenceModel, saturating: bool) -> Reaches:
         roomy[node.index] = tight[node.index] * (1 if steady else FIXED_HEADROOM)
         if node.role == Role.INPUT:  # the converter clips it
             roomy[node.index] = max(FIXED_HEADROOM * seen, possible)
+    if reference.model.box:
+        (exact,) = simulations_of(reference, [Precision({"dtype": EXACT.name})])
+        for index, size in proved_peaks(reference.model, exact).items():
+            is_input = reference.graph.nodes[index].role == Role.INPUT
+            roomy[index] = size if is_input else size * _ROOM_FOR_ERRORS
     masks = _mask_depths(reference, found, roomy) if saturating else {}
     return Reaches(roomy | masks, tight | masks, in_range | masks if in_range else {})
 
@@ -188,7 +198,11 @@ def _peak(reference: ReferenceModel, peaks: Mapping[int, float], node: Node) -> 
 
 
 def _ends(reference: ReferenceModel) -> dict[int, tuple[Array, Array]]:
-    """Of each input that `quantize` gives a range."""
+    """Of each input, from `input.range` or else from the range of `quantize`."""
+    if reference.model.box:
+        box = flat_box(reference.model)
+        lows, highs = (split_inputs(reference.graph, x[None]) for x in (box.low, box.high))
+        return {index: (lows[index][0], highs[index][0]) for index in lows}
     ends = {}
     for node in reference.program.nodes:
         if node.op == "noise" and (quantizer := node.attrs["noise"].quantizer):

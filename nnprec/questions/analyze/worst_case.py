@@ -1,0 +1,215 @@
+"""Adds to a run what holds in all of `input.range`: the worst error found, and what is proved."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nnprec.diagnose.figures import RunFigures
+from nnprec.engine.effort import is_large
+from nnprec.engine.model import Model
+from nnprec.engine.program import Program
+from nnprec.engine.simulation import Simulation
+from nnprec.graph.nodes import Graph
+from nnprec.numerics.arrays import Array
+from nnprec.prove.boxes import Proof, Prover
+from nnprec.prove.enclosure import lacks_a_rule
+from nnprec.prove.intervals import Interval
+from nnprec.prove.search import Found, Search, real_outputs, split_inputs
+from nnprec.results import LayerResult, OutputResult, Run, WorstCase
+from nnprec.verdict.budget import Budget
+
+_ROOM = 2.0  # a tried run's proof stops this far under its limit, which shows a bit to spare
+
+
+def with_worst_case(figures: RunFigures, run: Run, tried_for: Budget | None = None) -> Run:
+    """A run that is only `tried_for` a budget gets no more of a proof than its verdict needs."""
+    model, graph = figures.reference.model, figures.reference.graph
+    if not model.box or not figures.errors or not real_outputs(graph):
+        return run
+    simulation, box = _without_random_noise(figures.simulation), flat_box(model)
+    figures.reference.executor.announce("Searching for the worst input")
+    found = Search(simulation, box).run(_worst_samples(figures))
+    proof, reason = None, _why_unprovable(model, simulation)
+    settled = _settled(tried_for, run, simulation) if tried_for else None
+    if not reason and (settled or not tried_for):
+        figures.reference.executor.announce("Proving a bound")
+        proof = Prover(simulation, box, simulation.program.results).prove(found.suspects, settled)
+        if proof.blocked is not None:
+            reason = _why_blocked(graph, proof.blocked, found)
+        elif tried_for and _is_hopeless(proof, _limits(tried_for, run)):
+            proof = replace(proof, errors=proof.floor)  # it misses, and this says by how much
+
+    proved = proof.errors if proof else np.full_like(found.errors, math.inf)
+    ranges = _ranges(graph, proof) if proof else {}
+    layers = [replace(x, proved_range=ranges.get(x.name)) for x in run.layers]
+    outputs = [
+        _output(replace(output, proved_range=ranges.get(output.name)), worst, bound)
+        for output, worst, bound in zip(
+            run.outputs, _by_output(graph, found.errors), _by_output(graph, proved), strict=True
+        )
+    ]
+    worst_case = WorstCase(
+        error=float(found.errors.max()),
+        input=_as_samples(graph, found.input),
+        proved_error=float(proved.max()) if np.isfinite(proved).all() else None,
+        reason=reason,
+        overflowing=[*_overflowing(simulation, layers)],
+        features=model.features,
+        without_noise=simulation is not figures.simulation,
+    )
+    output = outputs[run.outputs.index(run.output)]
+    return replace(run, layers=layers, outputs=outputs, output=output, worst_case=worst_case)
+
+
+def proved_peaks(model: Model, simulation: Simulation) -> dict[int, float]:
+    """The largest magnitude that each node can have, where that can be proved."""
+    simulation, box = _without_random_noise(simulation), flat_box(model)
+    if _why_unprovable(model, simulation):
+        return {}
+    inputs = box.low + box.width * np.random.default_rng(model.seed).integers(
+        0, 2, (64, len(box.low))
+    )
+    stored = (node.index for node in simulation.program.live if node.role)
+    ranges = Prover(simulation, box, stored, errors=False).prove(inputs, lambda proof: False).ranges
+    return {i: max(-low, high) for i, (low, high) in ranges.items() if math.isfinite(high - low)}
+
+
+def flat_box(model: Model) -> Interval:
+    """Of one evaluation, with one input after another."""
+    assert model.box
+    names = [name for name in model.graph.inputs if name in model.box]  # the others are empty
+    low, high = (
+        np.concatenate([np.tile(model.box[name][side].ravel(), model.graph.rows) for name in names])
+        for side in range(2)
+    )
+    return Interval(low, high)
+
+
+def _without_random_noise(simulation: Simulation) -> Simulation:
+    """Gaussian noise has no bound."""
+    graph = simulation.table.graph
+    noisy = [x for x in graph.nodes if x.op == "noise" and x.attrs["noise"].is_random]
+    if not noisy:
+        return simulation
+    nodes = [*graph.nodes]
+    for node in noisy:
+        quiet = replace(node.attrs["noise"], std=0.0, relative=0.0)
+        nodes[node.index] = replace(node, attrs={"noise": quiet})
+    graph = replace(graph, nodes=tuple(nodes))
+    return replace(simulation, program=Program(graph), table=replace(simulation.table, graph=graph))
+
+
+def _worst_samples(figures: RunFigures) -> Array:
+    assert figures.errors
+    model, at_outputs = figures.reference.model, figures.reference.points.at_outputs
+    worst = np.unique(figures.errors.stats.worst_samples[1][at_outputs] // model.graph.rows)
+    feeds = (model.feed(range(i, i + 1)) for i in worst.tolist())
+    return np.array(
+        [np.concatenate([x.real.ravel() for x in feed.values()]) for feed in feeds], float
+    )
+
+
+def _why_unprovable(model: Model, simulation: Simulation) -> str | None:
+    if model.original:
+        return "the reference is another model"
+    if is_large(simulation.program):
+        return "the model is too large"
+    if lacking := lacks_a_rule(simulation):
+        node, does = lacking
+        return f"'{model.graph.layers[node.layer].name}' {does}, which no rule bounds"
+    return None
+
+
+def _why_blocked(graph: Graph, index: int, found: Found) -> str:
+    name = graph.layers[graph.nodes[index].layer].name
+    if np.isinf(found.errors).any():
+        return f"an input in the range gives a result that is not finite, perhaps from '{name}' on"
+    return f"a value in '{name}' may overflow, wrap around or be undefined"
+
+
+def _limits(budget: Budget, run: Run) -> Array:
+    """`max_proved_error`, for each output value."""
+    parts = []
+    for output, node in zip(run.outputs, real_outputs(budget.graph), strict=True):
+        own = np.full(node.shape, math.inf)
+        for limits in budget.limits_for(output):
+            own = np.minimum(own, limits.max_proved_error or math.inf)
+        parts.append(own.ravel())
+    return np.concatenate(parts)
+
+
+def _is_hopeless(proof: Proof, limits: Array) -> bool:
+    return bool((proof.floor > limits).any())
+
+
+def _settled(budget: Budget, run: Run, simulation: Simulation) -> Callable[[Proof], bool] | None:
+    """None if the verdict needs no proof. Where values wrap, a plan must prove that none does."""
+    limits = _limits(budget, run)
+    if np.isinf(limits).all() and not any(keys.wrap for keys in simulation.table.layers):
+        return None
+
+    def settled(proof: Proof) -> bool:
+        passes = proof.blocked is None and (proof.errors <= limits / _ROOM).all()
+        return bool(passes) or _is_hopeless(proof, limits)
+
+    return settled
+
+
+def _by_output(graph: Graph, values: Array) -> list[Array]:
+    """As (rows, the last axis)."""
+    nodes = real_outputs(graph)
+    parts = np.split(values, np.cumsum([node.size for node in nodes])[:-1])
+    return [part.reshape(-1, (1, *x.shape)[-1]) for part, x in zip(parts, nodes, strict=True)]
+
+
+def _output(output: OutputResult, worst: Array, proved: Array) -> OutputResult:
+    """The worst input counts as one more sample for the largest error."""
+    output = replace(
+        output,
+        max_abs_error=max(output.max_abs_error or 0.0, float(worst.max())),
+        worst_error=float(worst.max()),
+        proved_error=float(proved.max()),
+    )
+    if output.feature_max_abs_errors is None:  # there are too many to list
+        return output
+    return replace(
+        output,
+        feature_max_abs_errors=np.maximum(output.feature_max_abs_errors, worst.max(0)).tolist(),
+        feature_worst_errors=worst.max(0).tolist(),
+        feature_proved_errors=proved.max(0).tolist(),
+    )
+
+
+def _ranges(graph: Graph, proof: Proof) -> dict[str, tuple[float, float]]:
+    found = {}
+    for layer in graph.layers:
+        ends = np.array([proof.ranges[i] for i in layer.results if i in proof.ranges])
+        if ends.size and np.isfinite(ends).all():
+            found[layer.name] = float(ends.min()), float(ends.max())
+    return found
+
+
+def _overflowing(simulation: Simulation, layers: list[LayerResult]) -> Iterator[str]:
+    """To lose one last place at the end of a format, as a tanh's 1 does, is only rounding."""
+    graph = simulation.table.graph
+    formats = {
+        x.name: keys.storage for x, keys in zip(graph.layers, simulation.table.layers, strict=True)
+    }
+    for layer in layers:
+        if layer.proved_range:
+            (low, high), format = layer.proved_range, formats[layer.name]
+            place = format.smallest * (1 + 1e-6)
+            if low < format.lowest - place or high > format.largest + place:
+                yield layer.name
+
+
+def _as_samples(graph: Graph, point: Array) -> Any:
+    """In the form of `input.data`'s samples, and by name if there are several inputs."""
+    feed, found = split_inputs(graph, point[None]), {}
+    for name, index in graph.inputs.items():
+        x = feed[index][0]
+        found[name] = (x[0] if x.shape[:1] == (1,) and graph.rows == 1 else x).tolist()
+    return found if len(found) > 1 else next(iter(found.values()))

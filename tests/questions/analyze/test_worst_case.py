@@ -1,0 +1,162 @@
+"""`input.range`, against arithmetic that is done by hand in NumPy."""
+
+import json
+
+import numpy as np
+import pytest
+
+import nnprec
+from nnprec.report.output_errors import rounded_up
+
+W1, B1 = np.array([[0.7, -1.3], [0.4, 0.9], [-1.1, 0.2]]), np.array([0.1, -0.3, 0.25])
+W2 = np.array([[1.2, -0.8, 0.6], [0.03, 0.02, -0.05]])
+RANGE = [[-1, 1.5], [0, 2]]
+
+
+def controller(**input):
+    return {
+        "input": {"range": RANGE, "samples": 8, **input},
+        "layers": [
+            {
+                "type": "dense",
+                "name": "fc",
+                "units": 3,
+                "weight": W1,
+                "bias": B1,
+                "activation": "relu",
+            },
+            {"type": "dense", "name": "out", "units": 2, "weight": W2, "bias": False},
+        ],
+    }
+
+
+def by_hand(x, fraction_bits=None):
+    def stored(v):
+        return v if fraction_bits is None else np.rint(v * 2**fraction_bits) / 2**fraction_bits
+
+    hidden = stored(stored(x) @ stored(W1).T + stored(B1))
+    return hidden, stored(np.maximum(hidden, 0) @ stored(W2).T)
+
+
+def errors_at(x, fraction_bits):
+    return np.abs(by_hand(x, fraction_bits)[1] - by_hand(x)[1])
+
+
+def whole_grid(fraction_bits):
+    """Both ends of every cell."""
+    ties = [
+        np.arange(low, high, 2.0**-fraction_bits) + 2.0 ** -(fraction_bits + 1)
+        for low, high in RANGE
+    ]
+    axes = [np.r_[x - 1e-12, x + 1e-12, ends] for x, ends in zip(ties, RANGE, strict=True)]
+    return np.stack(np.meshgrid(*axes), -1).reshape(-1, 2)
+
+
+def test_the_true_worst_error_lies_between_the_one_found_and_the_one_proved():
+    run = nnprec.analyze(controller(), dtype="q4.6").runs[0]
+    case, grid = run.worst_case, whole_grid(6)
+    true = errors_at(grid, 6).max(0)
+    assert 0.97 * true.max() <= case.error <= true.max() + 1e-9 <= case.proved_error + 1e-9
+    assert case.proved_error < 1.5 * true.max()
+    assert errors_at(np.array(case.input), 6).max() == pytest.approx(case.error)
+    assert (np.array(run.output.feature_proved_errors) >= true).all()
+    low, high = run.layers[1].proved_range
+    hidden = by_hand(grid, 6)[0]
+    assert (
+        1.1 * hidden.min() < low <= hidden.min() + 2**-7
+        and hidden.max() - 2**-7 <= high < 1.1 * hidden.max()
+    )
+    assert (case.reason, case.overflowing) == (None, [])
+
+
+def test_max_abs_error_counts_the_worst_input():
+    data = np.array([[0.5, 1.0], [0.25, 0.5]])
+    limit = 1.2 * errors_at(data, 6).max()
+    model = controller(samples=2)
+    assert not nnprec.check(model, dtype="q4.6", data=data, budget={"max_abs_error": limit})
+    del model["input"]["range"]
+    assert nnprec.check(model, dtype="q4.6", data=data, budget={"max_abs_error": limit})
+
+
+def test_max_proved_error_holds_the_bound_of_each_feature():
+    first, second = nnprec.analyze(controller(), dtype="q4.4").runs[0].output.feature_proved_errors
+
+    def misses(limit):
+        report = nnprec.check(controller(), dtype="q4.4", budget={"max_proved_error": limit})
+        return [(x.rule, x.value) for x in report.violations]
+
+    assert misses(first) == misses([first, second]) == []
+    assert misses(0.99 * first) == [("max_proved_error", first)]
+    assert misses([first, 0.99 * second]) == [("max_proved_error", second)]
+
+
+def test_an_overflow_that_no_sample_shows():
+    model, data = controller(samples=2), np.array([[0.0, 0.1], [0.1, 0.2]])
+    report = nnprec.analyze(model, dtype="q2.14", data=data)
+    assert "fc" in report.runs[0].worst_case.overflowing and "may overflow" in report.to_text()
+    wrapped = nnprec.check(
+        model, dtype="q2.14", data=data, set={"overflow": "wrap"}, budget={"max_proved_error": 99}
+    )
+    case = json.loads(wrapped.to_json())["runs"][0]["worst_case"]
+    assert not wrapped and case["proved_error"] is None and "wrap" in case["reason"]
+    assert case["error"] > 1
+
+
+def test_where_nothing_can_be_proved_the_search_still_runs():
+    report = nnprec.check(controller(), dtype="int8", budget={"max_proved_error": 99})
+    case = report.runs[0].worst_case
+    assert not report and case.proved_error is None and "int8" in case.reason
+    assert case.error >= report.runs[0].layers[-1].max_abs_error
+
+
+def test_the_converter_is_inside_the_bound_and_noise_is_not():
+    quantize = {"bits": 4, "range": RANGE}
+    quiet = nnprec.analyze(controller(quantize=quantize), dtype="exact").runs[0].worst_case
+    low, high = np.transpose(RANGE)
+    x = np.random.default_rng(0).uniform(low, high, (100_000, 2))
+    levels = low + np.rint((x - low) / (high - low) * 15) / 15 * (high - low)
+    true = np.abs(by_hand(levels)[1] - by_hand(x)[1]).max()
+    assert true <= quiet.error <= quiet.proved_error < 1.3 * true
+    noisy = nnprec.analyze(controller(quantize=quantize, noise=1.0), dtype="exact")
+    assert noisy.runs[0].worst_case.proved_error < 1.3 * true
+    assert "leave out `input.noise`" in noisy.to_text(width=200)
+
+
+@pytest.mark.parametrize("overflow", ["saturate", "wrap"])
+def test_a_plan_is_proved_and_covers_the_range(overflow):
+    model, data = controller(samples=2), np.array([[0.0, 0.1], [0.1, 0.2]])
+    options = {"data": data, "budget": {"max_proved_error": 1e-3}}
+    report = nnprec.plan(model, dtype="fixed", set={"overflow": overflow}, **options)
+    run = report.runs[0]
+    assert 1e-3 / 4 < run.worst_case.proved_error <= 1e-3 and not run.worst_case.overflowing
+    assert nnprec.check(model, precision=report, **options)
+    del model["input"]["range"], model["input"]["samples"]
+    assert nnprec.check(model, precision=report, data=whole_grid(5), budget={"max_abs_error": 1e-3})
+
+
+@pytest.mark.parametrize(
+    ("input", "options", "message"),
+    [
+        ({"samples": 1}, {"data": [[0, 2.5]]}, r"sample 0 has 2.5 for feature 1, .* \[0, 2\]"),
+        ({"distribution": "normal"}, {}, "outside its `range`"),
+        ({"range": [[0, 1], [2, 1]]}, {}, "`range` for feature 1 must rise"),
+        ({"range": [[0, 1]] * 3, "shape": 2}, {}, "a list of 3"),
+        ({"range": None, "shape": 2}, {"budget": {"max_proved_error": 1}}, "needs `input.range`"),
+        ({}, {"budget": {"max_proved_error": [1, 2, 3]}}, "3 limits"),
+        ({}, {"budget": {"layers.fc.max_proved_error": 1}}, "'fc' is not one"),
+    ],
+)
+def test_mistakes(input, options, message):
+    with pytest.raises(nnprec.UserError, match=message):
+        nnprec.check(controller(**input), dtype="float16", **{"min_digits": 1, **options})
+
+
+def test_an_end_as_float32_stores_it_is_inside():
+    model = controller(range={"a": [0.1, 0.7], "b": [0.1, 0.7]}, columns=["a", "b"], samples=1)
+    report = nnprec.analyze(model, dtype="float16", data=np.float32([[0.1, 0.7]]))
+    assert report.runs[0].layers[0].proved_range[1] >= 0.7 and "a = " in report.to_text(width=200)
+
+
+@pytest.mark.parametrize(("bound", "text"), [(0.12301, "0.124"), (0.125, "0.125"), (9.991, "10.0")])
+def test_a_printed_bound_is_rounded_up(bound, text):
+    assert rounded_up(bound) == text
