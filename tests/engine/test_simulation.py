@@ -8,7 +8,7 @@ import pytest
 from nnprec.graph.tensor import concat
 from nnprec.numerics.arrays import pair
 from nnprec.ops.activations import relu, softmax
-from nnprec.ops.linear import dense
+from nnprec.ops.linear import dense, matmul
 from nnprec.ops.norms import layer_norm
 from nnprec.ops.windows import conv, max_pool
 from nnprec.precision.rules import Accumulate, Round
@@ -219,3 +219,12 @@ def test_a_convolution_is_the_rounded_sum_of_its_rounded_operands():
     assert_same_bits(
         simulate(model, {"dtype": "bfloat16", "accumulate": "float64"})["conv"], expected
     )
+
+
+def test_a_product_of_stored_matrices_may_have_a_bias_that_varies():
+    def layer(x):
+        a, b = (x.builder.parameter(name, np.full((1, 1), 3.0)) for name in "ab")
+        return matmul(a, b, x)
+
+    found = simulate(chain(np.array([[1.0], [2.0]]), gemm=layer), {"dtype": "float16"})
+    assert found["gemm"].tolist() == [[10], [11]]
