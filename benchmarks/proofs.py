@@ -24,7 +24,7 @@ from nnprec.prove.search import Search
 from nnprec.questions.analyze.worst_case import flat_box
 from tests.engine.running import simulation_of
 from tests.prove.plants import PLANTS, planted
-from tests.prove.soundness import escapes, function, network
+from tests.prove.soundness import escapes, function, imported, network
 
 WHOLE_BOX_EVERY = 3  # of the networks, which also get a proof with splitting and a search
 FEWEST_PLANS = {1e-3: 17, 1e-5: 15}  # of 18
@@ -36,11 +36,11 @@ def soundness(count: int) -> bool:
     wrong = 0
     for seed in range(count):
         found = [*escapes(network, seed, seed % WHOLE_BOX_EVERY == 0), *escapes(function, seed)]
-        if found:
+        if found := [*found, *escapes(imported, seed)]:
             wrong += 1
             print(f"Seed {seed}: {', '.join(found)}", flush=True)
-    print(f"{count:,} networks and as many functions: {wrong} with a bound that an input exceeds.")
-    cases, missed = (cache(function), cache(network)), []
+    print(f"{count:,} networks, functions and ONNX models each: {wrong} with a false bound.")
+    cases, missed = (cache(function), cache(network), cache(imported)), []
     for name in PLANTS:
         with planted(name):
             if not any(escapes(case, seed) for seed in range(count) for case in cases):

@@ -233,7 +233,8 @@ class WorstCase:
     input: list[Any] | dict[str, Any]  # that gave it: one sample, or one for each input
     proved_error: float | None
     reason: str | None = None  # why nothing is proved
-    overflowing: list[str] = field(default_factory=list)  # whose format lacks their proved range
+    overflowing: list[str] = field(default_factory=list)  # layers whose formats may be too short
+    overflows_inside: bool = field(default=False, metadata=NOT_IN_JSON)  # before the first's result
     without_noise: bool = False  # the input's Gaussian noise was left out
     features: Sequence[str] = field(default=(), metadata=NOT_IN_JSON)
 

@@ -7,6 +7,7 @@ values most. Work is counted in substituted rows, and not by the clock, so that 
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
 from nnprec.numerics.arrays import Array
 from nnprec.prove.enclosure import Encloser
-from nnprec.prove.intervals import Interval
+from nnprec.prove.intervals import LARGEST, Interval
 from nnprec.prove.search import real_outputs, split_inputs
 
 _CLOSE = 1.1  # a bound that is within this factor of the tiny boxes' is left alone
@@ -32,6 +33,7 @@ class Proof:
     floor: Array  # the same in tiny boxes, which no splitting is likely to beat
     ranges: Mapping[int, tuple[float, float]]  # of each watched node, before its rounding
     blocked: int | None  # a node at which values may not be finite
+    overflowing: list[int]  # the steps whose format may not hold their value, in order
 
 
 class _Parts(NamedTuple):
@@ -42,6 +44,7 @@ class _Parts(NamedTuple):
     errors: Array  # (boxes, output values)
     tops: Array  # (boxes, 2, watched nodes): the highest value of each, and of its negative
     blocked: Array
+    overflowing: Array  # (boxes, enclosed nodes)
     splits: Array  # the input along which to halve it
 
     def take(self, which: Array) -> "_Parts":
@@ -103,7 +106,8 @@ class Prover:
         # A tiny box that is blocked shows the likeliest place.
         blocked = [x for each in (tiny, parts) for x in each.blocked[each.blocked >= 0][:1]]
         first = int(blocked[0]) if (parts.blocked >= 0).any() else None
-        return Proof(parts.errors.max(0), tiny.errors.max(0), ranges, first)
+        overflowing = [*compress(self._encloser.enclosed, parts.overflowing.any(0))]
+        return Proof(parts.errors.max(0), tiny.errors.max(0), ranges, first, overflowing)
 
     def _around(self, points: Array) -> _Parts:
         return self._bounded((Interval.within(self._box.width * _TINY) + points) & self._box)
@@ -119,6 +123,7 @@ class Prover:
             errors=np.minimum(halves.errors, twice.errors),
             tops=np.minimum(halves.tops, twice.tops),
             blocked=np.where(twice.blocked < 0, -1, halves.blocked),
+            overflowing=halves.overflowing & (twice.overflowing | (twice.blocked >= 0)[:, None]),
         )
 
     def _bounded(self, boxes: Interval) -> _Parts:
@@ -141,11 +146,11 @@ class Prover:
             for side, values in enumerate((ends.high, -ends.low)):
                 tops[:, side, column] = rows(index, values).max(1, initial=-np.inf)
             tops[(found.blocked >= 0) & (found.blocked < index), :, column] = np.inf
-        tops[np.isnan(tops)] = np.inf
+        tops[~(np.abs(tops) < LARGEST)] = np.inf
         influence = np.hstack([rows(i, found.values[i].exact.influence) for i in lows])
         widest = np.nan_to_num(boxes.width / np.where(self._box.width > 0, self._box.width, 1))
         splits = np.where(influence.max(1) > 0, influence.argmax(1), widest.argmax(1))
-        return _Parts(boxes.low, boxes.high, errors, tops, found.blocked, splits)
+        return _Parts(boxes.low, boxes.high, errors, tops, found.blocked, found.overflowing, splits)
 
     @np.errstate(all="ignore")
     def _excess(self, parts: _Parts, tiny: _Parts) -> Array:

@@ -8,19 +8,17 @@ import numpy as np
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Node
+from nnprec.graph.primitives import Fact
 from nnprec.numerics.arrays import Array, deviation
 from nnprec.precision.rules import Accumulate, LookUp, Quantize
 from nnprec.prove import intervals
-from nnprec.prove.curves import Curve, curve_sources
+from nnprec.prove.curves import curve_sources, curves_of
 from nnprec.prove.forms import Form
-from nnprec.prove.intervals import ZERO, Interval
-from nnprec.prove.roundings import rounded
+from nnprec.prove.intervals import INFINITY, LARGEST, ZERO, Interval
+from nnprec.prove.roundings import may_overflow, rounded
 from nnprec.prove.softmax import Softmax
 from nnprec.prove.steps import EVERYWHERE, Enclosed, Steps
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE
-
-_INFINITY = 1e200  # stands for an infinite constant, such as a pool's padding
-_LARGEST = 1e150  # that a step may compute with, so that the stand-in is only moved and compared
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Enclosure:
     values: Mapping[int, Enclosed]  # but for the inner steps of curves and softmaxes
     unrounded: Mapping[int, Interval]  # the simulated values that each rounding was given
     blocked: Array  # the first node at which a value may not be finite, or -1
+    overflowing: Array  # (boxes, enclosed nodes): where a step's format may not hold its value
 
 
 def lacks_a_rule(simulation: Simulation) -> tuple[Node, str] | None:
@@ -43,6 +42,8 @@ def lacks_a_rule(simulation: Simulation) -> tuple[Node, str] | None:
             return node, "runs on a GPU's matrix unit"
         if node.primitive.indexed and not nodes[node.args[1]].constant:
             return node, "picks values by an index that it computes"
+        if node.primitive.has(Fact.OVERLAPS):
+            return node, "adds up gradients that overlap"
         if node.primitive.elementwise and node.op not in intervals.RULES:
             return node, f"computes {node.op}"
     return None
@@ -64,11 +65,8 @@ class Encloser:
             if node.index in needed and not node.constant:
                 needed.update(self._args(node))
         self._nodes = [node for node in graph.nodes if node.index in needed and not node.constant]
-        self._curves = {
-            index: Curve(self._table, source, index, self._constants)
-            for index, source in self._sources.items()
-            if index in needed and index not in self._softmaxes
-        }
+        ends = (self._sources.keys() & needed) - self._softmaxes.keys()
+        self._curves = curves_of(self._table, {i: self._sources[i] for i in ends}, self._constants)
 
     @property
     def enclosed(self) -> list[int]:
@@ -79,7 +77,8 @@ class Encloser:
     def enclose(self, boxes: Mapping[int, Interval]) -> Enclosure:
         values, unrounded = dict(self._constants), dict[int, Interval]()
         blocked = np.full(len(next(iter(boxes.values())).low), -1)
-        for node in self._nodes:
+        overflowing = np.zeros((len(blocked), len(self._nodes)), bool)
+        for place, node in enumerate(self._nodes):
             if node.op == "input":
                 box, zeros = boxes[node.index], np.zeros(boxes[node.index].low.shape)
                 values[node.index] = Enclosed(
@@ -88,6 +87,7 @@ class Encloser:
                 continue
             operands = [values[arg] for arg in self._args(node)]
             y = self._unrounded(node, operands)
+            overflowing[:, place] = (blocked < 0) & self._may_overflow(node, operands, y)
             if node.index not in self._curves and self._may_round(node):
                 unrounded[node.index] = y.simulated
                 result, own = rounded(
@@ -99,14 +99,25 @@ class Encloser:
             values[node.index] = y
             blocked[(blocked < 0) & _is_unbounded(node, operands, y)] = node.index
         for index in self._table.graph.outputs.values():
-            self.steps.tighten(values[index].error, EVERYWHERE)
-        return Enclosure(values, unrounded, blocked)
+            error = values[index].error
+            self.steps.tighten(error, EVERYWHERE)
+            blocked[(blocked < 0) & _is_too_large(error.bounds, error)] = index
+        return Enclosure(values, unrounded, blocked, overflowing)
 
     def _args(self, node: Node) -> Sequence[int]:
         return [self._sources[node.index]] if node.index in self._sources else node.args
 
     def _may_round(self, node: Node) -> bool:
         return node.index in self._table.rules or node.op == "noise" or not node.primitive.exact
+
+    def _may_overflow(self, node: Node, operands: Sequence[Enclosed], y: Enclosed) -> Array:
+        """By box."""
+        if node.index in self._curves:
+            return _in_any(self._curves[node.index].may_overflow(*operands))
+        found = may_overflow(self._table, node, y.simulated)
+        if node.index in self._softmaxes:
+            found = found | self._softmaxes[node.index].may_overflow(self._table, *operands)
+        return _in_any(found)
 
     def _unrounded(self, node: Node, operands: Sequence[Enclosed]) -> Enclosed:
         """But a curve's table has all its roundings."""
@@ -128,13 +139,22 @@ class Encloser:
 def _is_unbounded(node: Node, operands: Sequence[Enclosed], y: Enclosed) -> Array:
     """By box."""
     parts = [y.rounded, y.exact.bounds, y.error.bounds, y.exact.ends, y.error.ends]
-    widths = np.asarray(sum(part.width for part in parts))
-    found = ~np.isfinite(widths).reshape(len(widths), -1).all(1)
+    found = _in_any(~np.isfinite(sum(part.width for part in parts)))
     if not node.primitive.keeps_sizes:
         for x in operands:
-            large = ~(x.between.size < _LARGEST)
-            found |= large.any() if x.exact.is_constant else large.reshape(len(large), -1).any(1)
-    return np.asarray(found)
+            found = found | _is_too_large(x.between, x.exact)
+    return found
+
+
+def _is_too_large(values: Interval, of: Form) -> Array:
+    """By box. They may then stand for an infinity."""
+    large = ~(values.size < LARGEST)
+    return np.asarray(large.any()) if of.is_constant else _in_any(large)
+
+
+def _in_any(marks: Array) -> Array:
+    """Of each box's values."""
+    return np.asarray(marks.any(tuple(range(1, marks.ndim))))
 
 
 def _constants(simulation: Simulation) -> dict[int, Enclosed]:
@@ -149,7 +169,7 @@ def _constants(simulation: Simulation) -> dict[int, Enclosed]:
 
     def finite(values: Array) -> Array:
         return np.where(
-            np.isinf(values.real), np.copysign(_INFINITY, values.real, dtype=float), values
+            np.isinf(values.real), np.copysign(INFINITY, values.real, dtype=float), values
         )
 
     def point(values: Array) -> Form:

@@ -20,6 +20,8 @@ from nnprec.numerics.float64 import FUNCTIONS, product
 
 STEP_ERROR = 2.0**-49  # relative: the most by which one step in float64 errs, a library's included
 _TERM_ERROR = 2.0**-52  # and a sum, for each of its terms
+INFINITY = 1e200  # stands for an infinite constant, such as a pool's padding
+LARGEST = 1e150  # that a step may compute with, so that the stand-in is only moved and compared
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,7 +205,12 @@ def apply(node: Node, operands: Sequence[Interval]) -> Interval:
         lows, highs = [x.low for x in operands], [x.high for x in operands]
         return Interval(moved(node, lows, lows[-1]), moved(node, highs, lows[-1]))
     found = RULES[node.op](*operands)
-    return found.on_multiples_of(1.0) if node.integer else found
+    return found.on_multiples_of(1.0) if is_whole(node) else found
+
+
+def is_whole(node: Node) -> bool:
+    """A quotient or a power may be marked as an integer only so that no format rounds it."""
+    return node.integer and node.op not in ("div", "pow")
 
 
 def slope(node: Node, position: int, operands: Sequence[Interval]) -> Interval:

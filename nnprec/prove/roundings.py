@@ -22,9 +22,9 @@ from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.numerics.quantizers import Quantizer
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Accumulator, Mode, Rounding, parse_order
-from nnprec.precision.rules import Accumulate, LookUp
+from nnprec.precision.rules import Accumulate, LookUp, Round
 from nnprec.precision.table import Table
-from nnprec.prove.intervals import STEP_ERROR, ZERO, Interval
+from nnprec.prove.intervals import STEP_ERROR, ZERO, Interval, is_whole
 
 # The simulation adds up an `exact` sum so, or more finely.
 _IN_FLOAT64 = Accumulate(Accumulator(Rounding(FLOAT64), parse_order("sequential"), fused=False))
@@ -35,7 +35,7 @@ def rounded(
 ) -> tuple[Interval, Interval]:
     """A step's simulated result and its own error, from its unrounded value and its operands."""
     rule, step = table.rules.get(node.index), table.steps.get(node.index, 0.0)
-    if node.integer:
+    if is_whole(node):
         return value, ZERO
     if node.op == "noise":
         quantizer = node.attrs["noise"].quantizer
@@ -43,7 +43,8 @@ def rounded(
     if node.primitive.accumulates:
         rule = rule if isinstance(rule, Accumulate) else _IN_FLOAT64
         error = _sum_error(node, rule, step, operands)
-        return (value + error).where(_is_inside(value + error, rule.rounding), math.nan), error
+        fits = _is_inside(value + error, rule.rounding)
+        return (value + error).where(fits, math.nan), error.where(fits, math.nan)
     if isinstance(rule, LookUp):
         return _looked_up(rule, value)
     error = ZERO
@@ -53,6 +54,16 @@ def rounded(
         value, own = _stored(value, rule.rounding, step)
         error += own
     return value, error
+
+
+def may_overflow(table: Table, node: Node, value: Interval) -> Array:
+    """To lose one last place at the end of a format, as a tanh's 1 does, is only rounding."""
+    rule = table.rules.get(node.index)
+    if not isinstance(rule, Round | Accumulate):
+        return np.array(False)
+    format = rule.rounding.format
+    place = format.smallest * (1 + 1e-6)
+    return np.asarray((value.low < format.lowest - place) | (value.high > format.largest + place))
 
 
 def _looked_up(rule: LookUp, x: Interval) -> tuple[Interval, Interval]:
@@ -138,6 +149,10 @@ def _sum_error(node: Node, rule: Accumulate, step: float, operands: Sequence[Int
     count = terms + len(operands[2:])
     if format.fixed:
         error = _last_place_error(Interval.within(1.0), rounding, step) * float(count)
+        # A term that is about to wrap is held in float64, where it may not keep its last place.
+        reach = partial.size + format.largest
+        too_long = rounding.wrap & (reach >= format.smallest * 2.0 ** (FLOAT64.precision - 1))
+        error += Interval.within(np.where(too_long, reach * STEP_ERROR * count, 0.0))
     else:
         runs = math.ceil(terms / order.run)
         merges = math.ceil(math.log2(runs or 1)) if order.tree else runs

@@ -12,11 +12,12 @@ import numpy as np
 
 from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node, Trait
+from nnprec.numerics.arrays import Array
 from nnprec.precision.table import Table
 from nnprec.prove import intervals
 from nnprec.prove.forms import Form
 from nnprec.prove.intervals import STEP_ERROR, Interval
-from nnprec.prove.roundings import rounded
+from nnprec.prove.roundings import may_overflow, rounded
 from nnprec.prove.steps import Enclosed
 
 _UNIT = Interval(np.zeros(()), np.ones(()))
@@ -48,8 +49,7 @@ class Softmax(NamedTuple):
 
     def of(self, table: Table, z: Enclosed) -> Enclosed:
         """Before the division's own rounding."""
-        below_top = z.simulated - z.simulated.high.max(self.axes, keepdims=True)
-        _, shift_error = rounded(table, self.shift, below_top | intervals.ZERO, ())
+        _, shift_error = rounded(table, self.shift, self._shifted(z), ())
         dz = z.error.bounds + shift_error
         p = self._probabilities(z.between | (z.simulated + shift_error))
         most = Interval.of(np.clip(0.5, p.low, p.high))
@@ -61,6 +61,14 @@ class Softmax(NamedTuple):
         exact = self._probabilities(z.exact.bounds)
         simulated = (p + own) & Interval(np.zeros(()), np.asarray(math.inf))
         return Enclosed(Form(exact), Form(error), simulated)
+
+    def may_overflow(self, table: Table, z: Enclosed) -> Array:
+        """If its sum may, then nothing is known of its error."""
+        in_powers = may_overflow(table, self.power, _UNIT)
+        return np.asarray(may_overflow(table, self.shift, self._shifted(z)) | in_powers)
+
+    def _shifted(self, z: Enclosed) -> Interval:
+        return (z.simulated - z.simulated.high.max(self.axes, keepdims=True)) | intervals.ZERO
 
     def _own_error(self, table: Table) -> Interval:
         count = table.graph.nodes[self.total.args[0]].shape[-1]

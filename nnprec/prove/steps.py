@@ -58,7 +58,7 @@ class Steps:
     def tighten(self, form: Form, where: Array) -> None:
         where = np.broadcast_to(where, form.bounds.low.shape)
         rows = int(np.count_nonzero(where))
-        if 0 < rows <= self._most_rows * len(where) and form.gains_by_substitution:
+        if form.gains_by_substitution and 0 < rows <= self._most_rows * len(where):
             form.tighten(where)
             self.rows += rows
 
@@ -96,7 +96,10 @@ class Steps:
                     terms.append(self._through(node, i, forms[i], [*zeros, *indices]))
             return Form.sum(terms, intervals.apply(node, stored), known)
 
-        error = of([x.error for x in operands], simulated - exact)
+        if all(x.error.bounds.is_zero.all() for x in operands[len(sources) :]):
+            error = of([x.error for x in operands], simulated - exact)
+        else:  # the simulation computes other indices
+            error = Form(simulated - exact)
         return Enclosed(of([x.exact for x in operands], exact), error, simulated)
 
     def _product(self, node: Node, operands: Sequence[Enclosed]) -> Enclosed:

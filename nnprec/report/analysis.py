@@ -151,9 +151,16 @@ def _layer_records(run: Run, failures: Mapping[str, Sequence[str]]) -> list[Reco
             "weight_bytes": run.weight_bytes,
             **_vector_figures(outputs.get(layer.name)),
             "mean_error": layer.mean_error,
+            **(_in_range(layer, outputs.get(layer.name)) if run.worst_case else {}),
         }
         for layer in run.layers
     ]
+
+
+def _in_range(layer: LayerResult, output: OutputResult | None) -> Record:
+    low, high = layer.proved_range or (None, None)
+    errors = {name: getattr(output, name, None) for name in ("worst_error", "proved_error")}
+    return {**errors, "proved_low": low, "proved_high": high}
 
 
 def _vector_figures(output: OutputResult | None) -> Record:

@@ -113,22 +113,25 @@ def _remarks(run: Run, alone: bool) -> str:
     case = run.worst_case
     assert case
     parts = [sentence(f"nothing is proved, since {case.reason}")] if case.reason else []
-    ranges = {layer.name: layer for layer in run.layers}
     if case.overflowing:
-        first = ranges[case.overflowing[0]]
-        assert first.proved_range
-        low, high = first.proved_range
-        parts.append(
-            f"{listed(case.overflowing, 3)} may overflow: {first.name} is proved only to lie in "
-            f"[{low:.4g}, {high:.4g}], which {first.storage} does not hold."
-        )
+        parts.append(f"{listed(case.overflowing, 3)} may overflow: {_first_overflow(run, case)}.")
     elif not case.reason:
         parts.append("No input in the range can overflow a layer.")
     if alone and (input := _shown_input(case)):
         parts.append(f"The worst input found is {input}.")
     if case.without_noise:
-        parts.append("The worst and proved errors leave out `input.noise`, which has no bound.")
+        parts.append("These claims leave out `input.noise`, which has no bound.")
     return " ".join(parts)
+
+
+def _first_overflow(run: Run, case: WorstCase) -> str:
+    name = case.overflowing[0]
+    layer = next((x for x in run.layers if x.name == name), None)
+    if case.overflows_inside or not layer or not layer.proved_range:
+        return f"an operand or a step inside {name} is not proved to fit its format"
+    low, high = layer.proved_range
+    ends = f"[{low:.4g}, {high:.4g}]"
+    return f"{name} is proved only to lie in {ends}, which {layer.storage} does not hold"
 
 
 def _shown_input(case: WorstCase) -> str:

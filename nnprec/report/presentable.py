@@ -203,7 +203,7 @@ def _escape_piece(piece: re.Match[str]) -> str:
 def _csv(records: Sequence[Record]) -> str:
     """A spreadsheet opens it without running any of it."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, records[0])
+    writer = csv.DictWriter(text, dict.fromkeys(key for record in records for key in record))
     writer.writeheader()
     writer.writerows(
         {key: _no_formula(value) for key, value in record.items()} for record in records

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from unittest import mock
 
-from nnprec.prove import curves, enclosure, forms, roundings, softmax, steps
+from nnprec.prove import curves, enclosure, forms, intervals, roundings, softmax, steps
 
 # What holds the rule, its name, a piece of its source, and what takes that piece's place.
 PLANTS = {
@@ -56,6 +56,12 @@ PLANTS = {
         "own = self._own_error(table)",
         "own = intervals.ZERO",
     ),
+    "a sum that wraps": (softmax, "rounded", "error.where(fits, math.nan)", "error"),
+    "a quotient": (intervals, "is_whole", '("div", "pow")', "()"),
+    "other indices": (steps.Steps, "_linear", "x.error.bounds.is_zero.all()", "True"),
+    "an infinite factor": (curves.Curve, "_on", "if not node.primitive.exact", "if False"),
+    "an overflow in a curve": (curves.Curve, "_on", "overflowing |=", "_ ="),
+    "an overflow in a softmax": (softmax.Softmax, "may_overflow", "| in_powers", "& in_powers"),
     "a constant": (enclosure, "_constants", "point(deviation(s, x))", "point(deviation(s, x) / 2)"),
 }
 

@@ -1,5 +1,8 @@
 """Small random networks in random formats, and the ways in which a bound on one can be wrong."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 
 from nnprec.engine.evaluate import evaluate
@@ -8,14 +11,17 @@ from nnprec.frontends.job import load_job
 from nnprec.graph.builder import Builder
 from nnprec.graph.tensor import concat
 from nnprec.numerics.arrays import deviation
+from nnprec.precision.rules import Round
 from nnprec.prove.boxes import Prover
-from nnprec.prove.enclosure import Encloser
+from nnprec.prove.enclosure import Encloser, lacks_a_rule
 from nnprec.prove.intervals import Interval
 from nnprec.prove.search import Search, split_inputs
 from nnprec.questions.analyze.worst_case import flat_box
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE
 from tests.engine.running import simulation_of
+from tests.frontends.onnx.building import save
 from tests.graph.cases import CASES
+from tests.prove.imported import MODELS, onnx_model
 
 CURVES = ["tanh", "sigmoid", "leaky_relu", "elu", "gelu", "gelu_tanh", "silu", "softplus"]
 MODES = ["nearest_even", "nearest_up", "nearest_away", "toward_zero", "up", "down", "stochastic"]
@@ -92,6 +98,7 @@ FUNCTIONS = [
     (lambda x: (concat([x, x, x, -x, -x, -x], 0) * 2.0).sum(), (2,)),
     (lambda x: (x > 0.3).select(x, 0.0), (2,)),
     (lambda x: (x * 3.0).apply("floor") * 0.25 + x, (2,)),
+    (lambda x: x.take(x.builder.scalar(1 - 1e-9).to_integer()), (2,)),
     (lambda x, y: (x < y).select(x + 1.0, y), (2,), (2,)),
     (lambda x, y: (x + y).apply("rint").to_float() * x, (2,), (2,)),
     (lambda x, y: abs(x + y).apply("sqrt") + (x + y).apply("sin") * y, (2,), (2,)),
@@ -114,6 +121,24 @@ def precision(random):
     if random.random() < 0.2:
         keys["compute"] = "storage"
     return keys
+
+
+def unusual_precision(random):
+    """With the keys that `precision` leaves alone."""
+    whole, mode = random.integers(2, 8), pick(random, "TRN", "RND", "RND_ZERO", "RND_MIN_INF")
+    hls = f"ap_fixed<{pick(random, 10, 16, 52)},{whole},AP_{mode},AP_{pick(random, 'WRAP', 'SAT')}>"
+    keys = pick(random, precision(random), precision(random), {"dtype": hls}, {"dtype": hls})
+    floating = not keys["dtype"].startswith(("q", "ap"))
+    narrow = ["float16", "float8_e4m3fn", "float6_e2m3fn"] if floating else ["q2.6", "uq3.9"]
+    others = [
+        {"operands": pick(random, *narrow)},
+        {"weights": pick(random, "int8", *narrow)},
+        {"compute": "storage"},
+        {"bias_first": True},
+        {"overflow": "saturate", "clamp_constants": True},
+        {},
+    ]
+    return keys | pick(random, *others) if random.random() < 0.95 else {"dtype": "exact"}
 
 
 def draw(seed):
@@ -150,6 +175,20 @@ def function(seed):
     return simulation, Interval.within(10 ** random.uniform(-1, 0.3)) + middle
 
 
+def imported(seed):
+    """Likewise, of an ONNX model. One of its layers may have a precision of its own."""
+    random = np.random.default_rng(seed)
+    name = [*MODELS][seed % len(MODELS)]
+    middle, radius = random.normal(), 10 ** random.uniform(-1, 0.5)
+    with tempfile.TemporaryDirectory() as folder:
+        input = {"range": [middle - radius, middle + radius], "samples": 2}
+        path = save(Path(folder), onnx_model(name, random))
+        model = load_job({"onnx": path, "input": input}).model
+        other = {pick(random, *model.graph.layers).name: precision(random)}
+        keys, layers = unusual_precision(random), pick(random, {}, {}, other)
+        return simulation_of(model, keys, layers, seed), flat_box(model)
+
+
 def readings(simulation, points):
     """Every node's exact and simulated values."""
     feed = split_inputs(simulation.table.graph, points)
@@ -176,7 +215,8 @@ def escapes_in_boxes(simulation, whole, random):
     boxes = Interval.within(whole.width * np.exp2(-np.linspace(0, 14, BOXES))[:, None]) + middles
     boxes &= whole
     lows, highs = (split_inputs(graph, ends) for ends in (boxes.low, boxes.high))
-    found = Encloser(simulation, 2**20).enclose({i: Interval(lows[i], highs[i]) for i in lows})
+    encloser = Encloser(simulation, 2**20)
+    found = encloser.enclose({i: Interval(lows[i], highs[i]) for i in lows})
     exact, simulated = readings(simulation, points_in(boxes, random, POINTS))
 
     def is_inside(values, bounds):
@@ -195,6 +235,22 @@ def escapes_in_boxes(simulation, whole, random):
         ]:
             if not is_inside(values, bounds):
                 yield f"the {name} of {node.op} in {graph.layers[node.layer].name}"
+
+    layers = np.array([graph.nodes[index].layer for index in encloser.enclosed])
+    for node, overflows in overflows_in(simulation, simulated):
+        foreseen = found.overflowing[:, layers >= node.layer].any(1) | (found.blocked >= 0)
+        if (overflows.reshape(BOXES, -1).any(1) & ~foreseen).any():
+            yield f"that {node.op} in {graph.layers[node.layer].name} does not overflow"
+
+
+def overflows_in(simulation, simulated):
+    """Each step that rounds, and where it was given a value past its format's ends."""
+    for node in simulation.program.live:
+        rule = simulation.table.rules.get(node.index)
+        if isinstance(rule, Round) and not node.constant:
+            x = simulation.simulator.unrounded(node, [simulated[arg] for arg in node.args]).real
+            format = rule.rounding.format
+            yield node, np.abs(x - np.clip(x, format.lowest, format.largest)) > 2 * format.smallest
 
 
 def every_input(simulation, whole):
@@ -236,8 +292,10 @@ def escapes_from_proof(simulation, whole, random):
 
 @np.errstate(all="ignore")
 def escapes(case, seed, whole_box=False):
-    """In words, all that was proved of a `network` or a `function`, and is false."""
+    """In words, all that was proved of a case, and is false."""
     simulation, box = case(seed)
+    if lacks_a_rule(simulation):
+        return []
     random = np.random.default_rng(seed)
     found = [*escapes_in_boxes(simulation, box, random)]
     return [*found, *escapes_from_proof(simulation, box, random)] if whole_box else found

@@ -4,8 +4,9 @@ import pytest
 
 from nnprec.graph.primitives import PRIMITIVES
 from nnprec.prove.intervals import RULES
+from tests.prove.imported import MODELS
 from tests.prove.plants import planted
-from tests.prove.soundness import FUNCTIONS, KINDS, escapes, function, network
+from tests.prove.soundness import FUNCTIONS, KINDS, escapes, function, imported, network
 
 
 def test_every_primitive_that_computes_has_a_rule():
@@ -23,6 +24,11 @@ def test_each_primitive_in_boxes_of_every_size(seed):
 @pytest.mark.parametrize("seed", range(4 * len(KINDS)))
 def test_random_networks(seed):
     assert not escapes(network, seed, whole_box=seed < len(KINDS))
+
+
+@pytest.mark.parametrize("seed", range(3 * len(MODELS)))
+def test_onnx_models(seed):
+    assert not escapes(imported, seed)
 
 
 @pytest.mark.parametrize("name", ["to nearest", "weights", "a ReLU's chord", "a curve's slope"])

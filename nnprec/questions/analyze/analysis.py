@@ -139,10 +139,10 @@ class CheckedMeasurement:
         return other._completed(figures, summarize(figures, self.digits.caps), budget)
 
     def _completed(self, figures: RunFigures, run: Run, tried_for: Budget | None = None) -> Run:
-        """With what the samples alone cannot show: the worst case, and the module's real run."""
-        run = with_worst_case(figures, run, tried_for)
+        """With what the samples alone cannot show: the module's real run, and the worst case."""
         outcome = self.real_runs.outcome(figures.simulation.table.precision)
-        return with_real_run(run, outcome, self.reference, self.digits.caps)
+        run = with_real_run(run, outcome, self.reference, self.digits.caps)
+        return with_worst_case(figures, run, tried_for)
 
     def _figures(self, predictions: Sequence[Prediction]) -> list[RunFigures]:
         each = zip_longest(self.simulations, self.measurement.runs, predictions)

@@ -1,7 +1,7 @@
 """Adds to a run what holds in all of `input.range`: the worst error found, and what is proved."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +12,13 @@ from nnprec.engine.effort import is_large
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
-from nnprec.graph.nodes import Graph
+from nnprec.graph.nodes import Graph, Role
 from nnprec.numerics.arrays import Array
 from nnprec.prove.boxes import Proof, Prover
 from nnprec.prove.enclosure import lacks_a_rule
 from nnprec.prove.intervals import Interval
 from nnprec.prove.search import Found, Search, real_outputs, split_inputs
-from nnprec.results import LayerResult, OutputResult, Run, WorstCase
+from nnprec.results import OutputResult, Run, WorstCase
 from nnprec.verdict.budget import Budget
 
 _ROOM = 2.0  # a tried run's proof stops this far under its limit, which shows a bit to spare
@@ -32,13 +32,15 @@ def with_worst_case(figures: RunFigures, run: Run, tried_for: Budget | None = No
     simulation, box = _without_random_noise(figures.simulation), flat_box(model)
     figures.reference.executor.announce("Searching for the worst input")
     found = Search(simulation, box).run(_worst_samples(figures))
-    proof, reason = None, _why_unprovable(model, simulation)
+    proof, reason = None, _why_unprovable(model, simulation) or _why_not_the_kernels(run)
     settled = _settled(tried_for, run, simulation) if tried_for else None
     if not reason and (settled or not tried_for):
         figures.reference.executor.announce("Proving a bound")
         proof = Prover(simulation, box, simulation.program.results).prove(found.suspects, settled)
         if proof.blocked is not None:
             reason = _why_blocked(graph, proof.blocked, found)
+        elif (found.errors > proof.errors).any():  # the two share no code, so each checks the other
+            proof, reason = None, "an input exceeds the bound, which is a fault in nnprec"
         elif tried_for and _is_hopeless(proof, _limits(tried_for, run)):
             proof = replace(proof, errors=proof.floor)  # it misses, and this says by how much
 
@@ -51,15 +53,19 @@ def with_worst_case(figures: RunFigures, run: Run, tried_for: Budget | None = No
             run.outputs, _by_output(graph, found.errors), _by_output(graph, proved), strict=True
         )
     ]
+    overflowing = [graph.nodes[index] for index in proof.overflowing] if proof else []
     worst_case = WorstCase(
         error=float(found.errors.max()),
         input=_as_samples(graph, found.input),
         proved_error=float(proved.max()) if np.isfinite(proved).all() else None,
         reason=reason,
-        overflowing=[*_overflowing(simulation, layers)],
+        overflowing=[*dict.fromkeys(graph.layers[node.layer].name for node in overflowing)],
+        overflows_inside=bool(overflowing) and overflowing[0].role not in (Role.INPUT, Role.RESULT),
         features=model.features,
         without_noise=simulation is not figures.simulation,
     )
+    if proof and not (reason or overflowing or worst_case.without_noise):  # no input is larger
+        run = replace(run, findings=[x for x in run.findings if x.code != "low_headroom"])
     output = outputs[run.outputs.index(run.output)]
     return replace(run, layers=layers, outputs=outputs, output=output, worst_case=worst_case)
 
@@ -120,6 +126,13 @@ def _why_unprovable(model: Model, simulation: Simulation) -> str | None:
     if lacking := lacks_a_rule(simulation):
         node, does = lacking
         return f"'{model.graph.layers[node.layer].name}' {does}, which no rule bounds"
+    return None
+
+
+def _why_not_the_kernels(run: Run) -> str | None:
+    """A proof is about the simulation."""
+    if any(x.code == "kernel_differs" and x.severity != "info" for x in run.findings):
+        return "PyTorch's own kernels keep fewer digits than their simulation"
     return None
 
 
@@ -190,20 +203,6 @@ def _ranges(graph: Graph, proof: Proof) -> dict[str, tuple[float, float]]:
         if ends.size and np.isfinite(ends).all():
             found[layer.name] = float(ends.min()), float(ends.max())
     return found
-
-
-def _overflowing(simulation: Simulation, layers: list[LayerResult]) -> Iterator[str]:
-    """To lose one last place at the end of a format, as a tanh's 1 does, is only rounding."""
-    graph = simulation.table.graph
-    formats = {
-        x.name: keys.storage for x, keys in zip(graph.layers, simulation.table.layers, strict=True)
-    }
-    for layer in layers:
-        if layer.proved_range:
-            (low, high), format = layer.proved_range, formats[layer.name]
-            place = format.smallest * (1 + 1e-6)
-            if low < format.lowest - place or high > format.largest + place:
-                yield layer.name
 
 
 def _as_samples(graph: Graph, point: Array) -> Any:

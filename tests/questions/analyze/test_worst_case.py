@@ -1,5 +1,6 @@
 """`input.range`, against arithmetic that is done by hand in NumPy."""
 
+import csv
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import nnprec
 from nnprec.report.output_errors import rounded_up
+from tests.prove.plants import planted
 
 W1, B1 = np.array([[0.7, -1.3], [0.4, 0.9], [-1.1, 0.2]]), np.array([0.1, -0.3, 0.25])
 W2 = np.array([[1.2, -0.8, 0.6], [0.03, 0.02, -0.05]])
@@ -100,6 +102,55 @@ def test_an_overflow_that_no_sample_shows():
     case = json.loads(wrapped.to_json())["runs"][0]["worst_case"]
     assert not wrapped and case["proved_error"] is None and "wrap" in case["reason"]
     assert case["error"] > 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "keys"),
+    [
+        ({"type": "dense", "units": 1, "weight": [[0.5]]}, {"operands": "q2.6"}),
+        ({"type": "standardize", "mean": [-6], "std": [4]}, {"compute": "storage"}),
+        ({"type": "gelu_tanh"}, {"compute": "storage"}),
+    ],
+)
+def test_an_overflow_on_the_way_to_a_result_that_fits(layer, keys):
+    """7 is past q2.6, and both 7 + 6 and 7^3 are past q4.8."""
+    model = {"input": {"range": [[0, 7]]}, "layers": [{**layer, "name": "f"}]}
+    report = nnprec.analyze(model, dtype="q4.8", set=keys, data=[[0.5], [1.0]])
+    assert report.runs[0].worst_case.overflowing == ["f"]
+    assert "a step inside f" in report.to_text(width=200)
+
+
+def test_a_softmax_whose_sum_wraps_has_no_bound():
+    """Six powers of nearly 1 add up to more than 4."""
+    model = {"input": {"shape": 6, "range": [-0.1, 0.1], "samples": 4}, "layers": ["softmax"]}
+    case = nnprec.analyze(model, dtype="ap_fixed<16,3>").runs[0].worst_case
+    assert case.error > 0.5 and case.proved_error is None and "wrap" in case.reason
+
+
+def test_a_bound_that_the_search_exceeds_is_withdrawn():
+    with planted("a bias"):
+        model = {"input": {"range": [[0, 0]]}, "layers": [{"type": "dense", "units": 1}]}
+        model["layers"][0] |= {"weight": [[1.0]], "bias": [0.3]}
+        case = nnprec.analyze(model, dtype="q4.2").runs[0].worst_case
+    assert case.proved_error is None and "a fault in nnprec" in case.reason
+
+
+def test_headroom_is_no_warning_where_nothing_can_overflow():
+    def codes(**input):
+        report = nnprec.analyze(controller(**input), dtype="q3.10", data=[[1.5, 2.0], [-1.0, 2.0]])
+        return {finding.code for finding in report.runs[0].findings}
+
+    model = {"samples": 2, "shape": 2}
+    assert "low_headroom" not in codes(**model)
+    assert "low_headroom" in codes(**model, range=[-9, 9]) & codes(**model, noise=1e-6)
+
+
+def test_the_csv_has_the_figures_of_the_range():
+    report = nnprec.analyze(controller(), dtype="q4.6")
+    *_, last = csv.DictReader(report.to_csv().splitlines())
+    case, (low, high) = report.runs[0].worst_case, report.runs[0].layers[-1].proved_range
+    found = [float(last[x]) for x in ("worst_error", "proved_error", "proved_low", "proved_high")]
+    assert found == [case.error, case.proved_error, low, high]
 
 
 def test_where_nothing_can_be_proved_the_search_still_runs():
