@@ -7,7 +7,6 @@ values most. Work is counted in substituted rows, and not by the clock, so that 
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -106,7 +105,7 @@ class Prover:
         # A tiny box that is blocked shows the likeliest place.
         blocked = [x for each in (tiny, parts) for x in each.blocked[each.blocked >= 0][:1]]
         first = int(blocked[0]) if (parts.blocked >= 0).any() else None
-        overflowing = [*compress(self._encloser.enclosed, parts.overflowing.any(0))]
+        overflowing = np.compress(parts.overflowing.any(0), self._encloser.enclosed).tolist()
         return Proof(parts.errors.max(0), tiny.errors.max(0), ranges, first, overflowing)
 
     def _around(self, points: Array) -> _Parts:

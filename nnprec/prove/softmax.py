@@ -68,7 +68,8 @@ class Softmax(NamedTuple):
         return np.asarray(may_overflow(table, self.shift, self._shifted(z)) | in_powers)
 
     def _shifted(self, z: Enclosed) -> Interval:
-        return (z.simulated - z.simulated.high.max(self.axes, keepdims=True)) | intervals.ZERO
+        top = np.asarray(z.simulated.high.max(self.axes, keepdims=True))
+        return (z.simulated - top) | intervals.ZERO
 
     def _own_error(self, table: Table) -> Interval:
         count = table.graph.nodes[self.total.args[0]].shape[-1]
