@@ -18,7 +18,7 @@ _STREAMED_VALUES = 4  # computed for each such weight, to outweigh reading it
 _MOST_EVALUATIONS = 2048  # in a batch
 _WORTH_A_THREAD = 2e7  # the work, about 2 ms, above which batches come in even numbers
 _VALUE_WORK = 30  # of one elementwise value, in terms of a dot product
-_NODE_WORK = 3e5  # and what Python spends on a step
+NODE_WORK = 3e5  # and what Python spends on a step
 
 
 class Program:
@@ -87,7 +87,7 @@ class Program:
 
     def batch_work(self, evaluations: float) -> float:
         return (
-            self.work * evaluations + _VALUE_WORK * self.shared_values + _NODE_WORK * len(self.live)
+            self.work * evaluations + _VALUE_WORK * self.shared_values + NODE_WORK * len(self.live)
         )
 
     def stages(self, evaluations: int) -> list[Stage]:

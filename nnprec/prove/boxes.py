@@ -2,7 +2,7 @@
 
 On a small box most ReLUs are surely on or off, and every curve is nearly straight. So the boxes
 whose bounds are furthest above that are halved, again and again, along the input that widens their
-values most. Work is counted in substituted rows, and not by the clock, so that results repeat.
+values most. Work is counted, and not measured by the clock, so that results repeat.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -61,8 +61,7 @@ class Prover:
         """Without `errors`, boxes are split only to narrow the ranges of the watched nodes."""
         self._errors = errors
         self._program, self._graph, self._box = simulation.program, simulation.table.graph, box
-        rows = affordable(Allowance.PROOF_STEP, self._program.work, self._program.largest)
-        self._encloser = Encloser(simulation, rows)
+        self._encloser = Encloser(simulation)
         self._watched = sorted(set(watched).intersection(self._encloser.enclosed))
         self._batch, self._work = max(_BATCH_VALUES // self._program.values, 1), 0.0
 
@@ -74,13 +73,16 @@ class Prover:
         allowance, progress = Allowance.PROOF, _PROGRESS
         if settled:
             allowance, progress = Allowance.TRIAL_PROOF, _TRIAL_PROGRESS
-        tiny = self._around(inputs[: min(_TINY_BOXES, self._batch)])
         parts = self._bounded(self._box.each(np.atleast_2d))
+        # Splitting gains next to nothing unless each input can be halved at least once.
+        wide = int(np.count_nonzero(self._box.width))
+        if not affordable(Allowance.PROOF, self._work_so_far * max(wide, 1), 1):
+            return self._proof(parts, parts)
+        tiny = self._around(inputs[: min(_TINY_BOXES, self._batch)])
         count, checked, before = 1, _FEWEST_BOXES, np.inf
         while True:
             proof, excess = self._proof(parts, tiny), self._excess(parts, tiny)
-            work = self._work + self._encloser.steps.rows * self._program.work
-            if not affordable(allowance, work, 1) or (settled and settled(proof)):
+            if not affordable(allowance, self._work_so_far, 1) or (settled and settled(proof)):
                 return proof
             if (tiny.blocked >= 0).any() or excess.max() <= 1:  # no splitting can help
                 return proof
@@ -96,6 +98,10 @@ class Prover:
             chosen = min(self._batch, int(np.count_nonzero(excess >= excess.max() ** 0.5)))
             halves = self._halved(parts.take(order[:chosen]))
             parts, count = _Parts.joined(parts.take(order[chosen:]), halves), count + 2 * chosen
+
+    @property
+    def _work_so_far(self) -> float:
+        return self._work + self._encloser.steps.work
 
     def _proof(self, parts: _Parts, tiny: _Parts) -> Proof:
         highs, lows = parts.tops.max(0).tolist()

@@ -52,9 +52,9 @@ def lacks_a_rule(simulation: Simulation) -> tuple[Node, str] | None:
 class Encloser:
     """For one simulation, which must not lack a rule."""
 
-    def __init__(self, simulation: Simulation, most_rows: int) -> None:
+    def __init__(self, simulation: Simulation) -> None:
         self._table, graph = simulation.table, simulation.table.graph
-        self.steps, self._constants = Steps(graph, most_rows), _constants(simulation)
+        self.steps, self._constants = Steps(simulation.program), _constants(simulation)
         softmaxes = {node.index: Softmax.ending_in(graph, node) for node in graph.nodes}
         self._softmaxes = {index: x for index, x in softmaxes.items() if x}
         self._sources = curve_sources(self._table) | {

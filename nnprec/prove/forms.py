@@ -26,6 +26,7 @@ from nnprec.prove.intervals import ZERO, Interval
 # sizes. Every form is widened by this part of those, which covers sums of up to 2^22 terms.
 _SLACK = 2.0**-30
 _ROW_VALUES = 2**17  # of the weights in one substitution, which the CPU's cache then holds
+_DEPTH = 256  # forms in one substitution, so that a long recurrence takes only linear time
 
 _numbers = count()
 
@@ -124,40 +125,44 @@ class Form:
         size = np.maximum(np.abs(lower), np.abs(upper)) * self.bounds.size + offset.size
         return Term(self, bounds, size, back, offset)
 
-    def tighten(self, where: Array) -> None:
-        """Bounds these values by substitution."""
+    def tighten(self, where: Array) -> int:
+        """Bounds these values by substitution. Returns how many forms that visited."""
         shape = self.bounds.low.shape
         low, high = (np.array(_by_box(x)) for x in (self.bounds.low, self.bounds.high))
         chosen = np.argwhere(_by_box(np.broadcast_to(where, shape)))
-        most = max(_ROW_VALUES // (2 * low.shape[1]), 1)
+        most, visits = max(_ROW_VALUES // (2 * low.shape[1]), 1), 0
         for start in range(0, len(chosen), most):
             boxes, places = chosen[start : start + most].T
             weights = np.zeros((2, len(boxes), low.shape[1]))
             weights[:, np.arange(len(boxes)), places] = [[1.0], [-1.0]]
-            tops = self._highest(weights.reshape(-1, *shape[1:]), np.tile(boxes, 2))
+            tops, visited = self._highest(weights.reshape(-1, *shape[1:]), np.tile(boxes, 2))
+            visits += visited
             high[boxes, places] = np.fmin(high[boxes, places], tops[: len(boxes)])
             low[boxes, places] = np.fmax(low[boxes, places], -tops[len(boxes) :])
         self.bounds = Interval(low.reshape(shape), high.reshape(shape))
+        return visits
 
-    def _highest(self, weights: Array, boxes: Array) -> Array:
+    def _highest(self, weights: Array, boxes: Array) -> tuple[Array, int]:
         """For each row, the most that the sum of weights x values can be in its box."""
-        total = np.zeros(len(boxes))
+        total, visited = np.zeros(len(boxes)), 0
         waiting, forms, queue = {self._number: weights}, {self._number: self}, [-self._number]
         while queue:
             number = -heapq.heappop(queue)
             form, weights = forms.pop(number), contiguous(waiting.pop(number))
-            ends = form.ends.each(_by_box)
+            visited += 1
+            ends, terms = (form.ends, form.terms) if visited <= _DEPTH else (form.bounds, ())
+            ends = ends.each(_by_box)
             _add_highest(total, _by_box(weights), boxes, ends.low, ends.high)
             if form.influence is not None:
                 _add_influence(_by_box(form.influence), _by_box(weights), boxes, ends.width)
-            for term in form.terms:
+            for term in terms:
                 part, number = term.back(weights, boxes), term.form._number
                 if number in waiting:
                     part = part + waiting[number]
                 else:
                     heapq.heappush(queue, -number)
                 waiting[number], forms[number] = part, term.form
-        return total
+        return total, visited
 
 
 def _full(interval: Interval, shape: Shape) -> Interval:

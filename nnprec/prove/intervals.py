@@ -70,7 +70,9 @@ class Interval:
         )
 
     def on_multiples_of(self, step: float) -> Interval:
-        """For values that are known to be multiples of a power of two."""
+        """For values that are known to be multiples of a power of two. A 0 is one of infinity."""
+        if math.isinf(step):
+            return self
         return Interval(np.ceil(self.low / step) * step, np.floor(self.high / step) * step)
 
     def where(self, condition: Array, otherwise: Interval | float) -> Interval:

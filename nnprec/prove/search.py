@@ -58,7 +58,8 @@ class Search:
         ).for_erring_input()
         self._random = np.random.default_rng(simulation.seed)
         children = affordable(Allowance.SEARCH, _ROUNDS * work, _CHILDREN, _FEWEST_CHILDREN)
-        self._rounds = affordable(Allowance.SEARCH, children * work, _ROUNDS, _FEWEST_ROUNDS)
+        each = max(children * work, 2 * self._program.batch_work(0))  # it has two readings
+        self._rounds = affordable(Allowance.SEARCH, each, _ROUNDS, _FEWEST_ROUNDS)
         self._shape = children, len(box.low)
         # Steps are in bits below the box's width, down to a little under the input's last place.
         self._finest = min(table.layers[0].storage.precision + 4, _FINEST_STEP)

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.evaluate import evaluate
+from nnprec.engine.program import NODE_WORK, Program
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
 from nnprec.graph.flow import values_of
@@ -48,19 +50,23 @@ class Enclosed(NamedTuple):
 
 
 class Steps:
-    """The rules, for one graph. `most_rows` is how many of a node's values a box may tighten."""
+    """The rules, for one graph."""
 
-    def __init__(self, graph: Graph, most_rows: int) -> None:
-        self._graph, self._most_rows = graph, most_rows
+    def __init__(self, program: Program) -> None:
+        self._program, self._graph = program, program.graph
+        # Of one node's values, in one box.
+        self._most_rows = affordable(Allowance.PROOF_STEP, program.work, program.largest)
         self._adjoints: dict[tuple[int, str, int], Adjoint] = {}
-        self.rows = 0  # that have been tightened so far, which is most of the work
+        self.work = 0.0  # of all the tightening so far, which is most of a proof's
 
     def tighten(self, form: Form, where: Array) -> None:
+        """Where that is affordable. Otherwise the bounds are only looser."""
+        if not form.gains_by_substitution or not affordable(Allowance.PROOF, self.work + 1, 1):
+            return
         where = np.broadcast_to(where, form.bounds.low.shape)
         rows = int(np.count_nonzero(where))
-        if form.gains_by_substitution and 0 < rows <= self._most_rows * len(where):
-            form.tighten(where)
-            self.rows += rows
+        if 0 < rows <= self._most_rows * len(where):
+            self.work += max(rows * self._program.work, form.tighten(where) * NODE_WORK)
 
     def unrounded(self, node: Node, operands: Sequence[Enclosed]) -> Enclosed:
         if node.kind is Kind.IDENTITY:

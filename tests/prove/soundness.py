@@ -215,7 +215,7 @@ def escapes_in_boxes(simulation, whole, random):
     boxes = Interval.within(whole.width * np.exp2(-np.linspace(0, 14, BOXES))[:, None]) + middles
     boxes &= whole
     lows, highs = (split_inputs(graph, ends) for ends in (boxes.low, boxes.high))
-    encloser = Encloser(simulation, 2**20)
+    encloser = Encloser(simulation)
     found = encloser.enclose({i: Interval(lows[i], highs[i]) for i in lows})
     exact, simulated = readings(simulation, points_in(boxes, random, POINTS))
 
