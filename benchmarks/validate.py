@@ -19,7 +19,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import nnprec
-from benchmarks import hls, real_models
+from benchmarks import firmware, hls, real_models
 from benchmarks.hardware.comparison import GOAL, compare_cpu, print_table
 from benchmarks.models import fetch
 from benchmarks.perceptron import probabilities
@@ -214,6 +214,7 @@ PARTS: Mapping[str, Callable[[], Iterator[Check]]] = {
     "t5-plan": plan_checks,
     "pytorch": pytorch_checks,
     "hls": lambda: (Check(*each) for each in hls.checks()),
+    "firmware": lambda: (Check(*each) for each in firmware.checks()),
     **{f"torch-{name}": partial(module_checks, name) for name in real_models.CASES},
 }
 

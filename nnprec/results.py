@@ -274,6 +274,16 @@ class Run:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Firmware:
+    """What the C for a network in fixed point needs."""
+
+    flash_bytes: int  # of its constants, without the code
+    ram_bytes: int  # of its buffers, its input and its output
+    widest_bits: int  # of any product or partial sum
+    files: list[str] = field(default_factory=list)  # that were written
+
+
+@dataclass(frozen=True, kw_only=True)
 class FanInRule:
     variance_gain: float | None  # None past float64's range
     lost_digits: float

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from nnprec.api.firmware import CExport, routine_for
 from nnprec.api.options import (
     File,
     ModelSource,
@@ -115,9 +116,14 @@ def check(
     budget: Settings | None = None,
     baseline: File | Presentable | Mapping[str, Any] | None = None,
     max_drop: float | None = None,
+    export: File | None = None,
     **options: Unpack[Options],
 ) -> Verdict:
-    """Whether every dtype meets the budget. A miss is a result, not an exception."""
+    """Whether every dtype meets the budget. A miss is a result, not an exception.
+
+    If it does, `export` names the C file to write for a network in fixed point.
+    """
+    c_files = None if (path := output_path(export, "--export", ".c")) is None else CExport.at(path)
     if max_drop is not None and baseline is None:
         raise UserError("there is no --baseline to drop from", place="--max-drop")
     drop = MAX_DROP if max_drop is None else checked_digits(max_drop, "--max-drop")
@@ -125,7 +131,8 @@ def check(
         baseline = baseline.to_dict()
     if baseline is not None:
         baseline = file_or_mapping(baseline, "baseline", "a report, or its JSON file")
-    task = Task.load(model, options, reads=[baseline], budget=budget, needs=Needs(verdict=True))
+    writes, needs = c_files.paths if c_files else (), Needs(verdict=True)
+    task = Task.load(model, options, reads=[baseline], writes=writes, budget=budget, needs=needs)
     task.refuse_unfit_for_verdict()
     precisions = task.chosen_precisions()
     gate = task.budget(min_digits)
@@ -136,8 +143,13 @@ def check(
     if not gate:
         hint = "give --min-digits, --budget or --baseline, or add a `budget:` block"
         raise UserError("there is no budget to check", place=task.job.place, hint=hint)
+    if c_files:
+        if len(precisions) > 1:
+            raise UserError("C is written for one dtype", place="--export", hint="give --dtype")
+        routine_for(task, precisions[0])  # to refuse it before any long work
     report = task.judge(precisions, gate, shares=False, remedies=True)
     misses = missed(gate, report)
+    firmware = c_files.write(task, precisions[0], report) if c_files and not misses else None
     return task.finish(
         Verdict(
             **worded(report),
@@ -145,6 +157,7 @@ def check(
             violations=misses,
             budget=budget_terms(gate.limits()),
             limits=gate.limits(),
+            firmware=firmware,
         )
     )
 

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Unpack
 
+from nnprec.api.firmware import CExport
 from nnprec.api.options import File, ModelSource, Options, output_path, paths, settings, several
 from nnprec.api.task import Task
 from nnprec.config.overrides import Settings, after_set
@@ -28,6 +29,8 @@ _PLAN_DTYPES = ("float16", "float32")
 # These recipes all store the other values in float16, so that they mix with no further rounding.
 _BITS_DTYPES = ("float32", "float16", "q8_0", "q4_0", "w4a16")
 _EXPORT_DTYPES = ("float32", "float16", "bfloat16")
+_C_WORDS = (8, 16, 32)  # any other length would take the next of these in memory
+_ACCUMULATOR_BITS = range(8, 65)
 
 
 @tidying_up
@@ -38,6 +41,7 @@ def plan(
     budget: Settings | None = None,
     max_bits: float | None = None,
     word_lengths: str | int | Sequence[int] | None = None,
+    accumulator_bits: int | None = None,
     out: File | Sequence[File] | None = None,
     export: File | None = None,
     **options: Unpack[Options],
@@ -46,13 +50,18 @@ def plan(
 
     With `max_bits`, it is the most accurate mix with at most so many bits a weight on average.
     With `dtype="fixed"` it chooses fixed-point formats, among the `word_lengths` if any are given.
+    No product or partial sum then needs more than `accumulator_bits`, and `export` writes C.
     """
     fixed = _is_fixed(options.get("dtype"))
     if max_bits is not None:
         max_bits = _checked_bits(max_bits, fixed)
     outs = [output_path(path, "--out", ".yaml", ".yml", ".json") for path in paths(out, "--out")]
     for_hls = [path for path in outs if path and path.suffix.lower() == ".json"]
-    export = output_path(export, "--export", ".onnx")
+    export = output_path(export, "--export", *((".c", ".onnx") if fixed else (".onnx", ".c")))
+    c_files = CExport.at(export) if export and export.suffix.lower() == ".c" else None
+    accumulator_bits = _checked_accumulator(accumulator_bits, fixed, c_files is not None)
+    if c_files and word_lengths is None:
+        word_lengths = _C_WORDS
     if fixed:
         options = {**options, "dtype": None}
     elif word_lengths is not None:
@@ -61,19 +70,21 @@ def plan(
         cause = "the file's name must end in .yaml"
         hint = ".json is for hls4ml's settings, which need --dtype fixed"
         raise UserError(cause, place=str(for_hls[0]), hint=hint)
-    if fixed and export:
-        hint = "--out FILE.json writes settings for hls4ml"
+    if fixed and export and not c_files:
+        hint = "--export NAME.c writes C, and --out FILE.json writes settings for hls4ml"
         raise UserError("ONNX has no fixed-point types", place="--export", hint=hint)
     needs = Needs(() if fixed else (*_PLAN_DTYPES, *_BITS_DTYPES), adds=True, verdict=True)
     if max_bits is not None:
         needs = replace(needs, is_settled=partial(_cannot_fit, max_bits))
-    task = Task.load(model, options, writes=[*outs, export], budget=budget, needs=needs)
+    writes = [*outs, *(c_files.paths if c_files else [export])]
+    task = Task.load(model, options, writes=writes, budget=budget, needs=needs)
     gate = task.budget(min_digits)
     if not gate and max_bits is None:
         hint = "give --min-digits, --budget or --max-bits"
         raise UserError("there is no budget to plan for", hint=hint)
     task.refuse_unfit_for_verdict()
-    from nnprec.questions.plan.hls4ml import for_hls4ml, hls_config  # loads numba
+    from nnprec.questions.plan.firmware import for_firmware  # loads numba
+    from nnprec.questions.plan.hls4ml import for_hls4ml, hls_config
 
     graph, given = task.job.model.graph, task.job.precisions(_PLAN_DTYPES)[0]
     asked = after_set(None, settings(options.get("set")))
@@ -83,6 +94,8 @@ def plan(
         candidates = WordRequest.of(given.keys, word_lengths, keys_by_layer(kept, graph))
         if for_hls:
             candidates = for_hls4ml(graph, candidates)
+        if accumulator_bits:
+            candidates = for_firmware(graph, candidates, accumulator_bits)
     else:
         defaults = _defaults(task, max_bits, export)
         candidates = _candidates(task, defaults, kept, export is not None)
@@ -90,7 +103,10 @@ def plan(
 
     with task.setup() as setup:
         found = find_plan(task.job.model, candidates, gate, setup, max_bits)
-    if found.plan and export is not None and task.job.onnx:
+    if found.plan and c_files:
+        firmware = c_files.write(task, found.precision, found.report)
+        found = replace(found, plan=replace(found.plan, firmware=firmware))
+    elif found.plan and export is not None and task.job.onnx:
         from nnprec.frontends.onnx.export import export_mixed
 
         clamp = found.precision.keys.get("clamp_constants", False)
@@ -122,6 +138,19 @@ def _is_fixed(dtypes: object) -> bool:
         cause = "`fixed` stands for every fixed-point format, and cannot be mixed with other dtypes"
         raise UserError(cause, place="--dtype")
     return FIXED in names
+
+
+def _checked_accumulator(given: object, fixed: bool, exporting: bool) -> int | None:
+    """C's own widest integers set the limit of a plan that is exported."""
+    if not fixed and (exporting or given is not None):
+        place = "--export" if exporting else "--accumulator-bits"
+        raise UserError("a plan for C needs --dtype fixed", place=place)
+    if given is None:
+        return _ACCUMULATOR_BITS[-1] if exporting else None
+    if isinstance(given, bool) or not isinstance(given, Integral) or given not in _ACCUMULATOR_BITS:
+        cause = f"must be from {_ACCUMULATOR_BITS[0]} to {_ACCUMULATOR_BITS[-1]}, not {given}"
+        raise UserError(cause, place="--accumulator-bits")
+    return int(given)
 
 
 def _checked_bits(given: object, fixed: bool) -> float:

@@ -78,8 +78,9 @@ _OPTIONS = _SHARED | {
     "max_drop": _option(float, "D", "How far digits may fall from the baseline; 0.1 by default."),
     "max_bits": _option(float, "B", "Find the most accurate mix with at most B bits a weight."),
     "word_lengths": _option(str, "8,16,32", "With --dtype fixed: use only these."),
+    "accumulator_bits": _option(int, "N", "With --dtype fixed: no product or sum needs more."),
     "out": _option(list[Path], "FILE", "Write the plan: .yaml for --precision, .json for hls4ml."),
-    "export": _option(Path, "FILE.onnx", "Write the mixed ONNX model."),
+    "export": _option(Path, "FILE", "Write NAME.c for fixed point or, from plan, FILE.onnx."),
     "outputs": _option(
         Path,
         "FILE",
@@ -156,7 +157,7 @@ def compare(model: _Model, **options: Any) -> None:
     _shown("compare", model, **options)
 
 
-@_takes("json everything min_digits budget baseline max_drop")
+@_takes("json everything min_digits budget baseline max_drop export")
 def check(model: _Model, **options: Any) -> None:
     """Is the precision budget still met?
 
@@ -166,7 +167,10 @@ def check(model: _Model, **options: Any) -> None:
         raise Exit(FAILED)
 
 
-@_takes("json everything min_digits budget max_bits word_lengths out export", without="original")
+@_takes(
+    "json everything min_digits budget max_bits word_lengths accumulator_bits out export",
+    without="original",
+)
 def plan(model: _Model, **options: Any) -> None:
     """What is the cheapest mix of dtypes that meets the budget?
 

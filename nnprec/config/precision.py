@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
@@ -12,7 +13,7 @@ from nnprec.numerics.formats import Format, parse_format
 from nnprec.numerics.rules import Mode, parse_order
 from nnprec.numerics.scaled import ScaledFormat, ScaleRounding
 from nnprec.precision.devices import parse_device
-from nnprec.precision.keys import OPERAND_KEYS, Keys, Precision, merged, parse_dtype
+from nnprec.precision.keys import FINEST_STEP, OPERAND_KEYS, Keys, Precision, merged, parse_dtype
 from nnprec.precision.mappings import (
     operand_format,
     parse_element,
@@ -21,6 +22,8 @@ from nnprec.precision.mappings import (
     parse_scale,
     spelt,
 )
+
+_TABLE_STEPS = [Fraction(1, 2**bits) for bits in range(FINEST_STEP + 1)]
 
 
 def _group(value: Any) -> str:
@@ -88,6 +91,22 @@ def _operand_format(value: Any) -> str:
     return _named(value, operand_format)
 
 
+def _table_step(value: Any) -> str:
+    """`1/32` or 0.03125."""
+    for step in _TABLE_STEPS:
+        if not isinstance(value, bool) and value in (step, str(step), str(float(step))):
+            return str(step)
+    raise ValueError(f"a power of two from {_TABLE_STEPS[-1]} to 1, such as 1/32")
+
+
+def _shifts(value: Any) -> str:
+    """A list, or the text `13, -4`."""
+    words = [*map(str, value)] if isinstance(value, list | tuple) else str(value).split(",")
+    if not words or not all(re.fullmatch(r"\s*-?[0-9]{1,2}\s*", word) for word in words):
+        raise ValueError("a whole number from -99 to 99 for each feature, such as [13, -4]")
+    return ", ".join(str(int(word)) for word in words)
+
+
 def _split(value: Any) -> Any:
     items = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, str) for item in items):
@@ -108,6 +127,8 @@ OperandFormat = Annotated[
     str, PlainValidator(_operand_format, json_schema_input_type=str | ScaledConfig)
 ]
 OrderName = Annotated[str, AfterValidator(lambda text: parse_order(text).name)]
+TableStep = Annotated[str, PlainValidator(_table_step, json_schema_input_type=str | float)]
+Shifts = Annotated[str, PlainValidator(_shifts, json_schema_input_type=str | int | list[int])]
 DeviceName = Annotated[str, AfterValidator(parse_device)]
 
 
@@ -132,6 +153,15 @@ class _Keys(Section):
     compute: StepFormat | None = Field(None, description="Format of every step inside a layer.")
     accumulate: StepFormat | None = Field(
         None, description="Format of the running sum in dot products and reductions."
+    )
+    constants: StepFormat | None = Field(
+        None, description="Format of a layer's biases, statistics and numbers, but not weights."
+    )
+    table_step: TableStep | None = Field(
+        None, description="In fixed point, tanh, sigmoid and softmax interpolate in such a table."
+    )
+    shifts: Shifts | None = Field(
+        None, description="In fixed point, the input's feature i is held as x / 2^shifts[i]."
     )
     order: OrderName | None = Field(
         None, description="Order of summation: blocked:N, sequential or pairwise."

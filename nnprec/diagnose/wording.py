@@ -13,7 +13,7 @@ from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Lookup, Node, Role, Trait
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.precision.fixed import table_of
-from nnprec.precision.rules import LookUp, Quantize, Round
+from nnprec.precision.rules import LookUp, Quantize, Round, Shifted
 from nnprec.precision.table import Table
 from nnprec.results import (
     Code,
@@ -103,6 +103,8 @@ def _too_large(table: Table, hazard: Hazard) -> str:
     rule = table.rules.get(node.index)
     if isinstance(rule, LookUp):
         return f"{_table_name(table, node)} is too narrow: its input reaches {size} in size"
+    if isinstance(rule, Shifted):
+        return f"{step} reaches {size}, past what {format.name} holds with the input's `shifts`"
     if isinstance(rule, Quantize):
         return f"{step} reaches {size}, past what {rule.format.name}'s scale was calibrated for"
     if fixed_format(table, node):
@@ -151,6 +153,8 @@ def _untried_change(table: Table, hazard: Hazard) -> str:
             return "the two-pass variance (variant: two_pass)"
         case _ if isinstance(rule, LookUp):
             return f"{'a larger `range`' if hazard.too_large else 'more `entries`'} for the table"
+        case "saturation" if isinstance(rule, Shifted):
+            return "more integer bits, or other `shifts`"
         case "saturation" if isinstance(rule, Quantize):
             return "scales from samples that cover these values (--calibration FILE)"
         case "overflow" | "underflow" if node.op != "cast" and _is_naive(table.graph, node.layer):

@@ -21,7 +21,8 @@ from nnprec.numerics.native_product import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaling import quantize
-from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
+from nnprec.precision.interpolation import Interpolate
+from nnprec.precision.rules import Accumulate, Quantize, Round, Rule, Shifted
 
 _FLOAT32 = Rounding(FLOAT32)
 
@@ -39,6 +40,8 @@ class Rounder:
         rule = self.rules.get(node.index)
         if _is_float32(rule) and _is_native(node, args):
             return np.asarray(float64.FUNCTIONS[node.op](*args))
+        if isinstance(rule, Interpolate):
+            return rule.at(float64.lift(args[0]))
         paired = isinstance(rule, Round) and rule.needs_pairs
         return self.round(node, self.unrounded(node, args, paired))
 
@@ -94,6 +97,8 @@ class Rounder:
         return round_array(exact, rule.rounding, stream, _holder_of(rule.rounding.format))
 
     def _quantize(self, node: Node, rule: Quantize, exact: Array) -> Array:
+        if isinstance(rule, Shifted):  # powers of two scale exactly
+            return round_array(exact / rule.powers, rule.rounding, self.stream(node)) * rule.powers
         scales = rule.grouped(node, exact.real)
         return quantize(exact.real, rule.format, rule.rounding, scales, self.stream(node))
 

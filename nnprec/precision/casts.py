@@ -25,6 +25,8 @@ def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
         return codes
     if node.role == Role.READ and keys.storage.fixed:
         return keys.operands if isinstance(keys.operands, Format) else EXACT
+    if keys.constants and node.role in (Role.PARAMETER, Role.CONSTANT):
+        return keys.constants
     by_role = {
         Role.WEIGHTS: keys.weights,
         Role.OPERANDS: keys.operands,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +40,7 @@ RECIPES: dict[str, Mapping[str, str]] = {
 
 Keys = Mapping[str, Any]
 
+FINEST_STEP = 12  # a `table_step` is no smaller than 2 to the minus this
 DEFAULT_DPS = 50  # mpmath's digits
 DECLARED = "declared"  # the dtype that takes each layer's format from the model's own file
 AUTOCAST = {"autocast-float16": "float16", "autocast-bfloat16": "bfloat16"}
@@ -101,6 +103,9 @@ class Resolved:
     ordered: bool = False  # the user chose the order of sums
     device: str | None = None
     kernel: KernelArithmetic = field(default_factory=KernelArithmetic)
+    constants: Format | None = None  # of all but weights. None: `storage`, or `compute` for numbers
+    table_step: Fraction | None = None  # in fixed point, of the functions' interpolated tables
+    shifts: tuple[int, ...] = ()  # of the input's binary point, by feature
 
     @property
     def scaled(self) -> list[ScaledFormat]:
@@ -133,6 +138,12 @@ class Resolved:
         unusual: dict[str, str | bool] = {"bias_first": True} if self.bias_first else {}
         if self.storage.fixed or self.weight_rounding:
             unusual["weight_rounding"] = offline
+        if self.constants:
+            unusual["constants"] = self.constants.name
+        if self.shifts:
+            unusual["shifts"] = ", ".join(map(str, self.shifts))
+        if self.table_step:
+            unusual["table_step"] = str(self.table_step)
         if device := device_of(self.device):
             unusual["device"] = device.name
         if self.scaled:
@@ -265,4 +276,7 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
         hls=is_hls(dtype),
         ordered="order" in keys,
         device=keys.get("device"),
+        constants=parse_format(named("constants", storage)) if "constants" in keys else None,
+        table_step=Fraction(keys["table_step"]) if storage.fixed and "table_step" in keys else None,
+        shifts=tuple(map(int, keys["shifts"].split(","))) if "shifts" in keys else (),
     )

@@ -77,6 +77,17 @@ class LookUp(Quantize):
 
 
 @dataclass(frozen=True, eq=False)
+class Shifted(Quantize):
+    """Fixed point with a binary point for each feature. The scales are powers of two."""
+
+    cancel: bool = True  # the input's and its weights' do, in each product
+
+    @property
+    def powers(self) -> Array:
+        return np.asarray(self.scale)
+
+
+@dataclass(frozen=True, eq=False)
 class UnitOperand:
     """One operand of a product, as a GPU's matrix unit takes it."""
 
@@ -141,7 +152,7 @@ def rounded_by(node: Node, rule: Rule | None, operands: list[RoundedBy]) -> Roun
     if node.integer or node.op in ("input", "noise"):
         return frozenset({Rounding(FLOAT64)}) if node.integer else None
     if isinstance(rule, Quantize):
-        return frozenset({Rounding(FLOAT32)})
+        return frozenset({Rounding(FLOAT64 if isinstance(rule, Shifted) else FLOAT32)})
     if isinstance(rule, Accumulate) and rule.scales:
         return frozenset({Rounding(FLOAT64)})
     if rule:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from nnprec.graph.flow import values_of
+from nnprec.graph.flow import origin, values_of
 from nnprec.graph.nodes import Graph, Layer, Node, Role
 from nnprec.graph.primitives import Fact
 from nnprec.graph.products import heads
@@ -13,6 +13,7 @@ from nnprec.numerics.rules import Rounding
 from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.casts import Peaks, cast_format, cast_rule
 from nnprec.precision.fixed import HLS_ENTRIES, Span, exact_span, index_rounding, table_of
+from nnprec.precision.interpolation import interpolation_rule, tabulated_steps
 from nnprec.precision.keys import DECLARED, Keys, Precision, Resolved, dtype_in, resolve
 from nnprec.precision.modes import (
     as_cast,
@@ -28,11 +29,13 @@ from nnprec.precision.rules import (
     Round,
     RoundedBy,
     Rule,
+    Shifted,
     changes_nothing,
     fits,
     rounded_by,
 )
 from nnprec.precision.scope import keys_by_node, spares_head
+from nnprec.precision.shifts import shifted_rules
 from nnprec.precision.sums import accumulation_rule
 
 _EXACT_BITS = FLOAT64.precision - 1  # of a fixed-point value that float64 surely holds
@@ -113,6 +116,8 @@ def build_table(
     known: list[RoundedBy] = []
     extremes: dict[int, float] = {}
     spans: dict[int, Span] = {}
+    stored = stored_constants(graph) if any(x.constants for x in table.layers) else set()
+    tabulated, shifted = _tabulated_steps(table), shifted_rules(graph, table.layers)
     for node, keys in zip(graph.nodes, keys_by_node(graph, table.layers), strict=True):
         if declared := node.attrs.get("declared"):  # inputs may differ in type
             own = replace(graph.layers[0], formats=node.attrs["formats"])
@@ -122,7 +127,11 @@ def build_table(
         whole = node.op == "mul" and not node.integer
         operands = [known[i] for i in values if not (whole and graph.nodes[i].integer)]
         rule = None if node.integer else _rule(node, keys, operands, table, peaks)
-        rule = _table_rule(node, keys, graph) or rule
+        if keys.constants and rule and node.constant and node.role != Role.WEIGHTS:
+            rule = _constant_rule(node, keys, rule, node.index in stored)
+        if keys.table_step and node.index in tabulated:
+            rule = interpolation_rule(node, float(keys.table_step), keys.storage.fraction_bits)
+        rule = shifted.get(node.index) or _table_rule(node, keys, graph) or rule
         _note_span(node, rule, table, spans)
         if rule and _rounds_nothing(rule):
             table.exact.add(node.index)
@@ -138,6 +147,30 @@ def build_table(
         given = held.get(node.index)
         known.append(frozenset({given}) if given else rounded_by(node, rule, operands))
     return table
+
+
+def stored_constants(graph: Graph) -> set[int]:
+    """Those that a varying step reads. A mean divides by its count, and reads no reciprocal."""
+    readers = (node for node in graph.nodes if not node.constant and node.op != "per")
+    read = (arg for node in readers for arg in node.args if graph.nodes[arg].constant)
+    return {origin(graph, arg).index for arg in read}
+
+
+def _constant_rule(node: Node, keys: Resolved, rule: Rule, is_stored: bool) -> Rule:
+    """Each is worked out beforehand, as a batch norm's gain is, and rounded once."""
+    assert keys.constants
+    if node.role in (Role.RESULT, Role.CODES, Role.MODE):
+        return rule
+    return Round(keys.storing_offline(keys.constants if is_stored else EXACT))
+
+
+def _tabulated_steps(table: Table) -> set[int]:
+    """A table without interpolation comes first."""
+    if not any(keys.table_step for keys in table.layers):
+        return set()
+    both = enumerate(zip(table.graph.layers, table.layers, strict=True))
+    own = {number for number, (layer, keys) in both if table_of(layer, keys.hls)}
+    return {node.index for node in tabulated_steps(table.graph) if node.layer not in own}
 
 
 def _table_rule(node: Node, keys: Resolved, graph: Graph) -> Rule | None:
@@ -158,7 +191,9 @@ def _note_span(node: Node, rule: Rule | None, table: Table, spans: dict[int, Spa
     if rule and not _rounds_nothing(rule):
         if span:
             table.steps[node.index] = span.step
-        span = Span.of(rule.rounding.format) if not isinstance(rule, Quantize) else None
+        # Only products read shifted values, so shifts that cancel there do not count.
+        scaled = isinstance(rule, Quantize) and not (isinstance(rule, Shifted) and rule.cancel)
+        span = None if scaled else Span.of(rule.rounding.format)
     elif rule and table.layers[node.layer].storage.fixed:
         widths = [spans[arg].bits for arg in node.args if arg in spans and spans[arg].reach]
         # Past half of float64's bits, rounding a function's value twice may also change it.

@@ -15,6 +15,7 @@ from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.native_product import Native
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
+from nnprec.precision.interpolation import Interpolate
 from nnprec.precision.rules import Accumulate, Quantize, Round
 from nnprec.precision.table import Table
 from nnprec.predict.roundings import LocalError, level_error, rounding_error, with_constant_term
@@ -78,6 +79,8 @@ class StepErrors:
             args = [self._constants[arg] for arg in node.args]
             exact = self.rounder.unrounded(node, args, rule.rounding.format.needs_pairs)
             return LocalError(deviation(self._constants[node.index], exact), _ZERO)
+        if isinstance(rule, Interpolate):
+            return _interpolated(rule, self.values(node.args[0]), y)
         if isinstance(rule, Quantize):
             return _quantised(node, rule, y.real)
         if isinstance(rule, Accumulate) and rule.before_bias:  # which dwarfs the sum's own error
@@ -177,6 +180,11 @@ def _quantised(node: Node, rule: Quantize, y: Array) -> LocalError:
     else:
         mean, std = rounding_error(elements, rule.rounding)
     return LocalError(np.where(scales == 0, -y, mean * scales), std * np.abs(scales))
+
+
+def _interpolated(rule: Interpolate, x: Array, y: Array) -> LocalError:
+    """The entries and the chords are known, and so is the error at the reference's own operand."""
+    return LocalError(deviation(rule.at(x.real), y), _ZERO)
 
 
 def _converted(value: Array, original: Array) -> LocalError:

@@ -10,7 +10,7 @@ from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import Fact
 from nnprec.numerics.arrays import Array, deviation
-from nnprec.precision.rules import Accumulate, LookUp, Quantize
+from nnprec.precision.rules import Accumulate, LookUp, Quantize, Shifted
 from nnprec.prove import intervals
 from nnprec.prove.curves import curve_sources, curves_of
 from nnprec.prove.forms import Form
@@ -36,7 +36,7 @@ def lacks_a_rule(simulation: Simulation) -> tuple[Node, str] | None:
     table, nodes = simulation.table, simulation.table.graph.nodes
     for node in (node for node in simulation.program.live if not node.constant):
         rule = table.rules.get(node.index)
-        if isinstance(rule, Quantize) and not isinstance(rule, LookUp):
+        if isinstance(rule, Quantize) and not isinstance(rule, LookUp | Shifted):
             return node, f"scales its values to {rule.format.name}"
         if isinstance(rule, Accumulate) and rule.accumulator.unit:
             return node, "runs on a GPU's matrix unit"

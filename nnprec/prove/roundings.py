@@ -22,7 +22,8 @@ from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.numerics.quantizers import Quantizer
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Accumulator, Mode, Rounding, parse_order
-from nnprec.precision.rules import Accumulate, LookUp, Round
+from nnprec.precision.interpolation import Interpolate
+from nnprec.precision.rules import Accumulate, LookUp, Round, Shifted
 from nnprec.precision.table import Table
 from nnprec.prove.intervals import STEP_ERROR, ZERO, Interval, is_whole
 
@@ -47,6 +48,10 @@ def rounded(
         return (value + error).where(fits, math.nan), error.where(fits, math.nan)
     if isinstance(rule, LookUp):
         return _looked_up(rule, value)
+    if isinstance(rule, Interpolate):
+        return _interpolated(rule, value)
+    if isinstance(rule, Shifted):
+        return _shifted(rule, value)
     error = ZERO
     if not node.primitive.exact:  # it is computed in float64 first
         value, error = value.outward(), Interval.within(value.size * STEP_ERROR)
@@ -59,7 +64,9 @@ def rounded(
 def may_overflow(table: Table, node: Node, value: Interval) -> Array:
     """To lose one last place at the end of a format, as a tanh's 1 does, is only rounding."""
     rule = table.rules.get(node.index)
-    if not isinstance(rule, Round | Accumulate):
+    if isinstance(rule, Shifted):
+        value = Interval(value.low / rule.powers, value.high / rule.powers)
+    elif not isinstance(rule, Round | Accumulate):
         return np.array(False)
     format = rule.rounding.format
     place = format.smallest * (1 + 1e-6)
@@ -73,6 +80,24 @@ def _looked_up(rule: LookUp, x: Interval) -> tuple[Interval, Interval]:
     entry = number * rule.scale
     held = Interval.within(entry.size * 2.0**-FLOAT32.precision + x.size * STEP_ERROR)
     return entry + held, offset * rule.scale + held
+
+
+def _interpolated(rule: Interpolate, value: Interval) -> tuple[Interval, Interval]:
+    """An exponential's table starts at x = 0, and any x above that gets the first entry."""
+    error = Interval.within(rule.largest_error * (1 + STEP_ERROR) + STEP_ERROR)
+    entries = rule.entries * rule.rounding.format.smallest
+    ends = Interval(np.asarray(entries.min()), np.asarray(entries.max()))
+    if rule.odd:
+        ends = Interval.within(ends.high)
+    else:
+        error |= Interval(np.minimum(entries[0] - value.high, 0.0), np.zeros(())).outward()
+    return (value + error) & ends, error
+
+
+def _shifted(rule: Shifted, value: Interval) -> tuple[Interval, Interval]:
+    """Powers of two scale exactly."""
+    result, error = _stored(value.each(lambda x: x / rule.powers), rule.rounding, 0.0)
+    return result.each(lambda x: x * rule.powers), error.each(lambda x: x * rule.powers)
 
 
 def _stored(value: Interval, rounding: Rounding, step: float) -> tuple[Interval, Interval]:

@@ -7,7 +7,7 @@ from nnprec.harm import is_broken
 from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import DECLARED
 from nnprec.report.document import Cell
-from nnprec.results import LayerResult, OutputResult, Report, Run
+from nnprec.results import Firmware, LayerResult, OutputResult, Report, Run
 
 MISSING = "-"
 
@@ -208,3 +208,8 @@ def least_agreement(run: Run, asked: bool = False) -> float | None:
 def least(values: Iterable[float | None]) -> float | None:
     """Over the outputs, because a budget applies to every output."""
     return min((value for value in values if value is not None), default=None)
+
+
+def memory_of(firmware: Firmware) -> str:
+    flash, ram = size(firmware.flash_bytes), size(firmware.ram_bytes)
+    return f"{flash} of flash, besides its code, and {ram} of RAM at its peak"

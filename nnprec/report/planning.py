@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from nnprec.errors import counted, listed
 from nnprec.harm import is_usable
-from nnprec.numerics.formats import parse_format
+from nnprec.numerics.formats import EXACT, parse_format
 from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import Precision
 from nnprec.questions.plan.results import TF32_OFF, Margin, Plan, WideLayer
@@ -26,7 +26,7 @@ from nnprec.report.document import (
 )
 from nnprec.report.findings import fold, notice
 from nnprec.report.output_errors import errors_in_range, rounded_up
-from nnprec.report.phrases import factor, figure, percent, sentence, size, vector_figures
+from nnprec.report.phrases import factor, figure, memory_of, percent, sentence, size, vector_figures
 from nnprec.report.presentable import JunitCase, JunitSuite, Record, json_fields
 from nnprec.results import NOT_IN_JSON, Run, Violation
 
@@ -97,6 +97,7 @@ class Planning(Analysis):
             Paragraph(self._confirmation(plan)),
             Heading("Formats"),
             _format_table(run, plan, everything),
+            *_firmware_notes(plan),
         ]
 
     def _dtypes(self, run: Run, plan: Plan, everything: bool) -> Document:
@@ -217,21 +218,46 @@ def _fixed_verdict(run: Run, plan: Plan) -> str:
         kept = f"is off by up to {factor(plan.margin.measured)}"
     elif run.worst_case and run.worst_case.proved_error is not None:
         kept = f"is proved to be off by at most {rounded_up(run.worst_case.proved_error)}"
+    elif run.worst_case:
+        kept = f"is off by up to {factor(run.worst_case.error)}"
     start = f"A fixed-point plan {kept}"
+    if plan.firmware:
+        return f"{start}. Its C needs {memory_of(plan.firmware)}."
+    flash, ram = size(run.weight_bytes), size(run.bytes - run.weight_bytes)
+    taken = f"{size(run.bytes)} ({flash} of flash and {ram} of peak RAM)"
     if count:
         weights = f"{counted(count, 'weight')} of {8 * run.weight_bytes / count:.1f} bits"
         start = f"A fixed-point plan with {weights} on average {kept}"
     if uniform is None:
-        return f"{start}, in {size(run.bytes)}. No single format passed."
+        return f"{start}, in {taken}. No single format passed."
     if (uniform.dtype, uniform.bytes) == (run.dtype, run.bytes):
-        return f"{start}, in {size(run.bytes)}. No mix did better than {run.dtype} in every layer."
+        return f"{start}, in {taken}. No mix did better than {run.dtype} in every layer."
     best = f"{uniform.dtype}, the best single format"
     own, other = (x.weight_bytes if count else x.bytes for x in (run, uniform))
     if own >= other:
-        return f"{start}. It takes {size(run.bytes)}, against {size(uniform.bytes)} in {best}."
+        return f"{start}. It takes {taken}, against {size(uniform.bytes)} in {best}."
     bits = "weight bits" if count else "bits"
     saved = f"{8 * (other - own):,} {bits} ({percent(1 - own / other)})"
-    return f"{start}. It takes {size(run.bytes)}, and saves {saved} against {best}."
+    return f"{start}. It takes {taken}, and saves {saved} against {best}."
+
+
+def _firmware_notes(plan: Plan) -> Document:
+    """What the C does that the table of formats does not show."""
+    if not plan.firmware:
+        return []
+    rules = {name: keys for name, keys in plan.layers.items() if isinstance(keys, dict)}
+    notes = []
+    if folded := [name for name, keys in rules.items() if keys.get("constants") == EXACT.name]:
+        notes.append(f"Each input has a scale and an offset of its own, from {listed(folded, 3)}.")
+    if any("shifts" in keys for keys in rules.values()):
+        notes.append("Each input has a binary point of its own.")
+    tabled = (name for name, keys in rules.items() if "table_step" in keys)
+    for step, names in grouped(tabled, lambda name: rules[name]["table_step"]).items():
+        notes.append(f"A table with a step of {step} is interpolated in {listed(names, 3)}.")
+    notes.append(f"No product or sum needs over {plan.firmware.widest_bits} bits.")
+    if plan.firmware.files:
+        notes.append(f"Wrote {listed(plan.firmware.files)}.")
+    return [Paragraph(" ".join(notes))]
 
 
 def _margin_sentence(margin: Margin | None) -> str:

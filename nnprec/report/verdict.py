@@ -19,8 +19,16 @@ from nnprec.report.findings import (
     root_cause,
 )
 from nnprec.report.output_errors import errors_in_range
-from nnprec.report.phrases import against, name_of, sentence, size, subject, vector_figures
-from nnprec.results import NOT_IN_JSON, BudgetRemedy, Limit, Run, Violation
+from nnprec.report.phrases import (
+    against,
+    memory_of,
+    name_of,
+    sentence,
+    size,
+    subject,
+    vector_figures,
+)
+from nnprec.results import NOT_IN_JSON, BudgetRemedy, Firmware, Limit, Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run
 
@@ -32,6 +40,7 @@ class Verdict(Ruling):
     violations: list[Violation]
     budget: list[str]  # the limits, in words
     limits: Sequence[Limit] = field(default=(), metadata=NOT_IN_JSON)
+    firmware: Firmware | None = None  # if it was exported
 
     def document(self, everything: bool = False) -> Document:
         missed = [*dict.fromkeys(violation.dtype for violation in self.violations)]
@@ -58,6 +67,9 @@ class Verdict(Ruling):
             *errors_in_range(self, everything),
             Paragraph(f"Budget: {terms}."),
         ]
+        if self.firmware:
+            needs = f"It needs {memory_of(self.firmware)}."
+            document.append(Paragraph(f"Wrote {listed(self.firmware.files)}. {needs}"))
         return document + self.closing(everything)
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:

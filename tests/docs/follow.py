@@ -22,6 +22,8 @@ import os
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
@@ -118,6 +120,12 @@ def _call(words: list[str]) -> None:
         case ["python", *arguments]:
             with _importing_from_here(), patch("sys.argv", arguments):
                 runpy.run_path(arguments[0], run_name="__main__")
+        case [program, *_] if program == "cc" or program.startswith("./"):
+            if not shutil.which("cc"):
+                pytest.skip("there is no C compiler")
+            done = subprocess.run(words, capture_output=True, text=True)
+            print(done.stdout + done.stderr, end="")
+            sys.exit(done.returncode)
         case ["pytest", *arguments]:
             with _importing_from_here():
                 sys.exit(pytest.main([*arguments, "--capture=no", "-p", "no:faulthandler"]))

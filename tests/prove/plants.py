@@ -19,6 +19,9 @@ PLANTS = {
     "a converter": (roundings, "_quantized", "step_at(x.size) / 2", "step_at(x.size) * 0.45"),
     "clipping": (roundings, "_quantized", "quantizer.high - x.high", "0 * x.high"),
     "a table's step": (roundings, "_looked_up", "offset * rule.scale", "offset * rule.scale * 0.5"),
+    "a chord": (roundings, "_interpolated", "rule.largest_error *", "0.7 * rule.largest_error *"),
+    "a table's ends": (roundings, "_interpolated", "entries.max()", "0.9 * entries.max()"),
+    "shifts": (roundings, "_shifted", "error.each(lambda x: x * rule.powers)", "error"),
     "a fixed sum": (roundings, "_sum_error", "float(count)", "1.0"),
     "a floating sum": (
         roundings,

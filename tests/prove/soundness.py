@@ -141,6 +141,22 @@ def unusual_precision(random):
     return keys | pick(random, *others) if random.random() < 0.95 else {"dtype": "exact"}
 
 
+def firmware_keys(random, shape, layers):
+    """Interpolated tables, a format for constants, and each input's own scale."""
+    found, first = {}, layers[0]["type"] if isinstance(layers[0], dict) else None
+    if random.random() < 0.5:
+        found["table_step"] = pick(random, "1", "1/4", "1/32")
+    if random.random() < 0.3:
+        found["constants"] = pick(random, "q4.4", "q4.12")
+    if first == "dense" and random.random() < 0.4:
+        found["shifts"] = ", ".join(map(str, random.integers(-3, 3, shape[0])))
+        if random.random() < 0.2:
+            found["operands"] = "q4.6"
+    if first == "standardize" and random.random() < 0.5:
+        found["layers"] = {"input": {"dtype": "exact"}, "standardize1": {"constants": "exact"}}
+    return found
+
+
 def draw(seed):
     """A model's mapping, with its input's range."""
     random = np.random.default_rng(seed)
@@ -152,14 +168,18 @@ def draw(seed):
         narrower = (np.array(ends) * pick(random, 1, 0.9)).tolist()
         kinds = {"bits": pick(random, 3, 8), "range": narrower}, {"significant_digits": 2}
         input["quantize"] = pick(random, *kinds, {"step": 0.1})
-    return {"seed": seed, "input": input, "layers": layers, "precision": precision(random)}
+    keys = precision(random)
+    if keys["dtype"].startswith("q"):
+        keys |= firmware_keys(random, shape, layers)
+    return {"seed": seed, "input": input, "layers": layers, "precision": keys}
 
 
 def network(seed):
     """A simulation, and its box of inputs."""
     config = draw(seed)
     model = load_job(config).model
-    return simulation_of(model, config["precision"], seed=seed), flat_box(model)
+    rules = config["precision"].pop("layers", None)
+    return simulation_of(model, config["precision"], rules, seed), flat_box(model)
 
 
 def function(seed):

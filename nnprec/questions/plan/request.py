@@ -59,6 +59,7 @@ class WordRequest:
     lengths: tuple[int, ...]  # in bits, rising
     kept: Sequence[Keys]  # each layer's own keys, which the plan must not change
     hls: bool = False  # the plan is for hls4ml, whose sigmoid and tanh are tables
+    accumulator_bits: int | None = None  # the plan is for C, in which no step may need more
 
     @classmethod
     def of(cls, keys: Keys, lengths: object, kept: Sequence[Keys]) -> Self:

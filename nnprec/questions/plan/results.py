@@ -8,6 +8,7 @@ from ruamel.yaml import YAML
 
 from nnprec.precision.keys import OPERAND_KEYS, Keys, Precision
 from nnprec.precision.mappings import fields_of
+from nnprec.results import Firmware
 
 TF32_OFF = "torch.backends.cudnn.allow_tf32 = False"
 
@@ -61,6 +62,7 @@ class Plan:
     wide: list[WideLayer]
     accumulators: dict[str, AccumulatorWidth] = field(default_factory=dict)
     margin: Margin | None = None
+    firmware: Firmware | None = None  # of a plan for C
     without_tf32: list[str] = field(default_factory=list)  # the layers that need `TF32_OFF`
 
 

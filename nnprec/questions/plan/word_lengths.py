@@ -16,14 +16,17 @@ import numpy as np
 
 from nnprec.engine.cost import result_counts, stored_tensors
 from nnprec.engine.program import Program
+from nnprec.firmware.translation import translate
 from nnprec.graph.nodes import Role
 from nnprec.measure.errors import ErrorStats
+from nnprec.measure.readings import simulation_of, simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import Format, fixed_point
 from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import Keys, Precision
 from nnprec.precision.table import Table
 from nnprec.questions.analyze.analysis import CheckedMeasurement
+from nnprec.questions.plan.firmware import FirmwareKeys
 from nnprec.questions.plan.hls4ml import table_recipe
 from nnprec.questions.plan.prices import Choice, Goal, Prices, goals_of, planned_on, step_variances
 from nnprec.questions.plan.request import WordRequest, general_first
@@ -66,6 +69,9 @@ class WordLengthSpace(Space):
         super().__init__(reference, budget)
         self._request, self._globs = request, GlobWriter(reference.graph.modules)
         self._reaches = reaches_of(reference, saturating=request.keys.get("overflow") != "wrap")
+        self._firmware = FirmwareKeys(reference, request) if request.accumulator_bits else None
+        if self._firmware:
+            self._reaches = self._firmware.in_words(self._reaches)
         in_range = self._reaches.in_range
         self._covered = WordFormats(reference, in_range, request).ranges if in_range else {}
         self._cautious = True  # a plan must leave a margin, and pass on the unseen samples alone
@@ -77,6 +83,8 @@ class WordLengthSpace(Space):
         self._words = words = WordFormats(reference, reaches, self._request)
         columns = [words.formats([bits] * len(words.free)) for bits in self._request.lengths]
         tables = reference.calibration.tables([*map(self._precision, columns)])
+        if self._firmware:
+            translate(simulation_of(reference, tables[0]))  # refuses a layer that C cannot repeat
         # A word is priced as if what it rounds had digits to spare, since its neighbours will vary.
         tables = [replace(table, steps={}) for table in tables]
         self._goals = goals_of(reference, self.budget, tables)
@@ -100,7 +108,30 @@ class WordLengthSpace(Space):
         chosen = min(filter(None, (search.best, single)), key=self.measured_cost, default=None)
         if not chosen:
             return nearest, None
+        chosen = self._with_small_tables(confirmer, chosen)
         return chosen, self._described(confirmer.plan(chosen, single), chosen)
+
+    def _with_small_tables(self, confirmer: Confirmer, chosen: Attempt) -> Attempt:
+        """Tables start as fine as their words are, and have no price. The budget may allow coarser
+        ones, above all with the longest words, which can then cost less than the entries do.
+        """
+        if not (firmware := self._firmware):
+            return chosen
+
+        def coarsest(choice: Choice, precision: Precision) -> Attempt | None:
+            coarser = firmware.with_coarser_tables(precision)
+            attempt = cache(lambda x: self.judged(choice, coarser[x], *confirmer.run(coarser[x])))
+            passing = bisect_left(range(len(coarser)), True, key=lambda x: not attempt(x).passed)
+            return attempt(passing - 1) if passing else None
+
+        def memory(attempt: Attempt) -> int:
+            routine = translate(attempt.checked.simulations[0])
+            return routine.flash_bytes + routine.ram_bytes
+
+        found = [chosen, coarsest(chosen.choice, chosen.precision)]
+        if (longest := self.fallback()) != chosen.choice:
+            found.append(coarsest(longest, self.precision_of(longest)))
+        return min(filter(None, found), key=memory)
 
     def _shorten(self, search: PlanSearch) -> None:
         search.run()
@@ -151,29 +182,42 @@ class WordLengthSpace(Space):
         return next((attempt for attempt in attempts if attempt.passed), None)
 
     def _in_single(self, confirmer: Confirmer, format: Format) -> Attempt:
-        precision = self._precision(dict.fromkeys(self._words.ranges, format))
+        precision = self._precision(dict.fromkeys(self._words.ranges, format), shorten=False)
         return self.judged((), precision, *confirmer.run(precision))
 
     def precision_of(self, choice: Choice) -> Precision:
         return self._precision(self._words.formats([self._request.lengths[x] for x in choice]))
 
-    def _precision(self, formats: Mapping[Word, Format]) -> Precision:
-        """A rule for every layer, under the commonest format."""
-        request, rules = self._request, list[tuple[str, Keys]]()
+    def _precision(self, formats: Mapping[Word, Format], shorten: bool = True) -> Precision:
+        """A rule for every layer, under the commonest format. For C, it may `shorten` weights."""
+        request, firmware, rules = self._request, self._firmware, list[Keys]()
         for number, layer in enumerate(self.reference.graph.layers):
             own = (key for key in ("storage", "weights") if (number, key) in formats)
             keys = {key: formats[number, key].name for key in own} | dict(request.kept[number])
             if request.hls and "dtype" not in keys:
                 keys |= table_recipe(layer, {**request.keys, **keys})
-            rules.append((self._globs.literal(layer.name), keys))
+            if firmware:
+                keys |= firmware.of_layer(number, keys)
+            rules.append(keys)
         stored = Counter(x.name for (_, key), x in formats.items() if key == "storage")
         shared = {"dtype": stored.most_common(1)[0][0], **request.keys}
-        return Precision(shared, general_first(rules, self._globs))
+        globs = [self._globs.literal(layer.name) for layer in self.reference.graph.layers]
+        while True:
+            precision = Precision(
+                shared, general_first(zip(globs, rules, strict=True), self._globs)
+            )
+            if not (firmware and shorten):
+                return precision
+            shortened = firmware.shortened(simulations_of(self.reference, [precision])[0], rules)
+            if shortened == rules:
+                return precision
+            rules = shortened
 
     def violations(self, checked: CheckedMeasurement, run: Run) -> list[Violation]:
-        return super().violations(checked, run) or [
-            *self._uncovered(checked.simulations[0].table, run)
-        ]
+        (simulation,) = checked.simulations
+        too_wide = [*self._firmware.violations(simulation)] if self._firmware else []
+        missed = [*too_wide, *super().violations(checked, run)]
+        return missed or [*self._uncovered(simulation.table, run)]
 
     def _uncovered(self, table: Table, run: Run) -> Iterator[Violation]:
         """The samples may fill only a part of the inputs' range, so `check` cannot tell."""
@@ -230,6 +274,10 @@ class WordLengthSpace(Space):
         graph, precision, checked = self.reference.graph, chosen.precision, chosen.checked
         rules = {name: precision.rule_for(name, module) for name, module in graph.modules.items()}
         widths = accumulators(self.reference, checked.simulations[0].table)
+        if self._firmware:  # the C's own bounds are tighter, and know of the input's `shifts`
+            routine = translate(checked.simulations[0])
+            widths = {i: replace(x, bits=routine.widths.get(i, 0)) for i, x in widths.items()}
+            plan = replace(plan, firmware=routine.figures())
         stats = checked.measurement.runs[0].stats
         margins = (x for goal in self._goals for x in self._margins(goal, stats, chosen.run))
         return replace(

@@ -131,6 +131,8 @@ def _ranges(
     stored: dict[Word, list[Node]] = defaultdict(list)
     for node in (node for node in reference.program.nodes if not node.integer):
         inner = "storage" in map(keys[node.layer].get, ("operands", "compute", "accumulate"))
+        if node.role == Role.PARAMETER and "constants" in keys[node.layer]:
+            continue
         if node.role == Role.WEIGHTS:
             stored[node.layer, "weights"].append(node)
         elif node.role in _IN_STORAGE or (inner and not node.constant):
@@ -197,7 +199,7 @@ def _peak(reference: ReferenceModel, peaks: Mapping[int, float], node: Node) -> 
     return max(peak_at(reference, peaks, node), whole)
 
 
-def _ends(reference: ReferenceModel) -> dict[int, tuple[Array, Array]]:
+def declared_ends(reference: ReferenceModel) -> dict[int, tuple[Array, Array]]:
     """Of each input, from `input.range` or else from the range of `quantize`."""
     if reference.model.box:
         box = flat_box(reference.model)
@@ -219,7 +221,7 @@ def _peaks_in_range(reference: ReferenceModel) -> dict[int, float]:
     Of many inputs, random corners reach only about sqrt(n) of a sum's n. So each result's largest
     value is regressed on the corners' signs, and the slopes' own signs give its worst two corners.
     """
-    if not (ends := _ends(reference)):
+    if not (ends := declared_ends(reference)):
         return {}
     model, random = reference.model, np.random.default_rng(reference.model.seed)
     count = len(reference.program.batches(_POINTS)[0])

@@ -31,6 +31,7 @@ from nnprec.numerics.norms import norms
 from nnprec.numerics.rules import Accumulator
 from nnprec.precision.devices import DEVICES, device_of
 from nnprec.precision.fixed import table_of
+from nnprec.precision.interpolation import Interpolate
 from nnprec.precision.rules import Accumulate, Round
 from nnprec.precision.table import Table
 from nnprec.questions.verify.integers import examine_integers
@@ -172,6 +173,8 @@ class _FixedPointNodes:
 def _is_endless(table: Table, node: Node) -> bool:
     """Whether this step gives digits without end, even from whole words."""
     if node.integer or table_of(table.graph.layers[node.layer], table.layers[node.layer].hls):
+        return False
+    if isinstance(table.rules.get(node.index), Interpolate):
         return False
     if node.op == "constant":
         numbers = np.zeros(()) if node.is_parameter else lift(node.value)

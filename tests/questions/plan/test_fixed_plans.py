@@ -80,7 +80,7 @@ def test_words_too_short_for_the_converter_s_range_give_no_plan():
     options = {"data": 10 * X, "budget": {"max_abs_error": 2}}
     assert nnprec.check(model, dtype="q8.0", **options).passed
     report = nnprec.plan(model, dtype="fixed", word_lengths=8, **options)
-    assert report.plan is None and "input reaches 300 within the range" in str(report)
+    assert report.plan is None and "input reaches 300 within the inputs' range" in str(report)
 
 
 @pytest.mark.parametrize("scale", [1, 0.01])

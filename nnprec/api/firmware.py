@@ -1,0 +1,82 @@
+"""`--export NAME.c`, which `check` and `plan` share."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from nnprec.api.task import Task
+from nnprec.errors import UserError
+from nnprec.files import check_writable, uninterrupted, write_atomically
+from nnprec.numerics.arrays import Array
+from nnprec.precision.keys import Precision
+from nnprec.report.comparison import largest_error
+from nnprec.report.output_errors import rounded_up
+from nnprec.results import Firmware, Report, Run
+
+if TYPE_CHECKING:
+    from nnprec.firmware.routine import Routine
+
+_HEADERS = ("stdint", "stdio")  # that the C includes
+
+
+@dataclass(frozen=True)
+class CExport:
+    name: str
+    paths: tuple[Path, Path, Path]  # the source, the header and the test
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        name = path.stem
+        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in _HEADERS:
+            cause = "the file's name starts the names in C, so it must be a new identifier"
+            raise UserError(
+                cause, place=str(path), hint="use letters, digits and _, as in my_net.c"
+            )
+        return cls(name, (path, path.with_suffix(".h"), path.with_name(f"{name}_test.c")))
+
+    def write(self, task: Task, precision: Precision, report: Report) -> Firmware:
+        """All three files, or none if one is refused."""
+        from nnprec.firmware.export import c_files
+
+        (run,) = report.runs
+        routine = routine_for(replace(task, reference=report.reference.kind), precision)
+        about = f"The largest error that was found is {largest_error(run)}."
+        if run.worst_case and (proved := run.worst_case.proved_error) is not None:
+            about = f"In the inputs' range it is proved to be off by at most {rounded_up(proved)}."
+        texts = c_files(routine, task.job.model, self.name, _worst_input(task, run), about)
+        for path in self.paths:
+            check_writable(path, task.job.files)
+        with uninterrupted():
+            for path, text in zip(self.paths, texts, strict=True):
+                write_atomically(path, text)
+        return replace(routine.figures(), files=[*map(str, self.paths)])
+
+
+def routine_for(task: Task, precision: Precision) -> "Routine":
+    """Refuses a network that cannot be written as C."""
+    with task.setup() as setup:
+        from nnprec.firmware.translation import translate
+        from nnprec.measure.readings import simulations_of
+
+        reference = setup.reference(task.job.model, [precision])
+        routine = translate(*simulations_of(reference, [precision]))
+    if routine.flaws:
+        raise routine.flaws[0]
+    return routine
+
+
+def _worst_input(task: Task, run: Run) -> Mapping[str, Array]:
+    model = task.job.model
+    if run.worst_case:
+        given = run.worst_case.input
+        by_name = given if isinstance(given, dict) else dict.fromkeys(model.graph.inputs, given)
+        return {name: np.asarray(x, float) for name, x in by_name.items()}
+    if run.output.worst_sample is None:
+        return {}
+    evaluation = run.output.worst_sample // model.graph.rows
+    feed = model.feed(range(evaluation, evaluation + 1))
+    return {name: feed[index] for name, index in model.graph.inputs.items()}
