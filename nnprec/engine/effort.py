@@ -38,7 +38,8 @@ class Allowance(Enum):
     LIBRARY_ERRORS = 3e6, ""
     SEARCH = 2 * SECOND, ""  # for the input with the largest error
     PROOF = 12 * SECOND, ""  # a bound is then only looser
-    TRIAL_PROOF = 2.5 * SECOND, ""  # of each plan that is tried
+    TRIAL_PROOFS = 20 * SECOND, ""  # of all the runs that one search tries, once one has passed
+    SHORT_PROOF = 2.5 * SECOND, ""  # of each run after those, and of ranges alone
     PROOF_STEP = 0.5 * SECOND, ""  # for tightening one step's values, in one box
 
 

@@ -19,9 +19,9 @@ from nnprec.prove.intervals import LARGEST, Interval
 from nnprec.prove.search import real_outputs, split_inputs
 
 _CLOSE = 1.1  # a bound that is within this factor of the tiny boxes' is left alone
-_PROGRESS, _TRIAL_PROGRESS = 1.02, 1.15  # the least gain for which the boxes are doubled again
+_PROGRESS, _TRIAL_PROGRESS = 1.04, 1.3  # the least gain from four times as many boxes, to go on
 _TINY = 2.0**-14  # of the whole box's width, which splitting does not reach
-_FEWEST_BOXES, _TINY_BOXES = 256, 64
+_FEWEST_BOXES, _TINY_BOXES, _FEWEST_HALVED = 256, 64, 16
 _BATCH_VALUES = 2**17  # of all nodes, in the boxes that are enclosed together
 _BOX_PASSES, _BATCH_PASSES = 40, 30  # what a box, and a batch's Python, cost beside a plain pass
 
@@ -65,43 +65,47 @@ class Prover:
         self._watched = sorted(set(watched).intersection(self._encloser.enclosed))
         self._batch, self._work = max(_BATCH_VALUES // self._program.values, 1), 0.0
 
-    def prove(self, inputs: Array, settled: Callable[[Proof], bool] | None = None) -> Proof:
+    @property
+    def work(self) -> float:
+        return self._work + self._encloser.steps.work
+
+    def prove(
+        self,
+        inputs: Array,
+        settled: Callable[[Proof], bool] | None = None,
+        allowance: Allowance = Allowance.PROOF,
+    ) -> Proof:
         """The `inputs` have large errors. If a test says when it is `settled`, this is one of many
         trials, and also gives up sooner. A full proof passes through the same boxes as a trial, and
         its bounds never rise, so it confirms whatever the trial did.
         """
-        allowance, progress = Allowance.PROOF, _PROGRESS
-        if settled:
-            allowance, progress = Allowance.TRIAL_PROOF, _TRIAL_PROGRESS
+        progress = _TRIAL_PROGRESS if settled else _PROGRESS
         parts = self._bounded(self._box.each(np.atleast_2d))
         # Splitting gains next to nothing unless each input can be halved at least once.
         wide = int(np.count_nonzero(self._box.width))
-        if not affordable(Allowance.PROOF, self._work_so_far * max(wide, 1), 1):
+        if not affordable(Allowance.PROOF, self.work * max(wide, 1), 1):
             return self._proof(parts, parts)
         tiny = self._around(inputs[: min(_TINY_BOXES, self._batch)])
-        count, checked, before = 1, _FEWEST_BOXES, np.inf
+        count, checked, before = 1, _FEWEST_BOXES, np.full(2, np.inf)
         while True:
             proof, excess = self._proof(parts, tiny), self._excess(parts, tiny)
-            if not affordable(allowance, self._work_so_far, 1) or (settled and settled(proof)):
+            if not affordable(allowance, self.work, 1) or (settled and settled(proof)):
                 return proof
             if (tiny.blocked >= 0).any() or excess.max() <= 1:  # no splitting can help
                 return proof
             order = np.argsort(-excess, kind="stable")
             if count >= checked:
-                if before < excess.max() * progress < np.inf:
+                if (before < _levels(excess) * progress).all() and excess.max() < np.inf:
                     return proof
                 worst = parts.take(order[: min(_TINY_BOXES, self._batch)])
                 tiny = _Parts.joined(tiny, self._around(Interval(worst.low, worst.high).middle))
-                checked, before = 2 * count, self._excess(parts, tiny).max()
+                checked, before = 4 * count, _levels(self._excess(parts, tiny))
                 continue
             # Halving a box gains only so much, so those far below the worst can wait.
-            chosen = min(self._batch, int(np.count_nonzero(excess >= excess.max() ** 0.5)))
+            near_worst = int(np.count_nonzero(excess >= excess.max() ** 0.5))
+            chosen = min(self._batch, near_worst, max(len(order) // 4, _FEWEST_HALVED))
             halves = self._halved(parts.take(order[:chosen]))
             parts, count = _Parts.joined(parts.take(order[chosen:]), halves), count + 2 * chosen
-
-    @property
-    def _work_so_far(self) -> float:
-        return self._work + self._encloser.steps.work
 
     def _proof(self, parts: _Parts, tiny: _Parts) -> Proof:
         highs, lows = parts.tops.max(0).tolist()
@@ -168,3 +172,8 @@ class Prover:
         # No factor means anything beside a floor of 0, as of an output that is switched off.
         largest = np.where(np.isfinite(factors), factors, 0.0).max(1, initial=0)
         return np.where(parts.blocked >= 0, np.inf, largest / _CLOSE)
+
+
+def _levels(excess: Array) -> Array:
+    """The worst box may stay as loose as the output's whole range, long after most improve."""
+    return np.array([excess.max(), np.median(excess)])

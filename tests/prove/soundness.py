@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nnprec.engine.effort import Allowance
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model, StoredSamples
 from nnprec.frontends.job import load_job
@@ -293,7 +294,9 @@ def escapes_from_proof(simulation, whole, random):
     """Whether any input exceeds the bound or the ranges of the whole box, after splitting."""
     graph, found = simulation.table.graph, Search(simulation, whole).run(whole.middle[None])
     results = sorted(simulation.program.results)
-    proof = Prover(simulation, whole, results).prove(found.suspects, lambda proof: False)
+    proof = Prover(simulation, whole, results).prove(
+        found.suspects, lambda proof: False, Allowance.SHORT_PROOF
+    )
     if proof.blocked is not None:
         return
     points = every_input(simulation, whole)

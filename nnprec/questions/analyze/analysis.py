@@ -34,7 +34,7 @@ from nnprec.questions.analyze.input_findings import NoisyDiagnosis
 from nnprec.questions.analyze.real_run import with_real_run
 from nnprec.questions.analyze.summary import summarize, with_shares
 from nnprec.questions.analyze.tolerance import with_tolerances
-from nnprec.questions.analyze.worst_case import with_worst_case
+from nnprec.questions.analyze.worst_case import Trials, with_worst_case
 from nnprec.reference.arithmetic import multiprecision
 from nnprec.reference.calibration import calibration_note
 from nnprec.reference.check import (
@@ -120,29 +120,29 @@ class CheckedMeasurement:
             figures, replace(with_shares(figures, run, sources), findings=findings)
         )
 
-    def run_without_causes(self, figures: RunFigures, tried_for: Budget | None = None) -> Run:
+    def run_without_causes(self, figures: RunFigures, trials: Trials | None = None) -> Run:
         """With no experiments. It has shares only if they were predicted."""
         run = with_tolerances(figures, summarize(figures, self.digits.caps))
         findings, sources = diagnose_without_causes(figures, run)
         if figures.prediction:
             run = with_shares(figures, run, sources)
-        return self._completed(figures, replace(run, findings=findings), tried_for)
+        return self._completed(figures, replace(run, findings=findings), trials)
 
     def tried(
-        self, reference: ReferenceModel, precision: Precision, budget: Budget, stage: str
+        self, reference: ReferenceModel, precision: Precision, trials: Trials, stage: str
     ) -> Run:
         """Only the figures that a budget limits, of another precision or another input error."""
         simulations = simulations_of(reference, [precision])
         found = measure(reference, simulations, stage)
         other = replace(self, reference=reference, simulations=simulations, measurement=found)
         (figures,) = other.measured_figures()
-        return other._completed(figures, summarize(figures, self.digits.caps), budget)
+        return other._completed(figures, summarize(figures, self.digits.caps), trials)
 
-    def _completed(self, figures: RunFigures, run: Run, tried_for: Budget | None = None) -> Run:
+    def _completed(self, figures: RunFigures, run: Run, trials: Trials | None = None) -> Run:
         """With what the samples alone cannot show: the module's real run, and the worst case."""
         outcome = self.real_runs.outcome(figures.simulation.table.precision)
         run = with_real_run(run, outcome, self.reference, self.digits.caps)
-        return with_worst_case(figures, run, tried_for)
+        return with_worst_case(figures, run, trials)
 
     def _figures(self, predictions: Sequence[Prediction]) -> list[RunFigures]:
         each = zip_longest(self.simulations, self.measurement.runs, predictions)
@@ -212,8 +212,10 @@ def analyze_model(
     if budget is None:
         return report
 
+    trials = Trials(budget)
+
     def meets(precision: Precision, reference: ReferenceModel) -> bool:
-        run = checked.tried(reference, precision, budget, "Trying a converter")
+        run = checked.tried(reference, precision, trials, "Trying a converter")
         return not rules.misses(budget, run, report.reference.verified_digits)
 
     search = ConverterSearch(checked.reference, budget.limits())
@@ -242,8 +244,10 @@ def judge_model(
     if with_settings is None:
         return report
 
+    trials = Trials(budget)
+
     def passing(reference: ReferenceModel, precision: Precision) -> Run | None:
-        run = checked.tried(reference, precision, budget, "Trying a remedy")
+        run = checked.tried(reference, precision, trials, "Trying a remedy")
         return None if violations(budget, report, run) else run
 
     def remedied(figures: RunFigures, run: Run) -> Run:

@@ -1,14 +1,13 @@
 """Adds to a run what holds in all of `input.range`: the worst error found, and what is proved."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
-from nnprec.engine.effort import is_large
+from nnprec.engine.effort import Allowance, affordable, is_large
 from nnprec.engine.model import Model
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation
@@ -24,8 +23,57 @@ from nnprec.verdict.budget import Budget
 _ROOM = 2.0  # a tried run's proof stops this far under its limit, which shows a bit to spare
 
 
-def with_worst_case(figures: RunFigures, run: Run, tried_for: Budget | None = None) -> Run:
-    """A run that is only `tried_for` a budget gets no more of a proof than its verdict needs."""
+class Trials:
+    """Runs that one search only tries for a budget. Each gets no more of a proof than it needs.
+
+    A proof's floor takes no splitting, and the bound ends up above it by about the same factor in
+    every run. So a run that the last such factor puts past its limit is taken to miss.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._looseness, self._work, self._has_passed = budget, 1.0, 0.0, False
+
+    def needs_proof(self, run: Run, simulation: Simulation) -> bool:
+        """Where values wrap, a plan must prove that none does."""
+        wraps = any(keys.wrap for keys in simulation.table.layers)
+        return wraps or bool(np.isfinite(self._limits(run)).any())
+
+    def proof(self, prover: Prover, found: Found, run: Run) -> Proof:
+        """If the run is taken to miss, the `errors` are only those to expect."""
+        limits = self._limits(run)
+
+        def expected(proof: Proof) -> Array:
+            return np.maximum(proof.floor, found.errors) * self._looseness
+
+        def has_room(proof: Proof) -> bool:
+            return proof.blocked is None and bool((proof.errors <= limits / _ROOM).all())
+
+        def is_hopeless(proof: Proof) -> bool:
+            return bool((expected(proof) > limits).any())
+
+        spent = self._has_passed and not affordable(Allowance.TRIAL_PROOFS, self._work, 1)
+        allowance = Allowance.SHORT_PROOF if spent else Allowance.PROOF
+        proof = prover.prove(found.suspects, lambda x: has_room(x) or is_hopeless(x), allowance)
+        self._work += prover.work
+        if is_hopeless(proof) and (proof.errors > limits).any():
+            return replace(proof, errors=expected(proof))
+        self._has_passed |= bool((proof.errors <= limits).all())
+        if proof.blocked is None and proof.floor.any() and not (spent or has_room(proof)):
+            self._looseness = max(float(proof.errors.max() / proof.floor.max()), 1.0)
+        return proof
+
+    def _limits(self, run: Run) -> Array:
+        """`max_proved_error`, for each output value."""
+        parts = []
+        for output, node in zip(run.outputs, real_outputs(self._budget.graph), strict=True):
+            own = np.full(node.shape, math.inf)
+            for limits in self._budget.limits_for(output):
+                own = np.minimum(own, limits.max_proved_error or math.inf)
+            parts.append(own.ravel())
+        return np.concatenate(parts)
+
+
+def with_worst_case(figures: RunFigures, run: Run, trials: Trials | None = None) -> Run:
     model, graph = figures.reference.model, figures.reference.graph
     if not model.box or not figures.errors or not real_outputs(graph):
         return run
@@ -33,16 +81,14 @@ def with_worst_case(figures: RunFigures, run: Run, tried_for: Budget | None = No
     figures.reference.executor.announce("Searching for the worst input")
     found = Search(simulation, box).run(_worst_samples(figures))
     proof, reason = None, _why_unprovable(model, simulation) or _why_not_the_kernels(run)
-    settled = _settled(tried_for, run, simulation) if tried_for else None
-    if not reason and (settled or not tried_for):
+    if not reason and (not trials or trials.needs_proof(run, simulation)):
         figures.reference.executor.announce("Proving a bound")
-        proof = Prover(simulation, box, simulation.program.results).prove(found.suspects, settled)
+        prover = Prover(simulation, box, simulation.program.results)
+        proof = trials.proof(prover, found, run) if trials else prover.prove(found.suspects)
         if proof.blocked is not None:
             reason = _why_blocked(graph, proof.blocked, found)
         elif (found.errors > proof.errors).any():  # the two share no code, so each checks the other
             proof, reason = None, "an input exceeds the bound, which is a fault in nnprec"
-        elif tried_for and _is_hopeless(proof, _limits(tried_for, run)):
-            proof = replace(proof, errors=proof.floor)  # it misses, and this says by how much
 
     proved = proof.errors if proof else np.full_like(found.errors, math.inf)
     ranges = _ranges(graph, proof) if proof else {}
@@ -79,7 +125,11 @@ def proved_peaks(model: Model, simulation: Simulation) -> dict[int, float]:
         0, 2, (64, len(box.low))
     )
     stored = (node.index for node in simulation.program.live if node.role)
-    ranges = Prover(simulation, box, stored, errors=False).prove(inputs, lambda proof: False).ranges
+    ranges = (
+        Prover(simulation, box, stored, errors=False)
+        .prove(inputs, lambda proof: False, Allowance.SHORT_PROOF)
+        .ranges
+    )
     return {i: max(-low, high) for i, (low, high) in ranges.items() if math.isfinite(high - low)}
 
 
@@ -141,34 +191,6 @@ def _why_blocked(graph: Graph, index: int, found: Found) -> str:
     if np.isinf(found.errors).any():
         return f"an input in the range gives a result that is not finite, perhaps from '{name}' on"
     return f"a value in '{name}' may overflow, wrap around or be undefined"
-
-
-def _limits(budget: Budget, run: Run) -> Array:
-    """`max_proved_error`, for each output value."""
-    parts = []
-    for output, node in zip(run.outputs, real_outputs(budget.graph), strict=True):
-        own = np.full(node.shape, math.inf)
-        for limits in budget.limits_for(output):
-            own = np.minimum(own, limits.max_proved_error or math.inf)
-        parts.append(own.ravel())
-    return np.concatenate(parts)
-
-
-def _is_hopeless(proof: Proof, limits: Array) -> bool:
-    return bool((proof.floor > limits).any())
-
-
-def _settled(budget: Budget, run: Run, simulation: Simulation) -> Callable[[Proof], bool] | None:
-    """None if the verdict needs no proof. Where values wrap, a plan must prove that none does."""
-    limits = _limits(budget, run)
-    if np.isinf(limits).all() and not any(keys.wrap for keys in simulation.table.layers):
-        return None
-
-    def settled(proof: Proof) -> bool:
-        passes = proof.blocked is None and (proof.errors <= limits / _ROOM).all()
-        return bool(passes) or _is_hopeless(proof, limits)
-
-    return settled
 
 
 def _by_output(graph: Graph, values: Array) -> list[Array]:

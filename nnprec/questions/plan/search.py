@@ -22,6 +22,7 @@ from nnprec.numerics.norms import norms
 from nnprec.precision.keys import Precision
 from nnprec.questions.analyze.analysis import CheckedMeasurement
 from nnprec.questions.analyze.summary import kept_digits
+from nnprec.questions.analyze.worst_case import Trials
 from nnprec.questions.plan.prices import Choice, Prices, planned_on
 from nnprec.questions.plan.results import Plan, Uniform
 from nnprec.reference.model import ReferenceModel
@@ -134,7 +135,7 @@ class Confirmer:
     """Simulates precisions against one reference, and counts them."""
 
     def __init__(self, reference: ReferenceModel, budget: Budget) -> None:
-        self._reference, self._budget, self._simulations = reference, budget, 0
+        self._reference, self._trials, self._simulations = reference, Trials(budget), 0
         self._first: CheckedMeasurement | None = None
 
     def run(self, precision: Precision) -> tuple[CheckedMeasurement, Run]:
@@ -149,7 +150,7 @@ class Confirmer:
             checked = CheckedMeasurement.of(reference, simulations, found)
             checked = self._first = replace(checked, real_runs=RealRuns.of(reference))
         (figures,) = checked.measured_figures()
-        return checked, checked.run_without_causes(figures, tried_for=self._budget)
+        return checked, checked.run_without_causes(figures, self._trials)
 
     def with_own_check(self, found: CheckedMeasurement) -> CheckedMeasurement:
         """For the run that is reported."""
