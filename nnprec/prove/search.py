@@ -32,7 +32,8 @@ _FINEST_STEP = 40  # bits below the box's width
 class Found:
     errors: Array  # the largest of each output value
     input: Array  # that gave the largest of them all
-    suspects: Array  # inputs with large errors, the worst first
+    # Inputs with large errors, the worst first. They guide a proof, so no sample has a part in them.
+    suspects: Array
 
 
 def split_inputs(graph: Graph, points: Array) -> dict[int, Array]:
@@ -69,18 +70,24 @@ class Search:
         self._steps = np.zeros(0)
 
     def run(self, known: Array) -> Found:
-        """From these inputs, from the corners, and from anywhere in the box."""
-        low, width = self._box.low, self._box.width
-        self._try(np.concatenate([known, np.where(self._corners(), self._box.high, low)]))
-        for done in range(1, self._rounds):
-            if np.isinf(self._worst).any():
-                break
-            if done < self._rounds // 4:  # a third of these values end up on the box's faces
-                self._try(low + width * self._random.uniform(-0.25, 1.25, self._shape))
-            else:
+        """From the corners, from anywhere in the box, and in the last rounds from `known` inputs."""
+        low, width, quarter = self._box.low, self._box.width, self._rounds // 4
+        self._try(np.where(self._corners(), self._box.high, low))
+        for _ in range(quarter - 1):  # a third of these values end up on the box's faces
+            self._try(low + width * self._random.uniform(-0.25, 1.25, self._shape))
+        self._breed_for(self._rounds - 2 * quarter)
+        suspects = self._worst_first()
+        self._try(known)
+        self._breed_for(quarter)
+        return Found(self._worst, self._worst_first()[0], suspects)
+
+    def _worst_first(self) -> Array:
+        return np.asarray(self._parents[np.argsort(-self._errors.max(1), kind="stable")])
+
+    def _breed_for(self, rounds: int) -> None:
+        for _ in range(rounds):
+            if np.isfinite(self._worst).all():
                 self._breed()
-        suspects = self._parents[np.argsort(-self._errors.max(1), kind="stable")]
-        return Found(self._worst, suspects[0], suspects)
 
     def errors(self, points: Array) -> Array:
         """Of each output value. It is infinite where the simulation alone is not finite."""

@@ -112,13 +112,14 @@ def _proved(bound: float | None) -> Cell:
 def _remarks(run: Run, alone: bool) -> str:
     case = run.worst_case
     assert case
-    parts = [sentence(f"nothing is proved, since {case.reason}")] if case.reason else []
+    parts = [sentence(f"Nothing is proved, since {case.reason}")] if case.reason else []
     if case.overflowing:
         parts.append(f"{listed(case.overflowing, 3)} may overflow: {_first_overflow(run, case)}.")
     elif not case.reason:
         parts.append("No input in the range can overflow a layer.")
     if alone and (input := _shown_input(case)):
-        parts.append(f"The worst input found is {input}.")
+        # It often lies beside a tie, which seven digits may put it on the other side of.
+        parts.append(f"The worst input found is about {input}.")
     if case.without_noise:
         parts.append("These claims leave out `input.noise`, which has no bound.")
     return " ".join(parts)

@@ -36,7 +36,8 @@ def pick(random, *choices):
 def activation(random):
     kind = pick(random, "relu", "relu", *CURVES[:3], pick(random, *CURVES))
     if kind in ("tanh", "sigmoid") and random.random() < 0.3:
-        return {"type": kind, "variant": "table", "entries": pick(random, 16, 256)}
+        table = {"entries": pick(random, 16, 256), **pick(random, {}, {}, {"range": [-1.5, 4.5]})}
+        return {"type": kind, "variant": "table", **table}
     return kind
 
 
@@ -167,9 +168,10 @@ def draw(seed):
     input = {"shape": shape, "range": ends, "samples": 16}
     if random.random() < 0.3:
         narrower = (np.array(ends) * pick(random, 1, 0.9)).tolist()
-        kinds = {"bits": pick(random, 3, 8), "range": narrower}, {"significant_digits": 2}
+        converter = {"bits": pick(random, 3, 8), "includes_high": pick(random, True, False)}
+        kinds = {**converter, "range": narrower}, {"significant_digits": 2}
         input["quantize"] = pick(random, *kinds, {"step": 0.1})
-    keys = precision(random)
+    keys = pick(random, precision, precision, unusual_precision)(random)
     if keys["dtype"].startswith("q"):
         keys |= firmware_keys(random, shape, layers)
     return {"seed": seed, "input": input, "layers": layers, "precision": keys}

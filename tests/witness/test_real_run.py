@@ -201,6 +201,12 @@ def test_the_verdict_goes_by_a_real_run_that_keeps_fewer_digits(device):
     assert nnprec.check(module, data=x, dtype="float16", device=device, min_digits=1.2)
 
 
+def test_nothing_is_proved_of_kernels_that_keep_fewer_digits():
+    model = {"module": only_real(lambda x: (x + 32) - 32), "input": {"shape": 4, "range": [0, 1]}}
+    verdict = nnprec.check(model, dtype="float16", budget={"max_proved_error": 0.01})
+    assert not verdict and "PyTorch's own kernels" in verdict.runs[0].worst_case.reason
+
+
 def test_the_first_module_that_departs_is_named():
     module = nn.Sequential(nn.Linear(16, 16), Of(lambda _, x: x * 1.5), coarse_kernel())
     module[2][1].function = lambda _, x: x.neg() if traced() or x.itemsize > 2 else 32 - (x + 32)

@@ -153,6 +153,13 @@ def test_the_csv_has_the_figures_of_the_range():
     assert found == [case.error, case.proved_error, low, high]
 
 
+def test_the_bound_does_not_depend_on_the_samples():
+    """Or a plan that just meets its limit could fail `check` on other data."""
+    inputs = [{"samples": count} for count in (2, 50, 300)]
+    runs = [nnprec.analyze(controller(**x), dtype="q4.5").runs[0] for x in inputs]
+    assert len({tuple(run.output.feature_proved_errors) for run in runs}) == 1
+
+
 def test_where_nothing_can_be_proved_the_search_still_runs():
     report = nnprec.check(controller(), dtype="int8", budget={"max_proved_error": 99})
     case = report.runs[0].worst_case
