@@ -122,7 +122,8 @@ def _stored(value: Interval, rounding: Rounding, step: float) -> tuple[Interval,
 
 def _last_place_error(value: Interval, rounding: Rounding, step: float) -> Interval:
     format = rounding.format
-    binade = np.ldexp(0.5, np.frexp(value.size)[1])
+    # A power of two has no error, so a range that ends at 1 has the last place below that.
+    binade = np.ldexp(0.5, np.frexp(np.nextafter(value.size, 0))[1])
     place = np.maximum(binade * 2.0 ** (1 - format.precision), format.smallest)
     if format.fixed:
         place = np.asarray(format.smallest)

@@ -32,7 +32,7 @@ _FINEST_STEP = 40  # bits below the box's width
 class Found:
     errors: Array  # the largest of each output value
     input: Array  # that gave the largest of them all
-    # Inputs with large errors, the worst first. They guide a proof, so no sample has a part in them.
+    # Inputs with large errors, the worst first. They guide a proof, and owe nothing to samples.
     suspects: Array
 
 
@@ -70,7 +70,7 @@ class Search:
         self._steps = np.zeros(0)
 
     def run(self, known: Array) -> Found:
-        """From the corners, from anywhere in the box, and in the last rounds from `known` inputs."""
+        """From the corners, from anywhere in the box, and at last from `known` inputs too."""
         low, width, quarter = self._box.low, self._box.width, self._rounds // 4
         self._try(np.where(self._corners(), self._box.high, low))
         for _ in range(quarter - 1):  # a third of these values end up on the box's faces

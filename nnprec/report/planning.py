@@ -279,6 +279,7 @@ def _format_table(run: Run, plan: Plan, everything: bool) -> TableBlock:
     largest = sorted(plan.layers, key=lambda name: -plan.parameters[name])
     shown = set(largest[: None if everything else _FORMAT_ROWS])
     peaks = {x.name: x.magnitudes.high for x in run.layers if x.magnitudes}
+    proved = {x.name: max(map(abs, x.proved_range)) for x in run.layers if x.proved_range}
     rows = []
     for name, keys in plan.layers.items():
         if name in shown and isinstance(keys, dict):
@@ -290,10 +291,11 @@ def _format_table(run: Run, plan: Plan, everything: bool) -> TableBlock:
                     _with_bits(keys.get("weights")),
                     _with_bits(keys.get("storage") or keys["dtype"]),
                     factor(peaks[name]) if name in peaks else "",
+                    rounded_up(proved[name]) if name in proved else "",
                     f"{width.bits} bits" if width else "",
                 ]
             )
-    names, counts, weights, results, highs, sums = (
+    names, counts, weights, results, highs, bounds, sums = (
         [*map(Cell, x)] for x in zip(*rows, strict=True)
     )
     if rest := len(largest) - len(shown):
@@ -304,9 +306,10 @@ def _format_table(run: Run, plan: Plan, everything: bool) -> TableBlock:
         Column("weights", weights, "text"),
         Column("result and bias", results, "text"),
         Column("largest", highs, optional=True),
-        Column("accumulator", sums),
     ]
-    return TableBlock(columns)
+    if proved:  # which the integer bits must hold
+        columns.append(Column("proved", bounds, optional=True))
+    return TableBlock([*columns, Column("accumulator", sums)])
 
 
 def _with_bits(name: str | None) -> str:

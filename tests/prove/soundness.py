@@ -12,7 +12,7 @@ from nnprec.frontends.job import load_job
 from nnprec.graph.builder import Builder
 from nnprec.graph.tensor import concat
 from nnprec.numerics.arrays import deviation
-from nnprec.precision.rules import Round
+from nnprec.precision.rules import Round, Shifted
 from nnprec.prove.boxes import Prover
 from nnprec.prove.enclosure import Encloser, lacks_a_rule
 from nnprec.prove.intervals import Interval
@@ -270,9 +270,9 @@ def overflows_in(simulation, simulated):
     """Each step that rounds, and where it was given a value past its format's ends."""
     for node in simulation.program.live:
         rule = simulation.table.rules.get(node.index)
-        if isinstance(rule, Round) and not node.constant:
+        if isinstance(rule, Round | Shifted) and not node.constant:
             x = simulation.simulator.unrounded(node, [simulated[arg] for arg in node.args]).real
-            format = rule.rounding.format
+            x, format = x / getattr(rule, "powers", 1), rule.rounding.format
             yield node, np.abs(x - np.clip(x, format.lowest, format.largest)) > 2 * format.smallest
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -160,6 +161,12 @@ def test_the_bound_does_not_depend_on_the_samples():
     assert len({tuple(run.output.feature_proved_errors) for run in runs}) == 1
 
 
+def test_a_range_that_ends_at_a_power_of_two_has_the_last_place_below_it():
+    model = {"input": {"range": [[0, 1]], "samples": 4}, "layers": ["identity"]}
+    case = nnprec.analyze(model, dtype="float16").runs[0].worst_case
+    assert case.proved_error == pytest.approx(2**-12)
+
+
 def test_where_nothing_can_be_proved_the_search_still_runs():
     report = nnprec.check(controller(), dtype="int8", budget={"max_proved_error": 99})
     case = report.runs[0].worst_case
@@ -188,6 +195,7 @@ def test_a_plan_is_proved_and_covers_the_range(overflow):
     run = report.runs[0]
     assert 1e-3 / 4 < run.worst_case.proved_error <= 1e-3 and not run.worst_case.overflowing
     assert nnprec.check(model, precision=report, **options)
+    assert re.search(r"largest +proved.*\n *input .* 0\.200 +2\.0\d", report.to_text(width=200))
     del model["input"]["range"], model["input"]["samples"]
     assert nnprec.check(model, precision=report, data=whole_grid(5), budget={"max_abs_error": 1e-3})
 
