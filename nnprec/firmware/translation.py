@@ -7,15 +7,14 @@ applied to the places that an expression loads from.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial
 
 import numpy as np
 
-from nnprec.engine.evaluate import evaluate
 from nnprec.engine.simulation import Simulation
 from nnprec.errors import UserError
 from nnprec.firmware import integers
+from nnprec.firmware.constants import IntegerConstants
 from nnprec.firmware.integers import (
     Expression,
     Integer,
@@ -24,7 +23,6 @@ from nnprec.firmware.integers import (
     NoIntegerForm,
     Quotient,
     codes_of,
-    constants,
     literal,
     loaded,
     moved,
@@ -33,6 +31,7 @@ from nnprec.firmware.integers import (
 )
 from nnprec.firmware.routine import WIDEST, CType, Home, InputPort, OutputPort, Pass, Routine
 from nnprec.firmware.sums import exact_sum, largest_of, rounded_sum
+from nnprec.firmware.tables import interpolated, only_source, picked, tabulated
 from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.primitives import Fact, Kind, Reach
@@ -43,9 +42,6 @@ from nnprec.precision.interpolation import Interpolate, tabulated_steps
 from nnprec.precision.rules import Accumulate, LookUp, Quantize, Shifted
 
 _EXACT_BITS = 53  # that the simulation's float64 holds
-_MOST_ENTRIES = 2**16  # of a table with one for every input
-_CONSTANT_BITS = 32  # a constant with more was never rounded to a word
-_MOST_DENOMINATOR = 1000
 
 _ARITHMETIC: dict[str, Callable[..., Expression]] = {
     "add": integers.plus,
@@ -61,7 +57,6 @@ _ARITHMETIC: dict[str, Callable[..., Expression]] = {
     "rint": lambda x: integers.to_point(x, 0, "nearest_even"),
 }
 SCALINGS = ("add", "sub", "mul", "div")  # by constants, which an input's scale and offset can take
-_PURPOSES = {Role.WEIGHTS: "weights", Role.CONSTANT: "numbers"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,8 +91,7 @@ class _Translator:
         self._graph = graph = simulation.table.graph
         needed = graph.ancestors(graph.outputs.values())
         self._steps = [node for node in needed if not node.constant]
-        fixed = [node for node in needed if node.constant]
-        self._constants = evaluate(fixed, simulation.step_from(0), {})
+        self._constants = IntegerConstants(simulation, [x for x in needed if x.constant])
         self._in_memory = self._needed_in_memory()
         self._values: dict[int, Expression | _Reading | _Joined] = {}
         self._passes: list[Pass] = []
@@ -111,16 +105,16 @@ class _Translator:
             self._require_fixed_point(node)
         entries = [self._rules[x.index].rounding.format for x in self._first_roundings()]
         self._input_type = _common_type([*map(codes_of, entries)])
-        tabulated = set()
+        whole_tables = set()
         for node in self._steps:
-            if node.layer in tabulated:
+            if node.layer in whole_tables:
                 continue
             try:
                 self._values[node.index] = self._step(node)
             except NoIntegerForm as error:
                 if not self._tabulate(node.layer):
                     raise refusal(f"{self._name(node.layer)} {error.cause}", error.hint) from None
-                tabulated.add(node.layer)
+                whole_tables.add(node.layer)
         return self._finished()
 
     def _name(self, number: int) -> str:
@@ -202,12 +196,13 @@ class _Translator:
     def _exact(self, node: Node) -> Expression:
         """A movement or an elementwise step, before its rounding."""
         if node.kind is Kind.IDENTITY:
-            return self._operand(node.args[0])
+            rounds = node.index in self._rules
+            return self._finite(node.args[0]) if rounds else self._operand(node.args[0])
         if node.primitive.indexed and not self._graph.nodes[node.args[1]].constant:
             return self._looked_up(node)
         only_picks = node.op != "unslice" and not node.primitive.has(Fact.OVERLAPS)
         if (move := node.primitive.move) and only_picks:
-            indices = [self._constants[arg].real for arg in node.args[1:]]
+            indices = [self._constants.values(arg) for arg in node.args[1:]]
             return moved(self._operand(node.args[0]), lambda x: move(node, x, *indices))
         op, args = node.op, node.args
         if op == "per":  # as in the simulation: a rounded reciprocal, or an exact division
@@ -216,7 +211,7 @@ class _Translator:
             hint = "end the network before it"
             if node in tabulated_steps(self._graph):
                 hint = "--set table_step=1/32 gives it an interpolated table"
-            raise NoIntegerForm(f"needs `{op}`, which has no exact form in integers", hint)
+            raise NoIntegerForm(f"needs `{op}`, for which there is no exact C", hint)
         operands = [self._spread(arg, node) for arg in args]
         if op == "select":
             return integers.chosen(whole(operands[0]), *operands[1:])
@@ -263,7 +258,7 @@ class _Translator:
         return integers.divided(power, integers.larger(total, least))
 
     def _times_decimal(self, node: Node, a: Expression, b: Expression) -> Expression | None:
-        """x times 0.01 is x / 100, provided that float64 gave every tie exactly too."""
+        """x times 0.01 is x / 100, unless the simulation keeps more than float64's bits."""
         x, number = (b, a) if isinstance(a, Quotient) else (a, b)
         is_number = isinstance(number, Quotient) and all(map(integers.is_literal, number.args))
         if not is_number or self._is_paired(node):
@@ -276,7 +271,7 @@ class _Translator:
     def _operand(self, index: int) -> Expression:
         node = self._graph.nodes[index]
         if node.constant:
-            return self._constant(node)
+            return self._constants.expression(index)
         value = self._values[index]
         if isinstance(value, _Joined):
             value = self._values[index] = self._stored_parts(node, value)
@@ -286,53 +281,17 @@ class _Translator:
             )
         return value
 
-    def _spread(self, index: int, node: Node) -> Expression:
+    def _finite(self, index: int) -> Expression:
         value = self._operand(index)
         if isinstance(value, Load) and value.memory in self._padding:
             raise NoIntegerForm("computes with an infinite value")
+        return value
+
+    def _spread(self, index: int, node: Node) -> Expression:
+        value = self._finite(index)
         if self._graph.nodes[index].shape == node.shape:
             return value
         return moved(value, partial(np.broadcast_to, shape=node.shape))
-
-    def _constant(self, node: Node) -> Expression:
-        values = np.broadcast_to(self._constants[node.index].real, node.shape).astype(float)
-        if not np.isfinite(values).all():
-            raise NoIntegerForm("has a constant that is not finite")
-        if (values == values.flat[0]).all():
-            exact = Fraction(values.flat[0])
-            near = exact.limit_denominator(_MOST_DENOMINATOR)
-            if near != exact and abs(near - exact) < abs(exact) / 2**54:
-                return Quotient(args=(literal(near.numerator), literal(near.denominator)))
-            codes, point = self._codes(node, values.ravel()[:1], shortest=True)
-            return literal(int(codes[0]), point)
-        codes, point = self._codes(node, values)
-        return loaded(constants(self._purpose(node), codes, point), _positions(node.shape), point)
-
-    def _codes(self, node: Node, values: Array, shortest: bool = False) -> tuple[Array, int]:
-        """In the format that the values were rounded to, or else with the fewest fraction bits."""
-        rule = self._rules.get(origin(self._graph, node.index).index)
-        exact = [Fraction(x) for x in np.unique(values).tolist()]
-        point = max(x.denominator for x in exact).bit_length() - 1
-        if rule and rule.rounding.format.fixed:
-            own = rule.rounding.format.fraction_bits
-            point = point if shortest else max(point, own)
-        elif not np.abs(values).max() * 2.0**point < 2.0**_CONSTANT_BITS:
-            hint = "give them one, as with --set constants=q4.12, or use `plan --export`"
-            raise NoIntegerForm("has constants that no fixed-point format rounds", hint)
-        return np.ldexp(values, point).astype(np.int64), point
-
-    def _powers(self, node: Node) -> Array:
-        """Of any `shifts`. They cancel in each product, so the C works with the codes alone."""
-        rule = self._rules.get(node.index)
-        return rule.powers if isinstance(rule, Shifted) else np.ones(())
-
-    def _purpose(self, node: Node) -> str:
-        """The last word of a parameter's name, such as `bias`."""
-        made = origin(self._graph, node.index)
-        leaf = origin(self._graph, made.args[0]) if made.op == "cast" else made
-        word = str(leaf.attrs.get("name", "")).rpartition(".")[2]
-        usual = word if word.isascii() and word.isalpha() else "constants"
-        return _PURPOSES.get(made.role or Role.PARAMETER, usual)
 
     # Inputs
 
@@ -346,11 +305,11 @@ class _Translator:
         if node.op == "noise":
             reading = replace(reading, quantizer=node.attrs["noise"].quantizer)
         elif move := node.primitive.move:
-            others = [self._constants[arg].real for arg in node.args[1:]]
+            others = [self._constants.values(arg) for arg in node.args[1:]]
             reading = replace(reading, places=move(node, reading.places, *others))
         elif scales:
             operand = np.zeros(node.size)
-            operand[reading.places] = self._constants[node.args[1]].real
+            operand[reading.places] = self._constants.values(node.args[1])
             if not np.isfinite(operand).all() or (node.op in ("mul", "div") and not operand.all()):
                 raise refusal(f"{self._name(node.layer)} scales an input by 0, or by infinity")
             reading = replace(reading, steps=(*reading.steps, (node.op, operand)))
@@ -365,7 +324,9 @@ class _Translator:
         start = sum(self._graph.nodes[self._graph.inputs[name]].size for name in earlier)
         name, places, quantizer, steps = vars(reading).values()
         shape = self._graph.nodes[self._graph.inputs[name]].shape
-        powers = self._powers(node)
+        powers = (
+            rule.powers if isinstance(rule := self._rules[node.index], Shifted) else np.ones(())
+        )
         self._inputs.append(
             InputPort(name, start, shape, node.index, places, quantizer, steps, rounding, powers)
         )
@@ -391,10 +352,10 @@ class _Translator:
             value = self._values.get(arg)
             if isinstance(value, _Joined):
                 parts += [(part, own.ravel()[inner]) for part, inner in value.parts]
-            elif value is None and (self._constants[arg].real == -np.inf).all():
+            elif value is None and (self._constants.values(arg) == -np.inf).all():
                 parts.append((None, own))
             elif own.size:
-                parts.append((whole(self._operand(arg)), own))
+                parts.append((whole(self._finite(arg)), own))
         return _Joined(parts)
 
     def _stored_parts(self, node: Node, joined: _Joined) -> Load:
@@ -444,14 +405,7 @@ class _Translator:
             return (x.mT if side else x)[..., order]
 
         if operand.constant:
-            values = np.broadcast_to(self._constants[operand.index].real, operand.shape)
-            values = values / self._powers(operand)
-            if not np.isfinite(values).all():
-                raise NoIntegerForm("has a constant that is not finite")
-            codes, point = self._codes(operand, by_term(values.astype(float)))
-            x = loaded(
-                constants(self._purpose(operand), codes, point), _positions(codes.shape), point
-            )
+            x = self._constants.array(operand.index, by_term(self._constants.values(operand.index)))
             places = x.places
         else:
             value = self._operand(operand.index)
@@ -470,78 +424,29 @@ class _Translator:
     # Tables
 
     def _interpolated(self, node: Node, rule: Interpolate) -> Integer:
-        """As `Interpolate.at`."""
-        x, point = whole(self._spread(node.args[0], node)), rule.rounding.format.fraction_bits
-        per_unit = round(1 / rule.step).bit_length() - 1
-        u = integers.magnitude(x) if rule.odd else integers.negated(x)
-        u = integers.at_point(u, max(u.point, per_unit))
-        between = u.point - per_unit  # the bits that say how far it is to the next entry
-        u = integers.clamped(u, 0, (len(rule.entries) - 1) << between)
-        index = replace(integers.to_point(u, per_unit, "down"), point=0)
-        entries = np.append(rule.entries, rule.entries[-1])[: index.high + 2]
-        table, rises = constants("table", entries, point), np.diff(entries)
-        y = integers.entry(table, index, point)
-        if between:
-            rise = integers.minus(integers.entry(table, integers.plus(index, literal(1)), point), y)
-            rise = integers.within(rise, int(rises.min()), int(rises.max()))
-            along = integers.times(rise, replace(integers.last_bits(u, between), point=between))
-            if max(along.bits, u.bits) > _EXACT_BITS - 1:
-                self._too_long(node)
-            y = integers.plus(y, integers.to_point(along, point, "nearest_up"))
-            y = integers.within(y, table.low, table.high)
-        if not rule.odd:
-            return y
-        return whole(integers.chosen(integers.is_less(x, literal(0)), integers.negated(y), y))
+        y = interpolated(whole(self._spread(node.args[0], node)), rule)
+        if any(isinstance(x, Integer) and x.bits >= _EXACT_BITS for x in integers.parts_of(y)):
+            self._too_long(node)
+        return y
 
     def _looked_up(self, node: Node) -> Integer:
-        """A row of constants, such as a class's label."""
-        table, row = self._graph.nodes[node.args[0]], whole(self._operand(node.args[1]))
+        table = self._graph.nodes[node.args[0]]
         if node.op != "take" or not table.constant or table.shape[-1] != 1:
             raise NoIntegerForm("picks values by an index that it computes")
-        values = self._constants[table.index].real.astype(float)
-        codes, point = self._codes(table, values)
-        row = integers.clamped(integers.at_point(row, 0), -len(values), len(values) - 1)
-        wraps = integers.is_less(row, literal(0))
-        row = whole(integers.chosen(wraps, integers.plus(row, literal(len(values))), row))
-        row = whole(moved(row, lambda places: places.reshape(node.shape)))
-        return integers.entry(constants("table", codes, point), row, point)
+        numbers = moved(self._operand(node.args[1]), lambda places: places.reshape(node.shape))
+        values = self._constants.values(table.index)
+        return picked(self._constants.array(table.index, values), whole(numbers))
 
-    def _tabulate(self, number: int) -> bool:
-        """Writes a layer as one table of the simulation's results, if it is a function of one
-        value that has few enough codes, or if it has a table without interpolation.
-        """
-        nodes, results = self._graph.nodes, self._graph.layers[number].results
-        steps = [node for node in self._steps if node.layer == number]
-        operands = {nodes[arg] for node in steps for arg in node.args}.difference(steps)
-        sources = [x for x in operands if not x.constant]
-        by_value = all(x.primitive.elementwise or x.op == "cast" for x in steps)
-        if not by_value or len(sources) != 1 or results != [steps[-1].index]:
+    def _tabulate(self, layer: int) -> bool:
+        """Whether a layer with no other form in integers could be written as one table."""
+        steps = [node for node in self._steps if node.layer == layer]
+        source = only_source(self._graph, steps)
+        x = None if source is None else self._operand(source)
+        if source is None or not isinstance(x, Load) or x.memory in self._padding:
             return False
-        if any(x.constant and x.size > 1 for x in operands) or results[0] not in self._rules:
-            return False
-        x = whole(self._operand(sources[0].index))
-        index, step = x, 2.0**-x.point
-        lookup = self._rules.get(steps[0].index)
-        if isinstance(lookup, LookUp) and isinstance(lookup.scale, float):
-            numerator, denominator = lookup.scale.as_integer_ratio()
-            if numerator < _MOST_ENTRIES:
-                spacing = literal(numerator, denominator.bit_length() - 1)
-                index, step = rounded(integers.divided(x, spacing), lookup.rounding), lookup.scale
-        if index is x and x.high - x.low >= _MOST_ENTRIES:
-            return False
-        inputs = np.arange(index.low, index.high + 1).reshape(-1, 1, 1) * step
-        seed, point = self._simulation.seed, self._rules[results[0]].rounding.format.fraction_bits
-        found = self._simulation.compute({sources[0].index: inputs}, results, seed)[results[0]]
-        if not np.isfinite(entries := np.ldexp(found.real.ravel(), point)).all():
-            return False
-        changes = np.flatnonzero(np.diff(entries)).tolist() or [0]  # it is flat beyond these
-        first, last = index.low + changes[0], min(index.low + changes[-1] + 1, index.high)
-        table = constants("table", entries[changes[0] : changes[-1] + 2], point)
-        place = integers.plus(
-            replace(integers.clamped(index, first, last), point=0), literal(-first)
-        )
-        self._values[results[0]] = self._stored(steps[-1], integers.entry(table, place, point))
-        return True
+        if y := tabulated(self._simulation, steps, source, x):
+            self._values[steps[-1].index] = self._stored(steps[-1], y)
+        return y is not None
 
     # Outputs
 

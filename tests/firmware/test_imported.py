@@ -1,0 +1,55 @@
+"""ONNX models and PyTorch modules as C, against the runtimes that they were made for."""
+
+import numpy as np
+import pytest
+
+import nnprec
+from nnprec.errors import UserError
+from tests.firmware.random_plans import ANY_ERROR, COMPILER, SANITISED, results_of_c
+from tests.frontends.onnx.building import normal, parse, runtime, save
+from tests.prove.imported import MODELS, onnx_model
+
+pytestmark = pytest.mark.skipif(not COMPILER, reason="there is no C compiler")
+
+KEYS = {"dtype": "q6.10", "constants": "q6.10", "table_step": "1/16"}
+REFUSED = {"remainder": "a fraction that is not rounded", "codes": "is quantised"}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_onnx_model_passes_its_own_test_or_is_refused(tmp_path, name):
+    model = {"onnx": save(tmp_path, onnx_model(name, np.random.default_rng(0)))}
+    options = {"precision": KEYS, "samples": 8, "budget": ANY_ERROR, "export": tmp_path / "net.c"}
+    if name in REFUSED:
+        with pytest.raises(UserError, match=REFUSED[name]):
+            nnprec.check(model, **options)
+    else:
+        assert nnprec.check(model, **options)
+        results_of_c(tmp_path, np.zeros((1, 0)), SANITISED)
+
+
+def test_a_classifier_gives_its_label_and_then_its_probabilities(tmp_path):
+    nodes = """
+        z = ai.onnx.ml.Scaler<offset=[3000.0, 0.02], scale=[0.0006, 70.0]>(x)
+        h = MatMul(z, w) p = Softmax(h) i = ArgMax<axis=1>(p) label = Gather(classes, i)
+    """
+    weights = {"w": normal(2, 3), "classes": np.array([7, -2, 40])}
+    path = save(tmp_path, parse(f"(float[N,2] x) => (label, p) {{ {nodes} }}", **weights))
+    x = np.random.default_rng(0).uniform(0, [6000, 0.05], (64, 2)).astype(np.float32)
+    options = {"word_lengths": 16, "accumulator_bits": 32, "export": tmp_path / "net.c"}
+    assert nnprec.plan(path, data=x, dtype="fixed", budget={"max_abs_error": 1e-3}, **options).plan
+    expected = np.hstack([*runtime(path, {"x": x}).values()])
+    np.testing.assert_allclose(results_of_c(tmp_path, x, SANITISED), expected, atol=1e-3)
+
+
+def test_a_convolutional_module(tmp_path):
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+    torch.manual_seed(0)
+    first = nn.Conv2d(2, 4, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(4), nn.ReLU6()
+    module = nn.Sequential(*first, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 3), nn.GELU())
+    module[1].running_var.uniform_(0.3, 2)
+    x = normal(32, 2, 4, 4)
+    options = {"dtype": "fixed", "budget": {"max_abs_error": 2e-3}, "export": tmp_path / "net.c"}
+    assert nnprec.plan(module.eval(), data=x, word_lengths=16, **options).plan
+    expected = module(torch.tensor(x)).detach()
+    np.testing.assert_allclose(results_of_c(tmp_path, x, SANITISED), expected, atol=2e-3)
