@@ -33,15 +33,12 @@ class Enclosure:
 
 def lacks_a_rule(simulation: Simulation) -> tuple[Node, str] | None:
     """The first step that cannot be bounded, and what it does."""
-    table, nodes = simulation.table, simulation.table.graph.nodes
     for node in (node for node in simulation.program.live if not node.constant):
-        rule = table.rules.get(node.index)
+        rule = simulation.table.rules.get(node.index)
         if isinstance(rule, Quantize) and not isinstance(rule, LookUp | Shifted):
             return node, f"scales its values to {rule.format.name}"
         if isinstance(rule, Accumulate) and rule.accumulator.unit:
             return node, "runs on a GPU's matrix unit"
-        if node.primitive.indexed and not nodes[node.args[1]].constant:
-            return node, "picks values by an index that it computes"
         if node.primitive.has(Fact.OVERLAPS):
             return node, "adds up gradients that overlap"
         if node.primitive.elementwise and node.op not in intervals.RULES:

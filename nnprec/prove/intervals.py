@@ -200,14 +200,26 @@ RULES: dict[str, Callable[..., Interval]] = {
 
 
 def apply(node: Node, operands: Sequence[Interval]) -> Interval:
-    """A step's exact result. A lookup's indices must be known."""
+    """A step's exact result."""
     if node.kind is Kind.IDENTITY:
         return operands[0]
+    if node.op == "take":
+        return _taken(node, *operands)
     if node.kind is Kind.MOVEMENT:
         lows, highs = [x.low for x in operands], [x.high for x in operands]
         return Interval(moved(node, lows, lows[-1]), moved(node, highs, lows[-1]))
     found = RULES[node.op](*operands)
     return found.on_multiples_of(1.0) if is_whole(node) else found
+
+
+def _taken(node: Node, table: Interval, indices: Interval) -> Interval:
+    """An index that is in doubt may pick any row, and one that may be out of range gives NaN."""
+    rows = table.low.shape[-2]
+    inside = (indices.low >= -rows) & (indices.high < rows)
+    known = inside & (indices.low == indices.high)
+    picked = table.each(lambda ends: moved(node, [ends], np.where(known, indices.low, 0)))
+    any_row = Interval(table.low.min(-2, keepdims=True), table.high.max(-2, keepdims=True))
+    return picked.where(known[..., None], any_row).where(inside[..., None], math.nan)
 
 
 def is_whole(node: Node) -> bool:

@@ -77,6 +77,9 @@ class Steps:
             return self._selection(node, operands)
         if node.primitive.elementwise:
             return self._elementwise(node, operands)
+        if node.primitive.indexed and not self._graph.nodes[node.args[1]].constant:
+            exact, simulated = _ranges(node, operands)
+            return Enclosed(Form(exact), Form(simulated - exact), simulated)
         if node.kind is Kind.CHOICE:
             return self._largest(node, *operands)
         rule = self._product if node.primitive.reach is Reach.MATRIX else self._linear

@@ -59,6 +59,16 @@ MODELS = {
         {"f": np.float32(7), "n": np.int64(3)},
     ),
     "many classes": (VECTOR, "h = MatMul(x, w) y = Softmax(h)", {"w": (3, 12)}),
+    "a level for each class": (
+        VECTOR,
+        GEMM + "i = ArgMax<axis=1>(h) y = Gather(levels, i)",
+        {**DENSE, "levels": (3, 2)},
+    ),
+    "the winner's other score": (
+        VECTOR,
+        GEMM + "i = ArgMax<axis=1>(h) y = GatherElements<axis=1>(x, i)",
+        DENSE,
+    ),
     "codes": (
         VECTOR,
         GEMM + "q = QuantizeLinear(h, s, z) d = DequantizeLinear(q, s, z) y = MatMul(d, v)",

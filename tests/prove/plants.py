@@ -61,6 +61,7 @@ PLANTS = {
     ),
     "a sum that wraps": (softmax, "rounded", "error.where(fits, math.nan)", "error"),
     "a quotient": (intervals, "is_whole", '("div", "pow")', "()"),
+    "an index in doubt": (intervals, "_taken", "indices.low == indices.high", "True"),
     "other indices": (steps.Steps, "_linear", "x.error.bounds.is_zero.all()", "True"),
     "an infinite factor": (curves.Curve, "_on", "if not node.primitive.exact", "if False"),
     "an overflow in a curve": (curves.Curve, "_on", "overflowing |=", "_ ="),

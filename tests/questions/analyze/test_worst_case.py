@@ -9,6 +9,7 @@ import pytest
 
 import nnprec
 from nnprec.report.output_errors import rounded_up
+from tests.frontends.onnx.building import parse, save
 from tests.prove.plants import planted
 
 W1, B1 = np.array([[0.7, -1.3], [0.4, 0.9], [-1.1, 0.2]]), np.array([0.1, -0.3, 0.25])
@@ -172,6 +173,14 @@ def test_where_nothing_can_be_proved_the_search_still_runs():
     case = report.runs[0].worst_case
     assert not report and case.proved_error is None and "int8" in case.reason
     assert case.error >= report.runs[0].layers[-1].max_abs_error
+
+
+def test_a_label_that_is_looked_up_leaves_the_scores_proved(tmp_path):
+    text = "(float[N,2] x) => (int64 label, y) { i = ArgMax<axis=1>(x) label = Gather(names, i) "
+    model = parse(text + "y = Relu(x) }", names=np.int64([7, 9]))
+    network = {"onnx": save(tmp_path, model), "input": {"range": [-1, 1]}}
+    case = nnprec.analyze(network, dtype="q4.4").runs[0].worst_case
+    assert case.error <= case.proved_error == pytest.approx(2**-5)
 
 
 def test_the_converter_is_inside_the_bound_and_noise_is_not():
