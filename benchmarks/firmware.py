@@ -15,6 +15,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -232,7 +233,8 @@ def beside_emlearn(folder: Path, activation: str) -> Iterator[list[str]]:
         )
         for name in ("INPUT_SCALES", "INPUT_OFFSETS", "OUTPUT_SCALES")
     )
-    (folder / "theirs.h").write_text(emlearn.convert(fit, method="loadable").save(name="theirs"))
+    with chdir(folder):  # emlearn builds in the working folder
+        emlearn.convert(fit, method="loadable").save(name="theirs", file="theirs.h")
 
     x, type = x[:READINGS], re.search(r"typedef (\w+) net_input_t", header)[1]
     true, proved = fit.predict((x - mean) / std), report.runs[0].worst_case.proved_error
