@@ -86,6 +86,8 @@ class Features:
     shape: Shape  # one sample's
     names: tuple[str, ...] = ()
     sample: str = "a sample"  # as messages call it
+    input: str = ""
+    inputs: tuple[str, ...] = ()  # in a model of several inputs, those that take the keys
 
     @property
     def count(self) -> int:
@@ -117,33 +119,39 @@ class Features:
 
     def _in_order(self, section: Section, key: str) -> Any:
         value = getattr(section, key)
+        if isinstance(value, dict) and self.inputs:
+            return _by_name(section, key, value, self.inputs, "input")[self.input]
+        if isinstance(value, dict) and self.names:
+            found = _by_name(section, key, value, self.names, "column")
+            return [found[name] for name in self.names]
         if isinstance(value, dict):
-            return self._by_name(section, key, value)
+            cause = f"`{key}` goes by name, but the features of {self.sample} have no names"
+            hint = "give a list; only a CSV header or `input.columns` names the input's features"
+            raise section.mistake(key, cause, hint)
         if isinstance(value, list) and (len(value),) != self.shape[:1]:
             cause = f"`{key}` is a list of {len(value):,}, but {self.sample} has the shape"
             hint = "a list has one item for each feature, along the first axis"
             raise section.mistake(key, f"{cause} {list(self.shape)}", hint)
         return value
 
-    def _by_name(self, section: Section, key: str, given: Mapping[str, Any]) -> list[Any]:
-        """Letter case counts only where it tells columns apart, as in `columns`."""
-        if not self.names:
-            cause = f"`{key}` goes by name, but the features of {self.sample} have no names"
-            hint = "give a list; only a CSV header or `input.columns` names the input's features"
-            raise section.mistake(key, cause, hint)
-        found: dict[str, Any] = {}
-        for written, value in given.items():
-            alike = [name for name in self.names if name.casefold() == written.casefold()]
-            if not alike:
-                hint = nearest(written, self.names) or f"the input's are {quoted(self.names)}"
-                raise section.mistake(key, f"`{key}` names an unknown column '{written}'", hint)
-            name = written if written in alike else alike[0]
-            if name in found:
-                raise section.mistake(key, f"`{key}` names '{name}' twice")
-            found[name] = value
-        if missing := [f"'{name}'" for name in self.names if name not in found]:
-            raise section.mistake(key, f"`{key}` has nothing for {listed(missing, 5)}")
-        return [found[name] for name in self.names]
+
+def _by_name(
+    section: Section, key: str, given: Mapping[str, Any], names: tuple[str, ...], kind: str
+) -> dict[str, Any]:
+    """Letter case counts only where it tells names apart, as in `columns`."""
+    found: dict[str, Any] = {}
+    for written, value in given.items():
+        alike = [name for name in names if name.casefold() == written.casefold()]
+        if not alike:
+            hint = nearest(written, names) or f"the {kind}s are {quoted(names)}"
+            raise section.mistake(key, f"`{key}` names an unknown {kind} '{written}'", hint)
+        name = written if written in alike else alike[0]
+        if name in found:
+            raise section.mistake(key, f"`{key}` names '{name}' twice")
+        found[name] = value
+    if missing := [f"'{name}'" for name in names if name not in found]:
+        raise section.mistake(key, f"`{key}` has nothing for {listed(missing, 5)}")
+    return found
 
 
 class NoiseConfig(Section):

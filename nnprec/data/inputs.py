@@ -127,8 +127,7 @@ class _Sources:
 def _with_error(
     loaded: LoadedSamples, specs: Sequence[InputSpec], config: InputConfig, seed: int
 ) -> LoadedSamples:
-    """The floating-point inputs take `noise` and `quantize`, or else integers such as pixels."""
-    erring = [x for x in specs if not x.integer] or [x for x in specs if x.quantity]
+    erring = _erring(specs)
     if not erring and config.quantize:
         raise config.mistake("quantize", "the inputs are integers, which are exact", _PIXELS)
     if not erring and config.noise and config.noise.model_dump(exclude_defaults=True):
@@ -145,7 +144,15 @@ def _with_error(
 def _features(
     spec: InputSpec, specs: Sequence[InputSpec], shape: Shape, names: tuple[str, ...]
 ) -> Features:
-    return Features(shape, names, f"a sample of '{spec.name}'" if len(specs) > 1 else "a sample")
+    if len(specs) == 1:
+        return Features(shape, names)
+    inputs = tuple(x.name for x in _erring(specs))
+    return Features(shape, names, f"a sample of '{spec.name}'", spec.name, inputs)
+
+
+def _erring(specs: Sequence[InputSpec]) -> list[InputSpec]:
+    """The floating-point inputs take `noise` and `quantize`, or else integers such as pixels."""
+    return [x for x in specs if not x.integer] or [x for x in specs if x.quantity]
 
 
 def _check_same_header(own: Sequence[str], other: Sequence[str], place: str) -> None:

@@ -183,6 +183,19 @@ def test_a_label_that_is_looked_up_leaves_the_scores_proved(tmp_path):
     assert case.error <= case.proved_error == pytest.approx(2**-5)
 
 
+def test_each_input_has_its_own_range_and_step(tmp_path):
+    model = parse("(float[N,1] rpm, float[N,1] volts) => (y) { y = Sub(rpm, volts) }")
+    input = {"range": {"Volts": [20, 28], "rpm": [0, 6000]}}
+    network = {"onnx": save(tmp_path, model), "input": input}
+    input["quantize"] = {"step": {"rpm": 2, "volts": 0.5}}
+    run = nnprec.analyze(network, dtype="float64").runs[0]
+    assert run.worst_case.proved_error == pytest.approx(1.25)
+    assert run.output.proved_range == pytest.approx((-28, 5980), abs=1.3)
+    del input["range"]["rpm"]
+    with pytest.raises(nnprec.UserError, match="`range` has nothing for 'rpm'"):
+        nnprec.analyze(network)
+
+
 def test_the_converter_is_inside_the_bound_and_noise_is_not():
     quantize = {"bits": 4, "range": RANGE}
     quiet = nnprec.analyze(controller(quantize=quantize), dtype="exact").runs[0].worst_case
