@@ -32,6 +32,7 @@ def with_errors(size):
         worst_sample_digits=-np.log10(size),
         lost_digits=7 + np.log10(size),
         max_abs_error=np.abs(errors).max(),
+        proved_error=np.abs(errors).max(),  # if these are all the inputs
         agreement=1 - size,
         kl_divergence=divergence,
         perplexity_ratio=np.exp(divergence),
