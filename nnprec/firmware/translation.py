@@ -33,7 +33,7 @@ from nnprec.firmware.routine import WIDEST, CType, Home, InputPort, OutputPort, 
 from nnprec.firmware.sums import exact_sum, largest_of, rounded_sum
 from nnprec.firmware.tables import interpolated, only_source, picked, tabulated
 from nnprec.graph.flow import origin
-from nnprec.graph.nodes import Node, Role, Trait
+from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.graph.primitives import Fact, Kind, Reach
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.quantizers import Quantizer
@@ -56,7 +56,6 @@ _ARITHMETIC: dict[str, Callable[..., Expression]] = {
     "floor": lambda x: integers.to_point(x, 0, "down"),
     "rint": lambda x: integers.to_point(x, 0, "nearest_even"),
 }
-SCALINGS = ("add", "sub", "mul", "div")  # by constants, which an input's scale and offset can take
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +78,14 @@ class _Joined:
 def translate(simulation: Simulation) -> Routine:
     """Refuses what integers cannot repeat. Words that are too long only leave `flaws`."""
     return _Translator(simulation).routine()
+
+
+def scaling_constant(graph: Graph, node: Node) -> int | None:
+    """That of a step which an input's scale and offset can take the place of."""
+    if node.op not in ("add", "sub", "mul", "div"):
+        return None
+    candidates = node.args if node.op in ("add", "mul") else node.args[1:]
+    return next((arg for arg in candidates if graph.nodes[arg].constant), None)
 
 
 def refusal(cause: str, hint: str | None = None) -> UserError:
@@ -298,8 +305,9 @@ class _Translator:
     def _on_reading(self, node: Node, reading: _Reading) -> Expression | _Reading:
         """A leading scaler is the input's scale and offset, as long as nothing is rounded."""
         alone = not any(not self._graph.nodes[arg].constant for arg in node.args[1:])
-        scales = node.op in SCALINGS and alone
-        if node.size != reading.places.size or not (scales or (node.primitive.copies and alone)):
+        constant = scaling_constant(self._graph, node)
+        is_foldable = constant is not None or (node.primitive.copies and alone)
+        if node.size != reading.places.size or not is_foldable:
             cause = f"{self._name(node.layer)} reads an input that is not in fixed point"
             raise refusal(cause, "give the input a fixed-point format")
         if node.op == "noise":
@@ -307,12 +315,15 @@ class _Translator:
         elif move := node.primitive.move:
             others = [self._constants.values(arg) for arg in node.args[1:]]
             reading = replace(reading, places=move(node, reading.places, *others))
-        elif scales:
-            operand = np.zeros(node.size)
-            operand[reading.places] = self._constants.values(node.args[1])
+        elif constant is not None:
+            places, operand = reading.places.reshape(node.shape), np.zeros(node.size)
+            if np.unique(places).size < places.size:  # one code cannot have two scales
+                cause = f"{self._name(node.layer)} scales copies of one input that is not rounded"
+                raise refusal(cause, "give the input a fixed-point format")
+            operand[places] = self._constants.values(constant)
             if not np.isfinite(operand).all() or (node.op in ("mul", "div") and not operand.all()):
                 raise refusal(f"{self._name(node.layer)} scales an input by 0, or by infinity")
-            reading = replace(reading, steps=(*reading.steps, (node.op, operand)))
+            reading = replace(reading, places=places, steps=(*reading.steps, (node.op, operand)))
         rule = self._rules.get(node.index)
         return self._port(node, reading, rule.rounding) if rule else reading
 

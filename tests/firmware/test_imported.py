@@ -53,3 +53,27 @@ def test_a_convolutional_module(tmp_path):
     assert nnprec.plan(module.eval(), data=x, word_lengths=16, **options).plan
     expected = module(torch.tensor(x)).detach()
     np.testing.assert_allclose(results_of_c(tmp_path, x, SANITISED), expected, atol=2e-3)
+
+
+def test_a_scalers_constants_may_come_first(tmp_path):
+    nodes = "a = Mul(k, x) z = Add(c, a) y = MatMul(z, w)"
+    weights = {"w": normal(2, 3), "k": np.float32([0.0003, 40]), "c": np.float32([-1, -0.5])}
+    path = save(tmp_path, parse(f"(float[N,2] x) => (y) {{ {nodes} }}", **weights))
+    x = np.random.default_rng(0).uniform(0, [6000, 0.05], (64, 2)).astype(np.float32)
+    options = {"word_lengths": 16, "accumulator_bits": 32, "export": tmp_path / "net.c"}
+    assert nnprec.plan(path, data=x, dtype="fixed", budget={"max_abs_error": 1e-3}, **options).plan
+    (expected,) = runtime(path, {"x": x}).values()
+    np.testing.assert_allclose(results_of_c(tmp_path, x), expected, atol=1e-3)
+
+
+def test_one_input_cannot_have_two_offsets(tmp_path):
+    nodes = "a = Gather<axis=1>(x, i) z = Add(a, c) y = MatMul(z, w)"
+    weights = {"w": normal(3, 2), "i": np.array([0, 0, 2]), "c": np.float32([1, 2, 3])}
+    path = save(tmp_path, parse(f"(float[N,3] x) => (y) {{ {nodes} }}", **weights))
+    x = normal(64, 3)
+    options = {"dtype": "fixed", "budget": {"max_abs_error": 0.01}, "export": tmp_path / "net.c"}
+    with pytest.raises(UserError, match="copies of one input"):
+        nnprec.plan(path, data=x, **options)
+    assert nnprec.plan(path, data=x, set="layers.input.storage=q4.12", **options).plan
+    (expected,) = runtime(path, {"x": x}).values()
+    np.testing.assert_allclose(results_of_c(tmp_path, x), expected, atol=0.01)

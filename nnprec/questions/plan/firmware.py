@@ -16,7 +16,7 @@ import numpy as np
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.simulation import Simulation
 from nnprec.errors import UserError
-from nnprec.firmware.translation import SCALINGS, translate
+from nnprec.firmware.translation import scaling_constant, translate
 from nnprec.firmware.vectors import sample_ends
 from nnprec.graph.nodes import Graph, Role
 from nnprec.numerics.arrays import Array
@@ -66,10 +66,11 @@ def _leading_scaler(graph: Graph) -> list[int]:
     found: list[int] = []
     while len(readers[node.index]) == 1 and node.index not in graph.outputs.values():
         (step,) = readers[node.index]
-        alone = step.size == node.size and all(graph.nodes[x].constant for x in step.args[1:])
-        if not alone or not (step.primitive.copies or step.op in SCALINGS):
+        scales = scaling_constant(graph, step) is not None
+        moves = step.primitive.copies and all(graph.nodes[x].constant for x in step.args[1:])
+        if step.size != node.size or not (scales or moves):
             break
-        node, scaled = step, scaled or step.op in SCALINGS
+        node, scaled = step, scaled or scales
         if step.role == Role.RESULT:
             layers.append(step.layer)
             found, scaled = [*layers] if scaled else found, False
