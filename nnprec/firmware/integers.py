@@ -148,6 +148,10 @@ def parts_of(x: Expression) -> Iterator[Expression]:
         seen.update(part.args)
 
 
+def loads_of(x: Expression) -> list[Load]:
+    return [part for part in parts_of(x) if isinstance(part, Load)]
+
+
 def moved(x: Expression, move: Callable[[Array], Array]) -> Expression:
     """A movement changes only the places that values are loaded from."""
     done: dict[Expression, Expression] = {}

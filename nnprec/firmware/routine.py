@@ -11,7 +11,18 @@ import numpy as np
 
 from nnprec.engine.simulation import Simulation
 from nnprec.errors import UserError
-from nnprec.firmware.integers import Entry, Formula, Integer, Load, Memory, parts_of, signed_bits
+from nnprec.firmware.integers import (
+    Entry,
+    Formula,
+    Integer,
+    Load,
+    Loop,
+    Memory,
+    loads_of,
+    parts_of,
+    signed_bits,
+)
+from nnprec.firmware.nests import Nest
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.quantizers import Quantizer
 from nnprec.numerics.rules import Rounding
@@ -55,9 +66,29 @@ class Pass:
         parts = parts_of(self.value)
         return [*dict.fromkeys(x.memory for x in parts if isinstance(x, Load | Entry))]
 
+    @cached_property
+    def over_results(self) -> Nest:
+        """It walks the target, and then what each load reads."""
+        read = (np.broadcast_to(x.places, self.places.shape) for x in loads_of(self.value))
+        return Nest.over([self.places, *read])
+
+    @cached_property
+    def over_terms(self) -> dict[Loop, Nest]:
+        """Each walks what the loads in that loop's step read."""
+        nests = {}
+        for loop in (x for x in parts_of(self.value) if isinstance(x, Loop)):
+            offsets = [x.offsets for x in loads_of(loop.args[1]) if x.offsets is not None]
+            nests[loop] = Nest.over(offsets or [np.zeros(loop.terms, int)])
+        return nests
+
+    @property
+    def tables_of_places(self) -> list[Memory]:
+        nests = self.over_results, *self.over_terms.values()
+        return [table for nest in nests for table in nest.tables.values()]
+
     def may_overwrite(self, memory: Memory) -> bool:
         """Whether it reads each value only for the result that takes its place."""
-        loads = (x for x in parts_of(self.value) if isinstance(x, Load) and x.memory is memory)
+        loads = (x for x in loads_of(self.value) if x.memory is memory)
         return all(x.offsets is None and np.array_equal(x.places, self.places) for x in loads)
 
 
@@ -147,7 +178,7 @@ class Routine:
         return {
             x: firsts.setdefault((x.values.tobytes(), x.point), x)
             for each in self.passes
-            for x in each.reads
+            for x in (*each.reads, *each.tables_of_places)
             if x.values is not None
         }
 

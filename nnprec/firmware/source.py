@@ -4,15 +4,12 @@ Every operand is converted to `int32_t` or `int64_t` first, so nothing depends o
 `int`. No negative number is shifted, and no conversion changes a value.
 """
 
-import math
 import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
-
-import numpy as np
 
 from nnprec.errors import counted
 from nnprec.firmware.integers import (
@@ -24,12 +21,12 @@ from nnprec.firmware.integers import (
     Loop,
     Memory,
     Running,
-    constants,
+    loads_of,
     parts_of,
     whole,
 )
+from nnprec.firmware.nests import Nest
 from nnprec.firmware.routine import CType, Pass, Routine
-from nnprec.numerics.arrays import Array
 
 WIDTH = 100
 _INT = CType(16)  # the least that C promises of an `int`
@@ -260,12 +257,11 @@ class _Block:
         self._sums = [part for part in parts if isinstance(part, Loop)]
         self._known: dict[Expression, _Text] = {}
         self._totals: list[_Text] = []  # the present loop's, and its earlier run's
-        loads = [part for part in parts if isinstance(part, Load)]
+        self._over_terms = each.over_terms
         largest = max(x.size for x in (each.target, *each.reads))
         self._counter = "int" if max(largest, each.places.size) < 2**14 else "int32_t"
-        places = [each.places, *(np.broadcast_to(x.places, each.places.shape) for x in loads)]
-        with self._loops("i", places) as (target, *indices):
-            self._indices = dict(zip(loads, indices, strict=True))
+        with self._loops("i", each.over_results) as (target, *indices):
+            self._indices = dict(zip(loads_of(each.value), indices, strict=True))
             value = self._text(each.value).assigned(self._routine.type_of(each.target))
             self._line(f"{source.names[each.target]}[{_sum(target)}] = {value};")
 
@@ -294,27 +290,17 @@ class _Block:
             self._line("}")
 
     @contextmanager
-    def _loops(self, letter: str, places: Sequence[Array]) -> Iterator[list[list[str]]]:
-        """Nested loops in which each array's places are a sum of multiples of the counters. Where
-        there are no such loops, the places are read from a table. Gives each sum's terms.
-        """
-        rows = [x.ravel() for x in places]
-        tables: dict[int, str] = {}
-        if _strides(rows) is None:
-            for i in range(len(rows)):
-                if _strides(rows[: i + 1]) is None:
-                    tables[i] = self._source.array(constants("places", rows[i]))
-                    rows[i] = np.arange(len(rows[i]))
-        loops = _strides(rows) or []
+    def _loops(self, letter: str, nest: Nest) -> Iterator[list[list[str]]]:
+        """Gives the terms of each array's index."""
+        loops, indices = nest.loops, []
         names = [f"{letter}{i}" if len(loops) > 1 else letter for i in range(len(loops))]
-        indices = []
-        for i, row in enumerate(rows):
+        for i, start in enumerate(nest.starts):
             strides = zip(names, (int(each[i]) for _, each in loops), strict=True)
             terms = [x if n == 1 else f"{n} * {x}" for x, n in strides if n]
-            terms += [str(row[0])] if row[0] else []
-            indices.append(
-                [f"({self._counter}){tables[i]}[{_sum(terms)}]"] if i in tables else terms
-            )
+            terms += [str(start)] if start else []
+            if table := nest.tables.get(i):
+                terms = [f"({self._counter}){self._source.array(table)}[{_sum(terms)}]"]
+            indices.append(terms)
         counts = zip(names, (count for count, _ in loops), strict=True)
         heads = [f"for ({self._counter} {x} = 0; {x} < {n}; {x}++)" for x, n in counts]
         with self._braces(*heads):
@@ -388,10 +374,8 @@ class _Block:
                 self._line(f"{depth}--;")
                 self._line(f"{total} = {self._text(merged[0]).assigned(type)};")
 
-        loads = [part for part in parts_of(step) if isinstance(part, Load)]
-        offsets = [part.offsets for part in loads if part.offsets is not None]
-        outer = dict(self._indices)
-        with self._loops("k", offsets or [np.zeros(x.terms, int)]) as indices:
+        loads, outer = loads_of(step), dict(self._indices)
+        with self._loops("k", self._over_terms[x]) as indices:
             self._indices |= {y: outer[y] + terms for y, terms in zip(loads, indices, strict=False)}
             if x.order:
                 run, counter = x.order.run, self._counter
@@ -423,16 +407,3 @@ def _type_for(bits: int) -> CType:
 
 def _sum(terms: Sequence[str]) -> str:
     return " + ".join(terms).replace("+ -", "- ") or "0"
-
-
-def _strides(rows: Sequence[Array]) -> list[tuple[int, Array]] | None:
-    """From the outermost loop in: its count, and what each of its turns adds to each row."""
-    places, loops = np.array(rows), []
-    while places.shape[1] > 1:
-        changes = np.diff(places)
-        jumps = np.flatnonzero((changes != changes[:, :1]).any(0)) + 1
-        if (count := math.gcd(places.shape[1], *jumps.tolist())) == 1:
-            return None
-        loops.append((count, changes[:, 0]))
-        places = places[:, ::count]
-    return loops[::-1]

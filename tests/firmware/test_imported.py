@@ -1,5 +1,7 @@
 """ONNX models and PyTorch modules as C, against the runtimes that they were made for."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -77,3 +79,16 @@ def test_one_input_cannot_have_two_offsets(tmp_path):
     assert nnprec.plan(path, data=x, set="layers.input.storage=q4.12", **options).plan
     (expected,) = runtime(path, {"x": x}).values()
     np.testing.assert_allclose(results_of_c(tmp_path, x), expected, atol=0.01)
+
+
+def test_flash_counts_tables_of_places(tmp_path):
+    nodes = "a = Gather<axis=1>(x, i) y = MatMul(a, w)"
+    weights = {"w": normal(5, 2), "i": np.array([6, 0, 1, 5, 3])}
+    path = save(tmp_path, parse(f"(float[N,7] x) => (y) {{ {nodes} }}", **weights))
+    x, export = normal(8, 7), tmp_path / "net.c"
+    verdict = nnprec.check(path, data=x, dtype="q6.10", budget=ANY_ERROR, export=export)
+    arrays = re.findall(r"static const u?int(\d+)_t (\w+)\[(\d+)\]", export.read_text())
+    assert any("places" in name for _, name, _ in arrays)
+    assert verdict.firmware.flash_bytes == sum(int(bits) // 8 * int(n) for bits, _, n in arrays)
+    (expected,) = runtime(path, {"x": x}).values()
+    np.testing.assert_allclose(results_of_c(tmp_path, x), expected, atol=0.02)
