@@ -133,6 +133,8 @@ def check(
         baseline = file_or_mapping(baseline, "baseline", "a report, or its JSON file")
     writes, needs = c_files.paths if c_files else (), Needs(verdict=True)
     task = Task.load(model, options, reads=[baseline], writes=writes, budget=budget, needs=needs)
+    if c_files:
+        c_files.refuse_other_files()
     task.refuse_unfit_for_verdict()
     precisions = task.chosen_precisions()
     gate = task.budget(min_digits)

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnprec.api.task import Task
 from nnprec.errors import UserError
-from nnprec.files import check_writable, uninterrupted, write_atomically
+from nnprec.files import check_writable, reading, uninterrupted, write_atomically
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import Precision
 from nnprec.report.comparison import largest_error
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from nnprec.firmware.routine import Routine
 
 _HEADERS = ("stdint", "stdio")  # that the C includes
+_MARK = "/* Written by nnprec. Export it again rather than edit it. */"
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,22 @@ class CExport:
     @classmethod
     def at(cls, path: Path) -> Self:
         name = path.stem
-        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in _HEADERS:
+        is_taken = name.lower() in _HEADERS or re.match(r"layer\d+(_|$)", name)  # by the C itself
+        if is_taken or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
             cause = "the file's name starts the names in C, so it must be a new identifier"
             raise UserError(
                 cause, place=str(path), hint="use letters, digits and _, as in my_net.c"
             )
         return cls(name, (path, path.with_suffix(".h"), path.with_name(f"{name}_test.c")))
+
+    def refuse_other_files(self) -> None:
+        """A project may well have a motor.h of its own, which the command did not even name."""
+        for path in filter(Path.is_file, self.paths):
+            with reading(path) as file:
+                content = file.read()
+            if content and _MARK.encode() not in content:
+                cause = "cannot write here: nnprec did not write this file, and it would be lost"
+                raise UserError(cause, place=str(path), hint="remove it, or export another name")
 
     def write(self, task: Task, precision: Precision, report: Report) -> Firmware:
         """All three files, or none if one is refused."""
@@ -52,7 +63,7 @@ class CExport:
             check_writable(path, task.job.files)
         with uninterrupted():
             for path, text in zip(self.paths, texts, strict=True):
-                write_atomically(path, text)
+                write_atomically(path, f"{_MARK}\n{text}")
         return replace(routine.figures(), files=[*map(str, self.paths)])
 
 

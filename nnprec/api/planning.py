@@ -78,6 +78,8 @@ def plan(
         needs = replace(needs, is_settled=partial(_cannot_fit, max_bits))
     writes = [*outs, *(c_files.paths if c_files else [export])]
     task = Task.load(model, options, writes=writes, budget=budget, needs=needs)
+    if c_files:
+        c_files.refuse_other_files()
     gate = task.budget(min_digits)
     if not gate and max_bits is None:
         hint = "give --min-digits, --budget or --max-bits"

@@ -25,7 +25,7 @@ def c_files(
         raise routine.flaws[0]
     origin = f"{model.name or 'A network'} in fixed point, as nnprec simulates it, bit for bit."
     source = [
-        comment(f"{origin} Export it again rather than edit it."),
+        comment(origin),
         f'#include "{name}.h"',
         c_source(routine, name),
         _double_source(routine, name),

@@ -156,3 +156,22 @@ def test_nothing_is_written_after_a_miss_or_over_an_input(tmp_path):
     with pytest.raises(UserError, match="identifier"):
         nnprec.check(model, data=READINGS, dtype="q4.4", min_digits=1, export=tmp_path / "a-b.c")
     assert not export.exists()
+
+
+@pytest.mark.parametrize("name", ["net.c", "net.h", "net_test.c"])
+def test_only_its_own_files_are_overwritten(tmp_path, name):
+    model = {"layers": [dense(2)]}
+    for dtype in ("q4.4", "q4.12"):
+        exported(tmp_path, model, dtype=dtype)
+    (tmp_path / name).write_text("void start_motor(void);")
+    with pytest.raises(UserError, match="did not write this file"):
+        exported(tmp_path, model, dtype="q4.4")
+    with pytest.raises(UserError, match="did not write this file"):
+        nnprec.plan(model, data=READINGS, dtype="fixed", min_digits=1, export=tmp_path / "net.c")
+    assert (tmp_path / name).read_text() == "void start_motor(void);"
+
+
+def test_a_name_that_a_layers_function_could_have_is_refused(tmp_path):
+    model, export = {"layers": [dense(2, name="run")]}, tmp_path / "layer1.c"
+    with pytest.raises(UserError, match="new identifier"):
+        nnprec.check(model, data=READINGS, dtype="q4.4", min_digits=1, export=export)
