@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from nnprec.api.task import Task
-from nnprec.errors import UserError
+from nnprec.errors import UserError, listed
 from nnprec.files import check_writable, reading, uninterrupted, write_atomically
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import Precision
@@ -55,9 +55,7 @@ class CExport:
 
         (run,) = report.runs
         routine = routine_for(replace(task, reference=report.reference.kind), precision)
-        about = f"The largest error that was found is {largest_error(run)}."
-        if run.worst_case and (proved := run.worst_case.proved_error) is not None:
-            about = f"In the inputs' range it is proved to be off by at most {rounded_up(proved)}."
+        about = _about_error(run)
         texts = c_files(routine, task.job.model, self.name, _worst_input(task, run), about)
         for path in self.paths:
             check_writable(path, task.job.files)
@@ -78,6 +76,19 @@ def routine_for(task: Task, precision: Precision) -> "Routine":
     if routine.flaws:
         raise routine.flaws[0]
     return routine
+
+
+def _about_error(run: Run) -> str:
+    worst, in_range = run.worst_case, "For readings in input.range, which is in brackets below,"
+    if not worst:
+        about = f"Nothing is proved. On the samples it is off by up to {largest_error(run)}."
+    elif worst.proved_error is None:
+        about = f"Nothing is proved. {in_range} a search found an error of {worst.error:.3g}."
+    else:
+        about = f"{in_range} it is proved to be off by at most {rounded_up(worst.proved_error)}."
+    if names := [output.tensor for output in run.integer_outputs]:
+        about += f" That leaves out the integers in {listed(names)}: a label can change near a tie."
+    return about
 
 
 def _worst_input(task: Task, run: Run) -> Mapping[str, Array]:

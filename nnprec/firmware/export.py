@@ -1,6 +1,7 @@
 """NAME.c, NAME.h and NAME_test.c: the routine, its interface, and the simulation's own results."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -41,7 +42,8 @@ def _header(routine: Routine, model: Model, name: str, about: str) -> str:
     steps = np.concatenate([np.full(port.size, 2.0**-port.point) for port in outputs])
     memory = (
         f"Its constants take {routine.flash_bytes:,} bytes of flash. It needs "
-        f"{routine.ram_bytes:,} bytes of RAM, with the input and the output."
+        f"{routine.ram_bytes:,} bytes of RAM, with the input and the output. "
+        "The code and the stack come on top."
     )
     described = "\n".join(f" *   {harmless(row)}" for row in _input_rows(routine, model))
     results = "\n".join(
@@ -62,7 +64,7 @@ extern "C" {{
 
 /* Each input is (reading - offset) / scale, as a whole number. Tensors are in row-major order.
 {described}
- */
+ * Take the scales and offsets from the macros, which have all their digits. */
 #define {macro}_INPUTS {len(scales)}
 typedef {routine.input_type} {name}_input_t;
 {_list_macro(f"{macro}_INPUT_SCALES", scales)}
@@ -93,22 +95,30 @@ void {name}_run_double(const double *input, double *output);
 
 
 def _input_rows(routine: Routine, model: Model) -> Iterator[str]:
-    """One for each run of values with the same name and scale."""
+    """One for each run of values with the same name, range and scale."""
     for port in routine.inputs:
         (scales, offsets), (low, high) = port.scale_and_offset, codes_of(port.rounding.format)
-        features = model.features or (port.name,)
-        names = np.repeat(features, port.size // len(features))
-        changes = (names[1:] != names[:-1]) | (np.diff(scales) != 0) | (np.diff(offsets) != 0)
-        starts = [0, *(np.flatnonzero(changes) + 1).tolist()]
-        for start, stop in [*zip(starts, [*starts[1:], port.size], strict=True)][:_MOST_ROWS]:
-            scale, offset = scales[start], offsets[start]
+        features, rows = model.features or (port.name,), model.graph.rows
+        names = np.tile(np.repeat(features, port.size // rows // len(features)), rows).tolist()
+        if model.box:
+            lows, highs = (np.tile(end.ravel(), rows) for end in model.box[port.name])
+            ranges = zip(names, lows, highs, strict=True)
+            names = [f"{name} in [{least:.10g}, {most:.10g}]" for name, least, most in ranges]
+        runs = [
+            (key, len([*run])) for key, run in groupby(zip(names, scales, offsets, strict=True))
+        ]
+        start = port.start
+        for (name, scale, offset), count in runs[:_MOST_ROWS]:
             least, most = sorted(offset + scale * code for code in (low, high))
             yield (
-                f"{_span('input', port.start + start, stop - start)}  {names[start]}: "
-                f"scale {scale:.6g}, offset {offset:.6g}, so from {least:.6g} to {most:.6g}"
+                f"{_span('input', start, count)}  {name}: scale {scale:.6g}, offset {offset:.6g}, "
+                f"holds {least:.6g} to {most:.6g}"
             )
-        if len(starts) > _MOST_ROWS:
+            start += count
+        if len(runs) > _MOST_ROWS:
             yield "and so on, as listed below"
+        if port.quantizer:
+            yield "A reading must be one that input.quantize gives. Its step is part of the error."
         beyond = "saturate" if port.rounding.saturates else "wrap"
         yield f"Round {_direction(port.rounding)}, and {beyond} at {low} and {high}."
 

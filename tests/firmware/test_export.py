@@ -175,3 +175,21 @@ def test_a_name_that_a_layers_function_could_have_is_refused(tmp_path):
     model, export = {"layers": [dense(2, name="run")]}, tmp_path / "layer1.c"
     with pytest.raises(UserError, match="new identifier"):
         nnprec.check(model, data=READINGS, dtype="q4.4", min_digits=1, export=export)
+
+
+def header_of(folder):
+    return (folder / "net.h").read_text().replace("\n * ", " ")
+
+
+def test_the_header_gives_the_range_that_the_proof_is_for(tmp_path):
+    declared = {"columns": ["volts", "amps"], "range": [[20, 28], [-0.05, 0.05]]}
+    exported(tmp_path, {"input": declared, "layers": [dense(1)]}, None, dtype="q8.8")
+    assert "volts in [20, 28]: " in header_of(tmp_path)
+    assert "amps in [-0.05, 0.05]: " in header_of(tmp_path)
+
+
+def test_with_no_proof_the_header_gives_the_worst_error_that_was_found(tmp_path):
+    layers = [dense(1, weight=[[1, 1, 1]], bias=False)]
+    model = {"input": {"range": [-1, 1]}, "layers": layers}
+    exported(tmp_path, model, READINGS / 20, dtype="q2.14", set="overflow=wrap")
+    assert re.search(r"Nothing is proved\. .* an error of 4\. ", header_of(tmp_path))

@@ -92,3 +92,13 @@ def test_flash_counts_tables_of_places(tmp_path):
     assert verdict.firmware.flash_bytes == sum(int(bits) // 8 * int(n) for bits, _, n in arrays)
     (expected,) = runtime(path, {"x": x}).values()
     np.testing.assert_allclose(results_of_c(tmp_path, x), expected, atol=0.02)
+
+
+def test_the_header_names_each_row_of_a_batch_and_promises_nothing_of_a_label(tmp_path):
+    nodes = "y = MatMul(x, w) label = ArgMax<axis=1>(y)"
+    path = save(tmp_path, parse(f"(float[2,2] x) => (label, y) {{ {nodes} }}", w=normal(2, 3)))
+    model = {"onnx": path, "input": {"columns": ["rpm", "amps"], "range": [[0, 6], [-1, 1]]}}
+    assert nnprec.check(model, dtype="q6.10", budget=ANY_ERROR, export=tmp_path / "net.c")
+    header = (tmp_path / "net.h").read_text()
+    assert re.findall(r"input\[\d\]  (\w+)", header) == ["rpm", "amps", "rpm", "amps"]
+    assert "leaves out the integers in label" in header.replace("\n * ", " ")
