@@ -14,7 +14,12 @@ from tests.prove.imported import MODELS, onnx_model
 pytestmark = pytest.mark.skipif(not COMPILER, reason="there is no C compiler")
 
 KEYS = {"dtype": "q6.10", "constants": "q6.10", "table_step": "1/16"}
-REFUSED = {"remainder": "a fraction that is not rounded", "codes": "is quantised"}
+REFUSED = {
+    "remainder": "a fraction that is not rounded",
+    "codes": "is quantised",
+    "a level for each class": "an index that it computes",
+    "the winner's other score": "an index that it computes",
+}
 
 
 @pytest.mark.parametrize("name", MODELS)
