@@ -20,7 +20,7 @@ import numpy as np
 import nnprec
 from benchmarks.hardware.comparison import print_table
 from nnprec.frontends.job import load_job
-from nnprec.prove.search import Search
+from nnprec.prove.search import WorstInputSearch
 from nnprec.questions.analyze.worst_case import flat_box
 from tests.engine.running import simulation_of
 from tests.prove.plants import PLANTS, planted
@@ -91,11 +91,11 @@ def search(files: Sequence[Path]) -> bool:
         keys = {"dtype": f"q{whole}.{max(24 - whole, 0)}"}
         simulation, box = simulation_of(model, keys), flat_box(model)
         points = np.random.default_rng(0).uniform(box.low, box.high, (SAMPLES, len(box.low)))
-        Search(simulation, box).errors(points[:2048])  # which compiles the kernels
+        WorstInputSearch(simulation, box).errors(points[:2048])  # which compiles the kernels
         start = time.process_time()
-        sampled = Search(simulation, box).errors(points).max()
+        sampled = WorstInputSearch(simulation, box).errors(points).max()
         middle = time.process_time()
-        found = Search(simulation, box).run(box.middle[None]).errors.max()
+        found = WorstInputSearch(simulation, box).run(box.middle[None]).errors.max()
         part = (time.process_time() - middle) / (middle - start)
         rows.append([file.stem, f"{found / sampled:.2f}", f"{part:.3f}"])
         met.append(found >= sampled and part <= 0.1)

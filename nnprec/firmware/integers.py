@@ -76,7 +76,7 @@ class Entry(Integer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Running(Integer):
+class RunningTotal(Integer):
     """A `Loop`'s total so far or, where two runs are merged, the `earlier` run's."""
 
     earlier: bool = False

@@ -20,7 +20,7 @@ from nnprec.firmware.integers import (
     Load,
     Loop,
     Memory,
-    Running,
+    RunningTotal,
     loads_of,
     parts_of,
     whole,
@@ -332,7 +332,7 @@ class _Block:
             return self._formula(x)
         if isinstance(x, Loop):
             return self._loop(x)
-        if isinstance(x, Running):
+        if isinstance(x, RunningTotal):
             return self._totals[x.earlier]
         if isinstance(x, Load | Entry):
             index = _sum(self._indices[x]) if isinstance(x, Load) else self._text(x.args[0]).text
@@ -395,9 +395,9 @@ class _Block:
 
     def _advance(self, total: str, type: CType, step: Expression) -> None:
         adds = isinstance(step, Formula) and step.text == "{0} + {1}"
-        if adds and isinstance(step.args[0], Running):
+        if adds and isinstance(step.args[0], RunningTotal):
             self._line(f"{total} += {self._text(step.args[1]).assigned(type)};")
-        elif not isinstance(step, Running):
+        elif not isinstance(step, RunningTotal):
             self._line(f"{total} = {self._text(step).assigned(type)};")
 
 

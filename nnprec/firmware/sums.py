@@ -8,7 +8,7 @@ from nnprec.firmware.integers import (
     Integer,
     Load,
     Loop,
-    Running,
+    RunningTotal,
     at_point,
     codes_of,
     larger,
@@ -23,7 +23,7 @@ from nnprec.numerics.rules import Accumulator
 
 def largest_of(x: Load) -> Integer:
     assert x.offsets is not None
-    so_far = Running(low=x.low, high=x.high, point=x.point)
+    so_far = RunningTotal(low=x.low, high=x.high, point=x.point)
     args = replace(x, offsets=None), larger(so_far, x)
     return Loop(args=args, low=x.low, high=x.high, point=x.point, terms=len(x.offsets))
 
@@ -36,7 +36,7 @@ def exact_sum(factors: list[Load], bias: Integer | None) -> Integer:
     first = at_point(bias, term.point) if bias else literal(0, term.point)
     low, high = _partial_sums(factors)
     low, high = low + first.low, high + first.high
-    step = within(plus(Running(low=low, high=high, point=term.point), term), low, high)
+    step = within(plus(RunningTotal(low=low, high=high, point=term.point), term), low, high)
     return Loop(args=(first, step), low=low, high=high, point=term.point, terms=count)
 
 
@@ -44,7 +44,7 @@ def rounded_sum(factors: list[Load], first: Integer | None, accumulator: Accumul
     """As `numerics.accumulation` adds. A `first` term comes before the others."""
     (term, count), rounding = _term(factors), accumulator.rounding
     point, (low, high) = rounding.format.fraction_bits, codes_of(rounding.format)
-    total = Running(low=low, high=high, point=point)
+    total = RunningTotal(low=low, high=high, point=point)
     args = [
         rounded(first, rounding) if first else literal(0, point),
         rounded(plus(total, term if accumulator.fused else rounded(term, rounding)), rounding),

@@ -70,14 +70,14 @@ def _bends(table: Table, node: Node, varying: Sequence[int]) -> bool:
 
 def curves_of(
     table: Table, sources: Mapping[int, int], constants: Mapping[int, Enclosed]
-) -> dict[int, "Curve"]:
+) -> dict[int, "CurveBounds"]:
     """By their last steps. Equal ones, such as a recurrent layer's, share their tables."""
-    made: dict[Hashable, Curve] = {}
+    made: dict[Hashable, CurveBounds] = {}
     curves = {}
     for end, source in sources.items():
         steps = _chain(table.graph, source, end)
         if (key := _identity(table, source, steps, constants)) not in made:
-            made[key] = Curve(table, source, steps, constants)
+            made[key] = CurveBounds(table, source, steps, constants)
         curves[end] = made[key]
     return curves
 
@@ -119,7 +119,7 @@ def _answers_for(graph: Graph, end: Node, step: Node) -> bool:
     return step.layer == end.layer or not graph.layers[step.layer].results
 
 
-class Curve:
+class CurveBounds:
     def __init__(
         self, table: Table, source: int, steps: Sequence[Node], constants: Mapping[int, Enclosed]
     ) -> None:

@@ -16,7 +16,7 @@ from nnprec.prove.curves import curve_sources, curves_of
 from nnprec.prove.forms import Form
 from nnprec.prove.intervals import INFINITY, LARGEST, ZERO, Interval
 from nnprec.prove.roundings import may_overflow, rounded
-from nnprec.prove.softmax import Softmax
+from nnprec.prove.softmax import SoftmaxBounds
 from nnprec.prove.steps import EVERYWHERE, Enclosed, Steps
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE
 
@@ -52,7 +52,7 @@ class Encloser:
     def __init__(self, simulation: Simulation) -> None:
         self._table, graph = simulation.table, simulation.table.graph
         self.steps, self._constants = Steps(simulation.program), _constants(simulation)
-        softmaxes = {node.index: Softmax.ending_in(graph, node) for node in graph.nodes}
+        softmaxes = {node.index: SoftmaxBounds.ending_in(graph, node) for node in graph.nodes}
         self._softmaxes = {index: x for index, x in softmaxes.items() if x}
         self._sources = curve_sources(self._table) | {
             i: x.source for i, x in self._softmaxes.items()

@@ -49,7 +49,7 @@ def real_outputs(graph: Graph) -> list[Node]:
     return [node for node in nodes if node.size and not node.integer]
 
 
-class Search:
+class WorstInputSearch:
     def __init__(self, simulation: Simulation, box: Interval) -> None:
         self._simulation, self._box, self._program = simulation, box, simulation.program
         table, work = simulation.table, simulation.program.work

@@ -24,7 +24,7 @@ _UNIT = Interval(np.zeros(()), np.ones(()))
 _UNDERFLOW = 1e-300  # more than any power that float64 rounds to 0
 
 
-class Softmax(NamedTuple):
+class SoftmaxBounds(NamedTuple):
     shift: Node
     power: Node
     total: Node

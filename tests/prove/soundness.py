@@ -16,7 +16,7 @@ from nnprec.precision.rules import Round, Shifted
 from nnprec.prove.boxes import Prover
 from nnprec.prove.enclosure import Encloser, lacks_a_rule
 from nnprec.prove.intervals import Interval
-from nnprec.prove.search import Search, split_inputs
+from nnprec.prove.search import WorstInputSearch, split_inputs
 from nnprec.questions.analyze.worst_case import flat_box
 from nnprec.reference.arithmetic import DOUBLE_DOUBLE
 from tests.engine.running import simulation_of
@@ -294,7 +294,10 @@ def every_input(simulation, whole):
 
 def escapes_from_proof(simulation, whole, random):
     """Whether any input exceeds the bound or the ranges of the whole box, after splitting."""
-    graph, found = simulation.table.graph, Search(simulation, whole).run(whole.middle[None])
+    graph, found = (
+        simulation.table.graph,
+        WorstInputSearch(simulation, whole).run(whole.middle[None]),
+    )
     results = sorted(simulation.program.results)
     proof = Prover(simulation, whole, results).prove(
         found.suspects, lambda proof: False, Allowance.SHORT_PROOF

@@ -16,7 +16,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.prove.boxes import Proof, Prover
 from nnprec.prove.enclosure import lacks_a_rule
 from nnprec.prove.intervals import Interval
-from nnprec.prove.search import Found, Search, real_outputs, split_inputs
+from nnprec.prove.search import Found, WorstInputSearch, real_outputs, split_inputs
 from nnprec.results import OutputResult, Run, WorstCase
 from nnprec.verdict.budget import Budget
 
@@ -79,7 +79,7 @@ def with_worst_case(figures: RunFigures, run: Run, trials: Trials | None = None)
         return run
     simulation, box = _without_random_noise(figures.simulation), flat_box(model)
     figures.reference.executor.announce("Searching for the worst input")
-    found = Search(simulation, box).run(_worst_samples(figures))
+    found = WorstInputSearch(simulation, box).run(_worst_samples(figures))
     proof, reason = None, _why_unprovable(model, simulation) or _why_not_the_kernels(run)
     if not reason and (not trials or trials.needs_proof(run, simulation)):
         figures.reference.executor.announce("Proving a bound")
