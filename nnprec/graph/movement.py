@@ -59,12 +59,16 @@ def _rows(lead: Shape, indices: Array) -> tuple[Array, ...]:
     return (*evaluations, indices.astype(np.intp))
 
 
+def has_rows(table: Array, indices: Array) -> Array:
+    """For each index, whether it is in range. A negative one counts from the end."""
+    return np.asarray((indices >= -table.shape[-2]) & (indices < table.shape[-2]))
+
+
 def take(node: Node, table: Array, indices: Array) -> Array:
-    rows = table.shape[-2]
-    outside = indices[~((indices >= -rows) & (indices < rows))]
+    outside = indices[~has_rows(table, indices)]
     if outside.size:
         raise UserError(
-            f"the index {outside[0]:.0f} is out of range for an axis of length {rows}",
+            f"the index {outside[0]:.0f} is out of range for an axis of length {table.shape[-2]}",
             place=f"layer '{node.attrs['place']}'",
             hint="the model computes it from the data",
         )
@@ -73,7 +77,7 @@ def take(node: Node, table: Array, indices: Array) -> Array:
 
 def take_or_nan(node: Node, table: Array, indices: Array) -> Array:
     """An index that an error takes out of range would crash a runtime, so it gives NaN."""
-    inside = (indices >= -table.shape[-2]) & (indices < table.shape[-2])
+    inside = has_rows(table, indices)
     rows = take(node, table, np.where(inside, indices, 0))
     return rows if inside.all() else np.where(inside[..., None], rows, np.nan)
 

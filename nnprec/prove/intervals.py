@@ -13,6 +13,7 @@ from functools import partial, reduce
 import numpy as np
 
 from nnprec.graph.flow import moved
+from nnprec.graph.movement import has_rows
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import PRIMITIVES, Fact, Kind
 from nnprec.numerics.arrays import Array
@@ -214,8 +215,7 @@ def apply(node: Node, operands: Sequence[Interval]) -> Interval:
 
 def _taken(node: Node, table: Interval, indices: Interval) -> Interval:
     """An index that is in doubt may pick any row, and one that may be out of range gives NaN."""
-    rows = table.low.shape[-2]
-    inside = (indices.low >= -rows) & (indices.high < rows)
+    inside = has_rows(table.low, indices.low) & has_rows(table.low, indices.high)
     known = inside & (indices.low == indices.high)
     picked = table.each(lambda ends: moved(node, [ends], np.where(known, indices.low, 0)))
     any_row = Interval(table.low.min(-2, keepdims=True), table.high.max(-2, keepdims=True))
