@@ -1,29 +1,37 @@
 """The `train:` block."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, WrapValidator, model_validator
 
-from nnprec.config.document import from_option, is_array
+from nnprec.config.document import from_option, from_python, is_array
 from nnprec.config.input import DataOrFile, InputConfig
 from nnprec.config.precision import StepFormat
 from nnprec.config.section import WHOLE, Count, Magnitude, Names, Positive, Section, Word, spelled
+from nnprec.errors import OptionPlace, nearest
+from nnprec.precision.globs import matches
+
+FIRST_DYNAMIC_SCALE = 2.0**16  # as in PyTorch's GradScaler
 
 _MAX_EPOCHS = 1_000_000
+_MAX_STEPS = 10**9
+_MAX_ACCUMULATED = 2**16
 _MAX_REPLICATES = 10_000
 _MAX_PROBES = 1_000_000
 _MAX_SAMPLINGS = 32
 
 _OWN_KEYS = {
-    "sgd": ("learning_rate", "momentum"),
-    "adam": ("learning_rate", "betas", "eps"),
+    "sgd": ("learning_rate", "momentum", "nesterov", "weight_decay"),
+    "adam": ("learning_rate", "betas", "eps", "weight_decay", "fused"),
+    "adamw": ("learning_rate", "betas", "eps", "weight_decay", "fused"),
     "conjugate_gradient": (),
 }
+_UNSAID = ("nesterov", "weight_decay", "fused")  # in an optimiser's description, if they are off
 _NUMBER = re.compile(r"|[-+]?([\d.]+(e[-+]?\d+)?|\.?(inf|nan))", re.IGNORECASE)
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -97,39 +105,121 @@ def _named_arrays(given: Any) -> Any:
     return {"data": given} if named else given
 
 
-class OptimizerConfig(Section):
+class OptimizerSettings(Section):
+    """What may differ from one group of parameters to another."""
+
+    spellings: ClassVar = {"lr": "learning_rate", "epsilon": "eps"}
+
+    learning_rate: Magnitude | None = Field(
+        None, description="Default: 0.01 for sgd, and 0.001 for adam and adamw."
+    )
+    momentum: Decay = Field(0.0, description="Of sgd: the part of the last step that is kept.")
+    nesterov: bool = Field(False, description="Of sgd: whether its momentum is Nesterov's.")
+    betas: tuple[Decay, Decay] = Field((0.9, 0.999), description="Of adam: its moments' decay.")
+    eps: Magnitude = Field(1e-8, description="Of adam: added to the step's denominator.")
+    weight_decay: Magnitude | None = Field(None, description="Default: 0.01 for adamw, or else 0.")
+    fused: bool = Field(False, description="Of adam: one kernel, which stores only its results.")
+
+
+class ParameterGroup(OptimizerSettings):
+    """Parameters with settings of their own."""
+
+    parameters: Names = Field(description="Their names, their modules' names, or globs of either.")
+
+
+def _is_among(name: str, globs: Names) -> bool:
+    return name in globs or any(matches(name, glob, name.rpartition(".")[0]) for glob in globs)
+
+
+class OptimizerConfig(OptimizerSettings):
     """How a gradient becomes a step."""
 
     shorthand = "type"
-    spellings: ClassVar = {"lr": "learning_rate", "epsilon": "eps"}
 
-    type: Word[Literal["sgd", "adam", "conjugate_gradient"]] = Field(
-        description="sgd, adam or conjugate_gradient"
+    type: Word[Literal["sgd", "adam", "adamw", "conjugate_gradient"]] = Field(
+        description="sgd, adam, adamw or conjugate_gradient"
     )
-    learning_rate: Magnitude | None = Field(
-        None, description="Default: 0.01 for sgd, and 0.001 for adam."
-    )
-    momentum: Decay = Field(0.0, description="Of sgd: the part of the last step that is kept.")
-    betas: tuple[Decay, Decay] = Field((0.9, 0.999), description="Of adam: its moments' decay.")
-    eps: Magnitude = Field(1e-8, description="Of adam: added to the step's denominator.")
+    parameters: Names = Field((), description="Globs of those that it trains. Default: all.")
+    groups: tuple[ParameterGroup, ...] = Field((), description="Of several, the last that matches.")
 
     @model_validator(mode="after")
     def _fits_type(self) -> Self:
-        own = _OWN_KEYS[self.type]
-        if stray := sorted(self.model_fields_set - {"type", *own}):
-            hint = f"it takes {', '.join(own)}" if own else "a line search sets its steps"
-            raise self.mistake(stray[0], f"'{self.type}' has no `{stray[0]}`", hint)
+        self._refuse_stray_keys()
         return self
+
+    def _refuse_stray_keys(self) -> None:
+        own = _OWN_KEYS[self.type]
+        for each in (self, *self.groups):
+            settings = each.model_fields_set & OptimizerSettings.model_fields.keys()
+            if stray := sorted(settings - set(own)):
+                hint = f"it takes {', '.join(own)}" if own else "a line search sets its steps"
+                raise each.mistake(stray[0], f"'{self.type}' has no `{stray[0]}`", hint)
+
+    @property
+    def is_adam(self) -> bool:
+        return self.type in ("adam", "adamw")
 
     @property
     def rate(self) -> float:
-        default = 0.001 if self.type == "adam" else 0.01
+        default = 0.001 if self.is_adam else 0.01
         return default if self.learning_rate is None else self.learning_rate
 
+    @property
+    def decay(self) -> float:
+        default = 0.01 if self.type == "adamw" else 0.0
+        return default if self.weight_decay is None else self.weight_decay
+
+    def trains(self, name: str) -> bool:
+        return not self.parameters or _is_among(name, self.parameters)
+
+    def of(self, name: str) -> Self:
+        """As it treats one parameter."""
+        group = next((x for x in reversed(self.groups) if _is_among(name, x.parameters)), None)
+        own = {key: getattr(group, key) for key in group.model_fields_set} if group else {}
+        return self.model_copy(update={**own, "parameters": (), "groups": ()})
+
+    def refuse_strangers(self, names: Collection[str]) -> None:
+        """Each glob must match one of these parameters."""
+        sections: list[OptimizerConfig | ParameterGroup] = [self, *self.groups]
+        for each in sections:
+            for glob in each.parameters:
+                if glob not in names and not any(_is_among(name, (glob,)) for name in names):
+                    hint = nearest(glob, names) or f"the first is {next(iter(names))}"
+                    raise each.mistake("parameters", f"no parameter matches '{glob}'", hint)
+
+    def overridden(self, other: Self) -> Self:
+        """Another type keeps only the settings that it takes too."""
+        kept = {*_OWN_KEYS[other.type], "parameters", "groups"} & self.model_fields_set
+        own = self.model_construct(type=other.type, **{key: getattr(self, key) for key in kept})
+        own._places = self._places
+        merged = super(OptimizerConfig, own).overridden(other)
+        merged._refuse_stray_keys()
+        return merged
+
     def __str__(self) -> str:
-        values = {**vars(self), "learning_rate": self.rate, "betas": list(self.betas)}
-        keys = ", ".join(f"{key}={values[key]}" for key in _OWN_KEYS[self.type])
+        values = {
+            **vars(self),
+            "learning_rate": self.rate,
+            "betas": list(self.betas),
+            "weight_decay": self.decay,
+        }
+        said = (key for key in _OWN_KEYS[self.type] if values[key] or key not in _UNSAID)
+        keys = ", ".join(f"{key}={values[key]}" for key in said)
+        if self.groups:
+            keys += f", and other settings in {len(self.groups)} of its groups"
         return f"{self.type} ({keys})" if keys else self.type
+
+
+class Average(Section):
+    """An exponential moving average of the weights."""
+
+    shorthand = "decay"
+
+    decay: Decay = Field(0.999, description="The part of the average that each step keeps.")
+    dtype: StepFormat = Field("storage", description="Its format. Default: that of the weights.")
+    update: Word[Literal["lerp", "mul_add"]] = Field(
+        "lerp", description="lerp rounds once a step. mul_add, which is mul_ and then add_, twice."
+    )
 
 
 class Gradient(Section):
@@ -168,6 +258,29 @@ class Bootstrap(Section):
     )
 
 
+def _switched(given: Any) -> Any:
+    """`true` is a block with its defaults, and `false` is none."""
+    word = "" if isinstance(given, Mapping) else str(given).lower()
+    return {"true": {}, "false": None}.get(word, given)
+
+
+def _scale_or_dynamic(given: Any, number: Callable[[Any], float]) -> Any:
+    if isinstance(given, str) and not _NUMBER.fullmatch(given.strip()):
+        if spelled(given) != "dynamic":
+            raise ValueError("a number, or dynamic")
+        return "dynamic"
+    return number(given)
+
+
+if TYPE_CHECKING:
+    LossScale = float | Literal["dynamic"]
+else:
+    LossScale = Annotated[
+        Positive,
+        WrapValidator(_scale_or_dynamic, json_schema_input_type=Positive | Literal["dynamic"]),
+    ]
+
+
 class TrainConfig(Section):
     """How `nnprec train` trains the network."""
 
@@ -183,7 +296,15 @@ class TrainConfig(Section):
     epochs: Annotated[int, Field(ge=1, le=_MAX_EPOCHS), WHOLE] = Field(
         100, description="Passes over the training set."
     )
-    batch_size: Count | None = Field(None, description="Samples in a step. Default: all.")
+    steps: Annotated[int, Field(ge=1, le=_MAX_STEPS), WHOLE] | None = Field(
+        None, description="Steps of the optimiser, in place of `epochs`."
+    )
+    batch_size: Count | None = Field(None, description="Samples in a batch. Default: all.")
+    accumulate_steps: Annotated[int, Field(ge=1, le=_MAX_ACCUMULATED), WHOLE] = Field(
+        1, description="The batches, or ranks, whose gradients add up to one step's."
+    )
+    gradient_dtype: StepFormat = Field("storage", description="Format in which they add up.")
+    max_grad_norm: Positive | None = Field(None, description="A longer gradient is cut to this.")
     shuffle: bool = Field(True, description="Whether each epoch draws its batches in a new order.")
     optimizer: OptimizerConfig = Field(
         default_factory=lambda: OptimizerConfig.model_validate("adam")
@@ -192,13 +313,16 @@ class TrainConfig(Section):
     master_weights: StepFormat = Field(
         "storage", description="Format of the optimiser's own copy of the weights, and its state."
     )
-    loss_scale: Positive = Field(
-        1.0, description="Multiplies the loss before the backward pass, and divides the gradient."
+    loss_scale: LossScale = Field(
+        1.0, description="Multiplies the loss and divides the gradient: a number, or dynamic."
     )
-    bootstrap: Annotated[
-        Bootstrap | None,
-        BeforeValidator(lambda given: {"true": {}, "false": None}.get(_word(given), given)),
-    ] = None
+    ema: Annotated[Average | None, BeforeValidator(_switched)] = None
+    bootstrap: Annotated[Bootstrap | None, BeforeValidator(_switched)] = None
+
+    @property
+    def first_scale(self) -> float:
+        """The loss scale of the first step."""
+        return FIRST_DYNAMIC_SCALE if self.loss_scale == "dynamic" else self.loss_scale
 
     def with_options(
         self, *, targets: object = None, learning_rate: object = None, **options: object
@@ -209,12 +333,25 @@ class TrainConfig(Section):
             option = from_option("targets", "targets", targets)
             config = config.overridden(self.model_validate(option))
         if learning_rate is not None:
-            option = from_option("--learning-rate", "learning_rate", learning_rate)
-            option["type"] = self.optimizer.type
-            optimizer = self.optimizer.overridden(OptimizerConfig.model_validate(option))
-            config = config.model_copy(update={"optimizer": optimizer})
+            config = config.with_key("--learning-rate", "learning_rate", learning_rate)
         return config
 
+    def with_key(self, place: str, key: str, value: object) -> Self:
+        """As an option sets it. `ema.decay` is a key of an inner block, which keeps its others.
 
-def _word(given: Any) -> str:
-    return "" if isinstance(given, Mapping) else str(given).lower()
+        The optimiser's keys may stand alone: `weight_decay` is `optimizer.weight_decay`.
+        """
+        outer, _, inner = key.partition(".")
+        if not inner and OptimizerSettings.key_for(outer) in OptimizerSettings.model_fields:
+            outer, inner = "optimizer", outer
+        outer = self.known_key(from_python(outer, OptionPlace(place)))
+        old = getattr(self, outer)
+        if inner:
+            value = {inner: value}
+        if isinstance(value, Mapping) and isinstance(old, OptimizerConfig | Gradient):
+            value = {"type": old.type, **value}
+        given = self.model_validate(from_option(place, outer, value))
+        new = getattr(given, outer)
+        if old and new and (inner or isinstance(old, OptimizerConfig)):
+            given = given.model_copy(update={outer: old.overridden(new)})
+        return self.overridden(given)

@@ -48,7 +48,7 @@ def train_in_each(
     """`save` gets the first precision's last weights, as its optimiser holds them."""
     progress = progress or silent
     objectives = [
-        Objective(problem, precision, problem.train.loss_scale) for precision in precisions
+        Objective(problem, precision, problem.train.first_scale) for precision in precisions
     ]
     ways = samplings(problem)
     # One BLAS thread gives the same bits on any number of cores. Overflows are reported as results.
