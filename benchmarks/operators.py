@@ -15,6 +15,7 @@ from tests.frontends.torch.opinfo import (
     CRASHED,
     REFUSED,
     WRONG,
+    differentiated,
     operators,
     outcomes,
     samples_of,
@@ -41,13 +42,19 @@ def main() -> bool:
     parser.add_argument("names", nargs="*", help="OpInfo names (default: all)")
     parser.add_argument("--dtype", default="float64", choices=TYPES)
     parser.add_argument("--most", type=int, metavar="N", help="samples of each operator")
+    parser.add_argument(
+        "--gradients", type=int, nargs="?", const=1, metavar="ORDER", help="hold those, in float64"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - operators().keys():
         parser.error(f"no operator is named {', '.join(sorted(unknown))}")
     gc.freeze()  # or each trace would have the collector go through all the samples
     by_operator, by_sample = Counter[str](), Counter[str]()
     for name in arguments.names or operators():
-        cases = samples_of(operators()[name], getattr(torch, arguments.dtype), arguments.most)
+        if arguments.gradients:
+            cases = differentiated(operators()[name], arguments.gradients, arguments.most)
+        else:
+            cases = samples_of(operators()[name], getattr(torch, arguments.dtype), arguments.most)
         found = sweep(cases)
         if not found:
             continue

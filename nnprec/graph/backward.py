@@ -1,7 +1,7 @@
 """Reverse-mode differentiation. The backward pass is more nodes, so any arithmetic can run it."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from nnprec.graph.builder import Builder
 from nnprec.graph.flow import downstream
@@ -18,7 +18,7 @@ def backward(
 
     Each step belongs to the layer that it differentiates, and so takes that layer's precision.
     """
-    forward = builder.nodes[: max(seeds) + 1]
+    forward, current = builder.nodes[min(wanted, default=0) : max(seeds) + 1], builder.current
     reaches = downstream(forward, wanted, lambda node: not node.integer)
     gradients = dict(seeds)
     for node in reversed(forward):
@@ -32,8 +32,30 @@ def backward(
             if part is not None:
                 part = _sum_to(part, builder.nodes[arg].shape)
                 gradients[arg] = gradients[arg] + part if arg in gradients else part
-    builder.current = 0
+    builder.current = current
     return {index: gradients[index] for index in wanted if index in gradients}
+
+
+def pull_back(
+    function: Callable[..., Sequence[Tensor]],
+    operands: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """The operands' gradients, given those of the function's results, within the current layer."""
+    builder = operands[0].builder
+    # Each gets a node of its own, since one operand may be another, or be made from it.
+    own = [builder.move("reshape", (x,), x.shape) for x in operands]
+    pairs = zip(function(*own), gradients, strict=True)
+    seeds = {y.node.index: builder.load(given).reshape(*y.shape) for y, given in pairs if given}
+    found = backward(builder, seeds, [x.node.index for x in own])
+    return [found.get(x.node.index) for x in own]
+
+
+def adjoint(function: Callable[[Tensor], Tensor], shape: Shape, gradient: Tensor) -> Tensor:
+    """The transpose of a linear function of a tensor of this shape, applied to the gradient."""
+    zeros = gradient.builder.literal(0.0).broadcast_to(shape)
+    (found,) = pull_back(lambda x: [function(x)], [zeros], [gradient])
+    return found or zeros
 
 
 def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:

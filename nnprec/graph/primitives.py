@@ -225,9 +225,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "broadcast": _movement(movement.broadcast, Fact.VIEW),
     "concat": _movement(movement.concat),
     "slice": _movement(movement.sliced, Fact.VIEW, adjoint="unslice"),
-    "unslice": _movement(movement.unslice),
+    "unslice": _movement(movement.unslice, adjoint="slice"),
     "take": _movement(movement.take, values=(0,), adjoint="scatter_add"),
-    "scatter_add": _movement(movement.scatter_add, Fact.OVERLAPS, values=(0,)),
+    "scatter_add": _movement(movement.scatter_add, Fact.OVERLAPS, values=(0,), adjoint="take"),
     "windows": _movement(movement.windows, Fact.VIEW | Fact.REORDERS, adjoint="overlap_add"),
-    "overlap_add": _movement(movement.overlap_add, Fact.OVERLAPS),
+    "overlap_add": _movement(movement.overlap_add, Fact.OVERLAPS, adjoint="windows"),
 }

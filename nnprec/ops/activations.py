@@ -7,6 +7,8 @@ from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Axes, Operand, Tensor
 from nnprec.ops.elementwise import SQRT_2_OVER_PI, SQRT_HALF, clip
 
+GELU_CUBIC = Fraction("0.044715")
+
 
 def relu(x: Tensor) -> Tensor:
     return x.apply("maximum", 0.0)
@@ -48,7 +50,7 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    inner = (x + x * x * x * Fraction("0.044715")) * SQRT_2_OVER_PI
+    inner = (x + x * x * x * GELU_CUBIC) * SQRT_2_OVER_PI
     return x * 0.5 * (1.0 + tanh(inner))
 
 

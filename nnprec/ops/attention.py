@@ -19,19 +19,34 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False) -> Tenso
 
 
 def fused_attention(scores: Tensor, v: Tensor) -> Tensor:
+    return attention_and_logsumexp(scores, v)[0]
+
+
+def attention_and_logsumexp(scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """As flash kernels do, it multiplies by exp(score - largest), and divides by their sum last.
 
     A query that may see no key gets zeros.
     """
     largest = scores.max()
     blind = largest.apply("equal", scores.builder.literal(-math.inf))
-    powers = (scores - blind.select(0.0, largest)).apply("exp")
-    return weighted_values(powers, v) / blind.select(1.0, powers.sum())
+    shift = blind.select(0.0, largest)
+    powers = (scores - shift).apply("exp")
+    weighted, total = weighted_values(powers, v), blind.select(1.0, powers.sum())
+    return weighted / total, shift + total.apply("log")
 
 
 def attention_scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
+    return head_products(q, k) * score_factor(q, scale)
+
+
+def head_products(q: Tensor, k: Tensor) -> Tensor:
+    """Of each row of q with each of k, whose heads may be shared."""
+    return matmul(q, _share_heads(k, q.shape[-3]).mT)
+
+
+def score_factor(q: Tensor, scale: float | None) -> Tensor:
     factor = square_root(Fraction(1, q.shape[-1])) if scale is None else scale
-    return matmul(q, _share_heads(k, q.shape[-3]).mT) * q.builder.scalar(factor, "scale")
+    return q.builder.scalar(factor, "scale")
 
 
 def capped(scores: Tensor, limit: float) -> Tensor:

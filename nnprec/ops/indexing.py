@@ -81,6 +81,15 @@ def gather_elements(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return x.reshape(x.node.size).take((starts + offsets).broadcast_to(index.shape))
 
 
+def added_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """A table of so many rows of zeros, with rows[j] added to its row index[j]."""
+    builder, flat = rows.builder, index.reshape(index.node.size)
+    place = builder.layers[builder.current].name
+    return builder.move(
+        "scatter_add", (builder.load(rows), flat), (count, rows.shape[1]), place=place
+    )
+
+
 def picked(parts: Sequence[Tensor], sources: Array) -> Tensor:
     """The values at these positions, which count through all the parts."""
     pool = concat([x.reshape(x.node.size) for x in parts], 0)

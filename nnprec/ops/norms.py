@@ -42,6 +42,11 @@ def normalized_in_two_kernels(
     return (x - store(mean)) * store(inverse)
 
 
+def through_statistics(gradient: Tensor, normalized: Tensor, axes: Axes) -> Tensor:
+    """The gradient of x times its deviation, given that of the normalised x."""
+    return gradient - gradient.mean(axes) - normalized * (gradient * normalized).mean(axes)
+
+
 def rms_norm(x: Tensor, eps: float, axes: Axes = -1) -> Tensor:
     return x / _deviation((x * x).mean(axes), eps)
 

@@ -274,6 +274,24 @@ def adaptive_max_pool(x: Tensor, cells: Sequence[int]) -> Tensor:
     return x
 
 
+def adaptive_max_pool_positions(x: Tensor, cells: Sequence[int]) -> Tensor:
+    """Where each cell's largest value is, counted through one channel's values."""
+    rank = len(cells)
+    places = positions(*x.shape[-rank:])
+    for axis, count in reversed([*enumerate(cells)]):
+        spans = _cells(places.shape[axis], count)
+        starts, stops = np.array([(part.start, part.stop) for part in spans]).T
+        # A short cell repeats its last position.
+        rows = np.minimum(starts[:, None] + positions(max(stops - starts)), stops[:, None] - 1)
+        places = places.take(rows, axis)
+    places = places.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))
+    table = indices(x, places.reshape(math.prod(cells), -1))
+    values = x.reshape(-1, math.prod(x.shape[-rank:])).take(table, 1)
+    winners = argmax(nan_as_largest(values), -1)
+    found = gather_elements(table.broadcast_to(values.shape), winners, -1)
+    return found.reshape(*x.shape[:-rank], *cells)
+
+
 def _cells(length: int, cells: int) -> list[slice]:
     """Cell i of n covers the positions from floor(i length / n) to ceil((i + 1) length / n)."""
     return [slice(i * length // cells, -(-(i + 1) * length // cells)) for i in range(cells)]

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 
 from nnprec.errors import UserError
-from nnprec.graph.nodes import Layer, Node, Role
+from nnprec.graph.nodes import Layer, Node, Role, Trait
 from nnprec.graph.primitives import Kind
 from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT32, TF32, Format, parse_format
 from nnprec.numerics.rules import KernelArithmetic, parse_order
@@ -126,6 +126,8 @@ def with_kernel(keys: Resolved, given: Keys, layer: Layer) -> Resolved:
 def for_step(keys: Resolved, node: Node) -> Resolved:
     """The keys of one step. The layer's own stay as they were set, since remedies change those."""
     kernel = keys.kernel
+    if Trait.IN_REGISTERS in node.traits:
+        return keys
     if node.kind is Kind.ADDITION and node.primitive.accumulates:
         if kernel.order:
             keys = replace(keys, sum_order=parse_order(kernel.order), ordered=True)

@@ -59,7 +59,7 @@ def test_no_primitive_is_left_out():
     cases = [Case(*each) for each in CASES.values()]
     assert {node.op for case in cases for node in case.nodes} == set(PRIMITIVES)
     only_backward = set(PRIMITIVES) - {node.op for case in cases for node in case.graph.nodes}
-    assert only_backward == {x.adjoint for x in PRIMITIVES.values() if x.adjoint}
+    assert only_backward == {PRIMITIVES[op].adjoint for op in ("slice", "take", "windows")}
 
 
 @pytest.mark.parametrize("name", CASES)

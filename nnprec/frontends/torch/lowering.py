@@ -148,7 +148,8 @@ class TorchLowering(Importer):
         with nullcontext() if kernel.view_of_parameter else layer:
             loaded = [*map(partial(self._loaded, kernel, formats), operands, values)]
             wide = frozenset(mode for mode in kernels if kernels[mode].wide_state)
-            made = self._lowered(kernel, loaded, [*map(self._result_of, values)], wide)
+            mixed = frozenset[str]().union(*(self._wider(kernel, formats, x) for x in values))
+            made = self._lowered(kernel, loaded, [*map(self._result_of, values)], wide, mixed)
             stored = [
                 (self._stored(y, x, kernel, wide) if y and x else None, x)
                 for y, x in zip(made, kernel.results, strict=False)
@@ -178,10 +179,15 @@ class TorchLowering(Importer):
         self, kernel: Kernel, formats: _Formats, x: Tensor, values: Mapping[str, Value]
     ) -> Tensor:
         """Under autocast, a norm of 16-bit values reads its float32 weights as they are."""
-        own = self._formats_of(values) if kernel.mixed and not x.integer else {}
-        if wider := frozenset(mode for mode in own if own[mode].bits > formats[mode].bits):
+        if wider := self._wider(kernel, formats, values):
             return self.builder.cast(x, Role.PARAMETER if x.constant else Role.READ, skip=wider)
         return x
+
+    def _wider(self, kernel: Kernel, formats: _Formats, values: Mapping[str, Value]) -> _ModeNames:
+        """The modes in which a kernel takes this operand in a wider type than its own."""
+        mixed = kernel.mixed and is_float(self._result_of(values).dtype)
+        own = self._formats_of(values) if mixed else {}
+        return frozenset(mode for mode in own if own[mode].bits > formats[mode].bits)
 
     def _is_stored(self, x: Tensor) -> bool:
         """Whether it has all the values of a parameter or buffer, and no others."""
@@ -218,6 +224,7 @@ class TorchLowering(Importer):
         operands: Sequence[Tensor],
         sources: Sequence[Result],
         wide: _ModeNames,
+        mixed: _ModeNames,
     ) -> Sequence[Tensor | None]:
         if all(0 in x.shape for x in kernel.results if x):
             return [self.builder.literal(np.empty(x.held)) if x else None for x in kernel.results]
@@ -234,12 +241,16 @@ class TorchLowering(Importer):
             "layout": kernel.layout,
             "types": [x.dtype for x in sources],
             "wide": wide,
+            "mixed": mixed,
         }
         return lowered(kernel, arguments, offered, any(x.is_complex for x in (first, *sources)))
 
     def _stored(self, y: Tensor, result: Result, kernel: Kernel, wide: _ModeNames) -> Tensor:
         if [n for n in y.shape if n != 1] != [n for n in result.held if n != 1]:
             raise ValueError(f"it gives the shape {list(y.shape)}, and PyTorch {list(result.held)}")
+        if "only" in y.node.attrs and y.node.layer == self.builder.current:
+            only, skip = y.node.attrs["only"], y.node.attrs["skip"]  # the operator's `stored_on`
+            return self.builder.result(y.reshape(*result.held), only=only, skip=skip)
         y = y.reshape(*result.held)
         if kernel.view_of_parameter:
             return y

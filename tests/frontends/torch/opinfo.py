@@ -1,4 +1,7 @@
-"""Runs PyTorch's own samples of an operator through the front end, and compares in float64."""
+"""Runs PyTorch's own samples of an operator through the front end, and compares in float64.
+
+`differentiated` makes them samples of the operator's backward pass.
+"""
 
 import warnings
 from functools import cache
@@ -6,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from nnprec.engine.evaluate import evaluate
@@ -33,12 +37,59 @@ def operators():
     }
 
 
-def samples_of(op, dtype=torch.float64, most=None):
+def samples_of(op, dtype=torch.float64, most=None, **options):
     """All of them, or a few that are evenly spread."""
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        samples = [*op.sample_inputs("cpu", dtype)] if op.supports_dtype(dtype, "cpu") else []
+        supported = op.supports_dtype(dtype, "cpu")
+        samples = [*op.sample_inputs("cpu", dtype, **options)] if supported else []
     return [(op, x) for x in samples[:: (-(-len(samples) // most) or 1) if most else 1]]
+
+
+class Gradients:
+    """Of a function's floating-point arguments, for a fixed mix of its results.
+
+    With an `order` of 2, they are the gradients of a mix of those gradients.
+    """
+
+    def __init__(self, function, order=1):
+        self.function = function if order == 1 else Gradients(function, order - 1)
+        self.full_name = f"the gradient of {getattr(self.function, 'full_name', 'a function')}"
+
+    def __call__(self, *args, **kwargs):
+        with torch.enable_grad():
+            results = tree_leaves(self.function(*args, **kwargs))
+            ys, xs = ([*filter(_is_tracked, x)] for x in (results, tree_leaves((args, kwargs))))
+            seeds = [_seed(y) for y in ys]
+            return torch.autograd.grad(ys, xs, seeds, create_graph=True, allow_unused=True)
+
+
+def differentiated(op, order=1, most=None):
+    """The samples whose gradients PyTorch itself can compute."""
+    if not op.supports_autograd or torch.float64 not in op.supported_backward_dtypes("cpu"):
+        return []
+    function = Gradients(op, order)
+    samples = (x for _, x in samples_of(op, most=most, requires_grad=True))
+    return [(function, x) for x in samples if _runs(function, x)]
+
+
+def _runs(function, sample):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = function(sample.input, *sample.args, **sample.kwargs)
+    except (RuntimeError, ValueError):
+        return False
+    return any(x is not None for x in found)
+
+
+def _is_tracked(x):
+    return torch.is_tensor(x) and x.requires_grad
+
+
+def _seed(y):
+    """Sixteenths, which every type holds, and in no order that a wrong index would keep."""
+    steps = torch.arange(1, y.numel() + 1).reshape(y.shape)
+    return (((steps * steps * 7 + steps) % 31 - 14.5) / 8).to(y.dtype)
 
 
 def outcomes(cases):
@@ -72,7 +123,8 @@ def _check(cases):
     if any(leaves[i].layout != torch.strided for i in places):
         raise UserError("sparse inputs are not supported")
     inputs = {
-        f"x{i}": _real(leaves[i]).clone(memory_format=torch.contiguous_format) for i in places
+        f"x{i}": _real(leaves[i].detach()).clone(memory_format=torch.contiguous_format)
+        for i in places
     }
 
     def function(*tensors):
@@ -80,12 +132,19 @@ def _check(cases):
             i: torch.view_as_complex(x) if leaves[i].is_complex() else x
             for i, x in zip(places, tensors, strict=False)
         }
+        given |= {i: given[i].detach().requires_grad_() for i in places if leaves[i].requires_grad}
         calls = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
         results = [op(x, *args, **kw) for (op, _), (x, args, kw) in zip(cases, calls, strict=True)]
         # A model needs one floating-point output.
         return [*filter(torch.is_tensor, tree_leaves(results)), tensors[-1] + 1]
 
     inputs["ballast"] = torch.ones(1, dtype=torch.float64)
+    if isinstance(cases[0][0], Gradients):
+        recorded = make_fx(function)(*inputs.values())
+
+        def function(*tensors):
+            return recorded(*tensors)
+
     types = {name: Result(tuple(x.shape), numpy_type(x.dtype)) for name, x in inputs.items()}
     traced = trace(TorchModel(function, "op", "op"), types, "declared", False)
     graph = TorchLowering({"declared": traced}, 1, {}, "op").graph
@@ -93,7 +152,7 @@ def _check(cases):
     given = {graph.inputs[n]: torch.stack([x, x]).double().numpy() for n, x in inputs.items()}
     values = evaluate(graph.nodes, FLOAT64.step, given)
     for position, expected in enumerate(function(*inputs.values())):
-        if (expected := _real(expected)).numel():
+        if (expected := _real(expected.detach())).numel():
             node = graph.nodes[graph.outputs[f"output.{position}"]]
             if node.shape != expected.shape:
                 raise _Differs(f"result {position} has the shape {node.shape}")

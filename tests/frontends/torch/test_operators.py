@@ -7,7 +7,15 @@ import torch
 from torch import nn
 
 from nnprec.frontends.torch.operators import OPERATORS
-from tests.frontends.torch.opinfo import AGREES, WRONG, agrees, operators, outcomes, samples_of
+from tests.frontends.torch.opinfo import (
+    AGREES,
+    WRONG,
+    agrees,
+    differentiated,
+    operators,
+    outcomes,
+    samples_of,
+)
 
 FAMILIES = {
     "arithmetic": "add div.floor_rounding remainder pow lerp clamp round.decimals_3 atan2 asinh",
@@ -23,15 +31,33 @@ FAMILIES = {
 }
 
 
+BACKWARD = {
+    "activations": "relu gelu silu tanh sigmoid softplus elu prelu glu logsigmoid log_softmax",
+    "norms": "layer_norm rms_norm group_norm batch_norm instance_norm softmax",
+    "windows": "conv2d conv_transpose1d max_pool2d avg_pool2d adaptive_max_pool2d",
+    "resizing": "adaptive_avg_pool2d interpolate.nearest interpolate.bilinear pad.reflect",
+    "lookups and losses": "embedding select narrow gather cross_entropy mse_loss huber_loss",
+}
+
+
+def named(names):
+    return [operators().get(x) or operators()[f"nn.functional.{x}"] for x in names.split()]
+
+
 def cases(names, dtype=torch.float64):
-    found = (operators().get(x) or operators()[f"nn.functional.{x}"] for x in names.split())
-    samples = [case for op in found for case in samples_of(op, dtype, most=3)]
+    samples = [case for op in named(names) for case in samples_of(op, dtype, most=3)]
     return [(op, x) for op, x in samples if getattr(x.input, "shape", ()) != (8000,)]  # a slow sort
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pytorch_s_samples(family):
     assert set(outcomes(cases(FAMILIES[family]))) == {(AGREES, "")}
+
+
+@pytest.mark.parametrize("family", BACKWARD)
+def test_the_gradients_of_pytorch_s_samples(family):
+    found = [case for op in named(BACKWARD[family]) for case in differentiated(op, most=3)]
+    assert set(outcomes(found)) == {(AGREES, "")}
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool])

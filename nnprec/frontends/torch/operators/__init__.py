@@ -6,11 +6,14 @@ from typing import Any
 from nnprec.frontends.shared.registry import Operator
 from nnprec.frontends.torch.kernels import Kernel
 from nnprec.frontends.torch.operators import (  # noqa: F401
+    backward,
     elementwise,
     fourier,
     indexing,
     linear,
+    losses,
     movement,
+    norms,
     recurrent,
     reductions,
     windows,

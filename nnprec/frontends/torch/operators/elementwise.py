@@ -333,6 +333,9 @@ def prelu(x: Tensor, slopes: Tensor) -> Tensor:
     return activations.leaky_relu(x, on_axis(x, 1, slopes))
 
 
+operator("_prelu_kernel")(activations.leaky_relu)
+
+
 @operator()
 def rrelu(x: Tensor, lower: float, upper: float, training: bool, _: Any) -> Tensor:
     if training:
@@ -375,8 +378,9 @@ def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
 
 
 @operator("log_sigmoid", "log_sigmoid_forward")
-def log_sigmoid(x: Tensor) -> Tensor:
-    return -activations.softplus(-x)
+def log_sigmoid(x: Tensor) -> list[Tensor]:
+    """A CPU saves the exponential."""
+    return [-activations.softplus(-x), (-abs(x)).apply("exp")]
 
 
 @operator()

@@ -13,11 +13,18 @@ from nnprec.frontends.torch.operators.registry import (
     NARROW_SUMS,
     kernel_has,
     operator,
+    stored_on,
 )
 from nnprec.graph.tensor import Tensor, concat
 from nnprec.numerics.rules import KernelArithmetic
 from nnprec.ops import linear
-from nnprec.ops.attention import attention_scores, fused_attention, masked, without_future
+from nnprec.ops.attention import (
+    attention_and_logsumexp,
+    attention_scores,
+    fused_attention,
+    masked,
+    without_future,
+)
 from nnprec.ops.elementwise import plus
 from nnprec.ops.indexing import along
 from nnprec.ops.linear import einsum
@@ -109,10 +116,32 @@ def scaled_dot_product_attention(
     if dropout:
         raise ValueError("its dropout is random even in eval()")
     q, k, v = (x.with_rank(3) for x in (q, k, v))
+    return fused_attention(visible_scores(q, k, mask, causal, scale), v)
+
+
+@operator("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    _: float,
+    causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> list[Tensor]:
+    """It has no dropout. Each query's logsumexp is saved in float32."""
+    y, logsumexp = attention_and_logsumexp(visible_scores(q, k, attn_mask, causal, scale), v)
+    return [y, stored_on()(logsumexp)]
+
+
+def visible_scores(
+    q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
     scores = attention_scores(q, k, scale)
     if causal:
         scores = without_future(scores)
-    return fused_attention(scores if mask is None else masked(scores, mask), v)
+    return scores if mask is None else masked(scores, mask)
 
 
 @operator("einsum")

@@ -151,6 +151,15 @@ def padded(x: Tensor, amounts: Sequence[int], mode: str, value: Operand | None) 
     return cropped(x, pairs, first_axis=first)
 
 
+def _padded_as(mode: str, x: Tensor, amounts: Sequence[int]) -> Tensor:
+    return padded(x, amounts, mode, None)
+
+
+for _rank in (1, 2, 3):
+    operator(f"reflection_pad{_rank}d")(partial(_padded_as, "reflect"))
+    operator(f"replication_pad{_rank}d")(partial(_padded_as, "replicate"))
+
+
 def _pairs(amounts: Sequence[int]) -> list[tuple[int, int]]:
     """PyTorch lists the last axis first."""
     return [*zip(amounts[::2], amounts[1::2], strict=True)][::-1]

@@ -4,19 +4,22 @@ A function is registered under an operator's name, as `max`, or under one overlo
 Outside ATen the namespace comes first, as in `prims::iota`. It takes the schema's positional
 arguments in order, and those of its keyword arguments that it names. A `Scalar` may arrive as a
 `Tensor`. It may also name `call`; `shape` and `is_complex`, of its first result; `layout`, of its
-first operand; its operands' `types`; and `wide`, the modes in which a recurrent state is float32.
+first operand; its operands' `types`; `wide`, the modes in which a recurrent state is float32; and
+`mixed`, those in which a norm's weights are wider than its input.
 
 Its results need not have the axes of length 1, so `keepdim` can be ignored. Those that it cannot
-give are None, or left off the end. It is not called if they are all empty.
+give are None, or left off the end. It is not called if they are all empty. A result that
+comes straight from `stored_on` has the layer's type on those targets, and stays wide on the others.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from nnprec.frontends.shared.dtypes import is_float
 from nnprec.frontends.shared.registry import Call, Operator, Registry
-from nnprec.graph.nodes import Role
+from nnprec.graph.nodes import Role, Trait
 from nnprec.graph.tensor import Operand, Tensor
 from nnprec.numerics.rules import KernelArithmetic
 from nnprec.precision.modes import CPU, CUDA, on
@@ -61,6 +64,21 @@ def stored_on(*targets: str, skip: Iterable[str] = ()) -> Callable[[Tensor], Ten
     """Rounds a value inside a layer, where those targets' kernels keep it in the layer's type."""
     attrs = {"only": frozenset(targets), "skip": frozenset(skip)}
     return lambda x: x if x.integer else x.builder.cast(x.builder.load(x), Role.RESULT, **attrs)
+
+
+def as_saved(x: Tensor) -> Tensor:
+    """Reads a statistic of the forward pass as it was stored, which may be in float32."""
+    return x.builder.cast(x, Role.READ, only=frozenset())
+
+
+@contextmanager
+def in_registers(beside: Tensor) -> Iterator[None]:
+    """What `kernel_has` says of the layer's sums does not hold of those that are recorded here."""
+    builder, first = beside.builder, len(beside.builder.nodes)
+    yield
+    for node in builder.nodes[first:]:
+        if node.op == "sum":
+            builder.mark(builder.tensor(node.index), Trait.IN_REGISTERS)
 
 
 def cpu_with_onednn() -> list[str]:

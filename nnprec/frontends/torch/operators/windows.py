@@ -30,6 +30,7 @@ from nnprec.ops.resampling import resample
 from nnprec.ops.windows import (
     adaptive_average_pool,
     adaptive_max_pool,
+    adaptive_max_pool_positions,
     average_pool,
     conv,
     conv_transpose,
@@ -61,13 +62,13 @@ def convolution(
     *_: Any,
 ) -> Tensor:
     kernel = weight.shape[2:]
-    strides, dilations = (_for_each_axis(each, len(kernel)) for each in (stride, dilation))
+    strides, dilations = (for_each_axis(each, len(kernel)) for each in (stride, dilation))
     x = x.with_rank(weight.ndim)
     if padding == "same":
         pads = [*map(halves, same_padding(x.shape[2:], kernel, strides, dilations))]
     else:
-        amounts = _for_each_axis(0 if isinstance(padding, str) else padding, len(kernel))  # "valid"
-        extras = _for_each_axis(output_padding if transposed else 0, len(kernel))
+        amounts = for_each_axis(0 if isinstance(padding, str) else padding, len(kernel))  # "valid"
+        extras = for_each_axis(output_padding if transposed else 0, len(kernel))
         pads = [(n, n - extra) for n, extra in zip(amounts, extras, strict=True)]
     # cuDNN takes all but depthwise convolutions, and leaves the bias to another kernel.
     if transposed or not 1 < groups == x.shape[1]:
@@ -99,9 +100,9 @@ def col2im(
 ) -> Tensor:
     """What `fold` runs."""
     x, (kernel, strides, pads) = x.with_rank(3), _geometry(2, kernel, stride, padding)
-    dilations, counts, edges = _for_each_axis(dilation, 2), [], []
+    dilations, counts, edges = for_each_axis(dilation, 2), [], []
     for length, k, s, (n, _), d in zip(
-        _for_each_axis(size, 2), kernel, strides, pads, dilations, strict=True
+        for_each_axis(size, 2), kernel, strides, pads, dilations, strict=True
     ):
         steps, uncovered = divmod(length + 2 * n - span_of(k, d), s)
         counts.append(steps + 1)
@@ -132,7 +133,7 @@ def _max_pool(
     call: Call,
 ) -> list[Tensor]:
     x, geometry = x.with_rank(rank + 2), _geometry(rank, kernel, stride, padding)
-    dilations = _for_each_axis(dilation, rank)
+    dilations = for_each_axis(dilation, rank)
     y = max_pool(x, *geometry, dilations=dilations, ceil_mode=ceil_mode)
     if call.outputs == 1:
         return [y]
@@ -165,19 +166,19 @@ def _adaptive_average_pool(rank: int, x: Tensor, _: Sizes, *, shape: Shape) -> T
     return adaptive_average_pool(x, shape[-rank:])
 
 
-def _adaptive_max_pool(rank: int, x: Tensor, _: Sizes, *, shape: Shape) -> Tensor:
-    return adaptive_max_pool(x, shape[-rank:])
+def _adaptive_max_pool(rank: int, x: Tensor, _: Sizes, *, shape: Shape) -> list[Tensor]:
+    return [adaptive_max_pool(x, shape[-rank:]), adaptive_max_pool_positions(x, shape[-rank:])]
 
 
-def _for_each_axis(values: Sequence[int] | int, count: int) -> tuple[int, ...]:
+def for_each_axis(values: Sequence[int] | int, count: int) -> tuple[int, ...]:
     """One size may stand for those of all the spatial axes."""
     values = (values,) if isinstance(values, int) else tuple(values)
     return values * count if len(values) == 1 else values
 
 
 def _geometry(rank: int, kernel: Sizes, stride: Sizes, padding: Sizes) -> tuple[Shape, Shape, Pads]:
-    pads = [(n, n) for n in _for_each_axis(padding, rank)]
-    return _for_each_axis(kernel, rank), _for_each_axis(stride or kernel, rank), pads
+    pads = [(n, n) for n in for_each_axis(padding, rank)]
+    return for_each_axis(kernel, rank), for_each_axis(stride or kernel, rank), pads
 
 
 for _rank in (1, 2, 3):

@@ -1,0 +1,62 @@
+"""Backward kernels of losses."""
+
+from fractions import Fraction
+
+from nnprec.frontends.torch.operators.losses import MEAN, NONE
+from nnprec.frontends.torch.operators.registry import BOTH, NARROW_STEPS, kernel_has, operator
+from nnprec.graph.tensor import Tensor
+from nnprec.ops.elementwise import clip, sign
+from nnprec.ops.indexing import indices, on_axis, positions
+
+
+@operator("nll_loss_backward", "nll_loss2d_backward")
+def nll_loss_backward(
+    gradient: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    total_weight: Tensor,
+) -> Tensor:
+    kernel_has(x, NARROW_STEPS, *BOTH)
+    x = x.with_rank(2)
+    target = target.reshape(x.shape[0], 1, *x.shape[2:])
+    skipped = target.apply("equal", ignored)
+    if reduction == NONE:
+        gradient = gradient.reshape(*target.shape)
+    slopes = -(gradient / total_weight if reduction == MEAN else gradient)
+    if weight:
+        slopes = slopes * weight.take(skipped.select(0, target))
+    classes = on_axis(x, 1, indices(x, positions(x.shape[1])))
+    return skipped.select(-1, target).apply("equal", classes).select(slopes, 0.0)
+
+
+@operator()
+def mse_loss_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """2 / n is rounded to the tensor's type, in which it may be subnormal."""
+    kernel_has(x, NARROW_STEPS, *BOTH)
+    return (x - target) * (2 * _share(x, reduction)) * gradient
+
+
+@operator()
+def smooth_l1_loss_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Tensor:
+    kernel_has(x, NARROW_STEPS, *BOTH)
+    error = x - target
+    slope = (abs(error) < beta).select(error / beta, sign(error)) if beta else sign(error)
+    return slope * _share(x, reduction) * gradient
+
+
+@operator()
+def huber_loss_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float
+) -> Tensor:
+    kernel_has(x, NARROW_STEPS, *BOTH)
+    return clip(x - target, -delta, delta) * _share(x, reduction) * gradient
+
+
+def _share(x: Tensor, reduction: int) -> Fraction:
+    """Of one element in the loss."""
+    return Fraction(1, x.node.size if reduction == MEAN else 1)

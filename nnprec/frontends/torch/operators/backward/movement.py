@@ -1,0 +1,47 @@
+"""Backward kernels of lookups, slices and padding."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from nnprec.frontends.torch.operators import movement
+from nnprec.frontends.torch.operators.registry import NARROW_SUMS, kernel_has, operator
+from nnprec.graph.backward import adjoint
+from nnprec.graph.tensor import Tensor
+from nnprec.numerics.arrays import Shape
+from nnprec.ops.indexing import added_rows
+from nnprec.precision.modes import CPU
+
+
+@operator()
+def embedding_dense_backward(
+    gradient: Tensor, index: Tensor, count: int, padding: int, by_frequency: bool
+) -> Tensor:
+    """A CPU adds each row to the stored table. CUDA sums a token's rows in float32."""
+    kernel_has(gradient, NARROW_SUMS, CPU)
+    index = index.reshape(index.node.size, 1)
+    rows = gradient.reshape(index.node.size, gradient.shape[-1])
+    if by_frequency:
+        rows = rows / index.apply("equal", index.mT).sum()
+    if padding >= 0:
+        rows = index.apply("equal", padding).select(0.0, rows)
+    return added_rows(rows, index, count)
+
+
+@operator()
+def slice_backward(gradient: Tensor, shape: Shape, *where: Any) -> Tensor:
+    return adjoint(lambda x: movement.sliced(x, *where), shape, gradient)
+
+
+@operator()
+def select_backward(gradient: Tensor, shape: Shape, axis: int, index: int) -> Tensor:
+    return adjoint(lambda x: movement.select(x, axis, index), shape, gradient)
+
+
+def _pad_backward(mode: str, gradient: Tensor, x: Tensor, amounts: Sequence[int]) -> Tensor:
+    return adjoint(lambda x: movement.padded(x, amounts, mode, None), x.shape, gradient)
+
+
+for _rank in (1, 2, 3):
+    operator(f"reflection_pad{_rank}d_backward")(partial(_pad_backward, "reflect"))
+    operator(f"replication_pad{_rank}d_backward")(partial(_pad_backward, "replicate"))
