@@ -3,6 +3,7 @@
 The one unit is the digit. A value is broken if it keeps under one, and a part stands out if it
 keeps one fewer than its whole. Logits and embeddings go by their `health` instead, which
 `measure/vectors.py` finds in the same spirit: they work if they keep nine tenths of what they say.
+So do gradients, in `measure/gradients.py`.
 """
 
 from nnprec.results import Harm, IntegerOutput, OutputResult
@@ -28,7 +29,14 @@ def is_far_below(part: float, whole: float) -> bool:
     return part <= whole - 2 * APART
 
 
+def is_judged(output: OutputResult) -> bool:
+    """One that is exempt counts only if it is not finite."""
+    return not output.exempt or bool(output.nonfinite_samples)
+
+
 def is_usable(output: OutputResult | IntegerOutput) -> bool:
+    if isinstance(output, OutputResult) and not is_judged(output):
+        return True
     if isinstance(output, OutputResult) and output.health:
         return output.health == "works"
     if isinstance(output, IntegerOutput) and output.digits is None:

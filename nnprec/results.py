@@ -15,6 +15,9 @@ Omission = Literal["masked", "padding", "improbable", "infinite"]  # why a value
 Breakdown = Literal["range", "decision", "under_a_digit"]  # where first order ends
 # Of logits or an embedding, from best to worst. "degraded" is a loss that the samples share.
 Health = Literal["works", "degraded", "ruined"]
+# Why an output's digits say nothing. A gradient's terms may cancel exactly, as those of a bias
+# before a batch norm do. A random projection is near zero by chance, and is nobody's loss.
+Exemption = Literal["zero", "projection"]
 Obstacle = Literal["noise", "range", "arithmetic", "effort"]  # why no converter's bits were found
 Severity = Literal["error", "warning", "info"]
 Code = Literal[
@@ -59,6 +62,8 @@ class LayerResult:
     type: str
     module: str = ""  # the user's dotted module name, where the model has one
     moves_only: bool = False  # pure data movement
+    backward: bool = False  # its results are gradients
+    line: str = field(default="", metadata=NOT_IN_JSON)  # of the user's code, as FILE:NUMBER
     storage: str = ""
     digits: float | None = None
     digits_interval: tuple[float, float] | None = None
@@ -123,7 +128,10 @@ class OutputResult(LayerResult):
     perplexity: float | None = None  # of a causal language model
     reference_perplexity: float | None = None
     perplexity_ratio: float | None = None
-    cosine: float | None = None  # of an embedding: the least
+    cosine: float | None = None  # of an embedding or a gradient: the least
+    gain: float | None = None  # of a gradient, along the reference: 1 if its error has no bias
+    underflow: float | None = None  # the part of a gradient's nonzero values that became 0
+    exempt: Exemption | None = None  # from every limit, though it must still be finite
     health: Health | None = None
 
 
@@ -266,6 +274,7 @@ class Run:
     output: OutputResult  # the worst of `outputs`
     outputs: list[OutputResult]
     integer_outputs: list[IntegerOutput] = field(default_factory=list)
+    loss_scale_range: tuple[float, float] | None = None  # the powers of two that are safe
     real_run: RealRun | None = None
     worst_case: WorstCase | None = None
     sources: list[SourceShare]  # largest first; none if the error cannot be attributed
@@ -344,6 +353,16 @@ Note = str | InputOrigin | WeightsOrigin | QuantizeNote
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrainingStep:
+    """What was differentiated. Each figure of a gradient is over whole batches."""
+
+    # The model's own, that of a language model's text, `train.loss`, or a seeded projection.
+    loss: Literal["own", "text", "mse", "cross_entropy", "projection"]
+    batch_size: int
+    loss_scale: float = 1.0  # the gradients are those of the loss times this
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     schema: int = 1
     name: str = ""
@@ -356,6 +375,7 @@ class Report:
     shortcuts: list[str] = field(default_factory=list)  # where the budget of effort bit
     quantised: bool = False  # the file is, so its weights count as exact
     original: str | None = None  # the name of the model that gave the reference, if another did
+    step: TrainingStep | None = None  # with --gradients
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck
     runs: list[Run]

@@ -66,6 +66,7 @@ def analyze(
 
     With a budget and a declared input error, it also finds the fewest converter bits that meet it.
     """
+    _refuse_idle_train(options)
     dump = output_path(dump, "--dump", ".npz")
     task = Task.load(model, options, writes=[dump], budget=budget, needs=Needs(IMPORTED_DTYPES))
     precisions = task.job.precisions(default_dtypes(task.job))
@@ -76,6 +77,13 @@ def analyze(
     if dump is not None:
         _dump(task, precisions[0], report, dump)
     return task.finish(Analysis(**worded(report)))
+
+
+def _refuse_idle_train(options: Options) -> None:
+    if options.get("train") and not options.get("gradients"):
+        raise UserError(
+            "these keys are for a training step", place="--train", hint="add --gradients"
+        )
 
 
 def _converter_budget(
@@ -123,6 +131,9 @@ def check(
 
     If it does, `export` names the C file to write for a network in fixed point.
     """
+    _refuse_idle_train(options)
+    if export is not None and options.get("gradients"):
+        raise UserError("C is written for inference, and not with --gradients", place="--export")
     c_files = None if (path := output_path(export, "--export", ".c")) is None else CExport.at(path)
     if max_drop is not None and baseline is None:
         raise UserError("there is no --baseline to drop from", place="--max-drop")
@@ -177,6 +188,7 @@ def compare(
 
     With `vary`, there is a run for each value of some keys of the file, in each dtype.
     """
+    _refuse_idle_train(options)
     if keys := parse_vary(several(vary)):
         return VariedRequest(model, options, budget, min_digits).compare(keys)
     needs = replace(ANY_DTYPE, verdict=min_digits is not None or bool(budget))

@@ -34,6 +34,8 @@ class Options(TypedDict, total=False):
     device: object  # a name, or PyTorch's device
     precision: File | Mapping[str, Any] | Planning | None
     original: ModelSource | None  # for analyze, compare and check
+    gradients: bool | None  # likewise
+    train: Settings | None  # keys of `train:`, with `gradients` and for train
     data: Arrays | None
     text: File | Iterable[str] | None  # a file with one sample a line, or the samples
     tokens: int | None
@@ -48,6 +50,12 @@ class Options(TypedDict, total=False):
     report: File | Sequence[File] | None
     scheduler: object  # a Dask scheduler's address, or a client
     progress: Progress | None
+
+
+def refuse_options(options: Options, command: str, *keys: str) -> None:
+    for key in keys:
+        if options.get(key) is not None and options.get(key) is not False:
+            raise UserError(f"{command} has no such option", place=key)
 
 
 def several(given: Any) -> list[Any]:

@@ -8,7 +8,16 @@ from numbers import Integral, Real
 from typing import Any, Unpack
 
 from nnprec.api.firmware import CExport
-from nnprec.api.options import File, ModelSource, Options, output_path, paths, settings, several
+from nnprec.api.options import (
+    File,
+    ModelSource,
+    Options,
+    output_path,
+    paths,
+    refuse_options,
+    settings,
+    several,
+)
 from nnprec.api.task import Task
 from nnprec.config.overrides import Settings, after_set
 from nnprec.engine.heap import tidying_up
@@ -52,6 +61,7 @@ def plan(
     With `dtype="fixed"` it chooses fixed-point formats, among the `word_lengths` if any are given.
     No product or partial sum then needs more than `accumulator_bits`, and `export` writes C.
     """
+    refuse_options(options, "plan", "gradients", "train")
     fixed = _is_fixed(options.get("dtype"))
     if max_bits is not None:
         max_bits = _checked_bits(max_bits, fixed)

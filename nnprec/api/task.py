@@ -84,6 +84,8 @@ class Task:
             writer_for(path)
         if progress is not None and not callable(progress):
             raise UserError("expected a function of (stage, done, total)", place="progress")
+        if options.get("gradients"):
+            needs = replace(needs, step=True)
         dtypes, original = several(options.get("dtype")), options.get("original")
         job = load_job(
             model_source(model),
@@ -102,6 +104,7 @@ class Task:
             seed=options.get("seed"),
             exclude_columns=several(options.get("exclude_columns")),
             targets=targets,
+            train=settings(options.get("train")),
             edits=edits,
             like=like,
             needs=needs,

@@ -5,7 +5,15 @@ from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any, Unpack
 
-from nnprec.api.options import Arrays, ModelSource, Options, file_or_arrays, model_source, settings
+from nnprec.api.options import (
+    Arrays,
+    ModelSource,
+    Options,
+    file_or_arrays,
+    model_source,
+    refuse_options,
+    settings,
+)
 from nnprec.api.task import Task
 from nnprec.config.document import as_path, is_array
 from nnprec.config.file import Config, ModuleSource, names_module, own_config
@@ -35,8 +43,7 @@ def verify(
     """
     if outputs is None:
         raise UserError("there is nothing to verify", place="outputs")
-    if options.get("scheduler") is not None:
-        raise UserError("verify has no such option", place="scheduler")
+    refuse_options(options, "verify", "scheduler", "gradients", "train")
     if callable(outputs) and not isinstance(outputs, type):
         return _of_module(model, outputs, options)
     path = as_path(outputs, "outputs") if isinstance(outputs, str | PathLike) else None

@@ -68,6 +68,8 @@ _OPTIONS = _SHARED | {
     "json": _keyword(_Json, False),
     "everything": _flag("--all", "Show every layer and finding."),
     "no_measure": _flag("--no-measure", "Predict only."),
+    "gradients": _flag("--gradients", "Judge a training step: the loss, and each gradient."),
+    "train": _option(list[str], "KEY=VALUE", "A `train:` key; repeatable."),
     "dump": _option(Path, "FILE.npz", "Write each layer's simulated and reference values."),
     "min_digits": _option(float, "D", "The least digits that every output must keep."),
     "budget": _option(
@@ -133,7 +135,7 @@ def init(
     write("".join(f"{name:{width}}  {about}\n" for name, about in examples.items()), sys.stdout)
 
 
-@_takes("json everything no_measure dump min_digits budget")
+@_takes("gradients train json everything no_measure dump min_digits budget")
 def analyze(model: _Model, **options: Any) -> None:
     """How many digits does each layer keep and lose, and why?
 
@@ -144,7 +146,7 @@ def analyze(model: _Model, **options: Any) -> None:
     _shown("analyze", model, measure=measure, **options)
 
 
-@_takes("json everything min_digits budget vary")
+@_takes("gradients train json everything min_digits budget vary")
 def compare(model: _Model, **options: Any) -> None:
     """Which dtype can I afford?
 
@@ -157,7 +159,7 @@ def compare(model: _Model, **options: Any) -> None:
     _shown("compare", model, **options)
 
 
-@_takes("json everything min_digits budget baseline max_drop export")
+@_takes("gradients train json everything min_digits budget baseline max_drop export")
 def check(model: _Model, **options: Any) -> None:
     """Is the precision budget still met?
 
@@ -193,7 +195,7 @@ def verify(model: _Model, **options: Any) -> None:
 
 
 @_takes(
-    "json everything epochs learning_rate master_weights loss_scale save",
+    "train json everything epochs learning_rate master_weights loss_scale save",
     without="original reference dps calibration output_kind scheduler text tokens",
 )
 def train(model: _Model, **options: Any) -> None:

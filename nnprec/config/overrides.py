@@ -12,6 +12,7 @@ from nnprec.config.file import Config, read_config
 from nnprec.config.input import InputConfig
 from nnprec.config.precision import LayerPrecision, PrecisionConfig, ScaledConfig
 from nnprec.config.section import Section, shown, spelled
+from nnprec.config.train import TrainConfig
 from nnprec.config.vary import Edit, edited
 from nnprec.errors import OptionPlace, UserError
 from nnprec.precision.keys import OPERAND_KEYS, Precision
@@ -19,6 +20,7 @@ from nnprec.precision.keys import OPERAND_KEYS, Precision
 S = TypeVar("S", bound=Section)
 
 Settings = Mapping[str, object] | str | Sequence[str]  # {key: value}, or "key=value"
+_EXAMPLES = {"--budget": "min_digits=3", "--train": "loss_scale=1024"}
 
 
 def input_with(input: InputConfig, data: object, text: object, **others: object) -> InputConfig:
@@ -51,6 +53,16 @@ def precision_with(
     elif source is not None and (block := read_config(source, edits).precision) is None:
         raise UserError("the file has no `precision:` block", place=str(source))
     return after_set(block, settings).with_options(dtype=dtypes or None)
+
+
+def train_with(
+    block: TrainConfig | None, settings: Settings, targets: object = None
+) -> TrainConfig | None:
+    for place, key, value in _each("--train", settings):
+        block = (block or TrainConfig.empty()).with_key(place, key.removeprefix("train."), value)
+    if targets is not None:
+        block = (block or TrainConfig.empty()).with_options(targets=targets)
+    return block
 
 
 def after_set(
@@ -97,8 +109,7 @@ def _each(option: str, settings: Settings) -> Iterator[tuple[str, str, Any]]:
             raise UserError(cause, place=option)
         key, _, value = (part.strip() for part in setting.rpartition("="))
         if not key or not value:
-            example = "min_digits=3" if option == "--budget" else "accumulate=float16"
-            hint = f"as in {example}"
+            hint = f"as in {_EXAMPLES.get(option, 'accumulate=float16')}"
             raise UserError("expected KEY=VALUE", place=f"{option} {setting}", hint=hint)
         yield f"{option} {setting}", _own(key), value
 

@@ -112,10 +112,16 @@ class Excerpt:
             self.judged |= found.judged
             walks.advance(found.stage)
         self._outputs = [self.judged[point.node] for point in reference.points.outputs]
-        each = [[*map(x.sample_norms, walks.finish(i, x))] for i, x in enumerate(self._outputs)]
+        each = [
+            [x.norms, x.uncancelled]
+            if x.node.is_gradient
+            else [*map(x.sample_norms, walks.finish(i, x))]
+            for i, x in enumerate(self._outputs)
+        ]
         own = np.array([truth.norms for truth in self._outputs])
         sizes: Array = np.array(each).swapaxes(0, 1)
-        self.against = figures.measurement.typical.yardstick.of_outputs(own, sizes)
+        against = figures.measurement.typical.yardstick.of_outputs(own, sizes)
+        self.against = np.maximum(against, [x.uncancelled for x in self._outputs])
         self.samples: int = own.shape[1]
 
     def __enter__(self) -> Self:

@@ -9,10 +9,15 @@ import numpy as np
 from nnprec.engine.witness import Witness
 from nnprec.graph.nodes import Graph, Node, Trait
 from nnprec.numerics.arrays import Array
-from nnprec.results import Finding, Note
+from nnprec.results import Finding, Note, TrainingStep
 
 OutputKind = Literal["values", "logits", "embedding"]
 Box = Mapping[str, tuple[Array, Array]]  # each input's lowest and highest sample
+
+# A training step's outputs are the loss, and GRADIENT + each trainable parameter's name.
+LOSS, GRADIENT = "loss", "grad/"
+# Its exact inputs, whose names no argument can have.
+TARGETS, LOSS_SCALE = "train.targets", "train.loss_scale"
 
 
 class Samples(Protocol):
@@ -84,6 +89,12 @@ class Model:
     box: Box | None = None  # of the inputs for which the answer must hold
     witness: Witness | None = None  # a PyTorch model itself
     parts: tuple["Model", ...] = ()  # a converted model and its original, each as it was loaded
+    step: TrainingStep | None = None  # if the graph is one, and its samples are `Batches`
+
+    @property
+    def given_samples(self) -> int:
+        """How many of the user's samples are run."""
+        return self.samples.count * (self.step.batch_size if self.step else 1)
 
     @property
     def evaluations(self) -> int:

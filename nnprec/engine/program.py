@@ -27,6 +27,8 @@ class Program:
         self.original: Program | None = Program(graph.original) if graph.original else None
         self.results = {index for layer in graph.layers for index in layer.results}
         self.nodes = graph.ancestors(self.results | set(graph.outputs.values()))
+        # Held until the last stage. Gradients, which are as many as the weights, are not.
+        self.ends = {i for i in graph.outputs.values() if not graph.nodes[i].is_gradient}
         large = (node.index for node in self.nodes if node.constant and node.size > SMALL_CONSTANT)
         self.frozen = {node.index for node in graph.ancestors(large)}
         for node in self.nodes:
@@ -67,7 +69,7 @@ class Program:
     @cached_property
     def width(self) -> int:
         """How many of them must be in memory at once."""
-        stages = cut(self.live, set(self.graph.outputs.values()), self._per_evaluation, 1, 0)
+        stages = cut(self.live, self.ends, self._per_evaluation, 1, 0)
         return max(1, *(stage.values for stage in stages))
 
     @cached_property
@@ -95,8 +97,7 @@ class Program:
             return self._copied(node) * (1 if node.constant else evaluations) + self._weights(node)
 
         if evaluations not in self._stages:
-            ends = set(self.graph.outputs.values())
-            self._stages[evaluations] = cut(self.live, ends, held, evaluations, STAGE_VALUES)
+            self._stages[evaluations] = cut(self.live, self.ends, held, evaluations, STAGE_VALUES)
         return self._stages[evaluations]
 
     def batches(self, evaluations: int, held: int = 0) -> list[range]:

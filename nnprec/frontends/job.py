@@ -9,10 +9,9 @@ from nnprec.config.budget import VECTOR_KEYS, BudgetConfig, Limits
 from nnprec.config.document import from_option
 from nnprec.config.file import EVERY_OUTPUT, Config, is_yaml, own_config
 from nnprec.config.input import Data
-from nnprec.config.overrides import Settings, input_with, precision_with, with_settings
+from nnprec.config.overrides import Settings, input_with, precision_with, train_with, with_settings
 from nnprec.config.precision import PrecisionConfig
 from nnprec.config.section import Section
-from nnprec.config.train import TrainConfig
 from nnprec.config.vary import Edit
 from nnprec.data.arrays import is_table
 from nnprec.engine.model import Model, OutputKind, holds_probabilities
@@ -65,6 +64,7 @@ def load_job(
     seed: int | None = None,
     exclude_columns: Sequence[str] = (),
     targets: object = None,
+    train: Settings = (),
     edits: Sequence[Edit] = (),
     like: Job | None = None,
     needs: Needs = ANY_DTYPE,
@@ -81,6 +81,8 @@ def load_job(
         raise UserError(f"{own.imported} has its own weights", place="--weights")
     block = precision_with(own, precision, settings, dtypes, edits)
     original = original or own.original
+    if original and needs.step:
+        raise UserError("a training step takes one model, and no original", place="--original")
     if original and own.imported and not (block.dtype or block.storage):  # run the file as it is
         block = block.with_options(dtype=[DECLARED])
     input = input_with(
@@ -98,15 +100,13 @@ def load_job(
     input.refuse_mixed_sources()
     if own.module is None:
         input.refuse_text()
-    train = own.train
-    if targets is not None:
-        train = (train or TrainConfig.empty()).with_options(targets=targets)
-    for each in filter(None, (own.train, train)):  # a column of targets is never an input
+    training = train_with(own.train, train, targets)
+    for each in filter(None, (own.train, training)):  # a column of targets is never an input
         input = each.targets.withheld_from(input)
     own = own.model_copy(update={"original": original})
     limits = with_settings(own.budget or BudgetConfig.empty(), Limits, "--budget", budget)
     config = own.with_options(weights=weights, seed=seed).model_copy(
-        update={"input": input, "precision": block, "budget": limits, "train": train}
+        update={"input": input, "precision": block, "budget": limits, "train": training}
     )
 
     precisions = block.precisions(needs.dtypes)

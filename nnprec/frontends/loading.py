@@ -16,6 +16,7 @@ from nnprec.engine.model import Model
 from nnprec.errors import UserError, require
 from nnprec.frontends.shared.needs import Modes, Needs
 from nnprec.frontends.yaml import load_network
+from nnprec.frontends.yaml.step import load_step
 from nnprec.graph.primitives import Fact
 
 _DOMAIN_TRIALS = 4  # evaluations
@@ -25,6 +26,9 @@ def load_model(
     config: Config, path: Path | None, modes: Modes, needs: Needs
 ) -> tuple[Model, list[Path]]:
     """The model, and the files that it was read from. Only a PyTorch model has `modes`."""
+    if config.onnx and needs.step:
+        hint = "give the PyTorch module, or write its layers in a YAML file"
+        raise UserError("an ONNX model cannot be trained", place=str(config.onnx), hint=hint)
     if config.onnx:
         require("onnx", "reading ONNX models", str(path or config.onnx))
         from nnprec.frontends.onnx import load_onnx
@@ -40,7 +44,8 @@ def load_model(
 
         model, files = load_torch(config.module, config.input, config.seed, modes, needs)
     else:
-        return load_network(config, config.name or (path.stem if path else "")), []
+        model = load_network(config, config.name or (path.stem if path else ""))
+        return load_step(model, config) if needs.step else model, []
     return replace(model, name=config.name or model.name), files
 
 

@@ -96,6 +96,12 @@ class Builder:
         self.layers[0].results.append(stored.node.index)
         return stored
 
+    def given(self, name: str, shape: Shape, *, integer: bool = False) -> Tensor:
+        """An input that is no part of a sample, such as a loss's targets. Nothing rounds it yet."""
+        x = self.emit("input", (), shape, integer=integer, name=name)
+        self.inputs[name] = x.node.index
+        return x
+
     def parameter(
         self,
         name: str,

@@ -49,6 +49,7 @@ class Trait(Flag):
     ONE_PASS = auto()  # a variance as mean(x^2) - mean(x)^2
     RESTORED = auto()  # from a quantised file's codes
     IN_REGISTERS = auto()  # a sum that is wide, even in a kernel that stores its other running sums
+    GRADIENT = auto()  # a parameter's, as a training step gives it
 
 
 class LazyArray(ABC):
@@ -93,6 +94,10 @@ class Node:
         return value.read() if isinstance(value, LazyArray) else value
 
     @property
+    def is_gradient(self) -> bool:
+        return Trait.GRADIENT in self.traits
+
+    @property
     def is_parameter(self) -> bool:
         """A stored tensor. A layer's own constants have names too, but are plain numbers."""
         array = isinstance(self.attrs.get("value"), np.ndarray | LazyArray)
@@ -123,6 +128,10 @@ class Layer:
     lookup: Lookup | None = None  # a simulation reads this table, and the reference never does
     part_of: str = ""  # the layer that takes its share, if it has no result to report
     kernels: Mapping[str, KernelArithmetic] = field(default_factory=dict)  # PyTorch's, by target
+    line: str = (
+        ""  # of the user's code; in a backward pass, that of the step that it differentiates
+    )
+    backward: bool = False  # its results are gradients
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnprec.engine.executor import Batch
 from nnprec.measure.features import feature_norms
+from nnprec.measure.gradients import GradientStats
 from nnprec.measure.outputs import LabelStats, OutputBatch, OutputSpread, measure_output
 from nnprec.measure.readings import Reading
 from nnprec.measure.vectors import measure_vectors
@@ -26,7 +27,9 @@ class BatchErrors:
     norms: Array  # (points, samples)
     largest: Array  # |error|, by point
     totals: Array  # of the signed errors, by point
-    outputs: list[OutputBatch]
+    # By the outputs' positions. Each is either among `outputs` or among `gradients`.
+    outputs: dict[int, OutputBatch]
+    gradients: dict[int, GradientStats]
     labels: list[LabelStats]
     vectors: dict[int, Array]  # by the position of each output that is logits or an embedding
 
@@ -61,8 +64,9 @@ class BatchFigures:
     samples: range
     norms: Array  # of the reference: (points, samples)
     sizes: Array  # as `Yardstick` takes them
-    features: list[Array]  # by output, with a row for each field of `FeatureSizes`
-    spreads: list[OutputSpread]
+    uncancelled: Array  # by point, over these samples
+    features: dict[int, Array]  # by output, with a row for each field of `FeatureSizes`
+    spreads: dict[int, OutputSpread]
     ranges: BatchRanges
     errors: list[BatchErrors]
 
@@ -81,28 +85,35 @@ def measure_batch(
     walks = [reading.walk(feed, batch.evaluations.start) for reading in readings]
     size_walks, ranges = reference.size_walks(trace), BatchRanges()
     norms: dict[int, Array] = {}
+    uncancelled: dict[int, Array] = {}
     outputs: dict[int, JudgedValues] = {}
     for found in reference.judge(trace, batch=batch):
         ranges.note(found, limits, count)
         norms |= {index: judged.norms for index, judged in found.judged.items()}
-        outputs |= {i: x for i, x in found.judged.items() if i in points.output_nodes}
+        uncancelled |= {i: x.uncancelled for i, x in found.judged.items()}
+        outputs |= {i: x for i, x in found.judged.items() if i in reference.program.ends}
         size_walks.advance(found.stage)
         for walk, own in zip(walks, errors, strict=True):
             walk.advance(found.stage, found.judged, partial(own.see, found.judged))
 
-    sizes, features, rows = [], [], reference.graph.rows
+    sizes, features, spreads, rows = [], {}, {}, reference.graph.rows
     for position, point in enumerate(points.outputs):
+        if point.is_gradient:
+            sizes.append([norms[point.node], uncancelled[point.node]])
+            continue
         judged = outputs[point.node]
         both = size_walks.finish(position, judged)
         sizes.append([judged.sample_norms(x)[:count] for x in both])
         arrays = judged.live_reference, *both, judged.dwarfing, np.sign(judged.dwarfing)
-        features.append(np.array([feature_norms(judged, x, rows, count) for x in arrays]))
+        features[position] = np.array([feature_norms(judged, x, rows, count) for x in arrays])
+        spreads[position] = OutputSpread.of(judged, count)
     return BatchFigures(
         samples,
         points.by_point(norms, count),
         np.swapaxes(sizes, 0, 1),
+        np.hypot.reduce(points.by_point(uncancelled, count), 1),
         features,
-        [OutputSpread.of(outputs[point.node], count) for point in points.outputs],
+        spreads,
         ranges,
         [each.by_point() for each in errors],
     )
@@ -118,6 +129,7 @@ class _ErrorsSoFar:
         self._largest: dict[int, float] = {}
         self._totals: dict[int, float] = {}
         self._outputs: dict[int, OutputBatch] = {}
+        self._gradients: dict[int, GradientStats] = {}
         self._labels: dict[int, LabelStats] = {}
         self._vectors: dict[int, Array] = {}
 
@@ -126,7 +138,9 @@ class _ErrorsSoFar:
         error = judged.error(value)
         self._norms[index], self._largest[index] = judged.sample_norms(error), peak(error)
         self._totals[index] = judged.total(error, self._samples)
-        if index in self._points.output_nodes:
+        if judged.node.is_gradient:
+            self._gradients[index] = GradientStats.of(judged, value)
+        elif index in self._points.output_nodes:
             self._see_output(judged, value)
         elif index in self._points.all_output_nodes:
             self._labels[index] = LabelStats.of(judged, value, self._samples)
@@ -145,7 +159,8 @@ class _ErrorsSoFar:
             points.by_point(self._norms, self._samples),
             np.array([max((self._largest[i] for i in x.nodes), default=0.0) for x in points]),
             np.array([sum(self._totals[i] for i in x.nodes) for x in points]),
-            [self._outputs[point.node] for point in points.outputs],
+            points.by_output(self._outputs),
+            points.by_output(self._gradients),
             [self._labels[point.node] for point in points.integer_outputs],
             self._vectors,
         )

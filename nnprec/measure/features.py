@@ -36,9 +36,9 @@ class FeatureAxis:
 
 
 def feature_axes(node: Node, rows: int) -> list[FeatureAxis]:
-    """Those that have several positions, less a leading one for the batch."""
+    """Those that have several positions, less a leading one for the batch. A gradient has none."""
     axes, stop = [], 0
-    for axis, length in enumerate(node.shape):
+    for axis, length in enumerate(() if node.is_gradient else node.shape):
         if length > 1 and (axis, length) != (0, rows):
             last = axis == len(node.shape) - 1
             axes.append(FeatureAxis(axis, length, last, slice(stop, stop + length)))
@@ -52,6 +52,8 @@ _DWARFED = FeatureAxis(None, 1, False, slice(-1, None))
 def feature_norms(truth: JudgedValues, values: Array, rows: int, count: int) -> Array:
     """Over the first `count` samples, since any others only fill a fixed batch size."""
     node = truth.node
+    if node.is_gradient:
+        return np.zeros(1)
     if count < truth.samples and truth.order is not None and not node.constant:
         filling = truth.by_sample(np.arange(values.size).reshape(values.shape))[count:]
         values = values.copy()

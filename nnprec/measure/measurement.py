@@ -1,6 +1,6 @@
 """One pass over all the samples: figures of the reference, and the errors of each reading."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from nnprec.measure.batch import BatchErrors, BatchFigures, measure_batch
 from nnprec.measure.errors import ErrorStats, Groups, TypicalSamples
+from nnprec.measure.gradients import GradientStats
 from nnprec.measure.outputs import LabelStats, OutputSpread, OutputStats
 from nnprec.measure.readings import InputAlone, Reading, with_input_alone
 from nnprec.measure.vectors import VectorStats
@@ -37,7 +38,7 @@ def measure(
     asked = readings if simulate else []
     taken = with_input_alone(reference, asked)
     found = Measurement(reference, taken, len(asked))
-    held = len(points) + _OUTPUT_COPIES * sum(point.size for point in points.outputs)
+    held = len(points) + _OUTPUT_COPIES * sum(x.size for x in points.outputs if not x.is_gradient)
     job = partial(measure_batch, reference, taken, limits)
     batches = program.batches(model.evaluations, held)
     for batch in reference.executor.map(job, model, program, batches, stage):
@@ -59,7 +60,7 @@ class Measurement:
             for reading, errors in zip(readings, self._all, strict=True)
             if isinstance(reading, InputAlone)
         }
-        self.norms = np.zeros(len(points))
+        self.norms, self.uncancelled = np.zeros((2, len(points)))  # they differ only in gradients
         self.features = [FeatureSizes(*np.zeros((5, 1))) for _ in points.outputs]
         self.spreads = [OutputSpread(*np.zeros((3, 1))) for _ in points.outputs]
         self.peaks: dict[int, float] = {}  # each live node's largest finite magnitude
@@ -72,9 +73,11 @@ class Measurement:
         ranges, first = batch.ranges, batch.samples.start
         self.typical.add(first, batch.norms, batch.sizes)
         self.norms = np.hypot(self.norms, norms(batch.norms, len(self.norms)))
-        self.features = [FeatureSizes(*x) for x in map(np.hypot, self.features, batch.features)]
-        with np.errstate(all="ignore"):
-            self.spreads = [*map(OutputSpread.__add__, self.spreads, batch.spreads)]
+        self.uncancelled = np.hypot(self.uncancelled, batch.uncancelled)
+        for position, sizes in batch.features.items():
+            self.features[position] = FeatureSizes(*np.hypot(self.features[position], sizes))
+            with np.errstate(all="ignore"):
+                self.spreads[position] += batch.spreads[position]
         for index, peaks in ranges.past_limits.items():
             if ranges.peaks[index] > self.peaks.get(index, 0.0):
                 self.peak_evaluations[index] = first // self._rows + int(peaks.argmax())
@@ -102,6 +105,7 @@ class RunErrors:
         self.stats = ErrorStats(typical)
         self.largest, self.totals = np.zeros((2, len(points)))
         self.outputs = [OutputStats(typical.groups) for _ in points.outputs]
+        self.gradients: dict[int, GradientStats] = defaultdict(GradientStats)  # by output
         self.labels = [LabelStats() for _ in points.integer_outputs]
         self.vectors = {
             position: VectorStats(point.vectors, typical.groups)
@@ -118,8 +122,10 @@ class RunErrors:
         with np.errstate(all="ignore"):  # infinities of both signs
             self.totals = self.totals + errors.totals
         self.labels = [*map(LabelStats.__add__, self.labels, errors.labels)]
-        for stats, output in zip(self.outputs, errors.outputs, strict=True):
-            stats.add(first, output)
+        for position, output in errors.outputs.items():
+            self.outputs[position].add(first, output)
+        for position, gradient in errors.gradients.items():
+            self.gradients[position] += gradient
         for position, figures in errors.vectors.items():
             self.vectors[position].add(first, figures)
         self._add_offenders(batch, errors)

@@ -19,6 +19,7 @@ from nnprec.graph.nodes import Node
 from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.norms import norms, peaks
+from nnprec.reference.gradients import GradientTerms, last_sums
 from nnprec.reference.masks import VANISHING, Masks, improbable
 from nnprec.reference.owners import sample_orders
 from nnprec.reference.points import Points
@@ -37,6 +38,7 @@ class JudgedValues:
     left_out: Mapping[Omission, Array] = field(default_factory=dict)  # where, for each reason
     hidden: Array | None = None  # where, for any reason
     norms: Array = field(default_factory=lambda: np.zeros(0))  # of each sample's reference
+    terms: Array | float = 0.0  # likewise, of a gradient's, had they not cancelled
 
     def leaving_out(self, left_out: Mapping[Omission, Array], output: bool) -> "JudgedValues":
         """The truth, ready for use. An output with nothing but infinities cannot pass."""
@@ -52,6 +54,11 @@ class JudgedValues:
             if output and np.isinf(reference).all():
                 reference = np.full_like(reference, np.nan)
         return replace(self, reference=reference, left_out=left_out, hidden=hidden, norms=sizes)
+
+    @property
+    def uncancelled(self) -> Array:
+        """The `norms` or, for a gradient that is small because its terms cancel, theirs."""
+        return np.maximum(self.norms, self.terms)
 
     @property
     def live_reference(self) -> Array:
@@ -152,6 +159,7 @@ class Selection:
         self._logits = {point.node for point in points.outputs if point.kind == "logits"}
         self._logits -= {point.node for point in points.outputs if point.kind != "logits"}
         self._masks, self.padding = Masks(program, self._logits), Padding(model, program)
+        self._sums = last_sums(model.graph)
         self._plans: dict[int, tuple[list[Stage], list[Node]]] = {}
 
     def stages(self, evaluations: int) -> list[Stage]:
@@ -160,11 +168,11 @@ class Selection:
     def judge(
         self, trace: Trace, nodes: Collection[int] | None = None, batch: Batch | None = None
     ) -> Iterator[JudgedStage]:
-        count, outputs = evaluations_in(trace.feed), self.points.all_output_nodes
+        count, outputs = evaluations_in(trace.feed), self._program.ends
         late, fates = self._plan(count)[1], dict[int, Array]()
         wanted = set(self.points.nodes if nodes is None else nodes)
         waiting = {node.index for node in late}
-        padding = self.padding.find(trace.feed)
+        padding, terms = self.padding.find(trace.feed), GradientTerms(self._sums, count)
 
         def judged(
             found: StageValues, steps: Sequence[Node], own: set[int]
@@ -172,6 +180,9 @@ class Selection:
             masked = self._masks.find(steps, found.values, fates, count)
             masked = {i: where for i, where in masked.items() if i not in self.points.output_nodes}
             values = {i: self._judged(i, found.values[i], count, masked, padding) for i in own}
+            terms.note(found)
+            for i in own & self._sums.keys():
+                values[i] = replace(values[i], terms=terms.of(i, values[i].norms))
             yield JudgedStage(**vars(found), judged=values, masked=set(masked))
             values.clear()
 

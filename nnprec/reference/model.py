@@ -53,7 +53,11 @@ class ReferenceModel:
         self.calibration = Calibration(model, program, executor)
         self.points = Points(model)
         self._selection = Selection(model, program, self.points)
-        self.sizes = [sizes_of(self.graph, point.node) for point in self.points.outputs]
+        self.sizes = {
+            position: sizes_of(self.graph, point.node)
+            for position, point in enumerate(self.points.outputs)
+            if not point.is_gradient
+        }
         self._use(arithmetic)
         self.tokens = predicted_tokens(model, self.runner, self._selection.padding)
 

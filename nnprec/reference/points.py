@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from nnprec.engine.model import Model, OutputKind, vector_kind
 from nnprec.numerics.arrays import Array
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Point:
     tensor: str = ""  # an output's name
     kind: OutputKind = "values"  # as it was declared
     vectors: OutputKind = "values"  # that, if each sample has whole vectors of it
+    is_gradient: bool = False  # it is judged whole, and has no features
 
     @property
     def node(self) -> int:
@@ -67,6 +71,10 @@ class Points:
         """The positions, among the outputs, of those that have a KL divergence."""
         return [i for i, point in enumerate(self.outputs) if point.vectors == "logits"]
 
+    def by_output(self, figures: Mapping[int, T]) -> dict[int, T]:
+        """Some nodes' figures, by the positions of the outputs that they are."""
+        return {i: figures[x.node] for i, x in enumerate(self.outputs) if x.node in figures}
+
     def by_point(self, norms: Mapping[int, Array], samples: int) -> Array:
         """Nodes' norms as (points, ..., samples)."""
         lead = next(iter(norms.values())).shape[:-1]
@@ -85,4 +93,7 @@ def _point(model: Model, layer: int, nodes: Sequence[int], output: str | None = 
     if output is None:
         return Point(layer, tuple(nodes), *counts)
     kind = model.output_kinds.get(output, "values")
-    return Point(layer, tuple(nodes), *counts, output, kind, vector_kind(model, output))
+    is_gradient = model.graph.nodes[nodes[0]].is_gradient
+    return Point(
+        layer, tuple(nodes), *counts, output, kind, vector_kind(model, output), is_gradient
+    )

@@ -10,7 +10,7 @@ A sigmoid's 1e-9 has the unswitched size 1, so nothing is lost if it becomes 0. 
 weights has the size 1e-9 on both counts, so it is lost.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -181,16 +181,18 @@ def sizes_of(graph: Graph, output: int) -> Sizes:
 class SizeWalks:
     """An output whose sizes are the original's is walked at the end, through that model's trace."""
 
-    def __init__(self, graph: Graph, sizes: Sequence[Sizes], trace: Trace) -> None:
+    def __init__(self, graph: Graph, sizes: Mapping[int, Sizes], trace: Trace) -> None:
+        """`sizes` are by the outputs' positions."""
         self._sizes, self._trace = sizes, trace
-        self._originals = [trace.original if x.graph is not graph else None for x in sizes]
-        pairs = zip(sizes, self._originals, strict=True)
-        self._walks = [each.walks(original or trace) for each, original in pairs]
+        self._originals = {
+            i: None if x.graph is graph else trace.original for i, x in sizes.items()
+        }
+        self._walks = {i: x.walks(self._originals[i] or trace) for i, x in sizes.items()}
 
     def advance(self, stage: Stage) -> None:
-        for sizes, walks, original in zip(self._sizes, self._walks, self._originals, strict=True):
-            if not original:
-                sizes.advance(walks, stage)
+        for position, sizes in self._sizes.items():
+            if not self._originals[position]:
+                sizes.advance(self._walks[position], stage)
 
     def finish(self, position: int, judged: JudgedValues) -> list[Array]:
         """Both sizes of one output's values, and 0 for those that are not judged."""

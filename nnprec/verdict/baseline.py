@@ -100,8 +100,8 @@ def _other_samples(report: Any, model: Model) -> str | None:
     then, now = _stored_origins(report), [f"{x.how} {x.what}" for x in origins]
     if then and then != now:
         return f"its inputs were {' and '.join(then)}, but these were {' and '.join(now)}"
-    if (count := report.get("samples", model.samples.count)) != model.samples.count:
-        return f"it has {count:,}, and this run has {model.samples.count:,}"
+    if (count := report.get("samples", model.given_samples)) != model.given_samples:
+        return f"it has {count:,}, and this run has {model.given_samples:,}"
     seed = report.get("seed", model.seed)
     if seed != model.seed and any(origin.is_drawn for origin in origins):
         return f"they were drawn with the seed {seed}, and these with {model.seed}"

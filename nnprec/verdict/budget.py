@@ -113,7 +113,9 @@ def _require_box(limits: Limits, model: Model, layers: Iterable[str]) -> None:
 def _require_kinds(limits: Limits, model: Model, outputs: Collection[str], scope: str) -> None:
     """As far as the graph shows. `scope` is the subject of "... is logits", such as "no output"."""
     for key in limits.vector_keys:
-        kind = VECTOR_KEYS[key]
+        kind, nodes = VECTOR_KEYS[key], model.graph.nodes
+        if kind == "embedding" and any(nodes[model.graph.outputs[x]].is_gradient for x in outputs):
+            continue  # which are directions too
         if not any(model.output_kinds.get(name) == kind for name in outputs):
             hint = f"say which is, with --output-kind {next(iter(outputs), 'NAME')}={kind}"
             cause = f"`{key}` is for an output_kind of {kind}, and {scope} has it"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnprec.config.budget import KEYS, Limits
 from nnprec.errors import UserError
-from nnprec.harm import APART, FLOOR, LEAST_AGREEMENT, stands_out
+from nnprec.harm import APART, FLOOR, LEAST_AGREEMENT, is_judged, stands_out
 from nnprec.precision.globs import matches
 from nnprec.results import IntegerOutput, LayerResult, OutputResult, Run, Violation
 from nnprec.verdict.baseline import BaselineRun
@@ -52,7 +52,7 @@ def _misses(budget: Budget, run: Run, verified_digits: float) -> Iterator[Miss]:
     has_labels = any(integers.digits is None for integers in run.integer_outputs)
     require_figures(config, run.outputs)
     yield from cannot_run(run)
-    for output in run.outputs:
+    for output in filter(is_judged, run.outputs):
         yield from unfit(output, budget.limits_for(output), run.ordinary_digits)
         yield from past_limits(output, config, has_labels)
         if budget.baseline:
@@ -65,9 +65,10 @@ def _misses(budget: Budget, run: Run, verified_digits: float) -> Iterator[Miss]:
         matched = matched_layers(run, glob)
         if not matched:
             raise limits.mistake(None, f"the budget's glob '{glob}' matches no measured layer")
-        for name in {layer.name for layer in matched if limits.vector_keys}:
-            require_figures(limits, [layer for layer in matched if layer.name == name])
-        for layer in matched:
+        judged = [x for x in matched if not isinstance(x, OutputResult) or is_judged(x)]
+        for name in {layer.name for layer in judged if limits.vector_keys}:
+            require_figures(limits, [layer for layer in judged if layer.name == name])
+        for layer in judged:
             yield from past_limits(layer, limits)  # labels are held only to the budget's own keys
 
 
@@ -104,7 +105,8 @@ def unfit(output: OutputResult, limits: Sequence[Limits], ordinary: float) -> It
     is_ruined = output.health == "ruined" and (of_its_kind or not in_digits)
 
     if is_ruined:
-        message = f"{called} is ruined in some samples or positions, and none may be"
+        where = "" if output.backward else " in some samples or positions"
+        message = f"{called} is ruined{where}, and none may be"
         yield Miss(name, "ruined", output.worst_sample_digits or 0, FLOOR, message)
     if not digits > 0 and (has_floor or is_ruined):
         yield Miss(name, "no_digits", 0, FLOOR, f"{called} keeps no digits")

@@ -15,6 +15,7 @@ class Needs:
     adds: bool = False  # it also runs them beside a lone dtype in the user's file
     verdict: bool = False  # so the text must be the user's
     module_outputs: bool = False  # the graph must name each module's outputs
+    step: bool = False  # the graph must be a training step, with the gradients as its outputs
     # Whether the first mode's graph already settles the answer for these precisions. The model
     # then has no other mode and no real run, so it must not be simulated.
     is_settled: Callable[[Graph, Sequence[Precision]], bool] = lambda *_: False

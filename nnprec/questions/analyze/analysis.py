@@ -100,7 +100,8 @@ class CheckedMeasurement:
         worst = [int(i) for x in stats for i in x.worst_samples[1][reference.points.at_outputs, 0]]
         errors = np.min([x.relative_errors() for x in stats] or [np.zeros(1)], axis=0)
         best = digits_of(errors, 1.0, np.inf)
-        digits = check_reference(reference, found.norms, found.peaks, worst, best, found.rescued)
+        sizes = found.uncancelled
+        digits = check_reference(reference, sizes, found.peaks, worst, best, found.rescued)
         return cls(reference, simulations, found, digits)
 
     def figures(self, *, shares_only: bool = False) -> list[RunFigures]:
@@ -161,7 +162,7 @@ class CheckedMeasurement:
         )
         return Report(
             name=model.name,
-            samples=model.samples.count,
+            samples=model.given_samples,
             seed=model.seed,
             fingerprint=model.fingerprint,
             input_error=noise_fingerprint(model.graph),
@@ -176,6 +177,7 @@ class CheckedMeasurement:
             shortcuts=self.reference.shortcuts.phrases(),
             quantised=model.quantised,
             original=model.original,
+            step=model.step,
             fan_in_rule=fan_in_rule(self.reference.program),
             reference=self.digits.check,
             runs=runs,

@@ -8,7 +8,7 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.severity import ranked
 from nnprec.harm import is_broken, stands_out
 from nnprec.numerics.arrays import Array
-from nnprec.questions.analyze.summary import kept_digits, summarize
+from nnprec.questions.analyze.summary import kept_digits, summarize, worst_of
 from nnprec.questions.analyze.tolerance import with_tolerances
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Finding, Harm, Health, IntegerOutput, OutputResult, RealRun, Run
@@ -31,7 +31,7 @@ _LOWER = {
     "worst_feature_digits": (),
     "lost_feature": (),
     "agreement": ("agreement_interval", "agreement_stderr"),
-    "cosine": (),
+    "cosine": ("gain", "underflow"),
 }
 _HIGHER = {
     "max_abs_error": ("tolerance",),
@@ -68,7 +68,7 @@ def with_real_run(run: Run, outcome: RealOutcome, reference: ReferenceModel, cap
         run,
         real_run=real,
         outputs=outputs,
-        output=min(outputs, key=kept_digits),
+        output=worst_of(outputs),
         integer_outputs=[*map(_worse, run.integer_outputs, actual.integer_outputs)],
         findings=ranked([_kernel_differs(real, layer, actual, simulated), *run.findings]),
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import get_args
 
@@ -11,8 +12,9 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.engine.cost import total_bytes
 from nnprec.engine.model import is_one_probability
 from nnprec.graph.flow import downstream
-from nnprec.harm import is_broken
+from nnprec.harm import is_broken, is_judged
 from nnprec.measure.features import feature_axes, weak_features
+from nnprec.measure.gradients import GradientStats, gradient_health, is_zero
 from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.measure.vectors import VectorStats, health_of
 from nnprec.numerics.arrays import Array
@@ -34,6 +36,7 @@ from nnprec.reference.points import Point
 from nnprec.results import (
     MOST_LISTED_FEATURES,
     Breakdown,
+    Exemption,
     IntegerOutput,
     LayerResult,
     Magnitudes,
@@ -82,7 +85,7 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         bytes=total_bytes(reference.program, table.layers),
         weight_bytes=total_bytes(reference.program, table.layers, results=False),
         layers=results[:count],
-        output=min(outputs, key=kept_digits),
+        output=worst_of(outputs),
         outputs=outputs,
         integer_outputs=_integer_outputs(reference, errors) if errors else [],
         sources=[],
@@ -96,13 +99,17 @@ def kept_digits(layer: LayerResult) -> float:
     return (layer.predicted_digits or 0.0) if layer.digits is None else layer.digits
 
 
+def worst_of(outputs: Sequence[OutputResult]) -> OutputResult:
+    return min(outputs, key=lambda x: (not is_judged(x), kept_digits(x)))
+
+
 def with_shares(figures: RunFigures, run: Run, sources: list[SourceShare]) -> Run:
     by_layer: Counter[str] = Counter()
     for source in sources:
         by_layer.update({source.layer: source.share})
     layers = [replace(layer, error_share=float(by_layer[layer.name])) for layer in run.layers]
     outputs = [replace(output, error_share=float(by_layer[output.name])) for output in run.outputs]
-    output = min(outputs, key=kept_digits)
+    output = worst_of(outputs)
     limit = run.input_limit and with_share(run.input_limit, figures.simulation.table, sources)
     return replace(
         run, layers=layers, outputs=outputs, output=output, sources=sources, input_limit=limit
@@ -154,6 +161,8 @@ def _described(reference: ReferenceModel, found: Measurement, table: Table) -> l
             type=layers[point.layer].type,
             module=layers[point.layer].module,
             moves_only=point.layer > 0 and point.layer not in computing,
+            backward=layers[point.layer].backward,
+            line=layers[point.layer].line,
             storage=table.layers[point.layer].storage.name,
             left_out=_left_out(found, point),
             magnitudes=_magnitudes(reference, found, table, point),
@@ -257,9 +266,16 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
     reference, found, errors = figures.reference, figures.measurement, figures.errors
     point = reference.points.outputs[position]
     inherited = {field.name: getattr(layer, field.name) for field in fields(layer)}
-    output = OutputResult(**inherited, tensor=point.tensor)
+    output = OutputResult(**inherited, tensor=point.tensor, exempt=_exemption(figures, position))
     if not errors:
         return output
+    at = len(reference.points.layers) + position
+    output = replace(output, worst_sample=int(errors.stats.worst_samples[1][at, 0]))
+    if point.is_gradient:
+        error = float(norms(errors.stats.error[at])[0])
+        return _with_gradient_figures(
+            output, errors.gradients[position], error, found.uncancelled[at]
+        )
     stats = errors.outputs[position]
     axes = feature_axes(reference.graph.nodes[point.node], reference.graph.rows)
     against = found.features[position].against([axis.part for axis in axes])
@@ -275,7 +291,6 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
         output,
         lost_feature=weak.lost() if weak else None,
         spread=found.spreads[position].value,
-        worst_sample=int(errors.stats.worst_samples[1][len(reference.points.layers) + position, 0]),
         worst_feature_digits=float(features[:-1].min()) if axes else layer.digits,
         feature_max_abs_errors=stats.column_peaks.tolist() if listed else None,
         feature_rms_errors=stats.column_sums.typical if stats.column_sums else None,
@@ -285,6 +300,29 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
         agreement_interval=agreement.interval if agreement else None,
         agreement_stderr=agreement.stderr if agreement else None,
     )
+
+
+def _exemption(figures: RunFigures, position: int) -> Exemption | None:
+    points, found, step = (
+        figures.reference.points,
+        figures.measurement,
+        figures.reference.model.step,
+    )
+    if points.outputs[position].is_gradient:
+        at = len(points.layers) + position
+        return "zero" if is_zero(found.norms[at], found.uncancelled[at]) else None
+    return "projection" if step and step.loss == "projection" else None
+
+
+def _with_gradient_figures(
+    output: OutputResult, stats: GradientStats, error: float, uncancelled: float
+) -> OutputResult:
+    """`error` and `uncancelled` are norms."""
+    output = replace(output, health=gradient_health(error, stats.size, uncancelled))
+    if output.exempt:
+        return output
+    gain = stats.gain if math.isfinite(error) else None
+    return replace(output, cosine=stats.cosine(error), gain=gain, underflow=stats.underflow)
 
 
 def _with_vector_figures(output: OutputResult, stats: VectorStats) -> OutputResult:

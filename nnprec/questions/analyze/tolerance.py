@@ -44,7 +44,8 @@ def with_tolerances(figures: RunFigures, run: Run) -> Run:
         return run
     outputs, layers = [*run.outputs], figures.simulation.table.layers
     for i, point in enumerate(figures.reference.points.outputs):
-        if layers[point.layer].storage != EXACT and not is_broken(outputs[i].digits):
+        rounded = layers[point.layer].storage != EXACT
+        if rounded and not (point.is_gradient or is_broken(outputs[i].digits)):
             outputs[i] = replace(outputs[i], tolerance=_tolerance(figures, figures.errors, i))
     return replace(run, outputs=outputs, output=outputs[run.outputs.index(run.output)])
 

@@ -1,0 +1,47 @@
+"""What a training step is given, whichever front end builds it: batches, and targets or none."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from nnprec.config.train import TrainConfig
+from nnprec.data.draws import generator
+from nnprec.data.targets import LoadedTargets
+from nnprec.engine.batches import Batches
+from nnprec.engine.model import TARGETS, Model, StoredSamples
+from nnprec.graph.nodes import Graph
+from nnprec.numerics.arrays import Array, Shape
+from nnprec.results import TrainingStep
+
+
+def batch_size(train: TrainConfig, count: int) -> int:
+    return min(train.batch_size or count, count)
+
+
+def projection(seed: int, output: str, shape: Shape) -> Array:
+    """The gradient that an output gets where there is no loss. Its norm is about 1."""
+    values = generator(seed, f"projection of {output}").standard_normal(shape)
+    return np.asarray(values / math.sqrt(max(values.size, 1)), np.float32)
+
+
+def as_step(
+    model: Model, graph: Graph, step: TrainingStep, targets: LoadedTargets | None = None
+) -> Model:
+    """`model` has the samples, and `graph` is a step on one batch of them."""
+    given = StoredSamples({TARGETS: targets.values}) if targets else None
+    batches = Batches(model.samples, step.batch_size, given, step.loss_scale)
+    notes = [*model.assumptions, *(targets.assumptions if targets else ())]
+    if spare := model.samples.count % step.batch_size:
+        notes.append(f"The last {spare:,} sample(s) fill no batch, and are left out.")
+    return replace(
+        model,
+        graph=replace(graph, rows=1),
+        samples=batches,
+        assumptions=tuple(notes),
+        calibration=None,  # a training run's scales follow its values
+        output_kinds={},
+        features=(),
+        box=None,
+        step=step,
+    )
