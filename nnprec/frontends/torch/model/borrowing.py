@@ -157,12 +157,20 @@ def _inference(device: Any = "cpu") -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         for kind in ("cpu", "cuda"):
             stack.enter_context(torch.autocast(kind, enabled=False))
-        kind = torch.device(device).type
-        devices = [] if kind == "cpu" else [device]
+        stack.enter_context(undoing_draws(device))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        yield
+
+
+@contextmanager
+def undoing_draws(device: Any) -> Iterator[None]:
+    """Of Python's generator, NumPy's, and PyTorch's on the CPU and on this device."""
+    kind = torch.device(device).type
+    devices = [] if kind == "cpu" else [device]
+    with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices, device_type=kind if devices else "cuda"))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         yield
 
 
