@@ -3,16 +3,14 @@
 Blocks and kinds both go by module paths.
 """
 
-import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnprec.errors import counted, listed
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.report.document import Cell, Column, Document, Heading, Paragraph, TableBlock, grouped
 from nnprec.report.findings import OWN_ERROR, module_shares, noise_share, root_cause
+from nnprec.report.grouping import FITS, Group, ModulePlace, folded, members_of, places
 from nnprec.report.phrases import (
     amount,
     counts_from_storage,
@@ -25,23 +23,13 @@ from nnprec.report.phrases import (
 )
 from nnprec.results import LayerResult, Report, Run
 
-_TOP_LEVEL = "(top level)"
 _VISIBLE = 0.0005  # a smaller share prints as 0.0%
 _MOST_KINDS = 16
-_MOST_SERIES = 16  # such as the embedding, the encoder's blocks and the head
-_BLOCK_ENDS = (re.compile(r"(?:^|\.)\d+(?=\.|$)"), re.compile(r"\d+(?=[./]|$)"))  # h.3, block3
-
-_FITS = 20  # up to this many layers get a row each
-
 _LARGEST = 2  # modules that are named
 
 
-@dataclass(frozen=True)
-class LayerRow:
-    """A layer, or a group, which has the digits of its last layer and the sum of the shares."""
-
-    name: str
-    members: tuple[int, ...]  # indices into any run's `layers`
+class LayerRow(Group):
+    """Of any run's `layers`. It has the digits of its last layer and the sum of the shares."""
 
     def layer(self, run: Run) -> LayerResult:
         return run.layers[self.members[-1]]
@@ -65,7 +53,7 @@ class Outline(NamedTuple):
 def outline(runs: Sequence[Run], most_blocks: int | None) -> Outline:
     """By layer, by module or by block, whichever first fits. With no limit, every layer."""
     rows = choose_rows(runs, None if most_blocks is None else len(runs[0].layers))
-    if most_blocks is None or len(rows) <= _FITS:
+    if most_blocks is None or len(rows) <= FITS:
         by_module = any(row.name != row.layer(runs[0]).name for row in rows)
         return Outline("module" if by_module else "layer", rows)
     shown = sorted(index for row in rows for index in row.members)
@@ -81,7 +69,7 @@ def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
     """At most `limit` rows if the model is large; every layer if there is no limit."""
     layers = runs[0].layers
     rows = [LayerRow(layer.name, (index,)) for index, layer in enumerate(layers)]
-    if limit is None or len(rows) <= _FITS:
+    if limit is None or len(rows) <= FITS:
         return rows
     notable = {output.name for run in runs for output in run.outputs}
     notable |= {cause.layer for run in runs if (cause := root_cause(run))}
@@ -91,7 +79,7 @@ def choose_rows(runs: Sequence[Run], limit: int | None) -> list[LayerRow]:
         return named, sum(row.share(run) for run in runs)
 
     rows = [row for row in rows if not row.layer(runs[0]).moves_only or any(importance(row))]
-    if len(rows) <= _FITS:
+    if len(rows) <= FITS:
         return rows
     modules = grouped(
         (row.members[0] for row in rows), lambda i: layers[i].module or layers[i].name
@@ -187,87 +175,38 @@ def block_names(layers: Sequence[LayerResult]) -> list[str]:
     return [place.block for place in _places(layers)]
 
 
-class _Place(NamedTuple):
-    block: str  # model.layers.3, or a module outside the blocks
-    kind: str  # mlp.up_proj
-
-
 def _by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[LayerRow]:
-    """From first to last. Past `limit` blocks, neighbours merge. Lone modules keep their rows."""
-    places = _places(runs[0].layers)
-    rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].block).items()]
-    rows.sort(key=lambda row: row.members[-1])
-    series = _series(rows)
-    series = series if len(series) <= _MOST_SERIES else [rows]
-    lengths = [len(each) for each in series if len(each) > 1]
-    step = 1
-    while sum(-(-length // step) for length in lengths) > max(limit, len(lengths)):
-        step += 1
-    return [_merged(each[i : i + step]) for each in series for i in range(0, len(each), step)]
+    """From first to last."""
+    found = _places(runs[0].layers)
+    blocks = [Group(k, tuple(x)) for k, x in grouped(shown, lambda i: found[i].block).items()]
+    blocks.sort(key=lambda block: block.members[-1])
+    return [LayerRow(*block) for block in folded(blocks, limit)]
 
 
 def _by_kind(runs: Sequence[Run], shown: Sequence[int]) -> list[LayerRow]:
     """In the model's order. Those with the least shares, or with none to see, are one last row."""
-    places = _places(runs[0].layers)
-    rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: places[i].kind).items()]
+    found = _places(runs[0].layers)
+    rows = [LayerRow(k, tuple(x)) for k, x in grouped(shown, lambda i: found[i].kind).items()]
     shares = {row: max(map(row.share, runs)) for row in rows}
     ranked = sorted((x for x in rows if shares[x] >= _VISIBLE), key=lambda row: -shares[row])
     named = set(ranked[: _MOST_KINDS - 1])
     rest = [row for row in rows if row not in named]
     if len(rest) < 2:
         return rows
-    others = LayerRow(counted(len(rest), "other kind"), _members(rest))
+    others = LayerRow(counted(len(rest), "other kind"), members_of(rest))
     return [*(row for row in rows if row in named), others]
 
 
-def _places(layers: Sequence[LayerResult]) -> list[_Place]:
-    """A block is the shortest numbered start of a path that holds at most half of the layers."""
+def _places(layers: Sequence[LayerResult]) -> list[ModulePlace]:
+    """A block's own steps, such as its residual sums, go by their type."""
     has_modules = any(layer.module for layer in layers)
     paths = [
         x.module or (x.name if x.name == INPUT_LAYER or not has_modules else "") for x in layers
     ]
-    starts = {
-        path: [*dict.fromkeys(path[: m.end()] for ends in _BLOCK_ENDS for m in ends.finditer(path))]
-        for path in set(paths)
-    }
-    sizes = Counter(start for path in paths for start in starts[path])
-
-    def place(path: str, layer: LayerResult) -> _Place:
-        block = next((start for start in starts[path] if 2 * sizes[start] <= len(layers)), None)
-        if block is None:
-            return _Place(path or _TOP_LEVEL, path or _TOP_LEVEL)
-        # Experts are one kind. A block's own steps, such as its residual sums, go by their type.
-        inner = re.sub(r"(?<=experts\.)\d+", "*", path[len(block) + 1 :])
-        return _Place(block, inner or f"({layer.type})")
-
-    return list(map(place, paths, layers))
-
-
-def _series(rows: Sequence[LayerRow]) -> list[list[LayerRow]]:
-    """Neighbours whose names differ only in their last number."""
-    series: list[list[LayerRow]] = []
-    for row in rows:
-        if not series or _stem(series[-1][0]) != _stem(row):
-            series.append([])
-        series[-1].append(row)
-    return series
-
-
-def _stem(row: LayerRow) -> str:
-    return row.name.rstrip("0123456789")
-
-
-def _merged(rows: Sequence[LayerRow]) -> LayerRow:
-    first, last = rows[0], rows[-1]
-    if first is last:
-        return first
-    alike = all(_stem(row) == _stem(first) != row.name for row in rows)
-    end = f"-{last.name.removeprefix(_stem(first))}" if alike else f" to {last.name}"
-    return LayerRow(first.name + end, _members(rows))
-
-
-def _members(rows: Sequence[LayerRow]) -> tuple[int, ...]:
-    return tuple(sorted(index for row in rows for index in row.members))
+    return [
+        ModulePlace(block, kind or f"({layer.type})")
+        for (block, kind), layer in zip(places(paths), layers, strict=True)
+    ]
 
 
 def _lost(layers: Sequence[LayerResult]) -> Column:
