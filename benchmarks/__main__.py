@@ -9,7 +9,7 @@ PARTS = (
     "commands",
     "prediction",
     "cluster",
-    "training",
+    "training.speed",
     "startup",
     "peers",
     "hls",

@@ -1,0 +1,1 @@
+"""Benchmarks of gradients and training."""
