@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from itertools import count
 
 import numpy as np
 
@@ -42,8 +43,25 @@ class Rounder:
             return np.asarray(float64.FUNCTIONS[node.op](*args))
         if isinstance(rule, Interpolate):
             return rule.at(float64.lift(args[0]))
+        if isinstance(rule, Round) and rule.stepwise:
+            return self._added_stepwise(node, rule.rounding, args)
         paired = isinstance(rule, Round) and rule.needs_pairs
         return self.round(node, self.unrounded(node, args, paired))
+
+    def _added_stepwise(self, node: Node, rounding: Rounding, args: list[Array]) -> Array:
+        turns = count()
+
+        def rounded(x: Array) -> Array:
+            return round_array(x, rounding, self.stream(node, next(turns)))
+
+        assert node.primitive.move
+        terms, *others = args
+        return node.primitive.move(
+            node,
+            float64.lift(terms),
+            *(x.real for x in others),
+            lambda a, b: rounded(a + rounded(b)),
+        )
 
     def constants(self, program: Program) -> Constants:
         return Constants(program, self.constant_step, self.method)
@@ -56,7 +74,8 @@ class Rounder:
             return self.seed, rule.rounding, rule.format, scale
         if isinstance(rule, Accumulate):
             kind = type(self).__name__
-            return self.seed, kind, rule.accumulator, len(rule.scales), rule.before_bias
+            stores = rule.before_bias, rule.stored_every
+            return self.seed, kind, rule.accumulator, len(rule.scales), stores
         return self.seed, rule
 
     def unrounded(self, node: Node, args: list[Array], paired: bool = False) -> Array:

@@ -57,6 +57,8 @@ class Simulator(Rounder):
         if rule.before_bias and len(args) == 3:
             stored = round_array(self._accumulate(node, rule, args[:2]), rule.before_bias)
             return round_array(stored + args[2], rule.rounding)
+        if rule.stored_every:
+            return self._in_stored_runs(node, rule, *args)
         if rule.accumulator.unit:
             return unit_sums(rule, *args)
         if rule.channels > 1:
@@ -70,6 +72,16 @@ class Simulator(Rounder):
             total = np.add(total, args[2].astype(total.dtype), out=total if fits else None)
         elif len(args) == 3:
             total = round_array(pairs.add(total, args[2]), rule.rounding, self.stream(node, 1))
+        return total
+
+    def _in_stored_runs(self, node: Node, rule: Accumulate, a: Array, b: Array) -> Array:
+        assert rule.stored_every
+        (length, rounding), plain = rule.stored_every, replace(rule, stored_every=None)
+        total = np.zeros(())
+        for start in range(0, a.shape[-1], length):
+            run = slice(start, start + length)
+            part = self._accumulate(node, plain, [a[..., run], b[..., run, :]])
+            total = round_array(np.add(total, part, dtype=np.float64), rounding)
         return total
 
     def _total(self, node: Node, rule: Accumulate, args: list[Array]) -> Array:

@@ -11,7 +11,7 @@ from typing import assert_never
 import numpy as np
 
 from nnprec.graph.nodes import Graph, Node
-from nnprec.graph.primitives import Kind, Reach
+from nnprec.graph.primitives import PRIMITIVES, Fact, Kind, Reach
 from nnprec.numerics.arrays import Array, Shape
 
 
@@ -63,6 +63,11 @@ def pushed(
             rows = join.reduce(marks[0], -1, keepdims=True)
             columns = join.reduce(marks[1], -2, keepdims=True)
             return np.asarray(reduce(join, (rows, columns, *marks[2:])))
+        case Reach.MOVED if node.primitive.has(Fact.OVERLAPS):
+            assert node.primitive.move
+            if not node.primitive.indexed:
+                return node.primitive.move(node, marks[0], join)
+            return node.primitive.move(node, join(marks[0], marks[1][..., None]), indices, join)
         case Reach.MOVED:
             values = moved(node, marks, indices)
             return join(values, marks[1][..., None]) if node.primitive.indexed else values
@@ -78,7 +83,13 @@ def pulled(
     The marks are small whole numbers, from 0. The operand, which has this shape, must be one whose
     values the step takes one by one.
     """
-    if node.primitive.reach is not Reach.MOVED:
+    spreads = node.primitive.has(Fact.OVERLAPS) or node.op == "unslice"
+    if spreads:  # each value goes to one place, and the adjoint fetches the mark from there
+        fetch = PRIMITIVES[node.primitive.adjoint].move
+        assert fetch
+        marks = np.broadcast_to(marks, np.broadcast_shapes(marks.shape, node.shape))
+        marks = fetch(node, marks, indices) if node.primitive.indexed else fetch(node, marks)
+    if spreads or node.primitive.reach is not Reach.MOVED:
         marks = np.broadcast_to(marks, np.broadcast_shapes(marks.shape, shape))
         padded = (1,) * (marks.ndim - len(shape)) + shape
         shared = tuple(axis for axis, length in enumerate(padded) if length == 1)

@@ -7,6 +7,7 @@ any axes before those belong to the engine.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from nnprec.numerics.arrays import Array, Shape
 
 if TYPE_CHECKING:
     from nnprec.graph.nodes import Node
+
+Add = Callable[[Array, Array], Array]  # from totals and one more term of each
 
 
 def _lead(node: Node, x: Array) -> Shape:
@@ -82,11 +85,23 @@ def take_or_nan(node: Node, table: Array, indices: Array) -> Array:
     return rows if inside.all() else np.where(inside[..., None], rows, np.nan)
 
 
-def scatter_add(node: Node, rows: Array, indices: Array) -> Array:
-    lead = np.broadcast_shapes(rows.shape[:-2], indices.shape[:-1])
-    table = np.zeros(lead + node.shape, rows.dtype)
-    np.add.at(table, _rows(lead, indices), rows)
-    return table
+def scatter_add(node: Node, rows: Array, indices: Array, add: Add = np.add) -> Array:
+    """Rows that meet are added in their order. One whose index is out of range is left out."""
+    lead, (count, width) = np.broadcast_shapes(rows.shape[:-2], indices.shape[:-1]), node.shape
+    table = np.zeros((math.prod(lead) * count, width), rows.dtype)
+    rows = np.broadcast_to(rows, lead + rows.shape[-2:]).reshape(-1, width)
+    inside = (indices >= -count) & (indices < count)
+    starts = np.arange(math.prod(lead)).reshape(*lead, 1) * count
+    targets = (starts + np.where(inside, indices, 0).astype(np.intp) % count).ravel()
+    order = np.argsort(targets, kind="stable")
+    order = order[np.broadcast_to(inside, lead + inside.shape[-1:]).ravel()[order]]
+    # Each round takes the next row of every target that has one left.
+    places, firsts, lengths = np.unique(targets[order], return_index=True, return_counts=True)
+    for turn in range(lengths.max(initial=0)):
+        left = lengths > turn
+        places, firsts, lengths = places[left], firsts[left], lengths[left]
+        table[places] = add(table[places], rows[order[firsts + turn]])
+    return table.reshape(lead + node.shape)
 
 
 def windows(node: Node, x: Array) -> Array:
@@ -98,17 +113,17 @@ def windows(node: Node, x: Array) -> Array:
     return sliding_window_view(x, spans, axes)[..., *every]
 
 
-def overlap_add(node: Node, windows: Array) -> Array:
+def overlap_add(node: Node, windows: Array, add: Add = np.add) -> Array:
     kernel, strides, dilations = (node.attrs[key] for key in ("kernel", "strides", "dilations"))
     total = np.zeros(_lead(node, windows) + node.shape, windows.dtype)
     positions = windows.shape[-2 * len(kernel) - 1 : -len(kernel) - 1]
     for tap in range(math.prod(kernel)):
         offsets: Any = np.unravel_index(tap, kernel)
-        reach: Any = (
+        reach: Any = [
             slice(offset * dilation, offset * dilation + count * stride, stride)
             for offset, dilation, count, stride in zip(
                 offsets, dilations, positions, strides, strict=True
             )
-        )
-        total[..., *reach, :] += windows[..., *offsets]
+        ]
+        total[..., *reach, :] = add(total[..., *reach, :], windows[..., *offsets])
     return total

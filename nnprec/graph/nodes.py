@@ -48,7 +48,7 @@ class Trait(Flag):
     NAIVE = auto()  # the layer has a stable form
     ONE_PASS = auto()  # a variance as mean(x^2) - mean(x)^2
     RESTORED = auto()  # from a quantised file's codes
-    IN_REGISTERS = auto()  # a sum that is wide, even in a kernel that stores its other running sums
+    IN_REGISTERS = auto()  # a sum or product that is wide, though its kernel stores other totals
     GRADIENT = auto()  # a parameter's, as a training step gives it
 
 

@@ -58,7 +58,7 @@ class Fact(Flag):
     SATURATES = auto()  # it is 1 or -1, in float64, from a moderate |x| on
     VIEW = auto()  # NumPy copies nothing
     REORDERS = auto()  # a view that a reshape must then copy
-    OVERLAPS = auto()  # a movement that adds where values meet. Only backward graphs have these
+    OVERLAPS = auto()  # a movement that adds where values meet, with the `add` that it is given
 
 
 # A partial derivative, from (f, result, *operands). `f(name, *operands)` applies a primitive, so

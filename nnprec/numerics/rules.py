@@ -87,6 +87,7 @@ class KernelArithmetic:
     order: str = ""  # of those sums
     products: str = ""  # of a dot product's weights and operands
     bias_apart: bool = False  # a product is stored, and then another kernel adds the bias
+    stored_every: int = 0  # terms of a dot product, which are then added to the stored result
 
 
 def parse_order(text: str) -> Order:

@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 
 from nnprec.errors import UserError
 from nnprec.graph.nodes import Layer, Node, Role, Trait
-from nnprec.graph.primitives import Kind
+from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.formats import BFLOAT16, EXACT, FLOAT32, TF32, Format, parse_format
 from nnprec.numerics.rules import KernelArithmetic, parse_order
 from nnprec.precision.devices import device_of
@@ -34,6 +34,7 @@ _OVERRULED_BY = {
     "order": {"order"},
     "products": {"weights", "operands"},
     "bias_apart": {"bias_first", "accumulate"},
+    "stored_every": {"order", "accumulate"},
 }
 
 
@@ -115,7 +116,11 @@ def with_kernel(keys: Resolved, given: Keys, layer: Layer) -> Resolved:
     )
     overruled = {field for field, names in _OVERRULED_BY.items() if names & given.keys()}
     if keys.weights != keys.storage or keys.operands != keys.storage:
-        overruled |= {"products", "bias_apart"}  # a recipe's products have other kernels
+        overruled |= {
+            "products",
+            "bias_apart",
+            "stored_every",
+        }  # a recipe's products have other kernels
     kernel = KernelArithmetic(**{name: facts[name] for name in facts.keys() - overruled})
     if kernel.products:
         products = parse_format(kernel.products)
@@ -127,8 +132,9 @@ def for_step(keys: Resolved, node: Node) -> Resolved:
     """The keys of one step. The layer's own stay as they were set, since remedies change those."""
     kernel = keys.kernel
     if Trait.IN_REGISTERS in node.traits:
-        return keys
-    if node.kind is Kind.ADDITION and node.primitive.accumulates:
+        return replace(keys, kernel=KernelArithmetic())
+    sums = node.kind is Kind.ADDITION and node.primitive.accumulates
+    if sums or node.primitive.has(Fact.OVERLAPS):
         if kernel.order:
             keys = replace(keys, sum_order=parse_order(kernel.order), ordered=True)
         return replace(keys, accumulate=_format_of(kernel.sums, keys)) if kernel.sums else keys

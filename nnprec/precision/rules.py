@@ -35,6 +35,7 @@ class Round:
     needs_pairs: bool = False  # rounding the float64 result might differ from rounding the true one
     extreme: float = 0.0  # a constant of this magnitude becomes the format's lowest or largest
     instead: float | None = None  # the value, whatever the operand
+    stepwise: bool = False  # where values overlap, it rounds each term and each running total
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +115,7 @@ class Accumulate:
     channels: int = 1  # the terms are an image's, whose channels are added pixel by pixel
     operands: tuple[UnitOperand, ...] = ()  # both, where the accumulator is a matrix unit
     before_bias: Rounding | None = None  # of the product, where another kernel adds the bias
+    stored_every: tuple[int, Rounding] | None = None  # so many terms, the total is rounded so
 
     @property
     def rounding(self) -> Rounding:
@@ -126,7 +128,7 @@ Rule = Round | Quantize | Accumulate
 def with_rounding(rule: Rule, rounding: Rounding) -> Rule:
     if isinstance(rule, Accumulate):
         accumulator = rule.accumulator.rounded_to(rounding)
-        return Accumulate(accumulator, operands=rule.operands, before_bias=rule.before_bias)
+        return replace(rule, accumulator=accumulator, native=False, scales=(), channels=1)
     return replace(rule, rounding=rounding)
 
 

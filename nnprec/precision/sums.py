@@ -14,7 +14,7 @@ from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, FLOAT64, INT32, Format
-from nnprec.numerics.rules import Accumulator, Order, Rounding, parse_order
+from nnprec.numerics.rules import Accumulator, KernelArithmetic, Order, Rounding, parse_order
 from nnprec.numerics.scaled import TENSOR, ScaledFormat
 from nnprec.precision.casts import cast_format
 from nnprec.precision.devices import Device, UnitRow, device_of
@@ -39,10 +39,17 @@ def accumulation_rule(
         order = _IN_SEQUENCE if node.op == "cumsum" and not keys.ordered else keys.sum_order
         return Accumulate(Accumulator(rounding, order), native)
     rule = _unit_rule(node, keys, graph, rules) or _dot_rule(node, keys, native, graph, rules)
-    if keys.kernel.bias_apart and len(node.args) == 3 and keys.storage.bits < FLOAT32.bits:
-        # It keeps storage's digits. The range is left to the layer's result, which is diagnosed.
-        stored = Rounding(replace(FLOAT32, precision=keys.storage.precision))
+    if keys.storage.bits >= FLOAT32.bits or keys.kernel == KernelArithmetic():
+        return rule
+    # It keeps storage's digits. The range is left to the layer's result, which is diagnosed.
+    stored, run = (
+        Rounding(replace(FLOAT32, precision=keys.storage.precision)),
+        keys.kernel.stored_every,
+    )
+    if keys.kernel.bias_apart and len(node.args) == 3:
         return replace(rule, before_bias=stored)
+    if 0 < run < graph.nodes[node.args[0]].shape[-1]:
+        return replace(rule, stored_every=(run, stored))
     return rule
 
 

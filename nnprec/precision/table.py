@@ -240,7 +240,7 @@ def _rule(
     if primitive.accumulates:
         return accumulation_rule(node, keys, operands, table.graph, table.rules)
     if primitive.has(Fact.OVERLAPS):
-        return Round(keys.computing(keys.accumulate))
+        return Round(keys.computing(keys.accumulate), stepwise=bool(keys.kernel.order))
     if not primitive.elementwise:
         return None
     rounding = keys.computing(keys.compute)

@@ -85,12 +85,20 @@ class StepErrors:
             return _quantised(node, rule, y.real)
         if isinstance(rule, Accumulate) and rule.before_bias:  # which dwarfs the sum's own error
             return rounding_error(y.real - self.values(node.args[2]).real, rule.before_bias)
+        if isinstance(rule, Accumulate) and rule.stored_every:
+            length, rounding = rule.stored_every
+            earlier = -(-self._graph.nodes[node.args[0]].shape[-1] // length) - 1
+            mean, std = rounding_error(y.real, rounding)  # on average a total has half y's square
+            return LocalError(mean, std * (earlier / 2) ** 0.5)
         unit = rule.accumulator.unit if isinstance(rule, Accumulate) else None
         coarsest = unit.result if unit else rule.rounding
         if node.op != "cast" and self._is_negligible(node, coarsest, peaks[node.index]):
             return None
         if isinstance(rule, Accumulate):
             return None if rule.scales else self._accumulated(node, rule, y)
+        if rule.stepwise:  # no formula knows which terms meet, so the reference's own are added
+            added = self.rounder.step(node, [*map(self.values, node.args)])
+            return LocalError(deviation(added, y), _ZERO)
         if node.role == Role.PARAMETER or rule.extreme:  # rows of a stored table
             return LocalError(deviation(self.rounder.round(node, y), y), _ZERO)
         if node.role == Role.INPUT:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnprec.graph import movement
 from nnprec.graph.nodes import Node
-from nnprec.graph.primitives import Kind
+from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics import double_double, float64
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.multiprecision import Multiprecision
@@ -38,6 +38,8 @@ class Arithmetic:
             args = [args[0], self.lower(args[1]).real]
         if node.op == "take":
             return self.take(node, *args)
+        if (move := node.primitive.move) and node.primitive.has(Fact.OVERLAPS):
+            return move(node, *args, self.functions["add"])
         if move := node.primitive.move:
             return move(node, *args)
         if node.op == "per":

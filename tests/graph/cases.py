@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from nnprec.graph.backward import adjoint
 from nnprec.graph.primitives import PRIMITIVES, Fact
 from nnprec.graph.tensor import concat
+from nnprec.ops.indexing import added_rows
 from nnprec.ops.linear import matmul
 
 
@@ -44,4 +46,8 @@ CASES = {
     "take": (lambda x: x.take(indices(x, [[0, -1], [2, 2]]), 1), (2, 3, 2)),
     "take by data": (lambda x: x.take((x > 0.0) * 2), (4,)),
     "windows": (lambda x: x.windows((2, 3), (2, 1), (1, 2)), (1, 5, 6, 2)),
+    "unslice": (lambda x: adjoint(lambda y: y[::-2, 1:3], (5, 4), x), (3, 2)),
+    "scatter_add": (lambda x: added_rows(x, indices(x, [2, 0, -1, 2]), 3), (4, 2)),
+    "scatter_add by data": (lambda x: added_rows(x, (x > 0.0) * 2, 3), (5, 1)),
+    "overlap_add": (lambda x: adjoint(lambda y: y.windows((3,), (2,), (1,)), (7, 2), x), (3, 2, 3)),
 }

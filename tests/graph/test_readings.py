@@ -7,7 +7,7 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model, StoredSamples
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
-from nnprec.graph.flow import pushed
+from nnprec.graph.flow import pulled, pushed
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import PRIMITIVES, Kind
 from nnprec.predict.derivatives import push
@@ -57,9 +57,7 @@ class Case:
 
 def test_no_primitive_is_left_out():
     cases = [Case(*each) for each in CASES.values()]
-    assert {node.op for case in cases for node in case.nodes} == set(PRIMITIVES)
-    only_backward = set(PRIMITIVES) - {node.op for case in cases for node in case.graph.nodes}
-    assert only_backward == {PRIMITIVES[op].adjoint for op in ("slice", "take", "windows")}
+    assert {node.op for case in cases for node in case.graph.nodes} == set(PRIMITIVES)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -128,6 +126,21 @@ def test_a_mark_reaches_every_value_that_depends_on_it(name):
         assert (marked >= changed).all()
         if not any(node.kind is Kind.CHOICE or node.primitive.decides for node in case.graph.nodes):
             assert (marked == changed).all()
+
+
+@pytest.mark.parametrize(
+    "name", ["slice", "take", "windows", "unslice", "scatter_add", "overlap_add"]
+)
+def test_a_mark_is_pulled_back_to_the_values_that_go_there(name):
+    case = Case(*CASES[name])
+    node = next(node for node in reversed(case.graph.nodes) if node.op == name)
+    x, *others = case.operands(node)
+    marks = np.random.default_rng(0).integers(2, size=case.values[node.index].shape)
+    found = pulled(case.graph, node, node.args[0], x.shape, marks, next(iter(others), None))
+    for place in np.ndindex(x.shape):
+        alone = np.zeros(x.shape)
+        alone[place] = 1
+        assert found[place] == (FLOAT64.step(node, [alone, *others]) * marks).max()
 
 
 @pytest.mark.parametrize("op", STAIRCASES)

@@ -17,6 +17,7 @@ from nnprec.frontends.torch.operators.registry import (
     as_tensor,
     kernel_has,
     operator,
+    stored_on,
 )
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Operand, Tensor
@@ -401,4 +402,9 @@ def safe_softmax(x: Tensor, axis: int, _: Any) -> Tensor:
 
 @operator("log_softmax", "_log_softmax")
 def log_softmax(x: Tensor, axis: int, _: Any) -> Tensor:
-    return activations.log_softmax(x.with_rank(1).to_float(), axis)
+    """Along the last axis, a CPU stores each row's sum and its logarithm."""
+    x = x.with_rank(1).to_float()
+    if axis % x.ndim < x.ndim - 1:
+        return activations.log_softmax(x, axis)
+    shifted, store = x - x.max(), stored_on(CPU)
+    return shifted - store(store(shifted.apply("exp").sum()).apply("log"))

@@ -73,11 +73,11 @@ def as_saved(x: Tensor) -> Tensor:
 
 @contextmanager
 def in_registers(beside: Tensor) -> Iterator[None]:
-    """What `kernel_has` says of the layer's sums does not hold of those that are recorded here."""
+    """What `kernel_has` says of the layer's sums and products does not hold of those in here."""
     builder, first = beside.builder, len(beside.builder.nodes)
     yield
     for node in builder.nodes[first:]:
-        if node.op == "sum":
+        if node.primitive.accumulates:
             builder.mark(builder.tensor(node.index), Trait.IN_REGISTERS)
 
 

@@ -70,8 +70,7 @@ def convolution(
         amounts = for_each_axis(0 if isinstance(padding, str) else padding, len(kernel))  # "valid"
         extras = for_each_axis(output_padding if transposed else 0, len(kernel))
         pads = [(n, n - extra) for n, extra in zip(amounts, extras, strict=True)]
-    # cuDNN takes all but depthwise convolutions, and leaves the bias to another kernel.
-    if transposed or not 1 < groups == x.shape[1]:
+    if in_cudnn(x, transposed, groups):  # which leaves the bias to another kernel
         kernel_has(x, KernelArithmetic(bias_apart=True), CUDA)
         kernel_has(x, TF32_PRODUCTS, *on(WITH_TF32, "float32"))
     function = conv
@@ -80,6 +79,11 @@ def convolution(
         kernel_has(x, NARROW_SUMS, *plain)
         function = partial(conv_transpose, stores=(stored_on(*plain), stored_on(CUDA)))
     return function(x, weight, bias, strides=strides, pads=pads, dilations=dilations, groups=groups)
+
+
+def in_cudnn(x: Tensor, transposed: bool, groups: int) -> bool:
+    """It takes all but depthwise convolutions."""
+    return transposed or not 1 < groups == x.shape[1]
 
 
 @operator("conv1d", "conv2d", "conv3d")
@@ -210,15 +214,16 @@ def _blended(
     align_corners: bool,
     *scales: Any,
     shape: Shape,
-    layout: str,
+    layout: str | None,
     call: Call,
 ) -> Tensor:
+    """With no `layout` the weights are never stored."""
     if x.integer:
         raise ValueError("it is supported only on floating-point values")
     # A CPU has a table of weights in the tensor's type, unless it works on all channels at once.
     small = x.ndim == 4 and sum(shape[2:]) <= _SMALL_IMAGE
     at_once = cubic is None and (small or (layout == CHANNELS_LAST and x.shape[1] > 3))
-    store = stored_on() if at_once else stored_on(CPU)
+    store = stored_on() if at_once or not layout else stored_on(CPU)
     for axis, scale in _by_axis(x, scales):
         old, new = x.shape[axis], shape[axis]
         if old == new and (cubic is None or not scale or antialias):

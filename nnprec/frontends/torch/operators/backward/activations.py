@@ -1,5 +1,6 @@
 """Backward kernels of activations, and of the softmax family."""
 
+import math
 from fractions import Fraction
 from typing import Any
 
@@ -8,7 +9,7 @@ from nnprec.graph.tensor import Operand, Tensor, concat
 from nnprec.ops import activations
 from nnprec.ops.elementwise import SQRT_2_OVER_PI, SQRT_HALF, at_least, at_most, maximum
 from nnprec.ops.indexing import split
-from nnprec.precision.modes import CUDA
+from nnprec.precision.modes import CPU, CUDA, on
 
 
 @operator()
@@ -60,8 +61,15 @@ def hardswish_backward(gradient: Tensor, x: Tensor) -> Tensor:
 
 @operator()
 def sigmoid_backward(gradient: Tensor, y: Tensor) -> Tensor:
-    kernel_has(y, NARROW_STEPS, CUDA)
+    kernel_has(y, NARROW_STEPS, CUDA, *on(CPU, "float16"))
     return gradient * (1.0 - y) * y
+
+
+@operator()
+def logit_backward(gradient: Tensor, x: Tensor, eps: float | None) -> Tensor:
+    kernel_has(x, NARROW_STEPS, CPU)
+    low, otherwise = (0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)
+    return maximum(x < low, x > 1 - low).select(otherwise, gradient / (x * (1.0 - x)))
 
 
 @operator()
@@ -108,7 +116,7 @@ def log_sigmoid_backward(gradient: Tensor, x: Tensor, _: Tensor) -> Tensor:
 @operator()
 def glu_backward(gradient: Tensor, x: Tensor, axis: int) -> Tensor:
     value, gate = split(x, [x.shape[axis] // 2] * 2, axis)
-    gate = activations.sigmoid(gate)
+    gate = stored_on(CPU)(activations.sigmoid(gate))
     return concat([gradient * gate, (1.0 - gate) * gate * gradient * value], axis)
 
 

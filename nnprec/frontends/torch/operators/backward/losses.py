@@ -2,11 +2,23 @@
 
 from fractions import Fraction
 
+import numpy as np
+
 from nnprec.frontends.torch.operators.losses import MEAN, NONE
-from nnprec.frontends.torch.operators.registry import BOTH, NARROW_STEPS, kernel_has, operator
+from nnprec.frontends.torch.operators.registry import (
+    BOTH,
+    NARROW_NUMBERS,
+    NARROW_STEPS,
+    kernel_has,
+    operator,
+)
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.elementwise import clip, sign
 from nnprec.ops.indexing import indices, on_axis, positions
+from nnprec.ops.norms import affine
+from nnprec.precision.modes import CPU, CUDA, on
+
+_EPS = float(np.float32(1e-12))
 
 
 @operator("nll_loss_backward", "nll_loss2d_backward")
@@ -43,10 +55,22 @@ def mse_loss_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: in
 def smooth_l1_loss_backward(
     gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
 ) -> Tensor:
-    kernel_has(x, NARROW_STEPS, *BOTH)
+    kernel_has(x, NARROW_STEPS, CUDA, *on(CPU, "float16"))
+    kernel_has(x, NARROW_NUMBERS, *on(CPU, "bfloat16"))
     error = x - target
     slope = (abs(error) < beta).select(error / beta, sign(error)) if beta else sign(error)
     return slope * _share(x, reduction) * gradient
+
+
+@operator()
+def binary_cross_entropy_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
+    """Its eps is 0 in float16."""
+    kernel_has(x, NARROW_STEPS, *BOTH)
+    variance = ((1.0 - x) * x).apply("maximum", x.builder.scalar(_EPS, "eps"))
+    slopes = affine(gradient * (x - target) / variance, weight)
+    return slopes / x.builder.literal(x.node.size, integer=True) if reduction == MEAN else slopes
 
 
 @operator()

@@ -1,15 +1,16 @@
 """Backward kernels of lookups, slices and padding."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from nnprec.frontends.torch.operators import movement
-from nnprec.frontends.torch.operators.registry import NARROW_SUMS, kernel_has, operator
+from nnprec.frontends.torch.operators.registry import BOTH, NARROW_SUMS, kernel_has, operator
 from nnprec.graph.backward import adjoint
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
-from nnprec.ops.indexing import added_rows
+from nnprec.ops.indexing import added_rows, indices, positions
 from nnprec.precision.modes import CPU
 
 
@@ -39,7 +40,12 @@ def select_backward(gradient: Tensor, shape: Shape, axis: int, index: int) -> Te
 
 
 def _pad_backward(mode: str, gradient: Tensor, x: Tensor, amounts: Sequence[int]) -> Tensor:
-    return adjoint(lambda x: movement.padded(x, amounts, mode, None), x.shape, gradient)
+    """Each copy's gradient is added to the stored one of its source."""
+    kernel_has(x, NARROW_SUMS, *BOTH)
+    space = x.shape[-(len(amounts) // 2) :]
+    sources = movement.padded(indices(x, positions(*space)), amounts, mode, None)
+    rows = gradient.reshape(-1, sources.node.size).mT
+    return added_rows(rows, sources, math.prod(space)).mT.reshape(*x.shape)
 
 
 for _rank in (1, 2, 3):
