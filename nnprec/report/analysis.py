@@ -3,17 +3,33 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nnprec.harm import is_judged
 from nnprec.report.answer import answer, fan_in
 from nnprec.report.assumptions import assumption_lines, assumptions
 from nnprec.report.document import Document, Gallery, Heading, Paragraph, Picture, grouped
 from nnprec.report.findings import BREAKDOWNS, codes, errors_by_layer, fold, mention, notice, owner
+from nnprec.report.gradients import (
+    gradient_rows,
+    gradient_table,
+    loss_of,
+    projection_caveat,
+    safe_scales,
+)
 from nnprec.report.inputs import about_input
-from nnprec.report.layers import kind_table, largest_shares, layer_table, outline
+from nnprec.report.layers import (
+    kind_table,
+    largest_shares,
+    layer_table,
+    outline,
+    pass_of,
+    pass_table,
+)
 from nnprec.report.output_errors import output_errors
 from nnprec.report.phrases import (
     best_digits,
     counts_from_storage,
     figure,
+    is_exact,
     least_agreement,
     percent,
     rounds_nothing,
@@ -42,7 +58,29 @@ class Analysis(Presentable, Report):
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [answer(self, run) for run in self.runs]
-        document += [*output_errors(self, everything), *about_input(self, everything)]
+        document += projection_caveat(self)
+        document += self._gradients(everything) if self.step else self._layers(everything)
+        folds = fold(self.runs, everything)
+        errors = sum(each.severity == "error" for each in folds)
+        grave = [each for each in folds if each.severity != "info"]
+        shown = folds if everything else grave[: max(errors, _NOTICES)]
+        document += [notice(self, each) for each in shown]
+        document += mention(self, folds[len(shown) :])
+        return document + self.closing(everything)
+
+    def _gradients(self, everything: bool) -> Document:
+        document = about_input(self, everything)
+        for run in self.runs:
+            document.append(Heading(subject(self, run), _step_summary(self, run)))
+            document += [gradient_table(self, run, x) for x in gradient_rows([run], everything)]
+            document += pass_table(run)
+            if everything:
+                document.append(layer_table(self, run, outline([run], None)))
+            document += _unpredicted(run)
+        return document
+
+    def _layers(self, everything: bool) -> Document:
+        document = [*output_errors(self, everything), *about_input(self, everything)]
         limit = None if everything else max(_BLOCKS // len(self.runs), _LEAST_BLOCKS)
         for run in self.runs:
             own = outline([run], limit)
@@ -52,14 +90,7 @@ class Analysis(Presentable, Report):
                 document += largest_shares(run)
             document += _unpredicted(run)
         document += kind_table(self, outline(self.runs, limit).kinds)
-        document += fan_in(self)
-        folds = fold(self.runs, everything)
-        errors = sum(each.severity == "error" for each in folds)
-        grave = [each for each in folds if each.severity != "info"]
-        shown = folds if everything else grave[: max(errors, _NOTICES)]
-        document += [notice(self, each) for each in shown]
-        document += mention(self, folds[len(shown) :])
-        return document + self.closing(everything)
+        return document + fan_in(self)
 
     def closing(self, everything: bool) -> Document:
         lines = assumption_lines(self, everything)
@@ -72,19 +103,24 @@ class Analysis(Presentable, Report):
         suites = []
         for run in self.runs:
             failures = self.failures(run)
-            cases = [
-                JunitCase(x.name, failures.get(x.name, ()), f"{figure(best_digits(x))} digits")
-                for x in run.layers
-            ]
+            shown: Sequence[LayerResult] = run.layers
+            if self.is_of_steps:  # which have thousands of layers
+                rows = _with_outputs(run)
+                shown = [x for x in rows if isinstance(x, OutputResult) or x.name in failures]
+            cases = [_case(x, failures.get(x.name, ())) for x in shown]
             suites.append(JunitSuite(run.dtype, cases, run.label))
         return suites
+
+    @property
+    def is_of_steps(self) -> bool:
+        return self.step is not None
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         """What a CI service should show in red, by layer."""
         return errors_by_layer(run.findings)
 
     def _records(self, run: Run) -> list[Record]:
-        return _layer_records(run, self.failures(run))
+        return _layer_records(run, self.failures(run), self.is_of_steps)
 
     def _pictures(self) -> Sequence[Picture]:
         from nnprec.report.pictures import analysis_pictures
@@ -132,15 +168,43 @@ def _summary(report: Report, run: Run) -> str:
     return "; ".join(parts)
 
 
-def _layer_records(run: Run, failures: Mapping[str, Sequence[str]]) -> list[Record]:
+def _step_summary(report: Report, run: Run) -> str:
+    parts = []
+    if counts_from_storage(report, run) and not rounds_nothing(run):
+        parts.append(f"one rounding leaves {run.format_digits:.2f} digits")
+    if (loss := loss_of(run)) and (digits := best_digits(loss)) is not None:
+        kept = "is exact" if is_exact(report, digits) else f"keeps {digits:.2f} digits"
+        parts.append(f"the loss {'is not finite' if loss.nonfinite_samples else kept}")
+    if run.loss_scale_range:
+        parts.append(f"loss scales {safe_scales(run)} are safe")
+    return "; ".join(parts)
+
+
+def _with_outputs(run: Run) -> list[LayerResult]:
+    """A layer's outputs stand for it. One kernel may give several gradients."""
+    outputs = grouped(run.outputs, lambda output: output.name)
+    return [x for layer in run.layers for x in outputs.get(layer.name, [layer])]
+
+
+def _case(layer: LayerResult, failures: Sequence[str]) -> JunitCase:
+    name, kept = layer.name, f"{figure(best_digits(layer))} digits"
+    if isinstance(layer, OutputResult):
+        name, kept = layer.tensor, kept if is_judged(layer) else "not judged"
+    return JunitCase(name, failures, kept)
+
+
+def _layer_records(run: Run, failures: Mapping[str, Sequence[str]], is_step: bool) -> list[Record]:
     outputs = {output.name: output for output in run.outputs}
+    rows = [(layer, outputs.get(layer.name)) for layer in run.layers]
+    if is_step:
+        rows = [(x, x if isinstance(x, OutputResult) else None) for x in _with_outputs(run)]
     findings = grouped(run.findings, lambda finding: finding.layer)
     return [
         {
             "dtype": run.dtype,
             **_figures(layer),
-            "output": outputs[layer.name].tensor if layer.name in outputs else None,
-            "agreement": outputs[layer.name].agreement if layer.name in outputs else None,
+            "output": output.tensor if output else None,
+            "agreement": output.agreement if output else None,
             "findings": codes(findings.get(layer.name, ())),
             "failures": " ".join(failures.get(layer.name, ())),
             "label": run.label,
@@ -149,12 +213,18 @@ def _layer_records(run: Run, failures: Mapping[str, Sequence[str]]) -> list[Reco
             "rms_error": layer.rms_error,
             "measured_noise_gain": layer.measured_noise_gain,
             "weight_bytes": run.weight_bytes,
-            **_vector_figures(outputs.get(layer.name)),
+            **_vector_figures(output),
             "mean_error": layer.mean_error,
-            **(_in_range(layer, outputs.get(layer.name)) if run.worst_case else {}),
+            **(_in_range(layer, output) if run.worst_case else {}),
+            **(_in_step(layer, output) if is_step else {}),
         }
-        for layer in run.layers
+        for layer, output in rows
     ]
+
+
+def _in_step(layer: LayerResult, output: OutputResult | None) -> Record:
+    figures = {name: getattr(output, name, None) for name in ("gain", "underflow", "exempt")}
+    return {"pass": pass_of(layer), **figures}
 
 
 def _in_range(layer: LayerResult, output: OutputResult | None) -> Record:

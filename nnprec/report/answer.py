@@ -10,7 +10,9 @@ from nnprec.report.findings import (
     root_cause,
     trouble_in,
 )
+from nnprec.report.gradients import Gradients, failings, kept_of_gradients, remarks
 from nnprec.report.phrases import (
+    MOST,
     best_digits,
     counts_from_storage,
     factor,
@@ -26,7 +28,6 @@ from nnprec.report.phrases import (
 )
 from nnprec.results import Finding, InputLimit, Report, Run
 
-_MOST = 0.5  # a cause is blamed only if it makes this share of the error
 # Each source in words: in one layer, and in all of them.
 _SOURCES = {
     "noise": ("the input's own error", "the input's own error"),
@@ -43,6 +44,8 @@ _SOURCES = {
 
 def answer(report: Report, run: Run) -> Answer:
     """What a run keeps and why. If it breaks, the root cause comes first."""
+    if report.step:
+        return _of_step(report, run)
     label = opening(report, run)
     if report.quantised:
         label += " with the quantised weights taken as exact"
@@ -64,6 +67,29 @@ def answer(report: Report, run: Run) -> Answer:
     return Answer(f"{text}.", tone)
 
 
+def _of_step(report: Report, run: Run) -> Answer:
+    label, cause, own = opening(report, run), root_cause(run), Gradients.of(run)
+    kept, notes = kept_of_gradients(report, run), [*remarks(report, run)]
+    if cause and breakage(run):
+        lead = f"{label} breaks: {trouble_in(run, cause)}."
+        return Answer(" ".join([lead, *failings(run), f"It {kept}.", *notes]), "bad")
+    tone: Tone = "plain"
+    if run.output.digits is not None:
+        tone = "plain" if all(map(is_usable, run.outputs)) else "bad"
+        if health := _health(run, "the gradients"):
+            label = f"{label}{health}: it"
+    elif own.worst and own.worst.beyond_first_order:
+        kept = f"cannot be predicted, since {BREAKDOWNS[own.worst.beyond_first_order]}"
+    sentences = [f"{label} {kept}.", *notes, *failings(run)]
+    if cause:
+        return Answer(" ".join([*sentences, f"Look first at {trouble_in(run, cause)}."]), "warning")
+    if run.sources:
+        backward = sum(layer.error_share or 0.0 for layer in run.layers if layer.backward)
+        share, which = max((1 - backward, "forward"), (backward, "backward"))
+        sentences.append(f"The {which} pass makes {percent(share)} of the error; {_blame(run)}.")
+    return Answer(" ".join(sentences), tone)
+
+
 def _broken(report: Report, run: Run, label: str, cause: Finding) -> str:
     if cause.code == "input_error" and run.input_limit:
         digits_in, out = run.input_limit.digits_in, figure(best_digits(run.output), 1)
@@ -82,12 +108,12 @@ def _lost(report: Report, run: Run) -> str:
     return f" (a relative error of {relative_error(digits)})" if digits else ""
 
 
-def _health(run: Run) -> str:
+def _health(run: Run, what: str = "the model") -> str:
     states = {output.health for output in vector_outputs(run)}
     if "ruined" in states:
         return " breaks"
     if "degraded" in states:
-        return " degrades the model"
+        return f" degrades {what}"
     return " works" if all(map(is_usable, run.outputs)) else ""
 
 
@@ -119,7 +145,7 @@ def _in_and_out(run: Run, limit: InputLimit, digits: float) -> str:
         text += " as predicted"
     if limit.share == 1:
         return text
-    if limit.share >= _MOST:
+    if limit.share >= MOST:
         return f"{text}. The input limits the result: it causes {percent(limit.share)} of the error"
     alone = f"the input alone would leave {limit.digits_out:.1f}"
     return f"{text}. The arithmetic limits the result: {alone}"
@@ -129,15 +155,15 @@ def _blame(run: Run) -> str:
     if not run.sources:
         return "the error could not be attributed to any layer"
     top, error = run.sources[0], shared_figure(run)
-    if top.share >= _MOST:
+    if top.share >= MOST:
         cause = _SOURCES[top.source][0].format(owner(run, top.layer))
         return f"{percent(top.share)} of {error} comes from {cause}"
     module, share = max(module_shares(run).items(), key=lambda item: item[1])
-    if share >= _MOST:
+    if share >= MOST:
         return f"{percent(share)} of {error} arises in {module}"
     for source, (_, cause) in _SOURCES.items():
         total = sum(part.share for part in run.sources if part.source == source)
-        if total >= _MOST:
+        if total >= MOST:
             return f"no single layer is to blame: {percent(total)} comes from {cause}"
     return f"no single layer is to blame: the largest share is {percent(share)}, in {module}"
 

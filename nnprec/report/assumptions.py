@@ -14,7 +14,8 @@ from nnprec.precision.devices import tf32_ties
 from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS, RECIPES, resolve
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Abridged, Bullets, Document, Heading, grouped
-from nnprec.report.phrases import sentence
+from nnprec.report.gradients import parameter
+from nnprec.report.phrases import samples_of, sentence
 from nnprec.results import (
     InputOrigin,
     Limit,
@@ -23,6 +24,7 @@ from nnprec.results import (
     QuantizeNote,
     Report,
     Run,
+    TrainingStep,
     WeightsOrigin,
 )
 from nnprec.verdict.limits import shown
@@ -36,6 +38,15 @@ _OMISSIONS: dict[Omission, str] = {
     "padding": "at output positions that only pad a sequence",
     "improbable": "that are logits whose probability is 0",
     "infinite": "that are infinite in the reference too",
+}
+_LOSSES = {
+    "own": "the model's own",
+    "text": "the language model's, on its text",
+    "mse": "the mean squared error against the targets",
+    "cross_entropy": "the cross-entropy against the targets",
+    "projection": "a seeded random projection of the outputs. A real loss may give smaller "
+    "gradients, which underflow sooner. For one, give --train targets=FILE, or let a module return "
+    "its loss",
 }
 
 
@@ -110,8 +121,15 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
         reference = f"{check.kind} reference, good to {check.verified_digits:.1f} digits"
         if check.method:
             reference += f" ({check.method})"
-    yield f"{counted(report.samples, 'sample')}; {defaults}{reference}."
-    yield from _real_runs(report.runs)
+    samples = counted(report.samples, "sample")
+    if step := report.step:
+        batches = report.samples // step.batch_size
+        samples += f" in {samples_of(report, batches)}"
+    yield f"{samples}; {defaults}{reference}."
+    yield from _real_runs(report)
+    if zeros := [parameter(x) for x in report.runs[0].outputs if x.exempt == "zero"]:
+        which = listed(zeros, None if everything else 2)
+        yield f"Gradients that are exactly 0 need only be finite: {which}."
     layers = report.runs[0].layers  # the reference decides what is left out, so runs agree
     omitted = []
     for reason, why in _OMISSIONS.items():
@@ -124,17 +142,17 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
         yield f"To save time, {'; '.join(report.shortcuts)}."
 
 
-def _real_runs(runs: Sequence[Run]) -> Iterator[str]:
+def _real_runs(report: Report) -> Iterator[str]:
     """One sentence for all. A recipe's is of its storage type."""
     reals = {
         run.precision["storage"] if run.dtype in RECIPES else run.dtype: run.real_run
-        for run in runs
+        for run in report.runs
     }
     ran = {dtype: x for dtype, x in reals.items() if x and x.digits is not None}
     if ran:
         first = next(iter(ran.values()))
         kept = listed([f"{x.digits:.1f} digits in {dtype}" for dtype, x in ran.items()])
-        samples = counted(min(x.samples for x in ran.values()), "sample")
+        samples = samples_of(report, min(x.samples for x in ran.values()))
         device = "CPU" if first.device == "cpu" else "GPU"
         yield f"A real run of {samples} on the {device} keeps {kept}."
 
@@ -188,7 +206,16 @@ def _layer_rules(run: Run | TrainingRun, everything: bool) -> Iterator[str]:
 def worded(report: Report | TrainingReport) -> dict[str, Any]:
     """Its fields as users get them, with every assumption a sentence."""
     training = isinstance(report, TrainingReport)
-    return vars(report) | {"assumptions": [in_words(x, training) for x in report.assumptions]}
+    notes = [in_words(x, training) for x in report.assumptions]
+    if isinstance(report, Report) and report.step:
+        notes = [*_about_loss(report.step), *notes]
+    return vars(report) | {"assumptions": notes}
+
+
+def _about_loss(step: TrainingStep) -> Iterator[str]:
+    yield f"The loss is {_LOSSES[step.loss]}."
+    if step.loss_scale != 1:
+        yield f"The gradients are those of the loss times {step.loss_scale:g}."
 
 
 def in_words(note: Note, training: bool = False) -> str:

@@ -32,6 +32,15 @@ from nnprec.report.findings import (
     root_cause,
     trouble_in,
 )
+from nnprec.report.gradients import (
+    Gradients,
+    figure_columns,
+    gradients_by_dtype,
+    kept_of_gradients,
+    loss_of,
+    projection_caveat,
+    scales_by_dtype,
+)
 from nnprec.report.layers import digits_table, kind_table, outline
 from nnprec.report.output_errors import errors_in_range
 from nnprec.report.phrases import (
@@ -95,13 +104,18 @@ class Comparison(Analysis):
         document: Document = [
             self._answer(),
             *self._cheaper_with_remedy(),
+            *projection_caveat(self),
             run_table(self, self._rows(), self.limits),
+            *scales_by_dtype(self.runs),
             *errors_in_range(self, everything),
         ]
         document += error_notices(self, everything) if everything else self._root_causes()
-        own = outline(self.runs, None if everything else _BLOCKS)
-        document += [Heading(f"Digits by {own.title}"), digits_table(self, own)]
-        document += kind_table(self, own.kinds)
+        if self.step:
+            document += gradients_by_dtype(self, everything)
+        if everything or not self.step:
+            own = outline(self.runs, None if everything else _BLOCKS)
+            document += [Heading(f"Digits by {own.title}"), digits_table(self, own)]
+            document += kind_table(self, own.kinds)
         return document + self.closing(everything)
 
     def _rows(self) -> list[RunRow]:
@@ -150,20 +164,26 @@ class Comparison(Analysis):
         vectors = vector_outputs(best)
         if sound is None:
             poor = "degrades the model" if vectors else "keeps under one digit"
+            if self.step:
+                poor = "degrades the gradients"
             return Answer(
                 f"{'every' if self.original else 'Every'} dtype breaks, or {poor}.", "bad"
             )
         good, option = "keeps a digit", "--min-digits"
-        if vectors:
+        if self.step:
+            good = "works"
+        elif vectors:
             key = "max_kl" if vectors[0].cosine is None else "min_cosine"
             good, option = "works", f"--budget {key}=LIMIT"
         text = f"{sound.label} is the cheapest dtype that {good}: it {self._offer(sound)}."
         return Answer(f"{text} Ask for more with {option}.")
 
     def _offer(self, run: Run) -> str:
-        kept = kept_digits(self, run)
+        kept = kept_of_gradients(self, run) if self.step else kept_digits(self, run)
         if is_absolute(self.limits):
             kept = f"is off by up to {largest_error(run)}, and {kept}"
+        if self.step:
+            return kept
         figures = vector_figures(run)
         cost = size(run.bytes)
         if figures and size(run.weight_bytes) != cost:  # the table then leads with the weights
@@ -201,9 +221,40 @@ def run_columns(
         columns["dtype"] = Column("dtype", [Cell(row.name) for row in rows], "text")
     if is_absolute(limits):
         columns["max_abs_error"] = Column("max error", [Cell(largest_error(run)) for run in runs])
+    columns |= (_step_columns if report.step else _output_columns)(report, runs, limits)
+    if rows[0].met is not None:
+        met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
+        columns["met"] = Column("budget", met, "text")
+    if any(layer.error_share is not None for run in runs for layer in run.layers):
+        shares, modules = map(list, zip(*map(_blame, runs), strict=True))
+        columns["error_share"] = Column("share", shares, optional=True)
+        columns["module"] = Column("most to blame", modules, "name")
+    return columns
+
+
+def _step_columns(
+    report: Report, runs: Sequence[Run], limits: Sequence[Limit]
+) -> dict[str, Column]:
+    parts = [*map(Gradients.of, runs)]
+    columns = {
+        "median_digits": Column("median", [digits_cell(report, x.digits) for x in parts]),
+        "digits": Column("worst", [digits_cell(report, x.least_digits) for x in parts]),
+    }
+    if any(limit.key == "min_cosine" for limit in limits):
+        columns |= _vector_columns(runs)
+    columns |= figure_columns(parts)
+    if any(losses := [*map(loss_of, runs)]):
+        cells = [digits_cell(report, loss.digits if loss else None) for loss in losses]
+        columns["loss"] = Column("loss", cells, minor=True)
+    return columns | {"bytes": Column("bytes", [Cell(size(x.bytes)) for x in runs], optional=True)}
+
+
+def _output_columns(
+    report: Report, runs: Sequence[Run], limits: Sequence[Limit]
+) -> dict[str, Column]:
     vectors = _vector_columns(runs)
-    columns |= vectors
-    columns["digits"] = Column("digits", [digits_cell(report, run.output.digits) for run in runs])
+    digits = [digits_cell(report, run.output.digits) for run in runs]
+    columns = vectors | {"digits": Column("digits", digits)}
     worst = [digits_cell(report, _worst_sample(run)) for run in runs]
     weights = [Cell(size(run.weight_bytes)) for run in runs]
     total = [Cell(size(run.bytes)) for run in runs]
@@ -220,13 +271,6 @@ def run_columns(
             columns["agreement"] = Column("agree", cells, minor=True)
         columns["weight_bytes"] = Column("weights", weights, optional=True)
         columns["bytes"] = Column("bytes", total)
-    if rows[0].met is not None:
-        met = [Cell("met", "good") if row.met else Cell("missed", "bad") for row in rows]
-        columns["met"] = Column("budget", met, "text")
-    if any(layer.error_share is not None for run in runs for layer in run.layers):
-        shares, modules = map(list, zip(*map(_blame, runs), strict=True))
-        columns["error_share"] = Column("share", shares, optional=True)
-        columns["module"] = Column("most to blame", modules, "name")
     return columns
 
 

@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from nnprec.engine.model import GRADIENT
 from nnprec.errors import counted, listed
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.harm import is_breaking
@@ -15,7 +16,7 @@ from nnprec.precision.keys import parse_dtype
 from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Notice, Paragraph, Tone, grouped
 from nnprec.report.phrases import is_converted, is_exact, sentence
-from nnprec.results import Breakdown, Finding, Report, Run, Severity, Trial
+from nnprec.results import Breakdown, Finding, LayerResult, Report, Run, Severity, Trial
 
 OWN_ERROR = "(input error)"
 _TROUBLES = {  # any other finding is called by its code
@@ -36,12 +37,29 @@ _TONES: dict[Severity, Tone] = {"error": "bad", "warning": "warning", "info": "q
 
 def owner(run: Run, name: str) -> str:
     """A layer by the user's own name for its module, where there is one."""
-    return next((layer.module for layer in run.layers if layer.name == name), "") or name
+    layer = _layer(run, name)
+    return module_of(layer) if layer else name
+
+
+def module_of(layer: LayerResult) -> str:
+    return in_pass(layer.module, layer) if layer.module else layer.name
+
+
+def in_pass(name: str, layer: LayerResult) -> str:
+    """For a module or a block that has this layer. Its steps in a backward pass count apart."""
+    return f"{name} (backward)" if layer.backward else name
+
+
+def _layer(run: Run, name: str) -> LayerResult | None:
+    return next((layer for layer in run.layers if layer.name == name), None)
 
 
 def place(run: Run, name: str) -> str:
     """`encoder.norm (Pow)` for the layer `/encoder/norm/Pow` of the module `encoder.norm`."""
-    module = owner(run, name)
+    layer = _layer(run, name)
+    if layer is None or name.startswith(GRADIENT):  # which has its module in its name
+        return name
+    module = layer.module
     return name if name.startswith(module) else f"{module} ({name.rpartition('/')[2] or name})"
 
 
@@ -68,7 +86,7 @@ def breakage(run: Run) -> Finding | None:
 def module_shares(run: Run) -> dict[str, float]:
     shares: dict[str, float] = {}
     for layer in run.layers:
-        module = layer.module or layer.name
+        module = module_of(layer)
         shares[module] = shares.get(module, 0) + (layer.error_share or 0)
     if noise := noise_share(run):  # which no format of the input's changes
         shares |= {INPUT_LAYER: max(shares[INPUT_LAYER] - noise, 0.0), OWN_ERROR: noise}
@@ -117,12 +135,13 @@ def notice(report: Report, fold: Fold) -> Notice:
     trial = next((finding.trial for finding in fold.findings if finding.trial), None)
     if trial is None:
         return plain
-    lines = [*plain.lines, f"Tried: the output {outcome(report, trial)} with"]
+    lines = [*plain.lines, f"Tried: {outcome(report, trial)} with"]
     return replace(plain, lines=lines, options=options_for(run, trial))
 
 
 def outcome(report: Report, trial: Trial) -> str:
-    return "is exact" if is_exact(report, trial.digits) else f"keeps {trial.digits:.1f} digits"
+    kept = "is exact" if is_exact(report, trial.digits) else f"keeps {trial.digits:.1f} digits"
+    return f"{'every gradient' if report.step else 'the output'} {kept}"
 
 
 def options_for(run: Run, trial: Trial) -> list[str]:

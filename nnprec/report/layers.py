@@ -4,12 +4,13 @@ Blocks and kinds both go by module paths.
 """
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from nnprec.errors import counted, listed
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.report.document import Cell, Column, Document, Heading, Paragraph, TableBlock, grouped
-from nnprec.report.findings import OWN_ERROR, module_shares, noise_share, root_cause
+from nnprec.report.findings import OWN_ERROR, in_pass, module_shares, noise_share, root_cause
 from nnprec.report.grouping import FITS, Group, ModulePlace, folded, members_of, places
 from nnprec.report.phrases import (
     amount,
@@ -24,8 +25,10 @@ from nnprec.report.phrases import (
 from nnprec.results import LayerResult, Report, Run
 
 _VISIBLE = 0.0005  # a smaller share prints as 0.0%
+_NOTABLE = 0.005  # a smaller one prints as <1%
 _MOST_KINDS = 16
 _LARGEST = 2  # modules that are named
+_SOURCES = 6  # rows, of where a training step's error arises
 
 
 class LayerRow(Group):
@@ -105,11 +108,13 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
     columns = [names]
     if not by_module:
         columns.append(_remarks("type", [layer.type for layer in layers]))
+    if report.step:
+        columns.append(_remarks("pass", [*map(pass_of, layers)]))
     if len({layer.storage for layer in run.layers}) > 1:
         columns.append(_remarks("storage", [layer.storage for layer in layers]))
-    columns.append(Column("predicted", [_predicted(report, x) for x in layers]))
+    columns.append(Column("predicted", [predicted_cell(report, x) for x in layers]))
     if run.output.digits is None:
-        ranges = [_interval(report, x.predicted_digits, x.predicted_interval) for x in layers]
+        ranges = [interval_cell(report, x.predicted_digits, x.predicted_interval) for x in layers]
         columns.append(Column("95% range", ranges))
     elif run.input_limit:
         columns += [
@@ -122,7 +127,7 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
     else:
         columns.append(Column("measured", [_measured(report, x) for x in layers]))
         if run.output.digits_interval:
-            ranges = [_interval(report, x.digits, x.digits_interval) for x in layers]
+            ranges = [interval_cell(report, x.digits, x.digits_interval) for x in layers]
             columns.append(Column("95% range", ranges, minor=True))
         losses = counts_from_storage(report, run)
         columns.append(_lost(layers) if losses else _errors(layers))
@@ -170,9 +175,57 @@ def largest_shares(run: Run) -> Document:
     return [Paragraph(f"Most arises in {listed(named)}.")] if named else []
 
 
+def pass_rows(runs: Sequence[Run], limit: int) -> Outline:
+    """Those with the largest shares of a training step's error, largest first.
+
+    Each pass has rows of its own: by module or, where those repeat in many blocks, by kind.
+    """
+    layers = runs[0].layers
+    paths = _paths(layers)
+    names = modules = [path or x.name for path, x in zip(paths, layers, strict=True)]
+    if is_large := len(set(paths)) > FITS:
+        names = [place.kind for place in _places(layers)]
+    rows = []
+    for (name, _), own in grouped(
+        range(len(layers)), lambda i: (names[i], layers[i].backward)
+    ).items():
+        is_alone = all(modules[index] == modules[own[0]] for index in own)
+        rows.append(LayerRow(modules[own[0]] if is_alone else name, tuple(own)))
+    shares = {row: sum(map(row.share, runs)) for row in rows}
+    ranked = sorted((x for x in rows if shares[x] >= _NOTABLE), key=lambda row: -shares[row])
+    return Outline("kind" if is_large else "module", ranked[:limit])
+
+
+def pass_table(run: Run) -> Document:
+    """Where a training step's error arises."""
+    by, rows, _ = pass_rows([run], _SOURCES)
+    if not rows:
+        return []
+    columns = [
+        Column(by, [Cell(row.name) for row in rows], "name"),
+        Column("pass", [Cell(pass_of(row.layer(run))) for row in rows], "text"),
+        Column("share", [_share_cell(row.share(run)) for row in rows]),
+    ]
+    if any(lines := [_main_line(run, row) for row in rows]):
+        columns.append(_remarks("mostly at", lines))
+    table: Document = [Heading("Largest shares of the error"), TableBlock(columns)]
+    return table + largest_shares(run) if by == "kind" else table
+
+
+def pass_of(layer: LayerResult) -> str:
+    return "backward" if layer.backward else "forward"
+
+
+def _main_line(run: Run, row: LayerRow) -> str:
+    """Of the user's code, without its folders."""
+    lines = grouped(row.members, lambda index: run.layers[index].line)
+    main = max(lines, key=lambda line: LayerRow(line, tuple(lines[line])).share(run))
+    return PurePath(main).name
+
+
 def block_names(layers: Sequence[LayerResult]) -> list[str]:
     """That of each layer's block."""
-    return [place.block for place in _places(layers)]
+    return [in_pass(x.block, layer) for x, layer in zip(_places(layers), layers, strict=True)]
 
 
 def _by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[LayerRow]:
@@ -199,14 +252,17 @@ def _by_kind(runs: Sequence[Run], shown: Sequence[int]) -> list[LayerRow]:
 
 def _places(layers: Sequence[LayerResult]) -> list[ModulePlace]:
     """A block's own steps, such as its residual sums, go by their type."""
-    has_modules = any(layer.module for layer in layers)
-    paths = [
-        x.module or (x.name if x.name == INPUT_LAYER or not has_modules else "") for x in layers
-    ]
     return [
         ModulePlace(block, kind or f"({layer.type})")
-        for (block, kind), layer in zip(places(paths), layers, strict=True)
+        for (block, kind), layer in zip(places(_paths(layers)), layers, strict=True)
     ]
+
+
+def _paths(layers: Sequence[LayerResult]) -> list[str]:
+    """Each one's module. A YAML layer is the module of its own backward steps."""
+    has_modules = any(layer.module for layer in layers)
+    own = {INPUT_LAYER, *(layer.module for layer in layers if layer.backward)}
+    return [x.name if x.name in own or not has_modules else x.module for x in layers]
 
 
 def _lost(layers: Sequence[LayerResult]) -> Column:
@@ -223,7 +279,7 @@ def _remarks(title: str, texts: Sequence[str]) -> Column:
     return Column(title, [Cell(text, "quiet") for text in texts], "text", optional=True)
 
 
-def _predicted(report: Report, layer: LayerResult) -> Cell:
+def predicted_cell(report: Report, layer: LayerResult) -> Cell:
     if layer.beyond_first_order:
         return Cell("<1" if layer.beyond_first_order == "under_a_digit" else "n/a", "quiet")
     low, high = layer.predicted_interval or (0.0, 0.0)
@@ -235,7 +291,7 @@ def _measured(report: Report, layer: LayerResult) -> Cell:
     return Cell("exact") if layer.max_abs_error == 0 else digits_cell(report, layer.digits)
 
 
-def _interval(report: Report, digits: float | None, ends: tuple[float, float] | None) -> Cell:
+def interval_cell(report: Report, digits: float | None, ends: tuple[float, float] | None) -> Cell:
     if ends is None or is_exact(report, digits) or 0 < ends[0] == ends[1]:
         return Cell("")
     return Cell("-".join(map(figure, ends)), "quiet")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from nnprec.errors import counted
 from nnprec.harm import is_broken
 from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import DECLARED
@@ -10,6 +11,7 @@ from nnprec.report.document import Cell
 from nnprec.results import Firmware, LayerResult, OutputResult, Report, Run
 
 MISSING = "-"
+MOST = 0.5  # a cause is blamed only if it makes this share of the error
 
 _PLAN = "the plan"
 EXACT_WEIGHTS = " The quantised weights are taken as exact."
@@ -63,6 +65,13 @@ def size(count: int) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count} B"
+
+
+def samples_of(report: Report, count: int) -> str:
+    """So many of the engine's. Those of a training step are whole batches."""
+    if report.step:
+        return "1 batch" if count == 1 else f"{count:,} batches"
+    return counted(count, "sample")
 
 
 def sentence(text: str) -> str:

@@ -23,8 +23,11 @@ from nnprec.config.vary import flow
 from nnprec.harm import SMALL
 from nnprec.questions.train.results import TrainingReport
 from nnprec.report.document import Picture, visible
+from nnprec.report.findings import in_pass
+from nnprec.report.gradients import Gradients
+from nnprec.report.grouping import FITS, groups_of, parameter_blocks
 from nnprec.report.inputs import erring_run, input_rows, input_share, needed_bits
-from nnprec.report.layers import block_names, choose_rows
+from nnprec.report.layers import block_names, choose_rows, pass_rows
 from nnprec.report.phrases import is_exact, title
 from nnprec.report.terminal import shortened
 from nnprec.report.training import curves
@@ -73,6 +76,12 @@ def analysis_pictures(report: Report) -> list[Picture]:
         _magnitudes: "Each layer's nonzero magnitudes, from the 1st percentile to the largest, "
         "against each storage format's largest (solid) and smallest normal (dashed) values.",
     }
+    if report.step:
+        caption = (
+            "Each gradient's digits, from the first parameter to the last. A large model has each "
+            "block's median, shaded down to its worst. A cross marks gradients that do not work."
+        )
+        painters = {_gradient_digits: caption, **painters}
     erring = erring_run(report)
     if erring and input_rows(erring):
         caption = (
@@ -125,9 +134,37 @@ def _digits(figure: Figure, report: Report) -> None:
     _add_legend(figure)
 
 
+def _gradient_digits(figure: Figure, report: Report) -> None:
+    names = Gradients.of(report.runs[0]).names
+    groups = parameter_blocks(names) if len(names) > FITS else groups_of(names)
+    axes, places, crosses = figure.subplots(), range(len(groups)), []
+    for index, run in enumerate(report.runs):
+        parts = [*map(Gradients.of(run).part, groups)]
+        solid, dashed = _line_styles(len(places), {"color": f"C{index}"})
+        predicted = [_plotted(report, x.predicted_digits) for x in parts]
+        if run.output.digits is None:
+            axes.plot(predicted, label=title(report, run), **dashed)
+            continue
+        usual = [_plotted(report, x.digits) for x in parts]
+        worst = [_plotted(report, x.least_digits) for x in parts]
+        axes.plot(usual, label=title(report, run), **solid)
+        axes.plot(predicted, alpha=0.6, **dashed)
+        axes.fill_between(places, worst, usual, color=solid["color"], alpha=0.2, linewidth=0)
+        crosses += [(place, worst[place]) for place in places if parts[place].unusable]
+    _explain_digits(axes, len(places))
+    if crosses:
+        axes.plot(*zip(*crosses, strict=True), "x", color=_RED, markersize=9, label="does not work")
+    axes.set(xlim=(-0.5, len(places) - 0.5), ylim=(-0.04 * axes.get_ylim()[1], None))
+    _set_ticks(figure, axes, _starts([group.name for group in groups], _most_ticks(figure)))
+    _add_legend(figure)
+
+
 def _shares(figure: Figure, report: Report) -> None:
     runs = report.runs
     rows = choose_rows(runs, _BARS)
+    if report.step:
+        ranked = pass_rows(runs, _BARS).rows
+        rows = [row._replace(name=in_pass(row.name, row.layer(runs[0]))) for row in ranked]
     lines = len(runs) if _is_narrow(figure) else math.ceil(len(runs) / _PANELS)
     columns = math.ceil(len(runs) / lines)
     figure.set_figheight(0.2 + lines * (0.7 + 0.22 * len(rows)))
@@ -256,6 +293,15 @@ def _by_layer(figure: Figure, report: Report) -> tuple[Axes, list[int]]:
     if len(shown) > _MARKED:  # single layers would be arbitrary landmarks
         names = block_names(layers)
         axes.grid(axis="x")
+    backward = [place for place, index in enumerate(shown) if layers[index].backward]
+    if report.step and backward:
+        axes.axvspan(backward[0] - 0.5, len(shown) - 0.5, color="#f1f3f6", zorder=0)
+        where: dict[str, Any] = {
+            "transform": axes.get_xaxis_transform(),
+            "va": "top",
+            "color": "#56606d",
+        }
+        axes.text(backward[0] - 0.5, 0.99, " backward pass", **where)
     _set_ticks(figure, axes, _starts([names[i] for i in shown], _most_ticks(figure)))
     return axes, shown
 

@@ -27,6 +27,7 @@ from nnprec.report.document import (
     visible,
 )
 from nnprec.report.findings import Fold, breakage, fold, notice, root_cause, trouble_in
+from nnprec.report.gradients import gradients_by_dtype, projection_caveat, scales_by_dtype
 from nnprec.report.layers import digits_table, outline
 from nnprec.report.limited import LimitedFigure, limit_title, limited_cell, limited_figure
 from nnprec.report.phrases import EXACT_WEIGHTS, digits_cell, kept_digits
@@ -39,6 +40,7 @@ from nnprec.results import (
     ReferenceCheck,
     Report,
     Run,
+    TrainingStep,
     Violation,
 )
 from nnprec.verdict.rules import cheapest
@@ -65,6 +67,7 @@ class Variant:
     shortcuts: list[str]
     quantised: bool
     original: str | None
+    step: TrainingStep | None
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck
     budget: list[str]
@@ -134,6 +137,7 @@ class VariedComparison(Comparison):
             shortcuts=_common(variants, "shortcuts"),
             quantised=any(x.quantised for x in variants),
             original=variants[0].original,
+            step=_shared(variants, "step"),
             fan_in_rule=_shared(variants, "fan_in_rule"),
             reference=min((x.reference for x in variants), key=lambda x: x.verified_digits),
             runs=runs,
@@ -145,12 +149,19 @@ class VariedComparison(Comparison):
 
     def document(self, everything: bool = False) -> Document:
         points, reports = self._points(), list(map(self._report, self.variants))
-        document = [*_answers(points), *_tables(points), *_notices(points, everything)]
+        document: Document = [*_answers(points), *projection_caveat(reports[0]), *_tables(points)]
+        document += [*scales_by_dtype(self.runs), *_notices(points, everything)]
         if everything:
             for variant, report in zip(self.variants, reports, strict=True):
+                if report.step:
+                    document += gradients_by_dtype(report, everything, assigned(variant.varied))
                 table = digits_table(report, outline(report.runs, None))
                 document += [Heading("Digits by layer", assigned(variant.varied)), table]
         return [*document, Gallery(self._pictures), *_assumptions_by_value(reports, everything)]
+
+    @property
+    def is_of_steps(self) -> bool:
+        return self.variants[0].step is not None
 
     def suites(self) -> Sequence[JunitSuite]:
         return [
@@ -308,7 +319,8 @@ def _table(points: Sequence[VariedRun], key: str, with_dtype: bool) -> TableBloc
             columns.append(replace(first, cells=cells, optional=optional))
         if name == "digits":
             cells = [digits_cell(x.report, x.run.output.predicted_digits) for x in points]
-            columns.append(Column("predicted", cells, optional=bool(limited[0])))
+            is_crowded = bool(limited[0] or points[0].report.step)
+            columns.append(Column("predicted", cells, optional=is_crowded))
     return TableBlock(columns)
 
 

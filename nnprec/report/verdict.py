@@ -18,6 +18,13 @@ from nnprec.report.findings import (
     place,
     root_cause,
 )
+from nnprec.report.gradients import (
+    Gradients,
+    failings,
+    kept_of_gradients,
+    projection_caveat,
+    scales_by_dtype,
+)
 from nnprec.report.output_errors import errors_in_range
 from nnprec.report.phrases import (
     against,
@@ -59,11 +66,13 @@ class Verdict(Ruling):
         terms = listed(self.budget, None if everything else 4)
         document: Document = [
             self._answer(missed),
+            *projection_caveat(self),
             *notices,
             *remedies,
             run_table(
                 self, [RunRow(name_of(x), x, x.dtype not in missed) for x in self.runs], self.limits
             ),
+            *scales_by_dtype(self.runs),
             *errors_in_range(self, everything),
             Paragraph(f"Budget: {terms}."),
         ]
@@ -99,7 +108,7 @@ class Verdict(Ruling):
         if cost != size(run.bytes):
             cost += f", up from {size(run.bytes)}"
         kept = outcome(self, remedy)
-        return [remedy.advice, f"Tried: the output {kept} ({cost}), and meets the budget, with"]
+        return [remedy.advice, f"Tried: {kept} ({cost}), and meets the budget, with"]
 
     def _violations(self, run: Run) -> list[Violation]:
         return [violation for violation in self.violations if violation.dtype == run.dtype]
@@ -113,25 +122,37 @@ class Verdict(Ruling):
         if not self.passed:
             count = counted(len(self.violations), "violation")
             verb = "misses" if one else "miss"
-            return Answer(f"Failed: {who} {verb} the budget, with {count}.", "bad")
+            text = f"Failed: {who} {verb} the budget, with {count}."
+            return Answer(" ".join([text, *self._about_gradients(runs)]), "bad")
         text = f"Passed: {who} {'meets' if one else 'meet'} the budget"
         if any(map(root_cause, self.runs)):
             text += ", even where the error below costs digits"
-        if one and (figures := vector_figures(runs[0])):
+        if one and not self.step and (figures := vector_figures(runs[0])):
             text += f". It has {figures}"
-        return Answer(f"{text}.", "good")
+        return Answer(" ".join([f"{text}.", *self._about_gradients(runs)]), "good")
+
+    def _about_gradients(self, runs: Sequence[Run]) -> list[str]:
+        """Those of several runs are left to the table."""
+        if not self.step or len(runs) > 1:
+            return []
+        return [f"It {kept_of_gradients(self, runs[0])}.", *failings(runs[0])]
 
     def _limits_missed(self, run: Run, everything: bool) -> list[Notice]:
         """A model that cannot run has its finding's notice, which says it all."""
         missed = (each for each in self._violations(run) if each.criterion != "cannot_run")
         rules = grouped(missed, lambda each: each.criterion)
         notices = []
+        gradients = {x.name for x in Gradients.of(run).outputs} if self.step else set()
         for rule, violations in rules.items():
-            shown = violations if everything else violations[:_SHOWN]
+            noun, most = "more layer", _SHOWN
+            if gradients.issuperset(each.layer for each in violations):  # the worst speaks for all
+                violations.sort(key=lambda x: -abs((x.value or 0.0) - (x.limit or 0.0)))
+                noun, most = "more gradient", 1
+            shown = violations if everything else violations[:most]
             for violation in shown:
                 lines = [_explain(run, violation, violation.statement or violation.message)]
                 if violation is shown[-1] and (hidden := len(violations) - len(shown)):
-                    lines.append(f"Likewise in {counted(hidden, 'more layer')}.")
+                    lines.append(f"Likewise in {counted(hidden, noun)}.")
                 title = f"{rule} in {located(self, run, violation.layer)}"
                 notices.append(Notice("missed", "bad", title, lines))
         return notices
