@@ -18,6 +18,8 @@ Health = Literal["works", "degraded", "ruined"]
 # Why an output's digits say nothing. A gradient's terms may cancel exactly, as those of a bias
 # before a batch norm do. A random projection is near zero by chance, and is nobody's loss.
 Exemption = Literal["zero", "projection"]
+# The model's own, that of a language model's text, `train.loss`, or a seeded projection.
+LossKind = Literal["own", "text", "mse", "cross_entropy", "projection"]
 Obstacle = Literal["noise", "range", "arithmetic", "effort"]  # why no converter's bits were found
 Severity = Literal["error", "warning", "info"]
 Code = Literal[
@@ -356,8 +358,7 @@ Note = str | InputOrigin | WeightsOrigin | QuantizeNote
 class TrainingStep:
     """What was differentiated. Each figure of a gradient is over whole batches."""
 
-    # The model's own, that of a language model's text, `train.loss`, or a seeded projection.
-    loss: Literal["own", "text", "mse", "cross_entropy", "projection"]
+    loss: LossKind
     batch_size: int
     loss_scale: float = 1.0  # the gradients are those of the loss times this
 

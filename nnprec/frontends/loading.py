@@ -42,7 +42,9 @@ def load_model(
             require("torch", "reading Hugging Face models", str(config.module), "transformers")
         from nnprec.frontends.torch import load_torch
 
-        model, files = load_torch(config.module, config.input, config.seed, modes, needs)
+        model, files = load_torch(
+            config.module, config.input, config.seed, modes, needs, config.train
+        )
     else:
         model = load_network(config, config.name or (path.stem if path else ""))
         return load_step(model, config) if needs.step else model, []

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, LazyArray, Node, Role, Trait
+from nnprec.graph.nodes import INPUT_LAYER, VIEW, Graph, Layer, LazyArray, Node, Role, Trait
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import PRIMITIVES, Fact, Kind
 from nnprec.graph.tensor import Operand, Tensor
@@ -50,16 +50,9 @@ class Builder:
         return Tensor(self, self.nodes[index])
 
     @contextmanager
-    def layer(
-        self,
-        name: str,
-        type: str,
-        *,
-        module: str = "",
-        declared: Format | None = None,
-        formats: Mapping[str, Format] | None = None,
-    ) -> Iterator[None]:
-        self.layers.append(Layer(name, type, module, declared, formats or {}))
+    def layer(self, name: str, type: str, **fields: Any) -> Iterator[None]:
+        """The `fields` are the other ones of a `Layer`."""
+        self.layers.append(Layer(name, type, **fields))
         self.current = len(self.layers) - 1
         try:
             yield
@@ -176,7 +169,8 @@ class Builder:
     def move(self, op: str, args: Sequence[Tensor], shape: Shape, **attrs: Any) -> Tensor:
         values = args[:1] if PRIMITIVES[op].indexed else args
         unrounded = all(x.node.index in self._unrounded for x in values)
-        args = args if unrounded else [self.load(x) for x in args]
+        is_view = self.layers[self.current].type == VIEW  # which has no storage to load into
+        args = args if unrounded or is_view else [self.load(x) for x in args]
         integer = all(x.integer for x in values)
         moved = self.emit(op, args, shape, integer=integer, rank=args[0].ndim, **attrs)
         if unrounded:

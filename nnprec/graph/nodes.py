@@ -21,6 +21,8 @@ from nnprec.numerics.formats import Format
 from nnprec.numerics.rules import KernelArithmetic
 
 INPUT_LAYER = "input"
+# Two types of layer: one that only gives a tensor another shape, and one that gives out a gradient.
+VIEW, GRADIENT_LAYER = "tensor_view", "gradient"
 
 
 class Role(StrEnum):

@@ -67,6 +67,7 @@ class FirstSamples:
             count = _MOST_CALLS
         self.evaluations = range(count)
         self.samples = len(model.samples_in(self.evaluations))
+        self.given_samples = self.samples * (model.step.batch_size if model.step else 1)
         self.whole = reference  # for all the samples, and with the input's own error
         self.reference = reference.on_recorded_inputs() if is_noisy(model.graph) else reference
         self._nodes = reference.points.all_output_nodes if nodes is None else nodes
@@ -103,15 +104,17 @@ class FirstSamples:
     def kept(self, node: int, value: Array) -> KeptDigits:
         """A sample may be small by chance, so it is held against at least the median one."""
         truth, rows = self._truth[node], self.reference.graph.rows
-        error, own = truth.error(value), truth.norms[: self.samples]
+        error, own = truth.error(value), truth.uncancelled[: self.samples]
         errors = truth.sample_norms(error)[: self.samples]
         whole = float(signed_digits(norms(errors)[0], norms(own)[0]))
+        values = math.ceil(truth.node.size * self.samples / rows)
+        if truth.node.is_gradient:
+            return KeptDigits(whole, whole, values, self.samples)
         feature_errors, sizes = (
             feature_norms(truth, x, rows, self.samples) for x in (error, truth.live_reference)
         )
         by_sample = signed_digits(errors, held_against(own, np.median(own)))
         worst = min(by_sample.min(), signed_digits(feature_errors, sizes).min())
-        values = math.ceil(truth.node.size * self.samples / rows)
         return KeptDigits(whole, float(worst), values, self.samples)
 
     def outputs_kept(self, values: NodeValues) -> list[KeptDigits]:
@@ -149,6 +152,8 @@ def first_departure(
     It is a path, or "" for the model's own code. `departs` takes real, then simulated.
     """
     with suppress(UserError, RunFailed):  # hooks may be more than the model can take
+        if first.reference.model.step:
+            return _first_in_step(first, precision, device, departs)
         inner = first.with_modules()
         recording = inner.inside(mode_of(precision.keys), device)
         simulated = inner.simulated(precision)
@@ -158,4 +163,19 @@ def first_departure(
                 if departs(*(inner.kept(each.node, x) for x in values)):
                     return each.maker
         return next(iter(recording.misshapen), "")
+    return ""
+
+
+def _first_in_step(
+    first: FirstSamples,
+    precision: Precision,
+    device: str,
+    departs: Callable[[KeptDigits, KeptDigits], bool],
+) -> str:
+    """The owner of the first gradient that departs, in the order of the backward pass."""
+    graph = first.reference.graph
+    both = first.real(mode_of(precision.keys), device), first.simulated(precision)
+    for node in sorted(filter(first.judges, both[0])):
+        if graph.nodes[node].is_gradient and departs(*(first.kept(node, x[node]) for x in both)):
+            return graph.layers[graph.nodes[node].layer].module
     return ""

@@ -12,6 +12,8 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from nnprec.engine.evaluate import Stage
 from nnprec.engine.executor import Batch, Executor, Submit
 from nnprec.engine.model import Model, evaluations_in
@@ -27,6 +29,7 @@ from nnprec.precision.modes import has_no_mode, is_native, mode_of, precision_in
 from nnprec.precision.table import Table
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import RecordedModel, ReferenceModel
+from nnprec.reference.sizes import FEW_VALUES
 from nnprec.results import RealRun
 from nnprec.witness.confirmation import confirm
 from nnprec.witness.first_samples import FirstSamples, KeptDigits, first_departure
@@ -102,6 +105,23 @@ def clearly_fewer(real: KeptDigits, simulated: KeptDigits) -> bool:
     return in_whole or simulated.part - real.part > _PART_GAP + 1 / math.sqrt(real.samples)
 
 
+def is_clearly_worse(
+    model: Model, real: Sequence[KeptDigits], simulated: Sequence[KeptDigits]
+) -> bool:
+    """Both are by output.
+
+    Among a step's hundreds, some simulated one is always lucky, so none counts as better than the
+    median. A gradient's errors come from a few rows of the batch, and scatter as a few values do.
+    """
+    if not model.step:
+        return any(map(clearly_fewer, real, simulated))
+    theirs, usual = (float(np.median([x.whole for x in each])) for each in (real, simulated))
+    return usual - theirs > _WHOLE_GAP + 1 / math.sqrt(len(real) * FEW_VALUES) or any(
+        min(ours.whole, usual) - x.whole > _PART_GAP + 1 / math.sqrt(min(x.values, FEW_VALUES))
+        for x, ours in zip(real, simulated, strict=True)
+    )
+
+
 def _stands(layers: Sequence[Layer], precision: Precision, mode: str, module: str | None) -> bool:
     """Whether that module is simulated just as PyTorch runs it in this mode."""
     own = [layer for layer in layers if layer.module == module]
@@ -123,15 +143,15 @@ def _run(first: FirstSamples, mode: str, asked: str | None, simulate: bool) -> R
     try:
         values = first.real(mode, device)
         real = first.outputs_kept(values)
-        found = RealRun(device=device, samples=first.samples, digits=_digits(real))
+        found = RealRun(device=device, samples=first.given_samples, digits=_digits(first, real))
         if not simulate:
             return RealOutcome(found)
         expected = first.simulated(plain)
         simulated = first.outputs_kept(expected)
-        found = replace(found, simulated_digits=_digits(simulated))
+        found = replace(found, simulated_digits=_digits(first, simulated))
         real += first.integers_kept(values)
         simulated += first.integers_kept(expected)
-        if not any(map(clearly_fewer, real, simulated)):
+        if not is_clearly_worse(first.reference.model, real, simulated):
             return RealOutcome(found)
         module = first_departure(first, plain, device, clearly_fewer)
         if device == "cpu" and asked not in (None, "cpu"):  # the user's kernels are a GPU's
@@ -140,11 +160,15 @@ def _run(first: FirstSamples, mode: str, asked: str | None, simulate: bool) -> R
     except RunFailed as failure:
         every = failure, *first.witness.failures(first.reference.model, mode, device)
         if failures := [each for each in every if each.anywhere]:
-            return RealOutcome(RealRun(device=device, samples=first.samples), failures=failures)
+            return RealOutcome(
+                RealRun(device=device, samples=first.given_samples), failures=failures
+            )
         return RealOutcome(note=f"No real run confirmed {plain.dtype}: {failure.cause}.")
 
 
-def _digits(outputs: Sequence[KeptDigits]) -> float:
+def _digits(first: FirstSamples, outputs: Sequence[KeptDigits]) -> float:
+    if (step := first.reference.model.step) and step.loss == "projection":
+        outputs = outputs[1:]  # which leaves the gradients
     return max(min(output.whole for output in outputs), 0.0)
 
 

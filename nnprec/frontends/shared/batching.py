@@ -53,6 +53,46 @@ class InputType:
     quantity: bool = False  # integers that are measured, as pixels are, and used only as floats
 
 
+class GivenInputs:
+    """The user's samples, as a model with these inputs takes them."""
+
+    def __init__(
+        self, inputs: Mapping[str, InputType], config: InputConfig, seed: int, place: str
+    ) -> None:
+        if not inputs:
+            raise UserError("the model has no input", place=place)
+        self._batched, rows = _batch_axis([*inputs.values()])
+        self.rows = rows or config.batch  # of a batch, if they are fixed
+        specs = [_spec(name, x, config, self._batched) for name, x in inputs.items()]
+        self._empty = empty_inputs(specs, config)
+        self.loaded = load_samples([x for x in specs if x.name not in self._empty], config, seed)
+        self._each = {name: (self.loaded.shapes | self._empty)[name] for name in inputs}
+        self._seed = seed
+
+    def shapes(self, rows: int) -> dict[str, Shape]:
+        return {name: (rows, *x) if self._batched else x for name, x in self._each.items()}
+
+    def model(self, built: Lowered, notes: list[str]) -> Model:
+        """With no name yet."""
+        loaded, empty = self.loaded, self._empty
+        if empty:
+            notes = [f"{len(empty):,} input(s) are empty, such as '{next(iter(empty))}'.", *notes]
+        if not self._batched:
+            notes.append("The inputs share no batch axis, so a sample is one whole tensor of each.")
+        return Model(
+            "",
+            built.graph,
+            loaded.samples,
+            self._seed,
+            (*loaded.assumptions, *notes),
+            loaded.fingerprint,
+            loaded.calibration,
+            levels=built.levels,
+            features=loaded.features,
+            box=loaded.box,
+        )
+
+
 def batched_model(
     inputs: Mapping[str, InputType],
     lower: Callable[[Mapping[str, Shape], int, Mapping[str, Noise], L | None], L],
@@ -68,20 +108,12 @@ def batched_model(
     If the samples are known to be `independent`, no trial need show it. If a batch `shares_scales`,
     it is as large as is practical, since a larger one has coarser scales.
     """
-    if not inputs:
-        raise UserError("the model has no input", place=place)
-    batched, rows = _batch_axis([*inputs.values()])
-    rows = rows or config.batch or (1 if independent else 0)
-    specs = [_spec(name, x, config, batched) for name, x in inputs.items()]
-    empty = empty_inputs(specs, config)
-    loaded = load_samples([spec for spec in specs if spec.name not in empty], config, seed)
-    samples, notes, each = loaded.samples, [], loaded.shapes | empty
-    if empty:
-        notes.append(f"{len(empty):,} input(s) are empty, such as '{next(iter(empty))}'.")
+    given = GivenInputs(inputs, config, seed, place)
+    samples, notes = given.loaded.samples, list[str]()
+    rows = given.rows or (1 if independent else 0)
 
     def build(rows: int, trial: L | None) -> L:
-        shapes = {name: (rows, *each[name]) if batched else each[name] for name in inputs}
-        return lower(shapes, rows, loaded.noise, trial)
+        return lower(given.shapes(rows), rows, given.loaded.noise, trial)
 
     built: L | None
     if shares_scales and not rows:
@@ -97,20 +129,7 @@ def batched_model(
         notes.append(f"The model mixes its samples, so all {samples.count:,} form one batch.")
     elif spare := -samples.count % built.graph.rows:
         notes.append(f"The last sample fills {spare:,} place(s) in the fixed batch of {rows:,}.")
-    if not batched:
-        notes.append("The inputs share no batch axis, so a sample is one whole tensor of each.")
-    return Model(
-        "",
-        built.graph,
-        samples,
-        seed,
-        (*loaded.assumptions, *notes),
-        loaded.fingerprint,
-        loaded.calibration,
-        levels=built.levels,
-        features=loaded.features,
-        box=loaded.box,
-    )
+    return given.model(built, notes)
 
 
 def _batch_axis(inputs: list[InputType]) -> tuple[bool, int | None]:

@@ -19,6 +19,7 @@ import torch
 
 from nnprec.config.file import HubName, ModuleSource, PythonName
 from nnprec.config.input import InputConfig
+from nnprec.config.train import TrainConfig
 from nnprec.data.text import needs_text
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
@@ -32,12 +33,19 @@ _MODULE_NAME = "__nnprec_model__"
 
 
 def load_torch(
-    source: ModuleSource, input: InputConfig, seed: int, modes: Modes, needs: Needs
+    source: ModuleSource,
+    input: InputConfig,
+    seed: int,
+    modes: Modes,
+    needs: Needs,
+    train: TrainConfig | None = None,
 ) -> tuple[Model, list[Path]]:
     """The model, and the files that it was read from."""
     with TURN:  # another thread may have borrowed the same module
         model, files, notes = load_module(source, seed)
-        traced = partial(traced_model, seed=seed, modes=modes, needs=needs)
+        traced = partial(traced_model, seed=seed, modes=modes, needs=needs, train=train)
+        if needs.step and isinstance(source, HubName):
+            model.modules[""].train()
         if _is_transformers(model.function):
             from nnprec.frontends.torch.huggingface.hub import model_files
             from nnprec.frontends.torch.huggingface.preparing import described, prepare

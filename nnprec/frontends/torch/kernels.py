@@ -26,6 +26,8 @@ class Cast:
     module: str
     format: Format
     of_parameter: bool = False  # `module.to` made it, and no code of the model's
+    line: str = field(default="", compare=False)
+    backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,10 @@ class Kernel:
     format: Format  # that it reads and writes
     module: str = ""
     line: str = ""  # of the user's code
+    backward: bool = False  # in a training step's backward pass
     keywords: frozenset[str] = frozenset()  # the arguments that have no position
     numbers: tuple[float, ...] = ()  # those that are operands, and not sizes or axes
+    is_view: bool = False  # it rounds nothing, and has no result to report
     view_of_parameter: bool = False
     mixed: bool = False  # it does not round operands that are wider than its format
     wide_state: bool = False  # it is recurrent, and its state and results stay in float32
@@ -130,7 +134,7 @@ def _signature(kernel: Kernel) -> Hashable:
         with_values(x, lambda _: ...) for n, x in kernel.arguments.items() if n != "tensor"
     ]
     shapes = tuple(result and result.shape for result in kernel.results)
-    return kernel.operator, kernel.module, repr(arguments), shapes
+    return kernel.operator, kernel.module, kernel.backward, repr(arguments), shapes
 
 
 def _same_values(first: Kernel, second: Kernel) -> bool:

@@ -6,13 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 
 from nnprec.config.document import as_array
 from nnprec.data.stored import Stored
+from nnprec.engine.model import GRADIENT, LOSS, LOSS_SCALE, TARGETS
 from nnprec.errors import UserError
-from nnprec.frontends.shared.dtypes import Constant, converted, is_float, wrapped
+from nnprec.frontends.shared.dtypes import Constant, converted, declared_format, is_float, wrapped
 from nnprec.frontends.shared.importer import Importer, TypedTensor, blaming
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.kernels import (
@@ -29,7 +31,7 @@ from nnprec.frontends.torch.kernels import (
     with_values,
 )
 from nnprec.frontends.torch.operators import lowered
-from nnprec.graph.nodes import INPUT_LAYER, Graph, Role
+from nnprec.graph.nodes import GRADIENT_LAYER, INPUT_LAYER, VIEW, Graph, Role, Trait
 from nnprec.graph.noise import Noise
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
@@ -72,10 +74,14 @@ class TorchLowering(Importer):
         self._by_mode: set[int] = set()  # the nodes that some modes round and others do not
         self._names: set[str] = set()  # of parameters and buffers
         self._constants: list[tuple[Kernel, list[Tensor]]] = []  # that meet the samples
+        self._gradients: dict[str, str] = {}  # the value of each, by its name as an output
+        due = self._gradients_by_step()
         for number, step in enumerate(steps):
             kernel = next(traces[mode].kernels[i] for mode, i in step.items())
             with blaming(partial(self._mistake, kernel)):
                 self._add_step(number, step, kernel)
+                for name in due[number]:
+                    self._add_gradient(name, kernel)
         self._finish()
 
     def from_shapes(self) -> Iterator[tuple[object, Array]]:
@@ -91,6 +97,26 @@ class TorchLowering(Importer):
                 found[kernel.module, kernel.line].append(values)
         for place in sorted(found):
             yield place, np.concatenate(found[place])
+
+    def _gradients_by_step(self) -> Mapping[int, list[str]]:
+        """Each is given out as soon as every mode has it, and so need not be held to the end."""
+        due, traces = defaultdict[int, list[str]](list), self._traces.items()
+        if any(kernel.backward for kernel in self._traces[self._base].kernels):
+            for name in self._traces[self._base].outputs:
+                if name != LOSS and all(name in x.outputs for _, x in traces):
+                    due[max(self._numbers[m, x.outputs[name].kernel] for m, x in traces)] += [name]
+        return due
+
+    def _add_gradient(self, name: str, maker: Kernel) -> None:
+        values = {mode: trace.outputs[name] for mode, trace in self._traces.items()}
+        x, formats = self.values[self._operand(values, None)], dict(self._formats_of(values))
+        for mode, value in values.items():
+            if not value.casts:  # a kernel's results may differ in type, as a norm's do
+                formats[mode] = declared_format(self._result_of({mode: value}).dtype)
+        owner = name.removeprefix(GRADIENT).rpartition(".")[0]
+        with self._layer(GRADIENT_LAYER, owner, formats, maker, name):
+            y = self.builder.mark(self.builder.result(x.tensor), Trait.GRADIENT)
+        self._gradients[name] = self._remember(name, y, x)
 
     def _finish(self) -> None:
         outputs = self._ports({mode: trace.outputs for mode, trace in self._traces.items()})
@@ -108,17 +134,20 @@ class TorchLowering(Importer):
             kernel = self._traces[self._base].kernels[value.kernel]
             result = kernel.results[value.result]
             if result and 0 not in result.shape and all(name in x for x in values.values()):
+                each = {mode: own[name] for mode, own in values.items()}
                 with blaming(partial(self._mistake, kernel)):
-                    ports[name] = self._port({mode: own[name] for mode, own in values.items()})
+                    ports[name] = self._gradients.get(name) or self._port(each)
         return ports
 
     def _port(self, values: Mapping[str, Value]) -> str:
-        """A parameter that is returned needs a layer to round it."""
+        """A parameter or a view that is returned needs a layer whose result it is."""
         name = self._operand(values, None)
         x = self.values[name]
-        if x.tensor.integer or x.tensor.node.layer or not x.tensor.constant:
+        layer, is_parameter = self.builder.layers[x.tensor.node.layer], x.tensor.constant
+        is_parameter = is_parameter and not x.tensor.node.layer
+        if x.tensor.integer or not (is_parameter or layer.type == VIEW):
             return name
-        with self._layer("to", "", self._formats_of(values)):
+        with self._layer("to", layer.module, self._formats_of(values)):
             return self._remember(name, self.builder.result(x.tensor), x)
 
     def _formats_of(self, values: Mapping[str, Value]) -> _Formats:
@@ -144,7 +173,7 @@ class TorchLowering(Importer):
         alike = zip(*(values_in((*k.arguments.values(),)) for k in kernels.values()), strict=True)
         values = [dict(zip(kernels, x, strict=True)) for x in alike]
         operands = [self.values[self._operand(x, (kernel.module, formats))].tensor for x in values]
-        layer = self._layer(kernel.kind, kernel.module, formats)
+        layer = self._layer(VIEW if kernel.is_view else kernel.kind, kernel.module, formats, kernel)
         with nullcontext() if kernel.view_of_parameter else layer:
             loaded = [*map(partial(self._loaded, kernel, formats), operands, values)]
             wide = frozenset(mode for mode in kernels if kernels[mode].wide_state)
@@ -207,6 +236,10 @@ class TorchLowering(Importer):
             self.values[name] = self.values.pop(own or name)
             self._names.add(own)
             return
+        if own in (TARGETS, LOSS_SCALE):
+            x = self.builder.given(own, result.shape, integer=not is_float(result.dtype))
+            self.values[name] = TypedTensor(x, result.dtype)
+            return
         self.add_input(own, result.shape, result.dtype, self._noise.get(own), formats)
         self.values[name] = self.values[own]
         if is_float(result.dtype) or not self.builder.layers[0].formats:
@@ -252,7 +285,7 @@ class TorchLowering(Importer):
             only, skip = y.node.attrs["only"], y.node.attrs["skip"]  # the operator's `stored_on`
             return self.builder.result(y.reshape(*result.held), only=only, skip=skip)
         y = y.reshape(*result.held)
-        if kernel.view_of_parameter:
+        if kernel.is_view:
             return y
         if is_float(result.dtype):
             y = y.to_float()
@@ -283,7 +316,8 @@ class TorchLowering(Importer):
             formats = {**formats, **{mode: cast.format for mode, cast in given.items()}}
             key, x = (name, *given.items()), self.values[name]
             if key not in self._made:
-                with self._layer("to", next(iter(given.values())).module, formats):
+                cast = next(iter(given.values()))
+                with self._layer("to", cast.module, formats, cast):
                     self._remember(key, self.builder.result(x.tensor), x)
             name = self._made[key]
         return name
@@ -306,10 +340,19 @@ class TorchLowering(Importer):
         self.values[name] = replace(like, tensor=y)
         return name
 
-    def _layer(self, kind: str, module: str, formats: _Formats) -> AbstractContextManager[None]:
-        """It gets its real name once the needless layers are gone."""
-        name, declared = module or kind, formats.get(DECLARED)
-        return self.builder.layer(name, kind, module=module, declared=declared, formats=formats)
+    def _layer(
+        self,
+        kind: str,
+        module: str,
+        formats: _Formats,
+        source: Kernel | Cast | None = None,
+        name: str = "",
+    ) -> AbstractContextManager[None]:
+        """With no `name`, it gets its real one once the needless layers are gone."""
+        own: dict[str, Any] = {"declared": formats.get(DECLARED), "formats": formats}
+        if source:
+            own |= {"line": source.line, "backward": source.backward or kind == GRADIENT_LAYER}
+        return self.builder.layer(name or module or kind, kind, module=module, **own)
 
     def _mistake(self, kernel: Kernel, cause: str) -> UserError:
         where = f" in '{kernel.module}'" if kernel.module else ""
@@ -322,15 +365,22 @@ def _is_implied(cast: Cast, module: str, format: Format) -> bool:
 
 
 def _with_names(graph: Graph) -> Graph:
-    """A module's only layer has its path. Others are as `attn/matmul`, and then `attn/matmul_1`."""
-    sizes = Counter(layer.module for layer in graph.layers[1:])
+    """A module's only layer has its path. Others are as `attn/matmul`, and then `attn/matmul_1`.
+
+    Those of a backward pass are as `attn/backward/mm`.
+    """
+    sizes = Counter(x.module for x in graph.layers[1:] if not x.backward and x.type != VIEW)
     taken, counts, layers = {INPUT_LAYER, *sizes}, Counter[str](), [graph.layers[0]]
     for layer in graph.layers[1:]:
-        name = stem = f"{layer.module}/{layer.type}".removeprefix("/")
+        kind = f"backward/{layer.type}" if layer.backward else layer.type
+        name = stem = f"{layer.module}/{kind}".removeprefix("/")
+        if layer.type == GRADIENT_LAYER:
+            name = stem = layer.name
         while name in taken:
             counts[stem] += 1
             name = f"{stem}_{counts[stem]}"
         taken.add(name)
         alone = sizes[layer.module] == 1 and layer.module not in ("", INPUT_LAYER)
+        alone = alone and not layer.backward and layer.type != VIEW
         layers.append(replace(layer, name=layer.module if alone else name))
     return replace(graph, layers=tuple(layers))

@@ -17,7 +17,7 @@ from nnprec.frontends.yaml import build_network
 from nnprec.frontends.yaml.steps import flatten
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
-from nnprec.graph.nodes import INPUT_LAYER, Graph, Layer, Node, Role, Trait
+from nnprec.graph.nodes import GRADIENT_LAYER, INPUT_LAYER, Graph, Layer, Node, Role, Trait
 from nnprec.graph.noise import noises_of
 from nnprec.graph.tensor import Tensor
 from nnprec.ops import losses
@@ -151,7 +151,7 @@ def _with_backward_layers(graph: Graph) -> Graph:
         name = unused_name(gradients.get(node.index, f"{own.name}/backward"), taken)
         if name not in numbers:
             numbers[name] = len(layers)
-            kind = "gradient" if node.index in gradients else f"{own.type}_backward"
+            kind = GRADIENT_LAYER if node.index in gradients else f"{own.type}_backward"
             layers.append(Layer(name, kind, module, backward=True))
         if node.role == Role.RESULT:
             layers[numbers[name]].results.append(node.index)

@@ -6,14 +6,14 @@ from typing import Any, TypeVar, get_args
 
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.severity import ranked
-from nnprec.harm import is_broken, stands_out
+from nnprec.harm import is_broken, is_judged, is_usable, stands_out
 from nnprec.numerics.arrays import Array
 from nnprec.questions.analyze.summary import kept_digits, summarize, worst_of
 from nnprec.questions.analyze.tolerance import with_tolerances
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Finding, Harm, Health, IntegerOutput, OutputResult, RealRun, Run
 from nnprec.witness.first_samples import KeptDigits, signed_digits
-from nnprec.witness.real_runs import RealOutcome, clearly_fewer
+from nnprec.witness.real_runs import RealOutcome, is_clearly_worse
 
 Output = TypeVar("Output", bound=OutputResult | IntegerOutput)
 
@@ -57,11 +57,12 @@ def with_real_run(run: Run, outcome: RealOutcome, reference: ReferenceModel, cap
     actual, simulated = (summarize(each, caps) for each in figures)
     real = replace(
         real,
-        samples=reference.model.samples.count,
+        samples=reference.model.given_samples,
         digits=actual.output.digits,
         simulated_digits=simulated.output.digits,
     )
-    if not any(map(clearly_fewer, _kept(reference, actual), _kept(reference, simulated))):
+    kept = ([*_kept(reference, each)] for each in (actual, simulated))
+    if not is_clearly_worse(reference.model, *kept):
         return replace(run, real_run=real)  # the first samples had differed by chance
     outputs = [*map(_worse, run.outputs, with_tolerances(figures[0], actual).outputs)]
     return replace(
@@ -146,6 +147,8 @@ def _kernel_differs(real: RealRun, layer: str, actual: Run, simulated: Run) -> F
     """It speaks of what has lost most. A part scatters more, so its loss counts half."""
     losses: list[tuple[float, str, float, float]] = []
     for theirs, ours in zip(actual.outputs, simulated.outputs, strict=True):
+        if not is_judged(theirs):
+            continue
         worst = f"the worst sample or feature of {theirs.tensor}"
         for what, figure, weight in ((theirs.tensor, kept_digits, 1), (worst, _worst_part, 0.5)):
             kept, expected = figure(theirs), figure(ours)
@@ -155,14 +158,18 @@ def _kernel_differs(real: RealRun, layer: str, actual: Run, simulated: Run) -> F
     for labels, usual in zip(actual.integer_outputs, simulated.integer_outputs, strict=True):
         if labels.agreement < usual.agreement:
             said += f", and {labels.tensor} has an agreement of {labels.agreement:.0%}"
-    on_cpu = real.device == "cpu"
+    on_cpu, health = real.device == "cpu", None
+    is_error = stands_out(kept, expected) or is_broken(kept)
+    if any(output.backward for output in actual.outputs):  # gradients go by their health
+        health = max((x.health for x in actual.outputs if x.health), key=_as_number)
+        is_error = not all(map(is_usable, actual.outputs))
     elsewhere = " If it will run on a GPU, give --device cuda." if on_cpu else ""
     return Finding(
         code="kernel_differs",
-        severity="error" if stands_out(kept, expected) or is_broken(kept) else "warning",
+        severity="error" if is_error else "warning",
         layer=layer,
         message=f"When PyTorch really runs on a {'CPU' if on_cpu else 'GPU'}, {said}. "
         "Each figure of an output is the worse of the two.",
         remedy=f"Run this module in a wider type.{elsewhere}",
-        harm=Harm(part="output", digits=kept),
+        harm=Harm(part="output", digits=kept, health=health),
     )

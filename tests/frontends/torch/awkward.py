@@ -10,7 +10,7 @@ from nnprec.engine.simulation import Simulator
 from nnprec.frontends.torch.kernels import Result, numpy_type
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model.user_model import TorchModel
-from nnprec.frontends.torch.tracing.exporting import trace
+from nnprec.frontends.torch.tracing.stand_in import trace
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import build_table
 

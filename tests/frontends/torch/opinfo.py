@@ -17,7 +17,7 @@ from nnprec.errors import UserError
 from nnprec.frontends.torch.kernels import Result, numpy_type
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model.user_model import TorchModel
-from nnprec.frontends.torch.tracing.exporting import trace
+from nnprec.frontends.torch.tracing.stand_in import trace
 from nnprec.reference.arithmetic import FLOAT64
 
 AGREES, REFUSED, WRONG, CRASHED = VERDICTS = "agrees", "refused", "wrong", "crashed"

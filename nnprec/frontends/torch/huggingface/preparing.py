@@ -76,6 +76,7 @@ def described(found: Model, prepared: Prepared) -> Model:
     shapes = {name: graph.nodes[index].shape for name, index in graph.outputs.items()}
     # In an image's four axes, the classes or features are not the last.
     vectors = [name for name, shape in shapes.items() if 1 < len(shape) < 4 and shape[-1] > 1]
+    vectors = [] if found.step else vectors
     tokens = _predicted_input(module)
     rest = [
         x for x in found.assumptions if not (prepared.reads_text and isinstance(x, InputOrigin))

@@ -1,6 +1,7 @@
-"""Borrows the user's own model for one call: in `eval()`, in another type, and then as it was.
+"""Borrows the user's own model for one call: in another type, and then as it was.
 
-The process's settings are borrowed too, and hooks watch the call.
+It is in `eval()`, unless the call is a training step. The process's settings are borrowed too, and
+hooks watch the call.
 """
 
 import io
@@ -10,9 +11,17 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from functools import partial
-from typing import Any
+from contextlib import (
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,18 +30,42 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from nnprec.engine.model import LOSS_SCALE, TARGETS
 from nnprec.frontends.shared.ports import input_name, output_name
-from nnprec.frontends.torch.model.user_model import TURN, TorchModel, dotted, tensors_in
+from nnprec.frontends.torch.model.draws import seeded
+from nnprec.frontends.torch.model.step import with_gradients
+from nnprec.frontends.torch.model.user_model import (
+    TURN,
+    TorchModel,
+    call,
+    dotted,
+    named_outputs,
+    parameters_of,
+    tensors_in,
+)
 from nnprec.frontends.torch.model.user_state import UserState
 
 _STATE_VALUES = 2**22
 _WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|pow|mod|and|or|xor)__")
+_DIFFERENTIATING = torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward
 
 # From a tensor's name, the tensor and its new type: what takes its place.
 _Replace = Callable[[str, Any, Any], Any]
 
 
 See = Callable[[str, Any, str], None]
+T = TypeVar("T")
+
+
+class _AsksForGradient(BaseException):
+    """Passes the model's own `except` clauses."""
+
+
+def with_autograd_if_asked(model: TorchModel, work: Callable[[TorchModel], T]) -> T:
+    """Starts again if the model turns out to differentiate, as a force field does."""
+    with suppress(_AsksForGradient):
+        return work(model)
+    return work(replace(model, differentiates=True))
 
 
 @contextmanager
@@ -40,7 +73,8 @@ def borrowed(model: TorchModel, device: Any = "cpu") -> Iterator["Borrowed"]:
     with _inference(device):
         state = model.user_state()
         try:
-            yield Borrowed(model, state)
+            with state.without_gradients() if model.needs_autograd else nullcontext():
+                yield Borrowed(model, state)
         finally:
             state.restore()
 
@@ -49,15 +83,16 @@ class Borrowed:
     def __init__(self, model: TorchModel, state: UserState) -> None:
         """`eval()` may merge weights or cache results, and so runs on the real ones."""
         self.state, self._model, self._modules = state, model, model.modules
+        self._takes = parameters_of(model)
         self._moved: dict[int, Any] = {}  # by the id of the user's parameter
         self._dtype: Any = None
         self._device: Any = "cpu"
-        if any(module.training for module in self._modules.values()):
+        if not model.step and any(module.training for module in self._modules.values()):
             with state.undoing_writes():
                 self._modules[""].eval()
             self._modules = model.modules
 
-    def move(self, dtype: Any, device: Any, replace: _Replace) -> None:
+    def move(self, dtype: Any, device: Any, stand_in: _Replace) -> None:
         """As `module.to(device, dtype)`. With no `dtype`, tensors keep their types."""
         self._dtype, self._device = dtype, device
         slots = [*self._slots()]
@@ -65,13 +100,17 @@ class Borrowed:
         made: dict[int, Any] = {}
         for name, holder, key, tensor in slots:
             if id(tensor) not in made:
-                made[id(tensor)] = _like(tensor, replace(name, tensor, types[name]))
+                made[id(tensor)] = _like(tensor, stand_in(name, tensor, types[name]))
+                if self._model.needs_autograd and tensor.requires_grad:
+                    _train_like(tensor, made[id(tensor)])
             holder[key] = made[id(tensor)]
         # `to` changes a parameter in place, so that every reference to it follows.
         self._moved = {id(x): made[id(x)] for *_, x in slots if isinstance(x, torch.nn.Parameter)}
         for module in self._modules.values():
             if isinstance(module, torch.nn.DataParallel):
                 module.device_ids = []
+            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+                module.sparse = False  # its gradient has the same values
             for name, x in vars(module).items():
                 if torch.is_tensor(x):  # one that `eval()` has cached would have the new type
                     is_new = id(x) not in self.state.tensors and x.is_floating_point()
@@ -84,7 +123,26 @@ class Borrowed:
             if not isinstance(x, torch.nn.Parameter) and x.numel() <= _STATE_VALUES:
                 holder[key] = x.clone()
 
-    def following(self, tracing: bool) -> Any:
+    def run(
+        self, inputs: Mapping[str, Any], fixed: Mapping[str, Any], tracing: bool
+    ) -> dict[str, Any]:
+        """The named outputs of a forward pass, or of a training step."""
+        model, step = self._model, self._model.step
+        own = {name: x for name, x in inputs.items() if name not in (TARGETS, LOSS_SCALE)}
+        for x in own.values():
+            if model.differentiates and x.is_floating_point():
+                x.requires_grad_()  # which such a model may expect of its caller
+        with torch.set_grad_enabled(model.needs_autograd), ExitStack() as stack:
+            if step:
+                stack.enter_context(seeded(step.seed))
+            with self._following(tracing):
+                returned = call(partial(model.function, **fixed), self._takes, own)
+            outputs = named_outputs(returned)
+            if step:
+                return with_gradients(model.function, step.loss(inputs, outputs), inputs)
+            return outputs
+
+    def _following(self, tracing: bool) -> Any:
         """A context in which the tensors that code takes from its surroundings have moved too.
 
         A function has no parameters but those. A trace would really write to them, so gets copies.
@@ -104,7 +162,12 @@ class Borrowed:
                 copies[x] = x.to(self._device, own, copy=True)
             return copies.get(x, x)
 
-        return Intercepting(partial(_substituted, follow))
+        def run(function: Any, args: Any, kwargs: Any) -> Any:
+            if function in _DIFFERENTIATING and not self._model.differentiates:
+                raise _AsksForGradient
+            return _substituted(follow, function, args, kwargs)
+
+        return Intercepting(run)
 
     def _slots(self) -> Iterator[tuple[str, Any, str, Any]]:
         """Each parameter and buffer: its name, the mapping that holds it, its key there, and it."""
@@ -137,6 +200,13 @@ def _like(tensor: Any, values: Any) -> Any:
     if made is not tensor:
         vars(made).update(vars(tensor))
     return made
+
+
+def _train_like(tensor: Any, made: Any) -> None:
+    """With the hooks that the user has put on its gradient."""
+    made.requires_grad_()
+    for hook in (tensor._backward_hooks or {}).values():
+        made.register_hook(hook)
 
 
 def _substituted(follow: Callable[[Any, bool], Any], function: Any, args: Any, kwargs: Any) -> Any:
@@ -263,3 +333,11 @@ class Intercepting(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._call(function, args, kwargs or {})
+
+    def around(self, function: Callable[..., T]) -> Callable[..., T]:
+        @wraps(function)
+        def inside(*args: Any) -> T:
+            with self:
+                return function(*args)
+
+        return inside

@@ -20,9 +20,11 @@ import torch
 from nnprec.config.input import InputConfig
 from nnprec.data.arrays import GIVEN_DATA, is_table, only_array, open_data
 from nnprec.data.stored import Stored
+from nnprec.engine.model import LOSS_SCALE, TARGETS
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.shared.batching import InputType
 from nnprec.frontends.shared.dtypes import FLOAT, DType, real_type
+from nnprec.frontends.torch.model.step import StepFunction
 from nnprec.frontends.torch.model.user_state import UserState
 from nnprec.precision.keys import AUTOCAST, DECLARED
 from nnprec.precision.modes import ON_CPU
@@ -55,6 +57,8 @@ class Running:
 
     def input_type(self, name: str, given: DType) -> Any:
         own = getattr(torch, given.name)
+        if name in (TARGETS, LOSS_SCALE) and own.is_floating_point:  # a loss is never narrow
+            return torch.promote_types(torch.float32, self.floats or torch.float32)
         return self.inputs.get(name, self.floats or own) if own.is_floating_point else own
 
 
@@ -68,6 +72,8 @@ class TorchModel:
     input_types: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by mode and name
     # Its tensors' types by name, if the user gets a dtype by loading it in that and not by `to`.
     loaded_types: Callable[[Any], Mapping[str, Any]] | None = None
+    step: StepFunction | None = None  # if a training step is wanted, and not a forward pass
+    differentiates: bool = False  # its own code asks autograd for a gradient
     _states: dict[int, UserState] = field(default_factory=dict)  # by the id of `function`
 
     def user_state(self) -> UserState:
@@ -76,6 +82,10 @@ class TorchModel:
             self._states[id(self.function)] = UserState(self.function)
         self._states[id(self.function)].note()
         return self._states[id(self.function)]
+
+    @property
+    def needs_autograd(self) -> bool:
+        return self.differentiates or self.step is not None
 
     @property
     def modules(self) -> dict[str, Any]:
@@ -277,9 +287,9 @@ def last_line(error: BaseException) -> str:
 
 
 def current_line() -> str:
-    """The same for the code that is running now, inside `call`."""
+    """The same for the code that is running now, inside `call` or a backward pass."""
     for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is call.__code__:
+        if frame.f_code in (call.__code__, torch.autograd.graph._engine_run_backward.__code__):
             break
         if not frame.f_code.co_filename.startswith(_LIBRARIES):
             return f"{frame.f_code.co_filename}:{line}"

@@ -10,6 +10,7 @@ import threading
 from argparse import Namespace
 from collections import OrderedDict, UserDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import _lru_cache_wrapper, cache, cached_property, partial, partialmethod
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -88,6 +89,19 @@ class UserState:
             return tensor.detach().clone()
         _, before = self.tensors.get(id(tensor), (tensor, tensor))
         return tensor if _is_same(tensor, before) else tensor.detach()
+
+    @contextmanager
+    def without_gradients(self) -> Iterator[None]:
+        """A backward pass would add to the `.grad` of any of the user's tensors that it reaches."""
+        leaves = [x for x, _ in self.tensors.values() if x.is_leaf and x.requires_grad]
+        before = [x.grad for x in leaves]
+        try:
+            for x in leaves:
+                x.grad = None
+            yield
+        finally:
+            for x, gradient in zip(leaves, before, strict=True):
+                x.grad = gradient
 
     def undoing_writes(self) -> Any:
         """A context in which writes to the user's tensors are noted for `restore`."""

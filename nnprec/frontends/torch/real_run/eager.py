@@ -27,17 +27,15 @@ from nnprec.frontends.torch.model.borrowing import (
     borrowed,
     full_float32,
     plainly,
+    with_autograd_if_asked,
 )
 from nnprec.frontends.torch.model.user_model import (
     TURN,
     Running,
     TorchModel,
-    call,
     current_line,
     for_batch,
     last_line,
-    named_outputs,
-    parameters_of,
     summary,
 )
 from nnprec.frontends.torch.real_run.recorder import Recorder, inputs_of
@@ -109,6 +107,12 @@ class EagerModel:
             return not failure.anywhere
         return True
 
+    def tensors(self, inputs: Mapping[str, Array]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What one call takes and gives, in the model's base mode. Raises `RunFailed`."""
+        running = self.source.running(self.source.base_mode)
+        taken = {name: self._tensor(name, x, running, "cpu") for name, x in inputs.items()}
+        return taken, self._run(running, "cpu", False, inputs, lambda *_: None)[0]
+
     def failures(self, model: Model, mode: str, device: str) -> list[RunFailed]:
         inputs, failures = inputs_of(model, range(1)), list[RunFailed]()
         lenient = Intercepting(partial(_going_on, self.source, failures))
@@ -145,7 +149,20 @@ class EagerModel:
         hooks: Hooks | None,
         lenient: Intercepting | None = None,
     ) -> dict[str, Any]:
-        source, takes = self.source, parameters_of(self.source)
+        run = partial(self._outputs_of, running, device, inputs, hooks, lenient)
+        return with_autograd_if_asked(self.source, run)
+
+    def _outputs_of(
+        self,
+        running: Running,
+        device: str,
+        inputs: Mapping[str, Array],
+        hooks: Hooks | None,
+        lenient: Intercepting | None,
+        source: TorchModel,
+    ) -> dict[str, Any]:
+        if hooks:
+            hooks.calls.clear()
         with plainly(), ExitStack() as stack:
             loan = stack.enter_context(borrowed(source, device))
             loan.move(running.dtype, device, lambda _, x, dtype: x.detach().to(device, dtype))
@@ -161,13 +178,9 @@ class EagerModel:
             elif running.autocast:  # PyTorch's own, which may raise where a trace's does not
                 kind = torch.device(device).type
                 stack.enter_context(torch.autocast(kind, running.autocast, cache_enabled=False))
-            with (
-                loan.state.undoing_writes(),
-                lenient or nullcontext(),
-                loan.following(tracing=False),
-            ):
-                returned = call(partial(source.function, **fixed), takes, tensors)
-            return {name: loan.state.lasting(x) for name, x in named_outputs(returned).items()}
+            with loan.state.undoing_writes(), lenient or nullcontext():
+                outputs = loan.run(tensors, fixed, tracing=False)
+            return {name: loan.state.lasting(x) for name, x in outputs.items()}
 
     def _tensor(self, name: str, values: Array, running: Running, device: str) -> Any:
         """Integers that have noise, as pixels may, are no longer whole."""

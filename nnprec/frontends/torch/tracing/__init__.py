@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from nnprec.config.input import InputConfig
+from nnprec.config.train import TrainConfig
 from nnprec.data.arrays import is_table
-from nnprec.engine.model import Model
+from nnprec.engine.model import LOSS_SCALE, TARGETS, Model
 from nnprec.errors import UserError, listed, quoted
 from nnprec.frontends.shared.batching import InputType, batched_model
 from nnprec.frontends.shared.dtypes import declared_format, is_float
@@ -19,7 +20,8 @@ from nnprec.frontends.torch.kernels import KernelTrace, Result, numpy_type
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model.user_model import TorchModel
 from nnprec.frontends.torch.real_run.eager import EagerModel
-from nnprec.frontends.torch.tracing.exporting import trace
+from nnprec.frontends.torch.tracing.stand_in import trace
+from nnprec.frontends.torch.tracing.training import StepRequest
 from nnprec.graph.nodes import Graph
 from nnprec.graph.noise import Noise
 from nnprec.numerics.arrays import Shape
@@ -36,10 +38,18 @@ def traced_model(
     needs: Needs,
     *,
     independent: bool = False,
+    train: TrainConfig | None = None,
 ) -> Model:
     """What a sample is, is found out in one mode, and only then are the others traced."""
-    tracer = _Tracer(replace(model, on_cpu=modes.on_cpu), types, needs.module_outputs)
-    found = batched_model(types, tracer.lower_base, input, seed, model.place, independent)
+    model = replace(model, on_cpu=modes.on_cpu)
+    if needs.step:
+        step = StepRequest(model, types, input, train or TrainConfig.empty(), seed)
+        model = step.model
+        tracer = _Tracer(model, step.types, needs.module_outputs)
+        found = step.lowered(tracer.lower_base)
+    else:
+        tracer = _Tracer(model, types, needs.module_outputs)
+        found = batched_model(types, tracer.lower_base, input, seed, model.place, independent)
     found = replace(found, name=model.name, fixed=model.fixed)
     if needs.is_settled(found.graph, modes.precisions):
         return found
@@ -102,6 +112,7 @@ class _Tracer:
         Where PyTorch would raise, the user must cast it, and so does nnprec. Gives notes of that.
         """
         floats = [name for name, dtype in self._given.items() if is_float(dtype)]
+        floats = [name for name in floats if name not in (TARGETS, LOSS_SCALE)]
         for mode in modes:
             usual, wanted = self._model.running(mode).floats, dict[str, Any]()
             if mode == DECLARED and has_types:
@@ -144,7 +155,7 @@ class _Tracer:
 
 def _notes(model: TorchModel, lowered: TorchLowering) -> list[str]:
     notes = []
-    if any(module.training for module in model.modules.values()):
+    if not model.step and any(module.training for module in model.modules.values()):
         notes.append("The module is in training mode, and was analysed as in eval().")
     if lines := [*dict.fromkeys(Path(x.line).name for x in lowered.forks if x.line)]:
         where = listed(lines, 3)

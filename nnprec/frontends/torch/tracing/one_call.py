@@ -18,7 +18,7 @@ from nnprec.frontends.torch.kernels import Result
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model.user_model import TorchModel, named_outputs
 from nnprec.frontends.torch.real_run.eager import EagerModel
-from nnprec.frontends.torch.tracing.exporting import trace
+from nnprec.frontends.torch.tracing.stand_in import trace
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 

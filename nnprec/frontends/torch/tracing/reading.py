@@ -1,10 +1,10 @@
-"""Reads an exported program as a list of kernels. Casts become a part of the values they round."""
+"""Reads a traced program as a list of kernels. Casts become a part of the values they round."""
 
 import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from nnprec.numerics.formats import FLOAT32, Format
 ROOT = "model"  # the attribute of the exported module that holds the model
 LINE = "nnprec_line"  # among a node's `custom` notes, which decompositions keep
 NARROWS_TO = "nnprec_narrows_to"  # another: autocast's type, where that is on
+MODULE, BACKWARD = "nnprec_module", "nnprec_backward"  # two more, below autograd
 IN_PLACE = "nnprec_in_place"  # in the `meta` of a node that once wrote to its operand
 
 
@@ -50,6 +51,13 @@ _GROUPED = "_grouped_mm"
 _NORMS = re.compile("(batch|layer|group|instance|rms)_norm")
 _PLACEMENTS = torch.dtype | torch.device | torch.layout | torch.memory_format
 _NUMBERS = frozenset({"number", "Optional[number]", "Tensor", "float", "Optional[float]"})
+
+
+@dataclass(frozen=True)
+class TracedProgram:
+    module: Any  # of torch.fx
+    leaves: Sequence[Any]  # for each placeholder: INPUT, a tensor, or None if it has no value
+    first_output: int = 0  # of the stand-in's own
 
 
 def is_understood(target: Any) -> bool:
@@ -146,7 +154,8 @@ class ProgramReader:
             if not is_input or format.bits >= FLOAT32.bits:
                 return value
             return replace(value, casts=(Cast(self._module(node), format, of_parameter=True),))
-        return replace(value, casts=(*value.casts, Cast(self._module(node), format)))
+        cast = Cast(self._module(node), format, line=_line(node), backward=_is_backward(node))
+        return replace(value, casts=(*value.casts, cast))
 
     def _kernel(
         self, node: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -179,9 +188,15 @@ class ProgramReader:
         return _GROUPED if "grouped_mm" in name else name
 
     def _add(self, node: Any, name: str, arguments: dict[str, Any], **fields: Any) -> list[Value]:
-        """A view of a parameter is still a parameter, which is rounded where it is used."""
+        """A view of a parameter is still a parameter, which is rounded where it is used.
+
+        Below autograd most nodes are views, so there none has a result of its own.
+        """
         first = next(values_in(tuple(arguments.values())), None)
-        view = name.partition(".")[0] in _VIEWS and first is not None and self._is_parameter(first)
+        view = name.partition(".")[0] in _VIEWS and first is not None
+        of_parameter = view and first is not None and self._is_parameter(first)
+        view = of_parameter or (view and self._model.needs_autograd)
+        fields |= {"is_view": view, "view_of_parameter": of_parameter}
         casts = first.casts if first and view else ()
         if first and view:
             arguments = {**arguments, next(iter(arguments)): replace(first, casts=())}
@@ -191,7 +206,7 @@ class ProgramReader:
         if narrow and format == FLOAT32 and name.removesuffix(".default") in FOLLOW_STATE.split():
             format, fields["wide_state"] = declared_format(numpy_type(narrow)), True
         self.kernels.append(
-            Kernel(name, arguments, results, format, module, line, view_of_parameter=view, **fields)
+            Kernel(name, arguments, results, format, module, line, _is_backward(node), **fields)
         )
         return [Value(len(self.kernels) - 1, position, casts) for position in range(len(results))]
 
@@ -240,6 +255,8 @@ class ProgramReader:
 
     def _module(self, node: Any) -> str:
         """As `named_modules` calls it, which has one path for a module that is used twice."""
+        if (noted := node.meta.get("custom", {}).get(MODULE)) is not None:
+            return str(noted)
         paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
         path = next((x for x in reversed(paths) if x.startswith(f"{ROOT}.")), "")
         try:
@@ -279,3 +296,7 @@ def _layout(node: Any) -> str:
 
 def _line(node: Any) -> str:
     return str(node.meta.get("custom", {}).get(LINE, ""))
+
+
+def _is_backward(node: Any) -> bool:
+    return bool(node.meta.get("custom", {}).get(BACKWARD))

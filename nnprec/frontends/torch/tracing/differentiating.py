@@ -1,0 +1,119 @@
+"""Traces a function that differentiates, such as a training step, below PyTorch's autograd.
+
+The backward pass then consists of PyTorch's own kernels, with their roundings and their NaNs, and
+of the code of the user's `autograd.Function`s.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nnprec.frontends.torch.kernels import INPUT
+from nnprec.frontends.torch.model.autocast import autocast
+from nnprec.frontends.torch.model.user_model import Running, TorchModel, current_line
+from nnprec.frontends.torch.tracing.reading import BACKWARD, LINE, MODULE, TracedProgram
+from nnprec.frontends.torch.tracing.simplifying import decompositions, simplified_in_place
+
+_Notes = Mapping[str, Any]  # a node's `custom` ones
+
+
+def differentiated(
+    stand_in: Any, model: TorchModel, examples: Sequence[Any], running: Running, fakes: Any
+) -> TracedProgram:
+    """The examples, and the stand-in's parameters and buffers, are tensors of the mode `fakes`."""
+    stored, origins = [*stand_in.parameters(), *stand_in.buffers()], _Origins(model)
+
+    def run(*tensors: Any) -> Any:
+        with origins:
+            return stand_in(*tensors[: len(examples)])
+
+    with autocast(running.autocast, running.cuda), fakes:
+        module = make_fx(run, decompositions())(*examples, *stored)
+    constants = _lift_constants(module, fakes)
+    if not simplified_in_place(module):
+        module = _functional(module, fakes)
+        constants += _lift_constants(module, fakes)
+    return TracedProgram(module, [*(INPUT for _ in examples), *stored, *constants])
+
+
+class _Origins(TorchDispatchMode):  # type: ignore[misc]
+    """Notes each node's module and line. A backward step has those of the step that it undoes."""
+
+    def __init__(self, model: TorchModel) -> None:
+        super().__init__()
+        self._is_step = model.step is not None
+        self._running: list[tuple[str, Any]] = [("", None)]  # each in some node's backward step
+        self._forward: dict[int, _Notes] = {}  # by autograd's number for the step
+        for path, module in model.modules.items():
+            module.register_forward_pre_hook(partial(self._enter, path), prepend=True)
+            module.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, path: str, *_: Any) -> None:
+        self._running.append((path, torch._C._current_autograd_node()))
+
+    def _leave(self, *_: Any) -> None:
+        self._running.pop()
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        _annotate(self._notes)
+        return result
+
+    def _notes(self) -> _Notes:
+        (path, entered_in), undone = self._running[-1], torch._C._current_autograd_node()
+        notes: dict[str, Any] = {MODULE: path, LINE: current_line()}
+        if undone is not entered_in:  # or else a checkpoint is running this module again
+            own = self._forward.get(undone._sequence_nr(), notes)
+            notes = {MODULE: own[MODULE], LINE: notes[LINE] or own[LINE]}
+        in_forward = len(self._running) > 1 and self._running[1][1] is None
+        notes[BACKWARD] = self._is_step and undone is not None and not in_forward
+        self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, notes)
+        return notes
+
+
+def _annotate(notes: Callable[[], _Notes]) -> None:
+    """Gives the latest nodes the notes that this function returns, if there are any nodes."""
+    tracing, found = get_proxy_mode(), None
+    for node in reversed(tracing.tracer.graph.nodes) if tracing else ():
+        if "custom" in node.meta:
+            break
+        node.meta["custom"] = found = found or notes()
+
+
+def _lift_constants(module: Any, fakes: Any) -> list[Any]:
+    """Tensors that the code made or found become further inputs, so that writes to them show."""
+    graph, inputs = module.graph, dict[str, Any]()
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    attributes = [node for node in graph.nodes if node.op == "get_attr"]
+    for node in attributes:
+        if node.target not in inputs:
+            with graph.inserting_before(first):
+                inputs[node.target] = new = graph.placeholder(f"lifted{len(inputs)}")
+            new.meta = {**node.meta, "val": fakes.from_tensor(getattr(module, node.target))}
+        node.replace_all_uses_with(inputs[node.target])
+    for node in attributes:
+        graph.erase_node(node)
+    return [getattr(module, name) for name in inputs]
+
+
+def _functional(module: Any, fakes: Any) -> Any:
+    """A second trace, in which each write makes a new tensor."""
+    values = (node.meta["val"] for node in module.graph.nodes if node.op == "placeholder")
+    with fakes, torch.no_grad():
+        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in values]
+
+        def run(*tensors: Any) -> Any:  # on copies, so that no write to an input is traced
+            return _Replay(module).run(*(x.clone() for x in tensors))
+
+        return make_fx(torch.func.functionalize(run), decompositions())(*examples)
+
+
+class _Replay(torch.fx.Interpreter):  # type: ignore[misc]
+    def run_node(self, node: Any) -> Any:
+        result = super().run_node(node)
+        _annotate(lambda: node.meta.get("custom", {}))
+        return result
