@@ -37,25 +37,25 @@ def backward(
 
 
 def pull_back(
-    function: Callable[..., Sequence[Tensor]],
-    operands: Sequence[Tensor],
-    gradients: Sequence[Tensor | None],
-) -> list[Tensor | None]:
-    """The operands' gradients, given those of the function's results, within the current layer."""
-    builder = operands[0].builder
+    function: Callable[..., Tensor], operands: Sequence[Tensor], gradient: Tensor
+) -> list[Tensor]:
+    """The operands' gradients, given that of the function's result, within the current layer."""
+    builder = gradient.builder
     # Each gets a node of its own, since one operand may be another, or be made from it.
     own = [builder.move("reshape", (x,), x.shape) for x in operands]
-    pairs = zip(function(*own), gradients, strict=True)
-    seeds = {y.node.index: builder.load(given).reshape(*y.shape) for y, given in pairs if given}
+    y = function(*own)
+    seeds = {y.node.index: builder.load(gradient).reshape(*y.shape)}
     found = backward(builder, seeds, [x.node.index for x in own])
-    return [found.get(x.node.index) for x in own]
+    return [found.get(x.node.index) or _zeros(builder, x.shape) for x in own]
 
 
 def adjoint(function: Callable[[Tensor], Tensor], shape: Shape, gradient: Tensor) -> Tensor:
     """The transpose of a linear function of a tensor of this shape, applied to the gradient."""
-    zeros = gradient.builder.literal(0.0).broadcast_to(shape)
-    (found,) = pull_back(lambda x: [function(x)], [zeros], [gradient])
-    return found or zeros
+    return pull_back(function, [_zeros(gradient.builder, shape)], gradient)[0]
+
+
+def _zeros(builder: Builder, shape: Shape) -> Tensor:
+    return builder.literal(0.0).broadcast_to(shape)
 
 
 def _pull(y: Tensor, gradient: Tensor, position: int) -> Tensor | None:

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from nnprec.graph.tensor import Axes, Tensor, concat
 from nnprec.ops.elementwise import at_least, is_nonzero, nan_as_largest
 from nnprec.ops.indexing import (
+    added_rows,
     along,
     check_foldable,
     from_start,
@@ -24,6 +25,9 @@ from nnprec.ops.indexing import (
 )
 
 _MAX_WINNERS = 1000  # that are picked one by one, each by several steps of the graph
+_MAX_COMPARED = (
+    2**22
+)  # terms. Comparisons are dear, but their plain sums can be proved and exported
 
 
 def joined_last(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -155,6 +159,8 @@ def scatter(
     divides the total by the count, and passes both through `store` first.
     """
     (groups, rows, width), count = x.shape, index.shape[1]
+    if reduction == "sum" and include_self and groups * rows * count * width > _MAX_COMPARED:
+        return _added_by_index(x, index, updates)
     check_foldable(groups, rows, count, width if reduction else 1)
     index = from_start(index, rows).reshape(groups, 1, count)
     hits = index.apply("equal", indices(x, positions(rows, 1)))
@@ -173,3 +179,12 @@ def scatter(
         counted = (hits if x.integer else hits.to_float()).sum() + (1 if include_self else 0)
         joined = store(joined) / store(counted.apply("maximum", 1))
     return (joined if include_self else hits.max().select(joined, x)).reshape(groups, rows, width)
+
+
+def _added_by_index(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+    """As `scatter` sums: each row of x comes first, and then its updates in order."""
+    groups, rows, width = x.shape
+    named = from_start(index, rows) + indices(x, positions(groups, 1) * rows)
+    places = concat([indices(x, positions(groups * rows)), named.reshape(-1)], 0)
+    terms = concat([x.reshape(-1, width), updates.reshape(-1, width)], 0)
+    return added_rows(terms, places, groups * rows).reshape(*x.shape)

@@ -270,6 +270,7 @@ class TorchLowering(Importer):
         offered = {
             "call": Call(self.builder, first.dtype, len(kernel.results), self.known),
             "shape": first.shape,
+            "shapes": [x and x.shape for x in kernel.results],
             "is_complex": first.is_complex,
             "layout": kernel.layout,
             "types": [x.dtype for x in sources],

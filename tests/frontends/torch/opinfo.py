@@ -52,8 +52,11 @@ class Gradients:
     With an `order` of 2, they are the gradients of a mix of those gradients.
     """
 
-    def __init__(self, function, order=1):
-        self.function = function if order == 1 else Gradients(function, order - 1)
+    def __init__(self, function, order=1, inner=False):
+        self.function = function if order == 1 else Gradients(function, order - 1, inner=True)
+        self.inner = (
+            inner  # then PyTorch uses formulas that it can differentiate, not fused kernels
+        )
         self.full_name = f"the gradient of {getattr(self.function, 'full_name', 'a function')}"
 
     def __call__(self, *args, **kwargs):
@@ -61,7 +64,7 @@ class Gradients:
             results = tree_leaves(self.function(*args, **kwargs))
             ys, xs = ([*filter(_is_tracked, x)] for x in (results, tree_leaves((args, kwargs))))
             seeds = [_seed(y) for y in ys]
-            return torch.autograd.grad(ys, xs, seeds, create_graph=True, allow_unused=True)
+            return torch.autograd.grad(ys, xs, seeds, create_graph=self.inner, allow_unused=True)
 
 
 def differentiated(op, order=1, most=None):

@@ -27,13 +27,14 @@ PART_BY_PART = frozenset(
     unsafe_index index_put unsafe_index_put masked_put masked_scatter masked_fill index_copy
     index_add scatter_add tril triu where neg sum mean cumsum full full_like new_full fill
     scalar_tensor zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided
-    empty_permuted new_empty_strided
+    empty_permuted new_empty_strided efficientzerotensor slice_backward select_backward put
+    masked_scatter_backward
     """.split()  # noqa: SIM905
 )
 # Their arguments that hold values, and not positions or sizes.
 VALUES = frozenset(
     {"self", "a", "input", "other", "tensors", "src", "source", "values", "weight"}
-    | {"value", "fill_value", "s"}
+    | {"value", "fill_value", "s", "grad_output"}
 )
 
 

@@ -198,7 +198,7 @@ def trunc(x: Tensor) -> Tensor:
 
 
 for _name in ("neg", "abs", "floor"):
-    operator(_name)(primitive(_name))
+    operator(_name, f"prims::{_name}")(primitive(_name))
 operator("maximum", "max.other")(maximum)
 operator("minimum", "min.other")(elementwise.minimum)
 operator("sign", "sgn")(elementwise.sign)

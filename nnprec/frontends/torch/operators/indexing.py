@@ -26,18 +26,21 @@ from nnprec.ops.indexing import (
     check_foldable,
     from_start,
     gather_elements,
+    indices,
     overwritten,
     pad,
     positions,
     triangle,
+    with_length,
 )
-from nnprec.ops.reductions import descending_positions, scatter, top_k, total
+from nnprec.ops.reductions import argmax, descending_positions, scatter, top_k, total
 from nnprec.precision.modes import CPU, CUDA
 
 Indices = Sequence[Tensor | None]
 
 _FEW = 8  # picking winners one by one is cheaper than sorting for up to 1 in this many
 _WARP = 32  # threads
+MEAN, MAXIMUM = 1, 2  # a bag's modes. The first is the sum.
 
 
 @operator()
@@ -51,14 +54,54 @@ def embedding_bag(
 ) -> Tensor:
     _, mode, _, weights, _, *padding = options
     rows = table.take(index) * weights.reshape(-1, 1) if weights else table.take(index)
-    bags = (1 - (starts > call.indices(positions(index.node.size, 1)))).sum(keepdims=False) - 1
-    if padding and padding[0] is not None:
-        bags = index.apply("equal", padding[0] % table.shape[0]).select(shape[0], bags)
+    skipped = padding[0] % table.shape[0] if padding and padding[0] is not None else -1
+    bags = bags_of(index, starts, shape[0], skipped)
     empty = call.builder.literal(0.0).broadcast_to((1, shape[0] + 1, shape[1]))  # with a spare bag
     reduction = ("sum", "mean", "amax")[mode]
     kernel_has(table, IN_SEQUENCE, *BOTH)
     y = scatter(empty, bags.with_rank(2), rows.with_rank(3), reduction, False, stored_on(CPU))
     return y[:, :-1]
+
+
+@operator("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag_and_records(
+    table: Tensor, index: Tensor, starts: Tensor, *options: Any, shapes: Sequence[Shape], call: Call
+) -> list[Tensor]:
+    """With each index's bag, the bags' sizes, and the rows that hold their maxima.
+
+    PyTorch gives a record no values, or none that mean anything, where it will not read it.
+    """
+    *usual, padding = options
+    shape, mode = shapes[0], options[1]
+    y = embedding_bag(
+        table, index, starts, *usual, padding if padding >= 0 else None, shape=shape, call=call
+    )
+    owners = bags_of(index, starts, shape[0], padding)
+    records = [owners, bag_sizes(owners, shape[0]).reshape(-1), call.indices([0])]
+    if mode == MAXIMUM:
+        inside = owners.apply("equal", call.indices(positions(shape[0], 1, 1)))
+        records[2] = index.take(argmax(inside.select(table.take(index).mT, -math.inf), -1))
+    fitted = (
+        with_length(x.reshape(-1), math.prod(each))
+        for x, each in zip(records, shapes[1:], strict=True)
+    )
+    return [y, *(x.reshape(*each) for x, each in zip(fitted, shapes[1:], strict=True))]
+
+
+def bags_of(index: Tensor, starts: Tensor, count: int, padding: int) -> Tensor:
+    """Each index's bag. The padding goes to a spare one, after the others."""
+    bags = (1 - (starts > indices(index, positions(index.node.size, 1)))).sum(keepdims=False) - 1
+    return index.apply("equal", padding).select(count, bags) if padding >= 0 else bags
+
+
+def bag_sizes(bags: Tensor, count: int) -> Tensor:
+    return bags.apply("equal", indices(bags, positions(count, 1))).sum()
+
+
+@operator()
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool, *, call: Call) -> Tensor:
+    flat, index, source = (each.reshape(each.node.size) for each in (x, index, source))
+    return index_put(flat, [index], source, accumulate, call=call).reshape(*x.shape)
 
 
 @operator()

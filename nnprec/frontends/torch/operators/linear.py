@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from string import ascii_lowercase
 from typing import Any
 
 from nnprec.frontends.shared.registry import Call
@@ -86,6 +87,18 @@ def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
 @operator()
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return plus(einsum("...i,oij,...j->...o", [a, weight, b]), bias)
+
+
+@operator("_trilinear")
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    """What `bilinear` and its gradients run. Each operand lacks some axes, and some are summed."""
+    *lacking, summed, _ = axes
+    letters = ascii_lowercase[: a.ndim + len(lacking[0])]
+
+    def without(gone: Sequence[int]) -> str:
+        return "".join(x for i, x in enumerate(letters) if i not in gone)
+
+    return einsum(f"{','.join(map(without, lacking))}->{without(summed)}", [a, b, c])
 
 
 @operator("_grouped_mm", "transformers::grouped_mm_fallback")

@@ -199,7 +199,7 @@ def full(*arguments: Operand, shape: Shape, call: Call) -> Tensor:
 
 
 @operator("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty")
-@operator("empty_strided", "empty_permuted", "new_empty_strided")
+@operator("empty_strided", "empty_permuted", "new_empty_strided", "_efficientzerotensor")
 def zeros(*_: Any, shape: Shape, call: Call) -> Tensor:
     return full(0, shape=shape, call=call)
 

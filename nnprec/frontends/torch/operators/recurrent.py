@@ -6,12 +6,16 @@ one, in oneDNN. Otherwise every product, sum and activation is a kernel that rou
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from nnprec.frontends.torch.operators.registry import (
     TF32_PRODUCTS,
     cpu_with_onednn,
     kernel_has,
     operator,
+    stored_on,
 )
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Tensor, concat
@@ -19,7 +23,7 @@ from nnprec.ops import activations, recurrent
 from nnprec.ops.indexing import entry
 from nnprec.ops.linear import dense
 from nnprec.ops.recurrent import Cell, Map, State, Stores
-from nnprec.precision.modes import CUDA, WITH_TF32, on
+from nnprec.precision.modes import CPU, CUDA, WITH_TF32, on
 
 _Targets = frozenset[str]
 
@@ -65,6 +69,22 @@ def _network(
             last.append([part.reshape(1, *part.shape) for part in end])
         x = concat(halves, -1)
     return [x.moveaxis(0, time_axis), *(concat(s, 0) for s in zip(*last, strict=True))]
+
+
+@operator()
+def mkldnn_rnn_layer(*arguments: Any) -> list[Tensor]:
+    """One direction of one layer of an LSTM, with time first. Its workspace is left empty."""
+    x, w_input, w_state, b_input, b_state, *state, reverse, _, _, _, _, has_biases = arguments[:13]
+    inputs = dense(x, w_input, summed_biases(b_input, b_state) if has_biases else None)
+    first = [part.reshape(x.shape[1], -1) for part in state]
+    recall, stores = recurrent.dense_step(w_state, None), Stores(state=_store(frozenset()))
+    y, last = recurrent.scan(recurrent.lstm_cell, recall, inputs, first, stores, reverse=reverse)
+    return [y, *last, x.builder.literal(np.empty(0), integer=True)]
+
+
+def summed_biases(b_input: Tensor, b_state: Tensor) -> Tensor:
+    """oneDNN takes one bias."""
+    return stored_on(CPU)(b_input + b_state)
 
 
 def _lone_cell(

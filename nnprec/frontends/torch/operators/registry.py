@@ -3,9 +3,9 @@
 A function is registered under an operator's name, as `max`, or under one overload's, as `max.dim`.
 Outside ATen the namespace comes first, as in `prims::iota`. It takes the schema's positional
 arguments in order, and those of its keyword arguments that it names. A `Scalar` may arrive as a
-`Tensor`. It may also name `call`; `shape` and `is_complex`, of its first result; `layout`, of its
-first operand; its operands' `types`; `wide`, the modes in which a recurrent state is float32; and
-`mixed`, those in which a norm's weights are wider than its input.
+`Tensor`. It may also name `call`; `shape` and `is_complex`, of its first result; all the results'
+`shapes`; `layout`, of its first operand; its operands' `types`; `wide`, the modes in which a
+recurrent state is float32; and `mixed`, those in which a norm's weights are wider than its input.
 
 Its results need not have the axes of length 1, so `keepdim` can be ignored. Those that it cannot
 give are None, or left off the end. It is not called if they are all empty. A result that

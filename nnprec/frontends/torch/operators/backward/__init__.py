@@ -10,5 +10,6 @@ from nnprec.frontends.torch.operators.backward import (  # noqa: F401
     losses,
     movement,
     norms,
+    recurrent,
     windows,
 )

@@ -1,5 +1,6 @@
-"""Backward kernels of losses."""
+"""Backward kernels of losses and distances."""
 
+import math
 from fractions import Fraction
 
 import numpy as np
@@ -79,6 +80,22 @@ def huber_loss_backward(
 ) -> Tensor:
     kernel_has(x, NARROW_STEPS, *BOTH)
     return clip(x - target, -delta, delta) * _share(x, reduction) * gradient
+
+
+@operator("_cdist_backward")
+def cdist_backward(
+    gradient: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor
+) -> Tensor:
+    """Of a. Points that coincide pull nothing."""
+    gaps = a.reshape(*a.shape[:-1], 1, a.shape[-1]) - b.reshape(*b.shape[:-2], 1, *b.shape[-2:])
+    gradient, distances = (x.reshape(*x.shape, 1) for x in (gradient, distances))
+    coincide = gaps.apply("equal", 0)
+    ratios = coincide.select(1.0, abs(gaps)) / coincide.select(1.0, distances)
+    if order in (0, 1, math.inf):
+        slopes = abs(gaps).apply("equal", distances) if order > 1 else indices(a, int(order))
+    else:
+        slopes = ratios if order == 2 else ratios.apply("pow", order - 1)
+    return (gradient * sign(gaps) * slopes).sum(-2, keepdims=False)
 
 
 def _share(x: Tensor, reduction: int) -> Fraction:

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from nnprec.frontends.torch.operators import movement
+from nnprec.frontends.torch.operators.indexing import MAXIMUM, MEAN, bag_sizes, bags_of
 from nnprec.frontends.torch.operators.registry import BOTH, NARROW_SUMS, kernel_has, operator
 from nnprec.graph.backward import adjoint
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
-from nnprec.ops.indexing import added_rows, indices, positions
+from nnprec.ops.indexing import added_rows, indices, pad, positions
 from nnprec.precision.modes import CPU
 
 
@@ -27,6 +28,41 @@ def embedding_dense_backward(
     if padding >= 0:
         rows = index.apply("equal", padding).select(0.0, rows)
     return added_rows(rows, index, count)
+
+
+@operator("_embedding_bag_backward")
+def embedding_bag_backward(
+    gradient: Tensor, index: Tensor, starts: Tensor, *arguments: Any
+) -> Tensor:
+    _, _, winners, count, by_frequency, mode, _, weights, padding = arguments
+    (bags, width), owners = gradient.shape, bags_of(index, starts, gradient.shape[0], padding)
+    if mode == MAXIMUM:
+        filled = bag_sizes(owners, bags) > 0
+        places = winners * width + indices(index, positions(width))
+        kernel_has(gradient, NARROW_SUMS, *BOTH)
+        return added_rows(
+            filled.select(gradient, 0.0).reshape(-1, 1), places, count * width
+        ).reshape(count, width)
+    if mode == MEAN:
+        gradient = gradient / bag_sizes(owners, bags).apply("maximum", 1)
+    rows = pad(gradient, [(0, 1)]).take(owners)
+    rows = rows * weights.reshape(-1, 1) if weights else rows
+    return embedding_dense_backward(rows, index, count, -1, by_frequency)
+
+
+@operator("_embedding_bag_per_sample_weights_backward")
+def bag_weights_backward(
+    gradient: Tensor, table: Tensor, index: Tensor, starts: Tensor, *arguments: Any
+) -> Tensor:
+    owners = bags_of(index, starts, gradient.shape[0], arguments[-1])
+    return (pad(gradient, [(0, 1)]).take(owners) * table.take(index)).sum()
+
+
+@operator()
+def masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: Shape) -> Tensor:
+    picked = mask.broadcast_to(gradient.shape).reshape(-1)
+    rows = picked.select(gradient.reshape(-1), 0.0).reshape(-1, 1)
+    return added_rows(rows, picked.cumsum() - 1, math.prod(shape)).reshape(*shape)
 
 
 @operator()

@@ -57,13 +57,13 @@ def native_group_norm_backward(
     weight: _Maybe,
     batch: int,
     channels: int,
-    _: int,
+    area: int,
     groups: int,
-    *__: Any,
+    *_: Any,
     mixed: _Modes,
 ) -> list[Tensor]:
     shape = x.shape
-    gradient, x = (each.reshape(batch, groups, channels // groups, -1) for each in (gradient, x))
+    gradient, x = (each.reshape(batch, groups, channels // groups, area) for each in (gradient, x))
     mean, inverse = (as_saved(each).reshape(batch, groups, 1, 1) for each in (mean, inverse))
     normalized = (x - mean) * inverse
     scaled = norms.affine(gradient, weight and weight.reshape(groups, -1, 1))

@@ -16,7 +16,7 @@ from nnprec.frontends.torch.operators.registry import (
     kernel_has,
     operator,
 )
-from nnprec.frontends.torch.operators.windows import Sizes, for_each_axis, in_cudnn
+from nnprec.frontends.torch.operators.windows import Sizes, for_each_axis, grid_sample, in_cudnn
 from nnprec.graph.backward import adjoint, pull_back
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
@@ -28,7 +28,7 @@ from nnprec.precision.modes import CPU, CUDA, WITH_TF32, on
 @operator()
 def convolution_backward(
     gradient: Tensor, x: Tensor, weight: Tensor, _: Sizes | None, *geometry: Any
-) -> list[Tensor | None]:
+) -> list[Tensor]:
     """Of x, the weight and the bias.
 
     Without oneDNN, a CPU adds each patch to the stored gradient of x, and each sample's part to
@@ -49,7 +49,7 @@ def convolution_backward(
         else:
             of_x = adjoint(lambda x: convolve(x, weight), x.shape, gradient)
         of_bias = gradient.sum((0, *range(2, gradient.ndim)))
-    (of_weight,) = pull_back(lambda weight: [convolve(image, weight)], [weight], [feature])
+    (of_weight,) = pull_back(partial(convolve, image), [weight], feature)
     by_sample = replace(NARROW_SUMS, stored_every=math.prod(feature.shape[2:]))
     kernel_has(x, by_sample, *cpu_without_onednn())
     if in_cudnn(x, transposed, groups):
@@ -91,6 +91,19 @@ def _blended_backward(
     kernel_has(gradient, NARROW_SUMS, CUDA)
     resize: Any = partial(OPERATORS[name].function, shape=gradient.shape, layout=None, call=call)
     return adjoint(lambda x: resize(x, size, *rest), shape, gradient)
+
+
+@operator("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def grid_sample_backward(gradient: Tensor, x: Tensor, grid: Tensor, *options: Any) -> list[Tensor]:
+    """Of x and of the grid. Each point's part is added to the stored gradient of x."""
+    mode, padding, corners, _ = options
+    with in_registers(x):
+        found = pull_back(
+            lambda x, grid: grid_sample(x, grid, mode, padding, corners), [x, grid], gradient
+        )
+    kernel_has(x, NARROW_SUMS, CUDA)
+    kernel_has(x, replace(NARROW_SUMS, numbers="storage", steps="storage"), CPU)
+    return found
 
 
 for _rank in (2, 3):
