@@ -138,7 +138,7 @@ class Borrowed:
             with self._following(tracing):
                 returned = call(partial(model.function, **fixed), self._takes, own)
             outputs = named_outputs(returned)
-            if step:
+            if step and step.kind:
                 return with_gradients(model.function, step.loss(inputs, outputs), inputs)
             return outputs
 

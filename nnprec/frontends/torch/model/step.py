@@ -1,7 +1,7 @@
 """A training step as one function: from a batch to the loss, and each parameter's gradient."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -21,32 +21,31 @@ _MASKED_MODELS = "ForMaskedLM", "ForPreTraining"  # transformers' classes that p
 
 @dataclass(frozen=True)
 class StepFunction:
-    kind: LossKind
-    output: str  # that the loss is, or is computed from. A projection takes them all
     seed: int
+    kind: LossKind | None = None  # until a forward pass has shown which suits the outputs
+    output: str = ""  # that the loss is, or is computed from. A projection takes them all
     tokens: str = ""  # for the loss of a text: the input that holds it
     shift: int = 1  # and how far ahead the logits predict
 
-    @classmethod
-    def chosen(
-        cls, module: Any, inputs: Tensors, outputs: Tensors, train: TrainConfig, seed: int
-    ) -> Self:
+    def chosen(self, module: Any, inputs: Tensors, outputs: Tensors, train: TrainConfig) -> Self:
         """From one forward pass. Raises ValueError if the outputs suit no loss."""
         floats = {name: y for name, y in outputs.items() if y.is_floating_point()}
         scalars = [name for name, y in floats.items() if y.ndim == 0]
         if own := [LOSS] if LOSS in floats else scalars:
             if len(own) > 1:
                 raise ValueError(f"it gives {len(own)} scalars, and none is named '{LOSS}'")
-            return cls("own", own[0], seed)
+            return replace(self, kind="own", output=own[0])
         if not floats:
             raise ValueError("it has no floating-point output")
         main = "logits" if "logits" in floats else next(iter(floats))
         if train.targets.data is not None:
-            return cls(train.loss, main, seed)
+            return replace(self, kind=train.loss, output=main)
         if tokens := _predicted_input(module, inputs, floats[main]):
             is_masked = any(type(x).__name__.endswith(_MASKED_MODELS) for x in module.modules())
-            return cls("text", main, seed, tokens, 0 if is_masked else 1)
-        return cls("projection", main, seed)
+            return replace(
+                self, kind="text", output=main, tokens=tokens, shift=0 if is_masked else 1
+            )
+        return replace(self, kind="projection", output=main)
 
     def loss(self, inputs: Tensors, outputs: Tensors) -> Any:
         """Ours are computed in float32, as autocast and transformers do."""

@@ -37,7 +37,9 @@ IN_PLACE = "nnprec_in_place"  # in the `meta` of a node that once wrote to its o
 
 
 _CASTS = frozenset({"to", "_to_copy", "type_as", "convert_element_type"})
-_COPIES = frozenset({"clone", "alias", "contiguous", "detach", "detach_", "lift_fresh_copy"})
+_COPIES = frozenset(
+    {"clone", "alias", "contiguous", "detach", "detach_"} | {"lift_fresh", "lift_fresh_copy"}
+)
 _DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
 _CHECKS = ("_assert", "sym_constrain_range")
 _VIEWS = frozenset(

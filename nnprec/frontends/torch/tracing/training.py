@@ -45,11 +45,13 @@ class StepRequest:
         self._given, self._train = GivenInputs(types, input, seed, model.place), train
         self._count = self._given.loaded.samples.count
         self._rows = min(train.batch_size or self._given.rows or self._count, self._count)
-        inputs, outputs = self._tried(EagerModel(model, {n: x.dtype for n, x in types.items()}))
+        step, dtypes = StepFunction(seed), {name: x.dtype for name, x in types.items()}
+        inputs, outputs = self._tried(EagerModel(replace(model, step=step), dtypes))
         try:
-            step = StepFunction.chosen(model.function, inputs, outputs, train, seed)
+            step = step.chosen(model.function, inputs, outputs, train)
         except ValueError as error:
             raise UserError(f"the model has no loss: {error}", place=model.place) from None
+        assert step.kind
         self.model, self._kind = replace(model, step=step), step.kind
         self.types = {**types, LOSS_SCALE: InputType(FLOAT, ())}
         self._targets: LoadedTargets | None = None

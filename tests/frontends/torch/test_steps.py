@@ -1,0 +1,237 @@
+"""A training step's graph, held to the gradients that plain PyTorch gives in float64."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import nnprec
+from nnprec.engine.evaluate import evaluate
+from nnprec.errors import UserError
+from nnprec.frontends.job import load_job
+from nnprec.frontends.shared.needs import Needs
+from nnprec.reference.arithmetic import FLOAT64
+from tests.frontends.torch import tiny_models
+
+X = torch.randn(6, 8, generator=torch.Generator().manual_seed(1))
+Y = torch.randn(6, 8, generator=torch.Generator().manual_seed(2))
+
+
+def exact(module, data, step=True, **options):
+    """Our graph's outputs, for the first batch."""
+    data = {name: x.numpy() for name, x in data.items()}
+    model = load_job({"module": module}, data=data, needs=Needs(step=step), **options).model
+    feed = {index: FLOAT64.lift(x) for index, x in model.feed(range(1)).items()}
+    values = evaluate(model.graph.nodes, FLOAT64.step, feed)
+    return {name: values[index][0] for name, index in model.graph.outputs.items()}
+
+
+def by_pytorch(module, loss_of):
+    module = copy.deepcopy(module).double()
+    torch.manual_seed(0)
+    (loss := loss_of(module)).backward()
+    found = {f"grad/{name}": x.grad for name, x in module.named_parameters() if x.grad is not None}
+    return {"loss": loss.detach(), **{name: x.to_dense() for name, x in found.items()}}
+
+
+def assert_same(ours, theirs, rtol=1e-9):
+    assert ours.keys() == theirs.keys()
+    for name, values in theirs.items():
+        np.testing.assert_allclose(ours[name], values, rtol, rtol * 1e-2, err_msg=name)
+
+
+class Cubed(torch.autograd.Function):
+    """With a backward pass that is not its derivative."""
+
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0].sin()
+
+
+class Net(nn.Module):
+    """`body` takes the module and its input."""
+
+    def __init__(self, body):
+        super().__init__()
+        torch.manual_seed(3)
+        self.a, self.b, self.norm = nn.Linear(8, 8), nn.Linear(8, 8), nn.BatchNorm1d(8)
+        self.body = body
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def tied(m, x):
+    return functional.linear(m.a(x).tanh(), m.a.weight.t())
+
+
+def written_through_a_view(m, x):
+    y = m.a(x)
+    y[:, :3] *= 2
+    y[:, 5] = y[:, 4].sigmoid()
+    return m.b(y.relu_())
+
+
+def hooked(m, x):
+    y = m.a(x)
+    y.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return m.b(y)
+
+
+def force(m, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(m.b(m.a(x).tanh()).sum(), x, create_graph=True)[0]
+
+
+def expects_a_leaf(m, x):
+    u = m.b(m.a(x).tanh())[:, 0]
+    first = torch.autograd.grad(u.sum(), x, create_graph=True)[0]
+    return torch.autograd.grad(first[:, 0].sum(), x, create_graph=True)[0]
+
+
+def sometimes_skipped(m, x):
+    for layer in (m.a, m.b, m.norm):
+        x = x if torch.rand([]) < 0.5 else layer(x)
+    return x
+
+
+BODIES = {
+    "batch norm": lambda m, x: m.b(m.norm(m.a(x))),
+    "dropout": lambda m, x: m.b(functional.dropout(m.a(x), 0.5)),
+    "own function": lambda m, x: m.b(Cubed.apply(m.a(x))),
+    "straight through": lambda m, x: m.b((y := m.a(x)) + (y.round() - y).detach()),
+    "no_grad": lambda m, x: m.b(x) * torch.no_grad()(m.a)(x),
+    "checkpoint": lambda m, x: checkpoint(
+        lambda y: functional.dropout(m.b(y)), m.a(x), use_reentrant=False
+    ),
+    "reentrant checkpoint": lambda m, x: checkpoint(
+        lambda y: functional.dropout(m.b(y)), m.a(x), use_reentrant=True
+    ),
+    "tied": tied,
+    "writes": written_through_a_view,
+    "hook": hooked,
+    "force": force,
+    "second derivative": expects_a_leaf,
+    "jacobian": lambda m, x: torch.func.vmap(torch.func.grad(lambda v: m.a(v).tanh().sum()))(x),
+    "layer drop": sometimes_skipped,
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_gradients_are_pytorchs(name):
+    module = Net(BODIES[name])
+    wanted = by_pytorch(
+        module, lambda m: functional.mse_loss(m(X.double().requires_grad_()), Y.double())
+    )
+    assert_same(exact(module, {"x": X}, targets=Y), wanted)
+
+
+@pytest.mark.parametrize("name", ["dropout", "checkpoint", "writes", "force", "batch norm"])
+def test_the_real_run_agrees(name):
+    dtypes = ["float16", "autocast-bfloat16"]
+    report = nnprec.analyze(Net(BODIES[name]), data=X, gradients=True, dtype=dtypes, device="cpu")
+    for run in report.runs:
+        assert run.real_run.digits == pytest.approx(run.real_run.simulated_digits, abs=0.25)
+        assert run.real_run.samples == report.samples == len(X)
+        assert not [x for x in run.findings if x.severity == "error"]
+
+
+@pytest.mark.parametrize("name", ["force", "second derivative", "jacobian"])
+def test_a_forward_pass_may_differentiate(name):
+    module = Net(BODIES[name])
+    wanted = copy.deepcopy(module).double()(X[:1].double().requires_grad_()).detach()
+    np.testing.assert_allclose(exact(module, {"x": X}, step=False)["output"], wanted, 1e-9)
+    with torch.no_grad():
+        (run,) = nnprec.analyze(module, data=X, dtype="bfloat16").runs
+    assert run.real_run.digits == pytest.approx(run.output.digits, abs=0.2)
+
+
+def test_frozen_and_unused_parameters_have_no_gradient():
+    module = Net(lambda m, x: m.b(m.a(x)))
+    module.a.weight.requires_grad_(False)
+    report = nnprec.analyze(module, data=X, gradients=True, dtype="float16")
+    tensors = [x.tensor for x in report.runs[0].outputs]
+    assert tensors == ["loss", "grad/a.bias", "grad/b.weight", "grad/b.bias"]
+    assert "No gradient reaches norm.weight and norm.bias." in report.assumptions
+    assert report.step.loss == "projection"
+    with pytest.raises(UserError, match="no parameter to train"):
+        nnprec.analyze(module.requires_grad_(False), data=X, gradients=True)
+
+
+def test_a_models_own_loss_comes_first():
+    module = Net(lambda m, x: (y := m.a(x), y.square().mean()))
+    assert_same(exact(module, {"x": X}, targets=Y), by_pytorch(module, lambda m: m(X.double())[1]))
+
+
+def test_classes_and_a_loss_scale():
+    module, classes = Net(lambda m, x: m.a(x)), torch.tensor([0, 7, 3, 3, 1, 2])
+    keys = {"loss": "cross_entropy", "loss_scale": 8, "batch_size": 4}
+    ours = exact(module, {"x": X}, targets=classes, train=keys)
+    wanted = by_pytorch(
+        module, lambda m: 8 * functional.cross_entropy(m(X[:4].double()), classes[:4])
+    )
+    assert_same(ours, wanted | {"loss": wanted["loss"] / 8})
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "BertForMaskedLM"])
+def test_a_language_model_has_the_loss_of_its_text(name):
+    module = tiny_models.built(name, tie_word_embeddings=True)
+    tokens = torch.randint(3, 10, (3, 6), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(6) < torch.tensor([[6], [4], [2]])).long()
+    data = {"input_ids": tokens, "attention_mask": mask}
+    wanted = by_pytorch(
+        module, lambda m: m(**data, labels=tokens.masked_fill(mask == 0, -100)).loss
+    )
+    assert_same(exact(module, data), wanted, 1e-3)  # transformers takes some steps in float32
+
+
+def test_a_sparse_embedding():
+    module = nn.Sequential(nn.Embedding(5, 8, sparse=True))
+    rows = torch.tensor([0, 4, 4, 1, 0, 4])
+    wanted = by_pytorch(module, lambda m: functional.mse_loss(m(rows), Y.double()))
+    assert_same(exact(module, {"input": rows}, targets=Y), wanted)
+
+
+def test_a_gradient_that_is_exactly_zero_is_not_judged():
+    verdict = nnprec.check(
+        Net(BODIES["batch norm"]),
+        data=X,
+        gradients=True,
+        train={"targets": Y},
+        dtype="float32",
+        min_digits=5,
+    )
+    exempt = {x.tensor for x in verdict.runs[0].outputs if x.exempt}
+    assert verdict.passed and "grad/a.bias" in exempt and "grad/a.weight" not in exempt
+
+
+def test_the_module_and_the_process_are_left_as_they_were():
+    outside = torch.ones(8, requires_grad=True)
+    module = Net(lambda m, x: functional.dropout(m.norm(m.a(x))) * outside * random.random())
+    module.a.weight.grad = before = torch.full((8, 8), 2.0)
+    state, draws = copy.deepcopy(module.state_dict()), (torch.get_rng_state(), random.getstate())
+    nnprec.analyze(module, data=X, gradients=True, dtype=["float32", "bfloat16"])
+    assert module.a.weight.grad is before and (before == 2).all()
+    assert module.a.bias.grad is None and outside.grad is None and module.training
+    assert all(torch.equal(x, state[name]) for name, x in module.state_dict().items())
+    assert torch.equal(torch.get_rng_state(), draws[0]) and random.getstate() == draws[1]
+
+
+def test_each_backward_layer_has_the_module_and_the_line_of_its_forward_step():
+    def body(m, x):
+        return m.b(m.a(x).exp())
+
+    (run,) = nnprec.analyze(Net(body), data=X, gradients=True, dtype="float16").runs
+    line = f"{__file__}:{body.__code__.co_firstlineno + 1}"
+    steps = {(x.module, x.type, x.line) for x in run.layers if x.backward}
+    assert {("b", "mm", line), ("", "mul", line), ("a", "sum", line)} <= steps
