@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from nnprec.engine.evaluate import evaluate
@@ -142,12 +141,6 @@ def _check(cases):
         return [*filter(torch.is_tensor, tree_leaves(results)), tensors[-1] + 1]
 
     inputs["ballast"] = torch.ones(1, dtype=torch.float64)
-    if isinstance(cases[0][0], Gradients):
-        recorded = make_fx(function)(*inputs.values())
-
-        def function(*tensors):
-            return recorded(*tensors)
-
     types = {name: Result(tuple(x.shape), numpy_type(x.dtype)) for name, x in inputs.items()}
     traced = trace(TorchModel(function, "op", "op"), types, "declared", False)
     graph = TorchLowering({"declared": traced}, 1, {}, "op").graph

@@ -49,6 +49,7 @@ _VIEWS = frozenset(
 )
 # Regions under no_grad or autocast, with the position of each one's graph among the arguments.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_LSTM_BACKWARD = "mkldnn_rnn_layer_backward.default"
 _GROUPED = "_grouped_mm"
 _NORMS = re.compile("(batch|layer|group|instance|rms)_norm")
 _PLACEMENTS = torch.dtype | torch.device | torch.layout | torch.memory_format
@@ -207,6 +208,9 @@ class ProgramReader:
         narrow = node.meta.get("custom", {}).get(NARROWS_TO)
         if narrow and format == FLOAT32 and name.removesuffix(".default") in FOLLOW_STATE.split():
             format, fields["wide_state"] = declared_format(numpy_type(narrow)), True
+        if name == _LSTM_BACKWARD:  # it gives float32, whatever it computes in
+            format = self._format(node, self._results(node.args[0]))
+            fields["wide_state"] = format != FLOAT32
         self.kernels.append(
             Kernel(name, arguments, results, format, module, line, _is_backward(node), **fields)
         )
