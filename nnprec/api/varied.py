@@ -13,7 +13,7 @@ from nnprec.api.task import IMPORTED_DTYPES, Task, default_dtypes, missed
 from nnprec.config.budget import BudgetConfig, Limits
 from nnprec.config.document import place_of
 from nnprec.config.file import own_config
-from nnprec.config.overrides import Settings, with_settings
+from nnprec.config.overrides import Settings, train_with, with_settings
 from nnprec.config.precision import LayerPrecision, PrecisionConfig
 from nnprec.config.section import Section
 from nnprec.config.vary import MAX_RUNS, Edit, KeyPath, VariedKey, flow, too_many_runs
@@ -204,6 +204,8 @@ def _set_by_options(
         *_settings("--set", "precision", PrecisionConfig, LayerPrecision, options.get("set")),
         *_settings("--budget", "budget", BudgetConfig, Limits, budget),
     ]
+    if train := train_with(None, settings(options.get("train"))):
+        taken += [("--train", ("train", key)) for key in train.model_fields_set]
     if min_digits is not None:
         taken.append(("--min-digits", ("budget", "min_digits")))
     return taken

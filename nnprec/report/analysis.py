@@ -172,7 +172,7 @@ def _step_summary(report: Report, run: Run) -> str:
     parts = []
     if counts_from_storage(report, run) and not rounds_nothing(run):
         parts.append(f"one rounding leaves {run.format_digits:.2f} digits")
-    if (loss := loss_of(run)) and (digits := best_digits(loss)) is not None:
+    if (loss := loss_of(run)) and (digits := loss.digits) is not None:
         kept = "is exact" if is_exact(report, digits) else f"keeps {digits:.2f} digits"
         parts.append(f"the loss {'is not finite' if loss.nonfinite_samples else kept}")
     if run.loss_scale_range:

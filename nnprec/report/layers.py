@@ -3,6 +3,7 @@
 Blocks and kinds both go by module paths.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
@@ -182,15 +183,13 @@ def pass_rows(runs: Sequence[Run], limit: int) -> Outline:
     """
     layers = runs[0].layers
     paths = _paths(layers)
-    names = modules = [path or x.name for path, x in zip(paths, layers, strict=True)]
+    names = [path or x.name for path, x in zip(paths, layers, strict=True)]
     if is_large := len(set(paths)) > FITS:
-        names = [place.kind for place in _places(layers)]
-    rows = []
-    for (name, _), own in grouped(
-        range(len(layers)), lambda i: (names[i], layers[i].backward)
-    ).items():
-        is_alone = all(modules[index] == modules[own[0]] for index in own)
-        rows.append(LayerRow(modules[own[0]] if is_alone else name, tuple(own)))
+        kinds = [place.kind for place in _places(layers)]
+        spread = Counter(kind for kind, _ in set(zip(kinds, names, strict=True)))
+        names = [kind if spread[kind] > 1 else x for kind, x in zip(kinds, names, strict=True)]
+    found = grouped(range(len(layers)), lambda i: (names[i], layers[i].backward))
+    rows = [LayerRow(name, tuple(members)) for (name, _), members in found.items()]
     shares = {row: sum(map(row.share, runs)) for row in rows}
     ranked = sorted((x for x in rows if shares[x] >= _NOTABLE), key=lambda row: -shares[row])
     return Outline("kind" if is_large else "module", ranked[:limit])

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from nnprec.engine.model import Model
-from nnprec.errors import UserError
+from nnprec.errors import UserError, first_few
 from nnprec.files import read_at_most
 from nnprec.graph.noise import noise_fingerprint
-from nnprec.results import InputOrigin, OutputResult
+from nnprec.results import InputOrigin, OutputResult, TrainingStep
 
 SCHEMA = 1
 MAX_BYTES = 2**28
@@ -62,6 +62,8 @@ def read_baseline(
         if any(run.get("varied") for run in report["runs"]):
             cause = "the baseline comes from --vary, so its runs are of edited models"
             raise UserError(cause, hint="write one with analyze or check")
+        if model:
+            _require_same_step(report.get("step"), model.step)
         alone = len(dtypes) == len(report["runs"]) == 1  # a new plan may have another dtype
         own = [report["runs"][0] if alone else _run_of(report["runs"], x) for x in dtypes]
         runs = {dtype: _run(run, outputs) for dtype, run in zip(dtypes, own, strict=True)}
@@ -76,6 +78,17 @@ def read_baseline(
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError):
         hint = "`--report FILE.json` writes one"
         raise UserError("not a JSON report of nnprec", place=str(path), hint=hint) from None
+
+
+def _require_same_step(then: Any, now: TrainingStep | None) -> None:
+    """Another loss or batch size gives other gradients. The loss scale changes only their error."""
+    if bool(then) != bool(now):
+        cause = f"the baseline was made {'with' if then else 'without'} --gradients"
+        raise UserError(cause, hint="give it to both, or to neither")
+    for key in ("loss", "batch_size") if now else ():
+        if then[key] != (own := getattr(now, key)):
+            cause = f"the baseline's {key} is {then[key]}, and this run's is {own}"
+            raise UserError(cause, hint="give the same `train:` keys, or write the baseline again")
 
 
 def _require_same_reference(report: Any, model: Model) -> None:
@@ -141,8 +154,8 @@ def _run(run: Any, outputs: Mapping[str, str]) -> BaselineRun:
     }
     if named.keys() != outputs.keys():
         raise UserError(
-            f"the baseline has other outputs: {', '.join(named)}",
-            hint=f"the model's are {', '.join(outputs)}",
+            f"the baseline has other outputs: {first_few([*named])}",
+            hint=f"the model's are {first_few([*outputs])}",
         )
     for name, output in named.items():
         if not _is_figure(output["digits"]):

@@ -92,7 +92,8 @@ def unfit(output: OutputResult, limits: Sequence[Limits], ordinary: float) -> It
     """
     name, called, digits = output.name, _called(output), _known(output.digits, "digits", output)
     if count := output.nonfinite_samples:
-        message = f"{called} is NaN or infinite in {count:,} of the samples, and none may be"
+        among = "batches" if output.backward else "samples"
+        message = f"{called} is NaN or infinite in {count:,} of the {among}, and none may be"
         yield Miss(name, "not_finite", count, 0, message)
         return
 
@@ -141,7 +142,8 @@ def _parts_apart(
     """The rule, the name and the digits of each part that stands out from the whole."""
     worst = output.worst_sample_digits or 0.0
     if stands_out(worst, whole) and not samples_have_limit:
-        yield "lost_sample", f"Sample {output.worst_sample}", worst
+        noun = "Batch" if output.backward else "Sample"
+        yield "lost_sample", f"{noun} {output.worst_sample}", worst
     if feature := output.lost_feature:
         yield "lost_feature", feature.name.capitalize(), feature.digits
 

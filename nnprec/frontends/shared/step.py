@@ -10,6 +10,7 @@ from nnprec.data.draws import generator
 from nnprec.data.targets import LoadedTargets
 from nnprec.engine.batches import Batches
 from nnprec.engine.model import TARGETS, Model, StoredSamples
+from nnprec.errors import counted
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.results import TrainingStep
@@ -33,7 +34,7 @@ def as_step(
     batches = Batches(model.samples, step.batch_size, given, step.loss_scale)
     notes = [*model.assumptions, *(targets.assumptions if targets else ())]
     if spare := model.samples.count % step.batch_size:
-        notes.append(f"The last {spare:,} sample(s) fill no batch, and are left out.")
+        notes.append(f"The batches leave out the last {counted(spare, 'sample')}.")
     return replace(
         model,
         graph=replace(graph, rows=1),

@@ -30,9 +30,12 @@ def named_values(graph: Graph) -> dict[str, int]:
 
 
 def _by_sample(model: Model, index: int, value: Array, batch_first: bool) -> Array:
-    """All evaluations' values of a node, along its own batch axis if that is its first."""
+    """All evaluations' values of a node, along its own batch axis if that is its first.
+
+    A training step's evaluations are whole batches, and keep an axis of their own.
+    """
     node = model.graph.nodes[index]
-    if node.constant or not batch_first or node.shape[:1] != (model.graph.rows,):
+    if node.constant or model.step or not batch_first or node.shape[:1] != (model.graph.rows,):
         return value
     return value.reshape(len(value) * node.shape[0], *node.shape[1:])[: model.samples.count]
 
