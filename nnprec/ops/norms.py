@@ -1,7 +1,5 @@
 """Normalisations. `affine` adds the learned scale and shift to those that lack them."""
 
-from collections.abc import Callable
-
 from nnprec.graph.nodes import Trait
 from nnprec.graph.tensor import Axes, Tensor
 from nnprec.ops.elementwise import plus
@@ -31,15 +29,6 @@ def layer_norm(x: Tensor, eps: float, axes: Axes = -1, *, one_pass: bool = False
     else:
         _, centred, variance = moments(x, axes)
     return centred / _deviation(variance, eps)
-
-
-def normalized_in_two_kernels(
-    x: Tensor, eps: float, axes: Axes, store: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """As `layer_norm`, where one kernel stores the statistics for another."""
-    mean, _, variance = moments(x, axes)
-    inverse = inverse_deviation(variance, eps)
-    return (x - store(mean)) * store(inverse)
 
 
 def through_statistics(gradient: Tensor, normalized: Tensor, axes: Axes) -> Tensor:

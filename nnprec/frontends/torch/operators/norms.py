@@ -15,7 +15,8 @@ from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
 from nnprec.ops import norms, reductions
 from nnprec.ops.indexing import per_channel
-from nnprec.precision.modes import CPU, CPU_AUTOCAST
+from nnprec.ops.recurrent import unchanged
+from nnprec.precision.modes import CPU, CPU_AUTOCAST, on
 
 _Maybe = Tensor | None
 _Modes = frozenset[str]
@@ -56,10 +57,12 @@ def batch_norm(
     eps: float,
     *__: Any,
     layout: str = CONTIGUOUS,
+    mixed: _Modes,
 ) -> Tensor:
-    weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
     if from_input or mean is None or variance is None:
-        return _by_own_statistics(x, eps, (0, *range(2, x.ndim)), weight, bias)
+        return _by_own_statistics(x, (0, *range(2, x.ndim)), weight, bias, eps, layout, mixed)[0]
+    mean, variance = per_channel(x, mean), per_channel(x, variance)
+    weight, bias = _by_channel(x, weight, bias)
     if layout != STRIDED:
         return norms.batch_norm(x, eps, mean, variance, weight, bias)
     store = stored_on(CPU, skip=CPU_AUTOCAST)  # a CPU has no one kernel for such a tensor
@@ -85,14 +88,21 @@ def native_batch_norm(
     running = [running_mean, running_variance]
     if not training:
         y = batch_norm(
-            x, weight, bias, running_mean, running_variance, False, momentum, eps, layout=layout
+            x,
+            weight,
+            bias,
+            running_mean,
+            running_variance,
+            False,
+            momentum,
+            eps,
+            layout=layout,
+            mixed=mixed,
         )
         nothing = x.builder.literal(np.empty(0))
         return [y, nothing, nothing, *running]
-    mean, _, variance = norms.moments(x, (0, *range(2, x.ndim)))
-    save, count = stored_on(CPU, skip=mixed), x.node.size // x.shape[1]
-    saved = [save(mean), save(norms.inverse_deviation(variance, eps))]
-    y = norms.affine((x - saved[0]) * saved[1], *_by_channel(x, weight, bias))
+    axes, count = (0, *range(2, x.ndim)), x.node.size // x.shape[1]
+    y, *saved, mean, variance = _by_own_statistics(x, axes, weight, bias, eps, layout, mixed)
     latest = mean, variance * (count / max(count - 1, 1))
     updated = [
         old and stored_on(*BOTH, skip=mixed)(old * (1 - momentum) + new.reshape(-1) * momentum)
@@ -118,11 +128,11 @@ def own_batch_norm(x: Tensor, *arguments: Any, layout: str, mixed: _Modes) -> li
 
 
 @operator()
-def instance_norm(x: Tensor, *arguments: Any) -> Tensor:
+def instance_norm(x: Tensor, *arguments: Any, mixed: _Modes) -> Tensor:
     weight, bias, _, _, from_input, _, eps, _ = arguments
     if not from_input:
-        return batch_norm(x, *arguments)
-    return _by_own_statistics(x, eps, range(2, x.ndim), *_by_channel(x, weight, bias))
+        return batch_norm(x, *arguments, mixed=mixed)
+    return _by_own_statistics(x, range(2, x.ndim), weight, bias, eps, CONTIGUOUS, mixed)[0]
 
 
 @operator()
@@ -159,11 +169,31 @@ def weight_norm_and_norms(direction: Tensor, length: Tensor, axis: int) -> list[
 
 
 def _by_own_statistics(
-    x: Tensor, eps: float, axes: Sequence[int], weight: _Maybe, bias: _Maybe
-) -> Tensor:
-    """A CPU stores them in the weight's type, which autocast leaves in float32, or else in x's."""
-    store = stored_on(CPU, skip=CPU_AUTOCAST if weight else ())
-    return norms.affine(norms.normalized_in_two_kernels(x, eps, axes, store), weight, bias)
+    x: Tensor,
+    axes: Sequence[int],
+    weight: _Maybe,
+    bias: _Maybe,
+    eps: float,
+    layout: str,
+    mixed: _Modes,
+) -> list[Tensor]:
+    """The result, the mean and the inverse deviation as saved, and the mean and the variance.
+
+    On a CPU one kernel stores the statistics for another, and in bfloat16 the sum of squares too.
+    A strided tensor gets other kernels, which round each step.
+    """
+    strided, save = layout == STRIDED, stored_on(CPU, skip=mixed)
+    store = stored_on() if strided else stored_on(*on(CPU, "bfloat16"), skip=mixed)
+    step = save if strided else unchanged
+    mean = x.mean(axes)
+    centred = x - mean
+    count = x.builder.literal(x.node.size // mean.node.size, integer=True)
+    variance = store(store((centred * centred).sum(axes)) / count)
+    saved = [save(mean), save(norms.inverse_deviation(variance, eps))]
+    weight, bias = _by_channel(x, weight, bias)
+    y = step(x - saved[0]) * saved[1]
+    y = y if weight is None else step(y) * weight
+    return [y if bias is None else step(y) + bias, *saved, mean, variance]
 
 
 def _by_channel(x: Tensor, *tensors: _Maybe) -> list[_Maybe]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nnprec.frontends.torch.kernels import STRIDED
 from nnprec.frontends.torch.operators.registry import (
     BOTH,
     as_saved,
@@ -83,16 +84,23 @@ def native_batch_norm_backward(
     training: bool,
     eps: float,
     *_: Any,
+    layout: str,
     mixed: _Modes,
 ) -> list[Tensor]:
+    """A CPU has no one kernel for a strided gradient, and stores the steps."""
     if training:
         mean, inverse = as_saved(saved_mean), as_saved(saved_inverse)
     else:
         mean, inverse = running_mean, norms.inverse_deviation(running_variance, eps)
     normalized, axes = (x - per_channel(x, mean)) * per_channel(x, inverse), (0, *range(2, x.ndim))
-    gain = per_channel(x, norms.affine(inverse, weight))
     of_x = norms.through_statistics(gradient, normalized, axes) if training else gradient
-    return [of_x * gain, *_of_affine(gradient, normalized, axes, x.shape[1:2], mixed)]
+    if layout == STRIDED:
+        step = stored_on(CPU, skip=mixed)
+        of_x = step(of_x) * per_channel(x, inverse)
+        of_x = of_x if weight is None else step(of_x) * per_channel(x, weight)
+    else:
+        of_x = of_x * per_channel(x, norms.affine(inverse, weight))
+    return [of_x, *_of_affine(gradient, normalized, axes, x.shape[1:2], mixed)]
 
 
 @operator("_weight_norm_interface_backward")
