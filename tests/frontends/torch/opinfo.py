@@ -134,7 +134,10 @@ def _check(cases):
             i: torch.view_as_complex(x) if leaves[i].is_complex() else x
             for i, x in zip(places, tensors, strict=False)
         }
-        given |= {i: given[i].detach().requires_grad_() for i in places if leaves[i].requires_grad}
+        if isinstance(cases[0][0], Gradients):  # a trace tracks all of its floating-point inputs
+            given = {
+                i: x.detach().requires_grad_(leaves[i].requires_grad) for i, x in given.items()
+            }
         calls = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
         results = [op(x, *args, **kw) for (op, _), (x, args, kw) in zip(cases, calls, strict=True)]
         # A model needs one floating-point output.

@@ -303,7 +303,7 @@ def bitwise_not(x: Tensor, *, call: Call) -> Tensor:
     return (1 if call.dtype == BOOL else -1) - x
 
 
-@operator("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
+@operator("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther", "prims::where")
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return condition.select(a, b)
 

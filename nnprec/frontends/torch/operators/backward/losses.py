@@ -14,6 +14,7 @@ from nnprec.frontends.torch.operators.registry import (
     operator,
 )
 from nnprec.graph.tensor import Tensor
+from nnprec.numerics.arrays import Shape
 from nnprec.ops.elementwise import clip, sign
 from nnprec.ops.indexing import indices, on_axis, positions
 from nnprec.ops.norms import affine
@@ -84,9 +85,11 @@ def huber_loss_backward(
 
 @operator("_cdist_backward")
 def cdist_backward(
-    gradient: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor
+    gradient: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor, *, shape: Shape
 ) -> Tensor:
     """Of a. Points that coincide pull nothing."""
+    if not distances.node.size:
+        return a.builder.literal(0.0).broadcast_to(shape)
     gaps = a.reshape(*a.shape[:-1], 1, a.shape[-1]) - b.reshape(*b.shape[:-2], 1, *b.shape[-2:])
     gradient, distances = (x.reshape(*x.shape, 1) for x in (gradient, distances))
     coincide = gaps.apply("equal", 0)
