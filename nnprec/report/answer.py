@@ -4,13 +4,14 @@ from nnprec.harm import is_broken, is_usable, stands_out
 from nnprec.report.document import Answer, Document, Paragraph, Tone
 from nnprec.report.findings import (
     BREAKDOWNS,
+    at_line,
     breakage,
     module_shares,
     owner,
     root_cause,
     trouble_in,
 )
-from nnprec.report.gradients import Gradients, failings, kept_of_gradients, remarks
+from nnprec.report.gradients import Gradients, in_short, kept_of_gradients, remarks
 from nnprec.report.phrases import (
     MOST,
     best_digits,
@@ -68,21 +69,26 @@ def answer(report: Report, run: Run) -> Answer:
 
 
 def _of_step(report: Report, run: Run) -> Answer:
-    label, cause, own = opening(report, run), root_cause(run), Gradients.of(run)
-    kept, notes = kept_of_gradients(report, run), [*remarks(report, run)]
-    if cause and breakage(run):
-        lead = f"{label} breaks: {trouble_in(run, cause)}."
-        return Answer(" ".join([lead, *failings(run), f"It {kept}.", *notes]), "bad")
+    cause, notes = root_cause(run), [*remarks(report, run)]
+    where = trouble_in(run, cause) + at_line(run, cause.layer) if cause else ""
+    label, kept = opening(report, run), kept_of_gradients(report, run)
+    if breakage(run):
+        return Answer(
+            " ".join([f"{label} breaks: {where}.", *in_short(report, run), *notes]), "bad"
+        )
+    worst, health = Gradients.of(run).worst, _health(run, "the gradients")
     tone: Tone = "plain"
-    if run.output.digits is not None:
-        tone = "plain" if all(map(is_usable, run.outputs)) else "bad"
-        if health := _health(run, "the gradients"):
-            label = f"{label}{health}: it"
-    elif own.worst and own.worst.beyond_first_order:
-        kept = f"cannot be predicted, since {BREAKDOWNS[own.worst.beyond_first_order]}"
-    sentences = [f"{label} {kept}.", *notes, *failings(run)]
+    if run.output.digits is None:
+        if worst and worst.beyond_first_order:
+            kept = f"cannot be predicted, since {BREAKDOWNS[worst.beyond_first_order]}"
+        sentences = [f"{label} {kept}.", *notes]
+    elif all(map(is_usable, run.outputs)):
+        sentences = [f"{label}{health}: it {kept}.", *notes]
+    else:
+        lead = f"{label}{health or ' breaks the loss'}."
+        sentences, tone = [lead, *in_short(report, run), *notes], "bad"
     if cause:
-        return Answer(" ".join([*sentences, f"Look first at {trouble_in(run, cause)}."]), "warning")
+        return Answer(" ".join([*sentences, f"Look first at {where}."]), "warning")
     if run.sources:
         backward = sum(layer.error_share or 0.0 for layer in run.layers if layer.backward)
         share, which = max((1 - backward, "forward"), (backward, "backward"))

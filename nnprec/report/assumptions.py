@@ -15,7 +15,7 @@ from nnprec.precision.keys import AUTOCAST, DECLARED, FORMAT_KEYS, RECIPES, reso
 from nnprec.questions.train.results import TrainingReport, TrainingRun
 from nnprec.report.document import Abridged, Bullets, Document, Heading, grouped
 from nnprec.report.gradients import parameter
-from nnprec.report.phrases import samples_of, sentence
+from nnprec.report.phrases import sentence
 from nnprec.results import (
     InputOrigin,
     Limit,
@@ -123,10 +123,10 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
             reference += f" ({check.method})"
     samples = counted(report.samples, "sample")
     if step := report.step:
-        batches = report.samples // step.batch_size
-        samples += f" in {samples_of(report, batches)}"
+        is_one = step.batch_size == report.samples
+        samples += " in one batch" if is_one else f" in batches of {step.batch_size:,}"
     yield f"{samples}; {defaults}{reference}."
-    yield from _real_runs(report)
+    yield from _real_runs(report.runs)
     if zeros := [parameter(x) for x in report.runs[0].outputs if x.exempt == "zero"]:
         which = listed(zeros, None if everything else 2)
         yield f"Gradients that are exactly 0 need only be finite: {which}."
@@ -142,17 +142,17 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
         yield f"To save time, {'; '.join(report.shortcuts)}."
 
 
-def _real_runs(report: Report) -> Iterator[str]:
+def _real_runs(runs: Sequence[Run]) -> Iterator[str]:
     """One sentence for all. A recipe's is of its storage type."""
     reals = {
         run.precision["storage"] if run.dtype in RECIPES else run.dtype: run.real_run
-        for run in report.runs
+        for run in runs
     }
     ran = {dtype: x for dtype, x in reals.items() if x and x.digits is not None}
     if ran:
         first = next(iter(ran.values()))
         kept = listed([f"{x.digits:.1f} digits in {dtype}" for dtype, x in ran.items()])
-        samples = samples_of(report, min(x.samples for x in ran.values()))
+        samples = counted(min(x.samples for x in ran.values()), "sample")
         device = "CPU" if first.device == "cpu" else "GPU"
         yield f"A real run of {samples} on the {device} keeps {kept}."
 

@@ -7,6 +7,7 @@ own words, so a new one needs no change here.
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from nnprec.engine.model import GRADIENT
 from nnprec.errors import counted, listed
@@ -48,6 +49,17 @@ def module_of(layer: LayerResult) -> str:
 def in_pass(name: str, layer: LayerResult) -> str:
     """For a module or a block that has this layer. Its steps in a backward pass count apart."""
     return f"{name} (backward)" if layer.backward else name
+
+
+def line_of(layer: LayerResult) -> str:
+    """Of the user's code, without its folders."""
+    return PurePath(layer.line).name
+
+
+def at_line(run: Run, name: str) -> str:
+    """To follow the layer's `owner`."""
+    layer = _layer(run, name)
+    return f", at {line_of(layer)}" if layer and layer.line else ""
 
 
 def _layer(run: Run, name: str) -> LayerResult | None:

@@ -45,6 +45,7 @@ _STATES: dict[str, Tone] = {  # of a gradient that does not work, the gravest fi
     "ruined": "bad",
     "degraded": "warning",
 }
+_GONE = ("not finite", "vanished")  # with these, no figure says more
 _VISIBLE = 0.005  # less underflow prints as <1%, and exact cancellation leaves as much anywhere
 
 
@@ -146,14 +147,20 @@ def kept_of_gradients(report: Report, run: Run) -> str:
     return f"{usual}, and {least} of the worst, {parameter(worst)}"
 
 
-def failings(run: Run) -> Iterator[str]:
-    """Sentences on the gradients and the loss that do not work."""
+def in_short(report: Report, run: Run) -> Iterator[str]:
+    """Sentences on which gradients do not work, on what the others keep, and on the loss."""
     own = Gradients.of(run)
     for name, alike in own.unusable.items():
         which = listed([*map(parameter, alike)], limit=1)
         if len(alike) == len(own.judged) > 1:
             which = f"all {len(alike):,} gradients"
         yield f"{name.capitalize()}: {which}."
+    left = Gradients(x for x in own.judged if state(x) not in _GONE)
+    if len(left.judged) == len(own.judged):
+        yield f"It {kept_of_gradients(report, run)}."
+    elif left.worst:
+        name, least = parameter(left.worst), figure(left.least_digits, 1)
+        yield f"The worst of the rest, {name}, keeps {least} digits."
     loss = loss_of(run)
     if loss is None or loss.digits is None:
         return
@@ -162,7 +169,7 @@ def failings(run: Run) -> Iterator[str]:
     elif not is_usable(loss):
         yield f"The loss keeps only {loss.digits:.1f} digits."
     elif own.unusable:
-        yield "The loss does not show it."
+        yield "The loss itself is sound."
 
 
 def remarks(report: Report, run: Run) -> Iterator[str]:
@@ -174,7 +181,7 @@ def remarks(report: Report, run: Run) -> Iterator[str]:
             yield f"That one keeps {batch:.1f} in its worst batch."
         if is_broken(worst.digits) and not own.unusable:
             yield "That still gives its direction."
-        are_there = own.unusable.keys().isdisjoint(("not finite", "vanished"))
+        are_there = own.unusable.keys().isdisjoint(_GONE)
         if are_there and not is_exact(report, worst.digits):
             yield _about_bias(report, own.judged)
         most = max(own.judged, key=lambda x: x.underflow or 0.0)
@@ -227,7 +234,7 @@ def gradient_rows(runs: Sequence[Run], everything: bool) -> list[GradientRows]:
     if everything or len(names) <= FITS:
         return [GradientRows("gradient", [Group(name, (i,)) for i, name in enumerate(names)])]
     tables = [GradientRows("block", parameter_blocks(names, _ROWS))]
-    if len(kinds := parameter_kinds(names)) < len(names):
+    if kinds := [kind for kind in parameter_kinds(names) if len(kind.members) > 1]:
         tables.append(GradientRows("kind", _fewest_digits(runs, kinds)))
     return tables
 
@@ -276,7 +283,8 @@ def _of_each(report: Report, outputs: Sequence[OutputResult], measured: bool) ->
     if not measured:
         return
     yield column("measured", (digits_cell(report, x.digits) for x in outputs))
-    if any(is_judged(x) and is_broken(x.digits) for x in outputs):  # where digits no longer tell
+    there = (x for x in outputs if is_judged(x) and state(x) not in _GONE)
+    if any(is_broken(x.digits) for x in there):  # where digits no longer tell
         cosines = (Cell(cosine(x.cosine) if x.gain and x.cosine else MISSING) for x in outputs)
         yield column("cosine", cosines, optional=True)
     elif any(x.digits_interval for x in outputs):

@@ -33,7 +33,14 @@ def parameter_blocks(names: Sequence[str], most: int | None = None) -> list[Grou
 def parameter_kinds(names: Sequence[str]) -> list[Group]:
     """Such as `self_attn.q_proj.weight`. A parameter that is like no other keeps its own name."""
     kinds = groups_of(place.kind for place in _of_parameters(names))
-    return [x if len(x.members) > 1 else x._replace(name=names[x.members[0]]) for x in kinds]
+    return [Group(_kind_name(kind, names), kind.members) for kind in kinds]
+
+
+def _kind_name(kind: Group, names: Sequence[str]) -> str:
+    """A ResNet has a `conv1.weight` of its own, beside those of its blocks."""
+    if len(kind.members) == 1:
+        return names[kind.members[0]]
+    return f"*.{kind.name}" if kind.name in names else kind.name
 
 
 def _of_parameters(names: Sequence[str]) -> list[ModulePlace]:

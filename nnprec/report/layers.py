@@ -5,13 +5,18 @@ Blocks and kinds both go by module paths.
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import NamedTuple
 
 from nnprec.errors import counted, listed
 from nnprec.graph.nodes import INPUT_LAYER
 from nnprec.report.document import Cell, Column, Document, Heading, Paragraph, TableBlock, grouped
-from nnprec.report.findings import OWN_ERROR, in_pass, module_shares, noise_share, root_cause
+from nnprec.report.findings import (
+    OWN_ERROR,
+    line_of,
+    module_shares,
+    noise_share,
+    root_cause,
+)
 from nnprec.report.grouping import FITS, Group, ModulePlace, folded, members_of, places
 from nnprec.report.phrases import (
     amount,
@@ -186,8 +191,8 @@ def pass_rows(runs: Sequence[Run], limit: int) -> Outline:
     names = [path or x.name for path, x in zip(paths, layers, strict=True)]
     if is_large := len(set(paths)) > FITS:
         kinds = [place.kind for place in _places(layers)]
-        spread = Counter(kind for kind, _ in set(zip(kinds, names, strict=True)))
-        names = [kind if spread[kind] > 1 else x for kind, x in zip(kinds, names, strict=True)]
+        modules = Counter(kind for kind, _ in set(zip(kinds, names, strict=True)))
+        names = [kind if modules[kind] > 1 else x for kind, x in zip(kinds, names, strict=True)]
     found = grouped(range(len(layers)), lambda i: (names[i], layers[i].backward))
     rows = [LayerRow(name, tuple(members)) for (name, _), members in found.items()]
     shares = {row: sum(map(row.share, runs)) for row in rows}
@@ -206,9 +211,8 @@ def pass_table(run: Run) -> Document:
         Column("share", [_share_cell(row.share(run)) for row in rows]),
     ]
     if any(lines := [_main_line(run, row) for row in rows]):
-        columns.append(_remarks("mostly at", lines))
-    table: Document = [Heading("Largest shares of the error"), TableBlock(columns)]
-    return table + largest_shares(run) if by == "kind" else table
+        columns.append(_remarks("line", lines))
+    return [Heading("Largest shares of the error"), TableBlock(columns)]
 
 
 def pass_of(layer: LayerResult) -> str:
@@ -216,15 +220,15 @@ def pass_of(layer: LayerResult) -> str:
 
 
 def _main_line(run: Run, row: LayerRow) -> str:
-    """Of the user's code, without its folders."""
-    lines = grouped(row.members, lambda index: run.layers[index].line)
-    main = max(lines, key=lambda line: LayerRow(line, tuple(lines[line])).share(run))
-    return PurePath(main).name
+    """That with the largest share."""
+    lines = grouped(row.members, lambda index: line_of(run.layers[index]))
+    rows = (LayerRow(line, tuple(members)) for line, members in lines.items())
+    return max(rows, key=lambda each: (bool(each.name), each.share(run))).name
 
 
 def block_names(layers: Sequence[LayerResult]) -> list[str]:
     """That of each layer's block."""
-    return [in_pass(x.block, layer) for x, layer in zip(_places(layers), layers, strict=True)]
+    return [place.block for place in _places(layers)]
 
 
 def _by_block(runs: Sequence[Run], shown: Sequence[int], limit: int) -> list[LayerRow]:

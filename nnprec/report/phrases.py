@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from nnprec.errors import counted
 from nnprec.harm import is_broken
 from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import DECLARED
@@ -65,13 +64,6 @@ def size(count: int) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count} B"
-
-
-def samples_of(report: Report, count: int) -> str:
-    """So many of the engine's. Those of a training step are whole batches."""
-    if report.step:
-        return "1 batch" if count == 1 else f"{count:,} batches"
-    return counted(count, "sample")
 
 
 def sentence(text: str) -> str:

@@ -4,7 +4,7 @@ import io
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from threading import Lock
@@ -154,8 +154,9 @@ def _gradient_digits(figure: Figure, report: Report) -> None:
     _explain_digits(axes, len(places))
     if crosses:
         axes.plot(*zip(*crosses, strict=True), "x", color=_RED, markersize=9, label="does not work")
-    axes.set(xlim=(-0.5, len(places) - 0.5), ylim=(-0.04 * axes.get_ylim()[1], None))
-    _set_ticks(figure, axes, _starts([group.name for group in groups], _most_ticks(figure)))
+    top = axes.get_ylim()[1]
+    axes.set(xlim=(-0.5, len(places) - 0.5), ylim=(-0.04 * top, 1.04 * top))
+    _set_ticks(figure, axes, {i: groups[i].name for i in _starts(groups, _most_ticks(figure))})
     _add_legend(figure)
 
 
@@ -302,18 +303,20 @@ def _by_layer(figure: Figure, report: Report) -> tuple[Axes, list[int]]:
             "color": "#56606d",
         }
         axes.text(backward[0] - 0.5, 0.99, " backward pass", **where)
-    _set_ticks(figure, axes, _starts([names[i] for i in shown], _most_ticks(figure)))
+    keys = [(names[i], bool(report.step) and layers[i].backward) for i in shown]
+    starts = _starts(keys, _most_ticks(figure))
+    _set_ticks(figure, axes, {place: names[shown[place]] for place in starts})
     return axes, shown
 
 
-def _starts(names: Sequence[str], most: int) -> dict[float, str]:
+def _starts(names: Sequence[Hashable], most: int) -> list[int]:
     """Where each name first occurs. Of two that would crowd, the one with more layers stays."""
     first = {name: place for place, name in reversed([*enumerate(names)])}
-    ticks: dict[float, str] = {}
+    ticks: list[int] = []
     for name, _ in Counter(names).most_common():
         if all(abs(first[name] - place) >= len(names) / most for place in ticks):
-            ticks[first[name]] = name
-    return dict(sorted(ticks.items()))
+            ticks.append(first[name])
+    return sorted(ticks)
 
 
 def positions(values: Sequence[Any]) -> tuple[list[float], bool]:

@@ -10,18 +10,19 @@ from nnprec.report.comparison import RunRow, is_absolute, largest_error, run_tab
 from nnprec.report.document import Answer, Document, Notice, Paragraph, grouped
 from nnprec.report.findings import (
     Fold,
+    at_line,
     fold,
     located,
     notice,
     options_for,
     outcome,
+    owner,
     place,
     root_cause,
 )
 from nnprec.report.gradients import (
     Gradients,
-    failings,
-    kept_of_gradients,
+    in_short,
     projection_caveat,
     scales_by_dtype,
 )
@@ -84,7 +85,7 @@ class Verdict(Ruling):
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
         layers = grouped(self._violations(run), lambda violation: violation.layer)
         found = {
-            name: [f"{x.rule}: {_explain(run, x, x.message)}" for x in xs]
+            name: [f"{x.rule}: {self._explain(run, x, x.message)}" for x in xs]
             for name, xs in layers.items()
         }
         if run.remedy:
@@ -133,13 +134,14 @@ class Verdict(Ruling):
 
     def _about_gradients(self, runs: Sequence[Run]) -> list[str]:
         """Those of several runs are left to the table."""
-        if not self.step or len(runs) > 1:
-            return []
-        return [f"It {kept_of_gradients(self, runs[0])}.", *failings(runs[0])]
+        return [*in_short(self, runs[0])] if self.step and len(runs) == 1 else []
 
     def _limits_missed(self, run: Run, everything: bool) -> list[Notice]:
         """A model that cannot run has its finding's notice, which says it all."""
         missed = (each for each in self._violations(run) if each.criterion != "cannot_run")
+        if self.step and not everything:  # what is not finite misses every limit
+            gone = {output.name for output in run.outputs if output.nonfinite_samples}
+            missed = (x for x in missed if x.criterion == "not_finite" or x.layer not in gone)
         rules = grouped(missed, lambda each: each.criterion)
         notices = []
         gradients = {x.name for x in Gradients.of(run).outputs} if self.step else set()
@@ -150,12 +152,17 @@ class Verdict(Ruling):
                 noun, most = "more gradient", 1
             shown = violations if everything else violations[:most]
             for violation in shown:
-                lines = [_explain(run, violation, violation.statement or violation.message)]
+                lines = [self._explain(run, violation, violation.statement or violation.message)]
                 if violation is shown[-1] and (hidden := len(violations) - len(shown)):
                     lines.append(f"Likewise in {counted(hidden, noun)}.")
                 title = f"{rule} in {located(self, run, violation.layer)}"
                 notices.append(Notice("missed", "bad", title, lines))
         return notices
+
+    def _explain(self, run: Run, violation: Violation, words: str) -> str:
+        layer = violation.blame or violation.layer
+        blame = owner(run, layer) + at_line(run, layer) if self.step else place(run, layer)
+        return f"{sentence(words)} Most to blame: {blame}."
 
 
 def _is_range_warning(found: Fold) -> bool:
@@ -163,8 +170,3 @@ def _is_range_warning(found: Fold) -> bool:
     fixed = parse_format(str(found.run.precision["storage"])).fixed
     codes = ("wraparound", "low_headroom")
     return fixed and found.severity == "warning" and found.findings[0].code in codes
-
-
-def _explain(run: Run, violation: Violation, words: str) -> str:
-    blame = place(run, violation.blame or violation.layer)
-    return f"{sentence(words)} Most to blame: {blame}."

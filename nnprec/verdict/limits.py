@@ -31,6 +31,8 @@ def held_figures(limits: Limits, layer: LayerResult) -> Iterator[HeldFigure]:
         if key == "min_digits" and layer.digits_interval:
             wording = "keeps {} digits at the low end of its interval"
             yield HeldFigure(key, limit, layer.digits_interval[0], wording)
+        elif layer.backward and KEYS[key].figure == "worst_sample_digits":
+            yield HeldFigure(key, _least(limit), figure, "keeps {} digits in its worst batch")
         elif key == "max_proved_error" and figure == math.inf:
             yield HeldFigure(key, _least(limit), figure, "has no proved error")
         elif isinstance(limit, tuple) and len(limit) > 1:

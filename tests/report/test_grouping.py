@@ -38,3 +38,8 @@ def test_modules_that_are_blocks_themselves_keep_their_type_in_their_kind():
     assert [block.name for block in parameter_blocks(names)] == ["(top level)", *layers]
     kinds = ["scale", "dense*.weight", "dense*.bias", "norm*.weight", "norm*.bias"]
     assert [kind.name for kind in parameter_kinds(names)] == kinds
+
+
+def test_a_kind_is_told_from_a_parameter_of_the_same_name():
+    names = ["conv1.weight", *(f"layer1.{i}.conv1.weight" for i in range(3))]
+    assert [kind.name for kind in parameter_kinds(names)] == ["conv1.weight", "*.conv1.weight"]
