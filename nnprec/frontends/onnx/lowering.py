@@ -111,7 +111,7 @@ class OnnxLowering(Importer):
         used = max(position for position, name in enumerate(step.outputs, 1) if name)
         count = len(step.outputs) if step.operator == "Split" else used
         call = VersionedCall(self.builder, dtype, count, self.known, self.network.opsets[""])
-        formats = _IN_FLOAT32 if is_integer_kernel(step.type) else None
+        formats = _IN_FLOAT32 if is_integer_kernel(step.type) else {}
         with self.builder.layer(
             step.name, step.type, module=step.module, declared=declared, formats=formats
         ):
