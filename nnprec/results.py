@@ -42,6 +42,7 @@ Code = Literal[
     "model_mismatch",
     "vanishing_gradient",
     "exploding_gradient",
+    "biased_gradient",
     "lost_updates",
 ]
 
@@ -158,6 +159,7 @@ class Trial:
     """A remedy that was run: the values to give `--set`, and the output digits that they gave."""
 
     settings: tuple[str, ...]
+    loss_scale: float | None = None  # the value to give `--train loss_scale=`, if it took another
     digits: float
 
 

@@ -225,20 +225,21 @@ def _remedied(
     """
     failed = {miss.dtype for miss in misses}
     cures = {
-        run.dtype: trial.settings
+        run.dtype: trial
         for run in runs
         for cause in run.findings
         if (trial := cause.trial)
         and (cause.severity == "error" or (is_costly(cause) and run.dtype in failed))
     }
-    precisions = [task.precision_with(dtype, settings) for dtype, settings in cures.items()]
-    if not precisions:
-        return []
-    report = task.judge(precisions, gate, shares=True)
-    return [
-        Remedied(settings=settings, run=run, misses=missed(gate, replace(report, runs=[run])))
-        for settings, run in zip(cures.values(), report.runs, strict=True)
-    ]
+    found = []
+    for scale in dict.fromkeys(trial.loss_scale for trial in cures.values()):
+        alike = {dtype: x.settings for dtype, x in cures.items() if x.loss_scale == scale}
+        precisions = [task.precision_with(dtype, settings) for dtype, settings in alike.items()]
+        report = task.at_loss_scale(scale).judge(precisions, gate, shares=True)
+        for settings, run in zip(alike.values(), report.runs, strict=True):
+            left = missed(gate, replace(report, runs=[run]))
+            found.append(Remedied(settings=settings, loss_scale=scale, run=run, misses=left))
+    return found
 
 
 def _ladder_for(task: Task) -> list[str]:

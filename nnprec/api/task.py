@@ -26,6 +26,7 @@ from nnprec.config.overrides import Settings, after_set
 from nnprec.config.vary import Edit
 from nnprec.data.text import needs_text
 from nnprec.diagnose.violations import violations
+from nnprec.engine.batches import with_loss_scale
 from nnprec.engine.executor import Progress
 from nnprec.errors import UserError, require
 from nnprec.files import check_writable
@@ -152,6 +153,12 @@ class Task:
         block = after_set(self.job.config.precision, settings)
         job = replace(self.job, config=self.job.config.model_copy(update={"precision": block}))
         return job.precisions([dtype])[0].in_dtypes([dtype])[0]
+
+    def at_loss_scale(self, scale: float | None) -> Self:
+        """As with `--train loss_scale=`, if there is one."""
+        if scale is None:
+            return self
+        return replace(self, job=replace(self.job, model=with_loss_scale(self.job.model, scale)))
 
     def budget(self, min_digits: float | None) -> Budget:
         """False, as a condition, if there is none."""

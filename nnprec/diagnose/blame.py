@@ -25,8 +25,8 @@ from nnprec.diagnose.intervention import (
     with_rules,
 )
 from nnprec.diagnose.ranges import fixed_format, without_ceiling
-from nnprec.diagnose.remedies import Remedy, remedies_for, tried
-from nnprec.diagnose.search import Group, fewest_layers
+from nnprec.diagnose.remedies import NOTHING, Remedy, loss_scales, remedies_for, tried, with_scale
+from nnprec.diagnose.search import Group, Search, fewest_parts
 from nnprec.diagnose.severity import DIGIT, WARNING, digits_lost, is_harmed
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.harm import SMALL, is_broken
@@ -52,6 +52,7 @@ class Blame:
     goal: Array  # the most error in each part, for a cure
     shares: Mapping[str, float]  # of the outputs' error variance, by layer; empty if that is usual
     first: str  # the layer whose rounding does the most harm
+    loss_scale: float | None = None  # that it takes as well, or in place of any layer
 
 
 @dataclass(frozen=True)
@@ -69,18 +70,20 @@ def find_cure(
     ordinary = min((cause.ordinary for cause in causes if cause.ordinary < 1), default=0.0)
     usual = DIGIT * max(figures.simulation.unit_error, ordinary)
     evaluations = figures.worst_evaluations([cause.sample for cause in causes])
+    hazards = [cause.hazard for cause in causes]
     for _ in range(_ROUNDS):
         reference.executor.announce("Widening layers")
         with Excerpt(figures, evaluations, features) as excerpt:
-            if not (blame := find_blame(excerpt, ordinary)):
+            if not (blame := find_blame(excerpt, ordinary, loss_scales(figures, hazards))):
                 break
-            remedy = _mildest_remedy(excerpt, blame, [cause.hazard for cause in causes])
+            remedy = _mildest_remedy(excerpt, blame, hazards)
         if not (trials and figures.errors):
             return Cure(blame, remedy)
         after, trial = tried(figures, remedy)
         if _helps(figures, figures.errors, after, features):
             cure = Cure(blame, remedy, trial)
         errors, samples = (x[reference.points.at_outputs, 0] for x in after.stats.worst_samples)
+        errors = figures.counted(errors)
         worst = int(samples[errors.argmax()]) // reference.graph.rows
         if worst in evaluations or not is_harmed(errors.max(), min(usual, MOST_USUAL)):
             break
@@ -88,41 +91,57 @@ def find_cure(
     return cure
 
 
-def find_blame(excerpt: Excerpt, ordinary: float) -> Blame | None:
-    """None if no widening helps, as where the fault is in the data or the formula."""
+def find_blame(excerpt: Excerpt, ordinary: float, scales: Sequence[float] = ()) -> Blame | None:
+    """None if no widening helps, as where the fault is in the data or the formula.
+
+    One of the loss `scales` is taken if it leaves fewer layers to widen, or none.
+    """
     reference, table = excerpt.figures.reference, excerpt.figures.simulation.table
     before, usual = excerpt.part_errors(excerpt.unchanged), excerpt.usual_errors(ordinary)
 
     @cache
-    def errors(wider: Format, layers: frozenset[str]) -> Array:
+    def errors(scale: float | None, wider: Format, layers: frozenset[str]) -> Array:
         if not layers:
-            return before
-        return excerpt.part_errors(in_precision(reference, widened(table.precision, layers, wider)))
+            return excerpt.at_loss_scale(scale).part_errors(excerpt.unchanged) if scale else before
+        change = in_precision(reference, widened(table.precision, layers, wider))
+        return excerpt.at_loss_scale(scale).part_errors(change)
 
     def least(wider: Format) -> Array:
-        return np.maximum(errors(wider, frozenset(narrower(table, wider))), usual)
+        return np.maximum(errors(None, wider, frozenset(narrower(table, wider))), usual)
 
     wider, single = FLOAT32, least(FLOAT32)
     if is_harmed(single, usual).any() and is_harmed(single, least(FLOAT64)).any():
         wider = FLOAT64
     floor = least(wider)
     harmed = is_harmed(before, floor)
+    goal = np.where(harmed, floor**_RECOVERED * before ** (1 - _RECOVERED), floor * 10**WARNING)
+    if excerpt.figures.is_step:  # what can be made to work must be, however few digits that takes
+        usable = np.tile(excerpt.usable_errors, 2)
+        harmed |= (floor <= usable) & (usable < before)
+        goal = np.where(floor <= usable, np.minimum(goal, usable), goal)
     if not harmed.any():
         return None
-    goal = np.where(harmed, floor**_RECOVERED * before ** (1 - _RECOVERED), floor * 10**WARNING)
     if harmed[: excerpt.main_parts].any():
         harmed[excerpt.main_parts :], goal[excerpt.main_parts :] = False, np.inf
 
-    def cure(layers: frozenset[str]) -> bool:
-        return bool((errors(wider, layers) <= goal).all())
+    def cure(scale: float | None, layers: frozenset[str]) -> bool:
+        return bool((errors(scale, wider, layers) <= goal).all())
 
+    if enough := next((scale for scale in scales if cure(scale, frozenset())), None):
+        return Blame([], wider, goal, {}, "", enough)
     work = reference.program.batch_work(excerpt.samples / reference.graph.rows)
     runs = affordable(Allowance.BLAME_SEARCH, work, _MOST_RUNS, _FEWEST_RUNS)
-    groups, cut_short = fewest_layers(narrower(table, wider), table.graph.modules, cure, runs)
+    searches = {
+        scale: fewest_parts(table.graph, narrower(table, wider), partial(cure, scale), runs)
+        for scale in (None, *scales[:1])
+    }
+    scale = min(searches, key=lambda scale: sum(map(len, searches[scale][0])))
+    groups, cut_short = searches[scale]
     if cut_short:
         reference.shortcuts.note(Allowance.BLAME_SEARCH, runs, runs + 1)
     layers = [name for group in groups for name in group]
-    return Blame(layers, wider, goal, *_shares(excerpt, groups, partial(errors, wider), harmed))
+    shares, first = _shares(excerpt, groups, partial(errors, scale, wider), harmed)
+    return Blame(layers, wider, goal, shares, first, scale)
 
 
 def _shares(
@@ -142,7 +161,16 @@ def _shares(
     members = [[name for group in groups[a:b] for name in group] for a, b in pairwise(cuts)]
     squares = np.array([errors(frozenset().union(*groups[cut:])) for cut in cuts]) ** 2
     parts = squares[:, harmed] / squares[-1, harmed]
-    first = members[int(np.diff(parts.sum(1)).argmax())][0]
+    worst = int(np.diff(parts.sum(1)).argmax())
+    first = members[worst][0]
+    if excerpt.figures.is_step:  # whose groups are whole modules
+        later = frozenset().union(*members[worst:])
+        half = parts[worst : worst + 2].sum() / 2
+
+        def harms(narrow: frozenset[str]) -> bool:
+            return bool((errors(later - narrow)[harmed] ** 2 / squares[-1, harmed]).sum() >= half)
+
+        first = Search[str](harms).tipping_point(members[worst])
     wholes = slice(len(reference.points.outputs))
     if not harmed[wholes].any():
         return {}, first
@@ -162,7 +190,9 @@ def _mildest_remedy(excerpt: Excerpt, blame: Blame, hazards: Sequence[Hazard]) -
         rules = {index: without_ceiling(rule) for index, rule in table.rules.items()}
         roomy = excerpt.part_errors(with_rules(simulation, rules))
         goal = np.maximum(goal, np.minimum(DIGIT * roomy, SMALL))
-    remedies, short = remedies_for(figures, blame.layers, blame.wider, hazards), []
+    found = remedies_for(figures, blame.layers, blame.wider, hazards) if blame.layers else []
+    remedies, short = [with_scale(table, x, blame.loss_scale) for x in found or [NOTHING]], []
+    excerpt = excerpt.at_loss_scale(blame.loss_scale)
     for remedy in remedies:
         if remedy.widens:  # which the blame has shown to be a cure
             return remedy
@@ -179,8 +209,10 @@ def _helps(figures: RunFigures, before: RunErrors, after: RunErrors, features: F
     reference, outputs = figures.reference, figures.reference.points.at_outputs
 
     def errors(run: RunErrors) -> Array:
-        whole, worst = run.stats.relative_errors()[outputs], run.stats.worst_samples[0][outputs]
-        found = [whole.max(), worst.max()]
+        found = [
+            figures.output_errors(run).max(),
+            figures.counted(run.stats.worst_samples[0][outputs]).max(),
+        ]
         for position, against in features.items():
             found.append(relative_error(run.outputs[position].feature_errors, against).max())
         found += [math.sqrt(2 * each.mean(Figure.LOSS)) for each in run.vectors.values()]
@@ -225,5 +257,5 @@ def _beyond_first_order(figures: RunFigures) -> float:
         divergence = figures.errors.vectors[position].mean(Figure.LOSS)
         scale = reference.pilot.scale(point := points.outputs[position])
         variances[position] = 2 * divergence * point.width / scale / scale
-    total = float(variances.sum())
+    total = float(figures.counted(variances).sum())
     return max(1 - sum(figures.variances.values()) / total, 0.0) if 0 < total < math.inf else 1.0

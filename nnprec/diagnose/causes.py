@@ -17,12 +17,17 @@ from nnprec.diagnose.hazards import (
     Hazard,
     Magnifiers,
     Repair,
+    Repaired,
     find_stall,
     relative_matters,
+    repair_pole,
+    repair_saturation,
     repair_stagnation,
+    repair_stored_sum,
 )
-from nnprec.diagnose.intervention import Excerpt, Intervention, keeping_only
-from nnprec.diagnose.ranges import NonFiniteOrigins, Unlimited, fixed_format, is_at_pole
+from nnprec.diagnose.intervention import Excerpt, Intervention
+from nnprec.diagnose.origins import faults_of_the_formula, first_origin, origin_of_nonfinite
+from nnprec.diagnose.ranges import Unlimited, fixed_format
 from nnprec.diagnose.search import Search
 from nnprec.diagnose.severity import DIGIT, ERROR, WARNING, digits_lost, is_harmed, severity_rank
 from nnprec.engine.constants import Constants
@@ -31,11 +36,9 @@ from nnprec.engine.evaluate import evaluate
 from nnprec.engine.simulation import Simulator
 from nnprec.graph.nodes import Node, Trait
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import all_finite
 from nnprec.precision.rules import Accumulate
-from nnprec.reference.rescue import underflowed
 from nnprec.reference.sizes import FEW_VALUES
-from nnprec.results import Severity
+from nnprec.results import Code, Severity
 
 _MOST_SAMPLES = 4  # of the worst
 _MOST_ALONE = 6  # steps that stagnate or magnify, each of which takes a run
@@ -57,6 +60,7 @@ class Cause:
     ordinary: float  # without it
     total: float  # from all causes together
     others: int = 0  # later layers with a hazard of the same kind
+    outputs: Sequence[int] = ()  # of a training step: the positions of those harmed, worst first
 
 
 def find_causes(figures: RunFigures) -> list[Cause]:
@@ -64,13 +68,16 @@ def find_causes(figures: RunFigures) -> list[Cause]:
     samples, shared = _suspect_samples(figures), _Shared(figures)
     figures.reference.executor.announce("Finding causes")
     causes: list[Cause] = []
+    kind = _Batch if figures.is_step else _Sample
     for sample in samples:
         with Excerpt(figures, [sample // figures.reference.graph.rows]) as excerpt:
-            causes += _Sample(shared, excerpt, sample).causes()
+            causes += kind(shared, excerpt, sample).causes()
     costliest: dict[tuple[str, int | None], Cause] = {}
     for cause in sorted(causes, key=lambda x: (severity_rank(x.severity), -x.total)):
-        # A loop stalls at another step in each sample, for the one reason.
-        layer = None if cause.hazard.is_stall else cause.hazard.node.layer
+        # For the one reason, a loop stalls at another step in each sample, and a backward pass
+        # fails at another in each batch.
+        anywhere = cause.hazard.is_stall or (figures.is_step and not cause.hazard.in_reference)
+        layer = None if anywhere else cause.hazard.node.layer
         costliest.setdefault((cause.hazard.code, layer), _with_peak(figures, cause))
     return sorted(
         costliest.values(), key=lambda x: (severity_rank(x.severity), x.hazard.node.index)
@@ -159,8 +166,9 @@ class _Sample:
         self._magnifiers = Magnifiers(excerpt.trace, shared.typical_peaks)
         self._stall = stall = find_stall(excerpt)
         self._repaired = {stall.hazard.node.index: stall.hazard} if stall else {}
-        self._errors: dict[frozenset[Hazard], float] = {}
-        self._total = self._error(excerpt.unchanged)
+        self._known: dict[frozenset[Hazard], Array] = {}
+        self._totals = self._errors(excerpt.unchanged)
+        self._total = float(self._totals.max())
 
     def causes(self) -> list[Cause]:
         total, unit = self._total, self._simulation.unit_error
@@ -183,7 +191,7 @@ class _Sample:
 
         beyond_repair = math.isinf(total) or min(total, without_any) > _RUINED
         unexplained = beyond_repair and all(cause.severity != "error" for cause in causes)
-        if unexplained and (origin := _origin_of_nonfinite(self._excerpt)):
+        if unexplained and (origin := origin_of_nonfinite(self._excerpt)):
             causes.append(Cause(origin, "error", self._sample, total, math.inf, total))
         return [replace(causes[0], error=total)] if len(causes) == 1 else causes
 
@@ -215,21 +223,24 @@ class _Sample:
         severity: Severity = "warning" if mild else "error"
         return Cause(first, severity, self._sample, error(suspects), ordinary, self._total, others)
 
-    def _error(self, change: Intervention) -> float:
-        row = self._sample % self._reference.graph.rows
-        return float(self._excerpt.sample_errors(change)[row])
+    def _errors(self, change: Intervention) -> Array:
+        """By output."""
+        return self._excerpt.output_errors(change)[:, self._sample % self._reference.graph.rows]
+
+    def _errors_with(self, left_in: Collection[Hazard]) -> Array:
+        if (key := frozenset(left_in)) not in self._known:
+            self._known[key] = self._errors(self._repairing_all_but(key, self._unlimited))
+        return self._known[key]
 
     def _error_with(self, left_in: Collection[Hazard]) -> float:
-        if (key := frozenset(left_in)) not in self._errors:
-            self._errors[key] = self._error(self._repairing_all_but(key, self._unlimited))
-        return self._errors[key]
+        return float(self._errors_with(left_in).max())
+
+    def _repairs(self, unlimited: Unlimited) -> list[Repair]:
+        return [partial(repair_stagnation, unlimited.wide), self._magnifiers.repair]
 
     def _repairing_all_but(self, left_in: Collection[Hazard], unlimited: Unlimited) -> Intervention:
         """Notes in `_repaired` the hazards that the repairs come upon."""
-        repairs: list[Repair] = [
-            partial(repair_stagnation, unlimited.wide),
-            self._magnifiers.repair,
-        ]
+        repairs = self._repairs(unlimited)
         actual, decisions = self._excerpt.simulator, self._shared.decisions
         left = {hazard.node.index for hazard in left_in}
         limited = {hazard.node.index for hazard in left_in if hazard.is_of_range}
@@ -261,7 +272,7 @@ class _Sample:
             if not isinstance(rule, Accumulate):
                 rules[index] = replace(rule, rounding=replace(rule.rounding, mode="stochastic"))
         draws = (Unlimited(Simulator(rules, seed)) for seed in range(_DRAWS))
-        errors = [self._error(self._repairing_all_but((), each)) for each in draws]
+        errors = [self._errors(self._repairing_all_but((), each)).max() for each in draws]
         return math.hypot(*errors) / math.sqrt(_DRAWS)
 
     def _watch(self) -> tuple[list[list[Hazard]], list[Hazard]]:
@@ -282,60 +293,117 @@ class _Sample:
         return [*kinds.values()], [*decisions.values()] if any(flips) else []
 
 
-def _origin_of_nonfinite(excerpt: Excerpt) -> Hazard | None:
-    """For what no repair takes away: a pole, float64's limits, or a fault of the reference too."""
-    figures, trace = excerpt.figures, excerpt.trace
-    vanished: set[int] = set()
-    at_pole: set[int] = set()
+class _Batch(_Sample):
+    """Of a training step, in which harm goes by whether the gradients still work.
 
-    def is_mask(index: int, value: Array) -> Array:
-        meant = (trace(index).real == -np.inf) | (index in figures.measurement.masked)
-        return np.asarray((value.real == -np.inf) & meant)
+    Every backward pass cancels, and some slopes of every ReLU flip. Training averages such noise
+    away, so while it breaks nothing it is left in, as part of the ordinary error.
+    """
 
-    def step(node: Node, args: list[Array]) -> Array:
-        value = excerpt.simulator.step(node, args)
-        if not node.constant and underflowed(node, value, [x.real for x in args]).any():
-            vanished.add(node.index)
-        if is_at_pole(node, args):
-            at_pole.add(node.index)
-        return value
+    def causes(self) -> list[Cause]:
+        total = self._total
+        if faults := faults_of_the_formula(self._excerpt):
+            broken = np.flatnonzero(np.isinf(self._totals)).tolist()
+            inf = math.inf
+            return [Cause(x, "error", self._sample, inf, inf, inf, outputs=broken) for x in faults]
+        if not self._is_worse(self._totals, self._errors_with(()), WARNING):
+            return []
+        limits, decisions = self._watch()
 
-    origins = NonFiniteOrigins(figures.simulation, trace, is_mask)
-    excerpt.run(Intervention(figures.simulation, origins.watching(step), origins.constant))
-    ends = [
-        *figures.reference.points.output_nodes,
-        *(x.index for x in figures.reference.program.live),
-    ]
-    origin = next((origins.found[index] for index in ends if index in origins.found), None)
-    if origin is None or origin.node.index not in at_pole:
-        return origin
-    if limit := _rounded_to_one(excerpt, origin.node):
-        return limit
-    # A zero that the reference does not have comes from an earlier underflow.
-    if all_finite(trace(origin.node.index)):
-        for earlier in figures.reference.graph.ancestors(origin.node.args[-1:]):
-            if earlier.index in vanished:
-                return Hazard("underflow", earlier)
-    return origin
+        causes, noise, usual = list[Cause](), list[Hazard](), self._error_with(())
+        for kind in filter(None, (self._found("cancellation", "amplification"), decisions)):
+            cause = self._cause_beside(kind, noise, is_noise=True)
+            causes += [cause] if cause else []
+            if cause is None or cause.severity != "error":
+                noise += kind
+            if all(each.severity == "info" for each in causes):
+                usual = self._error_with(noise)
+        kinds = [
+            *limits,
+            self._found("stagnation"),
+            self._found("saturation"),
+            self._found("invalid"),
+        ]
+        causes += filter(None, (self._cause_beside(kind, noise) for kind in kinds if kind))
+        usual = max(min(usual, total), self._simulation.unit_error)
+        return [x if x.severity == "info" else replace(x, ordinary=usual) for x in causes]
 
+    def _found(self, *codes: Code) -> list[Hazard]:
+        found = (hazard for hazard in self._repaired.values() if hazard.code in codes)
+        return sorted(found, key=lambda hazard: hazard.node.index)
 
-def _rounded_to_one(excerpt: Excerpt, pole: Node) -> Hazard | None:
-    """The first step whose rounding leads to the pole, if it rounds to 1 or -1, as a tanh does."""
-    simulation = excerpt.figures.simulation
-    steps = simulation.steps_between((), [pole.index])
-    roundings = [node.index for node in steps if node.index in simulation.table.rules]
+    def _repairs(self, unlimited: Unlimited) -> list[Repair]:
+        def pole(node: Node, _: list[Array], value: Array) -> Repaired | None:
+            """Only those of the first run: any other is the doing of a hazard that was left in."""
+            known = self._repaired.get(node.index)
+            if self._known and not (known and known.code == "invalid"):
+                return None
+            return repair_pole(self._excerpt.trace, node, value)
 
-    def value(index: int, kept: Collection[int]) -> Array:
-        return excerpt.run(keeping_only(simulation, kept, roundings), [index])[index].real
+        stored, saturation = (
+            partial(x, unlimited.wide) for x in (repair_stored_sum, repair_saturation)
+        )
+        return [pole, stored, *super()._repairs(unlimited), saturation]
 
-    sound = np.isfinite(value(pole.index, ()))
-    search = Search[int](lambda kept: not np.isfinite(value(pole.index, kept)[sound]).all())
-    if not search.suffices(frozenset(roundings)):
-        return None
-    first = search.tipping_point(roundings)
-    rounded = value(first, roundings)
-    # From either side: in a sigmoid, it is 1 + exp(-x) that rounds first.
-    ones = rounded[(np.abs(rounded) == 1) & (np.abs(excerpt.trace(first).real) != 1)]
-    if not ones.size:
-        return None
-    return Hazard("saturation", simulation.table.graph.nodes[first], float(ones.max()), pole=pole)
+    def _breaks(self, errors: Array, usual: Array) -> Array:
+        return np.asarray(errors > np.maximum(self._excerpt.usable_errors, _CLEARLY * usual))
+
+    def _is_worse(self, errors: Array, usual: Array, digits: float) -> bool:
+        ordinary = max(usual.max(), self._simulation.unit_error)
+        return bool(
+            self._breaks(errors, usual).any() or digits_lost(errors.max(), ordinary) >= digits
+        )
+
+    def _cause_beside(
+        self, suspects: Sequence[Hazard], noise: Sequence[Hazard], is_noise: bool = False
+    ) -> Cause | None:
+        """The suspect at which their harm first comes within half a digit of that of them all."""
+
+        def errors(left_in: Collection[Hazard]) -> Array:
+            return np.minimum(self._errors_with([*noise, *left_in]), self._totals)
+
+        usual, found, digits = errors(()), errors(suspects), ERROR if is_noise else WARNING
+        ordinary = max(float(usual.max()), self._simulation.unit_error)
+        if is_noise:  # as in a forward pass, its first digit does not count
+            usual = np.maximum(usual, DIGIT * self._simulation.unit_error)
+        if not self._is_worse(found, usual, digits):
+            return None
+        broken = self._breaks(found, usual)
+
+        def suffice(left_in: Collection[Hazard]) -> bool:
+            own = errors(left_in)
+            grave = self._breaks(own, usual).any() == broken.any()
+            near = not is_harmed(found.max(), own.max())
+            return grave and near and self._is_worse(own, usual, digits)
+
+        severity: Severity = "error" if broken.any() else "warning"
+        if severity == "warning" and suspects[0].code == "decision_flip":
+            severity = "info"
+        first = Search[Hazard](suffice).tipping_point(suspects)
+        place = suspects.index(first)
+        others = len({each.node.layer for each in suspects[place:]}) - 1
+        harmed = broken if broken.any() else is_harmed(found, usual.max())
+        if math.isinf(error := float(found.max())):
+            harmed, first = (
+                np.isinf(found),
+                self._with_pole(first, [*noise, *suspects[: place + 1]]),
+            )
+        outputs = [int(i) for i in (-found).argsort(kind="stable") if harmed[i]]
+        return Cause(first, severity, self._sample, error, ordinary, self._total, others, outputs)
+
+    def _with_pole(self, hazard: Hazard, left_in: Collection[Hazard]) -> Hazard:
+        """A hazard that leaves its own result finite makes a NaN at some later step."""
+        if hazard.too_large or hazard.code == "invalid":
+            return hazard
+        origin = first_origin(self._excerpt, self._repairing_all_but(left_in, self._unlimited))
+        if origin is None:
+            return hazard
+        layers = self._reference.graph.layers
+        own, later = layers[hazard.node.layer], layers[origin.node.layer]
+        if hazard.code == "cancellation" and (own is later or own.backward):
+            # A step of the formula itself, as 1 - x is of acos: it is the operand that has moved.
+            actual = first_origin(self._excerpt, self._excerpt.unchanged)
+            return (
+                actual if actual and actual.code == "invalid" else replace(origin, code="invalid")
+            )
+        return replace(hazard, pole=origin.node)

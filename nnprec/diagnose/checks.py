@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnprec.diagnose import wording
+from nnprec.diagnose import step_wording, wording
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.intervention import Excerpt, Features, keeping_only, with_rules
@@ -19,6 +19,7 @@ from nnprec.diagnose.search import Search
 from nnprec.diagnose.severity import (
     WARNING,
     breaks,
+    is_biased,
     is_harmed,
     large_loss,
     nonfinite_samples,
@@ -76,6 +77,16 @@ def _lost_features(
             yield words.finding("feature_lost", "info", output.name)
 
 
+def _biased_gradients(figures: RunFigures, run: Run) -> Iterator[Finding]:
+    """Training averages noise away, but not a bias. One finding for them all."""
+    errors = figures.output_errors(figures.errors) if figures.errors and figures.is_step else ()
+    biased = [x for x, error in zip(run.outputs, errors, strict=False) if is_biased(x, error)]
+    if biased:
+        biased.sort(key=lambda output: -abs(1 - (output.gain or 0.0)))
+        harm = Harm(part="output", digits=biased[0].digits)
+        yield step_wording.biased(biased).finding("biased_gradient", "error", biased[0].name, harm)
+
+
 def _of_the_file(figures: RunFigures, run: Run) -> Iterable[Finding]:
     return figures.reference.model.findings
 
@@ -90,6 +101,7 @@ CHECKS: Sequence[Callable[[RunFigures, Run], Iterable[Finding]]] = (
     _changed_integers,
     _lowest_constants,
     _lost_features,
+    _biased_gradients,
     _of_the_file,
     _missed_prediction,
 )
@@ -178,7 +190,8 @@ def harmless_limits(figures: RunFigures, causes: Iterable[Hazard]) -> list[Findi
     wraps, named = [*_hidden_wraparound(figures, hazards)], {cause.code for cause in causes}
     if wraps:
         named.add("saturation")
-    unnamed = [x for x in [*hazards, *_vanished_roots(figures)] if x.code not in named]
+    roots = [] if figures.is_step else _vanished_roots(figures)  # a step shows what they cost
+    unnamed = [x for x in [*hazards, *roots] if x.code not in named]
     return wraps + _limits(figures, unnamed, tested=True)
 
 
@@ -190,6 +203,8 @@ def _limits(figures: RunFigures, hazards: Iterable[Hazard], tested: bool) -> lis
         alike = [finding.layer for finding in findings if finding.code == hazard.code]
         if layer in alike or len(alike) == _MOST_OF_A_KIND:
             continue
+        if hazard.node.index in figures.scaled and not hazard.too_large:
+            continue  # the range of safe loss scales says how near either limit it is
         if hazard.code == "low_headroom":
             finding = wording.low_headroom(table, hazard).finding(hazard.code, "warning", layer)
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nnprec.diagnose import checks, wording
+from nnprec.diagnose import checks, step_wording, wording
 from nnprec.diagnose.blame import Cure, find_cure, sources_of
 from nnprec.diagnose.causes import Cause, find_causes
 from nnprec.diagnose.conversion import with_conversion
@@ -22,7 +22,7 @@ from nnprec.diagnose.severity import (
 from nnprec.harm import APART, FLOOR, is_broken
 from nnprec.precision.rules import LookUp
 from nnprec.predict.shares import shares
-from nnprec.results import Finding, Harm, Run, SourceShare
+from nnprec.results import Code, Finding, Harm, Run, SourceShare
 
 
 def diagnose(
@@ -30,22 +30,26 @@ def diagnose(
 ) -> tuple[list[Finding], list[SourceShare]]:
     """With `trials`, the remedy is tried on all the samples."""
     causes, (symptoms, notes) = find_causes(figures), _checked(figures, run)
+    notes += [_of_cause(figures, run, x, None) for x in causes if x.severity == "info"]
+    causes = [cause for cause in causes if cause.severity != "info"]
+    if causes:  # whose findings speak of any bias
+        symptoms = [symptom for symptom in symptoms if symptom.code != "biased_gradient"]
     loss, cure = _loss(figures, run), None
-    if causes or symptoms or loss:
+    if (causes or symptoms or loss) and not any(cause.hazard.in_reference for cause in causes):
         cure = find_cure(figures, causes, checks.harmed_features(figures, run), trials)
     sources = sources_of(figures, run, causes, cure)
 
     findings = [_of_cause(figures, run, cause, cure) for cause in causes]
-    findings += [_with_cure(symptom, cure) for symptom in symptoms]
+    findings += [_of_symptom(figures, symptom, cure) for symptom in symptoms]
     if loss and not first_error(findings):
         findings += checks.coarse_table(figures, loss)
-    if loss and cure and not first_error(findings):
+    if loss and cure and cure.blame.layers and not first_error(findings):
         blamed = _of_blame(figures, run, loss, cure, sources)
         if blamed.severity == "error" or not findings:
             findings.append(blamed)
     findings = with_conversion(figures, run, [weighed(run, x) for x in findings], sources)
     findings.sort(key=lambda finding: (severity_rank(finding.severity), not is_costly(finding)))
-    if findings and cure and findings[0].blamed:
+    if findings and cure and (findings[0].blamed or cure.blame.loss_scale):
         findings[0] = replace(findings[0], trial=cure.trial)
 
     risks = _risks(figures, run, causes, findings, trials)
@@ -77,9 +81,16 @@ def _loss(figures: RunFigures, run: Run) -> Harm | None:
 
 def _of_cause(figures: RunFigures, run: Run, cause: Cause, cure: Cure | None) -> Finding:
     table, node = figures.simulation.table, cause.hazard.node
-    words = wording.cause(table, cause, run, figures.reference.model.samples.count)
+    worded = step_wording.cause if figures.is_step else wording.cause
+    words = worded(table, cause, run, figures.reference.model.samples.count)
     harm = Harm(part="sample", digits=digits_kept(cause.total))
     layer = table.graph.layers[node.layer].name
+    if cause.severity == "info":
+        return words.finding(cause.hazard.code, cause.severity, layer)
+    if cause.hazard.in_reference:  # which no setting cures
+        return words.finding(cause.hazard.code, cause.severity, layer, harm)
+    if figures.is_step and cause.severity == "warning":
+        harm = replace(harm, health="works")
     finding = words.finding(cause.hazard.code, cause.severity, layer, harm)
     if isinstance(table.rules.get(node.index), LookUp):  # which no format changes
         return finding
@@ -99,10 +110,20 @@ def _of_blame(
         if node.primitive.accumulates and program.graph.layers[node.layer].name == layer
     )
     grave = is_broken(loss.digits) or breaks(run, loss)
-    finding = wording.growing_errors(loss, figures.ordinary_digits, long_sums).finding(
-        "stagnation" if long_sums else "amplification", "error" if grave else "warning", layer, loss
-    )
-    return _with_cure(finding, cure)
+    if figures.is_step:
+        words = step_wording.growing_errors(program.graph, run, layer, long_sums)
+    else:
+        words = wording.growing_errors(loss, figures.ordinary_digits, long_sums)
+    code: Code = "stagnation" if long_sums else "amplification"
+    return _with_cure(words.finding(code, "error" if grave else "warning", layer, loss), cure)
+
+
+def _of_symptom(figures: RunFigures, symptom: Finding, cure: Cure | None) -> Finding:
+    """A bias only shows an error, so its finding goes to the layer that made it."""
+    if symptom.code != "biased_gradient" or not (cure and cure.blame.first):
+        return _with_cure(symptom, cure)
+    message = step_wording.bias_from(figures.reference.graph, symptom.message, cure.blame.first)
+    return _with_cure(replace(symptom, message=message, layer=cure.blame.first), cure)
 
 
 def _with_cure(finding: Finding, cure: Cure | None, untried: str = "") -> Finding:
@@ -111,7 +132,7 @@ def _with_cure(finding: Finding, cure: Cure | None, untried: str = "") -> Findin
         return replace(finding, remedy=wording.sentences(wording.NO_CURE, untried))
     remedy, first = wording.sentences(cure.remedy.words, untried), cure.blame.first
     finding = replace(finding, remedy=remedy, blamed=cure.blame.layers)
-    if finding.code not in ("decision_flip", "feature_lost") or first == finding.layer:
+    if finding.code not in ("decision_flip", "feature_lost") or first in ("", finding.layer):
         return finding
     layer = first if finding.code == "decision_flip" else finding.layer
     return replace(finding, message=wording.mostly_from(finding, first), layer=layer)

@@ -1,8 +1,8 @@
 """What can go wrong at a step, and the hazards that need no limit of range, each with its repair.
 
-A sum may stagnate, in one kernel or over the steps of a loop, and a step may magnify the errors
-of its operands. `ranges.py` has the hazards of range. A new hazard is a `Repair` here, an entry
-in the `repairs` of `causes.py`, and a case of `evidence` in `wording.py`.
+A sum may stagnate, in one kernel or over the steps of a loop; a value may saturate; and a step
+may magnify the errors of its operands. `ranges.py` has the hazards of range. A new hazard is a
+`Repair` here, an entry in the `repairs` of `causes.py`, and a case of `evidence` in `wording.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,10 +23,11 @@ from nnprec.graph.primitives import Fact, Kind
 from nnprec.harm import SMALL
 from nnprec.numerics.accumulation import accumulate
 from nnprec.numerics.arrays import Array, deviation
+from nnprec.numerics.digits import relative_error
 from nnprec.numerics.float64 import FUNCTIONS, term_sizes
 from nnprec.numerics.formats import Format
-from nnprec.numerics.norms import norms, peak, peaks
-from nnprec.precision.rules import Accumulate, Round
+from nnprec.numerics.norms import all_finite, norms, peak, peaks
+from nnprec.precision.rules import Accumulate, Round, Rule
 from nnprec.results import Code
 
 _RANGE_CODES = frozenset(
@@ -43,6 +44,7 @@ class Hazard:
     negative: bool = False  # the value was -size, in a format with no sign
     pole: Node | None = None  # a later step whose value or slope this rounding makes infinite
     masked_row: bool = False  # the NaN comes from a row that is all minus infinity
+    in_reference: bool = False  # exact arithmetic has this NaN or infinity too
 
     @property
     def is_of_range(self) -> bool:
@@ -51,7 +53,8 @@ class Hazard:
     @property
     def is_stall(self) -> bool:
         """Stagnation over the steps of a loop, and not inside one kernel's sum."""
-        return self.code == "stagnation" and not self.node.primitive.accumulates
+        sums = self.node.primitive.accumulates or self.node.primitive.has(Fact.OVERLAPS)
+        return self.code == "stagnation" and not sums
 
 
 class Repaired(NamedTuple):
@@ -94,6 +97,25 @@ def repair_stagnation(
     if not _stagnates(lost := norms(absorbed)[0], error):
         return None
     return Repaired(exact, Hazard("stagnation", node, min(lost / size, 1.0)))
+
+
+def stored_in(rule: Rule | None) -> Format | None:
+    """Of a backward kernel that adds to its stored result, with no wider accumulator."""
+    if isinstance(rule, Accumulate) and rule.stored_every:
+        return rule.stored_every[1].format
+    return rule.rounding.format if isinstance(rule, Round) and rule.stepwise else None
+
+
+def repair_stored_sum(
+    simulator: Simulator, node: Node, args: list[Array], value: Array
+) -> Repaired | None:
+    if not (format := stored_in(simulator.rules.get(node.index))):
+        return None
+    exact = simulator.unrounded(node, args)
+    error, size = norms(value - exact)[0], norms(exact)[0]
+    if not _PLAIN_ERROR * 2.0**-format.precision * size < error < np.inf:
+        return None
+    return Repaired(exact, Hazard("stagnation", node, float(relative_error(error, size))))
 
 
 # Loops that stall. An average, an integrator or `total = total + x` is a chain of steps, each of
@@ -194,6 +216,39 @@ def _rounded(link: _Link, node: Node, format: Format, value: Array, error: Array
         total.lost[node] = float(norms(np.where(lost, error, 0.0))[0] ** 2)
         total.counts[format] = total.counts.get(format, 0) + np.array([lost.sum(), lost.size])
     return replace(link, held={**link.held, format: value})
+
+
+# Values that saturate. A slope such as 1 - y^2 is made of their distance from 1, which a forward
+# pass seldom needs.
+
+
+def repair_saturation(
+    simulator: Simulator, node: Node, args: list[Array], value: Array
+) -> Repaired | None:
+    """Among values that are all on one side of 1 in size, some round to exactly that.
+
+    Each is left unrounded if its distance from 1 would keep under a digit.
+    """
+    if not isinstance(simulator.rules.get(node.index), Round) or not node.size:
+        return None
+    sizes = np.abs(value.real)
+    if sizes.max() != 1 and sizes.min() != 1:
+        return None
+    exact = simulator.unrounded(node, args).real
+    lost = SMALL * np.abs(1 - np.abs(exact)) < np.abs(value.real - exact)
+    if not (ones := value.real[lost & (sizes == 1)]).size:
+        return None
+    return Repaired(np.where(lost, exact, value), Hazard("saturation", node, float(ones.max())))
+
+
+def repair_pole(trace: Callable[[int], Array], node: Node, value: Array) -> Repaired | None:
+    """In formats with no limits, only rounding can have moved an operand out of its domain."""
+    if node.integer or all_finite(value):
+        return None
+    true = trace(node.index).real
+    if not (lost := ~np.isfinite(value) & np.isfinite(true)).any():
+        return None
+    return Repaired(np.where(lost, true, value), Hazard("invalid", node))
 
 
 # Steps that magnify errors

@@ -5,6 +5,7 @@ An `Intervention` is the change, and an `Excerpt` is the samples with their refe
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,15 +14,19 @@ import numpy as np
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.severity import DIGIT
 from nnprec.engine.evaluate import Values, evaluate
+from nnprec.engine.model import LOSS_SCALE
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation, Step
-from nnprec.harm import LEAST_AGREEMENT
+from nnprec.graph.nodes import Node
+from nnprec.harm import LEAST_AGREEMENT, SMALL
 from nnprec.measure.features import feature_norms
+from nnprec.measure.gradients import MOST_WORKING
 from nnprec.measure.outputs import LabelStats
 from nnprec.measure.readings import simulations_of
 from nnprec.measure.vectors import kl_norms
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import relative_error
+from nnprec.numerics.float64 import lift
 from nnprec.numerics.formats import Format
 from nnprec.numerics.norms import norms
 from nnprec.precision.keys import Keys, Precision, Resolved
@@ -122,13 +127,24 @@ class Excerpt:
         sizes: Array = np.array(each).swapaxes(0, 1)
         against = figures.measurement.typical.yardstick.of_outputs(own, sizes)
         self.against = np.maximum(against, [x.uncancelled for x in self._outputs])
+        self.against[figures.exempt] = np.inf  # so that only an infinite error shows
         self.samples: int = own.shape[1]
+        self._rescaled = 1.0  # the simulations' loss scale over the reference's
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.trace.close()
+
+    def at_loss_scale(self, scale: float | None) -> Self:
+        """Simulations get this scale, if any, and their gradients are divided back."""
+        if scale is None:
+            return self
+        other, index = copy(self), self.figures.reference.graph.inputs[LOSS_SCALE]
+        other.inputs = {**self.inputs, index: np.full_like(self.inputs[index], scale)}
+        other._rescaled = self._rescaled * scale / float(self.inputs[index].real.flat[0])
+        return other
 
     def run(self, change: Intervention, wanted: Collection[int] | None = None) -> Values[Array]:
         """The values of the `wanted` nodes, or of the outputs."""
@@ -140,9 +156,13 @@ class Excerpt:
 
     def sample_errors(self, change: Intervention) -> Array:
         """Each sample's relative error, in the worst of the outputs."""
-        _, sizes = self._errors(self.run(change))
-        return np.asarray(relative_error(sizes, self.against).max(0))
+        return np.asarray(self.output_errors(change).max(0))
 
+    def output_errors(self, change: Intervention) -> Array:
+        """Relative, as (outputs, samples)."""
+        return relative_error(self._measured(change)[1], self.against)
+
+    @np.errstate(all="ignore")
     def part_errors(self, change: Intervention) -> Array:
         """The relative error of each part that the verdict judges, up to 1.
 
@@ -150,8 +170,7 @@ class Excerpt:
         output. Logits go by their KL divergence. Their plain errors follow the `main_parts`, since
         a shift that softmax ignores may still miss a limit on digits.
         """
-        reference, values = self.figures.reference, self.run(change)
-        errors, sizes = self._errors(values)
+        reference, (values, sizes) = self.figures.reference, self._measured(change)
         plain = self._whole_and_worst(sizes)[:, reference.points.logits]
         for position in reference.points.logits:
             truth = self._outputs[position]
@@ -159,7 +178,7 @@ class Excerpt:
         parts = [*self._whole_and_worst(sizes).flat]
         for position, against in self._features.items():
             truth, rows = self._outputs[position], reference.graph.rows
-            found = feature_norms(truth, errors[position], rows, self.samples)
+            found = feature_norms(truth, truth.error(values[truth.node.index]), rows, self.samples)
             fraction = math.sqrt(self.samples / reference.model.samples.count)
             parts.append(relative_error(found, against * fraction).max())
         for point in reference.points.integer_outputs:
@@ -183,12 +202,38 @@ class Excerpt:
             usual.append(part if point.tensor in reference.model.levels else labels)
         return np.minimum(usual + [whole] * logits + [part] * logits, MOST_USUAL)
 
+    @property
+    def usable_errors(self) -> Array:
+        """By output of a training step: the most with which a gradient works, or a loss serves."""
+        return np.array([MOST_WORKING if x.node.is_gradient else SMALL for x in self._outputs])
+
     @np.errstate(all="ignore")
-    def _errors(self, values: Mapping[int, Array]) -> tuple[list[Array], Array]:
-        """Of each floating-point output's values, and their norms as (outputs, samples)."""
-        errors = [truth.error(values[truth.node.index]) for truth in self._outputs]
-        pairs = zip(self._outputs, errors, strict=True)
-        return errors, np.array([truth.sample_norms(error) for truth, error in pairs])
+    def _measured(self, change: Intervention) -> tuple[Values[Array], Array]:
+        """The outputs' values, and their errors' norms as (outputs, samples).
+
+        Gradients are as many as the weights, so each is measured as it is made, and let go.
+        """
+        simulation, outputs = change.simulation, self.figures.reference.points.all_output_nodes
+        simulate, sizes = change.step or simulation.step_from(self._first), dict[int, Array]()
+        steps = simulation.steps_between((), outputs)
+
+        def error_norms(truth: JudgedValues, value: Array) -> Array:
+            if truth.node.is_gradient and self._rescaled != 1:
+                value = lift(value.real) / self._rescaled
+            return truth.sample_norms(truth.error(value))
+
+        def step(node: Node, args: list[Array]) -> Array:
+            value = simulate(node, args)
+            if node.is_gradient and node.index in outputs:
+                sizes[node.index] = error_norms(self.judged[node.index], value)
+            return value
+
+        kept = outputs - {node.index for node in steps if node.is_gradient}
+        values = evaluate(steps, step, self.inputs, kept, change.constants or simulation.constants)
+        for truth in self._outputs:
+            if truth.node.index in kept:
+                sizes[truth.node.index] = error_norms(truth, values[truth.node.index])
+        return values, np.array([sizes[truth.node.index] for truth in self._outputs])
 
     def _whole_and_worst(self, sizes: Array) -> Array:
         whole = relative_error(norms(sizes, len(sizes)), norms(self.against, len(sizes)))

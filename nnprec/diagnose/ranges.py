@@ -175,6 +175,9 @@ def without_ceiling(rule: Rule) -> Rule:
 def _with_range(rule: Rule, downwards: bool) -> Rule:
     if isinstance(rule, Quantize) or rule.rounding == Rounding(FLOAT64):
         return rule
+    if isinstance(rule, Accumulate) and rule.stored_every:
+        terms, stored = rule.stored_every
+        rule = replace(rule, stored_every=(terms, _roomy(stored, downwards)))
     return with_rounding(rule, _roomy(rule.rounding, downwards))
 
 
@@ -216,7 +219,8 @@ class Unlimited:
     def step(self, node: Node, args: list[Array]) -> Array:
         rule = self.actual.rules.get(node.index)
         if isinstance(rule, Accumulate):
-            fast = rule.native and all(1 / _SAFE < (peak(x) or 1) < _SAFE for x in args)
+            fast = rule.native and not rule.stored_every
+            fast = fast and all(1 / _SAFE < (peak(x) or 1) < _SAFE for x in args)
             return (self.actual if fast else self.wide).step(node, args)
         value = self.wide.step(node, args)
         if isinstance(rule, LookUp):  # the entry at each end serves for one step beyond it

@@ -1,30 +1,41 @@
-"""Turns layers into at most three settings, tries those, and finds some that meet a budget."""
+"""Turns layers into at most three settings, tries those, and finds some that meet a budget.
+
+A training step's remedy may also be a loss scale, and says how to write it in PyTorch.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import NamedTuple
 
 from nnprec.config.precision import LayerPrecision
 from nnprec.config.section import spelled
+from nnprec.config.train import FIRST_DYNAMIC_SCALE
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.intervention import narrower, widened
-from nnprec.diagnose.ranges import fixed_format, format_at, is_past, peak_at, range_hazards
-from nnprec.diagnose.search import fewest_layers, groups_of
+from nnprec.diagnose.ranges import (
+    HEADROOM,
+    fixed_format,
+    format_at,
+    is_past,
+    peak_at,
+    range_hazards,
+)
+from nnprec.diagnose.search import fewest_parts, part_groups, parts_of
 from nnprec.engine.effort import Allowance, affordable, is_large
 from nnprec.errors import listed
-from nnprec.graph.nodes import Node, Role
+from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.measure.measurement import RunErrors, measure
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.digits import digits
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format, fixed_point
 from nnprec.numerics.scaled import E8M0, SCALED_FORMATS
-from nnprec.precision.globs import GlobWriter
+from nnprec.precision.globs import GlobWriter, matches
 from nnprec.precision.hls import in_format, is_hls
-from nnprec.precision.keys import FORMAT_KEYS, OPERAND_KEYS, Precision
-from nnprec.precision.table import Table, resolve_layers
+from nnprec.precision.keys import AUTOCAST, FORMAT_KEYS, OPERAND_KEYS, Precision
+from nnprec.precision.table import Table, range_limits, resolve_layers
 from nnprec.reference import arithmetic
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import BudgetRemedy, Run, Trial, Violation
@@ -57,6 +68,7 @@ class Remedy:
     settings: Sequence[Setting]
     words: str
     widens: bool = False  # it gives whole layers a wider dtype
+    loss_scale: float | None = None
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -71,6 +83,9 @@ class Remedy:
             if setting.glob is not None:
                 rules[setting.glob] = {**rules.pop(setting.glob, {}), setting.key: setting.value}
         return Precision({**precision.keys, **keys}, rules)
+
+
+NOTHING = Remedy((), "")
 
 
 def remedies_for(
@@ -91,34 +106,39 @@ def remedies_for(
 def widening(table: Table, layers: Sequence[str], wider: Format) -> Remedy:
     settings = [Setting("dtype", wider.name, glob) for glob in _globs(table, layers)]
     where = "every layer" if len(layers) == len(table.graph.modules) else _named(table, layers)
-    return Remedy(settings, f"Keep {where} in {wider.name}.", widens=True)
+    words = f"Keep {where} in {wider.name}."
+    if table.graph.is_step and _is_pytorch(table) and len(layers) < len(table.graph.layers):
+        words += f" {_widening_in_pytorch(table, layers, wider)}"
+    return Remedy(settings, words, widens=True)
 
 
 def tried(figures: RunFigures, remedy: Remedy) -> tuple[RunErrors, Trial]:
     """On all the samples."""
     precision = remedy.applied(figures.simulation.table.precision)
-    reference = _References(figures.reference).for_judging(precision)
+    reference = _References(figures.reference).for_judging(precision, remedy.loss_scale)
     (after,) = measure(reference, simulations_of(reference, [precision]), "Trying a remedy").runs
-    error = after.stats.relative_errors()[reference.points.at_outputs].max()
+    error = figures.counted(after.stats.relative_errors()[reference.points.at_outputs]).max()
     kept = digits(error, 1.0, reference.arithmetic.digits)
-    return after, Trial(settings=remedy.options, digits=kept)
+    return after, Trial(settings=remedy.options, loss_scale=remedy.loss_scale, digits=kept)
 
 
 class _References:
     def __init__(self, reference: ReferenceModel) -> None:
         self._own = reference
+        self._made: dict[tuple[bool, float | None], ReferenceModel] = {}
 
-    def for_judging(self, precision: Precision) -> ReferenceModel:
-        return self.for_formats(keys.storage for keys in resolve_layers(self._own.graph, precision))
+    def for_judging(self, precision: Precision, loss_scale: float | None) -> ReferenceModel:
+        layers = resolve_layers(self._own.graph, precision)
+        return self.for_formats((keys.storage for keys in layers), loss_scale)
 
-    def for_formats(self, formats: Iterable[Format]) -> ReferenceModel:
+    def for_formats(self, formats: Iterable[Format], loss_scale: float | None) -> ReferenceModel:
         """Against float64, a layer in float64 would seem exact."""
         too_fine = any(format.needs_pairs for format in formats)
-        return self._finer if too_fine and self._own.arithmetic is arithmetic.FLOAT64 else self._own
-
-    @cached_property
-    def _finer(self) -> ReferenceModel:
-        return self._own.in_arithmetic(arithmetic.DOUBLE_DOUBLE)
+        finer = too_fine and self._own.arithmetic is arithmetic.FLOAT64
+        if (key := (finer, loss_scale)) not in self._made:
+            made = self._own.in_arithmetic(arithmetic.DOUBLE_DOUBLE) if finer else self._own
+            self._made[key] = made.at_loss_scale(loss_scale) if loss_scale else made
+        return self._made[key]
 
 
 def _keys(
@@ -158,6 +178,10 @@ def _globs(table: Table, layers: Sequence[str]) -> list[str]:
     modules = table.graph.modules
     if len(layers) == len(modules):
         return ["*"]
+    if table.graph.is_step and (parts := _whole_modules(table.graph, layers)):
+        # Only modules are offered, since no user can widen a backward layer alone.
+        modules = {module: module for module in modules.values() if module}
+        layers = [x for x in modules if any(matches(x, part, x) for part in parts)]
     writer = GlobWriter(modules)
     covers = [writer.cover(layers, slack) for slack in _SLACKS]
     if found := next((globs for globs in covers if len(globs) <= _MOST_SETTINGS), None):
@@ -171,9 +195,69 @@ def _globs(table: Table, layers: Sequence[str]) -> list[str]:
 
 def _named(table: Table, layers: Sequence[str]) -> str:
     """By their modules, if those fit in a line."""
+    if table.graph.is_step:
+        parts = parts_of(table.graph)
+        places = [*dict.fromkeys(parts[name] for name in layers)]
+        return listed(places, limit=3)
     modules = table.graph.modules
     places = [*dict.fromkeys(modules[name] or name for name in layers)]
     return listed(places) if len(", ".join(places)) < 60 else f"{len(layers):,} layers"
+
+
+# Training steps
+
+
+def loss_scales(figures: RunFigures, hazards: Sequence[Hazard]) -> list[float]:
+    """Powers of two to try, if a backward pass is out of range: one with headroom, then the top.
+
+    A backward pass is linear in the scale, so the reference's peaks show what fits.
+    """
+    step, peaks = figures.reference.model.step, figures.measurement.peaks
+    passed = (x for x in hazards if x.too_large or x.code == "underflow")
+    if step is None or figures.scaled.isdisjoint(hazard.node.index for hazard in passed):
+        return []
+    limits = range_limits(figures.simulation.table)
+    rooms = [limits[i] / peaks[i] for i in figures.scaled.intersection(limits) if peaks.get(i)]
+    if not 0 < (most := step.loss_scale * min(rooms, default=0.0)) < math.inf:
+        return []
+    top = 2.0 ** math.floor(math.log2(most))
+    scales = [min(top / HEADROOM, FIRST_DYNAMIC_SCALE), top]
+    if top > HEADROOM * FIRST_DYNAMIC_SCALE:
+        scales[1] = top / HEADROOM
+    return [scale for scale in scales if scale != step.loss_scale]
+
+
+def with_scale(table: Table, remedy: Remedy, scale: float | None) -> Remedy:
+    if scale is None:
+        return remedy
+    factor = f"{scale:,.0f}" if scale >= 1 else f"1/{1 / scale:,.0f}"
+    words = f"Use a loss scale of {factor}."
+    if table.precision.dtype in AUTOCAST:
+        words += " In PyTorch, torch.amp.GradScaler finds one."
+    elif _is_pytorch(table):  # whose GradScaler refuses float16 gradients
+        words += (
+            " In PyTorch, multiply the loss by it before backward(), and divide each gradient by "
+            "it in float32. Under autocast, torch.amp.GradScaler does that."
+        )
+    return replace(remedy, words=f"{words} {remedy.words}".strip(), loss_scale=scale)
+
+
+def _is_pytorch(table: Table) -> bool:
+    return any(layer.formats for layer in table.graph.layers)
+
+
+def _whole_modules(graph: Graph, layers: Sequence[str]) -> set[str]:
+    """Those of the layers, or none if some layer is in no module."""
+    parts = parts_of(graph)
+    chosen = {parts[name] for name in layers}
+    return chosen if chosen <= set(graph.modules.values()) else set()
+
+
+def _widening_in_pytorch(table: Table, layers: Sequence[str], wider: Format) -> str:
+    cast = ".double()" if wider == FLOAT64 else ".float()"
+    if table.precision.dtype in AUTOCAST and wider != FLOAT64:
+        return f"In PyTorch, call {cast} on its inputs, under torch.autocast(..., enabled=False)."
+    return f"In PyTorch, call {cast} on its inputs and any weights, and cast its result back."
 
 
 # Fixed point
@@ -350,18 +434,22 @@ def remedy_for_budget(
 ) -> BudgetRemedy | None:
     """That of a finding if it is enough, or else the mildest for the fewest layers."""
     table, references = figures.simulation.table, _References(figures.reference)
+    # A loss scale costs nothing, so one that a finding needs stays while layers are widened.
+    scale = next((x.trial.loss_scale for x in run.findings if x.trial), None)
 
-    def passed(options: Sequence[str]) -> Run | None:
+    def passed(options: Sequence[str], loss_scale: float | None) -> Run | None:
         precision = with_settings(run.dtype, options)
-        return passing(references.for_judging(precision), precision)
+        return passing(references.for_judging(precision, loss_scale), precision)
 
     @cache
     def suffice(wider: Format, layers: frozenset[str]) -> bool:
         precision = widened(table.precision, layers, wider)
-        return passing(references.for_formats([wider]), precision) is not None
+        return passing(references.for_formats([wider], scale), precision) is not None
 
-    def candidates() -> Iterator[tuple[tuple[str, ...], str]]:
-        yield from ((each.trial.settings, each.remedy) for each in run.findings if each.trial)
+    def candidates() -> Iterator[tuple[tuple[str, ...], float | None, str]]:
+        for finding in run.findings:
+            if trial := finding.trial:
+                yield trial.settings, trial.loss_scale, finding.remedy
         limits = range_hazards(figures.reference, table, figures.measurement)
         overflows = [hazard for hazard in limits if hazard.too_large]
         room = _AIM * min(map(variance_that_may_stay, misses))
@@ -370,14 +458,20 @@ def remedy_for_budget(
             for names in map(set, _enough_layers(figures, likely, partial(suffice, wider))):
                 layers = [layer.name for layer in table.graph.layers if layer.name in names]
                 for remedy in remedies_for(figures, layers, wider, overflows):
-                    yield remedy.options, remedy.words
+                    remedy = with_scale(table, remedy, scale)
+                    yield remedy.options, scale, remedy.words
 
-    failed: set[tuple[str, ...]] = set()
-    for options, advice in candidates():
-        if options not in failed and (after := passed(options)):
-            kept = after.output.digits or 0.0
-            return BudgetRemedy(settings=options, digits=kept, advice=advice, bytes=after.bytes)
-        failed.add(options)
+    failed: set[tuple[tuple[str, ...], float | None]] = set()
+    for options, loss_scale, advice in candidates():
+        if (options, loss_scale) not in failed and (after := passed(options, loss_scale)):
+            return BudgetRemedy(
+                settings=options,
+                loss_scale=loss_scale,
+                digits=after.output.digits or 0.0,
+                advice=advice,
+                bytes=after.bytes,
+            )
+        failed.add((options, loss_scale))
     return None
 
 
@@ -401,7 +495,7 @@ def _likely_layers(table: Table, run: Run, wider: Format, room: float) -> list[l
     if not layers:
         return []
     largest: list[str] = []
-    for group in sorted(groups_of(layers, table.graph.modules), key=share, reverse=True):
+    for group in sorted(part_groups(table.graph, layers), key=share, reverse=True):
         if share(largest) < 1 - room:
             largest += group
     return [largest, layers] if 0 < len(largest) < len(layers) else [layers]
@@ -422,7 +516,7 @@ def _enough_layers(
         return likely
     if (pool := next((x for x in likely if suffice(frozenset(x))), None)) is None:
         return []
-    groups, cut_short = fewest_layers(pool, reference.graph.modules, suffice, runs)
+    groups, cut_short = fewest_parts(reference.graph, pool, suffice, runs)
     if cut_short:
         reference.shortcuts.note(Allowance.REMEDY_SEARCH, 0, 1)
     return [[name for group in groups for name in group], pool, likely[-1]]

@@ -5,8 +5,11 @@ It halves the candidates again and again, so k of n take at most 2k log2(n) runs
 
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
+
+from nnprec.graph.nodes import Graph
 
 _ONE_BY_ONE = 48  # more layers are tried in kinds, such as every block's norm
 
@@ -87,3 +90,46 @@ def fewest_layers(
     members = frozenset().union(*kinds)
     singles = search.smallest_set([(name,) for name in layers if name in members])
     return kinds if search.cut_short else singles, search.cut_short
+
+
+# A training step is searched by parts, since a user widens a step with its backward pass.
+
+
+def parts_of(graph: Graph) -> dict[str, str]:
+    """By layer: its module or, in the model's own `forward`, its line of code."""
+    modules = set(graph.modules.values())
+    return {
+        x.name: x.name if x.name in modules else x.module or x.line or x.name for x in graph.layers
+    }
+
+
+def part_groups(graph: Graph, layers: Sequence[str]) -> list[Group]:
+    """As `groups_of`, for any graph."""
+    if not graph.is_step:
+        return groups_of(layers, graph.modules)
+    parts = _Parts(graph, layers)
+    return [*map(parts.layers, groups_of([*parts.modules], parts.modules))]
+
+
+def fewest_parts(
+    graph: Graph, layers: Sequence[str], suffice: Callable[[frozenset[str]], bool], runs: int
+) -> tuple[list[Group], bool]:
+    """As `fewest_layers`, for any graph."""
+    if not graph.is_step:
+        return fewest_layers(layers, graph.modules, suffice, runs)
+    parts = _Parts(graph, layers)
+    groups, cut_short = fewest_layers(
+        [*parts.modules], parts.modules, lambda x: suffice(frozenset(parts.layers(x))), runs
+    )
+    return [*map(parts.layers, groups)], cut_short
+
+
+class _Parts:
+    def __init__(self, graph: Graph, layers: Sequence[str]) -> None:
+        parts, self._members = parts_of(graph), defaultdict[str, list[str]](list)
+        for name in layers:
+            self._members[parts[name]].append(name)
+        self.modules = {part: part for part in self._members}
+
+    def layers(self, parts: Iterable[str]) -> Group:
+        return tuple(name for part in parts for name in self._members[part])

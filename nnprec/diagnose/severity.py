@@ -1,7 +1,8 @@
 """How severe a finding is, by the one measure: the digits that it costs beyond the usual error.
 
 Half a digit is a warning, and a whole one an error. The outputs' health then has the last word
-on logits and embeddings. The reports ask here too, so this file imports nothing that needs numba.
+on logits, embeddings and gradients. The reports ask here too, so this file imports nothing
+that needs numba.
 """
 
 from collections.abc import Iterable
@@ -10,11 +11,11 @@ from typing import get_args
 
 import numpy as np
 
-from nnprec.harm import APART, FLOOR, is_breaking, is_far_below
+from nnprec.harm import APART, FLOOR, SMALL, is_breaking, is_far_below, is_judged, is_usable
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits, digits_of
 from nnprec.numerics.formats import FLOAT64
-from nnprec.results import Finding, Harm, Health, Run, Severity
+from nnprec.results import Finding, Harm, Health, OutputResult, Run, Severity
 
 WARNING, ERROR = APART / 2, APART  # digits lost
 DIGIT = 10**ERROR  # as a factor: what any network may lose, in the worst of its samples
@@ -69,6 +70,9 @@ def _with_health(run: Run, harm: Harm, layer: str = "") -> Harm:
     """If only logits and embeddings are harmed. A lost feature is one of `layer`'s outputs."""
     if harm.digits is None:
         return harm
+    if has_gradients(run):
+        unusable = [output.health for output in run.outputs if not is_usable(output)]
+        return replace(harm, health=None if None in unusable else _worst(["works", *unusable]))
     if harm.part == "feature":
         outputs = [output for output in run.outputs if output.name == layer]
         spared = all(output.health for output in outputs)
@@ -77,15 +81,34 @@ def _with_health(run: Run, harm: Harm, layer: str = "") -> Harm:
         others = [output.worst_sample_digits or 0.0 for output in outputs if not output.health]
         others += [output.digits for output in run.integer_outputs if output.digits is not None]
         spared = all(kept > max(FLOOR, harm.digits + _SAME) for kept in others)
-    states = [output.health for output in outputs if output.health and spared]
-    return replace(harm, health=max(states, key=get_args(Health).index, default=None))
+    return replace(harm, health=_worst(output.health for output in outputs if spared))
+
+
+def _worst(states: Iterable[Health | None]) -> Health | None:
+    return max(filter(None, states), key=get_args(Health).index, default=None)
+
+
+def has_gradients(run: Run) -> bool:
+    """They must have been measured, since it takes that to know their health."""
+    return any(output.backward and output.health for output in run.outputs)
+
+
+def is_biased(gradient: OutputResult, error: float) -> bool:
+    """Whether its error's part along it would alone leave under a digit.
+
+    `error` is relative to its terms: where those cancel, mere noise moves the gain.
+    """
+    return gradient.gain is not None and min(abs(1 - gradient.gain), error) >= SMALL
 
 
 def large_loss(run: Run, ordinary: float) -> Harm | None:
     """Two digits lost, or one if that breaks the output; or a ruined sample.
 
-    `ordinary` is the digits that one rounding leaves.
+    `ordinary` is the digits that one rounding leaves. A gradient that works may lose any number.
     """
+    if has_gradients(run):
+        losses = [x.digits or 0.0 for x in run.outputs if _is_lost_in_step(x, ordinary)]
+        return Harm(part="output", digits=min(losses)) if losses else None
     whole, worst = run.output.digits, worst_sample_digits(run)
     if whole is None:
         return None
@@ -97,8 +120,14 @@ def large_loss(run: Run, ordinary: float) -> Harm | None:
     return None
 
 
+def _is_lost_in_step(output: OutputResult, ordinary: float) -> bool:
+    if is_usable(output):
+        return False
+    return output.health == "ruined" or (output.digits or 0.0) < ordinary - ERROR
+
+
 def worst_sample_digits(run: Run) -> float:
-    return min(output.worst_sample_digits or 0.0 for output in run.outputs)
+    return min((x.worst_sample_digits or 0.0 for x in run.outputs if is_judged(x)), default=0.0)
 
 
 def nonfinite_samples(run: Run) -> int:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from nnprec.diagnose.causes import Cause
-from nnprec.diagnose.hazards import Hazard
+from nnprec.diagnose.hazards import Hazard, stored_in
 from nnprec.diagnose.ranges import HEADROOM, fixed_format, format_at, is_stored_constant
 from nnprec.diagnose.remedies import more_integer_bits, spelt
 from nnprec.diagnose.severity import digits_kept, nonfinite_samples
@@ -57,7 +57,7 @@ def cause(table: Table, cause: Cause, run: Run, samples: int) -> Words:
         effect = f"{whose} keeps {digits_kept(cause.error):.1f} digits{instead}."
     if cause.others and cause.hazard.too_large:
         effect += f" It happens again in {_counted(cause.others, 'later layer')}."
-    change = _untried_change(table, cause.hazard)
+    change = untried_change(table, cause.hazard)
     remedy = f"Not tried: {change}." if change else ""
     return Words(f"{evidence(table, cause.hazard)}. {effect}", remedy)
 
@@ -78,6 +78,11 @@ def evidence(table: Table, hazard: Hazard) -> str:
             return (
                 f"A running total stops changing in {format.name}: {hazard.size:.0%} of its "
                 "updates, in this step and those that follow, are so small that they round away"
+            )
+        case "stagnation" if stored := stored_in(table.rules.get(node.index)):
+            return (
+                f"The kernel of {layer.type} keeps its running sums in {stored.name}, where small "
+                f"terms round away, and is off by {hazard.size:.0%}"
             )
         case "stagnation":
             return (
@@ -129,7 +134,7 @@ def _too_small(table: Table, hazard: Hazard) -> str:
     if isinstance(rule, LookUp):
         return f"{_table_name(table, node)} is too coarse: inputs up to {size} get the entry for 0"
     if isinstance(rule, Quantize):
-        step = _step_name(graph, node)
+        step = step_name(graph, node)
         return f"Values of {step} up to {size} round to zero beside {rule.format.name}'s scale"
     falls = _subject(graph, node) + (f" falls to {size}" if hazard.size else " vanishes")
     if hazard.pole:
@@ -140,7 +145,7 @@ def _too_small(table: Table, hazard: Hazard) -> str:
     return f"{falls}, below {format.name}'s smallest normal value, {number(format.smallest_normal)}"
 
 
-def _untried_change(table: Table, hazard: Hazard) -> str:
+def untried_change(table: Table, hazard: Hazard) -> str:
     node, rule = hazard.node, table.rules.get(hazard.node.index)
     match hazard.code:
         case "saturation" if hazard.pole:
@@ -240,22 +245,25 @@ def passed_limit(table: Table, hazard: Hazard, tested: bool) -> Words:
     if not tested:
         message = f"{happened}. What it costs the output was not tested."
         return Words(message, "`nnprec analyze` tests it.")
-    function = table.graph.layers[hazard.node.layer].type.lower()
-    if hazard.pole:
-        change = "add an epsilon before the root"
-    elif hazard.code == "overflow" and function in _EXPONENTIALS:
-        change = f"clamp the operand of {function}"
-    else:
-        message = f"{happened}. With these inputs it costs the output little."
-        return Words(message, "None is needed.")
+    function = exponential(table.graph, hazard)
+    if table.graph.is_step or not (function or hazard.pole):
+        whom = "the loss and the gradients" if table.graph.is_step else "the output"
+        return Words(f"{happened}. With these inputs it costs {whom} little.", "None is needed.")
+    change = f"clamp the operand of {function}" if function else "add an epsilon before the root"
     return Words(
-        f"{happened}. It is harmless in the forward pass, but the gradient is NaN.",
-        f"None is needed for inference. To train, {change}.",
+        f"{happened}. It is harmless in the forward pass, but the gradient may be NaN.",
+        f"To train, {change}. --gradients tests the backward pass.",
     )
 
 
+def exponential(graph: Graph, hazard: Hazard) -> str:
+    """The function's name, if the hazard is the overflow of one."""
+    function = graph.layers[hazard.node.layer].type.lower()
+    return function if hazard.code == "overflow" and function in _EXPONENTIALS else ""
+
+
 def low_headroom(table: Table, hazard: Hazard) -> Words:
-    format, step = format_at(table, hazard.node), _step_name(table.graph, hazard.node)
+    format, step = format_at(table, hazard.node), step_name(table.graph, hazard.node)
     name, change = format.name, "scale its values down"
     roomy = [x for x in (FLOAT32, FLOAT64) if x.largest > HEADROOM * format.largest]
     if format.fixed:
@@ -392,11 +400,11 @@ _STEPS = {
 
 def _subject(graph: Graph, node: Node) -> str:
     """A step's name at the start of a sentence. A function, such as sin, keeps its small letter."""
-    name = _step_name(graph, node)
+    name = step_name(graph, node)
     return name if _is_named_function(graph, node) else _capitalised(name)
 
 
-def _step_name(graph: Graph, node: Node) -> str:
+def step_name(graph: Graph, node: Node) -> str:
     """It names only a step that the user wrote, or that the layer's definition has."""
     if is_stored_constant(node):
         name = origin(graph, node.args[0]).attrs.get("name")
@@ -409,6 +417,8 @@ def _step_name(graph: Graph, node: Node) -> str:
     made = origin(graph, node.args[0]) if node.role == Role.RESULT else node
     if made.op == "mul" and made.args[0] == made.args[1]:
         return "the square"
+    if node.role == Role.RESULT and graph.is_step:
+        return f"the result of {graph.layers[node.layer].type}"
     if node.op == "exp":
         return "the exponential"
     return _STEPS.get(node.role or node.op, inner)

@@ -41,4 +41,5 @@ def batches_of(model: Model) -> Batches:
 
 
 def with_loss_scale(model: Model, scale: float) -> Model:
-    return replace(model, samples=replace(batches_of(model), scale=scale))
+    step = model.step and replace(model.step, loss_scale=scale)
+    return replace(model, samples=replace(batches_of(model), scale=scale), step=step)

@@ -151,6 +151,11 @@ class Graph:
         """Each layer's module, by the layer's name."""
         return {layer.name: layer.module for layer in self.layers}
 
+    @property
+    def is_step(self) -> bool:
+        """Whether it is a training step, with a backward pass."""
+        return any(layer.backward for layer in reversed(self.layers))
+
     def lineage(self, index: int, passes: Callable[[Node], bool]) -> Iterator[Node]:
         """A node, and then each one's only varying argument, for as long as the step passes."""
         yield (node := self.nodes[index])

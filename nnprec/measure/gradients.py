@@ -17,7 +17,7 @@ from nnprec.reference.judged import JudgedValues
 from nnprec.results import Health
 
 # Relative errors that can turn a vector to the cosines 0.9 and 0.5.
-_MOST_WORKING, _MOST_DEGRADED = (math.sqrt(1 - cosine**2) for cosine in (1 - SMALL, 0.5))
+MOST_WORKING, _MOST_DEGRADED = (math.sqrt(1 - cosine**2) for cosine in (1 - SMALL, 0.5))
 _ZERO = (
     1e-11  # of its uncancelled: float64 itself leaves about this much of a sum that is exactly 0
 )
@@ -83,6 +83,6 @@ def gradient_health(error: float, size: float, uncancelled: float) -> Health:
     if math.isfinite(error) and is_zero(size, uncancelled):
         return "works"
     relative = relative_error(error, uncancelled)
-    if relative <= _MOST_WORKING:
+    if relative <= MOST_WORKING:
         return "works"
     return "degraded" if relative <= _MOST_DEGRADED else "ruined"

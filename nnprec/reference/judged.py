@@ -41,7 +41,10 @@ class JudgedValues:
     terms: Array | float = 0.0  # likewise, of a gradient's, had they not cancelled
 
     def leaving_out(self, left_out: Mapping[Omission, Array], output: bool) -> "JudgedValues":
-        """The truth, ready for use. An output with nothing but infinities cannot pass."""
+        """The truth, ready for use. An output with nothing but infinities cannot pass.
+
+        Nor can a gradient with any, since one is enough to ruin an update.
+        """
         shape, reference = self.reference.shape, self.reference
         left_out = {reason: np.broadcast_to(where, shape) for reason, where in left_out.items()}
         hidden = reduce(np.logical_or, left_out.values()) if left_out else None
@@ -51,8 +54,8 @@ class JudgedValues:
             left_out["infinite"] = np.isinf(reference) & ~hidden
             hidden = hidden | ~np.isfinite(reference)
             sizes = self.sample_norms(np.where(hidden, 0.0, reference))
-            if output and np.isinf(reference).all():
-                reference = np.full_like(reference, np.nan)
+            if self.node.is_gradient or (output and np.isinf(reference).all()):
+                reference = np.where(np.isinf(reference), np.nan, reference)
         return replace(self, reference=reference, left_out=left_out, hidden=hidden, norms=sizes)
 
     @property

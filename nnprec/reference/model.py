@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from copy import copy
 from dataclasses import fields
 
+from nnprec.engine.batches import with_loss_scale
 from nnprec.engine.effort import SECOND, Allowance, Shortcuts, affordable, mpmath_work
 from nnprec.engine.executor import Batch, Executor
 from nnprec.engine.model import Model, evaluations_in
@@ -64,6 +65,14 @@ class ReferenceModel:
     def in_arithmetic(self, arithmetic: Arithmetic) -> "ReferenceModel":
         other = copy(self)
         other._use(arithmetic)
+        return other
+
+    def at_loss_scale(self, scale: float) -> "ReferenceModel":
+        """Of a training step."""
+        other = copy(self)
+        other.model = with_loss_scale(self.model, scale)
+        other.calibration = Calibration(other.model, self.program, self.executor)
+        other._use(self.arithmetic)
         return other
 
     def on_recorded_inputs(self) -> "ReferenceModel":

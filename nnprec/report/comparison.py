@@ -80,6 +80,7 @@ class Remedied:
     """A dtype that breaks, run again with the values to give `--set`."""
 
     settings: tuple[str, ...]
+    loss_scale: float | None = None  # and for `--train loss_scale=`, if it took another
     run: Run
     misses: list[Violation]
 

@@ -26,6 +26,7 @@ _TROUBLES = {  # any other finding is called by its code
     "kernel_differs": "a kernel that differs",
     "vanishing_gradient": "vanishing gradients",
     "exploding_gradient": "exploding gradients",
+    "biased_gradient": "a bias",
 }
 BREAKDOWNS: dict[Breakdown, str] = {
     "range": "values leave the format's range",
@@ -160,6 +161,8 @@ def options_for(run: Run, trial: Trial) -> list[str]:
     """To paste into a shell. A run named for its `storage`, fixed<W,I>, has no such dtype."""
     has_dtype = not run.planned and parse_dtype(run.dtype) == run.dtype
     options = [f"--dtype {shlex.quote(run.dtype)}"] if has_dtype else []
+    if trial.loss_scale:
+        options.append(f"--train loss_scale={trial.loss_scale:.17g}")
     return options + [f"--set {shlex.quote(setting)}" for setting in trial.settings]
 
 

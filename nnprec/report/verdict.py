@@ -99,7 +99,7 @@ class Verdict(Ruling):
         if remedy is None:
             return Paragraph(f"No wider format that was tried lets {who} meet the budget.")
         trials = (x.trial for each in shown if each.run is run for x in each.findings)
-        if any(trial and trial.settings == remedy.settings for trial in trials):
+        if options_for(run, remedy) in (options_for(run, trial) for trial in trials if trial):
             return Paragraph(f"With the settings that were tried above, {who} meets the budget.")
         lines, options = self._tried(run, remedy), options_for(run, remedy)
         return Notice("remedy", "good", f"what {who} needs", lines, options)

@@ -162,4 +162,5 @@ def test_a_harmless_limit_says_when_the_gradient_is_nan(function, scale, broken)
     function(real).sum().backward()
     assert real.grad.isfinite().all() != broken
     findings = run_of(function, x, "float16").findings
-    assert any("the gradient is NaN" in finding.message for finding in findings) == broken
+    assert any("the gradient may be NaN" in finding.message for finding in findings) == broken
+    assert any("--gradients" in finding.remedy for finding in findings) == broken

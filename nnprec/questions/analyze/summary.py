@@ -14,7 +14,7 @@ from nnprec.engine.model import is_one_probability
 from nnprec.graph.flow import downstream
 from nnprec.harm import is_broken, is_judged
 from nnprec.measure.features import feature_axes, weak_features
-from nnprec.measure.gradients import GradientStats, gradient_health, is_zero
+from nnprec.measure.gradients import GradientStats, gradient_health
 from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.measure.vectors import VectorStats, health_of
 from nnprec.numerics.arrays import Array
@@ -36,7 +36,6 @@ from nnprec.reference.points import Point
 from nnprec.results import (
     MOST_LISTED_FEATURES,
     Breakdown,
-    Exemption,
     IntegerOutput,
     LayerResult,
     Magnitudes,
@@ -266,7 +265,7 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
     reference, found, errors = figures.reference, figures.measurement, figures.errors
     point = reference.points.outputs[position]
     inherited = {field.name: getattr(layer, field.name) for field in fields(layer)}
-    output = OutputResult(**inherited, tensor=point.tensor, exempt=_exemption(figures, position))
+    output = OutputResult(**inherited, tensor=point.tensor, exempt=figures.exemption(position))
     if not errors:
         return output
     at = len(reference.points.layers) + position
@@ -300,18 +299,6 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
         agreement_interval=agreement.interval if agreement else None,
         agreement_stderr=agreement.stderr if agreement else None,
     )
-
-
-def _exemption(figures: RunFigures, position: int) -> Exemption | None:
-    points, found, step = (
-        figures.reference.points,
-        figures.measurement,
-        figures.reference.model.step,
-    )
-    if points.outputs[position].is_gradient:
-        at = len(points.layers) + position
-        return "zero" if is_zero(found.norms[at], found.uncancelled[at]) else None
-    return "projection" if step and step.loss == "projection" else None
 
 
 def _with_gradient_figures(
