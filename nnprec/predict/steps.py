@@ -151,7 +151,7 @@ class StepErrors:
         """Anchors are in the same format: a step's operands, or what a result's layer read."""
         if rule.rounding.format.fixed:
             return rounding_error(y, rule.rounding, step=self.table.steps.get(node.index, 0.0))
-        if node.role not in (None, Role.RESULT):
+        if node.role != Role.RESULT and not node.primitive.elementwise:
             return rounding_error(y, rule.rounding)
         step, operands, blur = node, node.args[:2], 0.0
         if node.role:
