@@ -48,6 +48,7 @@ from nnprec.verdict.rules import cheapest
 _USUAL = ("float32", "tf32", "float16", "bfloat16", "int8", "fp8", "mxfp8", "nvfp4")
 _LANGUAGE = ("float16", "bfloat16", "fp8-dynamic", "int8-dynamic", "q8_0", "nvfp4", "nf4", "q4_0")
 _FIRMWARE = ("float32", "float16", "bfloat16", "int8", "fp8")  # and fixed point
+_TRAINING = ("float32", "tf32", "float16", "bfloat16", "fp8", "fp8-dynamic", "mxfp8")
 _SMALL_MODEL = 100_000  # parameters, which at 16 bits fit in a microcontroller's flash
 _WORDS = (16, 32)
 
@@ -246,7 +247,9 @@ def _ladder_for(task: Task) -> list[str]:
     model = task.job.model
     graph = model.graph
     small = _is_small(graph)
-    if model.text or heads(graph) or (vocabularies(graph) and not small):
+    if model.step:
+        dtypes = [*_TRAINING]
+    elif model.text or heads(graph) or (vocabularies(graph) and not small):
         dtypes = [*_LANGUAGE]
     else:
         dtypes = [*_FIRMWARE, *_fixed_point(task)] if small else [*_USUAL]

@@ -1,22 +1,42 @@
 """Which matrix products have weights, and which of those is a language model's head."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 from nnprec.graph.flow import downstream, origin
 from nnprec.graph.nodes import Graph, Node, Role
+from nnprec.graph.passes import Names, parameters_in, parts_of_gradients, trained
+
+
+def operand_casts(graph: Graph, dot: Node) -> list[Node]:
+    """Whole numbers, such as a mask, have none."""
+    return [x for arg in dot.args[:2] if (x := origin(graph, arg)).op == "cast"]
+
+
+def weighted_products(graph: Graph) -> dict[int, Names]:
+    """With the parameters that their weights are made from.
+
+    In a training step each has two more: for its input's gradient, and for that of its weights.
+    """
+    stored, found = parameters_in(graph), dict[int, Names]()
+    dots = [node for node in graph.nodes if node.op == "dot"]
+    for dot in dots:
+        weights = [x for x in operand_casts(graph, dot) if x.role == Role.WEIGHTS]
+        if weights and not _counts_positions(graph, dot):
+            found[dot.index] = Names().union(*(stored.get(x.index, ()) for x in weights))
+    if trained(graph):
+        multiplied, parts = Names().union(*found.values()), parts_of_gradients(graph)
+        found |= {x.index: names for x in dots if (names := multiplied & {*parts.get(x.index, ())})}
+    return found
 
 
 def weightless_products(graph: Graph) -> set[int]:
-    """Those such as attention's, with their operands' casts.
-
-    In a backward pass, a product belongs with the forward one whose operand it uses again.
-    """
-    weighted: set[int] = set()
-    others: set[int] = set()
+    """Those such as attention's, with their operands' casts."""
+    products, weighted, others = weighted_products(graph), set[int](), set[int]()
     for node in graph.nodes:
         if node.op == "dot":
-            operands = [origin(graph, arg) for arg in node.args[:2]]
-            found = any(x.role == Role.WEIGHTS or x.index in weighted for x in operands)
-            kind = weighted if found and not _counts_positions(graph, node) else others
-            kind.update((node.index, *(x.index for x in operands if x.op == "cast")))
+            kind = weighted if node.index in products else others
+            kind.update((node.index, *(x.index for x in operand_casts(graph, node))))
     return others - weighted
 
 
@@ -60,26 +80,53 @@ def heads(graph: Graph) -> list[Node]:
     sizes, found = vocabularies(graph), {}
     if not sizes:
         return []
-    for output in graph.outputs.values():
+    for output in _scores(graph):
         if (dot := _only_product(graph, output)) and dot.shape[-1] in sizes:
             weights = graph.nodes[dot.args[1]]
-            many = dot.shape[-1] > weights.shape[-2] or dot.size > dot.shape[-1] * graph.rows
+            many = dot.shape[-1] > weights.shape[-2] or dot.size > dot.shape[-1] * _samples(graph)
             if many and origin(graph, weights.index).role == Role.WEIGHTS:
                 found[dot.index] = dot
     return [*found.values()]
 
 
+def head_layers(graph: Graph) -> set[int]:
+    """In a training step, with those of the heads' backward products."""
+    dots = heads(graph)
+    if dots and trained(graph):
+        products = weighted_products(graph)
+        own = {products[dot.index] for dot in dots} - {Names()}
+        dots += [graph.nodes[index] for index, names in products.items() if names in own]
+    return {dot.layer for dot in dots}
+
+
+def _scores(graph: Graph) -> list[int]:
+    """The outputs. A step's loss may have several terms, so each softmax in it counts too."""
+    gradients = trained(graph)
+    outputs = [index for index in graph.outputs.values() if index not in gradients]
+    in_loss = (node for loss in outputs if gradients for node in _since_products(graph, loss))
+    return outputs + [node.index for node in in_loss if node.op == "exp"]
+
+
+def _samples(graph: Graph) -> int:
+    """In one evaluation. That of a training step is a batch."""
+    shape = graph.nodes[next(iter(graph.inputs.values()))].shape
+    return shape[0] if shape and trained(graph) else graph.rows
+
+
 def _only_product(graph: Graph, output: int) -> Node | None:
     """That which the output is made from, with no residual path around it."""
-    seen, todo, products = {output}, [output], list[Node]()
-    while todo and len(products) < 2:
-        node = graph.nodes[todo.pop()]
-        if node.op == "dot":
-            products.append(node)
-        else:
-            todo += [arg for arg in node.args if arg not in seen]
-            seen.update(node.args)
+    products = [*islice((x for x in _since_products(graph, output) if x.op == "dot"), 2)]
     return products[0] if len(products) == 1 else None
+
+
+def _since_products(graph: Graph, index: int) -> Iterator[Node]:
+    """The steps that a value is made from, as far back as products."""
+    seen, todo = {index}, [index]
+    while todo:
+        yield (node := graph.nodes[todo.pop()])
+        if node.op != "dot":
+            todo += {*node.args} - seen
+            seen.update(node.args)
 
 
 def weighted_layers(graph: Graph) -> set[int]:

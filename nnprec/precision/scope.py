@@ -2,10 +2,36 @@
 
 from collections.abc import Iterator, Sequence
 
-from nnprec.errors import listed
+from nnprec.errors import UserError, listed
 from nnprec.graph.nodes import Graph, Layer, Role
-from nnprec.graph.products import heads, weightless_products
+from nnprec.graph.passes import trained
+from nnprec.graph.products import head_layers, heads, weightless_products
+from nnprec.numerics.formats import INT32
 from nnprec.precision.keys import OPERAND_KEYS, Precision, Resolved
+from nnprec.precision.training import (
+    adapter_layers,
+    backward_keys,
+    for_training,
+    only_weights,
+    trained_layers,
+)
+
+
+def scoped(graph: Graph, precision: Precision, layers: list[Resolved]) -> list[Resolved]:
+    """Each layer's keys, from those that it was given."""
+    if not any(x.scaled for x in layers):
+        return layers
+    layers, spared = [*layers], head_layers(graph)
+    if trained(graph):
+        if any(keys.dot_accumulate == INT32 for keys in layers):
+            cause = f"{precision.dtype} cannot be trained with exact integer sums"
+            raise UserError(cause, hint="--set accumulate=float32 trains on its rounded operands")
+        spared |= {index for index in adapter_layers(graph) if only_weights(layers[index])}
+        layers = [*map(for_training, layers)]
+    for index in spared:
+        if not _has_formats(precision, graph.layers[index]):
+            layers[index] = layers[index].wide
+    return layers
 
 
 def keys_by_node(graph: Graph, layers: Sequence[Resolved]) -> list[Resolved]:
@@ -15,13 +41,15 @@ def keys_by_node(graph: Graph, layers: Sequence[Resolved]) -> list[Resolved]:
         for index in weightless_products(graph):
             if not keys[index].attention:
                 keys[index] = keys[index].wide
+        for index, own in backward_keys(graph, keys).items():
+            keys[index] = own
     return keys
 
 
-def spares_head(precision: Precision, head: Layer) -> bool:
-    """Unless a layer rule gives the head its formats."""
-    rule = precision.rule_for(head.name, head.module)
-    return rule is None or precision.layers[rule].keys().isdisjoint({"dtype", *OPERAND_KEYS})
+def _has_formats(precision: Precision, layer: Layer) -> bool:
+    """From a layer rule."""
+    rule = precision.rule_for(layer.name, layer.module)
+    return rule is not None and not {"dtype", *OPERAND_KEYS}.isdisjoint(precision.layers[rule])
 
 
 def left_wide(graph: Graph, runs: Sequence[Sequence[Resolved]]) -> Iterator[str]:
@@ -29,6 +57,8 @@ def left_wide(graph: Graph, runs: Sequence[Sequence[Resolved]]) -> Iterator[str]
     scaled = [layers for layers in runs if any(keys.scaled for keys in layers)]
     if not scaled:
         return
+    if trained(graph):
+        yield from _in_a_step(graph, scaled)
     for index in sorted({dot.layer for dot in heads(graph)}):
         if not all(layers[index].scaled for layers in scaled):
             name = graph.layers[index].module or graph.layers[index].name
@@ -42,9 +72,30 @@ def left_wide(graph: Graph, runs: Sequence[Sequence[Resolved]]) -> Iterator[str]
         for keys in (layers[node.layer] for layers in scaled)
         if node.role == Role.OPERANDS and keys.operands in keys.scaled and not keys.attention
     }
-    names = [*dict.fromkeys(graph.layers[i].module or graph.layers[i].name for i in sorted(spared))]
-    if names:
+    if names := _modules(graph, spared):
         yield (
             f"Scaled formats leave the products without weights, in {listed(names, 2)}, in "
             "`storage`; --set attention=true narrows them."
         )
+
+
+def _in_a_step(graph: Graph, runs: Sequence[Sequence[Resolved]]) -> Iterator[str]:
+    if any(keys.operands in keys.scaled for layers in runs for keys in layers):
+        yield "Scaled formats narrow the backward products too, and each scale follows its values."
+    if not (runs := [layers for layers in runs if any(map(only_weights, layers))]):
+        return
+    adapters = adapter_layers(graph)
+    if wide := _modules(graph, {i for i in adapters for layers in runs if not layers[i].scaled}):
+        yield (
+            "As in QLoRA, formats for weights alone leave those that train, in "
+            f"{listed(wide, 2)}, in `storage`; a layer rule narrows them."
+        )
+    elif any(keys.scaled for keys in (x[i] for i in trained_layers(graph) for x in runs)):
+        yield (
+            "Quantised weights that train are rounded anew in each step, and their gradients pass "
+            "straight through, as in quantisation-aware training."
+        )
+
+
+def _modules(graph: Graph, layers: set[int]) -> list[str]:
+    return [*dict.fromkeys(graph.layers[i].module or graph.layers[i].name for i in sorted(layers))]

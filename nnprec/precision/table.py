@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from nnprec.graph.flow import origin, values_of
 from nnprec.graph.nodes import Graph, Layer, Node, Role
 from nnprec.graph.primitives import Fact
-from nnprec.graph.products import heads
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, Format
 from nnprec.numerics.rules import Rounding
@@ -34,7 +33,7 @@ from nnprec.precision.rules import (
     fits,
     rounded_by,
 )
-from nnprec.precision.scope import keys_by_node, spares_head
+from nnprec.precision.scope import keys_by_node, scoped
 from nnprec.precision.shifts import shifted_rules
 from nnprec.precision.sums import accumulation_rule
 
@@ -78,11 +77,7 @@ def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
     known += [node.attrs.get("declared") for node in graph.nodes if node.layer == 0]
     usual = next(filter(None, known), None)
     layers = [_resolved(precision, layer, layer.declared or usual) for layer in graph.layers]
-    if any(x.scaled for x in layers):
-        for index in {dot.layer for dot in heads(graph)}:
-            if spares_head(precision, graph.layers[index]):
-                layers[index] = layers[index].wide
-    return layers
+    return scoped(graph, precision, layers)
 
 
 def _resolved(precision: Precision, layer: Layer, declared: Format | None) -> Resolved:
