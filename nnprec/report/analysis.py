@@ -11,6 +11,7 @@ from nnprec.report.findings import BREAKDOWNS, codes, errors_by_layer, fold, men
 from nnprec.report.gradients import (
     gradient_rows,
     gradient_table,
+    gradients_by_dtype,
     loss_of,
     projection_caveat,
     safe_scales,
@@ -69,10 +70,13 @@ class Analysis(Presentable, Report):
         return document + self.closing(everything)
 
     def _gradients(self, everything: bool) -> Document:
-        document = about_input(self, everything)
+        """A large model's tables of gradients are given once, with a column for each dtype."""
+        document, tables = about_input(self, everything), gradient_rows(self.runs, everything)
+        if len(self.runs) > 1 and tables[0].title != "gradient":
+            document, tables = document + gradients_by_dtype(self, everything), []
         for run in self.runs:
             document.append(Heading(subject(self, run), _step_summary(self, run)))
-            document += [gradient_table(self, run, x) for x in gradient_rows([run], everything)]
+            document += [gradient_table(self, run, x) for x in tables]
             document += pass_table(run)
             if everything:
                 document.append(layer_table(self, run, outline([run], None)))

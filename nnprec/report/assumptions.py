@@ -122,7 +122,7 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
         if check.method:
             reference += f" ({check.method})"
     samples = counted(report.samples, "sample")
-    if step := report.step:
+    if (step := report.step) and report.samples > 1:
         is_one = step.batch_size == report.samples
         samples += " in one batch" if is_one else f" in batches of {step.batch_size:,}"
     yield f"{samples}; {defaults}{reference}."

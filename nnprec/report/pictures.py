@@ -81,6 +81,7 @@ def analysis_pictures(report: Report) -> list[Picture]:
             "Each gradient's digits, from the first parameter to the last. A large model has each "
             "block's median, shaded down to its worst. A cross marks gradients that do not work."
         )
+        del painters[_digits]  # a step has thousands of layers, and their digits decide nothing
         painters = {_gradient_digits: caption, **painters}
     erring = erring_run(report)
     if erring and input_rows(erring):
