@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import nnprec
+from nnprec.report.comparison import Comparison
 from nnprec.report.document import Answer, Gallery, Notice, TableBlock, visible
+from nnprec.report.verdict import Verdict
 from nnprec.results import OutputResult, TrainingStep
 from tests.report.samples import AWKWARD_NAMES, CONTROL_NAMES, analysis, layer, run
 
@@ -179,6 +181,18 @@ def test_safe_loss_scales_are_shown():
     report = step([gradient("fc.weight")], loss_scale_range=(0.25, 2.0**20))
     assert "loss scale" not in answer(report)
     assert "loss scales 2^-2 to 2^20 are safe" in prose(report)
+    for other in (
+        Comparison(**vars(report)),
+        Verdict(**vars(report), passed=True, violations=[], budget=["a limit"]),
+    ):
+        assert "Safe loss scales: 2^-2 to 2^20 for float16." in prose(other)
+
+
+def test_a_large_models_dtypes_stand_side_by_side():
+    report = step(llama(30))
+    (own,) = report.runs
+    both = replace(report, runs=[own, replace(own, dtype="bfloat16", label="bfloat16")])
+    assert table(both, "kind")[KINDS[1]] == {"kind": KINDS[1], "float16": "2.0", "bfloat16": "2.0"}
 
 
 def test_a_failing_check_shows_the_worst_of_like_violations():
