@@ -178,12 +178,13 @@ def remarks(report: Report, run: Run) -> Iterator[str]:
     worst = own.worst
     if worst and worst.digits is not None:
         if stands_out(batch := worst.worst_sample_digits or 0.0, worst.digits):
-            yield f"That one keeps {batch:.1f} in its worst batch."
+            yield f"In its worst batch, {parameter(worst)} keeps {batch:.1f}."
         if is_broken(worst.digits) and not own.unusable:
-            yield "That still gives its direction."
+            yield "A gradient can do with so few."
         are_there = own.unusable.keys().isdisjoint(_GONE)
-        if are_there and not is_exact(report, worst.digits):
-            yield _about_bias(report, own.judged)
+        known = [x for x in own.judged if x.digits]  # at 0 digits, the error may be of any size
+        if are_there and known and not is_exact(report, worst.digits):
+            yield _about_bias(report, known)
         most = max(own.judged, key=lambda x: x.underflow or 0.0)
         if are_there and (most.underflow or 0.0) >= SMALL:
             yield f"Up to {percent(most.underflow)} of the values become 0, in {parameter(most)}."
@@ -194,10 +195,10 @@ def remarks(report: Report, run: Run) -> Iterator[str]:
 
 
 def _about_bias(report: Report, gradients: Sequence[OutputResult]) -> str:
-    """A bias is the error along the gradient: (gain - 1)^2 of the variance, 100^-digits."""
+    """The bias, gain - 1, is the part of the relative error that lies along the gradient."""
     gains = [1.0 if x.gain is None else x.gain for x in gradients]
-    parts = [(g - 1) ** 2 * 100 ** (x.digits or 0) for g, x in zip(gains, gradients, strict=True)]
-    if median(parts) >= MOST:
+    errors = [max(10 ** -(x.digits or 0.0), math.ulp(1)) for x in gradients]  # as fine as a gain
+    if median(((g - 1) / error) ** 2 for g, error in zip(gains, errors, strict=True)) >= MOST:
         side = "small" if median(gains) < 1 else "large"
         # What all of one batch's gradients share may still be chance.
         where = "" if report.step and report.samples > report.step.batch_size else " in this batch"

@@ -160,6 +160,12 @@ def test_a_bias_is_told_from_noise(rounding, words):
     )
 
 
+def test_an_error_of_any_size_is_not_called_a_bias():
+    ruined = gradient("fc.weight", 0.0, health="ruined", gain=0.1, cosine=0.01)
+    assert "bias" not in answer(step([ruined]))
+    assert "mostly noise" in answer(step([gradient("fc.weight"), gradient("fc.scale", 400.0)]))
+
+
 def test_each_pass_has_its_own_share_and_line():
     layers = [
         layer("norm/sqrt", share=0.1, module="norm", line="/src/model.py:7"),
