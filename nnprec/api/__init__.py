@@ -1,7 +1,7 @@
 """What the commands call. Bad input raises UserError, and does so before any long work."""
 
 from nnprec.api.analysis import analyze, check, compare
-from nnprec.api.closeness import assert_close
+from nnprec.api.closeness import assert_close, assert_gradients_close
 from nnprec.api.options import Options
 from nnprec.api.planning import plan
 from nnprec.api.training import train
@@ -23,6 +23,7 @@ __all__ = [
     "Verification",
     "analyze",
     "assert_close",
+    "assert_gradients_close",
     "check",
     "compare",
     "plan",

@@ -1,30 +1,22 @@
-"""`nnprec.assert_close`."""
+"""`nnprec.assert_close` and `nnprec.assert_gradients_close`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from nnprec.api.options import settings, several
-from nnprec.api.task import Task, with_device
-from nnprec.config.document import from_option
-from nnprec.config.overrides import Settings, after_set
-from nnprec.config.precision import PrecisionConfig
-from nnprec.data.stored import exact_type
+from nnprec.api.assertion import Assertion, Claim
+from nnprec.config.overrides import Settings
 from nnprec.engine.heap import tidying_up
-from nnprec.errors import DtypeError, UserError, require
-from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import FORMATS
-from nnprec.precision.keys import Precision
-from nnprec.precision.modes import CUDA, mode_of
-from nnprec.report.verification import explanation, mismatch_message
+from nnprec.errors import UserError, require
 
 if TYPE_CHECKING:
-    from nnprec.engine.model import Model
-    from nnprec.frontends.torch.tracing.one_call import TracedCall
+    from nnprec.frontends.torch.real_run.both_passes import BothPasses, KernelRun
 
-_ON_CPU = {"device": "cpu"}
+_NO_GRADIENT = "The kernel gives None for it. If it needs none, let only the others require one."
+_ONLY_IF_STRIDED = (
+    "This happens only if the upstream gradient is not contiguous, as after a sum or a transpose. "
+    "Follow its strides, or call .contiguous() on it."
+)
 
 
 @tidying_up
@@ -45,141 +37,71 @@ def assert_close(
     `set` has any other precision keys, such as "compute=tf32" for approximate functions.
     """
     __tracebackhide__ = True
-    if not callable(function) or isinstance(function, type):
-        cause = f"expected a function or a module, not {type(function).__name__}"
-        hint = "give what the kernel computes, as in assert_close(c, torch.matmul, a, b)"
-        raise UserError(cause, place="function", hint=hint)
+    hint = "give what the kernel computes, as in assert_close(c, torch.matmul, a, b)"
+    _require_callable(function, "function", hint)
     require("torch", "assert_close", "function")
-    keys = [settings(set), with_device(None if order is None else {"order": order}, device)]
-    if failures := [*_failures(actual, function, inputs, dtype, keys)]:
+    assertion = Assertion.of("assert_close", dtype, device, order, set)
+    if failures := assertion.failures(Claim("actual", actual, function, inputs)):
         raise AssertionError("\n\n".join(failures))
 
 
-def _failures(
-    actual: object,
+@tidying_up
+def assert_gradients_close(
+    kernel: Callable[..., Any],
     function: Callable[..., Any],
-    inputs: Sequence[object],
-    dtype: object,
-    keys: Sequence[Settings],
-) -> Iterator[str]:
-    from nnprec.frontends.shared.dtypes import is_float
-    from nnprec.frontends.torch.tracing.one_call import TracedCall, arrays_in, paired
-    from nnprec.questions.verify.kernel import KernelCheck
+    *inputs: object,
+    dtype: object = None,
+    device: object = None,
+    order: str | None = None,
+    set: Settings | None = None,
+) -> None:
+    """Runs `kernel(*inputs)` and its backward pass, and judges both as `assert_close` does.
 
-    arrays = arrays_in(actual, "actual")
-    for x in arrays.values():
-        exact_type(x.dtype, "actual")  # refuses what is not real numbers
-    types = {name: x.dtype for name, x in arrays.items()}
-    floats = sorted(filter(is_float, types.values()), key=lambda each: each.itemsize)
-    if not floats:
-        hint = "integers have no rounding error: compare them with torch.equal"
-        raise UserError("there is no floating-point tensor", place="actual", hint=hint)
-    # Indices come from the coarsest values.
-    own = {name: str(x if is_float(x) else floats[0]) for name, x in types.items()}
+    It judges the gradients of the inputs that require one or, if none does, of all floating-point
+    inputs; and those of a module's parameters. The upstream gradient is seeded.
+    """
+    __tracebackhide__ = True
+    hint = "as in assert_gradients_close(MyProduct.apply, torch.matmul, a, b)"
+    _require_callable(kernel, "kernel", hint)
+    _require_callable(function, "function", hint)
+    require("torch", "assert_gradients_close", "function")
+    from nnprec.frontends.torch.real_run.both_passes import BothPasses
 
-    def traced(dtype: object, *more: Settings) -> tuple[TracedCall, Precision]:
-        precision = _precision(dtype, [*keys, *more])
-        try:
-            return TracedCall(function, inputs, mode_of(precision.keys), types), precision
-        except DtypeError as error:
-            error.hint = None  # a kernel has only the one dtype
-            raise
-
-    def checking(call: TracedCall, precision: Precision) -> KernelCheck:
-        model = _model(call, dtype and precision.dtype)
-        on_gpu = any(getattr(x, "is_cuda", False) for x in (actual, *inputs))
-        careful = not on_gpu and "device" not in precision.keys
-        return KernelCheck.of(_with_wide_sums(model) if careful else model, precision)
-
-    for chosen in dict.fromkeys(own.values()) if dtype is None else [dtype]:
-        call, precision = traced(chosen)
-        names = paired([*call.shapes], {name: name for name in arrays})
-        if misfit := _misfit(call, names, arrays):
-            yield misfit
-            return
-        due = {ours: x for ours, x in names.items() if dtype is not None or own[x] == chosen}
-        given = {ours: arrays[x] for ours, x in due.items() if arrays[x].size}
-        if not given:
-            continue
-        check = checking(call, precision)
-        if dtype is None and np.dtype(str(chosen)).itemsize < 4 and check.is_hopeless(given):
-            # A kernel whose inputs or steps do not fit its result's type cannot have used that.
-            wide_call, wide = traced("float32")
-            wide_check = checking(wide_call, wide)
-            narrow_inputs = any(str(getattr(x, "dtype", "")).endswith(str(chosen)) for x in inputs)
-            failed_wide = narrow_inputs and wide_check.mismatches(given)
-            if not failed_wide or (check.is_ruined(given) and not check.mismatches(given)):
-                call, precision, check = wide_call, wide, wide_check
-        mismatches = check.mismatches(given)
-        if mismatches and "device" not in precision.keys:
-            # PyTorch's CPU kernels are correct too, though some round their scalars or sums.
-            on_cpu = _precision(precision.dtype, [*keys, _ON_CPU])
-            same_trace = mode_of(on_cpu.keys) == mode_of(precision.keys)
-            cpu_call = call if same_trace else traced(precision.dtype, _ON_CPU)[0]
-            excused = check.excused_by(checking(cpu_call, on_cpu), given, mismatches)
-            mismatches = {name: x for name, x in mismatches.items() if name not in excused}
-        for ours, mismatch in mismatches.items():
-            message = mismatch_message(_spelt(due[ours]), call.name, precision.label, mismatch)
-            yield message + (_narrower(given[ours]) if dtype is None else "")
-        if devices := check.explained_by(given, mismatches):
-            yield explanation(devices, 'device="{}"')
+    assertion = Assertion.of("assert_gradients_close", dtype, device, order, set)
+    passes = BothPasses(kernel, function, inputs)
+    run = passes.run()
+    failures = assertion.failures(Claim("result", run.results, passes.results(), passes.tensors))
+    failures += assertion.failures(_of_gradients(passes, run))
+    if failures := failures or _strided_failures(assertion, passes, run):
+        raise AssertionError("\n\n".join(failures))
 
 
-def _model(call: "TracedCall", dtype: object) -> "Model":
-    """A matrix unit takes the inputs in their own types, unless `dtype` names another."""
-    from nnprec.precision.sums import with_given_formats
-
-    model = call.model()
-    types = {name: x.name for name, x in call.input_types.items()}
-    formats = {name: FORMATS[x] for name, x in types.items() if x in FORMATS and dtype in (None, x)}
-    return replace(model, graph=with_given_formats(model.graph, formats))
+def _require_callable(given: object, place: str, hint: str) -> None:
+    if not callable(given) or isinstance(given, type):
+        cause = f"expected a function or a module, not {type(given).__name__}"
+        raise UserError(cause, place=place, hint=hint)
 
 
-def _with_wide_sums(model: "Model") -> "Model":
-    """PyTorch's CUDA kernels keep a few sums in 16 bits, which excuses no kernel elsewhere."""
-    layers = (
-        replace(x, kernels={name: k for name, k in x.kernels.items() if name != CUDA or not k.sums})
-        for x in model.graph.layers
+def _of_gradients(passes: "BothPasses", run: "KernelRun") -> Claim:
+    return Claim(
+        "",
+        run.gradients,
+        passes.gradients(run),
+        [*passes.tensors, *run.upstream.values()],
+        remarks=dict.fromkeys(run.absent, _NO_GRADIENT),
+        upstream=len(run.upstream),
+        saving=passes.gradients(run, saves_narrow=True),
+        operators=cache(passes.operators),
     )
-    return replace(model, graph=replace(model.graph, layers=tuple(layers)))
 
 
-def _precision(dtype: object, keys: Sequence[Settings]) -> Precision:
-    block = PrecisionConfig.model_validate(from_option("dtype", "dtype", several(dtype)))
-    for each in keys:
-        block = after_set(block, each, "assert_close")
-    if len(block.dtype or ()) != 1:
-        raise UserError("a kernel's result comes from one dtype", place="dtype")
-    (precision,) = block.precisions([])
-    Task.refuse_exact([precision], "assert_close")
-    return precision
-
-
-def _misfit(
-    call: "TracedCall", names: Mapping[str, str], arrays: Mapping[str, Array]
-) -> str | None:
-    outputs = call.shapes
-    if len(outputs) != len(arrays):
-        return f"actual has {len(arrays)} tensor(s), where {call.name} gives {len(outputs)}."
-    for ours, name in names.items():
-        shape, wanted = arrays[name].shape, outputs[ours]
-        if shape != wanted:
-            gives = f"{call.name} gives {list(wanted)}"
-            return f"{_spelt(name)} has the shape {list(shape)}, where {gives}."
-    return None
-
-
-def _spelt(name: str) -> str:
-    """`output.0` is `actual[0]`, and `scores` is `actual['scores']`."""
-    keys = [] if name == "output" else name.removeprefix("output.").split(".")
-    return "actual" + "".join(f"[{key if key.isdecimal() else repr(key)}]" for key in keys)
-
-
-@np.errstate(all="ignore")
-def _narrower(values: Array) -> str:
-    """A hint, for a result that was computed in 16 bits and then widened."""
-    wide = values.dtype.kind == "f" and values.itemsize > 2 and (values != np.rint(values)).any()
-    for name in ("bfloat16", "float16"):
-        if wide and (values.astype(name) == values).all():
-            return f"\nAll its values fit {name}. If the kernel computes in that, give it as dtype."
-    return ""
+def _strided_failures(assertion: Assertion, passes: "BothPasses", run: "KernelRun") -> list[str]:
+    """Autograd hands a kernel its upstream gradient in any layout."""
+    try:
+        again = passes.run(strided=True)
+    except AssertionError as error:
+        raise AssertionError(f"{error}\n\n{_ONLY_IF_STRIDED}") from error.__cause__
+    if again.has_gradients_of(run):
+        return []
+    failures = assertion.failures(_of_gradients(passes, again))
+    return [*failures, _ONLY_IF_STRIDED] if failures else []

@@ -9,6 +9,7 @@ import numpy as np
 from nnprec.engine.constants import Constants
 from nnprec.engine.simulation import Simulation, Simulator, Step, redrawn_unit_sums
 from nnprec.graph.nodes import Node, Role, Trait
+from nnprec.graph.primitives import Fact
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import lift
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
@@ -79,8 +80,12 @@ class Loose(_Implementation):
 
     @cached_property
     def _factors(self) -> Array:
-        random = np.random.default_rng([self.seed, self.draw])
-        return 1 - _SHIFT * random.random((len(self.table.graph.nodes), 2))
+        """Gradients are all stored on one grid, so that adding a slice's zeros rounds nothing."""
+        graph, random = self.table.graph, np.random.default_rng([self.seed, self.draw])
+        factors = 1 - _SHIFT * random.random((len(graph.nodes), 2))
+        stored = [x.index for x in graph.nodes if x.op == "cast" and graph.layers[x.layer].backward]
+        factors[stored] = factors[stored[:1]]
+        return factors
 
     @classmethod
     def draws(cls, simulation: Simulation, count: int, any_order: bool = True) -> list["Loose"]:
@@ -111,6 +116,9 @@ class Loose(_Implementation):
             stored = _redrawn(total, keys.storing(keys.storage), other)
             stored = np.where(np.isfinite(stored), stored, total)  # the bias may bring it back
             return _redrawn(stored + args[2], rule.rounding, factor)
+        if isinstance(rule, Round) and rule.stepwise:
+            stretched = simulator.step(node, [lift(args[0]) * factor, *args[1:]])
+            return np.asarray(lift(stretched) / factor)
         if node.role == Role.RESULT and goes_via_one(self.table, node.layer):
             value = lift(args[0])
             coarse = round_array((value + 1) / other, Rounding(keys.compute)) * other
@@ -177,12 +185,15 @@ def _without_optional_narrowing(table: Table) -> Table:
 
 
 def _loosened(table: Table, index: int, rule: Rule, any_order: bool) -> Rule:
+    node = table.graph.nodes[index]
+    any_order = any_order and order_is_open(table, node.layer)
     if isinstance(rule, Round):
-        return replace(rule, needs_pairs=False)
+        stepwise = rule.stepwise or (any_order and node.primitive.has(Fact.OVERLAPS))
+        return replace(rule, needs_pairs=False, stepwise=stepwise)
     if not isinstance(rule, Accumulate):
         return rule
-    node, accumulator = table.graph.nodes[index], rule.accumulator
-    if any_order and order_is_open(table, node.layer):
+    accumulator = rule.accumulator
+    if any_order:
         accumulator = replace(accumulator, order=loosest_order(rule))
     if accumulator.unit:
         return replace(rule, accumulator=accumulator)

@@ -21,6 +21,11 @@ def last_sums(graph: Graph) -> dict[int, set[int]]:
     if not gradients:
         return {}
     backward = downstream(graph.nodes, [graph.inputs[LOSS_SCALE]], lambda node: not node.integer)
+    return last_sums_among(graph, gradients, backward)
+
+
+def last_sums_among(graph: Graph, gradients: list[int], backward: set[int]) -> dict[int, set[int]]:
+    """The same for these nodes, where `backward` has those of the backward pass."""
     found: dict[int, set[int]] = {}
     for index in gradients:
         seen, todo, found[index] = {index}, [index], set()

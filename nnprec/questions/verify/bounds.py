@@ -27,6 +27,7 @@ from nnprec.numerics.formats import FLOAT32
 from nnprec.numerics.norms import all_finite, peak
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
+from nnprec.precision.keys import Resolved
 from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
 
 REACH = 4.0  # bounds: a kink or a jump that is further away than this is never crossed
@@ -44,6 +45,9 @@ class Bounds:
 
     Inside a layer, even a careful kernel may round a reduction to the storage type, or a product
     before it scales or shifts it, as in a norm. With `every_step`, it may so round any step.
+
+    A backward pass has many formulas. In each some product is rounded to the dtype, or has a saved
+    factor that was, and this holds even where the model itself computes in float32.
     """
 
     def __init__(self, draw: Simulation, every_step: bool, values: Callable[[int], Array]) -> None:
@@ -67,10 +71,16 @@ class Bounds:
         square = self._square(node, [x for _, x in operands])
         is_stored = node.op == "cast" and node.role not in (Role.READ, Role.OPERANDS)
         if square is not None and is_stored and not node.constant:
-            exact, storage = self._values(node.index), self._table.layers[node.layer].storage
+            exact, storage = self._values(node.index), self._narrowest(node).storage
             least = max(peak(exact) * 2.0**-storage.precision, storage.smallest)
             square = np.fmin(square, np.square(_WIDEST * max(peak(deviation(value, exact)), least)))
         return value, square
+
+    def _narrowest(self, node: Node) -> Resolved:
+        """Its layer's keys or, in a backward pass that the model has widened, the inputs'."""
+        own, first = self._table.layers[node.layer], self._table.layers[0]
+        is_widened = own.storage.bits > first.storage.bits
+        return first if is_widened and self._table.graph.layers[node.layer].backward else own
 
     def _of_constant(self, index: int, value: Array) -> Square:
         """A stored tensor's error is known. A typical error is about half of its bound."""
@@ -123,6 +133,8 @@ class Bounds:
             own = own + np.square(_rounding(size, storing))
         elif node.index in self._unfused:
             own = own + np.square(_rounding(y, storing))
+        if node.op in ("mul", "div") and (narrow := self._narrowest(node)) is not keys:
+            own = own + np.square(_rounding(y, narrow.storing(narrow.storage)))
         if carried is not None and carried.all():
             return own
         rounds = ~self._is_exact(node, rule, y, xs)

@@ -33,6 +33,7 @@ from nnprec.questions.verify.implementations import (
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Examined, Judgement
 from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.gradients import GradientTerms, last_sums_among
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 from nnprec.witness.confirmation import confirm
@@ -80,8 +81,7 @@ class KernelCheck:
 
     def is_hopeless(self, outputs: Iterable[str]) -> bool:
         """Whether a correct kernel keeps under a digit of any of these."""
-        nodes = (self._model.graph.nodes[self._model.graph.outputs[name]] for name in outputs)
-        return any(is_broken(self._expected[node.index]) for node in nodes if not node.integer)
+        return any(self._is_hopeless(self._model.graph.outputs[name]) for name in outputs)
 
     @np.errstate(all="ignore")
     def is_ruined(self, outputs: Iterable[str]) -> bool:
@@ -122,6 +122,18 @@ class KernelCheck:
             )
         }
 
+    def relaxed_by(
+        self, other: "KernelCheck", actual: Mapping[str, Array], found: Mapping[str, Mismatch]
+    ) -> dict[str, Mismatch]:
+        """The other's formula decides, for each output of which it does not cost a digit more."""
+        fair = [x for x in found if not stands_out(other._digits_of(x), self._digits_of(x))]
+        still = other.mismatches({name: actual[name] for name in fair}) if fair else {}
+        return {
+            name: still.get(name, x)
+            for name, x in found.items()
+            if name in still or name not in fair
+        }
+
     @blas.single_threaded()
     def explained_by(self, actual: Mapping[str, Array], found: Mapping[str, Mismatch]) -> list[str]:
         """The devices on which there would be no mismatch."""
@@ -132,12 +144,28 @@ class KernelCheck:
 
         return explaining_devices(self._reference, self._simulation, rejected, passes)
 
+    def _digits_of(self, output: str) -> float:
+        return self._expected[self._model.graph.outputs[output]]
+
+    def _is_hopeless(self, index: int) -> bool:
+        """A gradient may be small or 0 because its terms cancel. A wrong one would not be."""
+        truth, graph = self._truth[index], self._model.graph
+        if truth.node.integer or not is_broken(self._expected[index]):
+            return False
+        backward = {node.index for node in graph.nodes if graph.layers[node.layer].backward}
+        if index not in backward:
+            return True
+        terms = GradientTerms(last_sums_among(graph, [index], backward), 1)
+        for stage in self._reference.trace(self._feed):
+            terms.note(stage)
+        error = truth.sample_norms(truth.error(self._simulated[index]))
+        return is_broken(digits(error[0], terms.of(index, truth.norms)[0], self._cap))
+
     def _ruins(self, index: int) -> bool:
         truth = self._truth[index]
         sizes, errors = np.abs(truth.live_reference), np.abs(truth.error(self._simulated[index]))
         kept = (errors <= SMALL * sizes)[(sizes > 0) | (errors != 0)]
-        hopeless = is_broken(self._expected[index]) and not truth.node.integer
-        return hopeless and bool(2 * kept.sum() <= kept.size)
+        return self._is_hopeless(index) and bool(2 * kept.sum() <= kept.size)
 
     def _examine(self, actual: Mapping[str, Array]) -> dict[str, Examined]:
         graph, arrays = self._model.graph, []
@@ -203,17 +231,20 @@ def _with_own_extremes(model: Model, precision: Precision) -> Model:
 def _stored_if_unfused(simulation: Simulation) -> list[list[Node]]:
     """For each layer with two matrix products, as attention has: the first product, and the steps
     that then scale or shift it. Each of those may end a kernel, which stores its result.
+
+    Attention's backward pass begins with the same steps, and then subtracts the logsumexp.
     """
-    chains = []
+    chains, layers = [], simulation.table.graph.layers
     for layer, group in groupby(simulation.program.live, lambda node: node.layer):
         keys, steps = simulation.table.layers[layer], [*group]
         products = [node for node in steps if node.op == "dot"]
-        if len(products) != 2 or keys.storage.holds(keys.compute):
+        is_attention = len(products) == 2 or "attention" in layers[layer].type
+        if not is_attention or keys.storage.holds(keys.compute):
             continue
         chain = products[:1]
         for node in steps:
             if chain[-1].index in node.args:
-                if not node.primitive.elementwise:
+                if not node.primitive.elementwise or node.op == "sub":
                     break
                 chain.append(node)
         chains.append([node for node in chain if not node.primitive.exact])

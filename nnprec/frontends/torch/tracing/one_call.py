@@ -19,6 +19,8 @@ from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model.user_model import TorchModel, named_outputs
 from nnprec.frontends.torch.real_run.eager import EagerModel
 from nnprec.frontends.torch.tracing.stand_in import trace
+from nnprec.graph.flow import downstream
+from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 
@@ -39,6 +41,11 @@ def paired(ours: Sequence[str], theirs: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(ours, theirs.values(), strict=False))
 
 
+def name_of(function: Callable[..., Any]) -> str:
+    name: str = getattr(function, "__name__", type(function).__name__)
+    return "the function" if name in ("<lambda>", "partial") else name
+
+
 class TracedCall:
     """The function as it runs in this mode, with each result then stored in the kernel's type."""
 
@@ -48,7 +55,9 @@ class TracedCall:
         inputs: Sequence[object],
         mode: str,
         stored: Mapping[str, DType],
+        upstream: int = 0,
     ) -> None:
+        """If it gives gradients, its last so many inputs are the `upstream` ones."""
         leaves, structure = tree_flatten(tuple(inputs))
         places = [i for i, x in enumerate(leaves) if is_array(x) and not isinstance(x, np.generic)]
         arrays = {f"input{n}": as_array(leaves[i], "inputs") for n, i in enumerate(places)}
@@ -58,8 +67,7 @@ class TracedCall:
             name: Stored.holding(x[None], "inputs").read() for name, x in arrays.items()
         }
         self.input_types = {name: x.dtype for name, x in arrays.items()}
-        self.name: str = getattr(function, "__name__", type(function).__name__)
-        self.name = "the function" if self.name in ("<lambda>", "partial") else self.name
+        self.name = name_of(function)
         self.shapes: dict[str, Shape] = {}  # of the results
 
         def whole(inner: Callable[..., Any], *tensors: Any) -> dict[str, Any]:
@@ -73,8 +81,8 @@ class TracedCall:
         is_module = isinstance(function, torch.nn.Module)
         wrapper = _Calling(whole, function) if is_module else partial(whole, function)
         examples = {name: Result(x.shape, x.dtype) for name, x in arrays.items()}
-        self._mode = mode
-        self._source = TorchModel(wrapper, self.name, self.name)
+        self._mode, self._upstream = mode, [*arrays][len(arrays) - upstream :]
+        self._source = TorchModel(wrapper, self.name, self.name, differentiates=upstream > 0)
         self._trace = trace(self._source, examples, mode, False)
 
     def model(self) -> Model:
@@ -86,7 +94,17 @@ class TracedCall:
         )
         witness = EagerModel(self._source, self.input_types, [self._mode], [*self._trace.outputs])
         samples = StoredSamples(self._samples)
-        return Model(self.name, lowered.graph, samples, levels=lowered.levels, witness=witness)
+        graph = _with_backward_layers(lowered.graph, self._upstream)
+        return Model(self.name, graph, samples, levels=lowered.levels, witness=witness)
+
+
+def _with_backward_layers(graph: Graph, upstream: Sequence[str]) -> Graph:
+    """Marks those that the upstream gradients pass through."""
+    starts = (graph.inputs[name] for name in upstream)
+    reached = downstream(graph.nodes, starts, lambda node: not node.integer)
+    own = {graph.nodes[index].layer for index in reached} - {0}
+    layers = (replace(x, backward=True) if i in own else x for i, x in enumerate(graph.layers))
+    return replace(graph, layers=tuple(layers))
 
 
 def _stored_as(y: Any, dtype: DType | None) -> Any:

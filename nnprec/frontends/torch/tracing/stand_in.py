@@ -44,7 +44,7 @@ def _traced(
 ) -> KernelTrace:
     running, where = model.running(mode), "" if mode == model.base_mode else f" in {mode}"
     fakes = FakeTensorMode(allow_non_fake_inputs=True) if model.needs_autograd else nullcontext()
-    with fakes:
+    with torch.inference_mode(False), fakes:
         examples = tuple(
             torch.zeros(x.shape, dtype=running.input_type(name, x.dtype), device="cpu")
             for name, x in inputs.items()
