@@ -44,6 +44,8 @@ Code = Literal[
     "exploding_gradient",
     "biased_gradient",
     "lost_updates",
+    "lost_decay",
+    "stuck_average",
 ]
 
 

@@ -14,8 +14,9 @@ from threadpoolctl import threadpool_limits
 from benchmarks.timing import Row, fastest
 from nnprec.frontends.job import load_job
 from nnprec.numerics.arrays import Array
+from nnprec.questions.train.loop import steps
 from nnprec.questions.train.objective import Objective
-from nnprec.questions.train.optimizers import make_optimizer, steps
+from nnprec.questions.train.optimizers import make_optimizer
 from nnprec.questions.train.problem import load_problem
 
 SAMPLES, RATE, MOMENTUM = 6400, 0.01, 0.9

@@ -1,14 +1,34 @@
 """`nnprec.train`."""
 
-from typing import Unpack
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Literal, Unpack
 
-from nnprec.api.options import Arrays, File, ModelSource, Options, output_path
+from nnprec.api.options import (
+    Arrays,
+    File,
+    ModelSource,
+    Options,
+    model_source,
+    output_path,
+    refuse_options,
+    several,
+)
 from nnprec.api.task import Task
+from nnprec.config.file import own_config
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.frontends.shared.needs import Needs
+from nnprec.precision.keys import Precision
 from nnprec.report.assumptions import worded
 from nnprec.report.training import Training
+
+if TYPE_CHECKING:
+    from nnprec.frontends.torch.optimizer import TorchOptimizer
+    from nnprec.questions.train.problem import TrainingProblem
+
+_DTYPES = ("float32",)
 
 
 @tidying_up
@@ -16,37 +36,77 @@ def train(
     model: ModelSource,
     *,
     targets: Arrays | None = None,
+    optimizer: object = None,
     epochs: int | None = None,
     learning_rate: float | None = None,
     master_weights: str | None = None,
-    loss_scale: float | None = None,
+    loss_scale: float | Literal["dynamic"] | None = None,
     save: File | None = None,
     **options: Unpack[Options],
 ) -> Training:
-    """Whether the network still learns in each dtype. Divergence is a result, not an exception."""
+    """Whether the network still learns in each dtype. Divergence is a result, not an exception.
+
+    A PyTorch model takes a few steps, from which the findings say what a long run will do.
+    `optimizer` is as the key of `train:`, or a `torch.optim` optimiser, whose settings are read.
+    """
     from nnprec.questions.train.problem import load_problem
+    from nnprec.questions.train.step_graph import differentiated
 
     for key in ("reference", "dps"):
         if options.get(key) is not None:
             cause = "train has no such option: its reference is always the float64 run"
             raise UserError(cause, place=key)
-    for key in ("calibration", "output_kind", "scheduler", "text", "tokens"):
-        if options.get(key) is not None:
-            raise UserError("train has no such option", place=key)
+    refuse_options(options, "train", "calibration", "output_kind", "scheduler", "gradients")
     save = output_path(save, "--save", ".safetensors")
-    task = Task.load(model, options, writes=[save], targets=targets, needs=Needs())
-    precisions = task.job.precisions(["float32"])
-    task.refuse_undeployable(precisions, "train")
-    if save is not None and len(precisions) > 1:
-        raise UserError("a file holds one dtype", place="--save", hint="choose it with --dtype")
-    problem = load_problem(
-        task.job,
-        epochs=epochs,
-        learning_rate=learning_rate,
-        master_weights=master_weights,
-        loss_scale=loss_scale,
-    )
+    own = _torch_optimizer(optimizer, has_rate=learning_rate is not None)
+    if optimizer is not None:  # first, so that the user's other keys can change its settings
+        first = {"optimizer": own.keys if own else optimizer}
+        options["train"] = [first, *several(options.get("train"))]  # type: ignore[list-item]
+    needs = Needs(_DTYPES, step=bool(own_config(model_source(model), ()).imported))
+
+    def load(options: Options) -> tuple[Task, "TrainingProblem"]:
+        task = Task.load(model, options, writes=[save], targets=targets, needs=needs)
+        job, precisions = task.job, task.job.precisions(_DTYPES)
+        task.refuse_undeployable(precisions, "train")
+        if save is not None and len(precisions) > 1:
+            raise UserError("a file holds one dtype", place="--save", hint="choose it with --dtype")
+        trained = set(differentiated(job.model.graph))
+        problem = load_problem(
+            job,
+            own.by_parameter(job.config.module, trained) if own else None,
+            epochs=epochs,
+            learning_rate=learning_rate,
+            master_weights=master_weights,
+            loss_scale=loss_scale,
+        )
+        problem.assumptions += own.notes() if own else ()
+        return task, problem
+
+    task, problem = load(options)
+    precisions = task.job.precisions(_DTYPES)
+
+    @cache
+    def problem_in(dtype: str) -> "TrainingProblem":
+        """A module is traced only in the dtypes that were asked for, and in float32."""
+        is_traced = dtype in (*_DTYPES, *(each.dtype for each in precisions))
+        return problem if is_traced or not needs.step else load({**options, "dtype": dtype})[1]
+
+    def variant(dtype: str, settings: Sequence[str]) -> tuple["TrainingProblem", Precision]:
+        return problem_in(dtype), task.precision_with(dtype, settings)
+
     from nnprec.questions.train.runs import train_in_each
 
-    report = train_in_each(problem, precisions, task.progress, save)
+    report = train_in_each(problem, precisions, variant, task.progress, save)
     return task.finish(Training(**worded(report)))
+
+
+def _torch_optimizer(given: object, has_rate: bool) -> "TorchOptimizer | None":
+    if given is None or isinstance(given, str | Mapping):
+        return None
+    torch = sys.modules.get("torch")  # whoever holds one has imported it
+    if not (torch and isinstance(given, torch.optim.Optimizer)):
+        cause = f"expected a name, a mapping or a torch.optim optimiser, not {type(given).__name__}"
+        raise UserError(cause, place="optimizer")
+    from nnprec.frontends.torch.optimizer import TorchOptimizer
+
+    return TorchOptimizer(given, has_rate)

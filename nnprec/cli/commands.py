@@ -91,9 +91,9 @@ _OPTIONS = _SHARED | {
         default=Parameter.empty,
     ),
     "epochs": _option(int, "N", "Passes over the training set."),
-    "learning_rate": _option(float, "X", "Of sgd or adam."),
+    "learning_rate": _option(float, "X", "Of sgd, adam or adamw."),
     "master_weights": _option(str, "FORMAT", "Of the optimiser's weights and state."),
-    "loss_scale": _option(float, "X", "Multiplies the loss before the backward pass."),
+    "loss_scale": _option(str, "X", "Multiplies the loss: a number, or dynamic."),
     "save": _option(Path, "FILE.safetensors", "Write the trained weights."),
 }
 
@@ -196,13 +196,14 @@ def verify(model: _Model, **options: Any) -> None:
 
 @_takes(
     "train json everything epochs learning_rate master_weights loss_scale save",
-    without="original reference dps calibration output_kind scheduler text tokens",
+    without="original reference dps calibration output_kind scheduler",
 )
 def train(model: _Model, **options: Any) -> None:
     """Does this network still learn in this dtype?
 
     It trains as the file's `train:` block says, beside a float64 run from the same start and
-    batches. For an example: nnprec init train-stall > net.yaml
+    batches. A PyTorch model takes a few steps, which show what a long run will do. For an
+    example: nnprec init train-stall > net.yaml
     """
     _shown("train", model, **options)
 

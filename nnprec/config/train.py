@@ -26,7 +26,7 @@ _MAX_PROBES = 1_000_000
 _MAX_SAMPLINGS = 32
 
 _OWN_KEYS = {
-    "sgd": ("learning_rate", "momentum", "nesterov", "weight_decay"),
+    "sgd": ("learning_rate", "momentum", "nesterov", "weight_decay", "fused"),
     "adam": ("learning_rate", "betas", "eps", "weight_decay", "fused"),
     "adamw": ("learning_rate", "betas", "eps", "weight_decay", "fused"),
     "conjugate_gradient": (),
@@ -118,7 +118,7 @@ class OptimizerSettings(Section):
     betas: tuple[Decay, Decay] = Field((0.9, 0.999), description="Of adam: its moments' decay.")
     eps: Magnitude = Field(1e-8, description="Of adam: added to the step's denominator.")
     weight_decay: Magnitude | None = Field(None, description="Default: 0.01 for adamw, or else 0.")
-    fused: bool = Field(False, description="Of adam: one kernel, which stores only its results.")
+    fused: bool = Field(False, description="One kernel, which stores only its results.")
 
 
 class ParameterGroup(OptimizerSettings):
@@ -324,11 +324,32 @@ class TrainConfig(Section):
         """The loss scale of the first step."""
         return FIRST_DYNAMIC_SCALE if self.loss_scale == "dynamic" else self.loss_scale
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the optimiser reads one batch's gradient, just as the backward pass left it."""
+        summed = self.accumulate_steps > 1 or self.gradient_dtype != "storage"
+        return not (summed or self.max_grad_norm)
+
+    def refuse_idle_keys(self) -> None:
+        """For those that only together make no sense, whichever file or option gave each."""
+        if self.optimizer.type != "conjugate_gradient":
+            return
+        given = {
+            "accumulate_steps": self.accumulate_steps > 1,
+            "max_grad_norm": self.max_grad_norm,
+            "loss_scale": self.loss_scale == "dynamic",
+        }
+        if key := next(filter(given.get, given), None):
+            cause = f"'conjugate_gradient' cannot take `{key}: {getattr(self, key)}`"
+            raise self.mistake(key, cause, "its line search needs one batch's own gradient")
+
     def with_options(
         self, *, targets: object = None, learning_rate: object = None, **options: object
     ) -> Self:
         """`targets` is only a keyword of the API, and `learning_rate` is the optimiser's key."""
         config = super().with_options(**options)
+        if options.get("epochs") is not None:  # the option wins over the file's `steps` too
+            config = config.model_copy(update={"steps": None})
         if targets is not None:
             option = from_option("targets", "targets", targets)
             config = config.overridden(self.model_validate(option))

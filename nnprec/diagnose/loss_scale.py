@@ -36,6 +36,7 @@ _LEAST, _MOST = 2.0**-126, 2.0**127  # a scale is a float32
 _MARGIN = 1.125  # a simulated value may be this much larger than float64's
 _HALVINGS = 2  # of a largest scale that its simulation does not confirm
 _IDLE = 2.0**-20  # a least scale below this is no one's concern, and so is not confirmed
+_SPREAD = 2.0**10  # between a step's RMS and its least values that count, which a CPU may flush
 _ROOMY = 2.0**32  # a format with this much more range than another never runs out first
 _PROBE = 16  # the first probe puts a typical step this far under the normal numbers
 _TOLERATED = 2.0  # underflow may multiply a gradient's error by this, which costs 0.3 digits
@@ -100,15 +101,17 @@ class ScaleSurvey:
             if (least := self._least_scale(feed)) is None:
                 return None
             low = max(low, least)
-        return (low, self._high) if low <= self._high else None
+        return (low, self.high) if low <= self.high else None
 
     @property
-    def _high(self) -> float:
+    def high(self) -> float:
+        """The largest scale at which all the magnitudes so far fit."""
         return _power_below(max(self._highest, _LEAST))
 
     def _least_scale(self, feed: Feed) -> float | None:
         exact = self.exact_gradients(feed)
-        enough = _power_above(min(max(_LEAST, *self._normal_at.values(), 0.0), _MOST))
+        normal = max(self._normal_at.values(), default=0.0)
+        enough = _power_above(min(max(_SPREAD * normal, _LEAST), _MOST))
         if enough < _IDLE:
             return None if self._at_the_top(self._simulation, feed, {}) is None else enough
         if (ordinary := self._at_the_top(self._floorless(), feed, exact)) is None:
@@ -116,19 +119,17 @@ class ScaleSurvey:
         # A gradient that is all noise, since its true value is 0, has nothing to lose.
         unit = max((10**-format.digits for format in self._formats.values()), default=0.0)
         ordinary = {index: max(error, unit / 2) for index, error in ordinary.items() if error < 1}
-        scale = min(
-            _power_above(max(median(self._normal_at.values()) / _PROBE, _LEAST)), self._high
-        )
+        scale = min(_power_above(max(median(self._normal_at.values()) / _PROBE, _LEAST)), self.high)
         while (errors := self._errors(self._simulation, feed, scale, exact)) is not None:
             growth = max((errors[index] / error for index, error in ordinary.items()), default=1.0)
             if growth <= _TOLERATED:
                 return scale
-            if scale == self._high:  # the best that there is, unless it breaks a gradient
+            if scale == self.high:  # the best that there is, unless it breaks a gradient
                 broken = any(errors[i] > max(SMALL, _TOLERATED * x) for i, x in ordinary.items())
                 return None if broken else scale
             # Underflow's error adds to the ordinary one in squares.
             needed = math.sqrt((growth**2 - 1) / (_TOLERATED**2 - 1))
-            scale = min(_power_above(scale * needed), self._high)
+            scale = min(_power_above(scale * needed), self.high)
         return None
 
     def _floorless(self) -> Simulation:
@@ -141,7 +142,7 @@ class ScaleSurvey:
     ) -> dict[int, float] | None:
         """The errors at the largest scale, which it lowers if the simulation overflows there."""
         for _ in range(_HALVINGS + 1):
-            if (errors := self._errors(simulation, feed, self._high, exact)) is not None:
+            if (errors := self._errors(simulation, feed, self.high, exact)) is not None:
                 return errors
             self._highest /= 2
         return None

@@ -36,6 +36,9 @@ class Allowance(Enum):
     KERNEL_DRAWS = 1.5e8, ""  # a test suite asks for them thousands of times
     TOLERANCE = 1e8, ""  # for one simulated kernel, where an output has only a few values
     LIBRARY_ERRORS = 3e6, ""
+    TRAINING = 50 * SECOND, ""  # of a module's run, unless the user says how long it is
+    TRAINING_CHECKS = 1.5 * SECOND, ""  # for holding it against float64, and for trying a remedy
+    ACCUMULATION = 0.8 * SECOND, ""  # in one step; the report says what part was followed
     SEARCH = 2 * SECOND, ""  # for the input with the largest error
     PROOF = 12 * SECOND, ""  # a bound is then only looser
     TRIAL_PROOFS = 20 * SECOND, ""  # of all the runs that one search tries, once one has passed

@@ -65,9 +65,12 @@ def assumption_lines(
     if isinstance(report, Report):
         setup = [*_analysis(report, defaults, everything)]
     else:
+        length = counted(report.epochs, "epoch")
+        if report.is_module or report.steps % report.epochs:
+            length = counted(report.steps, "step")
         setup = [
             f"{counted(report.samples, 'sample')} in batches of {report.batch_size:,}; {defaults}"
-            f"{counted(report.epochs, 'epoch')} of {report.optimizer}."
+            f"{length} of {report.optimizer}."
         ]
     return [*settings, *setup, *(sentence(in_words(x)) for x in report.assumptions)]
 
@@ -209,6 +212,8 @@ def worded(report: Report | TrainingReport) -> dict[str, Any]:
     notes = [in_words(x, training) for x in report.assumptions]
     if isinstance(report, Report) and report.step:
         notes = [*_about_loss(report.step), *notes]
+    if isinstance(report, TrainingReport) and report.is_module:
+        notes = [f"The loss is {_LOSSES[report.loss]}.", *notes]
     return vars(report) | {"assumptions": notes}
 
 

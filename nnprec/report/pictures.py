@@ -30,7 +30,8 @@ from nnprec.report.inputs import erring_run, input_rows, input_share, needed_bit
 from nnprec.report.layers import block_names, choose_rows, pass_rows
 from nnprec.report.phrases import is_exact, title
 from nnprec.report.terminal import shortened
-from nnprec.report.training import curves
+from nnprec.report.training import curve_unit, curves
+from nnprec.report.updates import by_depth
 from nnprec.report.varied import VariedRun, series
 from nnprec.results import LayerResult, Report, Source
 
@@ -122,7 +123,46 @@ def training_pictures(report: TrainingReport) -> list[Picture]:
         "The loss on the whole training set, beside the float64 run (dashed). "
         "A cross marks the last finite loss of a run that diverges."
     )
-    return [_picture(caption, lambda figure: _losses(figure, report))]
+    painters = {
+        _losses: caption,
+        _trained_digits: "The digits that the gradients keep, from the first layer to the last. "
+        "A large model has each block's median.",
+        _lost_updates: "The updates that are too small to change their weight, and the weights "
+        "that never moved (dashed), from the first layer to the last.",
+    }
+    return [_picture(text, partial(x, report=report)) for x, text in painters.items()]
+
+
+def _trained_digits(figure: Figure, report: TrainingReport) -> None:
+    axes = _by_depth(figure, report)
+    for index, run in enumerate(report.runs):
+        digits = [row.median(lambda x: x.gradient_digits) for row in by_depth(run)[1]]
+        solid, _ = _line_styles(len(digits), {"color": f"C{index}", "clip_on": False})
+        axes.plot([math.nan if x is None else x for x in digits], label=run.dtype, **solid)
+    axes.set(ylabel="gradient digits", ylim=(0, 1.1 * max(axes.get_ylim()[1], 1)))
+    _add_legend(figure)
+
+
+def _lost_updates(figure: Figure, report: TrainingReport) -> None:
+    axes = _by_depth(figure, report)
+    for index, run in enumerate(report.runs):
+        rows = by_depth(run)[1]
+        lost = [row.share(lambda x: x.lost_updates) or 0.0 for row in rows]
+        still = [row.share(lambda x: x.never_moved) or 0.0 for row in rows]
+        solid, dashed = _line_styles(len(rows), {"color": f"C{index}", "clip_on": False})
+        axes.plot(lost, label=run.dtype, **solid)
+        axes.plot(still, alpha=0.6, **dashed)
+    axes.set(ylabel="lost updates", ylim=(0, 1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _add_legend(figure)
+
+
+def _by_depth(figure: Figure, report: TrainingReport) -> Axes:
+    axes, names = figure.subplots(), [group.name for group in by_depth(report.runs[0])[0]]
+    axes.set_xlim(-0.5, len(names) - 0.5)
+    axes.grid(axis="y")
+    _set_ticks(figure, axes, {i: names[i] for i in _starts(names, _most_ticks(figure))})
+    return axes
 
 
 def _digits(figure: Figure, report: Report) -> None:
@@ -428,22 +468,34 @@ def _value_ticks(figure: Figure, axes: Axes, place_of: dict[str, float]) -> None
 
 
 def _losses(figure: Figure, report: TrainingReport) -> None:
-    """Plots log10 on a linear axis, as a log axis overflows on a loss near 1e308."""
+    """Plots log10 on a linear axis, as a log axis overflows on a loss near 1e308.
+
+    A module's own loss may be negative, and its few steps are plotted as they are.
+    """
     axes = figure.subplots()
+
+    def height(loss: float | None) -> float:
+        if report.is_module:
+            return loss if loss is not None and abs(loss) < 1e300 else math.nan
+        return math.log10(loss) if loss else math.nan
+
     for index, (name, curve) in enumerate(curves(report)):
-        exponents = [math.log10(x) if x else math.nan for x in (*curve.losses, curve.final_loss)]
+        heights = [*map(height, (*curve.losses, curve.final_loss))]
         color = f"C{index - 1}" if index else "#1c2430"
         axes.plot(
-            exponents, "-" if index else "--", color=color, label=name, zorder=2 if index else 3
+            heights, "-" if index else "--", color=color, label=name, zorder=2 if index else 3
         )
         if epoch := curve.diverged_in_epoch:
-            axes.plot(epoch - 1, exponents[epoch - 1], "x", color=color, markersize=9)
-    low, high = axes.get_ylim()
-    digits = max(2, 1 - math.floor(math.log10(high - low)))
-    axes.yaxis.set_major_locator(MaxNLocator(8, integer=True))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{10 ** min(x, 308):.{digits}g}"))
+            axes.plot(epoch - 1, heights[epoch - 1], "x", color=color, markersize=9)
+    if not report.is_module:
+        low, high = axes.get_ylim()
+        digits = max(2, 1 - math.floor(math.log10(high - low)))
+        axes.yaxis.set_major_locator(MaxNLocator(8, integer=True))
+        axes.yaxis.set_major_formatter(
+            FuncFormatter(lambda x, _: f"{10 ** min(x, 308):.{digits}g}")
+        )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="epochs", ylabel=f"loss ({report.loss})")
+    axes.set(xlabel=f"{curve_unit(report)}s", ylabel=f"loss ({report.loss})")
     axes.grid(axis="y")
     _add_legend(figure)
 

@@ -1,10 +1,10 @@
-"""The report of `train`: the loss curves, the layers' gradients, and what the bootstrap found."""
+"""The report of `train`: the loss curves, the layers' gradients and updates, and any bootstrap."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from nnprec.errors import listed
+from nnprec.errors import counted, listed
 from nnprec.questions.train.results import (
     Advice,
     Curve,
@@ -35,10 +35,11 @@ from nnprec.report.findings import (
     root_cause,
     trouble,
 )
-from nnprec.report.phrases import MISSING, figure, inexact_cell, percent
+from nnprec.report.phrases import MISSING, figure, percent, sentence
 from nnprec.report.presentable import JunitCase, JunitSuite, Presentable, Record
+from nnprec.report.updates import layer_tables, outlook
 
-_LAYER_ROWS = 20
+_SOUND = ("learns", "too_short")
 _CURVE_STEPS = 8
 _SHORTEST_BAR = 0.05
 _LEAST_SPAN = math.log(10)  # the bars span at least a factor of 10, so a flat curve looks flat
@@ -56,14 +57,17 @@ class Training(Presentable, TrainingReport):
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [self._answer(run) for run in self.runs]
-        document += [Heading("Loss", f"{self.loss}, on the whole training set"), _loss_table(self)]
-        document.append(Gallery(self._pictures))
-        notices = []
+        if self.loss == "projection":
+            text = "No loss was given, so the module was trained on a random projection."
+            document.append(Answer(text, "warning"))
+        about = f"{self.loss}, on the whole training set"
+        if self.is_module:
+            about = "in float64, at the weights that the optimiser holds"
+        document += [Heading("Loss", about), _loss_table(self), Gallery(self._pictures)]
+        notices: list[Notice] = []
         for run in self.runs:
-            about = "gradients against float64's at the same weights"
-            document += [Heading(_label(run), about), _gradient_table(run, everything)]
-            folds = grouped(run.findings, lambda x: id(x) if everything else x.code).values()
-            notices += [_notice(run, findings) for findings in folds]
+            document += [*layer_tables(self, run, _label(run), everything), *outlook(self, run)]
+            notices += _notices(run, grouped(run.findings, id if everything else _kind).values())
         closing = assumptions(assumption_lines(self, everything), everything)
         return [*document, *_bootstrap_blocks(self), *notices, *closing]
 
@@ -92,31 +96,34 @@ class Training(Presentable, TrainingReport):
         digits = {x.name: f"{figure(x.gradient_digits)} gradient digits" for x in run.layers}
         answer = self._answer(run).text
         return [
-            JunitCase("(learns)", [] if run.outcome == "learns" else [answer], answer),
+            JunitCase("(learns)", [] if run.outcome in _SOUND else [answer], answer),
             *(JunitCase(name, texts, digits.get(name, "")) for name, texts in failures.items()),
         ]
 
     def _answer(self, run: TrainingRun) -> Answer:
-        verb, reference = run.outcome.replace("_", " "), self.reference
-        learns = run.outcome == "learns"
+        verb, reference, unit = run.outcome.replace("_", " "), self.reference, curve_unit(self)
+        sound = run.outcome in _SOUND
+        if run.outcome == "too_short":
+            verb = "shows no learning yet"
         if run.diverged_in_epoch:
-            text = f"{verb} in epoch {run.diverged_in_epoch:,}"
+            text = f"{verb} in {unit} {run.diverged_in_epoch:,}"
         else:
             text = f"{verb}: the loss goes from {number(run.losses[0])} to {number(run.final_loss)}"
+            if self.is_module:
+                text += f" in {counted(self.steps, 'step')}"
             if run.accuracy is not None:
                 text += f", with {percent(run.accuracy, 1)} accuracy"
             if run.outcome == "does_not_learn" and self.constant_loss is not None:
                 text += f"; the best constant answer has {number(self.constant_loss)}"
         if reference.diverged_in_epoch:
-            text += f"; float64 diverges in epoch {reference.diverged_in_epoch:,}."
+            text += f"; float64 diverges in {unit} {reference.diverged_in_epoch:,}."
         else:
             text += f"; float64 ends at {number(reference.final_loss)}."
         if cause := root_cause(run):
-            lead = "But it has" if learns else "Look first at"
+            lead = "But it has" if sound else "Look first at"
             text += f" {lead} {trouble(cause)} in {cause.layer}."
-        return Answer(
-            f"{_label(run)} {text}", ("warning" if cause else "good") if learns else "bad"
-        )
+        good = run.outcome == "learns" and not cause
+        return Answer(f"{_label(run)} {text}", "good" if good else "warning" if sound else "bad")
 
     def _pictures(self) -> Sequence[Picture]:
         from nnprec.report.pictures import training_pictures
@@ -128,15 +135,36 @@ def _label(run: TrainingRun) -> str:
     extras = []
     if run.master_weights != "storage":
         extras.append(f"{run.master_weights} master weights")
-    if run.loss_scale != 1:
+    if run.skipped_steps is not None:
+        extras.append("a dynamic loss scale")
+    elif run.loss_scale != 1:
         extras.append(f"a loss scale of {run.loss_scale:.12g}")
     return f"{run.label} with {listed(extras)}" if extras else run.label
 
 
-def _notice(run: TrainingRun, findings: Sequence[Advice]) -> Notice:
-    first, layers = findings[0], other_layers(findings)
-    others = listed(layers, limit=2) if layers else ""
-    return describe(first, f"{first.layer}, {run.dtype}", others, first.options)
+def _kind(finding: Advice) -> object:
+    return finding.code, finding.part, finding.severity
+
+
+def _notices(run: TrainingRun, folds: Iterable[Sequence[Advice]]) -> Iterator[Notice]:
+    """Many findings share a remedy. How to write it in PyTorch is said with the first."""
+    said = {""}
+    for findings in folds:
+        first, layers = findings[0], other_layers(findings)
+        others = listed(layers, limit=2) if layers else ""
+        plain = describe(first, f"{first.layer}, {run.dtype}", others, first.options)
+        lines = [*plain.lines]
+        if first.tried:
+            lines.append(sentence(first.tried))
+        if first.pytorch not in said:
+            lines.append(sentence(f"In PyTorch: {first.pytorch}"))
+        said.add(first.pytorch)
+        yield replace(plain, lines=lines)
+
+
+def curve_unit(report: TrainingReport) -> str:
+    """What the curves count."""
+    return "step" if report.is_module and report.steps == report.epochs else "epoch"
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -155,39 +183,23 @@ def _loss_table(report: TrainingReport) -> TableBlock:
     ends = [curve.diverged_in_epoch or report.epochs for _, curve in curves(report)]
     even = (round(max(ends) * step / _CURVE_STEPS) for step in range(_CURVE_STEPS))
     epochs = sorted({*even, *ends})
-    logs = [math.log(loss) for _, line in lines for epoch in epochs if (loss := line[epoch])]
+    shown = [loss for _, line in lines for epoch in epochs if (loss := line[epoch])]
+    has_bars = min(shown, default=0) >= 0  # a module's own loss may be negative
+    logs = [*map(math.log, shown)] if has_bars else []
     high = max(logs, default=0.0)
     low = min([*logs, high - _LEAST_SPAN])
 
     def cell(loss: float | None) -> Cell:
         if loss is None:
             return Cell("diverged", "bad", 0.0)
+        if not has_bars:
+            return Cell(number(loss))
         height = max((math.log(loss) - low) / (high - low), _SHORTEST_BAR) if loss else 0.0
         return Cell(number(loss), bar=height)
 
     losses = (Column(name, [cell(line[x]) for x in epochs]) for name, line in lines)
-    return TableBlock([Column("epochs", [Cell(f"{epoch:,}") for epoch in epochs]), *losses])
-
-
-def _gradient_table(run: TrainingRun, everything: bool) -> TableBlock:
-    """Of a deep network, it shows layers spread evenly from the first to the last."""
-    layers, last = run.layers, len(run.layers) - 1
-    if len(layers) > _LAYER_ROWS and not everything:
-        layers = [layers[round(last * row / (_LAYER_ROWS - 1))] for row in range(_LAYER_ROWS)]
-    rms = (MISSING if x.gradient_rms is None else f"{x.gradient_rms:.1e}" for x in layers)
-    columns = [
-        Column("layer", [Cell(x.name) for x in layers], "name"),
-        Column("gradient RMS", [*map(Cell, rms)]),
-        Column("digits", [inexact_cell(x.gradient_digits) for x in layers]),
-        Column("underflow", [_share(x.gradient_underflow) for x in layers]),
-        Column("lost updates", [_share(x.lost_updates) for x in layers]),
-        Column("digits if scaled", [inexact_cell(x.scaled_gradient_digits) for x in layers]),
-    ]
-    return TableBlock(columns if run.tried_loss_scale else columns[:-1])
-
-
-def _share(share: float) -> Cell:
-    return Cell(percent(share), "warning" if share >= 0.5 else "plain")
+    counts = Column(f"{curve_unit(report)}s", [Cell(f"{epoch:,}") for epoch in epochs])
+    return TableBlock([counts, *losses])
 
 
 def _bootstrap_blocks(report: TrainingReport) -> Document:

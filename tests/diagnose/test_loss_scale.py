@@ -52,7 +52,7 @@ def test_the_ends_are_safe_in_pytorch_and_little_more_is(gain):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 def test_formats_with_float32s_range_take_any_scale_in_use(dtype):
     low, high = found_range(dtype)
-    assert (low < 2**-100, high > 2**100) == (True, True)
+    assert (low < 2**-80, high > 2**100) == (True, True)
 
 
 def test_no_scale_is_safe_where_the_forward_pass_overflows():

@@ -235,6 +235,8 @@ class TorchLowering(Importer):
             self.add_constant(own or name, Constant.of(stored))
             self.values[name] = self.values.pop(own or name)
             self._names.add(own)
+            node = self.values[name].tensor.node  # an optimiser works in the parameter's own type
+            self.builder.nodes[node.index] = replace(node, attrs={**node.attrs, "formats": formats})
             return
         if own in (TARGETS, LOSS_SCALE):
             x = self.builder.given(own, result.shape, integer=not is_float(result.dtype))

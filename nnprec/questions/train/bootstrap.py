@@ -12,9 +12,10 @@ from nnprec.data.draws import generator
 from nnprec.errors import UserError, nearest
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import stream_key
+from nnprec.questions.train.loop import steps
 from nnprec.questions.train.objective import VALUES_AT_ONCE, Objective
-from nnprec.questions.train.optimizers import make_optimizer, steps, steps_in_epoch
-from nnprec.questions.train.problem import TrainingProblem
+from nnprec.questions.train.optimizers import make_optimizer
+from nnprec.questions.train.problem import NetworkProblem, TrainingProblem
 from nnprec.questions.train.results import Difference, ReplicateMean, Resampling, TrainingRun
 
 
@@ -22,7 +23,7 @@ from nnprec.questions.train.results import Difference, ReplicateMean, Resampling
 class Sampling:
     """A way to resample the training set, with replacement and at its own size."""
 
-    problem: TrainingProblem
+    problem: NetworkProblem
     proportions: tuple[float, ...] | None = None
 
     def draw(self, replicate: int) -> Array:
@@ -41,7 +42,7 @@ class Sampling:
 
 def samplings(problem: TrainingProblem) -> list[Sampling]:
     """The set as it is, and then with each of the user's class shares."""
-    if not (config := problem.train.bootstrap):
+    if not (config := problem.train.bootstrap) or not isinstance(problem, NetworkProblem):
         return []
     found = [Sampling(problem)]
     for given in config.proportions:
@@ -88,13 +89,12 @@ def resample(
     objective: Objective, sampling: Sampling, progress: Callable[[int, int], None]
 ) -> Resampling:
     """Every replicate starts from the same weights. Small ones advance side by side."""
-    problem = objective.problem
+    problem = sampling.problem
     assert problem.train.bootstrap
-    replicates, length = problem.train.bootstrap.replicates, steps_in_epoch(problem)
-    length *= problem.train.epochs
+    replicates, length = problem.train.bootstrap.replicates, problem.steps
     at_once = max(1, VALUES_AT_ONCE // (problem.graph(problem.rows).values + problem.count))
-    if problem.train.optimizer.type == "conjugate_gradient":  # each has its own line search
-        at_once = 1
+    if problem.train.optimizer.type == "conjugate_gradient" or objective.is_dynamic:
+        at_once = 1  # each has its own line search, or its own scale
     losses: list[float] = []
     correct: list[Array] = []
     for first in range(0, replicates, at_once):
@@ -141,7 +141,7 @@ def differences(runs: Sequence[TrainingRun]) -> Iterator[Difference]:
                     )
 
 
-def _correct(problem: TrainingProblem, classes: Array) -> Array:
+def _correct(problem: NetworkProblem, classes: Array) -> Array:
     """How many samples of each class are classified correctly."""
     assert problem.labels is not None
     return np.bincount(problem.labels[classes == problem.labels], minlength=problem.classes)

@@ -14,12 +14,12 @@ from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.float64 import lift
-from nnprec.numerics.formats import INT32, parse_format
+from nnprec.numerics.formats import FLOAT32, INT32, parse_format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import Table, build_table, resolve_layers
-from nnprec.questions.train.problem import Params, TrainingBatch, TrainingProblem
+from nnprec.questions.train.problem import NetworkProblem, Params, TrainingBatch, TrainingProblem
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.runner import ReferenceRunner
 
@@ -30,10 +30,10 @@ _IN_FLOAT64 = Precision({"dtype": FLOAT64.name})
 
 @dataclass(frozen=True)
 class Score:
-    """On the whole training set: the precision's own outputs, judged in float64."""
+    """On the whole training set, in float64: of a network's outputs, or a module's weights."""
 
     loss: Array
-    classes: Array | None  # the network's pick for each sample
+    classes: Array | None = None  # the network's pick for each sample
 
 
 class Objective:
@@ -48,22 +48,28 @@ class Objective:
     ) -> None:
         self.problem, self.precision, self.loss_scale = problem, precision, loss_scale
         self.underflow = underflow
-        graph = problem.graph(problem.rows).graph
-        self.keys = resolve_layers(graph, precision or _IN_FLOAT64)
-        master = problem.train.master_weights if precision else "storage"
-        self.storage: dict[str, Rounding] = {}
-        self.master: dict[str, Rounding] = {}
-        for name, layer in problem.layer_of.items():
-            keys = self.keys[layer]
-            self.storage[name] = keys.storing(keys.storage)
-            self.master[name] = keys.computing(
-                keys.storage if master == "storage" else parse_format(master)
-            )
-        if precision and any(keys.dot_accumulate == INT32 for keys in self.keys):
+        graph, holders = problem.graph(problem.rows).graph, problem.holders
+        with_holders = replace(graph, layers=(*graph.layers, *holders.values()))
+        layers = resolve_layers(with_holders, precision or _IN_FLOAT64)
+        self.keys = dict(zip(holders, layers[len(graph.layers) :], strict=True))
+        self.storage = {name: keys.storing(keys.storage) for name, keys in self.keys.items()}
+        self.master = self.roundings(problem.train.master_weights)
+        self.sums = self.roundings(problem.train.gradient_dtype)  # of gradients, over batches
+        if precision and any(keys.dot_accumulate == INT32 for keys in layers):
             cause = f"{precision.dtype} cannot be trained with exact integer sums"
             raise UserError(cause, hint="--set accumulate=float32 trains on its rounded operands")
         self.float64: Objective = Objective(problem) if precision else self
         self._simulations: dict[int, Simulation] = {}
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether the loss scale follows the gradients. float64 needs none."""
+        return self.precision is not None and self.problem.train.loss_scale == "dynamic"
+
+    def roundings(self, format: str) -> dict[str, Rounding]:
+        """Of an array in this format beside each parameter. In float64, none is narrower."""
+        own = None if format == "storage" or not self.precision else parse_format(format)
+        return {name: keys.computing(own or keys.storage) for name, keys in self.keys.items()}
 
     def held(self, weights: Params, seed: int) -> dict[str, Array]:
         """Any weights, in the format that the optimiser holds them in."""
@@ -83,15 +89,13 @@ class Objective:
     def feed(self, weights: Params, batch: TrainingBatch, scale: float = 1.0) -> dict[int, Array]:
         step = self.problem.graph(batch.rows)
         return {
+            **batch.given,
             **{index: weights[name] for name, index in step.weights.items()},
-            step.inputs: batch.inputs,
-            step.targets: batch.targets,
             step.scale: np.asarray(scale, np.float64),
         }
 
     def loss(self, weights: Params, batch: TrainingBatch) -> Array:
-        loss = self.problem.graph(batch.rows).loss
-        return lift(self._value(loss, self.feed(weights, batch), batch)[..., 0])
+        return self._loss(self.feed(weights, batch), batch)
 
     def gradient(self, weights: Params, batch: TrainingBatch, scale: float) -> Params:
         """Of the loss times `scale`, in each layer's storage format."""
@@ -104,6 +108,10 @@ class Objective:
     def score(self, weights: Params, runs: tuple[int, ...] = ()) -> Score:
         """`runs` is the shape of the weights' leading axes."""
         problem = self.problem
+        if not isinstance(problem, NetworkProblem):
+            # In a few steps the loss may fall by less than a narrow forward pass could show.
+            each = (problem.batch(np.array([i])) for i in range(problem.count))
+            return Score(np.mean([self.float64.loss(weights, batch) for batch in each], 0))
         whole = problem.count - problem.count % problem.rows
         batches = np.arange(whole).reshape(-1, *(1,) * len(runs), problem.rows)
         at_once = max(
@@ -116,13 +124,17 @@ class Objective:
         classes: list[Array] = []
         for number, samples in enumerate(groups):
             batch = problem.batch(samples, stream_key(problem.config.seed, number))
-            step = problem.graph(batch.rows)
-            output = self._value(step.output, self.feed(weights, batch), batch)
-            given = {step.output: output, step.targets: batch.targets}
-            losses = self.float64._value(step.loss, given, batch)
-            loss += (losses[..., 0] * (batch.rows / problem.count)).sum(0)
+            scored = problem.scored(batch.rows)
+            output = self._value(scored, self.feed(weights, batch), batch)
+            losses = self.float64._loss({**batch.given, scored: output}, batch)
+            loss += (losses * (batch.rows / problem.count)).sum(0)
             classes.extend(problem.classify(output))
         return Score(loss, None if problem.labels is None else np.concatenate(classes, len(runs)))
+
+    def _loss(self, given: dict[int, Array], batch: TrainingBatch) -> Array:
+        step = self.problem.graph(batch.rows)
+        loss = lift(self._value(step.loss, given, batch))
+        return loss.reshape(loss.shape[: loss.ndim - len(step.graph.nodes[step.loss].shape)])
 
     def _value(self, index: int, given: dict[int, Array], batch: TrainingBatch) -> Array:
         return self.simulation(batch.rows).compute(given, [index], batch.seed)[index]
@@ -130,8 +142,7 @@ class Objective:
     def _noise_reaction(self, weights: Params, batch: TrainingBatch, scale: float) -> Params:
         """The mean of z (L(w + std z) - L(w - std z)) / (2 std), over standard normal z."""
         probes, std = self.problem.train.gradient.probes, self.problem.train.gradient.std
-        runs = batch.inputs.size // (batch.rows * int(np.prod(self.problem.shape)))
-        at_once = max(1, VALUES_AT_ONCE // (self.problem.graph(batch.rows).values * runs))
+        at_once = max(1, VALUES_AT_ONCE // (self.problem.graph(batch.rows).values * batch.runs))
         totals = {name: np.zeros(value.shape) for name, value in weights.items()}
         for first in range(0, probes, at_once):
             count, seed = min(at_once, probes - first), stream_key(batch.seed, first)
@@ -153,9 +164,15 @@ class Objective:
 
 def _rounded(arrays: Params, roundings: dict[str, Rounding], seed: int) -> dict[str, Array]:
     return {
-        name: round_array(array, roundings[name], Stream(stream_key(seed, number)))
+        name: rounded(array, roundings[name], stream_key(seed, number))
         for number, (name, array) in enumerate(arrays.items())
     }
+
+
+def rounded(values: Array, rounding: Rounding, seed: int) -> Array:
+    """In float32 if that holds the format, to spare memory."""
+    narrow = FLOAT32.holds(rounding.format) and not rounding.format.fixed
+    return round_array(values, rounding, Stream(seed), np.float32 if narrow else np.float64)
 
 
 class _PlainFloat64(Simulation):

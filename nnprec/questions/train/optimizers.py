@@ -1,175 +1,221 @@
-"""How weights change: gradient descent with momentum, Adam and conjugate gradient, and their loop.
-
-An optimiser's rule is an elementwise graph, so that its steps round like any others.
-"""
+"""How weights change: SGD, Adam and AdamW as PyTorch computes them, and conjugate gradient."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from nnprec.config import train
-from nnprec.data.draws import generator
-from nnprec.engine.program import Program
-from nnprec.graph.builder import Builder
-from nnprec.graph.nodes import Role
+from nnprec.config.train import OptimizerConfig
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import stream_key
-from nnprec.precision.keys import Precision
-from nnprec.questions.train.objective import Objective, simulation_of
-from nnprec.questions.train.problem import Params, TrainingBatch, TrainingProblem
+from nnprec.questions.train.elementwise import Elementwise, Tensors, alpha, stored
+from nnprec.questions.train.objective import Objective
+from nnprec.questions.train.problem import Params, TrainingBatch
 
-Tensors = Sequence[Tensor]
-# (gradient, state, this step's scalars) -> (fall, new state). The new weight is weight - fall.
-UpdateRule = Callable[[Tensor, Tensors, Tensors], tuple[Tensor, Tensors]]
-State = Mapping[str, Sequence[Array]]
+State = dict[str, Sequence[Array]]
 
 # Conjugate gradient's line search brackets the least loss, and then fits parabolas.
 _GROWTH, _MOST_TRIES = 4.0, 24  # to widen or narrow the bracket
 _MOST_PARABOLAS, _CLOSE_ENOUGH = 4, 0.01  # of the length
 
 
+class _Moved(NamedTuple):
+    """What an optimiser's rule gives. The new weight is weight - fall."""
+
+    weight: Tensor
+    fall: Tensor
+    state: Tensors
+    decay: Tensor | None = None  # what weight decay changed, where it is stored by itself
+
+
 @dataclass(frozen=True)
 class UpdateResult:
     weights: Params
     state: State
-    falls: Params  # what was subtracted from each weight, before the result was rounded
+    # The rest is only for a run in some precision.
+    falls: Params = field(
+        default_factory=dict
+    )  # what was subtracted, before the result was rounded
+    undecayed: Params = field(default_factory=dict)  # where weight decay changed nothing
 
 
 class _Update:
     """One kernel for each parameter. It stores weights and state in the master format."""
 
-    def __init__(
-        self, objective: Objective, rule: UpdateRule, states: int, numbers: int = 0
-    ) -> None:
-        self.states = states
+    def __init__(self, optimizer: "Optimizer") -> None:
+        objective, self.states = optimizer.objective, optimizer.states
+        self._simulated = objective.precision is not None
+        # Clipping comes after the loss scale is taken out again.
+        scaled = objective.loss_scale != 1 or objective.is_dynamic
+        self._unscales = scaled and not objective.problem.train.max_grad_norm
+        read = objective.storage if objective.problem.train.is_plain else objective.master
         self._kernels = {
-            name: _UpdateKernel(objective, name, rule, states, numbers) for name in objective.master
+            name: Elementwise(
+                objective,
+                name,
+                partial(self._formula, optimizer, optimizer.settings[name]),
+                held=[master, read[name], *[master] * self.states],
+                numbers=optimizer.scalars + self._unscales,
+            )
+            for name, master in objective.master.items()
         }
+
+    def _formula(
+        self, optimizer: "Optimizer", settings: OptimizerConfig, arrays: Tensors, numbers: Tensors
+    ) -> Tensors:
+        weight, gradient, *state = arrays
+        if self._unscales:
+            gradient, numbers = gradient * numbers[-1], numbers[:-1]
+        moved = optimizer.rule(settings, weight, gradient, state, numbers)
+        results = [stored(moved.weight - moved.fall), *moved.state]
+        if self._simulated:
+            results += [moved.fall] if moved.decay is None else [moved.fall, moved.decay]
+        return results
 
     def at_rest(self, weights: Params) -> State:
         return {name: [np.zeros_like(value)] * self.states for name, value in weights.items()}
 
     def __call__(
-        self, weights: Params, gradient: Params, state: State, numbers: Sequence[float], seed: int
+        self,
+        weights: Params,
+        gradient: Params,
+        state: State,
+        numbers: Mapping[str, Sequence[float]],
+        scale: float,
+        seed: int,
     ) -> UpdateResult:
-        new_weights, new_state, falls = {}, {}, {}
-        scalars = [np.asarray(number) for number in numbers]
+        """Empties `state` as it goes, so that the old and the new are never both whole."""
+        new_weights, new_state, falls, undecayed = {}, State(), {}, {}
         for position, (name, kernel) in enumerate(self._kernels.items()):
-            # A dense layer's gradient is a transposed view. Taking every array in that memory
-            # order spares a slow copy here, and another in the next forward pass.
-            axes = np.argsort(gradient[name].strides)[::-1]
-            arrays = [x.transpose(axes) for x in (weights[name], gradient[name], *state[name])]
-            given = dict(zip(kernel.leaves, [*arrays, *scalars], strict=True))
-            values = kernel.simulation.compute(given, kernel.results, stream_key(seed, position))
-            back = np.argsort(axes)
-            new_weights[name], falls[name], *rest = (
-                values[i].transpose(back) for i in kernel.results
-            )
-            new_state[name] = rest
-        return UpdateResult(new_weights, new_state, falls)
-
-
-class _UpdateKernel:
-    """Updates one number. The engine takes a parameter's elements as stacked evaluations."""
-
-    def __init__(
-        self, objective: Objective, name: str, rule: UpdateRule, states: int, numbers: int
-    ) -> None:
-        builder, master = Builder(), objective.master[name]
-        roundings = [master, objective.storage[name], *[master] * states]
-        with builder.layer(name, "update"):
-            # These need no cast, because they come already rounded.
-            weight, gradient, *state = arrays = [builder.emit("input", (), ()) for _ in roundings]
-            scalars = [
-                builder.cast(builder.emit("input", (), ()), Role.CONSTANT) for _ in range(numbers)
-            ]
-            if objective.loss_scale != 1:
-                gradient = gradient * (1 / Fraction(objective.loss_scale))
-            fall, new_state = rule(gradient, state, scalars)
-            results = [builder.result(weight - fall), fall, *new_state]
-        self.leaves = [x.node.index for x in arrays] + [x.node.args[0] for x in scalars]
-        self.results = [x.node.index for x in results]
-        program = Program(builder.finish({str(i): x for i, x in enumerate(results)}))
-        held = dict(zip(self.leaves, roundings, strict=False))
-        self.simulation = simulation_of(program, _precision(objective, name), held)
-
-
-def _precision(objective: Objective, name: str) -> Precision | None:
-    """The layer's own arithmetic, unless the optimiser keeps its weights in another format."""
-    if objective.precision is None:
-        return None
-    keys, master = objective.keys[objective.problem.layer_of[name]], objective.master[name]
-    own = {"compute": keys.compute.name} if master.format == keys.storage else {}
-    return Precision(
-        {
-            "storage": master.format.name,
-            "rounding": master.mode,
-            "overflow": "saturate" if master.saturate else "ieee",
-            "subnormals": "flush" if master.flush else "keep",
-            **own,
-        }
-    )
+            arrays = [weights[name], gradient[name], *state.pop(name)]
+            own = [*numbers[name], 1 / scale] if self._unscales else numbers[name]
+            new_weights[name], *rest = kernel(arrays, own, stream_key(seed, position), like=1)
+            new_state[name], details = rest[: self.states], rest[self.states :]
+            if details:
+                falls[name] = details[0]
+            if details[1:]:
+                undecayed[name] = details[1] == 0
+        return UpdateResult(new_weights, new_state, falls, undecayed)
 
 
 class Optimizer(ABC):
     states = 0  # how many arrays it keeps for each parameter
-    numbers = 0  # how many scalars its rule takes anew at each step
+    scalars = 0  # how many numbers its rule takes anew at each step
 
-    def __init__(self, objective: Objective, config: train.OptimizerConfig) -> None:
-        self.objective, self.config = objective, config
-        self.update = _Update(objective, self.rule, self.states, self.numbers)
+    def __init__(self, objective: Objective) -> None:
+        self.objective, config = objective, objective.problem.train.optimizer
+        self.settings = {name: config.of(name) for name in objective.master}
+        self.update = _Update(self)
 
     @abstractmethod
-    def rule(self, gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
-        """What to subtract from the weight, and the new state."""
+    def rule(
+        self,
+        settings: OptimizerConfig,
+        weight: Tensor,
+        gradient: Tensor,
+        state: Tensors,
+        numbers: Tensors,
+    ) -> _Moved: ...
+
+    def numbers(self, settings: OptimizerConfig, number: int) -> Sequence[float]:
+        return ()
 
     def step(
-        self, weights: Params, gradient: Params, state: State, batch: TrainingBatch, number: int
+        self,
+        weights: Params,
+        gradient: Params,
+        state: State,
+        batch: TrainingBatch,
+        number: int,
+        scale: float = 1.0,
     ) -> UpdateResult:
-        """`number` counts the steps from 1."""
-        return self.update(weights, gradient, state, (), batch.seed)
+        """`number` counts the steps from 1. The gradient is that of the loss times `scale`."""
+        numbers = {name: self.numbers(each, number) for name, each in self.settings.items()}
+        return self.update(weights, gradient, state, numbers, scale, batch.seed)
+
+    def _with_decay(
+        self, settings: OptimizerConfig, weight: Tensor, gradient: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradient with the weight's own term, and what that changed."""
+        if not settings.decay:
+            return gradient, None
+        if settings.fused:
+            return gradient + weight * settings.decay, None
+        total = stored(gradient + weight * alpha(self.objective, weight, settings.decay))
+        return total, total - stored(gradient)
 
 
 class _Descent(Optimizer):
-    def rule(self, gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
-        return gradient * self.config.rate, ()
-
-
-class _Momentum(Optimizer):
     """PyTorch's form: v = momentum v + gradient, then w = w - rate v."""
 
-    states = 1
+    def __init__(self, objective: Objective) -> None:
+        config = objective.problem.train.optimizer
+        self.states = int(any(each.momentum for each in (config, *config.groups)))
+        super().__init__(objective)
 
-    def rule(self, gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
-        velocity = _stored(state[0] * self.config.momentum + gradient)
-        return velocity * self.config.rate, [velocity]
+    def rule(
+        self,
+        settings: OptimizerConfig,
+        weight: Tensor,
+        gradient: Tensor,
+        state: Tensors,
+        numbers: Tensors,
+    ) -> _Moved:
+        def factor(value: float) -> Tensor | float:
+            return value if settings.fused else alpha(self.objective, weight, value)
+
+        gradient, decay = self._with_decay(settings, weight, gradient)
+        if not settings.momentum:
+            return _Moved(weight, gradient * factor(settings.rate), state, decay)
+        kept = state[0] * settings.momentum
+        # A YAML network's plain momentum is one kernel. PyTorch's is mul_ and then add_.
+        plain = not (self.objective.problem.is_module or settings.decay or settings.nesterov)
+        velocity = (kept if plain or settings.fused else stored(kept)) + gradient
+        new_state = [stored(velocity)]
+        way = velocity if settings.fused else new_state[0]
+        if settings.nesterov:
+            way = gradient + way * factor(settings.momentum)
+            way = way if settings.fused else stored(way)
+        return _Moved(weight, way * factor(settings.rate), new_state, decay)
 
 
 class _Adam(Optimizer):
     """PyTorch's default: a chain of tensor operations, each stored in the weights' format."""
 
-    states = numbers = 2
+    states = scalars = 2
 
-    def rule(self, gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
-        (first, second), (rate, correction) = self.config.betas, numbers
-        mean = _stored(state[0] + (gradient - state[0]) * (1 - first))
-        square = _stored(_stored(state[1] * second) + gradient * (1 - second) * gradient)
-        root = _stored(_stored(square.apply("sqrt")) / correction)
-        denominator = _stored(root + self.config.eps)  # in float16, 0 + 1e-8 is 0
-        return mean / denominator * rate, [mean, square]
+    def rule(
+        self,
+        settings: OptimizerConfig,
+        weight: Tensor,
+        gradient: Tensor,
+        state: Tensors,
+        numbers: Tensors,
+    ) -> _Moved:
+        def result(x: Tensor) -> Tensor:
+            return x if settings.fused else stored(x)
 
-    def step(
-        self, weights: Params, gradient: Params, state: State, batch: TrainingBatch, number: int
-    ) -> UpdateResult:
-        first, second = (1 - beta**number for beta in self.config.betas)
-        numbers = (self.config.rate / first, math.sqrt(second))
-        return self.update(weights, gradient, state, numbers, batch.seed)
+        (first, second), (rate, correction), decay = settings.betas, numbers, None
+        if settings.type == "adam":
+            gradient, decay = self._with_decay(settings, weight, gradient)
+        elif settings.decay:
+            shrunk = result(weight * (1 - settings.rate * settings.decay))
+            weight, decay = shrunk, None if settings.fused else weight - shrunk
+        mean = result(state[0] + (gradient - state[0]) * (1 - first))
+        square = result(result(state[1] * second) + gradient * (1 - second) * gradient)
+        root = result(result(square.apply("sqrt")) / correction)
+        denominator = result(root + settings.eps)  # in float16, 0 + 1e-8 is 0
+        new_state = [stored(mean), stored(square)] if settings.fused else [mean, square]
+        return _Moved(weight, mean / denominator * rate, new_state, decay)
+
+    def numbers(self, settings: OptimizerConfig, number: int) -> Sequence[float]:
+        first, second = (1 - beta**number for beta in settings.betas)
+        return settings.rate / first, math.sqrt(second)
 
 
 class _ConjugateGradient(Optimizer):
@@ -179,15 +225,28 @@ class _ConjugateGradient(Optimizer):
     """
 
     states = 1
-    numbers = 2
+    scalars = 2
 
-    def rule(self, gradient: Tensor, state: Tensors, numbers: Tensors) -> tuple[Tensor, Tensors]:
+    def rule(
+        self,
+        settings: OptimizerConfig,
+        weight: Tensor,
+        gradient: Tensor,
+        state: Tensors,
+        numbers: Tensors,
+    ) -> _Moved:
         gamma, length = numbers
-        uphill = _stored(gradient + state[0] * gamma)
-        return uphill * length, [uphill]
+        uphill = stored(gradient + state[0] * gamma)
+        return _Moved(weight, uphill * length, [uphill])
 
     def step(
-        self, weights: Params, gradient: Params, state: State, batch: TrainingBatch, number: int
+        self,
+        weights: Params,
+        gradient: Params,
+        state: State,
+        batch: TrainingBatch,
+        number: int,
+        scale: float = 1.0,
     ) -> UpdateResult:
         slope = _vector(gradient[name] for name in weights)
         if number == 1:
@@ -195,7 +254,8 @@ class _ConjugateGradient(Optimizer):
         gamma = float((slope - self.previous) @ slope / (self.previous @ self.previous))
 
         def moved(length: float) -> UpdateResult:
-            return self.update(weights, gradient, state, (gamma, length), batch.seed)
+            numbers = dict.fromkeys(weights, (gamma, length))
+            return self.update(weights, gradient, dict(state), numbers, scale, batch.seed)
 
         uphill = moved(0.0).state
         if not 0 < _vector(uphill[name][0] for name in weights) @ slope < math.inf:
@@ -211,15 +271,11 @@ def _vector(arrays: Iterable[Array]) -> Array:
     return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
 
 
-def _stored(x: Tensor) -> Tensor:
-    return x.builder.result(x)
-
-
 def make_optimizer(objective: Objective) -> Optimizer:
     config = objective.problem.train.optimizer
-    if config.type == "sgd":
-        return (_Momentum if config.momentum else _Descent)(objective, config)
-    return (_Adam if config.type == "adam" else _ConjugateGradient)(objective, config)
+    if config.is_adam:
+        return _Adam(objective)
+    return _Descent(objective) if config.type == "sgd" else _ConjugateGradient(objective)
 
 
 def line_search(loss_at: Callable[[float], float], guess: float) -> float:
@@ -260,43 +316,3 @@ def line_search(loss_at: Callable[[float], float], guess: float) -> float:
             best, vertex = vertex, best
         low, high = (vertex, high) if vertex < best else (low, vertex)
     return best
-
-
-@dataclass(frozen=True)
-class TrainingStep:
-    number: int  # steps and epochs count from 1
-    epoch: int
-    batch: TrainingBatch
-    weights: Params  # before the update
-    gradient: Params  # times the loss scale
-    update: UpdateResult
-
-
-def steps_in_epoch(problem: TrainingProblem) -> int:
-    return math.ceil(problem.count / problem.rows)
-
-
-def steps(optimizer: Optimizer, samples: Array, seed: int) -> Iterator[TrainingStep]:
-    """The last axis of `samples` lists a run's training set. Any other axes stack runs.
-
-    The batches depend on it and on the seed alone, so that all precisions see the same ones.
-    """
-    objective, problem = optimizer.objective, optimizer.objective.problem
-    weights: Params = {
-        name: np.broadcast_to(value, samples.shape[:-1] + value.shape)
-        for name, value in objective.held(problem.start, problem.config.seed).items()
-    }
-    state, number = optimizer.update.at_rest(weights), 0
-    for epoch in range(1, problem.train.epochs + 1):
-        order = samples
-        if problem.train.shuffle and problem.rows < problem.count:
-            order = samples[..., generator(seed, "order", epoch).permutation(problem.count)]
-        for first in range(0, problem.count, problem.rows):
-            number += 1
-            batch = problem.batch(
-                order[..., first : first + problem.rows], stream_key(seed, number)
-            )
-            gradient = objective.gradient(weights, batch, objective.loss_scale)
-            update = optimizer.step(weights, gradient, state, batch, number)
-            yield TrainingStep(number, epoch, batch, weights, gradient, update)
-            weights, state = update.weights, update.state

@@ -1,81 +1,147 @@
-"""What is trained on what: the network, its first weights, the samples and their targets.
+"""What is trained on what: the network, its first weights, its batches, and for how many steps."""
 
-A step of training is one graph, so it is simulated, scaled and diagnosed like any other.
-"""
-
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import ClassVar, Self
 
 import numpy as np
 
 from nnprec.config.file import Config
-from nnprec.config.layers import Dropout, Softmax
 from nnprec.config.train import TrainConfig
 from nnprec.data.draws import generator
 from nnprec.data.targets import load_targets
-from nnprec.engine.model import Model
-from nnprec.engine.program import Program
+from nnprec.engine.effort import Allowance, affordable
+from nnprec.engine.model import TARGETS, Model
 from nnprec.errors import UserError
 from nnprec.frontends.job import Job
 from nnprec.frontends.yaml import build_network
-from nnprec.frontends.yaml.steps import flatten
-from nnprec.graph.backward import backward
-from nnprec.graph.builder import Builder
-from nnprec.graph.nodes import INPUT_LAYER, Graph, Node, Role
+from nnprec.frontends.yaml import step as yaml_step
+from nnprec.graph.nodes import INPUT_LAYER, Layer
 from nnprec.graph.noise import noises_of
-from nnprec.graph.primitives import Kind
-from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Array
-from nnprec.ops import losses
+from nnprec.numerics.float64 import lift
+from nnprec.precision.keys import DECLARED
+from nnprec.questions.train.step_graph import StepGraph, differentiated
+from nnprec.results import LossKind
 
 # An array for each parameter, by name. Extra leading axes, here and in a batch, stack several runs.
 Params = Mapping[str, Array]
 
 _MAX_VALUES = 2**32  # in the training set, and in the graph of one step
-
-_RUNNING = (".running_mean", ".running_var")  # as a state dict names them
-_STATISTICS = (*_RUNNING, ".mean", ".std")
-_UNTRAINED = (*_STATISTICS, ".constant")
+_SAMPLED_STEPS = 20  # of a run, at which it is held against float64
+_FEW_STEPS, _FEWEST_STEPS = 10, 3  # of a module, by default
 
 
 @dataclass(frozen=True)
 class TrainingBatch:
-    inputs: Array
-    targets: Array
+    given: Mapping[int, Array]  # the step's inputs, but for the weights and the loss scale
     rows: int
     seed: int = 0  # of stochastic rounding, and of the noise that `snr` injects
+    runs: int = 1  # that it stacks
 
 
-class TrainingProblem:
+class TrainingProblem(ABC):
     """Checks all that the user gave before any kernel is loaded, so that mistakes show at once."""
+
+    is_module: ClassVar[bool]  # whose few steps stand for a long run
+    count: int  # of the things that batches are made of
+    rows: int  # of those, in one batch
+    samples: int
+    batch_size: int
+    loss: LossKind
+    start: Params
+    holders: dict[str, Layer]  # each parameter's layer or module, whose formats are its own
+    chose_steps = False  # nnprec did, since the user did not say how long to train
+    labels: Array | None = None  # each sample's class, if the targets are classes
 
     def __init__(self, model: Model, config: Config, train: TrainConfig) -> None:
         self.name, self.config, self.train = model.name, config, train
-        self.count, self.features = model.samples.count, model.features
-        self.rows = min(train.batch_size or self.count, self.count)
         self.assumptions = [*model.assumptions]
-        self.output = self._output_layer(model.graph)
-        self.shape = model.graph.nodes[model.graph.inputs[INPUT_LAYER]].shape[1:]
-        self.output_shape = _result_of(model.graph, self.output).shape[1:]
-        if train.loss == "cross_entropy" and self.output_shape[-1] == 1:
-            cause = f"cross_entropy takes a logit for each class, but '{self.output}' gives one"
-            raise train.mistake("loss", cause, "two classes take 2 units")
-        stored = _parameters(model.graph)
-        self.layer_of = {n: node.layer for n, node in stored.items() if not n.endswith(_UNTRAINED)}
-        if not self.layer_of:
-            raise config.mistake("layers", "the network has no weights to train")
+        self.statistics: Params = {}  # stored beside the weights, and not trained
+        train.refuse_idle_keys()
+
+    @abstractmethod
+    def graph(self, rows: int) -> StepGraph: ...
+
+    @abstractmethod
+    def batch(self, samples: Array, seed: int = 0) -> TrainingBatch:
+        """The last axis of `samples` lists the batch's samples, by their place in the set."""
+
+    def with_train(self, train: TrainConfig) -> Self:
+        """For keys that change neither the graph nor the batches."""
+        other = copy(self)
+        other.train = train
+        return other
+
+    @cached_property
+    def layer_of(self) -> dict[str, str]:
+        return {name: holder.name for name, holder in self.holders.items()}
+
+    @property
+    def batches(self) -> int:
+        return math.ceil(self.count / self.rows)
+
+    @property
+    def batches_in_step(self) -> int:
+        """That differ. A step that accumulates more goes round these again."""
+        return min(self.train.accumulate_steps, self.batches)
+
+    @property
+    def steps_in_epoch(self) -> int:
+        return math.ceil(self.batches / self.batches_in_step)
+
+    @property
+    def steps(self) -> int:
+        return self.train.steps or self.train.epochs * self.steps_in_epoch
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.steps / self.steps_in_epoch)
+
+    @property
+    def sampled_steps(self) -> int:
+        return _SAMPLED_STEPS
+
+    @property
+    def shuffles(self) -> bool:
+        return self.train.shuffle and self.rows < self.count
+
+    @property
+    def step_work(self) -> float:
+        return self.graph(self.rows).program.batch_work(1) * self.batches_in_step
+
+
+class NetworkProblem(TrainingProblem):
+    """A YAML network, which is built for batches of any size, and trained to the end."""
+
+    is_module = False
+
+    def __init__(self, model: Model, config: Config, train: TrainConfig) -> None:
+        super().__init__(model, config, train)
+        network, notes = model.graph, list[str]()
+        self.count = self.samples = model.samples.count
+        self.rows = self.batch_size = min(train.batch_size or self.count, self.count)
+        self.loss, self.features = train.loss, model.features
+        self.output = yaml_step.scored_layer(config, train, network, notes)
+        self.shape = network.nodes[network.inputs[INPUT_LAYER]].shape[1:]
+        self.output_shape = yaml_step.result_of(network, self.output).shape[1:]
+        self._trainable = yaml_step.trainable(config, network)
+        train.optimizer.refuse_strangers(self._trainable)
         self._graphs: dict[int, StepGraph] = {}
         self._check_size()
 
-        self.layers = self.graph(self.rows).graph.layers
+        stored = yaml_step.parameters(network)
+        trained = self.graph(self.rows).weights
+        self.holders = {name: network.layers[stored[name].layer] for name in trained}
         # Copied, because each array that is mapped from a file holds a file descriptor.
-        self.start = {name: np.array(stored[name].value) for name in self.layer_of}
-        self.statistics = {n: np.array(stored[n].value) for n in stored if n.endswith(_STATISTICS)}
-        if any(isinstance(step.layer, Dropout) for step in flatten(config)[0]):
-            self.assumptions.append("Dropout is off, as at inference.")
-        if any(name.endswith(_RUNNING) for name in self.statistics):
-            self.assumptions.append("batch_norm keeps its stored statistics, as at inference.")
+        self.start = {name: np.array(stored[name].value) for name in trained}
+        kept = (x for x in stored if x.endswith(yaml_step.STATISTICS) or x in self._trainable)
+        self.statistics = {x: np.array(stored[x].value) for x in kept if x not in trained}
+        self.assumptions += [*notes, *yaml_step.inference_notes(config, network)]
         with np.errstate(all="ignore"):  # values near float64's limit are the run's to report
             targets = load_targets(train, config.input, self.count, self.output_shape)
             self.targets, self.class_names = targets.values, targets.class_names
@@ -83,18 +149,27 @@ class TrainingProblem:
             self.inputs = self._measured(model)
             self.labels = self._labels()
 
-    def graph(self, rows: int) -> "StepGraph":
+    def graph(self, rows: int) -> StepGraph:
         if rows not in self._graphs:
-            self._graphs[rows] = self._build(rows)
+            network = build_network(self.config, self.shape, rows, self.features).graph
+            output = yaml_step.result_of(network, self.output).index
+            loss = partial(yaml_step.against_targets, self.train, output)
+            step = yaml_step.step_graph(network, self.output, loss, self._trainable)
+            self._graphs[rows] = StepGraph(step, self.train.optimizer.trains)
         return self._graphs[rows]
 
+    def scored(self, rows: int) -> int:
+        """The node that the loss holds against the targets."""
+        return yaml_step.result_of(self.graph(rows).graph, self.output).index
+
     def batch(self, samples: Array, seed: int = 0) -> TrainingBatch:
-        """The last axis of `samples` lists the batch's samples, by their place in the set."""
-        targets = self.targets[samples]
+        targets, rows = self.targets[samples], samples.shape[-1]
         if self.targets.shape[1:] != self.output_shape:
             targets = targets[..., None] == np.arange(self.output_shape[-1])
-        inputs, targets = (np.asarray(x, np.float64) for x in (self.inputs[samples], targets))
-        return TrainingBatch(inputs, targets, samples.shape[-1], seed)
+        nodes, arrays = self.graph(rows).graph.inputs, self.inputs[samples]
+        given = {nodes[INPUT_LAYER]: arrays, nodes[TARGETS]: targets}
+        given = {index: np.asarray(x, np.float64) for index, x in given.items()}
+        return TrainingBatch(given, rows, seed, samples.size // rows)
 
     @property
     def classes(self) -> int:
@@ -105,7 +180,7 @@ class TrainingProblem:
         return outputs.argmax(-1) if outputs.shape[-1] > 1 else (outputs[..., 0] > 0.5).astype(int)
 
     def _labels(self) -> Array | None:
-        """Each sample's class, if the targets are classes: numbered, one-hot, or 0 and 1."""
+        """Classes may be numbered, one-hot, or 0 and 1."""
         targets = self.targets
         if targets.shape[1:] != self.output_shape:
             return targets.astype(int)
@@ -125,19 +200,6 @@ class TrainingProblem:
             inputs = noise.erring(inputs, draws).real
         return inputs
 
-    def _output_layer(self, graph: Graph) -> str:
-        steps, outputs = flatten(self.config)
-        if len(outputs) > 1:
-            raise self.config.mistake("outputs", f"training takes one output, not {len(outputs)}")
-        last = next(step for step in steps if step.name == outputs[0])
-        layer = last.layer
-        if self.train.loss == "mse" or not isinstance(layer, Softmax) or layer.type == "logsumexp":
-            return last.name
-        if layer.axis not in (-1, len(_result_of(graph, last.name).shape) - 1):
-            raise layer.mistake("axis", "cross_entropy takes the classes along the last axis")
-        self.assumptions.append(f"cross_entropy takes the logits that go into {last.name}.")
-        return last.inputs[0]
-
     def _check_size(self) -> None:
         if (values := self.count * int(np.prod(self.shape))) > _MAX_VALUES:
             cause = f"a training set of {values:,} values is past the limit of {_MAX_VALUES:,}"
@@ -146,100 +208,96 @@ class TrainingProblem:
             cause = f"a step of {values:,} values is past the limit of {_MAX_VALUES:,}"
             raise self.train.mistake("batch_size", cause, "set a smaller `batch_size`")
 
-    def _build(self, rows: int) -> "StepGraph":
-        network = build_network(self.config, self.shape, rows, self.features).graph
-        loss = losses.mse if self.train.loss == "mse" else losses.cross_entropy
-        return _build_step(network, self.output, loss, self.layer_of)
 
+class ModuleProblem(TrainingProblem):
+    """A PyTorch model, whose step is traced for one size of batch. So it counts whole batches."""
 
-def load_problem(job: Job, **options: object) -> TrainingProblem:
-    """The options win over the keys of the `train:` block. With `targets`, there may be none."""
-    if job.config.imported:
-        hint = "write its layers in a YAML file, and give the weights with `weights:`"
-        raise UserError(
-            f"{job.config.imported} cannot be trained", place=str(job.onnx or job.place), hint=hint
+    is_module = True
+    rows = 1
+
+    def __init__(self, model: Model, config: Config, train: TrainConfig) -> None:
+        super().__init__(model, config, train)
+        assert model.step
+        if train.bootstrap:
+            raise train.mistake("bootstrap", "`bootstrap` needs a YAML network")
+        if train.gradient.type == "snr":
+            raise train.mistake("gradient", "'snr' needs a YAML network")
+        train.optimizer.refuse_strangers(differentiated(model.graph))
+        self._model, self._graph = model, StepGraph(model.graph, train.optimizer.trains)
+        if not self._graph.weights:
+            raise UserError(
+                "the loss depends on none of the optimiser's parameters", place=self.name
+            )
+        self.start = {name: node.value for name, node in self._graph.stored.items()}
+        self.holders = self._holders()
+
+        self.count, self.loss, self.batch_size = (
+            model.evaluations,
+            model.step.loss,
+            model.step.batch_size,
         )
-    if job.config.train is None and options.get("targets") is None:
+        self.chose_steps = not (train.steps or "epochs" in train.model_fields_set)
+        if self.chose_steps:
+            few = affordable(Allowance.TRAINING, self.step_work, _FEW_STEPS, _FEWEST_STEPS)
+            self.train = train.model_copy(update={"steps": few})
+        self.count = min(self.count, self.steps * self.batches_in_step)
+        self.samples = self.count * self.batch_size
+        if self.count < model.evaluations:
+            used = f"{self.count:,} of the {model.evaluations:,}"
+            self.assumptions.append(f"These steps take only the first {used} batches.")
+
+    def graph(self, rows: int) -> StepGraph:
+        return self._graph
+
+    def batch(self, samples: Array, seed: int = 0) -> TrainingBatch:
+        first = int(samples.item())
+        feed = self._model.feed(range(first, first + 1))
+        return TrainingBatch({index: lift(x.real)[0, ...] for index, x in feed.items()}, 1, seed)
+
+    @property
+    def batches_in_step(self) -> int:
+        each = self._graph.program.batch_work(1) * _FEW_STEPS
+        wanted = super().batches_in_step
+        return affordable(Allowance.TRAINING, each, wanted, least=2)
+
+    @property
+    def sampled_steps(self) -> int:
+        return affordable(Allowance.TRAINING_CHECKS, self.step_work, _SAMPLED_STEPS, least=2)
+
+    @property
+    def shuffles(self) -> bool:
+        return super().shuffles and "shuffle" in self.train.model_fields_set
+
+    def _holders(self) -> dict[str, Layer]:
+        """Each has the type of the first kernel that computes with one of its parameters."""
+        graph, stored, types = self._graph.graph, self._graph.stored, dict[str, str]()
+        modules = {name: name.rpartition(".")[0] or name for name in stored}
+        holds = {node.index: modules[name] for name, node in stored.items()}
+        for node in graph.nodes:
+            for module in [holds[arg] for arg in node.args if arg in holds]:
+                if node.primitive.copies and node.op != "take":
+                    holds[node.index] = module
+                else:
+                    types.setdefault(module, graph.layers[node.layer].type)
+        holders = {}
+        for name, module in modules.items():
+            formats = stored[name].attrs["formats"]  # under autocast, float32
+            kind = types.get(module, "")
+            holders[name] = Layer(module, kind, module, formats.get(DECLARED), formats)
+        return holders
+
+
+def load_problem(
+    job: Job, optimizer: Mapping[str, object] | None = None, **options: object
+) -> TrainingProblem:
+    """The options win over the keys of the `train:` block, which a PyTorch model can do without.
+
+    `optimizer` has more keys for that block's own.
+    """
+    if job.config.train is None and options.get("targets") is None and not job.model.step:
         hint = "`nnprec init train-stall` prints an example"
         raise UserError("there is no `train:` block", place=job.place, hint=hint)
     train = (job.config.train or TrainConfig.empty()).with_options(**options)
-    return TrainingProblem(job.model, job.config, train)
-
-
-@dataclass(frozen=True, eq=False)
-class StepGraph:
-    """The network, its loss and its gradients, for batches of one size, with the weights among its
-    inputs. The fields after `graph` are indices of its nodes.
-    """
-
-    graph: Graph
-    inputs: int
-    targets: int
-    scale: int
-    output: int
-    loss: int
-    weights: dict[str, int]
-    gradients: dict[str, int]  # of the loss times the scale
-
-    @cached_property
-    def program(self) -> Program:
-        return Program(self.graph)
-
-    @cached_property
-    def values(self) -> int:
-        """How many a step computes."""
-        return sum(node.size for node in self.graph.nodes if node.kind is not Kind.MOVEMENT)
-
-
-def _build_step(
-    network: Graph,
-    output_layer: str,
-    loss_function: Callable[[Tensor, Tensor], Tensor],
-    trainable: Collection[str],
-) -> StepGraph:
-    builder = Builder.extending(network)
-    output = builder.tensor(_result_of(network, output_layer).index)
-    # The loss is a layer with the output layer's name, so the same precision rules match it.
-    with builder.layer(output_layer, "loss"):
-        targets = builder.emit("input", (), output.shape, name="targets")
-        loss = loss_function(output, builder.cast(targets, Role.CONSTANT))
-        scale = builder.scalar(1.0, "loss_scale")
-        seeds = {loss.node.index: scale.broadcast_to(loss.shape)}
-    weights = {name: node.index for name, node in _parameters(network).items() if name in trainable}
-    found, gradients = backward(builder, seeds, weights.values()), {}
-    for name, index in weights.items():
-        builder.current = network.nodes[index].layer
-        gradients[name] = builder.cast(found[index], Role.RESULT)
-    graph = builder.finish({"loss": loss, **gradients})
-    return StepGraph(
-        _with_inputs(graph, {*weights.values(), scale.node.args[0]}),
-        inputs=network.inputs[INPUT_LAYER],
-        targets=targets.node.index,
-        scale=scale.node.args[0],
-        output=output.node.index,
-        loss=loss.node.index,
-        weights=weights,
-        gradients={name: gradient.node.index for name, gradient in gradients.items()},
-    )
-
-
-def _result_of(graph: Graph, name: str) -> Node:
-    return graph.nodes[next(layer for layer in graph.layers if layer.name == name).results[0]]
-
-
-def _parameters(graph: Graph) -> dict[str, Node]:
-    return {node.attrs["name"]: node for node in graph.nodes if node.is_parameter}
-
-
-def _with_inputs(graph: Graph, leaves: Collection[int]) -> Graph:
-    """These constants become inputs. Their casts keep their roles, and so their formats."""
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if node.index in leaves:
-            nodes.append(
-                replace(node, op="input", constant=False, attrs={"name": node.attrs["name"]})
-            )
-        else:
-            constant = node.constant and all(nodes[arg].constant for arg in node.args)
-            nodes.append(replace(node, constant=constant))
-    return replace(graph, nodes=tuple(nodes))
+    if optimizer:
+        train = train.with_key("optimizer", "optimizer", optimizer)
+    return (ModuleProblem if job.model.step else NetworkProblem)(job.model, job.config, train)

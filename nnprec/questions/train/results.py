@@ -4,9 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nnprec.results import Finding, Note
+from nnprec.results import Finding, LossKind, Note
 
-TrainingOutcome = Literal["learns", "falls_behind", "does_not_learn", "diverges"]
+# A module's run is `too_short` if float64 shows no learning in it either.
+TrainingOutcome = Literal["learns", "falls_behind", "does_not_learn", "diverges", "too_short"]
+# Where in training a finding has its cause.
+TrainingPart = Literal[
+    "first_weights",
+    "forward",
+    "backward",
+    "loss_scale",
+    "accumulation",
+    "clipping",
+    "eps",
+    "second_moment",
+    "optimizer_state",
+    "update",
+    "weight_decay",
+    "average",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +37,7 @@ class Curve:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainedLayer:
-    """A layer with parameters, over the steps that were sampled."""
+    """A layer or module with parameters, or one of those, over the steps that were sampled."""
 
     name: str
     type: str
@@ -30,11 +46,22 @@ class TrainedLayer:
     gradient_underflow: float
     lost_updates: float
     scaled_gradient_digits: float | None = None  # with the run's `tried_loss_scale`
+    values: int = 0
+    lost_distance: float = 0.0  # as `lost_updates`, with each update weighted by its size
+    never_moved: float = 0.0  # in any step of the run
+    lost_decay: float | None = None  # the part of weight decay that changes nothing
+    accumulated_digits: float | None = None  # that the sum over batches keeps of its terms' own
+    average_never_moved: float | None = None
+    stuck_average: float | None = None  # the part that would not follow weights a tenth away
 
 
 @dataclass(frozen=True, kw_only=True)
 class Advice(Finding):
     options: tuple[str, ...] = ()  # to add to the command, to try the remedy
+    part: TrainingPart = "update"
+    tried: str = ""  # what came of training again with the options
+    cured: bool | None = None  # whether the finding was then gone
+    pytorch: str = ""  # how to write the remedy for a module
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +111,9 @@ class TrainingRun(Curve):
     tried_loss_scale: float | None
     findings: list[Advice]  # root causes first
     bootstrap: list[Resampling] = field(default_factory=list)
+    parameters: list[TrainedLayer] = field(default_factory=list)
+    loss_scale_range: tuple[float, float] | None = None  # the powers of two that are safe
+    skipped_steps: int | None = None  # by a dynamic loss scale, which ended at `loss_scale`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,9 +122,11 @@ class TrainingReport:
     name: str
     samples: int
     seed: int
-    loss: str
+    loss: LossKind
     epochs: int
+    steps: int = 0
     batch_size: int
+    is_module: bool = False  # whose few steps stand for a long run
     optimizer: str
     assumptions: Sequence[Note]
     constant_loss: float | None = None  # of the best answer that ignores the input

@@ -1,28 +1,32 @@
-"""What some steps of a run show against float64: each layer's gradient digits, underflows and lost
-updates, the first value that is not finite, and the loss scale that would help most.
+"""What some steps of a run show against float64: each parameter's gradient digits, underflows and
+lost updates, and the loss scales that would help.
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property, partial, reduce
+from operator import add
+from typing import Self
 
 import numpy as np
 
-from nnprec.diagnose.hazards import Hazard
-from nnprec.diagnose.ranges import NonFiniteOrigins
-from nnprec.engine.evaluate import evaluate
-from nnprec.harm import is_broken
+from nnprec.diagnose.loss_scale import ScaleRange, ScaleSurvey
+from nnprec.harm import SMALL, is_broken
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
-from nnprec.numerics.norms import all_finite, norms, peak
-from nnprec.precision.table import Table, range_limits
-from nnprec.questions.train.objective import Objective
-from nnprec.questions.train.optimizers import TrainingStep
-from nnprec.questions.train.problem import Params
+from nnprec.numerics.norms import all_finite, norms
+from nnprec.questions.train.average import MovingAverage
+from nnprec.questions.train.gradients import mean_gradient, summed
+from nnprec.questions.train.loop import TakenStep, batches_by_step, first_weights
+from nnprec.questions.train.non_finite import FirstNonFinite, first_non_finite
+from nnprec.questions.train.objective import Objective, rounded
+from nnprec.questions.train.problem import Params, TrainingBatch
 from nnprec.reference.arithmetic import FLOAT64
 
 # The share of zeros at which a gradient vanishes: if it keeps under a digit, and otherwise.
 _FEW_ZEROS, _MANY_ZEROS = 0.05, 0.25
+_STRAY_ZEROS = 0.005  # a module's gradient with fewer is not worth a pass to find their cause
 _DAMAGED = 0.3  # a step whose gradient keeps fewer digits is searched for an overflow
 
 _LOSS_SCALES = [4.0**power for power in range(21)]
@@ -30,46 +34,78 @@ SCALE_HEADROOM = 4.0  # for a loss scale: gradients may grow between the steps t
 _NOTICEABLE = 0.5  # digits, that a loss scale gains or loses
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Share:
     part: float = 0.0
     whole: float = 0.0
 
-    def add(self, part: Array, whole: Array) -> None:
-        self.part += float(part.sum(dtype=float))
-        self.whole += float(whole.sum(dtype=float))
+    @classmethod
+    def of(cls, part: Array, whole: Array) -> Self:
+        return cls(_total(part), _total(whole))
+
+    def __add__(self, other: Self) -> "_Share":
+        return _Share(self.part + other.part, self.whole + other.whole)
 
     @property
     def value(self) -> float:
         return self.part / self.whole if self.whole else 0.0
 
 
-@dataclass
-class LayerStats:
-    """Of one layer's parameters."""
+def _total(values: Array) -> float:
+    return float(np.count_nonzero(values) if values.dtype == bool else values.sum(dtype=float))
 
-    values: int = 0
-    size: float = 0.0  # the norm of the float64 gradients
-    error: float = 0.0  # the norm of their errors
-    underflow: _Share = field(default_factory=_Share)
-    lost: _Share = field(default_factory=_Share)  # updates that leave a weight as it was
-    lost_distance: _Share = field(default_factory=_Share)  # the same, weighted by their size
-    vanished_squares: _Share = field(default_factory=_Share)  # in Adam's second moment
-    zero_denominators: int = 0  # in Adam's step
-    state_overflows: bool = False
 
-    def compare(self, gradient: Array, scale: float, reference: Array) -> None:
-        self.values += reference.size
-        self.size = math.hypot(self.size, _norm([reference]))
-        self.error = math.hypot(self.error, _norm([FLOAT64.lift(gradient) / scale - reference]))
+@dataclass(frozen=True)
+class _Error:
+    """Norms."""
 
-    @property
-    def rms(self) -> float:
-        return self.size / math.sqrt(self.values)
+    error: float = 0.0
+    size: float = 0.0
+
+    def __add__(self, other: Self) -> "_Error":
+        return _Error(math.hypot(self.error, other.error), math.hypot(self.size, other.size))
 
     @property
     def digits(self) -> float:
         return digits(self.error, self.size, FLOAT64.digits)
+
+
+@dataclass
+class LayerStats:
+    """Of one parameter. Those of a layer add up."""
+
+    values: int = 0  # of the gradients, over all the sampled steps
+    gradient: _Error = _Error()  # against float64's
+    accumulated: _Error = _Error()  # against the exact sum of its terms
+    underflow: _Share = _Share()
+    lost: _Share = _Share()  # updates that leave a weight as it was
+    lost_distance: _Share = _Share()  # the same, weighted by their size
+    lost_decay: _Share = _Share()  # weighted by the weights' size
+    still: _Share = _Share()  # weights that no step changed
+    vanished_squares: _Share = _Share()  # in Adam's second moment
+    overlong: _Share = _Share()  # of the distance: steps that such a square makes too long
+    lasting_squares: _Share = _Share()  # that their decay leaves as they are
+    zero_denominators: int = 0  # in Adam's step
+    state_overflows: int = 0
+    still_average: _Share = _Share()
+    stuck_average: _Share = _Share()  # with its weight a tenth away
+    slow_average: _Share = _Share()  # and a hundredth
+
+    def __add__(self, other: Self) -> "LayerStats":
+        return LayerStats(*(getattr(self, x.name) + getattr(other, x.name) for x in fields(self)))
+
+    def compare(self, gradient: Array, scale: float, reference: Array) -> None:
+        self.values += reference.size
+        error = _norm([FLOAT64.lift(gradient) / scale - reference])
+        self.gradient += _Error(error, _norm([reference]))
+
+    @property
+    def rms(self) -> float:
+        return self.gradient.size / math.sqrt(self.values)
+
+    @property
+    def digits(self) -> float:
+        return self.gradient.digits
 
     @property
     def vanishes(self) -> bool:
@@ -79,127 +115,218 @@ class LayerStats:
 
 @dataclass(frozen=True)
 class _SampledStep:
-    step: TrainingStep
+    step: TakenStep
     reference: Params  # the float64 gradient, at the same weights
     size: float  # its norm
     underflows: int
 
 
+@dataclass(frozen=True)
+class OverflownNorm:
+    """The first time that clipping found the norm of finite gradients to be infinite."""
+
+    step: int
+    norm: float
+    largest: str  # the parameter with the greatest part in it
+
+
 class TrainingStats:
+    """`see` gets every step of one run, and `finish` then the last."""
+
     def __init__(self, objective: Objective) -> None:
         self.objective, self.problem = objective, objective.problem
         self._floorless = Objective(self.problem, objective.precision, underflow=False)
-        self.layers = self._empty_stats()
+        self.parameters = {name: LayerStats() for name in self.problem.layer_of}
         self.sizes: list[float] = []  # of the whole float64 gradient, at each sampled step
         self.non_finite: FirstNonFinite | None = None
+        self.overflown_norm: OverflownNorm | None = None
+        self.skipped = 0
         # A loss scale must not overflow the first of these, and should rescue the second.
         self.largest_gradient: _SampledStep | None = None
         self.most_underflows: _SampledStep | None = None
+        self.average: MovingAverage | None = None
+        self._sampled = set(np.linspace(1, self.problem.steps, self.problem.sampled_steps).round())
+        self._is_due = False
+        self._surveys: dict[int, ScaleSurvey] = {}  # by the rows of a batch
+        self._moved: dict[str, Array] = {}
+        self._average_moved: dict[str, Array] = {}
 
-    def add(self, step: TrainingStep) -> None:
-        scale = self.objective.loss_scale
-        # With `snr`, both gradients take the same draws, so only the dtype makes them differ.
-        reference = self.objective.float64.gradient(step.weights, step.batch, 1.0)
-        underflows = self._underflows(step, reference)
-        for name, layer in self.problem.layer_of.items():
-            stats = self.layers[layer]
-            stats.compare(step.gradient[name], scale, reference[name])
-            stats.underflow.add(underflows[name], reference[name] != 0)
-            self._add_update(stats, step, name)
-        count = sum(int(zeros.sum()) for zeros in underflows.values())
-        seen = _SampledStep(step, reference, _norm(reference.values()), count)
-        self.sizes.append(seen.size)
-        self.largest_gradient = max(self.largest_gradient or seen, seen, key=lambda each: each.size)
-        self.most_underflows = max(
-            self.most_underflows or seen, seen, key=lambda each: each.underflows
-        )
-        if self.non_finite:
-            return
-        if min(self.digits(seen, step.gradient, scale).values()) < _DAMAGED:
-            self.non_finite = _first_non_finite(self.objective, step)
+    def see(self, step: TakenStep, sound: bool) -> None:
+        """A step is `sound` if it leaves finite weights."""
+        _note_moves(self._moved, step.weights, step.update.weights)
+        if config := self.problem.train.ema:
+            self.average = self.average or MovingAverage(self.objective, config, step.weights)
+            before = self.average.values
+            self.average.add(step.update.weights, step.batches[0].seed)
+            _note_moves(self._average_moved, before, self.average.values)
+        if (cut := step.clipped) and cut.norm == math.inf and not self.overflown_norm:
+            own = {name: float(norm) for name, norm in cut.true_norms.items()}
+            if math.isfinite(norm := math.hypot(*own.values())):
+                self.overflown_norm = OverflownNorm(
+                    step.number, norm, max(own, key=own.__getitem__)
+                )
+        self.skipped += step.skipped
+        self._is_due |= step.number in self._sampled or not sound
+        if self._is_due and not step.skipped:
+            self._is_due = False
+            self._add(step)
 
-    def digits(self, seen: _SampledStep, gradient: Params, scale: float) -> dict[int, float]:
+    def finish(self, last: TakenStep) -> None:
+        if not self.sizes:  # every step was skipped
+            self._add(last)
+        elif last.skipped:  # perhaps for a reason that no scale can mend
+            exact = self._exact(last.weights, last.batches[0])
+            self.sizes.append(_norm(exact.values()))
+            self.non_finite = self.non_finite or first_non_finite(self.objective, last)
+        for name, stats in self.parameters.items():
+            stats.still = _still(self._moved[name])
+            if (settings := self.problem.train.optimizer.of(name)).is_adam:
+                squares = last.update.state[name][1]
+                decayed = rounded(squares * settings.betas[1], self.objective.master[name], 0)
+                stats.lasting_squares = _Share.of((decayed == squares) & (squares > 0), squares > 0)
+            if self.average:
+                stats.still_average = _still(self._average_moved[name])
+                stats.stuck_average = _Share.of(*self.average.stuck(name, SMALL))
+                stats.slow_average = _Share.of(*self.average.stuck(name, SMALL**2))
+
+    @cached_property
+    def layers(self) -> dict[str, LayerStats]:
+        """Once the run has finished."""
+        return self._by_layer(self.parameters)
+
+    def digits(self, seen: _SampledStep, gradient: Params, scale: float) -> dict[str, float]:
         """By layer, of a gradient at one sampled step."""
-        layers = self._empty_stats()
+        own = {name: LayerStats() for name in self.parameters}
+        for name, stats in own.items():
+            stats.compare(gradient[name], scale, seen.reference[name])
+        return {layer: stats.digits for layer, stats in self._by_layer(own).items()}
+
+    def _by_layer(self, parameters: Mapping[str, LayerStats]) -> dict[str, LayerStats]:
+        parts: dict[str, list[LayerStats]] = {}
         for name, layer in self.problem.layer_of.items():
-            layers[layer].compare(gradient[name], scale, seen.reference[name])
-        return {layer: stats.digits for layer, stats in layers.items()}
+            parts.setdefault(layer, []).append(parameters[name])
+        return {layer: reduce(add, each) for layer, each in parts.items()}
 
-    def _empty_stats(self) -> dict[int, LayerStats]:
-        return {layer: LayerStats() for layer in self.problem.layer_of.values()}
+    def _add(self, step: TakenStep) -> None:
+        reference = mean_gradient(self.problem, step.batches, partial(self._exact, step.weights))
+        underflows = self._underflows(step, reference)
+        own = {name: LayerStats() for name in self.parameters}
+        for name, stats in own.items():
+            stats.compare(step.gradient[name], step.scale, reference[name])
+            stats.underflow = _Share.of(underflows[name], reference[name] != 0)
+            if (error := step.summed.errors.get(name)) and math.isfinite(error.size):
+                stats.accumulated = _Error(*(norm / step.scale for norm in error))
+            if not step.skipped:
+                self._add_update(stats, step, name)
+            self.parameters[name] += stats
+        self.sizes.append(math.hypot(*(stats.gradient.size for stats in own.values())))
+        self._note_sums(step, reference)
+        if not self.problem.is_module:  # whose scale comes from its range, with less memory
+            count = sum(int(stats.underflow.part) for stats in own.values())
+            seen = _SampledStep(step, reference, self.sizes[-1], count)
+            self.largest_gradient = max(self.largest_gradient or seen, seen, key=lambda x: x.size)
+            self.most_underflows = max(
+                self.most_underflows or seen, seen, key=lambda x: x.underflows
+            )
+        if not self.non_finite and min(x.digits for x in self._by_layer(own).values()) < _DAMAGED:
+            self.non_finite = first_non_finite(self.objective, step)
 
-    def _underflows(self, step: TrainingStep, reference: Params) -> Params:
+    def _exact(self, weights: Params, batch: TrainingBatch) -> Params:
+        """With `snr` it takes the simulation's draws, so only the dtype makes them differ."""
+        if self.problem.train.gradient.type == "snr":
+            share = 1 / self.problem.train.accumulate_steps
+            return self.objective.float64.gradient(weights, batch, share)
+        values = self._survey(batch.rows).exact_gradients(self._feed(weights, batch))
+        return {name: values[i] for name, i in self.problem.graph(batch.rows).gradients.items()}
+
+    def _underflows(self, step: TakenStep, reference: Params) -> Params:
         """Zeros that more range would prevent, unlike those of cancellation or a ReLU's branch."""
         zeros = {name: (step.gradient[name] == 0) & (reference[name] != 0) for name in reference}
-        if not any(each.any() for each in zeros.values()):
-            return zeros
-        scale = self.objective.loss_scale
-        spared = self._floorless.gradient(step.weights, step.batch, scale)
-        for name, rounding in self.objective.storage.items():
-            too_small = np.abs(reference[name]) * scale < rounding.format.smallest
-            zeros[name] &= too_small | (spared[name] != 0)
+        stray = _STRAY_ZEROS if self.problem.is_module else 0.0
+        spared: Params = step.gradient
+        if any(np.count_nonzero(each) > stray * each.size for each in zeros.values()):
+            spared = summed(self._floorless, step.weights, step.batches, step.scale).gradient
+        for name, rounding in self.objective.sums.items():
+            least = max(rounding.format.smallest, self.objective.storage[name].format.smallest)
+            if zeros[name].any():
+                zeros[name] &= (np.abs(reference[name]) * step.scale < least) | (spared[name] != 0)
         return zeros
 
-    def _add_update(self, stats: LayerStats, step: TrainingStep, name: str) -> None:
-        fall, state = step.update.falls[name], step.update.state[name]
-        optimizer = self.problem.train.optimizer
+    def _add_update(self, stats: LayerStats, step: TakenStep, name: str) -> None:
+        update, settings = step.update, self.problem.train.optimizer.of(name)
+        fall, state = update.falls[name], update.state[name]
+        gradient, distance = (step.clipped or step.summed).gradient[name], np.abs(fall)
         # An update is lost too where rate x gradient underflows to 0 inside the optimiser.
-        meant = (fall != 0) | ((step.gradient[name] != 0) & (optimizer.rate > 0))
-        unmoved = step.update.weights[name] == step.weights[name]
-        stats.lost.add(meant & unmoved, meant)
-        stats.lost_distance.add(np.abs(fall) * unmoved, np.abs(fall))
-        if all_finite(step.gradient[name]):
-            stats.state_overflows |= not all(map(all_finite, state))
-        if optimizer.type == "adam":
-            stats.vanished_squares.add((state[0] != 0) & (state[1] == 0), state[0] != 0)
-            stats.zero_denominators += int(((state[1] == 0) & ~np.isfinite(fall)).sum())
+        meant = (fall != 0) | ((gradient != 0) & (settings.rate > 0))
+        unmoved = update.weights[name] == step.weights[name]
+        stats.lost = _Share.of(meant & unmoved, meant)
+        stats.lost_distance = _Share.of(distance * unmoved, distance)
+        if name in update.undecayed:
+            sizes = np.abs(step.weights[name])
+            stats.lost_decay = _Share.of(sizes * update.undecayed[name], sizes)
+        stats.state_overflows = all_finite(gradient) and not all(map(all_finite, state))
+        if settings.is_adam:
+            empty, moving = state[1] == 0, state[0] != 0
+            stats.vanished_squares = _Share.of(moving & empty, moving)
+            stats.zero_denominators = int(np.count_nonzero(empty & ~np.isfinite(fall)))
+            if stats.vanished_squares.part:  # with its square, no step is much over the rate
+                stats.overlong = _Share.of(distance[empty & (distance > settings.rate)], distance)
+
+    # The loss scales that are safe
+
+    def _survey(self, rows: int) -> ScaleSurvey:
+        if rows not in self._surveys:
+            self._surveys[rows] = ScaleSurvey(self.objective.simulation(rows))
+        return self._surveys[rows]
+
+    def _feed(self, weights: Params, batch: TrainingBatch) -> dict[int, Array]:
+        return self.objective.feed(weights, batch, 1 / self.problem.train.accumulate_steps)
+
+    def _note_sums(self, step: TakenStep, reference: Params) -> None:
+        """The sum over batches must fit too, and then in the format that the optimiser reads."""
+        if step.summed.errors:
+            survey = self._survey(self.problem.rows)
+            for name, rounding in self.objective.sums.items():
+                survey.must_fit(reference[name], rounding.format)
+                survey.must_fit(reference[name], self.objective.master[name].format)
+
+    def _first_feed(self) -> dict[int, Array]:
+        problem = self.problem
+        _, batches = next(batches_by_step(problem, np.arange(problem.count), problem.config.seed))
+        return self._feed(first_weights(self.objective), batches[0])
+
+    def highest_first_scale(self) -> float:
+        survey = self._survey(self.problem.rows)
+        survey.exact_gradients(self._first_feed())
+        return survey.high
+
+    def scale_range(self, last: TakenStep | None) -> ScaleRange | None:
+        """For the sampled steps. It is confirmed at the first step, and at the `last` if given."""
+        if self.problem.train.gradient.type == "snr":  # it has no backward pass
+            return None
+        feeds, rows = [self._first_feed()], self.problem.rows
+        if last and last.batches[0].rows == rows:
+            feeds.append(self._feed(last.weights, last.batches[0]))
+        if not (found := self._survey(rows).safe_range(feeds)):
+            return None
+        high = min(survey.high for survey in self._surveys.values())
+        return (found[0], high) if found[0] <= high else None
+
+
+def _note_moves(moved: dict[str, Array], before: Params, after: Params) -> None:
+    for name, value in before.items():
+        if name not in moved:
+            moved[name] = after[name] != value
+        elif not moved[name].all():
+            moved[name] |= after[name] != value
+
+
+def _still(moved: Array) -> _Share:
+    return _Share(moved.size - _total(moved), moved.size)
 
 
 def _norm(arrays: Iterable[Array]) -> float:
     return math.hypot(*(norms(array)[0] for array in arrays))
-
-
-@dataclass(frozen=True)
-class FirstNonFinite:
-    """Where a step first gets a value that is not finite, though float64's is."""
-
-    hazard: Hazard
-    table: Table
-    step: int
-    backward: bool
-    in_loss: bool
-    excess: float  # the largest ratio of a float64 value to its format's limit, here or later
-
-
-def _first_non_finite(objective: Objective, step: TrainingStep) -> FirstNonFinite | None:
-    batch, graph = step.batch, objective.problem.graph(step.batch.rows)
-    feed = objective.feed(step.weights, batch, objective.loss_scale)
-    simulation, plain = objective.simulation(batch.rows), objective.float64.simulation(batch.rows)
-    steps = simulation.steps_between(feed, graph.gradients.values())
-    exact = evaluate(steps, plain.step_from(0), feed, None, plain.constants)
-    origins = NonFiniteOrigins(
-        simulation, exact.__getitem__, lambda index, _: ~np.isfinite(exact[index])
-    )
-    evaluate(steps, origins.watching(simulation.step_with(batch.seed)), feed, (), origins.constant)
-
-    found = origins.found
-    harmed = not found.keys().isdisjoint(graph.gradients.values())
-    if objective.problem.train.gradient.type == "snr":  # it has no backward pass
-        found = {index: hazard for index, hazard in found.items() if index <= graph.loss}
-    # An infinite constant may be a harmless mask. It is blamed last, and only if a gradient broke.
-    hazards = [hazard for hazard in found.values() if harmed or not hazard.node.constant]
-    if not hazards:
-        return None
-    hazard = min(hazards, key=lambda hazard: (hazard.node.constant, hazard.node.index))
-    limits = range_limits(simulation.table)
-    return FirstNonFinite(
-        hazard,
-        simulation.table,
-        step.number,
-        backward=hazard.node.index > graph.loss,
-        in_loss=hazard.node.layer == graph.graph.nodes[graph.loss].layer,
-        excess=max([1.0, *(peak(exact[i]) / limits[i] for i in found if i in limits)]),
-    )
 
 
 def best_loss_scale(run_stats: TrainingStats) -> float:
@@ -208,8 +335,8 @@ def best_loss_scale(run_stats: TrainingStats) -> float:
     largest, weakest = run_stats.largest_gradient, run_stats.most_underflows
     assert largest and weakest
 
-    def digits(seen: _SampledStep, scale: float) -> dict[int, float]:
-        gradient = objective.gradient(seen.step.weights, seen.step.batch, scale)
+    def digits(seen: _SampledStep, scale: float) -> dict[str, float]:
+        gradient = summed(objective, seen.step.weights, seen.step.batches, scale).gradient
         return run_stats.digits(seen, gradient, scale)
 
     def total(scale: float) -> float:
