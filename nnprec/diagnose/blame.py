@@ -67,7 +67,9 @@ def find_cure(
 ) -> Cure | None:
     """Without `trials` or a measurement, it has been tried on the worst samples only."""
     reference, cure = figures.reference, None
-    ordinary = min((cause.ordinary for cause in causes if cause.ordinary < 1), default=0.0)
+    # What a harmless cause costs is ordinary too, and no cure need win it back.
+    lefts = (x.error if x.severity == "info" else x.ordinary for x in causes)
+    ordinary = min((left for left in lefts if left < 1), default=0.0)
     usual = DIGIT * max(figures.simulation.unit_error, ordinary)
     evaluations = figures.worst_evaluations([cause.sample for cause in causes])
     hazards = [cause.hazard for cause in causes]

@@ -312,7 +312,7 @@ class _Batch(_Sample):
 
         causes, noise, usual = list[Cause](), list[Hazard](), self._error_with(())
         for kind in filter(None, (self._found("cancellation", "amplification"), decisions)):
-            cause = self._cause_beside(kind, noise, is_noise=True)
+            cause = self._cause_beside(kind, noise)
             causes += [cause] if cause else []
             if cause is None or cause.severity != "error":
                 noise += kind
@@ -354,18 +354,17 @@ class _Batch(_Sample):
             self._breaks(errors, usual).any() or digits_lost(errors.max(), ordinary) >= digits
         )
 
-    def _cause_beside(
-        self, suspects: Sequence[Hazard], noise: Sequence[Hazard], is_noise: bool = False
-    ) -> Cause | None:
+    def _cause_beside(self, suspects: Sequence[Hazard], noise: Sequence[Hazard]) -> Cause | None:
         """The suspect at which their harm first comes within half a digit of that of them all."""
 
         def errors(left_in: Collection[Hazard]) -> Array:
             return np.minimum(self._errors_with([*noise, *left_in]), self._totals)
 
-        usual, found, digits = errors(()), errors(suspects), ERROR if is_noise else WARNING
+        usual, found, digits = errors(()), errors(suspects), WARNING
         ordinary = max(float(usual.max()), self._simulation.unit_error)
-        if is_noise:  # as in a forward pass, its first digit does not count
-            usual = np.maximum(usual, DIGIT * self._simulation.unit_error)
+        flips = suspects[0].code == "decision_flip"
+        if suspects[0].is_noise and not flips:  # as in a forward pass, one digit does not count
+            usual, digits = np.maximum(usual, DIGIT * self._simulation.unit_error), ERROR
         if not self._is_worse(found, usual, digits):
             return None
         broken = self._breaks(found, usual)
@@ -376,9 +375,7 @@ class _Batch(_Sample):
             near = not is_harmed(found.max(), own.max())
             return grave and near and self._is_worse(own, usual, digits)
 
-        severity: Severity = "error" if broken.any() else "warning"
-        if severity == "warning" and suspects[0].code == "decision_flip":
-            severity = "info"
+        severity: Severity = "error" if broken.any() else "info" if flips else "warning"
         first = Search[Hazard](suffice).tipping_point(suspects)
         place = suspects.index(first)
         others = len({each.node.layer for each in suspects[place:]}) - 1

@@ -33,6 +33,7 @@ from nnprec.measure.features import WeakFeatures, weak_features
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.precision.rules import LookUp, Round, with_rounding
+from nnprec.reference.sizes import FEW_VALUES
 from nnprec.results import Finding, Harm, Run, Severity
 
 # Findings that the figures alone show
@@ -78,9 +79,15 @@ def _lost_features(
 
 
 def _biased_gradients(figures: RunFigures, run: Run) -> Iterator[Finding]:
-    """Training averages noise away, but not a bias. One finding for them all."""
-    errors = figures.output_errors(figures.errors) if figures.errors and figures.is_step else ()
-    biased = [x for x, error in zip(run.outputs, errors, strict=False) if is_biased(x, error)]
+    """Training averages noise away, but not a bias. In a few values, the two look alike."""
+    if not (figures.errors and figures.is_step):
+        return
+    errors, points = figures.output_errors(figures.errors), figures.reference.points.outputs
+    biased = [
+        output
+        for output, error, point in zip(run.outputs, errors, points, strict=True)
+        if point.values >= FEW_VALUES and is_biased(output, error, beside_noise=True)
+    ]
     if biased:
         biased.sort(key=lambda output: -abs(1 - (output.gain or 0.0)))
         harm = Harm(part="output", digits=biased[0].digits)

@@ -29,14 +29,14 @@ def diagnose(
     figures: RunFigures, run: Run, trials: bool
 ) -> tuple[list[Finding], list[SourceShare]]:
     """With `trials`, the remedy is tried on all the samples."""
-    causes, (symptoms, notes) = find_causes(figures), _checked(figures, run)
-    notes += [_of_cause(figures, run, x, None) for x in causes if x.severity == "info"]
-    causes = [cause for cause in causes if cause.severity != "info"]
+    found, (symptoms, notes) = find_causes(figures), _checked(figures, run)
+    causes = [cause for cause in found if cause.severity != "info"]
+    notes = [_of_cause(figures, run, x, None) for x in found if x.severity == "info"] + notes
     if causes:  # whose findings speak of any bias
         symptoms = [symptom for symptom in symptoms if symptom.code != "biased_gradient"]
     loss, cure = _loss(figures, run), None
     if (causes or symptoms or loss) and not any(cause.hazard.in_reference for cause in causes):
-        cure = find_cure(figures, causes, checks.harmed_features(figures, run), trials)
+        cure = find_cure(figures, found, checks.harmed_features(figures, run), trials)
     sources = sources_of(figures, run, causes, cure)
 
     findings = [_of_cause(figures, run, cause, cure) for cause in causes]

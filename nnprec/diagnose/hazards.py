@@ -51,6 +51,11 @@ class Hazard:
         return self.code in _RANGE_CODES
 
     @property
+    def is_noise(self) -> bool:
+        """It magnifies rounding errors, which have either sign."""
+        return self.code in ("cancellation", "amplification", "decision_flip")
+
+    @property
     def is_stall(self) -> bool:
         """Stagnation over the steps of a loop, and not inside one kernel's sum."""
         sums = self.node.primitive.accumulates or self.node.primitive.has(Fact.OVERLAPS)

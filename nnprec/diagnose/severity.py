@@ -5,6 +5,7 @@ on logits, embeddings and gradients. The reports ask here too, so this file impo
 that needs numba.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import get_args
@@ -93,12 +94,17 @@ def has_gradients(run: Run) -> bool:
     return any(output.backward and output.health for output in run.outputs)
 
 
-def is_biased(gradient: OutputResult, error: float) -> bool:
+def is_biased(gradient: OutputResult, error: float, beside_noise: bool) -> bool:
     """Whether its error's part along it would alone leave under a digit.
 
-    `error` is relative to its terms: where those cancel, mere noise moves the gain.
+    `error` is relative to its terms: where those cancel, mere noise moves the gain. Noise also
+    shortens a gradient as it turns it, so `beside_noise` the part across must be the smaller.
     """
-    return gradient.gain is not None and min(abs(1 - gradient.gain), error) >= SMALL
+    gain, cosine = gradient.gain, gradient.cosine or 0.0
+    if gain is None or min(abs(1 - gain), error) < SMALL:
+        return False
+    across = abs(gain) * math.sqrt(1 - cosine**2)  # times the cosine
+    return not beside_noise or across <= abs((1 - gain) * cosine)
 
 
 def large_loss(run: Run, ordinary: float) -> Harm | None:

@@ -71,6 +71,8 @@ def _evidence(table: Table, hazard: Hazard) -> str:
         happened = f"{layer.type} rounds to exactly {number(hazard.size)} in {_format(table, node)}"
         if not pole:
             happened += ", and the slope is made of its distance from that"
+    elif hazard.code == "decision_flip":
+        happened = f"rounding has moved some values across a threshold, so {layer.type} differs"
     elif hazard.code == "underflow" and pole:
         happened = f"{wording.step_name(graph, node)} underflows to 0 in {_format(table, node)}"
     else:
@@ -151,7 +153,7 @@ def _digits(cause: Cause, harmed: Sequence[OutputResult], batches: int) -> str:
     who = "the loss" if worst.tensor == LOSS else worst.tensor
     kept = f"So {who} keeps {digits_kept(cause.error):.1f} digits{instead}{which}"
     bias = ""
-    if worst.gain is not None and is_biased(worst, cause.error):
+    if worst.gain is not None and is_biased(worst, cause.error, cause.hazard.is_noise):
         bias = f"It {'vanishes' if abs(worst.gain) < SMALL else 'is biased'}: {_bias(worst)}."
     also = f"{counted(others, 'more gradient')} {'are' if others > 1 else 'is'} harmed."
     return sentences(f"{kept}.", bias, also if others else "")
