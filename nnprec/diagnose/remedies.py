@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import PurePath
 from typing import NamedTuple
 
 from nnprec.config.precision import LayerPrecision
@@ -197,7 +198,7 @@ def _named(table: Table, layers: Sequence[str]) -> str:
     """By their modules, if those fit in a line."""
     if table.graph.is_step:
         parts = parts_of(table.graph)
-        places = [*dict.fromkeys(parts[name] for name in layers)]
+        places = [*dict.fromkeys(PurePath(parts[name]).name for name in layers)]
         return listed(places, limit=3)
     modules = table.graph.modules
     places = [*dict.fromkeys(modules[name] or name for name in layers)]

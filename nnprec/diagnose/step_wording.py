@@ -6,6 +6,7 @@ Each names the line of the user's code, where there is one.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
 from nnprec.diagnose import wording
 from nnprec.diagnose.causes import Cause
@@ -81,7 +82,7 @@ def _evidence(table: Table, hazard: Hazard) -> str:
     if not pole:
         return sentence
     line = graph.layers[pole.layer].line
-    there = "" if line == layer.line else f", at {line},"
+    there = "" if line == layer.line else f", at {_short(line)},"
     return f"{sentence}. Then{there} {_singular(graph, pole)}"
 
 
@@ -117,8 +118,12 @@ def _format(table: Table, node: Node) -> str:
 
 
 def _where(layer: Layer) -> str:
-    line = f" at {layer.line}" if layer.line else ""
+    line = f" at {_short(layer.line)}" if layer.line else ""
     return f"In the {'backward' if layer.backward else 'forward'} pass{line}"
+
+
+def _short(line: str) -> str:
+    return PurePath(line).name
 
 
 def _layer(graph: Graph, name: str) -> Layer:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
 
 from nnprec.graph.flow import origin, values_of
 from nnprec.graph.nodes import Graph, Layer, Node, Role
@@ -82,7 +84,13 @@ def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
 
 def _resolved(precision: Precision, layer: Layer, declared: Format | None) -> Resolved:
     given = precision.keys_for(layer.name, layer.module)
-    return with_kernel(resolve(as_cast(given, layer), declared), given, layer)
+    return with_kernel(_resolve((*as_cast(given, layer).items(),), declared), given, layer)
+
+
+@lru_cache(maxsize=256)
+def _resolve(keys: tuple[tuple[str, Any], ...], declared: Format | None) -> Resolved:
+    """Thousands of layers have the same keys, and a search builds a table for each of its runs."""
+    return resolve(dict(keys), declared)
 
 
 def calibrated_nodes(graph: Graph, precision: Precision) -> set[int]:

@@ -98,7 +98,7 @@ class RMSNorm(nn.Module):
         self.wide, self.weight = wide, nn.Parameter(torch.ones(16))
 
     def forward(self, x):
-        small = (x.float() if self.wide else x) / 40
+        small = (x / 40).float() if self.wide else x / 40
         scale = torch.rsqrt(small.pow(2).mean(-1, keepdim=True) + 1e-6)  # planted
         return self.weight * (small * scale).to(x.dtype)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -86,14 +87,18 @@ def judged(case, seed=0):
     layer = next(each for each in run.layers if each.name == finding.layer)
     if finding.code not in case.codes:
         faults.append(f"the cause is given as {finding.code}")
-    if not f"{layer.module}.".startswith(f"{case.module}."):
+    if layer.module != case.module and not layer.module.startswith(f"{case.module}."):
         faults.append(f"the module is given as '{layer.module}'")
-    if not (_is_planted(layer.line) and layer.line in finding.message):
+    if not (_is_planted(layer.line) and Path(layer.line).name in finding.message):
         faults.append(f"the line is given as '{layer.line}'")
     if before == float("inf") and (verdict.passed or finding.severity != "error"):
         faults.append("a NaN is no error")
 
-    if trial := finding.trial:
+    if (trial := finding.trial) and not case.module and trial.settings:
+        after = real_error(case, case.twin, case.twin_scale, seed=seed)  # those lines in float32
+        if Path(layer.line).name not in finding.remedy:
+            faults.append("the remedy names no line")
+    elif trial:
         after = real_error(case, case.model, trial.loss_scale or case.scale, trial.settings, seed)
     elif real_error(case, case.model, 1.0, ["layers.*=float64"], seed) == float("inf"):
         after = real_error(case, case.twin, case.twin_scale, seed=seed)  # it has the advice in it

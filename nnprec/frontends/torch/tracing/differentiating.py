@@ -14,11 +14,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnprec.frontends.torch.kernels import INPUT
 from nnprec.frontends.torch.model.autocast import autocast
+from nnprec.frontends.torch.model.borrowing import Intercepting
 from nnprec.frontends.torch.model.user_model import Running, TorchModel, current_line
 from nnprec.frontends.torch.tracing.reading import BACKWARD, LINE, MODULE, TracedProgram
 from nnprec.frontends.torch.tracing.simplifying import decompositions, simplified_in_place
 
 _Notes = Mapping[str, Any]  # a node's `custom` ones
+_CASTS = {
+    getattr(torch.Tensor, name)
+    for name in ("to", "type", "type_as", "half", "bfloat16", "float", "double")
+}
 
 
 def differentiated(
@@ -28,7 +33,7 @@ def differentiated(
     stored, origins = [*stand_in.parameters(), *stand_in.buffers()], _Origins(model)
 
     def run(*tensors: Any) -> Any:
-        with origins:
+        with origins, Intercepting(_joining_at_casts):
             return stand_in(*tensors[: len(examples)])
 
     with autocast(running.autocast, running.cuda), fakes:
@@ -38,6 +43,17 @@ def differentiated(
         module = _functional(module, fakes)
         constants += _lift_constants(module, fakes)
     return TracedProgram(module, [*(INPUT for _ in examples), *stored, *constants])
+
+
+def _joining_at_casts(function: Any, args: Any, kwargs: Any) -> Any:
+    """Autograd adds up the gradients of a cast's result before it adds those of its operand.
+
+    A cast to the same type must do so too. Otherwise each mode would group the terms in its own
+    way, and a mix of modes would count some twice.
+    """
+    result = function(*args, **kwargs)
+    idle = function in _CASTS and result is args[0] and result.requires_grad
+    return torch.ops.aten.alias(result) if idle else result
 
 
 class _Origins(TorchDispatchMode):  # type: ignore[misc]
