@@ -40,6 +40,10 @@ def widened(tensors):
 
 def simulated(function, tensors, **keys):
     """The function's result in the dtype of its first floating-point argument."""
+    return all_simulated(function, tensors, **keys)[0]
+
+
+def all_simulated(function, tensors, **keys):
     dtype = next(numpy_type(x.dtype).name for x in tensors if x.is_floating_point())
     types = {f"x{i}": Result(tuple(x.shape), numpy_type(x.dtype)) for i, x in enumerate(tensors)}
     traced = trace(TorchModel(lambda *x: function(*x), "op", "op"), types, dtype, False)
@@ -47,7 +51,7 @@ def simulated(function, tensors, **keys):
     table = build_table(graph, Precision({"dtype": dtype, **keys}))
     given = {graph.inputs[n]: x[None].double().numpy() for n, x in zip(types, tensors, strict=True)}
     values = evaluate(graph.nodes, Simulator(table.rules).step, given)
-    return torch.from_numpy(np.array(values[graph.outputs["output"]][0], float))
+    return [torch.from_numpy(np.array(values[i][0], float)) for i in graph.outputs.values()]
 
 
 def digits(y, exact):

@@ -165,7 +165,7 @@ def _real(x):
 def _compare(got, expected, position):
     """To 9 digits of the largest value. Some samples ask for a narrower result."""
     slack = max(1e-9, 8 * torch.finfo(expected.dtype).eps) if expected.is_floating_point() else 0
-    wanted = expected.double().numpy()
+    wanted = expected.double().numpy(force=True)
     scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
     if not np.allclose(got, wanted, rtol=0, atol=slack * scale, equal_nan=True):
         raise _Differs(f"result {position} is off by {np.max(np.abs(got - wanted)):.1e}")

@@ -1,6 +1,7 @@
 """The reference of each kind of operator against PyTorch in float64. `benchmarks/` has them all."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from nnprec.frontends.torch.operators import OPERATORS
 from tests.frontends.torch.opinfo import (
     AGREES,
     WRONG,
+    Gradients,
     agrees,
     differentiated,
     operators,
@@ -37,6 +39,7 @@ BACKWARD = {
     "windows": "conv2d conv_transpose1d max_pool2d avg_pool2d adaptive_max_pool2d",
     "resizing": "adaptive_avg_pool2d interpolate.nearest interpolate.bilinear pad.reflect",
     "lookups and losses": "embedding select narrow gather cross_entropy mse_loss huber_loss",
+    "rarer": "embedding_bag grid_sample cdist bilinear masked_scatter multi_margin_loss take",
 }
 
 
@@ -60,6 +63,20 @@ def test_the_gradients_of_pytorch_s_samples(family):
     assert set(outcomes(found)) == {(AGREES, "")}
 
 
+def test_gradients_of_gradients():
+    names = (
+        "tanh silu gelu softplus softmax layer_norm group_norm conv1d avg_pool2d linalg.vector_norm"
+    )
+    found = [case for op in named(names) for case in differentiated(op, order=2, most=2)]
+    assert len(found) > 10 and set(outcomes(found)) == {(AGREES, "")}
+
+
+def test_a_wrong_backward_kernel_is_seen(monkeypatch):
+    forgetful = replace(OPERATORS["tanh_backward"], function=lambda g, y: g * (1.0 - y))
+    monkeypatch.setitem(OPERATORS, "tanh_backward", forgetful)
+    assert [verdict for verdict, _ in outcomes(differentiated(operators()["tanh"]))] == [WRONG]
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool])
 def test_integers(dtype):
     found = outcomes(cases("add mul floor_divide bitwise_xor bitwise_not sum any", dtype))
@@ -78,6 +95,30 @@ def test_attention_with_shared_heads_and_a_query_that_sees_nothing():
     mask = torch.ones(3, 3, dtype=torch.bool).tril(-1)
     agrees(
         lambda *x: nn.functional.scaled_dot_product_attention(*x, enable_gqa=True), q, k, v, mask
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True},
+        {"attn_mask": torch.ones(3, 5, dtype=torch.bool).tril(-1)},
+        {"scale": 0.3},
+    ],
+)
+def test_flash_attention_s_gradients_with_shared_heads(options):
+    torch.manual_seed(0)
+    shapes = (2, 4, 3, 4), (2, 2, 5, 4), (2, 2, 5, 4)
+    tensors = (torch.randn(x, dtype=torch.float64, requires_grad=True) for x in shapes)
+    attention = partial(nn.functional.scaled_dot_product_attention, enable_gqa=True, **options)
+    agrees(Gradients(attention), *tensors)
+
+
+def test_a_scatter_too_large_to_compare_each_place_with_each_index():
+    torch.manual_seed(0)
+    x, updates = (torch.randn(n, 16, dtype=torch.float64) for n in (4000, 5000))
+    agrees(
+        lambda x, i, y: x.index_put((i,), y, True), x, torch.randint(-4000, 4000, (5000,)), updates
     )
 
 

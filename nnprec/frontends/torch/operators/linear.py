@@ -27,7 +27,7 @@ from nnprec.ops.attention import (
     without_future,
 )
 from nnprec.ops.elementwise import plus
-from nnprec.ops.indexing import along
+from nnprec.ops.indexing import along, stack
 from nnprec.ops.linear import einsum
 
 
@@ -113,6 +113,15 @@ def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None, *rest: Any, call
     runs = enumerate(pairwise([0, *map(int, call.known(ends))]))
     products = [linear.matmul(x[a:b], weights[i : i + 1]) for i, (a, b) in runs if b > a]
     return concat(products, 1)
+
+
+@operator("transformers::grouped_mm_fallback_backward")
+def grouped_mm_backward(
+    x: Tensor, weights: Tensor, ends: Tensor, gradient: Tensor, *, call: Call
+) -> list[Tensor]:
+    runs = pairwise([0, *map(int, call.known(ends))])
+    of_weights = [linear.matmul(x[a:b].mT, gradient[a:b]) for a, b in runs]
+    return [grouped_mm(gradient, weights.mT, ends, call=call), stack(of_weights)]
 
 
 @operator()

@@ -190,7 +190,7 @@ for _name in (
 # From shapes and numbers alone
 
 
-@operator("full", "full_like", "new_full", "fill", "scalar_tensor")
+@operator("full", "full_like", "new_full", "fill", "scalar_tensor", "prims::scalar_tensor")
 def full(*arguments: Operand, shape: Shape, call: Call) -> Tensor:
     """The value is the last argument."""
     value = arguments[-1]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -29,7 +30,9 @@ def _every_expert(
     chosen = (top_k_index == experts[..., None]).any(-1, keepdim=True)
     rows = torch.where(chosen, hidden_states, 0).reshape(-1, width)
     owners = experts.expand(count, tokens).reshape(-1, 1)
-    results = run(rows, owners, rows.new_ones(len(rows), 1)).reshape(count, tokens, -1)
+    # PyTorch's own grouped product can be traced only in bfloat16, and transformers' in any type.
+    with patch("transformers.integrations.moe._can_use_grouped_mm", lambda *_: False, create=True):
+        results = run(rows, owners, rows.new_ones(len(rows), 1)).reshape(count, tokens, -1)
     own = results[top_k_index, torch.arange(tokens)[:, None]]
     return (own * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 

@@ -50,7 +50,6 @@ _VIEWS = frozenset(
 # Regions under no_grad or autocast, with the position of each one's graph among the arguments.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 _LSTM_BACKWARD = "mkldnn_rnn_layer_backward.default"
-_GROUPED = "_grouped_mm"
 _NORMS = re.compile("(batch|layer|group|instance|rms)_norm")
 _PLACEMENTS = torch.dtype | torch.device | torch.layout | torch.memory_format
 _NUMBERS = frozenset({"number", "Optional[number]", "Tensor", "float", "Optional[float]"})
@@ -170,8 +169,6 @@ class ProgramReader:
         given_numbers = [x for x in operands if isinstance(x, int | float | complex)]
         numbers = tuple(float(part) for x in given_numbers for part in _parts(x))
         name = self._variant(node, _name_of(target))
-        if name == _GROUPED:  # its two spellings name their arguments differently
-            arguments = {str(i): x for i, x in enumerate(arguments.values()) if x or i < 3}
         mixed = bool(node.meta.get(IN_PLACE) or _NORMS.search(name))
         keywords = frozenset(each.name for each in schema if each.kwarg_only)
         fields = {"keywords": keywords, "numbers": numbers, "mixed": mixed, "layout": _layout(node)}
@@ -187,8 +184,7 @@ class ProgramReader:
         if "index_put" in name:
             types = {x.meta["val"].dtype for x in node.args[1] if x}
             return "masked_put" if types & {torch.bool, torch.uint8} else name
-        # transformers calls one in bfloat16 and the other elsewhere.
-        return _GROUPED if "grouped_mm" in name else name
+        return name
 
     def _add(self, node: Any, name: str, arguments: dict[str, Any], **fields: Any) -> list[Value]:
         """A view of a parameter is still a parameter, which is rounded where it is used.

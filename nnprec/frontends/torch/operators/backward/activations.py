@@ -1,8 +1,9 @@
 """Backward kernels of activations, and of the softmax family."""
 
 import math
-from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from nnprec.frontends.torch.operators.registry import NARROW_STEPS, kernel_has, operator, stored_on
 from nnprec.graph.tensor import Operand, Tensor, concat
@@ -51,7 +52,8 @@ def elu_backward(
 
 @operator()
 def hardsigmoid_backward(gradient: Tensor, x: Tensor) -> Tensor:
-    return (abs(x) < 3.0).select(gradient * Fraction(1, 6), 0.0)
+    """Its sixth is a float32, even in float64."""
+    return (abs(x) < 3.0).select(gradient * float(np.float32(1 / 6)), 0.0)
 
 
 @operator()

@@ -16,7 +16,7 @@ from nnprec.frontends.torch.operators.registry import (
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
 from nnprec.ops.elementwise import clip, sign
-from nnprec.ops.indexing import indices, on_axis, positions
+from nnprec.ops.indexing import gather_elements, indices, on_axis, positions
 from nnprec.ops.norms import affine
 from nnprec.precision.modes import CPU, CUDA, on
 
@@ -81,6 +81,44 @@ def huber_loss_backward(
 ) -> Tensor:
     kernel_has(x, NARROW_STEPS, *BOTH)
     return clip(x - target, -delta, delta) * _share(x, reduction) * gradient
+
+
+@operator()
+def multi_margin_loss_backward(
+    gradient: Tensor,
+    x: Tensor,
+    target: Tensor,
+    power: int,
+    margin: float,
+    weight: Tensor | None,
+    reduction: int,
+) -> Tensor:
+    x, target = x.with_rank(2), target.reshape(-1, 1)
+    is_target = target.apply("equal", indices(x, positions(x.shape[1])))
+    excess = is_target.select(0.0, margin - gather_elements(x, target, 1) + x)
+    slopes = (excess > 0.0).select(1.0 if power == 1 else excess * 2.0, 0.0)
+    slopes = affine(slopes, weight and weight.take(target))
+    return is_target.select(-slopes.sum(), slopes) * _by_row(gradient, x, reduction)
+
+
+@operator()
+def multilabel_margin_loss_backward(
+    gradient: Tensor, x: Tensor, targets: Tensor, reduction: int, is_target: Tensor
+) -> Tensor:
+    """A row's targets end at the first -1."""
+    x, targets, is_target = (each.with_rank(2) for each in (x, targets, is_target))
+    (rows, classes), counted = x.shape, (targets < 0).cumsum().apply("equal", 0)
+    named = counted.select(targets, -1).reshape(rows, classes, 1)
+    times = named.apply("equal", indices(x, positions(classes))).sum(1).mT
+    too_close = 1.0 - x.reshape(rows, classes, 1) + x.reshape(rows, 1, classes) > 0.0
+    pairs = too_close * times * is_target.apply("equal", 0).reshape(rows, 1, classes)
+    pulls = pairs.sum(1, keepdims=False) - pairs.sum(2, keepdims=False)
+    return pulls * _by_row(gradient, x, reduction)
+
+
+def _by_row(gradient: Tensor, x: Tensor, reduction: int) -> Tensor:
+    """A margin loss takes each row's mean over the classes."""
+    return gradient.reshape(-1, 1) * Fraction(1, x.node.size if reduction == MEAN else x.shape[1])
 
 
 @operator("_cdist_backward")
