@@ -31,6 +31,7 @@ def real_run(
     """`keys` are as `--train` spells them. In float64 the formats among them are of no account."""
     autocast, exact = dtype.startswith("autocast-"), dtype == "float64"
     narrow = getattr(torch, dtype.removeprefix("autocast-"))
+    given_weights = {name: x for name, x in module.named_parameters() if x.requires_grad}
     module = deepcopy(module).to(torch.float32 if autocast else narrow)
     own = {name: x for name, x in module.named_parameters() if x.requires_grad}
 
@@ -38,7 +39,9 @@ def real_run(
         kind = None if exact or key not in keys else getattr(torch, keys[key])
         return {name: x.detach().to(kind or x.dtype, copy=True) for name, x in tensors.items()}
 
-    held = in_format("master_weights", own)
+    held = in_format(
+        "master_weights", given_weights if "master_weights" in keys and not exact else own
+    )
     settings = {key: keys[key] for key in _SETTINGS if key in keys}
     optimizer = _OPTIMIZERS[keys["optimizer"]](held.values(), **settings)
     moved = {name: torch.zeros_like(x, dtype=torch.bool) for name, x in held.items()}

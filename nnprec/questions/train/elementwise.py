@@ -95,7 +95,7 @@ def stored(x: Tensor) -> Tensor:
 
 
 def alpha(objective: Objective, x: Tensor, value: float) -> Tensor | float:
-    """The factor in `add_(x, alpha=value)`, which PyTorch's CPU kernel rounds to the type of x."""
+    """A number that `add_` takes, which PyTorch's CPU kernel first rounds to the tensor's type."""
     on_cpu = objective.precision and objective.precision.keys.get("device") == CPU
     return stored(x.builder.scalar(value)) if on_cpu and objective.problem.is_module else value
 

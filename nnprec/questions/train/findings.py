@@ -24,7 +24,7 @@ from nnprec.questions.train.objective import Objective
 from nnprec.questions.train.problem import TrainingProblem
 from nnprec.questions.train.remedies import Cure
 from nnprec.questions.train.results import TrainingOutcome, TrainingPart
-from nnprec.questions.train.stats import SCALE_HEADROOM, LayerStats, TrainingStats
+from nnprec.questions.train.stats import DAMAGED, SCALE_HEADROOM, LayerStats, TrainingStats
 from nnprec.results import Code, Severity
 
 _NOTABLE = 0.05  # Adam's second moment is reported if it underflows for this share of weights
@@ -200,7 +200,9 @@ class TrainingDiagnosis:
                 )
                 yield Trouble(code, "loss_scale", "warning", name, message, [lower])
             return
-        ruined = last.skipped or any(is_broken(x.digits) for x in self.run_stats.layers.values())
+        least = min(stats.digits for stats in self.run_stats.layers.values())
+        # A module's mask may overflow harmlessly, beside a gradient that is merely rough.
+        ruined = last.skipped or least < (DAMAGED if self._problem.is_module else FLOOR)
         part: TrainingPart = "loss_scale" if lower else "backward" if first.backward else "forward"
         cures = [lower] if lower else self._more_room(first, name)
         yield Trouble(code, part, "error" if ruined else "warning", name, message, cures)

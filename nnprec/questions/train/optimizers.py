@@ -209,7 +209,8 @@ class _Adam(Optimizer):
         mean = result(state[0] + (gradient - state[0]) * (1 - first))
         square = result(result(state[1] * second) + gradient * (1 - second) * gradient)
         root = result(result(square.apply("sqrt")) / correction)
-        denominator = result(root + settings.eps)  # in float16, 0 + 1e-8 is 0
+        eps = settings.eps if settings.fused else alpha(self.objective, root, settings.eps)
+        denominator = result(root + eps)  # in float16, 0 + 1e-8 is 0
         new_state = [stored(mean), stored(square)] if settings.fused else [mean, square]
         return _Moved(weight, mean / denominator * rate, new_state, decay)
 

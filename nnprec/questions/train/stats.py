@@ -27,7 +27,7 @@ from nnprec.reference.arithmetic import FLOAT64
 # The share of zeros at which a gradient vanishes: if it keeps under a digit, and otherwise.
 _FEW_ZEROS, _MANY_ZEROS = 0.05, 0.25
 _STRAY_ZEROS = 0.005  # a module's gradient with fewer is not worth a pass to find their cause
-_DAMAGED = 0.3  # a step whose gradient keeps fewer digits is searched for an overflow
+DAMAGED = 0.3  # a step whose gradient keeps fewer digits is searched for an overflow
 
 _LOSS_SCALES = [4.0**power for power in range(21)]
 SCALE_HEADROOM = 4.0  # for a loss scale: gradients may grow between the steps that were sampled
@@ -228,7 +228,10 @@ class TrainingStats:
             self.most_underflows = max(
                 self.most_underflows or seen, seen, key=lambda x: x.underflows
             )
-        if not self.non_finite and min(x.digits for x in self._by_layer(own).values()) < _DAMAGED:
+        least = min(stats.digits for stats in self._by_layer(own).values())
+        # An overflow may also hide in a module's finite gradients. That is asked only once.
+        suspect = self.problem.is_module and len(self.sizes) == 1 and is_broken(least)
+        if not self.non_finite and (least < DAMAGED or suspect):
             self.non_finite = first_non_finite(self.objective, step)
 
     def _exact(self, weights: Params, batch: TrainingBatch) -> Params:

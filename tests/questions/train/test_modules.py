@@ -1,0 +1,177 @@
+"""`train` on PyTorch models. `benchmarks/training/` has all the hazards, and a larger Llama."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+from jsonschema import validate
+
+import nnprec
+from nnprec.errors import UserError
+
+torch = pytest.importorskip("torch")
+
+from benchmarks.training.update_hazards import HAZARDS, Bigram, Setup, score  # noqa: E402
+
+nn = torch.nn
+TOKENS = Setup("float32", {}, batches=2).tokens
+X = torch.randn(12, 6, generator=torch.Generator().manual_seed(0))
+
+
+def mlp(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 8), *middle, nn.Tanh(), nn.Linear(8, 3))
+
+
+def errors(run):
+    return [(x.code, x.layer) for x in run.findings if x.severity == "error"]
+
+
+@pytest.mark.parametrize("title", [x for x, hazard in HAZARDS.items() if hazard.setup.batches < 4])
+def test_a_hazard_is_named_and_its_remedy_works_in_pytorch(title):
+    found = score(HAZARDS[title])
+    assert found.is_met, found
+
+
+def test_a_llamas_weights_stay_where_pytorchs_do_and_its_scales_are_safe():
+    pytest.importorskip("transformers")
+    from benchmarks.training.llama_updates import ends, llama, never_moved
+
+    model = llama(layers=1, width=32)
+    found = never_moved(model, "bfloat16", 5e-5, steps=5)
+    assert found["model.norm"] == (1, 1)
+    assert 0.1 < found["lm_head"][1] < 0.9
+    assert max(abs(ours - real) for ours, real in found.values()) < 0.02
+    tried = ends(model, "autocast-float16", steps=2)
+    assert (tried.overflows[:2], tried.overflows[2] > 0) == ((0, 0), True)
+    assert tried.lost_digits < 0.5
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", {"type": "sgd", "lr": 1e-4, "momentum": 0.9}])
+def test_healthy_setups_have_no_findings(optimizer):
+    module = mlp(nn.BatchNorm1d(8), nn.Dropout(0.1), nn.LayerNorm(8))
+    train = ["ema=0.9999", "max_grad_norm=1", "loss_scale=dynamic", "accumulate_steps=64"]
+    dtypes = "float32,autocast-bfloat16,autocast-float16"
+    report = nnprec.train(
+        module, data=X, targets=X[:, :3], optimizer=optimizer, dtype=dtypes, train=train
+    )
+    assert report.steps == 10
+    assert [(run.outcome, run.findings) for run in report.runs] == [("learns", [])] * 3
+
+
+def test_a_few_tiny_steps_are_too_short_and_no_failure(tmp_path):
+    junit = tmp_path / "r.xml"
+    report = nnprec.train(mlp(), data=X, targets=X[:, :3], learning_rate=1e-6, report=junit)
+    assert (report.runs[0].outcome, report.runs[0].findings) == ("too_short", [])
+    assert 'failures="0"' in junit.read_text()
+
+
+def test_float32_too_loses_updates_that_are_small_enough():
+    run = nnprec.train(mlp(), data=X, targets=X[:, :3], learning_rate=1e-10).runs[0]
+    assert errors(run) == [("lost_updates", "0"), ("lost_updates", "2")]
+
+
+def test_a_bias_that_moves_does_not_hide_a_weight_that_does_not():
+    run = nnprec.train(mlp(nn.LayerNorm(8)), data=X, targets=X[:, :3], dtype="bfloat16").runs[0]
+    assert ("lost_updates", "1") in errors(run)
+    still = {x.name: x.never_moved for x in run.parameters}
+    assert (still["1.weight"], still["1.bias"]) == (1, 0)
+
+
+def test_a_rule_that_widens_a_module_widens_its_updates():
+    options = {"dtype": "bfloat16", "set": "layers.norm=float32"}
+    assert not errors(nnprec.train(Bigram(centred=False), data=TOKENS, **options).runs[0])
+
+
+class Squared(nn.Module):
+    def forward(self, x):
+        return (300 * x).square() / 9e4
+
+
+def test_an_overflow_that_a_tanh_hides_is_found():
+    options = {"dtype": "float16", "master_weights": "float32"}
+    run = nnprec.train(mlp(Squared()), data=X, targets=X[:, :3], **options).runs[0]
+    assert [(x.code, x.layer, x.cured) for x in run.findings] == [("overflow", "1", True)]
+
+
+@pytest.mark.parametrize("scale", [1, "dynamic"])
+def test_an_overflow_that_no_scale_mends_gets_a_cure_that_does(scale):
+    options = {"dtype": "float16", "master_weights": "float32", "loss_scale": scale}
+    run = nnprec.train(mlp(Squared(), nn.Linear(8, 8)), data=X, targets=X[:, :3], **options).runs[0]
+    [finding] = run.findings
+    assert (finding.code, finding.part, finding.layer) == ("overflow", "forward", "1")
+    assert "test_modules.py" in finding.message
+    assert (finding.options, finding.cured) == (("--set layers.1=float32",), True)
+    assert run.loss_scale_range is None
+
+
+def test_an_optimisers_groups_are_read_and_nothing_is_changed():
+    module = Bigram(centred=False)
+    groups = [{"params": module.head.parameters()}, {"params": module.norm.parameters(), "lr": 0.1}]
+    optimizer = torch.optim.AdamW(groups, lr=1e-6, weight_decay=0, betas=(0.8, 0.9))
+    module(TOKENS).backward()
+    optimizer.step()
+    before = deepcopy((module.state_dict(), optimizer.state_dict(), module.head.weight.grad))
+    report = nnprec.train(module, data=TOKENS, optimizer=optimizer, dtype="bfloat16")
+    after = module.state_dict(), optimizer.state_dict(), module.head.weight.grad
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert report.optimizer.startswith("adamw (learning_rate=1e-06, betas=[0.8, 0.9], eps=1e-08")
+    assert [x.name for x in report.runs[0].layers] == ["norm", "head"]
+    assert errors(report.runs[0]) == [("lost_updates", "head")]
+    assert any("starts afresh" in line for line in report.assumptions)
+    faster = nnprec.train(
+        module, data=TOKENS, optimizer=optimizer, dtype="bfloat16", train="lr=0.01"
+    )
+    assert not errors(faster.runs[0])
+
+
+def warming_up(parameters):
+    optimizer = torch.optim.Adam(parameters)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (torch.optim.RMSprop, "RMSprop is not an optimiser that nnprec follows"),
+        (lambda x: torch.optim.Adam(x, amsgrad=True), "does not follow amsgrad=True"),
+        (lambda x: torch.optim.SGD(x, momentum=0.9, dampening=0.1), "dampening=0.1"),
+        (lambda x: torch.optim.SGD([{"params": x, "maximize": True}]), "maximize=True"),
+        (lambda x: torch.optim.Adam(deepcopy([*x])), "4 parameters that the module does not"),
+        (warming_up, "has the learning rate at 0"),
+        (lambda _: torch.optim.Adam, "expected a name, a mapping or a torch.optim optimiser"),
+        (lambda _: {"type": "adam", "parameters": "nrom"}, "no parameter matches 'nrom'"),
+    ],
+)
+def test_an_optimiser_that_is_not_followed_is_refused(optimizer, message):
+    module = mlp()
+    with pytest.raises(UserError, match=message):
+        nnprec.train(module, data=X, optimizer=optimizer(module.parameters()))
+
+
+@pytest.mark.parametrize("key", ["bootstrap=5", "gradient=snr"])
+def test_keys_that_are_for_networks_are_refused(key):
+    with pytest.raises(UserError, match="needs a YAML network"):
+        nnprec.train(mlp(), data=X, train=key)
+
+
+def test_a_deep_module_gets_tables_by_block_and_kind_and_every_report(tmp_path):
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6)) for _ in range(11))
+    reports, stages = [tmp_path / f"r.{x}" for x in ("html", "md", "csv", "xml", "json")], set()
+    report = nnprec.train(
+        nn.Sequential(*blocks),
+        data=X,
+        dtype="bfloat16",
+        train={"steps": 2},
+        report=reports,
+        progress=lambda stage, *_: stages.add(stage),
+    )
+    text = " ".join(report.to_text().split())
+    assert all(x in text for x in ("by kind", "random projection", "In PyTorch:", "Tried for 2"))
+    assert reports[0].read_text().count("data:image/svg+xml") == 6
+    schema = Path(__file__).parents[3] / "docs/schemas/training.schema.json"
+    validate(json.loads(reports[-1].read_text()), json.loads(schema.read_text()))
+    assert {"training in bfloat16", "trying --master-weights float32"} <= stages
