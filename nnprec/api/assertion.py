@@ -1,6 +1,6 @@
 """Holds a kernel's tensors against its function: in which dtype, and with which excuses."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +15,7 @@ from nnprec.data.stored import exact_type
 from nnprec.errors import DtypeError, UserError
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FORMATS
-from nnprec.precision.keys import Precision
+from nnprec.precision.keys import DECLARED, Precision
 from nnprec.precision.modes import CPU, CUDA, mode_of
 from nnprec.report.verification import explanation, mismatch_message
 
@@ -33,8 +33,9 @@ class Claim:
     name: str  # what the messages call `actual`. With none, its tensors go by their keys
     actual: object
     function: Callable[..., Any]
-    inputs: Sequence[object]
+    inputs: Sequence[Any]
     remarks: Mapping[str, str] = field(default_factory=dict)  # on a tensor, should it fail
+    may_mix: bool = False  # the inputs, all tensors, may keep types that differ
     # The rest are for gradients.
     upstream: int = 0  # how many of the last inputs are upstream gradients
     saving: Callable[..., Any] | None = None  # the function, with its saved values in the dtype
@@ -106,10 +107,13 @@ class _Trial:
             reading = self._reading(call, precision)
             if dtype is None:
                 reading = self._widened_if_need_be(reading, str(chosen), given)
-            mismatches = self._mismatches(reading, given)
+            mismatches, label = self._mismatches(reading, given), reading.precision.label
+            if mismatches and (mixed := self._in_mixed_types(str(chosen), mismatches)):
+                reading, label = mixed, "mixed"
+                mismatches = self._mismatches(mixed, {name: given[name] for name in mismatches})
             for ours, mismatch in mismatches.items():
                 name = self._claim.spelt(due[ours])
-                message = mismatch_message(name, call.name, reading.precision.label, mismatch)
+                message = mismatch_message(name, call.name, label, mismatch)
                 remark = self._claim.remarks.get(name) or (dtype is None and _narrower(given[ours]))
                 yield f"{message}\n{remark}" if remark else message
             if devices := reading.check.explained_by(given, mismatches):
@@ -174,6 +178,24 @@ class _Trial:
             return wide
         is_vacuous = narrow.check.is_ruined(given) and not narrow.check.mismatches(given)
         return wide if is_vacuous else narrow
+
+    def _in_mixed_types(self, dtype: str, outputs: Iterable[str]) -> _Reading | None:
+        """With each input in its own type, if some are narrower and the function then gives this.
+
+        So a float32 loss, or a float32 weight's gradient, may come from 16-bit steps.
+        """
+        if self._dtype is not None or not self._claim.may_mix:
+            return None
+        floats = (x for x in self._claim.inputs if x.is_floating_point())
+        if all(x.itemsize >= np.dtype(dtype).itemsize for x in floats):
+            return None
+        precision = self._assertion.precision(DECLARED)
+        try:
+            call = self._traced(self._claim.function, precision)
+        except DtypeError:
+            return None
+        gives_it = all(call.types[name] == dtype for name in outputs)
+        return self._reading(call, precision) if gives_it else None
 
     def _mismatches(self, reading: _Reading, given: Mapping[str, Array]) -> dict[str, "Mismatch"]:
         _, precision, check = reading

@@ -70,8 +70,8 @@ def assert_gradients_close(
     assertion = Assertion.of("assert_gradients_close", dtype, device, order, set)
     passes = BothPasses(kernel, function, inputs)
     run = passes.run()
-    failures = assertion.failures(Claim("result", run.results, passes.results(), passes.tensors))
-    failures += assertion.failures(_of_gradients(passes, run))
+    forward = Claim("result", run.results, passes.results(), passes.tensors, may_mix=True)
+    failures = assertion.failures(forward) + assertion.failures(_of_gradients(passes, run))
     if failures := failures or _strided_failures(assertion, passes, run):
         raise AssertionError("\n\n".join(failures))
 
@@ -89,6 +89,7 @@ def _of_gradients(passes: "BothPasses", run: "KernelRun") -> Claim:
         passes.gradients(run),
         [*passes.tensors, *run.upstream.values()],
         remarks=dict.fromkeys(run.absent, _NO_GRADIENT),
+        may_mix=True,
         upstream=len(run.upstream),
         saving=passes.gradients(run, saves_narrow=True),
         operators=cache(passes.operators),

@@ -133,8 +133,9 @@ class Bounds:
             own = own + np.square(_rounding(size, storing))
         elif node.index in self._unfused:
             own = own + np.square(_rounding(y, storing))
-        if node.op in ("mul", "div") and (narrow := self._narrowest(node)) is not keys:
-            own = own + np.square(_rounding(y, narrow.storing(narrow.storage)))
+        if node.kind is Kind.PRODUCT and (narrow := self._narrowest(node)) is not keys:
+            terms = np.sqrt(_squared_terms(node, xs)) if node.op == "dot" else y
+            own = own + np.square(_rounding(terms, narrow.storing(narrow.storage)))
         if carried is not None and carried.all():
             return own
         rounds = ~self._is_exact(node, rule, y, xs)
@@ -222,13 +223,16 @@ def _summed(node: Node, rule: Rule, y: Array, xs: Sequence[Array]) -> Array:
         terms = move(node, np.square(lift(xs[0])), *xs[1:])
         count = move(node, np.ones(xs[0].shape), *xs[1:])
     else:
-        terms = FUNCTIONS[node.op](np.square(lift(xs[0])), *map(np.square, xs[1:2]))
-        length = xs[0].shape[-1]
+        terms, length = _squared_terms(node, xs), xs[0].shape[-1]
         count = np.arange(1, length + 1) if node.op == "cumsum" else np.array(length + 1)
     unit = rule.accumulator.unit if isinstance(rule, Accumulate) else None
     sizes = np.sqrt(terms / 2 + np.square(lift(y)) / 3)
     each = _rounding(sizes, unit.result if unit else rule.rounding)
     return np.asarray(np.square(each) * count * (sizes != 0))
+
+
+def _squared_terms(node: Node, xs: Sequence[Array]) -> Array:
+    return FUNCTIONS[node.op](np.square(lift(xs[0])), *map(np.square, xs[1:2]))
 
 
 def _carried(node: Node, y: Array, xs: Sequence[Array], squares: Sequence[Square]) -> Square:

@@ -55,6 +55,11 @@ def widened(x):
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
+def in_float32(function):
+    """As many tests write their reference."""
+    return lambda *inputs: function(*map(widened, inputs)).to(inputs[0].dtype)
+
+
 # Ways to add along the first axis
 
 
@@ -257,10 +262,9 @@ def softmax(draw, small):
         dx = dy * p - p * inner if how == "expanded" else p * (dy - inner)
         return (dx * (1 if how == "no scale" else 0.5),)
 
-    functions = [
-        lambda x, seen: (x * 0.5).masked_fill(~seen, -math.inf).softmax(-1),
-        lambda x, seen: (widened(x) * 0.5).masked_fill(~seen, -math.inf).softmax(-1).to(x.dtype),
-    ]
+    def function(x, seen):
+        return (x * 0.5).masked_fill(~seen, -math.inf).softmax(-1)
+
     mistakes = [
         (TERM, "no inner product"),
         (SCALE, "no scale"),
@@ -272,7 +276,7 @@ def softmax(draw, small):
     ]
     right = in_every_order("total") | styled("recomputed", "expanded")
     wrong = planted(mistakes) | wrong_sums("total", "a row")
-    return functions, (6 * draw(rows, length), seen), backward, right, wrong
+    return [function, in_float32(function)], (6 * draw(rows, length), seen), backward, right, wrong
 
 
 def log_softmax(draw, small):
@@ -330,7 +334,8 @@ def cross_entropy(smoothing, draw, small):
     right = in_every_order("total") | styled("by exp2", "saved softmax", "made in the forward pass")
     function = partial(functional.cross_entropy, label_smoothing=smoothing)
     wrong = planted(mistakes) | wrong_sums("total", "the normaliser")
-    return [function], (x, targets), backward, right | styled("saved log softmax"), wrong
+    right |= styled("saved log softmax")
+    return [function, in_float32(function)], (x, targets), backward, right, wrong
 
 
 # Attention
@@ -352,6 +357,8 @@ def attention(causal, draw, small):
             "no diagonal": seen & ~torch.eye(length, dtype=torch.bool),
             "one corner": seen.flatten().index_fill(0, torch.tensor(-2), False).view_as(seen),
         }
+        if how == "scaled keys":  # as in Triton's tutorial, which then uses exp2
+            scores = q @ r(k * scale / math.log(2)).mT * math.log(2)
         p = (scores - logsumexp).exp() * masks.get(how, seen)
         dp = do @ v.mT
         if how == "unfused":
@@ -386,10 +393,10 @@ def attention(causal, draw, small):
         *[(MASK, "no mask")] * causal,
     ]
     styles = "sum of p dp", "scaled first", "wide operands", "heads stored apart", "unfused"
-    right = in_every_order("over_keys", "over_queries") | styled(*styles)
+    right = in_every_order("over_keys", "over_queries") | styled(*styles, "scaled keys")
     wrong = planted(mistakes) | wrong_sums("over_keys", "dq") | wrong_sums("over_queries", "dk")
     inputs = tuple(draw(1, heads, length, width) for heads in (2, 1, 1))
-    return [fused, in_steps], inputs, backward, right, wrong
+    return [fused, in_steps, in_float32(in_steps)], inputs, backward, right, wrong
 
 
 # Activations
@@ -516,7 +523,7 @@ def activation(name, draw, small):
     right, wrong = ({key: {"slope": slope} for key, slope in each.items()} for each in slopes)
     x = 2 * draw(*((8, 25) if small else (16, 200)))
     x[0, :3] = torch.tensor([-6, 0.005, 6])  # so that even a few values reach every branch
-    return [function], (x,), backward, right, wrong
+    return [function, in_float32(function)], (x,), backward, right, wrong
 
 
 def swiglu(draw, small):
@@ -529,6 +536,9 @@ def swiglu(draw, small):
         d_up = without_last(d_up) if how == "last column" else d_up
         return (d_up, d_gate) if how == "swapped" else (d_gate, d_up)
 
+    def function(gate, up):
+        return functional.silu(gate) * up
+
     mistakes = [
         (TERM, "no up"),
         (TERM, "only the sigmoid"),
@@ -538,7 +548,7 @@ def swiglu(draw, small):
     ]
     inputs = tuple(2 * draw(*((4, 7) if small else (16, 200))) for _ in range(2))
     right = styled("fused", "saved SiLU", "rounded product")
-    return [lambda gate, up: functional.silu(gate) * up], inputs, backward, right, planted(mistakes)
+    return [function, in_float32(function)], inputs, backward, right, planted(mistakes)
 
 
 def rotary(draw, small):
@@ -768,7 +778,12 @@ def problems(family, dtype, seed, small=False):
     if dtype == torch.float32:
         wrong = {key: x for key, x in wrong.items() if key[0] not in NARROW}
     inputs = tuple(map(given, tensors))
-    return [Problem(f, inputs, {"PyTorch": f, **kernels(right)}, kernels(wrong)) for f in functions]
+    found = [
+        Problem(f, inputs, {"PyTorch": f, **kernels(right)}, kernels(wrong)) for f in functions
+    ]
+    if "attention" in family:  # its last form asks for scores in float32
+        del found[-1].right["unfused"]
+    return found
 
 
 def gradients(function, inputs, count, dtype=None):

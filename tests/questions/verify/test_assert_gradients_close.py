@@ -77,6 +77,33 @@ def test_a_kernel_may_have_another_formula_than_autograd(family, form, style):
     assert_gradients_close(case.right[style], case.function, *case.inputs)
 
 
+def test_flash_attention_passes_for_a_function_in_float32_though_its_rows_are_saturated():
+    case = problems("causal attention", "bfloat16", seed=0)[2]
+    assert_gradients_close(case.right["in blocks"], case.function, *(3 * x for x in case.inputs))
+
+
+def test_attention_may_store_its_scores_where_pytorch_has_no_fused_kernel():
+    def unfused(q, k, v):
+        return (q @ k.mT * 32**-0.5).softmax(-1) @ v
+
+    assert_gradients_close(unfused, functional.scaled_dot_product_attention, *draw(3, 2, 64, 32))
+    assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+
+
+def test_a_float32_tensor_may_come_from_16_bit_steps_only_if_the_function_has_them():
+    def narrow(x, weight):
+        return (x @ weight.to(x.dtype)).float().square().mean()
+
+    def wide(x, weight):
+        return (x.float() @ weight).square().mean()
+
+    inputs = draw(16, 8), draw(8, 4, dtype=torch.float32)
+    assert_gradients_close(narrow, narrow, *inputs)
+    assert_gradients_close(wide, narrow, *inputs)
+    assert "weight.grad" in message(narrow, wide, *inputs)
+    assert message(lambda x: x.exp().float(), torch.exp, inputs[0]).startswith("result")
+
+
 def test_a_lookup_may_add_its_rows_one_by_one():
     (case,) = problems("embedding", "float32", seed=0)
     assert_gradients_close(case.right["atomically"], case.function, *case.inputs)

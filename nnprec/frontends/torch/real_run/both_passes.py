@@ -227,17 +227,25 @@ def _dense(gradients: Tensors, sources: Tensors) -> dict[str, Any]:
     return {name: torch.zeros_like(x) if g is None else g.to_dense() for (name, g), x in pairs}
 
 
-def _saving_in(dtype: Any) -> Any:
-    """A context in which autograd saves the forward pass's values in this type.
+@contextmanager
+def _saving_in(dtype: Any) -> Iterator[None]:
+    """Autograd saves the forward pass's values in this type.
 
     The statistics that a fused operator saves for itself require no gradient, and stay as they are.
+    Attention for which PyTorch has no fused kernel stores its scores, and does not widen them.
     """
 
     def stored(x: Any) -> Any:
         is_value = x.requires_grad and x.is_floating_point()
         return x.to(dtype).to(x.dtype) if is_value else x
 
-    return torch.autograd.graph.saved_tensors_hooks(lambda x: stored(x).detach(), lambda x: x)
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()  # it holds on a CPU too
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: stored(x).detach(), lambda x: x):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
 
 
 class _Operators(TorchDispatchMode):  # type: ignore[misc]

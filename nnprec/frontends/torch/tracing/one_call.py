@@ -14,7 +14,7 @@ from nnprec.data.stored import Stored
 from nnprec.engine.model import Model, StoredSamples
 from nnprec.errors import UserError
 from nnprec.frontends.shared.dtypes import DType, is_float
-from nnprec.frontends.torch.kernels import Result
+from nnprec.frontends.torch.kernels import Result, numpy_type
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model.user_model import TorchModel, named_outputs
 from nnprec.frontends.torch.real_run.eager import EagerModel
@@ -69,12 +69,14 @@ class TracedCall:
         self.input_types = {name: x.dtype for name, x in arrays.items()}
         self.name = name_of(function)
         self.shapes: dict[str, Shape] = {}  # of the results
+        self.types: dict[str, str] = {}  # that the function itself gives them
 
         def whole(inner: Callable[..., Any], *tensors: Any) -> dict[str, Any]:
             given = dict(zip(places, tensors, strict=True))
             arguments = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
             results = named_outputs(inner(*arguments))
             self.shapes |= {name: tuple(y.shape) for name, y in results.items()}
+            self.types |= {name: numpy_type(y.dtype).name for name, y in results.items()}
             types = paired([*results], stored)
             return {name: _stored_as(y, types.get(name)) for name, y in results.items()}
 
