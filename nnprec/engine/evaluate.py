@@ -26,11 +26,17 @@ class Stage:
 
 
 def cut(
-    nodes: Sequence[Node], ends: Collection[int], held: Callable[[Node], int], rows: int, most: int
+    nodes: Sequence[Node],
+    ends: Collection[int],
+    held: Callable[[Node], int],
+    rows: int,
+    most: int,
+    anywhere: bool = False,
 ) -> list[Stage]:
     """Each goes on to the first narrow place after `most` values. `ends` are needed at the end.
 
-    `held` is the values that a step adds, and `rows` the evaluations in the batch.
+    `held` is the values that a step adds, and `rows` the evaluations in the batch. A graph that
+    has no narrow places may be cut `anywhere` between layers.
     """
     last_use = {arg: node.index for node in nodes for arg in (node.index, *node.args)}
     stages: list[Stage] = []
@@ -47,7 +53,7 @@ def cut(
                 if arg >= nodes[start].index:  # this stage computed it
                     passed_on -= freed
         last = position + 1 == len(nodes)
-        narrow = total >= max(most, _NARROW * passed_on, 1)
+        narrow = total >= max(most, 0 if anywhere else _NARROW * passed_on, 1)
         if last or (narrow and nodes[position + 1].layer != node.layer):
             stages.append(Stage(nodes[start : position + 1], frozenset(alive), total + received))
             start, total, passed_on, received = position + 1, 0, 0, sum(alive.values())

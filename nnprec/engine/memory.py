@@ -22,7 +22,7 @@ def threads_that_fit(model: Model, program: Program, runs: int, paired: bool, mo
     read = (nodes[arg] for node in program.live for arg in node.args if arg in program.frozen)
     weight = _WEIGHT_COPIES * max((node.size for node in read), default=0)
     # The backward pass also keeps what each stage starts from.
-    checkpoints = sum(nodes[i].size for stage in program.stages(1) for i in stage.kept)
+    checkpoints = sum(nodes[i].size for i in set[int]().union(*(x.kept for x in program.stages(1))))
     values = program.width + _LARGEST_COPIES * program.largest + checkpoints
     thread = number * (values + weight + min(4 * STAGE_VALUES, model.evaluations * program.values))
     groups = min(model.samples.count, MOST_GROUPS)

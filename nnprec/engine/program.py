@@ -1,7 +1,7 @@
 """A graph in two parts: constants, and the steps that run for each batch, in stages."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from nnprec.engine.constants import Cache
@@ -29,6 +29,8 @@ class Program:
         self.nodes = graph.ancestors(self.results | set(graph.outputs.values()))
         # Held until the last stage. Gradients, which are as many as the weights, are not.
         self.ends = {i for i in graph.outputs.values() if not graph.nodes[i].is_gradient}
+        # A backward pass reads most of the forward one's values again, so no place is narrow.
+        self._cut = partial(cut, anywhere=any(layer.backward for layer in graph.layers))
         large = (node.index for node in self.nodes if node.constant and node.size > SMALL_CONSTANT)
         self.frozen = {node.index for node in graph.ancestors(large)}
         for node in self.nodes:
@@ -69,7 +71,7 @@ class Program:
     @cached_property
     def width(self) -> int:
         """How many of them must be in memory at once."""
-        stages = cut(self.live, self.ends, self._per_evaluation, 1, 0)
+        stages = self._cut(self.live, self.ends, self._per_evaluation, 1, 0)
         return max(1, *(stage.values for stage in stages))
 
     @cached_property
@@ -97,7 +99,7 @@ class Program:
             return self._copied(node) * (1 if node.constant else evaluations) + self._weights(node)
 
         if evaluations not in self._stages:
-            self._stages[evaluations] = cut(self.live, self.ends, held, evaluations, STAGE_VALUES)
+            self._stages[evaluations] = self._cut(self.live, self.ends, held, evaluations, STAGE_VALUES)
         return self._stages[evaluations]
 
     def batches(self, evaluations: int, held: int = 0) -> list[range]:
