@@ -54,6 +54,8 @@ def connected(scheduler: object, progress: Progress | None) -> Iterator[Executor
 
 
 class Cluster(Executor):
+    is_local = False
+
     def __init__(self, client: Client, progress: Progress | None) -> None:
         super().__init__(progress)
         self._client, self._name = client, f"nnprec-{uuid.uuid4().hex}"

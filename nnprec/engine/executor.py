@@ -45,6 +45,8 @@ Submit = Callable[[Batch], "Future[Any]"]
 class Executor:
     """This machine's threads."""
 
+    is_local = True
+
     def __init__(self, progress: Progress | None = None) -> None:
         self.progress = progress or silent
         self.threads = thread_count()

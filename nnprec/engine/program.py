@@ -99,7 +99,9 @@ class Program:
             return self._copied(node) * (1 if node.constant else evaluations) + self._weights(node)
 
         if evaluations not in self._stages:
-            self._stages[evaluations] = self._cut(self.live, self.ends, held, evaluations, STAGE_VALUES)
+            self._stages[evaluations] = self._cut(
+                self.live, self.ends, held, evaluations, STAGE_VALUES
+            )
         return self._stages[evaluations]
 
     def batches(self, evaluations: int, held: int = 0) -> list[range]:

@@ -15,7 +15,7 @@ from nnprec.measure.readings import Reading
 from nnprec.measure.vectors import measure_vectors
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
-from nnprec.reference.judged import JudgedStage, JudgedValues
+from nnprec.reference.judged import JudgedStage, JudgedValues, Rider
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Omission
 
@@ -76,6 +76,7 @@ def measure_batch(
     reference: ReferenceModel,
     readings: Sequence[Reading],
     limits: Mapping[int, float],
+    riders: Sequence[Rider],
     batch: Batch,
 ) -> BatchFigures:
     """`limits` holds the least of the formats' largest values, by node."""
@@ -88,6 +89,8 @@ def measure_batch(
     uncancelled: dict[int, Array] = {}
     outputs: dict[int, JudgedValues] = {}
     for found in reference.judge(trace, batch=batch):
+        for ride in riders:
+            ride(found)
         ranges.note(found, limits, count)
         norms |= {index: judged.norms for index, judged in found.judged.items()}
         uncancelled |= {i: x.uncancelled for i, x in found.judged.items()}

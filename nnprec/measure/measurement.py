@@ -16,6 +16,7 @@ from nnprec.numerics.digits import relative_error
 from nnprec.numerics.norms import norms
 from nnprec.precision.input_error import InputError
 from nnprec.precision.table import Table, range_limits
+from nnprec.reference.judged import Rider
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.yardstick import FeatureSizes, held_against
 from nnprec.results import Omission
@@ -28,8 +29,12 @@ def measure(
     readings: Sequence[Reading],
     stage: str = "Measuring",
     simulate: bool = True,
+    riders: Sequence[Rider] = (),
 ) -> "Measurement":
-    """Without `simulate`, only the reference runs, and is held against the formats' limits."""
+    """Without `simulate`, only the reference runs, and is held against the formats' limits.
+
+    There may be `riders` only if the reference `takes_riders`.
+    """
     limits: dict[int, float] = {}
     for reading in readings:
         own = range_limits(reading.table)
@@ -39,7 +44,7 @@ def measure(
     taken = with_input_alone(reference, asked)
     found = Measurement(reference, taken, len(asked))
     held = len(points) + _OUTPUT_COPIES * sum(x.size for x in points.outputs if not x.is_gradient)
-    job = partial(measure_batch, reference, taken, limits)
+    job = partial(measure_batch, reference, taken, limits, [*reference.riders, *riders])
     batches = program.batches(model.evaluations, held)
     for batch in reference.executor.map(job, model, program, batches, stage):
         found.add(batch)

@@ -5,7 +5,7 @@ position, a class with no probability, or an infinity that both readings have.
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
@@ -151,6 +151,9 @@ class JudgedStage(StageValues):
 
     judged: dict[int, JudgedValues]
     masked: set[int]  # the nodes that hold masked values
+
+
+Rider = Callable[[JudgedStage], None]  # is shown each stage of a pass that another has started
 
 
 class Selection:

@@ -18,7 +18,7 @@ from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 from nnprec.reference.arithmetic import Arithmetic
 from nnprec.reference.calibration import Calibration
-from nnprec.reference.judged import JudgedStage, JudgedValues, Selection
+from nnprec.reference.judged import JudgedStage, JudgedValues, Rider, Selection
 from nnprec.reference.pilot import Pilot
 from nnprec.reference.points import Points
 from nnprec.reference.runner import ReferenceRunner
@@ -86,6 +86,21 @@ class ReferenceModel:
     def is_recorded(self) -> bool:
         return isinstance(self.model, RecordedModel)
 
+    @property
+    def takes_riders(self) -> bool:
+        """Whether every pass is the same, so that whoever needs one can share the measurement's."""
+        return self.model.evaluations == 1 and self.executor.is_local and not self.graph.original
+
+    @property
+    def riders(self) -> list[Rider]:
+        return [] if self._pilot.has_begun else [self._pilot.ride]
+
+    @property
+    def pilot(self) -> Pilot:
+        if not self._pilot.has_begun:
+            self._run_pilot()
+        return self._pilot
+
     def trace(
         self, feed: Mapping[int, Array], remember: bool = False, erring: bool = False
     ) -> Trace:
@@ -113,5 +128,10 @@ class ReferenceModel:
             raise UserError(cause, place="--reference", hint=hint)
         self.arithmetic = arithmetic
         self.runner = ReferenceRunner(self.program, arithmetic, self.dps)
+        self._pilot = Pilot(self.model, self.program, self.points, self.dps)
+        if not self.takes_riders:
+            self._run_pilot()
+
+    def _run_pilot(self) -> None:
         self.executor.announce("Looking at the first samples")
-        self.pilot = Pilot(self.model, self.program, self._selection, self.trace, self.dps)
+        self._pilot.run(self._selection, self.trace)

@@ -11,7 +11,7 @@ from nnprec.engine.program import Program
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
 from nnprec.reference.judged import JudgedStage, Selection
-from nnprec.reference.points import Point
+from nnprec.reference.points import Point, Points
 from nnprec.reference.spot_check import SpotCheck
 from nnprec.reference.trace import Trace
 
@@ -22,36 +22,40 @@ _QUANTILE_VALUES = 1024  # which put about ten under the 1st percentile
 class Pilot:
     """Its dictionaries are by node."""
 
-    @np.errstate(all="ignore")
-    def __init__(
-        self,
-        model: Model,
-        program: Program,
-        selection: Selection,
-        trace_of: Callable[[Mapping[int, Array]], Trace],
-        dps: int,
-    ) -> None:
-        self._graph, self._outputs = model.graph, selection.points.outputs
+    def __init__(self, model: Model, program: Program, points: Points, dps: int) -> None:
+        self._model, self._program, self._dps = model, program, dps
+        self._graph, self._outputs = model.graph, points.outputs
         self.typical_peaks: dict[int, float] = {}  # the median evaluation's largest magnitude
         self.quantiles: dict[int, tuple[float, float] | None] = {}
         self._norms: dict[int, float] = {}  # the median sample's
         self._constant_peaks: dict[int, float] = {}
+        # Where mpmath cannot recompute a sample, it checks single steps while they are at hand.
+        self._check: SpotCheck | None = None
+        if not affordable(Allowance.MPMATH_CHECK, mpmath_work(program), 1):
+            self._check = SpotCheck(program, dps, model.seed)
+        self.step_error, self.has_begun = 0.0, False
 
+    @np.errstate(all="ignore")
+    def run(self, selection: Selection, trace_of: Callable[[Mapping[int, Array]], Trace]) -> None:
+        model, program = self._model, self._program
         most = min(_MOST_EVALUATIONS, model.evaluations)
         trace = trace_of(model.feed(range(affordable(Allowance.PILOT, program.work, most, 1))))
-        # Where mpmath cannot recompute a sample, it checks single steps while they are at hand.
-        check = None
-        if not affordable(Allowance.MPMATH_CHECK, mpmath_work(program), 1):
-            check = SpotCheck(program, dps, model.seed)
         for found in selection.judge(trace):
-            self._note(found)
-            if check:
-                check.check(found)
-        if check and trace.original and program.original:  # whose values are the reference
-            check = SpotCheck(program.original, dps, model.seed)
+            self.ride(found)
+        if self._check and trace.original and program.original:  # whose values are the reference
+            check = SpotCheck(program.original, self._dps, model.seed)
             for values in trace.original:
                 check.check(values)
-        self.step_error = check.worst if check else 0.0
+            self.step_error = check.worst
+        self._check = None
+
+    def ride(self, found: JudgedStage) -> None:
+        """A model with a single evaluation needs no pass of the pilot's own."""
+        self.has_begun = True
+        self._note(found)
+        if self._check:
+            self._check.check(found)
+            self.step_error = self._check.worst
 
     def scale(self, point: Point) -> float:
         """The typical norm of one sample."""

@@ -1,24 +1,31 @@
 """Refuses a graph that is not the model. Reference and simulation share it, so they cannot tell."""
 
+from operator import ge
+
 from nnprec.engine.witness import RunFailed
 from nnprec.errors import UserError
+from nnprec.harm import APART
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import precision_in
 from nnprec.reference.model import ReferenceModel
-from nnprec.witness.first_samples import FirstSamples, KeptDigits, NodeValues, first_departure
+from nnprec.witness.first_batches import FirstBatches
+from nnprec.witness.first_samples import FirstSamples, Kept, KeptDigits
 
 # A wrong graph that keeps this many digits changes no 16-bit figure, and in float32 the real
-# figures then take the simulated ones' place.
+# figures then take the simulated ones' place. Nor does one that keeps a digit more than any run.
 _AGREEING = 4.0
 _LUCK = 1.5  # digits by which two correct runs may differ in their worst part
 _TIED = 0.5  # of the indices, which equal values may put in another order
 _HINT = "its code may differ while it is traced; if it mixes its samples, set `input.batch`"
 
 
-def confirm(reference: ReferenceModel) -> tuple[FirstSamples | None, list[str]]:
+def confirm(
+    reference: ReferenceModel, first: FirstSamples | None = None
+) -> tuple[FirstSamples | None, list[str]]:
     """The first samples, if the model is a module, and notes on what could not be confirmed."""
     model = reference.model
-    first = FirstSamples(reference) if model.witness else None
+    if model.witness and not first:
+        first = FirstBatches(reference) if model.step else FirstSamples(reference)
     if model.parts:  # a converted model and its original are each confirmed alone
         notes = [_confirm(FirstSamples.of(part, reference)) for part in model.parts if part.witness]
     else:
@@ -32,7 +39,7 @@ def _confirm(first: FirstSamples) -> str | None:
     failures = []
     for mode in first.witness.modes:
         try:
-            real = first.real(mode, "cpu")
+            real = first.of_real(mode, "cpu")
         except RunFailed as error:
             failures.append(error)
             continue
@@ -46,21 +53,22 @@ def _confirm(first: FirstSamples) -> str | None:
     return f"No real run confirmed that the traced graph is the model: {failure.cause}."
 
 
-def _unexplained(first: FirstSamples, precision: Precision, real: NodeValues) -> str | None:
+def _unexplained(first: FirstSamples, precision: Precision, real: Kept) -> str | None:
     """Rounding explains an error that the simulation has too, or one that float64 removes."""
-    kept, changed = first.outputs_kept(real), [*first.changed_integers(real)]
-    if all(x.part >= _AGREEING for x in kept) and all(x <= _TIED for x in changed):
+    kept, changed = real.outputs, real.changed
+    needed = (min(_AGREEING, digits + APART) for digits in first.most_simulated())
+    if all(map(ge, (x.part for x in kept), needed)) and all(x <= _TIED for x in changed):
         return None
-    simulated = first.simulated(precision)
-    pairs = zip(changed, first.changed_integers(simulated), strict=True)
+    simulated = first.of_simulated(precision)
+    pairs = zip(changed, simulated.changed, strict=True)
     for point, (part, usual) in zip(first.reference.points.integer_outputs, pairs, strict=True):
         if part > usual + _TIED:
             return f"{part:.0%} of the values of '{point.tensor}' differ"
-    departing = [*map(_departs, kept, first.outputs_kept(simulated))]
+    departing = [*map(_departs, kept, simulated.outputs)]
     if not any(departing):
         return None
     try:
-        wide = first.outputs_kept(first.real("float64", "cpu"))
+        wide = first.of_real("float64", "cpu").outputs
     except (RunFailed, UserError):
         wide = kept
     for point, departs, own, best in zip(
@@ -76,7 +84,7 @@ def _departs(real: KeptDigits, simulated: KeptDigits) -> bool:
 
 
 def _refusal(first: FirstSamples, precision: Precision, difference: str) -> UserError:
-    module = first_departure(first, precision, "cpu", _departs)
+    module = first.first_departure(precision, "cpu", _departs)
     where = f"'{module}'" if module else "the model's own code"
     cause = (
         f"the traced graph is not the model: in a real run in {precision.dtype}, {difference}, "

@@ -1,10 +1,11 @@
 """A model's first samples with their reference, against which real and simulated runs are held."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,6 @@ from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.yardstick import held_against
 
-_FEWEST = 2  # evaluations, which show whether samples are mixed
 _MOST_CALLS = 256  # of a model that takes no batch
 _MOST_DIGITS = 15.0  # either way, so that an exact run and a NaN have figures to subtract
 
@@ -49,6 +49,17 @@ class KeptDigits:
         return cls(digits, digits, math.ceil(number), math.ceil(number))
 
 
+class Kept(NamedTuple):
+    """What one run keeps of the outputs."""
+
+    outputs: list[KeptDigits]
+    changed: list[float]  # of each integer output, the fraction that differs from the reference
+    integers: list[KeptDigits]  # the same as digits
+
+
+Departs = Callable[[KeptDigits, KeptDigits], bool]  # takes the real run's, then the simulated
+
+
 @np.errstate(divide="ignore")
 def signed_digits(errors: Array | float, sizes: Array | float) -> Array:
     found: Array = -np.log10(relative_error(errors, sizes))
@@ -56,13 +67,15 @@ def signed_digits(errors: Array | float, sizes: Array | float) -> Array:
 
 
 class FirstSamples:
+    fewest = 2  # evaluations, which show whether samples are mixed
+
     def __init__(self, reference: ReferenceModel, nodes: Collection[int] | None = None) -> None:
         """The outputs are judged, unless other `nodes` are given."""
         model = reference.model
         assert model.witness
         self.witness: Witness = model.witness
         most = model.evaluations
-        count = min(affordable(Allowance.REAL_RUN, reference.program.work, most, _FEWEST), most)
+        count = min(affordable(Allowance.REAL_RUN, reference.program.work, most, self.fewest), most)
         if count > _MOST_CALLS and not self.witness.takes_batches(model):
             count = _MOST_CALLS
         self.evaluations = range(count)
@@ -95,7 +108,17 @@ class FirstSamples:
 
     def simulated(self, precision: Precision) -> NodeValues:
         (simulation,) = simulations_of(self.reference, [precision])
-        return simulation.run(self._feed, 0, self._nodes)
+        return simulation.run(self.feed, 0, self._nodes)
+
+    def of_real(self, mode: str, device: str) -> Kept:
+        return self._of_outputs(self.real(mode, device))
+
+    def of_simulated(self, precision: Precision) -> Kept:
+        return self._of_outputs(self.simulated(precision))
+
+    def most_simulated(self) -> list[float]:
+        """By output, the most digits that any of the job's runs keeps, if that is known yet."""
+        return [math.inf] * len(self.reference.points.outputs)
 
     def judges(self, node: int) -> bool:
         return node in self._truth and not self._truth[node].node.integer
@@ -104,12 +127,10 @@ class FirstSamples:
     def kept(self, node: int, value: Array) -> KeptDigits:
         """A sample may be small by chance, so it is held against at least the median one."""
         truth, rows = self._truth[node], self.reference.graph.rows
-        error, own = truth.error(value), truth.uncancelled[: self.samples]
+        error, own = truth.error(value), truth.norms[: self.samples]
         errors = truth.sample_norms(error)[: self.samples]
         whole = float(signed_digits(norms(errors)[0], norms(own)[0]))
         values = math.ceil(truth.node.size * self.samples / rows)
-        if truth.node.is_gradient:
-            return KeptDigits(whole, whole, values, self.samples)
         feature_errors, sizes = (
             feature_norms(truth, x, rows, self.samples) for x in (error, truth.live_reference)
         )
@@ -117,65 +138,36 @@ class FirstSamples:
         worst = min(by_sample.min(), signed_digits(feature_errors, sizes).min())
         return KeptDigits(whole, float(worst), values, self.samples)
 
-    def outputs_kept(self, values: NodeValues) -> list[KeptDigits]:
-        nodes = (point.node for point in self.reference.points.outputs)
-        return [self.kept(node, values[node]) for node in nodes]
+    def first_departure(self, precision: Precision, device: str, departs: Departs) -> str:
+        """The first module whose real results leave the simulated ones behind.
 
-    def changed_integers(self, values: NodeValues) -> Iterator[float]:
-        """For each integer output, the fraction of it that differs from the reference."""
-        for node in (point.node for point in self.reference.points.integer_outputs):
-            yield float(np.mean(self._truth[node].error(values[node]) != 0))
+        It is a path, or "" for the model's own code.
+        """
+        with suppress(UserError, RunFailed):  # hooks may be more than the model can take
+            inner = self.with_modules()
+            recording = inner.inside(mode_of(precision.keys), device)
+            simulated = inner.simulated(precision)
+            for each in recording.arrays:
+                if inner.judges(each.node):
+                    values = each.values, simulated[each.node]
+                    if departs(*(inner.kept(each.node, x) for x in values)):
+                        return each.maker
+            return next(iter(recording.misshapen), "")
+        return ""
 
-    def integers_kept(self, values: NodeValues) -> list[KeptDigits]:
-        points, changed = self.reference.points.integer_outputs, self.changed_integers(values)
-        counts = (point.size * len(self.evaluations) for point in points)
-        return [*map(KeptDigits.of_integers, changed, counts)]
+    def _of_outputs(self, values: NodeValues) -> Kept:
+        points = self.reference.points
+        nodes = (point.node for point in points.integer_outputs)
+        changed = [float(np.mean(self._truth[i].error(values[i]) != 0)) for i in nodes]
+        counts = (point.size * len(self.evaluations) for point in points.integer_outputs)
+        outputs = [self.kept(point.node, values[point.node]) for point in points.outputs]
+        return Kept(outputs, changed, [*map(KeptDigits.of_integers, changed, counts)])
 
     @cached_property
-    def _feed(self) -> NodeValues:
+    def feed(self) -> NodeValues:
         return self.reference.model.feed(self.evaluations)
 
     @cached_property
     @np.errstate(all="ignore")
     def _truth(self) -> dict[int, JudgedValues]:
-        return self.reference.judged_values(self.reference.trace(self._feed), self._nodes)
-
-
-def first_departure(
-    first: FirstSamples,
-    precision: Precision,
-    device: str,
-    departs: Callable[[KeptDigits, KeptDigits], bool],
-) -> str:
-    """The first module whose real results leave the simulated ones behind.
-
-    It is a path, or "" for the model's own code. `departs` takes real, then simulated.
-    """
-    with suppress(UserError, RunFailed):  # hooks may be more than the model can take
-        if first.reference.model.step:
-            return _first_in_step(first, precision, device, departs)
-        inner = first.with_modules()
-        recording = inner.inside(mode_of(precision.keys), device)
-        simulated = inner.simulated(precision)
-        for each in recording.arrays:
-            if inner.judges(each.node):
-                values = each.values, simulated[each.node]
-                if departs(*(inner.kept(each.node, x) for x in values)):
-                    return each.maker
-        return next(iter(recording.misshapen), "")
-    return ""
-
-
-def _first_in_step(
-    first: FirstSamples,
-    precision: Precision,
-    device: str,
-    departs: Callable[[KeptDigits, KeptDigits], bool],
-) -> str:
-    """The owner of the first gradient that departs, in the order of the backward pass."""
-    graph = first.reference.graph
-    both = first.real(mode_of(precision.keys), device), first.simulated(precision)
-    for node in sorted(filter(first.judges, both[0])):
-        if graph.nodes[node].is_gradient and departs(*(first.kept(node, x[node]) for x in both)):
-            return graph.layers[graph.nodes[node].layer].module
-    return ""
+        return self.reference.judged_values(self.reference.trace(self.feed), self._nodes)

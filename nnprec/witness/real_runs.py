@@ -32,7 +32,7 @@ from nnprec.reference.model import RecordedModel, ReferenceModel
 from nnprec.reference.sizes import FEW_VALUES
 from nnprec.results import RealRun
 from nnprec.witness.confirmation import confirm
-from nnprec.witness.first_samples import FirstSamples, KeptDigits, first_departure
+from nnprec.witness.first_samples import FirstSamples, Kept, KeptDigits
 
 # Digits by which correct kernels differ, as in the order of their sums: in a whole tensor, and in
 # its worst part. Beyond that, the digits of n errors scatter by under 1 / sqrt(n).
@@ -62,9 +62,11 @@ class RealRuns:
     _outcomes: dict[tuple[str, str | None], RealOutcome] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, reference: ReferenceModel, simulate: bool = True) -> "RealRuns":
+    def of(
+        cls, reference: ReferenceModel, simulate: bool = True, first: FirstSamples | None = None
+    ) -> "RealRuns":
         """Raises `UserError` if the graph is not the model."""
-        return cls(*confirm(reference), simulate)
+        return cls(*confirm(reference, first), simulate)
 
     def notes(self, precisions: Sequence[Precision]) -> list[str]:
         notes = [*self.unconfirmed, *(self.outcome(each).note for each in precisions)]
@@ -141,19 +143,16 @@ def _run(first: FirstSamples, mode: str, asked: str | None, simulate: bool) -> R
     plain, device = precision_in(mode, asked), first.witness.device_for(asked)
     first.reference.executor.announce("Running the model")
     try:
-        values = first.real(mode, device)
-        real = first.outputs_kept(values)
+        real = first.of_real(mode, device)
         found = RealRun(device=device, samples=first.given_samples, digits=_digits(first, real))
         if not simulate:
             return RealOutcome(found)
-        expected = first.simulated(plain)
-        simulated = first.outputs_kept(expected)
+        simulated = first.of_simulated(plain)
         found = replace(found, simulated_digits=_digits(first, simulated))
-        real += first.integers_kept(values)
-        simulated += first.integers_kept(expected)
-        if not is_clearly_worse(first.reference.model, real, simulated):
+        both = (x.outputs + x.integers for x in (real, simulated))
+        if not is_clearly_worse(first.reference.model, *both):
             return RealOutcome(found)
-        module = first_departure(first, plain, device, clearly_fewer)
+        module = first.first_departure(plain, device, clearly_fewer)
         if device == "cpu" and asked not in (None, "cpu"):  # the user's kernels are a GPU's
             return RealOutcome(found, module=module)
         return RealOutcome(found, module=module, measured=_measured(first.whole, plain, device))
@@ -166,9 +165,9 @@ def _run(first: FirstSamples, mode: str, asked: str | None, simulate: bool) -> R
         return RealOutcome(note=f"No real run confirmed {plain.dtype}: {failure.cause}.")
 
 
-def _digits(first: FirstSamples, outputs: Sequence[KeptDigits]) -> float:
-    if (step := first.reference.model.step) and step.loss == "projection":
-        outputs = outputs[1:]  # which leaves the gradients
+def _digits(first: FirstSamples, kept: Kept) -> float:
+    step = first.reference.model.step
+    outputs = kept.outputs[1:] if step and step.loss == "projection" else kept.outputs
     return max(min(output.whole for output in outputs), 0.0)
 
 

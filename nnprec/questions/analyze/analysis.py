@@ -48,6 +48,7 @@ from nnprec.reference.model import ReferenceModel
 from nnprec.results import InputOrigin, Report, Run
 from nnprec.verdict import rules
 from nnprec.verdict.budget import Budget
+from nnprec.witness.first_batches import FirstBatches
 from nnprec.witness.real_runs import RealRuns
 
 T = TypeVar("T")
@@ -189,15 +190,19 @@ def checked_measurement(
 ) -> CheckedMeasurement:
     def measured(reference: ReferenceModel) -> tuple[CheckedMeasurement, None]:
         simulations = simulations_of(reference, precisions)
-        found = measure(reference, simulations, simulate=simulate)
+        run = partial(measure, reference, simulations, "Measuring", simulate)
+        found = batches.measured_with(precisions, run) if batches and reference is first else run()
         helped = setup.kind == "auto" and found.rescued
         if helped and is_affordable_in_mpmath(reference, Allowance.MPMATH_INSTEAD):
             return measured(reference.in_arithmetic(multiprecision(setup.dps)))
         return CheckedMeasurement.of(reference, simulations, found), None
 
     first = setup.reference(model, precisions)
-    real_runs = RealRuns.of(first, simulate)
-    return replace(setup.with_good_reference(first, measured)[0], real_runs=real_runs)
+    # A graph is confirmed before any long work, but a step's real runs share the measuring pass.
+    batches = FirstBatches(first) if model.step and model.witness else None
+    real_runs = None if batches else RealRuns.of(first, simulate)
+    checked, _ = setup.with_good_reference(first, measured)
+    return replace(checked, real_runs=real_runs or RealRuns.of(first, simulate, batches))
 
 
 @blas.single_threaded()

@@ -39,13 +39,15 @@ _LIBRARY_DRAWS = 4  # fewer, since only the largest of many values counts
 
 
 def with_tolerances(figures: RunFigures, run: Run) -> Run:
-    """For each measured output that is rounded and keeps a digit. They may take further runs."""
-    if figures.errors is None:
+    """For each measured output of a forward pass that is rounded and keeps a digit.
+
+    They may take further runs.
+    """
+    if figures.errors is None or figures.reference.model.step:
         return run
     outputs, layers = [*run.outputs], figures.simulation.table.layers
     for i, point in enumerate(figures.reference.points.outputs):
-        rounded = layers[point.layer].storage != EXACT
-        if rounded and not (point.is_gradient or is_broken(outputs[i].digits)):
+        if layers[point.layer].storage != EXACT and not is_broken(outputs[i].digits):
             outputs[i] = replace(outputs[i], tolerance=_tolerance(figures, figures.errors, i))
     return replace(run, outputs=outputs, output=outputs[run.outputs.index(run.output)])
 

@@ -57,7 +57,7 @@ class Recorder:
         for key, identity in identities.items():
             (name, output), own, is_new = key, parts.pop(key), identity not in joined
             if is_new:
-                joined[identity] = np.concatenate(own)
+                joined[identity] = own[0] if len(own) == 1 else np.concatenate(own)
             if is_new or output or not Port.named(name).is_input:
                 node, maker = self._nodes[key].index, self._makers[key]
                 arrays.append(Recorded(name, node, maker, output, joined[identity]))
@@ -106,7 +106,10 @@ class Recorder:
                 while maker and maker not in self._calls:  # the model has no such module
                     maker = maker.rpartition(".")[0]
                 self._makers.setdefault(key, maker)
-                found[key] = np.array(as_array(tensor, name))
+                values = as_array(
+                    tensor, name
+                )  # a later step may write to it, but not to a gradient
+                found[key] = values if self._nodes[key].is_gradient else np.array(values)
 
         outputs, calls = self._call(inputs_of(self._model, batch), see)
         # A module's second call on one side need not be its second on the other.
