@@ -119,7 +119,7 @@ class Excerpt:
         self._outputs = [self.judged[point.node] for point in reference.points.outputs]
         each = [
             [x.norms, x.uncancelled]
-            if x.node.is_gradient
+            if i not in reference.sizes
             else [*map(x.sample_norms, walks.finish(i, x))]
             for i, x in enumerate(self._outputs)
         ]

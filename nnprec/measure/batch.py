@@ -14,7 +14,6 @@ from nnprec.measure.outputs import LabelStats, OutputBatch, OutputSpread, measur
 from nnprec.measure.readings import Reading
 from nnprec.measure.vectors import measure_vectors
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.norms import peak
 from nnprec.reference.judged import JudgedStage, JudgedValues, Rider
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Omission
@@ -101,7 +100,7 @@ def measure_batch(
 
     sizes, features, spreads, rows = [], {}, {}, reference.graph.rows
     for position, point in enumerate(points.outputs):
-        if point.is_gradient:
+        if position not in reference.sizes:
             sizes.append([norms[point.node], uncancelled[point.node]])
             continue
         judged = outputs[point.node]
@@ -138,9 +137,8 @@ class _ErrorsSoFar:
 
     def see(self, values: Mapping[int, JudgedValues], index: int, value: Array) -> None:
         judged = values[index]
-        error = judged.error(value)
-        self._norms[index], self._largest[index] = judged.sample_norms(error), peak(error)
-        self._totals[index] = judged.total(error, self._samples)
+        figures = judged.error_figures(value, self._samples)
+        self._norms[index], self._largest[index], self._totals[index] = figures
         if judged.node.is_gradient:
             self._gradients[index] = GradientStats.of(judged, value)
         elif index in self._points.output_nodes:

@@ -18,7 +18,7 @@ from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.graph.nodes import Node
 from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array, deviation
-from nnprec.numerics.norms import norms, peaks
+from nnprec.numerics.norms import norms, peak, peaks
 from nnprec.reference.gradients import GradientTerms, last_sums
 from nnprec.reference.masks import VANISHING, Masks, improbable
 from nnprec.reference.owners import sample_orders
@@ -27,6 +27,8 @@ from nnprec.reference.runner import StageValues
 from nnprec.reference.sequences import Padding
 from nnprec.reference.trace import Trace
 from nnprec.results import Omission
+
+_SLAB = 2**16  # of a large tensor's errors at a time, which so stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,17 @@ class JudgedValues:
 
     def error(self, value: Array) -> Array:
         return self.without_left_out(deviation(value, self.reference), value)
+
+    def error_figures(self, value: Array, samples: int) -> tuple[Array, float, float]:
+        """The errors' norms by sample, the largest, and their sum over the first `samples`."""
+        both = value, self.reference
+        is_plain = self.samples == 1 and not self.left_out and value.shape == self.reference.shape
+        if not (is_plain and value.size > _SLAB and all(x.flags.c_contiguous for x in both)):
+            error = self.error(value)
+            return self.sample_norms(error), peak(error), self.total(error, samples)
+        slabs = (np.array_split(x.reshape(-1), value.size // _SLAB) for x in both)
+        each = np.array([(norms(x)[0], peak(x), x.sum()) for x in map(deviation, *slabs)])
+        return norms(each[:, 0]), float(each[:, 1].max()), float(each[:, 2].sum())
 
     def without_left_out(self, error: Array, value: Array | None = None) -> Array:
         """A value is left out only if the reason for it holds in the simulation too."""

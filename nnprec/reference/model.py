@@ -54,10 +54,11 @@ class ReferenceModel:
         self.calibration = Calibration(model, program, executor)
         self.points = Points(model)
         self._selection = Selection(model, program, self.points)
+        may_be_small = not model.step or model.step.loss == "projection"  # unlike a real loss
         self.sizes = {
             position: sizes_of(self.graph, point.node)
             for position, point in enumerate(self.points.outputs)
-            if not point.is_gradient
+            if may_be_small and not point.is_gradient
         }
         self._use(arithmetic)
         self.tokens = predicted_tokens(model, self.runner, self._selection.padding)

@@ -110,7 +110,7 @@ class FirstBatches(FirstSamples):
                 ride(stage)
 
     def _whole(self, truth: JudgedValues, value: Array) -> KeptDigits:
-        sizes = truth.sample_norms(truth.error(value)), truth.uncancelled
+        sizes = truth.error_figures(value, self.samples)[0], truth.uncancelled
         digits = float(signed_digits(*map(np.hypot.reduce, sizes)))
         return KeptDigits(digits, digits, truth.node.size * self.samples, self.samples)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -62,15 +63,15 @@ class StepRequest:
 
     def lowered(self, lower: _Lower) -> Model:
         """A batch that nobody chose has all the samples, or else an even part of them that fits."""
-        rows, notes = self._rows, list[str]()
+        rows, notes, lowered = self._rows, list[str](), cache(partial(self._lowered, lower))
         if not (self._train.batch_size or self._given.rows):
             width = sum(map(math.prod, self._given.shapes(1).values()))
             rows = min(rows, max(_MOST_INPUT_VALUES // width, _TRIAL_ROWS))
-            most = MAX_MIXED_VALUES * rows // _forward_values(self._lowered(lower, rows).graph)
+            most = MAX_MIXED_VALUES * rows // _forward_values(lowered(rows).graph)
             rows = self._count // math.ceil(self._count / max(most, _TRIAL_ROWS))
             if rows < self._count:
                 notes.append("The samples are too many for one batch; `train.batch_size` sets one.")
-        built = self._lowered(lower, rows)
+        built = lowered(rows)
         step = TrainingStep(loss=self._kind, batch_size=rows, loss_scale=self._train.first_scale)
         model = self._given.model(built, [*notes, *self._notes(built.graph)])
         return as_step(model, built.graph, step, self._targets)
