@@ -365,6 +365,7 @@ class TrainingStep:
     loss: LossKind
     batch_size: int
     loss_scale: float = 1.0  # the gradients are those of the loss times this
+    dynamic: bool = False  # that is where a dynamic scale settles
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,7 @@ from nnprec.api.varied import VariedRequest
 from nnprec.config.overrides import Settings
 from nnprec.config.vary import Vary, parse_vary
 from nnprec.diagnose.severity import is_costly
+from nnprec.engine.batches import with_loss_scale
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
 from nnprec.files import write_atomically
@@ -110,8 +111,10 @@ def _converter_budget(
 def _dump(task: Task, precision: Precision, report: Report, path: Path) -> None:
     from nnprec.questions.analyze.dump import dump_arrays
 
+    model = task.job.model
+    model = with_loss_scale(model, report.step.loss_scale) if report.step else model
     with replace(task, reference=report.reference.kind).setup() as setup:
-        arrays: dict[str, Any] = dump_arrays(task.job.model, precision, setup)
+        arrays: dict[str, Any] = dump_arrays(model, precision, setup)
     content = io.BytesIO()
     np.savez(content, **arrays)
     write_atomically(path, content.getvalue())

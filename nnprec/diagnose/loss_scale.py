@@ -12,6 +12,7 @@ from statistics import median
 import numpy as np
 
 from nnprec.diagnose.ranges import without_floor
+from nnprec.engine.batches import with_loss_scale
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import LOSS, LOSS_SCALE, Model
@@ -55,6 +56,15 @@ def loss_scale_range(model: Model, precision: Precision) -> ScaleRange | None:
     for batch in range(1, affordable(Allowance.PREDICTION, program.work, model.evaluations)):
         survey.exact_gradients(feed(batch))
     return survey.safe_range([feed(0)])
+
+
+def with_settled_scale(model: Model, precisions: Sequence[Precision]) -> Model:
+    """A dynamic scale falls until nothing overflows, and grows back. Runs share the least."""
+    if not (model.step and model.step.dynamic):
+        return model
+    ranges = [found for each in precisions if (found := loss_scale_range(model, each))]
+    grown = max([model.step.loss_scale, *(low for low, _ in ranges)])
+    return with_loss_scale(model, min([grown, *(high for _, high in ranges)]))
 
 
 class ScaleSurvey:

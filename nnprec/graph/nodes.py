@@ -119,6 +119,12 @@ class Lookup:
         return (self.high - self.low) / self.entries
 
 
+def unused_name(wanted: str, taken: Container[str]) -> str:
+    while wanted in taken:
+        wanted += "_"
+    return wanted
+
+
 @dataclass
 class Layer:
     name: str

@@ -18,9 +18,7 @@ from nnprec.results import Health
 
 # Relative errors that can turn a vector to the cosines 0.9 and 0.5.
 MOST_WORKING, _MOST_DEGRADED = (math.sqrt(1 - cosine**2) for cosine in (1 - SMALL, 0.5))
-_ZERO = (
-    1e-11  # of its uncancelled: float64 itself leaves about this much of a sum that is exactly 0
-)
+_ZERO = 1e-11  # of its terms: float64 itself leaves about this much of a sum that is exactly 0
 
 
 @dataclass(frozen=True)

@@ -168,6 +168,7 @@ def _own_casts(run: Run) -> Iterator[str]:
         kept = listed([f"{counted(len(x), 'layer')} in {name}" for name, x in others.items()])
         policy = "the CPU's autocast" if run.on_cpu else "CUDA's autocast"
         who = f"{policy} and the model's casts" if run.dtype in AUTOCAST else "the model's casts"
+        who += " and the loss" if run.output.backward and run.dtype not in AUTOCAST else ""
         yield f"{run.dtype}: {who} keep {kept}."
 
 
@@ -219,7 +220,9 @@ def worded(report: Report | TrainingReport) -> dict[str, Any]:
 
 def _about_loss(step: TrainingStep) -> Iterator[str]:
     yield f"The loss is {_LOSSES[step.loss]}."
-    if step.loss_scale != 1:
+    if step.dynamic:
+        yield f"A dynamic loss scale settles at {step.loss_scale:g}, which the gradients include."
+    elif step.loss_scale != 1:
         yield f"The gradients are those of the loss times {step.loss_scale:g}."
 
 

@@ -15,8 +15,8 @@ from nnprec.frontends.onnx.network import Body, OnnxNetwork, OnnxStep
 from nnprec.frontends.onnx.operators.movement import UNROLLED
 from nnprec.frontends.onnx.support import refusal, undecided
 from nnprec.frontends.shared.dtypes import BOOL, INT64, Constant, DType
-from nnprec.frontends.shared.importer import Importer, blaming, unused_name
-from nnprec.graph.nodes import INPUT_LAYER
+from nnprec.frontends.shared.importer import Importer, blaming
+from nnprec.graph.nodes import INPUT_LAYER, unused_name
 
 _MAX_UNROLLED = 10_000  # nodes, over all the iterations and branches of a model
 

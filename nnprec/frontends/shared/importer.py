@@ -3,7 +3,7 @@
 import math
 import os
 import traceback
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from nnprec.frontends.shared.dtypes import (
 )
 from nnprec.graph.builder import Builder
 from nnprec.graph.flow import values_of
-from nnprec.graph.nodes import Graph, Node, Role
+from nnprec.graph.nodes import Graph, Node, Role, unused_name
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import Kind
 from nnprec.graph.tensor import Tensor
@@ -55,12 +55,6 @@ def _cause(error: Exception) -> str:
     last = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = last.filename.startswith(_PACKAGE) and (last.line or "").startswith("raise ")
     return str(error) if is_ours else f"its inputs and attributes do not fit together: {error}"
-
-
-def unused_name(wanted: str, taken: Container[str]) -> str:
-    while wanted in taken:
-        wanted += "_"
-    return wanted
 
 
 @dataclass(frozen=True)

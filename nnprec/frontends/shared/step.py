@@ -13,11 +13,16 @@ from nnprec.engine.model import TARGETS, Model, StoredSamples
 from nnprec.errors import counted
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array, Shape
-from nnprec.results import TrainingStep
+from nnprec.results import LossKind, TrainingStep
 
 
 def batch_size(train: TrainConfig, count: int) -> int:
     return min(train.batch_size or count, count)
+
+
+def training_step(train: TrainConfig, loss: LossKind, rows: int) -> TrainingStep:
+    dynamic = train.loss_scale == "dynamic"
+    return TrainingStep(loss=loss, batch_size=rows, loss_scale=train.first_scale, dynamic=dynamic)
 
 
 def projection(seed: int, output: str, shape: Shape) -> Array:

@@ -11,17 +11,24 @@ from nnprec.config.layers import Dropout, Softmax
 from nnprec.config.train import TrainConfig
 from nnprec.data.targets import load_targets
 from nnprec.engine.model import GRADIENT, LOSS, LOSS_SCALE, TARGETS, Model
-from nnprec.frontends.shared.importer import unused_name
-from nnprec.frontends.shared.step import as_step, batch_size, projection
+from nnprec.frontends.shared.step import as_step, batch_size, projection, training_step
 from nnprec.frontends.yaml import build_network
 from nnprec.frontends.yaml.steps import flatten
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
-from nnprec.graph.nodes import GRADIENT_LAYER, INPUT_LAYER, Graph, Layer, Node, Role, Trait
+from nnprec.graph.nodes import (
+    GRADIENT_LAYER,
+    INPUT_LAYER,
+    Graph,
+    Layer,
+    Node,
+    Role,
+    Trait,
+    unused_name,
+)
 from nnprec.graph.noise import noises_of
 from nnprec.graph.tensor import Tensor
 from nnprec.ops import losses
-from nnprec.results import TrainingStep
 
 _RUNNING = (".running_mean", ".running_var")  # as a state dict names them
 STATISTICS = (*_RUNNING, ".mean", ".std")
@@ -49,9 +56,7 @@ def load_step(model: Model, config: Config) -> Model:
             targets = replace(targets, values=one_hot)
         loss = partial(against_targets, train, output.index)
     graph = step_graph(network, last, loss, trainable(config, network))
-    step = TrainingStep(
-        loss=train.loss if targets else "projection", batch_size=rows, loss_scale=train.first_scale
-    )
+    step = training_step(train, train.loss if targets else "projection", rows)
     model = replace(model, assumptions=(*model.assumptions, *notes))
     return as_step(model, _with_backward_layers(graph), step, targets)
 

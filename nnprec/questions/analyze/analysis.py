@@ -10,6 +10,7 @@ import numpy as np
 
 from nnprec.diagnose.diagnosis import diagnose, diagnose_without_causes
 from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.loss_scale import loss_scale_range, with_settled_scale
 from nnprec.diagnose.remedies import WithSettings, remedy_for_budget
 from nnprec.diagnose.violations import violations
 from nnprec.engine import blas
@@ -117,6 +118,10 @@ class CheckedMeasurement:
     def run(self, figures: RunFigures, *, trials: bool = True) -> Run:
         run = with_tolerances(figures, summarize(figures, self.digits.caps))
         diagnosis = self._noisy.diagnose if is_noisy(self.reference.graph) else diagnose
+        if (model := self.reference.model).step and figures.errors:
+            self.reference.executor.announce("Finding the safe loss scales")
+            safe = loss_scale_range(model, figures.simulation.table.precision)
+            run = replace(run, loss_scale_range=safe)
         findings, sources = diagnosis(figures, run, trials)
         return self._completed(
             figures, replace(with_shares(figures, run, sources), findings=findings)
@@ -197,7 +202,7 @@ def checked_measurement(
             return measured(reference.in_arithmetic(multiprecision(setup.dps)))
         return CheckedMeasurement.of(reference, simulations, found), None
 
-    first = setup.reference(model, precisions)
+    first = setup.reference(with_settled_scale(model, precisions), precisions)
     # A graph is confirmed before any long work, but a step's real runs share the measuring pass.
     batches = FirstBatches(first) if model.step and model.witness else None
     real_runs = None if batches else RealRuns.of(first, simulate)

@@ -27,8 +27,7 @@ from nnprec.frontends.onnx.operators.registry import plain_domain, qualified
 from nnprec.frontends.onnx.reading import nested, reads, rename
 from nnprec.frontends.onnx.tensors import TensorReader, element_type
 from nnprec.frontends.shared.dtypes import is_float
-from nnprec.frontends.shared.importer import unused_name
-from nnprec.graph.nodes import INPUT_LAYER
+from nnprec.graph.nodes import INPUT_LAYER, unused_name
 from nnprec.numerics.arrays import Array
 
 _QUANTISERS = ("QuantizeLinear", "DequantizeLinear")

@@ -16,7 +16,7 @@ from nnprec.engine.witness import RunFailed
 from nnprec.errors import UserError, listed
 from nnprec.frontends.shared.batching import MAX_MIXED_VALUES, GivenInputs, InputType
 from nnprec.frontends.shared.dtypes import FLOAT
-from nnprec.frontends.shared.step import as_step
+from nnprec.frontends.shared.step import as_step, training_step
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model.step import StepFunction, Tensors
 from nnprec.frontends.torch.model.user_model import TorchModel
@@ -24,7 +24,6 @@ from nnprec.frontends.torch.real_run.eager import EagerModel
 from nnprec.graph.nodes import Graph
 from nnprec.graph.noise import Noise
 from nnprec.numerics.arrays import Shape
-from nnprec.results import TrainingStep
 
 _Lower = Callable[[Mapping[str, Shape], int, Mapping[str, Noise]], TorchLowering]
 _TRIAL_ROWS = 2  # with which a batch norm runs, and a batch's axis shows
@@ -72,7 +71,7 @@ class StepRequest:
             if rows < self._count:
                 notes.append("The samples are too many for one batch; `train.batch_size` sets one.")
         built = lowered(rows)
-        step = TrainingStep(loss=self._kind, batch_size=rows, loss_scale=self._train.first_scale)
+        step = training_step(self._train, self._kind, rows)
         model = self._given.model(built, [*notes, *self._notes(built.graph)])
         return as_step(model, built.graph, step, self._targets)
 
