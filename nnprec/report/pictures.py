@@ -128,7 +128,8 @@ def training_pictures(report: TrainingReport) -> list[Picture]:
         _trained_digits: "The digits that the gradients keep, from the first layer to the last. "
         "A large model has each block's median.",
         _lost_updates: "The updates that are too small to change their weight, and the weights "
-        "that never moved (dashed), from the first layer to the last.",
+        "that never moved (dashed), from the first layer to the last. A block is shaded up to "
+        "its worst parameter.",
     }
     return [_picture(text, partial(x, report=report)) for x, text in painters.items()]
 
@@ -151,6 +152,8 @@ def _lost_updates(figure: Figure, report: TrainingReport) -> None:
         still = [row.share(lambda x: x.never_moved) or 0.0 for row in rows]
         solid, dashed = _line_styles(len(rows), {"color": f"C{index}", "clip_on": False})
         axes.plot(lost, label=run.dtype, **solid)
+        worst = [max(x.lost_updates for x in row.parts) for row in rows]
+        axes.fill_between(range(len(rows)), lost, worst, color=f"C{index}", alpha=0.2, linewidth=0)
         axes.plot(still, alpha=0.6, **dashed)
     axes.set(ylabel="lost updates", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -412,7 +412,7 @@ class TrainingDiagnosis:
             message = (
                 f"{_percent(stats.lost.value)} of the updates of {name} are too small to change a "
                 f"{format.name} weight: they average {update:.1e}, "
-                f"and its weights {number(size)}. {_percent(stats.still.value)} of those "
+                f"and its weights {number(size)}, of which {_percent(stats.still.value)} "
                 f"never moved in {counted(self.last.number, 'step')}"
             )
             cures = [remedies.wider_master(_WIDER_WEIGHTS, format)]
