@@ -1,6 +1,7 @@
 """Holds a kernel's tensors against its function: in which dtype, and with which excuses."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -63,7 +64,17 @@ class Assertion:
 
     def failures(self, claim: Claim) -> list[str]:
         """Tensors of the wrong number or shape raise AssertionError at once."""
-        return [*_Trial(self, claim).failures()]
+        trial = _Trial(self, claim)
+        mixed = trial.failures_in_own_types()
+        if mixed == {}:
+            return []
+        try:
+            found = dict(trial.failures(self.dtype))
+        except UserError:  # the function may need its inputs' types to differ
+            if mixed is None:
+                raise
+            found = mixed
+        return [message for name, message in (mixed or found).items() if name in found]
 
     def precision(self, dtype: object, *more: Settings) -> Precision:
         block = PrecisionConfig.model_validate(from_option("dtype", "dtype", several(dtype)))
@@ -88,14 +99,34 @@ class _Trial:
     def __init__(self, assertion: Assertion, claim: Claim) -> None:
         from nnprec.frontends.torch.tracing.one_call import arrays_in
 
-        self._assertion, self._claim, self._dtype = assertion, claim, assertion.dtype
+        self._assertion, self._claim = assertion, claim
         self._arrays = arrays_in(claim.actual, claim.name)
         for x in self._arrays.values():
             exact_type(x.dtype, claim.name)  # refuses what is not real numbers
         self._types = {name: x.dtype for name, x in self._arrays.items()}
 
-    def failures(self) -> Iterator[str]:
-        own, arrays, dtype = self._own_types(), self._arrays, self._dtype
+    def failures_in_own_types(self) -> dict[str, str] | None:
+        """With the inputs as they are, if types differ and the function then gives the kernel's.
+
+        So a float32 loss, or a float32 weight's gradient, may come from 16-bit steps.
+        """
+        from nnprec.frontends.shared.dtypes import is_float
+
+        claim, floats = self._claim, {n: x.name for n, x in self._types.items() if is_float(x)}
+        if self._assertion.dtype is not None or not claim.may_mix:
+            return None
+        given = {str(x.dtype).removeprefix("torch.") for x in claim.inputs if x.is_floating_point()}
+        if len(given.union(floats.values())) > 1:
+            with suppress(UserError):
+                call = self._traced(claim.function, self._assertion.precision(DECLARED))
+                types = {theirs: call.types[ours] for ours, theirs in self._paired(call).items()}
+                if floats.items() <= types.items():
+                    return dict(self.failures(DECLARED))
+        return None
+
+    def failures(self, dtype: object) -> Iterator[tuple[str, str]]:
+        """Each message, after the name of what it is about."""
+        own, arrays = self._own_types(), self._arrays
         for chosen in dict.fromkeys(own.values()) if dtype is None else [dtype]:
             precision = self._assertion.precision(chosen)
             call = self._traced(self._claim.function, precision)
@@ -107,17 +138,14 @@ class _Trial:
             reading = self._reading(call, precision)
             if dtype is None:
                 reading = self._widened_if_need_be(reading, str(chosen), given)
-            mismatches, label = self._mismatches(reading, given), reading.precision.label
-            if mismatches and (mixed := self._in_mixed_types(str(chosen), mismatches)):
-                reading, label = mixed, "mixed"
-                mismatches = self._mismatches(mixed, {name: given[name] for name in mismatches})
+            mismatches = self._mismatches(reading, given)
             for ours, mismatch in mismatches.items():
                 name = self._claim.spelt(due[ours])
-                message = mismatch_message(name, call.name, label, mismatch)
+                message = mismatch_message(name, call.name, reading.precision.label, mismatch)
                 remark = self._claim.remarks.get(name) or (dtype is None and _narrower(given[ours]))
-                yield f"{message}\n{remark}" if remark else message
+                yield name, f"{message}\n{remark}" if remark else message
             if devices := reading.check.explained_by(given, mismatches):
-                yield explanation(devices, 'device="{}"')
+                yield f"the devices of {[*given]}", explanation(devices, 'device="{}"')
 
     def _own_types(self) -> dict[str, str]:
         """Indices come from the coarsest values."""
@@ -159,7 +187,7 @@ class _Trial:
     ) -> _Reading:
         from nnprec.questions.verify.kernel import KernelCheck
 
-        model = model or _model(call, self._dtype and precision.dtype)
+        model = model or _model(call, self._assertion.dtype and precision.dtype)
         tensors = self._claim.actual, *self._claim.inputs
         if "device" not in precision.keys and not any(getattr(x, "is_cuda", 0) for x in tensors):
             model = _with_wide_sums(model, CUDA)
@@ -179,24 +207,6 @@ class _Trial:
         is_vacuous = narrow.check.is_ruined(given) and not narrow.check.mismatches(given)
         return wide if is_vacuous else narrow
 
-    def _in_mixed_types(self, dtype: str, outputs: Iterable[str]) -> _Reading | None:
-        """With each input in its own type, if some are narrower and the function then gives this.
-
-        So a float32 loss, or a float32 weight's gradient, may come from 16-bit steps.
-        """
-        if self._dtype is not None or not self._claim.may_mix:
-            return None
-        floats = (x for x in self._claim.inputs if x.is_floating_point())
-        if all(x.itemsize >= np.dtype(dtype).itemsize for x in floats):
-            return None
-        precision = self._assertion.precision(DECLARED)
-        try:
-            call = self._traced(self._claim.function, precision)
-        except DtypeError:
-            return None
-        gives_it = all(call.types[name] == dtype for name in outputs)
-        return self._reading(call, precision) if gives_it else None
-
     def _mismatches(self, reading: _Reading, given: Mapping[str, Array]) -> dict[str, "Mismatch"]:
         _, precision, check = reading
         found = check.mismatches(given)
@@ -214,7 +224,7 @@ class _Trial:
         precision = self._assertion.precision(usual.dtype, {"device": CPU})
         if mode_of(precision.keys) != mode_of(usual.keys):
             call = self._traced(self._claim.function, precision)
-        model = _model(call, self._dtype and precision.dtype)
+        model = _model(call, self._assertion.dtype and precision.dtype)
         if operators := self._claim.operators:
             model = _with_wide_sums(model, CPU, but=lambda layer: layer.type in operators())
         return self._reading(call, precision, model)

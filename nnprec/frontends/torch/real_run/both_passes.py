@@ -119,8 +119,8 @@ class BothPasses:
             named = {name: x.detach() for name, x in zip(names, tensors, strict=False)}
             sources = {name: named[name].requires_grad_() for name in wanted}
             upstream = dict(zip(differentiated, tensors[len(names) :], strict=True))
-            saving = _saving_in(named[wanted[0]].dtype) if saves_narrow else nullcontext()
-            with torch.enable_grad(), saving:
+            narrowest = min(filter(_is_float, tensors), key=lambda x: x.itemsize).dtype
+            with torch.enable_grad(), _saving_in(narrowest) if saves_narrow else nullcontext():
                 results = paired(outputs, named_outputs(call(named)))
             return _dense(_gradients(results, sources, upstream), sources)
 
@@ -199,10 +199,8 @@ class _Copy(torch.autograd.Function):  # type: ignore[misc]
 
 def _upstream(results: Tensors) -> dict[str, Any]:
     """A kernel may declare that some of its results have no gradient, but not that none has."""
-    random, floats = (
-        np.random.default_rng(_SEED),
-        {x: y for x, y in results.items() if _is_float(y)},
-    )
+    random = np.random.default_rng(_SEED)
+    floats = {name: y for name, y in results.items() if _is_float(y)}
     chosen = {name: y for name, y in floats.items() if y.requires_grad} or floats
     return {name: y.new_tensor(random.standard_normal(y.shape)) for name, y in chosen.items()}
 
