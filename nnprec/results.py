@@ -192,6 +192,7 @@ class Finding:
     trial: Trial | None = None
     harm: Harm | None = None
     blamed: list[str] = field(default_factory=list)  # layers whose widening was seen to cure it
+    risks_gradients: bool = field(default=False, metadata=NOT_IN_JSON)  # though harmless forward
 
 
 @dataclass(frozen=True, kw_only=True)

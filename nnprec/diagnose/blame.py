@@ -21,6 +21,7 @@ from nnprec.diagnose.intervention import (
     Features,
     in_precision,
     narrower,
+    own_casts,
     widened,
     with_rules,
 )
@@ -105,8 +106,8 @@ def find_blame(excerpt: Excerpt, ordinary: float, scales: Sequence[float] = ()) 
     def errors(scale: float | None, wider: Format, layers: frozenset[str]) -> Array:
         if not layers:
             return excerpt.at_loss_scale(scale).part_errors(excerpt.unchanged) if scale else before
-        change = in_precision(reference, widened(table.precision, layers, wider))
-        return excerpt.at_loss_scale(scale).part_errors(change)
+        precision = widened(table.precision, layers, wider, own_casts(table.graph, wider))
+        return excerpt.at_loss_scale(scale).part_errors(in_precision(reference, precision))
 
     def least(wider: Format) -> Array:
         return np.maximum(errors(None, wider, frozenset(narrower(table, wider))), usual)

@@ -19,6 +19,7 @@ from nnprec.diagnose.search import Search
 from nnprec.diagnose.severity import (
     WARNING,
     breaks,
+    has_gradients,
     is_biased,
     is_harmed,
     large_loss,
@@ -129,6 +130,8 @@ def mismatch(run: Run) -> Finding | None:
         return None
     first, measured, predicted = missed[0]
     overrated = (run.output.predicted_digits or 0) - (run.output.digits or 0) > WARNING
+    # First order knows nothing of a ReLU's slope flipping, which does a gradient no harm.
+    overrated = overrated and not (has_gradients(run) and is_usable(run.output))
     words = wording.missed_prediction(predicted, measured, len(missed) - 1)
     return words.finding("model_mismatch", "warning" if overrated else "info", first)
 

@@ -17,7 +17,7 @@ from nnprec.engine.evaluate import Values, evaluate
 from nnprec.engine.model import LOSS_SCALE
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation, Step
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Graph, Node
 from nnprec.harm import LEAST_AGREEMENT, SMALL
 from nnprec.measure.features import feature_norms
 from nnprec.measure.gradients import MOST_WORKING
@@ -65,8 +65,18 @@ def keeping_only(simulation: Simulation, kept: Iterable[int], among: Iterable[in
     return with_rules(simulation, {i: rule for i, rule in rules.items() if i not in removed})
 
 
-def widened(precision: Precision, layers: frozenset[str], wider: Format) -> Precision:
-    return _Widened(precision.keys, precision.layers, layers, wider.name)
+def widened(
+    precision: Precision, layers: frozenset[str], wider: Format, stored: Collection[str] = ()
+) -> Precision:
+    """Those of the layers that are also among the `stored` get a wider `storage` as well."""
+    return _Widened(precision.keys, precision.layers, layers, wider.name, frozenset(stored))
+
+
+def own_casts(graph: Graph, wider: Format) -> dict[str, Format]:
+    """The layers of a training step that its own code narrows, even with `wider` as the dtype."""
+    layers = graph.layers if graph.is_step else ()
+    formats = {layer.name: layer.formats.get(wider.name, wider) for layer in layers}
+    return {name: format for name, format in formats.items() if not format.holds(wider)}
 
 
 def narrower(table: Table, wider: Format) -> list[str]:
@@ -86,10 +96,12 @@ class _Widened(Precision):
 
     wide: frozenset[str] = frozenset()
     wider: str = ""
+    stored: frozenset[str] = frozenset()
 
     def keys_for(self, layer: str, module: str = "") -> Keys:
         if layer in self.wide:
-            return Precision(self.keys, {layer: {"dtype": self.wider}}).keys_for(layer)
+            keys = ("dtype", "storage") if layer in self.stored else ("dtype",)
+            return Precision(self.keys, {layer: dict.fromkeys(keys, self.wider)}).keys_for(layer)
         return super().keys_for(layer, module)
 
 

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from pathlib import PurePath
 from typing import NamedTuple
 
 from nnprec.config.precision import LayerPrecision
@@ -15,7 +14,7 @@ from nnprec.config.section import spelled
 from nnprec.config.train import FIRST_DYNAMIC_SCALE
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import Hazard
-from nnprec.diagnose.intervention import narrower, widened
+from nnprec.diagnose.intervention import narrower, own_casts, widened
 from nnprec.diagnose.ranges import (
     HEADROOM,
     fixed_format,
@@ -105,11 +104,18 @@ def remedies_for(
 
 
 def widening(table: Table, layers: Sequence[str], wider: Format) -> Remedy:
-    settings = [Setting("dtype", wider.name, glob) for glob in _globs(table, layers)]
+    narrowed = own_casts(table.graph, wider)
+    cast = next((x for x in table.graph.layers if x.name in narrowed and x.name in layers), None)
+    keys = ("dtype", "storage") if cast else ("dtype",)
+    settings = [Setting(key, wider.name, glob) for glob in _globs(table, layers) for key in keys]
     where = "every layer" if len(layers) == len(table.graph.modules) else _named(table, layers)
     words = f"Keep {where} in {wider.name}."
-    if table.graph.is_step and _is_pytorch(table) and len(layers) < len(table.graph.layers):
-        words += f" {_widening_in_pytorch(table, layers, wider)}"
+    if cast:
+        words += (
+            f" In PyTorch, remove its cast to {narrowed[cast.name].name}, at {cast.short_line}."
+        )
+    elif table.graph.is_step and _is_pytorch(table) and len(layers) < len(table.graph.layers):
+        words += f" {_widening_in_pytorch(table, wider)}"
     return Remedy(settings, words, widens=True)
 
 
@@ -197,9 +203,9 @@ def _globs(table: Table, layers: Sequence[str]) -> list[str]:
 def _named(table: Table, layers: Sequence[str]) -> str:
     """By their modules, if those fit in a line."""
     if table.graph.is_step:
-        parts = parts_of(table.graph)
-        places = [*dict.fromkeys(PurePath(parts[name]).name for name in layers)]
-        return listed(places, limit=3)
+        parts, lines = parts_of(table.graph), {x.line: x.short_line for x in table.graph.layers}
+        chosen = dict.fromkeys(parts[name] for name in layers)
+        return listed([f"the line {lines[x]}" if x in lines else x for x in chosen], limit=3)
     modules = table.graph.modules
     places = [*dict.fromkeys(modules[name] or name for name in layers)]
     return listed(places) if len(", ".join(places)) < 60 else f"{len(layers):,} layers"
@@ -254,7 +260,7 @@ def _whole_modules(graph: Graph, layers: Sequence[str]) -> set[str]:
     return chosen if chosen <= set(graph.modules.values()) else set()
 
 
-def _widening_in_pytorch(table: Table, layers: Sequence[str], wider: Format) -> str:
+def _widening_in_pytorch(table: Table, wider: Format) -> str:
     cast = ".double()" if wider == FLOAT64 else ".float()"
     if table.precision.dtype in AUTOCAST and wider != FLOAT64:
         return f"In PyTorch, call {cast} on its inputs, under torch.autocast(..., enabled=False)."
@@ -444,7 +450,7 @@ def remedy_for_budget(
 
     @cache
     def suffice(wider: Format, layers: frozenset[str]) -> bool:
-        precision = widened(table.precision, layers, wider)
+        precision = widened(table.precision, layers, wider, own_casts(table.graph, wider))
         return passing(references.for_formats([wider], scale), precision) is not None
 
     def candidates() -> Iterator[tuple[tuple[str, ...], float | None, str]]:

@@ -6,7 +6,6 @@ Each names the line of the user's code, where there is one.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePath
 
 from nnprec.diagnose import wording
 from nnprec.diagnose.causes import Cause
@@ -14,7 +13,7 @@ from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.ranges import format_at
 from nnprec.diagnose.search import parts_of
 from nnprec.diagnose.severity import digits_kept, is_biased, nonfinite_samples
-from nnprec.diagnose.wording import Words, number, sentences
+from nnprec.diagnose.wording import Words, number, operation, sentences
 from nnprec.engine.model import LOSS
 from nnprec.errors import counted
 from nnprec.graph.nodes import Graph, Layer, Node
@@ -43,7 +42,7 @@ def growing_errors(graph: Graph, run: Run, name: str, long_sums: bool) -> Words:
     worst = min((x for x in run.outputs if not is_usable(x)), key=lambda x: x.digits or 0.0)
     layer = _layer(graph, name)
     return Words(
-        f"{_where(layer)}, the rounding errors of {layer.type} {growth}. So {worst.tensor} keeps "
+        f"{_where(layer)}, the rounding errors of {operation(layer)} {growth}. So {worst.tensor} keeps "
         f"{worst.digits:.1f} digits, where one rounding leaves {run.ordinary_digits:.1f}."
     )
 
@@ -56,7 +55,7 @@ def biased(gradients: Sequence[OutputResult]) -> Words:
 
 def bias_from(graph: Graph, message: str, name: str) -> str:
     layer = _layer(graph, name)
-    return f"{message} {_where(layer)}, {layer.type} rounds many values the same way."
+    return f"{message} {_where(layer)}, {operation(layer)} rounds many values the same way."
 
 
 # What happened
@@ -69,11 +68,15 @@ def _evidence(table: Table, hazard: Hazard) -> str:
         moved = "" if hazard.in_reference else ", where rounding has moved its operand"
         happened = f"{_singular(graph, node)}{moved}"
     elif hazard.code == "saturation" and not hazard.too_large:
-        happened = f"{layer.type} rounds to exactly {number(hazard.size)} in {_format(table, node)}"
+        happened = (
+            f"{operation(layer)} rounds to exactly {number(hazard.size)} in {_format(table, node)}"
+        )
         if not pole:
             happened += ", and the slope is made of its distance from that"
     elif hazard.code == "decision_flip":
-        happened = f"rounding has moved some values across a threshold, so {layer.type} differs"
+        happened = (
+            f"rounding has moved some values across a threshold, so {operation(layer)} differs"
+        )
     elif hazard.code == "underflow" and pole:
         happened = f"{wording.step_name(graph, node)} underflows to 0 in {_format(table, node)}"
     else:
@@ -81,15 +84,15 @@ def _evidence(table: Table, hazard: Hazard) -> str:
     sentence = f"{_where(layer)}, {happened[0].lower()}{happened[1:]}"
     if not pole:
         return sentence
-    line = graph.layers[pole.layer].line
-    there = "" if line == layer.line else f", at {_short(line)},"
+    later = graph.layers[pole.layer]
+    there = "" if later.line == layer.line else f", at {later.short_line},"
     return f"{sentence}. Then{there} {_singular(graph, pole)}"
 
 
 def _singular(graph: Graph, node: Node) -> str:
     layer = graph.layers[node.layer]
     if not layer.backward:
-        return f"{layer.type} is NaN or infinite"
+        return f"{operation(layer)} is NaN or infinite"
     return f"the slope of {_differentiated(graph, layer)} is NaN or infinite"
 
 
@@ -118,12 +121,8 @@ def _format(table: Table, node: Node) -> str:
 
 
 def _where(layer: Layer) -> str:
-    line = f" at {_short(layer.line)}" if layer.line else ""
+    line = f" at {layer.short_line}" if layer.line else ""
     return f"In the {'backward' if layer.backward else 'forward'} pass{line}"
-
-
-def _short(line: str) -> str:
-    return PurePath(line).name
 
 
 def _layer(graph: Graph, name: str) -> Layer:
@@ -181,7 +180,10 @@ def _fault_of_the_formula(graph: Graph, hazard: Hazard, message: str, loss_finit
         message += " A branch that is not taken is still differentiated, and 0 x NaN is NaN."
         change = "Mask the operand too: where(ok, f(where(ok, x, 1)), other)."
     else:
-        change = "Keep the operand off that point: f(x + eps), or f(x.clamp(min=eps))."
+        change = (
+            "Keep the operand off that point, even where the result goes unused: f(x + eps), or "
+            "f(x.clamp(min=eps))."
+        )
     tried = "Tried: with each such step kept finite, so is every gradient."
     return Words(f"{message} It is so in every dtype.", f"{change} {tried}")
 
@@ -191,6 +193,6 @@ def _untried_change(table: Table, hazard: Hazard, not_finite: bool) -> str:
         return "a clamp inside the limit, or a formula that starts from the logits"
     if hazard.pole:
         return "an epsilon or a clamp that keeps the operand off that point"
-    if not_finite and (function := wording.exponential(table.graph, hazard)):
-        return f"a clamp on the operand of {function}"
+    if not_finite and wording.exponential(table.graph, hazard):
+        return "a clamp on the operand, or a stable form such as softplus or logsumexp"
     return wording.untried_change(table, hazard)

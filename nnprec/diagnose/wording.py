@@ -10,7 +10,7 @@ from nnprec.diagnose.remedies import more_integer_bits, spelt
 from nnprec.diagnose.severity import digits_kept, nonfinite_samples
 from nnprec.errors import listed
 from nnprec.graph.flow import origin
-from nnprec.graph.nodes import Graph, Lookup, Node, Role, Trait
+from nnprec.graph.nodes import Graph, Layer, Lookup, Node, Role, Trait
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.precision.fixed import table_of
 from nnprec.precision.rules import LookUp, Quantize, Round, Shifted
@@ -32,14 +32,12 @@ NO_CURE = "No wider format helps."
 class Words(NamedTuple):
     message: str
     remedy: str = ""  # the diagnosis gives one to each finding that has a harm
+    risks_gradients: bool = False
 
     def finding(
         self, code: Code, severity: Severity, layer: str, harm: Harm | None = None
     ) -> Finding:
-        message, remedy = self
-        return Finding(
-            code=code, severity=severity, layer=layer, message=message, remedy=remedy, harm=harm
-        )
+        return Finding(code=code, severity=severity, layer=layer, harm=harm, **self._asdict())
 
 
 # Causes
@@ -242,17 +240,18 @@ _EXPONENTIALS = ("exp", "expm1", "exp2", "sinh", "cosh")
 def passed_limit(table: Table, hazard: Hazard, tested: bool) -> Words:
     """An infinite slope does no harm until the backward pass multiplies it by 0."""
     happened = evidence(table, hazard)
+    whom = "the loss and the gradients" if table.graph.is_step else "the output"
     if not tested:
-        message = f"{happened}. What it costs the output was not tested."
+        message = f"{happened}. What it costs {whom} was not tested."
         return Words(message, "`nnprec analyze` tests it.")
     function = exponential(table.graph, hazard)
     if table.graph.is_step or not (function or hazard.pole):
-        whom = "the loss and the gradients" if table.graph.is_step else "the output"
         return Words(f"{happened}. With these inputs it costs {whom} little.", "None is needed.")
     change = f"clamp the operand of {function}" if function else "add an epsilon before the root"
     return Words(
         f"{happened}. It is harmless in the forward pass, but the gradient may be NaN.",
         f"To train, {change}. --gradients tests the backward pass.",
+        risks_gradients=True,
     )
 
 
@@ -417,11 +416,16 @@ def step_name(graph: Graph, node: Node) -> str:
     made = origin(graph, node.args[0]) if node.role == Role.RESULT else node
     if made.op == "mul" and made.args[0] == made.args[1]:
         return "the square"
-    if node.role == Role.RESULT and graph.is_step:
-        return f"the result of {graph.layers[node.layer].type}"
+    if node.role in (Role.RESULT, Role.READ, Role.OPERANDS) and graph.is_step:
+        which = "the result" if node.role == Role.RESULT else "an operand"
+        return f"{which} of {operation(graph.layers[node.layer])}"
     if node.op == "exp":
         return "the exponential"
     return _STEPS.get(node.role or node.op, inner)
+
+
+def operation(layer: Layer) -> str:
+    return "a cast" if layer.type == "to" else layer.type
 
 
 def _is_named_function(graph: Graph, node: Node) -> bool:

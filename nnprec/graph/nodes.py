@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, StrEnum, auto
 from itertools import takewhile
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -140,6 +141,11 @@ class Layer:
         ""  # of the user's code; in a backward pass, that of the step that it differentiates
     )
     backward: bool = False  # its results are gradients
+
+    @property
+    def short_line(self) -> str:
+        """Without the file's folders."""
+        return PurePath(self.line).name
 
 
 @dataclass(frozen=True, eq=False)

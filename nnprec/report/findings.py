@@ -194,7 +194,10 @@ def mention(report: Report, folds: Sequence[Fold]) -> Iterator[Paragraph]:
         if len(report.runs) > 1:
             parts = [f"{kind} in {listed([x.run.dtype for x in xs])}" for kind, xs in kinds.items()]
         lead = "Harmless here" if severity == "info" else f"More {severity}s"
-        yield Paragraph(f"{lead}: {'; '.join(parts)}.")
+        text = f"{lead}: {'; '.join(parts)}."
+        if any(finding.risks_gradients for each in alike for finding in each.findings):
+            text += " But the gradients may be NaN, which --gradients tests."
+        yield Paragraph(text)
 
 
 def errors_by_layer(findings: Sequence[Finding]) -> dict[str, list[str]]:

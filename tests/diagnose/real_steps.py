@@ -94,8 +94,10 @@ def judged(case, seed=0):
     if before == float("inf") and (verdict.passed or finding.severity != "error"):
         faults.append("a NaN is no error")
 
-    if (trial := finding.trial) and not case.module and trial.settings:
-        after = real_error(case, case.twin, case.twin_scale, seed=seed)  # those lines in float32
+    trial = finding.trial
+    if trial and trial.settings and (not case.module or "storage" in trial.settings[-1]):
+        # It edits a line, as the twin has done: to compute in float32, or to drop a cast.
+        after = real_error(case, case.twin, case.twin_scale, seed=seed)
         if Path(layer.line).name not in finding.remedy:
             faults.append("the remedy names no line")
     elif trial:
