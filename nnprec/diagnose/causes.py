@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,6 +50,14 @@ _RUINED = 10**-WARNING  # a relative error that leaves under half a digit
 _WIPED_OUT, _CLEARLY = 0.9, 1.3
 
 
+class Harmed(NamedTuple):
+    """One output, with its relative errors."""
+
+    position: int
+    error: float
+    ordinary: float
+
+
 @dataclass(frozen=True)
 class Cause:
     """Errors are one sample's, relative, in the worst of the outputs."""
@@ -60,7 +69,7 @@ class Cause:
     ordinary: float  # without it
     total: float  # from all causes together
     others: int = 0  # later layers with a hazard of the same kind
-    outputs: Sequence[int] = ()  # of a training step: the positions of those harmed, worst first
+    outputs: Sequence[Harmed] = ()  # of a training step, the worst first
 
 
 def find_causes(figures: RunFigures) -> list[Cause]:
@@ -302,9 +311,9 @@ class _Batch(_Sample):
 
     def causes(self) -> list[Cause]:
         total = self._total
-        if faults := faults_of_the_formula(self._excerpt):
-            broken = np.flatnonzero(np.isinf(self._totals)).tolist()
+        if faults := self._beyond_repair():
             inf = math.inf
+            broken = [Harmed(int(i), inf, inf) for i in np.flatnonzero(np.isinf(self._totals))]
             return [Cause(x, "error", self._sample, inf, inf, inf, outputs=broken) for x in faults]
         if not self._is_worse(self._totals, self._errors_with(()), WARNING):
             return []
@@ -328,17 +337,24 @@ class _Batch(_Sample):
         usual = max(min(usual, total), self._simulation.unit_error)
         return [x if x.severity == "info" else replace(x, ordinary=usual) for x in causes]
 
+    def _beyond_repair(self) -> list[Hazard]:
+        """A NaN that the reference has too, or one from a value that is past even float64."""
+        faults = faults_of_the_formula(self._excerpt)
+        if faults or math.isfinite(self._error_with(())) or math.isfinite(self._total):
+            return faults
+        return [*filter(None, [first_origin(self._excerpt, self._excerpt.unchanged)])]
+
     def _found(self, *codes: Code) -> list[Hazard]:
         found = (hazard for hazard in self._repaired.values() if hazard.code in codes)
         return sorted(found, key=lambda hazard: hazard.node.index)
 
     def _repairs(self, unlimited: Unlimited) -> list[Repair]:
-        def pole(node: Node, _: list[Array], value: Array) -> Repaired | None:
+        def pole(node: Node, args: list[Array], value: Array) -> Repaired | None:
             """Only those of the first run: any other is the doing of a hazard that was left in."""
             known = self._repaired.get(node.index)
             if self._known and not (known and known.code == "invalid"):
                 return None
-            return repair_pole(self._excerpt.trace, node, value)
+            return repair_pole(self._excerpt.trace, node, args, value)
 
         stored, saturation = (
             partial(x, unlimited.wide) for x in (repair_stored_sum, repair_saturation)
@@ -361,7 +377,7 @@ class _Batch(_Sample):
             return np.minimum(self._errors_with([*noise, *left_in]), self._totals)
 
         usual, found, digits = errors(()), errors(suspects), WARNING
-        ordinary = max(float(usual.max()), self._simulation.unit_error)
+        ordinary = np.maximum(usual, self._simulation.unit_error)
         flips = suspects[0].code == "decision_flip"
         if suspects[0].is_noise and not flips:  # as in a forward pass, one digit does not count
             usual, digits = np.maximum(usual, DIGIT * self._simulation.unit_error), ERROR
@@ -378,15 +394,16 @@ class _Batch(_Sample):
         severity: Severity = "error" if broken.any() else "info" if flips else "warning"
         first = Search[Hazard](suffice).tipping_point(suspects)
         place = suspects.index(first)
-        others = len({each.node.layer for each in suspects[place:]}) - 1
         harmed = broken if broken.any() else is_harmed(found, usual.max())
         if math.isinf(error := float(found.max())):
             harmed, first = (
                 np.isinf(found),
                 self._with_pole(first, [*noise, *suspects[: place + 1]]),
             )
-        outputs = [int(i) for i in (-found).argsort(kind="stable") if harmed[i]]
-        return Cause(first, severity, self._sample, error, ordinary, self._total, others, outputs)
+        order = (int(i) for i in (-found).argsort(kind="stable") if harmed[i])
+        outputs = [Harmed(i, float(found[i]), float(ordinary[i])) for i in order]
+        without = float(ordinary.max())
+        return Cause(first, severity, self._sample, error, without, self._total, outputs=outputs)
 
     def _with_pole(self, hazard: Hazard, left_in: Collection[Hazard]) -> Hazard:
         """A hazard that leaves its own result finite makes a NaN at some later step."""

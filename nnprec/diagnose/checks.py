@@ -130,8 +130,8 @@ def mismatch(run: Run) -> Finding | None:
         return None
     first, measured, predicted = missed[0]
     overrated = (run.output.predicted_digits or 0) - (run.output.digits or 0) > WARNING
-    # First order knows nothing of a ReLU's slope flipping, which does a gradient no harm.
-    overrated = overrated and not (has_gradients(run) and is_usable(run.output))
+    # First order knows nothing of slopes that flip, and a harmed gradient has its own finding.
+    overrated = overrated and not has_gradients(run)
     words = wording.missed_prediction(predicted, measured, len(missed) - 1)
     return words.finding("model_mismatch", "warning" if overrated else "info", first)
 

@@ -122,7 +122,7 @@ def _of_symptom(figures: RunFigures, symptom: Finding, cure: Cure | None) -> Fin
     """A bias only shows an error, so its finding goes to the layer that made it."""
     if symptom.code != "biased_gradient" or not (cure and cure.blame.first):
         return _with_cure(symptom, cure)
-    message = step_wording.bias_from(figures.reference.graph, symptom.message, cure.blame.first)
+    message = step_wording.bias_from(figures.simulation.table, symptom.message, cure.blame.first)
     return _with_cure(replace(symptom, message=message, layer=cure.blame.first), cure)
 
 

@@ -240,15 +240,19 @@ def repair_saturation(
     if sizes.max() != 1 and sizes.min() != 1:
         return None
     exact = simulator.unrounded(node, args).real
+    if np.abs(exact).min() < 1 < np.abs(exact).max():
+        return None
     lost = SMALL * np.abs(1 - np.abs(exact)) < np.abs(value.real - exact)
     if not (ones := value.real[lost & (sizes == 1)]).size:
         return None
     return Repaired(np.where(lost, exact, value), Hazard("saturation", node, float(ones.max())))
 
 
-def repair_pole(trace: Callable[[int], Array], node: Node, value: Array) -> Repaired | None:
+def repair_pole(
+    trace: Callable[[int], Array], node: Node, args: list[Array], value: Array
+) -> Repaired | None:
     """In formats with no limits, only rounding can have moved an operand out of its domain."""
-    if node.integer or all_finite(value):
+    if node.integer or all_finite(value) or not all(map(all_finite, args)):
         return None
     true = trace(node.index).real
     if not (lost := ~np.isfinite(value) & np.isfinite(true)).any():

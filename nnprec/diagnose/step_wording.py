@@ -24,7 +24,7 @@ from nnprec.results import OutputResult, Run
 
 
 def cause(table: Table, cause: Cause, run: Run, batches: int) -> Words:
-    hazard, harmed = cause.hazard, [run.outputs[position] for position in cause.outputs]
+    hazard, harmed = cause.hazard, [run.outputs[each.position] for each in cause.outputs]
     broken = math.isinf(cause.error)
     effect = _not_finite(run, harmed, batches) if broken else _digits(cause, harmed, batches)
     message = f"{_evidence(table, hazard)}. {effect}"
@@ -42,8 +42,8 @@ def growing_errors(graph: Graph, run: Run, name: str, long_sums: bool) -> Words:
     worst = min((x for x in run.outputs if not is_usable(x)), key=lambda x: x.digits or 0.0)
     layer = _layer(graph, name)
     return Words(
-        f"{_where(layer)}, the rounding errors of {operation(layer)} {growth}. So {worst.tensor} keeps "
-        f"{worst.digits:.1f} digits, where one rounding leaves {run.ordinary_digits:.1f}."
+        f"{_where(layer)}, the rounding errors of {operation(layer)} {growth}. So {worst.tensor} "
+        f"keeps {worst.digits:.1f} digits, where one rounding leaves {run.ordinary_digits:.1f}."
     )
 
 
@@ -53,9 +53,13 @@ def biased(gradients: Sequence[OutputResult]) -> Words:
     return Words(f"{gradients[0].tensor} is biased{others}: {_bias(gradients[0])}.")
 
 
-def bias_from(graph: Graph, message: str, name: str) -> str:
-    layer = _layer(graph, name)
-    return f"{message} {_where(layer)}, {operation(layer)} rounds many values the same way."
+def bias_from(table: Table, message: str, name: str) -> str:
+    layer = _layer(table.graph, name)
+    if any(rule.rounding.mode == "toward_zero" for rule in table.rules.values()):
+        why = "Rounding toward zero shortens it at each step."
+    else:
+        why = "Its rounding errors share their sign, and so add up."
+    return f"{message} {why} {_where(layer)}, {operation(layer)} has the largest part in that."
 
 
 # What happened
@@ -113,7 +117,7 @@ def _differentiated(graph: Graph, backward: Layer) -> str:
 def _is_singular(graph: Graph, node: Node) -> bool:
     if node.op == "div":
         return not graph.nodes[node.args[1]].constant
-    return node.primitive.has(Fact.PARTIAL) and not node.constant
+    return node.primitive.has(Fact.PARTIAL)
 
 
 def _format(table: Table, node: Node) -> str:
@@ -151,16 +155,22 @@ def _is_loss_finite(run: Run) -> bool:
 
 
 def _digits(cause: Cause, harmed: Sequence[OutputResult], batches: int) -> str:
-    worst, others = harmed[0], len(harmed) - 1
+    worst, others, (_, error, ordinary) = harmed[0], len(harmed) - 1, cause.outputs[0]
     which = f" in batch {cause.sample}" if batches > 1 else ""
-    instead = f" instead of {digits_kept(cause.ordinary):.1f}" if cause.ordinary < 1 else ""
+    instead = f" instead of {digits_kept(ordinary):.1f}" if ordinary < 1 else ""
     who = "the loss" if worst.tensor == LOSS else worst.tensor
-    kept = f"So {who} keeps {digits_kept(cause.error):.1f} digits{instead}{which}"
+    kept = f"So {who} keeps {digits_kept(error):.1f} digits{instead}{which}"
     bias = ""
-    if worst.gain is not None and is_biased(worst, cause.error, cause.hazard.is_noise):
-        bias = f"It {'vanishes' if abs(worst.gain) < SMALL else 'is biased'}: {_bias(worst)}."
+    if is_biased(worst, error, cause.hazard.is_noise):
+        bias = f"It {'vanishes' if _vanishes(worst) else 'is biased'}: {_bias(worst)}."
     also = f"{counted(others, 'more gradient')} {'are' if others > 1 else 'is'} harmed."
     return sentences(f"{kept}.", bias, also if others else "")
+
+
+def _vanishes(gradient: OutputResult) -> bool:
+    """Its length, over the true one's, is gain / cosine."""
+    short = abs(gradient.gain or 0.0) < SMALL * abs(gradient.cosine or 0.0)
+    return short or (gradient.underflow or 0.0) > 1 - SMALL
 
 
 def _bias(gradient: OutputResult) -> str:
