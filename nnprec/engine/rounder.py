@@ -10,7 +10,7 @@ import numpy as np
 
 from nnprec.engine.constants import Constants
 from nnprec.engine.program import Program
-from nnprec.graph.movement import take_or_nan
+from nnprec.graph.movement import joined_in_runs, take_or_nan
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import Fact
@@ -44,24 +44,21 @@ class Rounder:
         if isinstance(rule, Interpolate):
             return rule.at(float64.lift(args[0]))
         if isinstance(rule, Round) and rule.stepwise:
-            return self._added_stepwise(node, rule.rounding, args)
+            return self._added_stepwise(node, rule, args)
         paired = isinstance(rule, Round) and rule.needs_pairs
         return self.round(node, self.unrounded(node, args, paired))
 
-    def _added_stepwise(self, node: Node, rounding: Rounding, args: list[Array]) -> Array:
+    def _added_stepwise(self, node: Node, rule: Round, args: list[Array]) -> Array:
         turns = count()
 
         def rounded(x: Array) -> Array:
-            return round_array(x, rounding, self.stream(node, next(turns)))
+            return round_array(x, rule.rounding, self.stream(node, next(turns)))
 
         assert node.primitive.move
-        terms, *others = args
-        return node.primitive.move(
-            node,
-            float64.lift(terms),
-            *(x.real for x in others),
-            lambda a, b: rounded(a + rounded(b)),
-        )
+        terms, indices = float64.lift(args[0]), [x.real for x in args[1:]]
+        if rule.stepwise > 1:
+            terms = joined_in_runs(node, terms, indices[0], rule.stepwise)
+        return node.primitive.move(node, terms, *indices, lambda a, b: rounded(a + rounded(b)))
 
     def constants(self, program: Program) -> Constants:
         return Constants(program, self.constant_step, self.method)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -102,6 +103,15 @@ def scatter_add(node: Node, rows: Array, indices: Array, add: Add = np.add) -> A
         places, firsts, lengths = places[left], firsts[left], lengths[left]
         table[places] = add(table[places], rows[order[firsts + turn]])
     return table.reshape(lead + node.shape)
+
+
+def joined_in_runs(node: Node, rows: Array, indices: Array, length: int) -> Array:
+    """A `scatter_add`'s rows. In each run, the first with an index takes over the others'."""
+    firsts = []
+    for start in range(0, indices.shape[-1], length):
+        run = indices[..., start : start + length]
+        firsts.append(start + (run[..., None] == run[..., None, :]).argmax(-1))
+    return scatter_add(replace(node, shape=rows.shape[-2:]), rows, np.concatenate(firsts, -1))
 
 
 def windows(node: Node, x: Array) -> Array:

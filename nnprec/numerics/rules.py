@@ -87,7 +87,7 @@ class KernelArithmetic:
     order: str = ""  # of those sums
     products: str = ""  # of a dot product's weights and operands
     bias_apart: bool = False  # a product is stored, and then another kernel adds the bias
-    stored_every: int = 0  # terms of a dot product, which are then added to the stored result
+    stored_every: int = 0  # terms of a product or a scatter are summed, and added to the result
 
 
 def parse_order(text: str) -> Order:

@@ -35,7 +35,7 @@ class Round:
     needs_pairs: bool = False  # rounding the float64 result might differ from rounding the true one
     extreme: float = 0.0  # a constant of this magnitude becomes the format's lowest or largest
     instead: float | None = None  # the value, whatever the operand
-    stepwise: bool = False  # where values overlap, it rounds each term and each running total
+    stepwise: int = 0  # where values overlap, it rounds runs of so many terms, and each total
 
 
 @dataclass(frozen=True, eq=False)

@@ -243,7 +243,8 @@ def _rule(
     if primitive.accumulates:
         return accumulation_rule(node, keys, operands, table.graph, table.rules)
     if primitive.has(Fact.OVERLAPS):
-        return Round(keys.computing(keys.accumulate), stepwise=bool(keys.kernel.order))
+        run = (keys.kernel.stored_every if primitive.indexed else 0) or 1
+        return Round(keys.computing(keys.accumulate), stepwise=run if keys.kernel.order else 0)
     if not primitive.elementwise:
         return None
     rounding = keys.computing(keys.compute)

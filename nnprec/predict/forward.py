@@ -111,7 +111,8 @@ class ErrorProbes:
         if node.op == "equal":  # which also changes if its operands cross
             gap = np.nan_to_num(xs[0] - xs[1])
             erring = np.nan_to_num(gap + (shifts[0] - shifts[1]))
-            change = np.where(np.sign(erring) != np.sign(gap), 1 - 2 * y, 0.0)
+            steady = np.isinf(xs[0]) & (y != 0)  # as the score of a query that sees no key is
+            change = np.where((np.sign(erring) != np.sign(gap)) & ~steady, 1 - 2 * y, 0.0)
         else:
             change = FUNCTIONS[node.op](*map(np.add, xs, shifts)) - y
         if not np.nan_to_num(change).any():

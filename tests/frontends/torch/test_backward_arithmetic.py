@@ -103,7 +103,7 @@ def test_a_cpu_s_digits(case, dtype):
     assert ours == pytest.approx(each_digits(function(*tensors), function, tensors), abs=0.1)
 
 
-@pytest.mark.parametrize("case", ["embedding", "layer_norm", "attention", "max_pool"])
+@pytest.mark.parametrize("case", ["layer_norm", "attention", "max_pool"])
 def test_cuda_and_a_wide_accumulator_keep_more_of_the_last_gradient(case):
     function, tensors = backward_pass(case, "bfloat16")
     on_cpu, on_cuda, widened_cpu = (
@@ -112,6 +112,19 @@ def test_cuda_and_a_wide_accumulator_keep_more_of_the_last_gradient(case):
     )
     assert on_cuda == pytest.approx(widened_cpu, abs=0.01)
     assert on_cuda > on_cpu + 0.15
+
+
+@pytest.mark.parametrize(("tokens", "chunk"), [(1000, 32), (4000, 4000)])
+def test_cuda_adds_an_embedding_s_rows_chunk_by_chunk_unless_they_are_many(tokens, chunk):
+    rows, index = drawn([uniform(tokens, 8), whole(tokens, below=3)], "bfloat16")
+    table = rows.new_zeros(3, 8)
+    for part, places in zip(rows.split(chunk), index.split(chunk), strict=True):
+        table += torch.zeros(3, 8).double().index_add(0, places, part.double()).bfloat16()
+
+    def backward(rows, index):
+        return torch.ops.aten.embedding_dense_backward(rows, index, 3, -1, False)
+
+    assert all_simulated(backward, [rows, index])[0].equal(table.double())
 
 
 def test_cuda_stores_the_products_of_a_softmax_and_each_step_of_a_tanh():
@@ -190,3 +203,21 @@ def test_the_prediction_knows_what_a_stored_total_loses():
     assert gradient.digits < 1.7
     assert gradient.predicted_digits == pytest.approx(gradient.digits, abs=0.15)
     assert any("running sum in bfloat16" in line for line in report.assumptions)
+
+
+class PartlyBlind(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inputs = nn.Linear(16, 48)
+
+    def forward(self, x):
+        mask = torch.ones(12, 12, dtype=torch.bool).tril(-2)
+        return F.scaled_dot_product_attention(*self.inputs(x).chunk(3, -1), mask)
+
+
+def test_a_query_that_sees_nothing_does_not_stop_the_prediction():
+    torch.manual_seed(0)
+    module, x = Scored(PartlyBlind()), torch.randn(8, 2, 12, 16)
+    (run,) = nnprec.analyze(module, data=x, dtype="bfloat16", gradients=True).runs
+    (weight,) = (output for output in run.outputs if output.name.endswith("weight"))
+    assert weight.predicted_digits == pytest.approx(weight.digits, abs=0.1)

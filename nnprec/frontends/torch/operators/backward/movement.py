@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,15 +13,22 @@ from nnprec.graph.backward import adjoint
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
 from nnprec.ops.indexing import added_rows, indices, pad, positions
-from nnprec.precision.modes import CPU
+from nnprec.precision.modes import CPU, CUDA
+
+_UNSORTED, _CHUNK = 3072, 32  # tokens
 
 
 @operator()
 def embedding_dense_backward(
     gradient: Tensor, index: Tensor, count: int, padding: int, by_frequency: bool
 ) -> Tensor:
-    """A CPU adds each row to the stored table. CUDA sums a token's rows in float32."""
+    """A CPU adds each row to the stored table.
+
+    CUDA adds each chunk's sums to it, or else sorts the tokens and sums all their rows in float32.
+    """
     kernel_has(gradient, NARROW_SUMS, CPU)
+    if 0 < index.node.size <= _UNSORTED and not by_frequency:
+        kernel_has(gradient, replace(NARROW_SUMS, stored_every=_CHUNK), CUDA)
     index = index.reshape(index.node.size, 1)
     rows = gradient.reshape(index.node.size, gradient.shape[-1])
     if by_frequency:
