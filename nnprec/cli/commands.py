@@ -21,7 +21,9 @@ _Command = TypeVar("_Command", bound=Callable[..., None])
 _Model = Annotated[
     Path,
     Argument(
-        metavar="MODEL", readable=False, help="A YAML or .onnx file, FILE.py:NAME, or hf:NAME."
+        metavar="MODEL",
+        readable=False,
+        help="A YAML, .onnx or .gguf file, FILE.py:NAME, or hf:NAME.",
     ),
 ]
 _Json = Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")]

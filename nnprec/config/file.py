@@ -24,7 +24,7 @@ from nnprec.errors import UserError
 from nnprec.files import reading
 from nnprec.numerics.arrays import Array
 
-_HUB = "hf:"
+_HUB, _GGUF = "hf:", ".gguf"
 _PYTHON = re.compile(r"(.+\.py)(?::(.*))?", re.IGNORECASE | re.DOTALL)
 
 EVERY_OUTPUT = "*"
@@ -50,10 +50,7 @@ _KINDS = {
     ),
     ".tflite .lite": ("a TensorFlow Lite model", _TF2ONNX.format("--tflite FILE")),
     ".pb": ("a TensorFlow graph", _TF2ONNX.format("--saved-model FOLDER")),
-    ".gguf .ggml": (
-        "a model for llama.cpp",
-        "give the model that it was made from as hf:NAME, with a recipe such as --dtype q4_0",
-    ),
+    ".ggml": ("a model in llama.cpp's old format", "give it as a .gguf file"),
     ".ort .engine .plan .trt .pte .mlmodel .mlpackage .rknn .hef .dlc": (
         "a model that is compiled for one runtime",
         "give the ONNX file or the PyTorch module that it was made from",
@@ -84,26 +81,39 @@ class HubName:
         return _HUB + self.name
 
 
-ModuleSource = PythonName | HubName | Callable[..., Any]
+@dataclass(frozen=True)
+class GgufName:
+    """`FILE.gguf`, or any part of a split one."""
+
+    file: Path
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+
+ModuleSource = PythonName | HubName | GgufName | Callable[..., Any]
 
 
 def names_module(text: str) -> bool:
-    return text.lower().startswith(_HUB) or bool(_PYTHON.fullmatch(text))
+    lower = text.lower()
+    return lower.startswith(_HUB) or lower.endswith(_GGUF) or bool(_PYTHON.fullmatch(text))
 
 
 def _module_source(value: Any, info: ValidationInfo) -> ModuleSource:
     """Python callers may give a module, or a function of tensors."""
-    if callable(value) or isinstance(value, PythonName | HubName):
+    if callable(value) or isinstance(value, PythonName | HubName | GgufName):
         source: ModuleSource = value
         return source
     text = str(value)
     if text.lower().startswith(_HUB) and (name := text[len(_HUB) :].strip()):
         folder = file_name(name, info)
         return HubName(str(folder) if folder.is_dir() else name)
+    if text.lower().endswith(_GGUF):
+        return GgufName(file_name(text, info))
     if (match := _PYTHON.fullmatch(text)) and match[2]:
         return PythonName(file_name(match[1], info), match[2])
     raise ValueError(
-        "FILE.py:NAME, which names a module or a function that returns one, or hf:NAME"
+        "FILE.py:NAME, which names a module or a function that returns one, hf:NAME or FILE.gguf"
     )
 
 
@@ -163,7 +173,8 @@ class Config(Section):
     onnx: File | None = Field(None, description="An ONNX model, instead of layers.")
     module: Module | None = Field(
         None,
-        description="A PyTorch model, instead of layers: FILE.py:NAME, which is run, or hf:NAME.",
+        description="A PyTorch model, instead of layers: FILE.py:NAME, which is run, hf:NAME "
+        "or FILE.gguf.",
     )
     original: Original | None = Field(
         None, description="The model that this one was converted or quantised from."
@@ -186,6 +197,8 @@ class Config(Section):
         """In words, if the network is not written out in layers."""
         if self.onnx:
             return "an ONNX model"
+        if isinstance(self.module, GgufName):
+            return "a GGUF file"
         return "" if self.module is None else "a PyTorch model"
 
 
@@ -230,7 +243,7 @@ def _other_kind(path: Path) -> UserError | None:
     if not found:
         return None
     what, hint = found
-    cause = f"this is {what}, and MODEL must be a YAML or ONNX file, FILE.py:NAME or hf:NAME"
+    cause = f"this is {what}, and MODEL must be a YAML, ONNX or GGUF file, FILE.py:NAME or hf:NAME"
     return UserError(cause, place=str(path), hint=hint)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnprec.config.file import Config, HubName, own_config
+from nnprec.config.file import Config, GgufName, HubName, own_config
 from nnprec.config.input import InputConfig
 from nnprec.data.checkpoints import checkpoint_files
 from nnprec.data.input_error import TrueValues
@@ -37,6 +37,9 @@ def load_model(
         model, files = load_onnx(config.onnx, config.input, config.seed, original)
         files = [config.onnx, *files]
     elif config.module is not None:
+        if isinstance(config.module, GgufName):
+            for package in ("gguf", "torch", "transformers"):
+                require("gguf", "reading GGUF files", str(config.module), package)
         require("torch", "reading PyTorch models", str(path or "model"))
         if isinstance(config.module, HubName):
             require("torch", "reading Hugging Face models", str(config.module), "transformers")

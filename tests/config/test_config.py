@@ -116,7 +116,9 @@ def test_a_file_that_is_no_config(tmp_path, content, cause):
 def test_a_binary_file_is_told_what_a_model_may_be(tmp_path, name, size):
     with zipfile.ZipFile(tmp_path / name, "w") as archive:
         archive.writestr("weights", b"w" * size)
-    with pytest.raises(UserError, match=r"binary file, and MODEL must be a YAML or ONNX file"):
+    with pytest.raises(
+        UserError, match=r"binary file, and MODEL must be a YAML, ONNX or GGUF file"
+    ):
         nnprec.analyze(tmp_path / name)
 
 

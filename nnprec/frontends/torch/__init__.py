@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from nnprec.config.file import HubName, ModuleSource, PythonName
+from nnprec.config.file import GgufName, HubName, ModuleSource, PythonName
 from nnprec.config.input import InputConfig
 from nnprec.config.train import TrainConfig
 from nnprec.data.text import needs_text
@@ -72,6 +72,10 @@ def load_module(source: ModuleSource, seed: int) -> tuple[TorchModel, list[Path]
 
         model, notes = load_hub(source, seed)
         return model, [], notes
+    if isinstance(source, GgufName):
+        from nnprec.frontends.torch.huggingface.hub import load_gguf
+
+        return load_gguf(source.file), [], []
     if isinstance(source, PythonName):
         return _load_python(source, seed), [source.file], []
     name = getattr(source, "__name__", type(source).__name__)

@@ -1,4 +1,4 @@
-"""Loads `hf:NAME` or `hf:FOLDER` with transformers' own classes, and never a repository's code."""
+"""Loads `hf:` and GGUF models with transformers' own classes, and never a repository's code."""
 
 import copy
 import re
@@ -27,6 +27,8 @@ from nnprec.frontends.torch.model.user_model import TorchModel
 
 _TOKENS_HINT = "give its tokens with --data, as `input_ids`"
 _SOURCES = "nnprec_sources"  # a module's attribute, since `name_or_path` names only a base model
+_GGUF_PARTS = "nnprec_gguf_parts"  # an attribute too
+QUANTISED = "nnprec_quantised"
 # In the order in which transformers looks for them.
 _WEIGHTS = (
     "model.safetensors",
@@ -92,8 +94,25 @@ def load_hub(source: HubName, seed: int) -> tuple[TorchModel, list[str]]:
     return TorchModel(module, name, place, loaded_types=types), notes
 
 
+def load_gguf(path: Path) -> TorchModel:
+    from nnprec.frontends.torch.huggingface.gguf_model import GgufModel  # which needs gguf
+
+    with _loading("the model", str(path), str(path)):
+        model = GgufModel.opened(path)
+        module = model.module()
+    setattr(module, _GGUF_PARTS, model.file.parts)
+    setattr(module, QUANTISED, any(x.is_quantised for x in model.file.tensors.values()))
+    types = cache(partial(_loaded_types, module))
+    return TorchModel(module, model.file.name, str(path), loaded_types=types)
+
+
 def load_tokenizer(module: Any, place: str) -> Any:
     """The one that is stored with the model. An adapter's own comes before its base model's."""
+    if parts := getattr(module, _GGUF_PARTS, None):
+        from nnprec.frontends.torch.huggingface.gguf_model import gguf_tokenizer
+
+        with _loading("its tokenizer", place, place, _TOKENS_HINT):
+            return gguf_tokenizer(parts[0])
     sources = _sources(module)
     with _loading("its tokenizer", place, sources[0].name, _TOKENS_HINT):
         source = next((x for x in sources[:-1] if x.file("tokenizer_config.json")), None)
@@ -108,6 +127,8 @@ def load_tokenizer(module: Any, place: str) -> Any:
 
 def model_files(module: Any) -> list[Path]:
     """In the folders that it was loaded from, which may be in the Hub's cache."""
+    if parts := getattr(module, _GGUF_PARTS, None):
+        return [*parts]
     return [file for source in _sources(module) for file in source.files()]
 
 

@@ -1,0 +1,138 @@
+"""A GGUF file's settings and tensors, as llama.cpp's own package reads them."""
+
+import os
+import re
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from transformers.integrations.gguf import read_gguf_metadata
+
+from nnprec.errors import UserError
+from nnprec.files import reading
+from nnprec.numerics.arrays import Array
+
+_MAGIC = b"GGUF"
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_AGAIN = "download or convert it again"
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    name: str  # such as blk.0.attn_q.weight
+    type: str  # such as Q4_K
+    shape: tuple[int, ...]  # as NumPy counts: blocks lie along the last axis
+    file: Path
+    data: Array  # mapped from the file
+
+    @property
+    def bytes(self) -> int:
+        return self.data.nbytes
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.type not in ("F32", "F16", "BF16")
+
+    def values(self) -> Array:
+        """Dequantised to float32, in the file's layout."""
+        try:
+            with np.errstate(all="ignore"):  # a damaged scale may be infinite
+                return np.array(gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type]))
+        except NotImplementedError:
+            cause = f"the gguf package cannot read {self.type}, the type of '{self.name}'"
+            raise UserError(cause, place=str(self.file), hint="a newer version may") from None
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    parts: tuple[Path, ...]  # the first has the settings and the tokenizer
+    settings: Mapping[str, Any]  # a list of strings is only counted
+    tensors: Mapping[str, GgufTensor]
+
+    @staticmethod
+    def opened(path: Path) -> "GgufFile":
+        """Any part of a split file stands for the whole. No weight is read yet."""
+        parts = _parts(path)
+        readers = [_reader(part) for part in parts]
+        with _parsing(parts[0]):
+            settings, _ = read_gguf_metadata(str(parts[0]))
+        tensors = {
+            x.name: GgufTensor(x.name, x.tensor_type.name, (*x.shape[::-1].tolist(),), part, x.data)
+            for part, reader in zip(parts, readers, strict=True)
+            for x in reader.tensors
+        }
+        if (count := settings.get("split.tensors.count", len(tensors))) != len(tensors):
+            cause = f"this split model has {count:,} tensors, and only {len(tensors):,} were found"
+            hint = "its parts must be of one model, and be named NAME-00001-of-0000N.gguf and so on"
+            raise UserError(cause, place=str(path), hint=hint)
+        return GgufFile(parts, settings, tensors)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.settings["general.architecture"])
+
+    @property
+    def name(self) -> str:
+        split = _PART.fullmatch(self.parts[0].name)
+        return split[1] if split else self.parts[0].stem
+
+
+def _parts(path: Path) -> tuple[Path, ...]:
+    """llama.cpp too finds the other parts by their names."""
+    if not (split := _PART.fullmatch(path.name)) or not os.path.isfile(path):  # noqa: PTH113
+        return (path,)
+    stem, count, ending = split.groups()
+    names = (f"{stem}-{part:05}-of-{count}{ending}" for part in range(1, int(count) + 1))
+    parts = tuple(map(path.with_name, names))
+    if missing := next((part for part in parts if not part.exists()), None):
+        cause = f"this is one of {int(count)} parts, and '{missing.name}' is missing"
+        raise UserError(cause, place=str(path), hint="put all the parts in one folder")
+    return parts if path in parts else (path,)
+
+
+class _CheckedReader(gguf.GGUFReader):  # type: ignore[misc]
+    """The package's own reader takes what lies past the end for nothing, and may loop on it."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
+        kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+        if (end := int(offset) + kind.itemsize * int(count)) > len(self.data):
+            raise EOFError(f"it has {len(self.data):,} bytes, and needs at least {end:,}")
+        return np.frombuffer(self.data, kind, int(count), int(offset))
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type == gguf.GGUFValueType.ARRAY:  # each item takes a byte at least
+            self._get(orig_offs, np.uint8, self._get(orig_offs + 4, np.uint64)[0])
+        return super()._get_field_parts(orig_offs, raw_type)
+
+
+def _reader(path: Path) -> Any:
+    with reading(path) as file:
+        start = file.read(64)
+    if not start.startswith(_MAGIC):
+        pointer = start.startswith(b"version https://git-lfs")
+        hint = "it is a pointer of Git LFS; run: git lfs pull" if pointer else _AGAIN
+        raise UserError("this is not a GGUF file", place=str(path), hint=hint)
+    with _parsing(path):
+        reader = _CheckedReader(path)
+        for one, other in pairwise(sorted(reader.tensors, key=lambda x: x.data_offset)):
+            if one.data_offset + one.n_bytes > other.data_offset:
+                raise ValueError(f"'{one.name}' and '{other.name}' overlap")
+    return reader
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except EOFError as error:
+        cause = f"the file is cut off or damaged: {error}"
+        raise UserError(cause, place=str(path), hint=_AGAIN) from None
+    except (ValueError, LookupError, ArithmeticError, RecursionError, struct.error) as error:
+        cause = f"the file is damaged, or too new for the gguf package: {str(error)[:200]}"
+        raise UserError(cause, place=str(path), hint=_AGAIN) from None
