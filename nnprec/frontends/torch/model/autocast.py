@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -62,6 +63,7 @@ _HIDDEN_ON_CUDA = _policy(
     float32=" ".join(["square", *(f"{x}.vec" for x in _FLOAT32.split() if "upsample" in x)]),
 )
 _KEY = "AutocastCPU"
+_KEPT = ContextVar[dict[Any, Any] | None]("casts", default=None)  # as PyTorch's own cache has them
 
 
 _ASKED: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # `enabled`, of the regions seen made
@@ -69,10 +71,13 @@ _DEVICES = "cpu", "cuda"
 
 
 @contextmanager
-def autocast(dtype: Any, cuda: bool, composites: Iterable[Any] = ()) -> Iterator[None]:
+def autocast(
+    dtype: Any, cuda: bool, composites: Iterable[Any] = (), *, splits_all: bool = False
+) -> Iterator[None]:
     """With no `dtype`, only the model's own regions turn it on.
 
-    The `composites` are split here. Export would split them later, where autocast is off.
+    The `composites` are split here. Export would split them later, where autocast is off. A trace
+    below autograd `splits_all` as PyTorch does, so on a CPU nothing is hidden from it.
     """
     with ExitStack() as stack:
 
@@ -81,13 +86,35 @@ def autocast(dtype: Any, cuda: bool, composites: Iterable[Any] = ()) -> Iterator
             for name, kernel in _kernels(cuda, composites).items():
                 library.impl(name, kernel, _KEY)
 
-        if dtype:
+        if dtype and (cuda or not splits_all):
             use_policy()
         if cuda:
             stack.enter_context(_regions_as_on_cuda(use_policy, in_use=bool(dtype)))
         if dtype:
             stack.enter_context(torch.autocast("cpu", dtype, cache_enabled=False))
         yield
+
+
+@contextmanager
+def keeping_casts() -> Iterator[None]:
+    """Autocast casts a trained weight once, so the gradients of its uses add up in 16 bits."""
+    was_on, token = torch.is_autocast_cache_enabled(), _KEPT.set({})
+    torch.set_autocast_cache_enabled(True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_on)
+        torch.clear_autocast_cache()
+        _KEPT.reset(token)
+
+
+def _narrowed(x: Any, dtype: Any) -> Any:
+    kept, is_weight = _KEPT.get(), x.is_leaf and x.requires_grad and x.dtype == torch.float32
+    if kept is None or not (is_weight and torch.is_autocast_cache_enabled()):
+        return x.to(dtype)
+    if (key := (x, dtype, torch.is_grad_enabled())) not in kept:
+        kept[key] = x.to(dtype)
+    return kept[key]
 
 
 def _kernels(cuda: bool, composites: Iterable[Any]) -> dict[str, Any]:
@@ -109,7 +136,7 @@ def _run(name: str, rule: str, cuda: bool, /, *args: Any, **kwargs: Any) -> Any:
     dtype = torch.get_autocast_dtype("cpu") if rule == "narrow" else getattr(torch, rule)
 
     def cast(x: Any) -> Any:
-        return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+        return _narrowed(x, dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
     with torch._C._ExcludeDispatchKeyGuard(keys):

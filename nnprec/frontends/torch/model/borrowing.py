@@ -32,6 +32,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from nnprec.engine.model import LOSS_SCALE, TARGETS
 from nnprec.frontends.shared.ports import input_name, output_name
+from nnprec.frontends.torch.model.autocast import keeping_casts
 from nnprec.frontends.torch.model.draws import seeded
 from nnprec.frontends.torch.model.step import with_gradients
 from nnprec.frontends.torch.model.user_model import (
@@ -135,7 +136,7 @@ class Borrowed:
         with torch.set_grad_enabled(model.needs_autograd), ExitStack() as stack:
             if step:
                 stack.enter_context(seeded(step.seed))
-            with self._following(tracing):
+            with self._following(tracing), keeping_casts() if step else nullcontext():
                 returned = call(partial(model.function, **fixed), self._takes, own)
             outputs = named_outputs(returned)
             if step and step.kind:

@@ -36,7 +36,7 @@ def differentiated(
         with origins, Intercepting(_joining_at_casts):
             return stand_in(*tensors[: len(examples)])
 
-    with autocast(running.autocast, running.cuda), fakes:
+    with autocast(running.autocast, running.cuda, splits_all=True), fakes:
         module = make_fx(run, decompositions())(*examples, *stored)
     constants = _lift_constants(module, fakes)
     if not simplified_in_place(module):
