@@ -97,13 +97,22 @@ class ErrorProbes:
             return gathered if error is None else np.asarray(error + gathered)
         disturbed = self._probes.disturbed(node, error, own)
         rule = self._steps.table.rules.get(node.index)
-        if (
-            isinstance(rule, Round | Quantize)
-            and (steady := _steady(y, np.broadcast_to(own.std, y.shape), rule.rounding)).any()
-        ):
+        if not isinstance(rule, Round | Quantize) or not _is_repeatable(rule.rounding):
+            return disturbed
+        if (steady := self._steady(node, y, np.broadcast_to(own.std, y.shape))).any():
             rounded = self._steps.rounder.round(node, y if error is None else y + error)
             return np.where(steady, rounded - y, disturbed)
         return disturbed
+
+    def _steady(self, node: Node, y: Array, std: Array) -> Array:
+        """The values that stay within a last place from sample to sample, and so round alike."""
+        if len(y) < 2:
+            return np.array(False)
+        if len(y) >= _ENOUGH_SAMPLES:
+            some = slice(None, None, len(y) // _ENOUGH_SAMPLES)
+            return np.asarray(np.ptp(y[some], axis=0) < math.sqrt(12) * std[some].max(0))
+        # Among a few samples only equality tells, as of a sentence's first token.
+        return np.asarray((y == np.roll(y, 1, 0)) & (std > 0))
 
     def _decide(self, node: Node, y: Array, xs: list[Array], errors: list[Error]) -> Error:
         """A comparison or a floor has no error, unless the probes change it."""
@@ -122,12 +131,6 @@ class ErrorProbes:
         return np.broadcast_to(change, (len(self._probes.numbers), *y.shape))
 
 
-def _steady(y: Array, std: Array, rounding: Rounding) -> Array:
-    """The values that stay within a last place from sample to sample, and so round alike."""
-    if len(y) < 2 or rounding.mode == "stochastic" or rounding.format.needs_pairs:
-        return np.array(False)
-    if len(y) >= _ENOUGH_SAMPLES:
-        some = slice(None, None, len(y) // _ENOUGH_SAMPLES)
-        return np.asarray(np.ptp(y[some], axis=0) < math.sqrt(12) * std[some].max(0))
-    # Among a few samples only equality tells, as of a sentence's first token.
-    return np.asarray((y == np.roll(y, 1, 0)) & (std > 0))
+def _is_repeatable(rounding: Rounding) -> bool:
+    """Whether a probe can round a value in float64 just as the simulation does."""
+    return rounding.mode != "stochastic" and not rounding.format.needs_pairs

@@ -18,6 +18,7 @@ from nnprec.numerics.norms import norms
 from nnprec.precision.input_error import InputError
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import Table, build_table
+from nnprec.predict.backward import GradientProbes
 from nnprec.predict.forward import ErrorProbes
 from nnprec.predict.inputs import UNIFORM, FeatureVariances, InputProbes
 from nnprec.predict.probes import MOST_PROBES, Probes, digit_offsets, needed_probes
@@ -142,7 +143,8 @@ def predict(
     thorough = probes(MOST_PROBES, least, Allowance.INPUT_PROBES) if declared else 0
     input_values = sum(model.graph.nodes[index].size for index in model.graph.inputs.values())
     # The interval comes from their spread.
-    error_probes = probes(8 * wanted if declared else wanted, 2 if many else 4) if forward else 0
+    fewest = 2 if many else 8 if model.step and count == 1 else 4
+    error_probes = probes(8 * wanted if declared else wanted, fewest) if forward else 0
     job = _Request(
         reference,
         tables,
@@ -243,7 +245,8 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
         return [Probes(numbers, seed, batch.evaluations.start, job.dtype) for numbers in ranges]
 
     steps = [StepErrors(program, table, seed, trace) for table in job.tables]
-    errors = [[ErrorProbes(each, x, feed) for x in groups(job.error_probes)] for each in steps]
+    kind = GradientProbes if batch.model.step else ErrorProbes
+    errors = [[kind(each, x, feed) for x in groups(job.error_probes)] for each in steps]
     inputs = {
         error: StepErrors(program, error.table(program.graph), seed, trace)
         for error in filter(None, job.inputs)

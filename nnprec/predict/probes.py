@@ -156,13 +156,18 @@ def digit_offsets(errors: Array, references: Array, samples: int) -> tuple[Array
         squares, sizes = _parts(errors) * probes, _parts(references)
         # The measurement's own draw, and the prediction's doubt about its mean.
         draw = squares.var(1, ddof=1).sum(1)
-        variance = draw * (count / samples + 1 / probes)
+        variance = draw * (count / samples + 1 / probes) * _student((probes - 1) * count) ** 2
         # The samples that were left out may differ from these.
         unequal = ((squares.mean(1) - sizes) ** 2).sum(1) * count / max(count - 1, 1)
         variance += unequal * (1 - count / samples) * (1 + 3 / count)
         degrees = np.clip(2 / np.nan_to_num(variance), 1, 1e12)
     below, above = (abs(np.log10(rms_quantile(degrees, x))) for x in (1 - _TAIL, _TAIL))
     return np.hypot(below, _MODEL_ERROR), np.hypot(above, _MODEL_ERROR)
+
+
+def _student(degrees: int) -> float:
+    """Student's quantile for `_TAIL` over the normal one: few draws leave their spread in doubt."""
+    return 1 + 1.21 / degrees + 1.44 / degrees**2 + 1.30 / degrees**3
 
 
 def _parts(norms: Array) -> Array:

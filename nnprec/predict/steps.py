@@ -8,9 +8,10 @@ import numpy as np
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.engine.rounder import Rounder
-from nnprec.graph.flow import origin
+from nnprec.graph.flow import downstream, origin
 from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.noise import Noise
+from nnprec.graph.passes import backward_nodes, gradient_nodes
 from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.native_product import Native
 from nnprec.numerics.rounding import round_array
@@ -46,6 +47,17 @@ class StepErrors:
         )
         coarse = any(format.is_coarse for format in formats) or (self.table.converted and quantised)
         return coarse and not wide
+
+    @cached_property
+    def backward(self) -> set[int]:
+        return backward_nodes(self._graph)
+
+    @cached_property
+    def seeds(self) -> set[int]:
+        """The first gradients, such as a mean's 1/N, which no value of the samples has reached."""
+        nodes, gradients = self._graph.nodes, gradient_nodes(self._graph)
+        varying = {x.index for x in nodes if not (x.constant or x.integer)} - gradients
+        return gradients - downstream(nodes, varying, lambda node: not node.integer)
 
     def of_constant(self, index: int, dtype: Native) -> Array | None:
         """All the error that a constant has gathered, which is known."""

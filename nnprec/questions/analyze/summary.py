@@ -185,6 +185,9 @@ def _predicted(
     # A value that wraps changes its sign, so even a ReLU with no slope there passes it on.
     wrapping = (x for i, x in enumerate(reference.points) if past[i] and table.layers[x.layer].wrap)
     wrapped = downstream(live, (i for point in wrapping for i in point.nodes), lambda _: True)
+    # A backward pass is linear in its gradients, however few digits they keep.
+    broken = [*map(is_broken, kept + above)]
+    linear = not any(x and not own.backward for x, own in zip(broken, results, strict=True))
 
     def with_prediction(i: int, result: LayerResult) -> LayerResult:
         digits, low, high = figures[i]
@@ -193,7 +196,7 @@ def _predicted(
             breakdown = "range"
         elif not decided.isdisjoint(reference.points[i].nodes):
             breakdown = "decision"
-        elif is_broken(kept[i] + above[i]):
+        elif broken[i] and not linear:
             breakdown = "under_a_digit"
         return replace(
             result,
