@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Node, Trait
 
 _NARROW = 8  # a stage ends only where it passes on at most an eighth of what it computed
 
@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Whole layers, in order."""
+    """Whole layers, or whole tiles of a long attention, in order."""
 
     nodes: Sequence[Node]
     kept: frozenset[int] = frozenset()  # all the values that later stages or the outputs need
@@ -54,10 +54,14 @@ def cut(
                     passed_on -= freed
         last = position + 1 == len(nodes)
         narrow = total >= max(most, 0 if anywhere else _NARROW * passed_on, 1)
-        if last or (narrow and nodes[position + 1].layer != node.layer):
+        if last or (narrow and _may_end(node, nodes[position + 1])):
             stages.append(Stage(nodes[start : position + 1], frozenset(alive), total + received))
             start, total, passed_on, received = position + 1, 0, 0, sum(alive.values())
     return stages
+
+
+def _may_end(node: Node, following: Node) -> bool:
+    return following.layer != node.layer or Trait.ENDS_TILE in node.traits
 
 
 class Values(dict[int, Value]):

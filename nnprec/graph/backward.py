@@ -12,11 +12,15 @@ from nnprec.numerics.arrays import Shape
 
 
 def backward(
-    builder: Builder, seeds: Mapping[int, Tensor], wanted: Collection[int]
+    builder: Builder,
+    seeds: Mapping[int, Tensor],
+    wanted: Collection[int],
+    steps_of: dict[int, range] | None = None,
 ) -> dict[int, Tensor]:
     """Gradients of the `wanted` nodes, given those of the seeds. Nodes with none are left out.
 
     Each step belongs to the layer that it differentiates, and so takes that layer's precision.
+    `steps_of` gets the new nodes that differentiate each old one.
     """
     forward, current = builder.nodes[min(wanted, default=0) : max(seeds) + 1], builder.current
     reaches = downstream(forward, wanted, lambda node: not node.integer)
@@ -24,7 +28,7 @@ def backward(
     for node in reversed(forward):
         if node.index not in gradients:
             continue
-        builder.current = node.layer
+        builder.current, first = node.layer, len(builder.nodes)
         for position, arg in enumerate(node.args):
             if arg not in reaches or builder.nodes[arg].integer:
                 continue
@@ -32,6 +36,8 @@ def backward(
             if part is not None:
                 part = _sum_to(part, builder.nodes[arg].shape)
                 gradients[arg] = gradients[arg] + part if arg in gradients else part
+        if steps_of is not None:
+            steps_of[node.index] = range(first, len(builder.nodes))
     builder.current = current
     return {index: gradients[index] for index in wanted if index in gradients}
 

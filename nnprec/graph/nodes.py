@@ -52,6 +52,7 @@ class Trait(Flag):
     ONE_PASS = auto()  # a variance as mean(x^2) - mean(x)^2
     RESTORED = auto()  # from a quantised file's codes
     IN_REGISTERS = auto()  # a sum or product that is wide, though its kernel stores other totals
+    ENDS_TILE = auto()  # a stage may end after it, though its layer goes on
     GRADIENT = auto()  # a parameter's, as a training step gives it
 
 

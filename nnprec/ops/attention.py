@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from nnprec.graph.tensor import Tensor
 from nnprec.ops.activations import softmax
@@ -61,7 +62,10 @@ def masked(scores: Tensor, mask: Tensor) -> Tensor:
 
 def without_future(scores: Tensor) -> Tensor:
     """Query i sees the keys up to i."""
-    return masked(scores, indices(scores, np.tri(scores.shape[-2], scores.shape[-1])))
+    *_, queries, keys = scores.shape
+    line = (np.arange(queries + keys - 1) < queries).astype(float)
+    triangle = sliding_window_view(line, keys)[::-1]  # as numpy.tri, but a view of that one line
+    return masked(scores, indices(scores, triangle))
 
 
 def weighted_values(weights: Tensor, v: Tensor) -> Tensor:

@@ -98,13 +98,13 @@ class Slopes:
         self.width = sum(graph.nodes[index].size for index in self.scales)
         builder = Builder.extending(graph)
         seeds = {i: builder.emit("input", (), graph.nodes[i].shape) for i in self.scales}
-        gradients = backward(builder, seeds, wanted) if seeds else {}
+        steps_of: dict[int, range] = {}
+        gradients = backward(builder, seeds, wanted, steps_of) if seeds else {}
         self._seeds = {index: tensor.node.index for index, tensor in seeds.items()}
         self._gradients = {index: tensor.node.index for index, tensor in gradients.items()}
-        self._steps: dict[int, list[Node]] = defaultdict(list)  # by the layer differentiated
-        for node in builder.finish({}).ancestors(self._gradients.values()):
-            if node.index >= len(graph.nodes) and node.op != "input":
-                self._steps[node.layer].append(node)
+        live = {x.index: x for x in builder.finish({}).ancestors(self._gradients.values())}
+        # By the node that they differentiate.
+        self._steps = {i: [live[j] for j in own if j in live] for i, own in steps_of.items()}
 
     def run(
         self,
@@ -141,10 +141,9 @@ class Slopes:
 
     def _stages(self, forward: Sequence[Stage]) -> list[tuple[Stage, dict[int, list[Node]]]]:
         """The backward steps of each stage, and the nodes that each of its gradients is of."""
-        found, needed, done = [], set[int](), set[int]()
+        found, needed = [], set[int]()
         for stage in forward:
-            layers = {node.layer for node in stage.nodes} - done
-            steps = sorted((x for i in layers for x in self._steps[i]), key=lambda x: x.index)
+            steps = [x for node in reversed(stage.nodes) for x in self._steps.get(node.index, ())]
             owners: dict[int, list[Node]] = defaultdict(list)
             for node in stage.nodes:
                 if node.index in self._gradients:
@@ -153,7 +152,6 @@ class Slopes:
             found.append((Stage(steps, frozenset(needed | (owners.keys() - own))), owners))
             needed = needed.union(owners, *(node.args for node in steps)) - own
             needed = {index for index in needed if index >= len(self._graph.nodes)}
-            done |= layers
         return found
 
     def _directions(self, outputs: Mapping[int, JudgedValues], probes: Probes) -> dict[int, Array]:

@@ -27,6 +27,7 @@ from nnprec.graph.nodes import Graph, Node, Role, unused_name
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import Kind
 from nnprec.graph.tensor import Tensor
+from nnprec.graph.tiles import with_tiles
 from nnprec.limits import MAX_TENSOR_VALUES
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import FLOAT32, Format
@@ -35,6 +36,7 @@ from nnprec.reference.arithmetic import FLOAT64
 
 # What operators, and NumPy under them, raise on operands and attributes that make no sense.
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
+_MOST_AT_IMPORT = 2**20  # values
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
 
@@ -94,8 +96,11 @@ class Importer:
         self.values[name] = TypedTensor(x, constant.dtype)
 
     def add_result(self, name: str, y: Tensor, dtype: DType) -> None:
-        """Integer constants are computed now, so shape arithmetic leaves no layer."""
-        if y.integer and y.constant:
+        """Integer constants are computed now, so shape arithmetic leaves no layer.
+
+        A large one is a mask, whose rule takes less memory than its values.
+        """
+        if y.integer and y.constant and y.node.size <= _MOST_AT_IMPORT:
             # Models do cast an infinity and then discard it. On x86 it becomes -2^63.
             values = self.known(y)
             values = np.where(np.isfinite(values), values, -(2.0**63))
@@ -118,6 +123,8 @@ class Importer:
         }
         inner = {name: y.node.index for name, y in (module_outputs or {}).items()}
         graph = _pruned(replace(self.builder.finish(tensors), module_outputs=inner))
+        if not graph.is_step and (tiled := with_tiles(graph)) is not graph:
+            graph = _pruned(tiled)
         rounded = _from_rounding(graph)
         levels = (name for name, index in graph.outputs.items() if index in rounded)
         return graph, frozenset(name for name in levels if is_narrow(typed[name].dtype))

@@ -1,0 +1,182 @@
+"""Cuts a long attention into tiles of queries, so that memory follows its length, not its square.
+
+Each query's row of scores is computed from no other's. So the steps from the scores to their last
+reader are repeated for a few rows at a time, and every value is computed as it was before.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from nnprec.graph.nodes import Graph, Node, Trait
+from nnprec.graph.primitives import Kind, Reach
+
+MOST_SCORES = 2**24  # of an attention that stays whole
+_TILES = 2  # to so many scores
+
+_Region = list[Node]  # steps that go row by row, from the product that gives the scores
+
+
+def with_tiles(graph: Graph, most: int = MOST_SCORES) -> Graph:
+    """Some nodes may then reach no output. A layer's result may become one for each tile."""
+    scores = [node for node in graph.nodes if node.size > most and _is_scores(graph, node)]
+    if not scores:
+        return graph
+    readers = defaultdict(list)
+    for node in graph.nodes:
+        for arg in node.args:
+            readers[arg].append(node)
+    regions, taken = [], set[int]()
+    for node in scores:
+        region = _region(node, readers)
+        if taken.isdisjoint(own := {x.index for x in region}) and _is_closed(graph, own):
+            regions.append(region)
+            taken |= own
+    return _Tiling(graph, most // _TILES).of(regions)
+
+
+def _is_scores(graph: Graph, node: Node) -> bool:
+    """A product with no weights, which is larger than its operands."""
+    if node.op != "dot":
+        return False
+    queries, keys = (graph.nodes[arg] for arg in node.args[:2])
+    return not (queries.constant or keys.constant) and min(node.shape[-2:]) > queries.shape[-1]
+
+
+def _region(scores: Node, readers: dict[int, list[Node]]) -> _Region:
+    """It ends with the steps that read whole rows of scores, as a sum or a second product does."""
+    reached, todo = {scores.index: scores}, [scores]
+    while todo:
+        node = todo.pop()
+        for reader in readers[node.index] if node is scores or node.op != "dot" else ():
+            if reader.index not in reached and _goes_by_rows(reader, node):
+                reached[reader.index] = reader
+                todo.append(reader)
+    wide = {index for index, node in reached.items() if node.shape[-1] == scores.shape[-1]}
+    needed = {scores.index} | {i for i, node in reached.items() if not wide.isdisjoint(node.args)}
+    for index in sorted(reached, reverse=True):
+        if index in needed:
+            needed.update(reached.keys() & set(reached[index].args))
+    return [reached[index] for index in sorted(needed)]
+
+
+def _goes_by_rows(node: Node, operand: Node) -> bool:
+    """Whether each row of the step's result is made from the same row of this operand."""
+    if len(node.shape) < 2 or len(operand.shape) < 2 or node.shape[-2] != operand.shape[-2]:
+        return False
+    if node.op == "dot":
+        return node.args[1] != operand.index
+    if node.kind is Kind.MOVEMENT:
+        return node.op == "broadcast" or (
+            node.op == "reshape" and node.shape[-1] == operand.shape[-1]
+        )
+    return node.primitive.reach is not Reach.MOVED
+
+
+def _is_closed(graph: Graph, region: set[int]) -> bool:
+    """Whether its steps take one another's rows, and nothing else that is made from them."""
+    outside: set[int] = set()
+    for node in graph.nodes[min(region) : max(region) + 1]:
+        own = [graph.nodes[arg] for arg in region.intersection(node.args)]
+        if node.index not in region:
+            if own or not outside.isdisjoint(node.args):
+                outside.add(node.index)
+        elif not (outside.isdisjoint(node.args) and all(_goes_by_rows(node, x) for x in own)):
+            return False
+    return True
+
+
+class _Tiling:
+    """Writes the graph anew. `_new` has the place of each old node, once it has one."""
+
+    def __init__(self, graph: Graph, values: int) -> None:
+        self._graph, self._values = graph, values
+        self._nodes: list[Node] = []
+        self._new: dict[int, int] = {}
+        self._parts: dict[int, list[int]] = defaultdict(list)
+
+    def of(self, regions: list[_Region]) -> Graph:
+        graph, ending = self._graph, {region[-1].index: region for region in regions}
+        tiled, waiting = {node.index for region in regions for node in region}, list[Node]()
+        for node in graph.nodes:
+            if node.index in ending:
+                self._add_tiles(ending[node.index])
+            if node.index not in tiled:
+                waiting.append(node)
+            waiting = [x for x in waiting if not self._copied(x)]
+        layers = [
+            replace(layer, results=[i for old in layer.results for i in self._results(old)])
+            for layer in graph.layers
+        ]
+        inputs, outputs, inner = (
+            {name: self._new[index] for name, index in ports.items()}
+            for ports in (graph.inputs, graph.outputs, graph.module_outputs)
+        )
+        return Graph(tuple(self._nodes), tuple(layers), inputs, outputs, graph.rows, inner)
+
+    def _results(self, old: int) -> list[int]:
+        """Scores that are a layer's result are never joined."""
+        is_scores = old in self._parts and self._graph.nodes[old].size > self._values
+        return self._parts[old] if is_scores else [self._new[old]]
+
+    def _copied(self, node: Node) -> bool:
+        """Not if it reads a region that is still to come."""
+        if not all(arg in self._new for arg in node.args):
+            return False
+        self._new[node.index] = self._add(node, [self._new[arg] for arg in node.args])
+        return True
+
+    def _add_tiles(self, region: _Region) -> None:
+        length = region[0].shape[-2]
+        count = min(math.ceil(region[0].size / self._values), length)
+        for number in range(count):
+            rows, made = (
+                range(length * number // count, length * (number + 1) // count),
+                dict[int, int](),
+            )
+            for node in region:
+                self._parts[node.index].append(self._repeated(node, rows, made))
+            last = self._nodes[-1]
+            self._nodes[-1] = replace(last, traits=last.traits | Trait.ENDS_TILE)
+        for node in region:
+            axis, rank = len(node.shape) - 2, len(node.shape)
+            joined = self._moved(node, "concat", axis=axis, rank=rank)
+            self._new[node.index] = self._add(joined, self._parts[node.index])
+
+    def _repeated(self, node: Node, rows: range, made: dict[int, int]) -> int:
+        """The step itself, for these rows. `made` has what this tile has computed so far."""
+        operands = (self._graph.nodes[arg] for arg in node.args)
+        args = [
+            self._rows_of(x, rows, made, node.layer)
+            if _goes_by_rows(node, x)
+            else self._new[x.index]
+            for x in operands
+        ]
+        made[node.index] = self._add(node, args, rows)
+        return made[node.index]
+
+    def _rows_of(self, node: Node, rows: range, made: dict[int, int], layer: int) -> int:
+        """A mask is computed again for each tile, from the positions, and so is never a square."""
+        if node.index not in made:
+            operands = [self._graph.nodes[arg] for arg in node.args]
+            is_rule = node.primitive.elementwise or any(_goes_by_rows(node, x) for x in operands)
+            if node.integer and is_rule and node.shape[-1] > 1:
+                return self._repeated(replace(node, layer=layer), rows, made)
+            slices = (
+                *[slice(None)] * (len(node.shape) - 2),
+                slice(rows.start, rows.stop),
+                slice(None),
+            )
+            part = self._moved(replace(node, layer=layer), "slice", slices=slices, rank=len(slices))
+            made[node.index] = self._add(part, [self._new[node.index]], rows)
+        return made[node.index]
+
+    @staticmethod
+    def _moved(node: Node, op: str, **attrs: Any) -> Node:
+        return replace(node, op=op, attrs=attrs, role=None, traits=Trait.NONE)
+
+    def _add(self, node: Node, args: list[int], rows: range | None = None) -> int:
+        shape = node.shape if rows is None else (*node.shape[:-2], len(rows), node.shape[-1])
+        self._nodes.append(replace(node, index=len(self._nodes), args=tuple(args), shape=shape))
+        return len(self._nodes) - 1
