@@ -180,6 +180,7 @@ class Harm:
     part: Literal["output", "sample", "feature", "labels"]
     digits: float | None  # that the part keeps; labels have none
     health: Health | None = None  # where only logits or embeddings are harmed
+    outputs: Sequence[str] = field(default=(), metadata=NOT_IN_JSON)  # of a training step, by layer
 
 
 @dataclass(frozen=True, kw_only=True)

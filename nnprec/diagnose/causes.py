@@ -36,6 +36,7 @@ from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.simulation import Simulator
 from nnprec.graph.nodes import Node, Trait
+from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array
 from nnprec.precision.rules import Accumulate
 from nnprec.reference.sizes import FEW_VALUES
@@ -379,8 +380,10 @@ class _Batch(_Sample):
         usual, found, digits = errors(()), errors(suspects), WARNING
         ordinary = np.maximum(usual, self._simulation.unit_error)
         flips = suspects[0].code == "decision_flip"
-        if suspects[0].is_noise and not flips:  # as in a forward pass, one digit does not count
-            usual, digits = np.maximum(usual, DIGIT * self._simulation.unit_error), ERROR
+        if suspects[0].is_noise and not flips:
+            # As in a forward pass, the first digit does not count, unless under one is left.
+            free = min(DIGIT * self._simulation.unit_error, SMALL / DIGIT)
+            usual, digits = np.maximum(usual, free), ERROR
         if not self._is_worse(found, usual, digits):
             return None
         broken = self._breaks(found, usual)

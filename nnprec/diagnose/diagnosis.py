@@ -83,7 +83,8 @@ def _of_cause(figures: RunFigures, run: Run, cause: Cause, cure: Cure | None) ->
     table, node = figures.simulation.table, cause.hazard.node
     worded = step_wording.cause if figures.is_step else wording.cause
     words = worded(table, cause, run, figures.reference.model.samples.count)
-    harm = Harm(part="sample", digits=digits_kept(cause.total))
+    harmed = tuple(run.outputs[each.position].name for each in cause.outputs)
+    harm = Harm(part="sample", digits=digits_kept(cause.total), outputs=harmed)
     layer = table.graph.layers[node.layer].name
     if cause.severity == "info":
         return words.finding(cause.hazard.code, cause.severity, layer)

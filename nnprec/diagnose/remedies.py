@@ -215,7 +215,7 @@ def _named(table: Table, layers: Sequence[str]) -> str:
 
 
 def loss_scales(figures: RunFigures, hazards: Sequence[Hazard]) -> list[float]:
-    """Powers of two to try, if a backward pass is out of range: one with headroom, then the top.
+    """Powers of two to try, if a backward pass is out of range: a usual one, and then a larger.
 
     A backward pass is linear in the scale, so the reference's peaks show what fits.
     """
@@ -228,17 +228,29 @@ def loss_scales(figures: RunFigures, hazards: Sequence[Hazard]) -> list[float]:
     if not 0 < (most := step.loss_scale * min(rooms, default=0.0)) < math.inf:
         return []
     top = 2.0 ** math.floor(math.log2(most))
-    scales = [min(top / HEADROOM, FIRST_DYNAMIC_SCALE), top]
-    if top > HEADROOM * FIRST_DYNAMIC_SCALE:
-        scales[1] = top / HEADROOM
+    roomy = top / HEADROOM
+    scales = (FIRST_DYNAMIC_SCALE, roomy) if roomy > FIRST_DYNAMIC_SCALE else (roomy, top)
     return [scale for scale in scales if scale != step.loss_scale]
+
+
+def _subnormal_gradients(figures: RunFigures) -> list[Hazard]:
+    """The results of a backward pass of which at least one value in a hundred is."""
+    table, quantiles = figures.simulation.table, figures.reference.pilot.quantiles
+    return [
+        Hazard("underflow", node, sizes[0])
+        for node in table.graph.nodes
+        if node.index in figures.scaled
+        and (sizes := quantiles.get(node.index))
+        and sizes[0] < table.layers[node.layer].storage.smallest_normal
+    ]
 
 
 def with_scale(table: Table, remedy: Remedy, scale: float | None) -> Remedy:
     if scale is None:
         return remedy
     factor = f"{scale:,.0f}" if scale >= 1 else f"1/{1 / scale:,.0f}"
-    words = f"Use a loss scale of {factor}."
+    words = f"{remedy.words} Also use" if remedy.words else "Use"
+    words += f" a loss scale of {factor}."
     if table.precision.dtype in AUTOCAST:
         words += " In PyTorch, torch.amp.GradScaler finds one."
     elif _is_pytorch(table):  # whose GradScaler refuses float16 gradients
@@ -246,7 +258,7 @@ def with_scale(table: Table, remedy: Remedy, scale: float | None) -> Remedy:
             " In PyTorch, multiply the loss by it before backward(), and divide each gradient by "
             "it in float32. Under autocast, torch.amp.GradScaler does that."
         )
-    return replace(remedy, words=f"{words} {remedy.words}".strip(), loss_scale=scale)
+    return replace(remedy, words=words, loss_scale=scale)
 
 
 def _is_pytorch(table: Table) -> bool:
@@ -457,6 +469,8 @@ def remedy_for_budget(
         for finding in run.findings:
             if trial := finding.trial:
                 yield trial.settings, trial.loss_scale, finding.remedy
+        for larger in loss_scales(figures, _subnormal_gradients(figures))[:1]:
+            yield (), larger, with_scale(table, NOTHING, larger).words
         limits = range_hazards(figures.reference, table, figures.measurement)
         overflows = [hazard for hazard in limits if hazard.too_large]
         room = _AIM * min(map(variance_that_may_stay, misses))

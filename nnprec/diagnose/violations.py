@@ -22,7 +22,10 @@ def violations(budget: Budget, report: Report, run: Run) -> list[Violation]:
     for miss in found:
         upstream = {name for i, name in enumerate(names) if feeding[miss.layer] >> i & 1}
         causes = [x for x in run.findings if is_costly(x) and _bears_on(x, miss, upstream)]
-        errors = (finding.layer for finding in causes if finding.severity == "error")
+        # Each gradient depends on the whole forward pass, so experiments say more than the graph.
+        own = [x for x in causes if x.harm and miss.layer in x.harm.outputs]
+        causes = own or causes
+        errors = (finding.layer for finding in causes if own or finding.severity == "error")
         miss = replace(miss, blame=next(errors, None) or _costliest(budget, run, miss, upstream))
         cause = None if miss.criterion in _LIMITS else _cause(miss, causes)
         if cause and cause.code != miss.criterion and (miss.layer, cause.code) not in used:
