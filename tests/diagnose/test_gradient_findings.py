@@ -65,7 +65,7 @@ def test_the_options_of_a_loss_scale_can_be_pasted():
 def test_a_budget_that_underflow_barely_misses_gets_a_loss_scale():
     options = {"dtype": "float16", "gradients": True, "min_digits": 3}
     assert nnprec.check(TANH, **options).passed
-    (run,) = nnprec.check(TANH, train={"loss_scale": 2**-9}, **options).runs
+    (run,) = nnprec.check(TANH, train={"loss_scale": 2**-10}, **options).runs
     assert all(finding.severity == "info" for finding in run.findings)
     assert run.remedy.loss_scale and not run.remedy.settings
 
