@@ -12,6 +12,7 @@ from nnprec.report.gradients import (
     gradient_rows,
     gradient_table,
     gradients_by_dtype,
+    limits_scale,
     loss_of,
     projection_caveat,
     safe_scales,
@@ -179,7 +180,7 @@ def _step_summary(report: Report, run: Run) -> str:
     if (loss := loss_of(run)) and (digits := loss.digits) is not None:
         kept = "is exact" if is_exact(report, digits) else f"keeps {digits:.2f} digits"
         parts.append(f"the loss {'is not finite' if loss.nonfinite_samples else kept}")
-    if run.loss_scale_range:
+    if limits_scale(run.loss_scale_range):
         parts.append(f"loss scales {safe_scales(run)} are safe")
     return "; ".join(parts)
 

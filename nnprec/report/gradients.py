@@ -47,6 +47,7 @@ _STATES: dict[str, Tone] = {  # of a gradient that does not work, the gravest fi
 }
 _GONE = ("not finite", "vanished")  # with these, no figure says more
 _VISIBLE = 0.005  # less underflow prints as <1%, and exact cancellation leaves as much anywhere
+_ANY_SCALE = 2.0**-20, 2.0**40  # what a loss scale might ever be set to
 
 
 class Gradients:
@@ -213,13 +214,18 @@ def _off(gain: float) -> str:
     return percent(bias, 2 if bias < 0.01 else 1)
 
 
+def limits_scale(ends: tuple[float, float] | None) -> bool:
+    """Whether a range of safe loss scales leaves out any that somebody might use."""
+    return ends is not None and (ends[0] > _ANY_SCALE[0] or ends[1] < _ANY_SCALE[1])
+
+
 def safe_scales(run: Run) -> str:
     """Empty if none is known."""
     return " to ".join(f"2^{math.log2(end):g}" for end in run.loss_scale_range or ())
 
 
 def scales_by_dtype(runs: Sequence[Run]) -> Document:
-    alike = grouped((run for run in runs if run.loss_scale_range), safe_scales)
+    alike = grouped((run for run in runs if limits_scale(run.loss_scale_range)), safe_scales)
     parts = [f"{ends} for {listed([x.label for x in own], 2)}" for ends, own in alike.items()]
     return [Paragraph(f"Safe loss scales: {'; '.join(parts)}.")] if parts else []
 

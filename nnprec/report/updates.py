@@ -8,12 +8,12 @@ from nnprec.errors import counted, listed
 from nnprec.harm import SMALL, is_broken
 from nnprec.questions.train.results import TrainedLayer, TrainingPart, TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
+from nnprec.report.gradients import limits_scale
 from nnprec.report.grouping import FITS, Group, groups_of, parameter_blocks, parameter_kinds
 from nnprec.report.phrases import MISSING, MOST, figure, inexact_cell, percent
 from nnprec.results import Severity
 
 _BLOCKS = 12
-_ANY_SCALE = 2.0**-20, 2.0**40  # a range that holds all these is no limit in practice
 
 Figure = Callable[[TrainedLayer], float | None]
 
@@ -176,7 +176,7 @@ def _loss_scales(report: TrainingReport, run: TrainingRun) -> Iterator[str]:
             yield "No loss scale is safe."
         return
     low, high = run.loss_scale_range
-    if low > _ANY_SCALE[0] or high < _ANY_SCALE[1]:
+    if limits_scale(run.loss_scale_range):
         text = f"Loss scales from {_power(low)} to {_power(high)} are safe"
         outside = run.skipped_steps is None and not low <= run.loss_scale <= high
         yield f"{text}, and this run's is {run.loss_scale:.12g}." if outside else f"{text}."

@@ -12,6 +12,7 @@ import numpy as np
 
 from nnprec.engine.witness import RunFailed
 from nnprec.errors import UserError
+from nnprec.measure.gradients import is_zero
 from nnprec.measure.measurement import Measurement
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
@@ -49,12 +50,10 @@ class FirstBatches(FirstSamples):
             return measure(())
         found, points = measure(riders), self.reference.points
         for precision, run in zip(precisions, found.runs, strict=False):
-            sizes = run.stats.error[points.at_outputs, 0], found.uncancelled[points.at_outputs]
+            sizes = np.array([run.stats.error[:, 0], found.norms, found.uncancelled]).T
             self._simulated[_name(precision)] = {
-                point.node: KeptDigits(digits, digits, point.size, 1)
-                for point, digits in zip(
-                    points.outputs, signed_digits(*sizes).tolist(), strict=True
-                )
+                point.node: self._kept(point.size, *own)
+                for point, own in zip(points.outputs, sizes[points.at_outputs], strict=True)
             }
         return found
 
@@ -70,7 +69,7 @@ class FirstBatches(FirstSamples):
 
     def most_simulated(self) -> list[float]:
         runs, points = self._simulated.values(), self.reference.points.outputs
-        return [max((x[point.node].whole for x in runs), default=np.inf) for point in points]
+        return [max((x[point.node].part for x in runs), default=np.inf) for point in points]
 
     def first_departure(self, precision: Precision, device: str, departs: Departs) -> str:
         """The owner of the first gradient that departs, in the order of the backward pass."""
@@ -110,9 +109,14 @@ class FirstBatches(FirstSamples):
                 ride(stage)
 
     def _whole(self, truth: JudgedValues, value: Array) -> KeptDigits:
-        sizes = truth.error_figures(value, self.samples)[0], truth.uncancelled
-        digits = float(signed_digits(*map(np.hypot.reduce, sizes)))
-        return KeptDigits(digits, digits, truth.node.size * self.samples, self.samples)
+        sizes = truth.error_figures(value, self.samples)[0], truth.norms, truth.uncancelled
+        return self._kept(truth.node.size, *map(np.hypot.reduce, sizes))
+
+    def _kept(self, values: int, error: float, size: float, uncancelled: float) -> KeptDigits:
+        """From norms. Terms that cancel cost digits, but are no fault of a graph's."""
+        excused = float(signed_digits(error, uncancelled))
+        whole = excused if is_zero(size, uncancelled) else float(signed_digits(error, size))
+        return KeptDigits(whole, excused, values * self.samples, self.samples)
 
     def _in_order(self, found: _ByNode) -> Kept:
         return Kept([found[point.node] for point in self.reference.points.outputs], [], [])

@@ -142,6 +142,8 @@ def _same_values(first: Kernel, second: Kernel) -> bool:
     if first.operator != STORED or first.arguments["tensor"] is second.arguments["tensor"]:
         return True
     ours, theirs = (as_array(kernel.arguments["tensor"]) for kernel in (first, second))
+    if not first.arguments["tensor"].is_floating_point():
+        return np.array_equal(ours, theirs)
     with np.errstate(all="ignore"):
         rounded, extreme = (
             ours.astype(theirs.dtype).astype(float),

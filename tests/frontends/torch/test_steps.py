@@ -105,6 +105,12 @@ def sometimes_skipped(m, x):
     return x
 
 
+def with_a_mask_token(m, x):
+    y = m.a(x)
+    y[x[:, 0] > 0] = m.b.bias
+    return y.tanh()
+
+
 BODIES = {
     "batch norm": lambda m, x: m.b(m.norm(m.a(x))),
     "dropout": lambda m, x: m.b(functional.dropout(m.a(x), 0.5)),
@@ -124,6 +130,9 @@ BODIES = {
     "second derivative": expects_a_leaf,
     "jacobian": lambda m, x: torch.func.vmap(torch.func.grad(lambda v: m.a(v).tanh().sum()))(x),
     "layer drop": sometimes_skipped,
+    "mask token": with_a_mask_token,
+    "counter": lambda m, x: m.a(x) * (1 + int(m.norm.num_batches_tracked.add_(2))),
+    "compiled": torch.compile(lambda m, x: m.b(m.a(x)), backend="eager"),
 }
 
 
@@ -235,3 +244,11 @@ def test_each_backward_layer_has_the_module_and_the_line_of_its_forward_step():
     line = f"{__file__}:{body.__code__.co_firstlineno + 1}"
     steps = {(x.module, x.type, x.line) for x in run.layers if x.backward}
     assert {("b", "mm", line), ("", "mul", line), ("a", "sum", line)} <= steps
+
+
+def test_every_dtype_runs_the_same_steps():
+    module = nn.Sequential(nn.Linear(8, 8), Net(lambda m, x: x + functional.rms_norm(x, [8])))
+    report = nnprec.analyze(module, data=X, gradients=True, dtype=["bfloat16", "autocast-float16"])
+    layers = [layer for run in report.runs for layer in run.layers]
+    assert "by_dtype" not in {layer.type for layer in layers}
+    assert {layer.line for layer in layers if layer.module == "loss"} == {""}

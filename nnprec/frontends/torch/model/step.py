@@ -30,7 +30,7 @@ class StepFunction:
     def chosen(self, module: Any, inputs: Tensors, outputs: Tensors, train: TrainConfig) -> Self:
         """From one forward pass. Raises ValueError if the outputs suit no loss."""
         floats = {name: y for name, y in outputs.items() if y.is_floating_point()}
-        scalars = [name for name, y in floats.items() if y.ndim == 0]
+        scalars = [name for name, y in floats.items() if y.ndim == 0 and y.requires_grad]
         if own := [LOSS] if LOSS in floats else scalars:
             if len(own) > 1:
                 raise ValueError(f"it gives {len(own)} scalars, and none is named '{LOSS}'")

@@ -9,9 +9,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
+from nnprec.engine.model import LOSS
 from nnprec.frontends.torch.kernels import INPUT
 from nnprec.frontends.torch.model.autocast import autocast
 from nnprec.frontends.torch.model.borrowing import Intercepting
@@ -20,6 +23,7 @@ from nnprec.frontends.torch.tracing.reading import BACKWARD, LINE, MODULE, Trace
 from nnprec.frontends.torch.tracing.simplifying import decompositions, simplified_in_place
 
 _Notes = Mapping[str, Any]  # a node's `custom` ones
+_joined = torch.ops.aten.alias  # which gives autograd a node at which gradients meet
 _CASTS = {
     getattr(torch.Tensor, name)
     for name in ("to", "type", "type_as", "half", "bfloat16", "float", "double")
@@ -30,13 +34,15 @@ def differentiated(
     stand_in: Any, model: TorchModel, examples: Sequence[Any], running: Running, fakes: Any
 ) -> TracedProgram:
     """The examples, and the stand-in's parameters and buffers, are tensors of the mode `fakes`."""
-    stored, origins = [*stand_in.parameters(), *stand_in.buffers()], _Origins(model)
+    stored = [x for x in (*stand_in.parameters(), *stand_in.buffers()) if not is_counter(x)]
+    origins = _Origins(model)
 
     def run(*tensors: Any) -> Any:
-        with origins, Intercepting(_joining_at_casts):
+        with origins, Intercepting(_joining_at_casts), Intercepting(_filling_by_choice):
             return stand_in(*tensors[: len(examples)])
 
-    with autocast(running.autocast, running.cuda, splits_all=True), fakes:
+    compiled_runs = torch._dynamo.config.patch(error_on_nested_fx_trace=False)  # as it was written
+    with autocast(running.autocast, running.cuda, splits_all=True), fakes, compiled_runs:
         module = make_fx(run, decompositions())(*examples, *stored)
     constants = _lift_constants(module, fakes)
     if not simplified_in_place(module):
@@ -45,15 +51,39 @@ def differentiated(
     return TracedProgram(module, [*(INPUT for _ in examples), *stored, *constants])
 
 
+def is_counter(x: Any) -> bool:
+    """Training code may read a real integer, such as a count of steps, so the trace computes it."""
+    return x.numel() == 1 and not (x.is_floating_point() or x.is_complex() or is_fake(x))
+
+
 def _joining_at_casts(function: Any, args: Any, kwargs: Any) -> Any:
     """Autograd adds up the gradients of a cast's result before it adds those of its operand.
 
     A cast to the same type must do so too. Otherwise each mode would group the terms in its own
-    way, and a mix of modes would count some twice.
+    way, and a mix of modes would count some twice. A functional such as `rms_norm` may cast its
+    operands inside, where that cannot be seen.
     """
+    if getattr(function, "__module__", "") == "torch.nn.functional" and not kwargs.get("inplace"):
+        joined = [_joined(x) if torch.is_tensor(x) and x.grad_fn else x for x in args]
+        result = function(*joined, **kwargs)
+        return args[0] if args and result is joined[0] else result
     result = function(*args, **kwargs)
     idle = function in _CASTS and result is args[0] and result.requires_grad
-    return torch.ops.aten.alias(result) if idle else result
+    return _joined(result) if idle else result
+
+
+def _filling_by_choice(function: Any, args: Any, kwargs: Any) -> Any:
+    """The backward pass of `x[mask] = row` would pick rows, whose number a trace cannot know."""
+    if function is torch.Tensor.__setitem__ and all(map(torch.is_tensor, args)):
+        x, mask, row = args
+        if (
+            mask.dtype == torch.bool
+            and row.requires_grad
+            and row.ndim <= (rest := x.ndim - mask.ndim)
+        ):
+            x.copy_(torch.where(mask.reshape(*mask.shape, *[1] * rest), row, x))
+            return None
+    return function(*args, **kwargs)
 
 
 class _Origins(TorchDispatchMode):  # type: ignore[misc]
@@ -75,13 +105,21 @@ class _Origins(TorchDispatchMode):  # type: ignore[misc]
         self._running.pop()
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [*filter(torch.is_tensor, tree_leaves(args))]
+        if tensors and all(map(is_counter, tensors)):
+            with _disable_current_modes():
+                return operator(*args, **kwargs or {})
         result = operator(*args, **kwargs or {})
         _annotate(self._notes)
         return result
 
     def _notes(self) -> _Notes:
         (path, entered_in), undone = self._running[-1], torch._C._current_autograd_node()
-        notes: dict[str, Any] = {MODULE: path, LINE: current_line()}
+        in_loss = self._is_step and len(self._running) == 1 and undone is None
+        notes: dict[str, Any] = {
+            MODULE: LOSS if in_loss else path,
+            LINE: "" if in_loss else current_line(),
+        }
         if undone is not entered_in:  # or else a checkpoint is running this module again
             own = self._forward.get(undone._sequence_nr(), notes)
             notes = {MODULE: own[MODULE], LINE: notes[LINE] or own[LINE]}

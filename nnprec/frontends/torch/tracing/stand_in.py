@@ -23,7 +23,7 @@ from nnprec.frontends.torch.model.borrowing import (
     with_autograd_if_asked,
 )
 from nnprec.frontends.torch.model.user_model import TURN, Running, TorchModel, for_batch
-from nnprec.frontends.torch.tracing.differentiating import differentiated
+from nnprec.frontends.torch.tracing.differentiating import differentiated, is_counter
 from nnprec.frontends.torch.tracing.exporting import exported
 from nnprec.frontends.torch.tracing.patches import fix_frequencies, fix_routing
 from nnprec.frontends.torch.tracing.reading import ProgramReader, TracedProgram
@@ -82,6 +82,8 @@ class _Notes:
 
     def blank(self, name: str, tensor: Any, dtype: Any) -> Any:
         """What stands for one of the user's tensors. It is never written, so takes no memory."""
+        if isinstance(self._fakes, FakeTensorMode) and is_counter(tensor):
+            return tensor.to("cpu", copy=True)
         with self._fakes:
             blank = torch.empty(tensor.shape, dtype=dtype, device="cpu")
         original = self.loan.state.lasting(tensor)
