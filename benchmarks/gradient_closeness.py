@@ -48,11 +48,12 @@ def main(first: int = 100, count: int = 1) -> None:
             for name, kernel in (case.right | case.wrong).items():
                 ours = rejects(nnprec.assert_gradients_close, kernel, case.function, *case.inputs)
                 theirs = exceeds_twice(case, kernel), fails_gradcheck(family, seed, form, name)
-                titles = ["Mistakes within the noise"]
                 if name in case.right:
                     titles = ["Correct kernels"]
-                elif name in visible:
-                    titles = ["All mistakes", *[name[0]] * (bits == "16 bits")]
+                elif name not in visible:
+                    titles = ["Mistakes within the noise"]
+                else:  # by kind too, in 16 bits
+                    titles = ["All mistakes"] if bits == "float32" else ["All mistakes", name[0]]
                 for title in titles:
                     rows[bits, title].append([1, ours, *theirs])
                 if ours if name in case.right else name in visible and not ours:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from nnprec.api.assertion import Assertion, Claim
 from nnprec.config.overrides import Settings
 from nnprec.engine.heap import tidying_up
-from nnprec.errors import UserError, require
+from nnprec.errors import UserError, quoted, require
 
 if TYPE_CHECKING:
     from nnprec.frontends.torch.real_run.both_passes import BothPasses, KernelRun
@@ -72,6 +72,8 @@ def assert_gradients_close(
     run = passes.run()
     forward = Claim("result", run.results, passes.results(), passes.tensors, may_mix=True)
     failures = assertion.failures(forward) + assertion.failures(_of_gradients(passes, run))
+    if failures and (unlike := passes.unlike_parameters()):
+        failures.append(f"The two modules have different values for {quoted(unlike)}.")
     if failures := failures or _strided_failures(assertion, passes, run):
         raise AssertionError("\n\n".join(failures))
 

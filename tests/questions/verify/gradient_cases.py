@@ -291,10 +291,11 @@ def log_softmax(draw, small):
 
 
 def cross_entropy(smoothing, draw, small):
-    rows, classes = (5, 7) if small else (48, 500)
+    # Smoothing sums all the log-probabilities, which with more would overflow PyTorch's float16.
+    rows, classes = (5, 7) if small else (48, 100 if smoothing else 500)
     x, targets = 3 * draw(rows, classes), (draw(rows).abs() * 1e4).long() % classes
     x[1::2].scatter_(1, targets[1::2, None], 12.0)  # the model has learnt these
-    targets[2] = -100
+    x[0], x[0, 0], targets[2] = 0.0, 8.5, -100  # so that even a few values reach every branch
 
     def backward(r, dy, y, x, targets, *, total=at_once, how=""):
         valid = (targets != -100)[:, None]
@@ -357,7 +358,7 @@ def attention(causal, draw, small):
             "no diagonal": seen & ~torch.eye(length, dtype=torch.bool),
             "one corner": seen.flatten().index_fill(0, torch.tensor(-2), False).view_as(seen),
         }
-        if how == "scaled keys":  # as in Triton's tutorial, which then uses exp2
+        if how == "scaled keys":  # for exp2
             scores = q @ r(k * scale / math.log(2)).mT * math.log(2)
         p = (scores - logsumexp).exp() * masks.get(how, seen)
         dp = do @ v.mT

@@ -284,6 +284,14 @@ def test_a_modules_parameters_are_judged_however_the_two_sides_hold_them():
     assert all(p.grad is None for module in (plain, right, wrong) for p in module.parameters())
 
 
+def test_modules_with_different_weights_are_told_so():
+    torch.manual_seed(0)
+    x, plain = draw(6, 8), nn.Linear(8, 4)
+    assert "different values for 'weight'" in message(nn.Linear(8, 4).half(), plain, x)
+    assert "different" not in message(Fused(plain, 1.05).half(), plain, x)
+    assert_gradients_close(Fused(plain).half(), plain, x)
+
+
 def test_a_module_stays_in_its_mode_and_a_gradient_may_be_zero():
     """The bias before a batch norm has none in training, so any kernel gives only noise for it."""
     torch.manual_seed(0)
@@ -316,6 +324,7 @@ def test_a_table_with_integer_inputs_may_have_a_sparse_gradient():
         ((draw(4), torch.sin, draw(4)), "kernel: expected a function"),
         ((torch.autograd.Function, torch.sin, draw(4)), "MyProduct.apply"),
         ((torch.sin, None, draw(4)), "function: expected a function"),
+        ((lambda x: None, torch.sin, draw(4)), "kernel: it gives None"),
         ((torch.neg, torch.neg, torch.arange(4)), "nothing has a gradient"),
         ((torch.argmax, torch.argmax, draw(4)), "no floating-point tensor"),
         ((nn.Linear(4, 2), nn.Linear(4, 3), torch.ones(4)), "do not match the kernel's"),

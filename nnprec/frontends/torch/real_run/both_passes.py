@@ -69,6 +69,10 @@ class BothPasses:
         """What the function's passes take: its arguments' tensors, and then its module's."""
         return [*self._read.values()]
 
+    def unlike_parameters(self) -> list[str]:
+        """Those whose values differ between the two modules, even in the narrower one's type."""
+        return [name for name, pair in self._parameters.items() if not _are_alike(*pair)]
+
     def run(self, strided: bool = False) -> KernelRun:
         """On copies of the inputs. `strided` lays the same upstream gradients out otherwise."""
         tensors = [*filter(torch.is_tensor, self._leaves.values()), *self._module.parameters()]
@@ -81,7 +85,9 @@ class BothPasses:
             ]
             sources |= {name: x for name, (x, _) in self._parameters.items()}
             with _holding(self._module, {id(x): x.clone() for x in self._module.buffers()}):
-                results = named_outputs(self._kernel(*tree_unflatten(copies, self._structure)))
+                returned = self._kernel(*tree_unflatten(copies, self._structure))
+                if not (results := named_outputs(returned)):
+                    raise UserError(f"it gives {returned!r:.40}, and no tensor", place="kernel")
                 kept = {name: y.detach().clone() for name, y in results.items()}
                 upstream = _upstream(results)
                 laid = {name: (_strided if strided else _copy)(x) for name, x in upstream.items()}
@@ -165,6 +171,11 @@ def _paired_parameters(kernel: Any, function: Any) -> dict[str, tuple[Any, Any]]
         hint = f"it needs {quoted([*ours])}, by name or in that order, and with the same shapes"
         raise UserError(cause, place="function", hint=hint)
     return {name: (x, twins[name]) for name, x in ours.items() if x.requires_grad}
+
+
+def _are_alike(*pair: Any) -> bool:
+    dtype = min(pair, key=lambda x: x.itemsize).dtype
+    return bool(torch.equal(*(x.to("cpu", dtype) for x in pair)))
 
 
 def _argument_names(function: Any, count: int, taken: Mapping[str, Any]) -> list[str]:
