@@ -348,14 +348,18 @@ class TrainConfig(Section):
     ) -> Self:
         """`targets` is only a keyword of the API, and `learning_rate` is the optimiser's key."""
         config = super().with_options(**options)
-        if options.get("epochs") is not None:  # the option wins over the file's `steps` too
-            config = config.model_copy(update={"steps": None})
         if targets is not None:
             option = from_option("targets", "targets", targets)
             config = config.overridden(self.model_validate(option))
         if learning_rate is not None:
             config = config.with_key("--learning-rate", "learning_rate", learning_rate)
         return config
+
+    def overridden(self, other: Self) -> Self:
+        """An option's `epochs` wins over the file's `steps` too."""
+        merged, given = super().overridden(other), other.model_fields_set
+        in_epochs = "epochs" in given and "steps" not in given
+        return merged.model_copy(update={"steps": None}) if in_epochs else merged
 
     def with_key(self, place: str, key: str, value: object) -> Self:
         """As an option sets it. `ema.decay` is a key of an inner block, which keeps its others.

@@ -121,6 +121,10 @@ class Training(Presentable, TrainingReport):
             text += f"; float64 ends at {number(reference.final_loss)}."
         if cause := root_cause(run):
             lead = "But it has" if sound else "Look first at"
+            if not sound and all(
+                x.part == "average" for x in run.findings if x.severity == "error"
+            ):
+                lead = "It also has"  # which plays no part in the run
             text += f" {lead} {trouble(cause)} in {cause.layer}."
         good = run.outcome == "learns" and not cause
         return Answer(f"{_label(run)} {text}", "good" if good else "warning" if sound else "bad")

@@ -112,7 +112,7 @@ def _table(
 def outlook(report: TrainingReport, run: TrainingRun) -> Document:
     """A sentence for each part of training that is in use, whether or not it has a finding."""
     lines = [*_loss_scales(report, run)]
-    if run.outcome != "diverges":
+    if run.outcome != "diverges" and run.skipped_steps != report.steps:
         lines = [*_weights(report, run), *_sums(run), *_average(run), *lines]
     if report.is_module and lines:
         return [Heading(f"A long run in {run.dtype}"), Bullets(lines)]
@@ -151,7 +151,9 @@ def _weights(report: TrainingReport, run: TrainingRun) -> Iterator[str]:
 
 def _sums(run: TrainingRun) -> Iterator[str]:
     known = [(x.accumulated_digits, x.name) for x in run.layers if x.accumulated_digits is not None]
-    if known:
+    if len(known) == 1:
+        yield f"The sum over steps or ranks keeps {figure(known[0][0], 1)} digits."
+    elif known:
         (least, name), usual = min(known), median(digits for digits, _ in known)
         yield (
             f"The sum over steps or ranks keeps {figure(usual, 1)} digits in the median, "

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 import numpy as np
 
@@ -12,14 +13,14 @@ from nnprec.diagnose.remedies import Setting
 from nnprec.diagnose.severity import WARNING, severity_rank
 from nnprec.diagnose.wording import evidence, largest_value, number, smallest_value
 from nnprec.errors import counted
-from nnprec.graph.nodes import Role
+from nnprec.graph.nodes import Layer, Role
 from nnprec.harm import FLOOR, SMALL, is_broken
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.numerics.norms import all_finite
 from nnprec.precision.keys import resolve
 from nnprec.questions.train import remedies
 from nnprec.questions.train.loop import TakenStep
-from nnprec.questions.train.non_finite import FirstNonFinite
+from nnprec.questions.train.non_finite import FirstNonFinite, born_in_float64
 from nnprec.questions.train.objective import Objective
 from nnprec.questions.train.problem import TrainingProblem
 from nnprec.questions.train.remedies import Cure
@@ -80,7 +81,8 @@ class TrainingDiagnosis:
         found += self._explosion(explained=bool(found))
         found += self._accumulation()
         if first := self.run_stats.non_finite:
-            found += self._non_finite(first)
+            if not (self._problem.is_module and self._exploded):  # which overflows any format
+                found += self._non_finite(first)
         elif self.last.skipped and not math.isfinite(self.run_stats.sizes[-1]):
             gradient = self.last.gradient
             found.append(
@@ -173,9 +175,11 @@ class TrainingDiagnosis:
     def _invalid_in_float64(self, name: str) -> Trouble:
         message = f"At step {self.last.number:,} the gradient is not finite, even in float64"
         words = "Look for a naive variant, or a norm of values that are all zero"
-        if self._problem.is_module:
-            words = "`nnprec analyze --gradients` finds the line where that begins"
         layer = self._problem.layer_of[name]
+        if self._problem.is_module and (born := born_in_float64(self._objective, self.last)):
+            layer, side = born.module or born.name, "backward" if born.backward else "forward"
+            message += f". That begins with {born.type} in the {side} pass{_of_line(born)}"
+            words = "No format helps. `nnprec analyze --gradients` says what to change there"
         return Trouble("invalid", "backward", "error", layer, message, [Cure(words)])
 
     def _non_finite(self, first: FirstNonFinite) -> Iterator[Trouble]:
@@ -184,8 +188,7 @@ class TrainingDiagnosis:
         where = "the backward pass" if first.backward else "the forward pass"
         if first.in_loss:
             where += " of the loss"
-        if layer.line:
-            where += f" of {layer.line.rpartition('/')[2]}"
+        where += _of_line(layer)
         message = f"{evidence(first.table, hazard)}, in {where} at step {first.step:,}"
         if not hazard.too_large:
             format = format_at(first.table, hazard.node).name
@@ -463,6 +466,10 @@ class TrainingDiagnosis:
             severity: Severity = "error" if is_stuck else "warning"
             cures = [remedies.wider_average(rounding.format)]
             yield Trouble("stuck_average", "average", severity, layer, message, cures)
+
+
+def _of_line(layer: Layer) -> str:
+    return f" of {PurePath(layer.line).name}" if layer.line else ""
 
 
 def _percent(fraction: float) -> str:

@@ -1,4 +1,4 @@
-"""Where a step of training first gets a value that is not finite, though float64's is."""
+"""Where a step of training first gets a value that is not finite."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.ranges import NonFiniteOrigins
 from nnprec.engine.evaluate import evaluate
-from nnprec.graph.nodes import Node
+from nnprec.graph.nodes import Layer, Node
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peaks
 from nnprec.precision.table import Table, range_limits
@@ -19,6 +19,8 @@ from nnprec.reference.arithmetic import FLOAT64
 
 @dataclass(frozen=True)
 class FirstNonFinite:
+    """Though float64's value is finite."""
+
     hazard: Hazard
     table: Table
     step: int
@@ -49,6 +51,20 @@ class _Truth:
 
 def first_non_finite(objective: Objective, step: TakenStep) -> FirstNonFinite | None:
     return next(filter(None, (_in_batch(objective, step, batch) for batch in step.batches)), None)
+
+
+def born_in_float64(objective: Objective, step: TakenStep) -> Layer | None:
+    """The layer that makes a gradient NaN or infinite in any format."""
+    nothing = np.zeros((), bool)  # is known of the true values, or is excused
+    for batch in step.batches:
+        graph, plain = objective.problem.graph(batch.rows), objective.float64.simulation(batch.rows)
+        feed = objective.feed(step.weights, batch)
+        origins = NonFiniteOrigins(plain, lambda _: nothing, lambda *_: nothing)
+        steps = plain.steps_between(feed, graph.gradients.values())
+        evaluate(steps, origins.watching(FLOAT64.step), feed, (), origins.constant)
+        if found := [origins.found[i].node for i in graph.gradients.values() if i in origins.found]:
+            return graph.graph.layers[min(found, key=lambda node: node.index).layer]
+    return None
 
 
 def _in_batch(objective: Objective, step: TakenStep, batch: TrainingBatch) -> FirstNonFinite | None:

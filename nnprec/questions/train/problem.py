@@ -15,6 +15,7 @@ from nnprec.config.train import TrainConfig
 from nnprec.data.draws import generator
 from nnprec.data.targets import load_targets
 from nnprec.engine.effort import Allowance, affordable
+from nnprec.engine.memory import free_bytes
 from nnprec.engine.model import TARGETS, Model
 from nnprec.errors import UserError
 from nnprec.frontends.job import Job
@@ -32,6 +33,7 @@ from nnprec.results import LossKind
 Params = Mapping[str, Array]
 
 _MAX_VALUES = 2**32  # in the training set, and in the graph of one step
+_COPIES = 6  # of a trained weight in float64: before and after, gradient, moments, and the first
 _SAMPLED_STEPS = 20  # of a run, at which it is held against float64
 _FEW_STEPS, _FEWEST_STEPS = 10, 3  # of a module, by default
 
@@ -228,6 +230,7 @@ class ModuleProblem(TrainingProblem):
             raise UserError(
                 "the loss depends on none of the optimiser's parameters", place=self.name
             )
+        self._check_memory()
         self.start = {name: node.value for name, node in self._graph.stored.items()}
         self.holders = self._holders()
 
@@ -267,6 +270,19 @@ class ModuleProblem(TrainingProblem):
     @property
     def shuffles(self) -> bool:
         return super().shuffles and "shuffle" in self.train.model_fields_set
+
+    def _check_memory(self) -> None:
+        graph = self._graph.graph
+        trained = sum(node.size for node in self._graph.stored.values())
+        kept = (
+            graph.nodes[i] for layer in graph.layers if not layer.backward for i in layer.results
+        )
+        needed = 8 * (_COPIES * trained + sum(node.size for node in kept if not node.constant))
+        if needed > (free := free_bytes()):
+            cause = f"training needs about {needed / 1e9:,.1f} GB of memory"
+            cause += f", and {free / 1e9:,.1f} GB are free"
+            hint = "train only some blocks, with --train optimizer.parameters=GLOB"
+            raise UserError(cause, place=self.name, hint=hint)
 
     def _holders(self) -> dict[str, Layer]:
         """Each has the type of the first kernel that computes with one of its parameters."""

@@ -85,7 +85,7 @@ def with_scale(words: str, scale: float) -> Cure:
         f"call (loss * {text}).backward(), and divide the gradients by it before the step. "
         "With float32 parameters, torch.amp.GradScaler finds such a scale by itself"
     )
-    return Cure(words.format(change), change, pytorch)
+    return Cure(words.format(change), change, "leave the loss unscaled" if scale == 1 else pytorch)
 
 
 def safest_scale(safe: ScaleRange) -> float:

@@ -89,7 +89,8 @@ def _loop_notes(problem: TrainingProblem, objectives: Sequence[Objective]) -> It
         yield f"Each step adds up the gradients of {count:,} batches or ranks, one after another."
         if (own := problem.batches_in_step) < count:
             yield (
-                f"A step repeats {own:,} different batch(es) to get them. That is the worst case: "
+                f"To get them, a step repeats {'one batch' if own == 1 else f'{own:,} batches'}. "
+                "That is the worst case: "
                 "new batches agree less, and their sum stalls later."
             )
         if (share := followed_share(problem)) < 1:
@@ -170,7 +171,7 @@ def _diagnosed(
         outcome(curve, baseline.constant, behind),
         outcome(baseline.curve, baseline.constant),
     )
-    if problem.is_module and verdict == "does_not_learn" and not behind:
+    if problem.is_module and verdict == "does_not_learn" and not (behind or last.skipped):
         verdict = "too_short"
     return curve, TrainingDiagnosis(run_stats, last, verdict, behind, usual)
 

@@ -15,6 +15,7 @@ from nnprec.diagnose.loss_scale import ScaleRange, ScaleSurvey
 from nnprec.harm import SMALL, is_broken
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
+from nnprec.numerics.formats import FLOAT32
 from nnprec.numerics.norms import all_finite, norms
 from nnprec.questions.train.average import MovingAverage
 from nnprec.questions.train.gradients import mean_gradient, summed
@@ -229,10 +230,14 @@ class TrainingStats:
                 self.most_underflows or seen, seen, key=lambda x: x.underflows
             )
         least = min(stats.digits for stats in self._by_layer(own).values())
-        # An overflow may also hide in a module's finite gradients. That is asked only once.
-        suspect = self.problem.is_module and len(self.sizes) == 1 and is_broken(least)
-        if not self.non_finite and (least < DAMAGED or suspect):
+        if not self.non_finite and (least < DAMAGED or (is_broken(least) and self._may_hide())):
             self.non_finite = first_non_finite(self.objective, step)
+
+    def _may_hide(self) -> bool:
+        """An overflow that leaves a module's gradients finite. It is sought in the first step."""
+        formats = self.objective.simulation(self.problem.rows).table.formats
+        is_cramped = any(format.largest < FLOAT32.largest / 2 for format in formats)
+        return self.problem.is_module and len(self.sizes) == 1 and is_cramped
 
     def _exact(self, weights: Params, batch: TrainingBatch) -> Params:
         """With `snr` it takes the simulation's draws, so only the dtype makes them differ."""

@@ -152,6 +152,11 @@ CLASSES = "  loss: cross_entropy\n  targets: [0, 1, 1]\n"
         (CLASSES + "  bootstrap: {proportions: {0: 1, cat: 1}}\n", "", "'cat', which is no class"),
         (CLASSES + "  optimizer: conjugate_gradient\n", "--learning-rate 1", "--learning-rate: "),
         (CLASSES, "--loss-scale nan", "--loss-scale: "),
+        (CLASSES, "--loss-scale big", "must be a number, or dynamic, not 'big'"),
+        (CLASSES, "--train momentum=0.9", "--train momentum=0.9: 'adam' has no `momentum`"),
+        (CLASSES, "--train ema.decay=1", "`decay` must be"),
+        (CLASSES, "--train optimizer.parameters=fx", "no parameter matches 'fx'"),
+        (CLASSES + "  max_grad_norm: 1\n", "--train optimizer=conjugate_gradient", ":7: "),
         (CLASSES, "--epochs 0", "--epochs: "),
         (CLASSES, "--master-weights float33", "--master-weights: "),
         (CLASSES, "--dtype int8", "--set accumulate=float32"),
@@ -188,3 +193,21 @@ def test_networks_that_cannot_be_trained_are_refused(cli, text, message):
     status, _, err = cli("train", "net.yaml")
     assert status == 2
     assert message in err
+
+
+def test_keys_are_set_one_at_a_time_and_the_others_stay(cli):
+    groups = "groups: [{parameters: '*.bias', lr: 0}]"
+    keys = (
+        f"  steps: 9\n  optimizer: {{type: adam, lr: 0.5, {groups}}}\n  ema: {{dtype: float16}}\n"
+    )
+    Path("net.yaml").write_text(NETWORK + CLASSES + keys)
+    settings = ["optimizer=adamw", "weight_decay=0.25", "ema.decay=0.9999", "epochs=4"]
+    out = cli("train", "net.yaml", "--json", *(f"--train={x}" for x in settings))[1]
+    report = json.loads(out)
+    assert report["optimizer"].startswith("adamw (learning_rate=0.5, ")
+    assert ("weight_decay=0.25" in report["optimizer"], report["steps"]) == (True, 4)
+    [run] = report["runs"]
+    assert [x["never_moved"] for x in run["parameters"]] == [0, 1]
+    assert [(x["code"], x["options"], x["cured"]) for x in run["findings"]] == [
+        ("stuck_average", ["--train ema.dtype=float32"], True)
+    ]

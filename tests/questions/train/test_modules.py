@@ -106,6 +106,34 @@ def test_an_overflow_that_no_scale_mends_gets_a_cure_that_does(scale):
     assert run.loss_scale_range is None
 
 
+class Root(nn.Module):
+    def forward(self, x):
+        return (x * (x > 0)).sqrt()
+
+
+@pytest.mark.parametrize("scale", [1, "dynamic"])
+def test_a_nan_gradient_under_a_healthy_loss_is_traced_to_its_module(scale):
+    run = nnprec.train(mlp(Root()), data=X, targets=X[:, :3], loss_scale=scale).runs[0]
+    assert run.losses[0] > 0
+    assert (run.outcome in ("diverges", "does_not_learn"), errors(run)) == (
+        True,
+        [("invalid", "1")],
+    )
+    assert "backward pass of test_modules.py" in run.findings[0].message
+
+
+def test_too_high_a_rate_is_not_blamed_on_the_format():
+    options = {"optimizer": "sgd", "learning_rate": 30, "train": "steps=40"}
+    [finding] = nnprec.train(nn.Linear(6, 3), data=X, targets=X[:, :3], **options).runs[0].findings
+    assert (finding.code, finding.options) == ("exploding_gradient", ("--learning-rate 3",))
+
+
+def test_a_module_that_would_not_fit_is_refused(monkeypatch):
+    monkeypatch.setenv("NNPREC_MEMORY", "0.01")
+    with pytest.raises(UserError, match="GB of memory"):
+        nnprec.train(nn.Linear(6, 50_000), data=X)
+
+
 def test_an_optimisers_groups_are_read_and_nothing_is_changed():
     module = Bigram(centred=False)
     groups = [{"params": module.head.parameters()}, {"params": module.norm.parameters(), "lr": 0.1}]
