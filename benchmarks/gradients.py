@@ -73,8 +73,8 @@ def in_nf4(module: nn.Module) -> None:
 
 # By recipe: what its library does to a module, and the models that it is tried on.
 RECIPES: dict[str, tuple[Callable[[nn.Module], None], tuple[str, ...]]] = {
-    "fp8": (partial(in_float8, "tensorwise"), ("llama", "bert", "t5", "lora")),
-    "fp8-dynamic": (partial(in_float8, "rowwise"), ("llama", "bert", "t5", "lora")),
+    "fp8": (partial(in_float8, "tensorwise"), ("llama", "bert", "lora")),
+    "fp8-dynamic": (partial(in_float8, "rowwise"), ("llama", "bert", "lora")),
     "nf4": (in_nf4, ("lora",)),
 }
 

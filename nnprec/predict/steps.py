@@ -62,6 +62,9 @@ class StepErrors:
     def of_constant(self, index: int, dtype: Native) -> Array | None:
         """All the error that a constant has gathered, which is known."""
         node = self._graph.nodes[index]
+        if node.args and node.integer:  # such as the flag that picks a dtype's own kernels
+            change = deviation(self._constants[index], self.values(index))
+            return change if change.any() else None
         if not node.args or (index in self.program.frozen and self.maker(index) is None):
             return None
         rounded, exact = self._constants[index], self.values(index)

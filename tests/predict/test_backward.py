@@ -42,3 +42,17 @@ def test_the_flips_of_pytorchs_backward_kernels(kind):
     (run,) = nnprec.analyze(module, data=x, gradients=True, dtype="bfloat16").runs
     assert run.output.digits < run.format_digits - 1
     assert abs(gaps(run)).max() < 0.12
+
+
+def test_a_dtype_that_runs_other_kernels_than_the_reference():
+    """A CPU has oneDNN's LSTM in float32, and may run one cell after another in float16."""
+    torch = pytest.importorskip("torch")
+
+    class Outputs(torch.nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    torch.manual_seed(0)
+    module, x = Outputs(16, 32, batch_first=True), torch.randn(8, 3, 16)
+    (run,) = nnprec.analyze(module, data=x, gradients=True, dtype="float16", device="cpu").runs
+    assert abs(gaps(run)).max() < 0.15
