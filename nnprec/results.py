@@ -108,6 +108,16 @@ class LostFeature:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Band:
+    """A run of positions in a causal language model's context, counted from 0."""
+
+    first: int
+    last: int
+    tokens: int  # there, in all the samples, without padding
+    kl_divergence: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputResult(LayerResult):
     """`name` is the layer's; `tensor` is what the model calls this output."""
 
@@ -133,6 +143,8 @@ class OutputResult(LayerResult):
     perplexity: float | None = None  # of a causal language model
     reference_perplexity: float | None = None
     perplexity_ratio: float | None = None
+    logprob_error: float | None = None  # the mean |change| in the next token's log-probability
+    kl_by_position: list[Band] | None = None
     cosine: float | None = None  # of an embedding or a gradient: the least
     gain: float | None = None  # of a gradient, along the reference: 1 if its error has no bias
     underflow: float | None = None  # the part of a gradient's nonzero values that became 0

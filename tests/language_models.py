@@ -68,10 +68,14 @@ def kl(true, found):
 
 
 def perplexity(logits, input_ids, attention_mask):
+    return np.exp(surprises(logits, input_ids, attention_mask).mean())
+
+
+def surprises(logits, input_ids, attention_mask):
     losses = [
         -float(mpmath.log(probabilities(row[t])[tokens[t + 1]]))
         for row, tokens, mask in zip(logits, input_ids, attention_mask, strict=True)
         for t in range(len(tokens) - 1)
         if mask[t] and mask[t + 1]
     ]
-    return np.exp(np.mean(losses))
+    return np.array(losses)

@@ -6,6 +6,7 @@ divergence or 1 - cos, is held against that of a vector of zeros, which says not
 """
 
 from enum import IntEnum
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from nnprec.measure.errors import Estimate, Groups
 from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.norms import cosine_distance, information, kl_divergence, log_softmax
 from nnprec.reference.judged import JudgedValues
-from nnprec.results import Health, LayerResult
+from nnprec.results import Band, Health, LayerResult
 
 _CHUNK = 2**16  # values at a time, to stay in the CPU's cache whatever the vocabulary
 _WIPED_OUT = 0.5  # of the loss of zeros
@@ -26,6 +27,7 @@ _MOST_KL = 0.05
 # A position may have a single token, which scatters more than a sample does.
 _SAMPLE_APART, _POSITION_APART = 3, 10
 _UPPER = 0.9  # the quantile that stands for the good ones
+_FIRST_BAND = 8  # positions. Each later band doubles the context
 
 
 class Figure(IntEnum):
@@ -38,6 +40,7 @@ class Figure(IntEnum):
     TARGETS = 4  # 1 where a next token is scored
     SURPRISE = 5  # -log q(next token)
     REFERENCE_SURPRISE = 6
+    LOGPROB_ERROR = 7  # |log q - log p| of the next token
 
 
 def measure_vectors(
@@ -85,14 +88,16 @@ def kl_norms(truth: JudgedValues, value: Array) -> Array:
 def _of_logits(true: Array, found: Array, targets: Array) -> dict[Figure, Array]:
     log_p, log_q = (log_softmax(x.real.astype(float)) for x in (true, found))
     error, at = deviation(found, true), (np.arange(len(targets)), targets)
+    p, q = log_p[at], log_q[at]
     possible = np.where(np.exp(np.maximum(log_p, log_q)) == 0, 0.0, error)
     return {
         # A row that is all -inf in both runs has no probabilities, and no error either.
         Figure.LOSS: np.where(error.any(-1), kl_divergence(log_p, log_q, error), 0.0),
         Figure.INFORMATION: information(log_p),
         Figure.ERROR: _or_infinity(possible.std(-1)),
-        Figure.SURPRISE: _or_infinity(-log_q[at]),
-        Figure.REFERENCE_SURPRISE: _or_infinity(-log_p[at]),
+        Figure.SURPRISE: _or_infinity(-q),
+        Figure.REFERENCE_SURPRISE: _or_infinity(-p),
+        Figure.LOGPROB_ERROR: np.where(p == q, 0.0, _or_infinity(np.abs(q - p))),
     }
 
 
@@ -142,11 +147,31 @@ class VectorStats:
     @np.errstate(all="ignore")
     def perplexities(self) -> tuple[float, float, float] | None:
         """The simulated one, the reference's and their ratio, if any next token was scored."""
-        targets, found, true = self._sums[Figure.TARGETS :].sum(1)
+        targets, found, true = self._sums[Figure.TARGETS : Figure.LOGPROB_ERROR].sum(1)
         if not targets:
             return None
         found, true, ratio = _or_infinity(np.exp(np.array([found, true, found - true]) / targets))
         return float(found), float(true), float(ratio)
+
+    def logprob_error(self) -> float | None:
+        """The mean over the next tokens, if any was scored."""
+        targets, total = self._sums[[Figure.TARGETS, Figure.LOGPROB_ERROR]].sum(1)
+        return float(total / targets) if targets else None
+
+    def bands(self) -> list[Band]:
+        """Their edges do not depend on the context's length, so two reports can be compared."""
+        scored, losses = self._positions[: Figure.LOSS + 1]
+        edges = [0, *(_FIRST_BAND << i for i in range(len(scored).bit_length()))]
+        return [
+            Band(
+                first=start,
+                last=min(stop, len(scored)) - 1,
+                tokens=round(tokens),
+                kl_divergence=float(losses[start:stop].sum() / tokens),
+            )
+            for start, stop in pairwise(edges)
+            if (tokens := scored[start:stop].sum())
+        ]
 
 
 def _means(sums: Array) -> Array:

@@ -39,6 +39,7 @@ from nnprec.report.phrases import (
     subject,
     vector_outputs,
 )
+from nnprec.report.positions import by_position
 from nnprec.report.presentable import JunitCase, JunitSuite, Presentable, Record
 from nnprec.results import LayerResult, OutputResult, Report, Run
 
@@ -86,6 +87,7 @@ class Analysis(Presentable, Report):
 
     def _layers(self, everything: bool) -> Document:
         document = [*output_errors(self, everything), *about_input(self, everything)]
+        document += by_position(self)
         limit = None if everything else max(_BLOCKS // len(self.runs), _LEAST_BLOCKS)
         for run in self.runs:
             own = outline([run], limit)
@@ -220,6 +222,7 @@ def _layer_records(run: Run, failures: Mapping[str, Sequence[str]], is_step: boo
             "weight_bytes": run.weight_bytes,
             **_vector_figures(output),
             "mean_error": layer.mean_error,
+            "logprob_error": output.logprob_error if output else None,
             **(_in_range(layer, output) if run.worst_case else {}),
             **(_in_step(layer, output) if is_step else {}),
         }

@@ -63,6 +63,7 @@ from nnprec.report.phrases import (
     vector_figures,
     vector_outputs,
 )
+from nnprec.report.positions import by_position
 from nnprec.results import NOT_IN_JSON, Health, Limit, Report, Run, Violation
 from nnprec.verdict.rules import cheapest
 
@@ -109,6 +110,7 @@ class Comparison(Analysis):
             run_table(self, self._rows(), self.limits),
             *scales_by_dtype(self.runs),
             *errors_in_range(self, everything),
+            *(by_position(self) if everything else ()),
         ]
         document += error_notices(self, everything) if everything else self._root_causes()
         if self.step:

@@ -29,11 +29,12 @@ from nnprec.report.grouping import FITS, groups_of, parameter_blocks
 from nnprec.report.inputs import erring_run, input_rows, input_share, needed_bits
 from nnprec.report.layers import block_names, choose_rows, pass_rows
 from nnprec.report.phrases import is_exact, title
+from nnprec.report.positions import band_name, causal_output
 from nnprec.report.terminal import shortened
 from nnprec.report.training import curve_unit, curves
 from nnprec.report.updates import by_depth
-from nnprec.report.varied import VariedRun, series
-from nnprec.results import LayerResult, Report, Source
+from nnprec.report.varied import VariedRun, assigned, series
+from nnprec.results import Band, LayerResult, Report, Run, Source
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
 _COLORS = "0072b2 e69f00 009e73 cc79a7 d55e00 56b4e9 999999 000000 d4c520 7b4fa3"
@@ -97,7 +98,8 @@ def analysis_pictures(report: Report) -> list[Picture]:
         _inputs in painters and min(own) > 1 - SMALL
     ):
         del painters[_shares]
-    return [_picture(text, partial(x, report=report)) for x, text in painters.items()]
+    pictures = [_picture(text, partial(x, report=report)) for x, text in painters.items()]
+    return _position_pictures([(title(report, run), run) for run in report.runs]) + pictures
 
 
 def varied_pictures(points: Sequence[VariedRun], min_digits: float | None) -> list[Picture]:
@@ -115,7 +117,48 @@ def varied_pictures(points: Sequence[VariedRun], min_digits: float | None) -> li
         )
         for name in titles[:_LIMITS]
     )
-    return [*limited, digits]
+    named = [(f"{x.run.dtype}, {assigned(x.run.varied)}", x.run) for x in points]
+    return [*limited, digits, *_position_pictures(named)]
+
+
+def _position_pictures(runs: Sequence[tuple[str, Run]]) -> list[Picture]:
+    """One, if a causal language model has several bands of positions."""
+    lines = [(name, x.kl_by_position or []) for name, run in runs if (x := causal_output(run))]
+    if all(len(bands) < 2 for _, bands in lines):
+        return []
+    caption = (
+        "The KL divergence by position in the context, as the mean of each band. "
+        "A band where it is 0 or infinite is left out."
+    )
+    return [_picture(caption, partial(_kl_by_position, lines=lines))]
+
+
+def _kl_by_position(figure: Figure, lines: Sequence[tuple[str, Sequence[Band]]]) -> None:
+    """Plots log10 on a linear axis, on which the bands, which double, are evenly spaced."""
+    axes, every = figure.subplots(), [band for _, bands in lines for band in bands]
+    names = {x.first: band_name(x) for x in sorted(every, key=lambda x: (x.first, x.last))}
+    for index, (label, bands) in enumerate(lines):
+        figures = (band.kl_divergence or 0.0 for band in bands)
+        heights = [math.log10(x) if 0 < x < math.inf else math.nan for x in figures]
+        places = [[*names].index(band.first) for band in bands]
+        axes.plot(places, heights, markersize=4, **_nth_style(index, label))
+    low, high = axes.get_ylim()
+    axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(math.floor(low), math.ceil(high)))
+    axes.set(xlabel="position", ylabel="KL divergence")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda x, _: f"1e{x:g}" if x else "1"))
+    axes.grid(axis="y")
+    _set_ticks(figure, axes, dict(enumerate(names.values())))
+    _add_legend(figure)
+
+
+def _nth_style(index: int, label: str) -> dict[str, Any]:
+    """Of one line among many."""
+    return {
+        "color": f"C{index % _COLOR_COUNT}",
+        "marker": _MARKERS[index // _COLOR_COUNT % len(_MARKERS)],
+        "label": label if index < _LEGEND else "",
+    }
 
 
 def training_pictures(report: TrainingReport) -> list[Picture]:
@@ -404,12 +447,7 @@ class _ValueAxes:
     def lines(self) -> Iterator[tuple[list[VariedRun], dict[str, Any]]]:
         """Each one's runs from left to right, and its style."""
         for index, (label, group) in enumerate(self._groups.items()):
-            style = {
-                "color": f"C{index % _COLOR_COUNT}",
-                "marker": _MARKERS[index // _COLOR_COUNT % len(_MARKERS)],
-                "label": label if index < _LEGEND else "",
-            }
-            yield sorted(group, key=self.place), style
+            yield sorted(group, key=self.place), _nth_style(index, label)
 
     def cross_out(self, points: Sequence[VariedRun], height: Callable[[VariedRun], float]) -> None:
         if missed := [point for point in points if point.met is False]:

@@ -31,6 +31,7 @@ from nnprec.report.gradients import gradients_by_dtype, projection_caveat, scale
 from nnprec.report.layers import digits_table, outline
 from nnprec.report.limited import LimitedFigure, limit_title, limited_cell, limited_figure
 from nnprec.report.phrases import EXACT_WEIGHTS, digits_cell, kept_digits
+from nnprec.report.positions import by_position
 from nnprec.report.presentable import JunitSuite, Record
 from nnprec.results import (
     NOT_IN_JSON,
@@ -155,6 +156,7 @@ class VariedComparison(Comparison):
             for variant, report in zip(self.variants, reports, strict=True):
                 if report.step:
                     document += gradients_by_dtype(report, everything, assigned(variant.varied))
+                document += by_position(report, assigned(variant.varied))
                 table = digits_table(report, outline(report.runs, None))
                 document += [Heading("Digits by layer", assigned(variant.varied)), table]
         return [*document, Gallery(self._pictures), *_assumptions_by_value(reports, everything)]

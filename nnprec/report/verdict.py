@@ -36,6 +36,7 @@ from nnprec.report.phrases import (
     subject,
     vector_figures,
 )
+from nnprec.report.positions import by_position
 from nnprec.results import NOT_IN_JSON, BudgetRemedy, Firmware, Limit, Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run
@@ -75,6 +76,7 @@ class Verdict(Ruling):
             ),
             *scales_by_dtype(self.runs),
             *errors_in_range(self, everything),
+            *(by_position(self) if everything else ()),
             Paragraph(f"Budget: {terms}."),
         ]
         if self.firmware:

@@ -152,3 +152,42 @@ def test_nothing_is_measured_without_a_simulation():
     report = nnprec.analyze(lm.transformer(), dtype="float16", output_kind="logits", measure=False)
     assert report.runs[0].output.kl_divergence is None
     assert "predicted to keep" in report.to_text()
+
+
+@pytest.mark.parametrize("length", [8, 9, 20])
+def test_a_causal_model_s_figures_by_position(tmp_path, length):
+    tokens = np.random.default_rng(0).integers(lm.VOCABULARY, size=(3, length))
+    model = lm.transformer() | {"input": {"shape": [length], "data": tokens}}
+    output, true, found = lm.dumped(tmp_path, model, dtype="bfloat16", output_kind="logits")
+    each = np.array([[*map(lm.kl, a, b)] for a, b in zip(true, found, strict=True)])
+    edges = {8: [(0, 7)], 9: [(0, 7), (8, 8)], 20: [(0, 7), (8, 15), (16, 19)]}[length]
+    assert [(band.first, band.last) for band in output.kl_by_position] == edges
+    for band in output.kl_by_position:
+        own = each[:, band.first : band.last + 1]
+        assert (band.tokens, band.kl_divergence) == (own.size, pytest.approx(own.mean(), rel=1e-6))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_change_in_the_text_s_log_probabilities(tmp_path, side):
+    data, path = lm.text(side=side), lm.mixer(tmp_path)
+    output, true, found = lm.dumped(tmp_path, path, data=data, dtype="e5m2", output_kind="logits")
+    before, after = (lm.surprises(x, **data) for x in (true, found))
+    assert output.logprob_error == pytest.approx(np.abs(after - before).mean(), rel=1e-10)
+    assert [band.tokens for band in output.kl_by_position] == [data["attention_mask"].sum()]
+
+
+def test_only_a_causal_model_has_figures_by_position():
+    report = nnprec.analyze(lm.transformer(causal=False), dtype="float16", output_kind="logits")
+    output = report.runs[0].output
+    assert output.kl_divergence and (output.kl_by_position, output.logprob_error) == (None, None)
+    assert "by position" not in report.to_text(everything=True)
+
+
+def test_the_reports_give_the_figures_by_position():
+    model = lm.transformer() | {"input": {"shape": [20], "samples": 2}}
+    report = nnprec.analyze(model, dtype="float16,bfloat16", output_kind="logits")
+    rows = [line.split() for line in report.to_text().splitlines()]
+    bands = [run["output"]["kl_by_position"][2] for run in report.to_dict()["runs"]]
+    assert ["16-19", *(f"{band['kl_divergence']:.1e}" for band in bands)] in rows
+    assert any(row[:2] == ["logprob", "error"] for row in rows)
+    assert "The KL divergence by position in the context" in report.to_html()

@@ -36,7 +36,8 @@ _LOWER = {
 _HIGHER = {
     "max_abs_error": ("tolerance",),
     "nonfinite_samples": (),
-    "kl_divergence": ("kl_divergence_interval",),
+    "kl_divergence": ("kl_divergence_interval", "kl_by_position"),
+    "logprob_error": (),
     "perplexity": ("perplexity_ratio",),
     "health": (),
 }

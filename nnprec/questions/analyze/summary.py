@@ -328,6 +328,8 @@ def _with_vector_figures(output: OutputResult, stats: VectorStats) -> OutputResu
         perplexity=perplexity,
         reference_perplexity=reference,
         perplexity_ratio=ratio,
+        logprob_error=stats.logprob_error(),
+        kl_by_position=None if perplexity is None else stats.bands(),
     )
 
 
