@@ -9,7 +9,16 @@ MOST_TABLED_FEATURES = 64  # of an output, that have a typical and a mean error 
 NOT_IN_JSON = {"exclude": True}  # the metadata of a field that only the wording reads
 
 Source = Literal[
-    "noise", "input", "weights", "storage", "operands", "compute", "accumulate", "result", "codes"
+    "noise",
+    "input",
+    "weights",
+    "storage",
+    "operands",
+    "compute",
+    "accumulate",
+    "result",
+    "codes",
+    "cache",
 ]
 Omission = Literal["masked", "padding", "improbable", "infinite"]  # why a value is left out
 Breakdown = Literal["range", "decision", "under_a_digit"]  # where first order ends
@@ -37,6 +46,7 @@ Code = Literal[
     "feature_lost",
     "input_error",
     "conversion",
+    "outlier_channels",
     "cannot_run",
     "kernel_differs",
     "model_mismatch",
@@ -284,6 +294,7 @@ class Run:
     ordinary_digits: float = 0.0
     bytes: int
     weight_bytes: int = 0
+    cache_bytes: float | None = None  # for each token, if `kv_cache` is set
     input_shares: list[float] | None = None  # by feature, for one input after another
     input_features: list[str] | None = None  # their names, unless they only have numbers
     input_digits: list[float] | None = None  # that each keeps after its declared error

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 from nnprec.config.document import from_option, from_python
 from nnprec.config.file import Config, read_config
 from nnprec.config.input import InputConfig
-from nnprec.config.precision import LayerPrecision, PrecisionConfig, ScaledConfig
+from nnprec.config.precision import LayerPrecision, PrecisionConfig, is_of_scaled_format
 from nnprec.config.section import Section, shown, spelled
 from nnprec.config.train import TrainConfig
 from nnprec.config.vary import Edit, edited
 from nnprec.errors import OptionPlace, UserError
-from nnprec.precision.keys import OPERAND_KEYS, Precision
+from nnprec.precision.cache import CACHE_KEY, PARTS
+from nnprec.precision.keys import OVERLAYS, Precision
 
 S = TypeVar("S", bound=Section)
 
@@ -91,9 +92,11 @@ def _nested(rule: type[Section], key: str, value: Any) -> tuple[str, Any]:
     """`weights.group=32` is `weights={group: 32}`. A layer's own name may hold `.weights.` too."""
     outer, _, field = key.rpartition(".")
     glob, _, last = outer.removeprefix("layers.").rpartition(".")
-    if spelled(last) not in rule.model_fields.keys() & OPERAND_KEYS:
+    if last in PARTS and spelled(glob.rpartition(".")[2]) == CACHE_KEY:
+        return _nested(rule, outer, {field: value})
+    if spelled(last) not in rule.model_fields.keys() & OVERLAYS:
         return key, value
-    in_rule = glob and ScaledConfig.key_for(field) in ScaledConfig.model_fields
+    in_rule = glob and (is_of_scaled_format(field) or spelled(last) == CACHE_KEY)
     return (outer, {field: value}) if in_rule or outer == last else (key, value)
 
 

@@ -12,8 +12,9 @@ from nnprec.config.section import Section, Word, spelled
 from nnprec.numerics.formats import Format, parse_format
 from nnprec.numerics.rules import Mode, parse_order
 from nnprec.numerics.scaled import ScaledFormat, ScaleRounding
+from nnprec.precision.cache import spelt_cache
 from nnprec.precision.devices import parse_device
-from nnprec.precision.keys import FINEST_STEP, OPERAND_KEYS, Keys, Precision, merged, parse_dtype
+from nnprec.precision.keys import FINEST_STEP, OVERLAYS, Keys, Precision, merged, parse_dtype
 from nnprec.precision.mappings import (
     operand_format,
     parse_element,
@@ -80,11 +81,16 @@ def _named(text: str, parse: Callable[[str], Format | ScaledFormat]) -> str:
     return "storage" if spelled(text) == "storage" else parse(text).name
 
 
-def _operand_format(value: Any) -> str:
-    """A name, or a mapping. That may come as text, from an option or a report."""
+def _unspelt(value: Any) -> Any:
+    """A mapping may come as text, from an option or a report."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = read_value(value, place_of(value) or "precision")[0]
-    if isinstance(value, Mapping):
+        return read_value(value, place_of(value) or "precision")[0]
+    return value
+
+
+def _operand_format(value: Any) -> str:
+    """A name, or a mapping."""
+    if isinstance(value := _unspelt(value), Mapping):
         return ScaledConfig.model_validate(value).name
     if not isinstance(value, str):
         raise ValueError("a format's name, or a mapping such as {element: int4, group: 32}")
@@ -132,6 +138,35 @@ Shifts = Annotated[str, PlainValidator(_shifts, json_schema_input_type=str | int
 DeviceName = Annotated[str, AfterValidator(parse_device)]
 
 
+class CacheConfig(Section):
+    """A part that is not named keeps the format that it has, or else is not rounded."""
+
+    spellings = {"key": "keys", "k": "keys", "value": "values", "v": "values"}  # noqa: RUF012
+
+    keys: OperandFormat | None = Field(None, description="Of the keys, after their rotary step.")
+    values: OperandFormat | None = Field(None, description="Of the values.")
+
+
+def _cache_format(value: Any) -> str:
+    """One format for both parts, or a mapping by part."""
+    value = _unspelt(value)
+    if not isinstance(value, Mapping) or all(map(is_of_scaled_format, value)):
+        return _operand_format(value)
+    config = CacheConfig.model_validate(value)
+    if parts := {part: name for part, name in vars(config).items() if name}:
+        return spelt_cache(parts)
+    raise config.mistake(None, "the mapping is empty", "as in {keys: q8_0, values: q4_0}")
+
+
+def is_of_scaled_format(key: str) -> bool:
+    return ScaledConfig.key_for(key) in ScaledConfig.model_fields
+
+
+CacheFormat = Annotated[
+    str, PlainValidator(_cache_format, json_schema_input_type=str | CacheConfig | ScaledConfig)
+]
+
+
 class _Keys(Section):
     shorthand = "dtype"
 
@@ -146,6 +181,9 @@ class _Keys(Section):
     )
     attention: bool | None = Field(
         None, description="true applies scaled formats to products without weights too."
+    )
+    kv_cache: CacheFormat | None = Field(
+        None, description="Format of attention's keys and values, or {keys: ..., values: ...}."
     )
     scale_rounding: Word[ScaleRounding] | None = Field(
         None, description="Of a scale that is a power of two. Default: up in mxfp8, else floor."
@@ -190,7 +228,7 @@ class _Keys(Section):
 
     def overridden(self, other: Self) -> Self:
         both = merged(self.given(), other.given())
-        formats = {key: both[key] for key in OPERAND_KEYS if key in other.given()}
+        formats = {key: both[key] for key in OVERLAYS if key in other.given()}
         return super().overridden(other).model_copy(update=formats)
 
     def given(self) -> Keys:

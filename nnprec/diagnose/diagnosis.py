@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nnprec.diagnose import checks, step_wording, wording
 from nnprec.diagnose.blame import Cure, find_cure, sources_of
+from nnprec.diagnose.cache import outlier_channels
 from nnprec.diagnose.causes import Cause, find_causes
 from nnprec.diagnose.conversion import with_conversion
 from nnprec.diagnose.figures import RunFigures
@@ -41,6 +42,8 @@ def diagnose(
 
     findings = [_of_cause(figures, run, cause, cure) for cause in causes]
     findings += [_of_symptom(figures, symptom, cure) for symptom in symptoms]
+    if not first_error(findings):
+        findings += outlier_channels(figures, run, loss, trials)
     if loss and not first_error(findings):
         findings += checks.coarse_table(figures, loss)
     if loss and cure and cure.blame.layers and not first_error(findings):
@@ -49,7 +52,12 @@ def diagnose(
             findings.append(blamed)
     findings = with_conversion(figures, run, [weighed(run, x) for x in findings], sources)
     findings.sort(key=lambda finding: (severity_rank(finding.severity), not is_costly(finding)))
-    if findings and cure and (findings[0].blamed or cure.blame.loss_scale):
+    if (
+        findings
+        and cure
+        and not findings[0].trial
+        and (findings[0].blamed or cure.blame.loss_scale)
+    ):
         findings[0] = replace(findings[0], trial=cure.trial)
 
     risks = _risks(figures, run, causes, findings, trials)
@@ -85,7 +93,7 @@ def _of_cause(figures: RunFigures, run: Run, cause: Cause, cure: Cure | None) ->
     words = worded(table, cause, run, figures.reference.model.samples.count)
     harmed = tuple(run.outputs[each.position].name for each in cause.outputs)
     harm = Harm(part="sample", digits=digits_kept(cause.total), outputs=harmed)
-    layer = table.graph.layers[node.layer].name
+    layer = table.graph.layers[node.owner].name
     if cause.severity == "info":
         return words.finding(cause.hazard.code, cause.severity, layer)
     if cause.hazard.in_reference:  # which no setting cures

@@ -29,6 +29,7 @@ from nnprec.numerics.digits import relative_error
 from nnprec.numerics.float64 import lift
 from nnprec.numerics.formats import Format
 from nnprec.numerics.norms import norms
+from nnprec.precision.cache import CACHE_KEY, UNROUNDED
 from nnprec.precision.keys import Keys, Precision, Resolved
 from nnprec.precision.rules import Rule
 from nnprec.precision.table import Table
@@ -83,7 +84,8 @@ def narrower(table: Table, wider: Format) -> list[str]:
     """The layers that widening to this format would change."""
 
     def holds(keys: Resolved) -> bool:
-        own = (keys.storage, keys.weights, keys.operands, keys.compute, keys.accumulate)
+        own = [keys.storage, keys.weights, keys.operands, keys.compute, keys.accumulate]
+        own += dict(keys.cache).values()
         return all(isinstance(each, Format) and each.holds(wider) for each in own)
 
     pairs = zip(table.graph.layers, table.layers, strict=True)
@@ -101,7 +103,8 @@ class _Widened(Precision):
     def keys_for(self, layer: str, module: str = "") -> Keys:
         if layer in self.wide:
             keys = ("dtype", "storage") if layer in self.stored else ("dtype",)
-            return Precision(self.keys, {layer: dict.fromkeys(keys, self.wider)}).keys_for(layer)
+            rule = dict.fromkeys(keys, self.wider) | {CACHE_KEY: UNROUNDED}
+            return Precision(self.keys, {layer: rule}).keys_for(layer)
         return super().keys_for(layer, module)
 
 

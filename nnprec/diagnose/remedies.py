@@ -4,7 +4,7 @@ A training step's remedy may also be a loss scale, and says how to write it in P
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -26,12 +26,15 @@ from nnprec.diagnose.ranges import (
 from nnprec.diagnose.search import fewest_parts, part_groups, parts_of
 from nnprec.engine.effort import Allowance, affordable, is_large
 from nnprec.errors import listed
-from nnprec.graph.nodes import Graph, Node, Role
+from nnprec.graph.cache import caches
+from nnprec.graph.nodes import Graph, Layer, Node, Role
+from nnprec.harm import SMALL
 from nnprec.measure.measurement import RunErrors, measure
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.digits import digits
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format, fixed_point
-from nnprec.numerics.scaled import E8M0, SCALED_FORMATS
+from nnprec.numerics.scaled import E8M0, SCALED_FORMATS, ScaledFormat
+from nnprec.precision.cache import CACHE_KEY, PARTS, UNROUNDED, spelt_cache
 from nnprec.precision.globs import GlobWriter, matches
 from nnprec.precision.hls import in_format, is_hls
 from nnprec.precision.keys import AUTOCAST, FORMAT_KEYS, OPERAND_KEYS, Precision
@@ -98,16 +101,25 @@ def remedies_for(
     table, names = figures.simulation.table, set(layers)
     fixed = [_in_fixed_point(table, each) for each in _fixed_changes(figures, names, hazards)]
     pairs = zip(table.graph.layers, table.layers, strict=True)
-    if fixed and all(keys.storage.fixed for layer, keys in pairs if layer.name in names):
+    if (
+        fixed
+        and not _cached(table, names)
+        and all(keys.storage.fixed for layer, keys in pairs if layer.name in names)
+    ):
         return fixed
-    return [*fixed, *_keys(table, names, wider, hazards), widening(table, layers, wider)]
+    cache = wider_caches(figures) if _cached(table, names) else []
+    return [*fixed, *cache, *_keys(table, names, wider, hazards), widening(table, layers, wider)]
 
 
 def widening(table: Table, layers: Sequence[str], wider: Format) -> Remedy:
     narrowed = own_casts(table.graph, wider)
     cast = next((x for x in table.graph.layers if x.name in narrowed and x.name in layers), None)
     keys = ("dtype", "storage") if cast else ("dtype",)
-    settings = [Setting(key, wider.name, glob) for glob in _globs(table, layers) for key in keys]
+    settings, cached = [], _cached(table, layers)
+    for glob in _globs(table, layers):
+        settings += [Setting(key, wider.name, glob) for key in keys]
+        if any(matches(layer.name, glob, layer.module) for layer in cached):
+            settings.append(Setting(CACHE_KEY, UNROUNDED, glob))
     where = "every layer" if len(layers) == len(table.graph.modules) else _named(table, layers)
     words = f"Keep {where} in {wider.name}."
     if cast:
@@ -209,6 +221,63 @@ def _named(table: Table, layers: Sequence[str]) -> str:
     modules = table.graph.modules
     places = [*dict.fromkeys(modules[name] or name for name in layers)]
     return listed(places) if len(", ".join(places)) < 60 else f"{len(layers):,} layers"
+
+
+# The cache of keys and values, which no dtype changes
+
+
+def wider_caches(figures: RunFigures) -> list[Remedy]:
+    """The mildest first: one layer's worse part; 8 bits, for that part and both; and no rounding.
+
+    There are none if the cache is predicted to cost little.
+    """
+    table, variances = figures.simulation.table, figures.variances
+    casts = [cast for cast in caches(table.graph) if cast.index in table.rules]
+
+    def cost(some: Iterable[Node]) -> float:
+        return sum(variances.get(cast.index, 0.0) for cast in some)
+
+    if not casts or cost(casts) < SMALL * sum(variances.values()):
+        return []
+    worse = max(([x for x in casts if x.attrs["part"] == part] for part in PARTS), key=cost)
+    found = [_eight_bits(table, worse), _eight_bits(table, casts)]
+    found += [_in_cache(table, worse, UNROUNDED), _in_cache(table, casts, UNROUNDED)]
+    worst = max(worse or casts, key=lambda cast: cost([cast]))
+    if len(worse) > 2 and 2 * cost([worst]) > cost(casts) and not table.precision.layers:
+        part, names = worst.attrs["part"], [table.graph.layers[worst.owner].name]
+        setting = Setting(CACHE_KEY, spelt_cache({part: UNROUNDED}), _globs(table, names)[0])
+        found.insert(0, Remedy([setting], f"Leave the {part} of {_named(table, names)} unrounded."))
+    return [*{x.options: x for x in found if 0 < len(x.settings) <= _MOST_SETTINGS}.values()]
+
+
+def _cached(table: Table, names: Container[str]) -> list[Layer]:
+    pairs = zip(table.graph.layers, table.layers, strict=True)
+    return [layer for layer, keys in pairs if keys.cache and layer.name in names]
+
+
+def _eight_bits(table: Table, casts: Sequence[Node]) -> Remedy:
+    """For those that keep fewer digits. One who has llama.cpp's blocks can have its q8_0."""
+    int8, q8_0 = SCALED_FORMATS["int8"], SCALED_FORMATS["q8_0"]
+    coarse = [x for x in casts if table.rules[x.index].rounding.format.digits < int8.digits]
+    formats = (dict(table.layers[x.owner].cache)[x.attrs["part"]] for x in coarse)
+    in_blocks = all(isinstance(x, ScaledFormat) and x.block == q8_0.block for x in formats)
+    return _in_cache(table, coarse, q8_0.name if in_blocks else int8.name)
+
+
+def _in_cache(table: Table, casts: Sequence[Node], name: str) -> Remedy:
+    """It changes the key wherever that was set."""
+    precision, settings = table.precision, dict[str | None, Setting]()
+    parts = [part for part in PARTS if any(cast.attrs["part"] == part for cast in casts)]
+    for cast in casts:
+        layer = table.graph.layers[cast.owner]
+        glob = precision.rule_for(layer.name, layer.module)
+        glob = glob if glob and CACHE_KEY in precision.layers[glob] else None
+        own = {part: format.name for part, format in table.layers[cast.owner].cache}
+        value = spelt_cache(own | dict.fromkeys(parts, name))
+        settings.setdefault(glob, Setting(CACHE_KEY, value, glob))
+    what = " and ".join(parts)
+    words = f"Leave the {what} unrounded." if name == UNROUNDED else f"Cache the {what} in {name}."
+    return Remedy([*settings.values()], words)
 
 
 # Training steps
@@ -499,7 +568,7 @@ def remedy_for_budget(
 def _wider_formats(figures: RunFigures) -> list[Format]:
     """A recipe's own storage comes first: it only takes the scaled formats away."""
     reference, layers = figures.reference, figures.simulation.table.layers
-    formats = [*(keys.storage for keys in layers if keys.scaled), FLOAT32]
+    formats = [*(keys.storage for keys in layers if keys.scaled or keys.cache), FLOAT32]
     if not (is_large(reference.program) or reference.graph.original):
         formats.append(FLOAT64)
     return [*dict.fromkeys(formats)]

@@ -40,6 +40,38 @@ class Words(NamedTuple):
         return Finding(code=code, severity=severity, layer=layer, harm=harm, **self._asdict())
 
 
+# The cache
+
+
+class Outliers(NamedTuple):
+    cast: Node
+    head: int
+    channels: list[int]  # the largest first
+    peak: float
+    ratio: float  # of the largest channel's typical size to the median channel's
+    cost: float  # the factor by which they raise the other channels' error
+
+
+def outlier_channels(table: Table, found: Outliers, share: float, whole: float) -> Words:
+    """`share` is of this part of one layer's cache, and `whole` of all the caches."""
+    part, many = found.cast.attrs["part"], len(found.channels) > 1
+    format = dict(table.layers[found.cast.owner].cache)[part]
+    channels = listed([*map(str, found.channels)], 4)
+    who = f"channels {channels} reach" if many else f"channel {channels} reaches"
+    return Words(
+        f"In head {found.head} of the cached {part}, {who} {number(found.peak)}, and "
+        f"{'are up to' if many else 'is'} {number(found.ratio)} times as large as the median "
+        f"channel. That sets the scale of {format.name}, and multiplies the other channels' error "
+        f"by {number(found.cost)}. This layer's {part} have a share of {share:.0%}, and the whole "
+        f"cache has {whole:.0%}."
+    )
+
+
+def with_wider_cache(advice: str, left: float, of_logits: bool) -> str:
+    what = "KL divergence" if of_logits else "error's variance"
+    return f"{advice} That removes {min(1 - left, 0.99):.0%} of the {what}."
+
+
 # Causes
 
 
@@ -390,6 +422,7 @@ _STEPS = {
     "floor": "a rounding down",
     "rint": "a rounding to a whole number",
     Role.CODES: "a quantised value",
+    Role.CACHE: "a value in the cache",
     Role.INPUT: "the input",
     Role.READ: "a value that it reads",
     Role.OPERANDS: "an operand",

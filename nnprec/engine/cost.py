@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from nnprec.engine.program import Program
+from nnprec.graph.cache import caches
 from nnprec.graph.flow import values_of
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.graph.primitives import Kind
@@ -58,6 +59,16 @@ def total_bytes(program: Program, keys: Sequence[Resolved], results: bool = True
     if results:
         total += _most_alive(program, _result_bytes(program, keys))
     return math.ceil(round(total, 3))
+
+
+def cache_bytes(graph: Graph, keys: Sequence[Resolved]) -> float | None:
+    """For one token of one sample, with its scales. None if the graph has no cache."""
+    casts = caches(graph)
+    bits = (
+        cast.size / cast.shape[-2] * _bits_a_value(cast, cast_format(cast, keys[cast.owner]))
+        for cast in casts
+    )
+    return sum(bits) / graph.rows / 8 if casts else None
 
 
 def _result_values(program: Program) -> dict[int, float]:

@@ -170,7 +170,8 @@ class Tight(_Implementation):
 
 
 def _survives_fusion(node: Node) -> bool:
-    return node.role in (Role.INPUT, Role.OPERANDS, Role.CODES) or node.op in ("dot", "cumsum")
+    stored = Role.INPUT, Role.OPERANDS, Role.CODES, Role.CACHE
+    return node.role in stored or node.op in ("dot", "cumsum")
 
 
 def _without_optional_narrowing(table: Table) -> Table:

@@ -16,6 +16,7 @@ from nnprec.config.vary import Edit
 from nnprec.data.arrays import is_table
 from nnprec.engine.model import Model, OutputKind, holds_probabilities
 from nnprec.errors import UserError, nearest, quoted
+from nnprec.frontends.cache import with_cache
 from nnprec.frontends.loading import load_model, load_original, named_files, within_domain
 from nnprec.frontends.recipes import check_recipes, is_plan
 from nnprec.frontends.shared.needs import ANY_DTYPE, Modes, Needs
@@ -124,6 +125,7 @@ def load_job(
             read += its_files
     model = replace(model, output_kinds=_output_kinds(config, output_kind, model))
     _check_globs(block.layers or {}, model)
+    model = with_cache(model, block)
     planned = is_plan(path if precision is None and is_yaml(source) else precision)
     check_recipes(block, model.graph, planned=planned)
     _check_globs(limits.layers, model)

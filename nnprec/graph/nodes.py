@@ -36,6 +36,7 @@ class Role(StrEnum):
     WEIGHTS = auto()  # a product's constant operand
     OPERANDS = auto()  # and one that varies
     RESULT = auto()
+    CACHE = auto()  # an attention's keys or values, as its `part` says
     CODES = auto()  # a quantised file rounds these to its own `format`
     MODE = auto()  # 0, but 1 where a PyTorch module runs in one of its `modes`
     TWIN = auto()  # the reference is not this value, but that of a node of `Graph.original`
@@ -90,6 +91,11 @@ class Node:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def owner(self) -> int:
+        """The layer that answers for it. A cache may lie before its attention's own layer."""
+        return int(self.attrs["attention"]) if self.role == Role.CACHE else self.layer
 
     @property
     def value(self) -> Any:

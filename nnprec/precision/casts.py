@@ -23,6 +23,8 @@ def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
     if node.role == Role.CODES:
         codes: Format = node.attrs["format"]
         return codes
+    if node.role == Role.CACHE:
+        return dict(keys.cache).get(node.attrs["part"], keys.storage)
     if node.role == Role.READ and keys.storage.fixed:
         return keys.operands if isinstance(keys.operands, Format) else EXACT
     if keys.constants and node.role in (Role.PARAMETER, Role.CONSTANT):
@@ -37,6 +39,8 @@ def cast_format(node: Node, keys: Resolved) -> Format | ScaledFormat:
 
 def cast_rule(node: Node, keys: Resolved, sources: RoundedBy, peaks: Peaks) -> Rule | None:
     format, role = cast_format(node, keys), node.role
+    if role == Role.CACHE and node.attrs["part"] not in dict(keys.cache):
+        return None
     if isinstance(format, ScaledFormat):
         mode = (role == Role.WEIGHTS and keys.weight_rounding) or keys.rounding
         mode = format.ties if mode == "nearest_even" else mode

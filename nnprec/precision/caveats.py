@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from nnprec.errors import listed
+from nnprec.errors import counted, listed
+from nnprec.graph.cache import caches
 from nnprec.graph.nodes import Node, Role
 from nnprec.graph.primitives import Kind
 from nnprec.numerics.formats import FLOAT32, Format
@@ -21,7 +22,7 @@ _AS_IN_HLS4ML = frozenset({"input", "noise", "cast", "dot", "add", "max", "maxim
 
 
 def caveats(tables: Iterable[Table]) -> list[str]:
-    kinds = idle_keys, _unlike_hls4ml, _narrow_kernels, matrix_units
+    kinds = idle_keys, _unlike_hls4ml, _narrow_kernels, matrix_units, _cached
     lines = (line for table in tables for kind in kinds for line in kind(table))
     return [*dict.fromkeys(lines)]
 
@@ -30,6 +31,16 @@ def idle_keys(table: Table) -> Iterator[str]:
     wraps = any(rule.rounding.wrap for rule in table.rules.values())
     if not wraps and any(keys.wrap for keys in table.layers):
         yield f"overflow=wrap does nothing in {table.precision.dtype}: only fixed point wraps."
+
+
+def _cached(table: Table) -> Iterator[str]:
+    """An engine may spare a prompt, whose keys and values it still has at hand."""
+    layers = {cast.owner for cast in caches(table.graph)}
+    if count := sum(bool(table.layers[layer].cache) for layer in layers):
+        yield (
+            f"`kv_cache` applies in {counted(count, 'attention layer')}, where every token reads "
+            "the cache, as in decoding."
+        )
 
 
 def _unlike_hls4ml(table: Table) -> Iterator[str]:

@@ -10,6 +10,13 @@ from nnprec.errors import UserError
 from nnprec.numerics.formats import EXACT, FLOAT32, FLOAT64, INT32, Format, canonical, parse_format
 from nnprec.numerics.rules import KernelArithmetic, Mode, Order, Rounding, parse_order
 from nnprec.numerics.scaled import E8M0, ScaledFormat
+from nnprec.precision.cache import (
+    CACHE_KEY,
+    UNROUNDED,
+    overlaid_cache,
+    parts_of_cache,
+    spelt_cache,
+)
 from nnprec.precision.devices import device_of
 from nnprec.precision.globs import GlobIndex
 from nnprec.precision.hls import hls_name, hls_recipe, is_hls
@@ -47,12 +54,14 @@ AUTOCAST = {"autocast-float16": "float16", "autocast-bfloat16": "bfloat16"}
 
 FORMAT_KEYS = ("storage", "weights", "operands", "compute", "accumulate")
 OPERAND_KEYS = ("weights", "operands")
+# The keys whose value may be a mapping, and how a new one changes an old one.
+OVERLAYS = {"weights": overlaid, "operands": overlaid, CACHE_KEY: overlaid_cache}
 
 
 def merged(old: Keys, new: Keys) -> Keys:
     """The new keys win, but a mapping may change only a part of a scaled format."""
-    both = (key for key in OPERAND_KEYS if key in old and key in new)
-    return {**old, **new, **{key: overlaid(old[key], new[key]) for key in both}}
+    both = (key for key in OVERLAYS if key in old and key in new)
+    return {**old, **new, **{key: OVERLAYS[key](old[key], new[key]) for key in both}}
 
 
 def parse_dtype(text: str) -> str:
@@ -106,6 +115,7 @@ class Resolved:
     constants: Format | None = None  # of all but weights. None: `storage`, or `compute` for numbers
     table_step: Fraction | None = None  # in fixed point, of the functions' interpolated tables
     shifts: tuple[int, ...] = ()  # of the input's binary point, by feature
+    cache: tuple[tuple[str, Format | ScaledFormat], ...] = ()  # the parts that `kv_cache` rounds
 
     @property
     def scaled(self) -> list[ScaledFormat]:
@@ -144,6 +154,8 @@ class Resolved:
             unusual["shifts"] = ", ".join(map(str, self.shifts))
         if self.table_step:
             unusual["table_step"] = str(self.table_step)
+        if self.cache:
+            unusual[CACHE_KEY] = spelt_cache({part: format.name for part, format in self.cache})
         if device := device_of(self.device):
             unusual["device"] = device.name
         if self.scaled:
@@ -208,7 +220,7 @@ class Precision:
         return GlobIndex(self.layers)
 
     def keys_for(self, layer: str, module: str = "") -> Keys:
-        """A rule's own dtype replaces the formats set for all."""
+        """A rule's own dtype replaces the formats set for all, but not the cache's."""
         rule = self.rule_for(layer, module)
         own = {} if rule is None else self.layers[rule]
         shared = {
@@ -279,4 +291,14 @@ def resolve(keys: Keys, declared: Format | None = None) -> Resolved:
         constants=parse_format(named("constants", storage)) if "constants" in keys else None,
         table_step=Fraction(keys["table_step"]) if storage.fixed and "table_step" in keys else None,
         shifts=tuple(map(int, keys["shifts"].split(","))) if "shifts" in keys else (),
+        cache=(*cache_formats(keys).items(),),
     )
+
+
+def cache_formats(keys: Keys) -> dict[str, Format | ScaledFormat]:
+    """For each part that is rounded."""
+    return {
+        part: operand_format(name, CACHE_KEY, keys.get("scale_rounding"))
+        for part, name in parts_of_cache(keys.get(CACHE_KEY, UNROUNDED)).items()
+        if name != UNROUNDED
+    }

@@ -101,12 +101,14 @@ def parse_group(text: str) -> Group:
 def operand_format(
     name: str, key: str = "weights", scale_rounding: ScaleRounding | None = None
 ) -> Format | ScaledFormat:
-    """What a name means under the key `weights` or `operands`."""
+    """What a name means under the key `weights`, `operands` or `kv_cache`."""
     fields = fields_of(name)
     like = fields.get("like", canonical(name))
     if like in SCALED_FORMATS:
         format = SCALED_FORMATS[like]
-        if key == "operands":
+        if key == "kv_cache" and format.group == ROW:  # each token has its own scale
+            format = replace(format, static=False)
+        elif key != "weights":
             format = replace(format, group=OPERAND_GROUPS.get(like, format.group))
     elif not fields:
         return parse_format(name)

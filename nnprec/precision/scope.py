@@ -1,8 +1,10 @@
 """Where scaled formats apply: as in serving, to products with weights, and not to the head."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from nnprec.errors import UserError, listed
+from nnprec.graph.cache import caches
 from nnprec.graph.nodes import Graph, Layer, Role
 from nnprec.graph.passes import trained
 from nnprec.graph.products import head_layers, heads, weightless_products
@@ -19,6 +21,9 @@ from nnprec.precision.training import (
 
 def scoped(graph: Graph, precision: Precision, layers: list[Resolved]) -> list[Resolved]:
     """Each layer's keys, from those that it was given."""
+    if any(x.cache for x in layers):
+        cached = {cast.owner for cast in caches(graph)}
+        layers = [x if i in cached else replace(x, cache=()) for i, x in enumerate(layers)]
     if not any(x.scaled for x in layers):
         return layers
     layers, spared = [*layers], head_layers(graph)
@@ -36,7 +41,7 @@ def scoped(graph: Graph, precision: Precision, layers: list[Resolved]) -> list[R
 
 def keys_by_node(graph: Graph, layers: Sequence[Resolved]) -> list[Resolved]:
     """Its layer's. One layer may hold both kinds of product, as an attention layer does."""
-    keys = [layers[node.layer] for node in graph.nodes]
+    keys = [layers[node.owner] for node in graph.nodes]
     if any(x.scaled for x in layers):
         for index in weightless_products(graph):
             if not keys[index].attention:

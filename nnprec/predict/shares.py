@@ -37,6 +37,7 @@ _BY_ROLE: dict[Role, Source] = {
     Role.CONSTANT: "compute",
     Role.RESULT: "result",
     Role.CODES: "codes",
+    Role.CACHE: "cache",
     Role.MODE: "compute",
 }
 
@@ -216,7 +217,7 @@ def shares(
     merged: dict[tuple[str, Source], float] = defaultdict(float)
     for index, part in parts.items():
         node = graph.nodes[index]
-        layer = graph.layers[node.layer]
+        layer = graph.layers[node.owner]
         merged[layer.part_of or layer.name, _source_of(node)] += part
     ranked = sorted(merged.items(), key=lambda item: -item[1])
     return [

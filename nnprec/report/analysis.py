@@ -166,6 +166,8 @@ def _summary(report: Report, run: Run) -> str:
         parts.append(f"one rounding leaves {run.format_digits:.2f} digits")
     weights = f", {size(run.weight_bytes)} of it weights" if run.weight_bytes else ""
     parts.append(size(run.bytes) + weights)
+    if run.cache_bytes:
+        parts.append(f"{size(round(run.cache_bytes))} of cache a token")
     if rounds_nothing(run):
         parts = ["no rounding but what is set" if run.qualifier else "no rounding"]
     agreement = least_agreement(run)
@@ -223,6 +225,7 @@ def _layer_records(run: Run, failures: Mapping[str, Sequence[str]], is_step: boo
             **_vector_figures(output),
             "mean_error": layer.mean_error,
             "logprob_error": output.logprob_error if output else None,
+            **({"cache_bytes": run.cache_bytes} if run.cache_bytes else {}),
             **(_in_range(layer, output) if run.worst_case else {}),
             **(_in_step(layer, output) if is_step else {}),
         }

@@ -40,6 +40,7 @@ _SOURCES = {
     "accumulate": ("{}'s accumulator", "the accumulators"),
     "result": ("rounding {}'s result", "rounding layers' results"),
     "codes": ("quantising activations at {}", "quantising the activations"),
+    "cache": ("rounding {}'s cache", "rounding the cache"),
 }
 
 

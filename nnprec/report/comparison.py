@@ -274,6 +274,9 @@ def _output_columns(
             columns["agreement"] = Column("agree", cells, minor=True)
         columns["weight_bytes"] = Column("weights", weights, optional=True)
         columns["bytes"] = Column("bytes", total)
+    if any(run.cache_bytes for run in runs):
+        cells = [Cell(size(round(x.cache_bytes)) if x.cache_bytes else MISSING) for x in runs]
+        columns["cache_bytes"] = Column("cache/token", cells)
     return columns
 
 

@@ -36,6 +36,7 @@ from nnprec.report.presentable import JunitSuite, Record
 from nnprec.results import (
     NOT_IN_JSON,
     FanInRule,
+    Finding,
     InputOrigin,
     Limit,
     ReferenceCheck,
@@ -332,7 +333,7 @@ def _notices(points: Sequence[VariedRun], everything: bool) -> Iterator[Notice]:
         for point in points:
             yield from (_notice(point, each) for each in fold([point.run], everything))
         return
-    causes = [(x, cause) for x in points if (cause := root_cause(x.run))]
+    causes = [(x, cause) for x in points if (cause := root_cause(x.run) or _outliers(x.run))]
     kinds = grouped(causes, lambda x: (x[0].run.dtype, trouble_in(x[0].run, x[1])))
     for (point, cause), *others in kinds.values():
         first = _notice(point, Fold(point.run, [cause]))
@@ -340,6 +341,12 @@ def _notices(points: Sequence[VariedRun], everything: bool) -> Iterator[Notice]:
             likewise = f"Likewise at {_named([x.run.varied for x, _ in others], _VALUES)}."
             first = replace(first, lines=[first.lines[0], likewise, *first.lines[1:]])
         yield first
+
+
+def _outliers(run: Run) -> Finding | None:
+    """They say why one format of the cache does worse than its bits would suggest."""
+    warnings = (finding for finding in run.findings if finding.severity == "warning")
+    return next((finding for finding in warnings if finding.code == "outlier_channels"), None)
 
 
 def _assumptions_by_value(reports: Sequence[Report], everything: bool) -> Document:

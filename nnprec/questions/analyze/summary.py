@@ -9,7 +9,7 @@ from typing import get_args
 import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
-from nnprec.engine.cost import total_bytes
+from nnprec.engine.cost import cache_bytes, total_bytes
 from nnprec.engine.model import is_one_probability
 from nnprec.graph.flow import downstream
 from nnprec.harm import is_broken, is_judged
@@ -83,6 +83,7 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         ordinary_digits=min(figures.ordinary_digits, *left_by_input[count:].tolist()),
         bytes=total_bytes(reference.program, table.layers),
         weight_bytes=total_bytes(reference.program, table.layers, results=False),
+        cache_bytes=cache_bytes(table.graph, table.layers),
         layers=results[:count],
         output=worst_of(outputs),
         outputs=outputs,
