@@ -137,7 +137,7 @@ def _weights(report: TrainingReport, run: TrainingRun) -> Iterator[str]:
     if most:
         yield f"Updates mostly round away in {most}, whose weights will hardly train."
     if some:
-        yield f"A tenth or more of the updates rounds away in {some}."
+        yield f"A tenth or more of the updates will round away in {some}."
     if not (most or some):
         yield "The updates are large enough to change their weights."
     if where := _harmed(run, "weight_decay"):

@@ -22,6 +22,7 @@ from nnprec.questions.train import remedies
 from nnprec.questions.train.loop import TakenStep
 from nnprec.questions.train.non_finite import FirstNonFinite, born_in_float64
 from nnprec.questions.train.objective import Objective
+from nnprec.questions.train.optimizers import settled_step
 from nnprec.questions.train.problem import TrainingProblem
 from nnprec.questions.train.remedies import Cure
 from nnprec.questions.train.results import TrainingOutcome, TrainingPart
@@ -400,26 +401,37 @@ class TrainingDiagnosis:
 
         What float32 loses is too small to add up to anything, unless the whole model loses it.
         """
-        parameters, layer_of = self.run_stats.parameters, self._problem.layer_of
+        parameters = self.run_stats.parameters
         stalled = sum(parameters.values(), LayerStats()).lost_distance.value >= _MOST
-        ranked = sorted(parameters, key=lambda name: parameters[name].lost_distance.value)
-        worst = {layer_of[name]: name for name in ranked}
-        for layer in self.run_stats.layers:
-            name = worst[layer]
-            stats, format = parameters[name], self._master(name)
-            harmless = self._is_unbiased(name) or (format.holds(FLOAT32) and not stalled)
-            if harmless or not (severity := _by_share(stats.lost_distance.value)):
-                continue
+        found: dict[str, Trouble] = {}
+        for name in sorted(parameters, key=lambda name: parameters[name].lost_distance.value):
+            harmless = self._is_unbiased(name) or (
+                self._master(name).holds(FLOAT32) and not stalled
+            )
+            if not harmless and (trouble := self._lost_updates_of(name, parameters[name])):
+                found[trouble.layer] = trouble
+        yield from (found[layer] for layer in self.run_stats.layers if layer in found)
+
+    def _lost_updates_of(self, name: str, stats: LayerStats) -> Trouble | None:
+        format, size = self._master(name), number(float(np.abs(self.last.weights[name]).mean()))
+        if severity := _by_share(stats.lost_distance.value):
             update = stats.lost_distance.whole / stats.lost.whole
-            size = float(np.abs(self.last.weights[name]).mean())
             message = (
                 f"{_percent(stats.lost.value)} of the updates of {name} are too small to change a "
-                f"{format.name} weight: they average {update:.1e}, "
-                f"and its weights {number(size)}, of which {_percent(stats.still.value)} "
+                f"{format.name} weight: they average {update:.1e}, and its weights {size}, "
+                f"of which {_percent(stats.still.value)} "
                 f"never moved in {counted(self.last.number, 'step')}"
             )
-            cures = [remedies.wider_master(_WIDER_WEIGHTS, format)]
-            yield Trouble("lost_updates", "update", severity, layer, message, cures)
+        elif stats.lost_later.value >= _MOST:
+            later = settled_step(self._problem.train.optimizer.of(name))
+            message = (
+                f"{name} moves now. But as its batches come to disagree, Adam's steps shorten to "
+                f"about {later:.1e}. Most of those cannot change {format.name} weights of {size}"
+            )
+        else:
+            return None
+        layer, cure = self._problem.layer_of[name], remedies.wider_master(_WIDER_WEIGHTS, format)
+        return Trouble("lost_updates", "update", severity or "warning", layer, message, [cure])
 
     def _lost_decay(self) -> Iterator[Trouble]:
         """It goes by how much a long run should shrink the weights: a tenth is an error."""

@@ -219,6 +219,11 @@ class _Adam(Optimizer):
         return settings.rate / first, math.sqrt(second)
 
 
+def settled_step(adam: OptimizerConfig) -> float:
+    """The RMS of Adam's steps once the gradient is mostly noise, which its mean averages down."""
+    return adam.rate * math.sqrt((1 - adam.betas[0]) / (1 + adam.betas[0]))
+
+
 class _ConjugateGradient(Optimizer):
     """Polak and Ribière's: u = gradient + gamma u, then w = w - length u. Its state is u.
 

@@ -22,6 +22,7 @@ from nnprec.questions.train.gradients import mean_gradient, summed
 from nnprec.questions.train.loop import TakenStep, batches_by_step, first_weights
 from nnprec.questions.train.non_finite import FirstNonFinite, first_non_finite
 from nnprec.questions.train.objective import Objective, rounded
+from nnprec.questions.train.optimizers import settled_step
 from nnprec.questions.train.problem import Params, TrainingBatch
 from nnprec.reference.arithmetic import FLOAT64
 
@@ -81,6 +82,7 @@ class LayerStats:
     underflow: _Share = _Share()
     lost: _Share = _Share()  # updates that leave a weight as it was
     lost_distance: _Share = _Share()  # the same, weighted by their size
+    lost_later: _Share = _Share()  # of the distance, once Adam's steps have shortened
     lost_decay: _Share = _Share()  # weighted by the weights' size
     still: _Share = _Share()  # weights that no step changed
     vanished_squares: _Share = _Share()  # in Adam's second moment
@@ -279,6 +281,17 @@ class TrainingStats:
             stats.zero_denominators = int(np.count_nonzero(empty & ~np.isfinite(fall)))
             if stats.vanished_squares.part:  # with its square, no step is much over the rate
                 stats.overlong = _Share.of(distance[empty & (distance > settings.rate)], distance)
+            if self.problem.is_module and not self.objective.master[name].format.holds(FLOAT32):
+                stats.lost_later = self._lost_later(step, name, stats.lost.whole)
+
+    def _lost_later(self, step: TakenStep, name: str, count: float) -> _Share:
+        """With these updates cut to the RMS that Adam's have in a long run."""
+        weights, fall = step.weights[name], step.update.falls[name]
+        later = settled_step(self.problem.train.optimizer.of(name)) * math.sqrt(count)
+        if later < (size := _norm([fall])):
+            fall = fall * (later / size)
+        unmoved = rounded(weights - fall, self.objective.master[name], 0) == weights
+        return _Share.of(np.abs(fall) * unmoved, np.abs(fall))
 
     # The loss scales that are safe
 

@@ -79,6 +79,26 @@ def test_a_bias_that_moves_does_not_hide_a_weight_that_does_not():
     assert (still["1.weight"], still["1.bias"]) == (1, 0)
 
 
+def test_a_weight_that_moves_only_while_adams_steps_are_long_gets_a_warning():
+    run = nnprec.train(
+        Bigram(centred=False), data=TOKENS, dtype="bfloat16", learning_rate=5e-3
+    ).runs[0]
+    [finding] = (x for x in run.findings if x.code == "lost_updates")
+    assert (finding.severity, finding.layer, "moves now" in finding.message) == (
+        "warning",
+        "norm",
+        True,
+    )
+
+    weight, draws = torch.ones(1000, dtype=torch.bfloat16), torch.Generator().manual_seed(0)
+    adam, lost = torch.optim.Adam([weight], lr=5e-3), []
+    for _ in range(100):
+        before, weight.grad = weight.clone(), torch.randn(1000, generator=draws).bfloat16()
+        adam.step()
+        lost.append(float((weight == before).float().mean()))
+    assert (lost[0], lost[-1] > 0.8) == (0, True)
+
+
 def test_a_rule_that_widens_a_module_widens_its_updates():
     options = {"dtype": "bfloat16", "set": "layers.norm=float32"}
     assert not errors(nnprec.train(Bigram(centred=False), data=TOKENS, **options).runs[0])
