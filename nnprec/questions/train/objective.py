@@ -10,11 +10,10 @@ from nnprec.diagnose.ranges import without_floor
 from nnprec.engine.constants import Constants
 from nnprec.engine.program import Program
 from nnprec.engine.simulation import Simulation, Step
-from nnprec.errors import UserError
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.float64 import lift
-from nnprec.numerics.formats import FLOAT32, INT32, parse_format
+from nnprec.numerics.formats import FLOAT32, parse_format
 from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.keys import Precision
@@ -55,9 +54,6 @@ class Objective:
         self.storage = {name: keys.storing(keys.storage) for name, keys in self.keys.items()}
         self.master = self.roundings(problem.train.master_weights)
         self.sums = self.roundings(problem.train.gradient_dtype)  # of gradients, over batches
-        if precision and any(keys.dot_accumulate == INT32 for keys in layers):
-            cause = f"{precision.dtype} cannot be trained with exact integer sums"
-            raise UserError(cause, hint="--set accumulate=float32 trains on its rounded operands")
         self.float64: Objective = Objective(problem) if precision else self
         self._simulations: dict[int, Simulation] = {}
 
