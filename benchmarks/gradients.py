@@ -88,21 +88,20 @@ def recipe_score(case: Case, recipe: str, seed: int) -> Score:
     return Score.of(run, theirs, steps.true_gradients(case, seed))
 
 
-def _cell(score: Score | None) -> str:
+def _cell(score: Score | None, predicted: bool) -> str:
     if score is None:
         return "PyTorch cannot run it"
-    figures = (
-        f"{np.median(score.theirs):.2f}: {score.median_gap:.3f}, {score.within:.0%}, "
-        f"{score.median_predicted_gap:.3f}"
-    )
-    return f"**{figures}**" if score.misses() else figures
+    figures = f"{np.median(score.theirs):.2f}: {score.median_gap:.3f}, {score.within:.0%}"
+    figures += f", {score.median_predicted_gap:.3f}" if predicted else ""
+    return f"**{figures}**" if score.misses(predicted) else figures
 
 
-def _row(label: str, columns: dict[str, list[Score]]) -> list[str]:
+def _row(label: str, columns: dict[str, list[Score]], predicted: bool = True) -> list[str]:
     """Prints it, and returns its misses."""
     joined = {name: Score.joined(own) for name, own in columns.items() if own}
-    print(f"| {label} | {' | '.join(_cell(joined.get(name)) for name in columns)} |", flush=True)
-    return [f"{label}, {name}: {x}" for name, score in joined.items() for x in score.misses()]
+    cells = (_cell(joined.get(name), predicted) for name in columns)
+    print(f"| {label} | {' | '.join(cells)} |", flush=True)
+    return [f"{label}, {name}: {x}" for name, own in joined.items() for x in own.misses(predicted)]
 
 
 def main() -> int:
@@ -119,7 +118,8 @@ def main() -> int:
         for recipe, (_, names) in RECIPES.items():
             for name in options.names or names:
                 each = [recipe_score(steps.built(models[name], i), recipe, i) for i in seeds]
-                misses += _row(f"{name} in {recipe}", {recipe: each})
+                # A forward pass that keeps under a digit, as in nf4, has no prediction.
+                misses += _row(f"{name} in {recipe}", {recipe: each}, predicted=False)
     else:
         print(f"| Model | {' | '.join(DTYPES)} |")
         for name in options.names or steps.MODELS:

@@ -256,12 +256,12 @@ class Score(NamedTuple):
         gaps = abs(np.subtract(self.predicted, self.simulated))
         return np.median(np.where(np.isnan(gaps), np.inf, gaps))
 
-    def misses(self) -> list[str]:
+    def misses(self, predicted: bool = True) -> list[str]:
         goals = {
             f"the median gap is {self.median_gap:.2f}": self.median_gap <= 0.1,
             f"only {self.within:.0%} are within 0.3": self.within >= 0.95,
             f"the prediction's median gap is {self.median_predicted_gap:.2f}": (
-                self.median_predicted_gap <= 0.1
+                self.median_predicted_gap <= 0.1 or not predicted
             ),
         }
         return [*(miss for miss, is_met in goals.items() if not is_met), *self.alarms]
