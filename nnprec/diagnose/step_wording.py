@@ -163,7 +163,7 @@ def _digits(cause: Cause, harmed: Sequence[OutputResult], batches: int) -> str:
     bias = ""
     if is_biased(worst, error, cause.hazard.is_noise):
         bias = f"It {'vanishes' if _vanishes(worst) else 'is biased'}: {_bias(worst)}."
-    also = f"{counted(others, 'more gradient')} {'are' if others > 1 else 'is'} harmed."
+    also = f"Likewise for {counted(others, 'more gradient')}."
     return sentences(f"{kept}.", bias, also if others else "")
 
 

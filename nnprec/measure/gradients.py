@@ -35,7 +35,8 @@ class GradientStats:
         size = float(np.hypot.reduce(truth.norms))
         order = memory_order(truth.reference, 0)
         true, found = (x.real.transpose(order) for x in (truth.reference, value))
-        counts = _compared(flat(true), flat(found, found.dtype), 1 / size if size else 0.0)
+        held = np.float64 if found.dtype == np.float64 else np.float32  # a real run's has 16 bits
+        counts = _compared(flat(true), flat(found, held), 1 / size if size else 0.0)
         return cls(size, *counts)
 
     def __add__(self, other: "GradientStats") -> "GradientStats":

@@ -78,9 +78,14 @@ def softmax(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:
 
 
 def softmax_or_zeros(scores: Tensor) -> Tensor:
-    """A query that may see no key gets zeros."""
-    blind = scores.max().apply("equal", scores.builder.literal(-math.inf))
-    return blind.select(0.0, softmax(blind.select(0.0, scores)))
+    """A query that may see no key gets zeros.
+
+    One maximum serves both the test and the shift, so masked scores lead only to the exponential.
+    """
+    largest = scores.max()
+    blind = largest.apply("equal", scores.builder.literal(-math.inf))
+    powers = (scores - blind.select(0.0, largest)).apply("exp")
+    return scores.builder.mark(powers / blind.select(1.0, powers.sum()), Trait.PROBABILITY)
 
 
 def log_softmax(x: Tensor, axes: Axes = -1, *, naive: bool = False) -> Tensor:
