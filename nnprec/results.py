@@ -46,6 +46,7 @@ Code = Literal[
     "feature_lost",
     "input_error",
     "conversion",
+    "coarse_weights",
     "outlier_channels",
     "cannot_run",
     "kernel_differs",
@@ -179,6 +180,41 @@ class SourceShare:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TensorFault:
+    """How a tensor departs from the original's, other than by rounding."""
+
+    kind: Literal["permuted", "transposed", "shifted", "scaled", "swapped", "not_finite", "differs"]
+    axis: Literal["rows", "columns"] | None = None  # that are permuted; a row gives one output
+    by: float | None = None  # the shift or the factor
+    other: str | None = None  # the tensor whose values it holds
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorResult:
+    """A checkpoint's tensor, beside the original's."""
+
+    name: str  # in the file
+    parameter: str  # in the module
+    type: str
+    values: int
+    bytes: int  # with its scales
+    bits: float  # for each value
+    layers: list[str]  # that use it
+    error: float  # relative, in root mean square
+    fault: TensorFault | None = None  # None if its loss is ordinary for its type
+    share: float | None = None  # of the outputs' error, which for logits is their KL divergence
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangedSetting:
+    """One in which a checkpoint differs from its original. A rotary scaling has no one value."""
+
+    name: str
+    value: float | None
+    original: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Trial:
     """A remedy that was run: the values to give `--set`, and the output digits that they gave."""
 
@@ -309,6 +345,7 @@ class Run:
     real_run: RealRun | None = None
     worst_case: WorstCase | None = None
     sources: list[SourceShare]  # largest first; none if the error cannot be attributed
+    tensors: list[TensorResult] = field(default_factory=list)  # of a checkpoint, given its original
     findings: list[Finding]  # root causes first
     remedy: BudgetRemedy | None = None  # from `check`, if the run misses and one was found
 
@@ -406,6 +443,7 @@ class Report:
     shortcuts: list[str] = field(default_factory=list)  # where the budget of effort bit
     quantised: bool = False  # the file is, so its weights count as exact
     original: str | None = None  # the name of the model that gave the reference, if another did
+    changed_settings: list[ChangedSetting] = field(default_factory=list)  # from that original's
     step: TrainingStep | None = None  # with --gradients
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck

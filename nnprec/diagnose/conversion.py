@@ -13,6 +13,7 @@ from nnprec.diagnose.intervention import Excerpt, keeping_only
 from nnprec.diagnose.ranges import peak_at
 from nnprec.diagnose.search import Search
 from nnprec.diagnose.severity import breaks, first_error, is_harmed, weighed, worst_sample_digits
+from nnprec.diagnose.tensors import checkpoint_findings
 from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.harm import SMALL, stands_out
 from nnprec.numerics.arrays import Array
@@ -32,10 +33,14 @@ def with_conversion(
     """Explains the errors that no wider format cures, and finds those that only the file causes."""
     converted = _codes(figures) or figures.reference.graph.original
     curable = any(finding.blamed for finding in findings if finding.severity == "error")
+    model = figures.reference.model
     if not (figures.errors and converted) or curable:
-        return findings
+        return [*findings, *checkpoint_findings(model, sources)]
     error = first_error(findings)
     harm = error.harm if error else _breakage(run)
+    if model.tensors:  # which were compared one by one, so no experiment is needed
+        return [*(weighed(run, x) for x in checkpoint_findings(model, sources, harm)), *findings]
+    findings = [*findings, *checkpoint_findings(model, sources)]
     if cause := _cause(figures, run, sources, harm):
         findings = _explained_by(cause, error, findings) if error else [cause, *findings]
     if harm and (mask := _quantised_mask(figures, sources)):

@@ -20,6 +20,7 @@ from nnprec.diagnose.severity import (
     severity_rank,
     weighed,
 )
+from nnprec.diagnose.tensors import checkpoint_findings
 from nnprec.harm import APART, FLOOR, is_broken
 from nnprec.precision.rules import LookUp
 from nnprec.predict.shares import shares
@@ -69,8 +70,9 @@ def diagnose_without_causes(
 ) -> tuple[list[Finding], list[SourceShare]]:
     """With no experiments, for a run that meets its budget."""
     _, notes = _checked(figures, run)
-    findings = _reported(figures, [*checks.untested_limits(figures), *notes])
-    return findings, shares(figures.reference.graph, figures.variances)
+    sources = shares(figures.reference.graph, figures.variances)
+    mistakes = checkpoint_findings(figures.reference.model, sources)
+    return _reported(figures, [*mistakes, *checks.untested_limits(figures), *notes]), sources
 
 
 def _checked(figures: RunFigures, run: Run) -> tuple[list[Finding], list[Finding]]:

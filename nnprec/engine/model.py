@@ -6,10 +6,11 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from nnprec.engine.checkpoint import Checkpoint
 from nnprec.engine.witness import Witness
 from nnprec.graph.nodes import Graph, Node, Trait
 from nnprec.numerics.arrays import Array
-from nnprec.results import Finding, Note, TrainingStep
+from nnprec.results import ChangedSetting, Finding, Note, TensorResult, TrainingStep
 
 OutputKind = Literal["values", "logits", "embedding"]
 Box = Mapping[str, tuple[Array, Array]]  # each input's lowest and highest sample
@@ -82,6 +83,9 @@ class Model:
     code_bits: int | None = None  # of a quantised file's narrowest codes
     findings: tuple[Finding, ...] = ()  # about the file itself, in whatever dtype it is run
     original: str | None = None  # the name of the model whose graph is `graph.original`
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    tensors: tuple[TensorResult, ...] = ()  # the checkpoint's, beside the original's
+    changed_settings: tuple[ChangedSetting, ...] = ()  # likewise
     features: tuple[str, ...] = ()  # the names along the only input's first axis, if it has any
     tokens: str | None = None  # the input whose next token the logits predict, if that is known
     text: Literal["given", "own"] | None = None  # if we made, and padded, the samples from text

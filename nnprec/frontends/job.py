@@ -123,6 +123,8 @@ def load_job(
         if original:
             model, its_files = load_original(model, original)
             read += its_files
+    block = _with_own_operands(block, model, str(path or "model"))
+    config = config.model_copy(update={"precision": block})
     model = replace(model, output_kinds=_output_kinds(config, output_kind, model))
     _check_globs(block.layers or {}, model)
     model = with_cache(model, block)
@@ -194,3 +196,16 @@ def _as_config(item: object) -> Config:
         name, _, kind = item.rpartition("=")
         item = {name.strip() or EVERY_OUTPUT: kind}
     return Config.model_validate(from_option("--output-kind", "output_kind", item))
+
+
+def _with_own_operands(block: PrecisionConfig, model: Model, place: str) -> PrecisionConfig:
+    """A checkpoint quantises its activations in every dtype, unless the user says otherwise."""
+    if not (own := model.checkpoint.activations) or block.operands:
+        return block
+    if not own.operands:
+        cause = f"this model also quantises its activations, to {own.words}"
+        hint = (
+            "nnprec cannot follow that; choose a format for them, as in --set operands=int8-dynamic"
+        )
+        raise UserError(cause, place=place, hint=hint)
+    return block.with_options(operands=own.operands)

@@ -41,6 +41,7 @@ from nnprec.report.phrases import (
 )
 from nnprec.report.positions import by_position
 from nnprec.report.presentable import JunitCase, JunitSuite, Presentable, Record
+from nnprec.report.tensors import tensor_table, tensor_verdict
 from nnprec.results import LayerResult, OutputResult, Report, Run
 
 _BLOCKS = 40  # rows of a large model, divided among the runs' tables
@@ -61,7 +62,7 @@ class Analysis(Presentable, Report):
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [answer(self, run) for run in self.runs]
-        document += projection_caveat(self)
+        document += [*projection_caveat(self), *tensor_verdict(self)]
         document += self._gradients(everything) if self.step else self._layers(everything)
         folds = fold(self.runs, everything)
         errors = sum(each.severity == "error" for each in folds)
@@ -91,6 +92,7 @@ class Analysis(Presentable, Report):
         limit = None if everything else max(_BLOCKS // len(self.runs), _LEAST_BLOCKS)
         for run in self.runs:
             own = outline([run], limit)
+            document += tensor_table(run, everything)
             document += [Heading(subject(self, run), _summary(self, run))]
             document.append(layer_table(self, run, own))
             if own.kinds:

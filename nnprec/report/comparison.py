@@ -64,6 +64,7 @@ from nnprec.report.phrases import (
     vector_outputs,
 )
 from nnprec.report.positions import by_position
+from nnprec.report.tensors import tensor_verdict
 from nnprec.results import NOT_IN_JSON, Health, Limit, Report, Run, Violation
 from nnprec.verdict.rules import cheapest
 
@@ -107,6 +108,7 @@ class Comparison(Analysis):
             self._answer(),
             *self._cheaper_with_remedy(),
             *projection_caveat(self),
+            *tensor_verdict(self),
             run_table(self, self._rows(), self.limits),
             *scales_by_dtype(self.runs),
             *errors_in_range(self, everything),

@@ -37,6 +37,7 @@ from nnprec.report.phrases import (
     vector_figures,
 )
 from nnprec.report.positions import by_position
+from nnprec.report.tensors import tensor_verdict
 from nnprec.results import NOT_IN_JSON, BudgetRemedy, Firmware, Limit, Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run
@@ -69,6 +70,7 @@ class Verdict(Ruling):
         document: Document = [
             self._answer(missed),
             *projection_caveat(self),
+            *tensor_verdict(self),
             *notices,
             *remedies,
             run_table(

@@ -4,6 +4,9 @@ The simulation runs the converted graph as it is. `matching` finds the layer res
 original computes too, and each gets a *twin*: a step after it, at which the reference takes the
 original's value. So the outputs are always held against the original's, however the inner layers
 match, and whatever the converter changed since the last twin is that step's own, known error.
+
+A checkpoint runs its original's own code. So its results are paired by `parameters`, and
+`checkpoints` also compares each of its tensors.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,24 +14,34 @@ from dataclasses import replace
 
 from nnprec.engine.model import Model
 from nnprec.errors import quoted
+from nnprec.frontends.original.checkpoints import changed_settings, compared_tensors
 from nnprec.frontends.original.matching import match
-from nnprec.frontends.original.ports import with_same_inputs
+from nnprec.frontends.original.parameters import twins_by_module
+from nnprec.frontends.original.ports import paired_outputs, with_same_inputs
 from nnprec.graph.nodes import Graph, Layer, Node, Role, Trait
 from nnprec.results import Source
 
 
 def with_original(model: Model, original: Model) -> Model:
-    graph = replace(model.graph, original=with_same_inputs(model.graph, original.graph))
-    graph = _with_twins(graph, match(replace(model, graph=graph)))
+    compared = compared_tensors(model, original)
+    theirs = with_same_inputs(model.graph, compared.original)
+    graph = replace(model.graph, original=theirs)
+    if compared.tensors:
+        twins = twins_by_module(graph, theirs) | paired_outputs(graph, theirs)
+    else:
+        twins = match(replace(model, graph=graph))
+    graph = _with_twins(graph, twins)
     # What the original's front end knows of an output, such as that it holds logits, still holds.
     kinds = {name: x for name, x in original.output_kinds.items() if name in graph.outputs}
     return replace(
         model,
         graph=graph,
-        assumptions=(*model.assumptions, *_notes(graph, original)),
+        assumptions=(*model.assumptions, *_notes(graph, original), *compared.notes),
         output_kinds={**kinds, **model.output_kinds},
         quantised=False,
         original=original.name,
+        tensors=(*compared.tensors,),
+        changed_settings=(*changed_settings(model, original),),
         parts=(model, original),
     )
 

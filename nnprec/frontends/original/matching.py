@@ -71,6 +71,14 @@ def _both_sketches(model: Model) -> tuple[dict[int, Array], dict[int, Array]]:
     return own, theirs
 
 
+def output_sketch(model: Model) -> Array:
+    """Of all the outputs, on the first evaluation."""
+    graph = model.graph
+    outputs = _results(graph) & {*graph.outputs.values()}
+    found = _sketches(Program(graph), model.feed(range(1)), outputs, graph.rows)
+    return np.concatenate([*found.values()])
+
+
 def _results(graph: Graph) -> set[int]:
     nodes = (graph.nodes[index] for layer in graph.layers for index in layer.results)
     return {node.index for node in nodes if node.size and not node.constant}

@@ -16,7 +16,7 @@ from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array, squeezed
 from nnprec.reference.arithmetic import FLOAT64
 
-_SAME_CONSTANT = 2.0**-8  # as bfloat16 would round it
+SAME_CONSTANT = 2.0**-8  # as bfloat16 would round it
 
 
 def unrelated(cause: str, also: str = "") -> UserError:
@@ -112,4 +112,4 @@ def _fits(graph: Graph, index: int, original: Graph, twin: int) -> bool:
         laid_alike = own == theirs or len(own) != len(theirs)
         return laid_alike and sample_size(graph, index) == sample_size(original, twin)
     a, b = constant_values(graph, index), constant_values(original, twin)
-    return a.size == b.size and np.allclose(a, b, rtol=_SAME_CONSTANT, atol=0)
+    return a.size == b.size and np.allclose(a, b, rtol=SAME_CONSTANT, atol=0)

@@ -25,6 +25,8 @@ from nnprec.engine.model import Model
 from nnprec.errors import UserError, nearest, quoted
 from nnprec.files import reading
 from nnprec.frontends.shared.needs import Modes, Needs
+from nnprec.frontends.torch.huggingface.dequantising import dequantised
+from nnprec.frontends.torch.huggingface.stored import checkpoint_of
 from nnprec.frontends.torch.model.autocast import noting_regions
 from nnprec.frontends.torch.model.user_model import TURN, TorchModel, failure, input_types
 from nnprec.frontends.torch.tracing import traced_model
@@ -43,6 +45,8 @@ def load_torch(
     """The model, and the files that it was read from."""
     with TURN:  # another thread may have borrowed the same module
         model, files, notes = load_module(source, seed)
+        model = dequantised(model)
+        checkpoint = checkpoint_of(model.function)
         traced = partial(traced_model, seed=seed, modes=modes, needs=needs, train=train)
         if needs.step and isinstance(source, HubName):
             model.modules[""].train()
@@ -62,6 +66,8 @@ def load_torch(
             found = traced(model, types, input)
     if unused:
         notes.append(f"The model has no argument for {quoted(unused)}.")
+    bits = checkpoint.code_bits
+    found = replace(found, checkpoint=checkpoint, quantised=bits is not None, code_bits=bits)
     return replace(found, assumptions=(*found.assumptions, *notes)), files
 
 

@@ -183,6 +183,7 @@ class CheckedMeasurement:
             shortcuts=self.reference.shortcuts.phrases(),
             quantised=model.quantised,
             original=model.original,
+            changed_settings=[*model.changed_settings],
             step=model.step,
             fan_in_rule=fan_in_rule(self.reference.program),
             reference=self.digits.check,

@@ -9,6 +9,8 @@ from typing import get_args
 import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
+from nnprec.diagnose.tensors import with_tensor_shares
+from nnprec.engine.checkpoint import Checkpoint
 from nnprec.engine.cost import cache_bytes, total_bytes
 from nnprec.engine.model import is_one_probability
 from nnprec.graph.flow import downstream
@@ -89,9 +91,18 @@ def summarize(figures: RunFigures, caps: Array) -> Run:
         outputs=outputs,
         integer_outputs=_integer_outputs(reference, errors) if errors else [],
         sources=[],
+        tensors=[*reference.model.tensors],
         findings=[],
     )
-    return with_input_figures(figures, run, caps)
+    return with_input_figures(figures, _with_stored_bytes(reference.model.checkpoint, run), caps)
+
+
+def _with_stored_bytes(checkpoint: Checkpoint, run: Run) -> Run:
+    """Quantised weights stay as they are stored, whatever the dtype of the results."""
+    if checkpoint.code_bits is None:
+        return run
+    stored = sum(tensor.bytes for tensor in checkpoint.tensors.values())
+    return replace(run, bytes=run.bytes - run.weight_bytes + stored, weight_bytes=stored)
 
 
 def kept_digits(layer: LayerResult) -> float:
@@ -111,6 +122,7 @@ def with_shares(figures: RunFigures, run: Run, sources: list[SourceShare]) -> Ru
     outputs = [replace(output, error_share=float(by_layer[output.name])) for output in run.outputs]
     output = worst_of(outputs)
     limit = run.input_limit and with_share(run.input_limit, figures.simulation.table, sources)
+    run = replace(run, tensors=with_tensor_shares(figures.reference.model, sources))
     return replace(
         run, layers=layers, outputs=outputs, output=output, sources=sources, input_limit=limit
     )

@@ -192,7 +192,7 @@ def test_weights_keep_their_values_whatever_the_configuration_says(folder):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, "is quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "is quantised by 'hqq'"),
         ({"architectures": ["Novel"]}, "no model class 'Novel'"),
         ({"architectures": ["Novel"], "auto_map": {"AutoModel": "own.Novel"}}, "never runs"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "own.Novel"}}, "never runs"),

@@ -14,6 +14,7 @@ import gguf
 import numpy as np
 from transformers.integrations.gguf import read_gguf_metadata
 
+from nnprec.engine.checkpoint import Grid
 from nnprec.errors import UserError
 from nnprec.files import reading
 from nnprec.numerics.arrays import Array
@@ -37,7 +38,16 @@ class GgufTensor:
 
     @property
     def is_quantised(self) -> bool:
-        return self.type not in ("F32", "F16", "BF16")
+        return self.grid is not None
+
+    @property
+    def grid(self) -> Grid | None:
+        """The first digit in a type's name is the bits of its codes, but TQ's are ternary."""
+        block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
+        if block == 1:
+            return None
+        bits = int(next(filter(str.isdigit, self.type)))
+        return Grid(3 if self.type.startswith("TQ") else 2**bits, block)
 
     def values(self) -> Array:
         """Dequantised to float32, in the file's layout."""

@@ -13,9 +13,11 @@ from tokenizers import pre_tokenizers
 from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
 from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 
+from nnprec.engine.checkpoint import StoredTensor
 from nnprec.errors import UserError, listed
 from nnprec.frontends.torch.huggingface.gguf_file import GgufFile
-from nnprec.frontends.torch.huggingface.gguf_settings import configuration
+from nnprec.frontends.torch.huggingface.gguf_settings import configuration, setting_names
+from nnprec.frontends.torch.huggingface.stored import note_storage, transposed_weights
 from nnprec.numerics.arrays import Array
 
 _ROTARY_FACTORS = "rope_freqs.weight"  # Llama 3 divides each rotary frequency by one
@@ -82,6 +84,13 @@ class GgufModel:
         )
         if factors := self.file.tensors.get(_ROTARY_FACTORS):
             module.model.rotary_emb.inv_freq /= torch.from_numpy(factors.values())
+        transposed = transposed_weights(module)
+        stored = {
+            name: StoredTensor(x.name, x.type, x.bytes, x.grid, name in transposed)
+            for tensor, name in self.parameters.items()
+            for x in [self.file.tensors[tensor]]
+        }
+        note_storage(module, stored, names=setting_names(self.file))
         return module
 
     def _check_shape(self, name: str, wanted: tuple[int, ...]) -> None:

@@ -125,6 +125,27 @@ _ARCHITECTURES: Mapping[str, Callable[[_Settings], _Keys]] = {
 }
 
 
+# The file's names for those that may differ from an original's.
+_NAMES = {
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "layer_norm_epsilon": "attention.layer_norm_epsilon",
+    "n_head": "attention.head_count",
+    "num_attention_heads": "attention.head_count",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_scaling": "rope.scaling",
+    "rope_theta": "rope.freq_base",
+    "full_attention/rope_scaling": "rope.scaling",
+    "full_attention/rope_theta": "rope.freq_base",
+    "sliding_attention/rope_theta": "rope.freq_base_swa",
+    "sliding_window": "attention.sliding_window",
+}
+
+
+def setting_names(file: GgufFile) -> dict[str, str]:
+    return {key: f"{file.architecture}.{name}" for key, name in _NAMES.items()}
+
+
 def configuration(file: GgufFile) -> Any:
     place = str(file.parts[0])
     if file.architecture not in _ARCHITECTURES:

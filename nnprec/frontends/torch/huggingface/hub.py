@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from transformers.modeling_utils import load_state_dict
 
 from nnprec.config.file import HubName
 from nnprec.errors import UserError, listed, require
+from nnprec.frontends.torch.huggingface.dequantising import RECIPE_HINT
 from nnprec.frontends.torch.huggingface.repository import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -22,13 +24,21 @@ from nnprec.frontends.torch.huggingface.repository import (
     read_json,
 )
 from nnprec.frontends.torch.huggingface.sentences import encoder_and_head
+from nnprec.frontends.torch.huggingface.stored import note_storage, transposed_weights
 from nnprec.frontends.torch.model.borrowing import quiet
 from nnprec.frontends.torch.model.user_model import TorchModel
 
 _TOKENS_HINT = "give its tokens with --data, as `input_ids`"
 _SOURCES = "nnprec_sources"  # a module's attribute, since `name_or_path` names only a base model
 _GGUF_PARTS = "nnprec_gguf_parts"  # an attribute too
-QUANTISED = "nnprec_quantised"
+# The methods of quantisation that are read, with the package that each needs.
+_METHODS = {
+    "awq": "compressed_tensors",
+    "bitsandbytes": "bitsandbytes",
+    "compressed-tensors": "compressed_tensors",
+    "gptq": "compressed_tensors",
+    "torchao": "torchao",
+}
 # In the order in which transformers looks for them.
 _WEIGHTS = (
     "model.safetensors",
@@ -77,8 +87,14 @@ def load_hub(source: HubName, seed: int) -> tuple[TorchModel, list[str]]:
         def load(dtype: Any) -> tuple[Any, Any]:
             return _pretrained(kind, own.name, config, dtype, seed, adapter is not None)
 
-        module, found = load("auto")
-        if wider := _type_that_holds(stored, module):
+        quantisation = getattr(config, "quantization_config", None) or {}
+        if quantisation.get("quant_method") in ("gptq", "awq") and adapter is None:
+            module, found = _unpacked(kind, base, config, place)
+        else:
+            module, found = load("auto")
+        if quantisation:
+            _refuse_misfit(found, place)
+        elif wider := _type_that_holds(stored, module):
             del module
             module, found = load(wider)
         notes = _fit_of_weights(module, found, adapter is not None, place) + _other_class(module)
@@ -101,7 +117,6 @@ def load_gguf(path: Path) -> TorchModel:
         model = GgufModel.opened(path)
         module = model.module()
     setattr(module, _GGUF_PARTS, model.file.parts)
-    setattr(module, QUANTISED, any(x.is_quantised for x in model.file.tensors.values()))
     types = cache(partial(_loaded_types, module))
     return TorchModel(module, model.file.name, str(path), loaded_types=types)
 
@@ -136,11 +151,22 @@ def _sources(module: Any) -> Sequence[Repository]:
     return getattr(module, _SOURCES, [Repository(module.name_or_path)])
 
 
-def refuse_quantised(config: Mapping[str, Any], place: str) -> None:
+def _check_quantisation(config: Mapping[str, Any], place: str) -> None:
+    """Before transformers sees it, which may fetch a kernel for a method, or pass over one."""
     parts = (config, *(part for part in config.values() if isinstance(part, Mapping)))
-    if any(part.get("quantization_config") or part.get("quantization") for part in parts):
-        hint = "name the model that it was made from, with a recipe such as --dtype int8"
-        raise UserError("this checkpoint is quantised", place=place, hint=hint)
+    if not any(part.get("quantization_config") or part.get("quantization") for part in parts):
+        return
+    keys = config.get("quantization_config") or {}
+    if (method := keys.get("quant_method")) not in _METHODS:
+        by = f"'{method}'" if method else "a method"
+        cause = f"this checkpoint is quantised by {by}, which nnprec does not read"
+        raise UserError(
+            cause, place=place, hint=f"it reads {listed([*_METHODS])}; or {RECIPE_HINT}"
+        )
+    if keys.get("transform_config") or keys.get("kv_cache_scheme"):
+        what = "rotates its values" if keys.get("transform_config") else "has scales for its cache"
+        raise UserError(f"this checkpoint {what}, which nnprec does not follow", place=place)
+    require("quantised", f"reading {method} checkpoints", place, _METHODS[method])
 
 
 @contextmanager
@@ -184,7 +210,7 @@ def _config(source: Repository, place: str) -> Any:
         hint = "it should be one that `save_pretrained` wrote"
         raise UserError(f"the folder has no {CONFIG}, and so no model", place=place, hint=hint)
     written, _ = transformers.PreTrainedConfig.get_config_dict(file.parent)
-    refuse_quantised(written, place)
+    _check_quantisation(written, place)
     if written.get("model_type") == "timm_wrapper":
         require("timm", "reading timm models", place)
     if written.get("auto_map") and not all(map(_named_class, written.get("architectures") or ())):
@@ -192,7 +218,8 @@ def _config(source: Repository, place: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
     if config.model_type == "timm_wrapper" and config.model_args:
         config.model_args.pop("num_classes", None)  # transformers would pass it a second time
-    config.dtype = None  # so that the weights keep their file's type, and are only mapped
+    if not written.get("quantization_config"):  # whose codes have no type to keep
+        config.dtype = None  # so that the weights keep their file's type, and are only mapped
     config.return_dict, config.output_hidden_states, config.output_attentions = True, False, False
     return config
 
@@ -234,15 +261,54 @@ def _pretrained(
     return module, found
 
 
-def _stored_tensors(source: Repository, names: Sequence[str]) -> dict[str, Any]:
-    """Their shapes and types, with no value read. transformers would take a file that the Hub
+def _unpacked(kind: Any, source: Repository, config: Any, place: str) -> tuple[Any, Any]:
+    """As `_pretrained`, for GPTQ and AWQ. The module has the dequantised weights."""
+    from nnprec.frontends.torch.huggingface.packed import unpacked
+
+    keys = config.quantization_config
+    del config.quantization_config
+    state, tensors = unpacked(_stored_tensors(source, _WEIGHTS, "cpu"), keys)
+    with torch.device("meta"):
+        empty = (getattr(kind, "from_config", None) or kind._from_config)(config)
+    if stray := sorted(tensors.keys() - empty.state_dict().keys()):
+        cause = f"a {type(empty).__name__} has no dense layer for {listed(stray, 1)}"
+        raise UserError(cause, place=place)
+    for name in tensors.keys() & transposed_weights(empty):
+        state[name], tensors[name] = state[name].T, replace(tensors[name], transposed=True)
+    module, found = type(empty).from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=config.dtype or torch.float16,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **_NO_REMOTE_CODE,
+    )
+    module.name_or_path = source.name
+    note_storage(module, tensors)
+    # AutoGPTQ saves a bias of zeros for a layer that has none.
+    used = (x for x in found["unexpected_keys"] if x not in state or state[x].any())
+    return module, {**found, "unexpected_keys": [*used]}
+
+
+def _refuse_misfit(found: Mapping[str, Any], place: str) -> None:
+    """A scale that is passed over, or is drawn, would be taken for the checkpoint's own loss."""
+    if stray := sorted(found["missing_keys"]):
+        raise UserError(f"this quantised checkpoint lacks {listed(stray, 3)}", place=place)
+    if stray := sorted(found["unexpected_keys"]):
+        cause = f"nnprec cannot tell how this quantised checkpoint applies {listed(stray, 3)}"
+        raise UserError(cause, place=place)
+
+
+def _stored_tensors(source: Repository, names: Sequence[str], to: str = "meta") -> dict[str, Any]:
+    """By default, only their shapes and types. transformers would take a file that the Hub
     refuses for one that does not exist, so they are fetched here first.
     """
     if not (main := next(filter(None, map(source.file, names)), None)):
         return {}
     shards = {*read_json(main)["weight_map"].values()} if main.suffix == ".json" else {main.name}
     files = filter(None, map(source.file, sorted(shards)))
-    parts = (load_state_dict(str(file), map_location="meta") for file in files)
+    parts = (load_state_dict(str(file), map_location=to) for file in files)
     return {name: tensor for part in parts for name, tensor in part.items()}
 
 

@@ -15,7 +15,7 @@ from nnprec.config.input import InputConfig
 from nnprec.engine.model import Model, OutputKind
 from nnprec.errors import UserError
 from nnprec.frontends.shared.batching import InputType
-from nnprec.frontends.torch.huggingface.hub import QUANTISED, load_tokenizer, refuse_quantised
+from nnprec.frontends.torch.huggingface.hub import load_tokenizer
 from nnprec.frontends.torch.huggingface.sentences import OUTPUT, longest_sentence
 from nnprec.frontends.torch.huggingface.tokenizing import TokenSamples, tokenized
 from nnprec.frontends.torch.model.user_model import TorchModel, input_types, parameters_of
@@ -44,7 +44,6 @@ class Prepared:
 
 def prepare(model: TorchModel, config: InputConfig) -> Prepared:
     module: Any = model.function
-    refuse_quantised(module.config.to_dict(), model.place)
     takes, notes = parameters_of(model), list[Note]()
     model = replace(model, fixed={"use_cache": False} if "use_cache" in takes else {})
     if config.text_key and TOKENS not in takes:
@@ -86,7 +85,6 @@ def described(found: Model, prepared: Prepared) -> Model:
         graph=graph,
         output_kinds={name: kind for name in vectors if (kind := _kind(name, module.config))},
         tokens=tokens if tokens in graph.inputs else None,
-        quantised=getattr(module, QUANTISED, False),
         assumptions=(*prepared.notes, *rest),
         text=("given" if prepared.input.text else "own") if prepared.reads_text else None,
     )
