@@ -7,7 +7,7 @@ from nnprec.config.precision import PrecisionConfig
 from nnprec.errors import UserError
 from nnprec.files import as_text, reading
 from nnprec.graph.nodes import Graph, Node
-from nnprec.graph.products import head_layers, weightless_products
+from nnprec.graph.products import spared_layers, weightless_products
 from nnprec.numerics.scaled import SCALED_FORMATS, ScaledFormat
 from nnprec.precision.globs import matches
 from nnprec.precision.keys import OPERAND_KEYS, RECIPES, Precision, merged, recipe_of
@@ -63,7 +63,7 @@ def is_idle(dtype: str, graph: Graph, glob: str | None = None, attention: bool =
     if RECIPES[dtype]["weights"] not in SCALED_FORMATS:
         return not casts
     weightless = set() if attention else weightless_products(graph)
-    spared = set() if glob else head_layers(graph)
+    spared = set() if glob else spared_layers(graph)
     return all(cast.index in weightless or cast.layer in spared for cast in casts)
 
 

@@ -4,7 +4,7 @@ All of it goes by each primitive's record, above all by its `Reach`.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import assert_never
 
@@ -28,6 +28,16 @@ def origin(graph: Graph, index: int) -> Node:
         parts = [graph.nodes[arg] for arg in values_of(node)]
         node = max(parts, key=lambda part: (not part.constant, part.size))
     return node
+
+
+def since_products(graph: Graph, index: int) -> Iterator[Node]:
+    """The steps that a value is made from, as far back as products."""
+    seen, todo = {index}, [index]
+    while todo:
+        yield (node := graph.nodes[todo.pop()])
+        if node.op != "dot":
+            todo += {*node.args} - seen
+            seen.update(node.args)
 
 
 def downstream(

@@ -1,11 +1,18 @@
-"""Which matrix products have weights, and which of those is a language model's head."""
+"""Which matrix products have weights, and which of those are heads, routers or adapters."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Mapping
 from itertools import islice
+from typing import Literal
+from weakref import WeakKeyDictionary
 
-from nnprec.graph.flow import downstream, origin
+from nnprec.graph.adapters import adapter_products
+from nnprec.graph.flow import downstream, origin, since_products
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.graph.passes import Names, parameters_in, parts_of_gradients, trained
+from nnprec.graph.routers import router_products
+
+Spared = Literal["head", "router", "adapter"]
+_SPARED = WeakKeyDictionary[Graph, Mapping[Spared, list[Node]]]()
 
 
 def operand_casts(graph: Graph, dot: Node) -> list[Node]:
@@ -72,16 +79,19 @@ def vocabularies(graph: Graph) -> set[int]:
 
 
 def heads(graph: Graph) -> list[Node]:
-    """The products that give an output a score for each token of a vocabulary.
+    """The products that give an output a score for each token of a vocabulary."""
+    return spared_products(graph)["head"] if vocabularies(graph) else []
 
-    A classifier may chance to have as many classes as a table has rows. But it has fewer of them
-    than features, and one row of scores for a sample.
+
+def _heads(graph: Graph, adapters: Container[int]) -> list[Node]:
+    """A classifier may chance to have as many classes as a table has rows. But it has fewer of
+    them than features, and one row of scores for a sample.
     """
     sizes, found = vocabularies(graph), {}
     if not sizes:
         return []
     for output in _scores(graph):
-        if (dot := _only_product(graph, output)) and dot.shape[-1] in sizes:
+        if (dot := _only_product(graph, output, adapters)) and dot.shape[-1] in sizes:
             weights = graph.nodes[dot.args[1]]
             many = dot.shape[-1] > weights.shape[-2] or dot.size > dot.shape[-1] * _samples(graph)
             if many and origin(graph, weights.index).role == Role.WEIGHTS:
@@ -90,12 +100,32 @@ def heads(graph: Graph) -> list[Node]:
 
 
 def head_layers(graph: Graph) -> set[int]:
-    """In a training step, with those of the heads' backward products."""
-    dots = heads(graph)
+    return _layers_of(graph, heads(graph))
+
+
+def spared_products(graph: Graph) -> Mapping[Spared, list[Node]]:
+    """Those with weights that serving leaves wide. A search asks again for each of its runs."""
+    if graph not in _SPARED:
+        adapters = adapter_products(graph)
+        routers = router_products(graph, weighted_products(graph).keys() - adapters)
+        _SPARED[graph] = {
+            "head": _heads(graph, adapters),
+            "router": [graph.nodes[index] for index in sorted(routers)],
+            "adapter": [graph.nodes[index] for index in sorted(adapters)],
+        }
+    return _SPARED[graph]
+
+
+def spared_layers(graph: Graph) -> set[int]:
+    return _layers_of(graph, [dot for dots in spared_products(graph).values() for dot in dots])
+
+
+def _layers_of(graph: Graph, dots: list[Node]) -> set[int]:
+    """In a training step, with those of their backward products."""
     if dots and trained(graph):
         products = weighted_products(graph)
         own = {products[dot.index] for dot in dots} - {Names()}
-        dots += [graph.nodes[index] for index, names in products.items() if names in own]
+        dots = [*dots, *(graph.nodes[index] for index, names in products.items() if names in own)]
     return {dot.layer for dot in dots}
 
 
@@ -103,7 +133,7 @@ def _scores(graph: Graph) -> list[int]:
     """The outputs. A step's loss may have several terms, so each softmax in it counts too."""
     gradients = trained(graph)
     outputs = [index for index in graph.outputs.values() if index not in gradients]
-    in_loss = (node for loss in outputs if gradients for node in _since_products(graph, loss))
+    in_loss = (node for loss in outputs if gradients for node in since_products(graph, loss))
     return outputs + [node.index for node in in_loss if node.op == "exp"]
 
 
@@ -113,20 +143,11 @@ def _samples(graph: Graph) -> int:
     return shape[0] if shape and trained(graph) else graph.rows
 
 
-def _only_product(graph: Graph, output: int) -> Node | None:
+def _only_product(graph: Graph, output: int, adapters: Container[int]) -> Node | None:
     """That which the output is made from, with no residual path around it."""
-    products = [*islice((x for x in _since_products(graph, output) if x.op == "dot"), 2)]
+    dots = (x for x in since_products(graph, output) if x.op == "dot" and x.index not in adapters)
+    products = [*islice(dots, 2)]
     return products[0] if len(products) == 1 else None
-
-
-def _since_products(graph: Graph, index: int) -> Iterator[Node]:
-    """The steps that a value is made from, as far back as products."""
-    seen, todo = {index}, [index]
-    while todo:
-        yield (node := graph.nodes[todo.pop()])
-        if node.op != "dot":
-            todo += {*node.args} - seen
-            seen.update(node.args)
 
 
 def weighted_layers(graph: Graph) -> set[int]:

@@ -1,4 +1,4 @@
-"""Where scaled formats apply: as in serving, to products with weights, and not to the head."""
+"""Where scaled formats apply: as in serving, to most of the products that have weights."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from nnprec.errors import UserError, listed
 from nnprec.graph.cache import caches
 from nnprec.graph.nodes import Graph, Layer, Role
 from nnprec.graph.passes import trained
-from nnprec.graph.products import head_layers, heads, weightless_products
+from nnprec.graph.products import heads, spared_layers, spared_products, weightless_products
 from nnprec.numerics.formats import INT32
 from nnprec.precision.keys import OPERAND_KEYS, Precision, Resolved
 from nnprec.precision.training import (
@@ -26,7 +26,7 @@ def scoped(graph: Graph, precision: Precision, layers: list[Resolved]) -> list[R
         layers = [x if i in cached else replace(x, cache=()) for i, x in enumerate(layers)]
     if not any(x.scaled for x in layers):
         return layers
-    layers, spared = [*layers], head_layers(graph)
+    layers, spared = [*layers], spared_layers(graph)
     if trained(graph):
         if any(keys.dot_accumulate == INT32 for keys in layers):
             cause = f"{precision.dtype} cannot be trained with exact integer sums"
@@ -71,6 +71,7 @@ def left_wide(graph: Graph, runs: Sequence[Sequence[Resolved]]) -> Iterator[str]
                 f"Scaled formats leave the embeddings and the head, {name}, in `storage`; "
                 f"a rule such as --set layers.{name}=q8_0 narrows the head."
             )
+    yield from _routers_and_adapters(graph, scaled)
     spared = {
         node.layer
         for node in map(graph.nodes.__getitem__, weightless_products(graph))
@@ -82,6 +83,24 @@ def left_wide(graph: Graph, runs: Sequence[Sequence[Resolved]]) -> Iterator[str]
             f"Scaled formats leave the products without weights, in {listed(names, 2)}, in "
             "`storage`; --set attention=true narrows them."
         )
+
+
+def _routers_and_adapters(graph: Graph, runs: Sequence[Sequence[Resolved]]) -> Iterator[str]:
+    # A step's own sentence names those that train.
+    named = (
+        adapter_layers(graph)
+        if trained(graph) and any(any(map(only_weights, x)) for x in runs)
+        else set()
+    )
+    spared = spared_products(graph)
+    kinds = {"a mixture's routers": spared["router"], "low-rank adapters": spared["adapter"]}
+    for what, dots in kinds.items():
+        wide = {x.layer for x in dots if not all(layers[x.layer].scaled for layers in runs)}
+        if names := _modules(graph, wide - named):
+            yield (
+                f"Scaled formats leave {what}, in {listed(names, 2)}, in `storage`; "
+                f"a rule such as --set layers.{names[0]}=q8_0 narrows one."
+            )
 
 
 def _in_a_step(graph: Graph, runs: Sequence[Sequence[Resolved]]) -> Iterator[str]:

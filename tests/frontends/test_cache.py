@@ -1,5 +1,7 @@
 """`kv_cache` in every form of attention, against PyTorch with the keys and values rounded."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 import nnprec
 from nnprec.frontends.job import load_job
 from nnprec.graph.cache import caches
+from nnprec.graph.tiles import with_tiles
 from tests import language_models as lm
 from tests import narrow_cache
 from tests.frontends.onnx.building import normal, parse, save
@@ -269,3 +272,15 @@ def test_a_model_with_no_attention_and_a_training_step_are_refused():
         nnprec.analyze(Mixture(), data=X, dtype="float32", set="kv_cache=int8")
     with pytest.raises(nnprec.UserError, match="training step has no cache"):
         nnprec.analyze(lm.transformer(), gradients=True, dtype="float32", set="kv_cache=int8")
+
+
+@pytest.mark.parametrize("form", [fused, by_hand])
+def test_a_long_attention_s_tiles_share_one_cache(tmp_path, monkeypatch, form):
+    x = torch.randn(2, 40, 8, generator=torch.Generator().manual_seed(0))
+    whole, expected = simulated(tmp_path, Attention(form), "q4_0", data=x)
+    tiling = partial(with_tiles, most=2000)
+    monkeypatch.setattr("nnprec.frontends.shared.importer.with_tiles", tiling)
+    graph = load_job({"module": Attention(form)}, data=x, settings="kv_cache=q4_0").model.graph
+    assert sum(node.op == "dot" for node in graph.nodes) > 3 and len(caches(graph)) == 2
+    tiled, found = simulated(tmp_path, Attention(form), "q4_0", data=x)
+    assert (found == expected).all() and tiled.cache_bytes == whole.cache_bytes

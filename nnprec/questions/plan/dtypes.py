@@ -15,7 +15,7 @@ from nnprec.diagnose.ranges import range_hazards
 from nnprec.diagnose.wording import number
 from nnprec.engine.effort import is_large
 from nnprec.graph.nodes import Graph
-from nnprec.graph.products import heads
+from nnprec.graph.products import spared_products
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32
 from nnprec.precision.globs import GlobWriter
@@ -55,7 +55,7 @@ class DtypeSpace(Space):
         super().__init__(reference, budget)
         self._kept, self._tf32_off = candidates[0].layers, tf32_off
         self._globs = GlobWriter(reference.graph.modules)
-        self._heads = {dot.layer for dot in heads(reference.graph)}
+        self._spared = {x.layer for dots in spared_products(reference.graph).values() for x in dots}
         self._units = self._units_of_layers()
         priced = [self._as_run(self._as_priced(each)) for each in candidates]
         self._tables = tables = reference.calibration.tables(priced)
@@ -129,12 +129,12 @@ class DtypeSpace(Space):
             own = own_keys(self._tables[dtype].precision)
             chosen = [name for name, pick in zip(names, picks, strict=True) if pick == dtype]
             rules |= dict.fromkeys(self._globs.cover(chosen), own)
-        for head in self._heads:  # any rule narrows a head, and the commonest dtype does not
-            table = self._tables[picks[head]]
-            if picks[head] != usual and self._is_idle(picks[head], head):
-                rules[names[head]] = {"dtype": recipe_of(table.precision.dtype)["storage"]}
-            elif picks[head] == usual and table.layers[head].scaled:
-                rules[names[head]] = own_keys(table.precision)
+        for layer in sorted(self._spared):  # any rule narrows one, and the commonest dtype does not
+            table = self._tables[picks[layer]]
+            if picks[layer] != usual and self._is_idle(picks[layer], layer):
+                rules[names[layer]] = {"dtype": recipe_of(table.precision.dtype)["storage"]}
+            elif picks[layer] == usual and table.layers[layer].scaled:
+                rules[names[layer]] = own_keys(table.precision)
         kept = with_kept(rules, self._kept, self.reference.graph, self._globs)
         return Precision(self._tables[usual].precision.keys, kept)
 
