@@ -16,8 +16,10 @@ from nnprec.api.options import (
     Options,
     checked_digits,
     file_or_mapping,
+    has_train_keys,
     output_path,
     several,
+    wants_gradients,
 )
 from nnprec.api.task import IMPORTED_DTYPES, Task, default_dtypes, missed
 from nnprec.api.varied import VariedRequest
@@ -82,7 +84,7 @@ def analyze(
 
 
 def _refuse_idle_train(options: Options) -> None:
-    if options.get("train") and not options.get("gradients"):
+    if not wants_gradients(options) and has_train_keys(options):
         raise UserError(
             "these keys are for a training step", place="--train", hint="add --gradients"
         )
@@ -136,7 +138,7 @@ def check(
     If it does, `export` names the C file to write for a network in fixed point.
     """
     _refuse_idle_train(options)
-    if export is not None and options.get("gradients"):
+    if export is not None and wants_gradients(options):
         raise UserError("C is written for inference, and not with --gradients", place="--export")
     c_files = None if (path := output_path(export, "--export", ".c")) is None else CExport.at(path)
     if max_drop is not None and baseline is None:

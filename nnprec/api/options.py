@@ -58,6 +58,17 @@ def refuse_options(options: Options, command: str, *keys: str) -> None:
             raise UserError(f"{command} has no such option", place=key)
 
 
+def wants_gradients(options: Options) -> bool:
+    given: object = options.get("gradients")
+    if given is not None and not isinstance(given, bool):
+        raise UserError(f"expected True or False, not {type(given).__name__}", place="gradients")
+    return bool(given)
+
+
+def has_train_keys(options: Options) -> bool:
+    return bool(settings(options.get("train")))
+
+
 def several(given: Any) -> list[Any]:
     if isinstance(given, Iterable) and not (
         isinstance(given, str | bytes | Mapping) or getattr(given, "ndim", None) == 0

@@ -20,6 +20,7 @@ from nnprec.api.options import (
     paths,
     settings,
     several,
+    wants_gradients,
 )
 from nnprec.config.budget import BudgetConfig
 from nnprec.config.overrides import Settings, after_set
@@ -85,7 +86,7 @@ class Task:
             writer_for(path)
         if progress is not None and not callable(progress):
             raise UserError("expected a function of (stage, done, total)", place="progress")
-        if options.get("gradients"):
+        if wants_gradients(options):
             needs = replace(needs, step=True)
         dtypes, original = several(options.get("dtype")), options.get("original")
         job = load_job(

@@ -109,7 +109,19 @@ CALLS = {
     "analyze": ({}, ["dump"]),
     "plan": ({"min_digits": 1}, ["out", "export"]),
     "verify": ({}, ["outputs"]),
-    "train": ({"targets": Y}, ["targets", "epochs", "learning_rate", "master_weights", "save"]),
+    "train": (
+        {"targets": Y},
+        [
+            "targets",
+            "optimizer",
+            "loss_scale",
+            "train",
+            "epochs",
+            "learning_rate",
+            "master_weights",
+            "save",
+        ],
+    ),
 }
 
 
