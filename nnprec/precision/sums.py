@@ -142,6 +142,7 @@ def _as_cast(
         return UnitOperand(format)
     if not isinstance(rule, Quantize) or format.zero_point:
         return None
+    format = rule.format  # a gradient's may differ from its product's other operands'
     if _is_unmoved(graph, node, cast, summed_axis=-1 - side):
         return UnitOperand(format.element, rule, cast)
     if format.group == TENSOR:

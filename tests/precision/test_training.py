@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 
 import nnprec
+from nnprec.frontends.job import load_job
+from nnprec.frontends.shared.needs import Needs
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import build_table
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
@@ -168,3 +172,11 @@ def test_integer_sums_are_refused():
     network = {"input": {"data": np.ones((2, 3))}, "layers": [{"type": "dense", "units": 2}]}
     with pytest.raises(nnprec.UserError, match="cannot be trained with exact integer sums"):
         nnprec.analyze(network, gradients=True, dtype="int8")
+
+
+def test_a_matrix_unit_takes_a_gradient_in_its_own_format():
+    network = {"input": {"shape": [32], "samples": 32}, "layers": [{"type": "dense", "units": 32}]}
+    graph = load_job(network, needs=Needs(step=True)).model.graph
+    rules = build_table(graph, Precision({"dtype": "fp8", "device": "h100"})).rules.values()
+    units = [[x.format.name for x in rule.operands] for rule in rules if hasattr(rule, "operands")]
+    assert [*filter(None, units)] == [["float8_e4m3fn"] * 2, ["float8_e4m3fn", "float8_e5m2"]]
