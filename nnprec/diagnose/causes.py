@@ -82,6 +82,8 @@ def find_causes(figures: RunFigures) -> list[Cause]:
     for sample in samples:
         with Excerpt(figures, [sample // figures.reference.graph.rows]) as excerpt:
             causes += kind(shared, excerpt, sample).causes()
+    # No remedy can be tried for any other cause until the formula's own NaNs are gone.
+    causes = [cause for cause in causes if cause.hazard.in_reference] or causes
     costliest: dict[tuple[str, int | None], Cause] = {}
     for cause in sorted(causes, key=lambda x: (severity_rank(x.severity), -x.total)):
         # For the one reason, a loop stalls at another step in each sample, and a backward pass
