@@ -19,6 +19,7 @@ from nnprec.api.task import Task
 from nnprec.config.file import own_config
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
+from nnprec.frontends.cache import refuse_cache_in_training
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
 from nnprec.report.assumptions import worded
@@ -68,6 +69,7 @@ def train(
         task = Task.load(model, options, writes=[save], targets=targets, needs=needs)
         job, precisions = task.job, task.job.precisions(_DTYPES)
         task.refuse_undeployable(precisions, "train")
+        refuse_cache_in_training(job.config.precision)
         if save is not None and len(precisions) > 1:
             raise UserError("a file holds one dtype", place="--save", hint="choose it with --dtype")
         trained = set(differentiated(job.model.graph))

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from nnprec.config.precision import PrecisionConfig
+from nnprec.config.section import Section
 from nnprec.engine.model import Model
 from nnprec.errors import UserError
 from nnprec.graph.cache import caches, with_caches
 from nnprec.graph.nodes import Graph, Node
+from nnprec.numerics.formats import Format
 from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.cache import CACHE_KEY
 from nnprec.precision.globs import matches
@@ -15,15 +17,11 @@ from nnprec.precision.keys import cache_formats
 
 def with_cache(model: Model, config: PrecisionConfig) -> Model:
     """The model itself, unless some key asks for a cache."""
-    scopes = ((None, config), *(config.layers or {}).items())
-    sections = {glob: section for glob, section in scopes if section.kv_cache}
-    if not sections:
+    if not (sections := _with_the_key(config)):
         return model
-    first = next(iter(sections.values()))
     if model.step:
-        hint = "attention=true narrows the products inside attention"
-        raise first.mistake(CACHE_KEY, "a training step has no cache of keys and values", hint)
-    graph = with_caches(model.graph)
+        refuse_cache_in_training(config)
+    graph, first = with_caches(model.graph), next(iter(sections.values()))
     if not (casts := caches(graph)):
         hint = "attention is a product of queries and keys, a softmax, and a product with values"
         raise first.mistake(CACHE_KEY, "`kv_cache` needs attention, and the model has none", hint)
@@ -43,7 +41,19 @@ def with_cache(model: Model, config: PrecisionConfig) -> Model:
     return replace(model, graph=graph)
 
 
-def _check_blocks(graph: Graph, cast: Node, format: object) -> None:
+def refuse_cache_in_training(config: PrecisionConfig | None) -> None:
+    for section in _with_the_key(config or PrecisionConfig.empty()).values():
+        hint = "attention=true narrows the products inside attention"
+        raise section.mistake(CACHE_KEY, "a training step has no cache of keys and values", hint)
+
+
+def _with_the_key(config: PrecisionConfig) -> dict[str | None, Section]:
+    """The block itself, under None, and its rules by glob."""
+    scopes = ((None, config), *(config.layers or {}).items())
+    return {glob: section for glob, section in scopes if section.kv_cache}
+
+
+def _check_blocks(graph: Graph, cast: Node, format: Format | ScaledFormat | None) -> None:
     """No engine ends a block early, or lets it run on into the next head."""
     width, part = cast.shape[-1], cast.attrs["part"]
     if isinstance(format, ScaledFormat) and format.block and width % format.block:

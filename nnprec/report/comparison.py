@@ -260,6 +260,9 @@ def _output_columns(
     vectors = _vector_columns(runs)
     digits = [digits_cell(report, run.output.digits) for run in runs]
     columns = vectors | {"digits": Column("digits", digits)}
+    if any(run.cache_bytes for run in runs):
+        cells = [Cell(size(round(x.cache_bytes)) if x.cache_bytes else MISSING) for x in runs]
+        columns = {"cache_bytes": Column("cache/token", cells), **columns}
     worst = [digits_cell(report, _worst_sample(run)) for run in runs]
     weights = [Cell(size(run.weight_bytes)) for run in runs]
     total = [Cell(size(run.bytes)) for run in runs]
@@ -276,9 +279,6 @@ def _output_columns(
             columns["agreement"] = Column("agree", cells, minor=True)
         columns["weight_bytes"] = Column("weights", weights, optional=True)
         columns["bytes"] = Column("bytes", total)
-    if any(run.cache_bytes for run in runs):
-        cells = [Cell(size(round(x.cache_bytes)) if x.cache_bytes else MISSING) for x in runs]
-        columns["cache_bytes"] = Column("cache/token", cells)
     return columns
 
 

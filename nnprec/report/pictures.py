@@ -33,7 +33,7 @@ from nnprec.report.positions import band_name, causal_output
 from nnprec.report.terminal import shortened
 from nnprec.report.training import curve_unit, curves
 from nnprec.report.updates import by_depth
-from nnprec.report.varied import VariedRun, assigned, series
+from nnprec.report.varied import VariedRun, series
 from nnprec.results import Band, LayerResult, Report, Run, Source
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
@@ -117,7 +117,12 @@ def varied_pictures(points: Sequence[VariedRun], min_digits: float | None) -> li
         )
         for name in titles[:_LIMITS]
     )
-    named = [(f"{x.run.dtype}, {assigned(x.run.varied)}", x.run) for x in points]
+    key, groups = series(points)
+    named = [
+        (flow(point.run.varied[key]) + (f", {name}" if len(groups) > 1 else ""), point.run)
+        for name, group in groups.items()
+        for point in group
+    ]
     return [*limited, digits, *_position_pictures(named)]
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from nnprec.config.budget import KEYS
 from nnprec.config.vary import flow
 from nnprec.errors import listed
+from nnprec.precision.cache import CACHE_KEY
 from nnprec.report.assumptions import assumption_lines, assumptions, budget_terms, worded
 from nnprec.report.comparison import Comparison, RunRow, run_columns
 from nnprec.report.document import (
@@ -30,7 +31,7 @@ from nnprec.report.findings import Fold, breakage, fold, notice, root_cause, tro
 from nnprec.report.gradients import gradients_by_dtype, projection_caveat, scales_by_dtype
 from nnprec.report.layers import digits_table, outline
 from nnprec.report.limited import LimitedFigure, limit_title, limited_cell, limited_figure
-from nnprec.report.phrases import EXACT_WEIGHTS, digits_cell, kept_digits
+from nnprec.report.phrases import EXACT_WEIGHTS, digits_cell, divergence, kept_digits
 from nnprec.report.positions import by_position
 from nnprec.report.presentable import JunitSuite, Record
 from nnprec.results import (
@@ -274,7 +275,8 @@ def _span(dtype: str, points: Sequence[VariedRun]) -> Answer:
 
 
 def _kept(point: VariedRun) -> str:
-    return kept_digits(point.report, point.run)
+    kept, kl = kept_digits(point.report, point.run), point.run.output.kl_divergence
+    return f"{kept} (KL {divergence(kl)})" if kl else kept
 
 
 def _without_effect(points: Sequence[VariedRun]) -> Iterator[Answer]:
@@ -322,7 +324,7 @@ def _table(points: Sequence[VariedRun], key: str, with_dtype: bool) -> TableBloc
             columns.append(replace(first, cells=cells, optional=optional))
         if name == "digits":
             cells = [digits_cell(x.report, x.run.output.predicted_digits) for x in points]
-            is_crowded = bool(limited[0] or points[0].report.step)
+            is_crowded = bool(limited[0] or points[0].report.step or points[0].run.cache_bytes)
             columns.append(Column("predicted", cells, optional=is_crowded))
     return TableBlock(columns)
 
@@ -354,6 +356,8 @@ def _assumptions_by_value(reports: Sequence[Report], everything: bool) -> Docume
         weakest = min((x.reference for x in reports), key=lambda check: check.verified_digits)
         reports = [replace(report, reference=weakest) for report in reports]
     runs = [run for report in reports for run in report.runs]
+    if not everything:
+        reports = [replace(x, runs=[*map(_without_varied_cache, x.runs)]) for x in reports]
     holds: dict[str, list[_Values]] = {}  # where each line does
     for report in reports:
         for line in dict.fromkeys(assumption_lines(report, everything, runs)):
@@ -368,6 +372,13 @@ def _assumptions_by_value(reports: Sequence[Report], everything: bool) -> Docume
     if not everything and len(own) > _LINES + 1:
         own[_LINES:] = [f"{len(own) - _LINES} more hold for only some values."]
     return assumptions([*shared, *own], everything)
+
+
+def _without_varied_cache(run: Run) -> Run:
+    """A line for each value would only repeat the table's first column."""
+    if f"precision.{CACHE_KEY}" not in run.varied:
+        return run
+    return replace(run, precision={k: v for k, v in run.precision.items() if k != CACHE_KEY})
 
 
 def _notice(point: VariedRun, findings: Fold) -> Notice:

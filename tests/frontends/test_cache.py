@@ -192,6 +192,7 @@ def test_a_llama_has_pytorch_s_kl_divergence(attention):
         assert run.output.kl_divergence == pytest.approx(expected, rel=0.05)
     row = next(x for x in report.to_text().splitlines() if x.split()[:1] == ["q8_0"])
     assert "cache/token" in report.to_text() and "272 B" in row
+    assert "KL divergence by position in the context" in report.to_html()
 
 
 def of_transformer(*settings, blocks=2, dtype="float32"):
@@ -210,6 +211,8 @@ def test_layer_rules_and_the_spellings_of_a_mapping():
     assert len({run.output.digits for run in runs}) == 1
     assert {run.cache_bytes for run in runs} == {(8 + 2 * 4) + 8 + 2 * 8 * 4}
     assert {x.layer for x in runs[0].sources if x.source == "cache"} == {"block.0.attention"}
+    assert runs[0].layer_precision["block.1.*"]["kv_cache"] == "storage"
+    assert runs[1].layer_precision["block.0.*"]["kv_cache"] == "{keys: int8, values: e5m2}"
 
 
 def test_a_mapping_changes_a_part_s_scaled_format():
@@ -272,6 +275,9 @@ def test_a_model_with_no_attention_and_a_training_step_are_refused():
         nnprec.analyze(Mixture(), data=X, dtype="float32", set="kv_cache=int8")
     with pytest.raises(nnprec.UserError, match="training step has no cache"):
         nnprec.analyze(lm.transformer(), gradients=True, dtype="float32", set="kv_cache=int8")
+    trained = lm.transformer() | {"train": {"loss": "mse", "targets": np.ones((16, 6, 23))}}
+    with pytest.raises(nnprec.UserError, match="training step has no cache"):
+        nnprec.train(trained, dtype="float16", set="kv_cache=int8")
 
 
 @pytest.mark.parametrize("form", [fused, by_hand])

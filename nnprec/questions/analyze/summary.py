@@ -13,6 +13,7 @@ from nnprec.diagnose.tensors import with_tensor_shares
 from nnprec.engine.checkpoint import Checkpoint
 from nnprec.engine.cost import cache_bytes, total_bytes
 from nnprec.engine.model import is_one_probability
+from nnprec.graph.cache import caches
 from nnprec.graph.flow import downstream
 from nnprec.harm import is_broken, is_judged
 from nnprec.measure.features import feature_axes, weak_features
@@ -23,6 +24,7 @@ from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits, digits_of
 from nnprec.numerics.formats import EXACT, Format
 from nnprec.numerics.norms import norms
+from nnprec.precision.cache import CACHE_KEY, UNROUNDED
 from nnprec.precision.keys import resolve
 from nnprec.precision.modes import CPU
 from nnprec.precision.table import Table
@@ -385,10 +387,14 @@ def _magnitudes(
 
 
 def _keys_by_glob(table: Table) -> dict[str, dict[str, str | bool]]:
-    """What each layer rule resolves to, in the first layer where it wins."""
+    """What each layer rule resolves to, in the first layer where it wins and has an effect."""
     found: dict[str, dict[str, str | bool]] = {}
-    for layer, keys in zip(table.graph.layers, table.layers, strict=True):
-        glob = table.precision.rule_for(layer.name, layer.module)
-        if glob is not None and glob not in found:
+    precision, cached = table.precision, {cast.owner for cast in caches(table.graph)}
+    for index, (layer, keys) in enumerate(zip(table.graph.layers, table.layers, strict=True)):
+        if (glob := precision.rule_for(layer.name, layer.module)) is None:
+            continue
+        if index in cached and CACHE_KEY in precision.layers[glob].keys() - found.get(glob, ()):
+            found[glob] = {CACHE_KEY: UNROUNDED, **keys.keys()}
+        elif glob not in found:
             found[glob] = keys.keys()
     return found
