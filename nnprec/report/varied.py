@@ -36,6 +36,7 @@ from nnprec.report.positions import by_position
 from nnprec.report.presentable import JunitSuite, Record
 from nnprec.results import (
     NOT_IN_JSON,
+    ChangedSetting,
     FanInRule,
     Finding,
     InputOrigin,
@@ -70,6 +71,7 @@ class Variant:
     shortcuts: list[str]
     quantised: bool
     original: str | None
+    changed_settings: list[ChangedSetting]
     step: TrainingStep | None
     fan_in_rule: FanInRule | None
     reference: ReferenceCheck
@@ -140,6 +142,7 @@ class VariedComparison(Comparison):
             shortcuts=_common(variants, "shortcuts"),
             quantised=any(x.quantised for x in variants),
             original=variants[0].original,
+            changed_settings=_common(variants, "changed_settings"),
             step=_shared(variants, "step"),
             fan_in_rule=_shared(variants, "fan_in_rule"),
             reference=min((x.reference for x in variants), key=lambda x: x.verified_digits),
