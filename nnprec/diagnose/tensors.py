@@ -63,11 +63,9 @@ def _of_faults(tensors: Sequence[TensorResult]) -> Iterator[tuple[str, Words]]:
         if others:
             names = listed([f"'{x.name}'" for x in others], 2)
             message += f" The same goes for {names}."
-        if kind == "differs" and sum(x.values for x in kinds[kind]) > _MOST * sum(
-            x.values for x in tensors
-        ):
+        if kind == "differs" and len(kinds[kind]) > _MOST * len(tensors):
             remedy = (
-                "Most weights do. So the model was trained further, pruned or quantised twice, "
+                "Most tensors are. So the model was trained further, pruned or quantised twice, "
                 "or was made from another original."
             )
         yield first.layers[0], Words(message, remedy)

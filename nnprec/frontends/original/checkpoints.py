@@ -36,8 +36,9 @@ def compared_tensors(model: Model, original: Model) -> Compared:
     graph, folds = with_folds(original, pairs, stored)
     pairs = [replace(pair, original=graph.nodes[pair.original.index]) for pair in pairs]
     tensors = [*_results(model.graph, pairs, stored)]
-    strange = (x for x in tensors if x.error >= 1 and x.fault and x.fault.kind == "differs")
-    if 2 * sum(x.values for x in strange) > sum(x.values for x in tensors):
+    matrices = {pair.name for pair in pairs if len(pair.own.shape) > 1}
+    differing = (x for x in tensors if x.fault and x.fault.kind == "differs")
+    if 2 * sum(x.error >= 1 and x.parameter in matrices for x in differing) > len(matrices):
         why = "most are unlike the original's, as they are after a rotation"
         return Compared(original.graph, notes=[_UNPAIRED.format(why)])
     note = (

@@ -19,6 +19,8 @@ from nnprec.graph.nodes import Graph, LazyArray, Node
 from nnprec.numerics.arrays import Array
 
 _SAME = 1e-9  # relative, for outputs that only float64's rounding parts
+_MOST = 0.5  # of a variance
+_SURE = 4  # standard deviations
 _ROUNDS = 4  # of fitting a matrix's rows and columns in turn
 _ROWS = 512  # of a matrix, from which its columns' factors are fitted
 
@@ -60,7 +62,7 @@ def with_folds(
 
     for weights, biases, matrices in _neighbours(original.graph, pairs):
         columns = [_column_factors(*by_rows(each)) for each in matrices]
-        if fold := _cancelling(*by_rows(weights), columns):
+        if fold := _cancelling(*by_rows(weights), [*map(by_rows, biases)], columns):
             count += 1
             rows = fold.factors if len(weights.own.shape) == 1 else fold.factors[:, None]
             multiply(weights, rows, fold.offset)
@@ -130,31 +132,45 @@ def _column_factors(own: Array, original: Array) -> Array:
     return columns
 
 
-def _cancelling(own: Array, original: Array, columns: Sequence[Array]) -> _Fold | None:
-    """The fold that best accounts for the next matrices' columns, if it leaves under half."""
+def _cancelling(
+    own: Array, original: Array, biases: Sequence[tuple[Array, Array]], columns: Sequence[Array]
+) -> _Fold | None:
+    """The fold that best accounts for the factors of the next matrices' columns, if one does.
+
+    A matrix's factors are noisy, so they must account for most. A norm's are exact, and need only
+    do better than chance, by which they would remove z^2 / n of the variance of n columns.
+    """
     if len({*map(len, columns)}) > 1 or np.array_equal(own, original):
         return None
-    logs = np.log(columns)
+    logs, width = np.log(columns), len(columns[0])
 
     def left(fold: _Fold) -> float:
         parts = (logs + np.log(fold.columns)).var(1) / logs.var(1)
         return float(np.nan_to_num(parts, nan=1.0).min())
 
-    best = min(_folds(own, original, logs.shape[1]), key=left, default=None)
-    return best if best and left(best) < 0.5 else None
-
-
-def _folds(own: Array, original: Array, width: int) -> Iterator[_Fold]:
-    """Each way in which a layer's channels may become so many columns."""
     if own.ndim == 1:
-        for offset in (0.0, 1.0) if len(own) == width else ():
-            factors = _factors(own + np.float64(offset), original + np.float64(offset))
-            yield _Fold(factors, factors, offset)
-        return
-    factors = _factors(own, original)
-    if len(own) >= width:  # the last rows, which are the values' where q, k and v are one matrix
-        factors[:-width] = 1.0
-        yield _Fold(factors, factors[-width:])
-    elif width % len(own) == 0:  # several heads share one of values
-        for head in (size for size in range(2, len(own) + 1) if len(own) % size == 0):
-            yield _Fold(factors, factors.reshape(-1, head).repeat(width // len(own), 0).ravel())
+        tries, most = [_norm_folds(own, original, width)], max(1 - _SURE**2 / width, _MOST)
+    else:  # a bias is not quantised, so it gives the factors exactly wherever it is not 0
+        rough = _factors(own, original)
+        exact = (
+            np.where(y == 0, rough, _factors(x, y)) for x, y in biases if x.shape == rough.shape
+        )
+        tries, most = [_matrix_folds(factors, width) for factors in (*exact, rough)], _MOST
+    best = (min(folds, key=left, default=None) for folds in tries)
+    return next((fold for fold in best if fold and left(fold) < most), None)
+
+
+def _norm_folds(own: Array, original: Array, width: int) -> Iterator[_Fold]:
+    for offset in (0.0, 1.0) if len(own) == width else ():
+        factors = _factors(own + np.float64(offset), original + np.float64(offset))
+        yield _Fold(factors, factors, offset)
+
+
+def _matrix_folds(factors: Array, width: int) -> Iterator[_Fold]:
+    """Each way in which a layer's channels may become so many columns."""
+    rows = len(factors)
+    if rows >= width:  # the last rows, which are the values' where q, k and v are one matrix
+        yield _Fold(np.where(np.arange(rows) < rows - width, 1.0, factors), factors[-width:])
+    elif width % rows == 0:  # several heads share one of values
+        for head in (size for size in range(2, rows + 1) if rows % size == 0):
+            yield _Fold(factors, factors.reshape(-1, head).repeat(width // rows, 0).ravel())
