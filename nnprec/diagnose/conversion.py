@@ -13,7 +13,7 @@ from nnprec.diagnose.intervention import Excerpt, keeping_only
 from nnprec.diagnose.ranges import peak_at
 from nnprec.diagnose.search import Search
 from nnprec.diagnose.severity import breaks, first_error, is_harmed, weighed, worst_sample_digits
-from nnprec.diagnose.tensors import checkpoint_findings
+from nnprec.diagnose.tensors import causes_of_harm, checkpoint_findings
 from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.harm import SMALL, stands_out
 from nnprec.numerics.arrays import Array
@@ -38,9 +38,11 @@ def with_conversion(
         return [*findings, *checkpoint_findings(model, sources)]
     error = first_error(findings)
     harm = error.harm if error else _breakage(run)
-    if model.tensors:  # which were compared one by one, so no experiment is needed
-        return [*(weighed(run, x) for x in checkpoint_findings(model, sources, harm)), *findings]
+    if model.tensors and harm:  # they were compared one by one, so no experiment is needed
+        return [*(weighed(run, x) for x in causes_of_harm(model, run, sources, harm)), *findings]
     findings = [*findings, *checkpoint_findings(model, sources)]
+    if model.tensors:
+        return findings
     if cause := _cause(figures, run, sources, harm):
         findings = _explained_by(cause, error, findings) if error else [cause, *findings]
     if harm and (mask := _quantised_mask(figures, sources)):

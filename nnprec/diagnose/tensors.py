@@ -11,6 +11,7 @@ from nnprec.results import (
     ChangedSetting,
     Finding,
     Harm,
+    Run,
     SourceShare,
     TensorFault,
     TensorResult,
@@ -34,21 +35,22 @@ def with_tensor_shares(model: Model, sources: Sequence[SourceShare]) -> list[Ten
     return [replace(x, share=float(shares[x.name] if x.error else 0)) for x in model.tensors]
 
 
-def checkpoint_findings(
-    model: Model, sources: Sequence[SourceShare] = (), harm: Harm | None = None
+def checkpoint_findings(model: Model, sources: Sequence[SourceShare]) -> list[Finding]:
+    """Its mistakes, as warnings."""
+    faults = _of_faults(with_tensor_shares(model, sources))
+    mistakes = (*faults, *(_of_setting(model, each) for each in model.changed_settings))
+    return [words.finding("conversion", "warning", layer) for layer, words in mistakes]
+
+
+def causes_of_harm(
+    model: Model, run: Run, sources: Sequence[SourceShare], harm: Harm
 ) -> list[Finding]:
-    """The `harm` goes to the mistakes, unless ordinary rounding makes most of the error."""
-    tensors = with_tensor_shares(model, sources)
-    ordinary = [x for x in tensors if not x.fault]
-    mistakes = [*_of_faults(tensors), *(_of_setting(model, x) for x in model.changed_settings)]
-    rounded = sum(x.share or 0.0 for x in ordinary) >= _MOST or not mistakes
-    found = [
-        words.finding("conversion", "error", layer, harm)
-        if harm and not rounded
-        else words.finding("conversion", "warning", layer)
-        for layer, words in mistakes
-    ]
-    return [_of_rounding(ordinary, harm), *found] if harm and rounded and ordinary else found
+    """The mistakes become errors, unless ordinary rounding makes most of the loss."""
+    mistakes = checkpoint_findings(model, sources)
+    ordinary = [x for x in with_tensor_shares(model, sources) if not x.fault]
+    if sum(x.share or 0.0 for x in ordinary) >= _MOST:
+        return [_of_rounding(ordinary, run, harm), *mistakes]
+    return [replace(each, severity="error", harm=harm) for each in mistakes]
 
 
 def _of_faults(tensors: Sequence[TensorResult]) -> Iterator[tuple[str, Words]]:
@@ -100,11 +102,14 @@ def _of_setting(model: Model, setting: ChangedSetting) -> tuple[str, Words]:
     return model.graph.layers[output.layer].name, words
 
 
-def _of_rounding(tensors: Sequence[TensorResult], harm: Harm) -> Finding:
+def _of_rounding(tensors: Sequence[TensorResult], run: Run, harm: Harm) -> Finding:
     costliest = sorted(tensors, key=lambda x: -(x.share or 0.0))[:3]
     names = listed([f"'{x.name}' ({x.type})" for x in costliest])
     words = Words(
-        "The weights lose what is ordinary for their types, and that is too much for this model.",
+        "No mistake is the cause: these types lose this much when they round this model's weights.",
         f"Use wider types, first for {names}.",
     )
-    return words.finding("coarse_weights", "error", costliest[0].layers[0], harm)
+    # People choose a narrow type for what it saves, so a loss that leaves a model is no error.
+    ruined = any(output.health in ("ruined", None) for output in run.outputs)
+    layer = costliest[0].layers[0]
+    return words.finding("coarse_weights", "error" if ruined else "warning", layer, harm)

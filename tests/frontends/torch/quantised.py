@@ -58,6 +58,33 @@ def fold_scales(module):
     return module
 
 
+def compress(module, scheme, folder=None, group=64, ignore=("lm_head",)):
+    """Rounds to nearest in one of compressed-tensors' schemes, and saves that in any folder."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme = quantization.preset_name_to_scheme(scheme, ["Linear"])
+    keys = scheme.weights
+    keys.group_size = keys.group_size and min(keys.group_size, group)
+    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=[*ignore])
+    quantization.apply_quantization_config(module, config)
+    for layer in (x for x in module.modules() if hasattr(x, "weight_scale")):
+        groups = layer.weight.detach().reshape(*layer.weight_scale.shape, -1)
+        whole = None
+        if hasattr(layer, "weight_global_scale"):
+            whole = layer.weight_global_scale.data = generate_gparam(groups.min(), groups.max())
+        scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), keys, whole)
+        layer.weight_scale.data.copy_(scale)
+        layer.weight_zero_point.data.copy_(zero)
+        layer.quantization_status = quantization.QuantizationStatus.FROZEN
+    if folder:
+        compressor = ModelCompressor.from_pretrained_model(module)
+        compressor.compress_model(module)
+        module.save_pretrained(folder)
+        compressor.update_config(folder)
+    return module
+
+
 class Mistake(NamedTuple):
     kind: str
     tensors: tuple[str, ...]
