@@ -59,5 +59,5 @@ validate: .venv-validate/ready
 
 .venv-validate/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-validate
-	.venv-validate/bin/pip install --quiet --editable ".[all,cluster,torch]" -r benchmarks/requirements.txt
+	.venv-validate/bin/pip install --quiet --editable ".[all,cluster,gguf,quantised]" -r benchmarks/requirements.txt
 	touch $@

@@ -124,16 +124,25 @@ def judged(name, report, true, real, loaded, original, tokens):
     accused = [f"{x.name} ({x.fault.kind})" for x in run.tensors if x.fault]
     accused += [x.name for x in report.changed_settings]
     yield f"{name}, accused", ", ".join(accused[:4]) or "none", "none", not accused
-    half, held, whole = [], 0.0, sum(x.share for x in run.tensors)
+    whole = sum(x.share for x in run.tensors)
     if loaded is None or whole < 0.5:  # the activations lose more than the weights
         return
-    for tensor in sorted(run.tensors, key=lambda x: -x.share):
-        if abs(held + tensor.share / whole - 0.5) < abs(held - 0.5) and tensor.share > 1e-3:
-            half.append(tensor.parameter)
-            held += tensor.share / whole
+    shares = {x.parameter: x.share / whole for x in run.tensors if x.share > 1e-3}
+    half = nearest_half(shares)
+    held = sum(map(shares.get, half))
     removed = 1 - kl(true, restored(loaded, original, half), tokens) / kl(true, loaded, tokens)
-    what = f"{name}, restoring {held:.0%} of the share"
-    yield what, f"removes {removed:.0%}", "40% to 60%", 0.4 <= removed <= 0.6
+    wanted = 0.5 if abs(held - 0.5) < 0.05 else held  # one tensor may hold far more than half
+    what, met = f"{name}, restoring {held:.0%} of the share", abs(removed - wanted) <= 0.1
+    yield what, f"removes {removed:.0%}", f"{wanted - 0.1:.0%} to {wanted + 0.1:.0%}", met
+
+
+def nearest_half(shares):
+    """The largest that still fit in a half, or else the largest alone."""
+    ranked, fitting = sorted(shares, key=shares.get, reverse=True), []
+    for name in ranked:
+        if sum(map(shares.get, [*fitting, name])) <= 0.51:
+            fitting.append(name)
+    return min(fitting, ranked[:1], key=lambda names: abs(sum(map(shares.get, names)) - 0.5))
 
 
 def types(model, text=TEXT, samples=4, only=()):

@@ -19,7 +19,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import nnprec
-from benchmarks import firmware, hls, real_models
+from benchmarks import checkpoints, firmware, hls, real_models
 from benchmarks.hardware.comparison import GOAL, compare_cpu, print_table
 from benchmarks.models import fetch
 from benchmarks.perceptron import probabilities
@@ -215,6 +215,11 @@ PARTS: Mapping[str, Callable[[], Iterator[Check]]] = {
     "pytorch": pytorch_checks,
     "hls": lambda: (Check(*each) for each in hls.checks()),
     "firmware": lambda: (Check(*each) for each in firmware.checks()),
+    "gguf-architectures": lambda: (Check(*each) for each in checkpoints.architectures()),
+    "gguf-smollm2": lambda: (Check(*each) for each in checkpoints.types(checkpoints.SMOLLM2)),
+    "gguf-gpt2": lambda: (Check(*each) for each in checkpoints.types(checkpoints.GPT2)),
+    "gguf-mistakes": lambda: (Check(*each) for each in checkpoints.mistakes(checkpoints.SMOLLM2)),
+    "quantised": lambda: (Check(*each) for each in checkpoints.libraries(checkpoints.SMOLLM2)),
     **{f"torch-{name}": partial(module_checks, name) for name in real_models.CASES},
 }
 

@@ -170,7 +170,8 @@ class UserState:
         if _is_framework(type(x).__module__) and not isinstance(x, _HOLDERS):
             return ()  # a logger or a thread leads to all of the program
         slots = [name for kind in type(x).__mro__ for name in vars(kind).get("__slots__", ())]
-        return type(x), getattr(x, "__dict__", None), *self._attributes(x, slots, own)
+        # `getattr` would run an object's own `__getattr__`, which may raise anything.
+        return type(x), *_read(x, ["__dict__"]).values(), *self._attributes(x, slots, own)
 
     def _of_function(self, function: FunctionType, own: bool) -> Iterator[object]:
         yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
