@@ -26,7 +26,10 @@ from nnprec.diagnose.intervention import (
     with_rules,
 )
 from nnprec.diagnose.ranges import fixed_format, without_ceiling
-from nnprec.diagnose.remedies import NOTHING, Remedy, loss_scales, remedies_for, tried, with_scale
+from nnprec.diagnose.remedies.loss_scale import loss_scales, with_scale
+from nnprec.diagnose.remedies.settings import NOTHING, Remedy
+from nnprec.diagnose.remedies.trials import tried
+from nnprec.diagnose.remedies.widening import remedies_for
 from nnprec.diagnose.search import Group, Search, fewest_parts
 from nnprec.diagnose.severity import DIGIT, WARNING, digits_lost, is_harmed
 from nnprec.engine.effort import Allowance, affordable

@@ -7,7 +7,8 @@ import numpy as np
 
 from nnprec.diagnose import wording
 from nnprec.diagnose.figures import RunFigures
-from nnprec.diagnose.remedies import tried, wider_caches
+from nnprec.diagnose.remedies.cache import wider_caches
+from nnprec.diagnose.remedies.trials import tried
 from nnprec.diagnose.severity import breaks, is_harmed
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.rounder import exact_inputs

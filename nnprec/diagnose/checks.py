@@ -14,7 +14,8 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.intervention import Excerpt, Features, keeping_only, with_rules
 from nnprec.diagnose.ranges import fixed_format, is_bounded, range_hazards
-from nnprec.diagnose.remedies import tried, widening
+from nnprec.diagnose.remedies.trials import tried
+from nnprec.diagnose.remedies.widening import widening
 from nnprec.diagnose.search import Search
 from nnprec.diagnose.severity import (
     WARNING,

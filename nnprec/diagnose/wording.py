@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nnprec.diagnose.causes import Cause
 from nnprec.diagnose.hazards import Hazard, stored_in
 from nnprec.diagnose.ranges import HEADROOM, fixed_format, format_at, is_stored_constant
-from nnprec.diagnose.remedies import more_integer_bits, spelt
+from nnprec.diagnose.remedies.fixed_point import more_integer_bits, spelt
 from nnprec.diagnose.severity import digits_kept, nonfinite_samples
 from nnprec.errors import listed
 from nnprec.graph.flow import origin

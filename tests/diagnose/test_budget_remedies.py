@@ -116,7 +116,7 @@ def test_a_check_that_passes_tries_nothing(net):
 
 @pytest.mark.parametrize("part", [0.7, 0.3])
 def test_without_a_search_the_shares_give_a_remedy_in_one_run(monkeypatch, part):
-    monkeypatch.setattr("nnprec.diagnose.remedies._MOST_RUNS", 0)
+    monkeypatch.setattr("nnprec.diagnose.remedies.budget._MOST_RUNS", 0)
     job, stages = {"dtype": "q4_0", "output_kind": "logits"}, []
     model = transformer(blocks=3, samples=64)
     limit = part * nnprec.analyze(model, **job).runs[0].output.kl_divergence

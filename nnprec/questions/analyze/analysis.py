@@ -11,7 +11,7 @@ import numpy as np
 from nnprec.diagnose.diagnosis import diagnose, diagnose_without_causes
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.loss_scale import loss_scale_range, with_settled_scale
-from nnprec.diagnose.remedies import WithSettings, remedy_for_budget
+from nnprec.diagnose.remedies.budget import WithSettings, remedy_for_budget
 from nnprec.diagnose.violations import violations
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance, is_large

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnprec.diagnose.loss_scale import ScaleRange
 from nnprec.diagnose.ranges import format_at
-from nnprec.diagnose.remedies import Setting
+from nnprec.diagnose.remedies.settings import Setting
 from nnprec.diagnose.severity import WARNING, severity_rank
 from nnprec.diagnose.wording import evidence, largest_value, number, smallest_value
 from nnprec.errors import counted

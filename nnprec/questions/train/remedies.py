@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nnprec.config.train import TrainConfig
 from nnprec.diagnose.loss_scale import ScaleRange
-from nnprec.diagnose.remedies import Setting
+from nnprec.diagnose.remedies.settings import Setting
 from nnprec.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from nnprec.precision.keys import AUTOCAST
 

@@ -1,0 +1,1 @@
+"""Settings that win back lost digits, and their trials."""

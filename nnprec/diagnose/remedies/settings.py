@@ -1,0 +1,101 @@
+"""A remedy is at most three settings. This turns layers into their globs, and into words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnprec.config.precision import LayerPrecision
+from nnprec.config.section import spelled
+from nnprec.diagnose.search import parts_of
+from nnprec.errors import listed
+from nnprec.graph.nodes import Graph
+from nnprec.precision.globs import GlobWriter, matches
+from nnprec.precision.keys import Precision
+from nnprec.precision.table import Table
+
+MOST_SETTINGS = 3
+_SLACKS = (0.0, 1.0)  # layers that a glob may widen needlessly, for each that needs it
+_MOST_ALTERNATIVES = 12  # in one glob's braces
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    value: str | bool
+    glob: str | None = None
+
+    def __str__(self) -> str:
+        value = self.value if isinstance(self.value, str) else str(self.value).lower()
+        if self.glob is None:
+            return f"{self.key}={value}"
+        # `dtype` goes without saying, unless a name such as block.attention would read as a key.
+        _, dot, last = self.glob.rpartition(".")
+        if self.key == "dtype" and not (dot and spelled(last) in LayerPrecision.model_fields):
+            return f"layers.{self.glob}={value}"
+        return f"layers.{self.glob}.{self.key}={value}"
+
+
+@dataclass(frozen=True)
+class Remedy:
+    settings: Sequence[Setting]
+    words: str
+    widens: bool = False  # it gives whole layers a wider dtype
+    loss_scale: float | None = None
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The values for `--set`."""
+        return tuple(map(str, self.settings))
+
+    def applied(self, precision: Precision) -> Precision:
+        """As `--set` does it: a setting is merged into its glob's rule, which moves last."""
+        keys = {s.key: s.value for s in self.settings if s.glob is None}
+        rules = dict(precision.layers)
+        for setting in self.settings:
+            if setting.glob is not None:
+                rules[setting.glob] = {**rules.pop(setting.glob, {}), setting.key: setting.value}
+        return Precision({**precision.keys, **keys}, rules)
+
+
+NOTHING = Remedy((), "")
+
+
+def globs_for(table: Table, layers: Sequence[str]) -> list[str]:
+    """Plain globs if three will do; then a list of alternatives; then ever wider globs."""
+    modules = table.graph.modules
+    if len(layers) == len(modules):
+        return ["*"]
+    if table.graph.is_step and (parts := _whole_modules(table.graph, layers)):
+        # Only modules are offered, since no user can widen a backward layer alone.
+        modules = {module: module for module in modules.values() if module}
+        layers = [x for x in modules if any(matches(x, part, x) for part in parts)]
+    writer = GlobWriter(modules)
+    covers = [writer.cover(layers, slack) for slack in _SLACKS]
+    if found := next((globs for globs in covers if len(globs) <= MOST_SETTINGS), None):
+        return found
+    for globs in covers:
+        if len(globs) <= _MOST_ALTERNATIVES and not any(c in glob for glob in globs for c in "{,}"):
+            return ["{" + ",".join(globs) + "}"]
+    globs = writer.cover(layers, slack=len(modules))
+    return globs if len(globs) <= MOST_SETTINGS else ["*"]
+
+
+def named(table: Table, layers: Sequence[str]) -> str:
+    """By their modules, if those fit in a line."""
+    if table.graph.is_step:
+        parts, lines = parts_of(table.graph), {x.line: x.short_line for x in table.graph.layers}
+        chosen = dict.fromkeys(parts[name] for name in layers)
+        return listed([f"the line {lines[x]}" if x in lines else x for x in chosen], limit=3)
+    modules = table.graph.modules
+    places = [*dict.fromkeys(modules[name] or name for name in layers)]
+    return listed(places) if len(", ".join(places)) < 60 else f"{len(layers):,} layers"
+
+
+def is_pytorch(table: Table) -> bool:
+    return any(layer.formats for layer in table.graph.layers)
+
+
+def _whole_modules(graph: Graph, layers: Sequence[str]) -> set[str]:
+    """Those of the layers, or none if some layer is in no module."""
+    parts = parts_of(graph)
+    chosen = {parts[name] for name in layers}
+    return chosen if chosen <= set(graph.modules.values()) else set()
