@@ -63,7 +63,11 @@ class Gradients:
             results = tree_leaves(self.function(*args, **kwargs))
             ys, xs = ([*filter(_is_tracked, x)] for x in (results, tree_leaves((args, kwargs))))
             seeds = [_seed(y) for y in ys]
-            return torch.autograd.grad(ys, xs, seeds, create_graph=self.inner, allow_unused=True)
+            # With an empty tensor, a trace may have no second derivative where a real run has 0.
+            zeros = isinstance(self.function, Gradients)
+            return torch.autograd.grad(
+                ys, xs, seeds, create_graph=self.inner, allow_unused=True, materialize_grads=zeros
+            )
 
 
 def differentiated(op, order=1, most=None):
