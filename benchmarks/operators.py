@@ -24,6 +24,7 @@ from tests.frontends.torch.opinfo import (
 PARTLY = "partly refused"
 TYPES = "float64", "complex128", "int64", "uint8", "bool"
 TOGETHER = 32  # samples in one trace
+LARGE = 2**18  # values in a sample, which then has a trace to itself
 
 
 def sweep(cases: list) -> list[tuple[str, str]]:
@@ -32,8 +33,10 @@ def sweep(cases: list) -> list[tuple[str, str]]:
     for place in dict.fromkeys((0, len(cases) // 2, len(cases) - 1) if cases else ()):
         tried += outcomes([cases[place]])
         if tried[-1][0] != REFUSED:
-            starts = range(0, len(cases), TOGETHER)
-            return [each for i in starts for each in outcomes(cases[i : i + TOGETHER])]
+            large = any(torch.is_tensor(x.input) and x.input.numel() > LARGE for _, x in cases)
+            count = 1 if large else TOGETHER
+            starts = range(0, len(cases), count)
+            return [each for i in starts for each in outcomes(cases[i : i + count])]
     return tried
 
 

@@ -153,7 +153,7 @@ def _check(cases):
     graph = TorchLowering({"declared": traced}, 1, {}, "op").graph
     # The engine stacks evaluations on a leading axis.
     given = {graph.inputs[n]: torch.stack([x, x]).double().numpy() for n, x in inputs.items()}
-    values = evaluate(graph.nodes, FLOAT64.step, given)
+    values = evaluate(graph.nodes, FLOAT64.step, given, {*graph.outputs.values()})
     for position, expected in enumerate(function(*inputs.values())):
         if (expected := _real(expected.detach())).numel():
             node = graph.nodes[graph.outputs[f"output.{position}"]]
