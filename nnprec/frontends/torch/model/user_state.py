@@ -171,7 +171,8 @@ class UserState:
             return ()  # a logger or a thread leads to all of the program
         slots = [name for kind in type(x).__mro__ for name in vars(kind).get("__slots__", ())]
         # `getattr` would run an object's own `__getattr__`, which may raise anything.
-        return type(x), *_read(x, ["__dict__"]).values(), *self._attributes(x, slots, own)
+        dicts = [vars(x)] if isinstance(x, threading.local) else _read(x, ["__dict__"]).values()
+        return type(x), *dicts, *self._attributes(x, slots, own)
 
     def _of_function(self, function: FunctionType, own: bool) -> Iterator[object]:
         yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
