@@ -12,7 +12,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from nnprec.diagnose.causes import Cause
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.hazards import Hazard
 from nnprec.diagnose.intervention import (
@@ -32,6 +31,7 @@ from nnprec.diagnose.remedies.trials import tried
 from nnprec.diagnose.remedies.widening import remedies_for
 from nnprec.diagnose.search import Group, Search, fewest_parts
 from nnprec.diagnose.severity import DIGIT, WARNING, digits_lost, is_harmed
+from nnprec.diagnose.suspects import Cause
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.harm import SMALL, is_broken
 from nnprec.measure.measurement import RunErrors

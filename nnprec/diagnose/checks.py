@@ -6,6 +6,7 @@ Their words are in `wording.py`.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 
@@ -20,7 +21,6 @@ from nnprec.diagnose.search import Search
 from nnprec.diagnose.severity import (
     WARNING,
     breaks,
-    has_gradients,
     is_biased,
     is_harmed,
     large_loss,
@@ -35,8 +35,9 @@ from nnprec.measure.features import WeakFeatures, weak_features
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 from nnprec.precision.rules import LookUp, Round, with_rounding
+from nnprec.predict.probes import TAIL
 from nnprec.reference.sizes import FEW_VALUES
-from nnprec.results import Finding, Harm, Run, Severity
+from nnprec.results import Finding, Harm, LayerResult, OutputResult, Run, Severity
 
 # Findings that the figures alone show
 
@@ -80,15 +81,24 @@ def _lost_features(
             yield words.finding("feature_lost", "info", output.name)
 
 
+def _telling_gradients(figures: RunFigures, run: Run) -> dict[int, OutputResult]:
+    """By position, those that are not 0, and have values enough to tell a pattern from chance."""
+    return {
+        position: run.outputs[position]
+        for position, point in enumerate(figures.reference.points.outputs)
+        if point.is_gradient and point.values >= FEW_VALUES and not figures.exempt[position]
+    }
+
+
 def _biased_gradients(figures: RunFigures, run: Run) -> Iterator[Finding]:
-    """Training averages noise away, but not a bias. In a few values, the two look alike."""
+    """Training averages noise away, but not a bias."""
     if not (figures.errors and figures.is_step):
         return
-    errors, points = figures.output_errors(figures.errors), figures.reference.points.outputs
+    errors = figures.output_errors(figures.errors)
     biased = [
         output
-        for output, error, point in zip(run.outputs, errors, points, strict=True)
-        if point.values >= FEW_VALUES and is_biased(output, error, beside_noise=True)
+        for position, output in _telling_gradients(figures, run).items()
+        if is_biased(output, errors[position], beside_noise=True)
     ]
     if biased:
         biased.sort(key=lambda output: -abs(1 - (output.gain or 0.0)))
@@ -101,7 +111,7 @@ def _of_the_file(figures: RunFigures, run: Run) -> Iterable[Finding]:
 
 
 def _missed_prediction(figures: RunFigures, run: Run) -> Iterable[Finding]:
-    return filter(None, [mismatch(run)])
+    return filter(None, [mismatch(figures, run)])
 
 
 # These run for every analysis, so they must be cheap. A finding with a `harm` is a symptom: the
@@ -116,25 +126,42 @@ CHECKS: Sequence[Callable[[RunFigures, Run], Iterable[Finding]]] = (
 )
 
 
-def mismatch(run: Run) -> Finding | None:
-    missed = [
-        (layer.name, layer.digits, layer.predicted_digits)
-        for layer in run.layers
-        if layer.digits is not None
-        and not layer.nonfinite_samples  # which has a finding of its own
-        and layer.predicted_digits is not None
-        and layer.predicted_interval
-        and not layer.predicted_interval[0] <= layer.digits <= layer.predicted_interval[1]
-        and abs(layer.digits - layer.predicted_digits) > _GAP
-    ]
+def mismatch(figures: RunFigures, run: Run) -> Finding | None:
+    if figures.is_step:
+        # The reports give a step's gradients. One that is harmed has a finding of its own.
+        held = [x for x in _telling_gradients(figures, run).values() if is_usable(x)]
+        missed = _missed(held, _widening_for(len(held)))
+    else:
+        missed = _missed(run.layers)
     if not missed:
         return None
     first, measured, predicted = missed[0]
     overrated = (run.output.predicted_digits or 0) - (run.output.digits or 0) > WARNING
-    # First order knows nothing of slopes that flip, and a harmed gradient has its own finding.
-    overrated = overrated and not has_gradients(run)
     words = wording.missed_prediction(predicted, measured, len(missed) - 1)
-    return words.finding("model_mismatch", "warning" if overrated else "info", first)
+    # First order knows nothing of slopes that flip, which do a gradient no harm.
+    severity: Severity = "warning" if overrated and not figures.is_step else "info"
+    return words.finding("model_mismatch", severity, first)
+
+
+def _missed(layers: Iterable[LayerResult], widening: float = 1.0) -> list[tuple[str, float, float]]:
+    """Names, with the measured and the predicted digits. `widening` is of the intervals."""
+    missed = []
+    for layer in layers:
+        measured, predicted, ends = layer.digits, layer.predicted_digits, layer.predicted_interval
+        if measured is None or predicted is None or ends is None:
+            continue
+        if layer.nonfinite_samples:  # which has a finding of its own
+            continue
+        low, high = (widening * (end - predicted) for end in ends)
+        if not min(low, -_GAP) <= measured - predicted <= max(high, _GAP):
+            missed.append((layer.name, measured, predicted))
+    return missed
+
+
+def _widening_for(count: int) -> float:
+    """So that this many intervals all hold as often as one does, by Bonferroni's rule."""
+    quantile = NormalDist().inv_cdf
+    return quantile(TAIL / max(count, 1)) / quantile(TAIL)
 
 
 def harmed_features(figures: RunFigures, run: Run) -> Features:

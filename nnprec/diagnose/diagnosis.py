@@ -6,7 +6,7 @@ from dataclasses import replace
 from nnprec.diagnose import checks, step_wording, wording
 from nnprec.diagnose.blame import Cure, find_cure, sources_of
 from nnprec.diagnose.cache import outlier_channels
-from nnprec.diagnose.causes import Cause, find_causes
+from nnprec.diagnose.causes import find_causes
 from nnprec.diagnose.conversion import with_conversion
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.severity import (
@@ -20,6 +20,7 @@ from nnprec.diagnose.severity import (
     severity_rank,
     weighed,
 )
+from nnprec.diagnose.suspects import Cause
 from nnprec.diagnose.tensors import checkpoint_findings
 from nnprec.harm import APART, FLOOR, is_broken
 from nnprec.precision.rules import LookUp

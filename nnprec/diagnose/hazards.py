@@ -2,7 +2,7 @@
 
 A sum may stagnate, in one kernel or over the steps of a loop; a value may saturate; and a step
 may magnify the errors of its operands. `ranges.py` has the hazards of range. A new hazard is a
-`Repair` here, an entry in the `repairs` of `causes.py`, and a case of `evidence` in `wording.py`.
+`Repair` here, an entry in the `_repairs` of `suspects.py`, and a case of `wording.evidence`.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,6 +35,11 @@ _RANGE_CODES = frozenset(
 )
 
 
+class Subnormals(NamedTuple):
+    part: float  # of a result's nonzero values
+    median: float  # of their sizes
+
+
 @dataclass(frozen=True)
 class Hazard:
     code: Code
@@ -45,15 +50,20 @@ class Hazard:
     pole: Node | None = None  # a later step whose value or slope this rounding makes infinite
     masked_row: bool = False  # the NaN comes from a row that is all minus infinity
     in_reference: bool = False  # exact arithmetic has this NaN or infinity too
+    subnormals: Subnormals | None = None  # of an underflow in a training step
 
     @property
     def is_of_range(self) -> bool:
         return self.code in _RANGE_CODES
 
     @property
+    def magnifies(self) -> bool:
+        return self.code in ("cancellation", "amplification")
+
+    @property
     def is_noise(self) -> bool:
-        """It magnifies rounding errors, which have either sign."""
-        return self.code in ("cancellation", "amplification", "decision_flip")
+        """It works on rounding errors, which have either sign."""
+        return self.magnifies or self.code == "decision_flip"
 
     @property
     def is_stall(self) -> bool:

@@ -6,7 +6,7 @@ It halves the candidates again and again, so k of n take at most 2k log2(n) runs
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from nnprec.graph.nodes import Graph
@@ -63,73 +63,50 @@ class Search(Generic[T]):
             yield from self._needed(settled, early, in_order)
 
 
-def groups_of(layers: Sequence[str], modules: Mapping[str, str]) -> list[Group]:
-    """Each layer alone or, if there are many, each kind of layer."""
-    if len(layers) <= _ONE_BY_ONE:
-        return [(name,) for name in layers]
-    kinds: dict[str, list[str]] = {}
-    for name in layers:
-        kinds.setdefault(re.sub(r"\d+", "", modules[name] or name), []).append(name)
-    return [tuple(names) for names in kinds.values()]
-
-
-def fewest_layers(
-    layers: Sequence[str],
-    modules: Mapping[str, str],
-    suffice: Callable[[frozenset[str]], bool],
-    runs: int,
-) -> tuple[list[Group], bool]:
-    """The groups that it takes, and whether the search was cut short.
-
-    A large model is searched by kinds of layer first, and then one by one if that ends in time.
-    """
-    search = Search[Group](lambda groups: suffice(frozenset().union(*groups)), runs)
-    kinds = search.smallest_set(groups_of(layers, modules))
-    if len(layers) <= _ONE_BY_ONE:
-        return kinds, search.cut_short
-    members = frozenset().union(*kinds)
-    singles = search.smallest_set([(name,) for name in layers if name in members])
-    return kinds if search.cut_short else singles, search.cut_short
-
-
-# A training step is searched by parts, since a user widens a step with its backward pass.
-
-
 def parts_of(graph: Graph) -> dict[str, str]:
-    """By layer: its module or, in the model's own `forward`, its line of code."""
+    """By layer: the least that a user can widen with it.
+
+    A training step's layers go with their backward pass: by module or, in the model's own
+    `forward`, by line of code. Any other layer is a part by itself.
+    """
+    if not graph.is_step:
+        return {layer.name: layer.name for layer in graph.layers}
     modules = set(graph.modules.values())
     return {
-        x.name: x.name if x.name in modules else x.module or x.line or x.name for x in graph.layers
+        x.name: x.name if x.name in modules else x.module or x.short_line or x.name
+        for x in graph.layers
     }
 
 
-def part_groups(graph: Graph, layers: Sequence[str]) -> list[Group]:
-    """As `groups_of`, for any graph."""
-    if not graph.is_step:
-        return groups_of(layers, graph.modules)
-    parts = _Parts(graph, layers)
-    return [*map(parts.layers, groups_of([*parts.modules], parts.modules))]
+def groups_of(graph: Graph, layers: Sequence[str]) -> list[Group]:
+    """Each part alone or, if there are many, each kind of part."""
+    parts, modules = _by_part(graph, layers), graph.modules
+    if len(parts) <= _ONE_BY_ONE:
+        return [*parts.values()]
+    kinds = defaultdict[str, list[str]](list)
+    for part, names in parts.items():
+        kinds[re.sub(r"\d+", "", modules.get(part) or part)] += names
+    return [*map(tuple, kinds.values())]
 
 
 def fewest_parts(
     graph: Graph, layers: Sequence[str], suffice: Callable[[frozenset[str]], bool], runs: int
 ) -> tuple[list[Group], bool]:
-    """As `fewest_layers`, for any graph."""
-    if not graph.is_step:
-        return fewest_layers(layers, graph.modules, suffice, runs)
-    parts = _Parts(graph, layers)
-    groups, cut_short = fewest_layers(
-        [*parts.modules], parts.modules, lambda x: suffice(frozenset(parts.layers(x))), runs
-    )
-    return [*map(parts.layers, groups)], cut_short
+    """The groups that it takes, and whether the search was cut short.
+
+    A large model is searched by kinds of part first, and then one by one if that ends in time.
+    """
+    search = Search[Group](lambda groups: suffice(frozenset().union(*groups)), runs)
+    parts, kinds = _by_part(graph, layers), search.smallest_set(groups_of(graph, layers))
+    if len(parts) <= _ONE_BY_ONE:
+        return kinds, search.cut_short
+    members = frozenset().union(*kinds)
+    singles = search.smallest_set([part for part in parts.values() if part[0] in members])
+    return kinds if search.cut_short else singles, search.cut_short
 
 
-class _Parts:
-    def __init__(self, graph: Graph, layers: Sequence[str]) -> None:
-        parts, self._members = parts_of(graph), defaultdict[str, list[str]](list)
-        for name in layers:
-            self._members[parts[name]].append(name)
-        self.modules = {part: part for part in self._members}
-
-    def layers(self, parts: Iterable[str]) -> Group:
-        return tuple(name for part in parts for name in self._members[part])
+def _by_part(graph: Graph, layers: Sequence[str]) -> dict[str, Group]:
+    parts, members = parts_of(graph), defaultdict[str, list[str]](list)
+    for name in layers:
+        members[parts[name]].append(name)
+    return {part: tuple(names) for part, names in members.items()}

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnprec.diagnose import wording
-from nnprec.diagnose.causes import Cause
-from nnprec.diagnose.hazards import Hazard
+from nnprec.diagnose.hazards import Hazard, Subnormals
 from nnprec.diagnose.ranges import format_at
 from nnprec.diagnose.search import parts_of
 from nnprec.diagnose.severity import digits_kept, is_biased, nonfinite_samples
+from nnprec.diagnose.suspects import Cause
 from nnprec.diagnose.wording import Words, number, operation, sentences
 from nnprec.engine.model import LOSS
 from nnprec.errors import counted
@@ -76,13 +76,15 @@ def _evidence(table: Table, hazard: Hazard) -> str:
             f"{operation(layer)} rounds to exactly {number(hazard.size)} in {_format(table, node)}"
         )
         if not pole:
-            happened += ", and the slope is made of its distance from that"
+            happened += ", though the gradient depends on how far from that it is"
     elif hazard.code == "decision_flip":
         happened = (
             f"rounding has moved some values across a threshold, so {operation(layer)} differs"
         )
     elif hazard.code == "underflow" and pole:
         happened = f"{wording.step_name(graph, node)} underflows to 0 in {_format(table, node)}"
+    elif hazard.subnormals:
+        happened = _too_small(table, node, hazard.subnormals)
     else:
         happened = wording.evidence(table, replace(hazard, pole=None))
     sentence = f"{_where(layer)}, {happened[0].lower()}{happened[1:]}"
@@ -93,10 +95,21 @@ def _evidence(table: Table, hazard: Hazard) -> str:
     return f"{sentence}. Then{there} {_singular(graph, pole)}"
 
 
+def _too_small(table: Table, node: Node, subnormals: Subnormals) -> str:
+    format, part = format_at(table, node), subnormals.part
+    how_many = "under 1%" if part < 0.01 else f"{part:.0%}"
+    gone = subnormals.median < format.smallest / 2
+    return (
+        f"{wording.step_name(table.graph, node)} is too small for {format.name}: {how_many} of its "
+        f"values are below the smallest normal one, {number(format.smallest_normal)}. Those are "
+        f"typically {number(subnormals.median)}, and {'become 0' if gone else 'lose digits'}"
+    )
+
+
 def _singular(graph: Graph, node: Node) -> str:
     layer = graph.layers[node.layer]
     if not layer.backward:
-        return f"{operation(layer)} is NaN or infinite"
+        return f"the result of {operation(layer)} is NaN or infinite"
     return f"the slope of {_differentiated(graph, layer)} is NaN or infinite"
 
 
@@ -191,18 +204,22 @@ def _fault_of_the_formula(graph: Graph, hazard: Hazard, message: str, loss_finit
         change = "Mask the operand too: where(ok, f(where(ok, x, 1)), other)."
     else:
         change = (
-            "Keep the operand off that point, even where the result goes unused: f(x + eps), or "
-            "f(x.clamp(min=eps))."
+            "Keep its operand away from where that happens, such as 0 for a root, a logarithm or "
+            "a divisor, even if the result goes unused: f(x + eps), or f(x.clamp(min=eps))."
         )
-    tried = "Tried: with each such step kept finite, so is every gradient."
+    tried = "Tried: with each such line kept finite, every gradient is finite."
     return Words(f"{message} It is so in every dtype.", f"{change} {tried}")
 
 
 def _untried_change(table: Table, hazard: Hazard, not_finite: bool) -> str:
     if hazard.code == "saturation" and not hazard.too_large:
         return "a clamp inside the limit, or a formula that starts from the logits"
+    if hazard.pole and hazard.code in ("underflow", "constant_out_of_range"):
+        # The size matters, since what vanished may be the user's own epsilon.
+        least = number(format_at(table, hazard.node).smallest_normal)
+        return f"an epsilon or a clamp that keeps the value at {least} or more"
     if hazard.pole:
-        return "an epsilon or a clamp that keeps the operand off that point"
+        return "an epsilon or a clamp that keeps the operand in its domain"
     if not_finite and wording.exponential(table.graph, hazard):
         return "a clamp on the operand, or a stable form such as softplus or logsumexp"
     return wording.untried_change(table, hazard)

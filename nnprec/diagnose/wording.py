@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from nnprec.diagnose.causes import Cause
 from nnprec.diagnose.hazards import Hazard, stored_in
 from nnprec.diagnose.ranges import HEADROOM, fixed_format, format_at, is_stored_constant
 from nnprec.diagnose.remedies.fixed_point import more_integer_bits, spelt
 from nnprec.diagnose.severity import digits_kept, nonfinite_samples
+from nnprec.diagnose.suspects import Cause
 from nnprec.errors import listed
 from nnprec.graph.flow import origin
 from nnprec.graph.nodes import Graph, Layer, Lookup, Node, Role, Trait
@@ -454,8 +454,10 @@ def step_name(graph: Graph, node: Node) -> str:
     if made.op == "mul" and made.args[0] == made.args[1]:
         return "the square"
     if node.role in (Role.RESULT, Role.READ, Role.OPERANDS) and graph.is_step:
-        which = "the result" if node.role == Role.RESULT else "an operand"
-        return f"{which} of {operation(graph.layers[node.layer])}"
+        layer = graph.layers[node.layer]
+        if layer.type == "to":
+            return f"{'a gradient' if layer.backward else 'a value'} that is cast"
+        return f"{'the result' if node.role == Role.RESULT else 'an operand'} of {layer.type}"
     if node.op == "exp":
         return "the exponential"
     return _STEPS.get(node.role or node.op, inner)

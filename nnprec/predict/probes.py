@@ -17,7 +17,7 @@ from nnprec.predict.roundings import LocalError
 MOST_PROBES = 64  # each takes one bit of a random word
 _ENOUGH_DRAWS = 256  # which give the square of a sum to sqrt(2 / 256) = 9%
 
-_TAIL = 0.025  # on each side of a 95% interval
+TAIL = 0.025  # on each side of a 95% interval
 # In digits. The rules are averages over a binade, and a layer's values do not fill one evenly.
 _MODEL_ERROR = 0.015
 
@@ -161,12 +161,12 @@ def digit_offsets(errors: Array, references: Array, samples: int) -> tuple[Array
         unequal = ((squares.mean(1) - sizes) ** 2).sum(1) * count / max(count - 1, 1)
         variance += unequal * (1 - count / samples) * (1 + 3 / count)
         degrees = np.clip(2 / np.nan_to_num(variance), 1, 1e12)
-    below, above = (abs(np.log10(rms_quantile(degrees, x))) for x in (1 - _TAIL, _TAIL))
+    below, above = (abs(np.log10(rms_quantile(degrees, x))) for x in (1 - TAIL, TAIL))
     return np.hypot(below, _MODEL_ERROR), np.hypot(above, _MODEL_ERROR)
 
 
 def _student(degrees: int) -> float:
-    """Student's quantile for `_TAIL` over the normal one: few draws leave their spread in doubt."""
+    """Student's quantile for `TAIL` over the normal one: few draws leave their spread in doubt."""
     return 1 + 1.21 / degrees + 1.44 / degrees**2 + 1.30 / degrees**3
 
 

@@ -1,12 +1,14 @@
 """Findings of a training step: the cause, its line, and a remedy that works in real PyTorch."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import nnprec
+from nnprec.diagnose import checks
 from tests.diagnose.planted import HAZARDS
 from tests.diagnose.real_steps import built, judged, normal, regression
 
@@ -133,3 +135,100 @@ def test_a_forward_run_points_to_gradients():
     case = HAZARDS["exp in the unused branch"]
     report = nnprec.analyze(built(case.model), data=case.data, dtype="float16")
     assert "the gradients may be NaN, which --gradients tests" in " ".join(str(report).split())
+
+
+class _Likelihood(nn.Module):
+    """In float16 some p round to 1, and the epsilon to 0. It takes both to make a NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Linear(16, 4)
+
+    def forward(self, x, y):
+        p = torch.sigmoid(6 * self.score(x))
+        return -torch.where(y > 0, p + 1e-8, 1 - p + 1e-8).log().mean()
+
+
+class _Entropy(nn.Module):
+    """Some p round to 1 as well, which does a logarithm no harm."""
+
+    def forward(self, x):
+        p = (16 * x).softmax(-1)
+        return p * p.log()
+
+
+def _causes(model):
+    options = {"dtype": "float16", "device": "cpu", "gradients": True}
+    (run,) = nnprec.analyze(built(model), data=normal(64), **options).runs
+    types = {layer.name: layer.type for layer in run.layers}
+    return {(x.code, types[x.layer], x.severity) for x in run.findings if x.severity != "info"}
+
+
+def test_a_nan_that_takes_two_causes_names_both():
+    both = {("saturation", "sigmoid", "error"), ("constant_out_of_range", "add", "error")}
+    assert _causes(_Likelihood) == both
+
+
+def test_a_step_that_rounds_to_1_is_not_blamed_for_its_underflow():
+    assert _causes(regression(_Entropy)) == {("underflow", "softmax", "error")}
+
+
+class _Faint(nn.Module):
+    """The gradient of each output is its target, times the loss scale."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, x, y):
+        return (self.head(x).float() * y).sum()
+
+
+def test_an_underflow_says_how_many_values_are_how_small():
+    data, scale = normal(64), 2.0**-22
+    data["y"][0] *= 2**12
+    data["x"][0] = 0
+    options = {"dtype": "autocast-float16", "gradients": True, "train": {"loss_scale": scale}}
+    (run,) = nnprec.analyze(built(_Faint), data=data, **options).runs
+    sizes = scale * data["y"].abs()
+    small = sizes[sizes < torch.finfo(torch.float16).tiny]
+    part, typical = re.search(
+        r"(\d+)% of its .* typically (\S+),", run.findings[0].message
+    ).groups()
+    assert int(part) == round(100 * small.numel() / sizes.numel()) < 100
+    assert float(typical) == pytest.approx(float(small.median()), rel=0.02)
+
+
+def test_a_healthy_step_misses_no_prediction():
+    """Its scalars, its constant gradients and its zeros all lie outside their intervals."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(50, 16), _Block(), _Block(), nn.Linear(16, 50))
+    options = {"dtype": "bfloat16", "gradients": True}
+    (run,) = nnprec.analyze(model, data=torch.randint(50, (2, 10)), **options).runs
+    assert any(abs(x.digits - x.predicted_digits) > 0.3 for x in run.layers if x.predicted_digits)
+    assert run.findings == []
+
+
+def test_a_gradient_that_misses_its_prediction_is_reported(monkeypatch):
+    mismatch = checks.mismatch
+
+    def overrated(figures, run):
+        *others, last = run.outputs[:-1]
+        ends = tuple(end + 0.5 for end in last.predicted_interval)
+        last = replace(last, predicted_digits=last.predicted_digits + 0.5, predicted_interval=ends)
+        return mismatch(figures, replace(run, outputs=[*others, last, run.outputs[-1]]))
+
+    monkeypatch.setattr(checks, "mismatch", overrated)
+    (run,) = nnprec.analyze(TANH, dtype="bfloat16", gradients=True).runs
+    assert [(x.code, x.layer) for x in run.findings] == [("model_mismatch", run.outputs[-2].name)]
+
+
+def test_the_mask_of_a_t5_needs_no_headroom():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=32, decoder_start_token_id=0, **sizes)
+    model = built(lambda: transformers.T5ForConditionalGeneration(config)).eval()
+    tokens = torch.arange(2, 14).view(2, 6)
+    data = {"input_ids": tokens, "attention_mask": (tokens < 12).long(), "labels": tokens}
+    (run,) = nnprec.analyze(model, data=data, dtype="float16", gradients=True).runs
+    assert "low_headroom" not in [finding.code for finding in run.findings]

@@ -6,7 +6,8 @@ from itertools import combinations
 
 import pytest
 
-from nnprec.diagnose.search import Search, fewest_layers
+from nnprec.diagnose.search import Search, fewest_parts
+from nnprec.graph.nodes import Graph, Layer
 
 SEEDS = range(200)
 
@@ -83,14 +84,15 @@ def test_a_few_among_many_take_few_runs(count):
 MODULES = {
     f"{kind}_{i}": f"blocks.{i}.{kind}" for i in range(30) for kind in ("norm", "attention", "mlp")
 }
+GRAPH = Graph((), tuple(Layer(name, "step", module) for name, module in MODULES.items()), {}, {})
 NORMS = {f"norm_{i}" for i in range(30)}
 
 
 def test_a_large_model_s_layers_are_found_one_by_one_if_there_is_time():
-    found = fewest_layers([*MODULES], MODULES, {"norm_7", "mlp_21"}.issubset, runs=40)
+    found = fewest_parts(GRAPH, [*MODULES], {"norm_7", "mlp_21"}.issubset, runs=40)
     assert found == ([("norm_7",), ("mlp_21",)], False)
 
 
 def test_they_are_found_by_kind_if_there_is_not():
-    [group], cut_short = fewest_layers([*MODULES], MODULES, NORMS.issubset, runs=10)
+    [group], cut_short = fewest_parts(GRAPH, [*MODULES], NORMS.issubset, runs=10)
     assert set(group) == NORMS and cut_short

@@ -300,3 +300,13 @@ def test_a_constant_output_beside_one_whose_kernel_differs():
     module = Of(lambda m, x: (m.inner(x), torch.ones_like(x)), inner=coarse_kernel())
     run = run_of(module, torch.randn(64, 16), "float16")
     assert "kernel_differs" in codes(run) and run.outputs[1].max_abs_error == 0
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_real_steps_16_bit_gradients_are_measured(dtype):
+    halves_the_gradient = only_real(lambda x: (x + x.detach()) / 2)
+    module = nn.Sequential(nn.Linear(16, 16), halves_the_gradient, nn.Linear(16, 4))
+    options = {"dtype": dtype, "device": "cpu", "gradients": True}
+    (run,) = nnprec.analyze(module, data=torch.randn(64, 16), **options).runs
+    assert "kernel_differs" in codes(run) and run.real_run.simulated_digits > 2
+    assert run.real_run.digits == pytest.approx(np.log10(2), abs=0.02)

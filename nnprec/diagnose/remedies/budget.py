@@ -16,7 +16,7 @@ from nnprec.diagnose.remedies.loss_scale import loss_scales, subnormal_gradients
 from nnprec.diagnose.remedies.settings import NOTHING
 from nnprec.diagnose.remedies.trials import References
 from nnprec.diagnose.remedies.widening import remedies_for
-from nnprec.diagnose.search import fewest_parts, part_groups
+from nnprec.diagnose.search import fewest_parts, groups_of
 from nnprec.engine.effort import Allowance, affordable, is_large
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
 from nnprec.precision.keys import Precision
@@ -107,7 +107,7 @@ def _likely_layers(table: Table, run: Run, wider: Format, room: float) -> list[l
     if not layers:
         return []
     largest: list[str] = []
-    for group in sorted(part_groups(table.graph, layers), key=share, reverse=True):
+    for group in sorted(groups_of(table.graph, layers), key=share, reverse=True):
         if share(largest) < 1 - room:
             largest += group
     return [largest, layers] if 0 < len(largest) < len(layers) else [layers]

@@ -66,8 +66,8 @@ def widening(table: Table, layers: Sequence[str], wider: Format) -> Remedy:
 def _widening_in_pytorch(table: Table, wider: Format) -> str:
     cast = ".double()" if wider == FLOAT64 else ".float()"
     if table.precision.dtype in AUTOCAST and wider != FLOAT64:
-        return f"In PyTorch, call {cast} on its inputs, under torch.autocast(..., enabled=False)."
-    return f"In PyTorch, call {cast} on its inputs and any weights, and cast its result back."
+        return f"In PyTorch, call {cast} on the inputs, under torch.autocast(..., enabled=False)."
+    return f"In PyTorch, call {cast} on the inputs and any weights, and cast the result back."
 
 
 def _keys(

@@ -53,7 +53,7 @@ class NoisyDiagnosis:
                 sources = _mixed(own, 1 / (1 + 100.0 ** (alone - kept)))
         # A NaN that the input causes is in the arithmetic's reference too.
         findings = [x for x in findings if not (x.code == "invalid" and alone == 0 and harms)]
-        if missed := mismatch(run):
+        if missed := mismatch(figures, run):
             findings.append(missed)
         return ranked([*harms, *findings]), sources
 
