@@ -227,7 +227,7 @@ def test_the_mask_of_a_t5_needs_no_headroom():
     transformers = pytest.importorskip("transformers")
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=32, decoder_start_token_id=0, **sizes)
-    model = built(lambda: transformers.T5ForConditionalGeneration(config)).eval()
+    model = built(lambda: transformers.T5ForConditionalGeneration(config))
     tokens = torch.arange(2, 14).view(2, 6)
     data = {"input_ids": tokens, "attention_mask": (tokens < 12).long(), "labels": tokens}
     (run,) = nnprec.analyze(model, data=data, dtype="float16", gradients=True).runs

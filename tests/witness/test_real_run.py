@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import nnprec
 from nnprec.errors import UserError
@@ -304,7 +305,9 @@ def test_a_constant_output_beside_one_whose_kernel_differs():
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_real_steps_16_bit_gradients_are_measured(dtype):
-    halves_the_gradient = only_real(lambda x: (x + x.detach()) / 2)
+    halves_the_gradient = Of(
+        lambda _, x: x * 1 if get_proxy_mode() or x.itemsize > 2 else (x + x.detach()) / 2
+    )
     module = nn.Sequential(nn.Linear(16, 16), halves_the_gradient, nn.Linear(16, 4))
     options = {"dtype": dtype, "device": "cpu", "gradients": True}
     (run,) = nnprec.analyze(module, data=torch.randn(64, 16), **options).runs
