@@ -9,6 +9,7 @@ from nnprec.graph.cache import caches
 from nnprec.graph.flow import values_of
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.graph.primitives import Kind
+from nnprec.graph.tiles import size_when_whole
 from nnprec.numerics.formats import Format
 from nnprec.numerics.scaled import ScaledFormat
 from nnprec.precision.casts import cast_format
@@ -74,7 +75,7 @@ def cache_bytes(graph: Graph, keys: Sequence[Resolved]) -> float | None:
 def _result_values(program: Program) -> dict[int, float]:
     """For one sample, by node."""
     nodes = (program.graph.nodes[index] for index in sorted(program.results))
-    return {x.index: x.size / (1 if x.constant else program.graph.rows) for x in nodes}
+    return {x.index: size_when_whole(x) / (1 if x.constant else program.graph.rows) for x in nodes}
 
 
 def _part_alive(program: Program) -> float:

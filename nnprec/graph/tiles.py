@@ -9,11 +9,12 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from nnprec.graph.nodes import Graph, Node, Trait
+from nnprec.graph.nodes import Graph, Layer, Node, Trait
 from nnprec.graph.primitives import Kind, Reach
 
 MOST_SCORES = 2**24  # of an attention that stays whole
 _TILES = 2  # to so many scores
+_TILE = "tile"  # an attribute: its first row, and the size of the whole
 
 _Region = list[Node]  # steps that go row by row, from the product that gives the scores
 
@@ -34,6 +35,21 @@ def with_tiles(graph: Graph, most: int = MOST_SCORES) -> Graph:
             regions.append(region)
             taken |= own
     return _Tiling(graph, most // _TILES).of(regions)
+
+
+def size_when_whole(node: Node) -> int:
+    """A tensor's first tile stands for all of it, since the model itself has no tiles."""
+    start, size = node.attrs.get(_TILE, (0, node.size))
+    return 0 if start else int(size)
+
+
+def whole_results(graph: Graph, layer: Layer) -> list[list[int]]:
+    """Each as its tiles, which join along the last axis but one. Most have only one."""
+    results: list[list[int]] = []
+    for index in layer.results:
+        start, _ = graph.nodes[index].attrs.get(_TILE, (0, 0))
+        results.append([*results.pop(), index] if start else [index])
+    return results
 
 
 def _is_scores(graph: Graph, node: Node) -> bool:
@@ -131,10 +147,8 @@ class _Tiling:
         length = region[0].shape[-2]
         count = min(math.ceil(region[0].size / self._values), length)
         for number in range(count):
-            rows, made = (
-                range(length * number // count, length * (number + 1) // count),
-                dict[int, int](),
-            )
+            rows = range(length * number // count, length * (number + 1) // count)
+            made: dict[int, int] = {}
             for node in region:
                 self._parts[node.index].append(self._repeated(node, rows, made))
             last = self._nodes[-1]
@@ -163,11 +177,8 @@ class _Tiling:
             is_rule = node.primitive.elementwise or any(_goes_by_rows(node, x) for x in operands)
             if node.integer and is_rule and node.shape[-1] > 1:
                 return self._repeated(replace(node, layer=layer), rows, made)
-            slices = (
-                *[slice(None)] * (len(node.shape) - 2),
-                slice(rows.start, rows.stop),
-                slice(None),
-            )
+            lead = [slice(None)] * (len(node.shape) - 2)
+            slices = *lead, slice(rows.start, rows.stop), slice(None)
             part = self._moved(replace(node, layer=layer), "slice", slices=slices, rank=len(slices))
             made[node.index] = self._add(part, [self._new[node.index]], rows)
         return made[node.index]
@@ -177,6 +188,8 @@ class _Tiling:
         return replace(node, op=op, attrs=attrs, role=None, traits=Trait.NONE)
 
     def _add(self, node: Node, args: list[int], rows: range | None = None) -> int:
-        shape = node.shape if rows is None else (*node.shape[:-2], len(rows), node.shape[-1])
-        self._nodes.append(replace(node, index=len(self._nodes), args=tuple(args), shape=shape))
+        if rows is not None:
+            attrs = {**node.attrs, _TILE: (rows.start, node.size)}
+            node = replace(node, shape=(*node.shape[:-2], len(rows), node.shape[-1]), attrs=attrs)
+        self._nodes.append(replace(node, index=len(self._nodes), args=tuple(args)))
         return len(self._nodes) - 1

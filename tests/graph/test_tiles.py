@@ -71,9 +71,27 @@ def test_tiles_change_no_figure(name, small_tiles):
     small_tiles()
     tiled, tiled_by_layer = figures(module, x)
     assert tiled_by_layer == pytest.approx(by_layer, abs=1e-9)
+    assert tiled.bytes == pytest.approx(whole.bytes, 0.1)
     assert tiled.output.max_abs_error == pytest.approx(whole.output.max_abs_error, 1e-9)
     assert tiled.output.predicted_digits == pytest.approx(whole.output.predicted_digits, abs=0.05)
     assert tiled.sources[0].share == pytest.approx(whole.sources[0].share, abs=0.1)
+
+
+def test_a_dump_has_whole_scores(small_tiles, tmp_path):
+    module, path = Attending(by_hand), tmp_path / "dump.npz"
+    x = np.random.default_rng(0).normal(size=(2, LENGTH, 8)).astype("f4")
+
+    def dumped():
+        nnprec.analyze(module, data=x, dtype="bfloat16", dump=path)
+        return dict(np.load(path))
+
+    whole = dumped()
+    small_tiles()
+    tiled = dumped()
+    assert tiled.keys() == whole.keys()
+    for name in ("simulated/softmax", "reference/softmax"):
+        np.testing.assert_allclose(tiled[name], whole[name], 1e-12, strict=True)
+    assert nnprec.verify(module, data=x, dtype="bfloat16", outputs=path).passed
 
 
 def test_a_language_models_memory_follows_its_length(small_tiles):

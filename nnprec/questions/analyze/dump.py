@@ -1,7 +1,7 @@
 """Every layer's simulated and reference values, for users who want to look for themselves."""
 
-from collections.abc import Mapping
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from nnprec.engine.executor import Batch
 from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
 from nnprec.graph.nodes import Graph
+from nnprec.graph.tiles import whole_results
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import Precision
@@ -20,12 +21,17 @@ _SIDES = ("simulated", "reference")
 
 
 def named_values(graph: Graph) -> dict[str, int]:
+    """The layers' results that are never cut into tiles."""
+    return {name: tiles[0] for name, tiles in _named_tiles(graph).items() if len(tiles) == 1}
+
+
+def _named_tiles(graph: Graph) -> dict[str, list[int]]:
     """Layers' results by name. A further result, or a further input, is `name:1` and so on."""
     names = {}
     for number, layer in enumerate(graph.layers):
-        results = layer.results or (list(graph.inputs.values()) if number == 0 else [])
-        for position, index in enumerate(results):
-            names[f"{layer.name}:{position}" if position else layer.name] = index
+        inputs = [[index] for index in graph.inputs.values()] if number == 0 else []
+        for position, tiles in enumerate(whole_results(graph, layer) or inputs):
+            names[f"{layer.name}:{position}" if position else layer.name] = tiles
     return names
 
 
@@ -37,42 +43,47 @@ def _by_sample(model: Model, index: int, value: Array, batch_first: bool) -> Arr
     node = model.graph.nodes[index]
     if node.constant or model.step or not batch_first or node.shape[:1] != (model.graph.rows,):
         return value
-    return value.reshape(len(value) * node.shape[0], *node.shape[1:])[: model.samples.count]
+    return value.reshape(len(value) * node.shape[0], *value.shape[2:])[: model.samples.count]
 
 
 def _batch_values(
-    reference: ReferenceModel, simulation: Simulation, names: Mapping[str, int], batch: Batch
-) -> dict[str, Array]:
-    feed, wanted = batch.feed(), set(names.values())
+    reference: ReferenceModel, simulation: Simulation, wanted: set[int], batch: Batch
+) -> dict[tuple[str, int], Array]:
+    """By side and node."""
+    feed = batch.feed()
     simulated, true = simulation.run(feed, batch.evaluations.start, wanted), dict[int, Array]()
     for found in reference.trace(feed):
         true |= {index: found.values[index] for index in wanted & found.values.keys()}
     true |= {index: reference.runner.constant(index) for index in wanted - true.keys()}
     return {
-        f"{side}/{name}": values[index].real
+        (side, index): values[index].real
         for side, values in zip(_SIDES, (simulated, true), strict=True)
-        for name, index in names.items()
+        for index in wanted
     }
 
 
 def dump_arrays(model: Model, precision: Precision, setup: Setup) -> dict[str, Array]:
-    reference, names = setup.reference(model, [precision]), named_values(model.graph)
+    reference, names = setup.reference(model, [precision]), _named_tiles(model.graph)
     program, (simulation,) = reference.program, simulations_of(reference, [precision])
-    nodes = {f"{side}/{name}": index for side in _SIDES for name, index in names.items()}
+    wanted = {index for tiles in names.values() for index in tiles}
 
     arrays = {}
-    for key, index in nodes.items():
+    for side, index in product(_SIDES, wanted):
         node = model.graph.nodes[index]
-        arrays[key] = np.empty(node.shape if node.constant else (model.evaluations, *node.shape))
+        lead = () if node.constant else (model.evaluations,)
+        arrays[side, index] = np.empty((*lead, *node.shape))
     batches = program.batches(model.evaluations, held=program.values)
-    job = partial(_batch_values, reference, simulation, names)
+    job = partial(_batch_values, reference, simulation, wanted)
     results = setup.executor.map(job, model, program, batches, "Dumping")
     for batch, found in zip(batches, results, strict=True):
-        for key, value in found.items():
-            constant = model.graph.nodes[nodes[key]].constant
-            arrays[key][... if constant else slice(batch.start, batch.stop)] = value
-    orders = sample_orders(model, set(names.values()))
-    return {
-        key: _by_sample(model, index, arrays[key], isinstance(orders.get(index), slice))
-        for key, index in nodes.items()
-    }
+        for (side, index), value in found.items():
+            constant = model.graph.nodes[index].constant
+            arrays[side, index][... if constant else slice(batch.start, batch.stop)] = value
+    orders = sample_orders(model, wanted)
+
+    def whole(side: str, tiles: list[int]) -> Array:
+        first, parts = tiles[0], [arrays[side, index] for index in tiles]
+        value = np.concatenate(parts, -2) if len(parts) > 1 else parts[0]
+        return _by_sample(model, first, value, isinstance(orders.get(first), slice))
+
+    return {f"{side}/{name}": whole(side, names[name]) for side, name in product(_SIDES, names)}
