@@ -18,6 +18,7 @@ from nnprec.api.options import (
     file_or_mapping,
     model_source,
     paths,
+    refuse_options,
     settings,
     several,
     wants_gradients,
@@ -88,6 +89,7 @@ class Task:
             raise UserError("expected a function of (stage, done, total)", place="progress")
         if wants_gradients(options):
             needs = replace(needs, step=True)
+            refuse_options(options, "--gradients", "calibration", "output_kind")
         dtypes, original = several(options.get("dtype")), options.get("original")
         job = load_job(
             model_source(model),
@@ -111,6 +113,8 @@ class Task:
             like=like,
             needs=needs,
         )
+        if wants_gradients(options) and job.config.train:
+            job.config.train.refuse_beyond_gradients()
         protected = [*job.files, *(path for path in reads if isinstance(path, Path))]
         for path in filter(None, (*reports, *writes)):
             check_writable(path, protected)

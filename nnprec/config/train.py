@@ -31,6 +31,7 @@ _OWN_KEYS = {
     "adamw": ("learning_rate", "betas", "eps", "weight_decay", "fused"),
     "conjugate_gradient": (),
 }
+_OF_GRADIENTS = {"targets", "loss", "batch_size", "loss_scale"}  # the keys that --gradients reads
 _UNSAID = ("nesterov", "weight_decay", "fused")  # in an optimiser's description, if they are off
 _NUMBER = re.compile(r"|[-+]?([\d.]+(e[-+]?\d+)?|\.?(inf|nan))", re.IGNORECASE)
 
@@ -342,6 +343,12 @@ class TrainConfig(Section):
         if key := next(filter(given.get, given), None):
             cause = f"'conjugate_gradient' cannot take `{key}: {getattr(self, key)}`"
             raise self.mistake(key, cause, "its line search needs one batch's own gradient")
+
+    def refuse_beyond_gradients(self) -> None:
+        """A file's other keys are meant for `train`, but an option must not go unheeded."""
+        for key in filter(self.is_option, sorted(self.model_fields_set - _OF_GRADIENTS)):
+            cause = f"--gradients takes one batch's backward pass, which `{key}` does not change"
+            raise self.mistake(key, cause, "it is for `nnprec train`")
 
     def with_options(
         self, *, targets: object = None, learning_rate: object = None, **options: object

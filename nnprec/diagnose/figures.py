@@ -59,8 +59,7 @@ class RunFigures:
         points, found, step = self.reference.points, self.measurement, self.reference.model.step
         if points.outputs[position].is_gradient:
             at = len(points.layers) + position
-            broken = self.errors and self.errors.stats.nonfinite[at]
-            if broken and not found.uncancelled[at]:  # a reference of NaNs has a norm of 0 too
+            if points.outputs[position].node in found.broken:  # NaNs have a norm of 0 too
                 return None
             return "zero" if is_zero(found.norms[at], found.uncancelled[at]) else None
         return "projection" if step and step.loss == "projection" else None

@@ -125,7 +125,8 @@ def load_job(
             read += its_files
     block = _with_own_operands(block, model, str(path or "model"))
     config = config.model_copy(update={"precision": block})
-    model = replace(model, output_kinds=_output_kinds(config, output_kind, model))
+    if not model.step:  # a file's kinds are those of the network's own outputs
+        model = replace(model, output_kinds=_output_kinds(config, output_kind, model))
     _check_globs(block.layers or {}, model)
     model = with_cache(model, block)
     planned = is_plan(path if precision is None and is_yaml(source) else precision)

@@ -41,6 +41,7 @@ class BatchRanges:
     # Each evaluation's peak, for the nodes at which some reading's format gives out.
     past_limits: dict[int, Array] = field(default_factory=dict)
     masked: set[int] = field(default_factory=set)
+    broken: set[int] = field(default_factory=set)  # gradients that are not finite
     left_out: Counter[tuple[int, Omission]] = field(default_factory=Counter)
     rescued: set[int] = field(default_factory=set)  # evaluations
 
@@ -52,6 +53,8 @@ class BatchRanges:
             if self.peaks[index] > limits.get(index, np.inf):
                 self.past_limits[index] = peaks
         for index, judged in found.judged.items():
+            if judged.node.is_gradient and "infinite" in judged.left_out:
+                self.broken.add(index)
             for reason, where in judged.left_out.items():
                 self.left_out.update({(index, reason): judged.count(where, samples)})
 

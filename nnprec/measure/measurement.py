@@ -71,6 +71,7 @@ class Measurement:
         self.peaks: dict[int, float] = {}  # each live node's largest finite magnitude
         self.peak_evaluations: dict[int, int] = {}  # where that is, if it passes a format's limit
         self.masked: set[int] = set()  # the nodes that hold masked values
+        self.broken: set[int] = set()  # the gradients that are not finite in the reference
         self.left_out: Counter[tuple[int, Omission]] = Counter()  # values, by node and reason
         self.rescued = 0  # evaluations whose reference needed mpmath
 
@@ -88,6 +89,7 @@ class Measurement:
                 self.peak_evaluations[index] = first // self._rows + int(peaks.argmax())
         self.peaks = {i: max(x, self.peaks.get(i, 0.0)) for i, x in ranges.peaks.items()}
         self.masked |= ranges.masked
+        self.broken |= ranges.broken
         self.left_out.update(ranges.left_out)
         self.rescued += len(ranges.rescued)
         for run, errors in zip(self._all, batch.errors, strict=True):

@@ -19,7 +19,7 @@ from nnprec.graph.nodes import Node
 from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.norms import norms, peak, peaks
-from nnprec.reference.gradients import GradientTerms, last_sums
+from nnprec.reference.gradients import GradientTerms, LastSums
 from nnprec.reference.masks import VANISHING, Masks, improbable
 from nnprec.reference.owners import sample_orders
 from nnprec.reference.points import Points
@@ -40,7 +40,7 @@ class JudgedValues:
     left_out: Mapping[Omission, Array] = field(default_factory=dict)  # where, for each reason
     hidden: Array | None = None  # where, for any reason
     norms: Array = field(default_factory=lambda: np.zeros(0))  # of each sample's reference
-    terms: Array | float = 0.0  # likewise, of a gradient's, had they not cancelled
+    terms: Array | float = 0.0  # likewise, had they not cancelled, in a backward pass
 
     def leaving_out(self, left_out: Mapping[Omission, Array], output: bool) -> "JudgedValues":
         """The truth, ready for use. An output with nothing but infinities cannot pass.
@@ -178,7 +178,7 @@ class Selection:
         self._logits = {point.node for point in points.outputs if point.kind == "logits"}
         self._logits -= {point.node for point in points.outputs if point.kind != "logits"}
         self._masks, self.padding = Masks(program, self._logits), Padding(model, program)
-        self._sums = last_sums(model.graph)
+        self._sums = LastSums.of_step(model.graph)
         self._plans: dict[int, tuple[list[Stage], list[Node]]] = {}
 
     def stages(self, evaluations: int) -> list[Stage]:
@@ -200,7 +200,7 @@ class Selection:
             masked = {i: where for i, where in masked.items() if i not in self.points.output_nodes}
             values = {i: self._judged(i, found.values[i], count, masked, padding) for i in own}
             terms.note(found)
-            for i in own & self._sums.keys():
+            for i in filter(terms.knows, own):
                 values[i] = replace(values[i], terms=terms.of(i, values[i].norms))
             yield JudgedStage(**vars(found), judged=values, masked=set(masked))
             values.clear()

@@ -101,6 +101,8 @@ def _require_features(limits: Limits, graph: Graph, layers: Iterable[str]) -> No
 def _require_box(limits: Limits, model: Model, layers: Iterable[str]) -> None:
     if limits.max_proved_error is None:
         return
+    if model.step:
+        raise limits.mistake("max_proved_error", "gradients have no proved error")
     if not model.box:
         hint = "give the inputs' ends, as in `input: {range: [0, 5]}`"
         raise limits.mistake("max_proved_error", "a proof needs `input.range`", hint)

@@ -7,6 +7,7 @@ backward pass gives it, and as many runs as possible share one pass.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,9 +21,19 @@ from nnprec.precision.keys import Precision
 from nnprec.precision.modes import has_no_mode, is_native, mode_of, precision_in
 from nnprec.reference.judged import JudgedStage, JudgedValues, Rider
 from nnprec.reference.model import ReferenceModel
+from nnprec.reference.points import Point
 from nnprec.witness.first_samples import Departs, FirstSamples, Kept, KeptDigits, signed_digits
 
-_ByNode = dict[int, KeptDigits]
+
+class _Norms(NamedTuple):
+    """Of one output in one run."""
+
+    error: float
+    size: float
+    uncancelled: float
+
+
+_ByNode = dict[int, _Norms]
 
 
 class FirstBatches(FirstSamples):
@@ -52,7 +63,7 @@ class FirstBatches(FirstSamples):
         for precision, run in zip(precisions, found.runs, strict=False):
             sizes = np.array([run.stats.error[:, 0], found.norms, found.uncancelled]).T
             self._simulated[_name(precision)] = {
-                point.node: self._kept(point.size, *own)
+                point.node: _Norms(*own)
                 for point, own in zip(points.outputs, sizes[points.at_outputs], strict=True)
             }
         return found
@@ -60,16 +71,16 @@ class FirstBatches(FirstSamples):
     def of_real(self, mode: str, device: str) -> Kept:
         if (mode, device) not in self._real:
             self._pass([self._real_rider(mode, device)])
-        return self._in_order(self._real[mode, device])
+        return self._kept(self._real[mode, device])
 
     def of_simulated(self, precision: Precision) -> Kept:
         if _name(precision) not in self._simulated:
             self._pass([self._simulated_rider(precision)])
-        return self._in_order(self._simulated[_name(precision)])
+        return self._kept(self._simulated[_name(precision)])
 
     def most_simulated(self) -> list[float]:
-        runs, points = self._simulated.values(), self.reference.points.outputs
-        return [max((x[point.node].part for x in runs), default=np.inf) for point in points]
+        parts = [[x.part for x in self._kept(run).outputs] for run in self._simulated.values()]
+        return [*np.max(parts, 0)] if parts else super().most_simulated()
 
     def first_departure(self, precision: Precision, device: str, departs: Departs) -> str:
         """The owner of the first gradient that departs, in the order of the backward pass."""
@@ -87,7 +98,7 @@ class FirstBatches(FirstSamples):
 
         def ride(stage: JudgedStage) -> None:
             for index in stage.judged.keys() & values.keys():
-                found[index] = self._whole(stage.judged[index], values.pop(index))
+                found[index] = self._norms(stage.judged[index], values.pop(index))
 
         return ride
 
@@ -97,7 +108,7 @@ class FirstBatches(FirstSamples):
         self._simulated[_name(precision)] = found
 
         def see(stage: JudgedStage, index: int, value: Array) -> None:
-            found[index] = self._whole(stage.judged[index], value)
+            found[index] = self._norms(stage.judged[index], value)
 
         return lambda stage: walk.advance(stage.stage, stage.judged, partial(see, stage))
 
@@ -108,18 +119,25 @@ class FirstBatches(FirstSamples):
             for ride in riders:
                 ride(stage)
 
-    def _whole(self, truth: JudgedValues, value: Array) -> KeptDigits:
+    def _norms(self, truth: JudgedValues, value: Array) -> _Norms:
         sizes = truth.error_figures(value, self.samples)[0], truth.norms, truth.uncancelled
-        return self._kept(truth.node.size, *map(np.hypot.reduce, sizes))
+        return _Norms(*map(np.hypot.reduce, sizes))
 
-    def _kept(self, values: int, error: float, size: float, uncancelled: float) -> KeptDigits:
-        """From norms. Terms that cancel cost digits, but are no fault of a graph's."""
-        excused = float(signed_digits(error, uncancelled))
-        whole = excused if is_zero(size, uncancelled) else float(signed_digits(error, size))
-        return KeptDigits(whole, excused, values * self.samples, self.samples)
+    def _kept(self, found: _ByNode) -> Kept:
+        """Terms that cancel cost digits, but are no fault of a graph's.
 
-    def _in_order(self, found: _ByNode) -> Kept:
-        return Kept([found[point.node] for point in self.reference.points.outputs], [], [])
+        A gradient whose terms are all 0 has no size of its own, and takes the largest one's.
+        """
+        points = self.reference.points.outputs
+        largest = max((found[x.node].size for x in points if x.is_gradient), default=0.0)
+
+        def kept(point: Point) -> KeptDigits:
+            error, size, uncancelled = found[point.node]
+            excused = float(signed_digits(error, uncancelled or largest))
+            whole = excused if is_zero(size, uncancelled) else float(signed_digits(error, size))
+            return KeptDigits(whole, excused, point.size * self.samples, self.samples)
+
+        return Kept([*map(kept, points)], [], [])
 
 
 def _name(precision: Precision) -> str:

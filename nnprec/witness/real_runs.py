@@ -168,7 +168,7 @@ def _run(first: FirstSamples, mode: str, asked: str | None, simulate: bool) -> R
 def _digits(first: FirstSamples, kept: Kept) -> float:
     step = first.reference.model.step
     outputs = kept.outputs[1:] if step and step.loss == "projection" else kept.outputs
-    return max(min(output.whole for output in outputs), 0.0)
+    return max(0.0, min(output.whole for output in outputs))
 
 
 def _measured(

@@ -1,6 +1,7 @@
 """What a training step is given, whichever front end builds it: batches, and targets or none."""
 
 import math
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,8 @@ def batch_size(train: TrainConfig, count: int) -> int:
 
 
 def training_step(train: TrainConfig, loss: LossKind, rows: int) -> TrainingStep:
+    if loss == "projection" and "loss" in train.model_fields_set and train.is_option("loss"):
+        raise train.mistake("loss", "this loss needs targets", "add --train targets=FILE")
     dynamic = train.loss_scale == "dynamic"
     return TrainingStep(loss=loss, batch_size=rows, loss_scale=train.first_scale, dynamic=dynamic)
 
@@ -37,9 +40,14 @@ def as_step(
     """`model` has the samples, and `graph` is a step on one batch of them."""
     given = StoredSamples({TARGETS: targets.values}) if targets else None
     batches = Batches(model.samples, step.batch_size, given, step.loss_scale)
+    if targets:  # a baseline is held to the same ones
+        checksum = zlib.crc32(np.ascontiguousarray(targets.values, np.float64).data)
+        model = replace(model, fingerprint=f"{model.fingerprint}-{checksum:08x}")
     notes = [*model.assumptions, *(targets.assumptions if targets else ())]
     if spare := model.samples.count % step.batch_size:
         notes.append(f"The batches leave out the last {counted(spare, 'sample')}.")
+    if model.box:
+        notes.append("`input.range` was not searched: the gradients are those of the samples.")
     return replace(
         model,
         graph=replace(graph, rows=1),

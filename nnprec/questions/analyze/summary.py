@@ -17,7 +17,7 @@ from nnprec.graph.cache import caches
 from nnprec.graph.flow import downstream
 from nnprec.harm import is_broken, is_judged
 from nnprec.measure.features import feature_axes, weak_features
-from nnprec.measure.gradients import GradientStats, gradient_health
+from nnprec.measure.gradients import GradientStats
 from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.measure.vectors import VectorStats, health_of
 from nnprec.numerics.arrays import Array
@@ -323,7 +323,7 @@ def _with_gradient_figures(
     output: OutputResult, stats: GradientStats, error: float, uncancelled: float
 ) -> OutputResult:
     """`error` and `uncancelled` are norms."""
-    output = replace(output, health=gradient_health(error, stats.size, uncancelled))
+    output = replace(output, health=stats.health(error, uncancelled))
     if output.exempt:
         return output
     gain = stats.gain if math.isfinite(error) else None

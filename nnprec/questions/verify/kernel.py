@@ -33,7 +33,7 @@ from nnprec.questions.verify.implementations import (
 from nnprec.questions.verify.observed import Observed
 from nnprec.questions.verify.results import Examined, Judgement
 from nnprec.reference.arithmetic import FLOAT64
-from nnprec.reference.gradients import GradientTerms, last_sums_among
+from nnprec.reference.gradients import GradientTerms, LastSums
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 from nnprec.witness.confirmation import confirm
@@ -155,7 +155,7 @@ class KernelCheck:
         backward = {node.index for node in graph.nodes if graph.layers[node.layer].backward}
         if index not in backward:
             return True
-        terms = GradientTerms(last_sums_among(graph, [index], backward), 1)
+        terms = GradientTerms(LastSums(graph, [index], backward), 1)
         for stage in self._reference.trace(self._feed):
             terms.note(stage)
         error = truth.sample_norms(truth.error(self._simulated[index]))

@@ -224,6 +224,139 @@ def test_a_gradient_that_is_exactly_zero_is_not_judged():
     assert verdict.passed and "grad/a.bias" in exempt and "grad/a.weight" not in exempt
 
 
+def outputs_of(body, dtype="bfloat16", **options):
+    verdict = nnprec.check(
+        Net(body), data=X, gradients=True, dtype=dtype, budget={"max_lost_digits": 20}, **options
+    )
+    return verdict, {x.tensor.removeprefix("grad/"): x for x in verdict.runs[0].outputs}
+
+
+def test_a_penalty_on_a_weight_whose_own_gradient_is_zero_is_judged():
+    _, found = outputs_of(lambda m, x: m.norm(m.a(x)).exp().mean() + m.a.bias.square().sum())
+    assert not found["a.bias"].exempt and found["a.bias"].cosine > 0.999
+
+
+def joined_biases(m, x):
+    """The second is that of the keys, which a softmax ignores."""
+    biases = torch.cat([m.a.bias, m.b.bias])
+    q, k = functional.linear(x, torch.cat([m.a.weight, m.b.weight]), biases).chunk(2, -1)
+    return ((q @ k.T).softmax(-1) @ x).exp().mean()
+
+
+def shifted_before_a_norm(m, x):
+    return functional.layer_norm(m.a(x)[:, None] + m.b(x)[..., None], [8]).exp().mean()
+
+
+@pytest.mark.parametrize(
+    ("body", "zero"), [(joined_biases, {"b.bias"}), (shifted_before_a_norm, {"b.weight", "b.bias"})]
+)
+def test_zero_gradients_that_are_not_whole_sums(body, zero):
+    wanted = by_pytorch(Net(body), lambda m: m(X.double()))
+    assert zero == {name.removeprefix("grad/") for name, x in wanted.items() if x.norm() < 1e-14}
+    verdict, found = outputs_of(body)
+    assert verdict.passed and {name for name, x in found.items() if x.exempt} == zero
+    assert verdict.reference.kind == "float64"
+
+
+def test_a_real_runs_noise_in_a_gradient_with_no_terms_is_no_departure():
+    def one_key(m, x):
+        q, v = m.a(x).view(6, 1, 2, 4), m.b(x).view(6, 1, 2, 4)[:, :, :1]
+        return functional.scaled_dot_product_attention(q, v, v).exp().mean()
+
+    verdict, found = outputs_of(one_key, "float32")
+    assert verdict.passed and found["a.weight"].exempt
+    assert verdict.runs[0].real_run.digits > 5
+    assert "kernel_differs" not in {x.code for x in verdict.runs[0].findings}
+
+
+def test_a_flushed_gradient_fails_though_its_terms_cancel():
+    def body(m, x):
+        terms = (x[:, 0] - x[:, 0].mean() + 0.03) * m.b.bias[0] * 1e-4 * 1e-4
+        return (m.a(x).square().mean(-1) + terms).mean()
+
+    real = Net(body).half()
+    real(X.half()).backward()
+    assert not real.b.bias.grad.any()
+    verdict, found = outputs_of(body, "float16")
+    assert not verdict.passed and found["b.bias"].health == "ruined"
+
+
+def test_a_gradient_of_nans_is_not_called_zero():
+    module = Net(lambda m, x: (m.a(x) * 0).sqrt().mean())
+    report = nnprec.analyze(module, data=X, gradients=True, dtype="bfloat16", measure=False)
+    assert not any(x.exempt for x in report.runs[0].outputs)
+
+
+def test_a_gradient_that_one_dtype_never_gets():
+    def body(m, x):
+        return m.b(m.a(x).detach() if x.dtype == torch.bfloat16 else m.a(x))
+
+    with pytest.raises(UserError, match=r"in bfloat16, .* gives no 'grad/a\.weight'"):
+        outputs_of(body)
+
+
+def test_a_uniform_draw_never_rounds_to_one():
+    def body(m, x):
+        y = m.a(x)[..., None].expand(-1, -1, 64)
+        return (y * (1 - torch.rand_like(y)).log()).mean()
+
+    assert Net(body).bfloat16()(X.bfloat16()).isfinite()
+    assert outputs_of(body)[0].passed
+
+
+def test_each_value_has_a_normal_draw_of_its_own():
+    module = Net(lambda m, x: m.a(x) * torch.normal(x[:, :1], x.abs()))
+    wanted = by_pytorch(module, lambda m: functional.mse_loss(m.float()(X), Y))
+    assert_same(exact(module, {"x": X}, targets=Y), wanted, 1e-4)
+
+
+def test_a_complex_parameter():
+    module = Net(lambda m, x: torch.fft.irfft(torch.fft.rfft(m.a(x)) * m.w).exp().mean())
+    module.w = nn.Parameter(torch.randn(5, dtype=torch.cfloat))
+    assert nnprec.check(module, data=X, gradients=True, dtype="float32", min_digits=5).passed
+    module(X).backward()
+    wanted = torch.view_as_real(module.w.grad.resolve_conj())
+    np.testing.assert_allclose(exact(module, {"x": X})["grad/w"], wanted, atol=1e-5)
+
+
+def test_a_baseline_needs_the_same_targets():
+    module, options = Net(lambda m, x: m.a(x)), {"data": X, "gradients": True, "dtype": "float16"}
+    before = nnprec.analyze(module, train={"targets": Y}, **options)
+    assert nnprec.check(module, baseline=before, train={"targets": Y}, **options).passed
+    with pytest.raises(UserError, match="other samples"):
+        nnprec.check(module, baseline=before, train={"targets": -Y}, **options)
+
+
+def test_a_scalar_that_trains_only_some_weights_is_no_loss():
+    verdict, found = outputs_of(lambda m, x: (m.b(y := m.a(x)), y.square().mean()))
+    assert verdict.step.loss == "projection" and "b.weight" in found
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"train": {"accumulate_steps": 4}}, "`accumulate_steps` does not change"),
+        ({"train": {"gradient": "snr"}}, "`gradient` does not change"),
+        ({"train": {"loss": "cross_entropy"}}, "needs targets"),
+        ({"calibration": X}, "no such option"),
+        ({"output_kind": "logits"}, "no such option"),
+    ],
+)
+def test_no_option_goes_unheeded(options, cause):
+    with pytest.raises(UserError, match=cause):
+        outputs_of(lambda m, x: m.a(x), **options)
+
+
+def test_a_files_keys_for_other_commands_change_nothing():
+    plain = {"module": Net(lambda m, x: m.a(x)), "input": {"shape": [8], "range": [-1, 1]}}
+    whole = plain | {"output_kind": {"output": "logits"}, "train": {"steps": 3}}
+    first, second = (
+        nnprec.analyze(x, samples=4, gradients=True, dtype="bfloat16") for x in (plain, whole)
+    )
+    assert first.runs[0].outputs == second.runs[0].outputs
+    assert any("`input.range` was not searched" in note for note in first.assumptions)
+
+
 def test_the_module_and_the_process_are_left_as_they_were():
     outside = torch.ones(8, requires_grad=True)
     module = Net(lambda m, x: functional.dropout(m.norm(m.a(x))) * outside * random.random())

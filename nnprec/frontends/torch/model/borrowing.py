@@ -140,7 +140,8 @@ class Borrowed:
                 returned = call(partial(model.function, **fixed), self._takes, own)
             outputs = named_outputs(returned)
             if step and step.kind:
-                return with_gradients(model.function, step.loss(inputs, outputs), inputs)
+                loss = step.loss(inputs, outputs)
+                return named_outputs(with_gradients(model.function, loss, inputs))
             return outputs
 
     def _following(self, tracing: bool) -> Any:

@@ -17,6 +17,7 @@ _FILLS = frozenset(
     | {"bernoulli_", "uniform_", "normal_", "random_", "exponential_", "geometric_"}
     | {"log_normal_", "cauchy_"}
 )
+_AS_BFLOAT16 = -(2**16)  # keeps those bits of a float32, so that no dtype need round it
 _PLACEMENT = "device", "generator", "memory_format", "pin_memory"
 
 
@@ -42,6 +43,7 @@ class _Drawing(TorchDispatchMode):  # type: ignore[misc]
             return args[0] * mask * (1 / (1 - args[1])), mask
         if name == "normal" and (like := [*filter(torch.is_tensor, args)]):
             std = args[1] if len(args) > 1 else 1.0
+            like = torch.broadcast_tensors(*like)
             return args[0] + std * _drawn(_aten.randn_like.default, like[:1], {})
         if name in _FILLS or name == "normal":
             drawn = _drawn(operator, args, kwargs)
@@ -63,9 +65,18 @@ def _drawn(operator: Any, args: Any, kwargs: Any, wide: bool = False) -> Any:
 
     with _disable_current_modes():
         values = operator(*tree_map_only(torch.Tensor, blank, args), **keywords)
+        if dtype and not wide and _is_fraction(operator, args):
+            values = (values.view(torch.int32) & _AS_BFLOAT16).view(torch.float32)
     # As from torch.tensor, so that a trace can branch on a single number, as LayerDrop does.
     values = _aten.lift_fresh.default(values)
     return values.to(device, values.dtype if wide else dtype or values.dtype)
+
+
+def _is_fraction(operator: Any, args: Any) -> bool:
+    """A draw from [0, 1). Rounded to 16 bits, it could become 1 or cross a threshold."""
+    if operator._opname == "uniform_":
+        return args[1:] in ((), (0,), (0, 1))
+    return operator._opname in ("rand", "rand_like")
 
 
 def _widened(dtype: Any) -> Any:

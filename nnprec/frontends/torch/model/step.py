@@ -1,6 +1,6 @@
 """A training step as one function: from a batch to the loss, and each parameter's gradient."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -31,7 +31,7 @@ class StepFunction:
         """From one forward pass. Raises ValueError if the outputs suit no loss."""
         floats = {name: y for name, y in outputs.items() if y.is_floating_point()}
         scalars = [name for name, y in floats.items() if y.ndim == 0 and y.requires_grad]
-        if own := [LOSS] if LOSS in floats else scalars:
+        if own := [LOSS] if LOSS in floats else _training_all(scalars, floats):
             if len(own) > 1:
                 raise ValueError(f"it gives {len(own)} scalars, and none is named '{LOSS}'")
             return replace(self, kind="own", output=own[0])
@@ -86,6 +86,22 @@ def with_gradients(module: Any, loss: Any, inputs: Tensors) -> dict[str, Any]:
         (loss * inputs[LOSS_SCALE]).backward()
     found = {GRADIENT + name: x.grad for name, x in module.named_parameters() if x.grad is not None}
     return {LOSS: loss.detach(), **found}
+
+
+def _training_all(scalars: list[str], outputs: Tensors) -> list[str]:
+    """One that misses some of the weights behind the other outputs is a penalty or a scale."""
+    return [name for name in scalars if _leaves([outputs[name]]) == _leaves(outputs.values())]
+
+
+def _leaves(tensors: Iterable[Any]) -> set[Any]:
+    """The nodes of autograd's graph at which these tensors' gradients end."""
+    todo = [x.grad_fn for x in tensors if x.grad_fn]
+    seen = {*todo}
+    while todo:
+        new = {node for node, _ in todo.pop().next_functions if node} - seen
+        todo += new
+        seen |= new
+    return {node for node in seen if not node.next_functions}
 
 
 def _predicted_input(module: Any, inputs: Tensors, logits: Any) -> str | None:

@@ -138,6 +138,9 @@ class EagerModel:
                 raise _run_failure(error, self.source) from None
         if self.outputs and not inner and outputs.keys() != {*self.outputs}:
             cause = f"it gives {quoted([*outputs])}, and its trace {quoted(self.outputs)}"
+            if self.source.step and (lost := [x for x in self.outputs if x not in outputs]):
+                dtype = str(running.autocast or running.floats).removeprefix("torch.")
+                cause = f"in {dtype}, unlike in other dtypes, PyTorch gives no {quoted(lost)}"
             raise UserError(cause, place=self.place)
         return outputs, hooks.calls
 

@@ -106,9 +106,8 @@ class Recorder:
                 while maker and maker not in self._calls:  # the model has no such module
                     maker = maker.rpartition(".")[0]
                 self._makers.setdefault(key, maker)
-                values = as_array(
-                    tensor, name
-                )  # a later step may write to it, but not to a gradient
+                # A later step may write to it, but not to a gradient.
+                values = as_array(tensor, name)
                 found[key] = values if self._nodes[key].is_gradient else np.array(values)
 
         outputs, calls = self._call(inputs_of(self._model, batch), see)
