@@ -1,6 +1,6 @@
 """The digits of gradients against PyTorch's, on eleven small models and under recipes.
 
-Usage: python -m benchmarks.gradients [--seeds N] [--recipes] [NAME ...]
+Usage: python -m benchmarks.gradients [--seeds N] [--dtype A,B] [--recipes] [NAME ...]
 
 It exits 1 if a goal is missed. It needs transformers and peft, and for the recipes torchao and
 bitsandbytes. The pretrained models are run only if they are named, and are then downloaded.
@@ -108,6 +108,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--dtype", default=",".join(DTYPES))
     parser.add_argument("--recipes", action="store_true")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -121,10 +122,11 @@ def main() -> int:
                 # A forward pass that keeps under a digit, as in nf4, has no prediction.
                 misses += _row(f"{name} in {recipe}", {recipe: each}, predicted=False)
     else:
-        print(f"| Model | {' | '.join(DTYPES)} |")
+        dtypes = options.dtype.split(",")
+        print(f"| Model | {' | '.join(dtypes)} |")
         for name in options.names or steps.MODELS:
-            rows = [steps.scores(steps.built(models[name], i), DTYPES, i) for i in seeds]
-            misses += _row(name, {x: [row[x] for row in rows if x in row] for x in DTYPES})
+            rows = [steps.scores(steps.built(models[name], i), dtypes, i) for i in seeds]
+            misses += _row(name, {x: [row[x] for row in rows if x in row] for x in dtypes})
     print(*misses, sep="\n")
     return int(bool(misses))
 
