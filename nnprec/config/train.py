@@ -106,6 +106,13 @@ def _named_arrays(given: Any) -> Any:
     return {"data": given} if named else given
 
 
+def _split(given: Any) -> Any:
+    """An option spells a list as 0.9,0.95, with or without brackets."""
+    if isinstance(given, str) and "," in given:
+        return [part.strip() for part in given.strip("[]()").split(",")]
+    return given
+
+
 class OptimizerSettings(Section):
     """What may differ from one group of parameters to another."""
 
@@ -116,7 +123,9 @@ class OptimizerSettings(Section):
     )
     momentum: Decay = Field(0.0, description="Of sgd: the part of the last step that is kept.")
     nesterov: bool = Field(False, description="Of sgd: whether its momentum is Nesterov's.")
-    betas: tuple[Decay, Decay] = Field((0.9, 0.999), description="Of adam: its moments' decay.")
+    betas: Annotated[tuple[Decay, Decay], BeforeValidator(_split)] = Field(
+        (0.9, 0.999), description="Of adam: its moments' decay."
+    )
     eps: Magnitude = Field(1e-8, description="Of adam: added to the step's denominator.")
     weight_decay: Magnitude | None = Field(None, description="Default: 0.01 for adamw, or else 0.")
     fused: bool = Field(False, description="One kernel, which stores only its results.")
@@ -178,6 +187,15 @@ class OptimizerConfig(OptimizerSettings):
         group = next((x for x in reversed(self.groups) if _is_among(name, x.parameters)), None)
         own = {key: getattr(group, key) for key in group.model_fields_set} if group else {}
         return self.model_copy(update={**own, "parameters": (), "groups": ()})
+
+    def with_group_rates_times(self, factor: float) -> Self:
+        groups = (
+            x.model_copy(update={"learning_rate": x.learning_rate * factor})
+            if x.learning_rate
+            else x
+            for x in self.groups
+        )
+        return self.model_copy(update={"groups": tuple(groups)})
 
     def refuse_strangers(self, names: Collection[str]) -> None:
         """Each glob must match one of these parameters."""
@@ -333,7 +351,10 @@ class TrainConfig(Section):
 
     def refuse_idle_keys(self) -> None:
         """For those that only together make no sense, whichever file or option gave each."""
-        if self.optimizer.type != "conjugate_gradient":
+        optimizer = self.optimizer
+        if optimizer.nesterov and not any(x.momentum for x in (optimizer, *optimizer.groups)):
+            raise optimizer.mistake("nesterov", "`nesterov` needs a `momentum` above 0")
+        if optimizer.type != "conjugate_gradient":
             return
         given = {
             "accumulate_steps": self.accumulate_steps > 1,
@@ -353,13 +374,20 @@ class TrainConfig(Section):
     def with_options(
         self, *, targets: object = None, learning_rate: object = None, **options: object
     ) -> Self:
-        """`targets` is only a keyword of the API, and `learning_rate` is the optimiser's key."""
+        """`targets` is only a keyword of the API.
+
+        `learning_rate` is the optimiser's key. Its groups' rates follow, as under a schedule.
+        """
         config = super().with_options(**options)
         if targets is not None:
             option = from_option("targets", "targets", targets)
             config = config.overridden(self.model_validate(option))
         if learning_rate is not None:
+            before = config.optimizer.rate
             config = config.with_key("--learning-rate", "learning_rate", learning_rate)
+            if before:
+                groups = config.optimizer.with_group_rates_times(config.optimizer.rate / before)
+                config = config.model_copy(update={"optimizer": groups})
         return config
 
     def overridden(self, other: Self) -> Self:

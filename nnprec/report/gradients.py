@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nnprec.engine.model import GRADIENT, LOSS
 from nnprec.errors import counted, listed
 from nnprec.harm import SMALL, is_broken, is_judged, is_usable, stands_out
+from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import (
     Answer,
     Cell,
@@ -219,9 +220,13 @@ def limits_scale(ends: tuple[float, float] | None) -> bool:
     return ends is not None and (ends[0] > _ANY_SCALE[0] or ends[1] < _ANY_SCALE[1])
 
 
-def safe_scales(run: Run) -> str:
+def safe_scales(run: Run | TrainingRun) -> str:
     """Empty if none is known."""
-    return " to ".join(f"2^{math.log2(end):g}" for end in run.loss_scale_range or ())
+    return " to ".join(map(power_of_two, run.loss_scale_range or ()))
+
+
+def power_of_two(scale: float) -> str:
+    return f"2^{math.log2(scale):g}"
 
 
 def scales_by_dtype(runs: Sequence[Run]) -> Document:

@@ -101,6 +101,10 @@ class Training(Presentable, TrainingReport):
         ]
 
     def _answer(self, run: TrainingRun) -> Answer:
+        cause = root_cause(run)
+        if cause and cause.code == "cannot_run":
+            text = f"PyTorch raises an error in {cause.layer}. The figures are as if it did not."
+            return Answer(f"{_label(run)} cannot run: {text}", "bad")
         verb, reference, unit = run.outcome.replace("_", " "), self.reference, curve_unit(self)
         sound = run.outcome in _SOUND
         if run.outcome == "too_short":
@@ -117,9 +121,13 @@ class Training(Presentable, TrainingReport):
                 text += f"; the best constant answer has {number(self.constant_loss)}"
         if reference.diverged_in_epoch:
             text += f"; float64 diverges in {unit} {reference.diverged_in_epoch:,}."
+        elif self.is_module and number(reference.losses[0]) != number(run.losses[0]):
+            # Rounding the first weights may change the loss by more than a few steps do.
+            start, end = number(reference.losses[0]), number(reference.final_loss)
+            text += f"; in float64 from {start} to {end}."
         else:
             text += f"; float64 ends at {number(reference.final_loss)}."
-        if cause := root_cause(run):
+        if cause:
             lead = "But it has" if sound else "Look first at"
             if not sound and all(
                 x.part == "average" for x in run.findings if x.severity == "error"

@@ -8,7 +8,7 @@ from nnprec.errors import counted, listed
 from nnprec.harm import SMALL, is_broken
 from nnprec.questions.train.results import TrainedLayer, TrainingPart, TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
-from nnprec.report.gradients import limits_scale
+from nnprec.report.gradients import limits_scale, power_of_two, safe_scales
 from nnprec.report.grouping import FITS, Group, groups_of, parameter_blocks, parameter_kinds
 from nnprec.report.phrases import MISSING, MOST, figure, inexact_cell, percent
 from nnprec.results import Severity
@@ -139,10 +139,13 @@ def _weights(report: TrainingReport, run: TrainingRun) -> Iterator[str]:
     if some:
         yield f"A tenth or more of the updates will round away in {some}."
     if not (most or some):
-        yield "The updates are large enough to change their weights."
+        is_still = all(x.never_moved == 1 for x in run.layers)
+        yield "No weight has moved." if is_still else "No updates that matter round away."
     if where := _harmed(run, "weight_decay"):
-        yield f"Weight decay does nothing in {where}."
-    if broken := [x.name for x in run.layers if x.gradient_rms and is_broken(x.gradient_digits)]:
+        yield f"Weight decay is lost in {where}."
+    explained = {x.layer for x in run.findings if x.part in ("accumulation", "loss_scale")}
+    rough = (x.name for x in run.layers if x.gradient_rms and is_broken(x.gradient_digits))
+    if broken := [name for name in rough if name not in explained]:
         yield (
             f"The gradients of {listed(broken, limit=2)} keep under one digit. "
             "`nnprec analyze --gradients` says whether they still work, and why not."
@@ -171,7 +174,7 @@ def _loss_scales(report: TrainingReport, run: TrainingRun) -> Iterator[str]:
     if run.skipped_steps is not None:
         yield (
             f"The dynamic loss scale skipped {counted(run.skipped_steps, 'step')}, "
-            f"and ended at {_power(run.loss_scale)}."
+            f"and ended at {power_of_two(run.loss_scale)}."
         )
     if not run.loss_scale_range:
         if report.is_module:
@@ -179,12 +182,8 @@ def _loss_scales(report: TrainingReport, run: TrainingRun) -> Iterator[str]:
         return
     low, high = run.loss_scale_range
     if limits_scale(run.loss_scale_range):
-        text = f"Loss scales from {_power(low)} to {_power(high)} are safe"
+        text = f"Loss scales from {safe_scales(run)} are safe"
         outside = run.skipped_steps is None and not low <= run.loss_scale <= high
         yield f"{text}, and this run's is {run.loss_scale:.12g}." if outside else f"{text}."
     elif report.is_module:
         yield "It needs no loss scale."
-
-
-def _power(scale: float) -> str:
-    return f"2^{math.log2(scale):g}"

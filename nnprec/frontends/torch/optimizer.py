@@ -25,6 +25,9 @@ class TorchOptimizer:
             raise UserError("nnprec cannot follow the hooks on its step", place=_PLACE)
         self._optimizer, self._groups = optimizer, optimizer.param_groups
         self._settings = [*map(self._read, self._groups)]
+        if has_rate:  # the groups keep their proportions, which a warm-up from 0 would hide
+            for settings, group in zip(self._settings, self._groups, strict=True):
+                settings["lr"] = _plain(group.get("initial_lr", group["lr"]))
         types = {self._type(group) for group in self._groups}
         if len(types) > 1:
             raise UserError("only some of its groups decouple their weight decay", place=_PLACE)
@@ -40,7 +43,7 @@ class TorchOptimizer:
     def _read(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """Keys that the class does not have are a scheduler's, or the user's own notes."""
         for key in self._optimizer.defaults:
-            if group[key] is not None and key not in (*_FOLLOWED, *_OF_NO_ACCOUNT) and group[key]:
+            if key not in (*_FOLLOWED, *_OF_NO_ACCOUNT) and group[key]:
                 raise UserError(f"nnprec does not follow {key}={group[key]}", place=_PLACE)
         return {key: _plain(group[key]) for key in _FOLLOWED if key in self._optimizer.defaults}
 
@@ -68,9 +71,15 @@ class TorchOptimizer:
         ]
         return {"parameters": [name for own in names for name in own], "groups": groups}
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, module: object) -> Iterator[str]:
+        if not isinstance(module, torch.nn.Module):
+            yield "The optimiser's own parameters were not read, since the model is given by name."
         if self._is_scheduled:
-            yield "The learning rate stays where the optimiser's scheduler has it now."
+            now, initial = (_plain(self._groups[0][key]) for key in ("lr", "initial_lr"))
+            yield (
+                f"The learning rate stays at {now:g}, where a scheduler has it now, and its "
+                f"initial_lr is {initial:g}. learning_rate= asks about another."
+            )
         if any(self._optimizer.state.values()):
             yield "The optimiser starts afresh: the state that it has was not read."
 

@@ -1,11 +1,12 @@
 """Adds to a run what the user's own module really did. Where that is worse, its figures count."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, get_args
 
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.severity import ranked
+from nnprec.engine.witness import RunFailed
 from nnprec.harm import is_broken, is_judged, is_usable, stands_out
 from nnprec.numerics.arrays import Array
 from nnprec.questions.analyze.summary import kept_digits, summarize, worst_of
@@ -118,18 +119,23 @@ def _layer_of(run: Run, module: str) -> str:
 
 
 def _cannot_run(run: Run, outcome: RealOutcome) -> Finding:
-    first, modules = outcome.failures[0], {failure.module for failure in outcome.failures}
+    modules = {failure.module for failure in outcome.failures}
+    finding = cannot_run(outcome.failures, _layer_of(run, outcome.failures[0].module))
+    return replace(finding, blamed=[x.name for x in run.layers[1:] if x.module in modules])
+
+
+def cannot_run(failures: Sequence[RunFailed], layer: str) -> Finding:
+    first, modules = failures[0], {failure.module for failure in failures}
     message = f"PyTorch raises an error at {first.place}: {first.cause}."
     if others := len(modules) - 1:
         message += f" It raises in {others} more of the modules too."
     return Finding(
         code="cannot_run",
         severity="error",
-        layer=_layer_of(run, first.module),
+        layer=layer,
         message=message,
         remedy="Change that line so that it suits this dtype: take a constant from torch.finfo, "
         "give a new tensor its input's dtype, or run the step on x.float().",
-        blamed=[layer.name for layer in run.layers[1:] if layer.module in modules],
     )
 
 

@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,23 +18,19 @@ from nnprec.numerics.norms import norms
 from nnprec.numerics.rules import Rounding
 from nnprec.questions.train.objective import Objective, rounded
 from nnprec.questions.train.problem import Params, TrainingBatch, TrainingProblem
+from nnprec.questions.train.tallies import ErrorNorms, norm
 
 _ADDITION_WORK = 30  # of adding and rounding one value, in terms of a dot product
 _FEWEST_FOLLOWED = 256  # of a parameter's values
 _NORM_EPS = 1e-6  # that clip_grad_norm_ adds to the norm
 
 
-class SumError(NamedTuple):
-    """Norms over the values of a parameter that were followed through every addition."""
-
-    error: float
-    size: float  # the true sum's or, if the terms cancel, what it would be if they were unrelated
-
-
 @dataclass(frozen=True)
 class Summed:
     gradient: Params  # times the loss scale
-    errors: Mapping[str, SumError] = field(default_factory=dict)
+    # Of the values that were followed through every addition. The size is the true sum's or, if
+    # the terms cancel, what it would be if they were unrelated.
+    errors: Mapping[str, ErrorNorms] = field(default_factory=dict)
 
 
 def mean_gradient(
@@ -91,8 +86,8 @@ def summed(
     for number, name in enumerate(weights):
         whole, key = exact.pop(name), stream_key(seed, count, number)
         true = lift(whole.flat[places[name]])
-        apart = math.sqrt(count / len(batches)) * math.hypot(*map(_norm, followed[name]))
-        errors[name] = SumError(_norm(sums[name] - true), max(_norm(true), apart))
+        apart = math.sqrt(count / len(batches)) * norm(*followed[name])
+        errors[name] = ErrorNorms(norm(sums[name] - true), max(norm(true), apart))
         total = np.array(rounded(whole, objective.sums[name], key))
         total.flat[places[name]] = sums[name]
         gradient[name] = rounded(total, objective.master[name], key)
@@ -124,10 +119,6 @@ def _in_turn(
     return sums
 
 
-def _norm(values: Array) -> float:
-    return float(norms(values)[0]) if values.size else 0.0
-
-
 @dataclass(frozen=True)
 class Clipped:
     gradient: Params  # with no loss scale
@@ -144,10 +135,10 @@ def clipped(objective: Objective, gradient: Params, scale: float, seed: int) -> 
     def store(values: Array, rounding: Rounding = widest) -> Array:
         return rounded(np.asarray(values), rounding, seed)
 
-    def store_norm(norm: Array, rounding: Rounding) -> Array:
+    def store_norm(size: Array, rounding: Rounding) -> Array:
         """Its squares are added up in float32, unless that is too narrow for the format."""
-        overflows = FLOAT32.holds(rounding.format) and norm > math.sqrt(FLOAT32.largest)
-        return lift(store(np.where(overflows, math.inf, norm), rounding))
+        overflows = FLOAT32.holds(rounding.format) and size > math.sqrt(FLOAT32.largest)
+        return lift(store(np.where(overflows, math.inf, size), rounding))
 
     if scale != 1:
         gradient = {name: store(lift(x) / scale, master[name]) for name, x in gradient.items()}
@@ -155,12 +146,13 @@ def clipped(objective: Objective, gradient: Params, scale: float, seed: int) -> 
     for name, value in gradient.items():
         runs = value.shape[: value.ndim - problem.start[name].ndim]
         true_norms[name] = norms(value, math.prod(runs)).reshape(runs)
-    parts = [store_norm(norm, master[name]) for name, norm in true_norms.items()]
-    norm = store_norm(np.hypot.reduce(parts), widest)
-    factor = lift(store(lift(store(1 / lift(store(norm + _NORM_EPS)))) * limit))
+    parts = [store_norm(each, master[name]) for name, each in true_norms.items()]
+    whole = store_norm(np.hypot.reduce(parts), widest)
+    reciprocal = store(1 / lift(store(whole + _NORM_EPS)))  # PyTorch's number / tensor
+    factor = lift(store(lift(reciprocal) * limit))
     if not (factor >= 1).all():
         factor = np.minimum(factor, 1.0)
         gradient = {
             name: store((lift(x).T * factor.T).T, master[name]) for name, x in gradient.items()
         }
-    return Clipped(gradient, norm, true_norms)
+    return Clipped(gradient, whole, true_norms)

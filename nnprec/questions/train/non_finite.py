@@ -29,6 +29,10 @@ class FirstNonFinite:
     in_loss: bool
     excess: float  # the largest ratio of a float64 value to its format's limit, here or later
 
+    @property
+    def layer(self) -> Layer:
+        return self.table.graph.layers[self.hazard.node.layer]
+
 
 class _Truth:
     """What float64 gives at each step. Of finite values it keeps only the largest, to save room."""

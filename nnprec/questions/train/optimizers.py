@@ -38,9 +38,7 @@ class UpdateResult:
     weights: Params
     state: State
     # The rest is only for a run in some precision.
-    falls: Params = field(
-        default_factory=dict
-    )  # what was subtracted, before the result was rounded
+    falls: Params = field(default_factory=dict)  # what was subtracted, before any rounding
     undecayed: Params = field(default_factory=dict)  # where weight decay changed nothing
 
 
@@ -222,6 +220,14 @@ class _Adam(Optimizer):
 def settled_step(adam: OptimizerConfig) -> float:
     """The RMS of Adam's steps once the gradient is mostly noise, which its mean averages down."""
     return adam.rate * math.sqrt((1 - adam.betas[0]) / (1 + adam.betas[0]))
+
+
+def decay_rate(settings: OptimizerConfig, gradient_rms: float) -> float:
+    """The share of a weight that its decay takes off in a step, once the state has settled."""
+    rate = settings.rate * settings.decay
+    if settings.type == "adam":  # whose decay is part of the gradient, and is divided as that is
+        return rate / (gradient_rms + settings.eps) if gradient_rms else 0.0
+    return rate / (1 - settings.momentum)
 
 
 class _ConjugateGradient(Optimizer):

@@ -308,12 +308,14 @@ def load_problem(
 ) -> TrainingProblem:
     """The options win over the keys of the `train:` block, which a PyTorch model can do without.
 
-    `optimizer` has more keys for that block's own.
+    `optimizer` has keys for that block's own, which count unless the user has set them.
     """
     if job.config.train is None and options.get("targets") is None and not job.model.step:
         hint = "`nnprec init train-stall` prints an example"
         raise UserError("there is no `train:` block", place=job.place, hint=hint)
-    train = (job.config.train or TrainConfig.empty()).with_options(**options)
-    if optimizer:
-        train = train.with_key("optimizer", "optimizer", optimizer)
+    train = job.config.train or TrainConfig.empty()
+    for key, value in (optimizer or {}).items():
+        if key not in train.optimizer.model_fields_set:
+            train = train.with_key("optimizer", "optimizer", {key: value})
+    train = train.with_options(**options)
     return (ModuleProblem if job.model.step else NetworkProblem)(job.model, job.config, train)

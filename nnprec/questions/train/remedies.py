@@ -30,7 +30,12 @@ class Adjustment:
         return f"--set {shlex.quote(self.setting)}" if self.setting else f"--dtype {self.dtype}"
 
     def applied_to(self, config: TrainConfig) -> TrainConfig:
-        return config.with_key(str(self), *self.train) if self.train else config
+        if not self.train:
+            return config
+        key, value = self.train
+        if key in _OWN_OPTIONS:
+            return config.with_options(**{key: value})
+        return config.with_key(str(self), key, value)
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ def with_scale(words: str, scale: float) -> Cure:
     text = f"{scale:.0f}" if scale >= 1 else repr(scale)
     change = Adjustment(("loss_scale", text))
     pytorch = (
-        f"call (loss * {text}).backward(), and divide the gradients by it before the step. "
+        f"call (loss * {text}).backward(), and divide each gradient by it in float32. "
         "With float32 parameters, torch.amp.GradScaler finds such a scale by itself"
     )
     return Cure(words.format(change), change, "leave the loss unscaled" if scale == 1 else pytorch)
@@ -96,7 +101,11 @@ def safest_scale(safe: ScaleRange) -> float:
 
 def lower_rate(words: str, rate: float) -> Cure:
     change = Adjustment(("learning_rate", f"{rate:g}"))
-    return Cure(words.format(change), change, f"give the optimiser lr={rate:g}")
+    return Cure(
+        words.format(change),
+        change,
+        f"give the optimiser lr={rate:g}, and lower its groups' rates by the same factor",
+    )
 
 
 def with_setting(words: str, setting: Setting, pytorch: str = "") -> Cure:
@@ -114,7 +123,7 @@ def with_dtype(words: str, dtype: str) -> Cure:
 
 def in_float32(module: str) -> Cure:
     pytorch = (
-        f"keep {module} in float32, call it on float32 inputs with autocast disabled, "
+        f"keep the module '{module}' in float32, call it on float32 inputs with autocast disabled, "
         "and cast its result back"
     )
     return with_setting("Run it in float32, with {}", Setting("dtype", "float32", module), pytorch)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from nnprec.results import Finding, LossKind, Note
 
-# A module's run is `too_short` if float64 shows no learning in it either.
+# A module's run is `too_short` if it shows no learning, but keeps up with float64.
 TrainingOutcome = Literal["learns", "falls_behind", "does_not_learn", "diverges", "too_short"]
 # Where in training a finding has its cause.
 TrainingPart = Literal[

@@ -1,34 +1,36 @@
 """Trains once in float64 and once in each precision, on the same batches, and compares the runs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from nnprec.engine import blas
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.executor import Progress, silent
-from nnprec.files import write_atomically
-from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32
 from nnprec.numerics.norms import all_finite
 from nnprec.precision.caveats import idle_keys, matrix_units
 from nnprec.precision.keys import Precision, resolve
 from nnprec.questions.train.bootstrap import Sampling, differences, resample, samplings
-from nnprec.questions.train.findings import ScaleTrial, TrainingDiagnosis
-from nnprec.questions.train.gradients import followed_share
+from nnprec.questions.train.findings import troubles_of
+from nnprec.questions.train.findings.evidence import Evidence, ScaleTrial
 from nnprec.questions.train.loop import TakenStep, steps
+from nnprec.questions.train.notes import loop_notes
 from nnprec.questions.train.objective import Objective
 from nnprec.questions.train.optimizers import make_optimizer
 from nnprec.questions.train.outcome import constant_loss, falls_behind, outcome
 from nnprec.questions.train.problem import Params, TrainingProblem
+from nnprec.questions.train.real_run import RealSteps
 from nnprec.questions.train.remedies import Adjustment
 from nnprec.questions.train.results import Curve, TrainedLayer, TrainingReport, TrainingRun
-from nnprec.questions.train.stats import LayerStats, TrainingStats, best_loss_scale
+from nnprec.questions.train.saving import save_weights
+from nnprec.questions.train.scale_search import best_loss_scale
+from nnprec.questions.train.stats import TrainingStats
+from nnprec.questions.train.tallies import LayerStats
 from nnprec.questions.train.trials import Retrial, advice_for
 
 # What a user trains who asks for this dtype, and adds these values of --set.
@@ -49,6 +51,7 @@ def train_in_each(
     problem: TrainingProblem,
     precisions: Sequence[Precision],
     variant: Variant,
+    real: RealSteps,
     progress: Progress | None = None,
     save: Path | None = None,
 ) -> TrainingReport:
@@ -61,10 +64,14 @@ def train_in_each(
         baseline = _baseline(problem, progress)
         for each in objectives:
             keep = saved.append if save and not runs else None
-            runs.append(_run(each, baseline, ways, variant, progress, keep))
-    written = [_save_weights(save, problem, saved[0])] if save else []
+            run = _run(each, baseline, ways, variant, progress, keep)
+            if failure := real.failures.get(run.dtype):
+                run = replace(run, findings=[failure, *run.findings])
+            runs.append(run)
+    written = [save_weights(save, problem, saved[0])] if save else []
     tables = [each.simulation(problem.rows).table for each in objectives]
     notes = dict.fromkeys(line for x in tables for line in (*idle_keys(x), *matrix_units(x)))
+    assumptions = [*loop_notes(problem, objectives), *problem.assumptions, *real.notes, *notes]
     return TrainingReport(
         name=problem.name,
         samples=problem.samples,
@@ -75,35 +82,12 @@ def train_in_each(
         batch_size=problem.batch_size,
         is_module=problem.is_module,
         optimizer=str(problem.train.optimizer),
-        assumptions=[*_loop_notes(problem, objectives), *problem.assumptions, *notes, *written],
+        assumptions=[*assumptions, *written],
         constant_loss=None if baseline.constant is None else _finite(baseline.constant),
         reference=baseline.curve,
         runs=runs,
         differences=list(differences(runs)),
     )
-
-
-def _loop_notes(problem: TrainingProblem, objectives: Sequence[Objective]) -> Iterator[str]:
-    train = problem.train
-    if (count := train.accumulate_steps) > 1:
-        yield f"Each step adds up the gradients of {count:,} batches or ranks, one after another."
-        if (own := problem.batches_in_step) < count:
-            yield (
-                f"To get them, a step repeats {'one batch' if own == 1 else f'{own:,} batches'}. "
-                "That is the worst case: "
-                "new batches agree less, and their sum stalls later."
-            )
-        if (share := followed_share(problem)) < 1:
-            yield f"A sample of {share:.2g} of the gradient's values went through every addition."
-    if train.max_grad_norm:
-        yield f"The gradient is clipped to a norm of {train.max_grad_norm:g}."
-    if train.ema:
-        yield f"An average of the weights has a decay of {train.ema.decay:.10g}."
-    if problem.is_module and train.loss_scale == "dynamic":
-        if problem.chose_steps:
-            yield "The loss scale starts where GradScaler's would settle, if that is under 65536."
-        if any(x.format.name == "float16" for each in objectives for x in each.master.values()):
-            yield "GradScaler refuses float16 parameters, so its rule was followed without it."
 
 
 def _baseline(problem: TrainingProblem, progress: Progress) -> _Baseline:
@@ -154,9 +138,9 @@ def _train(
     return curve, step
 
 
-def _diagnosed(
+def _observed(
     objective: Objective, baseline: _Baseline, progress: Callable[[int, int], None]
-) -> tuple[Curve, TrainingDiagnosis]:
+) -> tuple[Curve, Evidence]:
     problem, run_stats = objective.problem, TrainingStats(objective)
     if objective.is_dynamic and problem.chose_steps:  # it might use all of them up in falling
         objective.loss_scale = min(objective.loss_scale, run_stats.highest_first_scale())
@@ -173,7 +157,7 @@ def _diagnosed(
     )
     if problem.is_module and verdict == "does_not_learn" and not (behind or last.skipped):
         verdict = "too_short"
-    return curve, TrainingDiagnosis(run_stats, last, verdict, behind, usual)
+    return curve, Evidence(run_stats, last, verdict, behind, usual)
 
 
 def _run(
@@ -186,13 +170,13 @@ def _run(
 ) -> TrainingRun:
     problem, precision = objective.problem, objective.precision
     assert precision
-    curve, diagnosis = _diagnosed(
+    curve, evidence = _observed(
         objective, baseline, partial(progress, f"training in {precision.dtype}")
     )
-    diagnosis = _with_loss_scales(diagnosis, progress)
-    run_stats, trial, troubles = diagnosis.run_stats, diagnosis.trial, diagnosis.troubles()
+    evidence = _with_loss_scales(evidence, progress)
+    run_stats, trial, troubles = evidence.stats, evidence.trial, troubles_of(evidence)
     if keep:
-        keep(diagnosis.last.update.weights)
+        keep(evidence.last.update.weights)
     types = {holder.name: holder.type for holder in problem.holders.values()}
     layers = [_figures(name, types[name], x) for name, x in run_stats.layers.items()]
     if trial:
@@ -206,8 +190,8 @@ def _run(
             glob: resolve(precision.keys_for(glob), FLOAT32).keys() for glob in precision.layers
         },
         master_weights=problem.train.master_weights,
-        loss_scale=diagnosis.last.scale,
-        outcome=diagnosis.outcome,
+        loss_scale=evidence.last.scale,
+        outcome=evidence.outcome,
         layers=layers,
         tried_loss_scale=trial.scale if trial else None,
         findings=[],
@@ -215,13 +199,13 @@ def _run(
             _figures(name, problem.holders[name].type, stats)
             for name, stats in run_stats.parameters.items()
         ],
-        loss_scale_range=diagnosis.scale_range,
+        loss_scale_range=evidence.scale_range,
         skipped_steps=run_stats.skipped if objective.is_dynamic else None,
     )
     # A trial must get past the step at which this run broke down.
     broke = [x.step for x in (run_stats.non_finite, run_stats.overflown_norm) if x]
-    least = diagnosis.last.number if run.outcome == "diverges" else max(broke, default=1)
-    del diagnosis, run_stats  # each trial needs as much memory again
+    least = evidence.last.number if run.outcome == "diverges" else max(broke, default=1)
+    del evidence, run_stats  # each trial needs as much memory again
     retry = cache(partial(_retry, objective, baseline, least, variant, progress))
     stage = f"bootstrap in {precision.dtype}"
     return replace(
@@ -234,15 +218,15 @@ def _run(
     )
 
 
-def _with_loss_scales(diagnosis: TrainingDiagnosis, progress: Progress) -> TrainingDiagnosis:
-    run_stats, last, diverges = diagnosis.run_stats, diagnosis.last, diagnosis.outcome == "diverges"
+def _with_loss_scales(evidence: Evidence, progress: Progress) -> Evidence:
+    run_stats, last, diverges = evidence.stats, evidence.last, evidence.outcome == "diverges"
     problem = run_stats.problem
     progress("finding the safe loss scales", 0, 1)
     again = last.skipped or affordable(Allowance.TRAINING_CHECKS, problem.step_work, 1)
     safe = run_stats.scale_range(last if again and not diverges else None)
     tries = not (diverges or problem.is_module or run_stats.objective.is_dynamic)
     return replace(
-        diagnosis, scale_range=safe, trial=_try_loss_scale(run_stats, progress) if tries else None
+        evidence, scale_range=safe, trial=_try_loss_scale(run_stats, progress) if tries else None
     )
 
 
@@ -278,10 +262,10 @@ def _retry(
         fewer = affordable(Allowance.TRAINING_CHECKS, problem.step_work, problem.steps, least)
         train = train.model_copy(update={"steps": fewer})
     changed = Objective(problem.with_train(train), precision, train.first_scale)
-    curve, diagnosis = _diagnosed(changed, baseline, partial(progress, f"trying {change}"))
-    if diagnosis.last.skipped:  # whether that is a trouble depends on the range
-        diagnosis = _with_loss_scales(diagnosis, progress)
-    return Retrial(diagnosis.troubles(), changed.problem.steps, curve.final_loss)
+    curve, evidence = _observed(changed, baseline, partial(progress, f"trying {change}"))
+    if evidence.last.skipped:  # whether that is a trouble depends on the range
+        evidence = _with_loss_scales(evidence, progress)
+    return Retrial(troubles_of(evidence), changed.problem.steps, curve.final_loss)
 
 
 def _figures(name: str, type: str, stats: LayerStats) -> TrainedLayer:
@@ -305,19 +289,3 @@ def _figures(name: str, type: str, stats: LayerStats) -> TrainedLayer:
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
-
-
-def _save_weights(path: Path, problem: TrainingProblem, trained: Params) -> str:
-    """As a file that `--weights` reads. Returns what the report should say of it."""
-    if not all(np.isfinite(value).all() for value in trained.values()):
-        return f"Nothing was written to {path.name}, because the last weights are not finite."
-    tensors = {name: _exact(value) for name, value in {**problem.statistics, **trained}.items()}
-    write_atomically(path, safetensors.numpy.save(tensors))
-    return f"The last weights were written to {path.name}."
-
-
-def _exact(value: Array) -> Array:
-    """In float32 if that changes nothing. safetensors would scramble any order but C's."""
-    with np.errstate(over="ignore"):
-        narrow = value.astype(np.float32, order="C")
-    return narrow if (narrow == value).all() else value.astype(np.float64, order="C")

@@ -3,20 +3,18 @@ lost updates, and the loss scales that would help.
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from operator import add
-from typing import Self
 
 import numpy as np
 
 from nnprec.diagnose.loss_scale import ScaleRange, ScaleSurvey
 from nnprec.harm import SMALL, is_broken
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.digits import digits
-from nnprec.numerics.formats import FLOAT32
-from nnprec.numerics.norms import all_finite, norms
+from nnprec.numerics.formats import FLOAT32, Format
+from nnprec.numerics.norms import all_finite
 from nnprec.questions.train.average import MovingAverage
 from nnprec.questions.train.gradients import mean_gradient, summed
 from nnprec.questions.train.loop import TakenStep, batches_by_step, first_weights
@@ -24,100 +22,14 @@ from nnprec.questions.train.non_finite import FirstNonFinite, first_non_finite
 from nnprec.questions.train.objective import Objective, rounded
 from nnprec.questions.train.optimizers import settled_step
 from nnprec.questions.train.problem import Params, TrainingBatch
-from nnprec.reference.arithmetic import FLOAT64
+from nnprec.questions.train.tallies import ErrorNorms, LayerStats, Share, norm
 
-# The share of zeros at which a gradient vanishes: if it keeps under a digit, and otherwise.
-_FEW_ZEROS, _MANY_ZEROS = 0.05, 0.25
 _STRAY_ZEROS = 0.005  # a module's gradient with fewer is not worth a pass to find their cause
 DAMAGED = 0.3  # a step whose gradient keeps fewer digits is searched for an overflow
 
-_LOSS_SCALES = [4.0**power for power in range(21)]
-SCALE_HEADROOM = 4.0  # for a loss scale: gradients may grow between the steps that were sampled
-_NOTICEABLE = 0.5  # digits, that a loss scale gains or loses
-
 
 @dataclass(frozen=True)
-class _Share:
-    part: float = 0.0
-    whole: float = 0.0
-
-    @classmethod
-    def of(cls, part: Array, whole: Array) -> Self:
-        return cls(_total(part), _total(whole))
-
-    def __add__(self, other: Self) -> "_Share":
-        return _Share(self.part + other.part, self.whole + other.whole)
-
-    @property
-    def value(self) -> float:
-        return self.part / self.whole if self.whole else 0.0
-
-
-def _total(values: Array) -> float:
-    return float(np.count_nonzero(values) if values.dtype == bool else values.sum(dtype=float))
-
-
-@dataclass(frozen=True)
-class _Error:
-    """Norms."""
-
-    error: float = 0.0
-    size: float = 0.0
-
-    def __add__(self, other: Self) -> "_Error":
-        return _Error(math.hypot(self.error, other.error), math.hypot(self.size, other.size))
-
-    @property
-    def digits(self) -> float:
-        return digits(self.error, self.size, FLOAT64.digits)
-
-
-@dataclass
-class LayerStats:
-    """Of one parameter. Those of a layer add up."""
-
-    values: int = 0  # of the gradients, over all the sampled steps
-    gradient: _Error = _Error()  # against float64's
-    accumulated: _Error = _Error()  # against the exact sum of its terms
-    underflow: _Share = _Share()
-    lost: _Share = _Share()  # updates that leave a weight as it was
-    lost_distance: _Share = _Share()  # the same, weighted by their size
-    lost_later: _Share = _Share()  # of the distance, once Adam's steps have shortened
-    lost_decay: _Share = _Share()  # weighted by the weights' size
-    still: _Share = _Share()  # weights that no step changed
-    vanished_squares: _Share = _Share()  # in Adam's second moment
-    overlong: _Share = _Share()  # of the distance: steps that such a square makes too long
-    lasting_squares: _Share = _Share()  # that their decay leaves as they are
-    zero_denominators: int = 0  # in Adam's step
-    state_overflows: int = 0
-    still_average: _Share = _Share()
-    stuck_average: _Share = _Share()  # with its weight a tenth away
-    slow_average: _Share = _Share()  # and a hundredth
-
-    def __add__(self, other: Self) -> "LayerStats":
-        return LayerStats(*(getattr(self, x.name) + getattr(other, x.name) for x in fields(self)))
-
-    def compare(self, gradient: Array, scale: float, reference: Array) -> None:
-        self.values += reference.size
-        error = _norm([FLOAT64.lift(gradient) / scale - reference])
-        self.gradient += _Error(error, _norm([reference]))
-
-    @property
-    def rms(self) -> float:
-        return self.gradient.size / math.sqrt(self.values)
-
-    @property
-    def digits(self) -> float:
-        return self.gradient.digits
-
-    @property
-    def vanishes(self) -> bool:
-        """A few zeros among gradients that keep their digits are harmless."""
-        return self.underflow.value >= (_FEW_ZEROS if is_broken(self.digits) else _MANY_ZEROS)
-
-
-@dataclass(frozen=True)
-class _SampledStep:
+class SampledStep:
     step: TakenStep
     reference: Params  # the float64 gradient, at the same weights
     size: float  # its norm
@@ -145,8 +57,8 @@ class TrainingStats:
         self.overflown_norm: OverflownNorm | None = None
         self.skipped = 0
         # A loss scale must not overflow the first of these, and should rescue the second.
-        self.largest_gradient: _SampledStep | None = None
-        self.most_underflows: _SampledStep | None = None
+        self.largest_gradient: SampledStep | None = None
+        self.most_underflows: SampledStep | None = None
         self.average: MovingAverage | None = None
         self._sampled = set(np.linspace(1, self.problem.steps, self.problem.sampled_steps).round())
         self._is_due = False
@@ -163,11 +75,10 @@ class TrainingStats:
             self.average.add(step.update.weights, step.batches[0].seed)
             _note_moves(self._average_moved, before, self.average.values)
         if (cut := step.clipped) and cut.norm == math.inf and not self.overflown_norm:
-            own = {name: float(norm) for name, norm in cut.true_norms.items()}
-            if math.isfinite(norm := math.hypot(*own.values())):
-                self.overflown_norm = OverflownNorm(
-                    step.number, norm, max(own, key=own.__getitem__)
-                )
+            own = {name: float(each) for name, each in cut.true_norms.items()}
+            if math.isfinite(whole := math.hypot(*own.values())):
+                largest = max(own, key=own.__getitem__)
+                self.overflown_norm = OverflownNorm(step.number, whole, largest)
         self.skipped += step.skipped
         self._is_due |= step.number in self._sampled or not sound
         if self._is_due and not step.skipped:
@@ -179,25 +90,25 @@ class TrainingStats:
             self._add(last)
         elif last.skipped:  # perhaps for a reason that no scale can mend
             exact = self._exact(last.weights, last.batches[0])
-            self.sizes.append(_norm(exact.values()))
+            self.sizes.append(norm(*exact.values()))
             self.non_finite = self.non_finite or first_non_finite(self.objective, last)
         for name, stats in self.parameters.items():
-            stats.still = _still(self._moved[name])
+            stats.still = Share.of_false(self._moved[name])
             if (settings := self.problem.train.optimizer.of(name)).is_adam:
                 squares = last.update.state[name][1]
                 decayed = rounded(squares * settings.betas[1], self.objective.master[name], 0)
-                stats.lasting_squares = _Share.of((decayed == squares) & (squares > 0), squares > 0)
+                stats.lasting_squares = Share.of((decayed == squares) & (squares > 0), squares > 0)
             if self.average:
-                stats.still_average = _still(self._average_moved[name])
-                stats.stuck_average = _Share.of(*self.average.stuck(name, SMALL))
-                stats.slow_average = _Share.of(*self.average.stuck(name, SMALL**2))
+                stats.still_average = Share.of_false(self._average_moved[name])
+                stats.stuck_average = Share.of(*self.average.stuck(name, SMALL))
+                stats.slow_average = Share.of(*self.average.stuck(name, SMALL**2))
 
     @cached_property
     def layers(self) -> dict[str, LayerStats]:
         """Once the run has finished."""
         return self._by_layer(self.parameters)
 
-    def digits(self, seen: _SampledStep, gradient: Params, scale: float) -> dict[str, float]:
+    def digits(self, seen: SampledStep, gradient: Params, scale: float) -> dict[str, float]:
         """By layer, of a gradient at one sampled step."""
         own = {name: LayerStats() for name in self.parameters}
         for name, stats in own.items():
@@ -216,9 +127,9 @@ class TrainingStats:
         own = {name: LayerStats() for name in self.parameters}
         for name, stats in own.items():
             stats.compare(step.gradient[name], step.scale, reference[name])
-            stats.underflow = _Share.of(underflows[name], reference[name] != 0)
+            stats.underflow = Share.of(underflows[name], reference[name] != 0)
             if (error := step.summed.errors.get(name)) and math.isfinite(error.size):
-                stats.accumulated = _Error(*(norm / step.scale for norm in error))
+                stats.accumulated = ErrorNorms(error.error / step.scale, error.size / step.scale)
             if not step.skipped:
                 self._add_update(stats, step, name)
             self.parameters[name] += stats
@@ -226,7 +137,7 @@ class TrainingStats:
         self._note_sums(step, reference)
         if not self.problem.is_module:  # whose scale comes from its range, with less memory
             count = sum(int(stats.underflow.part) for stats in own.values())
-            seen = _SampledStep(step, reference, self.sizes[-1], count)
+            seen = SampledStep(step, reference, self.sizes[-1], count)
             self.largest_gradient = max(self.largest_gradient or seen, seen, key=lambda x: x.size)
             self.most_underflows = max(
                 self.most_underflows or seen, seen, key=lambda x: x.underflows
@@ -238,8 +149,7 @@ class TrainingStats:
     def _may_hide(self) -> bool:
         """An overflow that leaves a module's gradients finite. It is sought in the first step."""
         formats = self.objective.simulation(self.problem.rows).table.formats
-        is_cramped = any(format.largest < FLOAT32.largest / 2 for format in formats)
-        return self.problem.is_module and len(self.sizes) == 1 and is_cramped
+        return self.problem.is_module and len(self.sizes) == 1 and any(map(is_cramped, formats))
 
     def _exact(self, weights: Params, batch: TrainingBatch) -> Params:
         """With `snr` it takes the simulation's draws, so only the dtype makes them differ."""
@@ -269,29 +179,29 @@ class TrainingStats:
         # An update is lost too where rate x gradient underflows to 0 inside the optimiser.
         meant = (fall != 0) | ((gradient != 0) & (settings.rate > 0))
         unmoved = update.weights[name] == step.weights[name]
-        stats.lost = _Share.of(meant & unmoved, meant)
-        stats.lost_distance = _Share.of(distance * unmoved, distance)
+        stats.lost = Share.of(meant & unmoved, meant)
+        stats.lost_distance = Share.of(distance * unmoved, distance)
         if name in update.undecayed:
             sizes = np.abs(step.weights[name])
-            stats.lost_decay = _Share.of(sizes * update.undecayed[name], sizes)
+            stats.lost_decay = Share.of(sizes * update.undecayed[name], sizes)
         stats.state_overflows = all_finite(gradient) and not all(map(all_finite, state))
         if settings.is_adam:
             empty, moving = state[1] == 0, state[0] != 0
-            stats.vanished_squares = _Share.of(moving & empty, moving)
+            stats.vanished_squares = Share.of(moving & empty, moving)
             stats.zero_denominators = int(np.count_nonzero(empty & ~np.isfinite(fall)))
             if stats.vanished_squares.part:  # with its square, no step is much over the rate
-                stats.overlong = _Share.of(distance[empty & (distance > settings.rate)], distance)
+                stats.overlong = Share.of(distance[empty & (distance > settings.rate)], distance)
             if self.problem.is_module and not self.objective.master[name].format.holds(FLOAT32):
                 stats.lost_later = self._lost_later(step, name, stats.lost.whole)
 
-    def _lost_later(self, step: TakenStep, name: str, count: float) -> _Share:
+    def _lost_later(self, step: TakenStep, name: str, count: float) -> Share:
         """With these updates cut to the RMS that Adam's have in a long run."""
         weights, fall = step.weights[name], step.update.falls[name]
         later = settled_step(self.problem.train.optimizer.of(name)) * math.sqrt(count)
-        if later < (size := _norm([fall])):
+        if later < (size := norm(fall)):
             fall = fall * (later / size)
         unmoved = rounded(weights - fall, self.objective.master[name], 0) == weights
-        return _Share.of(np.abs(fall) * unmoved, np.abs(fall))
+        return Share.of(np.abs(fall) * unmoved, np.abs(fall))
 
     # The loss scales that are safe
 
@@ -334,40 +244,14 @@ class TrainingStats:
         return (found[0], high) if found[0] <= high else None
 
 
+def is_cramped(format: Format) -> bool:
+    """Whether float32 has more range to offer."""
+    return format.largest < FLOAT32.largest / 2
+
+
 def _note_moves(moved: dict[str, Array], before: Params, after: Params) -> None:
     for name, value in before.items():
         if name not in moved:
             moved[name] = after[name] != value
         elif not moved[name].all():
             moved[name] |= after[name] != value
-
-
-def _still(moved: Array) -> _Share:
-    return _Share(moved.size - _total(moved), moved.size)
-
-
-def _norm(arrays: Iterable[Array]) -> float:
-    return math.hypot(*(norms(array)[0] for array in arrays))
-
-
-def best_loss_scale(run_stats: TrainingStats) -> float:
-    """Of the scales that do not overflow, the least that is within half a digit of the best."""
-    objective = run_stats.objective
-    largest, weakest = run_stats.largest_gradient, run_stats.most_underflows
-    assert largest and weakest
-
-    def digits(seen: _SampledStep, scale: float) -> dict[str, float]:
-        gradient = summed(objective, seen.step.weights, seen.step.batches, scale).gradient
-        return run_stats.digits(seen, gradient, scale)
-
-    def total(scale: float) -> float:
-        return sum(sum(digits(seen, scale).values()) for seen in (weakest, largest))
-
-    own = objective.loss_scale
-    unharmed, totals = digits(largest, own), {own: total(own)}
-    for scale in (scale for scale in _LOSS_SCALES if scale > own):
-        stressed = digits(largest, scale * SCALE_HEADROOM)
-        if any(stressed[layer] < unharmed[layer] - _NOTICEABLE for layer in unharmed):
-            break
-        totals[scale] = total(scale)
-    return min(scale for scale in totals if totals[scale] > max(totals.values()) - _NOTICEABLE)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nnprec.errors import counted
-from nnprec.questions.train.findings import Trouble
+from nnprec.questions.train.findings.evidence import Trouble
 from nnprec.questions.train.remedies import Adjustment, Cure
 from nnprec.questions.train.results import Advice
+
+_PASSES = ("forward", "backward")
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,16 @@ class Retrial:
     final_loss: float | None
 
     def ends(self, trouble: Trouble) -> bool:
-        """A run that diverges shows only the troubles that made it."""
-        same = (x for x in self.troubles if (x.code, x.part) == (trouble.code, trouble.part))
-        remains = any(x.layer == trouble.layer and x.severity != "info" for x in same)
-        return self.final_loss is not None and not remains
+        """A run that diverges shows only the troubles that made it.
+
+        A pass shows only its first value that is not finite, and a cure may merely move that on.
+        """
+        if trouble.part in _PASSES:
+            same = [x for x in self.troubles if x.part in _PASSES]
+        else:
+            own = trouble.code, trouble.part, trouble.layer
+            same = [x for x in self.troubles if (x.code, x.part, x.layer) == own]
+        return self.final_loss is not None and all(x.severity == "info" for x in same)
 
     def in_words(self, trouble: Trouble) -> str:
         lead = f"Tried for {counted(self.steps, 'step')}:"
@@ -41,16 +49,19 @@ def advice_for(
     troubles: Sequence[Trouble], retry: Callable[[Adjustment], Retrial], is_module: bool
 ) -> list[Advice]:
     """Many troubles share a cure, so `retry` should remember its results."""
-    return [_advice(trouble, retry, is_module) for trouble in troubles]
 
-
-def _advice(trouble: Trouble, retry: Callable[[Adjustment], Retrial], is_module: bool) -> Advice:
     def retrial(cure: Cure) -> Retrial | None:
         return retry(cure.adjustment) if cure.adjustment and not cure.is_tried else None
 
-    works = (x for x in trouble.cures if (again := retrial(x)) and again.ends(trouble))
-    cure = next(works, trouble.cures[0])
-    again = retrial(cure)
+    advice = []
+    for trouble in troubles:
+        works = (x for x in trouble.cures if (again := retrial(x)) and again.ends(trouble))
+        cure = next(works, trouble.cures[0])
+        advice.append(_advice(trouble, cure, retrial(cure), is_module))
+    return advice
+
+
+def _advice(trouble: Trouble, cure: Cure, again: Retrial | None, is_module: bool) -> Advice:
     return Advice(
         code=trouble.code,
         severity=trouble.severity,

@@ -8,7 +8,9 @@ import pytest
 from jsonschema import validate
 
 import nnprec
+from nnprec.config.train import OptimizerConfig
 from nnprec.errors import UserError
+from nnprec.questions.train.optimizers import decay_rate
 
 torch = pytest.importorskip("torch")
 
@@ -142,6 +144,98 @@ def test_a_nan_gradient_under_a_healthy_loss_is_traced_to_its_module(scale):
     assert "backward pass of test_modules.py" in run.findings[0].message
 
 
+class OwnSquare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(6, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.last((400 * self.first(x)).square() / 1e5)
+
+
+def test_a_cure_that_only_moves_an_overflow_on_is_passed_over():
+    options = {"dtype": "float16", "master_weights": "float32", "loss_scale": "dynamic"}
+    torch.manual_seed(0)
+    for module in (OwnSquare(), mlp(Squared(), nn.Linear(8, 8), Squared(), nn.Linear(8, 8))):
+        [finding] = nnprec.train(module, data=X, targets=X[:, :3], **options).runs[0].findings
+        assert (finding.options, finding.cured) == (("--dtype bfloat16",), True)
+
+
+class Huge(nn.Module):
+    def forward(self, x):
+        return (1e25 * x).square() / 1e25 / 1e25
+
+
+def test_float32_is_no_cure_for_an_overflow_of_its_own_range():
+    run = nnprec.train(mlp(Huge(), nn.Linear(8, 8)), data=X, dtype="bfloat16").runs[0]
+    assert [(x.layer, x.options, x.cured) for x in run.findings] == [
+        ("1", ("--dtype float64",), True)
+    ]
+
+
+class TwoFaced(nn.Module):
+    def forward(self, x):
+        return 2 * x if torch.fx.experimental.proxy_tensor.get_proxy_mode() else x
+
+
+def test_a_trace_that_is_not_the_module_is_refused():
+    with pytest.raises(UserError, match="the traced graph is not the model"):
+        nnprec.train(mlp(TwoFaced()), data=X, targets=X[:, :3])
+
+
+class Masked(nn.Module):
+    def forward(self, x):
+        return x.masked_fill(x > 1, -1e9).softmax(-1)
+
+
+def test_a_dtype_in_which_pytorch_raises_does_not_pass():
+    with pytest.raises(RuntimeError):
+        Masked()(X.half())
+    options = {"dtype": "float16,float32", "master_weights": "float32"}
+    report = nnprec.train(mlp(Masked()), data=X, targets=X[:, :3], **options)
+    assert [*map(errors, report.runs)] == [[("cannot_run", "1")], []]
+    assert report.to_text().startswith("float16 with float32 master weights cannot run")
+
+
+def test_with_no_dtype_a_module_keeps_its_own_types():
+    def run(module):
+        return nnprec.train(module, data=X, targets=X[:, :3], learning_rate=1e-4).runs[0]
+
+    module = mlp(nn.LayerNorm(8))
+    assert run(module).dtype == "float32"
+    narrow = run(module.bfloat16())
+    assert (narrow.dtype, ("lost_updates", "1") in errors(narrow)) == ("declared", True)
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(6, 3).bfloat16().requires_grad_(False)
+        self.down, self.up = nn.Linear(6, 2, bias=False), nn.Linear(2, 3, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        return self.base(x.to(self.base.weight.dtype)) + self.up(self.down(x))
+
+
+def test_float32_adapters_on_a_bfloat16_base_are_healthy():
+    torch.manual_seed(0)
+    options = {"optimizer": "adamw", "learning_rate": 3e-4}
+    run = nnprec.train(Adapted(), data=X, targets=X[:, :3], **options).runs[0]
+    assert (run.dtype, run.outcome, run.findings) == ("declared", "learns", [])
+
+
+def test_a_sum_of_repeated_batches_says_so_and_blames_nothing_else():
+    options = {"dtype": "bfloat16", "master_weights": "float32"}
+    report = nnprec.train(mlp(), data=X, train=["accumulate_steps=1024", "steps=1"], **options)
+    assert "repeats one batch" in report.runs[0].findings[0].message
+    assert "analyze --gradients" not in " ".join(report.to_text().split())
+
+
+def test_weights_that_get_no_update_are_not_said_to_move():
+    assert "No weight has moved" in nnprec.train(mlp(), data=X, learning_rate=0).to_text()
+
+
 def test_too_high_a_rate_is_not_blamed_on_the_format():
     options = {"optimizer": "sgd", "learning_rate": 30, "train": "steps=40"}
     [finding] = nnprec.train(nn.Linear(6, 3), data=X, targets=X[:, :3], **options).runs[0].findings
@@ -174,6 +268,61 @@ def test_an_optimisers_groups_are_read_and_nothing_is_changed():
     assert not errors(faster.runs[0])
 
 
+def in_two_groups(module, first, last):
+    groups = [{"params": module[0].parameters()}, {"params": module[2].parameters(), "lr": last}]
+    return torch.optim.SGD(groups, lr=first)
+
+
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_a_learning_rate_keeps_the_groups_in_proportion(warms_up):
+    module = mlp().double()
+    given, real = in_two_groups(module, 1, 10), in_two_groups(module, 0.01, 0.1)
+    if warms_up:
+        torch.optim.lr_scheduler.LambdaLR(given, lambda step: step / 100)
+    x, y = X.double(), X[:, :3].double()
+    report = nnprec.train(module, data=x, targets=y, optimizer=given, learning_rate=0.01)
+    for _ in range(report.steps):
+        real.zero_grad()
+        nn.functional.mse_loss(module(x), y).backward()
+        real.step()
+    loss = nn.functional.mse_loss(module(x), y).item()
+    assert report.reference.final_loss == pytest.approx(loss, rel=1e-6)
+
+
+def test_a_lower_rate_cures_a_group_that_diverges():
+    module = mlp()
+    optimizer = in_two_groups(module, 0.01, 10)
+    [finding] = nnprec.train(module, data=X, targets=X[:, :3], optimizer=optimizer).runs[0].findings
+    assert (finding.options, finding.cured) == (("--learning-rate 0.001",), True)
+
+
+def test_keys_win_over_an_optimisers_own_parameters_and_betas():
+    module, train = mlp(), ["optimizer.parameters=2", "betas=0.9,0.95"]
+    optimizer = torch.optim.Adam(module.parameters())
+    report = nnprec.train(module, data=X, optimizer=optimizer, train=train)
+    assert [x.name for x in report.runs[0].layers] == ["2"]
+    assert "betas=[0.9, 0.95]" in report.optimizer
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        (torch.optim.Adam, {"type": "adam"}),
+        (torch.optim.AdamW, {"type": "adamw", "weight_decay": 0.1}),
+        (torch.optim.SGD, {"type": "sgd", "momentum": 0.9, "weight_decay": 0.01}),
+    ],
+)
+def test_a_decay_shrinks_weights_at_the_rate_that_findings_give(kind, keys):
+    keys = {"lr": 1e-3, "weight_decay": 1e-3, **keys}
+    weight, draws = torch.ones(20_000, dtype=torch.float64), torch.Generator().manual_seed(0)
+    optimizer = kind([weight], **{key: x for key, x in keys.items() if key != "type"})
+    for _ in range(300):
+        weight.grad = 0.01 * torch.randn(weight.shape, generator=draws).double()
+        optimizer.step()
+    rate = decay_rate(OptimizerConfig.model_validate(keys), gradient_rms=0.01)
+    assert 1 - weight.mean().item() == pytest.approx(300 * rate, rel=0.1)
+
+
 def warming_up(parameters):
     optimizer = torch.optim.Adam(parameters)
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
@@ -189,6 +338,7 @@ def warming_up(parameters):
         (lambda x: torch.optim.SGD([{"params": x, "maximize": True}]), "maximize=True"),
         (lambda x: torch.optim.Adam(deepcopy([*x])), "4 parameters that the module does not"),
         (warming_up, "has the learning rate at 0"),
+        (lambda _: {"type": "sgd", "nesterov": True}, "`nesterov` needs a `momentum`"),
         (lambda _: torch.optim.Adam, "expected a name, a mapping or a torch.optim optimiser"),
         (lambda _: {"type": "adam", "parameters": "nrom"}, "no parameter matches 'nrom'"),
     ],
