@@ -62,18 +62,18 @@ def outlier_channels(table: Table, found: Outliers, share: float, whole: float) 
         f"In head {found.head} of the cached {part}, {who} {number(found.peak)}, and "
         f"{'are up to' if many else 'is'} {number(found.ratio)} times as large as the median "
         f"channel. That sets the scale of {format.name}, and multiplies the other channels' error "
-        f"by {number(found.cost)}. This layer's {part} have a share of {_part(share)}, and the "
-        f"whole cache has {_part(whole)}."
+        f"by {number(found.cost)}. This layer's {part} have a share of {percent(share)}, and the "
+        f"whole cache has {percent(whole)}."
     )
 
 
 def with_wider_cache(advice: str, left: float, of_logits: bool) -> str:
     what = "KL divergence" if of_logits else "error's variance"
-    return f"{advice} That removes {_part(1 - left)} of the {what}."
+    return f"{advice} That removes {percent(1 - left)} of the {what}."
 
 
-def _part(share: float) -> str:
-    return "over 99%" if share > 0.99 else "under 1%" if share < 0.01 else f"{share:.0%}"
+def percent(share: float) -> str:
+    return "over 99%" if 0.99 < share < 1 else "under 1%" if share < 0.01 else f"{share:.0%}"
 
 
 # Causes

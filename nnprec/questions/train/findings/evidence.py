@@ -81,7 +81,3 @@ class Evidence:
 
     def master(self, parameter: str) -> Format:
         return self.objective.master[parameter].format
-
-
-def percent(fraction: float) -> str:
-    return f"{fraction:.0%}" if fraction >= 0.01 else "under 1%"

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nnprec.diagnose.severity import WARNING
-from nnprec.diagnose.wording import largest_value, number, smallest_value
+from nnprec.diagnose.wording import largest_value, number, percent, smallest_value
 from nnprec.errors import counted
 from nnprec.harm import FLOOR, is_broken
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.precision.keys import resolve
 from nnprec.questions.train import remedies
-from nnprec.questions.train.findings.evidence import Evidence, Trouble, percent
+from nnprec.questions.train.findings.evidence import Evidence, Trouble
 from nnprec.questions.train.remedies import Cure
 from nnprec.results import Code, Severity
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnprec.diagnose.wording import number
+from nnprec.diagnose.wording import number, percent
 from nnprec.errors import counted
 from nnprec.harm import SMALL
 from nnprec.numerics.formats import FLOAT32
 from nnprec.questions.train import remedies
-from nnprec.questions.train.findings.evidence import Evidence, Trouble, percent
+from nnprec.questions.train.findings.evidence import Evidence, Trouble
 from nnprec.questions.train.optimizers import decay_rate, settled_step
 from nnprec.questions.train.remedies import Cure
 from nnprec.questions.train.tallies import LayerStats
