@@ -85,7 +85,7 @@ class Pilot:
         for index, peaks in found.peaks.items():
             self.typical_peaks[index] = float(np.sort(peaks)[len(peaks) // 2])
         for index, judged in found.judged.items():
-            self._norms[index] = float(np.median(judged.norms)) or 1.0
+            self._norms[index] = float(np.median(judged.uncancelled)) or 1.0
             self.quantiles[index] = _quantiles(judged.live_reference)
         for index in found.values.keys() - self._constant_peaks.keys():
             if self._graph.nodes[index].is_parameter:  # while it is at hand

@@ -385,3 +385,11 @@ def test_every_dtype_runs_the_same_steps():
     layers = [layer for run in report.runs for layer in run.layers]
     assert "by_dtype" not in {layer.type for layer in layers}
     assert {layer.line for layer in layers if layer.module == "loss"} == {""}
+
+
+def test_a_gradient_that_is_exactly_zero_takes_no_share_of_the_error():
+    module = Net(BODIES["batch norm"])
+    (run,) = nnprec.analyze(
+        module, data=X, gradients=True, train={"targets": Y}, dtype="bfloat16"
+    ).runs
+    assert max(layer.error_share for layer in run.layers) < 0.6
