@@ -19,7 +19,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import nnprec
-from benchmarks import checkpoints, firmware, hls, real_models
+from benchmarks import checkpoints, firmware, gguf_plans, hls, real_models
 from benchmarks.hardware.comparison import GOAL, compare_cpu, print_table
 from benchmarks.models import fetch
 from benchmarks.perceptron import probabilities
@@ -219,6 +219,7 @@ PARTS: Mapping[str, Callable[[], Iterator[Check]]] = {
     "gguf-smollm2": lambda: (Check(*each) for each in checkpoints.types(checkpoints.SMOLLM2)),
     "gguf-gpt2": lambda: (Check(*each) for each in checkpoints.types(checkpoints.GPT2)),
     "gguf-mistakes": lambda: (Check(*each) for each in checkpoints.mistakes(checkpoints.SMOLLM2)),
+    "gguf-plans": lambda: (Check(*each) for each in gguf_plans.checks()),
     "quantised": lambda: (Check(*each) for each in checkpoints.libraries(checkpoints.SMOLLM2)),
     **{f"torch-{name}": partial(module_checks, name) for name in real_models.CASES},
 }

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -83,6 +84,39 @@ def write_atomically(path: Path, content: bytes | str, protected: Iterable[Path]
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def move_atomically(made: Path, path: Path, protected: Iterable[Path] = ()) -> None:
+    """As `write_atomically`, for a file that was made in a `scratch_folder` beside `path`."""
+    check_writable(path, protected)
+    target = path.resolve()
+    with _explaining("write", path):
+        with made.open("rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, made)
+        made.replace(target)
+
+
+@contextmanager
+def scratch_folder(beside: Path | None = None) -> Iterator[Path]:
+    """A signal that would end the process takes effect once the folder is gone."""
+    caught: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        caught.append(number)
+        if len(caught) == 1:  # a second must not stop the removal
+            raise KeyboardInterrupt
+
+    parent = beside.resolve().parent if beside else Path(tempfile.gettempdir())
+    with _explaining("write", beside or parent):
+        folder = tempfile.TemporaryDirectory(prefix=".nnprec-", dir=parent)
+    try:
+        with handling(_ENDING, unwind), folder:
+            yield Path(folder.name)
+    finally:
+        for number in caught[:1]:
+            signal.raise_signal(number)
 
 
 def handling(

@@ -8,10 +8,12 @@ from numbers import Integral, Real
 from typing import Any, Unpack
 
 from nnprec.api.firmware import CExport
+from nnprec.api.gguf_plan import checked_bytes, plan_gguf
 from nnprec.api.options import (
     File,
     ModelSource,
     Options,
+    model_source,
     output_path,
     paths,
     refuse_options,
@@ -19,6 +21,8 @@ from nnprec.api.options import (
     several,
 )
 from nnprec.api.task import Task
+from nnprec.config.document import as_path
+from nnprec.config.file import GgufName, own_config
 from nnprec.config.overrides import Settings, after_set
 from nnprec.engine.heap import tidying_up
 from nnprec.errors import UserError
@@ -35,8 +39,8 @@ from nnprec.report.planning import Planning
 from nnprec.results import Limit
 
 _PLAN_DTYPES = ("float16", "float32")
-# These recipes all store the other values in float16, so that they mix with no further rounding.
-_BITS_DTYPES = ("float32", "float16", "q8_0", "q4_0", "w4a16")
+# One runtime, llama.cpp, loads all of these together.
+_BITS_DTYPES = ("float32", "float16", "q8_0", "q4_0")
 _EXPORT_DTYPES = ("float32", "float16", "bfloat16")
 _C_WORDS = (8, 16, 32)  # any other length would take the next of these in memory
 _ACCUMULATOR_BITS = range(8, 65)
@@ -49,6 +53,7 @@ def plan(
     min_digits: float | None = None,
     budget: Settings | None = None,
     max_bits: float | None = None,
+    max_bytes: int | str | None = None,
     word_lengths: str | int | Sequence[int] | None = None,
     accumulator_bits: int | None = None,
     out: File | Sequence[File] | None = None,
@@ -58,6 +63,7 @@ def plan(
     """The mix of dtypes with the fewest bytes that meets the budget. `.plan` is None if none.
 
     With `max_bits`, it is the most accurate mix with at most so many bits a weight on average.
+    A GGUF file takes `max_bytes` too, and gets llama.cpp's types, in the file that `export` names.
     With `dtype="fixed"` it chooses fixed-point formats, among the `word_lengths` if any are given.
     No product or partial sum then needs more than `accumulator_bits`, and `export` writes C.
     """
@@ -65,6 +71,16 @@ def plan(
     fixed = _is_fixed(options.get("dtype"))
     if max_bits is not None:
         max_bits = _checked_bits(max_bits, fixed)
+    if max_bytes is not None:
+        max_bytes = checked_bytes(max_bytes)
+    if max_bits and max_bytes:
+        raise UserError("give --max-bits or --max-bytes, and not both")
+    source = model_source(model)
+    if (max_bits or max_bytes) and isinstance((own := own_config(source)).module, GgufName):
+        others: dict[str, object] = {"min_digits": min_digits, "budget": budget, "out": out}
+        others |= {"word_lengths": word_lengths, "accumulator_bits": accumulator_bits}
+        return plan_gguf(own.module.file, own, max_bits, max_bytes, export, options, others)
+    _refuse_gguf_options(max_bytes, export)
     outs = [output_path(path, "--out", ".yaml", ".yml", ".json") for path in paths(out, "--out")]
     for_hls = [path for path in outs if path and path.suffix.lower() == ".json"]
     export = output_path(export, "--export", *((".c", ".onnx") if fixed else (".onnx", ".c")))
@@ -142,6 +158,15 @@ def plan(
         "max_bits": max_bits,
     }
     return task.finish(Planning(**worded(found.report), **extras, budget=terms))
+
+
+def _refuse_gguf_options(max_bytes: int | None, export: File | None) -> None:
+    if max_bytes:
+        hint = "for this model, give --max-bits"
+        raise UserError("only a GGUF file's size can be planned", place="--max-bytes", hint=hint)
+    if export is not None and as_path(export, "--export").suffix.lower() == ".gguf":
+        cause = "a GGUF file is made from another, with --max-bytes or --max-bits"
+        raise UserError(cause, place="--export")
 
 
 def _is_fixed(dtypes: object) -> bool:

@@ -262,5 +262,8 @@ def _precision(given: object) -> Path | Mapping[str, Any] | Precision | None:
     if isinstance(given, Planning):
         if given.plan is None:
             raise UserError("this report has no plan: no mix met its budget", place="precision")
+        if given.plan.gguf:
+            hint = "export it, and give that file as the model"
+            raise UserError("this plan is of a GGUF file's types", place="precision", hint=hint)
         return given.precision
     return file_or_mapping(given, "precision", "a YAML file, a mapping, or the report of `plan`")

@@ -81,10 +81,11 @@ _OPTIONS = _SHARED | {
     "baseline": _option(Path, "REPORT.json", "An earlier report to compare with."),
     "max_drop": _option(float, "D", "How far digits may fall from the baseline; 0.1 by default."),
     "max_bits": _option(float, "B", "Find the most accurate mix with at most B bits a weight."),
+    "max_bytes": _option(str, "SIZE", "The same for a GGUF file of at most this size, as 4.5GB."),
     "word_lengths": _option(str, "8,16,32", "With --dtype fixed: use only these."),
     "accumulator_bits": _option(int, "N", "With --dtype fixed: no product or sum needs more."),
     "out": _option(list[Path], "FILE", "Write the plan: .yaml for --precision, .json for hls4ml."),
-    "export": _option(Path, "FILE", "Write NAME.c for fixed point or, from plan, FILE.onnx."),
+    "export": _option(Path, "FILE", "Write NAME.c for fixed point or, from plan, .onnx or .gguf."),
     "outputs": _option(
         Path,
         "FILE",
@@ -172,15 +173,16 @@ def check(model: _Model, **options: Any) -> None:
 
 
 @_takes(
-    "json everything min_digits budget max_bits word_lengths accumulator_bits out export",
+    "json everything min_digits budget max_bits max_bytes word_lengths accumulator_bits out export",
     without="original",
 )
 def plan(model: _Model, **options: Any) -> None:
     """What is the cheapest mix of dtypes that meets the budget?
 
-    --dtype lists the candidates; float16 and float32 by default, and with --max-bits also q8_0,
-    q4_0 and w4a16. --dtype fixed chooses each layer's word length and binary point. The exit
-    status is 1 if no mix meets the budget.
+    --dtype lists the candidates; float16 and float32 by default, and with --max-bits also q8_0
+    and q4_0. --dtype fixed chooses each layer's word length and binary point. Given a size, a GGUF
+    file gets one of llama.cpp's types for each tensor. The exit status is 1 if no mix meets the
+    budget.
     """
     if _shown("plan", model, **options).plan is None:
         raise Exit(FAILED)

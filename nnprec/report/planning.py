@@ -25,6 +25,7 @@ from nnprec.report.document import (
     grouped,
 )
 from nnprec.report.findings import fold, notice
+from nnprec.report.gguf_plan import gguf_document, gguf_records
 from nnprec.report.output_errors import errors_in_range, rounded_up
 from nnprec.report.phrases import factor, figure, memory_of, percent, sentence, size, vector_figures
 from nnprec.report.presentable import JunitCase, JunitSuite, Record, json_fields
@@ -47,8 +48,11 @@ class Planning(Analysis):
     precision: Precision = field(metadata=NOT_IN_JSON)
     fixed_point: bool = False  # formats were chosen, rather than dtypes
     max_bits: float | None = None  # the plan is then the most accurate within them
+    max_bytes: int | None = None  # of a GGUF file, whichever limit was given
 
     def document(self, everything: bool = False) -> Document:
+        if self.plan and self.plan.gguf:
+            return gguf_document(self.plan, self.plan.gguf, self.samples, everything)
         if not self.runs:  # the counts alone ruled out every mix
             return [self._refusal(), Paragraph(sentence(self.violations[0].message))]
         (run,) = self.runs
@@ -65,10 +69,13 @@ class Planning(Analysis):
     def suites(self) -> Sequence[JunitSuite]:
         """The dtype is this command's result, so it cannot be the suite's name."""
         if not self.runs:
-            return [JunitSuite("plan", [JunitCase(x.layer, [x.message]) for x in self.violations])]
+            cases = [JunitCase(x.layer, [x.message]) for x in self.violations]
+            return [JunitSuite("plan", cases or [JunitCase(self.name)])]
         return [replace(suite, name="plan") for suite in super().suites()]
 
     def records(self) -> Sequence[Record]:
+        if self.plan and self.plan.gguf:
+            return gguf_records(self.plan, self.plan.gguf)
         return super().records() or [*map(json_fields, self.violations)]
 
     def failures(self, run: Run) -> Mapping[str, Sequence[str]]:
@@ -77,6 +84,7 @@ class Planning(Analysis):
 
     def _refusal(self) -> Answer:
         what = "fixed-point plan" if self.fixed_point else "mix of these dtypes"
+        what = "mix of llama.cpp's types" if self.max_bytes is not None else what
         return Answer(f"No {what} meets {listed(self.budget)}.", "bad")
 
     def _shortfall(self, run: Run, notices: Sequence[Notice]) -> Document:

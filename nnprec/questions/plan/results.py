@@ -52,6 +52,28 @@ class Margin:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GgufMix:
+    """A file that llama-quantize made, as measured on text that planning did not see."""
+
+    types: dict[str, str]  # by tensor
+    bytes: int
+    kl_divergence: float
+    kl_error: float  # its standard error, among the pieces of text
+    agreement: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufPlan:
+    mix: GgufMix  # that the prices chose
+    prices: dict[str, float]  # the KL divergence that each of its matrices was predicted to add
+    stock: GgufMix | None  # the largest of llama.cpp's own mixes that fits
+    stock_name: str | None
+    stock_wins: bool  # and so is the plan
+    tokens: int  # in each piece
+    file: str | None = None  # that was exported
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     layers: dict[str, str | dict[str, str]]  # a dtype or, in a fixed-point plan, keys
     parameters: dict[str, int] = field(default_factory=dict)  # how many each layer has
@@ -64,6 +86,7 @@ class Plan:
     margin: Margin | None = None
     firmware: Firmware | None = None  # of a plan for C
     without_tf32: list[str] = field(default_factory=list)  # the layers that need `TF32_OFF`
+    gguf: GgufPlan | None = None  # whose layers are the file's tensors
 
 
 def precision_yaml(precision: Precision, comment: str) -> str:

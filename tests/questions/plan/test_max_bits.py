@@ -65,6 +65,12 @@ def test_a_large_model_is_refused_from_its_counts(tmp_path, monkeypatch):
     assert all("The smallest mix takes" in path.read_text() for path in reports)
 
 
+def test_the_default_candidates_are_those_that_one_runtime_loads():
+    for bits in (7, 9, 20):
+        plan = nnprec.plan(NET, max_bits=bits).plan
+        assert {*plan.layers.values()} <= {"float32", "float16", "q8_0", "q4_0"}
+
+
 def test_another_budget_must_hold_too():
     assert nnprec.plan(NET, max_bits=9, min_digits=1.5).plan
     assert nnprec.plan(NET, max_bits=5, min_digits=1.5).plan is None

@@ -1,0 +1,131 @@
+"""Holds `plan FILE.gguf` against llama.cpp's own mixes of the same size, by llama-perplexity.
+
+python -m benchmarks.gguf_plans [MODEL ...] [--text FILE] [--judge FILE] [--only MIX,...]
+
+It plans on `--text` and judges on `--judge`. A model's sizes share one importance and one set of
+prices, which the command would make again for each.
+"""
+
+import argparse
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.checkpoints import GPT2, SMOLLM2, has_llama_cpp, llama, opened, scratch
+from benchmarks.hardware.comparison import print_table
+from nnprec.config.input import InputConfig
+from nnprec.engine.executor import thread_count
+from nnprec.frontends.torch.huggingface.gguf_file import GgufFile
+from nnprec.questions.plan.llama_cpp.programs import MEASURED_IMPORTANCE
+from nnprec.questions.plan.llama_cpp.search import FileSearch
+from nnprec.questions.plan.llama_cpp.sizes import Sizes
+
+DOCS = Path(__file__).parents[1] / "docs"
+TEXT, JUDGE = DOCS / "findings.md", DOCS / "method.md"
+TOKENS, PIECES = 128, 32  # that judge. llama-perplexity scores the second half of each.
+GOAL = 0.5  # of the stock mix's KL divergence, in the geometric mean
+MODELS = {
+    "smollm2": (SMOLLM2, ("IQ4_XS", "Q4_K_M", "Q5_K_M")),
+    "gpt2": (GPT2, ("Q3_K_M", "Q4_K_M", "Q5_K_M")),
+    # Nothing was tuned to these.
+    "distilgpt2": ("distilbert/distilgpt2", ("Q3_K_M", "Q4_K_M", "Q5_K_M")),
+    "smollm2-360m": ("HuggingFaceTB/SmolLM2-360M", ("IQ4_XS", "Q4_K_M", "Q5_K_M")),
+}
+
+
+class Row(NamedTuple):
+    model: str
+    mix: str
+    stock_bytes: int
+    bytes: int
+    stock: float  # with llama-imatrix's importance
+    weighed: float  # the report's stock mix, whose importance covers the embedding too
+    planned: float
+    reported: float
+
+    @property
+    def cells(self):
+        sizes = (f"{x / 1e6:.2f}" for x in (self.stock_bytes, self.bytes))
+        figures = (f"{x:.4f}" for x in self[4:])
+        return [self.model, self.mix, *sizes, *figures, f"{self.planned / self.stock:.2f}"]
+
+
+def perplexity(path, text, base, *more):
+    options = "-t", thread_count(), "-c", TOKENS, "-b", TOKENS, "--chunks", PIECES
+    return llama(
+        "perplexity", "-m", path, "-f", text, "--kl-divergence-base", base, *options, *more
+    )
+
+
+def divergence(path, text, base):
+    said = perplexity(path, text, base, "--kl-divergence")
+    return float(re.search(r"Mean\s+KLD:\s*(\S+)", said)[1])
+
+
+def rows(name, text=TEXT, judge=JUDGE, only=()):
+    model, mixes = MODELS[name]
+    start = time.monotonic()
+
+    def progress(stage, done=0, total=1):
+        print(f"{time.monotonic() - start:4.0f} s: {stage} {done}/{total}", file=sys.stderr)
+
+    with scratch() as folder:
+        wide, base, stock = opened(model, folder)[1], folder / "base", folder / "theirs.gguf"
+        perplexity(wide, judge, base)
+        input = InputConfig.model_validate({"text": text})
+        search = FileSearch(Sizes.of(GgufFile.opened(wide)), input, 0, folder, progress)
+        for mix in (x for x in mixes if x in (only or mixes)):
+            importance = "--imatrix", folder / MEASURED_IMPORTANCE
+            llama("quantize", *importance, wide, stock, mix, thread_count())
+            # Its header names that file by a longer path than a plan's does, so both mixes fit.
+            found = search.plan(stock.stat().st_size)
+            plan = found.plan.gguf
+            progress(f"Judging against {plan.stock_name}, which won: {plan.stock_wins}")
+            files = stock, folder / "stock.gguf", found.path
+            row = Row(
+                name,
+                mix,
+                stock.stat().st_size,
+                found.path.stat().st_size,
+                *(divergence(path, judge, base) for path in files),
+                (plan.stock if plan.stock_wins else plan.mix).kl_divergence,
+            )
+            progress(" ".join(row.cells))
+            yield row
+
+
+def mean_ratio(found, against="stock"):
+    return statistics.geometric_mean(x.planned / getattr(x, against) for x in found)
+
+
+def checks():
+    if not has_llama_cpp():
+        return
+    found = [row for name in ("smollm2", "gpt2", "distilgpt2") for row in rows(name)]
+    for x in found:
+        what = f"{x.model} at {x.mix}"
+        fits = x.bytes <= x.stock_bytes
+        yield f"{what}, bytes", f"{x.bytes:,}", f"{x.stock_bytes:,} at most", fits
+        yield f"{what}, KL", f"{x.planned:.4f}", f"{x.stock:.4f} at most", x.planned <= x.stock
+    for what, part in (("SmolLM2 and GPT-2", found[:6]), ("DistilGPT2", found[6:])):
+        ratio = mean_ratio(part)
+        yield f"{what}, of the stock KL", f"{ratio:.2f}", f"{GOAL} at most", ratio <= GOAL
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help=", ".join(MODELS))
+    parser.add_argument("--text", type=Path, default=TEXT)
+    parser.add_argument("--judge", type=Path, default=JUDGE)
+    parser.add_argument("--only", type=lambda names: names.split(","), default=())
+    given = vars(parser.parse_args())
+    names = given.pop("models") or MODELS
+    if has_llama_cpp():
+        found = [row for name in names for row in rows(name, **given)]
+        titles = "Model, Mix, MB, Plan's MB, Stock KL, Weighed, Plan's KL, Reported, Ratio"
+        print_table(titles.split(", "), [row.cells for row in found])
+        ratios = mean_ratio(found), mean_ratio(found, "weighed")
+        print("Geometric mean: {:.2f} of the stock mix, {:.2f} of the weighed one.".format(*ratios))
