@@ -185,7 +185,7 @@ def _refuse_idle_rules(task: Task, choice: _Choice, precision: Precision) -> Non
         match [part.name for part in edit.path]:
             case ["precision", "layers", glob, *_]:
                 layers = task.job.model.graph.layers
-                if all(precision.rule_for(x.name, x.module) != glob for x in layers):
+                if all(precision.rule_for(x.name, x.module, x.short_line) != glob for x in layers):
                     cause = f"a later rule, from the file or --set, wins in every layer of '{glob}'"
                     raise UserError(cause, place=edit.place)
 

@@ -100,12 +100,12 @@ class _Widened(Precision):
     wider: str = ""
     stored: frozenset[str] = frozenset()
 
-    def keys_for(self, layer: str, module: str = "") -> Keys:
+    def keys_for(self, layer: str, module: str = "", line: str = "") -> Keys:
         if layer in self.wide:
             keys = ("dtype", "storage") if layer in self.stored else ("dtype",)
             rule = dict.fromkeys(keys, self.wider) | {CACHE_KEY: UNROUNDED}
             return Precision(self.keys, {layer: rule}).keys_for(layer)
-        return super().keys_for(layer, module)
+        return super().keys_for(layer, module, line)
 
 
 class Excerpt:

@@ -127,7 +127,7 @@ def load_job(
     config = config.model_copy(update={"precision": block})
     if not model.step:  # a file's kinds are those of the network's own outputs
         model = replace(model, output_kinds=_output_kinds(config, output_kind, model))
-    _check_globs(block.layers or {}, model)
+    _check_globs(block.layers or {}, model, by_line=model.step is not None)
     model = with_cache(model, block)
     planned = is_plan(path if precision is None and is_yaml(source) else precision)
     check_recipes(block, model.graph, planned=planned)
@@ -138,11 +138,14 @@ def load_job(
     return Job(model, config, paths, str(path or "model"), served, planned)
 
 
-def _check_globs(rules: Mapping[str, Section], model: Model) -> None:
+def _check_globs(rules: Mapping[str, Section], model: Model, by_line: bool = False) -> None:
     """Refuses a glob, in `precision:` or `budget:`, that matches none of the model's layers."""
     names = model.graph.modules
     for glob, rule in rules.items():
-        if glob not in names and not any(matches(x, glob, module) for x, module in names.items()):
+        if glob not in names and not any(
+            matches(x.name, glob, x.module, x.short_line if by_line else "")
+            for x in model.graph.layers
+        ):
             # `--set layers.GLOB.KEY=VALUE` with a mistyped key looks like a longer glob.
             stem = glob.rpartition(".")[0]
             keys = [f"{stem}.{key}" for key in type(rule).model_fields if stem]

@@ -13,9 +13,14 @@ def labels(name: str, module: str = "") -> list[str]:
     return [name, *(".".join(parts[:depth]) for depth in range(len(parts), 0, -1))]
 
 
-def matches(name: str, glob: str, module: str = "") -> bool:
-    """A label that is spelt out always matches, even if it has brackets in it."""
-    return any(label == glob or pattern(glob).match(label) for label in labels(name, module))
+def matches(name: str, glob: str, module: str = "", line: str = "") -> bool:
+    """A label that is spelt out always matches, even if it has brackets in it.
+
+    A layer in no module is also known by its `line`, as `model.py:12`. That takes a glob with a
+    colon, so that `model*` does not pick it by chance.
+    """
+    known = labels(name, module) + ([line] if line and not module and ":" in glob else [])
+    return any(label == glob or pattern(glob).match(label) for label in known)
 
 
 class GlobIndex:
@@ -27,10 +32,11 @@ class GlobIndex:
             self._by_start[re.split(r"[*?\[{]", glob)[0]].append((position, glob))
         self._lengths = {len(start) for start in self._by_start}
 
-    def last_match(self, name: str, module: str = "") -> str | None:
-        starts = {label[:length] for label in labels(name, module) for length in self._lengths}
+    def last_match(self, name: str, module: str = "", line: str = "") -> str | None:
+        known = [*labels(name, module), line]
+        starts = {label[:length] for label in known for length in self._lengths}
         found = sorted(each for start in starts for each in self._by_start.get(start, ()))
-        return next((glob for _, glob in reversed(found) if matches(name, glob, module)), None)
+        return next((x for _, x in reversed(found) if matches(name, x, module, line)), None)
 
 
 @lru_cache(maxsize=4096)

@@ -211,17 +211,17 @@ class Precision:
             for x in dict.fromkeys(dtypes)
         ]
 
-    def rule_for(self, layer: str, module: str = "") -> str | None:
+    def rule_for(self, layer: str, module: str = "", line: str = "") -> str | None:
         """The last glob that matches wins."""
-        return self._globs.last_match(layer, module) if self.layers else None
+        return self._globs.last_match(layer, module, line) if self.layers else None
 
     @cached_property
     def _globs(self) -> GlobIndex:
         return GlobIndex(self.layers)
 
-    def keys_for(self, layer: str, module: str = "") -> Keys:
+    def keys_for(self, layer: str, module: str = "", line: str = "") -> Keys:
         """A rule's own dtype replaces the formats set for all, but not the cache's."""
-        rule = self.rule_for(layer, module)
+        rule = self.rule_for(layer, module, line)
         own = {} if rule is None else self.layers[rule]
         shared = {
             key: value

@@ -53,7 +53,7 @@ def keys_by_node(graph: Graph, layers: Sequence[Resolved]) -> list[Resolved]:
 
 def _has_formats(precision: Precision, layer: Layer) -> bool:
     """From a layer rule."""
-    rule = precision.rule_for(layer.name, layer.module)
+    rule = precision.rule_for(layer.name, layer.module, layer.short_line)
     return rule is not None and not {"dtype", *OPERAND_KEYS}.isdisjoint(precision.layers[rule])
 
 

@@ -62,7 +62,7 @@ class Table:
     def given_keys(self, index: int) -> Keys:
         """What the user set for a layer, without the defaults."""
         layer = self.graph.layers[index]
-        return self.precision.keys_for(layer.name, layer.module)
+        return self.precision.keys_for(layer.name, layer.module, layer.short_line)
 
 
 def range_limits(table: Table) -> dict[int, float]:
@@ -83,7 +83,7 @@ def resolve_layers(graph: Graph, precision: Precision) -> list[Resolved]:
 
 
 def _resolved(precision: Precision, layer: Layer, declared: Format | None) -> Resolved:
-    given = precision.keys_for(layer.name, layer.module)
+    given = precision.keys_for(layer.name, layer.module, layer.short_line)
     return with_kernel(_resolve((*as_cast(given, layer).items(),), declared), given, layer)
 
 

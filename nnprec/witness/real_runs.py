@@ -134,7 +134,7 @@ def _stands(layers: Sequence[Layer], precision: Precision, mode: str, module: st
 
 def _mode_as_it_stands(precision: Precision, layer: Layer) -> str | None:
     """None where the keys stand for a change to the module's code."""
-    keys = precision.keys_for(layer.name, layer.module)
+    keys = precision.keys_for(layer.name, layer.module, layer.short_line)
     changed = "storage" in keys or keys.get("clamp_constants") or has_no_mode(keys)
     return None if changed else mode_of(keys)
 

@@ -61,41 +61,45 @@ NOTHING = Remedy((), "")
 
 def globs_for(table: Table, layers: Sequence[str]) -> list[str]:
     """Plain globs if three will do; then a list of alternatives; then ever wider globs."""
-    modules = table.graph.modules
+    modules, lines = table.graph.modules, list[str]()
     if len(layers) == len(modules):
         return ["*"]
-    if table.graph.is_step and (parts := _whole_modules(table.graph, layers)):
-        # Only modules are offered, since no user can widen a backward layer alone.
-        modules = {module: module for module in modules.values() if module}
-        layers = [x for x in modules if any(matches(x, part, x) for part in parts)]
+    if table.graph.is_step:
+        # Only modules and lines are offered, since no user can widen a backward layer alone.
+        chosen, own_lines = _parts(table.graph, layers), _lines(table.graph)
+        lines = [part for part in chosen if part in own_lines]
+        modules = {x: x for x in parts_of(table.graph).values() if x not in own_lines}
+        layers = [x for x in modules if any(matches(x, part, x) for part in chosen)]
     writer = GlobWriter(modules)
-    covers = [writer.cover(layers, slack) for slack in _SLACKS]
+    covers = [writer.cover(layers, slack) + lines for slack in _SLACKS]
     if found := next((globs for globs in covers if len(globs) <= MOST_SETTINGS), None):
         return found
     for globs in covers:
         if len(globs) <= _MOST_ALTERNATIVES and not any(c in glob for glob in globs for c in "{,}"):
             return ["{" + ",".join(globs) + "}"]
-    globs = writer.cover(layers, slack=len(modules))
+    globs = writer.cover(layers, slack=len(modules)) + lines
     return globs if len(globs) <= MOST_SETTINGS else ["*"]
 
 
 def named(table: Table, layers: Sequence[str]) -> str:
     """By their modules, if those fit in a line."""
     if table.graph.is_step:
-        parts, lines = parts_of(table.graph), {x.line: x.short_line for x in table.graph.layers}
-        chosen = dict.fromkeys(parts[name] for name in layers)
-        return listed([f"the line {lines[x]}" if x in lines else x for x in chosen], limit=3)
+        lines = _lines(table.graph)
+        parts = [f"line {x}" if x in lines else x for x in _parts(table.graph, layers)]
+        return listed(parts, limit=3)
     modules = table.graph.modules
     places = [*dict.fromkeys(modules[name] or name for name in layers)]
     return listed(places) if len(", ".join(places)) < 60 else f"{len(layers):,} layers"
 
 
+def _parts(graph: Graph, layers: Sequence[str]) -> list[str]:
+    parts = parts_of(graph)
+    return [*dict.fromkeys(parts[name] for name in layers)]
+
+
+def _lines(graph: Graph) -> set[str]:
+    return {layer.short_line for layer in graph.layers}
+
+
 def is_pytorch(table: Table) -> bool:
     return any(layer.formats for layer in table.graph.layers)
-
-
-def _whole_modules(graph: Graph, layers: Sequence[str]) -> set[str]:
-    """Those of the layers, or none if some layer is in no module."""
-    parts = parts_of(graph)
-    chosen = {parts[name] for name in layers}
-    return chosen if chosen <= set(graph.modules.values()) else set()

@@ -76,7 +76,9 @@ def _keys(
     pairs = [x for x in zip(table.graph.layers, table.layers, strict=True) if x[0].name in names]
     layers = [keys for _, keys in pairs]
     # A layer's own rule overrides the keys that are set for all.
-    scopes = dict.fromkeys(table.precision.rule_for(x.name, x.module) for x, _ in pairs)
+    scopes = dict.fromkeys(
+        table.precision.rule_for(x.name, x.module, x.short_line) for x, _ in pairs
+    )
     if len(scopes) > MOST_SETTINGS:
         return
 

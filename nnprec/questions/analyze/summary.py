@@ -391,7 +391,7 @@ def _keys_by_glob(table: Table) -> dict[str, dict[str, str | bool]]:
     found: dict[str, dict[str, str | bool]] = {}
     precision, cached = table.precision, {cast.owner for cast in caches(table.graph)}
     for index, (layer, keys) in enumerate(zip(table.graph.layers, table.layers, strict=True)):
-        if (glob := precision.rule_for(layer.name, layer.module)) is None:
+        if (glob := precision.rule_for(layer.name, layer.module, layer.short_line)) is None:
             continue
         if index in cached and CACHE_KEY in precision.layers[glob].keys() - found.get(glob, ()):
             found[glob] = {CACHE_KEY: UNROUNDED, **keys.keys()}
