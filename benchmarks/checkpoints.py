@@ -36,6 +36,7 @@ SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TEXT = Path(__file__).parents[1] / "docs" / "method.md"
 TOKENS = 64
 KL_GAP = 0.15
+_RUNNING_MEAN = r"^ *(\d+)(?: +\S+ ± +\S+){2} +(\S+) ±"  # the chunk, and the KL divergence
 TYPES = """
     Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4_MOE Q3_K_L Q3_K_M
     Q3_K_S IQ3_M IQ3_S IQ3_XS IQ3_XXS Q2_K Q2_K_S IQ2_M IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0
@@ -170,9 +171,10 @@ def types(model, text=TEXT, samples=4, only=()):
             by_place = (true.exp() * (true - log_probabilities(loaded, tokens))).sum(-1)
             yield from judged(type, report, true, float(by_place.mean()), loaded, module, tokens)
             said = perplexity(path, text, samples, base, "--kl-divergence")
-            theirs = float(re.search(r"Mean +KLD: +(\S+)", said)[1])
-            late = float(by_place[:, TOKENS // 2 : -1].mean())
-            yield f"{type}, llama-perplexity", f"{theirs:.3e}", f"near {late:.3e}", True
+            # On a busy machine it may exit before it has printed its last lines.
+            for count, theirs in re.findall(_RUNNING_MEAN, said, re.MULTILINE)[-1:]:
+                late = float(by_place[: int(count), TOKENS // 2 : -1].mean())
+                yield f"{type}, llama-perplexity", theirs, f"near {late:.5f}", True
 
 
 def libraries(model, text=TEXT, samples=4, only=()):

@@ -50,7 +50,7 @@ def packed(module, folder, method, bits=4, shuffled=False, **keys):
             order = torch.arange(codes.shape[1]).view(-1, 8)[:, AWQ_ORDER].ravel()
             own = {"qweight": words(codes[:, order], 4), "qzeros": words(zeros[:, order], 4)}
         else:
-            stored = (zeros - ("checkpoint_format" not in keys)) % 2**bits
+            stored = (zeros if "checkpoint_format" in keys else zeros - 1) % 2**bits
             own = {"qweight": words(codes.T, bits).T, "qzeros": words(stored, bits)}
             own["g_idx"] = groups.int()
         del state[f"{path}.weight"]
@@ -80,7 +80,7 @@ def loaded(folder):
     ("llama", "awq", {"version": "GEMM"}),
 ])  # fmt: skip
 def test_packed_codes_give_their_weights(tmp_path, kind, method, keys):
-    expected = packed(tiny(kind), tmp_path, method, **keys)
+    expected = packed(tiny(kind, 64), tmp_path, method, **keys)
     torch.testing.assert_close(loaded(tmp_path).state_dict(), expected.state_dict())
 
 

@@ -47,6 +47,8 @@ def dequantised(model: TorchModel) -> TorchModel:
         hook.remove()
     if described is not None:
         del result.config.quantization_config
+        for name in ("hf_quantizer", "is_quantized", "quantization_method"):  # which forbid `to`
+            vars(result).pop(name, None)
     note_storage(result, tensors, _activations(model, found))
     return replace(model, function=result)
 

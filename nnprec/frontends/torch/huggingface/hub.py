@@ -24,7 +24,11 @@ from nnprec.frontends.torch.huggingface.repository import (
     read_json,
 )
 from nnprec.frontends.torch.huggingface.sentences import encoder_and_head
-from nnprec.frontends.torch.huggingface.stored import note_storage, transposed_weights
+from nnprec.frontends.torch.huggingface.stored import (
+    checkpoint_of,
+    note_storage,
+    transposed_weights,
+)
 from nnprec.frontends.torch.model.borrowing import quiet
 from nnprec.frontends.torch.model.user_model import TorchModel
 
@@ -119,6 +123,13 @@ def load_gguf(path: Path) -> TorchModel:
     setattr(module, _GGUF_PARTS, model.file.parts)
     types = cache(partial(_loaded_types, module))
     return TorchModel(module, model.file.name, str(path), loaded_types=types)
+
+
+def runtime_notes(module: Any) -> list[str]:
+    """Of what the program that serves such a file does besides."""
+    if not hasattr(module, _GGUF_PARTS) or checkpoint_of(module).code_bits is None:
+        return []
+    return ["llama.cpp's own kernels also round activations to 8 bits, which is not simulated."]
 
 
 def load_tokenizer(module: Any, place: str) -> Any:

@@ -15,7 +15,7 @@ from nnprec.config.input import InputConfig
 from nnprec.engine.model import Model, OutputKind
 from nnprec.errors import UserError
 from nnprec.frontends.shared.batching import InputType
-from nnprec.frontends.torch.huggingface.hub import load_tokenizer
+from nnprec.frontends.torch.huggingface.hub import load_tokenizer, runtime_notes
 from nnprec.frontends.torch.huggingface.sentences import OUTPUT, longest_sentence
 from nnprec.frontends.torch.huggingface.tokenizing import TokenSamples, tokenized
 from nnprec.frontends.torch.model.user_model import TorchModel, input_types, parameters_of
@@ -85,7 +85,7 @@ def described(found: Model, prepared: Prepared) -> Model:
         graph=graph,
         output_kinds={name: kind for name in vectors if (kind := _kind(name, module.config))},
         tokens=tokens if tokens in graph.inputs else None,
-        assumptions=(*prepared.notes, *rest),
+        assumptions=(*prepared.notes, *rest, *runtime_notes(module)),
         text=("given" if prepared.input.text else "own") if prepared.reads_text else None,
     )
 
