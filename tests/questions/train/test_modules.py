@@ -232,6 +232,12 @@ def test_a_sum_of_repeated_batches_says_so_and_blames_nothing_else():
     assert "analyze --gradients" not in " ".join(report.to_text().split())
 
 
+def test_gradients_that_vanish_in_fixed_point_are_held_against_its_step():
+    options = {"dtype": "q7.8", "master_weights": "float32"}
+    finding = nnprec.train(mlp(), data=X / 50, targets=X[:, :3], **options).runs[0].findings[0]
+    assert (finding.code, "against q7.8's" in finding.message) == ("vanishing_gradient", True)
+
+
 def test_weights_that_get_no_update_are_not_said_to_move():
     assert "No weight has moved" in nnprec.train(mlp(), data=X, learning_rate=0).to_text()
 

@@ -8,7 +8,7 @@ from nnprec.diagnose.severity import WARNING
 from nnprec.diagnose.wording import largest_value, number, percent, smallest_value
 from nnprec.errors import counted
 from nnprec.harm import FLOOR, is_broken
-from nnprec.numerics.formats import FLOAT32, Format
+from nnprec.numerics.formats import EXACT, FLOAT32, Format
 from nnprec.precision.keys import resolve
 from nnprec.questions.train import remedies
 from nnprec.questions.train.findings.evidence import Evidence, Trouble
@@ -24,7 +24,7 @@ def vanishing(run: Evidence) -> Iterator[Trouble]:
         if stats.vanishes:
             keys = run.objective.keys[name]
             limit = f"against {smallest_value(_least_format(run, name))}"
-            if keys.operands != keys.storage:
+            if keys.operands not in (keys.storage, EXACT):
                 limit = f"and they come from {keys.operands.name} operands"
             message = (
                 f"{percent(stats.underflow.value)} of its gradients underflow to zero: "
