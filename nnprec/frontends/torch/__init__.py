@@ -49,7 +49,7 @@ def load_torch(
         checkpoint = checkpoint_of(model.function)
         traced = partial(traced_model, seed=seed, modes=modes, needs=needs, train=train)
         if needs.step and isinstance(source, HubName):
-            model.modules[""].train()
+            _set_to_train(model.function)
         if _is_transformers(model.function):
             from nnprec.frontends.torch.huggingface.hub import model_files
             from nnprec.frontends.torch.huggingface.preparing import described, prepare
@@ -86,6 +86,13 @@ def load_module(source: ModuleSource, seed: int) -> tuple[TorchModel, list[Path]
         return _load_python(source, seed), [source.file], []
     name = getattr(source, "__name__", type(source).__name__)
     return TorchModel(source, name, name), [], []
+
+
+def _set_to_train(module: Any) -> None:
+    """transformers loads a model in eval(), and an adapter frozen."""
+    module.train()
+    if getattr(module, "peft_config", None):
+        module.set_adapter(module.active_adapters())
 
 
 def _is_transformers(function: object) -> bool:

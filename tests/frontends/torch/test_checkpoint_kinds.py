@@ -115,6 +115,15 @@ def test_an_adapter_with_a_head_of_its_own_takes_its_base_s_tokenizer(tmp_path):
     assert_computes(f"hf:{tmp_path / 'adapter'}", logits, text=LINES)
 
 
+def test_a_step_trains_what_peft_does(tmp_path):
+    module = adapted(tmp_path, "LlamaForCausalLM", task_type="CAUSAL_LM", modules_to_save=["norm"])
+    (run,) = nnprec.analyze(
+        f"hf:{tmp_path / 'adapter'}", data=TOKENS, gradients=True, dtype="float32"
+    ).runs
+    trained = (name for name, x in module.base_model.model.named_parameters() if x.requires_grad)
+    assert {x.tensor for x in run.outputs} == {"loss", *(f"grad/{name}" for name in trained)}
+
+
 def test_an_adapter_is_never_passed_over(tmp_path, monkeypatch):
     adapted(tmp_path, "LlamaForCausalLM")
     save_file(

@@ -129,6 +129,7 @@ BODIES = {
     "force": force,
     "second derivative": expects_a_leaf,
     "jacobian": lambda m, x: torch.func.vmap(torch.func.grad(lambda v: m.a(v).tanh().sum()))(x),
+    "profiled": torch.profiler.record_function("step")(lambda m, x: m.b(m.a(x))),
     "layer drop": sometimes_skipped,
     "mask token": with_a_mask_token,
     "counter": lambda m, x: m.a(x) * (1 + int(m.norm.num_batches_tracked.add_(2))),

@@ -41,7 +41,7 @@ _COPIES = frozenset(
     {"clone", "alias", "contiguous", "detach", "detach_"} | {"lift_fresh", "lift_fresh_copy"}
 )
 _DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
-_CHECKS = ("_assert", "sym_constrain_range")
+_IDLE = ("_assert", "sym_constrain_range", "_record_function")  # checks, and a profiler's marks
 _VIEWS = frozenset(
     {"t", "transpose", "permute", "view", "reshape", "_unsafe_view", "expand", "slice", "select"}
     | {"squeeze", "unsqueeze", "flatten", "numpy_T", "mT", "split", "split_with_sizes", "chunk"}
@@ -67,7 +67,7 @@ def is_understood(target: Any) -> bool:
     if not isinstance(target, torch._ops.OpOverload):
         return target is operator.getitem or getattr(target, "__name__", "") in _REGIONS
     name = target._opname
-    if name in _CASTS | _COPIES | _DROPOUTS or name.startswith(_CHECKS):
+    if name in _CASTS | _COPIES | _DROPOUTS or name.startswith(_IDLE):
         return True
     return not target._schema.is_mutable and has_lowering(_name_of(target))
 
@@ -130,7 +130,7 @@ class ProgramReader:
             fault = "random" if is_random(target) else "not supported"
             raise self._mistake(node, f"the operator {name} is {fault}")
         name = target._opname
-        if name.startswith(_CHECKS):
+        if name.startswith(_IDLE):
             return None
         if name in _DROPOUTS and args[1] and args[2]:
             raise self._mistake(node, "this dropout is random even in eval()")
