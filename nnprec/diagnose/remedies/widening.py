@@ -67,7 +67,9 @@ def _widening_in_pytorch(table: Table, wider: Format) -> str:
     cast = ".double()" if wider == FLOAT64 else ".float()"
     if table.precision.dtype in AUTOCAST and wider != FLOAT64:
         return f"In PyTorch, call {cast} on the inputs, under torch.autocast(..., enabled=False)."
-    return f"In PyTorch, call {cast} on the inputs and any weights, and cast the result back."
+    # A cast between two widened lines would bring the fault back.
+    back = "cast back only where the rest of the model reads a result"
+    return f"In PyTorch, call {cast} on the inputs and any weights, and {back}."
 
 
 def _keys(
