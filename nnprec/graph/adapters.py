@@ -6,7 +6,7 @@ from nnprec.graph.flow import origin, values_of
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.graph.passes import parameters_in
 
-_DEPTH = 6
+_DEPTH = 6  # of nested sums: enough for a bias and several adapters on one layer
 
 
 def adapter_products(graph: Graph) -> set[int]:
@@ -29,7 +29,9 @@ class _Forms:
         """Its products, if `up` is the second of an adapter on `base`."""
         rank = self._graph.nodes[up.args[0]].shape[-1]
         if up.index in self._steady:  # it is added to the weights themselves
-            is_update = base.index in self._steady and base.size == up.size
+            factors = (self._unscaled(self._graph.nodes[arg]) for arg in up.args[:2])
+            stored = not any(x.args for x in factors)  # unlike a layer's, on learnt queries
+            is_update = stored and base.index in self._steady and base.size == up.size
             return {up.index} if is_update and rank < min(up.shape[-2:]) else set()
         down = self._input(up)
         if down is None or (shared := self._input(down)) is None or shared is not self._input(base):
@@ -40,7 +42,7 @@ class _Forms:
         return {x.index for x in (down, up) if x.op == "dot"} if narrow else set()
 
     def terms(self, add: Node) -> Iterator[Node]:
-        """Of the sum, and of the sums in it. It looks no deeper than several adapters take."""
+        """Of the sum, and of the sums in it."""
         terms = [add]
         for _ in range(_DEPTH):
             sums = (x for x in terms if x.op == "add")

@@ -13,6 +13,7 @@ from nnprec.graph.flow import origin, since_products, values_of
 from nnprec.graph.nodes import Graph, Node, Role
 
 _Readers = dict[int, list[Node]]
+_CONTESTS = ("max", "sum")  # a softmax has both, and a rank is a sum of comparisons
 
 
 def router_products(graph: Graph, weighted: Container[int]) -> set[int]:
@@ -32,7 +33,7 @@ def router_products(graph: Graph, weighted: Container[int]) -> set[int]:
 def _competing(graph: Graph) -> Iterator[Node]:
     """The products whose results a maximum, a softmax's sum or a count of ranks takes all of."""
     todo, seen = [], set[tuple[Node, Axis, bool]]()
-    for node in (x for x in graph.nodes if x.op in ("max", "sum") and not x.constant):
+    for node in (x for x in graph.nodes if x.op in _CONTESTS and not x.constant):
         terms = graph.nodes[node.args[0]]
         todo.append((terms, Axis.of(terms.shape, -1), node.op == "max" or node.integer))
     while todo:
@@ -50,27 +51,34 @@ def _competing(graph: Graph) -> Iterator[Node]:
 
 
 def _weighs_experts(graph: Graph, dot: Node, readers: _Readers, weighted: Container[int]) -> bool:
-    """Follows its results in order, until they meet what a product beside it has made."""
+    """Follows its results in order, until they meet what a product beside it has made.
+
+    They must have competed by then. A channel gate weighs first, and a maximum may come later.
+    """
     earlier = {node.index for node in graph.ancestors([dot.index])}
 
-    def is_expert_s(node: Node) -> bool:
+    def comes_from_expert(node: Node) -> bool:
         products = (x for x in since_products(graph, node.index) if x.index in weighted)
         return any(x.index not in earlier for x in products)
 
     scores, todo = {dot.index}, [reader.index for reader in readers[dot.index]]
+    contested = set[int]()
     while todo:
         node = graph.nodes[heappop(todo)]
+        has_competed = node.op in _CONTESTS or not contested.isdisjoint(node.args)
         others = [graph.nodes[x] for x in node.args if x not in scores]
         others = [x for x in others if not (x.constant or x.integer)]
-        from_experts = any(map(is_expert_s, others))
-        if node.op == "dot" and from_experts:
+        from_experts = any(map(comes_from_expert, others))
+        if has_competed and node.op == "dot" and from_experts:
             return True
-        if node.op == "mul" and others and _is_spread(graph, node, scores):
+        if has_competed and node.op == "mul" and others and _is_spread(graph, node, scores):
             fed = any(x.index in weighted for x in _multiplying(node, readers))
             if from_experts or fed:
                 return True
         if not (node.index in scores or node.op == "dot" or from_experts):
             scores.add(node.index)
+            if has_competed:
+                contested.add(node.index)
             for reader in readers[node.index]:
                 heappush(todo, reader.index)
     return False

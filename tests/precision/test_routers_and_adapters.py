@@ -65,6 +65,23 @@ def adapted_router(m, x):
     return (scores[..., None] * m.b(x).unflatten(-1, (-1, 2))).sum(1)
 
 
+def excited_then_pooled(m, x):
+    """As in CBAM: squeeze-and-excitation, and then the largest of the channels."""
+    pixels = torch.stack([x, x.sin()], 1)
+    gated = pixels * m.b(m.a(pixels.mean(1, keepdim=True)).relu()).sigmoid()
+    return m.c(gated), gated.amax(-1)
+
+
+def chosen_and_matched(m, x):
+    features = m.a(x)
+    return features.argmax(-1), features[:, None] @ m.b(x)[..., None]
+
+
+def learnt_queries(m, x):
+    queries = m.c.weight
+    return x @ (queries + m.b(m.a(queries).relu())).T
+
+
 WIDE, SCORES, DOWN, UP = (32, 32), (32, 4), (32, 2), (2, 32)
 SPARED = {
     "soft": (Net(soft, SCORES, WIDE), "a"),
@@ -84,6 +101,9 @@ NARROWED = {
     "factorised": Net(lambda m, x: x + m.b(m.a(x)), DOWN, UP),
     "full rank": Net(adapted, WIDE, WIDE, WIDE),
     "another input": Net(lambda m, x: m.a(x) + m.c(m.b(x.tanh())), WIDE, DOWN, UP),
+    "excited, then pooled": Net(excited_then_pooled, DOWN, UP, WIDE),
+    "chosen and matched": Net(chosen_and_matched, WIDE, WIDE),
+    "bottleneck on learnt queries": Net(learnt_queries, DOWN, UP, WIDE),
 }
 
 
@@ -112,6 +132,11 @@ def test_what_only_looks_alike_is_not_spared(name):
     assert spared_modules(NARROWED[name], X) == {}
 
 
+def test_an_adapter_may_be_added_to_the_weights_themselves():
+    module = Net(lambda m, x: x @ (m.a.weight + 0.5 * m.c.weight @ m.b.weight).T, WIDE, DOWN, UP)
+    assert spared_modules(module, X) == {"adapter": {""}}
+
+
 def test_a_rule_narrows_a_router_and_the_report_says_how():
     module, _ = SPARED["soft"]
     usual = nnprec.analyze(module, data=X, dtype="q4_0")
@@ -124,7 +149,7 @@ def test_a_rule_narrows_a_router_and_the_report_says_how():
 def test_a_plan_s_mix_is_run_as_it_was_priced():
     module, _ = SPARED["adapted"]
     plan = nnprec.plan(module, data=X, dtype="q4_0,q8_0", min_digits=1.8)
-    assert plan and plan.plan.layers["a"] == "q8_0"
+    assert plan.plan.layers["a"] == "q8_0"
     assert any("adapters, in b and c" in line for line in plan.assumptions)
 
 
