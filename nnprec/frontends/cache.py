@@ -26,11 +26,18 @@ def with_cache(model: Model, config: PrecisionConfig) -> Model:
         hint = "attention is a product of queries and keys, a softmax, and a product with values"
         raise first.mistake(CACHE_KEY, "`kv_cache` needs attention, and the model has none", hint)
     layers = [graph.layers[cast.owner] for cast in casts]
+    (precision, *_) = config.precisions(["float32"])
     for glob, section in sections.items():
-        if glob and not any(matches(x.name, glob, x.module) for x in layers):
+        if glob is None:
+            continue
+        own = [x for x in layers if matches(x.name, glob, x.module)]
+        if not own:
             cause = f"`kv_cache` needs attention, and '{glob}' has none"
             raise section.mistake(CACHE_KEY, cause, f"the first is in '{layers[0].name}'")
-    (precision, *_) = config.precisions(["float32"])
+        last = [precision.rule_for(x.name, x.module) for x in own]
+        if sections.keys().isdisjoint(last):
+            cause = f"`kv_cache` does nothing in '{glob}', since the later rule '{last[0]}' wins"
+            raise section.mistake(CACHE_KEY, cause, "set it in that rule, or for all layers")
     for cast, layer in zip(casts, layers, strict=True):
         try:
             formats = cache_formats(precision.keys_for(layer.name, layer.module))

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import nnprec
+from nnprec.diagnose.remedies.settings import Remedy, Setting
+from nnprec.precision.keys import Precision
 
 WIDTH = 64
 DATA = np.random.default_rng(0).normal(size=(16, 12, WIDTH))
@@ -65,3 +67,9 @@ def test_a_missed_budget_s_remedy_widens_the_cache(dtype, digits):
     assert not verdict and any("kv_cache" in setting for setting in settings)
     assert (dtype == "float32") == (settings == ("kv_cache=q8_0",))
     assert nnprec.check(MODEL, set=["kv_cache=q4_0", *settings], **options)
+
+
+def test_a_remedy_for_one_part_is_tried_with_the_other_as_it_was():
+    precision = Precision({"kv_cache": "q4_0"}, {"a": {"kv_cache": "{keys: storage}"}})
+    tried = Remedy([Setting("kv_cache", "{values: q8_0}", "a")], "").applied(precision)
+    assert tried.keys_for("a")["kv_cache"] == "{keys: storage, values: q8_0}"

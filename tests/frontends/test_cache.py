@@ -235,6 +235,22 @@ def test_a_rule_s_dtype_leaves_the_cache_narrow():
     assert ruled.output.digits == of_transformer("kv_cache=e5m2").output.digits < 3
 
 
+def test_a_rule_s_cache_that_a_later_rule_hides_is_refused():
+    cached = "layers.block.*.kv_cache=e5m2"
+    with pytest.raises(nnprec.UserError, match=r"does nothing in 'block.\*', since the later"):
+        of_transformer(cached, "layers.*=float32")
+    assert of_transformer(cached, "layers.*.kv_cache=storage").output.digits > 6
+
+
+def test_a_plan_keeps_a_file_s_cache_and_so_does_the_file_that_it_writes(tmp_path):
+    rules = {"block.*": {"dtype": "float32", "kv_cache": "e5m2"}}
+    model, path = lm.transformer() | {"precision": {"layers": rules}}, tmp_path / "plan.yaml"
+    plan = nnprec.plan(model, dtype="e4m3,bfloat16,float32", min_digits=1.15, out=path)
+    assert len(set(plan.plan.layers.values())) > 1
+    (again,) = nnprec.analyze(lm.transformer(), precision=path).runs
+    assert again.cache_bytes == plan.runs[0].cache_bytes == 2 * 8
+
+
 def test_without_the_key_the_graph_has_no_cache():
     assert not caches(load_job(lm.transformer()).model.graph)
     plain, unrounded = (of_transformer(*x, dtype="bfloat16") for x in ([], ["kv_cache=storage"]))

@@ -9,7 +9,7 @@ from nnprec.diagnose.search import parts_of
 from nnprec.errors import listed
 from nnprec.graph.nodes import Graph
 from nnprec.precision.globs import GlobWriter, matches
-from nnprec.precision.keys import Precision
+from nnprec.precision.keys import Precision, merged
 from nnprec.precision.table import Table
 
 MOST_SETTINGS = 3
@@ -52,8 +52,9 @@ class Remedy:
         rules = dict(precision.layers)
         for setting in self.settings:
             if setting.glob is not None:
-                rules[setting.glob] = {**rules.pop(setting.glob, {}), setting.key: setting.value}
-        return Precision({**precision.keys, **keys}, rules)
+                own = {setting.key: setting.value}
+                rules[setting.glob] = merged(rules.pop(setting.glob, {}), own)
+        return Precision(merged(precision.keys, keys), rules)
 
 
 NOTHING = Remedy((), "")

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from nnprec.errors import UserError
+from nnprec.graph.cache import caches
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.formats import EXACT
+from nnprec.precision.cache import CACHE_KEY
 from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import Keys, Precision
 
@@ -18,19 +20,32 @@ _ANY_LENGTH = tuple(range(_SHORTEST, 33))
 
 
 def kept_rules(rules: Rules, asked: Collection[str]) -> Rules:
-    """Those `asked` for with `--set`. A file's may be an earlier plan, so its formats give way."""
+    """Those `asked` for with `--set`. A file's may be an earlier plan, so its formats give way.
+
+    The cache's does not, since no plan chooses it.
+    """
 
     def chooses(keys: Keys) -> bool:
         return any(keys.get(x, EXACT.name) != EXACT.name for x in ("dtype", "storage", "weights"))
 
-    return {glob: keys for glob, keys in rules.items() if glob in asked or not chooses(keys)}
+    kept: dict[str, Keys] = {}
+    for glob, keys in rules.items():
+        if glob in asked or not chooses(keys):
+            kept[glob] = keys
+        elif CACHE_KEY in keys:
+            kept[glob] = {CACHE_KEY: keys[CACHE_KEY]}
+    return kept
 
 
 def keys_by_layer(rules: Rules, graph: Graph) -> list[Keys]:
-    """Each layer's own rule, or no keys."""
-    precision = Precision({}, rules)
+    """Each layer's own rule, or no keys. A plan's file may give only attention a cache."""
+    precision, cached = Precision({}, rules), {cast.owner for cast in caches(graph)}
     globs = (precision.rule_for(layer.name, layer.module) for layer in graph.layers)
-    return [{} if glob is None else rules[glob] for glob in globs]
+    own = ({} if glob is None else rules[glob] for glob in globs)
+    return [
+        {key: x for key, x in keys.items() if key != CACHE_KEY or index in cached}
+        for index, keys in enumerate(own)
+    ]
 
 
 def with_kept(planned: Rules, kept: Rules, graph: Graph, writer: GlobWriter) -> Rules:
