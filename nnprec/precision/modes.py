@@ -116,11 +116,8 @@ def with_kernel(keys: Resolved, given: Keys, layer: Layer) -> Resolved:
     )
     overruled = {field for field, names in _OVERRULED_BY.items() if names & given.keys()}
     if keys.weights != keys.storage or keys.operands != keys.storage:
-        overruled |= {
-            "products",
-            "bias_apart",
-            "stored_every",
-        }  # a recipe's products have other kernels
+        # A recipe's products have other kernels.
+        overruled |= {"products", "bias_apart", "stored_every"}
     kernel = KernelArithmetic(**{name: facts[name] for name in facts.keys() - overruled})
     if kernel.products:
         products = parse_format(kernel.products)

@@ -42,12 +42,10 @@ def accumulation_rule(
     if keys.storage.bits >= FLOAT32.bits or keys.kernel == KernelArithmetic():
         return rule
     # It keeps storage's digits. The range is left to the layer's result, which is diagnosed.
-    stored, run = (
-        Rounding(replace(FLOAT32, precision=keys.storage.precision)),
-        keys.kernel.stored_every,
-    )
+    stored = Rounding(replace(FLOAT32, precision=keys.storage.precision))
     if keys.kernel.bias_apart and len(node.args) == 3:
         return replace(rule, before_bias=stored)
+    run = keys.kernel.stored_every
     if 0 < run < graph.nodes[node.args[0]].shape[-1]:
         return replace(rule, stored_every=(run, stored))
     return rule
