@@ -47,9 +47,9 @@ PRETRAINED = {
 
 
 def _linears(module: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
-    """Those that a recipe narrows: all but a language model's head."""
+    """Those that a recipe narrows: all but a language model's head, and its adapters."""
     for name, each in [*module.named_modules()]:
-        if isinstance(each, nn.Linear) and not name.endswith("lm_head"):
+        if isinstance(each, nn.Linear) and not name.endswith("lm_head") and "lora_" not in name:
             yield name, each
 
 
