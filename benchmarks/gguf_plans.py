@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import nnprec
 from benchmarks.checkpoints import GPT2, SMOLLM2, has_llama_cpp, llama, opened, scratch
 from benchmarks.hardware.comparison import print_table
 from nnprec.config.input import InputConfig
@@ -22,6 +23,7 @@ from nnprec.frontends.torch.huggingface.gguf_file import GgufFile
 from nnprec.questions.plan.llama_cpp.programs import MEASURED_IMPORTANCE
 from nnprec.questions.plan.llama_cpp.search import FileSearch
 from nnprec.questions.plan.llama_cpp.sizes import Sizes
+from tests.frontends.torch.gguf_files import KINDS, tiny, write_gguf
 
 DOCS = Path(__file__).parents[1] / "docs"
 TEXT, JUDGE = DOCS / "findings.md", DOCS / "method.md"
@@ -34,6 +36,15 @@ MODELS = {
     "distilgpt2": ("distilbert/distilgpt2", ("Q3_K_M", "Q4_K_M", "Q5_K_M")),
     "smollm2-360m": ("HuggingFaceTB/SmolLM2-360M", ("IQ4_XS", "Q4_K_M", "Q5_K_M")),
 }
+# The kind of model, its width, the bits a weight, and how its file is written.
+TINY = {
+    "Llama, split": ("llama", 256, 4.6, {"per_part": 8}),
+    "Llama, under any stock mix": ("tied", 256, 1.9, {}),
+    "Qwen 3 in BF16": ("qwen3", 128, 6, {"type": "BF16"}),
+    "Gemma 2 in F16": ("gemma2", 128, 6, {"type": "F16"}),
+    "GPT-2, with rows of 144": ("untied gpt2", 144, 16, {}),
+}
+KL_GAP = 0.3  # llama-perplexity scores other tokens, and only the second half of each piece
 
 
 class Row(NamedTuple):
@@ -61,8 +72,12 @@ def perplexity(path, text, base, *more):
 
 
 def divergence(path, text, base):
-    said = perplexity(path, text, base, "--kl-divergence")
-    return float(re.search(r"Mean\s+KLD:\s*(\S+)", said)[1])
+    """On a busy machine, llama-perplexity may exit before its last lines are printed."""
+    for _ in range(20):
+        said = perplexity(path, text, base, "--kl-divergence")
+        if found := re.search(r"Mean\s+KLD:\s*(\S+) ", said):
+            return float(found[1])
+    raise RuntimeError(f"llama-perplexity gave no KL divergence: {said[-500:]}")
 
 
 def rows(name, text=TEXT, judge=JUDGE, only=()):
@@ -99,6 +114,26 @@ def rows(name, text=TEXT, judge=JUDGE, only=()):
 
 def mean_ratio(found, against="stock"):
     return statistics.geometric_mean(x.planned / getattr(x, against) for x in found)
+
+
+def tiny_checks():
+    """Each export is within its size, and loses in llama.cpp what the report says."""
+    if not has_llama_cpp():
+        return
+    for name, (kind, width, bits, how) in TINY.items():
+        with scratch() as folder:
+            module = tiny(**KINDS[kind] | {"width": width})
+            wide = write_gguf(module, folder / "a.gguf", **how)
+            made, base = folder / "b.gguf", folder / "base"
+            report = nnprec.plan(wide, text=TEXT, max_bits=bits, samples=12, export=made)
+            perplexity(wide, TEXT, base)
+            theirs, size = divergence(made, TEXT, base), made.stat().st_size
+        found = report.plan.gguf
+        ours = (found.stock if found.stock_wins else found.mix).kl_divergence
+        most = report.max_bytes
+        yield f"{name}, bytes", f"{size:,}", f"{most:,} at most", size <= most
+        met = abs(ours - theirs) <= KL_GAP * theirs
+        yield f"{name}, KL", f"{ours:.2e}", f"{theirs:.2e} ± {KL_GAP:.0%}", met
 
 
 def checks():

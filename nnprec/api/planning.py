@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, Unpack
 
 from nnprec.api.firmware import CExport
@@ -76,7 +77,9 @@ def plan(
     if max_bits and max_bytes:
         raise UserError("give --max-bits or --max-bytes, and not both")
     source = model_source(model)
-    if (max_bits or max_bytes) and isinstance((own := own_config(source)).module, GgufName):
+    is_pipe = isinstance(source, Path) and source.is_fifo()  # which can be read only once
+    own = own_config(source) if (max_bits or max_bytes) and not is_pipe else None
+    if own and isinstance(own.module, GgufName):
         others: dict[str, object] = {"min_digits": min_digits, "budget": budget, "out": out}
         others |= {"word_lengths": word_lengths, "accumulator_bits": accumulator_bits}
         return plan_gguf(own.module.file, own, max_bits, max_bytes, export, options, others)

@@ -12,7 +12,7 @@ from nnprec.frontends.torch.huggingface.gguf_file import GgufFile, GgufTensor
 
 Types = Mapping[str, str]  # by the tensor's name
 
-TABLE = "token_embd.weight"
+TABLE, _HEAD = "token_embd.weight", "output.weight"
 _POSITIONS = "position_embd.weight"  # the one matrix that llama-quantize never narrows
 _ADDED_SETTINGS = 512  # bytes, at most, with which llama-quantize records what it did
 
@@ -54,7 +54,10 @@ class Sizes:
     @classmethod
     def of(cls, file: GgufFile, types: Sequence[str] = ()) -> Self:
         matrices = (x for x in file.tensors.values() if len(x.shape) > 1 and x.name != _POSITIONS)
-        candidates = {x.name: sorted(_candidates(x, types), key=bits_of) for x in matrices}
+        head = _HEAD if _HEAD in file.tensors else TABLE
+        candidates = {
+            x.name: sorted(_candidates(x, types, x.name == head), key=bits_of) for x in matrices
+        }
         if not candidates:
             raise UserError("the file has no matrices", place=str(file.parts[0]))
         return cls(file, candidates, bool(types))
@@ -96,8 +99,12 @@ class Sizes:
         return kept
 
 
-def _candidates(tensor: GgufTensor, chosen: Sequence[str]) -> list[str]:
-    """A tensor whose rows suit none of the types takes 16 bits, as in llama.cpp's own mixes."""
+def _candidates(tensor: GgufTensor, chosen: Sequence[str], is_head: bool) -> list[str]:
+    """A tensor whose rows suit none of the types takes 16 bits.
+
+    What a head reads may have outliers, and kernels round that in the blocks of the head's type.
+    So it is offered the small blocks too.
+    """
 
     def fitting(types: Sequence[str]) -> list[str]:
         return [x for x in types if tensor.shape[-1] % block_of(x) == 0]
@@ -105,4 +112,6 @@ def _candidates(tensor: GgufTensor, chosen: Sequence[str]) -> list[str]:
     half = "BF16" if tensor.type == "BF16" else "F16"
     if chosen:
         return fitting(chosen) or [half]
-    return fitting([*(fitting(_SUPER_BLOCKS.split()) or _BLOCKS.split()), "Q8_0", half])
+    large = fitting(_SUPER_BLOCKS.split())
+    small = _BLOCKS.split() if is_head or not large else []
+    return fitting([*large, *small, "Q8_0", half])
