@@ -42,7 +42,7 @@ TINY = {
     "Llama, under any stock mix": ("tied", 256, 1.9, {}),
     "Qwen 3 in BF16": ("qwen3", 128, 6, {"type": "BF16"}),
     "Gemma 2 in F16": ("gemma2", 128, 6, {"type": "F16"}),
-    "GPT-2, with rows of 144": ("untied gpt2", 144, 16, {}),
+    "GPT-2, with its own head": ("untied gpt2", 256, 7, {}),
 }
 KL_GAP = 0.3  # llama-perplexity scores other tokens, and only the second half of each piece
 

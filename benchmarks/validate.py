@@ -219,6 +219,7 @@ PARTS: Mapping[str, Callable[[], Iterator[Check]]] = {
     "gguf-smollm2": lambda: (Check(*each) for each in checkpoints.types(checkpoints.SMOLLM2)),
     "gguf-gpt2": lambda: (Check(*each) for each in checkpoints.types(checkpoints.GPT2)),
     "gguf-mistakes": lambda: (Check(*each) for each in checkpoints.mistakes(checkpoints.SMOLLM2)),
+    "gguf-tiny-plans": lambda: (Check(*each) for each in gguf_plans.tiny_checks()),
     "gguf-plans": lambda: (Check(*each) for each in gguf_plans.checks()),
     "quantised": lambda: (Check(*each) for each in checkpoints.libraries(checkpoints.SMOLLM2)),
     **{f"torch-{name}": partial(module_checks, name) for name in real_models.CASES},

@@ -21,7 +21,7 @@ from nnprec.engine.executor import silent  # noqa: E402
 from nnprec.files import handling  # noqa: E402
 from nnprec.frontends.torch.huggingface.gguf_file import GgufFile  # noqa: E402
 from nnprec.frontends.torch.huggingface.gguf_model import GgufModel  # noqa: E402
-from nnprec.questions.plan.llama_cpp.passes import Passes  # noqa: E402
+from nnprec.questions.plan.llama_cpp.passes import Passes, _as_read  # noqa: E402
 from nnprec.questions.plan.llama_cpp.sizes import Sizes  # noqa: E402
 from nnprec.questions.plan.llama_cpp.text import Pieces  # noqa: E402
 from tests.frontends.torch.gguf_files import byte_tokenizer, tiny, write_gguf  # noqa: E402
@@ -220,6 +220,17 @@ def test_each_tensor_is_offered_the_types_that_suit_its_rows(tmp_path):
     for most in np.geomspace(sizes.smallest, 10 * sizes.smallest, 40):
         offered = sizes.worth_pricing(int(most) + 1)
         assert sizes.total({name: types[0] for name, types in offered.items()}) <= most + 1
+
+
+def test_a_head_that_reads_an_outlier_is_offered_small_blocks_and_pays_for_large_ones(tmp_path):
+    sizes = Sizes.of(GgufFile.opened(write_gguf(tiny(width=256), tmp_path / "a.gguf")))
+    assert [name for name, types in sizes.candidates.items() if "Q5_1" in types] == [
+        "output.weight"
+    ]
+    values = torch.full((1, 256), 0.3)
+    values[0, 0] = 127
+    assert _as_read(values, "Q5_K").count_nonzero() == 1
+    assert _as_read(values, "Q5_1").count_nonzero() == 1 + 256 - 32
 
 
 def test_the_confirming_text_is_not_in_that_which_plans():

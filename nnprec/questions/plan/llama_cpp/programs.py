@@ -12,6 +12,7 @@ import numpy as np
 
 from nnprec.engine.executor import thread_count
 from nnprec.errors import UserError
+from nnprec.files import write_atomically
 from nnprec.frontends.torch.huggingface.gguf_file import GgufFile
 from nnprec.numerics.arrays import Array
 from nnprec.questions.plan.llama_cpp.sizes import Types
@@ -49,7 +50,7 @@ class LlamaCpp:
 
     def measure_importance(self, text: str, tokens: int) -> None:
         """The mean square of what each column of each matrix multiplies."""
-        (self.folder / _TEXT).write_text(text, encoding="utf-8")
+        write_atomically(self.folder / _TEXT, text)
         files = "-m", self._model, "-f", _TEXT, "-o", MEASURED_IMPORTANCE
         sizes = "-c", str(tokens), "-b", str(tokens), "-t", str(thread_count())
         self._run(_IMATRIX, *files, *sizes, "--no-ppl", "--no-escape", "--process-output")
@@ -88,7 +89,7 @@ class LlamaCpp:
     def mixed(self, name: str, types: Types, label: str = "Q8_0") -> GgufFile:
         """The header calls the file by `label`, which must be a stock mix."""
         rules = (f"^{re.escape(tensor)}$={type.lower()}\n" for tensor, type in types.items())
-        (self.folder / _TYPES).write_text("".join(rules), encoding="utf-8")
+        write_atomically(self.folder / _TYPES, "".join(rules))
         file = self._quantized(name, label, "--tensor-type-file", _TYPES)
         for tensor, type in types.items():
             if (made := file.tensors[tensor].type) != type:
