@@ -10,6 +10,7 @@ PARTS = (
     "prediction",
     "cluster",
     "training.speed",
+    "training.step_speed",
     "startup",
     "peers",
     "hls",
