@@ -206,8 +206,9 @@ def _about_bias(report: Report, gradients: Sequence[OutputResult]) -> str:
         where = "" if report.step and report.samples > report.step.batch_size else " in this batch"
         return f"The error is mostly bias{where}: gradients are {_off(median(gains))} too {side}."
     gain, most = max(zip(gains, gradients, strict=True), key=lambda pair: abs(pair[0] - 1))
-    where = f", in {parameter(most)}" if abs(gain - 1) >= SMALL else ""
-    return f"The error is mostly noise: the largest bias is {_off(gain)}{where}."
+    if abs(gain - 1) >= SMALL:
+        return f"Most gradients' error is noise, but {parameter(most)} has a bias of {_off(gain)}."
+    return f"The error is mostly noise: the largest bias is {_off(gain)}."
 
 
 def _off(gain: float) -> str:
