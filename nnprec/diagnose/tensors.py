@@ -18,7 +18,6 @@ from nnprec.results import (
 )
 
 _MOST = 0.5
-_AGAIN = "Convert the model again. A wider type will not help."
 
 
 def with_tensor_shares(model: Model, sources: Sequence[SourceShare]) -> list[TensorResult]:
@@ -36,16 +35,26 @@ def with_tensor_shares(model: Model, sources: Sequence[SourceShare]) -> list[Ten
 
 
 def checkpoint_findings(model: Model, sources: Sequence[SourceShare]) -> list[Finding]:
-    """Its mistakes, as warnings."""
-    faults = _of_faults(with_tensor_shares(model, sources))
-    mistakes = (*faults, *(_of_setting(model, each) for each in model.changed_settings))
-    return [words.finding("conversion", "warning", layer) for layer, words in mistakes]
+    """One warning of all its mistakes, at the costliest tensor."""
+    tensors = sorted(with_tensor_shares(model, sources), key=lambda x: -(x.share or 0.0))
+    faulty = [x for x in tensors if x.fault]
+    if not (said := [*_of_faults(faulty), *map(_of_setting, model.changed_settings)]):
+        return []
+    remedy = "Convert the model again. A wider type will not help."
+    if sum(x.fault.kind == "differs" for x in tensors if x.fault) > _MOST * len(tensors):
+        remedy = (
+            "Most tensors differ. So the model was trained further, pruned or quantised twice, "
+            "or was made from another original."
+        )
+    output = model.graph.nodes[next(iter(model.graph.outputs.values()))]
+    layer = faulty[0].layers[0] if faulty else model.graph.layers[output.layer].name
+    return [Words(" ".join(said), remedy).finding("conversion", "warning", layer)]
 
 
 def causes_of_harm(
     model: Model, run: Run, sources: Sequence[SourceShare], harm: Harm
 ) -> list[Finding]:
-    """The mistakes become errors, unless ordinary rounding makes most of the loss."""
+    """The mistakes become an error, unless ordinary rounding makes most of the loss."""
     mistakes = checkpoint_findings(model, sources)
     ordinary = [x for x in with_tensor_shares(model, sources) if not x.fault]
     if sum(x.share or 0.0 for x in ordinary) >= _MOST:
@@ -53,24 +62,17 @@ def causes_of_harm(
     return [replace(each, severity="error", harm=harm) for each in mistakes]
 
 
-def _of_faults(tensors: Sequence[TensorResult]) -> Iterator[tuple[str, Words]]:
-    """One for each kind of fault, the costliest first."""
+def _of_faults(tensors: Sequence[TensorResult]) -> Iterator[str]:
+    """The first of each kind speaks for the others."""
     kinds = defaultdict[str, list[TensorResult]](list)
-    for tensor in sorted(tensors, key=lambda x: -(x.share or 0.0)):
-        if tensor.fault:
-            kinds[tensor.fault.kind].append(tensor)
-    for kind, (first, *others) in kinds.items():
+    for tensor in tensors:
+        assert tensor.fault
+        kinds[tensor.fault.kind].append(tensor)
+    for first, *others in kinds.values():
         assert first.fault
-        message, remedy = f"'{first.name}' {_said(first, first.fault)}.", _AGAIN
-        if others:
-            names = listed([f"'{x.name}'" for x in others], 2)
-            message += f" The same goes for {names}."
-        if kind == "differs" and len(kinds[kind]) > _MOST * len(tensors):
-            remedy = (
-                "Most tensors are. So the model was trained further, pruned or quantised twice, "
-                "or was made from another original."
-            )
-        yield first.layers[0], Words(message, remedy)
+        yield f"'{first.name}' {_said(first, first.fault)}."
+        if names := [f"'{x.name}'" for x in others]:
+            yield f"The same goes for {listed(names, 2)}."
 
 
 def _said(tensor: TensorResult, fault: TensorFault) -> str:
@@ -91,15 +93,10 @@ def _said(tensor: TensorResult, fault: TensorFault) -> str:
             return f"is further from the original's than rounding to {tensor.type} explains"
 
 
-def _of_setting(model: Model, setting: ChangedSetting) -> tuple[str, Words]:
-    said = "differs from the original's"
-    if setting.value is not None:
-        said = f"is {setting.value:.6g}, where the original has {setting.original:.6g}"
-    output = model.graph.nodes[next(iter(model.graph.outputs.values()))]
-    words = Words(
-        f"The setting '{setting.name}' {said}.", "Correct it, or convert the model again."
-    )
-    return model.graph.layers[output.layer].name, words
+def _of_setting(setting: ChangedSetting) -> str:
+    if setting.value is None:
+        return f"The setting '{setting.name}' differs from the original's."
+    return f"The setting '{setting.name}' is {setting.value:g}, and not {setting.original:g}."
 
 
 def _of_rounding(tensors: Sequence[TensorResult], run: Run, harm: Harm) -> Finding:

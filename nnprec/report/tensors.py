@@ -14,8 +14,8 @@ def tensor_verdict(report: Report) -> Document:
     """It is the same in every dtype."""
     if not (tensors := report.runs[0].tensors):
         return []
-    wrong = [f"{x.name} ({_loss(x).text})" for x in tensors if x.fault]
-    wrong += [f"the setting {x.name}" for x in report.changed_settings]
+    wrong = [f"the setting {x.name}" for x in report.changed_settings]
+    wrong += [f"{x.name} ({_loss(x).text})" for x in tensors if x.fault]
     if wrong:
         return [Paragraph(f"The conversion changed more than rounding does: {listed(wrong, 3)}.")]
     return [

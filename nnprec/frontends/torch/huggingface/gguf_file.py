@@ -56,7 +56,8 @@ class GgufTensor:
                 return np.array(gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type]))
         except NotImplementedError:
             cause = f"the gguf package cannot read {self.type}, the type of '{self.name}'"
-            raise UserError(cause, place=str(self.file), hint="a newer version may") from None
+            hint = "try a newer one, or widen it: llama-quantize --allow-requantize IN OUT F32"
+            raise UserError(cause, place=str(self.file), hint=hint) from None
 
 
 @dataclass(frozen=True)

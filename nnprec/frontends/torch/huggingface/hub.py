@@ -129,7 +129,7 @@ def runtime_notes(module: Any) -> list[str]:
     """Of what the program that serves such a file does besides."""
     if not hasattr(module, _GGUF_PARTS) or checkpoint_of(module).code_bits is None:
         return []
-    return ["llama.cpp's own kernels also round activations to 8 bits, which is not simulated."]
+    return ["llama.cpp may also round activations to 8 bits, which is not simulated."]
 
 
 def load_tokenizer(module: Any, place: str) -> Any:
