@@ -90,6 +90,11 @@ def added_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
     )
 
 
+def occurrences(index: Tensor, count: int) -> Tensor:
+    """A column that says how often the index names each of so many rows."""
+    return added_rows(indices(index, 1).broadcast_to((index.node.size, 1)), index, count)
+
+
 def picked(parts: Sequence[Tensor], sources: Array) -> Tensor:
     """The values at these positions, which count through all the parts."""
     pool = concat([x.reshape(x.node.size) for x in parts], 0)

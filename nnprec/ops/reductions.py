@@ -25,9 +25,7 @@ from nnprec.ops.indexing import (
 )
 
 _MAX_WINNERS = 1000  # that are picked one by one, each by several steps of the graph
-_MAX_COMPARED = (
-    2**22
-)  # terms. Comparisons are dear, but their plain sums can be proved and exported
+_MAX_COMPARED = 2**22  # terms. Comparing is dear, but gives sums that can be proved and exported
 
 
 def joined_last(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -220,7 +220,10 @@ def max_pool_positions(
         for each in (x, indices(x, positions(*x.shape[2:])).broadcast_to(x.shape))
     )
     values, places = (each.reshape(*each.shape[: -len(kernel)], -1) for each in (values, places))
-    return gather_elements(places, argmax(nan_as_largest(values), -1), -1).moveaxis(-2, 1)
+    values = nan_as_largest(values)
+    # The padding ties with values of -inf, and must not win.
+    winners = argmax(values.apply("equal", values.max()) * (places > -1), -1)
+    return gather_elements(places, winners, -1).moveaxis(-2, 1)
 
 
 def average_pool(

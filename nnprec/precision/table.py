@@ -244,7 +244,9 @@ def _rule(
         return accumulation_rule(node, keys, operands, table.graph, table.rules)
     if primitive.has(Fact.OVERLAPS):
         run = (keys.kernel.stored_every if primitive.indexed else 0) or 1
-        return Round(keys.computing(keys.accumulate), stepwise=run if keys.kernel.order else 0)
+        is_narrow = not (keys.accumulate.fixed or keys.accumulate.holds(FLOAT32))
+        one_by_one = keys.kernel.order or (primitive.indexed and is_narrow)
+        return Round(keys.computing(keys.accumulate), stepwise=run if one_by_one else 0)
     if not primitive.elementwise:
         return None
     rounding = keys.computing(keys.compute)

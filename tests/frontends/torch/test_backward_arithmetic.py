@@ -127,6 +127,29 @@ def test_cuda_adds_an_embedding_s_rows_chunk_by_chunk_unless_they_are_many(token
     assert all_simulated(backward, [rows, index])[0].equal(table.double())
 
 
+@pytest.mark.parametrize("keys", [{}, {"accumulate": "bfloat16"}])
+def test_a_large_scatter_loses_what_a_small_one_does_in_a_narrow_total(keys):
+    rows, index = drawn([uniform(1000, 2), whole(1000, below=2)], "bfloat16")
+
+    def added(count):
+        def function(rows, index):
+            return rows.new_zeros(count, 2).index_add(0, index, rows)[:2]
+
+        return all_simulated(function, [rows, index], order="sequential", **keys)[0]
+
+    assert added(5000).equal(added(2))
+
+
+def test_an_embedding_s_counts_cost_no_more_than_its_tokens():
+    """All their pairs would take 80 GB."""
+    rows, index = drawn([uniform(100_000, 1), whole(100_000, below=5000)], "float32")
+
+    def backward(rows, index):
+        return torch.ops.aten.embedding_dense_backward(rows, index, 5000, -1, True)
+
+    assert digits(all_simulated(backward, [rows, index])[0], backward(rows.double(), index)) > 6
+
+
 def test_cuda_stores_the_products_of_a_softmax_and_each_step_of_a_tanh():
     y, gradient = drawn([uniform(16, 64), normal(16, 64)], "bfloat16")
     aten, products = torch.ops.aten, (gradient * y).float()

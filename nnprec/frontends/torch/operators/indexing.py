@@ -27,6 +27,7 @@ from nnprec.ops.indexing import (
     from_start,
     gather_elements,
     indices,
+    occurrences,
     overwritten,
     pad,
     positions,
@@ -77,7 +78,7 @@ def embedding_bag_and_records(
         table, index, starts, *usual, padding if padding >= 0 else None, shape=shape, call=call
     )
     owners = bags_of(index, starts, shape[0], padding)
-    records = [owners, bag_sizes(owners, shape[0]).reshape(-1), call.indices([0])]
+    records = [owners, occurrences(owners, shape[0]).reshape(-1), call.indices([0])]
     if mode == MAXIMUM:
         inside = owners.apply("equal", call.indices(positions(shape[0], 1, 1)))
         records[2] = index.take(argmax(inside.select(table.take(index).mT, -math.inf), -1))
@@ -92,10 +93,6 @@ def bags_of(index: Tensor, starts: Tensor, count: int, padding: int) -> Tensor:
     """Each index's bag. The padding goes to a spare one, after the others."""
     bags = (1 - (starts > indices(index, positions(index.node.size, 1)))).sum(keepdims=False) - 1
     return index.apply("equal", padding).select(count, bags) if padding >= 0 else bags
-
-
-def bag_sizes(bags: Tensor, count: int) -> Tensor:
-    return bags.apply("equal", indices(bags, positions(count, 1))).sum()
 
 
 @operator()

@@ -15,7 +15,7 @@ from nnprec.frontends.torch.operators.registry import (
 )
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
-from nnprec.ops.elementwise import clip, sign
+from nnprec.ops.elementwise import at_least, clip, sign
 from nnprec.ops.indexing import gather_elements, indices, on_axis, positions
 from nnprec.ops.norms import affine
 from nnprec.precision.modes import CPU, CUDA, on
@@ -60,7 +60,7 @@ def smooth_l1_loss_backward(
     kernel_has(x, NARROW_STEPS, CUDA, *on(CPU, "float16"))
     kernel_has(x, NARROW_NUMBERS, *on(CPU, "bfloat16"))
     error = x - target
-    slope = (abs(error) < beta).select(error / beta, sign(error)) if beta else sign(error)
+    slope = at_least(abs(error), beta).select(sign(error), error / beta) if beta else sign(error)
     return slope * _share(x, reduction) * gradient
 
 
@@ -136,6 +136,8 @@ def cdist_backward(
         slopes = abs(gaps).apply("equal", distances) if order > 1 else indices(a, int(order))
     else:
         slopes = ratios if order == 2 else ratios.apply("pow", order - 1)
+    if 1 < order < math.inf:
+        gradient = distances.apply("equal", 0).select(0.0, gradient)  # even if it is infinite
     return (gradient * sign(gaps) * slopes).sum(-2, keepdims=False)
 
 

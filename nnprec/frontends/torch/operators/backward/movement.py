@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from nnprec.frontends.torch.operators import movement
-from nnprec.frontends.torch.operators.indexing import MAXIMUM, MEAN, bag_sizes, bags_of
+from nnprec.frontends.torch.operators.indexing import MAXIMUM, MEAN, bags_of
 from nnprec.frontends.torch.operators.registry import BOTH, NARROW_SUMS, kernel_has, operator
 from nnprec.graph.backward import adjoint
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
-from nnprec.ops.indexing import added_rows, indices, pad, positions
+from nnprec.ops.indexing import added_rows, indices, occurrences, pad, positions
 from nnprec.precision.modes import CPU, CUDA
 
 _UNSORTED, _CHUNK = 3072, 32  # tokens
@@ -32,7 +32,7 @@ def embedding_dense_backward(
     index = index.reshape(index.node.size, 1)
     rows = gradient.reshape(index.node.size, gradient.shape[-1])
     if by_frequency:
-        rows = rows / index.apply("equal", index.mT).sum()
+        rows = rows / occurrences(index, count).take(index.reshape(-1))
     if padding >= 0:
         rows = index.apply("equal", padding).select(0.0, rows)
     return added_rows(rows, index, count)
@@ -45,14 +45,14 @@ def embedding_bag_backward(
     _, _, winners, count, by_frequency, mode, _, weights, padding = arguments
     (bags, width), owners = gradient.shape, bags_of(index, starts, gradient.shape[0], padding)
     if mode == MAXIMUM:
-        filled = bag_sizes(owners, bags) > 0
+        filled = occurrences(owners, bags) > 0
         places = winners * width + indices(index, positions(width))
         kernel_has(gradient, NARROW_SUMS, *BOTH)
         return added_rows(
             filled.select(gradient, 0.0).reshape(-1, 1), places, count * width
         ).reshape(count, width)
     if mode == MEAN:
-        gradient = gradient / bag_sizes(owners, bags).apply("maximum", 1)
+        gradient = gradient / occurrences(owners, bags).apply("maximum", 1)
     rows = pad(gradient, [(0, 1)]).take(owners)
     rows = rows * weights.reshape(-1, 1) if weights else rows
     return embedding_dense_backward(rows, index, count, -1, by_frequency)
@@ -62,8 +62,9 @@ def embedding_bag_backward(
 def bag_weights_backward(
     gradient: Tensor, table: Tensor, index: Tensor, starts: Tensor, *arguments: Any
 ) -> Tensor:
-    owners = bags_of(index, starts, gradient.shape[0], arguments[-1])
-    return (pad(gradient, [(0, 1)]).take(owners) * table.take(index)).sum()
+    bags, padding = gradient.shape[0], arguments[-1]
+    products = gradient.take(bags_of(index, starts, bags, -1)) * table.take(index)
+    return index.reshape(-1, 1).apply("equal", padding).select(0.0, products.sum())
 
 
 @operator()
