@@ -23,7 +23,6 @@ from nnprec.report.verification import explanation, mismatch_message
 if TYPE_CHECKING:
     from nnprec.engine.model import Model
     from nnprec.frontends.torch.tracing.one_call import TracedCall
-    from nnprec.graph.nodes import Layer
     from nnprec.questions.verify.kernel import KernelCheck, Mismatch
 
 
@@ -63,7 +62,11 @@ class Assertion:
         return cls(name, dtype, keys)
 
     def failures(self, claim: Claim) -> list[str]:
-        """Tensors of the wrong number or shape raise AssertionError at once."""
+        """Tensors of the wrong number or shape raise AssertionError at once.
+
+        Where the types differ, a tensor fails only if it does so both ways: with the inputs as
+        they are, and with all of them in its own type.
+        """
         trial = _Trial(self, claim)
         mixed = trial.failures_in_own_types()
         if mixed == {}:
@@ -186,11 +189,12 @@ class _Trial:
         self, call: "TracedCall", precision: Precision, model: "Model | None" = None
     ) -> _Reading:
         from nnprec.questions.verify.kernel import KernelCheck
+        from nnprec.questions.verify.wide_sums import with_wide_sums
 
         model = model or _model(call, self._assertion.dtype and precision.dtype)
         tensors = self._claim.actual, *self._claim.inputs
         if "device" not in precision.keys and not any(getattr(x, "is_cuda", 0) for x in tensors):
-            model = _with_wide_sums(model, CUDA)
+            model = with_wide_sums(model, CUDA)
         return _Reading(call, precision, KernelCheck.of(model, precision))
 
     def _widened_if_need_be(
@@ -220,13 +224,17 @@ class _Trial:
 
     def _on_cpu(self, reading: _Reading) -> _Reading:
         """PyTorch's CPU kernels are correct too, though some round their scalars or sums."""
+        from nnprec.questions.verify.wide_sums import with_wide_sums, with_wide_totals
+
         call, usual, _ = reading
         precision = self._assertion.precision(usual.dtype, {"device": CPU})
         if mode_of(precision.keys) != mode_of(usual.keys):
             call = self._traced(self._claim.function, precision)
         model = _model(call, self._assertion.dtype and precision.dtype)
-        if operators := self._claim.operators:
-            model = _with_wide_sums(model, CPU, but=lambda layer: layer.type in operators())
+        if self._claim.operators is None:
+            return self._reading(call, precision, with_wide_totals(model))
+        own = self._claim.operators()
+        model = with_wide_totals(with_wide_sums(model, CPU, but=own), but=own)
         return self._reading(call, precision, model)
 
 
@@ -238,21 +246,6 @@ def _model(call: "TracedCall", dtype: object) -> "Model":
     types = {name: x.name for name, x in call.input_types.items()}
     formats = {name: FORMATS[x] for name, x in types.items() if x in FORMATS and dtype in (None, x)}
     return replace(model, graph=with_given_formats(model.graph, formats))
-
-
-def _with_wide_sums(
-    model: "Model", device: str, but: Callable[["Layer"], bool] = lambda _: False
-) -> "Model":
-    """Some of PyTorch's kernels for this device keep a sum in 16 bits, which excuses no others."""
-
-    def widened(layer: "Layer") -> "Layer":
-        own = {name: x for name, x in layer.kernels.items() if name.endswith(device)}
-        narrow = {name for name, x in own.items() if x.sums == "storage" or x.stored_every}
-        if not narrow or but(layer):
-            return layer
-        return replace(layer, kernels={x: k for x, k in layer.kernels.items() if x not in narrow})
-
-    return replace(model, graph=replace(model.graph, layers=(*map(widened, model.graph.layers),)))
 
 
 @np.errstate(all="ignore")

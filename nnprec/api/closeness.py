@@ -1,5 +1,6 @@
 """`nnprec.assert_close` and `nnprec.assert_gradients_close`."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
     from nnprec.frontends.torch.real_run.both_passes import BothPasses, KernelRun
 
 _NO_GRADIENT = "The kernel gives None for it. If it needs none, let only the others require one."
+_UNJUDGED = (
+    "The kernel reads other tensors that require a gradient, with the shapes {}. Their gradients "
+    "are not judged. Pass them as inputs, or give their module itself."
+)
 _ONLY_IF_STRIDED = (
     "This happens only if the upstream gradient is not contiguous, as after a sum or a transpose. "
     "Follow its strides, or call .contiguous() on it."
@@ -70,6 +75,9 @@ def assert_gradients_close(
     assertion = Assertion.of("assert_gradients_close", dtype, device, order, set)
     passes = BothPasses(kernel, function, inputs)
     run = passes.run()
+    if run.unjudged:
+        shapes = ", ".join(str([*shape]) for shape in dict.fromkeys(run.unjudged))
+        warnings.warn(_UNJUDGED.format(shapes), stacklevel=3)
     forward = Claim("result", run.results, passes.results(), passes.tensors, may_mix=True)
     failures = assertion.failures(forward) + assertion.failures(_of_gradients(passes, run))
     if failures and (unlike := passes.unlike_parameters()):

@@ -53,7 +53,9 @@ class Trait(Flag):
     ONE_PASS = auto()  # a variance as mean(x^2) - mean(x)^2
     RESTORED = auto()  # from a quantised file's codes
     IN_REGISTERS = auto()  # a sum or product that is wide, though its kernel stores other totals
+    STORED_TOTAL = auto()  # a rounding of a sum, or of its function, that only some kernels have
     ENDS_TILE = auto()  # a stage may end after it, though its layer goes on
+    UPSTREAM = auto()  # an input that is the gradient of a kernel's result
     GRADIENT = auto()  # a parameter's, as a training step gives it
 
 

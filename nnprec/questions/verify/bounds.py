@@ -69,8 +69,7 @@ class Bounds:
     def _step(self, step: Step, node: Node, operands: list[Bounded]) -> Bounded:
         value = step(node, [x for x, _ in operands])
         square = self._square(node, [x for _, x in operands])
-        is_stored = node.op == "cast" and node.role not in (Role.READ, Role.OPERANDS)
-        if square is not None and is_stored and not node.constant:
+        if square is not None and _is_stored(node) and not node.constant:
             exact, storage = self._values(node.index), self._narrowest(node).storage
             least = max(peak(exact) * 2.0**-storage.precision, storage.smallest)
             square = np.fmin(square, np.square(_WIDEST * max(peak(deviation(value, exact)), least)))
@@ -176,9 +175,15 @@ class Bounds:
         return np.square(bound)
 
 
+def _is_stored(node: Node) -> bool:
+    """In every kernel, which a total inside a layer is not."""
+    is_written = node.op == "cast" and node.role not in (Role.READ, Role.OPERANDS)
+    return is_written and Trait.STORED_TOTAL not in node.traits
+
+
 def _unfused_steps(graph: Graph, live: Sequence[Node], every_step: bool) -> set[int]:
     """Those that may be rounded to the storage type, besides a layer's results."""
-    stored = {node.args[0] for node in live if node.role == Role.RESULT}
+    stored = {node.args[0] for node in live if node.role == Role.RESULT and _is_stored(node)}
     if every_step:
         return {node.index for node in live if node.op != "cast"} - stored
     scaling = (node for node in live if _adds_two(node) or node.op in ("mul", "div"))

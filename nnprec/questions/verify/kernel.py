@@ -14,7 +14,8 @@ from nnprec.engine.effort import Allowance
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.model import Model
 from nnprec.engine.simulation import Simulation
-from nnprec.graph.nodes import Node
+from nnprec.graph.flow import downstream
+from nnprec.graph.nodes import Node, Trait
 from nnprec.harm import SMALL, is_broken, stands_out
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array, with_extremes_of
@@ -109,8 +110,6 @@ class KernelCheck:
         self, other: "KernelCheck", actual: Mapping[str, Array], found: Iterable[str]
     ) -> set[str]:
         """The outputs that pass in the other's arithmetic, or that have its very bits."""
-        if [*self._expected.values()] == [*other._expected.values()]:  # it is the same
-            return set()
         still, outputs = other.mismatches(actual), other._model.graph.outputs
         return {
             name
@@ -152,7 +151,9 @@ class KernelCheck:
         truth, graph = self._truth[index], self._model.graph
         if truth.node.integer or not is_broken(self._expected[index]):
             return False
-        backward = {node.index for node in graph.nodes if graph.layers[node.layer].backward}
+        # Not whole layers: a slope such as 1 - y is no sum of gradients, and may not cancel.
+        upstream = [node.index for node in graph.nodes if Trait.UPSTREAM in node.traits]
+        backward = downstream(graph.nodes, upstream, lambda node: not node.integer)
         if index not in backward:
             return True
         terms = GradientTerms(LastSums(graph, [index], backward), 1)
@@ -238,7 +239,7 @@ def _stored_if_unfused(simulation: Simulation) -> list[list[Node]]:
     for layer, group in groupby(simulation.program.live, lambda node: node.layer):
         keys, steps = simulation.table.layers[layer], [*group]
         products = [node for node in steps if node.op == "dot"]
-        is_attention = len(products) == 2 or "attention" in layers[layer].type
+        is_attention = len(products) == 2 or (products and "attention" in layers[layer].type)
         if not is_attention or keys.storage.holds(keys.compute):
             continue
         chain = products[:1]

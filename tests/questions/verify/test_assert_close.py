@@ -145,6 +145,30 @@ def test_a_product_may_not_be_multiplied_out_and_rounded_where_its_terms_cancel(
         assert_close(a * u + a * v, function, a, u, v)
 
 
+def test_a_total_that_the_cpu_stores_excuses_no_16_bit_accumulator():
+    x = torch.randn(128, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    shifted = x.float() - x.amax(0)
+    wrong = shifted - sum(shifted.exp().bfloat16()).float().log()
+    with pytest.raises(AssertionError):
+        assert_close(wrong.T.bfloat16(), lambda x: x.log_softmax(-1), x.T.contiguous())
+
+
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_a_log_softmax_may_store_its_finished_sum_on_any_device(device):
+    x = 8 * torch.randn(16, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    shifted = x.float() - x.amax(1, keepdim=True)
+    y = shifted - shifted.exp().sum(1, keepdim=True).bfloat16().float().log()
+    assert_close(y.bfloat16(), lambda x: x.log_softmax(-1), x, device=device)
+
+
+def test_the_cpus_own_loss_passes_where_both_devices_simulate_the_same_number():
+    for seed in (8, 10):
+        random = torch.Generator().manual_seed(seed)
+        x = (torch.randn(256, 10, generator=random) * 3).half()
+        labels = torch.randint(10, (256,), generator=random)
+        assert_close(functional.cross_entropy(x, labels), functional.cross_entropy, x, labels)
+
+
 def test_a_named_device_is_not_excused_by_the_cpus_kernels(pair):
     x = pair[0].bfloat16() + 280
     assert_close(x - 273.15, torch.sub, x, 273.15)

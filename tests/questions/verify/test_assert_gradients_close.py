@@ -2,6 +2,8 @@
 
 import copy
 import random
+import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -282,6 +284,35 @@ def test_a_modules_parameters_are_judged_however_the_two_sides_hold_them():
     wrong.b.requires_grad_(False)
     assert_gradients_close(wrong, plain, x)
     assert all(p.grad is None for module in (plain, right, wrong) for p in module.parameters())
+
+
+def test_parameters_behind_a_partial_are_judged_and_those_in_a_closure_get_a_warning():
+    torch.manual_seed(0)
+    x, plain = draw(6, 8), nn.Linear(8, 4).half()
+    wrong = Fused(plain, 1.05)
+    with warnings.catch_warnings(action="error"):
+        assert "b.grad" in message(partial(wrong), partial(plain.forward), x)
+    with pytest.warns(UserWarning, match=r"shapes \[4\], \[4, 8\]. Their gradients are not"):
+        assert_gradients_close(lambda x: wrong(x), lambda x: plain(x), x)
+
+
+def test_a_kernel_that_writes_to_its_parameters_leaves_them_as_they_were():
+    def updating(dy, x, weight):
+        module.weight.grad += 1
+        weight.data -= 1
+        return dy @ before, dy.T @ x
+
+    module = nn.Linear(8, 4, bias=False).half()
+    before = module.weight.detach().clone()
+    gradient = module.weight.grad = torch.zeros_like(before)
+    kernel = custom(functional.linear, updating)
+    assert_gradients_close(lambda x: kernel(x, module.weight), module, draw(6, 8))
+    assert module.weight.equal(before) and module.weight.grad is gradient and not gradient.any()
+
+
+def test_a_slope_that_rounds_to_0_is_not_excused_as_terms_that_cancel():
+    with warnings.catch_warnings(action="error"):
+        assert "cannot be told" in message(torch.sigmoid, torch.sigmoid, draw(8) / 10 + 12)
 
 
 def test_modules_with_different_weights_are_told_so():

@@ -17,7 +17,7 @@ from nnprec.frontends.torch.operators.registry import (
     as_tensor,
     kernel_has,
     operator,
-    stored_on,
+    total_stored_on,
 )
 from nnprec.graph.nodes import Role
 from nnprec.graph.tensor import Operand, Tensor
@@ -406,5 +406,5 @@ def log_softmax(x: Tensor, axis: int, _: Any) -> Tensor:
     x = x.with_rank(1).to_float()
     if axis % x.ndim < x.ndim - 1:
         return activations.log_softmax(x, axis)
-    shifted, store = x - x.max(), stored_on(CPU)
+    shifted, store = x - x.max(), total_stored_on(CPU)
     return shifted - store(store(shifted.apply("exp").sum()).apply("log"))

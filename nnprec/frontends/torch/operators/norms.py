@@ -10,7 +10,7 @@ import numpy as np
 
 from nnprec.frontends.shared.registry import Call
 from nnprec.frontends.torch.kernels import CONTIGUOUS, STRIDED
-from nnprec.frontends.torch.operators.registry import BOTH, operator, stored_on
+from nnprec.frontends.torch.operators.registry import BOTH, operator, stored_on, total_stored_on
 from nnprec.graph.tensor import Tensor
 from nnprec.numerics.arrays import Shape
 from nnprec.ops import norms, reductions
@@ -183,7 +183,7 @@ def _by_own_statistics(
     A strided tensor gets other kernels, which round each step.
     """
     strided, save = layout == STRIDED, stored_on(CPU, skip=mixed)
-    store = stored_on() if strided else stored_on(*on(CPU, "bfloat16"), skip=mixed)
+    store = stored_on() if strided else total_stored_on(*on(CPU, "bfloat16"), skip=mixed)
     step = save if strided else unchanged
     mean = x.mean(axes)
     centred = x - mean

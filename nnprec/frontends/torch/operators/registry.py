@@ -66,6 +66,12 @@ def stored_on(*targets: str, skip: Iterable[str] = ()) -> Callable[[Tensor], Ten
     return lambda x: x if x.integer else x.builder.cast(x.builder.load(x), Role.RESULT, **attrs)
 
 
+def total_stored_on(*targets: str, skip: Iterable[str] = ()) -> Callable[[Tensor], Tensor]:
+    """As `stored_on`, for a sum. It errs as a narrow accumulator does, so it is no yardstick."""
+    store = stored_on(*targets, skip=skip)
+    return lambda x: x.builder.mark(store(x), Trait.STORED_TOTAL)
+
+
 def as_saved(x: Tensor) -> Tensor:
     """Reads a statistic of the forward pass as it was stored, which may be in float32."""
     return x.builder.cast(x, Role.READ, only=frozenset())

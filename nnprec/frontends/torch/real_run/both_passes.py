@@ -26,6 +26,7 @@ from nnprec.frontends.torch.model.user_model import (
     summary,
 )
 from nnprec.frontends.torch.tracing.one_call import name_of, paired
+from nnprec.numerics.arrays import Shape
 
 # PyTorch's generator might repeat the user's own seeded inputs, so NumPy's draws the upstream
 # gradients. Its first draw, which is all that a loss gets, is far from 0 and from 1.
@@ -40,6 +41,7 @@ class KernelRun:
     upstream: Tensors  # of the results that have a gradient
     gradients: Tensors  # as `x.grad`, and zero where the kernel gave None
     absent: frozenset[str]  # those that were None
+    unjudged: Sequence[Shape]  # of other tensors that the kernel reads, and that require a gradient
 
     def has_gradients_of(self, other: "KernelRun") -> bool:
         return all(map(torch.equal, self.gradients.values(), other.gradients.values()))
@@ -84,7 +86,7 @@ class BothPasses:
                 for name, x in self._leaves.items()
             ]
             sources |= {name: x for name, (x, _) in self._parameters.items()}
-            with _holding(self._module, {id(x): x.clone() for x in self._module.buffers()}):
+            with _left_as_found(self._module):
                 returned = self._kernel(*tree_unflatten(copies, self._structure))
                 if not (results := named_outputs(returned)):
                     raise UserError(f"it gives {returned!r:.40}, and no tensor", place="kernel")
@@ -96,7 +98,8 @@ class BothPasses:
                 except Exception as error:
                     raise AssertionError(f"The backward pass raises {summary(error)}") from error
         absent = frozenset(name for name, x in found.items() if x is None)
-        return KernelRun(kept, upstream, _dense(found, sources), absent)
+        unjudged = [x.shape for x in _leaves_under(results) - {*sources.values()}]
+        return KernelRun(kept, upstream, _dense(found, sources), absent, sorted(unjudged))
 
     def operators(self) -> set[str]:
         """Those of PyTorch that the kernel's passes run, as layers name them."""
@@ -156,9 +159,12 @@ class BothPasses:
 
 
 def _modules(*functions: Any) -> Iterator[Any]:
-    """Those that they are, or are methods of."""
-    owners = (getattr(function, "__self__", function) for function in functions)
-    return (x for x in owners if isinstance(x, torch.nn.Module))
+    """Those that they are, or are methods of, with or without some arguments given."""
+    for function in functions:
+        while isinstance(function, partial):
+            function = function.func
+        if isinstance(owner := getattr(function, "__self__", function), torch.nn.Module):
+            yield owner
 
 
 def _paired_parameters(kernel: Any, function: Any) -> dict[str, tuple[Any, Any]]:
@@ -231,6 +237,15 @@ def _gradients(results: Tensors, sources: Tensors, upstream: Tensors) -> dict[st
     return {f"{name}.grad": x for name, x in zip(sources, found, strict=True)}
 
 
+def _leaves_under(results: Tensors) -> set[Any]:
+    """The tensors to which autograd would pass their gradients."""
+    seen, todo = set[Any](), {y.grad_fn for y in results.values()}
+    while todo := todo - seen - {None}:
+        seen |= todo
+        todo = {earlier for step in todo for earlier, _ in step.next_functions}
+    return {step.variable for step in seen if isinstance(step, torch._C._functions.AccumulateGrad)}
+
+
 def _dense(gradients: Tensors, sources: Tensors) -> dict[str, Any]:
     pairs = zip(gradients.items(), sources.values(), strict=True)
     return {name: torch.zeros_like(x) if g is None else g.to_dense() for (name, g), x in pairs}
@@ -265,6 +280,21 @@ class _Operators(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.add(operator._opname.strip("_"))
         return operator(*args, **kwargs or {})
+
+
+@contextmanager
+def _left_as_found(module: Any) -> Iterator[None]:
+    """A kernel may hold a parameter itself, so it gets the real one, which is then put back."""
+    saved = [(x, x.detach().clone(), x.grad) for x in module.parameters()]
+    try:
+        for x, _, gradient in saved:
+            x.grad = None if gradient is None else gradient.clone()
+        with _holding(module, {id(x): x.clone() for x in module.buffers()}):
+            yield
+    finally:
+        for x, values, gradient in saved:
+            x.data.copy_(values)
+            x.grad = gradient
 
 
 @contextmanager

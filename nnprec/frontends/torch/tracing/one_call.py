@@ -20,7 +20,7 @@ from nnprec.frontends.torch.model.user_model import TorchModel, named_outputs
 from nnprec.frontends.torch.real_run.eager import EagerModel
 from nnprec.frontends.torch.tracing.stand_in import trace
 from nnprec.graph.flow import downstream
-from nnprec.graph.nodes import Graph
+from nnprec.graph.nodes import Graph, Trait
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.numerics.formats import FLOAT32, FLOAT64
 
@@ -101,12 +101,13 @@ class TracedCall:
 
 
 def _with_backward_layers(graph: Graph, upstream: Sequence[str]) -> Graph:
-    """Marks those that the upstream gradients pass through."""
-    starts = (graph.inputs[name] for name in upstream)
+    """Marks the upstream gradients, and the layers that they pass through."""
+    starts = {graph.inputs[name] for name in upstream}
+    nodes = (replace(x, traits=Trait.UPSTREAM) if x.index in starts else x for x in graph.nodes)
     reached = downstream(graph.nodes, starts, lambda node: not node.integer)
     own = {graph.nodes[index].layer for index in reached} - {0}
     layers = (replace(x, backward=True) if i in own else x for i, x in enumerate(graph.layers))
-    return replace(graph, layers=tuple(layers))
+    return replace(graph, nodes=tuple(nodes), layers=tuple(layers))
 
 
 def _stored_as(y: Any, dtype: DType | None) -> Any:
