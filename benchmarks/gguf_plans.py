@@ -3,7 +3,8 @@
 python -m benchmarks.gguf_plans [MODEL ...] [--text FILE] [--judge FILE] [--only MIX,...]
 
 It plans on `--text` and judges on `--judge`. A model's sizes share one importance and one set of
-prices, which the command would make again for each.
+prices, which the command would make again for each. The goal is held in whole batches, where a
+build with BLAS rounds no activations. The report's figure is for generation, so that is shown too.
 """
 
 import argparse
@@ -29,6 +30,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 TEXT, JUDGE = DOCS / "findings.md", DOCS / "method.md"
 TOKENS, PIECES = 128, 32  # that judge. llama-perplexity scores the second half of each.
 GOAL = 0.5  # of the stock mix's KL divergence, in the geometric mean
+GENERATING = "-ub", 8  # too small a batch for BLAS
 MODELS = {
     "smollm2": (SMOLLM2, ("IQ4_XS", "Q4_K_M", "Q5_K_M")),
     "gpt2": (GPT2, ("Q3_K_M", "Q4_K_M", "Q5_K_M")),
@@ -55,13 +57,14 @@ class Row(NamedTuple):
     stock: float  # with llama-imatrix's importance
     weighed: float  # the report's stock mix, whose importance covers the embedding too
     planned: float
+    stock_generating: float
+    planned_generating: float
     reported: float
 
     @property
     def cells(self):
         sizes = (f"{x / 1e6:.2f}" for x in (self.stock_bytes, self.bytes))
-        figures = (f"{x:.4f}" for x in self[4:])
-        return [self.model, self.mix, *sizes, *figures, f"{self.planned / self.stock:.2f}"]
+        return [self.model, self.mix, *sizes, *(f"{x:.4f}" for x in self[4:])]
 
 
 def perplexity(path, text, base, *more):
@@ -71,10 +74,10 @@ def perplexity(path, text, base, *more):
     )
 
 
-def divergence(path, text, base):
+def divergence(path, text, base, *more):
     """On a busy machine, llama-perplexity may exit before its last lines are printed."""
     for _ in range(20):
-        said = perplexity(path, text, base, "--kl-divergence")
+        said = perplexity(path, text, base, "--kl-divergence", *more)
         if found := re.search(r"Mean\s+KLD:\s*(\S+) ", said):
             return float(found[1])
     raise RuntimeError(f"llama-perplexity gave no KL divergence: {said[-500:]}")
@@ -106,14 +109,27 @@ def rows(name, text=TEXT, judge=JUDGE, only=()):
                 stock.stat().st_size,
                 found.path.stat().st_size,
                 *(divergence(path, judge, base) for path in files),
+                *(divergence(path, judge, base, *GENERATING) for path in (stock, found.path)),
                 (plan.stock if plan.stock_wins else plan.mix).kl_divergence,
             )
             progress(" ".join(row.cells))
             yield row
 
 
-def mean_ratio(found, against="stock"):
-    return statistics.geometric_mean(x.planned / getattr(x, against) for x in found)
+def mean_ratio(found, own="planned", against="stock"):
+    return statistics.geometric_mean(getattr(x, own) / getattr(x, against) for x in found)
+
+
+def print_rows(found):
+    titles = "Model, Mix, MB, Plan's MB, Stock, Weighed, Plan, Stock -ub 8, Plan -ub 8, Reported"
+    print_table(titles.split(", "), [row.cells for row in found])
+    for name in dict.fromkeys(x.model for x in found):
+        own = [x for x in found if x.model == name]
+        print(
+            f"{name}: {mean_ratio(own):.2f} of the stock mix's KL divergence, "
+            f"{mean_ratio(own, against='weighed'):.2f} of the weighed one's, and "
+            f"{mean_ratio(own, 'planned_generating', 'stock_generating'):.2f} with -ub 8."
+        )
 
 
 def tiny_checks():
@@ -159,8 +175,4 @@ if __name__ == "__main__":
     given = vars(parser.parse_args())
     names = given.pop("models") or MODELS
     if has_llama_cpp():
-        found = [row for name in names for row in rows(name, **given)]
-        titles = "Model, Mix, MB, Plan's MB, Stock KL, Weighed, Plan's KL, Reported, Ratio"
-        print_table(titles.split(", "), [row.cells for row in found])
-        ratios = mean_ratio(found), mean_ratio(found, "weighed")
-        print("Geometric mean: {:.2f} of the stock mix, {:.2f} of the weighed one.".format(*ratios))
+        print_rows([row for name in names for row in rows(name, **given)])
