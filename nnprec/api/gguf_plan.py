@@ -20,13 +20,18 @@ from nnprec.report.presentable import writer_for
 from nnprec.results import ReferenceCheck, Violation
 
 _OPTIONS = "dtype", "text", "tokens", "samples", "seed", "report", "progress"
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_NUMBER = r"(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(?:e\+?\d{1,2})?"
+_SIZE = re.compile(rf"({_NUMBER}) *(?:([kmgt])(i?))?(?:b|bytes?)?", re.IGNORECASE)
+# As reports print a count. Before a unit, a comma might be a decimal point.
+_GROUPED = re.compile(r"\d{1,3}(?:[,_]\d{3})+(?: *bytes)?")
 _CHECK_HINT = "to hold the exported file to a budget, run check on it with --original"
 
 
 def checked_bytes(given: object) -> int:
-    """Such as 4500000000, 4.5GB or 4.2GiB."""
+    """Such as 4,500,000,000, 4.5e9, 4.5GB or 4.2GiB."""
     count = 0
+    if isinstance(given, str) and _GROUPED.fullmatch(given.strip()):
+        given = re.sub("[,_]", "", given)
     if isinstance(given, str) and (match := _SIZE.fullmatch(given.strip())):
         number, prefix, binary = match.groups()
         power = " kmgt".index((prefix or " ").lower())
@@ -60,6 +65,7 @@ def plan_gguf(
     for package in ("gguf", "torch", "transformers"):
         require("gguf", "reading GGUF files", str(path), package)
     from nnprec.frontends.torch.huggingface.gguf_file import GgufFile
+    from nnprec.frontends.torch.huggingface.gguf_settings import configuration
     from nnprec.questions.plan.llama_cpp.programs import require_programs
     from nnprec.questions.plan.llama_cpp.sizes import Sizes, parsed_types
 
@@ -71,6 +77,7 @@ def plan_gguf(
     if any(tensor.is_quantised for tensor in file.tensors.values()):
         hint = "give the F32, F16 or BF16 file that it was made from"
         raise UserError("this file is quantised already", place=str(path), hint=hint)
+    configuration(file)  # refuses other architectures, whose sizes would be guesses
     protected = [*file.parts, *(x for x in (config.input.text, input.text) if isinstance(x, Path))]
     for each in filter(None, (*reports, export)):
         check_writable(each, protected)
@@ -116,11 +123,12 @@ def _refuse_others(config: Config, options: Options, others: dict[str, object]) 
         raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
     if (progress := options.get("progress")) is not None and not callable(progress):
         raise UserError("expected a function of (stage, done, total)", place="progress")
-    given = {f"--{key.replace('_', '-')}": x for key, x in {**options, **others}.items()}
+    foreign = {key: x for key, x in {**options, **others}.items() if key not in _OPTIONS}
+    given = {f"--{key.replace('_', '-')}": x for key, x in foreign.items()}
     given |= {f"{key}:": getattr(config, key) for key in ("budget", "precision", "original")}
     given["input.data:"] = config.input.data
     for place, value in given.items():
-        if place[2:] not in _OPTIONS and value is not False and several(value):
+        if value is not False and several(value):
             hint = _CHECK_HINT if place in ("--min-digits", "--budget", "budget:") else None
             raise UserError("this has no place in a GGUF file's plan", place=place, hint=hint)
 
@@ -142,6 +150,6 @@ def _too_small(report: Planning, smallest: int, parameters: int) -> Violation:
 
 
 def _exported(plan: Plan, export: Path | None) -> Plan:
-    return (
-        replace(plan, gguf=replace(plan.gguf, file=str(export))) if export and plan.gguf else plan
-    )
+    if export is None or plan.gguf is None:
+        return plan
+    return replace(plan, gguf=replace(plan.gguf, file=str(export)))

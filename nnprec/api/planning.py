@@ -112,6 +112,8 @@ def plan(
     gate = task.budget(min_digits)
     if not gate and max_bits is None:
         hint = "give --min-digits, --budget or --max-bits"
+        if isinstance(source, Path) and source.suffix.lower() == ".gguf":
+            hint = "give the size of the file that you want, with --max-bytes or --max-bits"
         raise UserError("there is no budget to plan for", hint=hint)
     task.refuse_unfit_for_verdict()
     from nnprec.questions.plan.firmware import for_firmware  # loads numba
@@ -168,8 +170,9 @@ def _refuse_gguf_options(max_bytes: int | None, export: File | None) -> None:
         hint = "for this model, give --max-bits"
         raise UserError("only a GGUF file's size can be planned", place="--max-bytes", hint=hint)
     if export is not None and as_path(export, "--export").suffix.lower() == ".gguf":
-        cause = "a GGUF file is made from another, with --max-bytes or --max-bits"
-        raise UserError(cause, place="--export")
+        cause = "a GGUF file is made from another, and for a given size"
+        hint = "as in: nnprec plan model.gguf --text FILE --max-bytes 4.5GB --export small.gguf"
+        raise UserError(cause, place="--export", hint=hint)
 
 
 def _is_fixed(dtypes: object) -> bool:

@@ -23,18 +23,19 @@ from nnprec.report.presentable import Record
 
 def gguf_document(plan: Plan, found: GgufPlan, samples: int, everything: bool) -> Document:
     seen, unseen = samples - plan.unseen_samples, counted(plan.unseen_samples, "piece")
+    tokens = counted(found.tokens, "token")
     lines = [
-        f"Importance and prices come from {counted(seen, 'piece')} of the text. Both mixes are "
-        "made with that importance.",
+        f"Importance comes from {counted(seen, 'piece')} of the text, and prices from half of "
+        "those. Each file is made with that importance.",
         "Each file runs in PyTorch, with what its matrices multiply rounded as llama.cpp's CPU "
         "kernels round it.",
     ]
     return [
         _answer(plan, found),
         Paragraph(f"Wrote {found.file}." if found.file else "--export FILE.gguf writes it."),
-        Heading("Confirmed", f"On {unseen} of {found.tokens:,} tokens that planning did not see."),
+        Heading("Confirmed", f"On {unseen} of {tokens} that planning did not see."),
         _files(found),
-        Heading("The priced mix"),
+        Heading("The priced mix", "With shares of its predicted KL divergence."),
         _tensors(plan, found, everything),
         *assumptions(lines, everything),
     ]
@@ -61,18 +62,20 @@ def _answer(plan: Plan, found: GgufPlan) -> Answer:
 
     mix, stock, name = found.mix, found.stock, f"llama.cpp's own {found.stock_name}"
     if stock is None:
-        return Answer(f"A mix of {has(mix)}. None of llama.cpp's own is so small.")
+        return Answer(f"A mix of {has(mix)}. llama.cpp has no mix of its own that fits.")
     if found.stock_wins:
         lost = f"The priced mix did worse, with {divergence(mix.kl_divergence)}."
         return Answer(f"The plan is {name}, which in {has(stock)}. {lost}")
     against = f"against {divergence(stock.kl_divergence)} for {name} ({size(stock.bytes)})"
+    if stock.kl_divergence < mix.kl_divergence:
+        against += ", which has types that --dtype leaves out"
     return Answer(f"A mix of {has(mix)}, {against}.")
 
 
 def _files(found: GgufPlan) -> TableBlock:
-    mixes = {"priced mix": found.mix} | (
-        {f"{found.stock_name}": found.stock} if found.stock else {}
-    )
+    mixes = {"priced mix": found.mix}
+    if found.stock:
+        mixes[str(found.stock_name)] = found.stock
     each = mixes.values()
     return TableBlock(
         [

@@ -68,7 +68,7 @@ class GgufPlan:
     prices: dict[str, float]  # the KL divergence that each of its matrices was predicted to add
     stock: GgufMix | None  # the largest of llama.cpp's own mixes that fits
     stock_name: str | None
-    stock_wins: bool  # and so is the plan
+    stock_wins: bool  # it measured better, has no type that the user left out, and is the plan
     tokens: int  # in each piece
     file: str | None = None  # that was exported
 

@@ -1,6 +1,7 @@
 """Stands in for llama-quantize and llama-imatrix, with the types that the gguf package can make.
 
-It logs each call in FAKE_LOG. FAKE_FAULT makes the run that writes the mix go wrong.
+It logs each call in FAKE_LOG. FAKE_FAULT makes the run that writes the mix go wrong, and
+FAKE_UNFIT names a stock mix that cannot be made.
 """
 
 import os
@@ -23,6 +24,7 @@ def install(folder, monkeypatch, tensors):
         return sum(_quantised(x.name, x.data, type)[0].nbytes for x in tensors) / 2**20
 
     sizes = "".join(f"{mix}) s={mebibytes(type):.2f};; " for mix, type in STOCK.items())
+    sizes = f'"$FAKE_UNFIT") echo "ncols 48 not divisible by 32"; exit 1;; {sizes}'
     dry = f'case "$3" in {sizes}*) s=99.00;; esac; echo "quant size  = $s MiB"; exit'
     folder.mkdir()
     for name in ("quantize", "imatrix"):

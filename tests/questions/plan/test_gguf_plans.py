@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -82,11 +83,47 @@ def test_bits_are_those_of_the_whole_file(model):
 
 def test_a_stock_mix_that_measures_better_is_exported(model, monkeypatch):
     monkeypatch.setenv("FAKE_FAULT", "spoils")
-    report = nnprec.plan(model, max_bytes=110_000, export="out.gguf", **OPTIONS)
+    options = OPTIONS | {"dtype": "q4_0,q5_0,q8_0"}
+    report = nnprec.plan(model, max_bytes=110_000, export="out.gguf", **options)
     assert report.plan.gguf.stock_wins
     assert types_in("out.gguf") == report.plan.layers
     assert {*report.plan.layers.values()} == {"Q5_0", "F32"}
     assert report.to_text().startswith("The plan is llama.cpp's own Q5_K_M")
+
+
+def test_a_stock_mix_with_a_type_that_was_left_out_is_shown_and_not_exported(model, monkeypatch):
+    monkeypatch.setenv("FAKE_FAULT", "spoils")
+    report = nnprec.plan(model, max_bytes=110_000, export="out.gguf", **OPTIONS)
+    found = report.plan.gguf
+    assert found.stock.kl_divergence < found.mix.kl_divergence
+    assert {*types_in("out.gguf").values()} == {"Q4_0", "Q8_0", "F32"}
+    assert "types that --dtype leaves out" in " ".join(report.to_text().split())
+
+
+def test_a_file_of_16_bits_that_fits_is_predicted_to_lose_nothing(model):
+    wide = write_gguf(tiny(), Path("wide.gguf"), type="F16")
+    found = nnprec.plan(wide, max_bytes="1GB", **OPTIONS | {"dtype": "f16"}).plan.gguf
+    assert {*found.prices.values(), found.mix.kl_divergence} == {0}
+    assert not any("candidate" in call for call in calls())
+
+
+def test_a_stock_mix_that_the_rows_do_not_suit_is_passed_over(model, monkeypatch):
+    monkeypatch.setenv("FAKE_UNFIT", "Q5_K_M")
+    assert nnprec.plan(model, max_bytes=110_000, **OPTIONS).plan.gguf.stock_name == "Q4_K_M"
+
+
+def test_a_model_that_is_not_finite_is_refused_before_it_is_weighed(model):
+    module = tiny()
+    module.model.norm.weight[0] = torch.nan
+    with pytest.raises(nnprec.UserError, match="own logits are not finite"):
+        nnprec.plan(write_gguf(module, Path("nan.gguf")), max_bits=16, **OPTIONS)
+    assert calls() == []
+
+
+def test_a_model_that_cannot_be_followed_gets_no_smallest_size(model):
+    experts = write_gguf(tiny(), Path("experts.gguf"), settings={"expert_count": 8})
+    with pytest.raises(nnprec.UserError, match="expert_count"):
+        nnprec.plan(experts, max_bytes=1000)
 
 
 def test_a_size_out_of_reach_is_refused_from_the_header_and_the_least_will_do(model):
@@ -198,7 +235,14 @@ def test_sizes_have_decimal_and_binary_units():
     assert [*map(checked_bytes, sizes)] == wanted
 
 
-@pytest.mark.parametrize("size", ["", "big", "-1MB", "0", "4,5GB", "1XB", 0, True, float("nan")])
+@pytest.mark.parametrize("size", ["4,500,000", "4,500,000 bytes", "4_500_000", "4.5e6", "4.5  MB"])
+def test_a_size_may_be_written_as_a_report_or_python_writes_it(size):
+    assert checked_bytes(size) == 4_500_000
+
+
+@pytest.mark.parametrize(
+    "size", ["", "big", "-1MB", "0", "4,500GB", "4,5", "1XB", 0, True, float("nan")]
+)
 def test_a_size_is_a_positive_amount(size):
     with pytest.raises(nnprec.UserError, match="--max-bytes"):
         checked_bytes(size)
@@ -219,7 +263,7 @@ def test_each_tensor_is_offered_the_types_that_suit_its_rows(tmp_path):
     assert {"IQ1_S", "Q4_K", "Q8_0"} < {*sizes.candidates["blk.0.ffn_down.weight"]}
     for most in np.geomspace(sizes.smallest, 10 * sizes.smallest, 40):
         offered = sizes.worth_pricing(int(most) + 1)
-        assert sizes.total({name: types[0] for name, types in offered.items()}) <= most + 1
+        assert replace(sizes, candidates=offered).smallest <= most + 1
 
 
 def test_a_head_that_reads_an_outlier_is_offered_small_blocks_and_pays_for_large_ones(tmp_path):

@@ -23,12 +23,14 @@ _TEXT, _TYPES, _IMPORTANCE = "text.txt", "types.txt", "imatrix.gguf"
 MEASURED_IMPORTANCE = "measured.gguf"
 
 # llama.cpp's own mixes, without those that a better one of the same size has replaced.
-STOCK = (
+_STOCK = (
     "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ2_M Q2_K_S Q2_K IQ3_XXS IQ3_XS Q3_K_S IQ3_S IQ3_M Q3_K_M "
     "Q3_K_L IQ4_XS Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K Q8_0"
 )
 _DRY_SIZE = re.compile(r"quant size\s*=\s*(\d+\.\d+) MiB")
 _DRY_STEP = 0.01  # MiB, to which that is rounded
+_UNFIT_ROWS = "not divisible"  # by a mix's blocks, so llama.cpp cannot make it of this model
+_NEWER = "a newer llama.cpp does"
 
 
 def require_programs() -> None:
@@ -60,8 +62,7 @@ class LlamaCpp:
         try:
             reader = gguf.GGUFReader(self.folder / MEASURED_IMPORTANCE)
         except (OSError, ValueError, LookupError):
-            hint = "a newer llama.cpp does"
-            raise UserError(f"{_IMATRIX} did not write a GGUF file", hint=hint) from None
+            raise UserError(f"{_IMATRIX} did not write a GGUF file", hint=_NEWER) from None
         writer = gguf.GGUFWriter(self.folder / _IMPORTANCE, "imatrix")
         for key, field in reader.fields.items():
             if not key.startswith("GGUF.") and key != "general.architecture":
@@ -77,20 +78,29 @@ class LlamaCpp:
         writer.write_tensors_to_file()
         writer.close()
 
-    def least_stock_bytes(self, mix: str) -> float:
-        """Of its tensors. Nothing is made, so this is quick."""
-        if not (said := _DRY_SIZE.search(self._run(_QUANTIZE, "--dry-run", self._model, mix))):
-            raise UserError(f"{_QUANTIZE} --dry-run gave no size", hint="a newer llama.cpp does")
-        return (float(said[1]) - _DRY_STEP) * 2**20
+    def stock_sizes(self) -> dict[str, float]:
+        """The least bytes that each stock mix's tensors take. Nothing is made, so this is quick."""
+        sizes = {}
+        for mix in _STOCK.split():
+            try:
+                said = self._run(_QUANTIZE, "--dry-run", self._model, mix)
+            except UserError as error:
+                if _UNFIT_ROWS in error.cause:
+                    continue
+                raise
+            if not (size := _DRY_SIZE.search(said)):
+                raise UserError(f"{_QUANTIZE} --dry-run gave no size", hint=_NEWER)
+            sizes[mix] = (float(size[1]) - _DRY_STEP) * 2**20
+        return sizes
 
     def stock(self, name: str, mix: str) -> GgufFile:
         return self._quantized(name, mix)
 
-    def mixed(self, name: str, types: Types, label: str = "Q8_0") -> GgufFile:
-        """The header calls the file by `label`, which must be a stock mix."""
+    def mixed(self, name: str, types: Types, like: str | None = None) -> GgufFile:
+        """A header must name a stock mix: that which this is `like`, or else the smallest."""
         rules = (f"^{re.escape(tensor)}$={type.lower()}\n" for tensor, type in types.items())
         write_atomically(self.folder / _TYPES, "".join(rules))
-        file = self._quantized(name, label, "--tensor-type-file", _TYPES)
+        file = self._quantized(name, like or "IQ1_S", "--tensor-type-file", _TYPES)
         for tensor, type in types.items():
             if (made := file.tensors[tensor].type) != type:
                 raise UserError(f"{_QUANTIZE} made {made} of '{tensor}', and not {type}")

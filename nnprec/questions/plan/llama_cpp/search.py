@@ -17,7 +17,7 @@ from nnprec.frontends.torch.huggingface.gguf_file import GgufFile
 from nnprec.frontends.torch.huggingface.gguf_model import GgufModel
 from nnprec.frontends.torch.huggingface.hub import load_gguf, load_tokenizer
 from nnprec.questions.plan.llama_cpp.passes import Measured, Passes
-from nnprec.questions.plan.llama_cpp.programs import STOCK, LlamaCpp
+from nnprec.questions.plan.llama_cpp.programs import LlamaCpp
 from nnprec.questions.plan.llama_cpp.sizes import TABLE, Sizes, Types, bits_of
 from nnprec.questions.plan.llama_cpp.text import Pieces
 from nnprec.questions.plan.prices import Goal, Prices
@@ -41,17 +41,19 @@ class FileSearch:
     ) -> None:
         self._sizes, self._progress = sizes, progress
         self._programs = LlamaCpp(sizes.file, folder)
-        self._prices: dict[tuple[str, str], float] = {}
+        # By (tensor, type). To leave a tensor as it is costs nothing.
+        self._prices = {(name, x.type): 0.0 for name, x in sizes.file.tensors.items()}
         path = sizes.file.parts[0]
         module: Any = load_gguf(path).function
         module.requires_grad_(False)
         tokenizer = load_tokenizer(module, str(path))
         self.pieces = Pieces.of(input, tokenizer, module.config.max_position_embeddings)
         self._passes = Passes(GgufModel.opened(path), module, seed, progress)
-        progress("Measuring importance", 0, 1)
-        self._stock_sizes = {mix: self._programs.least_stock_bytes(mix) for mix in STOCK.split()}
-        self._programs.measure_importance(self.pieces.important, self.pieces.priced.shape[1])
+        self._stock_sizes = self._programs.stock_sizes()
+        # Before llama-imatrix, which fails without a cause on a model that is not finite.
         table = self._passes.table_importance(self.pieces.priced)
+        progress("Measuring importance", 0, 1)
+        self._programs.measure_importance(self.pieces.important, self.pieces.priced.shape[1])
         self._programs.complete_importance({TABLE: table})
 
     def plan(self, most: int) -> PlannedFile:
@@ -61,14 +63,20 @@ class FileSearch:
         types = self._solved(candidates, most)
         stock_name, stock = self._stock(most) or (None, None)
         self._progress("Making the mix", 0, 1)
-        own = self._programs.mixed("mix", types, stock_name or STOCK.split()[0])
+        own = self._programs.mixed("mix", types, like=stock_name)
         if (made := _bytes(own)) > most:
             raise UserError(f"llama-quantize made {made:,} bytes, where {most:,} were the most")
         files = [own, stock] if stock else [own]
         measured = self._passes.measure(files, self.pieces.unseen)
-        mix, *others = map(_described, files, measured)
-        stock_wins = bool(others) and others[0].kl_divergence < mix.kl_divergence
-        best, parameters = files[stock_wins], self._sizes.parameters
+        mix = _described(own, measured[0])
+        rival = _described(stock, measured[1]) if stock else None
+        stock_wins = (
+            rival is not None
+            and rival.kl_divergence < mix.kl_divergence
+            and self._sizes.allows(rival.types)
+        )
+        best = stock if stock and stock_wins else own
+        parameters = self._sizes.parameters
         plan = Plan(
             layers={name: best.tensors[name].type for name in parameters},
             parameters=parameters,
@@ -80,7 +88,7 @@ class FileSearch:
             gguf=GgufPlan(
                 mix=mix,
                 prices={name: self._prices[name, type] for name, type in types.items()},
-                stock=others[0] if others else None,
+                stock=rival,
                 stock_name=stock_name,
                 stock_wins=stock_wins,
                 tokens=self.pieces.unseen.shape[1],
@@ -94,13 +102,13 @@ class FileSearch:
             [type for type in types if (name, type) not in self._prices]
             for name, types in candidates.items()
         ]
+        # A tensor whose candidates have run out is not read, so it takes a quick, small type.
+        fillers = {name: "Q8_0" if "Q8_0" in x else x[-1] for name, x in candidates.items()}
         rounds, files = [*zip_longest(*new)], []
         for done, picks in enumerate(rounds):
             self._progress("Making candidates", done, len(rounds))
             types = {name: x for name, x in zip(candidates, picks, strict=True) if x}
-            # The other tensors are not read, so they take a type that is quick to make.
-            others = {name: each[-1] for name, each in candidates.items()}
-            file = self._programs.mixed(f"candidate-{done}", others | types)
+            file = self._programs.mixed(f"candidate-{done}", fillers | types)
             files.append(dict.fromkeys(types, file))
         if files:
             self._prices |= self._passes.prices(files, self.pieces.priced)
@@ -108,8 +116,8 @@ class FileSearch:
             path.unlink()
 
     def _solved(self, candidates: Candidates, most: int) -> Types:
-        types = sorted({x for each in candidates.values() for x in each})
-        types.sort(key=bits_of)
+        offered = {x for each in candidates.values() for x in each}
+        types = sorted(offered, key=lambda x: (bits_of(x), x))
         sizes = np.array([[self._sizes.bytes(name, x) for x in types] for name in candidates])
         variances, barred = np.zeros((*sizes.shape, 1)), {}
         for row, (name, own) in enumerate(candidates.items()):
@@ -135,7 +143,8 @@ class FileSearch:
         file = self._sizes.file
         whole = sum(part.stat().st_size for part in file.parts)
         header = whole - sum(x.bytes for x in file.tensors.values())
-        for mix, size in sorted(self._stock_sizes.items(), key=lambda x: x[1])[::-1]:
+        rising = sorted(self._stock_sizes.items(), key=lambda x: x[1])
+        for mix, size in reversed(rising):
             if header + size <= most:
                 self._progress(f"Making {mix}", 0, 1)
                 if _bytes(made := self._programs.stock("stock", mix)) <= most:

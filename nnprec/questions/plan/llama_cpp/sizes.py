@@ -74,29 +74,34 @@ class Sizes:
 
     @property
     def smallest(self) -> int:
-        return self.total({name: types[0] for name, types in self.candidates.items()})
+        return self._least(self.candidates)
 
     def bytes(self, tensor: str, type: str) -> int:
         size = math.prod(self.file.tensors[tensor].shape) * bits_of(type) / 8
         alignment = int(self.file.settings.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT))
         return math.ceil(size / alignment) * alignment
 
-    def total(self, types: Types) -> int:
-        """Of the file. It is a little too high, and never too low."""
-        return self.fixed + sum(self.bytes(name, types[name]) for name in self.candidates)
+    def allows(self, types: Types) -> bool:
+        """A user who names types may have a runtime that loads no others."""
+        return not self.chosen or all(types[name] in x for name, x in self.candidates.items())
 
     def worth_pricing(self, most: int) -> Mapping[str, Sequence[str]]:
         """The candidates, without those that are far too narrow for a file of this size."""
+        if self.chosen:
+            return self.candidates
         counts = self.parameters
         average = 8 * (most - self.fixed) / sum(counts[name] for name in self.candidates)
         kept = {}
         for name, types in self.candidates.items():
+            # The widest type under the average stays, however far under: the size may need it.
             under = max((bits for bits in map(bits_of, types) if bits <= average), default=0.0)
             least = min(under, min(average, bits_of("Q8_0")) - _BELOW_AVERAGE)
             kept[name] = [x for x in types if bits_of(x) >= least]
-        if self.chosen or self.total({name: types[0] for name, types in kept.items()}) > most:
-            return self.candidates
-        return kept
+        return kept if self._least(kept) <= most else self.candidates
+
+    def _least(self, candidates: Mapping[str, Sequence[str]]) -> int:
+        """The bytes of the file with the first of each. It is a little too high, never too low."""
+        return self.fixed + sum(self.bytes(name, types[0]) for name, types in candidates.items())
 
 
 def _candidates(tensor: GgufTensor, chosen: Sequence[str], is_head: bool) -> list[str]:
