@@ -183,7 +183,9 @@ class SourceShare:
 class TensorFault:
     """How a tensor departs from the original's, other than by rounding."""
 
-    kind: Literal["permuted", "transposed", "shifted", "scaled", "swapped", "not_finite", "differs"]
+    kind: Literal[
+        "permuted", "transposed", "shifted", "scaled", "swapped", "not_finite", "missing", "differs"
+    ]
     axis: Literal["rows", "columns"] | None = None  # that are permuted; a row gives one output
     by: float | None = None  # the shift or the factor
     other: str | None = None  # the tensor whose values it holds
@@ -193,7 +195,7 @@ class TensorFault:
 class TensorResult:
     """A checkpoint's tensor, beside the original's."""
 
-    name: str  # in the file
+    name: str  # in the file, or in the original if it is missing
     parameter: str  # in the module
     type: str
     values: int

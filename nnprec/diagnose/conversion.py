@@ -35,12 +35,12 @@ def with_conversion(
     curable = any(finding.blamed for finding in findings if finding.severity == "error")
     model = figures.reference.model
     if not (figures.errors and converted) or curable:
-        return [*findings, *checkpoint_findings(model, sources)]
+        return [*findings, *checkpoint_findings(figures, sources)]
     error = first_error(findings)
     harm = error.harm if error else _breakage(run)
     if model.tensors and harm:  # they were compared one by one, so no experiment is needed
-        return [*(weighed(run, x) for x in causes_of_harm(model, run, sources, harm)), *findings]
-    findings = [*findings, *checkpoint_findings(model, sources)]
+        return [*(weighed(run, x) for x in causes_of_harm(figures, run, sources, harm)), *findings]
+    findings = [*findings, *checkpoint_findings(figures, sources)]
     if model.tensors:
         return findings
     if cause := _cause(figures, run, sources, harm):

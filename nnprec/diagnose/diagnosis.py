@@ -72,7 +72,7 @@ def diagnose_without_causes(
     """With no experiments, for a run that meets its budget."""
     _, notes = _checked(figures, run)
     sources = shares(figures.reference.graph, figures.variances)
-    mistakes = checkpoint_findings(figures.reference.model, sources)
+    mistakes = checkpoint_findings(figures, sources)
     return _reported(figures, [*mistakes, *checks.untested_limits(figures), *notes]), sources
 
 

@@ -4,9 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.wording import Words
 from nnprec.engine.model import Model
 from nnprec.errors import listed
+from nnprec.graph.nodes import Role
+from nnprec.harm import SMALL
 from nnprec.results import (
     ChangedSetting,
     Finding,
@@ -18,6 +21,7 @@ from nnprec.results import (
 )
 
 _MOST = 0.5
+_CONVERT_AGAIN = "Convert the model again. A wider type will not help."
 
 
 def with_tensor_shares(model: Model, sources: Sequence[SourceShare]) -> list[TensorResult]:
@@ -30,33 +34,52 @@ def with_tensor_shares(model: Model, sources: Sequence[SourceShare]) -> list[Ten
     for each in sources:
         if each.source == "weights" and each.layer in owners:
             shares.update({owners[each.layer]: each.share})
-    # What a tensor that equals the original's seems to lose is a changed setting's doing.
-    return [replace(x, share=float(shares[x.name] if x.error else 0)) for x in model.tensors]
+    # One that equals the original's loses only what the run's own dtype rounds off.
+    return [
+        replace(x, share=float(shares[x.name] if x.error else 0)) if x.layers else x
+        for x in model.tensors
+    ]
 
 
-def checkpoint_findings(model: Model, sources: Sequence[SourceShare]) -> list[Finding]:
+def checkpoint_findings(figures: RunFigures, sources: Sequence[SourceShare]) -> list[Finding]:
     """One warning of all its mistakes, at the costliest tensor."""
+    model = figures.reference.model
     tensors = sorted(with_tensor_shares(model, sources), key=lambda x: -(x.share or 0.0))
     faulty = [x for x in tensors if x.fault]
     if not (said := [*_of_faults(faulty), *map(_of_setting, model.changed_settings)]):
-        return []
-    remedy = "Convert the model again. A wider type will not help."
-    if sum(x.fault.kind == "differs" for x in tensors if x.fault) > _MOST * len(tensors):
+        return _of_other_steps(figures) if tensors else []
+    remedy, kinds = _CONVERT_AGAIN, [x.fault.kind for x in tensors if x.fault]
+    if {*kinds} == {"differs"} or kinds.count("differs") > _MOST * len(tensors):
         remedy = (
-            "Most tensors differ. So the model was trained further, pruned or quantised twice, "
-            "or was made from another original."
+            "Check that --original is the very model that this one was made from: one that was "
+            "tuned, pruned or quantised in between differs so. If it is, get the file again."
         )
     output = model.graph.nodes[next(iter(model.graph.outputs.values()))]
-    layer = faulty[0].layers[0] if faulty else model.graph.layers[output.layer].name
+    layer = next((x.layers[0] for x in faulty if x.layers), model.graph.layers[output.layer].name)
     return [Words(" ".join(said), remedy).finding("conversion", "warning", layer)]
 
 
+def _of_other_steps(figures: RunFigures) -> list[Finding]:
+    """Both models should run the same code, so a twin errs only if a tensor of its own does."""
+    graph = figures.reference.graph
+    twins = (x for x in graph.nodes if x.role == Role.TWIN and x.attrs["source"] == "compute")
+    own = {twin.index: figures.variances.get(twin.index, 0.0) for twin in twins}
+    if not sum(own.values()) > SMALL * sum(figures.variances.values()):
+        return []
+    layer = graph.layers[graph.nodes[max(own, key=own.__getitem__)].layer].name
+    message = (
+        "This layer computes something other than the original's, and no tensor is the cause. "
+        "The file may lack one of the original's settings, such as its activation or its window."
+    )
+    return [Words(message, _CONVERT_AGAIN).finding("conversion", "warning", layer)]
+
+
 def causes_of_harm(
-    model: Model, run: Run, sources: Sequence[SourceShare], harm: Harm
+    figures: RunFigures, run: Run, sources: Sequence[SourceShare], harm: Harm
 ) -> list[Finding]:
     """The mistakes become an error, unless ordinary rounding makes most of the loss."""
-    mistakes = checkpoint_findings(model, sources)
-    ordinary = [x for x in with_tensor_shares(model, sources) if not x.fault]
+    mistakes = checkpoint_findings(figures, sources)
+    ordinary = [x for x in with_tensor_shares(figures.reference.model, sources) if not x.fault]
     if sum(x.share or 0.0 for x in ordinary) >= _MOST:
         return [_of_rounding(ordinary, run, harm), *mistakes]
     return [replace(each, severity="error", harm=harm) for each in mistakes]
@@ -72,7 +95,7 @@ def _of_faults(tensors: Sequence[TensorResult]) -> Iterator[str]:
         assert first.fault
         yield f"'{first.name}' {_said(first, first.fault)}."
         if names := [f"'{x.name}'" for x in others]:
-            yield f"The same goes for {listed(names, 2)}."
+            yield f"That kind of fault is also in {listed(names, 2)}."
 
 
 def _said(tensor: TensorResult, fault: TensorFault) -> str:
@@ -89,6 +112,10 @@ def _said(tensor: TensorResult, fault: TensorFault) -> str:
             return f"holds the values of '{fault.other}'"
         case "not_finite":
             return "holds NaN or infinite values"
+        case "missing":
+            return "is in the original, and not in this model"
+        case "differs" if not tensor.error < 1:
+            return "does not resemble the original's"
         case "differs":
             return f"is further from the original's than rounding to {tensor.type} explains"
 
@@ -103,7 +130,7 @@ def _of_rounding(tensors: Sequence[TensorResult], run: Run, harm: Harm) -> Findi
     costliest = sorted(tensors, key=lambda x: -(x.share or 0.0))[:3]
     names = listed([f"'{x.name}' ({x.type})" for x in costliest])
     words = Words(
-        "No mistake is the cause: these types lose this much when they round this model's weights.",
+        "Most of the loss is ordinary: these types lose so much when they round these weights.",
         f"Use wider types, first for {names}.",
     )
     # People choose a narrow type for what it saves, so a loss that leaves a model is no error.

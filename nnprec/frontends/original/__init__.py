@@ -16,7 +16,7 @@ from nnprec.engine.model import Model
 from nnprec.errors import quoted
 from nnprec.frontends.original.checkpoints import changed_settings, compared_tensors
 from nnprec.frontends.original.matching import match
-from nnprec.frontends.original.parameters import twins_by_module
+from nnprec.frontends.original.parameters import rounded_buffers, twins_by_module
 from nnprec.frontends.original.ports import paired_outputs, with_same_inputs
 from nnprec.graph.nodes import Graph, Layer, Node, Role, Trait
 from nnprec.results import Source
@@ -28,9 +28,11 @@ def with_original(model: Model, original: Model) -> Model:
     graph = replace(model.graph, original=theirs)
     if compared.tensors:
         twins = twins_by_module(graph, theirs) | paired_outputs(graph, theirs)
+        changed = {x.parameter for x in compared.tensors if x.error}
+        changed |= rounded_buffers(graph, theirs, model.checkpoint.tensors)
     else:
-        twins = match(replace(model, graph=graph))
-    graph = _with_twins(graph, twins)
+        twins, changed = match(replace(model, graph=graph)), None
+    graph = _with_twins(graph, twins, _sources(graph, twins, changed))
     # What the original's front end knows of an output, such as that it holds logits, still holds.
     kinds = {name: x for name, x in original.output_kinds.items() if name in graph.outputs}
     return replace(
@@ -59,9 +61,9 @@ def _notes(graph: Graph, original: Model) -> Iterator[str]:
         yield f"Only the original has the output {quoted(lost)}."
 
 
-def _with_twins(graph: Graph, twins: Mapping[int, int]) -> Graph:
+def _with_twins(graph: Graph, twins: Mapping[int, int], sources: Mapping[int, Source]) -> Graph:
     """Only twins remain as results, since no other value has a true one to be held against."""
-    sources, moved, nodes = _sources(graph, twins), dict[int, int](), list[Node]()
+    moved, nodes = dict[int, int](), list[Node]()
     for node in graph.nodes:
         nodes.append(replace(node, index=len(nodes), args=tuple(moved[i] for i in node.args)))
         if node.index in twins:
@@ -79,12 +81,17 @@ def _with_twins(graph: Graph, twins: Mapping[int, int]) -> Graph:
     return replace(graph, nodes=(*nodes,), layers=(*layers,), inputs=inputs, outputs=outputs)
 
 
-def _sources(graph: Graph, twins: Mapping[int, int]) -> dict[int, Source]:
-    """What a converter can have changed since the last twin: weights, a range, or a formula."""
+def _sources(graph: Graph, twins: Mapping[int, int], changed: set[str] | None) -> dict[int, Source]:
+    """What a converter can have changed since the last twin: weights, a range, or a formula.
+
+    Of a checkpoint, it is known which stored values have `changed`.
+    """
     stored: set[int] = set()
     found: dict[int, Source] = {}
     for node in graph.nodes:
         is_tensor = node.op == "constant" and node.size > 1
+        if changed is not None:
+            is_tensor = node.is_parameter and node.attrs["name"] in changed
         if is_tensor or any(arg in stored and arg not in twins for arg in node.args):
             stored.add(node.index)
         if node.index not in twins:

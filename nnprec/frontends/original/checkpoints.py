@@ -11,12 +11,12 @@ from nnprec.engine.model import Model
 from nnprec.errors import counted
 from nnprec.frontends.original.faults import judged, sketch
 from nnprec.frontends.original.folding import with_folds
-from nnprec.frontends.original.parameters import Pair, paired_parameters
-from nnprec.frontends.original.ports import SAME_CONSTANT
+from nnprec.frontends.original.parameters import Pair, dropped_parameters, paired_parameters
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array, Shape
-from nnprec.results import ChangedSetting, TensorResult
+from nnprec.results import ChangedSetting, TensorFault, TensorResult
 
+_SAME_SETTING = 1e-5  # files hold them in float32, in which the rotary table is worked out too
 _UNPAIRED = "The tensors were not compared one by one, since {}."
 
 
@@ -35,7 +35,7 @@ def compared_tensors(model: Model, original: Model) -> Compared:
         return Compared(original.graph, notes=[_UNPAIRED.format(why)])
     graph, folds = with_folds(original, pairs, stored)
     pairs = [replace(pair, original=graph.nodes[pair.original.index]) for pair in pairs]
-    tensors = [*_results(model.graph, pairs, stored)]
+    tensors = [*_results(model.graph, pairs, stored), *_missing(model.graph, graph)]
     matrices = {pair.name for pair in pairs if len(pair.own.shape) > 1}
     differing = (x for x in tensors if x.fault and x.fault.kind == "differs")
     if 2 * sum(x.error >= 1 and x.parameter in matrices for x in differing) > len(matrices):
@@ -75,6 +75,23 @@ def _results(
         )
 
 
+def _missing(graph: Graph, original: Graph) -> Iterator[TensorResult]:
+    """A dropped bias belongs to its module's last layer. A dropped block has no layer."""
+    layers = {layer.module: layer.name for layer in graph.layers}
+    for name, (node, module) in dropped_parameters(graph, original).items():
+        yield TensorResult(
+            name=name,
+            parameter=name,
+            type="none",
+            values=node.size,
+            bytes=0,
+            bits=0.0,
+            layers=[layers[module]] if module in layers else [],
+            error=1.0,
+            fault=TensorFault(kind="missing"),
+        )
+
+
 def changed_settings(model: Model, original: Model) -> list[ChangedSetting]:
     theirs = original.checkpoint.settings if model.checkpoint.tensors else {}
     return [
@@ -86,7 +103,7 @@ def changed_settings(model: Model, original: Model) -> list[ChangedSetting]:
 
 def _agree(own: Setting, other: Setting) -> bool:
     same_shape = np.shape(own.value) == np.shape(other.value)
-    return same_shape and np.allclose(own.value, other.value, rtol=SAME_CONSTANT, atol=0)
+    return same_shape and np.allclose(own.value, other.value, rtol=_SAME_SETTING, atol=0)
 
 
 def _shown(setting: Setting) -> float | None:

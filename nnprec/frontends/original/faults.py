@@ -46,6 +46,9 @@ def judged(
     if not relative > SAME_CONSTANT:  # any converter may have passed it through bfloat16
         return relative, None
     explanations = [*_swaps(own, original, others), *_repairs(own, original, error, size)]
+    if not stored.grid:  # then no rounding accounts for what an explanation leaves
+        most = SAME_CONSTANT**2 * max(size, _squares(own))
+        explanations = [x for x in explanations if x.left * error <= most]
     if explanations:
         return relative, min(explanations, key=lambda x: x.left).fault
     if fault := _reordered(own, original, stored):

@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from nnprec.frontends.original.ports import SAME_CONSTANT
 from nnprec.graph.nodes import VIEW, Graph, Node
 from nnprec.graph.passes import parameters_in
 
@@ -35,10 +38,35 @@ def paired_parameters(graph: Graph, original: Graph, wanted: Container[str]) -> 
     return pairs
 
 
+def dropped_parameters(graph: Graph, original: Graph) -> dict[str, tuple[Node, str]]:
+    """Those that only the original uses, by name, each with its module. Zeros are not missed."""
+    own, named = _uses(graph), _by_name(graph)
+    return {
+        node.attrs["name"]: (node, place[0])
+        for place, (node, _) in _uses(original).items()
+        if place not in own and node.attrs["name"] not in named and node.value.any()
+    }
+
+
+def rounded_buffers(graph: Graph, original: Graph, parameters: Container[str]) -> set[str]:
+    """Those that one model holds in 16 bits, as it may Gemma's scale of the embedding."""
+    own, theirs = _by_name(graph), _by_name(original)
+    return {
+        name
+        for name in own.keys() & theirs.keys()
+        if name not in parameters and own[name].shape == theirs[name].shape
+        for a, b in [(own[name].value, theirs[name].value)]
+        if not np.array_equal(a, b) and np.allclose(a, b, rtol=SAME_CONSTANT, atol=0)
+    }
+
+
+def _by_name(graph: Graph) -> dict[str, Node]:
+    return {node.attrs["name"]: node for node in graph.nodes if node.is_parameter}
+
+
 def _uses(graph: Graph) -> dict[tuple[str, str, int], tuple[Node, list[int]]]:
     """By the module that uses it, the last part of its name, and its turn among such."""
-    stored = parameters_in(graph)
-    nodes = {node.attrs["name"]: node for node in graph.nodes if node.is_parameter}
+    stored, nodes = parameters_in(graph), _by_name(graph)
     found = defaultdict[tuple[str, str], dict[str, dict[int, None]]](dict)
     for node in graph.nodes:
         if node.index not in stored:

@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 import nnprec  # noqa: E402
 from nnprec.errors import UserError  # noqa: E402
 from nnprec.frontends.torch.huggingface.hub import load_gguf  # noqa: E402
+from nnprec.frontends.torch.huggingface.stored import note_storage  # noqa: E402
 from tests.frontends.torch.gguf_files import KINDS, tiny, write_gguf  # noqa: E402
 from tests.frontends.torch.quantised import MISTAKES, fold_scales, kl, restored  # noqa: E402
 
@@ -72,16 +73,73 @@ def test_each_of_many_mistakes_is_named_and_nothing_else(tmp_path):
 
 
 def test_a_weight_that_is_not_finite_is_named(tmp_path):
-    name = "blk.0.ffn_up.weight"
-    report, _ = analysed(tmp_path, tiny(), type="F16", edit=lambda x: x[name][0].fill(np.inf))
+    """A GGUF file with one is refused as damaged, so this module stands for another checkpoint."""
+    module, name = tiny(), "model.layers.0.mlp.up_proj.weight"
+    wrong = copy.deepcopy(module)
+    wrong.get_parameter(name)[0] = np.inf
+    note_storage(wrong, {})
+    report = nnprec.analyze(wrong, original=module, data=DATA)
     assert {x: fault.kind for x, fault in faults(report).items()} == {name: "not_finite"}
     assert "not finite" in report.to_text()
+
+
+def test_a_norm_that_is_only_roughly_shifted_is_not_said_to_be(tmp_path):
+    name = "blk.0.attn_norm.weight"
+    report, _ = analysed(tmp_path, tiny(), edit=lambda x: x[name].fill(3))
+    assert {x: fault.kind for x, fault in faults(report).items()} == {name: "differs"}
+
+
+def less_of(original, **keys):
+    """A Llama with as many of the original's weights as it has places for."""
+    module = tiny(**keys)
+    module.load_state_dict(original.state_dict(), strict=False)
+    return module
+
+
+def test_a_bias_that_was_dropped_is_named_unless_it_is_zero(tmp_path):
+    original = tiny(mlp_bias=True)
+    original.model.layers[0].mlp.gate_proj.bias.zero_()
+    report, _ = analysed(tmp_path, less_of(original), original, type="Q8_0")
+    found = [x for x in report.runs[0].tensors if x.fault]
+    assert {(x.name, x.fault.kind) for x in found} == {
+        (f"model.layers.0.mlp.{x}_proj.bias", "missing") for x in ("up", "down")
+    }
+    assert sum(x.share for x in found) > 0.95
+
+
+def test_a_block_that_was_dropped_is_named(tmp_path):
+    original = tiny(blocks=2)
+    report, _ = analysed(tmp_path, less_of(original), original, type="Q8_0")
+    assert {*faults(report)} == {x for x, _ in original.named_parameters() if ".1." in x}
+    assert "is in the original, and not in this model" in report.runs[0].findings[0].message
+    assert "missing" in report.to_text()
+
+
+@pytest.mark.parametrize(("keys", "module"), [
+    ({"model_type": "mistral", "sliding_window": 4}, "model.layers.0.self_attn"),
+    ({"hidden_act": "gelu"}, "model.layers.0.mlp"),
+    ({"model_type": "mistral", "sliding_window": 64}, None),
+])  # fmt: skip
+def test_a_setting_that_the_file_lacks_is_found_where_it_matters(tmp_path, keys, module):
+    original = tiny(**keys)
+    report, _ = analysed(tmp_path, less_of(original), original, type="Q8_0")
+    blamed = [x.layer.partition("/")[0] for x in report.runs[0].findings if x.code == "conversion"]
+    assert blamed == ([module] if module else []) and not faults(report)
+
+
+def test_a_constant_that_the_original_holds_in_bfloat16_is_no_mistake(tmp_path):
+    original = tiny("gemma2").bfloat16()
+    report, _ = analysed(tmp_path, original, type="BF16")
+    assert report.runs[0].output.kl_divergence > 1e-10
+    assert not [x for x in report.runs[0].findings if x.code == "conversion"]
 
 
 @pytest.mark.parametrize(("kind", "settings", "name"), [
     ("llama", {"rope.freq_base": 1e5}, "llama.rope.freq_base"),
     ("gpt2", {"attention.layer_norm_epsilon": 1e-3}, "gpt2.attention.layer_norm_epsilon"),
     ("linear", {"rope.scaling.factor": 2.0}, "llama.rope.scaling"),
+    ("llama", {"rope.freq_base": 10020.0}, "llama.rope.freq_base"),
+    ("gemma3", {"final_logit_softcapping": 30.0}, "gemma3.final_logit_softcapping"),
 ])  # fmt: skip
 def test_a_changed_setting_is_named_even_by_a_check_that_passes(tmp_path, kind, settings, name):
     module = tiny(**KINDS[kind])

@@ -156,7 +156,6 @@ def _add_tokenizer(writer, tokenizer, size, pre):
     writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
 
 
 def _tensors(module, architecture):

@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 
 import nnprec  # noqa: E402
 from nnprec.errors import UserError  # noqa: E402
+from nnprec.frontends.torch.huggingface.gguf_file import GgufTensor  # noqa: E402
 from nnprec.frontends.torch.huggingface.gguf_model import GgufModel, gguf_tokenizer  # noqa: E402
 from nnprec.frontends.torch.huggingface.hub import load_gguf  # noqa: E402
 from tests.frontends.torch.gguf_files import (  # noqa: E402
@@ -80,6 +81,46 @@ def test_smollms_tokenizer_parts_digits(tmp_path, pre, count):
     assert len(gguf_tokenizer(path)("1999")["input_ids"]) == count
 
 
+@pytest.mark.parametrize(("pre", "starts"), [("qwen2", False), ("llama-bpe", True)])
+def test_llama_3s_texts_start_with_bos_though_no_setting_says_so(tmp_path, pre, starts):
+    tokenizer = gguf_tokenizer(write_gguf(tiny(), tmp_path / "a.gguf", pre=pre))
+    assert (tokenizer("The cat")["input_ids"][0] == tokenizer.bos_token_id) == starts
+
+
+def write_settings(path, fill):
+    writer = gguf.GGUFWriter(path, "llama")
+    fill(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize(("spaced", "token"), [(True, 3), (False, 2)])
+def test_a_space_goes_before_a_text_only_if_the_file_says_so(tmp_path, spaced, token):
+    def fill(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(["<s>", "▁", "a", "▁a"])
+        writer.add_token_scores([0.0] * 4)
+        writer.add_bos_token_id(0)
+        writer.add_add_space_prefix(spaced)
+
+    assert gguf_tokenizer(write_settings(tmp_path / "a.gguf", fill))("a")["input_ids"] == [0, token]
+
+
+def test_a_gguf_file_that_holds_no_model_is_not_called_damaged(tmp_path):
+    path = write_settings(tmp_path / "a.gguf", lambda writer: writer.add_type("adapter"))
+    assert "is of the type 'adapter', and holds no model" in refusal(path)
+
+
+def test_one_bit_weights_are_their_blocks_scale_with_a_sign(tmp_path):
+    blocks = [struct.pack("<eB15x", 0.5, 0b101), struct.pack("<e15xB", 2.0, 0x80)]
+    data = np.frombuffer(b"".join(blocks), np.uint8)[None]
+    expected = np.repeat([-0.5, -2.0], 128)
+    expected[[0, 2, 255]] *= -1
+    assert np.array_equal(GgufTensor("a", "Q1_0", (1, 256), tmp_path, data).values(), [expected])
+
+
 def test_any_part_of_a_split_file_opens_it_and_all_are_needed(tmp_path):
     module = tiny()
     write_gguf(module, tmp_path / "a.gguf", per_part=5)
@@ -87,7 +128,8 @@ def test_any_part_of_a_split_file_opens_it_and_all_are_needed(tmp_path):
     model = load_gguf(second)
     assert model.name == "a"
     assert torch.equal(logits(model.function), logits(module))
-    third.unlink()
+    third.rename(tmp_path / "c.gguf")
+    assert "only a later part" in refusal(tmp_path / "c.gguf")
     assert f"'{third.name}' is missing" in refusal(first)
     assert "has 12 tensors, and only 5 were found" in refusal(first.rename(tmp_path / "b.gguf"))
 
@@ -98,6 +140,23 @@ def test_a_file_that_is_cut_off_anywhere_is_refused(tmp_path):
     for size in np.geomspace(4, len(whole) - 1, 25).astype(int):
         path.write_bytes(whole[:size])
         assert "cut off" in refusal(path)
+
+
+@pytest.mark.parametrize("type", ["F16", "Q8_0"])
+@pytest.mark.parametrize(("byte", "said"), [(b"\0", "only zeros"), (b"\xff", "NaN or infinite")])
+def test_a_file_whose_end_was_never_written_is_refused(tmp_path, type, byte, said):
+    path = write_gguf(tiny(), tmp_path / "a.gguf", type=type)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), byte))
+    assert said in refusal(path)
+
+
+def test_a_block_that_adds_nothing_is_no_damage(tmp_path):
+    module = tiny()
+    module.model.layers[0].self_attn.o_proj.weight.zero_()
+    module.model.layers[0].mlp.down_proj.weight.zero_()
+    loaded = load_gguf(write_gguf(module, tmp_path / "a.gguf")).function
+    assert torch.equal(logits(loaded), logits(module))
 
 
 def test_a_damaged_header_is_refused_or_harmless(tmp_path):

@@ -22,6 +22,9 @@ from nnprec.numerics.arrays import Array
 _MAGIC = b"GGUF"
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _AGAIN = "download or convert it again"
+_NAMING = "its parts must be of one model, and be named NAME-00001-of-0000N.gguf and so on"
+# A block that was added to a model may start with these at zero, and a bias may be zero anywhere.
+_MAY_BE_ZERO = ".bias", ".attn_output.weight", ".ffn_down.weight"
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,25 @@ class GgufTensor:
         return Grid(3 if self.type.startswith("TQ") else 2**bits, block)
 
     def values(self) -> Array:
-        """Dequantised to float32, in the file's layout."""
+        """Dequantised to float32, in the file's layout.
+
+        No checksum guards them. But a download that has stopped may leave zeros in a file of the
+        whole size, and a model with no weights would be exact in every format.
+        """
+        values = self._dequantised()
+        if not np.isfinite(values).all():
+            cause = f"the file is damaged: '{self.name}' holds NaN or infinite values"
+            raise UserError(cause, place=str(self.file), hint=_AGAIN)
+        if not (values.any() or self.name.endswith(_MAY_BE_ZERO)):
+            cause = f"the file is damaged or unfinished: '{self.name}' holds only zeros"
+            raise UserError(cause, place=str(self.file), hint=_AGAIN)
+        return values
+
+    def _dequantised(self) -> Array:
         try:
             with np.errstate(all="ignore"):  # a damaged scale may be infinite
+                if self.type == "Q1_0":
+                    return _signs(self.data).reshape(self.shape)
                 return np.array(gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type]))
         except NotImplementedError:
             cause = f"the gguf package cannot read {self.type}, the type of '{self.name}'"
@@ -71,6 +90,7 @@ class GgufFile:
         """Any part of a split file stands for the whole. No weight is read yet."""
         parts = _parts(path)
         readers = [_reader(part) for part in parts]
+        _require_model(readers[0], path)
         with _parsing(parts[0]):
             settings, _ = read_gguf_metadata(str(parts[0]))
         tensors = {
@@ -80,8 +100,7 @@ class GgufFile:
         }
         if (count := settings.get("split.tensors.count", len(tensors))) != len(tensors):
             cause = f"this split model has {count:,} tensors, and only {len(tensors):,} were found"
-            hint = "its parts must be of one model, and be named NAME-00001-of-0000N.gguf and so on"
-            raise UserError(cause, place=str(path), hint=hint)
+            raise UserError(cause, place=str(path), hint=_NAMING)
         return GgufFile(parts, settings, tensors)
 
     @property
@@ -92,6 +111,13 @@ class GgufFile:
     def name(self) -> str:
         split = _PART.fullmatch(self.parts[0].name)
         return split[1] if split else self.parts[0].stem
+
+
+def _signs(data: Array) -> Array:
+    """Q1_0, which the gguf package does not dequantise: a float16 scale, and then 128 signs."""
+    blocks = data.reshape(-1, 2 + 128 // 8)
+    scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
+    return np.where(np.unpackbits(blocks[:, 2:], 1, bitorder="little"), scales, -scales)
 
 
 def _parts(path: Path) -> tuple[Path, ...]:
@@ -117,9 +143,19 @@ class _CheckedReader(gguf.GGUFReader):  # type: ignore[misc]
         return np.frombuffer(self.data, kind, int(count), int(offset))
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        if raw_type == gguf.GGUFValueType.ARRAY:  # each item takes a byte at least
-            self._get(orig_offs, np.uint8, self._get(orig_offs + 4, np.uint64)[0])
-        return super()._get_field_parts(orig_offs, raw_type)
+        """Steps over a list. The package would take seconds to make an array of each token."""
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12))
+        end, data = orig_offs + 12, self.data.data
+        if kind == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                if (end := end + 8) > len(data):
+                    break
+                end += int.from_bytes(data[end - 8 : end], "little")
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        return len(self._get(orig_offs, np.uint8, end - orig_offs)), [], [], [raw_type]
 
 
 def _reader(path: Path) -> Any:
@@ -135,6 +171,18 @@ def _reader(path: Path) -> Any:
             if one.data_offset + one.n_bytes > other.data_offset:
                 raise ValueError(f"'{one.name}' and '{other.name}' overlap")
     return reader
+
+
+def _require_model(first_part: Any, path: Path) -> None:
+    """Adapters, projectors and importance matrices are GGUF files too."""
+    with _parsing(path):
+        fields = (first_part.get_field(key) for key in ("general.type", "split.no"))
+        kind, earlier = (field and field.contents() for field in fields)
+    if kind not in (None, "model"):
+        cause = f"this GGUF file is of the type '{str(kind)[:40]}', and holds no model"
+        raise UserError(cause, place=str(path))
+    if earlier:
+        raise UserError("this is only a later part of a split model", place=str(path), hint=_NAMING)
 
 
 @contextmanager

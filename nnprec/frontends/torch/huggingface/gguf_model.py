@@ -23,6 +23,8 @@ from nnprec.numerics.arrays import Array
 _ROTARY_FACTORS = "rope_freqs.weight"  # Llama 3 divides each rotary frequency by one
 # Pre-tokenizers that part each digit from the next, which transformers takes for GPT-2's.
 _SINGLE_DIGITS = "smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"
+# Those for which llama.cpp starts a text with BOS, unless the file says otherwise.
+_WITH_BOS = "llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken"
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,8 @@ class GgufModel:
         """In float32, which holds every type's values, and in which llama.cpp keeps results."""
         state = {name: self.weights(tensor) for tensor, name in self.parameters.items()}
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
-        # Only the eager attention caps Gemma 2's scores.
-        attention = "eager" if getattr(self.config, "attn_logit_softcapping", None) else None
         module = kind.from_pretrained(
-            None,
-            config=self.config,
-            state_dict=state,
-            dtype=torch.float32,
-            attn_implementation=attention,
+            None, config=self.config, state_dict=state, dtype=torch.float32
         )
         if factors := self.file.tensors.get(_ROTARY_FACTORS):
             module.model.rotary_emb.inv_freq /= torch.from_numpy(factors.values())
@@ -106,9 +102,15 @@ class GgufModel:
 
 
 def gguf_tokenizer(first_part: Path) -> Any:
+    """transformers', put right where it would not give llama.cpp's tokens."""
     architecture, vocabulary, keys = get_gguf_tokenizer(str(first_part))
     backend, _ = convert_gguf_tokenizer(architecture, vocabulary)
     if vocabulary.get("pre_tokenizer_type") in _SINGLE_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    if vocabulary.get("pre_tokenizer_type") in _WITH_BOS:
+        keys.setdefault("add_bos_token", True)
+    is_spaced = isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace)
+    if is_spaced and not vocabulary.get("add_prefix_space", True):
+        backend.pre_tokenizer.prepend_scheme = "never"
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **keys)

@@ -218,7 +218,7 @@ def _base_of(own: Repository, adapter: Mapping[str, Any], place: str) -> Reposit
 
 def _config(source: Repository, place: str) -> Any:
     if not (file := source.file(CONFIG)):
-        hint = "it should be one that `save_pretrained` wrote"
+        hint = "it should be one that `save_pretrained` wrote; name a GGUF file without hf:"
         raise UserError(f"the folder has no {CONFIG}, and so no model", place=place, hint=hint)
     written, _ = transformers.PreTrainedConfig.get_config_dict(file.parent)
     _check_quantisation(written, place)

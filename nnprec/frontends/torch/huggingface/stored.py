@@ -53,6 +53,8 @@ def _settings(module: Any) -> Iterator[tuple[str, float | tuple[float, ...]]]:
     for key, value in keys.items():
         if _SETTINGS.fullmatch(key) and isinstance(value, int | float):
             yield key, float(value)
+        elif key.endswith("softcapping"):
+            yield key, 0.0  # as llama.cpp says that there is no cap
     rotary = keys.get("rope_parameters") or {}
     kinds = {"": rotary} if "rope_theta" in rotary else rotary  # of layers
     for kind, own in kinds.items():
