@@ -4,7 +4,8 @@ Rounding has no pattern. So if one simple change of the file's tensor, such as a
 removes most of its squared error, that change undoes a mistake. This holds for a type of any width.
 
 Rounding moves a weight by at most half a step of its grid, which is 0.29 of a step in root mean
-square. GPTQ and an importance matrix move it further on purpose, but not by a whole step.
+square. GPTQ and an importance matrix move it further on purpose, but not by a whole step,
+unless they give a group an odd scale.
 """
 
 import math
@@ -132,4 +133,21 @@ def _is_within_a_step(own: Array, original: Array, stored: StoredTensor) -> bool
     else:
         peaks = sizes.max(keepdims=True)
     steps = _row_squares(2 * peaks / grid.levels) / peaks.shape[1]
-    return bool((_row_squares(own - original) / width <= np.maximum(steps, steps.mean())).all())
+    most = width * np.maximum(steps, steps.mean())
+    far = np.flatnonzero(~(_row_squares(own - original) <= most))
+    if not grid.group or grid.group >= width or len(far) > _MOST * len(own):
+        return not len(far)
+    return all(_has_one_odd_scale(own[i], original[i], grid.group, most[i]) for i in far)
+
+
+def _has_one_odd_scale(own: Array, original: Array, group: int, most: float) -> bool:
+    """Whether a row is within `most` once its worst group gets another scale and offset.
+
+    If one weight has nearly all the importance, llama.cpp fits them to that weight alone.
+    """
+    starts = np.arange(0, len(own), group)
+    errors = np.add.reduceat(np.square(own - original, dtype=np.float64), starts)
+    worst = slice(start := starts[errors.argmax()], start + group)
+    terms = np.vander(np.asarray(own[worst], np.float64), 2)
+    left = _squares(terms @ np.linalg.lstsq(terms, original[worst])[0] - original[worst])
+    return bool(errors.sum() < _squares(original) and errors.sum() - errors.max() + left <= most)

@@ -89,6 +89,20 @@ def test_a_norm_that_is_only_roughly_shifted_is_not_said_to_be(tmp_path):
     assert {x: fault.kind for x, fault in faults(report).items()} == {name: "differs"}
 
 
+@pytest.mark.parametrize(("rows", "factor", "accused"), [
+    (3, 2.7, False), (3, 0, True), (3, 16, True), (32, 2.7, True),
+])  # fmt: skip
+def test_a_few_groups_may_have_the_odd_scale_that_importance_gives(tmp_path, rows, factor, accused):
+    """llama-quantize does this to SmolLM2's blk.11.ffn_down in Q5_1, by a factor of 2.7."""
+    name = "blk.0.ffn_down.weight"
+
+    def edit(tensors):
+        tensors[name][:rows, 32:64] *= factor
+
+    report, _ = analysed(tmp_path, tiny(intermediate_size=1024), type="Q8_0", edit=edit)
+    assert [*faults(report)] == ([name] if accused else [])
+
+
 def less_of(original, **keys):
     """A Llama with as many of the original's weights as it has places for."""
     module = tiny(**keys)
