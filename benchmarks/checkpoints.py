@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -25,16 +26,21 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import nnprec
 from benchmarks.quantisers import QUANTISERS
 from nnprec.config.file import HubName
+from nnprec.diagnose.diagnosis import diagnose_without_causes
 from nnprec.frontends.job import load_job
+from nnprec.frontends.original import with_original
 from nnprec.frontends.torch.huggingface.dequantising import dequantised
 from nnprec.frontends.torch.huggingface.gguf_model import gguf_tokenizer
 from nnprec.frontends.torch.huggingface.hub import load_gguf, load_hub
+from nnprec.frontends.torch.huggingface.stored import checkpoint_of
+from nnprec.questions.analyze.analysis import Setup, checked_measurement
+from nnprec.questions.analyze.summary import summarize, with_shares
 from tests.frontends.torch.gguf_files import KINDS, tiny, write_gguf
 from tests.frontends.torch.quantised import MISTAKES, kl, log_probabilities, restored
 
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TEXT = Path(__file__).parents[1] / "docs" / "method.md"
-TOKENS = 64
+TOKENS, MORE_SAMPLES = 64, 16
 KL_GAP = 0.15
 _RUNNING_MEAN = r"^ *(\d+)(?: +\S+ ± +\S+){2} +(\S+) ±"  # the chunk, and the KL divergence
 TYPES = """
@@ -100,13 +106,12 @@ def opened(model, folder, **how):
 
 
 def with_weights_of(path, module):
-    """The dequantised model, by the gguf package and the converter's two changes of layout."""
+    """Of a file in float32, with the converter's two changes of layout undone."""
     module, config = copy.deepcopy(module), module.config
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], 1000)
     tensors = {x.name: x for x in gguf.GGUFReader(path).tensors}
     for name, parameter in module.named_parameters():
-        tensor = tensors[names.get_name(name, (".weight", ".bias"))]
-        values = np.array(gguf.dequantize(tensor.data, tensor.tensor_type))
+        values = np.array(tensors[names.get_name(name, (".weight", ".bias"))].data)
         if config.model_type == "gpt2" and ".h." in name:
             values = values.T
         if re.search("[qk]_proj", name):
@@ -116,14 +121,45 @@ def with_weights_of(path, module):
     return module
 
 
-def judged(name, report, true, real, loaded, original, tokens):
+class Traced:
+    """Files that differ only in their weights share one trace. With no real run and no search for
+    causes, that gives the figures of `analyze` in a third of its time.
+    """
+
+    def __init__(self, path, original, tokens):
+        self._job = load_job(path, original={"module": original}, data={"input_ids": tokens})
+
+    def _model(self, module):
+        model, original = (replace(x, witness=None) for x in self._job.model.parts)
+        values = {name: {"value": x.detach().numpy()} for name, x in module.named_parameters()}
+        nodes = (
+            replace(x, attrs={**x.attrs, **values.get(x.attrs["name"], {})})
+            if x.is_parameter
+            else x
+            for x in model.graph.nodes
+        )
+        graph = replace(model.graph, nodes=(*nodes,))
+        return with_original(
+            replace(model, graph=graph, checkpoint=checkpoint_of(module)), original
+        )
+
+    def report(self, path):
+        model = self._model(load_gguf(path).function)
+        checked = checked_measurement(model, self._job.precisions(()), Setup())
+        (figures,) = checked.figures(shares_only=True)
+        run = summarize(figures, checked.digits.caps)
+        findings, sources = diagnose_without_causes(figures, run)
+        return checked.report([replace(with_shares(figures, run, sources), findings=findings)])
+
+
+def judged(name, report, real, loaded, original, tokens, other_tokens):
     """`real` is the quantised model's KL divergence, and `loaded` has its dequantised weights."""
     run = report.runs[0]
     ours = run.output.kl_divergence
     met = abs(ours - real) <= KL_GAP * real + 1e-9
     yield f"{name}, KL", f"{ours:.3e}", f"{real:.3e} ± {KL_GAP:.0%}", met
     accused = [f"{x.name} ({x.fault.kind})" for x in run.tensors if x.fault]
-    accused += [x.name for x in report.changed_settings]
+    accused = accused or [x.layer for x in run.findings if x.code == "conversion"]
     yield f"{name}, accused", ", ".join(accused[:4]) or "none", "none", not accused
     whole = sum(x.share for x in run.tensors)
     if loaded is None or whole < 0.5:  # the activations lose more than the weights
@@ -131,10 +167,18 @@ def judged(name, report, true, real, loaded, original, tokens):
     shares = {x.parameter: x.share / whole for x in run.tensors if x.share > 1e-3}
     half = nearest_half(shares)
     held = sum(map(shares.get, half))
-    removed = 1 - kl(true, restored(loaded, original, half), tokens) / kl(true, loaded, tokens)
     wanted = 0.5 if abs(held - 0.5) < 0.05 else held  # one tensor may hold far more than half
-    what, met = f"{name}, restoring {held:.0%} of the share", abs(removed - wanted) <= 0.1
-    yield what, f"removes {removed:.0%}", f"{wanted - 0.1:.0%} to {wanted + 0.1:.0%}", met
+    mended = restored(loaded, original, half)
+
+    def restoring(what, tokens):
+        true = log_probabilities(original, tokens)
+        removed = 1 - kl(true, mended, tokens) / kl(true, loaded, tokens)
+        goal = f"{wanted - 0.1:.0%} to {wanted + 0.1:.0%}"
+        return f"{name}, {what}", f"removes {removed:.0%}", goal, abs(removed - wanted) <= 0.1
+
+    yield (row := restoring(f"restoring {held:.0%} of the share", tokens))
+    if not row[-1]:  # this tells a wrong share from errors that happen to cancel at a few tokens
+        yield restoring(f"those, on {other_tokens.size:,} other tokens", other_tokens)
 
 
 def nearest_half(shares):
@@ -146,30 +190,34 @@ def nearest_half(shares):
     return min(fitting, ranked[:1], key=lambda names: abs(sum(map(shares.get, names)) - 0.5))
 
 
+def pieces(tokenizer, text, samples):
+    """The samples, then tokens to calibrate on, and then some that neither has seen."""
+    count = samples + 2 * MORE_SAMPLES
+    tokens = np.array(tokenizer(text.read_text())["input_ids"][: count * TOKENS])
+    return np.split(tokens.reshape(count, TOKENS), [samples, samples + MORE_SAMPLES])
+
+
 def types(model, text=TEXT, samples=4, only=()):
     if not has_llama_cpp():
         return
     with scratch() as folder:
         module, wide = opened(model, folder)
-        base, importance, path = (folder / x for x in ("base", "importance.gguf", "a.gguf"))
+        names = "base", "importance.gguf", "a.gguf", "widened.gguf"
+        base, importance, path, widened = (folder / x for x in names)
         perplexity(wide, text, samples, base)
         options = "-t", 1, "-c", TOKENS, "--chunk", samples, "--chunks", 8
         llama("imatrix", "-m", wide, "-f", text, "-o", importance, *options)
         tokens, _ = read_base(base)
-        own = gguf_tokenizer(wide)(text.read_text()[: 20 * tokens.size])["input_ids"]
-        same = own[: tokens.size] == tokens.ravel().tolist()
+        own, _, others = pieces(gguf_tokenizer(wide), text, samples)
+        same = np.array_equal(own, tokens)
         yield "The file's tokenizer", "agrees" if same else "differs", "llama.cpp's tokens", same
-        true = log_probabilities(module, tokens)
+        true, traced = log_probabilities(module, tokens), Traced(wide, module, tokens)
         for type in only or TYPES.split():
             llama("quantize", "--imatrix", importance, wide, path, type, 1)
-            try:
-                report = nnprec.analyze(path, original=module, data={"input_ids": tokens})
-            except nnprec.UserError as error:
-                yield f"{type}, KL", error.cause, "a figure", False
-                continue
-            loaded = with_weights_of(path, module)
+            llama("quantize", "--allow-requantize", path, widened, "F32", 1)
+            report, loaded = traced.report(path), with_weights_of(widened, module)
             by_place = (true.exp() * (true - log_probabilities(loaded, tokens))).sum(-1)
-            yield from judged(type, report, true, float(by_place.mean()), loaded, module, tokens)
+            yield from judged(type, report, float(by_place.mean()), loaded, module, tokens, others)
             said = perplexity(path, text, samples, base, "--kl-divergence")
             # On a busy machine it may exit before it has printed its last lines.
             for count, theirs in re.findall(_RUNNING_MEAN, said, re.MULTILINE)[-1:]:
@@ -180,9 +228,7 @@ def types(model, text=TEXT, samples=4, only=()):
 def libraries(model, text=TEXT, samples=4, only=()):
     """The oracle is the library's own module, really running."""
     module = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    tokenizer, count = AutoTokenizer.from_pretrained(model), samples * TOKENS
-    pieces = np.array(tokenizer(text.read_text())["input_ids"][: count + 16 * TOKENS])
-    tokens, calibration = (x.reshape(-1, TOKENS) for x in (pieces[:count], pieces[count:]))
+    tokens, calibration, others = pieces(AutoTokenizer.from_pretrained(model), text, samples)
     true, data = log_probabilities(module, tokens), {"input_ids": tokens}
     for name in only or QUANTISERS:
         package, quantise = QUANTISERS[name]
@@ -197,7 +243,7 @@ def libraries(model, text=TEXT, samples=4, only=()):
             loaded = dequantised(load_hub(HubName(str(folder)), 0)[0]).function.float()
             loaded = None if report.runs[0].scaled else loaded
             original = folded(source, module, data) if "AWQ" in name else module
-            yield from judged(name, report, true, real, loaded, original, tokens)
+            yield from judged(name, report, real, loaded, original, tokens, others)
 
 
 def folded(source, module, data):

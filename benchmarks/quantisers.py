@@ -1,6 +1,8 @@
 """Each library quantises a model, saves it in a folder, and gives the module that it would run."""
 
+from contextlib import chdir
 from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
@@ -34,15 +36,17 @@ def _compressed(model, folder, _, scheme):
 
 
 def _gptqmodel(model, folder, calibration, method, **keys):
-    import gptqmodel
+    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    with chdir(folder):  # it writes a folder of logs wherever it runs
+        import gptqmodel
 
-    config = getattr(gptqmodel, f"{method}Config")(offload_to_disk=False, **keys)
-    quantiser = gptqmodel.GPTQModel.load(model, config)
-    rows = [{"input_ids": x, "attention_mask": [1] * len(x)} for x in calibration.tolist()]
-    quantiser.quantize(rows)
-    quantiser.save(str(folder))
-    backend = gptqmodel.BACKEND[f"{method}_TORCH"]
-    return gptqmodel.GPTQModel.load(str(folder), backend=backend, device="cpu").model
+        config = getattr(gptqmodel, f"{method}Config")(offload_to_disk=False, **keys)
+        quantiser = gptqmodel.GPTQModel.load(model, config)
+        rows = [{"input_ids": x, "attention_mask": [1] * len(x)} for x in calibration.tolist()]
+        quantiser.quantize(rows)
+        quantiser.save(str(folder))
+        backend = gptqmodel.BACKEND[f"{method}_TORCH"]
+        return gptqmodel.GPTQModel.load(str(folder), backend=backend, device="cpu").model
 
 
 def _int4(q):
