@@ -49,7 +49,8 @@ def checkpoint_findings(figures: RunFigures, sources: Sequence[SourceShare]) -> 
     if not (said := [*_of_faults(faulty), *map(_of_setting, model.changed_settings)]):
         return _of_other_steps(figures) if tensors else []
     remedy, kinds = _CONVERT_AGAIN, [x.fault.kind for x in tensors if x.fault]
-    if {*kinds} == {"differs"} or kinds.count("differs") > _MOST * len(tensors):
+    own = len(tensors) - kinds.count("missing")
+    if {*kinds} == {"differs"} or kinds.count("differs") > _MOST * own:
         remedy = (
             "Check that --original is the very model that this one was made from: one that was "
             "tuned, pruned or quantised in between differs so. If it is, get the file again."

@@ -110,6 +110,15 @@ def less_of(original, **keys):
     return module
 
 
+def test_a_model_that_was_tuned_from_fewer_blocks_is_not_taken_for_a_bad_conversion(tmp_path):
+    original = tiny(blocks=3)
+    tuned = less_of(original)
+    for parameter in tuned.parameters():
+        parameter += 0.1 * parameter.std() * torch.randn_like(parameter)
+    report, _ = analysed(tmp_path, tuned, original, type="Q8_0")
+    assert "Check that --original is" in report.runs[0].findings[0].remedy
+
+
 def test_a_bias_that_was_dropped_is_named_unless_it_is_zero(tmp_path):
     original = tiny(mlp_bias=True)
     original.model.layers[0].mlp.gate_proj.bias.zero_()

@@ -146,7 +146,7 @@ class _CheckedReader(gguf.GGUFReader):  # type: ignore[misc]
         """Steps over a list. The package would take seconds to make an array of each token."""
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        kind, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12))
+        kind, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12).data)
         end, data = orig_offs + 12, self.data.data
         if kind == gguf.GGUFValueType.STRING:
             for _ in range(count):
