@@ -114,7 +114,7 @@ def test_a_stock_mix_that_the_rows_do_not_suit_is_passed_over(model, monkeypatch
 
 def test_a_model_that_is_not_finite_is_refused_before_it_is_weighed(model):
     module = tiny()
-    module.model.norm.weight[0] = torch.nan
+    module.model.norm.weight.fill_(3e38)  # a NaN in the file would be refused as damage
     with pytest.raises(nnprec.UserError, match="own logits are not finite"):
         nnprec.plan(write_gguf(module, Path("nan.gguf")), max_bits=16, **OPTIONS)
     assert calls() == []
