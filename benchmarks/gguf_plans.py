@@ -30,7 +30,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 TEXT, JUDGE = DOCS / "findings.md", DOCS / "method.md"
 TOKENS, PIECES = 128, 32  # that judge. llama-perplexity scores the second half of each.
 GOAL = 0.5  # of the stock mix's KL divergence, in the geometric mean
-GENERATING = "-ub", 8  # too small a batch for BLAS
+# A batch of 8 is too small for BLAS. The kernels that then run may be slow, so fewer pieces judge.
+GENERATING, GENERATING_PIECES = ("-ub", 8), 4
 MODELS = {
     "smollm2": (SMOLLM2, ("IQ4_XS", "Q4_K_M", "Q5_K_M")),
     "gpt2": (GPT2, ("Q3_K_M", "Q4_K_M", "Q5_K_M")),
@@ -52,6 +53,7 @@ KL_GAP = 0.3  # llama-perplexity scores other tokens, and only the second half o
 class Row(NamedTuple):
     model: str
     mix: str
+    reported_mix: str  # the stock mix that the report shows
     stock_bytes: int
     bytes: int
     stock: float  # with llama-imatrix's importance
@@ -64,11 +66,12 @@ class Row(NamedTuple):
     @property
     def cells(self):
         sizes = (f"{x / 1e6:.2f}" for x in (self.stock_bytes, self.bytes))
-        return [self.model, self.mix, *sizes, *(f"{x:.4f}" for x in self[4:])]
+        return [self.model, self.mix, *sizes, *(f"{x:.4f}" for x in self[5:])]
 
 
-def perplexity(path, text, base, *more):
-    options = "-t", thread_count(), "-c", TOKENS, "-b", TOKENS, "--chunks", PIECES
+def perplexity(path, text, base, *more, pieces=PIECES):
+    """It writes `base` unless it is to judge by it, and then takes all the pieces there."""
+    options = "-t", thread_count(), "-c", TOKENS, "-b", TOKENS, "--chunks", pieces
     return llama(
         "perplexity", "-m", path, "-f", text, "--kl-divergence-base", base, *options, *more
     )
@@ -93,6 +96,7 @@ def rows(name, text=TEXT, judge=JUDGE, only=()):
     with scratch() as folder:
         wide, base, stock = opened(model, folder)[1], folder / "base", folder / "theirs.gguf"
         perplexity(wide, judge, base)
+        perplexity(wide, judge, short := folder / "short", pieces=GENERATING_PIECES)
         input = InputConfig.model_validate({"text": text})
         search = FileSearch(Sizes.of(GgufFile.opened(wide)), input, 0, folder, progress)
         for mix in (x for x in mixes if x in (only or mixes)):
@@ -101,15 +105,16 @@ def rows(name, text=TEXT, judge=JUDGE, only=()):
             # Its header names that file by a longer path than a plan's does, so both mixes fit.
             found = search.plan(stock.stat().st_size)
             plan = found.plan.gguf
-            progress(f"Judging against {plan.stock_name}, which won: {plan.stock_wins}")
+            progress(f"Judging. The report's stock mix is {plan.stock_name}")
             files = stock, folder / "stock.gguf", found.path
             row = Row(
                 name,
                 mix,
+                plan.stock_name,
                 stock.stat().st_size,
                 found.path.stat().st_size,
                 *(divergence(path, judge, base) for path in files),
-                *(divergence(path, judge, base, *GENERATING) for path in (stock, found.path)),
+                *(divergence(path, judge, short, *GENERATING) for path in (stock, found.path)),
                 (plan.stock if plan.stock_wins else plan.mix).kl_divergence,
             )
             progress(" ".join(row.cells))
@@ -158,6 +163,7 @@ def checks():
     found = [row for name in ("smollm2", "gpt2", "distilgpt2") for row in rows(name)]
     for x in found:
         what = f"{x.model} at {x.mix}"
+        yield f"{what}, stock mix in the report", x.reported_mix, x.mix, x.reported_mix == x.mix
         fits = x.bytes <= x.stock_bytes
         yield f"{what}, bytes", f"{x.bytes:,}", f"{x.stock_bytes:,} at most", fits
         yield f"{what}, KL", f"{x.planned:.4f}", f"{x.stock:.4f} at most", x.planned <= x.stock

@@ -25,7 +25,8 @@ def install(folder, monkeypatch, tensors):
 
     sizes = "".join(f"{mix}) s={mebibytes(type):.2f};; " for mix, type in STOCK.items())
     sizes = f'"$FAKE_UNFIT") echo "ncols 48 not divisible by 32"; exit 1;; {sizes}'
-    dry = f'case "$3" in {sizes}*) s=99.00;; esac; echo "quant size  = $s MiB"; exit'
+    dry = f'case "$5" in {sizes}*) s=99.00;; esac; echo "quant size  = $s MiB"; exit'
+    dry = f'test -f "$3" || exit 1; {dry}'  # the importance, on which a real mix's size depends
     folder.mkdir()
     for name in ("quantize", "imatrix"):
         script = folder / f"llama-{name}"

@@ -79,11 +79,14 @@ class LlamaCpp:
         writer.close()
 
     def stock_sizes(self) -> dict[str, float]:
-        """The least bytes that each stock mix's tensors take. Nothing is made, so this is quick."""
+        """The least bytes that each stock mix's tensors take. Nothing is made, so this is quick.
+
+        The importance must be complete: without one, some mixes take wider types.
+        """
         sizes = {}
         for mix in _STOCK.split():
             try:
-                said = self._run(_QUANTIZE, "--dry-run", self._model, mix)
+                said = self._run(_QUANTIZE, "--dry-run", "--imatrix", _IMPORTANCE, self._model, mix)
             except UserError as error:
                 if _UNFIT_ROWS in error.cause:
                     continue

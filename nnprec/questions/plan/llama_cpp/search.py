@@ -49,12 +49,12 @@ class FileSearch:
         tokenizer = load_tokenizer(module, str(path))
         self.pieces = Pieces.of(input, tokenizer, module.config.max_position_embeddings)
         self._passes = Passes(GgufModel.opened(path), module, seed, progress)
-        self._stock_sizes = self._programs.stock_sizes()
         # Before llama-imatrix, which fails without a cause on a model that is not finite.
         table = self._passes.table_importance(self.pieces.priced)
         progress("Measuring importance", 0, 1)
         self._programs.measure_importance(self.pieces.important, self.pieces.priced.shape[1])
         self._programs.complete_importance({TABLE: table})
+        self._stock_sizes = self._programs.stock_sizes()
 
     def plan(self, most: int) -> PlannedFile:
         """`most` is in bytes, and the smallest mix must fit."""
