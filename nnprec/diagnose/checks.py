@@ -351,7 +351,7 @@ def tied_scores(figures: RunFigures, run: Run, trials: bool) -> Iterator[Finding
 
 def _tied(figures: RunFigures, position: int, agreement: float, trials: bool) -> Iterator[Finding]:
     graph, table = figures.reference.graph, figures.simulation.table
-    index = figures.reference.points.outputs[position].node
+    index = figures.reference.points.outputs[position].nodes[0]  # a tile stands for the rest
     chain = [node.index for node in graph.lineage(index, _may_follow_saturation)][::-1]
     with Excerpt(figures, figures.worst_evaluations()) as excerpt:
         values = excerpt.run(excerpt.unchanged, chain)

@@ -13,11 +13,11 @@ import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.severity import DIGIT
-from nnprec.engine.evaluate import Values, evaluate
+from nnprec.engine.evaluate import Stage, Values, Walk, evaluate
 from nnprec.engine.model import LOSS_SCALE
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation, Step
-from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.nodes import Graph
 from nnprec.harm import LEAST_AGREEMENT, SMALL
 from nnprec.measure.features import feature_norms
 from nnprec.measure.gradients import MOST_WORKING
@@ -40,6 +40,7 @@ _USUAL_ROUNDINGS = 3  # in a whole output: the errors of about ten layers, added
 MOST_USUAL = 0.25  # so that an output of zeros is harmed in the coarsest format too
 
 Features = Mapping[int, Array]  # by output: the norm that each feature is held against, or infinity
+_SeeOutput = Callable[[JudgedValues, Array], None]  # takes the reference, and the simulated value
 
 
 @dataclass(frozen=True)
@@ -128,22 +129,22 @@ class Excerpt:
         self.inputs, self.trace = exact_inputs(feed), reference.trace(feed, remember=True)
         walks = reference.size_walks(self.trace)
         self.judged: dict[int, JudgedValues] = {}
-        for found in reference.judge(self.trace, reference.points.all_output_nodes):
-            self.judged |= found.judged
-            walks.advance(found.stage)
-        self._outputs = [self.judged[point.node] for point in reference.points.outputs]
-        each = [
-            [x.norms, x.uncancelled]
-            if i not in reference.sizes
-            else [*map(x.sample_norms, walks.finish(i, x))]
-            for i, x in enumerate(self._outputs)
-        ]
-        own = np.array([truth.norms for truth in self._outputs])
-        sizes: Array = np.array(each).swapaxes(0, 1)
+        self._outputs = reference.points.outputs
+        self.samples = len(evaluations) * reference.graph.rows
+        found = np.zeros((4, len(self._outputs), self.samples))  # as they are named below
+        for stage in reference.judge(self.trace, reference.points.all_output_nodes):
+            self.judged |= stage.judged
+            walks.advance(stage.stage)
+            for index, x in stage.judged.items():
+                for i in reference.points.positions_of(index):
+                    both = [x.norms, x.uncancelled]
+                    if i in reference.sizes:
+                        both = [*map(x.sample_norms, walks.finish(i, x))]
+                    found[:, i] = np.hypot(found[:, i], [x.norms, *both, x.uncancelled])
+        own, sizes, uncancelled = found[0], found[1:3], found[3]
         against = figures.measurement.typical.yardstick.of_outputs(own, sizes)
-        self.against = np.maximum(against, [x.uncancelled for x in self._outputs])
+        self.against = np.maximum(against, uncancelled)
         self.against[figures.exempt] = np.inf  # so that only an infinite error shows
-        self.samples: int = own.shape[1]
         self._rescaled = 1.0  # the simulations' loss scale over the reference's
 
     def __enter__(self) -> Self:
@@ -175,7 +176,7 @@ class Excerpt:
 
     def output_errors(self, change: Intervention) -> Array:
         """Relative, as (outputs, samples)."""
-        return relative_error(self._measured(change)[1], self.against)
+        return relative_error(self._error_norms(change), self.against)
 
     @np.errstate(all="ignore")
     def part_errors(self, change: Intervention) -> Array:
@@ -185,20 +186,32 @@ class Excerpt:
         output. Logits go by their KL divergence. Their plain errors follow the `main_parts`, since
         a shift that softmax ignores may still miss a limit on digits.
         """
-        reference, (values, sizes) = self.figures.reference, self._measured(change)
-        plain = self._whole_and_worst(sizes)[:, reference.points.logits]
-        for position in reference.points.logits:
-            truth = self._outputs[position]
-            sizes[position] = kl_norms(truth, values[truth.node.index])
+        reference, points = self.figures.reference, self.figures.reference.points
+        divergences = np.zeros((len(self._outputs), self.samples))
+        features = {position: np.zeros(len(x)) for position, x in self._features.items()}
+        labels: dict[int, LabelStats] = {}
+
+        def see(truth: JudgedValues, value: Array) -> None:
+            if truth.node.integer:
+                labels[truth.node.index] = LabelStats.of(truth, value, self.samples)
+            for i in points.positions_of(truth.node.index):
+                if i in points.logits:
+                    divergences[i] = np.hypot(divergences[i], kl_norms(truth, value))
+                if i in features:
+                    own = feature_norms(
+                        truth, truth.error(value), reference.graph.rows, self.samples
+                    )
+                    features[i] = np.hypot(features[i], own)
+
+        sizes = self._error_norms(change, see)
+        plain = self._whole_and_worst(sizes)[:, points.logits]
+        sizes[points.logits] = divergences[points.logits]
         parts = [*self._whole_and_worst(sizes).flat]
+        fraction = math.sqrt(self.samples / reference.model.samples.count)
         for position, against in self._features.items():
-            truth, rows = self._outputs[position], reference.graph.rows
-            found = feature_norms(truth, truth.error(values[truth.node.index]), rows, self.samples)
-            fraction = math.sqrt(self.samples / reference.model.samples.count)
-            parts.append(relative_error(found, against * fraction).max())
-        for point in reference.points.integer_outputs:
-            stats = LabelStats.of(self.judged[point.node], values[point.node], self.samples)
-            parts.append(stats.harm(point.tensor in reference.model.levels))
+            parts.append(relative_error(features[position], against * fraction).max())
+        for point in points.integer_outputs:
+            parts.append(labels[point.node].harm(point.tensor in reference.model.levels))
         return np.minimum([*parts, *plain.flat], 1.0)
 
     @property
@@ -220,35 +233,28 @@ class Excerpt:
     @property
     def usable_errors(self) -> Array:
         """By output of a training step: the most with which a gradient works, or a loss serves."""
-        return np.array([MOST_WORKING if x.node.is_gradient else SMALL for x in self._outputs])
+        return np.array([MOST_WORKING if x.is_gradient else SMALL for x in self._outputs])
 
     @np.errstate(all="ignore")
-    def _measured(self, change: Intervention) -> tuple[Values[Array], Array]:
-        """The outputs' values, and their errors' norms as (outputs, samples).
+    def _error_norms(self, change: Intervention, see: _SeeOutput = lambda *_: None) -> Array:
+        """As (outputs, samples). Each output, or tile, is measured as it is made, and let go."""
+        simulation, points = change.simulation, self.figures.reference.points
+        sizes = np.zeros((len(self._outputs), self.samples))
 
-        Gradients are as many as the weights, so each is measured as it is made, and let go.
-        """
-        simulation, outputs = change.simulation, self.figures.reference.points.all_output_nodes
-        simulate, sizes = change.step or simulation.step_from(self._first), dict[int, Array]()
-        steps = simulation.steps_between((), outputs)
-
-        def error_norms(truth: JudgedValues, value: Array) -> Array:
+        def measure(index: int, value: Array) -> None:
+            truth = self.judged[index]
             if truth.node.is_gradient and self._rescaled != 1:
                 value = lift(value.real) / self._rescaled
-            return truth.sample_norms(truth.error(value))
+            for position in points.positions_of(index):
+                sizes[position] = np.hypot(sizes[position], truth.sample_norms(truth.error(value)))
+            see(truth, value)
 
-        def step(node: Node, args: list[Array]) -> Array:
-            value = simulate(node, args)
-            if node.is_gradient and node.index in outputs:
-                sizes[node.index] = error_norms(self.judged[node.index], value)
-            return value
-
-        kept = outputs - {node.index for node in steps if node.is_gradient}
-        values = evaluate(steps, step, self.inputs, kept, change.constants or simulation.constants)
-        for truth in self._outputs:
-            if truth.node.index in kept:
-                sizes[truth.node.index] = error_norms(truth, values[truth.node.index])
-        return values, np.array([sizes[truth.node.index] for truth in self._outputs])
+        step = change.step or simulation.step_from(self._first)
+        steps = simulation.steps_between((), points.all_output_nodes)
+        given = frozenset(self.inputs)
+        walk = Walk(step, self.inputs, change.constants or simulation.constants)
+        walk.advance(Stage(steps, given), points.all_output_nodes, measure)
+        return sizes
 
     def _whole_and_worst(self, sizes: Array) -> Array:
         whole = relative_error(norms(sizes, len(sizes)), norms(self.against, len(sizes)))

@@ -68,6 +68,8 @@ class Constants:
         """`method` says how `step` computes a node. Readings share what they compute alike."""
         self._nodes, self._cache, self._step = program.graph.nodes, program.cache, step
         self._keys: dict[int, int] = {}
+        # The last one computed stays in use if several steps read it, as a head's tiles do in turn.
+        self._reread, self._latest = program.reread, np.zeros(())
         for node in program.constants:
             how = None if node.is_parameter else method(node)
             self._keys[node.index] = self._cache.number(
@@ -97,8 +99,11 @@ class Constants:
                 todo += node.args
         if not steps:
             return given
+        self._latest = np.zeros(())
         stored = {i for i, node in steps.items() if node.is_parameter}
         values = evaluate([steps[i] for i in sorted(steps)], self._step, given, stored | {index})
         for i in {index, *stored}:
             self._cache.keep(self._keys[i], np.asarray(values[i]))
+        if index in self._reread:
+            self._latest = values[index]
         return values

@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Whole layers, or whole tiles of a long attention, in order."""
+    """Whole layers, or whole tiles of a long context, in order."""
 
     nodes: Sequence[Node]
     kept: frozenset[int] = frozenset()  # all the values that later stages or the outputs need

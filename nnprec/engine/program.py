@@ -1,6 +1,7 @@
 """A graph in two parts: constants, and the steps that run for each batch, in stages."""
 
 import math
+from collections import Counter
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from nnprec.engine.constants import Cache
 from nnprec.engine.evaluate import Stage, cut
 from nnprec.graph.nodes import Graph, Node
 from nnprec.graph.primitives import Fact
+from nnprec.graph.tiles import output_tiles
 
 SMALL_CONSTANT = 2**16  # one that is computed runs with each batch, and so gets its own share
 STAGE_VALUES = 2**23  # 64 MB in float64, after which a stage ends at its next narrow place
@@ -27,8 +29,10 @@ class Program:
         self.original: Program | None = Program(graph.original) if graph.original else None
         self.results = {index for layer in graph.layers for index in layer.results}
         self.nodes = graph.ancestors(self.results | set(graph.outputs.values()))
-        # Held until the last stage. Gradients, which are as many as the weights, are not.
+        self.tiles = output_tiles(graph)  # which stand for their output, unless it is wanted whole
+        # Held until the last stage. Tiles are not, nor gradients, which are as many as the weights.
         self.ends = {i for i in graph.outputs.values() if not graph.nodes[i].is_gradient}
+        self.ends -= self.tiles.keys()
         # A backward pass reads most of the forward one's values again, so no place is narrow.
         self._cut = partial(cut, anywhere=any(layer.backward for layer in graph.layers))
         large = (node.index for node in self.nodes if node.constant and node.size > SMALL_CONSTANT)
@@ -38,9 +42,10 @@ class Program:
             if node.constant and simple and self.frozen.issuperset(node.args):
                 self.frozen.add(node.index)
         self.live = [node for node in self.nodes if node.index not in self.frozen]
+        self._unjoined = [node for node in self.live if node.index not in self.tiles]
         self.weights = sum(self._weights(node) for node in self.live)
         self.cache = Cache(self.weights)
-        self._stages: dict[int, list[Stage]] = {}
+        self._stages: dict[tuple[int, bool], list[Stage]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self.graph,)
@@ -54,6 +59,12 @@ class Program:
         for node in (node for node in steps if node.args):
             ordered += [*(leaves.pop(arg) for arg in node.args if arg in leaves), node]
         return [*ordered, *leaves.values()]
+
+    @cached_property
+    def reread(self) -> set[int]:
+        """The constants that several steps read."""
+        reads = Counter(arg for node in self.live for arg in node.args if arg in self.frozen)
+        return {index for index, count in reads.items() if count > 1}
 
     def fan_in(self, node: Node) -> int:
         return self.graph.nodes[node.args[0]].shape[-1]
@@ -71,13 +82,13 @@ class Program:
     @cached_property
     def width(self) -> int:
         """How many of them must be in memory at once."""
-        stages = self._cut(self.live, self.ends, self._per_evaluation, 1, 0)
+        stages = self._cut(self._unjoined, self.ends, self._per_evaluation, 1, 0)
         return max(1, *(stage.values for stage in stages))
 
     @cached_property
     def largest(self) -> int:
         """The most values that one step computes."""
-        return max(1, *map(self._copied, self.live))
+        return max(1, *map(self._copied, self._unjoined))
 
     @cached_property
     def terms(self) -> int:
@@ -94,15 +105,20 @@ class Program:
             self.work * evaluations + _VALUE_WORK * self.shared_values + NODE_WORK * len(self.live)
         )
 
-    def stages(self, evaluations: int) -> list[Stage]:
+    def stages(self, evaluations: int, whole: bool = False) -> list[Stage]:
+        """Only if `whole` are an output's tiles joined."""
+
         def held(node: Node) -> int:
             return self._copied(node) * (1 if node.constant else evaluations) + self._weights(node)
 
-        if evaluations not in self._stages:
-            self._stages[evaluations] = self._cut(
-                self.live, self.ends, held, evaluations, STAGE_VALUES
+        joins = bool(whole and self.tiles)
+        if (evaluations, joins) not in self._stages:
+            nodes = self.live if joins else self._unjoined
+            ends = {*self.ends, *self.tiles} if joins else self.ends
+            self._stages[evaluations, joins] = self._cut(
+                nodes, ends, held, evaluations, STAGE_VALUES
             )
-        return self._stages[evaluations]
+        return self._stages[evaluations, joins]
 
     def batches(self, evaluations: int, held: int = 0) -> list[range]:
         """Even batches that do not depend on the executor, and so neither does any result.

@@ -15,7 +15,7 @@ from nnprec.graph.nodes import Node, Role
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import Fact
 from nnprec.numerics import double_double, float64
-from nnprec.numerics.arrays import Array, laid_out, with_extremes_of
+from nnprec.numerics.arrays import Array, is_large_float32, laid_out, with_extremes_of
 from nnprec.numerics.draws import Stream, gaussian, stream_key
 from nnprec.numerics.formats import FLOAT32, Format
 from nnprec.numerics.native_product import Native
@@ -94,6 +94,8 @@ class Rounder:
         op = node.op
         if op == "per":  # kernels multiply by a rounded reciprocal
             op, args = ("mul", args[:2]) if node.index in self.rules else ("div", args[::2])
+        if node.primitive.exact and not paired and any(map(is_large_float32, args)):
+            return np.asarray(float64.FUNCTIONS[op](*map(_narrowest, args)))
         numbers = double_double if paired else float64
         return np.asarray(numbers.FUNCTIONS[op](*map(numbers.lift, args)))
 
@@ -135,6 +137,13 @@ def exact_inputs(feed: Mapping[int, Array]) -> dict[int, Array]:
 @cache
 def _holder_of(format: Format) -> Native:
     return np.float32 if FLOAT32.holds(format) and not format.fixed else np.float64
+
+
+def _narrowest(x: Array) -> Array:
+    """A number that float32 holds does not make an exact step widen the array beside it."""
+    if x.dtype == np.float32 or (x.size == 1 and x.real.astype(np.float32) == x.real):
+        return x.real.astype(np.float32, copy=False)
+    return float64.lift(x)
 
 
 def _is_native(node: Node, args: list[Array]) -> bool:

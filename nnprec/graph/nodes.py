@@ -110,6 +110,11 @@ class Node:
         return Trait.GRADIENT in self.traits
 
     @property
+    def tiles(self) -> tuple[int, ...]:
+        """Those that it joins, if it was computed a few rows at a time."""
+        return self.args if "joins_tiles" in self.attrs else ()
+
+    @property
     def is_parameter(self) -> bool:
         """A stored tensor. A layer's own constants have names too, but are plain numbers."""
         array = isinstance(self.attrs.get("value"), np.ndarray | LazyArray)
@@ -178,10 +183,14 @@ class Graph:
         return any(layer.backward for layer in reversed(self.layers))
 
     def lineage(self, index: int, passes: Callable[[Node], bool]) -> Iterator[Node]:
-        """A node, and then each one's only varying argument, for as long as the step passes."""
+        """A node, and then each one's only varying argument, for as long as the step passes.
+
+        Tiles are all made alike, so the first stands for the rest.
+        """
         yield (node := self.nodes[index])
-        while passes(node):
-            varying = [self.nodes[arg] for arg in node.args if not self.nodes[arg].constant]
+        while node.tiles or passes(node):
+            args = node.tiles[:1] or node.args
+            varying = [self.nodes[arg] for arg in args if not self.nodes[arg].constant]
             if len(varying) != 1:
                 return
             yield (node := varying[0])

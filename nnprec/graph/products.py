@@ -132,7 +132,8 @@ def _layers_of(graph: Graph, dots: list[Node]) -> set[int]:
 def _scores(graph: Graph) -> list[int]:
     """The outputs. A step's loss may have several terms, so each softmax in it counts too."""
     gradients = trained(graph)
-    outputs = [index for index in graph.outputs.values() if index not in gradients]
+    wholes = (index for index in graph.outputs.values() if index not in gradients)
+    outputs = [tile for index in wholes for tile in graph.nodes[index].tiles or [index]]
     in_loss = (node for loss in outputs if gradients for node in since_products(graph, loss))
     return outputs + [node.index for node in in_loss if node.op == "exp"]
 

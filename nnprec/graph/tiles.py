@@ -1,40 +1,52 @@
-"""Cuts a long attention into tiles of queries, so that memory follows its length, not its square.
+"""Cuts a long context's largest tensors into tiles of positions: attention's scores, and logits.
 
-Each query's row of scores is computed from no other's. So the steps from the scores to their last
+Each position's row of them is computed from no other's. So the steps from the product to its last
 reader are repeated for a few rows at a time, and every value is computed as it was before.
 """
 
 import math
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from nnprec.graph.nodes import Graph, Layer, Node, Trait
 from nnprec.graph.primitives import Kind, Reach
 
-MOST_SCORES = 2**24  # of an attention that stays whole
-_TILES = 2  # to so many scores
+MOST_WHOLE = 2**24  # values in a product that stays whole
+TILE_VALUES = 2**21  # so that the heap can use a tile's memory again, with no new pages
+_WEIGHT_USES = 64  # rows in a head's tile, which outweigh reading its weights again
 _TILE = "tile"  # an attribute: its first row, and the size of the whole
 
-_Region = list[Node]  # steps that go row by row, from the product that gives the scores
+_Region = list[Node]  # steps that go row by row, from a product on
 
 
-def with_tiles(graph: Graph, most: int = MOST_SCORES) -> Graph:
+def with_tiles(graph: Graph, most: int = MOST_WHOLE, values: int = TILE_VALUES) -> Graph:
     """Some nodes may then reach no output. A layer's result may become one for each tile."""
-    scores = [node for node in graph.nodes if node.size > most and _is_scores(graph, node)]
-    if not scores:
+    large = [node for node in graph.nodes if node.size > most and node.op == "dot"]
+    if not large:
         return graph
     readers = defaultdict(list)
     for node in graph.nodes:
         for arg in node.args:
             readers[arg].append(node)
+    scores = (_region(node, readers) for node in large if _is_scores(graph, node))
+    heads = (_head(graph, index) for index in graph.outputs.values())
     regions, taken = [], set[int]()
-    for node in scores:
-        region = _region(node, readers)
+    for region in (*scores, *(head for head in heads if head[0] in large)):
         if taken.isdisjoint(own := {x.index for x in region}) and _is_closed(graph, own):
             regions.append(region)
             taken |= own
-    return _Tiling(graph, most // _TILES).of(regions)
+    return _Tiling(graph, values).of(regions) if regions else graph
+
+
+def output_tiles(graph: Graph) -> dict[int, tuple[int, ...]]:
+    """The tiles of each output that is joined from some, if no step needs it whole."""
+    outputs = (graph.nodes[index] for index in graph.outputs.values())
+    joins = {node.index for node in outputs if node.tiles and not node.integer}
+    if joins:
+        joins -= {arg for node in graph.nodes for arg in node.args}
+    return {index: graph.nodes[index].tiles for index in sorted(joins)}
 
 
 def size_when_whole(node: Node) -> int:
@@ -54,8 +66,6 @@ def whole_results(graph: Graph, layer: Layer) -> list[list[int]]:
 
 def _is_scores(graph: Graph, node: Node) -> bool:
     """A product with no weights, which is larger than its operands."""
-    if node.op != "dot":
-        return False
     queries, keys = (graph.nodes[arg] for arg in node.args[:2])
     return not (queries.constant or keys.constant) and min(node.shape[-2:]) > queries.shape[-1]
 
@@ -75,6 +85,16 @@ def _region(scores: Node, readers: dict[int, list[Node]]) -> _Region:
         if index in needed:
             needed.update(reached.keys() & set(reached[index].args))
     return [reached[index] for index in sorted(needed)]
+
+
+def _head(graph: Graph, output: int) -> _Region:
+    """The steps that lead to an output row by row, as far back as a product."""
+    steps = [graph.nodes[output]]
+    for node, operand in pairwise(graph.lineage(output, lambda node: node.op != "dot")):
+        if not _goes_by_rows(node, operand):
+            break
+        steps.append(operand)
+    return steps[::-1]
 
 
 def _goes_by_rows(node: Node, operand: Node) -> bool:
@@ -132,9 +152,9 @@ class _Tiling:
         return Graph(tuple(self._nodes), tuple(layers), inputs, outputs, graph.rows, inner)
 
     def _results(self, old: int) -> list[int]:
-        """Scores that are a layer's result are never joined."""
-        is_scores = old in self._parts and self._graph.nodes[old].size > self._values
-        return self._parts[old] if is_scores else [self._new[old]]
+        """Scores and logits that are a layer's result are not joined for that."""
+        is_large = old in self._parts and self._graph.nodes[old].size > self._values
+        return self._parts[old] if is_large else [self._new[old]]
 
     def _copied(self, node: Node) -> bool:
         """Not if it reads a region that is still to come."""
@@ -144,8 +164,9 @@ class _Tiling:
         return True
 
     def _add_tiles(self, region: _Region) -> None:
-        length = region[0].shape[-2]
-        count = min(math.ceil(region[0].size / self._values), length)
+        length, right = region[0].shape[-2], self._graph.nodes[region[0].args[1]]
+        fewest = min(_WEIGHT_USES, right.shape[-2]) if right.constant else 1
+        count = min(math.ceil(region[0].size / self._values), max(length // fewest, 1))
         for number in range(count):
             rows = range(length * number // count, length * (number + 1) // count)
             made: dict[int, int] = {}
@@ -155,7 +176,7 @@ class _Tiling:
             self._nodes[-1] = replace(last, traits=last.traits | Trait.ENDS_TILE)
         for node in region:
             axis, rank = len(node.shape) - 2, len(node.shape)
-            joined = self._moved(node, "concat", axis=axis, rank=rank)
+            joined = self._moved(node, "concat", axis=axis, rank=rank, joins_tiles=True)
             self._new[node.index] = self._add(joined, self._parts[node.index])
 
     def _repeated(self, node: Node, rows: range, made: dict[int, int]) -> int:

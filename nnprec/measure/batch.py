@@ -1,6 +1,6 @@
 """Measures one batch: the reference and every reading go through the stages in step."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,14 +8,16 @@ from functools import partial
 import numpy as np
 
 from nnprec.engine.executor import Batch
-from nnprec.measure.features import feature_norms
+from nnprec.measure.features import feature_sizes
 from nnprec.measure.gradients import GradientStats
 from nnprec.measure.outputs import LabelStats, OutputBatch, OutputSpread, measure_output
 from nnprec.measure.readings import Reading
-from nnprec.measure.vectors import measure_vectors
+from nnprec.measure.vectors import joined_vectors, measure_vectors
 from nnprec.numerics.arrays import Array
 from nnprec.reference.judged import JudgedStage, JudgedValues, Rider
 from nnprec.reference.model import ReferenceModel
+from nnprec.reference.sizes import SizeWalks
+from nnprec.reference.yardstick import FeatureSizes
 from nnprec.results import Omission
 
 
@@ -67,7 +69,7 @@ class BatchFigures:
     norms: Array  # of the reference: (points, samples)
     sizes: Array  # as `Yardstick` takes them
     uncancelled: Array  # by point, over these samples
-    features: dict[int, Array]  # by output, with a row for each field of `FeatureSizes`
+    features: dict[int, FeatureSizes]  # by output
     spreads: dict[int, OutputSpread]
     ranges: BatchRanges
     errors: list[BatchErrors]
@@ -86,42 +88,60 @@ def measure_batch(
     points, count, trace = reference.points, len(samples), reference.trace(feed)
     errors = [_ErrorsSoFar(reference, feed, count) for _ in readings]
     walks = [reading.walk(feed, batch.evaluations.start) for reading in readings]
-    size_walks, ranges = reference.size_walks(trace), BatchRanges()
+    ranges = BatchRanges()
     norms: dict[int, Array] = {}
     uncancelled: dict[int, Array] = {}
-    outputs: dict[int, JudgedValues] = {}
+    outputs = _OutputsSoFar(reference, reference.size_walks(trace), count)
     for found in reference.judge(trace, batch=batch):
         for ride in riders:
             ride(found)
         ranges.note(found, limits, count)
         norms |= {index: judged.norms for index, judged in found.judged.items()}
         uncancelled |= {i: x.uncancelled for i, x in found.judged.items()}
-        outputs |= {i: x for i, x in found.judged.items() if i in reference.program.ends}
-        size_walks.advance(found.stage)
+        outputs.advance(found)
         for walk, own in zip(walks, errors, strict=True):
             walk.advance(found.stage, found.judged, partial(own.see, found.judged))
 
-    sizes, features, spreads, rows = [], {}, {}, reference.graph.rows
-    for position, point in enumerate(points.outputs):
-        if position not in reference.sizes:
-            sizes.append([norms[point.node], uncancelled[point.node]])
-            continue
-        judged = outputs[point.node]
-        both = size_walks.finish(position, judged)
-        sizes.append([judged.sample_norms(x)[:count] for x in both])
-        arrays = judged.live_reference, *both, judged.dwarfing, np.sign(judged.dwarfing)
-        features[position] = np.array([feature_norms(judged, x, rows, count) for x in arrays])
-        spreads[position] = OutputSpread.of(judged, count)
+    plain = [points.by_point(each, count) for each in (norms, uncancelled)]
+    sizes = np.array([each[points.at_outputs] for each in plain])
+    for position, both in outputs.sizes.items():
+        sizes[:, position] = both
     return BatchFigures(
         samples,
-        points.by_point(norms, count),
-        np.swapaxes(sizes, 0, 1),
-        np.hypot.reduce(points.by_point(uncancelled, count), 1),
-        features,
-        spreads,
+        plain[0],
+        sizes,
+        np.hypot.reduce(plain[1], 1),
+        outputs.features,
+        {position: OutputSpread.of_tiles(x) for position, x in outputs.spreads.items()},
         ranges,
         [each.by_point() for each in errors],
     )
+
+
+class _OutputsSoFar:
+    """The reference's own figures, by the position of each output that has `Sizes`."""
+
+    def __init__(self, reference: ReferenceModel, walks: SizeWalks, samples: int) -> None:
+        self._reference, self._walks, self._samples = reference, walks, samples
+        self.sizes: dict[int, Array] = {}
+        self.features: dict[int, FeatureSizes] = {}
+        self.spreads: dict[int, list[OutputSpread]] = defaultdict(list)
+
+    def advance(self, found: JudgedStage) -> None:
+        self._walks.advance(found.stage)
+        for index, judged in found.judged.items():
+            for position in self._reference.points.positions_of(index):
+                if position in self._reference.sizes:
+                    self._add(position, judged)
+
+    def _add(self, position: int, judged: JudgedValues) -> None:
+        both, count = self._walks.finish(position, judged), self._samples
+        sizes = [judged.sample_norms(x)[:count] for x in both]
+        features = feature_sizes(judged, both, self._reference.graph.rows, count)
+        self.sizes[position] = np.hypot(self.sizes.get(position, 0.0), sizes)
+        before = self.features.get(position)
+        self.features[position] = before.joined(features) if before else features
+        self.spreads[position].append(OutputSpread.of(judged, count))
 
 
 class _ErrorsSoFar:
@@ -136,7 +156,7 @@ class _ErrorsSoFar:
         self._outputs: dict[int, OutputBatch] = {}
         self._gradients: dict[int, GradientStats] = {}
         self._labels: dict[int, LabelStats] = {}
-        self._vectors: dict[int, Array] = {}
+        self._vectors: dict[int, list[Array]] = defaultdict(list)  # of each tile
 
     def see(self, values: Mapping[int, JudgedValues], index: int, value: Array) -> None:
         judged = values[index]
@@ -150,12 +170,15 @@ class _ErrorsSoFar:
             self._labels[index] = LabelStats.of(judged, value, self._samples)
 
     def _see_output(self, judged: JudgedValues, value: Array) -> None:
-        index, samples, rows = judged.node.index, self._samples, self._reference.graph.rows
+        index, samples, rows = judged.whole.index, self._samples, self._reference.graph.rows
         typical, tokens = self._reference.pilot.typical_value(index), self._tokens.get(index)
-        self._outputs[index] = measure_output(judged, value, rows, samples, typical)
-        for i, point in enumerate(self._points.outputs):
-            if point.node == index and point.vectors != "values":
-                self._vectors[i] = measure_vectors(point.vectors, judged, value, samples, tokens)
+        figures = measure_output(judged, value, rows, samples, typical)
+        self._outputs[index] = self._outputs[index] + figures if index in self._outputs else figures
+        for position in self._points.positions_of(judged.node.index):
+            if (kind := self._points.outputs[position].vectors) != "values":
+                self._vectors[position].append(
+                    measure_vectors(kind, judged, value, samples, tokens)
+                )
 
     def by_point(self) -> BatchErrors:
         points = self._points
@@ -166,5 +189,5 @@ class _ErrorsSoFar:
             points.by_output(self._outputs),
             points.by_output(self._gradients),
             [self._labels[point.node] for point in points.integer_outputs],
-            self._vectors,
+            {position: joined_vectors(tiles) for position, tiles in self._vectors.items()},
         )

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnprec.graph.nodes import Node
 from nnprec.harm import APART, SMALL
-from nnprec.numerics.arrays import Array, where
+from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of
 from nnprec.numerics.norms import axis_norms, norms
 from nnprec.reference.judged import JudgedValues
@@ -50,7 +50,10 @@ _DWARFED = FeatureAxis(None, 1, False, slice(-1, None))
 
 
 def feature_norms(truth: JudgedValues, values: Array, rows: int, count: int) -> Array:
-    """Over the first `count` samples, since any others only fill a fixed batch size."""
+    """Over the first `count` samples, since any others only fill a fixed batch size.
+
+    A tile's are those of its whole output, with 0 at the other positions.
+    """
     node = truth.node
     if node.is_gradient:
         return np.zeros(1)
@@ -58,12 +61,27 @@ def feature_norms(truth: JudgedValues, values: Array, rows: int, count: int) -> 
         filling = truth.by_sample(np.arange(values.size).reshape(values.shape))[count:]
         values = values.copy()
         values.flat[filling] = 0.0
-    found = [
-        axis_norms(values, each.axis - len(node.shape))
-        for each in feature_axes(node, rows)
-        if each.axis is not None
-    ]
-    return np.concatenate([*found, norms(where(truth.dwarfing > 0, values, np.zeros(())))])
+    by_axis, dwarfed = axis_norms(values, np.broadcast_to(truth.dwarfed, values.shape))
+    found = []
+    for each in feature_axes(truth.whole, rows):
+        assert each.axis is not None
+        axis, placed = each.axis - len(node.shape), np.zeros(each.length)
+        placed[truth.tile.rows if truth.tile and axis == -2 else ...] = by_axis[axis]
+        found.append(placed)
+    return np.concatenate([*found, [dwarfed]])
+
+
+def feature_sizes(
+    truth: JudgedValues, sizes: Sequence[Array], rows: int, count: int
+) -> FeatureSizes:
+    """Of the reference, given its two `Sizes`."""
+    own, unswitched, terms = (
+        feature_norms(truth, x, rows, count) for x in (truth.live_reference, *sizes)
+    )
+    counts = np.count_nonzero(truth.by_sample(truth.dwarfed), 1)
+    limits = np.repeat(truth.dwarfing, len(counts) // len(truth.dwarfing))
+    roots = np.sqrt(counts[:count])
+    return FeatureSizes(own, unswitched, terms, norms(roots * limits[:count]), norms(roots))
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ def measure(
     asked = readings if simulate else []
     taken = with_input_alone(reference, asked)
     found = Measurement(reference, taken, len(asked))
-    held = len(points) + _OUTPUT_COPIES * sum(x.size for x in points.outputs if not x.is_gradient)
+    outputs = (x.size // len(x.nodes) for x in points.outputs if not x.is_gradient)
+    held = len(points) + _OUTPUT_COPIES * sum(outputs)
     job = partial(measure_batch, reference, taken, limits, [*reference.riders, *riders])
     batches = program.batches(model.evaluations, held)
     for batch in reference.executor.map(job, model, program, batches, stage):
@@ -81,7 +82,7 @@ class Measurement:
         self.norms = np.hypot(self.norms, norms(batch.norms, len(self.norms)))
         self.uncancelled = np.hypot(self.uncancelled, batch.uncancelled)
         for position, sizes in batch.features.items():
-            self.features[position] = FeatureSizes(*np.hypot(self.features[position], sizes))
+            self.features[position] = self.features[position].joined(sizes)
             with np.errstate(all="ignore"):
                 self.spreads[position] += batch.spreads[position]
         for index, peaks in ranges.past_limits.items():

@@ -4,8 +4,8 @@ Each has a figure for one batch, and a way to merge those in order.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -39,6 +39,11 @@ class AgreementBatch:
     low: float  # of the reference's values
     high: float
     distribution: bool  # every vector holds the probabilities of classes, or their logarithms
+
+    def __add__(self, tile: "AgreementBatch") -> "AgreementBatch":
+        ends = min(self.low, tile.low), max(self.high, tile.high)
+        distribution = self.distribution and tile.distribution
+        return AgreementBatch(self.counts + tile.counts, self.width, *ends, distribution)
 
 
 def _measure_agreement(true: Array, found: Array, judged: Array, samples: int) -> AgreementBatch:
@@ -124,6 +129,18 @@ class OutputBatch:
     magnitude: float  # the sum of |reference| / typical
     shaped_peaks: Array  # for each shape of tolerance, the largest |error| / shape
     shaped_norms: Array
+
+    def __add__(self, tile: "OutputBatch") -> "OutputBatch":
+        """With more positions of the same samples."""
+        return OutputBatch(
+            np.hypot(self.feature_errors, tile.feature_errors),
+            np.maximum(self.column_peaks, tile.column_peaks),
+            self.column_sums and tile.column_sums and self.column_sums + tile.column_sums,
+            self.agreement + tile.agreement,
+            self.magnitude + tile.magnitude,
+            np.maximum(self.shaped_peaks, tile.shaped_peaks),
+            np.hypot(self.shaped_norms, tile.shaped_norms),
+        )
 
 
 def measure_output(
@@ -214,13 +231,17 @@ class OutputSpread:
     def of(cls, truth: JudgedValues, samples: int) -> "OutputSpread":
         def some(values: Array) -> Array:
             rows = truth.by_sample(values)[:samples]
-            return rows[:, :: rows.shape[1] // _PLACES | 1]
+            return rows[:, :: rows.shape[1] * truth.whole.size // truth.node.size // _PLACES | 1]
 
         values = some(truth.reference.real).astype(float)
         live = np.ones(values.shape, bool) if truth.hidden is None else ~some(truth.hidden)
         counts = live.sum(0)
         means = values.sum(0, where=live) / np.maximum(counts, 1)
         return cls(counts, means, ((values - means) ** 2).sum(0, where=live))
+
+    @classmethod
+    def of_tiles(cls, tiles: Sequence["OutputSpread"]) -> "OutputSpread":
+        return cls(*map(np.concatenate, zip(*map(astuple, tiles), strict=True)))
 
     def __add__(self, other: "OutputSpread") -> "OutputSpread":
         """Chan's formula: M = M1 + M2 + (m2 - m1)^2 n1 n2 / n."""

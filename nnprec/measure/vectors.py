@@ -5,6 +5,7 @@ probability, and logits of 100 +- 1 can keep two digits and mean nothing. So the
 divergence or 1 - cos, is held against that of a vector of zeros, which says nothing at all.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from itertools import pairwise
 
@@ -16,6 +17,7 @@ from nnprec.measure.errors import Estimate, Groups
 from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.norms import cosine_distance, information, kl_divergence, log_softmax
 from nnprec.reference.judged import JudgedValues
+from nnprec.reference.masks import VANISHING
 from nnprec.results import Band, Health, LayerResult
 
 _CHUNK = 2**16  # values at a time, to stay in the CPU's cache whatever the vocabulary
@@ -46,7 +48,10 @@ class Figure(IntEnum):
 def measure_vectors(
     kind: OutputKind, truth: JudgedValues, value: Array, samples: int, tokens: Array | None
 ) -> Array:
-    """As (figures, samples, positions). `tokens` are those of a causal language model."""
+    """As (figures, samples, positions). `tokens` are those of a causal language model.
+
+    Its figures are complete only after `joined_vectors`.
+    """
     width = truth.node.shape[-1]
 
     def vectors(x: Array) -> Array:
@@ -58,10 +63,11 @@ def measure_vectors(
         scored &= ~vectors(padding).all(-1)
     figures, targets = np.zeros((len(Figure), *scored.shape)), np.zeros(scored.shape, np.intp)
     figures[Figure.SCORED] = scored
-    if tokens is not None:  # padding neither predicts nor is predicted, on either side
-        following = tokens.real.reshape(truth.samples, -1)[:samples, 1:]
-        counted = scored[:, :-1] & scored[:, 1:] & (-width <= following) & (following < width)
-        figures[Figure.TARGETS, :, :-1], targets[:, :-1] = counted, np.where(counted, following, 0)
+    if tokens is not None:
+        following = np.roll(tokens.real.reshape(truth.samples, -1)[:samples], -1, 1)
+        following = following[:, truth.tile.rows] if truth.tile else following
+        counted = scored & (-width <= following) & (following < width)
+        figures[Figure.TARGETS], targets = counted, np.where(counted, following, 0).astype(np.intp)
     places, step = np.argwhere(scored), max(_CHUNK // width, 1)
     for start in range(0, len(places), step):
         at = tuple(places[start : start + step].T)
@@ -71,7 +77,14 @@ def measure_vectors(
             own = _of_embeddings(true[at].real.astype(float), found[at].real.astype(float))
         for figure, values in own.items():
             figures[figure][at] = values
-    figures[Figure.SURPRISE :, figures[Figure.TARGETS] == 0] = 0.0
+    return figures
+
+
+def joined_vectors(tiles: Sequence[Array]) -> Array:
+    """A whole output's. Padding neither predicts nor is predicted, on either side."""
+    figures = np.concatenate(tiles, -1)
+    followed = np.pad(figures[Figure.SCORED, :, 1:], [(0, 0), (0, 1)])
+    figures[Figure.TARGETS :, figures[Figure.TARGETS] * followed == 0] = 0.0
     return figures
 
 
@@ -88,12 +101,12 @@ def kl_norms(truth: JudgedValues, value: Array) -> Array:
 def _of_logits(true: Array, found: Array, targets: Array) -> dict[Figure, Array]:
     log_p, log_q = (log_softmax(x.real.astype(float)) for x in (true, found))
     error, at = deviation(found, true), (np.arange(len(targets)), targets)
-    p, q = log_p[at], log_q[at]
-    possible = np.where(np.exp(np.maximum(log_p, log_q)) == 0, 0.0, error)
+    p, q, chances = log_p[at], log_q[at], np.exp(log_p)
+    possible = np.where(np.maximum(log_p, log_q) < -VANISHING, 0.0, error)
     return {
         # A row that is all -inf in both runs has no probabilities, and no error either.
-        Figure.LOSS: np.where(error.any(-1), kl_divergence(log_p, log_q, error), 0.0),
-        Figure.INFORMATION: information(log_p),
+        Figure.LOSS: np.where(error.any(-1), kl_divergence(chances, log_p, log_q, error), 0.0),
+        Figure.INFORMATION: information(chances, log_p),
         Figure.ERROR: _or_infinity(possible.std(-1)),
         Figure.SURPRISE: _or_infinity(-q),
         Figure.REFERENCE_SURPRISE: _or_infinity(-p),

@@ -85,12 +85,14 @@ def flat(value: Array, dtype: DTypeLike = np.float64) -> Array:
 
 def where(condition: Array, a: Array, b: Array) -> Array:
     """As NumPy's, whose branch is mispredicted half the time. This one masks the values' bits."""
-    if condition.size < _SLAB_VALUES or not a.dtype == b.dtype == np.float64:
+    if condition.size < _SLAB_VALUES or a.dtype != b.dtype or a.dtype.kind != "f":
         return np.where(condition, a, b)
-    mask, other = np.negative(condition, dtype=np.int64), b.view(np.int64)
-    chosen = (a.view(np.int64) ^ other) & mask
-    chosen ^= other
-    return np.asarray(chosen.view(np.float64))
+    first, second = (x.view(f"i{x.itemsize}") for x in (a, b))
+    chosen = np.empty(np.broadcast_shapes(condition.shape, a.shape, b.shape), first.dtype)
+    np.bitwise_xor(first, second, out=chosen)
+    chosen *= condition
+    chosen ^= second
+    return chosen.view(a.dtype)
 
 
 def deviation(value: Array, reference: Array) -> Array:

@@ -10,7 +10,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array, flat, is_large_float32, memory_order
+from nnprec.numerics.arrays import Array, flat, is_large, is_large_float32, memory_order
 from nnprec.numerics.jit import bits, from_bits, kernel, statistic
 
 _MAGNITUDE_BITS = 2**63 - 1
@@ -18,7 +18,7 @@ _INFINITY_BITS = 0x7FF << 52
 _LEAST_SQUARE = 1e-280  # a smaller sum may have lost terms to underflow
 
 _LEAST_LOG = -700.0  # of a probability whose reciprocal float64 can still hold
-_SMALL_KL = 1e-3  # above this, the plain sum's rounding errors are of no account
+_SMALL_KL = 1e-6  # above this, the plain sum's rounding errors are of no account
 _SERIES = 1e-4  # below this, three terms give e^x - 1 - x more exactly than expm1(x) - x does
 
 
@@ -40,6 +40,24 @@ def _squares_into(squares: Array, rows: Array) -> None:
         for j in range(rows.shape[1]):
             total += np.float64(rows[i, j]) * np.float64(rows[i, j])
         squares[i] = total
+
+
+@statistic
+def _axis_squares_into(
+    by_row: Array, by_column: Array, rows: Array, chosen: Array
+) -> tuple[float, int]:
+    """Gives the chosen values' sum of squares, and how many values are too small to be squared."""
+    total, lost = 0.0, 0
+    for i in range(len(rows)):
+        own = 0.0
+        for j in range(rows.shape[1]):
+            square = np.float64(rows[i, j]) * np.float64(rows[i, j])
+            own += square
+            by_column[j] += square
+            total += square if chosen[i, j] else 0.0
+            lost += (square < _LEAST_SQUARE) & (rows[i, j] != 0)
+        by_row[i] = own
+    return total, lost
 
 
 def _as_rows(values: Array, count: int) -> Array:
@@ -68,16 +86,24 @@ def all_finite(values: Array) -> bool:
     return bool(peaks(values)[1][0])
 
 
-def axis_norms(values: Array, axis: int) -> Array:
-    """For each position on the axis, over all the other axes."""
-    length = values.shape[axis]
-    if values.flags.c_contiguous and values.dtype == np.float64:  # with no transposed copy
-        stacked = values.reshape(-1, length, math.prod(values.shape[axis:]) // length)
-        squares = np.einsum("ijk,ijk->j", stacked, stacked)
-        small = np.flatnonzero(squares <= _LEAST_SQUARE)
-        if squares.max() < math.inf and not stacked[:, small].any():
-            return np.asarray(np.sqrt(squares))
-    return norms(np.moveaxis(values, axis, 0), length)
+def axis_norms(values: Array, chosen: Array) -> tuple[list[Array], float]:
+    """For each axis, those of its positions over all the other axes; and that of the chosen values.
+
+    `chosen` has the same shape.
+    """
+    if is_large(values):  # in one pass, unless a square leaves float64's range
+        rows, columns = np.empty(values.shape[:-1]), np.zeros(values.shape[-1])
+        own = np.float32 if is_large_float32(values) else np.float64
+        marks = flat(chosen, bool).reshape(rows.size, -1)
+        total, lost = _axis_squares_into(
+            rows.reshape(-1), columns, flat(values, own).reshape(marks.shape), marks
+        )
+        if not lost and rows.sum() < math.inf:
+            others = ({*range(rows.ndim)} - {axis} for axis in range(rows.ndim))
+            squares = [*(rows.sum(tuple(axes)) for axes in others), columns]
+            return [*map(np.sqrt, squares)], math.sqrt(total)
+    each = [norms(np.moveaxis(values, axis, 0), n) for axis, n in enumerate(values.shape)]
+    return each, float(norms(np.where(chosen, values, 0.0))[0])
 
 
 def norms(values: Array, count: int = 1) -> Array:
@@ -114,15 +140,14 @@ def log_softmax(logits: Array) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
-def kl_divergence(log_p: Array, log_q: Array, error: Array) -> Array:
+def kl_divergence(p: Array, log_p: Array, log_q: Array, error: Array) -> Array:
     """KL(p, q) in nats, where q's logits are p's plus `error`. A NaN makes it infinite.
 
     The terms of sum p (log p - log q) cancel, which leaves nothing of float32's 1e-12. With
     c = error - sum p error, it equals log(1 + sum p (e^c - 1 - c)), whose terms are all positive.
     """
     live = ~(log_p <= _LEAST_LOG)
-    p = np.where(live, np.exp(log_p), 0.0)
-    plain = (p * np.where(live, log_p - log_q, 0.0)).sum(-1)
+    plain = np.einsum("...i,...i", p, np.where(live, log_p - log_q, 0.0))
     if (plain >= _SMALL_KL).all():
         return np.asarray(plain)
     error = np.where(live, error, 0.0)
@@ -133,10 +158,10 @@ def kl_divergence(log_p: Array, log_q: Array, error: Array) -> Array:
     return np.where(np.isnan(found), np.inf, found)
 
 
-def information(log_p: Array) -> Array:
+def information(p: Array, log_p: Array) -> Array:
     """KL(p, uniform): what logits of all zeros would lose."""
-    terms = np.exp(log_p) * np.maximum(log_p, _LEAST_LOG)
-    return np.asarray(np.fmax(terms.sum(-1) + np.log(log_p.shape[-1]), 0.0))
+    total = np.einsum("...i,...i", p, np.maximum(log_p, _LEAST_LOG))
+    return np.asarray(np.fmax(total + np.log(log_p.shape[-1]), 0.0))
 
 
 def cosine_distance(a: Array, b: Array) -> Array:

@@ -24,7 +24,6 @@ from nnprec.predict.inputs import UNIFORM, FeatureVariances, InputProbes
 from nnprec.predict.probes import MOST_PROBES, Probes, digit_offsets, needed_probes
 from nnprec.predict.shares import Slopes, Variances
 from nnprec.predict.steps import StepErrors
-from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.points import Point
 
@@ -229,7 +228,7 @@ def _slopes(
     if pricing:
         scales = dict.fromkeys(pricing.nodes, reference.pilot.scale(pricing))
         return Slopes(program, wanted, scales, pricing.nodes if by_kl else ())
-    logits = {reference.points.outputs[position].node for position in reference.points.logits}
+    logits = {i for x in reference.points.logits for i in reference.points.outputs[x].nodes}
     return Slopes(program, wanted, reference.pilot.scales, logits)
 
 
@@ -257,10 +256,10 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
     }
     readers: list[ErrorProbes] = [*chain(*errors, *noises.values())]
     sizes: dict[int, Array] = {}
-    outputs: dict[int, JudgedValues] = {}
+    hidden: dict[int, Array | None] = {}
     for found in reference.judge(trace, batch=batch):
         sizes |= {index: judged.norms for index, judged in found.judged.items()}
-        outputs |= {i: x for i, x in found.judged.items() if i in job.slopes.scales}
+        hidden |= {i: x.hidden for i, x in found.judged.items() if i in job.slopes.scales}
         for reader in readers:
             reader.advance(found)
     for reader in readers:
@@ -271,7 +270,7 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
         Variances(each, job.slope_probes * job.evaluations, job.price_reads) for each in steps
     ]
     features = {error: FeatureVariances(each) for error, each in inputs.items()}
-    job.slopes.run(trace, outputs, groups(job.slope_probes), [*variances, *features.values()])
+    job.slopes.run(trace, hidden, groups(job.slope_probes), [*variances, *features.values()])
     added = variances.pop().by_node if job.uniform else {}
     uniform = sum(x for i, x in added.items() if program.graph.nodes[i].op != "noise")
     trace.close()

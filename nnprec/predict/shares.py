@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
 
 from nnprec.engine.evaluate import Stage, Walk
+from nnprec.engine.model import evaluations_in
 from nnprec.engine.program import Program
 from nnprec.graph.backward import backward
 from nnprec.graph.builder import Builder
@@ -24,7 +26,6 @@ from nnprec.predict.probes import Probes, output_variance
 from nnprec.predict.roundings import rounding_error
 from nnprec.predict.steps import StepErrors
 from nnprec.reference.arithmetic import FLOAT64
-from nnprec.reference.judged import JudgedValues
 from nnprec.reference.trace import Trace
 from nnprec.results import Source, SourceShare
 
@@ -96,12 +97,13 @@ class Slopes:
         self._graph = graph = program.graph
         self._logits = logits
         self.scales = {i: scale for i, scale in scales.items() if not graph.nodes[i].constant}
-        self.width = sum(graph.nodes[index].size for index in self.scales)
+        *offsets, self.width = accumulate((graph.nodes[i].size for i in self.scales), initial=0)
+        self._offsets = dict(zip(self.scales, offsets, strict=True))
         builder = Builder.extending(graph)
         seeds = {i: builder.emit("input", (), graph.nodes[i].shape) for i in self.scales}
         steps_of: dict[int, range] = {}
         gradients = backward(builder, seeds, wanted, steps_of) if seeds else {}
-        self._seeds = {index: tensor.node.index for index, tensor in seeds.items()}
+        self._seeded = {tensor.node.index: index for index, tensor in seeds.items()}
         self._gradients = {index: tensor.node.index for index, tensor in gradients.items()}
         live = {x.index: x for x in builder.finish({}).ancestors(self._gradients.values())}
         # By the node that they differentiate.
@@ -110,23 +112,25 @@ class Slopes:
     def run(
         self,
         trace: Trace,
-        outputs: Mapping[int, JudgedValues],
+        hidden: Mapping[int, Array | None],
         groups: Sequence[Probes],
         readers: Sequence[SlopeReader],
     ) -> None:
-        """Computes each stage of the reference again, from the last to the first."""
-        walks = [
-            Walk(
-                partial(_step, probes.dtype),
-                self._directions(outputs, probes),
-                lambda i: trace(i).real,
-            )
-            for probes in groups
-        ]
+        """Computes each stage of the reference again, from the last to the first.
+
+        `hidden` has the outputs' values that are not judged.
+        """
+        walks = [Walk(partial(_step, x.dtype), {}, lambda i: trace(i).real) for x in groups]
         for number, (stage, owners) in reversed([*enumerate(self._stages(trace.stages))]):
             see = partial(self._see, owners, readers, trace.stage(number).peaks)
-            for walk in walks:
+            seeds = self._seeded.keys() & {*owners, *(i for x in stage.nodes for i in x.args)}
+            for walk, probes in zip(walks, groups, strict=True):
+                for seed in seeds:
+                    output = self._seeded[seed]
+                    walk.values[seed] = self._direction(output, trace, hidden[output], probes)
                 walk.advance(stage, owners, see)
+                for seed in seeds:
+                    walk.values.pop(seed, None)
 
     def _see(
         self,
@@ -155,23 +159,20 @@ class Slopes:
             needed = {index for index in needed if index >= len(self._graph.nodes)}
         return found
 
-    def _directions(self, outputs: Mapping[int, JudgedValues], probes: Probes) -> dict[int, Array]:
-        directions, offset = {}, 0
-        for index, scale in self.scales.items():
-            judged = outputs[index]
-            sizes = judged.live(np.full(judged.reference.shape, 1 / scale))
-            signs = probes.orthogonal(judged.node, sizes, offset, 1)
-            by_kl = index in self._logits
-            directions[self._seeds[index]] = _by_kl(signs, judged) if by_kl else signs
-            offset += judged.node.size
-        return directions
+    def _direction(self, output: int, trace: Trace, hidden: Array | None, probes: Probes) -> Array:
+        """It is made only when it is needed, since an output may come in many tiles."""
+        node, size = self._graph.nodes[output], 1 / self.scales[output]
+        sizes = np.full((evaluations_in(trace.feed), *node.shape), size)
+        sizes = sizes if hidden is None else np.where(hidden, 0.0, sizes)
+        signs = probes.orthogonal(node, sizes, self._offsets[output], 1)
+        return _by_kl(signs, trace(output).real) if output in self._logits else signs
 
 
-def _by_kl(signs: Array, logits: JudgedValues) -> Array:
+def _by_kl(signs: Array, logits: Array) -> Array:
     """An error e costs KL = e (diag p - p p') e / 2, and d = sqrt(p) z - p sum(sqrt(p) z) has that
     matrix as its covariance. Times sqrt(classes), independent errors weigh about as they did.
     """
-    p = np.nan_to_num(np.exp(log_softmax(logits.reference.real))).astype(signs.dtype)
+    p = np.nan_to_num(np.exp(log_softmax(logits))).astype(signs.dtype)
     weighted = signs * np.sqrt(p * p.shape[-1])
     return np.asarray(weighted - p * weighted.sum(-1, keepdims=True))
 

@@ -98,7 +98,8 @@ class WorstInputSearch:
     def _batch_errors(self, points: Array) -> Array:
         graph, count = self._program.graph, len(points)
         feed, outputs = split_inputs(graph, points), real_outputs(graph)
-        *_, last = Trace(self._reference, self._program.stages(count), feed, remember=False)
+        stages = self._program.stages(count, whole=True)
+        *_, last = Trace(self._reference, stages, feed, remember=False)
         simulated, rows = self._simulation.run(feed, 0, {node.index for node in outputs}), []
         for node in outputs:
             y, exact = simulated[node.index], last.values[node.index]

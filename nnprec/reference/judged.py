@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +33,13 @@ from nnprec.results import Omission
 _SLAB = 2**16  # of a large tensor's errors at a time, which so stay in the CPU's cache
 
 
+class Tile(NamedTuple):
+    """Where a part of an output lies in it."""
+
+    whole: Node
+    rows: slice  # on the last axis but one
+
+
 @dataclass(frozen=True)
 class JudgedValues:
     node: Node
@@ -41,6 +50,11 @@ class JudgedValues:
     hidden: Array | None = None  # where, for any reason
     norms: Array = field(default_factory=lambda: np.zeros(0))  # of each sample's reference
     terms: Array | float = 0.0  # likewise, had they not cancelled, in a backward pass
+    tile: Tile | None = None
+
+    @property
+    def whole(self) -> Node:
+        return self.tile.whole if self.tile else self.node
 
     def leaving_out(self, left_out: Mapping[Omission, Array], output: bool) -> "JudgedValues":
         """The truth, ready for use. An output with nothing but infinities cannot pass.
@@ -71,11 +85,19 @@ class JudgedValues:
 
     @cached_property
     def dwarfing(self) -> Array:
-        """A tenth of its sample's largest value, for each nonzero value below that; else 0."""
-        sizes = np.abs(self.live_reference)
-        count = 1 if self.node.constant else len(sizes)
-        limits = SMALL * peaks(sizes, count)[0].reshape(-1, *[1] * (sizes.ndim - 1))
-        return np.asarray(((sizes > 0) & (sizes < limits)) * limits).reshape(sizes.shape)
+        """A tenth of the largest value in each evaluation, or in its tile."""
+        return (
+            SMALL * peaks(self.live_reference, 1 if self.node.constant else len(self.reference))[0]
+        )
+
+    @cached_property
+    def dwarfed(self) -> Array:
+        """The nonzero values below that."""
+        values = self.live_reference
+        limits = self.dwarfing.reshape(-1, *[1] * (values.ndim - 1))
+        return np.asarray((values < limits) & (values > -limits) & (values != 0)).reshape(
+            values.shape
+        )
 
     def live(self, values: Array) -> Array:
         return values if self.hidden is None else np.where(self.hidden, 0.0, values)
@@ -174,22 +196,25 @@ class Selection:
 
     def __init__(self, model: Model, program: Program, points: Points) -> None:
         self.points, self._program, self._graph = points, program, model.graph
-        self._orders = sample_orders(model, points.nodes)
+        self._orders = sample_orders(model, points.nodes | program.tiles.keys())
         self._logits = {point.node for point in points.outputs if point.kind == "logits"}
         self._logits -= {point.node for point in points.outputs if point.kind != "logits"}
-        self._masks, self.padding = Masks(program, self._logits), Padding(model, program)
+        self._tiles = dict(_tiles_of(program))
+        parts = {i for index in self._logits for i in program.tiles.get(index, [index])}
+        self._masks, self.padding = Masks(program, parts), Padding(model, program)
         self._sums = LastSums.of_step(model.graph)
-        self._plans: dict[int, tuple[list[Stage], list[Node]]] = {}
+        self._plans: dict[tuple[int, bool], tuple[list[Stage], list[Node]]] = {}
 
-    def stages(self, evaluations: int) -> list[Stage]:
-        return self._plan(evaluations)[0]
+    def stages(self, evaluations: int, whole: bool) -> list[Stage]:
+        return self._plan(evaluations, whole)[0]
 
     def judge(
         self, trace: Trace, nodes: Collection[int] | None = None, batch: Batch | None = None
     ) -> Iterator[JudgedStage]:
         count, outputs = evaluations_in(trace.feed), self._program.ends
-        late, fates = self._plan(count)[1], dict[int, Array]()
         wanted = set(self.points.nodes if nodes is None else nodes)
+        late = self._plan(count, whole=not wanted.isdisjoint(self._program.tiles))[1]
+        fates: dict[int, Array] = {}
         waiting = {node.index for node in late}
         padding, terms = self.padding.find(trace.feed), GradientTerms(self._sums, count)
 
@@ -219,18 +244,18 @@ class Selection:
             yield from judged(found, (), {index})
         yield from judged(found, late, wanted)
 
-    def _plan(self, evaluations: int) -> tuple[list[Stage], list[Node]]:
+    def _plan(self, evaluations: int, whole: bool) -> tuple[list[Stage], list[Node]]:
         """The stages, which also keep what the late masks need; and those masks' nodes."""
-        if evaluations not in self._plans:
-            stages = self._program.stages(evaluations)
+        if (evaluations, whole) not in self._plans:
+            stages = self._program.stages(evaluations, whole)
             late = self._masks.late(stages)
             needed = {i for node in late for i in (node.index, *node.args)} - self._program.frozen
             stages = [
                 replace(x, kept=x.kept | {i for i in needed if i <= x.nodes[-1].index})
                 for x in stages
             ]
-            self._plans[evaluations] = stages, late
-        return self._plans[evaluations]
+            self._plans[evaluations, whole] = stages, late
+        return self._plans[evaluations, whole]
 
     def _judged(
         self,
@@ -240,10 +265,21 @@ class Selection:
         masked: Mapping[int, Array],
         padding: Mapping[int, Array],
     ) -> JudgedValues:
-        reasons: dict[Omission, Mapping[int, Array]] = {"masked": masked, "padding": padding}
-        left_out = {reason: where[index] for reason, where in reasons.items() if index in where}
-        if index in self._logits and (classes := improbable(value.real)).any():
-            left_out["improbable"] = classes & ~padding[index] if index in padding else classes
         samples, order = evaluations * self._graph.rows, self._orders.get(index)
-        judged = JudgedValues(self._graph.nodes[index], value, samples, order)
-        return judged.leaving_out(left_out, output=index in self.points.output_nodes)
+        tile = self._tiles.get(index)
+        judged = JudgedValues(self._graph.nodes[index], value, samples, order, tile=tile)
+        left_out: dict[Omission, Array] = {"masked": masked[index]} if index in masked else {}
+        if (padded := padding.get(judged.whole.index)) is not None:
+            left_out["padding"] = padded = padded[..., tile.rows, :] if tile else padded
+        if judged.whole.index in self._logits and (classes := improbable(value.real)).any():
+            left_out["improbable"] = classes if padded is None else classes & ~padded
+        is_output = index in self.points.output_nodes or index in self._program.tiles
+        return judged.leaving_out(left_out, is_output)
+
+
+def _tiles_of(program: Program) -> Iterator[tuple[int, Tile]]:
+    nodes = program.graph.nodes
+    for output, tiles in program.tiles.items():
+        edges = accumulate((nodes[index].shape[-2] for index in tiles), initial=0)
+        for index, rows in zip(tiles, pairwise(edges), strict=True):
+            yield index, Tile(nodes[output], slice(*rows))

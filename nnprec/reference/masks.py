@@ -26,16 +26,18 @@ class Masks:
 
     def __init__(self, program: Program, logits: set[int]) -> None:
         self._graph, self._frozen, self._logits = program.graph, program.frozen, logits
-        carrying = {node.args[0] for node in program.nodes if node.op == "exp"} | logits
-        self._live = set(self._graph.outputs.values()) - logits  # whatever their values are
-        for node in reversed(program.nodes):
+        steps = [node for node in program.nodes if node.index not in program.tiles]
+        carrying = {node.args[0] for node in steps if node.op == "exp"} | logits
+        outputs = (i for x in self._graph.outputs.values() for i in program.tiles.get(x, [x]))
+        self._live = set(outputs) - logits  # whatever their values are
+        for node in reversed(steps):
             carried = _carried(node) if node.index in carrying else ()
             carrying.update(carried)
             if node.index in self._live and node.op not in ("select", "max"):
                 self._live.update(carried)
             if node.op != "exp":
                 self._live.update(set(node.args).difference(carried))
-        self._nodes = [node for node in reversed(program.nodes) if node.index in carrying]
+        self._nodes = [node for node in reversed(steps) if node.index in carrying]
         self.carrying = carrying  # the nodes whose values reach an exponential or the logits
 
     def late(self, stages: Sequence[Stage]) -> list[Node]:

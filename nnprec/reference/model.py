@@ -63,6 +63,10 @@ class ReferenceModel:
         self._use(arithmetic)
         self.tokens = predicted_tokens(model, self.runner, self._selection.padding)
 
+    def of_model(self, model: Model) -> "ReferenceModel":
+        """Another model's, in the same arithmetic."""
+        return ReferenceModel(model, Program(model.graph), self.arithmetic, self.dps, self.executor)
+
     def in_arithmetic(self, arithmetic: Arithmetic) -> "ReferenceModel":
         other = copy(self)
         other._use(arithmetic)
@@ -103,11 +107,18 @@ class ReferenceModel:
         return self._pilot
 
     def trace(
-        self, feed: Mapping[int, Array], remember: bool = False, erring: bool = False
+        self,
+        feed: Mapping[int, Array],
+        remember: bool = False,
+        erring: bool = False,
+        whole: bool = False,
     ) -> Trace:
-        """One batch. An `erring` input may lead to an index out of range, which then gives NaN."""
+        """One batch. An `erring` input may lead to an index out of range, which then gives NaN.
+
+        An output that comes in tiles can be judged as one tensor only if the trace is `whole`.
+        """
         runner = self.runner.for_erring_input() if erring or self.is_recorded else self.runner
-        return Trace(runner, self._selection.stages(evaluations_in(feed)), feed, remember)
+        return Trace(runner, self._selection.stages(evaluations_in(feed), whole), feed, remember)
 
     def judge(
         self, trace: Trace, nodes: Collection[int] | None = None, batch: Batch | None = None
@@ -119,7 +130,7 @@ class ReferenceModel:
         return {i: x for found in self.judge(trace, nodes) for i, x in found.judged.items()}
 
     def size_walks(self, trace: Trace) -> SizeWalks:
-        return SizeWalks(self.graph, self.sizes, trace)
+        return SizeWalks(self.program, self.sizes, trace)
 
     def _use(self, arithmetic: Arithmetic) -> None:
         work = mpmath_work(self.program) * self.model.evaluations

@@ -63,8 +63,8 @@ class Pilot:
 
     @property
     def scales(self) -> dict[int, float]:
-        """The same, for each output's node."""
-        return {i: self._norms[i] for i in {point.node for point in self._outputs}}
+        """The same, for each output's node or tiles."""
+        return {index: self.scale(point) for point in self._outputs for index in point.nodes}
 
     @property
     def output_scales(self) -> Array:
@@ -72,8 +72,9 @@ class Pilot:
         return np.array([[self.scale(point)] for point in self._outputs])
 
     def typical_value(self, output: int) -> float:
-        """The size of one of this node's values."""
-        return self._norms[output] / math.sqrt(self._graph.nodes[output].size / self._graph.rows)
+        """The size of one of this node's values. Of tiles, the first is known in time for all."""
+        first = self._graph.nodes[self._program.tiles.get(output, [output])[0]]
+        return self._norms[first.index] / math.sqrt(first.size / self._graph.rows)
 
     def constant_peak(self, index: int) -> float:
         """A stored tensor's largest finite magnitude."""

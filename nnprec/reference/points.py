@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from nnprec.engine.model import Model, OutputKind, vector_kind
+from nnprec.graph.tiles import output_tiles
 from nnprec.numerics.arrays import Array
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ class Point:
     """A layer's results, or one of the model's outputs."""
 
     layer: int
-    nodes: tuple[int, ...]
+    nodes: tuple[int, ...]  # an output has only one, unless it comes in tiles
     size: int  # its values in one evaluation
     width: float  # in one sample
     values: float  # and in all the samples
@@ -25,11 +26,7 @@ class Point:
     kind: OutputKind = "values"  # as it was declared
     vectors: OutputKind = "values"  # that, if each sample has whole vectors of it
     is_gradient: bool = False  # it is judged whole, and has no features
-
-    @property
-    def node(self) -> int:
-        """An output has only one."""
-        return self.nodes[0]
+    node: int = -1  # of the whole output
 
 
 class Points:
@@ -44,15 +41,20 @@ class Points:
         ]
         self.outputs: list[Point] = []
         self.integer_outputs: list[Point] = []
+        tiles = output_tiles(graph)
         for tensor, index in graph.outputs.items():
             node = graph.nodes[index]
             if node.size and not node.integer:
-                self.outputs.append(_point(model, node.layer, [index], tensor))
+                self.outputs.append(_point(model, node.layer, tiles.get(index, [index]), tensor))
             elif node.size and not node.constant:
                 self.integer_outputs.append(_point(model, node.layer, [index], tensor))
         self._all = self.layers + self.outputs
         self.at_outputs = slice(len(self.layers), None)  # of an array by point
-        self.output_nodes = {point.node for point in self.outputs}
+        self._positions: dict[int, list[int]] = {}  # one node may be several outputs
+        for position, point in enumerate(self.outputs):
+            for index in point.nodes:
+                self._positions.setdefault(index, []).append(position)
+        self.output_nodes = set(self._positions)
         self.all_output_nodes = self.output_nodes | {point.node for point in self.integer_outputs}
         self.nodes = {index for point in self.layers for index in point.nodes}
         self.nodes |= self.all_output_nodes
@@ -70,6 +72,10 @@ class Points:
     def logits(self) -> list[int]:
         """The positions, among the outputs, of those that have a KL divergence."""
         return [i for i, point in enumerate(self.outputs) if point.vectors == "logits"]
+
+    def positions_of(self, index: int) -> Sequence[int]:
+        """Of the outputs that this node is, or is a tile of."""
+        return self._positions.get(index, ())
 
     def by_output(self, figures: Mapping[int, T]) -> dict[int, T]:
         """Some nodes' figures, by the positions of the outputs that they are."""
@@ -93,7 +99,5 @@ def _point(model: Model, layer: int, nodes: Sequence[int], output: str | None = 
     if output is None:
         return Point(layer, tuple(nodes), *counts)
     kind = model.output_kinds.get(output, "values")
-    is_gradient = model.graph.nodes[nodes[0]].is_gradient
-    return Point(
-        layer, tuple(nodes), *counts, output, kind, vector_kind(model, output), is_gradient
-    )
+    node, vectors = model.graph.nodes[model.graph.outputs[output]], vector_kind(model, output)
+    return Point(layer, tuple(nodes), *counts, output, kind, vectors, node.is_gradient, node.index)

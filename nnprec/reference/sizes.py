@@ -18,6 +18,7 @@ import numpy as np
 
 from nnprec.engine.evaluate import Stage, Walk
 from nnprec.engine.model import evaluations_in
+from nnprec.engine.program import Program
 from nnprec.graph.flow import downstream, moved, values_of
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.graph.primitives import Fact, Kind
@@ -181,27 +182,31 @@ def sizes_of(graph: Graph, output: int) -> Sizes:
 class SizeWalks:
     """An output whose sizes are the original's is walked at the end, through that model's trace."""
 
-    def __init__(self, graph: Graph, sizes: Mapping[int, Sizes], trace: Trace) -> None:
+    def __init__(self, program: Program, sizes: Mapping[int, Sizes], trace: Trace) -> None:
         """`sizes` are by the outputs' positions."""
-        self._sizes, self._trace = sizes, trace
+        self._sizes, self._trace, self._tiles = sizes, trace, program.tiles
         self._originals = {
-            i: None if x.graph is graph else trace.original for i, x in sizes.items()
+            i: None if x.graph is program.graph else trace.original for i, x in sizes.items()
         }
         self._walks = {i: x.walks(self._originals[i] or trace) for i, x in sizes.items()}
 
     def advance(self, stage: Stage) -> None:
         for position, sizes in self._sizes.items():
             if not self._originals[position]:
-                sizes.advance(self._walks[position], stage)
+                kept = stage.kept.union(self._tiles.get(sizes.output, ()))  # until they finish
+                sizes.advance(self._walks[position], replace(stage, kept=kept))
 
     def finish(self, position: int, judged: JudgedValues) -> list[Array]:
-        """Both sizes of one output's values, and 0 for those that are not judged."""
+        """Both sizes of an output's or a tile's values, and 0 for those that are not judged."""
         sizes, walks = self._sizes[position], self._walks[position]
         original = self._originals[position]
         if original:
             for stage in original.stages:
                 sizes.advance(walks, stage)
-        found = [np.abs(walk.values[sizes.output]) for walk in walks]
+        index = judged.node.index if judged.tile else sizes.output
+        found = [np.abs(walk.values[index]) for walk in walks]
+        for walk in walks if judged.tile else ():
+            walk.values.pop(index, None)
         if original:
             shape, count = original(sizes.output).shape, evaluations_in(self._trace.feed)
             found = [as_twin(judged.node, np.broadcast_to(x, shape), count) for x in found]

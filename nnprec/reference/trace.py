@@ -36,7 +36,9 @@ class Trace:
         self.original: Trace | None = None
         if runner.original:  # its layers may come in another order, so it must remember
             same = original_feed(runner.program.graph, feed)
-            own_stages = runner.original.program.stages(evaluations_in(same))
+            theirs = runner.original.program
+            whole = any(x.attrs.get("original") in theirs.tiles for x in runner.program.live)
+            own_stages = theirs.stages(evaluations_in(same), whole)
             self.original = Trace(runner.original, own_stages, same, remember=True)
 
     def __iter__(self) -> Iterator[StageValues]:
@@ -101,7 +103,9 @@ def outputs_of(
         feed = {index: np.concatenate([feeds[i][index] for i in batch]) for index in feeds[0]}
         found: dict[int, Array] = {}
         with np.errstate(all="ignore"):
-            for stage in Trace(runner, program.stages(len(batch)), feed, remember=False):
+            for stage in Trace(
+                runner, program.stages(len(batch), whole=True), feed, remember=False
+            ):
                 found |= {i: stage.values[i].real for i in outputs if i in stage.values}
         for row in range(len(batch)):
             yield {index: values[row] for index, values in found.items()}

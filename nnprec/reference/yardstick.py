@@ -84,8 +84,12 @@ class FeatureSizes(NamedTuple):
     own: Array  # of the reference
     unswitched: Array  # and of its two `Sizes`
     terms: Array
-    dwarfing: Array  # of `JudgedValues.dwarfing`
-    dwarfed: Array  # the root of the number of values that are dwarfed
+    dwarfing: Array  # only of the dwarfed values: that of the limits which they are under
+    dwarfed: Array  # likewise, the root of their number
+
+    def joined(self, other: "FeatureSizes") -> "FeatureSizes":
+        """With more samples, or more tiles."""
+        return FeatureSizes(*map(np.hypot, self, other))
 
     def against(self, axes: Sequence[slice]) -> Array:
         """What each feature's error is held against, if none is excused as small by chance."""

@@ -8,8 +8,8 @@ from nnprec.harm import APART
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import precision_in
 from nnprec.reference.model import ReferenceModel
-from nnprec.witness.first_batches import FirstBatches
 from nnprec.witness.first_samples import FirstSamples, Kept, KeptDigits
+from nnprec.witness.riding import riding_samples
 
 # A wrong graph that keeps this many digits changes no 16-bit figure, and in float32 the real
 # figures then take the simulated ones' place. Nor does one that keeps a digit more than any run.
@@ -25,12 +25,17 @@ def confirm(
     """The first samples, if the model is a module, and notes on what could not be confirmed."""
     model = reference.model
     if model.witness and not first:
-        first = FirstBatches(reference) if model.step else FirstSamples(reference)
+        first = _first_samples(reference)
     if model.parts:  # a converted model and its original are each confirmed alone
-        notes = [_confirm(FirstSamples.of(part, reference)) for part in model.parts if part.witness]
+        parts = (reference.of_model(part) for part in model.parts if part.witness)
+        notes = [_confirm(_first_samples(part)) for part in parts]
     else:
         notes = [_confirm(first)] if first else []
     return first, [note for note in notes if note]
+
+
+def _first_samples(reference: ReferenceModel) -> FirstSamples:
+    return riding_samples(reference) or FirstSamples(reference)
 
 
 def _confirm(first: FirstSamples) -> str | None:

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nnprec.engine.effort import Allowance, affordable
-from nnprec.engine.model import Model
-from nnprec.engine.program import Program
 from nnprec.engine.witness import Recording, RunFailed, Witness
 from nnprec.errors import UserError
 from nnprec.graph.noise import is_noisy
@@ -49,6 +47,16 @@ class KeptDigits:
         return cls(digits, digits, math.ceil(number), math.ceil(number))
 
 
+class Norms(NamedTuple):
+    """Of one tensor in one run: its errors' and its reference's, by sample and by feature."""
+
+    errors: Array
+    sizes: Array
+    uncancelled: Array
+    feature_errors: Array
+    feature_sizes: Array
+
+
 class Kept(NamedTuple):
     """What one run keeps of the outputs."""
 
@@ -64,6 +72,10 @@ Departs = Callable[[KeptDigits, KeptDigits], bool]  # takes the real run's, then
 def signed_digits(errors: Array | float, sizes: Array | float) -> Array:
     found: Array = -np.log10(relative_error(errors, sizes))
     return found.clip(-_MOST_DIGITS, _MOST_DIGITS)
+
+
+def changed_part(truth: JudgedValues, value: Array) -> float:
+    return float(np.mean(truth.error(value) != 0))
 
 
 class FirstSamples:
@@ -85,20 +97,13 @@ class FirstSamples:
         self.reference = reference.on_recorded_inputs() if is_noisy(model.graph) else reference
         self._nodes = reference.points.all_output_nodes if nodes is None else nodes
 
-    @classmethod
-    def of(
-        cls, model: Model, like: ReferenceModel, nodes: Collection[int] | None = None
-    ) -> "FirstSamples":
-        """For a model that has no reference yet."""
-        program = Program(model.graph)
-        return cls(ReferenceModel(model, program, like.arithmetic, like.dps, like.executor), nodes)
-
     def with_modules(self) -> "FirstSamples":
         """In which all that each module takes and gives is judged."""
         model = self.witness.with_modules(self.reference.model)
         graph = model.graph
         results = {index for layer in graph.layers for index in layer.results}
-        return FirstSamples.of(model, self.reference, results & {*graph.module_outputs.values()})
+        nodes = results.intersection(graph.module_outputs.values())
+        return FirstSamples(self.reference.of_model(model), nodes)
 
     def inside(self, mode: str, device: str) -> Recording:
         return self.witness.record(self.reference.model, self.evaluations, mode, device, inner=True)
@@ -123,19 +128,27 @@ class FirstSamples:
     def judges(self, node: int) -> bool:
         return node in self._truth and not self._truth[node].node.integer
 
-    @np.errstate(all="ignore")
     def kept(self, node: int, value: Array) -> KeptDigits:
+        truth = self._truth[node]
+        return self._digits(self._norms(truth, value), truth.node.size)
+
+    @np.errstate(all="ignore")
+    def _norms(self, truth: JudgedValues, value: Array) -> Norms:
+        rows, count = self.reference.graph.rows, self.samples
+        if truth.node.is_gradient:  # which has no features, and may be large
+            errors, features = truth.error_figures(value, count)[0], [np.zeros(1)] * 2
+        else:
+            errors = truth.sample_norms(error := truth.error(value))
+            features = [feature_norms(truth, x, rows, count) for x in (error, truth.live_reference)]
+        return Norms(*(x[:count] for x in (errors, truth.norms, truth.uncancelled)), *features)
+
+    @np.errstate(all="ignore")
+    def _digits(self, found: Norms, size: int) -> KeptDigits:
         """A sample may be small by chance, so it is held against at least the median one."""
-        truth, rows = self._truth[node], self.reference.graph.rows
-        error, own = truth.error(value), truth.norms[: self.samples]
-        errors = truth.sample_norms(error)[: self.samples]
-        whole = float(signed_digits(norms(errors)[0], norms(own)[0]))
-        values = math.ceil(truth.node.size * self.samples / rows)
-        feature_errors, sizes = (
-            feature_norms(truth, x, rows, self.samples) for x in (error, truth.live_reference)
-        )
-        by_sample = signed_digits(errors, held_against(own, np.median(own)))
-        worst = min(by_sample.min(), signed_digits(feature_errors, sizes).min())
+        whole = float(signed_digits(norms(found.errors)[0], norms(found.sizes)[0]))
+        by_sample = signed_digits(found.errors, held_against(found.sizes, np.median(found.sizes)))
+        worst = min(by_sample.min(), signed_digits(found.feature_errors, found.feature_sizes).min())
+        values = math.ceil(size * self.samples / self.reference.graph.rows)
         return KeptDigits(whole, float(worst), values, self.samples)
 
     def first_departure(self, precision: Precision, device: str, departs: Departs) -> str:
@@ -157,10 +170,14 @@ class FirstSamples:
 
     def _of_outputs(self, values: NodeValues) -> Kept:
         points = self.reference.points
-        nodes = (point.node for point in points.integer_outputs)
-        changed = [float(np.mean(self._truth[i].error(values[i]) != 0)) for i in nodes]
-        counts = (point.size * len(self.evaluations) for point in points.integer_outputs)
         outputs = [self.kept(point.node, values[point.node]) for point in points.outputs]
+        nodes = (point.node for point in points.integer_outputs)
+        return self._with_integers(
+            outputs, [changed_part(self._truth[i], values[i]) for i in nodes]
+        )
+
+    def _with_integers(self, outputs: list[KeptDigits], changed: list[float]) -> Kept:
+        counts = (x.size * len(self.evaluations) for x in self.reference.points.integer_outputs)
         return Kept(outputs, changed, [*map(KeptDigits.of_integers, changed, counts)])
 
     @cached_property

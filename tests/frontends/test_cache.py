@@ -300,7 +300,7 @@ def test_a_model_with_no_attention_and_a_training_step_are_refused():
 def test_a_long_attention_s_tiles_share_one_cache(tmp_path, monkeypatch, form):
     x = torch.randn(2, 40, 8, generator=torch.Generator().manual_seed(0))
     whole, expected = simulated(tmp_path, Attention(form), "q4_0", data=x)
-    tiling = partial(with_tiles, most=2000)
+    tiling = partial(with_tiles, most=2000, values=1000)
     monkeypatch.setattr("nnprec.frontends.shared.importer.with_tiles", tiling)
     graph = load_job({"module": Attention(form)}, data=x, settings="kv_cache=q4_0").model.graph
     assert sum(node.op == "dot" for node in graph.nodes) > 3 and len(caches(graph)) == 2

@@ -50,7 +50,8 @@ ATTENTIONS = {
 def small_tiles(monkeypatch):
     def use():
         monkeypatch.setattr(
-            "nnprec.frontends.shared.importer.with_tiles", partial(with_tiles, most=1000)
+            "nnprec.frontends.shared.importer.with_tiles",
+            partial(with_tiles, most=1000, values=500),
         )
         monkeypatch.setattr("nnprec.frontends.shared.importer._MOST_AT_IMPORT", 100)
         monkeypatch.setattr("nnprec.engine.program.STAGE_VALUES", 1000)
@@ -106,3 +107,108 @@ def test_a_language_models_memory_follows_its_length(small_tiles):
 
     short, long = widths(100), widths(200)
     assert long[0] < 2.2 * short[0] and long[1] < 200 * 200
+
+
+def language_model(name="LlamaForCausalLM", **more):
+    return tiny_models.built(name, max_position_embeddings=1000, **more)
+
+
+def padded_tokens(samples, module):
+    """The first sample is padded on both sides, past the edges of some tiles."""
+    tokens = np.random.default_rng(0).integers(3, module.config.vocab_size, (samples, 200))
+    mask = np.ones_like(tokens)
+    mask[0, :40] = mask[0, 150:] = 0
+    return {"input_ids": tokens, "attention_mask": mask}
+
+
+OF_LOGITS = [
+    *("digits", "worst_sample_digits", "worst_feature_digits", "max_abs_error", "mean_error"),
+    *("kl_divergence", "perplexity", "perplexity_ratio", "logprob_error", "agreement", "left_out"),
+]
+SETTINGS = {
+    "one sample": (1, {"dtype": "bfloat16"}),
+    "several": (3, {"dtype": "float16"}),
+    "a recipe": (1, {"dtype": "fp8-dynamic"}),
+    "a narrow head": (1, {"dtype": "bfloat16", "set": {"layers.lm_head": "int8"}}),
+    "a matrix unit": (1, {"dtype": "bfloat16", "set": {"layers.lm_head": "fp8"}, "device": "h100"}),
+}
+
+
+@pytest.mark.parametrize(("samples", "options"), SETTINGS.values(), ids=SETTINGS)
+def test_logits_in_tiles_have_the_same_figures(samples, options, small_tiles):
+    module = language_model()
+    data = padded_tokens(samples, module)
+    (whole,) = nnprec.analyze(module, data=data, **options).runs
+    small_tiles()
+    (tiled,) = nnprec.analyze(module, data=data, **options).runs
+    for name in OF_LOGITS:
+        assert getattr(tiled.output, name) == pytest.approx(getattr(whole.output, name), 1e-6), name
+    bands = ([band.kl_divergence for band in x.output.kl_by_position] for x in (tiled, whole))
+    assert next(bands) == pytest.approx(next(bands), 1e-6)
+    assert tiled.output.spread == pytest.approx(whole.output.spread, 0.1)
+    assert tiled.output.predicted_digits == pytest.approx(whole.output.predicted_digits, abs=0.05)
+    assert tiled.output.error_share == pytest.approx(whole.output.error_share, abs=0.1)
+    assert tiled.weight_bytes == whole.weight_bytes
+    assert (tiled.real_run is None) == (whole.real_run is None)
+    if whole.real_run and samples == 1:  # of long samples, it takes fewer
+        assert tiled.real_run.digits == pytest.approx(whole.real_run.digits, abs=0.02)
+
+
+def test_no_stage_holds_all_the_logits(small_tiles):
+    small_tiles()
+    module = language_model(vocab_size=2000)
+    job = load_job({"module": module}, data=padded_tokens(1, module), dtypes=["float32"])
+    assert Program(job.model.graph).width < 200 * 2000 / 2
+
+
+def test_an_overflow_in_a_late_tile_is_found_and_cured(small_tiles):
+    module = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 64, bias=False))
+    nn.init.constant_(module[1].weight, 100)
+    x = np.random.default_rng(0).normal(size=(1, 200, 8)).astype("f4")
+    x[0, 190] = 3000 * np.sign(module[0].weight.detach().sum(0).numpy())
+    small_tiles()
+    report = nnprec.check(module, data=x, dtype="float16", min_digits=2)
+    finding = report.runs[0].findings[0]
+    assert not report.passed and (finding.code, finding.layer) == ("overflow", "1")
+    assert report.runs[0].remedy
+
+
+def test_a_trace_that_is_wrong_in_a_late_tile_is_refused(small_tiles):
+    class Shifting(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            if not torch.compiler.is_exporting():
+                y[:, -3:] += 1
+            return y
+
+    small_tiles()
+    with pytest.raises(nnprec.UserError, match="the traced graph is not the model"):
+        nnprec.check(
+            Shifting(8, 64), data=np.ones((1, 200, 8), "f4"), dtype="bfloat16", min_digits=1
+        )
+
+
+def test_a_converted_models_logits_stay_in_tiles(small_tiles):
+    original, converted = language_model(), language_model()
+    with torch.no_grad():
+        converted.lm_head.weight.copy_(converted.lm_head.weight.to(torch.float8_e5m2))
+    options = {"data": padded_tokens(1, original), "original": original, "dtype": "bfloat16"}
+    (whole,) = nnprec.analyze(converted, **options).runs
+    small_tiles()
+    (tiled,) = nnprec.analyze(converted, **options).runs
+    assert tiled.output.kl_divergence == pytest.approx(whole.output.kl_divergence, 1e-6)
+    assert tiled.sources[0].layer == whole.sources[0].layer == "lm_head"
+    job = load_job({"module": converted}, data=options["data"], original={"module": original})
+    assert Program(job.model.graph).tiles
+
+
+def test_verify_and_assert_close_judge_an_output_in_tiles(small_tiles):
+    small_tiles()
+    module, x = nn.Linear(8, 64), torch.randn(1, 200, 8, generator=torch.manual_seed(0))
+    y = module(x).detach()
+    assert nnprec.verify(module, data=x, dtype="float32", outputs={"output": y}).passed
+    nnprec.assert_close(y, module, x)
+    y[0, 190, 5] += 1e-3
+    assert not nnprec.verify(module, data=x, dtype="float32", outputs={"output": y}).passed
+    with pytest.raises(AssertionError):
+        nnprec.assert_close(y, module, x)

@@ -20,7 +20,8 @@ from tests.networks import dense, run_of, write
 @np.errstate(all="ignore")
 def our_kl(true, found):
     true, found = np.array([true], float), np.array([found], float)
-    return kl_divergence(log_softmax(true), log_softmax(found), found - true)[0]
+    log_p, log_q = log_softmax(true), log_softmax(found)
+    return kl_divergence(np.exp(log_p), log_p, log_q, found - true)[0]
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)

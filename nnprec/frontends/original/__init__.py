@@ -19,6 +19,7 @@ from nnprec.frontends.original.matching import match
 from nnprec.frontends.original.parameters import rounded_buffers, twins_by_module
 from nnprec.frontends.original.ports import paired_outputs, with_same_inputs
 from nnprec.graph.nodes import Graph, Layer, Node, Role, Trait
+from nnprec.graph.tiles import output_tiles
 from nnprec.results import Source
 
 
@@ -32,6 +33,7 @@ def with_original(model: Model, original: Model) -> Model:
         changed |= rounded_buffers(graph, theirs, model.checkpoint.tensors)
     else:
         twins, changed = match(replace(model, graph=graph)), None
+    twins = _by_tiles(graph, theirs, twins)
     graph = _with_twins(graph, twins, _sources(graph, twins, changed))
     # What the original's front end knows of an output, such as that it holds logits, still holds.
     kinds = {name: x for name, x in original.output_kinds.items() if name in graph.outputs}
@@ -46,6 +48,17 @@ def with_original(model: Model, original: Model) -> Model:
         changed_settings=(*changed_settings(model, original),),
         parts=(model, original),
     )
+
+
+def _by_tiles(graph: Graph, original: Graph, twins: Mapping[int, int]) -> dict[int, int]:
+    """Outputs that come in the same tiles are paired by those, so that neither need be whole."""
+    found, theirs = dict(twins), output_tiles(original)
+    for index, tiles in output_tiles(graph).items():
+        others = theirs.get(twins.get(index, -1), ())
+        if [graph.nodes[i].shape for i in tiles] == [original.nodes[i].shape for i in others]:
+            del found[index]
+            found |= dict(zip(tiles, others, strict=True))
+    return found
 
 
 def _notes(graph: Graph, original: Model) -> Iterator[str]:

@@ -49,8 +49,8 @@ from nnprec.reference.model import ReferenceModel
 from nnprec.results import InputOrigin, Report, Run
 from nnprec.verdict import rules
 from nnprec.verdict.budget import Budget
-from nnprec.witness.first_batches import FirstBatches
 from nnprec.witness.real_runs import RealRuns
+from nnprec.witness.riding import riding_samples
 
 T = TypeVar("T")
 
@@ -197,18 +197,18 @@ def checked_measurement(
     def measured(reference: ReferenceModel) -> tuple[CheckedMeasurement, None]:
         simulations = simulations_of(reference, precisions)
         run = partial(measure, reference, simulations, "Measuring", simulate)
-        found = batches.measured_with(precisions, run) if batches and reference is first else run()
+        found = riding.measured_with(precisions, run) if riding and reference is first else run()
         helped = setup.kind == "auto" and found.rescued
         if helped and is_affordable_in_mpmath(reference, Allowance.MPMATH_INSTEAD):
             return measured(reference.in_arithmetic(multiprecision(setup.dps)))
         return CheckedMeasurement.of(reference, simulations, found), None
 
     first = setup.reference(with_settled_scale(model, precisions), precisions)
-    # A graph is confirmed before any long work, but a step's real runs share the measuring pass.
-    batches = FirstBatches(first) if model.step and model.witness else None
-    real_runs = None if batches else RealRuns.of(first, simulate)
+    # A graph is confirmed before any long work, unless its real runs share the measuring pass.
+    riding = riding_samples(first)
+    real_runs = None if riding else RealRuns.of(first, simulate)
     checked, _ = setup.with_good_reference(first, measured)
-    return replace(checked, real_runs=real_runs or RealRuns.of(first, simulate, batches))
+    return replace(checked, real_runs=real_runs or RealRuns.of(first, simulate, riding))
 
 
 @blas.single_threaded()

@@ -157,7 +157,8 @@ def _left_by_conversion(figures: RunFigures) -> float:
     kept = [x.storage.digits for x in figures.simulation.table.layers if not x.storage.fixed]
     if bits := model.code_bits:  # which span -peak to peak
         for point, norm in zip(points.outputs, found.norms[points.at_outputs], strict=True):
-            kept.append(_left_by_step(2 * found.peaks.get(point.node, 0.0) / 2**bits, point, norm))
+            peak = max(found.peaks.get(index, 0.0) for index in point.nodes)
+            kept.append(_left_by_step(2 * peak / 2**bits, point, norm))
     return min(kept, default=math.inf)
 
 

@@ -144,7 +144,7 @@ def _spread(
     """For each shape of tolerance, the largest of the values' RMS errors over the variants."""
     feed = reference.model.feed(range(evaluations))
     with np.errstate(all="ignore"):
-        truth = reference.judged_values(reference.trace(feed), [index])[index]
+        truth = reference.judged_values(reference.trace(feed, whole=True), [index])[index]
         errors = np.array([truth.error(each.run(feed, 0, {index})[index]) for each in variants])
         spread = np.hypot.reduce(errors) / math.sqrt(len(errors))
     if is_broken(digits(norms(spread)[0], norms(truth.norms)[0], math.inf)):

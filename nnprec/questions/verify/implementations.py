@@ -252,6 +252,6 @@ def _loose_errors(
 ) -> list[Array]:
     """For one draw of each simulation, each node's error in the first batch."""
     feed = reference.model.feed(reference.program.batches(reference.model.evaluations)[0])
-    truth = reference.judged_values(reference.trace(feed), nodes)
+    truth = reference.judged_values(reference.trace(feed, whole=True), nodes)
     runs = (Loose.draws(each, 1)[0].run(feed, 0, nodes) for each in simulations)
     return [np.array([norms(truth[i].error(run[i]))[0] for i in nodes]) for run in runs]

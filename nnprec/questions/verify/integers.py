@@ -49,7 +49,7 @@ def examine_integers(
         """
         batch, feed = part.evaluations, part.feed()
         with np.errstate(all="ignore"):
-            judged = reference.judged_values(reference.trace(feed), {*sources, index})
+            judged = reference.judged_values(reference.trace(feed, whole=True), {*sources, index})
         output, right = judged[index], judged[index].reference.real
         judged = {i: replace(judged[i], left_out={}) for i in sources}
         given = observed.read(batch)

@@ -65,7 +65,7 @@ class KernelCheck:
         self._reference, self._simulation = reference, simulation
         self._correct = CorrectImplementations(reference, simulation, _STRICTNESS)
         self._cap, nodes = reference.arithmetic.digits, set(reference.graph.outputs.values())
-        self._truth = reference.judged_values(reference.trace(self._feed), nodes)
+        self._truth = reference.judged_values(reference.trace(self._feed, whole=True), nodes)
         self._simulated = simulated = simulation.run(self._feed, 0, nodes)
         self._expected = {  # digits, by node
             i: digits(truth.sample_norms(truth.error(simulated[i]))[0], truth.norms[0], self._cap)

@@ -87,7 +87,7 @@ class ErrorMeter:
         """All the runs go in step, so that only one stage's values are in memory."""
         feed, first = batch.feed(), batch.evaluations.start
         count = len(batch.model.samples_in(batch.evaluations))
-        trace, positions = self.reference.trace(feed, remember=True), defaultdict(list)
+        trace, positions = self.reference.trace(feed, remember=True, whole=True), defaultdict(list)
         for position, array in enumerate(self.arrays):
             positions[array.node].append(position)
         simulating, fusing = self.simulation.walk(feed, first), tight.walk(feed, first)

@@ -15,6 +15,7 @@ from nnprec.frontends.shared.ports import Port
 from nnprec.frontends.torch.model.borrowing import See
 from nnprec.frontends.torch.model.user_model import TorchModel
 from nnprec.graph.nodes import Node
+from nnprec.graph.tiles import output_tiles
 from nnprec.numerics.arrays import Array
 
 _BATCH_VALUES = 2**26
@@ -33,6 +34,7 @@ class Recorder:
         self._nodes = {(x, False): n for x, n in inner if n.index in results or n.integer}
         self._nodes |= {(name, True): graph.nodes[i] for name, i in graph.outputs.items()}
         self._nodes = {key: node for key, node in self._nodes.items() if node.size}
+        self._tiled = output_tiles(graph)
         self._calls = Counter[str]()  # in the graph
         for port in map(Port.named, graph.module_outputs):
             self._calls[port.path] = max(self._calls[port.path], port.call)
@@ -106,9 +108,10 @@ class Recorder:
                 while maker and maker not in self._calls:  # the model has no such module
                     maker = maker.rpartition(".")[0]
                 self._makers.setdefault(key, maker)
-                # A later step may write to it, but not to a gradient.
-                values = as_array(tensor, name)
-                found[key] = values if self._nodes[key].is_gradient else np.array(values)
+                # A later step may write to it, but not to a gradient or to a long text's logits.
+                values, node = as_array(tensor, name), self._nodes[key]
+                is_final = node.is_gradient or (output and node.index in self._tiled)
+                found[key] = values if is_final else np.array(values)
 
         outputs, calls = self._call(inputs_of(self._model, batch), see)
         # A module's second call on one side need not be its second on the other.

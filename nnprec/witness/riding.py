@@ -1,0 +1,184 @@
+"""First samples whose outputs are too large to keep: a step's gradients, or a long text's logits.
+
+Each output, or tile, is compared as the reference gives it. So as many runs as possible *ride* on
+one pass, which is the measurement's own if that has the same samples.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from nnprec.engine.witness import RunFailed
+from nnprec.errors import UserError
+from nnprec.measure.gradients import is_zero
+from nnprec.measure.measurement import Measurement, RunErrors
+from nnprec.measure.readings import simulations_of
+from nnprec.numerics.arrays import Array
+from nnprec.precision.keys import Precision
+from nnprec.precision.modes import has_no_mode, is_native, mode_of, precision_in
+from nnprec.reference.judged import JudgedStage, JudgedValues, Rider
+from nnprec.reference.model import ReferenceModel
+from nnprec.reference.points import Point
+from nnprec.witness.first_samples import (
+    Departs,
+    FirstSamples,
+    Kept,
+    KeptDigits,
+    Norms,
+    changed_part,
+    signed_digits,
+)
+
+
+@dataclass(frozen=True)
+class _Figures:
+    """Of one run, by the outputs' nodes."""
+
+    norms: dict[int, Norms] = field(default_factory=dict)
+    changed: dict[int, float] = field(default_factory=dict)
+
+
+class RidingSamples(FirstSamples):
+    fewest = 1
+
+    def __init__(self, reference: ReferenceModel) -> None:
+        super().__init__(reference)
+        self._real: dict[tuple[str, str], _Figures] = {}  # by mode and device
+        self._simulated: dict[str, _Figures] = {}  # by `_name`
+
+    def measured_with(
+        self, precisions: Sequence[Precision], measure: Callable[[Sequence[Rider]], Measurement]
+    ) -> Measurement:
+        """Takes the real runs that these precisions will ask for, in the same pass if it can."""
+        native = [x.keys for x in precisions if is_native(x.keys) and not has_no_mode(x.keys)]
+        asked = [(mode_of(keys), keys.get("device")) for keys in native]
+        runs = [(mode, self.witness.device_for(device)) for mode, device in asked]
+        riders = []
+        self.reference.executor.announce("Running the model")
+        for mode, device in dict.fromkeys([(self.witness.modes[0], "cpu"), *runs]):
+            with suppress(RunFailed, UserError):  # which is raised again when it is asked for
+                riders.append(self._real_rider(mode, device))
+        if not (self.reference is self.whole and self.whole.takes_riders):
+            plain = (precision_in(*each) for each in dict.fromkeys(asked))
+            self._pass([*riders, *map(self._simulated_rider, plain)])
+            return measure(())
+        found = measure(riders)
+        for precision, run in zip(precisions, found.runs, strict=False):
+            self._simulated[_name(precision)] = self._as_measured(found, run)
+        return found
+
+    def of_real(self, mode: str, device: str) -> Kept:
+        if (mode, device) not in self._real:
+            self._pass([self._real_rider(mode, device)])
+        return self._kept(self._real[mode, device])
+
+    def of_simulated(self, precision: Precision) -> Kept:
+        if _name(precision) not in self._simulated:
+            self._pass([self._simulated_rider(precision)])
+        return self._kept(self._simulated[_name(precision)])
+
+    def most_simulated(self) -> list[float]:
+        parts = [[x.part for x in self._kept(run).outputs] for run in self._simulated.values()]
+        return [*np.max(parts, 0)] if parts else super().most_simulated()
+
+    def _as_measured(self, found: Measurement, run: RunErrors) -> _Figures:
+        points, figures = self.reference.points, _Figures()
+        for position, point in enumerate(points.outputs):
+            at = len(points.layers) + position
+            by_sample = run.stats.error[at], run.stats.reference[at], found.uncancelled[[at]]
+            by_feature = run.outputs[position].feature_errors, found.features[position].own
+            figures.norms[point.node] = Norms(*by_sample, *by_feature)
+        for point, labels in zip(points.integer_outputs, run.labels, strict=True):
+            figures.changed[point.node] = labels.harm(quantity=False)
+        return figures
+
+    def _real_rider(self, mode: str, device: str) -> Rider:
+        values, found = dict(self.real(mode, device)), _Figures()
+        self._real[mode, device] = found
+
+        def ride(stage: JudgedStage) -> None:
+            for truth in (x for x in stage.judged.values() if x.whole.index in values):
+                value, tile = values[truth.whole.index], truth.tile
+                self._add(found, truth, value[..., tile.rows, :] if tile else value)
+                if not tile or tile.rows.stop == value.shape[-2]:
+                    del values[truth.whole.index]
+
+        return ride
+
+    def _simulated_rider(self, precision: Precision) -> Rider:
+        (simulation,) = simulations_of(self.reference, [precision])
+        walk, found = simulation.walk(self.feed, 0), _Figures()
+        self._simulated[_name(precision)] = found
+
+        def see(stage: JudgedStage, index: int, value: Array) -> None:
+            self._add(found, stage.judged[index], value)
+
+        return lambda stage: walk.advance(stage.stage, stage.judged, partial(see, stage))
+
+    @np.errstate(all="ignore")
+    def _pass(self, riders: Sequence[Rider]) -> None:
+        reference = self.reference
+        for stage in reference.judge(reference.trace(self.feed), reference.points.all_output_nodes):
+            for ride in riders:
+                ride(stage)
+
+    def _add(self, found: _Figures, truth: JudgedValues, value: Array) -> None:
+        index = truth.whole.index
+        if index in (point.node for point in self.reference.points.integer_outputs):
+            found.changed[index] = changed_part(truth, value)
+            return
+        own, before = self._norms(truth, value), found.norms.get(index)
+        found.norms[index] = Norms(*map(np.hypot, before, own)) if before else own
+
+    def _kept(self, found: _Figures) -> Kept:
+        points = self.reference.points
+        outputs = [self._digits(found.norms[x.node], x.size) for x in points.outputs]
+        return self._with_integers(outputs, [found.changed[x.node] for x in points.integer_outputs])
+
+
+class FirstBatches(RidingSamples):
+    """Of a training step."""
+
+    def first_departure(self, precision: Precision, device: str, departs: Departs) -> str:
+        """The owner of the first gradient that departs, in the order of the backward pass."""
+        graph, points = self.reference.graph, self.reference.points.outputs
+        with suppress(RunFailed, UserError):
+            both = self.of_real(mode_of(precision.keys), device), self.of_simulated(precision)
+            each = zip(points, *(x.outputs for x in both), strict=True)
+            if found := [x.node for x, real, ours in each if x.is_gradient and departs(real, ours)]:
+                return str(graph.layers[graph.nodes[min(found)].layer].module)
+        return ""
+
+    def _kept(self, found: _Figures) -> Kept:
+        """Terms that cancel cost digits, but are no fault of a graph's.
+
+        A gradient whose terms are all 0 has no size of its own, and takes the largest one's.
+        """
+        points = self.reference.points.outputs
+        totals = {index: [*map(np.hypot.reduce, x[:3])] for index, x in found.norms.items()}
+        largest = max((totals[x.node][1] for x in points if x.is_gradient), default=0.0)
+
+        def kept(point: Point) -> KeptDigits:
+            error, size, uncancelled = totals[point.node]
+            excused = float(signed_digits(error, uncancelled or largest))
+            whole = excused if is_zero(size, uncancelled) else float(signed_digits(error, size))
+            return KeptDigits(whole, excused, point.size * self.samples, self.samples)
+
+        return Kept([*map(kept, points)], [], [])
+
+
+def riding_samples(reference: ReferenceModel) -> RidingSamples | None:
+    """None if the model has no real run, or its outputs can be kept."""
+    if not reference.model.witness:
+        return None
+    if reference.model.step:
+        return FirstBatches(reference)
+    return RidingSamples(reference) if reference.program.tiles else None
+
+
+def _name(precision: Precision) -> str:
+    """Its label only counts its layer rules."""
+    return repr((sorted(precision.keys.items()), precision.layers))
