@@ -2,7 +2,7 @@
 
 `model/` is the user's model, and how it is borrowed. `tracing/` lists its `kernels` in each mode,
 and `lowering` makes one graph of them, with `operators/`. `real_run/` runs the model itself.
-`huggingface/` knows transformers' models.
+`huggingface/` knows transformers' models, and only `private` imports PyTorch's private parts.
 """
 
 import inspect

@@ -17,8 +17,17 @@ from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.amp import autocast_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from nnprec.frontends.torch.private import (
+    DispatchKey,
+    DispatchKeySet,
+    autocast_mode,
+    excluding_keys,
+    registered_for_key,
+    scoped_library,
+    tree_leaves,
+    tree_map_only,
+)
 
 # CUDA's lists, as in PyTorch's ATen/autocast_mode.h.
 _NARROW = """
@@ -82,7 +91,7 @@ def autocast(
     with ExitStack() as stack:
 
         def use_policy() -> None:
-            library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            library = stack.enter_context(scoped_library("aten", "IMPL"))
             for name, kernel in _kernels(cuda, composites).items():
                 library.impl(name, kernel, _KEY)
 
@@ -118,7 +127,7 @@ def _narrowed(x: Any, dtype: Any) -> Any:
 
 
 def _kernels(cuda: bool, composites: Iterable[Any]) -> dict[str, Any]:
-    on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key(_KEY)
+    on_cpu = registered_for_key(_KEY)
     kernels = dict.fromkeys(on_cpu, torch.library.fallthrough_kernel) if cuda else {}
     kernels |= {x.name(): x.decompose for x in composites if cuda or x.name() not in on_cpu}
     for name, rule in (CUDA_POLICY | _HIDDEN_ON_CUDA if cuda else _HIDDEN_ON_CPU).items():
@@ -138,8 +147,8 @@ def _run(name: str, rule: str, cuda: bool, /, *args: Any, **kwargs: Any) -> Any:
     def cast(x: Any) -> Any:
         return _narrowed(x, dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
-    with torch._C._ExcludeDispatchKeyGuard(keys):
+    keys = DispatchKeySet(getattr(DispatchKey, _KEY))
+    with excluding_keys(keys):
         if torch.is_autocast_enabled("cuda") if cuda else _reaches_a_list(name, args):
             args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
         return operator(*args, **kwargs)

@@ -25,9 +25,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from nnprec.engine.model import LOSS_SCALE, TARGETS
@@ -45,6 +43,7 @@ from nnprec.frontends.torch.model.user_model import (
     tensors_in,
 )
 from nnprec.frontends.torch.model.user_state import UserState
+from nnprec.frontends.torch.private import FakeTensor, tree_map_only
 
 _STATE_VALUES = 2**22
 _WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|pow|mod|and|or|xor)__")

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
+
+from nnprec.frontends.torch.private import TorchDispatchMode, tree_map_only, without_dispatch_modes
 
 _aten = torch.ops.aten
 # These take at most a shape and a type from a tensor.
@@ -63,7 +63,7 @@ def _drawn(operator: Any, args: Any, kwargs: Any, wide: bool = False) -> Any:
     def blank(x: Any) -> Any:
         return torch.empty(x.shape, dtype=_widened(x.dtype), device="cpu")
 
-    with _disable_current_modes():
+    with without_dispatch_modes():
         values = operator(*tree_map_only(torch.Tensor, blank, args), **keywords)
         if dtype and not wide and _is_fraction(operator, args):
             values = (values.view(torch.int32) & _AS_BFLOAT16).view(torch.float32)

@@ -26,6 +26,7 @@ from nnprec.frontends.shared.batching import InputType
 from nnprec.frontends.shared.dtypes import FLOAT, DType, real_type
 from nnprec.frontends.torch.model.step import StepFunction
 from nnprec.frontends.torch.model.user_state import UserState
+from nnprec.frontends.torch.private import run_backward
 from nnprec.precision.keys import AUTOCAST, DECLARED
 from nnprec.precision.modes import ON_CPU
 
@@ -289,7 +290,7 @@ def last_line(error: BaseException) -> str:
 def current_line() -> str:
     """The same for the code that is running now, inside `call` or a backward pass."""
     for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code in (call.__code__, torch.autograd.graph._engine_run_backward.__code__):
+        if frame.f_code in (call.__code__, run_backward.__code__):
             break
         if not frame.f_code.co_filename.startswith(_LIBRARIES):
             return f"{frame.f_code.co_filename}:{line}"

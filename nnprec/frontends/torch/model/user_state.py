@@ -18,8 +18,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from nnprec.frontends.torch.private import TorchDispatchMode, tree_leaves
 
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _FRAMEWORKS = frozenset({"torch", "numpy", "nnprec", *sys.stdlib_module_names}) - {"__main__"}

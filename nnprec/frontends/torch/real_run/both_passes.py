@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only, tree_unflatten
 
 from nnprec.errors import UserError, quoted
 from nnprec.frontends.torch.model.borrowing import Intercepting, undoing_draws
@@ -24,6 +22,14 @@ from nnprec.frontends.torch.model.user_model import (
     named_outputs,
     parameters_of,
     summary,
+)
+from nnprec.frontends.torch.private import (
+    AccumulateGrad,
+    TorchDispatchMode,
+    keystr,
+    tree_flatten_with_path,
+    tree_map_only,
+    tree_unflatten,
 )
 from nnprec.frontends.torch.tracing.one_call import name_of, paired
 from nnprec.numerics.arrays import Shape
@@ -243,7 +249,7 @@ def _leaves_under(results: Tensors) -> set[Any]:
     while todo := todo - seen - {None}:
         seen |= todo
         todo = {earlier for step in todo for earlier, _ in step.next_functions}
-    return {step.variable for step in seen if isinstance(step, torch._C._functions.AccumulateGrad)}
+    return {step.variable for step in seen if isinstance(step, AccumulateGrad)}
 
 
 def _dense(gradients: Tensors, sources: Tensors) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nnprec.engine.memory import free_bytes
 from nnprec.engine.model import Model
@@ -38,6 +37,7 @@ from nnprec.frontends.torch.model.user_model import (
     last_line,
     summary,
 )
+from nnprec.frontends.torch.private import tree_leaves, tree_map_only
 from nnprec.frontends.torch.real_run.recorder import Recorder, inputs_of
 from nnprec.graph.nodes import Graph
 from nnprec.numerics.arrays import Array

@@ -9,16 +9,23 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from nnprec.engine.model import LOSS
 from nnprec.frontends.torch.kernels import INPUT
 from nnprec.frontends.torch.model.autocast import autocast
 from nnprec.frontends.torch.model.borrowing import Intercepting
 from nnprec.frontends.torch.model.user_model import Running, TorchModel, current_line
+from nnprec.frontends.torch.private import (
+    TorchDispatchMode,
+    current_autograd_node,
+    dynamo_config,
+    get_proxy_mode,
+    is_fake,
+    make_fx,
+    next_sequence_number,
+    tree_leaves,
+    without_dispatch_modes,
+)
 from nnprec.frontends.torch.tracing.reading import BACKWARD, LINE, MODULE, TracedProgram
 from nnprec.frontends.torch.tracing.simplifying import decompositions, simplified_in_place
 
@@ -41,7 +48,7 @@ def differentiated(
         with origins, Intercepting(_joining_at_casts), Intercepting(_filling_by_choice):
             return stand_in(*tensors[: len(examples)])
 
-    compiled_runs = torch._dynamo.config.patch(error_on_nested_fx_trace=False)  # as it was written
+    compiled_runs = dynamo_config.patch(error_on_nested_fx_trace=False)  # as it was written
     with autocast(running.autocast, running.cuda, splits_all=True), fakes, compiled_runs:
         module = make_fx(run, decompositions())(*examples, *stored)
     constants = _lift_constants(module, fakes)
@@ -99,7 +106,7 @@ class _Origins(TorchDispatchMode):  # type: ignore[misc]
             module.register_forward_hook(self._leave, always_call=True)
 
     def _enter(self, path: str, *_: Any) -> None:
-        self._running.append((path, torch._C._current_autograd_node()))
+        self._running.append((path, current_autograd_node()))
 
     def _leave(self, *_: Any) -> None:
         self._running.pop()
@@ -107,14 +114,14 @@ class _Origins(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = [*filter(torch.is_tensor, tree_leaves(args))]
         if tensors and all(map(is_counter, tensors)):
-            with _disable_current_modes():
+            with without_dispatch_modes():
                 return operator(*args, **kwargs or {})
         result = operator(*args, **kwargs or {})
         _annotate(self._notes)
         return result
 
     def _notes(self) -> _Notes:
-        (path, entered_in), undone = self._running[-1], torch._C._current_autograd_node()
+        (path, entered_in), undone = self._running[-1], current_autograd_node()
         in_loss = self._is_step and len(self._running) == 1 and undone is None
         notes: dict[str, Any] = {
             MODULE: LOSS if in_loss else path,
@@ -125,7 +132,7 @@ class _Origins(TorchDispatchMode):  # type: ignore[misc]
             notes = {MODULE: own[MODULE], LINE: notes[LINE] or own[LINE]}
         in_forward = len(self._running) > 1 and self._running[1][1] is None
         notes[BACKWARD] = self._is_step and undone is not None and not in_forward
-        self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, notes)
+        self._forward.setdefault(next_sequence_number() - 1, notes)
         return notes
 
 

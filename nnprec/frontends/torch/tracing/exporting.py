@@ -5,12 +5,12 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from nnprec.frontends.torch.kernels import INPUT
 from nnprec.frontends.torch.model.autocast import autocast
 from nnprec.frontends.torch.model.borrowing import Intercepting
 from nnprec.frontends.torch.model.user_model import Running, current_line
+from nnprec.frontends.torch.private import export_utils, get_proxy_mode
 from nnprec.frontends.torch.tracing.reading import LINE, NARROWS_TO, TracedProgram
 from nnprec.frontends.torch.tracing.simplifying import decompositions, simplified_in_place
 
@@ -39,12 +39,12 @@ def exported(stand_in: Any, examples: tuple[Any, ...], running: Running) -> Trac
 
 
 def _decomposed(program: Any, running: Running) -> Any:
-    utils = torch._export.utils
-    composites = filter(utils._is_cia_op, decompositions())  # eager PyTorch splits these too
+    composites = filter(export_utils._is_cia_op, decompositions())  # eager PyTorch splits them too
+    listing = cache(export_utils._materialize_cpp_cia_ops)
     with (
         autocast(running.autocast, running.cuda, composites),
         # It would list all its operators again for each namespace.
-        patch.object(utils, "_materialize_cpp_cia_ops", cache(utils._materialize_cpp_cia_ops)),
+        patch.object(export_utils, "_materialize_cpp_cia_ops", listing),
     ):
         return program.run_decompositions(dict(decompositions()))
 

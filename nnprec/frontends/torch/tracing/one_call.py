@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from nnprec.config.document import as_array, is_array
 from nnprec.data.stored import Stored
@@ -17,6 +16,7 @@ from nnprec.frontends.shared.dtypes import DType, is_float
 from nnprec.frontends.torch.kernels import Result, numpy_type
 from nnprec.frontends.torch.lowering import TorchLowering
 from nnprec.frontends.torch.model.user_model import TorchModel, named_outputs
+from nnprec.frontends.torch.private import tree_flatten, tree_unflatten
 from nnprec.frontends.torch.real_run.eager import EagerModel
 from nnprec.frontends.torch.tracing.stand_in import trace
 from nnprec.graph.flow import downstream

@@ -27,6 +27,7 @@ from nnprec.frontends.torch.kernels import (
 from nnprec.frontends.torch.model.autocast import FOLLOW_STATE
 from nnprec.frontends.torch.model.user_model import Running, TorchModel
 from nnprec.frontends.torch.operators import has_lowering
+from nnprec.frontends.torch.private import OpOverload
 from nnprec.numerics.formats import FLOAT32, Format
 
 ROOT = "model"  # the attribute of the exported module that holds the model
@@ -64,7 +65,7 @@ class TracedProgram:
 
 def is_understood(target: Any) -> bool:
     """Whether a node can be read as it is. One that writes to a tensor is first made functional."""
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, OpOverload):
         return target is operator.getitem or getattr(target, "__name__", "") in _REGIONS
     name = target._opname
     if name in _CASTS | _COPIES | _DROPOUTS or name.startswith(_IDLE):

@@ -5,9 +5,14 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from nnprec.frontends.torch.private import (
+    OpOverload,
+    StorageWeakRef,
+    decomposition_table,
+    has_storage,
+    tree_leaves,
+)
 from nnprec.frontends.torch.tracing.reading import IN_PLACE, is_random, is_understood
 
 
@@ -25,13 +30,13 @@ def simplified_in_place(module: Any) -> bool:
 def decompositions() -> Mapping[Any, Any]:
     """PyTorch's own, for all the operators that have no lowering here."""
     every = {
-        **torch._decomp.decomposition_table,
+        **decomposition_table,
         **torch.export.default_decompositions().materialize(),
     }
     return {
         operator: function
         for operator, function in every.items()
-        if isinstance(operator, torch._ops.OpOverload)
+        if isinstance(operator, OpOverload)
         and not is_understood(operator)
         and not is_random(operator)
         and not operator._schema.is_mutable  # those are made functional first
@@ -64,11 +69,11 @@ def _unseen_writes(module: Any) -> dict[Any, Any]:
 
 def _storages(node: Any) -> list[StorageWeakRef]:
     tensors = filter(torch.is_tensor, tree_leaves(node.meta.get("val")))
-    return [StorageWeakRef(x.untyped_storage()) for x in tensors if torch._C._has_storage(x)]
+    return [StorageWeakRef(x.untyped_storage()) for x in tensors if has_storage(x)]
 
 
 def _functional_twin(target: Any) -> Any:
-    if not isinstance(target, torch._ops.OpOverload) or torch.Tag.inplace_view in target.tags:
+    if not isinstance(target, OpOverload) or torch.Tag.inplace_view in target.tags:
         return None
     if target.namespace != "aten" or not target._schema.is_mutable or target._opname[-1] != "_":
         return None

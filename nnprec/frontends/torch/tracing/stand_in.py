@@ -8,9 +8,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from nnprec.errors import DtypeError, UserError
 from nnprec.frontends.torch.kernels import INPUT, KernelTrace, Result, Value
@@ -23,6 +20,12 @@ from nnprec.frontends.torch.model.borrowing import (
     with_autograd_if_asked,
 )
 from nnprec.frontends.torch.model.user_model import TURN, Running, TorchModel, for_batch
+from nnprec.frontends.torch.private import (
+    FakeTensorMode,
+    StorageWeakRef,
+    fx_config,
+    lazy_graph_modules,
+)
 from nnprec.frontends.torch.tracing.differentiating import differentiated, is_counter
 from nnprec.frontends.torch.tracing.exporting import exported
 from nnprec.frontends.torch.tracing.patches import fix_frequencies, fix_routing
@@ -178,9 +181,9 @@ def _unvalidated() -> Iterator[None]:
 def _without_debugging_aids() -> Iterator[None]:
     """Export's records for people to read are slow to make, and nobody would see them."""
     with (
-        patch.object(torch.fx.config, "do_not_emit_stack_traces", True),
+        patch.object(fx_config, "do_not_emit_stack_traces", True),
         patch.object(logging.getLogger("torch.__trace"), "handlers", []),  # pytest adds some
-        _use_lazy_graph_module(True),  # which writes no Python code for a graph until it is run
+        lazy_graph_modules(True),  # which writes no Python code for a graph until it is run
     ):
         yield
 
