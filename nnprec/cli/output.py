@@ -1,5 +1,6 @@
 """Writing reports and progress to the standard streams. A closed pipe (`| head`) is no error."""
 
+import math
 import os
 import shutil
 import sys
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 DELAY = 1.5  # seconds
 _TERMINAL_PERIOD = 0.2
 LOG_PERIOD = 30.0  # a log keeps every line
+_UNITS = (3600, "h"), (60, "min"), (1, "s")
 
 
 def replace_closed_streams() -> None:
@@ -68,11 +70,18 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
     """A thread shows the latest state, so that the clock runs through one long step too."""
     state = "reading the model"
     finished = Event()
-    started = time.monotonic()
+    started = stage_started = time.monotonic()
+    latest = "", 0.0  # the stage, and the part of it that is done
 
     def update(stage: str, done: int, total: int) -> None:
-        nonlocal state
-        state = f"{stage}: {done / total:.0%}" if total > 1 else stage
+        nonlocal state, stage_started, latest
+        now, part = time.monotonic(), done / total if total > 1 else 0.0
+        if (stage, part) == latest:  # an estimate would only grow until the next step ends
+            return
+        if stage != latest[0] or part < latest[1]:
+            stage_started = now
+        latest, left = (stage, part), _time_left(now - stage_started, part)
+        state = f"{stage}: {part:.0%}{left}" if total > 1 else stage
 
     def line() -> str:
         return f"{state} ({time.monotonic() - started:.0f} s)"
@@ -96,3 +105,12 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
     finally:
         finished.set()
         thread.join()
+
+
+def _time_left(spent: float, part: float) -> str:
+    """In this stage, at its pace so far."""
+    if spent < DELAY or not 0 < part < 1:
+        return ""
+    seconds = spent * (1 - part) / part
+    amount, unit = next((seconds / x, unit) for x, unit in _UNITS if seconds >= 2 * x or x == 1)
+    return f", about {math.ceil(amount)} {unit} left"

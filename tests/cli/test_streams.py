@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 
@@ -86,6 +87,22 @@ def test_progress_shows_only_for_long_work(monkeypatch, terminal):
         assert stream.half_done.wait(60)
     assert stream.text.endswith(" \r" if terminal else "s)\n")
     assert ("\r" in stream.text) == terminal
+
+
+def test_progress_says_how_long_a_stage_should_still_take(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := Stream(False))
+    monkeypatch.setattr(output, "LOG_PERIOD", 0.001)
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(output, "time", clock)
+    with output.progress() as update:
+        for clock.now, *state in [
+            (0, "loading", 0, 1),
+            (99, "simulating", 0, 2),
+            (399, "simulating", 1, 2),
+        ]:
+            update(*state)
+        assert stream.half_done.wait(60)
+    assert "simulating: 50%, about 5 min left (399 s)" in stream.text
 
 
 def test_the_api_checks_its_input_before_numba_or_pytorch_load():
