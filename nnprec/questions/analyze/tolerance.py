@@ -5,8 +5,10 @@ under both.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from statistics import NormalDist
 
 import numpy as np
@@ -26,6 +28,7 @@ from nnprec.numerics.formats import EXACT, FLOAT32
 from nnprec.numerics.norms import norms
 from nnprec.precision.rules import Accumulate
 from nnprec.precision.table import Table
+from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Tolerance
 
@@ -46,13 +49,18 @@ def with_tolerances(figures: RunFigures, run: Run) -> Run:
     if figures.errors is None or figures.reference.model.step:
         return run
     outputs, layers = [*run.outputs], figures.simulation.table.layers
+    others = _OtherKernels(figures)
     for i, point in enumerate(figures.reference.points.outputs):
         if layers[point.layer].storage != EXACT and not is_broken(outputs[i].digits):
-            outputs[i] = replace(outputs[i], tolerance=_tolerance(figures, figures.errors, i))
+            outputs[i] = replace(
+                outputs[i], tolerance=_tolerance(figures, figures.errors, others, i)
+            )
     return replace(run, outputs=outputs, output=outputs[run.outputs.index(run.output)])
 
 
-def _tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance:
+def _tolerance(
+    figures: RunFigures, errors: RunErrors, others: "_OtherKernels", output: int
+) -> Tolerance:
     """Of several shapes, the one that allows least on average."""
     reference, simulation, prediction = figures.reference, figures.simulation, figures.prediction
     point, stats, table = reference.points.outputs[output], errors.outputs[output], simulation.table
@@ -69,16 +77,15 @@ def _tolerance(figures: RunFigures, errors: RunErrors, output: int) -> Tolerance
         stats.shaped_peaks * (_OTHER_PEAK + _LONE_PEAK * alone),
         stats.shaped_norms / math.sqrt(count) * reach,
     )
-    largest *= luck * _kernel_slack(reference, table, figures.variances)
-    redrawn = _redrawn(reference, simulation, point.node) if count < _FEW_VALUES else None
-    if redrawn is not None:
+    largest *= luck * others.slack
+    keys = table.layers[point.layer]
+    if count < _FEW_VALUES and (redrawn := others.redrawn.get(point.node)) is not None:
         largest = redrawn * reach
-    elif (library := _library_errors(reference, simulation, point.node)) is not None:
+    elif keys.storage.holds(FLOAT32) and (library := others.libraries.get(point.node)) is not None:
         largest = np.maximum(largest, library * reach / _OTHER_KERNELS)
 
     absolute, relative = SHAPES.T * largest
     best = np.argmin(absolute + relative * stats.magnitude / count)
-    keys = table.layers[point.layer]
     last_place = 2.0 ** (1 - keys.storage.precision)
     finest = 4 * 2.0**-keys.compute.precision if goes_via_one(table, point.layer) else 0.0
     return Tolerance(
@@ -105,25 +112,63 @@ def _kernel_slack(reference: ReferenceModel, table: Table, variances: Mapping[in
     return math.sqrt(worst / total) if 0 < total < math.inf else 1.0
 
 
-def _redrawn(reference: ReferenceModel, simulation: Simulation, index: int) -> Array | None:
-    """A few errors say little of their spread. If it is cheap, other kernels are simulated."""
-    program, evaluations = reference.program, reference.model.evaluations
-    if not affordable(Allowance.TOLERANCE, program.batch_work(evaluations), 1):
-        return None
-    draws = Loose.draws(simulation, _DRAWS)
-    return _spread(reference, [simulation, *draws], index, evaluations)
+class _OtherKernels:
+    """What other correct kernels may do. Each kind runs only once, for all the outputs."""
+
+    def __init__(self, figures: RunFigures) -> None:
+        self._figures = figures
+        self._reference, self._simulation = figures.reference, figures.simulation
+
+    @cached_property
+    def slack(self) -> float:
+        return _kernel_slack(self._reference, self._simulation.table, self._figures.variances)
+
+    @cached_property
+    def redrawn(self) -> dict[int, Array]:
+        """A few errors say little of their spread. If it is cheap, other kernels are simulated."""
+        program, evaluations = self._reference.program, self._reference.model.evaluations
+        if not affordable(Allowance.TOLERANCE, program.batch_work(evaluations), 1):
+            return {}
+        return self._spreads(
+            [self._simulation, *Loose.draws(self._simulation, _DRAWS)], evaluations
+        )
+
+    @cached_property
+    def libraries(self) -> dict[int, Array]:
+        """In 1 + erf or a sigmoid their errors are absolute, so they fall on other values."""
+        program, most = self._reference.program, self._reference.model.evaluations
+        if not any(_errs_absolutely(self._simulation.table, node) for node in program.live):
+            return {}
+        evaluations = affordable(Allowance.LIBRARY_ERRORS, program.work, most, 1)
+        return self._spreads(Loose.libraries(self._simulation, _LIBRARY_DRAWS), evaluations)
+
+    @np.errstate(all="ignore")
+    def _spreads(self, variants: Sequence[Simulation], evaluations: int) -> dict[int, Array]:
+        """By output and shape of tolerance, the largest RMS error of a value over the variants.
+
+        An output is left out if they overflow or stagnate there, and so are not correct.
+        """
+        reference, feed = self._reference, self._reference.model.feed(range(evaluations))
+        walks = [each.walk(feed, 0) for each in variants]
+        totals, peaks = (defaultdict[int, Array](lambda: np.zeros(())) for _ in range(2))
+        for found in reference.judge(reference.trace(feed), reference.points.output_nodes):
+            spreads = dict.fromkeys(found.judged, np.zeros(()))
+            for walk in walks:
+                walk.advance(found.stage, found.judged, partial(_add_error, spreads, found.judged))
+            for index, truth in found.judged.items():
+                spread, output = spreads[index] / math.sqrt(len(walks)), truth.whole.index
+                sizes = np.abs(truth.live_reference) / reference.pilot.typical_value(output)
+                shaped = [x.max() for x in shaped_errors(spread, sizes)]
+                peaks[output] = np.maximum(peaks[output], shaped)
+                totals[output] = np.hypot(totals[output], [norms(spread)[0], norms(truth.norms)[0]])
+        kept = {i: digits(error, size, math.inf) for i, (error, size) in totals.items()}
+        return {index: x for index, x in peaks.items() if not is_broken(kept[index])}
 
 
-def _library_errors(reference: ReferenceModel, simulation: Simulation, index: int) -> Array | None:
-    """In 1 + erf or a sigmoid they are absolute, so they fall on other values than rounding's."""
-    table, graph = simulation.table, reference.graph
-    absolute = any(_errs_absolutely(table, node) for node in reference.program.live)
-    if not absolute or not table.layers[graph.nodes[index].layer].storage.holds(FLOAT32):
-        return None
-    evaluations = affordable(
-        Allowance.LIBRARY_ERRORS, reference.program.work, reference.model.evaluations, 1
-    )
-    return _spread(reference, Loose.libraries(simulation, _LIBRARY_DRAWS), index, evaluations)
+def _add_error(
+    spreads: dict[int, Array], judged: Mapping[int, JudgedValues], index: int, value: Array
+) -> None:
+    spreads[index] = np.hypot(spreads[index], judged[index].error(value))
 
 
 def _errs_absolutely(table: Table, node: Node) -> bool:
@@ -136,21 +181,6 @@ def _errs_absolutely(table: Table, node: Node) -> bool:
         if levels_off and lost_bits(term, table.rules.get(term.index)):
             return True
     return goes_via_one(table, node.layer)
-
-
-def _spread(
-    reference: ReferenceModel, variants: Sequence[Simulation], index: int, evaluations: int
-) -> Array | None:
-    """For each shape of tolerance, the largest of the values' RMS errors over the variants."""
-    feed = reference.model.feed(range(evaluations))
-    with np.errstate(all="ignore"):
-        truth = reference.judged_values(reference.trace(feed, whole=True), [index])[index]
-        errors = np.array([truth.error(each.run(feed, 0, {index})[index]) for each in variants])
-        spread = np.hypot.reduce(errors) / math.sqrt(len(errors))
-    if is_broken(digits(norms(spread)[0], norms(truth.norms)[0], math.inf)):
-        return None  # they overflow or stagnate, and so are not correct
-    sizes = np.abs(truth.live_reference) / reference.pilot.typical_value(index)
-    return np.array([shaped.max() for shaped in shaped_errors(spread, sizes)])
 
 
 def _rounded_up(value: float) -> float:
