@@ -24,7 +24,8 @@ def threads_that_fit(model: Model, program: Program, runs: int, paired: bool, mo
     # The backward pass also keeps what each stage starts from.
     checkpoints = sum(nodes[i].size for i in set[int]().union(*(x.kept for x in program.stages(1))))
     values = program.width + _LARGEST_COPIES * program.largest + checkpoints
-    thread = number * (values + weight + min(4 * STAGE_VALUES, model.evaluations * program.values))
+    others = max(4 * STAGE_VALUES, program.batch_values if model.evaluations > 1 else 0)
+    thread = number * (values + weight + min(others, model.evaluations * program.values))
     groups = min(model.samples.count, MOST_GROUPS)
     shared = 8 * _STATISTICS * len(program.results) * groups * runs
     if not program.cache.streams:

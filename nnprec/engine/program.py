@@ -14,6 +14,7 @@ from nnprec.graph.tiles import output_tiles
 SMALL_CONSTANT = 2**16  # one that is computed runs with each batch, and so gets its own share
 STAGE_VALUES = 2**23  # 64 MB in float64, after which a stage ends at its next narrow place
 _BATCH_VALUES = 2**24  # in memory at once, unless a single evaluation takes more
+_MOST_BATCH_VALUES = 2**27  # for a model with more weights than that, which each batch reads again
 _STEP_VALUES = 2**14  # in one step, to outweigh Python's cost for it
 _CACHED_WEIGHTS = 2**22  # more must come from memory, or from their file, for every batch
 _STREAMED_VALUES = 4  # computed for each such weight, to outweigh reading it
@@ -81,9 +82,12 @@ class Program:
 
     @cached_property
     def width(self) -> int:
-        """How many of them must be in memory at once."""
-        stages = self._cut(self._unjoined, self.ends, self._per_evaluation, 1, 0)
-        return max(1, *(stage.values for stage in stages))
+        """How many of them must be in memory at once, in a batch that dwarfs the constants."""
+        rows = _MOST_EVALUATIONS
+        stages = self._cut(
+            self._unjoined, self.ends, lambda x: rows * self._per_evaluation(x), rows, 0
+        )
+        return max(1, *(stage.values // rows for stage in stages))
 
     @cached_property
     def largest(self) -> int:
@@ -94,6 +98,11 @@ class Program:
     def terms(self) -> int:
         """Of all the dot products in one evaluation."""
         return sum(node.size * self.fan_in(node) for node in self.live if node.op == "dot")
+
+    @property
+    def batch_values(self) -> int:
+        """How many a batch of several evaluations may hold at once."""
+        return min(max(_BATCH_VALUES, self.weights), _MOST_BATCH_VALUES)
 
     @property
     def work(self) -> int:
@@ -128,7 +137,7 @@ class Program:
         """
         weights = self.weights * (_STREAMED_VALUES if self.weights > _CACHED_WEIGHTS else 1)
         efficient = max(_STEP_VALUES * len(self.live), weights) // self.values + 1
-        most = min(efficient, max(_BATCH_VALUES // (self.width + held), 1), _MOST_EVALUATIONS)
+        most = min(efficient, max(self.batch_values // (self.width + held), 1), _MOST_EVALUATIONS)
         count = math.ceil(evaluations / most)
         if self.work * evaluations > max(_WORTH_A_THREAD, self.batch_work(0)):
             count = min(count + count % 2, evaluations)

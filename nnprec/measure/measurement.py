@@ -21,7 +21,7 @@ from nnprec.reference.model import ReferenceModel
 from nnprec.reference.yardstick import FeatureSizes, held_against
 from nnprec.results import Omission
 
-_OUTPUT_COPIES = 10  # that its sizes, errors and features take at once
+_OUTPUT_COPIES = 6  # that its sizes, errors and features take at once
 
 
 def measure(
