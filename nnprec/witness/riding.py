@@ -8,15 +8,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from tempfile import SpooledTemporaryFile
+from typing import Any
+from weakref import finalize
 
 import numpy as np
 
+from nnprec.engine.program import Program
 from nnprec.engine.witness import RunFailed
 from nnprec.errors import UserError
 from nnprec.measure.gradients import is_zero
 from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.measure.readings import simulations_of
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, Shape
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import has_no_mode, is_native, mode_of, precision_in
 from nnprec.reference.judged import JudgedStage, JudgedValues, Rider
@@ -32,6 +36,8 @@ from nnprec.witness.first_samples import (
     signed_digits,
 )
 
+_MOST_HELD_BYTES = 2**28
+
 
 @dataclass(frozen=True)
 class _Figures:
@@ -39,6 +45,30 @@ class _Figures:
 
     norms: dict[int, Norms] = field(default_factory=dict)
     changed: dict[int, float] = field(default_factory=dict)
+
+
+class _StoredTiles:
+    """A real run's outputs that come in tiles. Gigabytes of them wait in a temporary file."""
+
+    def __init__(self, program: Program, outputs: dict[int, Array], place: str) -> None:
+        """It takes them out of `outputs`."""
+        self._file = SpooledTemporaryFile(_MOST_HELD_BYTES)  # noqa: SIM115
+        finalize(self, self._file.close)
+        self._places: dict[int, tuple[int, int, np.dtype[Any], Shape]] = {}
+        for output, tiles in program.tiles.items():
+            edges = np.cumsum([program.graph.nodes[index].shape[-2] for index in tiles[:-1]])
+            for index, x in zip(tiles, np.split(outputs.pop(output), edges, -2), strict=True):
+                self._places[index] = self._file.tell(), x.nbytes, x.dtype, x.shape
+                try:
+                    self._file.write(x.tobytes())
+                except OSError as error:
+                    cause = f"its outputs could not be kept in a temporary file ({error.strerror})"
+                    raise RunFailed(cause, place) from None
+
+    def read(self, tile: int) -> Array:
+        start, size, dtype, shape = self._places[tile]
+        self._file.seek(start)
+        return np.frombuffer(self._file.read(size), dtype).reshape(shape)
 
 
 class RidingSamples(FirstSamples):
@@ -97,14 +127,13 @@ class RidingSamples(FirstSamples):
 
     def _real_rider(self, mode: str, device: str) -> Rider:
         values, found = dict(self.real(mode, device)), _Figures()
+        tiles = _StoredTiles(self.reference.program, values, self.witness.place)
         self._real[mode, device] = found
 
         def ride(stage: JudgedStage) -> None:
-            for truth in (x for x in stage.judged.values() if x.whole.index in values):
-                value, tile = values[truth.whole.index], truth.tile
-                self._add(found, truth, value[..., tile.rows, :] if tile else value)
-                if not tile or tile.rows.stop == value.shape[-2]:
-                    del values[truth.whole.index]
+            for index, truth in stage.judged.items():
+                if truth.tile or index in values:
+                    self._add(found, truth, tiles.read(index) if truth.tile else values.pop(index))
 
         return ride
 
