@@ -56,6 +56,10 @@ class JudgedValues:
     def whole(self) -> Node:
         return self.tile.whole if self.tile else self.node
 
+    def part_of(self, whole: Array) -> Array:
+        """Of an array for a whole output, what lies in this tile."""
+        return whole[..., self.tile.rows, :] if self.tile else whole
+
     def leaving_out(self, left_out: Mapping[Omission, Array], output: bool) -> "JudgedValues":
         """The truth, ready for use. An output with nothing but infinities cannot pass.
 
@@ -270,7 +274,7 @@ class Selection:
         judged = JudgedValues(self._graph.nodes[index], value, samples, order, tile=tile)
         left_out: dict[Omission, Array] = {"masked": masked[index]} if index in masked else {}
         if (padded := padding.get(judged.whole.index)) is not None:
-            left_out["padding"] = padded = padded[..., tile.rows, :] if tile else padded
+            left_out["padding"] = padded = judged.part_of(padded)
         if judged.whole.index in self._logits and (classes := improbable(value.real)).any():
             left_out["improbable"] = classes if padded is None else classes & ~padded
         is_output = index in self.points.output_nodes or index in self._program.tiles

@@ -203,9 +203,10 @@ class _RealOutputs:
 
     def advance(self, stage: Stage, wanted: Mapping[int, JudgedValues], see: See) -> None:
         for index, truth in wanted.items():
-            value = self.values.get(index, truth.reference)
-            is_repeated = truth.node.constant and index in self.values  # for each evaluation
-            see(index, value[0] if is_repeated else value)
+            if (value := self.values.get(truth.whole.index)) is None:
+                see(index, truth.reference)
+            else:  # a constant is repeated for each evaluation
+                see(index, truth.part_of(value[0] if truth.node.constant else value))
 
 
 class _ThisThread(Executor):

@@ -212,3 +212,29 @@ def test_verify_and_assert_close_judge_an_output_in_tiles(small_tiles):
     assert not nnprec.verify(module, data=x, dtype="float32", outputs={"output": y}).passed
     with pytest.raises(AssertionError):
         nnprec.assert_close(y, module, x)
+
+
+class Departing(nn.Linear):
+    """Its 16-bit kernel is wrong at the last positions."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        if not torch.compiler.is_exporting() and y.dtype != torch.float32:
+            y[:, -3:] *= 1.1
+        return y
+
+
+def rows(*shape):
+    return np.random.default_rng(0).normal(size=(*shape, 8)).astype("f4")
+
+
+def test_a_real_run_that_departs_in_a_late_tile_counts(small_tiles):
+    module = nn.Sequential(nn.Linear(8, 8), Departing(8, 64))
+    options = {"data": rows(2, 40), "dtype": "float16", "min_digits": 2.5}
+    (whole,) = nnprec.check(module, **options).runs
+    small_tiles()
+    report = nnprec.check(module, **options)
+    (tiled,) = report.runs
+    assert not report.passed
+    assert tiled.output.digits == pytest.approx(whole.output.digits)
+    assert tiled.real_run.digits == pytest.approx(whole.real_run.digits)
