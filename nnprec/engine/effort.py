@@ -9,6 +9,7 @@ from enum import Enum
 from nnprec.engine.program import Program
 
 SECOND = 1e10
+_USUAL_BATCH = 32  # evaluations, which share Python's cost for each step
 
 
 class Allowance(Enum):
@@ -52,8 +53,8 @@ def affordable(allowance: Allowance, each: float, most: int, least: int = 0) -> 
 
 
 def is_large(program: Program) -> bool:
-    """Then a command does only the work that its answer needs."""
-    return not affordable(Allowance.SOUND_RUNS, program.work, 1)
+    """Then a command does only the work that its answer needs. A long recurrence is large too."""
+    return not affordable(Allowance.SOUND_RUNS, program.batch_work(_USUAL_BATCH) / _USUAL_BATCH, 1)
 
 
 def mpmath_work(program: Program) -> float:

@@ -62,13 +62,13 @@ def _policy(**lists: str) -> dict[str, str]:
 
 CUDA_POLICY = _policy(narrow=_NARROW, float32=_FLOAT32, widest=_WIDEST)
 # A trace keeps these whole, and so would miss the listed operators that they call.
-_RECURRENT = "lstm.input gru.input rnn_tanh.input rnn_relu.input"
+RECURRENT = "lstm.input gru.input rnn_tanh.input rnn_relu.input"
 # On a CPU only the products in these are narrowed, so their results have the type of the state.
 FOLLOW_STATE = "gru.input gru_cell lstm_cell"
-_HIDDEN_ON_CPU = _policy(narrow=f"{_RECURRENT} bilinear einsum", float32="pad", state=FOLLOW_STATE)
+_HIDDEN_ON_CPU = _policy(narrow=f"{RECURRENT} bilinear einsum", float32="pad", state=FOLLOW_STATE)
 _HIDDEN_ON_CUDA = _policy(
     narrow="conv1d.padding conv2d.padding conv3d.padding",
-    float16=_RECURRENT,  # cuDNN's, even under autocast to bfloat16
+    float16=RECURRENT,  # cuDNN's, even under autocast to bfloat16
     float32=" ".join(["square", *(f"{x}.vec" for x in _FLOAT32.split() if "upsample" in x)]),
 )
 _KEY = "AutocastCPU"

@@ -1,24 +1,28 @@
 """Traces a forward pass with torch.export, which keeps operators such as `linear` whole."""
 
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
 from nnprec.frontends.torch.kernels import INPUT
-from nnprec.frontends.torch.model.autocast import autocast
+from nnprec.frontends.torch.model.autocast import RECURRENT, autocast
 from nnprec.frontends.torch.model.borrowing import Intercepting
 from nnprec.frontends.torch.model.user_model import Running, current_line
-from nnprec.frontends.torch.private import export_utils, get_proxy_mode
+from nnprec.frontends.torch.private import export_utils, get_proxy_mode, is_fake, scoped_library
 from nnprec.frontends.torch.tracing.reading import LINE, NARROWS_TO, TracedProgram
 from nnprec.frontends.torch.tracing.simplifying import decompositions, simplified_in_place
+
+_KEY = "AutogradCPU"  # at which a composite operator is split into its steps
 
 
 def exported(stand_in: Any, examples: tuple[Any, ...], running: Running) -> TracedProgram:
     """With only operators that can be read, as far as PyTorch can split the others."""
     stand_in.forward = Intercepting(_noting_lines).around(stand_in.forward)
-    with autocast(running.autocast, running.cuda):
+    with autocast(running.autocast, running.cuda), _one_step_for_all():
         program = torch.export.export(stand_in, examples, strict=False)
     if not simplified_in_place(program.graph_module):
         program = _decomposed(program, running)
@@ -47,6 +51,25 @@ def _decomposed(program: Any, running: Running) -> Any:
         patch.object(export_utils, "_materialize_cpp_cia_ops", listing),
     ):
         return program.run_decompositions(dict(decompositions()))
+
+
+@contextmanager
+def _one_step_for_all() -> Iterator[None]:
+    """To find a recurrent layer's shapes, PyTorch would run every step on fake tensors."""
+    with scoped_library("aten", "IMPL") as library:
+        for name in RECURRENT.split():
+            own = torch.library.get_kernel(f"aten::{name}", _KEY).call_boxed
+            library.impl(name, partial(_shapes_from_one_step, own), _KEY, with_keyset=True)
+        yield
+
+
+def _shapes_from_one_step(own: Any, keys: Any, x: Any, *others: Any) -> Any:
+    time = 1 if others[-1] else 0  # `batch_first`
+    if not is_fake(x) or x.shape[time] < 2:  # a real one is another thread's
+        return own(keys, x, *others)
+    y, *state = own(keys, x.narrow(time, 0, 1), *others)
+    steps = y.new_empty(x.shape[time], x.shape[1 - time], y.shape[-1])
+    return steps.transpose(0, 1) if time else steps, *state
 
 
 def _noting_lines(function: Any, args: Any, kwargs: Any) -> Any:
