@@ -98,12 +98,16 @@ class ReferenceModel:
 
     @property
     def riders(self) -> list[Rider]:
-        return [] if self._pilot.has_begun else [self._pilot.ride]
+        """For a measurement, whose batches need the pilot. It runs now if it cannot ride."""
+        pilot = self._pilot if self.takes_riders else self.pilot
+        return [] if pilot.has_begun else [pilot.ride]
 
     @property
     def pilot(self) -> Pilot:
+        """It runs when it is first asked for, which must not be from within a batch."""
         if not self._pilot.has_begun:
-            self._run_pilot()
+            self.executor.announce("Looking at the first samples")
+            self._pilot.run(self._selection, self.trace)
         return self._pilot
 
     def trace(
@@ -141,9 +145,3 @@ class ReferenceModel:
         self.arithmetic = arithmetic
         self.runner = ReferenceRunner(self.program, arithmetic, self.dps)
         self._pilot = Pilot(self.model, self.program, self.points, self.dps)
-        if not self.takes_riders:
-            self._run_pilot()
-
-    def _run_pilot(self) -> None:
-        self.executor.announce("Looking at the first samples")
-        self._pilot.run(self._selection, self.trace)
