@@ -74,8 +74,11 @@ def cache_bytes(graph: Graph, keys: Sequence[Resolved]) -> float | None:
 
 def _result_values(program: Program) -> dict[int, float]:
     """For one sample, by node."""
-    nodes = (program.graph.nodes[index] for index in sorted(program.results))
-    return {x.index: size_when_whole(x) / (1 if x.constant else program.graph.rows) for x in nodes}
+    graph = program.graph
+    return {
+        index: size_when_whole(graph, index) / (1 if graph.nodes[index].constant else graph.rows)
+        for index in sorted(program.results)
+    }
 
 
 def _part_alive(program: Program) -> float:
@@ -99,7 +102,7 @@ def _most_alive(program: Program, sizes: Mapping[int, float]) -> float:
         if node.index in sizes:
             changes[node.index] += sizes[node.index]
             changes[until + 1] -= sizes[node.index]
-            until = node.index
+            until = node.index if sizes[node.index] else 0  # a first tile stands for the later ones
         for arg in node.args:
             needed_until[arg] = max(needed_until.get(arg, 0), until)
     return max(accumulate(changes))

@@ -6,11 +6,12 @@ reader are repeated for a few rows at a time, and every value is computed as it 
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from nnprec.graph.nodes import Graph, Layer, Node, Trait
+from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.graph.primitives import Kind, Reach
 
 MOST_WHOLE = 2**24  # values in a product that stays whole
@@ -32,8 +33,9 @@ def with_tiles(graph: Graph, most: int = MOST_WHOLE, values: int = TILE_VALUES) 
             readers[arg].append(node)
     scores = (_region(node, readers) for node in large if _is_scores(graph, node))
     heads = (_head(graph, index) for index in graph.outputs.values())
+    heads = (head for head in heads if head[0] in large and _has_positions(graph, head[-1]))
     regions, taken = [], set[int]()
-    for region in (*scores, *(head for head in heads if head[0] in large)):
+    for region in (*scores, *heads):
         if taken.isdisjoint(own := {x.index for x in region}) and _is_closed(graph, own):
             regions.append(region)
             taken |= own
@@ -43,25 +45,45 @@ def with_tiles(graph: Graph, most: int = MOST_WHOLE, values: int = TILE_VALUES) 
 def output_tiles(graph: Graph) -> dict[int, tuple[int, ...]]:
     """The tiles of each output that is joined from some, if no step needs it whole."""
     outputs = (graph.nodes[index] for index in graph.outputs.values())
-    joins = {node.index for node in outputs if node.tiles and not node.integer}
+    joins = {x.index for x in outputs if x.tiles and not x.integer and _has_positions(graph, x)}
     if joins:
         joins -= {arg for node in graph.nodes for arg in node.args}
     return {index: graph.nodes[index].tiles for index in sorted(joins)}
 
 
-def size_when_whole(node: Node) -> int:
+def size_when_whole(graph: Graph, index: int) -> int:
     """A tensor's first tile stands for all of it, since the model itself has no tiles."""
-    start, size = node.attrs.get(_TILE, (0, node.size))
-    return 0 if start else int(size)
+    start, size = _place(graph, index)
+    return 0 if start else size
 
 
-def whole_results(graph: Graph, layer: Layer) -> list[list[int]]:
+def whole_results(graph: Graph, indices: Iterable[int]) -> list[list[int]]:
     """Each as its tiles, which join along the last axis but one. Most have only one."""
     results: list[list[int]] = []
-    for index in layer.results:
-        start, _ = graph.nodes[index].attrs.get(_TILE, (0, 0))
-        results.append([*results.pop(), index] if start else [index])
+    for index in indices:
+        start, _ = _place(graph, index)
+        results.append([*results.pop(), index] if start and results else [index])
     return results
+
+
+def results_and_joins(graph: Graph) -> set[int]:
+    """The layers' results, and the steps that make them whole again, as for an output."""
+    results = {index for layer in graph.layers for index in layer.results}
+    return results | {x.index for x in graph.nodes if x.tiles and results.issuperset(x.tiles)}
+
+
+def _place(graph: Graph, index: int) -> tuple[int, int]:
+    """Its first row, and the size of the whole. A twin lies where its operand does."""
+    node = graph.nodes[index]
+    node = graph.nodes[node.args[0]] if node.role == Role.TWIN else node
+    start, size = node.attrs.get(_TILE, (0, node.size))
+    return start, size
+
+
+def _has_positions(graph: Graph, output: Node) -> bool:
+    """Each tile needs a part of every sample, so its rows must not be those of a fixed batch."""
+    shape = output.shape
+    return graph.rows == 1 or (len(shape) > 2 and shape[0] == graph.rows != shape[-2])
 
 
 def _is_scores(graph: Graph, node: Node) -> bool:

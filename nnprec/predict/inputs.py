@@ -8,6 +8,7 @@ import numpy as np
 
 from nnprec.engine.program import Program
 from nnprec.graph.nodes import Node, Role
+from nnprec.graph.tiles import size_when_whole
 from nnprec.numerics.arrays import Array
 from nnprec.predict.forward import Error, ErrorProbes
 from nnprec.predict.probes import Probes
@@ -97,7 +98,7 @@ def fan_in_rule(program: Program) -> FanInRule | None:
         depths[node.index] = max(before, default=0)
         if node.op == "dot":
             depths[node.index] += 1
-            products.append(node)
+            products += [node] if size_when_whole(program.graph, node.index) else []
     if not products or len(products) > max(depths.values()):
         return None
     gain = math.prod(max(program.fan_in(node), 1) for node in products)

@@ -112,7 +112,7 @@ def _agreement(reference: ReferenceModel, typical: Array, batches: list[range]) 
             reasons = dict(ours.left_out)
             reasons.pop("infinite", None)  # which is for the exact values to say
             true = replace(ours, reference=finer.lower(exact[index]))
-            true = true.leaving_out(reasons, output=False)
+            true = true.leaving_out(reasons, hopeless=False)
             unjudged = np.isnan(true.reference)
             unjudged = unjudged | (np.isnan(ours.reference) & np.isinf(true.reference))
             error = np.where(unjudged, 0.0, true.error(ours.reference))

@@ -60,8 +60,8 @@ class JudgedValues:
         """Of an array for a whole output, what lies in this tile."""
         return whole[..., self.tile.rows, :] if self.tile else whole
 
-    def leaving_out(self, left_out: Mapping[Omission, Array], output: bool) -> "JudgedValues":
-        """The truth, ready for use. An output with nothing but infinities cannot pass.
+    def leaving_out(self, left_out: Mapping[Omission, Array], hopeless: bool) -> "JudgedValues":
+        """The truth, ready for use. A `hopeless` output has only infinities, and cannot pass.
 
         Nor can a gradient with any, since one is enough to ruin an update.
         """
@@ -74,7 +74,7 @@ class JudgedValues:
             left_out["infinite"] = np.isinf(reference) & ~hidden
             hidden = hidden | ~np.isfinite(reference)
             sizes = self.sample_norms(np.where(hidden, 0.0, reference))
-            if self.node.is_gradient or (output and np.isinf(reference).all()):
+            if self.node.is_gradient or hopeless:
                 reference = np.where(np.isinf(reference), np.nan, reference)
         return replace(self, reference=reference, left_out=left_out, hidden=hidden, norms=sizes)
 
@@ -218,7 +218,7 @@ class Selection:
         count, outputs = evaluations_in(trace.feed), self._program.ends
         wanted = set(self.points.nodes if nodes is None else nodes)
         late = self._plan(count, whole=not wanted.isdisjoint(self._program.tiles))[1]
-        fates: dict[int, Array] = {}
+        fates, infinite = dict[int, Array](), set[int]()
         waiting = {node.index for node in late}
         padding, terms = self.padding.find(trace.feed), GradientTerms(self._sums, count)
 
@@ -227,7 +227,9 @@ class Selection:
         ) -> Iterator[JudgedStage]:
             masked = self._masks.find(steps, found.values, fates, count)
             masked = {i: where for i, where in masked.items() if i not in self.points.output_nodes}
-            values = {i: self._judged(i, found.values[i], count, masked, padding) for i in own}
+            values = {
+                i: self._judged(i, found.values[i], count, masked, padding, infinite) for i in own
+            }
             terms.note(found)
             for i in filter(terms.knows, own):
                 values[i] = replace(values[i], terms=terms.of(i, values[i].norms))
@@ -268,7 +270,9 @@ class Selection:
         evaluations: int,
         masked: Mapping[int, Array],
         padding: Mapping[int, Array],
+        infinite: set[int],
     ) -> JudgedValues:
+        """`infinite` gathers the batch's outputs and tiles that hold nothing but infinities."""
         samples, order = evaluations * self._graph.rows, self._orders.get(index)
         tile = self._tiles.get(index)
         judged = JudgedValues(self._graph.nodes[index], value, samples, order, tile=tile)
@@ -278,7 +282,10 @@ class Selection:
         if judged.whole.index in self._logits and (classes := improbable(value.real)).any():
             left_out["improbable"] = classes if padded is None else classes & ~padded
         is_output = index in self.points.output_nodes or index in self._program.tiles
-        return judged.leaving_out(left_out, is_output)
+        if is_output and np.isinf(value.flat[0]) and np.isinf(value).all():
+            infinite.add(index)
+        parts = tile.whole.tiles if tile else [index]
+        return judged.leaving_out(left_out, hopeless=infinite.issuperset(parts))
 
 
 def _tiles_of(program: Program) -> Iterator[tuple[int, Tile]]:

@@ -59,7 +59,7 @@ class Pilot:
 
     def scale(self, point: Point) -> float:
         """The typical norm of one sample."""
-        return math.hypot(*(self._norms[index] for index in point.nodes))
+        return math.hypot(*(self._norms[index] for index in point.nodes)) or 1.0
 
     @property
     def scales(self) -> dict[int, float]:
@@ -74,7 +74,7 @@ class Pilot:
     def typical_value(self, output: int) -> float:
         """The size of one of this node's values. Of tiles, the first is known in time for all."""
         first = self._graph.nodes[self._program.tiles.get(output, [output])[0]]
-        return self._norms[first.index] / math.sqrt(first.size / self._graph.rows)
+        return (self._norms[first.index] or 1.0) / math.sqrt(first.size / self._graph.rows)
 
     def constant_peak(self, index: int) -> float:
         """A stored tensor's largest finite magnitude."""
@@ -86,7 +86,7 @@ class Pilot:
         for index, peaks in found.peaks.items():
             self.typical_peaks[index] = float(np.sort(peaks)[len(peaks) // 2])
         for index, judged in found.judged.items():
-            self._norms[index] = float(np.median(judged.uncancelled)) or 1.0
+            self._norms[index] = float(np.median(judged.uncancelled))
             self.quantiles[index] = _quantiles(judged.live_reference)
         for index in found.values.keys() - self._constant_peaks.keys():
             if self._graph.nodes[index].is_parameter:  # while it is at hand

@@ -13,6 +13,7 @@ from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.witness import Recording, RunFailed, Witness
 from nnprec.errors import UserError
 from nnprec.graph.noise import is_noisy
+from nnprec.graph.tiles import results_and_joins
 from nnprec.measure.features import feature_norms
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
@@ -101,8 +102,7 @@ class FirstSamples:
         """In which all that each module takes and gives is judged."""
         model = self.witness.with_modules(self.reference.model)
         graph = model.graph
-        results = {index for layer in graph.layers for index in layer.results}
-        nodes = results.intersection(graph.module_outputs.values())
+        nodes = results_and_joins(graph).intersection(graph.module_outputs.values())
         return FirstSamples(self.reference.of_model(model), nodes)
 
     def inside(self, mode: str, device: str) -> Recording:
@@ -187,4 +187,5 @@ class FirstSamples:
     @cached_property
     @np.errstate(all="ignore")
     def _truth(self) -> dict[int, JudgedValues]:
-        return self.reference.judged_values(self.reference.trace(self.feed), self._nodes)
+        trace = self.reference.trace(self.feed, whole=True)
+        return self.reference.judged_values(trace, self._nodes)

@@ -1,16 +1,22 @@
 """A graph in tiles gives the same values and figures as the whole one, in less memory."""
 
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import nnprec
+from nnprec.engine.executor import Executor
 from nnprec.engine.program import Program
 from nnprec.frontends.job import load_job
 from nnprec.graph.tiles import with_tiles
+from nnprec.reference.arithmetic import FLOAT64
+from nnprec.reference.model import ReferenceModel
 from tests.frontends.torch import tiny_models
 
 LENGTH = 48
@@ -229,7 +235,7 @@ def rows(*shape):
 
 
 def test_a_real_run_that_departs_in_a_late_tile_counts(small_tiles):
-    module = nn.Sequential(nn.Linear(8, 8), Departing(8, 64))
+    module = nn.Sequential(Attending(lambda q, k, v: q[:, 0].repeat(1, 1, 2)), Departing(8, 64))
     options = {"data": rows(2, 40), "dtype": "float16", "min_digits": 2.5}
     (whole,) = nnprec.check(module, **options).runs
     small_tiles()
@@ -238,3 +244,97 @@ def test_a_real_run_that_departs_in_a_late_tile_counts(small_tiles):
     assert not report.passed
     assert tiled.output.digits == pytest.approx(whole.output.digits)
     assert tiled.real_run.digits == pytest.approx(whole.real_run.digits)
+    assert tiled.findings[0].layer == whole.findings[0].layer == "1"
+
+
+class Head(nn.Module):
+    def __init__(self, then=lambda y: y):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head, self.then = nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 64)), then
+
+    def forward(self, x):
+        return self.then(self.head(self.body(x)))
+
+
+def first_rows(count):
+    return torch.arange(40)[:, None] < count
+
+
+@pytest.mark.parametrize(("masked", "passes"), [(20, True), (40, False)])
+def test_only_an_output_of_nothing_but_infinities_fails(masked, passes, small_tiles):
+    small_tiles()
+    module = Head(lambda y: y.masked_fill(first_rows(masked), -torch.inf))
+    assert nnprec.check(module, data=rows(2, 40), dtype="float16", min_digits=2).passed == passes
+
+
+def test_tiles_of_zeros_change_no_scale(small_tiles):
+    module = Head(lambda y: y * first_rows(20).logical_not() / 1e4)
+
+    def found():
+        model = load_job({"module": module}, data=rows(1, 40), dtypes=["bfloat16"]).model
+        reference = ReferenceModel(model, Program(model.graph), FLOAT64, 30, Executor())
+        (run,) = nnprec.analyze(module, data=rows(1, 40), dtype="bfloat16").runs
+        return reference.pilot.output_scales, run.output.magnitudes.median
+
+    scale, median = found()
+    small_tiles()
+    assert found() == (pytest.approx(scale), pytest.approx(median, 0.2))
+
+
+def test_tiles_change_no_cost_and_no_rule_of_thumb(small_tiles):
+    module = Head(lambda y: y.tanh() * 3)
+    whole = nnprec.analyze(module, data=rows(2, 40), dtype="bfloat16")
+    small_tiles()
+    tiled = nnprec.analyze(module, data=rows(2, 40), dtype="bfloat16")
+    assert tiled.runs[0].bytes == whole.runs[0].bytes
+    assert tiled.fan_in_rule == whole.fan_in_rule is not None
+
+
+@pytest.mark.parametrize("shape", [(32,), (4, 32), (32, 32), (32, 4)], ids=str)
+def test_a_fixed_batch_is_not_cut_between_its_samples(shape, small_tiles, tmp_path):
+    ports = [
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [*shape, width])]
+        for name, width in (("x", 8), ("y", 64))
+    ]
+    weights = [numpy_helper.from_array(rows(64).T.copy(), "w")]
+    graph = helper.make_graph([helper.make_node("MatMul", ["x", "w"], ["y"])], "g", *ports, weights)
+    path = tmp_path / "fixed.onnx"
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
+    options = {"data": rows(41, *shape[1:]), "dtype": "float16", "output_kind": "logits"}
+    whole = nnprec.analyze(path, **options).runs[0].output
+    small_tiles()
+    tiled = nnprec.analyze(path, **options).runs[0].output
+    assert tiled.worst_sample == whole.worst_sample
+    assert tiled.kl_divergence == pytest.approx(whole.kl_divergence)
+
+
+def test_verify_names_a_deployed_head_that_is_wrong(small_tiles):
+    module = Head()
+    deployed = deepcopy(module)
+    with torch.no_grad():
+        deployed.head[0].bias += 0.01
+
+    def rejected():
+        report = nnprec.verify(module, data=rows(2, 40), outputs=deployed)
+        return [(x.name, x.module) for x in report.arrays if x.outcome != "ok"]
+
+    whole = rejected()
+    small_tiles()
+    assert rejected() == whole and whole[0][1] == "head.0"
+
+
+def test_verify_skips_a_module_whose_result_is_never_whole(small_tiles):
+    small_tiles()
+    module, x = Head(torch.tanh), torch.from_numpy(rows(2, 40))
+    with torch.no_grad():
+        outputs = {"output": module(x), "head": module.head(module.body(x))}
+    report = nnprec.verify(module, data=x, dtype="float32", outputs=outputs)
+    assert report.passed and report.not_judged == ["head"]
+
+
+def test_a_converted_models_dump_has_whole_logits(small_tiles, tmp_path):
+    small_tiles()
+    path, converted = tmp_path / "dump.npz", Head().bfloat16().float()
+    nnprec.analyze(converted, original=Head(), data=rows(2, 40), dtype="float32", dump=path)
+    assert np.load(path)["simulated/head.0"].shape == (2, 40, 64)

@@ -35,7 +35,7 @@ def batches(cuts, true, found):
             attrs={},
         )
         truth = JudgedValues(node, true[start:stop, None], stop - start, slice(None))
-        yield start, truth.leaving_out({}, output=True), found[start:stop, None]
+        yield start, truth.leaving_out({}, hopeless=False), found[start:stop, None]
 
 
 def error_stats(errors, norms, cuts):

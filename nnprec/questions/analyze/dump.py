@@ -30,7 +30,7 @@ def _named_tiles(graph: Graph) -> dict[str, list[int]]:
     names = {}
     for number, layer in enumerate(graph.layers):
         inputs = [[index] for index in graph.inputs.values()] if number == 0 else []
-        for position, tiles in enumerate(whole_results(graph, layer) or inputs):
+        for position, tiles in enumerate(whole_results(graph, layer.results) or inputs):
             names[f"{layer.name}:{position}" if position else layer.name] = tiles
     return names
 

@@ -15,6 +15,7 @@ from nnprec.engine.cost import cache_bytes, total_bytes
 from nnprec.engine.model import is_one_probability
 from nnprec.graph.cache import caches
 from nnprec.graph.flow import downstream
+from nnprec.graph.tiles import whole_results
 from nnprec.harm import is_broken, is_judged
 from nnprec.measure.features import feature_axes, weak_features
 from nnprec.measure.gradients import GradientStats
@@ -374,13 +375,15 @@ def _left_out(found: Measurement, point: Point) -> dict[Omission, int]:
 def _magnitudes(
     reference: ReferenceModel, found: Measurement, table: Table, point: Point
 ) -> Magnitudes | None:
-    if not point.nodes or not (quantiles := reference.pilot.quantiles[point.nodes[0]]):
+    tiles = next(iter(whole_results(reference.graph, point.nodes)), ())
+    if not (quantiles := [x for index in tiles if (x := reference.pilot.quantiles[index])]):
         return None
+    low, median = map(float, np.median(quantiles, 0))
     storage = table.layers[point.layer].storage
     return Magnitudes(
-        low=quantiles[0],
-        median=quantiles[1],
-        high=max(quantiles[1], *(found.peaks.get(index, 0.0) for index in point.nodes)),
+        low=low,
+        median=median,
+        high=max(median, *(found.peaks.get(index, 0.0) for index in point.nodes)),
         format_smallest=storage.smallest,
         format_smallest_normal=storage.smallest if storage.fixed else storage.smallest_normal,
         format_largest=storage.largest,

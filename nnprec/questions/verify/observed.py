@@ -16,6 +16,7 @@ from nnprec.errors import UserError, nearest, quoted
 from nnprec.frontends.job import Job
 from nnprec.frontends.shared.ports import Port
 from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.tiles import whole_results
 from nnprec.numerics.arrays import Array, Shape, squeezed
 from nnprec.precision.globs import labels
 
@@ -138,12 +139,12 @@ def _nodes(
     return {name: known[name] for name in arrays}
 
 
-def _module_results(graph: Graph) -> dict[str, int]:
-    """Each module's last result that depends on the data."""
+def _module_results(graph: Graph) -> dict[str, int | None]:
+    """Each module's last result that depends on the data. None if that comes in tiles."""
     return {
-        module: index
+        module: None if later else index
         for layer in graph.layers
-        for index in layer.results[:1]
+        for index, *later in whole_results(graph, layer.results[:2])[:1]
         if not graph.nodes[index].constant
         for module in labels(layer.name, layer.module)[1:]
     }

@@ -15,7 +15,7 @@ from nnprec.frontends.shared.ports import Port
 from nnprec.frontends.torch.model.borrowing import See
 from nnprec.frontends.torch.model.user_model import TorchModel
 from nnprec.graph.nodes import Node
-from nnprec.graph.tiles import output_tiles
+from nnprec.graph.tiles import output_tiles, results_and_joins
 from nnprec.numerics.arrays import Array
 
 _BATCH_VALUES = 2**26
@@ -29,7 +29,7 @@ class Recorder:
         """`most` is the evaluations that one call may get."""
         self._source, self._call, self._model, self._most = source, run, model, most
         graph = model.graph
-        results = {index for layer in graph.layers for index in layer.results}
+        results = results_and_joins(graph)
         inner = ((name, graph.nodes[i]) for name, i in graph.module_outputs.items())
         self._nodes = {(x, False): n for x, n in inner if n.index in results or n.integer}
         self._nodes |= {(name, True): graph.nodes[i] for name, i in graph.outputs.items()}
