@@ -1,10 +1,11 @@
-"""Whole commands on real models, in CPU time on one thread, without loading libraries or models.
+"""Whole commands on real models, in CPU time on one thread. Loading has a row of its own.
 
-Alone: `python -m benchmarks.commands [analyze] [check] [resnet] [plan]`.
+Alone: `python -m benchmarks.commands [PART ...]`, with the names of `PARTS`.
 """
 
 import copy
 import pydoc_data.topics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,12 @@ from benchmarks.timing import Row
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LINEAR_BITS = 7.5  # on average in the linear layers, between the two narrow candidates
 IMAGES = 256
+STOP = """
+import os, time
+def stop(*_):
+    print(time.process_time(), flush=True)
+    os._exit(0)
+"""
 
 
 def cpu_seconds(work: Callable[[], object], repeats: int = 3) -> float:
@@ -47,12 +54,15 @@ def best_of_two(command: Callable, *arguments: object, **options: object) -> tup
 
 
 @cache
-def language_model() -> tuple[torch.nn.Module, np.ndarray, np.ndarray]:
-    """With 4 x 64 tokens of English from Python's own help, and 16 x 64 others."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval()
-    text = " ".join(pydoc_data.topics.topics["types"].split()[:2000])
-    ids = np.array(transformers.AutoTokenizer.from_pretrained(SMOL)(text)["input_ids"][: 20 * 64])
-    return model, ids[:256].reshape(4, 64), ids[256:].reshape(16, 64)
+def language_model() -> torch.nn.Module:
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval()
+
+
+def tokens(samples: int, length: int = 64) -> np.ndarray:
+    """English, from Python's own help."""
+    text = " ".join(pydoc_data.topics.topics["types"].split())
+    ids = transformers.AutoTokenizer.from_pretrained(SMOL)(text)["input_ids"]
+    return np.resize(ids, (samples, length))
 
 
 @torch.inference_mode()
@@ -60,16 +70,65 @@ def logits(model: torch.nn.Module, ids: np.ndarray) -> torch.Tensor:
     return model(torch.from_numpy(ids), use_cache=False).logits
 
 
-def language_rows(name: str, passes: int, **options: object) -> Iterator[Row]:
-    model, ids, _ = language_model()
-    one = cpu_seconds(lambda: logits(model, ids))
+def on_tokens(command: str, ids: np.ndarray, **options: object) -> tuple[float, object]:
+    warm_up()
     data = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    for kind, source in (("ONNX", fetch("smollm2")[0]), ("hf:", f"hf:{SMOL}")):
-        seconds, report = best_of_two(
-            getattr(nnprec, name), source, data=data, dtype="bfloat16", **options
-        )
-        assert getattr(report, "passed", True)
-        yield Row(f"{name} of SmolLM2, {kind}", seconds, "a PyTorch pass", one, 1 / passes)
+    return after_loading(getattr(nnprec, command), f"hf:{SMOL}", data=data, **options)
+
+
+@cache
+def warm_up() -> None:
+    """It may compile kernels."""
+    nnprec.analyze(f"hf:{SMOL}", data={"input_ids": tokens(2, 8)}, dtype="bfloat16")
+
+
+def language_rows(command: str, shape: tuple[int, int], goal: int, **options) -> Iterator[Row]:
+    ids, name = tokens(*shape), "{} of SmolLM2, {} x {} tokens".format(command, *shape)
+    one = cpu_seconds(lambda: logits(language_model(), ids), 3 if ids.size <= 512 else 1)
+    seconds, report = on_tokens(command, ids, **options)
+    assert command != "check" or report.passed
+    yield Row(name, seconds, "a PyTorch pass", one, 1 / goal)
+
+
+def breaking_rows() -> Iterator[Row]:
+    """In float16, with the norms' squares in float16 too, which overflow."""
+    healthy, _ = on_tokens("analyze", tokens(8), dtype="float16")
+    broken, report = on_tokens("analyze", tokens(8), dtype="float16", set={"storage": "float16"})
+    assert report.runs[0].findings[0].trial
+    yield Row("analyze of SmolLM2 where it breaks", broken, "where it does not", healthy, 1 / 1.5)
+
+
+def loading_rows() -> Iterator[Row]:
+    """Each in a process of its own, with its imports."""
+
+    def seconds(code: str) -> float:
+        command = [sys.executable, "-c", STOP + code]
+        return min(float(subprocess.check_output(command)) for _ in range(2))
+
+    options = f"data={{'input_ids': {tokens(8).tolist()}}}, dtype='bfloat16', progress=stop"
+    ours = seconds(f"import nnprec; nnprec.analyze('hf:{SMOL}', {options})")
+    load = f"transformers.AutoModelForCausalLM.from_pretrained('{SMOL}')"
+    peer = seconds(f"import transformers; stop({load})")
+    yield Row("Loading and tracing SmolLM2", ours, "from_pretrained", peer, 1 / 1.5)
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = torch.nn.GRU(3, 8, batch_first=True), torch.nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.cell(x)[0][:, -1])
+
+
+def recurrent_rows() -> Iterator[Row]:
+    """With its tracing, which grows with the steps. The goal is a time, and not a ratio."""
+    torch.manual_seed(0)
+    check = partial(nnprec.check, Recurrent(), dtype="float16", min_digits=1)
+    check(data=torch.randn(32, 4, 3))
+    for steps in (1000, 3000):
+        seconds = cpu_seconds(partial(check, data=torch.randn(32, steps, 3)), 1)
+        yield Row(f"check of a GRU, 32 x {steps:,} steps", seconds, "the goal", steps / 300, 1)
 
 
 def resnet_rows() -> Iterator[Row]:
@@ -89,7 +148,7 @@ def plan_rows() -> Iterator[Row]:
     """Both choose among no narrowing, fp8 and 4-bit weights, and are judged on unseen text."""
     import modelopt.torch.quantization as mtq
 
-    model, ids, unseen = language_model()
+    model, (ids, unseen) = language_model(), np.split(tokens(20), [4])
     theirs, start = copy.deepcopy(model), time.process_time()
     mtq.auto_quantize(
         theirs,
@@ -128,8 +187,13 @@ def bits_a_weight(model: torch.nn.Module) -> float:
 
 
 PARTS = {
-    "analyze": partial(language_rows, "analyze", 12),
-    "check": partial(language_rows, "check", 6, min_digits=1),
+    "check": partial(language_rows, "check", (8, 64), 4, dtype="bfloat16", min_digits=1),
+    "analyze": partial(language_rows, "analyze", (8, 64), 9, dtype="bfloat16"),
+    "compare": partial(language_rows, "compare", (32, 64), 16),
+    "context": partial(language_rows, "check", (1, 4096), 4, dtype="bfloat16", min_digits=1),
+    "breaking": breaking_rows,
+    "loading": loading_rows,
+    "recurrent": recurrent_rows,
     "resnet": resnet_rows,
     "plan": plan_rows,
 }

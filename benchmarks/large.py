@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 
 import ml_dtypes
@@ -66,6 +67,13 @@ def llama(folder, width=2048, hidden=5632, vocabulary=32_000):
     return [write(folder, layers, shape=256), "--samples", "1"]
 
 
+def long_context(length, folder):
+    (text := folder / "text.txt").write_text(" ".join(" ".join(topics.values()).split()), "utf-8")
+    return [f"hf:{SMOLLM2}", "--text", text, "--samples", "1", "--tokens", str(length)]
+
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GATE = "check --dtype bfloat16 --min-digits 1"
 HALF, BRAIN = "analyze --dtype float16", "analyze --dtype bfloat16"
 SMOL = partial(real, "smollm2", partial(random_tokens, 4, 64))
 
@@ -82,6 +90,8 @@ CASES = {
     "SmolLM2-135M, 4 x 64 tokens": (BRAIN, SMOL, 2.5),
     "SmolLM2-135M in float16, which breaks": (HALF, SMOL, 2.5),
     "SmolLM2-135M, plan": ("plan --min-digits 2", SMOL, 2.5),
+    "SmolLM2-135M, 4,096 tokens": (GATE, partial(long_context, 4096), 4),
+    "SmolLM2-135M, 8,192 tokens": (GATE, partial(long_context, 8192), 5),
     "BERT-base, 32 x 128 tokens": (
         HALF,
         partial(real, "bert-base", partial(random_tokens, 32, 128)),

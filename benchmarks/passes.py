@@ -1,4 +1,4 @@
-"""Simulated passes, attribution and threads, each beside its yardstick in one process."""
+"""Simulated passes and threads, each beside its yardstick in one process."""
 
 import os
 from collections.abc import Iterator
@@ -19,11 +19,8 @@ from nnprec.engine.simulation import Simulation
 from nnprec.frontends.job import load_job
 from nnprec.precision.keys import Precision
 from nnprec.precision.table import build_table
-from nnprec.predict.prediction import predict
-from nnprec.questions.analyze.analysis import Setup
 
 WIDTHS = (1024, 2048, 2048, 1024)
-LAYERS_TIMED = 6  # rounding each of MiniLM's layers in turn takes minutes, so a few stand for all
 
 
 @contextmanager
@@ -35,13 +32,9 @@ def threads(count):
     del os.environ["NNPREC_THREADS"]
 
 
-def simulation_of(model, program, dtype, layers=None):
-    precision = Precision({"dtype": dtype, "clamp_constants": True}, layers or {})
-    return Simulation(program, build_table(model.graph, precision), model.seed)
-
-
 def bfloat16_pass(model):
-    simulation = simulation_of(model, Program(model.graph), "bfloat16")
+    table = build_table(model.graph, Precision({"dtype": "bfloat16", "clamp_constants": True}))
+    simulation = Simulation(Program(model.graph), table, model.seed)
     feed, (output,) = model.feed(range(model.evaluations)), model.graph.outputs.values()
     return lambda: simulation.run(feed, 0, {output})[output].squeeze(1)
 
@@ -96,30 +89,6 @@ def resnet_row():
     return beside("A bfloat16 pass of ResNet-18", ours, "PyTorch float32", plain, 1 / 8)
 
 
-def shares_row():
-    path, data = fetch("minilm")
-    model = load_job(path, data=data).model
-    with threads(1):
-        reference = Setup().reference(model, [])
-    program = reference.program
-    names = [model.graph.layers[point.layer].name for point in reference.points.layers]
-    feed, keep = model.feed(range(model.evaluations)), reference.points.output_nodes
-
-    def attribute():
-        return predict(reference, [simulation_of(model, program, "bfloat16").table])
-
-    def round_one(name):
-        return simulation_of(model, program, "float32", {name: {"dtype": "bfloat16"}}).run(
-            feed, 0, keep
-        )
-
-    with threads(1):
-        seconds, _ = fastest(attribute, 3)
-        some = names[:: len(names) // LAYERS_TIMED]
-        each = np.mean([fastest(lambda name=name: round_one(name), 2)[0] for name in some])
-    return Row("Every layer's share, MiniLM", seconds, "one layer at a time", each * len(names), 20)
-
-
 def cores_row(folder):
     path, _, _ = wide_mlp(folder, 8192)
     found = []
@@ -135,5 +104,4 @@ def rows() -> Iterator[Row]:
     with TemporaryDirectory() as folder:
         yield mlp_row(Path(folder))
         yield resnet_row()
-        yield shares_row()
         yield cores_row(Path(folder))

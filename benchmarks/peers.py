@@ -76,7 +76,7 @@ def polygraphy_row(folder: Path, rounds: int = ROUNDS) -> Row:
     print(
         f"Peak memory on MiniLM: nnprec {ours.gigabytes:.2f} GB, Polygraphy {peer.gigabytes:.2f} GB"
     )
-    return Row("analyze on MiniLM, the whole command", ours.seconds, "Polygraphy", peer.seconds, 12)
+    return Row("analyze on MiniLM, the whole command", ours.seconds, "Polygraphy", peer.seconds, 2)
 
 
 def converter_search(path: Path, data: Path, target: Path) -> int:
