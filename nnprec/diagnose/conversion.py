@@ -15,6 +15,7 @@ from nnprec.diagnose.search import Search
 from nnprec.diagnose.severity import breaks, first_error, is_harmed, weighed, worst_sample_digits
 from nnprec.diagnose.tensors import causes_of_harm, checkpoint_findings
 from nnprec.graph.nodes import Graph, Node, Role, Trait
+from nnprec.graph.tiles import whole_results
 from nnprec.harm import SMALL, stands_out
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
@@ -161,13 +162,15 @@ def _digits_of_twins(excerpt: Excerpt) -> dict[Node, float]:
     # That is smaller for samples that are small throughout.
     usual = norms(np.minimum(excerpt.against / reference.pilot.output_scales, 1.0).min(0))[0]
     points = {index: point for point in reference.points.layers for index in point.nodes}
-    kept = {}
-    for twin in reference.graph.nodes:
-        if twin.role == Role.TWIN and not twin.integer:
-            true, own = _unmasked(excerpt, twin)
-            typical = reference.pilot.scale(points[twin.index]) if twin.index in points else 0.0
-            against = float(held_against(norms(true)[0], usual * typical))
-            kept[twin] = digits(norms(own - true)[0], against, math.inf)
+    graph, kept = reference.graph, {}
+    every = [x.index for x in graph.nodes if x.role == Role.TWIN and not x.integer]
+    # A layer's tiles follow one another only among its own twins. The worst stands for them all.
+    for twins in whole_results(graph, sorted(every, key=lambda index: graph.nodes[index].layer)):
+        pairs = (_unmasked(excerpt, graph.nodes[index]) for index in twins)
+        sizes, errors = np.array([(norms(x)[0], norms(own - x)[0]) for x, own in pairs]).T
+        typical = reference.pilot.scale(points[twins[0]]) if twins[0] in points else 0.0
+        against = float(held_against(norms(sizes)[0], usual * typical))
+        kept[graph.nodes[twins[errors.argmax()]]] = digits(norms(errors)[0], against, math.inf)
     return kept
 
 

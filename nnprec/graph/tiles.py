@@ -72,6 +72,21 @@ def results_and_joins(graph: Graph) -> set[int]:
     return results | {x.index for x in graph.nodes if x.tiles and results.issuperset(x.tiles)}
 
 
+def with_whole_shapes(graph: Graph) -> Graph:
+    """Only for following an axis: each tile has its whole's shape, and nothing is cut or joined."""
+
+    def whole(node: Node) -> Node:
+        if node.tiles:
+            return replace(node, op="reshape", args=node.tiles[:1])
+        if (size := _place(graph, node.index)[1]) == node.size:
+            return node
+        *lead, rows, width = node.shape
+        shape = *lead, rows * size // node.size, width
+        return replace(node, op="reshape" if node.op == "slice" else node.op, shape=shape)
+
+    return replace(graph, nodes=tuple(map(whole, graph.nodes)))
+
+
 def _place(graph: Graph, index: int) -> tuple[int, int]:
     """Its first row, and the size of the whole. A twin lies where its operand does."""
     node = graph.nodes[index]

@@ -21,6 +21,7 @@ from nnprec.engine.model import Model, token_inputs
 from nnprec.engine.program import Program
 from nnprec.graph.flow import axis_after
 from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.tiles import with_whole_shapes
 from nnprec.numerics.arrays import Array, Shape, deviation
 from nnprec.reference.arithmetic import FLOAT64
 from nnprec.reference.runner import ReferenceRunner
@@ -199,7 +200,7 @@ def _moved_values(before: Array, after: Array) -> Array:
 
 
 def _followed(model: Model, mask: Node, nodes: Collection[int]) -> _Mask:
-    graph, length = model.graph, mask.shape[-1]
+    graph, length = with_whole_shapes(model.graph), mask.shape[-1]
     decoder = {index for name, index in graph.inputs.items() if name.startswith("decoder_")}
     side = decoder if mask.index in decoder else {*graph.inputs.values()} - decoder
     inputs = (graph.nodes[index] for index in side)
@@ -219,6 +220,7 @@ def _followed(model: Model, mask: Node, nodes: Collection[int]) -> _Mask:
         index: stride
         for index, stride in found.items()
         if (node := graph.nodes[index]).size
+        and node.shape == model.graph.nodes[index].shape  # which a tile's is not
         and node.size % (graph.rows * length * stride) == 0
         and (graph.rows == 1 or node.shape[0] % graph.rows == 0 < stride * length < node.size)
     }

@@ -338,3 +338,47 @@ def test_a_converted_models_dump_has_whole_logits(small_tiles, tmp_path):
     path, converted = tmp_path / "dump.npz", Head().bfloat16().float()
     nnprec.analyze(converted, original=Head(), data=rows(2, 40), dtype="float32", dump=path)
     assert np.load(path)["simulated/head.0"].shape == (2, 40, 64)
+
+
+def test_a_wrongly_converted_head_is_judged_whole(small_tiles):
+    original, converted = Head(torch.tanh), Head(torch.tanh)
+    with torch.no_grad():
+        converted.head[0].weight[3] *= -1
+
+    def finding():
+        options = {"original": original, "data": rows(2, 40), "dtype": "float32"}
+        return nnprec.analyze(converted, **options).runs[0].findings[0]
+
+    whole = finding()
+    small_tiles()
+    assert (whole.code, whole.layer) == ("conversion", "head.0")
+    assert finding().message == whole.message
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.qkv, self.head = nn.Linear(8, 24), nn.Linear(8, 64)
+
+    def forward(self, x, attention_mask):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        scores = (q @ k.mT).masked_fill(attention_mask[:, None] == 0, -1e4)
+        mixed = scores.softmax(-1) @ v
+        return mixed, self.head(mixed)
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_padding_is_followed_through_tiles(converted, small_tiles):
+    mask = np.ones((2, 40), int)
+    mask[0, 25:] = 0
+
+    def left_out():
+        data = {"x": rows(2, 40), "attention_mask": mask}
+        original = Padded() if converted else None
+        (run,) = nnprec.analyze(Padded(), original=original, data=data, dtype="float16").runs
+        return [output.left_out for output in run.outputs]
+
+    whole = left_out()
+    small_tiles()
+    assert left_out() == whole == [{"padding": 15 * 8}, {"padding": 15 * 64}]
