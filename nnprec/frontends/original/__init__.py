@@ -68,8 +68,11 @@ def _notes(graph: Graph, original: Model) -> Iterator[str]:
         f"{len(graph.layers) - 1:,} layers whose results it also computes; "
         "another layer's share goes to the next of these."
     )
-    paired = {graph.nodes[index].attrs.get("original") for index in graph.outputs.values()}
-    unpaired = (name for name, index in original.graph.outputs.items() if index not in paired)
+    own = (part for index in graph.outputs.values() for part in graph.nodes[index].tiles or [index])
+    paired, theirs = {graph.nodes[i].attrs.get("original") for i in own}, original.graph
+    unpaired = (
+        x for x, i in theirs.outputs.items() if paired.isdisjoint([i, *theirs.nodes[i].tiles])
+    )
     if lost := [name for name in unpaired if name not in graph.outputs]:
         yield f"Only the original has the output {quoted(lost)}."
 
