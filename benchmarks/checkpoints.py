@@ -213,7 +213,11 @@ def types(model, text=TEXT, samples=4, only=()):
         yield "The file's tokenizer", "agrees" if same else "differs", "llama.cpp's tokens", same
         true, traced = log_probabilities(module, tokens), Traced(wide, module, tokens)
         for type in only or TYPES.split():
-            llama("quantize", "--imatrix", importance, wide, path, type, 1)
+            try:
+                llama("quantize", "--imatrix", importance, wide, path, type, 1)
+            except subprocess.CalledProcessError as error:  # Q1_0 needs rows that divide by 128
+                print(f"Skipped {type}: {error.stderr.splitlines()[-1]}", file=sys.stderr)
+                continue
             llama("quantize", "--allow-requantize", path, widened, "F32", 1)
             report, loaded = traced.report(path), with_weights_of(widened, module)
             by_place = (true.exp() * (true - log_probabilities(loaded, tokens))).sum(-1)
