@@ -12,6 +12,9 @@ FLOOR = 1.0  # digits: with fewer, a value is broken
 APART = 1.0  # digits, by which a part stands out from its whole, or a run from ordinary rounding
 SMALL = 0.1  # the same as a ratio: a broken value's least relative error, or a size a digit down
 LEAST_AGREEMENT = 1 - SMALL  # of labels, which have no digits
+# exp(KL) is the factor by which the perplexity of the model's own text grows. Over a large
+# vocabulary, a tenth of what logits say would let it double. This allows 5%.
+MOST_KL = 0.05
 
 
 def is_broken(digits: float | None) -> bool:

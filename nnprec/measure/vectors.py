@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from nnprec.engine.model import OutputKind
-from nnprec.harm import SMALL
+from nnprec.harm import MOST_KL, SMALL
 from nnprec.measure.errors import Estimate, Groups
 from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.norms import cosine_distance, information, kl_divergence, log_softmax
@@ -22,9 +22,6 @@ from nnprec.results import Band, Health, LayerResult
 
 _CHUNK = 2**16  # values at a time, to stay in the CPU's cache whatever the vocabulary
 _WIPED_OUT = 0.5  # of the loss of zeros
-# exp(KL) is the factor by which the perplexity of the model's own text grows. Over a large
-# vocabulary, a tenth of the loss of zeros would let it double. This allows 5%.
-_MOST_KL = 0.05
 # How many times larger than the good ones' an error must be, so that chance cannot explain it.
 # A position may have a single token, which scatters more than a sample does.
 _SAMPLE_APART, _POSITION_APART = 3, 10
@@ -199,7 +196,7 @@ def health_of(stats: VectorStats, output: LayerResult) -> Health:
         apart = loss > _WIPED_OUT and bool((stats.peaks <= most).mean() >= 0.5)
     else:
         loss, of_zeros = stats.mean(Figure.LOSS), stats.mean(Figure.INFORMATION)
-        most = min(SMALL * of_zeros, _MOST_KL)
+        most = min(SMALL * of_zeros, MOST_KL)
         apart = _some_stand_apart(stats.worst_samples, _SAMPLE_APART)
         apart = apart or _some_stand_apart(stats.positions, _POSITION_APART)
     if apart or (output.digits == 0 and loss > _WIPED_OUT * of_zeros):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from nnprec.errors import counted
+from nnprec.harm import MOST_KL
 from nnprec.questions.plan.results import GgufMix, GgufPlan, Plan
 from nnprec.report.assumptions import assumptions
 from nnprec.report.document import (
@@ -32,6 +33,7 @@ def gguf_document(plan: Plan, found: GgufPlan, samples: int, everything: bool) -
     ]
     return [
         _answer(plan, found),
+        *_caution(found),
         Paragraph(f"Wrote {found.file}." if found.file else "--export FILE.gguf writes it."),
         Heading("Confirmed", f"On {unseen} of {tokens} that planning did not see."),
         _files(found),
@@ -70,6 +72,14 @@ def _answer(plan: Plan, found: GgufPlan) -> Answer:
     if stock.kl_divergence < mix.kl_divergence:
         against += ", which has types that --dtype leaves out"
     return Answer(f"A mix of {has(mix)}, {against}.")
+
+
+def _caution(found: GgufPlan) -> list[Paragraph]:
+    chosen = found.stock if found.stock and found.stock_wins else found.mix
+    if chosen.kl_divergence <= MOST_KL:
+        return []
+    said = f"Over a KL divergence of {MOST_KL}, a model is degraded"
+    return [Paragraph(f"{said}. If you can, give the file more bytes.")]
 
 
 def _files(found: GgufPlan) -> TableBlock:

@@ -75,6 +75,14 @@ def test_the_exported_mix_fits_and_beats_the_stock_one(model):
         nnprec.analyze(model, precision=report)
 
 
+def test_a_file_that_loses_too_much_is_called_degraded(model, monkeypatch):
+    report = nnprec.plan(model, max_bytes="110kB", **OPTIONS)
+    for factor, is_degraded in ((2, False), (0.5, True)):
+        limit = factor * report.plan.gguf.mix.kl_divergence
+        monkeypatch.setattr("nnprec.report.gguf_plan.MOST_KL", limit)
+        assert ("degraded" in str(report.document(False))) == is_degraded
+
+
 def test_bits_are_those_of_the_whole_file(model):
     report = nnprec.plan(model, max_bits=9, export="out.gguf", **OPTIONS | {"dtype": None})
     weights = sum(x.n_elements for x in gguf.GGUFReader(model).tensors)
