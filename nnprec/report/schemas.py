@@ -52,7 +52,7 @@ def _report_schema() -> dict[str, Any]:
     """One shape, in which the fields that only some commands add are optional."""
     schema = _schema(Analysis)
     schema["title"] = "Report"
-    del schema["description"]
+    schema.pop("description", None)
     shared = set(schema["properties"])
     commands: dict[str, list[str]] = {}
     for command, kind in _REPORTS.items():
