@@ -19,6 +19,7 @@ import nnprec
 from benchmarks.models import fetch, trained_resnet18
 from benchmarks.passes import threads
 from benchmarks.timing import Row
+from nnprec.engine.heap import tune_own_process
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LINEAR_BITS = 7.5  # on average in the linear layers, between the two narrow candidates
@@ -106,7 +107,8 @@ def loading_rows() -> Iterator[Row]:
         return min(float(subprocess.check_output(command)) for _ in range(2))
 
     options = f"data={{'input_ids': {tokens(8).tolist()}}}, dtype='bfloat16', progress=stop"
-    ours = seconds(f"import nnprec; nnprec.analyze('hf:{SMOL}', {options})")
+    start = "import nnprec.engine.heap; nnprec.engine.heap.tune_own_process()"
+    ours = seconds(f"{start}; nnprec.analyze('hf:{SMOL}', {options})")
     load = f"transformers.AutoModelForCausalLM.from_pretrained('{SMOL}')"
     peer = seconds(f"import transformers; stop({load})")
     yield Row("Loading and tracing SmolLM2", ours, "from_pretrained", peer, 1 / 1.5)
@@ -200,6 +202,7 @@ PARTS = {
 
 
 def rows(parts: list[str] | None = None) -> Iterator[Row]:
+    tune_own_process()  # as the command line does
     with threads(1):
         for part in parts or PARTS:
             yield from PARTS[part]()
