@@ -26,7 +26,7 @@ class Dequantised:
 
 def dequantised_weight(layer: Any) -> Dequantised | None:
     """None for a plain layer. Raises `ValueError` for one that cannot be read."""
-    weight = layer._parameters.get("weight")
+    weight = dict(layer._parameters.items()).get("weight")  # TorchScript's is no dict
     library = type(weight).__module__.partition(".")[0]
     if library == "bitsandbytes":
         return _of_bitsandbytes(layer)
