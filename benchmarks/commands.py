@@ -106,7 +106,8 @@ def loading_rows() -> Iterator[Row]:
         command = [sys.executable, "-c", STOP + code]
         return min(float(subprocess.check_output(command)) for _ in range(2))
 
-    options = f"data={{'input_ids': {tokens(8).tolist()}}}, dtype='bfloat16', progress=stop"
+    data = {"input_ids": tokens(8).tolist(), "attention_mask": [[1] * 64] * 8}
+    options = f"data={data}, dtype='bfloat16', progress=stop"
     start = "import nnprec.engine.heap; nnprec.engine.heap.tune_own_process()"
     ours = seconds(f"{start}; nnprec.analyze('hf:{SMOL}', {options})")
     load = f"transformers.AutoModelForCausalLM.from_pretrained('{SMOL}')"
