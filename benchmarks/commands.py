@@ -80,7 +80,7 @@ def on_tokens(command: str, ids: np.ndarray, **options: object) -> tuple[float, 
 @cache
 def warm_up() -> None:
     """It may compile kernels."""
-    nnprec.analyze(f"hf:{SMOL}", data={"input_ids": tokens(2, 8)}, dtype="bfloat16")
+    nnprec.analyze(f"hf:{SMOL}", data={"input_ids": tokens(2)}, dtype="bfloat16")
 
 
 def language_rows(command: str, shape: tuple[int, int], goal: int, **options) -> Iterator[Row]:
