@@ -67,6 +67,10 @@ class Program:
         reads = Counter(arg for node in self.live for arg in node.args if arg in self.frozen)
         return {index for index, count in reads.items() if count > 1}
 
+    def parts_of(self, output: int) -> tuple[int, ...]:
+        """The nodes that stand for an output: its tiles, or else itself."""
+        return self.tiles.get(output, (output,))
+
     def fan_in(self, node: Node) -> int:
         return self.graph.nodes[node.args[0]].shape[-1]
 

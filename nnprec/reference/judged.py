@@ -203,8 +203,8 @@ class Selection:
         self._orders = sample_orders(model, points.nodes | program.tiles.keys())
         self._logits = {point.node for point in points.outputs if point.kind == "logits"}
         self._logits -= {point.node for point in points.outputs if point.kind != "logits"}
-        self._tiles = dict(_tiles_of(program))
-        parts = {i for index in self._logits for i in program.tiles.get(index, [index])}
+        self._tiles = dict(tiles_of(program))
+        parts = {i for index in self._logits for i in program.parts_of(index)}
         self._masks, self.padding = Masks(program, parts), Padding(model, program)
         self._sums = LastSums.of_step(model.graph)
         self._plans: dict[tuple[int, bool], tuple[list[Stage], list[Node]]] = {}
@@ -288,7 +288,8 @@ class Selection:
         return judged.leaving_out(left_out, hopeless=infinite.issuperset(parts))
 
 
-def _tiles_of(program: Program) -> Iterator[tuple[int, Tile]]:
+def tiles_of(program: Program) -> Iterator[tuple[int, Tile]]:
+    """Of all the outputs, each with its own node."""
     nodes = program.graph.nodes
     for output, tiles in program.tiles.items():
         edges = accumulate((nodes[index].shape[-2] for index in tiles), initial=0)

@@ -28,7 +28,7 @@ class Masks:
         self._graph, self._frozen, self._logits = program.graph, program.frozen, logits
         steps = [node for node in program.nodes if node.index not in program.tiles]
         carrying = {node.args[0] for node in steps if node.op == "exp"} | logits
-        outputs = (i for x in self._graph.outputs.values() for i in program.tiles.get(x, [x]))
+        outputs = (i for x in self._graph.outputs.values() for i in program.parts_of(x))
         self._live = set(outputs) - logits  # whatever their values are
         for node in reversed(steps):
             carried = _carried(node) if node.index in carrying else ()

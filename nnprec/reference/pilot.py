@@ -73,7 +73,7 @@ class Pilot:
 
     def typical_value(self, output: int) -> float:
         """The size of one of this node's values. Of tiles, the first is known in time for all."""
-        first = self._graph.nodes[self._program.tiles.get(output, [output])[0]]
+        first = self._graph.nodes[self._program.parts_of(output)[0]]
         return (self._norms[first.index] or 1.0) / math.sqrt(first.size / self._graph.rows)
 
     def constant_peak(self, index: int) -> float:

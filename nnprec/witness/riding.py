@@ -23,7 +23,7 @@ from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.precision.keys import Precision
 from nnprec.precision.modes import has_no_mode, is_native, mode_of, precision_in
-from nnprec.reference.judged import JudgedStage, JudgedValues, Rider
+from nnprec.reference.judged import JudgedStage, JudgedValues, Rider, tiles_of
 from nnprec.reference.model import ReferenceModel
 from nnprec.reference.points import Point
 from nnprec.witness.first_samples import (
@@ -55,15 +55,15 @@ class _StoredTiles:
         self._file = SpooledTemporaryFile(_MOST_HELD_BYTES)  # noqa: SIM115
         finalize(self, self._file.close)
         self._places: dict[int, tuple[int, int, np.dtype[Any], Shape]] = {}
-        for output, tiles in program.tiles.items():
-            edges = np.cumsum([program.graph.nodes[index].shape[-2] for index in tiles[:-1]])
-            for index, x in zip(tiles, np.split(outputs.pop(output), edges, -2), strict=True):
-                self._places[index] = self._file.tell(), x.nbytes, x.dtype, x.shape
-                try:
-                    self._file.write(x.tobytes())
-                except OSError as error:
-                    cause = f"its outputs could not be kept in a temporary file ({error.strerror})"
-                    raise RunFailed(cause, place) from None
+        wholes = {output: outputs.pop(output) for output in program.tiles}
+        for index, tile in tiles_of(program):
+            x = wholes[tile.whole.index][..., tile.rows, :]
+            self._places[index] = self._file.tell(), x.nbytes, x.dtype, x.shape
+            try:
+                self._file.write(x.tobytes())
+            except OSError as error:
+                cause = f"its outputs could not be kept in a temporary file ({error.strerror})"
+                raise RunFailed(cause, place) from None
 
     def read(self, tile: int) -> Array:
         start, size, dtype, shape = self._places[tile]
