@@ -18,6 +18,7 @@ from tests.frontends.torch.awkward import (
     whole,
     widened,
 )
+from tests.frontends.torch.backward import backward_of
 
 ROWS, IMAGES, CHANNELS = normal(16, 256, std=2), normal(8, 16, 8, 8, mean=0.5), normal(64, mean=1)
 OFFSET, CHANCES = normal(8, 64, 4, 4, mean=2), uniform(30, 77, low=0.02, high=0.98)
@@ -80,15 +81,8 @@ def backward_pass(case, dtype):
     """A function, and its arguments. The first is the gradient of the case's result."""
     function, *makers = CASES[case]
 
-    def gradients(gradient, *tensors):
-        with torch.enable_grad():
-            tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
-            tracked = [x for x in tensors if x.requires_grad]
-            found = torch.autograd.grad(function(*tensors), tracked, gradient, allow_unused=True)
-        return [x for x in found if x is not None]
-
     tensors = drawn(makers, dtype)
-    return gradients, [torch.randn_like(function(*tensors)) + 0.3, *tensors]
+    return backward_of(function), [torch.randn_like(function(*tensors)) + 0.3, *tensors]
 
 
 def each_digits(found, function, tensors):

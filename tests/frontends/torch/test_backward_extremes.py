@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.frontends.torch.backward import backward_of
 from tests.frontends.torch.opinfo import agrees
 
 
@@ -51,13 +52,6 @@ CASES = {
 def test_gradients(case, first):
     function, *tensors = CASES[case]
 
-    def gradients(upstream, *tensors):
-        with torch.enable_grad():
-            tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
-            tracked = [x for x in tensors if x.requires_grad]
-            found = torch.autograd.grad(function(*tensors), tracked, upstream, allow_unused=True)
-        return [x for x in found if x is not None]
-
     upstream = draw(*function(*tensors).shape)
     upstream.view(-1)[0] = first
-    agrees(gradients, upstream, *tensors)
+    agrees(backward_of(function), upstream, *tensors)
