@@ -11,6 +11,7 @@ from nnprec.results import Harm, IntegerOutput, OutputResult
 FLOOR = 1.0  # digits: with fewer, a value is broken
 APART = 1.0  # digits, by which a part stands out from its whole, or a run from ordinary rounding
 SMALL = 0.1  # the same as a ratio: a broken value's least relative error, or a size a digit down
+MOST = 0.5  # of a whole: a cause with this share of an error is to blame for it
 LEAST_AGREEMENT = 1 - SMALL  # of labels, which have no digits
 # exp(KL) is the factor by which the perplexity of the model's own text grows. Over a large
 # vocabulary, a tenth of what logits say would let it double. This allows 5%.

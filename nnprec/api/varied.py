@@ -22,8 +22,9 @@ from nnprec.frontends.job import Job
 from nnprec.frontends.key_paths import key_path, names_a_layer
 from nnprec.frontends.shared.needs import Needs
 from nnprec.precision.keys import Precision
+from nnprec.report.by_value import assigned
 from nnprec.report.document import grouped
-from nnprec.report.varied import ValueResult, VariedComparison, assigned
+from nnprec.report.varied import ValueResult, VariedComparison
 from nnprec.verdict.budget import Budget
 
 # Options, and the keys of the file that they set.

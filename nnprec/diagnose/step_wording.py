@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from nnprec.diagnose import wording
 from nnprec.diagnose.hazards import Hazard, Subnormals
+from nnprec.diagnose.naming import number, operation, percent, step_name
 from nnprec.diagnose.ranges import format_at
 from nnprec.diagnose.search import parts_of
 from nnprec.diagnose.severity import digits_kept, is_biased, nonfinite_samples
 from nnprec.diagnose.suspects import Cause
-from nnprec.diagnose.wording import Words, number, operation, sentences
+from nnprec.diagnose.wording import Words, sentences
 from nnprec.engine.model import LOSS
 from nnprec.errors import counted
 from nnprec.graph.nodes import Graph, Layer, Node
@@ -82,7 +83,7 @@ def _evidence(table: Table, hazard: Hazard) -> str:
             f"rounding has moved some values across a threshold, so {operation(layer)} differs"
         )
     elif hazard.code == "underflow" and pole:
-        happened = f"{wording.step_name(graph, node)} underflows to 0 in {_format(table, node)}"
+        happened = f"{step_name(graph, node)} underflows to 0 in {_format(table, node)}"
     elif hazard.subnormals:
         happened = _too_small(table, node, hazard.subnormals)
     else:
@@ -96,11 +97,10 @@ def _evidence(table: Table, hazard: Hazard) -> str:
 
 
 def _too_small(table: Table, node: Node, subnormals: Subnormals) -> str:
-    format, part = format_at(table, node), subnormals.part
-    how_many = "under 1%" if part < 0.01 else f"{part:.0%}"
+    format, how_many = format_at(table, node), percent(subnormals.part)
     gone = subnormals.median < format.smallest / 2
     return (
-        f"{wording.step_name(table.graph, node)} is too small for {format.name}: {how_many} of its "
+        f"{step_name(table.graph, node)} is too small for {format.name}: {how_many} of its "
         f"values are below the smallest normal one, {number(format.smallest_normal)}. Those are "
         f"typically {number(subnormals.median)}, and {'become 0' if gone else 'lose digits'}"
     )

@@ -4,15 +4,27 @@ import math
 from typing import NamedTuple
 
 from nnprec.diagnose.hazards import Hazard, stored_in
-from nnprec.diagnose.ranges import HEADROOM, fixed_format, format_at, is_stored_constant
+from nnprec.diagnose.naming import (
+    capitalised,
+    is_naive,
+    is_our_formula,
+    largest_value,
+    lookup_of,
+    number,
+    percent,
+    scale_name,
+    smallest_value,
+    step_name,
+    subject,
+    table_name,
+)
+from nnprec.diagnose.ranges import HEADROOM, fixed_format, format_at
 from nnprec.diagnose.remedies.fixed_point import more_integer_bits, spelt
 from nnprec.diagnose.severity import digits_kept, nonfinite_samples
 from nnprec.diagnose.suspects import Cause
-from nnprec.errors import listed
-from nnprec.graph.flow import origin
-from nnprec.graph.nodes import Graph, Layer, Lookup, Node, Role, Trait
+from nnprec.errors import counted, listed
+from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.numerics.formats import FLOAT32, FLOAT64, Format
-from nnprec.precision.fixed import table_of
 from nnprec.precision.rules import LookUp, Quantize, Round, Shifted
 from nnprec.precision.table import Table
 from nnprec.results import (
@@ -72,10 +84,6 @@ def with_wider_cache(advice: str, left: float, of_logits: bool) -> str:
     return f"{advice} That removes {percent(1 - left)} of the {what}."
 
 
-def percent(share: float) -> str:
-    return "over 99%" if 0.99 < share < 1 else "under 1%" if share < 0.01 else f"{share:.0%}"
-
-
 # Causes
 
 
@@ -90,7 +98,7 @@ def cause(table: Table, cause: Cause, run: Run, samples: int) -> Words:
         instead = f" instead of {digits_kept(cause.ordinary):.1f}" if cause.ordinary < 1 else ""
         effect = f"{whose} keeps {digits_kept(cause.error):.1f} digits{instead}."
     if cause.others and cause.hazard.too_large:
-        effect += f" It happens again in {_counted(cause.others, 'later layer')}."
+        effect += f" It happens again in {counted(cause.others, 'later layer')}."
     change = untried_change(table, cause.hazard)
     remedy = f"Not tried: {change}." if change else ""
     return Words(f"{evidence(table, cause.hazard)}. {effect}", remedy)
@@ -99,7 +107,7 @@ def cause(table: Table, cause: Cause, run: Run, samples: int) -> Words:
 def evidence(table: Table, hazard: Hazard) -> str:
     """What happened at the step, as a sentence without its full stop."""
     graph, node, size = table.graph, hazard.node, number(hazard.size)
-    step, layer, format = _subject(graph, node), graph.layers[node.layer], format_at(table, node)
+    step, layer, format = subject(graph, node), graph.layers[node.layer], format_at(table, node)
     match hazard.code:
         case "cancellation":
             return f"{step} cancels: its terms are {size} times its value, and their errors remain"
@@ -131,17 +139,17 @@ def evidence(table: Table, hazard: Hazard) -> str:
         case "invalid" if hazard.masked_row:
             return "Every value of a row is masked by minus infinity, which leaves only NaN"
         case "invalid":
-            step = layer.type if _is_our_formula(graph, node.layer) else step
+            step = layer.type if is_our_formula(graph, node.layer) else step
             return f"{step} makes a NaN or an infinity from finite values"
     return _too_large(table, hazard) if hazard.too_large else _too_small(table, hazard)
 
 
 def _too_large(table: Table, hazard: Hazard) -> str:
     node, size = hazard.node, number(hazard.size)
-    step, format = _subject(table.graph, node), format_at(table, node)
+    step, format = subject(table.graph, node), format_at(table, node)
     rule = table.rules.get(node.index)
     if isinstance(rule, LookUp):
-        return f"{_table_name(table, node)} is too narrow: its input reaches {size} in size"
+        return f"{table_name(table, node)} is too narrow: its input reaches {size} in size"
     if isinstance(rule, Shifted):
         return f"{step} reaches {size}, past what {format.name} holds with the input's `shifts`"
     if isinstance(rule, Quantize):
@@ -164,13 +172,13 @@ def _too_small(table: Table, hazard: Hazard) -> str:
     graph, node, size = table.graph, hazard.node, number(hazard.size)
     rule, format = table.rules.get(node.index), format_at(table, node)
     if node.role == Role.CODES:
-        return f"Values round to zero beside {_scale_name(graph, node)}"
+        return f"Values round to zero beside {scale_name(graph, node)}"
     if isinstance(rule, LookUp):
-        return f"{_table_name(table, node)} is too coarse: inputs up to {size} get the entry for 0"
+        return f"{table_name(table, node)} is too coarse: inputs up to {size} get the entry for 0"
     if isinstance(rule, Quantize):
         step = step_name(graph, node)
         return f"Values of {step} up to {size} round to zero beside {rule.format.name}'s scale"
-    falls = _subject(graph, node) + (f" falls to {size}" if hazard.size else " vanishes")
+    falls = subject(graph, node) + (f" falls to {size}" if hazard.size else " vanishes")
     if hazard.pole:
         root = graph.layers[hazard.pole.layer].name
         return f"{falls} and rounds to 0, where the slope of {root} is infinite"
@@ -196,7 +204,7 @@ def untried_change(table: Table, hazard: Hazard) -> str:
             return "more integer bits, or other `shifts`"
         case "saturation" if isinstance(rule, Quantize):
             return "scales from samples that cover these values (--calibration FILE)"
-        case "overflow" | "underflow" if node.op != "cast" and _is_naive(table.graph, node.layer):
+        case "overflow" | "underflow" if node.op != "cast" and is_naive(table.graph, node.layer):
             return "the stable form (variant: stable)"
     return ""
 
@@ -212,8 +220,8 @@ def growing_errors(loss: Harm, ordinary: float, long_sums: bool) -> Words:
 
 def coarse_table(table: Table, node: Node, error: float, without: float) -> Words:
     return Words(
-        f"{_table_name(table, node)} is too coarse: its entries are "
-        f"{number(_lookup(table, node).step)} apart. The worst sample keeps "
+        f"{table_name(table, node)} is too coarse: its entries are "
+        f"{number(lookup_of(table, node).step)} apart. The worst sample keeps "
         f"{digits_kept(error):.1f} digits, and {digits_kept(without):.1f} with the true function.",
         "Not tried: more `entries` for the table, or a smaller `range`.",
     )
@@ -323,9 +331,9 @@ def hidden_wraparound(table: Table, hazard: Hazard, wrapped: float) -> Words:
 
 def lowest_constant(graph: Graph, node: Node, rule: Round, others: int) -> Words:
     format = rule.rounding.format
-    also = f", here and in {_counted(others, 'more layer')}" if others else ""
+    also = f", here and in {counted(others, 'more layer')}" if others else ""
     return Words(
-        f"{_subject(graph, node)} holds the limit of the file's type, {number(rule.extreme)}, "
+        f"{subject(graph, node)} holds the limit of the file's type, {number(rule.extreme)}, "
         "which stands for finfo(dtype).min or max. "
         f"It was taken as {format.name}'s, {number(format.largest)}{also}.",
         "None is needed, unless a converter casts this constant without clamping it.",
@@ -361,7 +369,7 @@ def missed_prediction(predicted: float, measured: float, others: int) -> Words:
 
 
 def coarse_scale(graph: Graph, codes: Node, lost: float) -> Words:
-    scale = _capitalised(_scale_name(graph, codes))
+    scale = capitalised(scale_name(graph, codes))
     return Words(
         f"{scale} is too coarse: {lost:.0%} of the values round to zero.",
         "Leave that node out of the quantisation (nodes_to_exclude), or give values of different "
@@ -372,7 +380,7 @@ def coarse_scale(graph: Graph, codes: Node, lost: float) -> Words:
 def narrow_scale(graph: Graph, codes: Node, reach: float, low: float, high: float) -> Words:
     return Words(
         f"The original's values reach {number(reach)} in size, but "
-        f"{_scale_name(graph, codes)} clips them to {number(low)} to {number(high)}.",
+        f"{scale_name(graph, codes)} clips them to {number(low)} to {number(high)}.",
         "Quantise again, with calibration samples that cover these values.",
     )
 
@@ -408,126 +416,5 @@ def quantised_mask(size: float) -> Words:
     )
 
 
-# Names and numbers
-
-_STEPS = {
-    "add": "a sum",
-    "sub": "a difference",
-    "mul": "a product",
-    "div": "a quotient",
-    "per": "the mean",
-    "pow": "a power",
-    "sqrt": "the square root",
-    "sum": "the running sum",
-    "cumsum": "the running total",
-    "dot": "the dot product's sum",
-    "less": "a comparison",
-    "equal": "a choice",
-    "floor": "a rounding down",
-    "rint": "a rounding to a whole number",
-    Role.CODES: "a quantised value",
-    Role.CACHE: "a value in the cache",
-    Role.INPUT: "the input",
-    Role.READ: "a value that it reads",
-    Role.OPERANDS: "an operand",
-    Role.RESULT: "the result",
-}
-
-
-def _subject(graph: Graph, node: Node) -> str:
-    """A step's name at the start of a sentence. A function, such as sin, keeps its small letter."""
-    name = step_name(graph, node)
-    return name if _is_named_function(graph, node) else _capitalised(name)
-
-
-def step_name(graph: Graph, node: Node) -> str:
-    """It names only a step that the user wrote, or that the layer's definition has."""
-    if is_stored_constant(node):
-        name = origin(graph, node.args[0]).attrs.get("name")
-        return f"the constant {name}" if name else "a constant"
-    if _is_named_function(graph, node):
-        return node.op
-    inner = f"a step inside {graph.layers[node.layer].type}"
-    if not (node.role or node.primitive.decides) and _is_our_formula(graph, node.layer):
-        return inner
-    made = origin(graph, node.args[0]) if node.role == Role.RESULT else node
-    if made.op == "mul" and made.args[0] == made.args[1]:
-        return "the square"
-    if node.role in (Role.RESULT, Role.READ, Role.OPERANDS) and graph.is_step:
-        layer = graph.layers[node.layer]
-        if layer.type == "to":
-            return f"{'a gradient' if layer.backward else 'a value'} that is cast"
-        return f"{'the result' if node.role == Role.RESULT else 'an operand'} of {layer.type}"
-    if node.op == "exp":
-        return "the exponential"
-    return _STEPS.get(node.role or node.op, inner)
-
-
-def operation(layer: Layer) -> str:
-    return "a cast" if layer.type == "to" else layer.type
-
-
-def _is_named_function(graph: Graph, node: Node) -> bool:
-    """The layer is this one function, such as sin, for which there is no better name."""
-    return node.op not in _STEPS and node.op == graph.layers[node.layer].type.lower()
-
-
-def _is_our_formula(graph: Graph, layer: int) -> bool:
-    """Whether a layer is one function of its operands, such as acos, that we build from others.
-
-    A layer with sums or weights has steps that its users know, and so has a naive variant.
-    """
-    nodes = [node for node in graph.nodes if node.layer == layer]
-    if any(x.primitive.accumulates or x.role == Role.PARAMETER for x in nodes):
-        return False
-    steps = {x.op for x in nodes if x.args and not (x.constant or x.primitive.exact)}
-    return len(steps) > 1 and not _is_naive(graph, layer)
-
-
-def _is_naive(graph: Graph, layer: int) -> bool:
-    return any(Trait.NAIVE in node.traits for node in graph.nodes if node.layer == layer)
-
-
-def _lookup(table: Table, node: Node) -> Lookup:
-    lookup = table_of(table.graph.layers[node.layer], hls=True)
-    assert lookup
-    return lookup
-
-
-def _table_name(table: Table, node: Node) -> str:
-    lookup = _lookup(table, node)
-    ends = f"from {number(lookup.low)} to {number(lookup.high)}"
-    return f"The table of {lookup.entries:,} entries {ends}"
-
-
-def _scale_name(graph: Graph, codes: Node) -> str:
-    if "scale" not in codes.attrs:
-        return f"the scale that {graph.layers[codes.layer].name} takes from its values"
-    name, value = codes.attrs["scale"]
-    return f"the scale '{name}' ({number(value)} a step)"
-
-
-def largest_value(format: Format) -> str:
-    return f"{format.name}'s largest value, {number(format.largest)}"
-
-
-def smallest_value(format: Format) -> str:
-    return f"{format.name}'s smallest value, {number(format.smallest)}"
-
-
-def number(value: float) -> str:
-    if 1000 <= abs(value) < 1e6:
-        return f"{value:,.0f}"
-    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
-
-
 def sentences(*parts: str) -> str:
     return " ".join(filter(None, parts))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def _capitalised(words: str) -> str:
-    return words[0].upper() + words[1:]

@@ -31,7 +31,7 @@ from nnprec.report.phrases import (
     best_digits,
     counts_from_storage,
     figure,
-    is_exact,
+    keeping,
     least_agreement,
     percent,
     rounds_nothing,
@@ -62,7 +62,7 @@ class Analysis(Presentable, Report):
 
     def document(self, everything: bool = False) -> Document:
         document: Document = [answer(self, run) for run in self.runs]
-        document += [*projection_caveat(self), *tensor_verdict(self)]
+        document += self.caveats()
         document += self._gradients(everything) if self.step else self._layers(everything)
         folds = fold(self.runs, everything)
         errors = sum(each.severity == "error" for each in folds)
@@ -101,6 +101,10 @@ class Analysis(Presentable, Report):
         document += kind_table(self, outline(self.runs, limit).kinds)
         return document + fan_in(self)
 
+    def caveats(self) -> Document:
+        """What follows the answer in every report of one model."""
+        return [*projection_caveat(self), *tensor_verdict(self)]
+
     def closing(self, everything: bool) -> Document:
         lines = assumption_lines(self, everything)
         return [Gallery(self._pictures), *assumptions(lines, everything)]
@@ -132,7 +136,7 @@ class Analysis(Presentable, Report):
         return _layer_records(run, self.failures(run), self.is_of_steps)
 
     def _pictures(self) -> Sequence[Picture]:
-        from nnprec.report.pictures import analysis_pictures
+        from nnprec.report.pictures.analysis import analysis_pictures
 
         return analysis_pictures(self)
 
@@ -162,10 +166,14 @@ def _unpredicted(run: Run) -> Document:
     return [Paragraph(f"n/a: a first-order prediction does not hold, since {why}.")]
 
 
+def _one_rounding(report: Report, run: Run) -> list[str]:
+    if rounds_nothing(run) or not counts_from_storage(report, run):
+        return []
+    return [f"one rounding leaves {run.format_digits:.2f} digits"]
+
+
 def _summary(report: Report, run: Run) -> str:
-    parts = []
-    if counts_from_storage(report, run):
-        parts.append(f"one rounding leaves {run.format_digits:.2f} digits")
+    parts = _one_rounding(report, run)
     weights = f", {size(run.weight_bytes)} of it weights" if run.weight_bytes else ""
     parts.append(size(run.bytes) + weights)
     if run.cache_bytes:
@@ -180,12 +188,10 @@ def _summary(report: Report, run: Run) -> str:
 
 
 def _step_summary(report: Report, run: Run) -> str:
-    parts = []
-    if counts_from_storage(report, run) and not rounds_nothing(run):
-        parts.append(f"one rounding leaves {run.format_digits:.2f} digits")
+    parts = _one_rounding(report, run)
     if (loss := loss_of(run)) and (digits := loss.digits) is not None:
-        kept = "is exact" if is_exact(report, digits) else f"keeps {digits:.2f} digits"
-        parts.append(f"the loss {'is not finite' if loss.nonfinite_samples else kept}")
+        kept = "is not finite" if loss.nonfinite_samples else keeping(report, digits, 2)
+        parts.append(f"the loss {kept}")
     if limits_scale(run.loss_scale_range):
         parts.append(f"loss scales {safe_scales(run)} are safe")
     return "; ".join(parts)

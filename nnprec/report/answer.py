@@ -1,6 +1,6 @@
 """The sentences that a report opens with: what a run keeps, and why."""
 
-from nnprec.harm import is_broken, is_usable, stands_out
+from nnprec.harm import MOST, is_broken, is_usable, stands_out
 from nnprec.report.document import Answer, Document, Paragraph, Tone
 from nnprec.report.findings import (
     BREAKDOWNS,
@@ -13,12 +13,12 @@ from nnprec.report.findings import (
 )
 from nnprec.report.gradients import Gradients, in_short, kept_of_gradients, remarks
 from nnprec.report.phrases import (
-    MOST,
     best_digits,
     counts_from_storage,
     factor,
     figure,
     is_exact_run,
+    keeps,
     opening,
     output_name,
     percent,
@@ -131,9 +131,8 @@ def _kept(report: Report, run: Run) -> str:
         return "is exact on these inputs" if measured else "is predicted to be exact"
     if digits is None and run.output.beyond_first_order:
         return f"cannot be predicted, since {BREAKDOWNS[run.output.beyond_first_order]}"
-    verb = "keeps" if measured else "is predicted to keep"
     output = f" of {output_name(run.output)}" if len(run.outputs) > 1 else ""
-    return f"{verb} {figure(digits, 1)} digits{output}"
+    return f"{keeps(run.output)} {figure(digits, 1)} digits{output}"
 
 
 def _worst(run: Run) -> str:

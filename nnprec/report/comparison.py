@@ -38,7 +38,6 @@ from nnprec.report.gradients import (
     gradients_by_dtype,
     kept_of_gradients,
     loss_of,
-    projection_caveat,
     scales_by_dtype,
 )
 from nnprec.report.layers import digits_table, kind_table, outline
@@ -64,7 +63,6 @@ from nnprec.report.phrases import (
     vector_outputs,
 )
 from nnprec.report.positions import by_position
-from nnprec.report.tensors import tensor_verdict
 from nnprec.results import NOT_IN_JSON, Health, Limit, Report, Run, Violation
 from nnprec.verdict.rules import cheapest
 
@@ -107,12 +105,8 @@ class Comparison(Analysis):
         document: Document = [
             self._answer(),
             *self._cheaper_with_remedy(),
-            *projection_caveat(self),
-            *tensor_verdict(self),
-            run_table(self, self._rows(), self.limits),
-            *scales_by_dtype(self.runs),
-            *errors_in_range(self, everything),
-            *(by_position(self) if everything else ()),
+            *self.caveats(),
+            *side_by_side(self, self._rows(), self.limits, everything),
         ]
         document += error_notices(self, everything) if everything else self._root_causes()
         if self.step:
@@ -212,8 +206,16 @@ class Comparison(Analysis):
         return notices
 
 
-def run_table(report: Report, rows: Sequence[RunRow], limits: Sequence[Limit] = ()) -> TableBlock:
-    return TableBlock([*run_columns(report, rows, limits).values()])
+def side_by_side(
+    report: Report, rows: Sequence[RunRow], limits: Sequence[Limit], everything: bool
+) -> Document:
+    """A row for each run, and then the figures that have no column there."""
+    return [
+        TableBlock([*run_columns(report, rows, limits).values()]),
+        *scales_by_dtype(report.runs),
+        *errors_in_range(report, everything),
+        *(by_position(report) if everything else ()),
+    ]
 
 
 def run_columns(

@@ -16,7 +16,7 @@ from nnprec.harm import is_breaking
 from nnprec.precision.keys import parse_dtype
 from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Notice, Paragraph, Tone, grouped
-from nnprec.report.phrases import is_converted, is_exact, sentence
+from nnprec.report.phrases import is_converted, keeping, sentence
 from nnprec.results import Breakdown, Finding, LayerResult, Report, Run, Severity, Trial
 
 OWN_ERROR = "(input error)"
@@ -153,8 +153,7 @@ def notice(report: Report, fold: Fold) -> Notice:
 
 
 def outcome(report: Report, trial: Trial) -> str:
-    kept = "is exact" if is_exact(report, trial.digits) else f"keeps {trial.digits:.1f} digits"
-    return f"{'every gradient' if report.step else 'the output'} {kept}"
+    return f"{'every gradient' if report.step else 'the output'} {keeping(report, trial.digits)}"
 
 
 def options_for(run: Run, trial: Trial) -> list[str]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nnprec.engine.model import GRADIENT, LOSS
 from nnprec.errors import counted, listed
-from nnprec.harm import SMALL, is_broken, is_judged, is_usable, stands_out
+from nnprec.harm import MOST, SMALL, is_broken, is_judged, is_usable, stands_out
 from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import (
     Answer,
@@ -27,13 +27,13 @@ from nnprec.report.grouping import FITS, Group, members_of, parameter_blocks, pa
 from nnprec.report.layers import interval_cell, predicted_cell
 from nnprec.report.phrases import (
     MISSING,
-    MOST,
     best_digits,
     change,
     cosine,
     digits_cell,
     figure,
     is_exact,
+    keeps,
     percent,
     title,
 )
@@ -140,7 +140,7 @@ def kept_of_gradients(report: Report, run: Run) -> str:
     measured, least = worst.digits is not None, figure(own.least_digits, 1)
     if is_exact(report, own.least_digits):
         return f"{'gives' if measured else 'is predicted to give'} exact gradients"
-    verb = "keeps" if measured else "is predicted to keep"
+    verb = keeps(worst)
     if len(own.judged) == 1:
         return f"{verb} {least} digits of the gradient of {parameter(worst)}"
     if not any(map(best_digits, own.judged)):

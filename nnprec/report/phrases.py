@@ -10,7 +10,6 @@ from nnprec.report.document import Cell
 from nnprec.results import Firmware, LayerResult, OutputResult, Report, Run
 
 MISSING = "-"
-MOST = 0.5  # a cause is blamed only if it makes this share of the error
 
 _PLAN = "the plan"
 EXACT_WEIGHTS = " The quantised weights are taken as exact."
@@ -111,6 +110,14 @@ def inexact_cell(digits: float | None, places: int = 2) -> Cell:
 def best_digits(layer: LayerResult) -> float | None:
     """Measured or, failing that, predicted."""
     return layer.predicted_digits if layer.digits is None else layer.digits
+
+
+def keeping(report: Report, digits: float, places: int = 1) -> str:
+    return "is exact" if is_exact(report, digits) else f"keeps {digits:.{places}f} digits"
+
+
+def keeps(layer: LayerResult) -> str:
+    return "is predicted to keep" if layer.digits is None else "keeps"
 
 
 def kept_digits(report: Report, run: Run) -> str:

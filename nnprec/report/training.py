@@ -138,7 +138,7 @@ class Training(Presentable, TrainingReport):
         return Answer(f"{_label(run)} {text}", "good" if good else "warning" if sound else "bad")
 
     def _pictures(self) -> Sequence[Picture]:
-        from nnprec.report.pictures import training_pictures
+        from nnprec.report.pictures.training import training_pictures
 
         return training_pictures(self)
 

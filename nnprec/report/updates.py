@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
 from nnprec.errors import counted, listed
-from nnprec.harm import SMALL, is_broken
+from nnprec.harm import MOST, SMALL, is_broken
 from nnprec.questions.train.results import TrainedLayer, TrainingPart, TrainingReport, TrainingRun
 from nnprec.report.document import Bullets, Cell, Column, Document, Heading, TableBlock
 from nnprec.report.gradients import limits_scale, power_of_two, safe_scales
 from nnprec.report.grouping import FITS, Group, groups_of, parameter_blocks, parameter_kinds
-from nnprec.report.phrases import MISSING, MOST, figure, inexact_cell, percent
+from nnprec.report.phrases import MISSING, figure, inexact_cell, percent
 from nnprec.results import Severity
 
 _BLOCKS = 12

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from nnprec.errors import counted, listed
 from nnprec.numerics.formats import parse_format
 from nnprec.report.analysis import Ruling
-from nnprec.report.comparison import RunRow, is_absolute, largest_error, run_table
+from nnprec.report.comparison import RunRow, is_absolute, largest_error, side_by_side
 from nnprec.report.document import Answer, Document, Notice, Paragraph, grouped
 from nnprec.report.findings import (
     Fold,
@@ -23,10 +23,7 @@ from nnprec.report.findings import (
 from nnprec.report.gradients import (
     Gradients,
     in_short,
-    projection_caveat,
-    scales_by_dtype,
 )
-from nnprec.report.output_errors import errors_in_range
 from nnprec.report.phrases import (
     against,
     memory_of,
@@ -36,8 +33,6 @@ from nnprec.report.phrases import (
     subject,
     vector_figures,
 )
-from nnprec.report.positions import by_position
-from nnprec.report.tensors import tensor_verdict
 from nnprec.results import NOT_IN_JSON, BudgetRemedy, Firmware, Limit, Run, Violation
 
 _SHOWN = 3  # violations of one rule in one run
@@ -66,19 +61,14 @@ class Verdict(Ruling):
         notices = [notice(self, each) for each in folds]
         notices += [each for run in self.runs for each in self._limits_missed(run, everything)]
         remedies = [self._remedy(run, folds) for run in self.runs if run.dtype in missed]
+        rows = [RunRow(name_of(x), x, x.dtype not in missed) for x in self.runs]
         terms = listed(self.budget, None if everything else 4)
         document: Document = [
             self._answer(missed),
-            *projection_caveat(self),
-            *tensor_verdict(self),
+            *self.caveats(),
             *notices,
             *remedies,
-            run_table(
-                self, [RunRow(name_of(x), x, x.dtype not in missed) for x in self.runs], self.limits
-            ),
-            *scales_by_dtype(self.runs),
-            *errors_in_range(self, everything),
-            *(by_position(self) if everything else ()),
+            *side_by_side(self, rows, self.limits, everything),
             Paragraph(f"Budget: {terms}."),
         ]
         if self.firmware:

@@ -175,7 +175,7 @@ def hints_for(report: Report, arrays: Sequence[Judgement], text: bool) -> list[s
             "Runtimes fall back on a wider type where they lack a kernel, as ONNX Runtime does "
             "for float16 on a CPU. Verify these outputs with that --dtype."
         ]
-    rejected = [each for each in arrays if each.outcome != "ok"]
+    rejected = [*filter(_rejected, arrays)]
     if "wrong_bits" in outcomes:
         return [
             "If the device is meant to truncate, to wrap or to round each product, say so with "

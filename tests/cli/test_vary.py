@@ -15,7 +15,7 @@ from jsonschema import Draft202012Validator
 import nnprec
 from nnprec.config.vary import parse_vary
 from nnprec.questions.analyze import analysis
-from nnprec.report.pictures import positions
+from nnprec.report.pictures.varied import positions
 from nnprec.report.schemas import schemas
 from nnprec.report.varied import Variant
 from nnprec.results import Report

@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from nnprec.config.budget import Limits
+from nnprec.diagnose.naming import number
 from nnprec.diagnose.ranges import range_hazards
-from nnprec.diagnose.wording import number
 from nnprec.engine.effort import is_large
 from nnprec.graph.nodes import Graph
 from nnprec.graph.products import spared_products

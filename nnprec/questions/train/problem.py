@@ -19,6 +19,7 @@ from nnprec.engine.memory import free_bytes
 from nnprec.engine.model import TARGETS, Model
 from nnprec.errors import UserError
 from nnprec.frontends.job import Job
+from nnprec.frontends.shared.step import batch_size
 from nnprec.frontends.yaml import build_network
 from nnprec.frontends.yaml import step as yaml_step
 from nnprec.graph.nodes import INPUT_LAYER, Layer
@@ -126,7 +127,7 @@ class NetworkProblem(TrainingProblem):
         super().__init__(model, config, train)
         network, notes = model.graph, list[str]()
         self.count = self.samples = model.samples.count
-        self.rows = self.batch_size = min(train.batch_size or self.count, self.count)
+        self.rows = self.batch_size = batch_size(train, self.count)
         self.loss, self.features = train.loss, model.features
         self.output = yaml_step.scored_layer(config, train, network, notes)
         self.shape = network.nodes[network.inputs[INPUT_LAYER]].shape[1:]

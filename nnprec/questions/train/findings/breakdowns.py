@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import PurePath
 
+from nnprec.diagnose.naming import largest_value, number
 from nnprec.diagnose.ranges import format_at
 from nnprec.diagnose.remedies.settings import Setting
-from nnprec.diagnose.wording import evidence, largest_value, number
+from nnprec.diagnose.wording import evidence
 from nnprec.errors import counted
 from nnprec.graph.nodes import Layer, Role
 from nnprec.harm import FLOOR
@@ -122,7 +122,7 @@ def _what_happened(first: FirstNonFinite) -> str:
 
 
 def _of_line(layer: Layer) -> str:
-    return f" of {PurePath(layer.line).name}" if layer.line else ""
+    return f" of {layer.short_line}" if layer.line else ""
 
 
 def _lower_scale(run: Evidence, first: FirstNonFinite) -> Cure | None:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from nnprec.diagnose.naming import largest_value, number, percent, smallest_value
 from nnprec.diagnose.severity import WARNING
-from nnprec.diagnose.wording import largest_value, number, percent, smallest_value
 from nnprec.errors import counted
 from nnprec.harm import FLOOR, is_broken
 from nnprec.numerics.formats import EXACT, FLOAT32, Format

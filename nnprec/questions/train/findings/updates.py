@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnprec.diagnose.wording import number, percent
+from nnprec.diagnose.naming import number, percent
 from nnprec.errors import counted
-from nnprec.harm import SMALL
+from nnprec.harm import MOST, SMALL
 from nnprec.numerics.formats import FLOAT32
 from nnprec.questions.train import remedies
 from nnprec.questions.train.findings.evidence import Evidence, Trouble
@@ -18,7 +18,6 @@ from nnprec.results import Severity
 
 _NOTABLE = 0.05  # Adam's second moment is reported if it underflows for this share of weights
 _STALLING = 0.2  # a run that falls behind is blamed on a layer that loses this share of updates
-_MOST = 0.5
 _LONG_RUN = 10_000  # steps
 _IDLE_DECAY = 1e-3  # a decay that takes less off the weights in a long run is not missed
 
@@ -28,7 +27,7 @@ _WIDER_WEIGHTS = "Keep a wider copy of the weights, with {}"
 
 def _by_share(share: float) -> Severity | None:
     """Of a way that the weights should go, and do not. A tenth costs it its one digit."""
-    return "error" if share >= _MOST else "warning" if share >= SMALL else None
+    return "error" if share >= MOST else "warning" if share >= SMALL else None
 
 
 def _is_unbiased(run: Evidence, name: str) -> bool:
@@ -73,7 +72,7 @@ def lasting_squares(run: Evidence) -> Iterator[Trouble]:
     if not run.problem.is_module:  # a whole run shows any harm itself
         return
     for layer, name, stats in run.layers():
-        if stats.lasting_squares.value >= _MOST and not _is_unbiased(run, name):
+        if stats.lasting_squares.value >= MOST and not _is_unbiased(run, name):
             format, beta = run.master(name), run.problem.train.optimizer.of(name).betas[1]
             message = (
                 f"Adam's second moments cannot decay: in {format.name}, {beta:g} times one "
@@ -112,7 +111,7 @@ def _lost_in_a_long_run(run: Evidence) -> Iterator[Trouble]:
     What float32 loses is too small to add up to anything, unless the whole model loses it.
     """
     parameters = run.stats.parameters
-    stalled = sum(parameters.values(), LayerStats()).lost_distance.value >= _MOST
+    stalled = sum(parameters.values(), LayerStats()).lost_distance.value >= MOST
     worst: dict[str, Trouble] = {}
     for name in sorted(parameters, key=lambda name: parameters[name].lost_distance.value):
         harmless = _is_unbiased(run, name) or (run.master(name).holds(FLOAT32) and not stalled)
@@ -132,7 +131,7 @@ def _lost_by(run: Evidence, name: str) -> Trouble | None:
             f"of which {percent(stats.still.value)} "
             f"never moved in {counted(run.last.number, 'step')}"
         )
-    elif stats.lost_later.value >= _MOST:
+    elif stats.lost_later.value >= MOST:
         later = settled_step(run.problem.train.optimizer.of(name))
         message = (
             f"{name} moves now. But as its batches come to disagree, Adam's steps shorten to "
@@ -149,7 +148,7 @@ def lost_decay(run: Evidence) -> Iterator[Trouble]:
     rates = {
         name: decay_rate(run.problem.train.optimizer.of(name), stats.rms)
         for name, stats in run.stats.parameters.items()
-        if stats.lost_decay.value >= _MOST and not _is_unbiased(run, name)
+        if stats.lost_decay.value >= MOST and not _is_unbiased(run, name)
     }
     worst: dict[str, str] = {}
     for name in sorted(rates, key=rates.__getitem__, reverse=True):
@@ -178,9 +177,9 @@ def stuck_average(run: Evidence) -> Iterator[Trouble]:
     if not (average and config):
         return
     for layer, name, stats in run.layers():
-        rounding, is_stuck = average.roundings[name], stats.stuck_average.value >= _MOST
+        rounding, is_stuck = average.roundings[name], stats.stuck_average.value >= MOST
         share = (stats.stuck_average if is_stuck else stats.slow_average).value
-        if share < _MOST or rounding.mode == "stochastic":
+        if share < MOST or rounding.mode == "stochastic":
             continue
         message = (
             f"With a decay of {config.decay:.10g}, {percent(share)} of its "

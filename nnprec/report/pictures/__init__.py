@@ -1,0 +1,1 @@
+"""A page's pictures, as SVG. Only these files need matplotlib."""
