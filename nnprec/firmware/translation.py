@@ -29,17 +29,18 @@ from nnprec.firmware.integers import (
     rounded,
     whole,
 )
+from nnprec.firmware.readings import Reading, first_roundings
+from nnprec.firmware.refusals import layer_name, refusal, require_fixed_point
 from nnprec.firmware.routine import WIDEST, CType, Home, InputPort, OutputPort, Pass, Routine
 from nnprec.firmware.sums import exact_sum, largest_of, rounded_sum
 from nnprec.firmware.tables import interpolated, only_source, picked, tabulated
 from nnprec.graph.flow import origin
-from nnprec.graph.nodes import Graph, Node, Role, Trait
+from nnprec.graph.nodes import Node, Role, Trait
 from nnprec.graph.primitives import Fact, Kind, Reach
 from nnprec.numerics.arrays import Array, Shape
-from nnprec.numerics.quantizers import Quantizer
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.interpolation import Interpolate, tabulated_steps
-from nnprec.precision.rules import Accumulate, LookUp, Quantize, Shifted
+from nnprec.precision.rules import Accumulate, LookUp, Shifted
 
 _EXACT_BITS = 53  # that the simulation's float64 holds
 
@@ -59,16 +60,6 @@ _ARITHMETIC: dict[str, Callable[..., Expression]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class _Reading:
-    """An input before its first rounding. What is done to it so far is the caller's to do."""
-
-    name: str
-    places: Array
-    quantizer: Quantizer | None = None
-    steps: tuple[tuple[str, Array], ...] = ()
-
-
-@dataclass(frozen=True, eq=False)
 class _Joined:
     """Parts that are not yet in one buffer, each with its places in the whole. None is -inf."""
 
@@ -80,18 +71,6 @@ def translate(simulation: Simulation) -> Routine:
     return _Translator(simulation).routine()
 
 
-def scaling_constant(graph: Graph, node: Node) -> int | None:
-    """That of a step which an input's scale and offset can take the place of."""
-    if node.op not in ("add", "sub", "mul", "div"):
-        return None
-    candidates = node.args if node.op in ("add", "mul") else node.args[1:]
-    return next((arg for arg in candidates if graph.nodes[arg].constant), None)
-
-
-def refusal(cause: str, hint: str | None = None) -> UserError:
-    return UserError(cause, place="cannot write C", hint=hint)
-
-
 class _Translator:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation, self._rules = simulation, simulation.table.rules
@@ -99,8 +78,9 @@ class _Translator:
         needed = graph.ancestors(graph.outputs.values())
         self._steps = [node for node in needed if not node.constant]
         self._constants = IntegerConstants(simulation, [x for x in needed if x.constant])
+        self._name = partial(layer_name, graph)
         self._in_memory = self._needed_in_memory()
-        self._values: dict[int, Expression | _Reading | _Joined] = {}
+        self._values: dict[int, Expression | Reading | _Joined] = {}
         self._passes: list[Pass] = []
         self._inputs: list[InputPort] = []
         self._given: dict[Memory, Home] = {}
@@ -109,9 +89,10 @@ class _Translator:
 
     def routine(self) -> Routine:
         for node in self._graph.ancestors(self._graph.outputs.values()):
-            self._require_fixed_point(node)
-        entries = [self._rules[x.index].rounding.format for x in self._first_roundings()]
-        self._input_type = _common_type([*map(codes_of, entries)])
+            require_fixed_point(self._simulation.table, node)
+        entries = first_roundings(self._simulation.table, self._steps)
+        formats = (self._rules[node.index].rounding.format for node in entries)
+        self._input_type = _common_type([*map(codes_of, formats)])
         whole_tables = set()
         for node in self._steps:
             if node.layer in whole_tables:
@@ -123,42 +104,6 @@ class _Translator:
                     raise refusal(f"{self._name(node.layer)} {error.cause}", error.hint) from None
                 whole_tables.add(node.layer)
         return self._finished()
-
-    def _name(self, number: int) -> str:
-        layer = self._graph.layers[number]
-        return f"'{layer.name}' ({layer.type})" if number else "the input"
-
-    def _require_fixed_point(self, node: Node) -> None:
-        rule, name = self._rules.get(node.index), self._name(node.layer)
-        if node.op == "input" and node.integer:
-            raise refusal("an input holds indices, and not quantities")
-        if rule is None:
-            return
-        if isinstance(rule, Quantize) and not isinstance(rule, LookUp | Shifted):
-            cause = f"{name} has scales ({rule.format.name}), and is not in plain fixed point"
-            raise refusal(cause, "`plan --dtype fixed` finds formats")
-        if isinstance(rule, Shifted) and not rule.cancel:
-            cause = (
-                "the layers that read an input with `shifts` need fixed point, and no `operands`"
-            )
-            raise refusal(cause)
-        if node.constant:  # however it was rounded, it is known
-            return
-        if not rule.rounding.format.fixed:
-            cause = f"{name} is in {rule.rounding.format.name}, and not in fixed point"
-            raise refusal(cause, "`plan --dtype fixed` finds formats")
-        if rule.rounding.mode == "stochastic":
-            raise refusal(f"{name} rounds stochastically, which no C can repeat bit for bit")
-
-    def _first_roundings(self) -> list[Node]:
-        unrounded, found = set(self._graph.inputs.values()), []
-        for node in self._steps:
-            if unrounded.intersection(node.args):
-                if node.index in self._rules:
-                    found.append(node)
-                else:
-                    unrounded.add(node.index)
-        return found
 
     def _needed_in_memory(self) -> set[int]:
         """The layers' results, and the values that one step reads several times each."""
@@ -174,16 +119,17 @@ class _Translator:
 
     # One step
 
-    def _step(self, node: Node) -> Expression | _Reading | _Joined:
+    def _step(self, node: Node) -> Expression | Reading | _Joined:
         if node.op == "input":
             name = next(name for name, index in self._graph.inputs.items() if index == node.index)
-            return _Reading(name, _positions(node.shape))
-        readings = [x for x in map(self._values.get, node.args) if isinstance(x, _Reading)]
+            return Reading(name, _positions(node.shape))
+        readings = [x for x in map(self._values.get, node.args) if isinstance(x, Reading)]
+        rule = self._rules.get(node.index)
         if readings:
-            return self._on_reading(node, readings[0])
+            reading = readings[0].after(self._graph, node, self._constants)
+            return self._port(node, reading, rule.rounding) if rule else reading
         if node.op == "concat":
             return self._joined(node)
-        rule = self._rules.get(node.index)
         if isinstance(rule, LookUp):
             raise NoIntegerForm("has a table whose step is not a whole number of last places")
         if isinstance(rule, Interpolate):
@@ -282,9 +228,10 @@ class _Translator:
         value = self._values[index]
         if isinstance(value, _Joined):
             value = self._values[index] = self._stored_parts(node, value)
-        if isinstance(value, _Reading):
+        if isinstance(value, Reading):
             raise refusal(
-                f"{self._name(node.layer)} is not rounded", "give it a fixed-point format"
+                f"{self._name(node.layer)} is not rounded",
+                "give it a fixed-point format",
             )
         return value
 
@@ -302,32 +249,7 @@ class _Translator:
 
     # Inputs
 
-    def _on_reading(self, node: Node, reading: _Reading) -> Expression | _Reading:
-        """A leading scaler is the input's scale and offset, as long as nothing is rounded."""
-        alone = not any(not self._graph.nodes[arg].constant for arg in node.args[1:])
-        constant = scaling_constant(self._graph, node)
-        is_foldable = constant is not None or (node.primitive.copies and alone)
-        if node.size != reading.places.size or not is_foldable:
-            cause = f"{self._name(node.layer)} reads an input that is not in fixed point"
-            raise refusal(cause, "give the input a fixed-point format")
-        if node.op == "noise":
-            reading = replace(reading, quantizer=node.attrs["noise"].quantizer)
-        elif move := node.primitive.move:
-            others = [self._constants.values(arg) for arg in node.args[1:]]
-            reading = replace(reading, places=move(node, reading.places, *others))
-        elif constant is not None:
-            places, operand = reading.places.reshape(node.shape), np.zeros(node.size)
-            if np.unique(places).size < places.size:  # one code cannot have two scales
-                cause = f"{self._name(node.layer)} scales copies of one input that is not rounded"
-                raise refusal(cause, "give the input a fixed-point format")
-            operand[places] = self._constants.values(constant)
-            if not np.isfinite(operand).all() or (node.op in ("mul", "div") and not operand.all()):
-                raise refusal(f"{self._name(node.layer)} scales an input by 0, or by infinity")
-            reading = replace(reading, places=places, steps=(*reading.steps, (node.op, operand)))
-        rule = self._rules.get(node.index)
-        return self._port(node, reading, rule.rounding) if rule else reading
-
-    def _port(self, node: Node, reading: _Reading, rounding: Rounding) -> Expression:
+    def _port(self, node: Node, reading: Reading, rounding: Rounding) -> Expression:
         known = any(port.name == reading.name for port in self._inputs)
         if known or isinstance(self._rules[node.index], LookUp):
             raise refusal("the input is not in fixed point", "give it a fixed-point format")

@@ -16,7 +16,8 @@ import numpy as np
 from nnprec.engine.evaluate import evaluate
 from nnprec.engine.simulation import Simulation
 from nnprec.errors import UserError
-from nnprec.firmware.translation import scaling_constant, translate
+from nnprec.firmware.readings import only_copies, scaling_constant
+from nnprec.firmware.translation import translate
 from nnprec.firmware.vectors import sample_ends
 from nnprec.graph.nodes import Graph, Role
 from nnprec.numerics.arrays import Array
@@ -67,8 +68,7 @@ def _leading_scaler(graph: Graph) -> list[int]:
     while len(readers[node.index]) == 1 and node.index not in graph.outputs.values():
         (step,) = readers[node.index]
         scales = scaling_constant(graph, step) is not None
-        moves = step.primitive.copies and all(graph.nodes[x].constant for x in step.args[1:])
-        if step.size != node.size or not (scales or moves):
+        if step.size != node.size or not (scales or only_copies(graph, step)):
             break
         node, scaled = step, scaled or scales
         if step.role == Role.RESULT:
