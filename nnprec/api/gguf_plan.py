@@ -7,7 +7,15 @@ from decimal import Decimal
 from numbers import Integral
 from pathlib import Path
 
-from nnprec.api.options import File, Options, file_or_lines, output_path, paths, several
+from nnprec.api.options import (
+    File,
+    Options,
+    checked_reports,
+    dtype_words,
+    file_or_lines,
+    output_path,
+    several,
+)
 from nnprec.config.file import Config
 from nnprec.config.overrides import input_with
 from nnprec.engine.executor import silent
@@ -16,7 +24,6 @@ from nnprec.files import check_writable, move_atomically, scratch_folder
 from nnprec.precision.keys import Precision
 from nnprec.questions.plan.results import Plan
 from nnprec.report.planning import Planning
-from nnprec.report.presentable import writer_for
 from nnprec.results import ReferenceCheck, Violation
 
 _OPTIONS = "dtype", "text", "tokens", "samples", "seed", "report", "progress"
@@ -54,11 +61,9 @@ def plan_gguf(
     others: dict[str, object],
 ) -> Planning:
     """`config` names the file at `path`. `others` are the options that only other plans take."""
+    reports = checked_reports(options)
     _refuse_others(config, options, others)
     export = output_path(export, "--export", ".gguf")
-    reports = paths(options.get("report"), "--report")
-    for each in reports:
-        writer_for(each)
     counts = {key: options.get(key) for key in ("tokens", "samples")}
     input = input_with(config.input, None, file_or_lines(options.get("text")), **counts)
     seed = config.with_options(seed=options.get("seed")).seed
@@ -69,10 +74,7 @@ def plan_gguf(
     from nnprec.questions.plan.llama_cpp.programs import require_programs
     from nnprec.questions.plan.llama_cpp.sizes import Sizes, parsed_types
 
-    names = (
-        name.strip() for each in several(options.get("dtype")) for name in str(each).split(",")
-    )
-    types = parsed_types([name.removeprefix("torch.") for name in names if name])
+    types = parsed_types([x.removeprefix("torch.") for x in dtype_words(options.get("dtype"))])
     file = GgufFile.opened(path)
     if any(tensor.is_quantised for tensor in file.tensors.values()):
         hint = "give the F32, F16 or BF16 file that it was made from"
@@ -119,10 +121,6 @@ def plan_gguf(
 
 
 def _refuse_others(config: Config, options: Options, others: dict[str, object]) -> None:
-    if unknown := sorted(options.keys() - Options.__optional_keys__):
-        raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
-    if (progress := options.get("progress")) is not None and not callable(progress):
-        raise UserError("expected a function of (stage, done, total)", place="progress")
     foreign = {key: x for key, x in {**options, **others}.items() if key not in _OPTIONS}
     given = {f"--{key.replace('_', '-')}": x for key, x in foreign.items()}
     given |= {f"{key}:": getattr(config, key) for key in ("budget", "precision", "original")}

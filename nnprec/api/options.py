@@ -17,6 +17,7 @@ from nnprec.errors import UserError, nearest
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import DEFAULT_DPS
 from nnprec.report.planning import Planning
+from nnprec.report.presentable import writer_for
 
 File = str | PathLike[str]
 # A mapping has the YAML file's form. A callable is a PyTorch module, or a function of tensors.
@@ -52,6 +53,18 @@ class Options(TypedDict, total=False):
     progress: Progress | None
 
 
+def checked_reports(options: Options) -> list[Path]:
+    """The files of `report`, once the options that every command takes are found good."""
+    if unknown := sorted(options.keys() - Options.__optional_keys__):
+        raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
+    reports, progress = paths(options.get("report"), "--report"), options.get("progress")
+    for path in reports:
+        writer_for(path)
+    if progress is not None and not callable(progress):
+        raise UserError("expected a function of (stage, done, total)", place="progress")
+    return reports
+
+
 def refuse_options(options: Options, command: str, *keys: str) -> None:
     for key in keys:
         if options.get(key) is not None and options.get(key) is not False:
@@ -75,6 +88,12 @@ def several(given: Any) -> list[Any]:
     ):
         return list(given)
     return [] if given is None else [given]
+
+
+def dtype_words(given: object) -> list[str]:
+    """As they were typed, for a plan whose `dtype` names no format of ours."""
+    words = (word.strip() for each in several(given) for word in str(each).split(","))
+    return [*filter(None, words)]
 
 
 def settings(given: Any) -> Settings:

@@ -14,12 +14,12 @@ from nnprec.api.options import (
     File,
     ModelSource,
     Options,
+    dtype_words,
     model_source,
     output_path,
     paths,
     refuse_options,
     settings,
-    several,
 )
 from nnprec.api.task import Task
 from nnprec.config.document import as_path
@@ -176,8 +176,8 @@ def _refuse_gguf_options(max_bytes: int | None, export: File | None) -> None:
 
 
 def _is_fixed(dtypes: object) -> bool:
-    names = [name.strip().lower() for each in several(dtypes) for name in str(each).split(",")]
-    if FIXED in names and set(names) - {FIXED, ""}:
+    names = {word.lower() for word in dtype_words(dtypes)}
+    if FIXED in names and len(names) > 1:
         cause = "`fixed` stands for every fixed-point format, and cannot be mixed with other dtypes"
         raise UserError(cause, place="--dtype")
     return FIXED in names

@@ -13,11 +13,11 @@ from nnprec.api.options import (
     checked_digits,
     checked_dps,
     checked_reference,
+    checked_reports,
     file_or_arrays,
     file_or_lines,
     file_or_mapping,
     model_source,
-    paths,
     refuse_options,
     settings,
     several,
@@ -37,7 +37,7 @@ from nnprec.frontends.shared.needs import ANY_DTYPE, Needs
 from nnprec.numerics.formats import EXACT
 from nnprec.precision.keys import Precision
 from nnprec.report.planning import Planning
-from nnprec.report.presentable import Presentable, writer_for
+from nnprec.report.presentable import Presentable
 from nnprec.results import Report, Violation
 from nnprec.verdict.budget import Budget
 
@@ -78,15 +78,9 @@ class Task:
         needs: Needs = ANY_DTYPE,
     ) -> Self:
         """`reads` and `writes` are the values of a command's own options, which may be files."""
-        if unknown := sorted(options.keys() - Options.__optional_keys__):
-            raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
+        reports, progress = checked_reports(options), options.get("progress")
         reference = checked_reference(options.get("reference"))
         dps = checked_dps(options.get("dps"))
-        reports, progress = paths(options.get("report"), "--report"), options.get("progress")
-        for path in reports:
-            writer_for(path)
-        if progress is not None and not callable(progress):
-            raise UserError("expected a function of (stage, done, total)", place="progress")
         if wants_gradients(options):
             needs = replace(needs, step=True)
             refuse_options(options, "--gradients", "calibration", "output_kind")

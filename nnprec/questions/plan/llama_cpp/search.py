@@ -18,7 +18,7 @@ from nnprec.frontends.torch.huggingface.gguf_model import GgufModel
 from nnprec.frontends.torch.huggingface.hub import load_gguf, load_tokenizer
 from nnprec.questions.plan.llama_cpp.passes import Measured, Passes
 from nnprec.questions.plan.llama_cpp.programs import LlamaCpp
-from nnprec.questions.plan.llama_cpp.sizes import TABLE, Sizes, Types, bits_of
+from nnprec.questions.plan.llama_cpp.sizes import TABLE, Sizes, Types, bits_of, bytes_of
 from nnprec.questions.plan.llama_cpp.text import Pieces
 from nnprec.questions.plan.prices import Goal, Prices
 from nnprec.questions.plan.results import GgufMix, GgufPlan, Plan
@@ -64,7 +64,7 @@ class FileSearch:
         stock_name, stock = self._stock(most) or (None, None)
         self._progress("Making the mix", 0, 1)
         own = self._programs.mixed("mix", types, like=stock_name)
-        if (made := _bytes(own)) > most:
+        if (made := bytes_of(own)) > most:
             raise UserError(f"llama-quantize made {made:,} bytes, where {most:,} were the most")
         files = [own, stock] if stock else [own]
         measured = self._passes.measure(files, self.pieces.unseen)
@@ -80,7 +80,7 @@ class FileSearch:
         plan = Plan(
             layers={name: best.tensors[name].type for name in parameters},
             parameters=parameters,
-            bits_per_weight=8 * _bytes(best) / sum(parameters.values()),
+            bits_per_weight=8 * bytes_of(best) / sum(parameters.values()),
             simulations=len(files),
             unseen_samples=len(self.pieces.unseen),
             uniform=None,
@@ -141,19 +141,14 @@ class FileSearch:
     def _stock(self, most: int) -> tuple[str, GgufFile] | None:
         """The largest that fits. Of equals, the last listed."""
         file = self._sizes.file
-        whole = sum(part.stat().st_size for part in file.parts)
-        header = whole - sum(x.bytes for x in file.tensors.values())
+        header = bytes_of(file) - sum(x.bytes for x in file.tensors.values())
         rising = sorted(self._stock_sizes.items(), key=lambda x: x[1])
         for mix, size in reversed(rising):
             if header + size <= most:
                 self._progress(f"Making {mix}", 0, 1)
-                if _bytes(made := self._programs.stock("stock", mix)) <= most:
+                if bytes_of(made := self._programs.stock("stock", mix)) <= most:
                     return mix, made
         return None
-
-
-def _bytes(file: GgufFile) -> int:
-    return file.parts[0].stat().st_size
 
 
 def _described(file: GgufFile, measured: Measured) -> GgufMix:
@@ -162,7 +157,7 @@ def _described(file: GgufFile, measured: Measured) -> GgufMix:
         spread = float(pieces.std(ddof=1))
     return GgufMix(
         types={name: x.type for name, x in file.tensors.items()},
-        bytes=_bytes(file),
+        bytes=bytes_of(file),
         kl_divergence=float(pieces.mean()),
         kl_error=spread / math.sqrt(len(pieces)),
         agreement=measured.agreement,

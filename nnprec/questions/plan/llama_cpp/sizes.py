@@ -35,6 +35,10 @@ def bits_of(type: str) -> float:
     return float(8 * size / block)
 
 
+def bytes_of(file: GgufFile) -> int:
+    return sum(part.stat().st_size for part in file.parts)
+
+
 def parsed_types(names: Sequence[str]) -> list[str]:
     types = [{"FLOAT16": "F16", "BFLOAT16": "BF16"}.get(x.upper(), x.upper()) for x in names]
     for name, type in zip(names, types, strict=True):
@@ -69,8 +73,8 @@ class Sizes:
     @property
     def fixed(self) -> int:
         """The bytes that no choice changes: the header, the padding, the norms and the biases."""
-        whole = sum(part.stat().st_size for part in self.file.parts)
-        return whole + _ADDED_SETTINGS - sum(self.file.tensors[x].bytes for x in self.candidates)
+        narrowed = sum(self.file.tensors[x].bytes for x in self.candidates)
+        return bytes_of(self.file) + _ADDED_SETTINGS - narrowed
 
     @property
     def smallest(self) -> int:
