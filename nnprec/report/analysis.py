@@ -96,7 +96,7 @@ class Analysis(Presentable, Report):
             document += [Heading(subject(self, run), _summary(self, run))]
             document.append(layer_table(self, run, own))
             if own.kinds:
-                document += largest_shares(run)
+                document += largest_shares(run, own.rows)
             document += _unpredicted(run)
         document += kind_table(self, outline(self.runs, limit).kinds)
         return document + fan_in(self)

@@ -68,10 +68,8 @@ def assumption_lines(
         length = counted(report.epochs, "epoch")
         if report.is_module or report.steps % report.epochs:
             length = counted(report.steps, "step")
-        setup = [
-            f"{counted(report.samples, 'sample')} in batches of {report.batch_size:,}; {defaults}"
-            f"{length} of {report.optimizer}."
-        ]
+        samples = _samples(report.samples, report.batch_size)
+        setup = [f"{samples}; {defaults}{length} of {report.optimizer}."]
     return [*settings, *setup, *(sentence(in_words(x)) for x in report.assumptions)]
 
 
@@ -84,19 +82,23 @@ def _settings(runs: Runs, everything: bool) -> Iterator[str]:
         if len(own) > 1 and key not in FORMAT_KEYS and all(x.get(key) == value for x in own)
     }
     spelt = [(_name(x), _spell(_changes(keys, shared))) for x, keys in zip(runs, own, strict=True)]
-    for text, alike in grouped((x for x in spelt if x[1]), lambda x: x[1]).items():
-        yield f"{listed([dtype for dtype, _ in alike])}: {text}."
+    yield from _once_each(spelt)
     if shared:
         yield f"Every dtype: {_spell(shared)}."
     for run in runs:
         yield from _layer_rules(run, everything)
-        if isinstance(run, Run):
-            yield from _own_casts(run)
+    yield from _once_each((run.dtype, _own_casts(run)) for run in runs if isinstance(run, Run))
     every = [keys for run in runs for keys in (run.precision, *run.layer_precision.values())]
     if everything and any(map(_reads_as_written, every)):
         yield "In fixed point, operands=exact means that inputs are read as they were written."
     if any(map(_ties_away, every)):
         yield "tf32 weights and operands round ties away from zero, not to even."
+
+
+def _once_each(texts: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """Each comes after its run's name. Runs with the same text share a line."""
+    for text, alike in grouped((x for x in texts if x[1]), lambda x: x[1]).items():
+        yield f"{listed([name for name, _ in alike])}: {text}."
 
 
 def _name(run: Run | TrainingRun) -> str:
@@ -124,10 +126,7 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
         reference = f"{check.kind} reference, good to {check.verified_digits:.1f} digits"
         if check.method:
             reference += f" ({check.method})"
-    samples = counted(report.samples, "sample")
-    if (step := report.step) and report.samples > 1:
-        is_one = step.batch_size == report.samples
-        samples += " in one batch" if is_one else f" in batches of {step.batch_size:,}"
+    samples = _samples(report.samples, report.step.batch_size if report.step else None)
     yield f"{samples}; {defaults}{reference}."
     yield from _real_runs(report.runs)
     if zeros := [parameter(x) for x in report.runs[0].outputs if x.exempt == "zero"]:
@@ -145,6 +144,13 @@ def _analysis(report: Report, defaults: str, everything: bool) -> Iterator[str]:
         yield f"To save time, {'; '.join(report.shortcuts)}."
 
 
+def _samples(count: int, batch_size: int | None) -> str:
+    samples = counted(count, "sample")
+    if batch_size is None or count == 1:
+        return samples
+    return f"{samples} in {'one batch' if batch_size == count else f'batches of {batch_size:,}'}"
+
+
 def _real_runs(runs: Sequence[Run]) -> Iterator[str]:
     """One sentence for all. A recipe's is of its storage type."""
     reals = {
@@ -160,7 +166,7 @@ def _real_runs(runs: Sequence[Run]) -> Iterator[str]:
         yield f"A real run of {samples} on the {device} keeps {kept}."
 
 
-def _own_casts(run: Run) -> Iterator[str]:
+def _own_casts(run: Run) -> str:
     """Where a PyTorch model, or autocast, chooses a layer's type."""
     others = grouped(run.layers, lambda layer: layer.storage)
     others.pop(str(run.precision["storage"]), None)
@@ -169,7 +175,8 @@ def _own_casts(run: Run) -> Iterator[str]:
         policy = "the CPU's autocast" if run.on_cpu else "CUDA's autocast"
         who = f"{policy} and the model's casts" if run.dtype in AUTOCAST else "the model's casts"
         who += " and the loss" if run.output.backward and run.dtype not in AUTOCAST else ""
-        yield f"{run.dtype}: {who} keep {kept}."
+        return f"{who} keep {kept}"
+    return ""
 
 
 def _spell(keys: Keys) -> str:

@@ -23,7 +23,7 @@ from nnprec.report.document import (
 )
 from nnprec.report.findings import Fold, breakage, fold, notice, root_cause, trouble_in
 from nnprec.report.limited import LimitedFigure, limit_title, limited_cell, limited_figure
-from nnprec.report.phrases import EXACT_WEIGHTS, digits_cell, divergence, kept_digits
+from nnprec.report.phrases import EXACT_WEIGHTS, digits_cell, divergence, is_exact_run, kept_digits
 from nnprec.results import (
     Finding,
     Limit,
@@ -104,6 +104,8 @@ def _span(dtype: str, points: Sequence[VariedRun]) -> Answer:
 
 def _kept(point: VariedRun) -> str:
     kept, kl = kept_digits(point.report, point.run), point.run.output.kl_divergence
+    if point.run.output.backward and not is_exact_run(point.report, point.run):
+        return f"{kept} of the worst gradient"
     return f"{kept} (KL {divergence(kl)})" if kl else kept
 
 

@@ -329,7 +329,9 @@ def _blame(run: Run) -> tuple[Cell, Cell]:
     if cause and cause.code == "input_error":
         shares = {OWN_ERROR: shares.get(OWN_ERROR, 0.0)}
     elif cause:  # blame the layers whose widening cures it, even if their share is 0
-        suspects = [owner(run, name) for name in cause.blamed or [cause.layer]]
+        # A step is widened by whole modules, in both passes, which says less than its cause does.
+        cured = [] if run.output.backward else cause.blamed
+        suspects = [owner(run, name) for name in cured or [cause.layer]]
         shares = {module: shares.get(module, 0.0) for module in suspects}
     module = max(shares, key=shares.__getitem__)
     share = percent(shares[module]) if shares[module] else ""

@@ -16,7 +16,7 @@ from nnprec.harm import is_breaking
 from nnprec.precision.keys import parse_dtype
 from nnprec.questions.train.results import TrainingRun
 from nnprec.report.document import Notice, Paragraph, Tone, grouped
-from nnprec.report.phrases import is_converted, keeping, sentence
+from nnprec.report.phrases import is_converted, keeping, module_name, sentence
 from nnprec.results import Breakdown, Finding, LayerResult, Report, Run, Severity, Trial
 
 OWN_ERROR = "(input error)"
@@ -44,7 +44,7 @@ def owner(run: Run, name: str) -> str:
 
 
 def module_of(layer: LayerResult) -> str:
-    return in_pass(layer.module, layer) if layer.module else layer.name
+    return in_pass(module_name(layer.module), layer) if layer.module else layer.name
 
 
 def in_pass(name: str, layer: LayerResult) -> str:
@@ -73,7 +73,9 @@ def place(run: Run, name: str) -> str:
     if layer is None or name.startswith(GRADIENT):  # which has its module in its name
         return name
     module = layer.module
-    return name if name.startswith(module) else f"{module} ({name.rpartition('/')[2] or name})"
+    if name.startswith(module):
+        return module_name(name)
+    return f"{module_name(module)} ({name.rpartition('/')[2] or name})"
 
 
 def trouble(finding: Finding) -> str:

@@ -231,8 +231,14 @@ def power_of_two(scale: float) -> str:
 
 
 def scales_by_dtype(runs: Sequence[Run]) -> Document:
+    """A dtype stands for all its runs, if `--vary` gave it several and they agree."""
     alike = grouped((run for run in runs if limits_scale(run.loss_scale_range)), safe_scales)
-    parts = [f"{ends} for {listed([x.label for x in own], 2)}" for ends, own in alike.items()]
+
+    def name(run: Run) -> str:
+        same = (x.loss_scale_range == run.loss_scale_range for x in runs if x.dtype == run.dtype)
+        return run.dtype if run.varied and all(same) else run.label
+
+    parts = [f"{ends} for {listed([*dict.fromkeys(map(name, x))], 2)}" for ends, x in alike.items()]
     return [Paragraph(f"Safe loss scales: {'; '.join(parts)}.")] if parts else []
 
 

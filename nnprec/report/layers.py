@@ -116,7 +116,8 @@ def layer_table(report: Report, run: Run, outline: Outline) -> TableBlock:
         columns.append(_remarks("type", [layer.type for layer in layers]))
     if report.step:
         columns.append(_remarks("pass", [*map(pass_of, layers)]))
-    if len({layer.storage for layer in run.layers}) > 1:
+    is_mixed = len({layer.storage for layer in run.layers}) > 1
+    if is_mixed and any(layer.storage != run.precision["storage"] for layer in layers):
         columns.append(_remarks("storage", [layer.storage for layer in layers]))
     columns.append(Column("predicted", [predicted_cell(report, x) for x in layers]))
     if run.output.digits is None:
@@ -174,11 +175,14 @@ def kind_table(report: Report, rows: Sequence[LayerRow]) -> Document:
     return [Heading("Shares by kind of module", "in all blocks"), TableBlock([names, *shares])]
 
 
-def largest_shares(run: Run) -> Document:
-    """One module of one block shows in neither table."""
+def largest_shares(run: Run, blocks: Sequence[LayerRow]) -> Document:
+    """One module of one block shows in neither table, unless it is that whole block."""
     ranked = sorted(module_shares(run).items(), key=lambda item: -item[1])[:_LARGEST]
-    named = [f"{name} ({percent(share)})" for name, share in ranked if share >= 0.05]
-    return [Paragraph(f"Most arises in {listed(named)}.")] if named else []
+    large = {name: share for name, share in ranked if share >= 0.05}
+    if large.keys() <= {row.name for row in blocks}:
+        return []
+    named = [f"{name} ({percent(share)})" for name, share in large.items()]
+    return [Paragraph(f"Most arises in {listed(named)}.")]
 
 
 def pass_rows(runs: Sequence[Run], limit: int) -> Outline:

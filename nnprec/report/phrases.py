@@ -130,6 +130,11 @@ def is_converted(report: Report, run: Run) -> bool:
     return bool(report.original) and run.dtype == DECLARED
 
 
+def module_name(path: str) -> str:
+    """The children of a `Sequential` have bare numbers, which in a sentence read as figures."""
+    return f"module {path}" if path.isdecimal() else path
+
+
 def output_name(output: OutputResult) -> str:
     return output.tensor or output.name
 

@@ -225,7 +225,9 @@ def _fixed_verdict(run: Run, plan: Plan) -> str:
     if plan.margin:
         kept = f"is off by up to {factor(plan.margin.measured)}"
     elif run.worst_case and run.worst_case.proved_error is not None:
-        kept = f"is proved to be off by at most {rounded_up(run.worst_case.proved_error)}"
+        # `max_abs_error` limits the one that was found, and the bound may lie past it.
+        bound, found = rounded_up(run.worst_case.proved_error), factor(run.worst_case.error)
+        kept = f"is proved to be off by at most {bound} (the worst found is {found})"
     elif run.worst_case:
         kept = f"is off by up to {factor(run.worst_case.error)}"
     start = f"A fixed-point plan {kept}"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nnprec.errors import counted, listed
+from nnprec.harm import SMALL
 from nnprec.questions.train.results import (
     Advice,
     Curve,
@@ -35,14 +36,14 @@ from nnprec.report.findings import (
     root_cause,
     trouble,
 )
-from nnprec.report.phrases import MISSING, figure, percent, sentence
+from nnprec.report.phrases import MISSING, figure, module_name, percent, sentence
 from nnprec.report.presentable import JunitCase, JunitSuite, Presentable, Record
 from nnprec.report.updates import layer_tables, outlook
 
 _SOUND = ("learns", "too_short")
 _CURVE_STEPS = 8
 _SHORTEST_BAR = 0.05
-_LEAST_SPAN = math.log(10)  # the bars span at least a factor of 10, so a flat curve looks flat
+_LEAST_SPAN = math.log(10)  # the bars span at least a factor of 10, so a small fall looks small
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -63,13 +64,13 @@ class Training(Presentable, TrainingReport):
         about = f"{self.loss}, on the whole training set"
         if self.is_module:
             about = "in float64, at the weights that the optimiser holds"
-        document += [Heading("Loss", about), _loss_table(self), Gallery(self._pictures)]
+        document += [Heading("Loss", about), _loss_table(self)]
         notices: list[Notice] = []
         for run in self.runs:
             document += [*layer_tables(self, run, _label(run), everything), *outlook(self, run)]
             notices += _notices(run, grouped(run.findings, id if everything else _kind).values())
         closing = assumptions(assumption_lines(self, everything), everything)
-        return [*document, *_bootstrap_blocks(self), *notices, *closing]
+        return [*document, *_bootstrap_blocks(self), *notices, Gallery(self._pictures), *closing]
 
     def records(self) -> Sequence[Record]:
         return [
@@ -103,8 +104,10 @@ class Training(Presentable, TrainingReport):
     def _answer(self, run: TrainingRun) -> Answer:
         cause = root_cause(run)
         if cause and cause.code == "cannot_run":
-            text = f"PyTorch raises an error in {cause.layer}. The figures are as if it did not."
-            return Answer(f"{_label(run)} cannot run: {text}", "bad")
+            text = f"PyTorch raises an error in {module_name(cause.layer)}."
+            return Answer(
+                f"{_label(run)} cannot run: {text} The figures are as if it did not.", "bad"
+            )
         verb, reference, unit = run.outcome.replace("_", " "), self.reference, curve_unit(self)
         sound = run.outcome in _SOUND
         if run.outcome == "too_short":
@@ -133,7 +136,7 @@ class Training(Presentable, TrainingReport):
                 x.part == "average" for x in run.findings if x.severity == "error"
             ):
                 lead = "It also has"  # which plays no part in the run
-            text += f" {lead} {trouble(cause)} in {cause.layer}."
+            text += f" {lead} {trouble(cause)} in {module_name(cause.layer)}."
         good = run.outcome == "learns" and not cause
         return Answer(f"{_label(run)} {text}", "good" if good else "warning" if sound else "bad")
 
@@ -159,18 +162,22 @@ def _kind(finding: Advice) -> object:
 
 
 def _notices(run: TrainingRun, folds: Iterable[Sequence[Advice]]) -> Iterator[Notice]:
-    """Many findings share a remedy. How to write it in PyTorch is said with the first."""
-    said = {""}
+    """Many findings share a remedy and its trial, which are given in full only with the first."""
+    said: set[object] = {""}
     for findings in folds:
         first, layers = findings[0], other_layers(findings)
         others = listed(layers, limit=2) if layers else ""
-        plain = describe(first, f"{first.layer}, {run.dtype}", others, first.options)
+        plain = describe(first, f"{module_name(first.layer)}, {run.dtype}", others, first.options)
+        if first.cured and (first.options, first.tried) in said:
+            again = f"As tried above, {' '.join(first.options)} ends this too."
+            yield replace(plain, lines=[*plain.lines[:-1], again], options=())
+            continue
         lines = [*plain.lines]
-        if first.tried:
-            lines.append(sentence(first.tried))
         if first.pytorch not in said:
             lines.append(sentence(f"In PyTorch: {first.pytorch}"))
-        said.add(first.pytorch)
+        if first.tried:
+            lines.append(sentence(first.tried))
+        said |= {first.pytorch, (first.options, first.tried)}
         yield replace(plain, lines=lines)
 
 
@@ -196,14 +203,15 @@ def _loss_table(report: TrainingReport) -> TableBlock:
     even = (round(max(ends) * step / _CURVE_STEPS) for step in range(_CURVE_STEPS))
     epochs = sorted({*even, *ends})
     shown = [loss for _, line in lines for epoch in epochs if (loss := line[epoch])]
-    has_bars = min(shown, default=0) >= 0  # a module's own loss may be negative
+    # A module's own loss may be negative. Bars that would all look alike show nothing.
+    has_bars = bool(shown) and 0 < min(shown) < (1 - SMALL) * max(shown)
     logs = [*map(math.log, shown)] if has_bars else []
     high = max(logs, default=0.0)
     low = min([*logs, high - _LEAST_SPAN])
 
     def cell(loss: float | None) -> Cell:
         if loss is None:
-            return Cell("diverged", "bad", 0.0)
+            return Cell("diverged", "bad", 0.0 if has_bars else None)
         if not has_bars:
             return Cell(number(loss))
         height = max((math.log(loss) - low) / (high - low), _SHORTEST_BAR) if loss else 0.0

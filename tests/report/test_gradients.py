@@ -15,7 +15,7 @@ from nnprec.report.comparison import Comparison
 from nnprec.report.document import Answer, Gallery, Notice, TableBlock, visible
 from nnprec.report.verdict import Verdict
 from nnprec.results import OutputResult, TrainingStep
-from tests.report.samples import AWKWARD_NAMES, CONTROL_NAMES, analysis, layer, run
+from tests.report.samples import AWKWARD_NAMES, CONTROL_NAMES, analysis, finding, layer, run
 
 NETWORK = {
     "input": {"shape": [6], "samples": 24},
@@ -303,3 +303,18 @@ def test_names_stay_text():
     assert "<script>" not in report.to_html() + report.to_markdown()
     cases = ElementTree.fromstring(report.to_junit()).findall(".//testcase")
     assert [x.get("name") for x in cases[1:]] == [f"grad/{visible(name)}" for name in names]
+
+
+def test_varied_loss_scales_give_one_safe_range_and_speak_of_the_worst_gradient():
+    options = {"gradients": True, "dtype": "float16", "vary": "train.loss_scale=1,8"}
+    report = nnprec.compare(NETWORK, **options)
+    assert "digits of the worst gradient at" in prose(report)
+    assert re.search(r"Safe loss scales: \S+ to \S+ for float16\.", prose(report))
+
+
+def test_a_steps_table_blames_the_layer_that_its_finding_does():
+    layers = [layer("fc1", share=0.9), layer("fc2", share=0.1)]
+    cause = replace(finding("fc2"), blamed=["fc1", "fc2"])
+    report = step([gradient("fc1.weight")], layers, findings=[cause])
+    (rows, *_) = (x.rows for x in Comparison(**vars(report)).document() if hasattr(x, "rows"))
+    assert rows[0][-1].text == "fc2"

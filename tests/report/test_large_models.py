@@ -2,6 +2,7 @@
 
 import csv
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -10,7 +11,15 @@ import pytest
 import nnprec
 from nnprec.report.document import TableBlock, visible
 from tests.language_models import transformer
-from tests.report.samples import AWKWARD_NAMES, CONTROL_NAMES, analysis, every_kind, layer, run
+from tests.report.samples import (
+    AWKWARD_NAMES,
+    CONTROL_NAMES,
+    analysis,
+    every_kind,
+    finding,
+    layer,
+    run,
+)
 
 KINDS = ["input_layernorm", "self_attn.q_proj", "self_attn", "mlp.up_proj", "mlp.down_proj"]
 
@@ -129,3 +138,29 @@ def test_a_notebook_shows_names_as_text_without_the_plot_extra(name, monkeypatch
         assert "table" in fragment.tags
         assert not fragment.open
         assert fragment.tags.isdisjoint({"html", "head", "body", "style", "script", "link"})
+
+
+def test_the_largest_module_is_named_unless_it_has_a_row():
+    def text(module):
+        layers = [replace(x, error_share=float(x.module == module)) for x in llama(6).layers]
+        return analysis(run(layers)).to_text()
+
+    assert "Most arises in model.layers.2.mlp.up_proj" in text("model.layers.2.mlp.up_proj")
+    assert "Most arises" not in text("lm_head")
+
+
+def test_a_cast_that_no_row_shows_gets_one_line_and_no_column():
+    runs = [llama(6, dtype) for dtype in ("float16", "bfloat16")]
+    for own in runs:
+        own.layers[:] = [replace(x, storage=own.precision["storage"]) for x in own.layers]
+        own.layers[3] = replace(own.layers[3], storage="float32")
+    text = analysis(*runs).to_text(width=120)
+    assert "- float16 and bfloat16: the model's casts keep 1 layer in float32." in text
+    assert "  storage  " not in text
+
+
+def test_a_bare_number_is_called_a_module():
+    own = run([layer("input"), layer("0", share=1.0, module="0")], findings=[finding("0")])
+    text = analysis(own).to_text()
+    assert "breaks: overflow in module 0." in text
+    assert "error: overflow in module 0, float16" in text

@@ -18,7 +18,7 @@ from nnprec.report.gradients import Gradients
 from nnprec.report.grouping import FITS, groups_of, parameter_blocks
 from nnprec.report.inputs import erring_run, input_rows, input_share, needed_bits
 from nnprec.report.layers import block_names, choose_rows, pass_rows
-from nnprec.report.phrases import title
+from nnprec.report.phrases import shared_figure, title
 from nnprec.report.pictures.canvas import (
     MARKED,
     RED,
@@ -49,15 +49,14 @@ def analysis_pictures(report: Report) -> list[Picture]:
     painters = {
         _digits: "Digits by layer, predicted and measured, with the 95% interval shaded. "
         "Exact layers are left out.",
-        _shares: "Shares of the output's error variance, by layer and source.",
+        _shares: f"Shares of {shared_figure(report.runs[0])}, by layer and source.",
         _magnitudes: "Each layer's nonzero magnitudes, from the 1st percentile to the largest, "
         "against each storage format's largest (solid) and smallest normal (dashed) values.",
     }
     if report.step:
-        caption = (
-            "Each gradient's digits, from the first parameter to the last. A large model has each "
-            "block's median, shaded down to its worst. A cross marks gradients that do not work."
-        )
+        caption = "Each gradient's digits, from the first parameter to the last."
+        if len(Gradients.of(report.runs[0]).names) > FITS:
+            caption = "The median digits of each block's gradients, shaded down to its worst."
         del painters[_digits]  # a step has thousands of layers, and their digits decide nothing
         painters = {_gradient_digits: caption, **painters}
     erring = erring_run(report)
@@ -152,6 +151,8 @@ def _shares(figure: Figure, report: Report) -> None:
     figure.set_figheight(0.2 + lines * (0.7 + 0.22 * len(rows)))
     panels = figure.subplots(lines, columns, sharey=True, squeeze=False).flatten()
     colors = {source: f"C{index}" for index, source in enumerate(get_args(Source))}
+    # Results fill most bars, and would be black.
+    colors["result"], colors["noise"] = colors["noise"], colors["result"]
     row_of = {runs[0].layers[i].name: y for y, row in enumerate(rows) for i in row.members}
     names = labels(figure, [row.name for row in rows], 40, 24)
     if len(row_of) < len(runs[0].layers):

@@ -9,23 +9,25 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from nnprec.questions.train.results import TrainingReport
 from nnprec.report.document import Picture
+from nnprec.report.grouping import FITS
 from nnprec.report.pictures.canvas import add_legend, axes_by_name, line_styles, picture
 from nnprec.report.training import curve_unit, curves
 from nnprec.report.updates import by_depth
 
 
 def training_pictures(report: TrainingReport) -> list[Picture]:
-    caption = (
-        "The loss on the whole training set, beside the float64 run (dashed). "
-        "A cross marks the last finite loss of a run that diverges."
-    )
+    caption = "The loss on the whole training set, beside the float64 run (dashed)."
+    if any(curve.diverged_in_epoch for _, curve in curves(report)):
+        caption += " A cross marks the last finite loss of a run that diverges."
+    by_block = len(report.runs[0].layers) > FITS
+    median = " Each block has its median." if by_block else ""
+    worst = " A block is shaded up to its worst parameter." if by_block else ""
     painters = {
         _losses: caption,
-        _trained_digits: "The digits that the gradients keep, from the first layer to the last. "
-        "A large model has each block's median.",
+        _trained_digits: "The digits that the gradients keep, from the first layer to the last."
+        + median,
         _lost_updates: "The updates that are too small to change their weight, and the weights "
-        "that never moved (dashed), from the first layer to the last. A block is shaded up to "
-        "its worst parameter.",
+        f"that never moved (dashed), from the first layer to the last.{worst}",
     }
     return [picture(text, partial(x, report=report)) for x, text in painters.items()]
 

@@ -32,8 +32,9 @@ _LOG_RATIO = 8  # the least, between the largest and the smallest value, for a l
 
 
 def varied_pictures(points: Sequence[VariedRun], min_digits: float | None) -> list[Picture]:
+    whose = "worst gradient" if points[0].report.step else "output"
     caption = (
-        "The output's digits by value, measured and predicted, with the 95% interval shaded. "
+        f"The {whose}'s digits by value, measured and predicted, with the 95% interval shaded. "
         "Exact results are left out."
     )
     digits = picture(caption, lambda figure: _digits_by_value(figure, points, min_digits))

@@ -379,3 +379,10 @@ def test_a_deep_module_gets_tables_by_block_and_kind_and_every_report(tmp_path):
     schema = Path(__file__).parents[3] / "docs/schemas/training.schema.json"
     validate(json.loads(reports[-1].read_text()), json.loads(schema.read_text()))
     assert {"training in bfloat16", "trying --master-weights float32"} <= stages
+
+
+def test_findings_with_one_cure_give_its_trial_once():
+    train = {"steps": 2, "optimizer": "adamw", "learning_rate": 1e-4}
+    text = " ".join(nnprec.train(mlp(), data=X, dtype="bfloat16", train=train).to_text().split())
+    assert text.count("Tried for 2 steps") == 1
+    assert "As tried above, --master-weights float32 ends this too." in text
