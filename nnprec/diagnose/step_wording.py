@@ -12,7 +12,7 @@ from nnprec.diagnose.hazards import Hazard, Subnormals
 from nnprec.diagnose.naming import number, operation, percent, step_name
 from nnprec.diagnose.ranges import format_at
 from nnprec.diagnose.search import parts_of
-from nnprec.diagnose.severity import digits_kept, is_biased, nonfinite_samples
+from nnprec.diagnose.severity import digits_kept, is_biased
 from nnprec.diagnose.suspects import Cause
 from nnprec.diagnose.wording import Words, sentences
 from nnprec.engine.model import LOSS
@@ -35,7 +35,7 @@ def cause(table: Table, cause: Cause, run: Run, batches: int) -> Words:
     if hazard.in_reference:
         return _fault_of_the_formula(table.graph, hazard, message, _is_loss_finite(run))
     change = _untried_change(table, hazard, broken)
-    return Words(message, f"Not tried: {change}." if change else "")
+    return Words(message, wording.not_tried(change))
 
 
 def growing_errors(graph: Graph, run: Run, name: str, long_sums: bool) -> Words:
@@ -150,8 +150,7 @@ def _layer(graph: Graph, name: str) -> Layer:
 
 
 def _not_finite(run: Run, harmed: Sequence[OutputResult], batches: int) -> str:
-    broken = nonfinite_samples(run)
-    which = f" in {broken:,} of {batches:,} batches" if batches > 1 and broken else ""
+    which = wording.how_often(run, batches, "batches")
     gradients = [output.tensor for output in harmed if output.tensor != LOSS]
     if not gradients:
         return f"The loss is NaN or infinite{which}."
@@ -213,13 +212,13 @@ def _fault_of_the_formula(graph: Graph, hazard: Hazard, message: str, loss_finit
 
 def _untried_change(table: Table, hazard: Hazard, not_finite: bool) -> str:
     if hazard.code == "saturation" and not hazard.too_large:
-        return "a clamp inside the limit, or a formula that starts from the logits"
+        return wording.STAY_OFF_LIMIT
     if hazard.pole and hazard.code in ("underflow", "constant_out_of_range"):
         # The size matters, since what vanished may be the user's own epsilon.
         least = number(format_at(table, hazard.node).smallest_normal)
         return f"an epsilon or a clamp that keeps the value at {least} or more"
     if hazard.pole:
-        return "an epsilon or a clamp that keeps the operand in its domain"
+        return wording.STAY_IN_DOMAIN
     if not_finite and wording.exponential(table.graph, hazard):
         return "a clamp on the operand, or a stable form such as softplus or logsumexp"
     return wording.untried_change(table, hazard)

@@ -39,6 +39,8 @@ from nnprec.results import (
 )
 
 NO_CURE = "No wider format helps."
+STAY_IN_DOMAIN = "an epsilon or a clamp that keeps the operand in its domain"
+STAY_OFF_LIMIT = "a clamp just inside the limit, or a formula that starts from the logits"
 
 
 class Words(NamedTuple):
@@ -90,9 +92,7 @@ def with_wider_cache(advice: str, left: float, of_logits: bool) -> str:
 def cause(table: Table, cause: Cause, run: Run, samples: int) -> Words:
     """Its remedy is any change to the network or its data, which no setting can try."""
     if math.isinf(cause.error):
-        broken = nonfinite_samples(run)
-        which = f" in {broken:,} of {samples:,} samples" if samples > 1 and broken else ""
-        effect = f"The output is NaN or infinite{which}."
+        effect = f"The output is NaN or infinite{how_often(run, samples, 'samples')}."
     else:
         whose = f"The output of sample {cause.sample}" if samples > 1 else "The output"
         instead = f" instead of {digits_kept(cause.ordinary):.1f}" if cause.ordinary < 1 else ""
@@ -100,8 +100,17 @@ def cause(table: Table, cause: Cause, run: Run, samples: int) -> Words:
     if cause.others and cause.hazard.too_large:
         effect += f" It happens again in {counted(cause.others, 'later layer')}."
     change = untried_change(table, cause.hazard)
-    remedy = f"Not tried: {change}." if change else ""
-    return Words(f"{evidence(table, cause.hazard)}. {effect}", remedy)
+    return Words(f"{evidence(table, cause.hazard)}. {effect}", not_tried(change))
+
+
+def not_tried(change: str) -> str:
+    return f"Not tried: {change}." if change else ""
+
+
+def how_often(run: Run, count: int, noun: str) -> str:
+    """Of a result that is not finite, among so many samples or batches."""
+    broken = nonfinite_samples(run)
+    return f" in {broken:,} of {count:,} {noun}" if count > 1 and broken else ""
 
 
 def evidence(table: Table, hazard: Hazard) -> str:
@@ -191,11 +200,11 @@ def untried_change(table: Table, hazard: Hazard) -> str:
     node, rule = hazard.node, table.rules.get(hazard.node.index)
     match hazard.code:
         case "saturation" if hazard.pole:
-            return "a clamp just inside the limit, or a formula that starts from the logits"
+            return STAY_OFF_LIMIT
         case "invalid" if hazard.masked_row:
             return "a large finite mask, or a position of each row left unmasked"
         case "invalid":
-            return "an epsilon or a clamp that keeps the operand in its domain"
+            return STAY_IN_DOMAIN
         case "cancellation" if Trait.ONE_PASS in node.traits:
             return "the two-pass variance (variant: two_pass)"
         case _ if isinstance(rule, LookUp):
