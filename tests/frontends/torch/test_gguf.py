@@ -200,6 +200,10 @@ UP = "blk.0.ffn_up.weight"
 @pytest.mark.parametrize(("changes", "said"), [
     ({"settings": {"expert_count": 8}}, "cannot follow the setting llama.expert_count = 8"),
     ({"settings": {"rope.scaling.type": "longrope"}}, "llama.rope.scaling.type = longrope"),
+    ({"settings": {"attention.head_count": 0}}, "head_count' must be a whole number above 0"),
+    ({"settings": {"context_length": "4"}}, "context_length' must be a whole number above 0"),
+    ({"settings": {"rope.freq_base": 0.0}}, "freq_base' must be a number above 0, not 0.0"),
+    ({"settings": {"attention.layer_norm_rms_epsilon": float("nan")}}, "at least 0, not nan"),
     ({"settings": {"block_count": 10**9}}, "too few tensors"),
     ({"edit": lambda x: x.pop(UP)}, f"lacks the tensor {UP}"),
     ({"edit": lambda x: x.update(extra=x[UP])}, "no place for the tensor extra"),

@@ -109,6 +109,28 @@ def test_a_tensor_that_is_missing_or_unknown_is_refused(tmp_path, change, said):
         loaded(tmp_path)
 
 
+@pytest.mark.parametrize("named", [None, -1, 3, "16"])
+def test_the_scales_give_the_size_of_a_group(tmp_path, named):
+    expected = packed(tiny(), tmp_path, "awq")
+    configure(tmp_path, group_size=named)
+    torch.testing.assert_close(loaded(tmp_path).state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(("part", "change", "said"), [
+    ("g_idx", lambda x: x[:1], "`g_idx` must give each of 32 inputs"),
+    ("g_idx", lambda x: -x, "`g_idx` must give each of 32 inputs"),
+    ("qweight", lambda x: x.float(), "`qweight` must be a matrix of int32"),
+    ("qweight", lambda x: x[:, :1], "are for different outputs"),
+    ("scales", lambda x: x[:1], "`qzeros` do not fit its `scales`"),
+])  # fmt: skip
+def test_a_layer_whose_parts_do_not_fit_is_named(tmp_path, part, change, said):
+    packed(tiny(), tmp_path, "gptq")
+    state, name = load_file(tmp_path / "model.safetensors"), f"model.layers.0.mlp.up_proj.{part}"
+    save_file(state | {name: change(state[name]).contiguous()}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=f"up_proj' cannot be read: .*{said}"):
+        loaded(tmp_path)
+
+
 @pytest.mark.parametrize(("keys", "said"), [
     ({"version": "gemv"}, "layout 'gemv'"),
     ({"kv_cache_scheme": {"num_bits": 8}}, "scales for its cache"),

@@ -4,6 +4,8 @@ transformers' own table of these passes over what it does not know, such as a ro
 a setting that is not followed is refused.
 """
 
+import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +16,9 @@ from nnprec.frontends.torch.huggingface.gguf_file import GgufFile
 
 _Keys = dict[str, Any]
 _SCALING = "rope.scaling."
+_COUNT = re.compile(
+    r"[a-z_]+_length|block_count|attention\.(head_count.*|.*_length|sliding_window)"
+)
 
 
 class _Settings:
@@ -28,6 +33,9 @@ class _Settings:
     def take(self, key: str, default: Any = ...) -> Any:
         if (value := self._unread.pop(key, default)) is ...:
             raise UserError(f"the setting '{self._prefix}{key}' is missing", place=self._place)
+        if value is not default and (wanted := _fault(key, value)):
+            cause = f"the setting '{self._prefix}{key}' must be {wanted}, not {str(value)[:40]}"
+            raise UserError(cause, place=self._place)
         return value
 
     def allow(self, key: str, *values: Any) -> Any:
@@ -38,6 +46,18 @@ class _Settings:
         for key, value in self._unread.items():
             cause = f"nnprec cannot follow the setting {self._prefix}{key} = {str(value)[:40]}"
             raise UserError(cause, place=self._place)
+
+
+def _fault(key: str, value: Any) -> str | None:
+    """What a setting should have been. llama.cpp takes 0 for an optional number that is not set."""
+    if _COUNT.fullmatch(key):
+        return None if isinstance(value, int) and value > 0 else "a whole number above 0"
+    is_finite = isinstance(value, int | float) and math.isfinite(value)
+    if "freq_base" in key:
+        return None if is_finite and value > 0 else "a number above 0"
+    if key.endswith(("epsilon", "softcapping", "factor", "length")):
+        return None if is_finite and value >= 0 else "a number of at least 0"
+    return None
 
 
 def _gpt2(settings: _Settings) -> _Keys:

@@ -168,7 +168,7 @@ def _check_quantisation(config: Mapping[str, Any], place: str) -> None:
     if not any(part.get("quantization_config") or part.get("quantization") for part in parts):
         return
     keys = config.get("quantization_config") or {}
-    if (method := keys.get("quant_method")) not in _METHODS:
+    if (method := keys.get("quant_method")) not in [*_METHODS]:
         by = f"'{method}'" if method else "a method"
         cause = f"this checkpoint is quantised by {by}, which nnprec does not read"
         raise UserError(
@@ -278,7 +278,7 @@ def _unpacked(kind: Any, source: Repository, config: Any, place: str) -> tuple[A
 
     keys = config.quantization_config
     del config.quantization_config
-    state, tensors = unpacked(_stored_tensors(source, _WEIGHTS, "cpu"), keys)
+    state, tensors = unpacked(_stored_tensors(source, _WEIGHTS, "cpu"), keys, place)
     with torch.device("meta"):
         empty = (getattr(kind, "from_config", None) or kind._from_config)(config)
     if stray := sorted(tensors.keys() - empty.state_dict().keys()):
