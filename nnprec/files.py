@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import current_thread, main_thread
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from nnprec.errors import UserError
 
@@ -48,6 +48,17 @@ def as_text(content: bytes, path: Path) -> str:
         if "\0" not in text:
             return text
     raise UserError("this is not UTF-8 or UTF-16 text", place=str(path), hint="save it as UTF-8")
+
+
+def as_json(content: bytes, path: Path) -> Any:
+    try:
+        return json.loads(as_text(content, path))
+    except json.JSONDecodeError as error:
+        cause = error.msg if error.doc.strip() else "the file is empty"
+        raise UserError(f"not valid JSON: {cause}", place=f"{path}:{error.lineno}") from None
+    except (ValueError, RecursionError):
+        cause = "not valid JSON: it is nested too deeply, or a number is too long"
+        raise UserError(cause, place=str(path)) from None
 
 
 def check_writable(path: Path, protected: Iterable[Path] = ()) -> None:

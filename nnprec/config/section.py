@@ -172,7 +172,7 @@ class Section(BaseModel):
         except UserError as error:
             raise _BadValue(key, error) from None
         except ValidationError as error:
-            raise _BadValue(key, _explained(key, error)) from None
+            raise _BadValue(key, _explained(key, value, error)) from None
 
 
 class _BadValue(Exception):
@@ -182,9 +182,11 @@ class _BadValue(Exception):
         self.key, self.error = key, error
 
 
-def _explained(key: str, error: ValidationError) -> UserError:
+def _explained(key: str, written: Any, error: ValidationError) -> UserError:
     first = error.errors()[0]
     kind, given, context = first["type"], first["input"], first.get("ctx", {})
+    if isinstance(given, str) and isinstance(written, str) and given == spelled(written):
+        given = written
     if kind in ("too_short", "string_too_short"):
         cause = f"`{key}` is empty"
     elif kind in ("too_long", "string_too_long"):

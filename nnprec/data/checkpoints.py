@@ -3,7 +3,6 @@
 A quantised checkpoint holds codes, which are weights only once scaled: (code - zero) x scale.
 """
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ import numpy as np
 from nnprec.data.arrays import open_arrays
 from nnprec.data.stored import ScaledCodes, Stored, StoredParameter, exact_type
 from nnprec.errors import UserError
-from nnprec.files import read_at_most
+from nnprec.files import as_json, read_at_most
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FORMATS
 
@@ -75,10 +74,7 @@ def _is_index(path: Path) -> bool:
 
 def _read_index(path: Path) -> Mapping[str, str]:
     """Each tensor's shard."""
-    try:
-        index = json.loads(read_at_most(path, _MAX_INDEX_BYTES, "an index"))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"not valid JSON: {error}", place=str(path)) from None
+    index = as_json(read_at_most(path, _MAX_INDEX_BYTES, "an index"), path)
     shard_of = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(shard_of, dict) or not all(
         isinstance(name, str) and name.isprintable() and name for name in shard_of.values()

@@ -63,7 +63,7 @@ class LoadedSamples:
 def load_samples(specs: Sequence[InputSpec], config: InputConfig, seed: int) -> LoadedSamples:
     if not (is_table(config.data) or is_table(config.calibration)):
         if config.columns and config.data is None and not (config.distribution or config.range):
-            hint = "give `data`, or a `distribution` to draw them"
+            hint = "give `data`, or a `distribution` or a `range` to draw them"
             raise config.mistake("columns", "only a CSV file has columns to choose", hint)
         if config.exclude_columns:
             raise config.mistake("exclude_columns", "only a CSV file has columns to leave out")

@@ -1,6 +1,5 @@
 """An earlier JSON report. Only the fields needed are read, so that old ones stay good."""
 
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 
 from nnprec.engine.model import Model
 from nnprec.errors import UserError, first_few
-from nnprec.files import read_at_most
+from nnprec.files import as_json, read_at_most
 from nnprec.graph.noise import noise_fingerprint
 from nnprec.results import InputOrigin, OutputResult, TrainingStep
 
@@ -52,10 +51,10 @@ def read_baseline(
     `outputs` gives the layer that makes each of the model's.
     """
     path = source if isinstance(source, Path) else Path("the baseline given")
+    report: Any = source
+    if isinstance(source, Path):
+        report = as_json(read_at_most(source, MAX_BYTES, "a baseline"), source)
     try:
-        report: Any = source
-        if isinstance(source, Path):
-            report = json.loads(read_at_most(source, MAX_BYTES, "a baseline"))
         if report.get("schema", SCHEMA) > SCHEMA:
             cause = f"the baseline has schema {report['schema']}, and this nnprec reads {SCHEMA}"
             raise UserError(cause, hint="upgrade nnprec")
@@ -73,8 +72,6 @@ def read_baseline(
     except UserError as error:
         error.place = str(path)
         raise
-    except json.JSONDecodeError as error:
-        raise UserError(f"not valid JSON: {error.msg}", place=f"{path}:{error.lineno}") from None
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError):
         hint = "`--report FILE.json` writes one"
         raise UserError("not a JSON report of nnprec", place=str(path), hint=hint) from None

@@ -77,16 +77,16 @@ def test_a_shard_that_is_refused(folder, tmp_path, shard, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"weight_map": {', "not valid JSON: .* line 1"),
-        ("[" * 10**5, "not valid JSON"),
-        ("[]", "expected a `weight_map`"),
-        ('{"weight_map": {"fc.bias": 1}}', "expected a `weight_map`"),
+        ('{"weight_map": {', ":1: not valid JSON"),
+        ("[" * 10**5, ": not valid JSON"),
+        ("[]", ": expected a `weight_map`"),
+        ('{"weight_map": {"fc.bias": 1}}', ": expected a `weight_map`"),
     ],
     ids=range(4),
 )
 def test_an_index_that_is_refused(folder, text, message):
     (folder / INDEX).write_text(text)
-    with pytest.raises(UserError, match=f"{INDEX}: {message}"):
+    with pytest.raises(UserError, match=f"{INDEX}{message}"):
         result(folder)
 
 

@@ -200,8 +200,10 @@ def test_an_output_that_stays_exact_has_not_dropped(against):
         *((minimal(digits=x), "no measured digits") for x in (None, "3", math.nan, True, -1)),
         (minimal() | {"schema": 2}, "schema 2"),
         (b'{\n"runs": [', r"baseline.json:2: not valid JSON"),
-        (b"", "not valid JSON"),
-        *((x, "not a JSON report") for x in ([], {}, {"runs": 1}, b"\xff\xff\xff", b"[" * 10**5)),
+        (b"", "the file is empty"),
+        *((x, "not a JSON report") for x in ([], {}, {"runs": 1})),
+        (b"\xff\xff\xff", "not UTF-8 or UTF-16 text"),
+        (b"[" * 10**5, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Literal
 
 import numpy as np
@@ -83,7 +83,19 @@ def _start_of_words(sheet: Sheet, config: InputConfig) -> int:
         return 0
     if named := [i for i, row in enumerate(rows) if _names_any(row, config)]:
         return named[0] + 1
-    return 1 if config.header or all(row.cells != rows[0].cells for row in rows[1:]) else 0
+    counts = Counter(tuple(row.cells) for row in rows)
+    unique = [*takewhile(lambda row: row.comment or counts[*row.cells] == 1, rows)]
+    # Only a comment's mark, Excel's `sep=` or an empty row tells a title from a rare class.
+    spaced = rows[-1].line - rows[-2:][0].line > 1
+    titles = [
+        count
+        for count, (row, below) in enumerate(zip(unique, rows[1:], strict=False), 1)
+        if row.comment
+        or row.cells[0].startswith("sep=")
+        or (below.line > row.line + 1 and not spaced)
+    ]
+    start = max(titles, default=0)
+    return start + 1 if config.header or start < len(unique) else start
 
 
 def _start(sheet: Sheet, rows: list[CsvRow], config: InputConfig, role: FileRole) -> int:

@@ -56,3 +56,11 @@ def test_a_file_with_a_byte_order_mark_is_named(sound, tmp_path, name):
     with pytest.raises(UserError, match="no byte-order mark") as caught:
         load_job(f"hf:{path.parent}", text=LINES)
     assert caught.value.place == str(path)
+
+
+def test_a_slip_in_a_file_is_placed_and_not_blamed_on_its_encoding(sound, tmp_path):
+    path = shutil.copytree(sound, tmp_path / "model") / "config.json"
+    path.write_text('{\n"model_type" "llama"}')
+    with pytest.raises(UserError, match="not valid JSON") as caught:
+        load_job(f"hf:{path.parent}", text=LINES)
+    assert (caught.value.place, caught.value.hint) == (f"{path}:2", None)

@@ -44,6 +44,10 @@ def flowers(folder, train, units=3, text=FLOWERS, input="columns: [length, width
         ("y.csv", "species\nvirginica\nsetosa\nnone\nsetosa\n"),
         ("{data: y.csv, columns: kind}", "Flowers\n\nkind\nvirginica\nsetosa\nnone\nsetosa\n"),
         ("{data: y.csv, header: false}", "virginica\nsetosa\nnone\nsetosa\n"),
+        ("y.csv", "Flowers\n\nkind\nvirginica\nsetosa\nnone\nsetosa\n"),
+        ("y.csv", "# Of 2024\n# By hand\nkind\nvirginica\nsetosa\nnone\nsetosa\n"),
+        ("y.csv", "sep=;\nkind\nvirginica\nsetosa\nnone\nsetosa\n"),
+        ("y.csv", "kind\r\r\nvirginica\r\r\nsetosa\r\r\nnone\r\r\nsetosa\r\r\n"),
         ("y.csv", ",species\n0,virginica\n1,setosa\n2,none\n3,setosa\n"),
     ],
 )

@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
 from nnprec.errors import UserError
-from nnprec.files import reading
+from nnprec.files import as_json, reading
 
 CONFIG, ADAPTER_CONFIG, STEPS = "config.json", "adapter_config.json", "modules.json"
 _MAIN_FILES = CONFIG, ADAPTER_CONFIG, STEPS
@@ -72,12 +72,12 @@ class Repository:
 
 
 def read_json(file: Path) -> Any:
-    try:
-        with reading(file) as content:
-            return json.loads(content.read().decode())
-    except ValueError as error:
-        hint = "it must be UTF-8, with no byte-order mark"
-        raise UserError(f"not valid JSON: {error}", place=str(file), hint=hint) from None
+    with reading(file) as opened:
+        content = opened.read()
+    if content and json.detect_encoding(content) != "utf-8":
+        hint = "save it as UTF-8, with no byte-order mark"
+        raise UserError("transformers cannot read its encoding", place=str(file), hint=hint)
+    return as_json(content, file)
 
 
 def hub_refusal(error: BaseException, place: str) -> UserError | None:
