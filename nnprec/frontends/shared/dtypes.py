@@ -1,7 +1,7 @@
 """Element types as NumPy dtypes: their formats, constants that have one, and conversions."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import ml_dtypes
@@ -40,6 +40,8 @@ class Constant:
 
     @cached_property
     def extreme(self) -> float:
+        if isinstance(self.values, StoredParameter) and _is_moderate(self.values.stored.open()):
+            return 0.0
         return extreme_in(self.read(), self.dtype)
 
     @cached_property
@@ -52,6 +54,16 @@ class Constant:
         return None if any(tails) else BFLOAT16
 
 
+def _is_moderate(values: Array) -> bool:
+    """Whether these are 16-bit floats, all below the largest. Their codes show it unwidened."""
+    if values.dtype not in (np.float16, ml_dtypes.bfloat16):
+        return False
+    limit = np.array(FORMATS[values.dtype.name].largest, values.dtype).view(np.int16).item()
+    positive, negative = (values.view(x).max(initial=0).item() for x in (np.int16, np.uint16))
+    return bool(positive < limit and negative < limit + 2**15)
+
+
+@cache  # NumPy works out a type's name anew each time
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
@@ -75,6 +87,7 @@ def real_type(dtype: DType) -> DType:
     return dtype
 
 
+@cache
 def declared_format(*dtypes: DType) -> Format:
     """The format of the first floating-point type."""
     name = next(filter(is_float, dtypes), FLOAT).name

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -93,6 +94,7 @@ def with_values(argument: Any, change: Callable[[Value], Any]) -> Any:
     return change(argument) if isinstance(argument, Value) else argument
 
 
+@cache
 def numpy_type(torch_type: object) -> DType:
     """ml_dtypes has PyTorch's narrow types, by the same names."""
     name = str(torch_type).removeprefix("torch.")

@@ -46,6 +46,7 @@ from nnprec.frontends.torch.model.user_state import UserState
 from nnprec.frontends.torch.private import FakeTensor, tree_map_only
 
 _STATE_VALUES = 2**22
+_ATOMS = int, float, str, slice, type(None), torch.dtype, torch.device
 _WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|pow|mod|and|or|xor)__")
 _DIFFERENTIATING = torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward
 
@@ -213,8 +214,15 @@ def _train_like(tensor: Any, made: Any) -> None:
 def _substituted(follow: Callable[[Any, bool], Any], function: Any, args: Any, kwargs: Any) -> Any:
     writes = _WRITES.fullmatch(getattr(function, "__name__", ""))
     target = args[0] if args and writes else kwargs.get("out")
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: follow(x, x is target), (args, kwargs))
-    return function(*args, **kwargs)
+
+    def followed(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return follow(x, x is target)
+        if type(x) in (tuple, list):  # the usual cases, for which PyTorch's own walk is slow
+            return type(x)(map(followed, x))
+        return x if isinstance(x, _ATOMS) else tree_map_only(torch.Tensor, followed, x)
+
+    return function(*map(followed, args), **{name: followed(x) for name, x in kwargs.items()})
 
 
 # The process's settings while a model's code runs. The caller's own come back afterwards.

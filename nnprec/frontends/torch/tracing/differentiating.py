@@ -4,7 +4,7 @@ The backward pass then consists of PyTorch's own kernels, with their roundings a
 of the code of the user's `autograd.Function`s.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from nnprec.frontends.torch.private import (
     without_dispatch_modes,
 )
 from nnprec.frontends.torch.tracing.reading import BACKWARD, LINE, MODULE, TracedProgram
+from nnprec.frontends.torch.tracing.recording import Recording, annotate
 from nnprec.frontends.torch.tracing.simplifying import decompositions, simplified_in_place
 
 _Notes = Mapping[str, Any]  # a node's `custom` ones
@@ -38,7 +39,12 @@ _CASTS = {
 
 
 def differentiated(
-    stand_in: Any, model: TorchModel, examples: Sequence[Any], running: Running, fakes: Any
+    stand_in: Any,
+    model: TorchModel,
+    examples: Sequence[Any],
+    running: Running,
+    fakes: Any,
+    quick: bool,
 ) -> TracedProgram:
     """The examples, and the stand-in's parameters and buffers, are tensors of the mode `fakes`."""
     stored = [x for x in (*stand_in.parameters(), *stand_in.buffers()) if not is_counter(x)]
@@ -50,12 +56,18 @@ def differentiated(
 
     compiled_runs = dynamo_config.patch(error_on_nested_fx_trace=False)  # as it was written
     with autocast(running.autocast, running.cuda, splits_all=True), fakes, compiled_runs:
-        module = make_fx(run, decompositions())(*examples, *stored)
-    constants = _lift_constants(module, fakes)
-    if not simplified_in_place(module):
-        module = _functional(module, fakes)
-        constants += _lift_constants(module, fakes)
-    return TracedProgram(module, [*(INPUT for _ in examples), *stored, *constants])
+        if quick:
+            recording = Recording(fakes, decompositions())
+            program = recording.program(partial(run, *examples), examples, stored)
+        else:
+            module = make_fx(run, decompositions())(*examples, *stored)
+    if not quick:
+        leaves = [*(INPUT for _ in examples), *stored, *_lift_constants(module, fakes)]
+        program = TracedProgram(module, leaves)
+    if simplified_in_place(program.module):
+        return program
+    module = _functional(program.module, fakes)
+    return TracedProgram(module, [*program.leaves, *_lift_constants(module, fakes)])
 
 
 def is_counter(x: Any) -> bool:
@@ -117,7 +129,7 @@ class _Origins(TorchDispatchMode):  # type: ignore[misc]
             with without_dispatch_modes():
                 return operator(*args, **kwargs or {})
         result = operator(*args, **kwargs or {})
-        _annotate(self._notes)
+        annotate(get_proxy_mode(), self._notes)
         return result
 
     def _notes(self) -> _Notes:
@@ -134,15 +146,6 @@ class _Origins(TorchDispatchMode):  # type: ignore[misc]
         notes[BACKWARD] = self._is_step and undone is not None and not in_forward
         self._forward.setdefault(next_sequence_number() - 1, notes)
         return notes
-
-
-def _annotate(notes: Callable[[], _Notes]) -> None:
-    """Gives the latest nodes the notes that this function returns, if there are any nodes."""
-    tracing, found = get_proxy_mode(), None
-    for node in reversed(tracing.tracer.graph.nodes) if tracing else ():
-        if "custom" in node.meta:
-            break
-        node.meta["custom"] = found = found or notes()
 
 
 def _lift_constants(module: Any, fakes: Any) -> list[Any]:
@@ -176,5 +179,5 @@ def _functional(module: Any, fakes: Any) -> Any:
 class _Replay(torch.fx.Interpreter):  # type: ignore[misc]
     def run_node(self, node: Any) -> Any:
         result = super().run_node(node)
-        _annotate(lambda: node.meta.get("custom", {}))
+        annotate(get_proxy_mode(), lambda: node.meta.get("custom", {}))
         return result

@@ -1,7 +1,8 @@
 """Traces a forward pass with torch.export, which keeps operators such as `linear` whole."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
@@ -11,12 +12,117 @@ import torch
 from nnprec.frontends.torch.kernels import INPUT
 from nnprec.frontends.torch.model.autocast import RECURRENT, autocast
 from nnprec.frontends.torch.model.borrowing import Intercepting
-from nnprec.frontends.torch.model.user_model import Running, current_line
-from nnprec.frontends.torch.private import export_utils, get_proxy_mode, is_fake, scoped_library
-from nnprec.frontends.torch.tracing.reading import LINE, NARROWS_TO, TracedProgram
-from nnprec.frontends.torch.tracing.simplifying import decompositions, simplified_in_place
+from nnprec.frontends.torch.model.user_model import Running, TorchModel, current_line
+from nnprec.frontends.torch.private import (
+    CompiledModule,
+    as_if_exporting,
+    export_utils,
+    get_proxy_mode,
+    is_fake,
+    python_dispatcher,
+    scoped_library,
+    without_backends,
+)
+from nnprec.frontends.torch.tracing.reading import (
+    LINE,
+    MODULE,
+    NARROWS_TO,
+    TracedProgram,
+    is_composite_view,
+    is_understood,
+)
+from nnprec.frontends.torch.tracing.recording import Recording, Unusual, annotate
+from nnprec.frontends.torch.tracing.simplifying import (
+    decompositions,
+    functional_twin,
+    simplified_in_place,
+)
 
 _KEY = "AutogradCPU"  # at which a composite operator is split into its steps
+_aten = torch.ops.aten
+_GENERATED = torch.fx.GraphModule, CompiledModule  # export gives their code to their callers
+
+
+def recorded(
+    stand_in: Any, model: TorchModel, examples: tuple[Any, ...], running: Running, fakes: Any
+) -> TracedProgram:
+    """What `exported` gives, or else `Unusual`. The tensors are those of the mode `fakes`."""
+    stored = [*stand_in.parameters(), *stand_in.buffers()]
+    with ExitStack() as stack:
+        for context in (autocast(running.autocast, running.cuda), _one_step_for_all(), fakes):
+            stack.enter_context(context)
+        for setting in (python_dispatcher, as_if_exporting, without_backends):
+            stack.enter_context(setting())
+        recording = _WholeOperators(fakes, stack.enter_context(_running_modules(model)))
+        program = recording.program(partial(stand_in, *examples), examples, stored)
+    if not simplified_in_place(program.module):
+        raise Unusual
+    return program
+
+
+class _WholeOperators(Recording):
+    def __init__(self, fakes: Any, paths: list[str]) -> None:
+        super().__init__(fakes, {}, above=True)
+        self._paths, self._depth = paths, _autocast_depth()
+        self._splits = False
+
+    def decomposed(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """transformers calls `diff` if there is no mask. Export splits it in a second trace, which
+        also turns `reshape` into `view`. Layers are named after those, so the same is done here.
+        """
+        if target is _aten.diff.default and not self._splits:
+            earlier = (x.target for x in self.tracer.graph.nodes if x.op == "call_function")
+            if any(is_composite_view(x) or not is_understood(x) for x in earlier):
+                self.give_up()
+            self._splits = True
+        if not self._splits:
+            return NotImplemented
+        with self:
+            if target is _aten._reshape_alias.default:
+                return _aten.view.default(*args[:2])
+            if target is _aten.diff.default or is_composite_view(target):
+                return target.decompose(*args, **kwargs)
+        return NotImplemented
+
+    def record(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not is_understood(target):
+            # Export makes a region a graph of its own, and then functionalises the writes in it.
+            in_region = torch.is_grad_enabled() or _autocast_depth() > self._depth
+            if in_region or self._splits or not is_understood(functional_twin(target)):
+                self.give_up()
+        result = super().record(target, args, kwargs)
+        notes = {MODULE: self._paths[-1], LINE: current_line(), NARROWS_TO: _narrow()}
+        annotate(self, lambda: notes)
+        return result
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+def _narrow() -> Any:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+@contextmanager
+def _running_modules(model: TorchModel) -> Iterator[list[str]]:
+    """The paths of those that have been called and have not returned. Hooks count as their code."""
+    modules = model.modules.items()
+    known = {id(x): path for path, x in modules if not isinstance(x, _GENERATED)}
+    paths, call, thread = [""], torch.nn.Module.__call__, threading.current_thread()
+
+    def noting(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is not thread:
+            return call(module, *args, **kwargs)
+        paths.append(known.get(id(module)) or paths[-1])
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            paths.pop()
+
+    with patch.object(torch.nn.Module, "__call__", noting):
+        yield paths
 
 
 def exported(stand_in: Any, examples: tuple[Any, ...], running: Running) -> TracedProgram:
@@ -81,6 +187,5 @@ def _noting_lines(function: Any, args: Any, kwargs: Any) -> Any:
         if LINE in node.meta.get("custom", ()):
             break
         line = current_line() if node.op == "call_function" else ""
-        narrow = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        node.meta["custom"] = {LINE: line, NARROWS_TO: narrow}
+        node.meta["custom"] = {LINE: line, NARROWS_TO: _narrow()}
     return result

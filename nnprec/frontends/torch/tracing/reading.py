@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -63,6 +64,7 @@ class TracedProgram:
     first_output: int = 0  # of the stand-in's own
 
 
+@cache
 def is_understood(target: Any) -> bool:
     """Whether a node can be read as it is. One that writes to a tensor is first made functional."""
     if not isinstance(target, OpOverload):
@@ -71,6 +73,14 @@ def is_understood(target: Any) -> bool:
     if name in _CASTS | _COPIES | _DROPOUTS or name.startswith(_IDLE):
         return True
     return not target._schema.is_mutable and has_lowering(_name_of(target))
+
+
+@cache
+def is_composite_view(target: Any) -> bool:
+    """Such as `reshape` or `narrow`, which other operators carry out."""
+    if not isinstance(target, OpOverload) or target._opname in _CASTS | _COPIES:
+        return False
+    return bool(target.is_view and target._can_decompose())
 
 
 def is_random(target: Any) -> bool:
@@ -163,15 +173,14 @@ class ProgramReader:
     def _kernel(
         self, node: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        schema = target._schema.arguments
-        given = {**dict(zip((each.name for each in schema), args, strict=False)), **kwargs}
-        arguments = {x.name: self._plain(node, given.get(x.name, x.default_value)) for x in schema}
-        operands = (arguments[each.name] for each in schema if str(each.type) in _NUMBERS)
+        defaults, numeric, keywords = _schema_of(target)
+        given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+        arguments = {name: self._plain(node, x) for name, x in given.items()}
+        operands = (arguments[name] for name in numeric)
         given_numbers = [x for x in operands if isinstance(x, int | float | complex)]
         numbers = tuple(float(part) for x in given_numbers for part in _parts(x))
         name = self._variant(node, _name_of(target))
         mixed = bool(node.meta.get(IN_PLACE) or _NORMS.search(name))
-        keywords = frozenset(each.name for each in schema if each.kwarg_only)
         fields = {"keywords": keywords, "numbers": numbers, "mixed": mixed, "layout": _layout(node)}
         values = self._add(node, name, arguments, **fields)
         return values if isinstance(node.meta["val"], list | tuple) else values[0]
@@ -248,9 +257,11 @@ class ProgramReader:
 
     def _format(self, node: Any, results: Sequence[Result | None]) -> Format:
         """Its result's or, as for a comparison, the widest of its operands'."""
-        operands = (x.meta.get("val") for x in node.all_input_nodes)
-        tensors = sorted(filter(torch.is_tensor, operands), key=lambda x: (not x.ndim, -x.itemsize))
-        types = [each.dtype for each in results if each] + [_result(x).dtype for x in tensors]
+        types = [each.dtype for each in results if each]
+        if not any(map(is_float, types)):
+            operands = filter(torch.is_tensor, (x.meta.get("val") for x in node.all_input_nodes))
+            widest = sorted(operands, key=lambda x: (not x.ndim, -x.itemsize))
+            types += [_result(x).dtype for x in widest]
         try:
             return declared_format(*types)
         except ValueError as error:
@@ -271,6 +282,15 @@ class ProgramReader:
         if module := self._module(node):
             cause += f", in '{module}'"
         return UserError(cause, place=_line(node) or self._model.place)
+
+
+@cache
+def _schema_of(target: Any) -> tuple[Mapping[str, Any], Sequence[str], frozenset[str]]:
+    """Each argument's default, those that may be operands, and those that have no position."""
+    schema = target._schema.arguments
+    numeric = [x.name for x in schema if str(x.type) in _NUMBERS]
+    keywords = frozenset(x.name for x in schema if x.kwarg_only)
+    return {x.name: x.default_value for x in schema}, numeric, keywords
 
 
 def _name_of(target: Any) -> str:

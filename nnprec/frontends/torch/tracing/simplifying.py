@@ -58,7 +58,7 @@ def _unseen_writes(module: Any) -> dict[Any, Any]:
     last_read: dict[StorageWeakRef, int] = {}  # through any of the views made so far
     for place, node in enumerate(nodes):
         storages = _storages(node)
-        twin = _functional_twin(node.target)
+        twin = functional_twin(node.target)
         if twin and all(last_read.get(storage) == place for storage in storages):
             twins[node] = twin
         read = max(map(places.__getitem__, node.users), default=place)
@@ -72,7 +72,8 @@ def _storages(node: Any) -> list[StorageWeakRef]:
     return [StorageWeakRef(x.untyped_storage()) for x in tensors if has_storage(x)]
 
 
-def _functional_twin(target: Any) -> Any:
+@cache
+def functional_twin(target: Any) -> Any:
     if not isinstance(target, OpOverload) or torch.Tag.inplace_view in target.tags:
         return None
     if target.namespace != "aten" or not target._schema.is_mutable or target._opname[-1] != "_":

@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -27,9 +26,10 @@ from nnprec.frontends.torch.private import (
     lazy_graph_modules,
 )
 from nnprec.frontends.torch.tracing.differentiating import differentiated, is_counter
-from nnprec.frontends.torch.tracing.exporting import exported
+from nnprec.frontends.torch.tracing.exporting import exported, recorded
 from nnprec.frontends.torch.tracing.patches import fix_frequencies, fix_routing
 from nnprec.frontends.torch.tracing.reading import ProgramReader, TracedProgram
+from nnprec.frontends.torch.tracing.recording import Unusual
 
 _BY_VALUE = "DataDependent", "DynamicOutputShape"  # in the names of PyTorch's errors
 _VALUE_HINT = "its steps and shapes must not depend on the inputs' values: torch.where may help"
@@ -39,14 +39,21 @@ def trace(model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bo
     """`record` asks for each module's outputs too."""
     for path, module in model.modules.items():
         _refuse_untraceable(module, path, model.place)
-    return with_autograd_if_asked(model, partial(_traced, inputs, mode, record))
+
+    def quickly_if_possible(model: TorchModel) -> KernelTrace:
+        with suppress(Unusual):
+            return _traced(model, inputs, mode, record, quick=True)
+        return _traced(model, inputs, mode, record, quick=False)
+
+    return with_autograd_if_asked(model, quickly_if_possible)
 
 
 def _traced(
-    inputs: Mapping[str, Result], mode: str, record: bool, model: TorchModel
+    model: TorchModel, inputs: Mapping[str, Result], mode: str, record: bool, quick: bool
 ) -> KernelTrace:
     running, where = model.running(mode), "" if mode == model.base_mode else f" in {mode}"
-    fakes = FakeTensorMode(allow_non_fake_inputs=True) if model.needs_autograd else nullcontext()
+    exports = not (quick or model.needs_autograd)
+    fakes = nullcontext() if exports else FakeTensorMode(allow_non_fake_inputs=True)
     with torch.inference_mode(False), fakes:
         examples = tuple(
             torch.zeros(x.shape, dtype=running.input_type(name, x.dtype), device="cpu")
@@ -54,15 +61,19 @@ def _traced(
         )
     with TURN, plainly(), _unvalidated(), _without_debugging_aids(), ExitStack() as stack:
         try:
-            notes = _Notes(stack.enter_context(borrowed(model)), fakes)
+            notes = _Notes(stack.enter_context(borrowed(model)), fakes, model.needs_autograd)
             stand_in = _StandIn(model, notes, [*inputs], running.dtype, record)
             if model.needs_autograd:
-                program = differentiated(stand_in, model, examples, running, fakes)
+                program = differentiated(stand_in, model, examples, running, fakes, quick)
+            elif quick:
+                program = recorded(stand_in, model, examples, running, fakes)
             else:
                 program = exported(stand_in, examples, running)
-        except UserError:
-            raise
         except (Exception, SystemExit) as error:
+            if quick:  # PyTorch's own tracer may do better, or else says why not
+                raise Unusual from None
+            if isinstance(error, UserError):
+                raise
             by_value = any(word in type(error).__name__ for word in _BY_VALUE)
             hint = _VALUE_HINT if by_value else None
             failure = model.failure(f"the model cannot be traced{where}", error, hint)
@@ -76,16 +87,16 @@ def _traced(
 class _Notes:
     """What a stand-in learns. Export would undo any change to a module's own attributes."""
 
-    def __init__(self, loan: Borrowed, fakes: Any) -> None:
-        """Blanks are made in the context `fakes`."""
-        self.loan, self._fakes = loan, fakes
+    def __init__(self, loan: Borrowed, fakes: Any, counts: bool) -> None:
+        """Blanks are made in the context `fakes`. If it `counts`, counters keep their values."""
+        self.loan, self._fakes, self._counts = loan, fakes, counts
         self._originals: dict[StorageWeakRef, tuple[str, Any]] = {}  # by their blanks' storage
         self.outputs: list[str] = []
         self.recorded: dict[str, Any] = {}  # the modules' inputs and outputs
 
     def blank(self, name: str, tensor: Any, dtype: Any) -> Any:
         """What stands for one of the user's tensors. It is never written, so takes no memory."""
-        if isinstance(self._fakes, FakeTensorMode) and is_counter(tensor):
+        if self._counts and is_counter(tensor):
             return tensor.to("cpu", copy=True)
         with self._fakes:
             blank = torch.empty(tensor.shape, dtype=dtype, device="cpu")
