@@ -1,6 +1,7 @@
 """Sizes past which a network or its data is refused, before anything is allocated for it."""
 
 MAX_LAYERS = 10_000  # with repeated blocks and activations written out
+MAX_RECURRENT_STEPS = 100_000  # in all the layers and directions, since each is written out
 MAX_PARAMETERS = 100_000_000_000
 MAX_TENSOR_VALUES = 2**31  # a tensor is held whole: a parameter, or a value of one evaluation
 MAX_AXES = 8

@@ -11,7 +11,7 @@ import numpy as np
 from nnprec.graph.nodes import INPUT_LAYER, VIEW, Graph, Layer, LazyArray, Node, Role, Trait
 from nnprec.graph.noise import Noise
 from nnprec.graph.primitives import PRIMITIVES, Fact, Kind
-from nnprec.graph.tensor import Operand, Tensor
+from nnprec.graph.tensor import Operand, Tensor, broadcast_shapes
 from nnprec.numerics.arrays import Array, Shape, extreme_in
 from nnprec.numerics.formats import FLOAT32, Format
 
@@ -25,8 +25,10 @@ class Builder:
     graph = builder.finish({"y": y})
     """
 
-    def __init__(self, rows: int = 1) -> None:
-        self.rows = rows
+    def __init__(self, rows: int = 1, *, sketches: bool = False) -> None:
+        """A sketch shows shapes, weights and what depends on which sample, but is never run."""
+        self.rows, self.sketches = rows, sketches
+        self.recurrent_steps = 0
         self.nodes: list[Node] = []
         self.layers = [Layer(INPUT_LAYER, "input")]
         self.inputs: dict[str, int] = {}
@@ -34,6 +36,7 @@ class Builder:
         self._loaded: dict[tuple[int, int], Tensor] = {}
         # Parameters are rounded where they are first used, once it is known what they are for.
         self._unrounded: set[int] = set()
+        self._numbers: dict[tuple[float | Fraction, bool], Tensor] | None = None
 
     @classmethod
     def extending(cls, graph: Graph) -> "Builder":
@@ -58,6 +61,15 @@ class Builder:
             yield
         finally:
             self.current = 0
+
+    @contextmanager
+    def sharing_numbers(self) -> Iterator[None]:
+        """For a loop within a layer, whose steps would each have a 0 and a 1 of their own."""
+        self._numbers = {}
+        try:
+            yield
+        finally:
+            self._numbers = None
 
     def result(self, x: Tensor, **attrs: Any) -> Tensor:
         """Stores a result of the current layer."""
@@ -160,7 +172,7 @@ class Builder:
         numbers = [operands[place] for place in primitive.values or range(len(operands))]
         whole = all(x.integer if isinstance(x, Tensor) else isinstance(x, int) for x in numbers)
         args = [self.load(x) if isinstance(x, Tensor) else self._number(x, whole) for x in operands]
-        shape = np.broadcast_shapes(*(x.shape for x in args))
+        shape = broadcast_shapes(*[x.shape for x in args])
         # Equal ranks keep the engine's leading axes in line.
         args = [x if _is_number(x.node) else x.with_rank(len(shape)) for x in args]
         integer = primitive.kind is Kind.COMPARISON or (whole and primitive.has(Fact.WHOLE))
@@ -188,8 +200,8 @@ class Builder:
         **attrs: Any,
     ) -> Tensor:
         """Appends one node as given, with no casts."""
-        constant = op != "input" and all(x.constant for x in args)
-        indices = tuple(x.node.index for x in args)
+        constant = op != "input" and all(x.node.constant for x in args)
+        indices = tuple([x.node.index for x in args])
         shape = tuple(map(int, shape))
         node = Node(
             len(self.nodes), op, indices, shape, self.current, integer, constant, attrs, role
@@ -198,6 +210,13 @@ class Builder:
         return Tensor(self, node)
 
     def _number(self, value: float | Fraction, integer: bool) -> Tensor:
+        if self._numbers is None or value not in (0, 1):
+            return self._new_number(value, integer)
+        if (value, integer) not in self._numbers:
+            self._numbers[value, integer] = self._new_number(value, integer)
+        return self._numbers[value, integer]
+
+    def _new_number(self, value: float | Fraction, integer: bool) -> Tensor:
         if integer or value == 0:
             return self.literal(float(value), integer=integer)
         return self.scalar(value)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from typing import TYPE_CHECKING, TypeAlias, Union
 
 import numpy as np
@@ -19,6 +20,14 @@ if TYPE_CHECKING:
 
 Operand: TypeAlias = Union["Tensor", float, Fraction]
 Axes: TypeAlias = int | Sequence[int]
+
+# A graph has few shapes and many nodes, and NumPy is slow to work a shape out.
+broadcast_shapes = lru_cache(maxsize=1024)(np.broadcast_shapes)
+
+
+@lru_cache(maxsize=1024)
+def _reshaped(shape: Shape, wanted: Shape) -> Shape:
+    return np.broadcast_to(False, shape).reshape(wanted).shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,11 +104,11 @@ class Tensor:
         return self.builder.emit("floor", (self.builder.load(self),), self.shape, integer=True)
 
     def reshape(self, *shape: int) -> Tensor:
-        shape = np.broadcast_to(False, self.shape).reshape(shape).shape
+        shape = _reshaped(self.shape, shape)
         return self if shape == self.shape else self.builder.move("reshape", (self,), shape)
 
     def with_rank(self, rank: int) -> Tensor:
-        return self.reshape(*(1,) * (rank - self.ndim), *self.shape)
+        return self if rank <= self.ndim else self.reshape(*(1,) * (rank - self.ndim), *self.shape)
 
     def transpose(self, *axes: int) -> Tensor:
         shape = np.broadcast_to(False, self.shape).transpose(axes).shape
@@ -127,7 +136,7 @@ class Tensor:
     def __getitem__(self, slices: slice | tuple[slice, ...]) -> Tensor:
         slices = slices if isinstance(slices, tuple) else (slices,)
         slices += (slice(None),) * (self.ndim - len(slices))
-        shape = np.broadcast_to(False, self.shape)[slices].shape
+        shape = tuple([len(range(n)[part]) for n, part in zip(self.shape, slices, strict=True)])
         return self.builder.move("slice", (self,), shape, slices=slices)
 
     def take(self, indices: Tensor, axis: int = 0) -> Tensor:
@@ -204,10 +213,10 @@ def dot(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """The bare product of matrices, or stacks of them, that `Builder.operand` has prepared."""
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
-    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     args = [a, b]
     if bias is not None:
-        if np.broadcast_shapes(bias.shape, shape) != shape:
+        if broadcast_shapes(bias.shape, shape) != shape:
             raise ValueError(f"a bias of shape {list(bias.shape)} does not fit {list(shape)}")
         args.append(a.builder.load(bias))
     args = [x.with_rank(len(shape)) for x in args]

@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nnprec.graph.tensor import Tensor, concat, dot
+from nnprec.limits import MAX_RECURRENT_STEPS
 from nnprec.ops.activations import sigmoid, tanh
-from nnprec.ops.indexing import along, entry
+from nnprec.ops.indexing import along
+
+_SKETCHED_FROM = 16  # steps
 
 State = Sequence[Tensor]  # the hidden state comes first
 Map = Callable[[Tensor], Tensor]
@@ -72,17 +75,21 @@ def gru_cell(
 ) -> State:
     """The reset gate acts after the weights, unless h leaves that part to `after_reset`."""
     (gate, squash), store, keep = functions, stores.gate, stores.memory
-    from_input, from_state = _gates(x, order), _gates(h, order[:2] if after_reset else order)
-    reset, update = (store(gate(store(from_input[i] + from_state[i]))) for i in (0, 1))
-    recalled = after_reset(reset * state[0]) if after_reset else reset * from_state[2]
-    new = store(squash(store(from_input[2] + store(recalled))))
+    width = state[0].shape[-1]
+    # The two gates come first, in either order, and go through each step side by side.
+    pair, rest = slice(2 * width), slice(2 * width, None)
+    total = along(x, -1, pair) + (h if after_reset else along(h, -1, pair))
+    reset, update = _gates(store(gate(store(total))), order[:2])
+    recalled = after_reset(reset * state[0]) if after_reset else reset * along(h, -1, rest)
+    new = store(squash(store(along(x, -1, rest) + store(recalled))))
     return [keep(keep(state[0] - new) * update) + new]
 
 
 def dense_step(weight: Tensor, bias: Tensor | None) -> Map:
     """A dense layer for all the steps, which share one rounding of its weights."""
     matrix = weight.builder.operand(weight.mT, -2)
-    return lambda x: dot(x.builder.operand(x, -1), matrix, bias)
+    row = bias and weight.builder.load(bias).with_rank(2)
+    return lambda x: dot(x.builder.operand(x, -1), matrix, row)
 
 
 def scan(
@@ -101,19 +108,30 @@ def scan(
     The inputs are already times their weights, and `recall` multiplies a hidden state by its own.
     Past a sample's length its state stands still, and its steps give zeros.
     """
+    builder, (count, rows, width) = inputs.builder, inputs.shape
+    builder.recurrent_steps += count
+    if builder.recurrent_steps > MAX_RECURRENT_STEPS:
+        limit = f"the limit of {MAX_RECURRENT_STEPS:,}, in all layers and directions"
+        raise ValueError(f"{builder.recurrent_steps:,} recurrent steps are past {limit}")
+    if builder.sketches and count > _SKETCHED_FROM:
+        inputs = inputs.sum(0)  # one step for all, which mixes the same rows
     times, hidden = range(inputs.shape[0]), {}
-    for time in reversed(times) if reverse else times:
-        made = cell(entry(inputs, time), stores.gate(recall(state[0])), state, stores)
-        following = [stores.state(part) for part in made]
-        if project:
-            following[0] = stores.state(project(following[0]))
-        y = following[0]
-        if lengths is not None:
-            within = lengths > time
-            following = [within.select(*pair) for pair in zip(following, state, strict=True)]
-            y = within.select(y, 0.0)
-        state, hidden[time] = following, y.reshape(1, *y.shape)
-    return concat([hidden[time] for time in times], 0), state
+    flat = inputs.reshape(len(times) * rows, width)
+    with builder.sharing_numbers():
+        for time in reversed(times) if reverse else times:
+            x = flat[time * rows : (time + 1) * rows]
+            made = cell(x, stores.gate(recall(state[0])), state, stores)
+            following = [stores.state(part) for part in made]
+            if project:
+                following[0] = stores.state(project(following[0]))
+            y = following[0]
+            if lengths is not None:
+                within = lengths > time
+                following = [within.select(*pair) for pair in zip(following, state, strict=True)]
+                y = within.select(y, 0.0)
+            state, hidden[time] = following, y
+    every = concat([hidden[time] for time in times], 0).reshape(len(times), *state[0].shape)
+    return every.broadcast_to((count, *state[0].shape)), state
 
 
 def _gates(x: Tensor, order: Sequence[int]) -> list[Tensor]:

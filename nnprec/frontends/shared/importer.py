@@ -66,8 +66,8 @@ class TypedTensor:
 
 
 class Importer:
-    def __init__(self, rows: int) -> None:
-        self.builder = _BoundedBuilder(rows)
+    def __init__(self, rows: int, *, sketches: bool = False) -> None:
+        self.builder = _BoundedBuilder(rows, sketches=sketches)
         self.known = _ConstantFolder(self.builder).known
         self.values: dict[str, TypedTensor] = {}
 
@@ -125,9 +125,10 @@ class Importer:
         graph = _pruned(replace(self.builder.finish(tensors), module_outputs=inner))
         if not graph.is_step and (tiled := with_tiles(graph)) is not graph:
             graph = _pruned(tiled)
-        rounded = _from_rounding(graph)
-        levels = (name for name, index in graph.outputs.items() if index in rounded)
-        return graph, frozenset(name for name in levels if is_narrow(typed[name].dtype))
+        whole = {name: index for name, index in graph.outputs.items() if graph.nodes[index].integer}
+        narrow = {name: index for name, index in whole.items() if is_narrow(typed[name].dtype)}
+        rounded = _from_rounding(graph) if narrow else set()
+        return graph, frozenset(name for name, index in narrow.items() if index in rounded)
 
     def _rounded(self, name: str, y: TypedTensor) -> Tensor:
         """A constant that is an output needs a layer to round it."""
@@ -193,13 +194,20 @@ def _pruned(graph: Graph) -> Graph:
     new_node = {node.index: position for position, node in enumerate(live)}
     new_layer = {old: new for new, old in enumerate(sorted({0, *(node.layer for node in live)}))}
     nodes = tuple(
-        replace(
-            node,
-            index=new_node[node.index],
-            args=tuple(new_node[arg] for arg in node.args),
-            layer=new_layer[node.layer],
+        # `replace` would take three times as long.
+        Node(
+            index,
+            x.op,
+            tuple([new_node[arg] for arg in x.args]),
+            x.shape,
+            new_layer[x.layer],
+            x.integer,
+            x.constant,
+            x.attrs,
+            x.role,
+            x.traits,
         )
-        for node in live
+        for index, x in enumerate(live)
     )
     layers = tuple(
         replace(layer, results=[new_node[index] for index in layer.results if index in new_node])

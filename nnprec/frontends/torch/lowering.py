@@ -60,10 +60,16 @@ _INDEXING = frozenset(
 
 class TorchLowering(Importer):
     def __init__(
-        self, traces: Mapping[str, KernelTrace], rows: int, noise: Mapping[str, Noise], place: str
+        self,
+        traces: Mapping[str, KernelTrace],
+        rows: int,
+        noise: Mapping[str, Noise],
+        place: str,
+        *,
+        sketches: bool = False,
     ) -> None:
         """The first mode's trace is the function that the reference computes."""
-        super().__init__(rows)
+        super().__init__(rows, sketches=sketches)
         self.forks: list[Kernel] = []  # those that the reference does not run
         self._traces, self._noise, self._place = traces, noise, place
         self._base, steps = next(iter(traces)), merged(traces)
@@ -198,10 +204,13 @@ class TorchLowering(Importer):
 
     def _note_roundings(self, first: int) -> None:
         """Integers such as `arange(n, dtype=x.dtype).long()` differ by mode, so are not folded."""
-        for node in self.builder.nodes[first:]:
-            formats = self.builder.layers[node.layer].formats
-            rounds = node.op == "cast" and len({x.name for x in formats.values()}) > 1
-            if rounds or not self._by_mode.isdisjoint(node.args):
+        nodes, layers = self.builder.nodes[first:], self.builder.layers
+        own = {node.layer for node in nodes}
+        varied = {i for i in own if len({x.name for x in layers[i].formats.values()}) > 1}
+        for node in nodes:
+            if (node.op == "cast" and node.layer in varied) or not self._by_mode.isdisjoint(
+                node.args
+            ):
                 self._by_mode.add(node.index)
 
     def _loaded(

@@ -84,9 +84,10 @@ class _Tracer:
     def lower_base(
         self, shapes: Mapping[str, Shape], rows: int, noise: Mapping[str, Noise], _: object = None
     ) -> TorchLowering:
+        """Only a sketch, whose place `lower`'s graph takes."""
         self._noise, mode = noise, self._model.base_mode
         traced = self._trace(mode, tuple(shapes.values()), self._record)
-        return TorchLowering({mode: traced}, rows, noise, self._model.place)
+        return TorchLowering({mode: traced}, rows, noise, self._model.place, sketches=True)
 
     def lower(self, found: Model, modes: list[str], record: bool) -> TorchLowering:
         graph, traces = found.graph, dict[str, KernelTrace]()
