@@ -185,7 +185,8 @@ def _mix(plan: Plan) -> str:
 def _table(run: Run, plan: Plan, abridged: bool) -> TableBlock:
     groups = _alike(run, plan) if abridged else [(layer.layer, [layer]) for layer in plan.wide]
     count = _ROWS if abridged else len(groups)
-    rows = [_row(glob, layers) for glob, layers in groups[:count]]
+    own = _by_module(run, plan)
+    rows = [_row(glob if x[1:] else own[x[0].layer], x) for glob, x in groups[:count]]
     names, dtypes, extras, reasons = map(list, zip(*rows, strict=True))
     if rest := [layer for _, layers in groups[count:] for layer in layers]:
         names.append(Cell(counted(len(rest), "other layer"), "quiet"))
@@ -194,6 +195,14 @@ def _table(run: Run, plan: Plan, abridged: bool) -> TableBlock:
     return TableBlock(
         [*columns, Column("extra", extras, optional=True), Column("why", reasons, "text")]
     )
+
+
+def _by_module(run: Run, plan: Plan) -> dict[str, str]:
+    """Each wide layer's name. A module's only one, such as `fc/view_1`, takes the module's."""
+    modules = {x.name: x.module for x in run.layers if x.name.startswith(f"{x.module}/")}
+    modules = {x.layer: modules.get(x.layer) or x.layer for x in plan.wide}
+    counts = Counter(modules.values())
+    return {name: module if counts[module] == 1 else name for name, module in modules.items()}
 
 
 def _alike(run: Run, plan: Plan) -> list[tuple[str, list[WideLayer]]]:
@@ -208,11 +217,11 @@ def _alike(run: Run, plan: Plan) -> list[tuple[str, list[WideLayer]]]:
     return groups
 
 
-def _row(glob: str, layers: Sequence[WideLayer]) -> list[Cell]:
+def _row(name: str, layers: Sequence[WideLayer]) -> list[Cell]:
     first, *others = layers
     why = f"e.g. {first.reason}" if any(x.reason != first.reason for x in others) else first.reason
     dtype = f"{len(layers)} x {first.dtype}" if others else first.dtype
-    return [Cell(glob if others else first.layer), Cell(dtype), _extra(layers), Cell(why)]
+    return [Cell(name), Cell(dtype), _extra(layers), Cell(why)]
 
 
 def _extra(layers: Sequence[WideLayer]) -> Cell:

@@ -11,8 +11,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from nnprec.errors import listed
 from nnprec.harm import SMALL
-from nnprec.report.document import Picture
+from nnprec.report.document import Picture, grouped
 from nnprec.report.findings import in_pass
 from nnprec.report.gradients import Gradients
 from nnprec.report.grouping import FITS, groups_of, parameter_blocks
@@ -47,8 +48,7 @@ _DECADES = 8  # shown beyond the medians, so that a mask of 1e38 does not flatte
 
 def analysis_pictures(report: Report) -> list[Picture]:
     painters = {
-        _digits: "Digits by layer, predicted and measured, with the 95% interval shaded. "
-        "Exact layers are left out.",
+        _digits: "Digits by layer, with any 95% interval shaded. Exact layers are left out.",
         _shares: f"Shares of {shared_figure(report.runs[0])}, by layer and source.",
         _magnitudes: "Each layer's nonzero magnitudes, from the 1st percentile to the largest, "
         "against each storage format's largest (solid) and smallest normal (dashed) values.",
@@ -111,7 +111,7 @@ def _digits(figure: Figure, report: Report) -> None:
         layers = [(report, run.layers[i]) for i in shown]
         label = title(report, run)
         plot_digits(axes, range(len(shown)), layers, color=f"C{index}", label=label)
-    explain_digits(axes, len(shown))
+    explain_digits(axes, len(shown), (x for run in report.runs for x in run.layers))
     add_legend(figure)
 
 
@@ -132,7 +132,7 @@ def _gradient_digits(figure: Figure, report: Report) -> None:
         axes.plot(predicted, alpha=0.6, **dashed)
         axes.fill_between(places, worst, usual, color=solid["color"], alpha=0.2, linewidth=0)
         crosses += [(place, worst[place]) for place in places if parts[place].unusable]
-    explain_digits(axes, len(places))
+    explain_digits(axes, len(places), (x for run in report.runs for x in run.outputs))
     if crosses:
         axes.plot(*zip(*crosses, strict=True), "x", color=RED, markersize=9, label="does not work")
     top = axes.get_ylim()[1]
@@ -237,15 +237,12 @@ def _magnitudes(figure: Figure, report: Report) -> None:
     finite = [x for x in medians if math.isfinite(x)] or [0]
     bottom, top = min(finite) - _DECADES, max(finite) + _DECADES
     keys = {"median": Line2D([], [], color="#1c2430", marker="o", markersize=4, linestyle="")}
-    seen = set()
-    for index, run in enumerate(report.runs):
-        layers = [run.layers[i] for i in shown]
-        storages = {layer.storage for layer in layers}
-        label = storages.pop() if len(storages) == 1 else title(report, run)
-        if label in seen:
-            continue
-        seen.add(label)
-        drawn = False
+    # Runs that store alike have the same limits, and would hide one another's lines.
+    alike = grouped(report.runs, lambda run: tuple(run.layers[i].storage for i in shown))
+    for storages, runs in alike.items():
+        layers, index = [runs[0].layers[i] for i in shown], report.runs.index(runs[0])
+        names = listed([title(report, run) for run in runs], 2)
+        label, drawn = storages[0] if len({*storages}) == 1 else names, False
         for name, style in (("format_largest", "-"), ("format_smallest_normal", "--")):
             limits = [x if bottom < x < top else math.nan for x in _exponents(layers, name)]
             edges = [x - 0.5 for x in range(len(shown) + 1)]

@@ -7,7 +7,7 @@ import io
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from threading import Lock
 from typing import Any
@@ -169,11 +169,12 @@ def plot_digits(
     axes.fill_between(places, lows, highs, color=style["color"], alpha=0.2, linewidth=0)
 
 
-def explain_digits(axes: Axes, points: int) -> None:
-    """The axis, and the legend's keys, for lines of so many points."""
+def explain_digits(axes: Axes, points: int, layers: Iterable[LayerResult]) -> None:
+    """The axis and, if any layer is predicted, the legend's keys for lines of so many points."""
     solid, dashed = line_styles(points, {"color": "gray"})
-    axes.plot([], label="measured", **solid)
-    axes.plot([], label="predicted", **dashed)
+    if any(layer.predicted_digits is not None for layer in layers):
+        axes.plot([], label="measured", **solid)
+        axes.plot([], label="predicted", **dashed)
     axes.set_ylabel("significant digits")
     axes.grid(axis="y")
 

@@ -34,8 +34,7 @@ _LOG_RATIO = 8  # the least, between the largest and the smallest value, for a l
 def varied_pictures(points: Sequence[VariedRun], min_digits: float | None) -> list[Picture]:
     whose = "worst gradient" if points[0].report.step else "output"
     caption = (
-        f"The {whose}'s digits by value, measured and predicted, with the 95% interval shaded. "
-        "Exact results are left out."
+        f"The {whose}'s digits by value, with any 95% interval shaded. Exact results are left out."
     )
     digits = picture(caption, lambda figure: _digits_by_value(figure, points, min_digits))
     # The picture of the digits has their limit already.
@@ -111,7 +110,7 @@ def _digits_by_value(figure: Figure, points: Sequence[VariedRun], min_digits: fl
     for line, style in frame.lines():
         outputs = [(point.report, point.run.output) for point in line]
         plot_digits(frame.axes, [*map(frame.place, line)], outputs, **style)
-    explain_digits(frame.axes, frame.count)
+    explain_digits(frame.axes, frame.count, (point.run.output for point in points))
     if min_digits is not None:
         frame.axes.axhline(min_digits, color=RED, linestyle=":", label=f"min_digits {min_digits:g}")
     frame.cross_out(points, lambda point: plotted(point.report, point.run.output.digits))
