@@ -4,6 +4,7 @@ import csv
 import sys
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.report.samples import (
     run,
 )
 
+MLP = Path(__file__).parents[2] / "configs" / "mlp.yaml"
 KINDS = ["input_layernorm", "self_attn.q_proj", "self_attn", "mlp.up_proj", "mlp.down_proj"]
 
 
@@ -164,3 +166,19 @@ def test_a_bare_number_is_called_a_module():
     text = analysis(own).to_text()
     assert "breaks: overflow in module 0." in text
     assert "error: overflow in module 0, float16" in text
+
+
+def test_a_modules_only_wide_layer_takes_the_modules_name():
+    report = nnprec.plan(MLP, min_digits=3.5)
+    names = ["fc/view_1", "act/mul", "act/tanh"]
+    wide = [replace(report.plan.wide[0], layer=name) for name in names]
+    own = run([layer(name, module=name.partition("/")[0]) for name in names])
+    report = replace(report, runs=[own], plan=replace(report.plan, wide=wide))
+    assert [*tables(report)[0]] == ["fc", "act/mul", "act/tanh"]
+
+
+def test_recipes_that_store_alike_share_their_limits_in_a_picture():
+    pytest.importorskip("matplotlib")
+    rule = {"set": "layers.fc1=float32", "dtype": ["float16", "q8_0"]}
+    gallery, *_ = nnprec.analyze(MLP, **rule).closing(everything=False)
+    assert b"float16 and q8_0" in gallery.draw()[-1].svg
