@@ -68,7 +68,7 @@ def show_document(document: "Document") -> None:
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
     """A thread shows the latest state, so that the clock runs through one long step too."""
-    state = "reading the model"
+    state = "Reading the model"
     finished = Event()
     started = stage_started = time.monotonic()
     latest = "", 0.0  # the stage, and the part of it that is done

@@ -4,6 +4,7 @@ Its row says which figure it limits. The verdict, the plans and the remedies all
 """
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +17,8 @@ from nnprec.engine.model import OutputKind
 
 def _split(value: Any) -> Any:
     """An option writes a list as 0.1,0.5 or as [0.1, 0.5]."""
+    if isinstance(value, str) and re.search(r"\d,0\d", value):  # 0,05 is no list of 0 and 5
+        raise ValueError("written with a decimal point")
     return value.strip("[]").split(",") if isinstance(value, str) else value
 
 

@@ -154,6 +154,8 @@ def _compose(content: bytes, path: Path) -> Node | None:
         hint = None
         if "'\\t'" in cause:
             hint = "YAML is indented with spaces, not tabs"
+        elif "escape" in cause:
+            hint = "a backslash in double quotes is an escape, so give a path single quotes"
         elif "alias" in cause:
             hint = 'put quotes round a glob that starts with a star, as in "*.norm"'
         elif "\N{NO-BREAK SPACE}".encode() in content:

@@ -39,6 +39,8 @@ _EXPECTED = {
     "model": "keys and values",
 }
 
+_PLAIN_NUMBERS = "write numbers with a decimal point, a plain minus and no thousands separator"
+
 T = TypeVar("T")
 
 
@@ -125,6 +127,8 @@ class Section(BaseModel):
             hint = nearest(key, [*cls.model_fields, *cls.spellings])
             if ":" in key:
                 hint = "put a space after the colon"
+            elif key.isdigit():  # `{std: 0,5}` has the keys std and 5
+                hint = _PLAIN_NUMBERS
             hint = hint or f"the keys here are {', '.join(cls.model_fields)}"
             raise UserError(f"unknown key {shown(written)}", place=place_of(written), hint=hint)
         return key
@@ -199,7 +203,8 @@ def _explained(key: str, written: Any, error: ValidationError) -> UserError:
             if bound in context:
                 expected = f"{words} {context[bound]:,.10g}"
         cause = f"`{key}` must be {expected}, not {shown(given)}"
-    return UserError(cause, place=place_of(given))
+    is_styled = kind.endswith("_parsing") and re.search(r"\d[,' ]\d|[\u2212\u2013]\d", str(given))
+    return UserError(cause, place=place_of(given), hint=_PLAIN_NUMBERS if is_styled else None)
 
 
 def _whole(value: Any) -> Any:

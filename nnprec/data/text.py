@@ -38,9 +38,12 @@ def _in_file(path: Path) -> list[str]:
     text, ending = as_text(content, path), path.suffix.lower()
     if ending in (".json", ".jsonl") or (ending in (".csv", ".tsv") and _has_columns(text)):
         cause = "the file has several columns or fields, and all of them would be taken for text"
-        hint = "save the text alone in a .txt file, with one sample a line"
-        raise UserError(cause, place=str(path), hint=hint)
-    return _cells(text) or text.split("\n")
+    elif text.startswith("{\\rtf"):
+        cause = "this is rich text, whose markup would be taken for text"
+    else:
+        return _cells(text) or text.split("\n")
+    hint = "save the text alone in a .txt file, with one sample a line"
+    raise UserError(cause, place=str(path), hint=hint)
 
 
 def _cells(text: str) -> list[str] | None:

@@ -169,3 +169,18 @@ def test_the_schema_accepts_short_forms(validator):
         "precision": {"dtype": ["half"], "layers": {"*": "float32"}},
     }
     validator.validate(document)
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ("input: {shape: 2, noise: {std: 0,5}}", "with a decimal point"),
+        ("input:\n  shape: 2\n  noise: 0,01", "with a decimal point"),
+        ("input: {shape: 2, range: [\N{MINUS SIGN}20, 20]}", "a plain minus"),
+        ("input: 2\nbudget:\n  max_abs_error: 0,05", "with a decimal point"),
+        ('input: {data: "C:\\Users\\x.csv"}', "give a path single quotes"),
+    ],
+)
+def test_a_habit_from_other_programs_is_named(tmp_path, keys, said):
+    with pytest.raises(UserError, match=said):
+        load(tmp_path, f"{keys}\nlayers: [relu]")

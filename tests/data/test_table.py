@@ -227,3 +227,25 @@ def test_sorted_rows_and_outliers_are_samples(tmp_path, rows, width):
 def test_a_runtimes_first_row_is_never_doubted(tmp_path):
     (path := tmp_path / "y.csv").write_text("2019,2020\n0.5,0.25\n0.75,0.5\n")
     assert len(read_table(path, InputConfig(), finite=False)) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *((name, "cp1252") for name in ("Temperatur °C", "Größe", "Länge µm", "année")),
+        ("Prędkość", "cp1250"),
+        ("температура", "cp1251"),
+        ("回転数", "cp932"),
+        *(("°C", encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le")),
+    ],
+)
+def test_a_name_above_many_numbers_keeps_its_letters(tmp_path, name, encoding):
+    (tmp_path / "x.csv").write_text(f"rpm;{name}\n" + "1,5;2\n4,25;5\n" * 50, encoding)
+    job = load(tmp_path, f"input: {{data: x.csv, columns: [{name}]}}\nlayers: [relu]")
+    assert samples(job).tolist() == [[2], [5]] * 50
+
+
+def test_a_letter_far_down_a_plain_file_is_read(tmp_path):
+    text = "x,note\n" + f"1,{'ok' * 50}\n" * 3000 + "2,café\n"
+    (tmp_path / "x.csv").write_text(text, "utf-8")
+    assert samples(load(tmp_path, "input: {data: x.csv, columns: x}\nlayers: [relu]"))[-1] == 2

@@ -51,6 +51,7 @@ def test_prose_keeps_its_quotes(tmp_path):
         ("x.csv", sheet(enumerate(LINES)), "several columns"),
         ("x.tsv", sheet(enumerate(LINES), delimiter="\t"), "several columns"),
         ("x.jsonl", '{"text": "a cat"}', "several columns or fields"),
+        ("x.txt", "{\\rtf1\\ansi a cat\\par}", "rich text"),
         ("x.txt", LINES[0].encode("cp1252"), "save it as UTF-8"),
     ],
 )

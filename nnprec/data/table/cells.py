@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+import chardet
 import clevercsv
-from clevercsv.encoding import get_encoding
 
 from nnprec.errors import UserError
 from nnprec.files import reading
@@ -64,16 +65,23 @@ class Sheet:
 
 
 def read_sheet(path: Path, *, decimal_comma: bool) -> Sheet:
-    with reading(path):
+    with reading(path) as raw:
         if path.stat().st_size > MAX_CSV_BYTES:
             cause = f"a CSV file may have at most {MAX_CSV_BYTES:,} bytes"
             raise UserError(cause, place=str(path), hint="an .npy file may have any size")
         try:
-            with path.open(encoding=get_encoding(path)) as file:
+            with path.open(encoding=_encoding(raw)) as file:
                 lines = file.readlines()
         except (UnicodeError, LookupError):
             raise UserError("this is not text", place=str(path), hint="save it as UTF-8") from None
     return Sheet(path, lines, _delimiter(lines, decimal_comma))
+
+
+def _encoding(file: BinaryIO) -> str:
+    """Plain lines are left out: among rows of numbers, chardet takes `°C` for Thai."""
+    telling = b"".join(islice((x for x in file if not x.isascii() or b"\0" in x), 1000))
+    era = chardet.EncodingEra.MODERN_WEB
+    return chardet.detect(telling, encoding_era=era, prefer_superset=True)["encoding"] or "utf-8"
 
 
 def _delimiter(lines: list[str], decimal_comma: bool) -> str:
