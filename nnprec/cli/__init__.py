@@ -1,5 +1,6 @@
 """The `nnprec` program: its commands under one name, and its entry point."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -46,5 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Ends in SystemExit, with the command's exit status. Given `arguments`, it runs in a host."""
     if arguments is None:
         tune_own_process()
+        for name in ("torchao", "torch.utils._pytree"):  # which warn as transformers is imported
+            logging.getLogger(name).setLevel(logging.ERROR)
     replace_closed_streams()
     sys.exit(exit_status(app, sys.argv[1:] if arguments is None else arguments))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
+from traceback import format_exc, walk_tb
 from typing import Any
 
 import typer
@@ -62,13 +63,26 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             raise _Failure(_INTERRUPTED, "interrupted") from None
         except Exception as error:
-            from traceback import format_exc
-
+            if broken := _broken_package(error):
+                raise _Failure(_BAD_INPUT, f"error: {broken}") from None
             request = "This is a fault in nnprec. Please report it, with the lines above."
             lines = [*format_exc().splitlines(), "", request]
             raise _Failure(_FAULT, f"a fault in nnprec: {error!r}", lines) from None
 
     return run
+
+
+def _broken_package(error: BaseException) -> UserError | None:
+    """If the error arose while another package was imported, as a mismatched torchvision's does."""
+    if error.__cause__ and (inner := _broken_package(error.__cause__)):  # a lazy import wraps it
+        return inner
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    importing = [x.f_globals.get("__package__") for x in frames if x.f_code.co_name == "<module>"]
+    if not importing or (name := (importing[-1] or "").partition(".")[0]) in ("", "nnprec"):
+        return None
+    said = " ".join(str(error).split())[:200]
+    cause = f"the package {name} cannot be imported: {type(error).__name__}: {said}"
+    return UserError(cause, hint="install a build of it that fits your other packages")
 
 
 def exit_status(app: typer.Typer, arguments: Sequence[str]) -> int:

@@ -155,3 +155,23 @@ def test_a_signal_in_mid_write_leaves_no_partial_file(net, name, status):
     assert signalled(line, "os:fsync", name, "time.sleep(0.1)").returncode == status
     assert sorted(path.name for path in Path().iterdir()) == ["net.yaml", "r.json"]
     assert json.loads(Path("r.json").read_text())["passed"]
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_a_package_that_cannot_be_imported_is_no_fault_of_ours(cli, tmp_path, monkeypatch, lazily):
+    (tmp_path / "misfit").mkdir()
+    (tmp_path / "misfit" / "__init__.py").write_text("raise RuntimeError('no such operator')")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def study(*arguments, **options):
+        try:
+            __import__("misfit")
+        except RuntimeError as error:
+            if lazily:
+                raise ModuleNotFoundError("could not import a class") from error
+            raise
+
+    monkeypatch.setattr("nnprec.questions.analyze.analysis.checked_measurement", study)
+    result = cli("analyze net.yaml")
+    assert (result.status, result.err.count("\n")) == (2, 1)
+    assert "the package misfit cannot be imported: RuntimeError: no such operator" in result.err
