@@ -29,6 +29,7 @@ from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.precision.keys import Resolved
 from nnprec.precision.rules import Accumulate, Quantize, Round, Rule
+from nnprec.questions.verify.slabs import Part, goes_by_slabs, in_slabs, joined
 
 REACH = 4.0  # bounds: a kink or a jump that is further away than this is never crossed
 _WIDEST = 2.0  # the most that a stored value's bound may be, over the draw's largest error there
@@ -60,7 +61,8 @@ class Bounds:
 
     def walk(self, feed: Mapping[int, Array], first: int) -> Walk[Bounded]:
         inputs: dict[int, Bounded] = {i: (x, None) for i, x in exact_inputs(feed).items()}
-        return Walk(partial(self._step, self._draw.step_from(first)), inputs, self._stored)
+        step = in_slabs(self._draw.step_from(first), self._table)
+        return Walk(partial(self._step, step), inputs, self._stored)
 
     def _stored(self, index: int) -> Bounded:
         value = self._draw.constants(index)
@@ -93,13 +95,25 @@ class Bounds:
         return np.asarray(np.square(np.fmin(bound, np.abs(exact) / (2 * REACH))))
 
     def _square(self, node: Node, squares: list[Square]) -> Square:
-        rule, erring = self._table.rules.get(node.index), any(x is not None for x in squares)
-        if not (rule or erring):
+        if node.index not in self._table.rules and all(x is None for x in squares):
             return None
-        y, xs = self._values(node.index).real, [self._values(arg).real for arg in node.args]
+        exact, xs = self._values(node.index), [self._values(arg).real for arg in node.args]
+        if not goes_by_slabs(node, self._table):
+            return self._square_at(node, exact, xs, squares)
+
+        def in_slab(part: Part) -> Square:
+            own = [None if x is None else part(x) for x in squares]
+            return self._square_at(node, part(exact), [*map(part, xs)], own)
+
+        return joined(exact.shape, in_slab)
+
+    def _square_at(
+        self, node: Node, exact: Array, xs: list[Array], squares: list[Square]
+    ) -> Square:
+        y, erring = exact.real, any(x is not None for x in squares)
         square = _carried(node, y, xs, squares) if erring else None
-        if rule:
-            square = _total([square, self._own(node, rule, y, xs, square)])
+        if rule := self._table.rules.get(node.index):
+            square = _total([square, self._own(node, rule, exact, xs, square)])
         if Trait.VIA_ONE in node.traits or node.primitive.has(Fact.SATURATES):
             square = _total([square, self._of_one(node)])
         if square is None or not square.any():
@@ -110,7 +124,8 @@ class Bounds:
             square = np.where(np.isinf(y), 0.0, square)
         return np.broadcast_to(square, y.shape)
 
-    def _own(self, node: Node, rule: Rule, y: Array, xs: list[Array], carried: Square) -> Array:
+    def _own(self, node: Node, rule: Rule, exact: Array, xs: list[Array], carried: Square) -> Array:
+        y = exact.real
         if isinstance(rule, Quantize):
             scales = np.abs(rule.scales(node, y))
             bound = np.fmax(_rounding(y / scales, rule.rounding) * scales, 0.0)
@@ -137,14 +152,15 @@ class Bounds:
             own = own + np.square(_rounding(terms, narrow.storing(narrow.storage)))
         if carried is not None and carried.all():
             return own
-        rounds = ~self._is_exact(node, rule, y, xs)
+        rounds = ~self._is_exact(node, rule, exact, xs)
         return np.where(rounds if carried is None else rounds | (carried != 0), own, 0.0)
 
-    def _is_exact(self, node: Node, rule: Rule, y: Array, xs: list[Array]) -> Array:
+    def _is_exact(self, node: Node, rule: Rule, exact: Array, xs: list[Array]) -> Array:
         """Where no implementation rounds, if the operands are exact, as where a mask applies."""
         if _adds_many(node):
             return np.array(False)
-        fits = round_array(y, Rounding(rule.rounding.format)) == self._values(node.index)
+        y = exact.real
+        fits = round_array(y, Rounding(rule.rounding.format)) == exact
         if node.op == "cast":
             return np.asarray(fits)
         if _adds_two(node):

@@ -1,14 +1,16 @@
 """Measures a runtime's errors, by sample and by feature, beside those of the simulated draws."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from nnprec.engine.evaluate import Stage, Walk
 from nnprec.engine.executor import Batch
+from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.variants import Loose, Tight
 from nnprec.measure.features import feature_norms
@@ -19,6 +21,7 @@ from nnprec.numerics.rounding import round_array
 from nnprec.numerics.rules import Rounding
 from nnprec.questions.verify.bounds import REACH, Bounded, Bounds, Square
 from nnprec.questions.verify.observed import Observed
+from nnprec.questions.verify.slabs import in_slabs
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.model import ReferenceModel
 
@@ -84,15 +87,15 @@ class ErrorMeter:
 
     @np.errstate(all="ignore")
     def _in_batch(self, draws: Sequence[Loose], tight: Tight, batch: Batch) -> list[RuntimeErrors]:
-        """All the runs go in step, so that only one stage's values are in memory."""
-        feed, first = batch.feed(), batch.evaluations.start
-        count = len(batch.model.samples_in(batch.evaluations))
-        trace, positions = self.reference.trace(feed, remember=True, whole=True), defaultdict(list)
+        """All the runs go in step, so that only one stage's values are in memory.
+
+        If only outputs are judged, each run would hold its own to the end. So they then go in turn,
+        unless that would read a large model's weights again for each.
+        """
+        feed, first = exact_inputs(batch.feed()), batch.evaluations.start
+        program, positions = self.reference.program, defaultdict(list)
         for position, array in enumerate(self.arrays):
             positions[array.node].append(position)
-        simulating, fusing = self.simulation.walk(feed, first), tight.walk(feed, first)
-        bounding = Bounds(draws[0], self.every_step, trace).walk(feed, first)
-        drawing = [draw.walk(feed, first) for draw in draws[1:]]
         nodes: dict[int, _NodeErrors] = {}
         results: dict[int, RuntimeErrors] = {}
 
@@ -102,20 +105,47 @@ class ErrorMeter:
                 array = self.arrays[position]
                 results[position] = node.of_runtime(array, batch.evaluations, fused, defined)
 
-        for stage in self.reference.judge(trace, positions.keys(), batch):
+        def see_draw(index: int, value: Array) -> None:
+            nodes[index].see_draw(value)
+
+        def walk_of(run: Simulation) -> Walk[Array]:
+            return Walk(in_slabs(run.step_from(first), run.table), feed, run.constants)
+
+        runs = [*((walk_of(draw), see_draw) for draw in draws[1:]), (walk_of(tight), finish)]
+        stages = self._bounded(draws[0], batch, feed, positions.keys(), nodes)
+        in_turn = positions.keys() <= program.ends and not program.cache.streams
+        for stretch in [[*stages]] if in_turn else ([each] for each in stages):
+            for walk, see in runs:
+                for stage, judged in stretch:
+                    walk.advance(stage, judged, see)
+                if in_turn:
+                    walk.values.clear()
+        return [results[position] for position in range(len(self.arrays))]
+
+    def _bounded(
+        self,
+        draw: Loose,
+        batch: Batch,
+        feed: Mapping[int, Array],
+        wanted: Collection[int],
+        nodes: dict[int, "_NodeErrors"],
+    ) -> Iterator[tuple[Stage, list[int]]]:
+        """Each stage with the nodes that it judges, once they are in `nodes` with their bounds."""
+        first, count = batch.evaluations.start, len(batch.model.samples_in(batch.evaluations))
+        trace = self.reference.trace(feed, remember=True, whole=True)
+        simulating = self.simulation.walk(feed, first)
+        bounding = Bounds(draw, self.every_step, trace).walk(feed, first)
+        for stage in self.reference.judge(trace, wanted, batch):
             for index, truth in stage.judged.items():
-                keys = tight.table.layers[truth.node.layer]
+                keys = draw.table.layers[truth.node.layer]
                 storing = Rounding(keys.storage, saturate=keys.saturate)
                 nodes[index] = _NodeErrors(truth, storing, self.reference.graph.rows, count)
             if self.fixed:
                 fixed = [index for index in stage.judged if index in self.fixed]
                 simulating.advance(stage.stage, fixed, lambda i, x: nodes[i].see_fixed(x))
             bounding.advance(stage.stage, stage.judged, lambda i, x: nodes[i].see_bounded(x))
-            for walk in drawing:
-                walk.advance(stage.stage, stage.judged, lambda i, x: nodes[i].see_draw(x))
-            fusing.advance(stage.stage, stage.judged, finish)
+            yield stage.stage, [*stage.judged]
         trace.close()
-        return [results[position] for position in range(len(self.arrays))]
 
 
 class _NodeErrors:
