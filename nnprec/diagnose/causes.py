@@ -64,8 +64,11 @@ def _suspect_samples(figures: RunFigures) -> list[int]:
     )
     count = affordable(Allowance.CAUSES, reference.program.work, _MOST_SAMPLES, 1)
     chosen = [*dict.fromkeys([*worst[:count], *offenders])]
-    reference.shortcuts.note(Allowance.CAUSES, len(chosen), len({*worst, *chosen}))
-    return chosen
+    # Samples take their experiments one by one, so a deep model affords few, however narrow it is.
+    count = affordable(Allowance.SUSPECTS, reference.program.batch_work(0), len(chosen), 2)
+    kept = [*dict.fromkeys([*worst[:1], *offenders[:1], *chosen])][:count]
+    reference.shortcuts.note(Allowance.CAUSES, len(kept), len({*worst, *chosen}))
+    return [sample for sample in chosen if sample in kept]
 
 
 def _with_peak(figures: RunFigures, cause: Cause) -> Cause:

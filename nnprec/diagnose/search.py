@@ -28,10 +28,19 @@ class Search(Generic[T]):
         self._suffices, self._runs = suffices, runs
         self._answers: dict[frozenset[T], bool] = {}
         self.cut_short = False
+        self._owed = 0  # the fewest runs that the halves which wait their turn will take
+        self._must_end = False
 
     def smallest_set(self, candidates: Sequence[T]) -> list[T]:
         """One from which no member can be dropped, and within one half if that is enough."""
         return [*self._needed(frozenset(), candidates, in_order=False)][::-1]
+
+    def smallest_set_if_in_time(self, candidates: Sequence[T]) -> list[T] | None:
+        """It gives up as soon as the runs that are left cannot be enough."""
+        self._must_end = True
+        found = self.smallest_set(candidates)
+        self._must_end = False
+        return None if self.cut_short else found
 
     def tipping_point(self, candidates: Sequence[T]) -> T:
         """The one with which they first suffice, taken in order. It takes log2(n) runs."""
@@ -39,7 +48,7 @@ class Search(Generic[T]):
 
     def suffices(self, chosen: frozenset[T]) -> bool:
         if chosen not in self._answers:
-            if len(self._answers) >= self._runs:
+            if self.cut_short or len(self._answers) + self._must_end * self._owed >= self._runs:
                 self.cut_short = True
                 return False
             self._answers[chosen] = self._suffices(chosen)
@@ -57,9 +66,11 @@ class Search(Generic[T]):
         elif not in_order and self.suffices(settled.union(late)):
             yield from self._needed(settled, late, in_order)
         else:
+            self._owed += (halvings := len(early).bit_length() - 1)
             for each in self._needed(settled.union(early), late, in_order):
                 yield each
                 settled |= {each}
+            self._owed -= halvings
             yield from self._needed(settled, early, in_order)
 
 
@@ -101,8 +112,8 @@ def fewest_parts(
     if len(parts) <= _ONE_BY_ONE:
         return kinds, search.cut_short
     members = frozenset().union(*kinds)
-    singles = search.smallest_set([part for part in parts.values() if part[0] in members])
-    return kinds if search.cut_short else singles, search.cut_short
+    singles = search.smallest_set_if_in_time([x for x in parts.values() if x[0] in members])
+    return kinds if singles is None else singles, search.cut_short
 
 
 def _by_part(graph: Graph, layers: Sequence[str]) -> dict[str, Group]:

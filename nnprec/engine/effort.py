@@ -27,6 +27,7 @@ class Allowance(Enum):
     INPUT_PROBES = 1e10, ""  # where the input's error is declared, and so is the question
     INPUT_ROUNDING = 2e8, ""  # for measuring its gain where it is not
     CAUSES = 2e8, "causes were sought in the worst {:,} of {:,} suspect samples"
+    SUSPECTS = 0.9 * SECOND, ""  # what Python spends on one experiment with each of those samples
     SOUND_RUNS = 1.8e8, "no causes were sought where a run is good enough"
     WIDENING = 1e7, "blame was tested on the worst {:,} of the {:,} samples"
     BLAME_SEARCH = 1e10, "the search for the layers to blame stopped after {:,} runs"

@@ -164,3 +164,14 @@ def test_a_harmless_limit_says_when_the_gradient_is_nan(function, scale, broken)
     findings = run_of(function, x, "float16").findings
     assert any("the gradient may be NaN" in finding.message for finding in findings) == broken
     assert any("--gradients" in finding.remedy for finding in findings) == broken
+
+
+def test_a_model_of_very_many_steps_has_its_cause_sought_in_two_samples(monkeypatch):
+    def found():
+        report = nnprec.analyze(Calling(torch.exp), data=12 + normal(16, 4).abs(), dtype="float16")
+        return report.runs[0].findings[0].code, " ".join(report.shortcuts)
+
+    assert found() == ("overflow", "")
+    monkeypatch.setattr("nnprec.engine.program.NODE_WORK", 1e10)
+    code, shortcuts = found()
+    assert code == "overflow" and "causes were sought in the worst 2 of" in shortcuts

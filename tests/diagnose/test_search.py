@@ -96,3 +96,19 @@ def test_a_large_model_s_layers_are_found_one_by_one_if_there_is_time():
 def test_they_are_found_by_kind_if_there_is_not():
     [group], cut_short = fewest_parts(GRAPH, [*MODULES], NORMS.issubset, runs=10)
     assert set(group) == NORMS and cut_short
+
+
+def test_a_search_that_cannot_end_in_time_stops_early():
+    asked, counting = counted(lambda chosen: len(chosen) == 512)
+    assert Search(counting, 40).smallest_set_if_in_time(range(512)) is None
+    assert len(asked) <= 10
+
+
+@pytest.mark.parametrize("runs", [0, 1, 3, 6, 9])
+@pytest.mark.parametrize("problem", [monotone, erratic])
+def test_no_search_that_would_end_in_time_is_given_up(problem, runs):
+    for items, suffices in map(problem, SEEDS):
+        search = Search(suffices, runs)
+        found = search.smallest_set(items)
+        expected = None if search.cut_short else found
+        assert Search(suffices, runs).smallest_set_if_in_time(items) == expected
