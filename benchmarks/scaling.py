@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from tests.frontends.onnx.building import normal
 from tests.frontends.onnx.quantising import named, static
 from tests.networks import dense, mlp, repeat, skip, write
+from tests.questions.plan.heads import many_outputs
 
 DEPTHWISE = {"type": "conv2d", "channels": 32, "kernel": 3, "groups": 32, "activation": "relu"}
 CONV = {"type": "conv2d", "channels": 16, "kernel": 3, "activation": "relu"}
@@ -59,6 +60,14 @@ CASES = {
         (20, 200),
         lambda n: (16, narrow(n, "tanh"), f"analyze --dtype float64 {FEW}"),
     ),
+    "unstable depth": (  # the deeper one loses its digits in float32, and gets a cause and a remedy
+        (25, 250),
+        lambda n: (
+            16,
+            [repeat(n, dense(16, "tanh"), dense(16, name="out"), skip("out"))],
+            "analyze",
+        ),
+    ),
     "plan narrow depth": ((100, 1000), lambda n: (16, narrow(n), f"plan --min-digits 3 {FEW}")),
     "plan depth": ((10, 100), lambda n: (32, blocks(n), "plan --min-digits 3.4")),
     "plan --max-bits depth": ((10, 100), lambda n: (32, blocks(n), "plan --max-bits 12")),
@@ -81,12 +90,17 @@ CASES = {
 }
 
 
-def measured(arguments):
+CLOSENESS = """
+import sys, torch, nnprec
+x, gelu = torch.randn(int(sys.argv[1]) // 1000, 1000).half(), torch.nn.functional.gelu
+nnprec.assert_close(gelu(x), gelu, x)
+"""
+
+
+def measured(arguments, program=("-m", "nnprec")):
     """Seconds and megabytes."""
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "nnprec", *arguments], stdout=subprocess.DEVNULL
-    )
+    process = subprocess.Popen([sys.executable, *program, *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, arguments
     return time.perf_counter() - start, usage.ru_maxrss / 1024
@@ -107,8 +121,25 @@ def quantised_file(folder, depth):
     return measured(["analyze", converted, "--original", original])
 
 
+def planning_outputs(folder, count):
+    return measured(["plan", many_outputs(folder, count), "--min-digits", "3", *FEW.split()])
+
+
+def asserting(_, values):
+    return measured([str(values)], ("-c", CLOSENESS))
+
+
+# The sizes, and what measures one of them in a folder.
+OTHER_CASES = {
+    "verify depth": ((100, 1000), verifying_every_layer),
+    "--original depth": ((3, 30, 300), quantised_file),
+    "plan outputs": ((20, 200), planning_outputs),
+    "assert_close values": ((10**5, 10**6, 10**7), asserting),
+}
+
+
 def show(name, size, seconds, memory):
-    print(f"{name:24} {size:9,} {seconds:7.2f} s {memory:6.0f} MB", flush=True)
+    print(f"{name:24} {size:10,} {seconds:7.2f} s {memory:6.0f} MB", flush=True)
 
 
 if __name__ == "__main__":
@@ -120,7 +151,6 @@ if __name__ == "__main__":
                     [*command.split(), write(Path(folder), layers, shape=shape)]
                 )
                 show(name, size, seconds, memory)
-        for size in (100, 1000) if "".join(sys.argv[1:]) in "verify depth" else ():
-            show("verify depth", size, *verifying_every_layer(Path(folder), size))
-        for size in (3, 30, 300) if "".join(sys.argv[1:]) in "--original depth" else ():
-            show("--original depth", size, *quantised_file(Path(folder), size))
+        for name, (sizes, measure) in OTHER_CASES.items():
+            for size in sizes if "".join(sys.argv[1:]) in name else ():
+                show(name, size, *measure(Path(folder), size))

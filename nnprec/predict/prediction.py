@@ -1,7 +1,7 @@
 """Predicts each table's errors on as many samples as the budget of effort allows."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -99,7 +99,7 @@ class _Request:
     error_probes: int
     input_probes: int
     slope_probes: int
-    price_reads: bool
+    reading: Container[int]
     dtype: Native
 
 
@@ -109,6 +109,7 @@ def predict(
     overflowing: Iterable[int] = (),
     *,
     pricing: Point | None = None,
+    reading: Container[int] = (),
     by_kl: bool = False,
     forward: bool = True,
     among: int | None = None,
@@ -116,9 +117,9 @@ def predict(
 ) -> list[Prediction]:
     """The `overflowing` evaluations are among those taken, and all are `among` the first so many.
 
-    With `pricing`, the variances are those at that point, and exact reads have one too. Without
-    `forward`, only they are found, and the layers' errors are 0. Logits' variances are
-    those of their KL divergence, but in `pricing` only `by_kl`.
+    With `pricing`, the variances are those at that point, and the exact reads of the tables at the
+    positions in `reading` have one too. Without `forward`, only they are found, and the layers'
+    errors are 0. Logits' variances are those of their KL divergence, but in `pricing` only `by_kl`.
     """
     model, program = reference.model, reference.program
     inputs = [None if pricing else InputError.of(table) for table in tables]
@@ -154,7 +155,7 @@ def predict(
         error_probes=error_probes,
         input_probes=needed_probes(input_values, thorough or probes(wanted, least)),
         slope_probes=needed_probes(slopes.width, thorough or probes(_DRAWS / count, least)),
-        price_reads=pricing is not None,
+        reading=reading,
         dtype=np.float32 if _float32_serves(reference, tables, count) else np.float64,
     )
     parts = reference.executor.map(partial(_predict_batch, job), model, program, batches, stage)
@@ -266,9 +267,8 @@ def _predict_batch(job: _Request, batch: Batch) -> list[Prediction]:
         reader.close()
     if job.uniform:
         steps.append(StepErrors(program, job.uniform, seed, trace))
-    variances = [
-        Variances(each, job.slope_probes * job.evaluations, job.price_reads) for each in steps
-    ]
+    draws = job.slope_probes * job.evaluations
+    variances = [Variances(each, draws, i in job.reading) for i, each in enumerate(steps)]
     features = {error: FeatureVariances(each) for error, each in inputs.items()}
     job.slopes.run(trace, hidden, groups(job.slope_probes), [*variances, *features.values()])
     added = variances.pop().by_node if job.uniform else {}

@@ -5,7 +5,7 @@ A unit is a layer or, in a PyTorch model, all of a module's own layers.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,13 +16,14 @@ from nnprec.diagnose.ranges import range_hazards
 from nnprec.engine.effort import is_large
 from nnprec.graph.nodes import Graph
 from nnprec.graph.products import spared_products
+from nnprec.measure.measurement import measure
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import FLOAT32
 from nnprec.precision.globs import GlobWriter
 from nnprec.precision.keys import FORMAT_KEYS, OPERAND_KEYS, Keys, Precision, recipe_of
 from nnprec.precision.rules import Quantize
 from nnprec.precision.table import Table, resolve_layers
-from nnprec.questions.plan.prices import Choice, goals_of, planned_on, price
+from nnprec.questions.plan.prices import Choice, Goal, goals_of, overflows, planned_on, price
 from nnprec.questions.plan.request import keys_by_layer, with_kept
 from nnprec.questions.plan.results import Plan, WideLayer
 from nnprec.questions.plan.search import (
@@ -60,8 +61,9 @@ class DtypeSpace(Space):
         priced = [self._as_run(self._as_priced(each)) for each in candidates]
         self._tables = tables = reference.calibration.tables(priced)
         self._narrowed = [_layers_with_scales(table) for table in tables]
-        goals = goals_of(reference, budget, tables)
-        self.prices = price(reference, tables, goals, planned_on(reference)).by_unit(self._units)
+        self._goals = goals = goals_of(reference, budget, tables)
+        prices = price(reference, self._worth_pricing(tables), goals, planned_on(reference))
+        self.prices = prices.by_unit(self._units)
         self._sizes: Array = self.prices.bytes  # what the plan spends
         coarse = any(format.is_coarse for table in tables for format in table.formats)
         self._doubt = price_doubt(reference, coarse)
@@ -72,9 +74,25 @@ class DtypeSpace(Space):
     def _as_priced(self, candidate: Precision) -> Precision:
         return candidate
 
-    def find(self, confirmer: Confirmer) -> tuple[Attempt, Plan | None]:
-        search = PlanSearch(self, confirmer)
+    def _worth_pricing(self, tables: Sequence[Table]) -> Sequence[Table]:
+        return tables
+
+    def _searched(self, confirmer: Confirmer) -> PlanSearch:
+        """Any pass shows the ranges, so a large model takes them from its first simulation."""
+        reference, search = self.reference, PlanSearch(self, confirmer)
+        first = search.first_choice() if is_large(reference.program) else None
+        if first:
+            _, found = confirmer.measured(self.precision_of(first))
+        else:
+            found = measure(reference, [], "Finding ranges")
+        self.prices.barred.update(overflows(reference, self._tables, found, self._units))
+        if first and self.prices.allows(first):
+            search.attempt(first)
         search.run()
+        return search
+
+    def find(self, confirmer: Confirmer) -> tuple[Attempt, Plan | None]:
+        search = self._searched(confirmer)
         if not (best := search.best):
             return search.nearest, None
         chosen, roomy = best, self._with_headroom(best)
@@ -105,6 +123,8 @@ class DtypeSpace(Space):
         """Prices are first order, so they never learn of a flipped decision or an underflow."""
         if not self.prices.allows(miss.choice):  # a known overflow explains it
             return
+        if self._widen_unpriced(miss):
+            return
         by_limits = all(x.criterion in Limits.model_fields for x in miss.violations)
         if by_limits and miss.spare > -PRICES_REACH and is_large(self.reference.program):
             return
@@ -115,6 +135,26 @@ class DtypeSpace(Space):
             if finding.code in failed or finding.code == "decision_flip":
                 for unit in map(units.__getitem__, finding.blamed):
                     self.prices.barred[unit, miss.choice[unit]] = math.nan
+
+    def _widen_unpriced(self, miss: Attempt) -> bool:
+        """Only the hardest goals are priced, so a unit that leads to none of them looks free.
+
+        Where one of the other goals is missed, such units must take a more accurate dtype.
+        """
+        prices, graph, points = self.prices, self.reference.graph, self.reference.points
+
+        def units_before(goals: Iterable[Goal]) -> set[int]:
+            nodes = graph.ancestors(index for goal in goals for index in points[goal.point].nodes)
+            return {self._units[node.layer] for node in nodes}
+
+        missed = (goal for goal in self._goals if goal.spare(miss.run) < 0)
+        errors = prices.variances.sum((0, 2))
+        for unit in units_before(missed) - units_before(prices.goals):
+            no_better = errors >= errors[miss.choice[unit]]
+            if any((unit, x) not in prices.barred for x in np.flatnonzero(~no_better)):
+                for dtype in np.flatnonzero(no_better).tolist():
+                    prices.barred.setdefault((unit, dtype), math.nan)
+        return not prices.allows(miss.choice)
 
     def precision_of(self, choice: Choice) -> Precision:
         return self._as_run(self._mixed(choice))

@@ -1,18 +1,20 @@
 """The space of `plan --max-bits`: the same dtypes, for the least error within so many bits."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nnprec.engine.cost import layer_bytes, parameter_counts, stored_tensors, total_bytes
 from nnprec.engine.effort import is_large
-from nnprec.engine.program import Program
+from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.graph.nodes import Graph
 from nnprec.graph.products import heads
 from nnprec.measure.errors import ErrorStats
 from nnprec.numerics.arrays import Array
 from nnprec.precision.keys import Precision, Resolved
-from nnprec.precision.table import resolve_layers
+from nnprec.precision.rules import Quantize, Round, Rule
+from nnprec.precision.table import Table, resolve_layers
 from nnprec.questions.analyze.analysis import CheckedMeasurement
 from nnprec.questions.analyze.summary import kept_digits
 from nnprec.questions.plan.dtypes import DtypeSpace, own_keys, units_of
@@ -25,6 +27,7 @@ from nnprec.results import Run, Violation
 from nnprec.verdict.budget import Budget
 
 _UNUSABLE = ("no_digits", "not_finite", "cannot_run")
+_FAR_FINER = 3  # bits, which leave a 64th of the variance: less than the noise in a price
 
 
 class MaxBitsSpace(DtypeSpace):
@@ -37,13 +40,12 @@ class MaxBitsSpace(DtypeSpace):
         *,
         tf32_off: bool = False,
     ) -> None:
-        super().__init__(reference, candidates, budget, tf32_off=tf32_off)
         program = reference.program
         self._max_bits, self._parameters = max_bits, sum(parameter_counts(program))
+        super().__init__(reference, candidates, budget, tf32_off=tf32_off)
         self._most_bytes = max_bits * self._parameters / 8
         self._sizes = _weight_bytes(program, self._units, [x.layers for x in self._tables])
-        fitting = (x for x in self.prices.singles if self.prices.allows(x) and self._excess(x) <= 0)
-        self._single = min(fitting, key=self.prices.load, default=None)
+        self._answers: dict[frozenset[tuple[int, int]], Choice | None] = {}  # by what is barred
 
     def _units_of_layers(self) -> list[int]:
         return _tied_units(self.reference.program)
@@ -51,9 +53,30 @@ class MaxBitsSpace(DtypeSpace):
     def _as_priced(self, candidate: Precision) -> Precision:
         return _with_head(candidate, self.reference.program)
 
+    def _worth_pricing(self, tables: Sequence[Table]) -> Sequence[Table]:
+        """Pricing a rounding of weights takes a product, which a large model is spared where it
+        can decide nothing: in a format too wide to fit, and far finer than any scaled one.
+        """
+        rules = (rule for table in tables for rule in table.rules.values())
+        scaled = [rule.rounding.format.precision for rule in rules if type(rule) is Quantize]
+        program = self.reference.program
+        if not (scaled and is_large(program)):
+            return tables
+        fine, nodes = max(scaled) + _FAR_FINER, program.graph.nodes
+        weights = {i for i in program.frozen if nodes[i].size > SMALL_CONSTANT}
+
+        def is_slight(index: int, rule: Rule) -> bool:
+            format = rule.rounding.format
+            is_plain = type(rule) is Round and not format.fixed and index in weights
+            return is_plain and format.bits > self._max_bits and format.precision >= fine
+
+        return [
+            replace(table, rules={i: x for i, x in table.rules.items() if not is_slight(i, x)})
+            for table in tables
+        ]
+
     def find(self, confirmer: Confirmer) -> tuple[Attempt, Plan | None]:
-        search = PlanSearch(self, confirmer)
-        search.run()
+        search = self._searched(confirmer)
         if not (best := search.best):
             return min(search.attempts, key=self.measured_cost), None
         plan = confirmer.plan(best, search.best_single)
@@ -61,27 +84,34 @@ class MaxBitsSpace(DtypeSpace):
 
     def singles(self) -> Iterator[Choice]:
         """The most accurate that fits. The search needs none, so a large model is spared it."""
-        if self._single and not is_large(self.reference.program):
-            yield self._single
+        if not is_large(self.reference.program) and (single := self._single()):
+            yield single
 
-    def proposals(self, search: PlanSearch) -> Iterator[Choice]:
-        """Only one, until a miss rules out a part of it.
+    def proposals(self, search: PlanSearch) -> Iterator[Choice | None]:
+        """Only one, until a miss rules out a part of it."""
+        if (barred := frozenset(self.prices.barred)) not in self._answers:
+            self._answers[barred] = self._most_accurate()
+        yield self._answers[barred]
 
-        A number that layers share is priced once, but is stored in each format that they use. So
+    def _single(self) -> Choice | None:
+        fitting = (x for x in self.prices.singles if self.prices.allows(x) and self._excess(x) <= 0)
+        return min(fitting, key=self.prices.load, default=None)
+
+    def _most_accurate(self) -> Choice | None:
+        """A number that layers share is priced once, but is stored in each format that they use. So
         an answer may be too large, and then the solver is asked again for fewer bytes.
         """
         most = self._most_bytes
         while choice := most_accurate_within(self.prices, self._sizes, most):
             if (excess := self._excess(choice)) <= 0:
-                yield choice
-                return
+                return choice
             most -= max(excess, self._most_bytes - most, 1)  # the cut at least doubles
-        if self._excess(choice := smallest(self.prices, self._sizes)) <= 0:
-            yield choice
+        choice = smallest(self.prices, self._sizes)
+        return choice if self._excess(choice) <= 0 else None
 
     def fallback(self) -> Choice:
         """If nothing fits, the report shows the smallest mix."""
-        return self._single or smallest(self.prices, self._sizes)
+        return self._single() or smallest(self.prices, self._sizes)
 
     def priced_cost(self, choice: Choice) -> float:
         return self.prices.load(choice)

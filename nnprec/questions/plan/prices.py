@@ -4,23 +4,22 @@ A price is the variance that a choice adds at a goal. It is first order, so the 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
 from nnprec.config.budget import KEYS, VECTOR_KEYS, Limits
 from nnprec.diagnose.ranges import is_past, peak_at, without_ceiling
 from nnprec.engine.cost import layer_bytes
-from nnprec.engine.effort import is_large
 from nnprec.graph.nodes import Role
-from nnprec.measure.measurement import measure
+from nnprec.measure.measurement import Measurement
 from nnprec.numerics.arrays import Array
-from nnprec.numerics.formats import BFLOAT16, Format
+from nnprec.numerics.formats import Format
 from nnprec.precision.globs import matches
 from nnprec.precision.rules import Quantize, Round
-from nnprec.precision.table import Table, range_limits
+from nnprec.precision.table import Table
 from nnprec.predict.prediction import Prediction, predict
 from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run
@@ -55,7 +54,8 @@ class Goal:
 
     def spare(self, run: Run) -> float:
         """In digits, and negative where a limit is missed."""
-        layer = [*run.layers, *run.outputs][self.point]
+        output = self.point - len(run.layers)
+        layer = run.layers[self.point] if output < 0 else run.outputs[output]
         spares = [layer.worst_sample_digits or 0.0] if self.in_digits else []
         return min([*spares, *spare_digits(self.limits, layer)], default=0.0)
 
@@ -102,7 +102,7 @@ class Prices:
     barred: dict[tuple[int, int], float]  # (layer, dtype) -> the peak that rules it out, or NaN
 
     def by_unit(self, units: Sequence[int]) -> "Prices":
-        """With each layer's rows added to its unit's."""
+        """With each layer's rows added to its unit's, and nothing barred yet."""
         bytes, variances = (
             np.zeros((max(units) + 1, *x.shape[1:])) for x in (self.bytes, self.variances)
         )
@@ -112,9 +112,7 @@ class Prices:
         for (writer, reader), prices in self.reads.items():
             edge = units[writer], units[reader]
             reads[edge] = reads.get(edge, 0) + prices
-        ranked = sorted(self.barred.items(), key=lambda item: item[1])
-        barred = {(units[layer], dtype): size for (layer, dtype), size in ranked}
-        return replace(self, bytes=bytes, variances=variances, reads=reads, barred=barred)
+        return replace(self, bytes=bytes, variances=variances, reads=reads, barred={})
 
     @property
     def singles(self) -> list[Choice]:
@@ -167,17 +165,19 @@ class StepVariances:
 
 
 def step_variances(
-    reference: ReferenceModel, tables: Sequence[Table], goals: list[Goal], among: int
+    reference: ReferenceModel,
+    tables: Sequence[Table],
+    goals: list[Goal],
+    among: int,
+    reading: Container[int] = (),
 ) -> StepVariances:
-    """On the first so many evaluations."""
+    """On the first so many evaluations. Reads are priced only in the tables that are `reading`."""
     ranking = len(goals) > _MOST_GOALS  # to keep those that are hardest to meet
+    predicted = partial(predict, reference, tables, reading=reading, forward=ranking, among=among)
 
     @cache
     def priced(point: int, by_kl: bool) -> list[Prediction]:
-        at, stage = reference.points[point], "Pricing layers"
-        return predict(
-            reference, tables, pricing=at, by_kl=by_kl, forward=ranking, among=among, stage=stage
-        )
+        return predicted(pricing=reference.points[point], by_kl=by_kl, stage="Pricing layers")
 
     first = priced(goals[0].point, goals[0].by_kl)
     worst = np.max([prediction.relative_errors for prediction in first], axis=0)
@@ -200,11 +200,14 @@ def price(
 ) -> Prices:
     """Of each layer in each table's dtype.
 
-    Overflows are ruled out, not priced: one would spoil the price of all that follows it.
+    `overflows` are ruled out, not priced: one would spoil the price of all that follows it.
     """
     graph, program = reference.graph, reference.program
     roomy = [replace(t, rules={i: without_ceiling(r) for i, r in t.rules.items()}) for t in tables]
-    steps = step_variances(reference, roomy, goals, among)
+    storages = [table.layers[0].storage for table in tables]
+    holds = np.array([[_keeps_digits(a, b) for b in storages] for a in storages])
+    narrowing = np.flatnonzero(~holds.all(1)).tolist()  # the others never round what they read
+    steps = step_variances(reference, roomy, goals, among, narrowing)
     variances = np.zeros((len(graph.layers), len(tables), len(steps.goals)))
     for index, prices in steps.own.items():
         variances[graph.nodes[index].layer] += prices
@@ -213,30 +216,24 @@ def price(
         node = graph.nodes[index]
         edge = graph.nodes[node.args[0]].layer, node.layer
         reads[edge] = reads.get(edge, 0) + prices
-    storages = [table.layers[0].storage for table in tables]
     return Prices(
         goals=steps.goals,
         bytes=np.array([layer_bytes(program, table.layers) for table in tables]).T,
         variances=variances,
         reads=reads,
-        holds=np.array([[_keeps_digits(a, b) for b in storages] for a in storages]),
-        barred={} if _cannot_overflow(reference, tables) else _overflows(reference, tables),
+        holds=holds,
+        barred={},
     )
-
-
-def _cannot_overflow(reference: ReferenceModel, tables: Sequence[Table]) -> bool:
-    """In bfloat16's range a large model is not worth a pass. Confirming would show an overflow."""
-    limits = (limit for table in tables for limit in range_limits(table).values())
-    return is_large(reference.program) and min(limits, default=math.inf) >= BFLOAT16.largest
 
 
 def _keeps_digits(reader: Format, writer: Format) -> bool:
     return reader.holds(writer) or (not reader.fixed and reader.precision >= writer.precision)
 
 
-def _overflows(reference: ReferenceModel, tables: Sequence[Table]) -> dict[tuple[int, int], float]:
-    """Masked values may overflow, and a constant that is clamped cannot."""
-    found = measure(reference, [], "Finding ranges")
+def overflows(
+    reference: ReferenceModel, tables: Sequence[Table], found: Measurement, units: Sequence[int]
+) -> dict[tuple[int, int], float]:
+    """As `Prices.barred`. Masked values may overflow, and a constant that is clamped cannot."""
     barred: dict[tuple[int, int], float] = {}
     for node in reference.program.nodes:
         rules = [table.rules.get(node.index) for table in tables]
@@ -251,5 +248,6 @@ def _overflows(reference: ReferenceModel, tables: Sequence[Table]) -> dict[tuple
                 continue
             format = rule.rounding.format if rule else keys.storage
             if (rule or is_read) and is_past(format, size):
-                barred[node.layer, dtype] = max(barred.get((node.layer, dtype), 0.0), size)
+                place = units[node.layer], dtype
+                barred[place] = max(barred.get(place, 0.0), size)
     return barred

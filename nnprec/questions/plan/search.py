@@ -13,8 +13,9 @@ import numpy as np
 
 from nnprec.diagnose.violations import violations
 from nnprec.engine.cost import parameter_counts
+from nnprec.engine.simulation import Simulation
 from nnprec.measure.errors import ErrorStats
-from nnprec.measure.measurement import measure
+from nnprec.measure.measurement import Measurement, measure
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
@@ -137,13 +138,20 @@ class Confirmer:
     def __init__(self, reference: ReferenceModel, budget: Budget) -> None:
         self._reference, self._trials, self._simulations = reference, Trials(budget), 0
         self._first: CheckedMeasurement | None = None
+        self._latest: tuple[Precision, list[Simulation], Measurement] | None = None
+
+    def measured(self, precision: Precision) -> tuple[list[Simulation], Measurement]:
+        """A `run` of the same precision that follows takes no other pass."""
+        if not (self._latest and self._latest[0] == precision):
+            self._simulations += 1
+            simulations = simulations_of(self._reference, [precision])
+            found = measure(self._reference, simulations, f"Simulating plan {self._simulations}")
+            self._latest = precision, simulations, found
+        return self._latest[1:]
 
     def run(self, precision: Precision) -> tuple[CheckedMeasurement, Run]:
         """mpmath checks the reference for the first run, and the others borrow that check."""
-        reference = self._reference
-        self._simulations += 1
-        simulations = simulations_of(reference, [precision])
-        found = measure(reference, simulations, f"Simulating plan {self._simulations}")
+        reference, (simulations, found) = self._reference, self.measured(precision)
         if self._first:
             checked = replace(self._first, simulations=simulations, measurement=found)
         else:
@@ -197,12 +205,16 @@ class PlanSearch:
             if self.best:
                 self._follow_proposals()
 
+    def first_choice(self) -> Choice:
+        """The one that `run` would start with."""
+        return next(iter(self._space.singles()), None) or self._proposal() or self._space.fallback()
+
     def _follow_proposals(self) -> None:
-        while self._has_attempts_left():
-            proposals = filter(None, self._space.proposals(self))
-            if not (choice := next(filter(self._is_worth_trying, proposals), None)):
-                return
+        while self._has_attempts_left() and (choice := self._proposal()):
             self.attempt(choice)
+
+    def _proposal(self) -> Choice | None:
+        return next(filter(self._is_worth_trying, filter(None, self._space.proposals(self))), None)
 
     def try_each(self, choices: Iterable[Choice]) -> None:
         for choice in choices:
