@@ -151,7 +151,7 @@ class DtypeSpace(Space):
         errors = prices.variances.sum((0, 2))
         for unit in units_before(missed) - units_before(prices.goals):
             no_better = errors >= errors[miss.choice[unit]]
-            if any((unit, x) not in prices.barred for x in np.flatnonzero(~no_better)):
+            if any((unit, x) not in prices.barred for x in np.flatnonzero(~no_better).tolist()):
                 for dtype in np.flatnonzero(no_better).tolist():
                     prices.barred.setdefault((unit, dtype), math.nan)
         return not prices.allows(miss.choice)

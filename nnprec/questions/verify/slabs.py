@@ -69,4 +69,4 @@ def _slabs(shape: Shape) -> Iterator[tuple[slice, ...]]:
 
 def _part(slab: Sequence[slice], x: Array) -> Array:
     own = zip(x.shape, slab[len(slab) - x.ndim :], strict=True)
-    return x[*(rows if length > 1 else slice(None) for length, rows in own), ...]
+    return np.asarray(x[tuple(rows if length > 1 else slice(None) for length, rows in own)])
