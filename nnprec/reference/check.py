@@ -7,6 +7,7 @@ import numpy as np
 
 from nnprec.engine.effort import Allowance, affordable, mpmath_work
 from nnprec.errors import UserError
+from nnprec.graph.nodes import Graph, Node
 from nnprec.harm import FLOOR
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits_of
@@ -129,10 +130,24 @@ def _cancels(reference: ReferenceModel, peaks: Mapping[int, float]) -> bool:
     for node in reference.program.live:
         if node.op in ("add", "sub", "log") and not inexact.isdisjoint(node.args):
             operand = max(peaks.get(arg, 0.0) for arg in node.args)
-            if peaks[node.index] < _CANCELLED * operand:
+            if peaks[node.index] < _CANCELLED * operand and not _shifts_one(reference.graph, node):
                 return True
         # Stored values have so few bits that float64 adds or multiplies two of them exactly.
         exact = not node.args or node.primitive.exact or node.op in ("add", "sub", "mul")
         if not node.integer and (not exact or not inexact.isdisjoint(node.args)):
             inexact.add(node.index)
     return False
+
+
+def _shifts_one(graph: Graph, node: Node) -> bool:
+    """Whether it is x - max(x) for rows of one, as with one key. Any arithmetic gives 0."""
+
+    def source(index: int) -> Node:
+        found = graph.nodes[index]
+        while found.op in ("cast", "reshape", "select"):  # the last is for rows that see no key
+            found = graph.nodes[found.args[-1]]
+        return found
+
+    if node.op != "sub" or (largest := source(node.args[1])).op != "max":
+        return False
+    return largest.size == node.size and source(largest.args[0]) is source(node.args[0])

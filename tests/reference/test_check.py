@@ -60,3 +60,12 @@ def test_a_job_that_mpmath_would_not_finish_is_refused(tmp_path):
             reference="mpmath",
             samples=10**5,
         )
+
+
+@pytest.mark.parametrize(("width", "kind"), [(1, "float64"), (2, "double-double")])
+def test_a_softmax_of_one_value_is_no_cancellation(tmp_path, width, kind):
+    """Two values that float64 cannot tell apart may yet differ."""
+    rows = np.ones((1, 40_000, width)).tolist()
+    report = nnprec.analyze(write(tmp_path, ["tanh", "softmax"], data=rows), dtype="float16")
+    assert "single steps" in report.reference.method
+    assert report.reference.kind == kind
