@@ -15,6 +15,7 @@ from transformers.modeling_utils import load_state_dict
 
 from nnprec.config.file import HubName
 from nnprec.errors import UserError, listed, require
+from nnprec.frontends.torch.huggingface.classes import model_class, named_class, other_class
 from nnprec.frontends.torch.huggingface.dequantising import RECIPE_HINT
 from nnprec.frontends.torch.huggingface.repository import (
     ADAPTER_CONFIG,
@@ -61,17 +62,6 @@ _NO_REMOTE_CODE = {
 # PEFT saves DoRA's magnitudes under a shorter name, which transformers would pass over.
 _DORA_KEYS = {r"(lora_magnitude_vector\.default)$": r"\1.weight"}
 
-# PEFT's names for the tasks.
-_ADAPTER_TASKS = {
-    "CAUSAL_LM": "ForCausalLM",
-    "SEQ_2_SEQ_LM": "ForSeq2SeqLM",
-    "SEQ_CLS": "ForSequenceClassification",
-    "TOKEN_CLS": "ForTokenClassification",
-    "QUESTION_ANS": "ForQuestionAnswering",
-    "FEATURE_EXTRACTION": "",
-}
-_GENERATING = "ForCausalLM", "ForSpeechSeq2Seq", "ForImageTextToText", "ForMaskedLM"
-
 
 def load_hub(source: HubName, seed: int) -> tuple[TorchModel, list[str]]:
     """The model, and notes for the report."""
@@ -82,7 +72,7 @@ def load_hub(source: HubName, seed: int) -> tuple[TorchModel, list[str]]:
         adapter = own.read(ADAPTER_CONFIG)
         base = own if adapter is None else _base_of(own, adapter, place)
         config = _config(base, place)
-        kind = _class(config, adapter, head is not None, place)
+        kind = model_class(config, adapter, head is not None, place)
         added = {} if adapter is None else _stored_tensors(own, _ADAPTER_WEIGHTS)
         _fit_labels(config, added)
         stored = _stored_tensors(base, _WEIGHTS) | added
@@ -101,7 +91,7 @@ def load_hub(source: HubName, seed: int) -> tuple[TorchModel, list[str]]:
         elif wider := _type_that_holds(stored, module):
             del module
             module, found = load(wider)
-        notes = _fit_of_weights(module, found, adapter is not None, place) + _other_class(module)
+        notes = _fit_of_weights(module, found, adapter is not None, place) + other_class(module)
         if adapter is not None:
             on = "the model beside it" if base == own else base.name
             notes.append(f"The PEFT adapter was applied to {on}, and was not merged.")
@@ -224,7 +214,7 @@ def _config(source: Repository, place: str) -> Any:
     _check_quantisation(written, place)
     if written.get("model_type") == "timm_wrapper":
         require("timm", "reading timm models", place)
-    if written.get("auto_map") and not all(map(_named_class, written.get("architectures") or ())):
+    if written.get("auto_map") and not all(map(named_class, written.get("architectures") or ())):
         raise _needs_remote_code("the model", place)
     config = transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
     if config.model_type == "timm_wrapper" and config.model_args:
@@ -233,18 +223,6 @@ def _config(source: Repository, place: str) -> Any:
         config.dtype = None  # so that the weights keep their file's type, and are only mapped
     config.return_dict, config.output_hidden_states, config.output_attentions = True, False, False
     return config
-
-
-def _class(config: Any, adapter: Mapping[str, Any] | None, pooled: bool, place: str) -> Any:
-    if pooled:
-        kind = _for_task(config, "ForTextEncoding", "")
-    else:
-        kind = _saved_class(config) if adapter is None else _adapted_class(config, adapter)
-    if kind is None:
-        name = (config.architectures or [config.model_type])[0]
-        cause = f"transformers {transformers.__version__} has no model class '{name}'"
-        raise UserError(cause, place=place, hint="a newer version may have it")
-    return kind
 
 
 def _fit_labels(config: Any, adapter: Mapping[str, Any]) -> None:
@@ -359,13 +337,6 @@ def _fit_of_weights(module: Any, found: Mapping[str, Any], adapted: bool, place:
     return notes
 
 
-def _other_class(module: Any) -> list[str]:
-    named, kind = module.config.architectures, type(module).__name__
-    if not named or named[0] == kind:
-        return []
-    return [f"{CONFIG} names a {named[0]}, which was loaded as a {kind}."]
-
-
 def _loaded_types(root: Any, dtype: Any) -> dict[str, Any]:
     """The types that `from_pretrained(dtype=...)` gives the tensors, which `to` would not, by name.
 
@@ -389,44 +360,3 @@ def _outermost(module: Any, path: str) -> list[tuple[str, Any]]:
     return [
         x for name, child in module.named_children() for x in _outermost(child, f"{path}{name}.")
     ]
-
-
-# Which of transformers' classes a checkpoint is loaded as
-
-
-def _named_class(name: str) -> Any:
-    kind = getattr(transformers, name, None)
-    is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-    return kind if is_model else None
-
-
-def _saved_class(config: Any) -> Any:
-    """The class that `architectures` names, or None if nothing stands for it.
-
-    transformers' Auto classes go by `model_type`, and so never notice a name that is out of date,
-    or is another model's. The end of such a name still tells the task.
-    """
-    if not config.architectures:
-        has_head = config.model_type == "timm_wrapper" and config.num_labels
-        return _for_task(config, "ForImageClassification" if has_head else "")
-    name = config.architectures[0]
-    if (named := _named_class(name)) and named.config_class in (type(config), None):
-        return named
-    if re.search("LMHead(Model)?$|ForConditionalGeneration$", name):
-        return _for_task(config, "ForSeq2SeqLM", *_GENERATING) or named
-    task = re.search("(For[A-Z].*)$|Model$", name)
-    return (task and _for_task(config, task[1] or "")) or named
-
-
-def _adapted_class(config: Any, adapter: Mapping[str, Any]) -> Any:
-    """An adapter may put another head on its base model."""
-    if (task := _ADAPTER_TASKS.get(adapter.get("task_type") or "")) is not None:
-        return _for_task(config, task) or _saved_class(config)
-    trained = (adapter.get("auto_mapping") or {}).get("base_model_class", "")
-    return _named_class(trained) or _saved_class(config)
-
-
-def _for_task(config: Any, *tasks: str) -> Any:
-    """The first Auto class that has a model of this type."""
-    kinds = (getattr(transformers, f"AutoModel{task}", None) for task in tasks)
-    return next((kind for kind in kinds if kind and type(config) in kind._model_mapping), None)
