@@ -27,7 +27,7 @@ from nnprec.frontends.torch.private import (
     without_dispatch_modes,
 )
 from nnprec.frontends.torch.tracing.reading import BACKWARD, LINE, MODULE, TracedProgram
-from nnprec.frontends.torch.tracing.recording import Recording, annotate
+from nnprec.frontends.torch.tracing.recording import DEVICE, Recording, annotate
 from nnprec.frontends.torch.tracing.simplifying import decompositions, simplified_in_place
 
 _Notes = Mapping[str, Any]  # a node's `custom` ones
@@ -124,6 +124,8 @@ class _Origins(TorchDispatchMode):  # type: ignore[misc]
         self._running.pop()
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is DEVICE:
+            return operator(*args)
         tensors = [*filter(torch.is_tensor, tree_leaves(args))]
         if tensors and all(map(is_counter, tensors)):
             with without_dispatch_modes():

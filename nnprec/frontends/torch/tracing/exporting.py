@@ -47,6 +47,9 @@ def recorded(
     stand_in: Any, model: TorchModel, examples: tuple[Any, ...], running: Running, fakes: Any
 ) -> TracedProgram:
     """What `exported` gives, or else `Unusual`. The tensors are those of the mode `fakes`."""
+    modules = [x for _, x in stand_in.named_modules(remove_duplicate=False)]
+    if len({*map(id, modules)}) < len(modules):  # export then has other names for the layers
+        raise Unusual
     stored = [*stand_in.parameters(), *stand_in.buffers()]
     with ExitStack() as stack:
         for context in (autocast(running.autocast, running.cuda), _one_step_for_all(), fakes):

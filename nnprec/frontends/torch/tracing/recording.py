@@ -23,7 +23,8 @@ from nnprec.frontends.torch.private import (
 from nnprec.frontends.torch.tracing.reading import TracedProgram
 from nnprec.frontends.torch.tracing.shapes import Shapes
 
-_aten, _DEVICE = torch.ops.aten, torch.ops.prim.device.default
+DEVICE = torch.ops.prim.device.default  # how PyTorch asks a fake tensor, and no step of a model
+_aten = torch.ops.aten
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
@@ -70,7 +71,7 @@ class Recording(ProxyMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, target: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if target is _DEVICE:
+        if target is DEVICE:
             return target(*args)
         try:
             parts = self.decomposed(target, args, kwargs)
