@@ -6,11 +6,7 @@ sum of runs everywhere; only the tile of elements that is computed at once depen
 
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from nnprec.numerics.arrays import (
     Array,
@@ -21,105 +17,80 @@ from nnprec.numerics.arrays import (
     result_shape,
     stacked_product,
 )
-from nnprec.numerics.jit import VECTOR_BYTES, VECTOR_REGISTERS, kernel
+from nnprec.numerics.jit import VECTOR_BYTES, inline, kernel
+from nnprec.numerics.vectors import (
+    TILE_ROWS,
+    TILE_VECTORS,
+    copy_row,
+    multiply_tile,
+    transpose_square,
+)
 
 Native = type[np.floating[Any]]
 
-# A tile's sums fill three quarters of the vector registers.
-_TILE_VECTORS = 2
-_TILE_ROWS = VECTOR_REGISTERS * 3 // 4 // _TILE_VECTORS
-_CACHED_ROWS = 32 * _TILE_ROWS
+_CACHED_ROWS = 48 * TILE_ROWS
 _PACKED_BYTES = 2**18  # of b at a time, which the second-level cache holds
 
 
-def _tile(typing: Any, out: Any, a: Any, panel: Any, count: Any) -> Any:
-    """out = a[:rows, :count] @ panel[:count, :width], as explicit vector instructions.
-
-    Where `a` has too few rows, its last one repeats.
-    """
-
-    def generate(context: Any, code: Any, signature: Any, args: Any) -> Any:
-        bits = out.dtype.bitwidth
-        lanes = VECTOR_BYTES * 8 // bits
-        vector = ir.VectorType(context.get_value_type(out.dtype), lanes)
-        fma = cgutils.get_or_insert_function(
-            code.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fma.v{lanes}f{bits}"
-        )
-        arrays = [
-            context.make_array(kind)(context, code, value)
-            for kind, value in zip(signature.args[:3], args[:3], strict=True)
-        ]
-        zero = ir.Constant(vector, None)
-        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), lanes), None)
-
-        def address(which: int, row: Any, column: Any) -> Any:
-            index = [cgutils.intp_t(i) if isinstance(i, int) else i for i in (row, column)]
-            stride = code.extract_value(arrays[which].strides, 0)
-            start = cgutils.pointer_add(code, arrays[which].data, code.mul(index[0], stride))
-            return code.gep(start, index[1:])
-
-        def vector_at(which: int, row: Any, part: int) -> Any:
-            return code.bitcast(address(which, row, part * lanes), vector.as_pointer())
-
-        parts, rows = range(_TILE_VECTORS), range(_TILE_ROWS)
-        last = code.sub(code.extract_value(arrays[1].shape, 0), cgutils.intp_t(1))
-        clamped = [
-            code.select(code.icmp_signed("<", last.type(i), last), last.type(i), last) for i in rows
-        ]
-        sums = {(i, j): cgutils.alloca_once_value(code, zero) for i in rows for j in parts}
-        with cgutils.for_range(code, args[3]) as loop:
-            right = [code.load(vector_at(2, loop.index, j), align=1) for j in parts]
-            for i in rows:
-                value = code.load(address(1, clamped[i], loop.index))
-                left = code.insert_element(zero, value, cgutils.int32_t(0))
-                left = code.shuffle_vector(left, zero, first_lane)
-                for j in parts:
-                    code.store(code.call(fma, [left, right[j], code.load(sums[i, j])]), sums[i, j])
-        for (i, j), total in sums.items():
-            code.store(code.load(total), vector_at(0, i, j), align=1)
-
-    return numba.void(out, a, panel, numba.intp), generate
+@inline
+def _pack_rows(panels: Array, block: Array) -> None:
+    """Along the block's own rows, as memory is quickest so."""
+    (count, used), width = block.shape, panels.shape[2]
+    for k in range(count):
+        for panel in range(used // width):
+            copy_row(panels[panel, k:], block[k:, panel * width :])
+        for j in range(used % width):
+            panels[used // width, k, j] = block[k, used - used % width + j]
 
 
-_fill_tile = intrinsic(_tile)
+@inline
+def _pack_columns(panels: Array, block: Array) -> None:
+    """The block has a row for each of the panels' columns."""
+    (used, count), width = block.shape, panels.shape[2]
+    side = width // TILE_VECTORS
+    for j in range(0, used, side):
+        target, source = panels[j // width, :, j % width :], block[j : j + side]
+        squared = count - count % side if len(source) == side else 0
+        for k in range(0, squared, side):
+            transpose_square(target[k:], source[:, k:])
+        for i in range(len(source)):
+            for k in range(squared, count):
+                target[k, i] = source[i, k]
+
+
+@inline
+def _multiply_block(out: Array, a: Array, panels: Array, tile: Array, adds: bool) -> None:
+    """A tile that juts out of `out` is computed in `tile`."""
+    width = panels.shape[2]
+    for row in range(0, len(out), TILE_ROWS):
+        for panel in range(-(-out.shape[1] // width)):
+            sums = out[row : row + TILE_ROWS, panel * width : (panel + 1) * width]
+            fits = sums.size == tile.size
+            multiply_tile(sums if fits else tile, a[row:], panels[panel], a.shape[1], adds & fits)
+            for i in range(0 if fits else len(sums)):
+                for j in range(sums.shape[1]):
+                    sums[i, j] = sums[i, j] + tile[i, j] if adds else tile[i, j]
 
 
 @kernel
 def _multiply_into(
     out: Array, a: Array, b: Array, transposed: bool | None, panels: Array, tile: Array
 ) -> None:
-    """If `transposed`, b has a row for each of the result's columns. None compiles without that.
-
-    A block of b is copied into the panels along b's own rows, as memory is quickest so.
-    """
-    (run, width), (rows, columns), terms = panels.shape[1:], out.shape[1:], a.shape[2]
+    """If `transposed`, b has a row for each of the result's columns. None compiles without that."""
+    run, span = panels.shape[1], len(panels) * panels.shape[2]
     for stack in range(len(out)):
         left_matrix, right_matrix = a[stack % len(a)], b[stack % len(b)]
-        for top in range(0, rows, _CACHED_ROWS):
-            for left in range(0, columns, len(panels) * width):
-                used = min(len(panels) * width, columns - left)
-                for start in range(0, terms, run):
-                    count = min(run, terms - start)
+        for top in range(0, out.shape[1], _CACHED_ROWS):
+            for left in range(0, out.shape[2], span):
+                for start in range(0, a.shape[2], run):
+                    rows, columns = slice(top, top + _CACHED_ROWS), slice(left, left + span)
+                    terms = slice(start, start + run)
                     if transposed is None:
-                        for k in range(count):
-                            for first in range(0, used, width):
-                                source = right_matrix[start + k, left + first :]
-                                target = panels[first // width, k]
-                                for j in range(min(width, used - first)):
-                                    target[j] = source[j]
+                        _pack_rows(panels, right_matrix[terms, columns])
                     else:
-                        for j in range(used):
-                            source, panel = right_matrix[left + j, start:], panels[j // width]
-                            for k in range(count):
-                                panel[k, j % width] = source[k]
-                    for row in range(top, min(top + _CACHED_ROWS, rows), _TILE_ROWS):
-                        for first in range(0, used, width):
-                            block = left_matrix[row:, start:]
-                            _fill_tile(tile, block, panels[first // width], count)
-                            for i in range(min(_TILE_ROWS, rows - row)):
-                                sums = out[stack, row + i, left + first :]
-                                for j in range(min(width, used - first)):
-                                    sums[j] = sums[j] + tile[i, j] if start else tile[i, j]
+                        _pack_columns(panels, right_matrix[columns, terms])
+                    block = out[stack, rows, columns]
+                    _multiply_block(block, left_matrix[rows, terms], panels, tile, start > 0)
 
 
 def native_product(a: Array, b: Array, run: int, dtype: Native) -> Array:
@@ -127,17 +98,17 @@ def native_product(a: Array, b: Array, run: int, dtype: Native) -> Array:
 
     Large float32 weights are read where they lie, in either order, and widened block by block.
     """
-    width = _TILE_VECTORS * VECTOR_BYTES // np.dtype(dtype).itemsize
+    width = TILE_VECTORS * VECTOR_BYTES // np.dtype(dtype).itemsize
 
     def product(a: Array, b: Array, swapped: bool) -> Array:
         terms, columns = b.shape[1:]
         out = (np.empty if terms else np.zeros)(result_shape(a, b), dtype)
         length = max(1, min(run, terms))
         count = max(
-            1, min(_PACKED_BYTES // (length * _TILE_VECTORS * VECTOR_BYTES), -(-columns // width))
+            1, min(_PACKED_BYTES // (length * TILE_VECTORS * VECTOR_BYTES), -(-columns // width))
         )
         panels = aligned((count, length, width), np.zeros, dtype)
-        tile = aligned((_TILE_ROWS, width), np.empty, dtype)
+        tile = aligned((TILE_ROWS, width), np.empty, dtype)
         transposed = is_large(b) and b.mT.flags.c_contiguous and not b.flags.c_contiguous
         b = contiguous(b.mT if transposed else b, np.float32 if is_large_float32(b) else dtype)
         _multiply_into(out, contiguous(a, dtype), b, transposed or None, panels, tile)
