@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, StrEnum, auto
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import PurePath
 from typing import Any
@@ -159,7 +160,13 @@ class Layer:
     @property
     def short_line(self) -> str:
         """Without the file's folders."""
-        return PurePath(self.line).name
+        return _without_folders(self.line)
+
+
+@lru_cache(maxsize=4096)
+def _without_folders(line: str) -> str:
+    """Every table asks for every layer's."""
+    return PurePath(line).name
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,10 @@
 """Measures one batch: the reference and every reading go through the stages in step."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from nnprec.reference.model import ReferenceModel
 from nnprec.reference.sizes import SizeWalks
 from nnprec.reference.yardstick import FeatureSizes
 from nnprec.results import Omission
+
+Watcher = Callable[[JudgedValues, Array], None]  # takes the truth, and a reading's value
 
 
 @dataclass(frozen=True)
@@ -81,12 +84,15 @@ def measure_batch(
     readings: Sequence[Reading],
     limits: Mapping[int, float],
     riders: Sequence[Rider],
+    watchers: Sequence[Watcher | None],
     batch: Batch,
 ) -> BatchFigures:
     """`limits` holds the least of the formats' largest values, by node."""
     feed, samples = batch.feed(), batch.model.samples_in(batch.evaluations)
     points, count, trace = reference.points, len(samples), reference.trace(feed)
-    errors = [_ErrorsSoFar(reference, feed, count) for _ in readings]
+    if batch.evaluations.start:
+        riders, watchers = (), ()
+    errors = [_ErrorsSoFar(reference, feed, count, x) for _, x in zip_longest(readings, watchers)]
     walks = [reading.walk(feed, batch.evaluations.start) for reading in readings]
     ranges = BatchRanges()
     norms: dict[int, Array] = {}
@@ -147,7 +153,14 @@ class _OutputsSoFar:
 class _ErrorsSoFar:
     """One reading's values against the reference's, as they come."""
 
-    def __init__(self, reference: ReferenceModel, feed: Mapping[int, Array], samples: int) -> None:
+    def __init__(
+        self,
+        reference: ReferenceModel,
+        feed: Mapping[int, Array],
+        samples: int,
+        watcher: Watcher | None,
+    ) -> None:
+        self._watcher = watcher
         self._reference, self._points, self._samples = reference, reference.points, samples
         self._tokens = {output: feed[index] for output, index in reference.tokens.items()}
         self._norms: dict[int, Array] = {}
@@ -160,6 +173,8 @@ class _ErrorsSoFar:
 
     def see(self, values: Mapping[int, JudgedValues], index: int, value: Array) -> None:
         judged = values[index]
+        if self._watcher:
+            self._watcher(judged, value)
         figures = judged.error_figures(value, self._samples)
         self._norms[index], self._largest[index], self._totals[index] = figures
         if judged.node.is_gradient:

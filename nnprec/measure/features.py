@@ -12,7 +12,7 @@ import numpy as np
 
 from nnprec.graph.nodes import Node
 from nnprec.harm import APART, SMALL
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, spread
 from nnprec.numerics.digits import digits_of
 from nnprec.numerics.norms import axis_norms, norms
 from nnprec.reference.judged import JudgedValues
@@ -61,7 +61,7 @@ def feature_norms(truth: JudgedValues, values: Array, rows: int, count: int) -> 
         filling = truth.by_sample(np.arange(values.size).reshape(values.shape))[count:]
         values = values.copy()
         values.flat[filling] = 0.0
-    by_axis, dwarfed = axis_norms(values, np.broadcast_to(truth.dwarfed, values.shape))
+    by_axis, dwarfed = axis_norms(values, spread(truth.dwarfed, values.shape))
     found = []
     for each in feature_axes(truth.whole, rows):
         assert each.axis is not None

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from nnprec.measure.batch import BatchErrors, BatchFigures, measure_batch
+from nnprec.measure.batch import BatchErrors, BatchFigures, Watcher, measure_batch
 from nnprec.measure.errors import ErrorStats, Groups, TypicalSamples
 from nnprec.measure.gradients import GradientStats
 from nnprec.measure.outputs import LabelStats, OutputSpread, OutputStats
@@ -21,8 +21,6 @@ from nnprec.reference.model import ReferenceModel
 from nnprec.reference.yardstick import FeatureSizes, held_against
 from nnprec.results import Omission
 
-_OUTPUT_COPIES = 6  # that its sizes, errors and features take at once
-
 
 def measure(
     reference: ReferenceModel,
@@ -30,25 +28,24 @@ def measure(
     stage: str = "Measuring",
     simulate: bool = True,
     riders: Sequence[Rider] = (),
+    watchers: Sequence[Watcher | None] = (),
 ) -> "Measurement":
     """Without `simulate`, only the reference runs, and is held against the formats' limits.
 
-    There may be `riders` only if the reference `takes_riders`.
+    If the reference `takes_riders`, they see its first batch, and `watchers` that of each reading.
     """
     limits: dict[int, float] = {}
     for reading in readings:
         own = range_limits(reading.table)
         limits |= {index: min(limit, limits.get(index, limit)) for index, limit in own.items()}
-    model, program, points = reference.model, reference.program, reference.points
+    model, program = reference.model, reference.program
     asked = readings if simulate else []
     taken = with_input_alone(reference, asked)
     found = Measurement(reference, taken, len(asked))
-    outputs = (x.size // len(x.nodes) for x in points.outputs if not x.is_gradient)
-    held = len(points) + _OUTPUT_COPIES * sum(outputs)
-    job = partial(measure_batch, reference, taken, limits, [*reference.riders, *riders])
-    batches = program.batches(model.evaluations, held)
-    for batch in reference.executor.map(job, model, program, batches, stage):
-        found.add(batch)
+    with reference.pilot_riding() as pilot:
+        job = partial(measure_batch, reference, taken, limits, [*pilot, *riders], watchers)
+        for batch in reference.executor.map(job, model, program, reference.batches, stage):
+            found.add(batch)
     reference.executor.announce("Summing up")
     return found
 

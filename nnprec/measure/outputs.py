@@ -4,7 +4,7 @@ Each has a figure for one batch, and a way to merge those in order.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
@@ -13,13 +13,14 @@ from nnprec.engine.model import OutputKind
 from nnprec.harm import SMALL
 from nnprec.measure.errors import Estimate, Groups
 from nnprec.measure.features import feature_norms
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, contiguous
 from nnprec.numerics.digits import relative_error
+from nnprec.numerics.jit import bits, statistic
 from nnprec.numerics.norms import norms
 from nnprec.reference.judged import JudgedValues
 from nnprec.results import MOST_TABLED_FEATURES
 
-_CHUNK = 2**15  # values at a time, to stay in the CPU's cache
+_LEAST_TYPICAL = 1e-300  # whose inverse float64 holds
 # Shapes of a tolerance: its absolute and its relative part, at a value of the typical size.
 SHAPES = np.array([(1.0, 0.0), (1.0, 1.0), (0.1, 1.0), (0.01, 1.0)])
 _ROUNDED_TOTAL = 1e-6  # how far from 1 the reference's probabilities may add up
@@ -160,7 +161,7 @@ def measure_output(
     true, found = vectors(truth.reference.real, width), vectors(value.real, width)
     padding = truth.left_out.get("padding")
     judged = np.ones(len(true), bool) if padding is None else ~vectors(padding, width).all(1)
-    columns, magnitude, peaks, totals = _extremes(
+    columns, magnitude, peaks, totals = extremes(
         vectors(error), vectors(truth.live_reference), typical
     )
     sums = None
@@ -179,22 +180,33 @@ def measure_output(
     )
 
 
-def _extremes(error: Array, true: Array, typical: float) -> tuple[Array, float, Array, Array]:
-    """As in `OutputBatch`."""
-    columns, magnitude = np.zeros(error.shape[1]), 0.0
-    peaks, totals, step = np.zeros(len(SHAPES)), np.zeros(len(SHAPES)), _CHUNK // len(columns) + 1
-    for rows in (slice(start, start + step) for start in range(0, len(error), step)):
-        sizes, distances = np.abs(true[rows]) / typical, np.abs(error[rows])
-        columns, magnitude = np.maximum(columns, distances.max(0)), magnitude + float(sizes.sum())
-        for i, x in enumerate(shaped_errors(distances, sizes)):
-            peaks[i], totals[i] = np.maximum(peaks[i], x.max()), np.hypot(totals[i], norms(x)[0])
-    return columns, magnitude, peaks, totals
+def extremes(error: Array, true: Array, typical: float) -> tuple[Array, float, Array, Array]:
+    """As in `OutputBatch`. Both are (vectors, width), and `typical` is the size of a true value."""
+    columns, (peaks, squares) = np.zeros(error.shape[1]), np.zeros((2, len(SHAPES)))
+    unit = max(typical, _LEAST_TYPICAL)
+    magnitude = _extremes_into(
+        columns.view(np.int64), peaks.view(np.int64), squares, *map(contiguous, (error, true)), unit
+    )
+    return columns, magnitude, peaks * unit, np.sqrt(squares) * unit
 
 
-def shaped_errors(errors: Array, sizes: Array) -> Iterator[Array]:
-    """As multiples of each shape of tolerance. `sizes` is |reference| / its typical value."""
-    for absolute, relative in SHAPES:
-        yield errors / (np.maximum(absolute, sizes) if relative else absolute)
+@statistic
+def _extremes_into(
+    columns: Array, peaks: Array, squares: Array, error: Array, true: Array, unit: float
+) -> float:
+    """Maxima are of bits, which run on vectors and rank NaN first."""
+    magnitude, scale = 0.0, 1 / unit
+    for i in range(len(error)):
+        for j in range(len(columns)):
+            columns[j] = max(columns[j], bits(abs(error[i, j])))
+            magnitude += abs(true[i, j]) * scale
+        for shape in range(len(SHAPES)):
+            absolute, relative, peak, total = SHAPES[shape, 0], SHAPES[shape, 1], 0, 0.0
+            for j in range(len(columns)):
+                shaped = abs(error[i, j]) / max(absolute * unit, relative * abs(true[i, j]))
+                peak, total = max(peak, bits(shaped)), total + shaped * shaped
+            peaks[shape], squares[shape] = max(peaks[shape], peak), squares[shape] + total
+    return magnitude
 
 
 class OutputStats:

@@ -15,7 +15,7 @@ from nnprec.engine.model import OutputKind
 from nnprec.harm import MOST_KL, SMALL
 from nnprec.measure.errors import Estimate, Groups
 from nnprec.numerics.arrays import Array, deviation
-from nnprec.numerics.norms import cosine_distance, information, kl_divergence, log_softmax
+from nnprec.numerics.norms import cosine_distance, information, kl_divergence, softmax
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.masks import VANISHING
 from nnprec.results import Band, Health, LayerResult
@@ -96,13 +96,16 @@ def kl_norms(truth: JudgedValues, value: Array) -> Array:
 
 
 def _of_logits(true: Array, found: Array, targets: Array) -> dict[Figure, Array]:
-    log_p, log_q = (log_softmax(x.real.astype(float)) for x in (true, found))
+    (chances, log_p), (_, log_q) = softmax(true.real), softmax(found.real)
     error, at = deviation(found, true), (np.arange(len(targets)), targets)
-    p, q, chances = log_p[at], log_q[at], np.exp(log_p)
-    possible = np.where(np.maximum(log_p, log_q) < -VANISHING, 0.0, error)
+    p, q, possible = log_p[at], log_q[at], error
+    if not log_p.min() >= -VANISHING:
+        possible = np.where(np.maximum(log_p, log_q) < -VANISHING, 0.0, error)
     return {
         # A row that is all -inf in both runs has no probabilities, and no error either.
-        Figure.LOSS: np.where(error.any(-1), kl_divergence(chances, log_p, log_q, error), 0.0),
+        Figure.LOSS: np.where(
+            (error != 0).any(-1), kl_divergence(chances, log_p, log_q, error), 0.0
+        ),
         Figure.INFORMATION: information(chances, log_p),
         Figure.ERROR: _or_infinity(possible.std(-1)),
         Figure.SURPRISE: _or_infinity(-q),

@@ -74,6 +74,11 @@ def laid_out(weights: Array) -> Array:
     return weights if is_large_float32(weights) else contiguous(weights, weights.dtype)
 
 
+def spread(x: Array, shape: Shape) -> Array:
+    """Broadcast only if it must be, since such a view is read-only, and kernels would copy it."""
+    return x if x.shape == shape else np.broadcast_to(x, shape)
+
+
 def memory_order(value: Array, keep: int = 0) -> list[int]:
     """The axes by their strides, so that a transposed view needs no copy. `keep` stay first."""
     return [*range(keep), *sorted(range(keep, value.ndim), key=lambda x: -abs(value.strides[x]))]

@@ -117,6 +117,8 @@ def term_sizes(a: Array, b: Array) -> Array:
     quick = is_large_float32(b) and _is_moderate(a) and _is_moderate(b.mT)
     dtype = np.float32 if quick else np.float64
     squares = np.square(a, dtype=dtype)
-    slabs = np.array_split(b, min(b.size // _SLAB + 1, max(b.shape[-1], 1)), -1)
-    parts = [product(squares, np.square(slab, dtype=dtype), dtype) for slab in slabs]
-    return np.asarray(np.sqrt(np.concatenate(parts, -1), dtype=np.float64))
+    out = np.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+    count = min(b.size // _SLAB + 1, max(b.shape[-1], 1))
+    for slab, part in zip(*(np.array_split(x, count, -1) for x in (b, out)), strict=True):
+        np.sqrt(product(squares, np.square(slab, dtype=dtype), dtype), out=part, dtype=np.float64)
+    return out

@@ -60,13 +60,29 @@ def _axis_squares_into(
     return total, lost
 
 
-def _as_rows(values: Array, count: int) -> Array:
-    """The order within a row is of no account, and so is that of memory."""
+@statistic
+def _differences_into(squares: Array, totals: Array, rows: Array, others: Array) -> float:
+    """Gives the largest magnitude."""
+    peak = 0
+    for i in range(len(rows)):
+        square = total = 0.0
+        for j in range(rows.shape[1]):
+            difference = np.float64(rows[i, j]) - others[i, j]
+            square += difference * difference
+            total += difference
+            peak = max(peak, bits(difference) & _MAGNITUDE_BITS)
+        squares[i], totals[i] = square, total
+    return from_bits(peak)
+
+
+def _as_rows(values: Array, count: int, like: Array | None = None) -> Array:
+    """The order within a row is of no account, so it is that of memory: its own, or `like`'s."""
     values, own = values.real, np.float32 if is_large_float32(values) else np.float64
-    if not values.flags.c_contiguous:
+    like = values if like is None else like
+    if not like.flags.c_contiguous:
         leading = [*accumulate(values.shape, mul, initial=1)]
         if count in leading:
-            values = values.transpose(memory_order(values, leading.index(count)))
+            values = values.transpose(memory_order(like, leading.index(count)))
     return flat(values, own).reshape(count, values.size // count)
 
 
@@ -84,6 +100,18 @@ def peak(values: Array) -> float:
 
 def all_finite(values: Array) -> bool:
     return bool(peaks(values)[1][0])
+
+
+def differences(values: Array, others: Array, count: int) -> tuple[Array, float, Array] | None:
+    """Of values - others in `count` equal rows, in one pass: the norms, the peak, and the sums.
+
+    None if a square may have left float64's range. Both are real, and have the same shape.
+    """
+    squares, totals = np.empty((2, count))
+    rows = _as_rows(values, count, others), _as_rows(np.asarray(others, np.float64), count, others)
+    largest = _differences_into(squares, totals, *rows)
+    in_range = squares.min() > _LEAST_SQUARE and squares.max() < math.inf
+    return (np.sqrt(squares), largest, totals) if in_range or largest == 0 else None
 
 
 def axis_norms(values: Array, chosen: Array) -> tuple[list[Array], float]:
@@ -135,9 +163,14 @@ def rms_quantile(degrees: Array, level: float) -> Array:
     return np.asarray(np.sqrt(np.maximum(root**3, bound)))
 
 
-def log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+def softmax(logits: Array) -> tuple[Array, Array]:
+    """The probabilities and their logarithms, in float64."""
+    logs = np.subtract(logits, logits.max(-1, keepdims=True), dtype=np.float64)
+    chances = np.exp(logs)
+    total = chances.sum(-1, keepdims=True)
+    chances *= 1 / total
+    logs -= np.log(total)
+    return chances, logs
 
 
 def kl_divergence(p: Array, log_p: Array, log_q: Array, error: Array) -> Array:
@@ -146,8 +179,8 @@ def kl_divergence(p: Array, log_p: Array, log_q: Array, error: Array) -> Array:
     The terms of sum p (log p - log q) cancel, which leaves nothing of float32's 1e-12. With
     c = error - sum p error, it equals log(1 + sum p (e^c - 1 - c)), whose terms are all positive.
     """
-    live = ~(log_p <= _LEAST_LOG)
-    plain = np.einsum("...i,...i", p, np.where(live, log_p - log_q, 0.0))
+    live, gaps = ~(log_p <= _LEAST_LOG), log_p - log_q
+    plain = np.einsum("...i,...i", p, gaps if live.all() else np.where(live, gaps, 0.0))
     if (plain >= _SMALL_KL).all():
         return np.asarray(plain)
     error = np.where(live, error, 0.0)

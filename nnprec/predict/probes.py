@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnprec.graph.nodes import Node
-from nnprec.numerics.arrays import Array, Shape, flat
+from nnprec.numerics.arrays import Array, flat, spread
 from nnprec.numerics.draws import Stream, gaussian, stream_key, word_at
 from nnprec.numerics.float64 import erf
 from nnprec.numerics.jit import kernel, statistic
@@ -33,9 +33,9 @@ class Probes(NamedTuple):
     def disturbed(self, node: Node, errors: Array | None, own: LocalError) -> Array:
         """errors + mean +- std, as (probes, evaluations, *shape)."""
         shape = np.broadcast_shapes(own.mean.shape, own.std.shape)
-        mean, std = (flat(_spread(x, shape)) for x in own)
+        mean, std = (flat(spread(x, shape)) for x in own)
         out = np.empty((len(self.numbers), *shape), self.dtype)
-        before = flat(np.empty(0) if errors is None else _spread(errors, out.shape), self.dtype)
+        before = flat(np.empty(0) if errors is None else spread(errors, out.shape), self.dtype)
         draws = stream_key(self.seed, node.index, 2), self.first * node.size, self.numbers.start
         rows = out.reshape(len(out), -1)
         _disturb_into(
@@ -76,11 +76,6 @@ class Probes(NamedTuple):
 def needed_probes(values: int, affordable: int) -> int:
     """Orthogonal probes give the exact Jacobian once there are as many as values."""
     return min(affordable, 1 << max(values - 1, 0).bit_length())
-
-
-def _spread(x: Array, shape: Shape) -> Array:
-    """A broadcast view is read-only, and so would be copied."""
-    return x if x.shape == shape else np.broadcast_to(x, shape)
 
 
 @kernel
@@ -133,7 +128,7 @@ def output_variance(node: Node, slopes: Array, error: Array, draws: int = 0) -> 
     channels = node.shape[-1] if draws and node.shape else node.size
     shape = (-1, node.size // channels, channels)
     joined = draws >= _ENOUGH_DRAWS
-    error = _spread(error, np.broadcast_shapes(error.shape, node.shape))
+    error = spread(error, np.broadcast_shapes(error.shape, node.shape))
     return _squares(
         flat(slopes, slopes.dtype).reshape(shape),
         flat(error).reshape(shape),

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnprec.numerics.arrays import Array, flat
+from nnprec.numerics.arrays import Array, flat, spread
 from nnprec.numerics.formats import Format
 from nnprec.numerics.jit import bits, from_bits, inline, kernel
 from nnprec.numerics.rounding import (
@@ -131,10 +131,7 @@ def rounding_error(
         beyond = (exact.real > format.largest) | (exact.real < format.lowest)
         return LocalError(np.where(beyond, np.inf, error.mean), error.std)
     high, paired = flat(exact.real), np.iscomplexobj(exact)
-    anchors = [
-        flat(x.real if x.shape == exact.shape else np.broadcast_to(x.real, exact.shape))
-        for x in operands
-    ]
+    anchors = [flat(spread(x.real, exact.shape)) for x in operands]
     first, second = [*anchors, *anchors, high, high][:2]
     mean, std = np.empty(exact.shape), np.empty(exact.shape)
     values = high, flat(exact.imag) if paired else high, first, second

@@ -19,7 +19,7 @@ from nnprec.graph.primitives import Kind
 from nnprec.numerics.arrays import Array, deviation
 from nnprec.numerics.float64 import FUNCTIONS, product
 from nnprec.numerics.native_product import Native
-from nnprec.numerics.norms import log_softmax
+from nnprec.numerics.norms import softmax
 from nnprec.numerics.rounding import round_array
 from nnprec.predict.derivatives import push
 from nnprec.predict.probes import Probes, output_variance
@@ -172,7 +172,7 @@ def _by_kl(signs: Array, logits: Array) -> Array:
     """An error e costs KL = e (diag p - p p') e / 2, and d = sqrt(p) z - p sum(sqrt(p) z) has that
     matrix as its covariance. Times sqrt(classes), independent errors weigh about as they did.
     """
-    p = np.nan_to_num(np.exp(log_softmax(logits))).astype(signs.dtype)
+    p = np.nan_to_num(softmax(logits)[0]).astype(signs.dtype)
     weighted = signs * np.sqrt(p * p.shape[-1])
     return np.asarray(weighted - p * weighted.sum(-1, keepdims=True))
 

@@ -20,7 +20,7 @@ from nnprec.engine.program import SMALL_CONSTANT, Program
 from nnprec.graph.nodes import Node
 from nnprec.harm import SMALL
 from nnprec.numerics.arrays import Array, deviation
-from nnprec.numerics.norms import norms, peak, peaks
+from nnprec.numerics.norms import differences, norms, peak, peaks
 from nnprec.reference.gradients import GradientTerms, LastSums
 from nnprec.reference.masks import VANISHING, Masks, improbable
 from nnprec.reference.owners import sample_orders
@@ -29,8 +29,6 @@ from nnprec.reference.runner import StageValues
 from nnprec.reference.sequences import Padding
 from nnprec.reference.trace import Trace
 from nnprec.results import Omission
-
-_SLAB = 2**16  # of a large tensor's errors at a time, which so stay in the CPU's cache
 
 
 class Tile(NamedTuple):
@@ -59,6 +57,21 @@ class JudgedValues:
     def part_of(self, whole: Array) -> Array:
         """Of an array for a whole output, what lies in this tile."""
         return whole[..., self.tile.rows, :] if self.tile else whole
+
+    def of_first(self, samples: int, rows: int) -> "JudgedValues":
+        """The batch's first samples, which fill whole evaluations of so many `rows`."""
+        if samples == self.samples:
+            return self
+        first = ... if self.node.constant else slice(samples // rows)
+        return replace(
+            self,
+            reference=self.reference[first],
+            samples=samples,
+            left_out={reason: where[first] for reason, where in self.left_out.items()},
+            hidden=None if self.hidden is None else self.hidden[first],
+            norms=self.norms[:samples],
+            terms=np.broadcast_to(self.terms, self.norms.shape)[:samples],
+        )
 
     def leaving_out(self, left_out: Mapping[Omission, Array], hopeless: bool) -> "JudgedValues":
         """The truth, ready for use. A `hopeless` output has only infinities, and cannot pass.
@@ -111,14 +124,13 @@ class JudgedValues:
 
     def error_figures(self, value: Array, samples: int) -> tuple[Array, float, float]:
         """The errors' norms by sample, the largest, and their sum over the first `samples`."""
-        both = value, self.reference
-        is_plain = self.samples == 1 and not self.left_out and value.shape == self.reference.shape
-        if not (is_plain and value.size > _SLAB and all(x.flags.c_contiguous for x in both)):
-            error = self.error(value)
-            return self.sample_norms(error), peak(error), self.total(error, samples)
-        slabs = (np.array_split(x.reshape(-1), value.size // _SLAB) for x in both)
-        each = np.array([(norms(x)[0], peak(x), x.sum()) for x in map(deviation, *slabs)])
-        return norms(each[:, 0]), float(each[:, 1].max()), float(each[:, 2].sum())
+        shape = self.reference.shape
+        is_plain = shape == value.shape == (self.samples, *self.node.shape) and not self.left_out
+        is_real = not (np.iscomplexobj(value) or np.iscomplexobj(self.reference))
+        if is_plain and is_real and (found := differences(value, self.reference, self.samples)):
+            return found[0], found[1], float(found[2][:samples].sum())
+        error = self.error(value)
+        return self.sample_norms(error), peak(error), self.total(error, samples)
 
     def without_left_out(self, error: Array, value: Array | None = None) -> Array:
         """A value is left out only if the reason for it holds in the simulation too."""
@@ -192,7 +204,7 @@ class JudgedStage(StageValues):
     masked: set[int]  # the nodes that hold masked values
 
 
-Rider = Callable[[JudgedStage], None]  # is shown each stage of a pass that another has started
+Rider = Callable[[JudgedStage], None]  # is shown each stage of another's pass over the first batch
 
 
 class Selection:

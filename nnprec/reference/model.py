@@ -5,11 +5,13 @@ judged there, `runner` computes them, and `pilot` has their usual sizes.
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import fields
+from functools import cached_property
 
 from nnprec.engine.batches import with_loss_scale
-from nnprec.engine.effort import SECOND, Allowance, Shortcuts, affordable, mpmath_work
+from nnprec.engine.effort import SECOND, Allowance, Shortcuts, affordable, is_large, mpmath_work
 from nnprec.engine.executor import Batch, Executor
 from nnprec.engine.model import Model, evaluations_in
 from nnprec.engine.program import Program
@@ -25,6 +27,8 @@ from nnprec.reference.runner import ReferenceRunner
 from nnprec.reference.sequences import predicted_tokens
 from nnprec.reference.sizes import SizeWalks, sizes_of
 from nnprec.reference.trace import Trace
+
+_OUTPUT_COPIES = 6  # that its sizes, errors and features take at once in a measurement
 
 
 class RecordedModel(Model):
@@ -91,16 +95,28 @@ class ReferenceModel:
     def is_recorded(self) -> bool:
         return isinstance(self.model, RecordedModel)
 
-    @property
-    def takes_riders(self) -> bool:
-        """Whether every pass is the same, so that whoever needs one can share the measurement's."""
-        return self.model.evaluations == 1 and self.executor.is_local and not self.graph.original
+    @cached_property
+    def batches(self) -> list[range]:
+        """Of every measurement."""
+        outputs = (x.size // len(x.nodes) for x in self.points.outputs if not x.is_gradient)
+        held = len(self.points) + _OUTPUT_COPIES * sum(outputs)
+        return self.program.batches(self.model.evaluations, held)
 
-    @property
-    def riders(self) -> list[Rider]:
-        """For a measurement, whose batches need the pilot. It runs now if it cannot ride."""
-        pilot = self._pilot if self.takes_riders else self.pilot
-        return [] if pilot.has_begun else [pilot.ride]
+    def takes_riders(self, evaluations: int) -> bool:
+        """Whether a pass over so many of the first evaluations can share a measurement's."""
+        is_plain = self.executor.is_local and not self.graph.original
+        return is_plain and evaluations <= len(self.batches[0])
+
+    @contextmanager
+    def pilot_riding(self) -> Iterator[list[Rider]]:
+        """For a measurement, whose batches need the pilot. It runs now unless riding pays."""
+        pays = self.model.evaluations == 1 or is_large(self.program)
+        pilot = self._pilot if pays and self.takes_riders(self._pilot.evaluations) else self.pilot
+        if pilot.has_begun:
+            yield []
+            return
+        with pilot.riding() as rider:
+            yield [rider]
 
     @property
     def pilot(self) -> Pilot:

@@ -1,7 +1,9 @@
 """A pass over the first few samples, which sets the scales that all batches must share."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from threading import Event
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from nnprec.engine.model import Model
 from nnprec.engine.program import Program
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import peak
-from nnprec.reference.judged import JudgedStage, Selection
+from nnprec.reference.judged import JudgedStage, Rider, Selection
 from nnprec.reference.points import Point, Points
 from nnprec.reference.spot_check import SpotCheck
 from nnprec.reference.trace import Trace
@@ -25,6 +27,8 @@ class Pilot:
     def __init__(self, model: Model, program: Program, points: Points, dps: int) -> None:
         self._model, self._program, self._dps = model, program, dps
         self._graph, self._outputs = model.graph, points.outputs
+        most = min(_MOST_EVALUATIONS, model.evaluations)
+        self.evaluations = affordable(Allowance.PILOT, program.work, most, 1)
         self.typical_peaks: dict[int, float] = {}  # the median evaluation's largest magnitude
         self.quantiles: dict[int, tuple[float, float] | None] = {}
         self._norms: dict[int, float] = {}  # the median sample's
@@ -32,30 +36,40 @@ class Pilot:
         # Where mpmath cannot recompute a sample, it checks single steps while they are at hand.
         self._check: SpotCheck | None = None
         if not affordable(Allowance.MPMATH_CHECK, mpmath_work(program), 1):
-            self._check = SpotCheck(program, dps, model.seed)
+            self._check = SpotCheck(program, dps, model.seed, self.evaluations)
         self.step_error, self.has_begun = 0.0, False
+        self._has_scales: Event | None = None  # while it rides, for which other batches wait
 
     @np.errstate(all="ignore")
     def run(self, selection: Selection, trace_of: Callable[[Mapping[int, Array]], Trace]) -> None:
-        model, program = self._model, self._program
-        most = min(_MOST_EVALUATIONS, model.evaluations)
-        trace = trace_of(model.feed(range(affordable(Allowance.PILOT, program.work, most, 1))))
+        model, original, self.has_begun = self._model, self._program.original, True
+        trace = trace_of(model.feed(range(self.evaluations)))
         for found in selection.judge(trace):
-            self.ride(found)
-        if self._check and trace.original and program.original:  # whose values are the reference
-            check = SpotCheck(program.original, self._dps, model.seed)
+            self._see(found)
+        if self._check and trace.original and original:  # whose values are the reference
+            check = SpotCheck(original, self._dps, model.seed, self.evaluations)
             for values in trace.original:
                 check.check(values)
             self.step_error = check.worst
         self._check = None
 
-    def ride(self, found: JudgedStage) -> None:
-        """A model with a single evaluation needs no pass of the pilot's own."""
-        self.has_begun = True
-        self._note(found)
-        if self._check:
-            self._check.check(found)
-            self.step_error = self._check.worst
+    @contextmanager
+    def riding(self) -> Iterator[Rider]:
+        """In place of `run`, on a first batch that holds its evaluations."""
+        self.has_begun, has_scales = True, Event()
+        needed = [self._program.parts_of(x.node)[0] for x in self._outputs if not x.is_gradient]
+
+        def ride(found: JudgedStage) -> None:
+            self._see(found)
+            if all(index in self._norms for index in needed):
+                has_scales.set()
+
+        self._has_scales = has_scales
+        try:
+            yield ride
+        finally:
+            has_scales.set()  # no batch may wait for one that has failed
+            self._has_scales = self._check = None
 
     def scale(self, point: Point) -> float:
         """The typical norm of one sample."""
@@ -74,6 +88,8 @@ class Pilot:
     def typical_value(self, output: int) -> float:
         """The size of one of this node's values. Of tiles, the first is known in time for all."""
         first = self._graph.nodes[self._program.parts_of(output)[0]]
+        if (has_scales := self._has_scales) and first.index not in self._norms:
+            has_scales.wait()
         return (self._norms[first.index] or 1.0) / math.sqrt(first.size / self._graph.rows)
 
     def constant_peak(self, index: int) -> float:
@@ -82,12 +98,18 @@ class Pilot:
             self._constant_peaks[index] = peak(np.asarray(self._graph.nodes[index].value, float))
         return self._constant_peaks[index]
 
-    def _note(self, found: JudgedStage) -> None:
+    def _see(self, found: JudgedStage) -> None:
+        count, rows = self.evaluations, self._graph.rows
+        if self._check:
+            self._check.check(found)
+            self.step_error = self._check.worst
         for index, peaks in found.peaks.items():
-            self.typical_peaks[index] = float(np.sort(peaks)[len(peaks) // 2])
+            ordered = np.sort(peaks[:count])
+            self.typical_peaks[index] = float(ordered[len(ordered) // 2])
         for index, judged in found.judged.items():
-            self._norms[index] = float(np.median(judged.uncancelled))
-            self.quantiles[index] = _quantiles(judged.live_reference)
+            first = judged.of_first(count * rows, rows)
+            self._norms[index] = float(np.median(first.uncancelled))
+            self.quantiles[index] = _quantiles(first.live_reference)
         for index in found.values.keys() - self._constant_peaks.keys():
             if self._graph.nodes[index].is_parameter:  # while it is at hand
                 self._constant_peaks[index] = peak(found.values[index])

@@ -22,7 +22,7 @@ from nnprec.engine.program import Program
 from nnprec.graph.flow import downstream, moved, values_of
 from nnprec.graph.nodes import Graph, Node, Role
 from nnprec.graph.primitives import Fact, Kind
-from nnprec.numerics.arrays import Array
+from nnprec.numerics.arrays import Array, spread
 from nnprec.numerics.float64 import FUNCTIONS, term_sizes
 from nnprec.reference.judged import JudgedValues
 from nnprec.reference.trace import Trace, as_twin
@@ -117,7 +117,7 @@ class Sizes:
         xs = [values(arg).real for arg in node.args]
         if node.kind is Kind.MOVEMENT:
             return moved(node, sizes, xs[-1])
-        y = np.abs(values(node.index).real)
+        y = np.asarray(np.abs(values(node.index).real))
         adds = node.kind is Kind.ADDITION or node.primitive.accumulates
         if self._squashes(node):
             whole = node.op != "div" or node.args[0] in self._exponential
@@ -133,7 +133,8 @@ class Sizes:
             size = sizes[node.args.index(varying[-1])] if varying and not fixed_mask else y
         else:
             size = _passed_on(node, sizes, xs, terms)
-        return np.asarray(np.fmax(size, y))
+        fits = np.broadcast_shapes(size.shape, y.shape) == y.shape and y.dtype == np.float64
+        return np.asarray(np.fmax(size, y, out=y if fits else None))
 
 
 def _holding(steps: Sequence[Node], is_start: Callable[[Node], bool], *ops: str) -> set[int]:
@@ -197,17 +198,17 @@ class SizeWalks:
                 sizes.advance(self._walks[position], replace(stage, kept=kept))
 
     def finish(self, position: int, judged: JudgedValues) -> list[Array]:
-        """Both sizes of an output's or a tile's values, and 0 for those that are not judged."""
+        """Both sizes, with any sign, of an output's or a tile's values, and 0 if not judged."""
         sizes, walks = self._sizes[position], self._walks[position]
         original = self._originals[position]
         if original:
             for stage in original.stages:
                 sizes.advance(walks, stage)
         index = judged.node.index if judged.tile else sizes.output
-        found = [np.abs(walk.values[index]) for walk in walks]
+        found = [walk.values[index] for walk in walks]
         for walk in walks if judged.tile else ():
             walk.values.pop(index, None)
         if original:
             shape, count = original(sizes.output).shape, evaluations_in(self._trace.feed)
             found = [as_twin(judged.node, np.broadcast_to(x, shape), count) for x in found]
-        return [judged.live(np.broadcast_to(x, judged.reference.shape)) for x in found]
+        return [judged.live(spread(x, judged.reference.shape)) for x in found]

@@ -21,7 +21,9 @@ _MOST_TIMES = 8  # that one step is checked
 class SpotCheck:
     """`worst` is the largest disagreement with mpmath, over the step's largest term or result."""
 
-    def __init__(self, program: Program, dps: int, seed: int) -> None:
+    def __init__(self, program: Program, dps: int, seed: int, evaluations: int) -> None:
+        """It looks at so many of a batch's first evaluations."""
+        self._first = slice(evaluations)
         self._exact, self._random = multiprecision(dps), np.random.default_rng(seed)
         steps = [node for node in program.live if node.size and not node.integer]
         sums = [node for node in steps if node.primitive.accumulates]
@@ -37,15 +39,17 @@ class SpotCheck:
 
     def _disagreement(self, node: Node, found: StageValues) -> float:
         exact, result = self._exact, found.values[node.index]
-        place = tuple(self._random.integers(result.shape))
+        place = tuple(
+            self._random.integers((result if node.constant else result[self._first]).shape)
+        )
         args = _operands_at(node, [found.values[arg] for arg in node.args], place, result.shape)
         step = replace(node, op="sum") if node.op == "cumsum" else node
         wanted = exact.lower(exact.step(step, [exact.lift(x) for x in args])).reshape(())
         error = abs(float(deviation(result[place], wanted)))
         if not error > 0:  # an infinity or a NaN has no digits to check
             return 0.0
-        sizes = abs(float(wanted.real)), found.peaks[node.index].max(), _term_size(node, args)
-        return error / float(max(sizes))
+        largest = found.peaks[node.index][self._first].max()
+        return error / float(max(abs(float(wanted.real)), largest, _term_size(node, args)))
 
 
 def _spread(

@@ -79,16 +79,24 @@ def changed_part(truth: JudgedValues, value: Array) -> float:
     return float(np.mean(truth.error(value) != 0))
 
 
-class FirstSamples:
-    fewest = 2  # evaluations, which show whether samples are mixed
+def outputs_are_huge(reference: ReferenceModel) -> bool:
+    """A step's gradients, or a long text's logits."""
+    return bool(reference.model.step or reference.program.tiles)
 
+
+def first_evaluations(reference: ReferenceModel) -> int:
+    """How many a real run takes. It needs two to show whether samples are mixed."""
+    most, fewest = reference.model.evaluations, 1 if outputs_are_huge(reference) else 2
+    return min(affordable(Allowance.REAL_RUN, reference.program.work, most, fewest), most)
+
+
+class FirstSamples:
     def __init__(self, reference: ReferenceModel, nodes: Collection[int] | None = None) -> None:
         """The outputs are judged, unless other `nodes` are given."""
         model = reference.model
         assert model.witness
         self.witness: Witness = model.witness
-        most = model.evaluations
-        count = min(affordable(Allowance.REAL_RUN, reference.program.work, most, self.fewest), most)
+        count = first_evaluations(reference)
         if count > _MOST_CALLS and not self.witness.takes_batches(model):
             count = _MOST_CALLS
         self.evaluations = range(count)

@@ -1,7 +1,7 @@
-"""First samples whose outputs are too large to keep: a step's gradients, or a long text's logits.
+"""First samples whose reference is not kept, since it is too large, or too costly to compute twice.
 
 Each output, or tile, is compared as the reference gives it. So as many runs as possible *ride* on
-one pass, which is the measurement's own if that has the same samples.
+one pass, which is the measurement's own if its first batch holds these samples.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,11 +14,13 @@ from weakref import finalize
 
 import numpy as np
 
+from nnprec.engine.effort import is_large
 from nnprec.engine.program import Program
 from nnprec.engine.witness import RunFailed
 from nnprec.errors import UserError
+from nnprec.measure.batch import Watcher
 from nnprec.measure.gradients import is_zero
-from nnprec.measure.measurement import Measurement, RunErrors
+from nnprec.measure.measurement import Measurement
 from nnprec.measure.readings import simulations_of
 from nnprec.numerics.arrays import Array, Shape
 from nnprec.precision.keys import Precision
@@ -33,10 +35,15 @@ from nnprec.witness.first_samples import (
     KeptDigits,
     Norms,
     changed_part,
+    first_evaluations,
+    outputs_are_huge,
     signed_digits,
 )
 
 _MOST_HELD_BYTES = 2**28
+_SHORT_JOB = 16  # times the first samples
+
+Measure = Callable[[Sequence[Rider], Sequence[Watcher | None]], Measurement]
 
 
 @dataclass(frozen=True)
@@ -72,15 +79,13 @@ class _StoredTiles:
 
 
 class RidingSamples(FirstSamples):
-    fewest = 1
-
     def __init__(self, reference: ReferenceModel) -> None:
         super().__init__(reference)
         self._real: dict[tuple[str, str], _Figures] = {}  # by mode and device
         self._simulated: dict[str, _Figures] = {}  # by `_name`
 
     def measured_with(
-        self, precisions: Sequence[Precision], measure: Callable[[Sequence[Rider]], Measurement]
+        self, precisions: Sequence[Precision], measure: Measure, simulates: bool
     ) -> Measurement:
         """Takes the real runs that these precisions will ask for, in the same pass if it can."""
         native = [x.keys for x in precisions if is_native(x.keys) and not has_no_mode(x.keys)]
@@ -91,14 +96,13 @@ class RidingSamples(FirstSamples):
         for mode, device in dict.fromkeys([(self.witness.modes[0], "cpu"), *runs]):
             with suppress(RunFailed, UserError):  # which is raised again when it is asked for
                 riders.append(self._real_rider(mode, device))
-        if not (self.reference is self.whole and self.whole.takes_riders):
-            plain = (precision_in(*each) for each in dict.fromkeys(asked))
-            self._pass([*riders, *map(self._simulated_rider, plain)])
-            return measure(())
-        found = measure(riders)
-        for precision, run in zip(precisions, found.runs, strict=False):
-            self._simulated[_name(precision)] = self._as_measured(found, run)
-        return found
+        plain = {_name(x): x for x in (precision_in(*each) for each in asked) if simulates}
+        if not (self.reference is self.whole and self.whole.takes_riders(len(self.evaluations))):
+            self._pass([*riders, *map(self._simulated_rider, plain.values())])
+            return measure((), ())
+        watchers = [self._watcher(x) if plain.pop(_name(x), None) else None for x in precisions]
+        riders += map(self._simulated_rider, plain.values())
+        return measure(riders, watchers if simulates else ())
 
     def of_real(self, mode: str, device: str) -> Kept:
         if (mode, device) not in self._real:
@@ -114,17 +118,6 @@ class RidingSamples(FirstSamples):
         parts = [[x.part for x in self._kept(run).outputs] for run in self._simulated.values()]
         return [*np.max(parts, 0)] if parts else super().most_simulated()
 
-    def _as_measured(self, found: Measurement, run: RunErrors) -> _Figures:
-        points, figures = self.reference.points, _Figures()
-        for position, point in enumerate(points.outputs):
-            at = len(points.layers) + position
-            by_sample = run.stats.error[at], run.stats.reference[at], found.uncancelled[[at]]
-            by_feature = run.outputs[position].feature_errors, found.features[position].own
-            figures.norms[point.node] = Norms(*by_sample, *by_feature)
-        for point, labels in zip(points.integer_outputs, run.labels, strict=True):
-            figures.changed[point.node] = labels.harm(quantity=False)
-        return figures
-
     def _real_rider(self, mode: str, device: str) -> Rider:
         values, found = dict(self.real(mode, device)), _Figures()
         tiles = _StoredTiles(self.reference.program, values, self.witness.place)
@@ -139,13 +132,17 @@ class RidingSamples(FirstSamples):
 
     def _simulated_rider(self, precision: Precision) -> Rider:
         (simulation,) = simulations_of(self.reference, [precision])
-        walk, found = simulation.walk(self.feed, 0), _Figures()
-        self._simulated[_name(precision)] = found
+        walk, watch = simulation.walk(self.feed, 0), self._watcher(precision)
 
-        def see(stage: JudgedStage, index: int, value: Array) -> None:
-            self._add(found, stage.judged[index], value)
+        def ride(stage: JudgedStage) -> None:
+            outputs = stage.judged.keys() & self._nodes
+            walk.advance(stage.stage, outputs, lambda i, value: watch(stage.judged[i], value))
 
-        return lambda stage: walk.advance(stage.stage, stage.judged, partial(see, stage))
+        return ride
+
+    def _watcher(self, precision: Precision) -> Watcher:
+        found = self._simulated[_name(precision)] = _Figures()
+        return partial(self._add, found)
 
     @np.errstate(all="ignore")
     def _pass(self, riders: Sequence[Rider]) -> None:
@@ -155,7 +152,11 @@ class RidingSamples(FirstSamples):
                 ride(stage)
 
     def _add(self, found: _Figures, truth: JudgedValues, value: Array) -> None:
-        index = truth.whole.index
+        if truth.node.index not in self._nodes:
+            return
+        index, count, rows = truth.whole.index, len(self.evaluations), self.reference.graph.rows
+        truth = truth.of_first(count * rows, rows)
+        value = value if truth.node.constant else value[:count]
         if index in (point.node for point in self.reference.points.integer_outputs):
             found.changed[index] = changed_part(truth, value)
             return
@@ -200,12 +201,18 @@ class FirstBatches(RidingSamples):
 
 
 def riding_samples(reference: ReferenceModel) -> RidingSamples | None:
-    """None if the model has no real run, or its outputs can be kept."""
-    if not reference.model.witness:
+    """None if the model has no real run, or is better confirmed by a pass of its own.
+
+    That costs little beside a small or a long job, and shows a wrong graph before the work starts.
+    """
+    model = reference.model
+    if not model.witness:
         return None
-    if reference.model.step:
-        return FirstBatches(reference)
-    return RidingSamples(reference) if reference.program.tiles else None
+    if outputs_are_huge(reference):
+        return (FirstBatches if model.step else RidingSamples)(reference)
+    count = first_evaluations(reference)
+    is_short = model.evaluations <= _SHORT_JOB * count and is_large(reference.program)
+    return RidingSamples(reference) if is_short and reference.takes_riders(count) else None
 
 
 def _name(precision: Precision) -> str:

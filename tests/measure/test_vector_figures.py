@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import nnprec
 from nnprec.engine.program import Program
 from nnprec.frontends.job import load_job
-from nnprec.numerics.norms import cosine_distance, kl_divergence, log_softmax
+from nnprec.numerics.norms import cosine_distance, kl_divergence, softmax
 from nnprec.questions.analyze.analysis import Setup, analyze_model
 from tests import language_models as lm
 from tests.frontends.onnx.building import normal, parse, save
@@ -20,8 +20,8 @@ from tests.networks import dense, run_of, write
 @np.errstate(all="ignore")
 def our_kl(true, found):
     true, found = np.array([true], float), np.array([found], float)
-    log_p, log_q = log_softmax(true), log_softmax(found)
-    return kl_divergence(np.exp(log_p), log_p, log_q, found - true)[0]
+    (p, log_p), (_, log_q) = softmax(true), softmax(found)
+    return kl_divergence(p, log_p, log_q, found - true)[0]
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)

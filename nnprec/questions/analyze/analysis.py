@@ -197,7 +197,8 @@ def checked_measurement(
     def measured(reference: ReferenceModel) -> tuple[CheckedMeasurement, None]:
         simulations = simulations_of(reference, precisions)
         run = partial(measure, reference, simulations, "Measuring", simulate)
-        found = riding.measured_with(precisions, run) if riding and reference is first else run()
+        riders = riding if reference is first else None
+        found = riders.measured_with(precisions, run, simulate) if riders else run()
         helped = setup.kind == "auto" and found.rescued
         if helped and is_affordable_in_mpmath(reference, Allowance.MPMATH_INSTEAD):
             return measured(reference.in_arithmetic(multiprecision(setup.dps)))

@@ -21,7 +21,7 @@ from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import Fact
 from nnprec.harm import is_broken
 from nnprec.measure.measurement import RunErrors
-from nnprec.measure.outputs import SHAPES, shaped_errors
+from nnprec.measure.outputs import SHAPES, extremes
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.formats import EXACT, FLOAT32
@@ -39,6 +39,7 @@ _LONE_PEAK = 3.0  # and how much more, if it stands alone
 _FEW_VALUES = 64  # whose errors say little of their spread
 _DRAWS = 16  # simulated kernels, which give an RMS error to 1 / sqrt(2 x 16) = 18%
 _LIBRARY_DRAWS = 4  # fewer, since only the largest of many values counts
+_DWARFING = 2**14  # last places
 
 
 def with_tolerances(figures: RunFigures, run: Run) -> Run:
@@ -79,9 +80,12 @@ def _tolerance(
     )
     largest *= luck * others.slack
     keys = table.layers[point.layer]
+    # No library's last places show beside a far coarser format that the output has felt.
+    is_fine = min(simulation.unit_error, measured) < _DWARFING * 2.0**-keys.storage.precision
+    is_single = keys.storage.holds(FLOAT32) and is_fine
     if count < _FEW_VALUES and (redrawn := others.redrawn.get(point.node)) is not None:
         largest = redrawn * reach
-    elif keys.storage.holds(FLOAT32) and (library := others.libraries.get(point.node)) is not None:
+    elif is_single and (library := others.libraries.get(point.node)) is not None:
         largest = np.maximum(largest, library * reach / _OTHER_KERNELS)
 
     absolute, relative = SHAPES.T * largest
@@ -157,8 +161,10 @@ class _OtherKernels:
                 walk.advance(found.stage, found.judged, partial(_add_error, spreads, found.judged))
             for index, truth in found.judged.items():
                 spread, output = spreads[index] / math.sqrt(len(walks)), truth.whole.index
-                sizes = np.abs(truth.live_reference) / reference.pilot.typical_value(output)
-                shaped = [x.max() for x in shaped_errors(spread, sizes)]
+                errors_row, true_row = (x.reshape(1, -1) for x in (spread, truth.live_reference))
+                _, _, shaped, _ = extremes(
+                    errors_row, true_row, reference.pilot.typical_value(output)
+                )
                 peaks[output] = np.maximum(peaks[output], shaped)
                 totals[output] = np.hypot(totals[output], [norms(spread)[0], norms(truth.norms)[0]])
         kept = {i: digits(error, size, math.inf) for i, (error, size) in totals.items()}
