@@ -15,6 +15,7 @@ SMALL_CONSTANT = 2**16  # one that is computed runs with each batch, and so gets
 STAGE_VALUES = 2**23  # 64 MB in float64, after which a stage ends at its next narrow place
 _BATCH_VALUES = 2**24  # in memory at once, unless a single evaluation takes more
 _MOST_BATCH_VALUES = 2**27  # for a model with more weights than that, which each batch reads again
+_NODE_VALUES = 2**8  # take about as much memory as Python's objects for a step do anyway
 _STEP_VALUES = 2**14  # in one step, to outweigh Python's cost for it
 _CACHED_WEIGHTS = 2**22  # more must come from memory, or from their file, for every batch
 _STREAMED_VALUES = 4  # computed for each such weight, to outweigh reading it
@@ -106,7 +107,8 @@ class Program:
     @property
     def batch_values(self) -> int:
         """How many a batch of several evaluations may hold at once."""
-        return min(max(_BATCH_VALUES, self.weights), _MOST_BATCH_VALUES)
+        wanted = max(_BATCH_VALUES, self.weights, _NODE_VALUES * len(self.live))
+        return min(wanted, _MOST_BATCH_VALUES)
 
     @property
     def work(self) -> int:

@@ -81,7 +81,7 @@ class Primitive:
 
     def has(self, facts: Fact) -> bool:
         """Any of them."""
-        return bool(self.facts.value & facts.value)
+        return bool(self.facts._value_ & facts._value_)  # `value` is a slow property
 
     @cached_property
     def elementwise(self) -> bool:

@@ -184,9 +184,8 @@ def extremes(error: Array, true: Array, typical: float) -> tuple[Array, float, A
     """As in `OutputBatch`. Both are (vectors, width), and `typical` is the size of a true value."""
     columns, (peaks, squares) = np.zeros(error.shape[1]), np.zeros((2, len(SHAPES)))
     unit = max(typical, _LEAST_TYPICAL)
-    magnitude = _extremes_into(
-        columns.view(np.int64), peaks.view(np.int64), squares, *map(contiguous, (error, true)), unit
-    )
+    maxima = columns.view(np.int64), peaks.view(np.int64)
+    magnitude = _extremes_into(*maxima, squares, contiguous(error), contiguous(true), unit)
     return columns, magnitude, peaks * unit, np.sqrt(squares) * unit
 
 

@@ -15,10 +15,13 @@ from nnprec.graph.flow import pulled, values_of
 from nnprec.graph.nodes import Node
 from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.arrays import Array, Shape
+from nnprec.numerics.norms import peaks
 
 VANISHING = 1075 * math.log(2)  # exp(-x) is 0 in float64 from this x on
 
-_UNUSED, _ZEROED, _LIVE = map(np.int8, range(3))
+# Fates are small numbers, and a value that is not used has 0, since sums and products of them are
+# far quicker than NumPy's `where`.
+_ZEROED, _LIVE = np.int8(1), np.int8(2)
 
 
 class Masks:
@@ -69,21 +72,21 @@ class Masks:
             fates |= dict.fromkeys(read, np.array(_LIVE))
             return {}
         for index, where in zeros:
-            fates[index] = np.maximum(fates.get(index, _UNUSED), np.where(where, _ZEROED, _LIVE))
+            _improve(fates, index, np.asarray(_LIVE - where))
         masked = {}
         for node in nodes:
             fate = fates.pop(node.index, np.array(_LIVE))
             if node.index in self._live or fate.min(initial=_LIVE) == _LIVE:
                 fate = np.array(_LIVE)
-            else:  # a batch that needs no masking leaves the mask's constant unused
+            elif _holds_huge(value := values[node.index].real):
+                # A batch that needs no masking leaves the mask's constant unused.
                 found = fate != _LIVE if node.constant else fate == _ZEROED
-                if (found := found & (np.abs(values[node.index].real) > VANISHING)).any():
+                if (found := found & ((value < -VANISHING) | (value > VANISHING))).any():
                     masked[node.index] = found
             for arg in set(_carried(node)) - self._live:
                 source = self._graph.nodes[arg]
                 shape = source.shape if source.constant else (rows, *source.shape)
-                part = self._pull(node, arg, shape, fate, values)
-                fates[arg] = np.maximum(fates.get(arg, _UNUSED), part)
+                _improve(fates, arg, self._pull(node, arg, shape, fate, values))
         return masked
 
     def _pull(
@@ -91,14 +94,23 @@ class Masks:
     ) -> Array:
         """The fate that one step gives to the values of its operand, which has this shape."""
         if node.op == "max":
-            fate = np.where(values[arg] == values[node.index], fate, _UNUSED)
+            fate = np.asarray(fate * (values[arg] == values[node.index]))
         elif node.op == "select" and node.args.count(arg) == 1:
             chosen = (values[node.args[0]].real != 0) == (arg == node.args[1])
-            fate = np.where(chosen, fate, _UNUSED)
+            fate = np.asarray(fate * chosen)
         if not fate.ndim:
             return fate
         indices = values[node.args[1]].real if node.primitive.indexed else None
         return pulled(self._graph, node, arg, shape, fate, indices)
+
+
+def _improve(fates: dict[int, Array], index: int, fate: Array) -> None:
+    fates[index] = np.maximum(fates[index], fate) if index in fates else fate
+
+
+def _holds_huge(value: Array) -> bool:
+    (largest,), (is_finite,) = peaks(value)
+    return bool(largest > VANISHING or not is_finite)
 
 
 def _carried(node: Node) -> tuple[int, ...]:

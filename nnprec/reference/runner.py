@@ -14,7 +14,7 @@ from nnprec.engine.model import evaluations_in
 from nnprec.engine.program import Program
 from nnprec.graph.movement import take_or_nan
 from nnprec.graph.nodes import Node, Role
-from nnprec.graph.primitives import Kind
+from nnprec.graph.primitives import Fact, Kind
 from nnprec.numerics.arrays import Array, contiguous, is_large_float32
 from nnprec.numerics.norms import peaks
 from nnprec.precision.keys import DEFAULT_DPS
@@ -123,7 +123,7 @@ class ReferenceRunner:
             largest[node.index], finite = peaks(value, 1 if node.constant else count)
             if node.constant or node.integer:
                 continue
-            if not finite.all():
+            if not finite.all() and node.primitive.has(Fact.OVERFLOWS):
                 born = overflowed(node, value, [values[arg] for arg in node.args])
                 lost |= born.reshape(count, -1).any(1)
             if (missed := misses_tiny_values(self.program.graph, node, values)) is not None:
