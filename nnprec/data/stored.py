@@ -108,7 +108,8 @@ def exact_type(dtype: np.dtype[Any], place: str) -> np.dtype[Any]:
 def widened(array: Array, dtype: np.dtype[Any]) -> Array:
     """In C order and aligned. It is copied only if that or the type takes a copy."""
     if array.dtype.name == "bfloat16" and dtype == np.float32 and array.ndim:  # its upper half
-        return np.left_shift(array.view(np.uint16), 16, dtype=np.uint32, order="C").view(dtype)
+        halves = array.view(np.uint16).astype(np.uint32, order="C", subok=False)
+        return np.left_shift(halves, 16, out=halves).view(dtype)
     if not array.dtype.name.startswith(("float16", "float8")) or array.size < _LOOKED_UP_AT_ONCE:
         return np.require(array, dtype, ["C", "A", "E"])
     # A table is twice as quick as NumPy's conversion of float16, and ten times that of fp8.

@@ -296,8 +296,8 @@ class Magnifiers:
     zero magnifies nothing, hence the `typical` peaks.
     """
 
-    def __init__(self, trace: Callable[[int], Array], typical: Mapping[int, float]) -> None:
-        self._trace, self._typical = trace, typical
+    def __init__(self, excerpt: Excerpt, typical: Mapping[int, float]) -> None:
+        self._excerpt, self._trace, self._typical = excerpt, excerpt.trace, typical
         self._factors: dict[int, Array | None] = {}  # which follow from the reference alone
 
     def repair(self, node: Node, args: list[Array], value: Array) -> Repaired | None:
@@ -305,7 +305,7 @@ class Magnifiers:
             self._factors[node.index] = self._factor(node)
         if (factor := self._factors[node.index]) is None:
             return None
-        y = self._trace(node.index)
+        y = self._excerpt.truth(node)
         error = deviation(value, y)
         magnified = (factor >= DIGIT) & (_row_peaks(error) > 0)
         if not magnified.any():

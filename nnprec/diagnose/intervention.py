@@ -15,9 +15,10 @@ from nnprec.diagnose.figures import RunFigures
 from nnprec.diagnose.severity import DIGIT
 from nnprec.engine.evaluate import Stage, Values, Walk, evaluate
 from nnprec.engine.model import LOSS_SCALE
+from nnprec.engine.program import SMALL_CONSTANT
 from nnprec.engine.rounder import exact_inputs
 from nnprec.engine.simulation import Simulation, Step
-from nnprec.graph.nodes import Graph
+from nnprec.graph.nodes import Graph, Node
 from nnprec.harm import LEAST_AGREEMENT, SMALL
 from nnprec.measure.features import feature_norms
 from nnprec.measure.gradients import MOST_WORKING
@@ -129,7 +130,7 @@ class Excerpt:
         self.inputs, self.trace = exact_inputs(feed), reference.trace(feed, remember=True)
         walks = reference.size_walks(self.trace)
         self.judged: dict[int, JudgedValues] = {}
-        self._outputs = reference.points.outputs
+        self._outputs, self._truths = reference.points.outputs, dict[int, Array]()
         self.samples = len(evaluations) * reference.graph.rows
         found = np.zeros((4, len(self._outputs), self.samples))  # as they are named below
         for stage in reference.judge(self.trace, reference.points.all_output_nodes):
@@ -152,6 +153,14 @@ class Excerpt:
 
     def __exit__(self, *_: object) -> None:
         self.trace.close()
+
+    def truth(self, node: Node) -> Array:
+        """For a value that each experiment reads. The trace would run the reference each time."""
+        if (value := self._truths.get(node.index)) is None:
+            value = self.trace(node.index)
+            if node.size <= SMALL_CONSTANT:
+                self._truths[node.index] = value
+        return value
 
     def at_loss_scale(self, scale: float | None) -> Self:
         """Simulations get this scale, if any, and their gradients are divided back."""

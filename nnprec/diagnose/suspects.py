@@ -118,7 +118,7 @@ class Suspects:
         self.excerpt, self.sample, self._shared = excerpt, sample, shared
         self._simulation = excerpt.figures.simulation
         self._unlimited = Unlimited(excerpt.simulator)
-        self._magnifiers = Magnifiers(excerpt.trace, shared.typical_peaks)
+        self._magnifiers = Magnifiers(excerpt, shared.typical_peaks)
         self._stall = stall = find_stall(excerpt)
         # By node: the hazards that the repairs have come upon so far.
         self.repaired = {stall.hazard.node.index: stall.hazard} if stall else {}
@@ -156,7 +156,7 @@ class Suspects:
         def step(node: Node, args: list[Array]) -> Array:
             value = watching(node, args)
             if node.index in decisions:
-                flips.append((value != self.excerpt.trace(node.index).real).any())
+                flips.append((value != self.excerpt.truth(node).real).any())
             return value
 
         self.excerpt.run(Intervention(self._simulation, step))
@@ -193,7 +193,7 @@ class Suspects:
             if node.index in left:
                 return unlimited.step(node, args)
             if node.index in decisions:
-                return np.asarray(self.excerpt.trace(node.index).real)
+                return np.asarray(self.excerpt.truth(node).real)
             value = unlimited.step(node, args)
             for repair in repairs:
                 if repaired := repair(node, args, value):

@@ -15,7 +15,7 @@ from nnprec.reference.yardstick import Yardstick
 _GROUPS = 9_973  # prime, so that no period in the data's order fills a group with one kind
 _RESAMPLES = 200  # which give a standard error to 1 / sqrt(2 x 200) = 5%
 _FEWEST_TO_RESAMPLE = 8  # samples. With fewer, no figure has an interval
-_NORMAL_ENDS = np.array([-1.96, 1.96])  # of 95%, in standard errors
+_NORMAL_ENDS = np.array([[-1.96], [1.96]])  # of 95%, in standard errors
 
 
 class Groups:
@@ -55,13 +55,19 @@ class Estimate:
 
     @classmethod
     def of(cls, value: float, resampled: Array | None) -> "Estimate":
-        if resampled is None:
-            return cls(value)
+        return cls(value) if resampled is None else cls.each(np.array([value]), resampled[None])[0]
+
+    @classmethod
+    def each(cls, values: Array, resampled: Array) -> list["Estimate"]:
+        """With a row of resamples for each value."""
         # Percentiles of so few resamples cover too little, so the normal interval may widen them.
-        stderr = float(resampled.std(ddof=1))
-        ends = [*np.percentile(resampled, [2.5, 97.5], method="weibull"), value]
-        ends += [*np.clip(value + _NORMAL_ENDS * stderr, resampled.min(), resampled.max())]
-        return cls(value, (float(min(ends)), float(max(ends))), stderr)
+        stderrs = resampled.std(1, ddof=1)
+        normal = np.clip(values + _NORMAL_ENDS * stderrs, resampled.min(1), resampled.max(1))
+        ends = [*np.percentile(resampled, [2.5, 97.5], 1, method="weibull"), values, *normal]
+        columns = (
+            x.tolist() for x in (values, np.fmin.reduce(ends), np.fmax.reduce(ends), stderrs)
+        )
+        return [cls(x, (low, high), stderr) for x, low, high, stderr in zip(*columns, strict=True)]
 
 
 class TypicalSamples:
@@ -145,5 +151,4 @@ class ErrorStats:
             return [Estimate(float(value)) for value in values]
         error, reference = np.sqrt(sums[:2]) * scales
         draws = digits_of(np.where(sums[2] > 0, np.inf, error), reference, np.inf)
-        draws = np.minimum(draws, caps[:, None])
-        return [Estimate.of(float(v), row) for v, row in zip(values, draws, strict=True)]
+        return Estimate.each(values, np.minimum(draws, caps[:, None]))
