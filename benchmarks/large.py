@@ -3,6 +3,7 @@
 `python -m benchmarks.large [WORD]` runs the cases whose names hold the word.
 """
 
+import json
 import subprocess
 import sys
 from functools import partial
@@ -67,6 +68,34 @@ def llama(folder, width=2048, hidden=5632, vocabulary=32_000):
     return [write(folder, layers, shape=256), "--samples", "1"]
 
 
+def llama_checkpoint(folder, blocks=32):
+    """Llama 2 7B's sizes, in bfloat16. Each block has a file, and all have the same weights."""
+    width, hidden, vocabulary, random = 4096, 11_008, 32_000, np.random.default_rng(0)
+
+    def drawn(rows, terms):
+        values = random.standard_normal((rows, terms), np.float32) / terms**0.5
+        return values.astype(ml_dtypes.bfloat16)
+
+    ones = np.ones(width, ml_dtypes.bfloat16)
+    block = {f"self_attn.{name}_proj": drawn(width, width) for name in "qkvo"}
+    block |= {f"mlp.{name}_proj": drawn(hidden, width) for name in ("gate", "up")}
+    block |= {"mlp.down_proj": drawn(width, hidden)}
+    block |= {"input_layernorm": ones, "post_attention_layernorm": ones}
+    ends = {name: drawn(vocabulary, width) for name in ("model.embed_tokens", "lm_head")}
+    shards = [{f"model.layers.{i}.{name}": x for name, x in block.items()} for i in range(blocks)]
+    files = {}
+    for number, shard in enumerate([*shards, {**ends, "model.norm": ones}]):
+        tensors, file = {f"{name}.weight": x for name, x in shard.items()}, f"{number}.safetensors"
+        save_file(tensors, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(tensors, file)
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": blocks}))
+    np.savez(data := folder / "inputs.npz", **random_tokens(1, 256, None))
+    return [f"hf:{folder}", "--data", data]
+
+
 def long_context(length, folder):
     (text := folder / "text.txt").write_text(" ".join(" ".join(topics.values()).split()), "utf-8")
     return [f"hf:{SMOLLM2}", "--text", text, "--samples", "1", "--tokens", str(length)]
@@ -98,6 +127,7 @@ CASES = {
         2,
     ),
     "Llama-shaped, 1.1B drawn parameters": (BRAIN, llama, 6),
+    "A checkpoint of 7B parameters": (GATE, llama_checkpoint, 8),
 }
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ from typing import ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX, _ARENA_MAX = -1, -2, -4, -8
 _MB = 2**20
-_KEEPING = {_TRIM_THRESHOLD: 1024 * _MB, _TOP_PAD: 64 * _MB, _MMAP_THRESHOLD: 32 * _MB}
+_KEEPING = {_TRIM_THRESHOLD: 1024 * _MB, _TOP_PAD: 64 * _MB}
+_KEEPING[_MMAP_MAX] = 0  # a large array would otherwise get new pages each time
 _KEEPING[_ARENA_MAX] = 1  # so that each thread can use what another has freed
 _WORTH_COLLECTING = 32 * _MB  # a full collection takes 0.2 s once PyTorch is imported
 

@@ -100,7 +100,7 @@ def _slab_error(a: Array, b: Array, y: Array, bias: Array | None, rule: Accumula
     epsilon = 0.0 if format.fixed else 2.0 ** (1 - format.precision)
     finest, count = format.smallest / unit, additions.weights.sum() * density
     ulps = ULP_SQUARED * epsilon**2 * np.maximum(sums * density, total**2)
-    ulps = np.maximum(ulps, np.minimum(count * finest**2, 12 * squares))
+    ulps = np.maximum(ulps, np.minimum(count * finest * finest, 12 * squares))
     variance, mean = ulps / (6 if rounding.mode == "stochastic" else 12), np.zeros(y.shape)
     if rounding.directed:
         drift, wander = additions.drift(total, squares, rounding)

@@ -148,3 +148,13 @@ def test_a_bias_loses_the_same_part_in_every_sample():
     output = nnprec.analyze(model, dtype="float16", set="compute=storage").runs[0].layers[1]
     assert output.rms_error == pytest.approx(0.3 / 1024, rel=0.01)
     assert output.predicted_digits == pytest.approx(output.digits, abs=0.005)
+
+
+def test_terms_far_below_the_smallest_value_are_predicted_to_vanish(tmp_path):
+    (path := tmp_path / "tiny.yaml").write_text(
+        "input: {shape: 2, samples: 4, distribution: {type: normal, std: 1e-200}}\n"
+        "layers: [{type: dense, units: 2, bias: false}]\n"
+    )
+    (run,) = nnprec.analyze(path, dtype="float32").runs
+    assert run.output.digits == 0
+    assert run.output.predicted_digits < 1

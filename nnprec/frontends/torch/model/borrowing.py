@@ -31,6 +31,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from nnprec.engine.model import LOSS_SCALE, TARGETS
 from nnprec.frontends.shared.ports import input_name, output_name
 from nnprec.frontends.torch.model.autocast import keeping_casts
+from nnprec.frontends.torch.model.deferring import DeferredWeights, deferrable
 from nnprec.frontends.torch.model.draws import seeded
 from nnprec.frontends.torch.model.step import with_gradients
 from nnprec.frontends.torch.model.user_model import (
@@ -86,6 +87,7 @@ class Borrowed:
         self.state, self._model, self._modules = state, model, model.modules
         self._takes = parameters_of(model)
         self._moved: dict[int, Any] = {}  # by the id of the user's parameter
+        self._deferred = DeferredWeights()
         self._dtype: Any = None
         self._device: Any = "cpu"
         if not model.step and any(module.training for module in self._modules.values()):
@@ -117,6 +119,20 @@ class Borrowed:
                     is_new = id(x) not in self.state.tensors and x.is_floating_point()
                     own = self.state.lasting(x).detach()
                     vars(module)[name] = own.to(device, (is_new and dtype) or x.dtype)
+
+    def move_values(self, dtype: Any, device: Any) -> None:
+        """For a real run."""
+        later, waiting = deferrable(self._model, device), []
+
+        def converted(_: str, x: Any, own: Any) -> Any:
+            if id(x) not in later or x.dtype == own:
+                return x.detach().to(device, own)
+            waiting.append(x)
+            return torch.empty_like(x, dtype=own, device=device)
+
+        self.move(dtype, device, converted)
+        for x in waiting:
+            self._deferred.add(self._moved[id(x)], x)
 
     def copy_buffers(self) -> None:
         """For a run whose writes are not noted. A large buffer is taken for weights."""
@@ -167,7 +183,8 @@ class Borrowed:
         def run(function: Any, args: Any, kwargs: Any) -> Any:
             if function in _DIFFERENTIATING and not self._model.differentiates:
                 raise _AsksForGradient
-            return _substituted(follow, function, args, kwargs)
+            read = partial(self._deferred.read_by, function)
+            return _substituted(lambda *x: read(follow(*x)), function, args, kwargs)
 
         return Intercepting(run)
 

@@ -28,6 +28,7 @@ from nnprec.frontends.torch.model.borrowing import (
     plainly,
     with_autograd_if_asked,
 )
+from nnprec.frontends.torch.model.deferring import deferrable
 from nnprec.frontends.torch.model.user_model import (
     TURN,
     Running,
@@ -168,7 +169,7 @@ class EagerModel:
             hooks.calls.clear()
         with plainly(), ExitStack() as stack:
             loan = stack.enter_context(borrowed(source, device))
-            loan.move(running.dtype, device, lambda _, x, dtype: x.detach().to(device, dtype))
+            loan.move_values(running.dtype, device)
             for path, module in source.modules.items():
                 if hooks and path:
                     hooks.attach(path, module)
@@ -194,7 +195,8 @@ class EagerModel:
 
     def _check_memory(self, running: Running, device: str) -> None:
         """The weights are copied if they have another type, and the run needs room beside them."""
-        weights = self.source.weights
+        later = deferrable(self.source, device)
+        weights = [x for x in self.source.weights if id(x) not in later]
         dtype = running.dtype if device == "cpu" else None
         needed = sum(x.numel() * dtype.itemsize for x in weights if dtype and x.dtype != dtype)
         if needed and 2 * needed > free_bytes():
