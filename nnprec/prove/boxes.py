@@ -56,10 +56,18 @@ class _Parts(NamedTuple):
 
 class Prover:
     def __init__(
-        self, simulation: Simulation, box: Interval, watched: Iterable[int], errors: bool = True
+        self,
+        simulation: Simulation,
+        box: Interval,
+        watched: Iterable[int],
+        errors: bool = True,
+        report: Callable[[float], None] = lambda part: None,
     ) -> None:
-        """Without `errors`, boxes are split only to narrow the ranges of the watched nodes."""
-        self._errors = errors
+        """Without `errors`, boxes are split only to narrow the ranges of the watched nodes.
+
+        `report` is told the part of its allowance that a proof has spent.
+        """
+        self._errors, self._report = errors, report
         self._program, self._graph, self._box = simulation.program, simulation.table.graph, box
         self._encloser = Encloser(simulation)
         self._watched = sorted(set(watched).intersection(self._encloser.enclosed))
@@ -87,25 +95,29 @@ class Prover:
             return self._proof(parts, parts)
         tiny = self._around(inputs[: min(_TINY_BOXES, self._batch)])
         count, checked, before = 1, _FEWEST_BOXES, np.full(2, np.inf)
-        while True:
-            proof, excess = self._proof(parts, tiny), self._excess(parts, tiny)
-            if not affordable(allowance, self.work, 1) or (settled and settled(proof)):
-                return proof
+        excess = self._excess(parts, tiny)
+        while affordable(allowance, self.work, 1):
+            self._report(self.work / allowance.value[0])
+            if settled and settled(self._proof(parts, tiny)):
+                break
             if (tiny.blocked >= 0).any() or excess.max() <= 1:  # no splitting can help
-                return proof
+                break
             order = np.argsort(-excess, kind="stable")
             if count >= checked:
                 if (before < _levels(excess) * progress).all() and excess.max() < np.inf:
-                    return proof
+                    break
                 worst = parts.take(order[: min(_TINY_BOXES, self._batch)])
                 tiny = _Parts.joined(tiny, self._around(Interval(worst.low, worst.high).middle))
-                checked, before = 4 * count, _levels(self._excess(parts, tiny))
+                excess = self._excess(parts, tiny)
+                checked, before = 4 * count, _levels(excess)
                 continue
             # Halving a box gains only so much, so those far below the worst can wait.
             near_worst = int(np.count_nonzero(excess >= excess.max() ** 0.5))
             chosen = min(self._batch, near_worst, max(len(order) // 4, _FEWEST_HALVED))
             halves = self._halved(parts.take(order[:chosen]))
             parts, count = _Parts.joined(parts.take(order[chosen:]), halves), count + 2 * chosen
+            excess = np.concatenate([excess[order[chosen:]], self._excess(halves, tiny)])
+        return self._proof(parts, tiny)
 
     def _proof(self, parts: _Parts, tiny: _Parts) -> Proof:
         highs, lows = parts.tops.max(0).tolist()

@@ -21,6 +21,7 @@ from nnprec.results import OutputResult, Run, WorstCase
 from nnprec.verdict.budget import Budget
 
 _ROOM = 2.0  # a tried run's proof stops this far under its limit, which shows a bit to spare
+_READ_TOGETHER = 2**14  # values, since drawing one sample costs as much as drawing its neighbours
 
 
 class Trials:
@@ -82,8 +83,12 @@ def with_worst_case(figures: RunFigures, run: Run, trials: Trials | None = None)
     found = WorstInputSearch(simulation, box).run(_worst_samples(figures))
     proof, reason = None, _why_unprovable(model, simulation) or _why_not_the_kernels(run)
     if not reason and (not trials or trials.needs_proof(run, simulation)):
-        figures.reference.executor.announce("Proving a bound")
-        prover = Prover(simulation, box, simulation.program.results)
+
+        def report(part: float) -> None:
+            figures.reference.executor.progress("Proving a bound", int(100 * part), 100)
+
+        report(0)
+        prover = Prover(simulation, box, simulation.program.results, report=report)
         proof = trials.proof(prover, found, run) if trials else prover.prove(found.suspects)
         if proof.blocked is not None:
             reason = _why_blocked(graph, proof.blocked, found)
@@ -162,10 +167,13 @@ def _worst_samples(figures: RunFigures) -> Array:
     assert figures.errors
     model, at_outputs = figures.reference.model, figures.reference.points.at_outputs
     worst = np.unique(figures.errors.stats.worst_samples[1][at_outputs] // model.graph.rows)
-    feeds = (model.feed(range(i, i + 1)) for i in worst.tolist())
-    return np.array(
-        [np.concatenate([x.real.ravel() for x in feed.values()]) for feed in feeds], float
-    )
+    size = sum(model.graph.nodes[index].size for index in model.graph.inputs.values())
+    stretch, points = max(_READ_TOGETHER // size, 1), []
+    for near in np.split(worst, np.flatnonzero(np.diff(worst // stretch)) + 1):
+        feed = model.feed(range(int(near[0]), int(near[-1]) + 1))
+        rows = (x.real[near - near[0]] for x in feed.values())
+        points.append(np.hstack([x.reshape(len(near), x[0].size) for x in rows]))
+    return np.concatenate(points, dtype=float)
 
 
 def _why_unprovable(model: Model, simulation: Simulation) -> str | None:

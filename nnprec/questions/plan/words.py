@@ -183,6 +183,7 @@ def reaches_of(reference: ReferenceModel, saturating: bool) -> Reaches:
         if node.role == Role.INPUT:  # the converter clips it
             roomy[node.index] = max(FIXED_HEADROOM * seen, possible)
     if reference.model.box:
+        reference.executor.announce("Proving the ranges")
         (exact,) = simulations_of(reference, [Precision({"dtype": EXACT.name})])
         for index, size in proved_peaks(reference.model, exact).items():
             is_input = reference.graph.nodes[index].role == Role.INPUT

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nnprec
+from nnprec.data.draws import DrawnInput
 from nnprec.report.output_errors import rounded_up
 from tests.frontends.onnx.building import parse, save
 from tests.prove.plants import planted
@@ -248,3 +249,23 @@ def test_an_end_as_float32_stores_it_is_inside():
 @pytest.mark.parametrize(("bound", "text"), [(0.12301, "0.124"), (0.125, "0.125"), (9.991, "10.0")])
 def test_a_printed_bound_is_rounded_up(bound, text):
     assert rounded_up(bound) == text
+
+
+BOXED = {
+    "input": {"shape": 3, "range": [-1, 1]},
+    "layers": [{"type": "dense", "units": 6, "activation": "tanh"}, {"type": "dense", "units": 2}],
+}
+
+
+def test_a_proof_says_how_far_it_is():
+    seen = []
+    nnprec.analyze(BOXED, dtype="q6.10", progress=lambda *state: seen.append(state))
+    parts = [done / total for stage, done, total in seen if stage == "Proving a bound"]
+    assert parts == sorted(parts) and parts[0] == 0 < parts[-1] < 1
+
+
+def test_the_worst_samples_are_not_drawn_one_by_one(monkeypatch):
+    reads, read = [], DrawnInput.read
+    monkeypatch.setattr(DrawnInput, "read", lambda *x: reads.append(x) or read(*x))
+    assert nnprec.analyze(BOXED, dtype="q6.10", samples=5000).runs[0].worst_case
+    assert len(reads) < 50
