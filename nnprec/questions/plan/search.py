@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from nnprec.reference.model import ReferenceModel
 from nnprec.results import Run, Violation
 from nnprec.verdict.budget import Budget
 from nnprec.witness.real_runs import RealRuns
+from nnprec.witness.riding import riding_samples
 
 MOST_ATTEMPTS = 12
 
@@ -139,13 +141,17 @@ class Confirmer:
         self._reference, self._trials, self._simulations = reference, Trials(budget), 0
         self._first: CheckedMeasurement | None = None
         self._latest: tuple[Precision, list[Simulation], Measurement] | None = None
+        self._riding = riding_samples(reference)  # with the first simulation
 
     def measured(self, precision: Precision) -> tuple[list[Simulation], Measurement]:
         """A `run` of the same precision that follows takes no other pass."""
         if not (self._latest and self._latest[0] == precision):
             self._simulations += 1
             simulations = simulations_of(self._reference, [precision])
-            found = measure(self._reference, simulations, f"Simulating plan {self._simulations}")
+            stage = f"Simulating plan {self._simulations}"
+            riding = None if self._latest else self._riding
+            run = partial(measure, self._reference, simulations, stage, True)
+            found = riding.measured_with([precision], run, True) if riding else run()
             self._latest = precision, simulations, found
         return self._latest[1:]
 
@@ -156,7 +162,8 @@ class Confirmer:
             checked = replace(self._first, simulations=simulations, measurement=found)
         else:
             checked = CheckedMeasurement.of(reference, simulations, found)
-            checked = self._first = replace(checked, real_runs=RealRuns.of(reference))
+            real_runs = RealRuns.of(reference, first=self._riding)
+            checked = self._first = replace(checked, real_runs=real_runs)
         (figures,) = checked.measured_figures()
         return checked, checked.run_without_causes(figures, self._trials)
 

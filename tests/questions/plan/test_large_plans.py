@@ -4,11 +4,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 import nnprec
 from nnprec.engine.executor import Executor
 from nnprec.predict.steps import StepErrors
 from nnprec.questions.plan import max_bits
+from nnprec.witness.first_samples import FirstSamples
+from nnprec.witness.riding import RidingSamples
 from tests.networks import dense, mlp, normal, write
 from tests.questions.plan.heads import many_outputs
 
@@ -90,3 +93,17 @@ def test_more_outputs_than_are_priced_take_no_more_simulations(tmp_path):
     (few, _), (many, simulations) = planned(8), planned(48)
     assert many["float32"] - few["float32"] == (48 - 8) // 4  # the heads that cancel
     assert simulations <= 4
+
+
+def test_a_module_s_real_runs_ride_on_the_first_simulation(monkeypatch):
+    torch.manual_seed(0)
+    module, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()), torch.randn(4, 8)
+    (small,) = nnprec.plan(module, data=x, min_digits=2).runs
+    as_large(monkeypatch)
+    monkeypatch.setattr("nnprec.witness.riding.is_large", lambda _: True)
+    monkeypatch.setattr("nnprec.witness.first_samples.affordable", lambda *_: 2)
+    monkeypatch.setattr(FirstSamples, "_truth", None)  # which would take a pass of its own
+    monkeypatch.setattr(RidingSamples, "_pass", None)
+    (large,) = nnprec.plan(module, data=x, min_digits=2).runs
+    assert large.output.digits == small.output.digits and large.real_run.samples == 2
+    assert large.real_run.digits == pytest.approx(large.real_run.simulated_digits, abs=0.1)
