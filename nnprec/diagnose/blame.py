@@ -220,7 +220,7 @@ def _helps(figures: RunFigures, before: RunErrors, after: RunErrors, features: F
             figures.counted(run.stats.worst_samples[0][outputs]).max(),
         ]
         for position, against in features.items():
-            found.append(relative_error(run.outputs[position].feature_errors, against).max())
+            found.append(relative_error(run.outputs[position].errors.features, against).max())
         found += [math.sqrt(2 * each.mean(Figure.LOSS)) for each in run.vectors.values()]
         for point, stats in zip(reference.points.integer_outputs, run.labels, strict=True):
             found.append(stats.harm(point.tensor in reference.model.levels))

@@ -14,7 +14,7 @@ from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.rounder import exact_inputs
 from nnprec.graph.cache import caches
 from nnprec.graph.nodes import Node
-from nnprec.harm import SMALL
+from nnprec.harm import MOST, SMALL
 from nnprec.measure.measurement import RunErrors
 from nnprec.measure.vectors import Figure
 from nnprec.numerics.arrays import Array
@@ -40,7 +40,7 @@ def outlier_channels(
         if found := _outliers(figures, cast, values):
             words = wording.outlier_channels(figures.simulation.table, found, shares[cast], whole)
             layer = graph.layers[cast.owner].name
-            if whole < 0.5:
+            if whole < MOST:
                 yield words.finding("outlier_channels", "info", layer)
                 return
             severity: Severity = "error" if loss and breaks(run, loss) else "warning"

@@ -183,7 +183,7 @@ def _features_apart(
     for position, (output, stats) in enumerate(
         zip(run.outputs, figures.errors.outputs, strict=True)
     ):
-        sizes, errors = figures.measurement.features[position], stats.feature_errors
+        sizes, errors = figures.measurement.features[position], stats.errors.features
         features = weak_features(figures.reference, position, output, ordinary, errors, sizes)
         if features:
             kept, whole = features.digits, features.whole

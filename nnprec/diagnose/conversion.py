@@ -16,7 +16,7 @@ from nnprec.diagnose.severity import breaks, first_error, is_harmed, weighed, wo
 from nnprec.diagnose.tensors import causes_of_harm, checkpoint_findings
 from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.graph.tiles import whole_results
-from nnprec.harm import SMALL, stands_out
+from nnprec.harm import MOST, SMALL, stands_out
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
 from nnprec.numerics.norms import norms, peak
@@ -24,7 +24,6 @@ from nnprec.reference.masks import VANISHING, Masks
 from nnprec.reference.yardstick import held_against
 from nnprec.results import Code, Finding, Harm, Run, SourceShare
 
-_MOST = 0.5  # the part of an error, or of its variance, that makes a main cause
 _LOWER = 0.25  # the quantile that stands for the small values
 
 
@@ -86,7 +85,7 @@ def _cause(
 ) -> Finding | None:
     """With no harm, the layer that has most of the error may still be worth a warning."""
     graph = figures.reference.graph
-    dominant = sources[0].layer if sources and sources[0].share >= _MOST else None
+    dominant = sources[0].layer if sources and sources[0].share >= MOST else None
     if not (harm or (dominant and graph.original)):
         return None
     features, worst = harmed_features(figures, run), figures.worst_samples()[0][1] // graph.rows
@@ -117,7 +116,7 @@ def _harmful_codes(excerpt: Excerpt) -> Node | None:
     if not harmed.any():
         return None
     worst = int(np.where(harmed, before, 0).argmax())
-    search = Search[int](lambda kept: errors(kept)[worst] ** 2 > _MOST * before[worst] ** 2)
+    search = Search[int](lambda kept: errors(kept)[worst] ** 2 > MOST * before[worst] ** 2)
     culprit = search.tipping_point(codes)
     return figures.reference.graph.nodes[culprit] if search.suffices(frozenset([culprit])) else None
 
@@ -136,7 +135,7 @@ def _changed_layer(excerpt: Excerpt, harm: Harm | None, dominant: str | None) ->
     candidates = named if named and not harm else kept
     if (twin := min(candidates, key=kept.__getitem__, default=None)) is None:
         return None
-    if harm and twin not in named and kept[twin] > (harm.digits or 0) - math.log10(_MOST):
+    if harm and twin not in named and kept[twin] > (harm.digits or 0) - math.log10(MOST):
         return None
     if codes := _coarsest_codes(excerpt, twin):
         true, own = _unmasked(excerpt, twin)
@@ -144,7 +143,7 @@ def _changed_layer(excerpt: Excerpt, harm: Harm | None, dominant: str | None) ->
         if peak(own - true) <= step:  # a range ends within a step of what it was fitted to
             return _coarse_scale(excerpt, codes, harm) if harm else None
         clipped = np.clip(true, own.min() - step, own.max() + step) - true
-        if norms(clipped)[0] ** 2 > _MOST * norms(own - true)[0] ** 2:
+        if norms(clipped)[0] ** 2 > MOST * norms(own - true)[0] ** 2:
             reach = (
                 peak(true) if twin.index in measurement.masked else measurement.peaks[twin.index]
             )
@@ -213,7 +212,7 @@ def _quantised_mask(figures: RunFigures, sources: Sequence[SourceShare]) -> floa
             steps.update(node.args)
     layers = (graph.layers[graph.nodes[index].layer] for index in steps)
     names = {layer.part_of or layer.name for layer in layers}
-    if sum(source.share for source in sources if source.layer in names) < _MOST:
+    if sum(source.share for source in sources if source.layer in names) < MOST:
         return 0.0
     with Excerpt(figures, figures.worst_evaluations()) as excerpt:
         # Scores that are merely large reach as far on both sides of zero.

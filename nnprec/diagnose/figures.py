@@ -8,9 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from nnprec.engine.effort import Allowance, affordable
-from nnprec.engine.model import LOSS_SCALE
 from nnprec.engine.simulation import Simulation
-from nnprec.graph.flow import downstream
+from nnprec.graph.passes import gradient_nodes
 from nnprec.measure.gradients import is_zero
 from nnprec.measure.measurement import Measurement, RunErrors
 from nnprec.numerics.arrays import Array
@@ -50,9 +49,7 @@ class RunFigures:
     @cached_property
     def scaled(self) -> set[int]:
         """The steps of any backward pass whose values go as the loss scale."""
-        graph = self.reference.graph
-        starts = [graph.inputs[LOSS_SCALE]] if self.is_step else []
-        return downstream(graph.nodes, starts, lambda node: not node.integer)
+        return gradient_nodes(self.reference.graph)
 
     def exemption(self, position: int) -> Exemption | None:
         """Of an output."""

@@ -75,7 +75,7 @@ class ScaleSurvey:
         self._scale = graph.inputs[LOSS_SCALE]
         self._gradients = {index for name, index in graph.outputs.items() if name != LOSS}
         self._constants = ReferenceRunner(simulation.program, FLOAT64).constants
-        scaled = downstream(graph.nodes, [self._scale], lambda node: not node.integer)
+        scaled = downstream(graph.nodes, [self._scale])
         limits = {i: x for i, x in range_limits(simulation.table).items() if i in scaled}
         room = _ROOMY * min(limits.values(), default=0.0)
         rules = simulation.table.rules

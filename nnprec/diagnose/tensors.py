@@ -9,7 +9,7 @@ from nnprec.diagnose.wording import Words
 from nnprec.engine.model import Model
 from nnprec.errors import listed
 from nnprec.graph.nodes import Role
-from nnprec.harm import SMALL
+from nnprec.harm import MOST, SMALL
 from nnprec.results import (
     ChangedSetting,
     Finding,
@@ -20,7 +20,6 @@ from nnprec.results import (
     TensorResult,
 )
 
-_MOST = 0.5
 _CONVERT_AGAIN = "Convert the model again. A wider type will not help."
 
 
@@ -50,7 +49,7 @@ def checkpoint_findings(figures: RunFigures, sources: Sequence[SourceShare]) -> 
         return _of_other_steps(figures) if tensors else []
     remedy, kinds = _CONVERT_AGAIN, [x.fault.kind for x in tensors if x.fault]
     own = len(tensors) - kinds.count("missing")
-    if {*kinds} == {"differs"} or kinds.count("differs") > _MOST * own:
+    if {*kinds} == {"differs"} or kinds.count("differs") > MOST * own:
         remedy = (
             "Check that --original is the very model that this one was made from: one that was "
             "tuned, pruned or quantised in between differs so. If it is, get the file again."
@@ -81,7 +80,7 @@ def causes_of_harm(
     """The mistakes become an error, unless ordinary rounding makes most of the loss."""
     mistakes = checkpoint_findings(figures, sources)
     ordinary = [x for x in with_tensor_shares(figures.reference.model, sources) if not x.fault]
-    if sum(x.share or 0.0 for x in ordinary) >= _MOST:
+    if sum(x.share or 0.0 for x in ordinary) >= MOST:
         return [_of_rounding(ordinary, run, harm), *mistakes]
     return [replace(each, severity="error", harm=harm) for each in mistakes]
 

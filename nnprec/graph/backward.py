@@ -23,7 +23,7 @@ def backward(
     `steps_of` gets the new nodes that differentiate each old one.
     """
     forward, current = builder.nodes[min(wanted, default=0) : max(seeds) + 1], builder.current
-    reaches = downstream(forward, wanted, lambda node: not node.integer)
+    reaches = downstream(forward, wanted)
     gradients = dict(seeds)
     for node in reversed(forward):
         if node.index not in gradients:

@@ -4,6 +4,7 @@ All of it goes by each primitive's record, above all by its `Reach`.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import assert_never
@@ -41,14 +42,28 @@ def since_products(graph: Graph, index: int) -> Iterator[Node]:
 
 
 def downstream(
-    nodes: Iterable[Node], starts: Iterable[int], passes: Callable[[Node], bool]
+    nodes: Iterable[Node],
+    starts: Iterable[int],
+    passes: Callable[[Node], bool] = lambda node: not node.integer,
 ) -> set[int]:
-    """The starts, and each node that one of them reaches through steps that pass it on."""
+    """The starts, and each node that one of them reaches through steps that pass it on.
+
+    By default, those are the steps that a gradient goes through.
+    """
     reached = set(starts)
     for node in nodes:
         if not reached.isdisjoint(node.args) and passes(node):
             reached.add(node.index)
     return reached
+
+
+def readers_of(nodes: Iterable[Node]) -> dict[int, list[Node]]:
+    """By node, those among these that take it as an operand. Any other has an empty list."""
+    readers = defaultdict(list)
+    for node in nodes:
+        for arg in node.args:
+            readers[arg].append(node)
+    return readers
 
 
 def moved(node: Node, marks: Sequence[Array], indices: Array | None) -> Array:

@@ -29,7 +29,7 @@ def gradient_nodes(graph: Graph) -> set[int]:
     """
     own = backward_nodes(graph).intersection(graph.inputs.values())
     seeds = (index for index in own if not graph.nodes[index].shape)
-    return downstream(graph.nodes, seeds, lambda node: not node.integer)
+    return downstream(graph.nodes, seeds)
 
 
 def parameters_in(graph: Graph) -> dict[int, Names]:

@@ -4,12 +4,11 @@ A router is a product with weights whose results compete, in a softmax or for th
 weigh whole vectors that other weights make, or are about to multiply.
 """
 
-from collections import defaultdict
 from collections.abc import Container, Iterator
 from heapq import heappop, heappush
 
 from nnprec.graph.axes import Axis, axis_before
-from nnprec.graph.flow import origin, since_products, values_of
+from nnprec.graph.flow import origin, readers_of, since_products, values_of
 from nnprec.graph.nodes import Graph, Node, Role
 
 _Readers = dict[int, list[Node]]
@@ -20,10 +19,7 @@ def router_products(graph: Graph, weighted: Container[int]) -> set[int]:
     """Of the `weighted` ones, which leave out adapters. A shared expert's gate counts too."""
     if not (competing := [x for x in _competing(graph) if x.index in weighted]):
         return set()
-    readers: _Readers = defaultdict(list)
-    for node in graph.nodes:
-        for arg in node.args:
-            readers[arg].append(node)
+    readers = readers_of(graph.nodes)
     routers = [x for x in competing if _weighs_experts(graph, x, readers, weighted)]
     inputs = (_copied(graph, router.args[0]) for router in routers)
     gates = (x for each in inputs for x in _multiplying(each, readers) if x.shape[-1] == 1)

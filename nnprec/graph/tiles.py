@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from nnprec.graph.flow import readers_of
 from nnprec.graph.nodes import Graph, Node, Role, Trait
 from nnprec.graph.primitives import Kind, Reach
 
@@ -27,10 +28,7 @@ def with_tiles(graph: Graph, most: int = MOST_WHOLE, values: int = TILE_VALUES) 
     large = [node for node in graph.nodes if node.size > most and node.op == "dot"]
     if not large:
         return graph
-    readers = defaultdict(list)
-    for node in graph.nodes:
-        for arg in node.args:
-            readers[arg].append(node)
+    readers = readers_of(graph.nodes)
     scores = (_region(node, readers) for node in large if _is_scores(graph, node))
     heads = (_head(graph, index) for index in graph.outputs.values())
     heads = (head for head in heads if head[0] in large and _has_positions(graph, head[-1]))

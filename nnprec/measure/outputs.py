@@ -122,26 +122,36 @@ class ColumnSums:
 
 
 @dataclass(frozen=True)
-class OutputBatch:
-    feature_errors: Array  # norms
+class OutputErrors:
+    """They add up alike over a sample's tiles and over batches."""
+
+    features: Array  # norms
     column_peaks: Array  # the largest |error| at each position of the last axis
     column_sums: ColumnSums | None
-    agreement: AgreementBatch
     magnitude: float  # the sum of |reference| / typical
     shaped_peaks: Array  # for each shape of tolerance, the largest |error| / shape
     shaped_norms: Array
 
+    def __add__(self, other: "OutputErrors") -> "OutputErrors":
+        ours, theirs = self.column_sums, other.column_sums
+        return OutputErrors(
+            np.hypot(self.features, other.features),
+            np.maximum(self.column_peaks, other.column_peaks),
+            ours + theirs if ours and theirs else ours or theirs,
+            self.magnitude + other.magnitude,
+            np.maximum(self.shaped_peaks, other.shaped_peaks),
+            np.hypot(self.shaped_norms, other.shaped_norms),
+        )
+
+
+@dataclass(frozen=True)
+class OutputBatch:
+    errors: OutputErrors
+    agreement: AgreementBatch
+
     def __add__(self, tile: "OutputBatch") -> "OutputBatch":
         """With more positions of the same samples."""
-        return OutputBatch(
-            np.hypot(self.feature_errors, tile.feature_errors),
-            np.maximum(self.column_peaks, tile.column_peaks),
-            self.column_sums and tile.column_sums and self.column_sums + tile.column_sums,
-            self.agreement + tile.agreement,
-            self.magnitude + tile.magnitude,
-            np.maximum(self.shaped_peaks, tile.shaped_peaks),
-            np.hypot(self.shaped_norms, tile.shaped_norms),
-        )
+        return OutputBatch(self.errors + tile.errors, self.agreement + tile.agreement)
 
 
 def measure_output(
@@ -169,19 +179,16 @@ def measure_output(
     if is_vectors and width <= MOST_TABLED_FEATURES:
         counted = truth.live(np.ones(error.shape))
         sums = ColumnSums.of(vectors(error, width), vectors(counted, width))
+    by_feature = feature_norms(truth, error, rows, samples)
+    columns = np.nan_to_num(columns, nan=np.inf, posinf=np.inf)
     return OutputBatch(
-        feature_norms(truth, error, rows, samples),
-        np.nan_to_num(columns, nan=np.inf, posinf=np.inf),
-        sums,
+        OutputErrors(by_feature, columns, sums, magnitude, peaks, totals),
         _measure_agreement(true, found, np.asarray(judged), samples),
-        magnitude,
-        peaks,
-        totals,
     )
 
 
 def extremes(error: Array, true: Array, typical: float) -> tuple[Array, float, Array, Array]:
-    """As in `OutputBatch`. Both are (vectors, width), and `typical` is the size of a true value."""
+    """As in `OutputErrors`. Both are (vectors, width), and `typical` is a true value's size."""
     columns, (peaks, squares) = np.zeros(error.shape[1]), np.zeros((2, len(SHAPES)))
     unit = max(typical, _LEAST_TYPICAL)
     maxima = columns.view(np.int64), peaks.view(np.int64)
@@ -210,20 +217,12 @@ def _extremes_into(
 
 class OutputStats:
     def __init__(self, groups: Groups) -> None:
-        self.feature_errors = self.column_peaks = np.zeros(1)
-        self.column_sums: ColumnSums | None = None
-        self.magnitude = 0.0
-        self.shaped_peaks = self.shaped_norms = np.zeros(len(SHAPES))
+        none, shaped = np.zeros(1), np.zeros(len(SHAPES))
+        self.errors = OutputErrors(none, none, None, 0.0, shaped, shaped)
         self.agreement = AgreementStats(groups)
 
     def add(self, first: int, batch: OutputBatch) -> None:
-        self.feature_errors = np.hypot(self.feature_errors, batch.feature_errors)
-        self.column_peaks = np.maximum(self.column_peaks, batch.column_peaks)
-        if sums := batch.column_sums:
-            self.column_sums = self.column_sums + sums if self.column_sums else sums
-        self.magnitude += batch.magnitude
-        self.shaped_peaks = np.maximum(self.shaped_peaks, batch.shaped_peaks)
-        self.shaped_norms = np.hypot(self.shaped_norms, batch.shaped_norms)
+        self.errors += batch.errors
         self.agreement.add(first, batch.agreement)
 
 

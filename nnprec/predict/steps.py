@@ -57,7 +57,7 @@ class StepErrors:
         """The first gradients, such as a mean's 1/N, which no value of the samples has reached."""
         nodes, gradients = self._graph.nodes, gradient_nodes(self._graph)
         varying = {x.index for x in nodes if not (x.constant or x.integer)} - gradients
-        return gradients - downstream(nodes, varying, lambda node: not node.integer)
+        return gradients - downstream(nodes, varying)
 
     def of_constant(self, index: int, dtype: Native) -> Array | None:
         """All the error that a constant has gathered, which is known."""

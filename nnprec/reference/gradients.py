@@ -10,9 +10,9 @@ from functools import reduce
 
 import numpy as np
 
-from nnprec.engine.model import LOSS_SCALE
-from nnprec.graph.flow import downstream, values_of
+from nnprec.graph.flow import values_of
 from nnprec.graph.nodes import Graph, Node
+from nnprec.graph.passes import gradient_nodes
 from nnprec.graph.primitives import Fact
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.norms import norms
@@ -42,8 +42,7 @@ class LastSums:
     def of_step(cls, graph: Graph) -> "LastSums":
         """There are none unless the graph is a training step."""
         gradients = [index for index in graph.outputs.values() if graph.nodes[index].is_gradient]
-        starts = [graph.inputs[LOSS_SCALE]] if gradients else []
-        return cls(graph, gradients, downstream(graph.nodes, starts, lambda x: not x.integer))
+        return cls(graph, gradients, gradient_nodes(graph))
 
     def _since_sums(self, graph: Graph, gradient: Node) -> list[Node]:
         found, todo = {gradient.index: gradient}, [gradient]

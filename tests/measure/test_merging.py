@@ -87,8 +87,8 @@ def test_extremes_features_and_agreement(cuts):
     (true, found), stats = output(), OutputStats(Groups(60, seed=0))
     for first, truth, value in batches(cuts, true, found):
         stats.add(first, measure_output(truth, value, 1, truth.samples, typical=1.0))
-    assert stats.column_peaks == pytest.approx(np.abs(found - true).max(0))
-    assert stats.feature_errors[:-1] == pytest.approx(np.linalg.norm(found - true, axis=0))
+    assert stats.errors.column_peaks == pytest.approx(np.abs(found - true).max(0))
+    assert stats.errors.features[:-1] == pytest.approx(np.linalg.norm(found - true, axis=0))
     agreeing = np.mean(found.argmax(1) == true.argmax(1))
     assert stats.agreement.estimate("values").value == pytest.approx(agreeing) and agreeing < 1
 

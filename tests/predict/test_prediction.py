@@ -157,4 +157,4 @@ def test_terms_far_below_the_smallest_value_are_predicted_to_vanish(tmp_path):
     )
     (run,) = nnprec.analyze(path, dtype="float32").runs
     assert run.output.digits == 0
-    assert run.output.predicted_digits < 1
+    assert run.output.predicted_digits is None  # which reports give as under 1

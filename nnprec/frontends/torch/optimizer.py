@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nnprec.errors import UserError, counted
+from nnprec.frontends.torch.private import has_step_hooks
 
 _PLACE = "optimizer"
 _TYPES = {torch.optim.SGD: "sgd", torch.optim.Adam: "adam", torch.optim.AdamW: "adamw"}
@@ -21,7 +22,7 @@ class TorchOptimizer:
             raise UserError(
                 cause, place=_PLACE, hint="it follows torch.optim's SGD, Adam and AdamW"
             )
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if has_step_hooks(optimizer):
             raise UserError("nnprec cannot follow the hooks on its step", place=_PLACE)
         self._optimizer, self._groups = optimizer, optimizer.param_groups
         self._settings = [*map(self._read, self._groups)]

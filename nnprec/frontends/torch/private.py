@@ -86,5 +86,11 @@ _with("OpOverload", torch.ops.aten.add.Tensor, "_opname", "_overloadname", "_sch
 _with("OpOverload", torch.ops.aten.add.Tensor, "_can_decompose")
 _with("nn.Module", torch.nn.Module(), "_parameters", "_buffers", "_modules")
 _with("autocast", torch.autocast("cpu", enabled=False), "_enabled")
+_with("Node", torch.autograd.graph.Node, "_sequence_nr")
 _part("torch:Tensor", "_backward_hooks")
 _part("torch.distributions:Distribution", "_validate_args")
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    names = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+    return any(getattr(_with("Optimizer", optimizer, name), name) for name in names)

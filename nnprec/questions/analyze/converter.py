@@ -14,7 +14,6 @@ import numpy as np
 
 from nnprec.data.input_error import features_of, sample_spans, with_input_error
 from nnprec.engine.effort import SECOND, Allowance, affordable
-from nnprec.engine.program import Program
 from nnprec.frontends.loading import within_domain
 from nnprec.graph.noise import Converter, Noise
 from nnprec.numerics.arrays import Array
@@ -157,9 +156,8 @@ class ConverterSearch:
         return noises
 
     def _with(self, noises: Mapping[str, Noise]) -> ReferenceModel:
-        own = self._reference
-        model = within_domain(with_input_error(own.model, noises))
-        return ReferenceModel(model, Program(model.graph), own.arithmetic, own.dps, own.executor)
+        model = within_domain(with_input_error(self._reference.model, noises))
+        return self._reference.of_model(model)
 
 
 def _round_ends(least: float, most: float) -> tuple[float, float]:

@@ -298,22 +298,22 @@ def _output(figures: RunFigures, position: int, layer: LayerResult, cap: float) 
     stats = errors.outputs[position]
     axes = feature_axes(reference.graph.nodes[point.node], reference.graph.rows)
     against = found.features[position].against([axis.part for axis in axes])
-    features = digits_of(stats.feature_errors, against, cap)
-    listed = len(stats.column_peaks) <= MOST_LISTED_FEATURES
+    features = digits_of(stats.errors.features, against, cap)
+    listed = len(stats.errors.column_peaks) <= MOST_LISTED_FEATURES
     agreement = stats.agreement.estimate(point.kind)
     is_lone = is_one_probability(reference.graph, output.tensor)
     if vectors := errors.vectors.get(position):
         output = _with_vector_figures(output, vectors)
     sizes, ordinary = found.features[position], figures.ordinary_digits
-    weak = weak_features(reference, position, layer, ordinary, stats.feature_errors, sizes)
+    weak = weak_features(reference, position, layer, ordinary, stats.errors.features, sizes)
     return replace(
         output,
         lost_feature=weak.lost() if weak else None,
         spread=found.spreads[position].value,
         worst_feature_digits=float(features[:-1].min()) if axes else layer.digits,
-        feature_max_abs_errors=stats.column_peaks.tolist() if listed else None,
-        feature_rms_errors=stats.column_sums.typical if stats.column_sums else None,
-        feature_mean_errors=stats.column_sums.means if stats.column_sums else None,
+        feature_max_abs_errors=stats.errors.column_peaks.tolist() if listed else None,
+        feature_rms_errors=stats.errors.column_sums.typical if stats.errors.column_sums else None,
+        feature_mean_errors=stats.errors.column_sums.means if stats.errors.column_sums else None,
         classifies=point.kind == "logits" or stats.agreement.distribution or is_lone,
         agreement=agreement.value if agreement else None,
         agreement_interval=agreement.interval if agreement else None,

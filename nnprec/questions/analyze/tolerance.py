@@ -64,7 +64,8 @@ def _tolerance(
 ) -> Tolerance:
     """Of several shapes, the one that allows least on average."""
     reference, simulation, prediction = figures.reference, figures.simulation, figures.prediction
-    point, stats, table = reference.points.outputs[output], errors.outputs[output], simulation.table
+    point, table = reference.points.outputs[output], simulation.table
+    stats = errors.outputs[output].errors
     count = max(point.values, 1)
     position = len(reference.points.layers) + output
     reach = -NormalDist().inv_cdf(_MISS_RATE / (2 * count)) * _OTHER_KERNELS

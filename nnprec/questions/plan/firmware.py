@@ -19,6 +19,7 @@ from nnprec.errors import UserError
 from nnprec.firmware.readings import only_copies, scaling_constant
 from nnprec.firmware.translation import translate
 from nnprec.firmware.vectors import sample_ends
+from nnprec.graph.flow import readers_of
 from nnprec.graph.nodes import Graph, Role
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.formats import EXACT, Format, fixed_point, parse_format
@@ -59,10 +60,7 @@ def _leading_scaler(graph: Graph) -> list[int]:
     """The layers that alone read the only input, up to the last that scales or offsets it."""
     if len(graph.inputs) != 1:
         return []
-    readers = defaultdict(list)
-    for node in graph.ancestors(graph.outputs.values()):
-        for arg in node.args:
-            readers[arg].append(node)
+    readers = readers_of(graph.ancestors(graph.outputs.values()))
     node, layers, scaled = graph.nodes[min(graph.inputs.values())], list[int](), False
     found: list[int] = []
     while len(readers[node.index]) == 1 and node.index not in graph.outputs.values():

@@ -153,7 +153,7 @@ class KernelCheck:
             return False
         # Not whole layers: a slope such as 1 - y is no sum of gradients, and may not cancel.
         upstream = [node.index for node in graph.nodes if Trait.UPSTREAM in node.traits]
-        backward = downstream(graph.nodes, upstream, lambda node: not node.integer)
+        backward = downstream(graph.nodes, upstream)
         if index not in backward:
             return True
         terms = GradientTerms(LastSums(graph, [index], backward), 1)

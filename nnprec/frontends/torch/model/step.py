@@ -90,10 +90,10 @@ def with_gradients(module: Any, loss: Any, inputs: Tensors) -> dict[str, Any]:
 
 def _training_all(scalars: list[str], outputs: Tensors) -> list[str]:
     """One that misses some of the weights behind the other outputs is a penalty or a scale."""
-    return [name for name in scalars if _leaves([outputs[name]]) == _leaves(outputs.values())]
+    return [name for name in scalars if last_nodes([outputs[name]]) == last_nodes(outputs.values())]
 
 
-def _leaves(tensors: Iterable[Any]) -> set[Any]:
+def last_nodes(tensors: Iterable[Any]) -> set[Any]:
     """The nodes of autograd's graph at which these tensors' gradients end."""
     todo = [x.grad_fn for x in tensors if x.grad_fn]
     seen = {*todo}

@@ -16,6 +16,7 @@ import torch
 
 from nnprec.errors import UserError, quoted
 from nnprec.frontends.torch.model.borrowing import Intercepting, undoing_draws
+from nnprec.frontends.torch.model.step import last_nodes
 from nnprec.frontends.torch.model.user_model import (
     TURN,
     TorchModel,
@@ -245,11 +246,7 @@ def _gradients(results: Tensors, sources: Tensors, upstream: Tensors) -> dict[st
 
 def _leaves_under(results: Tensors) -> set[Any]:
     """The tensors to which autograd would pass their gradients."""
-    seen, todo = set[Any](), {y.grad_fn for y in results.values()}
-    while todo := todo - seen - {None}:
-        seen |= todo
-        todo = {earlier for step in todo for earlier, _ in step.next_functions}
-    return {step.variable for step in seen if isinstance(step, AccumulateGrad)}
+    return {x.variable for x in last_nodes(results.values()) if isinstance(x, AccumulateGrad)}
 
 
 def _dense(gradients: Tensors, sources: Tensors) -> dict[str, Any]:

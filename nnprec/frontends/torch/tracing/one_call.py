@@ -104,7 +104,7 @@ def _with_backward_layers(graph: Graph, upstream: Sequence[str]) -> Graph:
     """Marks the upstream gradients, and the layers that they pass through."""
     starts = {graph.inputs[name] for name in upstream}
     nodes = (replace(x, traits=Trait.UPSTREAM) if x.index in starts else x for x in graph.nodes)
-    reached = downstream(graph.nodes, starts, lambda node: not node.integer)
+    reached = downstream(graph.nodes, starts)
     own = {graph.nodes[index].layer for index in reached} - {0}
     layers = (replace(x, backward=True) if i in own else x for i, x in enumerate(graph.layers))
     return replace(graph, nodes=tuple(nodes), layers=tuple(layers))
