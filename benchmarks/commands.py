@@ -152,17 +152,22 @@ def plan_rows() -> Iterator[Row]:
     import modelopt.torch.quantization as mtq
 
     model, (ids, unseen) = language_model(), np.split(tokens(20), [4])
-    theirs, start = copy.deepcopy(model), time.process_time()
-    mtq.auto_quantize(
-        theirs,
-        {"effective_bits": LINEAR_BITS},
-        [mtq.FP8_DEFAULT_CFG, mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG],
-        [torch.from_numpy(ids)],
-        lambda module, x: module(x, labels=x, use_cache=False),
-        lambda output, _: output.loss,
-        disabled_layers=["*lm_head*"],
-    )
-    peer = time.process_time() - start
+
+    def auto_quantize(progress: Callable[[], None]) -> torch.nn.Module:
+        own = copy.deepcopy(model)
+        progress()
+        mtq.auto_quantize(
+            own,
+            {"effective_bits": LINEAR_BITS},
+            [mtq.FP8_DEFAULT_CFG, mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG],
+            [torch.from_numpy(ids)],
+            lambda module, x: module(x, labels=x, use_cache=False),
+            lambda output, _: output.loss,
+            disabled_layers=["*lm_head*"],
+        )
+        return own
+
+    peer, theirs = best_of_two(auto_quantize)
     p, q = (logits(each, unseen).double().log_softmax(-1) for each in (model, theirs))
     their_kl, bits = float((p.exp() * (p - q)).sum(-1).mean()), bits_a_weight(theirs)
 

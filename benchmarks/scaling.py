@@ -134,7 +134,7 @@ OTHER_CASES = {
     "verify depth": ((100, 1000), verifying_every_layer),
     "--original depth": ((3, 30, 300), quantised_file),
     "plan outputs": ((20, 200), planning_outputs),
-    "assert_close values": ((10**5, 10**6, 10**7), asserting),
+    "assert_close values": ((10**6, 10**7), asserting),
 }
 
 
