@@ -4,18 +4,26 @@ Alone: `python -m benchmarks.commands [PART ...]`, with the names of `PARTS`.
 """
 
 import copy
+import os
 import pydoc_data.topics
+import shutil
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import psutil
 import torch
 import transformers
 
 import nnprec
+from benchmarks.large import llama_checkpoint
 from benchmarks.models import fetch, trained_resnet18
 from benchmarks.passes import threads
 from benchmarks.timing import Row
@@ -24,6 +32,7 @@ from nnprec.engine.heap import tune_own_process
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LINEAR_BITS = 7.5  # on average in the linear layers, between the two narrow candidates
 IMAGES = 256
+GGUF_TYPES = "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "IQ4_NL", "Q4_0"
 STOP = """
 import os, time
 def stop(*_):
@@ -89,6 +98,66 @@ def language_rows(command: str, shape: tuple[int, int], goal: int, **options) ->
     seconds, report = on_tokens(command, ids, **options)
     assert command != "check" or report.passed
     yield Row(name, seconds, "a PyTorch pass", one, 1 / goal)
+
+
+def compare_rows() -> Iterator[Row]:
+    (row,) = language_rows("compare", (32, 64), 16)
+    yield row
+    if shutil.which("llama-quantize"):
+        yield Row(row.name, row.seconds, "llama.cpp's 8 files", llama_cpp_seconds(32), 1)
+
+
+def llama_cpp_seconds(pieces: int) -> float:
+    """To make a file of each type, and to judge it against the float32 one on 64-token pieces."""
+    from benchmarks.checkpoints import TEXT, llama, opened, perplexity, scratch
+
+    with scratch() as folder:
+        wide, base, narrow = opened(SMOL, folder)[1], folder / "base", folder / "narrow.gguf"
+        before = os.times()
+        perplexity(wide, TEXT, pieces, base)
+        for type in GGUF_TYPES:
+            llama("quantize", wide, narrow, type, 1)
+            perplexity(narrow, TEXT, pieces, base, "--kl-divergence")
+        after = os.times()
+    return sum(after[2:4]) - sum(before[2:4])  # of child processes
+
+
+def checkpoint_rows() -> Iterator[Row]:
+    """Its pass is scaled from models of no block and of one. It writes 13.5 GB of files."""
+
+    def one_pass(blocks: int) -> float:
+        config = transformers.LlamaConfig(num_hidden_layers=blocks)
+        model = transformers.LlamaForCausalLM(config).eval()
+        return cpu_seconds(lambda: logits(model, tokens(1, 256) % config.vocab_size), 2)
+
+    warm_up()
+    with TemporaryDirectory() as folder, watching_memory() as peaks:
+        source, _, data = llama_checkpoint(Path(folder))
+        seconds, verdict = after_loading(
+            nnprec.check, source, data=data, dtype="bfloat16", min_digits=1
+        )
+    assert verdict.passed
+    print("{:.1f} GB of its own, and {:.1f} GB with the mapped files".format(*peaks / 1e9))
+    ends, first = one_pass(0), one_pass(1)
+    name = "check of a 7B checkpoint, 256 tokens"
+    yield Row(name, seconds, "a PyTorch pass", ends + 32 * (first - ends), 1 / 5)
+
+
+@contextmanager
+def watching_memory() -> Iterator[np.ndarray]:
+    """The most bytes that are resident, without and with the pages that the system can drop."""
+    peaks, done = np.zeros(2), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.1):
+            used = psutil.Process().memory_info()
+            np.maximum(peaks, [used.rss - used.shared, used.rss], out=peaks)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peaks
+    finally:
+        done.set()
 
 
 def breaking_rows() -> Iterator[Row]:
@@ -197,8 +266,9 @@ def bits_a_weight(model: torch.nn.Module) -> float:
 PARTS = {
     "check": partial(language_rows, "check", (8, 64), 4, dtype="bfloat16", min_digits=1),
     "analyze": partial(language_rows, "analyze", (8, 64), 9, dtype="bfloat16"),
-    "compare": partial(language_rows, "compare", (32, 64), 16),
+    "compare": compare_rows,
     "context": partial(language_rows, "check", (1, 4096), 4, dtype="bfloat16", min_digits=1),
+    "checkpoint": checkpoint_rows,
     "breaking": breaking_rows,
     "loading": loading_rows,
     "recurrent": recurrent_rows,

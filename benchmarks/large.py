@@ -127,7 +127,6 @@ CASES = {
         2,
     ),
     "Llama-shaped, 1.1B drawn parameters": (BRAIN, llama, 6),
-    "A checkpoint of 7B parameters": (GATE, llama_checkpoint, 8),
 }
 
 if __name__ == "__main__":
