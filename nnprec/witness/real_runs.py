@@ -59,7 +59,7 @@ class RealRuns:
     first: FirstSamples | None = None  # None if the model is no PyTorch module
     unconfirmed: Sequence[str] = ()
     simulate: bool = True
-    _outcomes: dict[tuple[str, str | None], RealOutcome] = field(default_factory=dict)
+    _outcomes: dict[tuple[str, str | None, bool], RealOutcome] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -80,7 +80,8 @@ class RealRuns:
         own, excused = mode_of(precision.keys), list[RunFailed]()
         modes = (_mode_as_it_stands(precision, layer) for layer in layers)
         for mode in filter(None, dict.fromkeys([own, *modes])):
-            found = self._in_mode(self.first, mode, device)
+            is_judged = mode == own and is_native(precision.keys)
+            found = self._in_mode(self.first, mode, device, is_judged)
             failures = [x for x in found.failures if _stands(layers, precision, mode, x.module)]
             if failures and found.real_run:
                 raised = replace(found.real_run, error=failures[0].cause, place=failures[0].place)
@@ -91,15 +92,19 @@ class RealRuns:
             return RealOutcome(note=f"No real run confirmed {precision.dtype}: {why}.")
         if not is_native(precision.keys):
             return RealOutcome()
-        found = self._in_mode(self.first, own, device)
+        found = self._in_mode(self.first, own, device, is_judged=True)
         if found.module is None or _stands(layers, precision, own, found.module):
             return found
         return RealOutcome(found.real_run)
 
-    def _in_mode(self, first: FirstSamples, mode: str, device: str | None) -> RealOutcome:
-        if (mode, device) not in self._outcomes:
-            self._outcomes[mode, device] = _run(first, mode, device, self.simulate)
-        return self._outcomes[mode, device]
+    def _in_mode(
+        self, first: FirstSamples, mode: str, device: str | None, is_judged: bool
+    ) -> RealOutcome:
+        """A run that is not judged shows only whether the module raises, and needs no reference."""
+        key = mode, device, is_judged or (mode, device, True) in self._outcomes
+        if key not in self._outcomes:
+            self._outcomes[key] = _run(first, mode, device, is_judged, self.simulate)
+        return self._outcomes[key]
 
 
 def clearly_fewer(real: KeptDigits, simulated: KeptDigits) -> bool:
@@ -139,10 +144,15 @@ def _mode_as_it_stands(precision: Precision, layer: Layer) -> str | None:
     return None if changed else mode_of(keys)
 
 
-def _run(first: FirstSamples, mode: str, asked: str | None, simulate: bool) -> RealOutcome:
+def _run(
+    first: FirstSamples, mode: str, asked: str | None, is_judged: bool, simulate: bool
+) -> RealOutcome:
     plain, device = precision_in(mode, asked), first.witness.device_for(asked)
     first.reference.executor.announce("Running the model")
     try:
+        if not is_judged:
+            first.real(mode, device)
+            return RealOutcome()
         real = first.of_real(mode, device)
         found = RealRun(device=device, samples=first.given_samples, digits=_digits(first, real))
         if not simulate:
