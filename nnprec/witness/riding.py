@@ -18,6 +18,7 @@ from nnprec.engine.effort import is_large
 from nnprec.engine.program import Program
 from nnprec.engine.witness import RunFailed
 from nnprec.errors import UserError
+from nnprec.harm import FLOOR
 from nnprec.measure.batch import Watcher
 from nnprec.measure.gradients import is_zero
 from nnprec.measure.measurement import Measurement
@@ -79,8 +80,10 @@ class _StoredTiles:
 
 
 class RidingSamples(FirstSamples):
-    def __init__(self, reference: ReferenceModel) -> None:
+    def __init__(self, reference: ReferenceModel, runs: Sequence[Precision] = ()) -> None:
+        """If all the job's `runs` are given, the graph need only be good enough for those."""
         super().__init__(reference)
+        self._runs = [*map(_name, runs)]
         self._real: dict[tuple[str, str], _Figures] = {}  # by mode and device
         self._simulated: dict[str, _Figures] = {}  # by `_name`
 
@@ -115,8 +118,10 @@ class RidingSamples(FirstSamples):
         return self._kept(self._simulated[_name(precision)])
 
     def most_simulated(self) -> list[float]:
-        parts = [[x.part for x in self._kept(run).outputs] for run in self._simulated.values()]
-        return [*np.max(parts, 0)] if parts else super().most_simulated()
+        if not self._runs or not self._simulated.keys() >= {*self._runs}:
+            return super().most_simulated()
+        parts = [[x.part for x in self._kept(self._simulated[run]).outputs] for run in self._runs]
+        return [*np.max(parts, 0, initial=FLOOR)]  # a wrong graph may be why they are broken
 
     def _real_rider(self, mode: str, device: str) -> Rider:
         values, found = dict(self.real(mode, device)), _Figures()
@@ -200,7 +205,9 @@ class FirstBatches(RidingSamples):
         return Kept([*map(kept, points)], [], [])
 
 
-def riding_samples(reference: ReferenceModel) -> RidingSamples | None:
+def riding_samples(
+    reference: ReferenceModel, runs: Sequence[Precision] = ()
+) -> RidingSamples | None:
     """None if the model has no real run, or is better confirmed by a pass of its own.
 
     That costs little beside a small or a long job, and shows a wrong graph before the work starts.
@@ -209,7 +216,7 @@ def riding_samples(reference: ReferenceModel) -> RidingSamples | None:
     if not model.witness:
         return None
     if outputs_are_huge(reference):
-        return (FirstBatches if model.step else RidingSamples)(reference)
+        return (FirstBatches if model.step else RidingSamples)(reference, runs)
     count = first_evaluations(reference)
     is_short = model.evaluations <= _SHORT_JOB * count and is_large(reference.program)
     return RidingSamples(reference) if is_short and reference.takes_riders(count) else None

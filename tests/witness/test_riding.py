@@ -67,6 +67,47 @@ def test_a_wrong_graph_is_still_refused():
         checked(Untraceable)
 
 
+@pytest.fixture
+def as_large(monkeypatch):
+    monkeypatch.setattr("nnprec.witness.riding.is_large", lambda _: True)
+
+
+class Misread(torch.nn.Linear):
+    def __init__(self, traced_factor):
+        torch.manual_seed(0)
+        super().__init__(16, 16)
+        self.traced_factor = traced_factor
+
+    def forward(self, x):
+        factor = 1.0 if type(x) is torch.Tensor else self.traced_factor
+        return (super().forward(x) * factor).square()
+
+
+SAMPLES = torch.linspace(1, 2, 64).reshape(4, 16)
+WIDENED = {"dtype": "bfloat16", "layers": {"*": {"dtype": "float32"}}}
+
+
+@pytest.mark.parametrize("has_huge_outputs", [False, True])
+@pytest.mark.parametrize(
+    ("factor", "precision"),
+    [(1.00006, WIDENED), (1e3, {"dtype": "float16"})],
+    ids=["finer than its dtype", "broken by the graph"],
+)
+def test_a_coarse_run_excuses_no_wrong_graph(
+    as_large, monkeypatch, factor, precision, has_huge_outputs
+):
+    monkeypatch.setattr("nnprec.witness.riding.outputs_are_huge", lambda _: has_huge_outputs)
+    config = {"module": Misread(factor), "precision": precision}
+    with pytest.raises(UserError, match="the traced graph is not the model"):
+        nnprec.check(config, data=SAMPLES, min_digits=5)
+
+
+def test_a_plan_is_not_confirmed_only_for_its_first_mix(as_large, monkeypatch):
+    monkeypatch.setattr("nnprec.witness.riding.outputs_are_huge", lambda _: True)
+    with pytest.raises(UserError, match="the traced graph is not the model"):
+        nnprec.plan(Misread(1.00006), data=SAMPLES, dtype=["bfloat16", "float32"], min_digits=1)
+
+
 def test_no_batch_waits_for_a_first_one_that_failed(traced, monkeypatch):
     measure_batch, others = batch.measure_batch, []
 

@@ -206,7 +206,7 @@ def checked_measurement(
 
     first = setup.reference(with_settled_scale(model, precisions), precisions)
     # A graph is confirmed before any long work, unless its real runs share the measuring pass.
-    riding = riding_samples(first)
+    riding = riding_samples(first, precisions)
     real_runs = None if riding else RealRuns.of(first, simulate)
     checked, _ = setup.with_good_reference(first, measured)
     return replace(checked, real_runs=real_runs or RealRuns.of(first, simulate, riding))
