@@ -115,3 +115,17 @@ def test_an_untested_hazard_is_not_called_harmless(as_large, tmp_path):
     )
     assert quick.passed and tested.severity == "warning"
     assert "little" not in untested.message and "analyze" in untested.remedy
+
+
+def test_a_library_still_widens_the_tolerance_of_a_sigmoid_near_zero(tmp_path, as_large):
+    """Coarse operands hide nothing where the library's absolute error is as large as the values."""
+    data = np.random.default_rng(0).normal(size=(64, 8)) - 15
+    layers = [{"type": "sigmoid"}, dense(8, bias=False)]
+    path = write(tmp_path, layers, data=data)
+    options = {"dtype": "float32", "set": {"operands": "bfloat16"}}
+
+    (small,) = nnprec.analyze(path, **options).runs
+    (large,) = as_large(nnprec.analyze, path, **options).runs
+
+    assert large.output.tolerance == small.output.tolerance
+    assert large.output.tolerance.atol > 2.0**-24
