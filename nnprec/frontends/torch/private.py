@@ -73,6 +73,7 @@ decomposition_table = _part("torch._decomp:decomposition_table")
 export_utils = _part("torch._export.utils", "_is_cia_op", "_materialize_cpp_cia_ops")
 dynamo_config = _part("torch._dynamo:config", "error_on_nested_fx_trace")
 CompiledModule = _part("torch._dynamo:OptimizedModule")
+fake_config = _part("torch._functorch.config", "fake_tensor_allow_unsafe_data_ptr_access")
 fx_config = _part("torch.fx.config", "do_not_emit_stack_traces")
 
 # Autograd

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import nnprec
+from nnprec.errors import UserError
 from nnprec.frontends import torch as front_end
 from nnprec.frontends.torch.tracing import recording, shapes, stand_in
 from tests.frontends.torch.tiny_models import built
@@ -106,6 +107,21 @@ TWICE = nn.Sequential(*[Block(0, [])] * 2)
 )
 def test_what_needs_more_is_left_to_export(function):
     assert_same(function, stays_quick=False)
+
+
+class ThroughNumpy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.linspace(1, 2, 8)
+
+    def forward(self, x):
+        return x * torch.from_numpy(self.table.numpy() * 2).to(x.dtype)
+
+
+@pytest.mark.parametrize("function", [ThroughNumpy(), lambda x: x + x.exp().data_ptr()])
+def test_no_code_gets_the_memory_of_a_fake_tensor(function):
+    with pytest.raises(UserError, match="cannot be traced"):
+        graph_of(function, quick=True)
 
 
 def test_equal_calls_have_their_shapes_worked_out_once(monkeypatch):

@@ -22,6 +22,7 @@ from nnprec.frontends.torch.model.user_model import TURN, Running, TorchModel, f
 from nnprec.frontends.torch.private import (
     FakeTensorMode,
     StorageWeakRef,
+    fake_config,
     fx_config,
     lazy_graph_modules,
 )
@@ -53,7 +54,9 @@ def _traced(
 ) -> KernelTrace:
     running, where = model.running(mode), "" if mode == model.base_mode else f" in {mode}"
     exports = not (quick or model.needs_autograd)
-    fakes = nullcontext() if exports else FakeTensorMode(allow_non_fake_inputs=True)
+    # As in export, code that asks a fake tensor for its memory must raise, and not read address 0.
+    with TURN, fake_config.patch(fake_tensor_allow_unsafe_data_ptr_access=not quick):
+        fakes = nullcontext() if exports else FakeTensorMode(allow_non_fake_inputs=True)
     with torch.inference_mode(False), fakes:
         examples = tuple(
             torch.zeros(x.shape, dtype=running.input_type(name, x.dtype), device="cpu")
