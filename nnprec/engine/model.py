@@ -104,6 +104,12 @@ class Model:
     def evaluations(self) -> int:
         return -(-self.samples.count // self.graph.rows)
 
+    def range_of(self, input: str) -> tuple[Array, Array]:
+        """The ends of its `box` for one evaluation, each flat."""
+        assert self.box
+        low, high = (np.tile(end.ravel(), self.graph.rows) for end in self.box[input])
+        return low, high
+
     def samples_in(self, evaluations: range) -> range:
         rows = self.graph.rows
         return range(evaluations.start * rows, min(evaluations.stop * rows, self.samples.count))

@@ -101,8 +101,7 @@ def _input_rows(routine: Routine, model: Model) -> Iterator[str]:
         features, rows = model.features or (port.name,), model.graph.rows
         names = np.tile(np.repeat(features, port.size // rows // len(features)), rows).tolist()
         if model.box:
-            lows, highs = (np.tile(end.ravel(), rows) for end in model.box[port.name])
-            ranges = zip(names, lows, highs, strict=True)
+            ranges = zip(names, *model.range_of(port.name), strict=True)
             names = [f"{name} in [{least:.10g}, {most:.10g}]" for name, least, most in ranges]
         runs = [
             (key, len([*run])) for key, run in groupby(zip(names, scales, offsets, strict=True))

@@ -73,8 +73,7 @@ def _declared_ends(model: Model) -> list[dict[str, Array]]:
     """The lowest and the highest evaluation in `input.range`, if there is one."""
     if not (box := model.box):
         return []
-    rows = model.graph.rows
-    return [{name: np.tile(x[side].ravel(), rows) for name, x in box.items()} for side in range(2)]
+    return [{name: model.range_of(name)[side] for name in box} for side in range(2)]
 
 
 def sample_ends(model: Model) -> tuple[dict[str, Array], dict[str, Array]]:

@@ -112,11 +112,7 @@ def _inserted(graph: Graph, cuts: Mapping[int, tuple[Reading, _Edge]]) -> Graph:
         moved.append(len(builder.nodes))
         builder.nodes.append(replace(node, index=moved[-1], args=(*args,)))
     layers = (replace(x, results=[moved[index] for index in x.results]) for x in graph.layers)
-    inputs, outputs, inner = (
-        {name: moved[index] for name, index in ports.items()}
-        for ports in (graph.inputs, graph.outputs, graph.module_outputs)
-    )
-    return Graph((*builder.nodes,), (*layers,), inputs, outputs, graph.rows, inner, graph.original)
+    return graph.renumbered(builder.nodes, layers, dict(enumerate(moved)))
 
 
 def _cached(x: Tensor, reading: Reading, edge: _Edge) -> Tensor:

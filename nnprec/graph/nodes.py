@@ -208,6 +208,21 @@ class Graph:
         own = takewhile(lambda node: node.layer == self.nodes[index].layer, steps)
         return next((node.traits for node in own if node.traits), Trait.NONE)
 
+    @property
+    def parameters(self) -> dict[str, Node]:
+        """The stored tensors, by name."""
+        return {node.attrs["name"]: node for node in self.nodes if node.is_parameter}
+
+    def renumbered(
+        self, nodes: Iterable[Node], layers: Iterable[Layer], new: Mapping[int, int]
+    ) -> "Graph":
+        """With these in place of its own. `new` has the index of each old node that remains."""
+        inputs, outputs, inner = (
+            {name: new[index] for name, index in ports.items() if index in new}
+            for ports in (self.inputs, self.outputs, self.module_outputs)
+        )
+        return Graph((*nodes,), (*layers,), inputs, outputs, self.rows, inner, self.original)
+
     def ancestors(self, targets: Iterable[int], given: Container[int] = ()) -> list[Node]:
         """The targets and every node that they depend on, in order, as far back as those given."""
         needed = set(targets)

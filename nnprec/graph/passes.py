@@ -22,6 +22,12 @@ def backward_nodes(graph: Graph) -> set[int]:
     return set(range(len(graph.nodes))) - {node.index for node in forward}
 
 
+def forward_values(graph: Graph) -> int:
+    """In the forward layers' results. The backward pass needs most, so all are held at once."""
+    results = (graph.nodes[i] for x in graph.layers if not x.backward for i in x.results)
+    return sum(node.size for node in results if not node.constant)
+
+
 def gradient_nodes(graph: Graph) -> set[int]:
     """Those that the loss scale reaches, which is the one number that only gradients depend on.
 

@@ -180,11 +180,7 @@ class _Tiling:
             replace(layer, results=[i for old in layer.results for i in self._results(old)])
             for layer in graph.layers
         ]
-        inputs, outputs, inner = (
-            {name: self._new[index] for name, index in ports.items()}
-            for ports in (graph.inputs, graph.outputs, graph.module_outputs)
-        )
-        return Graph(tuple(self._nodes), tuple(layers), inputs, outputs, graph.rows, inner)
+        return graph.renumbered(self._nodes, layers, self._new)
 
     def _results(self, old: int) -> list[int]:
         """Scores and logits that are a layer's result are not joined for that."""

@@ -92,9 +92,8 @@ def _with_twins(graph: Graph, twins: Mapping[int, int], sources: Mapping[int, So
         replace(layer, results=[moved[index] for index in layer.results if index in kept])
         for layer in graph.layers
     ]
-    inputs, outputs = ({k: moved[i] for k, i in x.items()} for x in (graph.inputs, graph.outputs))
     _name_heirs(nodes, layers)
-    return replace(graph, nodes=(*nodes,), layers=(*layers,), inputs=inputs, outputs=outputs)
+    return graph.renumbered(nodes, layers, moved)
 
 
 def _sources(graph: Graph, twins: Mapping[int, int], changed: set[str] | None) -> dict[int, Source]:

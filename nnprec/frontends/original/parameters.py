@@ -40,7 +40,7 @@ def paired_parameters(graph: Graph, original: Graph, wanted: Container[str]) -> 
 
 def dropped_parameters(graph: Graph, original: Graph) -> dict[str, tuple[Node, str]]:
     """Those that only the original uses, by name, each with its module. Zeros are not missed."""
-    own, named = _uses(graph), _by_name(graph)
+    own, named = _uses(graph), graph.parameters
     return {
         node.attrs["name"]: (node, place[0])
         for place, (node, _) in _uses(original).items()
@@ -50,7 +50,7 @@ def dropped_parameters(graph: Graph, original: Graph) -> dict[str, tuple[Node, s
 
 def rounded_buffers(graph: Graph, original: Graph, parameters: Container[str]) -> set[str]:
     """Those that one model holds in 16 bits, as it may Gemma's scale of the embedding."""
-    own, theirs = _by_name(graph), _by_name(original)
+    own, theirs = graph.parameters, original.parameters
     return {
         name
         for name in own.keys() & theirs.keys()
@@ -60,13 +60,9 @@ def rounded_buffers(graph: Graph, original: Graph, parameters: Container[str]) -
     }
 
 
-def _by_name(graph: Graph) -> dict[str, Node]:
-    return {node.attrs["name"]: node for node in graph.nodes if node.is_parameter}
-
-
 def _uses(graph: Graph) -> dict[tuple[str, str, int], tuple[Node, list[int]]]:
     """By the module that uses it, the last part of its name, and its turn among such."""
-    stored, nodes = parameters_in(graph), _by_name(graph)
+    stored, nodes = parameters_in(graph), graph.parameters
     found = defaultdict[tuple[str, str], dict[str, dict[int, None]]](dict)
     for node in graph.nodes:
         if node.index not in stored:

@@ -213,11 +213,7 @@ def _pruned(graph: Graph) -> Graph:
         replace(layer, results=[new_node[index] for index in layer.results if index in new_node])
         for layer in (graph.layers[old] for old in new_layer)
     )
-    inputs, outputs, inner = (
-        {name: new_node[index] for name, index in ports.items() if index in new_node}
-        for ports in (graph.inputs, graph.outputs, graph.module_outputs)
-    )
-    return Graph(nodes, layers, inputs, outputs, graph.rows, inner)
+    return graph.renumbered(nodes, layers, new_node)
 
 
 def _from_rounding(graph: Graph) -> set[int]:

@@ -94,10 +94,14 @@ def with_values(argument: Any, change: Callable[[Value], Any]) -> Any:
     return change(argument) if isinstance(argument, Value) else argument
 
 
+def type_name(torch_type: object) -> str:
+    return str(torch_type).removeprefix("torch.")
+
+
 @cache
 def numpy_type(torch_type: object) -> DType:
     """ml_dtypes has PyTorch's narrow types, by the same names."""
-    name = str(torch_type).removeprefix("torch.")
+    name = type_name(torch_type)
     return np.dtype(getattr(ml_dtypes, name, name))
 
 

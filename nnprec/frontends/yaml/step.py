@@ -61,12 +61,8 @@ def load_step(model: Model, config: Config) -> Model:
     return as_step(model, _with_backward_layers(graph), step, targets)
 
 
-def parameters(graph: Graph) -> dict[str, Node]:
-    return {node.attrs["name"]: node for node in graph.nodes if node.is_parameter}
-
-
 def trainable(config: Config, network: Graph) -> list[str]:
-    if names := [name for name in parameters(network) if not name.endswith(_UNTRAINED)]:
+    if names := [name for name in network.parameters if not name.endswith(_UNTRAINED)]:
         return names
     raise config.mistake("layers", "the network has no weights to train")
 
@@ -79,7 +75,7 @@ def inference_notes(config: Config, network: Graph) -> list[str]:
     notes = []
     if any(isinstance(step.layer, Dropout) for step in flatten(config)[0]):
         notes.append("Dropout is off, as at inference.")
-    if any(name.endswith(_RUNNING) for name in parameters(network)):
+    if any(name.endswith(_RUNNING) for name in network.parameters):
         notes.append("batch_norm keeps its stored statistics, as at inference.")
     return notes
 
@@ -130,7 +126,7 @@ def step_graph(network: Graph, last: str, loss: Loss, trained: Collection[str]) 
         total = loss(builder)
         scale = builder.cast(builder.given(LOSS_SCALE, ()), Role.CONSTANT)
         seeds = {total.node.index: scale.broadcast_to(total.shape)}
-    weights = {name: node for name, node in parameters(network).items() if name in trained}
+    weights = {name: node for name, node in network.parameters.items() if name in trained}
     found, outputs = backward(builder, seeds, [x.index for x in weights.values()]), {LOSS: total}
     for name, node in weights.items():
         if node.index in found:

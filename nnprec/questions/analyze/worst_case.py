@@ -142,10 +142,7 @@ def flat_box(model: Model) -> Interval:
     """Of one evaluation, with one input after another."""
     assert model.box
     names = [name for name in model.graph.inputs if name in model.box]  # the others are empty
-    low, high = (
-        np.concatenate([np.tile(model.box[name][side].ravel(), model.graph.rows) for name in names])
-        for side in range(2)
-    )
+    low, high = np.concatenate([model.range_of(name) for name in names], 1)
     return Interval(low, high)
 
 

@@ -24,6 +24,7 @@ from nnprec.frontends.yaml import build_network
 from nnprec.frontends.yaml import step as yaml_step
 from nnprec.graph.nodes import INPUT_LAYER, Layer
 from nnprec.graph.noise import noises_of
+from nnprec.graph.passes import forward_values
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.float64 import lift
 from nnprec.precision.keys import DECLARED
@@ -137,7 +138,7 @@ class NetworkProblem(TrainingProblem):
         self._graphs: dict[int, StepGraph] = {}
         self._check_size()
 
-        stored = yaml_step.parameters(network)
+        stored = network.parameters
         trained = self.graph(self.rows).weights
         self.holders = {name: network.layers[stored[name].layer] for name in trained}
         # Copied, because each array that is mapped from a file holds a file descriptor.
@@ -275,10 +276,7 @@ class ModuleProblem(TrainingProblem):
     def _check_memory(self) -> None:
         graph = self._graph.graph
         trained = sum(node.size for node in self._graph.stored.values())
-        kept = (
-            graph.nodes[i] for layer in graph.layers if not layer.backward for i in layer.results
-        )
-        needed = 8 * (_COPIES * trained + sum(node.size for node in kept if not node.constant))
+        needed = 8 * (_COPIES * trained + forward_values(graph))
         if needed > (free := free_bytes()):
             cause = f"training needs about {needed / 1e9:,.1f} GB of memory"
             cause += f", and {free / 1e9:,.1f} GB are free"

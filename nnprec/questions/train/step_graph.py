@@ -20,7 +20,7 @@ class StepGraph:
         self.gradients = {  # of the loss times the scale
             name: graph.outputs[GRADIENT + name] for name in differentiated(graph) if trains(name)
         }
-        stored = {node.attrs["name"]: node for node in graph.nodes if node.is_parameter}
+        stored = graph.parameters
         self.stored = {name: stored[name] for name in self.gradients}
         self.weights = {name: node.index for name, node in self.stored.items()}
         outputs = {GRADIENT + name: index for name, index in self.gradients.items()}

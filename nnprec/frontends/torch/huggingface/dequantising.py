@@ -10,7 +10,7 @@ import torch
 from nnprec.engine.checkpoint import Activations, StoredTensor
 from nnprec.errors import UserError
 from nnprec.frontends.torch.huggingface.quantised_layers import Dequantised, dequantised_weight
-from nnprec.frontends.torch.huggingface.stored import note_storage
+from nnprec.frontends.torch.huggingface.stored import is_transposed, note_storage
 from nnprec.frontends.torch.model.user_model import TorchModel
 
 RECIPE_HINT = "name the model that it was made from, with a recipe such as --dtype int8"
@@ -40,7 +40,7 @@ def dequantised(model: TorchModel) -> TorchModel:
     memo = {id(x): x for x in (*module.parameters(), *module.buffers())}
     for path, own in found.items():
         memo[id(layers[path])] = plain = _plain(layers[path], own, getattr(module, "dtype", None))
-        name, transposed = f"{path}.weight".lstrip("."), type(plain).__name__ == "Conv1D"
+        name, transposed = f"{path}.weight".lstrip("."), is_transposed(plain)
         tensors[name] = StoredTensor(name, own.type, own.bytes, own.grid, transposed)
     result = copy.deepcopy(module, memo)
     if hook := vars(result).pop("ct_decompress_hook", None):
@@ -95,7 +95,7 @@ def _activations(model: TorchModel, found: Mapping[str, Dequantised]) -> Activat
     dense = (
         (found[path].activations if path in found else None, layer is head)
         for path, layer in model.modules.items()
-        if isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D"
+        if isinstance(layer, torch.nn.Linear) or is_transposed(layer)
     )
     if all(own == (None if is_head else first) for own, is_head in dense):
         return first

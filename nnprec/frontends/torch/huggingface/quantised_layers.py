@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nnprec.engine.checkpoint import Activations, Grid
-from nnprec.frontends.torch.huggingface.stored import type_name
+from nnprec.frontends.torch.kernels import type_name
 
 # For floats, twice the largest value over the widest step: 2 x 448 / 32 for float8_e4m3fn.
 _FLOAT_LEVELS = {"float8_e4m3fn": 28, "float8_e5m2": 14, "float8": 28, "float6": 14, "float4": 6}

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nnprec.engine.checkpoint import Activations, Checkpoint, Setting, StoredTensor
+from nnprec.frontends.torch.kernels import type_name
 
 _ATTRIBUTE = "nnprec_checkpoint"  # of a module that we made
 # The keys of a configuration that change its results, and none of its shapes.
@@ -37,13 +38,13 @@ def checkpoint_of(module: Any) -> Checkpoint:
 
 
 def transposed_weights(module: Any) -> set[str]:
-    """GPT-2's dense layers hold their weights with the summed axis first."""
     layers = module.named_modules()
-    return {f"{path}.weight" for path, layer in layers if type(layer).__name__ == "Conv1D"}
+    return {f"{path}.weight" for path, layer in layers if is_transposed(layer)}
 
 
-def type_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+def is_transposed(layer: Any) -> bool:
+    """GPT-2's dense layers hold their weights with the summed axis first."""
+    return type(layer).__name__ == "Conv1D"
 
 
 def _settings(module: Any) -> Iterator[tuple[str, float | tuple[float, ...]]]:

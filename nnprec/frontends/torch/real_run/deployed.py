@@ -17,6 +17,7 @@ from nnprec.engine.model import Model
 from nnprec.engine.witness import Recording
 from nnprec.errors import UserError
 from nnprec.frontends.torch import load_module
+from nnprec.frontends.torch.kernels import type_name
 from nnprec.frontends.torch.model.borrowing import Hooks, See, borrowed, unfused
 from nnprec.frontends.torch.model.user_model import (
     TURN,
@@ -51,7 +52,7 @@ class Deployed:
         sizes = Counter[str]()
         for x in weights:
             if x.dtype in _TYPES:
-                sizes[str(x.dtype).removeprefix("torch.")] += x.numel()
+                sizes[type_name(x.dtype)] += x.numel()
         on_gpu = device is not None and torch.cuda.is_available() and "cpu" not in str(device)
         gpu = str(device) if str(device).startswith("cuda") else "cuda"  # or a product's name
         usual = torch.device(gpu if on_gpu else "cpu")

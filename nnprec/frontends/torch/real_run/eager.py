@@ -18,6 +18,7 @@ from nnprec.engine.witness import Recording, RunFailed
 from nnprec.errors import UserError, quoted
 from nnprec.frontends.shared.batching import TRIAL_ROWS
 from nnprec.frontends.shared.dtypes import FLOAT, DType, is_float
+from nnprec.frontends.torch.kernels import type_name
 from nnprec.frontends.torch.model.autocast import autocast
 from nnprec.frontends.torch.model.borrowing import (
     Hooks,
@@ -140,7 +141,7 @@ class EagerModel:
         if self.outputs and not inner and outputs.keys() != {*self.outputs}:
             cause = f"it gives {quoted([*outputs])}, and its trace {quoted(self.outputs)}"
             if self.source.step and (lost := [x for x in self.outputs if x not in outputs]):
-                dtype = str(running.autocast or running.floats).removeprefix("torch.")
+                dtype = type_name(running.autocast or running.floats)
                 cause = f"in {dtype}, unlike in other dtypes, PyTorch gives no {quoted(lost)}"
             raise UserError(cause, place=self.place)
         return outputs, hooks.calls

@@ -23,6 +23,7 @@ from nnprec.frontends.torch.model.user_model import TorchModel
 from nnprec.frontends.torch.real_run.eager import EagerModel
 from nnprec.graph.nodes import Graph
 from nnprec.graph.noise import Noise
+from nnprec.graph.passes import forward_values
 from nnprec.numerics.arrays import Shape
 
 _Lower = Callable[[Mapping[str, Shape], int, Mapping[str, Noise]], TorchLowering]
@@ -66,7 +67,7 @@ class StepRequest:
         if not (self._train.batch_size or self._given.rows):
             width = sum(map(math.prod, self._given.shapes(1).values()))
             rows = min(rows, max(_MOST_INPUT_VALUES // width, _TRIAL_ROWS))
-            most = MAX_MIXED_VALUES * rows // _forward_values(lowered(rows).graph)
+            most = MAX_MIXED_VALUES * rows // max(forward_values(lowered(rows).graph), 1)
             rows = self._count // math.ceil(self._count / max(most, _TRIAL_ROWS))
             if rows < self._count:
                 notes.append("The samples are too many for one batch; `train.batch_size` sets one.")
@@ -121,9 +122,3 @@ def _targets(train: TrainConfig, input: InputConfig, count: int, shape: Shape) -
     if found.values.shape[1:] == (shape or (1,)):
         return replace(found, values=found.values.reshape(count, *shape))
     return replace(found, values=found.values.astype(np.int64))
-
-
-def _forward_values(graph: Graph) -> int:
-    """The backward pass needs most of them, so they are all held at once."""
-    results = (graph.nodes[i] for x in graph.layers if not x.backward for i in x.results)
-    return max(sum(node.size for node in results if not node.constant), 1)
