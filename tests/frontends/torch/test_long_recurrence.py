@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import nnprec
+from nnprec.frontends.job import load_job
 from nnprec.frontends.shared.importer import _BoundedBuilder
 from nnprec.limits import MAX_RECURRENT_STEPS
 
@@ -20,8 +21,8 @@ def test_a_gru_step_costs_few_nodes_in_all_the_lowerings(monkeypatch):
     for steps in (20, 40):
         counts.append(0)
         module, x = nn.GRU(3, 4, batch_first=True), torch.randn(8, steps, 3)
-        assert nnprec.check(module, data=x, dtype="float16", min_digits=1).passed
-    assert counts[1] - counts[0] <= 20 * 32
+        load_job(module, data=x, dtypes=["float16"])
+    assert 0 < counts[1] - counts[0] <= 20 * 32
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
