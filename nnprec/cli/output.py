@@ -69,7 +69,7 @@ def show_document(document: "Document") -> None:
 def progress() -> Iterator[Callable[[str, int, int], None]]:
     """A thread shows the latest state, so that the clock runs through one long step too."""
     state = "Reading the model"
-    finished = Event()
+    stream, finished = sys.stderr, Event()  # `sys.stderr` is silenced while a model's code runs
     started = stage_started = time.monotonic()
     latest = "", 0.0  # the stage, and the part of it that is done
 
@@ -88,17 +88,17 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
 
     def log() -> None:
         while not finished.wait(LOG_PERIOD):
-            write(f"{line()}\n", sys.stderr)
+            write(f"{line()}\n", stream)
 
     def redraw() -> None:
         shown = ""
         while not finished.wait(_TERMINAL_PERIOD if shown else DELAY):
             shown = line().ljust(len(shown))[: shutil.get_terminal_size().columns - 1]
-            write(f"\r{shown}", sys.stderr)
+            write(f"\r{shown}", stream)
         if shown:
-            write(f"\r{' ' * len(shown)}\r", sys.stderr)
+            write(f"\r{' ' * len(shown)}\r", stream)
 
-    thread = Thread(target=redraw if sys.stderr.isatty() else log, daemon=True)
+    thread = Thread(target=redraw if stream.isatty() else log, daemon=True)
     thread.start()
     try:
         yield update

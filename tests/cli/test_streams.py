@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr
+from io import StringIO
 from threading import Event
 from types import SimpleNamespace
 
@@ -87,6 +89,14 @@ def test_progress_shows_only_for_long_work(monkeypatch, terminal):
         assert stream.half_done.wait(60)
     assert stream.text.endswith(" \r" if terminal else "s)\n")
     assert ("\r" in stream.text) == terminal
+
+
+def test_progress_goes_on_while_a_model_is_silenced(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := Stream(False))
+    monkeypatch.setattr(output, "LOG_PERIOD", 0.001)
+    with output.progress() as update, redirect_stderr(StringIO()):
+        update("simulating", 1, 2)
+        assert stream.half_done.wait(60)
 
 
 def test_progress_says_how_long_a_stage_should_still_take(monkeypatch):

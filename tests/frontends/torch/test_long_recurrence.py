@@ -21,7 +21,7 @@ def test_a_gru_step_costs_few_nodes_in_all_the_lowerings(monkeypatch):
     for steps in (20, 40):
         counts.append(0)
         module, x = nn.GRU(3, 4, batch_first=True), torch.randn(8, steps, 3)
-        load_job(module, data=x, dtypes=["float16"])
+        load_job({"module": module}, data=x, dtypes=["float16"])
     assert 0 < counts[1] - counts[0] <= 20 * 32
 
 
