@@ -14,7 +14,7 @@ from statistics import NormalDist
 import numpy as np
 
 from nnprec.diagnose.figures import RunFigures
-from nnprec.engine.effort import Allowance, affordable, is_large
+from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.simulation import Simulation
 from nnprec.engine.variants import Loose, goes_via_one, loosest_order, lost_bits, order_is_open
 from nnprec.graph.nodes import Node
@@ -24,7 +24,7 @@ from nnprec.measure.measurement import RunErrors
 from nnprec.measure.outputs import SHAPES, extremes
 from nnprec.numerics.arrays import Array
 from nnprec.numerics.digits import digits
-from nnprec.numerics.formats import EXACT, FLOAT32, Format
+from nnprec.numerics.formats import EXACT, FLOAT32
 from nnprec.numerics.norms import norms
 from nnprec.precision.rules import Accumulate
 from nnprec.precision.table import Table
@@ -39,7 +39,6 @@ _LONE_PEAK = 3.0  # and how much more, if it stands alone
 _FEW_VALUES = 64  # whose errors say little of their spread
 _DRAWS = 16  # simulated kernels, which give an RMS error to 1 / sqrt(2 x 16) = 18%
 _LIBRARY_DRAWS = 4  # fewer, since only the largest of many values counts
-_DWARFING = 2**14  # last places
 
 
 def with_tolerances(figures: RunFigures, run: Run) -> Run:
@@ -81,10 +80,9 @@ def _tolerance(
     )
     largest *= luck * others.slack
     keys = table.layers[point.layer]
-    is_single = keys.storage.holds(FLOAT32) and not others.are_dwarfed(measured, keys.storage)
     if count < _FEW_VALUES and (redrawn := others.redrawn.get(point.node)) is not None:
         largest = redrawn * reach
-    elif is_single and (library := others.libraries.get(point.node)) is not None:
+    elif keys.storage.holds(FLOAT32) and (library := others.libraries.get(point.node)) is not None:
         largest = np.maximum(largest, library * reach / _OTHER_KERNELS)
 
     absolute, relative = SHAPES.T * largest
@@ -137,26 +135,10 @@ class _OtherKernels:
         )
 
     @cached_property
-    def _erring(self) -> list[int]:
-        """In 1 + erf or a sigmoid a library's errors are absolute, so they fall on other values."""
-        table = self._simulation.table
-        return [x.index for x in self._reference.program.live if _errs_absolutely(table, x)]
-
-    def are_dwarfed(self, measured: float, storage: Format) -> bool:
-        """Whether a large model may be spared its `libraries`, since an output has felt a format
-        far coarser than their errors. Those count for more in a step whose values are all small.
-        """
-        if not is_large(self._reference.program):
-            return False
-        peaks = self._reference.pilot.typical_peaks
-        least = min([1.0, *(peaks.get(index) or 1.0 for index in self._erring)])
-        felt = min(self._simulation.unit_error, measured)
-        return felt * least >= _DWARFING * 2.0**-storage.precision
-
-    @cached_property
     def libraries(self) -> dict[int, Array]:
+        """In 1 + erf or a sigmoid a library's errors are absolute, so they fall on other values."""
         program, most = self._reference.program, self._reference.model.evaluations
-        if not self._erring:
+        if not any(_errs_absolutely(self._simulation.table, node) for node in program.live):
             return {}
         evaluations = affordable(Allowance.LIBRARY_ERRORS, program.work, most, 1)
         return self._spreads(Loose.libraries(self._simulation, _LIBRARY_DRAWS), evaluations)

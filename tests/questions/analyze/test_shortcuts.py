@@ -117,12 +117,14 @@ def test_an_untested_hazard_is_not_called_harmless(as_large, tmp_path):
     assert "little" not in untested.message and "analyze" in untested.remedy
 
 
-def test_a_library_still_widens_the_tolerance_of_a_sigmoid_near_zero(tmp_path, as_large):
+@pytest.mark.parametrize("shift", [-15, [0] + [-15] * 7])
+def test_a_library_still_widens_the_tolerance_of_a_sigmoid_near_zero(tmp_path, as_large, shift):
     """Coarse operands hide nothing where the library's absolute error is as large as the values."""
-    data = np.random.default_rng(0).normal(size=(64, 8)) - 15
-    layers = [{"type": "sigmoid"}, dense(8, bias=False)]
-    path = write(tmp_path, layers, data=data)
-    options = {"dtype": "float32", "set": {"operands": "bfloat16"}}
+    data = np.random.default_rng(0).normal(size=(64, 8)) + shift
+    layers = [{"type": "sigmoid"}, dense(8, name="fc", bias=False)]
+    weight = np.random.default_rng(1).normal(size=(8, 8)) * (np.arange(8) > 0)  # of the small ones
+    path = write(tmp_path, layers, data=data, weights={"fc.weight": weight})
+    options = {"dtype": "float32", "set": {"operands": "e8m5"}}
 
     (small,) = nnprec.analyze(path, **options).runs
     (large,) = as_large(nnprec.analyze, path, **options).runs
