@@ -28,8 +28,6 @@ class Search(Generic[T]):
         self._suffices, self._runs = suffices, runs
         self._answers: dict[frozenset[T], bool] = {}
         self.cut_short = False
-        self._owed = 0  # the fewest runs that the halves which wait their turn will take
-        self._must_end = False
 
     def smallest_set(self, candidates: Sequence[T]) -> list[T]:
         """One from which no member can be dropped, and within one half if that is enough."""
@@ -37,41 +35,45 @@ class Search(Generic[T]):
 
     def smallest_set_if_in_time(self, candidates: Sequence[T]) -> list[T] | None:
         """It gives up as soon as the runs that are left cannot be enough."""
-        self._must_end = True
-        found = self.smallest_set(candidates)
-        self._must_end = False
+        found = [*self._needed(frozenset(), candidates, in_order=False, owed=0)][::-1]
         return None if self.cut_short else found
 
     def tipping_point(self, candidates: Sequence[T]) -> T:
         """The one with which they first suffice, taken in order. It takes log2(n) runs."""
         return next(self._needed(frozenset(), candidates, in_order=True))
 
-    def suffices(self, chosen: frozenset[T]) -> bool:
+    def suffices(self, chosen: frozenset[T], owed: int | None = None) -> bool:
         if chosen not in self._answers:
-            if self.cut_short or len(self._answers) + self._must_end * self._owed >= self._runs:
+            if self.cut_short or len(self._answers) + (owed or 0) >= self._runs:
                 self.cut_short = True
                 return False
             self._answers[chosen] = self._suffices(chosen)
         return self._answers[chosen]
 
     def _needed(
-        self, settled: frozenset[T], candidates: Sequence[T], in_order: bool
+        self,
+        settled: frozenset[T],
+        candidates: Sequence[T],
+        in_order: bool,
+        owed: int | None = None,
     ) -> Iterator[T]:
-        """From the last to the first. `settled` suffices with all the candidates, but not alone."""
+        """From the last to the first. `settled` suffices with all the candidates, but not alone.
+
+        If the search must end, the halves that wait their turn are `owed` at least so many runs.
+        """
         early, late = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
         if not early:
             yield from late
-        elif self.suffices(settled.union(early)):
-            yield from self._needed(settled, early, in_order)
-        elif not in_order and self.suffices(settled.union(late)):
-            yield from self._needed(settled, late, in_order)
+        elif self.suffices(settled.union(early), owed):
+            yield from self._needed(settled, early, in_order, owed)
+        elif not in_order and self.suffices(settled.union(late), owed):
+            yield from self._needed(settled, late, in_order, owed)
         else:
-            self._owed += (halvings := len(early).bit_length() - 1)
-            for each in self._needed(settled.union(early), late, in_order):
+            with_early = None if owed is None else owed + len(early).bit_length() - 1
+            for each in self._needed(settled.union(early), late, in_order, with_early):
                 yield each
                 settled |= {each}
-            self._owed -= halvings
-            yield from self._needed(settled, early, in_order)
+            yield from self._needed(settled, early, in_order, owed)
 
 
 def parts_of(graph: Graph) -> dict[str, str]:
