@@ -25,6 +25,11 @@ class LoadedTargets:
     assumptions: list[str]
 
 
+def one_hot(classes: Array, shape: Shape) -> Array:
+    """Class numbers, as targets for an output of this shape."""
+    return np.asarray(classes[..., None] == np.arange(shape[-1]))
+
+
 def load_targets(train: TrainConfig, input: InputConfig, count: int, shape: Shape) -> LoadedTargets:
     stored, assumptions = _open(train, input)
     if _holds_names(stored):

@@ -58,11 +58,11 @@ class JudgedValues:
         """Of an array for a whole output, what lies in this tile."""
         return whole[..., self.tile.rows, :] if self.tile else whole
 
-    def of_first(self, samples: int, rows: int) -> "JudgedValues":
-        """The batch's first samples, which fill whole evaluations of so many `rows`."""
-        if samples == self.samples:
+    def of_first(self, evaluations: int, rows: int) -> "JudgedValues":
+        """The batch's first evaluations, which have so many `rows` of samples each."""
+        if (samples := evaluations * rows) == self.samples:
             return self
-        first = ... if self.node.constant else slice(samples // rows)
+        first = ... if self.node.constant else slice(evaluations)
         return replace(
             self,
             reference=self.reference[first],

@@ -107,7 +107,7 @@ class Pilot:
             ordered = np.sort(peaks[:count])
             self.typical_peaks[index] = float(ordered[len(ordered) // 2])
         for index, judged in found.judged.items():
-            first = judged.of_first(count * rows, rows)
+            first = judged.of_first(count, rows)
             self._norms[index] = float(np.median(first.uncancelled))
             self.quantiles[index] = _quantiles(first.live_reference)
         for index in found.values.keys() - self._constant_peaks.keys():

@@ -160,7 +160,7 @@ class RidingSamples(FirstSamples):
         if truth.node.index not in self._nodes:
             return
         index, count, rows = truth.whole.index, len(self.evaluations), self.reference.graph.rows
-        truth = truth.of_first(count * rows, rows)
+        truth = truth.of_first(count, rows)
         value = value if truth.node.constant else value[:count]
         if index in (point.node for point in self.reference.points.integer_outputs):
             found.changed[index] = changed_part(truth, value)

@@ -4,12 +4,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from nnprec.config.file import Config
 from nnprec.config.layers import Dropout, Softmax
 from nnprec.config.train import TrainConfig
-from nnprec.data.targets import load_targets
+from nnprec.data.targets import load_targets, one_hot
 from nnprec.engine.model import GRADIENT, LOSS, LOSS_SCALE, TARGETS, Model
 from nnprec.frontends.shared.step import as_step, batch_size, projection, training_step
 from nnprec.frontends.yaml import build_network
@@ -52,8 +50,7 @@ def load_step(model: Model, config: Config) -> Model:
         output = result_of(network, last)
         targets = load_targets(train, config.input, count, output.shape[1:])
         if targets.values.shape[1:] != output.shape[1:]:
-            one_hot = targets.values[..., None] == np.arange(output.shape[-1])
-            targets = replace(targets, values=one_hot)
+            targets = replace(targets, values=one_hot(targets.values, output.shape))
         loss = partial(against_targets, train, output.index)
     graph = step_graph(network, last, loss, trainable(config, network))
     step = training_step(train, train.loss if targets else "projection", rows)

@@ -13,7 +13,7 @@ import numpy as np
 from nnprec.config.file import Config
 from nnprec.config.train import TrainConfig
 from nnprec.data.draws import generator
-from nnprec.data.targets import load_targets
+from nnprec.data.targets import load_targets, one_hot
 from nnprec.engine.effort import Allowance, affordable
 from nnprec.engine.memory import free_bytes
 from nnprec.engine.model import TARGETS, Model
@@ -169,7 +169,7 @@ class NetworkProblem(TrainingProblem):
     def batch(self, samples: Array, seed: int = 0) -> TrainingBatch:
         targets, rows = self.targets[samples], samples.shape[-1]
         if self.targets.shape[1:] != self.output_shape:
-            targets = targets[..., None] == np.arange(self.output_shape[-1])
+            targets = one_hot(targets, self.output_shape)
         nodes, arrays = self.graph(rows).graph.inputs, self.inputs[samples]
         given = {nodes[INPUT_LAYER]: arrays, nodes[TARGETS]: targets}
         given = {index: np.asarray(x, np.float64) for index, x in given.items()}
@@ -188,8 +188,8 @@ class NetworkProblem(TrainingProblem):
         targets = self.targets
         if targets.shape[1:] != self.output_shape:
             return targets.astype(int)
-        one_hot = targets.shape[-1] == 1 or (targets.sum(-1) == 1).all()
-        binary = one_hot and set(np.unique(targets)) == {0, 1}
+        is_one_hot = targets.shape[-1] == 1 or (targets.sum(-1) == 1).all()
+        binary = is_one_hot and set(np.unique(targets)) == {0, 1}
         return self.classify(targets) if binary or self.train.loss == "cross_entropy" else None
 
     def _measured(self, model: Model) -> Array:
