@@ -1,6 +1,7 @@
 """How well predictions, intervals and plans hold up, on seeds that the tests do not use."""
 
 import sys
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,6 +9,8 @@ import numpy as np
 
 import nnprec
 from benchmarks.shares import MLPS, share_gap
+from nnprec.precision.devices import DEVICES
+from tests.engine import test_devices as units
 from tests.networks import SUITE, dense, drawn, gaps, mlp, repeat, run_of, skip, write
 from tests.questions.plan.exhaustive import SMALL, optimum
 
@@ -81,6 +84,20 @@ def _gaps(folder, networks, dtypes, settings):
     )
 
 
+def matrix_units(_):
+    """Of single products, whose operands need no rounding. A positive gap is too optimistic."""
+    for device, format in product(DEVICES, ("float16", "bfloat16", "tf32", units.E4M3)):
+        if not any(format in row.operands for row in DEVICES[device].rows):
+            continue
+        found = []
+        for terms, positive in product((32, 256, 4096), (False, True)):
+            model = units.dense(*units.operands(format, terms, rows=24, positive=positive))
+            (run,) = nnprec.analyze(**model, **units.only_sums(format), device=device).runs
+            if run.output.max_abs_error:
+                found.append(run.output.predicted_digits - run.output.digits)
+        print(f"{device}, {format}: gaps of {min(found):+.2f} to {max(found):+.2f}", flush=True)
+
+
 def coverage(folder):
     random = np.random.default_rng(1)
     weights = {
@@ -106,22 +123,29 @@ def shares(folder):
 
 
 def plans(folder):
+    for samples in (256, 32):
+        _plans(folder, samples)
+
+
+def _plans(folder, samples):
     ratios, simulations = [], []
     for network in SMALL.values():
         path = write(folder, **network(), seed=SEEDS[0])
         for narrow, more in (("float16", 0.06), ("float16", 0.2), ("bfloat16", 0.35)):
-            dtypes, budget = [narrow, "float32"], run_of(path, narrow).output.digits + more
-            report = nnprec.plan(path, dtype=dtypes, min_digits=budget)
-            ratios.append(report.runs[0].bytes / optimum(path, dtypes, budget))
+            dtypes = [narrow, "float32"]
+            budget = run_of(path, narrow, samples=samples).output.digits + more
+            report = nnprec.plan(path, dtype=dtypes, min_digits=budget, samples=samples)
+            ratios.append(report.runs[0].bytes / optimum(path, dtypes, budget, samples=samples))
             simulations.append(report.plan.simulations)
     print(
-        f"{len(ratios)} plans: {ratios.count(1)} optimal, worst {max(ratios) - 1:.1%} over; "
+        f"{len(ratios)} plans on {samples} samples: {ratios.count(1)} optimal, "
+        f"worst {max(ratios) - 1:.1%} over; "
         f"{np.mean(simulations):.1f} simulations on average, {max(simulations)} at most"
     )
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as temporary:
-        for part in (prediction, large, coverage, shares, plans):
+        for part in (prediction, large, matrix_units, coverage, shares, plans):
             if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 part(Path(temporary))

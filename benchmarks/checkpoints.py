@@ -1,6 +1,7 @@
 """Holds nnprec's reading of quantised language models against llama.cpp and the libraries.
 
 python -m benchmarks.checkpoints PART [MODEL] [--text FILE] [--samples 4] [--only NAME,...]
+                                             [--blocks N]
 
 `architectures` runs tiny files in llama.cpp. `types` judges each file that llama-quantize makes of
 MODEL, `libraries` each library's checkpoint of it, and `mistakes` plants some in a Llama.
@@ -288,6 +289,13 @@ def mistakes(model, only=(), **_):
             yield f"{type}, settings named", str(len(named)), "2", named == settings.keys()
 
 
+def first_blocks(model, count, folder):
+    """A shorter copy of a model, which GPTQ and AWQ quantise in minutes on a CPU."""
+    AutoModelForCausalLM.from_pretrained(model, num_hidden_layers=count).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return str(folder)
+
+
 def main():
     parts = {x.__name__: x for x in (architectures, types, libraries, mistakes)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -296,10 +304,14 @@ def main():
     parser.add_argument("--text", type=Path, default=TEXT)
     parser.add_argument("--samples", type=int, default=4)
     parser.add_argument("--only", type=lambda x: x.split(","), default=())
+    parser.add_argument("--blocks", type=int, help="keep only the model's first so many")
     options, missed = vars(parser.parse_args()), 0
-    for what, got, wanted, met in parts[options.pop("part")](**options):
-        print(f"{what:48} {got:24} {wanted:20} {'ok' if met else 'MISSED'}", flush=True)
-        missed += not met
+    with scratch() as folder:
+        if blocks := options.pop("blocks"):
+            options["model"] = first_blocks(options["model"], blocks, folder)
+        for what, got, wanted, met in parts[options.pop("part")](**options):
+            print(f"{what:48} {got:24} {wanted:20} {'ok' if met else 'MISSED'}", flush=True)
+            missed += not met
     sys.exit(1 if missed else 0)
 
 

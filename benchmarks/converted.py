@@ -136,23 +136,24 @@ def storing_float16(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def runtime(path: Path, data: dict) -> np.ndarray:
+def runtime(path: Path, data: dict, storing: bool) -> np.ndarray:
     """The file as it is written: the optimiser would fuse a QDQ file's steps into other kernels."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    content = storing_float16(onnx.load(path)).SerializeToString()
+    model = onnx.load(path)
+    content = (storing_float16(model) if storing else model).SerializeToString()
     return onnxruntime.InferenceSession(content, options).run(None, data)[0].astype(float)
 
 
-def runtime_digits(source: Path, target: Path, data: dict) -> float:
+def runtime_digits(source: Path, target: Path, data: dict, storing: bool = True) -> float:
     """Against the original's exact output, which is nnprec's reference for the original alone."""
     dump = source.with_suffix(".exact.npz")
     if not dump.exists():
         nnprec.analyze(source, data=data, dtype="float32", dump=dump)
     with np.load(dump) as arrays:
         exact = arrays[[name for name in arrays if "reference" in name][-1]]
-    found = runtime(target, data)
+    found = runtime(target, data, storing)
     judged = data["attention_mask"] > 0 if "attention_mask" in data else slice(None)
     exact, found = exact.reshape(found.shape)[judged], found[judged]
     return float(-np.log10(np.linalg.norm(found - exact) / np.linalg.norm(exact)))
@@ -176,6 +177,8 @@ def main(names: list[str]) -> int:
             f"{time.process_time() - start:9.1f}{'  missed' * miss}",
             flush=True,
         )
+        if CASES[name] is float16:
+            print(f"{'  left alone':20}{runtime_digits(source, target, data, storing=False):9.2f}")
     return int(missed > 0)
 
 

@@ -3,7 +3,7 @@
 Usage: python -m benchmarks.gradients [--seeds N] [--dtype A,B] [--recipes] [NAME ...]
 
 It exits 1 if a goal is missed. It needs transformers and peft, and for the recipes torchao and
-bitsandbytes. The pretrained models are run only if they are named, and are then downloaded.
+bitsandbytes. The models in `ON_REQUEST` run only if they are named.
 """
 
 import argparse
@@ -40,7 +40,9 @@ def pretrained(repository: str) -> Case:
     return Case(module, {"input_ids": tokens, "labels": tokens})
 
 
-PRETRAINED = {
+ON_REQUEST = {
+    "t5-few": partial(steps.t5, 4, 24),
+    "resnet-few": partial(steps.resnet, 8, 32),
     "distilgpt2": partial(pretrained, "distilbert/distilgpt2"),
     "smollm2": partial(pretrained, "HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
@@ -100,7 +102,9 @@ def _row(label: str, columns: dict[str, list[Score]], predicted: bool = True) ->
     """Prints it, and returns its misses."""
     joined = {name: Score.joined(own) for name, own in columns.items() if own}
     cells = (_cell(joined.get(name), predicted) for name in columns)
-    print(f"| {label} | {' | '.join(cells)} |", flush=True)
+    inside = [x for own in joined.values() for x in own.inside]
+    covered = f" {np.mean(inside):.0%} |" if predicted and inside else ""
+    print(f"| {label} | {' | '.join(cells)} |{covered}", flush=True)
     return [f"{label}, {name}: {x}" for name, own in joined.items() for x in own.misses(predicted)]
 
 
@@ -112,7 +116,7 @@ def main() -> int:
     parser.add_argument("--recipes", action="store_true")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    models, seeds = steps.MODELS | PRETRAINED, range(1, options.seeds + 1)
+    models, seeds = steps.MODELS | ON_REQUEST, range(1, options.seeds + 1)
     misses: list[str] = []
     print("PyTorch's digits: the median gap, the part within 0.3, and the prediction's median gap")
     if options.recipes:
@@ -123,7 +127,7 @@ def main() -> int:
                 misses += _row(f"{name} in {recipe}", {recipe: each}, predicted=False)
     else:
         dtypes = options.dtype.split(",")
-        print(f"| Model | {' | '.join(dtypes)} |")
+        print(f"| Model | {' | '.join(dtypes)} | Inside the interval |")
         for name in options.names or steps.MODELS:
             rows = [steps.scores(steps.built(models[name], i), dtypes, i) for i in seeds]
             misses += _row(name, {x: [row[x] for row in rows if x in row] for x in dtypes})

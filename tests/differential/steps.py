@@ -57,11 +57,11 @@ def bert():
     return Case(tf.BertForSequenceClassification(config), data)
 
 
-def t5():
+def t5(rows=32, length=32):
     """Models with ReLUs get larger batches, in which no single flip makes all of the error."""
     sizes = {"d_model": WIDTH, "d_kv": 16, "d_ff": 2 * WIDTH, "num_layers": 2, "num_heads": 4}
     config = tf.T5Config(vocab_size=WORDS, decoder_start_token_id=0, use_cache=False, **sizes)
-    data = {"input_ids": _tokens(32, 32), "labels": _tokens(32, 24)}
+    data = {"input_ids": _tokens(rows, length), "labels": _tokens(rows, 24)}
     return Case(tf.T5ForConditionalGeneration(config), data)
 
 
@@ -74,10 +74,10 @@ def vit():
     return Case(tf.ViTForImageClassification(config), _images())
 
 
-def resnet():
+def resnet(rows=32, side=64):
     sizes = {"embedding_size": 16, "hidden_sizes": [16, 32, 64], "depths": [1, 1, 1]}
     config = tf.ResNetConfig(layer_type="basic", num_labels=10, **sizes)
-    return Case(tf.ResNetForImageClassification(config), _images(32, 64))
+    return Case(tf.ResNetForImageClassification(config), _images(rows, side))
 
 
 def whisper():
@@ -220,6 +220,7 @@ class Score(NamedTuple):
     theirs: list[float]
     simulated: list[float]
     predicted: list[float]
+    inside: list[bool]  # the predicted interval, of those that have one
     alarms: list[str]  # a `kernel_differs` is one, since the real run's figures then replace ours
 
     @classmethod
@@ -231,6 +232,7 @@ class Score(NamedTuple):
             [*digits(found, true).values()],
             [x.digits for x in ours],
             [math.nan if x.predicted_digits is None else x.predicted_digits for x in ours],
+            [ends[0] <= x.digits <= ends[1] for x in ours if (ends := x.predicted_interval)],
             [f"{x.severity} {x.code} in {x.layer}" for x in alarms],
         )
 
