@@ -99,12 +99,17 @@ def forgiving(x):
     return x * factor
 
 
-TWICE = nn.Sequential(*[Block(0, [])] * 2)
+def test_a_module_with_two_paths_has_the_first_and_costs_no_other_its_name():
+    shared = nn.Tanh()
+    model = nn.Sequential(nn.Linear(8, 8), shared, nn.Sequential(nn.Linear(8, 8), shared))
+    for quick in (True, False):
+        (layers, *_), was_quick = graph_of(model, quick)
+        assert [name for name, *_ in layers] == ["input", "0", "1/tanh", "2.0", "1/tanh_1"]
+        assert was_quick == quick
+    assert_same(nn.Sequential(*[Block(0, [])] * 2))
 
 
-@pytest.mark.parametrize(
-    "function", [written_through_a_view, forgiving, torch.vmap(torch.sin), TWICE]
-)
+@pytest.mark.parametrize("function", [written_through_a_view, forgiving, torch.vmap(torch.sin)])
 def test_what_needs_more_is_left_to_export(function):
     assert_same(function, stays_quick=False)
 

@@ -20,7 +20,7 @@ from contextlib import (
     suppress,
 )
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -359,11 +359,3 @@ class Intercepting(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._call(function, args, kwargs or {})
-
-    def around(self, function: Callable[..., T]) -> Callable[..., T]:
-        @wraps(function)
-        def inside(*args: Any) -> T:
-            with self:
-                return function(*args)
-
-        return inside

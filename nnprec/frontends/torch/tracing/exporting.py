@@ -47,9 +47,6 @@ def recorded(
     stand_in: Any, model: TorchModel, examples: tuple[Any, ...], running: Running, fakes: Any
 ) -> TracedProgram:
     """What `exported` gives, or else `Unusual`. The tensors are those of the mode `fakes`."""
-    modules = [x for _, x in stand_in.named_modules(remove_duplicate=False)]
-    if len({*map(id, modules)}) < len(modules):  # export then has other names for the layers
-        raise Unusual
     stored = [*stand_in.parameters(), *stand_in.buffers()]
     with ExitStack() as stack:
         for context in (autocast(running.autocast, running.cuda), _one_step_for_all(), fakes):
@@ -112,13 +109,14 @@ def _narrow() -> Any:
 def _running_modules(model: TorchModel) -> Iterator[list[str]]:
     """The paths of those that have been called and have not returned. Hooks count as their code."""
     modules = model.modules.items()
-    known = {id(x): path for path, x in modules if not isinstance(x, _GENERATED)}
+    # If any module has two paths, export calls proxies, which share only the modules' `__dict__`.
+    known = {id(vars(x)): path for path, x in modules if not isinstance(x, _GENERATED)}
     paths, call, thread = [""], torch.nn.Module.__call__, threading.current_thread()
 
     def noting(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is not thread:
             return call(module, *args, **kwargs)
-        paths.append(known.get(id(module)) or paths[-1])
+        paths.append(known.get(id(vars(module))) or paths[-1])
         try:
             return call(module, *args, **kwargs)
         finally:
@@ -128,9 +126,17 @@ def _running_modules(model: TorchModel) -> Iterator[list[str]]:
         yield paths
 
 
-def exported(stand_in: Any, examples: tuple[Any, ...], running: Running) -> TracedProgram:
+def exported(
+    stand_in: Any, model: TorchModel, examples: tuple[Any, ...], running: Running
+) -> TracedProgram:
     """With only operators that can be read, as far as PyTorch can split the others."""
-    stand_in.forward = Intercepting(_noting_lines).around(stand_in.forward)
+    forward = stand_in.forward
+
+    def noting(*tensors: Any) -> Any:
+        with _running_modules(model) as paths, Intercepting(partial(_noting_places, paths)):
+            return forward(*tensors)
+
+    stand_in.forward = noting
     with autocast(running.autocast, running.cuda), _one_step_for_all():
         program = torch.export.export(stand_in, examples, strict=False)
     if not simplified_in_place(program.graph_module):
@@ -181,8 +187,12 @@ def _shapes_from_one_step(own: Any, keys: Any, x: Any, *others: Any) -> Any:
     return steps.transpose(0, 1) if time else steps, *state
 
 
-def _noting_lines(function: Any, args: Any, kwargs: Any) -> Any:
-    """Gives each node its line. Export's own stack traces have only functions named `forward`."""
+def _noting_places(paths: list[str], function: Any, args: Any, kwargs: Any) -> Any:
+    """Gives each node its module and its line.
+
+    Export's own stack traces have only functions named `forward`, and its paths hold only for
+    modules that are reached through the stand-in.
+    """
     result, tracing = function(*args, **kwargs), get_proxy_mode()
     if tracing is None:
         return result
@@ -190,5 +200,5 @@ def _noting_lines(function: Any, args: Any, kwargs: Any) -> Any:
         if LINE in node.meta.get("custom", ()):
             break
         line = current_line() if node.op == "call_function" else ""
-        node.meta["custom"] = {LINE: line, NARROWS_TO: _narrow()}
+        node.meta["custom"] = {MODULE: paths[-1], LINE: line, NARROWS_TO: _narrow()}
     return result

@@ -31,10 +31,9 @@ from nnprec.frontends.torch.operators import has_lowering
 from nnprec.frontends.torch.private import OpOverload
 from nnprec.numerics.formats import FLOAT32, Format
 
-ROOT = "model"  # the attribute of the exported module that holds the model
 LINE = "nnprec_line"  # among a node's `custom` notes, which decompositions keep
 NARROWS_TO = "nnprec_narrows_to"  # another: autocast's type, where that is on
-MODULE, BACKWARD = "nnprec_module", "nnprec_backward"  # two more, below autograd
+MODULE, BACKWARD = "nnprec_module", "nnprec_backward"  # its module's path, and its pass
 IN_PLACE = "nnprec_in_place"  # in the `meta` of a node that once wrote to its operand
 
 
@@ -94,8 +93,6 @@ class ProgramReader:
         floats = running.floats, running.autocast
         formats = [FLOAT32, *(declared_format(numpy_type(x)) for x in floats if x)]
         self._extremes = {format.largest: format for format in formats}
-        self._root: Any = model.function
-        self._paths = {id(module): path for path, module in model.modules.items()}
 
     def leaf(self, node: Any, kind: str, arguments: Mapping[str, Any]) -> Value:
         results = self._results(node)
@@ -269,14 +266,7 @@ class ProgramReader:
 
     def _module(self, node: Any) -> str:
         """As `named_modules` calls it, which has one path for a module that is used twice."""
-        if (noted := node.meta.get("custom", {}).get(MODULE)) is not None:
-            return str(noted)
-        paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-        path = next((x for x in reversed(paths) if x.startswith(f"{ROOT}.")), "")
-        try:
-            return self._paths[id(self._root.get_submodule(path.partition(".")[2]))]
-        except (AttributeError, KeyError):
-            return ""
+        return str(node.meta.get("custom", {}).get(MODULE, ""))
 
     def _mistake(self, node: Any, cause: str) -> UserError:
         if module := self._module(node):

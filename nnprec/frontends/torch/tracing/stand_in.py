@@ -71,7 +71,7 @@ def _traced(
             elif quick:
                 program = recorded(stand_in, model, examples, running, fakes)
             else:
-                program = exported(stand_in, examples, running)
+                program = exported(stand_in, model, examples, running)
         except (Exception, SystemExit) as error:
             if quick:  # PyTorch's own tracer may do better, or else says why not
                 raise Unusual from None
