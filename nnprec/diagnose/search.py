@@ -43,6 +43,7 @@ class Search(Generic[T]):
         return next(self._needed(frozenset(), candidates, in_order=True))
 
     def suffices(self, chosen: frozenset[T], owed: int | None = None) -> bool:
+        """False, with no run, if that would leave fewer runs than are `owed` to other sets."""
         if chosen not in self._answers:
             if self.cut_short or len(self._answers) + (owed or 0) >= self._runs:
                 self.cut_short = True

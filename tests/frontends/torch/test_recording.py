@@ -114,6 +114,27 @@ def test_what_needs_more_is_left_to_export(function):
     assert_same(function, stays_quick=False)
 
 
+class InRegions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Tanh()
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            x = self.first(x).exp()
+            with torch.enable_grad():
+                return self.second(x)
+
+
+def test_steps_in_a_region_keep_their_modules_and_lines_through_a_second_trace():
+    model = nn.Sequential(InRegions(), nn.Identity())
+    model[1].forward = written_through_a_view
+    (alone, *_), _ = graph_of(model[:1], quick=True)
+    (traced_twice, *_), was_quick = graph_of(model, quick=True)
+    assert [name for name, *_ in alone] == ["input", "0.first", "0", "0.second"]
+    assert traced_twice[: len(alone)] == alone and not was_quick
+
+
 class ThroughNumpy(nn.Module):
     def __init__(self):
         super().__init__()

@@ -108,7 +108,7 @@ def _narrow() -> Any:
 @contextmanager
 def _running_modules(model: TorchModel) -> Iterator[list[str]]:
     """The paths of those that have been called and have not returned. Hooks count as their code."""
-    modules = model.modules.items()
+    modules = reversed(model.modules.items())
     # If any module has two paths, export calls proxies, which share only the modules' `__dict__`.
     known = {id(vars(x)): path for path, x in modules if not isinstance(x, _GENERATED)}
     paths, call, thread = [""], torch.nn.Module.__call__, threading.current_thread()
@@ -158,6 +158,9 @@ def exported(
 
 
 def _decomposed(program: Any, running: Running) -> Any:
+    # Steps keep their notes only if they are interpreted, and a region's are simply called.
+    for region in [*program.graph_module.modules()][1:]:
+        region.forward = torch.fx.Interpreter(region).run
     composites = filter(export_utils._is_cia_op, decompositions())  # eager PyTorch splits them too
     listing = cache(export_utils._materialize_cpp_cia_ops)
     with (

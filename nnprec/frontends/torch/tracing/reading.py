@@ -33,7 +33,8 @@ from nnprec.numerics.formats import FLOAT32, Format
 
 LINE = "nnprec_line"  # among a node's `custom` notes, which decompositions keep
 NARROWS_TO = "nnprec_narrows_to"  # another: autocast's type, where that is on
-MODULE, BACKWARD = "nnprec_module", "nnprec_backward"  # its module's path, and its pass
+MODULE = "nnprec_module"  # another: the path of the module that was running
+BACKWARD = "nnprec_backward"  # another, for a step of the backward pass
 IN_PLACE = "nnprec_in_place"  # in the `meta` of a node that once wrote to its operand
 
 
@@ -163,8 +164,8 @@ class ProgramReader:
             is_input = self.kernels[value.kernel].operator == INPUT and not value.casts
             if not is_input or format.bits >= FLOAT32.bits:
                 return value
-            return replace(value, casts=(Cast(self._module(node), format, of_parameter=True),))
-        cast = Cast(self._module(node), format, line=_line(node), backward=_is_backward(node))
+            return replace(value, casts=(Cast(_module(node), format, of_parameter=True),))
+        cast = Cast(_module(node), format, line=_line(node), backward=_is_backward(node))
         return replace(value, casts=(*value.casts, cast))
 
     def _kernel(
@@ -207,7 +208,7 @@ class ProgramReader:
         if first and view:
             arguments = {**arguments, next(iter(arguments)): replace(first, casts=())}
         results, line = self._results(node), _line(node)
-        format, module = self._format(node, results), self._module(node)
+        format, module = self._format(node, results), _module(node)
         narrow = node.meta.get("custom", {}).get(NARROWS_TO)
         if narrow and format == FLOAT32 and name.removesuffix(".default") in FOLLOW_STATE.split():
             format, fields["wide_state"] = declared_format(numpy_type(narrow)), True
@@ -235,7 +236,7 @@ class ProgramReader:
         tensor = torch.tensor(math.copysign(FLOAT32.largest, number), dtype=torch.float32)
         arguments, format = {"name": "finfo", "tensor": tensor}, self._extremes[abs(number)]
         self.kernels.append(Kernel(STORED, arguments, [Result((), FLOAT)], FLOAT32))
-        cast = Cast(self._module(node), format, of_parameter=True)
+        cast = Cast(_module(node), format, of_parameter=True)
         return Value(len(self.kernels) - 1, casts=(cast,) if format.bits < FLOAT32.bits else ())
 
     def _results(self, node: Any) -> list[Result | None]:
@@ -264,12 +265,8 @@ class ProgramReader:
         except ValueError as error:
             raise self._mistake(node, str(error)) from None
 
-    def _module(self, node: Any) -> str:
-        """As `named_modules` calls it, which has one path for a module that is used twice."""
-        return str(node.meta.get("custom", {}).get(MODULE, ""))
-
     def _mistake(self, node: Any, cause: str) -> UserError:
-        if module := self._module(node):
+        if module := _module(node):
             cause += f", in '{module}'"
         return UserError(cause, place=_line(node) or self._model.place)
 
@@ -305,6 +302,10 @@ def _layout(node: Any) -> str:
         return CONTIGUOUS
     formats = torch.channels_last, torch.channels_last_3d
     return CHANNELS_LAST if any(x.is_contiguous(memory_format=f) for f in formats) else STRIDED
+
+
+def _module(node: Any) -> str:
+    return str(node.meta.get("custom", {}).get(MODULE, ""))
 
 
 def _line(node: Any) -> str:
