@@ -42,7 +42,7 @@ from tests.frontends.torch.quantised import MISTAKES, kl, log_probabilities, res
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TEXT = Path(__file__).parents[1] / "docs" / "method.md"
 TOKENS, MORE_SAMPLES = 64, 16
-KL_GAP = 0.15
+KL_GAP, LLAMA_GAP = 0.15, 0.02
 _RUNNING_MEAN = r"^ *(\d+)(?: +\S+ ± +\S+){2} +(\S+) ±"  # the chunk, and the KL divergence
 TYPES = """
     Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4_MOE Q3_K_L Q3_K_M
@@ -227,7 +227,8 @@ def types(model, text=TEXT, samples=4, only=()):
             # On a busy machine it may exit before it has printed its last lines.
             for count, theirs in re.findall(_RUNNING_MEAN, said, re.MULTILINE)[-1:]:
                 late = float(by_place[: int(count), TOKENS // 2 : -1].mean())
-                yield f"{type}, llama-perplexity", theirs, f"near {late:.5f}", True
+                met = abs(float(theirs) - late) <= LLAMA_GAP * late + 1e-5  # it prints five places
+                yield f"{type}, llama-perplexity", theirs, f"{late:.5f} ± {LLAMA_GAP:.0%}", met
 
 
 def libraries(model, text=TEXT, samples=4, only=()):
@@ -282,7 +283,7 @@ def mistakes(model, only=(), **_):
             got = f"{len(MISTAKES) - len(missed)} of {len(MISTAKES)} {' '.join(missed)}"
             yield f"{type}, mistakes named by tensor", got, "19 or more", len(missed) <= 1
             right = sum(faults.get(x.tensors[0]) == x.kind for x in MISTAKES)
-            yield f"{type}, and by kind", str(right), "any", True
+            yield f"{type}, and by kind", str(right), "19 or more", right >= len(MISTAKES) - 1
             others = sorted(faults.keys() - {name for x in MISTAKES for name in x.tensors})
             yield f"{type}, others accused", ", ".join(others) or "none", "none", not others
             named = {x.name.removeprefix("llama.") for x in found.changed_settings}
